@@ -1,0 +1,24 @@
+// The values of the spec's axes, spelled as in a spec, and how a kernel's configuration holds them.
+#pragma once
+
+#include "common/macros.h"
+
+namespace attngen {
+
+enum class Dtype { fp16, bf16 };
+enum class KvDtype { same, fp8, int8, nvfp4 };
+enum class Layout { packed_qkv, contiguous_q_kv, q_paged_kv, separate_q_k_v };
+enum class Mask { full, causal, window };
+
+struct HeadDim {
+  int qk, v;
+};
+
+// A yes-or-no axis as one kernel sees it.
+enum class Option { off, on, runtime };
+
+HOST_DEVICE constexpr bool enabled(Option option, bool asked) {
+  return option == Option::on || (option == Option::runtime && asked);
+}
+
+}  // namespace attngen

@@ -1,0 +1,30 @@
+// What every operation is given and what it answers, behind the C interface.
+#pragma once
+
+#include <cstddef>
+
+#include "attngen.h"
+#include "host/kernel.h"
+
+namespace attngen {
+
+struct Call {
+  Target target;
+  int device;
+  void* stream;
+  void* workspace;
+  size_t workspace_bytes;
+
+  // Throws unless the workspace holds `bytes`.
+  void require_workspace(size_t bytes) const;
+};
+
+struct Plan {
+  size_t workspace_bytes = 0;
+  int kernel_count = 0;
+  const Kernel* kernels[ATTNGEN_MAX_LAUNCHES] = {};
+
+  void add(const Kernel& kernel) { kernels[kernel_count++] = &kernel; }
+};
+
+}  // namespace attngen

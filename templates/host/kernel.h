@@ -1,0 +1,35 @@
+// A compiled kernel, and the card that one is wanted for.
+#pragma once
+
+#include <cstddef>
+
+namespace attngen {
+
+enum class Backend { any, portable, hopper };  // numbered as attngen_backend
+
+// What a launcher needs from the tile table. Fields that a family has no use for are 0.
+struct Tiles {
+  int threads, shared_bytes, blocks_per_sm;
+  int rows, keys;    // of one tile
+  int dim_qk, dim_v;  // the compiled head size
+  bool uses_tma;
+};
+
+struct Kernel {
+  const char* name;  // also the name of its main entry point
+  int index;         // among all kernels of the library
+  Backend backend;
+  int sm;
+  Tiles tiles;
+  const unsigned char* cubin;
+};
+
+extern const int kKernelCount;
+
+struct Target {
+  int sm;
+  int multiprocessors;  // for a card described by its SM alone, the most that any such card has
+  Backend backend;
+};
+
+}  // namespace attngen

@@ -1,0 +1,136 @@
+/* The C interface of an attngen library.
+ *
+ * A struct that starts with `size` only ever grows at its end: zero it, set `size` to its sizeof, and fill in
+ * what you need. Zero means off. Calls neither allocate device memory nor synchronise. */
+#ifndef ATTNGEN_H_
+#define ATTNGEN_H_
+
+#include <stddef.h>
+#include <stdint.h>
+
+#define ATTNGEN_API __attribute__((visibility("default")))
+#define ATTNGEN_MAX_DIMS 6
+#define ATTNGEN_MAX_LAUNCHES 8
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+typedef enum attngen_status {
+  ATTNGEN_OK = 0,
+  ATTNGEN_BAD_ARGUMENT = 1, /* nothing was launched */
+  ATTNGEN_NO_KERNEL = 2,    /* nothing was launched; the message shows the spec entry to add */
+  ATTNGEN_CUDA_ERROR = 3,
+  ATTNGEN_INTERNAL_ERROR = 4
+} attngen_status;
+
+typedef enum attngen_dtype {
+  ATTNGEN_ABSENT = 0,
+  ATTNGEN_FP16 = 1,
+  ATTNGEN_BF16 = 2,
+  ATTNGEN_FP32 = 3,
+  ATTNGEN_INT32 = 4,
+  ATTNGEN_INT64 = 5,
+  ATTNGEN_INT8 = 6,
+  ATTNGEN_FP8_E4M3 = 7,
+  ATTNGEN_FP4_E2M1_X2 = 8 /* an element is one byte: two channels, the even one in the low nibble */
+} attngen_dtype;
+
+typedef enum attngen_backend {
+  ATTNGEN_BACKEND_AUTO = 0,
+  ATTNGEN_BACKEND_PORTABLE = 1,
+  ATTNGEN_BACKEND_HOPPER = 2
+} attngen_backend;
+
+/* A view of device memory. Strides count elements. An all-zero view is an absent argument. */
+typedef struct attngen_tensor {
+  void* data;
+  int32_t dtype; /* attngen_dtype */
+  int32_t ndim;
+  int64_t shape[ATTNGEN_MAX_DIMS];
+  int64_t strides[ATTNGEN_MAX_DIMS];
+} attngen_tensor;
+
+/* Where and how an operation runs. */
+typedef struct attngen_call {
+  size_t size;
+  void* stream;    /* a cudaStream_t of `device` */
+  int32_t device;  /* CUDA device ordinal */
+  int32_t backend; /* attngen_backend */
+  void* workspace; /* 16-byte-aligned device memory with any contents, in use until the call has run */
+  size_t workspace_bytes;
+  int32_t sm; /* plans only: answer for a card of this SM, such as 90, without touching a GPU */
+} attngen_call;
+
+/* What an operation would do. */
+typedef struct attngen_plan {
+  size_t size;
+  size_t workspace_bytes;
+  int32_t kernel_count;
+  const char* kernels[ATTNGEN_MAX_LAUNCHES]; /* names as in the manifest, owned by the library */
+} attngen_plan;
+
+/* Why this thread's last call failed. */
+ATTNGEN_API const char* attngen_last_error(void);
+
+/* ---- Attention ---- */
+
+/* What q, k and v are views of. It only picks among kernels specialised by layout. */
+typedef enum attngen_layout {
+  ATTNGEN_LAYOUT_AUTO = 0, /* paged if there is a page table, else separate */
+  ATTNGEN_LAYOUT_PACKED_QKV = 1,
+  ATTNGEN_LAYOUT_CONTIGUOUS_Q_KV = 2
+} attngen_layout;
+
+/* `...` below is q's leading shape: [batch, tokens], or [tokens] with cu_seqlens_q. Indices are int32. */
+typedef struct attngen_attention_params {
+  size_t size;
+  attngen_tensor q;     /* [..., heads, dim] */
+  attngen_tensor k;     /* [batch, tokens, kv_heads, dim], [tokens, kv_heads, dim] with cu_seqlens_k, or
+                           [pages, page_size, kv_heads, dim] with page_table */
+  attngen_tensor v;     /* as k, with dim_v */
+  attngen_tensor out;   /* [..., heads, dim_v]: q's dtype, or FP8 or FP4 */
+  attngen_tensor lse;   /* float32 [..., heads] */
+  attngen_tensor stats; /* float32 [..., heads, 2]: the row maximum and the sum; excludes lse */
+
+  attngen_tensor cu_seqlens_q; /* [batch + 1] */
+  attngen_tensor cu_seqlens_k; /* [batch + 1] */
+  attngen_tensor q_lens;       /* [batch]: how many leading queries are real; the others see no key */
+  attngen_tensor kv_starts;    /* [batch]: each sequence's first key */
+  attngen_tensor kv_lens;      /* [batch]: its number of keys, new tokens included */
+  attngen_tensor page_table;   /* [batch, pages] */
+  int32_t max_seqlen_q;        /* an upper bound for ragged queries */
+  int32_t layout;              /* attngen_layout */
+
+  float scale; /* zero: 1 / sqrt(dim) */
+  float softcap;
+  int32_t causal;
+  int32_t has_window_left, window_left;   /* keeps keys from p - window_left */
+  int32_t has_window_right, window_right; /* keeps keys up to p + window_right */
+  attngen_tensor alibi_slopes;            /* float32 [heads] or [batch, heads] */
+  attngen_tensor sinks;                   /* float32 [heads] */
+  int32_t batch_invariant;
+
+  /* The rest needs a page table. real = stored * scale. */
+  attngen_tensor k_scale, v_scale;               /* float32: one value, [kv_heads] or [batch, kv_heads] */
+  attngen_tensor k_block_scales, v_block_scales; /* FP4 caches: FP8 [pages, page_size, kv_heads, dim / 16] */
+  attngen_tensor out_scale;                      /* FP8 and FP4 output: one float32 */
+  attngen_tensor out_block_scales;               /* FP4 output: FP8 [..., heads, dim_v / 16] */
+  attngen_tensor tree_mask;                      /* int32 [..., words]: bit j lets a draft see draft j */
+  attngen_tensor cache_indirection;              /* [requests, beams, slots], batch = requests * beams */
+  int32_t kept_tokens;                           /* first tokens that stay visible outside the window */
+  int32_t ring_size;                             /* slots of a bounded cache, the kept ones included */
+} attngen_attention_params;
+
+ATTNGEN_API attngen_status attngen_attention(const attngen_attention_params* params,
+                                             const attngen_call* call);
+
+/* Checks the arguments and chooses kernels, but reads no tensor and launches nothing. */
+ATTNGEN_API attngen_status attngen_attention_plan(const attngen_attention_params* params,
+                                                  const attngen_call* call, attngen_plan* plan);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif /* ATTNGEN_H_ */
