@@ -1,0 +1,55 @@
+// Shared memory by 32-bit address, and asynchronous copies into it.
+#pragma once
+
+#include <cstdint>
+
+#include "common/macros.h"
+
+namespace attngen::ptx {
+
+template <class Storage>
+DEVICE Storage& shared_storage() {
+  extern __shared__ __align__(1024) unsigned char bytes[];
+  return *reinterpret_cast<Storage*>(bytes);
+}
+
+DEVICE uint32_t shared_address(const void* pointer) { return uint32_t(__cvta_generic_to_shared(pointer)); }
+
+DEVICE uint4 load_shared(uint32_t address) {
+  uint4 x;
+  asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(x.x), "=r"(x.y), "=r"(x.z), "=r"(x.w)
+               : "r"(address)
+               : "memory");
+  return x;
+}
+
+DEVICE void store_shared(uint32_t address, uint4 x) {
+  asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(x.x), "r"(x.y), "r"(x.z), "r"(x.w)
+               : "memory");
+}
+
+// Unless `wanted`, writes zeros and reads nothing.
+template <int kBytes>
+DEVICE void copy_async(uint32_t destination, const void* source, bool wanted) {
+  const int read = wanted ? kBytes : 0;
+  if constexpr (kBytes == 16) {
+    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(destination), "l"(source),
+                 "r"(read)
+                 : "memory");
+  } else {
+    asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], %2, %3;" ::"r"(destination), "l"(source),
+                 "n"(kBytes), "r"(read)
+                 : "memory");
+  }
+}
+
+DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Returns once at most kPending of this thread's committed groups are still in flight.
+template <int kPending>
+DEVICE void wait_for_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
+}  // namespace attngen::ptx
