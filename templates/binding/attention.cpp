@@ -1,0 +1,58 @@
+#include "binding/binding.h"
+
+namespace attngen::binding {
+namespace {
+
+void read_window_side(Arguments& in, int32_t& has_side, int32_t& side) {
+  const std::optional<int32_t> given = in.optional_integer("each side of window");
+  has_side = given.has_value();
+  side = given.value_or(0);
+}
+
+// In the C interface, zero asks for the default.
+float read_scale(Arguments& in) {
+  const std::optional<float> scale = in.optional_real("scale");
+  if (scale == 0.f) throw Failure{"ValueError", "scale must be positive and finite, got 0"};
+  return scale.value_or(0);
+}
+
+// In the order of the Python package's operation.
+void read(Arguments& in, attngen_attention_params& p) {
+  p.q = in.tensor("q");
+  p.k = in.tensor("k");
+  p.v = in.tensor("v");
+  p.out = in.tensor("out");
+  p.lse = in.tensor("lse");
+  p.stats = in.tensor("stats");
+  p.layout = in.integer("layout");
+  p.causal = in.flag("causal");
+  p.scale = read_scale(in);
+  read_window_side(in, p.has_window_left, p.window_left);
+  read_window_side(in, p.has_window_right, p.window_right);
+  p.softcap = in.real("softcap");
+  p.alibi_slopes = in.tensor("alibi_slopes");
+  p.sinks = in.tensor("sinks");
+  p.cu_seqlens_q = in.tensor("cu_seqlens_q");
+  p.cu_seqlens_k = in.tensor("cu_seqlens_k");
+  p.max_seqlen_q = in.integer("max_seqlen_q");
+  p.q_lens = in.tensor("q_lens");
+  p.kv_starts = in.tensor("kv_starts");
+  p.kv_lens = in.tensor("kv_lens");
+  p.batch_invariant = in.flag("batch_invariant");
+  p.page_table = in.tensor("page_table");
+  p.k_scale = in.tensor("k_scale");
+  p.v_scale = in.tensor("v_scale");
+  p.k_block_scales = in.block_scales("k_block_scales");
+  p.v_block_scales = in.block_scales("v_block_scales");
+  p.out_scale = in.tensor("out_scale");
+  p.out_block_scales = in.block_scales("out_block_scales");
+  p.tree_mask = in.tensor("tree_mask");
+  p.cache_indirection = in.tensor("cache_indirection");
+  p.kept_tokens = in.integer("kept_tokens");
+  p.ring_size = in.integer("ring_size");
+}
+
+}  // namespace
+}  // namespace attngen::binding
+
+ATTNGEN_BIND(attention, attngen::binding::read)

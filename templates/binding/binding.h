@@ -1,0 +1,133 @@
+// The apache-tvm-ffi shim over the C interface. It uses tvm-ffi's C ABI, which is stable and quick to compile.
+//
+// For an operation X it exports
+//   X(arguments..., workspace, backend)    runs; without a workspace, takes one from the caller's allocator
+//   X_plan(arguments..., sm, device, backend)    returns the plan as JSON
+#pragma once
+
+#include <tvm/ffi/c_api.h>
+
+#include <cstdint>
+#include <list>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "attngen.h"
+
+namespace attngen::binding {
+
+// Becomes the Python exception that is registered as `kind`.
+struct Failure {
+  const char* kind;
+  std::string message;
+};
+
+// Reads a call's arguments in order. None gives an absent tensor, or zero.
+class Arguments {
+ public:
+  Arguments(const TVMFFIAny* values, int count) : next_(values), end_(values + count) {}
+
+  // uint8 is taken as `bytes`. A plan gets descriptions: address, dtype code, bits, lanes, shape, strides.
+  attngen_tensor tensor(const char* name, attngen_dtype bytes = ATTNGEN_FP4_E2M1_X2);
+  attngen_tensor block_scales(const char* name) { return tensor(name, ATTNGEN_FP8_E4M3); }
+  // A list arrives as its length and then its tensors. The views live as long as this object.
+  const std::vector<attngen_tensor>& tensors(const char* name);
+  bool flag(const char* name);
+  int32_t integer(const char* name) { return optional_integer(name).value_or(0); }
+  std::optional<int32_t> optional_integer(const char* name);  // saturates at the limits of int32
+  float real(const char* name) { return optional_real(name).value_or(0); }
+  std::optional<float> optional_real(const char* name);
+
+  // The trailing arguments of the two exports.
+  attngen_call run_call();
+  attngen_call plan_call();
+
+  // Throws the library's last error unless the status is ATTNGEN_OK.
+  void check(attngen_status status) const;
+
+ private:
+  const TVMFFIAny& take(const char* name);
+  const DLTensor& on_device(const char* name, const TVMFFIAny& value);
+  attngen_tensor view_of(const char* name, const DLTensor& tensor, attngen_dtype bytes);
+  void finish() const;
+
+  const TVMFFIAny *next_, *end_;
+  const char* first_tensor_ = nullptr;
+  int device_ = 0;
+  std::list<std::vector<attngen_tensor>> lists_;
+  std::string foreign_dtypes_;  // of tensors whose dtype the C interface has no name for
+};
+
+// Device memory from the caller's allocator, for work on the current stream. As that allocator orders reuse
+// by stream, the memory may be given back as soon as the work is enqueued.
+class Scratch {
+ public:
+  Scratch() = default;
+  Scratch(const Scratch&) = delete;
+  ~Scratch();
+  void lend(size_t bytes, attngen_call& call);
+
+ private:
+  TVMFFIObjectHandle tensor_ = nullptr;
+};
+
+void write_json(const attngen_plan& plan, TVMFFIAny* result);
+
+// Inside a catch block: hands the exception to tvm-ffi, and returns the code for that.
+int raise_current_exception() noexcept;
+
+template <class Params>
+struct Operation {
+  void (*read)(Arguments&, Params&);
+  attngen_status (*run_entry)(const Params*, const attngen_call*);
+  attngen_status (*plan_entry)(const Params*, const attngen_call*, attngen_plan*);
+
+  int run(Arguments arguments) const noexcept try {
+    const Params params = params_of(arguments);
+    attngen_call call = arguments.run_call();
+    Scratch scratch;
+    if (!call.workspace) scratch.lend(plan_of(params, call, arguments).workspace_bytes, call);
+    arguments.check(run_entry(&params, &call));
+    return 0;
+  } catch (...) {
+    return raise_current_exception();
+  }
+
+  int plan(Arguments arguments, TVMFFIAny* result) const noexcept try {
+    const Params params = params_of(arguments);
+    const attngen_call call = arguments.plan_call();
+    write_json(plan_of(params, call, arguments), result);
+    return 0;
+  } catch (...) {
+    return raise_current_exception();
+  }
+
+  Params params_of(Arguments& arguments) const {
+    Params params{};
+    params.size = sizeof(params);
+    read(arguments, params);
+    return params;
+  }
+
+  attngen_plan plan_of(const Params& params, const attngen_call& call, const Arguments& arguments) const {
+    attngen_plan plan{};
+    plan.size = sizeof(plan);
+    arguments.check(plan_entry(&params, &call, &plan));
+    return plan;
+  }
+};
+
+}  // namespace attngen::binding
+
+// Exports attngen_<name> and attngen_<name>_plan. `read` fills the params from the arguments.
+#define ATTNGEN_BIND(name, read)                                                                          \
+  static constexpr attngen::binding::Operation<attngen_##name##_params> name##_operation{                 \
+      read, attngen_##name, attngen_##name##_plan};                                                       \
+  extern "C" ATTNGEN_API int __tvm_ffi_##name(void*, const TVMFFIAny* values, int32_t count, TVMFFIAny*) { \
+    return name##_operation.run({values, count});                                                         \
+  }                                                                                                       \
+  extern "C" ATTNGEN_API int __tvm_ffi_##name##_plan(void*, const TVMFFIAny* values, int32_t count,       \
+                                                     TVMFFIAny* result) {                                 \
+    return name##_operation.plan({values, count}, result);                                                \
+  }

@@ -1,0 +1,62 @@
+#include "host/entry.h"
+
+#include <algorithm>
+#include <cstring>
+
+namespace attngen {
+namespace {
+
+constexpr size_t kMaxStructBytes = 1 << 16;  // past this, `size` was never set
+constexpr uintptr_t kWorkspaceAlignment = 16;
+
+size_t size_of(const char* name, const void* given) {
+  require(given, name, " must point to a struct, got null");
+  const size_t size = *static_cast<const size_t*>(given);
+  require(sizeof(size_t) < size && size <= kMaxStructBytes, name, "->size must be the struct's sizeof, got ",
+          size);
+  return size;
+}
+
+}  // namespace
+
+void entry::copy_versioned(const char* name, const void* given, void* known, size_t known_size) {
+  const size_t size = size_of(name, given), shared = std::min(size, known_size);
+  const char* bytes = static_cast<const char*>(given);
+  require(std::all_of(bytes + shared, bytes + size, [](char byte) { return byte == 0; }), name,
+          " sets a field past the ", known_size,
+          " bytes that this library knows: rebuild the library with the attngen that the header came from");
+  std::memcpy(known, given, shared);
+  std::memset(static_cast<char*>(known) + shared, 0, known_size - shared);
+}
+
+Target entry::target_of(const attngen_call& call) {
+  require(ATTNGEN_BACKEND_AUTO <= call.backend && call.backend <= ATTNGEN_BACKEND_HOPPER,
+          "backend must be an attngen_backend, got ", call.backend);
+  require(call.sm >= 0, "sm must be a number such as 90, got ", call.sm);
+  const Card card = call.sm ? largest_card(call.sm) : card_of(call.device);
+  return {card.sm, card.multiprocessors, Backend(call.backend)};
+}
+
+Call entry::call_of(const attngen_call& call) {
+  require(call.sm == 0, "sm is for plans, and must be 0 in a call that runs, got ", call.sm);
+  require(call.workspace || !call.workspace_bytes, "workspace must point to its ", call.workspace_bytes,
+          " bytes, got null");
+  const uintptr_t excess = uintptr_t(call.workspace) % kWorkspaceAlignment;
+  require(excess == 0, "workspace must start at a multiple of ", kWorkspaceAlignment,
+          " bytes, got an address ", excess, " past one");
+  return {target_of(call), call.device, call.stream, call.workspace, call.workspace_bytes};
+}
+
+void entry::write(const Plan& plan, attngen_plan* answer) {
+  attngen_plan known{size_of("plan", answer), plan.workspace_bytes, plan.kernel_count, {}};
+  for (int i = 0; i < plan.kernel_count; ++i) known.kernels[i] = plan.kernels[i]->name;
+  std::memset(answer, 0, known.size);
+  std::memcpy(answer, &known, std::min(known.size, sizeof(known)));
+}
+
+void Call::require_workspace(size_t bytes) const {
+  require(workspace_bytes >= bytes, "workspace must hold ", bytes, " bytes for this call, got ",
+          workspace_bytes);
+}
+
+}  // namespace attngen
