@@ -1,3 +1,5 @@
-"""attngen's operations in plain PyTorch: what CPU tensors run on, and what the kernels are checked against."""
+"""attngen's operations in plain PyTorch: what CPU tensors run on, and what kernels are checked against."""
 
-__all__: list[str] = []
+from ._attention import attention, attention_kv, attention_qkv, paged_attention
+
+__all__ = ["attention", "attention_kv", "attention_qkv", "paged_attention"]

@@ -1,0 +1,181 @@
+"""Refuses attention calls whose shapes, dtypes or options are wrong. Reads no tensor's values."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from ._problem import Problem, channels
+from ._quantize import FP8, NVFP4_BLOCK, is_nvfp4, is_quantized
+
+_QUERY_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_REAL = (torch.float32, torch.float64)
+_INDEX = (torch.int32,)
+_BLOCK_SCALE = (FP8, torch.uint8)
+
+_Shape = tuple[int | str, ...]  # a name stands for an axis of any size
+
+
+def check(problem: Problem) -> None:
+    _check_devices(problem)
+    _check_queries(problem)
+    _check_keys(problem)
+    _check_scores(problem)
+    _check_cache_scales(problem)
+    _check_tree_and_beams(problem)
+    _check_ring(problem)
+    _check_output(problem)
+
+
+def expect(name: str, tensor: Tensor | None, dtypes: tuple[torch.dtype, ...], *shapes: _Shape) -> None:
+    """A tensor that is given must have one of `dtypes` and one of `shapes`."""
+    if tensor is None:
+        return
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
+    if tensor.dtype not in dtypes:
+        raise TypeError(f"{name} has dtype {tensor.dtype}, but needs {' or '.join(map(str, dtypes))}")
+    if not any(_fits(tensor, shape) for shape in shapes):
+        needed = " or ".join(f"[{', '.join(map(str, shape))}]" for shape in shapes)
+        raise ValueError(f"{name} has shape {list(tensor.shape)}, but needs {needed}")
+
+
+def _fits(tensor: Tensor, shape: _Shape) -> bool:
+    return tensor.ndim == len(shape) and all(
+        isinstance(needed, str) or size == needed for size, needed in zip(tensor.shape, shape, strict=True)
+    )
+
+
+def _expect_count(name: str, value: int | None) -> None:
+    if value is not None and (not isinstance(value, int) or isinstance(value, bool) or value < 0):
+        raise ValueError(f"{name} is {value!r}, but needs to be None or an integer of at least 0")
+
+
+def _check_devices(problem: Problem) -> None:
+    for name in "qkv":
+        if not isinstance(getattr(problem, name), Tensor):
+            raise TypeError(f"{name} must be a tensor, not {type(getattr(problem, name)).__name__}")
+    for name, value in vars(problem).items():
+        if isinstance(value, Tensor) and value.device != problem.q.device:
+            raise ValueError(f"{name} is on {value.device}, but needs to be on {problem.q.device}, like q")
+
+
+def _check_queries(problem: Problem) -> None:
+    offsets = problem.cu_seqlens_q
+    expect("cu_seqlens_q", offsets, _INDEX, ("batch + 1",))
+    if offsets is not None and len(offsets) == 0:
+        raise ValueError("cu_seqlens_q is empty, but needs batch + 1 offsets")
+    leading = ("batch", "tokens") if offsets is None else ("tokens",)
+    expect("q", problem.q, _QUERY_DTYPES, (*leading, "heads", "dim"))
+    if problem.q.shape[-1] == 0:
+        raise ValueError("q has a head size of 0, but needs at least one channel")
+    _expect_count("max_seqlen_q", problem.max_seqlen_q)
+    for name in ("q_lens", "kv_starts", "kv_lens"):
+        expect(name, getattr(problem, name), _INDEX, (problem.batch,))
+
+
+def _check_keys(problem: Problem) -> None:
+    q, k, v = problem.q, problem.k, problem.v
+    expect("cu_seqlens_k", problem.cu_seqlens_k, _INDEX, (problem.batch + 1,))
+    expect("page_table", problem.page_table, _INDEX, (problem.batch, "pages"))
+    leading: _Shape
+    if problem.page_table is None:
+        k_name, v_name = "k", "v"
+        leading = (problem.batch, "tokens") if problem.cu_seqlens_k is None else ("tokens",)
+    else:
+        k_name, v_name = "k_cache", "v_cache"
+        leading = ("pages", "page_size")
+    dtype = k.dtype if problem.page_table is not None and is_quantized(k.dtype) else q.dtype
+    # Wide queries may read a 16-bit cache, which is how the kernels' inputs are evaluated in float64.
+    dtypes = _QUERY_DTYPES[: _QUERY_DTYPES.index(dtype) + 1] if dtype in _REAL else (dtype,)
+    expect(k_name, k, dtypes, (*leading, "kv_heads", "dim"))
+    expect(v_name, v, (k.dtype,), (*k.shape[:-1], "dim_v"))
+    if channels(k) != q.shape[-1]:
+        raise ValueError(f"{k_name} has head size {channels(k)}, but needs q's, {q.shape[-1]}")
+    if problem.kv_heads == 0 or problem.heads % problem.kv_heads:
+        raise ValueError(f"{k_name} has {problem.kv_heads} heads, but needs a divisor of q's {problem.heads}")
+    if problem.page_table is not None and k.shape[1] == 0:
+        raise ValueError("k_cache has a page size of 0, but needs at least one token a page")
+
+
+def _check_scores(problem: Problem) -> None:
+    for name, value in (("scale", problem.scale), ("softcap", problem.softcap or None)):
+        if value is not None and not (isinstance(value, int | float) and 0 < value < math.inf):
+            raise ValueError(f"{name} is {value!r}, but needs to be a positive, finite number")
+    if problem.window is not None:
+        if not isinstance(problem.window, tuple | list) or len(problem.window) != 2:
+            raise ValueError(f"window is {problem.window!r}, but needs to be (left, right)")
+        for side in problem.window:
+            _expect_count("a side of window", side)
+    expect("alibi_slopes", problem.alibi_slopes, _REAL, (problem.heads,), (problem.batch, problem.heads))
+    expect("sinks", problem.sinks, _REAL, (problem.heads,))
+
+
+def _check_cache_scales(problem: Problem) -> None:
+    by_head = (problem.kv_heads,), (problem.batch, problem.kv_heads)
+    for name, cache in (("k", problem.k), ("v", problem.v)):
+        expect(f"{name}_scale", getattr(problem, f"{name}_scale"), _REAL, (), (1,), (1, 1), *by_head)
+        block_scales = getattr(problem, f"{name}_block_scales")
+        _check_block_scales(
+            f"{name}_block_scales", block_scales, cache.dtype, cache.shape[:-1], channels(cache)
+        )
+
+
+def _check_block_scales(
+    name: str, block_scales: Tensor | None, dtype: torch.dtype, leading: tuple[int, ...], dim: int
+) -> None:
+    if not is_nvfp4(dtype):
+        if block_scales is not None:
+            raise ValueError(f"{name} belongs to NVFP4 data, but the data is {dtype}")
+    elif block_scales is None:
+        raise ValueError(f"{name} is missing, but NVFP4 data needs it")
+    elif dim % NVFP4_BLOCK:
+        raise ValueError(f"{name} needs a head size that is a multiple of {NVFP4_BLOCK}, not {dim}")
+    else:
+        expect(name, block_scales, _BLOCK_SCALE, (*leading, dim // NVFP4_BLOCK))
+
+
+def _check_tree_and_beams(problem: Problem) -> None:
+    expect("tree_mask", problem.tree_mask, _INDEX, (*problem.q.shape[:-2], "words"))
+    if problem.tree_mask is not None and not problem.causal:
+        raise ValueError("tree_mask needs causal=True")
+    indirection = problem.cache_indirection
+    expect("cache_indirection", indirection, _INDEX, ("requests", "beams", "slots"))
+    if indirection is not None and indirection.shape[:2].numel() != problem.batch:
+        raise ValueError(
+            f"cache_indirection has shape {list(indirection.shape)}, "
+            f"but needs requests * beams to be the batch, {problem.batch}"
+        )
+
+
+def _check_ring(problem: Problem) -> None:
+    for name in ("kept_tokens", "ring_size"):
+        _expect_count(name, getattr(problem, name))
+        if getattr(problem, name) and problem.window_left is None:
+            raise ValueError(f"{name} needs a window with a left side")
+    if not problem.ring_size or problem.page_table is None:
+        return
+    if problem.kv_starts is not None:
+        raise ValueError("ring_size and kv_starts exclude each other")
+    least = (problem.kept_tokens or 0) + (problem.window_left or 0) + max(problem.longest_query, 1)
+    most = problem.page_table.shape[1] * problem.k.shape[1]
+    if not least <= problem.ring_size <= most:
+        raise ValueError(
+            f"ring_size is {problem.ring_size}, but needs to hold the kept tokens, the window and the queries "
+            f"({least} slots) and to fit the page table ({most} slots)"
+        )
+
+
+def _check_output(problem: Problem) -> None:
+    if problem.return_softmax not in (None, False, "lse", "stats"):
+        raise ValueError(f"return_softmax is {problem.return_softmax!r}, but needs 'lse', 'stats' or None")
+    dtype, leading = problem.result_dtype, problem.q.shape[:-1]
+    quantized = problem.page_table is not None and (dtype == FP8 or is_nvfp4(dtype))
+    if dtype != problem.q.dtype and not quantized:
+        name = "out" if problem.out_dtype is None else "out_dtype"
+        raise TypeError(f"{name} is {dtype}, but needs q's {problem.q.dtype} (or FP8 or NVFP4, if paged)")
+    if problem.out_scale is not None and not quantized:
+        raise ValueError(f"out_scale needs an FP8 or NVFP4 output, but the output is {dtype}")
+    expect("out_scale", problem.out_scale, _REAL, (), (1,))
+    _check_block_scales("out_block_scales", problem.out_block_scales, dtype, leading, problem.dim_v)
+    expect("out", problem.out, (dtype,), (*leading, problem.dim_v // (2 if is_nvfp4(dtype) else 1)))

@@ -1,0 +1,146 @@
+"""The arithmetic of attention: scores, mask, softmax and the weighted sum of values."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ._problem import Problem
+from ._quantize import dequantize
+from ._sequences import Group, groups, keys_in_use, locate
+
+_MOST_SCORES = 1 << 24  # held at once, unless one query alone has more
+_WORD_BITS = 32
+
+
+class Evaluation(NamedTuple):
+    """Results for all of q's tokens, in one flat axis. The softmax figures are at least float32."""
+
+    out: Tensor  # [tokens, heads, dim_v]
+    maximum: Tensor  # [tokens, heads]
+    total: Tensor  # [tokens, heads]
+
+    def softmax(self, mode: str) -> Tensor:
+        if mode == "lse":
+            return self.maximum + self.total.log()
+        return torch.stack([self.maximum, self.total], dim=-1)
+
+
+def evaluate(problem: Problem, dtype: torch.dtype) -> Evaluation:
+    """Attends with every intermediate tensor held in `dtype`."""
+    queries = problem.q.flatten(0, -3)
+    result = _without_keys(problem, len(queries), dtype)
+    for group in groups(problem, _MOST_SCORES):
+        keys = keys_in_use(problem, group)
+        places = locate(problem, group, keys)
+        k = _read(problem.k, problem.k_scale, problem.k_block_scales, group, places, dtype)
+        v = _read(problem.v, problem.v_scale, problem.v_block_scales, group, places, dtype)
+        step = max(1, _MOST_SCORES // max(1, len(group.sequences) * problem.heads * len(keys)))
+        for chunk in torch.arange(group.q_len, device=keys.device).split(step):
+            rows = group.rows[:, chunk]
+            scores = _scores(problem, queries[rows].transpose(1, 2).to(dtype), k)
+            scores = _bias_and_mask(problem, group, scores, chunk, keys)
+            for whole, part in zip(result, _weigh(scores, problem.sinks, v), strict=True):
+                whole[rows] = part.transpose(1, 2)
+    return result
+
+
+def _wide(dtype: torch.dtype) -> torch.dtype:
+    return torch.promote_types(dtype, torch.float32)
+
+
+def _without_keys(problem: Problem, tokens: int, dtype: torch.dtype) -> Evaluation:
+    maximum = problem.q.new_full((tokens, problem.heads), -math.inf, dtype=_wide(dtype))
+    if problem.sinks is not None:
+        maximum[:] = problem.sinks
+    out = problem.q.new_zeros((tokens, problem.heads, problem.dim_v), dtype=dtype)
+    return Evaluation(out, maximum, (maximum > -math.inf).to(maximum.dtype))
+
+
+def _by_head(values: Tensor, group: Group) -> Tensor:
+    """One value, [heads] or [batch, heads], made to broadcast against [sequences, heads, :, :]."""
+    if values.ndim == 2 and len(values) > 1:
+        values = values[group.sequences]
+    return values[..., None, None]
+
+
+def _read(
+    stored: Tensor,
+    scale: Tensor | None,
+    block_scales: Tensor | None,
+    group: Group,
+    places: tuple[Tensor, ...],
+    dtype: torch.dtype,
+) -> Tensor:
+    """Real keys or values: [sequences, kv_heads, keys, dim]."""
+    scale = None if scale is None else _by_head(scale, group)
+    block_scales = None if block_scales is None else _gather(block_scales, places)
+    return dequantize(_gather(stored, places), scale, block_scales, _wide(dtype)).to(dtype).contiguous()
+
+
+def _gather(stored: Tensor, places: tuple[Tensor, ...]) -> Tensor:
+    if stored.element_size() == 1:  # PyTorch cannot index every one-byte format
+        return stored.view(torch.uint8)[places].view(stored.dtype).transpose(1, 2)
+    return stored[places].transpose(1, 2)
+
+
+def _grouped_product(by_head: Tensor, by_kv_head: Tensor) -> Tensor:
+    """[n, heads, rows, a] times [n, kv_heads, a, b], where neighbouring heads share a KV head."""
+    count, heads, rows, inner = by_head.shape
+    _, kv_heads, _, columns = by_kv_head.shape
+    stacked = by_head.reshape(count, kv_heads, heads // kv_heads * rows, inner)
+    return (stacked @ by_kv_head).view(count, heads, rows, columns)
+
+
+def _scores(problem: Problem, q: Tensor, k: Tensor) -> Tensor:
+    scores = _grouped_product(q, k.mT) * (problem.scale or q.shape[-1] ** -0.5)
+    return problem.softcap * torch.tanh(scores / problem.softcap) if problem.softcap else scores
+
+
+def _bias_and_mask(problem: Problem, group: Group, scores: Tensor, queries: Tensor, keys: Tensor) -> Tensor:
+    query_positions, key_positions, visible = _positions(problem, group, queries, keys)
+    ahead = key_positions - query_positions
+    if problem.alibi_slopes is not None:
+        slopes = _by_head(problem.alibi_slopes, group).to(_wide(scores.dtype))
+        scores = (scores - slopes * ahead.abs()).to(scores.dtype)
+    reach = group.q_len + group.kv_len  # no window needs more, and a huge one would overflow
+    if problem.window_right is not None:
+        visible = visible & (ahead <= min(problem.window_right, reach))
+    if problem.window_left is not None:
+        kept = key_positions < min(problem.kept_tokens or 0, reach)
+        visible = visible & (kept | (ahead >= -min(problem.window_left, reach)))
+    return scores.masked_fill(~visible, -math.inf)
+
+
+def _positions(
+    problem: Problem, group: Group, queries: Tensor, keys: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Where each query and key sits, and which pairs a tree allows. All broadcast against the scores."""
+    prefix = group.kv_len - group.q_len
+    if problem.tree_mask is None or group.q_len > _WORD_BITS * problem.tree_mask.shape[-1]:
+        return prefix + queries[:, None], keys, torch.ones_like(keys, dtype=torch.bool)
+
+    drafts = torch.arange(group.q_len, device=keys.device)
+    words = problem.tree_mask.flatten(0, -2)[group.rows[:, None, queries]]
+    bits = (words[..., drafts // _WORD_BITS] >> drafts % _WORD_BITS) & 1  # [sequences, 1, queries, drafts]
+    depths = bits.cumsum(-1) - bits
+    own_depths = (bits * (drafts < queries[:, None])).sum(-1, keepdim=True)
+    in_prefix, key_drafts = keys < prefix, (keys - prefix).clamp(min=0)
+    on_path = bits[..., key_drafts].bool() & (key_drafts <= queries[:, None])
+    key_positions = torch.where(in_prefix, keys, prefix + depths[..., key_drafts])
+    return prefix + own_depths, key_positions, in_prefix | on_path
+
+
+def _weigh(scores: Tensor, sinks: Tensor | None, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The output, maximum and sum of each row. A sink is one more logit, whose value is zero."""
+    wide = _wide(scores.dtype)
+    sink = scores.new_full((*scores.shape[:-1], 1), -math.inf, dtype=wide)
+    if sinks is not None:
+        sink[:] = sinks[:, None, None]
+    logits = torch.cat([scores.to(wide), sink], dim=-1)
+    maximum = logits.amax(-1, keepdim=True)
+    terms = (logits - maximum.masked_fill(maximum == -math.inf, 0)).exp()
+    total = terms.sum(-1, keepdim=True)
+    weights = terms[..., :-1] / total.masked_fill(total == 0, 1)
+    return _grouped_product(weights.to(v.dtype), v), maximum[..., 0], total[..., 0]

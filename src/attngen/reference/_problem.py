@@ -1,0 +1,84 @@
+"""One attention call, whichever entry point it came through."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ._quantize import is_nvfp4
+
+Window = tuple[int | None, int | None]
+
+
+@dataclass(frozen=True, eq=False)
+class Problem:
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    causal: bool = False
+    scale: float | None = None
+    window: Window | None = None
+    softcap: float | None = None
+    alibi_slopes: Tensor | None = None
+    sinks: Tensor | None = None
+    cu_seqlens_q: Tensor | None = None
+    cu_seqlens_k: Tensor | None = None
+    max_seqlen_q: int | None = None
+    q_lens: Tensor | None = None
+    kv_starts: Tensor | None = None
+    kv_lens: Tensor | None = None
+    return_softmax: str | None = None
+    batch_invariant: bool = False
+    out: Tensor | None = None
+    page_table: Tensor | None = None
+    k_scale: Tensor | None = None
+    v_scale: Tensor | None = None
+    k_block_scales: Tensor | None = None
+    v_block_scales: Tensor | None = None
+    out_dtype: torch.dtype | None = None
+    out_scale: Tensor | None = None
+    out_block_scales: Tensor | None = None
+    tree_mask: Tensor | None = None
+    cache_indirection: Tensor | None = None
+    kept_tokens: int | None = None
+    ring_size: int | None = None
+
+    @property
+    def batch(self) -> int:
+        return len(self.q) if self.cu_seqlens_q is None else len(self.cu_seqlens_q) - 1
+
+    @property
+    def heads(self) -> int:
+        return self.q.shape[-2]
+
+    @property
+    def kv_heads(self) -> int:
+        return self.k.shape[-2]
+
+    @property
+    def dim_v(self) -> int:
+        return channels(self.v)
+
+    @property
+    def longest_query(self) -> int:
+        """An upper bound that needs no look at the lengths."""
+        tokens = self.q.shape[-3]
+        return min(self.max_seqlen_q or tokens, tokens) if self.cu_seqlens_q is not None else tokens
+
+    @property
+    def window_left(self) -> int | None:
+        return None if self.window is None else self.window[0]
+
+    @property
+    def window_right(self) -> int | None:
+        if self.causal:
+            return 0
+        return None if self.window is None else self.window[1]
+
+    @property
+    def result_dtype(self) -> torch.dtype:
+        return self.out_dtype or (self.q if self.out is None else self.out).dtype
+
+
+def channels(tensor: Tensor) -> int:
+    return tensor.shape[-1] * (2 if is_nvfp4(tensor.dtype) else 1)

@@ -1,0 +1,143 @@
+"""Where each sequence's queries and keys are, in every layout."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ._problem import Problem
+
+
+class Spans(NamedTuple):
+    """For each sequence, on the CPU: its first token, the room it has, and the tokens in use."""
+
+    starts: Tensor
+    room: Tensor
+    lengths: Tensor
+
+
+class Group(NamedTuple):
+    """Sequences of equal lengths, which can be evaluated together without padding."""
+
+    sequences: Tensor  # [n]
+    rows: Tensor  # [n, q_len]: their queries, among all of q's tokens
+    kv_starts: Tensor  # [n]
+    q_len: int
+    kv_len: int
+
+
+def query_spans(problem: Problem) -> Spans:
+    """Counts tokens through the whole of q, so batched and ragged queries look alike."""
+    if problem.cu_seqlens_q is None:
+        tokens = problem.q.shape[1]
+        starts, room = torch.arange(problem.batch, device="cpu") * tokens, _filled(problem.batch, tokens)
+    else:
+        starts, room = _split("cu_seqlens_q", problem.cu_seqlens_q, len(problem.q))
+    if problem.max_seqlen_q and problem.cu_seqlens_q is not None and (room > problem.max_seqlen_q).any():
+        raise ValueError(
+            f"max_seqlen_q is {problem.max_seqlen_q}, but needs to be at least {int(room.max())}"
+        )
+    return Spans(starts, room, room if problem.q_lens is None else _within("q_lens", problem.q_lens, room))
+
+
+def key_spans(problem: Problem) -> Spans:
+    """Counts tokens through the whole of a ragged k, and otherwise within each sequence's own slots."""
+    if problem.cu_seqlens_k is not None:
+        starts, room = _split("cu_seqlens_k", problem.cu_seqlens_k, len(problem.k))
+    else:
+        starts, room = _filled(problem.batch, 0), _filled(problem.batch, _capacity(problem))
+    if problem.kv_starts is not None:
+        skipped = _within("kv_starts", problem.kv_starts, room)
+        starts, room = starts + skipped, room - skipped
+    return Spans(starts, room, room if problem.kv_lens is None else _within("kv_lens", problem.kv_lens, room))
+
+
+def owned_rows(spans: Spans) -> slice:
+    """The tokens that belong to some sequence."""
+    if len(spans.starts) == 0:
+        return slice(0, 0)
+    return slice(int(spans.starts[0]), int(spans.starts[-1] + spans.room[-1]))
+
+
+def groups(problem: Problem, most_values: int) -> Iterator[Group]:
+    """All sequences with both queries and keys. A group of several holds at most about `most_values`."""
+    queries, keys = query_spans(problem), key_spans(problem)
+    by_lengths = defaultdict(list)
+    for sequence, lengths in enumerate(zip(queries.lengths.tolist(), keys.lengths.tolist(), strict=True)):
+        if all(lengths):
+            by_lengths[lengths].append(sequence)
+    device = problem.q.device
+    for (q_len, kv_len), members in by_lengths.items():
+        values = kv_len * max(problem.heads, problem.kv_heads * (problem.q.shape[-1] + problem.dim_v))
+        size = 1 if problem.batch_invariant else max(1, most_values // values)
+        for sequences in torch.tensor(members, device="cpu").split(size):
+            rows = queries.starts[sequences, None] + torch.arange(q_len, device="cpu")
+            yield Group(
+                sequences.to(device), rows.to(device), keys.starts[sequences].to(device), q_len, kv_len
+            )
+
+
+def keys_in_use(problem: Problem, group: Group) -> Tensor:
+    """The keys that some query may see. No other is read, so whatever it holds cannot reach a result."""
+    left, device = problem.window_left, problem.q.device
+    first = 0 if left is None else max(0, group.kv_len - group.q_len - left)
+    kept = torch.arange(min(problem.kept_tokens or 0, first), device=device)
+    return torch.cat([kept, torch.arange(first, group.kv_len, device=device)])
+
+
+def locate(problem: Problem, group: Group, keys: Tensor) -> tuple[Tensor, ...]:
+    """Indices into the leading axes of k and v that pick [sequences, keys]."""
+    sequences, slots = group.sequences[:, None], group.kv_starts[:, None] + keys
+    if problem.cu_seqlens_k is not None:
+        return (slots,)
+    if problem.page_table is None:
+        return sequences, slots
+    if problem.ring_size:
+        kept = problem.kept_tokens or 0
+        slots = torch.where(slots < kept, slots, kept + (slots - kept) % (problem.ring_size - kept))
+    if problem.cache_indirection is not None:
+        _, beams, width = problem.cache_indirection.shape
+        _expect_below("the slots to read from cache_indirection", slots, width)
+        sources = problem.cache_indirection[sequences // beams, sequences % beams, slots]
+        _expect_below("the beams in cache_indirection", sources, beams)
+        sequences = sequences // beams * beams + sources
+    page_count, page_size = problem.k.shape[:2]
+    pages = problem.page_table[sequences, slots // page_size]
+    _expect_below("the pages in page_table", pages, page_count)
+    return pages.long(), slots % page_size
+
+
+def _capacity(problem: Problem) -> int:
+    if problem.ring_size:
+        return torch.iinfo(torch.int32).max
+    return problem.k.shape[1] * (1 if problem.page_table is None else problem.page_table.shape[1])
+
+
+def _filled(count: int, value: int) -> Tensor:
+    return torch.full((count,), value, device="cpu")
+
+
+def _split(name: str, offsets: Tensor, tokens: int) -> tuple[Tensor, Tensor]:
+    offsets = offsets.cpu().long()
+    _expect_below(f"the offsets in {name}", offsets, tokens + 1)
+    lengths = offsets.diff()
+    if (lengths < 0).any():
+        raise ValueError(f"{name} falls after index {int((lengths < 0).nonzero()[0])}, but must not decrease")
+    return offsets[:-1], lengths
+
+
+def _within(name: str, counts: Tensor, room: Tensor) -> Tensor:
+    counts = counts.cpu().long()
+    for index in ((counts < 0) | (counts > room)).nonzero().flatten().tolist():
+        raise ValueError(
+            f"{name}[{index}] is {int(counts[index])}, but needs to be in [0, {int(room[index])}]"
+        )
+    return counts
+
+
+def _expect_below(what: str, indices: Tensor, limit: int) -> None:
+    outside = (indices < 0) | (indices >= limit)
+    if outside.any():
+        raise ValueError(f"{what} include {int(indices[outside][0])}, but need to be in [0, {limit})")
