@@ -34,7 +34,7 @@ def expect(name: str, tensor: Tensor | None, dtypes: tuple[torch.dtype, ...], *s
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
     if tensor.dtype not in dtypes:
-        raise TypeError(f"{name} has dtype {tensor.dtype}, but needs {' or '.join(map(str, dtypes))}")
+        raise ValueError(f"{name} has dtype {tensor.dtype}, but needs {' or '.join(map(str, dtypes))}")
     if not any(_fits(tensor, shape) for shape in shapes):
         needed = " or ".join(f"[{', '.join(map(str, shape))}]" for shape in shapes)
         raise ValueError(f"{name} has shape {list(tensor.shape)}, but needs {needed}")
@@ -173,7 +173,7 @@ def _check_output(problem: Problem) -> None:
     quantized = problem.page_table is not None and (dtype == FP8 or is_nvfp4(dtype))
     if dtype != problem.q.dtype and not quantized:
         name = "out" if problem.out_dtype is None else "out_dtype"
-        raise TypeError(f"{name} is {dtype}, but needs q's {problem.q.dtype} (or FP8 or NVFP4, if paged)")
+        raise ValueError(f"{name} is {dtype}, but needs q's {problem.q.dtype} (or FP8 or NVFP4, if paged)")
     if problem.out_scale is not None and not quantized:
         raise ValueError(f"out_scale needs an FP8 or NVFP4 output, but the output is {dtype}")
     expect("out_scale", problem.out_scale, _REAL, (), (1,))

@@ -1,0 +1,60 @@
+"""Measures one row. The result is plain data, as the JSON file stores it."""
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import timing
+from .peers import Call
+from .rows import Row
+
+
+def measure(row: Row, wanted_peers: str) -> dict[str, Any]:
+    """A candidate that fails is listed under "errors", and the others still run."""
+    result: dict[str, Any] = {"row": row.name, "us": {}, "difference": {}, "errors": {}}
+    try:
+        _measure(row, wanted_peers, result)
+        torch.cuda.empty_cache()
+    except Exception as error:
+        result["errors"]["row"] = _describe(error)
+    return result
+
+
+def _measure(row: Row, wanted_peers: str, result: dict[str, Any]) -> None:
+    torch.manual_seed(0)
+    workload = row.build()
+    result |= {"flops": workload.flops, "bytes": workload.bytes}
+    makers = {name: _ready(call) for name, call in workload.ours.items()}
+    makers |= {name: make for name, make in workload.peers.items() if re.search(wanted_peers, name)}
+
+    calls, graphs, ours = {}, {}, None  # `calls` keeps alive the tensors that the graphs read
+    for name, make in makers.items():
+        try:
+            calls[name] = call = make()
+            output = call()
+            if name == "attngen":
+                ours, result["scratch_bytes"] = output, timing.scratch_bytes(call)
+            elif isinstance(ours, Tensor) and isinstance(output, Tensor):
+                result["difference"][name] = _relative_difference(ours, output)
+            if row.host_limit is None:
+                graphs[name] = timing.capture(call)
+            else:
+                result["us"][name] = timing.host_microseconds(call)
+        except Exception as error:
+            result["errors"][name] = _describe(error)
+    result["us"] |= timing.replay_microseconds(graphs)
+
+
+def _ready(call: Call) -> Callable[[], Call]:
+    return lambda: call
+
+
+def _relative_difference(ours: Tensor, theirs: Tensor) -> float:
+    return float((ours.float() - theirs.float()).norm() / theirs.float().norm())
+
+
+def _describe(error: Exception) -> str:
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"

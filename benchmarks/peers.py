@@ -1,0 +1,45 @@
+"""Other libraries' calls. Each is imported only when asked for, as none is a dependency."""
+
+import importlib
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from .inputs import Cache
+
+Call = Callable[[], Any]
+
+PYTORCH_BACKENDS = {"cudnn": SDPBackend.CUDNN_ATTENTION, "fa2": SDPBackend.FLASH_ATTENTION}
+
+
+def pytorch(name: str, q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Call:
+    by_head = [x.transpose(1, 2) for x in (q, k, v)]
+    grouped = q.shape[2] != k.shape[2]
+
+    def call() -> Tensor:
+        with sdpa_kernel(PYTORCH_BACKENDS[name]):
+            return F.scaled_dot_product_attention(*by_head, is_causal=causal, enable_gqa=grouped).transpose(1, 2)
+
+    return call
+
+
+def fa3_prefill(q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> Call:
+    """Takes attngen's options. Of FlashAttention-3's two builds, one lacks windows and the other softcap."""
+    window = options.get("window")
+    fa3 = importlib.import_module("flash_attn_interface" if window else "fa3_fwd_interface")
+    shared = {"causal": options["causal"], "softcap": options.get("softcap", 0.0), "window_size": window or (-1, -1)}
+    if "cu_seqlens_q" not in options:
+        return partial(fa3.flash_attn_func, q, k, v, **shared)
+    offsets, longest = options["cu_seqlens_q"], options["max_seqlen_q"]
+    return partial(fa3.flash_attn_varlen_func, q, k, v, offsets, offsets, longest, longest, **shared)
+
+
+def fa3_paged(q: Tensor, cache: Cache) -> Call:
+    fa3 = importlib.import_module("flash_attn_interface")
+    k, v, page_table, kv_lens = cache.arguments()
+    attend = fa3.flash_attn_with_kvcache
+    return partial(attend, q.to(k.dtype), k, v, page_table=page_table, cache_seqlens=kv_lens, causal=True)

@@ -1,0 +1,191 @@
+# What is measured. `workload` names a function of workloads.py, and `with` holds its arguments. Unless a row
+# says otherwise it is causal and bf16, with head size 128, 32 query and 8 KV heads, and pages of 16.
+#
+# A row's ratio is the fastest other candidate's time over attngen's, so above 1 is ahead. It must reach
+# `floor`. `recorded` is the fastest peer's time on `recorded_on` (torch 2.11, CUDA 13.0), taken by the method
+# of timing.py. On that type of card it stands in for a peer that did not run.
+version: 1
+recorded_on: NVIDIA H100 80GB HBM3
+rows:
+  P1:
+    about: 4 x 4K
+    workload: prefill
+    with: &p1 {batch: 4, tokens: 4096}
+    recorded: {fa3: 777.5}
+    floor: 0.95
+    target: 1.05
+  P2:
+    about: 1 x 16K
+    workload: prefill
+    with: &p2 {batch: 1, tokens: 16384}
+    recorded: {fa3: 2855.1}
+    floor: 0.95
+    target: 1.02
+  P3:
+    about: 2 x 8K, full, 16/16
+    workload: prefill
+    with: &p3 {batch: 2, tokens: 8192, heads: 16, kv_heads: 16, causal: false}
+    recorded: {fa3: 1452.6}
+    floor: 0.93
+    target: 1.02
+  P4:
+    about: 16 x 1K
+    workload: prefill
+    with: &p4 {batch: 16, tokens: 1024}
+    recorded: {fa3: 261.9}
+    floor: 0.98
+    target: 1.12
+  P5:
+    about: 32 ragged, up to 8K
+    workload: prefill
+    with: {batch: 32, tokens: 8192, ragged: true}
+    recorded: {fa3: 1415.3}
+    floor: 0.95
+    target: 1.08
+  P6:
+    about: 4 x 4K, size 64, 64/8
+    workload: prefill
+    with: {<<: *p1, heads: 64, dim: 64}
+    recorded: {fa3: 1095.4}
+    floor: 0.92
+    target: 1.08
+  P7:
+    about: 2 x 8K, size 256, 16/8
+    workload: prefill
+    with: &p7 {batch: 2, tokens: 8192, heads: 16, dim: 256}
+    recorded: {fa3: 1380.6}
+    floor: 0.92
+    target: 1.02
+  P8:
+    about: 2 x 4K, size 192/128, 64/64
+    workload: prefill
+    with: {batch: 2, tokens: 4096, heads: 64, kv_heads: 64, dim: 192, dim_v: 128}
+    recorded: {fa3: 984.9}
+    floor: 0.92
+    target: 1.04
+
+  V1:
+    about: P7 with softcap
+    workload: prefill
+    with: {<<: *p7, softcap: 50.0}
+    recorded: {fa3: 1461.9}
+    floor: 0.92
+    target: 1.02
+  V2:
+    about: 4 x 4K, ALiBi, 32/32
+    workload: prefill
+    with: {<<: *p1, kv_heads: 32, alibi: true}
+    recorded: {fmha_v2: 1329.9}
+    floor: 1.30
+    target: 1.60
+  V3:
+    about: 1 x 16K, window 1K
+    workload: prefill
+    with: {<<: *p2, window_left: 1023}
+    recorded: {fa3: 467.7}
+    floor: 0.95
+    target: 1.10
+  V4:
+    about: 2 x 2K over 16K, paged
+    workload: paged
+    with: &v4 {batch: 2, queries: 2048, keys: 16384}
+    recorded: {fa3: 1585.8}
+    floor: 0.95
+    target: 1.10
+
+  D1:
+    about: Decode 64 x 4K
+    workload: paged
+    with: &d1 {batch: 64, keys: 4096}
+    recorded: {fa3: 354.0}
+    floor: 0.97
+    target: 1.01
+  D2:
+    about: Decode 1 x 32K
+    workload: paged
+    with: &d2 {batch: 1, keys: 32768}
+    recorded: {fa3: 58.3}
+    floor: 0.97
+    target: 1.12
+  D3:
+    about: Decode 1 x 1K
+    workload: paged
+    with: {batch: 1, keys: 1024}
+    recorded: {flashinfer: 14.9}
+    floor: 1.00
+    target: 1.50
+  D4:
+    about: Decode 128 ragged, up to 32K
+    workload: paged
+    with: &d4 {batch: 128, keys: 32768, ragged: true}
+    recorded: {fa3: 250.8}
+    floor: 0.95
+    target: 1.03
+  D5:
+    about: D1 with an FP8 cache
+    workload: paged
+    with: {<<: *d1, cache: fp8}
+    recorded: {xqa: 196.6}
+    floor: 0.92
+    target: 1.06
+  D6:
+    about: 16 x 4 drafts over 8K, 64/8
+    workload: paged
+    with: {batch: 16, queries: 4, keys: 8192, heads: 64}
+    recorded: {fa3: 183.1}
+    floor: 0.95
+    target: 1.02
+
+  # The portable back end against PyTorch's FlashAttention-2.
+  B1: {about: P1 on the portable back end, workload: portable, with: *p1, floor: 0.9}
+  B2: {about: P2 on the portable back end, workload: portable, with: *p2, floor: 0.9}
+  B3: {about: P3 on the portable back end, workload: portable, with: *p3, floor: 0.9}
+  B4: {about: P4 on the portable back end, workload: portable, with: *p4, floor: 0.9}
+
+  # A mixed batch may take 1.1 times as long as its halves run apart. Each half is [count, queries, keys].
+  X1:
+    about: 64 decodes over 4K, 2 prompts of 2K
+    workload: mixed
+    with: {first: [64, 1, 4096], second: [2, 2048, 2048]}
+    floor: 0.91
+  X2:
+    about: A chunk of 512 over 8K, 128 decodes over 2K
+    workload: mixed
+    with: {first: [1, 512, 8192], second: [128, 1, 2048]}
+    floor: 0.91
+  X3:
+    about: 2 decodes over 32K, 8 prompts of 256
+    workload: mixed
+    with: {first: [2, 1, 32768], second: [8, 256, 256]}
+    floor: 0.91
+  X4:
+    about: 32 x 4 drafts over 4K, a prompt of 1K
+    workload: mixed
+    with: {first: [32, 4, 4096], second: [1, 1024, 1024]}
+    floor: 0.91
+
+  # append_kv against a plain copy that moves as many bytes.
+  A1: {about: Append 16K with RoPE, workload: append, with: {tokens: 16384}, floor: 0.8}
+  A2: {about: Append 16K without RoPE, workload: append, with: {tokens: 16384, rope: false}, floor: 0.8}
+  A3: {about: A1 into an FP8 cache, workload: append, with: {tokens: 16384, cache: fp8}, floor: 0.8}
+  A4: {about: A1 into an INT8 cache, workload: append, with: {tokens: 16384, cache: int8}, floor: 0.8}
+  A5: {about: A1 into an NVFP4 cache, workload: append, with: {tokens: 16384, cache: nvfp4}, floor: 0.8}
+
+  # Each cache format against a bf16 cache.
+  K1: {about: D1 with an FP8 cache, workload: cache_format, with: {<<: *d1, cache: fp8}}
+  K2: {about: D1 with an INT8 cache, workload: cache_format, with: {<<: *d1, cache: int8}}
+  K3: {about: D1 with an NVFP4 cache, workload: cache_format, with: {<<: *d1, cache: nvfp4}}
+  K4: {about: V4 with an FP8 cache, workload: cache_format, with: {<<: *v4, cache: fp8}}
+  K5: {about: V4 with an INT8 cache, workload: cache_format, with: {<<: *v4, cache: int8}}
+  K6: {about: V4 with an NVFP4 cache, workload: cache_format, with: {<<: *v4, cache: nvfp4}}
+
+  # batch_invariant=True against the default.
+  N1: {about: D1 batch-invariant, workload: invariant, with: *d1}
+  N2: {about: D2 batch-invariant, workload: invariant, with: *d2}
+  N3: {about: D4 batch-invariant, workload: invariant, with: *d4}
+  N4: {about: V4 batch-invariant, workload: invariant, with: *v4}
+
+  # Host time of one eager call, which may be at most `host_limit` microseconds.
+  H1: {about: Host time of attention, workload: prefill, with: {batch: 1, tokens: 128}, host_limit: 20}
+  H2: {about: Host time of decode, workload: paged, with: {batch: 2, keys: 1024}, host_limit: 20}
+  H3: {about: Host time of append_kv, workload: append, with: {tokens: 16}, host_limit: 20}

@@ -1,0 +1,72 @@
+"""Measures the device time, host time and memory of calls."""
+
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+_TURNS = 5
+_REPLAYS = 5  # counted in each turn, after one that is not
+_REST_SECONDS = 0.05  # before a turn, so that no call inherits the power limit that another ran into
+_L2_FLUSH_BYTES = 128 << 20
+_HOST_BURSTS = 25
+_HOST_CALLS = 100  # in a burst: too few to fill the launch queue, which would make the host wait
+
+Call = Callable[[], Any]
+
+
+def capture(call: Call) -> torch.cuda.CUDAGraph:
+    call()  # kernels load at first use
+    torch.cuda.synchronize()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        call()
+    return graph
+
+
+def replay_microseconds(graphs: Mapping[str, torch.cuda.CUDAGraph]) -> dict[str, float]:
+    """Median times. The graphs take turns, so that drift touches all alike, and each replay finds L2 cold."""
+    flush = torch.zeros(_L2_FLUSH_BYTES // 4, device="cuda")
+    samples: dict[str, list[float]] = {name: [] for name in graphs}
+    for _ in range(_TURNS):
+        for name, graph in graphs.items():
+            time.sleep(_REST_SECONDS)
+            samples[name] += _turn(graph, flush)
+    return {name: statistics.median(times) for name, times in samples.items()}
+
+
+def device_microseconds(calls: Mapping[str, Call]) -> dict[str, float]:
+    return replay_microseconds({name: capture(call) for name, call in calls.items()})
+
+
+def host_microseconds(call: Call) -> float:
+    bursts = []
+    for _ in range(_HOST_BURSTS):
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        for _ in range(_HOST_CALLS):
+            call()
+        bursts.append(time.perf_counter() - start)
+    return statistics.median(bursts) / _HOST_CALLS * 1e6
+
+
+def scratch_bytes(call: Call) -> int:
+    """The most that a call takes from PyTorch's allocator beyond the result that it returns."""
+    torch.cuda.reset_peak_memory_stats()
+    result = call()
+    scratch = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+    del result
+    return scratch
+
+
+def _turn(graph: torch.cuda.CUDAGraph, flush: torch.Tensor) -> list[float]:
+    starts, ends = ([torch.cuda.Event(enable_timing=True) for _ in range(_REPLAYS + 1)] for _ in range(2))
+    for start, end in zip(starts, ends, strict=True):
+        flush.sum()  # a read, so that no dirty lines are left for the replay to write back
+        start.record()
+        graph.replay()
+        end.record()
+    torch.cuda.synchronize()
+    return [1e3 * start.elapsed_time(end) for start, end in zip(starts[1:], ends[1:], strict=True)]
