@@ -39,7 +39,10 @@ int32_t dtype_of(DLDataType dtype, attngen_dtype bytes) {
     case kDLBfloat:
       return ATTNGEN_BF16;
     case kDLInt:
-      return bits == 32 ? ATTNGEN_INT32 : bits == 64 ? ATTNGEN_INT64 : bits == 8 ? ATTNGEN_INT8 : kForeignDtype;
+      return bits == 32   ? ATTNGEN_INT32
+             : bits == 64 ? ATTNGEN_INT64
+             : bits == 8  ? ATTNGEN_INT8
+                          : kForeignDtype;
     case kDLUInt:
       return bits == 8 ? bytes : kForeignDtype;
     case kDLFloat8_e4m3fn:
@@ -109,9 +112,9 @@ const DLTensor& Arguments::on_device(const char* name, const TVMFFIAny& value) {
   if (type != kDLCUDA || (first_tensor_ && device != device_)) {
     const std::string needed =
         first_tensor_ ? "cuda:" + std::to_string(device_) + " like " + first_tensor_ : "a CUDA device";
-    const std::string got = type == kDLCUDA                          ? "cuda:" + std::to_string(device)
+    const std::string got = type == kDLCUDA                         ? "cuda:" + std::to_string(device)
                             : type == kDLCPU || type == kDLCUDAHost ? "cpu"
-                                                                     : "another kind of device";
+                                                                    : "another kind of device";
     refuse(name, " must be on " + needed + ", got " + got);
   }
   if (!first_tensor_) first_tensor_ = name;
@@ -122,7 +125,8 @@ const DLTensor& Arguments::on_device(const char* name, const TVMFFIAny& value) {
 attngen_tensor Arguments::view_of(const char* name, const DLTensor& tensor, attngen_dtype bytes) {
   attngen_tensor view{address_of(tensor), dtype_of(tensor.dtype, bytes), tensor.ndim, {}, {}};
   // The library refuses a foreign dtype and too many axes, since it knows what is needed.
-  if (view.dtype == kForeignDtype) foreign_dtypes_ += std::string("; ") + name + " is " + name_of(tensor.dtype);
+  if (view.dtype == kForeignDtype)
+    foreign_dtypes_ += std::string("; ") + name + " is " + name_of(tensor.dtype);
   for (int axis = 0; axis < std::min(tensor.ndim, ATTNGEN_MAX_DIMS); ++axis) {
     view.shape[axis] = tensor.shape[axis];
     view.strides[axis] = tensor.strides[axis];
@@ -216,7 +220,8 @@ Scratch::~Scratch() {
 
 void write_json(const attngen_plan& plan, TVMFFIAny* result) {
   std::string json = R"({"workspace_bytes": )" + std::to_string(plan.workspace_bytes) + R"(, "kernels": [)";
-  for (int i = 0; i < plan.kernel_count; ++i) json += (i ? ", \"" : "\"") + std::string(plan.kernels[i]) + '"';
+  for (int i = 0; i < plan.kernel_count; ++i)
+    json += (i ? ", \"" : "\"") + std::string(plan.kernels[i]) + '"';
   json += "]}";
   const TVMFFIByteArray bytes{json.data(), json.size()};
   check_ffi(TVMFFIStringFromByteArray(&bytes, result));

@@ -1,4 +1,5 @@
-// The apache-tvm-ffi shim over the C interface. It uses tvm-ffi's C ABI, which is stable and quick to compile.
+// The apache-tvm-ffi shim over the C interface. It uses tvm-ffi's C ABI, which is stable and quick to
+// compile.
 //
 // For an operation X it exports
 //   X(arguments..., workspace, backend)    runs; without a workspace, takes one from the caller's allocator
@@ -121,13 +122,13 @@ struct Operation {
 }  // namespace attngen::binding
 
 // Exports attngen_<name> and attngen_<name>_plan. `read` fills the params from the arguments.
-#define ATTNGEN_BIND(name, read)                                                                          \
-  static constexpr attngen::binding::Operation<attngen_##name##_params> name##_operation{                 \
-      read, attngen_##name, attngen_##name##_plan};                                                       \
+#define ATTNGEN_BIND(name, read)                                                                           \
+  static constexpr attngen::binding::Operation<attngen_##name##_params> name##_operation{                  \
+      read, attngen_##name, attngen_##name##_plan};                                                        \
   extern "C" ATTNGEN_API int __tvm_ffi_##name(void*, const TVMFFIAny* values, int32_t count, TVMFFIAny*) { \
-    return name##_operation.run({values, count});                                                         \
-  }                                                                                                       \
-  extern "C" ATTNGEN_API int __tvm_ffi_##name##_plan(void*, const TVMFFIAny* values, int32_t count,       \
-                                                     TVMFFIAny* result) {                                 \
-    return name##_operation.plan({values, count}, result);                                                \
+    return name##_operation.run({values, count});                                                          \
+  }                                                                                                        \
+  extern "C" ATTNGEN_API int __tvm_ffi_##name##_plan(void*, const TVMFFIAny* values, int32_t count,        \
+                                                     TVMFFIAny* result) {                                  \
+    return name##_operation.plan({values, count}, result);                                                 \
   }

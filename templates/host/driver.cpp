@@ -111,12 +111,12 @@ CUtensorMap tensor_map(const TensorMapShape& shape) {
   constexpr cuuint32_t kEveryElement[] = {1, 1, 1, 1, 1};
   const Libcuda& cuda = libcuda();
   CUtensorMap map;
-  cuda.check(cuda.cuTensorMapEncodeTiled(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, shape.rank,
-                                         const_cast<void*>(shape.base), shape.sizes, shape.byte_strides,
-                                         shape.box, kEveryElement, CU_TENSOR_MAP_INTERLEAVE_NONE,
-                                         CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-                                         CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
-             "describe a tensor to the copy engine");
+  cuda.check(
+      cuda.cuTensorMapEncodeTiled(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, shape.rank,
+                                  const_cast<void*>(shape.base), shape.sizes, shape.byte_strides, shape.box,
+                                  kEveryElement, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+                                  CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
+      "describe a tensor to the copy engine");
   return map;
 }
 

@@ -18,7 +18,8 @@ void find(void* library, const char* symbol, Function& function) {
 Libcuda open_driver() {
   void* library = dlopen("libcuda.so.1", RTLD_NOW);
   if (!library)
-    fail(ATTNGEN_CUDA_ERROR, "no NVIDIA driver was found (", dlerror(), "); a plan needs none if given an sm");
+    fail(ATTNGEN_CUDA_ERROR, "no NVIDIA driver was found (", dlerror(),
+         "); a plan needs none if given an sm");
   Libcuda cuda;
 #define ATTNGEN_QUOTE(symbol) #symbol
 #define ATTNGEN_FIND(function) find(library, ATTNGEN_QUOTE(function), cuda.function);

@@ -17,15 +17,9 @@ struct DtypeFacts {
 };
 
 // In the order of attngen_dtype, then whatever else a caller may send.
-constexpr DtypeFacts kDtypes[] = {{"absent", 1},
-                                  {"float16", 2},
-                                  {"bfloat16", 2},
-                                  {"float32", 4},
-                                  {"int32", 4},
-                                  {"int64", 8},
-                                  {"int8", 1},
-                                  {"float8_e4m3fn", 1},
-                                  {"float4_e2m1fn_x2 (uint8)", 1},
+constexpr DtypeFacts kDtypes[] = {{"absent", 1},       {"float16", 2},       {"bfloat16", 2},
+                                  {"float32", 4},      {"int32", 4},         {"int64", 8},
+                                  {"int8", 1},         {"float8_e4m3fn", 1}, {"float4_e2m1fn_x2 (uint8)", 1},
                                   {"another dtype", 1}};
 
 const DtypeFacts& facts(int dtype) { return kDtypes[std::min<size_t>(dtype, std::size(kDtypes) - 1)]; }
@@ -132,7 +126,8 @@ const Tensor& Tensor::require_shape(const Shape& needed, const char* axes) const
 
 const Tensor& Tensor::require_rows(int alignment) const {
   if (!*this || empty_ || ndim() == 0) return *this;
-  if (size(-1) > 1 && stride(-1) != 1) refuse(name_, " must have a last stride of 1, got strides ", strides());
+  if (size(-1) > 1 && stride(-1) != 1)
+    refuse(name_, " must have a last stride of 1, got strides ", strides());
   const uintptr_t excess = uintptr_t(data_) & (alignment - 1);
   require(excess == 0, name_, " must start at a multiple of ", alignment, " bytes, got an address ", excess,
           " past one");
@@ -199,7 +194,8 @@ const float* Tensor::one_float() const {
 }
 
 Dtype activation_dtype(const Tensor& tensor) {
-  return tensor.require_dtype({ATTNGEN_FP16, ATTNGEN_BF16}).dtype() == ATTNGEN_FP16 ? Dtype::fp16 : Dtype::bf16;
+  return tensor.require_dtype({ATTNGEN_FP16, ATTNGEN_BF16}).dtype() == ATTNGEN_FP16 ? Dtype::fp16
+                                                                                    : Dtype::bf16;
 }
 
 KvDtype cache_dtype(const Tensor& cache, const Tensor& activations) {

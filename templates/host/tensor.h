@@ -72,10 +72,10 @@ class Tensor {
   Rows rows(bool ragged = false) const;
 
   // These check the tensor, and give the view that kernels take.
-  const int32_t* indices(const Shape& shape, const char* axes) const;     // int32 with a last stride of 1
-  IndexTable index_table(const Shape& shape, const char* axes) const;     // likewise, with two axes
-  PerHead per_head(int batch, int heads) const;                           // [heads] or [batch, heads]
-  PerHead scales(int batch, int heads) const;                             // likewise, or one value
+  const int32_t* indices(const Shape& shape, const char* axes) const;  // int32 with a last stride of 1
+  IndexTable index_table(const Shape& shape, const char* axes) const;  // likewise, with two axes
+  PerHead per_head(int batch, int heads) const;                        // [heads] or [batch, heads]
+  PerHead scales(int batch, int heads) const;                          // likewise, or one value
   const float* one_float() const;
 
  private:

@@ -1,0 +1,337 @@
+"""The attention entry points. They allocate the outputs; the library checks the arguments."""
+
+from typing import TYPE_CHECKING, Literal, NoReturn, TypedDict
+
+import torch
+from torch import Tensor
+
+from attngen._attention_operation import ATTENTION, CONTIGUOUS_Q_KV, PACKED_QKV, SEPARATE_OR_PAGED, Arguments
+from attngen._operation import require_tensor
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+Window = tuple[int | None, int | None]
+Softmax = Literal["lse", "stats"]
+Backend = Literal["hopper", "portable"]
+Result = Tensor | tuple[Tensor, Tensor]
+
+_FP4_DTYPES = (torch.uint8, torch.float4_e2m1fn_x2)
+
+
+class _Options(TypedDict, total=False):
+    causal: bool
+    scale: float | None
+    window: Window | None
+    softcap: float | None
+    alibi_slopes: Tensor | None
+    sinks: Tensor | None
+    max_seqlen_q: int | None
+    q_lens: Tensor | None
+    kv_starts: Tensor | None
+    kv_lens: Tensor | None
+    return_softmax: Softmax | None
+    batch_invariant: bool
+    out: Tensor | None
+    workspace: Tensor | None
+    backend: Backend | None
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    causal: bool = False,
+    scale: float | None = None,
+    window: Window | None = None,
+    softcap: float | None = None,
+    alibi_slopes: Tensor | None = None,
+    sinks: Tensor | None = None,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k: Tensor | None = None,
+    max_seqlen_q: int | None = None,
+    q_lens: Tensor | None = None,
+    kv_starts: Tensor | None = None,
+    kv_lens: Tensor | None = None,
+    return_softmax: Softmax | None = None,
+    batch_invariant: bool = False,
+    out: Tensor | None = None,
+    workspace: Tensor | None = None,
+    backend: Backend | None = None,
+) -> Result:
+    """Computes softmax(scale * q @ k.T) @ v for each sequence and head.
+
+    Of a sequence's Lq queries and Lk keys, query i sits at position p = Lk - Lq + i. A score is scaled,
+    capped, biased and masked, in that order. A row that sees no key gives 0. Views work if their last stride
+    is 1 and their address and other strides are multiples of 16 bytes. Indices are int32, on q's device.
+
+    Args:
+        q: float16 or bfloat16 `[batch, tokens, heads, dim]`, or `[tokens, heads, dim]` with `cu_seqlens_q`.
+        k: `[batch, tokens, kv_heads, dim]`, or `[tokens, kv_heads, dim]` with `cu_seqlens_k`.
+        v: As `k`, with a head size of its own. Head sizes are multiples of 8, up to 256.
+        causal: Hides keys after p.
+        scale: Positive. By default 1 / sqrt(dim).
+        window: `(left, right)` keeps keys from p - left to p + right. A side of None is open.
+        softcap: Turns a score s into softcap * tanh(s / softcap).
+        alibi_slopes: float32 `[heads]` or `[batch, heads]`. Adds -slope * |p - j| to the score of key j.
+        sinks: float32 `[heads]`. A logit that joins each row's softmax, with no value.
+        cu_seqlens_q: `[batch + 1]` offsets of ragged queries. Rows outside them are left unwritten.
+        cu_seqlens_k: `[batch + 1]` offsets of ragged keys.
+        max_seqlen_q: An upper bound on the lengths in `cu_seqlens_q`, which guides the choice of kernels.
+        q_lens: `[batch]`. How many leading queries of each sequence are real; the others see no key.
+        kv_starts: `[batch]`. Each sequence's first key, for left padding.
+        kv_lens: `[batch]`. Each sequence's number of keys.
+        return_softmax: "lse" for the natural log-sum-exp, float32 `[..., heads]`; "stats" for the row maximum
+            and the sum, `[..., heads, 2]`.
+        batch_invariant: Makes a sequence's bits independent of the rest of the batch, at a cost in speed.
+        out: Where to write the result.
+        workspace: Contiguous scratch memory of at least `workspace_size` bytes. By default torch's allocator
+            lends it.
+        backend: Forces "hopper" or "portable" kernels.
+
+    Returns:
+        `out`, shaped as `q` with v's head size, or `(out, softmax)` with `return_softmax`.
+
+    Raises:
+        ValueError: An argument is wrong. Nothing was launched.
+        NoKernelError: The library has no kernel for the call.
+    """
+    return _attention(
+        q,
+        k,
+        v,
+        SEPARATE_OR_PAGED,
+        cu_seqlens_q,
+        cu_seqlens_k,
+        causal=causal,
+        scale=scale,
+        window=window,
+        softcap=softcap,
+        alibi_slopes=alibi_slopes,
+        sinks=sinks,
+        max_seqlen_q=max_seqlen_q,
+        q_lens=q_lens,
+        kv_starts=kv_starts,
+        kv_lens=kv_lens,
+        return_softmax=return_softmax,
+        batch_invariant=batch_invariant,
+        out=out,
+        workspace=workspace,
+        backend=backend,
+    )
+
+
+def attention_qkv(
+    qkv: Tensor,
+    *,
+    kv_heads: int | None = None,
+    cu_seqlens: Tensor | None = None,
+    **options: "Unpack[_Options]",
+) -> Result:
+    """`attention` on queries, keys and values that share one tensor. Nothing is copied.
+
+    Args:
+        qkv: `[..., 3, heads, dim]`, or `[..., heads + 2 * kv_heads, dim]` with `kv_heads`. The leading shape
+            is `[batch, tokens]`, or `[tokens]` with `cu_seqlens`.
+        kv_heads: The number of key heads, which follow the query heads and come before the value heads.
+        cu_seqlens: `[batch + 1]` offsets of ragged sequences.
+        **options: The other options of `attention`.
+    """
+    ragged = cu_seqlens is not None
+    if kv_heads is None:
+        q, k, v = _unstack("qkv", qkv, 3, ragged)
+    else:
+        if not isinstance(kv_heads, int) or kv_heads < 1:
+            raise ValueError(f"kv_heads must be a positive int, got {kv_heads!r}")
+        shape = require_tensor("qkv", qkv).shape
+        if len(shape) != (3 if ragged else 4) or shape[-2] < 3 * kv_heads:
+            _refuse_shape("qkv", qkv, ragged, f"heads + 2 * {kv_heads}, dim")
+        q, k, v = qkv.split_with_sizes((shape[-2] - 2 * kv_heads, kv_heads, kv_heads), -2)
+    return _attention(q, k, v, PACKED_QKV, cu_seqlens, cu_seqlens, **options)
+
+
+def attention_kv(
+    q: Tensor,
+    kv: Tensor,
+    *,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k: Tensor | None = None,
+    **options: "Unpack[_Options]",
+) -> Result:
+    """`attention` on keys and values that share one tensor. Nothing is copied.
+
+    Args:
+        q: As in `attention`.
+        kv: `[batch, tokens, 2, kv_heads, dim]`, or `[tokens, 2, kv_heads, dim]` with `cu_seqlens_k`.
+        cu_seqlens_q: `[batch + 1]` offsets of ragged queries.
+        cu_seqlens_k: `[batch + 1]` offsets of ragged keys.
+        **options: The other options of `attention`.
+    """
+    k, v = _unstack("kv", kv, 2, cu_seqlens_k is not None)
+    return _attention(q, k, v, CONTIGUOUS_Q_KV, cu_seqlens_q, cu_seqlens_k, **options)
+
+
+def paged_attention(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    page_table: Tensor,
+    kv_lens: Tensor,
+    *,
+    causal: bool,
+    scale: float | None = None,
+    window: Window | None = None,
+    softcap: float | None = None,
+    alibi_slopes: Tensor | None = None,
+    sinks: Tensor | None = None,
+    cu_seqlens_q: Tensor | None = None,
+    max_seqlen_q: int | None = None,
+    q_lens: Tensor | None = None,
+    kv_starts: Tensor | None = None,
+    k_scale: Tensor | None = None,
+    v_scale: Tensor | None = None,
+    k_block_scales: Tensor | None = None,
+    v_block_scales: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    out_scale: Tensor | None = None,
+    out_block_scales: Tensor | None = None,
+    tree_mask: Tensor | None = None,
+    cache_indirection: Tensor | None = None,
+    kept_tokens: int | None = None,
+    ring_size: int | None = None,
+    return_softmax: Softmax | None = None,
+    batch_invariant: bool = False,
+    out: Tensor | None = None,
+    workspace: Tensor | None = None,
+    backend: Backend | None = None,
+) -> Result:
+    """`attention` over a paged KV cache: prompts, chunks and generation steps, in one batch if need be.
+
+    Args:
+        q: As in `attention`.
+        k_cache: `[pages, page_size, kv_heads, dim]`, in q's dtype, float8_e4m3fn or int8; or NVFP4, as uint8
+            or float4_e2m1fn_x2 with half as many elements in the last axis.
+        v_cache: As `k_cache`, with a head size of its own.
+        page_table: `[batch, pages]`. Entries of pages that are not in use may hold anything.
+        kv_lens: `[batch]`. Each sequence's number of keys, its new tokens included.
+        causal: Hides keys after each query's position.
+        k_scale: Positive float32: one value, `[kv_heads]` or `[batch, kv_heads]`. real = stored * scale.
+        v_scale: Likewise.
+        k_block_scales: For NVFP4: float8_e4m3fn or uint8 `[pages, page_size, kv_heads, dim / 16]`.
+        v_block_scales: Likewise.
+        out_dtype: float8_e4m3fn, or uint8 or float4_e2m1fn_x2 for NVFP4, to quantise the result.
+        out_scale: One positive float32, for a quantised result.
+        out_block_scales: For an NVFP4 result: `[..., heads, dim_v / 16]`, to be filled.
+        tree_mask: int32 `[..., words]`, a row for each query token. Bit j lets a draft token see draft j.
+            Sequences of more than 32 * words queries are plain causal.
+        cache_indirection: `[requests, beams, slots]`: through which beam's pages each slot is read.
+        kept_tokens: This many first tokens stay visible left of the window.
+        ring_size: The slots of a bounded cache, in which tokens after the kept ones cycle.
+
+    The other options, the result and the errors are those of `attention`.
+    """
+    if page_table is None:
+        require_tensor("page_table", page_table)
+    if out is None:
+        out = _new_output(q, require_tensor("v_cache", v_cache), out_dtype)
+    elif out_dtype is not None and require_tensor("out", out).dtype != out_dtype:
+        raise ValueError(f"out must have out_dtype, {out_dtype}, got {out.dtype}")
+    lse, stats = _new_softmax(q, return_softmax) if return_softmax else (None, None)
+    left, right = (None, None) if window is None else _sides(window)
+    # fmt: off
+    arguments = Arguments(
+        q, k_cache, v_cache, out, lse, stats, SEPARATE_OR_PAGED, causal, scale, left, right, softcap,
+        alibi_slopes, sinks, cu_seqlens_q, None, max_seqlen_q, q_lens, kv_starts, kv_lens, batch_invariant,
+        page_table, k_scale, v_scale, k_block_scales, v_block_scales, out_scale, out_block_scales,
+        tree_mask, cache_indirection, kept_tokens, ring_size,
+    )
+    # fmt: on
+    return _run(arguments, workspace, backend)
+
+
+def _attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    layout: int,
+    cu_seqlens_q: Tensor | None,
+    cu_seqlens_k: Tensor | None,
+    /,
+    causal: bool = False,
+    scale: float | None = None,
+    window: Window | None = None,
+    softcap: float | None = None,
+    alibi_slopes: Tensor | None = None,
+    sinks: Tensor | None = None,
+    max_seqlen_q: int | None = None,
+    q_lens: Tensor | None = None,
+    kv_starts: Tensor | None = None,
+    kv_lens: Tensor | None = None,
+    return_softmax: Softmax | None = None,
+    batch_invariant: bool = False,
+    out: Tensor | None = None,
+    workspace: Tensor | None = None,
+    backend: Backend | None = None,
+) -> Result:
+    if out is None:
+        out = _new_output(q, require_tensor("v", v), None)
+    lse, stats = _new_softmax(q, return_softmax) if return_softmax else (None, None)
+    left, right = (None, None) if window is None else _sides(window)
+    # fmt: off
+    arguments = Arguments(
+        q, k, v, out, lse, stats, layout, causal, scale, left, right, softcap, alibi_slopes, sinks,
+        cu_seqlens_q, cu_seqlens_k, max_seqlen_q, q_lens, kv_starts, kv_lens, batch_invariant,
+    )
+    # fmt: on
+    return _run(arguments, workspace, backend)
+
+
+def _run(arguments: Arguments, workspace: Tensor | None, backend: Backend | None) -> Result:
+    ATTENTION.run(arguments, workspace, backend)
+    softmax = arguments.stats if arguments.lse is None else arguments.lse
+    return arguments.out if softmax is None else (arguments.out, softmax)
+
+
+def _new_output(q: Tensor, v: Tensor, dtype: torch.dtype | None) -> Tensor:
+    shape = require_tensor("q", q).shape
+    if not (shape and v.ndim):
+        return torch.empty_like(q)  # The call is about to be refused.
+    dim = v.shape[-1] * 2 if v.dtype in _FP4_DTYPES else v.shape[-1]
+    if dtype is None:
+        if dim == shape[-1]:  # This way is quicker by a microsecond.
+            return torch.empty_like(q, memory_format=torch.contiguous_format)
+    elif dtype in _FP4_DTYPES:
+        dim //= 2
+    elif dtype not in (q.dtype, torch.float8_e4m3fn):
+        raise ValueError(
+            f"out_dtype must be {q.dtype}, torch.float8_e4m3fn or torch.uint8 (NVFP4), got {dtype}"
+        )
+    return q.new_empty((*shape[:-1], dim), dtype=dtype)
+
+
+def _new_softmax(q: Tensor, mode: str) -> tuple[Tensor | None, Tensor | None]:
+    rows = require_tensor("q", q).shape[:-1]
+    if mode == "lse":
+        return q.new_empty(rows, dtype=torch.float32), None
+    if mode == "stats":
+        return None, q.new_empty((*rows, 2), dtype=torch.float32)
+    raise ValueError(f"return_softmax must be 'lse', 'stats' or None, got {mode!r}")
+
+
+def _sides(window: Window) -> Window:
+    if not isinstance(window, (tuple, list)) or len(window) != 2:
+        raise ValueError(f"window must be a pair (left, right), got {window!r}")
+    return window
+
+
+def _unstack(name: str, stacked: Tensor, count: int, ragged: bool) -> tuple[Tensor, ...]:
+    shape = require_tensor(name, stacked).shape
+    if len(shape) != (4 if ragged else 5) or shape[-3] != count:
+        _refuse_shape(name, stacked, ragged, f"{count}, heads, dim")
+    return stacked.unbind(-3)
+
+
+def _refuse_shape(name: str, tensor: Tensor, ragged: bool, last_axes: str) -> NoReturn:
+    leading = "tokens" if ragged else "batch, tokens"
+    raise ValueError(f"{name} must have shape [{leading}, {last_axes}], got {list(tensor.shape)}")

@@ -1,0 +1,84 @@
+"""The library's attention operation, which all four entry points share."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+from attngen._operation import Operation, require_positive
+from attngen.reference import _attention, _sequences
+from attngen.reference._problem import Problem
+
+# The values of attngen_layout.
+SEPARATE_OR_PAGED, PACKED_QKV, CONTIGUOUS_Q_KV = range(3)
+
+_CHECKED_SLOTS_AT_ONCE = 1 << 28
+
+
+class Arguments(NamedTuple):
+    """In the order of templates/binding/attention.cpp."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    out: Tensor
+    lse: Tensor | None
+    stats: Tensor | None
+    layout: int
+    causal: bool
+    scale: float | None
+    window_left: int | None
+    window_right: int | None
+    softcap: float | None
+    alibi_slopes: Tensor | None
+    sinks: Tensor | None
+    cu_seqlens_q: Tensor | None
+    cu_seqlens_k: Tensor | None
+    max_seqlen_q: int | None
+    q_lens: Tensor | None
+    kv_starts: Tensor | None
+    kv_lens: Tensor | None
+    batch_invariant: bool
+    page_table: Tensor | None = None
+    k_scale: Tensor | None = None
+    v_scale: Tensor | None = None
+    k_block_scales: Tensor | None = None
+    v_block_scales: Tensor | None = None
+    out_scale: Tensor | None = None
+    out_block_scales: Tensor | None = None
+    tree_mask: Tensor | None = None
+    cache_indirection: Tensor | None = None
+    kept_tokens: int | None = None
+    ring_size: int | None = None
+
+
+def _problem(arguments: Arguments) -> Problem:
+    fields = arguments._asdict()
+    del fields["layout"]
+    asked = [mode for mode in ("lse", "stats") if fields.pop(mode) is not None]
+    window = fields.pop("window_left"), fields.pop("window_right")
+    return Problem(**fields, window=window, return_softmax=asked[0] if asked else None)
+
+
+def _on_cpu(arguments: Arguments) -> None:
+    result = _attention._run(_problem(arguments))
+    for softmax in (arguments.lse, arguments.stats):
+        if softmax is not None:
+            softmax.copy_(result[1])
+
+
+def _check_values(arguments: Arguments) -> None:
+    # The reference refuses bad lengths, offsets, pages and beams while it finds the keys in use.
+    problem = _problem(arguments)
+    for group in _sequences.groups(problem, _CHECKED_SLOTS_AT_ONCE):
+        _sequences.locate(problem, group, _sequences.keys_in_use(problem, group))
+    for name in ("k_scale", "v_scale", "out_scale"):
+        require_positive(name, getattr(arguments, name))
+
+
+ATTENTION = Operation(
+    "attention",
+    Arguments,
+    writes=("out", "lse", "stats", "out_block_scales"),
+    on_cpu=_on_cpu,
+    check_values=_check_values,
+)

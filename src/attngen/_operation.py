@@ -1,0 +1,173 @@
+"""Routes an operation to the library, the CPU reference, a traced graph or a plan."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Generic, NamedTuple, TypeVar, get_type_hints
+
+import torch
+from torch import Tensor, is_grad_enabled
+from torch.compiler import is_compiling
+
+from attngen import _gradients, _library, _planning
+
+# Read once: a look into the environment would cost every call a microsecond.
+CHECK_VALUES = os.environ.get("ATTNGEN_CHECK", "") not in ("", "0")
+
+_SCHEMA_TYPES: dict[object, str] = {
+    Tensor: "Tensor",
+    Tensor | None: "Tensor?",
+    list[Tensor]: "Tensor[]",
+    bool: "bool",
+    int: "SymInt",
+    int | None: "SymInt?",
+    float: "float",
+    float | None: "float?",
+}
+
+Arguments = TypeVar("Arguments", bound=NamedTuple)
+
+
+class Operation(Generic[Arguments]):
+    """One function of the library, which writes into tensors that it is given.
+
+    Args:
+        name: Its name in the library, and in `torch.ops.attngen`.
+        arguments: A named tuple of its arguments, in the order that the binding reads them. The first is a
+            tensor or a list of them, and decides the device.
+        writes: The fields that it writes.
+        on_cpu: Does the same with the reference.
+        check_values: Refuses bad values on the device, under ATTNGEN_CHECK. Shapes are checked before it.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        arguments: type[Arguments],
+        *,
+        writes: Sequence[str],
+        on_cpu: Callable[[Arguments], object],
+        check_values: Callable[[Arguments], None] | None = None,
+    ) -> None:
+        types = {field: _SCHEMA_TYPES[hint] for field, hint in get_type_hints(arguments).items()}
+        self._name = name
+        self._fields = tuple(types)
+        self._named: Callable[..., Arguments] = arguments
+        self._on_cpu = on_cpu
+        self._check_values = check_values
+        self._tensor_positions = [i for i, kind in enumerate(types.values()) if kind.startswith("Tensor")]
+        self._written_positions = [self._fields.index(field) for field in writes]
+        self._has_lists = "Tensor[]" in types.values()
+        self._function: Callable[..., None] | None = None
+        self._torch_operator = self._define_torch_operator(types, writes)
+
+    def run(self, arguments: Arguments, workspace: Tensor | None = None, backend: str | None = None) -> None:
+        """Runs the operation wherever its tensors are."""
+        # The common call, an eager one on a GPU with no gradient to track, takes as few steps as it can.
+        if not is_compiling() and self._function and not (CHECK_VALUES or self._has_lists):
+            first = arguments[0]
+            if type(first) is Tensor and first.is_cuda and not self._tracks_gradients(arguments):
+                self._function(*arguments, workspace, _library.backend_number(backend))
+                return
+        self._route(arguments, workspace, backend)
+
+    def _tracks_gradients(self, arguments: Arguments) -> bool:
+        if is_grad_enabled():
+            for position in self._tensor_positions:
+                value = arguments[position]
+                if value is not None and getattr(value, "requires_grad", False):
+                    return True
+        return False
+
+    def _route(self, arguments: Arguments, workspace: Tensor | None, backend: str | None) -> None:
+        backend_number = _library.backend_number(backend)
+        tensors = [tensor for _, tensor in self._tensors(arguments, self._tensor_positions)]
+        tracked = [tensor for tensor in tensors if tensor.requires_grad] if is_grad_enabled() else []
+        if is_compiling():
+            self._trace(arguments, workspace, backend_number)
+        elif planner := _planning.active_planner():
+            planner.add(self._name, self._flat(arguments), backend_number)
+            return
+        elif type(tensors[0]) is not Tensor or tensors[0].is_meta:
+            self._trace(arguments, workspace, backend_number)
+        else:
+            with torch.no_grad():
+                self._execute(*arguments, workspace, backend_number)
+        if tracked:
+            for _, written in self._tensors(arguments, self._written_positions):
+                _gradients.forbid_backward(written, tracked)
+
+    def _trace(self, arguments: Arguments, workspace: Tensor | None, backend: int) -> None:
+        with torch.no_grad():
+            self._torch_operator(*arguments, workspace, backend)
+
+    def _execute(self, *values: Any) -> None:
+        *fields, workspace, backend = values
+        arguments = self._named(*fields)
+        first = self._first_tensor(arguments)
+        if first.is_cpu:
+            self._on_cpu(arguments)
+            return
+        flat = self._flat(arguments)
+        if CHECK_VALUES and self._check_values and not _is_capturing(first.device):
+            _planning.plan(self._name, flat, backend, sm=0, device=first.get_device())
+            self._check_values(arguments)
+        self._function = self._function or _library.function(self._name)
+        self._function(*flat, workspace, backend)
+
+    def _tensors(self, arguments: Arguments, positions: Sequence[int]) -> Iterator[tuple[str, Tensor]]:
+        for position in positions:
+            name, value = self._fields[position], arguments[position]
+            if value is not None:
+                for tensor in value if self._has_lists and isinstance(value, list) else [value]:
+                    yield name, require_tensor(name, tensor)
+
+    def _first_tensor(self, arguments: Arguments) -> Tensor:
+        """The first tensor, after checking that all are on its device."""
+        (first_name, first), *others = self._tensors(arguments, self._tensor_positions)
+        if not (first.is_cuda or first.is_cpu):
+            raise ValueError(f"{first_name} must be on a CUDA device or the CPU, got {first.device}")
+        for name, tensor in others:
+            if tensor.device != first.device:
+                raise ValueError(f"{name} must be on {first.device} like {first_name}, got {tensor.device}")
+        return first
+
+    def _flat(self, arguments: Arguments) -> Sequence[object]:
+        """The binding takes a list as its length and then its items."""
+        if not self._has_lists:
+            return arguments
+        flat: list[object] = []
+        for value in arguments:
+            flat += [len(value), *value] if isinstance(value, list) else [value]
+        return flat
+
+    def _define_torch_operator(self, types: dict[str, str], writes: Sequence[str]) -> Callable[..., None]:
+        written = [*writes, "workspace"]
+        parameters = [
+            f"{kind.replace('Tensor', f'Tensor(a{i}!)') if field in written else kind} {field}"
+            for i, (field, kind) in enumerate({**types, "workspace": "Tensor?", "backend": "int"}.items())
+        ]
+        torch.library.custom_op(
+            f"attngen::{self._name}",
+            self._execute,
+            mutates_args=written,
+            schema=f"({', '.join(parameters)}) -> ()",
+        )
+        operator: Callable[..., None] = getattr(torch.ops.attngen, self._name).default
+        return operator
+
+
+def require_tensor(name: str, value: object) -> Tensor:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
+    return value
+
+
+def _is_capturing(device: torch.device) -> bool:
+    with torch.cuda.device(device):
+        return torch.cuda.is_current_stream_capturing()
+
+
+def require_positive(name: str, scales: Tensor | None) -> None:
+    """A value check, which waits for the device."""
+    if scales is not None and (bad := scales[~(scales.isfinite() & (scales > 0))]).numel():
+        raise ValueError(f"{name} must be positive and finite, got {bad[0].item()}")
