@@ -1,0 +1,3 @@
+"""Builds an attngen library from a spec. Its interface is the `gen-kernels` command."""
+
+__all__: list[str] = []

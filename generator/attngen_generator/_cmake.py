@@ -1,0 +1,98 @@
+"""Runs CMake and Ninja in a build folder that is trusted only while it is as they left it."""
+
+import ctypes
+import os
+import re
+import shutil
+import signal
+import subprocess
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from attngen_generator import _paths
+from attngen_generator._console import console, progress
+from attngen_generator._errors import UserError
+from attngen_generator._sources import digest
+from attngen_generator._tools import NVCC_FLAG_VARIABLES, Tools
+
+_PR_SET_PDEATHSIG = 1
+_STEP = re.compile(r"\[(\d+)/(\d+)\] (.*)")
+
+
+def build(tools: Tools, sources: Path, folder: Path, options: Mapping[str, object], jobs: int) -> None:
+    launchers = [f"CMAKE_{language}_COMPILER_LAUNCHER" for language in ("CXX", "CUDA")]
+    definitions = {
+        "CMAKE_MAKE_PROGRAM": tools.ninja,
+        "ATTNGEN_NVCC": tools.nvcc.path,
+        "ATTNGEN_NVCC_FLAGS": tools.nvcc_flags,
+        "ATTNGEN_TVM_FFI_DIR": tools.tvm_ffi,
+        **{name: os.environ.get(name, "") for name in launchers},
+        **options,
+    }
+    configure = [tools.cmake, "-S", sources, "-B", folder, "-G", "Ninja", "-Wno-dev"]
+    with _sealed(folder, repr((tools.host_settings, sources, tools.cmake))):
+        log: list[str] = []
+        if not _run(
+            [*configure, *(f"-D{name}={value}" for name, value in definitions.items())], folder, log.append
+        ):
+            raise UserError("CMake could not set up the build:\n" + "\n".join(log))
+        for earlier in folder.glob("lib/*"):
+            earlier.unlink()
+        with progress() as show_step:
+
+            def show(line: str) -> None:
+                if step := _STEP.match(line):
+                    show_step(int(step[1]), int(step[2]), step[3].rpartition(".dir/")[2])
+                elif line and not line.startswith(("ninja: ", "cd ")):
+                    console.print(
+                        line.replace(f"{sources}/generated", "generated").replace(
+                            str(sources), str(_paths.TEMPLATES)
+                        )
+                    )
+
+            succeeded = _run([tools.ninja, "-j", str(jobs)], folder, show)
+    if not succeeded:
+        raise UserError(
+            f"The build failed, as shown above, and changed no library. Its sources are in {sources}."
+        )
+
+
+@contextmanager
+def _sealed(folder: Path, settings: str) -> Iterator[None]:
+    """Starts afresh after a kill, damage or a change of compiler. The cubins lie elsewhere, and survive."""
+    seal = folder.with_suffix(".seal")
+    if not seal.exists() or seal.read_bytes() != _fingerprint(folder, settings):
+        shutil.rmtree(folder, ignore_errors=True)
+    seal.unlink(missing_ok=True)
+    folder.mkdir(exist_ok=True)
+    yield
+    seal.write_bytes(_fingerprint(folder, settings))
+
+
+def _fingerprint(folder: Path, settings: str) -> bytes:
+    files = sorted(path for path in folder.rglob("*") if path.is_file())
+    return digest(settings, *(digest(os.fsencode(path), path.read_bytes()) for path in files)).encode()
+
+
+def _run(command: Sequence[str | Path], folder: Path, on_line: Callable[[str], None]) -> bool:
+    environment = {name: value for name, value in os.environ.items() if name not in NVCC_FLAG_VARIABLES}
+    prctl = ctypes.CDLL(None).prctl
+    with subprocess.Popen(
+        command,
+        cwd=folder,
+        env=environment | {"NINJA_STATUS": "[%f/%t] "},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        errors="replace",
+        # If we are killed, our lock is gone: the child must not go on writing under the next build.
+        preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, int(signal.SIGTERM)),
+    ) as process:
+        try:
+            for line in process.stdout or ():
+                on_line(line.rstrip())
+        except BaseException:
+            process.terminate()
+            raise
+    return process.returncode == 0

@@ -1,0 +1,76 @@
+"""The axes and rules that prefill and decode share."""
+
+from attngen_generator._axes import HEAD_DIM, HEAD_DIMS, Axis, HeadDim, flag
+from attngen_generator._families._common import DTYPE, KV_DTYPE
+from attngen_generator._family import Rule
+
+_LAYOUTS = ("packed_qkv", "contiguous_q_kv", "q_paged_kv", "separate_q_k_v")
+_MASKS = ("full", "causal", "window")
+PAGED = ("q_paged_kv",)
+UNPAGED = tuple(layout for layout in _LAYOUTS if layout not in PAGED)
+
+AXES = (
+    DTYPE,
+    HEAD_DIM,
+    KV_DTYPE,
+    Axis(
+        "layout",
+        _LAYOUTS,
+        default=_LAYOUTS,
+        usual="separate_q_k_v",
+        cpp_type="Layout",
+        label="{value}",
+        aliases={"packed": "packed_qkv", "paged": "q_paged_kv", "separate": "separate_q_k_v"},
+    ),
+    Axis(
+        "mask",
+        _MASKS,
+        default=_MASKS,
+        cpp_type="Mask",
+        label="{value}",
+        aliases={"none": "full", "sliding_window": "window"},
+    ),
+    flag("alibi"),
+    flag("softcapping"),
+    flag("return_softmax"),
+    flag("sinks", default=(False, True)),
+    flag("tree_mask", rare=True),
+    flag("beams", rare=True),
+    flag("ring", rare=True),
+    flag("quantized_output", rare=True),
+)
+
+
+def needs_pages(option: str) -> Rule:
+    return Rule(f"{option} needs the layout q_paged_kv", {"layout": UNPAGED, option: [True]})
+
+
+def _not_multiples_of(step: int) -> frozenset[HeadDim]:
+    return frozenset(dim for dim in HEAD_DIMS if dim.qk % step or dim.v % step)
+
+
+RULES = (
+    Rule(
+        "a quantised cache needs the layout q_paged_kv", {"layout": UNPAGED, "kv_dtype": KV_DTYPE.values[1:]}
+    ),
+    *map(needs_pages, ("tree_mask", "beams", "ring", "quantized_output")),
+    Rule(
+        "an 8-bit cache needs head sizes that are multiples of 16",
+        {"kv_dtype": ["fp8", "int8"], "head_dim": _not_multiples_of(16)},
+    ),
+    Rule(
+        "an NVFP4 cache needs head sizes that are multiples of 32",
+        {"kv_dtype": ["nvfp4"], "head_dim": _not_multiples_of(32)},
+    ),
+    Rule(
+        "packed_qkv holds Q, K and V of one size, and contiguous_q_kv K and V",
+        {"layout": _LAYOUTS[:2], "head_dim": frozenset(dim for dim in HEAD_DIMS if dim.qk != dim.v)},
+    ),
+    Rule("tree_mask needs a causal mask, with or without a window", {"mask": ["full"], "tree_mask": [True]}),
+    Rule("ring needs a window", {"mask": ["full", "causal"], "ring": [True]}),
+)
+
+
+def slab_bytes(dim: int) -> int:
+    """Shared memory for one row of 16-bit channels, which is kept in whole 128-byte swizzle spans."""
+    return -(-dim // 64) * 128

@@ -1,0 +1,33 @@
+"""Axes and limits that many families share."""
+
+from attngen_generator._axes import FIRST_CUDA, Axis
+from attngen_generator._family import Backend
+
+ALL_SMS = tuple(FIRST_CUDA)
+PORTABLE_SHARED_LIMIT = 99 * 1024
+
+DTYPE = Axis(
+    "dtype",
+    ("fp16", "bf16"),
+    compiled=True,
+    cpp_type="Dtype",
+    label="{value}",
+    aliases={"float16": "fp16", "f16": "fp16", "half": "fp16", "torch.float16": "fp16"}
+    | {"bfloat16": "bf16", "torch.bfloat16": "bf16"},
+)
+KV_DTYPE = Axis(
+    "kv_dtype",
+    ("same", "fp8", "int8", "nvfp4"),
+    default=("same",),
+    compiled=True,
+    cpp_type="KvDtype",
+    label="kv_{value}",
+    aliases={"auto": "same", "torch.int8": "int8", "fp4": "nvfp4", "e2m1": "nvfp4"}
+    | dict.fromkeys(("e4m3", "fp8_e4m3", "float8_e4m3fn", "torch.float8_e4m3fn"), "fp8"),
+)
+
+
+def portable(*, threads: int, shared_bytes: int = 0, blocks_per_sm: int = 1) -> Backend:
+    """The back end of a family that has one launch shape, and so no tile table."""
+    tiles = {"threads": threads, "shared_bytes": shared_bytes, "blocks_per_sm": blocks_per_sm}
+    return Backend("portable", ALL_SMS, PORTABLE_SHARED_LIMIT, derive=lambda *_: tiles)

@@ -1,0 +1,71 @@
+"""What the declaration of a kernel family is made of."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from attngen_generator._axes import HEAD_DIM, SM, Axis, Variant
+from attngen_generator._regions import Box, Condition
+
+# Numbered as in templates/host/kernel.h.
+BACKENDS = ("any", "portable", "hopper")
+
+Tiles = Mapping[str, int]
+
+
+@dataclass(frozen=True)
+class Rule:
+    """Variants that a family cannot serve, or that a spec leaves out."""
+
+    why: str
+    when: Condition
+
+
+@dataclass(frozen=True, eq=False)
+class Loader:
+    """One of the forms of a back end's kernel, where no single form serves every variant."""
+
+    name: str
+    serves: Condition = field(default_factory=dict)
+
+
+@dataclass(frozen=True, eq=False)
+class Backend:
+    name: str
+    sms: tuple[int, ...]
+    shared_limit: int  # bytes for one block, on the smallest of those SMs
+    # From a row of the tile table (with dim_qk and dim_v), the compiled axes' values and the loader, to what
+    # follows from them: at least threads, shared_bytes and blocks_per_sm.
+    derive: Callable[[Tiles, Variant], Tiles]
+    tile_table: str = ""  # a file of specs/tiles, which a family with a head_dim needs
+    tile_fields: tuple[str, ...] = ()
+    loaders: tuple[Loader, ...] = (Loader(""),)  # in order of preference
+    arch_suffix: str = ""  # "a" for instructions that only this very SM has
+
+
+@dataclass(frozen=True, eq=False)
+class Family:
+    name: str
+    axes: tuple[Axis, ...]  # all but sm
+    backends: tuple[Backend, ...]  # in order of preference
+    rules: tuple[Rule, ...] = ()
+    template: str = ""  # by default NAME/kernel.cu.j2
+
+    @cached_property
+    def axis(self) -> Mapping[str, Axis]:
+        """Every axis by its name, sm first."""
+        return {axis.name: axis for axis in (SM, *self.axes)}
+
+    @cached_property
+    def listed_axes(self) -> tuple[Axis, ...]:
+        """The axes on which a kernel serves a list of values: all but sm and head_dim."""
+        return tuple(axis for axis in self.axes if axis is not HEAD_DIM)
+
+    @cached_property
+    def everything(self) -> Box:
+        return {name: frozenset(axis.values) for name, axis in self.axis.items()}
+
+    def sms(self, backend_name: str) -> list[int]:
+        """Where the family has a back end of that name, which may be "any"."""
+        backends = [backend for backend in self.backends if backend_name in ("any", backend.name)]
+        return sorted({sm for backend in backends for sm in backend.sms})

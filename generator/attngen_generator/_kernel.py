@@ -1,0 +1,67 @@
+"""One compiled kernel: what it serves, and what it is called."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+from attngen_generator._axes import Axis, HeadDim, Value, Variant, spell
+from attngen_generator._family import Backend, Family, Loader, Tiles
+from attngen_generator._regions import Box
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    family: Family
+    backend: Backend
+    loader: Loader
+    size: HeadDim | None
+    serves: Box  # all that its code can take, whether or not the spec lists it
+    tiles: Tiles
+
+    @cached_property
+    def fixed(self) -> Variant:
+        """The axes on which it serves one value alone."""
+        return {axis: next(iter(values)) for axis, values in self.serves.items() if len(values) == 1}
+
+    @property
+    def sm(self) -> int:
+        sm = self.fixed["sm"]
+        assert isinstance(sm, int)
+        return sm
+
+    @property
+    def arch(self) -> str:
+        return f"sm_{self.sm}{self.backend.arch_suffix}"
+
+    @cached_property
+    def pinned(self) -> tuple[Axis, ...]:
+        """The axes that the general kernel takes at run time, and this one does not."""
+        return tuple(
+            axis
+            for axis in self.family.axes
+            if not axis.compiled
+            and len(self.serves[axis.name]) < len(self.loader.serves.get(axis.name, axis.values))
+        )
+
+    @cached_property
+    def name(self) -> str:
+        return "_".join(filter(None, self._name_parts()))
+
+    def _name_parts(self) -> Iterator[str]:
+        yield from (self.family.name, f"sm{self.sm}", self.backend.name, self.loader.name)
+        if self.size:
+            yield f"d{self.size}".replace("/", "v")
+        yield from (_label(axis, self.fixed[axis.name]) for axis in self.family.listed_axes if axis.compiled)
+        # "lean" stands for all the rare flags that are off, where none is left to run time.
+        absent = [axis for axis in self.pinned if axis.rare and not self.fixed[axis.name]]
+        lean = absent and all(axis.name in self.fixed for axis in self.family.axes if axis.rare)
+        yield from (
+            _label(axis, self.fixed[axis.name]) for axis in self.pinned if not (lean and axis in absent)
+        )
+        yield "lean" if lean else ""
+
+
+def _label(axis: Axis, value: Value) -> str:
+    if axis.is_flag:
+        return axis.name if value else f"no_{axis.name}"
+    return axis.label.format(name=axis.name, value=spell(value))

@@ -1,0 +1,157 @@
+"""From a spec to the kernels to compile, the variants that each one gets, and those that were dropped."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, field
+
+import networkx as nx
+
+from attngen_generator import _regions
+from attngen_generator._axes import Value, Variant, spell
+from attngen_generator._candidates import candidates, check_kernel_count
+from attngen_generator._errors import UserError
+from attngen_generator._family import Backend, Family, Rule
+from attngen_generator._kernel import Kernel
+from attngen_generator._regions import Box, Region
+from attngen_generator._spec import Entry, Spec
+
+Only = Mapping[Family, Box]
+
+
+@dataclass(frozen=True)
+class Selection:
+    """What the command line makes of a spec."""
+
+    sms: frozenset[Value] = frozenset()  # replace the spec's own
+    default_sms: frozenset[Value] = frozenset()  # for entries that list none
+    backends: Collection[str] = ()
+    only: Only = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class FamilyPlan:
+    family: Family
+    covered: Region
+    dropped: Mapping[str, Region]  # by reason
+    reached: Mapping[Kernel, Region]  # in dispatch order; each back end covers its SMs on its own
+    can_serve: "nx.DiGraph[Kernel]"  # from a kernel to every other that can serve all it does
+
+
+@dataclass(frozen=True)
+class Plan:
+    families: tuple[FamilyPlan, ...]
+
+    @property
+    def kernels(self) -> list[Kernel]:
+        return [kernel for part in self.families for kernel in part.reached]
+
+    @property
+    def variant_count(self) -> int:
+        return sum(_regions.count(part.covered) for part in self.families)
+
+    @property
+    def sms(self) -> list[int]:
+        return sorted({kernel.sm for kernel in self.kernels})
+
+
+def listed_sms(spec: Spec) -> frozenset[Value]:
+    return frozenset().union(*(entry.matrix.get("sm", ()) for entries in spec.values() for entry in entries))
+
+
+def make_plan(spec: Spec, selection: Selection) -> Plan:
+    plan = Plan(tuple(_plan_family(family, entries, selection) for family, entries in spec.items()))
+    check_kernel_count(len(plan.kernels))
+    return plan
+
+
+def _plan_family(family: Family, entries: list[Entry], selection: Selection) -> FamilyPlan:
+    dropped: dict[str, Region] = defaultdict(list)
+    kept = [(entry, _apply_rules(family, entry, selection, dropped)) for entry in entries]
+    covered = _regions.union(region for _, region in kept)
+
+    reached: dict[Kernel, Region] = {}
+    can_serve: nx.DiGraph[Kernel] = nx.DiGraph()
+    # A card also runs the kernels of lower minor versions, so its own must come first.
+    for sm in reversed(family.axis["sm"].values):
+        on_sm = [(entry, _regions.select(region, {"sm": [sm]})) for entry, region in kept]
+        for backend in _backends(family, sm, selection.backends):
+            kernels = candidates(family, backend, on_sm)
+            for compiled, variants in _by_compiled_values(family, _regions.select(covered, {"sm": [sm]})):
+                graph = _can_serve([kernel for kernel in kernels if compiled.items() <= kernel.fixed.items()])
+                reached.update(_dispatch(graph, variants, backend))
+                can_serve.update(graph.subgraph(reached.keys() & graph.nodes))
+            check_kernel_count(len(reached))
+    return FamilyPlan(family, covered, _count_once(dropped, covered), reached, can_serve)
+
+
+def _apply_rules(family: Family, entry: Entry, selection: Selection, dropped: dict[str, Region]) -> Region:
+    sms = selection.sms or entry.matrix.get("sm") or selection.default_sms
+    region: Region = [{axis: sms if axis == "sm" else entry.matrix[axis] for axis in family.axis}]
+    unwanted = [
+        Rule("left out by --only", {axis: family.everything[axis] - values})
+        for axis, values in selection.only.get(family, {}).items()
+    ]
+    for rule in (*unwanted, *family.rules, *entry.excludes):
+        dropped[rule.why] += _regions.select(region, rule.when)
+        region = _regions.subtract(region, rule.when)
+    return region
+
+
+def _count_once(dropped: Mapping[str, Region], covered: Region) -> dict[str, Region]:
+    """Entries may overlap: a variant counts as dropped if none covers it, and then for its first reason."""
+    result, seen = {}, list(covered)
+    for why, boxes in dropped.items():
+        if region := _regions.union(_regions.subtract([box], *seen) for box in boxes):
+            result[why] = region
+            seen += boxes
+    return result
+
+
+def _backends(family: Family, sm: Value, names: Collection[str]) -> list[Backend]:
+    able = [backend for backend in family.backends if sm in backend.sms]
+    return [backend for backend in able if backend.name in names] or able[:1]
+
+
+def _by_compiled_values(family: Family, region: Region) -> Iterator[tuple[Variant, Region]]:
+    """Parts of a region that can share no kernel. Planning each alone keeps the work linear."""
+    if region:
+        hull = _regions.hull(region)
+        axes = [axis for axis in family.listed_axes if axis.compiled]
+        parts: list[dict[str, Value]] = [{}]
+        for axis in axes:
+            parts = [{**part, axis.name: value} for part in parts for value in axis.in_order(hull[axis.name])]
+        yield from ((part, _regions.select(region, _regions.box_of(part))) for part in parts)
+
+
+def _can_serve(kernels: list[Kernel]) -> "nx.DiGraph[Kernel]":
+    graph: nx.DiGraph[Kernel] = nx.DiGraph()
+    graph.add_nodes_from(kernels)
+    graph.add_edges_from(
+        (narrow, wide)
+        for narrow in kernels
+        for wide in kernels
+        if narrow is not wide
+        and narrow.loader is wide.loader
+        and len(narrow.pinned) >= len(wide.pinned)
+        and _regions.lies_within(narrow.serves, wide.serves)
+    )
+    return graph
+
+
+def _dispatch(
+    graph: "nx.DiGraph[Kernel]", variants: Region, backend: Backend
+) -> Iterator[tuple[Kernel, Region]]:
+    """Gives every variant to the first kernel that serves it, and skips the kernels that get none."""
+
+    def preference(kernel: Kernel) -> tuple[object, ...]:
+        return kernel.size or (), backend.loaders.index(kernel.loader), -len(kernel.pinned), kernel.name
+
+    for kernel in nx.lexicographical_topological_sort(graph, key=preference):
+        if taken := _regions.select(variants, kernel.serves):
+            yield kernel, taken
+            variants = _regions.subtract(variants, kernel.serves)
+    if variants:
+        hole = ", ".join(
+            f"{axis}: {spell(value)}" for axis, value in next(_regions.variants(variants[0])).items()
+        )
+        raise UserError(f"specs/tiles/{backend.tile_table} has no row for {{{hole}}}. Add one.")

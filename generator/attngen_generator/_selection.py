@@ -1,0 +1,82 @@
+"""Reads the options that choose what to build from a spec."""
+
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Sequence
+
+from attngen_generator import _machine, _spec
+from attngen_generator._axes import SM, Axis, Value
+from attngen_generator._errors import UserError, quote, suggest
+from attngen_generator._family import Family
+from attngen_generator._plan import Plan, Selection, listed_sms, make_plan
+from attngen_generator._regions import Box
+
+
+def plan_for(spec_name: str, sms: Sequence[str], only: Sequence[str], backends: Sequence[str]) -> Plan:
+    spec = _spec.load(spec_name)
+    wanted = read_assignments(only)
+    if "family" in wanted:
+        names = Axis("family", tuple(family.name for family in spec))
+        chosen = set(map(names.parse, wanted.pop("family")))
+        spec = {family: entries for family, entries in spec.items() if family.name in chosen}
+    given = frozenset(map(SM.parse, _words(sms)))
+    selection = Selection(
+        given, given or listed_sms(spec) or default_sms(), backends, _read_only(wanted, spec)
+    )
+    plan = make_plan(spec, selection)
+    if not plan.kernels:
+        reasons = dict.fromkeys(why for part in plan.families for why in part.dropped)
+        raise UserError(f"Nothing is left to build. Every variant was dropped: {'; '.join(reasons)}.")
+    for name in set(backends) - {kernel.backend.name for kernel in plan.kernels}:
+        raise UserError(f"--backend {name} has no kernel for these SMs and families. Leave it out.")
+    return plan
+
+
+def default_sms() -> frozenset[Value]:
+    visible = _machine.visible_sms()
+    if not visible:
+        raise UserError("No GPU is visible. Name the target with --sm, such as --sm 90 for an H100.")
+    if supported := frozenset(SM.values) & visible:
+        return supported
+    known = ", ".join(map(str, SM.values))
+    raise UserError(f"The visible GPU is SM{max(visible)}. Give --sm one that attngen builds for: {known}.")
+
+
+def read_assignments(texts: Iterable[str]) -> dict[str, list[str]]:
+    """AXIS=VALUE[,VALUE...], where an axis may come more than once."""
+    assignments = defaultdict(list)
+    for text in texts:
+        axis, equals, values = text.partition("=")
+        if not equals:
+            raise UserError(f"{quote(text)} has no '='. Write AXIS=VALUE, such as head_dim=128.")
+        assignments[axis.strip().lower().replace("-", "_")] += _words([values])
+    return assignments
+
+
+def _words(texts: Iterable[str]) -> Iterator[str]:
+    for text in texts:
+        yield from re.split(r"\s*[,;]\s*|(?<=\d)\s+(?=\w)", text.strip(" [],;"))
+
+
+def _read_only(wanted: dict[str, list[str]], families: Collection[Family]) -> dict[Family, Box]:
+    """An axis narrows the families that have it, and a value needs to suit just one of them."""
+    only: dict[Family, dict[str, frozenset[Value]]] = defaultdict(dict)
+    for name, texts in wanted.items():
+        axes = {family: family.axis[name] for family in families if name in family.axis}
+        if not axes:
+            known = dict.fromkeys(["family", *(axis for family in families for axis in family.axis)])
+            raise UserError(f"--only: {quote(name)} is not an axis. {suggest(name, known)}")
+        values = frozenset(_parse_by_any(text, axes.values()) for text in texts)
+        for family in axes:
+            only[family][name] = values
+    return only
+
+
+def _parse_by_any(text: str, axes: Iterable[Axis]) -> Value:
+    errors = []
+    for axis in axes:
+        try:
+            return axis.parse(text)
+        except UserError as error:
+            errors.append(error)
+    raise UserError(f"--only: {errors[0]}")

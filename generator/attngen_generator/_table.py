@@ -1,0 +1,39 @@
+"""Asks the C++ dispatch table of a built library, which needs no GPU."""
+
+import ctypes
+from pathlib import Path
+from typing import NamedTuple
+
+from attngen_generator import _manifest
+from attngen_generator._axes import HeadDim, Variant
+from attngen_generator._errors import UserError
+from attngen_generator._family import BACKENDS
+
+
+class Answer(NamedTuple):
+    found: bool
+    text: str  # the kernel's name, or why there is none
+
+
+class Table:
+    def __init__(self, folder: Path) -> None:
+        self.manifest = _manifest.read(folder)
+        path = folder.absolute() / self.manifest["library"]["path"]
+        self._dispatch = ctypes.CDLL(str(path)).attngen_private_dispatch
+
+    def dispatch(self, family: str, variant: Variant, backend: str = "any") -> Answer:
+        try:
+            axes = self.manifest["families"][family]["axes"]
+            indices = [values.index(variant[axis]) for axis, values in axes.items()]
+        except (KeyError, ValueError):
+            raise UserError(
+                "The library is from another release of attngen. Run gen-kernels again."
+            ) from None
+        size = variant.get("head_dim")
+        qk, v = size if isinstance(size, HeadDim) else (0, 0)
+        text = ctypes.c_char_p()
+        array = (ctypes.c_int32 * len(indices))(*indices)
+        status = self._dispatch(
+            family.encode(), array, qk, v, variant["sm"], BACKENDS.index(backend), ctypes.byref(text)
+        )
+        return Answer(status == 0, (text.value or b"").decode())

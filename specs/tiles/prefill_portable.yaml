@@ -1,0 +1,8 @@
+# Tiles of the portable prefill kernel, the same on every SM so that one card can test them all.
+# A kernel takes the first row whose `when` holds for all that it serves.
+version: 1
+tiles:
+  - {when: {head_dim: [64, 128]}, rows: 128, keys: 64}
+  - {when: {head_dim: 96, kv_dtype: same}, rows: 128, keys: 64}
+  - {when: {head_dim: [192/128, 192], kv_dtype: same}, rows: 64, keys: 64}
+  - {when: {head_dim: 256}, rows: 64, keys: 64}

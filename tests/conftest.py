@@ -1,0 +1,40 @@
+"""What all tests share. This file must import on a machine that can run a library but not build one."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+ROOT = Path(__file__).parent.parent
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+def _visible_sm():
+    import torch
+
+    return "".join(map(str, torch.cuda.get_device_capability())) if torch.cuda.is_available() else None
+
+
+def pytest_collection_modifyitems(items):
+    needing_gpu = [item for item in items if item.get_closest_marker("gpu")]
+    if needing_gpu and not _visible_sm():
+        for item in needing_gpu:
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA device, and torch sees none"))
+
+
+@pytest.fixture(scope="session")
+def library_dir():
+    """ATTNGEN_LIBRARY if set. Else the default spec: for the GPU with each back end, or for SM 90 and 100."""
+    if "ATTNGEN_LIBRARY" not in os.environ:
+        out = ROOT / "build/out/tests"
+        sm = _visible_sm()
+        backends = ["--backend", "hopper", "--backend", "portable"] if sm == "90" else []
+        command = [sys.executable, "-m", "attngen_generator", "--sm", sm or "90,100", *backends, "--out", out]
+        subprocess.run(command, check=True)
+        os.environ["ATTNGEN_LIBRARY"] = str(out)
+    return Path(os.environ["ATTNGEN_LIBRARY"])
