@@ -6,7 +6,6 @@
 namespace attngen {
 
 constexpr int kWarpLanes = 32;
-constexpr unsigned kWholeWarp = ~0u;
 
 struct alignas(16) Chunk {
   static constexpr int kWords = 4;

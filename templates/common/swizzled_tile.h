@@ -22,8 +22,8 @@ struct alignas(1024) SwizzledTile {
     return chunk / 8 * kSlabBytes + row * kSlabRowBytes + (chunk % 8 ^ row % 8) * 16;
   }
 
-  // offset(row + rows, chunk + chunks), given `from` = offset(row, chunk). The steps share no bit with the low
-  // three of the start, so with constant steps most of this folds into an instruction's immediate.
+  // offset(row + rows, chunk + chunks), given `from` = offset(row, chunk). `rows` is a multiple of 4, and
+  // `chunks` of 8 or of a power of two above `chunk`. Constant steps mostly fold into an instruction's immediate.
   HOST_DEVICE static constexpr uint32_t step(uint32_t from, uint32_t rows, uint32_t chunks) {
     return (from ^ (chunks % 8 ^ rows % 8) * 16) + chunks / 8 * kSlabBytes + rows * kSlabRowBytes;
   }

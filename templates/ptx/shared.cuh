@@ -44,6 +44,8 @@ DEVICE void copy_async(uint32_t destination, const void* source, bool wanted) {
   }
 }
 
+DEVICE void prefetch_to_l1(const void* address) { asm volatile("prefetch.global.L1 [%0];" ::"l"(address)); }
+
 DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 // Returns once at most kPending of this thread's committed groups are still in flight.

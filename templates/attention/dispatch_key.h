@@ -1,0 +1,32 @@
+#pragma once
+
+#include "attention/problem.h"
+
+namespace attngen::attention {
+
+inline Mask mask_of(const Problem& problem) {
+  if (problem.window_left < kUnbounded) return Mask::window;
+  return problem.window_right == 0 ? Mask::causal : problem.window_right < kUnbounded ? Mask::window : Mask::full;
+}
+
+// The call's value on each axis that the prefill and decode families share.
+template <class Key>
+Key dispatch_key(const Problem& problem) {
+  Key key{};
+  key.dtype = problem.dtype;
+  key.head_dim = problem.head_dim;
+  key.kv_dtype = problem.kv_dtype;
+  key.layout = problem.layout;
+  key.mask = mask_of(problem);
+  key.alibi = problem.alibi_slopes.data;
+  key.softcapping = problem.softcap != 0;
+  key.return_softmax = problem.lse.data || problem.stats.data;
+  key.sinks = problem.sinks.data;
+  key.tree_mask = problem.tree_mask.data;
+  key.beams = problem.cache_indirection.data;
+  key.ring = problem.ring.kept || problem.ring.cycle.value;
+  key.quantized_output = problem.output_format != OutputFormat::same;
+  return key;
+}
+
+}  // namespace attngen::attention

@@ -1,0 +1,114 @@
+#include "decode/launch.h"
+
+#include <limits>
+
+#include "attention/dispatch_key.h"
+#include "generated/keys.h"
+#include "host/driver.h"
+#include "host/error.h"
+
+namespace attngen::decode {
+namespace {
+
+constexpr int kNarrowRows = 16, kWideRows = 32;
+constexpr int kMostRows = 256;
+
+int group_of(const Problem& problem) { return problem.heads / problem.kv_heads; }
+
+// Each tile of a request's rows reads its keys anew, so requests of several tiles are better left to the prefill
+// kernel, unless there are too few of them for it to fill the chip.
+int most_decoded_tokens(const Problem& problem, const Target& target) {
+  const int64_t rows = int64_t(problem.max_seqlen_q) * group_of(problem);
+  const int64_t lanes = ceil_div<int64_t>(rows, kWideRows) * problem.kv_heads * problem.batch;
+  const bool few = !problem.batch_invariant && rows <= kMostRows && lanes <= target.multiprocessors;
+  return few ? problem.max_seqlen_q : greater(kWideRows / group_of(problem), 1);
+}
+
+// Servers mix prompts and generation in paged calls. Other ragged calls are spared the two further launches.
+bool may_mix(const Problem& problem) {
+  return problem.cu_seqlens_q && (problem.batch_invariant || (problem.page_table.data && problem.batch > 1));
+}
+
+const Kernel* choose_kernel(const Problem& problem, const Target& target, int rows) {
+  Key key = attention::dispatch_key<Key>(problem);
+  const bool wide = rows > kNarrowRows && !problem.batch_invariant;
+  key.rows = wide ? kWideRows : kNarrowRows;
+  if (const Kernel* kernel = find_kernel(key, target)) return kernel;
+  key.rows = wide ? kNarrowRows : kWideRows;
+  return find_kernel(key, target);
+}
+
+// The more parts a lane is likely to have, the fewer rows a block combines, to leave it teams that share them.
+int rows_combined_at_once(int likely_parts, int channels) {
+  const int teams = kCombineThreads * 8 / channels, rows_of_a_warp = 32 * 8 / channels;
+  int rows = lesser(teams, kNarrowRows);
+  while (rows > rows_of_a_warp && likely_parts > 4 * (teams / rows)) rows /= 2;
+  return rows;
+}
+
+}  // namespace
+
+std::optional<Launch> Launch::plan(const Problem& problem, const Target& target) {
+  const int tokens = lesser(most_decoded_tokens(problem, target), problem.max_seqlen_q);
+  if (tokens < problem.max_seqlen_q && !may_mix(problem)) return std::nullopt;
+  const Kernel* kernel = choose_kernel(problem, target, tokens * group_of(problem));
+  if (!kernel) return std::nullopt;
+  return Launch(problem, target, *kernel, tokens);
+}
+
+Launch::Launch(const Problem& problem, const Target& target, const Kernel& kernel, int decoded_tokens)
+    : kernel_(&kernel) {
+  const Tiles& tiles = kernel.tiles;
+  const int rows = decoded_tokens * group_of(problem);
+  Schedule& schedule = params_.schedule;
+  schedule.group = Divisor::of(group_of(problem));
+  schedule.tile_rows = tiles.rows;
+  schedule.warps = tiles.threads / 32;
+  schedule.decoded_tokens = decoded_tokens;
+  schedule.row_tiles_per_head = ceil_div(rows, tiles.rows);
+
+  // Kept tokens are a walk of their own, which may add a step.
+  const int most_rounds = ceil_div(ceil_div(problem.kv_capacity, kStepKeys) + 1, schedule.warps);
+  const int64_t lanes = int64_t(schedule.row_tiles_per_head) * problem.kv_heads * problem.batch;
+  int64_t blocks = lesser<int64_t>(lanes * (most_rounds + kLaneOverhead), target.multiprocessors * tiles.blocks_per_sm);
+  if (problem.batch_invariant) {
+    schedule.blocks_per_lane = lesser(ceil_div(most_rounds, kInvariantRounds), kInvariantParts);
+    blocks = lanes * schedule.blocks_per_lane;
+    require(blocks <= std::numeric_limits<int>::max() / kWideRows, "batch_invariant: a batch of ", problem.batch,
+            " is too large; split it");
+  }
+  schedule.blocks = int(blocks);
+
+  params_.problem = problem;
+  params_.partials.rows = lesser(rows, tiles.rows);
+  params_.partials.channels = tiles.dim_v;
+  params_.partials.opening_slots = problem.batch_invariant ? 0 : schedule.blocks;
+  const int likely_parts = problem.batch_invariant ? kInvariantParts : int(blocks / lanes) + 1;
+  params_.combined_rows = rows_combined_at_once(likely_parts, tiles.dim_v);
+}
+
+size_t Launch::opened_bytes() const { return round_up<size_t>(params_.schedule.blocks * sizeof(Segment), 16); }
+
+size_t Launch::partial_rows() const {
+  return may_split() ? size_t(params_.schedule.blocks + params_.partials.opening_slots) * params_.partials.rows : 0;
+}
+
+size_t Launch::workspace_bytes() const {
+  return opened_bytes() + partial_rows() * (params_.partials.channels + 2) * sizeof(float);
+}
+
+void Launch::run(const Call& call) const {
+  Params params = params_;
+  Partials& partials = params.partials;
+  partials.opened = static_cast<Segment*>(call.workspace);
+  partials.sums = reinterpret_cast<float*>(static_cast<char*>(call.workspace) + opened_bytes());
+  partials.totals = partials.sums + partial_rows() * partials.channels;
+
+  const unsigned blocks = params.schedule.blocks;
+  driver::launch(*kernel_, {blocks, kernel_->tiles.threads, kernel_->tiles.shared_bytes}, &params, call);
+  if (!may_split()) return;
+  const unsigned combining = blocks * ceil_div(partials.rows, params.combined_rows);
+  driver::launch(*kernel_, {combining, kCombineThreads, 0, "_combine", /*overlaps_previous=*/true}, &params, call);
+}
+
+}  // namespace attngen::decode

@@ -1,0 +1,179 @@
+// Decode on mma.sync and cp.async. All warps of a block hold the same query rows, and each streams its own
+// steps of keys through its own buffers, with no barrier between them until a segment ends.
+#pragma once
+
+#include "attention/gather.cuh"
+#include "attention/warp_rows.cuh"
+#include "decode/combine.cuh"
+#include "decode/segment_queue.cuh"
+
+namespace attngen::decode {
+
+template <class Config>
+struct Storage {
+  static constexpr int kWarps = Config::kThreads / 32;
+  using KBuffer = SwizzledTile<kStepKeys, Config::kDimQk>;
+  using VBuffer = SwizzledTile<kStepKeys, Config::kDimV>;
+
+  struct Stage {
+    KBuffer k;
+    VBuffer v;
+  };
+  union WarpSpace {
+    Stage stages[Config::kKeyStages];
+    float sums[Config::kRows][Config::kDimV];  // once the warp's last step is done
+  };
+
+  // Moves the groups of eight channels about, so that the rows of a fragment lie in different banks.
+  DEVICE float* sums(int warp, int row, int channel) { return &warps[warp].sums[row][channel ^ row % 4 * 8]; }
+
+  WarpSpace warps[kWarps];
+  SwizzledTile<Config::kRows, Config::kDimQk> q;
+  float2 totals[kWarps][Config::kRows];
+  Segment segments[2];  // the current one and the next
+  SegmentQueue<kWarps> queue;
+};
+
+template <class Config>
+class Block {
+ public:
+  DEVICE Block(const Params& params, Storage<Config>& storage)
+      : params_(params), problem_(params.problem), storage_(storage) {}
+
+  DEVICE void run() {
+    if (threadIdx.x == 0) params_.partials.opened[blockIdx.x].parts = 0;
+    if (!problem_.batch_invariant) {
+      storage_.queue.start(problem_, params_.schedule);
+      __syncthreads();
+      if (warp() == 0) storage_.queue.take(problem_, params_.schedule, storage_.segments[0]);
+    } else if (threadIdx.x == 0) {
+      storage_.segments[0] = invariant_segment(problem_, params_.schedule, blockIdx.x);
+      storage_.segments[1].parts = 0;
+    }
+    for (int turn = 0;; turn ^= 1) {
+      __syncthreads();
+      const Segment& segment = storage_.segments[turn];
+      if (segment.parts == 0) return;
+      attend(segment, storage_.segments[turn ^ 1]);
+      __syncthreads();
+      join_warps(segment);
+    }
+  }
+
+ private:
+  using Shared = Storage<Config>;
+  using Rows = attention::WarpRows<Config, Config::kRows / 16, kStepKeys>;
+  using KeyPlace = attention::KeyPlace;
+  static constexpr int kWarps = Shared::kWarps, kStages = Config::kKeyStages;
+
+  DEVICE static int warp() { return ptx::uniform(threadIdx.x / 32); }
+
+  DEVICE auto keys(int stage) const {
+    return attention::KvGather<Config, attention::Side::keys, typename Shared::KBuffer, kStepKeys>(
+        problem_, space_.stages[stage].k, 0);
+  }
+  DEVICE auto values(int stage) const {
+    return attention::KvGather<Config, attention::Side::values, typename Shared::VBuffer, kStepKeys>(
+        problem_, space_.stages[stage].v, 0);
+  }
+
+  DEVICE void attend(const Segment& segment, Segment& next_segment) {
+    const Tile tile = segment.tile;
+    const int first_step = segment.first_round * kWarps + warp();
+    const int end_step = lesser(segment.end_round * kWarps, tile.keys.steps);
+    const auto locate = [&](int step) {
+      const auto span = step < end_step ? tile.keys.span(step, kStepKeys) : attention::KeySpan{};
+      return attention::locate_key<Config>(problem_, tile.sequence, span, ptx::lane() % kStepKeys);
+    };
+    const auto start = [&](int step, int stage, KeyPlace place) {
+      if (step < end_step) {
+        keys(stage).start(place, tile.kv_head);
+        values(stage).start(place, tile.kv_head);
+      }
+      ptx::commit_copies();
+    };
+
+    // places[i] is that of the step i ahead: page ids are fetched a step before they are needed.
+    KeyPlace places[kStages + 1];
+    UNROLL for (int i = 0; i <= kStages; ++i) places[i] = locate(first_step + i * kWarps);
+    constexpr int kWarpRows = Config::kRows / kWarps;
+    attention::gather_queries<Config, kWarpRows>(problem_, tile, storage_.q, warp() * kWarpRows);
+    ptx::commit_copies();
+    UNROLL for (int i = 0; i < kStages; ++i) start(first_step + i * kWarps, i, places[i]);
+    if (!problem_.batch_invariant && warp() == 0) storage_.queue.take(problem_, params_.schedule, next_segment);
+    Rows rows(problem_, segment.tile, 0);
+    ptx::wait_for_copies<kStages>();
+    __syncthreads();
+
+    int stage = 0;
+    NO_UNROLL for (int step = first_step; step < end_step; step += kWarps) {
+      ptx::wait_for_copies<kStages - 1>();
+      keys(stage).finish(places[0], tile.kv_head);
+      values(stage).finish(places[0], tile.kv_head);
+      __syncwarp();
+      rows.multiply_keys(storage_.q, space_.stages[stage].k);
+      rows.weigh(step, tile.keys.needs_mask(step));
+      rows.multiply_values(space_.stages[stage].v);
+      __syncwarp();
+      UNROLL for (int i = 0; i < kStages; ++i) places[i] = places[i + 1];
+      start(step + kStages * kWarps, stage, places[kStages - 1]);
+      places[kStages] = locate(step + (kStages + 1) * kWarps);
+      stage = stage + 1 == kStages ? 0 : stage + 1;
+    }
+    publish(rows, live_rows(tile, Config::kRows));
+  }
+
+  DEVICE void publish(const Rows& rows, int live) {
+    namespace fragment = attention::fragment;
+    const int lane = ptx::lane(), me = warp();
+    UNROLL for (int band = 0; band < Config::kRows / 16; ++band) {
+      UNROLL for (int half = 0; half < 2; ++half) {
+        if (16 * band + 8 * half >= live) continue;
+        const int row = 16 * band + fragment::row(lane, half);
+        float factor;
+        const attention::RowTotal total =
+            rows.softmax(band).total(half, rows.to_log2(), attention::wants_true_maximum<Config>(problem_), factor);
+        if (lane % 4 == 0) storage_.totals[me][row] = {total.top, total.sum};
+        UNROLL for (int slot = 0; slot < Config::kDimV / 4; slot += 2) {
+          const float* pair = &rows.output(band)[fragment::element(half, slot)];
+          *reinterpret_cast<float2*>(storage_.sums(me, row, fragment::column(lane, slot))) = {pair[0] * factor,
+                                                                                              pair[1] * factor};
+        }
+      }
+    }
+  }
+
+  DEVICE void join_warps(const Segment& segment) {
+    constexpr int kRowThreads = Config::kDimV / 8, kRowsAtOnce = Config::kThreads / kRowThreads;
+    static_assert(Config::kRows % kRowsAtOnce == 0);
+    const int live = live_rows(segment.tile, Config::kRows), channel = threadIdx.x % kRowThreads * 8;
+    const bool opening = segment.opens_split_lane();
+    if (opening && threadIdx.x == 0) params_.partials.opened[blockIdx.x] = segment;
+    NO_UNROLL for (int first = 0; first < live; first += kRowsAtOnce) {
+      const int row = first + threadIdx.x / kRowThreads;
+      Piece piece;
+      UNROLL for (int from = 0; from < kWarps; ++from) {
+        if (row < live) piece.absorb(Piece::load(&storage_.totals[from][row].x, storage_.sums(from, row, channel)));
+      }
+      if (segment.parts == 1) {
+        piece.write_output<Config>(problem_, segment.tile, row, channel);
+      } else if (row < live) {
+        piece.save(params_.partials, params_.partials.row_index(blockIdx.x, opening, row), channel);
+      }
+    }
+  }
+
+  const Params& params_;
+  const Problem& problem_;
+  Shared& storage_;
+  typename Shared::WarpSpace& space_ = storage_.warps[warp()];
+};
+
+template <class Config>
+DEVICE void run(const Params& params) {
+  static_assert(sizeof(Storage<Config>) == Config::kSharedBytes);
+  ptx::let_next_kernel_start();
+  Block<Config>(params, ptx::shared_storage<Storage<Config>>()).run();
+}
+
+}  // namespace attngen::decode

@@ -1,0 +1,94 @@
+// How a decode call is cut into segments.
+//
+// A lane is one tile of a request's query rows for one KV head, and takes a number of rounds, in each of which
+// every warp of a block attends 16 keys. All lanes are laid end to end, and each block takes an equal stretch.
+// A lane that crosses a boundary is attended in parts, which a second kernel combines.
+#pragma once
+
+#include "attention/tile.h"
+
+namespace attngen::decode {
+
+using attention::Problem;
+using attention::Tile;
+
+constexpr int kStepKeys = 16;
+constexpr int kLaneOverhead = 1;  // the cost of starting and ending a lane, in rounds
+
+// Batch-invariant calls give every lane blocks of its own, and cut it by its length alone.
+constexpr int kInvariantParts = 16, kInvariantRounds = 8;
+
+struct Schedule {
+  Divisor group;  // query heads for each KV head
+  int tile_rows, warps;
+  int decoded_tokens;  // longer requests are left to the prefill kernel
+  int blocks;
+  int blocks_per_lane;      // batch-invariant calls only
+  int row_tiles_per_head;  // likewise; an upper bound
+};
+
+struct Request {
+  attention::Sequence sequence;
+  attention::KeyWalk keys;
+  int row_tiles, lanes, rounds;
+
+  HOST_DEVICE int lane_cost() const { return kLaneOverhead + rounds; }
+  HOST_DEVICE int64_t cost() const { return int64_t(lanes) * lane_cost(); }
+};
+
+HOST_DEVICE bool is_decoded(const Schedule& schedule, int query_rows) {
+  return 0 < query_rows && query_rows <= schedule.decoded_tokens;
+}
+
+HOST_DEVICE Request request_at(const Problem& problem, const Schedule& schedule, int index) {
+  Request request;
+  request.sequence = attention::sequence_at(problem, index);
+  const int tokens = request.sequence.q_rows;
+  request.keys = attention::walk_keys(problem, request.sequence, 0, tokens, kStepKeys);
+  request.row_tiles = is_decoded(schedule, tokens) ? ceil_div(tokens * schedule.group.value, schedule.tile_rows) : 0;
+  request.lanes = request.row_tiles * problem.kv_heads;
+  request.rounds = ceil_div(request.keys.steps, schedule.warps);
+  return request;
+}
+
+// What one block attends of one lane. The parts of a lane lie in consecutive blocks.
+struct Segment {
+  Tile tile;
+  int first_round, end_round;
+  int parts;  // of the lane; 0 marks the end of a block's segments
+
+  HOST_DEVICE bool opens_split_lane() const { return parts > 1 && first_round == 0; }
+};
+
+HOST_DEVICE Tile tile_of_lane(const Schedule& schedule, const Request& request, int lane) {
+  const int kv_head = lane / request.row_tiles;
+  return {request.sequence, kv_head,     kv_head * schedule.group.value, lane % request.row_tiles * schedule.tile_rows,
+          schedule.group,   request.keys};
+}
+
+// The segment of `lane` for a block whose stretch of `quota` rounds begins `offset` rounds after the lane does.
+// It is empty if the stretch ends within the lane's overhead.
+HOST_DEVICE Segment balanced_segment(const Schedule& schedule, const Request& request, int lane, int offset,
+                                     int quota) {
+  const int begin = offset - kLaneOverhead, end = begin + quota;
+  const int parts_before = ceil_div(greater(begin, 0), quota);
+  const int parts_after = ceil_div(greater(request.rounds - end, 0), quota);
+  return {tile_of_lane(schedule, request, lane), greater(begin, 0), lesser(end, request.rounds),
+          parts_before + 1 + parts_after};
+}
+
+HOST_DEVICE int invariant_rounds_per_part(int rounds) {
+  return greater(kInvariantRounds, ceil_div(rounds, kInvariantParts));
+}
+
+// The only segment of a block in a batch-invariant call; `parts` is 0 if it has none.
+HOST_DEVICE Segment invariant_segment(const Problem& problem, const Schedule& schedule, int block) {
+  const int lanes = schedule.row_tiles_per_head * problem.kv_heads;
+  const int part = block % schedule.blocks_per_lane, lane = block / schedule.blocks_per_lane % lanes;
+  const Request request = request_at(problem, schedule, block / schedule.blocks_per_lane / lanes);
+  const int quota = invariant_rounds_per_part(request.rounds), parts = ceil_div(request.rounds, quota);
+  if (lane >= request.lanes || part >= parts) return {};
+  return {tile_of_lane(schedule, request, lane), part * quota, lesser((part + 1) * quota, request.rounds), parts};
+}
+
+}  // namespace attngen::decode

@@ -1,0 +1,45 @@
+// Prefill on Hopper: persistent blocks of one producer warpgroup and a consumer for every 64 rows.
+#pragma once
+
+#include "prefill/hopper/consumer.cuh"
+#include "prefill/hopper/producer.cuh"
+
+namespace attngen::prefill::hopper {
+
+// A thread of each warpgroup together may hold what they were launched with.
+template <class Config>
+struct RegisterSplit {
+  static constexpr int kConsumers = Storage<Config>::kConsumers;
+  static constexpr int kPool = 512 / (kConsumers + 1) / 8 * 8 * (kConsumers + 1);
+  static constexpr int kProducer = kConsumers == 3 ? 32 : Config::kUsesTma ? 40 : 56;
+  static constexpr int kConsumer = (kPool - kProducer) / kConsumers / 8 * 8;
+};
+
+template <class Config>
+DEVICE void run(const Params& params) {
+  static_assert(sizeof(Storage<Config>) == Config::kSharedBytes);
+  static_assert(Config::kThreads == (Storage<Config>::kConsumers + 1) * kWarpgroupThreads);
+  auto& storage = ptx::shared_storage<Storage<Config>>();
+  if (threadIdx.x < 32) {
+    storage.queue.take_first(params.problem, params.schedule, Config::kKeys, storage.tile(0));
+  } else if (threadIdx.x == 32) {
+    ptx::prefetch_tensor_map(params.q);
+    if constexpr (Config::kUsesTma) {
+      ptx::prefetch_tensor_map(params.k);
+      ptx::prefetch_tensor_map(params.v);
+    }
+    storage.init();
+  }
+  __syncthreads();
+
+  const int warpgroup = ptx::uniform(threadIdx.x / kWarpgroupThreads);
+  if (warpgroup == 0) {
+    ptx::shrink_registers<RegisterSplit<Config>::kProducer>();
+    if (threadIdx.x < Producer<Config>::kThreads) Producer<Config>(params, storage).run();
+  } else {
+    ptx::grow_registers<RegisterSplit<Config>::kConsumer>();
+    Consumer<Config>(params.problem, storage, warpgroup - 1).run();
+  }
+}
+
+}  // namespace attngen::prefill::hopper

@@ -1,0 +1,120 @@
+// The two ways of filling the K and V buffers. A round loads the keys of one step and the values of the step
+// before it in the walk; the first round of a tile has no values, and the last no keys.
+#pragma once
+
+#include "attention/gather.cuh"
+#include "prefill/hopper/key_boxes.h"
+#include "prefill/hopper/storage.cuh"
+#include "prefill/params.h"
+#include "ptx/tma.cuh"
+
+namespace attngen::prefill::hopper {
+
+// One warp; each lane issues one box, which lies within one page.
+template <class Config>
+class TmaLoader {
+ public:
+  DEVICE TmaLoader(const Params& params, Storage<Config>& storage) : params_(params), storage_(storage) {}
+
+  DEVICE void load_round(const Tile& tile, int key_step, bool has_keys, bool has_values) {
+    const Box values = keys_;
+    if (has_keys) {
+      keys_ = locate(tile, key_step);
+      load(params_.k, storage_.k, storage_.k_pipeline, turn_++, tile.kv_head, keys_);
+    }
+    if (has_values) load(params_.v, storage_.v, storage_.v_pipeline, turn_ - 1 - has_keys, tile.kv_head, values);
+  }
+
+ private:
+  struct Box {
+    int row, token, outer;
+  };
+
+  DEVICE int column() const { return ptx::lane() * params_.box_keys; }
+
+  DEVICE Box locate(const Tile& tile, int step) const {
+    const attention::KeySpan span = tile.keys.span(step, Config::kKeys);
+    const KeyBox box = key_box(span, column(), params_.box_keys);
+    if (box.first_key < 0 || column() >= Config::kKeys) return {box.row, 0, 0};
+    const auto place = attention::locate_key<Config>(params_.problem, tile.sequence, span, box.first_key - span.first);
+    return {box.row, box.token(place.token), params_.problem.kv_outer > 1 ? place.outer : 0};
+  }
+
+  template <class Buffer, class Pipeline>
+  DEVICE void load(const TensorMap& map, Buffer* buffers, Pipeline& pipeline, uint32_t turn, int kv_head, Box box) {
+    pipeline.wait_empty(turn);
+    if (ptx::lane() == 0) pipeline.full(turn).arrive_expecting(Buffer::kBytes);
+    __syncwarp();
+    if (column() >= Config::kKeys) return;
+    const uint32_t start = ptx::shared_address(&buffers[pipeline.stage(turn)]) + column() * kSlabRowBytes;
+    UNROLL for (int slab = 0; slab < Buffer::kSlabs; ++slab) {
+      ptx::tma_load(start + slab * Buffer::kSlabBytes, map,
+                    {slab * kSlabChannels, box.row, box.token, kv_head, box.outer}, pipeline.full(turn),
+                    ptx::Eviction::last);
+    }
+  }
+
+  const Params& params_;
+  Storage<Config>& storage_;
+  uint32_t turn_ = 0;  // of the next keys
+  Box keys_;
+};
+
+// The whole warpgroup, by cp.async: for small pages, beams, rings and quantised caches.
+template <class Config>
+class GatherLoader {
+ public:
+  DEVICE GatherLoader(const Params& params, Storage<Config>& storage)
+      : problem_(params.problem), storage_(storage) {}
+
+  DEVICE void load_round(const Tile& tile, int key_step, bool has_keys, bool has_values) {
+    using attention::Side;
+    const attention::KeyPlace values = keys_;
+    const uint32_t value_turn = turn_ - 1;
+    if (has_keys) {
+      keys_ = attention::locate_key<Config>(problem_, tile.sequence, tile.keys.span(key_step, Config::kKeys),
+                                            first_row() + ptx::lane() % kWarpRows);
+      start<Side::keys>(storage_.k, storage_.k_pipeline, turn_, keys_, tile.kv_head);
+    }
+    if (has_values) start<Side::values>(storage_.v, storage_.v_pipeline, value_turn, values, tile.kv_head);
+    if constexpr (kQuantized) {
+      ptx::commit_copies();
+      ptx::wait_for_copies<0>();
+      if (has_keys) finish<Side::keys>(storage_.k, storage_.k_pipeline, turn_, keys_, tile.kv_head);
+      if (has_values) finish<Side::values>(storage_.v, storage_.v_pipeline, value_turn, values, tile.kv_head);
+    }
+    turn_ += has_keys;
+  }
+
+ private:
+  static constexpr bool kQuantized = Config::kKvDtype != KvDtype::same;
+  static constexpr int kWarpRows = Config::kKeys / 4;
+
+  DEVICE static int first_row() { return threadIdx.x / 32 * kWarpRows; }
+
+  template <attention::Side kSide, class Buffer>
+  DEVICE auto gather(Buffer& buffer) const {
+    return attention::KvGather<Config, kSide, Buffer, kWarpRows>(problem_, buffer, first_row());
+  }
+
+  template <attention::Side kSide, class Buffer, class Pipeline>
+  DEVICE void start(Buffer* buffers, Pipeline& pipeline, uint32_t turn, attention::KeyPlace place, int kv_head) {
+    pipeline.wait_empty(turn);
+    gather<kSide>(buffers[pipeline.stage(turn)]).start(place, kv_head);
+    if constexpr (!kQuantized) pipeline.full(turn).arrive_after_copies();
+  }
+
+  template <attention::Side kSide, class Buffer, class Pipeline>
+  DEVICE void finish(Buffer* buffers, Pipeline& pipeline, uint32_t turn, attention::KeyPlace place, int kv_head) {
+    gather<kSide>(buffers[pipeline.stage(turn)]).finish(place, kv_head);
+    ptx::fence_async_proxy();
+    pipeline.full(turn).arrive();
+  }
+
+  const Problem& problem_;
+  Storage<Config>& storage_;
+  uint32_t turn_ = 0;  // of the next keys
+  attention::KeyPlace keys_;
+};
+
+}  // namespace attngen::prefill::hopper

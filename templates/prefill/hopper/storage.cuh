@@ -1,0 +1,49 @@
+// The shared memory of the Hopper prefill kernel, and who waits for whom.
+#pragma once
+
+#include "common/swizzled_tile.h"
+#include "prefill/tile_queue.cuh"
+#include "ptx/barriers.cuh"
+
+namespace attngen::prefill::hopper {
+
+constexpr int kWarpgroupThreads = 128, kWarpgroupRows = 64;
+
+// Named barriers. The gathering warps meet at the first once a tile. Consumer i waits for its turn at the tensor
+// cores on kFirstTurnBarrier + i, where the consumer before it arrives.
+constexpr int kProducerBarrier = 1, kFirstTurnBarrier = 2;
+
+template <class Config>
+struct Storage {
+  static constexpr int kConsumers = Config::kRows / kWarpgroupRows;
+  using QBuffer = SwizzledTile<Config::kRows, Config::kDimQk>;
+  using KBuffer = SwizzledTile<Config::kKeys, Config::kDimQk>;
+  using VBuffer = SwizzledTile<Config::kKeys, Config::kDimV>;
+
+  QBuffer q[Config::kQueryStages];
+  KBuffer k[Config::kKeyStages];
+  VBuffer v[Config::kKeyStages];
+
+  // A buffer is full once its bytes and one thread (TMA), or all 128 gathering threads, have arrived. It is empty
+  // again once one lane of each consumer warp has.
+  ptx::Pipeline<Config::kQueryStages> q_pipeline;
+  ptx::Pipeline<Config::kKeyStages> k_pipeline, v_pipeline;
+
+  // A tile's description is published by its Q buffer's barrier. Consumers read it until their epilogue, which
+  // follows their release of Q, and the producer writes it before it waits for a Q buffer: hence two more.
+  static constexpr int kTileSlots = Config::kQueryStages + 2;
+  Tile tiles[kTileSlots];
+  TileQueue queue;
+
+  DEVICE Tile& tile(uint32_t turn) { return tiles[turn % kTileSlots]; }
+
+  DEVICE void init() {
+    const int loaders = Config::kUsesTma ? 1 : kWarpgroupThreads;
+    q_pipeline.init(1, 4 * kConsumers);
+    k_pipeline.init(loaders, 4 * kConsumers);
+    v_pipeline.init(loaders, 4 * kConsumers);
+    ptx::fence_barrier_init();
+  }
+};
+
+}  // namespace attngen::prefill::hopper

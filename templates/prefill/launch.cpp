@@ -1,0 +1,108 @@
+#include "prefill/launch.h"
+
+#include <cstring>
+#include <numeric>
+
+#include "attention/dispatch_key.h"
+#include "common/swizzled_tile.h"
+#include "generated/keys.h"
+#include "host/driver.h"
+#include "prefill/params.h"
+
+namespace attngen::prefill {
+namespace {
+
+constexpr int kL2BudgetBytes = 32 << 20;
+constexpr int kSmallestBoxKeys = 8;  // below this, TMA is slower than gathering by cp.async
+
+const Kernel& choose_kernel(const Problem& problem, const Target& target) {
+  Key key = attention::dispatch_key<Key>(problem);
+  key.small_pages = problem.page_table.data && problem.page_size.value % kSmallestBoxKeys != 0;
+  return require_kernel(key, target);
+}
+
+// Large boxes are fewer, but a window's first step starts on a box boundary.
+int box_keys(const Problem& problem, const Tiles& tiles) {
+  if (!problem.page_table.data) return tiles.keys;
+  return std::gcd(problem.page_size.value, problem.window_left < attention::kUnbounded ? 16 : tiles.keys);
+}
+
+TensorMap encode(const driver::TensorMapShape& shape) {
+  const CUtensorMap encoded = driver::tensor_map(shape);
+  TensorMap map;
+  static_assert(sizeof map == sizeof encoded);
+  std::memcpy(&map, &encoded, sizeof map);
+  return map;
+}
+
+TensorMap query_map(const Problem& problem, const Schedule& schedule) {
+  const Rows& q = problem.q;
+  return encode({q.data,
+                 4,
+                 {uint64_t(problem.head_dim.qk), uint64_t(problem.heads), uint64_t(problem.q_tokens),
+                  uint64_t(problem.cu_seqlens_q ? 1 : problem.batch)},
+                 {uint64_t(q.head_stride), uint64_t(q.token_stride), uint64_t(q.outer_stride)},
+                 {kSlabChannels, uint32_t(schedule.packed_heads.value), uint32_t(schedule.tile_tokens.value), 1}});
+}
+
+// See hopper/key_boxes.h.
+TensorMap key_map(const Problem& problem, Rows rows, int channels, int box) {
+  // With no keys every box is out of bounds, but the map still needs an address on the device.
+  if (problem.kv_tokens == 0 || problem.kv_outer == 0) rows = {problem.q.data, 0, 0, 0};
+  const uint64_t token_stride = rows.token_stride;
+  return encode({reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(rows.data) - box * token_stride),
+                 5,
+                 {uint64_t(channels), uint64_t(box), uint64_t(problem.kv_tokens) + box + 1,
+                  uint64_t(problem.kv_heads), uint64_t(greater(problem.kv_outer, 1))},
+                 {token_stride, token_stride, uint64_t(rows.head_stride), uint64_t(rows.outer_stride)},
+                 {kSlabChannels, uint32_t(box), 1, 1, 1}});
+}
+
+hopper::Params hopper_params(const Problem& problem, const Schedule& schedule, const Tiles& tiles) {
+  hopper::Params params{query_map(problem, schedule), {}, {}, problem, schedule, box_keys(problem, tiles)};
+  if (tiles.uses_tma) {
+    params.k = key_map(problem, problem.k, problem.head_dim.qk, params.box_keys);
+    params.v = key_map(problem, problem.v, problem.head_dim.v, params.box_keys);
+  }
+  return params;
+}
+
+}  // namespace
+
+Launch::Launch(const Problem& problem, const Target& target, int decoded_tokens)
+    : problem_(problem), kernel_(choose_kernel(problem, target)) {
+  const Tiles& tiles = kernel_.tiles;
+  const int group = problem.heads / problem.kv_heads, packed = std::gcd(group, tiles.rows);
+  schedule_.packed_heads = Divisor::of(packed);
+  schedule_.tile_tokens = Divisor::of(tiles.rows / packed);
+  schedule_.packs_per_kv_head = Divisor::of(group / packed);
+  schedule_.packs = problem.heads / packed;
+  schedule_.cached_keys = kL2BudgetBytes / (2 * (problem.head_dim.qk + problem.head_dim.v));
+  schedule_.decoded_tokens = decoded_tokens;
+  schedule_.key_alignment = tiles.uses_tma && problem.page_table.data ? box_keys(problem, tiles) : 1;
+
+  // Each ragged sequence but one may add a partial tile.
+  const int64_t tiles_of_all_tokens = ceil_div(problem.q_tokens, schedule_.tile_tokens.value);
+  most_tiles_ = schedule_.packs * (problem.cu_seqlens_q ? tiles_of_all_tokens + problem.batch - 1
+                                                        : tiles_of_all_tokens * problem.batch);
+}
+
+void Launch::run(const Call& call) const {
+  const Tiles& tiles = kernel_.tiles;
+  const int64_t blocks = lesser<int64_t>(most_tiles_, call.target.multiprocessors * tiles.blocks_per_sm);
+  Schedule schedule = schedule_;
+  if (blocks < most_tiles_) {
+    schedule.tickets = static_cast<uint32_t*>(call.workspace);
+    driver::zero_words(schedule.tickets, 1, call);
+  }
+  const driver::Launch shape{unsigned(blocks), tiles.threads, tiles.shared_bytes};
+  if (kernel_.backend == Backend::hopper) {
+    const hopper::Params params = hopper_params(problem_, schedule, tiles);
+    driver::launch(kernel_, shape, &params, call);
+  } else {
+    const portable::Params params{problem_, schedule};
+    driver::launch(kernel_, shape, &params, call);
+  }
+}
+
+}  // namespace attngen::prefill

@@ -1,0 +1,29 @@
+// What the prefill kernels are launched with.
+#pragma once
+
+#include "common/tensor_map.h"
+#include "prefill/schedule.h"
+
+namespace attngen::prefill {
+
+namespace portable {
+
+struct Params {
+  Problem problem;
+  Schedule schedule;
+};
+
+}  // namespace portable
+
+namespace hopper {
+
+struct Params {
+  TensorMap q, k, v;  // k and v as key_boxes.h describes; unset for the gathering loader
+  Problem problem;
+  Schedule schedule;
+  int box_keys;
+};
+
+}  // namespace hopper
+
+}  // namespace attngen::prefill

@@ -1,0 +1,83 @@
+// Prefill on mma.sync and cp.async: persistent blocks of four warps. K and V have one buffer each, and each is
+// refilled while the other is in use.
+#pragma once
+
+#include "attention/gather.cuh"
+#include "attention/warp_rows.cuh"
+#include "prefill/params.h"
+#include "prefill/tile_queue.cuh"
+
+namespace attngen::prefill::portable {
+
+constexpr int kWarps = 4;
+
+template <class Config>
+struct Buffers {
+  SwizzledTile<Config::kRows, Config::kDimQk> q;
+  SwizzledTile<Config::kKeys, Config::kDimQk> k;
+  SwizzledTile<Config::kKeys, Config::kDimV> v;
+};
+
+struct Work {
+  Tile tiles[2];  // the current one and the next
+  TileQueue queue;
+};
+
+template <class Config>
+DEVICE void attend(const Problem& problem, const Tile& tile, Buffers<Config>& buffers) {
+  using attention::KvGather;
+  using attention::Side;
+  constexpr int kWarpRows = Config::kRows / kWarps, kWarpKeys = Config::kKeys / kWarps;
+  const int warp = threadIdx.x / 32;
+  const KvGather<Config, Side::keys, decltype(buffers.k), kWarpKeys> keys(problem, buffers.k, warp * kWarpKeys);
+  const KvGather<Config, Side::values, decltype(buffers.v), kWarpKeys> values(problem, buffers.v, warp * kWarpKeys);
+  const auto locate = [&](int step) {
+    return attention::locate_key<Config>(problem, tile.sequence, tile.keys.span(step, Config::kKeys),
+                                         warp * kWarpKeys + ptx::lane() % kWarpKeys);
+  };
+  // Afterwards the gathered buffer is whole, and every warp is done with the other one.
+  const auto land = [&](const auto& gather, attention::KeyPlace place) {
+    ptx::commit_copies();
+    ptx::wait_for_copies<0>();
+    gather.finish(place, tile.kv_head);
+    __syncthreads();
+  };
+
+  int step = tile.keys.steps - 1;
+  attention::KeyPlace place = locate(step);
+  attention::gather_queries<Config, kWarpRows>(problem, tile, buffers.q, warp * kWarpRows);
+  keys.start(place, tile.kv_head);
+  attention::WarpRows<Config, kWarpRows / 16, Config::kKeys> rows(problem, tile, warp * kWarpRows);
+  NO_UNROLL for (; step >= 0; --step) {
+    land(keys, place);
+    values.start(place, tile.kv_head);
+    const attention::KeyPlace next = locate(greater(step - 1, 0));
+    rows.multiply_keys(buffers.q, buffers.k);
+    land(values, place);
+    place = next;
+    if (step > 0) keys.start(place, tile.kv_head);
+    rows.weigh(step, tile.keys.needs_mask(step));
+    rows.multiply_values(buffers.v);
+  }
+  UNROLL for (int band = 0; band < kWarpRows / 16; ++band) {
+    attention::write_rows<Config>(problem, tile, warp * kWarpRows + 16 * band, rows.output(band),
+                                  rows.softmax(band), rows.to_log2());
+  }
+}
+
+template <class Config>
+DEVICE void run(const Params& params) {
+  static_assert(Config::kThreads == 32 * kWarps);
+  static_assert(sizeof(Buffers<Config>) + sizeof(Work) <= Config::kSharedBytes);
+  auto& buffers = ptx::shared_storage<Buffers<Config>>();
+  Work& work = *reinterpret_cast<Work*>(&buffers + 1);
+  if (threadIdx.x < 32) work.queue.take_first(params.problem, params.schedule, Config::kKeys, work.tiles[0]);
+  for (int turn = 0;; turn ^= 1) {
+    __syncthreads();
+    if (TileQueue::is_end(work.tiles[turn])) return;
+    attend<Config>(params.problem, work.tiles[turn], buffers);
+    if (threadIdx.x < 32) work.queue.take_next(params.problem, params.schedule, Config::kKeys, work.tiles[turn ^ 1]);
+  }
+}
+
+}  // namespace attngen::prefill::portable
