@@ -58,8 +58,8 @@ struct KeyWalk {
   HOST_DEVICE bool needs_mask(int step) const { return step < clear_begin || step >= clear_end; }
 };
 
-// The walk for query tokens [token_begin, token_end) in steps of `width` keys. With an `alignment`, either steps
-// start at slots that are multiples of it, or all keys lie between two such slots.
+// The walk for query tokens [token_begin, token_end) in steps of `width` keys. With an `alignment` (a power of
+// two), either steps start at slots that are multiples of it, or all keys lie between two such slots.
 HOST_DEVICE KeyWalk walk_keys(const Problem& problem, const Sequence& sequence, int token_begin, int token_end,
                               int width, int alignment = 1) {
   const bool tree = is_tree(problem, sequence);
@@ -77,7 +77,7 @@ HOST_DEVICE KeyWalk walk_keys(const Problem& problem, const Sequence& sequence, 
     walk.kept_end = problem.ring.kept;
     walk.kept_steps = ceil_div(walk.kept_end, width);
   }
-  const int aligned = walk.begin - (sequence.kv_first + walk.begin) % alignment;
+  const int aligned = walk.begin - ((sequence.kv_first + walk.begin) & (alignment - 1));
   walk.origin = walk.end <= aligned + alignment ? walk.begin : aligned;
   walk.steps = walk.kept_steps + ceil_div(walk.end - walk.origin, width);
 

@@ -35,7 +35,7 @@ DEVICE void run(const Params& params) {
   const int warpgroup = ptx::uniform(threadIdx.x / kWarpgroupThreads);
   if (warpgroup == 0) {
     ptx::shrink_registers<RegisterSplit<Config>::kProducer>();
-    if (threadIdx.x < Producer<Config>::kThreads) Producer<Config>(params, storage).run();
+    Producer<Config>(params, storage).run();
   } else {
     ptx::grow_registers<RegisterSplit<Config>::kConsumer>();
     Consumer<Config>(params.problem, storage, warpgroup - 1).run();

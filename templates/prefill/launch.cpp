@@ -24,7 +24,8 @@ const Kernel& choose_kernel(const Problem& problem, const Target& target) {
 // Large boxes are fewer, but a window's first step starts on a box boundary.
 int box_keys(const Problem& problem, const Tiles& tiles) {
   if (!problem.page_table.data) return tiles.keys;
-  return std::gcd(problem.page_size.value, problem.window_left < attention::kUnbounded ? 16 : tiles.keys);
+  const int largest = problem.window_left < attention::kUnbounded ? 16 : 128;
+  return std::gcd(std::gcd(problem.page_size.value, tiles.keys), largest);
 }
 
 TensorMap encode(const driver::TensorMapShape& shape) {
@@ -76,14 +77,14 @@ Launch::Launch(const Problem& problem, const Target& target, int decoded_tokens)
   schedule_.packed_heads = Divisor::of(packed);
   schedule_.tile_tokens = Divisor::of(tiles.rows / packed);
   schedule_.packs_per_kv_head = Divisor::of(group / packed);
-  schedule_.packs = problem.heads / packed;
+  schedule_.packs = Divisor::of(problem.heads / packed);
   schedule_.cached_keys = kL2BudgetBytes / (2 * (problem.head_dim.qk + problem.head_dim.v));
   schedule_.decoded_tokens = decoded_tokens;
   schedule_.key_alignment = tiles.uses_tma && problem.page_table.data ? box_keys(problem, tiles) : 1;
 
   // Each ragged sequence but one may add a partial tile.
   const int64_t tiles_of_all_tokens = ceil_div(problem.q_tokens, schedule_.tile_tokens.value);
-  most_tiles_ = schedule_.packs * (problem.cu_seqlens_q ? tiles_of_all_tokens + problem.batch - 1
+  most_tiles_ = schedule_.packs.value * (problem.cu_seqlens_q ? tiles_of_all_tokens + problem.batch - 1
                                                         : tiles_of_all_tokens * problem.batch);
 }
 

@@ -12,7 +12,7 @@ struct Schedule {
   Divisor packed_heads;  // the heads of one tile; it divides both the GQA ratio and the tile's rows
   Divisor tile_tokens;
   Divisor packs_per_kv_head;
-  int packs;           // of all heads
+  Divisor packs;       // of all heads
   int cached_keys;     // how many keys, with their values, should stay in L2 at once
   int decoded_tokens;  // ragged requests of up to this many tokens are left to the decode kernel
   int key_alignment;
@@ -46,12 +46,12 @@ HOST_DEVICE Tile tile_in_order(const Problem& problem, const Schedule& schedule,
                                int index, int keys_per_step) {
   const attention::Sequence first = attention::sequence_at(problem, first_sequence);
   const int kv_heads = clamp(schedule.cached_keys / greater(first.kv_len, 1), 1, sequences * problem.kv_heads);
-  const TilePlace place = place_in_order(index, sequences * schedule.packs, schedule.tiles_for(first.q_rows),
+  const TilePlace place = place_in_order(index, sequences * schedule.packs.value, schedule.tiles_for(first.q_rows),
                                          kv_heads * schedule.packs_per_kv_head.value);
-  const int pack = place.lane % schedule.packs, token = place.tile * schedule.tile_tokens.value;
+  const int pack = schedule.packs.remainder(place.lane), token = place.tile * schedule.tile_tokens.value;
 
   Tile tile;
-  tile.sequence = attention::sequence_at(problem, first_sequence + place.lane / schedule.packs);
+  tile.sequence = attention::sequence_at(problem, first_sequence + schedule.packs.quotient(place.lane));
   tile.kv_head = schedule.packs_per_kv_head.quotient(pack);
   tile.first_head = pack * schedule.packed_heads.value;
   tile.first_row = token * schedule.packed_heads.value;

@@ -35,7 +35,7 @@ class TileQueue {
       sequence = sequence_;
       sequences = 1;
       ticket -= first_ticket_;
-    } else if (ticket >= problem.batch * schedule.packs * schedule.tiles_for(problem.q_tokens)) {
+    } else if (ticket >= problem.batch * schedule.packs.value * schedule.tiles_for(problem.q_tokens)) {
       return end(tile);
     }
     if (ptx::lane() == 0) tile = tile_in_order(problem, schedule, sequence, sequences, ticket, keys_per_step);
@@ -47,7 +47,7 @@ class TileQueue {
     int sequence = sequence_ + ptx::lane(), passed = first_ticket_;
     NO_UNROLL for (; sequence - ptx::lane() < problem.batch; sequence += 32) {
       const int rows = sequence < problem.batch ? attention::query_rows(problem, sequence) : 0;
-      const int tickets = schedule.tiles_for(rows) * schedule.packs;
+      const int tickets = schedule.tiles_for(rows) * schedule.packs.value;
       const int end = passed + ptx::inclusive_sum(tickets);
       const bool owner = end - tickets <= ticket && ticket < end;
       if (__any_sync(ptx::kAllLanes, owner)) {

@@ -73,8 +73,10 @@ class Consumer {
   }
 
   DEVICE void start_scores(Scores& scores, uint32_t turn) {
+    // Always 0, but it keeps the compiler from hoisting all of Q's descriptors out of the loop and spilling them.
+    const uint32_t varying_zero = turn >> 31 << 10;
     const ptx::Descriptor q(ptx::shared_address(&storage_.q[storage_.q_pipeline.stage(q_turn_)]) +
-                            index_ * kWarpgroupRows * kSlabRowBytes);
+                            index_ * kWarpgroupRows * kSlabRowBytes + varying_zero);
     const ptx::Descriptor k(ptx::shared_address(&storage_.k[storage_.k_pipeline.stage(turn)]));
     ptx::pin(scores);
     ptx::wgmma_fence();
@@ -119,11 +121,11 @@ class Consumer {
   static constexpr bool kTakesTurns = Config::kDimV <= 128;
 
   DEVICE void await_turn() const {
-    if (kTakesTurns) ptx::named_barrier_sync(kFirstTurnBarrier + index_, 2 * kWarpgroupThreads);
+    if (kTakesTurns) ptx::named_barrier_sync(kFirstTurn + index_, 2 * kWarpgroupThreads);
   }
   DEVICE void pass_turn() const {
     const int next = index_ + 1 == Shared::kConsumers ? 0 : index_ + 1;
-    if (kTakesTurns) ptx::named_barrier_arrive(kFirstTurnBarrier + next, 2 * kWarpgroupThreads);
+    if (kTakesTurns) ptx::named_barrier_arrive(kFirstTurn + next, 2 * kWarpgroupThreads);
   }
 
   const Problem& problem_;

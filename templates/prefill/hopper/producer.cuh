@@ -8,14 +8,45 @@ namespace attngen::prefill::hopper {
 template <class Config>
 class Producer {
  public:
-  static constexpr int kThreads = Config::kUsesTma ? 32 : kWarpgroupThreads;
-
   DEVICE Producer(const Params& params, Storage<Config>& storage)
       : params_(params), storage_(storage), loader_(params, storage) {}
 
+  // With TMA one warp loads and another schedules, as neither has the registers for both.
   DEVICE void run() {
+    const int warp = ptx::uniform(threadIdx.x / 32);
+    if (!Config::kUsesTma || warp == 0) {
+      load_tiles();
+    } else if (warp == 1) {
+      schedule_tiles();
+    }
+  }
+
+ private:
+  using QBuffer = typename Storage<Config>::QBuffer;
+  static constexpr int kThreads = Config::kUsesTma ? 64 : kWarpgroupThreads;
+
+  DEVICE void take_tile(uint32_t turn) {
+    storage_.queue.take_next(params_.problem, params_.schedule, Config::kKeys, storage_.tile(turn));
+  }
+
+  DEVICE void schedule_tiles() {
+    for (uint32_t turn = 0; !TileQueue::is_end(storage_.tile(turn)); ++turn) {
+      ptx::named_barrier_sync(kTileWanted, kThreads);
+      take_tile(turn + 1);
+      ptx::named_barrier_arrive(kTileReady, kThreads);
+    }
+  }
+
+  DEVICE void want_tile(uint32_t turn) {
+    if constexpr (Config::kUsesTma) {
+      ptx::named_barrier_arrive(kTileWanted, kThreads);
+    } else if (threadIdx.x < 32) {
+      take_tile(turn);
+    }
+  }
+
+  DEVICE void load_tiles() {
     for (uint32_t turn = 0;; ++turn) {
-      if constexpr (!Config::kUsesTma) ptx::named_barrier_sync(kProducerBarrier, kThreads);
       const Tile& tile = storage_.tile(turn);
       if (TileQueue::is_end(tile)) return announce_end(turn);
       const int steps = tile.keys.steps;
@@ -24,17 +55,13 @@ class Producer {
       kQueriesFirst ? load_queries(tile, turn) : prefetch_queries(tile);
       NO_UNROLL for (int step = steps - 1; step >= -1; --step) {
         // As late as hides the latency: a block that draws early may take work that another could start sooner.
-        if (step < 0 && threadIdx.x < 32) {
-          storage_.queue.take_next(params_.problem, params_.schedule, Config::kKeys, storage_.tile(turn + 1));
-        }
+        if (step < 0) want_tile(turn + 1);
         loader_.load_round(tile, step, step >= 0, step < steps - 1);
         if (!kQueriesFirst && step == steps - 1) load_queries(tile, turn);
       }
+      ptx::named_barrier_sync(kTileReady, kThreads);
     }
   }
-
- private:
-  using QBuffer = typename Storage<Config>::QBuffer;
 
   template <class Action>
   DEVICE void for_each_slab(const Tile& tile, Action action) const {

@@ -9,9 +9,10 @@ namespace attngen::prefill::hopper {
 
 constexpr int kWarpgroupThreads = 128, kWarpgroupRows = 64;
 
-// Named barriers. The gathering warps meet at the first once a tile. Consumer i waits for its turn at the tensor
-// cores on kFirstTurnBarrier + i, where the consumer before it arrives.
-constexpr int kProducerBarrier = 1, kFirstTurnBarrier = 2;
+// Named barriers.
+constexpr int kTileWanted = 1;  // the TMA warp arrives, and the scheduling warp waits
+constexpr int kTileReady = 2;   // the warp that wrote the next tile arrives, and the loading warps wait
+constexpr int kFirstTurn = 3;   // plus i: consumer i waits for the tensor cores, and the one before it arrives
 
 template <class Config>
 struct Storage {
