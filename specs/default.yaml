@@ -22,3 +22,13 @@ prefill:
     - {kv_dtype: same, alibi: false, softcapping: false}
     - {sm: 90, kv_dtype: same, head_dim: 128, alibi: true, softcapping: false}
     - {sm: 90, kv_dtype: same, head_dim: 256, alibi: false, softcapping: true}
+
+append_kv:
+  matrix:
+    dtype: [fp16, bf16]
+
+merge:
+  matrix: {}
+
+move_kv:
+  matrix: {}

@@ -1,17 +1,24 @@
 """Attention for inference, on a CUDA library that `gen-kernels` builds ahead of time."""
 
-from attngen import reference
+from attngen import reference, rope
+from attngen._append_kv import append_kv
 from attngen._attention import attention, attention_kv, attention_qkv, paged_attention
 from attngen._errors import NoKernelError
+from attngen._merge import merge
+from attngen._move_kv import move_kv
 from attngen._planning import explain, workspace_size
 
 __all__ = [
     "NoKernelError",
+    "append_kv",
     "attention",
     "attention_kv",
     "attention_qkv",
     "explain",
+    "merge",
+    "move_kv",
     "paged_attention",
     "reference",
+    "rope",
     "workspace_size",
 ]

@@ -22,7 +22,8 @@ struct alignas(16) Channels {
   template <Dtype kDtype>
   DEVICE static Channels from(const Chunk& chunk) {
     Channels channels;
-    UNROLL for (int i = 0; i < Chunk::kWords; ++i) {
+    UNROLL
+    for (int i = 0; i < Chunk::kWords; ++i) {
       const float2 pair = ptx::unpack<kDtype>(chunk.words[i]);
       channels.values[2 * i] = pair.x;
       channels.values[2 * i + 1] = pair.y;
@@ -32,14 +33,16 @@ struct alignas(16) Channels {
 
   DEVICE Channels times(float factor) const {
     Channels product;
-    UNROLL for (int i = 0; i < kCount; ++i) product.values[i] = values[i] * factor;
+    UNROLL
+    for (int i = 0; i < kCount; ++i) product.values[i] = values[i] * factor;
     return product;
   }
 
   template <Dtype kDtype>
   DEVICE Chunk to_chunk() const {
     Chunk chunk;
-    UNROLL for (int i = 0; i < Chunk::kWords; ++i) {
+    UNROLL
+    for (int i = 0; i < Chunk::kWords; ++i) {
       chunk.words[i] = ptx::pack<kDtype>(values[2 * i], values[2 * i + 1]);
     }
     return chunk;
@@ -47,7 +50,8 @@ struct alignas(16) Channels {
 
   DEVICE uint64_t to_fp8() const {
     uint64_t codes = 0;
-    UNROLL for (int i = 0; i < kCount; i += 2) {
+    UNROLL
+    for (int i = 0; i < kCount; i += 2) {
 #if __CUDA_ARCH__ >= 890
       uint16_t pair;
       asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(values[i + 1]), "f"(values[i]));
@@ -61,7 +65,8 @@ struct alignas(16) Channels {
 
   DEVICE uint64_t to_int8() const {
     uint64_t codes = 0;
-    UNROLL for (int i = 0; i < kCount; ++i) {
+    UNROLL
+    for (int i = 0; i < kCount; ++i) {
       codes |= uint64_t{uint8_t(clamp(__float2int_rn(values[i]), -INT8_MAX, INT8_MAX))} << 8 * i;
     }
     return codes;
@@ -70,13 +75,15 @@ struct alignas(16) Channels {
   // The whole warp calls this. Each even lane and the next hold one block, and both get its scale.
   DEVICE Fp4Channels to_nvfp4() const {
     uint32_t largest = 0;  // compared as bits, so that a NaN wins and shows in the scale
-    UNROLL for (const float value : values) largest = greater(largest, bit_cast<uint32_t>(fabsf(value)));
+    UNROLL
+    for (const float value : values) largest = greater(largest, bit_cast<uint32_t>(fabsf(value)));
     largest = greater(largest, __shfl_xor_sync(ptx::kAllLanes, largest, 1));
     const uint32_t block_scale = E4m3::encode(bit_cast<float>(largest) * (1 / E2m1::kLargest));
     if (block_scale == 0) return {};
     const float to_code = __frcp_rn(E4m3::decode(block_scale));
     uint32_t codes = 0;
-    UNROLL for (int i = 0; i < kCount; ++i) codes |= E2m1::encode(values[i] * to_code) << 4 * i;
+    UNROLL
+    for (int i = 0; i < kCount; ++i) codes |= E2m1::encode(values[i] * to_code) << 4 * i;
     return {codes, uint8_t(block_scale)};
   }
 };

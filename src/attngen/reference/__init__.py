@@ -1,5 +1,18 @@
 """attngen's operations in plain PyTorch: what CPU tensors run on, and what kernels are checked against."""
 
+from . import rope
+from ._append_kv import append_kv
 from ._attention import attention, attention_kv, attention_qkv, paged_attention
+from ._merge import merge
+from ._move_kv import move_kv
 
-__all__ = ["attention", "attention_kv", "attention_qkv", "paged_attention"]
+__all__ = [
+    "append_kv",
+    "attention",
+    "attention_kv",
+    "attention_qkv",
+    "merge",
+    "move_kv",
+    "paged_attention",
+    "rope",
+]

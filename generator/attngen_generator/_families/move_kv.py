@@ -1,0 +1,6 @@
+"""Moving accepted draft tokens within a cache. One kernel serves every format."""
+
+from attngen_generator._families._common import portable
+from attngen_generator._family import Family
+
+FAMILY = Family(name="move_kv", axes=(), backends=(portable(threads=256),))

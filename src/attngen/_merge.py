@@ -1,0 +1,78 @@
+"""Joins attention results over disjoint sets of keys."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+
+from attngen import reference
+from attngen._operation import Operation
+from attngen.reference._expect import tensor_list
+from attngen.reference._merge import stack_parts
+
+_MOST_TENSORS = 16  # that the library takes apart
+
+
+class _Arguments(NamedTuple):
+    """In the order of templates/binding/merge.cpp."""
+
+    outs: list[Tensor]
+    softmaxes: list[Tensor]
+    stacked: bool  # each list is one tensor, with the parts along its first axis
+    out: Tensor
+    softmax_out: Tensor
+
+
+def merge(
+    outs: Tensor | Sequence[Tensor],
+    softmaxes: Tensor | Sequence[Tensor],
+    *,
+    out: Tensor | None = None,
+    softmax_out: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Joins the results of the same queries over disjoint sets of keys into the result over all of them.
+
+    A part that saw no key (an infinite LSE or maximum, or a sum of 0) is left out, whatever its output holds.
+    Give sinks to only one of the parts.
+
+    Args:
+        outs: Each part's output: float16, bfloat16 or float32 `[batch, tokens, heads, dim]` or
+            `[tokens, heads, dim]`. A sequence of tensors, or one tensor that stacks them on a first axis.
+        softmaxes: Likewise, each part's float32 LSE `[..., heads]` (natural log) or stats `[..., heads, 2]`.
+        out: Where to write the output, in any of those dtypes. It may be one of the parts.
+        softmax_out: Where to write the merged LSE or stats. It may be one of the parts.
+
+    Returns:
+        The merged output, and its LSE or stats.
+
+    Raises:
+        ValueError: An argument is wrong. Nothing was written.
+        NoKernelError: The library has no kernel for the call.
+    """
+    out_list, softmax_list = tensor_list("outs", outs), tensor_list("softmaxes", softmaxes)
+    stacked = isinstance(outs, Tensor) or isinstance(softmaxes, Tensor) or len(out_list) > _MOST_TENSORS
+    if stacked:
+        out_list, softmax_list = [stack_parts("outs", outs)], [stack_parts("softmaxes", softmaxes)]
+    elif len(softmax_list) != len(out_list):
+        raise ValueError(f"softmaxes must have {len(out_list)} parts like outs, got {len(softmax_list)}")
+    if out is None:
+        out = _like_one_part(out_list[0], stacked)
+    if softmax_out is None:
+        softmax_out = _like_one_part(softmax_list[0], stacked)
+    _MERGE.run(_Arguments(out_list, softmax_list, stacked, out, softmax_out))
+    return out, softmax_out
+
+
+def _like_one_part(tensor: Tensor, stacked: bool) -> Tensor:
+    return tensor.new_empty(tensor.shape[1:] if stacked else tensor.shape)
+
+
+def _on_cpu(arguments: _Arguments) -> None:
+    outs, softmaxes, stacked, out, softmax_out = arguments
+    if stacked:
+        reference.merge(outs[0], softmaxes[0], out=out, softmax_out=softmax_out)
+    else:
+        reference.merge(outs, softmaxes, out=out, softmax_out=softmax_out)
+
+
+_MERGE = Operation("merge", _Arguments, writes=("out", "softmax_out"), on_cpu=_on_cpu)

@@ -1,0 +1,60 @@
+"""Joins attention results over disjoint sets of keys."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ._attention_checks import expect
+from ._expect import REAL, expect_device, tensor_list
+
+_SOFTMAX = (torch.float32, torch.float64)
+
+
+def merge(
+    outs: Tensor | Sequence[Tensor],
+    softmaxes: Tensor | Sequence[Tensor],
+    *,
+    out: Tensor | None = None,
+    softmax_out: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """`attngen.merge` in plain PyTorch. It computes in the dtype of `softmaxes`: float32 or float64."""
+    values, softmax = stack_parts("outs", outs), stack_parts("softmaxes", softmaxes)
+    _check(values, softmax, out, softmax_out)
+    has_stats = softmax.ndim == values.ndim
+    maxima, sums = softmax.unbind(-1) if has_stats else (softmax, torch.ones_like(softmax))
+
+    empty = maxima.isinf() | (sums == 0)
+    maxima = maxima.masked_fill(empty, -math.inf)
+    maximum = maxima.amax(0)
+    weights = torch.where(empty, 0.0, sums * (maxima - maximum).exp())
+    total = weights.sum(0)
+    shares = torch.where(empty, 0.0, weights / total)
+    merged = (shares[..., None] * values.masked_fill(empty[..., None], 0)).sum(0)
+    merged_softmax = torch.stack([maximum, total], -1) if has_stats else maximum + total.log()
+    return (
+        merged.to(values.dtype) if out is None else out.copy_(merged),
+        merged_softmax if softmax_out is None else softmax_out.copy_(merged_softmax),
+    )
+
+
+def stack_parts(name: str, parts: Tensor | Sequence[Tensor]) -> Tensor:
+    if isinstance(parts, Tensor):
+        return parts
+    tensors = tensor_list(name, parts)
+    for tensor in tensors[1:]:
+        expect(f"one of {name}", tensor, (tensors[0].dtype,), tensors[0].shape)
+        expect_device(tensors[0].device, **{name: tensor})
+    return torch.stack(tensors)
+
+
+def _check(values: Tensor, softmax: Tensor, out: Tensor | None, softmax_out: Tensor | None) -> None:
+    rows = ("tokens", "heads", "dim")
+    expect("outs, stacked,", values, REAL, ("parts", *rows), ("parts", "batch", *rows))
+    if len(values) == 0:
+        raise ValueError("outs is empty, but needs at least one part")
+    expect("softmaxes, stacked,", softmax, _SOFTMAX, values.shape[:-1], (*values.shape[:-1], 2))
+    expect("out", out, REAL, values.shape[1:])
+    expect("softmax_out", softmax_out, (softmax.dtype,), softmax.shape[1:])
+    expect_device(values.device, softmaxes=softmax, out=out, softmax_out=softmax_out)

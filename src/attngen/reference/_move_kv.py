@@ -1,0 +1,83 @@
+"""Moves accepted draft tokens into place."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ._attention_checks import expect
+from ._expect import INDEX, expect_device, expect_tensors, expect_within, tensor_list
+from ._page_map import PageMap, Slots, as_bytes
+
+
+def move_kv(
+    caches: Tensor | Sequence[Tensor],
+    page_table: Tensor,
+    prefix_lens: Tensor,
+    accepted: Tensor,
+    *,
+    kv_starts: Tensor | None = None,
+    kept_tokens: int | None = None,
+    ring_size: int | None = None,
+) -> None:
+    """`attngen.move_kv` in plain PyTorch."""
+    problem = MoveProblem(
+        tensor_list("caches", caches), page_table, prefix_lens, accepted, kv_starts, kept_tokens, ring_size
+    )
+    problem.check()
+    sources, destinations = problem.place()
+    by_slot = [as_bytes(cache).movedim((-4, -3), (0, 1)) for cache in problem.caches]
+    moved = [cache[sources] for cache in by_slot]  # all first, since layers may share a cache
+    for cache, tokens in zip(by_slot, moved, strict=True):
+        cache[destinations] = tokens
+
+
+@dataclass(frozen=True)
+class MoveProblem:
+    caches: Sequence[Tensor]
+    page_table: Tensor
+    prefix_lens: Tensor
+    accepted: Tensor
+    kv_starts: Tensor | None
+    kept_tokens: int | None
+    ring_size: int | None
+
+    @property
+    def page_map(self) -> PageMap:
+        ring = self.kept_tokens or 0, self.ring_size or 0
+        return PageMap(self.page_table, self.kv_starts, *ring, *self.caches[0].shape[-4:-2])
+
+    def check(self) -> None:
+        """Reads no tensor's values."""
+        expect_tensors(page_table=self.page_table, prefix_lens=self.prefix_lens, accepted=self.accepted)
+        first = self.caches[0]
+        expect_device(first.device, **vars(self))
+        for cache in self.caches:
+            expect_device(first.device, caches=cache)
+            if cache.ndim < 4 or cache.shape[-4:-2] != first.shape[-4:-2] or cache.shape[-3] == 0:
+                raise ValueError(
+                    f"one of caches has shape {list(cache.shape)}, but each needs [..., pages, page_size, "
+                    "heads, dim], with the same pages and the same positive page_size"
+                )
+        expect("accepted", self.accepted, INDEX, ("batch", "tokens"))
+        batch, width = self.accepted.shape
+        expect("prefix_lens", self.prefix_lens, INDEX, (batch,))
+        self.page_map.check(batch)
+        if self.ring_size and width > self.page_map.cycle:
+            raise ValueError(
+                f"accepted has {width} columns, but needs at most ring_size - kept_tokens, {self.page_map.cycle}"
+            )
+
+    def place(self) -> tuple[Slots, Slots]:
+        """The sources and destinations of the tokens that move. Refuses any outside the cache."""
+        expect_within("accepted", self.accepted, -1)
+        ranks = torch.arange(self.accepted.shape[1], device=self.accepted.device)
+        sequences, ranks = ((self.accepted >= 0) & (self.accepted != ranks)).nonzero(as_tuple=True)
+        prefixes = self.prefix_lens[sequences].long()
+        expect_within("prefix_lens", prefixes, 0)
+        sources = prefixes + self.accepted[sequences, ranks]
+        return (
+            self.page_map.slots(sequences, sources, "prefix_lens and accepted"),
+            self.page_map.slots(sequences, prefixes + ranks, "prefix_lens"),
+        )

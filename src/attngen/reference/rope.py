@@ -1,0 +1,33 @@
+"""`attngen.rope.rotate` in plain PyTorch."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ._attention_checks import expect
+from ._expect import REAL, expect_device, expect_tensors
+from ._rotation import Rotation
+
+__all__ = ["rotate"]
+
+
+def rotate(
+    x: Tensor,
+    rope: tuple[Tensor, Tensor],
+    positions: Tensor,
+    *,
+    rope_interleaved: bool = False,
+    mrope_sections: Sequence[int] | None = None,
+    mrope_interleaved: bool = False,
+    out: Tensor | None = None,
+) -> Tensor:
+    expect_tensors(x=x, positions=positions)
+    expect("x", x, REAL, ("batch", "tokens", "heads", "dim"), ("tokens", "heads", "dim"))
+    expect("out", out, (x.dtype,), x.shape)
+    expect_device(x.device, out=out)
+    rotation = Rotation(rope, rope_interleaved, positions, mrope_sections, mrope_interleaved)
+    rotation.check(x)
+    rows = torch.arange(x.shape[:-2].numel(), device=x.device)
+    rotated = rotation.apply(x.flatten(0, -3), rotation.positions_of(rows)).view(x.shape)
+    return rotated if out is None else out.copy_(rotated)

@@ -1,0 +1,54 @@
+// Launches append_kv and rotate.
+#include "append_kv/checks.h"
+#include "generated/keys.h"
+#include "host/driver.h"
+#include "host/entry.h"
+
+namespace attngen::append_kv {
+namespace {
+
+// A token's groups are spread over several warps until the grid fills the card this many times.
+constexpr int kWaves = 2;
+
+Plan plan(const Problem& problem, const Target& target) {
+  Key key{};
+  key.dtype = problem.dtype;
+  const Kernel& kernel = require_kernel(key, target);
+  Plan plan;
+  if (problem.rows > 0 && problem.groups > 0) plan.add(kernel);
+  return plan;
+}
+
+void launch(const Problem& checked, const Call& call) {
+  const Plan chosen = plan(checked, call.target);
+  if (chosen.kernel_count == 0) return;
+  Problem problem = checked;
+  const int wanted_warps = kWaves * call.target.multiprocessors * kBlocksPerSm * kWarps;
+  problem.groups_per_warp = ceil_div(problem.groups, greater(wanted_warps / problem.rows, 1));
+  problem.warps_per_token = Divisor::of(ceil_div(problem.groups, problem.groups_per_warp));
+  const unsigned blocks = ceil_div(problem.rows * problem.warps_per_token.value, kWarps);
+  driver::launch(*chosen.kernels[0], {blocks, kThreads, 0}, &problem, call);
+}
+
+}  // namespace
+}  // namespace attngen::append_kv
+
+using namespace attngen;
+
+attngen_status attngen_append_kv(const attngen_append_kv_params* params, const attngen_call* call) {
+  return run_entry(params, call, append_kv::check_append, append_kv::launch);
+}
+
+attngen_status attngen_append_kv_plan(const attngen_append_kv_params* params, const attngen_call* call,
+                                      attngen_plan* plan) {
+  return plan_entry(params, call, plan, append_kv::check_append, append_kv::plan);
+}
+
+attngen_status attngen_rotate(const attngen_rotate_params* params, const attngen_call* call) {
+  return run_entry(params, call, append_kv::check_rotate, append_kv::launch);
+}
+
+attngen_status attngen_rotate_plan(const attngen_rotate_params* params, const attngen_call* call,
+                                   attngen_plan* plan) {
+  return plan_entry(params, call, plan, append_kv::check_rotate, append_kv::plan);
+}

@@ -1,0 +1,119 @@
+// Checks and launches merge.
+#include <algorithm>
+#include <climits>
+
+#include "generated/keys.h"
+#include "host/driver.h"
+#include "host/entry.h"
+#include "merge/problem.h"
+
+namespace attngen::merge {
+namespace {
+
+constexpr const char* kAxes = "[batch, tokens, heads, dim] or [tokens, heads, dim]";
+
+Format format_of(const Tensor& out) {
+  out.require_dtype({ATTNGEN_FP16, ATTNGEN_BF16, ATTNGEN_FP32});
+  if (out.dtype() == ATTNGEN_FP32) return Format::fp32;
+  return out.dtype() == ATTNGEN_FP16 ? Format::fp16 : Format::bf16;
+}
+
+// The shape of one result, and the ways to read a tensor that holds one or a stack of them.
+struct Geometry {
+  Shape row_shape;  // [tokens, heads] or [batch, tokens, heads]
+  int dim;
+  bool has_stats;
+
+  Result check(const Tensor& out, const Tensor& softmax, bool is_stack) const {
+    Shape shape = is_stack ? Shape{out.ndim() ? out.size(0) : 1} : Shape{};
+    for (int axis = 0; axis < row_shape.ndim; ++axis) shape = shape.with({row_shape.sizes[axis]});
+    out.require_shape(shape.with({dim}), "[..., heads, dim]").require_rows();
+    softmax.require_dtype({ATTNGEN_FP32})
+        .require_shape(has_stats ? shape.with({2}) : shape, has_stats ? "[..., heads, 2]" : "[..., heads]");
+
+    Result result{rows_of(out, is_stack), rows_of(softmax, is_stack), 0, 0, 0, 1};
+    if (has_stats) result.sum_offset = softmax.byte_stride(-1);
+    if (is_stack) {
+      result.parts = out.size(0);
+      require(result.parts > 0, out.name(), " must have at least one part, got none");
+      result.out_part_stride = out.byte_stride(0);
+      result.softmax_part_stride = softmax.byte_stride(0);
+    }
+    return result;
+  }
+
+  Rows rows_of(const Tensor& tensor, bool is_stack) const {
+    const int head_axis = is_stack + row_shape.ndim - 1;
+    return {tensor.data(), row_shape.ndim == 3 ? tensor.byte_stride(head_axis - 2) : 0,
+            tensor.byte_stride(head_axis - 1), tensor.byte_stride(head_axis)};
+  }
+};
+
+void check_rows(const Tensor& out, Problem& problem) {
+  const int dim = out.size(-1);
+  require(dim > 0 && dim % Chunk::kChannels == 0,
+          "outs must have a head size that is a positive multiple of ", Chunk::kChannels, ", got ", dim);
+  // Being writable, it has fewer elements than an int64 can count.
+  out.require_writable();
+  const int64_t rows =
+      out.empty() ? 0 : int64_t{out.ndim() == 3 ? 1 : out.size(0)} * out.size(-3) * out.size(-2);
+  require(rows <= INT_MAX, "out must have under 2^31 rows, got ", rows);
+  problem.rows = int(rows);
+  problem.tokens = Divisor::of(std::max(out.size(-3), 1));
+  problem.heads = Divisor::of(std::max(out.size(-2), 1));
+  problem.chunks = dim / Chunk::kChannels;
+  while ((1 << problem.lane_bits) < std::min(problem.chunks, kWarpLanes)) ++problem.lane_bits;
+}
+
+Problem check(const attngen_merge_params& params, const TensorReader& reader) {
+  require(0 < params.count && params.count <= kMaxTensors, "count must be from 1 to ", kMaxTensors, ", got ",
+          params.count, ": stack further parts in one tensor");
+  require(params.outs && params.softmaxes, "outs and softmaxes must point to count tensors, got null");
+  const Tensor first_out = reader.required("the first of outs", params.outs[0]);
+  const Tensor first_softmax = reader.required("the first of softmaxes", params.softmaxes[0]);
+  const Tensor out = reader.required("out", params.out);
+  const Tensor softmax_out = reader.required("softmax_out", params.softmax_out);
+
+  Problem problem{};
+  problem.format = format_of(first_out);
+  problem.merged_format = format_of(out);
+  problem.has_stats = first_softmax.ndim() == first_out.ndim();
+  const int ndim = first_out.ndim() == 3 + bool(params.stacked) ? 3 : 4;
+  first_out.require_ndim(ndim + bool(params.stacked), params.stacked ? "[parts, ..., heads, dim]" : kAxes);
+  check_rows(out.require_ndim(ndim, "[..., heads, dim], like one of outs"), problem);
+  const Geometry geometry{out.leading_shape(out.ndim() - 1), out.size(-1), problem.has_stats};
+  problem.tensor_count = params.count;
+  for (int i = 0; i < params.count; ++i) {
+    problem.partial[i] =
+        geometry.check(reader.required("each of outs", params.outs[i]).require_dtype_of(first_out),
+                       reader.required("each of softmaxes", params.softmaxes[i]), params.stacked);
+  }
+  problem.merged = geometry.check(out, softmax_out.require_writable(), false);
+  return problem;
+}
+
+Plan plan(const Problem& problem, const Target& target) {
+  const Kernel& kernel = require_kernel(Key{}, target);
+  Plan plan;
+  if (problem.rows > 0) plan.add(kernel);
+  return plan;
+}
+
+void launch(const Problem& problem, const Call& call) {
+  const unsigned blocks = ceil_div<int64_t>(int64_t{problem.rows} << problem.lane_bits, kThreads);
+  driver::launch(require_kernel(Key{}, call.target), {blocks, kThreads, 0}, &problem, call);
+}
+
+}  // namespace
+}  // namespace attngen::merge
+
+using namespace attngen;
+
+attngen_status attngen_merge(const attngen_merge_params* params, const attngen_call* call) {
+  return run_entry(params, call, merge::check, merge::launch);
+}
+
+attngen_status attngen_merge_plan(const attngen_merge_params* params, const attngen_call* call,
+                                  attngen_plan* plan) {
+  return plan_entry(params, call, plan, merge::check, merge::plan);
+}

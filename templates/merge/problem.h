@@ -1,0 +1,38 @@
+// One checked merge call, as its kernel receives it.
+#pragma once
+
+#include <cstdint>
+
+#include "common/arithmetic.h"
+#include "common/chunk.h"
+#include "common/views.h"
+
+namespace attngen::merge {
+
+constexpr int kThreads = 128;
+constexpr int kBlocksPerSm = 8;  // room for 64 registers
+constexpr int kMaxTensors = 16;  // each of which may be a stack of any number of parts
+
+enum class Format { fp16, bf16, fp32 };
+
+// An output with its LSE or stats, or a stack of them. Strides are in bytes.
+struct Result {
+  Rows out, softmax;
+  int64_t sum_offset;  // stats only: from a row's maximum to its sum
+  int64_t out_part_stride, softmax_part_stride;
+  int parts;
+};
+
+struct Problem {
+  Format format, merged_format;
+  bool has_stats;
+  int rows;  // (outer, token, head) triples
+  Divisor tokens, heads;
+  int chunks;     // groups of 8 channels in a row
+  int lane_bits;  // log2 of the lanes that share a row, which all belong to one warp
+  Result merged;
+  int tensor_count;
+  Result partial[kMaxTensors];
+};
+
+}  // namespace attngen::merge

@@ -1,0 +1,174 @@
+// Checks and launches move_kv.
+#include <algorithm>
+#include <climits>
+#include <tuple>
+#include <vector>
+
+#include "common/chunk.h"
+#include "generated/keys.h"
+#include "host/driver.h"
+#include "host/entry.h"
+#include "host/page_map.h"
+#include "move_kv/problem.h"
+
+namespace attngen::move_kv {
+namespace {
+
+constexpr int kMaxBatch = INT_MAX / kMaxPlanes;
+constexpr int64_t kMaxTokenBytes = 1 << 30;
+constexpr int64_t kMaxPlanesOfTensor = 1 << 16;
+
+struct Plane {
+  PlaneShape shape;
+  char* data;
+
+  auto shape_key() const {
+    return std::tuple(shape.page_stride, shape.token_stride, shape.head_stride, shape.units_per_head.value,
+                      shape.units_per_token, shape.unit_bytes);
+  }
+  bool operator<(const Plane& other) const {
+    return std::pair(shape_key(), data) < std::pair(other.shape_key(), other.data);
+  }
+  bool operator==(const Plane& other) const { return data == other.data && shape_key() == other.shape_key(); }
+};
+
+struct Request {
+  Problem common;  // without planes
+  int batch;
+  std::vector<Plane> planes;  // those of one shape together
+
+  bool is_empty() const { return batch == 0 || common.max_accepted == 0 || planes.empty(); }
+};
+
+PlaneShape shape_of(const Tensor& cache) {
+  int64_t heads = cache.size(-2), head_bytes = int64_t{cache.size(-1)} * cache.element_bytes();
+  require(head_bytes <= kMaxTokenBytes / heads, cache.name(), " must have at most 2^30 bytes a token, got ",
+          heads, " heads of ", head_bytes);
+  int64_t head_stride = cache.byte_stride(-2);
+  if (head_stride == head_bytes) {  // a token is one run of bytes, which may allow wider units
+    head_bytes *= heads;
+    heads = 1;
+    head_stride = 0;
+  }
+  uintptr_t alignments = uintptr_t(cache.data()) | head_bytes | head_stride;
+  for (int axis = 0; axis < cache.ndim() - 2; ++axis) alignments |= cache.byte_stride(axis);
+  const int unit = alignments % sizeof(Chunk) == 0      ? sizeof(Chunk)
+                   : alignments % sizeof(uint32_t) == 0 ? sizeof(uint32_t)
+                                                        : 1;
+  const int units_per_head = int(head_bytes / unit);
+  return {cache.byte_stride(-4),
+          cache.byte_stride(-3),
+          head_stride,
+          Divisor::of(units_per_head),
+          int(heads * units_per_head),
+          unit,
+          0};
+}
+
+void add_planes(const Tensor& cache, std::vector<Plane>& planes) {
+  if (cache.empty()) return;
+  const auto count = [&](int axis) -> int64_t { return cache.ndim() < -axis ? 1 : cache.size(axis); };
+  const auto step = [&](int axis) { return cache.ndim() < -axis ? 0 : cache.byte_stride(axis); };
+  require(count(-6) * count(-5) <= kMaxPlanesOfTensor, cache.name(), " must stack at most ",
+          kMaxPlanesOfTensor, " caches, got ", count(-6) * count(-5));
+  const PlaneShape shape = shape_of(cache);
+  for (int64_t outer = 0; outer < count(-6); ++outer)
+    for (int64_t inner = 0; inner < count(-5); ++inner)
+      planes.push_back({shape, cache.data() + outer * step(-6) + inner * step(-5)});
+}
+
+Tensor check_cache(const attngen_tensor& view, const TensorReader& reader) {
+  const Tensor cache = reader.required("each of caches", view);
+  cache.require_dtype(
+      {ATTNGEN_FP16, ATTNGEN_BF16, ATTNGEN_FP32, ATTNGEN_INT8, ATTNGEN_FP8_E4M3, ATTNGEN_FP4_E2M1_X2});
+  cache.require_ndim(std::max(cache.ndim(), 4), "[..., pages, page_size, heads, dim]");
+  return cache.require_rows(1).require_writable();
+}
+
+std::vector<Plane> check_planes(const attngen_move_kv_params& params, const TensorReader& reader,
+                                const PageMap& map) {
+  std::vector<Plane> planes;
+  for (int i = 0; i < params.count; ++i) {
+    const Tensor cache = check_cache(params.caches[i], reader);
+    if (cache.size(-4) != map.pages || cache.size(-3) != map.page_size.value)
+      refuse("each of caches must have the first one's ", map.pages, " pages of ", map.page_size.value,
+             " tokens, got shape ", cache.shape(), " at index ", i);
+    add_planes(cache, planes);
+  }
+  // Layers may share a cache, whose tokens must move only once.
+  std::sort(planes.begin(), planes.end());
+  planes.erase(std::unique(planes.begin(), planes.end()), planes.end());
+  return planes;
+}
+
+Request check(const attngen_move_kv_params& params, const TensorReader& reader) {
+  require(params.count > 0 && params.caches, "caches must hold at least one tensor, got none");
+  const Tensor accepted = reader.required("accepted", params.accepted);
+  Problem common{};
+  common.accepted = accepted.index_table({Shape::kAny, Shape::kAny}, "[batch, tokens]");
+  const int batch = accepted.size(0), width = accepted.size(1);
+  if (batch > kMaxBatch || width > kMaxAccepted)
+    refuse("accepted must have a shape of at most ", Shape{kMaxBatch, kMaxAccepted}, ", got ",
+           accepted.shape());
+  common.max_accepted = width;
+  common.band = Divisor::of(kMaxAccepted / std::max(width, 1));
+  common.prefix_lens = reader.required("prefix_lens", params.prefix_lens).indices({batch}, "[batch]");
+  common.page_map =
+      check_page_map(check_cache(params.caches[0], reader), batch,
+                     {reader.required("page_table", params.page_table),
+                      reader.optional("kv_starts", params.kv_starts), params.kept_tokens, params.ring_size});
+  const int cycle = common.page_map.ring.cycle.value;
+  require(cycle == 0 || width <= cycle, "accepted must have at most ring_size - kept_tokens = ", cycle,
+          " columns, got ", width);
+  return {common, batch, check_planes(params, reader, common.page_map)};
+}
+
+Plan plan(const Request& request, const Target& target) {
+  const Kernel& kernel = require_kernel(Key{}, target);
+  Plan plan;
+  if (!request.is_empty()) plan.add(kernel);
+  return plan;
+}
+
+// Puts as many planes as fit, from `first` on, into one launch's parameters.
+Problem fill(const Request& request, size_t first) {
+  Problem problem = request.common;
+  const Plane* planes = &request.planes[first];
+  const int most = int(std::min<size_t>(request.planes.size() - first, kMaxPlanes));
+  int count = 0;
+  for (int shapes = 0; count < most; ++count) {
+    if (count == 0 || planes[count].shape_key() != planes[count - 1].shape_key()) {
+      if (shapes == kMaxShapes) break;
+      problem.shapes[shapes++] = planes[count].shape;
+    }
+    problem.planes[count] = planes[count].data;
+    problem.shapes[shapes - 1].end_plane = count + 1;
+  }
+  problem.plane_count = Divisor::of(count);
+  return problem;
+}
+
+void launch(const Request& request, const Call& call) {
+  const Plan chosen = plan(request, call.target);
+  if (chosen.kernel_count == 0) return;
+  for (size_t first = 0; first < request.planes.size();) {
+    const Problem problem = fill(request, first);
+    const unsigned blocks = request.batch * problem.plane_count.value;
+    driver::launch(*chosen.kernels[0], {blocks, kThreads, 0}, &problem, call);
+    first += problem.plane_count.value;
+  }
+}
+
+}  // namespace
+}  // namespace attngen::move_kv
+
+using namespace attngen;
+
+attngen_status attngen_move_kv(const attngen_move_kv_params* params, const attngen_call* call) {
+  return run_entry(params, call, move_kv::check, move_kv::launch);
+}
+
+attngen_status attngen_move_kv_plan(const attngen_move_kv_params* params, const attngen_call* call,
+                                    attngen_plan* plan) {
+  return plan_entry(params, call, plan, move_kv::check, move_kv::plan);
+}
