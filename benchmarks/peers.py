@@ -22,7 +22,9 @@ def pytorch(name: str, q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Call:
 
     def call() -> Tensor:
         with sdpa_kernel(PYTORCH_BACKENDS[name]):
-            return F.scaled_dot_product_attention(*by_head, is_causal=causal, enable_gqa=grouped).transpose(1, 2)
+            return F.scaled_dot_product_attention(*by_head, is_causal=causal, enable_gqa=grouped).transpose(
+                1, 2
+            )
 
     return call
 
@@ -31,7 +33,11 @@ def fa3_prefill(q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> Cal
     """Takes attngen's options. Of FlashAttention-3's two builds, one lacks windows and the other softcap."""
     window = options.get("window")
     fa3 = importlib.import_module("flash_attn_interface" if window else "fa3_fwd_interface")
-    shared = {"causal": options["causal"], "softcap": options.get("softcap", 0.0), "window_size": window or (-1, -1)}
+    shared = {
+        "causal": options["causal"],
+        "softcap": options.get("softcap", 0.0),
+        "window_size": window or (-1, -1),
+    }
     if "cu_seqlens_q" not in options:
         return partial(fa3.flash_attn_func, q, k, v, **shared)
     offsets, longest = options["cu_seqlens_q"], options["max_seqlen_q"]

@@ -9,7 +9,9 @@ from .rows import RECORDED_ON, ROWS, Row
 
 FORMAT_VERSION = 1
 HEADER = (
-    "| Row | Workload | µs | Rate | Ratio | Floor | Against (µs) | Difference | Scratch MB |\n" + "|---" * 9 + "|"
+    "| Row | Workload | µs | Rate | Ratio | Floor | Against (µs) | Difference | Scratch MB |\n"
+    + "|---" * 9
+    + "|"
 )
 
 

@@ -47,7 +47,9 @@ def prefill(
 ) -> Workload:
     dim_v, lengths = dim_v or dim, inputs.lengths(batch, tokens, ragged)
     leading = (sum(lengths),) if ragged else (batch, tokens)
-    q, k, v = (inputs.normal(*leading, *shape) for shape in ((heads, dim), (kv_heads, dim), (kv_heads, dim_v)))
+    q, k, v = (
+        inputs.normal(*leading, *shape) for shape in ((heads, dim), (kv_heads, dim), (kv_heads, dim_v))
+    )
 
     options: dict[str, Any] = {"causal": causal}
     if ragged:
@@ -60,12 +62,16 @@ def prefill(
     if window_left is not None:
         options["window"] = (window_left, 0)
 
-    others: dict[str, Callable[[], Call]] = {} if alibi else {"fa3": partial(peers.fa3_prefill, q, k, v, options)}
+    others: dict[str, Callable[[], Call]] = (
+        {} if alibi else {"fa3": partial(peers.fa3_prefill, q, k, v, options)}
+    )
     if list(options) == ["causal"]:
         names = ("cudnn", "fa2") if dim == dim_v else ("cudnn",)
         others |= {name: partial(peers.pytorch, name, q, k, v, causal) for name in names}
     reach = tokens if window_left is None else window_left + 1
-    pairs = sum(_causal_pairs(n, n) - _causal_pairs(*[max(0, n - reach)] * 2) if causal else n * n for n in lengths)
+    pairs = sum(
+        _causal_pairs(n, n) - _causal_pairs(*[max(0, n - reach)] * 2) if causal else n * n for n in lengths
+    )
     call = partial(attngen.attention, q, k, v, backend=backend, **options)
     return Workload({"attngen": call}, others, flops=2 * pairs * heads * (dim + dim_v))
 
@@ -87,7 +93,10 @@ def paged(
     cache: str = "bf16",
 ) -> Workload:
     lengths = inputs.lengths(batch, keys, ragged)
-    q, stored = inputs.normal(batch, queries, heads, dim), Cache.random(lengths, kv_heads, dim).stored_as(cache)
+    q, stored = (
+        inputs.normal(batch, queries, heads, dim),
+        Cache.random(lengths, kv_heads, dim).stored_as(cache),
+    )
     call = partial(attngen.paged_attention, q, *stored.arguments(), causal=True, **stored.scales)
     workload = Workload({"attngen": call}, {"fa3": partial(peers.fa3_paged, q, stored)})
     if queries > _MOST_DRAFTS:
@@ -105,7 +114,9 @@ def cache_format(cache: str, **arguments: Any) -> Workload:
 def invariant(**arguments: Any) -> Workload:
     workload = paged(**arguments)
     default = workload.ours["attngen"]
-    return replace(workload, ours={"attngen": partial(default, batch_invariant=True), "default": default}, peers={})
+    return replace(
+        workload, ours={"attngen": partial(default, batch_invariant=True), "default": default}, peers={}
+    )
 
 
 def mixed(
@@ -131,7 +142,9 @@ def mixed(
             call()
         return out
 
-    together = partial(attend, q, *cache.arguments(), cu_seqlens_q=inputs.offsets(q_lens), max_seqlen_q=max(q_lens))
+    together = partial(
+        attend, q, *cache.arguments(), cu_seqlens_q=inputs.offsets(q_lens), max_seqlen_q=max(q_lens)
+    )
     return Workload({"attngen": together, "apart": apart})
 
 

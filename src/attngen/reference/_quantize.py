@@ -35,11 +35,11 @@ def quantize_int8(real: Tensor, scale: Tensor | None = None) -> Tensor:
 
 
 def quantize_nvfp4(real: Tensor, scale: Tensor | None = None) -> tuple[Tensor, Tensor]:
-    """Returns uint8 codes [..., dim / 2], even channels in the low nibbles, and FP8 scales [..., dim / 16]."""
+    """Gives uint8 codes [..., dim / 2], even channels in the low nibbles, and FP8 scales [..., dim / 16]."""
     blocks = _unscaled(real, scale).unflatten(-1, (real.shape[-1] // NVFP4_BLOCK, NVFP4_BLOCK))
     block_scales = quantize_fp8(blocks.abs().amax(-1) * (1 / _E2M1_MAGNITUDES[-1]))
     steps = block_scales.float().unsqueeze(-1)
-    codes = _e2m1_codes(torch.where(steps == 0, 0.0, blocks * steps.reciprocal())).flatten(-2)
+    codes = e2m1_codes(torch.where(steps == 0, 0.0, blocks * steps.reciprocal())).flatten(-2)
     return codes[..., 0::2] | (codes[..., 1::2] << 4), block_scales
 
 
@@ -68,7 +68,7 @@ def dequantize(
         if block_scales is None:
             raise ValueError("NVFP4 data needs its block_scales")
         steps = block_scales.view(FP8).to(dtype).repeat_interleave(NVFP4_BLOCK, dim=-1)
-        real = _e2m1_values(stored.view(torch.uint8), dtype) * steps
+        real = e2m1_values(_unpacked(stored.view(torch.uint8)), dtype) * steps
     else:
         real = stored.to(dtype)
     return real if scale is None else real * scale.to(dtype)
@@ -78,7 +78,7 @@ def _unscaled(real: Tensor, scale: Tensor | None) -> Tensor:
     return real.float() if scale is None else real.float() * scale.float().reciprocal()
 
 
-def _e2m1_codes(values: Tensor) -> Tensor:
+def e2m1_codes(values: Tensor) -> Tensor:
     magnitudes = values.abs()
     codes = values.signbit().to(torch.uint8) * _E2M1_SIGN
     for upper in range(1, len(_E2M1_MAGNITUDES)):
@@ -87,7 +87,10 @@ def _e2m1_codes(values: Tensor) -> Tensor:
     return codes
 
 
-def _e2m1_values(packed: Tensor, dtype: torch.dtype) -> Tensor:
-    magnitudes = torch.tensor(_E2M1_MAGNITUDES, dtype=dtype, device=packed.device)
-    codes = torch.stack([packed & 0xF, packed >> 4], dim=-1).flatten(-2)
+def e2m1_values(codes: Tensor, dtype: torch.dtype) -> Tensor:
+    magnitudes = torch.tensor(_E2M1_MAGNITUDES, dtype=dtype, device=codes.device)
     return torch.cat([magnitudes, -magnitudes])[codes.int()]
+
+
+def _unpacked(pairs: Tensor) -> Tensor:
+    return torch.stack([pairs & 0xF, pairs >> 4], dim=-1).flatten(-2)

@@ -1,0 +1,59 @@
+"""Runs one kernel of a manifest on cases that reach all it serves."""
+
+from collections.abc import Iterator
+
+import torch
+
+from attngen._errors import NoKernelError
+
+from .calls import Call
+from .comparison import Mismatch, verify
+from .sampling import Kernel, Sampler
+
+FAMILIES = ("prefill", "decode")
+
+_FEWEST_CASES = 12
+_BLEND_ATTEMPTS = 3
+_MOST_SHOWN = 2
+
+
+def verify_kernel(kernel: Kernel, device: torch.device | str) -> None:
+    """Raises Mismatch unless the kernel, an entry of the manifest, is chosen for its cases and gets them right."""
+    faults, verdicts = [], ""
+    for call in calls_for(kernel, device):
+        chosen = call.explain(kernel["sm"])
+        try:
+            if kernel["name"] not in chosen:
+                raise Mismatch(f"{call.case}\n  is given to {', '.join(chosen)}")
+            verify(call)
+        except Mismatch as fault:
+            faults.append(str(fault))
+            verdicts += "F"
+        except Exception as error:  # the device may be unusable from here on
+            faults.insert(
+                0, f"{call.case}\n  {type(error).__name__}: {error}\n  kernels: {', '.join(chosen)}"
+            )
+            verdicts += "E"
+            break
+        else:
+            verdicts += "."
+    if faults:
+        raise Mismatch("\n".join([f"{kernel['name']} fails cases {verdicts}", *faults[:_MOST_SHOWN]]))
+
+
+def calls_for(kernel: Kernel, device: torch.device | str) -> Iterator[Call]:
+    """The manifest's examples, which hold every value of every axis, and then blends of them."""
+    sampler, examples = Sampler(kernel), kernel["examples"]
+    for index in range(max(_FEWEST_CASES, len(examples))):
+        blends = () if index < len(examples) else (sampler.blend() for _ in range(_BLEND_ATTEMPTS))
+        calls = (Call(sampler.case(blend, index), device) for blend in blends)
+        call = next((call for call in calls if _reaches(call, kernel)), None)
+        yield call or Call(sampler.case(examples[index % len(examples)], index), device)
+
+
+def _reaches(call: Call, kernel: Kernel) -> bool:
+    """A blend may belong to another kernel, or to none."""
+    try:
+        return kernel["name"] in call.explain(kernel["sm"])
+    except NoKernelError:
+        return False

@@ -1,0 +1,120 @@
+"""Makes the random inputs of a case. Whatever a call must not read holds the case's filler."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attngen.reference._quantize import FP8, NVFP4_BLOCK, quantize
+
+from .case import DTYPES, PACKED, PAGED, Case
+from .memory import as_bytes, filled
+from .placement import Placement, place_keys, place_queries
+
+_QUERY_SPREAD = 1.5  # peaks the softmax enough that one wrong key shows
+_SPARE_BYTES = 16
+_TYPICAL_SCALES = {"same": 0.5, "fp8": 1 / 64, "int8": 1 / 32, "nvfp4": 1 / 8}
+_TYPICAL_OUT_SCALE = 0.011
+
+
+class Inputs:
+    """q, k and v, the tensor that they are views of (if any), and the options as the reference names them."""
+
+    def __init__(self, case: Case, device: torch.device) -> None:
+        self._case, self._device = case, device
+        self._host_random = torch.Generator().manual_seed(case.seed)
+        self._random = torch.Generator(device).manual_seed(case.seed + 1)
+        self._dim_v = case.dim_v or case.dim
+        queries, keys = place_queries(case), place_keys(case, self._host_random)
+        indices = queries.options | keys.options
+        self.options: dict[str, Any] = {name: x.int().contiguous().to(device) for name, x in indices.items()}
+        self.fused: Tensor | None = None
+        self.q, self.k, self.v = self._allocate(queries, keys)
+
+        self.q[queries.used] = (_QUERY_SPREAD * self._normal(queries, case.heads, case.dim)).to(self.q.dtype)
+        self._store("k", self.k, keys, case.dim)
+        self._store("v", self.v, keys, self._dim_v)
+        self.options |= {name: value for name, value in self._score_options().items() if value is not None}
+
+    def _blank(self, dtype: torch.dtype, *shape: int) -> Tensor:
+        spare = _SPARE_BYTES // dtype.itemsize if self._case.strided else 0
+        return filled(shape, dtype, self._device, self._case.filler, spare)
+
+    def _allocate(self, queries: Placement, keys: Placement) -> tuple[Tensor, ...]:
+        case, dtype = self._case, DTYPES[self._case.dtype]
+        if case.layout == PACKED:
+            fused = self._blank(dtype, *keys.shape, case.heads + 2 * case.kv_heads, case.dim)
+            self.fused = fused.unflatten(-2, (3, -1)) if case.heads == case.kv_heads else fused
+            return fused.tensor_split([case.heads, case.heads + case.kv_heads], dim=-2)
+        q = self._blank(dtype, *queries.shape, case.heads, case.dim)
+        if case.layout == "contiguous_q_kv":
+            self.fused = self._blank(dtype, *keys.shape, 2, case.kv_heads, case.dim)
+            return q, *self.fused.unbind(-3)
+        if case.layout != PAGED:
+            return q, *(
+                self._blank(dtype, *keys.shape, case.kv_heads, dim) for dim in (case.dim, self._dim_v)
+            )
+        if case.kv_dtype == "nvfp4":
+            self.options["k_block_scales"], self.options["v_block_scales"] = self._caches(
+                FP8, keys, NVFP4_BLOCK
+            )
+            return q, *self._caches(torch.uint8, keys, 2)
+        return q, *self._caches(DTYPES.get(case.kv_dtype, dtype), keys, 1)
+
+    def _caches(self, dtype: torch.dtype, keys: Placement, channels_per_element: int) -> tuple[Tensor, ...]:
+        case, (pages, page_size) = self._case, keys.shape
+        widths = case.dim // channels_per_element, self._dim_v // channels_per_element
+        if case.cache_layout == "token_major":
+            return tuple(self._blank(dtype, pages, page_size, case.kv_heads, width) for width in widths)
+        if case.cache_layout == "head_major":
+            return tuple(
+                self._blank(dtype, pages, case.kv_heads, page_size, width).transpose(1, 2) for width in widths
+            )
+        if case.cache_layout == "stacked":
+            pool = self._blank(dtype, pages, 2, page_size, case.kv_heads, max(widths))
+            return tuple(pool[:, half, ..., :width] for half, width in enumerate(widths))
+        pool = self._blank(dtype, pages, case.kv_heads, page_size, sum(widths)).transpose(1, 2)
+        return pool.tensor_split(widths[:1], dim=-1)
+
+    def _normal(self, placement: Placement, heads: int, dim: int) -> Tensor:
+        return torch.randn(len(placement.used[0]), heads, dim, generator=self._random, device=self._device)
+
+    def _uniform(self, by: str, heads: int) -> Tensor:
+        shape = {"one": (1,), "head": (heads,), "sequence": (self._case.batch, heads)}[by]
+        return torch.rand(shape, generator=self._random, device=self._device)
+
+    def _store(self, name: str, target: Tensor, keys: Placement, dim: int) -> None:
+        case = self._case
+        values = self._normal(keys, case.kv_heads, dim)
+        if case.cache_scales:
+            typical = _TYPICAL_SCALES[case.kv_dtype]
+            self.options[f"{name}_scale"] = typical * (0.5 + self._uniform(case.cache_scales, case.kv_heads))
+            values /= typical
+        stored, block_scales = quantize(values, target.dtype)
+        as_bytes(target)[keys.used] = as_bytes(stored)
+        if block_scales is not None:
+            as_bytes(self.options[f"{name}_block_scales"])[keys.used] = as_bytes(block_scales)
+
+    def _score_options(self) -> dict[str, Any]:
+        case = self._case
+        plain = ("causal", "window", "scale", "softcap", "ring_size", "return_softmax", "batch_invariant")
+        options = {name: getattr(case, name) for name in plain}
+        options["kept_tokens"] = case.kept_tokens or None
+        if case.ragged_q and case.bounded:
+            options["max_seqlen_q"] = case.longest_query
+        if case.alibi:
+            options["alibi_slopes"] = 2 ** (-1 - 9 * self._uniform(case.alibi, case.heads))
+        if case.sinks:
+            options["sinks"] = 10 * self._uniform("head", case.heads) - 3
+            options["sinks"][1::4] = -math.inf
+        if case.tree_words:
+            options["tree_mask"] = self._tree_mask()
+        if case.out_dtype != "same":
+            options["out_scale"] = torch.full((1,), _TYPICAL_OUT_SCALE, device=self._device)
+        return options
+
+    def _tree_mask(self) -> Tensor:
+        """Random bits, which take in every tree, and also rows that do not see their own draft."""
+        shape = (*self.q.shape[:-2], self._case.tree_words)
+        return torch.randint(-(2**31), 2**31, shape, generator=self._host_random).int().to(self._device)

@@ -1,0 +1,53 @@
+"""Tensors surrounded by memory that a kernel must neither read nor write."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+MARKER = 0xFF  # in every byte, NaN in every floating-point format
+_FP8_NAN = 0x7F
+_ALIGNMENT = 16
+_GUARD_BYTES = 4096
+
+
+def as_bytes(tensor: Tensor) -> Tensor:
+    """One-byte formats as uint8, the only one of them that PyTorch can do everything with."""
+    return tensor.view(torch.uint8) if tensor.element_size() == 1 else tensor
+
+
+def filled(
+    shape: Sequence[int], dtype: torch.dtype, device: torch.device, filler: float, spare: int
+) -> Tensor:
+    """A view of memory that holds `filler`, also at index -1 of the first axis and in `spare` more channels."""
+    padded = (shape[0] + 2, *shape[1:-1], shape[-1] + spare)
+    if dtype.itemsize == 1:
+        memory = torch.full(padded, _FP8_NAN if filler else 0, dtype=torch.uint8, device=device).view(dtype)
+    else:
+        memory = torch.full(padded, filler, dtype=dtype, device=device)
+    return memory[1:-1, ..., : shape[-1]]
+
+
+class Guarded:
+    """A tensor to be written, full of MARKER, with guard bytes before it, after it and between its rows."""
+
+    def __init__(
+        self, shape: Sequence[int], dtype: torch.dtype, device: torch.device, gaps: bool = False
+    ) -> None:
+        self._row_bytes = shape[-1] * dtype.itemsize
+        pitch = (self._row_bytes // _ALIGNMENT + 1) * _ALIGNMENT if gaps else self._row_bytes
+        self._shape = torch.Size((*shape[:-1], pitch))
+        size = self._shape.numel() + 2 * _GUARD_BYTES
+        self._memory = torch.full((size,), MARKER, dtype=torch.uint8, device=device)
+        self.tensor = self._inside(self._memory).view(dtype)
+
+    def mark(self) -> None:
+        self._memory.fill_(MARKER)
+
+    def guards_hold(self) -> bool:
+        memory = self._memory.clone()
+        self._inside(memory).fill_(MARKER)
+        return bool((memory == MARKER).all())
+
+    def _inside(self, memory: Tensor) -> Tensor:
+        return memory[_GUARD_BYTES:-_GUARD_BYTES].view(self._shape)[..., : self._row_bytes]

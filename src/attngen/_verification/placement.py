@@ -1,0 +1,114 @@
+"""Decides where a case's tokens lie. All of it is index arithmetic on the CPU."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from .case import PACKED, PAGED, Case
+
+_MARGIN = 3  # tokens before and after a padded ragged batch
+_MOST_SKIPPED_KEYS = 40
+
+
+@dataclass(frozen=True)
+class Placement:
+    shape: tuple[int, ...]  # of the tensor, less its heads and channels
+    used: tuple[Tensor, ...]  # indices of the tokens that hold data
+    options: dict[str, Tensor]  # the index tensors that tell attngen so
+
+
+def query_room(case: Case) -> Tensor:
+    """The rows that each sequence owns. Padding never adds to the longest, which decides the kernel."""
+    if not case.ragged_q:
+        return torch.full((case.batch,), case.longest_query)
+    return (_lengths(case)[0] + 2 * case.padded).clamp(max=case.longest_query)
+
+
+def place_queries(case: Case) -> Placement:
+    lengths, room = _lengths(case)[0], query_room(case)
+    options = {"q_lens": lengths} if case.padded or (lengths != room).any() else {}
+    return _unpaged(case, "cu_seqlens_q" if case.ragged_q else None, room, *_enumerate(lengths), options)
+
+
+def place_keys(case: Case, random: torch.Generator) -> Placement:
+    lengths = _lengths(case)[1]
+    sequences, tokens = _keys_in_use(case)
+    starts = torch.zeros_like(lengths)
+    options = {"kv_lens": lengths}
+    if case.padded and not case.ring_size:
+        skipped = torch.randint(_MOST_SKIPPED_KEYS, lengths.shape, generator=random)
+        starts = options["kv_starts"] = query_room(case) - lengths if case.layout == PACKED else skipped
+    slots = starts[sequences] + tokens
+    if case.layout == PAGED:
+        return _paged(case, sequences, slots, int((starts + lengths).max()), options, random)
+
+    ragged = case.ragged_q if case.layout == PACKED else case.ragged_kv
+    room = query_room(case) if case.layout == PACKED else starts + lengths + _MARGIN * case.padded
+    room = room if ragged else room.max().expand(case.batch)
+    if not case.padded and (lengths == room).all():
+        options = {}
+    return _unpaged(case, "cu_seqlens_k" if ragged else None, room, sequences, slots, options)
+
+
+def _lengths(case: Case) -> Tensor:
+    return torch.tensor(case.lengths).repeat(case.repeat, 1).T
+
+
+def _enumerate(lengths: Tensor) -> tuple[Tensor, Tensor]:
+    """The sequence of every token, and its index there."""
+    sequences = torch.repeat_interleave(lengths)
+    return sequences, torch.arange(len(sequences)) - (lengths.cumsum(0) - lengths)[sequences]
+
+
+def _keys_in_use(case: Case) -> tuple[Tensor, Tensor]:
+    queries, keys = _lengths(case)
+    sequences, tokens = _enumerate(keys)
+    if case.window is None or case.window[0] is None:
+        return sequences, tokens
+    used = (tokens < case.kept_tokens) | (tokens >= (keys - queries - case.window[0])[sequences])
+    return sequences[used], tokens[used]
+
+
+def _unpaged(
+    case: Case,
+    offsets_name: str | None,
+    room: Tensor,
+    sequences: Tensor,
+    slots: Tensor,
+    options: dict[str, Tensor],
+) -> Placement:
+    if offsets_name is None:
+        return Placement((case.batch, int(room[0])), (sequences, slots), options)
+    margin = _MARGIN * case.padded
+    offsets = torch.cat([torch.tensor([margin]), room]).cumsum(0)
+    return Placement(
+        (int(offsets[-1]) + margin,), (offsets[sequences] + slots,), options | {offsets_name: offsets}
+    )
+
+
+def _paged(
+    case: Case,
+    rows: Tensor,
+    slots: Tensor,
+    capacity: int,
+    options: dict[str, Tensor],
+    random: torch.Generator,
+) -> Placement:
+    page_size, kept = case.page_size, case.kept_tokens
+    if case.ring_size:
+        capacity = case.ring_size
+        slots = torch.where(slots < kept, slots, kept + (slots - kept) % (capacity - kept))
+    width = max(1, -(-capacity // page_size) + case.padded)
+    if case.beams:
+        sources = torch.randint(case.beams, (case.batch, width * page_size), generator=random)
+        options["cache_indirection"] = sources.unflatten(0, (-1, case.beams))
+        rows = rows - rows % case.beams + sources[rows, slots]
+
+    places = (rows * width * page_size + slots).unique()  # beams share slots
+    entries, entry_of_place = (places // page_size).unique(return_inverse=True)
+    pages = 1 + torch.randperm(len(entries), generator=random)  # page 0 stays unused
+    table = torch.full((case.batch * width,), case.unused_page)
+    table[entries] = pages
+    options["page_table"] = table.view(case.batch, width)
+    return Placement((len(entries) + 1, page_size), (pages[entry_of_place], places % page_size), options)

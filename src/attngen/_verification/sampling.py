@@ -1,0 +1,181 @@
+"""Draws awkward cases for a kernel, from its entry in the manifest. The same kernel gets the same cases."""
+
+import random
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+from .case import CACHE_LAYOUTS, PACKED, PAGED, Case
+
+Kernel = dict[str, Any]
+Variant = dict[str, Any]
+Lengths = list[tuple[int, int]]
+T = TypeVar("T")
+
+# Counted in query rows, which are tokens times grouped heads.
+_MOST_DECODE_ROWS = 64
+_SURELY_PREFILL_ROWS = 257
+_NARROW_DECODE_ROWS = 16
+
+_RATIOS = (1, 3, 4, 7, 16, 32)
+_SMALL_PAGES = (1, 2, 4, 3)
+_LARGE_PAGES = (8, 16, 48, 64, 256)
+_PAGED_ONLY = ("small_pages", "tree_mask", "beams", "ring", "quantized_output")
+_CHANNEL_STEPS = {"same": 8, "fp8": 16, "int8": 16, "nvfp4": 32}
+_BEAMS = 3
+
+# From plain to hard, so that the first case to fail is the easiest to understand.
+_SHAPES = ("even", "ragged", "uneven", "padded_ragged", "crowd", "padded")
+
+
+class Sampler:
+    def __init__(self, kernel: Kernel) -> None:
+        self._kernel, self._tiles = kernel, kernel["tiles"]
+        self._is_decode = kernel["family"] == "decode"
+        self._random = random.Random(kernel["name"])
+        self._decks: dict[str, list[Any]] = defaultdict(list)
+
+    def blend(self) -> Variant:
+        """A possible variant that takes each value from some example, and any head size between theirs."""
+        examples = self._kernel["examples"]
+        variant = {axis: self._random.choice(examples)[axis] for axis in examples[0]}
+        qk, v = (sorted(example["head_dim"][side] for example in examples) for side in ("qk", "v"))
+        sizes = range(qk[0], min(qk[-1], v[-1]) + 1, _CHANNEL_STEPS[variant["kv_dtype"]])
+        if sizes and self._random.random() < 0.5:
+            variant["head_dim"] = dict.fromkeys(("qk", "v"), self._random.choice(sizes))
+        return variant if _is_possible(variant) else self.blend()
+
+    def case(self, variant: Variant, index: int) -> Case:
+        shape = _SHAPES[index % len(_SHAPES)]
+        ratio = self._ratio(variant, shape)
+        kv_heads = 2 if shape == "crowd" else 1 if ratio > 8 else self._deal("kv_heads", (1, 2, 3))
+        lengths = self._lengths(variant, shape, ratio)
+        ragged = "ragged" in shape or (shape == "crowd" and self._deal("ragged crowd", (True, False)))
+        return Case(
+            lengths=tuple((q, q if variant["layout"] == PACKED else kv) for q, kv in lengths),
+            repeat=self._repeat(shape),
+            layout=variant["layout"],
+            dtype=variant["dtype"],
+            kv_dtype=variant["kv_dtype"],
+            heads=ratio * kv_heads,
+            kv_heads=kv_heads,
+            dim=variant["head_dim"]["qk"],
+            dim_v=variant["head_dim"]["v"],
+            ragged_q=ragged,
+            ragged_kv=variant["layout"] not in (PAGED, PACKED)
+            and ragged != (index >= len(_SHAPES) and index % 2),
+            padded="padded" in shape,
+            strided=self._deal("strided", (False, True)),
+            backend=self._kernel["backend"],
+            seed=index,
+            **self._score_options(variant),
+            **(self._cache_options(variant) if variant["layout"] == PAGED else {}),
+        )
+
+    def _deal(self, deck: str, values: Sequence[T]) -> T:
+        """Gives every one of `values` before it repeats any."""
+        if not self._decks[deck]:
+            self._decks[deck] = self._random.sample(values, len(values))
+        value: T = self._decks[deck].pop()
+        return value
+
+    def _ratio(self, variant: Variant, shape: str) -> int:
+        if shape == "crowd":
+            return 4
+        ratio = self._deal("ratio", _RATIOS)
+        return 8 if ratio > variant.get("rows", ratio) else ratio
+
+    def _repeat(self, shape: str) -> int:
+        """A crowd has several tiles for every SM. Each batch is a whole number of beams."""
+        if shape == "crowd":
+            return 120 if self._is_decode else 15
+        return _BEAMS if shape == "even" else 1
+
+    def _lengths(self, variant: Variant, shape: str, ratio: int) -> Lengths:
+        keys = self._tiles["keys"]
+        edges = (1, 2, 17, keys - 1, keys, keys + 1, 2 * keys - 1, 2 * keys, 2 * keys + 1, 3 * keys + 8)
+        longest, shorter = self._query_lengths(variant, ratio)
+        several_tiles = self._deal("long", (1531, 4099) if self._is_decode else (0, keys, 5 * keys + 3))
+        if shape == "even":
+            return [(longest, longest + several_tiles)]
+        lengths = [
+            (longest, self._deal("keys", edges)),
+            (self._random.choice(shorter), self._deal("keys", edges)),
+        ]
+        if shape == "crowd":
+            return [*lengths, (longest, 4 * keys + 5)]
+        lengths += [
+            (longest, longest + several_tiles),
+            (self._random.choice(shorter), 9 * keys + self._deal("keys", edges)),
+            (self._random.choice((1, longest)), 0),
+            (0, self._random.choice((0, keys))),
+        ]
+        return self._random.sample(lengths, len(lengths))
+
+    def _query_lengths(self, variant: Variant, ratio: int) -> tuple[int, Sequence[int]]:
+        """A longest length that leads to the kernel's family, and awkward ones up to it."""
+        if self._is_decode:
+            narrow = _NARROW_DECODE_ROWS // ratio
+            low, high = (
+                (1, narrow)
+                if variant["rows"] == _NARROW_DECODE_ROWS
+                else (narrow + 1, _MOST_DECODE_ROWS // ratio)
+            )
+            longest = self._random.choice((low, high, self._random.randint(low, high)))
+            return longest, range(1, longest + 1)
+        rows = self._tiles["rows"]
+        edges = [
+            tiles * rows // group + step for tiles in (1, 2, 3) for group in (1, ratio) for step in (-1, 0, 1)
+        ]
+        longest = self._random.choice([n for n in (*edges, 300) if n * ratio >= _SURELY_PREFILL_ROWS])
+        return longest, [n for n in (1, 2, 63, 64, 65, *edges) if 0 < n <= longest]
+
+    def _score_options(self, variant: Variant) -> dict[str, Any]:
+        options: dict[str, Any] = {"causal": variant["mask"] != "full", "sinks": variant["sinks"]}
+        options["scale"] = self._deal("scale", (None, None, 0.07))
+        if variant["mask"] == "window":
+            keys = self._tiles["keys"]
+            left = self._deal("left", (0, 5, keys - 1, keys, 2 * keys + 9, 700))
+            options["window"] = (left, 0)
+            if not variant["tree_mask"] and self._deal("two-sided", (False, True)):
+                right = self._deal("right", (1, keys + 3))
+                windows = [(left, right), (left, None)] + ([] if variant["ring"] else [(None, right)])
+                options |= {"causal": False, "window": self._random.choice(windows)}
+        if variant["alibi"]:
+            options["alibi"] = self._deal("alibi", ("head", "sequence"))
+        if variant["softcapping"]:
+            options["softcap"] = self._deal("softcap", (2.5, 30.0))
+        if variant["return_softmax"]:
+            options["return_softmax"] = self._deal("return_softmax", ("lse", "stats"))
+        return options
+
+    def _cache_options(self, variant: Variant) -> dict[str, Any]:
+        pages = {True: _SMALL_PAGES, False: _LARGE_PAGES, None: _SMALL_PAGES + _LARGE_PAGES}[
+            variant.get("small_pages")
+        ]
+        options: dict[str, Any] = {
+            "page_size": self._deal(f"pages {pages}", pages),
+            "cache_layout": self._deal("cache_layout", CACHE_LAYOUTS),
+            "cache_scales": self._deal("cache_scales", (None, "one", "head", "sequence")),
+            "beams": _BEAMS * variant["beams"],
+        }
+        if variant["tree_mask"]:  # the narrower masks leave long requests plain causal
+            options["tree_words"] = self._deal("tree_words", (1, 2) if self._is_decode else (3, 20))
+        if variant["ring"]:
+            options["kept_tokens"], options["ring_slack"] = self._deal(
+                "ring", ((0, 0), (4, 7), (3, None), (150, 0))
+            )
+        if variant["quantized_output"]:
+            fits_nvfp4 = variant["head_dim"]["v"] % _CHANNEL_STEPS["nvfp4"] == 0
+            options["out_dtype"] = self._deal("out_dtype", ("fp8", "nvfp4")) if fits_nvfp4 else "fp8"
+        return options
+
+
+def _is_possible(variant: Variant) -> bool:
+    layout, mask, sizes = variant["layout"], variant["mask"], variant["head_dim"]
+    return not (
+        (layout != PAGED and any(variant.get(option) for option in _PAGED_ONLY))
+        or (layout in (PACKED, "contiguous_q_kv") and sizes["qk"] != sizes["v"])
+        or (variant["tree_mask"] and mask == "full")
+        or (variant["ring"] and mask != "window")
+    )

@@ -1,0 +1,109 @@
+"""Tests that run kernels. Without a GPU they are skipped.
+
+ATTNGEN_TEST_DEVICE=cpu runs them on the CPU path instead, which checks the tests themselves.
+ATTNGEN_TEST_PARTIAL=1 skips tests that need a kernel the library lacks; otherwise they fail.
+"""
+
+import functools
+import json
+import os
+from pathlib import Path
+
+import pytest
+import torch
+
+import attngen
+from attngen import _library, _verification
+
+DEVICE = torch.device(os.environ.get("ATTNGEN_TEST_DEVICE", "cuda"))
+HAVE_DEVICE = DEVICE.type == "cpu" or torch.cuda.is_available()
+SECONDS_UNTIL_HUNG = 90
+
+
+def device_sm():
+    major, minor = torch.cuda.get_device_capability(DEVICE) if DEVICE.type == "cuda" else (9, 0)
+    return 10 * major + minor
+
+
+@functools.cache
+def attention_kernels():
+    """The library's attention kernels for this card."""
+    kernels = json.loads((_library.folder() / "manifest.json").read_text())["kernels"]
+    major, minor = divmod(device_sm(), 10)
+    sm = max((k["sm"] for k in kernels if k["sm"] // 10 == major and k["sm"] % 10 <= minor), default=None)
+    if sm is None:
+        raise attngen.NoKernelError(f"The library in {_library.folder()} has no kernel for SM {device_sm()}")
+    return [k for k in kernels if k["sm"] == sm and k["family"] in _verification.FAMILIES]
+
+
+def pytest_generate_tests(metafunc):
+    if "attention_kernel" in metafunc.fixturenames:
+        kernels = attention_kernels() if HAVE_DEVICE else []
+        metafunc.parametrize("attention_kernel", kernels, ids=[kernel["name"] for kernel in kernels])
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if Path(__file__).parent in item.path.parents and "device" in item.fixturenames:
+            if DEVICE.type == "cuda":
+                item.add_marker(pytest.mark.gpu)
+            if not item.get_closest_marker("timeout"):  # a signal would not interrupt a wait for the GPU
+                item.add_marker(pytest.mark.timeout(SECONDS_UNTIL_HUNG, method="thread"))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    try:
+        return (yield)
+    except attngen.NoKernelError as error:
+        if os.environ.get("ATTNGEN_TEST_PARTIAL"):
+            pytest.skip(f"needs a kernel that was not built: {str(error).splitlines()[0]}")
+        raise
+
+
+def leave_if_unusable():
+    """An illegal access fails every later CUDA call of the process, which would bury the first failure."""
+    try:
+        torch.cuda.synchronize(DEVICE)
+    except RuntimeError:
+        if "PYTEST_XDIST_WORKER" in os.environ:
+            os._exit(1)  # pytest-xdist counts this test as crashed, and goes on in a fresh process
+        pytest.exit("The test before left the GPU unusable. With pytest-xdist (-n 1) the rest still run.", 1)
+
+
+@pytest.fixture
+def device():
+    if not HAVE_DEVICE:
+        pytest.skip("needs a GPU")
+    if DEVICE.type == "cuda":
+        leave_if_unusable()
+    torch.manual_seed(0)
+    return DEVICE
+
+
+@pytest.fixture
+def built_kernels(device):
+    return attention_kernels()
+
+
+@pytest.fixture
+def cuda(device):
+    """The device, for tests that have no meaning on the CPU path."""
+    if device.type != "cuda":
+        pytest.skip("needs a GPU")
+    return device
+
+
+@pytest.fixture(params=[1, 300], ids=["decode", "prefill"])
+def queries(request):
+    """A number of query tokens for each family."""
+    return request.param
+
+
+@pytest.fixture(params=["hopper", "portable"])
+def backend(request, device):
+    """Each back end of this card. Hopper's prefill kernels answer every call; portable includes decode."""
+    if device.type == "cuda" and all(kernel["backend"] != request.param for kernel in attention_kernels()):
+        pytest.skip(f"the library has no {request.param} kernel for this card")
+    return request.param

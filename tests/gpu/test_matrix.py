@@ -1,0 +1,7 @@
+"""Every attention kernel of the built library, against float64."""
+
+from attngen._verification import verify_kernel
+
+
+def test_kernel(attention_kernel, device):
+    verify_kernel(attention_kernel, device)

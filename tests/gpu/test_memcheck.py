@@ -1,0 +1,77 @@
+"""compute-sanitizer finds no invalid access in a sample of the kernels."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from attngen._verification import calls_for
+
+MOST_SEQUENCES = 8
+
+
+def sample(kernels):
+    """Of each kind of main loop, a kernel for 16-bit caches and one for quantised caches."""
+    kinds = {}
+    for kernel in kernels:
+        loop = kernel["family"], kernel["backend"], kernel["tiles"].get("uses_tma")
+        kinds.setdefault((*loop, kernel["serves"]["kv_dtype"] == ["same"]), []).append(kernel)
+    return [max(kind, key=lambda kernel: kernel["variants"]) for kind in kinds.values()]
+
+
+@pytest.mark.timeout(300, method="thread")
+def test_no_invalid_access(cuda, built_kernels):
+    toolkit = os.environ.get("CUDA_HOME", "/usr/local/cuda")
+    sanitizer = shutil.which("compute-sanitizer") or shutil.which("compute-sanitizer", path=f"{toolkit}/bin")
+    if sanitizer is None:
+        pytest.skip("needs compute-sanitizer")
+    kernels = sample(built_kernels)
+    flags = [
+        "--tool",
+        "memcheck",
+        "--error-exitcode",
+        "1",
+        "--print-limit",
+        "3",
+        "--show-backtrace",
+        "device",
+    ]
+    flags += ["--report-api-errors", "no"]  # PyTorch makes calls that it expects to fail
+    for family in {kernel["family"] for kernel in kernels}:
+        flags += ["--kernel-name", f"kns={family}"]
+    result = subprocess.run(
+        [sanitizer, *flags, sys.executable, __file__],
+        input=json.dumps(kernels),
+        env=os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"},  # every tensor is an allocation of its own
+        capture_output=True,
+        text=True,
+        timeout=280,
+    )
+    log = result.stdout[-3000:] + result.stderr[-1500:]
+    assert result.returncode == 0 and "ERROR SUMMARY: 0 errors" in result.stdout, log
+    assert result.stdout.count("finished") == len(kernels), log
+
+
+def without_margins(value, device):
+    """A copy in memory of exactly its size, so that the sanitizer sees any step outside."""
+    return value.contiguous().to(device, copy=True) if isinstance(value, torch.Tensor) else value
+
+
+def run_cases(kernel, device):
+    for call in calls_for(kernel, "cpu"):
+        if call.case.batch <= MOST_SEQUENCES:
+            print(call.case, flush=True)
+            operation, arguments, options = call.bind()
+            options = {name: without_margins(value, device) for name, value in options.items()}
+            operation(*(without_margins(value, device) for value in arguments), **options)
+            torch.cuda.synchronize()
+    print("finished", kernel["name"], flush=True)
+
+
+if __name__ == "__main__":
+    for entry in json.load(sys.stdin):
+        run_cases(entry, "cuda")
