@@ -1,4 +1,8 @@
-"""The attention entry points. They allocate the outputs; the library checks the arguments."""
+"""The attention entry points. They allocate the outputs; the library checks the arguments.
+
+A call has a few microseconds to spend here. So arguments travel as plain tuples, sizes reach torch as
+separate ints, and packed tensors are sliced by the binding.
+"""
 
 from typing import TYPE_CHECKING, Literal, NoReturn, TypedDict
 
@@ -16,6 +20,9 @@ Softmax = Literal["lse", "stats"]
 Backend = Literal["hopper", "portable"]
 Result = Tensor | tuple[Tensor, Tensor]
 
+_Shape = tuple[int, ...]
+
+_NO_PAGED_OPTIONS = tuple(Arguments._field_defaults.values())
 _FP4_DTYPES = (torch.uint8, torch.float4_e2m1fn_x2)
 
 
@@ -97,29 +104,13 @@ def attention(
         ValueError: An argument is wrong. Nothing was launched.
         NoKernelError: The library has no kernel for the call.
     """
+    # fmt: off
     return _attention(
-        q,
-        k,
-        v,
-        SEPARATE_OR_PAGED,
-        cu_seqlens_q,
-        cu_seqlens_k,
-        causal=causal,
-        scale=scale,
-        window=window,
-        softcap=softcap,
-        alibi_slopes=alibi_slopes,
-        sinks=sinks,
-        max_seqlen_q=max_seqlen_q,
-        q_lens=q_lens,
-        kv_starts=kv_starts,
-        kv_lens=kv_lens,
-        return_softmax=return_softmax,
-        batch_invariant=batch_invariant,
-        out=out,
-        workspace=workspace,
-        backend=backend,
+        q, k, v, SEPARATE_OR_PAGED, 0, _output_shape(q, "v", v), cu_seqlens_q, cu_seqlens_k, causal, scale,
+        window, softcap, alibi_slopes, sinks, max_seqlen_q, q_lens, kv_starts, kv_lens, return_softmax,
+        batch_invariant, out, workspace, backend,
     )
+    # fmt: on
 
 
 def attention_qkv(
@@ -140,15 +131,18 @@ def attention_qkv(
     """
     ragged = cu_seqlens is not None
     if kv_heads is None:
-        q, k, v = _unstack("qkv", qkv, 3, ragged)
+        *leading, _, heads, dim = _stacked_shape("qkv", qkv, 3, ragged)
     else:
         if not isinstance(kv_heads, int) or kv_heads < 1:
             raise ValueError(f"kv_heads must be a positive int, got {kv_heads!r}")
         shape = require_tensor("qkv", qkv).shape
         if len(shape) != (3 if ragged else 4) or shape[-2] < 3 * kv_heads:
             _refuse_shape("qkv", qkv, ragged, f"heads + 2 * {kv_heads}, dim")
-        q, k, v = qkv.split_with_sizes((shape[-2] - 2 * kv_heads, kv_heads, kv_heads), -2)
-    return _attention(q, k, v, PACKED_QKV, cu_seqlens, cu_seqlens, **options)
+        *leading, heads, dim = shape
+        heads -= 2 * kv_heads
+    return _attention(
+        qkv, None, None, PACKED_QKV, kv_heads or 0, (*leading, heads, dim), cu_seqlens, cu_seqlens, **options
+    )
 
 
 def attention_kv(
@@ -168,8 +162,9 @@ def attention_kv(
         cu_seqlens_k: `[batch + 1]` offsets of ragged keys.
         **options: The other options of `attention`.
     """
-    k, v = _unstack("kv", kv, 2, cu_seqlens_k is not None)
-    return _attention(q, k, v, CONTIGUOUS_Q_KV, cu_seqlens_q, cu_seqlens_k, **options)
+    _stacked_shape("kv", kv, 2, cu_seqlens_k is not None)
+    shape = _output_shape(q, "kv", kv)
+    return _attention(q, kv, None, CONTIGUOUS_Q_KV, 0, shape, cu_seqlens_q, cu_seqlens_k, **options)
 
 
 def paged_attention(
@@ -231,30 +226,32 @@ def paged_attention(
 
     The other options, the result and the errors are those of `attention`.
     """
-    if page_table is None:
-        require_tensor("page_table", page_table)
+    require_tensor("page_table", page_table)
+    shape = _output_shape(q, "v_cache", v_cache)
     if out is None:
-        out = _new_output(q, require_tensor("v_cache", v_cache), out_dtype)
+        out = q.new_empty(*shape) if out_dtype is None else _new_output(q, shape, out_dtype)
     elif out_dtype is not None and require_tensor("out", out).dtype != out_dtype:
         raise ValueError(f"out must have out_dtype, {out_dtype}, got {out.dtype}")
-    lse, stats = _new_softmax(q, return_softmax) if return_softmax else (None, None)
+    softmax, lse, stats = _new_softmax(q, shape, return_softmax) if return_softmax else (None, None, None)
     left, right = (None, None) if window is None else _sides(window)
     # fmt: off
-    arguments = Arguments(
-        q, k_cache, v_cache, out, lse, stats, SEPARATE_OR_PAGED, causal, scale, left, right, softcap,
+    ATTENTION.run((
+        q, k_cache, v_cache, SEPARATE_OR_PAGED, 0, out, lse, stats, causal, scale, left, right, softcap,
         alibi_slopes, sinks, cu_seqlens_q, None, max_seqlen_q, q_lens, kv_starts, kv_lens, batch_invariant,
         page_table, k_scale, v_scale, k_block_scales, v_block_scales, out_scale, out_block_scales,
         tree_mask, cache_indirection, kept_tokens, ring_size,
-    )
+    ), workspace, backend)
     # fmt: on
-    return _run(arguments, workspace, backend)
+    return out if softmax is None else (out, softmax)
 
 
 def _attention(
     q: Tensor,
-    k: Tensor,
-    v: Tensor,
+    k: Tensor | None,
+    v: Tensor | None,
     layout: int,
+    packed_kv_heads: int,
+    shape: _Shape,
     cu_seqlens_q: Tensor | None,
     cu_seqlens_k: Tensor | None,
     /,
@@ -275,47 +272,43 @@ def _attention(
     backend: Backend | None = None,
 ) -> Result:
     if out is None:
-        out = _new_output(q, require_tensor("v", v), None)
-    lse, stats = _new_softmax(q, return_softmax) if return_softmax else (None, None)
+        out = q.new_empty(*shape)
+    softmax, lse, stats = _new_softmax(q, shape, return_softmax) if return_softmax else (None, None, None)
     left, right = (None, None) if window is None else _sides(window)
     # fmt: off
-    arguments = Arguments(
-        q, k, v, out, lse, stats, layout, causal, scale, left, right, softcap, alibi_slopes, sinks,
-        cu_seqlens_q, cu_seqlens_k, max_seqlen_q, q_lens, kv_starts, kv_lens, batch_invariant,
-    )
+    ATTENTION.run((
+        q, k, v, layout, packed_kv_heads, out, lse, stats, causal, scale, left, right, softcap,
+        alibi_slopes, sinks, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, q_lens, kv_starts, kv_lens,
+        batch_invariant, *_NO_PAGED_OPTIONS,
+    ), workspace, backend)
     # fmt: on
-    return _run(arguments, workspace, backend)
+    return out if softmax is None else (out, softmax)
 
 
-def _run(arguments: Arguments, workspace: Tensor | None, backend: Backend | None) -> Result:
-    ATTENTION.run(arguments, workspace, backend)
-    softmax = arguments.stats if arguments.lse is None else arguments.lse
-    return arguments.out if softmax is None else (arguments.out, softmax)
+def _output_shape(q: Tensor, v_name: str, v: Tensor) -> _Shape:
+    shape, v_shape = require_tensor("q", q).shape, require_tensor(v_name, v).shape
+    if len(shape) < 3 or not v_shape:
+        return 0, 0  # The call is about to be refused.
+    dim = v_shape[-1] * 2 if v.dtype in _FP4_DTYPES else v_shape[-1]
+    return (shape[0], shape[1], dim) if len(shape) == 3 else (shape[0], shape[1], shape[2], dim)
 
 
-def _new_output(q: Tensor, v: Tensor, dtype: torch.dtype | None) -> Tensor:
-    shape = require_tensor("q", q).shape
-    if not (shape and v.ndim):
-        return torch.empty_like(q)  # The call is about to be refused.
-    dim = v.shape[-1] * 2 if v.dtype in _FP4_DTYPES else v.shape[-1]
-    if dtype is None:
-        if dim == shape[-1]:  # This way is quicker by a microsecond.
-            return torch.empty_like(q, memory_format=torch.contiguous_format)
-    elif dtype in _FP4_DTYPES:
-        dim //= 2
-    elif dtype not in (q.dtype, torch.float8_e4m3fn):
-        raise ValueError(
-            f"out_dtype must be {q.dtype}, torch.float8_e4m3fn or torch.uint8 (NVFP4), got {dtype}"
-        )
-    return q.new_empty((*shape[:-1], dim), dtype=dtype)
+def _new_output(q: Tensor, shape: _Shape, dtype: torch.dtype) -> Tensor:
+    if dtype in _FP4_DTYPES:
+        return q.new_empty(*shape[:-1], shape[-1] // 2, dtype=dtype)
+    if dtype not in (q.dtype, torch.float8_e4m3fn):
+        raise ValueError(f"out_dtype must be {q.dtype}, torch.float8_e4m3fn or torch.uint8, got {dtype}")
+    return q.new_empty(*shape, dtype=dtype)
 
 
-def _new_softmax(q: Tensor, mode: str) -> tuple[Tensor | None, Tensor | None]:
-    rows = require_tensor("q", q).shape[:-1]
+def _new_softmax(q: Tensor, shape: _Shape, mode: str) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """The tensor to return, and the same as the `lse` or the `stats` argument."""
     if mode == "lse":
-        return q.new_empty(rows, dtype=torch.float32), None
+        lse = q.new_empty(*shape[:-1], dtype=torch.float32)
+        return lse, lse, None
     if mode == "stats":
-        return None, q.new_empty((*rows, 2), dtype=torch.float32)
+        stats = q.new_empty(*shape[:-1], 2, dtype=torch.float32)
+        return stats, None, stats
     raise ValueError(f"return_softmax must be 'lse', 'stats' or None, got {mode!r}")
 
 
@@ -325,11 +318,11 @@ def _sides(window: Window) -> Window:
     return window
 
 
-def _unstack(name: str, stacked: Tensor, count: int, ragged: bool) -> tuple[Tensor, ...]:
+def _stacked_shape(name: str, stacked: Tensor, count: int, ragged: bool) -> _Shape:
     shape = require_tensor(name, stacked).shape
     if len(shape) != (4 if ragged else 5) or shape[-3] != count:
         _refuse_shape(name, stacked, ragged, f"{count}, heads, dim")
-    return stacked.unbind(-3)
+    return shape
 
 
 def _refuse_shape(name: str, tensor: Tensor, ragged: bool, last_axes: str) -> NoReturn:

@@ -17,13 +17,14 @@ _CHECKED_SLOTS_AT_ONCE = 1 << 28
 class Arguments(NamedTuple):
     """In the order of templates/binding/attention.cpp."""
 
-    q: Tensor
-    k: Tensor
-    v: Tensor
+    q: Tensor  # all of qkv, if packed
+    k: Tensor | None  # all of kv, if contiguous
+    v: Tensor | None
+    layout: int
+    packed_kv_heads: int  # 0 if qkv has an axis of 3
     out: Tensor
     lse: Tensor | None
     stats: Tensor | None
-    layout: int
     causal: bool
     scale: float | None
     window_left: int | None
@@ -53,7 +54,13 @@ class Arguments(NamedTuple):
 
 def _problem(arguments: Arguments) -> Problem:
     fields = arguments._asdict()
-    del fields["layout"]
+    layout, kv_heads = fields.pop("layout"), fields.pop("packed_kv_heads")
+    if layout == PACKED_QKV:
+        qkv = arguments.q
+        parts = qkv.tensor_split([-2 * kv_heads, -kv_heads], -2) if kv_heads else qkv.unbind(-3)
+        fields["q"], fields["k"], fields["v"] = parts
+    elif layout == CONTIGUOUS_Q_KV:
+        fields["k"], fields["v"] = fields["k"].unbind(-3)
     asked = [mode for mode in ("lse", "stats") if fields.pop(mode) is not None]
     window = fields.pop("window_left"), fields.pop("window_right")
     return Problem(**fields, window=window, return_softmax=asked[0] if asked else None)

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator, Sequence
+from operator import itemgetter
 from typing import Any, Generic, NamedTuple, TypeVar, get_type_hints
 
 import torch
@@ -55,50 +56,41 @@ class Operation(Generic[Arguments]):
         self._on_cpu = on_cpu
         self._check_values = check_values
         self._tensor_positions = [i for i, kind in enumerate(types.values()) if kind.startswith("Tensor")]
+        self._pick_tensors = itemgetter(*self._tensor_positions)
         self._written_positions = [self._fields.index(field) for field in writes]
         self._has_lists = "Tensor[]" in types.values()
         self._function: Callable[..., None] | None = None
         self._torch_operator = self._define_torch_operator(types, writes)
 
-    def run(self, arguments: Arguments, workspace: Tensor | None = None, backend: str | None = None) -> None:
-        """Runs the operation wherever its tensors are."""
+    def run(
+        self, values: tuple[Any, ...], workspace: Tensor | None = None, backend: str | None = None
+    ) -> None:
+        """Runs the operation wherever its tensors are. `values` is the named tuple, or a plain one."""
+        backend_number = 0 if backend is None else _library.backend_number(backend)
         # The common call, an eager one on a GPU with no gradient to track, takes as few steps as it can.
-        if not is_compiling() and self._function and not (CHECK_VALUES or self._has_lists):
-            first = arguments[0]
-            if type(first) is Tensor and first.is_cuda and not self._tracks_gradients(arguments):
-                self._function(*arguments, workspace, _library.backend_number(backend))
+        if not is_compiling() and self._function and not CHECK_VALUES:
+            tensors = self._pick_tensors(values)
+            if self._has_lists:
+                tensors = _chained(tensors)
+            first = tensors[0]
+            if type(first) is Tensor and first.is_cuda and not (is_grad_enabled() and _require_grad(tensors)):
+                self._function(
+                    *(self._flat(values) if self._has_lists else values), workspace, backend_number
+                )
                 return
-        self._route(arguments, workspace, backend)
+        self._route(self._named(*values), workspace, backend_number)
 
-    def _tracks_gradients(self, arguments: Arguments) -> bool:
-        if is_grad_enabled():
-            for position in self._tensor_positions:
-                value = arguments[position]
-                if value is not None and getattr(value, "requires_grad", False):
-                    return True
-        return False
-
-    def _route(self, arguments: Arguments, workspace: Tensor | None, backend: str | None) -> None:
-        backend_number = _library.backend_number(backend)
+    def _route(self, arguments: Arguments, workspace: Tensor | None, backend: int) -> None:
         tensors = [tensor for _, tensor in self._tensors(arguments, self._tensor_positions)]
-        tracked = [tensor for tensor in tensors if tensor.requires_grad] if is_grad_enabled() else []
-        if is_compiling():
-            self._trace(arguments, workspace, backend_number)
-        elif planner := _planning.active_planner():
-            planner.add(self._name, self._flat(arguments), backend_number)
+        if not is_compiling() and (planner := _planning.active_planner()):
+            planner.add(self._name, self._flat(arguments), backend)
             return
-        elif type(tensors[0]) is not Tensor or tensors[0].is_meta:
-            self._trace(arguments, workspace, backend_number)
-        else:
-            with torch.no_grad():
-                self._execute(*arguments, workspace, backend_number)
-        if tracked:
+        is_traced = is_compiling() or type(tensors[0]) is not Tensor or tensors[0].is_meta
+        with torch.no_grad():
+            (self._torch_operator if is_traced else self._execute)(*arguments, workspace, backend)
+        if is_grad_enabled() and (tracked := [tensor for tensor in tensors if tensor.requires_grad]):
             for _, written in self._tensors(arguments, self._written_positions):
                 _gradients.forbid_backward(written, tracked)
-
-    def _trace(self, arguments: Arguments, workspace: Tensor | None, backend: int) -> None:
-        with torch.no_grad():
-            self._torch_operator(*arguments, workspace, backend)
 
     def _execute(self, *values: Any) -> None:
         *fields, workspace, backend = values
@@ -109,7 +101,7 @@ class Operation(Generic[Arguments]):
             return
         flat = self._flat(arguments)
         if CHECK_VALUES and self._check_values and not _is_capturing(first.device):
-            _planning.plan(self._name, flat, backend, sm=0, device=first.get_device())
+            _planning.plan(self._name, flat, backend, sm=0, device=first.device.index or 0)
             self._check_values(arguments)
         self._function = self._function or _library.function(self._name)
         self._function(*flat, workspace, backend)
@@ -126,12 +118,13 @@ class Operation(Generic[Arguments]):
         (first_name, first), *others = self._tensors(arguments, self._tensor_positions)
         if not (first.is_cuda or first.is_cpu):
             raise ValueError(f"{first_name} must be on a CUDA device or the CPU, got {first.device}")
+        device = first.device
         for name, tensor in others:
-            if tensor.device != first.device:
-                raise ValueError(f"{name} must be on {first.device} like {first_name}, got {tensor.device}")
+            if tensor.device != device:
+                raise ValueError(f"{name} must be on {device} like {first_name}, got {tensor.device}")
         return first
 
-    def _flat(self, arguments: Arguments) -> Sequence[object]:
+    def _flat(self, arguments: tuple[Any, ...]) -> Sequence[object]:
         """The binding takes a list as its length and then its items."""
         if not self._has_lists:
             return arguments
@@ -160,6 +153,17 @@ def require_tensor(name: str, value: object) -> Tensor:
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
     return value
+
+
+def _chained(values: Sequence[Any]) -> list[Any]:
+    return [item for value in values for item in (value if isinstance(value, list) else [value])]
+
+
+def _require_grad(values: Sequence[Any]) -> bool:
+    for value in values:  # noqa: SIM110 - any() over a generator takes twice as long
+        if value is not None and getattr(value, "requires_grad", False):
+            return True
+    return False
 
 
 def _is_capturing(device: torch.device) -> bool:

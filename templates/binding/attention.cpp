@@ -1,3 +1,5 @@
+#include <algorithm>
+
 #include "binding/binding.h"
 
 namespace attngen::binding {
@@ -16,15 +18,54 @@ float read_scale(Arguments& in) {
   return scale.value_or(0);
 }
 
+// Of a 16-bit tensor: `count` entries of the axis that lies `from_end` before the end, from `first` on.
+attngen_tensor narrowed(attngen_tensor view, int from_end, int64_t first, int64_t count) {
+  const int axis = view.ndim - from_end;
+  if (axis < 0 || view.ndim > ATTNGEN_MAX_DIMS || first < 0 || count < 0 || first + count > view.shape[axis])
+    throw Failure{"ValueError", "a packed tensor must have the shape of its layout"};
+  if (view.data) view.data = static_cast<uint16_t*>(view.data) + first * view.strides[axis];
+  view.shape[axis] = count;
+  return view;
+}
+
+// One part of [..., parts, heads, dim].
+attngen_tensor unstacked(const attngen_tensor& stacked, int part) {
+  attngen_tensor view = narrowed(stacked, 3, part, 1);
+  --view.ndim;
+  for (int axis = view.ndim - 2; axis < view.ndim; ++axis) {
+    view.shape[axis] = view.shape[axis + 1];
+    view.strides[axis] = view.strides[axis + 1];
+  }
+  return view;
+}
+
+// Packed tensors come whole, in the place of their first part: views made in Python cost microseconds.
+void unpack(attngen_attention_params& p, int64_t kv_heads) {
+  if (p.layout == ATTNGEN_LAYOUT_CONTIGUOUS_Q_KV) {
+    p.v = unstacked(p.k, 1);
+    p.k = unstacked(p.k, 0);
+  } else if (p.layout == ATTNGEN_LAYOUT_PACKED_QKV && kv_heads == 0) {
+    p.v = unstacked(p.q, 2);
+    p.k = unstacked(p.q, 1);
+    p.q = unstacked(p.q, 0);
+  } else if (p.layout == ATTNGEN_LAYOUT_PACKED_QKV) {
+    const int64_t heads = p.q.shape[std::clamp(p.q.ndim, 2, ATTNGEN_MAX_DIMS) - 2] - 2 * kv_heads;
+    p.v = narrowed(p.q, 2, heads + kv_heads, kv_heads);
+    p.k = narrowed(p.q, 2, heads, kv_heads);
+    p.q = narrowed(p.q, 2, 0, heads);
+  }
+}
+
 // In the order of the Python package's operation.
 void read(Arguments& in, attngen_attention_params& p) {
   p.q = in.tensor("q");
   p.k = in.tensor("k");
   p.v = in.tensor("v");
+  p.layout = in.integer("layout");
+  unpack(p, in.integer("kv_heads"));
   p.out = in.tensor("out");
   p.lse = in.tensor("lse");
   p.stats = in.tensor("stats");
-  p.layout = in.integer("layout");
   p.causal = in.flag("causal");
   p.scale = read_scale(in);
   read_window_side(in, p.has_window_left, p.window_left);

@@ -25,7 +25,8 @@ void check_ffi(int code) {
 [[noreturn]] void refuse_type(const char* name, const char* needed, const TVMFFIAny& value) {
   const TVMFFIByteArray key = TVMFFIGetTypeInfo(value.type_index)->type_key;
   std::string type(key.data, key.size);
-  if (value.type_index == kTVMFFITensor) type = "a tensor";
+  if (value.type_index == kTVMFFITensor || value.type_index == kTVMFFIShape) type = "a tensor";
+  if (value.type_index == kTVMFFIOpaquePyObject) type = "another kind of object";
   if (value.type_index == kTVMFFIArray) type = "a sequence";
   if (value.type_index == kTVMFFISmallStr || value.type_index == kTVMFFIStr) type = "str";
   throw Failure{"TypeError", std::string(name) + " must be " + needed + ", got " + type};
@@ -125,8 +126,8 @@ const DLTensor& Arguments::on_device(const char* name, const TVMFFIAny& value) {
 attngen_tensor Arguments::view_of(const char* name, const DLTensor& tensor, attngen_dtype bytes) {
   attngen_tensor view{address_of(tensor), dtype_of(tensor.dtype, bytes), tensor.ndim, {}, {}};
   // The library refuses a foreign dtype and too many axes, since it knows what is needed.
-  if (view.dtype == kForeignDtype)
-    foreign_dtypes_ += std::string("; ") + name + " is " + name_of(tensor.dtype);
+  if (view.dtype == kForeignDtype && foreign_dtype_.empty())
+    foreign_dtype_ = std::string(" (") + name + " is " + name_of(tensor.dtype) + ")";
   for (int axis = 0; axis < std::min(tensor.ndim, ATTNGEN_MAX_DIMS); ++axis) {
     view.shape[axis] = tensor.shape[axis];
     view.strides[axis] = tensor.strides[axis];
@@ -201,7 +202,7 @@ attngen_call Arguments::plan_call() {
 
 void Arguments::check(attngen_status status) const {
   if (status == ATTNGEN_OK) return;
-  if (status == ATTNGEN_BAD_ARGUMENT) throw Failure{"ValueError", attngen_last_error() + foreign_dtypes_};
+  if (status == ATTNGEN_BAD_ARGUMENT) throw Failure{"ValueError", attngen_last_error() + foreign_dtype_};
   throw Failure{status == ATTNGEN_NO_KERNEL ? "attngen.NoKernelError" : "RuntimeError", attngen_last_error()};
 }
 

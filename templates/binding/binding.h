@@ -57,7 +57,7 @@ class Arguments {
   const char* first_tensor_ = nullptr;
   int device_ = 0;
   std::list<std::vector<attngen_tensor>> lists_;
-  std::string foreign_dtypes_;  // of tensors whose dtype the C interface has no name for
+  std::string foreign_dtype_;  // tells of the first dtype that the C interface has no name for
 };
 
 // Device memory from the caller's allocator, for work on the current stream. As that allocator orders reuse

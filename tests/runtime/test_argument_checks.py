@@ -1,0 +1,246 @@
+"""The library's own checks, reached through plans for an SM, which need no GPU."""
+
+import itertools
+import math
+import re
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import attngen
+
+pytestmark = pytest.mark.usefixtures("library_dir")
+
+FP8, FP4 = torch.float8_e4m3fn, torch.uint8
+
+
+def tensor(*shape, dtype=torch.bfloat16):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def ints(*shape):
+    return tensor(*shape, dtype=torch.int32)
+
+
+def floats(*shape):
+    return tensor(*shape, dtype=torch.float32)
+
+
+def strided(shape, strides, offset=0, dtype=torch.bfloat16):
+    return tensor(1 << 42, dtype=dtype).as_strided(shape, strides, offset)
+
+
+def caches(dim, dtype, page=16):
+    return {name: tensor(9, page, 2, dim, dtype=dtype) for name in ("k_cache", "v_cache")}
+
+
+Q, KV = (2, 100, 8, 128), (2, 100, 2, 128)
+DENSE = {"q": tensor(*Q), "k": tensor(*KV), "v": tensor(*KV)}
+PAGED = {
+    "q": tensor(*Q),
+    **caches(128, torch.bfloat16),
+    "page_table": ints(2, 20),
+    "kv_lens": ints(2),
+    "causal": True,
+}
+NVFP4 = caches(64, FP4) | {
+    name: tensor(9, 16, 2, 8, dtype=FP8) for name in ("k_block_scales", "v_block_scales")
+}
+
+
+def dense(sm, **changes):
+    return attngen.explain(attngen.attention, sm=sm, **DENSE | changes)
+
+
+def paged(sm, **changes):
+    return attngen.explain(attngen.paged_attention, sm=sm, **PAGED | changes)
+
+
+DENSE_REFUSALS = [
+    ("q must be float16 or bfloat16, got float32", {"q": floats(*Q)}),
+    ("(q is float64)", {"q": tensor(*Q, dtype=torch.float64)}),
+    ("k must be bfloat16 like q, got float16", {"k": tensor(*KV, dtype=torch.float16)}),
+    ("k must be bfloat16 like q, got float8_e4m3fn", {"k": tensor(*KV, dtype=FP8)}),
+    ("v must be bfloat16 like k, got float16", {"v": tensor(*KV, dtype=torch.float16)}),
+    ("or come with cu_seqlens_q, got [100, 8, 128]", {"q": tensor(100, 8, 128)}),
+    ("or come with cu_seqlens_q, got []", {"q": tensor()}),
+    ("q must have at most 6 axes, got 7", {"q": tensor(*[1] * 7)}),
+    ("q must have shape [tokens, heads, dim] with cu_seqlens_q", {"cu_seqlens_q": ints(3)}),
+    ("k must have shape [tokens, kv_heads, dim] with cu_seqlens_k", {"cu_seqlens_k": ints(3)}),
+    ("cu_seqlens_q must hold batch + 1 offsets", {"q": tensor(9, 8, 128), "cu_seqlens_q": ints(0)}),
+    ("[batch + 1] = [3], got [4]", {"k": tensor(9, 2, 128), "v": tensor(9, 2, 128), "cu_seqlens_k": ints(4)}),
+    ("= [2, any, any, any], got [3, 100, 2, 128]", {"k": tensor(3, 100, 2, 128)}),
+    ("v must have shape [..., kv_heads, dim_v] = [2, 100, 2, any]", {"v": tensor(2, 99, 2, 128)}),
+    ("divides q's 8, got 3", {"k": tensor(2, 100, 3, 128), "v": tensor(2, 100, 3, 128)}),
+    ("divides q's 8, got 0", {"k": tensor(2, 100, 0, 128), "v": tensor(2, 100, 0, 128)}),
+    ("q must have at least one head", {"q": tensor(2, 100, 0, 128)}),
+    ("k must have q's head size, 128, got 64", {"k": tensor(2, 100, 2, 64)}),
+    ("q must have a head size that is a multiple of 8, up to 256, got 100", {"q": tensor(2, 100, 8, 100)}),
+    ("v must have a head size that is a multiple of 8, up to 256, got 264", {"v": tensor(2, 100, 2, 264)}),
+    ("q must have a last stride of 1", {"q": tensor(2, 100, 8, 256)[..., ::2]}),
+    ("k must have strides that are multiples of 16 bytes", {"k": tensor(2, 100, 2, 129)[..., :128]}),
+    ("k must span less than 2^40 bytes", {"k": strided(KV, (1 << 39, 256, 128, 1))}),
+    ("q must span fewer than 2^29 tokens", {"q": strided((2, 1 << 29, 1, 128), (0, 0, 0, 1))}),
+    ("q must have fewer than 2^31 rows", {"q": strided((2, 1 << 27, 8, 128), (0, 0, 0, 1))}),
+    ("out must have shape [..., heads, dim_v] = [2, 100, 8, 128]", {"out": tensor(*KV)}),
+    ("out must be bfloat16 like q, got float8_e4m3fn", {"out": tensor(*Q, dtype=FP8)}),
+    ("out is written, so it must not overlap itself", {"out": tensor(1, 100, 8, 128).expand(Q)}),
+    ("out is written, so it must not overlap itself", {"out": strided(Q, (102400, 1024, 64, 1))}),
+    ("kv_lens must be int32, got int64", {"kv_lens": tensor(2, dtype=torch.int64)}),
+    ("kv_starts must have shape [batch] = [2], got [3]", {"kv_starts": ints(3)}),
+    ("q_lens must have a last stride of 1", {"q_lens": ints(4)[::2]}),
+    ("max_seqlen_q must be at least 0, got -1", {"max_seqlen_q": -1}),
+    ("max_seqlen_q must be at least q's 100 tokens", {"max_seqlen_q": 99}),
+    *(("scale must be positive and finite", {"scale": x}) for x in (0, -1.0, math.inf, math.nan, 1e60)),
+    *(("softcap must be positive and finite", {"softcap": x}) for x in (-1.0, math.inf, math.nan)),
+    ("softcap must fit float32", {"softcap": 1e-60}),
+    ("window must have a left side of at least 0, or none, got -1", {"window": (-1, 0)}),
+    ("window must have a right side of at least 0, or none, got -1", {"window": (4, -1), "causal": True}),
+    ("window must be a pair (left, right), got 4", {"window": 4}),
+    ("alibi_slopes must have one value for each head: shape [8] or [2, 8]", {"alibi_slopes": floats(3, 8)}),
+    ("alibi_slopes must be float32, got bfloat16", {"alibi_slopes": tensor(8)}),
+    ("sinks must have shape [heads] = [8], got [2, 8]", {"sinks": floats(2, 8)}),
+    ("return_softmax must be 'lse', 'stats' or None, got True", {"return_softmax": True}),
+    ("backend must be 'hopper', 'portable' or None, got 'ampere'", {"backend": "ampere"}),
+]
+
+PAGED_REFUSALS = [
+    ("k_cache must be bfloat16, float8_e4m3fn, int8 or float4", caches(128, torch.float16)),
+    ("v_cache must be int8 like k_cache", {"k_cache": tensor(9, 16, 2, 128, dtype=torch.int8)}),
+    ("k_cache must have a page size of at least 1", caches(128, torch.bfloat16, page=0)),
+    ("a multiple of 16, up to 256, got 72", {"q": tensor(2, 1, 8, 72), **caches(72, FP8)}),
+    ("a multiple of 32, up to 256, got 48", {"q": tensor(2, 1, 8, 48), **caches(24, FP4)}),
+    ("page_table must have shape [batch, pages] = [2, any], got [3, 20]", {"page_table": ints(3, 20)}),
+    ("page_table must be int32, got int64", {"page_table": tensor(2, 20, dtype=torch.int64)}),
+    ("a row of page_table must span fewer than 2^29 tokens", {"page_table": ints(2, 1 << 25)}),
+    ("page_table needs kv_lens", {"kv_lens": None}),
+    ("k_scale must have one value for each head: shape [2] or [2, 2], got [8]", {"k_scale": floats(8)}),
+    ("an FP4 k_cache needs k_block_scales", caches(64, FP4)),
+    ("v_block_scales needs an FP4 v_cache, got bfloat16", {"v_block_scales": NVFP4["v_block_scales"]}),
+    ("= [9, 16, 2, 8], got [9, 16, 2, 4]", NVFP4 | {"k_block_scales": tensor(9, 16, 2, 4, dtype=FP8)}),
+    ("multiples of 2 bytes", NVFP4 | {"k_block_scales": tensor(9, 16, 2, 9, dtype=FP8)[..., :8]}),
+    ("out_scale needs an FP8 or FP4 output", {"out_scale": floats(1)}),
+    ("out_scale must hold one value, got shape [2]", {"out_dtype": FP8, "out_scale": floats(2)}),
+    ("an FP4 out needs out_block_scales", {"out_dtype": FP4}),
+    ("out_dtype must be torch.bfloat16, ", {"out_dtype": torch.float32}),
+    ("out must have out_dtype", {"out_dtype": FP8, "out": tensor(*Q)}),
+    ("tree_mask needs causal attention", {"tree_mask": ints(2, 100, 4), "causal": False}),
+    ("tree_mask must have shape [..., words] = [2, 100, any]", {"tree_mask": ints(2, 4)}),
+    ("tree_mask must have from 1 to", {"tree_mask": ints(2, 100, 0)}),
+    ("requests * beams = the batch, 2, got 2 * 2", {"cache_indirection": ints(2, 2, 320)}),
+    (
+        "cache_indirection must have a first stride of beams times its second",
+        {"q": tensor(4, 1, 8, 128), "page_table": ints(4, 20), "kv_lens": ints(4)}
+        | {"cache_indirection": ints(2, 3, 320)[:, :2]},
+    ),
+    ("kept_tokens needs a window with a left side", {"kept_tokens": 4}),
+    ("kept_tokens must be at least 0", {"kept_tokens": -4, "window": (8, 0)}),
+    ("ring_size needs a window with a left side", {"ring_size": 128, "window": (None, 0)}),
+    ("the queries: 112 slots, got 111", {"ring_size": 111, "window": (8, 0), "kept_tokens": 4}),
+    ("ring_size must fit the 320 slots", {"ring_size": 321, "window": (8, 0)}),
+    (
+        "ring_size and kv_starts exclude each other",
+        {"ring_size": 128, "window": (8, 0), "kv_starts": ints(2)},
+    ),
+]
+
+
+@pytest.mark.parametrize(
+    ("call", "message", "changes"),
+    [(dense, *case) for case in DENSE_REFUSALS] + [(paged, *case) for case in PAGED_REFUSALS],
+)
+def test_a_bad_argument_is_refused_by_name(sm, call, message, changes):
+    with pytest.raises(ValueError, match=re.escape(message)):
+        call(sm, **changes)
+
+
+@pytest.mark.parametrize("name", ["q", "k", "v", "out"])
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+def test_a_misaligned_address_is_refused(sm, name, device):
+    shape = KV if name in "kv" else Q
+    view = torch.empty(math.prod(shape) + 1, dtype=torch.bfloat16, device=device)[1:].view(shape)
+    with pytest.raises(
+        ValueError, match=f"^{name} must start at a multiple of 16 bytes, got an address 2 past"
+    ):
+        dense(sm, **{name: view})
+
+
+@pytest.mark.parametrize(
+    ("message", "changes"),
+    [
+        ("q must be a tensor, got list", {"q": []}),
+        ("kv_lens must be a tensor, got list", {"kv_lens": [1, 2]}),
+        ("scale must be a float, got a tensor", {"scale": floats()}),
+        ("causal must be a bool, got str", {"causal": "no"}),
+        ("window must be an int, got float", {"window": (1.5, 0)}),
+    ],
+)
+def test_a_wrong_python_type_is_refused_by_name(sm, message, changes):
+    with pytest.raises(TypeError, match=message):
+        dense(sm, **changes)
+
+
+@pytest.mark.parametrize(
+    ("call", "changes"),
+    [
+        (dense, {"q": tensor(2, 8, 100, 128).transpose(1, 2), "out": tensor(2, 8, 100, 128).transpose(1, 2)}),
+        (dense, {"k": tensor(1, 100, 1, 128).expand(KV)}),
+        (dense, {"q": strided((2, 1, 8, 128), (1024, 3, 128, 1))}),
+        (dense, {"q": tensor(150, 8, 128), "cu_seqlens_q": ints(3), "max_seqlen_q": 1 << 40}),
+        (dense, {"k": tensor(2, 0, 2, 128), "v": tensor(2, 0, 2, 128)}),
+        (dense, {"window": (1 << 40, None), "softcap": 0, "scale": 1}),
+        (dense, {"alibi_slopes": floats(8, 2).T, "sinks": floats(16)[::2], "return_softmax": "stats"}),
+        (paged, {"k_scale": floats(), "v_scale": floats(1).expand(2, 2), **caches(128, torch.int8)}),
+        (paged, NVFP4 | caches(64, torch.float4_e2m1fn_x2)),
+        (paged, {"out_dtype": FP4, "out_block_scales": tensor(2, 100, 8, 8, dtype=torch.uint8)}),
+        (paged, {"page_table": ints(4, 30)[::2, :20], **caches(128, torch.bfloat16, page=3)}),
+        (paged, {"cache_indirection": ints(1, 2, 320), "tree_mask": ints(2, 100, 4)}),
+        (paged, {"ring_size": 112, "window": (8, 0), "kept_tokens": 4}),
+    ],
+)
+def test_an_unusual_but_legal_call_gets_kernels(sm, call, changes):
+    assert call(sm, **changes)
+
+
+def test_an_empty_batch_needs_no_kernel(sm):
+    assert dense(sm, **{name: value[:0] for name, value in DENSE.items()}) == []
+
+
+@pytest.mark.parametrize(
+    ("operation", "arguments", "message"),
+    [
+        (attngen.attention_qkv, {"qkv": tensor(2, 9, 2, 8, 128)}, "[batch, tokens, 3, heads, dim]"),
+        (attngen.attention_qkv, {"qkv": tensor(2, 9, 5, 128), "kv_heads": 2}, "heads + 2 * 2, dim]"),
+        (attngen.attention_qkv, {"qkv": tensor(2, 9, 6, 128), "kv_heads": 0}, "kv_heads must be a positive"),
+        (attngen.attention_qkv, {"qkv": tensor(2, 9, 7, 128), "kv_heads": 2}, "divides q's 3, got 2"),
+        (attngen.attention_kv, {"q": tensor(*Q), "kv": tensor(*KV)}, "[batch, tokens, 2, heads, dim]"),
+        (attngen.attention_kv, {"q": tensor(*Q), "kv": tensor(3, 9, 2, 4, 128)}, "got [3, 9, 4, 128]"),
+    ],
+)
+def test_a_bad_packed_shape_is_refused(sm, operation, arguments, message):
+    with pytest.raises(ValueError, match=re.escape(message)):
+        attngen.explain(operation, sm=sm, **arguments)
+
+
+@given(sizes=st.tuples(*[st.integers(1, 3)] * 3), steps=st.tuples(*[st.integers(0, 12)] * 3))
+def test_an_accepted_output_never_overlaps_itself(sm, sizes, steps):
+    q = tensor(*sizes, 128)
+    rows = [sum(map(math.prod, zip(at, steps, strict=True))) for at in itertools.product(*map(range, sizes))]
+    try:
+        dense(sm, q=q, k=q, v=q, out=strided(q.shape, (*(128 * step for step in steps), 1)))
+    except ValueError as error:
+        assert "overlap" in str(error)
+    else:
+        assert len(set(rows)) == len(rows)
+
+
+def test_a_card_without_kernels_gets_the_spec_entry():
+    with pytest.raises(attngen.NoKernelError, match="75"):
+        dense(75)
+
+
+def test_a_plan_needs_an_sm_or_a_gpu():
+    with pytest.raises(ValueError, match="sm is needed"):
+        dense(None)

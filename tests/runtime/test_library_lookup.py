@@ -1,0 +1,81 @@
+import hashlib
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+import attngen
+from attngen import _library
+
+
+def write_library(folder, version=1):
+    folder.mkdir(parents=True)
+    manifest = {"version": version}
+    for part in ("library", "binding"):
+        (folder / f"{part}.so").write_text(part)
+        manifest[part] = {"path": f"{part}.so", "sha256": hashlib.sha256(part.encode()).hexdigest()}
+    (folder / "manifest.json").write_text(json.dumps(manifest))
+    return folder
+
+
+@pytest.fixture(autouse=True)
+def bare_machine(tmp_path, monkeypatch):
+    monkeypatch.delenv("ATTNGEN_LIBRARY", raising=False)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+
+
+def test_the_variable_comes_before_a_wheel_and_a_wheel_before_the_cache(tmp_path, monkeypatch):
+    cached = write_library(tmp_path / "cache/attngen/library")
+    assert _library.folder() == cached
+    prebuilt = write_library(tmp_path / "site/attngen_kernels")
+    monkeypatch.syspath_prepend(tmp_path / "site")
+    assert _library.folder() == prebuilt
+    named = write_library(tmp_path / "named")
+    monkeypatch.setenv("ATTNGEN_LIBRARY", str(named))
+    assert _library.folder() == named
+
+
+def test_no_library_names_the_remedy():
+    with pytest.raises(attngen.NoKernelError, match="Build one with `gen-kernels`"):
+        _library.folder()
+
+
+def test_a_wrong_variable_never_falls_back(tmp_path, monkeypatch):
+    write_library(tmp_path / "cache/attngen/library")
+    monkeypatch.setenv("ATTNGEN_LIBRARY", str(tmp_path / "typo"))
+    with pytest.raises(attngen.NoKernelError, match=r"ATTNGEN_LIBRARY names .*typo"):
+        _library.folder()
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("library.so", "lib"),
+        ("binding.so", ""),
+        ("binding.so", None),
+        *(("manifest.json", text) for text in ("{", "[]", "{}", '{"version": 1}', '{"version": "1"}')),
+    ],
+)
+def test_damage_is_found_before_loading(tmp_path, name, content):
+    folder = write_library(tmp_path / "library")
+    assert _library.verified_binding(folder) == folder / "binding.so"
+    (folder / name).unlink() if content is None else (folder / name).write_text(content)
+    with pytest.raises(RuntimeError, match=r"is damaged: .*gen-kernels --out"):
+        _library.verified_binding(folder)
+
+
+def test_a_newer_library_asks_for_an_upgrade(tmp_path):
+    with pytest.raises(RuntimeError, match=r"has format 2, and this attngen reads 1\. Upgrade attngen"):
+        _library.verified_binding(write_library(tmp_path / "library", version=2))
+
+
+def test_cpu_tensors_need_neither_a_library_nor_the_generator():
+    script = """
+import sys, torch, attngen
+q = torch.ones(1, 4, 2, 16)
+assert attngen.attention(q, q, q).equal(q)
+assert not {"tvm_ffi", "attngen_generator"} & set(sys.modules)
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, env=os.environ | {"ATTNGEN_LIBRARY": "absent"})

@@ -1,0 +1,109 @@
+"""The CPU path, gradients and torch.compile, which take the same route through Python as CUDA tensors."""
+
+import pytest
+import torch
+
+import attngen
+from attngen import reference
+from attngen._attention_operation import Arguments
+
+FORWARD_ONLY = "attngen is forward-only"
+
+
+def randn(*shape):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape))).bfloat16()
+
+
+def ints(values):
+    return torch.tensor(values, dtype=torch.int32)
+
+
+def calls(batch):
+    q, k = randn(batch, 8, 5, 32).transpose(1, 2), randn(batch, 7, 2, 32)
+    pages = (randn(batch, 16, 2, 32), randn(batch, 16, 2, 64), ints(range(batch))[:, None], ints([9] * batch))
+    return {
+        "separate": (
+            "attention",
+            (q, k, randn(batch, 7, 2, 16)),
+            {"window": (2, 1), "return_softmax": "lse"},
+        ),
+        "stacked": ("attention_qkv", (randn(batch, 5, 3, 4, 32),), {"causal": True, "softcap": 2.0}),
+        "fused": (
+            "attention_qkv",
+            (randn(batch + 9, 12, 32),),
+            {"kv_heads": 2, "cu_seqlens": ints([0, 4, batch + 9])},
+        ),
+        "kv": ("attention_kv", (q, randn(batch, 7, 2, 4, 32)), {"return_softmax": "stats"}),
+        "paged": ("paged_attention", (q, *pages), {"causal": True, "out_dtype": torch.float8_e4m3fn}),
+    }
+
+
+def assert_same(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+    assert all(part.is_contiguous() for part in (actual if isinstance(actual, tuple) else [actual]))
+
+
+@pytest.mark.parametrize("case", calls(2))
+def test_cpu_tensors_run_the_reference(case):
+    name, args, options = calls(2)[case]
+    assert_same(getattr(attngen, name)(*args, **options), getattr(reference, name)(*args, **options))
+
+
+def test_the_callers_output_is_filled_and_returned():
+    q, out = randn(2, 5, 4, 32), torch.zeros(2, 10, 4, 32).bfloat16()[:, ::2]
+    assert attngen.attention(q, q, q, out=out) is out
+    assert out.equal(reference.attention(q, q, q))
+
+
+def test_mixed_devices_are_refused():
+    q = randn(2, 5, 4, 32)
+    with pytest.raises(ValueError, match="v must be on cpu like q, got meta"):
+        attngen.attention(q, q, q.to("meta"))
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("tracked", ["q", "k", "v", "sinks"])
+@pytest.mark.parametrize("result", [0, 1])
+def test_backward_raises_rather_than_dropping_a_gradient(compiled, tracked, result):
+    inputs = {name: randn(2, 5, 4, 32) for name in "qkv"} | {"sinks": torch.zeros(4)}
+    expected = attngen.attention(**inputs, return_softmax="lse")
+    inputs[tracked].requires_grad_()
+    torch.compiler.reset()
+    attend = torch.compile(attngen.attention, fullgraph=True, backend="aot_eager", disable=not compiled)
+    results = attend(**inputs, return_softmax="lse")
+    assert_same(results, expected)
+    with pytest.raises(RuntimeError, match=FORWARD_ONLY):
+        results[result].sum().backward()
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_nothing_is_tracked_when_gradients_are_off(mode):
+    q = randn(2, 5, 4, 32).requires_grad_()
+    with mode():
+        assert not attngen.attention(q, q, q).requires_grad
+
+
+@pytest.mark.parametrize("case", calls(2))
+def test_one_compiled_graph_serves_every_batch(case):
+    name, _, _ = calls(2)[case]
+    operation = getattr(attngen, name)
+    torch.compiler.reset()
+    compiled = torch.compile(operation, fullgraph=True, dynamic=True, backend="aot_eager")
+    for batch, stance in [(11, "default"), (2, "fail_on_recompile"), (17, "fail_on_recompile")]:
+        _, args, options = calls(batch)[case]
+        with torch.compiler.set_stance(stance):
+            assert_same(compiled(*args, **options), operation(*args, **options))
+
+
+def test_the_operator_passes_torchs_own_checks():
+    q, k = randn(2, 8, 5, 32).transpose(1, 2), randn(2, 7, 2, 32)
+    given = {
+        "q": q,
+        "k": k,
+        "v": k.clone(),
+        "out": torch.zeros(q.shape).bfloat16(),
+        "lse": torch.zeros(2, 5, 8),
+    }
+    given |= {"layout": 0, "packed_kv_heads": 0, "causal": True, "batch_invariant": False}
+    arguments = (*(given.get(field) for field in Arguments._fields), None, 0)
+    assert set(torch.library.opcheck(torch.ops.attngen.attention, arguments).values()) == {"SUCCESS"}
