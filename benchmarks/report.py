@@ -60,7 +60,7 @@ class Score:
         return f"{self.result['bytes'] / self.ours / 1e3:.0f} GB/s" if self.result["bytes"] else ""
 
     def line(self) -> str:
-        """A line of the table. Difference is the largest relative distance from another candidate's result."""
+        """A line of the table. Difference is the largest relative distance from another's result."""
         differences = self.result["difference"].values()
         cells = (
             self.row.name,

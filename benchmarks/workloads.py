@@ -21,7 +21,7 @@ _MOST_DRAFTS = 16  # calls with more queries a request are rated in FLOP/s, not 
 class Workload:
     """`ours["attngen"]` is judged against all other calls. A peer is a function that sets its call up.
 
-    Calls are `functools.partial` objects where they can be, so `call.args` and `call.keywords` are the inputs.
+    Most calls are `functools.partial` objects, so `call.args` and `call.keywords` are the inputs.
     """
 
     ours: dict[str, Call]

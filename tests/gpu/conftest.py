@@ -26,20 +26,27 @@ def device_sm():
 
 
 @functools.cache
-def attention_kernels():
-    """The library's attention kernels for this card."""
+def card_kernels():
+    """The library's kernels for this card."""
     kernels = json.loads((_library.folder() / "manifest.json").read_text())["kernels"]
     major, minor = divmod(device_sm(), 10)
     sm = max((k["sm"] for k in kernels if k["sm"] // 10 == major and k["sm"] % 10 <= minor), default=None)
     if sm is None:
         raise attngen.NoKernelError(f"The library in {_library.folder()} has no kernel for SM {device_sm()}")
-    return [k for k in kernels if k["sm"] == sm and k["family"] in _verification.FAMILIES]
+    return [k for k in kernels if k["sm"] == sm]
+
+
+def attention_kernels():
+    return [k for k in card_kernels() if k["family"] in _verification.FAMILIES]
 
 
 def pytest_generate_tests(metafunc):
     if "attention_kernel" in metafunc.fixturenames:
         kernels = attention_kernels() if HAVE_DEVICE else []
         metafunc.parametrize("attention_kernel", kernels, ids=[kernel["name"] for kernel in kernels])
+    if "other_kernel" in metafunc.fixturenames:
+        kernels = [k for k in card_kernels() if k not in attention_kernels()] if HAVE_DEVICE else []
+        metafunc.parametrize("other_kernel", kernels, ids=[kernel["name"] for kernel in kernels])
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -41,8 +41,6 @@ def test_no_invalid_access(cuda, built_kernels):
         "device",
     ]
     flags += ["--report-api-errors", "no"]  # PyTorch makes calls that it expects to fail
-    for family in {kernel["family"] for kernel in kernels}:
-        flags += ["--kernel-name", f"kns={family}"]
     result = subprocess.run(
         [sanitizer, *flags, sys.executable, __file__],
         input=json.dumps(kernels),

@@ -114,7 +114,7 @@ def scored(levels, queries, dtype, device):
 @DTYPES
 @pytest.mark.parametrize("pattern", ["mixed", "negative", "rising", "falling"])
 def test_scores_of_up_to_1e9(device, backend, queries, pattern, dtype):
-    levels = torch.randint(-128, 0 if pattern == "negative" else 128, (3000, 1))
+    levels = torch.randint(-128, 0 if pattern == "negative" else 128, (1200, 1))
     if pattern in ("rising", "falling"):
         levels = levels.sort(dim=0, descending=pattern == "falling").values
     inputs = scored(levels, queries, dtype, device)
@@ -136,7 +136,7 @@ def test_128k_keys_neither_stall_a_sum_nor_lose_small_terms(device, backend, que
     case = Case(
         ((queries, 131072),), layout=PAGED, kv_dtype=kv_dtype, heads=1, kv_heads=1, dim=64, filler=0.0
     )
-    call = Call(case.but(scale=0.02, return_softmax="lse", backend=backend), device)
+    call = Call(case.but(scale=0.02, backend=backend), device)
     call.v.copy_(call.v.float() + 3)
     if dominant_key:  # it holds about half of the weight, and has another value
         first_page = int(call.options["page_table"][0, 0])

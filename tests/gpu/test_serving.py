@@ -110,7 +110,7 @@ def test_quantised_output_is_the_16_bit_result_quantised(device, backend, querie
 
 
 def attend_to_some(call, sequences, **options):
-    """Runs a batch of some of the call's sequences, in bounds that just fit. Returns each one's output and LSE."""
+    """Runs some of the call's sequences, in bounds that just fit. Returns each one's output and LSE."""
     offsets = call.options["cu_seqlens_q"].tolist()
     lengths = [call.case.lengths[sequence % len(call.case.lengths)] for sequence in sequences]
     rows = [row for sequence in sequences for row in range(*offsets[sequence : sequence + 2])]

@@ -64,7 +64,7 @@ def test_sequences_and_tokens_beyond_32_bit_offsets(huge, backend):
         for index, tensor in enumerate((call.q, call.k, call.v, torch.zeros_like(expected))):
             far = (2**32 // (tensor.shape[axis] - 1) // 2**13 + 1) * 2**13
             strides = (far, 2**13) if axis == 0 else (2**12, far)
-            # In each 4,096 elements, the four tensors take 1,024 each. With tokens far apart, two sequences fit.
+            # The four tensors interleave, 1,024 elements each.
             views.append(huge.as_strided(tensor.shape, (*strides, 128, 1), index * 1024).copy_(tensor))
         call.q, call.k, call.v, out = views
         assert torch.equal(call.run(out=out)[0], expected), (queries, axis)

@@ -1,7 +1,7 @@
 """Judges a result: against float64, it may be at most twice as far off as plain PyTorch.
 
-Plain PyTorch holds K, V, the scores, the weights and the output in q's dtype, and takes the softmax in float32.
-On top of twice its largest error, a value is allowed its own rounding and nothing else.
+Plain PyTorch holds K, V, the scores, the weights and the output in q's dtype, and takes the softmax in
+float32. On top of twice its largest error, a value is allowed its own rounding and nothing else.
 """
 
 import itertools
@@ -137,7 +137,8 @@ class _Comparison:
         rows, heads, channels = (_runs(indices) for indices in inside.nonzero().T)
         middle, half = float(low[worst] + high[worst]) / 2, float((high - low)[worst].nan_to_num(0)) / 2
         yield (
-            f"{name}: {int(wrong.sum())} of {wrong.numel()} wrong ({int(found.isnan().sum())} NaN or unwritten), "
+            f"{name}: {int(wrong.sum())} of {wrong.numel()} wrong "
+            f"({int(found.isnan().sum())} NaN or unwritten), "
             f"in sequences {_runs(self._sequence_of_row[wrong.flatten(1).any(1)])}. "
             f"Sequence {sequence}: rows {rows}; heads {heads}; channels {channels}. "
             f"Worst at [{row - first_row}, {head}, {channel}]: {float(found[worst]):.6g}, "

@@ -6,11 +6,13 @@ import torch
 
 from attngen._errors import NoKernelError
 
+from . import append_kv, merge, move_kv
 from .calls import Call
 from .comparison import Mismatch, verify
 from .sampling import Kernel, Sampler
 
 FAMILIES = ("prefill", "decode")
+OTHER_FAMILIES = {"append_kv": append_kv.verify, "merge": merge.verify, "move_kv": move_kv.verify}
 
 _FEWEST_CASES = 12
 _BLEND_ATTEMPTS = 3
@@ -18,10 +20,13 @@ _MOST_SHOWN = 2
 
 
 def verify_kernel(kernel: Kernel, device: torch.device | str) -> None:
-    """Raises Mismatch unless the kernel, an entry of the manifest, is chosen for its cases and gets them right."""
+    """Raises Mismatch unless the kernel, a manifest entry, is chosen for its cases and gets them right."""
+    if verify := OTHER_FAMILIES.get(kernel["family"]):
+        verify(kernel, device)
+        return
     faults, verdicts = [], ""
     for call in calls_for(kernel, device):
-        chosen = call.explain(kernel["sm"])
+        chosen = _chosen(call, kernel)
         try:
             if kernel["name"] not in chosen:
                 raise Mismatch(f"{call.case}\n  is given to {', '.join(chosen)}")
@@ -54,6 +59,10 @@ def calls_for(kernel: Kernel, device: torch.device | str) -> Iterator[Call]:
 def _reaches(call: Call, kernel: Kernel) -> bool:
     """A blend may belong to another kernel, or to none."""
     try:
-        return kernel["name"] in call.explain(kernel["sm"])
+        return kernel["name"] in _chosen(call, kernel)
     except NoKernelError:
         return False
+
+
+def _chosen(call: Call, kernel: Kernel) -> list[str]:
+    return call.explain(sm=None if call.device.type == "cuda" else kernel["sm"])

@@ -19,7 +19,7 @@ def as_bytes(tensor: Tensor) -> Tensor:
 def filled(
     shape: Sequence[int], dtype: torch.dtype, device: torch.device, filler: float, spare: int
 ) -> Tensor:
-    """A view of memory that holds `filler`, also at index -1 of the first axis and in `spare` more channels."""
+    """Holds `filler`, as do index -1 of its first axis and `spare` channels after its last."""
     padded = (shape[0] + 2, *shape[1:-1], shape[-1] + spare)
     if dtype.itemsize == 1:
         memory = torch.full(padded, _FP8_NAN if filler else 0, dtype=torch.uint8, device=device).view(dtype)

@@ -13,9 +13,9 @@ Lengths = list[tuple[int, int]]
 T = TypeVar("T")
 
 # Counted in query rows, which are tokens times grouped heads.
-_MOST_DECODE_ROWS = 64
-_SURELY_PREFILL_ROWS = 257
 _NARROW_DECODE_ROWS = 16
+_SURELY_DECODE_ROWS = 32
+_SURELY_PREFILL_ROWS = 257
 
 _RATIOS = (1, 3, 4, 7, 16, 32)
 _SMALL_PAGES = (1, 2, 4, 3)
@@ -66,6 +66,7 @@ class Sampler:
             and ragged != (index >= len(_SHAPES) and index % 2),
             padded="padded" in shape,
             strided=self._deal("strided", (False, True)),
+            batch_invariant=self._is_invariant(variant, shape),
             backend=self._kernel["backend"],
             seed=index,
             **self._score_options(variant),
@@ -78,6 +79,11 @@ class Sampler:
             self._decks[deck] = self._random.sample(values, len(values))
         value: T = self._decks[deck].pop()
         return value
+
+    def _key_tile(self) -> int:
+        """A decode kernel's keys have two edges: a warp's step, and a round of all its warps."""
+        warps = self._deal("warps", (1, self._tiles["threads"] // 32)) if self._is_decode else 1
+        return int(self._tiles["keys"] * warps)
 
     def _ratio(self, variant: Variant, shape: str) -> int:
         if shape == "crowd":
@@ -92,9 +98,9 @@ class Sampler:
         return _BEAMS if shape == "even" else 1
 
     def _lengths(self, variant: Variant, shape: str, ratio: int) -> Lengths:
-        keys = self._tiles["keys"]
+        keys = self._key_tile()
         edges = (1, 2, 17, keys - 1, keys, keys + 1, 2 * keys - 1, 2 * keys, 2 * keys + 1, 3 * keys + 8)
-        longest, shorter = self._query_lengths(variant, ratio)
+        longest, shorter = self._query_lengths(variant, shape, ratio)
         several_tiles = self._deal("long", (1531, 4099) if self._is_decode else (0, keys, 5 * keys + 3))
         if shape == "even":
             return [(longest, longest + several_tiles)]
@@ -112,15 +118,11 @@ class Sampler:
         ]
         return self._random.sample(lengths, len(lengths))
 
-    def _query_lengths(self, variant: Variant, ratio: int) -> tuple[int, Sequence[int]]:
+    def _query_lengths(self, variant: Variant, shape: str, ratio: int) -> tuple[int, Sequence[int]]:
         """A longest length that leads to the kernel's family, and awkward ones up to it."""
         if self._is_decode:
-            narrow = _NARROW_DECODE_ROWS // ratio
-            low, high = (
-                (1, narrow)
-                if variant["rows"] == _NARROW_DECODE_ROWS
-                else (narrow + 1, _MOST_DECODE_ROWS // ratio)
-            )
+            low = 1 if variant["rows"] == _NARROW_DECODE_ROWS else _NARROW_DECODE_ROWS // ratio + 1
+            high = self._most_decode_rows(variant, shape) // ratio
             longest = self._random.choice((low, high, self._random.randint(low, high)))
             return longest, range(1, longest + 1)
         rows = self._tiles["rows"]
@@ -130,11 +132,20 @@ class Sampler:
         longest = self._random.choice([n for n in (*edges, 300) if n * ratio >= _SURELY_PREFILL_ROWS])
         return longest, [n for n in (1, 2, 63, 64, 65, *edges) if 0 < n <= longest]
 
+    def _is_invariant(self, variant: Variant, shape: str) -> bool:
+        return shape == "padded_ragged" and variant.get("rows", _NARROW_DECODE_ROWS) == _NARROW_DECODE_ROWS
+
+    def _most_decode_rows(self, variant: Variant, shape: str) -> int:
+        """A request spans two wide tiles only in a small batch, and two narrow ones only if invariant."""
+        if variant["rows"] == _NARROW_DECODE_ROWS:
+            return _SURELY_DECODE_ROWS if self._is_invariant(variant, shape) else _NARROW_DECODE_ROWS
+        return _SURELY_DECODE_ROWS * (1 if shape == "crowd" else 2)
+
     def _score_options(self, variant: Variant) -> dict[str, Any]:
         options: dict[str, Any] = {"causal": variant["mask"] != "full", "sinks": variant["sinks"]}
         options["scale"] = self._deal("scale", (None, None, 0.07))
         if variant["mask"] == "window":
-            keys = self._tiles["keys"]
+            keys = self._key_tile()
             left = self._deal("left", (0, 5, keys - 1, keys, 2 * keys + 9, 700))
             options["window"] = (left, 0)
             if not variant["tree_mask"] and self._deal("two-sided", (False, True)):

@@ -161,8 +161,8 @@ def _check_ring(problem: Problem) -> None:
     most = problem.page_table.shape[1] * problem.k.shape[1]
     if not least <= problem.ring_size <= most:
         raise ValueError(
-            f"ring_size is {problem.ring_size}, but needs to hold the kept tokens, the window and the queries "
-            f"({least} slots) and to fit the page table ({most} slots)"
+            f"ring_size is {problem.ring_size}, but needs to hold the kept tokens, the window and the "
+            f"queries ({least} slots) and to fit the page table ({most} slots)"
         )
 
 
