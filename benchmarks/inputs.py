@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -40,7 +41,7 @@ class Cache:
     pool: Tensor  # [pages, 2, page_size, kv_heads, dim]
     page_table: Tensor
     kv_lens: Tensor
-    scales: dict[str, Tensor]
+    scales: dict[str, Any]  # options of paged_attention
 
     @classmethod
     def random(cls, kv_lens: Sequence[int], kv_heads: int, dim: int) -> "Cache":
@@ -64,5 +65,7 @@ class Cache:
 
     @property
     def bytes_per_token(self) -> int:
-        block_scales = sum(scales[0, 0].nbytes for name, scales in self.scales.items() if "block" in name)
+        block_scales: int = sum(
+            scales[0, 0].nbytes for name, scales in self.scales.items() if "block" in name
+        )
         return self.pool[0, :, 0].nbytes + block_scales

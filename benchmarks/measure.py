@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from . import timing
-from .peers import Call
 from .rows import Row
+from .timing import Call
 
 
 def measure(row: Row, wanted_peers: str) -> dict[str, Any]:

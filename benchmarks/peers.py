@@ -1,7 +1,6 @@
 """Other libraries' calls. Each is imported only when asked for, as none is a dependency."""
 
 import importlib
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -10,19 +9,18 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from .inputs import Cache
-
-Call = Callable[[], Any]
+from .timing import Call
 
 PYTORCH_BACKENDS = {"cudnn": SDPBackend.CUDNN_ATTENTION, "fa2": SDPBackend.FLASH_ATTENTION}
 
 
 def pytorch(name: str, q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Call:
-    by_head = [x.transpose(1, 2) for x in (q, k, v)]
-    grouped = q.shape[2] != k.shape[2]
+    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+    grouped = q.shape[1] != k.shape[1]
 
     def call() -> Tensor:
         with sdpa_kernel(PYTORCH_BACKENDS[name]):
-            return F.scaled_dot_product_attention(*by_head, is_causal=causal, enable_gqa=grouped).transpose(
+            return F.scaled_dot_product_attention(q, k, v, is_causal=causal, enable_gqa=grouped).transpose(
                 1, 2
             )
 

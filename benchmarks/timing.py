@@ -14,7 +14,7 @@ _L2_FLUSH_BYTES = 128 << 20
 _HOST_BURSTS = 25
 _HOST_CALLS = 100  # in a burst: too few to fill the launch queue, which would make the host wait
 
-Call = Callable[[], Any]
+Call = Callable[..., Any]  # needs no arguments
 
 
 def capture(call: Call) -> torch.cuda.CUDAGraph:

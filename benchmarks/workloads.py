@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -12,7 +12,7 @@ import attngen
 
 from . import inputs, peers
 from .inputs import Cache
-from .peers import Call
+from .timing import Call
 
 _MOST_DRAFTS = 16  # calls with more queries a request are rated in FLOP/s, not in bytes/s
 
@@ -43,7 +43,7 @@ def prefill(
     softcap: float | None = None,
     alibi: bool = False,
     window_left: int | None = None,
-    backend: str | None = None,
+    backend: Literal["hopper", "portable"] | None = None,
 ) -> Workload:
     dim_v, lengths = dim_v or dim, inputs.lengths(batch, tokens, ragged)
     leading = (sum(lengths),) if ragged else (batch, tokens)

@@ -1,4 +1,4 @@
-"""Checks the attention kernels of a built library against the reference, in float64."""
+"""Checks the kernels of a built library against the reference."""
 
 from .calls import Call
 from .case import Case

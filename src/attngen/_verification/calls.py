@@ -23,7 +23,9 @@ class Call:
         inputs = Inputs(case, self.device)
         self.q, self.k, self.v, self._fused = inputs.q, inputs.k, inputs.v, inputs.fused
         self.guarded = self._outputs()
-        self.options = inputs.options | {name: output.tensor for name, output in self.guarded.items()}
+        self.options: dict[str, Any] = inputs.options | {
+            name: output.tensor for name, output in self.guarded.items()
+        }
 
     def problem(self) -> Problem:
         """The same call, for the reference."""

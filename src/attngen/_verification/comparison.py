@@ -99,7 +99,9 @@ class _Comparison:
         assert problem.out_block_scales is not None
         block_scales = self._owned(problem.out_block_scales).view(FP8)
         magnitudes = torch.maximum(low, -high).clamp(min=0), torch.maximum(-low, high)
-        ends = (quantize_fp8(x.unflatten(-1, (-1, NVFP4_BLOCK)).amax(-1) / 6).double() for x in magnitudes)
+        ends = (
+            quantize_fp8(torch.unflatten(x, -1, (-1, NVFP4_BLOCK)).amax(-1) / 6).double() for x in magnitudes
+        )
         yield from self._outside("out_block_scales", block_scales.double(), *ends)
         steps = block_scales.double().repeat_interleave(NVFP4_BLOCK, dim=-1)
         ends = (e2m1_values(e2m1_codes(x / steps), torch.float64) * steps for x in (low, high))
@@ -148,7 +150,7 @@ class _Comparison:
 
 def _runs(indices: Tensor) -> str:
     """Such as "0-3,7"."""
-    values = indices.unique().tolist()
+    values = torch.unique(indices).tolist()
     groups = itertools.groupby(enumerate(values), lambda pair: pair[1] - pair[0])
     runs = [[value for _, value in group] for _, group in groups]
     texts = [f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs]

@@ -21,9 +21,10 @@ _MOST_SHOWN = 2
 
 def verify_kernel(kernel: Kernel, device: torch.device | str) -> None:
     """Raises Mismatch unless the kernel, a manifest entry, is chosen for its cases and gets them right."""
-    if verify := OTHER_FAMILIES.get(kernel["family"]):
-        verify(kernel, device)
-        return
+    OTHER_FAMILIES.get(kernel["family"], _verify_attention)(kernel, device)
+
+
+def _verify_attention(kernel: Kernel, device: torch.device | str) -> None:
     faults, verdicts = [], ""
     for call in calls_for(kernel, device):
         chosen = _chosen(call, kernel)

@@ -45,7 +45,7 @@ class Inputs:
         case, dtype = self._case, DTYPES[self._case.dtype]
         if case.layout == PACKED:
             fused = self._blank(dtype, *keys.shape, case.heads + 2 * case.kv_heads, case.dim)
-            self.fused = fused.unflatten(-2, (3, -1)) if case.heads == case.kv_heads else fused
+            self.fused = torch.unflatten(fused, -2, (3, -1)) if case.heads == case.kv_heads else fused
             return fused.tensor_split([case.heads, case.heads + case.kv_heads], dim=-2)
         q = self._blank(dtype, *queries.shape, case.heads, case.dim)
         if case.layout == "contiguous_q_kv":

@@ -102,11 +102,11 @@ def _paged(
     width = max(1, -(-capacity // page_size) + case.padded)
     if case.beams:
         sources = torch.randint(case.beams, (case.batch, width * page_size), generator=random)
-        options["cache_indirection"] = sources.unflatten(0, (-1, case.beams))
+        options["cache_indirection"] = sources.view(-1, case.beams, width * page_size)
         rows = rows - rows % case.beams + sources[rows, slots]
 
-    places = (rows * width * page_size + slots).unique()  # beams share slots
-    entries, entry_of_place = (places // page_size).unique(return_inverse=True)
+    places = torch.unique(rows * width * page_size + slots)  # beams share slots
+    entries, entry_of_place = torch.unique(places // page_size, return_inverse=True)
     pages = 1 + torch.randperm(len(entries), generator=random)  # page 0 stays unused
     table = torch.full((case.batch * width,), case.unused_page)
     table[entries] = pages

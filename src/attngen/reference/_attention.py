@@ -116,7 +116,7 @@ def _run(problem: Problem) -> Result:
     result = evaluate(problem, torch.promote_types(q.dtype, torch.float32))
     stored, block_scales = quantize(result.out.to(q.dtype), problem.result_dtype, problem.out_scale)
     if problem.out is None:
-        out = stored.unflatten(0, q.shape[:-2])
+        out = torch.unflatten(stored, 0, q.shape[:-2])
         out = out if out.dtype == problem.result_dtype else out.view(problem.result_dtype)
     else:
         out = _fill(problem, problem.out, stored)
@@ -124,7 +124,7 @@ def _run(problem: Problem) -> Result:
         _fill(problem, problem.out_block_scales, block_scales)
     if not problem.return_softmax:
         return out
-    return out, result.softmax(problem.return_softmax).unflatten(0, q.shape[:-2])
+    return out, torch.unflatten(result.softmax(problem.return_softmax), 0, q.shape[:-2])
 
 
 def _fill(problem: Problem, target: Tensor, rows: Tensor) -> Tensor:

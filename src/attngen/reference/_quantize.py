@@ -36,7 +36,7 @@ def quantize_int8(real: Tensor, scale: Tensor | None = None) -> Tensor:
 
 def quantize_nvfp4(real: Tensor, scale: Tensor | None = None) -> tuple[Tensor, Tensor]:
     """Gives uint8 codes [..., dim / 2], even channels in the low nibbles, and FP8 scales [..., dim / 16]."""
-    blocks = _unscaled(real, scale).unflatten(-1, (real.shape[-1] // NVFP4_BLOCK, NVFP4_BLOCK))
+    blocks = torch.unflatten(_unscaled(real, scale), -1, (real.shape[-1] // NVFP4_BLOCK, NVFP4_BLOCK))
     block_scales = quantize_fp8(blocks.abs().amax(-1) * (1 / _E2M1_MAGNITUDES[-1]))
     steps = block_scales.float().unsqueeze(-1)
     codes = e2m1_codes(torch.where(steps == 0, 0.0, blocks * steps.reciprocal())).flatten(-2)
