@@ -10,7 +10,7 @@
 namespace attngen::merge {
 
 constexpr int kThreads = 128;
-constexpr int kBlocksPerSm = 8;  // room for 64 registers
+constexpr int kBlocksPerSm = 6;  // at least: room for 80 registers
 constexpr int kMaxTensors = 16;  // each of which may be a stack of any number of parts
 
 enum class Format { fp16, bf16, fp32 };

@@ -12,18 +12,17 @@ from attngen import reference, rope
 from attngen._append_kv import append_kv
 from attngen.reference._quantize import FP8, NVFP4_BLOCK
 
+from .case import DTYPES
 from .sampling import Kernel
 from .twins import Arena, expect_kernel, expect_same_bytes, mixtures
 
-_DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
-_FORMATS = {"same": None, "fp8": FP8, "int8": torch.int8, "nvfp4": torch.uint8}
 _DIM_MULTIPLES = {"same": 8, "fp8": 16, "int8": 16, "nvfp4": 32}
 _KEPT, _RING = 2, 9
 _STRAY_ROWS = 2  # before and after ragged sequences
 _CASES = 40
 
 CHOICES: dict[str, tuple[Any, ...]] = {
-    "kv_dtype": tuple(_FORMATS),
+    "kv_dtype": tuple(_DIM_MULTIPLES),
     "lengths": ((1,), (5, 0, 19, 1), (0, 0, 2, 0), (1, 0, 2) * 23),
     "layout": ("batched", "padded", "ragged"),
     "addressing": ("table", "starts", "ring", "slots32", "slots64"),
@@ -100,7 +99,7 @@ class AppendCase:
         return len(self.lengths) * self._table_width + 1
 
     def _caches(self, arena: Arena) -> dict[str, Any]:
-        dtype, is_fp4 = _FORMATS[self.kv_dtype] or self.dtype, self.kv_dtype == "nvfp4"
+        dtype, is_fp4 = DTYPES.get(self.kv_dtype, self.dtype), self.kv_dtype == "nvfp4"
         k, v = self._pair(arena, "cache", dtype, [dim // 2 if is_fp4 else dim for dim in self._dims])
         caches = {"k_cache": k, "v_cache": v}
         if is_fp4:
@@ -177,7 +176,7 @@ class AppendCase:
 
 
 def verify(kernel: Kernel, device: torch.device | str) -> None:
-    dtype = _DTYPES[kernel["examples"][0]["dtype"]]
+    dtype = DTYPES[kernel["examples"][0]["dtype"]]
     expect_kernel(kernel, append_kv, AppendCase(dtype).arguments(Arena("cpu")))
     cases = [AppendCase(dtype), *(AppendCase(dtype, **mixture) for mixture in mixtures(CHOICES, _CASES))]
     # With many tokens, one warp takes several of a token's groups of heads, and then all of them.

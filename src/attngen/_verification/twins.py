@@ -58,9 +58,10 @@ def expect_same_bytes(
         got, wanted = memory.cpu(), expected.memory[name]
         if not torch.equal(got, wanted):
             wrong = (got != wanted).nonzero().flatten()
+            first = wrong[:8]
             raise Mismatch(
-                f"{case}\n  {name}: {len(wrong)} of {len(got)} bytes differ. At {(wrong[:8] - _GUARD_BYTES).tolist()} "
-                f"they are {got[wrong[:8]].tolist()}, not {wanted[wrong[:8]].tolist()}"
+                f"{case}\n  {name}: {len(wrong)} of {len(got)} bytes differ. Those at "
+                f"{(first - _GUARD_BYTES).tolist()} are {got[first].tolist()}, not {wanted[first].tolist()}"
             )
 
 

@@ -66,7 +66,7 @@ class MoveProblem:
         self.page_map.check(batch)
         if self.ring_size and width > self.page_map.cycle:
             raise ValueError(
-                f"accepted has {width} columns, but needs at most ring_size - kept_tokens, {self.page_map.cycle}"
+                f"accepted has {width} columns, but the ring cycles through {self.page_map.cycle} slots"
             )
 
     def place(self) -> tuple[Slots, Slots]:
