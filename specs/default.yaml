@@ -23,6 +23,23 @@ prefill:
     - {sm: 90, kv_dtype: same, head_dim: 128, alibi: true, softcapping: false}
     - {sm: 90, kv_dtype: same, head_dim: 256, alibi: false, softcapping: true}
 
+decode:
+  matrix:
+    dtype: [fp16, bf16]
+    head_dim: [16, 24, 32, 40, 48, 56, 64, 72, 80, 88, 96, 104, 112, 120, 128, 136, 144, 152, 160, 168, 176, 184,
+               192, 200, 208, 216, 224, 232, 240, 248, 256, {qk: 192, v: 128}]
+    kv_dtype: [same, fp8, int8, nvfp4]
+    layout: [packed_qkv, contiguous_q_kv, q_paged_kv, separate_q_k_v]
+    mask: [full, causal, window]
+    alibi: [false, true]
+    softcapping: [false, true]
+    return_softmax: [false, true]
+    sinks: [false, true]
+    tree_mask: [false, true]
+    beams: [false, true]
+    ring: [false, true]
+    quantized_output: [false, true]
+
 append_kv:
   matrix:
     dtype: [fp16, bf16]

@@ -1,20 +1,24 @@
 """Attention for a few queries of each sequence, with the keys split across the chip."""
 
-from attngen_generator._axes import Axis, Variant
+from attngen_generator._axes import HEAD_DIMS, Axis, Variant
 from attngen_generator._families._attention import AXES, RULES, slab_bytes
 from attngen_generator._families._common import ALL_SMS, PORTABLE_SHARED_LIMIT
-from attngen_generator._family import Backend, Family, Tiles
+from attngen_generator._family import Backend, Family, Rule, Tiles
+
+_STEP_KEYS = 16
 
 
 def _resources(tiles: Tiles, fixed: Variant) -> Tiles:
-    rows = fixed["rows"]
+    rows, warps = fixed["rows"], tiles["warps"]
     assert isinstance(rows, int)
     qk, v = slab_bytes(tiles["dim_qk"]), slab_bytes(tiles["dim_v"])
+    keys_and_values = warps * tiles["key_stages"] * _STEP_KEYS * (qk + v)
+    bookkeeping = 1024 if rows * warps <= 64 else 2048
     return {
         "rows": rows,
-        "threads": 128,
-        "shared_bytes": rows * qk + tiles["key_stages"] * tiles["keys"] * (qk + v) + 256,
-        "blocks_per_sm": 2,
+        "keys": _STEP_KEYS,
+        "threads": 32 * warps,
+        "shared_bytes": rows * qk + keys_and_values + bookkeeping,
     }
 
 
@@ -22,14 +26,20 @@ FAMILY = Family(
     name="decode",
     # `rows` counts the query rows of one tile: grouped heads times tokens.
     axes=(*AXES, Axis("rows", (16, 32), default=(16, 32), compiled=True)),
-    rules=RULES,
+    rules=(
+        *RULES,
+        Rule(
+            "32 rows of a head size above 128 do not fit a warp's registers; tiles of 16 serve those calls",
+            {"rows": [32], "head_dim": frozenset(dim for dim in HEAD_DIMS if max(dim.qk, dim.v) > 128)},
+        ),
+    ),
     backends=(
         Backend(
             "portable",
             sms=ALL_SMS,
             shared_limit=PORTABLE_SHARED_LIMIT,
             tile_table="decode_portable.yaml",
-            tile_fields=("keys", "key_stages"),
+            tile_fields=("warps", "key_stages", "blocks_per_sm"),
             derive=_resources,
         ),
     ),
