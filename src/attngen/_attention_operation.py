@@ -12,6 +12,7 @@ from attngen.reference._problem import Problem
 SEPARATE_OR_PAGED, PACKED_QKV, CONTIGUOUS_Q_KV = range(3)
 
 _CHECKED_SLOTS_AT_ONCE = 1 << 28
+_LENGTH_LIMIT = 1 << 29
 
 
 class Arguments(NamedTuple):
@@ -76,6 +77,8 @@ def _on_cpu(arguments: Arguments) -> None:
 def _check_values(arguments: Arguments) -> None:
     # The reference refuses bad lengths, offsets, pages and beams while it finds the keys in use.
     problem = _problem(arguments)
+    if problem.kv_lens is not None and (problem.kv_lens >= _LENGTH_LIMIT).any():  # which a ring has room for
+        raise ValueError(f"kv_lens must stay under 2^29, got {int(problem.kv_lens.max())}")
     for group in _sequences.groups(problem, _CHECKED_SLOTS_AT_ONCE):
         _sequences.locate(problem, group, _sequences.keys_in_use(problem, group))
     for name in ("k_scale", "v_scale", "out_scale"):

@@ -177,6 +177,7 @@ def test_inputs_that_require_grad_run_and_backward_raises():
         ("page_table", paged(Q, kv_lens=ints([40, 17]))),
         ("page_table", paged(Q, page_table=ints([[0, 1, 8], [3, 3, 3]]))),
         ("cache_indirection", paged(Q, cache_indirection=torch.full((1, 2, 48), 2, dtype=torch.int32))),
+        ("kv_lens", paged(Q[:, :1], kv_lens=ints([1 << 29, 1]), window=(8, 0), ring_size=16)),
         ("v_scale", paged(Q, v_scale=torch.tensor([1.0, 0.0]))),
         ("k_scale", paged(Q, k_scale=torch.tensor(torch.nan))),
     ],
