@@ -4,10 +4,10 @@ project(attngen LANGUAGES CXX)
 
 set(kernel_list "${PROJECT_SOURCE_DIR}/generated/kernels.txt")
 if(NOT EXISTS "${kernel_list}")
-  message(FATAL_ERROR "No generated sources here. Run `gen-kernels --generate-only` and build the folder it names.")
+  message(FATAL_ERROR "No sources here. Run `gen-kernels --generate-only`, and build the folder it names.")
 endif()
 
-find_program(ATTNGEN_NVCC nvcc HINTS "${CMAKE_CUDA_COMPILER}/.." "$ENV{CUDA_HOME}/bin" REQUIRED DOC "The CUDA compiler")
+find_program(ATTNGEN_NVCC nvcc HINTS "${CMAKE_CUDA_COMPILER}/.." "$ENV{CUDA_HOME}/bin" REQUIRED)
 set(ATTNGEN_NVCC_FLAGS "$ENV{CUDAFLAGS}" CACHE STRING "More flags for nvcc")
 set(ATTNGEN_CUBIN_DIR "" CACHE PATH "Where this compiler's cubins are kept; by default in the build folder")
 set(ATTNGEN_TVM_FFI_DIR "" CACHE PATH "The installed tvm_ffi package; without it the shim is not built")
@@ -29,9 +29,10 @@ function(attngen_set_up target)
     CXX_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON)
 endfunction()
 
-# With its own hidden copy of the C++ runtime, a library loads beside any torch and on older systems.
+# With its own hidden copy of libstdc++, a library loads beside whichever one torch has brought.
+# Not so libgcc: its interface is stable, and a static copy would call for a newer glibc.
 include(CheckLinkerFlag)
-set(own_runtime -static-libstdc++ -static-libgcc)
+set(own_runtime -static-libstdc++)
 check_linker_flag(CXX "${own_runtime}" ATTNGEN_HAS_STATIC_RUNTIME)
 
 function(attngen_add_library target)

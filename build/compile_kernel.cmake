@@ -5,10 +5,13 @@ if(EXISTS "${CUBIN}")
 endif()
 
 separate_arguments(flags UNIX_COMMAND "${FLAGS}")
+if(LAUNCHER)
+  list(PREPEND flags -c)  # ccache takes a command without it for a link, and passes it by
+endif()
 string(RANDOM LENGTH 8 token)
 set(partial "${CUBIN}.${token}.partial")
 execute_process(
-  COMMAND ${LAUNCHER} "${NVCC}" -cubin -arch=${ARCH} -std=c++17 -O3 -DNDEBUG -Xptxas=-v -I. -Iinclude ${flags}
+  COMMAND ${LAUNCHER} "${NVCC}" -std=c++17 -O3 -DNDEBUG -Xptxas=-v -I. -Iinclude ${flags} -arch=${ARCH} -cubin
     "${SOURCE}" -o "${partial}"
   RESULT_VARIABLE status OUTPUT_VARIABLE log ERROR_VARIABLE log)
 if(NOT status EQUAL 0)

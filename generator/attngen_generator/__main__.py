@@ -1,7 +1,7 @@
 """The gen-kernels command."""
 
 import json
-import os
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ from attngen_generator._version import __version__
 __all__ = ["main"]
 
 _Words = tuple[str, ...]
+_LIST_ITEMS = {"--only": r"\w[\w-]*=.*", "--sm": r"(?i)(sm_?)?\d[\w.,]*"}
 _FOLDER = click.Path(file_okay=False, path_type=Path)
 _BACKEND = click.Choice(BACKENDS[1:], case_sensitive=False)
 
@@ -45,9 +46,9 @@ def _repeat_list_options(args: list[str]) -> list[str]:
     """Lets `--only a=1 b=2` and `--sm 90 100` stand for the option given twice."""
     result: list[str] = []
     for word in args:
-        follows_value = len(result) >= 2 and result[-2] in ("--only", "--sm") and not word.startswith("-")
-        if follows_value and ("=" in word) == (result[-2] == "--only"):
-            result.append(result[-2])
+        option = result[-2] if len(result) >= 2 else ""
+        if option in _LIST_ITEMS and re.fullmatch(_LIST_ITEMS[option], word):
+            result.append(option)
         result.append(word)
     return result
 
@@ -147,7 +148,7 @@ def _plan_command(sm: _Words, spec: str, only: _Words, backend: _Words, as_json:
 @click.option("--sm", help="The card. Default: the library's only SM, or else the visible GPU.")
 @click.option("--backend", type=_BACKEND, help="The back end that the call forces.")
 @click.option(
-    "--out", "--library", type=_FOLDER, help="The library. Default: ATTNGEN_LIBRARY, or where build puts it."
+    "--out", "--library", type=_FOLDER, help="The library. Default: the one that `import attngen` takes."
 )
 def _explain_command(call: _Words, sm: str | None, backend: str | None, out: Path | None) -> None:
     """Say which kernel a call gets, or which spec entry is missing.
@@ -156,7 +157,7 @@ def _explain_command(call: _Words, sm: str | None, backend: str | None, out: Pat
 
     Needs no GPU. The exit status is 1 if the call has no kernel.
     """
-    folder = out or Path(os.environ.get("ATTNGEN_LIBRARY") or _paths.default_out())
+    folder = out or _paths.library_in_use()
     answer = _explain.explain(folder, [*call, f"sm={sm}"] if sm else call, backend or "any")
     click.echo(answer.text)
     if not answer.found:

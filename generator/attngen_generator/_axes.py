@@ -26,6 +26,11 @@ def spell(value: Value) -> str:
     return str(value).lower()
 
 
+def normalized(word: str) -> str:
+    """A key or value in the one spelling that we compare."""
+    return re.sub(r"(speciali|quanti)s", r"\1z", word.strip().lower().replace("-", "_"))
+
+
 def to_json(value: Value) -> object:
     return value._asdict() if isinstance(value, HeadDim) else value
 
@@ -49,7 +54,7 @@ class Axis:
     def parse(self, text: str) -> Value:
         """One of the axis's own values, so that no text of the user's goes any further."""
         spellings = {spell(value): value for value in self.values}
-        word = text.strip().lower().replace("-", "_")
+        word = normalized(text)
         value = spellings.get(word, self.aliases.get(word))
         if value is None:
             raise UserError(f"{quote(text)} is not a value of {self.name}. {suggest(word, spellings)}")

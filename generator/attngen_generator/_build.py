@@ -20,7 +20,7 @@ from attngen_generator._plan import Plan
 from attngen_generator._tools import Tools
 from attngen_generator._version import __version__
 
-_LOCK = "gen-kernels.lock"
+_MARKER = "made-by-gen-kernels"
 _BINARY_NAMES = {"library": "libattngen", "binding": "libattngen_ffi"}
 
 
@@ -63,8 +63,8 @@ def _locked(out: Path) -> Iterator[Path]:
         raise UserError(f'CMake cannot build in {work}. Give --out a path with none of " \\ ; $ # |')
     _refuse_foreign(out, work)
     work.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(work / _LOCK)
-    (work / ".gitignore").write_text("*\n")
+    (work / _MARKER).touch()
+    lock = FileLock(work / "lock")
     try:
         lock.acquire(blocking=False)
     except Timeout:
@@ -78,8 +78,12 @@ def _locked(out: Path) -> Iterator[Path]:
 
 def _refuse_foreign(out: Path, work: Path) -> None:
     """A build overwrites and deletes files under these names, so they must not be someone else's."""
-    if work.is_dir() and any(work.iterdir()) and not (work / _LOCK).exists():
-        raise UserError(f"{work} was not made by gen-kernels. Give --out another folder.")
+    manifest = out / _manifest.FILE_NAME
+    foreign = [manifest] if manifest.exists() and not any(out.glob("lib/libattngen*")) else []
+    foreign += [work] if any(work.glob("*")) else []
+    # Looked for last, since a racing build makes the marker before all else.
+    if foreign and not (work / _MARKER).exists():
+        raise UserError(f"{foreign[0]} was not made by gen-kernels. Give --out another folder.")
 
 
 def _describe(plan: Plan, sources: _sources.Sources, tools: Tools) -> Json:

@@ -30,12 +30,11 @@ def build(tools: Tools, sources: Path, folder: Path, options: Mapping[str, objec
         **{name: os.environ.get(name, "") for name in launchers},
         **options,
     }
-    configure = [tools.cmake, "-S", sources, "-B", folder, "-G", "Ninja", "-Wno-dev"]
+    configure: list[str | Path] = [tools.cmake, "-S", sources, "-B", folder, "-G", "Ninja"]
+    configure += (f"-D{name}={value}" for name, value in definitions.items())
     with _sealed(folder, repr((tools.host_settings, sources, tools.cmake))):
         log: list[str] = []
-        if not _run(
-            [*configure, *(f"-D{name}={value}" for name, value in definitions.items())], folder, log.append
-        ):
+        if not _run(configure, folder, log.append):
             raise UserError("CMake could not set up the build:\n" + "\n".join(log))
         for earlier in folder.glob("lib/*"):
             earlier.unlink()

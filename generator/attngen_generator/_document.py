@@ -10,14 +10,21 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
-import jsonschema
 import yaml
 
+from attngen_generator._axes import normalized
 from attngen_generator._errors import UserError, quote, suggest
 
 MAX_BYTES = 256 * 1024
 MAX_NODES = 50_000  # with aliases expanded
 MAX_DEPTH = 20
+
+# By what the parser's complaint holds.
+_HINTS = {
+    r"'\t'": "Indent with spaces.",
+    "'`'": "Remove Markdown's ``` lines.",
+    "": "Check indents, colons and brackets.",
+}
 
 
 class Located:
@@ -64,6 +71,8 @@ def as_list(node: Any) -> list[Any]:
 
 def read(path: Path, schema: Mapping[str, Any]) -> Any:
     """The file's content, once it is known to have the schema's shape."""
+    import jsonschema  # slow to import, and not every command reads a spec
+
     document = _parse(path, _read_text(path))
     _check_version(document)
     errors = jsonschema.Draft202012Validator(schema).iter_errors(document)
@@ -97,7 +106,7 @@ def _parse(path: Path, text: str) -> Any:
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         context = f" {error.context} from line {error.context_mark.line + 1}" if error.context_mark else ""
-        hint = "Indent with spaces." if "\\t" in str(error.problem) else "Check indents, colons and brackets."
+        hint = next(hint for sign, hint in _HINTS.items() if sign in str(error.problem))
         raise UserError(f"{path}:{line}: this is not YAML: {error.problem}{context}. {hint}") from None
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, error.position) + 1
@@ -155,7 +164,7 @@ def _pair_up(children: list[Any]) -> Fields:
     for written, value in zip(children[::2], children[1::2], strict=True):
         if not isinstance(written, Text):
             raise fault(written, "a key must be a plain word.")
-        key = _located(Text(written.strip().lower().replace("-", "_")), written.where)
+        key = _located(Text(normalized(written)), written.where)
         if key in fields:
             raise fault(
                 key, f"{quote(key)} was already given at {fields.key(key).where}. Keep one of the two."
@@ -185,7 +194,10 @@ def _explain(error: Any) -> UserError:
         key = next(key for key in schema["required"] if key not in node)
         return fault(node, f"'{key}' is missing. Give it as {schema['properties'][key]['description']}.")
     name = next((f"'{step}'" for step in reversed(error.absolute_path) if isinstance(step, str)), "the file")
-    found = (
-        "nothing" if not node else {Text: quote(str(node)), Items: "a list", Fields: "a mapping"}[type(node)]
-    )
-    return fault(node, f"{name} has {found} where it needs {schema['description']}.")
+    return fault(node, f"{name} has {_describe(node)} where it needs {schema['description']}.")
+
+
+def _describe(node: Any) -> str:
+    if not node:
+        return "nothing"
+    return quote(node) if isinstance(node, Text) else "a list" if isinstance(node, Items) else "a mapping"

@@ -5,11 +5,10 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from attngen_generator import _machine, _spec
-from attngen_generator._axes import SM, Axis, Value
+from attngen_generator._axes import SM, Axis, Value, normalized
 from attngen_generator._errors import UserError, quote, suggest
 from attngen_generator._family import Family
-from attngen_generator._plan import Plan, Selection, listed_sms, make_plan
-from attngen_generator._regions import Box
+from attngen_generator._plan import Only, Plan, Selection, listed_sms, make_plan
 
 
 def plan_for(spec_name: str, sms: Sequence[str], only: Sequence[str], backends: Sequence[str]) -> Plan:
@@ -44,12 +43,12 @@ def default_sms() -> frozenset[Value]:
 
 def read_assignments(texts: Iterable[str]) -> dict[str, list[str]]:
     """AXIS=VALUE[,VALUE...], where an axis may come more than once."""
-    assignments = defaultdict(list)
+    assignments: dict[str, list[str]] = defaultdict(list)
     for text in texts:
         axis, equals, values = text.partition("=")
         if not equals:
             raise UserError(f"{quote(text)} has no '='. Write AXIS=VALUE, such as head_dim=128.")
-        assignments[axis.strip().lower().replace("-", "_")] += _words([values])
+        assignments[normalized(axis)] += _words([values])
     return assignments
 
 
@@ -58,7 +57,7 @@ def _words(texts: Iterable[str]) -> Iterator[str]:
         yield from re.split(r"\s*[,;]\s*|(?<=\d)\s+(?=\w)", text.strip(" [],;"))
 
 
-def _read_only(wanted: dict[str, list[str]], families: Collection[Family]) -> dict[Family, Box]:
+def _read_only(wanted: dict[str, list[str]], families: Collection[Family]) -> Only:
     """An axis narrows the families that have it, and a value needs to suit just one of them."""
     only: dict[Family, dict[str, frozenset[Value]]] = defaultdict(dict)
     for name, texts in wanted.items():

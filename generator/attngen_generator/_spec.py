@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from attngen_generator import _document, _paths, _regions, _schema
-from attngen_generator._axes import Axis, Value
+from attngen_generator._axes import Axis, Value, normalized
 from attngen_generator._document import Fields, Located, as_list, blaming, fault
 from attngen_generator._errors import UserError, quote, suggest
 from attngen_generator._families import families
@@ -131,7 +131,7 @@ def _amend(entry: Entry, node: Any, family: Family) -> Entry:
 
 
 def _read_axes(text: _document.Text, family: Family) -> list[str]:
-    names = [word.strip().lower().replace("-", "_") for word in text.split(",")]
+    names = [normalized(word) for word in text.split(",")]
     for name in names:
         if name not in family.axis:
             raise fault(text, f"{quote(name)} is not an axis of {family.name}. {suggest(name, family.axis)}")

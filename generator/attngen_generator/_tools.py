@@ -7,11 +7,11 @@ import subprocess
 import sysconfig
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from importlib.util import find_spec
 from pathlib import Path
 
 from attngen_generator._axes import FIRST_CUDA
 from attngen_generator._errors import UserError
+from attngen_generator._paths import package_folders
 
 # nvcc would read the first and last by itself, but behind the back of a compiler cache.
 NVCC_FLAG_VARIABLES = ("NVCC_PREPEND_FLAGS", "CUDAFLAGS", "NVCC_APPEND_FLAGS")
@@ -52,7 +52,7 @@ class Tools:
 
 
 def find(nvcc: Path | None, sms: Iterable[int]) -> Tools:
-    tvm_ffi = next(_package_folders("tvm_ffi"), None)
+    tvm_ffi = next(package_folders("tvm_ffi"), None)
     if tvm_ffi is None:
         raise UserError("apache-tvm-ffi is missing. Run `pip install apache-tvm-ffi`.")
     cxx = os.environ.get("CXX") or "c++"
@@ -91,7 +91,7 @@ def _usual_places() -> Iterator[Path]:
         yield Path(home, "bin/nvcc")
     if on_path := shutil.which("nvcc"):
         yield Path(on_path)
-    for folder in _package_folders("nvidia"):
+    for folder in package_folders("nvidia"):
         yield from sorted(folder.glob("*/bin/nvcc"), reverse=True)
 
 
@@ -108,14 +108,9 @@ def _banner(*command: str) -> str | None:
         return None
 
 
-def _package_folders(name: str) -> Iterator[Path]:
-    spec = find_spec(name)
-    return map(Path, (spec and spec.submodule_search_locations) or ())
-
-
 def _program(name: str) -> Path:
     """Prefers the one installed with attngen, whose environment need not be activated."""
-    inside_wheel = [str(folder / "data/bin") for folder in _package_folders(name)]
+    inside_wheel = [str(folder / "data/bin") for folder in package_folders(name)]
     folders = [*inside_wheel, sysconfig.get_path("scripts"), *os.get_exec_path()]
     path = shutil.which(name, path=os.pathsep.join(folders))
     if path is None:

@@ -54,7 +54,7 @@ std::string head_dim_field(HeadDim size) {
   return "head_dim: " + (qk == v ? qk : "{qk: " + qk + ", v: " + v + "}");
 }
 
-// The variant's values that are in `wanted`, each as "axis: value".
+// The values in `wanted`, each as "axis: value".
 std::vector<std::string> fields(const Family& family, ValueSet wanted, bool with_implied) {
   std::vector<std::string> result;
   for (const Axis& axis : family.axes) {
@@ -81,7 +81,10 @@ std::string nearest_miss(const Family& family, const Variant& variant, const Tar
     if (!suits(row.kernel, target)) continue;
     std::vector<std::string> unmet = fields(family, variant.values & ~row.serves, true);
     if (!holds(row.kernel, variant.head_dim)) unmet.push_back(head_dim_field(variant.head_dim));
-    if (!nearest || unmet.size() < fewest.size()) nearest = &row.kernel, fewest = unmet;
+    if (!nearest || unmet.size() < fewest.size()) {
+      nearest = &row.kernel;
+      fewest = unmet;
+    }
   }
   return nearest ? std::string(" The nearest, ") + nearest->name + ", lacks " + join(fewest) + "." : "";
 }
@@ -107,16 +110,15 @@ std::string explain_miss(const Family& family, const Variant& variant, const Tar
       target_is_built |= suits(row.kernel, target) && (!forced || other == &family);
     }
   }
-  const std::string command =
-      "`gen-kernels --sm " + std::to_string(sm) + (forced ? " --backend " + backend : "") + "`";
   const std::string entry = spec_entry(family, variant, sm);
-  if (!target_is_built) {
-    return "This library has no " + kind + " kernels for " + card + "; it was built for SM " +
-           sm_list(built_sms) + ". Run " + command + ", with a spec that covers:\n" + entry;
+  if (target_is_built) {
+    return "No " + kind + " kernel of this library serves the call on " + card + "." +
+           nearest_miss(family, variant, target) +
+           " Add this entry to the spec and run gen-kernels again:\n" + entry;
   }
-  return "No " + kind + " kernel of this library serves the call on " + card + "." +
-         nearest_miss(family, variant, target) + " Add this entry to the spec and run " + command +
-         " again:\n" + entry;
+  const std::string options = "--sm " + std::to_string(sm) + (forced ? " --backend " + backend : "");
+  return "This library has no " + kind + " kernels for " + card + "; it was built for SM " +
+         sm_list(built_sms) + ". Run `gen-kernels " + options + "`, with a spec that covers:\n" + entry;
 }
 
 const Family& family_named(const char* name) {

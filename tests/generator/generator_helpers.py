@@ -1,0 +1,89 @@
+"""Ways to run gen-kernels: in this process on the real families, or as a process on two toy ones."""
+
+import ctypes
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+from click.testing import CliRunner
+
+from attngen_generator.__main__ import main
+
+ROOT = Path(__file__).parents[2]
+TOY = Path(__file__).parent / "toy"
+_FRAME = [
+    "templates/common/macros.h",
+    "templates/common/options.h",
+    "templates/host/error.h",
+    "templates/host/kernel.h",
+    "templates/host/table*",
+    "templates/include/*",
+    "build/*.*",
+    "generator/attngen_generator/*.py",
+    "generator/attngen_generator/_families/_*.py",
+]
+
+
+def gen_kernels(*args):
+    return CliRunner().invoke(main, list(map(str, args)), catch_exceptions=False)
+
+
+def manifest_of(folder):
+    return json.loads((folder / "manifest.json").read_text())
+
+
+def compiled_count(result):
+    """How many kernels a successful build said it would compile."""
+    assert result.returncode == 0, result.stderr
+    if "Nothing to compile" in result.stderr:
+        return 0
+    return int(re.search(r"Compiling (\d+) kernel", result.stderr)[1])
+
+
+class ToyProject:
+    """A copy of the generator and its frame, with toy families that compile in a moment."""
+
+    def __init__(self, root):
+        self.root, self.out = root, root / "out"
+        for path in (path for pattern in _FRAME for path in ROOT.glob(pattern)):
+            copy = root / path.relative_to(ROOT)
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(path, copy)
+        shutil.copytree(TOY / "templates", root / "templates", dirs_exist_ok=True)
+        shutil.copytree(TOY / "families", root / "generator/attngen_generator/_families", dirs_exist_ok=True)
+        (root / "specs").mkdir()
+        self.set_spec("toy: {matrix: {dtype: bf16}}", "blank: {matrix: {}}")
+
+    def set_spec(self, *sections):
+        (self.root / "specs/default.yaml").write_text("\n".join(["version: 1", *sections]))
+
+    def start(self, *args, env=None, **options):
+        environment = {**os.environ, "PYTHONPATH": str(self.root / "generator"), **(env or {})}
+        command = [sys.executable, "-m", "attngen_generator", "--sm", "90", "--out", self.out, *args]
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+        return subprocess.Popen(command, env=environment, **pipes, **options)
+
+    def build(self, *args, env=None):
+        process = self.start(*args, env=env)
+        stdout, stderr = process.communicate()
+        return subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr)
+
+    def cubins(self):
+        """Each stored cubin with its time, which shows what was really compiled."""
+        return {path: path.stat().st_mtime_ns for path in self.out.glob("work/cubins/*/*.cubin")}
+
+    def library(self):
+        library = ctypes.CDLL(str(self.out / manifest_of(self.out)["library"]["path"]))
+        library.attngen_toy_kernel.restype = library.attngen_toy_cubin.restype = ctypes.c_void_p
+        library.attngen_toy_name.argtypes = library.attngen_toy_cubin.argtypes = [ctypes.c_void_p]
+        library.attngen_toy_name.restype = ctypes.c_char_p
+        return library
+
+    def dispatch(self, *, bf16=True, width=2, negate=False, sm=90):
+        library = self.library()
+        name = library.attngen_toy_name(library.attngen_toy_kernel(bf16, width, negate, sm))
+        return name and name.decode()

@@ -1,0 +1,203 @@
+"""The planner, against worked examples and against planning variant by variant."""
+
+import cProfile
+import pstats
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from attngen_generator import _paths, _regions, _selection, _spec, _tiles
+from attngen_generator._axes import HeadDim
+from attngen_generator._errors import UserError
+from attngen_generator._families import families
+from attngen_generator._family import Rule
+from attngen_generator._plan import Selection, make_plan
+from attngen_generator._spec import Entry
+
+PREFILL = families()["prefill"]
+EXAMPLE = Path(__file__).parent / "example.yaml"
+ALL_SMS = "80,86,87,89,90,100,103,120,121"
+
+
+def plan(spec=EXAMPLE, sm="", only=(), backends=()):
+    return _selection.plan_for(str(spec), [sm] if sm else [], only, backends)
+
+
+@pytest.fixture
+def names(tmp_path):
+    """The kernels of one prefill entry, less the part of their names that all share."""
+
+    def names(matrix, rest="", sm="90"):
+        path = tmp_path / "spec.yaml"
+        path.write_text(f"version: 1\nprefill: {{matrix: {{dtype: bf16, {matrix}}}, {rest}}}")
+        return [kernel.name.split("_", 3)[3].replace("_bf16", "") for kernel in plan(path, sm).kernels]
+
+    return names
+
+
+def test_the_example_spec():
+    (part,) = plan().families
+    per_size = 4 * 3 * 2**4  # layouts, masks, the three flags and sinks
+    assert _regions.count(part.covered) == 2 * 5 * per_size
+    assert {why: _regions.count(region) for why, region in part.dropped.items()} == {
+        f"no model of ours needs it ({EXAMPLE}:12)": 2 * per_size
+    }
+    assert len(part.reached) == 2 * 5 * 4
+    assert {(k.sm, k.backend.name, k.arch) for k in part.reached} == {
+        (90, "hopper", "sm_90a"),
+        (100, "portable", "sm_100"),
+    }
+
+
+def test_the_command_line_chooses_sms_back_ends_and_parts():
+    assert plan(sm="sm_80, 12.0").sms == [80, 120]
+    assert len(plan(only=["sm=90", "dtype=bfloat16", "head_dim=64,128", "alibi=on"]).kernels) == 4
+    both = plan(backends=["portable", "hopper"]).kernels
+    assert list(dict.fromkeys((k.sm, k.backend.name) for k in both)) == [
+        (100, "portable"),
+        (90, "hopper"),
+        (90, "portable"),
+    ]
+    assert {kernel.backend.name for kernel in plan(backends=["portable"]).kernels} == {"portable"}
+    assert plan(backends=["hopper"]).sms == [90, 100]
+
+
+def test_a_size_runs_on_the_smallest_that_holds_it(names):
+    assert names("head_dim: [16, 40, 72]") == ["tma_d64_kv_same", "tma_d96_kv_same"]
+    assert names("head_dim: [136/64, 64/136]") == ["tma_d192v128_kv_same", "tma_d192_kv_same"]
+    assert names("head_dim: 96, kv_dtype: fp8") == ["gather_d128_kv_fp8"]
+
+
+def test_features_do_not_multiply_kernels(names):
+    flags = ", ".join(f"{axis.name}: [no, yes]" for axis in PREFILL.axes if axis.is_flag)
+    assert names(f"head_dim: 128, {flags}") == ["tma_d128_kv_same", "gather_d128_kv_same"]
+    assert names(f"head_dim: 128, {flags}", sm="80") == ["d128_kv_same"]
+
+
+@pytest.mark.parametrize(
+    ("axis", "count"), [("layout", 4), ("alibi", 2), ("softcapping", 2), ("return_softmax", 2)]
+)
+def test_a_specialised_axis_gives_a_kernel_for_each_value(names, axis, count):
+    matrix = "head_dim: 128, alibi: [no, yes], softcapping: [no, yes], return_softmax: [no, yes]"
+    assert len(names(matrix, f"specialize: {axis}")) == count
+
+
+def test_a_point_comes_first_and_leaves_out_rare_flags(names):
+    point = "specialize: {head_dim: 128, alibi: true}"
+    assert names("head_dim: [64, 128], alibi: [no, yes]", point) == [
+        "tma_d64_kv_same",
+        "tma_d128_kv_same_alibi_lean",
+        "tma_d128_kv_same",
+    ]
+    assert names("head_dim: 128, alibi: yes", point) == ["tma_d128_kv_same_alibi_lean"]
+    assert len(names("head_dim: 128, alibi: yes, tree_mask: [no, yes]", point)) == 2
+
+
+def test_the_default_spec_has_no_holes_in_the_full_cross():
+    default = plan("default", ALL_SMS)
+    (part,) = (part for part in default.families if part.family is PREFILL)
+    cross = {
+        **PREFILL.everything,
+        **{axis.name: frozenset([False]) for axis in PREFILL.axes if axis.rare},
+        "kv_dtype": frozenset(["same"]),
+        "head_dim": frozenset(HeadDim(size, size) for size in range(16, 257, 8)),
+    }
+    assert _regions.subtract([cross], *part.covered) == []
+    for part in default.families:
+        assert set(part.dropped) <= {rule.why for rule in part.family.rules}
+        assert {kernel.sm for kernel in part.reached} == set(default.sms)
+    assert len(plan("default", "90,100").kernels) <= 450
+
+
+def test_planning_grows_no_faster_than_the_matrix():
+    """Counts function calls, which unlike time are the same on a busy machine."""
+    spec = _spec.load("default")
+
+    def work(sms):
+        with cProfile.Profile() as profile:
+            variants = make_plan(spec, Selection(frozenset(sms))).variant_count
+        return pstats.Stats(profile).total_calls / variants
+
+    work([80])  # reads the tile tables
+    assert work(map(int, ALL_SMS.split(","))) < 1.2 * work([80])
+
+
+def test_too_many_kernels_are_refused(tmp_path):
+    path = tmp_path / "spec.yaml"
+    path.write_text(f"version: 1\nextend: default\nprefill: {{specialize: [{', '.join(PREFILL.axis)}]}}")
+    with pytest.raises(UserError, match="more than 4,000 kernels"):
+        plan(path, "90")
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ("{when: {head_dim: 256}, rows: 512, keys: 64}", r"portable.yaml:2: .* bytes of shared memory"),
+        ("{when: {head_dim: 64}, rows: 64, keys: 64}", r"portable.yaml has no row for .*head_dim: 128"),
+        ("{when: {head_dim: 256}, rows: 64, keys: 6;4}", r"portable.yaml:2: .* a positive whole number"),
+    ],
+)
+def test_a_bad_tile_table_is_named(tmp_path, monkeypatch, request, row, message):
+    (tmp_path / "tiles").mkdir()
+    (tmp_path / "tiles/prefill_portable.yaml").write_text(f"version: 1\ntiles: {row}")
+    monkeypatch.setattr(_paths, "SPECS", tmp_path)
+    _tiles.tile_table.cache_clear()
+    request.addfinalizer(_tiles.tile_table.cache_clear)
+    with pytest.raises(UserError, match=message):
+        plan(sm="80", only=["head_dim=128"])
+
+
+CHOICES = {
+    "sm": [80, 90],
+    "head_dim": [HeadDim(40, 40), HeadDim(96, 96), HeadDim(128, 128), HeadDim(192, 128)],
+    "kv_dtype": ["same", "fp8"],
+    "layout": ["packed_qkv", "q_paged_kv"],
+    "alibi": [False, True],
+    "tree_mask": [False, True],
+    "beams": [False, True],
+}
+FIXED = {axis.name: frozenset(axis.values[:1]) for axis in PREFILL.axes} | {"mask": frozenset(["causal"])}
+subsets = {axis: st.frozensets(st.sampled_from(values), min_size=1) for axis, values in CHOICES.items()}
+conditions = st.lists(st.sampled_from(list(CHOICES)), min_size=1, max_size=3).flatmap(
+    lambda axes: st.fixed_dictionaries({axis: subsets[axis] for axis in axes})
+)
+entries = st.builds(
+    Entry,
+    matrix=st.fixed_dictionaries(subsets).map(lambda chosen: FIXED | chosen),
+    excludes=st.lists(st.builds(Rule, st.sampled_from("xy"), conditions), max_size=2),
+    specialized_axes=st.frozensets(st.sampled_from(list(CHOICES)), max_size=2),
+    points=st.lists(conditions, max_size=2),
+)
+
+
+def listed(region):
+    return [frozenset(variant.items()) for box in region for variant in _regions.variants(box)]
+
+
+def meets(variant, condition):
+    return all(value in condition[axis] for axis, value in variant if axis in condition)
+
+
+@settings(max_examples=150)
+@given(st.lists(entries, min_size=1, max_size=3))
+def test_random_specs_agree_with_planning_variant_by_variant(entries):
+    (part,) = make_plan({PREFILL: entries}, Selection()).families
+    asked = set(listed(entry.matrix for entry in entries))
+    wanted = {
+        variant
+        for entry in entries
+        for variant in listed([entry.matrix])
+        if not any(meets(variant, rule.when) for rule in (*PREFILL.rules, *entry.excludes))
+    }
+    dropped = listed(box for region in part.dropped.values() for box in region)
+    assert set(dropped) == asked - wanted and len(dropped) == len(asked - wanted)
+    assert set(listed(part.covered)) == wanted and _regions.count(part.covered) == len(wanted)
+
+    kernels = list(part.reached)
+    assert len({kernel.name for kernel in kernels}) == len(kernels)
+    first = {variant: next(k for k in kernels if meets(variant, k.serves)) for variant in wanted}
+    assert first == {variant: kernel for kernel in kernels for variant in listed(part.reached[kernel])}
+    assert set(first.values()) == set(kernels)
+    assert all(kernels.index(narrow) < kernels.index(wide) for narrow, wide in part.can_serve.edges)
