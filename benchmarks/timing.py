@@ -62,7 +62,8 @@ def scratch_bytes(call: Call) -> int:
 
 
 def _turn(graph: torch.cuda.CUDAGraph, flush: torch.Tensor) -> list[float]:
-    starts, ends = ([torch.cuda.Event(enable_timing=True) for _ in range(_REPLAYS + 1)] for _ in range(2))
+    event: Any = torch.cuda.Event  # which has no type annotations
+    starts, ends = ([event(enable_timing=True) for _ in range(_REPLAYS + 1)] for _ in range(2))
     for start, end in zip(starts, ends, strict=True):
         flush.sum()  # a read, so that no dirty lines are left for the replay to write back
         start.record()

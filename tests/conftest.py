@@ -29,6 +29,14 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(scope="session")
 def library_dir():
+    return _library_under_test()
+
+
+def pytest_configure(config):
+    config.library_under_test = _library_under_test  # for tests that are generated from its manifest
+
+
+def _library_under_test():
     """ATTNGEN_LIBRARY if set. Else the default spec: for the GPU with each back end, or for SM 90 and 100."""
     if "ATTNGEN_LIBRARY" not in os.environ:
         out = ROOT / "build/out/tests"

@@ -13,7 +13,7 @@ import pytest
 import torch
 
 import attngen
-from attngen import _library, _verification
+from attngen import _verification
 
 DEVICE = torch.device(os.environ.get("ATTNGEN_TEST_DEVICE", "cuda"))
 HAVE_DEVICE = DEVICE.type == "cpu" or torch.cuda.is_available()
@@ -26,26 +26,28 @@ def device_sm():
 
 
 @functools.cache
-def card_kernels():
+def card_kernels(config):
     """The library's kernels for this card."""
-    kernels = json.loads((_library.folder() / "manifest.json").read_text())["kernels"]
+    folder = config.library_under_test()
+    kernels = json.loads((folder / "manifest.json").read_text())["kernels"]
     major, minor = divmod(device_sm(), 10)
     sm = max((k["sm"] for k in kernels if k["sm"] // 10 == major and k["sm"] % 10 <= minor), default=None)
     if sm is None:
-        raise attngen.NoKernelError(f"The library in {_library.folder()} has no kernel for SM {device_sm()}")
+        raise attngen.NoKernelError(f"The library in {folder} has no kernel for SM {device_sm()}")
     return [k for k in kernels if k["sm"] == sm]
 
 
-def attention_kernels():
-    return [k for k in card_kernels() if k["family"] in _verification.FAMILIES]
+def attention_kernels(config):
+    return [k for k in card_kernels(config) if k["family"] in _verification.FAMILIES]
 
 
 def pytest_generate_tests(metafunc):
     if "attention_kernel" in metafunc.fixturenames:
-        kernels = attention_kernels() if HAVE_DEVICE else []
+        kernels = attention_kernels(metafunc.config) if HAVE_DEVICE else []
         metafunc.parametrize("attention_kernel", kernels, ids=[kernel["name"] for kernel in kernels])
     if "other_kernel" in metafunc.fixturenames:
-        kernels = [k for k in card_kernels() if k not in attention_kernels()] if HAVE_DEVICE else []
+        kernels = card_kernels(metafunc.config) if HAVE_DEVICE else []
+        kernels = [kernel for kernel in kernels if kernel["family"] not in _verification.FAMILIES]
         metafunc.parametrize("other_kernel", kernels, ids=[kernel["name"] for kernel in kernels])
 
 
@@ -56,7 +58,7 @@ def pytest_collection_modifyitems(items):
             if DEVICE.type == "cuda":
                 item.add_marker(pytest.mark.gpu)
             if not item.get_closest_marker("timeout"):  # a signal would not interrupt a wait for the GPU
-                item.add_marker(pytest.mark.timeout(SECONDS_UNTIL_HUNG, method="thread"))
+                item.add_marker(pytest.mark.timeout(SECONDS_UNTIL_HUNG, method="thread", func_only=True))
 
 
 @pytest.hookimpl(wrapper=True)
@@ -80,18 +82,19 @@ def leave_if_unusable():
 
 
 @pytest.fixture
-def device():
+def device(pytestconfig):
     if not HAVE_DEVICE:
         pytest.skip("needs a GPU")
     if DEVICE.type == "cuda":
+        pytestconfig.library_under_test()
         leave_if_unusable()
     torch.manual_seed(0)
     return DEVICE
 
 
 @pytest.fixture
-def built_kernels(device):
-    return attention_kernels()
+def built_kernels(device, pytestconfig):
+    return attention_kernels(pytestconfig)
 
 
 @pytest.fixture
@@ -111,6 +114,8 @@ def queries(request):
 @pytest.fixture(params=["hopper", "portable"])
 def backend(request, device):
     """Each back end of this card. Hopper's prefill kernels answer every call; portable includes decode."""
-    if device.type == "cuda" and all(kernel["backend"] != request.param for kernel in attention_kernels()):
+    if device.type == "cuda" and all(
+        kernel["backend"] != request.param for kernel in attention_kernels(request.config)
+    ):
         pytest.skip(f"the library has no {request.param} kernel for this card")
     return request.param

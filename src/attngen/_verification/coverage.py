@@ -8,8 +8,9 @@ from attngen._errors import NoKernelError
 
 from . import append_kv, merge, move_kv
 from .calls import Call
+from .case import PAGED
 from .comparison import Mismatch, verify
-from .sampling import Kernel, Sampler
+from .sampling import Kernel, Sampler, page_sizes
 
 FAMILIES = ("prefill", "decode")
 OTHER_FAMILIES = {"append_kv": append_kv.verify, "merge": merge.verify, "move_kv": move_kv.verify}
@@ -48,13 +49,19 @@ def _verify_attention(kernel: Kernel, device: torch.device | str) -> None:
 
 
 def calls_for(kernel: Kernel, device: torch.device | str) -> Iterator[Call]:
-    """The manifest's examples, which hold every value of every axis, and then blends of them."""
+    """The manifest's examples, which hold every value of every axis, blends of them, and each page size."""
     sampler, examples = Sampler(kernel), kernel["examples"]
+    unseen_pages = {size: example for example in examples for size in page_sizes(example)}
     for index in range(max(_FEWEST_CASES, len(examples))):
         blends = () if index < len(examples) else (sampler.blend() for _ in range(_BLEND_ATTEMPTS))
         calls = (Call(sampler.case(blend, index), device) for blend in blends)
         call = next((call for call in calls if _reaches(call, kernel)), None)
-        yield call or Call(sampler.case(examples[index % len(examples)], index), device)
+        call = call or Call(sampler.case(examples[index % len(examples)], index), device)
+        if call.case.layout == PAGED:
+            unseen_pages.pop(call.case.page_size, None)
+        yield call
+    for size, example in unseen_pages.items():
+        yield Call(sampler.case(example, 1).but(page_size=size), device)
 
 
 def _reaches(call: Call, kernel: Kernel) -> bool:

@@ -161,9 +161,7 @@ class Sampler:
         return options
 
     def _cache_options(self, variant: Variant) -> dict[str, Any]:
-        pages = {True: _SMALL_PAGES, False: _LARGE_PAGES, None: _SMALL_PAGES + _LARGE_PAGES}[
-            variant.get("small_pages")
-        ]
+        pages = page_sizes(variant)
         options: dict[str, Any] = {
             "page_size": self._deal(f"pages {pages}", pages),
             "cache_layout": self._deal("cache_layout", CACHE_LAYOUTS),
@@ -180,6 +178,14 @@ class Sampler:
             fits_nvfp4 = variant["head_dim"]["v"] % _CHANNEL_STEPS["nvfp4"] == 0
             options["out_dtype"] = self._deal("out_dtype", ("fp8", "nvfp4")) if fits_nvfp4 else "fp8"
         return options
+
+
+def page_sizes(variant: Variant) -> tuple[int, ...]:
+    if variant["layout"] != PAGED:
+        return ()
+    if "small_pages" not in variant:
+        return _SMALL_PAGES + _LARGE_PAGES
+    return _SMALL_PAGES if variant["small_pages"] else _LARGE_PAGES
 
 
 def _is_possible(variant: Variant) -> bool:

@@ -37,7 +37,7 @@ def evaluate(problem: Problem, dtype: torch.dtype) -> Evaluation:
         k = _read(problem.k, problem.k_scale, problem.k_block_scales, group, places, dtype)
         v = _read(problem.v, problem.v_scale, problem.v_block_scales, group, places, dtype)
         step = max(1, _MOST_SCORES // max(1, len(group.sequences) * problem.heads * len(keys)))
-        for chunk in torch.arange(group.q_len, device=keys.device).split(step):
+        for chunk in torch.split(torch.arange(group.q_len, device=keys.device), step):
             rows = group.rows[:, chunk]
             scores = _scores(problem, queries[rows].transpose(1, 2).to(dtype), k)
             scores = _bias_and_mask(problem, group, scores, chunk, keys)

@@ -72,7 +72,7 @@ def groups(problem: Problem, most_values: int) -> Iterator[Group]:
     for (q_len, kv_len), members in by_lengths.items():
         values = kv_len * max(problem.heads, problem.kv_heads * (problem.q.shape[-1] + problem.dim_v))
         size = 1 if problem.batch_invariant else max(1, most_values // values)
-        for sequences in torch.tensor(members, device="cpu").split(size):
+        for sequences in torch.split(torch.tensor(members, device="cpu"), size):
             rows = queries.starts[sequences, None] + torch.arange(q_len, device="cpu")
             yield Group(
                 sequences.to(device), rows.to(device), keys.starts[sequences].to(device), q_len, kv_len
