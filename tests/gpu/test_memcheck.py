@@ -2,14 +2,18 @@
 
 import json
 import os
+import random
 import shutil
 import subprocess
 import sys
 
 import pytest
 import torch
+from torch.utils._pytree import tree_map
 
-from attngen._verification import calls_for
+import attngen
+from attngen._verification import append_kv, calls_for, merge, move_kv
+from attngen._verification.twins import Arena, mixtures
 
 MOST_SEQUENCES = 8
 
@@ -20,7 +24,8 @@ def sample(kernels):
     for kernel in kernels:
         loop = kernel["family"], kernel["backend"], kernel["tiles"].get("uses_tma")
         kinds.setdefault((*loop, kernel["serves"]["kv_dtype"] == ["same"]), []).append(kernel)
-    return [max(kind, key=lambda kernel: kernel["variants"]) for kind in kinds.values()]
+    chooser = random.Random(0)
+    return [chooser.choice(kind) for kind in kinds.values()]
 
 
 @pytest.mark.timeout(300, method="thread")
@@ -70,6 +75,21 @@ def run_cases(kernel, device):
     print("finished", kernel["name"], flush=True)
 
 
+def run_cache_cases(device):
+    def run(operation, **arguments):
+        operation(**tree_map(lambda value: without_margins(value, device), arguments))
+
+    for mixture in mixtures(append_kv.CHOICES, 14):
+        run(attngen.append_kv, **append_kv.AppendCase(**mixture).arguments(Arena("cpu")))
+    for mixture in mixtures(move_kv.CHOICES, 4):
+        run(attngen.move_kv, **move_kv.MoveCase(**mixture).arguments(Arena("cpu")))
+    for mixture in mixtures(merge.CHOICES, 5):
+        outs, softmaxes = merge.MergeCase(**mixture).parts_on("cpu")
+        run(attngen.merge, outs=outs, softmaxes=softmaxes)
+
+
 if __name__ == "__main__":
+    run_cache_cases("cuda")
+    torch.cuda.synchronize()
     for entry in json.load(sys.stdin):
         run_cases(entry, "cuda")

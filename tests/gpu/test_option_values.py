@@ -24,8 +24,12 @@ def average(values, queries, device, **options):
 
 def test_a_window_counts_the_current_token(device, backend, queries):
     options = {"causal": True, "backend": backend}
-    assert average(range(11), queries, device, window=(3, 0), **options)[0, -1].unique().tolist() == [8.5]
-    assert average(range(11), queries, device, window=(0, 0), **options)[0, -1].unique().tolist() == [10]
+    assert average(range(11), queries, device, window=(3, 0), **options)[0, -1].float().unique().tolist() == [
+        8.5
+    ]
+    assert average(range(11), queries, device, window=(0, 0), **options)[0, -1].float().unique().tolist() == [
+        10
+    ]
 
 
 def test_softcap_comes_before_alibi(device, backend, queries):
@@ -49,7 +53,7 @@ def test_lse_is_a_natural_logarithm_and_stats_are_the_true_ones(device, backend,
 def test_a_sink_counts_once_however_the_keys_are_split(device, backend, queries, keys):
     sinks = torch.full((8,), math.log(keys / 3), device=device)
     out = average([1] * keys, queries, device, causal=False, sinks=sinks, backend=backend)
-    assert out.unique().tolist() == [0.75]
+    assert out.float().unique().tolist() == [0.75]
 
 
 def test_two_parts_merge_into_the_whole(device, backend, queries):
