@@ -20,8 +20,8 @@ _Pins = frozenset[tuple[str, Value]]
 def check_kernel_count(count: int) -> None:
     if count > MAX_KERNELS:
         raise UserError(
-            f"The spec needs more than {MAX_KERNELS:,} kernels, the most for one library. Every axis under "
-            "'specialize' multiplies them: name points instead, or build a part with --sm or --only."
+            f"The spec calls for more than {MAX_KERNELS:,} kernels, the most for one library. Every axis "
+            "under 'specialize' multiplies them: name points instead, or build a part with --sm or --only."
         )
 
 
@@ -40,6 +40,7 @@ def candidates(family: Family, backend: Backend, entries: Iterable[tuple[Entry, 
             _regions.narrow(family.everything, loader.serves), _regions.box_of(dict(pairs))
         )
         kernels.update({kernel.name: kernel for kernel in _sized(family, backend, loader, serves, dims)})
+        check_kernel_count(len(kernels))
     return list(kernels.values())
 
 

@@ -1,13 +1,14 @@
 """From a spec to the kernels to compile, the variants that each one gets, and those that were dropped."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from itertools import product
 
 import networkx as nx
 
 from attngen_generator import _regions
-from attngen_generator._axes import Value, Variant, spell
+from attngen_generator._axes import SM, Value, Variant, spell
 from attngen_generator._candidates import candidates, check_kernel_count
 from attngen_generator._errors import UserError
 from attngen_generator._family import Backend, Family, Rule
@@ -65,46 +66,64 @@ def make_plan(spec: Spec, selection: Selection) -> Plan:
 
 
 def _plan_family(family: Family, entries: list[Entry], selection: Selection) -> FamilyPlan:
-    dropped: dict[str, Region] = defaultdict(list)
-    kept = [(entry, _apply_rules(family, entry, selection, dropped)) for entry in entries]
-    covered = _regions.union(region for _, region in kept)
+    covered, dropped, kept = _apply_rules(family, entries, selection)
+    # All are listed before any is dispatched, so that a spec with too many is refused at once.
+    groups: dict[tuple[Value, Backend], list[Kernel]] = {}
+    for sm in reversed(SM.values):  # a card also runs kernels of lower minor versions, so its own come first
+        on_sm = [(entry, _regions.select(region, {"sm": [sm]})) for entry, region in kept]
+        for backend in _backends(family, sm, selection.backends):
+            groups[sm, backend] = candidates(family, backend, on_sm)
+            check_kernel_count(sum(map(len, groups.values())))
 
     reached: dict[Kernel, Region] = {}
     can_serve: nx.DiGraph[Kernel] = nx.DiGraph()
-    # A card also runs the kernels of lower minor versions, so its own must come first.
-    for sm in reversed(family.axis["sm"].values):
-        on_sm = [(entry, _regions.select(region, {"sm": [sm]})) for entry, region in kept]
-        for backend in _backends(family, sm, selection.backends):
-            kernels = candidates(family, backend, on_sm)
-            for compiled, variants in _by_compiled_values(family, _regions.select(covered, {"sm": [sm]})):
-                graph = _can_serve([kernel for kernel in kernels if compiled.items() <= kernel.fixed.items()])
-                reached.update(_dispatch(graph, variants, backend))
-                can_serve.update(graph.subgraph(reached.keys() & graph.nodes))
-            check_kernel_count(len(reached))
-    return FamilyPlan(family, covered, _count_once(dropped, covered), reached, can_serve)
+    for (sm, backend), kernels in groups.items():
+        for compiled, variants in _by_compiled_values(family, _regions.select(covered, {"sm": [sm]})):
+            graph = _can_serve([kernel for kernel in kernels if compiled.items() <= kernel.fixed.items()])
+            reached.update(_dispatch(graph, variants, backend))
+            can_serve.update(graph.subgraph(filter(reached.__contains__, graph)))
+    return FamilyPlan(family, covered, dropped, reached, can_serve)
 
 
-def _apply_rules(family: Family, entry: Entry, selection: Selection, dropped: dict[str, Region]) -> Region:
-    sms = selection.sms or entry.matrix.get("sm") or selection.default_sms
-    region: Region = [{axis: sms if axis == "sm" else entry.matrix[axis] for axis in family.axis}]
+def _apply_rules(
+    family: Family, entries: list[Entry], selection: Selection
+) -> tuple[Region, dict[str, Region], list[tuple[Entry, Region]]]:
+    """The variants covered, those dropped by their first reason, and what each entry keeps."""
     unwanted = [
         Rule("left out by --only", {axis: family.everything[axis] - values})
         for axis, values in selection.only.get(family, {}).items()
     ]
-    for rule in (*unwanted, *family.rules, *entry.excludes):
-        dropped[rule.why] += _regions.select(region, rule.when)
-        region = _regions.subtract(region, rule.when)
+    rules = (*unwanted, *family.rules)
+    matrices = [_matrix(family, entry, selection) for entry in entries]
+    dropped: dict[str, Region] = defaultdict(list)
+    covered = _drop(_regions.union([matrix] for matrix in matrices), rules, dropped)
+
+    kept = [
+        (entry, _regions.subtract([matrix], *(rule.when for rule in (*rules, *entry.excludes))))
+        for entry, matrix in zip(entries, matrices, strict=True)
+    ]
+    # What one entry excludes, another may still ask for.
+    for entry, matrix in zip(entries, matrices, strict=True):
+        wanted_elsewhere = [box for other, region in kept if other is not entry for box in region]
+        for rule in entry.excludes:
+            if excluded := _regions.select([matrix], rule.when):
+                lost = _regions.subtract(excluded, *wanted_elsewhere)
+                covered = _drop(covered, [Rule(rule.why, box) for box in lost], dropped)
+    return covered, dict(dropped), kept
+
+
+def _matrix(family: Family, entry: Entry, selection: Selection) -> Box:
+    sms = selection.sms or entry.matrix.get("sm") or selection.default_sms
+    return {axis: sms if axis == "sm" else entry.matrix[axis] for axis in family.axis}
+
+
+def _drop(region: Region, rules: Iterable[Rule], dropped: dict[str, Region]) -> Region:
+    """What the rules leave of a region. The rest is added to `dropped`."""
+    for rule in rules:
+        if removed := _regions.select(region, rule.when):
+            dropped[rule.why] += removed
+            region = _regions.subtract(region, rule.when)
     return region
-
-
-def _count_once(dropped: Mapping[str, Region], covered: Region) -> dict[str, Region]:
-    """Entries may overlap: a variant counts as dropped if none covers it, and then for its first reason."""
-    result, seen = {}, list(covered)
-    for why, boxes in dropped.items():
-        if region := _regions.union(_regions.subtract([box], *seen) for box in boxes):
-            result[why] = region
-            seen += boxes
-    return result
 
 
 def _backends(family: Family, sm: Value, names: Collection[str]) -> list[Backend]:
@@ -117,10 +136,9 @@ def _by_compiled_values(family: Family, region: Region) -> Iterator[tuple[Varian
     if region:
         hull = _regions.hull(region)
         axes = [axis for axis in family.listed_axes if axis.compiled]
-        parts: list[dict[str, Value]] = [{}]
-        for axis in axes:
-            parts = [{**part, axis.name: value} for part in parts for value in axis.in_order(hull[axis.name])]
-        yield from ((part, _regions.select(region, _regions.box_of(part))) for part in parts)
+        for values in product(*(axis.in_order(hull[axis.name]) for axis in axes)):
+            part = {axis.name: value for axis, value in zip(axes, values, strict=True)}
+            yield part, _regions.select(region, _regions.box_of(part))
 
 
 def _can_serve(kernels: list[Kernel]) -> "nx.DiGraph[Kernel]":

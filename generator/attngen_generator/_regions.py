@@ -40,12 +40,16 @@ def select(region: Region, condition: Condition) -> Region:
 
 def subtract(region: Region, *conditions: Condition) -> Region:
     for condition in conditions:
-        region = [piece for box in region for piece in _outside(box, condition)]
-        if len(region) > MAX_BOXES:
-            raise UserError(
-                f"The spec's entries and excludes cut the matrix into more than {MAX_BOXES:,} pieces. "
-                "Merge some of them."
-            )
+        region = _bounded([piece for box in region for piece in _outside(box, condition)])
+    return region
+
+
+def _bounded(region: Region) -> Region:
+    if len(region) > MAX_BOXES:
+        raise UserError(
+            f"The spec's entries and excludes cut the matrix into more than {MAX_BOXES:,} pieces. "
+            "Merge some of them."
+        )
     return region
 
 
@@ -61,8 +65,10 @@ def _outside(box: Box, condition: Condition) -> Iterator[Box]:
 
 def union(regions: Iterable[Region]) -> Region:
     result: Region = []
+    earlier: list[Box] = []  # the same variants as `result`, in fewer boxes
     for region in regions:
-        result += subtract(region, *result)
+        result = _bounded(result + subtract(region, *earlier))
+        earlier += region
     return result
 
 
