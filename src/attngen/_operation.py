@@ -133,18 +133,29 @@ class Operation(Generic[Arguments]):
             flat += [len(value), *value] if isinstance(value, list) else [value]
         return flat
 
+    def _pin_written_offsets(self, *values: Any) -> None:
+        """Specialises a traced graph on the sizes that decide where a written view starts.
+
+        Inductor takes a symbolic offset of such a view as 0, which would write `cache[1]` over `cache[0]`.
+        """
+        for _, tensor in self._tensors(self._named(*values[: len(self._fields)]), self._written_positions):
+            if isinstance(offset := tensor.storage_offset(), torch.SymInt):
+                for size in offset.node.expr.free_symbols:
+                    offset.node.shape_env.evaluate_expr(size)
+
     def _define_torch_operator(self, types: dict[str, str], writes: Sequence[str]) -> Callable[..., None]:
         written = [*writes, "workspace"]
         parameters = [
             f"{kind.replace('Tensor', f'Tensor(a{i}!)') if field in written else kind} {field}"
             for i, (field, kind) in enumerate({**types, "workspace": "Tensor?", "backend": "int"}.items())
         ]
-        torch.library.custom_op(
+        definition = torch.library.custom_op(
             f"attngen::{self._name}",
             self._execute,
             mutates_args=written,
             schema=f"({', '.join(parameters)}) -> ()",
         )
+        definition.register_fake(self._pin_written_offsets)
         operator: Callable[..., None] = getattr(torch.ops.attngen, self._name).default
         return operator
 
