@@ -78,10 +78,12 @@ Problem check(const attngen_merge_params& params, const TensorReader& reader) {
   problem.format = format_of(first_out);
   problem.merged_format = format_of(out);
   problem.has_stats = first_softmax.ndim() == first_out.ndim();
-  const int ndim = first_out.ndim() == 3 + bool(params.stacked) ? 3 : 4;
-  first_out.require_ndim(ndim + bool(params.stacked), params.stacked ? "[parts, ..., heads, dim]" : kAxes);
-  check_rows(out.require_ndim(ndim, "[..., heads, dim], like one of outs"), problem);
-  const Geometry geometry{out.leading_shape(out.ndim() - 1), out.size(-1), problem.has_stats};
+  const int first_axis = bool(params.stacked), ndim = first_out.ndim() - first_axis == 3 ? 3 : 4;
+  first_out.require_ndim(first_axis + ndim, params.stacked ? "[parts, ..., heads, dim]" : kAxes);
+  Shape shape{};
+  for (int axis = -ndim; axis < 0; ++axis) shape = shape.with({first_out.size(axis)});
+  check_rows(out.require_shape(shape, "[..., heads, dim]"), problem);
+  const Geometry geometry{out.leading_shape(ndim - 1), out.size(-1), problem.has_stats};
   problem.tensor_count = params.count;
   for (int i = 0; i < params.count; ++i) {
     problem.partial[i] =
