@@ -25,8 +25,8 @@ DEVICE void run(const Params& params) {
   } else if (threadIdx.x == 32) {
     ptx::prefetch_tensor_map(params.q);
     if constexpr (Config::kUsesTma) {
-      ptx::prefetch_tensor_map(params.k);
-      ptx::prefetch_tensor_map(params.v);
+      ptx::prefetch_tensor_map(params.k.map);
+      ptx::prefetch_tensor_map(params.v.map);
     }
     storage.init();
   }

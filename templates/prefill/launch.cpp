@@ -1,12 +1,14 @@
 #include "prefill/launch.h"
 
 #include <cstring>
+#include <limits>
 #include <numeric>
 
 #include "attention/dispatch_key.h"
 #include "common/swizzled_tile.h"
 #include "generated/keys.h"
 #include "host/driver.h"
+#include "host/error.h"
 #include "prefill/params.h"
 
 namespace attngen::prefill {
@@ -46,24 +48,29 @@ TensorMap query_map(const Problem& problem, const Schedule& schedule) {
                  {kSlabChannels, uint32_t(schedule.packed_heads.value), uint32_t(schedule.tile_tokens.value), 1}});
 }
 
-// See hopper/key_boxes.h.
-TensorMap key_map(const Problem& problem, Rows rows, int channels, int box) {
+hopper::KeyMap key_map(const Problem& problem, const char* name, Rows rows, int channels, int box) {
   // With no keys every box is out of bounds, but the map still needs an address on the device.
   if (problem.kv_tokens == 0 || problem.kv_outer == 0) rows = {problem.q.data, 0, 0, 0};
-  const uint64_t token_stride = rows.token_stride;
-  return encode({reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(rows.data) - box * token_stride),
-                 5,
-                 {uint64_t(channels), uint64_t(box), uint64_t(problem.kv_tokens) + box + 1,
-                  uint64_t(problem.kv_heads), uint64_t(greater(problem.kv_outer, 1))},
-                 {token_stride, token_stride, uint64_t(rows.head_stride), uint64_t(rows.outer_stride)},
-                 {kSlabChannels, uint32_t(box), 1, 1, 1}});
+  const uint64_t token_stride = rows.token_stride, head_stride = rows.head_stride;
+  const uint64_t unit = greater<uint64_t>(std::gcd(token_stride, head_stride), 16);
+  const uint64_t units = (problem.kv_tokens * token_stride + (problem.kv_heads - 1) * head_stride) / unit + 1;
+  require(units <= std::numeric_limits<int>::max() && token_stride < hopper::rewind_stride(0), name,
+          ": a token stride of ", token_stride, " bytes with a head stride of ", head_stride,
+          " bytes is too far apart for the hopper back end; pass a contiguous tensor");
+  const driver::TensorMapShape shape{
+      rows.data,
+      5,
+      {uint64_t(channels), hopper::kRowExtent, units, uint64_t(greater(problem.kv_outer, 1)), hopper::kRowExtent + 1},
+      {token_stride, unit, uint64_t(rows.outer_stride), hopper::rewind_stride(token_stride)},
+      {kSlabChannels, uint32_t(box), 1, 1, 1}};
+  return {encode(shape), int(token_stride / unit), int(head_stride / unit)};
 }
 
 hopper::Params hopper_params(const Problem& problem, const Schedule& schedule, const Tiles& tiles) {
   hopper::Params params{query_map(problem, schedule), {}, {}, problem, schedule, box_keys(problem, tiles)};
   if (tiles.uses_tma) {
-    params.k = key_map(problem, problem.k, problem.head_dim.qk, params.box_keys);
-    params.v = key_map(problem, problem.v, problem.head_dim.v, params.box_keys);
+    params.k = key_map(problem, "k", problem.k, problem.head_dim.qk, params.box_keys);
+    params.v = key_map(problem, "v", problem.v, problem.head_dim.v, params.box_keys);
   }
   return params;
 }
@@ -92,17 +99,15 @@ void Launch::run(const Call& call) const {
   const Tiles& tiles = kernel_.tiles;
   const int64_t blocks = lesser<int64_t>(most_tiles_, call.target.multiprocessors * tiles.blocks_per_sm);
   Schedule schedule = schedule_;
-  if (blocks < most_tiles_) {
-    schedule.tickets = static_cast<uint32_t*>(call.workspace);
-    driver::zero_words(schedule.tickets, 1, call);
-  }
-  const driver::Launch shape{unsigned(blocks), tiles.threads, tiles.shared_bytes};
+  if (blocks < most_tiles_) schedule.tickets = static_cast<uint32_t*>(call.workspace);
+  const auto launch = [&](const auto& params) {
+    if (schedule.tickets) driver::zero_words(schedule.tickets, 1, call);
+    driver::launch(kernel_, {unsigned(blocks), tiles.threads, tiles.shared_bytes}, &params, call);
+  };
   if (kernel_.backend == Backend::hopper) {
-    const hopper::Params params = hopper_params(problem_, schedule, tiles);
-    driver::launch(kernel_, shape, &params, call);
+    launch(hopper_params(problem_, schedule, tiles));
   } else {
-    const portable::Params params{problem_, schedule};
-    driver::launch(kernel_, shape, &params, call);
+    launch(portable::Params{problem_, schedule});
   }
 }
 

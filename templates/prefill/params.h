@@ -1,7 +1,7 @@
 // What the prefill kernels are launched with.
 #pragma once
 
-#include "common/tensor_map.h"
+#include "prefill/hopper/key_boxes.h"
 #include "prefill/schedule.h"
 
 namespace attngen::prefill {
@@ -18,7 +18,8 @@ struct Params {
 namespace hopper {
 
 struct Params {
-  TensorMap q, k, v;  // k and v as key_boxes.h describes; unset for the gathering loader
+  TensorMap q;
+  KeyMap k, v;  // unset for the gathering loader
   Problem problem;
   Schedule schedule;
   int box_keys;

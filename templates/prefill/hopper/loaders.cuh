@@ -27,7 +27,8 @@ class TmaLoader {
 
  private:
   struct Box {
-    int row, token, outer;
+    KeyBox rows;
+    int token, outer;
   };
 
   DEVICE int column() const { return ptx::lane() * params_.box_keys; }
@@ -35,21 +36,22 @@ class TmaLoader {
   DEVICE Box locate(const Tile& tile, int step) const {
     const attention::KeySpan span = tile.keys.span(step, Config::kKeys);
     const KeyBox box = key_box(span, column(), params_.box_keys);
-    if (box.first_key < 0 || column() >= Config::kKeys) return {box.row, 0, 0};
+    if (box.first_key < 0 || column() >= Config::kKeys) return {box, 0, 0};
     const auto place = attention::locate_key<Config>(params_.problem, tile.sequence, span, box.first_key - span.first);
-    return {box.row, box.token(place.token), params_.problem.kv_outer > 1 ? place.outer : 0};
+    return {box, place.token + box.lead(), params_.problem.kv_outer > 1 ? place.outer : 0};
   }
 
   template <class Buffer, class Pipeline>
-  DEVICE void load(const TensorMap& map, Buffer* buffers, Pipeline& pipeline, uint32_t turn, int kv_head, Box box) {
+  DEVICE void load(const KeyMap& keys, Buffer* buffers, Pipeline& pipeline, uint32_t turn, int kv_head, Box box) {
     pipeline.wait_empty(turn);
     if (ptx::lane() == 0) pipeline.full(turn).arrive_expecting(Buffer::kBytes);
     __syncwarp();
     if (column() >= Config::kKeys) return;
     const uint32_t start = ptx::shared_address(&buffers[pipeline.stage(turn)]) + column() * kSlabRowBytes;
+    const int inner = box.token * keys.token_step + kv_head * keys.head_step;
     UNROLL for (int slab = 0; slab < Buffer::kSlabs; ++slab) {
-      ptx::tma_load(start + slab * Buffer::kSlabBytes, map,
-                    {slab * kSlabChannels, box.row, box.token, kv_head, box.outer}, pipeline.full(turn),
+      ptx::tma_load(start + slab * Buffer::kSlabBytes, keys.map,
+                    {slab * kSlabChannels, box.rows.row, inner, box.outer, box.rows.rewind()}, pipeline.full(turn),
                     ptx::Eviction::last);
     }
   }
