@@ -1,5 +1,6 @@
 """The gen-kernels command."""
 
+import functools
 import json
 import re
 from collections.abc import Callable
@@ -8,16 +9,35 @@ from typing import Any
 
 import click
 
-from attngen_generator import _build, _explain, _machine, _paths, _report, _selection, _tools
+from attngen_generator import (
+    _build,
+    _editor_schema,
+    _explain,
+    _machine,
+    _paths,
+    _report,
+    _selection,
+    _support,
+    _tools,
+    _verify,
+    _wheel,
+)
 from attngen_generator._console import console
 from attngen_generator._errors import UserError
 from attngen_generator._family import BACKENDS
+from attngen_generator._plan import Plan
 from attngen_generator._version import __version__
 
 __all__ = ["main"]
 
 _Words = tuple[str, ...]
-_LIST_ITEMS = {"--only": r"\w[\w-]*=.*", "--sm": r"(?i)(sm_?)?\d[\w.,]*"}
+_ASSIGNMENT = r"\w[\w-]*=.*"
+_LIST_ITEMS = {
+    "--only": _ASSIGNMENT,
+    "--with": _ASSIGNMENT,
+    "--sm": r"(?i)(sm_?)?\d[\w.,]*",
+    "--model": r"[^-].*",
+}
 _FOLDER = click.Path(file_okay=False, path_type=Path)
 _BACKEND = click.Choice(BACKENDS[1:], case_sensitive=False)
 
@@ -54,6 +74,23 @@ def _repeat_list_options(args: list[str]) -> list[str]:
 
 
 def _selection_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Adds the options that choose what to build, and gives the command their plan."""
+
+    @functools.wraps(command)
+    def planned(
+        sm: _Words,
+        spec: str | None,
+        models: tuple[Path, ...],
+        additions: _Words,
+        write_spec: Path | None,
+        only: _Words,
+        backend: _Words,
+        **others: Any,
+    ) -> None:
+        with _selection.chosen_spec(spec, models, additions, write_spec) as name:
+            plan = _selection.plan_for(name, sm, only, backend)
+        command(plan, **others)
+
     options = [
         click.option(
             "--sm",
@@ -63,9 +100,28 @@ def _selection_options(command: Callable[..., None]) -> Callable[..., None]:
         ),
         click.option(
             "--spec",
-            default="default",
             metavar="FILE",
             help="A spec file. Default: the shipped one, with every feature.",
+        ),
+        click.option(
+            "--model",
+            "models",
+            multiple=True,
+            type=click.Path(path_type=Path),
+            metavar="CONFIG ...",
+            help="In place of a spec, the least that serves these models: each a config.json or its folder.",
+        ),
+        click.option(
+            "--with",
+            "additions",
+            multiple=True,
+            metavar="AXIS=VALUE ...",
+            help="Add to what the models need, such as kv_dtype=fp8 small_pages=true family=merge.",
+        ),
+        click.option(
+            "--write-spec",
+            type=click.Path(dir_okay=False, path_type=Path),
+            help="Save the spec that --model derives.",
         ),
         click.option(
             "--only",
@@ -80,9 +136,10 @@ def _selection_options(command: Callable[..., None]) -> Callable[..., None]:
             help="Use this back end wherever it exists. May be repeated.",
         ),
     ]
+    decorated: Callable[..., None] = planned
     for option in reversed(options):
-        command = option(command)
-    return command
+        decorated = option(decorated)
+    return decorated
 
 
 @click.group("gen-kernels", cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
@@ -113,10 +170,7 @@ def main() -> None:
     help="Fail if the library is larger. Default: 1000.",
 )
 def _build_command(
-    sm: _Words,
-    spec: str,
-    only: _Words,
-    backend: _Words,
+    plan: Plan,
     out: Path,
     jobs: int | None,
     nvcc: Path | None,
@@ -125,21 +179,21 @@ def _build_command(
     max_size: float,
 ) -> None:
     """Generate the sources and compile the library."""
-    plan = _selection.plan_for(spec, sm, only, backend)
     console.print(_report.summary(plan))
     if generate_only:
         click.echo(_build.generate(plan, out))
     else:
         limits = _build.Limits(jobs or _machine.job_count(), max_size, strict)
         _build.build(plan, out, _tools.find(nvcc, plan.sms), limits)
+        if out == _paths.default_out() and _paths.is_prebuilt(_paths.library_in_use()):
+            console.print("Warning: `import attngen` prefers the installed attngen-kernels. Uninstall that.")
 
 
 @main.command("plan")
 @_selection_options
 @click.option("--json", "as_json", is_flag=True, help="Print all of it, for programs.")
-def _plan_command(sm: _Words, spec: str, only: _Words, backend: _Words, as_json: bool) -> None:
+def _plan_command(plan: Plan, as_json: bool) -> None:
     """Show what is covered, by which kernel, and what is dropped."""
-    plan = _selection.plan_for(spec, sm, only, backend)
     click.echo(json.dumps(_report.as_json(plan)) if as_json else _report.text(plan))
 
 
@@ -161,6 +215,72 @@ def _explain_command(call: _Words, sm: str | None, backend: str | None, out: Pat
     answer = _explain.explain(folder, [*call, f"sm={sm}"] if sm else call, backend or "any")
     click.echo(answer.text)
     if not answer.found:
+        raise SystemExit(1)
+
+
+@main.command("support")
+@_selection_options
+def _support_command(plan: Plan) -> None:
+    """Print what a spec supports, as Markdown tables."""
+    click.echo(_support.tables(plan))
+
+
+@main.command("schema")
+def _schema_command() -> None:
+    """Print the JSON Schema of specs, for editors."""
+    click.echo(json.dumps(_editor_schema.schema(), indent=1))
+
+
+@main.command("wheel")
+@click.option(
+    "--out",
+    "--library",
+    type=_FOLDER,
+    default=_paths.built_library,
+    help="The library. Default: ATTNGEN_LIBRARY, or else where gen-kernels builds.",
+)
+@click.option("-w", "--wheel-dir", type=_FOLDER, default=".", help="Default: the current folder.")
+@click.option(
+    "--max-size",
+    type=click.FloatRange(min=0),
+    default=30,
+    metavar="MB",
+    help="Fail if the wheel is larger. Default: 30.",
+)
+def _wheel_command(out: Path, wheel_dir: Path, max_size: float) -> None:
+    """Pack a built library as the wheel attngen-kernels, and print its path."""
+    click.echo(_wheel.pack(out, wheel_dir, max_size))
+
+
+@main.command("verify")
+@click.option(
+    "--out", "--library", type=_FOLDER, help="The library. Default: the one that `import attngen` takes."
+)
+@click.option("--device", type=click.IntRange(min=0), default=0, help="Which visible GPU. Default: 0.")
+@click.option("-k", "--kernel", multiple=True, metavar="PATTERN", help="Only these, such as 'decode_*'.")
+@click.option(
+    "--timeout",
+    type=click.FloatRange(0, 86_400, min_open=True),
+    default=60,
+    metavar="SECONDS",
+    help="After which a kernel counts as hung. Default: 60.",
+)
+@click.option("-j", "--jobs", type=click.IntRange(min=1), help="Kernels checked at once. Default: up to 4.")
+@click.option("--json", "as_json", is_flag=True, help="Print the report for programs.")
+def _verify_command(
+    out: Path | None, device: int, kernel: _Words, timeout: float, jobs: int | None, as_json: bool
+) -> None:
+    """Run every kernel on this machine's GPU against the reference.
+
+    Needs torch, but no compiler. The exit status is 1 if a kernel fails, hangs or crashes.
+    """
+    verification = _verify.Verification(
+        out or _paths.library_in_use(), kernel, timeout, functools.partial(click.echo, err=as_json)
+    )
+    jobs = jobs or min(_verify.USUAL_JOBS, _machine.job_count())
+    report = verification.run(_verify.worker_command(f"cuda:{device}"), jobs)
+    click.echo(json.dumps(report.as_json()) if as_json else report.summary())
+    if not report.passed:
         raise SystemExit(1)
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from attngen_generator import _regions
+from attngen_generator import _paths, _regions
 from attngen_generator._axes import HEAD_DIM, Value, Variant, to_json
 from attngen_generator._errors import UserError
 from attngen_generator._family import Family
@@ -65,7 +65,8 @@ def _examples(family: Family, region: Region) -> Iterator[Variant]:
 def read(folder: Path) -> Json:
     """The manifest of a library whose files are as they were built."""
     path = folder / FILE_NAME
-    if not path.is_file():
+    prebuilt = _paths.is_prebuilt(folder)
+    if not path.is_file() and not prebuilt:
         raise UserError(
             f"There is no library in {folder}. Build one with gen-kernels, or name another folder."
         )
@@ -77,5 +78,6 @@ def read(folder: Path) -> Json:
     except (OSError, ValueError, KeyError, TypeError):
         intact = False
     if not intact:
-        raise UserError(f"The library in {folder} is damaged. Run gen-kernels again to mend it.")
+        remedy = "Install its wheel again, with --force-reinstall," if prebuilt else "Run gen-kernels again"
+        raise UserError(f"The library in {folder} is damaged. {remedy} to mend it.")
     return manifest

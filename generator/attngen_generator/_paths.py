@@ -11,6 +11,7 @@ _DATA = _PACKAGE / "_data" if (_PACKAGE / "_data").is_dir() else _PACKAGE.parent
 SPECS = _DATA / "specs"
 TEMPLATES = _DATA / "templates"
 CMAKE_PROJECT = _DATA / "build"
+PREBUILT_PACKAGE = "attngen_kernels"
 
 
 def default_out() -> Path:
@@ -18,11 +19,22 @@ def default_out() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "attngen" / "library"
 
 
+def built_library() -> Path:
+    """The folder that `import attngen` takes where no prebuilt wheel is installed."""
+    return Path(os.environ.get("ATTNGEN_LIBRARY") or default_out()).expanduser()
+
+
 def library_in_use() -> Path:
     """The folder that `import attngen` takes."""
-    if named := os.environ.get("ATTNGEN_LIBRARY"):
-        return Path(named).expanduser()
-    return next(package_folders("attngen_kernels"), default_out())
+    prebuilt = () if os.environ.get("ATTNGEN_LIBRARY") else package_folders(PREBUILT_PACKAGE)
+    return next(filter(is_prebuilt, prebuilt), built_library())
+
+
+def is_prebuilt(library: Path) -> bool:
+    """An uninstalled package may leave an empty folder behind."""
+    return library.name == PREBUILT_PACKAGE and any(
+        (library / name).is_file() for name in ("__init__.py", "manifest.json")
+    )
 
 
 def package_folders(name: str) -> Iterator[Path]:

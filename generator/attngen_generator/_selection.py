@@ -3,12 +3,36 @@
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
-from attngen_generator import _machine, _spec
+from attngen_generator import _machine, _models, _spec
 from attngen_generator._axes import SM, Axis, Value, normalized
 from attngen_generator._errors import UserError, quote, suggest
 from attngen_generator._family import Family
 from attngen_generator._plan import Only, Plan, Selection, listed_sms, make_plan
+
+
+@contextmanager
+def chosen_spec(
+    name: str | None, models: Sequence[Path], additions: Sequence[str], save_as: Path | None
+) -> Iterator[str]:
+    """The spec that was named, or else a file with the one that the models call for."""
+    if not models:
+        if additions or save_as:
+            raise UserError(f"{'--with' if additions else '--write-spec'} needs --model.")
+        yield "default" if name is None else name
+        return
+    if name is not None:
+        raise UserError("Give --model or --spec. To have both, extend what --write-spec saves.")
+    text = _models.spec_text(models, read_assignments(additions))
+    if save_as:
+        _models.write_spec(text, save_as)
+    with TemporaryDirectory() as folder:
+        derived = Path(folder, "models.yaml")
+        derived.write_text(text, encoding="utf-8")
+        yield str(derived)
 
 
 def plan_for(spec_name: str, sms: Sequence[str], only: Sequence[str], backends: Sequence[str]) -> Plan:

@@ -15,6 +15,10 @@ from attngen._errors import NoKernelError
 
 _MANIFEST_VERSION = 1
 _PREBUILT_PACKAGE = "attngen_kernels"
+_REPLACE_THE_WHEEL = (
+    "The installed attngen-kernels lacks a kernel. Build it as follows, then replace that package with the "
+    "result of `gen-kernels wheel`, or uninstall it."
+)
 
 
 def folder() -> Path:
@@ -30,7 +34,7 @@ def folder() -> Path:
     prebuilt = importlib.util.find_spec(_PREBUILT_PACKAGE)
     default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "attngen" / "library"
     for path in [*map(Path, (prebuilt and prebuilt.submodule_search_locations) or []), default]:
-        if _holds_library(path):
+        if _holds_library(path) or _is_prebuilt(path):
             return path
     raise NoKernelError(
         f"No attngen library was found: ATTNGEN_LIBRARY is not set, attngen-kernels is not installed, and "
@@ -41,7 +45,9 @@ def folder() -> Path:
 def verified_binding(library: Path) -> Path:
     """The shared object to load, once every file matches the manifest."""
     remedy = (
-        f"Rebuild it with `gen-kernels --out {library}`, or reinstall attngen-kernels if it came from there."
+        "Install a wheel from this attngen's `gen-kernels wheel`, with `pip install --force-reinstall`."
+        if _is_prebuilt(library)
+        else f"Rebuild it with `gen-kernels --out {library}`."
     )
     try:
         manifest = json.loads((library / "manifest.json").read_bytes())
@@ -62,19 +68,26 @@ def verified_binding(library: Path) -> Path:
 
 
 @functools.cache
-def _module() -> Any:
+def load() -> Any:
     import tvm_ffi  # here, because it is slow to import and the CPU path has no use for it
 
-    tvm_ffi.register_error("attngen.NoKernelError", NoKernelError)
-    binding = verified_binding(folder())
+    library = folder()
+    miss: Any = _prebuilt_miss if _is_prebuilt(library) else NoKernelError
+    tvm_ffi.register_error("attngen.NoKernelError", miss)
+    binding = verified_binding(library)
     try:
         return tvm_ffi.load_module(str(binding))
     except RuntimeError as error:
         raise RuntimeError(f"{error}\nRebuild the library on this machine with `gen-kernels`.") from None
 
 
+def _prebuilt_miss(message: str) -> NoKernelError:
+    """A new build alone would change nothing, as the wheel comes before it."""
+    return NoKernelError(f"{_REPLACE_THE_WHEEL}\n{message}")
+
+
 def function(name: str) -> Callable[..., Any]:
-    found: Callable[..., Any] | None = getattr(_module(), name, None)
+    found: Callable[..., Any] | None = getattr(load(), name, None)
     if found is None:
         raise NoKernelError(
             f"The library in {folder()} is too old for {name}. Rebuild it with `gen-kernels`."
@@ -97,6 +110,10 @@ def backend_number(backend: str | None) -> int:
     if backend not in ("portable", "hopper"):
         raise ValueError(f"backend must be 'hopper', 'portable' or None, got {backend!r}")
     return 1 if backend == "portable" else 2
+
+
+def _is_prebuilt(path: Path) -> bool:
+    return path.name == _PREBUILT_PACKAGE and (path / "__init__.py").is_file()
 
 
 def _holds_library(path: Path) -> bool:

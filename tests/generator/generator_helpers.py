@@ -25,6 +25,7 @@ _FRAME = [
     "build/*.*",
     "generator/attngen_generator/*.py",
     "generator/attngen_generator/_families/_*.py",
+    "generator/attngen_generator/_models/*.py",
 ]
 
 

@@ -1,0 +1,85 @@
+"""What each model_type means beyond its fields.
+
+A config leaves out fields that have their class's default, above all when it is nested in another. The tests
+hold these defaults equal to those of Transformers.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Architecture:
+    defaults: Mapping[str, Any] = field(default_factory=dict)
+    encoder: bool = False  # unless is_decoder is set
+    alibi: bool = False
+    sinks: bool = False
+
+
+def _sizes(layers: int, width: int, heads: int, kv_heads: int | None = None, **more: Any) -> dict[str, Any]:
+    sizes = {"num_hidden_layers": layers, "hidden_size": width, "num_attention_heads": heads}
+    return sizes | {"num_key_value_heads": kv_heads} | more
+
+
+def _decoder(layers: int, width: int, heads: int, kv_heads: int | None = None, **more: Any) -> Architecture:
+    return Architecture(_sizes(layers, width, heads, kv_heads, **more))
+
+
+_QWEN_WINDOW: dict[str, Any] = {"sliding_window": 4096, "use_sliding_window": False}
+_QWEN_HYBRID: dict[str, Any] = {"head_dim": 256, "full_attention_interval": 4}
+_GEMMA: dict[str, Any] = {"head_dim": 256, "sliding_window": 4096}
+_BERT = Architecture(_sizes(12, 768, 12), encoder=True)
+
+ARCHITECTURES = {
+    "llama": _decoder(32, 4096, 32),
+    "llama4_text": _decoder(48, 5120, 40, 8, head_dim=128, attention_chunk_size=8192),
+    "mllama_text_model": _decoder(40, 4096, 32, 8),
+    "mistral": _decoder(32, 4096, 32, 8, sliding_window=4096),
+    "ministral": _decoder(32, 4096, 32, 8, sliding_window=4096),
+    "ministral3": _decoder(34, 4096, 32, 8, head_dim=128),
+    "mixtral": _decoder(32, 4096, 32, 8),
+    "qwen2": _decoder(32, 4096, 32, 32, **_QWEN_WINDOW),
+    "qwen2_moe": _decoder(24, 2048, 16, 16, **_QWEN_WINDOW),
+    "qwen2_vl_text": _decoder(80, 8192, 64, 8, **_QWEN_WINDOW),
+    "qwen2_5_vl_text": _decoder(80, 8192, 64, 8, **_QWEN_WINDOW),
+    "qwen3": _decoder(32, 4096, 32, 32, head_dim=128, **_QWEN_WINDOW),
+    "qwen3_moe": _decoder(24, 2048, 32, 4, **_QWEN_WINDOW),
+    "qwen3_vl_text": _decoder(32, 4096, 32, 32, head_dim=128),
+    "qwen3_vl_moe_text": _decoder(24, 2048, 16, 16),
+    "qwen3_next": _decoder(48, 2048, 16, 2, **_QWEN_HYBRID),
+    "qwen3_5_text": _decoder(32, 4096, 16, 4, **_QWEN_HYBRID),
+    "qwen3_5_moe_text": _decoder(40, 2048, 16, 2, **_QWEN_HYBRID),
+    "gemma": _decoder(28, 3072, 16, 16, head_dim=256),
+    "gemma2": _decoder(26, 2304, 8, 4, attn_logit_softcapping=50, **_GEMMA),
+    "gemma3_text": _decoder(26, 2304, 8, 4, **_GEMMA),
+    "gemma3n_text": _decoder(35, 2048, 8, 2, head_dim=256, sliding_window=512),
+    "gpt_oss": Architecture(_sizes(36, 2880, 64, 8, head_dim=64, sliding_window=128), sinks=True),
+    "phi": _decoder(24, 2048, 32),
+    "phi3": _decoder(32, 3072, 32),
+    "phimoe": _decoder(32, 4096, 32, 8),
+    "gpt2": _decoder(12, 768, 12),
+    "bloom": Architecture(_sizes(2, 64, 8), alibi=True),
+    "mpt": Architecture(_sizes(24, 2048, 16), alibi=True),
+    "bert": _BERT,
+    "roberta": _BERT,
+    "xlm-roberta": _BERT,
+    "distilbert": Architecture(_sizes(6, 768, 12), encoder=True),
+}
+
+# The language model of each multimodal one, for where it does not name its own type.
+TEXT_TYPES = {
+    "gemma3": "gemma3_text",
+    "gemma3n": "gemma3n_text",
+    "llama4": "llama4_text",
+    "llava": "llama",
+    "llava_next": "llama",
+    "mistral3": "mistral",
+    "mllama": "mllama_text_model",
+    "qwen2_vl": "qwen2_vl_text",
+    "qwen2_5_vl": "qwen2_5_vl_text",
+    "qwen3_vl": "qwen3_vl_text",
+    "qwen3_vl_moe": "qwen3_vl_moe_text",
+    "qwen3_5": "qwen3_5_text",
+    "qwen3_5_moe": "qwen3_5_moe_text",
+}

@@ -1,0 +1,65 @@
+"""What a plan supports, as Markdown tables."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+
+from attngen_generator import _regions
+from attngen_generator._axes import HEAD_DIM, Axis, HeadDim, Value, spell
+from attngen_generator._plan import Plan
+
+_SHORTEST_RANGE = 4
+
+
+def tables(plan: Plan) -> str:
+    parts = (_table(rows(plan)) for rows in (_kernels, _values, _gaps))
+    return "\n\n".join(filter(None, parts))
+
+
+def _kernels(plan: Plan) -> Iterator[Sequence[str]]:
+    yield ["Kernels", *(f"SM{sm}" for sm in plan.sms)]
+    for part in plan.families:
+        counts = (Counter(k.backend.name for k in part.reached if k.sm == sm) for sm in plan.sms)
+        cells = (", ".join(f"{count} {backend}" for backend, count in each.items()) for each in counts)
+        yield [f"`{part.family.name}`", *cells]
+
+
+def _values(plan: Plan) -> Iterator[Sequence[str]]:
+    families: dict[tuple[str, str], list[str]] = defaultdict(list)
+    for part in plan.families:
+        for axis in part.family.axes if part.covered else ():
+            if text := _spelt(axis, _regions.hull(part.covered)[axis.name]):
+                families[axis.name, text].append(part.family.name)
+    yield ["Axis", "Values served", "By"]
+    yield from ([f"`{axis}`", text, _names(names)] for (axis, text), names in families.items())
+
+
+def _gaps(plan: Plan) -> Iterator[Sequence[str]]:
+    families: dict[str, list[str]] = defaultdict(list)
+    for part in plan.families:
+        for why in part.dropped:
+            families[why].append(part.family.name)
+    yield ["Every combination is served, except that", "In"]
+    yield from ([why.replace("|", r"\|"), _names(names)] for why, names in families.items())
+
+
+def _spelt(axis: Axis, values: Iterable[Value]) -> str:
+    ordered = axis.in_order(values)
+    if axis.is_flag:
+        return ", ".join("on" if value else "off" for value in ordered)
+    if axis is not HEAD_DIM:
+        return ", ".join(map(spell, ordered))
+    sizes = [size for size in ordered if isinstance(size, HeadDim)]
+    even = [size.qk for size in sizes if size.qk == size.v]
+    words = list(map(str, even))
+    if len(even) >= _SHORTEST_RANGE and even == list(range(even[0], even[-1] + 1, even[1] - even[0])):
+        words = [f"{even[0]} to {even[-1]} in steps of {even[1] - even[0]}"]
+    return ", ".join([*words, *(str(size) for size in sizes if size.qk != size.v)])
+
+
+def _names(families: Iterable[str]) -> str:
+    return ", ".join(f"`{name}`" for name in families)
+
+
+def _table(rows: Iterable[Sequence[str]]) -> str:
+    heading, *body = (f"| {' | '.join(row)} |" for row in rows)
+    return "\n".join([heading, "|---" * (heading.count("|") - 1) + "|", *body]) if body else ""

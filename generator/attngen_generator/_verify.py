@@ -1,0 +1,172 @@
+"""Runs the kernels of a library on this machine's card, in processes that may hang or crash."""
+
+import asyncio
+import os
+import sys
+import time
+from collections import Counter, deque
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, field
+from fnmatch import fnmatchcase
+from importlib.util import find_spec
+from pathlib import Path
+from textwrap import indent
+from typing import Literal
+
+from attngen_generator import _manifest, _worker
+from attngen_generator._errors import UserError, quote
+from attngen_generator._manifest import Json
+
+JSON_VERSION = 1
+USUAL_JOBS = 4  # more would only queue for the card
+_SECONDS_TO_START = 300  # importing torch from a slow disk takes minutes
+
+Status = Literal["passed", "failed", "hung", "crashed", "not run"]
+
+
+@dataclass(frozen=True)
+class Result:
+    name: str
+    status: Status
+    seconds: float = 0
+    detail: str = ""
+
+    def __str__(self) -> str:
+        if self.status == "passed":
+            return f"passed   {self.name} ({self.seconds:.1f} s)"
+        if self.status == "not run":
+            return f"not run  {self.name} ({self.detail})"
+        return f"{self.status.upper():<9}{self.name}\n{indent(self.detail, ' ' * 9)}"
+
+
+@dataclass
+class Report:
+    library: Path
+    id: str
+    card: Json = field(default_factory=dict)
+    results: dict[str, Result] = field(default_factory=dict)
+    seconds: float = 0
+
+    @property
+    def passed(self) -> bool:
+        return all(result.status in ("passed", "not run") for result in self.results.values())
+
+    @property
+    def counts(self) -> Counter[str]:
+        return Counter(result.status for result in self.results.values())
+
+    def summary(self) -> str:
+        counts = ", ".join(f"{count} {status}" for status, count in self.counts.most_common())
+        verdict = "Verified" if self.passed else "NOT verified"
+        return f"{verdict} on {self.card['name']} (SM{self.card['sm']}) in {self.seconds:.0f} s: {counts}."
+
+    def as_json(self) -> Json:
+        return {
+            "version": JSON_VERSION,
+            "library": str(self.library),
+            "id": self.id,
+            "card": self.card,
+            "passed": self.passed,
+            "seconds": self.seconds,
+            "counts": self.counts,
+            "kernels": [asdict(result) for result in self.results.values()],
+        }
+
+
+def worker_command(device: str) -> list[str]:
+    if not find_spec("torch"):
+        raise UserError("verify compares kernels with PyTorch, which is not installed. Install torch.")
+    return [sys.executable, "-m", "attngen._verification.worker", device]
+
+
+class Verification:
+    """`on_result` hears of each kernel as soon as its result is known."""
+
+    def __init__(
+        self, library: Path, patterns: Sequence[str], seconds: float, on_result: Callable[[Result], None]
+    ) -> None:
+        manifest = _manifest.read(library)
+        self._sms: list[int] = manifest["sms"]
+        self._kernels = _matching(manifest["kernels"], patterns)
+        self._seconds, self._on_result = seconds, on_result
+        self._report = Report(library.absolute(), manifest["id"])
+        self._pending = deque(self._kernels)
+        self._failure_to_start = ""
+
+    def run(self, command: Sequence[str], jobs: int) -> Report:
+        report, start = self._report, time.monotonic()
+        asyncio.run(self._run_workers(command, min(jobs, len(self._pending))))
+        if not report.card:
+            raise UserError(self._failure_to_start)
+        for kernel in self._pending:  # as when a fault has taken the card off the bus
+            self._record(Result(kernel["name"], "crashed", detail=self._failure_to_start))
+        report.results = {kernel["name"]: report.results[kernel["name"]] for kernel in self._kernels}
+        report.seconds = round(time.monotonic() - start, 2)
+        return report
+
+    async def _run_workers(self, command: Sequence[str], jobs: int) -> None:
+        await asyncio.gather(*(self._keep_a_worker_busy(command) for _ in range(jobs)))
+
+    async def _keep_a_worker_busy(self, command: Sequence[str]) -> None:
+        environment = os.environ | {"ATTNGEN_LIBRARY": str(self._report.library)}
+        while self._pending:
+            async with _worker.started(command, environment) as worker:
+                # A card that admits one process, or has memory for few, leaves the work to those it has.
+                if not await self._is_ready(worker):
+                    return
+                while self._pending and await self._check(worker, self._pending.popleft()["name"]):
+                    pass
+
+    async def _is_ready(self, worker: _worker.Worker) -> bool:
+        try:
+            card = await worker.reply(_SECONDS_TO_START)
+        except _worker.Lost as loss:
+            card = {"error": f"A worker could not start. {loss}"}
+        if "error" in card:
+            self._failure_to_start = card["error"]
+            return False
+        if not self._report.card:
+            self._report.card = card
+            self._set_aside_other_sms(card["sm"])
+        return True
+
+    def _set_aside_other_sms(self, card_sm: int) -> None:
+        """A card gets the kernels of the highest minor version that it can run."""
+        sm = max((sm for sm in self._sms if sm // 10 == card_sm // 10 and sm <= card_sm), default=None)
+        if sm is None:
+            raise UserError(
+                f"The library in {self._report.library} is for SM {','.join(map(str, self._sms))}, and this "
+                f"card is SM{card_sm}. Use one built with `gen-kernels --sm {card_sm}`."
+            )
+        self._pending = deque(kernel for kernel in self._kernels if kernel["sm"] == sm)
+        if not self._pending:
+            raise UserError(f"--kernel matches none of this card's kernels, whose names hold sm{sm}.")
+        for kernel in self._kernels:
+            if kernel["sm"] != sm:
+                self._record(Result(kernel["name"], "not run", detail=f"for SM{kernel['sm']}"))
+
+    async def _check(self, worker: _worker.Worker, name: str) -> bool:
+        """Returns whether the worker can take another kernel."""
+        start = time.monotonic()
+        status: Status
+        try:
+            reply = await worker.ask(name, self._seconds)
+            status = "passed" if reply["fault"] is None else "failed"
+            detail, usable = reply["fault"] or "", bool(reply["usable"])
+        except _worker.Lost as loss:
+            status, detail, usable = "hung" if isinstance(loss, _worker.Hung) else "crashed", str(loss), False
+        self._record(Result(name, status, round(time.monotonic() - start, 2), detail))
+        return usable
+
+    def _record(self, result: Result) -> None:
+        self._report.results[result.name] = result
+        self._on_result(result)
+
+
+def _matching(kernels: list[Json], patterns: Sequence[str]) -> list[Json]:
+    wanted: set[str] = set()
+    for pattern in patterns or ["*"]:
+        if not (names := {kernel["name"] for kernel in kernels if fnmatchcase(kernel["name"], pattern)}):
+            raise UserError(f"--kernel {quote(pattern)} matches no kernel. Try a pattern such as 'decode_*'.")
+        wanted |= names
+    return [kernel for kernel in kernels if kernel["name"] in wanted]
