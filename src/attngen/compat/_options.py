@@ -1,0 +1,140 @@
+"""Translates the options that FlashAttention's functions share, and refuses those that have no kernel."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+# Features without kernels, by the value that turns each off. To add one, make it a parameter of read_options.
+_MISSING_FEATURES = {
+    "attention_chunk": 0,
+    "qv": None,
+    "dropout_p": 0,
+    # vLLM and SGLang
+    "q_v": None,
+    "cp_world_size": 1,
+    "cp_rank": 0,
+    "cp_tot_seqused_k": None,
+    "dynamic_causal": None,
+    "output_scale": None,
+    "score_mod": None,
+    "mask_mod": None,
+    "aux_tensors": None,
+}
+
+# These steer FlashAttention's scheduler or its backward pass.
+_HINTS = ("deterministic", "pack_gqa", "scheduler_metadata", "sm_margin")
+
+_FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
+
+
+class Descales(NamedTuple):
+    q: Tensor | None
+    k: Tensor | None
+    v: Tensor | None
+
+
+class Options(NamedTuple):
+    version: int  # of FlashAttention, whose conventions the LSE follows
+    scale: float | None
+    causal: bool
+    left: int | None
+    right: int | None
+    softcap: float | None
+    alibi_slopes: Tensor | None
+    sinks: Tensor | None
+    descales: Descales | None
+    unsplit: bool  # num_splits=1, by which serving engines ask for batch invariance
+    return_lse: bool
+    out: Tensor | None
+
+    @property
+    def window(self) -> tuple[int | None, int | None] | None:
+        return None if self.left is None and self.right is None else (self.left, self.right)
+
+
+def read_options(
+    version: int,
+    softmax_scale: float | None,
+    causal: bool,
+    window_size: Any,
+    softcap: float | None,
+    return_lse: bool,
+    /,
+    *,
+    alibi_slopes: Tensor | None = None,
+    sinks: Tensor | None = None,
+    s_aux: Tensor | None = None,
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
+    num_splits: int = 0,
+    return_softmax_lse: bool = False,
+    out: Tensor | None = None,
+    fa_version: int | None = None,
+    ver: int | None = None,
+    **others: Any,
+) -> Options:
+    """Takes a function's own options and its extras, which is why some have two names."""
+    refuse_missing_features(others)
+    if (asked := _either("fa_version", fa_version, "ver", ver)) is not None:
+        if asked not in (2, 3):
+            raise ValueError(f"fa_version (or ver) must be 2 or 3, got {asked!r}")
+        version = asked
+    sinks = _either("sinks", sinks, "s_aux", s_aux)
+    left, right = _window_sides(window_size)
+    has_descales = q_descale is not None or k_descale is not None or v_descale is not None
+    return Options(
+        version,
+        softmax_scale,
+        bool(causal),
+        left,
+        right,
+        None if softcap is None or softcap <= 0 else softcap,
+        alibi_slopes,
+        sinks.float() if isinstance(sinks, Tensor) else sinks,
+        Descales(q_descale, k_descale, v_descale) if has_descales else None,
+        num_splits == 1,
+        bool(return_lse or return_softmax_lse),
+        out,
+    )
+
+
+def refuse_missing_features(options: dict[str, Any]) -> None:
+    for name, value in options.items():
+        if name in _HINTS:
+            continue
+        if name not in _MISSING_FEATURES:
+            raise TypeError(f"unexpected keyword argument {name!r}")
+        off = _MISSING_FEATURES[name]
+        if value is not None and (off is None or value != off):
+            raise NotImplementedError(f"attngen has no kernel for {name}, which must be {off}")
+
+
+def refuse_fp8(name: str, dtype: torch.dtype) -> None:
+    if dtype in _FP8_DTYPES:
+        raise NotImplementedError(
+            f"{name} must be float16 or bfloat16, got {dtype}: attngen has no FP8 attention. "
+            "attngen.paged_attention reads an FP8 cache with 16-bit queries"
+        )
+
+
+def _either(name: str, value: Any, other_name: str, other: Any) -> Any:
+    if value is not None and other is not None:
+        raise ValueError(f"{name} and {other_name} are one option, got both")
+    return other if value is None else value
+
+
+def _window_sides(window_size: Any) -> tuple[int | None, int | None]:
+    if window_size is None:
+        return None, None
+    sides = window_size.tolist() if isinstance(window_size, Tensor) else window_size
+    if not hasattr(sides, "__len__") or len(sides) != 2:
+        raise ValueError(f"window_size must be a pair (left, right), got {window_size!r}")
+    return _side(sides[0]), _side(sides[1])
+
+
+def _side(keys: Any) -> int | None:
+    if keys is None or keys < 0:
+        return None
+    return keys if isinstance(keys, int) else int(keys)

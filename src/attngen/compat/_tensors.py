@@ -1,0 +1,68 @@
+"""Brings tensors that FlashAttention accepts into the form that attngen does. Most pass untouched."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from attngen._operation import require_tensor
+from attngen.compat._options import refuse_fp8
+
+_HEAD_SIZE_MULTIPLE = 8
+
+
+def check_heads(name: str, heads: Tensor, ragged: bool) -> None:
+    refuse_fp8(name, require_tensor(name, heads).dtype)
+    if heads.ndim != (3 if ragged else 4):
+        leading = "tokens" if ragged else "batch, tokens"
+        raise ValueError(f"{name} must have shape [{leading}, heads, dim], got {list(heads.shape)}")
+
+
+def check_head_size(name: str, heads: Tensor, size: int) -> None:
+    """Padding would hide a small difference from the library's own check."""
+    if heads.shape[-1] != size:
+        raise ValueError(f"{name} must have a head size of {size}, got {heads.shape[-1]}")
+
+
+def padded(heads: Tensor) -> Tensor:
+    """With zeros up to a head size that the kernels take, which change no score."""
+    missing = -heads.shape[-1] % _HEAD_SIZE_MULTIPLE
+    return F.pad(heads, (0, missing)).contiguous() if missing else heads
+
+
+def dense_rows(tensor: Tensor) -> Tensor:
+    return tensor if tensor.stride(-1) == 1 else tensor.contiguous()
+
+
+def unpadded(result: Tensor, size: int, out: Tensor | None) -> Tensor:
+    """Takes the first `size` channels of a result, into `out` if there is one."""
+    if out is None:
+        return result if result.shape[-1] == size else result[..., :size].contiguous()
+    return out if result is out else out.copy_(result[..., :size])
+
+
+def indices(name: str, tensor: Tensor | None, count: int | None = None) -> Tensor | None:
+    """Checks `[count]` indices before any arithmetic, which would broadcast and promote wrong ones."""
+    if tensor is None:
+        return None
+    if require_tensor(name, tensor).dtype != torch.int32:
+        raise ValueError(f"{name} must be int32, got {tensor.dtype}")
+    if tensor.ndim != 1 or (count is not None and tensor.shape[0] != count):
+        wanted = "batch + 1" if count is None else count
+        raise ValueError(f"{name} must have shape [{wanted}], got {list(tensor.shape)}")
+    return dense_rows(tensor)
+
+
+def table(name: str, tensor: Tensor | None) -> Tensor | None:
+    if tensor is None:
+        return None
+    if require_tensor(name, tensor).ndim != 2 or tensor.dtype != torch.int32:
+        raise ValueError(f"{name} must be int32 [batch, pages], got {tensor.dtype} {list(tensor.shape)}")
+    return dense_rows(tensor)
+
+
+def unstack(name: str, stacked: Tensor, count: int, ragged: bool = False) -> tuple[Tensor, ...]:
+    shape = require_tensor(name, stacked).shape
+    if len(shape) != (4 if ragged else 5) or shape[-3] != count:
+        leading = "tokens" if ragged else "batch, tokens"
+        raise ValueError(f"{name} must have shape [{leading}, {count}, heads, dim], got {list(shape)}")
+    return stacked.unbind(-3)
