@@ -14,6 +14,7 @@ from attngen_generator import (
     _editor_schema,
     _explain,
     _machine,
+    _manifest,
     _paths,
     _report,
     _selection,
@@ -282,6 +283,14 @@ def _verify_command(
     click.echo(json.dumps(report.as_json()) if as_json else report.summary())
     if not report.passed:
         raise SystemExit(1)
+
+
+@main.command("path")
+def _path_command() -> None:
+    """Print the folder of the library in use, for CMAKE_PREFIX_PATH."""
+    folder = _paths.library_in_use().absolute()
+    _manifest.read(folder)
+    click.echo(folder)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """Builds a plan into an output folder, where a good library is only ever replaced by another.
 
-manifest.json and lib/ are the library. work/ holds the sources, the cubins and CMake's files.
+manifest.json, lib/ and include/ are the library. work/ holds the sources, the cubins and CMake's files.
 """
 
 import json
@@ -11,7 +11,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from attngen_generator import _cmake, _cubins, _files, _manifest, _sources
+from attngen_generator import _c_package, _cmake, _cubins, _files, _manifest, _sources
 from attngen_generator._console import console, counted
 from attngen_generator._errors import UserError
 from attngen_generator._families import families
@@ -47,10 +47,12 @@ def build(plan: Plan, out: Path, tools: Tools, limits: Limits) -> None:
             )
         if "library" in manifest:
             _check(manifest, limits)
+            _c_package.publish(sources.files, out)
             console.print(f"Nothing to compile: the library in {out} is up to date.")
             return
         binaries = _compile(manifest, sources, work, tools, limits.jobs)
         _check(manifest, limits)
+        _c_package.publish(sources.files, out)
         _publish(manifest, binaries, out)
     console.print(f"Built {out} ({manifest['library']['bytes'] / 1e6:.1f} MB).")
 

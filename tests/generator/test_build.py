@@ -63,7 +63,7 @@ def test_only_what_is_new_compiles(built):
     assert compiled_count(built.build()) == 0
     assert built.dispatch(bf16=True) is None
     assert GENERAL.encode() not in (built.out / manifest_of(built.out)["library"]["path"]).read_bytes()
-    assert len(list((built.out / "lib").iterdir())) == 2
+    assert len([path for path in (built.out / "lib").iterdir() if path.is_file()]) == 2
 
     built.set_spec("toy: {matrix: {dtype: bf16}}", "blank: {matrix: {}}")
     assert compiled_count(built.build()) == 0

@@ -1,0 +1,19 @@
+# The C interface only ever grows, so a library serves any request for its own release or an earlier one.
+
+set(PACKAGE_VERSION "unknown")
+set(path "${CMAKE_CURRENT_LIST_DIR}/../../../manifest.json")
+if(EXISTS "${path}")
+  file(READ "${path}" manifest)
+  if(manifest MATCHES "\"generator\": *\"([0-9.]*[0-9])")
+    set(PACKAGE_VERSION "${CMAKE_MATCH_1}")
+  endif()
+endif()
+
+set(PACKAGE_VERSION_COMPATIBLE TRUE)
+if(PACKAGE_VERSION VERSION_LESS PACKAGE_FIND_VERSION
+    OR (PACKAGE_FIND_VERSION_RANGE AND PACKAGE_VERSION VERSION_GREATER PACKAGE_FIND_VERSION_MAX)
+    OR (PACKAGE_FIND_VERSION_RANGE_MAX STREQUAL "EXCLUDE" AND PACKAGE_VERSION VERSION_EQUAL PACKAGE_FIND_VERSION_MAX))
+  set(PACKAGE_VERSION_COMPATIBLE FALSE)
+elseif(PACKAGE_VERSION VERSION_EQUAL PACKAGE_FIND_VERSION)
+  set(PACKAGE_VERSION_EXACT TRUE)
+endif()
