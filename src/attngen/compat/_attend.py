@@ -50,12 +50,18 @@ def attend_varlen(
 
 
 def check_inputs(
-    q: Tensor, k: Tensor, v: Tensor, options: Options, ragged_q: bool = False, ragged_k: bool = False
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    options: Options,
+    ragged_q: bool = False,
+    ragged_k: bool = False,
+    suffix: str = "",
 ) -> None:
     check_heads("q", q, ragged_q)
-    check_heads("k", k, ragged_k)
-    check_heads("v", v, ragged_k)
-    check_head_size("k", k, q.shape[-1])
+    check_heads("k" + suffix, k, ragged_k)
+    check_heads("v" + suffix, v, ragged_k)
+    check_head_size("k" + suffix, k, q.shape[-1])
     if options.out is not None:
         check_heads("out", options.out, ragged_q)
         check_head_size("out", options.out, v.shape[-1])

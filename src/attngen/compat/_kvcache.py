@@ -40,7 +40,7 @@ def attend_cache(
     cu_seqlens_q: Tensor | None = None,
     max_seqlen_q: int | None = None,
 ) -> Result:
-    check_inputs(q, cache.k, cache.v, options, ragged_q=cu_seqlens_q is not None)
+    check_inputs(q, cache.k, cache.v, options, ragged_q=cu_seqlens_q is not None, suffix="_cache")
     queries = read_queries(q, cu_seqlens_q, max_seqlen_q)
     pages = _page_table(cache, queries.batch)
     starts = indices("cache_leftpad", cache.leftpad, queries.batch)

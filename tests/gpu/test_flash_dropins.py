@@ -1,0 +1,99 @@
+"""The FlashAttention drop-ins on the kernels: against the oracle, in graphs, and beside FlashAttention-3."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from flash_cases import EVERY_PATH, SAMPLED, AttentionCase, CacheCase
+from flash_combine import SHAPES, check_combine
+
+LONG = {
+    "long-prefill": AttentionCase(version=2, queries=1023, keys=1024, dim=111, causal=True, slopes=(6,)),
+    "long-ragged": AttentionCase(version=3, queries=700, keys=1025, dim=128, ragged=True, descales=True),
+    "long-decode": CacheCase(
+        version=2, queries=1, new_keys=1, keys=8001, dim=128, batch_idx=True, leftpad=True
+    ),
+    "long-chunk": CacheCase(
+        version=3, queries=256, new_keys=256, keys=2048, dim=128, batch_idx=True, causal=True
+    ),
+}
+CASES = SAMPLED | LONG
+
+# Builds of FlashAttention-3 leave features out. The first has no windows or pages, the second no softcap.
+_THIRD = {"version": 3, "queries": 200, "keys": 384, "dim": 128}
+_STEP = {"version": 3, "keys": 384, "dim": 128, "rotary_dim": 64}
+BESIDE_FA3 = {
+    "fa3_fwd_interface": [
+        AttentionCase(**_THIRD),
+        AttentionCase(**_THIRD, causal=True, softcap=15.0),
+        AttentionCase(version=3, queries=239, keys=100, dim=192, dim_v=128, causal=True),
+        AttentionCase(version=3, queries=130, keys=130, packed="qkv", causal=True),
+        AttentionCase(**_THIRD, ragged=True, seqused=True, causal=True),
+        CacheCase(**_STEP, queries=3, new_keys=3, batch_idx=True),
+    ],
+    "flash_attn_interface": [
+        AttentionCase(**_THIRD, window=(50, 7), dtype=torch.float16),
+        AttentionCase(**_THIRD, ragged=True, causal=True, window=(63, 0)),
+        CacheCase(version=3, queries=1, keys=2048, dim=128, page_size=16, causal=True),
+        CacheCase(**_STEP, queries=4, new_keys=4, causal=True, leftpad=True, interleaved=False),
+        CacheCase(**_STEP, queries=64, new_keys=30, window=(90, 0), ragged=True, page_size=4, batch_idx=True),
+        CacheCase(**_STEP, queries=16, new_keys=16, causal=True, rotary_seqlens=True),
+    ],
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_call_matches_the_oracle(device, name):
+    call = CASES[name].build(device)
+    call.check(call.run())
+
+
+@pytest.mark.parametrize(("splits", "dim", "dtype"), SHAPES)
+def test_combine(device, splits, dim, dtype):
+    check_combine(splits, dim, dtype, device)
+
+
+@pytest.mark.parametrize("name", EVERY_PATH)
+def test_a_graph_captures_the_call(cuda, name):
+    """Capture fails on any wait for the device."""
+    EVERY_PATH[name].build(cuda).run()
+    call, graph = EVERY_PATH[name].build(cuda), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        result = call.run()
+    graph.replay()
+    call.check(result)
+
+
+def test_a_graph_follows_new_cache_lengths(cuda):
+    case = CacheCase(version=3, queries=1, new_keys=1, rotary_dim=32, leftpad=True, batch_idx=True)
+    captured, graph = case.build(cuda), torch.cuda.CUDAGraph()
+    captured.run()
+    with torch.cuda.graph(graph):
+        result = captured.run()
+    later = replace(case, scale=case.dim**-0.5).build(cuda)  # the same call, from another seed
+    for name, value in later.keywords.items():
+        if torch.is_tensor(value):
+            later.keywords[name] = captured.keywords[name].copy_(value)
+    graph.replay()
+    later.check(result)
+
+
+@pytest.mark.parametrize(
+    ("module", "case"), [(module, case) for module, cases in BESIDE_FA3.items() for case in cases]
+)
+def test_the_real_flash_attention_3_agrees(cuda, module, case):
+    if torch.cuda.get_device_capability(cuda)[0] != 9:
+        pytest.skip("FlashAttention-3 is built for Hopper")
+    real = pytest.importorskip(module, reason=f"needs FlashAttention-3 as {module}", exc_type=ImportError)
+    ours, theirs = case.build(cuda), case.build(cuda)
+    found, wanted = ours.run(), theirs.run(real)
+    ours.check(found)
+    assert len(found) == len(wanted)
+    assert [(x.shape, x.dtype) for x in found[:2]] == [(x.shape, x.dtype) for x in wanted[:2]]
+
+    (out, lse), (real_out, real_lse) = ours.rows_in_use(found), theirs.rows_in_use(wanted)
+    naive_error = (ours.expected.naive - ours.expected.exact).abs().max()
+    torch.testing.assert_close(out, real_out, atol=2 * naive_error.item(), rtol=torch.finfo(out.dtype).eps)
+    torch.testing.assert_close(lse, real_lse, atol=1e-2, rtol=1e-4)
+    for name in {"k_cache", "v_cache"} & ours.keywords.keys():
+        torch.testing.assert_close(ours.keywords[name], theirs.keywords[name], atol=1e-3, rtol=1e-3)
