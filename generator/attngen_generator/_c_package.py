@@ -6,7 +6,7 @@ from pathlib import Path
 from attngen_generator import _files
 
 # Each file's place in a library folder, and among the sources.
-_FILES = {
+FILES = {
     "include/attngen.h": "include/attngen.h",
     "lib/cmake/attngen/attngen-config.cmake": "attngen-config.cmake",
     "lib/cmake/attngen/attngen-config-version.cmake": "attngen-config-version.cmake",
@@ -15,7 +15,7 @@ _FILES = {
 
 def publish(sources: Mapping[str, bytes], out: Path) -> None:
     """Writes the files that differ, so that programs are not recompiled for nothing."""
-    for name, source in _FILES.items():
+    for name, source in FILES.items():
         path = out / name
         if not path.is_file() or path.read_bytes() != sources[source]:
             path.parent.mkdir(parents=True, exist_ok=True)

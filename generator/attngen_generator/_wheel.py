@@ -9,7 +9,7 @@ import zipfile
 from collections.abc import Mapping
 from pathlib import Path
 
-from attngen_generator import _manifest, _paths
+from attngen_generator import _c_package, _manifest, _paths
 from attngen_generator._console import console, counted
 from attngen_generator._errors import UserError
 from attngen_generator._manifest import Json
@@ -24,7 +24,10 @@ def pack(library: Path, destination: Path, max_megabytes: float) -> Path:
 
     manifest = _manifest.read(library)
     binaries = [manifest[role]["path"] for role in _manifest.BINARIES]
-    names = [_manifest.FILE_NAME, *binaries, *manifest.get("package", ())]
+    for_c = [name for name in _c_package.FILES if (library / name).is_file()]
+    if len(for_c) < len(_c_package.FILES):
+        console.print(f"Warning: {library} lacks the C header or CMake package. gen-kernels restores them.")
+    names = [_manifest.FILE_NAME, *binaries, *for_c]
     files = {f"{_PACKAGE}/{name}": (library / name).read_bytes() for name in names}
     files[f"{_PACKAGE}/__init__.py"] = b'"""A prebuilt attngen library, which `import attngen` finds."""\n'
 

@@ -16,9 +16,14 @@ from attngen._errors import NoKernelError
 _MANIFEST_VERSION = 1
 _PREBUILT_PACKAGE = "attngen_kernels"
 _REPLACE_THE_WHEEL = (
-    "The installed attngen-kernels lacks a kernel. Build it as follows, then replace that package with the "
-    "result of `gen-kernels wheel`, or uninstall it."
+    "This library is the installed attngen-kernels, which comes before any that you build. After a build, "
+    "install the result of `gen-kernels wheel` in its place, or uninstall it."
 )
+
+
+class PrebuiltNoKernelError(NoKernelError):
+    def __str__(self) -> str:
+        return f"{_REPLACE_THE_WHEEL}\n{super().__str__()}"
 
 
 def folder() -> Path:
@@ -72,18 +77,16 @@ def load() -> Any:
     import tvm_ffi  # here, because it is slow to import and the CPU path has no use for it
 
     library = folder()
-    miss: Any = _prebuilt_miss if _is_prebuilt(library) else NoKernelError
+    miss = PrebuiltNoKernelError if _is_prebuilt(library) else NoKernelError
     tvm_ffi.register_error("attngen.NoKernelError", miss)
     binding = verified_binding(library)
     try:
         return tvm_ffi.load_module(str(binding))
     except RuntimeError as error:
-        raise RuntimeError(f"{error}\nRebuild the library on this machine with `gen-kernels`.") from None
-
-
-def _prebuilt_miss(message: str) -> NoKernelError:
-    """A new build alone would change nothing, as the wheel comes before it."""
-    return NoKernelError(f"{_REPLACE_THE_WHEEL}\n{message}")
+        note = f" {_REPLACE_THE_WHEEL}" if _is_prebuilt(library) else ""
+        raise RuntimeError(
+            f"{error}\nRebuild the library on this machine with `gen-kernels`.{note}"
+        ) from None
 
 
 def function(name: str) -> Callable[..., Any]:

@@ -1,9 +1,7 @@
 """What the library and the CPU path refuse. The library answers through `explain`, which needs no GPU."""
 
 import json
-import re
 from functools import partial
-from pathlib import Path
 
 import pytest
 import torch
@@ -214,10 +212,3 @@ def test_the_cpu_path_names_a_bad_argument(operation, named, change):
 def test_a_wrong_python_type_is_named(operation, named, change):
     with pytest.raises(TypeError, match=named):
         operation(**CALLS[operation]() | change)
-
-
-def test_the_examples_of_the_manual_run(library_dir):
-    manual = (Path(__file__).parents[2] / "docs/cache.md").read_text()
-    examples = re.findall(r"^```python\n(.*?)^```", manual, re.M | re.S)
-    assert len(examples) > 1
-    exec("\n".join(examples), {})

@@ -14,9 +14,16 @@ def test_the_prefill_example_runs(capsys):
     assert "Output [377, 8, 128]" in capsys.readouterr().out
 
 
-def test_the_examples_of_the_manual_run(manifest):
+def python_blocks(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.M | re.S)
+
+
+# The blocks of extending.md are source files, which tests/generator/test_manual.py builds.
+PAGES = [page for page in sorted(ROOT.glob("docs/*.md")) if python_blocks(page) and page.stem != "extending"]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_examples_of_the_manual_run(page, manifest):
     if 90 not in manifest["sms"]:
         pytest.skip("the manual asks about SM 90")
-    blocks = re.findall(r"^```python\n(.*?)^```", (ROOT / "docs/attention.md").read_text(), re.M | re.S)
-    assert blocks
-    exec("\n".join(blocks), {})
+    exec("\n".join(python_blocks(page)), {})

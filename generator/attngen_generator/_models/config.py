@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -32,6 +32,16 @@ class Config:
 
     def overridden(self, other: "Config") -> "Config":
         return replace(self, fields={**self.fields, **other.fields})
+
+    def at_layer(self, index: int, names: Iterable[str]) -> "Config":
+        """Any of these fields may be a list, with a value for each layer."""
+        lists = {name: value for name in names if isinstance(value := self.fields.get(name), list)}
+        for name, values in lists.items():
+            if index >= len(values):
+                raise self.fault(name, "one number, or a list with one for each layer")
+        return replace(
+            self, fields={**self.fields, **{name: values[index] for name, values in lists.items()}}
+        )
 
     def has(self, *names: str) -> bool:
         return self._first(names) is not None
@@ -106,7 +116,8 @@ def read(path: Path) -> Config:
     try:
         fields = json.loads(data) if len(data) <= MAX_BYTES else None
     except json.JSONDecodeError as error:
-        raise UserError(f"{file}:{error.lineno}: this is not JSON: {error.msg}.") from None
+        hint = "It allows no comments, ``` lines or trailing commas." if error.doc.strip() else "It is empty."
+        raise UserError(f"{file}:{error.lineno}: this is not JSON: {error.msg}. {hint}") from None
     except UnicodeDecodeError:
         raise UserError(f"{file}: this is not UTF-8 text. Give the model's config.json, as UTF-8.") from None
     except (RecursionError, ValueError):

@@ -17,6 +17,7 @@ _KINDS = {
     **dict.fromkeys(("mamba", "mamba2", "m"), _MAMBA),
     "linear_attention": _LINEAR,
     "chunked_attention": _CHUNKED,
+    "indexed_attention": "sparse attention",
     "conv": "convolution",
     "recurrent": "recurrent",
 }
@@ -60,5 +61,7 @@ def _kind(word: str) -> str:
 
 def _has_window(config: Config) -> bool:
     """Without a list of types, the layers that have no window do not matter: they need no other kernel."""
-    width = config.number("sliding_window", "sliding_window_size", "attention_window_size", "local_attention")
-    return width > 0 and config.flag("use_sliding_window") is not False
+    names = "sliding_window", "sliding_window_size", "attention_window_size", "local_attention"
+    by_layer = config.fields.get("sliding_window")
+    has_width = any(by_layer) if isinstance(by_layer, list) else config.number(*names) > 0
+    return has_width and config.flag("use_sliding_window") is not False

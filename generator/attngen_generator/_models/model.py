@@ -16,10 +16,11 @@ _TEXT_SECTIONS = ("text_config", "llm_config", "language_config", "thinker_confi
 _TOWER_SECTIONS = ("vision_config", "audio_config")
 _HEAD_STEP, _LARGEST_HEAD = HEAD_DIMS[0].qk, HEAD_DIMS[-1].qk
 
+_SEQ2SEQ_HEADS = ("decoder_attention_heads", "encoder_attention_heads")
 _SYNONYMS = {
     "num_hidden_layers": ("n_layer", "n_layers", "num_layers", "decoder_layers", "depth"),
     "hidden_size": ("n_embd", "n_embed", "d_model", "dim"),
-    "num_attention_heads": ("n_head", "n_heads", "num_heads", "attention_heads", "decoder_attention_heads"),
+    "num_attention_heads": ("n_head", "n_heads", "num_heads", "attention_heads", *_SEQ2SEQ_HEADS),
     "num_key_value_heads": ("num_kv_heads", "n_kv_heads", "kv_n_heads", "n_head_kv", "multi_query_group_num"),
     "head_dim": ("attention_head_dim", "head_size", "d_kv", "kv_channels"),
 }
@@ -87,7 +88,8 @@ class Model:
             if kind not in (FULL, SLIDING):
                 unserved[kind].append(index)
                 continue
-            layer = config.overridden(by_layer[index]) if index in by_layer else config
+            layer = config.at_layer(index, (*_SYNONYMS, "v_head_dim"))
+            layer = layer.overridden(by_layer[index]) if index in by_layer else layer
             attention = _attention(layer, architecture, kind)
             if obstacle := _obstacle(layer, attention):
                 unserved[obstacle].append(index)
@@ -120,8 +122,11 @@ def _language_sections(config: Config) -> Iterator[Config]:
 
 
 def _with_usual_names(config: Config) -> Config:
-    found = {usual: config.size(*names) for usual, names in _SYNONYMS.items() if not config.has(usual)}
-    return replace(config, fields={**config.fields, **{name: size for name, size in found.items() if size}})
+    found = {}
+    for usual, names in _SYNONYMS.items():
+        if name := next(filter(config.has, (usual, *names)), None):
+            found[usual] = config.fields[name] if isinstance(config.fields[name], list) else config.size(name)
+    return config.overridden(Config(found, config.where))
 
 
 def _quantized_cache(config: Config) -> list[str]:

@@ -10,7 +10,6 @@ from attngen_generator._axes import Axis, HeadDim, Value
 from attngen_generator._console import console
 from attngen_generator._errors import UserError, quote, suggest
 from attngen_generator._families import families
-from attngen_generator._families._attention import UNPAGED
 from attngen_generator._models import config
 from attngen_generator._models.model import Attention, Model
 
@@ -50,7 +49,7 @@ def _entries(model: Model, attention: Attention) -> Iterator[tuple[str, _Entry]]
     matrix: _Entry = {
         "dtype": model.dtypes,
         "head_dim": [_written(attention.head_dim)],
-        **({"kv_dtype": model.kv_dtypes} if attention.generates else {"layout": list(UNPAGED)}),
+        **({"kv_dtype": model.kv_dtypes} if attention.generates else {}),
         "mask": masks,
         **{flag: [value] for flag, value in {**scores, "sinks": attention.sinks}.items()},
     }
@@ -97,7 +96,8 @@ def _add_values(name: str, texts: Sequence[str], sections: dict[str, list[_Entry
         if axis.name == name:
             values = [_written(axis.parse(text)) for text in texts]
             for entry in entries:
-                entry["matrix"][name] = _union(entry["matrix"].get(name, axis.default), values)
+                if name in entry["matrix"] or name != "kv_dtype":  # an encoder has no cache
+                    entry["matrix"][name] = _union(entry["matrix"].get(name, axis.default), values)
 
 
 def _union(first: Sequence[object], second: Sequence[object]) -> list[object]:

@@ -22,7 +22,10 @@ _MOST_SHOWN = 2
 
 def verify_kernel(kernel: Kernel, device: torch.device | str) -> None:
     """Raises Mismatch unless the kernel, a manifest entry, is chosen for its cases and gets them right."""
-    OTHER_FAMILIES.get(kernel["family"], _verify_attention)(kernel, device)
+    checks = OTHER_FAMILIES | dict.fromkeys(FAMILIES, _verify_attention)
+    if kernel["family"] not in checks:
+        raise Mismatch(f"This attngen has no check for the family {kernel['family']}. Upgrade attngen.")
+    checks[kernel["family"]](kernel, device)
 
 
 def _verify_attention(kernel: Kernel, device: torch.device | str) -> None:

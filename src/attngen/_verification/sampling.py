@@ -16,6 +16,7 @@ T = TypeVar("T")
 _NARROW_DECODE_ROWS = 16
 _SURELY_DECODE_ROWS = 32
 _SURELY_PREFILL_ROWS = 257
+_FEWEST_MULTIPROCESSORS = 14
 
 _RATIOS = (1, 3, 4, 7, 16, 32)
 _SMALL_PAGES = (1, 2, 4, 3)
@@ -50,6 +51,9 @@ class Sampler:
         ratio = self._ratio(variant, shape)
         kv_heads = 2 if shape == "crowd" else 1 if ratio > 8 else self._deal("kv_heads", (1, 2, 3))
         lengths = self._lengths(variant, shape, ratio)
+        if self._is_decode and max(queries for queries, _ in lengths) * ratio > _SURELY_DECODE_ROWS:
+            # Two tiles of rows are decoded only if each has a multiprocessor, even on a small card.
+            kv_heads = min(kv_heads, _FEWEST_MULTIPROCESSORS // (2 * len(lengths) * self._repeat(shape)))
         ragged = "ragged" in shape or (shape == "crowd" and self._deal("ragged crowd", (True, False)))
         return Case(
             lengths=tuple((q, q if variant["layout"] == PACKED else kv) for q, kv in lengths),

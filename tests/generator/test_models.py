@@ -1,0 +1,295 @@
+"""gen-kernels --model: from configs to specs."""
+
+import json
+from pathlib import Path
+
+import pytest
+import transformers
+import yaml
+from generator_helpers import ROOT, gen_kernels
+from huggingface_hub import hf_hub_download
+from hypothesis import given
+from hypothesis import strategies as st
+
+from attngen_generator._errors import UserError
+from attngen_generator._models.architectures import ARCHITECTURES, TEXT_TYPES
+from attngen_generator._models.config import Config
+from attngen_generator._models.model import Model
+
+LLAMA = {"model_type": "llama", "hidden_size": 2048, "num_attention_heads": 32, "torch_dtype": "bfloat16"}
+
+
+def read(fields):
+    return Model(Config(fields, "config.json"))
+
+
+def needs(fields):
+    """Each kind of attention as its head size and features."""
+    features = ("window", "alibi", "softcapping", "sinks")
+    return {
+        " ".join([str(a.head_dim), *["encoder"] * (not a.generates), *(f for f in features if getattr(a, f))])
+        for a in read(fields).attention
+    }
+
+
+def saved(model_type, **changes):
+    return json.loads(transformers.AutoConfig.for_model(model_type, **changes).to_json_string())
+
+
+@pytest.fixture
+def plan(tmp_path):
+    def run(*configs, options=()):
+        paths = [tmp_path / f"{index}.json" for index in range(len(configs))]
+        for path, config in zip(paths, configs, strict=True):
+            path.write_bytes(config if isinstance(config, bytes) else json.dumps(config).encode())
+        return gen_kernels("plan", "--sm", "90", "--json", "--model", *paths, *options)
+
+    return run
+
+
+def kernels(result):
+    assert result.exit_code == 0, result.stderr
+    return [k["name"] for family in json.loads(result.stdout)["families"].values() for k in family["kernels"]]
+
+
+@pytest.mark.parametrize(
+    ("model_type", "changes", "expected"),
+    [
+        ("llama", {}, {"128"}),
+        ("mistral", {}, {"128 window"}),
+        ("mistral", {"sliding_window": None, "hidden_size": 5120, "head_dim": 128}, {"128"}),
+        ("mistral3", {}, {"128", "64 encoder"}),
+        ("qwen2", {}, {"128"}),
+        ("qwen2", {"use_sliding_window": True}, {"128", "128 window"}),
+        ("qwen2_vl", {}, {"128", "80 encoder"}),
+        ("qwen3", {"hidden_size": 1024}, {"128"}),
+        ("gemma2", {}, {"256 softcapping", "256 window softcapping"}),
+        ("gemma3", {}, {"256", "256 window", "64 encoder"}),
+        ("gemma3_text", {"use_bidirectional_attention": True}, {"256 encoder", "256 encoder window"}),
+        ("gpt_oss", {}, {"64 sinks", "64 window sinks"}),
+        ("phi", {"hidden_size": 2560}, {"80"}),
+        ("phi3", {"sliding_window": 2047}, {"96 window"}),
+        ("gpt2", {"n_embd": 1536}, {"128"}),
+        ("bert", {}, {"64 encoder"}),
+        ("bert", {"is_decoder": True}, {"64"}),
+        ("bloom", {"hidden_size": 1536, "n_head": 16}, {"96 alibi"}),
+        ("mpt", {"d_model": 7168, "n_heads": 64}, {"112 alibi"}),
+        ("mpt", {"attn_config": {"alibi": False}}, {"128"}),
+        ("falcon", {"alibi": True}, {"64 alibi"}),
+        ("deepseek_v3", {}, {"192/128"}),
+        ("modernbert", {"architectures": ["ModernBertForMaskedLM"]}, {"64 encoder", "64 encoder window"}),
+    ],
+)
+def test_configs_as_transformers_saves_them(model_type, changes, expected):
+    assert needs(saved(model_type, **changes)) == expected
+
+
+@pytest.mark.parametrize("model_type", [*ARCHITECTURES, *TEXT_TYPES])
+def test_defaults_are_those_of_transformers(model_type):
+    nested = {"text_config": {}} if model_type in TEXT_TYPES else {}
+    sparse = read({"model_type": model_type, **nested})
+    config = transformers.AutoConfig.for_model(model_type, **nested).get_text_config()
+    full = read(config.to_dict())
+
+    def kinds(model):
+        """A layer without a window needs nothing that one with a window lacks."""
+        window = any(attention.window for attention in model.attention)
+        return {attention for attention in model.attention if attention.window == window}
+
+    assert kinds(sparse) == kinds(full)
+    assert [w.split(": ")[-1] for w in sparse.warnings] == [w.split(": ")[-1] for w in full.warnings]
+    assert not any("knows" in warning for warning in full.warnings)
+
+
+def test_the_manual_lists_every_architecture():
+    manual = (ROOT / "docs/deploying.md").read_text(encoding="utf-8")
+    nested = {name for name in TEXT_TYPES.values() if "_text" in name}
+    assert [name for name in {*ARCHITECTURES, *TEXT_TYPES} - nested if f"`{name}`" not in manual] == []
+
+
+@pytest.mark.parametrize(
+    ("name", "expected", "count"),
+    [
+        ("HuggingFaceTB/SmolLM2-135M-Instruct", {"64"}, 3),
+        ("openai-community/gpt2", {"64"}, 6),
+        ("google-bert/bert-base-uncased", {"64 encoder"}, 2),
+        ("sentence-transformers/all-MiniLM-L6-v2", {"32 encoder"}, 2),
+    ],
+)
+def test_published_configs(name, expected, count, plan):
+    try:
+        config = json.loads(Path(hf_hub_download(name, "config.json")).read_bytes())
+    except OSError as error:
+        pytest.skip(f"{name} could not be downloaded: {error}")
+    result = plan(config)
+    assert (needs(config), len(kernels(result)), result.stderr) == (expected, count, "")
+
+
+@pytest.mark.parametrize(
+    ("fields", "expected"),
+    [
+        # Nested configs keep only what differs from the defaults.
+        ({"model_type": "gemma3", "text_config": {"hidden_size": 2560}}, {"256 window"}),
+        ({"model_type": "qwen2", "sliding_window": 32768, "use_sliding_window": False}, {"128"}),
+        ({"model_type": "gemma2", "attn_logit_softcapping": None}, {"256 window"}),
+        ({"model_type": "bloom", "n_embed": 1024, "num_attention_heads": 16}, {"64 alibi"}),
+        ({"model_type": "mpt", "attn_config": {"sliding_window_size": -1}}, {"128 alibi"}),
+        ({**LLAMA, "num_hidden_layers": 2, "head_dim": [64, 96], "num_kv_heads": [4, 8]}, {"64", "96"}),
+        ({**LLAMA, "sliding_window": [None, 4096]}, {"64 window"}),
+        ({**LLAMA, "head_dim": "80", "num_hidden_layers": 2.0}, {"80"}),
+        (
+            {**LLAMA, "layer_types": ["sliding_attention", "full_attention"], "global_head_dim": 128},
+            {"64 window", "128"},
+        ),
+    ],
+)
+def test_older_and_sparse_forms(fields, expected):
+    assert needs(fields) == expected
+
+
+@pytest.mark.parametrize(
+    ("fields", "named"),
+    [
+        (saved("qwen3_next", num_hidden_layers=8), "layers 0-2, 4-6 (linear attention)"),
+        ({"model_type": "qwen3_next", "num_hidden_layers": 8}, "layers 0-2, 4-6 (linear attention)"),
+        (saved("jamba", num_hidden_layers=8), "layers 0-3, 5-7 (Mamba)"),
+        (saved("bamba", num_hidden_layers=4, attn_layer_indices=[1]), "layers 0, 2-3 (Mamba)"),
+        ({**LLAMA, "hybrid_override_pattern": "M-M*-"}, "layers 0, 2 (Mamba)"),
+        ({**LLAMA, "attn_type_list": [0, 1]}, "layer 0 (linear attention)"),
+        ({**LLAMA, "layer_types": ["full_attention", "novel"]}, "layer 1 (of the unknown type 'novel')"),
+        (saved("llama4_text", num_hidden_layers=4), "layers 0-2 (chunked attention)"),
+        (saved("gemma4_text", num_hidden_layers=12), "layers 5, 11 (heads of size 512"),
+        (saved("falcon_h1"), "the Mamba mixers"),
+    ],
+)
+def test_layers_that_cannot_be_served_are_named_and_the_rest_built(fields, named, plan):
+    result = plan(fields)
+    assert len(kernels(result)) >= 3 and f"cannot serve {named}" in result.stderr
+
+
+@pytest.mark.parametrize(("model_type", "why"), [("mamba2", "Mamba"), ("t5", "a learned position bias")])
+def test_a_model_with_nothing_to_serve_is_refused(model_type, why, plan):
+    result = plan(saved(model_type))
+    assert result.exit_code == 1 and "can serve no layer" in result.stderr and why in result.stderr
+
+
+def test_an_unknown_architecture_gets_what_its_fields_imply(plan):
+    fields = {**LLAMA, "model_type": "novel", "sliding_window": 512, "attn_logit_softcapping": 30.0}
+    assert needs(fields) == {"64 window softcapping"}
+    assert "Warning: " in (stderr := plan(fields).stderr) and "'novel'" in stderr
+
+
+def test_an_odd_head_size_is_padded(plan):
+    result = plan({**LLAMA, "hidden_size": 3200})
+    assert "size 100 must be padded to 104" in result.stderr and len(kernels(result)) == 3
+
+
+def test_a_model_takes_three_kernels_and_models_share_them(plan):
+    assert kernels(plan(LLAMA, {**LLAMA, "sliding_window": 9}, {**LLAMA, "head_dim": 48})) == [
+        "append_kv_sm90_portable_bf16",
+        "decode_sm90_portable_d64_bf16_kv_same_rows16",
+        "prefill_sm90_hopper_tma_d64_bf16_kv_same_no_alibi_no_softcapping_lean",
+    ]
+
+
+def test_several_models_ask_for_no_cross_product(plan):
+    other = {**LLAMA, "head_dim": 256, "torch_dtype": "float16"}
+    assert set(kernels(plan(LLAMA, other))) == {*kernels(plan(LLAMA)), *kernels(plan(other))}
+
+
+def test_large_groups_and_quantised_caches_are_read(plan):
+    assert any(name.endswith("rows32") for name in kernels(plan({**LLAMA, "num_key_value_heads": 1})))
+    scheme = {"kv_cache_scheme": {"num_bits": 8, "type": "float"}}
+    assert kernels(plan({**LLAMA, "quantization_config": scheme})) == kernels(
+        plan(LLAMA, options=["--with", "kv_dtype=fp8"])
+    )
+
+
+def test_with_adds_and_only_narrows(plan):
+    options = ["--with", "dtype=fp16", "small_pages=true", "family=merge", "--only", "dtype=fp16"]
+    names = kernels(plan(LLAMA, options=options))
+    assert len(names) == 5 and "merge_sm90_portable" in names and "bf16" not in " ".join(names)
+
+
+def test_the_written_spec_gives_the_same_plan_and_replaces_no_other_file(plan, tmp_path):
+    path = tmp_path / "spec.yaml"
+    for config in (LLAMA, saved("gemma3")):
+        derived = plan(config, options=["--write-spec", path])
+        assert gen_kernels("plan", "--sm", "90", "--json", "--spec", path).stdout == derived.stdout != ""
+    assert yaml.safe_load(path.read_text())["decode"][0]["matrix"]["head_dim"] == [256]
+    path.write_text("mine")
+    assert plan(LLAMA, options=["--write-spec", path]).exit_code == 1 and path.read_text() == "mine"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_folder_is_read_in_any_usual_encoding(encoding, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA, indent=1), encoding=encoding, newline="\r\n")
+    assert len(kernels(gen_kernels("plan", "--sm", "90", "--json", "--model", tmp_path))) == 3
+
+
+@pytest.mark.parametrize(
+    ("config", "options", "message"),
+    [
+        (b'{\n"a": 1,,}', [], "0.json:2: this is not JSON"),
+        (b"", [], "It is empty"),
+        ({**LLAMA, "head_dim": [64]}, [], "a list with one for each layer"),
+        (b"\x80\xfe weights", [], "not UTF-8"),
+        (b"[" * 100_000, [], "not a model's config"),
+        ([LLAMA], [], "not a model's config"),
+        ({"bos_token_id": 1}, [], "num_attention_heads is missing"),
+        ({**LLAMA, "num_attention_heads": 0}, [], "num_attention_heads is '0'. It must be a positive whole"),
+        ({**LLAMA, "num_attention_heads": 7}, [], "7 heads do not divide hidden_size 2048"),
+        ({**LLAMA, "text_config": 3}, [], "text_config is '3'. It must be an object"),
+        (LLAMA, ["--model", "someone/model"], "hf download someone/model config.json"),
+        (LLAMA, ["--spec", "default"], "Give --model or --spec"),
+        (LLAMA, ["--with", "kv_type=fp8"], "Did you mean 'kv_dtype'?"),
+        (LLAMA, ["--with", "kv_dtype=fp9"], "--with: 'fp9' is not a value"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_bad_input_is_named(config, options, message, plan):
+    result = plan(config, options=options)
+    assert result.exit_code == 1 and message in result.stderr
+
+
+FIELD_NAMES = st.sampled_from(
+    [
+        "model_type",
+        "head_dim",
+        "hidden_size",
+        "n_head",
+        "num_hidden_layers",
+        "layer_types",
+        "sliding_window",
+        "attn_config",
+        "alibi",
+        "text_config",
+        "vision_config",
+        "per_layer_config",
+        "quantization_config",
+        "kv_cache_scheme",
+        "qk_nope_head_dim",
+        "dtype",
+        "attn_layer_indices",
+        "attn_layer_period",
+        "block_types",
+        "architectures",
+        "encoder_attention_heads",
+        "0",
+    ]
+)
+VALUES = st.recursive(
+    st.none() | st.booleans() | st.integers(-2, 70) | st.floats() | st.text(max_size=3),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(FIELD_NAMES, inner, max_size=3),
+    max_leaves=5,
+)
+
+
+@given(st.dictionaries(FIELD_NAMES, VALUES, max_size=3))
+def test_any_config_gives_servable_sizes_or_a_message(fields):
+    try:
+        model = read({**LLAMA, "num_hidden_layers": 2, **fields})
+    except UserError as error:
+        assert str(error).startswith("config.json")
+    else:
+        assert all(size in range(8, 257, 8) for attention in model.attention for size in attention.head_dim)

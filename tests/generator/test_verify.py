@@ -1,0 +1,103 @@
+"""The harness of gen-kernels verify, with stand-ins for the processes that run kernels."""
+
+import hashlib
+import json
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+from generator_helpers import gen_kernels
+
+from attngen_generator import _verify
+
+STAND_IN = Path(__file__).with_name("stand_in_worker.py")
+
+
+@pytest.fixture
+def verify(tmp_path, monkeypatch):
+    """Takes kernel names, which are for SM90 unless they end in @SM."""
+
+    def run(kernels, *options, card=90):
+        entries = [{"name": name, "sm": int(name.partition("@")[2] or 90)} for name in kernels.split()]
+        (tmp_path / "empty.so").touch()
+        binary = {"path": "empty.so", "sha256": hashlib.sha256().hexdigest()}
+        sms = sorted({entry["sm"] for entry in entries})
+        manifest = {"version": 1, "id": "0", "sms": sms, "library": binary, "binding": binary}
+        (tmp_path / "manifest.json").write_text(json.dumps(manifest | {"kernels": entries}))
+        command = [sys.executable, "-S", str(STAND_IN), str(card), str(tmp_path)]
+        monkeypatch.setattr(_verify, "worker_command", lambda _: command)
+        return gen_kernels("verify", "--out", tmp_path, *options)
+
+    yield run
+    assert not [path for path in tmp_path.glob("*.pid") if psutil.pid_exists(int(path.stem))]
+
+
+def statuses(result):
+    return {kernel["name"]: kernel["status"] for kernel in json.loads(result.stdout)["kernels"]}
+
+
+def test_good_kernels_pass_in_one_process(verify, tmp_path):
+    result = verify("a b c", "-j", 1)
+    *lines, summary = result.stdout.splitlines()
+    assert result.exit_code == 0
+    assert [line.split()[:2] for line in lines] == [["passed", name] for name in "abc"]
+    assert summary.startswith("Verified on Stand-in (SM90)") and summary.endswith(": 3 passed.")
+    assert len(list(tmp_path.glob("*.pid"))) == 1
+
+
+@pytest.mark.parametrize("jobs", [1, 3])
+def test_no_fault_stops_the_others_or_is_blamed_on_them(verify, jobs):
+    result = verify("a hangs b crashes c wrong d poisons e", "--json", "--timeout", 2, "-j", jobs)
+    faults = {"hangs": "hung", "crashes": "crashed", "wrong": "failed", "poisons": "failed"}
+    assert statuses(result) == dict.fromkeys("abcde", "passed") | faults
+    report = json.loads(result.stdout)
+    assert (result.exit_code, report["passed"], report["counts"]["failed"]) == (1, False, 2)
+    _, hung, _, crashed, _, wrong, *_ = (kernel["detail"] for kernel in report["kernels"])
+    assert "2 seconds" in hung and "last words" in crashed and "3 of 8 wrong" in wrong
+
+
+@pytest.mark.parametrize("name", ["hangs", "crashes", "wrong"])
+def test_each_kind_of_fault_alone_fails_the_run(verify, name):
+    result = verify(name, "--timeout", 1)
+    assert result.exit_code == 1 and "NOT verified" in result.stdout
+
+
+def test_kernels_run_at_once(verify):
+    assert verify("meets1 meets2 meets3", "-j", 3, "--timeout", 20).exit_code == 0
+
+
+def test_a_card_that_admits_one_process_is_enough(verify, tmp_path):
+    (tmp_path / "exclusive").touch()
+    assert set(statuses(verify("a b c d", "--json", "-j", 3)).values()) == {"passed"}
+
+
+def test_kernels_that_a_lost_card_leaves_unchecked_fail(verify):
+    result = verify("a loses_the_card b", "--json", "-j", 1)
+    assert statuses(result) == {"a": "passed", "loses_the_card": "crashed", "b": "crashed"}
+
+
+def test_a_worker_that_cannot_start_is_quoted(verify, tmp_path):
+    (tmp_path / "card_is_gone").touch()
+    result = verify("a b")
+    assert result.exit_code == 1 and "could not start" in result.stderr and "no device" in result.stderr
+
+
+@pytest.mark.parametrize(("card", "run"), [(80, "a@80"), (89, "b@86"), (103, "c@100")])
+def test_only_the_kernels_that_the_card_gets_are_run(verify, card, run):
+    result = verify("a@80 b@86 c@100", "--json", card=card)
+    assert result.exit_code == 0
+    assert statuses(result) == dict.fromkeys(["a@80", "b@86", "c@100"], "not run") | {run: "passed"}
+
+
+def test_checking_nothing_is_never_success(verify):
+    for result, message in [
+        (verify("a@86 b@100", card=80), "is for SM 86,100, and this card is SM80. Use one built with"),
+        (verify("a b", "-k", "a", "-k", "typo*"), "'typo*' matches no kernel"),
+        (verify("a b@100", "-k", "b*"), "none of this card's kernels"),
+    ]:
+        assert result.exit_code == 1 and message in result.stderr
+
+
+def test_patterns_choose_kernels(verify):
+    assert list(statuses(verify("ab hangs ac", "--json", "-k", "a*"))) == ["ab", "ac"]
