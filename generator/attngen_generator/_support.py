@@ -1,6 +1,6 @@
 """What a plan supports, as Markdown tables."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
 from attngen_generator import _regions
@@ -11,16 +11,15 @@ _SHORTEST_RANGE = 4
 
 
 def tables(plan: Plan) -> str:
-    parts = (_table(rows(plan)) for rows in (_kernels, _values, _gaps))
+    parts = (_table(rows(plan)) for rows in (_backends, _values, _gaps))
     return "\n\n".join(filter(None, parts))
 
 
-def _kernels(plan: Plan) -> Iterator[Sequence[str]]:
-    yield ["Kernels", *(f"SM{sm}" for sm in plan.sms)]
+def _backends(plan: Plan) -> Iterator[Sequence[str]]:
+    yield ["Back end of", *(f"SM{sm}" for sm in plan.sms)]
     for part in plan.families:
-        counts = (Counter(k.backend.name for k in part.reached if k.sm == sm) for sm in plan.sms)
-        cells = (", ".join(f"{count} {backend}" for backend, count in each.items()) for each in counts)
-        yield [f"`{part.family.name}`", *cells]
+        names = ({kernel.backend.name for kernel in part.reached if kernel.sm == sm} for sm in plan.sms)
+        yield [f"`{part.family.name}`", *(", ".join(sorted(on_sm)) for on_sm in names)]
 
 
 def _values(plan: Plan) -> Iterator[Sequence[str]]:
