@@ -163,6 +163,7 @@ _APPEND_KV = Operation(
     "append_kv",
     _Arguments,
     writes=("k_cache", "v_cache", "k_block_scales", "v_block_scales", "q_out"),
+    writes_caches=True,
     on_cpu=lambda arguments: reference.append_kv(**_keywords(arguments)),
     check_values=_check_values,
 )

@@ -64,6 +64,7 @@ _MOVE_KV = Operation(
     "move_kv",
     _Arguments,
     writes=("caches",),
+    writes_caches=True,
     on_cpu=lambda arguments: reference.move_kv(**arguments._asdict()),
     check_values=_check_values,
 )

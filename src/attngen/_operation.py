@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, is_grad_enabled
 from torch.compiler import is_compiling
 
-from attngen import _gradients, _library, _planning
+from attngen import _cache_writes, _gradients, _library, _planning
 
 # Read once: a look into the environment would cost every call a microsecond.
 CHECK_VALUES = os.environ.get("ATTNGEN_CHECK", "") not in ("", "0")
@@ -36,6 +36,7 @@ class Operation(Generic[Arguments]):
         arguments: A named tuple of its arguments, in the order that the binding reads them. The first is a
             tensor or a list of them, and decides the device.
         writes: The fields that it writes.
+        writes_caches: Whether those include caches, which a compiled graph must never copy.
         on_cpu: Does the same with the reference.
         check_values: Refuses bad values on the device, under ATTNGEN_CHECK. Shapes are checked before it.
     """
@@ -46,6 +47,7 @@ class Operation(Generic[Arguments]):
         arguments: type[Arguments],
         *,
         writes: Sequence[str],
+        writes_caches: bool = False,
         on_cpu: Callable[[Arguments], object],
         check_values: Callable[[Arguments], None] | None = None,
     ) -> None:
@@ -60,7 +62,7 @@ class Operation(Generic[Arguments]):
         self._written_positions = [self._fields.index(field) for field in writes]
         self._has_lists = "Tensor[]" in types.values()
         self._function: Callable[..., None] | None = None
-        self._torch_operator = self._define_torch_operator(types, writes)
+        self._torch_operator = self._define_torch_operator(types, writes, writes_caches)
 
     def run(
         self, values: tuple[Any, ...], workspace: Tensor | None = None, backend: str | None = None
@@ -133,29 +135,39 @@ class Operation(Generic[Arguments]):
             flat += [len(value), *value] if isinstance(value, list) else [value]
         return flat
 
+    def _written(self, *values: Any) -> list[Tensor]:
+        arguments = self._named(*values[: len(self._fields)])
+        return [tensor for _, tensor in self._tensors(arguments, self._written_positions)]
+
     def _pin_written_offsets(self, *values: Any) -> None:
         """Specialises a traced graph on the sizes that decide where a written view starts.
 
-        Inductor takes a symbolic offset of such a view as 0, which would write `cache[1]` over `cache[0]`.
+        Inductor takes a symbolic offset of such a view as 0, which would write `out[1]` over `out[0]`.
         """
-        for _, tensor in self._tensors(self._named(*values[: len(self._fields)]), self._written_positions):
+        for tensor in self._written(*values):
             if isinstance(offset := tensor.storage_offset(), torch.SymInt):
                 for size in offset.node.expr.free_symbols:
                     offset.node.shape_env.evaluate_expr(size)
 
-    def _define_torch_operator(self, types: dict[str, str], writes: Sequence[str]) -> Callable[..., None]:
+    def _define_torch_operator(
+        self, types: dict[str, str], writes: Sequence[str], writes_caches: bool
+    ) -> Callable[..., None]:
         written = [*writes, "workspace"]
-        parameters = [
+        types = {**types, "workspace": "Tensor?", "backend": "int"}
+        parameters = ", ".join(
             f"{kind.replace('Tensor', f'Tensor(a{i}!)') if field in written else kind} {field}"
-            for i, (field, kind) in enumerate({**types, "workspace": "Tensor?", "backend": "int"}.items())
-        ]
+            for i, (field, kind) in enumerate(types.items())
+        )
         definition = torch.library.custom_op(
             f"attngen::{self._name}",
             self._execute,
             mutates_args=written,
-            schema=f"({', '.join(parameters)}) -> ()",
+            schema=f"({parameters}) -> ()",
         )
         definition.register_fake(self._pin_written_offsets)
+        if writes_caches:
+            read_only = ", ".join(f"{kind} {field}" for field, kind in types.items())
+            return _cache_writes.define(self._name, parameters, read_only, self._execute, self._written)
         operator: Callable[..., None] = getattr(torch.ops.attngen, self._name).default
         return operator
 
@@ -171,9 +183,12 @@ def _chained(values: Sequence[Any]) -> list[Any]:
 
 
 def _require_grad(values: Sequence[Any]) -> bool:
-    for value in values:  # noqa: SIM110 - any() over a generator takes twice as long
-        if value is not None and getattr(value, "requires_grad", False):
-            return True
+    try:
+        for value in values:  # any() over a generator takes twice as long
+            if value is not None and value.requires_grad:
+                return True
+    except AttributeError:  # not a tensor, which the slower route refuses
+        return True
     return False
 
 
