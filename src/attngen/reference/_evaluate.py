@@ -90,7 +90,8 @@ def _grouped_product(by_head: Tensor, by_kv_head: Tensor) -> Tensor:
     count, heads, rows, inner = by_head.shape
     _, kv_heads, _, columns = by_kv_head.shape
     stacked = by_head.reshape(count, kv_heads, heads // kv_heads * rows, inner)
-    return (stacked @ by_kv_head).view(count, heads, rows, columns)
+    with torch.autocast(stacked.device.type, enabled=False):  # which would round the operands
+        return (stacked @ by_kv_head).view(count, heads, rows, columns)
 
 
 def _scores(problem: Problem, q: Tensor, k: Tensor) -> Tensor:

@@ -1,0 +1,171 @@
+"""Small random models against their own eager attention, in float32 on the CPU path."""
+
+import functools
+
+import pytest
+import small_models
+import torch
+import transformers
+from small_models import DECODERS, after_left_padding, inputs, on_attngen
+
+from attngen.integrations import _layouts
+
+assert_close = functools.partial(torch.testing.assert_close, atol=1e-4, rtol=1e-4)
+ENCODER = {"vocab_size": 128, "hidden_size": 40, "intermediate_size": 32, "num_attention_heads": 2}
+ENCODER |= {"num_hidden_layers": 2, "initializer_range": 0.3}
+
+
+@functools.cache
+def pair(kind):
+    eager = small_models.decoder(kind)
+    return eager, on_attngen(eager)
+
+
+def assert_same_generation(eager, ours, given, **options):
+    options |= {"max_new_tokens": 6, "return_dict_in_generate": True, "output_logits": True}
+    results = []
+    for model in (ours, eager):
+        torch.manual_seed(0)
+        result = model.generate(**given, **options)
+        results.append((result.sequences, result.logits))
+    assert_close(*results)
+
+
+@pytest.mark.parametrize("kind", DECODERS)
+@pytest.mark.parametrize("form", ["plain", "left", "right", "gaps", "packed"])
+def test_a_forward_pass_with_grad_enabled(kind, form):
+    (eager, ours), given = pair(kind), inputs(form, 21)
+    found = after_left_padding(ours(**given).logits, given)
+    assert_close(found, after_left_padding(small_models.eager_logits(eager, given), given))
+    with pytest.raises(RuntimeError, match="forward-only"):
+        found.sum().backward()
+
+
+@pytest.mark.parametrize("kind", DECODERS)
+@pytest.mark.parametrize("form", ["plain", "left", "right"])
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+@pytest.mark.parametrize("length", [5, 13], ids=["filling the window", "past the window"])
+def test_greedy_generation(kind, form, cache, length):
+    assert_same_generation(*pair(kind), inputs(form, length), cache_implementation=cache)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"num_beams": 3},
+        {"num_beams": 2, "cache_implementation": "static"},
+        {"do_sample": True, "num_return_sequences": 2},
+        {"use_cache": False},
+        {"prefill_chunk_size": 5, "cache_implementation": "static"},
+    ],
+    ids=str,
+)
+def test_other_ways_to_generate(options):
+    assert_same_generation(*pair("gemma2"), inputs("left", 13), **options)
+
+
+@pytest.mark.parametrize("kind", DECODERS)
+@pytest.mark.parametrize("static", [False, True])
+def test_chunks_over_a_cache_equal_one_pass(kind, static):
+    eager, ours = pair(kind)
+    ids, config = inputs("plain", 21)["input_ids"], ours.config
+    cache = transformers.StaticCache(config, 32) if static else transformers.DynamicCache(config=config)
+    with torch.no_grad():
+        found = [ours(chunk, None, None, cache).logits for chunk in ids.split([3, 1, 9, 8], 1)]
+        assert_close(torch.cat(found, 1), eager(ids).logits)
+
+
+@pytest.mark.parametrize("kind", DECODERS)
+@pytest.mark.parametrize("with_offsets", [False, True])
+@pytest.mark.parametrize("use_cache", [False, True])
+def test_packed_sequences_equal_separate_ones(kind, with_offsets, use_cache):
+    eager, ours = pair(kind)
+    sequences = inputs("plain", 25)["input_ids"][0].split([12, 1, 2, 10])
+    collate = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=with_offsets)
+    given = collate([{"input_ids": ids.tolist()} for ids in sequences])
+    expected = torch.cat([eager(ids[None]).logits for ids in sequences], 1)
+    assert_close(ours(**given, use_cache=use_cache).logits, expected)
+
+
+def test_a_decoder_made_bidirectional():
+    eager = small_models.decoder("gemma2", is_causal=False)
+    given = inputs("right", 9)
+    assert_close(on_attngen(eager)(**given).logits, eager(**given).logits)
+
+
+@pytest.mark.parametrize("kind", ["bert", "modernbert"])
+@pytest.mark.parametrize("form", ["plain", "left", "right", "gaps"])
+def test_encoders(kind, form):
+    local = {"local_attention": 16, "pad_token_id": 0} if kind == "modernbert" else {}
+    config = transformers.AutoConfig.for_model(kind, **ENCODER, **local)
+    eager, given = small_models.build(transformers.AutoModel, config), inputs(form, 12)
+    assert_close(on_attngen(eager)(**given).last_hidden_state, eager(**given).last_hidden_state)
+
+
+def test_a_vision_model_that_makes_no_mask():
+    eager = small_models.build(transformers.AutoModel, transformers.ViTConfig(**ENCODER, image_size=48))
+    pixels = torch.randn(2, 3, 48, 48)
+    assert_close(on_attngen(eager)(pixels).last_hidden_state, eager(pixels).last_hidden_state)
+
+
+@pytest.mark.parametrize("options", [{}, {"num_beams": 2}, {"cache_implementation": "static"}], ids=str)
+def test_cross_attention(options):
+    sizes = {"layers": 1, "attention_heads": 2, "ffn_dim": 32}
+    sizes = {f"{side}_{name}": size for side in ("encoder", "decoder") for name, size in sizes.items()}
+    config = transformers.BartConfig(vocab_size=128, d_model=32, init_std=0.3, **sizes)
+    eager = small_models.build(transformers.AutoModelForSeq2SeqLM, config)
+    assert_same_generation(eager, on_attngen(eager), inputs("right", 11), **options)
+
+
+@pytest.mark.parametrize("forms", [("left", "right"), ("plain", "plain")], ids=["padded", "plain"])
+def test_one_compiled_graph_serves_every_length(forms):
+    eager, ours = pair("gemma2")
+    torch.compiler.reset()
+    compiled = torch.compile(ours, fullgraph=True, dynamic=True, backend="eager")
+    for form, length, stance in zip(forms, (13, 18), ("default", "fail_on_recompile"), strict=True):
+        given = inputs(form, length) | {"use_cache": False}
+        real = given.get("attention_mask", given["input_ids"]).bool()
+        with torch.no_grad(), torch.compiler.set_stance(stance):
+            assert_close(compiled(**given).logits[real], eager(**given).logits[real])
+    if "plain" in forms:
+        with torch.no_grad(), pytest.raises(ValueError, match="outside the graph"):
+            compiled(**inputs("packed", 13))
+
+
+def test_generation_compiles_one_graph_for_a_static_cache():
+    eager, graphs = small_models.decoder("llama"), []
+    ours = on_attngen(eager)
+    config = transformers.CompileConfig(fullgraph=True, backend="eager", mode=None)
+    config.backend, config._compile_all_devices = lambda graph, _: graphs.append(graph) or graph, True
+    given, options = inputs("left", 9), {"max_new_tokens": 5, "cache_implementation": "static"}
+    torch.compiler.reset()
+    assert ours.generate(**given, **options, compile_config=config).equal(eager.generate(**given, **options))
+    assert len(graphs) == 1
+
+
+@pytest.mark.parametrize("form", ["left", "right", "packed", "own mask"])
+def test_masks_are_analysed_once_however_many_layers(form, monkeypatch):
+    calls, choose = [], _layouts.choose
+    monkeypatch.setattr(_layouts, "choose", lambda *args: calls.append(args) or choose(*args))
+    given = inputs("plain" if form == "own mask" else form, 9) | {"use_cache": True}
+    if form == "own mask":
+        given["attention_mask"] = torch.ones(3, 1, 9, 9, dtype=torch.bool).tril()
+    on_attngen(small_models.decoder("llama", num_hidden_layers=5))(**given)
+    assert len(calls) == 1
+
+
+def test_attention_weights_and_dropout_are_refused():
+    ours, given = on_attngen(small_models.decoder("llama", attention_dropout=0.1)), inputs("plain", 5)
+    with pytest.raises(ValueError, match="`output_attentions`"):
+        ours(**given, output_attentions=True)
+    with pytest.raises(ValueError, match="no dropout"):
+        ours.train()(**given)
+
+
+@pytest.mark.parametrize("kind", ["bloom", "mpt"])
+def test_a_model_with_attention_of_its_own_is_refused(kind):
+    on_attngen(pair("llama")[0])
+    config = transformers.AutoConfig.for_model(kind, **ENCODER | {"hidden_size": 128})
+    with pytest.raises((ValueError, AttributeError), match="works on its attention mask"):
+        model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="attngen")
+        model(**inputs("plain", 5))

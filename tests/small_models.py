@@ -1,0 +1,85 @@
+"""Small random Transformers models and their inputs, for tests on the CPU and on a GPU."""
+
+import copy
+
+import torch
+import transformers
+
+import attngen.integrations.transformers
+
+VOCABULARY = 128
+WINDOW = 8
+_DECODER = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 64,
+    "intermediate_size": 64,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 64,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": None,
+    "initializer_range": 0.15,  # with the usual 0.02, attention is close to a plain average
+}
+DECODERS = {
+    "llama": {},
+    "gemma2": {"sliding_window": WINDOW, "attn_logit_softcapping": 1.0, "query_pre_attn_scalar": 40},
+    # Every token takes every expert, so that rounding cannot change its route.
+    "gpt_oss": {"sliding_window": WINDOW, "num_local_experts": 2, "num_experts_per_tok": 2},
+}
+
+
+def decoder(kind, **changes):
+    """In float32, with eager attention."""
+    config = transformers.AutoConfig.for_model(kind, **_DECODER | DECODERS.get(kind, {}) | changes)
+    return build(transformers.AutoModelForCausalLM, config)
+
+
+def build(auto_class, config):
+    torch.manual_seed(0)
+    model = auto_class.from_config(config, attn_implementation="eager", experts_implementation="eager").eval()
+    for name, parameter in model.named_parameters():
+        if name.endswith("sinks"):
+            parameter.data.normal_(2, 1)
+    return model
+
+
+def on_attngen(model):
+    attngen.integrations.transformers.register()
+    twin = copy.deepcopy(model)
+    twin.set_attn_implementation("attngen")
+    assert twin.config._attn_implementation == "attngen"
+    return twin
+
+
+def inputs(form, length, device="cpu"):
+    """Three rows, of which the last two have padding or further sequences."""
+    ids = torch.randint(2, VOCABULARY, (3, length), generator=torch.Generator().manual_seed(length))
+    numbers, cuts = torch.arange(length), torch.tensor([[0], [3], [length * 2 // 3]])
+    options = {
+        "plain": {},
+        "left": {"attention_mask": (numbers >= cuts).long()},
+        "right": {"attention_mask": (numbers < length - cuts.clamp(max=WINDOW - 1)).long()},  # all see a key
+        "gaps": {"attention_mask": ((numbers < cuts) | (numbers >= cuts + cuts // 4)).long()},
+        "packed": {"position_ids": torch.where(numbers < cuts, numbers, numbers - cuts)},
+    }[form]
+    if form == "gaps":
+        options["attention_mask"][1, 2] = 0
+    on_device = {name: tensor.to(device) for name, tensor in ({"input_ids": ids} | options).items()}
+    return on_device | ({"use_cache": False} if form == "packed" else {})
+
+
+def eager_logits(model, given):
+    """Packed sequences are run one by one, as not every model's eager attention keeps them apart."""
+    if "position_ids" not in given:
+        return model(**given).logits
+    ids, starts = given["input_ids"], (given["position_ids"].flatten() == 0).nonzero()[1:, 0].tolist()
+    logits = [model(sequence[None]).logits[0] for sequence in ids.flatten().tensor_split(starts)]
+    return torch.cat(logits).unflatten(0, ids.shape)
+
+
+def after_left_padding(logits, given):
+    """Earlier positions see no key, and every implementation gives them something else."""
+    mask = given.get("attention_mask")
+    return logits if mask is None else logits[mask.cumsum(1) > 0]
