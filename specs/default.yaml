@@ -17,7 +17,6 @@ prefill:
     beams: [false, true]
     ring: [false, true]
     quantized_output: [false, true]
-    small_pages: [false, true]
   specialize:
     - {kv_dtype: same, alibi: false, softcapping: false}
     - {sm: 90, kv_dtype: same, head_dim: 128, alibi: true, softcapping: false}
@@ -39,6 +38,9 @@ decode:
     beams: [false, true]
     ring: [false, true]
     quantized_output: [false, true]
+  specialize:
+    - {sm: 90, head_dim: 128, kv_dtype: same, alibi: false, softcapping: false}
+    - {sm: 90, head_dim: 128, kv_dtype: fp8, alibi: false, softcapping: false}
 
 append_kv:
   matrix:

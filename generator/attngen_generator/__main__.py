@@ -117,7 +117,7 @@ def _selection_options(command: Callable[..., None]) -> Callable[..., None]:
             "additions",
             multiple=True,
             metavar="AXIS=VALUE ...",
-            help="Add to what the models need, such as kv_dtype=fp8 small_pages=true family=merge.",
+            help="Add to what the models need, such as kv_dtype=fp8 tree_mask=true family=merge.",
         ),
         click.option(
             "--write-spec",

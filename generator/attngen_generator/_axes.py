@@ -127,3 +127,8 @@ HEAD_DIM = _HeadDimAxis("head_dim", HEAD_DIMS, compiled=True, usual=HeadDim(128,
 @cache
 def head_dims_up_to(size: HeadDim) -> frozenset[Value]:
     return frozenset(dim for dim in HEAD_DIMS if dim.qk <= size.qk and dim.v <= size.v)
+
+
+def shared_limit(sm: int) -> int:
+    """The bytes of shared memory that a block may have, on every card that runs this SM's kernels."""
+    return (227 if sm // 10 in (9, 10) else 99) * 1024

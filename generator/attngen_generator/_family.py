@@ -33,7 +33,6 @@ class Loader:
 class Backend:
     name: str
     sms: tuple[int, ...]
-    shared_limit: int  # bytes for one block, on the smallest of those SMs
     # From a row of the tile table (with dim_qk and dim_v), the compiled axes' values and the loader, to what
     # follows from them: at least threads, shared_bytes and blocks_per_sm.
     derive: Callable[[Tiles, Variant], Tiles]

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cache
 
 from attngen_generator import _document, _paths, _regions, _schema
-from attngen_generator._axes import Axis, HeadDim
+from attngen_generator._axes import Axis, HeadDim, shared_limit
 from attngen_generator._errors import UserError
 from attngen_generator._family import Backend, Family, Loader, Tiles
 from attngen_generator._regions import Box
@@ -38,10 +38,12 @@ class TileTable:
         tiles = {**row.fields, **({"dim_qk": size.qk, "dim_v": size.v} if size else {})}
         fixed = {axis: next(iter(values)) for axis, values in kernel.items() if len(values) == 1}
         tiles.update(self._backend.derive(tiles, fixed))
-        if tiles["shared_bytes"] > self._backend.shared_limit:
+        sm = fixed["sm"]
+        assert isinstance(sm, int)
+        if tiles["shared_bytes"] > shared_limit(sm):
             raise UserError(
-                f"{row.where}: these tiles take {tiles['shared_bytes']:,} bytes of shared memory, and the "
-                f"{self._backend.name} back end has {self._backend.shared_limit:,}. Make them smaller."
+                f"{row.where}: these tiles take {tiles['shared_bytes']:,} bytes of shared memory, and "
+                f"SM {sm} has {shared_limit(sm):,}. Make them smaller."
             )
         return tiles
 

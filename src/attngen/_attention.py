@@ -39,7 +39,6 @@ class _Options(TypedDict, total=False):
     kv_lens: Tensor | None
     return_softmax: Softmax | None
     batch_invariant: bool
-    out: Tensor | None
     workspace: Tensor | None
     backend: Backend | None
 
@@ -106,9 +105,9 @@ def attention(
     """
     # fmt: off
     return _attention(
-        q, k, v, SEPARATE_OR_PAGED, 0, _output_shape(q, "v", v), cu_seqlens_q, cu_seqlens_k, causal, scale,
-        window, softcap, alibi_slopes, sinks, max_seqlen_q, q_lens, kv_starts, kv_lens, return_softmax,
-        batch_invariant, out, workspace, backend,
+        q, k, v, SEPARATE_OR_PAGED, 0, _new_output(q, "v", v) if out is None else out, cu_seqlens_q,
+        cu_seqlens_k, causal, scale, window, softcap, alibi_slopes, sinks, max_seqlen_q, q_lens, kv_starts,
+        kv_lens, return_softmax, batch_invariant, workspace, backend,
     )
     # fmt: on
 
@@ -118,6 +117,7 @@ def attention_qkv(
     *,
     kv_heads: int | None = None,
     cu_seqlens: Tensor | None = None,
+    out: Tensor | None = None,
     **options: "Unpack[_Options]",
 ) -> Result:
     """`attention` on queries, keys and values that share one tensor. Nothing is copied.
@@ -127,6 +127,7 @@ def attention_qkv(
             is `[batch, tokens]`, or `[tokens]` with `cu_seqlens`.
         kv_heads: The number of key heads, which follow the query heads and come before the value heads.
         cu_seqlens: `[batch + 1]` offsets of ragged sequences.
+        out: As in `attention`.
         **options: The other options of `attention`.
     """
     ragged = cu_seqlens is not None
@@ -140,9 +141,9 @@ def attention_qkv(
             _refuse_shape("qkv", qkv, ragged, f"heads + 2 * {kv_heads}, dim")
         *leading, heads, dim = shape
         heads -= 2 * kv_heads
-    return _attention(
-        qkv, None, None, PACKED_QKV, kv_heads or 0, (*leading, heads, dim), cu_seqlens, cu_seqlens, **options
-    )
+    if out is None:
+        out = qkv.new_empty(*leading, heads, dim)
+    return _attention(qkv, None, None, PACKED_QKV, kv_heads or 0, out, cu_seqlens, cu_seqlens, **options)
 
 
 def attention_kv(
@@ -151,6 +152,7 @@ def attention_kv(
     *,
     cu_seqlens_q: Tensor | None = None,
     cu_seqlens_k: Tensor | None = None,
+    out: Tensor | None = None,
     **options: "Unpack[_Options]",
 ) -> Result:
     """`attention` on keys and values that share one tensor. Nothing is copied.
@@ -160,11 +162,13 @@ def attention_kv(
         kv: `[batch, tokens, 2, kv_heads, dim]`, or `[tokens, 2, kv_heads, dim]` with `cu_seqlens_k`.
         cu_seqlens_q: `[batch + 1]` offsets of ragged queries.
         cu_seqlens_k: `[batch + 1]` offsets of ragged keys.
+        out: As in `attention`.
         **options: The other options of `attention`.
     """
     _stacked_shape("kv", kv, 2, cu_seqlens_k is not None)
-    shape = _output_shape(q, "kv", kv)
-    return _attention(q, kv, None, CONTIGUOUS_Q_KV, 0, shape, cu_seqlens_q, cu_seqlens_k, **options)
+    if out is None:
+        out = _new_output(q, "kv", kv)
+    return _attention(q, kv, None, CONTIGUOUS_Q_KV, 0, out, cu_seqlens_q, cu_seqlens_k, **options)
 
 
 def paged_attention(
@@ -226,13 +230,13 @@ def paged_attention(
 
     The other options, the result and the errors are those of `attention`.
     """
-    require_tensor("page_table", page_table)
-    shape = _output_shape(q, "v_cache", v_cache)
+    if page_table is None:  # which the library would take for caches that are not paged
+        require_tensor("page_table", page_table)
     if out is None:
-        out = q.new_empty(*shape) if out_dtype is None else _new_output(q, shape, out_dtype)
+        out = _new_output(q, "v_cache", v_cache, out_dtype)
     elif out_dtype is not None and require_tensor("out", out).dtype != out_dtype:
         raise ValueError(f"out must have out_dtype, {out_dtype}, got {out.dtype}")
-    softmax, lse, stats = _new_softmax(q, shape, return_softmax) if return_softmax else (None, None, None)
+    softmax, lse, stats = _new_softmax(out, return_softmax) if return_softmax else (None, None, None)
     left, right = (None, None) if window is None else _sides(window)
     # fmt: off
     ATTENTION.run((
@@ -251,7 +255,7 @@ def _attention(
     v: Tensor | None,
     layout: int,
     packed_kv_heads: int,
-    shape: _Shape,
+    out: Tensor,
     cu_seqlens_q: Tensor | None,
     cu_seqlens_k: Tensor | None,
     /,
@@ -267,13 +271,10 @@ def _attention(
     kv_lens: Tensor | None = None,
     return_softmax: Softmax | None = None,
     batch_invariant: bool = False,
-    out: Tensor | None = None,
     workspace: Tensor | None = None,
     backend: Backend | None = None,
 ) -> Result:
-    if out is None:
-        out = q.new_empty(*shape)
-    softmax, lse, stats = _new_softmax(q, shape, return_softmax) if return_softmax else (None, None, None)
+    softmax, lse, stats = _new_softmax(out, return_softmax) if return_softmax else (None, None, None)
     left, right = (None, None) if window is None else _sides(window)
     # fmt: off
     ATTENTION.run((
@@ -285,29 +286,29 @@ def _attention(
     return out if softmax is None else (out, softmax)
 
 
-def _output_shape(q: Tensor, v_name: str, v: Tensor) -> _Shape:
-    shape, v_shape = require_tensor("q", q).shape, require_tensor(v_name, v).shape
+def _new_output(q: Tensor, v_name: str, v: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    if not isinstance(q, Tensor) or not isinstance(v, Tensor):
+        require_tensor("q", q)
+        require_tensor(v_name, v)
+    shape, v_shape = q.shape, v.shape
     if len(shape) < 3 or not v_shape:
-        return 0, 0  # The call is about to be refused.
+        return q.new_empty(0, 0)  # The call is about to be refused.
     dim = v_shape[-1] * 2 if v.dtype in _FP4_DTYPES else v_shape[-1]
-    return (shape[0], shape[1], dim) if len(shape) == 3 else (shape[0], shape[1], shape[2], dim)
-
-
-def _new_output(q: Tensor, shape: _Shape, dtype: torch.dtype) -> Tensor:
-    if dtype in _FP4_DTYPES:
-        return q.new_empty(*shape[:-1], shape[-1] // 2, dtype=dtype)
-    if dtype not in (q.dtype, torch.float8_e4m3fn):
+    if dtype is None and dim == shape[-1]:
+        return torch.empty_like(q, memory_format=torch.contiguous_format)  # the quickest way to allocate
+    if dtype not in (None, q.dtype, torch.float8_e4m3fn, *_FP4_DTYPES):
         raise ValueError(f"out_dtype must be {q.dtype}, torch.float8_e4m3fn or torch.uint8, got {dtype}")
-    return q.new_empty(*shape, dtype=dtype)
+    return q.new_empty(*shape[:-1], dim // 2 if dtype in _FP4_DTYPES else dim, dtype=dtype)
 
 
-def _new_softmax(q: Tensor, shape: _Shape, mode: str) -> tuple[Tensor, Tensor | None, Tensor | None]:
+def _new_softmax(out: Tensor, mode: str) -> tuple[Tensor, Tensor | None, Tensor | None]:
     """The tensor to return, and the same as the `lse` or the `stats` argument."""
+    rows = require_tensor("out", out).shape[:-1]
     if mode == "lse":
-        lse = q.new_empty(*shape[:-1], dtype=torch.float32)
+        lse = out.new_empty(rows, dtype=torch.float32)
         return lse, lse, None
     if mode == "stats":
-        stats = q.new_empty(*shape[:-1], 2, dtype=torch.float32)
+        stats = out.new_empty(*rows, 2, dtype=torch.float32)
         return stats, None, stats
     raise ValueError(f"return_softmax must be 'lse', 'stats' or None, got {mode!r}")
 

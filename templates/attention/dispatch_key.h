@@ -6,7 +6,9 @@ namespace attngen::attention {
 
 inline Mask mask_of(const Problem& problem) {
   if (problem.window_left < kUnbounded) return Mask::window;
-  return problem.window_right == 0 ? Mask::causal : problem.window_right < kUnbounded ? Mask::window : Mask::full;
+  return problem.window_right == 0           ? Mask::causal
+         : problem.window_right < kUnbounded ? Mask::window
+                                             : Mask::full;
 }
 
 // The call's value on each axis that the prefill and decode families share.

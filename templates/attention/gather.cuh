@@ -1,9 +1,10 @@
-// Copies scattered rows of Q, K or V into a swizzled tile with cp.async. Each lane finds the address of one row,
-// and the warp then shares the copying.
+// Copies scattered rows of Q, K or V into a swizzled tile with cp.async. Each lane finds the address of one
+// row, and the warp then shares the copying.
 #pragma once
 
 #include "attention/tile.h"
 #include "attention/widen.cuh"
+#include "common/minifloat.h"
 #include "common/swizzled_tile.h"
 #include "ptx/shared.cuh"
 #include "ptx/warp.cuh"
@@ -22,7 +23,7 @@ struct KeyPlace {
 template <class Config>
 DEVICE KeyPlace locate_key(const Problem& problem, const Sequence& sequence, KeySpan span, int column) {
   const int key = span.first + column;
-  if (!span.holds(key)) return {0, -1};
+  if (key >= span.end) return {0, -1};
   const int slot = sequence.kv_first + (Config::kRing != Option::off ? problem.ring.slot(key) : key);
   if (!enabled(Config::kPaged, problem.page_table.data)) return {sequence.index, slot};
   int owner = sequence.index;
@@ -32,78 +33,123 @@ DEVICE KeyPlace locate_key(const Problem& problem, const Sequence& sequence, Key
   return {problem.page_table.at(owner, problem.page_size.quotient(slot)), problem.page_size.remainder(slot)};
 }
 
-// One warp's kWarpRows rows of a tile. Null rows and channels past the head size become zeros. Quantised rows land
-// in their final place but narrow; once they have, the same lanes widen them, so no register holds data in flight.
+// How a warp covers kRows rows of kPieces pieces each: up to eight lanes share a row.
+template <int kRows, int kPieces>
+struct LaneGrid {
+  static constexpr int kLanesPerRow = lesser(kPieces, 8), kRowsPerPass = 32 / kLanesPerRow;
+  static constexpr int kPasses = ceil_div(kRows, kRowsPerPass), kRounds = ceil_div(kPieces, kLanesPerRow);
+  static_assert(kRows <= 32 && 32 % kLanesPerRow == 0);
+
+  DEVICE static int row(int pass) { return pass * kRowsPerPass + ptx::lane() / kLanesPerRow; }
+  DEVICE static int piece(int round) { return round * kLanesPerRow + ptx::lane() % kLanesPerRow; }
+  DEVICE static bool has_work(int pass, int round) {
+    return (kRows % kRowsPerPass == 0 || row(pass) < kRows) &&
+           (kPieces % kLanesPerRow == 0 || piece(round) < kPieces);
+  }
+};
+
+// One warp's kWarpRows rows of a tile. Null rows and channels past the head size become zeros. A quantised
+// row lands at the start of its final place and is widened there, so that no register holds data in flight.
 template <class Buffer, int kWarpRows, Dtype kDtype, KvDtype kFormat = KvDtype::same>
 class RowGather {
  public:
-  DEVICE RowGather(Buffer& buffer, int first_row) {
-    const int chunk = kQuantized ? 2 * first_piece() + upper_chunk_first() : first_piece();
-    start_ = ptx::shared_address(&buffer) + Buffer::offset(first_row + ptx::lane() / kLanesPerRow, chunk);
+  DEVICE RowGather(Buffer& buffer, int first_row)
+      : buffer_(ptx::shared_address(&buffer)), first_row_(first_row) {}
+
+  // Lane i passes the address of row i. Neighbouring bytes must land side by side, or L2 is asked for each
+  // twice.
+  DEVICE void start(const char* lane_row, int channels) const {
+    using Grid = LaneGrid<kWarpRows, Buffer::kChannels / kCopyChannels>;
+    const uint32_t first = place(Grid::row(0), Grid::piece(0));
+    UNROLL
+    for (int pass = 0; pass < Grid::kPasses; ++pass) {
+      const char* row = ptx::pointer_of_lane(lane_row, Grid::row(pass));
+      UNROLL
+      for (int round = 0; round < Grid::kRounds; ++round) {
+        if (!Grid::has_work(pass, round)) continue;
+        ptx::copy_async(Buffer::step(first, pass * Grid::kRowsPerPass, round * Grid::kLanesPerRow),
+                        row + Grid::piece(0) * 16 + round * Grid::kLanesPerRow * 16,
+                        row && Grid::piece(round) * kCopyChannels < channels);
+      }
+    }
   }
 
-  // Lane i passes the address of row i.
-  DEVICE void start(const char* lane_row, int channels) const {
-    UNROLL for (int pass = 0; pass < kPasses; ++pass) {
-      const char* row = share(lane_row, pass);
-      UNROLL for (int piece = 0; piece < kPieces; piece += kLanesPerRow) {
-        if (kPieces % kLanesPerRow != 0 && first_piece() + piece >= kPieces) continue;
-        ptx::copy_async<kPieceBytes>(place(pass, piece), row + first_piece() * kPieceBytes + piece * kPieceBytes,
-                                     wanted(row, piece, channels));
-      }
+  // Lane i passes the address of row i's block scales. They land behind its codes, as the words that hold
+  // them.
+  DEVICE void start_scales(const char* lane_scales, int channels) const {
+    if (!lane_scales || ptx::lane() >= kWarpRows) return;
+    const int lead = misalignment(lane_scales), bytes = lead + channels / kFp4BlockChannels;
+    UNROLL
+    for (int at = 0; at < kMostScaleLead + Buffer::kChannels / kFp4BlockChannels; at += 4) {
+      if (at < bytes)
+        ptx::copy_word_async(scale_place(ptx::lane(), at), lane_scales - lead + at, lesser(bytes - at, 4));
     }
   }
 
   // Call once this thread's copies have landed. For NVFP4, lane i passes the address of row i's block scales.
-  DEVICE void finish(const char* lane_scales, int channels) const {
-    if constexpr (kQuantized) {
-      // The upper limit on unrolling keeps a producer within its few registers.
-      UNROLL for (int first = 0; first < kPasses; first += kPassesAtOnce) widen(first, lane_scales, channels);
+  DEVICE void finish(const char* lane_scales) const {
+    if constexpr (kFormat != KvDtype::same) {
+      static_assert(kWarpRows % Wide::kRowsPerPass == 0 &&
+                    Buffer::kChannels % (16 * Wide::kLanesPerRow) == 0);
+      __syncwarp();
+      UNROLL
+      for (int pass = 0; pass < Wide::kPasses; pass += kPassesAtOnce) widen(pass, misalignment(lane_scales));
     }
   }
 
  private:
-  static constexpr bool kQuantized = kFormat != KvDtype::same;
-  static constexpr int kPieceChannels = kQuantized ? 16 : 8, kPieceBytes = kFormat == KvDtype::nvfp4 ? 8 : 16;
-  static constexpr int kPieces = Buffer::kChannels / kPieceChannels;
-  static constexpr int kLanesPerRow = lesser(kPieces, 8), kRowsPerPass = 32 / kLanesPerRow;
-  static constexpr int kPasses = kWarpRows / kRowsPerPass;
-  static constexpr int kRounds = ceil_div(kPieces, kLanesPerRow);
-  static constexpr int kPassesAtOnce = kPasses % 2 == 0 && kRounds == 1 ? 2 : 1;
-  static_assert(kWarpRows <= 32 && kWarpRows % kRowsPerPass == 0);
-  static_assert(!kQuantized || kPieces % kLanesPerRow == 0);
+  static constexpr int kCopyChannels = kFormat == KvDtype::same ? 8 : kFormat == KvDtype::nvfp4 ? 32 : 16;
+  static constexpr int kMostScaleLead = 2;                   // block scales are aligned to two bytes
+  using Wide = LaneGrid<kWarpRows, Buffer::kChannels / 16>;  // a lane widens 16 channels at a time
+  static constexpr int kPassesAtOnce = Wide::kPasses % 2 == 0 && Wide::kRounds == 1 ? 2 : 1;
 
-  DEVICE static int first_piece() { return ptx::lane() % kLanesPerRow; }
-  // Lanes four apart work in different slabs; starting at different chunks keeps them in different banks.
-  DEVICE static bool upper_chunk_first() { return first_piece() >= 4; }
-  DEVICE static const char* share(const char* lane_pointer, int pass) {
-    return ptx::pointer_of_lane(lane_pointer, pass * kRowsPerPass + ptx::lane() / kLanesPerRow);
-  }
-  DEVICE static bool wanted(const char* row, int piece, int channels) {
-    return row && (first_piece() + piece) * kPieceChannels < channels;
-  }
-  DEVICE uint32_t place(int pass, int piece) const {
-    return Buffer::step(start_, pass * kRowsPerPass, piece * kPieceChannels / kChunkChannels);
+  DEVICE uint32_t place(int row, int chunk) const {
+    return buffer_ + Buffer::offset(first_row_ + row, chunk);
   }
 
-  DEVICE void widen(int first_pass, const char* lane_scales, int channels) const {
-    uint4 narrow[kPassesAtOnce][kRounds];
-    UNROLL for (int i = 0; i < kPassesAtOnce; ++i) {
-      const char* scales = kFormat == KvDtype::nvfp4 ? share(lane_scales, first_pass + i) : nullptr;
-      UNROLL for (int round = 0; round < kRounds; ++round) {
-        const int piece = round * kLanesPerRow;
-        narrow[i][round] = ptx::load_shared(place(first_pass + i, piece));
-        if constexpr (kFormat == KvDtype::nvfp4) {
-          narrow[i][round].z = wanted(scales, piece, channels) ? __ldg(scales + first_piece() + piece) : 0;
-        }
+  DEVICE uint32_t scale_place(int row, int byte) const {
+    return place(row, Buffer::kChannels / kCopyChannels + byte / 16) + byte % 16;
+  }
+  DEVICE static int misalignment(const char* scales) {
+    return reinterpret_cast<uintptr_t>(scales) & kMostScaleLead;
+  }
+
+  DEVICE void widen(int first_pass, int lane_lead) const {
+    uint4 narrow[kPassesAtOnce][Wide::kRounds];
+    UNROLL
+    for (int i = 0; i < kPassesAtOnce; ++i) {
+      UNROLL
+      for (int round = 0; round < Wide::kRounds; ++round) {
+        narrow[i][round] = load_narrow(first_pass + i, round, lane_lead);
       }
     }
-    UNROLL for (int i = 0; i < kPassesAtOnce; ++i) {
-      UNROLL for (int round = 0; round < kRounds; ++round) {
-        const uint32_t address = place(first_pass + i, round * kLanesPerRow);
-        ptx::store_shared(address, widen_half(narrow[i][round], upper_chunk_first()));
-        ptx::store_shared(address ^ 16, widen_half(narrow[i][round], !upper_chunk_first()));
+    __syncwarp();
+    // Lanes four apart work in different slabs; starting with different halves keeps them in different banks.
+    const bool upper_first = Wide::piece(0) >= 4;
+    const uint32_t first = place(Wide::row(0), 2 * Wide::piece(0) + upper_first);
+    UNROLL
+    for (int i = 0; i < kPassesAtOnce; ++i) {
+      UNROLL
+      for (int round = 0; round < Wide::kRounds; ++round) {
+        const int rows = (first_pass + i) * Wide::kRowsPerPass, chunks = 2 * round * Wide::kLanesPerRow;
+        ptx::store_shared(Buffer::step(first, rows, chunks), widen_half(narrow[i][round], upper_first));
+        ptx::store_shared(Buffer::step(first ^ 16, rows, chunks), widen_half(narrow[i][round], !upper_first));
       }
+    }
+  }
+
+  // For NVFP4, the two words of codes and then the block scale.
+  DEVICE uint4 load_narrow(int pass, int round, int lane_lead) const {
+    const int rows = pass * Wide::kRowsPerPass;
+    if constexpr (kFormat == KvDtype::nvfp4) {
+      const uint32_t first = place(Wide::row(0), Wide::piece(0) / 2) + Wide::piece(0) % 2 * 8;
+      const uint2 codes = ptx::load_shared_pair(Buffer::step(first, rows, round * Wide::kLanesPerRow / 2));
+      // Where nothing was copied the codes are 0, and any byte widens to a finite scale.
+      const int at = ptx::broadcast(lane_lead, Wide::row(pass)) + Wide::piece(round);
+      return {codes.x, codes.y, ptx::load_shared_byte(scale_place(Wide::row(pass), at))};
+    } else {
+      return ptx::load_shared(
+          Buffer::step(place(Wide::row(0), Wide::piece(0)), rows, round * Wide::kLanesPerRow));
     }
   }
 
@@ -115,7 +161,8 @@ class RowGather {
     }
   }
 
-  uint32_t start_;
+  uint32_t buffer_;
+  int first_row_;
 };
 
 enum class Side { keys, values };
@@ -129,11 +176,10 @@ class KvGather {
 
   DEVICE void start(KeyPlace place, int kv_head) const {
     rows_.start(place.in(kSide == Side::keys ? problem_.k : problem_.v, kv_head), channels());
-    if constexpr (Config::kKvDtype == KvDtype::nvfp4) {
-      if (const char* scales = block_scales(place, kv_head)) ptx::prefetch_to_l1(scales);
-    }
+    if constexpr (Config::kKvDtype == KvDtype::nvfp4)
+      rows_.start_scales(block_scales(place, kv_head), channels());
   }
-  DEVICE void finish(KeyPlace place, int kv_head) const { rows_.finish(block_scales(place, kv_head), channels()); }
+  DEVICE void finish(KeyPlace place, int kv_head) const { rows_.finish(block_scales(place, kv_head)); }
 
  private:
   DEVICE int channels() const { return kSide == Side::keys ? problem_.head_dim.qk : problem_.head_dim.v; }

@@ -18,24 +18,34 @@ struct Ancestors {
   DEVICE bool has(int draft) const { return bits[draft / 32] >> draft % 32 & 1; }
   DEVICE int count_before(int draft) const {
     int count = __popc(bits[draft / 32] & ((1u << draft % 32) - 1));
-    NO_UNROLL for (int word = 0; word < draft / 32; ++word) count += __popc(bits[word]);
+    NO_UNROLL
+    for (int word = 0; word < draft / 32; ++word) count += __popc(bits[word]);
     return count;
   }
 };
 
 // Scores stay in whatever unit is cheapest: times `to_log2()` they are base-2 logits.
-template <class Config>
+template <class Config, int kKeys>
 class ScoreRules {
  public:
+  static constexpr int kSlots = kKeys / 4;
+  using Scores = float[2 * kSlots];
+  using Bits = fragment::SlotBits<kKeys>;
+  struct Visible {
+    bool is_partial;
+    Bits slots[2];
+  };
+
   // `first_row` is the first of the warp's 16 rows within the tile.
   DEVICE ScoreRules(const Problem& problem, const Tile& tile, int first_row)
       : problem_(problem), tile_(tile), first_row_(first_row) {
-    const float scale = problem.scale * problem.k_scale.at_or(tile.sequence.index, tile.kv_head, 1.f);
+    const float scale = tile.scale;
     const float unit = softcapping() ? problem.softcap : scale;
     to_log2_ = unit * kLog2E;
     to_tanh_ = scale * ptx::reciprocal(unit);
     if (!alibi()) return;
-    UNROLL for (int half = 0; half < 2; ++half) {
+    UNROLL
+    for (int half = 0; half < 2; ++half) {
       slope_[half] = problem.alibi_slopes.at(tile.sequence.index, query(half).head) * ptx::reciprocal(unit);
       position_[half] = position(half);
     }
@@ -43,13 +53,30 @@ class ScoreRules {
 
   DEVICE float to_log2() const { return to_log2_; }
 
-  template <int kSize>
-  DEVICE void apply(float (&scores)[kSize], int step, bool needs_mask) const {
+  // It needs no scores, so it can be worked out while they are being computed.
+  DEVICE Visible visible(int step, bool needs_mask) const {
+    if (!needs_mask) return {false};
+    const KeySpan span = tile_.keys.span(step, kKeys);
+    return {true, {visible_slots(0, span), visible_slots(1, span)}};
+  }
+
+  DEVICE void apply(Scores& scores, int step, Visible visible) const {
     if (softcapping()) {
-      UNROLL for (float& score : scores) score = ptx::tanh(score * to_tanh_);
+      UNROLL
+      for (float& score : scores) score = ptx::tanh(score * to_tanh_);
     }
-    if (alibi()) add_alibi(scores, tile_.keys.span(step, 2 * kSize).first);
-    if (needs_mask) mask(scores, tile_.keys.span(step, 2 * kSize));
+    if (alibi()) add_alibi(scores, tile_.keys.span(step, kKeys).first);
+    if (!visible.is_partial) return;
+    UNROLL
+    for (int half = 0; half < 2; ++half) {
+      if (alibi() && tree())
+        move_alibi_to_depths(scores, half, tile_.keys.span(step, kKeys), visible.slots[half]);
+      UNROLL
+      for (int slot = 0; slot < kSlots; ++slot) {
+        if (!(visible.slots[half] >> slot & 1))
+          scores[fragment::element(half, slot)] = ATTNGEN_MINUS_INFINITY;
+      }
+    }
   }
 
  private:
@@ -71,55 +98,59 @@ class ScoreRules {
     return tile_.sequence.prefix() + (tree() ? ancestors(half).count_before(token) : token);
   }
 
-  template <int kSize>
-  DEVICE void add_alibi(float (&scores)[kSize], int first_key) const {
-    UNROLL for (int half = 0; half < 2; ++half) {
+  DEVICE static Bits below(KeySpan span, int key) {
+    return fragment::slots_below<kKeys>(ptx::lane(), key - span.first);
+  }
+  DEVICE static int key_of(KeySpan span, int slot) {
+    return span.first + fragment::column(ptx::lane(), slot);
+  }
+
+  DEVICE Bits visible_slots(int half, KeySpan span) const {
+    const int here = position(half), earliest = here - problem_.window_left;
+    Bits slots = ~below(span, greater(earliest, 0));
+    if constexpr (Config::kRing != Option::off) slots |= below(span, kept());
+    slots &= below(span, lesser(here + problem_.window_right + 1, span.end));
+    if (!tree()) return slots;
+
+    // Trees are small: loops over their drafts are rolled to keep kernels small too.
+    const int prefix = tile_.sequence.prefix();
+    const Ancestors path = ancestors(half);
+    slots &= below(span, prefix);
+    Bits drafts = below(span, lesser(prefix + query(half).token + 1, span.end)) & ~below(span, prefix);
+    NO_UNROLL
+    for (; drafts; drafts &= drafts - 1) {
+      const int slot = __ffsll(drafts) - 1, draft = key_of(span, slot) - prefix;
+      const int there = prefix + path.count_before(draft);
+      if (path.has(draft) && (there >= earliest || greater(there, 0) < kept())) slots |= Bits{1} << slot;
+    }
+    return slots;
+  }
+
+  DEVICE void add_alibi(Scores& scores, int first_key) const {
+    UNROLL
+    for (int half = 0; half < 2; ++half) {
       const float distance = position_[half] - first_key - fragment::column(ptx::lane(), 0);
-      UNROLL for (int slot = 0; slot < kSize / 2; ++slot) {
+      UNROLL
+      for (int slot = 0; slot < kSlots; ++slot) {
         float& score = scores[fragment::element(half, slot)];
         score = fmaf(fabsf(distance - fragment::column(0, slot)), -slope_[half], score);
       }
     }
   }
 
-  template <int kSize>
-  DEVICE void mask(float (&scores)[kSize], KeySpan span) const {
-    const auto below = [&](int key) { return fragment::slots_below<2 * kSize>(ptx::lane(), key - span.first); };
-    UNROLL for (int half = 0; half < 2; ++half) {
-      const int here = position(half);
-      auto visible = ~below(greater(here - problem_.window_left, 0));
-      if constexpr (Config::kRing != Option::off) visible |= below(kept());
-      visible &= below(lesser(here + problem_.window_right + 1, span.end));
-      if (tree()) {
-        const int prefix = tile_.sequence.prefix();
-        const auto drafts = below(lesser(prefix + query(half).token + 1, span.end)) & ~below(prefix);
-        visible = (visible & below(prefix)) | visible_drafts(scores, half, here, span.first, drafts);
-      }
-      UNROLL for (int slot = 0; slot < kSize / 2; ++slot) {
-        if (!(visible >> slot & 1)) scores[fragment::element(half, slot)] = ATTNGEN_MINUS_INFINITY;
-      }
-    }
-  }
-
-  // Drafts sit at their depth, not at their index, so this also corrects their ALiBi. Trees are small: the loop
-  // is rolled to keep kernels small too.
-  template <int kSize, class Bits>
-  DEVICE Bits visible_drafts(float (&scores)[kSize], int half, int here, int first_key, Bits candidates) const {
-    const Ancestors path = ancestors(half);
-    const int prefix = tile_.sequence.prefix();
-    Bits visible = 0;
-    NO_UNROLL for (; candidates; candidates &= candidates - 1) {
-      const int slot = __ffsll(candidates) - 1, key = first_key + fragment::column(ptx::lane(), slot);
-      const int there = prefix + path.count_before(key - prefix);
-      if (!path.has(key - prefix) || (there < here - problem_.window_left && there >= kept())) continue;
-      visible |= Bits{1} << slot;
-      if (!alibi()) continue;
+  // Drafts sit at their depth in the tree, not at their index.
+  DEVICE void move_alibi_to_depths(Scores& scores, int half, KeySpan span, Bits visible) const {
+    const int prefix = tile_.sequence.prefix(), here = position_[half];
+    NO_UNROLL
+    for (Bits drafts = visible & ~below(span, prefix); drafts; drafts &= drafts - 1) {
+      const int slot = __ffsll(drafts) - 1, key = key_of(span, slot);
+      const int there = prefix + ancestors(half).count_before(key - prefix);
       const float correction = slope_[half] * (abs(here - key) - (here - there));
-      UNROLL for (int other = 0; other < kSize / 2; ++other) {
+      UNROLL
+      for (int other = 0; other < kSlots; ++other) {
         scores[fragment::element(half, other)] += other == slot ? correction : 0.f;
       }
     }
-    return visible;
   }
 
   const Problem& problem_;

@@ -15,12 +15,14 @@ DEVICE float rebase(float from, float to, float to_log2 = 1.f) {
   return from == to ? 1.f : ptx::exp2((from - to) * to_log2);
 }
 
-// Weights are taken relative to a `top` that follows the row maximum only once that has risen by kSlack. So most
-// steps need neither an exchange between lanes nor a rescaling of the output.
+// Weights are taken relative to a `top` that follows the row maximum only once that has risen by kSlack. So
+// most steps need neither an exchange between lanes nor a rescaling of the output.
 class OnlineSoftmax {
  public:
-  DEVICE OnlineSoftmax() {
-    UNROLL for (int half = 0; half < 2; ++half) {
+  // `by_bits` allows a quicker search for the maximum on SM90, after which `total` cannot give the true one.
+  DEVICE OnlineSoftmax(bool by_bits = false) : may_go_by_bits_(by_bits) {
+    UNROLL
+    for (int half = 0; half < 2; ++half) {
       top_[half] = peak_[half] = ATTNGEN_MINUS_INFINITY;
       sum_[half] = 0;
     }
@@ -29,21 +31,27 @@ class OnlineSoftmax {
   // Turns scores into weights in place. Returns whether the output so far needs `rescale`; all lanes agree.
   template <int kSize>
   DEVICE bool update(float (&scores)[kSize], float to_log2) {
-    float offset[2];
+    float offset[] = {top_[0] * to_log2, top_[1] * to_log2};
     bool stale = false;
-    UNROLL for (int half = 0; half < 2; ++half) {
-      float odd = scores[fragment::element(half, 1)];
-      UNROLL for (int slot = 0; slot < kSize / 2; slot += 2) {
-        peak_[half] = fmaxf(peak_[half], scores[fragment::element(half, slot)]);
-        odd = fmaxf(odd, scores[fragment::element(half, slot + 1)]);
+    if (goes_by_bits_) {
+      UNROLL
+      for (int half = 0; half < 2; ++half) peak_[half] = largest_if_positive(scores, half);
+    } else {
+      UNROLL
+      for (int half = 0; half < 2; ++half) {
+        UNROLL
+        for (int slot = 0; slot < kSize / 2; ++slot) {
+          peak_[half] = fmaxf(peak_[half], scores[fragment::element(half, slot)]);
+        }
+        stale |= !is_moderate(offset[half]);
       }
-      peak_[half] = fmaxf(peak_[half], odd);
-      offset[half] = top_[half] * to_log2;
-      stale |= !is_moderate(offset[half]) | outgrew(peak_[half], offset[half], to_log2);
     }
+    UNROLL
+    for (int half = 0; half < 2; ++half) stale |= outgrew(peak_[half], offset[half], to_log2);
     stale = __any_sync(ptx::kAllLanes, stale);
     if (stale) move_tops(scores, offset, to_log2);
-    UNROLL for (int i = 0; i < kSize; ++i) {
+    UNROLL
+    for (int i = 0; i < kSize; ++i) {
       scores[i] = ptx::exp2(fmaf(scores[i], to_log2, -offset[i / 2 % 2]));
       sum_[i / 2 % 2] += scores[i];
     }
@@ -52,18 +60,41 @@ class OnlineSoftmax {
 
   template <int kSize>
   DEVICE void rescale(float (&output)[kSize]) const {
-    UNROLL for (int i = 0; i < kSize; ++i) output[i] *= shrink_[i / 2 % 2];
+    UNROLL
+    for (int i = 0; i < kSize; ++i) output[i] *= shrink_[i / 2 % 2];
   }
 
-  // Ends the row. With `true_maximum`, top is the row's maximum, and the output must be multiplied by `factor`.
+  // Ends the row. With `true_maximum`, top is the row's maximum, and the output must be multiplied by
+  // `factor`.
   DEVICE RowTotal total(int half, float to_log2, bool true_maximum, float& factor) const {
-    const float top = true_maximum ? ptx::quad_max(peak_[half]) : top_[half];
-    factor = rebase(top_[half], top, to_log2);
+    float top = top_[half];
+    factor = 1;
+    if (true_maximum) {
+      const float offset = top * to_log2;
+      top = ptx::quad_max(peak_[half]);
+      // The weight that `update` gave the maximum, rounding included.
+      if (is_moderate(offset)) factor = ptx::rounded_reciprocal(ptx::exp2(fmaf(top, to_log2, -offset)));
+    }
     return {top * to_log2, ptx::quad_sum(sum_[half]) * factor};
   }
 
  private:
   static constexpr float kSlack = 8;  // in base 2; fp16 holds weights up to 2^15
+
+  // Positive floats compare as integers do, and SM90 takes the maximum of three integers at once. If no score
+  // is positive this is one of them, which is as good while only a positive score could outgrow the top.
+  template <int kSize>
+  DEVICE static float largest_if_positive(const float (&scores)[kSize], int half) {
+    const auto bits = [&](int slot) { return __float_as_int(scores[fragment::element(half, slot)]); };
+    int largest[] = {bits(0), bits(1)};
+    UNROLL
+    for (int slot = 2; slot < kSize / 2; slot += 2) {
+      int& chain = largest[slot / 2 % 2];
+      chain = __vimax3_s32(chain, bits(slot), bits(slot + 1));
+      asm("" : "+r"(chain));  // keeps the two chains apart
+    }
+    return __int_as_float(max(largest[0], largest[1]));
+  }
 
   // Beyond this, the rounding of `offset` would show in the weights.
   DEVICE static bool is_moderate(float offset) { return fabsf(offset) < 4096.f; }
@@ -75,21 +106,28 @@ class OnlineSoftmax {
   template <int kSize>
   DEVICE void move_tops(float (&scores)[kSize], float (&offset)[2], float to_log2) {
     float subtrahend[2];
-    UNROLL for (int half = 0; half < 2; ++half) {
+    bool high_enough = true;
+    UNROLL
+    for (int half = 0; half < 2; ++half) {
       const float peak = ptx::quad_max(peak_[half]);
-      const float top = !is_moderate(offset[half]) || outgrew(peak, offset[half], to_log2) ? peak : top_[half];
+      const float top =
+          !is_moderate(offset[half]) || outgrew(peak, offset[half], to_log2) ? peak : top_[half];
       shrink_[half] = rebase(top_[half], top, to_log2);
       sum_[half] *= shrink_[half];
       top_[half] = top;
       const bool moderate = is_moderate(top * to_log2);
+      high_enough &= moderate && top * to_log2 > -kSlack;
       offset[half] = moderate ? top * to_log2 : 0.f;
       subtrahend[half] = moderate || top == ATTNGEN_MINUS_INFINITY ? 0.f : top;
     }
+    goes_by_bits_ = may_go_by_bits_ && __all_sync(ptx::kAllLanes, high_enough);
     if (__any_sync(ptx::kAllLanes, subtrahend[0] != 0 || subtrahend[1] != 0)) {
-      UNROLL for (int i = 0; i < kSize; ++i) scores[i] -= subtrahend[i / 2 % 2];
+      UNROLL
+      for (int i = 0; i < kSize; ++i) scores[i] -= subtrahend[i / 2 % 2];
     }
   }
 
+  bool may_go_by_bits_, goes_by_bits_ = false;
   float top_[2], shrink_[2];
   float peak_[2], sum_[2];  // over this lane's columns only
 };
@@ -97,7 +135,8 @@ class OnlineSoftmax {
 // Weights as the left operands of the products with V, one for each 16 keys.
 template <Dtype kDtype, int kSize>
 DEVICE void pack_weights(uint32_t (&operands)[kSize / 8][4], const float (&weights)[kSize]) {
-  UNROLL for (int i = 0; i < kSize / 2; ++i) {
+  UNROLL
+  for (int i = 0; i < kSize / 2; ++i) {
     operands[i / 4][i % 4] = ptx::pack<kDtype>(weights[2 * i], weights[2 * i + 1]);
   }
 }

@@ -25,11 +25,12 @@ HOST_DEVICE Sequence sequence_at(const Problem& problem, int index) {
   const int q_len = problem.q_lens ? clamp(problem.q_lens[index], 0, q_rows) : q_rows;
   const int kv_first = (problem.cu_seqlens_k ? problem.cu_seqlens_k[index] : 0) +
                        (problem.kv_starts ? problem.kv_starts[index] : 0);
-  const int kv_limit = problem.cu_seqlens_k      ? problem.cu_seqlens_k[index + 1]
+  const int kv_limit = problem.cu_seqlens_k       ? problem.cu_seqlens_k[index + 1]
                        : problem.ring.cycle.value ? kUnbounded
                                                   : problem.kv_capacity;
   const int room = greater(kv_limit - kv_first, 0);
-  return {index, q_first, q_rows, q_len, kv_first, problem.kv_lens ? clamp(problem.kv_lens[index], 0, room) : room};
+  return {index, q_first,  q_rows,
+          q_len, kv_first, problem.kv_lens ? clamp(problem.kv_lens[index], 0, room) : room};
 }
 
 // Requests that are too long for the mask's words are prompts, and plainly causal.
@@ -37,31 +38,28 @@ HOST_DEVICE bool is_tree(const Problem& problem, const Sequence& sequence) {
   return problem.tree_mask.data && sequence.q_len > 0 && sequence.q_len <= 32 * problem.tree_words;
 }
 
-// The keys of one step. Column 0 holds key `first`; keys outside [begin, end) are not read, but zeroed.
+// The keys of one step. Column 0 holds key `first`; keys from `end` on are not read, but zeroed.
 struct KeySpan {
-  int first, begin, end;
-
-  HOST_DEVICE bool holds(int key) const { return begin <= key && key < end; }
+  int first, end;
 };
 
 // Steps over the kept tokens [0, kept_end), if a window leaves them behind, and then over [begin, end).
 struct KeyWalk {
   int kept_end, kept_steps;
-  int origin, begin, end;
+  int begin, end;
   int steps;                   // at least 1, so that rows with no key take the same path as others
   int clear_begin, clear_end;  // the steps in which every query sees every key
 
   HOST_DEVICE KeySpan span(int step, int width) const {
-    if (step < kept_steps) return {step * width, 0, kept_end};
-    return {origin + (step - kept_steps) * width, begin, end};
+    if (step < kept_steps) return {step * width, kept_end};
+    return {begin + (step - kept_steps) * width, end};
   }
   HOST_DEVICE bool needs_mask(int step) const { return step < clear_begin || step >= clear_end; }
 };
 
-// The walk for query tokens [token_begin, token_end) in steps of `width` keys. With an `alignment` (a power of
-// two), either steps start at slots that are multiples of it, or all keys lie between two such slots.
-HOST_DEVICE KeyWalk walk_keys(const Problem& problem, const Sequence& sequence, int token_begin, int token_end,
-                              int width, int alignment = 1) {
+// The walk for query tokens [token_begin, token_end) in steps of `width` keys.
+HOST_DEVICE KeyWalk walk_keys(const Problem& problem, const Sequence& sequence, int token_begin,
+                              int token_end, int width) {
   const bool tree = is_tree(problem, sequence);
   // A draft's position is its depth, which can be anything up to its index.
   const int lowest = sequence.prefix() + (tree ? 0 : token_begin);
@@ -77,14 +75,12 @@ HOST_DEVICE KeyWalk walk_keys(const Problem& problem, const Sequence& sequence, 
     walk.kept_end = problem.ring.kept;
     walk.kept_steps = ceil_div(walk.kept_end, width);
   }
-  const int aligned = walk.begin - ((sequence.kv_first + walk.begin) & (alignment - 1));
-  walk.origin = walk.end <= aligned + alignment ? walk.begin : aligned;
-  walk.steps = walk.kept_steps + ceil_div(walk.end - walk.origin, width);
+  walk.steps = walk.kept_steps + ceil_div(walk.end - walk.begin, width);
 
   const int seen_by_all_begin = greater(highest - problem.window_left, walk.begin);
   const int seen_by_all_end = lesser(tree ? lowest : lowest + problem.window_right + 1, walk.end);
-  walk.clear_begin = walk.kept_steps + ceil_div(seen_by_all_begin - walk.origin, width);
-  walk.clear_end = walk.kept_steps + greater(seen_by_all_end - walk.origin, 0) / width;
+  walk.clear_begin = walk.kept_steps + ceil_div(seen_by_all_begin - walk.begin, width);
+  walk.clear_end = walk.kept_steps + greater(seen_by_all_end - walk.begin, 0) / width;
   return walk;
 }
 
@@ -98,7 +94,12 @@ struct Tile {
   int kv_head, first_head, first_row;
   Divisor packed_heads;
   KeyWalk keys;
+  float scale, v_scale;  // of the scores and of the output, with those of the cache
 
+  HOST_DEVICE void read_scales(const Problem& problem) {
+    scale = problem.scale * problem.k_scale.at_or(sequence.index, kv_head, 1.f);
+    v_scale = problem.v_scale.at_or(sequence.index, kv_head, 1.f);
+  }
   HOST_DEVICE Query query(int row) const {
     const int token = packed_heads.quotient(first_row + row);
     return {token, first_head + first_row + row - token * packed_heads.value};

@@ -13,31 +13,44 @@ template <class Config, int kBands, int kKeys>
 class WarpRows {
  public:
   DEVICE WarpRows(const Problem& problem, const Tile& tile, int first_row)
-      : first_row_(first_row), rules_{{problem, tile, first_row}, {problem, tile, first_row + 16 * (kBands - 1)}} {}
+      : first_row_(first_row),
+        rules_{{problem, tile, first_row}, {problem, tile, first_row + 16 * (kBands - 1)}} {}
 
   template <class QBuffer, class KBuffer>
   DEVICE void multiply_keys(const QBuffer& queries, const KBuffer& keys) {
     const int lane = ptx::lane();
-    const uint32_t q_start = ptx::shared_address(&queries) + QBuffer::offset(first_row_ + lane % 16, lane / 16);
-    const uint32_t k_start = ptx::shared_address(&keys) + KBuffer::offset(lane / 16 * 8 + lane % 8, lane / 8 % 2);
-    UNROLL for (auto& band : scores_) {
-      UNROLL for (float& score : band) score = 0;
+    const uint32_t q_start =
+        ptx::shared_address(&queries) + QBuffer::offset(first_row_ + lane % 16, lane / 16);
+    const uint32_t k_start =
+        ptx::shared_address(&keys) + KBuffer::offset(lane / 16 * 8 + lane % 8, lane / 8 % 2);
+    UNROLL
+    for (auto& band : scores_) {
+      UNROLL
+      for (float& score : band) score = 0;
     }
-    UNROLL for (int chunk = 0; chunk < Config::kDimQk / kChunkChannels; chunk += 2) {
+    UNROLL
+    for (int chunk = 0; chunk < Config::kDimQk / kChunkChannels; chunk += 2) {
       uint32_t q[kBands][4], k[4];
-      UNROLL for (int band = 0; band < kBands; ++band) {
+      UNROLL
+      for (int band = 0; band < kBands; ++band) {
         ptx::load_matrices(q[band], QBuffer::step(q_start, 16 * band, chunk));
       }
-      UNROLL for (int key = 0; key < kKeys; key += 16) {
+      UNROLL
+      for (int key = 0; key < kKeys; key += 16) {
         ptx::load_matrices(k, KBuffer::step(k_start, key, chunk));
-        UNROLL for (int band = 0; band < kBands; ++band) multiply(scores_[band] + key / 2, q[band], k);
+        UNROLL
+        for (int band = 0; band < kBands; ++band) multiply(scores_[band] + key / 2, q[band], k);
       }
     }
   }
 
   DEVICE void weigh(int step, bool needs_mask) {
-    UNROLL for (int band = 0; band < kBands; ++band) rules_[band].apply(scores_[band], step, needs_mask);
-    UNROLL for (int band = 0; band < kBands; ++band) {
+    UNROLL
+    for (int band = 0; band < kBands; ++band) {
+      rules_[band].apply(scores_[band], step, rules_[band].visible(step, needs_mask));
+    }
+    UNROLL
+    for (int band = 0; band < kBands; ++band) {
       if (softmax_[band].update(scores_[band], to_log2())) softmax_[band].rescale(output_[band]);
       pack_weights<Config::kDtype>(weights_[band], scores_[band]);
     }
@@ -45,12 +58,16 @@ class WarpRows {
 
   template <class VBuffer>
   DEVICE void multiply_values(const VBuffer& values) {
-    const uint32_t v_start = ptx::shared_address(&values) + VBuffer::offset(ptx::lane() % 16, ptx::lane() / 16);
-    UNROLL for (int key = 0; key < kKeys; key += 16) {
-      UNROLL for (int chunk = 0; chunk < Config::kDimV / kChunkChannels; chunk += 2) {
+    const uint32_t v_start =
+        ptx::shared_address(&values) + VBuffer::offset(ptx::lane() % 16, ptx::lane() / 16);
+    UNROLL
+    for (int key = 0; key < kKeys; key += 16) {
+      UNROLL
+      for (int chunk = 0; chunk < Config::kDimV / kChunkChannels; chunk += 2) {
         uint32_t v[4];
         ptx::load_matrices_transposed(v, VBuffer::step(v_start, key, chunk));
-        UNROLL for (int band = 0; band < kBands; ++band) {
+        UNROLL
+        for (int band = 0; band < kBands; ++band) {
           multiply(output_[band] + 4 * chunk, weights_[band][key / 16], v);
         }
       }
@@ -70,7 +87,7 @@ class WarpRows {
   }
 
   int first_row_;
-  ScoreRules<Config> rules_[2];
+  ScoreRules<Config, kKeys> rules_[2];
   OnlineSoftmax softmax_[kBands];
   float scores_[kBands][kKeys / 2];
   uint32_t weights_[kBands][kKeys / 16][4];

@@ -1,4 +1,5 @@
-// Turns quantised channels into 16-bit floats, exactly. Per-head scales are left to the softmax and the output.
+// Turns quantised channels into 16-bit floats, exactly. Per-head scales are left to the softmax and the
+// output.
 #pragma once
 
 #include "ptx/numbers.cuh"
@@ -28,10 +29,13 @@ class Widen {
   }
 
  private:
-  static constexpr int kMantissaBits = kDtype == Dtype::fp16 ? 10 : 7, kBias = kDtype == Dtype::fp16 ? 15 : 127;
+  static constexpr int kMantissaBits = kDtype == Dtype::fp16 ? 10 : 7,
+                       kBias = kDtype == Dtype::fp16 ? 15 : 127;
 
   DEVICE static constexpr uint32_t both(uint32_t half) { return half * 0x10001; }
-  DEVICE static constexpr uint32_t power_of_two(int exponent) { return both((kBias + exponent) << kMantissaBits); }
+  DEVICE static constexpr uint32_t power_of_two(int exponent) {
+    return both((kBias + exponent) << kMantissaBits);
+  }
 
   // A small float's bits, moved to the same places of a wider one, differ from its value by a power of two.
   DEVICE static uint32_t from_e4m3(uint32_t sign_extended) {

@@ -206,17 +206,38 @@ void Arguments::check(attngen_status status) const {
   throw Failure{status == ATTNGEN_NO_KERNEL ? "attngen.NoKernelError" : "RuntimeError", attngen_last_error()};
 }
 
+// An allocation is a sixth of a call's host time, so each thread keeps a small one for the default stream.
+// Other streams may be under graph capture, or be warming up for it in a memory pool that must end up empty.
+Scratch* Scratch::kept_for(const attngen_call& call) {
+  thread_local Scratch kept;
+  return call.stream ? nullptr : &kept;
+}
+
+bool Scratch::lend_kept(attngen_call& call) {
+  const Scratch* kept = kept_for(call);
+  if (!kept || !kept->tensor_) return false;
+  const DLTensor& tensor = *TVMFFITensorGetDLTensorPtr(kept->tensor_);
+  if (tensor.device.device_id != call.device) return false;
+  call.workspace = address_of(tensor);
+  call.workspace_bytes = tensor.shape[0];
+  return true;
+}
+
 void Scratch::lend(size_t bytes, attngen_call& call) {
   if (bytes == 0) return;
+  constexpr size_t kMostKeptBytes = 8 << 20;
+  Scratch& owner = kept_for(call) && bytes <= kMostKeptBytes ? *kept_for(call) : *this;
+  owner.release();
   int64_t size = bytes;
   DLTensor prototype{nullptr, {kDLCUDA, call.device}, 1, {kDLUInt, 8, 1}, &size, nullptr, 0};
-  check_ffi(TVMFFIEnvTensorAlloc(&prototype, &tensor_));
-  call.workspace = address_of(*TVMFFITensorGetDLTensorPtr(tensor_));
+  check_ffi(TVMFFIEnvTensorAlloc(&prototype, &owner.tensor_));
+  call.workspace = address_of(*TVMFFITensorGetDLTensorPtr(owner.tensor_));
   call.workspace_bytes = bytes;
 }
 
-Scratch::~Scratch() {
+void Scratch::release() {
   if (tensor_) TVMFFIObjectDecRef(tensor_);
+  tensor_ = nullptr;
 }
 
 void write_json(const attngen_plan& plan, TVMFFIAny* result) {

@@ -66,10 +66,15 @@ class Scratch {
  public:
   Scratch() = default;
   Scratch(const Scratch&) = delete;
-  ~Scratch();
+  ~Scratch() { release(); }
   void lend(size_t bytes, attngen_call& call);
+  // Offers what this thread kept from an earlier call, if it suits the stream.
+  static bool lend_kept(attngen_call& call);
 
  private:
+  static Scratch* kept_for(const attngen_call& call);
+  void release();
+
   TVMFFIObjectHandle tensor_ = nullptr;
 };
 
@@ -88,7 +93,14 @@ struct Operation {
     const Params params = params_of(arguments);
     attngen_call call = arguments.run_call();
     Scratch scratch;
-    if (!call.workspace) scratch.lend(plan_of(params, call, arguments).workspace_bytes, call);
+    if (!call.workspace) {
+      // A refusal launches nothing, so trying is quicker than asking for the size first.
+      if (Scratch::lend_kept(call)) {
+        const attngen_status status = run_entry(&params, &call);
+        if (status != ATTNGEN_BAD_ARGUMENT) return arguments.check(status), 0;
+      }
+      scratch.lend(plan_of(params, call, arguments).workspace_bytes, call);
+    }
     arguments.check(run_entry(&params, &call));
     return 0;
   } catch (...) {

@@ -6,49 +6,67 @@
 
 namespace attngen::decode {
 
-// A team of threads holds one row. A block takes some rows of the lane that one decode block opened, and the
-// teams that it has to spare share those rows' parts.
+// Every `stride`th part of a row, from `first` on.
+template <class Config>
+DEVICE Piece gather_parts(const Params& params, int opener, int parts, int first, int stride, int row,
+                          int channel) {
+  constexpr int kLoadsAtOnce = 5;
+  const Partials& partials = params.partials;
+  Piece piece;
+  NO_UNROLL
+  for (; first < parts; first += kLoadsAtOnce * stride) {
+    Piece loaded[kLoadsAtOnce];
+    UNROLL
+    for (int i = 0; i < kLoadsAtOnce; ++i) {
+      const int part = first + i * stride;
+      if (part >= parts) continue;
+      const int64_t index = partials.row_index(opener + part * params.schedule.team.value, part == 0, row);
+      loaded[i] = Piece::load(partials.totals + 2 * index, partials.sums + index * Config::kDimV + channel);
+    }
+    UNROLL
+    for (const Piece& other : loaded) piece.absorb(other);
+  }
+  return piece;
+}
+
+// `combiners` blocks share the rows of the lane that one decode block opened. A crew of threads holds one
+// row, and crews that have no row of their own share the parts of those that have.
 template <class Config>
 DEVICE void combine(const Params& params) {
-  constexpr int kTeamThreads = Config::kDimV / 8, kTeams = kCombineThreads / kTeamThreads, kLoadsAtOnce = 4;
+  constexpr int kCrewThreads = Config::kDimV / 8, kCrews = kCombineThreads / kCrewThreads;
   __shared__ float4 exchange[kCombineThreads][3];
-  const Partials& partials = params.partials;
-  const int blocks_per_lane = ceil_div(partials.rows, params.combined_rows);
-  const int opener = blockIdx.x / blocks_per_lane, first_row = blockIdx.x % blocks_per_lane * params.combined_rows;
-  const int team = threadIdx.x / kTeamThreads, channel = threadIdx.x % kTeamThreads * 8;
-  const int row = first_row + team % params.combined_rows;
-  const int sharer = team / params.combined_rows, sharers = kTeams / params.combined_rows;
+  const int opener = blockIdx.x / params.combiners;
+  const int crew = threadIdx.x / kCrewThreads, channel = threadIdx.x % kCrewThreads * 8;
 
   ptx::wait_for_previous_kernel();
-  const Segment lane = partials.opened[opener];
+  const Segment lane = params.partials.opened[opener];
   if (lane.parts == 0) return;
   const int rows = live_rows(lane.tile, Config::kRows);
-  if (first_row >= rows) return;
+  // At least a warp's worth, so that whole warps write the output.
+  int rows_at_once = 32 / kCrewThreads;
+  while (rows_at_once < kCrews && rows_at_once * params.combiners < rows) rows_at_once *= 2;
+  const int sharer = crew / rows_at_once, sharers = kCrews / rows_at_once;
 
-  Piece piece;
-  NO_UNROLL for (int first = sharer; first < lane.parts && row < rows; first += kLoadsAtOnce * sharers) {
-    Piece loaded[kLoadsAtOnce];
-    UNROLL for (int i = 0; i < kLoadsAtOnce; ++i) {
-      const int part = first + i * sharers;
-      const int64_t index = partials.row_index(opener + part, part == 0, row);
-      if (part < lane.parts) {
-        loaded[i] = Piece::load(partials.totals + 2 * index, partials.sums + index * Config::kDimV + channel);
+  NO_UNROLL
+  for (int first = blockIdx.x % params.combiners * rows_at_once; first < rows;
+       first += params.combiners * rows_at_once) {
+    const int row = first + crew % rows_at_once;
+    Piece piece =
+        gather_parts<Config>(params, opener, row < rows ? lane.parts : 0, sharer, sharers, row, channel);
+    if (sharers > 1) {
+      exchange[threadIdx.x][0] = {piece.total.top, piece.total.sum};
+      exchange[threadIdx.x][1] = piece.low;
+      exchange[threadIdx.x][2] = piece.high;
+      __syncthreads();
+      // With crews to spare, there is no second round.
+      if (sharer > 0) return;
+      for (int other = 1; other < sharers; ++other) {
+        const float4* theirs = exchange[threadIdx.x + other * rows_at_once * kCrewThreads];
+        piece.absorb(Piece::load(&theirs[0].x, &theirs[1].x));
       }
     }
-    UNROLL for (const Piece& other : loaded) piece.absorb(other);
+    piece.write_output<Config>(params.problem, lane.tile, row, channel);
   }
-
-  exchange[threadIdx.x][0] = {piece.total.top, piece.total.sum};
-  exchange[threadIdx.x][1] = piece.low;
-  exchange[threadIdx.x][2] = piece.high;
-  __syncthreads();
-  // Rows come in whole warps, so a warp is either all first sharers or none.
-  if (sharer > 0) return;
-  for (int other = 1; other < sharers; ++other) {
-    const float4* theirs = exchange[threadIdx.x + other * params.combined_rows * kTeamThreads];
-    piece.absorb(Piece::load(&theirs[0].x, &theirs[1].x));
-  }
-  piece.write_output<Config>(params.problem, lane.tile, row, channel);
 }
 
 }  // namespace attngen::decode

@@ -1,6 +1,7 @@
 #include "decode/launch.h"
 
 #include <limits>
+#include <numeric>
 
 #include "attention/dispatch_key.h"
 #include "generated/keys.h"
@@ -12,11 +13,12 @@ namespace {
 
 constexpr int kNarrowRows = 16, kWideRows = 32;
 constexpr int kMostRows = 256;
+constexpr int kLargestTeam = 8;
 
 int group_of(const Problem& problem) { return problem.heads / problem.kv_heads; }
 
-// Each tile of a request's rows reads its keys anew, so requests of several tiles are better left to the prefill
-// kernel, unless there are too few of them for it to fill the chip.
+// Each tile of a request's rows reads its keys anew, so requests of several tiles are better left to the
+// prefill kernel, unless there are too few of them for it to fill the chip.
 int most_decoded_tokens(const Problem& problem, const Target& target) {
   const int64_t rows = int64_t(problem.max_seqlen_q) * group_of(problem);
   const int64_t lanes = ceil_div<int64_t>(rows, kWideRows) * problem.kv_heads * problem.batch;
@@ -38,13 +40,8 @@ const Kernel* choose_kernel(const Problem& problem, const Target& target, int ro
   return find_kernel(key, target);
 }
 
-// The more parts a lane is likely to have, the fewer rows a block combines, to leave it teams that share them.
-int rows_combined_at_once(int likely_parts, int channels) {
-  const int teams = kCombineThreads * 8 / channels, rows_of_a_warp = 32 * 8 / channels;
-  int rows = lesser(teams, kNarrowRows);
-  while (rows > rows_of_a_warp && likely_parts > 4 * (teams / rows)) rows /= 2;
-  return rows;
-}
+// Most combining blocks find nothing to do, so there are more than one only where a lane is much work.
+int combiners_for(int likely_parts, int rows) { return lesser(ceil_div(likely_parts * rows, 256), 8); }
 
 }  // namespace
 
@@ -70,27 +67,33 @@ Launch::Launch(const Problem& problem, const Target& target, const Kernel& kerne
   // Kept tokens are a walk of their own, which may add a step.
   const int most_rounds = ceil_div(ceil_div(problem.kv_capacity, kStepKeys) + 1, schedule.warps);
   const int64_t lanes = int64_t(schedule.row_tiles_per_head) * problem.kv_heads * problem.batch;
-  int64_t blocks = lesser<int64_t>(lanes * (most_rounds + kLaneOverhead), target.multiprocessors * tiles.blocks_per_sm);
+  int64_t blocks =
+      lesser<int64_t>(lanes * (most_rounds + kLaneOverhead), target.multiprocessors * tiles.blocks_per_sm);
   if (problem.batch_invariant) {
     schedule.blocks_per_lane = lesser(ceil_div(most_rounds, kInvariantRounds), kInvariantParts);
     blocks = lanes * schedule.blocks_per_lane;
-    require(blocks <= std::numeric_limits<int>::max() / kWideRows, "batch_invariant: a batch of ", problem.batch,
-            " is too large; split it");
+    require(blocks <= std::numeric_limits<int>::max() / kWideRows, "batch_invariant: a batch of ",
+            problem.batch, " is too large; split it");
   }
-  schedule.blocks = int(blocks);
+  schedule.team = Divisor::of(problem.batch_invariant ? 1 : std::gcd(problem.kv_heads, kLargestTeam));
+  schedule.blocks = int(blocks - blocks % schedule.team.value);
 
   params_.problem = problem;
   params_.partials.rows = lesser(rows, tiles.rows);
   params_.partials.channels = tiles.dim_v;
   params_.partials.opening_slots = problem.batch_invariant ? 0 : schedule.blocks;
-  const int likely_parts = problem.batch_invariant ? kInvariantParts : int(blocks / lanes) + 1;
-  params_.combined_rows = rows_combined_at_once(likely_parts, tiles.dim_v);
+  params_.combiners =
+      problem.batch_invariant ? 1 : combiners_for(int(blocks / lanes) + 1, params_.partials.rows);
 }
 
-size_t Launch::opened_bytes() const { return round_up<size_t>(params_.schedule.blocks * sizeof(Segment), 16); }
+size_t Launch::opened_bytes() const {
+  return round_up<size_t>(params_.schedule.blocks * sizeof(Segment), 16);
+}
 
 size_t Launch::partial_rows() const {
-  return may_split() ? size_t(params_.schedule.blocks + params_.partials.opening_slots) * params_.partials.rows : 0;
+  return may_split()
+             ? size_t(params_.schedule.blocks + params_.partials.opening_slots) * params_.partials.rows
+             : 0;
 }
 
 size_t Launch::workspace_bytes() const {
@@ -107,8 +110,9 @@ void Launch::run(const Call& call) const {
   const unsigned blocks = params.schedule.blocks;
   driver::launch(*kernel_, {blocks, kernel_->tiles.threads, kernel_->tiles.shared_bytes}, &params, call);
   if (!may_split()) return;
-  const unsigned combining = blocks * ceil_div(partials.rows, params.combined_rows);
-  driver::launch(*kernel_, {combining, kCombineThreads, 0, "_combine", /*overlaps_previous=*/true}, &params, call);
+  const unsigned combining = blocks * params.combiners;
+  driver::launch(*kernel_, {combining, kCombineThreads, 0, "_combine", /*overlaps_previous=*/true}, &params,
+                 call);
 }
 
 }  // namespace attngen::decode

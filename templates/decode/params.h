@@ -24,7 +24,7 @@ struct Params {
   Problem problem;
   Schedule schedule;
   Partials partials;
-  int combined_rows;  // by one block of the combine kernel; a power of two
+  int combiners;  // blocks of the combine kernel for each block of the decode kernel
 };
 
 }  // namespace attngen::decode

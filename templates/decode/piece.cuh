@@ -12,7 +12,8 @@ struct Piece {
 
   DEVICE static Piece load(const float* total, const float* sums) {
     const float2 pair = *reinterpret_cast<const float2*>(total);
-    return {{pair.x, pair.y}, reinterpret_cast<const float4*>(sums)[0], reinterpret_cast<const float4*>(sums)[1]};
+    return {
+        {pair.x, pair.y}, reinterpret_cast<const float4*>(sums)[0], reinterpret_cast<const float4*>(sums)[1]};
   }
 
   DEVICE void absorb(const Piece& other) {
@@ -37,10 +38,10 @@ struct Piece {
   DEVICE void write_output(const Problem& problem, const Tile& tile, int row_in_tile, int channel) const {
     const attention::OutputRow<Config> row(problem, tile, tile.query(row_in_tile), total, channel == 0);
     const auto pack = [&](float a, float b) {
-      return ptx::pack<Config::kDtype>(a * row.normalizer(), b * row.normalizer());
+      return row.saw_keys() ? ptx::pack<Config::kDtype>(a * row.normalizer(), b * row.normalizer()) : 0;
     };
-    const uint32_t pairs[] = {pack(low.x, low.y), pack(low.z, low.w), pack(high.x, high.y), pack(high.z, high.w)};
-    row.is_quantized(problem) ? row.template store<true>(channel, pairs) : row.template store<false>(channel, pairs);
+    const uint4 pairs = {pack(low.x, low.y), pack(low.z, low.w), pack(high.x, high.y), pack(high.z, high.w)};
+    row.is_quantized() ? row.template store<true>(channel, pairs) : row.template store<false>(channel, pairs);
   }
 };
 

@@ -95,18 +95,22 @@ class Block {
 
     // places[i] is that of the step i ahead: page ids are fetched a step before they are needed.
     KeyPlace places[kStages + 1];
-    UNROLL for (int i = 0; i <= kStages; ++i) places[i] = locate(first_step + i * kWarps);
+    UNROLL
+    for (int i = 0; i <= kStages; ++i) places[i] = locate(first_step + i * kWarps);
     constexpr int kWarpRows = Config::kRows / kWarps;
     attention::gather_queries<Config, kWarpRows>(problem_, tile, storage_.q, warp() * kWarpRows);
     ptx::commit_copies();
-    UNROLL for (int i = 0; i < kStages; ++i) start(first_step + i * kWarps, i, places[i]);
-    if (!problem_.batch_invariant && warp() == 0) storage_.queue.take(problem_, params_.schedule, next_segment);
+    UNROLL
+    for (int i = 0; i < kStages; ++i) start(first_step + i * kWarps, i, places[i]);
+    if (!problem_.batch_invariant && warp() == 0)
+      storage_.queue.take(problem_, params_.schedule, next_segment);
     Rows rows(problem_, segment.tile, 0);
     ptx::wait_for_copies<kStages>();
     __syncthreads();
 
     int stage = 0;
-    NO_UNROLL for (int step = first_step; step < end_step; step += kWarps) {
+    NO_UNROLL
+    for (int step = first_step; step < end_step; step += kWarps) {
       ptx::wait_for_copies<kStages - 1>();
       keys(stage).finish(places[0], tile.kv_head);
       values(stage).finish(places[0], tile.kv_head);
@@ -115,7 +119,8 @@ class Block {
       rows.weigh(step, tile.keys.needs_mask(step));
       rows.multiply_values(space_.stages[stage].v);
       __syncwarp();
-      UNROLL for (int i = 0; i < kStages; ++i) places[i] = places[i + 1];
+      UNROLL
+      for (int i = 0; i < kStages; ++i) places[i] = places[i + 1];
       start(step + kStages * kWarps, stage, places[kStages - 1]);
       places[kStages] = locate(step + (kStages + 1) * kWarps);
       stage = stage + 1 == kStages ? 0 : stage + 1;
@@ -126,18 +131,21 @@ class Block {
   DEVICE void publish(const Rows& rows, int live) {
     namespace fragment = attention::fragment;
     const int lane = ptx::lane(), me = warp();
-    UNROLL for (int band = 0; band < Config::kRows / 16; ++band) {
-      UNROLL for (int half = 0; half < 2; ++half) {
+    UNROLL
+    for (int band = 0; band < Config::kRows / 16; ++band) {
+      UNROLL
+      for (int half = 0; half < 2; ++half) {
         if (16 * band + 8 * half >= live) continue;
         const int row = 16 * band + fragment::row(lane, half);
         float factor;
-        const attention::RowTotal total =
-            rows.softmax(band).total(half, rows.to_log2(), attention::wants_true_maximum<Config>(problem_), factor);
+        const attention::RowTotal total = rows.softmax(band).total(
+            half, rows.to_log2(), attention::wants_true_maximum<Config>(problem_), factor);
         if (lane % 4 == 0) storage_.totals[me][row] = {total.top, total.sum};
-        UNROLL for (int slot = 0; slot < Config::kDimV / 4; slot += 2) {
+        UNROLL
+        for (int slot = 0; slot < Config::kDimV / 4; slot += 2) {
           const float* pair = &rows.output(band)[fragment::element(half, slot)];
-          *reinterpret_cast<float2*>(storage_.sums(me, row, fragment::column(lane, slot))) = {pair[0] * factor,
-                                                                                              pair[1] * factor};
+          *reinterpret_cast<float2*>(storage_.sums(me, row, fragment::column(lane, slot))) = {
+              pair[0] * factor, pair[1] * factor};
         }
       }
     }
@@ -149,11 +157,14 @@ class Block {
     const int live = live_rows(segment.tile, Config::kRows), channel = threadIdx.x % kRowThreads * 8;
     const bool opening = segment.opens_split_lane();
     if (opening && threadIdx.x == 0) params_.partials.opened[blockIdx.x] = segment;
-    NO_UNROLL for (int first = 0; first < live; first += kRowsAtOnce) {
+    NO_UNROLL
+    for (int first = 0; first < live; first += kRowsAtOnce) {
       const int row = first + threadIdx.x / kRowThreads;
       Piece piece;
-      UNROLL for (int from = 0; from < kWarps; ++from) {
-        if (row < live) piece.absorb(Piece::load(&storage_.totals[from][row].x, storage_.sums(from, row, channel)));
+      UNROLL
+      for (int from = 0; from < kWarps; ++from) {
+        if (row < live)
+          piece.absorb(Piece::load(&storage_.totals[from][row].x, storage_.sums(from, row, channel)));
       }
       if (segment.parts == 1) {
         piece.write_output<Config>(problem_, segment.tile, row, channel);

@@ -1,8 +1,11 @@
 // How a decode call is cut into segments.
 //
-// A lane is one tile of a request's query rows for one KV head, and takes a number of rounds, in each of which
-// every warp of a block attends 16 keys. All lanes are laid end to end, and each block takes an equal stretch.
-// A lane that crosses a boundary is attended in parts, which a second kernel combines.
+// A lane is one tile of a request's query rows for one KV head, and takes a number of rounds, in each of
+// which every warp of a block attends 16 keys. All lanes are laid end to end, and each block takes an equal
+// stretch. A lane that crosses a boundary is attended in parts, which a second kernel combines.
+//
+// Neighbouring KV heads lie side by side in memory, and DRAM is faster when they are read together. So a team
+// of neighbouring blocks takes each stretch, each member for another head.
 #pragma once
 
 #include "attention/tile.h"
@@ -23,14 +26,16 @@ struct Schedule {
   int tile_rows, warps;
   int decoded_tokens;  // longer requests are left to the prefill kernel
   int blocks;
-  int blocks_per_lane;      // batch-invariant calls only
+  Divisor team;            // it divides both `blocks` and the number of KV heads
+  int blocks_per_lane;     // batch-invariant calls only
   int row_tiles_per_head;  // likewise; an upper bound
 };
 
 struct Request {
   attention::Sequence sequence;
   attention::KeyWalk keys;
-  int row_tiles, lanes, rounds;
+  int row_tiles, rounds;
+  int lanes;  // for each member of a team
 
   HOST_DEVICE int lane_cost() const { return kLaneOverhead + rounds; }
   HOST_DEVICE int64_t cost() const { return int64_t(lanes) * lane_cost(); }
@@ -45,13 +50,14 @@ HOST_DEVICE Request request_at(const Problem& problem, const Schedule& schedule,
   request.sequence = attention::sequence_at(problem, index);
   const int tokens = request.sequence.q_rows;
   request.keys = attention::walk_keys(problem, request.sequence, 0, tokens, kStepKeys);
-  request.row_tiles = is_decoded(schedule, tokens) ? ceil_div(tokens * schedule.group.value, schedule.tile_rows) : 0;
-  request.lanes = request.row_tiles * problem.kv_heads;
+  request.row_tiles =
+      is_decoded(schedule, tokens) ? ceil_div(tokens * schedule.group.value, schedule.tile_rows) : 0;
+  request.lanes = request.row_tiles * schedule.team.quotient(problem.kv_heads);
   request.rounds = ceil_div(request.keys.steps, schedule.warps);
   return request;
 }
 
-// What one block attends of one lane. The parts of a lane lie in consecutive blocks.
+// What one block attends of one lane. The parts of a lane lie in consecutive teams.
 struct Segment {
   Tile tile;
   int first_round, end_round;
@@ -60,21 +66,29 @@ struct Segment {
   HOST_DEVICE bool opens_split_lane() const { return parts > 1 && first_round == 0; }
 };
 
-HOST_DEVICE Tile tile_of_lane(const Schedule& schedule, const Request& request, int lane) {
-  const int kv_head = lane / request.row_tiles;
-  return {request.sequence, kv_head,     kv_head * schedule.group.value, lane % request.row_tiles * schedule.tile_rows,
-          schedule.group,   request.keys};
+HOST_DEVICE Tile tile_of_lane(const Problem& problem, const Schedule& schedule, const Request& request,
+                              int block, int lane) {
+  const int kv_head = lane / request.row_tiles * schedule.team.value + schedule.team.remainder(block);
+  Tile tile;
+  tile.sequence = request.sequence;
+  tile.kv_head = kv_head;
+  tile.first_head = kv_head * schedule.group.value;
+  tile.first_row = lane % request.row_tiles * schedule.tile_rows;
+  tile.packed_heads = schedule.group;
+  tile.keys = request.keys;
+  tile.read_scales(problem);
+  return tile;
 }
 
-// The segment of `lane` for a block whose stretch of `quota` rounds begins `offset` rounds after the lane does.
-// It is empty if the stretch ends within the lane's overhead.
-HOST_DEVICE Segment balanced_segment(const Schedule& schedule, const Request& request, int lane, int offset,
-                                     int quota) {
+// The segment of `lane` for a block whose stretch of `quota` rounds begins `offset` rounds after the lane
+// does. It is empty if the stretch ends within the lane's overhead.
+HOST_DEVICE Segment balanced_segment(const Problem& problem, const Schedule& schedule, const Request& request,
+                                     int block, int lane, int offset, int quota) {
   const int begin = offset - kLaneOverhead, end = begin + quota;
   const int parts_before = ceil_div(greater(begin, 0), quota);
   const int parts_after = ceil_div(greater(request.rounds - end, 0), quota);
-  return {tile_of_lane(schedule, request, lane), greater(begin, 0), lesser(end, request.rounds),
-          parts_before + 1 + parts_after};
+  return {tile_of_lane(problem, schedule, request, block, lane), greater(begin, 0),
+          lesser(end, request.rounds), parts_before + 1 + parts_after};
 }
 
 HOST_DEVICE int invariant_rounds_per_part(int rounds) {
@@ -88,7 +102,8 @@ HOST_DEVICE Segment invariant_segment(const Problem& problem, const Schedule& sc
   const Request request = request_at(problem, schedule, block / schedule.blocks_per_lane / lanes);
   const int quota = invariant_rounds_per_part(request.rounds), parts = ceil_div(request.rounds, quota);
   if (lane >= request.lanes || part >= parts) return {};
-  return {tile_of_lane(schedule, request, lane), part * quota, lesser((part + 1) * quota, request.rounds), parts};
+  return {tile_of_lane(problem, schedule, request, block, lane), part * quota,
+          lesser((part + 1) * quota, request.rounds), parts};
 }
 
 }  // namespace attngen::decode

@@ -5,8 +5,8 @@
 
 namespace attngen::decode {
 
-// Hands a block its segments. It lives in shared memory. Every block measures the whole batch for itself, which
-// is quicker than a kernel that does it once.
+// Hands a block its segments. It lives in shared memory. Every block measures the whole batch for itself,
+// which is quicker than a kernel that does it once.
 template <int kWarps>
 class SegmentQueue {
  public:
@@ -15,21 +15,24 @@ class SegmentQueue {
     const int share = ceil_div(problem.batch, 32 * kWarps);
     const int first = threadIdx.x * share, end = lesser(first + share, problem.batch);
     int64_t mine = 0;
-    NO_UNROLL for (int index = first; index < end; ++index) mine += request_at(problem, schedule, index).cost();
+    NO_UNROLL
+    for (int index = first; index < end; ++index) mine += request_at(problem, schedule, index).cost();
 
     int64_t before = ptx::inclusive_sum(mine) - mine, total = 0;
     if (ptx::lane() == 31) warp_costs_[threadIdx.x / 32] = before + mine;
     if (threadIdx.x == 0) offset_ = quota_ = 0;
     __syncthreads();
-    UNROLL for (int warp = 0; warp < kWarps; ++warp) {
+    UNROLL
+    for (int warp = 0; warp < kWarps; ++warp) {
       if (warp < threadIdx.x / 32) before += warp_costs_[warp];
       total += warp_costs_[warp];
     }
 
-    const int quota = int(ceil_div<int64_t>(total, schedule.blocks));
-    int64_t offset = int64_t(blockIdx.x) * quota - before;
+    const int quota = int(ceil_div<int64_t>(total, schedule.team.quotient(schedule.blocks)));
+    int64_t offset = int64_t(schedule.team.quotient(blockIdx.x)) * quota - before;
     if (offset < 0 || offset >= mine) return;
-    NO_UNROLL for (int index = first;; ++index) {
+    NO_UNROLL
+    for (int index = first;; ++index) {
       request_ = request_at(problem, schedule, index);
       if (offset < request_.cost()) break;
       offset -= request_.cost();
@@ -41,11 +44,12 @@ class SegmentQueue {
 
   // One whole warp calls this.
   DEVICE void take(const Problem& problem, const Schedule& schedule, Segment& segment) {
-    const bool more = offset_ + quota_ > kLaneOverhead && (lane_ < request_.lanes || advance(problem, schedule));
+    const bool more =
+        offset_ + quota_ > kLaneOverhead && (lane_ < request_.lanes || advance(problem, schedule));
     __syncwarp();
     if (ptx::lane() == 0) {
       if (more) {
-        segment = balanced_segment(schedule, request_, lane_++, offset_, quota_);
+        segment = balanced_segment(problem, schedule, request_, blockIdx.x, lane_++, offset_, quota_);
         offset_ -= request_.lane_cost();
       } else {
         segment.parts = 0;
@@ -57,9 +61,11 @@ class SegmentQueue {
  private:
   // Moves on to the next request that is decoded, looking at 32 at a time.
   DEVICE bool advance(const Problem& problem, const Schedule& schedule) {
-    NO_UNROLL for (int first = request_.sequence.index + 1; first < problem.batch; first += 32) {
+    NO_UNROLL
+    for (int first = request_.sequence.index + 1; first < problem.batch; first += 32) {
       const int index = first + ptx::lane();
-      const bool decoded = index < problem.batch && is_decoded(schedule, attention::query_rows(problem, index));
+      const bool decoded =
+          index < problem.batch && is_decoded(schedule, attention::query_rows(problem, index));
       if (const unsigned found = __ballot_sync(ptx::kAllLanes, decoded)) {
         __syncwarp();
         if (ptx::lane() == 0) request_ = request_at(problem, schedule, first + __ffs(found) - 1), lane_ = 0;

@@ -26,7 +26,7 @@ class RelaxedCapture {
 // One kernel's cubin, loaded at first use, with the entry points that are ready to launch.
 class Cubin {
  public:
-  CUkernel entry_point(const Kernel& kernel, const Launch& launch, int device) {
+  CUfunction entry_point(const Kernel& kernel, const Launch& launch, int device) {
     const std::lock_guard lock(mutex_);
     for (const Ready& ready : ready_)
       if (ready.device == device && ready.shared_bytes >= launch.shared_bytes &&
@@ -40,10 +40,10 @@ class Cubin {
   struct Ready {
     const char* suffix;
     int device, shared_bytes;
-    CUkernel handle;
+    CUfunction handle;
   };
 
-  CUkernel load(const Kernel& kernel, const Launch& launch, int device) {
+  CUfunction load(const Kernel& kernel, const Launch& launch, int device) {
     const Libcuda& cuda = libcuda();
     const RelaxedCapture relaxed;
     const std::string name = std::string(kernel.name) + launch.entry_suffix;
@@ -55,12 +55,12 @@ class Cubin {
     }
     CUkernel handle;
     cuda.check(cuda.cuLibraryGetKernel(&handle, library_, name.c_str()), "find", name.c_str());
-    CUfunction function;  // Asking for it moves the code to the device now, rather than in the launch.
+    CUfunction function;  // The kernel in this device's context, which is quicker to launch.
     cuda.check(cuda.cuKernelGetFunction(&function, handle), "load", name.c_str());
     cuda.check(cuda.cuKernelSetAttribute(CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, launch.shared_bytes,
                                          handle, card_of(device).handle),
                "reserve shared memory for", name.c_str());
-    return handle;
+    return function;
   }
 
   std::mutex mutex_;
@@ -77,7 +77,7 @@ Cubin& cubin_of(const Kernel& kernel) {
 
 void launch(const Kernel& kernel, const Launch& launch, const void* params, const Call& call) {
   if (launch.blocks == 0) return;
-  const CUkernel entry_point = cubin_of(kernel).entry_point(kernel, launch, call.device);
+  const CUfunction entry_point = cubin_of(kernel).entry_point(kernel, launch, call.device);
 
   CUlaunchAttribute overlap{};
   overlap.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
@@ -96,8 +96,7 @@ void launch(const Kernel& kernel, const Launch& launch, const void* params, cons
 
   void* arguments[] = {const_cast<void*>(params)};
   const Libcuda& cuda = libcuda();
-  cuda.check(cuda.cuLaunchKernelEx(&config, reinterpret_cast<CUfunction>(entry_point), arguments, nullptr),
-             "launch", kernel.name);
+  cuda.check(cuda.cuLaunchKernelEx(&config, entry_point, arguments, nullptr), "launch", kernel.name);
 }
 
 void zero_words(void* words, size_t count, const Call& call) {

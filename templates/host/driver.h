@@ -13,7 +13,7 @@ namespace attngen::driver {
 struct Launch {
   unsigned blocks;
   int threads, shared_bytes;
-  const char* entry_suffix = "";  // a literal; picks another entry point of the same cubin
+  const char* entry_suffix = "";   // a literal; picks another entry point of the same cubin
   bool overlaps_previous = false;  // programmatic dependent launch; ignored before SM90
 };
 

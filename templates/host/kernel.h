@@ -10,7 +10,7 @@ enum class Backend { any, portable, hopper };  // numbered as attngen_backend
 // What a launcher needs from the tile table. Fields that a family has no use for are 0.
 struct Tiles {
   int threads, shared_bytes, blocks_per_sm;
-  int rows, keys;    // of one tile
+  int rows, keys;     // of one tile
   int dim_qk, dim_v;  // the compiled head size
   bool uses_tma;
 };

@@ -17,7 +17,7 @@ struct RegisterSplit {
 
 template <class Config>
 DEVICE void run(const Params& params) {
-  static_assert(sizeof(Storage<Config>) == Config::kSharedBytes);
+  static_assert(sizeof(Storage<Config>) <= Config::kSharedBytes);
   static_assert(Config::kThreads == (Storage<Config>::kConsumers + 1) * kWarpgroupThreads);
   auto& storage = ptx::shared_storage<Storage<Config>>();
   if (threadIdx.x < 32) {

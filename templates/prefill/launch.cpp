@@ -14,21 +14,8 @@
 namespace attngen::prefill {
 namespace {
 
-constexpr int kL2BudgetBytes = 32 << 20;
-constexpr int kSmallestBoxKeys = 8;  // below this, TMA is slower than gathering by cp.async
-
-const Kernel& choose_kernel(const Problem& problem, const Target& target) {
-  Key key = attention::dispatch_key<Key>(problem);
-  key.small_pages = problem.page_table.data && problem.page_size.value % kSmallestBoxKeys != 0;
-  return require_kernel(key, target);
-}
-
-// Large boxes are fewer, but a window's first step starts on a box boundary.
-int box_keys(const Problem& problem, const Tiles& tiles) {
-  if (!problem.page_table.data) return tiles.keys;
-  const int largest = problem.window_left < attention::kUnbounded ? 16 : 128;
-  return std::gcd(std::gcd(problem.page_size.value, tiles.keys), largest);
-}
+// Each half of an H100's 50 MB keeps its own copy, and Q and the output pass through too.
+constexpr int kL2BudgetBytes = 16 << 20;
 
 TensorMap encode(const driver::TensorMapShape& shape) {
   const CUtensorMap encoded = driver::tensor_map(shape);
@@ -40,17 +27,18 @@ TensorMap encode(const driver::TensorMapShape& shape) {
 
 TensorMap query_map(const Problem& problem, const Schedule& schedule) {
   const Rows& q = problem.q;
-  return encode({q.data,
-                 4,
-                 {uint64_t(problem.head_dim.qk), uint64_t(problem.heads), uint64_t(problem.q_tokens),
-                  uint64_t(problem.cu_seqlens_q ? 1 : problem.batch)},
-                 {uint64_t(q.head_stride), uint64_t(q.token_stride), uint64_t(q.outer_stride)},
-                 {kSlabChannels, uint32_t(schedule.packed_heads.value), uint32_t(schedule.tile_tokens.value), 1}});
+  return encode(
+      {q.data,
+       4,
+       {uint64_t(problem.head_dim.qk), uint64_t(problem.heads), uint64_t(problem.q_tokens),
+        uint64_t(problem.cu_seqlens_q ? 1 : problem.batch)},
+       {uint64_t(q.head_stride), uint64_t(q.token_stride), uint64_t(q.outer_stride)},
+       {kSlabChannels, uint32_t(schedule.packed_heads.value), uint32_t(schedule.tile_tokens.value), 1}});
 }
 
 hopper::KeyMap key_map(const Problem& problem, const char* name, Rows rows, int channels, int box) {
   // With no keys every box is out of bounds, but the map still needs an address on the device.
-  if (problem.kv_tokens == 0 || problem.kv_outer == 0) rows = {problem.q.data, 0, 0, 0};
+  if (problem.kv_tokens == 0) rows = {problem.q.data, 0, 0, 0};
   const uint64_t token_stride = rows.token_stride, head_stride = rows.head_stride;
   const uint64_t unit = greater<uint64_t>(std::gcd(token_stride, head_stride), 16);
   const uint64_t units = (problem.kv_tokens * token_stride + (problem.kv_heads - 1) * head_stride) / unit + 1;
@@ -60,17 +48,17 @@ hopper::KeyMap key_map(const Problem& problem, const char* name, Rows rows, int 
   const driver::TensorMapShape shape{
       rows.data,
       5,
-      {uint64_t(channels), hopper::kRowExtent, units, uint64_t(greater(problem.kv_outer, 1)), hopper::kRowExtent + 1},
+      {uint64_t(channels), hopper::kRowExtent, units, uint64_t(problem.kv_outer), hopper::kRowExtent + 1},
       {token_stride, unit, uint64_t(rows.outer_stride), hopper::rewind_stride(token_stride)},
       {kSlabChannels, uint32_t(box), 1, 1, 1}};
   return {encode(shape), int(token_stride / unit), int(head_stride / unit)};
 }
 
 hopper::Params hopper_params(const Problem& problem, const Schedule& schedule, const Tiles& tiles) {
-  hopper::Params params{query_map(problem, schedule), {}, {}, problem, schedule, box_keys(problem, tiles)};
+  hopper::Params params{query_map(problem, schedule), {}, {}, problem, schedule};
   if (tiles.uses_tma) {
-    params.k = key_map(problem, "k", problem.k, problem.head_dim.qk, params.box_keys);
-    params.v = key_map(problem, "v", problem.v, problem.head_dim.v, params.box_keys);
+    params.k = key_map(problem, "k", problem.k, problem.head_dim.qk, tiles.keys);
+    params.v = key_map(problem, "v", problem.v, problem.head_dim.v, tiles.keys);
   }
   return params;
 }
@@ -78,7 +66,7 @@ hopper::Params hopper_params(const Problem& problem, const Schedule& schedule, c
 }  // namespace
 
 Launch::Launch(const Problem& problem, const Target& target, int decoded_tokens)
-    : problem_(problem), kernel_(choose_kernel(problem, target)) {
+    : problem_(problem), kernel_(require_kernel(attention::dispatch_key<Key>(problem), target)) {
   const Tiles& tiles = kernel_.tiles;
   const int group = problem.heads / problem.kv_heads, packed = std::gcd(group, tiles.rows);
   schedule_.packed_heads = Divisor::of(packed);
@@ -87,12 +75,11 @@ Launch::Launch(const Problem& problem, const Target& target, int decoded_tokens)
   schedule_.packs = Divisor::of(problem.heads / packed);
   schedule_.cached_keys = kL2BudgetBytes / (2 * (problem.head_dim.qk + problem.head_dim.v));
   schedule_.decoded_tokens = decoded_tokens;
-  schedule_.key_alignment = tiles.uses_tma && problem.page_table.data ? box_keys(problem, tiles) : 1;
 
   // Each ragged sequence but one may add a partial tile.
   const int64_t tiles_of_all_tokens = ceil_div(problem.q_tokens, schedule_.tile_tokens.value);
   most_tiles_ = schedule_.packs.value * (problem.cu_seqlens_q ? tiles_of_all_tokens + problem.batch - 1
-                                                        : tiles_of_all_tokens * problem.batch);
+                                                              : tiles_of_all_tokens * problem.batch);
 }
 
 void Launch::run(const Call& call) const {

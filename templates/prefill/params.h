@@ -1,7 +1,7 @@
 // What the prefill kernels are launched with.
 #pragma once
 
-#include "prefill/hopper/key_boxes.h"
+#include "prefill/hopper/key_map.h"
 #include "prefill/schedule.h"
 
 namespace attngen::prefill {
@@ -22,7 +22,6 @@ struct Params {
   KeyMap k, v;  // unset for the gathering loader
   Problem problem;
   Schedule schedule;
-  int box_keys;
 };
 
 }  // namespace hopper

@@ -1,10 +1,11 @@
-// Prefill on mma.sync and cp.async: persistent blocks of four warps. K and V have one buffer each, and each is
-// refilled while the other is in use.
+// Prefill on mma.sync and cp.async: persistent blocks of four warps. K and V have one buffer each, and each
+// is refilled while the other is in use.
 #pragma once
 
 #include "attention/gather.cuh"
 #include "attention/warp_rows.cuh"
 #include "prefill/params.h"
+#include "prefill/row_writer.cuh"
 #include "prefill/tile_queue.cuh"
 
 namespace attngen::prefill::portable {
@@ -29,8 +30,10 @@ DEVICE void attend(const Problem& problem, const Tile& tile, Buffers<Config>& bu
   using attention::Side;
   constexpr int kWarpRows = Config::kRows / kWarps, kWarpKeys = Config::kKeys / kWarps;
   const int warp = threadIdx.x / 32;
-  const KvGather<Config, Side::keys, decltype(buffers.k), kWarpKeys> keys(problem, buffers.k, warp * kWarpKeys);
-  const KvGather<Config, Side::values, decltype(buffers.v), kWarpKeys> values(problem, buffers.v, warp * kWarpKeys);
+  const KvGather<Config, Side::keys, decltype(buffers.k), kWarpKeys> keys(problem, buffers.k,
+                                                                          warp * kWarpKeys);
+  const KvGather<Config, Side::values, decltype(buffers.v), kWarpKeys> values(problem, buffers.v,
+                                                                              warp * kWarpKeys);
   const auto locate = [&](int step) {
     return attention::locate_key<Config>(problem, tile.sequence, tile.keys.span(step, Config::kKeys),
                                          warp * kWarpKeys + ptx::lane() % kWarpKeys);
@@ -48,7 +51,8 @@ DEVICE void attend(const Problem& problem, const Tile& tile, Buffers<Config>& bu
   attention::gather_queries<Config, kWarpRows>(problem, tile, buffers.q, warp * kWarpRows);
   keys.start(place, tile.kv_head);
   attention::WarpRows<Config, kWarpRows / 16, Config::kKeys> rows(problem, tile, warp * kWarpRows);
-  NO_UNROLL for (; step >= 0; --step) {
+  NO_UNROLL
+  for (; step >= 0; --step) {
     land(keys, place);
     values.start(place, tile.kv_head);
     const attention::KeyPlace next = locate(greater(step - 1, 0));
@@ -59,9 +63,13 @@ DEVICE void attend(const Problem& problem, const Tile& tile, Buffers<Config>& bu
     rows.weigh(step, tile.keys.needs_mask(step));
     rows.multiply_values(buffers.v);
   }
-  UNROLL for (int band = 0; band < kWarpRows / 16; ++band) {
-    attention::write_rows<Config>(problem, tile, warp * kWarpRows + 16 * band, rows.output(band),
-                                  rows.softmax(band), rows.to_log2());
+  UNROLL
+  for (int band = 0; band < kWarpRows / 16; ++band) {
+    UNROLL
+    for (int half = 0; half < 2; ++half) {
+      RowWriter<Config>(problem, tile, warp * kWarpRows + 16 * band, half, rows.softmax(band), rows.to_log2())
+          .write(rows.output(band), ShuffleTranspose{});
+    }
   }
 }
 
@@ -76,7 +84,8 @@ DEVICE void run(const Params& params) {
     __syncthreads();
     if (TileQueue::is_end(work.tiles[turn])) return;
     attend<Config>(params.problem, work.tiles[turn], buffers);
-    if (threadIdx.x < 32) work.queue.take_next(params.problem, params.schedule, Config::kKeys, work.tiles[turn ^ 1]);
+    if (threadIdx.x < 32)
+      work.queue.take_next(params.problem, params.schedule, Config::kKeys, work.tiles[turn ^ 1]);
   }
 }
 

@@ -15,8 +15,7 @@ struct Schedule {
   Divisor packs;       // of all heads
   int cached_keys;     // how many keys, with their values, should stay in L2 at once
   int decoded_tokens;  // ragged requests of up to this many tokens are left to the decode kernel
-  int key_alignment;
-  uint32_t* tickets;  // a counter that starts at 0; null if there is a block for every tile
+  uint32_t* tickets;   // a counter that starts at 0; null if there is a block for every tile
 
   HOST_DEVICE int tiles_for(int tokens) const {
     return tokens > decoded_tokens ? tile_tokens.quotient(tokens + tile_tokens.value - 1) : 0;
@@ -28,8 +27,9 @@ struct TilePlace {
   int lane, tile;
 };
 
-// Lanes are taken a section at a time, so that its K and V stay in L2. Within a section the last tiles go first:
-// under a causal mask they are the longest. The section that is not full comes first, so that the end is even.
+// Lanes are taken a section at a time, so that its K and V stay in L2. Within a section the last tiles go
+// first: under a causal mask they are the longest. The section that is not full comes first, so that the end
+// is even.
 HOST_DEVICE TilePlace place_in_order(int index, int lanes, int tiles, int section) {
   const int odd_lanes = lanes % section;
   int first_lane = 0, width = odd_lanes;
@@ -42,12 +42,14 @@ HOST_DEVICE TilePlace place_in_order(int index, int lanes, int tiles, int sectio
 }
 
 // The tile with this index among those of `sequences` equally long sequences from `first_sequence` on.
-HOST_DEVICE Tile tile_in_order(const Problem& problem, const Schedule& schedule, int first_sequence, int sequences,
-                               int index, int keys_per_step) {
+HOST_DEVICE Tile tile_in_order(const Problem& problem, const Schedule& schedule, int first_sequence,
+                               int sequences, int index, int keys_per_step) {
   const attention::Sequence first = attention::sequence_at(problem, first_sequence);
-  const int kv_heads = clamp(schedule.cached_keys / greater(first.kv_len, 1), 1, sequences * problem.kv_heads);
-  const TilePlace place = place_in_order(index, sequences * schedule.packs.value, schedule.tiles_for(first.q_rows),
-                                         kv_heads * schedule.packs_per_kv_head.value);
+  const int kv_heads =
+      clamp(schedule.cached_keys / greater(first.kv_len, 1), 1, sequences * problem.kv_heads);
+  const TilePlace place =
+      place_in_order(index, sequences * schedule.packs.value, schedule.tiles_for(first.q_rows),
+                     kv_heads * schedule.packs_per_kv_head.value);
   const int pack = schedule.packs.remainder(place.lane), token = place.tile * schedule.tile_tokens.value;
 
   Tile tile;
@@ -56,8 +58,9 @@ HOST_DEVICE Tile tile_in_order(const Problem& problem, const Schedule& schedule,
   tile.first_head = pack * schedule.packed_heads.value;
   tile.first_row = token * schedule.packed_heads.value;
   tile.packed_heads = schedule.packed_heads;
-  tile.keys = attention::walk_keys(problem, tile.sequence, token, token + schedule.tile_tokens.value,
-                                   keys_per_step, schedule.key_alignment);
+  tile.keys =
+      attention::walk_keys(problem, tile.sequence, token, token + schedule.tile_tokens.value, keys_per_step);
+  tile.read_scales(problem);
   return tile;
 }
 

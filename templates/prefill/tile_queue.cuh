@@ -28,7 +28,8 @@ class TileQueue {
     __syncwarp();
   }
 
-  DEVICE void find(const Problem& problem, const Schedule& schedule, int keys_per_step, int ticket, Tile& tile) {
+  DEVICE void find(const Problem& problem, const Schedule& schedule, int keys_per_step, int ticket,
+                   Tile& tile) {
     int sequence = 0, sequences = problem.batch;
     if (problem.cu_seqlens_q) {
       if (!advance(problem, schedule, ticket)) return end(tile);
@@ -45,7 +46,8 @@ class TileQueue {
   // Moves on to the ragged sequence that owns the ticket, 32 at a time. A block's tickets only ever rise.
   DEVICE bool advance(const Problem& problem, const Schedule& schedule, int ticket) {
     int sequence = sequence_ + ptx::lane(), passed = first_ticket_;
-    NO_UNROLL for (; sequence - ptx::lane() < problem.batch; sequence += 32) {
+    NO_UNROLL
+    for (; sequence - ptx::lane() < problem.batch; sequence += 32) {
       const int rows = sequence < problem.batch ? attention::query_rows(problem, sequence) : 0;
       const int tickets = schedule.tiles_for(rows) * schedule.packs.value;
       const int end = passed + ptx::inclusive_sum(tickets);

@@ -25,8 +25,8 @@ class Mbarrier {
   }
   DEVICE void wait(uint32_t parity) {
     asm volatile(
-        "{.reg .pred done; retry: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra retry;}" ::
-            "r"(address()),
+        "{.reg .pred done; retry: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra "
+        "retry;}" ::"r"(address()),
         "r"(parity)
         : "memory");
   }
@@ -41,7 +41,8 @@ template <int kStages>
 class Pipeline {
  public:
   DEVICE void init(int producers, int consumers) {
-    UNROLL for (int i = 0; i < kStages; ++i) {
+    UNROLL
+    for (int i = 0; i < kStages; ++i) {
       full_[i].init(producers);
       empty_[i].init(consumers);
     }

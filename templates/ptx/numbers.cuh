@@ -76,4 +76,10 @@ DEVICE float reciprocal(float x) {
   return x;
 }
 
+// One Newton step rounds the reciprocal of a normal number as a division would.
+DEVICE float rounded_reciprocal(float x) {
+  const float estimate = reciprocal(x);
+  return fmaf(estimate, fmaf(-x, estimate, 1.f), estimate);
+}
+
 }  // namespace attngen::ptx

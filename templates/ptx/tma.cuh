@@ -9,6 +9,13 @@ namespace attngen::ptx {
 // Encodings of createpolicy.fractional with a fraction of 1.
 enum class Eviction : uint64_t { first = 0x12f0000000000000, last = 0x14f0000000000000 };
 
+// True in one lane of a converged warp. Unlike a test of the lane number, the compiler knows that.
+DEVICE bool elect_one() {
+  uint32_t elected;
+  asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.b32 %0, 1, 0, p;}" : "=r"(elected));
+  return elected;
+}
+
 DEVICE void prefetch_tensor_map(const TensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
@@ -18,7 +25,8 @@ DEVICE void tma_load(uint32_t destination, const TensorMap& map, const int (&at)
   asm volatile(
       "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
       "[%0], [%1, {%4, %5, %6, %7}], [%2], %3;" ::"r"(destination),
-      "l"(&map), "r"(landed.address()), "l"(uint64_t(eviction)), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3])
+      "l"(&map), "r"(landed.address()), "l"(uint64_t(eviction)), "r"(at[0]), "r"(at[1]), "r"(at[2]),
+      "r"(at[3])
       : "memory");
 }
 
@@ -27,8 +35,8 @@ DEVICE void tma_load(uint32_t destination, const TensorMap& map, const int (&at)
   asm volatile(
       "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
       "[%0], [%1, {%4, %5, %6, %7, %8}], [%2], %3;" ::"r"(destination),
-      "l"(&map), "r"(landed.address()), "l"(uint64_t(eviction)), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]),
-      "r"(at[4])
+      "l"(&map), "r"(landed.address()), "l"(uint64_t(eviction)), "r"(at[0]), "r"(at[1]), "r"(at[2]),
+      "r"(at[3]), "r"(at[4])
       : "memory");
 }
 

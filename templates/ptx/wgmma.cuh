@@ -14,7 +14,9 @@ class Descriptor {
   // `slab_bytes` matters only where one instruction spans slabs: for an operand that is transposed.
   DEVICE explicit Descriptor(uint32_t address, uint32_t slab_bytes = 16)
       : low_((address & 0x3ffff) >> 4 | slab_bytes >> 4 << 16) {}
-  DEVICE uint64_t at(uint32_t byte_offset) const { return uint64_t{0x40000040} << 32 | (low_ + byte_offset / 16); }
+  DEVICE uint64_t at(uint32_t byte_offset) const {
+    return uint64_t{0x40000040} << 32 | (low_ + byte_offset / 16);
+  }
 
  private:
   uint32_t low_;
@@ -31,7 +33,8 @@ DEVICE void wgmma_wait() {
 // Keeps the compiler from moving uses of an accumulator across the wgmma calls around this point.
 template <int kSize>
 DEVICE void pin(float (&accumulator)[kSize]) {
-  UNROLL for (int i = 0; i < kSize; ++i) asm volatile("" : "+f"(accumulator[i])::"memory");
+  UNROLL
+  for (int i = 0; i < kSize; ++i) asm volatile("" : "+f"(accumulator[i])::"memory");
 }
 
 }  // namespace attngen::ptx

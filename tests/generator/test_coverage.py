@@ -10,6 +10,7 @@ from generator_helpers import ROOT, gen_kernels, manifest_of
 
 from attngen_generator import _regions, _selection, _spec
 from attngen_generator._axes import HeadDim
+from attngen_generator._axes import shared_limit
 from attngen_generator._plan import Plan
 from attngen_generator._table import Table
 
@@ -99,7 +100,7 @@ def test_no_kernel_spills_or_serialises_wgmma(built):
 
 def test_every_kernel_fits_its_sm(built):
     for planned, kernel in zip(built.plan.kernels, built.table.manifest["kernels"], strict=True):
-        assert kernel["shared_bytes"] <= planned.backend.shared_limit
+        assert kernel["shared_bytes"] <= shared_limit(kernel["sm"])
         assert 0 < kernel["registers"] * kernel["tiles"]["threads"] <= 65536
 
 
@@ -156,7 +157,7 @@ def test_explain_says_why_there_is_no_kernel(explain, call, message):
 @pytest.mark.parametrize(
     "call",
     [
-        "prefill dtype=fp16 head_dim=192/128 alibi=yes sm=90 layout=paged small_pages=yes",
+        "prefill dtype=fp16 head_dim=192/128 alibi=yes sm=90 layout=paged beams=yes",
         "prefill dtype=bf16 head_dim=256 kv_dtype=fp8 layout=paged mask=window ring=yes",
         "decode dtype=bf16 head_dim=64 kv_dtype=nvfp4 layout=paged rows=32",
     ],

@@ -206,7 +206,7 @@ def test_large_groups_and_quantised_caches_are_read(plan):
 
 
 def test_with_adds_and_only_narrows(plan):
-    options = ["--with", "dtype=fp16", "small_pages=true", "family=merge", "--only", "dtype=fp16"]
+    options = ["--with", "dtype=fp16", "beams=true", "family=merge", "--only", "dtype=fp16"]
     names = kernels(plan(LLAMA, options=options))
     assert len(names) == 5 and "merge_sm90_portable" in names and "bf16" not in " ".join(names)
 

@@ -168,6 +168,12 @@ def test_a_call_takes_only_a_few_megabytes_beyond_its_output(cuda, lengths, repe
     call = Call(Case(lengths, repeat, layout=PAGED, ragged_q=True, heads=32, kv_heads=8), cuda)
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
-    call.run()
+    with torch.cuda.stream(torch.cuda.Stream()):  # where no workspace is kept from an earlier call
+        torch.cuda.synchronize()
+        call.run()
     assert torch.cuda.max_memory_allocated() - before <= 8 << 20
     assert torch.cuda.memory_allocated() <= before
+    for _ in range(3):  # the default stream keeps one workspace
+        torch.cuda.synchronize()
+        call.run()
+    assert torch.cuda.max_memory_allocated() - before <= 8 << 20

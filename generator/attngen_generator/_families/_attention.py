@@ -8,6 +8,7 @@ _LAYOUTS = ("packed_qkv", "contiguous_q_kv", "q_paged_kv", "separate_q_k_v")
 _MASKS = ("full", "causal", "window")
 PAGED = ("q_paged_kv",)
 UNPAGED = tuple(layout for layout in _LAYOUTS if layout not in PAGED)
+PAGED_ONLY = ("tree_mask", "beams", "ring", "quantized_output")
 
 AXES = (
     DTYPE,
@@ -41,10 +42,6 @@ AXES = (
 )
 
 
-def needs_pages(option: str) -> Rule:
-    return Rule(f"{option} needs the layout q_paged_kv", {"layout": UNPAGED, option: [True]})
-
-
 def _not_multiples_of(step: int) -> frozenset[HeadDim]:
     return frozenset(dim for dim in HEAD_DIMS if dim.qk % step or dim.v % step)
 
@@ -53,7 +50,7 @@ RULES = (
     Rule(
         "a quantised cache needs the layout q_paged_kv", {"layout": UNPAGED, "kv_dtype": KV_DTYPE.values[1:]}
     ),
-    *map(needs_pages, ("tree_mask", "beams", "ring", "quantized_output")),
+    *(Rule(f"{name} needs the layout q_paged_kv", {"layout": UNPAGED, name: [True]}) for name in PAGED_ONLY),
     Rule(
         "an 8-bit cache needs head sizes that are multiples of 16",
         {"kv_dtype": ["fp8", "int8"], "head_dim": _not_multiples_of(16)},

@@ -4,7 +4,6 @@ from attngen_generator._axes import FIRST_CUDA, Axis
 from attngen_generator._family import Backend
 
 ALL_SMS = tuple(FIRST_CUDA)
-PORTABLE_SHARED_LIMIT = 99 * 1024
 
 DTYPE = Axis(
     "dtype",
@@ -30,4 +29,4 @@ KV_DTYPE = Axis(
 def portable(*, threads: int, shared_bytes: int = 0, blocks_per_sm: int = 1) -> Backend:
     """The back end of a family that has one launch shape, and so no tile table."""
     tiles = {"threads": threads, "shared_bytes": shared_bytes, "blocks_per_sm": blocks_per_sm}
-    return Backend("portable", ALL_SMS, PORTABLE_SHARED_LIMIT, derive=lambda *_: tiles)
+    return Backend("portable", ALL_SMS, derive=lambda *_: tiles)

@@ -2,7 +2,7 @@
 
 from attngen_generator._axes import HEAD_DIMS, Axis, Variant
 from attngen_generator._families._attention import AXES, RULES, slab_bytes
-from attngen_generator._families._common import ALL_SMS, PORTABLE_SHARED_LIMIT
+from attngen_generator._families._common import ALL_SMS
 from attngen_generator._family import Backend, Family, Rule, Tiles
 
 _STEP_KEYS = 16
@@ -13,7 +13,9 @@ def _resources(tiles: Tiles, fixed: Variant) -> Tiles:
     assert isinstance(rows, int)
     qk, v = slab_bytes(tiles["dim_qk"]), slab_bytes(tiles["dim_v"])
     keys_and_values = warps * tiles["key_stages"] * _STEP_KEYS * (qk + v)
-    bookkeeping = 1024 if rows * warps <= 64 else 2048
+    bookkeeping = (
+        -(-(512 + 8 * rows * warps) // 1024) * 1024
+    )  # a total for each row and warp, and the schedule
     return {
         "rows": rows,
         "keys": _STEP_KEYS,
@@ -37,7 +39,6 @@ FAMILY = Family(
         Backend(
             "portable",
             sms=ALL_SMS,
-            shared_limit=PORTABLE_SHARED_LIMIT,
             tile_table="decode_portable.yaml",
             tile_fields=("warps", "key_stages", "blocks_per_sm"),
             derive=_resources,

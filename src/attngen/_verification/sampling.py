@@ -19,9 +19,8 @@ _SURELY_PREFILL_ROWS = 257
 _FEWEST_MULTIPROCESSORS = 14
 
 _RATIOS = (1, 3, 4, 7, 16, 32)
-_SMALL_PAGES = (1, 2, 4, 3)
-_LARGE_PAGES = (8, 16, 48, 64, 256)
-_PAGED_ONLY = ("small_pages", "tree_mask", "beams", "ring", "quantized_output")
+_PAGE_SIZES = (1, 2, 3, 4, 8, 16, 48, 64, 256)
+_PAGED_ONLY = ("tree_mask", "beams", "ring", "quantized_output")
 _CHANNEL_STEPS = {"same": 8, "fp8": 16, "int8": 16, "nvfp4": 32}
 _BEAMS = 3
 
@@ -185,11 +184,7 @@ class Sampler:
 
 
 def page_sizes(variant: Variant) -> tuple[int, ...]:
-    if variant["layout"] != PAGED:
-        return ()
-    if "small_pages" not in variant:
-        return _SMALL_PAGES + _LARGE_PAGES
-    return _SMALL_PAGES if variant["small_pages"] else _LARGE_PAGES
+    return _PAGE_SIZES if variant["layout"] == PAGED else ()
 
 
 def _is_possible(variant: Variant) -> bool:

@@ -2,8 +2,8 @@
 // multiply the weights of the step before by V, and serve the other consumers.
 #pragma once
 
-#include "attention/output.cuh"
 #include "prefill/hopper/storage.cuh"
+#include "prefill/row_writer.cuh"
 #include "ptx/wgmma.cuh"
 
 namespace attngen::prefill::hopper {
@@ -32,7 +32,8 @@ class Consumer {
 
   DEVICE void attend(const Tile& tile) {
     const int first_row = index_ * kWarpgroupRows + threadIdx.x / 32 % 4 * 16;
-    const int clear_begin = ptx::uniform(tile.keys.clear_begin), clear_end = ptx::uniform(tile.keys.clear_end);
+    const int clear_begin = ptx::uniform(tile.keys.clear_begin),
+              clear_end = ptx::uniform(tile.keys.clear_end);
     int step = ptx::uniform(tile.keys.steps) - 1;
     Scores scores;
     Weights weights;
@@ -40,49 +41,65 @@ class Consumer {
 
     wait_for(storage_.k_pipeline, kv_turn_);
     start_scores(scores, kv_turn_);
-    const attention::ScoreRules<Config> rules(problem_, tile, first_row);
-    attention::OnlineSoftmax softmax;
-    const auto weigh = [&] {
+    const attention::ScoreRules<Config, Config::kKeys> rules(problem_, tile, first_row);
+    attention::OnlineSoftmax softmax(/*by_bits=*/!attention::wants_true_maximum<Config>(problem_));
+    // Takes the softmax of the step's scores, once at most `pending` later products are still running.
+    const auto weigh = [&](auto pending) {
+      const auto visible = rules.visible(step, step < clear_begin || step >= clear_end);
+      ptx::wgmma_wait<pending.value>();
       ptx::pin(scores);
       release(storage_.k_pipeline, kv_turn_);
       if (step == 0) release(storage_.q_pipeline, q_turn_);
-      rules.apply(scores, step, step < clear_begin || step >= clear_end);
+      rules.apply(scores, step, visible);
       return softmax.update(scores, rules.to_log2());
     };
-    UNROLL for (float& x : output) x = 0;
-    ptx::wgmma_wait<0>();
-    weigh();
+    UNROLL
+    for (float& x : output) x = 0;
+    weigh(std::integral_constant<int, 0>{});
     attention::pack_weights<Config::kDtype>(weights, scores);
 
-    NO_UNROLL while (--step >= 0) {
+    NO_UNROLL
+    while (--step >= 0) {
       wait_for(storage_.k_pipeline, ++kv_turn_);
       await_turn();
       start_scores(scores, kv_turn_);
       start_output(output, weights, kv_turn_ - 1);
       pass_turn();
-      ptx::wgmma_wait<1>();
-      const bool top_moved = weigh();
+      const bool top_moved = weigh(std::integral_constant<int, 1>{});
       finish_output(output, kv_turn_ - 1);
       attention::pack_weights<Config::kDtype>(weights, scores);
       if (top_moved) softmax.rescale(output);
     }
 
     start_output(output, weights, kv_turn_);
+    const RowWriter<Config> upper(problem_, tile, first_row, 0, softmax, rules.to_log2());
+    const RowWriter<Config> lower(problem_, tile, first_row, 1, softmax, rules.to_log2());
     finish_output(output, kv_turn_++);
-    attention::write_rows<Config>(problem_, tile, first_row, output, softmax, rules.to_log2());
+    upper.write(output, transpose());
+    lower.write(output, transpose());
+  }
+
+  DEVICE auto transpose() const {
+    if constexpr (Config::kStagesOutput) {
+      return StagedTranspose(storage_.staging[threadIdx.x / 32 - 4]);
+    } else {
+      return ShuffleTranspose{};
+    }
   }
 
   DEVICE void start_scores(Scores& scores, uint32_t turn) {
-    // Always 0, but it keeps the compiler from hoisting all of Q's descriptors out of the loop and spilling them.
+    // Always 0, but it keeps the compiler from hoisting all of Q's descriptors out of the loop and spilling
+    // them.
     const uint32_t varying_zero = turn >> 31 << 10;
     const ptx::Descriptor q(ptx::shared_address(&storage_.q[storage_.q_pipeline.stage(q_turn_)]) +
                             index_ * kWarpgroupRows * kSlabRowBytes + varying_zero);
     const ptx::Descriptor k(ptx::shared_address(&storage_.k[storage_.k_pipeline.stage(turn)]));
     ptx::pin(scores);
     ptx::wgmma_fence();
-    UNROLL for (int chunk = 0; chunk < Config::kDimQk / kChunkChannels; chunk += 2) {
-      ptx::wgmma_shared(scores, q.at(Shared::QBuffer::offset(0, chunk)), k.at(Shared::KBuffer::offset(0, chunk)),
-                        chunk > 0);
+    UNROLL
+    for (int chunk = 0; chunk < Config::kDimQk / kChunkChannels; chunk += 2) {
+      ptx::wgmma_shared(scores, q.at(Shared::QBuffer::offset(0, chunk)),
+                        k.at(Shared::KBuffer::offset(0, chunk)), chunk > 0);
     }
     ptx::wgmma_commit();
   }
@@ -93,7 +110,8 @@ class Consumer {
                             Shared::VBuffer::kSlabBytes);
     ptx::pin(output);
     ptx::wgmma_fence();
-    UNROLL for (int key = 0; key < Config::kKeys; key += 16) {
+    UNROLL
+    for (int key = 0; key < Config::kKeys; key += 16) {
       ptx::wgmma_registers(output, weights[key / 16], v.at(Shared::VBuffer::offset(key, 0)));
     }
     ptx::wgmma_commit();

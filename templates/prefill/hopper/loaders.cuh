@@ -3,55 +3,42 @@
 #pragma once
 
 #include "attention/gather.cuh"
-#include "prefill/hopper/key_boxes.h"
 #include "prefill/hopper/storage.cuh"
 #include "prefill/params.h"
 #include "ptx/tma.cuh"
 
 namespace attngen::prefill::hopper {
 
-// One warp; each lane issues one box, which lies within one page.
+// For keys that lie in a row: one thread asks for whole tiles.
 template <class Config>
 class TmaLoader {
  public:
+  static constexpr int kWarps = 1;
+
   DEVICE TmaLoader(const Params& params, Storage<Config>& storage) : params_(params), storage_(storage) {}
 
   DEVICE void load_round(const Tile& tile, int key_step, bool has_keys, bool has_values) {
-    const Box values = keys_;
-    if (has_keys) {
-      keys_ = locate(tile, key_step);
-      load(params_.k, storage_.k, storage_.k_pipeline, turn_++, tile.kv_head, keys_);
-    }
-    if (has_values) load(params_.v, storage_.v, storage_.v_pipeline, turn_ - 1 - has_keys, tile.kv_head, values);
+    if (has_keys) load(params_.k, storage_.k, storage_.k_pipeline, turn_, tile, key_step);
+    if (has_values) load(params_.v, storage_.v, storage_.v_pipeline, turn_ - 1, tile, key_step + 1);
+    turn_ += has_keys;
   }
 
  private:
-  struct Box {
-    KeyBox rows;
-    int token, outer;
-  };
-
-  DEVICE int column() const { return ptx::lane() * params_.box_keys; }
-
-  DEVICE Box locate(const Tile& tile, int step) const {
-    const attention::KeySpan span = tile.keys.span(step, Config::kKeys);
-    const KeyBox box = key_box(span, column(), params_.box_keys);
-    if (box.first_key < 0 || column() >= Config::kKeys) return {box, 0, 0};
-    const auto place = attention::locate_key<Config>(params_.problem, tile.sequence, span, box.first_key - span.first);
-    return {box, place.token + box.lead(), params_.problem.kv_outer > 1 ? place.outer : 0};
-  }
-
   template <class Buffer, class Pipeline>
-  DEVICE void load(const KeyMap& keys, Buffer* buffers, Pipeline& pipeline, uint32_t turn, int kv_head, Box box) {
+  DEVICE void load(const KeyMap& keys, Buffer* buffers, Pipeline& pipeline, uint32_t turn, const Tile& tile,
+                   int step) {
+    const attention::KeySpan span = tile.keys.span(step, Config::kKeys);
+    const KeyMap::Box box = keys.box(tile.sequence.kv_first + span.first,
+                                     lesser(span.end - span.first, Config::kKeys), tile.kv_head);
+    const int outer = params_.problem.kv_outer > 1 ? tile.sequence.index : 0;
+    const uint32_t start = ptx::shared_address(&buffers[pipeline.stage(turn)]);
     pipeline.wait_empty(turn);
-    if (ptx::lane() == 0) pipeline.full(turn).arrive_expecting(Buffer::kBytes);
-    __syncwarp();
-    if (column() >= Config::kKeys) return;
-    const uint32_t start = ptx::shared_address(&buffers[pipeline.stage(turn)]) + column() * kSlabRowBytes;
-    const int inner = box.token * keys.token_step + kv_head * keys.head_step;
-    UNROLL for (int slab = 0; slab < Buffer::kSlabs; ++slab) {
+    if (!ptx::elect_one()) return;
+    pipeline.full(turn).arrive_expecting(Buffer::kBytes);
+    UNROLL
+    for (int slab = 0; slab < Buffer::kSlabs; ++slab) {
       ptx::tma_load(start + slab * Buffer::kSlabBytes, keys.map,
-                    {slab * kSlabChannels, box.rows.row, inner, box.outer, box.rows.rewind()}, pipeline.full(turn),
+                    {slab * kSlabChannels, box.row, box.inner, outer, box.rewind}, pipeline.full(turn),
                     ptx::Eviction::last);
     }
   }
@@ -59,13 +46,14 @@ class TmaLoader {
   const Params& params_;
   Storage<Config>& storage_;
   uint32_t turn_ = 0;  // of the next keys
-  Box keys_;
 };
 
-// The whole warpgroup, by cp.async: for small pages, beams, rings and quantised caches.
+// For paged caches: the whole warpgroup copies by cp.async, which beats a TMA box for every page of 16.
 template <class Config>
 class GatherLoader {
  public:
+  static constexpr int kWarps = 4;
+
   DEVICE GatherLoader(const Params& params, Storage<Config>& storage)
       : problem_(params.problem), storage_(storage) {}
 
@@ -100,14 +88,16 @@ class GatherLoader {
   }
 
   template <attention::Side kSide, class Buffer, class Pipeline>
-  DEVICE void start(Buffer* buffers, Pipeline& pipeline, uint32_t turn, attention::KeyPlace place, int kv_head) {
+  DEVICE void start(Buffer* buffers, Pipeline& pipeline, uint32_t turn, attention::KeyPlace place,
+                    int kv_head) {
     pipeline.wait_empty(turn);
     gather<kSide>(buffers[pipeline.stage(turn)]).start(place, kv_head);
     if constexpr (!kQuantized) pipeline.full(turn).arrive_after_copies();
   }
 
   template <attention::Side kSide, class Buffer, class Pipeline>
-  DEVICE void finish(Buffer* buffers, Pipeline& pipeline, uint32_t turn, attention::KeyPlace place, int kv_head) {
+  DEVICE void finish(Buffer* buffers, Pipeline& pipeline, uint32_t turn, attention::KeyPlace place,
+                     int kv_head) {
     gather<kSide>(buffers[pipeline.stage(turn)]).finish(place, kv_head);
     ptx::fence_async_proxy();
     pipeline.full(turn).arrive();

@@ -11,19 +11,20 @@ class Producer {
   DEVICE Producer(const Params& params, Storage<Config>& storage)
       : params_(params), storage_(storage), loader_(params, storage) {}
 
-  // With TMA one warp loads and another schedules, as neither has the registers for both.
+  // With TMA a warp of its own schedules, as none has the registers for both.
   DEVICE void run() {
     const int warp = ptx::uniform(threadIdx.x / 32);
-    if (!Config::kUsesTma || warp == 0) {
+    if (warp < Loader::kWarps) {
       load_tiles();
-    } else if (warp == 1) {
+    } else if (Config::kUsesTma && warp == Loader::kWarps) {
       schedule_tiles();
     }
   }
 
  private:
   using QBuffer = typename Storage<Config>::QBuffer;
-  static constexpr int kThreads = Config::kUsesTma ? 64 : kWarpgroupThreads;
+  using Loader = std::conditional_t<Config::kUsesTma, TmaLoader<Config>, GatherLoader<Config>>;
+  static constexpr int kThreads = 32 * (Loader::kWarps + Config::kUsesTma);
 
   DEVICE void take_tile(uint32_t turn) {
     storage_.queue.take_next(params_.problem, params_.schedule, Config::kKeys, storage_.tile(turn));
@@ -53,8 +54,10 @@ class Producer {
       // A single Q buffer is free only after the last tile's last product, so the first keys go ahead of it.
       constexpr bool kQueriesFirst = Config::kQueryStages > 1;
       kQueriesFirst ? load_queries(tile, turn) : prefetch_queries(tile);
-      NO_UNROLL for (int step = steps - 1; step >= -1; --step) {
-        // As late as hides the latency: a block that draws early may take work that another could start sooner.
+      NO_UNROLL
+      for (int step = steps - 1; step >= -1; --step) {
+        // As late as hides the latency: a block that draws early may take work that another could start
+        // sooner.
         if (step < 0) want_tile(turn + 1);
         loader_.load_round(tile, step, step >= 0, step < steps - 1);
         if (!kQueriesFirst && step == steps - 1) load_queries(tile, turn);
@@ -67,7 +70,8 @@ class Producer {
   DEVICE void for_each_slab(const Tile& tile, Action action) const {
     const int token = tile.sequence.q_first + tile.query(0).token;
     const int outer = params_.problem.cu_seqlens_q ? 0 : tile.sequence.index;
-    UNROLL for (int slab = 0; slab < QBuffer::kSlabs; ++slab) {
+    UNROLL
+    for (int slab = 0; slab < QBuffer::kSlabs; ++slab) {
       const int at[] = {slab * kSlabChannels, tile.first_head, token, outer};
       action(slab, at);
     }
@@ -75,7 +79,7 @@ class Producer {
 
   DEVICE void prefetch_queries(const Tile& tile) const {
     if (threadIdx.x != 0) return;
-    for_each_slab(tile, [&](int, const int(&at)[4]) { ptx::tma_prefetch_to_l2(params_.q, at); });
+    for_each_slab(tile, [&](int, const int (&at)[4]) { ptx::tma_prefetch_to_l2(params_.q, at); });
   }
 
   DEVICE void load_queries(const Tile& tile, uint32_t turn) {
@@ -84,8 +88,9 @@ class Producer {
       pipeline.wait_empty(turn);
       pipeline.full(turn).arrive_expecting(QBuffer::kBytes);
       const uint32_t start = ptx::shared_address(&storage_.q[pipeline.stage(turn)]);
-      for_each_slab(tile, [&](int slab, const int(&at)[4]) {
-        ptx::tma_load(start + slab * QBuffer::kSlabBytes, params_.q, at, pipeline.full(turn), ptx::Eviction::first);
+      for_each_slab(tile, [&](int slab, const int (&at)[4]) {
+        ptx::tma_load(start + slab * QBuffer::kSlabBytes, params_.q, at, pipeline.full(turn),
+                      ptx::Eviction::first);
       });
     }
     __syncwarp();
@@ -105,7 +110,7 @@ class Producer {
 
   const Params& params_;
   Storage<Config>& storage_;
-  std::conditional_t<Config::kUsesTma, TmaLoader<Config>, GatherLoader<Config>> loader_;
+  Loader loader_;
 };
 
 }  // namespace attngen::prefill::hopper

@@ -1,0 +1,92 @@
+// Writes the rows of an accumulator to the output, 16 bytes a lane.
+#pragma once
+
+#include "attention/output.cuh"
+#include "ptx/mma.cuh"
+#include "ptx/shared.cuh"
+
+namespace attngen::prefill {
+
+// Of 32 channels, a lane holds two in each eight, and is to store eight in a row. Both transposes do that.
+struct ShuffleTranspose {
+  DEVICE uint4 operator()(uint32_t (&pairs)[4]) const {
+    ptx::quad_transpose(pairs);
+    return {pairs[0], pairs[1], pairs[2], pairs[3]};
+  }
+};
+
+// Two instructions rather than sixteen, for a kernel on SM90 with shared memory to spare.
+class StagedTranspose {
+ public:
+  using Space = uint4[32];
+
+  DEVICE explicit StagedTranspose(Space& space) : space_(ptx::shared_address(space)) {}
+  DEVICE uint4 operator()(const uint32_t (&pairs)[4]) const {
+    const int lane = ptx::lane();
+    __syncwarp();
+    ptx::store_matrices(address(lane % 8, lane / 8), pairs);
+    __syncwarp();
+    return ptx::load_shared(address(lane / 4, lane % 4));
+  }
+
+ private:
+  DEVICE uint32_t address(int row, int chunk) const { return space_ + row * 64 + (chunk ^ row / 2) * 16; }
+
+  uint32_t space_;
+};
+
+// One of a lane's two rows. Constructing it needs only the softmax, so that can overlap the last product.
+template <class Config>
+class RowWriter {
+ public:
+  DEVICE RowWriter(const attention::Problem& problem, const attention::Tile& tile, int first_row, int half,
+                   const attention::OnlineSoftmax& softmax, float to_log2)
+      : half_(half),
+        row_(problem, tile, tile.query(first_row + attention::fragment::row(ptx::lane(), half)),
+             softmax.total(half, to_log2, attention::wants_true_maximum<Config>(problem), factor_),
+             ptx::lane() % 4 == 0) {
+    factor_ *= row_.normalizer();
+  }
+
+  template <int kSize, class Transpose>
+  DEVICE void write(const float (&output)[kSize], Transpose transpose) const {
+    constexpr int kGroups = kSize / 16;  // of 32 channels
+    uint4 mine[kGroups];
+    UNROLL
+    for (int group = 0; group < kGroups; ++group) {
+      uint32_t pairs[4];
+      UNROLL
+      for (int i = 0; i < 4; ++i) {
+        const int at = attention::fragment::element(half_, 8 * group + 2 * i);
+        pairs[i] = ptx::pack<Config::kDtype>(output[at] * factor_, output[at + 1] * factor_);
+      }
+      mine[group] = transpose(pairs);
+    }
+    if (__any_sync(ptx::kAllLanes, !row_.saw_keys())) {
+      UNROLL
+      for (uint4& channels : mine) channels = row_.saw_keys() ? channels : uint4{};
+    }
+    const int first_channel = ptx::lane() % 4 * 8;
+    if (!row_.is_quantized()) {
+      UNROLL
+      for (int group = 0; group < kGroups; ++group) {
+        row_.template store<false>(32 * group + first_channel, mine[group]);
+      }
+      return;
+    }
+    // Quantising takes many instructions, so the groups move through one copy of them.
+    NO_UNROLL
+    for (int group = 0; group < kGroups; ++group) {
+      row_.template store<true>(32 * group + first_channel, mine[0]);
+      UNROLL
+      for (int i = 1; i < kGroups; ++i) mine[i - 1] = mine[i];
+    }
+  }
+
+ private:
+  int half_;
+  float factor_;
+  attention::OutputRow<Config> row_;
+};
+
+}  // namespace attngen::prefill

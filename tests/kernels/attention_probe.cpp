@@ -1,0 +1,105 @@
+// The attention kernels' index arithmetic, for tests on the host.
+#include <algorithm>
+
+#include "attention/fragment.h"
+#include "common/minifloat.h"
+#include "common/swizzled_tile.h"
+#include "decode/schedule.h"
+#include "prefill/hopper/key_map.h"
+#include "prefill/schedule.h"
+
+using namespace attngen;
+using namespace attngen::attention;
+
+namespace {
+
+Problem causal_problem(int batch, int kv_heads, const int32_t* kv_lens) {
+  Problem problem{};
+  problem.batch = batch;
+  problem.kv_heads = kv_heads;
+  problem.kv_lens = kv_lens;
+  problem.kv_capacity = problem.window_left = kUnbounded;
+  return problem;
+}
+
+}  // namespace
+
+extern "C" {
+
+int quotient(int n, int divisor) { return Divisor::of(divisor).quotient(n); }
+
+uint32_t encode(int bits, float x) { return bits == 8 ? E4m3::encode(x) : E2m1::encode(x); }
+
+float decode_minifloat(int bits, uint32_t code) {
+  return bits == 8 ? E4m3::decode(code) : E2m1::decode(code);
+}
+
+uint64_t slots_below(int columns, int lane, int limit) {
+  return columns == 128 ? fragment::slots_below<128>(lane, limit) : fragment::slots_below<176>(lane, limit);
+}
+
+uint32_t swizzled(int row, int chunk, int rows, int chunks) {
+  using Buffer = SwizzledTile<80, 256>;
+  return Buffer::step(Buffer::offset(row, chunk), rows, chunks);
+}
+
+// The byte that TMA reads for a row of a box, counted from the tensor's base; -1 if it writes zeros.
+int64_t tma_offset(uint64_t unit, int token_step, int head_step, int token, int count, int head, int row) {
+  using namespace prefill::hopper;
+  const KeyMap::Box box = KeyMap{{}, token_step, head_step}.box(token, count, head);
+  if (box.row + row < 0 || box.row + row >= kRowExtent) return -1;
+  const uint64_t token_stride = token_step * unit;
+  return (box.row + row) * token_stride + box.inner * unit + box.rewind * rewind_stride(token_stride);
+}
+
+// Writes (first key, end, needs a mask) for each step, and returns their number.
+int walk(int q_len, int kv_len, int left, int right, int kept, bool tree, int begin, int end, int width,
+         int* out) {
+  Problem problem{};
+  problem.window_left = left;
+  problem.window_right = right;
+  problem.ring.kept = kept;
+  problem.tree_mask.data = tree ? reinterpret_cast<char*>(out) : nullptr;
+  problem.tree_words = 100;
+  const KeyWalk keys = walk_keys(problem, {0, 0, q_len, q_len, 0, kv_len}, begin, end, width);
+  for (int step = 0; step < keys.steps; ++step) {
+    const KeySpan span = keys.span(step, width);
+    out = std::copy_n(std::begin({span.first, span.end, int(keys.needs_mask(step))}), 3, out);
+  }
+  return keys.steps;
+}
+
+// Writes (sequence, KV head, head, token) for each row of each tile, and returns the number of tiles.
+int prefill_rows(int batch, int tokens, int kv_heads, int packs, int packed, int tile_tokens, int cached_keys,
+                 const int32_t* kv_lens, int* out) {
+  Problem problem = causal_problem(batch, kv_heads, kv_lens);
+  problem.q_tokens = tokens;
+  const prefill::Schedule schedule{Divisor::of(packed),
+                                   Divisor::of(tile_tokens),
+                                   Divisor::of(packs),
+                                   Divisor::of(packs * kv_heads),
+                                   cached_keys,
+                                   0,
+                                   nullptr};
+  const int tiles = batch * schedule.packs.value * schedule.tiles_for(tokens);
+  for (int index = 0; index < tiles; ++index) {
+    const Tile tile = prefill::tile_in_order(problem, schedule, 0, batch, index, 64);
+    for (int row = 0; row < packed * tile_tokens; ++row) {
+      const Query query = tile.query(row);
+      out = std::copy_n(std::begin({tile.sequence.index, tile.kv_head, query.head, query.token}), 4, out);
+    }
+  }
+  return tiles;
+}
+
+// Writes (first round, end round, parts) of the segment that a block takes of one request's only lane.
+void decode_segment(int32_t kv_len, int block, int offset, int quota, int* out) {
+  Problem problem = causal_problem(1, 1, &kv_len);
+  problem.q_tokens = 1;
+  const decode::Schedule schedule{Divisor::of(4), 16, 4, 1, 0, Divisor::of(1), decode::kInvariantParts, 1};
+  const decode::Segment segment =
+      quota ? balanced_segment(problem, schedule, request_at(problem, schedule, 0), block, 0, offset, quota)
+            : invariant_segment(problem, schedule, block);
+  std::copy_n(std::begin({segment.first_round, segment.end_round, segment.parts}), 3, out);
+}
+}
