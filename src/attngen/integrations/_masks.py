@@ -111,10 +111,10 @@ def make(
 
 
 # For each mask tensor in use: what was made of it, and the layers that have had it since.
-_converted = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+_converted = WeakIdKeyDictionary()
 
 
-@torch.compiler.disable
+@torch.compiler.disable  # type: ignore[untyped-decorator]
 def convert(tensor: Tensor, shape: tuple[int, ...], layer: object) -> Mask:
     """From a caller's own 4D mask. A layer that comes again begins a new pass, which reads it anew."""
     state = shape, None if tensor.is_inference() else tensor._version
