@@ -11,7 +11,8 @@ template <class Config>
 struct RegisterSplit {
   static constexpr int kConsumers = Storage<Config>::kConsumers;
   static constexpr int kPool = 512 / (kConsumers + 1) / 8 * 8 * (kConsumers + 1);
-  static constexpr int kProducer = kConsumers == 3 ? 32 : Config::kUsesTma ? 40 : 56;
+  static constexpr bool kWidens = Config::kKvDtype != KvDtype::same;
+  static constexpr int kProducer = kConsumers == 3 ? 32 : Config::kUsesTma ? 40 : kWidens ? 72 : 56;
   static constexpr int kConsumer = (kPool - kProducer) / kConsumers / 8 * 8;
 };
 

@@ -9,8 +9,7 @@ import pytest
 from generator_helpers import ROOT, gen_kernels, manifest_of
 
 from attngen_generator import _regions, _selection, _spec
-from attngen_generator._axes import HeadDim
-from attngen_generator._axes import shared_limit
+from attngen_generator._axes import HeadDim, shared_limit
 from attngen_generator._plan import Plan
 from attngen_generator._table import Table
 

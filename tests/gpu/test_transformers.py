@@ -79,7 +79,9 @@ def test_more_layers_add_no_synchronisation(cuda, small_models, form):
                 model(**given)
             finally:
                 torch.cuda.set_sync_debug_mode("default")
-        return sum("called a synchronizing" in str(warning.message) for warning in caught)
+        # Transformers' own cache copies its window size to the device in every sliding layer.
+        others = [warning for warning in caught if not warning.filename.endswith("cache_utils.py")]
+        return sum("called a synchronizing" in str(warning.message) for warning in others)
 
     assert 0 < waits(6) <= waits(2)
 

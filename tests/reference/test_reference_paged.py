@@ -92,6 +92,14 @@ def test_each_draft_of_a_tree_equals_decoding_its_own_path(prefix, drafts, optio
         )
 
 
+def test_drafts_at_negative_positions_are_not_kept_tokens():
+    q, k, v = sequences(1, 6, 8)
+    only_first_and_last_three = torch.full((1, 6, 1), 0b111001, dtype=torch.int32)
+    options = {"causal": True, "window": (0, 0), "tree_mask": only_first_and_last_three}
+    out = reference.paged_attention(q, *paged(k, v, 8), ints([3]), **options)
+    assert_close(out[0, 5], v[0, 2].repeat_interleave(HEADS // KV_HEADS, dim=0))
+
+
 def test_a_request_longer_than_its_tree_mask_is_causal():
     q, k, v = sequences(1, 33, 40)
     mask = torch.zeros(1, 33, 1, dtype=torch.int32)

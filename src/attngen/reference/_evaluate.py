@@ -109,7 +109,7 @@ def _bias_and_mask(problem: Problem, group: Group, scores: Tensor, queries: Tens
     if problem.window_right is not None:
         visible = visible & (ahead <= min(problem.window_right, reach))
     if problem.window_left is not None:
-        kept = key_positions < min(problem.kept_tokens or 0, reach)
+        kept = key_positions.clamp(min=0) < min(problem.kept_tokens or 0, reach)
         visible = visible & (kept | (ahead >= -min(problem.window_left, reach)))
     return scores.masked_fill(~visible, -math.inf)
 

@@ -60,18 +60,21 @@ class GatherLoader {
   DEVICE void load_round(const Tile& tile, int key_step, bool has_keys, bool has_values) {
     using attention::Side;
     const attention::KeyPlace values = keys_;
-    const uint32_t value_turn = turn_ - 1;
     if (has_keys) {
       keys_ = attention::locate_key<Config>(problem_, tile.sequence, tile.keys.span(key_step, Config::kKeys),
                                             first_row() + ptx::lane() % kWarpRows);
       start<Side::keys>(storage_.k, storage_.k_pipeline, turn_, keys_, tile.kv_head);
     }
-    if (has_values) start<Side::values>(storage_.v, storage_.v_pipeline, value_turn, values, tile.kv_head);
     if constexpr (kQuantized) {
+      // Values start a round early, so that each copy lands while the one before it is widened.
       ptx::commit_copies();
-      ptx::wait_for_copies<0>();
-      if (has_keys) finish<Side::keys>(storage_.k, storage_.k_pipeline, turn_, keys_, tile.kv_head);
-      if (has_values) finish<Side::values>(storage_.v, storage_.v_pipeline, value_turn, values, tile.kv_head);
+      if (has_values) finish<Side::values>(storage_.v, storage_.v_pipeline, turn_ - 1, values, tile.kv_head);
+      if (!has_keys) return;
+      start<Side::values>(storage_.v, storage_.v_pipeline, turn_, keys_, tile.kv_head);
+      ptx::commit_copies();
+      finish<Side::keys>(storage_.k, storage_.k_pipeline, turn_, keys_, tile.kv_head);
+    } else if (has_values) {
+      start<Side::values>(storage_.v, storage_.v_pipeline, turn_ - 1, values, tile.kv_head);
     }
     turn_ += has_keys;
   }
@@ -98,6 +101,7 @@ class GatherLoader {
   template <attention::Side kSide, class Buffer, class Pipeline>
   DEVICE void finish(Buffer* buffers, Pipeline& pipeline, uint32_t turn, attention::KeyPlace place,
                      int kv_head) {
+    ptx::wait_for_copies<1>();
     gather<kSide>(buffers[pipeline.stage(turn)]).finish(place, kv_head);
     ptx::fence_async_proxy();
     pipeline.full(turn).arrive();
