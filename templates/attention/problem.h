@@ -13,6 +13,31 @@ constexpr int kUnbounded = 1 << 29;
 
 enum class OutputFormat { same, fp8, nvfp4 };
 
+// The entries of a block mask.
+enum class Block : uint8_t { hidden, visible, by_bits };
+
+// What lies past the edge of either matrix is hidden.
+struct CustomMask {
+  Matrices blocks;  // of Block, by block of query tokens and block of keys; present in every custom mask
+  Divisor block_tokens, block_keys;
+  Matrices bits;  // of words, by query token; bit j % 32 of word j / 32 shows key j
+};
+
+// Column `reach + d` of a head's row is for a key d after the query; further keys take the nearest column.
+struct DistanceBias {
+  const float* data;
+  int64_t head_stride;  // in elements
+  int reach;
+};
+
+// Lists of the blocks of keys to attend. Negative entries are skipped.
+struct KeyBlocks {
+  Rows lists;  // by KV head; indexed as q is if `per_query`, else by sequence alone
+  int length;
+  Divisor steps;  // a block's size over 16
+  bool per_query;
+};
+
 struct Problem {
   Dtype dtype;
   KvDtype kv_dtype;
@@ -46,6 +71,14 @@ struct Problem {
   IndexTable cache_indirection;  // a row for each sequence
   int beams;
   Ring ring;  // `kept` is set with or without a cycle
+
+  Divisor chunk;    // a value of 0: no chunks
+  Rows key_ranges;  // the head stride is 0
+  CustomMask mask;
+  Matrices bias;  // by query token and key
+  bool bias_is_fp32;
+  DistanceBias distance_bias;
+  KeyBlocks key_blocks;
 };
 
 }  // namespace attngen::attention

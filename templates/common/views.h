@@ -31,6 +31,20 @@ struct PerHead {
   }
 };
 
+// A matrix for each sequence and head, with contiguous rows. Strides are in bytes, and 0 where it is broadcast.
+struct Matrices {
+  const char* data;
+  int64_t sequence_stride, head_stride, row_stride;
+  int rows, columns;  // rows: INT_MAX if broadcast
+
+  // Null past the last row.
+  template <class T>
+  HOST_DEVICE const T* row(int sequence, int head, int index) const {
+    const char* start = data + sequence * sequence_stride + head * head_stride + index * row_stride;
+    return index < rows ? reinterpret_cast<const T*>(start) : nullptr;
+  }
+};
+
 // A matrix of indices with contiguous rows. The stride counts elements.
 struct IndexTable {
   const int32_t* data;
