@@ -103,7 +103,8 @@ class _HeadDimAxis(Axis):
         return size
 
 
-_HEAD_SIZES = range(8, 257, 8)
+_HEAD_SIZES = range(8, 513, 8)
+_WIDEST_LAUNCH = 256  # channels of V
 HEAD_DIMS = tuple(HeadDim(qk, v) for qk in _HEAD_SIZES for v in _HEAD_SIZES)
 
 # The first CUDA release that can build for each SM.
@@ -124,9 +125,15 @@ SM = _SmAxis("sm", tuple(FIRST_CUDA), compiled=True)
 HEAD_DIM = _HeadDimAxis("head_dim", HEAD_DIMS, compiled=True, usual=HeadDim(128, 128), cpp_type="HeadDim")
 
 
+def launched(dim: HeadDim) -> HeadDim:
+    """The size that a call asks the dispatch table for. A wider V takes a second launch."""
+    return HeadDim(dim.qk, min(dim.v, _WIDEST_LAUNCH))
+
+
 @cache
 def head_dims_up_to(size: HeadDim) -> frozenset[Value]:
-    return frozenset(dim for dim in HEAD_DIMS if dim.qk <= size.qk and dim.v <= size.v)
+    """The sizes that a kernel of this one serves."""
+    return frozenset(dim for dim in HEAD_DIMS if dim.qk <= size.qk and launched(dim).v <= size.v)
 
 
 def shared_limit(sm: int) -> int:

@@ -13,3 +13,4 @@ tiles:
   - {when: {head_dim: 256, kv_dtype: same, tree_mask: false}, rows: 128, keys: 80, query_stages: 1, key_stages: 2}
   # With the rare options, more keys would spill.
   - {when: {head_dim: [192/128, 192, 256], kv_dtype: same}, rows: 128, keys: 64, query_stages: 1, key_stages: 2}
+  - {when: {head_dim: 512/256}, rows: 128, keys: 32, query_stages: 1, key_stages: 2}

@@ -9,3 +9,4 @@ tiles:
   - {when: {head_dim: 128}, rows: 128, keys: 32}
   - {when: {head_dim: [192/128, 192], kv_dtype: same}, rows: 64, keys: 64}
   - {when: {head_dim: 256}, rows: 64, keys: 64}
+  - {when: {head_dim: 512/256}, rows: 64, keys: 16}

@@ -28,6 +28,11 @@ Key dispatch_key(const Problem& problem) {
   key.beams = problem.cache_indirection.data;
   key.ring = problem.ring.kept || problem.ring.cycle.value;
   key.quantized_output = problem.output_format != OutputFormat::same;
+  key.chunks = problem.chunk.value;
+  key.key_ranges = problem.key_ranges.data;
+  key.custom_mask = problem.mask.blocks.data;
+  key.bias = problem.bias.data;
+  key.distance_bias = problem.distance_bias.data;
   return key;
 }
 

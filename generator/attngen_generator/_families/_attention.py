@@ -39,6 +39,11 @@ AXES = (
     flag("beams", rare=True),
     flag("ring", rare=True),
     flag("quantized_output", rare=True),
+    flag("chunks", rare=True),
+    flag("key_ranges", rare=True),
+    flag("custom_mask", rare=True),
+    flag("bias", rare=True),
+    flag("distance_bias", rare=True),
 )
 
 
@@ -65,6 +70,14 @@ RULES = (
     ),
     Rule("tree_mask needs a causal mask, with or without a window", {"mask": ["full"], "tree_mask": [True]}),
     Rule("ring needs a window", {"mask": ["full", "causal"], "ring": [True]}),
+    Rule(
+        "key_ranges would show a draft other branches of its tree",
+        {"key_ranges": [True], "tree_mask": [True]},
+    ),
+    Rule("key_ranges would reach keys that a ring has let go", {"key_ranges": [True], "ring": [True]}),
+    Rule(
+        "distance_bias goes by position, and a tree by depth", {"distance_bias": [True], "tree_mask": [True]}
+    ),
 )
 
 
