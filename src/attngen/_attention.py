@@ -1,15 +1,18 @@
 """The attention entry points. They allocate the outputs; the library checks the arguments.
 
 A call has a few microseconds to spend here. So arguments travel as plain tuples, sizes reach torch as
-separate ints, and packed tensors are sliced by the binding.
+separate ints, packed tensors are sliced by the binding, and the rare arguments are only passed if one is
+given.
 """
 
-from typing import TYPE_CHECKING, Literal, NoReturn, TypedDict
+from typing import TYPE_CHECKING, Any, Literal, NoReturn, TypedDict
 
 import torch
 from torch import Tensor
 
+from attngen import _mask
 from attngen._attention_operation import ATTENTION, CONTIGUOUS_Q_KV, PACKED_QKV, SEPARATE_OR_PAGED, Arguments
+from attngen._mask import Mask
 from attngen._operation import require_tensor
 
 if TYPE_CHECKING:
@@ -22,7 +25,7 @@ Result = Tensor | tuple[Tensor, Tensor]
 
 _Shape = tuple[int, ...]
 
-_NO_PAGED_OPTIONS = tuple(Arguments._field_defaults.values())
+_NO_MASK = (None, None, None, None)
 _FP4_DTYPES = (torch.uint8, torch.float4_e2m1fn_x2)
 
 
@@ -33,6 +36,11 @@ class _Options(TypedDict, total=False):
     softcap: float | None
     alibi_slopes: Tensor | None
     sinks: Tensor | None
+    chunk_size: int | None
+    key_ranges: Tensor | None
+    mask: Mask | None
+    bias: Tensor | None
+    distance_bias: Tensor | None
     max_seqlen_q: int | None
     q_lens: Tensor | None
     kv_starts: Tensor | None
@@ -54,6 +62,11 @@ def attention(
     softcap: float | None = None,
     alibi_slopes: Tensor | None = None,
     sinks: Tensor | None = None,
+    chunk_size: int | None = None,
+    key_ranges: Tensor | None = None,
+    mask: Mask | None = None,
+    bias: Tensor | None = None,
+    distance_bias: Tensor | None = None,
     cu_seqlens_q: Tensor | None = None,
     cu_seqlens_k: Tensor | None = None,
     max_seqlen_q: int | None = None,
@@ -75,13 +88,19 @@ def attention(
     Args:
         q: float16 or bfloat16 `[batch, tokens, heads, dim]`, or `[tokens, heads, dim]` with `cu_seqlens_q`.
         k: `[batch, tokens, kv_heads, dim]`, or `[tokens, kv_heads, dim]` with `cu_seqlens_k`.
-        v: As `k`, with a head size of its own. Head sizes are multiples of 8, up to 256.
+        v: As `k`, with a head size of its own. Head sizes are multiples of 8, up to 512.
         causal: Hides keys after p.
         scale: Positive. By default 1 / sqrt(dim).
         window: `(left, right)` keeps keys from p - left to p + right. A side of None is open.
         softcap: Turns a score s into softcap * tanh(s / softcap).
         alibi_slopes: float32 `[heads]` or `[batch, heads]`. Adds -slope * |p - j| to the score of key j.
         sinks: float32 `[heads]`. A logit that joins each row's softmax, with no value.
+        chunk_size: Keeps the keys j of p's own chunk, where j // chunk_size == p // chunk_size.
+        key_ranges: `[..., 2]`, a (begin, end) for each query token. It also sees those keys, whatever
+            `causal`, `window` and `chunk_size` say.
+        mask: A `Mask`, which hides keys besides those that the other options hide.
+        bias: `[batch | 1, heads | 1, tokens | 1, keys]` in q's dtype or float32. Added to the scores.
+        distance_bias: float32 `[heads, 2 * R + 1]`. Adds column R + clamp(j - p, -R, R). See `t5_bias`.
         cu_seqlens_q: `[batch + 1]` offsets of ragged queries. Rows outside them are left unwritten.
         cu_seqlens_k: `[batch + 1]` offsets of ragged keys.
         max_seqlen_q: An upper bound on the lengths in `cu_seqlens_q`, which guides the choice of kernels.
@@ -107,7 +126,8 @@ def attention(
     return _attention(
         q, k, v, SEPARATE_OR_PAGED, 0, _new_output(q, "v", v) if out is None else out, cu_seqlens_q,
         cu_seqlens_k, causal, scale, window, softcap, alibi_slopes, sinks, max_seqlen_q, q_lens, kv_starts,
-        kv_lens, return_softmax, batch_invariant, workspace, backend,
+        kv_lens, return_softmax, batch_invariant, workspace, backend, chunk_size, key_ranges, mask, bias,
+        distance_bias,
     )
     # fmt: on
 
@@ -184,6 +204,11 @@ def paged_attention(
     softcap: float | None = None,
     alibi_slopes: Tensor | None = None,
     sinks: Tensor | None = None,
+    chunk_size: int | None = None,
+    key_ranges: Tensor | None = None,
+    mask: Mask | None = None,
+    bias: Tensor | None = None,
+    distance_bias: Tensor | None = None,
     cu_seqlens_q: Tensor | None = None,
     max_seqlen_q: int | None = None,
     q_lens: Tensor | None = None,
@@ -199,6 +224,9 @@ def paged_attention(
     cache_indirection: Tensor | None = None,
     kept_tokens: int | None = None,
     ring_size: int | None = None,
+    key_blocks: Tensor | None = None,
+    query_key_blocks: Tensor | None = None,
+    key_block_size: int | None = None,
     return_softmax: Softmax | None = None,
     batch_invariant: bool = False,
     out: Tensor | None = None,
@@ -227,6 +255,10 @@ def paged_attention(
         cache_indirection: `[requests, beams, slots]`: through which beam's pages each slot is read.
         kept_tokens: This many first tokens stay visible left of the window.
         ring_size: The slots of a bounded cache, in which tokens after the kept ones cycle.
+        key_blocks: `[batch, kv_heads | 1, n]`. The distinct blocks of keys to attend, in any order. No other
+            is read. Entries that are negative, or past the length, are skipped.
+        query_key_blocks: In its place, `[..., kv_heads | 1, n]`: a list for each query token.
+        key_block_size: The keys in a block of those lists: a multiple of 16.
 
     The other options, the result and the errors are those of `attention`.
     """
@@ -239,13 +271,24 @@ def paged_attention(
     softmax, lse, stats = _new_softmax(out, return_softmax) if return_softmax else (None, None, None)
     left, right = (None, None) if window is None else _sides(window)
     # fmt: off
-    ATTENTION.run((
+    values: tuple[Any, ...] = (
         q, k_cache, v_cache, SEPARATE_OR_PAGED, 0, out, lse, stats, causal, scale, left, right, softcap,
         alibi_slopes, sinks, cu_seqlens_q, None, max_seqlen_q, q_lens, kv_starts, kv_lens, batch_invariant,
-        page_table, k_scale, v_scale, k_block_scales, v_block_scales, out_scale, out_block_scales,
-        tree_mask, cache_indirection, kept_tokens, ring_size,
-    ), workspace, backend)
+        page_table, k_scale, v_scale,
+    )
+    if not (
+        None is chunk_size is key_ranges is mask is bias is distance_bias is k_block_scales is v_block_scales
+        is out_scale is out_block_scales is tree_mask is cache_indirection is kept_tokens is ring_size
+        is key_blocks is query_key_blocks is key_block_size
+    ):
+        values += (
+            chunk_size, key_ranges, *_mask_parts(mask), bias, distance_bias, k_block_scales,
+            v_block_scales, out_scale, out_block_scales, tree_mask, cache_indirection, kept_tokens, ring_size,
+            key_blocks, query_key_blocks, key_block_size,
+        )
+        values = Arguments(*values)
     # fmt: on
+    ATTENTION.run(values, workspace, backend)
     return out if softmax is None else (out, softmax)
 
 
@@ -273,16 +316,25 @@ def _attention(
     batch_invariant: bool = False,
     workspace: Tensor | None = None,
     backend: Backend | None = None,
+    chunk_size: int | None = None,
+    key_ranges: Tensor | None = None,
+    mask: Mask | None = None,
+    bias: Tensor | None = None,
+    distance_bias: Tensor | None = None,
 ) -> Result:
     softmax, lse, stats = _new_softmax(out, return_softmax) if return_softmax else (None, None, None)
     left, right = (None, None) if window is None else _sides(window)
     # fmt: off
-    ATTENTION.run((
+    values: tuple[Any, ...] = (
         q, k, v, layout, packed_kv_heads, out, lse, stats, causal, scale, left, right, softcap,
         alibi_slopes, sinks, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, q_lens, kv_starts, kv_lens,
-        batch_invariant, *_NO_PAGED_OPTIONS,
-    ), workspace, backend)
+        batch_invariant, None, None, None,
+    )
     # fmt: on
+    if not (None is chunk_size is key_ranges is mask is bias is distance_bias):
+        values += (chunk_size, key_ranges, *_mask_parts(mask), bias, distance_bias)
+        values = Arguments(*values)
+    ATTENTION.run(values, workspace, backend)
     return out if softmax is None else (out, softmax)
 
 
@@ -311,6 +363,10 @@ def _new_softmax(out: Tensor, mode: str) -> tuple[Tensor, Tensor | None, Tensor 
         stats = out.new_empty(*rows, 2, dtype=torch.float32)
         return stats, None, stats
     raise ValueError(f"return_softmax must be 'lse', 'stats' or None, got {mode!r}")
+
+
+def _mask_parts(mask: Mask | None) -> tuple[object, ...]:
+    return _NO_MASK if mask is None else _mask.unpack(mask)
 
 
 def _sides(window: Window) -> Window:

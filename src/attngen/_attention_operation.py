@@ -4,8 +4,9 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from attngen._mask import Mask
 from attngen._operation import Operation, require_positive
-from attngen.reference import _attention, _sequences
+from attngen.reference import _attention, _key_blocks, _patterns, _sequences
 from attngen.reference._problem import Problem
 
 # The values of attngen_layout.
@@ -13,10 +14,11 @@ SEPARATE_OR_PAGED, PACKED_QKV, CONTIGUOUS_Q_KV = range(3)
 
 _CHECKED_SLOTS_AT_ONCE = 1 << 28
 _LENGTH_LIMIT = 1 << 29
+_MASK_PARTS = ("blocks", "block_tokens", "block_keys", "bits")
 
 
 class Arguments(NamedTuple):
-    """In the order of templates/binding/attention.cpp."""
+    """In the order of templates/binding/attention.cpp. A call may leave out all that have defaults."""
 
     q: Tensor  # all of qkv, if packed
     k: Tensor | None  # all of kv, if contiguous
@@ -40,9 +42,17 @@ class Arguments(NamedTuple):
     kv_starts: Tensor | None
     kv_lens: Tensor | None
     batch_invariant: bool
-    page_table: Tensor | None = None
-    k_scale: Tensor | None = None
-    v_scale: Tensor | None = None
+    page_table: Tensor | None
+    k_scale: Tensor | None
+    v_scale: Tensor | None
+    chunk_size: int | None = None
+    key_ranges: Tensor | None = None
+    mask_blocks: Tensor | None = None
+    mask_block_tokens: int | None = None
+    mask_block_keys: int | None = None
+    mask_bits: Tensor | None = None
+    bias: Tensor | None = None
+    distance_bias: Tensor | None = None
     k_block_scales: Tensor | None = None
     v_block_scales: Tensor | None = None
     out_scale: Tensor | None = None
@@ -51,6 +61,9 @@ class Arguments(NamedTuple):
     cache_indirection: Tensor | None = None
     kept_tokens: int | None = None
     ring_size: int | None = None
+    key_blocks: Tensor | None = None
+    query_key_blocks: Tensor | None = None
+    key_block_size: int | None = None
 
 
 def _problem(arguments: Arguments) -> Problem:
@@ -64,7 +77,9 @@ def _problem(arguments: Arguments) -> Problem:
         fields["k"], fields["v"] = fields["k"].unbind(-3)
     asked = [mode for mode in ("lse", "stats") if fields.pop(mode) is not None]
     window = fields.pop("window_left"), fields.pop("window_right")
-    return Problem(**fields, window=window, return_softmax=asked[0] if asked else None)
+    blocks, tokens, keys, bits = (fields.pop(f"mask_{part}") for part in _MASK_PARTS)
+    mask = None if blocks is None else Mask(blocks, (tokens, keys), bits)
+    return Problem(**fields, window=window, mask=mask, return_softmax=asked[0] if asked else None)
 
 
 def _on_cpu(arguments: Arguments) -> None:
@@ -80,7 +95,11 @@ def _check_values(arguments: Arguments) -> None:
     if problem.kv_lens is not None and (problem.kv_lens >= _LENGTH_LIMIT).any():  # which a ring has room for
         raise ValueError(f"kv_lens must stay under 2^29, got {int(problem.kv_lens.max())}")
     for group in _sequences.groups(problem, _CHECKED_SLOTS_AT_ONCE):
-        _sequences.locate(problem, group, _sequences.keys_in_use(problem, group))
+        blocks = _key_blocks.listed_blocks(problem, group)
+        _sequences.locate(
+            problem, group, *_key_blocks.keys_to_read(blocks, _sequences.keys_in_use(problem, group))
+        )
+    _patterns.check_blocks(problem.mask)
     for name in ("k_scale", "v_scale", "out_scale"):
         require_positive(name, getattr(arguments, name))
 

@@ -58,7 +58,10 @@ class Operation(Generic[Arguments]):
         self._on_cpu = on_cpu
         self._check_values = check_values
         self._tensor_positions = [i for i, kind in enumerate(types.values()) if kind.startswith("Tensor")]
-        self._pick_tensors = itemgetter(*self._tensor_positions)
+        self._pick_tensors = [  # by the number of values
+            itemgetter(*[i for i in self._tensor_positions if i < count] or [0])
+            for count in range(len(types) + 1)
+        ]
         self._written_positions = [self._fields.index(field) for field in writes]
         self._has_lists = "Tensor[]" in types.values()
         self._function: Callable[..., None] | None = None
@@ -67,11 +70,14 @@ class Operation(Generic[Arguments]):
     def run(
         self, values: tuple[Any, ...], workspace: Tensor | None = None, backend: str | None = None
     ) -> None:
-        """Runs the operation wherever its tensors are. `values` is the named tuple, or a plain one."""
+        """Runs the operation wherever its tensors are. `values` is the named tuple, or a plain one.
+
+        A plain one may end early, where the binding takes the rest to be absent.
+        """
         backend_number = 0 if backend is None else _library.backend_number(backend)
         # The common call, an eager one on a GPU with no gradient to track, takes as few steps as it can.
         if not is_compiling() and self._function and not CHECK_VALUES:
-            tensors = self._pick_tensors(values)
+            tensors = self._pick_tensors[len(values)](values)
             if self._has_lists:
                 tensors = _chained(tensors)
             first = tensors[0]

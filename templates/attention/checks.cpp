@@ -3,11 +3,13 @@
 #include <climits>
 #include <cmath>
 
+#include "attention/pattern_checks.h"
+
 namespace attngen::attention {
 namespace {
 
 constexpr int64_t kAny = Shape::kAny;
-constexpr int kMaxHeadDim = 256;
+constexpr int kMaxHeadDim = 512;
 
 // A row of a head is whole 16-byte chunks.
 int head_dim_of(const Tensor& tensor) {
@@ -54,6 +56,7 @@ class Checker {
     tree();
     beams();
     ring();
+    check_patterns(params_, read_, q_, p_);
     return p_;
   }
 

@@ -56,6 +56,29 @@ void unpack(attngen_attention_params& p, int64_t kv_heads) {
   }
 }
 
+// A call that uses none of these leaves them out, since passing an argument takes time even if it is None.
+void read_rare(Arguments& in, attngen_attention_params& p) {
+  p.chunk_size = in.integer("chunk_size");
+  p.key_ranges = in.tensor("key_ranges");
+  p.mask_blocks = in.tensor("mask.blocks", ATTNGEN_UINT8);
+  p.mask_block_tokens = in.integer("mask.block_size");
+  p.mask_block_keys = in.integer("mask.block_size");
+  p.mask_bits = in.tensor("mask.bits", ATTNGEN_UINT8);
+  p.bias = in.tensor("bias", ATTNGEN_UINT8);
+  p.distance_bias = in.tensor("distance_bias");
+  p.k_block_scales = in.block_scales("k_block_scales");
+  p.v_block_scales = in.block_scales("v_block_scales");
+  p.out_scale = in.tensor("out_scale");
+  p.out_block_scales = in.block_scales("out_block_scales");
+  p.tree_mask = in.tensor("tree_mask");
+  p.cache_indirection = in.tensor("cache_indirection");
+  p.kept_tokens = in.integer("kept_tokens");
+  p.ring_size = in.integer("ring_size");
+  p.key_blocks = in.tensor("key_blocks");
+  p.query_key_blocks = in.tensor("query_key_blocks");
+  p.key_block_size = in.integer("key_block_size");
+}
+
 // In the order of the Python package's operation.
 void read(Arguments& in, attngen_attention_params& p) {
   p.q = in.tensor("q");
@@ -83,14 +106,7 @@ void read(Arguments& in, attngen_attention_params& p) {
   p.page_table = in.tensor("page_table");
   p.k_scale = in.tensor("k_scale");
   p.v_scale = in.tensor("v_scale");
-  p.k_block_scales = in.block_scales("k_block_scales");
-  p.v_block_scales = in.block_scales("v_block_scales");
-  p.out_scale = in.tensor("out_scale");
-  p.out_block_scales = in.block_scales("out_block_scales");
-  p.tree_mask = in.tensor("tree_mask");
-  p.cache_indirection = in.tensor("cache_indirection");
-  p.kept_tokens = in.integer("kept_tokens");
-  p.ring_size = in.integer("ring_size");
+  if (in.has_more()) read_rare(in, p);
 }
 
 }  // namespace

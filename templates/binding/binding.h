@@ -27,7 +27,11 @@ struct Failure {
 // Reads a call's arguments in order. None gives an absent tensor, or zero.
 class Arguments {
  public:
-  Arguments(const TVMFFIAny* values, int count) : next_(values), end_(values + count) {}
+  // The last `trailing` values are the export's own, not the operation's.
+  Arguments(const TVMFFIAny* values, int count, int trailing)
+      : next_(values), end_(values + count), trailing_(trailing) {}
+
+  bool has_more() const { return end_ - next_ > trailing_; }
 
   // uint8 is taken as `bytes`. A plan gets descriptions: address, dtype code, bits, lanes, shape, strides.
   attngen_tensor tensor(const char* name, attngen_dtype bytes = ATTNGEN_FP4_E2M1_X2);
@@ -54,6 +58,7 @@ class Arguments {
   void finish() const;
 
   const TVMFFIAny *next_, *end_;
+  int trailing_;
   const char* first_tensor_ = nullptr;
   int device_ = 0;
   std::list<std::vector<attngen_tensor>> lists_;
@@ -138,9 +143,9 @@ struct Operation {
   static constexpr attngen::binding::Operation<attngen_##name##_params> name##_operation{                  \
       read, attngen_##name, attngen_##name##_plan};                                                        \
   extern "C" ATTNGEN_API int __tvm_ffi_##name(void*, const TVMFFIAny* values, int32_t count, TVMFFIAny*) { \
-    return name##_operation.run({values, count});                                                          \
+    return name##_operation.run({values, count, 2});                                                       \
   }                                                                                                        \
   extern "C" ATTNGEN_API int __tvm_ffi_##name##_plan(void*, const TVMFFIAny* values, int32_t count,        \
                                                      TVMFFIAny* result) {                                  \
-    return name##_operation.plan({values, count}, result);                                                 \
+    return name##_operation.plan({values, count, 3}, result);                                              \
   }

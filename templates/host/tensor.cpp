@@ -17,10 +17,10 @@ struct DtypeFacts {
 };
 
 // In the order of attngen_dtype, then whatever else a caller may send.
-constexpr DtypeFacts kDtypes[] = {{"absent", 1},       {"float16", 2},       {"bfloat16", 2},
-                                  {"float32", 4},      {"int32", 4},         {"int64", 8},
-                                  {"int8", 1},         {"float8_e4m3fn", 1}, {"float4_e2m1fn_x2 (uint8)", 1},
-                                  {"another dtype", 1}};
+constexpr DtypeFacts kDtypes[] = {{"absent", 1},  {"float16", 2},       {"bfloat16", 2},
+                                  {"float32", 4}, {"int32", 4},         {"int64", 8},
+                                  {"int8", 1},    {"float8_e4m3fn", 1}, {"float4_e2m1fn_x2 (uint8)", 1},
+                                  {"uint8", 1},   {"another dtype", 1}};
 
 const DtypeFacts& facts(int dtype) { return kDtypes[std::min<size_t>(dtype, std::size(kDtypes) - 1)]; }
 

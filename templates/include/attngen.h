@@ -33,7 +33,8 @@ typedef enum attngen_dtype {
   ATTNGEN_INT64 = 5,
   ATTNGEN_INT8 = 6,
   ATTNGEN_FP8_E4M3 = 7,
-  ATTNGEN_FP4_E2M1_X2 = 8 /* an element is one byte: two channels, the even one in the low nibble */
+  ATTNGEN_FP4_E2M1_X2 = 8, /* an element is one byte: two channels, the even one in the low nibble */
+  ATTNGEN_UINT8 = 9
 } attngen_dtype;
 
 typedef enum attngen_backend {
@@ -111,7 +112,7 @@ typedef struct attngen_attention_params {
   attngen_tensor sinks;                   /* float32 [heads] */
   int32_t batch_invariant;
 
-  /* The rest needs a page table. real = stored * scale. */
+  /* This group needs a page table. real = stored * scale. */
   attngen_tensor k_scale, v_scale;               /* float32: one value, [kv_heads] or [batch, kv_heads] */
   attngen_tensor k_block_scales, v_block_scales; /* FP4 caches: FP8 [pages, page_size, kv_heads, dim / 16] */
   attngen_tensor out_scale;                      /* FP8 and FP4 output: one float32 */
@@ -120,6 +121,23 @@ typedef struct attngen_attention_params {
   attngen_tensor cache_indirection;              /* [requests, beams, slots], batch = requests * beams */
   int32_t kept_tokens;                           /* first tokens that stay visible outside the window */
   int32_t ring_size;                             /* slots of a bounded cache, the kept ones included */
+
+  /* Masks and biases, by sequence, query head, and a sequence's query i and key j. An axis shown with |1 may
+   * be broadcast. Past an edge, a mask hides and a bias is zero. */
+  int32_t chunk_size; /* keeps the keys of p's own chunk */
+  attngen_tensor
+      key_ranges; /* [..., 2]: keys in [begin, end) are visible despite causal, window and chunks */
+  attngen_tensor
+      mask_blocks; /* uint8 [batch|1, heads|1, query blocks, key blocks]: 0 hides, 1 shows, 2: bits */
+  int32_t mask_block_tokens, mask_block_keys;
+  attngen_tensor mask_bits;     /* int32 [batch|1, heads|1, tokens|1, words]: bit j % 32 of word j / 32 */
+  attngen_tensor bias;          /* q's dtype or float32 [batch|1, heads|1, tokens|1, keys] */
+  attngen_tensor distance_bias; /* float32 [heads, 2 * R + 1]: adds column R + clamp(j - p, -R, R) */
+
+  /* With a page table: the distinct blocks of keys to attend. Negative entries are skipped. */
+  attngen_tensor key_blocks;       /* [batch, kv_heads|1, n] */
+  attngen_tensor query_key_blocks; /* in its place: [..., kv_heads|1, n] */
+  int32_t key_block_size;          /* a multiple of 16 */
 } attngen_attention_params;
 
 ATTNGEN_API attngen_status attngen_attention(const attngen_attention_params* params,
@@ -189,6 +207,21 @@ typedef struct attngen_move_kv_params {
 ATTNGEN_API attngen_status attngen_move_kv(const attngen_move_kv_params* params, const attngen_call* call);
 ATTNGEN_API attngen_status attngen_move_kv_plan(const attngen_move_kv_params* params,
                                                 const attngen_call* call, attngen_plan* plan);
+
+/* In every cache, token chosen[b, h, i] of sequence b and head h becomes its token i. */
+typedef struct attngen_compact_kv_params {
+  size_t size;
+  const attngen_tensor* caches; /* in host memory; each [..., pages, page_size, heads, dim] */
+  int32_t count;
+  attngen_tensor page_table; /* [batch, pages] */
+  attngen_tensor chosen;     /* [batch, heads or 1, tokens]; ascending, then padded with -1 */
+  attngen_tensor kv_starts;
+} attngen_compact_kv_params;
+
+ATTNGEN_API attngen_status attngen_compact_kv(const attngen_compact_kv_params* params,
+                                              const attngen_call* call);
+ATTNGEN_API attngen_status attngen_compact_kv_plan(const attngen_compact_kv_params* params,
+                                                   const attngen_call* call, attngen_plan* plan);
 
 /* ---- Merging partial results ---- */
 

@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from attngen._mask import Mask
+
 from ._attention_checks import check
 from ._evaluate import evaluate
 from ._problem import Problem, Window
@@ -25,6 +27,11 @@ def attention(
     softcap: float | None = None,
     alibi_slopes: Tensor | None = None,
     sinks: Tensor | None = None,
+    chunk_size: int | None = None,
+    key_ranges: Tensor | None = None,
+    mask: Mask | None = None,
+    bias: Tensor | None = None,
+    distance_bias: Tensor | None = None,
     cu_seqlens_q: Tensor | None = None,
     cu_seqlens_k: Tensor | None = None,
     max_seqlen_q: int | None = None,
@@ -76,6 +83,11 @@ def paged_attention(
     softcap: float | None = None,
     alibi_slopes: Tensor | None = None,
     sinks: Tensor | None = None,
+    chunk_size: int | None = None,
+    key_ranges: Tensor | None = None,
+    mask: Mask | None = None,
+    bias: Tensor | None = None,
+    distance_bias: Tensor | None = None,
     cu_seqlens_q: Tensor | None = None,
     max_seqlen_q: int | None = None,
     q_lens: Tensor | None = None,
@@ -91,6 +103,9 @@ def paged_attention(
     cache_indirection: Tensor | None = None,
     kept_tokens: int | None = None,
     ring_size: int | None = None,
+    key_blocks: Tensor | None = None,
+    query_key_blocks: Tensor | None = None,
+    key_block_size: int | None = None,
     return_softmax: str | None = None,
     batch_invariant: bool = False,
     out: Tensor | None = None,

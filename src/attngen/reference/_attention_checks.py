@@ -1,9 +1,12 @@
 """Refuses attention calls whose shapes, dtypes or options are wrong. Reads no tensor's values."""
 
 import math
+from itertools import product
 
 import torch
 from torch import Tensor
+
+from attngen import _mask
 
 from ._problem import Problem, channels
 from ._quantize import FP8, NVFP4_BLOCK, is_nvfp4, is_quantized
@@ -24,6 +27,9 @@ def check(problem: Problem) -> None:
     _check_cache_scales(problem)
     _check_tree_and_beams(problem)
     _check_ring(problem)
+    _check_masks(problem)
+    _check_biases(problem)
+    _check_key_blocks(problem)
     _check_output(problem)
 
 
@@ -55,7 +61,10 @@ def _check_devices(problem: Problem) -> None:
     for name in "qkv":
         if not isinstance(getattr(problem, name), Tensor):
             raise TypeError(f"{name} must be a tensor, not {type(getattr(problem, name)).__name__}")
-    for name, value in vars(problem).items():
+    arguments = dict(vars(problem))
+    if problem.mask is not None:
+        arguments["mask.blocks"], _, _, arguments["mask.bits"] = _mask.unpack(problem.mask)
+    for name, value in arguments.items():
         if isinstance(value, Tensor) and value.device != problem.q.device:
             raise ValueError(f"{name} is on {value.device}, but needs to be on {problem.q.device}, like q")
 
@@ -164,6 +173,55 @@ def _check_ring(problem: Problem) -> None:
             f"ring_size is {problem.ring_size}, but needs to hold the kept tokens, the window and the "
             f"queries ({least} slots) and to fit the page table ({most} slots)"
         )
+
+
+def _exclude(problem: Problem, name: str, *others: str) -> None:
+    for other in others:
+        value = getattr(problem, other)
+        if getattr(problem, name) is not None and (isinstance(value, Tensor) or value):
+            raise ValueError(f"{name} and {other} exclude each other")
+
+
+def _expect_matrices(
+    problem: Problem, name: str, tensor: Tensor | None, dtypes: tuple[torch.dtype, ...], *last_axes: str
+) -> None:
+    leading = dict.fromkeys(product((problem.batch, 1), (problem.heads, 1)))
+    expect(name, tensor, dtypes, *((*axes, *last_axes) for axes in leading))
+
+
+def _check_masks(problem: Problem) -> None:
+    _expect_count("chunk_size", problem.chunk_size)
+    expect("key_ranges", problem.key_ranges, _INDEX, (*problem.q.shape[:-2], 2))
+    _exclude(problem, "key_ranges", "tree_mask", "ring_size", "kept_tokens")
+    if problem.mask is not None:
+        blocks, _, bits = problem.mask
+        _expect_matrices(problem, "mask.blocks", blocks, (torch.uint8,), "query blocks", "key blocks")
+        _expect_matrices(problem, "mask.bits", bits, _INDEX, "tokens", "words")
+
+
+def _check_biases(problem: Problem) -> None:
+    dtypes = _QUERY_DTYPES if problem.q.dtype in _REAL else (problem.q.dtype, torch.float32)
+    _expect_matrices(problem, "bias", problem.bias, dtypes, "tokens", "keys")
+    table = problem.distance_bias
+    expect("distance_bias", table, _REAL, (problem.heads, "2 * reach + 1"))
+    if table is not None and table.shape[1] % 2 == 0:
+        raise ValueError(f"distance_bias has {table.shape[1]} columns, but needs an odd number")
+    _exclude(problem, "distance_bias", "tree_mask")
+
+
+def _check_key_blocks(problem: Problem) -> None:
+    for name, leading in (("key_blocks", (problem.batch,)), ("query_key_blocks", problem.q.shape[:-2])):
+        shapes = ((*leading, heads, "blocks") for heads in dict.fromkeys((problem.kv_heads, 1)))
+        expect(name, getattr(problem, name), _INDEX, *shapes)
+        _exclude(problem, name, "key_ranges", "ring_size", "kept_tokens")
+    _exclude(problem, "key_blocks", "query_key_blocks")
+    size = problem.key_block_size
+    _expect_count("key_block_size", size)
+    if problem.key_blocks is None and problem.query_key_blocks is None:
+        if size:
+            raise ValueError("key_block_size needs key_blocks or query_key_blocks")
+    elif not size or size % 16:
+        raise ValueError(f"key_block_size is {size}, but needs to be a positive multiple of 16")
 
 
 def _check_output(problem: Problem) -> None:

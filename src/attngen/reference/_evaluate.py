@@ -6,6 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from . import _patterns
+from ._key_blocks import keys_to_read, listed_blocks
 from ._problem import Problem
 from ._quantize import dequantize
 from ._sequences import Group, groups, keys_in_use, locate
@@ -29,18 +31,24 @@ class Evaluation(NamedTuple):
 
 def evaluate(problem: Problem, dtype: torch.dtype) -> Evaluation:
     """Attends with every intermediate tensor held in `dtype`."""
+    _patterns.check_blocks(problem.mask)
     queries = problem.q.flatten(0, -3)
     result = _without_keys(problem, len(queries), dtype)
     for group in groups(problem, _MOST_SCORES):
-        keys = keys_in_use(problem, group)
-        places = locate(problem, group, keys)
+        blocks = listed_blocks(problem, group)
+        keys, wanted = keys_to_read(blocks, keys_in_use(problem, group))
+        places = locate(problem, group, keys, wanted)
         k = _read(problem.k, problem.k_scale, problem.k_block_scales, group, places, dtype)
         v = _read(problem.v, problem.v_scale, problem.v_block_scales, group, places, dtype)
+        if wanted is not None:
+            k, v = (stored.masked_fill(~wanted[..., None], 0) for stored in (k, v))
         step = max(1, _MOST_SCORES // max(1, len(group.sequences) * problem.heads * len(keys)))
         for chunk in torch.split(torch.arange(group.q_len, device=keys.device), step):
             rows = group.rows[:, chunk]
             scores = _scores(problem, queries[rows].transpose(1, 2).to(dtype), k)
             scores = _bias_and_mask(problem, group, scores, chunk, keys)
+            if blocks is not None:
+                scores = scores.masked_fill(~blocks.visible(problem.heads, chunk, keys), -math.inf)
             for whole, part in zip(result, _weigh(scores, problem.sinks, v), strict=True):
                 whole[rows] = part.transpose(1, 2)
     return result
@@ -101,17 +109,41 @@ def _scores(problem: Problem, q: Tensor, k: Tensor) -> Tensor:
 
 def _bias_and_mask(problem: Problem, group: Group, scores: Tensor, queries: Tensor, keys: Tensor) -> Tensor:
     query_positions, key_positions, visible = _positions(problem, group, queries, keys)
-    ahead = key_positions - query_positions
-    if problem.alibi_slopes is not None:
-        slopes = _by_head(problem.alibi_slopes, group).to(_wide(scores.dtype))
-        scores = (scores - slopes * ahead.abs()).to(scores.dtype)
-    reach = group.q_len + group.kv_len  # no window needs more, and a huge one would overflow
-    if problem.window_right is not None:
-        visible = visible & (ahead <= min(problem.window_right, reach))
-    if problem.window_left is not None:
-        kept = key_positions.clamp(min=0) < min(problem.kept_tokens or 0, reach)
-        visible = visible & (kept | (ahead >= -min(problem.window_left, reach)))
+    scores = _biased(problem, group, scores, queries, keys, key_positions - query_positions)
+    visible = visible & _in_window(problem, group, query_positions, key_positions)
+    if problem.key_ranges is not None:
+        visible = visible | _patterns.in_key_ranges(problem.key_ranges, group, queries, keys)
+    if problem.mask is not None:
+        visible = visible & _patterns.shown_by(problem.mask, group, queries, keys)
     return scores.masked_fill(~visible, -math.inf)
+
+
+def _biased(
+    problem: Problem, group: Group, scores: Tensor, queries: Tensor, keys: Tensor, ahead: Tensor
+) -> Tensor:
+    wide = _wide(scores.dtype)
+    biased = scores
+    if problem.alibi_slopes is not None:
+        biased = biased - _by_head(problem.alibi_slopes, group).to(wide) * ahead.abs()
+    if problem.distance_bias is not None:
+        biased = biased + _patterns.by_distance(problem.distance_bias, ahead).to(wide)
+    if problem.bias is not None:
+        biased = biased + _patterns.by_token(problem.bias, group, queries, keys).to(wide)
+    return biased.to(scores.dtype)
+
+
+def _in_window(problem: Problem, group: Group, query_positions: Tensor, key_positions: Tensor) -> Tensor:
+    """What causal, the window and chunks leave visible."""
+    reach = group.q_len + group.kv_len  # no window needs more, and a huge one would overflow
+    left, right = (
+        reach if side is None else min(side, reach) for side in (problem.window_left, problem.window_right)
+    )
+    first, last = query_positions - left, query_positions + right
+    if problem.chunk:
+        start = query_positions - query_positions % problem.chunk
+        first, last = first.maximum(start), last.minimum(start + problem.chunk - 1)
+    kept = key_positions.clamp(min=0) < min(problem.kept_tokens or 0, reach)
+    return (kept | (key_positions >= first)) & (key_positions <= last)
 
 
 def _positions(

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from attngen._mask import Mask
+
 from ._quantize import is_nvfp4
 
 Window = tuple[int | None, int | None]
@@ -42,6 +44,14 @@ class Problem:
     cache_indirection: Tensor | None = None
     kept_tokens: int | None = None
     ring_size: int | None = None
+    chunk_size: int | None = None
+    key_ranges: Tensor | None = None
+    mask: Mask | None = None
+    bias: Tensor | None = None
+    distance_bias: Tensor | None = None
+    key_blocks: Tensor | None = None
+    query_key_blocks: Tensor | None = None
+    key_block_size: int | None = None
 
     @property
     def batch(self) -> int:
@@ -74,6 +84,11 @@ class Problem:
         if self.causal:
             return 0
         return None if self.window is None else self.window[1]
+
+    @property
+    def chunk(self) -> int | None:
+        """No sequence is longer than the limit here, and a huge size would overflow."""
+        return min(self.chunk_size, 1 << 31) if self.chunk_size else None
 
     @property
     def result_dtype(self) -> torch.dtype:

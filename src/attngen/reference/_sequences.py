@@ -82,29 +82,42 @@ def groups(problem: Problem, most_values: int) -> Iterator[Group]:
 def keys_in_use(problem: Problem, group: Group) -> Tensor:
     """The keys that some query may see. No other is read, so whatever it holds cannot reach a result."""
     left, device = problem.window_left, problem.q.device
-    first = 0 if left is None else max(0, group.kv_len - group.q_len - left)
+    prefix = max(0, group.kv_len - group.q_len)
+    first = 0 if left is None else max(0, prefix - left)
+    if problem.chunk:
+        first = max(first, prefix - prefix % problem.chunk)
+    if problem.key_ranges is not None:
+        begins, ends = problem.key_ranges.flatten(0, -2)[group.rows].clamp(0, group.kv_len).unbind(-1)
+        first = min(first, int(begins.masked_fill(begins >= ends, first).min()))
     kept = torch.arange(min(problem.kept_tokens or 0, first), device=device)
     return torch.cat([kept, torch.arange(first, group.kv_len, device=device)])
 
 
-def locate(problem: Problem, group: Group, keys: Tensor) -> tuple[Tensor, ...]:
-    """Indices into the leading axes of k and v that pick [sequences, keys]."""
+def locate(problem: Problem, group: Group, keys: Tensor, wanted: Tensor | None = None) -> tuple[Tensor, ...]:
+    """Indices into the leading axes of k and v that pick [sequences, keys].
+
+    A paged key that no head has `wanted` [sequences, heads, keys] may lack a page, so it gets any slot.
+    """
     sequences, slots = group.sequences[:, None], group.kv_starts[:, None] + keys
     if problem.cu_seqlens_k is not None:
         return (slots,)
     if problem.page_table is None:
         return sequences, slots
+    unread = torch.zeros_like(slots, dtype=torch.bool) if wanted is None else ~wanted.any(1)
+    slots = slots.masked_fill(unread, 0)
     if problem.ring_size:
         kept = problem.kept_tokens or 0
         slots = torch.where(slots < kept, slots, kept + (slots - kept) % (problem.ring_size - kept))
     if problem.cache_indirection is not None:
         _, beams, width = problem.cache_indirection.shape
         _expect_below("the slots to read from cache_indirection", slots, width)
-        sources = problem.cache_indirection[sequences // beams, sequences % beams, slots]
+        sources = problem.cache_indirection[sequences // beams, sequences % beams, slots].masked_fill(
+            unread, 0
+        )
         _expect_below("the beams in cache_indirection", sources, beams)
         sequences = sequences // beams * beams + sources
     page_count, page_size = problem.k.shape[:2]
-    pages = problem.page_table[sequences, slots // page_size]
+    pages = problem.page_table[sequences, slots // page_size].masked_fill(unread, 0)
     _expect_below("the pages in page_table", pages, page_count)
     return pages.long(), slots % page_size
 
