@@ -21,6 +21,21 @@ struct Launches {
   }
 };
 
+// An output of more channels would not fit a thread's registers, so a wider V is attended a slice at a time.
+constexpr int kSliceChannels = 256;
+
+Problem slice_of(Problem problem, int first_channel) {
+  // Moves past channels of which 16 take `bytes`.
+  const auto skip = [&](Rows& rows, int bytes) { rows.data += rows.data ? first_channel / 16 * bytes : 0; };
+  skip(problem.v, problem.kv_dtype == KvDtype::same ? 32 : problem.kv_dtype == KvDtype::nvfp4 ? 8 : 16);
+  skip(problem.v_block_scales, 1);
+  const OutputFormat format = problem.output_format;
+  skip(problem.out, format == OutputFormat::same ? 32 : format == OutputFormat::nvfp4 ? 8 : 16);
+  skip(problem.out_block_scales, 1);
+  problem.head_dim.v = lesser(problem.head_dim.v - first_channel, kSliceChannels);
+  return problem;
+}
+
 bool has_no_queries(const Problem& problem) {
   return problem.batch == 0 || problem.q_tokens == 0 || problem.heads == 0;
 }
@@ -30,7 +45,7 @@ bool has_no_queries(const Problem& problem) {
 Plan plan(const Problem& problem, const Target& target) {
   Plan plan;
   if (has_no_queries(problem)) return plan;
-  const Launches launches(problem, target);
+  const Launches launches(slice_of(problem, 0), target);
   if (launches.prefill) plan.add(launches.prefill->kernel());
   if (launches.decode) plan.add(launches.decode->kernel());
   plan.workspace_bytes = launches.workspace_bytes();
@@ -39,10 +54,13 @@ Plan plan(const Problem& problem, const Target& target) {
 
 void run(const Problem& problem, const Call& call) {
   if (has_no_queries(problem)) return;
-  const Launches launches(problem, call.target);
+  const Launches launches(slice_of(problem, 0), call.target);
   call.require_workspace(launches.workspace_bytes());
-  if (launches.prefill) launches.prefill->run(call);
-  if (launches.decode) launches.decode->run(call);
+  for (int channel = 0; channel < problem.head_dim.v; channel += kSliceChannels) {
+    const Problem slice = slice_of(problem, channel);
+    if (launches.prefill) launches.prefill->run(slice, call);
+    if (launches.decode) launches.decode->run(slice, call);
+  }
 }
 
 }  // namespace attngen::attention

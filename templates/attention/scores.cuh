@@ -1,28 +1,14 @@
-// Turns the products q.k of 16 rows into scores: softcap, then ALiBi, then the mask.
+// Turns the products q.k of 16 rows into scores: softcap, then the biases, a variant, and the mask.
 #pragma once
 
-#include "attention/fragment.h"
-#include "attention/tile.h"
+#include "attention/variant.cuh"
+#include "attention/visibility.cuh"
 #include "ptx/numbers.cuh"
-#include "ptx/warp.cuh"
 
 namespace attngen::attention {
 
 constexpr float kLog2E = 1.4426950408889634f, kLn2 = 0.6931471805599453f;
 #define ATTNGEN_MINUS_INFINITY __uint_as_float(0xff800000u)
-
-// One draft token's row of a tree mask.
-struct Ancestors {
-  const uint32_t* bits;
-
-  DEVICE bool has(int draft) const { return bits[draft / 32] >> draft % 32 & 1; }
-  DEVICE int count_before(int draft) const {
-    int count = __popc(bits[draft / 32] & ((1u << draft % 32) - 1));
-    NO_UNROLL
-    for (int word = 0; word < draft / 32; ++word) count += __popc(bits[word]);
-    return count;
-  }
-};
 
 // Scores stay in whatever unit is cheapest: times `to_log2()` they are base-2 logits.
 template <class Config, int kKeys>
@@ -31,120 +17,90 @@ class ScoreRules {
   static constexpr int kSlots = kKeys / 4;
   using Scores = float[2 * kSlots];
   using Bits = fragment::SlotBits<kKeys>;
-  struct Visible {
-    bool is_partial;
-    Bits slots[2];
+  struct Step {
+    KeySpan span;
+    bool is_masked;
+    Bits visible[2];
   };
 
   // `first_row` is the first of the warp's 16 rows within the tile.
   DEVICE ScoreRules(const Problem& problem, const Tile& tile, int first_row)
-      : problem_(problem), tile_(tile), first_row_(first_row) {
-    const float scale = tile.scale;
-    const float unit = softcapping() ? problem.softcap : scale;
-    to_log2_ = unit * kLog2E;
-    to_tanh_ = scale * ptx::reciprocal(unit);
+      : problem_(problem), band_{problem, tile, first_row} {
+    to_log2_ = (in_nats() ? 1.f : unit()) * kLog2E;
+    to_tanh_ = tile.scale * ptx::reciprocal(unit());
+    if constexpr (Variant::kExists)
+      variant_.start(problem, tile.sequence, band_.query(0), band_.query(1), in_nats() ? 1.f : unit());
     if (!alibi()) return;
     UNROLL
     for (int half = 0; half < 2; ++half) {
-      slope_[half] = problem.alibi_slopes.at(tile.sequence.index, query(half).head) * ptx::reciprocal(unit);
-      position_[half] = position(half);
+      slope_[half] =
+          problem.alibi_slopes.at(tile.sequence.index, band_.query(half).head) * ptx::reciprocal(unit());
+      position_[half] = band_.position(half);
     }
   }
 
   DEVICE float to_log2() const { return to_log2_; }
 
   // It needs no scores, so it can be worked out while they are being computed.
-  DEVICE Visible visible(int step, bool needs_mask) const {
-    if (!needs_mask) return {false};
-    const KeySpan span = tile_.keys.span(step, kKeys);
-    return {true, {visible_slots(0, span), visible_slots(1, span)}};
+  DEVICE Step prepare(KeySpan span, bool needs_mask) const {
+    if (!needs_mask) return {span, false};
+    return {span, true, {Visibility(band_, 0, span).slots(), Visibility(band_, 1, span).slots()}};
   }
 
-  DEVICE void apply(Scores& scores, int step, Visible visible) const {
+  DEVICE void apply(Scores& scores, const Step& step) const {
     if (softcapping()) {
       UNROLL
       for (float& score : scores) score = ptx::tanh(score * to_tanh_);
     }
-    if (alibi()) add_alibi(scores, tile_.keys.span(step, kKeys).first);
-    if (!visible.is_partial) return;
+    if (alibi()) add_alibi(scores, step);
+    if (in_nats()) add_biases(scores, step.span);
+    if constexpr (Variant::kExists)
+      variant_.apply(problem_, band_.tile.sequence, scores, band_.key_of(step.span, 0));
+    if (!step.is_masked) return;
     UNROLL
     for (int half = 0; half < 2; ++half) {
-      if (alibi() && tree())
-        move_alibi_to_depths(scores, half, tile_.keys.span(step, kKeys), visible.slots[half]);
       UNROLL
       for (int slot = 0; slot < kSlots; ++slot) {
-        if (!(visible.slots[half] >> slot & 1))
-          scores[fragment::element(half, slot)] = ATTNGEN_MINUS_INFINITY;
+        if (!(step.visible[half] >> slot & 1)) scores[fragment::element(half, slot)] = ATTNGEN_MINUS_INFINITY;
       }
     }
   }
 
  private:
+  using Variant = VariantRules<typename Config::Variant>;
+
   DEVICE bool softcapping() const { return enabled(Config::kSoftcapping, problem_.softcap != 0); }
   DEVICE bool alibi() const { return enabled(Config::kAlibi, problem_.alibi_slopes.data); }
-  DEVICE bool tree() const { return Config::kTreeMask != Option::off && is_tree(problem_, tile_.sequence); }
-  DEVICE int kept() const { return Config::kRing != Option::off ? problem_.ring.kept : 0; }
+  DEVICE bool dense_bias() const { return enabled(Config::kBias, problem_.bias.data); }
+  DEVICE bool distance_bias() const { return enabled(Config::kDistanceBias, problem_.distance_bias.data); }
 
-  // Rows past the sequence stand in for its last one; their results are dropped.
-  DEVICE Query query(int half) const {
-    const Query query = tile_.query(first_row_ + fragment::row(ptx::lane(), half));
-    return {lesser(query.token, tile_.sequence.q_len - 1), query.head};
-  }
-  DEVICE Ancestors ancestors(int half) const {
-    return {reinterpret_cast<const uint32_t*>(tile_.address(problem_.tree_mask, query(half)))};
-  }
-  DEVICE int position(int half) const {
-    const int token = query(half).token;
-    return tile_.sequence.prefix() + (tree() ? ancestors(half).count_before(token) : token);
-  }
+  // A score after softcapping, in nats.
+  DEVICE float unit() const { return softcapping() ? problem_.softcap : band_.tile.scale; }
+  // A bias may be as large as a float can be, so it is the scores that change their unit.
+  DEVICE bool in_nats() const { return dense_bias() || distance_bias(); }
 
-  DEVICE static Bits below(KeySpan span, int key) {
-    return fragment::slots_below<kKeys>(ptx::lane(), key - span.first);
-  }
-  DEVICE static int key_of(KeySpan span, int slot) {
-    return span.first + fragment::column(ptx::lane(), slot);
-  }
-
-  DEVICE Bits visible_slots(int half, KeySpan span) const {
-    const int here = position(half), earliest = here - problem_.window_left;
-    Bits slots = ~below(span, greater(earliest, 0));
-    if constexpr (Config::kRing != Option::off) slots |= below(span, kept());
-    slots &= below(span, lesser(here + problem_.window_right + 1, span.end));
-    if (!tree()) return slots;
-
-    // Trees are small: loops over their drafts are rolled to keep kernels small too.
-    const int prefix = tile_.sequence.prefix();
-    const Ancestors path = ancestors(half);
-    slots &= below(span, prefix);
-    Bits drafts = below(span, lesser(prefix + query(half).token + 1, span.end)) & ~below(span, prefix);
-    NO_UNROLL
-    for (; drafts; drafts &= drafts - 1) {
-      const int slot = __ffsll(drafts) - 1, draft = key_of(span, slot) - prefix;
-      const int there = prefix + path.count_before(draft);
-      if (path.has(draft) && (there >= earliest || greater(there, 0) < kept())) slots |= Bits{1} << slot;
-    }
-    return slots;
-  }
-
-  DEVICE void add_alibi(Scores& scores, int first_key) const {
+  DEVICE void add_alibi(Scores& scores, const Step& step) const {
     UNROLL
     for (int half = 0; half < 2; ++half) {
-      const float distance = position_[half] - first_key - fragment::column(ptx::lane(), 0);
+      const float distance = position_[half] - band_.key_of(step.span, 0);
       UNROLL
       for (int slot = 0; slot < kSlots; ++slot) {
         float& score = scores[fragment::element(half, slot)];
         score = fmaf(fabsf(distance - fragment::column(0, slot)), -slope_[half], score);
       }
     }
+    if (!step.is_masked || !band_.in_tree()) return;
+    UNROLL
+    for (int half = 0; half < 2; ++half) move_alibi_to_depths(scores, half, step);
   }
 
   // Drafts sit at their depth in the tree, not at their index.
-  DEVICE void move_alibi_to_depths(Scores& scores, int half, KeySpan span, Bits visible) const {
-    const int prefix = tile_.sequence.prefix(), here = position_[half];
+  DEVICE void move_alibi_to_depths(Scores& scores, int half, const Step& step) const {
+    const int prefix = band_.tile.sequence.prefix(), here = position_[half];
     NO_UNROLL
-    for (Bits drafts = visible & ~below(span, prefix); drafts; drafts &= drafts - 1) {
-      const int slot = __ffsll(drafts) - 1, key = key_of(span, slot);
-      const int there = prefix + ancestors(half).count_before(key - prefix);
+    for (Bits drafts = step.visible[half] & ~band_.below(step.span, prefix); drafts; drafts &= drafts - 1) {
+      const int slot = __ffsll(drafts) - 1, key = band_.key_of(step.span, slot);
+      const int there = prefix + band_.ancestors(half).count_before(key - prefix);
       const float correction = slope_[half] * (abs(here - key) - (here - there));
       UNROLL
       for (int other = 0; other < kSlots; ++other) {
@@ -153,12 +109,55 @@ class ScoreRules {
     }
   }
 
+  DEVICE void add_biases(Scores& scores, KeySpan span) const {
+    const float to_nats = unit();
+    UNROLL
+    for (float& score : scores) score *= to_nats;
+    if (span.end <= span.first) return;
+    UNROLL
+    for (int half = 0; half < 2; ++half) {
+      if (dense_bias()) add_dense_bias(scores, half, span);
+      if (distance_bias()) add_distance_bias(scores, half, span);
+    }
+  }
+
+  DEVICE void add_dense_bias(Scores& scores, int half, KeySpan span) const {
+    const Query query = band_.query(half);
+    const char* row = problem_.bias.row<char>(band_.tile.sequence.index, query.head, query.token);
+    const int first = band_.key_of(span, 0), columns = row ? problem_.bias.columns - first : 0;
+    const auto add = [&](const auto* values, auto to_float) {
+      UNROLL
+      for (int slot = 0; slot < kSlots; ++slot) {
+        const int column = fragment::column(0, slot);
+        if (column < columns) scores[fragment::element(half, slot)] += to_float(__ldg(values + column));
+      }
+    };
+    if (problem_.bias_is_fp32) {
+      add(reinterpret_cast<const float*>(row) + first, [](float x) { return x; });
+    } else {
+      add(reinterpret_cast<const uint16_t*>(row) + first,
+          [](uint16_t x) { return ptx::unpack<Config::kDtype>(x).x; });
+    }
+  }
+
+  DEVICE void add_distance_bias(Scores& scores, int half, KeySpan span) const {
+    const DistanceBias& table = problem_.distance_bias;
+    const Query query = band_.query(half);
+    const float* middle = table.data + query.head * table.head_stride + table.reach;
+    const int first = band_.key_of(span, 0) - band_.tile.sequence.prefix() - query.token;
+    UNROLL
+    for (int slot = 0; slot < kSlots; ++slot) {
+      const int distance = clamp(first + fragment::column(0, slot), -table.reach, table.reach);
+      scores[fragment::element(half, slot)] += __ldg(middle + distance);
+    }
+  }
+
   const Problem& problem_;
-  const Tile& tile_;
-  int first_row_;
+  Band<Config, kKeys> band_;
   float to_log2_, to_tanh_;
   float slope_[2];
   int position_[2];
+  Variant variant_;
 };
 
 }  // namespace attngen::attention

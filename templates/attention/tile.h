@@ -38,7 +38,7 @@ HOST_DEVICE bool is_tree(const Problem& problem, const Sequence& sequence) {
   return problem.tree_mask.data && sequence.q_len > 0 && sequence.q_len <= 32 * problem.tree_words;
 }
 
-// The keys of one step. Column 0 holds key `first`; keys from `end` on are not read, but zeroed.
+// Keys [first, end). In a step, column 0 holds key `first`, and keys from `end` on are not read, but zeroed.
 struct KeySpan {
   int first, end;
 };
@@ -57,28 +57,62 @@ struct KeyWalk {
   HOST_DEVICE bool needs_mask(int step) const { return step < clear_begin || step >= clear_end; }
 };
 
-// The walk for query tokens [token_begin, token_end) in steps of `width` keys.
+// The keys that causality, the window and chunks leave to a position. Neither end ever falls as the position
+// rises.
+template <bool kMayHaveChunks = true>
+HOST_DEVICE KeySpan reach_of(const Problem& problem, int position) {
+  int left = problem.window_left, right = problem.window_right;
+  if (kMayHaveChunks && problem.chunk.value) {
+    if (position < 0) return {position, position};
+    const int into_chunk = problem.chunk.remainder(position);
+    left = lesser(left, into_chunk);
+    right = lesser(right, problem.chunk.value - 1 - into_chunk);
+  }
+  return {position - left, position + right + 1};
+}
+
+// The keys that a query sees besides those in its reach.
+HOST_DEVICE KeySpan key_range(const Problem& problem, const Sequence& sequence, int token) {
+  const int32_t* ends =
+      reinterpret_cast<const int32_t*>(problem.key_ranges.at(sequence.index, sequence.q_first + token, 0));
+  const KeySpan range = {greater(ends[0], 0), lesser(ends[1], sequence.kv_len)};
+  return range.first < range.end ? range : KeySpan{kUnbounded, 0};
+}
+
+// The smallest span that holds the key ranges of every `stride`th token.
+HOST_DEVICE KeySpan hull_of_key_ranges(const Problem& problem, const Sequence& sequence, int token_begin,
+                                       int token_end, int stride = 1) {
+  KeySpan hull = {kUnbounded, 0};
+  NO_UNROLL
+  for (int token = token_begin; token < lesser(token_end, sequence.q_len); token += stride) {
+    const KeySpan range = key_range(problem, sequence, token);
+    hull = {lesser(hull.first, range.first), greater(hull.end, range.end)};
+  }
+  return hull;
+}
+
+// The walk for query tokens [token_begin, token_end) in steps of `width` keys, stretched to take in `ranges`.
 HOST_DEVICE KeyWalk walk_keys(const Problem& problem, const Sequence& sequence, int token_begin,
-                              int token_end, int width) {
+                              int token_end, int width, KeySpan ranges = {kUnbounded, 0}) {
   const bool tree = is_tree(problem, sequence);
   // A draft's position is its depth, which can be anything up to its index.
-  const int lowest = sequence.prefix() + (tree ? 0 : token_begin);
-  const int highest = sequence.prefix() + lesser(token_end, sequence.q_len) - 1;
+  const KeySpan lowest = reach_of(problem, sequence.prefix() + (tree ? 0 : token_begin));
+  const KeySpan highest = reach_of(problem, sequence.prefix() + lesser(token_end, sequence.q_len) - 1);
 
   KeyWalk walk{};
   walk.steps = 1;
-  walk.end = clamp(highest + problem.window_right + 1, 0, sequence.kv_len);
+  walk.end = clamp(highest.end, ranges.end, sequence.kv_len);
   if (token_begin >= sequence.q_len || walk.end == 0) return walk.end = 0, walk;
 
-  if (lowest - problem.window_left > problem.ring.kept) {
-    walk.begin = lowest - problem.window_left;
+  if (const int earliest = lesser(lowest.first, ranges.first); earliest > problem.ring.kept) {
+    walk.begin = earliest;
     walk.kept_end = problem.ring.kept;
     walk.kept_steps = ceil_div(walk.kept_end, width);
   }
   walk.steps = walk.kept_steps + ceil_div(walk.end - walk.begin, width);
 
-  const int seen_by_all_begin = greater(highest - problem.window_left, walk.begin);
-  const int seen_by_all_end = lesser(tree ? lowest : lowest + problem.window_right + 1, walk.end);
+  const int seen_by_all_begin = greater(highest.first, walk.begin);
+  const int seen_by_all_end = lesser(tree ? lesser(sequence.prefix(), lowest.end) : lowest.end, walk.end);
   walk.clear_begin = walk.kept_steps + ceil_div(seen_by_all_begin - walk.begin, width);
   walk.clear_end = walk.kept_steps + greater(seen_by_all_end - walk.begin, 0) / width;
   return walk;

@@ -44,10 +44,10 @@ class WarpRows {
     }
   }
 
-  DEVICE void weigh(int step, bool needs_mask) {
+  DEVICE void weigh(KeySpan span, bool needs_mask) {
     UNROLL
     for (int band = 0; band < kBands; ++band) {
-      rules_[band].apply(scores_[band], step, rules_[band].visible(step, needs_mask));
+      rules_[band].apply(scores_[band], rules_[band].prepare(span, needs_mask));
     }
     UNROLL
     for (int band = 0; band < kBands; ++band) {

@@ -8,4 +8,5 @@
 #else
 #define HOST_DEVICE inline
 #define UNROLL
+#define NO_UNROLL
 #endif

@@ -20,6 +20,7 @@ int group_of(const Problem& problem) { return problem.heads / problem.kv_heads; 
 // Each tile of a request's rows reads its keys anew, so requests of several tiles are better left to the
 // prefill kernel, unless there are too few of them for it to fill the chip.
 int most_decoded_tokens(const Problem& problem, const Target& target) {
+  if (problem.key_blocks.lists.data) return problem.max_seqlen_q;  // which only this kernel can follow
   const int64_t rows = int64_t(problem.max_seqlen_q) * group_of(problem);
   const int64_t lanes = ceil_div<int64_t>(rows, kWideRows) * problem.kv_heads * problem.batch;
   const bool few = !problem.batch_invariant && rows <= kMostRows && lanes <= target.multiprocessors;
@@ -31,13 +32,21 @@ bool may_mix(const Problem& problem) {
   return problem.cu_seqlens_q && (problem.batch_invariant || (problem.page_table.data && problem.batch > 1));
 }
 
-const Kernel* choose_kernel(const Problem& problem, const Target& target, int rows) {
+// The most rows that could share a tile.
+int rows_of(const Problem& problem, int tokens) {
+  return (problem.key_blocks.per_query ? 1 : tokens) * group_of(problem);
+}
+
+const Kernel* choose_kernel(const Problem& problem, const Target& target, int tokens) {
   Key key = attention::dispatch_key<Key>(problem);
-  const bool wide = rows > kNarrowRows && !problem.batch_invariant;
+  key.key_blocks = problem.key_blocks.lists.data;
+  const bool wide = rows_of(problem, tokens) > kNarrowRows && !problem.batch_invariant;
   key.rows = wide ? kWideRows : kNarrowRows;
   if (const Kernel* kernel = find_kernel(key, target)) return kernel;
   key.rows = wide ? kNarrowRows : kWideRows;
-  return find_kernel(key, target);
+  if (const Kernel* kernel = find_kernel(key, target)) return kernel;
+  key.rows = kNarrowRows;
+  return key.key_blocks ? &require_kernel(key, target) : nullptr;
 }
 
 // Most combining blocks find nothing to do, so there are more than one only where a lane is much work.
@@ -48,7 +57,7 @@ int combiners_for(int likely_parts, int rows) { return lesser(ceil_div(likely_pa
 std::optional<Launch> Launch::plan(const Problem& problem, const Target& target) {
   const int tokens = lesser(most_decoded_tokens(problem, target), problem.max_seqlen_q);
   if (tokens < problem.max_seqlen_q && !may_mix(problem)) return std::nullopt;
-  const Kernel* kernel = choose_kernel(problem, target, tokens * group_of(problem));
+  const Kernel* kernel = choose_kernel(problem, target, tokens);
   if (!kernel) return std::nullopt;
   return Launch(problem, target, *kernel, tokens);
 }
@@ -56,16 +65,17 @@ std::optional<Launch> Launch::plan(const Problem& problem, const Target& target)
 Launch::Launch(const Problem& problem, const Target& target, const Kernel& kernel, int decoded_tokens)
     : kernel_(&kernel) {
   const Tiles& tiles = kernel.tiles;
-  const int rows = decoded_tokens * group_of(problem);
   Schedule& schedule = params_.schedule;
   schedule.group = Divisor::of(group_of(problem));
   schedule.tile_rows = tiles.rows;
   schedule.warps = tiles.threads / 32;
   schedule.decoded_tokens = decoded_tokens;
-  schedule.row_tiles_per_head = ceil_div(rows, tiles.rows);
+  schedule.row_tiles_per_head = row_tiles_for(problem, schedule, decoded_tokens);
 
   // Kept tokens are a walk of their own, which may add a step.
-  const int most_rounds = ceil_div(ceil_div(problem.kv_capacity, kStepKeys) + 1, schedule.warps);
+  const int most_steps = problem.key_blocks.lists.data ? listed_steps(problem.key_blocks)
+                                                       : ceil_div(problem.kv_capacity, kStepKeys) + 1;
+  const int most_rounds = ceil_div(most_steps, schedule.warps);
   const int64_t lanes = int64_t(schedule.row_tiles_per_head) * problem.kv_heads * problem.batch;
   int64_t blocks =
       lesser<int64_t>(lanes * (most_rounds + kLaneOverhead), target.multiprocessors * tiles.blocks_per_sm);
@@ -78,8 +88,8 @@ Launch::Launch(const Problem& problem, const Target& target, const Kernel& kerne
   schedule.team = Divisor::of(problem.batch_invariant ? 1 : std::gcd(problem.kv_heads, kLargestTeam));
   schedule.blocks = int(blocks - blocks % schedule.team.value);
 
-  params_.problem = problem;
-  params_.partials.rows = lesser(rows, tiles.rows);
+  takes_every_request_ = decoded_tokens >= problem.max_seqlen_q;
+  params_.partials.rows = lesser(rows_of(problem, decoded_tokens), tiles.rows);
   params_.partials.channels = tiles.dim_v;
   params_.partials.opening_slots = problem.batch_invariant ? 0 : schedule.blocks;
   params_.combiners =
@@ -100,8 +110,9 @@ size_t Launch::workspace_bytes() const {
   return opened_bytes() + partial_rows() * (params_.partials.channels + 2) * sizeof(float);
 }
 
-void Launch::run(const Call& call) const {
+void Launch::run(const Problem& slice, const Call& call) const {
   Params params = params_;
+  params.problem = slice;
   Partials& partials = params.partials;
   partials.opened = static_cast<Segment*>(call.workspace);
   partials.sums = reinterpret_cast<float*>(static_cast<char*>(call.workspace) + opened_bytes());

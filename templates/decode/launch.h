@@ -15,9 +15,10 @@ class Launch {
 
   const Kernel& kernel() const { return *kernel_; }
   int decoded_tokens() const { return params_.schedule.decoded_tokens; }
-  bool takes_every_request() const { return decoded_tokens() >= params_.problem.max_seqlen_q; }
+  bool takes_every_request() const { return takes_every_request_; }
   size_t workspace_bytes() const;
-  void run(const Call& call) const;
+  // `slice` is the planned problem, or one that differs only in its channels of V.
+  void run(const Problem& slice, const Call& call) const;
 
  private:
   Launch(const Problem& problem, const Target& target, const Kernel& kernel, int decoded_tokens);
@@ -27,7 +28,8 @@ class Launch {
   size_t partial_rows() const;
 
   const Kernel* kernel_;
-  Params params_{};
+  bool takes_every_request_;
+  Params params_{};  // less the problem and the workspace
 };
 
 }  // namespace attngen::decode

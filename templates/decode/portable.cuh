@@ -77,16 +77,42 @@ class Block {
         problem_, space_.stages[stage].v, 0);
   }
 
+  DEVICE bool has_key_list() const { return enabled(Config::kKeyBlocks, problem_.key_blocks.lists.data); }
+  DEVICE bool has_custom_mask() const { return enabled(Config::kCustomMask, problem_.mask.blocks.data); }
+
+  // The place that every lane has for a step with nothing to attend.
+  DEVICE static KeyPlace skipped() { return {0, -2}; }
+  DEVICE bool is_skipped(KeyPlace place) const {
+    return (has_key_list() || has_custom_mask()) && place.token == skipped().token;
+  }
+
+  DEVICE attention::KeySpan span(const Tile& tile, int step) const {
+    return has_key_list() ? listed_span(problem_.key_blocks, tile, step) : tile.keys.span(step, kStepKeys);
+  }
+
+  DEVICE KeyPlace locate_step(const Tile& tile, int step) const {
+    const attention::KeySpan keys = span(tile, step);
+    const int column = ptx::lane() % kStepKeys;
+    if ((has_key_list() || has_custom_mask()) && keys.end == 0) return skipped();
+    if (has_custom_mask()) {
+      const attention::Query query = tile.query(ptx::lane() % Config::kRows);
+      const bool shown =
+          tile.exists(query) && attention::summarize(problem_.mask, tile.sequence.index, query, query,
+                                                     keys.first, keys.first + kStepKeys - 1)
+                                    .shows_some;
+      if (!__any_sync(ptx::kAllLanes, shown)) return skipped();
+    }
+    if (has_key_list() && keys.first + column < tile.keys.begin) return {0, -1};
+    return attention::locate_key<Config>(problem_, tile.sequence, keys, column);
+  }
+
   DEVICE void attend(const Segment& segment, Segment& next_segment) {
     const Tile tile = segment.tile;
     const int first_step = segment.first_round * kWarps + warp();
     const int end_step = lesser(segment.end_round * kWarps, tile.keys.steps);
-    const auto locate = [&](int step) {
-      const auto span = step < end_step ? tile.keys.span(step, kStepKeys) : attention::KeySpan{};
-      return attention::locate_key<Config>(problem_, tile.sequence, span, ptx::lane() % kStepKeys);
-    };
+    const auto locate = [&](int step) { return step < end_step ? locate_step(tile, step) : skipped(); };
     const auto start = [&](int step, int stage, KeyPlace place) {
-      if (step < end_step) {
+      if (step < end_step && !is_skipped(place)) {
         keys(stage).start(place, tile.kv_head);
         values(stage).start(place, tile.kv_head);
       }
@@ -112,13 +138,15 @@ class Block {
     NO_UNROLL
     for (int step = first_step; step < end_step; step += kWarps) {
       ptx::wait_for_copies<kStages - 1>();
-      keys(stage).finish(places[0], tile.kv_head);
-      values(stage).finish(places[0], tile.kv_head);
-      __syncwarp();
-      rows.multiply_keys(storage_.q, space_.stages[stage].k);
-      rows.weigh(step, tile.keys.needs_mask(step));
-      rows.multiply_values(space_.stages[stage].v);
-      __syncwarp();
+      if (!is_skipped(places[0])) {
+        keys(stage).finish(places[0], tile.kv_head);
+        values(stage).finish(places[0], tile.kv_head);
+        __syncwarp();
+        rows.multiply_keys(storage_.q, space_.stages[stage].k);
+        rows.weigh(span(tile, step), tile.keys.needs_mask(step) || has_custom_mask());
+        rows.multiply_values(space_.stages[stage].v);
+        __syncwarp();
+      }
       UNROLL
       for (int i = 0; i < kStages; ++i) places[i] = places[i + 1];
       start(step + kStages * kWarps, stage, places[kStages - 1]);

@@ -45,13 +45,25 @@ HOST_DEVICE bool is_decoded(const Schedule& schedule, int query_rows) {
   return 0 < query_rows && query_rows <= schedule.decoded_tokens;
 }
 
+// Tokens with key lists of their own share no tile.
+HOST_DEVICE int row_tiles_for(const Problem& problem, const Schedule& schedule, int tokens) {
+  return problem.key_blocks.per_query ? tokens * ceil_div(schedule.group.value, schedule.tile_rows)
+                                      : ceil_div(tokens * schedule.group.value, schedule.tile_rows);
+}
+
+HOST_DEVICE int listed_steps(const attention::KeyBlocks& blocks) {
+  return greater(blocks.length * blocks.steps.value, 1);
+}
+
 HOST_DEVICE Request request_at(const Problem& problem, const Schedule& schedule, int index) {
   Request request;
   request.sequence = attention::sequence_at(problem, index);
-  const int tokens = request.sequence.q_rows;
-  request.keys = attention::walk_keys(problem, request.sequence, 0, tokens, kStepKeys);
-  request.row_tiles =
-      is_decoded(schedule, tokens) ? ceil_div(tokens * schedule.group.value, schedule.tile_rows) : 0;
+  const int tokens = is_decoded(schedule, request.sequence.q_rows) ? request.sequence.q_rows : 0;
+  const attention::KeySpan ranges =
+      attention::hull_of_key_ranges(problem, request.sequence, 0, problem.key_ranges.data ? tokens : 0);
+  request.keys = attention::walk_keys(problem, request.sequence, 0, tokens, kStepKeys, ranges);
+  if (problem.key_blocks.lists.data) request.keys.steps = listed_steps(problem.key_blocks);
+  request.row_tiles = row_tiles_for(problem, schedule, tokens);
   request.lanes = request.row_tiles * schedule.team.quotient(problem.kv_heads);
   request.rounds = ceil_div(request.keys.steps, schedule.warps);
   return request;
@@ -66,6 +78,34 @@ struct Segment {
   HOST_DEVICE bool opens_split_lane() const { return parts > 1 && first_round == 0; }
 };
 
+// A walk over a list of blocks takes the list's steps, and masks them all. Its ends only bound the keys.
+HOST_DEVICE void narrow_for_key_list(const Problem& problem, const Schedule& schedule, Tile& tile) {
+  if (problem.key_blocks.per_query) {
+    const int tiles_per_token = row_tiles_for(problem, schedule, 1),
+              row_tile = tile.first_row / schedule.tile_rows;
+    tile.first_row =
+        row_tile / tiles_per_token * schedule.group.value + row_tile % tiles_per_token * schedule.tile_rows;
+    tile.sequence.q_rows = row_tile / tiles_per_token + 1;
+  }
+  const int end = lesser(tile.query(schedule.tile_rows - 1).token + 1, tile.sequence.q_rows);
+  tile.keys = attention::walk_keys(problem, tile.sequence, tile.query(0).token, end, kStepKeys);
+  tile.keys.steps = listed_steps(problem.key_blocks);
+  tile.keys.clear_end = 0;
+}
+
+// The keys of a step along the tile's list; none if the entry is to be skipped.
+HOST_DEVICE attention::KeySpan listed_span(const attention::KeyBlocks& blocks, const Tile& tile, int step) {
+  if (blocks.length == 0) return {};
+  const int token = blocks.per_query ? tile.sequence.q_first + tile.sequence.q_rows - 1 : 0;
+  const int32_t* list =
+      reinterpret_cast<const int32_t*>(blocks.lists.at(tile.sequence.index, token, tile.kv_head));
+  const int64_t first =
+      (int64_t{list[blocks.steps.quotient(step)]} * blocks.steps.value + blocks.steps.remainder(step)) *
+      kStepKeys;
+  if (first + kStepKeys <= tile.keys.begin || first >= tile.keys.end) return {};
+  return {int(first), tile.keys.end};
+}
+
 HOST_DEVICE Tile tile_of_lane(const Problem& problem, const Schedule& schedule, const Request& request,
                               int block, int lane) {
   const int kv_head = lane / request.row_tiles * schedule.team.value + schedule.team.remainder(block);
@@ -77,6 +117,7 @@ HOST_DEVICE Tile tile_of_lane(const Problem& problem, const Schedule& schedule, 
   tile.packed_heads = schedule.group;
   tile.keys = request.keys;
   tile.read_scales(problem);
+  if (problem.key_blocks.lists.data) narrow_for_key_list(problem, schedule, tile);
   return tile;
 }
 

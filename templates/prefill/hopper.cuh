@@ -22,7 +22,7 @@ DEVICE void run(const Params& params) {
   static_assert(Config::kThreads == (Storage<Config>::kConsumers + 1) * kWarpgroupThreads);
   auto& storage = ptx::shared_storage<Storage<Config>>();
   if (threadIdx.x < 32) {
-    storage.queue.take_first(params.problem, params.schedule, Config::kKeys, storage.tile(0));
+    storage.queue.take_first(params.problem, params.schedule, storage.work(0));
   } else if (threadIdx.x == 32) {
     ptx::prefetch_tensor_map(params.q);
     if constexpr (Config::kUsesTma) {

@@ -66,7 +66,7 @@ hopper::Params hopper_params(const Problem& problem, const Schedule& schedule, c
 }  // namespace
 
 Launch::Launch(const Problem& problem, const Target& target, int decoded_tokens)
-    : problem_(problem), kernel_(require_kernel(attention::dispatch_key<Key>(problem), target)) {
+    : kernel_(require_kernel(attention::dispatch_key<Key>(problem), target)) {
   const Tiles& tiles = kernel_.tiles;
   const int group = problem.heads / problem.kv_heads, packed = std::gcd(group, tiles.rows);
   schedule_.packed_heads = Divisor::of(packed);
@@ -82,7 +82,7 @@ Launch::Launch(const Problem& problem, const Target& target, int decoded_tokens)
                                                               : tiles_of_all_tokens * problem.batch);
 }
 
-void Launch::run(const Call& call) const {
+void Launch::run(const Problem& slice, const Call& call) const {
   const Tiles& tiles = kernel_.tiles;
   const int64_t blocks = lesser<int64_t>(most_tiles_, call.target.multiprocessors * tiles.blocks_per_sm);
   Schedule schedule = schedule_;
@@ -92,9 +92,9 @@ void Launch::run(const Call& call) const {
     driver::launch(kernel_, {unsigned(blocks), tiles.threads, tiles.shared_bytes}, &params, call);
   };
   if (kernel_.backend == Backend::hopper) {
-    launch(hopper_params(problem_, schedule, tiles));
+    launch(hopper_params(slice, schedule, tiles));
   } else {
-    launch(portable::Params{problem_, schedule});
+    launch(portable::Params{slice, schedule});
   }
 }
 

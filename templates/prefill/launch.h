@@ -13,10 +13,10 @@ class Launch {
 
   const Kernel& kernel() const { return kernel_; }
   size_t workspace_bytes() const { return sizeof *schedule_.tickets; }
-  void run(const Call& call) const;
+  // `slice` is the planned problem, or one that differs only in its channels of V.
+  void run(const Problem& slice, const Call& call) const;
 
  private:
-  const Problem& problem_;
   const Kernel& kernel_;
   Schedule schedule_{};
   int64_t most_tiles_;

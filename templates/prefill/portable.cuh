@@ -19,16 +19,18 @@ struct Buffers {
   SwizzledTile<Config::kKeys, Config::kDimV> v;
 };
 
-struct Work {
-  Tile tiles[2];  // the current one and the next
-  TileQueue queue;
+template <class Config>
+struct Agenda {
+  Work<Config> work[2];  // the current tile and the next
+  TileQueue<Config> queue;
 };
 
 template <class Config>
-DEVICE void attend(const Problem& problem, const Tile& tile, Buffers<Config>& buffers) {
+DEVICE void attend(const Problem& problem, const Work<Config>& work, Buffers<Config>& buffers) {
   using attention::KvGather;
   using attention::Side;
   constexpr int kWarpRows = Config::kRows / kWarps, kWarpKeys = Config::kKeys / kWarps;
+  const Tile& tile = work.tile;
   const int warp = threadIdx.x / 32;
   const KvGather<Config, Side::keys, decltype(buffers.k), kWarpKeys> keys(problem, buffers.k,
                                                                           warp * kWarpKeys);
@@ -46,22 +48,25 @@ DEVICE void attend(const Problem& problem, const Tile& tile, Buffers<Config>& bu
     __syncthreads();
   };
 
-  int step = tile.keys.steps - 1;
+  int step = work.first_step(problem);
   attention::KeyPlace place = locate(step);
   attention::gather_queries<Config, kWarpRows>(problem, tile, buffers.q, warp * kWarpRows);
   keys.start(place, tile.kv_head);
   attention::WarpRows<Config, kWarpRows / 16, Config::kKeys> rows(problem, tile, warp * kWarpRows);
   NO_UNROLL
-  for (; step >= 0; --step) {
+  while (step >= 0) {
     land(keys, place);
     values.start(place, tile.kv_head);
-    const attention::KeyPlace next = locate(greater(step - 1, 0));
+    const int next_step = work.step_after(problem, step);
+    const attention::KeyPlace next = locate(greater(next_step, 0));
     rows.multiply_keys(buffers.q, buffers.k);
     land(values, place);
     place = next;
-    if (step > 0) keys.start(place, tile.kv_head);
-    rows.weigh(step, tile.keys.needs_mask(step));
+    if (next_step >= 0) keys.start(place, tile.kv_head);
+    rows.weigh(tile.keys.span(step, Config::kKeys),
+               tile.keys.needs_mask(step) || work.has_custom_mask(problem, step));
     rows.multiply_values(buffers.v);
+    step = next_step;
   }
   UNROLL
   for (int band = 0; band < kWarpRows / 16; ++band) {
@@ -76,16 +81,15 @@ DEVICE void attend(const Problem& problem, const Tile& tile, Buffers<Config>& bu
 template <class Config>
 DEVICE void run(const Params& params) {
   static_assert(Config::kThreads == 32 * kWarps);
-  static_assert(sizeof(Buffers<Config>) + sizeof(Work) <= Config::kSharedBytes);
+  static_assert(sizeof(Buffers<Config>) + sizeof(Agenda<Config>) <= Config::kSharedBytes);
   auto& buffers = ptx::shared_storage<Buffers<Config>>();
-  Work& work = *reinterpret_cast<Work*>(&buffers + 1);
-  if (threadIdx.x < 32) work.queue.take_first(params.problem, params.schedule, Config::kKeys, work.tiles[0]);
+  auto& [work, queue] = *reinterpret_cast<Agenda<Config>*>(&buffers + 1);
+  if (threadIdx.x < 32) queue.take_first(params.problem, params.schedule, work[0]);
   for (int turn = 0;; turn ^= 1) {
     __syncthreads();
-    if (TileQueue::is_end(work.tiles[turn])) return;
-    attend<Config>(params.problem, work.tiles[turn], buffers);
-    if (threadIdx.x < 32)
-      work.queue.take_next(params.problem, params.schedule, Config::kKeys, work.tiles[turn ^ 1]);
+    if (work[turn].is_end()) return;
+    attend<Config>(params.problem, work[turn], buffers);
+    if (threadIdx.x < 32) queue.take_next(params.problem, params.schedule, work[turn ^ 1]);
   }
 }
 

@@ -1,45 +1,57 @@
 #pragma once
 
-#include "prefill/schedule.h"
-#include "ptx/warp.cuh"
+#include "prefill/work.cuh"
 
 namespace attngen::prefill {
 
 // Hands a block its tiles. It lives in shared memory, and one whole warp works it.
+template <class Config>
 class TileQueue {
  public:
-  DEVICE void take_first(const Problem& problem, const Schedule& schedule, int keys_per_step, Tile& tile) {
+  DEVICE void take_first(const Problem& problem, const Schedule& schedule, Work<Config>& work) {
     if (ptx::lane() == 0) sequence_ = first_ticket_ = 0;
     __syncwarp();
-    find(problem, schedule, keys_per_step, blockIdx.x, tile);
+    find(problem, schedule, blockIdx.x, work);
   }
 
-  DEVICE void take_next(const Problem& problem, const Schedule& schedule, int keys_per_step, Tile& tile) {
-    if (!schedule.tickets) return end(tile);
+  DEVICE void take_next(const Problem& problem, const Schedule& schedule, Work<Config>& work) {
+    if (!schedule.tickets) return end(work);
     const int drawn = ptx::lane() == 0 ? atomicAdd(schedule.tickets, 1) : 0;
-    find(problem, schedule, keys_per_step, gridDim.x + ptx::uniform(drawn), tile);
+    find(problem, schedule, gridDim.x + ptx::uniform(drawn), work);
   }
-
-  DEVICE static bool is_end(const Tile& tile) { return tile.keys.steps == 0; }
 
  private:
-  DEVICE static void end(Tile& tile) {
-    if (ptx::lane() == 0) tile.keys.steps = 0;
+  DEVICE static void end(Work<Config>& work) {
+    if (ptx::lane() == 0) work.tile.keys.steps = 0;
     __syncwarp();
   }
 
-  DEVICE void find(const Problem& problem, const Schedule& schedule, int keys_per_step, int ticket,
-                   Tile& tile) {
+  DEVICE void find(const Problem& problem, const Schedule& schedule, int ticket, Work<Config>& work) {
     int sequence = 0, sequences = problem.batch;
     if (problem.cu_seqlens_q) {
-      if (!advance(problem, schedule, ticket)) return end(tile);
+      if (!advance(problem, schedule, ticket)) return end(work);
       sequence = sequence_;
       sequences = 1;
       ticket -= first_ticket_;
     } else if (ticket >= problem.batch * schedule.packs.value * schedule.tiles_for(problem.q_tokens)) {
-      return end(tile);
+      return end(work);
     }
-    if (ptx::lane() == 0) tile = tile_in_order(problem, schedule, sequence, sequences, ticket, keys_per_step);
+    if (ptx::lane() == 0)
+      work.tile = tile_in_order(problem, schedule, sequence, sequences, ticket, Config::kKeys);
+    __syncwarp();
+    if (enabled(Config::kKeyRanges, problem.key_ranges.data))
+      take_in_key_ranges(problem, schedule, work.tile);
+    if (work.is_sparse(problem)) work.steps.fill(problem, work.tile, Config::kRows, Config::kKeys);
+    __syncwarp();
+  }
+
+  DEVICE static void take_in_key_ranges(const Problem& problem, const Schedule& schedule, Tile& tile) {
+    const int begin = tile.query(0).token, end = begin + schedule.tile_tokens.value;
+    const auto mine = attention::hull_of_key_ranges(problem, tile.sequence, begin + ptx::lane(), end, 32);
+    const attention::KeySpan hull = {__reduce_min_sync(ptx::kAllLanes, mine.first),
+                                     __reduce_max_sync(ptx::kAllLanes, mine.end)};
+    if (ptx::lane() == 0)
+      tile.keys = attention::walk_keys(problem, tile.sequence, begin, end, Config::kKeys, hull);
     __syncwarp();
   }
 

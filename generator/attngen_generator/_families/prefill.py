@@ -10,7 +10,7 @@ def _hopper_resources(tiles: Tiles, fixed: Variant) -> Tiles:
     qk, v = slab_bytes(tiles["dim_qk"]), slab_bytes(tiles["dim_v"])
     queries = tiles["query_stages"] * tiles["rows"] * qk
     keys_and_values = tiles["key_stages"] * tiles["keys"] * (qk + v)
-    needed = queries + keys_and_values + 2048
+    needed = queries + keys_and_values + 3072
     staging = tiles["rows"] // 16 * 512  # for the output, if there is room
     stages_output = needed + staging <= shared_limit(90)
     return {
@@ -26,13 +26,14 @@ def _portable_resources(tiles: Tiles, fixed: Variant) -> Tiles:
     qk, v = slab_bytes(tiles["dim_qk"]), slab_bytes(tiles["dim_v"])
     return {
         "threads": 128,
-        "shared_bytes": tiles["rows"] * qk + tiles["keys"] * (qk + v) + 256,
+        "shared_bytes": tiles["rows"] * qk + tiles["keys"] * (qk + v) + 1280,
         "blocks_per_sm": 2,
     }
 
 
 FAMILY = Family(
     name="prefill",
+    takes_variants=True,
     axes=AXES,
     rules=RULES,
     backends=(

@@ -18,9 +18,9 @@ class Consumer {
     if (index_ == Shared::kConsumers - 1) pass_turn();
     for (;; ++q_turn_) {
       storage_.q_pipeline.wait_full(q_turn_);
-      const Tile& tile = storage_.tile(q_turn_);
-      if (ptx::uniform(TileQueue::is_end(tile))) return;
-      attend(tile);
+      const Work<Config>& work = storage_.work(q_turn_);
+      if (ptx::uniform(work.is_end())) return;
+      attend(work);
     }
   }
 
@@ -30,11 +30,12 @@ class Consumer {
   using Weights = uint32_t[Config::kKeys / 16][4];
   using Output = float[Config::kDimV / 2];
 
-  DEVICE void attend(const Tile& tile) {
+  DEVICE void attend(const Work<Config>& work) {
+    const Tile& tile = work.tile;
     const int first_row = index_ * kWarpgroupRows + threadIdx.x / 32 % 4 * 16;
     const int clear_begin = ptx::uniform(tile.keys.clear_begin),
               clear_end = ptx::uniform(tile.keys.clear_end);
-    int step = ptx::uniform(tile.keys.steps) - 1;
+    int step = work.first_step(problem_);
     Scores scores;
     Weights weights;
     Output output;
@@ -43,14 +44,17 @@ class Consumer {
     start_scores(scores, kv_turn_);
     const attention::ScoreRules<Config, Config::kKeys> rules(problem_, tile, first_row);
     attention::OnlineSoftmax softmax(/*by_bits=*/!attention::wants_true_maximum<Config>(problem_));
-    // Takes the softmax of the step's scores, once at most `pending` later products are still running.
+    // Takes the softmax of the step's scores, once at most `pending` later products are still running, and
+    // moves on.
     const auto weigh = [&](auto pending) {
-      const auto visible = rules.visible(step, step < clear_begin || step >= clear_end);
+      const bool needs_mask = step < clear_begin || step >= clear_end || work.has_custom_mask(problem_, step);
+      const auto prepared = rules.prepare(tile.keys.span(step, Config::kKeys), needs_mask);
+      step = work.step_after(problem_, step);
       ptx::wgmma_wait<pending.value>();
       ptx::pin(scores);
       release(storage_.k_pipeline, kv_turn_);
-      if (step == 0) release(storage_.q_pipeline, q_turn_);
-      rules.apply(scores, step, visible);
+      if (step < 0) release(storage_.q_pipeline, q_turn_);
+      rules.apply(scores, prepared);
       return softmax.update(scores, rules.to_log2());
     };
     UNROLL
@@ -59,7 +63,7 @@ class Consumer {
     attention::pack_weights<Config::kDtype>(weights, scores);
 
     NO_UNROLL
-    while (--step >= 0) {
+    while (step >= 0) {
       wait_for(storage_.k_pipeline, ++kv_turn_);
       await_turn();
       start_scores(scores, kv_turn_);

@@ -17,9 +17,10 @@ class TmaLoader {
 
   DEVICE TmaLoader(const Params& params, Storage<Config>& storage) : params_(params), storage_(storage) {}
 
-  DEVICE void load_round(const Tile& tile, int key_step, bool has_keys, bool has_values) {
+  DEVICE void load_round(const Tile& tile, int key_step, int value_step) {
+    const bool has_keys = key_step >= 0, has_values = value_step >= 0;
     if (has_keys) load(params_.k, storage_.k, storage_.k_pipeline, turn_, tile, key_step);
-    if (has_values) load(params_.v, storage_.v, storage_.v_pipeline, turn_ - 1, tile, key_step + 1);
+    if (has_values) load(params_.v, storage_.v, storage_.v_pipeline, turn_ - 1, tile, value_step);
     turn_ += has_keys;
   }
 
@@ -57,7 +58,8 @@ class GatherLoader {
   DEVICE GatherLoader(const Params& params, Storage<Config>& storage)
       : problem_(params.problem), storage_(storage) {}
 
-  DEVICE void load_round(const Tile& tile, int key_step, bool has_keys, bool has_values) {
+  DEVICE void load_round(const Tile& tile, int key_step, int value_step) {
+    const bool has_keys = key_step >= 0, has_values = value_step >= 0;
     using attention::Side;
     const attention::KeyPlace values = keys_;
     if (has_keys) {

@@ -27,11 +27,11 @@ class Producer {
   static constexpr int kThreads = 32 * (Loader::kWarps + Config::kUsesTma);
 
   DEVICE void take_tile(uint32_t turn) {
-    storage_.queue.take_next(params_.problem, params_.schedule, Config::kKeys, storage_.tile(turn));
+    storage_.queue.take_next(params_.problem, params_.schedule, storage_.work(turn));
   }
 
   DEVICE void schedule_tiles() {
-    for (uint32_t turn = 0; !TileQueue::is_end(storage_.tile(turn)); ++turn) {
+    for (uint32_t turn = 0; !storage_.work(turn).is_end(); ++turn) {
       ptx::named_barrier_sync(kTileWanted, kThreads);
       take_tile(turn + 1);
       ptx::named_barrier_arrive(kTileReady, kThreads);
@@ -48,19 +48,23 @@ class Producer {
 
   DEVICE void load_tiles() {
     for (uint32_t turn = 0;; ++turn) {
-      const Tile& tile = storage_.tile(turn);
-      if (TileQueue::is_end(tile)) return announce_end(turn);
-      const int steps = tile.keys.steps;
+      const Work<Config>& work = storage_.work(turn);
+      if (work.is_end()) return announce_end(turn);
       // A single Q buffer is free only after the last tile's last product, so the first keys go ahead of it.
       constexpr bool kQueriesFirst = Config::kQueryStages > 1;
-      kQueriesFirst ? load_queries(tile, turn) : prefetch_queries(tile);
+      kQueriesFirst ? load_queries(work.tile, turn) : prefetch_queries(work.tile);
+      // The next tile is drawn as late as hides the latency, since a block that draws early may take work
+      // that another could start sooner. Reading a custom mask takes longer.
+      const bool draws_early = Config::kUsesTma && work.is_sparse(params_.problem);
       NO_UNROLL
-      for (int step = steps - 1; step >= -1; --step) {
-        // As late as hides the latency: a block that draws early may take work that another could start
-        // sooner.
-        if (step < 0) want_tile(turn + 1);
-        loader_.load_round(tile, step, step >= 0, step < steps - 1);
-        if (!kQueriesFirst && step == steps - 1) load_queries(tile, turn);
+      for (int value_step = -1, key_step = work.first_step(params_.problem);;) {
+        if (key_step < 0 && !draws_early) want_tile(turn + 1);
+        loader_.load_round(work.tile, key_step, value_step);
+        if (value_step < 0 && !kQueriesFirst) load_queries(work.tile, turn);
+        if (value_step < 0 && draws_early) want_tile(turn + 1);
+        if (key_step < 0) break;
+        value_step = key_step;
+        key_step = work.step_after(params_.problem, key_step);
       }
       ptx::named_barrier_sync(kTileReady, kThreads);
     }

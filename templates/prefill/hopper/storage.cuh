@@ -37,10 +37,10 @@ struct Storage {
   // which follows their release of Q, and the producer writes it before it waits for a Q buffer: hence two
   // more.
   static constexpr int kTileSlots = Config::kQueryStages + 2;
-  Tile tiles[kTileSlots];
-  TileQueue queue;
+  Work<Config> slots[kTileSlots];
+  TileQueue<Config> queue;
 
-  DEVICE Tile& tile(uint32_t turn) { return tiles[turn % kTileSlots]; }
+  DEVICE Work<Config>& work(uint32_t turn) { return slots[turn % kTileSlots]; }
 
   DEVICE void init() {
     const int loaders = Config::kUsesTma ? 1 : kWarpgroupThreads;

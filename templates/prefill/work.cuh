@@ -1,0 +1,86 @@
+#pragma once
+
+#include "attention/custom_mask.h"
+#include "prefill/schedule.h"
+#include "ptx/warp.cuh"
+
+namespace attngen::prefill {
+
+// The steps of a walk that a custom mask does not wholly hide. In a very long walk, a bit stands for several.
+class StepSet {
+ public:
+  // One whole warp calls this.
+  DEVICE void fill(const Problem& problem, const Tile& tile, int rows, int width) {
+    const attention::KeyWalk& keys = tile.keys;
+    int shift = 0;
+    while (keys.steps > 32 * kWords << shift) ++shift;
+    const attention::Query first = tile.query(0), end = tile.query(rows - 1);
+    const attention::Query last = {lesser(end.token, tile.sequence.q_len - 1), end.head};
+    uint32_t any_live = 0;
+    NO_UNROLL
+    for (int word = 0; 32 * word << shift < keys.steps; ++word) {
+      const int step = (32 * word + ptx::lane()) << shift;
+      attention::MaskSummary summary{false, true};
+      if (step < keys.steps && keys.end > 0) {
+        const attention::KeySpan highest = keys.span(lesser(step + (1 << shift), keys.steps) - 1, width);
+        summary =
+            attention::summarize(problem.mask, tile.sequence.index, first, last, keys.span(step, width).first,
+                                 lesser(highest.first + width, highest.end) - 1);
+      }
+      const uint32_t live = __ballot_sync(ptx::kAllLanes, summary.shows_some);
+      const uint32_t masked = __ballot_sync(ptx::kAllLanes, summary.hides_some);
+      if (ptx::lane() == 0) live_[word] = live, masked_[word] = masked;
+      any_live |= live;
+    }
+    if (ptx::lane() == 0) {
+      shift_ = shift;
+      if (!any_live) live_[0] = 1;  // every tile takes a step
+    }
+  }
+
+  // -1 if there is none.
+  DEVICE int before(int step) const {
+    NO_UNROLL
+    for (--step; step >= 0; step = ((step >> shift_) / 32 * 32 << shift_) - 1) {
+      const int bit = step >> shift_;
+      if (const uint32_t lower = live_[bit / 32] << (31 - bit % 32)) {
+        return lesser(step, ((bit - __clz(lower) + 1) << shift_) - 1);
+      }
+    }
+    return -1;
+  }
+  DEVICE bool is_masked(int step) const {
+    return masked_[(step >> shift_) / 32] >> (step >> shift_) % 32 & 1;
+  }
+
+ private:
+  static constexpr int kWords = 64;
+
+  uint32_t live_[kWords], masked_[kWords];
+  int shift_;
+};
+
+// A tile and the steps to take, from the last keys to the first. It lives in shared memory.
+template <class Config>
+struct Work {
+  Tile tile;
+  StepSet steps;  // filled only under a custom mask
+
+  DEVICE static bool is_sparse(const Problem& problem) {
+    return enabled(Config::kCustomMask, problem.mask.blocks.data);
+  }
+
+  DEVICE bool is_end() const { return tile.keys.steps == 0; }
+  // Both return -1 when the walk is over. All lanes must agree on `step`.
+  DEVICE int first_step(const Problem& problem) const {
+    return step_after(problem, ptx::uniform(tile.keys.steps));
+  }
+  DEVICE int step_after(const Problem& problem, int step) const {
+    return is_sparse(problem) ? ptx::uniform(steps.before(step)) : step - 1;
+  }
+  DEVICE bool has_custom_mask(const Problem& problem, int step) const {
+    return is_sparse(problem) && ptx::uniform(steps.is_masked(step));
+  }
+};
+
+}  // namespace attngen::prefill
