@@ -1,46 +1,52 @@
-# Every feature with every other, for the SMs given by --sm or those of the visible GPUs.
+# What most deployments need, for the SMs given by --sm or those of the visible GPUs. The general kernels that it
+# calls for also serve the rarer combinations that full.yaml lists.
 version: 1
 
 prefill:
-  matrix:
-    dtype: [fp16, bf16]
-    head_dim: [16, 24, 32, 40, 48, 56, 64, 72, 80, 88, 96, 104, 112, 120, 128, 136, 144, 152, 160, 168, 176, 184,
-               192, 200, 208, 216, 224, 232, 240, 248, 256, {qk: 192, v: 128}]
-    kv_dtype: [same, fp8, int8, nvfp4]
-    layout: [packed_qkv, contiguous_q_kv, q_paged_kv, separate_q_k_v]
-    mask: [full, causal, window]
-    alibi: [false, true]
-    softcapping: [false, true]
-    return_softmax: [false, true]
-    sinks: [false, true]
-    tree_mask: [false, true]
-    beams: [false, true]
-    ring: [false, true]
-    quantized_output: [false, true]
-  specialize:
-    - {kv_dtype: same, alibi: false, softcapping: false}
-    - {sm: 90, kv_dtype: same, head_dim: 128, alibi: true, softcapping: false}
-    - {sm: 90, kv_dtype: same, head_dim: 256, alibi: false, softcapping: true}
+  - matrix: &everyday
+      dtype: [fp16, bf16]
+      head_dim: [16, 24, 32, 40, 48, 56, 64, 72, 80, 88, 96, 104, 112, 120, 128, 136, 144, 152, 160, 168, 176, 184,
+                 192, 200, 208, 216, 224, 232, 240, 248, 256, 512, {qk: 192, v: 128}]
+      kv_dtype: [same, fp8, int8, nvfp4]
+      layout: [packed_qkv, contiguous_q_kv, q_paged_kv, separate_q_k_v]
+      mask: [full, causal, window]
+      alibi: [false, true]
+      softcapping: [false, true]
+      return_softmax: [false, true]
+      sinks: [false, true]
+      tree_mask: [false, true]
+      beams: [false, true]
+      ring: [false, true]
+      quantized_output: [false, true]
+    specialize:
+      - {kv_dtype: same, alibi: false, softcapping: false}
+      - {sm: 90, kv_dtype: same, head_dim: 128, alibi: true, softcapping: false}
+      - {sm: 90, kv_dtype: same, head_dim: 256, alibi: false, softcapping: true}
+  # Masks and biases, at each size that is compiled.
+  - matrix: &patterns
+      dtype: [fp16, bf16]
+      head_dim: [64, 96, 128, 192, 256, 512, {qk: 192, v: 128}]
+      kv_dtype: [same, fp8, int8, nvfp4]
+      sinks: false
+      tree_mask: [false, true]
+      ring: [false, true]
+      chunks: [false, true]
+      key_ranges: [false, true]
+      custom_mask: [false, true]
+      bias: [false, true]
+      distance_bias: [false, true]
+    specialize:
+      - {sm: 90, kv_dtype: same, head_dim: 128, alibi: false, softcapping: false, custom_mask: true}
 
 decode:
-  matrix:
-    dtype: [fp16, bf16]
-    head_dim: [16, 24, 32, 40, 48, 56, 64, 72, 80, 88, 96, 104, 112, 120, 128, 136, 144, 152, 160, 168, 176, 184,
-               192, 200, 208, 216, 224, 232, 240, 248, 256, {qk: 192, v: 128}]
-    kv_dtype: [same, fp8, int8, nvfp4]
-    layout: [packed_qkv, contiguous_q_kv, q_paged_kv, separate_q_k_v]
-    mask: [full, causal, window]
-    alibi: [false, true]
-    softcapping: [false, true]
-    return_softmax: [false, true]
-    sinks: [false, true]
-    tree_mask: [false, true]
-    beams: [false, true]
-    ring: [false, true]
-    quantized_output: [false, true]
-  specialize:
-    - {sm: 90, head_dim: 128, kv_dtype: same, alibi: false, softcapping: false}
-    - {sm: 90, head_dim: 128, kv_dtype: fp8, alibi: false, softcapping: false}
+  - matrix: *everyday
+    specialize:
+      - {sm: 90, head_dim: 128, kv_dtype: same, alibi: false, softcapping: false}
+      - {sm: 90, head_dim: 128, kv_dtype: fp8, alibi: false, softcapping: false}
+  - matrix:
+      <<: *patterns
+      head_dim: [64, 128, 256, 512]
+      key_blocks: [false, true]
 
 append_kv:
   matrix:
