@@ -17,6 +17,11 @@ struct Ancestors {
     for (int word = 0; word < draft / 32; ++word) count += __popc(bits[word]);
     return count;
   }
+  // The bits from `draft` on. Negative drafts are the prefix, which is on every path.
+  DEVICE uint32_t thirty_two_from(int draft, int words) const {
+    const auto word = [&](int index) { return index < 0 ? ~0u : index < words ? bits[index] : 0; };
+    return __funnelshift_r(word(draft >> 5), word((draft >> 5) + 1), draft & 31);
+  }
 };
 
 // Sixteen rows of a tile against kKeys keys, as one lane sees them. All is worked out when it is asked for,

@@ -44,7 +44,15 @@ class ScoreRules {
   // It needs no scores, so it can be worked out while they are being computed.
   DEVICE Step prepare(KeySpan span, bool needs_mask) const {
     if (!needs_mask) return {span, false};
-    return {span, true, {Visibility(band_, 0, span).slots(), Visibility(band_, 1, span).slots()}};
+    Step step{span, true};
+    // The rare masks are long, and side by side for both rows they would spill.
+    constexpr int kAtOnce = Config::kTreeMask == Option::off && Config::kCustomMask == Option::off ? 2 : 1;
+#pragma unroll kAtOnce
+    for (int half = 0; half < 2; ++half) {
+      step.visible[0] = step.visible[1];
+      step.visible[1] = Visibility(band_, half, span).slots();
+    }
+    return step;
   }
 
   DEVICE void apply(Scores& scores, const Step& step) const {
@@ -52,7 +60,7 @@ class ScoreRules {
       UNROLL
       for (float& score : scores) score = ptx::tanh(score * to_tanh_);
     }
-    if (alibi()) add_alibi(scores, step);
+    if (alibi()) step.is_masked && band_.in_tree() ? add_alibi_by_depth(scores, step.span) : add_alibi(scores, step.span);
     if (in_nats()) add_biases(scores, step.span);
     if constexpr (Variant::kExists)
       variant_.apply(problem_, band_.tile.sequence, scores, band_.key_of(step.span, 0));
@@ -79,32 +87,35 @@ class ScoreRules {
   // A bias may be as large as a float can be, so it is the scores that change their unit.
   DEVICE bool in_nats() const { return dense_bias() || distance_bias(); }
 
-  DEVICE void add_alibi(Scores& scores, const Step& step) const {
+  DEVICE void add_alibi(Scores& scores, KeySpan span) const {
     UNROLL
     for (int half = 0; half < 2; ++half) {
-      const float distance = position_[half] - band_.key_of(step.span, 0);
+      const float distance = position_[half] - band_.key_of(span, 0);
       UNROLL
       for (int slot = 0; slot < kSlots; ++slot) {
         float& score = scores[fragment::element(half, slot)];
         score = fmaf(fabsf(distance - fragment::column(0, slot)), -slope_[half], score);
       }
     }
-    if (!step.is_masked || !band_.in_tree()) return;
-    UNROLL
-    for (int half = 0; half < 2; ++half) move_alibi_to_depths(scores, half, step);
   }
 
-  // Drafts sit at their depth in the tree, not at their index.
-  DEVICE void move_alibi_to_depths(Scores& scores, int half, const Step& step) const {
-    const int prefix = band_.tile.sequence.prefix(), here = position_[half];
-    NO_UNROLL
-    for (Bits drafts = step.visible[half] & ~band_.below(step.span, prefix); drafts; drafts &= drafts - 1) {
-      const int slot = __ffsll(drafts) - 1, key = band_.key_of(step.span, slot);
-      const int there = prefix + band_.ancestors(half).count_before(key - prefix);
-      const float correction = slope_[half] * (abs(here - key) - (here - there));
+  // A key's position is the number of keys before it on the row's path.
+  DEVICE void add_alibi_by_depth(Scores& scores, KeySpan span) const {
+    UNROLL
+    for (int half = 0; half < 2; ++half) {
+      const Ancestors path = band_.ancestors(half);
+      const int first = span.first - band_.tile.sequence.prefix(), token = band_.query(half).token;
+      int behind = position_[half] - span.first + (first > 0 ? first - path.count_before(lesser(first, token)) : 0);
       UNROLL
-      for (int other = 0; other < kSlots; ++other) {
-        scores[fragment::element(half, other)] += other == slot ? correction : 0.f;
+      for (int column = 0; column < kKeys; column += 32) {
+        const uint32_t on_path = path.thirty_two_from(first + column, problem_.tree_words);
+        UNROLL
+        for (int slot = column / 4; slot < lesser(column / 4 + 8, kSlots); ++slot) {
+          const int between = __popc(on_path & ((1u << (fragment::column(ptx::lane(), slot) - column)) - 1));
+          float& score = scores[fragment::element(half, slot)];
+          score = fmaf(float(between - behind), slope_[half], score);
+        }
+        behind -= __popc(on_path);
       }
     }
   }
