@@ -14,7 +14,6 @@ from filelock import FileLock, Timeout
 from attngen_generator import _c_package, _cmake, _cubins, _files, _manifest, _sources
 from attngen_generator._console import console, counted
 from attngen_generator._errors import UserError
-from attngen_generator._families import families
 from attngen_generator._manifest import Json
 from attngen_generator._plan import Plan
 from attngen_generator._tools import Tools
@@ -97,8 +96,9 @@ def _describe(plan: Plan, sources: _sources.Sources, tools: Tools) -> Json:
         "sms": plan.sms,
         "families": {
             name: {"axes": {axis.name: axis.values for axis in family.listed_axes}}
-            for name, family in families().items()
+            for name, family in plan.every_family.items()
         },
+        "variants": {name: definition.stored for name, definition in plan.definitions.items()},
         "kernels": [
             _manifest.describe_kernel(kernel, reached)
             for part in plan.families

@@ -15,6 +15,9 @@ from attngen_generator._manifest import Json
 def schema() -> Json:
     extend = {"type": "string", "description": "A spec's path, or the name of a shipped one."}
     sections = {name: _one_or_many(_entry(family)) for name, family in families().items()}
+    text = {"type": "string"}
+    variant = _mapping({"arguments": _named(text), "score": text, "mask": text})
+    sections["variants"] = _named(variant) | {"description": "Score transforms and masks, as expressions."}
     return {
         "$schema": "http://json-schema.org/draft-07/schema#",
         "title": "attngen spec",
@@ -24,6 +27,8 @@ def schema() -> Json:
 
 def _entry(family: Family) -> Json:
     axes = {name: _one_or_many(_value(axis)) for name, axis in family.axis.items()}
+    if family.takes_variants:
+        axes["variant"] = _one_or_many({"type": "string"})
     matrix = _mapping(axes, [axis.name for axis in family.axes if not axis.default])
     exclude = _mapping({"when": _mapping(axes), "why": {"type": "string"}}, ["when", "why"])
     specialize = {"anyOf": [{"enum": list(axes)}, _mapping(axes)]}
@@ -52,6 +57,10 @@ def _mapping(properties: Json, required: Iterable[str] = ()) -> Json:
         "required": [*required],
         "additionalProperties": False,
     }
+
+
+def _named(value: Json) -> Json:
+    return {"type": "object", "additionalProperties": value}
 
 
 def _one_or_many(item: Json) -> Json:

@@ -11,14 +11,16 @@ from attngen_generator._family import Family
 from attngen_generator._manifest import Json
 from attngen_generator._selection import default_sms, read_assignments
 from attngen_generator._table import Answer, Table
+from attngen_generator._variants.axis import families_with
 
 
 def explain(folder: Path, words: Sequence[str], backend: str) -> Answer:
     named = [f"family={word}" if index == 0 and "=" not in word else word for index, word in enumerate(words)]
     texts = read_assignments(named)
     names = Axis("family", tuple(families()))
-    family = families()[str(_one_value(names, texts.pop("family", ["prefill"])))]
+    name = str(_one_value(names, texts.pop("family", ["prefill"])))
     table = Table(folder)
+    family = families_with(table.manifest.get("variants", ()))[name]
     variant = _read_variant(family, texts, table.manifest)
 
     heading = f"{family.name}: " + " ".join(f"{axis}={spell(value)}" for axis, value in variant.items())
@@ -26,7 +28,7 @@ def explain(folder: Path, words: Sequence[str], backend: str) -> Answer:
         if _regions.overlaps(_regions.box_of(variant), rule.when):
             return Answer(False, f"{heading}\nNo kernel can serve this call: {rule.why}.")
     found, text = table.dispatch(family.name, variant, backend)
-    lines = _reasons(text, variant, table.manifest["kernels"]) if found else [text]
+    lines = _reasons(family, text, variant, table.manifest["kernels"]) if found else [text]
     return Answer(found, "\n".join([heading, *lines]))
 
 
@@ -55,13 +57,13 @@ def _one_value(axis: Axis, texts: list[str]) -> Value:
     return axis.parse(texts[0])
 
 
-def _reasons(name: str, variant: Variant, kernels: list[Json]) -> Iterator[str]:
+def _reasons(family: Family, name: str, variant: Variant, kernels: list[Json]) -> Iterator[str]:
     chosen = next(kernel for kernel in kernels if kernel["name"] == name)
     yield f"Kernel: {name}"
     yield "  " + ", ".join(f"{field} {spell(value)}" for field, value in chosen["tiles"].items())
     yield f"  {chosen['registers']} registers, {chosen['spill_bytes']} bytes spilled"
     # Its rivals are the kernels that differ from it only in what they compile in.
-    compiled = [axis.name for axis in families()[chosen["family"]].axes if axis.compiled]
+    compiled = [axis.name for axis in family.axes if axis.compiled]
     for kernel in kernels:
         alike = all(kernel[key] == chosen[key] for key in ("family", "sm", "backend"))
         if (

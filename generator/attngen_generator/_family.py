@@ -49,6 +49,7 @@ class Family:
     backends: tuple[Backend, ...]  # in order of preference
     rules: tuple[Rule, ...] = ()
     template: str = ""  # by default NAME/kernel.cu.j2
+    takes_variants: bool = False  # it gains the axis `variant` in a spec that defines some
 
     @cached_property
     def axis(self) -> Mapping[str, Axis]:

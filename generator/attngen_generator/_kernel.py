@@ -7,6 +7,7 @@ from functools import cached_property
 from attngen_generator._axes import Axis, HeadDim, Value, Variant, spell
 from attngen_generator._family import Backend, Family, Loader, Tiles
 from attngen_generator._regions import Box
+from attngen_generator._variants.definition import NO_VARIANT
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,7 +52,8 @@ class Kernel:
         yield from (self.family.name, f"sm{self.sm}", self.backend.name, self.loader.name)
         if self.size:
             yield f"d{self.size}".replace("/", "v")
-        yield from (_label(axis, self.fixed[axis.name]) for axis in self.family.listed_axes if axis.compiled)
+        compiled = [axis for axis in self.family.listed_axes if axis.compiled and axis.name != "variant"]
+        yield from (_label(axis, self.fixed[axis.name]) for axis in compiled)
         # "lean" stands for all the rare flags that are off, where none is left to run time.
         absent = [axis for axis in self.pinned if axis.rare and not self.fixed[axis.name]]
         lean = absent and all(axis.name in self.fixed for axis in self.family.axes if axis.rare)
@@ -59,6 +61,8 @@ class Kernel:
             _label(axis, self.fixed[axis.name]) for axis in self.pinned if not (lean and axis in absent)
         )
         yield "lean" if lean else ""
+        if (variant := self.fixed.get("variant", NO_VARIANT)) != NO_VARIANT:
+            yield f"variant_{variant}"  # last, so that no name can pass for other labels
 
 
 def _label(axis: Axis, value: Value) -> str:

@@ -15,6 +15,7 @@ from attngen_generator._family import Backend, Family, Rule
 from attngen_generator._kernel import Kernel
 from attngen_generator._regions import Box, Region
 from attngen_generator._spec import Entry, Spec
+from attngen_generator._variants.axis import Definitions, definitions_of, families_with
 
 Only = Mapping[Family, Box]
 
@@ -49,6 +50,17 @@ class Plan:
     @property
     def variant_count(self) -> int:
         return sum(_regions.count(part.covered) for part in self.families)
+
+    @property
+    def definitions(self) -> Definitions:
+        """The spec's own variants."""
+        return {name: x for part in self.families for name, x in definitions_of(part.family).items()}
+
+    @property
+    def every_family(self) -> dict[str, Family]:
+        """Those without kernels too, for a library can say what it lacks of each."""
+        planned = {part.family.name: part.family for part in self.families}
+        return families_with(self.definitions, self.definitions) | planned
 
     @property
     def sms(self) -> list[int]:

@@ -46,6 +46,7 @@ def as_json(plan: Plan) -> Json:
         "sms": plan.sms,
         "variant_count": plan.variant_count,
         "kernel_count": len(plan.kernels),
+        "variants": {name: definition.stored for name, definition in plan.definitions.items()},
         "families": {part.family.name: _family_json(part) for part in plan.families},
     }
 

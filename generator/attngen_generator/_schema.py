@@ -58,10 +58,24 @@ def _entry(family: Family) -> Schema:
 _VERSION = _text("'version: 1'")
 
 
+def _named(description: str, value: Schema) -> Schema:
+    return {"type": "object", "description": description, "additionalProperties": value}
+
+
+def _variants() -> Schema:
+    parts = {
+        "arguments": _named("a mapping from names to types", _text("a type, such as 'float per head'")),
+        "score": _text("an expression, such as 'score - abs(q_pos - k_pos)'"),
+        "mask": _text("an expression, such as 'k_pos % 2 == 0'"),
+    }
+    variant = _mapping("a mapping with 'score', 'mask' or 'arguments'", parts)
+    return _named("a mapping from names to variants", variant)
+
+
 def spec(families: Iterable[Family]) -> Schema:
     sections = {family.name: _one_or_many(_entry(family)) for family in families}
     extend = _one_or_many(_text("a spec's path, or the name of a shipped one"))
-    properties = {"version": _VERSION, "extend": extend, **sections}
+    properties = {"version": _VERSION, "extend": extend, "variants": _variants(), **sections}
     return _mapping("a mapping that starts with 'version: 1'", properties, required=["version"])
 
 

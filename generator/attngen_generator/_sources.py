@@ -14,10 +14,11 @@ import jinja2
 from attngen_generator import _paths
 from attngen_generator._axes import Axis, Value, spell
 from attngen_generator._errors import UserError
-from attngen_generator._families import families
 from attngen_generator._family import BACKENDS
 from attngen_generator._kernel import Kernel
 from attngen_generator._plan import Plan
+from attngen_generator._variants import cuda
+from attngen_generator._variants.axis import VariantAxis, definitions_of
 
 _TEMPLATE_SUFFIXES = (".h", ".cuh", ".cpp", ".j2")
 _INCLUDE = re.compile(rb'^\s*#\s*include\s*["<]([^">]+)[">]', re.MULTILINE)
@@ -51,10 +52,12 @@ def render(plan: Plan) -> Sources:
         made_from = digest(source, closure.digest(source), kernel.arch, files["compile_kernel.cmake"])
         cubins[kernel] = f"{kernel.name}-{made_from}.cubin"
 
-    context = {"families": list(families().values()), "backends": BACKENDS, "cubins": cubins}
+    context = {"families": list(plan.every_family.values()), "backends": BACKENDS, "cubins": cubins}
     files["generated/keys.h"] = renderer.render("host/table_keys.h.j2", context)
     files["generated/table.cpp"] = renderer.render("host/table_data.cpp.j2", context)
     files["generated/cubins.cpp"] = renderer.render("host/table_cubins.cpp.j2", context)
+    variants = {"variants": list(plan.definitions.values())}
+    files["generated/variants.cpp"] = renderer.render("attention/variant_table.cpp.j2", variants)
     listing = (f"{kernel.name} {kernel.arch} {cubin}\n" for kernel, cubin in cubins.items())
     files["generated/kernels.txt"] = "".join(listing).encode()
     files["generated/host_sources.txt"] = "".join(
@@ -119,6 +122,7 @@ class _Renderer:
         family = kernel.family
         cpp = {axis.name: option(axis.name) for axis in family.listed_axes if axis.is_flag}
         cpp |= {a.name: _literal(kernel.fixed[a.name], a) for a in family.listed_axes if a.compiled}
+        definition = definitions_of(family).get(str(kernel.fixed.get("variant")))
         context = {
             "name": kernel.name,
             "backend": kernel.backend.name,
@@ -127,11 +131,14 @@ class _Renderer:
             "fixed": kernel.fixed,
             "cpp": cpp,
             "option": option,
+            "variant": definition and cuda.emit(definition),
         }
         return self.render(family.template or f"{family.name}/kernel.cu.j2", context)
 
 
 def _literal(value: Value, axis: Axis) -> str:
+    if isinstance(axis, VariantAxis):
+        return str(axis.values.index(value))
     return f"{axis.cpp_type}::{value}" if isinstance(value, str) else spell(value)
 
 

@@ -4,17 +4,19 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from attngen_generator import _document, _paths, _regions, _schema
 from attngen_generator._axes import Axis, Value, normalized
 from attngen_generator._document import Fields, Located, as_list, blaming, fault
 from attngen_generator._errors import UserError, quote, suggest
-from attngen_generator._families import families
 from attngen_generator._family import Family, Rule
 from attngen_generator._regions import Box
+from attngen_generator._variants.axis import families_with
+from attngen_generator._variants.definition import Definition, read_definition
 
 MAX_FILES = 64
+MAX_VARIANTS = 32
 MAX_CLAUSES = 500  # entries, excludes and points, in one family
 
 
@@ -30,10 +32,14 @@ Spec = Mapping[Family, list[Entry]]
 
 
 def load(name: str | Path) -> Spec:
-    return _Reader().read(_find(str(name), Path()), ())
+    reader = _Reader()
+    file = reader.read(_find(str(name), Path()), ())
+    return _resolve(file, families_with(reader.definitions, reader.definitions))
 
 
 def read_condition(fields: Fields, axes: Mapping[str, Axis]) -> Box:
+    if "variant" in fields and "variant" not in axes:
+        raise fault(fields.key("variant"), "the spec defines no variant. Add one under 'variants'.")
     return {axes[name].name: _read_values(node, axes[name]) for name, node in fields.items()}
 
 
@@ -59,26 +65,32 @@ def _find(name: str, folder: Path) -> Path:
     )
 
 
+class _File(NamedTuple):
+    document: Any
+    bases: list["_File"]
+
+
 class _Reader:
+    """Reads all files first, since the variants that any of them defines are values of an axis in each."""
+
     def __init__(self) -> None:
-        self._schema = _schema.spec(families().values())
+        self.definitions: dict[str, Definition] = {}
+        self._schema = _schema.spec(families_with(["a name under 'variants'"]).values())
         self._files = 0
 
-    def read(self, path: Path, extenders: tuple[Path, ...]) -> Spec:
+    def read(self, path: Path, extenders: tuple[Path, ...]) -> _File:
         self._files += 1
         document = _document.read(path, self._schema)
-        spec: dict[Family, list[Entry]] = {}
-        for name in as_list(document.get("extend", [])):
-            for family, entries in self._read_base(name, (*extenders, path)).items():
-                spec[family] = spec.get(family, []) + entries
-        for name, family in families().items():
-            if name in document:
-                spec[family] = _read_section(document[name], family, spec.get(family, []))
-        if not spec:
-            raise fault(document, f"the spec asks for nothing. Add a section: {', '.join(families())}.")
-        return spec
+        bases = [self._read_base(name, (*extenders, path)) for name in as_list(document.get("extend", []))]
+        for name, fields in document.get("variants", {}).items():
+            definition = read_definition(name, fields)
+            if self.definitions.setdefault(definition.name, definition) != definition:
+                raise fault(name, f"another spec defines {name} differently. Rename one of the two.")
+            if len(self.definitions) > MAX_VARIANTS:
+                raise fault(name, f"a library has at most {MAX_VARIANTS} variants. Merge some by arguments.")
+        return _File(document, bases)
 
-    def _read_base(self, name: _document.Text, chain: tuple[Path, ...]) -> Spec:
+    def _read_base(self, name: _document.Text, chain: tuple[Path, ...]) -> _File:
         with blaming(name):
             base = _find(name, chain[-1].parent)
         if any(base.samefile(path) for path in chain):
@@ -87,6 +99,19 @@ class _Reader:
         if self._files >= MAX_FILES:
             raise fault(name, f"a spec extends at most {MAX_FILES - 1} others. Merge some of them.")
         return self.read(base, chain)
+
+
+def _resolve(file: _File, families: Mapping[str, Family]) -> Spec:
+    spec: dict[Family, list[Entry]] = {}
+    for base in file.bases:
+        for family, entries in _resolve(base, families).items():
+            spec[family] = spec.get(family, []) + entries
+    for name, family in families.items():
+        if name in file.document:
+            spec[family] = _read_section(file.document[name], family, spec.get(family, []))
+    if not spec:
+        raise fault(file.document, f"the spec asks for nothing. Add a section: {', '.join(families)}.")
+    return spec
 
 
 def _read_section(section: Any, family: Family, inherited: list[Entry]) -> list[Entry]:

@@ -10,6 +10,7 @@ from attngen_generator._errors import UserError
 from attngen_generator._family import Backend, Family, Loader, Tiles
 from attngen_generator._regions import Box
 from attngen_generator._spec import read_condition
+from attngen_generator._variants.axis import WEIGHT, weight
 
 
 @dataclass(frozen=True)
@@ -21,7 +22,7 @@ class _Row:
 
 class TileTable:
     def __init__(self, family: Family, backend: Backend) -> None:
-        self._backend = backend
+        self._family, self._backend = family, backend
         self._rows = list(_read_rows(family, backend)) if backend.tile_table else [_Row({}, {}, family.name)]
         named = {size for row in self._rows for size in row.when.get("head_dim", ())}
         # The head sizes that may be compiled, smallest first.
@@ -30,6 +31,7 @@ class TileTable:
     def look_up(self, serves: Box, loader: Loader, size: HeadDim | None) -> Tiles | None:
         """The tiles of the first row whose `when` holds for all that the kernel serves."""
         kernel = {**serves, "loader": frozenset([loader.name])}
+        kernel["variant"] = frozenset([weight(self._family, serves)])
         if size:
             kernel["head_dim"] = frozenset([size])
         row = next((row for row in self._rows if _regions.lies_within(kernel, row.when)), None)
@@ -53,6 +55,7 @@ tile_table = cache(TileTable)
 
 def _read_rows(family: Family, backend: Backend) -> Iterator[_Row]:
     axes = {**family.axis, "loader": Axis("loader", tuple(loader.name for loader in backend.loaders))}
+    axes["variant"] = WEIGHT
     schema = _schema.tile_table(axes.values(), backend.tile_fields)
     for row in _document.as_list(
         _document.read(_paths.SPECS / "tiles" / backend.tile_table, schema)["tiles"]

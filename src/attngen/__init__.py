@@ -10,10 +10,13 @@ from attngen._merge import merge
 from attngen._move_kv import move_kv
 from attngen._planning import explain, workspace_size
 from attngen._t5 import t5_bias
+from attngen._variant import BoundVariant, Variant
 
 __all__ = [
+    "BoundVariant",
     "Mask",
     "NoKernelError",
+    "Variant",
     "append_kv",
     "attention",
     "attention_kv",

@@ -11,9 +11,17 @@ import torch
 from torch import Tensor
 
 from attngen import _mask
-from attngen._attention_operation import ATTENTION, CONTIGUOUS_Q_KV, PACKED_QKV, SEPARATE_OR_PAGED, Arguments
+from attngen._attention_operation import (
+    ATTENTION,
+    CONTIGUOUS_Q_KV,
+    PACKED_QKV,
+    SEPARATE_OR_PAGED,
+    Arguments,
+    run_with_variant,
+)
 from attngen._mask import Mask
 from attngen._operation import require_tensor
+from attngen._variant import BoundVariant
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -41,6 +49,7 @@ class _Options(TypedDict, total=False):
     mask: Mask | None
     bias: Tensor | None
     distance_bias: Tensor | None
+    variant: BoundVariant | None
     max_seqlen_q: int | None
     q_lens: Tensor | None
     kv_starts: Tensor | None
@@ -67,6 +76,7 @@ def attention(
     mask: Mask | None = None,
     bias: Tensor | None = None,
     distance_bias: Tensor | None = None,
+    variant: BoundVariant | None = None,
     cu_seqlens_q: Tensor | None = None,
     cu_seqlens_k: Tensor | None = None,
     max_seqlen_q: int | None = None,
@@ -101,6 +111,7 @@ def attention(
         mask: A `Mask`, which hides keys besides those that the other options hide.
         bias: `[batch | 1, heads | 1, tokens | 1, keys]` in q's dtype or float32. Added to the scores.
         distance_bias: float32 `[heads, 2 * R + 1]`. Adds column R + clamp(j - p, -R, R). See `t5_bias`.
+        variant: A `Variant` of the spec, called with its arguments. It acts on the biased scores.
         cu_seqlens_q: `[batch + 1]` offsets of ragged queries. Rows outside them are left unwritten.
         cu_seqlens_k: `[batch + 1]` offsets of ragged keys.
         max_seqlen_q: An upper bound on the lengths in `cu_seqlens_q`, which guides the choice of kernels.
@@ -127,7 +138,7 @@ def attention(
         q, k, v, SEPARATE_OR_PAGED, 0, _new_output(q, "v", v) if out is None else out, cu_seqlens_q,
         cu_seqlens_k, causal, scale, window, softcap, alibi_slopes, sinks, max_seqlen_q, q_lens, kv_starts,
         kv_lens, return_softmax, batch_invariant, workspace, backend, chunk_size, key_ranges, mask, bias,
-        distance_bias,
+        distance_bias, variant,
     )
     # fmt: on
 
@@ -209,6 +220,7 @@ def paged_attention(
     mask: Mask | None = None,
     bias: Tensor | None = None,
     distance_bias: Tensor | None = None,
+    variant: BoundVariant | None = None,
     cu_seqlens_q: Tensor | None = None,
     max_seqlen_q: int | None = None,
     q_lens: Tensor | None = None,
@@ -288,7 +300,10 @@ def paged_attention(
         )
         values = Arguments(*values)
     # fmt: on
-    ATTENTION.run(values, workspace, backend)
+    if variant is None:
+        ATTENTION.run(values, workspace, backend)
+    else:
+        run_with_variant(values, variant, workspace, backend)
     return out if softmax is None else (out, softmax)
 
 
@@ -321,6 +336,7 @@ def _attention(
     mask: Mask | None = None,
     bias: Tensor | None = None,
     distance_bias: Tensor | None = None,
+    variant: BoundVariant | None = None,
 ) -> Result:
     softmax, lse, stats = _new_softmax(out, return_softmax) if return_softmax else (None, None, None)
     left, right = (None, None) if window is None else _sides(window)
@@ -334,7 +350,10 @@ def _attention(
     if not (None is chunk_size is key_ranges is mask is bias is distance_bias):
         values += (chunk_size, key_ranges, *_mask_parts(mask), bias, distance_bias)
         values = Arguments(*values)
-    ATTENTION.run(values, workspace, backend)
+    if variant is None:
+        ATTENTION.run(values, workspace, backend)
+    else:
+        run_with_variant(values, variant, workspace, backend)
     return out if softmax is None else (out, softmax)
 
 

@@ -1,11 +1,12 @@
 """The library's attention operation, which all four entry points share."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple, get_type_hints
 
 from torch import Tensor
 
 from attngen._mask import Mask
 from attngen._operation import Operation, require_positive
+from attngen._variant import BoundVariant, require_bound
 from attngen.reference import _attention, _key_blocks, _patterns, _sequences
 from attngen.reference._problem import Problem
 
@@ -66,8 +67,17 @@ class Arguments(NamedTuple):
     key_block_size: int | None = None
 
 
+# Lists would slow down every call, so those with a variant are an operation of their own.
+_VARIANT_FIELDS = {"variant": str, "arrays": list[Tensor], "ints": list[int], "floats": list[float]}
+_WithVariant: Any = NamedTuple(  # type: ignore[misc]
+    "_WithVariant", list((get_type_hints(Arguments) | _VARIANT_FIELDS).items())
+)
+
+
 def _problem(arguments: Arguments) -> Problem:
     fields = arguments._asdict()
+    if "variant" in fields:
+        fields["variant"] = BoundVariant(*(fields.pop(name) for name in _VARIANT_FIELDS))
     layout, kv_heads = fields.pop("layout"), fields.pop("packed_kv_heads")
     if layout == PACKED_QKV:
         qkv = arguments.q
@@ -104,10 +114,21 @@ def _check_values(arguments: Arguments) -> None:
         require_positive(name, getattr(arguments, name))
 
 
-ATTENTION = Operation(
-    "attention",
-    Arguments,
-    writes=("out", "lse", "stats", "out_block_scales"),
+_WRITES = ("out", "lse", "stats", "out_block_scales")
+ATTENTION = Operation("attention", Arguments, writes=_WRITES, on_cpu=_on_cpu, check_values=_check_values)
+_ATTENTION_VARIANT = Operation(
+    "attention_variant",
+    _WithVariant,
+    function="attention",
+    writes=_WRITES,
     on_cpu=_on_cpu,
     check_values=_check_values,
 )
+
+
+def run_with_variant(
+    values: tuple[Any, ...], variant: BoundVariant, workspace: Tensor | None, backend: str | None
+) -> None:
+    bound = require_bound(variant)
+    own = bound._text, bound._arrays, bound._ints, bound._floats
+    _ATTENTION_VARIANT.run((*Arguments(*values), *own), workspace, backend)

@@ -23,6 +23,9 @@ _SCHEMA_TYPES: dict[object, str] = {
     int | None: "SymInt?",
     float: "float",
     float | None: "float?",
+    str: "str",
+    list[int]: "SymInt[]",
+    list[float]: "float[]",
 }
 
 Arguments = TypeVar("Arguments", bound=NamedTuple)
@@ -35,6 +38,7 @@ class Operation(Generic[Arguments]):
         name: Its name in the library, and in `torch.ops.attngen`.
         arguments: A named tuple of its arguments, in the order that the binding reads them. The first is a
             tensor or a list of them, and decides the device.
+        function: Its name in the library, if that differs.
         writes: The fields that it writes.
         writes_caches: Whether those include caches, which a compiled graph must never copy.
         on_cpu: Does the same with the reference.
@@ -46,13 +50,14 @@ class Operation(Generic[Arguments]):
         name: str,
         arguments: type[Arguments],
         *,
+        function: str | None = None,
         writes: Sequence[str],
         writes_caches: bool = False,
         on_cpu: Callable[[Arguments], object],
         check_values: Callable[[Arguments], None] | None = None,
     ) -> None:
         types = {field: _SCHEMA_TYPES[hint] for field, hint in get_type_hints(arguments).items()}
-        self._name = name
+        self._name, self._function_name = name, function or name
         self._fields = tuple(types)
         self._named: Callable[..., Arguments] = arguments
         self._on_cpu = on_cpu
@@ -91,7 +96,7 @@ class Operation(Generic[Arguments]):
     def _route(self, arguments: Arguments, workspace: Tensor | None, backend: int) -> None:
         tensors = [tensor for _, tensor in self._tensors(arguments, self._tensor_positions)]
         if not is_compiling() and (planner := _planning.active_planner()):
-            planner.add(self._name, self._flat(arguments), backend)
+            planner.add(self._function_name, self._flat(arguments), backend)
             return
         is_traced = is_compiling() or type(tensors[0]) is not Tensor or tensors[0].is_meta
         with torch.no_grad():
@@ -109,9 +114,9 @@ class Operation(Generic[Arguments]):
             return
         flat = self._flat(arguments)
         if CHECK_VALUES and self._check_values and not _is_capturing(first.device):
-            _planning.plan(self._name, flat, backend, sm=0, device=first.device.index or 0)
+            _planning.plan(self._function_name, flat, backend, sm=0, device=first.device.index or 0)
             self._check_values(arguments)
-        self._function = self._function or _library.function(self._name)
+        self._function = self._function or _library.function(self._function_name)
         self._function(*flat, workspace, backend)
 
     def _tensors(self, arguments: Arguments, positions: Sequence[int]) -> Iterator[tuple[str, Tensor]]:

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "attention/pattern_checks.h"
+#include "attention/variant_checks.h"
 
 namespace attngen::attention {
 namespace {
@@ -57,6 +58,7 @@ class Checker {
     beams();
     ring();
     check_patterns(params_, read_, q_, p_);
+    if (params_.variant) p_.variant = check_variant(params_.variant, p_, read_);
     return p_;
   }
 

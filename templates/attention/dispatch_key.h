@@ -1,6 +1,7 @@
 #pragma once
 
 #include "attention/problem.h"
+#include "host/kernel.h"
 
 namespace attngen::attention {
 
@@ -11,12 +12,19 @@ inline Mask mask_of(const Problem& problem) {
                                              : Mask::full;
 }
 
+// A slice of a packed V gets the same kernel as the whole, and only the whole is a size that a spec can list.
+inline HeadDim size_in_a_spec(const Problem& problem) {
+  const auto [qk, v] = problem.head_dim;
+  const bool packed = problem.layout == Layout::packed_qkv || problem.layout == Layout::contiguous_q_kv;
+  return {qk, packed && v == kSliceChannels ? greater(qk, v) : v};
+}
+
 // The call's value on each axis that the prefill and decode families share.
 template <class Key>
 Key dispatch_key(const Problem& problem) {
   Key key{};
   key.dtype = problem.dtype;
-  key.head_dim = problem.head_dim;
+  key.head_dim = size_in_a_spec(problem);
   key.kv_dtype = problem.kv_dtype;
   key.layout = problem.layout;
   key.mask = mask_of(problem);
@@ -33,6 +41,7 @@ Key dispatch_key(const Problem& problem) {
   key.custom_mask = problem.mask.blocks.data;
   key.bias = problem.bias.data;
   key.distance_bias = problem.distance_bias.data;
+  key.variant = problem.variant.number;
   return key;
 }
 

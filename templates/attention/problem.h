@@ -1,6 +1,7 @@
 // One checked attention call, as every attention kernel receives it.
 #pragma once
 
+#include "attention/variant.h"
 #include "common/arithmetic.h"
 #include "common/options.h"
 #include "common/ring.h"
@@ -79,6 +80,8 @@ struct Problem {
   bool bias_is_fp32;
   DistanceBias distance_bias;
   KeyBlocks key_blocks;
+
+  VariantArguments variant;
 };
 
 }  // namespace attngen::attention

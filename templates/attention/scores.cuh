@@ -75,7 +75,7 @@ class ScoreRules {
   }
 
  private:
-  using Variant = VariantRules<typename Config::Variant>;
+  using Variant = VariantRules<Config>;
 
   DEVICE bool softcapping() const { return enabled(Config::kSoftcapping, problem_.softcap != 0); }
   DEVICE bool alibi() const { return enabled(Config::kAlibi, problem_.alibi_slopes.data); }

@@ -79,6 +79,27 @@ void read_rare(Arguments& in, attngen_attention_params& p) {
   p.key_block_size = in.integer("key_block_size");
 }
 
+// The result lasts until this thread's next call.
+const attngen_variant* read_variant(Arguments& in) {
+  thread_local struct {
+    std::string name;
+    std::vector<int32_t> ints;
+    std::vector<float> floats;
+    attngen_variant variant;
+  } kept;
+  auto& [name, ints, floats, variant] = kept;
+  const std::string_view text = in.text("variant");
+  name = text.substr(0, text.find(' '));  // the rest is for the CPU path
+  const std::vector<attngen_tensor>& arrays = in.tensors("each array of variant");
+  ints.resize(in.integer("variant"));
+  for (int32_t& value : ints) value = in.integer("each int of variant");
+  floats.resize(in.integer("variant"));
+  for (float& value : floats) value = in.real("each float of variant");
+  variant = {sizeof(variant), name.c_str(),       arrays.data(),    ints.data(),
+             floats.data(),   int(arrays.size()), int(ints.size()), int(floats.size())};
+  return &variant;
+}
+
 // In the order of the Python package's operation.
 void read(Arguments& in, attngen_attention_params& p) {
   p.q = in.tensor("q");
@@ -107,6 +128,7 @@ void read(Arguments& in, attngen_attention_params& p) {
   p.k_scale = in.tensor("k_scale");
   p.v_scale = in.tensor("v_scale");
   if (in.has_more()) read_rare(in, p);
+  if (in.has_more()) p.variant = read_variant(in);
 }
 
 }  // namespace

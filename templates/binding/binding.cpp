@@ -149,6 +149,15 @@ const std::vector<attngen_tensor>& Arguments::tensors(const char* name) {
   return list;
 }
 
+std::string_view Arguments::text(const char* name) {
+  const TVMFFIAny& value = take(name);
+  if (value.type_index == kTVMFFIRawStr) return value.v_c_str;
+  if (value.type_index == kTVMFFISmallStr) return {value.v_bytes, value.small_str_len};
+  if (value.type_index != kTVMFFIStr) refuse_type(name, "a str", value);
+  const TVMFFIByteArray* bytes = TVMFFIBytesGetByteArrayPtr(value.v_obj);
+  return {bytes->data, bytes->size};
+}
+
 bool Arguments::flag(const char* name) {
   const TVMFFIAny& value = take(name);
   if (value.type_index != kTVMFFIBool && value.type_index != kTVMFFIInt) refuse_type(name, "a bool", value);

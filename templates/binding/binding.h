@@ -12,6 +12,7 @@
 #include <list>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "attngen.h"
@@ -38,6 +39,7 @@ class Arguments {
   attngen_tensor block_scales(const char* name) { return tensor(name, ATTNGEN_FP8_E4M3); }
   // A list arrives as its length and then its tensors. The views live as long as this object.
   const std::vector<attngen_tensor>& tensors(const char* name);
+  std::string_view text(const char* name);  // valid during the call
   bool flag(const char* name);
   int32_t integer(const char* name) { return optional_integer(name).value_or(0); }
   std::optional<int32_t> optional_integer(const char* name);  // saturates at the limits of int32

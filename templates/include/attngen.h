@@ -83,6 +83,16 @@ typedef enum attngen_layout {
   ATTNGEN_LAYOUT_CONTIGUOUS_Q_KV = 2
 } attngen_layout;
 
+/* One of the spec's own variants, and its arguments. Each list is in host memory, in the order of the spec. */
+typedef struct attngen_variant {
+  size_t size;
+  const char* name; /* "alibi", or "alibi@DIGEST" to insist on the definition with that manifest digest */
+  const attngen_tensor* arrays;
+  const int32_t* ints;
+  const float* floats;
+  int32_t array_count, int_count, float_count;
+} attngen_variant;
+
 /* `...` below is q's leading shape: [batch, tokens], or [tokens] with cu_seqlens_q. Indices are int32. */
 typedef struct attngen_attention_params {
   size_t size;
@@ -138,6 +148,8 @@ typedef struct attngen_attention_params {
   attngen_tensor key_blocks;       /* [batch, kv_heads|1, n] */
   attngen_tensor query_key_blocks; /* in its place: [..., kv_heads|1, n] */
   int32_t key_block_size;          /* a multiple of 16 */
+
+  const attngen_variant* variant;
 } attngen_attention_params;
 
 ATTNGEN_API attngen_status attngen_attention(const attngen_attention_params* params,

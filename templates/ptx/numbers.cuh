@@ -65,6 +65,11 @@ DEVICE float log2(float x) {
   return x;
 }
 
+DEVICE float square_root(float x) {
+  asm("sqrt.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
 DEVICE float tanh(float x) {
   asm("tanh.approx.f32 %0, %0;" : "+f"(x));
   return x;

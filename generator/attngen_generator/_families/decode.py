@@ -26,6 +26,7 @@ def _resources(tiles: Tiles, fixed: Variant) -> Tiles:
 
 FAMILY = Family(
     name="decode",
+    takes_variants=True,
     # `rows` counts the query rows of one tile: grouped heads times tokens.
     axes=(*AXES, flag("key_blocks", rare=True), Axis("rows", (16, 32), default=(16, 32), compiled=True)),
     rules=(

@@ -56,6 +56,7 @@ class Case:
     beams: int = 0
     kept_tokens: int = 0
     ring_slack: int | None = None  # makes the cache a ring, with this many slots more than it needs
+    variant: str | None = None  # one of the library's own, with random arguments
     return_softmax: str | None = None
     batch_invariant: bool = False
     backend: str | None = None

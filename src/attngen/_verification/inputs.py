@@ -11,6 +11,7 @@ from attngen.reference._quantize import FP8, NVFP4_BLOCK, quantize
 from .case import DTYPES, PACKED, PAGED, Case
 from .memory import as_bytes, filled
 from .placement import Placement, place_keys, place_queries
+from .variants import random_variant
 
 _QUERY_SPREAD = 1.5  # peaks the softmax enough that one wrong key shows
 _SPARE_BYTES = 16
@@ -108,6 +109,8 @@ class Inputs:
         if case.sinks:
             options["sinks"] = 10 * self._uniform("head", case.heads) - 3
             options["sinks"][1::4] = -math.inf
+        if case.variant:
+            options["variant"] = random_variant(case, self.q)
         if case.tree_words:
             options["tree_mask"] = self._tree_mask()
         if case.out_dtype != "same":

@@ -157,6 +157,8 @@ class Sampler:
                 options |= {"causal": False, "window": self._random.choice(windows)}
         if variant["alibi"]:
             options["alibi"] = self._deal("alibi", ("head", "sequence"))
+        if variant.get("variant", "none") != "none":
+            options["variant"] = variant["variant"]
         if variant["softcapping"]:
             options["softcap"] = self._deal("softcap", (2.5, 30.0))
         if variant["return_softmax"]:

@@ -6,12 +6,14 @@ import torch
 from torch import Tensor
 
 from attngen._mask import Mask
+from attngen._variant import BoundVariant
 
 from ._attention_checks import check
 from ._evaluate import evaluate
 from ._problem import Problem, Window
 from ._quantize import quantize
 from ._sequences import owned_rows, query_spans
+from ._variant import check_variant
 
 Result = Tensor | tuple[Tensor, Tensor]
 
@@ -32,6 +34,7 @@ def attention(
     mask: Mask | None = None,
     bias: Tensor | None = None,
     distance_bias: Tensor | None = None,
+    variant: BoundVariant | None = None,
     cu_seqlens_q: Tensor | None = None,
     cu_seqlens_k: Tensor | None = None,
     max_seqlen_q: int | None = None,
@@ -88,6 +91,7 @@ def paged_attention(
     mask: Mask | None = None,
     bias: Tensor | None = None,
     distance_bias: Tensor | None = None,
+    variant: BoundVariant | None = None,
     cu_seqlens_q: Tensor | None = None,
     max_seqlen_q: int | None = None,
     q_lens: Tensor | None = None,
@@ -127,6 +131,7 @@ def _unstack(name: str, stacked: Tensor, leading: tuple[str, ...], count: int) -
 
 def _run(problem: Problem) -> Result:
     check(problem)
+    check_variant(problem)
     q = problem.q
     result = evaluate(problem, torch.promote_types(q.dtype, torch.float32))
     stored, block_scales = quantize(result.out.to(q.dtype), problem.result_dtype, problem.out_scale)

@@ -11,6 +11,7 @@ from ._key_blocks import keys_to_read, listed_blocks
 from ._problem import Problem
 from ._quantize import dequantize
 from ._sequences import Group, groups, keys_in_use, locate
+from ._variant import apply_variant
 
 _MOST_SCORES = 1 << 24  # held at once, unless one query alone has more
 _WORD_BITS = 32
@@ -110,6 +111,7 @@ def _scores(problem: Problem, q: Tensor, k: Tensor) -> Tensor:
 def _bias_and_mask(problem: Problem, group: Group, scores: Tensor, queries: Tensor, keys: Tensor) -> Tensor:
     query_positions, key_positions, visible = _positions(problem, group, queries, keys)
     scores = _biased(problem, group, scores, queries, keys, key_positions - query_positions)
+    scores = apply_variant(problem, group, scores, queries, keys)
     visible = visible & _in_window(problem, group, query_positions, key_positions)
     if problem.key_ranges is not None:
         visible = visible | _patterns.in_key_ranges(problem.key_ranges, group, queries, keys)

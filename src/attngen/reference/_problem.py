@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from attngen._mask import Mask
+from attngen._variant import BoundVariant
 
 from ._quantize import is_nvfp4
 
@@ -49,6 +50,7 @@ class Problem:
     mask: Mask | None = None
     bias: Tensor | None = None
     distance_bias: Tensor | None = None
+    variant: BoundVariant | None = None
     key_blocks: Tensor | None = None
     query_key_blocks: Tensor | None = None
     key_block_size: int | None = None
