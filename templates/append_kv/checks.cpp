@@ -2,13 +2,14 @@
 
 #include <algorithm>
 #include <climits>
+#include <iterator>
 
 #include "host/page_map.h"
 
 namespace attngen::append_kv {
 namespace {
 
-constexpr int kMaxDim = kWarpLanes * Chunk::kChannels;
+constexpr int kMaxDim = kMaxChunks * Chunk::kChannels;
 constexpr int kMaxHeads = 1 << 20;
 constexpr const char* kHeadAxes = "[batch, tokens, heads, dim] or [tokens, heads, dim]";
 
@@ -38,7 +39,6 @@ Transfer check_source(const Tensor& source, int dim_multiple) {
   transfer.source = source.require_rows().rows(is_ragged(source));
   transfer.heads = heads;
   transfer.chunks = Divisor::of(dim / Chunk::kChannels);
-  transfer.heads_per_pass = kWarpLanes / transfer.chunks.value;
   return transfer;
 }
 
@@ -188,9 +188,13 @@ void check_rotation(const attngen_append_kv_params& params, const TensorReader& 
 }
 
 Problem with_groups(Problem problem) {
+  const auto is_wide = [](const Transfer& transfer) { return transfer.chunks.value > kWarpLanes; };
+  problem.spans = std::any_of(problem.transfers, std::end(problem.transfers), is_wide) ? kWideSpans : 1;
   for (Transfer& transfer : problem.transfers) {
     transfer.first_group = problem.groups;
-    problem.groups += transfer.groups();
+    if (transfer.heads == 0) continue;
+    transfer.heads_per_pass = problem.spans * kWarpLanes / transfer.chunks.value;
+    problem.groups += ceil_div(transfer.heads, transfer.heads_per_pass * (kPasses / problem.spans));
   }
   return problem;
 }

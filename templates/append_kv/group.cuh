@@ -1,4 +1,4 @@
-// One lane's share of a group: the same chunk of kPasses heads of Q, K or V.
+// One lane's share of a group: the same chunk of one head of Q, K or V in each pass.
 #pragma once
 
 #include "append_kv/tokens.cuh"
@@ -6,21 +6,24 @@
 
 namespace attngen::append_kv {
 
-template <Dtype kDtype>
+template <Dtype kDtype, int kSpans = 1>
 class Group {
  public:
+  static constexpr int kPasses = append_kv::kPasses / kSpans;
+
   Chunk chunks[kPasses];
 
   DEVICE const Transfer& transfer() const { return *transfer_; }
   DEVICE int chunk_index() const { return chunk_index_; }
 
   // Starts the loads of a token's group number `index`, and waits for none.
-  DEVICE void load(const Problem& problem, int outer, int inner, int index) {
+  DEVICE void load(const Problem& problem, int outer, int inner, int index, int span = 0) {
     transfer_ = &problem.transfer_of(index);
-    const int step = transfer().heads_per_pass, head_in_pass = transfer().chunks.quotient(ptx::lane());
+    const int place = span * kWarpLanes + ptx::lane();
+    const int step = transfer().heads_per_pass, head_in_pass = transfer().chunks.quotient(place);
     // Lanes left over after a pass's last whole head get no head, and a chunk that no head has.
     const bool is_spare = head_in_pass >= step;
-    chunk_index_ = is_spare ? kWarpLanes : transfer().chunks.remainder(ptx::lane());
+    chunk_index_ = is_spare ? kMaxChunks : transfer().chunks.remainder(place);
     first_head_ =
         is_spare ? transfer().heads : (index - transfer().first_group) * kPasses * step + head_in_pass;
 

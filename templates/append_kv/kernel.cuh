@@ -7,8 +7,8 @@
 
 namespace attngen::append_kv {
 
-template <Dtype kDtype>
-DEVICE void run(const Problem& problem) {
+template <Dtype kDtype, int kSpans>
+DEVICE void transfer_groups(const Problem& problem) {
   const int warp = blockIdx.x * kWarps + threadIdx.x / kWarpLanes;
   const int row = problem.warps_per_token.quotient(warp);
   if (row >= problem.rows) return;
@@ -16,24 +16,45 @@ DEVICE void run(const Problem& problem) {
   const int first_group = problem.warps_per_token.remainder(warp) * problem.groups_per_warp;
   const int end_group = lesser(first_group + problem.groups_per_warp, problem.groups);
 
+  Group<kDtype, kSpans> spans[kSpans];
+  const auto load = [&](int index) {
+    UNROLL
+    for (int span = 0; span < kSpans; ++span) spans[span].load(problem, outer, inner, index, span);
+  };
+
   // The first loads are in flight while the token's sequence, slot and angles are looked up.
-  Group<kDtype> group;
-  group.load(problem, outer, inner, first_group);
+  load(first_group);
   const Token token = find_token(problem, outer, inner);
   if (!token.is_real) return;
   const Slot slot = problem.transfer_of(end_group - 1).is_cached ? find_slot(problem, token) : Slot{};
-  Rotation<kDtype> rotation;  // Q and K come first, and have one head size
-  if (group.transfer().rotates) rotation.load(problem.rope, token, group.chunk_index());
+  // Q and K come first, and have one head size. Registers hold the angles of only one span.
+  Rotation<kDtype> kept;
+  if (kSpans == 1 && spans[0].transfer().rotates) kept.load(problem.rope, token, spans[0].chunk_index());
 
   NO_UNROLL
   for (int index = first_group;;) {
-    const Slot destination = group.transfer().is_cached ? slot : Slot{outer, inner};
+    const Transfer& transfer = spans[0].transfer();
+    const Slot destination = transfer.is_cached ? slot : Slot{outer, inner};
     if (!destination.exists()) return;
-    if (group.transfer().rotates) rotation.apply(problem.rope, group.chunks);
-    group.store(destination, token.sequence);
+    if (transfer.rotates && !problem.rope.interleaved) Exchange<kSpans>::share(spans);
+    UNROLL
+    for (int span = 0; span < kSpans; ++span) {
+      if (transfer.rotates) {
+        Rotation<kDtype> rotation = kept;
+        if (kSpans > 1) rotation.load(problem.rope, token, spans[span].chunk_index());
+        rotation.apply(problem.rope, spans[span].chunks, span);
+      }
+      spans[span].store(destination, token.sequence);
+    }
     if (++index == end_group) return;
-    group.load(problem, outer, inner, index);
+    load(index);
   }
+}
+
+template <Dtype kDtype>
+DEVICE void run(const Problem& problem) {
+  if (problem.spans == 1) return transfer_groups<kDtype, 1>(problem);
+  transfer_groups<kDtype, kWideSpans>(problem);
 }
 
 }  // namespace attngen::append_kv

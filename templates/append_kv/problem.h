@@ -3,6 +3,8 @@
 // A warp's lanes lie along the channels of a few heads, a 16-byte chunk each, and kPasses such loads make a
 // group. A warp takes all of a token's groups, which then share its slot and angles; or, where there are too
 // few tokens to fill the card, some of them.
+//
+// If a head is wider than one load of the warp, a pass is kWideSpans loads, and a group has fewer passes.
 #pragma once
 
 #include <cstdint>
@@ -16,6 +18,8 @@ namespace attngen::append_kv {
 constexpr int kThreads = 128;
 constexpr int kWarps = kThreads / kWarpLanes;
 constexpr int kPasses = 4;
+constexpr int kWideSpans = 2;
+constexpr int kMaxChunks = kWideSpans * kWarpLanes;  // of one head
 constexpr int kBlocksPerSm = 6;  // up to 48 KB of loads in flight, and room for 80 registers
 
 // An int32 or int64 for each token, in up to three rows. Strides are in bytes.
@@ -80,10 +84,8 @@ struct Transfer {
   bool rotates, is_cached;
   int heads;
   Divisor chunks;      // of one head
-  int heads_per_pass;  // as many as fit across a warp
+  int heads_per_pass;  // as many as fit across its spans
   int first_group;     // among those of one token
-
-  int groups() const { return heads == 0 ? 0 : ceil_div(heads, heads_per_pass * kPasses); }
 };
 
 enum { kQueries, kKeys, kValues };
@@ -91,6 +93,7 @@ enum { kQueries, kKeys, kValues };
 struct Problem {
   Dtype dtype;
   Transfer transfers[3];  // an absent one has no heads
+  int spans;              // of a pass: 1 or kWideSpans
   int groups, groups_per_warp;
   Divisor warps_per_token;
 

@@ -6,6 +6,30 @@
 
 namespace attngen::append_kv {
 
+DEVICE Chunk* exchange_memory() {
+  __shared__ Chunk chunks[kPasses * kThreads];
+  return chunks;
+}
+
+// NeoX pairs channels that different lanes hold, so each warp lays its group out in shared memory.
+template <int kSpans>
+struct Exchange {
+  DEVICE static Chunk* pass(int index) { return exchange_memory() + index * kSpans * kThreads; }
+  DEVICE static unsigned own_place(int span) {
+    return threadIdx.x + (threadIdx.x / kWarpLanes * (kSpans - 1) + span) * kWarpLanes;
+  }
+
+  // The whole warp calls this with every span of a group, before it rotates any.
+  template <class Span>
+  DEVICE static void share(const Span (&spans)[kSpans]) {
+    __syncwarp();  // the last group has been read
+    UNROLL
+    for (int i = 0; i < kPasses; ++i)
+      pass(i / kSpans)[own_place(i % kSpans)] = spans[i % kSpans].chunks[i / kSpans];
+    __syncwarp();
+  }
+};
+
 template <Dtype kDtype>
 class Rotation {
  public:
@@ -26,26 +50,23 @@ class Rotation {
     }
   }
 
-  // The whole warp calls this, with each head's chunks in neighbouring lanes.
-  DEVICE void apply(const Rope& rope, Chunk (&chunks)[kPasses]) const {
+  template <int kCount>
+  DEVICE void apply(const Rope& rope, Chunk (&chunks)[kCount], int span) const {
     if (rope.interleaved) {
       UNROLL
       for (Chunk& chunk : chunks) turn(rope, chunk, neighbours(chunk));
       return;
     }
-    // NeoX pairs channels that different lanes of the warp hold.
-    __shared__ Chunk exchange[kPasses][kThreads];
-    __syncwarp();  // the last group has been read
-    UNROLL
-    for (int pass = 0; pass < kPasses; ++pass) exchange[pass][threadIdx.x] = chunks[pass];
-    __syncwarp();
+    using Shared = Exchange<kPasses / kCount>;
+    const unsigned own = Shared::own_place(span);
     if (rope.frequencies % Chunk::kChannels == 0) {
-      const int other = int(threadIdx.x) + rope.far_distance(first_channel_) / Chunk::kChannels;
+      const int other = int(own) + rope.far_distance(first_channel_) / Chunk::kChannels;
       UNROLL
-      for (int pass = 0; pass < kPasses; ++pass) turn(rope, chunks[pass], Chunk(exchange[pass][other]));
+      for (int pass = 0; pass < kCount; ++pass) turn(rope, chunks[pass], Chunk(Shared::pass(pass)[other]));
     } else {
       UNROLL
-      for (int pass = 0; pass < kPasses; ++pass) turn(rope, chunks[pass], gather(rope, exchange[pass]));
+      for (int pass = 0; pass < kCount; ++pass)
+        turn(rope, chunks[pass], gather(rope, Shared::pass(pass), own));
     }
   }
 
@@ -88,12 +109,12 @@ class Rotation {
   }
 
   // The other halves of this lane's NeoX pairs, where those straddle chunks.
-  DEVICE Chunk gather(const Rope& rope, const Chunk* exchange) const {
+  DEVICE Chunk gather(const Rope& rope, const Chunk* pass, unsigned own) const {
     Chunk halves{};
     UNROLL
     for (int i = 0; i < Chunk::kChannels; ++i) {
-      const unsigned other = threadIdx.x * Chunk::kChannels + i + rope.far_distance(first_channel_ + i);
-      const uint32_t pair = exchange[other / Chunk::kChannels].words[other / 2 % Chunk::kWords];
+      const unsigned other = own * Chunk::kChannels + i + rope.far_distance(first_channel_ + i);
+      const uint32_t pair = pass[other / Chunk::kChannels].words[other / 2 % Chunk::kWords];
       halves.words[i / 2] |= (pair >> other % 2 * 16 & 0xffff) << i % 2 * 16;
     }
     return halves;

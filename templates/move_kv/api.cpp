@@ -1,4 +1,4 @@
-// Checks and launches move_kv.
+// Checks and launches move_kv and compact_kv.
 #include <algorithm>
 #include <climits>
 #include <tuple>
@@ -15,6 +15,7 @@ namespace attngen::move_kv {
 namespace {
 
 constexpr int kMaxBatch = INT_MAX / kMaxPlanes;
+constexpr int kMaxChosen = 1 << 30;
 constexpr int64_t kMaxTokenBytes = 1 << 30;
 constexpr int64_t kMaxPlanesOfTensor = 1 << 16;
 
@@ -37,15 +38,19 @@ struct Request {
   int batch;
   std::vector<Plane> planes;  // those of one shape together
 
-  bool is_empty() const { return batch == 0 || common.max_accepted == 0 || planes.empty(); }
+  bool is_empty() const {
+    return batch == 0 || common.max_accepted + common.max_chosen == 0 || planes.empty();
+  }
 };
 
-PlaneShape shape_of(const Tensor& cache) {
+enum class Heads { together, apart };
+
+PlaneShape shape_of(const Tensor& cache, Heads moved) {
   int64_t heads = cache.size(-2), head_bytes = int64_t{cache.size(-1)} * cache.element_bytes();
   require(head_bytes <= kMaxTokenBytes / heads, cache.name(), " must have at most 2^30 bytes a token, got ",
           heads, " heads of ", head_bytes);
   int64_t head_stride = cache.byte_stride(-2);
-  if (head_stride == head_bytes) {  // a token is one run of bytes, which may allow wider units
+  if (moved == Heads::together && head_stride == head_bytes) {  // one run of bytes may allow wider units
     head_bytes *= heads;
     heads = 1;
     head_stride = 0;
@@ -65,13 +70,13 @@ PlaneShape shape_of(const Tensor& cache) {
           0};
 }
 
-void add_planes(const Tensor& cache, std::vector<Plane>& planes) {
+void add_planes(const Tensor& cache, Heads moved, std::vector<Plane>& planes) {
   if (cache.empty()) return;
   const auto count = [&](int axis) -> int64_t { return cache.ndim() < -axis ? 1 : cache.size(axis); };
   const auto step = [&](int axis) { return cache.ndim() < -axis ? 0 : cache.byte_stride(axis); };
   require(count(-6) * count(-5) <= kMaxPlanesOfTensor, cache.name(), " must stack at most ",
           kMaxPlanesOfTensor, " caches, got ", count(-6) * count(-5));
-  const PlaneShape shape = shape_of(cache);
+  const PlaneShape shape = shape_of(cache, moved);
   for (int64_t outer = 0; outer < count(-6); ++outer)
     for (int64_t inner = 0; inner < count(-5); ++inner)
       planes.push_back({shape, cache.data() + outer * step(-6) + inner * step(-5)});
@@ -85,15 +90,25 @@ Tensor check_cache(const attngen_tensor& view, const TensorReader& reader) {
   return cache.require_rows(1).require_writable();
 }
 
-std::vector<Plane> check_planes(const attngen_move_kv_params& params, const TensorReader& reader,
-                                const PageMap& map) {
+template <class Params>
+Tensor check_first_cache(const Params& params, const TensorReader& reader) {
+  require(params.count > 0 && params.caches, "caches must hold at least one tensor, got none");
+  return check_cache(params.caches[0], reader);
+}
+
+template <class Params>
+std::vector<Plane> check_planes(const Params& params, const TensorReader& reader, const Tensor& first,
+                                Heads moved) {
   std::vector<Plane> planes;
   for (int i = 0; i < params.count; ++i) {
     const Tensor cache = check_cache(params.caches[i], reader);
-    if (cache.size(-4) != map.pages || cache.size(-3) != map.page_size.value)
-      refuse("each of caches must have the first one's ", map.pages, " pages of ", map.page_size.value,
+    if (cache.size(-4) != first.size(-4) || cache.size(-3) != first.size(-3))
+      refuse("each of caches must have the first one's ", first.size(-4), " pages of ", first.size(-3),
              " tokens, got shape ", cache.shape(), " at index ", i);
-    add_planes(cache, planes);
+    if (moved == Heads::apart && cache.size(-2) != first.size(-2))
+      refuse("each of caches must have the first one's ", first.size(-2), " heads, got shape ", cache.shape(),
+             " at index ", i);
+    add_planes(cache, moved, planes);
   }
   // Layers may share a cache, whose tokens must move only once.
   std::sort(planes.begin(), planes.end());
@@ -101,8 +116,8 @@ std::vector<Plane> check_planes(const attngen_move_kv_params& params, const Tens
   return planes;
 }
 
-Request check(const attngen_move_kv_params& params, const TensorReader& reader) {
-  require(params.count > 0 && params.caches, "caches must hold at least one tensor, got none");
+Request check_move(const attngen_move_kv_params& params, const TensorReader& reader) {
+  const Tensor first = check_first_cache(params, reader);
   const Tensor accepted = reader.required("accepted", params.accepted);
   Problem common{};
   common.accepted = accepted.index_table({Shape::kAny, Shape::kAny}, "[batch, tokens]");
@@ -112,15 +127,36 @@ Request check(const attngen_move_kv_params& params, const TensorReader& reader) 
            accepted.shape());
   common.max_accepted = width;
   common.band = Divisor::of(kMaxAccepted / std::max(width, 1));
+  common.blocks_per_plane = Divisor::of(1);
   common.prefix_lens = reader.required("prefix_lens", params.prefix_lens).indices({batch}, "[batch]");
   common.page_map =
-      check_page_map(check_cache(params.caches[0], reader), batch,
+      check_page_map(first, batch,
                      {reader.required("page_table", params.page_table),
                       reader.optional("kv_starts", params.kv_starts), params.kept_tokens, params.ring_size});
   const int cycle = common.page_map.ring.cycle.value;
   require(cycle == 0 || width <= cycle, "accepted must have at most ring_size - kept_tokens = ", cycle,
           " columns, got ", width);
-  return {common, batch, check_planes(params, reader, common.page_map)};
+  return {common, batch, check_planes(params, reader, first, Heads::together)};
+}
+
+Request check_compact(const attngen_compact_kv_params& params, const TensorReader& reader) {
+  constexpr const char* kAxes = "[batch, heads or 1, tokens]";
+  const Tensor first = check_first_cache(params, reader);
+  const Tensor chosen = reader.required("chosen", params.chosen);
+  chosen.require_ndim(3, kAxes);
+  const int batch = chosen.size(0), heads = first.size(-2), width = chosen.size(2);
+  chosen.indices({batch, chosen.size(1) == 1 ? 1 : heads, width}, kAxes);
+  require(int64_t{batch} * heads <= kMaxBatch && width <= kMaxChosen, "chosen must have at most ", kMaxBatch,
+          " lists of 2^30 tokens, got ", batch, " sequences of ", heads, " heads, and ", width, " tokens");
+  Problem common{};
+  common.chosen = {chosen.data(), chosen.byte_stride(0), 0, chosen.byte_stride(1)};
+  common.max_chosen = width;
+  common.blocks_per_plane = Divisor::of(std::max(heads, 1));
+  common.page_map =
+      check_page_map(first, batch,
+                     {reader.required("page_table", params.page_table),
+                      reader.optional("kv_starts", params.kv_starts), /*kept_tokens=*/0, /*ring_size=*/0});
+  return {common, batch, check_planes(params, reader, first, Heads::apart)};
 }
 
 Plan plan(const Request& request, const Target& target) {
@@ -153,7 +189,7 @@ void launch(const Request& request, const Call& call) {
   if (chosen.kernel_count == 0) return;
   for (size_t first = 0; first < request.planes.size();) {
     const Problem problem = fill(request, first);
-    const unsigned blocks = request.batch * problem.plane_count.value;
+    const unsigned blocks = request.batch * problem.plane_count.value * problem.blocks_per_plane.value;
     driver::launch(*chosen.kernels[0], {blocks, kThreads, 0}, &problem, call);
     first += problem.plane_count.value;
   }
@@ -165,10 +201,19 @@ void launch(const Request& request, const Call& call) {
 using namespace attngen;
 
 attngen_status attngen_move_kv(const attngen_move_kv_params* params, const attngen_call* call) {
-  return run_entry(params, call, move_kv::check, move_kv::launch);
+  return run_entry(params, call, move_kv::check_move, move_kv::launch);
 }
 
 attngen_status attngen_move_kv_plan(const attngen_move_kv_params* params, const attngen_call* call,
                                     attngen_plan* plan) {
-  return plan_entry(params, call, plan, move_kv::check, move_kv::plan);
+  return plan_entry(params, call, plan, move_kv::check_move, move_kv::plan);
+}
+
+attngen_status attngen_compact_kv(const attngen_compact_kv_params* params, const attngen_call* call) {
+  return run_entry(params, call, move_kv::check_compact, move_kv::launch);
+}
+
+attngen_status attngen_compact_kv_plan(const attngen_compact_kv_params* params, const attngen_call* call,
+                                       attngen_plan* plan) {
+  return plan_entry(params, call, plan, move_kv::check_compact, move_kv::plan);
 }

@@ -1,4 +1,5 @@
-// Moves each sequence's accepted draft tokens to the slots that follow its prefix.
+// Moves each sequence's accepted draft tokens to the slots that follow its prefix, or each head's chosen
+// tokens to the front.
 #pragma once
 
 #include "common/chunk.h"
@@ -12,65 +13,121 @@ struct Move {
   char* to = nullptr;
 };
 
-DEVICE Move find_move(const Problem& problem, const PlaneShape& shape, char* plane, int sequence, int rank) {
-  if (rank >= problem.max_accepted) return {};
-  const int draft = problem.accepted.at(sequence, rank);
-  const int64_t prefix = problem.prefix_lens[sequence];
-  if (draft < 0 || draft == rank || prefix < 0) return {};
-  const Slot from = problem.page_map.of_token(sequence, prefix + draft);
-  const Slot to = problem.page_map.of_token(sequence, prefix + rank);
-  if (!from.exists() || !to.exists()) return {};
-  const Rows rows{plane, shape.page_stride, shape.token_stride, shape.head_stride};
-  return {rows.at(from.page, from.offset, 0), rows.at(to.page, to.offset, 0)};
-}
+// One sequence's tokens in one plane, or in one head of it.
+struct Tokens {
+  const PageMap& page_map;
+  const PlaneShape& shape;
+  char* data;
+  int sequence;
 
+  DEVICE Move move(int64_t source, int64_t destination) const {
+    const Slot from = page_map.of_token(sequence, source), to = page_map.of_token(sequence, destination);
+    if (!from.exists() || !to.exists()) return {};
+    const Rows rows{data, shape.page_stride, shape.token_stride, 0};
+    return {rows.at(from.page, from.offset, 0), rows.at(to.page, to.offset, 0)};
+  }
+};
+
+// A thread's units on their way. The whole block reads before it writes, as one token's source may be
+// another's destination.
 template <class Unit>
-DEVICE void move_tokens(const Problem& problem, const PlaneShape& shape, char* plane, int sequence) {
-  Move moves[kUnitsPerThread];
-  int columns[kUnitsPerThread];
-  UNROLL
-  for (int i = 0; i < kUnitsPerThread; ++i) {
-    const int item = i * kThreads + threadIdx.x;
-    moves[i] = find_move(problem, shape, plane, sequence, problem.band.quotient(item));
-    columns[i] = problem.band.remainder(item);
+struct Round {
+  Unit units[kUnitsPerThread] = {};
+  Unit* destinations[kUnitsPerThread] = {};
+
+  DEVICE void read(int i, const Move& move, int64_t offset) {
+    if (!move.from) return;
+    units[i] = *reinterpret_cast<const Unit*>(move.from + offset);
+    destinations[i] = reinterpret_cast<Unit*>(move.to + offset);
   }
 
-  for (int first_column = 0; first_column < shape.units_per_token; first_column += problem.band.value) {
-    Unit units[kUnitsPerThread] = {};
-    Unit* destinations[kUnitsPerThread] = {};
-    UNROLL
-    for (int i = 0; i < kUnitsPerThread; ++i) {
-      const int column = first_column + columns[i];
-      if (!moves[i].from || column >= shape.units_per_token) continue;
-      const int64_t offset = shape.units_per_head.quotient(column) * shape.head_stride +
-                             shape.units_per_head.remainder(column) * int{sizeof(Unit)};
-      units[i] = *reinterpret_cast<const Unit*>(moves[i].from + offset);
-      destinations[i] = reinterpret_cast<Unit*>(moves[i].to + offset);
-    }
-    // The whole block arrives: one token's source may be another's destination. Bands share no bytes.
+  DEVICE void write() const {
     __syncthreads();
     UNROLL
     for (int i = 0; i < kUnitsPerThread; ++i) {
       if (destinations[i]) *destinations[i] = units[i];
     }
   }
+};
+
+DEVICE Move find_accepted(const Problem& problem, const Tokens& tokens, int rank) {
+  if (rank >= problem.max_accepted) return {};
+  const int draft = problem.accepted.at(tokens.sequence, rank);
+  const int64_t prefix = problem.prefix_lens[tokens.sequence];
+  if (draft < 0 || draft == rank || prefix < 0) return {};
+  return tokens.move(prefix + draft, prefix + rank);
+}
+
+// Each round takes a band of columns of all the tokens. Bands share no bytes.
+template <class Unit>
+DEVICE void move_accepted(const Problem& problem, const Tokens& tokens) {
+  Move moves[kUnitsPerThread];
+  int columns[kUnitsPerThread];
+  UNROLL
+  for (int i = 0; i < kUnitsPerThread; ++i) {
+    const int item = i * kThreads + threadIdx.x;
+    moves[i] = find_accepted(problem, tokens, problem.band.quotient(item));
+    columns[i] = problem.band.remainder(item);
+  }
+
+  const PlaneShape& shape = tokens.shape;
+  for (int first_column = 0; first_column < shape.units_per_token; first_column += problem.band.value) {
+    Round<Unit> round;
+    UNROLL
+    for (int i = 0; i < kUnitsPerThread; ++i) {
+      const int column = first_column + columns[i];
+      if (column >= shape.units_per_token) continue;
+      round.read(i, moves[i],
+                 shape.units_per_head.quotient(column) * shape.head_stride +
+                     shape.units_per_head.remainder(column) * int{sizeof(Unit)});
+    }
+    round.write();
+  }
+}
+
+// Each round takes the next units in the order of their destinations. Tokens only move towards the front,
+// so a round overwrites nothing that a later one reads.
+template <class Unit>
+DEVICE void compact(const int32_t* chosen, int count, const Tokens& tokens) {
+  const Divisor& width = tokens.shape.units_per_head;
+  for (int first_rank = 0, first_column = 0; first_rank < count;) {
+    Round<Unit> round;
+    UNROLL
+    for (int i = 0; i < kUnitsPerThread; ++i) {
+      const int item = first_column + i * kThreads + threadIdx.x;
+      const int rank = first_rank + width.quotient(item);
+      const int token = rank < count ? chosen[rank] : -1;
+      if (token > rank) round.read(i, tokens.move(token, rank), width.remainder(item) * int{sizeof(Unit)});
+    }
+    round.write();
+    first_rank += width.quotient(first_column + kUnitsPerRound);
+    first_column = width.remainder(first_column + kUnitsPerRound);
+  }
+}
+
+template <class Unit>
+DEVICE void move_units(const Problem& problem, const Tokens& tokens, int head) {
+  if (!problem.chosen.data) return move_accepted<Unit>(problem, tokens);
+  const char* list = problem.chosen.at(tokens.sequence, 0, head);
+  compact<Unit>(reinterpret_cast<const int32_t*>(list), problem.max_chosen, tokens);
 }
 
 DEVICE void run(const Problem& problem) {
-  const int sequence = problem.plane_count.quotient(blockIdx.x);
-  const int index = problem.plane_count.remainder(blockIdx.x);
+  const int head = problem.blocks_per_plane.remainder(blockIdx.x);
+  const int pair = problem.blocks_per_plane.quotient(blockIdx.x);
+  const int sequence = problem.plane_count.quotient(pair), plane = problem.plane_count.remainder(pair);
   int kind = 0;
-  while (index >= problem.shapes[kind].end_plane) ++kind;
+  while (plane >= problem.shapes[kind].end_plane) ++kind;
   const PlaneShape& shape = problem.shapes[kind];
-  char* plane = problem.planes[index];
+  const Tokens tokens{problem.page_map, shape, problem.planes[plane] + head * shape.head_stride, sequence};
 
   switch (shape.unit_bytes) {
     case sizeof(Chunk):
-      return move_tokens<Chunk>(problem, shape, plane, sequence);
+      return move_units<Chunk>(problem, tokens, head);
     case sizeof(uint32_t):
-      return move_tokens<uint32_t>(problem, shape, plane, sequence);
+      return move_units<uint32_t>(problem, tokens, head);
     default:
-      return move_tokens<uint8_t>(problem, shape, plane, sequence);
+      return move_units<uint8_t>(problem, tokens, head);
   }
 }
 

@@ -1,7 +1,8 @@
-// One launch of a checked move_kv call, as its kernel receives it.
+// One launch of a checked move_kv or compact_kv call, as their kernel receives it.
 //
 // A plane is one [pages, page_size, heads, bytes] array: a layer's keys, values or block scales. A block
 // takes one sequence in one plane, and holds a band of columns of all its accepted tokens in registers.
+// To compact, a block takes one head of that, and goes through its chosen tokens in order.
 #pragma once
 
 #include <cstdint>
@@ -11,8 +12,10 @@
 namespace attngen::move_kv {
 
 constexpr int kThreads = 256;
+constexpr int kBlocksPerSm = 4;  // room for 64 registers
 constexpr int kUnitsPerThread = 4;
-constexpr int kMaxAccepted = kThreads * kUnitsPerThread;
+constexpr int kUnitsPerRound = kThreads * kUnitsPerThread;
+constexpr int kMaxAccepted = kUnitsPerRound;
 
 // As many as fit in a kernel's parameters.
 constexpr int kMaxPlanes = 448;
@@ -33,6 +36,9 @@ struct Problem {
   IndexTable accepted;
   int max_accepted;  // that table's width
   Divisor band;      // units of each token that a block holds at once
+  Rows chosen;       // by sequence and head, a list of tokens; null unless the call compacts
+  int max_chosen;
+  Divisor blocks_per_plane;  // for one sequence: its heads if the call compacts, else 1
   Divisor plane_count;
   PlaneShape shapes[kMaxShapes];
   char* planes[kMaxPlanes];

@@ -22,6 +22,10 @@ def caches(dim, dtype):
     return {name: zeros(4, 16, 2, dim, dtype=dtype) for name in ("k_cache", "v_cache")}
 
 
+def lists(*tokens):
+    return torch.tensor(tokens, dtype=torch.int32).repeat(2, 2, 1)
+
+
 def append_arguments():
     tokens = {"q": zeros(2, 3, 8, 64), "k": zeros(2, 3, 2, 64), "v": zeros(2, 3, 2, 64)}
     where = {"page_table": ints(2, 2), "kv_lens": ints(2) + 3}
@@ -41,6 +45,11 @@ CALLS = {
         "page_table": ints(2, 2),
         "prefix_lens": ints(2),
         "accepted": ints(2, 5),
+    },
+    attngen.compact_kv: lambda: {
+        "caches": zeros(2, 4, 16, 2, 64),
+        "page_table": ints(2, 2),
+        "chosen": lists(1, 4, -1),
     },
 }
 BY_SLOTS = {"page_table": None, "kv_lens": None, "slot_mapping": ints(2, 3)}
@@ -127,6 +136,16 @@ EVERYWHERE = [
         ("prefix_lens", {"prefix_lens": ints(3)}),
         ("page_table", {"page_table": ints(1, 2)}),
     ),
+    *faults(
+        attngen.compact_kv,
+        ("caches", {"caches": []}),
+        ("caches", {"caches": [zeros(4, 16, 2, 64), zeros(4, 16, 1, 64)]}),
+        ("chosen", {"chosen": ints(2, 5)}),
+        ("chosen", {"chosen": ints(2, 3, 1)}),
+        ("chosen", {"chosen": lists(1).long()}),
+        ("page_table", {"page_table": ints(1, 2)}),
+        ("kv_starts", {"kv_starts": ints(3)}),
+    ),
 ]
 
 
@@ -145,7 +164,7 @@ ON_A_GPU = [
         ("q", {"q": zeros(2, 3, 1, 64).expand(2, 3, 8, 64)}),
         ("k", {"k": zeros(2, 3, 2, 65)[..., :64]}),
         ("k", {"k": floats(2, 3, 2, 64)}),
-        ("v", {"v": zeros(2, 3, 2, 264), "v_cache": zeros(4, 16, 2, 264)}),
+        ("v", {"v": zeros(2, 3, 2, 520), "v_cache": zeros(4, 16, 2, 520)}),
         ("v", caches(64, FP8) | {"v": zeros(2, 3, 2, 72), "v_cache": zeros(4, 16, 2, 72, dtype=FP8)}),
         ("k_cache", {"k_cache": zeros(1, 16, 2, 64).expand(4, 16, 2, 64)}),
         ("kv_lens", {"kv_lens": ints(4)[::2]}),
@@ -174,6 +193,11 @@ BAD_VALUES = [
         ("accepted", {"accepted": ints(2, 5) + 32}),
         ("page_table", {"page_table": ints(2, 2) - 1}),
     ),
+    *faults(
+        attngen.compact_kv,
+        *(("chosen", {"chosen": lists(*bad)}) for bad in ((3, 2), (2, 2), (-1, 3), (0, -2), (0, 32))),
+        ("page_table", {"page_table": ints(2, 2) + 4}),
+    ),
 ]
 
 
@@ -185,7 +209,8 @@ def explain(library_dir):
 @pytest.mark.parametrize("operation", CALLS, ids=lambda operation: operation.__name__)
 def test_a_right_call_gets_one_kernel_and_needs_no_workspace(explain, operation):
     (kernel,) = explain(operation, **CALLS[operation]())
-    assert kernel.startswith(operation.__name__.replace("rotate", "append_kv"))
+    name = operation.__name__
+    assert kernel.startswith({"rotate": "append_kv", "compact_kv": "move_kv"}.get(name, name))
     assert attngen.workspace_size(operation, **CALLS[operation](), **explain.keywords) == 0
 
 

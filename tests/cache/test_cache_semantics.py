@@ -25,7 +25,7 @@ def slot_of(token, kept, ring):
 rings = st.one_of(st.just((0, 0)), st.tuples(st.integers(0, 3), st.integers(8, 12)))
 
 
-@pytest.mark.parametrize("name", ["append_kv", "merge", "move_kv", "rope.rotate"])
+@pytest.mark.parametrize("name", ["append_kv", "compact_kv", "merge", "move_kv", "rope.rotate"])
 def test_the_reference_has_the_same_signature(name):
     ours, twin = (inspect.signature(attrgetter(name)(module)) for module in (attngen, attngen.reference))
     assert ours == twin
@@ -120,6 +120,19 @@ def test_moving_reads_every_source_first_and_a_shared_cache_once(prefix, accepte
     attngen.move_kv(
         [cache, cache], table[None], ints([prefix]), ints([accepted]), kept_tokens=kept, ring_size=ring_size
     )
+    assert torch.equal(cache[:, table].flatten(1, 2), expected)
+
+
+@given(st.lists(st.sets(st.integers(0, 15)), min_size=1, max_size=3), st.integers(0, 4))
+def test_compacting_puts_each_heads_tokens_first_and_leaves_the_rest(kept_by_head, start):
+    table = torch.randperm(WIDTH, dtype=torch.int32)
+    cache = torch.randn(2, WIDTH, PAGE, len(kept_by_head), 4)
+    expected = cache[:, table].flatten(1, 2)
+    for head, kept in enumerate(kept_by_head):
+        for rank, token in enumerate(sorted(kept)):
+            expected[:, start + rank, head] = expected[:, start + token, head]
+    chosen = ints([[sorted(kept) + [-1] * (16 - len(kept)) for kept in kept_by_head]])
+    attngen.compact_kv([cache, cache], table[None], chosen, kv_starts=ints([start]))
     assert torch.equal(cache[:, table].flatten(1, 2), expected)
 
 

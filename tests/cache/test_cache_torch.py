@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_map_only
 import attngen
 from attngen._operation import Operation
 from attngen._verification.append_kv import AppendCase
-from attngen._verification.move_kv import MoveCase
+from attngen._verification.move_kv import CompactCase, MoveCase
 from attngen._verification.twins import Arena
 
 ROPE = attngen.rope.plain(32, 16)
@@ -56,6 +56,7 @@ def test_one_compiled_graph_serves_every_batch_and_updates_the_cache_in_place(ba
         (attngen.append_kv, AppendCase(kv_dtype="nvfp4", queries="out", positions="mrope", scales="head")),
         (attngen.append_kv, AppendCase(kv_dtype="fp8", addressing="ring", cache_layout="halves")),
         (attngen.move_kv, MoveCase(storage="stacked", addressing="ring")),
+        (attngen.compact_kv, CompactCase(storage="stacked", starts=True)),
     ],
 )
 def test_options_survive_compilation(operation, case):

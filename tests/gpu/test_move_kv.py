@@ -3,7 +3,7 @@ import torch
 
 import attngen
 from attngen import _operation, reference
-from attngen._verification.move_kv import MoveCase
+from attngen._verification.move_kv import CompactCase, MoveCase
 from attngen._verification.twins import Arena, expect_same_bytes
 
 INT32_MAX = 2**31 - 1
@@ -19,6 +19,7 @@ def test_sources_are_read_before_anything_is_written(device):
 def test_more_caches_and_shapes_than_one_launch_takes(device):
     MoveCase(rows=((torch.int8, 16),), storage="stacked", layers=230, heads=1).check(device)
     MoveCase(rows=tuple((torch.int8, width) for width in range(1, 15)), layers=1).check(device)
+    CompactCase(rows=((torch.int8, 16),), storage="stacked", layers=230, batch=1).check(device)
 
 
 def test_more_sequences_than_a_grid_axis_holds(device):
@@ -66,3 +67,29 @@ def test_values_out_of_range_move_nothing_and_attngen_check_names_them(cuda, mon
     monkeypatch.setattr(_operation, "CHECK_VALUES", True)
     with pytest.raises(ValueError, match=name):
         attngen.move_kv(**arguments)
+
+
+def test_each_head_is_compacted_to_its_own_tokens(device):
+    cache = torch.arange(8, device=device).half().view(2, 4, 1, 1).repeat(1, 1, 2, 8)
+    indices = [[0, 1]], [[[0, 2, 3, 7], [5, 6, -1, -1]]]
+    attngen.compact_kv(cache, *(torch.tensor(x, dtype=torch.int32, device=device) for x in indices))
+    assert cache[..., 7].flatten(0, 1).T.tolist() == [[0, 2, 3, 7, 4, 5, 6, 7], [5, 6, 2, 3, 4, 5, 6, 7]]
+
+
+def test_a_whole_long_context_is_compacted(device):
+    CompactCase(rows=((torch.bfloat16, 32),), tokens=70_000, layers=1, batch=1).check(device)
+
+
+@pytest.mark.parametrize("value", [-2, 48, INT32_MAX])
+def test_chosen_tokens_out_of_range_move_nothing_and_attngen_check_names_them(cuda, monkeypatch, value):
+    arena = Arena(cuda)
+    arguments = CompactCase().arguments(arena)
+    arguments["chosen"].fill_(-1)[..., 0] = value
+    (memory,) = arena.memory.values()
+    before = memory.clone()
+    monkeypatch.setattr(_operation, "CHECK_VALUES", False)
+    attngen.compact_kv(**arguments)
+    assert torch.equal(memory, before)
+    monkeypatch.setattr(_operation, "CHECK_VALUES", True)
+    with pytest.raises(ValueError, match="chosen"):
+        attngen.compact_kv(**arguments)

@@ -1,4 +1,4 @@
-"""Moving accepted draft tokens within a cache. One kernel serves every format."""
+"""Moving tokens within a cache, for move_kv and compact_kv. One kernel serves every format."""
 
 from attngen_generator._families._common import portable
 from attngen_generator._family import Family

@@ -19,7 +19,9 @@ from .twins import Arena, expect_kernel, expect_same_bytes, mixtures
 _DIM_MULTIPLES = {"same": 8, "fp8": 16, "int8": 16, "nvfp4": 32}
 _KEPT, _RING = 2, 9
 _STRAY_ROWS = 2  # before and after ragged sequences
-_CASES = 40
+_NARROW_DIMS = ((128, 128), (8, 8), (64, 64), (80, 80), (192, 128), (256, 256), (40, 136))
+_WIDE_DIMS = ((512, 512), (264, 64), (72, 400))  # more than one load of a warp
+_CASES = 50
 
 CHOICES: dict[str, tuple[Any, ...]] = {
     "kv_dtype": tuple(_DIM_MULTIPLES),
@@ -27,7 +29,7 @@ CHOICES: dict[str, tuple[Any, ...]] = {
     "layout": ("batched", "padded", "ragged"),
     "addressing": ("table", "starts", "ring", "slots32", "slots64"),
     "heads": ((1, 1), (8, 2), (32, 8), (21, 7), (9, 9)),
-    "dims": ((128, 128), (8, 8), (64, 64), (80, 80), (192, 128), (256, 256), (40, 136)),
+    "dims": (*_NARROW_DIMS, *_WIDE_DIMS),
     "page_size": (1, 3, 16),
     "cache_layout": ("token_major", "head_major", "halves"),
     "scales": (None, "one", "head", "sequence"),
@@ -184,5 +186,7 @@ def verify(kernel: Kernel, device: torch.device | str) -> None:
         AppendCase(dtype, kv_dtype, lengths=(tokens,), heads=(5, 1), dims=(144, 16), scales="head")
         for kv_dtype, tokens in (("fp8", 1700), ("same", 5000))
     ]
+    # Rotated pairs that lie in both halves of a wide head, in whole chunks and across them.
+    cases += [AppendCase(dtype, heads=(5, 3), dims=(512, 512), rotary_share=share) for share in (1, 0.77)]
     for case in cases:
         case.check(device)

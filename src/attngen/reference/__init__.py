@@ -3,6 +3,7 @@
 from . import rope
 from ._append_kv import append_kv
 from ._attention import attention, attention_kv, attention_qkv, paged_attention
+from ._compact_kv import compact_kv
 from ._merge import merge
 from ._move_kv import move_kv
 
@@ -11,6 +12,7 @@ __all__ = [
     "attention",
     "attention_kv",
     "attention_qkv",
+    "compact_kv",
     "merge",
     "move_kv",
     "paged_attention",

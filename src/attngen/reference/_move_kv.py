@@ -26,8 +26,25 @@ def move_kv(
         tensor_list("caches", caches), page_table, prefix_lens, accepted, kv_starts, kept_tokens, ring_size
     )
     problem.check()
-    sources, destinations = problem.place()
-    by_slot = [as_bytes(cache).movedim((-4, -3), (0, 1)) for cache in problem.caches]
+    copy_within(problem.caches, *problem.place())
+
+
+def expect_caches(caches: Sequence[Tensor]) -> None:
+    first = caches[0]
+    for cache in caches:
+        expect_device(first.device, caches=cache)
+        if cache.ndim < 4 or cache.shape[-4:-2] != first.shape[-4:-2] or cache.shape[-3] == 0:
+            raise ValueError(
+                f"one of caches has shape {list(cache.shape)}, but each needs [..., pages, page_size, "
+                "heads, dim], with the same pages and the same positive page_size"
+            )
+
+
+def copy_within(
+    caches: Sequence[Tensor], sources: tuple[Tensor, ...], destinations: tuple[Tensor, ...]
+) -> None:
+    """The indices are pages, offsets and, unless whole tokens move, heads."""
+    by_slot = [as_bytes(cache).movedim((-4, -3, -2), (0, 1, 2)) for cache in caches]
     moved = [cache[sources] for cache in by_slot]  # all first, since layers may share a cache
     for cache, tokens in zip(by_slot, moved, strict=True):
         cache[destinations] = tokens
@@ -51,15 +68,8 @@ class MoveProblem:
     def check(self) -> None:
         """Reads no tensor's values."""
         expect_tensors(page_table=self.page_table, prefix_lens=self.prefix_lens, accepted=self.accepted)
-        first = self.caches[0]
-        expect_device(first.device, **vars(self))
-        for cache in self.caches:
-            expect_device(first.device, caches=cache)
-            if cache.ndim < 4 or cache.shape[-4:-2] != first.shape[-4:-2] or cache.shape[-3] == 0:
-                raise ValueError(
-                    f"one of caches has shape {list(cache.shape)}, but each needs [..., pages, page_size, "
-                    "heads, dim], with the same pages and the same positive page_size"
-                )
+        expect_device(self.caches[0].device, **vars(self))
+        expect_caches(self.caches)
         expect("accepted", self.accepted, INDEX, ("batch", "tokens"))
         batch, width = self.accepted.shape
         expect("prefix_lens", self.prefix_lens, INDEX, (batch,))

@@ -1,0 +1,55 @@
+"""Compacts a cache to the tokens that each head keeps."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+
+from attngen import reference
+from attngen._operation import Operation
+from attngen.reference._compact_kv import CompactProblem
+from attngen.reference._expect import tensor_list
+
+
+class _Arguments(NamedTuple):
+    """In the order of templates/binding/move_kv.cpp."""
+
+    caches: list[Tensor]
+    page_table: Tensor
+    chosen: Tensor
+    kv_starts: Tensor | None
+
+
+def compact_kv(
+    caches: Tensor | Sequence[Tensor], page_table: Tensor, chosen: Tensor, *, kv_starts: Tensor | None = None
+) -> None:
+    """Moves the tokens that each head keeps to the front of their sequence, in place.
+
+    Token `chosen[b, h, i]` of sequence b and head h becomes its token i. Bytes are copied as they are, and
+    no length is updated.
+
+    Args:
+        caches: As in `move_kv`, all with the same number of heads.
+        page_table: int32 `[batch, pages]`, shared by all of them.
+        chosen: int32 `[batch, heads or 1, tokens]`. Each list ascends strictly, and is padded with -1.
+        kv_starts: int32 `[batch]`. Each sequence's first slot.
+
+    Raises:
+        ValueError: An argument is wrong. Nothing was written.
+        NoKernelError: The library has no kernel for the call.
+    """
+    _COMPACT_KV.run(_Arguments(tensor_list("caches", caches), page_table, chosen, kv_starts))
+
+
+def _check_values(arguments: _Arguments) -> None:
+    CompactProblem(*arguments).place()
+
+
+_COMPACT_KV = Operation(
+    "compact_kv",
+    _Arguments,
+    writes=("caches",),
+    writes_caches=True,
+    on_cpu=lambda arguments: reference.compact_kv(**arguments._asdict()),
+    check_values=_check_values,
+)
