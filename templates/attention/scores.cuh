@@ -109,9 +109,11 @@ class ScoreRules {
       UNROLL
       for (int column = 0; column < kKeys; column += 32) {
         const uint32_t on_path = path.thirty_two_from(first + column, problem_.tree_words);
+        // Shifted so that every lane finds its columns where the last lane of a quad does.
+        const uint32_t aligned = on_path << (fragment::column(3, 0) - fragment::column(ptx::lane(), 0));
         UNROLL
         for (int slot = column / 4; slot < lesser(column / 4 + 8, kSlots); ++slot) {
-          const int between = __popc(on_path & ((1u << (fragment::column(ptx::lane(), slot) - column)) - 1));
+          const int between = __popc(aligned & ((1u << (fragment::column(3, slot) - column)) - 1));
           float& score = scores[fragment::element(half, slot)];
           score = fmaf(float(between - behind), slope_[half], score);
         }
