@@ -2,20 +2,26 @@
 # The head sizes named here are the ones that are compiled.
 version: 1
 tiles:
-  - {when: {head_dim: 512/256}, rows: 128, keys: 32, query_stages: 1, key_stages: 2}
   # A heavy variant needs the registers that more keys would take.
   - {when: {head_dim: [64, 128], variant: heavy}, rows: 128, keys: 64, query_stages: 1, key_stages: 3}
   - {when: {head_dim: 256, variant: heavy}, rows: 128, keys: 48, query_stages: 1, key_stages: 3}
   - {when: {head_dim: 96, kv_dtype: same, variant: heavy}, rows: 128, keys: 64, query_stages: 1, key_stages: 3}
   - {when: {head_dim: [192/128, 192], kv_dtype: same, variant: heavy}, rows: 128, keys: 64, query_stages: 1, key_stages: 2}
-  # Widening a quantised cache overlaps the next copy, which takes a third stage.
-  - {when: {head_dim: [64, 128], kv_dtype: [fp8, int8, nvfp4]}, rows: 128, keys: 128, query_stages: 1, key_stages: 3}
-  - {when: {head_dim: 256, kv_dtype: [fp8, int8, nvfp4]}, rows: 128, keys: 48, query_stages: 1, key_stages: 3}
-  # A third consumer hides the softmax at size 64, but leaves too few registers for gathering.
-  - {when: {head_dim: 64, loader: tma}, rows: 192, keys: 128, query_stages: 2, key_stages: 2}
+  - when: &lean {head_dim: 192/128, kv_dtype: same, tree_mask: false, custom_mask: false, bias: false}
+    rows: 128
+    keys: 128
+    query_stages: 1
+    key_stages: 2
+  - {when: {<<: *lean, head_dim: 192}, rows: 128, keys: 96, query_stages: 1, key_stages: 2}
+  - {when: {<<: *lean, head_dim: 256}, rows: 128, keys: 80, query_stages: 1, key_stages: 2}
+  # A third consumer hides the softmax at size 64, but leaves too few registers for gathering, masks or biases.
+  - {when: {<<: *lean, head_dim: 64, loader: tma, distance_bias: false}, rows: 192, keys: 128, query_stages: 2, key_stages: 2}
   - {when: {head_dim: [64, 96, 128], kv_dtype: same}, rows: 128, keys: 128, query_stages: 2, key_stages: 2}
-  - {when: {head_dim: 192/128, kv_dtype: same, tree_mask: false}, rows: 128, keys: 128, query_stages: 1, key_stages: 2}
-  - {when: {head_dim: 192, kv_dtype: same, tree_mask: false}, rows: 128, keys: 96, query_stages: 1, key_stages: 2}
-  - {when: {head_dim: 256, kv_dtype: same, tree_mask: false}, rows: 128, keys: 80, query_stages: 1, key_stages: 2}
   # With the rare options, more keys would spill.
-  - {when: {head_dim: [192/128, 192, 256], kv_dtype: same}, rows: 128, keys: 64, query_stages: 1, key_stages: 2}
+  - {when: {head_dim: [192/128, 192], kv_dtype: same}, rows: 128, keys: 64, query_stages: 1, key_stages: 2}
+  - {when: {head_dim: 256, loader: tma}, rows: 128, keys: 64, query_stages: 1, key_stages: 2}
+  # Widening a quantised cache overlaps the next copy, which takes a third stage.
+  - {when: {head_dim: 128, kv_dtype: nvfp4}, rows: 128, keys: 96, query_stages: 1, key_stages: 3}
+  - {when: {head_dim: [64, 128]}, rows: 128, keys: 128, query_stages: 1, key_stages: 3}
+  - {when: {head_dim: 256}, rows: 128, keys: 48, query_stages: 1, key_stages: 3}
+  - {when: {head_dim: 512/256}, rows: 128, keys: 32, query_stages: 1, key_stages: 2}
