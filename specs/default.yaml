@@ -1,12 +1,12 @@
-# What most deployments need, for the SMs given by --sm or those of the visible GPUs. The general kernels that it
-# calls for also serve the rarer combinations that full.yaml lists.
+# What most deployments need, for the SMs given by --sm or those of the visible GPUs. full.yaml adds the masks,
+# biases and size 512 on quantised caches.
 version: 1
 
 prefill:
   - matrix: &everyday
       dtype: [fp16, bf16]
       head_dim: [16, 24, 32, 40, 48, 56, 64, 72, 80, 88, 96, 104, 112, 120, 128, 136, 144, 152, 160, 168, 176, 184,
-                 192, 200, 208, 216, 224, 232, 240, 248, 256, 512, {qk: 192, v: 128}]
+                 192, 200, 208, 216, 224, 232, 240, 248, 256, {qk: 192, v: 128}]
       kv_dtype: [same, fp8, int8, nvfp4]
       layout: [packed_qkv, contiguous_q_kv, q_paged_kv, separate_q_k_v]
       mask: [full, causal, window]
@@ -22,11 +22,10 @@ prefill:
       - {kv_dtype: same, alibi: false, softcapping: false}
       - {sm: 90, kv_dtype: same, head_dim: 128, alibi: true, softcapping: false}
       - {sm: 90, kv_dtype: same, head_dim: 256, alibi: false, softcapping: true}
-  # Masks and biases, at each size that is compiled.
+  # Masks and biases, and size 512. These kernels also serve smaller sizes and the options above.
   - matrix: &patterns
       dtype: [fp16, bf16]
-      head_dim: [64, 96, 128, 192, 256, 512, {qk: 192, v: 128}]
-      kv_dtype: [same, fp8, int8, nvfp4]
+      head_dim: [64, 128, 256, 512]
       sinks: false
       tree_mask: [false, true]
       ring: [false, true]
@@ -45,7 +44,6 @@ decode:
       - {sm: 90, head_dim: 128, kv_dtype: fp8, alibi: false, softcapping: false}
   - matrix:
       <<: *patterns
-      head_dim: [64, 128, 256, 512]
       key_blocks: [false, true]
 
 append_kv:

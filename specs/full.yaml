@@ -2,45 +2,56 @@
 version: 1
 
 prefill:
-  matrix: &everything
-    dtype: [fp16, bf16]
-    head_dim: [8, 16, 24, 32, 40, 48, 56, 64, 72, 80, 88, 96, 104, 112, 120, 128, 136, 144, 152, 160, 168, 176, 184,
-               192, 200, 208, 216, 224, 232, 240, 248, 256, 264, 272, 280, 288, 296, 304, 312, 320, 328, 336, 344,
-               352, 360, 368, 376, 384, 392, 400, 408, 416, 424, 432, 440, 448, 456, 464, 472, 480, 488, 496, 504,
-               512, {qk: 192, v: 128}]
-    kv_dtype: [same, fp8, int8, nvfp4]
-    layout: [packed_qkv, contiguous_q_kv, q_paged_kv, separate_q_k_v]
-    mask: [full, causal, window]
-    alibi: [false, true]
-    softcapping: [false, true]
-    return_softmax: [false, true]
-    sinks: [false, true]
-    tree_mask: [false, true]
-    beams: [false, true]
-    ring: [false, true]
-    quantized_output: [false, true]
-    chunks: [false, true]
-    key_ranges: [false, true]
-    custom_mask: [false, true]
-    bias: [false, true]
-    distance_bias: [false, true]
-  specialize:
-    - {kv_dtype: same, alibi: false, softcapping: false}
-    - {kv_dtype: same, alibi: true, softcapping: false, head_dim: 128}
-    - {kv_dtype: same, alibi: false, softcapping: true, head_dim: 256}
-    - {kv_dtype: same, alibi: false, softcapping: false, head_dim: 128, chunks: true}
-    - {kv_dtype: same, alibi: false, softcapping: false, head_dim: [128, 256], key_ranges: true}
-    - {kv_dtype: same, alibi: false, softcapping: false, head_dim: [64, 128], custom_mask: true}
-    - {kv_dtype: same, alibi: false, softcapping: false, head_dim: [64, 128], bias: true}
-    - {kv_dtype: same, alibi: false, softcapping: false, head_dim: 64, distance_bias: true}
+  - matrix: &everything
+      dtype: [fp16, bf16]
+      head_dim: [8, 16, 24, 32, 40, 48, 56, 64, 72, 80, 88, 96, 104, 112, 120, 128, 136, 144, 152, 160, 168, 176, 184,
+                 192, 200, 208, 216, 224, 232, 240, 248, 256, 264, 272, 280, 288, 296, 304, 312, 320, 328, 336, 344,
+                 352, 360, 368, 376, 384, 392, 400, 408, 416, 424, 432, 440, 448, 456, 464, 472, 480, 488, 496, 504,
+                 512, {qk: 192, v: 128}]
+      kv_dtype: [same, fp8, int8, nvfp4]
+      layout: [packed_qkv, contiguous_q_kv, q_paged_kv, separate_q_k_v]
+      mask: [full, causal, window]
+      alibi: [false, true]
+      softcapping: [false, true]
+      return_softmax: [false, true]
+      sinks: [false, true]
+      tree_mask: [false, true]
+      beams: [false, true]
+      ring: [false, true]
+      quantized_output: [false, true]
+      chunks: [false, true]
+      key_ranges: [false, true]
+      custom_mask: [false, true]
+      bias: [false, true]
+      distance_bias: [false, true]
+    specialize:
+      - {kv_dtype: same, alibi: false, softcapping: false, head_dim: 128, chunks: true}
+      - {kv_dtype: same, alibi: false, softcapping: false, head_dim: [128, 256], key_ranges: true}
+      - {kv_dtype: same, alibi: false, softcapping: false, head_dim: [64, 128], custom_mask: true}
+      - {kv_dtype: same, alibi: false, softcapping: false, head_dim: [64, 128], bias: true}
+      - {kv_dtype: same, alibi: false, softcapping: false, head_dim: 64, distance_bias: true}
+  # Calls with no mask or bias get kernels without that code.
+  - matrix: &plain
+      <<: *everything
+      chunks: false
+      key_ranges: false
+      custom_mask: false
+      bias: false
+      distance_bias: false
+    specialize:
+      - {kv_dtype: same, alibi: false, softcapping: false}
+      - {kv_dtype: same, alibi: true, softcapping: false, head_dim: 128}
+      - {kv_dtype: same, alibi: false, softcapping: true, head_dim: 256}
 
 decode:
-  matrix:
-    <<: *everything
-    key_blocks: [false, true]
-  specialize:
-    - {kv_dtype: [same, fp8], alibi: false, softcapping: false, head_dim: 128}
-    - {kv_dtype: [same, fp8], alibi: false, softcapping: false, head_dim: 128, key_blocks: true}
+  - matrix:
+      <<: *everything
+      key_blocks: [false, true]
+    specialize:
+      - {kv_dtype: [same, fp8], alibi: false, softcapping: false, head_dim: 128, key_blocks: true}
+  - matrix: *plain
+    specialize:
+      - {kv_dtype: [same, fp8], alibi: false, softcapping: false, head_dim: 128}
 
 append_kv:
   matrix:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import NamedTuple
 
@@ -43,6 +43,7 @@ class Axis:
     usual: Value | None = None  # what `explain` assumes, if not the first default
     compiled: bool = False  # no kernel takes it at run time
     rare: bool = False  # a flag that specialised points leave out unless they name it
+    bulky: bool = False  # a rare flag with so much code that only entries which list such a flag get it
     cpp_type: str = "int"
     label: str = "{name}{value}"  # how a kernel's name shows the value
     aliases: Mapping[str, Value] = field(default_factory=dict)
@@ -76,6 +77,10 @@ def flag(
     return Axis(name, (False, True), default, compiled=compiled, rare=rare, cpp_type="bool", aliases=aliases)
 
 
+def bulky_flag(name: str) -> Axis:
+    return replace(flag(name, rare=True), bulky=True)
+
+
 class _SmAxis(Axis):
     def parse(self, text: str) -> Value:
         match = re.fullmatch(r"(?:sm|compute)?[ _-]?(\d{1,2})\.?(\d)[af]?", text.strip().lower())
@@ -104,7 +109,7 @@ class _HeadDimAxis(Axis):
 
 
 _HEAD_SIZES = range(8, 513, 8)
-_WIDEST_LAUNCH = 256  # channels of V
+_SLICE_CHANNELS = 256  # a wider V takes a second launch, as in templates/host/kernel.h
 HEAD_DIMS = tuple(HeadDim(qk, v) for qk in _HEAD_SIZES for v in _HEAD_SIZES)
 
 # The first CUDA release that can build for each SM.
@@ -125,15 +130,10 @@ SM = _SmAxis("sm", tuple(FIRST_CUDA), compiled=True)
 HEAD_DIM = _HeadDimAxis("head_dim", HEAD_DIMS, compiled=True, usual=HeadDim(128, 128), cpp_type="HeadDim")
 
 
-def launched(dim: HeadDim) -> HeadDim:
-    """The size that a call asks the dispatch table for. A wider V takes a second launch."""
-    return HeadDim(dim.qk, min(dim.v, _WIDEST_LAUNCH))
-
-
 @cache
 def head_dims_up_to(size: HeadDim) -> frozenset[Value]:
     """The sizes that a kernel of this one serves."""
-    return frozenset(dim for dim in HEAD_DIMS if dim.qk <= size.qk and launched(dim).v <= size.v)
+    return frozenset(dim for dim in HEAD_DIMS if dim.qk <= size.qk and min(dim.v, _SLICE_CHANNELS) <= size.v)
 
 
 def shared_limit(sm: int) -> int:

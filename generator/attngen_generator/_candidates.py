@@ -47,6 +47,9 @@ def candidates(family: Family, backend: Backend, entries: Iterable[tuple[Entry, 
 def _specializations(family: Family, entry: Entry, region: Region) -> Iterator[tuple[Box, set[str]]]:
     """Boxes of variants, each with the axes that its kernels compile in (but for head_dim)."""
     general = {name for name, axis in family.axis.items() if axis.compiled} | entry.specialized_axes
+    bulky = {axis.name for axis in family.axes if axis.bulky}
+    if not any(True in entry.matrix[name] for name in bulky):
+        general |= bulky
     rare_off = {axis.name: frozenset([False]) for axis in family.axes if axis.rare}
     for point in ({}, *({**rare_off, **point} for point in entry.points)):
         pinned = general.union(point) - {"head_dim"}

@@ -2,10 +2,11 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import pairwise, takewhile
 
 from attngen_generator import _regions
 from attngen_generator._axes import HEAD_DIM, Axis, HeadDim, Value, spell
-from attngen_generator._plan import Plan
+from attngen_generator._plan import FamilyPlan, Plan
 
 _SHORTEST_RANGE = 4
 
@@ -37,8 +38,22 @@ def _gaps(plan: Plan) -> Iterator[Sequence[str]]:
     for part in plan.families:
         for why in part.dropped:
             families[why].append(part.family.name)
+        if _lists_only_some(part):
+            families["the spec's entries list only some combinations of these values"].append(
+                part.family.name
+            )
     yield ["Every combination is served, except that", "In"]
     yield from ([why.replace("|", r"\|"), _names(names)] for why, names in families.items())
+
+
+def _lists_only_some(part: FamilyPlan) -> bool:
+    if not part.covered:
+        return False
+    hull = _regions.hull(part.covered)
+    listed = [
+        box for region in (part.covered, *part.dropped.values()) for box in _regions.select(region, hull)
+    ]
+    return _regions.count(listed) < _regions.count([hull])
 
 
 def _spelt(axis: Axis, values: Iterable[Value]) -> str:
@@ -50,8 +65,10 @@ def _spelt(axis: Axis, values: Iterable[Value]) -> str:
     sizes = [size for size in ordered if isinstance(size, HeadDim)]
     even = [size.qk for size in sizes if size.qk == size.v]
     words = list(map(str, even))
-    if len(even) >= _SHORTEST_RANGE and even == list(range(even[0], even[-1] + 1, even[1] - even[0])):
-        words = [f"{even[0]} to {even[-1]} in steps of {even[1] - even[0]}"]
+    steps = [after - before for before, after in pairwise(even)]
+    run = 1 + len(list(takewhile(lambda step: step == steps[0], steps)))
+    if run >= _SHORTEST_RANGE:
+        words[:run] = [f"{even[0]} to {even[run - 1]} in steps of {steps[0]}"]
     return ", ".join([*words, *(str(size) for size in sizes if size.qk != size.v)])
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from attngen_generator import _manifest
-from attngen_generator._axes import HeadDim, Variant, launched
+from attngen_generator._axes import HeadDim, Variant
 from attngen_generator._errors import UserError
 from attngen_generator._family import BACKENDS
 
@@ -30,7 +30,7 @@ class Table:
                 "The library is from another release of attngen. Run gen-kernels again."
             ) from None
         size = variant.get("head_dim")
-        qk, v = launched(size) if isinstance(size, HeadDim) else (0, 0)
+        qk, v = size if isinstance(size, HeadDim) else (0, 0)
         text = ctypes.c_char_p()
         array = (ctypes.c_int32 * len(indices))(*indices)
         status = self._dispatch(

@@ -21,9 +21,6 @@ struct Launches {
   }
 };
 
-// An output of more channels would not fit a thread's registers, so a wider V is attended a slice at a time.
-constexpr int kSliceChannels = 256;
-
 Problem slice_of(Problem problem, int first_channel) {
   // Moves past channels of which 16 take `bytes`.
   const auto skip = [&](Rows& rows, int bytes) { rows.data += rows.data ? first_channel / 16 * bytes : 0; };

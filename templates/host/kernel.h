@@ -5,6 +5,9 @@
 
 namespace attngen {
 
+// An output of more channels would not fit a thread's registers, so a wider V is attended a slice at a time.
+constexpr int kSliceChannels = 256;
+
 enum class Backend { any, portable, hopper };  // numbered as attngen_backend
 
 // What a launcher needs from the tile table. Fields that a family has no use for are 0.

@@ -23,7 +23,7 @@ bool suits(const Kernel& kernel, const Target& target) {
 }
 
 bool holds(const Kernel& kernel, HeadDim size) {
-  return size.qk <= kernel.tiles.dim_qk && size.v <= kernel.tiles.dim_v;
+  return size.qk <= kernel.tiles.dim_qk && std::min(size.v, kSliceChannels) <= kernel.tiles.dim_v;
 }
 
 // The SM to ask gen-kernels for, so as to serve the target; 0 if there is none.

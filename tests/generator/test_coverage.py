@@ -1,8 +1,10 @@
 """Every variant reaches its planned kernel in the real C++ table, and every kernel is reached. No GPU."""
 
+import os
 import random
 import re
 import subprocess
+import sys
 from typing import NamedTuple
 
 import pytest
@@ -15,6 +17,8 @@ from attngen_generator._table import Table
 
 # Boxes of variants up to this size are tried whole, and larger ones by a sample of this size.
 WHOLE_BOX = 20_000
+# The full spec has millions of variants, in thousands of boxes.
+WHOLE_BOX_OF_FULL = 100
 
 # Parts of the default spec for what `library_dir` does not hold: SM and --only.
 SAMPLES = {
@@ -24,11 +28,13 @@ SAMPLES = {
     "90": "dtype=fp16 head_dim=128 kv_dtype=same,fp8",
     "120": "dtype=bf16 head_dim=128,256 kv_dtype=same,nvfp4",
 }
+FULL_SAMPLE = "dtype=bf16 head_dim=128,320 kv_dtype=fp8 alibi=false softcapping=false rows=16"
 
 
 class Built(NamedTuple):
     plan: Plan
     table: Table
+    whole_box: int = WHOLE_BOX
 
 
 def build_sample(sm):
@@ -38,8 +44,13 @@ def build_sample(sm):
     return out
 
 
-@pytest.fixture(scope="module", params=["whole", *SAMPLES])
+@pytest.fixture(scope="module", params=["whole", "full", *SAMPLES])
 def built(request):
+    if request.param == "full":
+        out, only = ROOT / "build/out/sample-full", FULL_SAMPLE.split()
+        result = gen_kernels("--spec", "full", "--sm", "90", "--only", *only, "--out", out)
+        assert result.exit_code == 0, result.stderr
+        return Built(_selection.plan_for("full", ["90"], only, []), Table(out), WHOLE_BOX_OF_FULL)
     if request.param in SAMPLES:
         plan = _selection.plan_for("default", [request.param], SAMPLES[request.param].split(), ["portable"])
         return Built(plan, Table(build_sample(request.param)))
@@ -51,11 +62,11 @@ def built(request):
     return Built(_selection.plan_for("default", list(map(str, table.manifest["sms"])), [], backends), table)
 
 
-def variants_to_try(box):
-    if _regions.count([box]) <= WHOLE_BOX:
+def variants_to_try(box, most):
+    if _regions.count([box]) <= most:
         return _regions.variants(box)
     rng, choices = random.Random(0), {axis: sorted(values) for axis, values in box.items()}
-    return ({axis: rng.choice(values) for axis, values in choices.items()} for _ in range(WHOLE_BOX))
+    return ({axis: rng.choice(values) for axis, values in choices.items()} for _ in range(most))
 
 
 def test_every_variant_reaches_its_kernel_and_every_kernel_is_reached(built):
@@ -65,7 +76,7 @@ def test_every_variant_reaches_its_kernel_and_every_kernel_is_reached(built):
             answers = {
                 built.table.dispatch(part.family.name, variant, kernel.backend.name).text
                 for box in region
-                for variant in variants_to_try(box)
+                for variant in variants_to_try(box, built.whole_box)
             }
             assert answers == {kernel.name}
             reached |= answers
@@ -98,7 +109,7 @@ def test_no_kernel_spills_or_serialises_wgmma(built):
 
 
 def test_every_kernel_fits_its_sm(built):
-    for planned, kernel in zip(built.plan.kernels, built.table.manifest["kernels"], strict=True):
+    for kernel in built.table.manifest["kernels"]:
         assert kernel["shared_bytes"] <= shared_limit(kernel["sm"])
         assert 0 < kernel["registers"] * kernel["tiles"]["threads"] <= 65536
 
@@ -159,6 +170,7 @@ def test_explain_says_why_there_is_no_kernel(explain, call, message):
         "prefill dtype=fp16 head_dim=192/128 alibi=yes sm=90 layout=paged beams=yes",
         "prefill dtype=bf16 head_dim=256 kv_dtype=fp8 layout=paged mask=window ring=yes",
         "decode dtype=bf16 head_dim=64 kv_dtype=nvfp4 layout=paged rows=32",
+        "prefill dtype=bf16 head_dim=512 layout=packed custom_mask=yes",
     ],
 )
 def test_the_entry_that_a_refusal_shows_is_a_spec_for_just_that_call(explain, tmp_path, call):
@@ -167,3 +179,11 @@ def test_the_entry_that_a_refusal_shows_is_a_spec_for_just_that_call(explain, tm
     ((family, (entry,)),) = _spec.load(tmp_path / "spec.yaml").items()
     asked = dict(word.split("=") for word in heading.split()[1:])
     assert entry.matrix == {axis: {family.axis[axis].parse(text)} for axis, text in asked.items()}
+
+
+def test_a_packed_call_is_told_to_add_its_whole_size_though_v_runs_in_slices():
+    call = "attngen.explain(attngen.attention_qkv, torch.empty(1, 900, 3, 2, 512).bfloat16(), sm=89)"
+    environment = os.environ | {"ATTNGEN_LIBRARY": str(build_sample("89"))}
+    command = [sys.executable, "-c", f"import attngen, torch; {call}"]
+    result = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert "- matrix: {sm: 89, head_dim: 512, " in result.stderr

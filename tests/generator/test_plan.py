@@ -70,13 +70,22 @@ def test_a_size_runs_on_the_smallest_that_holds_it(names):
         "tma_d192v128_kv_same",
         "tma_d192_kv_same",
     ]
+    assert names("head_dim: [64/512, 264/8, 512], layout: separate") == [
+        "tma_d256_kv_same",
+        "tma_d512v256_kv_same",
+    ]
     assert names("head_dim: 96, kv_dtype: fp8") == ["gather_d128_kv_fp8"]
+
+
+def test_only_an_entry_with_a_mask_or_bias_gets_kernels_that_take_them(names):
+    assert names("head_dim: 128, beams: [no, yes]", sm="80") == ["d128_kv_same"]
+    assert names("head_dim: 128, bias: [no, yes]", sm="80") == ["d128_kv_same_patterns"]
 
 
 def test_features_do_not_multiply_kernels(names):
     flags = ", ".join(f"{axis.name}: [no, yes]" for axis in PREFILL.axes if axis.is_flag)
-    assert names(f"head_dim: 128, {flags}") == ["tma_d128_kv_same", "gather_d128_kv_same"]
-    assert names(f"head_dim: 128, {flags}", sm="80") == ["d128_kv_same"]
+    assert names(f"head_dim: 128, {flags}") == ["tma_d128_kv_same_patterns", "gather_d128_kv_same_patterns"]
+    assert names(f"head_dim: 128, {flags}", sm="80") == ["d128_kv_same_patterns"]
 
 
 @pytest.mark.parametrize(
@@ -92,10 +101,11 @@ def test_a_point_comes_first_and_leaves_out_rare_flags(names):
     point = "specialize: {head_dim: 128, alibi: true}"
     assert names("head_dim: [64, 128], layout: separate, alibi: [no, yes]", point) == [
         "tma_d64_kv_same",
-        "tma_d128_kv_same_alibi_lean",
+        "tma_d128_kv_same_alibi",
         "tma_d128_kv_same",
     ]
-    assert names("head_dim: 128, layout: separate, alibi: yes", point) == ["tma_d128_kv_same_alibi_lean"]
+    assert names("head_dim: 128, layout: separate, alibi: yes", point) == ["tma_d128_kv_same_alibi"]
+    assert names("head_dim: 128, layout: paged, alibi: yes", point) == ["gather_d128_kv_same_alibi_lean"]
     assert len(names("head_dim: 128, layout: paged, alibi: yes, tree_mask: [no, yes]", point)) == 2
 
 
@@ -113,6 +123,27 @@ def test_the_default_spec_has_no_holes_in_the_full_cross():
         assert set(part.dropped) <= {rule.why for rule in part.family.rules}
         assert {kernel.sm for kernel in part.reached} == set(default.sms)
     assert len(plan("default", "90,100").kernels) <= 450
+
+
+def test_the_full_spec_has_the_whole_cross_and_every_kernel_of_the_default():
+    full, default = plan("full", "90"), plan("default", "90")
+    assert {kernel.name for kernel in default.kernels} < {kernel.name for kernel in full.kernels}
+    sizes = frozenset(HeadDim(size, size) for size in range(8, 513, 8))
+    for part in full.families:
+        cross = _regions.narrow(part.family.everything, {"sm": [90]})
+        if "head_dim" in cross:
+            cross = {**cross, "head_dim": sizes}
+        meant = _regions.subtract([cross], *(rule.when for rule in part.family.rules))
+        assert _regions.count(_regions.select(part.covered, cross)) == _regions.count(meant)
+
+
+@pytest.mark.parametrize("flag", ["chunks", "key_ranges", "custom_mask", "bias", "distance_bias"])
+def test_the_default_spec_lists_each_mask_and_bias_for_every_kernel_that_takes_it(flag):
+    """So that `verify` tries it there."""
+    for part in plan("default", "90").families:
+        for kernel, region in part.reached.items():
+            if flag in kernel.serves and flag not in kernel.fixed:
+                assert _regions.select(region, {flag: [True]}), kernel.name
 
 
 def test_planning_grows_no_faster_than_the_matrix():

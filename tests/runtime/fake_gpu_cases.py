@@ -78,6 +78,11 @@ CALLS = {
     "decode": paged(Q[:, :1]),
     "mixed": paged(Q[0], cu_seqlens_q=OFFSETS),
     "fp8": paged(Q, dtype=torch.float8_e4m3fn, out_dtype=torch.float8_e4m3fn),
+    "masked": dense(
+        Q, K, chunk_size=9, mask=attngen.Mask.from_bool(K[:, None, :, 0] == 0), bias=zeros(1, 1, 1, 7)
+    ),
+    "listed": paged(Q, key_blocks=ints([[[2, 0]], [[0, -1]]]), key_block_size=16),
+    "wide": dense(*[zeros(2, 300, 2, 512)] * 2),
     "empty page table": paged(Q, page_table=ints([[], []])),
     **{f"pages of {page}": paged(Q, page) for page in (1, 3, 8, 16, 24, 48, 256, 1024)},
 }
@@ -178,6 +183,8 @@ def test_inputs_that_require_grad_run_and_backward_raises():
         ("page_table", paged(Q, page_table=ints([[0, 1, 8], [3, 3, 3]]))),
         ("cache_indirection", paged(Q, cache_indirection=torch.full((1, 2, 48), 2, dtype=torch.int32))),
         ("kv_lens", paged(Q[:, :1], kv_lens=ints([1 << 29, 1]), window=(8, 0), ring_size=16)),
+        ("mask.blocks", dense(Q, K, mask=attngen.Mask(zeros(1, 1, 2, 2, dtype=torch.uint8) + 3, (8, 8)))),
+        ("key_blocks", paged(Q, key_blocks=ints([[[2, 2]], [[0, -1]]]), key_block_size=16)),
         ("v_scale", paged(Q, v_scale=torch.tensor([1.0, 0.0]))),
         ("k_scale", paged(Q, k_scale=torch.tensor(torch.nan))),
     ],
@@ -193,3 +200,13 @@ def test_bad_device_values_are_refused_on_request(monkeypatch, message, call):
     operation, arguments = paged(Q)  # its unused pages are -1
     operation(**arguments)
     assert events("launch")
+
+
+def test_the_pages_of_unlisted_blocks_are_not_checked(monkeypatch):
+    monkeypatch.setattr(_operation, "CHECK_VALUES", True)
+    monkeypatch.setattr(_operation, "_is_capturing", lambda device: False)
+    operation, arguments = paged(Q, page_table=ints([[0, -1, 2], [-1, -1, -1]]), key_block_size=16)
+    operation(**arguments, key_blocks=ints([[[2, 0]], [[1, -1]]]))
+    assert events("launch")
+    with pytest.raises(ValueError, match="page_table"):
+        operation(**arguments, key_blocks=ints([[[2, 1]], [[1, -1]]]))

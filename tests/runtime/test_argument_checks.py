@@ -28,6 +28,10 @@ def floats(*shape):
     return tensor(*shape, dtype=torch.float32)
 
 
+def octets(*shape):
+    return tensor(*shape, dtype=torch.uint8)
+
+
 def strided(shape, strides, offset=0, dtype=torch.bfloat16):
     return tensor(1 << 42, dtype=dtype).as_strided(shape, strides, offset)
 
@@ -48,6 +52,11 @@ PAGED = {
 NVFP4 = caches(64, FP4) | {
     name: tensor(9, 16, 2, 8, dtype=FP8) for name in ("k_block_scales", "v_block_scales")
 }
+
+MASK = attngen.Mask(octets(1, 1, 7, 7), (16, 16), ints(1, 1, 100, 4))
+RANGES = {"key_ranges": ints(2, 100, 2)}
+LISTS = {"key_blocks": ints(2, 2, 3), "key_block_size": 32}
+QUERY_LISTS = {"query_key_blocks": ints(2, 100, 1, 3), "key_block_size": 32}
 
 
 def dense(sm, **changes):
@@ -77,8 +86,8 @@ DENSE_REFUSALS = [
     ("divides q's 8, got 0", {"k": tensor(2, 100, 0, 128), "v": tensor(2, 100, 0, 128)}),
     ("q must have at least one head", {"q": tensor(2, 100, 0, 128)}),
     ("k must have q's head size, 128, got 64", {"k": tensor(2, 100, 2, 64)}),
-    ("q must have a head size that is a multiple of 8, up to 256, got 100", {"q": tensor(2, 100, 8, 100)}),
-    ("v must have a head size that is a multiple of 8, up to 256, got 264", {"v": tensor(2, 100, 2, 264)}),
+    ("q must have a head size that is a multiple of 8, up to 512, got 100", {"q": tensor(2, 100, 8, 100)}),
+    ("v must have a head size that is a multiple of 8, up to 512, got 520", {"v": tensor(2, 100, 2, 520)}),
     ("q must have a last stride of 1", {"q": tensor(2, 100, 8, 256)[..., ::2]}),
     ("k must have strides that are multiples of 16 bytes", {"k": tensor(2, 100, 2, 129)[..., :128]}),
     ("k must span less than 2^40 bytes", {"k": strided(KV, (1 << 39, 256, 128, 1))}),
@@ -104,14 +113,35 @@ DENSE_REFUSALS = [
     ("sinks must have shape [heads] = [8], got [2, 8]", {"sinks": floats(2, 8)}),
     ("return_softmax must be 'lse', 'stats' or None, got True", {"return_softmax": True}),
     ("backend must be 'hopper', 'portable' or None, got 'ampere'", {"backend": "ampere"}),
+    ("chunk_size must be at least 0, got -1", {"chunk_size": -1}),
+    ("key_ranges must have shape [..., 2] = [2, 100, 2], got [100, 2]", {"key_ranges": ints(100, 2)}),
+    ("key_ranges must be int32, got float32", {"key_ranges": floats(2, 100, 2)}),
+    ("key_ranges must have a last stride of 1", {"key_ranges": ints(2, 2, 100).mT}),
+    ("mask.blocks must be uint8, got int32", {"mask": MASK._replace(blocks=ints(1, 1, 7, 7))}),
+    ("(mask.blocks is bool)", {"mask": MASK._replace(blocks=tensor(1, 1, 7, 7, dtype=torch.bool))}),
+    ("= [2, 8, any, any], got [3, 2, 7, 7]", {"mask": MASK._replace(blocks=octets(3, 2, 7, 7))}),
+    ("mask.blocks must have shape [batch | 1, heads | 1, ", {"mask": MASK._replace(blocks=octets())}),
+    ("mask.blocks must have a last stride of 1", {"mask": MASK._replace(blocks=MASK.blocks.mT)}),
+    ("block_size must be a pair (tokens, keys)", {"mask": MASK._replace(block_size=(16, 0))}),
+    ("block_size must be a pair (tokens, keys)", {"mask": MASK._replace(block_size=16)}),
+    ("mask.bits must be int32, got uint8", {"mask": MASK._replace(bits=octets(1, 1, 100, 16))}),
+    ("tokens | 1, words] = [1, 8, any, any], got [1, 2", {"mask": MASK._replace(bits=ints(1, 2, 100, 4))}),
+    ("bias must be bfloat16 or float32, got float16", {"bias": tensor(1, 1, 1, 100, dtype=torch.float16)}),
+    ("bias must have shape [batch | 1, heads | 1, tokens | 1, keys]", {"bias": tensor(8, 100, 100)}),
+    ("bias must have a last stride of 1", {"bias": tensor(1, 8, 100, 100).mT}),
+    ("distance_bias must be float32, got bfloat16", {"distance_bias": tensor(8, 5)}),
+    ("[heads, 2 * reach + 1] = [8, any], got [2, 5]", {"distance_bias": floats(2, 5)}),
+    ("distance_bias must have an odd number of columns, got 4", {"distance_bias": floats(8, 4)}),
+    ("distance_bias must have an odd number of columns, got 0", {"distance_bias": floats(8, 0)}),
+    ("distance_bias must have a last stride of 1", {"distance_bias": floats(5, 8).T}),
 ]
 
 PAGED_REFUSALS = [
     ("k_cache must be bfloat16, float8_e4m3fn, int8 or float4", caches(128, torch.float16)),
     ("v_cache must be int8 like k_cache", {"k_cache": tensor(9, 16, 2, 128, dtype=torch.int8)}),
     ("k_cache must have a page size of at least 1", caches(128, torch.bfloat16, page=0)),
-    ("a multiple of 16, up to 256, got 72", {"q": tensor(2, 1, 8, 72), **caches(72, FP8)}),
-    ("a multiple of 32, up to 256, got 48", {"q": tensor(2, 1, 8, 48), **caches(24, FP4)}),
+    ("a multiple of 16, up to 512, got 72", {"q": tensor(2, 1, 8, 72), **caches(72, FP8)}),
+    ("a multiple of 32, up to 512, got 48", {"q": tensor(2, 1, 8, 48), **caches(24, FP4)}),
     ("page_table must have shape [batch, pages] = [2, any], got [3, 20]", {"page_table": ints(3, 20)}),
     ("page_table must be int32, got int64", {"page_table": tensor(2, 20, dtype=torch.int64)}),
     ("a row of page_table must span fewer than 2^29 tokens", {"page_table": ints(2, 1 << 25)}),
@@ -144,6 +174,24 @@ PAGED_REFUSALS = [
         "ring_size and kv_starts exclude each other",
         {"ring_size": 128, "window": (8, 0), "kv_starts": ints(2)},
     ),
+    ("key_ranges and tree_mask exclude each other", RANGES | {"tree_mask": ints(2, 100, 4)}),
+    ("distance_bias and tree_mask exclude", {"distance_bias": floats(8, 5), "tree_mask": ints(2, 100, 4)}),
+    *(
+        (f"{next(iter(option))} and {name} exclude each other", option | {name: 128, "window": (8, 0)})
+        for option in (RANGES, LISTS, QUERY_LISTS)
+        for name in ("ring_size", "kept_tokens")
+    ),
+    ("key_blocks and key_ranges exclude each other", LISTS | RANGES),
+    ("key_blocks and query_key_blocks exclude each other", LISTS | QUERY_LISTS),
+    ("key_block_size needs key_blocks or query_key_blocks", {"key_block_size": 16}),
+    *(
+        ("key_block_size must be a positive multiple of 16", LISTS | {"key_block_size": n})
+        for n in (None, -16, 24)
+    ),
+    ("key_blocks must list fewer than 2^29 keys, got 3 blocks", LISTS | {"key_block_size": 1 << 28}),
+    ("[batch, kv_heads | 1, blocks] = [2, 2, any], got [2, 8, 3]", LISTS | {"key_blocks": ints(2, 8, 3)}),
+    ("key_blocks must be int32, got int64", LISTS | {"key_blocks": tensor(2, 2, 3, dtype=torch.int64)}),
+    ("= [2, 100, 2, any], got [2, 2, 3]", QUERY_LISTS | {"query_key_blocks": ints(2, 2, 3)}),
 ]
 
 
@@ -175,6 +223,10 @@ def test_a_misaligned_address_is_refused(sm, name, device):
         ("scale must be a float, got a tensor", {"scale": floats()}),
         ("causal must be a bool, got str", {"causal": "no"}),
         ("window must be an int, got float", {"window": (1.5, 0)}),
+        ("chunk_size must be an int, got float", {"chunk_size": 1.5}),
+        ("mask must be an attngen.Mask, such as", {"mask": tensor(1, 1, 100, 100, dtype=torch.bool)}),
+        ("mask.blocks must be a tensor, got NoneType", {"mask": MASK._replace(blocks=None)}),
+        ("mask.bits must be a tensor, got list", {"mask": MASK._replace(bits=[1])}),
     ],
 )
 def test_a_wrong_python_type_is_refused_by_name(sm, message, changes):
@@ -198,10 +250,40 @@ def test_a_wrong_python_type_is_refused_by_name(sm, message, changes):
         (paged, {"page_table": ints(4, 30)[::2, :20], **caches(128, torch.bfloat16, page=3)}),
         (paged, {"cache_indirection": ints(1, 2, 320), "tree_mask": ints(2, 100, 4)}),
         (paged, {"ring_size": 112, "window": (8, 0), "kept_tokens": 4}),
+        (dense, RANGES | {"mask": MASK, "chunk_size": 1 << 40, "distance_bias": floats(8, 1)}),
+        (dense, {"mask": attngen.Mask(octets(2, 8, 0, 0), (1 << 40, 1)), "bias": floats(2, 1, 1, 3)}),
+        (dense, {"bias": tensor(1, 8, 100, 102)[..., 1:], "chunk_size": 0}),
+        (dense, {name: tensor(2, 100, 2, 512) for name in "qkv"}),
+        (paged, LISTS | {"key_blocks": ints(2, 1, 0), "tree_mask": ints(2, 100, 4)}),
+        (
+            paged,
+            QUERY_LISTS
+            | {"q": tensor(9, 8, 128), "cu_seqlens_q": ints(3), "query_key_blocks": ints(9, 2, 3)},
+        ),
     ],
 )
 def test_an_unusual_but_legal_call_gets_kernels(sm, call, changes):
     assert call(sm, **changes)
+
+
+@pytest.mark.parametrize("lists", [LISTS, QUERY_LISTS])
+def test_lists_of_blocks_run_on_decode_kernels_at_any_number_of_queries(sm, lists):
+    assert [kernel.split("_")[0] for kernel in paged(sm, **lists)] == ["decode"]
+
+
+@pytest.mark.parametrize(
+    "option",
+    [
+        {"chunk_size": 7},
+        RANGES,
+        {"mask": MASK},
+        {"bias": floats(1, 1, 1, 9)},
+        {"distance_bias": floats(8, 3)},
+    ],
+    ids=lambda option: next(iter(option)),
+)
+def test_a_mask_or_bias_never_gets_a_kernel_that_leaves_it_out(sm, option):
+    assert dense(sm, **option) != dense(sm)
 
 
 def test_an_empty_batch_needs_no_kernel(sm):

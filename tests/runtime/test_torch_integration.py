@@ -21,7 +21,17 @@ def ints(values):
 def calls(batch):
     q, k = randn(batch, 8, 5, 32).transpose(1, 2), randn(batch, 7, 2, 32)
     pages = (randn(batch, 16, 2, 32), randn(batch, 16, 2, 64), ints(range(batch))[:, None], ints([9] * batch))
+    patterns = {
+        "chunk_size": 3,
+        "key_ranges": ints([[[0, 2]] * 5] * batch),
+        "mask": attngen.Mask.from_bool(randn(batch, 1, 5, 7) > -1),
+        "bias": randn(batch, 8, 1, 7),
+        "distance_bias": randn(8, 5).float(),
+    }
+    lists = {"key_blocks": ints([[[0], [-1]]] * batch), "key_block_size": 16}
     return {
+        "patterns": ("attention", (q, k, randn(batch, 7, 2, 16)), patterns),
+        "lists": ("paged_attention", (q, *pages), {"causal": False, "mask": patterns["mask"], **lists}),
         "separate": (
             "attention",
             (q, k, randn(batch, 7, 2, 16)),
@@ -62,10 +72,11 @@ def test_mixed_devices_are_refused():
 
 
 @pytest.mark.parametrize("compiled", [False, True])
-@pytest.mark.parametrize("tracked", ["q", "k", "v", "sinks"])
+@pytest.mark.parametrize("tracked", ["q", "k", "v", "sinks", "bias"])
 @pytest.mark.parametrize("result", [0, 1])
 def test_backward_raises_rather_than_dropping_a_gradient(compiled, tracked, result):
     inputs = {name: randn(2, 5, 4, 32) for name in "qkv"} | {"sinks": torch.zeros(4)}
+    inputs["bias"] = randn(1, 4, 5, 5) if tracked == "bias" else None
     expected = attngen.attention(**inputs, return_softmax="lse")
     inputs[tracked].requires_grad_()
     torch.compiler.reset()
@@ -93,6 +104,18 @@ def test_one_compiled_graph_serves_every_batch(case):
         _, args, options = calls(batch)[case]
         with torch.compiler.set_stance(stance):
             assert_same(compiled(*args, **options), operation(*args, **options))
+
+
+def test_masks_and_biases_can_be_made_inside_a_compiled_graph():
+    def layer(q, dense, table):
+        bias = attngen.t5_bias(table, max_distance=8, bidirectional=True)
+        return attngen.attention(q, q, q, mask=attngen.Mask.from_bool(dense), distance_bias=bias)
+
+    torch.compiler.reset()
+    compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
+    for tokens in (40, 21):
+        args = randn(2, tokens, 4, 32), randn(2, 1, tokens, tokens) > 0, randn(8, 4)
+        assert_same(compiled(*args), layer(*args))
 
 
 def test_the_operator_passes_torchs_own_checks():

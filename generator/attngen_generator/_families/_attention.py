@@ -1,6 +1,6 @@
 """The axes and rules that prefill and decode share."""
 
-from attngen_generator._axes import HEAD_DIM, HEAD_DIMS, Axis, HeadDim, flag
+from attngen_generator._axes import HEAD_DIM, HEAD_DIMS, Axis, HeadDim, bulky_flag, flag
 from attngen_generator._families._common import DTYPE, KV_DTYPE
 from attngen_generator._family import Rule
 
@@ -39,11 +39,11 @@ AXES = (
     flag("beams", rare=True),
     flag("ring", rare=True),
     flag("quantized_output", rare=True),
-    flag("chunks", rare=True),
-    flag("key_ranges", rare=True),
-    flag("custom_mask", rare=True),
-    flag("bias", rare=True),
-    flag("distance_bias", rare=True),
+    bulky_flag("chunks"),
+    bulky_flag("key_ranges"),
+    bulky_flag("custom_mask"),
+    bulky_flag("bias"),
+    bulky_flag("distance_bias"),
 )
 
 
@@ -71,12 +71,13 @@ RULES = (
     Rule("tree_mask needs a causal mask, with or without a window", {"mask": ["full"], "tree_mask": [True]}),
     Rule("ring needs a window", {"mask": ["full", "causal"], "ring": [True]}),
     Rule(
-        "key_ranges would show a draft other branches of its tree",
+        "key_ranges excludes tree_mask, as it would show a draft other branches",
         {"key_ranges": [True], "tree_mask": [True]},
     ),
-    Rule("key_ranges would reach keys that a ring has let go", {"key_ranges": [True], "ring": [True]}),
+    Rule("key_ranges excludes ring, which lets old keys go", {"key_ranges": [True], "ring": [True]}),
     Rule(
-        "distance_bias goes by position, and a tree by depth", {"distance_bias": [True], "tree_mask": [True]}
+        "distance_bias excludes tree_mask, which goes by depth",
+        {"distance_bias": [True], "tree_mask": [True]},
     ),
 )
 

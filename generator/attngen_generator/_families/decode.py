@@ -1,6 +1,6 @@
 """Attention for a few queries of each sequence, with the keys split across the chip."""
 
-from attngen_generator._axes import HEAD_DIMS, Axis, Variant, flag
+from attngen_generator._axes import HEAD_DIMS, Axis, Variant, bulky_flag
 from attngen_generator._families._attention import AXES, RULES, UNPAGED, slab_bytes
 from attngen_generator._families._common import ALL_SMS
 from attngen_generator._family import Backend, Family, Rule, Tiles
@@ -28,15 +28,18 @@ FAMILY = Family(
     name="decode",
     takes_variants=True,
     # `rows` counts the query rows of one tile: grouped heads times tokens.
-    axes=(*AXES, flag("key_blocks", rare=True), Axis("rows", (16, 32), default=(16, 32), compiled=True)),
+    axes=(*AXES, bulky_flag("key_blocks"), Axis("rows", (16, 32), default=(16, 32), compiled=True)),
     rules=(
         *RULES,
         Rule("key_blocks needs the layout q_paged_kv", {"layout": UNPAGED, "key_blocks": [True]}),
         Rule(
-            "key_ranges would reach keys that key_blocks leaves unread",
+            "key_blocks excludes key_ranges, which could reach unlisted blocks",
             {"key_blocks": [True], "key_ranges": [True]},
         ),
-        Rule("a ring keeps no fixed blocks for key_blocks to list", {"key_blocks": [True], "ring": [True]}),
+        Rule(
+            "key_blocks excludes ring, whose slots hold no fixed blocks",
+            {"key_blocks": [True], "ring": [True]},
+        ),
         Rule(
             "32 rows of a head size above 128 do not fit a warp's registers; tiles of 16 serve those calls",
             {"rows": [32], "head_dim": frozenset(dim for dim in HEAD_DIMS if max(dim.qk, dim.v) > 128)},
