@@ -36,11 +36,30 @@ def decoder(kind, **changes):
     return build(transformers.AutoModelForCausalLM, config)
 
 
+def llama4():
+    experts = {"moe_layers": [], "intermediate_size_mlp": 64, "num_local_experts": 1}
+    return decoder("llama4_text", attention_chunk_size=WINDOW, no_rope_layers=[1, 0], **experts)
+
+
+def gemma3():
+    """Its vision tower is never run: token_type_ids alone make the image spans."""
+    text = _DECODER | {"sliding_window": WINDOW, "layer_types": ["sliding_attention", "full_attention"]}
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.Gemma3Config(text_config=text, vision_config=vision)
+    return build(transformers.AutoModelForImageTextToText, config)
+
+
+def t5():
+    sizes = {"d_model": 64, "d_kv": 64, "d_ff": 64, "num_layers": 2, "num_heads": 4}
+    tokens = {"vocab_size": VOCABULARY, "decoder_start_token_id": 0, "eos_token_id": None}
+    return build(transformers.AutoModelForSeq2SeqLM, transformers.T5Config(**sizes, **tokens))
+
+
 def build(auto_class, config):
     torch.manual_seed(0)
     model = auto_class.from_config(config, attn_implementation="eager", experts_implementation="eager").eval()
     for name, parameter in model.named_parameters():
-        if name.endswith("sinks"):
+        if name.endswith(("sinks", "relative_attention_bias.weight")):
             parameter.data.normal_(2, 1)
     return model
 
@@ -49,6 +68,9 @@ def on_attngen(model):
     attngen.integrations.transformers.register()
     twin = copy.deepcopy(model)
     twin.set_attn_implementation("attngen")
+    for part in twin.modules():  # T5's stacks have configs of their own, which that call misses
+        if isinstance(part, transformers.PreTrainedModel):
+            part.set_attn_implementation("attngen")
     assert twin.config._attn_implementation == "attngen"
     return twin
 
@@ -63,11 +85,18 @@ def inputs(form, length, device="cpu"):
         "right": {"attention_mask": (numbers < length - cuts.clamp(max=WINDOW - 1)).long()},  # all see a key
         "gaps": {"attention_mask": ((numbers < cuts) | (numbers >= cuts + cuts // 4)).long()},
         "packed": {"position_ids": torch.where(numbers < cuts, numbers, numbers - cuts)},
+        "own mask": {"attention_mask": _additive_mask(length)},
     }[form]
     if form == "gaps":
         options["attention_mask"][1, 2] = 0
     on_device = {name: tensor.to(device) for name, tensor in ({"input_ids": ids} | options).items()}
     return on_device | ({"use_cache": False} if form == "packed" else {})
+
+
+def _additive_mask(length):
+    """Random values for each head, with some keys hidden."""
+    values = torch.randn(3, 4, length, length, generator=torch.Generator().manual_seed(0)).bfloat16().float()
+    return values.masked_fill((values < -1) & ~torch.eye(length, dtype=torch.bool), -torch.inf)
 
 
 def eager_logits(model, given):
@@ -82,4 +111,4 @@ def eager_logits(model, given):
 def after_left_padding(logits, given):
     """Earlier positions see no key, and every implementation gives them something else."""
     mask = given.get("attention_mask")
-    return logits if mask is None else logits[mask.cumsum(1) > 0]
+    return logits if mask is None or mask.ndim == 4 else logits[mask.cumsum(1) > 0]

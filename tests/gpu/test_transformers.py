@@ -5,6 +5,7 @@ Against the model in float32, attngen may be at most twice as far off as eager a
 
 import copy
 import functools
+import itertools
 import warnings
 
 import pytest
@@ -28,7 +29,8 @@ def models(small_models, device):
 @functools.cache
 def _models(small_models, device, kind):
     """On attngen, eager, and eager in float32; all with the same weights."""
-    eager = small_models.decoder(kind).to(device, torch.bfloat16)
+    model = small_models.decoder(kind) if kind in KINDS else getattr(small_models, kind)()
+    eager = model.to(device, torch.bfloat16)
     return small_models.on_attngen(eager), eager, copy.deepcopy(eager).float()
 
 
@@ -39,7 +41,7 @@ def assert_as_accurate(found, eager, exact):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("form", ["plain", "left", "right", "gaps", "packed"])
+@pytest.mark.parametrize("form", ["plain", "left", "right", "gaps", "packed", "own mask"])
 def test_a_forward_pass_with_grad_enabled(device, small_models, models, kind, form):
     given = small_models.inputs(form, 150, device)
     real = given.get("attention_mask", given["input_ids"]).bool()
@@ -49,8 +51,9 @@ def test_a_forward_pass_with_grad_enabled(device, small_models, models, kind, fo
     assert_as_accurate(*(logits[compared] for logits in results))
 
 
-@pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("cache", ["dynamic", "static"])
+@pytest.mark.parametrize(
+    ("kind", "cache"), [*itertools.product([*KINDS, "t5"], ["dynamic", "static"]), ("llama4", "dynamic")]
+)
 @pytest.mark.parametrize("form", ["left", "right"])
 def test_generation(device, small_models, models, kind, cache, form):
     ours, *others = models(kind)
@@ -65,6 +68,38 @@ def test_generation(device, small_models, models, kind, cache, form):
 
     results = [result, *(m.generate(**given, **options, prefix_allowed_tokens_fn=next_token) for m in others)]
     assert_as_accurate(*(torch.stack(each.logits) for each in results))
+
+
+@pytest.mark.parametrize("has_window", [False, True])
+@pytest.mark.parametrize("form", ["left", "right", "packed", "own mask"])
+@torch.no_grad()
+def test_a_graph_follows_a_new_mask(cuda, small_models, has_window, form):
+    """Through the attention layers alone: Transformers' own code may wait for the device."""
+    from transformers import masking_utils
+
+    from attngen.integrations import _layer, _masks
+
+    given = small_models.inputs(form, 150, cuda)
+    values = given.get("attention_mask", given.get("position_ids"))
+    values = values.bool() if form in ("left", "right") else values
+    q, k, v = torch.randn(3, 3, 4, 150, 64, dtype=torch.bfloat16, device=cuda)
+    layer, options = torch.nn.Module(), {"batch_size": 3, "q_length": 150, "kv_length": 150, "device": cuda}
+    if has_window:
+        options |= {"mask_function": masking_utils.sliding_window_causal_mask_function(40), "local_size": 40}
+
+    def run():
+        if form == "packed":
+            return _layer.attend(layer, q, k, v, _masks.make(**options), position_ids=values)[0]
+        mask = values if form == "own mask" else _masks.make(**options, attention_mask=values)
+        return _layer.attend(layer, q, k, v, mask)[0]
+
+    run()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        found = run()
+    values.copy_(values.flip(0))
+    graph.replay()
+    torch.testing.assert_close(found, run(), atol=2e-2, rtol=2e-2)
 
 
 @pytest.mark.parametrize("form", ["left", "right", "gaps", "packed"])

@@ -1,12 +1,15 @@
 """The attention function on its own, against a dense mask."""
 
+import weakref
+from unittest import mock
+
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers import masking_utils
 
-from attngen.integrations import _layer, _layouts, _masks
+from attngen.integrations import _layer, _layouts, _masks, _spans
 
 LAYER = torch.nn.Module().eval()
 
@@ -16,11 +19,19 @@ def tensors(batch, queries, keys, dim=8):
     return [torch.randn(batch, 2, tokens, dim, dtype=torch.float64) for tokens in (queries, keys, keys)]
 
 
-def assert_follows(mask, visible, dim=8, **options):
+def assert_follows(mask, visible, dim=8, added=0, written=None, **options):
     q, k, v = tensors(len(visible), *visible.shape[2:], dim)
-    weights = (q @ k.mT / dim**0.5).masked_fill(~visible, -torch.inf).softmax(-1).nan_to_num(0)
+    weights = (q @ k.mT / dim**0.5 + added).masked_fill(~visible, -torch.inf).softmax(-1).nan_to_num(0)
+    expected = (weights @ v).transpose(1, 2)
+    if written is not None:
+        k[:, :, written:] = v[:, :, written:] = torch.nan
     found, _ = _layer.attend(LAYER, q, k, v, mask, **options)
-    torch.testing.assert_close(found, (weights @ v).transpose(1, 2))
+    torch.testing.assert_close(found, expected)
+
+
+def in_graph(is_so):
+    """Where nothing can be read from the device."""
+    return mock.patch.object(_layouts, "can_wait", lambda _: not is_so)
 
 
 @st.composite
@@ -59,10 +70,55 @@ def mask_arguments(draw):
     }
 
 
-@settings(max_examples=400)
-@given(mask_arguments())
-def test_every_mask_of_transformers_is_followed_exactly(arguments):
-    assert_follows(_masks.make(**arguments), masking_utils.sdpa_mask(**arguments, allow_is_causal_skip=False))
+@settings(max_examples=500)
+@given(mask_arguments(), st.booleans(), st.booleans())
+def test_every_mask_of_transformers_is_followed_exactly(arguments, is_in_graph, is_biased):
+    """Slots of a static cache that no query sees hold NaN."""
+    visible = masking_utils.sdpa_mask(**arguments, allow_is_causal_skip=False)
+    written = int(arguments["q_offset"]) + arguments["q_length"] - arguments["kv_offset"]
+    options = {"written": None if visible[..., written:].any() else written}
+    if is_biased:
+        bias = torch.randn(1, *visible.shape[2:], 2, dtype=torch.float64).permute(0, 3, 1, 2)
+        options |= {"position_bias": bias, "added": bias}
+    with in_graph(is_in_graph):
+        assert_follows(_masks.make(**arguments), visible, **options)
+
+
+@given(mask_arguments(), st.booleans(), st.sets(st.integers(0, 11)))
+def test_offsets_split_any_mask(arguments, is_in_graph, cuts):
+    queries = arguments["q_length"]
+    arguments |= {"kv_length": queries, "q_offset": 0, "kv_offset": 0}
+    offsets = torch.tensor(sorted({0, 2 * queries, *(cut for cut in cuts if cut < 2 * queries)}))
+    numbers = torch.searchsorted(offsets, torch.arange(2 * queries), right=True).view(2, 1, queries, 1)
+    visible = masking_utils.sdpa_mask(**arguments, allow_is_causal_skip=False) & (numbers == numbers.mT)
+    with in_graph(is_in_graph):
+        assert_follows(
+            _masks.make(**arguments), visible, cu_seq_lens_q=offsets, cu_seq_lens_k=offsets.clone()
+        )
+
+
+@pytest.mark.parametrize("shape", [(2, 2, 19, 37), (1, 2, 1, 37), (2, 1, 19, 37), (2, 1, 19, 1)], ids=str)
+@pytest.mark.parametrize("kind", ["bool", "hiding", "adding", "adding to a position bias"])
+@pytest.mark.parametrize("is_in_graph", [False, True])
+def test_any_mask_tensor_is_followed_exactly(shape, kind, is_in_graph):
+    torch.manual_seed(1)
+    mask = visible = torch.rand(shape) < 0.6
+    options = {"added": torch.randn(shape) * kind.startswith("adding")}
+    if kind != "bool":
+        mask = options["added"].masked_fill(~visible, torch.finfo(torch.float32).min)
+    if kind.endswith("bias"):
+        bias = torch.randn(1, 2, 19, 37)
+        options = {"added": options["added"] + bias, "position_bias": bias}
+    with in_graph(is_in_graph):
+        assert_follows(mask, visible.expand(2, 2, 19, 37), **options)
+
+
+def test_a_mask_tensor_is_not_kept_alive():
+    mask = torch.randn(1, 1, 3, 4)
+    _layer.attend(LAYER, *tensors(1, 3, 4), mask)
+    reference = weakref.ref(mask)
+    del mask
+    assert reference() is None
 
 
 @given(st.lists(st.tuples(st.integers(0, 7), st.integers(0, 7)), min_size=1, max_size=9), st.booleans())
@@ -72,22 +128,31 @@ def test_any_range_for_each_query_is_followed_exactly(ranges, additive):
     assert_follows(torch.where(visible, 0, -torch.inf) if additive else visible, visible)
 
 
-def test_a_long_mask_is_read_in_blocks(monkeypatch):
-    monkeypatch.setattr(_masks, "_ELEMENTS_AT_ONCE", 50)
-    arguments = {"batch_size": 1, "q_length": 11, "kv_length": 11, "local_size": 4}
+@pytest.mark.parametrize("length", [32, 33, 50])
+@pytest.mark.parametrize("is_in_graph", [False, True])
+def test_a_long_mask_is_read_in_pieces(monkeypatch, length, is_in_graph):
+    monkeypatch.setattr(_spans, "_ELEMENTS_AT_ONCE", 50)
+    arguments = {"batch_size": 1, "q_length": length, "kv_length": length, "local_size": 4}
     arguments["mask_function"] = masking_utils.sliding_window_causal_mask_function(4)
-    mask = _masks.make(**arguments)
-    assert isinstance(mask.layout, _layouts.Band)
-    assert_follows(mask, masking_utils.sdpa_mask(**arguments))
+    with in_graph(is_in_graph):
+        pattern = _masks.make(**arguments)
+    assert (pattern.layout.mask is not None) == is_in_graph
+    assert_follows(pattern, masking_utils.sdpa_mask(**arguments))
 
 
-def test_packed_sequences_take_one_run_each():
-    groups = torch.tensor([[0] * 5 + [1] * 9 + [2] * 2])
-    function = masking_utils.and_masks(
-        masking_utils.causal_mask_function, masking_utils.packed_sequence_mask_function(groups)
-    )
-    layout = _masks.make(batch_size=1, q_length=16, kv_length=16, mask_function=function).layout
-    assert (layout.diagonal.offsets.tolist(), layout.blocks) == ([0, 5, 14, 16], None)
+def test_common_masks_need_no_bits():
+    def layout(function, padding=0, **options):
+        real = torch.arange(16)[None] >= padding
+        sizes = {"batch_size": 1, "q_length": 16, "kv_length": 16}
+        return _masks.make(**sizes, mask_function=function, attention_mask=real, **options).layout
+
+    causal, groups = masking_utils.causal_mask_function, torch.tensor([[0] * 5 + [1] * 9 + [2] * 2])
+    left = layout(causal, 3)
+    assert (left.kv_starts.item(), left.kv_lens.item(), left.mask) == (3, 13, None)
+    packed = layout(masking_utils.and_masks(causal, masking_utils.packed_sequence_mask_function(groups)))
+    assert (packed.cu_seqlens_q.tolist(), packed.longest) == ([0, 5, 14, 16], 9)
+    chunked = layout(masking_utils.chunked_causal_mask_function(4, torch.tensor([3])), 3, local_size=4)
+    assert (chunked.chunk_size, chunked.mask) == (4, None)
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
@@ -119,15 +184,15 @@ def test_autocast_decides_the_dtype():
     ("options", "message"),
     [
         ({"head_mask": torch.ones(2)}, "`head_mask`"),
-        ({"position_bias": torch.ones(1, 2, 3, 4)}, "adds no bias"),
+        ({"position_bias": torch.ones(1, 3, 3, 4)}, "position_bias must broadcast"),
         ({"indices": torch.ones(3)}, "`indices`"),
         ({"is_causal": True}, "where 3 queries stand among 4 keys"),
-        ({"attention_mask": torch.full((1, 1, 3, 4), -0.5)}, "adds no bias"),
-        ({"attention_mask": torch.zeros(1, 2, 3, 4)}, "one mask for all heads"),
+        ({"attention_mask": torch.ones(1, 1, 3, 4).long()}, "bool or floating-point"),
+        ({"attention_mask": torch.zeros(1, 3, 3, 4)}, "must broadcast to"),
         ({"attention_mask": torch.ones(1, 4)}, "must broadcast to"),
         (
-            {"attention_mask": torch.tensor([[[[1, 1, 0, 0], [1, 0, 1, 0], [1] * 4]]]).bool()},
-            "query 1 of row 0",
+            {"position_bias": torch.ones(1, 2, 3, 4), "cu_seq_lens_q": torch.tensor([0, 3])},
+            "needs an attention_mask",
         ),
         ({"attention_mask": _masks.make(batch_size=1, q_length=3, kv_length=3)}, "was made for"),
     ],

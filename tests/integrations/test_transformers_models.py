@@ -1,6 +1,7 @@
 """Small random models against their own eager attention, in float32 on the CPU path."""
 
 import functools
+from unittest import mock
 
 import pytest
 import small_models
@@ -32,7 +33,7 @@ def assert_same_generation(eager, ours, given, **options):
 
 
 @pytest.mark.parametrize("kind", DECODERS)
-@pytest.mark.parametrize("form", ["plain", "left", "right", "gaps", "packed"])
+@pytest.mark.parametrize("form", ["plain", "left", "right", "gaps", "packed", "own mask"])
 def test_a_forward_pass_with_grad_enabled(kind, form):
     (eager, ours), given = pair(kind), inputs(form, 21)
     found = after_left_padding(ours(**given).logits, given)
@@ -117,19 +118,52 @@ def test_cross_attention(options):
     assert_same_generation(eager, on_attngen(eager), inputs("right", 11), **options)
 
 
-@pytest.mark.parametrize("forms", [("left", "right"), ("plain", "plain")], ids=["padded", "plain"])
-def test_one_compiled_graph_serves_every_length(forms):
+@pytest.mark.parametrize("form", ["plain", "left", "right"])
+@pytest.mark.parametrize("options", [{}, {"num_beams": 2}, {"cache_implementation": "static"}], ids=str)
+def test_position_biases(form, options):
+    eager = small_models.t5()
+    assert_same_generation(eager, on_attngen(eager), inputs(form, 21), **options)
+
+
+@pytest.mark.parametrize("form", ["plain", "left", "gaps"])
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+def test_chunked_attention(form, cache):
+    if cache == "static" and transformers.__version__.startswith("5.17."):
+        pytest.skip("this Transformers cannot generate with chunks and a static cache")
+    eager = small_models.llama4()
+    assert_same_generation(eager, on_attngen(eager), inputs(form, 21), cache_implementation=cache)
+
+
+@pytest.mark.parametrize("form", ["plain", "left"])
+def test_image_spans(form):
+    eager, given = small_models.gemma3(), inputs(form, 30)
+    given["token_type_ids"] = ((torch.arange(30) > 20) & (torch.arange(30) < 28)).long().expand(3, -1)
+    assert_close(*(after_left_padding(m(**given).logits, given) for m in (on_attngen(eager), eager)))
+
+
+@pytest.mark.parametrize("forms", [("left", "right", "gaps"), ("packed", "packed", "plain")], ids=str)
+def test_one_compiled_graph_serves_every_length_and_mask(forms):
     eager, ours = pair("gemma2")
     torch.compiler.reset()
     compiled = torch.compile(ours, fullgraph=True, dynamic=True, backend="eager")
-    for form, length, stance in zip(forms, (13, 18), ("default", "fail_on_recompile"), strict=True):
+    for form, length in zip(forms, (19, 21, 26), strict=True):
         given = inputs(form, length) | {"use_cache": False}
-        real = given.get("attention_mask", given["input_ids"]).bool()
-        with torch.no_grad(), torch.compiler.set_stance(stance):
-            assert_close(compiled(**given).logits[real], eager(**given).logits[real])
-    if "plain" in forms:
-        with torch.no_grad(), pytest.raises(ValueError, match="outside the graph"):
-            compiled(**inputs("packed", 13))
+        if form == "plain":
+            given["position_ids"] = torch.arange(length).repeat(3, 1)
+        with torch.no_grad(), torch.compiler.set_stance("default" if length == 19 else "fail_on_recompile"):
+            results = compiled(**given).logits, small_models.eager_logits(eager, given)
+        assert_close(*(after_left_padding(logits, given) for logits in results))
+
+
+@pytest.mark.parametrize("form", ["gaps", "own mask"])
+def test_a_compiled_pass_takes_any_mask(form):
+    (eager, ours), given = pair("llama"), inputs(form, 19)
+    torch.compiler.reset()
+    with torch.no_grad():
+        results = (
+            m(**given).logits for m in (torch.compile(ours, fullgraph=True, backend="aot_eager"), eager)
+        )
+        assert_close(*results)
 
 
 def test_generation_compiles_one_graph_for_a_static_cache():
@@ -144,14 +178,13 @@ def test_generation_compiles_one_graph_for_a_static_cache():
 
 
 @pytest.mark.parametrize("form", ["left", "right", "packed", "own mask"])
-def test_masks_are_analysed_once_however_many_layers(form, monkeypatch):
-    calls, choose = [], _layouts.choose
-    monkeypatch.setattr(_layouts, "choose", lambda *args: calls.append(args) or choose(*args))
-    given = inputs("plain" if form == "own mask" else form, 9) | {"use_cache": True}
-    if form == "own mask":
-        given["attention_mask"] = torch.ones(3, 1, 9, 9, dtype=torch.bool).tril()
-    on_attngen(small_models.decoder("llama", num_hidden_layers=5))(**given)
-    assert len(calls) == 1
+def test_masks_are_analysed_once_however_many_layers(form):
+    spies = {name: mock.Mock(wraps=getattr(_layouts, name)) for name in ("fit", "packed")}
+    with mock.patch.multiple(_layouts, **spies):
+        on_attngen(small_models.decoder("llama", num_hidden_layers=5))(
+            **inputs(form, 9) | {"use_cache": True}
+        )
+    assert sum(spy.call_count for spy in spies.values()) == 1
 
 
 def test_attention_weights_and_dropout_are_refused():

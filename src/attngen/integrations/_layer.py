@@ -7,8 +7,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from attngen.integrations import _masks
-from attngen.integrations._layouts import Band, Layout, Ragged, Reach
-from attngen.integrations._masks import Mask
+from attngen.integrations._layouts import Batched, Layout, Ragged, Reach, can_wait
+from attngen.integrations._masks import Pattern
 
 _CHANNEL_MULTIPLE = 8  # 16 bytes
 
@@ -25,7 +25,6 @@ _IRRELEVANT = frozenset(
 _REASONS = {
     "output_attentions": "never forms the attention weights",
     "head_mask": "cannot scale the attention weights",
-    "position_bias": "adds no bias tensor to the scores",
 }
 
 
@@ -34,7 +33,7 @@ def attend(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attention_mask: Mask | Tensor | None = None,
+    attention_mask: Pattern | Tensor | None = None,
     dropout: float | None = 0.0,
     scaling: float | None = None,
     *,
@@ -43,6 +42,7 @@ def attend(
     sinks: Tensor | None = None,
     is_causal: bool | None = None,
     sliding_window: int | None = None,
+    position_bias: Tensor | None = None,
     position_ids: Tensor | None = None,
     cu_seq_lens_q: Tensor | None = None,
     cu_seq_lens_k: Tensor | None = None,
@@ -56,23 +56,34 @@ def attend(
     q, k, v = (_token_major(x, batch, dtype) for x in (query, key, value))
     shape = batch, 1, q.shape[1], k.shape[1]
 
+    for name, tensor in (("attention_mask", attention_mask), ("position_bias", position_bias)):
+        if isinstance(tensor, Tensor):
+            _check_broadcasts(name, tensor, (batch, q.shape[2], *shape[2:]))
+
     # As in eager attention, a mask has the last word on causality and windows.
     if attention_mask is None:
+        if position_bias is not None and cu_seq_lens_q is not None:
+            raise ValueError("position_bias with cu_seq_lens_q needs an attention_mask")
         is_causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
         layout = _unmasked_layout(shape, bool(is_causal), sliding_window, cu_seq_lens_q, cu_seq_lens_k)
+        bias = _readable(position_bias, q, k)
     else:
-        mask = (
-            attention_mask
-            if isinstance(attention_mask, Mask)
-            else _masks.convert(attention_mask, shape, module)
-        )
-        layout = _masked_layout(shape, mask, position_ids, cu_seq_lens_q, cu_seq_lens_k)
+        if isinstance(attention_mask, Pattern):
+            pattern, addend = attention_mask, None
+        else:
+            pattern = _masks.convert(attention_mask, shape, module)
+            addend = _readable(attention_mask, q, k) if pattern.is_bias else None
+        bias = pattern.once("bias", position_bias, lambda: _readable(position_bias, q, k))
+        bias = addend if bias is None else bias if addend is None else bias.float() + addend
+        pattern = _with_sequences(shape, pattern, position_ids, cu_seq_lens_q, cu_seq_lens_k)
+        layout = pattern.layout if bias is None else pattern.unshifted()
 
     sinks = sinks if s_aux is None else s_aux
     options = {
         "scale": query.shape[3] ** -0.5 if scaling is None else scaling,
         "softcap": softcap,
         "sinks": None if sinks is None else sinks.float(),
+        "bias": bias,
     }
     out = layout.attend(q, k, v, options)
     return out if out.shape[3] == value.shape[3] else out[..., : value.shape[3]].contiguous(), None
@@ -110,6 +121,20 @@ def _token_major(x: Tensor, batch: int, dtype: torch.dtype) -> Tensor:
     return x if x.shape[0] == batch else x.expand(batch, -1, -1, -1)
 
 
+def _check_broadcasts(name: str, tensor: Tensor, shape: tuple[int, ...]) -> None:
+    if tensor.ndim != 4 or any(size not in (1, full) for size, full in zip(tensor.shape, shape, strict=True)):
+        raise ValueError(f"{name} must broadcast to {list(shape)} from 4 axes, got {list(tensor.shape)}")
+
+
+def _readable(bias: Tensor | None, q: Tensor, k: Tensor) -> Tensor | None:
+    """The bias itself, unless the kernels could not read that."""
+    if bias is None:
+        return None
+    bias = bias.to(q.device, q.dtype if bias.dtype == q.dtype else torch.float32)
+    bias = bias.expand(-1, -1, -1, k.shape[1])
+    return bias if bias.stride(3) == 1 else bias.contiguous()
+
+
 def _unmasked_layout(
     shape: tuple[int, ...],
     is_causal: bool,
@@ -126,31 +151,49 @@ def _unmasked_layout(
     _, _, queries, keys = shape
     if not reach.is_full() and queries != 1 and queries != keys:
         raise ValueError(f"attention_mask is needed to tell where {queries} queries stand among {keys} keys")
-    return Band(reach)
+    return Batched(reach)
 
 
-def _masked_layout(
+def _with_sequences(
     shape: tuple[int, ...],
-    mask: Mask,
+    pattern: Pattern,
     positions: Tensor | None,
     q_offsets: Tensor | None,
     k_offsets: Tensor | None,
-) -> Layout:
+) -> Pattern:
+    """Keeps packed sequences apart."""
     batch, _, queries, _ = shape
-    if mask.shape != shape:
-        raise ValueError(f"attention_mask was made for {list(mask.shape)}, and the layer has {list(shape)}")
+    if pattern.shape != shape:
+        raise ValueError(
+            f"attention_mask was made for {list(pattern.shape)}, and the layer has {list(shape)}"
+        )
     if q_offsets is not None:
-        return mask.split(q_offsets, lambda: _starts_at_offsets(q_offsets, k_offsets, shape))
+        return pattern.once(
+            "split", q_offsets, lambda: pattern.split(_starts_at_offsets(q_offsets, k_offsets, shape))
+        )
     # Transformers puts packed sequences into the mask only if there is no cache, and by default there is one.
-    may_be_packed = queries > 1 and not mask.padded and mask.reach.right == 0
+    may_be_packed = queries > 1 and not pattern.padded and pattern.reach.right == 0
     if may_be_packed and positions is not None and positions.ndim == 2 and positions.shape[1] == queries:
-        return mask.split(positions, lambda: pad(positions[:, 1:] == 0, (1, 0)).expand(batch, -1))
-    return mask.layout
+        return pattern.once(
+            "split", positions, lambda: pattern.split(pad(positions[:, 1:] == 0, (1, 0)).expand(batch, -1))
+        )
+    return pattern
 
 
 def _starts_at_offsets(q_offsets: Tensor, k_offsets: Tensor | None, shape: tuple[int, ...]) -> Tensor:
     batch, _, queries, keys = shape
-    if queries != keys or not (k_offsets is None or k_offsets is q_offsets or k_offsets.equal(q_offsets)):
+    if queries != keys or not (
+        k_offsets is None or k_offsets is q_offsets or _may_equal(q_offsets, k_offsets)
+    ):
         raise ValueError("cu_seq_lens_q and cu_seq_lens_k must be equal, with no tokens in the cache")
-    tokens = torch.arange(batch * queries, device=q_offsets.device)
-    return torch.isin(tokens, q_offsets).view(batch, queries)
+    tokens = batch * queries
+    starts = torch.zeros(tokens + 1, dtype=torch.bool, device=q_offsets.device)
+    return starts.index_fill_(0, q_offsets.long().clamp(0, tokens), True)[:tokens].view(batch, queries)
+
+
+def _may_equal(offsets: Tensor, others: Tensor) -> bool:
+    """Inside a graph only the shapes are known, and the device checks the rest."""
+    if can_wait(offsets) or offsets.shape != others.shape:
+        return offsets.shape == others.shape and offsets.equal(others)
+    torch._assert_async((offsets == others).all(), "cu_seq_lens_q and cu_seq_lens_k must be equal")
+    return True
