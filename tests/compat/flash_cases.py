@@ -1,7 +1,7 @@
 """Calls of the drop-ins, of the kinds that FlashAttention, vLLM and SGLang make, and their checks."""
 
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 
 import flash_oracle as oracle
@@ -24,6 +24,7 @@ class Case:
     dtype: torch.dtype = torch.bfloat16
     causal: bool = False
     window: tuple[int, int] = (-1, -1)
+    chunk: int = 0
     softcap: float = 0.0
     scale: float | None = None
     slopes: tuple[int, ...] | None = None  # their shape
@@ -39,6 +40,8 @@ class Call:
         self.case, self.device, self.random = case, device, random.Random(repr(case))
         self.generator = torch.Generator().manual_seed(self.random.getrandbits(32))
         self.scores = {"causal": case.causal, "softcap": case.softcap, "softmax_scale": case.scale}
+        if case.chunk:
+            self.scores["attention_chunk"] = case.chunk
         self.keywords = self.scores | {"window_size": case.window}
         if case.slopes:
             self.keywords["alibi_slopes"] = self.randn(*case.slopes).float().abs() / 8
@@ -266,7 +269,7 @@ class CacheCall(Call):
                 for x, first in zip(sequences, positions, strict=True)
             ]
 
-        return turn(queries, int(case.causal or case.window != (-1, -1))), turn(keys, 1)
+        return turn(queries, int(case.causal or case.window != (-1, -1) or case.chunk > 0)), turn(keys, 1)
 
 
 def _sample_common(draw, lengths):
@@ -328,6 +331,13 @@ def sample_cache(seed):
 
 SAMPLED = {f"attention{seed}": sample_attention(seed) for seed in range(100)}
 SAMPLED |= {f"kvcache{seed}": sample_cache(seed) for seed in range(100)}
+_THIRD = [case for case in SAMPLED.values() if case.version == 3]
+SAMPLED |= {f"chunks{n}": replace(case, chunk=(7, 16, 50, 128)[n % 4]) for n, case in enumerate(_THIRD[::3])}
+_WIDE = [(512, None), (256, 512), (320, None), (507, None)]
+_NARROW = [case for case in _THIRD[1::8] if not getattr(case, "packed", "")]
+SAMPLED |= {
+    f"wide{n}": replace(case, dim=_WIDE[n % 4][0], dim_v=_WIDE[n % 4][1]) for n, case in enumerate(_NARROW)
+}
 
 # Between them, these reach every tensor operation that the drop-ins add to the kernels.
 _ROTARY = {"new_keys": 20, "rotary_dim": 32}
@@ -338,6 +348,7 @@ EVERY_PATH = {
     "packed-heads": AttentionCase(version=3, packed="qkv", queries=144, descales=True),
     "seqused": AttentionCase(version=3, ragged=True, seqused=True, descales=True, window=(9, 2)),
     "vllm": AttentionCase(version=3, ragged=True, seqused=True, page_size=16, causal=True, sinks=True),
+    "chunks": CacheCase(version=3, **_ROTARY, chunk=24, leftpad=True),
     "fused-rotary": CacheCase(**_SLOPES, **_ROTARY, leftpad=True),
     "padded-cache": CacheCase(version=2, **_ROTARY, dim=59, batch_idx=True),
     "ragged-rotary": CacheCase(

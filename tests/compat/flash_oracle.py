@@ -32,6 +32,7 @@ def _evaluate(
     causal,
     window_size,
     longest,
+    attention_chunk=0,
     softcap=0.0,
     softmax_scale=None,
     slopes=None,
@@ -45,13 +46,16 @@ def _evaluate(
 
     left, right = window_size[0], 0 if causal else window_size[1]
     key = torch.arange(len(k), device=q.device)
-    ahead = key - (torch.arange(len(q), device=q.device)[:, None] + len(k) - len(q))
+    own = torch.arange(len(q), device=q.device)[:, None] + len(k) - len(q)
+    ahead = key - own
     if slopes is not None:
         by_column = right == 0 and not 0 <= left < longest and version == 2 and q.dtype == torch.float64
         scores = scores + slopes[:, None, None].to(torch.promote_types(q.dtype, torch.float32)) * (
             key if by_column else -ahead.abs()
         )
     hidden = ((left >= 0) & (ahead < -left)) | ((right >= 0) & (ahead > right))
+    if attention_chunk:
+        hidden |= key // attention_chunk != own // attention_chunk
     scores = scores.masked_fill(hidden, -math.inf)
     if sinks is not None:
         scores = torch.cat([scores, sinks.to(scores.dtype)[:, None, None].expand(-1, len(q), 1)], dim=-1)

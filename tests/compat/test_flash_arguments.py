@@ -61,7 +61,7 @@ def every_attention_function():
 def test_features_without_kernels_are_refused_by_every_function(case):
     call = case.build("cpu")
     given = call.keywords
-    for name, value in {"dropout_p": 0.1, "attention_chunk": 64, "qv": call.q, "cp_world_size": 2}.items():
+    for name, value in {"dropout_p": 0.1, "qv": call.q, "cp_world_size": 2}.items():
         call.keywords = given | {name: value}
         with pytest.raises(NotImplementedError, match=name):
             call.run()
@@ -76,8 +76,7 @@ def test_features_without_kernels_are_refused_by_every_function(case):
 
 def test_scheduler_metadata_refuses_what_the_call_would():
     arguments = 1, 1, 16, 2, 2, 64, torch.ones(1, dtype=torch.int32)
-    with pytest.raises(NotImplementedError, match="attention_chunk"):
-        fa3.get_scheduler_metadata(*arguments, attention_chunk=8)
+    assert fa3.get_scheduler_metadata(*arguments, attention_chunk=8).tolist() == [0]
     with pytest.raises(NotImplementedError, match="FP8"):
         fa3.get_scheduler_metadata(*arguments, torch.float8_e4m3fn)
 

@@ -19,7 +19,8 @@ LONG = {
 }
 CASES = SAMPLED | LONG
 
-# Builds of FlashAttention-3 leave features out. The first has no windows or pages, the second no softcap.
+# Builds of FlashAttention-3 leave features out. The first has no windows, chunks or pages, and the
+# second no softcap or wider V.
 _THIRD = {"version": 3, "queries": 200, "keys": 384, "dim": 128}
 _STEP = {"version": 3, "keys": 384, "dim": 128, "rotary_dim": 64}
 BESIDE_FA3 = {
@@ -29,6 +30,7 @@ BESIDE_FA3 = {
         AttentionCase(version=3, queries=239, keys=100, dim=192, dim_v=128, causal=True),
         AttentionCase(version=3, queries=130, keys=130, packed="qkv", causal=True),
         AttentionCase(**_THIRD, ragged=True, seqused=True, causal=True),
+        AttentionCase(version=3, queries=200, keys=384, dim=64, dim_v=512, causal=True),
         CacheCase(**_STEP, queries=3, new_keys=3, batch_idx=True),
     ],
     "flash_attn_interface": [
@@ -38,6 +40,10 @@ BESIDE_FA3 = {
         CacheCase(**_STEP, queries=4, new_keys=4, causal=True, leftpad=True, interleaved=False),
         CacheCase(**_STEP, queries=64, new_keys=30, window=(90, 0), ragged=True, page_size=4, batch_idx=True),
         CacheCase(**_STEP, queries=16, new_keys=16, causal=True, rotary_seqlens=True),
+        AttentionCase(**_THIRD, chunk=100),
+        AttentionCase(**_THIRD, chunk=72, causal=True, ragged=True),
+        AttentionCase(version=3, queries=239, keys=100, dim=128, chunk=48, window=(30, 9)),
+        CacheCase(**_STEP, queries=16, new_keys=16, chunk=40, leftpad=True),
     ],
 }
 

@@ -95,6 +95,7 @@ def attend(
         "causal": options.causal,
         "scale": scale,
         "window": options.window,
+        "chunk_size": options.chunk_size,
         "softcap": options.softcap,
         "alibi_slopes": options.alibi_slopes,
         "sinks": options.sinks,

@@ -130,7 +130,8 @@ def _append(
     given = indices("rotary_seqlens", new.first_positions, keys.batch)
     first = before if given is None else given
     # Without a mask, all of a sequence's queries take its first new position.
-    advances = options.causal or options.window is not None or (q.ndim == 4 and q.shape[1] == 1)
+    is_masked = options.causal or options.window is not None or options.chunk_size is not None
+    advances = is_masked or (q.ndim == 4 and q.shape[1] == 1)
     is_fused = advances and queries.offsets is keys.offsets and q.shape[:-2] == keys.heads.shape[:-2]
     rotated = q.new_empty(q.shape)
     if not is_fused:

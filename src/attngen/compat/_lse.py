@@ -20,7 +20,8 @@ def flash_lse(lse: Tensor, queries: Tokens, keys: Tokens, options: Options) -> T
 def _is_plain_causal(keys: Tokens, options: Options) -> bool:
     """Version 2 drops a left side that no sequence can reach before it picks a kernel."""
     longest = keys.heads.shape[-3] if keys.longest is None else keys.longest
-    return (options.causal or options.right == 0) and (options.left is None or options.left >= longest)
+    is_local = options.chunk_size is not None or (options.left is not None and options.left < longest)
+    return (options.causal or options.right == 0) and not is_local
 
 
 def _alibi_shift(slopes: Tensor, queries: Tokens, keys: Tokens) -> Tensor:

@@ -7,7 +7,6 @@ from torch import Tensor
 
 # Features without kernels, by the value that turns each off. To add one, make it a parameter of read_options.
 _MISSING_FEATURES = {
-    "attention_chunk": 0,
     "qv": None,
     "dropout_p": 0,
     # vLLM and SGLang
@@ -40,6 +39,7 @@ class Options(NamedTuple):
     causal: bool
     left: int | None
     right: int | None
+    chunk_size: int | None
     softcap: float | None
     alibi_slopes: Tensor | None
     sinks: Tensor | None
@@ -62,6 +62,7 @@ def read_options(
     return_lse: bool,
     /,
     *,
+    attention_chunk: int | None = 0,
     alibi_slopes: Tensor | None = None,
     sinks: Tensor | None = None,
     s_aux: Tensor | None = None,
@@ -76,7 +77,7 @@ def read_options(
     **others: Any,
 ) -> Options:
     """Takes a function's own options and its extras, which is why some have two names."""
-    refuse_missing_features(others)
+    _refuse_missing_features(others)
     if (asked := _either("fa_version", fa_version, "ver", ver)) is not None:
         if asked not in (2, 3):
             raise ValueError(f"fa_version (or ver) must be 2 or 3, got {asked!r}")
@@ -90,6 +91,7 @@ def read_options(
         bool(causal),
         left,
         right,
+        None if attention_chunk is None or attention_chunk <= 0 else int(attention_chunk),
         None if softcap is None or softcap <= 0 else softcap,
         alibi_slopes,
         sinks.float() if isinstance(sinks, Tensor) else sinks,
@@ -100,7 +102,7 @@ def read_options(
     )
 
 
-def refuse_missing_features(options: dict[str, Any]) -> None:
+def _refuse_missing_features(options: dict[str, Any]) -> None:
     for name, value in options.items():
         if name in _HINTS:
             continue

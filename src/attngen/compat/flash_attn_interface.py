@@ -13,7 +13,7 @@ from attngen._merge import merge
 from attngen._operation import require_tensor
 from attngen.compat._attend import attend_batch, attend_varlen
 from attngen.compat._kvcache import Cache, NewTokens, attend_cache
-from attngen.compat._options import read_options, refuse_fp8, refuse_missing_features
+from attngen.compat._options import read_options, refuse_fp8
 from attngen.compat._tensors import check_head_size, dense_rows, padded, unpadded, unstack
 
 __all__ = [
@@ -276,7 +276,6 @@ def get_scheduler_metadata(
 ) -> Tensor:
     """One int32 zero, to pass as `scheduler_metadata`: attngen's kernels share out their work themselves."""
     refuse_fp8("qkv_dtype", qkv_dtype)
-    refuse_missing_features({"attention_chunk": attention_chunk})
     return require_tensor("cache_seqlens", cache_seqlens).new_zeros(1, dtype=torch.int32)
 
 
