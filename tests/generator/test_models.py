@@ -1,6 +1,7 @@
 """gen-kernels --model: from configs to specs."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -25,7 +26,7 @@ def read(fields):
 
 def needs(fields):
     """Each kind of attention as its head size and features."""
-    features = ("window", "alibi", "softcapping", "sinks")
+    features = ("window", "alibi", "softcapping", "sinks", "chunks", "key_ranges", "distance_bias")
     return {
         " ".join([str(a.head_dim), *["encoder"] * (not a.generates), *(f for f in features if getattr(a, f))])
         for a in read(fields).attention
@@ -64,7 +65,11 @@ def kernels(result):
         ("qwen2_vl", {}, {"128", "80 encoder"}),
         ("qwen3", {"hidden_size": 1024}, {"128"}),
         ("gemma2", {}, {"256 softcapping", "256 window softcapping"}),
-        ("gemma3", {}, {"256", "256 window", "64 encoder"}),
+        ("gemma3", {}, {"256 key_ranges", "256 window key_ranges", "64 encoder"}),
+        ("gemma3_text", {}, {"256", "256 window"}),
+        ("gemma4_text", {}, {"512", "256 window"}),
+        ("llama4_text", {}, {"128", "128 chunks"}),
+        ("t5", {"d_kv": 128}, {"128 distance_bias"}),
         ("gemma3_text", {"use_bidirectional_attention": True}, {"256 encoder", "256 encoder window"}),
         ("gpt_oss", {}, {"64 sinks", "64 window sinks"}),
         ("phi", {"hidden_size": 2560}, {"80"}),
@@ -110,10 +115,10 @@ def test_the_manual_lists_every_architecture():
 @pytest.mark.parametrize(
     ("name", "expected", "count"),
     [
-        ("HuggingFaceTB/SmolLM2-135M-Instruct", {"64"}, 3),
-        ("openai-community/gpt2", {"64"}, 6),
-        ("google-bert/bert-base-uncased", {"64 encoder"}, 2),
-        ("sentence-transformers/all-MiniLM-L6-v2", {"32 encoder"}, 2),
+        ("HuggingFaceTB/SmolLM2-135M-Instruct", {"64"}, 6),
+        ("openai-community/gpt2", {"64"}, 12),
+        ("google-bert/bert-base-uncased", {"64 encoder"}, 6),
+        ("sentence-transformers/all-MiniLM-L6-v2", {"32 encoder"}, 6),
     ],
 )
 def test_published_configs(name, expected, count, plan):
@@ -157,8 +162,8 @@ def test_older_and_sparse_forms(fields, expected):
         ({**LLAMA, "hybrid_override_pattern": "M-M*-"}, "layers 0, 2 (Mamba)"),
         ({**LLAMA, "attn_type_list": [0, 1]}, "layer 0 (linear attention)"),
         ({**LLAMA, "layer_types": ["full_attention", "novel"]}, "layer 1 (of the unknown type 'novel')"),
-        (saved("llama4_text", num_hidden_layers=4), "layers 0-2 (chunked attention)"),
-        (saved("gemma4_text", num_hidden_layers=12), "layers 5, 11 (heads of size 512"),
+        ({**LLAMA, "num_hidden_layers": 2, "head_dim": [512, 520]}, "layer 1 (heads of size 520"),
+        ({**LLAMA, "audio_config": saved("gemma4_audio")}, "layers 0-11 (chunks that overlap)"),
         (saved("falcon_h1"), "the Mamba mixers"),
     ],
 )
@@ -167,7 +172,7 @@ def test_layers_that_cannot_be_served_are_named_and_the_rest_built(fields, named
     assert len(kernels(result)) >= 3 and f"cannot serve {named}" in result.stderr
 
 
-@pytest.mark.parametrize(("model_type", "why"), [("mamba2", "Mamba"), ("t5", "a learned position bias")])
+@pytest.mark.parametrize(("model_type", "why"), [("mamba2", "Mamba"), ("sew-d", "a position bias")])
 def test_a_model_with_nothing_to_serve_is_refused(model_type, why, plan):
     result = plan(saved(model_type))
     assert result.exit_code == 1 and "can serve no layer" in result.stderr and why in result.stderr
@@ -181,15 +186,36 @@ def test_an_unknown_architecture_gets_what_its_fields_imply(plan):
 
 def test_an_odd_head_size_is_padded(plan):
     result = plan({**LLAMA, "hidden_size": 3200})
-    assert "size 100 must be padded to 104" in result.stderr and len(kernels(result)) == 3
+    assert "size 100 must be padded to 104" in result.stderr and len(kernels(result)) == 6
 
 
-def test_a_model_takes_three_kernels_and_models_share_them(plan):
+def test_a_model_takes_six_kernels_and_models_share_them(plan):
     assert kernels(plan(LLAMA, {**LLAMA, "sliding_window": 9}, {**LLAMA, "head_dim": 48})) == [
         "append_kv_sm90_portable_bf16",
         "decode_sm90_portable_d64_bf16_kv_same_rows16",
+        "decode_sm90_portable_d64_bf16_kv_same_rows16_patterns",
         "prefill_sm90_hopper_tma_d64_bf16_kv_same_no_alibi_no_softcapping_lean",
+        "prefill_sm90_hopper_tma_d64_bf16_kv_same_patterns",
+        "prefill_sm90_hopper_gather_d64_bf16_kv_same_no_alibi_no_softcapping_lean",
     ]
+
+
+@pytest.mark.parametrize(
+    ("model_type", "flag"), [("llama4_text", "chunks"), ("gemma3", "key_ranges"), ("t5", "distance_bias")]
+)
+def test_a_feature_of_the_model_is_served_in_every_layout(model_type, flag, plan):
+    for layout in ("q_paged_kv", "separate_q_k_v"):
+        names = kernels(plan(saved(model_type), options=["--only", f"{flag}=true", f"layout={layout}"]))
+        assert {"prefill", "decode"} <= {name.split("_")[0] for name in names}
+
+
+@pytest.mark.parametrize("model_type", ["llama", "gemma2", "gemma4_text", "bert"])
+def test_every_head_size_takes_any_mask_and_bias_from_transformers(model_type, plan):
+    def sizes(*options):
+        names = kernels(plan(saved(model_type), options=options))
+        return {re.sub("_(tma|gather)", "", name).split("_kv_")[0] for name in names}
+
+    assert sizes("--only", "custom_mask=true", "bias=true", "layout=separate_q_k_v") == sizes()
 
 
 def test_several_models_ask_for_no_cross_product(plan):
@@ -208,7 +234,7 @@ def test_large_groups_and_quantised_caches_are_read(plan):
 def test_with_adds_and_only_narrows(plan):
     options = ["--with", "dtype=fp16", "beams=true", "family=merge", "--only", "dtype=fp16"]
     names = kernels(plan(LLAMA, options=options))
-    assert len(names) == 5 and "merge_sm90_portable" in names and "bf16" not in " ".join(names)
+    assert len(names) == 8 and "merge_sm90_portable" in names and "bf16" not in " ".join(names)
 
 
 def test_the_written_spec_gives_the_same_plan_and_replaces_no_other_file(plan, tmp_path):
@@ -224,7 +250,7 @@ def test_the_written_spec_gives_the_same_plan_and_replaces_no_other_file(plan, t
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_folder_is_read_in_any_usual_encoding(encoding, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(LLAMA, indent=1), encoding=encoding, newline="\r\n")
-    assert len(kernels(gen_kernels("plan", "--sm", "90", "--json", "--model", tmp_path))) == 3
+    assert len(kernels(gen_kernels("plan", "--sm", "90", "--json", "--model", tmp_path))) == 6
 
 
 @pytest.mark.parametrize(
@@ -292,4 +318,4 @@ def test_any_config_gives_servable_sizes_or_a_message(fields):
     except UserError as error:
         assert str(error).startswith("config.json")
     else:
-        assert all(size in range(8, 257, 8) for attention in model.attention for size in attention.head_dim)
+        assert all(size in range(8, 513, 8) for attention in model.attention for size in attention.head_dim)

@@ -15,6 +15,7 @@ class Architecture:
     encoder: bool = False  # unless is_decoder is set
     alibi: bool = False
     sinks: bool = False
+    image_spans: bool = False  # given a vision tower, the tokens of an image see one another
 
 
 def _sizes(layers: int, width: int, heads: int, kv_heads: int | None = None, **more: Any) -> dict[str, Any]:
@@ -29,6 +30,7 @@ def _decoder(layers: int, width: int, heads: int, kv_heads: int | None = None, *
 _QWEN_WINDOW: dict[str, Any] = {"sliding_window": 4096, "use_sliding_window": False}
 _QWEN_HYBRID: dict[str, Any] = {"head_dim": 256, "full_attention_interval": 4}
 _GEMMA: dict[str, Any] = {"head_dim": 256, "sliding_window": 4096}
+_T5: dict[str, Any] = {"head_dim": 64, "relative_attention_num_buckets": 32}
 _BERT = Architecture(_sizes(12, 768, 12), encoder=True)
 
 ARCHITECTURES = {
@@ -52,7 +54,7 @@ ARCHITECTURES = {
     "qwen3_5_moe_text": _decoder(40, 2048, 16, 2, **_QWEN_HYBRID),
     "gemma": _decoder(28, 3072, 16, 16, head_dim=256),
     "gemma2": _decoder(26, 2304, 8, 4, attn_logit_softcapping=50, **_GEMMA),
-    "gemma3_text": _decoder(26, 2304, 8, 4, **_GEMMA),
+    "gemma3_text": Architecture(_sizes(26, 2304, 8, 4, **_GEMMA), image_spans=True),
     "gemma3n_text": _decoder(35, 2048, 8, 2, head_dim=256, sliding_window=512),
     "gpt_oss": Architecture(_sizes(36, 2880, 64, 8, head_dim=64, sliding_window=128), sinks=True),
     "phi": _decoder(24, 2048, 32),
@@ -61,6 +63,9 @@ ARCHITECTURES = {
     "gpt2": _decoder(12, 768, 12),
     "bloom": Architecture(_sizes(2, 64, 8), alibi=True),
     "mpt": Architecture(_sizes(24, 2048, 16), alibi=True),
+    "t5": _decoder(6, 512, 8, **_T5),
+    "mt5": _decoder(8, 512, 6, **_T5),
+    "umt5": _decoder(8, 512, 6, **_T5),
     "bert": _BERT,
     "roberta": _BERT,
     "xlm-roberta": _BERT,

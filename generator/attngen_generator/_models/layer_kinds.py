@@ -7,8 +7,8 @@ from attngen_generator._models.config import Config
 
 MAX_LAYERS = 10_000
 
-FULL, SLIDING, NO_MIXER = "full attention", "sliding attention", "feed-forward"
-_LINEAR, _MAMBA, _CHUNKED = "linear attention", "Mamba", "chunked attention"
+FULL, SLIDING, CHUNKED = "full attention", "sliding attention", "chunked attention"
+NO_MIXER, _LINEAR, _MAMBA = "feed-forward", "linear attention", "Mamba"
 
 _KINDS = {
     **dict.fromkeys(("full_attention", "attention", "global", "hybrid", "*"), FULL),
@@ -16,7 +16,7 @@ _KINDS = {
     **dict.fromkeys(("mlp", "moe", "-", "e"), NO_MIXER),
     **dict.fromkeys(("mamba", "mamba2", "m"), _MAMBA),
     "linear_attention": _LINEAR,
-    "chunked_attention": _CHUNKED,
+    "chunked_attention": CHUNKED,
     "indexed_attention": "sparse attention",
     "conv": "convolution",
     "recurrent": "recurrent",
@@ -24,7 +24,7 @@ _KINDS = {
 
 
 def layer_kinds(config: Config) -> list[str]:
-    """Any kind but FULL, SLIDING and NO_MIXER is one that attngen cannot serve."""
+    """Any kind but FULL, SLIDING, CHUNKED and NO_MIXER is one that attngen cannot serve."""
     attention = SLIDING if _has_window(config) else FULL
     if listed := config.words("layer_types", "layers_block_type", "attention_layers"):
         return list(map(_kind, listed))
@@ -47,7 +47,7 @@ def layer_kinds(config: Config) -> list[str]:
         # Llama 4 attends in chunks wherever it uses RoPE.
         interval = config.size("no_rope_layer_interval") or 4
         uses_rope = config.numbers("no_rope_layers") or [(i + 1) % interval for i in layers]
-        return [_CHUNKED if flag else FULL for flag in uses_rope]
+        return [CHUNKED if flag else FULL for flag in uses_rope]
     if "mamba" in config.model_type or config.has("ssm_cfg"):
         return [_MAMBA for _ in layers]
     if re.search("rwkv|xlstm", config.model_type):

@@ -10,7 +10,7 @@ from attngen_generator._errors import UserError, quote
 from attngen_generator._families._common import DTYPE
 from attngen_generator._models.architectures import ARCHITECTURES, TEXT_TYPES, Architecture
 from attngen_generator._models.config import Config
-from attngen_generator._models.layer_kinds import FULL, NO_MIXER, SLIDING, layer_kinds
+from attngen_generator._models.layer_kinds import CHUNKED, FULL, NO_MIXER, SLIDING, layer_kinds
 
 _TEXT_SECTIONS = ("text_config", "llm_config", "language_config", "thinker_config")
 _TOWER_SECTIONS = ("vision_config", "audio_config")
@@ -35,6 +35,9 @@ class Attention:
     alibi: bool
     softcapping: bool
     sinks: bool
+    chunks: bool
+    key_ranges: bool
+    distance_bias: bool
 
 
 class Model:
@@ -44,7 +47,7 @@ class Model:
         sections = list(_language_sections(config))
         self.dtypes = self._dtypes(sections)
         self.kv_dtypes = ["same", *_quantized_cache(config)]
-        self._read_language_model(sections[-1])
+        self._read_language_model(sections[-1], any(s.has("vision_config") for s in sections))
         for tower in (s.section(name) for s in sections for name in _TOWER_SECTIONS if s.has(name)):
             try:
                 self._read_stack(_with_usual_names(tower), Architecture(encoder=True))
@@ -58,7 +61,7 @@ class Model:
         dtype = DTYPE.aliases.get(stored, stored)
         return [str(value) for value in ([dtype] if dtype in DTYPE.values else DTYPE.values)]
 
-    def _read_language_model(self, config: Config) -> None:
+    def _read_language_model(self, config: Config, sees_images: bool) -> None:
         architecture = ARCHITECTURES.get(TEXT_TYPES.get(config.model_type, config.model_type))
         if architecture is None:
             what = (
@@ -72,6 +75,8 @@ class Model:
             )
             masked = any(name.endswith("formaskedlm") for name in config.words("architectures"))
             architecture = Architecture(encoder=masked)
+        has_spans = architecture.image_spans or config.fields.get("use_bidirectional_attention") == "vision"
+        architecture = replace(architecture, image_spans=has_spans and sees_images)
         config = _with_usual_names(config.overridden(config.section("attn_config")))
         self._read_stack(config.with_defaults(architecture.defaults), architecture)
         if config.has("encoder_attention_heads"):
@@ -85,7 +90,7 @@ class Model:
         for index, kind in enumerate(layer_kinds(config)):
             if kind == NO_MIXER:
                 continue
-            if kind not in (FULL, SLIDING):
+            if kind not in (FULL, SLIDING, CHUNKED):
                 unserved[kind].append(index)
                 continue
             layer = config.at_layer(index, (*_SYNONYMS, "v_head_dim"))
@@ -156,6 +161,9 @@ def _attention(config: Config, architecture: Architecture, kind: str) -> Attenti
         alibi=(architecture.alibi if alibi is None else alibi) or _position_scheme(config) == "alibi",
         softcapping=config.number("attn_logit_softcapping", "attn_logit_softcap") > 0,
         sinks=architecture.sinks or any("sink" in name and value for name, value in config.fields.items()),
+        chunks=kind == CHUNKED,
+        key_ranges=architecture.image_spans,
+        distance_bias=config.has("relative_attention_num_buckets"),
     )
 
 
@@ -187,8 +195,10 @@ def _position_scheme(config: Config) -> str:
 def _obstacle(config: Config, attention: Attention) -> str | None:
     if max(attention.head_dim) > _LARGEST_HEAD:
         return f"heads of size {attention.head_dim}; the largest is {_LARGEST_HEAD}"
-    biased = config.has("relative_attention_num_buckets") or config.flag("relative_attention")
-    return "a learned position bias" if biased or _position_scheme(config).startswith("relative") else None
+    if config.number("attention_context_left"):
+        return "chunks that overlap"
+    is_relative = config.flag("relative_attention") or _position_scheme(config).startswith("relative")
+    return "a position bias that depends on the tokens" if is_relative else None
 
 
 def _runs(indices: list[int]) -> str:

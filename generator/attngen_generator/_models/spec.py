@@ -16,6 +16,7 @@ from attngen_generator._models.model import Attention, Model
 _HEADER = "# Derived by gen-kernels --model, which may write it anew. To add to it, extend it.\n"
 _NARROW_ROWS, _WIDE_ROWS = 16, 32
 _LARGEST_WIDE_HEAD = 128
+_MODEL_PATTERNS = ("chunks", "key_ranges", "distance_bias")
 
 _Entry = dict[str, Any]
 
@@ -44,7 +45,7 @@ def write_spec(text: str, path: Path) -> None:
 
 def _entries(model: Model, attention: Attention) -> Iterator[tuple[str, _Entry]]:
     # Callers drop a mask that hides nothing: the causal one for one query, a window for few keys.
-    masks = ["full", *["causal"] * attention.generates, *["window"] * attention.window]
+    masks = ["full", *["causal"] * attention.generates, *["window"] * (attention.window or attention.chunks)]
     scores = {"alibi": attention.alibi, "softcapping": attention.softcapping}
     matrix: _Entry = {
         "dtype": model.dtypes,
@@ -55,10 +56,22 @@ def _entries(model: Model, attention: Attention) -> Iterator[tuple[str, _Entry]]
     }
     # The specialised kernel gets every variant, so it takes the general one's place.
     yield "prefill", {"matrix": matrix, "specialize": {"kv_dtype": "same", **scores}}
+    yield "prefill", {"matrix": _with_patterns(matrix, attention)}
     if attention.generates:
         wide = attention.group > _NARROW_ROWS and max(attention.head_dim) <= _LARGEST_WIDE_HEAD
-        yield "decode", {"matrix": {**matrix, "rows": [_WIDE_ROWS if wide else _NARROW_ROWS]}}
+        matrix = {**matrix, "rows": [_WIDE_ROWS if wide else _NARROW_ROWS]}
+        yield "decode", {"matrix": matrix}
+        yield "decode", {"matrix": _with_patterns(matrix, attention)}
         yield "append_kv", {"matrix": {"dtype": model.dtypes}}
+
+
+def _with_patterns(matrix: _Entry, attention: Attention) -> _Entry:
+    """An entry of its own, so that plain calls keep their smaller kernels."""
+    needed = [flag for flag in _MODEL_PATTERNS if getattr(attention, flag)]
+    if not needed:  # Transformers may bring any mask or bias, but never to a paged cache
+        matrix = {axis: values for axis, values in matrix.items() if axis != "kv_dtype"}
+        matrix["layout"] = ["separate_q_k_v"]
+    return {**matrix, **{flag: [False, True] for flag in (*needed, "custom_mask", "bias")}}
 
 
 def _include(entry: _Entry, entries: list[_Entry]) -> None:
