@@ -68,10 +68,12 @@ def groups(problem: Problem, most_values: int) -> Iterator[Group]:
     for sequence, lengths in enumerate(zip(queries.lengths.tolist(), keys.lengths.tolist(), strict=True)):
         if all(lengths):
             by_lengths[lengths].append(sequence)
+    # Key ranges that reach left of a window give each sequence its own keys in use.
+    reach_left = problem.key_ranges is not None and (problem.window_left is not None or problem.chunk)
     device = problem.q.device
     for (q_len, kv_len), members in by_lengths.items():
         values = kv_len * max(problem.heads, problem.kv_heads * (problem.q.shape[-1] + problem.dim_v))
-        size = 1 if problem.batch_invariant else max(1, most_values // values)
+        size = 1 if problem.batch_invariant or reach_left else max(1, most_values // values)
         for sequences in torch.split(torch.tensor(members, device="cpu"), size):
             rows = queries.starts[sequences, None] + torch.arange(q_len, device="cpu")
             yield Group(
