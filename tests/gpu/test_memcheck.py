@@ -12,20 +12,28 @@ import torch
 from torch.utils._pytree import tree_map
 
 import attngen
-from attngen._verification import append_kv, calls_for, merge, move_kv
+from attngen._verification import append_kv, merge, move_kv
+from attngen._verification.coverage import basic_calls, pattern_calls, wide_calls
 from attngen._verification.twins import Arena, mixtures
 
 MOST_SEQUENCES = 8
 
 
 def sample(kernels):
-    """Of each kind of main loop, a kernel for 16-bit caches and one for quantised caches."""
+    """Of each kind of main loop, kernels for 16-bit and quantised caches, for patterns and for size 512."""
     kinds = {}
     for kernel in kernels:
-        loop = kernel["family"], kernel["backend"], kernel["tiles"].get("uses_tma")
-        kinds.setdefault((*loop, kernel["serves"]["kv_dtype"] == ["same"]), []).append(kernel)
+        loop = kernel["family"], kernel["backend"], cases_of(kernel)
+        cache = kernel["tiles"].get("uses_tma"), kernel["serves"]["kv_dtype"] == ["same"]
+        kinds.setdefault((loop, cache), []).append(kernel)
     chooser = random.Random(0)
     return [chooser.choice(kind) for kind in kinds.values()]
+
+
+def cases_of(kernel):
+    if kernel["tiles"]["dim_qk"] > 256:
+        return wide_calls
+    return pattern_calls if True in kernel["serves"]["bias"] else basic_calls
 
 
 @pytest.mark.timeout(300, method="thread")
@@ -65,12 +73,12 @@ def without_margins(value, device):
 
 
 def run_cases(kernel, device):
-    for call in calls_for(kernel, "cpu"):
+    for call in cases_of(kernel)(kernel, "cpu"):
         if call.case.batch <= MOST_SEQUENCES:
             print(call.case, flush=True)
             operation, arguments, options = call.bind()
-            options = {name: without_margins(value, device) for name, value in options.items()}
-            operation(*(without_margins(value, device) for value in arguments), **options)
+            arguments, options = tree_map(lambda value: without_margins(value, device), (arguments, options))
+            operation(*arguments, **options)
             torch.cuda.synchronize()
     print("finished", kernel["name"], flush=True)
 
@@ -83,6 +91,8 @@ def run_cache_cases(device):
         run(attngen.append_kv, **append_kv.AppendCase(**mixture).arguments(Arena("cpu")))
     for mixture in mixtures(move_kv.CHOICES, 4):
         run(attngen.move_kv, **move_kv.MoveCase(**mixture).arguments(Arena("cpu")))
+    for mixture in mixtures(move_kv.COMPACT_CHOICES, 5):
+        run(attngen.compact_kv, **move_kv.CompactCase(**mixture).arguments(Arena("cpu")))
     for mixture in mixtures(merge.CHOICES, 5):
         outs, softmaxes = merge.MergeCase(**mixture).parts_on("cpu")
         run(attngen.merge, outs=outs, softmaxes=softmaxes)

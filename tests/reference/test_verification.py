@@ -8,6 +8,8 @@ import torch
 
 from attngen._verification import FAMILIES, Call, Case, Mismatch, calls_for, compare, verify
 from attngen._verification.case import CACHE_LAYOUTS
+from attngen._verification.coverage import pattern_calls
+from attngen._verification.pattern_sampling import PATTERNS
 from attngen._verification.sampling import Sampler
 
 PAGED = "q_paged_kv"
@@ -92,3 +94,50 @@ def test_every_kernel_meets_each_head_ratio_and_empty_sequences(kernels):
         ratios = {ratio for ratio in (1, 3, 4, 7, 16, 32) if ratio <= example.get("rows", ratio)}
         assert ratios <= {case.heads // case.kv_heads for case in cases}
         assert all(0 in side for side in zip(*(pair for case in cases for pair in case.lengths), strict=True))
+
+
+def test_a_kernel_meets_each_of_its_patterns_alone(kernels):
+    fields = ("chunk_size", "key_ranges", "mask", "bias", "distance_reach", "key_lists")
+    field_of = dict(zip(PATTERNS, fields, strict=True))
+    patterned = [kernel for kernel in kernels if any(example["bias"] for example in kernel["examples"])]
+    for kernel in patterned[:: max(1, len(patterned) // 2)]:
+        cases = [call.case for call in pattern_calls(kernel, "cpu")]
+        given = {tuple(field for field in fields if getattr(case, field) is not None) for case in cases}
+        served = {
+            (field_of[name],) for example in kernel["examples"] for name in PATTERNS if example.get(name)
+        }
+        assert served < given, kernel["name"]
+
+
+@pytest.mark.parametrize("lists", ["sequence", "query"])
+def test_only_listed_blocks_hold_numbers_and_have_pages(lists):
+    call = Call(Case(((2, 1600),), layout=PAGED, dim=32, key_lists=lists), "cpu")
+    verify(call)
+    entries = call.options["key_blocks" if lists == "sequence" else "query_key_blocks"].movedim(-2, 0)
+    by_head = [{block for block in blocks.flatten().tolist() if 0 <= block < 100} for blocks in entries]
+    assert call.k.isfinite().all(-1).sum((0, 1)).tolist() == [16 * len(blocks) for blocks in by_head]
+    assert set((call.options["page_table"][0] >= 0).nonzero().flatten().tolist()) == set.union(*by_head)
+
+
+@pytest.mark.parametrize(
+    ("pattern", "name", "spoil"),
+    [
+        ({"chunk_size": 100}, "chunk_size", lambda size: size // 2),
+        ({"key_ranges": "spans"}, "key_ranges", lambda ranges: ranges - torch.tensor([0, 1]).int()),
+        ({"mask": "bits"}, "mask", lambda mask: mask._replace(bits=mask.bits & ~(1 << 31))),
+        ({"bias": "same"}, "bias", lambda bias: bias[:, :, :-1]),
+        ({"distance_reach": 3}, "distance_bias", lambda table: table[:, 1:-1]),
+        ({"key_lists": "sequence"}, "key_blocks", lambda lists: lists[..., 1:]),
+    ],
+)
+def test_a_pattern_that_is_slightly_off_is_caught(pattern, name, spoil):
+    call = Call(Case(((60, 280),), layout=PAGED, dim=32, **pattern), "cpu")
+    verify(call)
+    with pytest.raises(Mismatch):
+        compare(call, *call.run(**{name: spoil(call.options[name])}))
+
+
+@pytest.mark.parametrize("narrowing", [{"window": (5, 0)}, {"chunk_size": 8}], ids=str)
+def test_one_sequences_key_ranges_make_no_keys_of_another_be_read(narrowing):
+    case = Case(((1, 900),), repeat=4, layout=PAGED, dim=32, key_ranges="scattered", **narrowing)
+    assert verify(Call(case, "cpu"))[0].isfinite().all()

@@ -56,6 +56,21 @@ class Case:
     beams: int = 0
     kept_tokens: int = 0
     ring_slack: int | None = None  # makes the cache a ring, with this many slots more than it needs
+
+    chunk_size: int | None = None
+    key_ranges: str | None = None  # image "spans", or "scattered"
+    mask: str | None = None  # "blocks" alone, with "bits", or packed from a "bool" tensor
+    mask_block: tuple[int, int] = (16, 16)
+    mask_axes: str = "bhq"  # those of batch, heads and queries that are not broadcast
+    bits_axes: str = "bhq"
+    bias: str | None = None  # its dtype: "same" or "fp32"
+    bias_axes: str = "bhq"
+    short_edges: bool = False  # the mask and the bias end before the longest sequence does
+    distance_reach: int | None = None
+    key_lists: str | None = None  # one for each "sequence" or each "query"
+    key_block_size: int = 16
+    lists_by_head: bool = True
+
     variant: str | None = None  # one of the library's own, with random arguments
     return_softmax: str | None = None
     batch_invariant: bool = False
@@ -72,6 +87,14 @@ class Case:
     @property
     def longest_query(self) -> int:
         return max(queries for queries, _ in self.lengths)
+
+    @property
+    def longest_keys(self) -> int:
+        return max(keys for _, keys in self.lengths)
+
+    def length_columns(self) -> torch.Tensor:
+        """[2, batch]: every sequence's queries, and its keys."""
+        return torch.tensor(self.lengths).repeat(self.repeat, 1).T
 
     @property
     def ring_size(self) -> int | None:

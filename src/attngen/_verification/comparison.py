@@ -19,7 +19,7 @@ from .calls import Call
 from .memory import MARKER
 
 # A sequence is held to the baseline's error on that sequence alone, as short ones have far larger errors than
-# long ones. With fewer rows than this that error is a matter of luck, and the whole batch's applies.
+# long ones. With fewer rows that see a key, that error is a matter of luck, and the whole batch's applies.
 _FEWEST_ROWS = 16
 _MOST_RUNS = 6  # shown in a list of indices
 
@@ -76,11 +76,15 @@ class _Comparison:
         by_sequence = by_row.new_zeros(len(spans.room)).scatter_reduce(
             0, self._sequence_of_row, by_row, "amax"
         )
-        few = (spans.lengths * self._problem.heads < _FEWEST_ROWS).to(exact.device)
+        empty = (exact == 0).all(-1, keepdim=True)
+        rows = torch.zeros_like(by_sequence).index_add(
+            0, self._sequence_of_row, (~empty).sum((1, 2)).double()
+        )
+        few = rows < _FEWEST_ROWS
         baseline = torch.where(few, by_row.max(), by_sequence)[self._sequence_of_row, None, None]
         format_ = torch.finfo(self._problem.q.dtype)
         bound = 2 * baseline + exact.abs().clamp(min=format_.tiny) * (format_.eps / 2)
-        return bound.masked_fill((exact == 0).all(-1, keepdim=True), 0)  # a row with no key is exactly 0
+        return bound.masked_fill(empty, 0)  # a row with no key is exactly 0
 
     def _output_faults(self, out: Tensor) -> Iterator[str]:
         problem, exact, bound = self._problem, self._exact.out, self._output_bound()

@@ -9,7 +9,9 @@ from torch import Tensor
 from attngen.reference._quantize import FP8, NVFP4_BLOCK, quantize
 
 from .case import DTYPES, PACKED, PAGED, Case
+from .key_choice import KeyChoice
 from .memory import as_bytes, filled
+from .patterns import Patterns
 from .placement import Placement, place_keys, place_queries
 from .variants import random_variant
 
@@ -27,8 +29,10 @@ class Inputs:
         self._host_random = torch.Generator().manual_seed(case.seed)
         self._random = torch.Generator(device).manual_seed(case.seed + 1)
         self._dim_v = case.dim_v or case.dim
-        queries, keys = place_queries(case), place_keys(case, self._host_random)
-        indices = queries.options | keys.options
+        queries = place_queries(case)
+        choice = KeyChoice(case, queries.shape, queries.used, self._host_random)
+        keys = place_keys(case, choice, self._host_random)
+        indices = queries.options | keys.options | choice.options
         self.options: dict[str, Any] = {name: x.int().contiguous().to(device) for name, x in indices.items()}
         self.fused: Tensor | None = None
         self.q, self.k, self.v = self._allocate(queries, keys)
@@ -37,6 +41,7 @@ class Inputs:
         self._store("k", self.k, keys, case.dim)
         self._store("v", self.v, keys, self._dim_v)
         self.options |= {name: value for name, value in self._score_options().items() if value is not None}
+        self.options |= Patterns(case, device).options()
 
     def _blank(self, dtype: torch.dtype, *shape: int) -> Tensor:
         spare = _SPARE_BYTES // dtype.itemsize if self._case.strided else 0
@@ -93,15 +98,17 @@ class Inputs:
             self.options[f"{name}_scale"] = typical * (0.5 + self._uniform(case.cache_scales, case.kv_heads))
             values /= typical
         stored, block_scales = quantize(values, target.dtype)
-        as_bytes(target)[keys.used] = as_bytes(stored)
+        _write(target, keys, stored)
         if block_scales is not None:
-            as_bytes(self.options[f"{name}_block_scales"])[keys.used] = as_bytes(block_scales)
+            _write(self.options[f"{name}_block_scales"], keys, block_scales)
 
     def _score_options(self) -> dict[str, Any]:
         case = self._case
         plain = ("causal", "window", "scale", "softcap", "ring_size", "return_softmax", "batch_invariant")
         options = {name: getattr(case, name) for name in plain}
         options["kept_tokens"] = case.kept_tokens or None
+        options["chunk_size"] = case.chunk_size
+        options["key_block_size"] = case.key_block_size if case.key_lists else None
         if case.ragged_q and case.bounded:
             options["max_seqlen_q"] = case.longest_query
         if case.alibi:
@@ -121,3 +128,10 @@ class Inputs:
         """Random bits, which take in every tree, and also rows that do not see their own draft."""
         shape = (*self.q.shape[:-2], self._case.tree_words)
         return torch.randint(-(2**31), 2**31, shape, generator=self._host_random).int().to(self._device)
+
+
+def _write(target: Tensor, keys: Placement, values: Tensor) -> None:
+    target, values = as_bytes(target), as_bytes(values)
+    if keys.heads is not None:
+        values = torch.where(keys.heads[..., None].to(target.device), values, target[keys.used])
+    target[keys.used] = values

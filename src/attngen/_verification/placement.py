@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from .case import PACKED, PAGED, Case
+from .key_choice import KeyChoice, Tokens
 
 _MARGIN = 3  # tokens before and after a padded ragged batch
 _MOST_SKIPPED_KEYS = 40
@@ -16,24 +17,25 @@ class Placement:
     shape: tuple[int, ...]  # of the tensor, less its heads and channels
     used: tuple[Tensor, ...]  # indices of the tokens that hold data
     options: dict[str, Tensor]  # the index tensors that tell attngen so
+    heads: Tensor | None = None  # bool [used tokens, heads | 1]: those that hold data, if not all do
 
 
 def query_room(case: Case) -> Tensor:
     """The rows that each sequence owns. Padding never adds to the longest, which decides the kernel."""
     if not case.ragged_q:
         return torch.full((case.batch,), case.longest_query)
-    return (_lengths(case)[0] + 2 * case.padded).clamp(max=case.longest_query)
+    return (case.length_columns()[0] + 2 * case.padded).clamp(max=case.longest_query)
 
 
 def place_queries(case: Case) -> Placement:
-    lengths, room = _lengths(case)[0], query_room(case)
+    lengths, room = case.length_columns()[0], query_room(case)
     options = {"q_lens": lengths} if case.padded or (lengths != room).any() else {}
-    return _unpaged(case, "cu_seqlens_q" if case.ragged_q else None, room, *_enumerate(lengths), options)
+    return _unpaged(case, "cu_seqlens_q" if case.ragged_q else None, room, *Tokens.of(lengths), options)
 
 
-def place_keys(case: Case, random: torch.Generator) -> Placement:
-    lengths = _lengths(case)[1]
-    sequences, tokens = _keys_in_use(case)
+def place_keys(case: Case, choice: KeyChoice, random: torch.Generator) -> Placement:
+    lengths = case.length_columns()[1]
+    sequences, tokens = choice.keys
     starts = torch.zeros_like(lengths)
     options = {"kv_lens": lengths}
     if case.padded and not case.ring_size:
@@ -41,7 +43,7 @@ def place_keys(case: Case, random: torch.Generator) -> Placement:
         starts = options["kv_starts"] = query_room(case) - lengths if case.layout == PACKED else skipped
     slots = starts[sequences] + tokens
     if case.layout == PAGED:
-        return _paged(case, sequences, slots, int((starts + lengths).max()), options, random)
+        return _paged(case, sequences, slots, choice.heads, int((starts + lengths).max()), options, random)
 
     ragged = case.ragged_q if case.layout == PACKED else case.ragged_kv
     room = query_room(case) if case.layout == PACKED else starts + lengths + _MARGIN * case.padded
@@ -49,25 +51,6 @@ def place_keys(case: Case, random: torch.Generator) -> Placement:
     if not case.padded and (lengths == room).all():
         options = {}
     return _unpaged(case, "cu_seqlens_k" if ragged else None, room, sequences, slots, options)
-
-
-def _lengths(case: Case) -> Tensor:
-    return torch.tensor(case.lengths).repeat(case.repeat, 1).T
-
-
-def _enumerate(lengths: Tensor) -> tuple[Tensor, Tensor]:
-    """The sequence of every token, and its index there."""
-    sequences = torch.repeat_interleave(lengths)
-    return sequences, torch.arange(len(sequences)) - (lengths.cumsum(0) - lengths)[sequences]
-
-
-def _keys_in_use(case: Case) -> tuple[Tensor, Tensor]:
-    queries, keys = _lengths(case)
-    sequences, tokens = _enumerate(keys)
-    if case.window is None or case.window[0] is None:
-        return sequences, tokens
-    used = (tokens < case.kept_tokens) | (tokens >= (keys - queries - case.window[0])[sequences])
-    return sequences[used], tokens[used]
 
 
 def _unpaged(
@@ -91,6 +74,7 @@ def _paged(
     case: Case,
     rows: Tensor,
     slots: Tensor,
+    heads: Tensor | None,
     capacity: int,
     options: dict[str, Tensor],
     random: torch.Generator,
@@ -105,10 +89,15 @@ def _paged(
         options["cache_indirection"] = sources.view(-1, case.beams, width * page_size)
         rows = rows - rows % case.beams + sources[rows, slots]
 
-    places = torch.unique(rows * width * page_size + slots)  # beams share slots
+    # Beams share slots.
+    places, place_of_key = torch.unique(rows * width * page_size + slots, return_inverse=True)
+    if heads is not None:
+        heads = torch.zeros(len(places), heads.shape[1]).index_add(0, place_of_key, heads.float()) > 0
     entries, entry_of_place = torch.unique(places // page_size, return_inverse=True)
     pages = 1 + torch.randperm(len(entries), generator=random)  # page 0 stays unused
     table = torch.full((case.batch * width,), case.unused_page)
     table[entries] = pages
     options["page_table"] = table.view(case.batch, width)
-    return Placement((len(entries) + 1, page_size), (pages[entry_of_place], places % page_size), options)
+    return Placement(
+        (len(entries) + 1, page_size), (pages[entry_of_place], places % page_size), options, heads
+    )

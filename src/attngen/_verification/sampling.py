@@ -1,16 +1,16 @@
 """Draws awkward cases for a kernel, from its entry in the manifest. The same kernel gets the same cases."""
 
 import random
-from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 from .case import CACHE_LAYOUTS, PACKED, PAGED, Case
+from .decks import Decks
+from .pattern_sampling import with_patterns
 
 Kernel = dict[str, Any]
 Variant = dict[str, Any]
 Lengths = list[tuple[int, int]]
-T = TypeVar("T")
 
 # Counted in query rows, which are tokens times grouped heads.
 _NARROW_DECODE_ROWS = 16
@@ -20,30 +20,59 @@ _FEWEST_MULTIPROCESSORS = 14
 
 _RATIOS = (1, 3, 4, 7, 16, 32)
 _PAGE_SIZES = (1, 2, 3, 4, 8, 16, 48, 64, 256)
-_PAGED_ONLY = ("tree_mask", "beams", "ring", "quantized_output")
+_PAGED_ONLY = ("tree_mask", "beams", "ring", "quantized_output", "key_blocks")
+EXCLUSIVE = (
+    ("key_ranges", "tree_mask"),
+    ("key_ranges", "ring"),
+    ("key_ranges", "key_blocks"),
+    ("key_blocks", "ring"),
+    ("distance_bias", "tree_mask"),
+)
 _CHANNEL_STEPS = {"same": 8, "fp8": 16, "int8": 16, "nvfp4": 32}
 _BEAMS = 3
+_MOST_DRAWS = 200
+_FLAG_SHARE = 0.4
+
+_WIDEST_V = 256  # of one launch
+_WIDE_SIZES = ((512, 512), (264, 264), (512, 72), (328, 440), (200, 512), (72, 296), (256, 264))
 
 # From plain to hard, so that the first case to fail is the easiest to understand.
 _SHAPES = ("even", "ragged", "uneven", "padded_ragged", "crowd", "padded")
 
 
 class Sampler:
-    def __init__(self, kernel: Kernel) -> None:
+    def __init__(self, kernel: Kernel, purpose: str = "") -> None:
         self._kernel, self._tiles = kernel, kernel["tiles"]
         self._is_decode = kernel["family"] == "decode"
-        self._random = random.Random(kernel["name"])
-        self._decks: dict[str, list[Any]] = defaultdict(list)
+        self._random = random.Random(kernel["name"] + purpose)
+        self._decks = Decks(self._random)
+        self._deal = self._decks.deal
 
-    def blend(self) -> Variant:
-        """A possible variant that takes each value from some example, and any head size between theirs."""
+    def blend(self, **fixed: Any) -> Variant:
+        """A possible variant with any other values that the kernel serves, and a size among its examples'.
+
+        If none is possible, it is the first example.
+        """
+        blends = (self._any_blend(fixed) for _ in range(_MOST_DRAWS))
+        return next(filter(_is_possible, blends), self._kernel["examples"][0])
+
+    def wide_sizes(self) -> list[tuple[int, int]]:
+        """Head sizes above 256 that may lead to the kernel, in any order. A spec need not list them."""
+        sizes = [size for size in _WIDE_SIZES if (size[0] > _WIDEST_V) == (self._tiles["dim_qk"] > _WIDEST_V)]
+        return self._random.sample(sizes, len(sizes)) if self._tiles["dim_v"] == _WIDEST_V else []
+
+    def _any_blend(self, fixed: Variant) -> Variant:
         examples = self._kernel["examples"]
         variant = {axis: self._random.choice(examples)[axis] for axis in examples[0]}
         qk, v = (sorted(example["head_dim"][side] for example in examples) for side in ("qk", "v"))
         sizes = range(qk[0], min(qk[-1], v[-1]) + 1, _CHANNEL_STEPS[variant["kv_dtype"]])
         if sizes and self._random.random() < 0.5:
             variant["head_dim"] = dict.fromkeys(("qk", "v"), self._random.choice(sizes))
-        return variant if _is_possible(variant) else self.blend()
+        # A general kernel also serves flags that its spec does not list together.
+        flags = [axis for axis, values in self._kernel["serves"].items() if values == [False, True]]
+        variant |= {flag: self._random.random() < _FLAG_SHARE for flag in flags} | fixed
+        step = _CHANNEL_STEPS[variant["kv_dtype"]]
+        return variant | {"head_dim": {side: -(-n // step) * step for side, n in variant["head_dim"].items()}}
 
     def case(self, variant: Variant, index: int) -> Case:
         shape = _SHAPES[index % len(_SHAPES)]
@@ -54,7 +83,7 @@ class Sampler:
             # Two tiles of rows are decoded only if each has a multiprocessor, even on a small card.
             kv_heads = min(kv_heads, _FEWEST_MULTIPROCESSORS // (2 * len(lengths) * self._repeat(shape)))
         ragged = "ragged" in shape or (shape == "crowd" and self._deal("ragged crowd", (True, False)))
-        return Case(
+        case = Case(
             lengths=tuple((q, q if variant["layout"] == PACKED else kv) for q, kv in lengths),
             repeat=self._repeat(shape),
             layout=variant["layout"],
@@ -75,13 +104,7 @@ class Sampler:
             **self._score_options(variant),
             **(self._cache_options(variant) if variant["layout"] == PAGED else {}),
         )
-
-    def _deal(self, deck: str, values: Sequence[T]) -> T:
-        """Gives every one of `values` before it repeats any."""
-        if not self._decks[deck]:
-            self._decks[deck] = self._random.sample(values, len(values))
-        value: T = self._decks[deck].pop()
-        return value
+        return with_patterns(case, variant, self._tiles["keys"], self._decks)
 
     def _key_tile(self) -> int:
         """A decode kernel's keys have two edges: a warp's step, and a round of all its warps."""
@@ -196,4 +219,5 @@ def _is_possible(variant: Variant) -> bool:
         or (layout in (PACKED, "contiguous_q_kv") and sizes["qk"] != sizes["v"])
         or (variant["tree_mask"] and mask == "full")
         or (variant["ring"] and mask != "window")
+        or any(variant.get(one) and variant.get(other) for one, other in EXCLUSIVE)
     )
