@@ -37,7 +37,7 @@ def _measure(row: Row, wanted_peers: str, result: dict[str, Any]) -> None:
             output = call()
             if name == "attngen":
                 ours, result["scratch_bytes"] = output, timing.scratch_bytes(call)
-            elif isinstance(ours, Tensor) and isinstance(output, Tensor):
+            elif workload.same_results and isinstance(ours, Tensor) and isinstance(output, Tensor):
                 result["difference"][name] = _relative_difference(ours, output)
             if row.host_limit is None:
                 graphs[name] = timing.capture(call)

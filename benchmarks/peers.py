@@ -4,6 +4,7 @@ import importlib
 from functools import partial
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -40,6 +41,18 @@ def fa3_prefill(q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> Cal
         return partial(fa3.flash_attn_func, q, k, v, **shared)
     offsets, longest = options["cu_seqlens_q"], options["max_seqlen_q"]
     return partial(fa3.flash_attn_varlen_func, q, k, v, offsets, offsets, longest, longest, **shared)
+
+
+def flex_causal_alibi(q: Tensor, k: Tensor, v: Tensor, *, slopes: Tensor) -> Call:
+    flex = importlib.import_module("torch.nn.attention.flex_attention")
+    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+    blocks = flex.create_block_mask(lambda b, h, i, j: i >= j, None, None, q.shape[2], k.shape[2], q.device)
+    attend = torch.compile(flex.flex_attention, dynamic=False)
+
+    def alibi(score: Tensor, batch: Tensor, head: Tensor, i: Tensor, j: Tensor) -> Tensor:
+        return score - slopes[head] * (i - j).abs()
+
+    return lambda: attend(q, k, v, alibi, blocks, enable_gqa=q.shape[1] != k.shape[1]).transpose(1, 2)
 
 
 def fa3_paged(q: Tensor, cache: Cache) -> Call:

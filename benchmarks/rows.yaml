@@ -185,7 +185,52 @@ rows:
   N3: {about: D4 batch-invariant, workload: invariant, with: *d4}
   N4: {about: V4 batch-invariant, workload: invariant, with: *v4}
 
+  # A variant of the spec's own against the built-in one. It needs a library of tests/variants.yaml.
+  U1: {about: V2 as an expression, workload: alibi_expression, with: {<<: *p1, kv_heads: 32}, floor: 0.91}
+
+  # Masks and biases (see patterns.py) against the same call without.
+  M1:
+    about: P3 with a quarter of its 128 x 128 blocks
+    workload: patterned
+    with: {<<: *p3, pattern: quarter_of_blocks}
+    floor: 3.0
+  M2: {about: P2 in chunks of 2K, workload: patterned, with: {<<: *p2, pattern: chunks}}
+  M3: {about: P3 with a bit mask of documents, workload: patterned, with: {<<: *p3, pattern: documents}}
+  M4: {about: P3 with random bits, workload: patterned, with: {<<: *p3, pattern: random_bits}}
+  M5:
+    about: 4 x 4K, full, size 64, 16/16, with a dense bias
+    workload: patterned
+    with: &m5 {<<: *p1, heads: 16, kv_heads: 16, dim: 64, causal: false, pattern: dense_bias}
+  M6: {about: M5 with T5's bias instead, workload: patterned, with: {<<: *m5, pattern: t5_bias}}
+
+  # Lists of key blocks against attending every key.
+  L1:
+    about: Decode 16 x 32K, 64 blocks of 64
+    workload: listed
+    with: {batch: 16, keys: 32768, block_size: 64, blocks: 64}
+  L2: {about: "D2, 128 blocks of 16", workload: listed, with: {<<: *d2, block_size: 16, blocks: 128}}
+  L3: {about: "V4, 32 blocks of 64", workload: listed, with: {<<: *v4, block_size: 64, blocks: 32}}
+  L4:
+    about: V4 with 32/2 heads, 16 blocks of 64 for each query
+    workload: listed
+    with: {<<: *v4, kv_heads: 2, block_size: 64, blocks: 16, by_query: true}
+
+  # Head size 512 against size 256 with twice the heads.
+  W1:
+    about: 2 x 8K, size 512, 8/4
+    workload: wide
+    with: {workload: prefill, batch: 2, tokens: 8192, heads: 8, kv_heads: 4}
+  W2:
+    about: Decode 64 x 4K, size 512, 16/2
+    workload: wide
+    with: {<<: *d1, workload: paged, heads: 16, kv_heads: 2}
+
   # Host time of one eager call, which may be at most `host_limit` microseconds.
   H1: {about: Host time of attention, workload: prefill, with: {batch: 1, tokens: 128}, host_limit: 20}
   H2: {about: Host time of decode, workload: paged, with: {batch: 2, keys: 1024}, host_limit: 20}
   H3: {about: Host time of append_kv, workload: append, with: {tokens: 16}, host_limit: 20}
+  H4:  # more tiles than multiprocessors, so the call also clears the counter that deals them out
+    about: Host time of attention with many tiles
+    workload: prefill
+    with: {batch: 5, tokens: 128, kv_heads: 32, dim: 64}
+    host_limit: 20

@@ -54,9 +54,13 @@ def host_microseconds(call: Call) -> float:
 
 def scratch_bytes(call: Call) -> int:
     """The most that a call takes from PyTorch's allocator beyond the result that it returns."""
+    torch.cuda.synchronize()
     torch.cuda.reset_peak_memory_stats()
-    result = call()
+    # The default stream keeps its workspace between calls, which would hide it.
+    with torch.cuda.stream(torch.cuda.Stream()):  # type: ignore[no-untyped-call]
+        result = call()
     scratch = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+    torch.cuda.synchronize()
     del result
     return scratch
 

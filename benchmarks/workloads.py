@@ -10,7 +10,7 @@ from torch import Tensor
 
 import attngen
 
-from . import inputs, peers
+from . import inputs, patterns, peers
 from .inputs import Cache
 from .timing import Call
 
@@ -28,6 +28,7 @@ class Workload:
     peers: dict[str, Callable[[], Call]] = field(default_factory=dict)
     flops: int | None = None
     bytes: int | None = None
+    same_results: bool = True  # all calls compute one thing, so their results are compared
 
 
 def prefill(
@@ -76,9 +77,32 @@ def prefill(
     return Workload({"attngen": call}, others, flops=2 * pairs * heads * (dim + dim_v))
 
 
+def alibi_expression(**arguments: Any) -> Workload:
+    """Needs a library of tests/variants.yaml."""
+    workload = prefill(alibi=True, **arguments)
+    built_in = workload.ours["attngen"]
+    assert isinstance(built_in, partial)
+    slopes = built_in.keywords["alibi_slopes"]
+    call = partial(built_in, alibi_slopes=None, variant=attngen.Variant("alibi")(slope=slopes))
+    flex = partial(peers.flex_causal_alibi, *built_in.args, slopes=slopes)
+    return replace(workload, ours={"attngen": call, "built-in": built_in}, peers={"flex": flex})
+
+
 def portable(**arguments: Any) -> Workload:
     workload = prefill(backend="portable", **arguments)
     return replace(workload, peers={"fa2": workload.peers["fa2"]})
+
+
+def patterned(pattern: str, **arguments: Any) -> Workload:
+    """Prefill with a mask or a bias, against the same call without. Only visible pairs count as work."""
+    plain = prefill(**arguments).ours["attngen"]
+    assert isinstance(plain, partial)
+    q = plain.args[0]
+    batch, tokens, heads, dim = q.shape
+    options, visible = patterns.PATTERNS[pattern](heads, tokens)
+    pairs = int((visible.tril() if plain.keywords["causal"] else visible).sum())
+    calls: dict[str, Call] = {"attngen": partial(plain, **options), "plain": plain}
+    return Workload(calls, flops=4 * batch * heads * dim * pairs, same_results=False)
 
 
 def paged(
@@ -102,6 +126,31 @@ def paged(
     if queries > _MOST_DRAFTS:
         return replace(workload, flops=4 * heads * dim * sum(_causal_pairs(queries, n) for n in lengths))
     return replace(workload, bytes=sum(lengths) * stored.bytes_per_token)
+
+
+def listed(block_size: int, blocks: int, *, by_query: bool = False, **arguments: Any) -> Workload:
+    """Each KV head attends `blocks` random blocks of keys, against attending all."""
+    plain = paged(**arguments).ours["attngen"]
+    assert isinstance(plain, partial)
+    q, k_cache = plain.args[:2]
+    (batch, queries, heads, dim), kv_heads = q.shape, k_cache.shape[2]
+    leading = (batch, queries) if by_query else (batch,)
+    in_prefix = (arguments["keys"] - queries + 1) // block_size  # so that no listed key is masked
+    lists = torch.rand(*leading, kv_heads, in_prefix, device=q.device).topk(blocks).indices.int()
+    options = {"query_key_blocks" if by_query else "key_blocks": lists, "key_block_size": block_size}
+    workload = Workload({"attngen": partial(plain, **options), "plain": plain}, same_results=False)
+    if queries > _MOST_DRAFTS:
+        return replace(workload, flops=4 * batch * queries * heads * dim * blocks * block_size)
+    return replace(workload, bytes=2 * lists.numel() * block_size * dim * k_cache.element_size())
+
+
+def wide(workload: str, **arguments: Any) -> Workload:
+    """Head size 512, which no peer has, against size 256 with twice the heads: the same FLOPs and bytes."""
+    builders: dict[str, Callable[..., Workload]] = {"prefill": prefill, "paged": paged}
+    ours = builders[workload](dim=512, **arguments)
+    doubled = {name: 2 * arguments[name] for name in ("heads", "kv_heads")}
+    narrow = builders[workload](dim=256, **arguments | doubled).ours["attngen"]
+    return replace(ours, ours=ours.ours | {"size 256": narrow}, peers={}, same_results=False)
 
 
 def cache_format(cache: str, **arguments: Any) -> Workload:
