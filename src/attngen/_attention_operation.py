@@ -69,7 +69,7 @@ class Arguments(NamedTuple):
 
 # Lists would slow down every call, so those with a variant are an operation of their own.
 _VARIANT_FIELDS = {"variant": str, "arrays": list[Tensor], "ints": list[int], "floats": list[float]}
-_WithVariant: Any = NamedTuple(  # type: ignore[misc]
+_WithVariant = NamedTuple(  # type: ignore[misc]
     "_WithVariant", list((get_type_hints(Arguments) | _VARIANT_FIELDS).items())
 )
 
@@ -116,7 +116,7 @@ def _check_values(arguments: Arguments) -> None:
 
 _WRITES = ("out", "lse", "stats", "out_block_scales")
 ATTENTION = Operation("attention", Arguments, writes=_WRITES, on_cpu=_on_cpu, check_values=_check_values)
-_ATTENTION_VARIANT = Operation(
+_ATTENTION_VARIANT: Operation[Any] = Operation(
     "attention_variant",
     _WithVariant,
     function="attention",

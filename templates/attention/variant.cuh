@@ -71,13 +71,41 @@ class VariantRules {
         const int column = fragment::column(0, slot);
         const bool hidden_by_bias = kMayHaveBias && score == -INFINITY;
         score = Variant::score(at, rows_[half], score, first_key, column);
-        if (hidden_by_bias | !Variant::mask(at, rows_[half], first_key, column)) score = -INFINITY;
+        if (hidden_by_bias) score = -INFINITY;
       }
     }
+    if constexpr (Variant::kHasMask) hide(at, scores, first_key);
   }
 
  private:
   static constexpr bool kMayHaveBias = Config::kBias != Option::off || Config::kDistanceBias != Option::off;
+
+  template <int kSize>
+  DEVICE void hide(const VariantPlace& at, float (&scores)[kSize], int first_key) const {
+    using Bits = fragment::SlotBits<2 * kSize>;
+    constexpr int kSlotsAtOnce = 4;  // with all at once, a long mask spills
+    Bits visible[2] = {};
+    NO_UNROLL
+    for (int first = 0; first < kSize / 2; first += kSlotsAtOnce) {
+      const int key = first_key + fragment::column(0, first);
+      UNROLL
+      for (int half = 0; half < 2; ++half) {
+        Bits bits = 0;
+        UNROLL
+        for (int slot = 0; slot < kSlotsAtOnce; ++slot) {
+          bits |= Variant::mask(at, rows_[half], key, fragment::column(0, slot)) << slot;
+        }
+        visible[half] |= bits << first;
+      }
+    }
+    UNROLL
+    for (int half = 0; half < 2; ++half) {
+      UNROLL
+      for (int slot = 0; slot < kSize / 2; ++slot) {
+        if (!(visible[half] >> slot & 1)) scores[fragment::element(half, slot)] = -INFINITY;
+      }
+    }
+  }
 
   typename Variant::Row rows_[2];
   float unit_;

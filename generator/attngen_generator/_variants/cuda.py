@@ -35,13 +35,13 @@ class RowValue(NamedTuple):
 class Code(NamedTuple):
     row: list[RowValue]  # worked out once for each query row
     score: str
-    mask: str
+    mask: str | None
 
 
 def emit(definition: Definition) -> Code:
     writer = _Writer(definition)
     score = writer.code(writer.in_units(_spare_conversions(definition.score))) if definition.score else "held"
-    mask = writer.code(_spare_conversions(definition.mask)) if definition.mask else "true"
+    mask = writer.code(_spare_conversions(definition.mask)) if definition.mask else None
     return Code(writer.row, score, mask)
 
 

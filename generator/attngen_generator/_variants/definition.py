@@ -62,7 +62,7 @@ def read_definition(name: Text, fields: Fields) -> Definition:
     _check_name(name, taken=(NO_VARIANT,))
     declared = fields.get(Text("arguments"), {})
     arguments = tuple(_read_argument(key, text) for key, text in declared.items())
-    names = PLACES | {argument.name: argument.type for argument in arguments} | {"score": "float"}
+    names: dict[str, Type] = {"score": "float", **PLACES, **{x.name: x.type for x in arguments}}
     score = mask = None
     if text := fields.get(Text("score")):
         with blaming(text):

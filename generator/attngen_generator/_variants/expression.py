@@ -66,7 +66,9 @@ class Node:
         return own.union(*(operand.names for operand in self.operands))
 
     def to_json(self) -> list[object]:
-        return [self.operation, *([operand.to_json() for operand in self.operands] or [self.value])]
+        if not self.operands:
+            return [self.operation, self.value]
+        return [self.operation, *(operand.to_json() for operand in self.operands)]
 
 
 def parse(text: str, names: Mapping[str, Type], result: Literal["float", "bool"]) -> Node:
