@@ -3,6 +3,7 @@
 version: 1
 tiles:
   # Widening a quantised cache overlaps the next copy, which takes a third stage.
+  - {when: {head_dim: 128, kv_dtype: nvfp4}, rows: 128, keys: 96, query_stages: 1, key_stages: 3}
   - {when: {head_dim: [64, 128], kv_dtype: [fp8, int8, nvfp4]}, rows: 128, keys: 128, query_stages: 1, key_stages: 3}
   - {when: {head_dim: 256, kv_dtype: [fp8, int8, nvfp4]}, rows: 128, keys: 48, query_stages: 1, key_stages: 3}
   # A third consumer hides the softmax at size 64, but leaves too few registers for gathering.
