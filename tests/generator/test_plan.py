@@ -44,7 +44,7 @@ def test_the_example_spec():
     assert {why: _regions.count(region) for why, region in part.dropped.items()} == {
         f"no model of ours needs it ({EXAMPLE}:12)": 2 * per_size
     }
-    assert len(part.reached) == 2 * 5 * 4
+    assert len(part.reached) == (2 + 1) * 5 * 4  # two loaders on SM90, and one on SM100
     assert {(k.sm, k.backend.name, k.arch) for k in part.reached} == {
         (90, "hopper", "sm_90a"),
         (100, "portable", "sm_100"),
@@ -53,7 +53,7 @@ def test_the_example_spec():
 
 def test_the_command_line_chooses_sms_back_ends_and_parts():
     assert plan(sm="sm_80, 12.0").sms == [80, 120]
-    assert len(plan(only=["sm=90", "dtype=bfloat16", "head_dim=64,128", "alibi=on"]).kernels) == 4
+    assert len(plan(only=["sm=90", "dtype=bfloat16", "head_dim=64,128", "alibi=on"]).kernels) == 8
     both = plan(backends=["portable", "hopper"]).kernels
     assert list(dict.fromkeys((k.sm, k.backend.name) for k in both)) == [
         (100, "portable"),
@@ -65,8 +65,11 @@ def test_the_command_line_chooses_sms_back_ends_and_parts():
 
 
 def test_a_size_runs_on_the_smallest_that_holds_it(names):
-    assert names("head_dim: [16, 40, 72]") == ["tma_d64_kv_same", "tma_d96_kv_same"]
-    assert names("head_dim: [136/64, 64/136]") == ["tma_d192v128_kv_same", "tma_d192_kv_same"]
+    assert names("head_dim: [16, 40, 72], layout: separate") == ["tma_d64_kv_same", "tma_d96_kv_same"]
+    assert names("head_dim: [136/64, 64/136], layout: separate") == [
+        "tma_d192v128_kv_same",
+        "tma_d192_kv_same",
+    ]
     assert names("head_dim: 96, kv_dtype: fp8") == ["gather_d128_kv_fp8"]
 
 
@@ -77,22 +80,23 @@ def test_features_do_not_multiply_kernels(names):
 
 
 @pytest.mark.parametrize(
-    ("axis", "count"), [("layout", 4), ("alibi", 2), ("softcapping", 2), ("return_softmax", 2)]
+    ("axis", "count"), [("layout", 4), ("alibi", 4), ("softcapping", 4), ("return_softmax", 4)]
 )
 def test_a_specialised_axis_gives_a_kernel_for_each_value(names, axis, count):
+    """A flag has a kernel of each loader for each value, and a layout only one."""
     matrix = "head_dim: 128, alibi: [no, yes], softcapping: [no, yes], return_softmax: [no, yes]"
     assert len(names(matrix, f"specialize: {axis}")) == count
 
 
 def test_a_point_comes_first_and_leaves_out_rare_flags(names):
     point = "specialize: {head_dim: 128, alibi: true}"
-    assert names("head_dim: [64, 128], alibi: [no, yes]", point) == [
+    assert names("head_dim: [64, 128], layout: separate, alibi: [no, yes]", point) == [
         "tma_d64_kv_same",
         "tma_d128_kv_same_alibi_lean",
         "tma_d128_kv_same",
     ]
-    assert names("head_dim: 128, alibi: yes", point) == ["tma_d128_kv_same_alibi_lean"]
-    assert len(names("head_dim: 128, alibi: yes, tree_mask: [no, yes]", point)) == 2
+    assert names("head_dim: 128, layout: separate, alibi: yes", point) == ["tma_d128_kv_same_alibi_lean"]
+    assert len(names("head_dim: 128, layout: paged, alibi: yes, tree_mask: [no, yes]", point)) == 2
 
 
 def test_the_default_spec_has_no_holes_in_the_full_cross():
