@@ -123,7 +123,10 @@ CUresult cuLibraryGetKernel(CUkernel* kernel, CUlibrary, const char* name) {
   return *kernel = reinterpret_cast<CUkernel>(&entries[name]), CUDA_SUCCESS;
 }
 
-CUresult cuKernelGetFunction(CUfunction*, CUkernel) { return valid_if(current_device() >= 0); }
+CUresult cuKernelGetFunction(CUfunction* function, CUkernel kernel) {
+  *function = reinterpret_cast<CUfunction>(kernel);
+  return valid_if(current_device() >= 0);
+}
 
 CUresult cuKernelSetAttribute(CUfunction_attribute attribute, int value, CUkernel kernel, CUdevice device) {
   reinterpret_cast<Entry*>(kernel)->shared_bytes[device] = value;
