@@ -9,6 +9,17 @@ from attngen._verification.twins import Arena, expect_same_bytes
 INT32_MAX = 2**31 - 1
 
 
+def expect_ignored_or_refused(operation, arguments, arena, name, monkeypatch):
+    (memory,) = arena.memory.values()
+    before = memory.clone()
+    monkeypatch.setattr(_operation, "CHECK_VALUES", False)
+    operation(**arguments)
+    assert torch.equal(memory, before)
+    monkeypatch.setattr(_operation, "CHECK_VALUES", True)
+    with pytest.raises(ValueError, match=name):
+        operation(**arguments)
+
+
 def test_sources_are_read_before_anything_is_written(device):
     cache = torch.arange(8, device=device).half().view(2, 4, 1, 1).repeat(1, 1, 2, 8)
     indices = [[0, 1]], [2], [[1, 0, 4, 2, -1]]
@@ -59,14 +70,7 @@ def test_values_out_of_range_move_nothing_and_attngen_check_names_them(cuda, mon
     arguments = MoveCase().arguments(arena)
     assert arguments["caches"][0].shape[:2] == (7, 16)
     arguments[name].fill_(value)
-    (memory,) = arena.memory.values()
-    before = memory.clone()
-    monkeypatch.setattr(_operation, "CHECK_VALUES", False)
-    attngen.move_kv(**arguments)
-    assert torch.equal(memory, before)
-    monkeypatch.setattr(_operation, "CHECK_VALUES", True)
-    with pytest.raises(ValueError, match=name):
-        attngen.move_kv(**arguments)
+    expect_ignored_or_refused(attngen.move_kv, arguments, arena, name, monkeypatch)
 
 
 def test_each_head_is_compacted_to_its_own_tokens(device):
@@ -85,11 +89,4 @@ def test_chosen_tokens_out_of_range_move_nothing_and_attngen_check_names_them(cu
     arena = Arena(cuda)
     arguments = CompactCase().arguments(arena)
     arguments["chosen"].fill_(-1)[..., 0] = value
-    (memory,) = arena.memory.values()
-    before = memory.clone()
-    monkeypatch.setattr(_operation, "CHECK_VALUES", False)
-    attngen.compact_kv(**arguments)
-    assert torch.equal(memory, before)
-    monkeypatch.setattr(_operation, "CHECK_VALUES", True)
-    with pytest.raises(ValueError, match="chosen"):
-        attngen.compact_kv(**arguments)
+    expect_ignored_or_refused(attngen.compact_kv, arguments, arena, "chosen", monkeypatch)

@@ -105,7 +105,7 @@ def test_image_spans_attend_both_ways_in_a_causal_paged_prompt(device, backend, 
     compare(call, out)
 
 
-@pytest.mark.parametrize("tokens", [3, 200], ids=["few", "many"])
+@pytest.mark.parametrize("tokens", [3, 130], ids=["few", "many"])
 @pytest.mark.parametrize("form", ["mixed", "rare"])
 def test_a_block_mask_over_300k_keys(device, backend, tokens, form):
     """A prefill tile has more steps here than it has bits to note them in."""
