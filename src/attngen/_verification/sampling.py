@@ -217,7 +217,7 @@ def _is_possible(variant: Variant) -> bool:
     return not (
         (layout != PAGED and any(variant.get(option) for option in _PAGED_ONLY))
         or (layout in (PACKED, "contiguous_q_kv") and sizes["qk"] != sizes["v"])
-        or (variant["tree_mask"] and mask == "full")
+        or (variant["tree_mask"] and (mask == "full" or variant.get("variant", "none") != "none"))
         or (variant["ring"] and mask != "window")
         or any(variant.get(one) and variant.get(other) for one, other in EXCLUSIVE)
     )
