@@ -83,7 +83,7 @@ typedef enum attngen_layout {
   ATTNGEN_LAYOUT_CONTIGUOUS_Q_KV = 2
 } attngen_layout;
 
-/* One of the spec's own variants, and its arguments. Each list is in host memory, in the order of the spec. */
+/* One of the spec's own variants, and its arguments. Each list is in host memory, in the spec's order. */
 typedef struct attngen_variant {
   size_t size;
   const char* name; /* "alibi", or "alibi@DIGEST" to insist on the definition with that manifest digest */
