@@ -288,10 +288,12 @@ def paged_attention(
         alibi_slopes, sinks, cu_seqlens_q, None, max_seqlen_q, q_lens, kv_starts, kv_lens, batch_invariant,
         page_table, k_scale, v_scale,
     )
-    if not (
-        None is chunk_size is key_ranges is mask is bias is distance_bias is k_block_scales is v_block_scales
-        is out_scale is out_block_scales is tree_mask is cache_indirection is kept_tokens is ring_size
-        is key_blocks is query_key_blocks is key_block_size
+    if (
+        chunk_size is not None or key_ranges is not None or mask is not None or bias is not None
+        or distance_bias is not None or k_block_scales is not None or v_block_scales is not None
+        or out_scale is not None or out_block_scales is not None or tree_mask is not None
+        or cache_indirection is not None or kept_tokens is not None or ring_size is not None
+        or key_blocks is not None or query_key_blocks is not None or key_block_size is not None
     ):
         values += (
             chunk_size, key_ranges, *_mask_parts(mask), bias, distance_bias, k_block_scales,
@@ -347,7 +349,13 @@ def _attention(
         batch_invariant, None, None, None,
     )
     # fmt: on
-    if not (None is chunk_size is key_ranges is mask is bias is distance_bias):
+    if (
+        chunk_size is not None
+        or key_ranges is not None
+        or mask is not None
+        or bias is not None
+        or distance_bias is not None
+    ):
         values += (chunk_size, key_ranges, *_mask_parts(mask), bias, distance_bias)
         values = Arguments(*values)
     if variant is None:

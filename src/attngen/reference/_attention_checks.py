@@ -185,7 +185,7 @@ def _exclude(problem: Problem, name: str, *others: str) -> None:
 def _expect_matrices(
     problem: Problem, name: str, tensor: Tensor | None, dtypes: tuple[torch.dtype, ...], *last_axes: str
 ) -> None:
-    leading = dict.fromkeys(product((problem.batch, 1), (problem.heads, 1)))
+    leading: dict[_Shape, None] = dict.fromkeys(product((problem.batch, 1), (problem.heads, 1)))
     expect(name, tensor, dtypes, *((*axes, *last_axes) for axes in leading))
 
 
@@ -211,7 +211,7 @@ def _check_biases(problem: Problem) -> None:
 
 def _check_key_blocks(problem: Problem) -> None:
     for name, leading in (("key_blocks", (problem.batch,)), ("query_key_blocks", problem.q.shape[:-2])):
-        shapes = ((*leading, heads, "blocks") for heads in dict.fromkeys((problem.kv_heads, 1)))
+        shapes: list[_Shape] = [(*leading, heads, "blocks") for heads in dict.fromkeys((problem.kv_heads, 1))]
         expect(name, getattr(problem, name), _INDEX, *shapes)
         _exclude(problem, name, "key_ranges", "ring_size", "kept_tokens")
     _exclude(problem, "key_blocks", "query_key_blocks")
