@@ -194,7 +194,7 @@ def test_a_model_takes_six_kernels_and_models_share_them(plan):
         "append_kv_sm90_portable_bf16",
         "decode_sm90_portable_d64_bf16_kv_same_rows16",
         "decode_sm90_portable_d64_bf16_kv_same_rows16_patterns",
-        "prefill_sm90_hopper_tma_d64_bf16_kv_same_no_alibi_no_softcapping_lean",
+        "prefill_sm90_hopper_tma_d64_bf16_kv_same_no_alibi_no_softcapping",
         "prefill_sm90_hopper_tma_d64_bf16_kv_same_patterns",
         "prefill_sm90_hopper_gather_d64_bf16_kv_same_no_alibi_no_softcapping_lean",
     ]
