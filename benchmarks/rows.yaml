@@ -189,19 +189,19 @@ rows:
   U1: {about: V2 as an expression, workload: alibi_expression, with: {<<: *p1, kv_heads: 32}, floor: 0.91}
 
   # Masks and biases (see patterns.py) against the same call without.
-  M1:
+  G1:
     about: P3 with a quarter of its 128 x 128 blocks
     workload: patterned
     with: {<<: *p3, pattern: quarter_of_blocks}
     floor: 3.0
-  M2: {about: P2 in chunks of 2K, workload: patterned, with: {<<: *p2, pattern: chunks}}
-  M3: {about: P3 with a bit mask of documents, workload: patterned, with: {<<: *p3, pattern: documents}}
-  M4: {about: P3 with random bits, workload: patterned, with: {<<: *p3, pattern: random_bits}}
-  M5:
+  G2: {about: P2 in chunks of 2K, workload: patterned, with: {<<: *p2, pattern: chunks}}
+  G3: {about: P3 with a bit mask of documents, workload: patterned, with: {<<: *p3, pattern: documents}}
+  G4: {about: P3 with random bits, workload: patterned, with: {<<: *p3, pattern: random_bits}}
+  G5:
     about: 4 x 4K, full, size 64, 16/16, with a dense bias
     workload: patterned
-    with: &m5 {<<: *p1, heads: 16, kv_heads: 16, dim: 64, causal: false, pattern: dense_bias}
-  M6: {about: M5 with T5's bias instead, workload: patterned, with: {<<: *m5, pattern: t5_bias}}
+    with: &g5 {<<: *p1, heads: 16, kv_heads: 16, dim: 64, causal: false, pattern: dense_bias}
+  G6: {about: G5 with T5's bias instead, workload: patterned, with: {<<: *g5, pattern: t5_bias}}
 
   # Lists of key blocks against attending every key.
   L1:

@@ -67,7 +67,8 @@ def check_operators(device, monkeypatch):
     calls, run = {}, Operation.run
 
     def record(operation, values, workspace=None, backend=None):
-        calls.setdefault(operation._name, (*tree_map_only(torch.Tensor, torch.clone, tuple(values)), None, 0))
+        whole = tuple(operation._named(*values))  # with the rare arguments, which a call may leave out
+        calls.setdefault(operation._name, (*tree_map_only(torch.Tensor, torch.clone, whole), None, 0))
         run(operation, values, workspace, backend)
 
     with monkeypatch.context() as patch:

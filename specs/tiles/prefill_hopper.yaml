@@ -21,7 +21,8 @@ tiles:
   - {when: {head_dim: [192/128, 192], kv_dtype: same}, rows: 128, keys: 64, query_stages: 1, key_stages: 2}
   - {when: {head_dim: 256, loader: tma}, rows: 128, keys: 64, query_stages: 1, key_stages: 2}
   # Widening a quantised cache overlaps the next copy, which takes a third stage.
-  - {when: {head_dim: 128, kv_dtype: nvfp4}, rows: 128, keys: 96, query_stages: 1, key_stages: 3}
-  - {when: {head_dim: [64, 128]}, rows: 128, keys: 128, query_stages: 1, key_stages: 3}
+  - {when: {head_dim: [64, 128], kv_dtype: [fp8, int8], custom_mask: false}, rows: 128, keys: 128, query_stages: 1, key_stages: 3}
+  - {when: {head_dim: [64, 128], custom_mask: false}, rows: 128, keys: 96, query_stages: 1, key_stages: 3}
+  - {when: {head_dim: [64, 128]}, rows: 128, keys: 64, query_stages: 1, key_stages: 3}
   - {when: {head_dim: 256}, rows: 128, keys: 48, query_stages: 1, key_stages: 3}
   - {when: {head_dim: 512/256}, rows: 128, keys: 32, query_stages: 1, key_stages: 2}

@@ -4,6 +4,7 @@
 #include "attention/variant.cuh"
 #include "attention/visibility.cuh"
 #include "ptx/numbers.cuh"
+#include "ptx/shared.cuh"
 
 namespace attngen::attention {
 
@@ -60,7 +61,8 @@ class ScoreRules {
       UNROLL
       for (float& score : scores) score = ptx::tanh(score * to_tanh_);
     }
-    if (alibi()) step.is_masked && band_.in_tree() ? add_alibi_by_depth(scores, step.span) : add_alibi(scores, step.span);
+    if (alibi())
+      step.is_masked&& band_.in_tree() ? add_alibi_by_depth(scores, step.span) : add_alibi(scores, step.span);
     if (in_nats()) add_biases(scores, step.span);
     if constexpr (Variant::kExists)
       variant_.apply(problem_, band_.tile.sequence, scores, band_.key_of(step.span, 0));
@@ -105,7 +107,8 @@ class ScoreRules {
     for (int half = 0; half < 2; ++half) {
       const Ancestors path = band_.ancestors(half);
       const int first = span.first - band_.tile.sequence.prefix(), token = band_.query(half).token;
-      int behind = position_[half] - span.first + (first > 0 ? first - path.count_before(lesser(first, token)) : 0);
+      int behind =
+          position_[half] - span.first + (first > 0 ? first - path.count_before(lesser(first, token)) : 0);
       UNROLL
       for (int column = 0; column < kKeys; column += 32) {
         const uint32_t on_path = path.thirty_two_from(first + column, problem_.tree_words);
@@ -139,6 +142,9 @@ class ScoreRules {
     const char* row = problem_.bias.row<char>(band_.tile.sequence.index, query.head, query.token);
     const int first = band_.key_of(span, 0), columns = row ? problem_.bias.columns - first : 0;
     const auto add = [&](const auto* values, auto to_float) {
+      // Prefill's next step is the one before; a quad's four lanes spread over its share of this row.
+      const int ahead = span.first - kKeys + ptx::lane() % 4 * (kKeys / 4) - first;
+      if (span.first >= kKeys && ahead < columns && row) ptx::prefetch_to_l2(values + ahead);
       UNROLL
       for (int slot = 0; slot < kSlots; ++slot) {
         const int column = fragment::column(0, slot);

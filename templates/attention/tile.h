@@ -5,6 +5,12 @@
 
 namespace attngen::attention {
 
+// For the host. A kernel passes its own Config, so that it carries no code for the options that it lacks.
+struct AnyConfig {
+  static constexpr Option kTreeMask = Option::runtime, kChunks = Option::runtime,
+                          kKeyRanges = Option::runtime, kKeyBlocks = Option::runtime;
+};
+
 struct Sequence {
   int index;
   int q_first, q_rows, q_len;  // rows from q_len on are padding, and get the result of a row with no key
@@ -59,10 +65,10 @@ struct KeyWalk {
 
 // The keys that causality, the window and chunks leave to a position. Neither end ever falls as the position
 // rises.
-template <bool kMayHaveChunks = true>
+template <class Config>
 HOST_DEVICE KeySpan reach_of(const Problem& problem, int position) {
   int left = problem.window_left, right = problem.window_right;
-  if (kMayHaveChunks && problem.chunk.value) {
+  if (enabled(Config::kChunks, problem.chunk.value)) {
     if (position < 0) return {position, position};
     const int into_chunk = problem.chunk.remainder(position);
     left = lesser(left, into_chunk);
@@ -92,12 +98,14 @@ HOST_DEVICE KeySpan hull_of_key_ranges(const Problem& problem, const Sequence& s
 }
 
 // The walk for query tokens [token_begin, token_end) in steps of `width` keys, stretched to take in `ranges`.
+template <class Config>
 HOST_DEVICE KeyWalk walk_keys(const Problem& problem, const Sequence& sequence, int token_begin,
                               int token_end, int width, KeySpan ranges = {kUnbounded, 0}) {
-  const bool tree = is_tree(problem, sequence);
+  const bool tree = Config::kTreeMask != Option::off && is_tree(problem, sequence);
   // A draft's position is its depth, which can be anything up to its index.
-  const KeySpan lowest = reach_of(problem, sequence.prefix() + (tree ? 0 : token_begin));
-  const KeySpan highest = reach_of(problem, sequence.prefix() + lesser(token_end, sequence.q_len) - 1);
+  const KeySpan lowest = reach_of<Config>(problem, sequence.prefix() + (tree ? 0 : token_begin));
+  const KeySpan highest =
+      reach_of<Config>(problem, sequence.prefix() + lesser(token_end, sequence.q_len) - 1);
 
   KeyWalk walk{};
   walk.steps = 1;

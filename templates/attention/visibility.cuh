@@ -15,7 +15,7 @@ class Visibility {
       : band_(band), problem_(band.problem), half_(half), span_(span) {}
 
   DEVICE Bits slots() const {
-    const KeySpan reach = reach_of<Config::kChunks != Option::off>(problem_, band_.position(half_));
+    const KeySpan reach = reach_of<Config>(problem_, band_.position(half_));
     Bits slots = ~below(greater(reach.first, 0));
     if constexpr (Config::kRing != Option::off) slots |= below(kept());
     slots &= below(lesser(reach.end, span_.end));
@@ -35,6 +35,7 @@ class Visibility {
   // Trees are small: the loop is rolled to keep kernels small too.
   DEVICE Bits drafts(int earliest) const {
     const int prefix = band_.tile.sequence.prefix();
+    if (enabled(Config::kChunks, problem_.chunk.value) && band_.position(half_) < 0) return 0;
     const Ancestors path = band_.ancestors(half_);
     Bits slots = 0,
          rest = band_.between(span_, prefix, lesser(prefix + band_.query(half_).token + 1, span_.end));

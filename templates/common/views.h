@@ -31,7 +31,8 @@ struct PerHead {
   }
 };
 
-// A matrix for each sequence and head, with contiguous rows. Strides are in bytes, and 0 where it is broadcast.
+// A matrix for each sequence and head, with contiguous rows. Strides are in bytes, and 0 where it is
+// broadcast.
 struct Matrices {
   const char* data;
   int64_t sequence_stride, head_stride, row_stride;

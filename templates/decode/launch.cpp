@@ -70,7 +70,7 @@ Launch::Launch(const Problem& problem, const Target& target, const Kernel& kerne
   schedule.tile_rows = tiles.rows;
   schedule.warps = tiles.threads / 32;
   schedule.decoded_tokens = decoded_tokens;
-  schedule.row_tiles_per_head = row_tiles_for(problem, schedule, decoded_tokens);
+  schedule.row_tiles_per_head = row_tiles_for<attention::AnyConfig>(problem, schedule, decoded_tokens);
 
   // Kept tokens are a walk of their own, which may add a step.
   const int most_steps = problem.key_blocks.lists.data ? listed_steps(problem.key_blocks)

@@ -21,10 +21,10 @@ struct Partials {
 };
 
 struct Params {
-  Problem problem;
   Schedule schedule;
   Partials partials;
-  int combiners;  // blocks of the combine kernel for each block of the decode kernel
+  int combiners;    // blocks of the combine kernel for each block of the decode kernel
+  Problem problem;  // last, since its own end is seldom read and every line of constants is a miss
 };
 
 }  // namespace attngen::decode

@@ -31,7 +31,7 @@ struct Storage {
   SwizzledTile<Config::kRows, Config::kDimQk> q;
   float2 totals[kWarps][Config::kRows];
   Segment segments[2];  // the current one and the next
-  SegmentQueue<kWarps> queue;
+  SegmentQueue<Config> queue;
 };
 
 template <class Config>
@@ -47,7 +47,7 @@ class Block {
       __syncthreads();
       if (warp() == 0) storage_.queue.take(problem_, params_.schedule, storage_.segments[0]);
     } else if (threadIdx.x == 0) {
-      storage_.segments[0] = invariant_segment(problem_, params_.schedule, blockIdx.x);
+      storage_.segments[0] = invariant_segment<Config>(problem_, params_.schedule, blockIdx.x);
       storage_.segments[1].parts = 0;
     }
     for (int turn = 0;; turn ^= 1) {

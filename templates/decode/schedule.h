@@ -46,24 +46,28 @@ HOST_DEVICE bool is_decoded(const Schedule& schedule, int query_rows) {
 }
 
 // Tokens with key lists of their own share no tile.
+template <class Config>
 HOST_DEVICE int row_tiles_for(const Problem& problem, const Schedule& schedule, int tokens) {
-  return problem.key_blocks.per_query ? tokens * ceil_div(schedule.group.value, schedule.tile_rows)
-                                      : ceil_div(tokens * schedule.group.value, schedule.tile_rows);
+  return Config::kKeyBlocks != Option::off && problem.key_blocks.per_query
+             ? tokens * ceil_div(schedule.group.value, schedule.tile_rows)
+             : ceil_div(tokens * schedule.group.value, schedule.tile_rows);
 }
 
 HOST_DEVICE int listed_steps(const attention::KeyBlocks& blocks) {
   return greater(blocks.length * blocks.steps.value, 1);
 }
 
+template <class Config>
 HOST_DEVICE Request request_at(const Problem& problem, const Schedule& schedule, int index) {
   Request request;
   request.sequence = attention::sequence_at(problem, index);
   const int tokens = is_decoded(schedule, request.sequence.q_rows) ? request.sequence.q_rows : 0;
-  const attention::KeySpan ranges =
-      attention::hull_of_key_ranges(problem, request.sequence, 0, problem.key_ranges.data ? tokens : 0);
-  request.keys = attention::walk_keys(problem, request.sequence, 0, tokens, kStepKeys, ranges);
-  if (problem.key_blocks.lists.data) request.keys.steps = listed_steps(problem.key_blocks);
-  request.row_tiles = row_tiles_for(problem, schedule, tokens);
+  const attention::KeySpan ranges = attention::hull_of_key_ranges(
+      problem, request.sequence, 0, enabled(Config::kKeyRanges, problem.key_ranges.data) ? tokens : 0);
+  request.keys = attention::walk_keys<Config>(problem, request.sequence, 0, tokens, kStepKeys, ranges);
+  if (enabled(Config::kKeyBlocks, problem.key_blocks.lists.data))
+    request.keys.steps = listed_steps(problem.key_blocks);
+  request.row_tiles = row_tiles_for<Config>(problem, schedule, tokens);
   request.lanes = request.row_tiles * schedule.team.quotient(problem.kv_heads);
   request.rounds = ceil_div(request.keys.steps, schedule.warps);
   return request;
@@ -79,16 +83,17 @@ struct Segment {
 };
 
 // A walk over a list of blocks takes the list's steps, and masks them all. Its ends only bound the keys.
+template <class Config>
 HOST_DEVICE void narrow_for_key_list(const Problem& problem, const Schedule& schedule, Tile& tile) {
   if (problem.key_blocks.per_query) {
-    const int tiles_per_token = row_tiles_for(problem, schedule, 1),
+    const int tiles_per_token = row_tiles_for<Config>(problem, schedule, 1),
               row_tile = tile.first_row / schedule.tile_rows;
     tile.first_row =
         row_tile / tiles_per_token * schedule.group.value + row_tile % tiles_per_token * schedule.tile_rows;
     tile.sequence.q_rows = row_tile / tiles_per_token + 1;
   }
   const int end = lesser(tile.query(schedule.tile_rows - 1).token + 1, tile.sequence.q_rows);
-  tile.keys = attention::walk_keys(problem, tile.sequence, tile.query(0).token, end, kStepKeys);
+  tile.keys = attention::walk_keys<Config>(problem, tile.sequence, tile.query(0).token, end, kStepKeys);
   tile.keys.steps = listed_steps(problem.key_blocks);
   tile.keys.clear_end = 0;
 }
@@ -106,6 +111,7 @@ HOST_DEVICE attention::KeySpan listed_span(const attention::KeyBlocks& blocks, c
   return {int(first), tile.keys.end};
 }
 
+template <class Config>
 HOST_DEVICE Tile tile_of_lane(const Problem& problem, const Schedule& schedule, const Request& request,
                               int block, int lane) {
   const int kv_head = lane / request.row_tiles * schedule.team.value + schedule.team.remainder(block);
@@ -117,18 +123,20 @@ HOST_DEVICE Tile tile_of_lane(const Problem& problem, const Schedule& schedule, 
   tile.packed_heads = schedule.group;
   tile.keys = request.keys;
   tile.read_scales(problem);
-  if (problem.key_blocks.lists.data) narrow_for_key_list(problem, schedule, tile);
+  if (enabled(Config::kKeyBlocks, problem.key_blocks.lists.data))
+    narrow_for_key_list<Config>(problem, schedule, tile);
   return tile;
 }
 
 // The segment of `lane` for a block whose stretch of `quota` rounds begins `offset` rounds after the lane
 // does. It is empty if the stretch ends within the lane's overhead.
+template <class Config>
 HOST_DEVICE Segment balanced_segment(const Problem& problem, const Schedule& schedule, const Request& request,
                                      int block, int lane, int offset, int quota) {
   const int begin = offset - kLaneOverhead, end = begin + quota;
   const int parts_before = ceil_div(greater(begin, 0), quota);
   const int parts_after = ceil_div(greater(request.rounds - end, 0), quota);
-  return {tile_of_lane(problem, schedule, request, block, lane), greater(begin, 0),
+  return {tile_of_lane<Config>(problem, schedule, request, block, lane), greater(begin, 0),
           lesser(end, request.rounds), parts_before + 1 + parts_after};
 }
 
@@ -137,13 +145,14 @@ HOST_DEVICE int invariant_rounds_per_part(int rounds) {
 }
 
 // The only segment of a block in a batch-invariant call; `parts` is 0 if it has none.
+template <class Config>
 HOST_DEVICE Segment invariant_segment(const Problem& problem, const Schedule& schedule, int block) {
   const int lanes = schedule.row_tiles_per_head * problem.kv_heads;
   const int part = block % schedule.blocks_per_lane, lane = block / schedule.blocks_per_lane % lanes;
-  const Request request = request_at(problem, schedule, block / schedule.blocks_per_lane / lanes);
+  const Request request = request_at<Config>(problem, schedule, block / schedule.blocks_per_lane / lanes);
   const int quota = invariant_rounds_per_part(request.rounds), parts = ceil_div(request.rounds, quota);
   if (lane >= request.lanes || part >= parts) return {};
-  return {tile_of_lane(problem, schedule, request, block, lane), part * quota,
+  return {tile_of_lane<Config>(problem, schedule, request, block, lane), part * quota,
           lesser((part + 1) * quota, request.rounds), parts};
 }
 

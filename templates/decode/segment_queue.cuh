@@ -7,7 +7,7 @@ namespace attngen::decode {
 
 // Hands a block its segments. It lives in shared memory. Every block measures the whole batch for itself,
 // which is quicker than a kernel that does it once.
-template <int kWarps>
+template <class Config>
 class SegmentQueue {
  public:
   // The whole block calls this; the queue is ready after its next barrier.
@@ -16,7 +16,7 @@ class SegmentQueue {
     const int first = threadIdx.x * share, end = lesser(first + share, problem.batch);
     int64_t mine = 0;
     NO_UNROLL
-    for (int index = first; index < end; ++index) mine += request_at(problem, schedule, index).cost();
+    for (int index = first; index < end; ++index) mine += request_at<Config>(problem, schedule, index).cost();
 
     int64_t before = ptx::inclusive_sum(mine) - mine, total = 0;
     if (ptx::lane() == 31) warp_costs_[threadIdx.x / 32] = before + mine;
@@ -33,7 +33,7 @@ class SegmentQueue {
     if (offset < 0 || offset >= mine) return;
     NO_UNROLL
     for (int index = first;; ++index) {
-      request_ = request_at(problem, schedule, index);
+      request_ = request_at<Config>(problem, schedule, index);
       if (offset < request_.cost()) break;
       offset -= request_.cost();
     }
@@ -49,7 +49,7 @@ class SegmentQueue {
     __syncwarp();
     if (ptx::lane() == 0) {
       if (more) {
-        segment = balanced_segment(problem, schedule, request_, blockIdx.x, lane_++, offset_, quota_);
+        segment = balanced_segment<Config>(problem, schedule, request_, blockIdx.x, lane_++, offset_, quota_);
         offset_ -= request_.lane_cost();
       } else {
         segment.parts = 0;
@@ -59,6 +59,8 @@ class SegmentQueue {
   }
 
  private:
+  static constexpr int kWarps = Config::kThreads / 32;
+
   // Moves on to the next request that is decoded, looking at 32 at a time.
   DEVICE bool advance(const Problem& problem, const Schedule& schedule) {
     NO_UNROLL
@@ -68,7 +70,8 @@ class SegmentQueue {
           index < problem.batch && is_decoded(schedule, attention::query_rows(problem, index));
       if (const unsigned found = __ballot_sync(ptx::kAllLanes, decoded)) {
         __syncwarp();
-        if (ptx::lane() == 0) request_ = request_at(problem, schedule, first + __ffs(found) - 1), lane_ = 0;
+        if (ptx::lane() == 0)
+          request_ = request_at<Config>(problem, schedule, first + __ffs(found) - 1), lane_ = 0;
         return true;
       }
     }

@@ -42,6 +42,7 @@ HOST_DEVICE TilePlace place_in_order(int index, int lanes, int tiles, int sectio
 }
 
 // The tile with this index among those of `sequences` equally long sequences from `first_sequence` on.
+template <class Config>
 HOST_DEVICE Tile tile_in_order(const Problem& problem, const Schedule& schedule, int first_sequence,
                                int sequences, int index, int keys_per_step) {
   const attention::Sequence first = attention::sequence_at(problem, first_sequence);
@@ -58,8 +59,8 @@ HOST_DEVICE Tile tile_in_order(const Problem& problem, const Schedule& schedule,
   tile.first_head = pack * schedule.packed_heads.value;
   tile.first_row = token * schedule.packed_heads.value;
   tile.packed_heads = schedule.packed_heads;
-  tile.keys =
-      attention::walk_keys(problem, tile.sequence, token, token + schedule.tile_tokens.value, keys_per_step);
+  tile.keys = attention::walk_keys<Config>(problem, tile.sequence, token, token + schedule.tile_tokens.value,
+                                           keys_per_step);
   tile.read_scales(problem);
   return tile;
 }

@@ -37,7 +37,7 @@ class TileQueue {
       return end(work);
     }
     if (ptx::lane() == 0)
-      work.tile = tile_in_order(problem, schedule, sequence, sequences, ticket, Config::kKeys);
+      work.tile = tile_in_order<Config>(problem, schedule, sequence, sequences, ticket, Config::kKeys);
     __syncwarp();
     if (enabled(Config::kKeyRanges, problem.key_ranges.data))
       take_in_key_ranges(problem, schedule, work.tile);
@@ -51,7 +51,7 @@ class TileQueue {
     const attention::KeySpan hull = {__reduce_min_sync(ptx::kAllLanes, mine.first),
                                      __reduce_max_sync(ptx::kAllLanes, mine.end)};
     if (ptx::lane() == 0)
-      tile.keys = attention::walk_keys(problem, tile.sequence, begin, end, Config::kKeys, hull);
+      tile.keys = attention::walk_keys<Config>(problem, tile.sequence, begin, end, Config::kKeys, hull);
     __syncwarp();
   }
 

@@ -1,7 +1,7 @@
 // The attention kernels' index arithmetic, for tests on the host.
 #include <algorithm>
 
-#include "attention/fragment.h"
+#include "attention/custom_mask.h"
 #include "common/minifloat.h"
 #include "common/swizzled_tile.h"
 #include "decode/schedule.h"
@@ -38,6 +38,10 @@ uint64_t slots_below(int columns, int lane, int limit) {
   return columns == 128 ? fragment::slots_below<128>(lane, limit) : fragment::slots_below<176>(lane, limit);
 }
 
+uint32_t slots_of_bits(int lane, const uint32_t* words, int count, int first_key) {
+  return slots_of_words<128>(lane, words, count, first_key);
+}
+
 uint32_t swizzled(int row, int chunk, int rows, int chunks) {
   using Buffer = SwizzledTile<80, 256>;
   return Buffer::step(Buffer::offset(row, chunk), rows, chunks);
@@ -53,15 +57,16 @@ int64_t tma_offset(uint64_t unit, int token_step, int head_step, int token, int 
 }
 
 // Writes (first key, end, needs a mask) for each step, and returns their number.
-int walk(int q_len, int kv_len, int left, int right, int kept, bool tree, int begin, int end, int width,
-         int* out) {
+int walk(int q_len, int kv_len, int left, int right, int kept, int chunk, bool tree, int begin, int end,
+         int width, int* out) {
   Problem problem{};
   problem.window_left = left;
   problem.window_right = right;
   problem.ring.kept = kept;
+  problem.chunk = chunk ? Divisor::of(chunk) : Divisor{};
   problem.tree_mask.data = tree ? reinterpret_cast<char*>(out) : nullptr;
   problem.tree_words = 100;
-  const KeyWalk keys = walk_keys(problem, {0, 0, q_len, q_len, 0, kv_len}, begin, end, width);
+  const KeyWalk keys = walk_keys<AnyConfig>(problem, {0, 0, q_len, q_len, 0, kv_len}, begin, end, width);
   for (int step = 0; step < keys.steps; ++step) {
     const KeySpan span = keys.span(step, width);
     out = std::copy_n(std::begin({span.first, span.end, int(keys.needs_mask(step))}), 3, out);
@@ -83,7 +88,7 @@ int prefill_rows(int batch, int tokens, int kv_heads, int packs, int packed, int
                                    nullptr};
   const int tiles = batch * schedule.packs.value * schedule.tiles_for(tokens);
   for (int index = 0; index < tiles; ++index) {
-    const Tile tile = prefill::tile_in_order(problem, schedule, 0, batch, index, 64);
+    const Tile tile = prefill::tile_in_order<AnyConfig>(problem, schedule, 0, batch, index, 64);
     for (int row = 0; row < packed * tile_tokens; ++row) {
       const Query query = tile.query(row);
       out = std::copy_n(std::begin({tile.sequence.index, tile.kv_head, query.head, query.token}), 4, out);
@@ -98,8 +103,10 @@ void decode_segment(int32_t kv_len, int block, int offset, int quota, int* out) 
   problem.q_tokens = 1;
   const decode::Schedule schedule{Divisor::of(4), 16, 4, 1, 0, Divisor::of(1), decode::kInvariantParts, 1};
   const decode::Segment segment =
-      quota ? balanced_segment(problem, schedule, request_at(problem, schedule, 0), block, 0, offset, quota)
-            : invariant_segment(problem, schedule, block);
+      quota ? decode::balanced_segment<AnyConfig>(problem, schedule,
+                                                  decode::request_at<AnyConfig>(problem, schedule, 0), block,
+                                                  0, offset, quota)
+            : decode::invariant_segment<AnyConfig>(problem, schedule, block);
   std::copy_n(std::begin({segment.first_round, segment.end_round, segment.parts}), 3, out);
 }
 }

@@ -64,6 +64,14 @@ def test_a_lanes_slots_below_a_column(probe, columns, lane, limit):
     assert probe.slots_below(columns, lane, limit) == sum(1 << i for i, c in enumerate(mine) if c < limit)
 
 
+@given(st.integers(0, 31), st.lists(st.integers(0, 2**32 - 1), max_size=8), st.integers(0, 200))
+def test_a_lanes_slots_of_a_bit_mask(probe, lane, words, first):
+    bits = sum(word << 32 * i for i, word in enumerate(words)) >> first
+    mine = [column for column in range(128) if column % 8 // 2 == lane % 4]
+    found = probe.slots_of_bits(lane, (ctypes.c_uint32 * len(words))(*words), len(words), first)
+    assert found % 2**32 == sum((bits >> column & 1) << i for i, column in enumerate(mine))
+
+
 def test_the_swizzle_and_steps_through_it(probe):
     for row, chunk, rows, chunks in itertools.product(range(16), range(8), (0, 4, 8, 20), range(0, 24, 2)):
         if chunks % 8 == 0 or chunk < chunks & -chunks:
@@ -81,20 +89,29 @@ def test_a_tma_box_reads_its_tokens_and_nothing_else(probe, unit, token_step, to
     assert found == [((token + row) * token_step + 15) * unit if row < count else -1 for row in range(128)]
 
 
+def visible_keys(position, kv_len, left, right, kept, chunk):
+    first, last = position - left, position + right
+    if chunk:
+        start = position - position % chunk
+        first, last = max(first, start), min(last, start + chunk - 1)
+    return {key for key in range(kv_len) if key <= last and (key >= first or key < kept)}
+
+
 @given(st.data(), st.integers(1, 90), st.integers(0, 200), sides, sides, st.integers(0, 40), st.booleans())
 def test_a_walk_reads_the_visible_keys_once_and_masks_where_rows_differ(
     probe, data, q_len, kv_len, left, right, kept, tree
 ):
     width, right = 16, 0 if tree else right
+    chunk = data.draw(st.just(0) | st.integers(1, 60))
     begin = data.draw(st.integers(0, q_len + 3))
     end = begin + data.draw(st.integers(1, 40))
     out = ints([0] * 300)
-    steps = records(out, probe.walk(q_len, kv_len, left, right, kept, tree, begin, end, width, out), 3)
+    steps = records(out, probe.walk(q_len, kv_len, left, right, kept, chunk, tree, begin, end, width, out), 3)
 
     # In a tree, a draft may be at any depth up to its index.
     tokens = range(0 if tree and begin < q_len else begin, min(end, q_len))
     positions = [kv_len - q_len + token for token in tokens]
-    seen = [{j for j in range(kv_len) if j <= p + right and (j >= p - left or j < kept)} for p in positions]
+    seen = [visible_keys(p, kv_len, left, right, kept, chunk) for p in positions]
     read = [key for first, stop, _ in steps for key in range(first, min(first + width, stop))]
     assert read == sorted(set().union(*seen))
     assert len(steps) == 1 or all(first < stop for first, stop, _ in steps)
@@ -104,7 +121,7 @@ def test_a_walk_reads_the_visible_keys_once_and_masks_where_rows_differ(
 
 def test_a_causal_walk_masks_only_its_last_step(probe):
     out = ints([0] * 30)
-    steps = records(out, probe.walk(512, 512, UNBOUNDED, 0, 0, False, 288, 320, 128, out), 3)
+    steps = records(out, probe.walk(512, 512, UNBOUNDED, 0, 0, 0, False, 288, 320, 128, out), 3)
     assert steps == [(0, 320, False), (128, 320, False), (256, 320, True)]
 
 

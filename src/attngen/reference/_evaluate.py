@@ -144,6 +144,7 @@ def _in_window(problem: Problem, group: Group, query_positions: Tensor, key_posi
     if problem.chunk:
         start = query_positions - query_positions % problem.chunk
         first, last = first.maximum(start), last.minimum(start + problem.chunk - 1)
+        last = last.masked_fill(query_positions < 0, -reach - 1)  # no chunk lies before the first key
     kept = key_positions.clamp(min=0) < min(problem.kept_tokens or 0, reach)
     return (kept | (key_positions >= first)) & (key_positions <= last)
 
