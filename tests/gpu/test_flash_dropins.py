@@ -103,6 +103,6 @@ def test_the_real_flash_attention_3_agrees(cuda, module, case):
     torch.testing.assert_close(lse, real_lse, atol=1e-2, rtol=1e-4)
     offsets = ours.keywords.get("cu_seqlens_q")
     if offsets is not None and not offsets.diff().all():
-        return  # It drops the new keys of a sequence with no query. `check` has held our caches to the oracle's.
+        return  # It drops the new keys of a sequence with no query; `check` has judged our caches.
     for name in {"k_cache", "v_cache"} & ours.keywords.keys():
         torch.testing.assert_close(ours.keywords[name], theirs.keywords[name], atol=1e-3, rtol=1e-3)
