@@ -43,8 +43,11 @@ class ScoreRules {
   DEVICE float to_log2() const { return to_log2_; }
 
   // It needs no scores, so it can be worked out while they are being computed.
-  DEVICE Step prepare(KeySpan span, bool needs_mask) const {
-    if (!needs_mask) return {span, false};
+  template <class SpanOfStep>
+  DEVICE Step prepare(SpanOfStep span_of_step, bool needs_mask) const {
+    // Most steps of most kernels have no use for their span, and reading it would delay their softmax.
+    if (!needs_mask) return {alibi() || in_nats() || Variant::kExists ? span_of_step() : KeySpan{}, false};
+    const KeySpan span = span_of_step();
     Step step{span, true};
     // The rare masks are long, and side by side for both rows they would spill.
     constexpr int kAtOnce = Config::kTreeMask == Option::off && Config::kCustomMask == Option::off ? 2 : 1;

@@ -44,10 +44,11 @@ class WarpRows {
     }
   }
 
-  DEVICE void weigh(KeySpan span, bool needs_mask) {
+  template <class SpanOfStep>
+  DEVICE void weigh(SpanOfStep span_of_step, bool needs_mask) {
     UNROLL
     for (int band = 0; band < kBands; ++band) {
-      rules_[band].apply(scores_[band], rules_[band].prepare(span, needs_mask));
+      rules_[band].apply(scores_[band], rules_[band].prepare(span_of_step, needs_mask));
     }
     UNROLL
     for (int band = 0; band < kBands; ++band) {

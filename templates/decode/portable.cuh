@@ -143,7 +143,7 @@ class Block {
         values(stage).finish(places[0], tile.kv_head);
         __syncwarp();
         rows.multiply_keys(storage_.q, space_.stages[stage].k);
-        rows.weigh(span(tile, step), tile.keys.needs_mask(step) || has_custom_mask());
+        rows.weigh([&] { return span(tile, step); }, tile.keys.needs_mask(step) || has_custom_mask());
         rows.multiply_values(space_.stages[stage].v);
         __syncwarp();
       }

@@ -63,7 +63,7 @@ DEVICE void attend(const Problem& problem, const Work<Config>& work, Buffers<Con
     land(values, place);
     place = next;
     if (next_step >= 0) keys.start(place, tile.kv_head);
-    rows.weigh(tile.keys.span(step, Config::kKeys),
+    rows.weigh([&] { return tile.keys.span(step, Config::kKeys); },
                tile.keys.needs_mask(step) || work.has_custom_mask(problem, step));
     rows.multiply_values(buffers.v);
     step = next_step;

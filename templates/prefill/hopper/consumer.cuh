@@ -48,7 +48,7 @@ class Consumer {
     // moves on.
     const auto weigh = [&](auto pending) {
       const bool needs_mask = step < clear_begin || step >= clear_end || work.has_custom_mask(problem_, step);
-      const auto prepared = rules.prepare(tile.keys.span(step, Config::kKeys), needs_mask);
+      const auto prepared = rules.prepare([&] { return tile.keys.span(step, Config::kKeys); }, needs_mask);
       step = work.step_after(problem_, step);
       ptx::wgmma_wait<pending.value>();
       ptx::pin(scores);
@@ -62,19 +62,21 @@ class Consumer {
     weigh(std::integral_constant<int, 0>{});
     attention::pack_weights<Config::kDtype>(weights, scores);
 
+    bool top_moved = false;
     NO_UNROLL
     while (step >= 0) {
       wait_for(storage_.k_pipeline, ++kv_turn_);
       await_turn();
       start_scores(scores, kv_turn_);
+      if (top_moved) softmax.rescale(output);  // here, so that no branch delays the scores
       start_output(output, weights, kv_turn_ - 1);
       pass_turn();
-      const bool top_moved = weigh(std::integral_constant<int, 1>{});
+      top_moved = weigh(std::integral_constant<int, 1>{});
       finish_output(output, kv_turn_ - 1);
       attention::pack_weights<Config::kDtype>(weights, scores);
-      if (top_moved) softmax.rescale(output);
     }
 
+    if (top_moved) softmax.rescale(output);
     start_output(output, weights, kv_turn_);
     const RowWriter<Config> upper(problem_, tile, first_row, 0, softmax, rules.to_log2());
     const RowWriter<Config> lower(problem_, tile, first_row, 1, softmax, rules.to_log2());
