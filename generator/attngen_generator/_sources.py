@@ -56,8 +56,9 @@ def render(plan: Plan) -> Sources:
     files["generated/keys.h"] = renderer.render("host/table_keys.h.j2", context)
     files["generated/table.cpp"] = renderer.render("host/table_data.cpp.j2", context)
     files["generated/cubins.cpp"] = renderer.render("host/table_cubins.cpp.j2", context)
-    variants = {"variants": list(plan.definitions.values())}
-    files["generated/variants.cpp"] = renderer.render("attention/variant_table.cpp.j2", variants)
+    if any(family.takes_variants for family in plan.every_family.values()):
+        variants = {"variants": list(plan.definitions.values())}
+        files["generated/variants.cpp"] = renderer.render("attention/variant_table.cpp.j2", variants)
     listing = (f"{kernel.name} {kernel.arch} {cubin}\n" for kernel, cubin in cubins.items())
     files["generated/kernels.txt"] = "".join(listing).encode()
     files["generated/host_sources.txt"] = "".join(

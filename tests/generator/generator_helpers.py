@@ -26,6 +26,7 @@ _FRAME = [
     "generator/attngen_generator/*.py",
     "generator/attngen_generator/_families/_*.py",
     "generator/attngen_generator/_models/*.py",
+    "generator/attngen_generator/_variants/*.py",
 ]
 
 

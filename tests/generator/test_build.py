@@ -160,7 +160,8 @@ def test_a_killed_build_leaves_the_old_library_and_no_lock(built, whole_tree):
 
 
 def test_an_interrupted_build_ends_quietly(toy):
-    with toy.start("-j1") as process:
+    # A shell has its background jobs ignore SIGINT, and the build would inherit that.
+    with toy.start("-j1", preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)) as process:
         next(line for line in process.stderr if line.startswith("[1/"))
         process.send_signal(signal.SIGINT)
         assert process.stderr.read().strip() == "Aborted!"
