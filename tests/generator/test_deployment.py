@@ -33,6 +33,8 @@ pages = cache, cache, empty(2, 32, dtype=torch.int32), empty(2, dtype=torch.int3
 for q in (empty(2, 512, 64, 64), empty(2, 1, 64, 64)):
     print(*attngen.explain(attngen.attention, q, kv, kv, **options))
     print(*attngen.explain(attngen.paged_attention, q, *pages, **options))
+    mask = attngen.Mask(empty(2, 1, 32, 32, dtype=torch.uint8), (16, 16))
+    print(*attngen.explain(attngen.attention, q, kv, kv, mask=mask, **options))
 print(*attngen.explain(attngen.append_kv, kv, kv, *pages, sm=sm))
 assert "attngen_generator" not in sys.modules
 """
@@ -101,7 +103,7 @@ def server(wheel, tmp_path_factory):
 
 def test_the_installed_wheel_serves_the_model_with_every_kernel_and_no_compiler(server, library):
     used = server.serve().stdout.split()
-    assert [name.split("_sm")[0] for name in used] == ["prefill"] * 2 + ["decode"] * 2 + ["append_kv"]
+    assert [name.split("_sm")[0] for name in used] == ["prefill"] * 3 + ["decode"] * 3 + ["append_kv"]
     assert set(used) == {kernel["name"] for kernel in manifest_of(library)["kernels"]}
 
 

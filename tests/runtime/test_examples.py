@@ -18,8 +18,12 @@ def python_blocks(page):
     return re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.M | re.S)
 
 
-# The blocks of extending.md are source files, which tests/generator/test_manual.py builds.
-PAGES = [page for page in sorted(ROOT.glob("docs/*.md")) if python_blocks(page) and page.stem != "extending"]
+# The blocks of extending.md are source files, which tests/generator/test_manual.py builds. Those of
+# variants.md need a library with variants, and run in tests/variants/library_cases.py.
+ELSEWHERE = ("extending", "variants")
+PAGES = [
+    page for page in sorted(ROOT.glob("docs/*.md")) if python_blocks(page) and page.stem not in ELSEWHERE
+]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

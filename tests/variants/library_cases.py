@@ -1,6 +1,8 @@
 """Needs no GPU, but ATTNGEN_LIBRARY must name an SM90 build of tests/variants.yaml."""
 
 import json
+import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -78,3 +80,11 @@ def test_verify_s_cases_reach_a_variant_s_kernel(manifest):
         k for k in manifest["kernels"] if k["family"] == "decode" and k["name"].endswith("documents")
     )
     verify_kernel(kernel, "cpu")
+
+
+def test_the_example_of_the_manual_equals_the_built_in_alibi():
+    page = (Path(__file__).parents[2] / "docs/variants.md").read_text(encoding="utf-8")
+    names = {}
+    exec("\n".join(re.findall(r"^```python\n(.*?)^```", page, re.M | re.S)), names)
+    built_in = attngen.attention(*(names[x] for x in "qkv"), causal=True, alibi_slopes=names["slopes"])
+    torch.testing.assert_close(names["out"], built_in, atol=2e-2, rtol=0)
