@@ -21,9 +21,7 @@ def python_blocks(page):
 # The blocks of extending.md are source files, which tests/generator/test_manual.py builds. Those of
 # variants.md need a library with variants, and run in tests/variants/library_cases.py.
 APART = ("extending", "variants")
-PAGES = [
-    page for page in sorted(ROOT.glob("docs/*.md")) if python_blocks(page) and page.stem not in APART
-]
+PAGES = [page for page in sorted(ROOT.glob("docs/*.md")) if python_blocks(page) and page.stem not in APART]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
