@@ -1,4 +1,4 @@
-"""Times attngen and its peers on the rows of benchmarks/rows.yaml, and prints a Markdown table."""
+"""Times attngen and its peers on the rows of benchmarks/*.yaml, and prints a Markdown table."""
 
 import argparse
 import json
@@ -15,7 +15,7 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     add = parser.add_argument
     add("--only", default="", metavar="REGEX", help="rows whose names start with a match, such as 'P[1-4]|D'")
-    add("--peers", default="", metavar="REGEX", help="which of fa3, cudnn, fa2, flex to run (default: all)")
+    add("--peers", default="", metavar="REGEX", help="which peers to run, such as 'fa3|cudnn' (default: all)")
     add("--json", type=Path, metavar="FILE", help="store the measurements")
     add("--load", type=Path, metavar="FILE", help="report stored measurements; needs no GPU")
     add("--plot", type=Path, metavar="FILE", help="draw the ratios, as SVG or PNG; needs matplotlib")

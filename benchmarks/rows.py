@@ -1,5 +1,6 @@
-"""The rows of rows.yaml."""
+"""The rows of this folder's YAML files. rows.yaml goes with workloads.py, and any other with its namesake."""
 
+import importlib
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -13,6 +14,7 @@ if TYPE_CHECKING:
 @dataclass(frozen=True)
 class Row:
     name: str
+    module: str
     about: str
     workload: str
     arguments: dict[str, Any]
@@ -23,12 +25,19 @@ class Row:
 
     def build(self, **changes: Any) -> "Workload":
         """Allocates the inputs. `changes` replace the row's own arguments."""
-        from . import workloads  # reports are made without torch
-
-        workload: Workload = getattr(workloads, self.workload)(**self.arguments | changes)
+        module = importlib.import_module(f".{self.module}", __package__)  # reports are made without torch
+        workload: Workload = getattr(module, self.workload)(**self.arguments | changes)
         return workload
 
 
-_FILE = yaml.safe_load(Path(__file__).with_name("rows.yaml").read_text())
-RECORDED_ON: str = _FILE["recorded_on"]
-ROWS = {name: Row(name, arguments=entry.pop("with"), **entry) for name, entry in _FILE["rows"].items()}
+_MAIN = Path(__file__).with_name("rows.yaml")
+_PATHS = {"workloads": _MAIN} | {
+    path.stem: path for path in sorted(_MAIN.parent.glob("*.yaml")) if path != _MAIN
+}
+_FILES = {module: yaml.safe_load(path.read_text()) for module, path in _PATHS.items()}
+RECORDED_ON: str = _FILES["workloads"]["recorded_on"]
+ROWS = {
+    name: Row(name, module, arguments=entry.pop("with"), **entry)
+    for module, file in _FILES.items()
+    for name, entry in file["rows"].items()
+}

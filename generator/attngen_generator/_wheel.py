@@ -24,8 +24,8 @@ def pack(library: Path, destination: Path, max_megabytes: float) -> Path:
 
     manifest = _manifest.read(library)
     binaries = [manifest[role]["path"] for role in _manifest.BINARIES]
-    for_c = [name for name in _c_package.FILES if (library / name).is_file()]
-    if len(for_c) < len(_c_package.FILES):
+    for_c = _c_package.published(library)
+    if _c_package.FILES.keys() - for_c:
         console.print(f"Warning: {library} lacks the C header or CMake package. gen-kernels restores them.")
     names = [_manifest.FILE_NAME, *binaries, *for_c]
     files = {f"{_PACKAGE}/{name}": (library / name).read_bytes() for name in names}

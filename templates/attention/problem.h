@@ -39,8 +39,23 @@ struct KeyBlocks {
   bool per_query;
 };
 
+// A scale for each head and block of tokens. Blocks run along the tensor's token axis, across ragged
+// sequences.
+struct TokenScales {
+  const float* data;
+  int64_t outer_stride, head_stride;  // in elements; the outer stride is 0 if ragged
+  Divisor block;
+};
+
+// A tile of keys is skipped if no weight in it reaches factor / keys of its row's largest so far.
+struct Skipping {
+  float prefill_factor, decode_factor;  // 0: never
+  unsigned long long* counts;           // the tiles met and the tiles skipped are added here, unless null
+};
+
 struct Problem {
   Dtype dtype;
+  Dtype wide_dtype;  // of an output that is not quantised: `dtype`, unless that has 8 bits
   KvDtype kv_dtype;
   OutputFormat output_format;
   Layout layout;
@@ -80,6 +95,15 @@ struct Problem {
   bool bias_is_fp32;
   DistanceBias distance_bias;
   KeyBlocks key_blocks;
+
+  // With 8-bit queries, k_scale and v_scale also hold for unpaged keys.
+  PerHead q_scale;
+  Divisor heads_per_q_scale;
+  TokenScales q_token_scales, k_token_scales;
+  const float* v_channel_scales;  // [kv_heads, dim_v], a row every `v_channel_stride`, for each sequence
+  int64_t v_channel_stride, v_channel_batch_stride;
+  bool fast_fp8;
+  Skipping skipping;
 
   VariantArguments variant;
 };

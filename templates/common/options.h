@@ -5,7 +5,8 @@
 
 namespace attngen {
 
-enum class Dtype { fp16, bf16 };
+// The 8-bit types are attention's alone. With int8, V is FP8.
+enum class Dtype { fp16, bf16, fp8, int8 };
 enum class KvDtype { same, fp8, int8, nvfp4 };
 enum class Layout { packed_qkv, contiguous_q_kv, q_paged_kv, separate_q_k_v };
 enum class Mask { full, causal, window };
@@ -13,6 +14,8 @@ enum class Mask { full, causal, window };
 struct HeadDim {
   int qk, v;
 };
+
+HOST_DEVICE constexpr bool is_8_bit(Dtype dtype) { return dtype == Dtype::fp8 || dtype == Dtype::int8; }
 
 // A yes-or-no axis as one kernel sees it.
 enum class Option { off, on, runtime };

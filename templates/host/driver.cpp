@@ -73,25 +73,42 @@ Cubin& cubin_of(const Kernel& kernel) {
   return cubins[kernel.index];
 }
 
+CUtensorMapDataType element_type(int bytes) {
+  return bytes == 1   ? CU_TENSOR_MAP_DATA_TYPE_UINT8
+         : bytes == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16
+                      : CU_TENSOR_MAP_DATA_TYPE_UINT32;
+}
+
+CUtensorMapSwizzle swizzle(int bytes) {
+  return bytes == 128  ? CU_TENSOR_MAP_SWIZZLE_128B
+         : bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
+         : bytes == 32 ? CU_TENSOR_MAP_SWIZZLE_32B
+                       : CU_TENSOR_MAP_SWIZZLE_NONE;
+}
+
 }  // namespace
 
 void launch(const Kernel& kernel, const Launch& launch, const void* params, const Call& call) {
   if (launch.blocks == 0) return;
   const CUfunction entry_point = cubin_of(kernel).entry_point(kernel, launch, call.device);
 
-  CUlaunchAttribute overlap{};
-  overlap.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
-  overlap.value.programmaticStreamSerializationAllowed = 1;
-
+  CUlaunchAttribute attributes[2]{};
   CUlaunchConfig config{};
   config.gridDimX = launch.blocks;
   config.blockDimX = launch.threads;
   config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1;
   config.sharedMemBytes = launch.shared_bytes;
   config.hStream = static_cast<CUstream>(call.stream);
+  config.attrs = attributes;
   if (launch.overlaps_previous && call.target.sm >= 90) {
-    config.attrs = &overlap;
-    config.numAttrs = 1;
+    CUlaunchAttribute& overlap = attributes[config.numAttrs++];
+    overlap.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+    overlap.value.programmaticStreamSerializationAllowed = 1;
+  }
+  if (launch.cluster_blocks > 1) {
+    CUlaunchAttribute& cluster = attributes[config.numAttrs++];
+    cluster.id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
+    cluster.value.clusterDim = {launch.cluster_blocks, 1, 1};
   }
 
   void* arguments[] = {const_cast<void*>(params)};
@@ -106,16 +123,19 @@ void zero_words(void* words, size_t count, const Call& call) {
              "clear the workspace");
 }
 
-CUtensorMap tensor_map(const TensorMapShape& shape) {
+TensorMap tensor_map(const TensorMapShape& shape) {
   constexpr cuuint32_t kEveryElement[] = {1, 1, 1, 1, 1};
   const Libcuda& cuda = libcuda();
-  CUtensorMap map;
+  CUtensorMap encoded;
   cuda.check(
-      cuda.cuTensorMapEncodeTiled(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, shape.rank,
+      cuda.cuTensorMapEncodeTiled(&encoded, element_type(shape.element_bytes), shape.rank,
                                   const_cast<void*>(shape.base), shape.sizes, shape.byte_strides, shape.box,
-                                  kEveryElement, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+                                  kEveryElement, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle(shape.swizzle_bytes),
                                   CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
       "describe a tensor to the copy engine");
+  TensorMap map;
+  static_assert(sizeof map == sizeof encoded);
+  std::memcpy(&map, &encoded, sizeof map);
   return map;
 }
 

@@ -2,10 +2,9 @@
 // Every function expects the call's device to be current, and throws on failure.
 #pragma once
 
-#include <cuda.h>
-
 #include <cstdint>
 
+#include "common/tensor_map.h"
 #include "host/call.h"
 
 namespace attngen::driver {
@@ -15,6 +14,7 @@ struct Launch {
   int threads, shared_bytes;
   const char* entry_suffix = "";   // a literal; picks another entry point of the same cubin
   bool overlaps_previous = false;  // programmatic dependent launch; ignored before SM90
+  unsigned cluster_blocks = 1;     // divides `blocks`; more than 1 needs SM90
 };
 
 // Loads the kernel at first use. Each entry point takes one struct by value.
@@ -22,15 +22,17 @@ void launch(const Kernel& kernel, const Launch& launch, const void* params, cons
 
 void zero_words(void* words, size_t count, const Call& call);
 
-// A tiled view of 16-bit elements, with the 128-byte swizzle and zeros out of bounds. Innermost axis first.
+// A tiled view, with zeros out of bounds. Innermost axis first.
 struct TensorMapShape {
   const void* base;
   int rank;
   uint64_t sizes[5];
   uint64_t byte_strides[4];  // of axes 1 and up
   uint32_t box[5];
+  int element_bytes = 2;    // 1, 2 or 4
+  int swizzle_bytes = 128;  // 0, 32, 64 or 128
 };
 
-CUtensorMap tensor_map(const TensorMapShape& shape);
+TensorMap tensor_map(const TensorMapShape& shape);
 
 }  // namespace attngen::driver

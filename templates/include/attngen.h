@@ -1,7 +1,9 @@
 /* The C interface of an attngen library.
  *
  * A struct that starts with `size` only ever grows at its end: zero it, set `size` to its sizeof, and fill in
- * what you need. Zero means off. Calls neither allocate device memory nor synchronise. */
+ * what you need. Zero means off. Calls neither allocate device memory nor synchronise.
+ *
+ * This header has attention and its cache. The other families each have one in attngen/. */
 #ifndef ATTNGEN_H_
 #define ATTNGEN_H_
 

@@ -1,6 +1,5 @@
 #include "prefill/launch.h"
 
-#include <cstring>
 #include <limits>
 #include <numeric>
 
@@ -17,17 +16,9 @@ namespace {
 // Each half of an H100's 50 MB keeps its own copy, and Q and the output pass through too.
 constexpr int kL2BudgetBytes = 16 << 20;
 
-TensorMap encode(const driver::TensorMapShape& shape) {
-  const CUtensorMap encoded = driver::tensor_map(shape);
-  TensorMap map;
-  static_assert(sizeof map == sizeof encoded);
-  std::memcpy(&map, &encoded, sizeof map);
-  return map;
-}
-
 TensorMap query_map(const Problem& problem, const Schedule& schedule) {
   const Rows& q = problem.q;
-  return encode(
+  return driver::tensor_map(
       {q.data,
        4,
        {uint64_t(problem.head_dim.qk), uint64_t(problem.heads), uint64_t(problem.q_tokens),
@@ -51,7 +42,7 @@ hopper::KeyMap key_map(const Problem& problem, const char* name, Rows rows, int 
       {uint64_t(channels), hopper::kRowExtent, units, uint64_t(problem.kv_outer), hopper::kRowExtent + 1},
       {token_stride, unit, uint64_t(rows.outer_stride), hopper::rewind_stride(token_stride)},
       {kSlabChannels, uint32_t(box), 1, 1, 1}};
-  return {encode(shape), int(token_stride / unit), int(head_stride / unit)};
+  return {driver::tensor_map(shape), int(token_stride / unit), int(head_stride / unit)};
 }
 
 hopper::Params hopper_params(const Problem& problem, const Schedule& schedule, const Tiles& tiles) {

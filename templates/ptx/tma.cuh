@@ -1,4 +1,4 @@
-// Loads by the tensor memory accelerator (SM90 and later). Coordinates are innermost first.
+// Copies by the tensor memory accelerator (SM90 and later). Coordinates are innermost first.
 #pragma once
 
 #include "common/tensor_map.h"
@@ -7,7 +7,11 @@
 namespace attngen::ptx {
 
 // Encodings of createpolicy.fractional with a fraction of 1.
-enum class Eviction : uint64_t { first = 0x12f0000000000000, last = 0x14f0000000000000 };
+enum class Eviction : uint64_t {
+  normal = 0x1000000000000000,
+  first = 0x12f0000000000000,
+  last = 0x14f0000000000000
+};
 
 // True in one lane of a converged warp. Unlike a test of the lane number, the compiler knows that.
 DEVICE bool elect_one() {
@@ -18,6 +22,24 @@ DEVICE bool elect_one() {
 
 DEVICE void prefetch_tensor_map(const TensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
+}
+
+DEVICE void tma_load(uint32_t destination, const TensorMap& map, const int (&at)[2], Mbarrier& landed,
+                     Eviction eviction) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+      "[%0], [%1, {%4, %5}], [%2], %3;" ::"r"(destination),
+      "l"(&map), "r"(landed.address()), "l"(uint64_t(eviction)), "r"(at[0]), "r"(at[1])
+      : "memory");
+}
+
+DEVICE void tma_load(uint32_t destination, const TensorMap& map, const int (&at)[3], Mbarrier& landed,
+                     Eviction eviction) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+      "[%0], [%1, {%4, %5, %6}], [%2], %3;" ::"r"(destination),
+      "l"(&map), "r"(landed.address()), "l"(uint64_t(eviction)), "r"(at[0]), "r"(at[1]), "r"(at[2])
+      : "memory");
 }
 
 DEVICE void tma_load(uint32_t destination, const TensorMap& map, const int (&at)[4], Mbarrier& landed,
@@ -37,6 +59,15 @@ DEVICE void tma_load(uint32_t destination, const TensorMap& map, const int (&at)
       "[%0], [%1, {%4, %5, %6, %7, %8}], [%2], %3;" ::"r"(destination),
       "l"(&map), "r"(landed.address()), "l"(uint64_t(eviction)), "r"(at[0]), "r"(at[1]), "r"(at[2]),
       "r"(at[3]), "r"(at[4])
+      : "memory");
+}
+
+// A run of bytes. Its length and both addresses are multiples of 16.
+DEVICE void bulk_load(uint32_t destination, const void* source, int bytes, Mbarrier& landed) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
+          destination),
+      "l"(source), "r"(bytes), "r"(landed.address())
       : "memory");
 }
 

@@ -37,4 +37,10 @@ DEVICE void pin(float (&accumulator)[kSize]) {
   for (int i = 0; i < kSize; ++i) asm volatile("" : "+f"(accumulator[i])::"memory");
 }
 
+template <int kSize>
+DEVICE void pin(int (&accumulator)[kSize]) {
+  UNROLL
+  for (int i = 0; i < kSize; ++i) asm volatile("" : "+r"(accumulator[i])::"memory");
+}
+
 }  // namespace attngen::ptx

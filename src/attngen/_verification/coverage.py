@@ -1,14 +1,15 @@
 """Runs one kernel of a manifest on cases that reach all it serves."""
 
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from importlib import import_module
+from importlib.util import find_spec
 from itertools import chain, combinations, count, islice
 
 import torch
 
 from attngen._errors import NoKernelError
 
-from . import append_kv, merge, move_kv
 from .calls import Call
 from .case import PAGED
 from .comparison import Mismatch, verify
@@ -16,7 +17,6 @@ from .pattern_sampling import PATTERNS
 from .sampling import EXCLUSIVE, Kernel, Sampler, Variant, page_sizes
 
 FAMILIES = ("prefill", "decode")
-OTHER_FAMILIES = {"append_kv": append_kv.verify, "merge": merge.verify, "move_kv": move_kv.verify}
 
 _FEWEST_CASES = 12
 _BLEND_ATTEMPTS = 3
@@ -33,10 +33,20 @@ _WIDE_CASES = 3
 
 def verify_kernel(kernel: Kernel, device: torch.device | str) -> None:
     """Raises Mismatch unless the kernel, a manifest entry, is chosen for its cases and gets them right."""
-    checks = OTHER_FAMILIES | dict.fromkeys(FAMILIES, _verify_attention)
-    if kernel["family"] not in checks:
+    check = _verify_attention if kernel["family"] in FAMILIES else _check_of(kernel["family"])
+    if check is None:
         raise Mismatch(f"This attngen has no check for the family {kernel['family']}. Upgrade attngen.")
-    checks[kernel["family"]](kernel, device)
+    check(kernel, device)
+
+
+def _check_of(family: str) -> Callable[[Kernel, torch.device | str], None] | None:
+    """The function `verify` of the module here that is named after the family."""
+    module = f"{__package__}.{family}"
+    return (
+        getattr(import_module(module), "verify", None)
+        if family.isidentifier() and find_spec(module)
+        else None
+    )
 
 
 def _verify_attention(kernel: Kernel, device: torch.device | str) -> None:

@@ -118,7 +118,7 @@ class Consumer {
     ptx::wgmma_fence();
     UNROLL
     for (int key = 0; key < Config::kKeys; key += 16) {
-      ptx::wgmma_registers(output, weights[key / 16], v.at(Shared::VBuffer::offset(key, 0)));
+      ptx::wgmma_registers(output, weights[key / 16], v.at(Shared::VBuffer::offset(key, 0)), true);
     }
     ptx::wgmma_commit();
   }
