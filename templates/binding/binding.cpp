@@ -46,6 +46,8 @@ int32_t dtype_of(DLDataType dtype, attngen_dtype bytes) {
                           : kForeignDtype;
     case kDLUInt:
       return bits == 8 ? bytes : kForeignDtype;
+    case kDLBool:
+      return bytes == ATTNGEN_UINT8 ? bytes : kForeignDtype;
     case kDLFloat8_e4m3fn:
       return ATTNGEN_FP8_E4M3;
     case kDLFloat4_e2m1fn:
@@ -164,12 +166,18 @@ bool Arguments::flag(const char* name) {
   return value.v_int64 != 0;
 }
 
-std::optional<int32_t> Arguments::optional_integer(const char* name) {
-  using Limits = std::numeric_limits<int32_t>;
+std::optional<int64_t> Arguments::optional_integer64(const char* name) {
   const TVMFFIAny& value = take(name);
   if (value.type_index == kTVMFFINone) return std::nullopt;
   if (value.type_index != kTVMFFIInt) refuse_type(name, "an int", value);
-  return int32_t(std::clamp<int64_t>(value.v_int64, Limits::min(), Limits::max()));
+  return value.v_int64;
+}
+
+std::optional<int32_t> Arguments::optional_integer(const char* name) {
+  using Limits = std::numeric_limits<int32_t>;
+  const std::optional<int64_t> value = optional_integer64(name);
+  if (!value) return std::nullopt;
+  return int32_t(std::clamp<int64_t>(*value, Limits::min(), Limits::max()));
 }
 
 std::optional<float> Arguments::optional_real(const char* name) {

@@ -37,12 +37,15 @@ class Arguments {
   // uint8 is taken as `bytes`. A plan gets descriptions: address, dtype code, bits, lanes, shape, strides.
   attngen_tensor tensor(const char* name, attngen_dtype bytes = ATTNGEN_FP4_E2M1_X2);
   attngen_tensor block_scales(const char* name) { return tensor(name, ATTNGEN_FP8_E4M3); }
+  attngen_tensor flags(const char* name) { return tensor(name, ATTNGEN_UINT8); }  // bool or uint8
   // A list arrives as its length and then its tensors. The views live as long as this object.
   const std::vector<attngen_tensor>& tensors(const char* name);
   std::string_view text(const char* name);  // valid during the call
   bool flag(const char* name);
   int32_t integer(const char* name) { return optional_integer(name).value_or(0); }
   std::optional<int32_t> optional_integer(const char* name);  // saturates at the limits of int32
+  int64_t integer64(const char* name) { return optional_integer64(name).value_or(0); }
+  std::optional<int64_t> optional_integer64(const char* name);
   float real(const char* name) { return optional_real(name).value_or(0); }
   std::optional<float> optional_real(const char* name);
 

@@ -1,7 +1,6 @@
 #include "host/tensor.h"
 
 #include <algorithm>
-#include <climits>
 #include <utility>
 
 namespace attngen {
@@ -56,7 +55,7 @@ Tensor TensorReader::optional(const char* name, const attngen_tensor& view) cons
           " axes, got ", view.ndim);
   for (int axis = 0; axis < view.ndim; ++axis) {
     const int64_t size = view.shape[axis];
-    require(0 <= size && size <= INT_MAX, name, " must have sizes from 0 to 2^31 - 1, got ", size,
+    require(size >> size_bits_ == 0, name, " must have sizes from 0 to 2^", size_bits_, " - 1, got ", size,
             " on axis ", axis);
     tensor.empty_ |= size == 0;
   }
@@ -64,7 +63,7 @@ Tensor TensorReader::optional(const char* name, const attngen_tensor& view) cons
   for (int axis = 0; axis < view.ndim; ++axis) {
     const int64_t stride = tensor.stride(axis);
     require(stride >= 0, name, " must have no negative stride, got ", stride, " on axis ", axis);
-    require(stride == 0 || __int128_t(stride) * bytes * (tensor.size(axis) - 1) < kMaxBytes, name,
+    require(stride == 0 || __int128_t(stride) * bytes * (tensor.size64(axis) - 1) < kMaxBytes, name,
             " must span less than 2^40 bytes, got a stride of ", stride, " on axis ", axis);
   }
   const bool has_memory = view.data && !tensor.empty_;
@@ -126,7 +125,7 @@ const Tensor& Tensor::require_shape(const Shape& needed, const char* axes) const
 
 const Tensor& Tensor::require_rows(int alignment) const {
   if (!*this || empty_ || ndim() == 0) return *this;
-  if (size(-1) > 1 && stride(-1) != 1)
+  if (size64(-1) > 1 && stride(-1) != 1)
     refuse(name_, " must have a last stride of 1, got strides ", strides());
   const uintptr_t excess = uintptr_t(data_) & (alignment - 1);
   require(excess == 0, name_, " must start at a multiple of ", alignment, " bytes, got an address ", excess,
@@ -145,8 +144,8 @@ const Tensor& Tensor::require_writable() const {
     int64_t covered = 0;
     for (int other = 0; other < ndim(); ++other)
       if (std::pair(stride(other), other) < std::pair(stride(axis), axis))
-        covered += stride(other) * (size(other) - 1);
-    if (size(axis) > 1 && stride(axis) <= covered)
+        covered += stride(other) * (size64(other) - 1);
+    if (size64(axis) > 1 && stride(axis) <= covered)
       refuse(name_, " is written, so it must not overlap itself, got shape ", shape(), " with strides ",
              strides());
   }

@@ -41,13 +41,14 @@ class Tensor {
   attngen_dtype dtype() const { return attngen_dtype(view_.dtype); }
   int ndim() const { return view_.ndim; }
   int size(int axis) const { return int(view_.shape[index(axis)]); }
+  int64_t size64(int axis) const { return view_.shape[index(axis)]; }
   Shape shape() const { return leading_shape(ndim()); }
   Shape leading_shape(int axes) const;
   bool empty() const { return empty_; }
   int element_bytes() const;
 
   // In elements. 0 where no step is ever taken: along an axis of size 1, and in an empty tensor.
-  int64_t stride(int axis) const { return empty_ || size(axis) == 1 ? 0 : view_.strides[index(axis)]; }
+  int64_t stride(int axis) const { return empty_ || size64(axis) == 1 ? 0 : view_.strides[index(axis)]; }
   int64_t byte_stride(int axis) const { return stride(axis) * element_bytes(); }
 
   // Null exactly if absent: a tensor without memory gets an aligned placeholder.
@@ -97,9 +98,16 @@ class TensorReader {
   explicit TensorReader(bool needs_memory) : needs_memory_(needs_memory) {}
   Tensor optional(const char* name, const attngen_tensor& view) const;
   Tensor required(const char* name, const attngen_tensor& view) const;
+  // Also accepts sizes that do not fit an int, which only `size64` and `shape` then give.
+  TensorReader with_64_bit_sizes() const {
+    TensorReader reader = *this;
+    reader.size_bits_ = 63;
+    return reader;
+  }
 
  private:
   bool needs_memory_;
+  int size_bits_ = 31;
 };
 
 // Refuses all but fp16 and bf16.
