@@ -10,18 +10,20 @@ from typing import TYPE_CHECKING, Any, Literal, NoReturn, TypedDict
 import torch
 from torch import Tensor
 
-from attngen import _mask
+from attngen import _mask, _sage_scales
 from attngen._attention_operation import (
     ATTENTION,
     CONTIGUOUS_Q_KV,
     PACKED_QKV,
     SEPARATE_OR_PAGED,
     Arguments,
-    run_with_variant,
+    run_extended,
 )
 from attngen._mask import Mask
 from attngen._operation import require_tensor
+from attngen._sage_scales import SageScales
 from attngen._variant import BoundVariant
+from attngen.reference._problem import Factors, factor_pair
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -34,7 +36,10 @@ Result = Tensor | tuple[Tensor, Tensor]
 _Shape = tuple[int, ...]
 
 _NO_MASK = (None, None, None, None)
+_NO_SAGE = (None, None, None, None, None)
 _FP4_DTYPES = (torch.uint8, torch.float4_e2m1fn_x2)
+_FP8 = torch.float8_e4m3fn
+_8_BIT_DTYPES = (_FP8, torch.int8)
 
 
 class _Options(TypedDict, total=False):
@@ -54,6 +59,15 @@ class _Options(TypedDict, total=False):
     q_lens: Tensor | None
     kv_starts: Tensor | None
     kv_lens: Tensor | None
+    q_scale: Tensor | None
+    k_scale: Tensor | None
+    v_scale: Tensor | None
+    sage: SageScales | None
+    out_scale: Tensor | None
+    out_block_scales: Tensor | None
+    fast_fp8: bool
+    skip_softmax: Factors | None
+    skip_counts: Tensor | None
     return_softmax: Softmax | None
     batch_invariant: bool
     workspace: Tensor | None
@@ -83,6 +97,16 @@ def attention(
     q_lens: Tensor | None = None,
     kv_starts: Tensor | None = None,
     kv_lens: Tensor | None = None,
+    q_scale: Tensor | None = None,
+    k_scale: Tensor | None = None,
+    v_scale: Tensor | None = None,
+    sage: SageScales | None = None,
+    out_dtype: torch.dtype | None = None,
+    out_scale: Tensor | None = None,
+    out_block_scales: Tensor | None = None,
+    fast_fp8: bool = False,
+    skip_softmax: Factors | None = None,
+    skip_counts: Tensor | None = None,
     return_softmax: Softmax | None = None,
     batch_invariant: bool = False,
     out: Tensor | None = None,
@@ -96,9 +120,11 @@ def attention(
     is 1 and their address and other strides are multiples of 16 bytes. Indices are int32, on q's device.
 
     Args:
-        q: float16 or bfloat16 `[batch, tokens, heads, dim]`, or `[tokens, heads, dim]` with `cu_seqlens_q`.
+        q: `[batch, tokens, heads, dim]`, or `[tokens, heads, dim]` with `cu_seqlens_q`: float16, bfloat16,
+            float8_e4m3fn or int8.
         k: `[batch, tokens, kv_heads, dim]`, or `[tokens, kv_heads, dim]` with `cu_seqlens_k`.
-        v: As `k`, with a head size of its own. Head sizes are multiples of 8, up to 512.
+        v: As `k`, with a head size of its own. Head sizes are multiples of 8, up to 512; in 8 bits,
+            multiples of 16, up to 256. With int8 `q` and `k`, it is float8_e4m3fn.
         causal: Hides keys after p.
         scale: Positive. By default 1 / sqrt(dim).
         window: `(left, right)` keeps keys from p - left to p + right. A side of None is open.
@@ -109,7 +135,8 @@ def attention(
         key_ranges: `[..., 2]`, a (begin, end) for each query token. It also sees those keys, whatever
             `causal`, `window` and `chunk_size` say.
         mask: A `Mask`, which hides keys besides those that the other options hide.
-        bias: `[batch | 1, heads | 1, tokens | 1, keys]` in q's dtype or float32. Added to the scores.
+        bias: `[batch | 1, heads | 1, tokens | 1, keys]` in float32, or in q's dtype if that has 16
+            bits. Added to the scores.
         distance_bias: float32 `[heads, 2 * R + 1]`. Adds column R + clamp(j - p, -R, R). See `t5_bias`.
         variant: A `Variant` of the spec, called with its arguments. It acts on the biased scores.
         cu_seqlens_q: `[batch + 1]` offsets of ragged queries. Rows outside them are left unwritten.
@@ -118,6 +145,19 @@ def attention(
         q_lens: `[batch]`. How many leading queries of each sequence are real; the others see no key.
         kv_starts: `[batch]`. Each sequence's first key, for left padding.
         kv_lens: `[batch]`. Each sequence's number of keys.
+        q_scale: For an 8-bit q, positive float32: one value, `[heads]` or `[kv_heads]`, or either of those
+            for each sequence. real = stored * scale.
+        k_scale: Likewise, by KV head.
+        v_scale: Likewise.
+        sage: For an 8-bit q, finer scales, which multiply with those above. See `sage_quantize`.
+        out_dtype: For an 8-bit q: bfloat16, which is the default, or float16; or, to quantise the result,
+            float8_e4m3fn, or uint8 or float4_e2m1fn_x2 for NVFP4.
+        out_scale: One positive float32, for a quantised result.
+        out_block_scales: For an NVFP4 result: `[..., heads, dim_v / 16]`, to be filled.
+        fast_fp8: For an 8-bit q, allows faster kernels that lose accuracy over long sequences.
+        skip_softmax: A factor, or one for the prefill and one for the decode kernel. A tile of keys is left
+            out if no weight in it reaches factor / Lk of its row's largest so far. 0 or None skips nothing.
+        skip_counts: int64 `[2]`, to which the tiles met and the tiles skipped are added.
         return_softmax: "lse" for the natural log-sum-exp, float32 `[..., heads]`; "stats" for the row maximum
             and the sum, `[..., heads, 2]`.
         batch_invariant: Makes a sequence's bits independent of the rest of the batch, at a cost in speed.
@@ -133,12 +173,14 @@ def attention(
         ValueError: An argument is wrong. Nothing was launched.
         NoKernelError: The library has no kernel for the call.
     """
+    if out is None or out_dtype is not None:
+        out = _output(q, "v", v, out, out_dtype)
     # fmt: off
     return _attention(
-        q, k, v, SEPARATE_OR_PAGED, 0, _new_output(q, "v", v) if out is None else out, cu_seqlens_q,
-        cu_seqlens_k, causal, scale, window, softcap, alibi_slopes, sinks, max_seqlen_q, q_lens, kv_starts,
-        kv_lens, return_softmax, batch_invariant, workspace, backend, chunk_size, key_ranges, mask, bias,
-        distance_bias, variant,
+        q, k, v, SEPARATE_OR_PAGED, 0, out, cu_seqlens_q, cu_seqlens_k, causal, scale, window, softcap,
+        alibi_slopes, sinks, max_seqlen_q, q_lens, kv_starts, kv_lens, return_softmax, batch_invariant,
+        workspace, backend, chunk_size, key_ranges, mask, bias, distance_bias, variant, q_scale, k_scale,
+        v_scale, sage, out_scale, out_block_scales, fast_fp8, skip_softmax, skip_counts,
     )
     # fmt: on
 
@@ -148,6 +190,7 @@ def attention_qkv(
     *,
     kv_heads: int | None = None,
     cu_seqlens: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
     out: Tensor | None = None,
     **options: "Unpack[_Options]",
 ) -> Result:
@@ -158,7 +201,8 @@ def attention_qkv(
             is `[batch, tokens]`, or `[tokens]` with `cu_seqlens`.
         kv_heads: The number of key heads, which follow the query heads and come before the value heads.
         cu_seqlens: `[batch + 1]` offsets of ragged sequences.
-        out: As in `attention`.
+        out_dtype: As in `attention`.
+        out: Likewise.
         **options: The other options of `attention`.
     """
     ragged = cu_seqlens is not None
@@ -173,7 +217,9 @@ def attention_qkv(
         *leading, heads, dim = shape
         heads -= 2 * kv_heads
     if out is None:
-        out = qkv.new_empty(*leading, heads, dim)
+        out = _new_output(qkv, (*leading, heads), dim, out_dtype)
+    elif out_dtype is not None:
+        _require_out_dtype(out, out_dtype)
     return _attention(qkv, None, None, PACKED_QKV, kv_heads or 0, out, cu_seqlens, cu_seqlens, **options)
 
 
@@ -183,6 +229,7 @@ def attention_kv(
     *,
     cu_seqlens_q: Tensor | None = None,
     cu_seqlens_k: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
     out: Tensor | None = None,
     **options: "Unpack[_Options]",
 ) -> Result:
@@ -193,12 +240,13 @@ def attention_kv(
         kv: `[batch, tokens, 2, kv_heads, dim]`, or `[tokens, 2, kv_heads, dim]` with `cu_seqlens_k`.
         cu_seqlens_q: `[batch + 1]` offsets of ragged queries.
         cu_seqlens_k: `[batch + 1]` offsets of ragged keys.
-        out: As in `attention`.
+        out_dtype: As in `attention`.
+        out: Likewise.
         **options: The other options of `attention`.
     """
     _stacked_shape("kv", kv, 2, cu_seqlens_k is not None)
-    if out is None:
-        out = _new_output(q, "kv", kv)
+    if out is None or out_dtype is not None:
+        out = _output(q, "kv", kv, out, out_dtype)
     return _attention(q, kv, None, CONTIGUOUS_Q_KV, 0, out, cu_seqlens_q, cu_seqlens_k, **options)
 
 
@@ -225,6 +273,7 @@ def paged_attention(
     max_seqlen_q: int | None = None,
     q_lens: Tensor | None = None,
     kv_starts: Tensor | None = None,
+    q_scale: Tensor | None = None,
     k_scale: Tensor | None = None,
     v_scale: Tensor | None = None,
     k_block_scales: Tensor | None = None,
@@ -239,6 +288,9 @@ def paged_attention(
     key_blocks: Tensor | None = None,
     query_key_blocks: Tensor | None = None,
     key_block_size: int | None = None,
+    fast_fp8: bool = False,
+    skip_softmax: Factors | None = None,
+    skip_counts: Tensor | None = None,
     return_softmax: Softmax | None = None,
     batch_invariant: bool = False,
     out: Tensor | None = None,
@@ -248,7 +300,7 @@ def paged_attention(
     """`attention` over a paged KV cache: prompts, chunks and generation steps, in one batch if need be.
 
     Args:
-        q: As in `attention`.
+        q: As in `attention`, but not int8. An FP8 q needs FP8 caches.
         k_cache: `[pages, page_size, kv_heads, dim]`, in q's dtype, float8_e4m3fn or int8; or NVFP4, as uint8
             or float4_e2m1fn_x2 with half as many elements in the last axis.
         v_cache: As `k_cache`, with a head size of its own.
@@ -259,9 +311,7 @@ def paged_attention(
         v_scale: Likewise.
         k_block_scales: For NVFP4: float8_e4m3fn or uint8 `[pages, page_size, kv_heads, dim / 16]`.
         v_block_scales: Likewise.
-        out_dtype: float8_e4m3fn, or uint8 or float4_e2m1fn_x2 for NVFP4, to quantise the result.
-        out_scale: One positive float32, for a quantised result.
-        out_block_scales: For an NVFP4 result: `[..., heads, dim_v / 16]`, to be filled.
+        out_dtype: As in `attention`. Here the result of a 16-bit q may be quantised too.
         tree_mask: int32 `[..., words]`, a row for each query token. Bit j lets a draft token see draft j.
             Sequences of more than 32 * words queries are plain causal.
         cache_indirection: `[requests, beams, slots]`: through which beam's pages each slot is read.
@@ -276,10 +326,8 @@ def paged_attention(
     """
     if page_table is None:  # which the library would take for caches that are not paged
         require_tensor("page_table", page_table)
-    if out is None:
-        out = _new_output(q, "v_cache", v_cache, out_dtype)
-    elif out_dtype is not None and require_tensor("out", out).dtype != out_dtype:
-        raise ValueError(f"out must have out_dtype, {out_dtype}, got {out.dtype}")
+    if out is None or out_dtype is not None:
+        out = _output(q, "v_cache", v_cache, out, out_dtype)
     softmax, lse, stats = _new_softmax(out, return_softmax) if return_softmax else (None, None, None)
     left, right = (None, None) if window is None else _sides(window)
     # fmt: off
@@ -302,10 +350,13 @@ def paged_attention(
         )
         values = Arguments(*values)
     # fmt: on
-    if variant is None:
+    if q_scale is not None or fast_fp8 or skip_softmax is not None or skip_counts is not None:
+        precision = (q_scale, *_NO_SAGE, fast_fp8, *factor_pair(skip_softmax), skip_counts)
+        run_extended(values, precision, variant, workspace, backend)
+    elif variant is None:
         ATTENTION.run(values, workspace, backend)
     else:
-        run_with_variant(values, variant, workspace, backend)
+        run_extended(values, (), variant, workspace, backend)
     return out if softmax is None else (out, softmax)
 
 
@@ -339,6 +390,15 @@ def _attention(
     bias: Tensor | None = None,
     distance_bias: Tensor | None = None,
     variant: BoundVariant | None = None,
+    q_scale: Tensor | None = None,
+    k_scale: Tensor | None = None,
+    v_scale: Tensor | None = None,
+    sage: SageScales | None = None,
+    out_scale: Tensor | None = None,
+    out_block_scales: Tensor | None = None,
+    fast_fp8: bool = False,
+    skip_softmax: Factors | None = None,
+    skip_counts: Tensor | None = None,
 ) -> Result:
     softmax, lse, stats = _new_softmax(out, return_softmax) if return_softmax else (None, None, None)
     left, right = (None, None) if window is None else _sides(window)
@@ -346,38 +406,61 @@ def _attention(
     values: tuple[Any, ...] = (
         q, k, v, layout, packed_kv_heads, out, lse, stats, causal, scale, left, right, softcap,
         alibi_slopes, sinks, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, q_lens, kv_starts, kv_lens,
-        batch_invariant, None, None, None,
+        batch_invariant, None, k_scale, v_scale,
     )
-    # fmt: on
     if (
-        chunk_size is not None
-        or key_ranges is not None
-        or mask is not None
-        or bias is not None
-        or distance_bias is not None
+        chunk_size is not None or key_ranges is not None or mask is not None or bias is not None
+        or distance_bias is not None or out_scale is not None or out_block_scales is not None
     ):
-        values += (chunk_size, key_ranges, *_mask_parts(mask), bias, distance_bias)
+        values += (
+            chunk_size, key_ranges, *_mask_parts(mask), bias, distance_bias, None, None, out_scale,
+            out_block_scales,
+        )
         values = Arguments(*values)
-    if variant is None:
+    if (
+        q_scale is not None or sage is not None or fast_fp8 or skip_softmax is not None
+        or skip_counts is not None
+    ):
+        scales = _NO_SAGE if sage is None else _sage_scales.unpack(sage)
+        precision = (q_scale, *scales, fast_fp8, *factor_pair(skip_softmax), skip_counts)
+        run_extended(values, precision, variant, workspace, backend)
+    elif variant is None:
         ATTENTION.run(values, workspace, backend)
     else:
-        run_with_variant(values, variant, workspace, backend)
+        run_extended(values, (), variant, workspace, backend)
+    # fmt: on
     return out if softmax is None else (out, softmax)
 
 
-def _new_output(q: Tensor, v_name: str, v: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+def _output(q: Tensor, v_name: str, v: Tensor, out: Tensor | None, dtype: torch.dtype | None) -> Tensor:
+    if out is not None:
+        return _require_out_dtype(out, dtype)
     if not isinstance(q, Tensor) or not isinstance(v, Tensor):
         require_tensor("q", q)
         require_tensor(v_name, v)
     shape, v_shape = q.shape, v.shape
     if len(shape) < 3 or not v_shape:
         return q.new_empty(0, 0)  # The call is about to be refused.
-    dim = v_shape[-1] * 2 if v.dtype in _FP4_DTYPES else v_shape[-1]
-    if dtype is None and dim == shape[-1]:
+    v_dtype, dim = v.dtype, v_shape[-1]
+    if v_dtype in _FP4_DTYPES:
+        dim *= 2
+    if dtype is None and dim == shape[-1] and (v_dtype != _FP8 or q.dtype not in _8_BIT_DTYPES):
         return torch.empty_like(q, memory_format=torch.contiguous_format)  # the quickest way to allocate
-    if dtype not in (None, q.dtype, torch.float8_e4m3fn, *_FP4_DTYPES):
-        raise ValueError(f"out_dtype must be {q.dtype}, torch.float8_e4m3fn or torch.uint8, got {dtype}")
-    return q.new_empty(*shape[:-1], dim // 2 if dtype in _FP4_DTYPES else dim, dtype=dtype)
+    return _new_output(q, shape[:-1], dim, dtype)
+
+
+def _new_output(q: Tensor, rows: _Shape, dim: int, dtype: torch.dtype | None) -> Tensor:
+    wide = (torch.bfloat16, torch.float16) if q.dtype in _8_BIT_DTYPES else (q.dtype,)
+    if dtype is not None and dtype not in (*wide, _FP8, *_FP4_DTYPES):
+        allowed = ", ".join(map(str, wide))
+        raise ValueError(f"out_dtype must be {allowed}, torch.float8_e4m3fn or torch.uint8, got {dtype}")
+    return q.new_empty(*rows, dim // 2 if dtype in _FP4_DTYPES else dim, dtype=dtype or wide[0])
+
+
+def _require_out_dtype(out: Tensor, dtype: torch.dtype | None) -> Tensor:
+    if require_tensor("out", out).dtype != dtype:
+        raise ValueError(f"out must have out_dtype, {dtype}, got {out.dtype}")
+    return out
 
 
 def _new_softmax(out: Tensor, mode: str) -> tuple[Tensor, Tensor | None, Tensor | None]:

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from attngen._mask import Mask
 from attngen._operation import Operation, require_positive
+from attngen._sage_scales import SageScales
 from attngen._variant import BoundVariant, require_bound
 from attngen.reference import _attention, _key_blocks, _patterns, _sequences
 from attngen.reference._problem import Problem
@@ -15,6 +16,8 @@ SEPARATE_OR_PAGED, PACKED_QKV, CONTIGUOUS_Q_KV = range(3)
 
 _CHECKED_SLOTS_AT_ONCE = 1 << 28
 _LENGTH_LIMIT = 1 << 29
+_SAGE_PARTS = ("q", "k", "v", "q_block", "k_block")
+_WRITES = ("out", "lse", "stats", "out_block_scales")
 _MASK_PARTS = ("blocks", "block_tokens", "block_keys", "bits")
 
 
@@ -67,11 +70,24 @@ class Arguments(NamedTuple):
     key_block_size: int | None = None
 
 
-# Lists would slow down every call, so those with a variant are an operation of their own.
+class Precision(NamedTuple):
+    """What an approximate call has in between the common arguments and the rare ones."""
+
+    q_scale: Tensor | None
+    sage_q: Tensor | None
+    sage_k: Tensor | None
+    sage_v: Tensor | None
+    sage_q_block: int | None
+    sage_k_block: int | None
+    fast_fp8: bool
+    skip_prefill_factor: float | None
+    skip_decode_factor: float | None
+    skip_counts: Tensor | None
+
+
+_RARE_COUNT = len(Arguments._field_defaults)
+_COMMON_COUNT = len(Arguments._fields) - _RARE_COUNT
 _VARIANT_FIELDS = {"variant": str, "arrays": list[Tensor], "ints": list[int], "floats": list[float]}
-_WithVariant = NamedTuple(  # type: ignore[misc]
-    "_WithVariant", list((get_type_hints(Arguments) | _VARIANT_FIELDS).items())
-)
 
 
 def _problem(arguments: Arguments) -> Problem:
@@ -89,6 +105,11 @@ def _problem(arguments: Arguments) -> Problem:
     window = fields.pop("window_left"), fields.pop("window_right")
     blocks, tokens, keys, bits = (fields.pop(f"mask_{part}") for part in _MASK_PARTS)
     mask = None if blocks is None else Mask(blocks, (tokens, keys), bits)
+    if "q_scale" in fields:
+        q, k, v, q_block, k_block = (fields.pop(f"sage_{part}") for part in _SAGE_PARTS)
+        if q is not None or k is not None or v is not None:
+            fields["sage"] = SageScales(q, k, v, (q_block or 1, k_block or 1))
+        fields["skip_softmax"] = fields.pop("skip_prefill_factor"), fields.pop("skip_decode_factor")
     return Problem(**fields, window=window, mask=mask, return_softmax=asked[0] if asked else None)
 
 
@@ -110,25 +131,46 @@ def _check_values(arguments: Arguments) -> None:
             problem, group, *_key_blocks.keys_to_read(blocks, _sequences.keys_in_use(problem, group))
         )
     _patterns.check_blocks(problem.mask)
-    for name in ("k_scale", "v_scale", "out_scale"):
-        require_positive(name, getattr(arguments, name))
+    for name in ("q_scale", "k_scale", "v_scale", "out_scale"):
+        require_positive(name, getattr(problem, name))
 
 
-_WRITES = ("out", "lse", "stats", "out_block_scales")
+def _define(*, approximate: bool, with_variant: bool) -> Operation[Any]:
+    """Each argument costs time, and lists more so. Hence calls with more of them are operations apart."""
+    fields = list(get_type_hints(Arguments).items())
+    writes = list(_WRITES)
+    function = "approximate_attention" if approximate else "attention"
+    if approximate:
+        fields[_COMMON_COUNT:_COMMON_COUNT] = get_type_hints(Precision).items()
+        writes.append("skip_counts")
+    if with_variant:
+        fields += _VARIANT_FIELDS.items()
+    arguments: Any = NamedTuple("Arguments", fields)  # type: ignore[misc]
+    name = f"{function}_variant" if with_variant else function
+    return Operation(
+        name, arguments, function=function, writes=writes, on_cpu=_on_cpu, check_values=_check_values
+    )
+
+
 ATTENTION = Operation("attention", Arguments, writes=_WRITES, on_cpu=_on_cpu, check_values=_check_values)
-_ATTENTION_VARIANT: Operation[Any] = Operation(
-    "attention_variant",
-    _WithVariant,
-    function="attention",
-    writes=_WRITES,
-    on_cpu=_on_cpu,
-    check_values=_check_values,
-)
+_WITH_VARIANT = _define(approximate=False, with_variant=True)
+_APPROXIMATE = _define(approximate=True, with_variant=False)
+_APPROXIMATE_WITH_VARIANT = _define(approximate=True, with_variant=True)
 
 
-def run_with_variant(
-    values: tuple[Any, ...], variant: BoundVariant, workspace: Tensor | None, backend: str | None
+def run_extended(
+    values: tuple[Any, ...],
+    precision: tuple[Any, ...],
+    variant: BoundVariant | None,
+    workspace: Tensor | None,
+    backend: str | None,
 ) -> None:
+    """Runs a call that has a variant, or the values of a `Precision`, or both."""
+    common, rare = values[:_COMMON_COUNT], values[_COMMON_COUNT:] or (None,) * _RARE_COUNT
+    if variant is None:
+        _APPROXIMATE.run(common + precision + rare, workspace, backend)
+        return
     bound = require_bound(variant)
     own = bound._text, bound._arrays, bound._ints, bound._floats
-    _ATTENTION_VARIANT.run((*Arguments(*values), *own), workspace, backend)
+    operation = _APPROXIMATE_WITH_VARIANT if precision else _WITH_VARIANT
+    operation.run(common + precision + rare + own, workspace, backend)

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from attngen import _library
-from attngen._mask import Mask
 
 _ALIGNMENT = 256  # no check looks at higher bits of an address
 
@@ -35,8 +34,8 @@ class Planner:
 
     def without_memory(self, value: Any) -> Any:
         """Puts a meta tensor of the same shape, strides and alignment in the place of each tensor."""
-        if isinstance(value, Mask):
-            return Mask(*map(self.without_memory, value))
+        if isinstance(value, tuple) and hasattr(value, "_fields"):
+            return type(value)(*map(self.without_memory, value))
         if type(value) in (list, tuple):
             return type(value)(self.without_memory(item) for item in value)
         if not isinstance(value, Tensor):

@@ -4,20 +4,28 @@
 #include <cmath>
 
 #include "attention/pattern_checks.h"
+#include "attention/precision_checks.h"
 #include "attention/variant_checks.h"
 
 namespace attngen::attention {
 namespace {
 
 constexpr int64_t kAny = Shape::kAny;
-constexpr int kMaxHeadDim = 512;
+constexpr int kMaxHeadDim = 512, kMaxNarrowHeadDim = 256;
+
+Dtype query_dtype(const Tensor& q) {
+  q.require_dtype({ATTNGEN_FP16, ATTNGEN_BF16, ATTNGEN_FP8_E4M3, ATTNGEN_INT8});
+  if (q.dtype() == ATTNGEN_FP8_E4M3) return Dtype::fp8;
+  return q.dtype() == ATTNGEN_INT8 ? Dtype::int8 : activation_dtype(q);
+}
 
 // A row of a head is whole 16-byte chunks.
-int head_dim_of(const Tensor& tensor) {
+int head_dim_of(const Tensor& tensor, Dtype queries) {
+  const int most = is_8_bit(queries) ? kMaxNarrowHeadDim : kMaxHeadDim;
   const int multiple = tensor.dtype() == ATTNGEN_FP4_E2M1_X2 ? 32 : 16 / tensor.element_bytes();
   const int64_t dim = channels(tensor);
-  require(0 < dim && dim <= kMaxHeadDim && dim % multiple == 0, tensor.name(),
-          " must have a head size that is a multiple of ", multiple, ", up to ", kMaxHeadDim, ", got ", dim);
+  require(0 < dim && dim <= most && dim % multiple == 0, tensor.name(),
+          " must have a head size that is a multiple of ", multiple, ", up to ", most, ", got ", dim);
   return int(dim);
 }
 
@@ -57,6 +65,7 @@ class Checker {
     tree();
     beams();
     ring();
+    check_precision(params_, read_, p_);
     check_patterns(params_, read_, q_, p_);
     if (params_.variant) p_.variant = check_variant(params_.variant, p_, read_);
     return p_;
@@ -64,7 +73,7 @@ class Checker {
 
  private:
   void queries() {
-    p_.dtype = activation_dtype(q_);
+    p_.dtype = query_dtype(q_);
     if (ragged_q_) {
       const Tensor offsets = read_.required("cu_seqlens_q", params_.cu_seqlens_q);
       p_.cu_seqlens_q = offsets.indices({kAny}, "[batch + 1]");
@@ -82,7 +91,7 @@ class Checker {
     require(greater<int64_t>(tokens, p_.batch) <= INT_MAX / p_.heads,
             "q must have fewer than 2^31 rows (tokens or sequences, times heads), got ",
             greater<int64_t>(tokens, p_.batch), " times ", p_.heads);
-    p_.head_dim.qk = head_dim_of(q_);
+    p_.head_dim.qk = head_dim_of(q_, p_.dtype);
     p_.q = q_.require_rows().rows(ragged_q_);
 
     const int bound = params_.max_seqlen_q;
@@ -95,7 +104,11 @@ class Checker {
   void keys_and_values() {
     if (paged_) {
       require(!ragged_k_, "cu_seqlens_k must be absent with a page_table: give kv_lens");
-      p_.kv_dtype = cache_dtype(k_, q_);
+      require(p_.dtype != Dtype::int8, "q must not be int8 with a page_table: use float8_e4m3fn");
+      if (p_.dtype == Dtype::fp8)
+        k_.require_dtype_of(q_);
+      else
+        p_.kv_dtype = cache_dtype(k_, q_);
       k_.require_ndim(4, "[pages, page_size, kv_heads, dim]");
     } else if (ragged_k_) {
       k_.require_dtype_of(q_).require_ndim(3, "[tokens, kv_heads, dim] with cu_seqlens_k");
@@ -103,8 +116,8 @@ class Checker {
       k_.require_dtype_of(q_).require_ndim(4, "[batch, tokens, kv_heads, dim], or come with cu_seqlens_k");
       k_.require_shape({p_.batch, kAny, kAny, kAny}, "[batch, tokens, kv_heads, dim]");
     }
-    v_.require_dtype_of(k_).require_shape(k_.leading_shape(k_.ndim() - 1).with({kAny}),
-                                          "[..., kv_heads, dim_v]");
+    p_.dtype == Dtype::int8 ? v_.require_dtype({ATTNGEN_FP8_E4M3}) : v_.require_dtype_of(k_);
+    v_.require_shape(k_.leading_shape(k_.ndim() - 1).with({kAny}), "[..., kv_heads, dim_v]");
     p_.kv_outer = ragged_k_ ? 1 : k_.size(0);
     p_.kv_tokens = p_.kv_capacity = length_of(k_.name(), k_.size(-3));
     p_.kv_heads = k_.size(-2);
@@ -112,7 +125,7 @@ class Checker {
             " must have a number of heads that divides q's ", p_.heads, ", got ", p_.kv_heads);
     require(channels(k_) == p_.head_dim.qk, k_.name(), " must have q's head size, ", p_.head_dim.qk, ", got ",
             channels(k_));
-    p_.head_dim = {head_dim_of(k_), head_dim_of(v_)};
+    p_.head_dim = {head_dim_of(k_, p_.dtype), head_dim_of(v_, p_.dtype)};
     p_.k = k_.require_rows().rows(ragged_k_);
     p_.v = v_.require_rows().rows(ragged_k_);
   }
@@ -142,14 +155,22 @@ class Checker {
             "layout must be an attngen_layout, got ", given);
     require(!paged_ || given == ATTNGEN_LAYOUT_AUTO,
             "layout must be ATTNGEN_LAYOUT_AUTO with a page_table, got ", given);
+    require(p_.dtype != Dtype::int8 || given == ATTNGEN_LAYOUT_AUTO,
+            "layout must be ATTNGEN_LAYOUT_AUTO with an int8 q, got ", given);
     constexpr Layout kUnpaged[] = {Layout::separate_q_k_v, Layout::packed_qkv, Layout::contiguous_q_kv};
     p_.layout = paged_ ? Layout::q_paged_kv : kUnpaged[given];
   }
 
   void output() {
     const Tensor out = read_.required("out", params_.out);
-    paged_ ? out.require_dtype({q_.dtype(), ATTNGEN_FP8_E4M3, ATTNGEN_FP4_E2M1_X2})
-           : out.require_dtype_of(q_);
+    if (is_8_bit(p_.dtype)) {
+      out.require_dtype({ATTNGEN_BF16, ATTNGEN_FP16, ATTNGEN_FP8_E4M3, ATTNGEN_FP4_E2M1_X2});
+      p_.wide_dtype = out.dtype() == ATTNGEN_FP16 ? Dtype::fp16 : Dtype::bf16;
+    } else {
+      paged_ ? out.require_dtype({q_.dtype(), ATTNGEN_FP8_E4M3, ATTNGEN_FP4_E2M1_X2})
+             : out.require_dtype_of(q_);
+      p_.wide_dtype = p_.dtype;
+    }
     const bool fp8 = out.dtype() == ATTNGEN_FP8_E4M3, fp4 = out.dtype() == ATTNGEN_FP4_E2M1_X2;
     p_.output_format = fp4 ? OutputFormat::nvfp4 : fp8 ? OutputFormat::fp8 : OutputFormat::same;
     const int dim = p_.head_dim.v;
@@ -191,8 +212,13 @@ class Checker {
   }
 
   void cache_scales() {
-    p_.k_scale = paged_only("k_scale", params_.k_scale).scales(p_.batch, p_.kv_heads);
-    p_.v_scale = paged_only("v_scale", params_.v_scale).scales(p_.batch, p_.kv_heads);
+    const auto scales = [&](const char* name, const attngen_tensor& view) {
+      return read_.optional(name, view)
+          .only_with(paged_ || is_8_bit(p_.dtype), "a page_table, or an FP8 or INT8 q")
+          .scales(p_.batch, p_.kv_heads);
+    };
+    p_.k_scale = scales("k_scale", params_.k_scale);
+    p_.v_scale = scales("v_scale", params_.v_scale);
     const auto block_scales = [&](const char* name, const attngen_tensor& view, const Tensor& cache) {
       const Tensor scales = paged_only(name, view);
       require_block_scales(scales, cache);

@@ -68,7 +68,7 @@ class Checker {
   void bias() {
     const Tensor bias = read_.optional("bias", params_.bias);
     if (!bias) return;
-    bias.require_dtype({q_.dtype(), ATTNGEN_FP32});
+    is_8_bit(p_.dtype) ? bias.require_dtype({ATTNGEN_FP32}) : bias.require_dtype({q_.dtype(), ATTNGEN_FP32});
     p_.bias = by_token(bias, "[batch | 1, heads | 1, tokens | 1, keys]");
     p_.bias_is_fp32 = bias.dtype() == ATTNGEN_FP32;
   }

@@ -18,12 +18,14 @@ float read_scale(Arguments& in) {
   return scale.value_or(0);
 }
 
-// Of a 16-bit tensor: `count` entries of the axis that lies `from_end` before the end, from `first` on.
+// Of a tensor of 8 or 16 bits: `count` entries of the axis that lies `from_end` before the end, from `first`
+// on.
 attngen_tensor narrowed(attngen_tensor view, int from_end, int64_t first, int64_t count) {
   const int axis = view.ndim - from_end;
   if (axis < 0 || view.ndim > ATTNGEN_MAX_DIMS || first < 0 || count < 0 || first + count > view.shape[axis])
     throw Failure{"ValueError", "a packed tensor must have the shape of its layout"};
-  if (view.data) view.data = static_cast<uint16_t*>(view.data) + first * view.strides[axis];
+  const int bytes = view.dtype == ATTNGEN_FP8_E4M3 || view.dtype == ATTNGEN_INT8 ? 1 : 2;
+  if (view.data) view.data = static_cast<char*>(view.data) + first * view.strides[axis] * bytes;
   view.shape[axis] = count;
   return view;
 }
@@ -100,7 +102,21 @@ const attngen_variant* read_variant(Arguments& in) {
   return &variant;
 }
 
-// In the order of the Python package's operation.
+void read_precision(Arguments& in, attngen_attention_params& p) {
+  p.q_scale = in.tensor("q_scale");
+  p.q_token_scales = in.tensor("sage.q");
+  p.k_token_scales = in.tensor("sage.k");
+  p.v_channel_scales = in.tensor("sage.v");
+  p.q_token_block = in.integer("sage.block_size");
+  p.k_token_block = in.integer("sage.block_size");
+  p.fast_fp8 = in.flag("fast_fp8");
+  p.skip_prefill_factor = in.real("skip_softmax");
+  p.skip_decode_factor = in.real("skip_softmax");
+  p.skip_counts = in.tensor("skip_counts");
+}
+
+// In the order of the Python package's operations.
+template <bool kApproximate>
 void read(Arguments& in, attngen_attention_params& p) {
   p.q = in.tensor("q");
   p.k = in.tensor("k");
@@ -127,6 +143,7 @@ void read(Arguments& in, attngen_attention_params& p) {
   p.page_table = in.tensor("page_table");
   p.k_scale = in.tensor("k_scale");
   p.v_scale = in.tensor("v_scale");
+  if (kApproximate) read_precision(in, p);
   if (in.has_more()) read_rare(in, p);
   if (in.has_more()) p.variant = read_variant(in);
 }
@@ -134,4 +151,10 @@ void read(Arguments& in, attngen_attention_params& p) {
 }  // namespace
 }  // namespace attngen::binding
 
-ATTNGEN_BIND(attention, attngen::binding::read)
+ATTNGEN_BIND(attention, attngen::binding::read<false>)
+
+// The same entry points under a second name, whose calls also carry what `read_precision` reads.
+using attngen_approximate_attention_params = attngen_attention_params;
+constexpr auto attngen_approximate_attention = attngen_attention;
+constexpr auto attngen_approximate_attention_plan = attngen_attention_plan;
+ATTNGEN_BIND(approximate_attention, attngen::binding::read<true>)

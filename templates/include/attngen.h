@@ -98,11 +98,11 @@ typedef struct attngen_variant {
 /* `...` below is q's leading shape: [batch, tokens], or [tokens] with cu_seqlens_q. Indices are int32. */
 typedef struct attngen_attention_params {
   size_t size;
-  attngen_tensor q;     /* [..., heads, dim] */
+  attngen_tensor q;     /* [..., heads, dim]: FP16, BF16, FP8 or INT8 */
   attngen_tensor k;     /* [batch, tokens, kv_heads, dim], [tokens, kv_heads, dim] with cu_seqlens_k, or
                            [pages, page_size, kv_heads, dim] with page_table */
-  attngen_tensor v;     /* as k, with dim_v */
-  attngen_tensor out;   /* [..., heads, dim_v]: q's dtype, or FP8 or FP4 */
+  attngen_tensor v;     /* as k, with dim_v; FP8 if q is INT8 */
+  attngen_tensor out;   /* [..., heads, dim_v]: q's dtype (FP16 or BF16 if q has 8 bits), FP8 or FP4 */
   attngen_tensor lse;   /* float32 [..., heads] */
   attngen_tensor stats; /* float32 [..., heads, 2]: the row maximum and the sum; excludes lse */
 
@@ -124,7 +124,7 @@ typedef struct attngen_attention_params {
   attngen_tensor sinks;                   /* float32 [heads] */
   int32_t batch_invariant;
 
-  /* This group needs a page table. real = stored * scale. */
+  /* This group needs a page table, though an 8-bit q will do for scales. real = stored * scale. */
   attngen_tensor k_scale, v_scale;               /* float32: one value, [kv_heads] or [batch, kv_heads] */
   attngen_tensor k_block_scales, v_block_scales; /* FP4 caches: FP8 [pages, page_size, kv_heads, dim / 16] */
   attngen_tensor out_scale;                      /* FP8 and FP4 output: one float32 */
@@ -152,6 +152,18 @@ typedef struct attngen_attention_params {
   int32_t key_block_size;          /* a multiple of 16 */
 
   const attngen_variant* variant;
+
+  /* This group needs an 8-bit q. All scales are float32, and multiply. */
+  attngen_tensor q_scale; /* one value, [heads] or [kv_heads], or either of those for each sequence */
+  /* Without a page table: [batch, heads, blocks], or [heads, blocks] if ragged; for k, by KV head. */
+  attngen_tensor q_token_scales, k_token_scales;
+  attngen_tensor v_channel_scales;      /* likewise unpaged: [kv_heads, dim_v] or [batch, kv_heads, dim_v] */
+  int32_t q_token_block, k_token_block; /* the tokens in a block, counted along the tensor's token axis */
+  int32_t fast_fp8;                     /* allows sums in the tensor cores' short accumulator */
+
+  /* A tile of keys is skipped if no weight in it reaches factor / keys of its row's largest so far. */
+  float skip_prefill_factor, skip_decode_factor;
+  attngen_tensor skip_counts; /* int64 [2]: the tiles met and the tiles skipped are added to it */
 } attngen_attention_params;
 
 ATTNGEN_API attngen_status attngen_attention(const attngen_attention_params* params,

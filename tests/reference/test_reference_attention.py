@@ -186,10 +186,10 @@ def test_packed_layouts_equal_separate_tensors():
 def test_long_inputs_are_evaluated_in_bounded_pieces(monkeypatch):
     q, k = randn(3, 40, 4, 8), randn(3, 50, 2, 8)
     expected = reference.attention(q, k, k, causal=True)
-    sizes, weigh = [], _evaluate._weigh
+    sizes, weigh = [], _evaluate.softmax
     monkeypatch.setattr(_evaluate, "_MOST_SCORES", 1000)
     monkeypatch.setattr(
-        _evaluate, "_weigh", lambda scores, *rest: sizes.append(scores.numel()) or weigh(scores, *rest)
+        _evaluate, "softmax", lambda scores, *rest: sizes.append(scores.numel()) or weigh(scores, *rest)
     )
     assert_close(reference.attention(q, k, k, causal=True), expected)
     assert max(sizes) <= 1000

@@ -68,7 +68,7 @@ def paged(sm, **changes):
 
 
 DENSE_REFUSALS = [
-    ("q must be float16 or bfloat16, got float32", {"q": floats(*Q)}),
+    ("q must be float16, bfloat16, float8_e4m3fn or int8, got float32", {"q": floats(*Q)}),
     ("(q is float64)", {"q": tensor(*Q, dtype=torch.float64)}),
     ("k must be bfloat16 like q, got float16", {"k": tensor(*KV, dtype=torch.float16)}),
     ("k must be bfloat16 like q, got float8_e4m3fn", {"k": tensor(*KV, dtype=FP8)}),

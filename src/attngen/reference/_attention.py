@@ -6,11 +6,12 @@ import torch
 from torch import Tensor
 
 from attngen._mask import Mask
+from attngen._sage_scales import SageScales
 from attngen._variant import BoundVariant
 
 from ._attention_checks import check
 from ._evaluate import evaluate
-from ._problem import Problem, Window
+from ._problem import Factors, Problem, Window
 from ._quantize import quantize
 from ._sequences import owned_rows, query_spans
 from ._variant import check_variant
@@ -41,6 +42,16 @@ def attention(
     q_lens: Tensor | None = None,
     kv_starts: Tensor | None = None,
     kv_lens: Tensor | None = None,
+    q_scale: Tensor | None = None,
+    k_scale: Tensor | None = None,
+    v_scale: Tensor | None = None,
+    sage: SageScales | None = None,
+    out_dtype: torch.dtype | None = None,
+    out_scale: Tensor | None = None,
+    out_block_scales: Tensor | None = None,
+    fast_fp8: bool = False,
+    skip_softmax: Factors | None = None,
+    skip_counts: Tensor | None = None,
     return_softmax: str | None = None,
     batch_invariant: bool = False,
     out: Tensor | None = None,
@@ -96,6 +107,7 @@ def paged_attention(
     max_seqlen_q: int | None = None,
     q_lens: Tensor | None = None,
     kv_starts: Tensor | None = None,
+    q_scale: Tensor | None = None,
     k_scale: Tensor | None = None,
     v_scale: Tensor | None = None,
     k_block_scales: Tensor | None = None,
@@ -110,6 +122,9 @@ def paged_attention(
     key_blocks: Tensor | None = None,
     query_key_blocks: Tensor | None = None,
     key_block_size: int | None = None,
+    fast_fp8: bool = False,
+    skip_softmax: Factors | None = None,
+    skip_counts: Tensor | None = None,
     return_softmax: str | None = None,
     batch_invariant: bool = False,
     out: Tensor | None = None,
@@ -133,8 +148,10 @@ def _run(problem: Problem) -> Result:
     check(problem)
     check_variant(problem)
     q = problem.q
-    result = evaluate(problem, torch.promote_types(q.dtype, torch.float32))
-    stored, block_scales = quantize(result.out.to(q.dtype), problem.result_dtype, problem.out_scale)
+    result = evaluate(problem, torch.promote_types(problem.wide_dtype, torch.float32))
+    stored, block_scales = quantize(
+        result.out.to(problem.wide_dtype), problem.result_dtype, problem.out_scale
+    )
     if problem.out is None:
         out = torch.unflatten(stored, 0, q.shape[:-2])
         out = out if out.dtype == problem.result_dtype else out.view(problem.result_dtype)

@@ -6,9 +6,9 @@ from itertools import product
 import torch
 from torch import Tensor
 
-from attngen import _mask
+from attngen import _mask, _sage_scales
 
-from ._problem import Problem, channels
+from ._problem import Problem, channels, factor_pair
 from ._quantize import FP8, NVFP4_BLOCK, is_nvfp4, is_quantized
 
 _QUERY_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -30,6 +30,8 @@ def check(problem: Problem) -> None:
     _check_masks(problem)
     _check_biases(problem)
     _check_key_blocks(problem)
+    _check_8_bit_options(problem)
+    _check_skipping(problem)
     _check_output(problem)
 
 
@@ -64,6 +66,8 @@ def _check_devices(problem: Problem) -> None:
     arguments = dict(vars(problem))
     if problem.mask is not None:
         arguments["mask.blocks"], _, _, arguments["mask.bits"] = _mask.unpack(problem.mask)
+    if problem.sage is not None:
+        arguments["sage.q"], arguments["sage.k"], arguments["sage.v"], *_ = _sage_scales.unpack(problem.sage)
     for name, value in arguments.items():
         if isinstance(value, Tensor) and value.device != problem.q.device:
             raise ValueError(f"{name} is on {value.device}, but needs to be on {problem.q.device}, like q")
@@ -75,7 +79,7 @@ def _check_queries(problem: Problem) -> None:
     if offsets is not None and len(offsets) == 0:
         raise ValueError("cu_seqlens_q is empty, but needs batch + 1 offsets")
     leading = ("batch", "tokens") if offsets is None else ("tokens",)
-    expect("q", problem.q, _QUERY_DTYPES, (*leading, "heads", "dim"))
+    expect("q", problem.q, (*_QUERY_DTYPES, FP8, torch.int8), (*leading, "heads", "dim"))
     if problem.q.shape[-1] == 0:
         raise ValueError("q has a head size of 0, but needs at least one channel")
     _expect_count("max_seqlen_q", problem.max_seqlen_q)
@@ -94,11 +98,14 @@ def _check_keys(problem: Problem) -> None:
     else:
         k_name, v_name = "k_cache", "v_cache"
         leading = ("pages", "page_size")
-    dtype = k.dtype if problem.page_table is not None and is_quantized(k.dtype) else q.dtype
+        if q.dtype == torch.int8:
+            raise ValueError("q is int8, but with a page_table needs 16 bits or float8_e4m3fn")
+    is_cache_format = problem.page_table is not None and is_quantized(k.dtype)
+    dtype = k.dtype if is_cache_format and not problem.has_8_bit_queries else q.dtype
     # Wide queries may read a 16-bit cache, which is how the kernels' inputs are evaluated in float64.
     dtypes = _QUERY_DTYPES[: _QUERY_DTYPES.index(dtype) + 1] if dtype in _REAL else (dtype,)
     expect(k_name, k, dtypes, (*leading, "kv_heads", "dim"))
-    expect(v_name, v, (k.dtype,), (*k.shape[:-1], "dim_v"))
+    expect(v_name, v, (FP8 if q.dtype == torch.int8 else k.dtype,), (*k.shape[:-1], "dim_v"))
     if channels(k) != q.shape[-1]:
         raise ValueError(f"{k_name} has head size {channels(k)}, but needs q's, {q.shape[-1]}")
     if problem.kv_heads == 0 or problem.heads % problem.kv_heads:
@@ -201,6 +208,8 @@ def _check_masks(problem: Problem) -> None:
 
 def _check_biases(problem: Problem) -> None:
     dtypes = _QUERY_DTYPES if problem.q.dtype in _REAL else (problem.q.dtype, torch.float32)
+    if problem.has_8_bit_queries:
+        dtypes = _REAL
     _expect_matrices(problem, "bias", problem.bias, dtypes, "tokens", "keys")
     table = problem.distance_bias
     expect("distance_bias", table, _REAL, (problem.heads, "2 * reach + 1"))
@@ -224,13 +233,45 @@ def _check_key_blocks(problem: Problem) -> None:
         raise ValueError(f"key_block_size is {size}, but needs to be a positive multiple of 16")
 
 
+def _check_8_bit_options(problem: Problem) -> None:
+    if not problem.has_8_bit_queries:
+        for name in ("q_scale", "sage", *(("k_scale", "v_scale") if problem.page_table is None else ())):
+            if getattr(problem, name) is not None:
+                raise ValueError(f"{name} needs an FP8 or INT8 q, but q is {problem.q.dtype}")
+        if problem.fast_fp8:
+            raise ValueError(f"fast_fp8 needs an FP8 or INT8 q, but q is {problem.q.dtype}")
+    counts = dict.fromkeys((problem.heads, problem.kv_heads))
+    by_head = [(*batch, heads) for batch in ((), (problem.batch,)) for heads in counts]
+    expect("q_scale", problem.q_scale, _REAL, (), (1,), (1, 1), *by_head)
+    if (sage := problem.sage) is None:
+        return
+    for name, stored, block in zip("qk", (problem.q, problem.k), sage.block_size, strict=True):
+        *batch, tokens, heads, _ = stored.shape
+        expect(f"sage.{name}", getattr(sage, name), _REAL, (*batch, heads, -(-tokens // block)))
+    by_channel = problem.kv_heads, problem.dim_v
+    expect("sage.v", sage.v, _REAL, by_channel, (problem.batch, *by_channel))
+
+
+def _check_skipping(problem: Problem) -> None:
+    factors = factor_pair(problem.skip_softmax)
+    for factor in factors:
+        if factor is not None and not (isinstance(factor, int | float) and 0 <= factor < math.inf):
+            raise ValueError(f"skip_softmax has {factor!r}, but needs finite factors of at least 0")
+    if problem.skip_counts is not None and not any(factors):
+        raise ValueError("skip_counts needs a positive factor in skip_softmax")
+    expect("skip_counts", problem.skip_counts, (torch.int64,), (2,))
+
+
 def _check_output(problem: Problem) -> None:
     if problem.return_softmax not in (None, False, "lse", "stats"):
         raise ValueError(f"return_softmax is {problem.return_softmax!r}, but needs 'lse', 'stats' or None")
     dtype, leading = problem.result_dtype, problem.q.shape[:-1]
-    quantized = problem.page_table is not None and (dtype == FP8 or is_nvfp4(dtype))
-    if dtype != problem.q.dtype and not quantized:
+    narrow = problem.has_8_bit_queries
+    quantized = (narrow or problem.page_table is not None) and (dtype == FP8 or is_nvfp4(dtype))
+    if dtype not in (_QUERY_DTYPES if narrow else (problem.q.dtype,)) and not quantized:
         name = "out" if problem.out_dtype is None else "out_dtype"
+        if narrow:
+            raise ValueError(f"{name} is {dtype}, but needs bfloat16, float16, FP8 or NVFP4")
         raise ValueError(f"{name} is {dtype}, but needs q's {problem.q.dtype} (or FP8 or NVFP4, if paged)")
     if problem.out_scale is not None and not quantized:
         raise ValueError(f"out_scale needs an FP8 or NVFP4 output, but the output is {dtype}")

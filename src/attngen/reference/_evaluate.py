@@ -1,12 +1,13 @@
 """The arithmetic of attention: scores, mask, softmax and the weighted sum of values."""
 
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from . import _patterns
+from . import _patterns, _scales, _skipping
 from ._key_blocks import keys_to_read, listed_blocks
 from ._problem import Problem
 from ._quantize import dequantize
@@ -30,29 +31,53 @@ class Evaluation(NamedTuple):
         return torch.stack([self.maximum, self.total], dim=-1)
 
 
+class Piece(NamedTuple):
+    """Some queries of a group, with all the keys that they may see."""
+
+    group: Group
+    rows: Tensor  # [sequences, queries], among all of q's tokens
+    scores: Tensor  # [sequences, heads, queries, keys]; -inf where hidden
+    v: Tensor  # [sequences, kv_heads, keys, dim_v]
+
+
 def evaluate(problem: Problem, dtype: torch.dtype) -> Evaluation:
     """Attends with every intermediate tensor held in `dtype`."""
+    result = _without_keys(problem, problem.q.shape[:-2].numel(), dtype)
+    for _, rows, scores, v in pieces(problem, dtype):
+        weights, maximum, total = softmax(scores, problem.sinks)
+        parts = grouped_product(weights.to(dtype), v), maximum, total
+        for whole, part in zip(result, parts, strict=True):
+            whole[rows] = part.transpose(1, 2)
+    return result
+
+
+def pieces(problem: Problem, dtype: torch.dtype) -> Iterator[Piece]:
     _patterns.check_blocks(problem.mask)
-    queries = problem.q.flatten(0, -3)
-    result = _without_keys(problem, len(queries), dtype)
+    queries = _scales.queries(problem, _wide(dtype)).flatten(0, -3)
     for group in groups(problem, _MOST_SCORES):
         blocks = listed_blocks(problem, group)
         keys, wanted = keys_to_read(blocks, keys_in_use(problem, group))
         places = locate(problem, group, keys, wanted)
-        k = _read(problem.k, problem.k_scale, problem.k_block_scales, group, places, dtype)
-        v = _read(problem.v, problem.v_scale, problem.v_block_scales, group, places, dtype)
+        k_scale, v_scale = _scales.of_keys(problem, group, places), _scales.of_values(problem, group)
+        k = _read(problem.k, k_scale, problem.k_block_scales, places, dtype)
+        v = _read(problem.v, v_scale, problem.v_block_scales, places, dtype)
         if wanted is not None:
             k, v = (stored.masked_fill(~wanted[..., None], 0) for stored in (k, v))
         step = max(1, _MOST_SCORES // max(1, len(group.sequences) * problem.heads * len(keys)))
+        if threshold := _skipping.threshold(problem, group):
+            step += -step % _skipping.TILE
         for chunk in torch.split(torch.arange(group.q_len, device=keys.device), step):
             rows = group.rows[:, chunk]
-            scores = _scores(problem, queries[rows].transpose(1, 2).to(dtype), k)
+            q = dequantize(
+                queries[rows].transpose(1, 2), _scales.of_queries(problem, group), None, _wide(dtype)
+            )
+            scores = _scores(problem, q.to(dtype), k)
             scores = _bias_and_mask(problem, group, scores, chunk, keys)
             if blocks is not None:
                 scores = scores.masked_fill(~blocks.visible(problem.heads, chunk, keys), -math.inf)
-            for whole, part in zip(result, _weigh(scores, problem.sinks, v), strict=True):
-                whole[rows] = part.transpose(1, 2)
-    return result
+            if threshold:
+                scores = _skipping.skip_tiles(scores, threshold, problem.skip_counts)
+            yield Piece(group, rows, scores, v)
 
 
 def _wide(dtype: torch.dtype) -> torch.dtype:
@@ -67,23 +92,14 @@ def _without_keys(problem: Problem, tokens: int, dtype: torch.dtype) -> Evaluati
     return Evaluation(out, maximum, (maximum > -math.inf).to(maximum.dtype))
 
 
-def _by_head(values: Tensor, group: Group) -> Tensor:
-    """One value, [heads] or [batch, heads], made to broadcast against [sequences, heads, :, :]."""
-    if values.ndim == 2 and len(values) > 1:
-        values = values[group.sequences]
-    return values[..., None, None]
-
-
 def _read(
     stored: Tensor,
     scale: Tensor | None,
     block_scales: Tensor | None,
-    group: Group,
     places: tuple[Tensor, ...],
     dtype: torch.dtype,
 ) -> Tensor:
     """Real keys or values: [sequences, kv_heads, keys, dim]."""
-    scale = None if scale is None else _by_head(scale, group)
     block_scales = None if block_scales is None else _gather(block_scales, places)
     return dequantize(_gather(stored, places), scale, block_scales, _wide(dtype)).to(dtype).contiguous()
 
@@ -94,7 +110,7 @@ def _gather(stored: Tensor, places: tuple[Tensor, ...]) -> Tensor:
     return stored[places].transpose(1, 2)
 
 
-def _grouped_product(by_head: Tensor, by_kv_head: Tensor) -> Tensor:
+def grouped_product(by_head: Tensor, by_kv_head: Tensor) -> Tensor:
     """[n, heads, rows, a] times [n, kv_heads, a, b], where neighbouring heads share a KV head."""
     count, heads, rows, inner = by_head.shape
     _, kv_heads, _, columns = by_kv_head.shape
@@ -104,7 +120,7 @@ def _grouped_product(by_head: Tensor, by_kv_head: Tensor) -> Tensor:
 
 
 def _scores(problem: Problem, q: Tensor, k: Tensor) -> Tensor:
-    scores = _grouped_product(q, k.mT) * (problem.scale or q.shape[-1] ** -0.5)
+    scores = grouped_product(q, k.mT) * (problem.scale or q.shape[-1] ** -0.5)
     return problem.softcap * torch.tanh(scores / problem.softcap) if problem.softcap else scores
 
 
@@ -126,7 +142,7 @@ def _biased(
     wide = _wide(scores.dtype)
     biased = scores
     if problem.alibi_slopes is not None:
-        biased = biased - _by_head(problem.alibi_slopes, group).to(wide) * ahead.abs()
+        biased = biased - _scales.by_head(problem.alibi_slopes, group).to(wide) * ahead.abs()
     if problem.distance_bias is not None:
         biased = biased + _patterns.by_distance(problem.distance_bias, ahead).to(wide)
     if problem.bias is not None:
@@ -168,8 +184,8 @@ def _positions(
     return prefix + own_depths, key_positions, in_prefix | on_path
 
 
-def _weigh(scores: Tensor, sinks: Tensor | None, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The output, maximum and sum of each row. A sink is one more logit, whose value is zero."""
+def softmax(scores: Tensor, sinks: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+    """The weights, maximum and sum of each row. A sink is one more logit, whose value is zero."""
     wide = _wide(scores.dtype)
     sink = scores.new_full((*scores.shape[:-1], 1), -math.inf, dtype=wide)
     if sinks is not None:
@@ -179,4 +195,4 @@ def _weigh(scores: Tensor, sinks: Tensor | None, v: Tensor) -> tuple[Tensor, Ten
     terms = (logits - maximum.masked_fill(maximum == -math.inf, 0)).exp()
     total = terms.sum(-1, keepdim=True)
     weights = terms[..., :-1] / total.masked_fill(total == 0, 1)
-    return _grouped_product(weights.to(v.dtype), v), maximum[..., 0], total[..., 0]
+    return weights, maximum[..., 0], total[..., 0]

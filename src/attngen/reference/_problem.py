@@ -6,11 +6,13 @@ import torch
 from torch import Tensor
 
 from attngen._mask import Mask
+from attngen._sage_scales import SageScales
 from attngen._variant import BoundVariant
 
-from ._quantize import is_nvfp4
+from ._quantize import FP8, is_nvfp4
 
 Window = tuple[int | None, int | None]
+Factors = float | tuple[float | None, float | None]
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,6 +56,11 @@ class Problem:
     key_blocks: Tensor | None = None
     query_key_blocks: Tensor | None = None
     key_block_size: int | None = None
+    q_scale: Tensor | None = None
+    sage: SageScales | None = None
+    fast_fp8: bool = False
+    skip_softmax: Factors | None = None
+    skip_counts: Tensor | None = None
 
     @property
     def batch(self) -> int:
@@ -93,8 +100,29 @@ class Problem:
         return min(self.chunk_size, 1 << 31) if self.chunk_size else None
 
     @property
+    def has_8_bit_queries(self) -> bool:
+        return self.q.dtype in (FP8, torch.int8)
+
+    @property
     def result_dtype(self) -> torch.dtype:
-        return self.out_dtype or (self.q if self.out is None else self.out).dtype
+        usual = torch.bfloat16 if self.has_8_bit_queries else self.q.dtype
+        return self.out_dtype or (usual if self.out is None else self.out.dtype)
+
+    @property
+    def wide_dtype(self) -> torch.dtype:
+        """Of the result before it is quantised."""
+        if not self.has_8_bit_queries:
+            return self.q.dtype
+        return torch.bfloat16 if self.result_dtype.itemsize == 1 else self.result_dtype
+
+
+def factor_pair(factors: Factors | None) -> tuple[float | None, float | None]:
+    """Skip-softmax's factors for prefill and for decode."""
+    if not isinstance(factors, (tuple, list)):
+        return factors, factors
+    if len(factors) != 2:
+        raise ValueError(f"skip_softmax must be a factor or a pair (prefill, decode), got {factors!r}")
+    return factors
 
 
 def channels(tensor: Tensor) -> int:
