@@ -1,0 +1,106 @@
+"""One step of the decoder, a request at a time."""
+
+import torch
+from torch import Tensor
+
+from ._attention_checks import expect
+from ._decoder_arguments import (
+    NO_SLOT,
+    Finished,
+    StepArguments,
+    check_device_values,
+    check_shapes,
+    generated_count,
+    setting_of,
+    slots_of,
+)
+from ._expect import INDEX
+from ._process_logits import processed
+from ._sample import NO_TOKEN, sample
+from ._words import ends_with_word
+
+
+def decoder_step(arguments: StepArguments) -> None:
+    _check(arguments)
+    arguments.out.fill_(arguments.pad_token)
+    for row, slot in enumerate(slots_of(arguments)):
+        if slot == NO_SLOT or arguments.finished[slot]:
+            continue
+        if arguments.lengths[slot] >= _limit(arguments, slot):
+            arguments.finished[slot] = Finished.LENGTH
+            continue
+        token, log_prob = _draw(arguments, row, slot)
+        if token == NO_TOKEN:
+            arguments.finished[slot] = Finished.INVALID_LOGITS
+            continue
+        arguments.out[row] = token
+        _decay_top_p(arguments, slot, token)
+        arguments.finished[slot] = _append(arguments, slot, token, log_prob)
+
+
+def _check(arguments: StepArguments) -> None:
+    check_shapes(arguments, arguments.vocab_size)
+    slots = len(arguments.tokens)
+    expect("out", arguments.out, INDEX, arguments.logits.shape[:1])
+    expect("finished", arguments.finished, (torch.uint8,), (slots,))
+    expect("stop_words", arguments.stop_words, INDEX, (slots, 2, "width"))
+    expect("max_lengths", arguments.max_lengths, INDEX, (slots,))
+    expect("log_probs", arguments.log_probs, (torch.float32,), arguments.tokens.shape)
+    for name in ("current_top_p", "cum_log_probs"):
+        expect(name, getattr(arguments, name), (torch.float32,), (slots,))
+    for name in ("top_p_decay", "top_p_floor", "top_p_reset_token"):
+        if arguments.current_top_p is None and getattr(arguments, name) is not None:
+            raise ValueError(f"{name} needs current_top_p")
+    check_device_values(arguments)
+
+
+def _limit(arguments: StepArguments, slot: int) -> int:
+    capacity = arguments.tokens.shape[1]
+    return capacity if arguments.max_lengths is None else min(capacity, int(arguments.max_lengths[slot]))
+
+
+def _draw(arguments: StepArguments, row: int, slot: int) -> tuple[int, Tensor]:
+    options = {name: setting_of(arguments, name, slot) for name in ("top_k", "top_p", "min_p", "seed")}
+    if arguments.current_top_p is not None:
+        options["top_p"] = arguments.current_top_p[slot]
+    token, log_prob = sample(
+        processed(arguments, arguments.logits[row, : arguments.vocab_size], slot, slot)[None],
+        temperature=float(setting_of(arguments, "temperature", slot) > 0),  # the logits are divided by now
+        offset=generated_count(arguments, slot),
+        return_log_probs=True,
+        out=None,
+        **options,
+    )
+    return int(token), log_prob[0]
+
+
+def _decay_top_p(arguments: StepArguments, slot: int, token: int) -> None:
+    if (current := arguments.current_top_p) is None:
+        return
+    if token == setting_of(arguments, "top_p_reset_token", slot):
+        current[slot] = setting_of(arguments, "top_p", slot)
+    else:
+        decayed = current[slot] * setting_of(arguments, "top_p_decay", slot)
+        current[slot] = decayed.maximum(setting_of(arguments, "top_p_floor", slot))
+
+
+def _append(arguments: StepArguments, slot: int, token: int, log_prob: Tensor) -> Finished:
+    position = int(arguments.lengths[slot])
+    arguments.tokens[slot, position] = token
+    if arguments.log_probs is not None:
+        arguments.log_probs[slot, position] = log_prob
+    if arguments.cum_log_probs is not None:
+        arguments.cum_log_probs[slot] += log_prob
+
+    finished = Finished(0)
+    if arguments.end_tokens is not None and token in arguments.end_tokens[slot]:
+        finished |= Finished.END_TOKEN
+        if arguments.drop_end_token:
+            return finished
+    arguments.lengths[slot] = length = position + 1
+    history = arguments.tokens[slot, :length].tolist()
+    if arguments.stop_words is not None and ends_with_word(arguments.stop_words[slot], history):
+        finished |= Finished.STOP_WORD
+    if length >= _limit(arguments, slot):
+        finished |= Finished.LENGTH
+    return finished

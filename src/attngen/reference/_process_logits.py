@@ -1,0 +1,62 @@
+"""Bias, temperature, penalties and bans. Each operation rounds to float32, as in the kernel."""
+
+import math
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from ._attention_checks import expect
+from ._decoder_arguments import (
+    NO_SLOT,
+    Arguments,
+    ProcessArguments,
+    check_device_values,
+    check_shapes,
+    generated_count,
+    setting_of,
+    slots_of,
+)
+from ._words import ends_with, unpack_words
+
+
+def process_logits(arguments: ProcessArguments) -> None:
+    expect("out", arguments.out, (torch.float32,), (len(arguments.logits), "vocab"))
+    vocab = arguments.out.shape[1]
+    check_shapes(arguments, vocab, arguments.rows_per_setting)
+    check_device_values(arguments)
+    for row, slot in enumerate(slots_of(arguments)):
+        if slot != NO_SLOT:
+            request = slot // arguments.rows_per_setting
+            arguments.out[row] = processed(arguments, arguments.logits[row, :vocab], slot, request)
+
+
+def processed(arguments: Arguments, logits: Tensor, slot: int, request: int) -> Tensor:
+    """One row, by the history of `slot` and the settings of `request`."""
+    history, vocab = arguments.tokens[slot, : arguments.lengths[slot]], len(logits)
+    x = logits.float()
+    if arguments.embedding_bias is not None:
+        x = x + arguments.embedding_bias[request].float()
+    if (temperature := setting_of(arguments, "temperature", request)) > 0:
+        x = x / temperature
+
+    repetition, presence, frequency = (
+        setting_of(arguments, f"{kind}_penalty", request) for kind in ("repetition", "presence", "frequency")
+    )
+    counts = history[(history >= 0) & (history < vocab)].bincount(minlength=vocab)
+    penalised = torch.where(x < 0, x * repetition, x / repetition) - (presence + frequency * counts)
+    x = torch.where(counts > 0, penalised, x)
+    x[
+        [token for token in _banned(arguments, history.tolist(), slot, request) if 0 <= token < vocab]
+    ] = -math.inf
+    return x
+
+
+def _banned(arguments: Arguments, history: list[int], slot: int, request: int) -> Iterator[int]:
+    too_short = generated_count(arguments, slot) < setting_of(arguments, "min_new_tokens", request)
+    if too_short and arguments.end_tokens is not None:
+        yield from arguments.end_tokens[request].tolist()
+    words = [] if arguments.bad_words is None else unpack_words(arguments.bad_words[request])
+    if size := int(setting_of(arguments, "no_repeat_ngram_size", request)):
+        words += [history[start : start + size] for start in range(len(history) - size + 1)]
+    yield from (word[-1] for word in words if ends_with(history, word[:-1]))

@@ -1,0 +1,44 @@
+// Lists of words, which are runs of tokens.
+#pragma once
+
+#include <cstdint>
+
+#include "common/macros.h"
+
+namespace attngen::decoder {
+
+struct Word {
+  const int32_t* tokens;
+  int length;
+};
+
+HOST_DEVICE bool ends_with(const int32_t* history, int length, Word word) {
+  if (word.length > length) return false;
+  for (int back = 1; back <= word.length; ++back)
+    if (history[length - back] != word.tokens[word.length - back]) return false;
+  return true;
+}
+
+// [slots, 2, width]: all tokens of a slot's words, then where each word ends, padded with -1. Strides count
+// elements. An absent list has a width of 0.
+struct WordLists {
+  const int32_t* data;
+  int64_t slot_stride, row_stride;
+  int width;
+
+  // Has a length of 0 in the padding.
+  HOST_DEVICE Word word(int slot, int index) const {
+    const int32_t *tokens = data + slot * slot_stride, *ends = tokens + row_stride;
+    const int begin = index ? ends[index - 1] : 0, end = ends[index];
+    return 0 <= begin && begin < end && end <= width ? Word{tokens + begin, end - begin} : Word{};
+  }
+
+  // Whether the history ends with a word. Threads can share the words out by `first` and `step`.
+  HOST_DEVICE bool any_ends(int slot, const int32_t* history, int length, int first = 0, int step = 1) const {
+    for (int index = first; index < width; index += step)
+      if (const Word last = word(slot, index); last.length && ends_with(history, length, last)) return true;
+    return false;
+  }
+};
+
+}  // namespace attngen::decoder
