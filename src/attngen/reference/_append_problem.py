@@ -79,6 +79,12 @@ class AppendProblem:
         self._check_addressing()
         self._check_rotation()
 
+    def check_placement(self) -> None:
+        """The checks that do not depend on what the cache holds."""
+        self._check_tokens()
+        self._check_addressing()
+        self._check_rotation()
+
     def place(self) -> Placement:
         """Refuses lengths, pages, slots and positions that are out of range."""
         rows, sequences, from_end = self._real_tokens()

@@ -1,0 +1,74 @@
+"""The workloads of mla.yaml."""
+
+import importlib
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attngen import mla
+from attngen.reference._quantize import FP8
+from attngen.reference.mla._rows import PACKED, encode_rows
+
+from . import inputs
+from .timing import Call
+from .workloads import Workload
+
+_LATENT, _WIDTH, _PAGE_SIZE = 512, 576, 64
+_SCALE = _WIDTH**-0.5
+_FLOPS_PER_PAIR = 2 * (_WIDTH + _LATENT)
+_COMPUTE_BOUND_ROWS = 128  # query tokens times heads, from which a row is rated in FLOP/s
+
+
+def decode(batch: int, tokens: int, keys: int, heads: int, fp8: bool = False) -> Workload:
+    """As in a model's layers, both sides are given a schedule that was made beforehand."""
+    pages = batch * keys // _PAGE_SIZE
+    q, cache = inputs.normal(batch, tokens, heads, _WIDTH), inputs.normal(pages, _PAGE_SIZE, 1, _WIDTH)
+    table = torch.randperm(pages, dtype=torch.int32, device=inputs.DEVICE).view(batch, -1)
+    kv_lens = inputs.indices([keys] * batch)
+    attend = partial(mla.decode, scale=_SCALE, causal=True, schedule=mla.schedule(kv_lens))
+    stored = cache.to(FP8) if fp8 else cache
+    ours: dict[str, Call] = {"attngen": partial(attend, q, stored, table, kv_lens)}
+    if fp8:
+        ours["bf16"] = partial(attend, q, cache, table, kv_lens)
+        return Workload(ours, bytes=stored.nbytes, same_results=False)
+    peers = {"flash_mla": lambda: _flash_mla_decode(q, cache, table, kv_lens, causal=True)}
+    if tokens * heads < _COMPUTE_BOUND_ROWS:
+        return Workload(ours, peers, bytes=cache.nbytes)
+    return Workload(ours, peers, flops=batch * tokens * heads * keys * _FLOPS_PER_PAIR)
+
+
+def sparse_prefill(tokens: int, keys: int, heads: int, topk: int) -> Workload:
+    q, cache = inputs.normal(tokens, heads, _WIDTH), inputs.normal(keys, 1, _WIDTH)
+    indices = _chosen(tokens, keys, topk)
+
+    def flash_mla() -> Call:
+        attend = importlib.import_module("flash_mla").flash_mla_sparse_fwd
+        return lambda: attend(q, cache, indices[:, None], _SCALE)[0]
+
+    ours: dict[str, Call] = {"attngen": partial(mla.sparse, q, cache, indices, scale=_SCALE)}
+    return Workload(ours, {"flash_mla": flash_mla}, flops=tokens * heads * topk * _FLOPS_PER_PAIR)
+
+
+def sparse_decode(batch: int, tokens: int, keys: int, heads: int, topk: int) -> Workload:
+    q = inputs.normal(batch, tokens, heads, _WIDTH)
+    sequence = encode_rows(inputs.normal(keys // _PAGE_SIZE, _PAGE_SIZE, 1, _WIDTH), PACKED)
+    cache = sequence.repeat(batch, 1, 1, 1)
+    firsts = inputs.indices(range(0, batch * keys, keys))
+    indices = _chosen(batch * tokens, keys, topk).view(batch, tokens, topk) + firsts[:, None, None]
+    ours: dict[str, Call] = {"attngen": partial(mla.sparse, q, cache, indices, scale=_SCALE)}
+    peers = {
+        "flash_mla": lambda: _flash_mla_decode(q, cache, None, None, is_fp8_kvcache=True, indices=indices)
+    }
+    return Workload(ours, peers, flops=batch * tokens * heads * topk * _FLOPS_PER_PAIR)
+
+
+def _chosen(rows: int, keys: int, topk: int) -> Tensor:
+    return torch.rand(rows, keys, device=inputs.DEVICE).topk(topk).indices.int()
+
+
+def _flash_mla_decode(*tensors: Tensor | None, **options: Any) -> Call:
+    flash_mla = importlib.import_module("flash_mla")
+    schedule, _ = flash_mla.get_mla_metadata()
+    return lambda: flash_mla.flash_mla_with_kvcache(*tensors, _LATENT, schedule, **options)[0]

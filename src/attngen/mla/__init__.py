@@ -1,0 +1,6 @@
+"""Multi-head latent attention, as in DeepSeek's models: all heads attend one row of the cache a token."""
+
+from attngen.mla._attend import decode, schedule, sparse
+from attngen.mla._cache import append, load
+
+__all__ = ["append", "decode", "load", "schedule", "sparse"]

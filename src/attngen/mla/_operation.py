@@ -1,0 +1,98 @@
+"""The library's mla operation, which dense and sparse attention and the drop-ins share."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from attngen._operation import Operation, require_positive
+from attngen.reference import mla as reference
+from attngen.reference._attention_checks import expect
+from attngen.reference._expect import expect_within
+from attngen.reference.mla._attend import check_counts
+from attngen.reference.mla._cache import slots_in_range
+
+_DENSE = ("page_table", "kv_lens", "causal", "schedule", "cu_seqlens_q", "max_seqlen_q")
+_SPARSE = ("indices", "counts", "extra_cache", "extra_indices", "extra_counts")
+
+
+class Arguments(NamedTuple):
+    """In the order of templates/binding/mla.cpp. A call may leave out all that have defaults."""
+
+    q: Tensor
+    q_rope: Tensor | None  # the last channels of q, if they lie apart
+    cache: Tensor
+    cache_rope: Tensor | None  # likewise
+    out: Tensor
+    lse: Tensor | None
+    stats: Tensor | None
+    scale: float
+    cache_scale: Tensor | None
+    sinks: Tensor | None
+    softmax_omits_sinks: bool
+    page_table: Tensor | None
+    kv_lens: Tensor | None
+    causal: bool
+    schedule: Tensor | None
+    cu_seqlens_q: Tensor | None
+    max_seqlen_q: int | None
+    indices: Tensor | None = None
+    counts: Tensor | None = None
+    extra_cache: Tensor | None = None
+    extra_indices: Tensor | None = None
+    extra_counts: Tensor | None = None
+
+
+def keywords_of(arguments: Arguments) -> dict[str, Any]:
+    """The same call as the reference takes it."""
+    q, cache = _joined(arguments.q, arguments.q_rope), _joined(arguments.cache, arguments.cache_rope)
+    names = ("scale", "cache_scale", "sinks", "out", *(_DENSE if arguments.indices is None else _SPARSE))
+    return {name: getattr(arguments, name) for name in names} | {
+        "q": q,
+        "cache": cache,
+        "rope_dim": q.shape[-1] - arguments.out.shape[-1],
+        "return_softmax": "lse" if arguments.stats is None else "stats",
+    }
+
+
+def _joined(latent: Tensor, rope: Tensor | None) -> Tensor:
+    return latent if rope is None else torch.cat([latent, rope], -1)
+
+
+def _on_cpu(arguments: Arguments) -> None:
+    attend = reference.decode if arguments.indices is None else reference.sparse
+    keywords = keywords_of(arguments)
+    _, softmax = attend(**keywords | ({"sinks": None} if arguments.softmax_omits_sinks else {}))
+    if arguments.softmax_omits_sinks and arguments.sinks is not None:
+        expect("sinks", arguments.sinks, (torch.float32,), arguments.q.shape[-2:-1])
+        lse = softmax if arguments.stats is None else softmax[..., 0] + softmax[..., 1].log()
+        arguments.out.mul_((lse - arguments.sinks).sigmoid().nan_to_num(0)[..., None])
+    for target in (arguments.lse, arguments.stats):
+        if target is not None:
+            target.copy_(softmax)
+
+
+def _check_values(arguments: Arguments) -> None:
+    if arguments.page_table is not None and arguments.kv_lens is not None:
+        slots_in_range(arguments.cache, arguments.page_table, arguments.kv_lens)
+    if (offsets := arguments.cu_seqlens_q) is not None:
+        expect_within("cu_seqlens_q", offsets, 0, len(arguments.q) + 1)
+        longest = arguments.max_seqlen_q or 0
+        expect_within("the steps of cu_seqlens_q, which max_seqlen_q bounds,", offsets.diff(), 0, longest + 1)
+    check_counts("counts", arguments.counts, arguments.indices)
+    check_counts("extra_counts", arguments.extra_counts, arguments.extra_indices)
+    require_positive("cache_scale", arguments.cache_scale)
+
+
+class _ScheduleArguments(NamedTuple):
+    kv_lens: Tensor
+    schedule: Tensor
+
+
+MLA = Operation("mla", Arguments, writes=("out", "lse", "stats"), on_cpu=_on_cpu, check_values=_check_values)
+SCHEDULE = Operation(
+    "mla_schedule",
+    _ScheduleArguments,
+    writes=("schedule",),
+    on_cpu=lambda arguments: reference.schedule(arguments.kv_lens, out=arguments.schedule),
+)
