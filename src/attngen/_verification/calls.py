@@ -35,6 +35,8 @@ class Call:
         """Returns the output, and the LSE or stats. It does not synchronise, so a graph can capture it."""
         for output in self.guarded.values():
             output.mark()
+        if "skip_counts" in self.options:
+            self.options["skip_counts"].zero_()
         operation, arguments, options = self.bind(**changes)
         result = operation(*arguments, **options)
         return result if isinstance(result, tuple) else (result, None)
@@ -73,7 +75,8 @@ class Call:
 
     def _outputs(self) -> dict[str, Guarded]:
         case, leading = self.case, self.q.shape[:-1]
-        dim_v, dtype = case.dim_v or case.dim, DTYPES.get(case.out_dtype, self.q.dtype)
+        usual = torch.bfloat16 if case.is_8_bit else self.q.dtype
+        dim_v, dtype = case.dim_v or case.dim, DTYPES.get(case.out_dtype, usual)
         width = dim_v // 2 if case.out_dtype == "nvfp4" else dim_v
         gaps = case.strided or width * dtype.itemsize % 16 != 0
         outputs = {"out": Guarded((*leading, width), dtype, self.device, gaps)}

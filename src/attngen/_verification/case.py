@@ -71,6 +71,13 @@ class Case:
     key_block_size: int = 16
     lists_by_head: bool = True
 
+    q_scales: str | None = None  # as `cache_scales`, which with 8-bit queries need no cache
+    q_scales_by_kv_head: bool = False
+    sage: str = ""  # those of "qkv" that have fine scales; "V" for each sequence
+    sage_block: tuple[int, int] = (64, 64)
+    fast_fp8: bool = False
+    skip_softmax: tuple[float, float] | None = None  # also makes long runs of keys negligible
+
     variant: str | None = None  # one of the library's own, with random arguments
     return_softmax: str | None = None
     batch_invariant: bool = False
@@ -79,6 +86,10 @@ class Case:
 
     def but(self, **changes: Any) -> "Case":
         return replace(self, **changes)
+
+    @property
+    def is_8_bit(self) -> bool:
+        return self.dtype in ("fp8", "int8")
 
     @property
     def batch(self) -> int:

@@ -2,6 +2,10 @@
 
 Plain PyTorch holds K, V, the scores, the weights and the output in q's dtype, and takes the softmax in
 float32. On top of twice its largest error, a value is allowed its own rounding and nothing else.
+
+With 8-bit queries that dtype is the output's, or on Hopper bfloat16, as its FP8 sums are shorter than those
+of float16. Hopper's kernels also round weights to e4m3, which has an allowance of its own and a limit on the
+whole result. Skip-softmax may drop what lies under its threshold.
 """
 
 import itertools
@@ -15,12 +19,15 @@ from attngen.reference._problem import Problem
 from attngen.reference._quantize import FP8, NVFP4_BLOCK, dequantize, e2m1_codes, e2m1_values, quantize_fp8
 from attngen.reference._sequences import owned_rows, query_spans
 
+from .approximations import Allowance, allowance
 from .calls import Call
 from .memory import MARKER
 
 # A sequence is held to the baseline's error on that sequence alone, as short ones have far larger errors than
 # long ones. With fewer rows that see a key, that error is a matter of luck, and the whole batch's applies.
 _FEWEST_ROWS = 16
+FP8_BOUND = 0.05  # on the norm of the error, over that of the result
+_FEWEST_VALUES = 1000  # for that to be no matter of luck
 _MOST_RUNS = 6  # shown in a list of indices
 
 
@@ -38,21 +45,23 @@ def verify(call: Call) -> tuple[Tensor, Tensor | None]:
 def compare(call: Call, out: Tensor, softmax: Tensor | None = None) -> None:
     """Raises Mismatch unless these are right results of `call`, which wrote nowhere else."""
     faults = [f"bytes around {name} were written" for name, x in call.guarded.items() if not x.guards_hold()]
-    faults += _Comparison(call.problem()).faults(out, softmax)
+    rounds_weights = call.case.is_8_bit and call.case.backend != "portable"
+    faults += _Comparison(call.problem(), rounds_weights).faults(out, softmax)
     if faults:
         kernels = call.explain() if call.device.type == "cuda" else ["none, as this is the CPU path"]
         raise Mismatch("\n  ".join([repr(call.case), *faults, f"kernels: {', '.join(kernels)}"]))
 
 
 class _Comparison:
-    def __init__(self, problem: Problem) -> None:
+    def __init__(self, problem: Problem, rounds_weights: bool) -> None:
         self._problem, self._spans = problem, query_spans(problem)
         self._rows = owned_rows(self._spans)
         self._sequence_of_row = torch.repeat_interleave(self._spans.room).to(problem.q.device)
         self._exact, self._plain = (
-            Evaluation(*(x[self._rows].double() for x in evaluate(problem, dtype)))
-            for dtype in (torch.float64, problem.q.dtype)
+            Evaluation(*(x[self._rows].double() for x in evaluate(problem.without_skipping(), dtype)))
+            for dtype in (torch.float64, torch.bfloat16 if rounds_weights else problem.wide_dtype)
         )
+        self._allowance = Allowance(*(x[self._rows] for x in allowance(problem, rounds_weights)))
 
     def faults(self, out: Tensor, softmax: Tensor | None) -> Iterator[str]:
         problem = self._problem
@@ -61,6 +70,10 @@ class _Comparison:
             written[self._rows] = False
             if written.any():
                 yield f"rows {_runs(written.nonzero())} belong to no sequence, but were written"
+        if problem.skip_counts is not None:
+            total, skipped = problem.skip_counts.tolist()
+            if not 0 <= skipped < max(total, 1) or (total == 0 and self._exact.out.any()):
+                yield f"skip_counts has {skipped} of {total} tiles skipped"
         if len(self._sequence_of_row):
             yield from self._output_faults(self._owned(out))
             if problem.return_softmax:
@@ -82,15 +95,23 @@ class _Comparison:
         )
         few = rows < _FEWEST_ROWS
         baseline = torch.where(few, by_row.max(), by_sequence)[self._sequence_of_row, None, None]
-        format_ = torch.finfo(self._problem.q.dtype)
-        bound = 2 * baseline + exact.abs().clamp(min=format_.tiny) * (format_.eps / 2)
+        format_ = torch.finfo(self._problem.wide_dtype)
+        bound = 2 * baseline + exact.abs().clamp(min=format_.tiny) * (format_.eps / 2) + self._allowance.out
         return bound.masked_fill(empty, 0)  # a row with no key is exactly 0
 
     def _output_faults(self, out: Tensor) -> Iterator[str]:
         problem, exact, bound = self._problem, self._exact.out, self._output_bound()
         low, high = exact - bound, exact + bound
-        if out.dtype == problem.q.dtype:
+        if out.dtype == problem.wide_dtype:
             yield from self._outside("out", out.double(), low, high)
+            if (
+                problem.has_8_bit_queries
+                and not problem.skip_softmax
+                and exact.count_nonzero() >= _FEWEST_VALUES
+            ):
+                error = float((out.double() - exact).norm() / exact.norm())
+                if error > FP8_BOUND:
+                    yield f"out is {error:.1%} off as a whole"
             return
         # Rounding is monotonic, so a quantised result lies between the quantised ends of the range.
         if problem.out_scale is not None:
@@ -113,19 +134,19 @@ class _Comparison:
 
     def _softmax_faults(self, softmax: Tensor) -> Iterator[str]:
         exact, plain, softmax = self._exact, self._plain, softmax.double()
+        slack: Tensor | float = self._allowance.log_total
         if self._problem.return_softmax == "lse":
-            figures = {"LSE": (softmax, exact.softmax("lse"), plain.softmax("lse"))}
+            figures = {"LSE": (softmax, exact.softmax("lse"), plain.softmax("lse"), slack)}
         else:
             figures = {
-                "stats maximum": (softmax[..., 0], exact.maximum, plain.maximum),
-                "log of stats sum": (softmax[..., 1].log(), exact.total.log(), plain.total.log()),
+                "stats maximum": (softmax[..., 0], exact.maximum, plain.maximum, 0.0),
+                "log of stats sum": (softmax[..., 1].log(), exact.total.log(), plain.total.log(), slack),
             }
-        for name, (found, expected, baseline) in figures.items():
+        for name, (found, expected, baseline, allowed) in figures.items():
             empty = expected.isinf()
             rounding = expected.abs().clamp(min=1) * torch.finfo(torch.float32).eps
-            bound = (2 * (baseline - expected).abs().masked_fill(empty, 0).max() + rounding).masked_fill(
-                empty, 0
-            )
+            largest = (baseline - expected).abs().masked_fill(empty, 0).max()
+            bound = (2 * largest + rounding + allowed).masked_fill(empty, 0)
             yield from self._outside(
                 name, *(x[..., None] for x in (found, expected - bound, expected + bound))
             )

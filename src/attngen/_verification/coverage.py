@@ -24,7 +24,7 @@ _MOST_SHOWN = 2
 
 _NO_PATTERNS = dict.fromkeys(PATTERNS, False)
 _NO_OTHER_OPTIONS = dict.fromkeys(
-    ("alibi", "softcapping", "tree_mask", "beams", "ring", "quantized_output"), False
+    ("alibi", "softcapping", "tree_mask", "beams", "ring", "quantized_output", "sage"), False
 )
 _FORMS = {"custom_mask": 3, "key_blocks": 2}  # of a pattern that has several, each with code of its own
 _PAIRS = 4

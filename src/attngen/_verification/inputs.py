@@ -13,12 +13,15 @@ from .key_choice import KeyChoice
 from .memory import as_bytes, filled
 from .patterns import Patterns
 from .placement import Placement, place_keys, place_queries
+from .precision import sage_scales
 from .variants import random_variant
 
 _QUERY_SPREAD = 1.5  # peaks the softmax enough that one wrong key shows
 _SPARE_BYTES = 16
 _TYPICAL_SCALES = {"same": 0.5, "fp8": 1 / 64, "int8": 1 / 32, "nvfp4": 1 / 8}
 _TYPICAL_OUT_SCALE = 0.011
+_FAINT_RUN = 600  # keys, which hold a whole tile of any kernel
+_FAINT_SCORE = -20.0
 
 
 class Inputs:
@@ -37,9 +40,12 @@ class Inputs:
         self.fused: Tensor | None = None
         self.q, self.k, self.v = self._allocate(queries, keys)
 
-        self.q[queries.used] = (_QUERY_SPREAD * self._normal(queries, case.heads, case.dim)).to(self.q.dtype)
-        self._store("k", self.k, keys, case.dim)
-        self._store("v", self.v, keys, self._dim_v)
+        q = _QUERY_SPREAD * self._normal(queries, case.heads, case.dim)
+        self._store("q", self.q, queries, q + 1 if case.skip_softmax else q)
+        self._store("k", self.k, keys, self._keys(keys))
+        self._store("v", self.v, keys, self._normal(keys, case.kv_heads, self._dim_v))
+        if case.sage:
+            self.options["sage"] = sage_scales(case, queries, keys, self._random)
         self.options |= {name: value for name, value in self._score_options().items() if value is not None}
         self.options |= Patterns(case, device).options()
 
@@ -58,9 +64,8 @@ class Inputs:
             self.fused = self._blank(dtype, *keys.shape, 2, case.kv_heads, case.dim)
             return q, *self.fused.unbind(-3)
         if case.layout != PAGED:
-            return q, *(
-                self._blank(dtype, *keys.shape, case.kv_heads, dim) for dim in (case.dim, self._dim_v)
-            )
+            k = self._blank(dtype, *keys.shape, case.kv_heads, case.dim)
+            return q, k, self._blank(FP8 if case.is_8_bit else dtype, *keys.shape, case.kv_heads, self._dim_v)
         if case.kv_dtype == "nvfp4":
             self.options["k_block_scales"], self.options["v_block_scales"] = self._caches(
                 FP8, keys, NVFP4_BLOCK
@@ -90,17 +95,26 @@ class Inputs:
         shape = {"one": (1,), "head": (heads,), "sequence": (self._case.batch, heads)}[by]
         return torch.rand(shape, generator=self._random, device=self._device)
 
-    def _store(self, name: str, target: Tensor, keys: Placement, dim: int) -> None:
+    def _keys(self, keys: Placement) -> Tensor:
+        """For skip-softmax, every second run of them points away from the queries' mean."""
         case = self._case
-        values = self._normal(keys, case.kv_heads, dim)
-        if case.cache_scales:
-            typical = _TYPICAL_SCALES[case.kv_dtype]
-            self.options[f"{name}_scale"] = typical * (0.5 + self._uniform(case.cache_scales, case.kv_heads))
+        k = self._normal(keys, case.kv_heads, case.dim)
+        if case.skip_softmax:
+            is_faint = torch.arange(len(k), device=self._device) // _FAINT_RUN % 2
+            k += is_faint[:, None, None] * _FAINT_SCORE / case.dim**0.5
+        return k
+
+    def _store(self, name: str, target: Tensor, tokens: Placement, values: Tensor) -> None:
+        case = self._case
+        if by := case.q_scales if name == "q" else case.cache_scales:
+            typical = _TYPICAL_SCALES[case.dtype if case.is_8_bit else case.kv_dtype]
+            heads = case.heads if name == "q" and not case.q_scales_by_kv_head else case.kv_heads
+            self.options[f"{name}_scale"] = typical * (0.5 + self._uniform(by, heads))
             values /= typical
         stored, block_scales = quantize(values, target.dtype)
-        _write(target, keys, stored)
+        _write(target, tokens, stored)
         if block_scales is not None:
-            _write(self.options[f"{name}_block_scales"], keys, block_scales)
+            _write(self.options[f"{name}_block_scales"], tokens, block_scales)
 
     def _score_options(self) -> dict[str, Any]:
         case = self._case
@@ -120,7 +134,12 @@ class Inputs:
             options["variant"] = random_variant(case, self.q)
         if case.tree_words:
             options["tree_mask"] = self._tree_mask()
-        if case.out_dtype != "same":
+        if case.fast_fp8:
+            options["fast_fp8"] = True
+        if case.skip_softmax:
+            options["skip_softmax"] = case.skip_softmax
+            options["skip_counts"] = torch.zeros(2, dtype=torch.int64, device=self._device)
+        if case.out_dtype in ("fp8", "nvfp4"):
             options["out_scale"] = torch.full((1,), _TYPICAL_OUT_SCALE, device=self._device)
         return options
 

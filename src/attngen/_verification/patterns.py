@@ -70,7 +70,9 @@ class Patterns:
         if "b" in case.bias_axes:
             for sequence, (_, keys) in enumerate(case.lengths):
                 bias[sequence :: len(case.lengths), ..., keys:] = case.filler
-        return _inset(bias.to(torch.float32 if case.bias == "fp32" else DTYPES[case.dtype]), math.nan)
+        return _inset(
+            bias.to(torch.float32 if case.bias == "fp32" or case.is_8_bit else DTYPES[case.dtype]), math.nan
+        )
 
     def _offsets(self, *shape: int) -> Tensor:
         values = _BIAS_SPREAD * torch.randn(shape, generator=self._random, device=self._device)

@@ -7,6 +7,7 @@ from typing import Any
 from .case import CACHE_LAYOUTS, PACKED, PAGED, Case
 from .decks import Decks
 from .pattern_sampling import with_patterns
+from .precision import with_precision
 
 Kernel = dict[str, Any]
 Variant = dict[str, Any]
@@ -20,7 +21,7 @@ _FEWEST_MULTIPROCESSORS = 14
 
 _RATIOS = (1, 3, 4, 7, 16, 32)
 _PAGE_SIZES = (1, 2, 3, 4, 8, 16, 48, 64, 256)
-_PAGED_ONLY = ("tree_mask", "beams", "ring", "quantized_output", "key_blocks")
+_PAGED_ONLY = ("tree_mask", "beams", "ring", "key_blocks")
 EXCLUSIVE = (
     ("key_ranges", "tree_mask"),
     ("key_ranges", "ring"),
@@ -59,19 +60,20 @@ class Sampler:
     def wide_sizes(self) -> list[tuple[int, int]]:
         """Head sizes above 256 that may lead to the kernel, in any order. A spec need not list them."""
         sizes = [size for size in _WIDE_SIZES if (size[0] > _WIDEST_V) == (self._tiles["dim_qk"] > _WIDEST_V)]
-        return self._random.sample(sizes, len(sizes)) if self._tiles["dim_v"] == _WIDEST_V else []
+        is_widest = self._tiles["dim_v"] == _WIDEST_V and not _is_8_bit(self._kernel["examples"][0])
+        return self._random.sample(sizes, len(sizes)) if is_widest else []
 
     def _any_blend(self, fixed: Variant) -> Variant:
         examples = self._kernel["examples"]
         variant = {axis: self._random.choice(examples)[axis] for axis in examples[0]}
         qk, v = (sorted(example["head_dim"][side] for example in examples) for side in ("qk", "v"))
-        sizes = range(qk[0], min(qk[-1], v[-1]) + 1, _CHANNEL_STEPS[variant["kv_dtype"]])
+        sizes = range(qk[0], min(qk[-1], v[-1]) + 1, _channel_step(variant))
         if sizes and self._random.random() < 0.5:
             variant["head_dim"] = dict.fromkeys(("qk", "v"), self._random.choice(sizes))
         # A general kernel also serves flags that its spec does not list together.
         flags = [axis for axis, values in self._kernel["serves"].items() if values == [False, True]]
         variant |= {flag: self._random.random() < _FLAG_SHARE for flag in flags} | fixed
-        step = _CHANNEL_STEPS[variant["kv_dtype"]]
+        step = _channel_step(variant)
         return variant | {"head_dim": {side: -(-n // step) * step for side, n in variant["head_dim"].items()}}
 
     def case(self, variant: Variant, index: int) -> Case:
@@ -103,7 +105,9 @@ class Sampler:
             seed=index,
             **self._score_options(variant),
             **(self._cache_options(variant) if variant["layout"] == PAGED else {}),
+            **self._output_options(variant),
         )
+        case = with_precision(case, variant, self._decks)
         return with_patterns(case, variant, self._tiles["keys"], self._decks)
 
     def _key_tile(self) -> int:
@@ -202,20 +206,34 @@ class Sampler:
             options["kept_tokens"], options["ring_slack"] = self._deal(
                 "ring", ((0, 0), (4, 7), (3, None), (150, 0))
             )
-        if variant["quantized_output"]:
-            fits_nvfp4 = variant["head_dim"]["v"] % _CHANNEL_STEPS["nvfp4"] == 0
-            options["out_dtype"] = self._deal("out_dtype", ("fp8", "nvfp4")) if fits_nvfp4 else "fp8"
         return options
+
+    def _output_options(self, variant: Variant) -> dict[str, Any]:
+        if not variant["quantized_output"]:
+            return {}
+        fits_nvfp4 = variant["head_dim"]["v"] % _CHANNEL_STEPS["nvfp4"] == 0
+        return {"out_dtype": self._deal("out_dtype", ("fp8", "nvfp4")) if fits_nvfp4 else "fp8"}
 
 
 def page_sizes(variant: Variant) -> tuple[int, ...]:
     return _PAGE_SIZES if variant["layout"] == PAGED else ()
 
 
+def _is_8_bit(variant: Variant) -> bool:
+    return variant["dtype"] in ("fp8", "int8")
+
+
+def _channel_step(variant: Variant) -> int:
+    return _CHANNEL_STEPS[variant["dtype" if _is_8_bit(variant) else "kv_dtype"]]
+
+
 def _is_possible(variant: Variant) -> bool:
     layout, mask, sizes = variant["layout"], variant["mask"], variant["head_dim"]
     return not (
         (layout != PAGED and any(variant.get(option) for option in _PAGED_ONLY))
+        or (layout != PAGED and variant["quantized_output"] and not _is_8_bit(variant))
+        or (not _is_8_bit(variant) and (variant.get("sage") or variant.get("fast_fp8")))
+        or (layout == PAGED and variant.get("sage"))
         or (layout in (PACKED, "contiguous_q_kv") and sizes["qk"] != sizes["v"])
         or (variant["tree_mask"] and (mask == "full" or variant.get("variant", "none") != "none"))
         or (variant["ring"] and mask != "window")

@@ -1,6 +1,6 @@
 """One attention call, whichever entry point it came through."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -61,6 +61,9 @@ class Problem:
     fast_fp8: bool = False
     skip_softmax: Factors | None = None
     skip_counts: Tensor | None = None
+
+    def without_skipping(self) -> "Problem":
+        return replace(self, skip_softmax=None, skip_counts=None)
 
     @property
     def batch(self) -> int:
