@@ -1,6 +1,7 @@
 """A small trained model, and what its attention layers are given.
 
-`python tests/real_model.py FILE` saves the latter, for ATTNGEN_TEST_ACTIVATIONS on a machine with no network.
+`python tests/real_model.py FILE [TOKENS]` saves the latter, for ATTNGEN_TEST_ACTIVATIONS on a machine with no
+network, and for the benchmarks of skip-softmax.
 """
 
 import functools
@@ -28,8 +29,8 @@ def load():
 
 
 @torch.no_grad()
-def activations():
-    """Of a few layers, on a page of Python's manual: bfloat16 q, k and v, each [1, tokens, heads, dim]."""
+def activations(tokens=_TOKENS):
+    """Of a few layers, on pages of Python's manual: bfloat16 q, k and v, each [1, tokens, heads, dim]."""
     tokenizer, model = load()
     layers = []
 
@@ -40,10 +41,10 @@ def activations():
 
     transformers.AttentionInterface.register("recording", record)
     model.set_attn_implementation("recording")
-    text = " ".join(topics["execmodel"].split())
-    model.model(tokenizer(text, return_tensors="pt").input_ids[:, :_TOKENS])
+    text = " ".join((topics["execmodel"] + topics["compound"]).split())
+    model.model(tokenizer(text, return_tensors="pt").input_ids[:, :tokens])
     return layers
 
 
 if __name__ == "__main__":
-    torch.save(activations(), sys.argv[1])
+    torch.save(activations(*map(int, sys.argv[2:])), sys.argv[1])

@@ -66,7 +66,9 @@ def test_features_without_kernels_are_refused_by_every_function(case):
         with pytest.raises(NotImplementedError, match=name):
             call.run()
     first = "q" if "q" in given else "qkv"
-    call.keywords = given | {first: given[first].to(torch.float8_e4m3fn)}
+    call.keywords = given | {
+        first: given[first].to(torch.float8_e4m3fn if case.version == 2 else torch.float8_e5m2)
+    }
     with pytest.raises(NotImplementedError, match="FP8"):
         call.run()
     call.keywords = given | {"casual": True}
@@ -78,7 +80,7 @@ def test_scheduler_metadata_refuses_what_the_call_would():
     arguments = 1, 1, 16, 2, 2, 64, torch.ones(1, dtype=torch.int32)
     assert fa3.get_scheduler_metadata(*arguments, attention_chunk=8).tolist() == [0]
     with pytest.raises(NotImplementedError, match="FP8"):
-        fa3.get_scheduler_metadata(*arguments, torch.float8_e4m3fn)
+        fa3.get_scheduler_metadata(*arguments, torch.float8_e5m2)
 
 
 def ints(*shape):

@@ -6,7 +6,9 @@ import os
 import pytest
 import torch
 
+import attngen
 from attngen._verification import Call, Case, verify
+from attngen._verification.comparison import FP8_BOUND
 
 
 @functools.cache
@@ -28,3 +30,23 @@ def test_kernels_are_as_accurate_as_on_random_data(device, backend, queries, dty
         for target, source in ((call.q, q), (call.k, k), (call.v, v)):
             target.copy_(source[:, -target.shape[1] :])
         verify(call)
+
+
+def relative_error(found, exact):
+    return float((found.double() - exact).norm() / exact.norm())
+
+
+def test_fp8_stays_within_its_bound(device, backend):
+    for layer in layers():
+        q, k, v = (x.to(device).to(torch.float8_e4m3fn) for x in layer)
+        exact = attngen.reference.attention(q.double(), k.double(), v.double(), causal=True)
+        assert relative_error(attngen.attention(q, k, v, causal=True, backend=backend), exact) < FP8_BOUND
+
+
+def test_sage_in_int8_stays_within_that_bound_of_the_16_bit_inputs(device, backend):
+    for layer in layers():
+        q, k, v = (x.to(device) for x in layer)
+        exact = attngen.reference.attention(q.double(), k.double(), v.double(), causal=True)
+        *narrow, sage = attngen.sage_quantize(q, k, v, smooth_k=True)
+        out = attngen.attention(*narrow, sage=sage, causal=True, backend=backend)
+        assert relative_error(out, exact) < FP8_BOUND

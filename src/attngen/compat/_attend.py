@@ -8,7 +8,7 @@ from torch import Tensor
 from attngen._attention import attention, paged_attention
 from attngen._operation import require_tensor
 from attngen.compat._lse import flash_lse
-from attngen.compat._options import Descales, Options
+from attngen.compat._options import Descales, Options, check_dtype
 from attngen.compat._sequences import Tokens, length_bound, per_sequence
 from attngen.compat._tensors import check_head_size, check_heads, dense_rows, indices, padded, table, unpadded
 
@@ -61,6 +61,8 @@ def check_inputs(
     check_heads("q", q, ragged_q)
     check_heads("k" + suffix, k, ragged_k)
     check_heads("v" + suffix, v, ragged_k)
+    for name, heads in (("q", q), ("k" + suffix, k), ("v" + suffix, v)):
+        check_dtype(name, heads.dtype, options.version)
     check_head_size("k" + suffix, k, q.shape[-1])
     if options.out is not None:
         check_heads("out", options.out, ragged_q)
@@ -108,8 +110,9 @@ def attend(
         "out": None if options.out is None else padded(options.out),
     }
     if options.descales is not None and k.numel():
-        shared.update(_cache_scales(options.descales, queries.batch, k.shape[-2]))
-        if pages is None:  # only paged calls take scales
+        is_fp8 = q.dtype == torch.float8_e4m3fn
+        shared.update(_scales(options.descales, queries.batch, k.shape[-2], is_fp8))
+        if pages is None and not is_fp8:  # with 16-bit queries, only paged calls take scales
             pages = keys.own_pages()
             if keys.offsets is not None:
                 k, v, shared["kv_starts"] = k.unsqueeze(0), v.unsqueeze(0), keys.offsets[:-1]
@@ -122,8 +125,8 @@ def attend(
     return unpadded(result[0], dim_v, options.out), flash_lse(result[1], queries, keys, options)
 
 
-def _cache_scales(descales: Descales, batch: int, kv_heads: int) -> dict[str, Tensor | None]:
-    """q's descale multiplies the scores just as k's does."""
+def _scales(descales: Descales, batch: int, kv_heads: int, is_fp8: bool) -> dict[str, Tensor | None]:
+    """A 16-bit q takes no scale, but its descale multiplies the scores just as k's does."""
     q, k, v = descales
     for name, scales in (("q_descale", q), ("k_descale", k), ("v_descale", v)):
         if scales is None:
@@ -132,4 +135,6 @@ def _cache_scales(descales: Descales, batch: int, kv_heads: int) -> dict[str, Te
             raise ValueError(
                 f"{name} must be float32 [{batch}, {kv_heads}], got {scales.dtype} {list(scales.shape)}"
             )
+    if is_fp8:
+        return {"q_scale": q, "k_scale": k, "v_scale": v}
     return {"k_scale": k if q is None else q if k is None else q * k, "v_scale": v}

@@ -1,6 +1,6 @@
 """`flash_attn_with_kvcache`: appends new tokens to a cache, then attends over it."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -11,6 +11,7 @@ from attngen.compat._attend import Result, attend, check_inputs, read_queries
 from attngen.compat._options import Options
 from attngen.compat._sequences import Tokens, per_sequence
 from attngen.compat._tensors import check_head_size, check_heads, dense_rows, indices, padded, table, unpadded
+from attngen.reference._quantize import FP8, quantize_fp8
 
 
 class Cache(NamedTuple):
@@ -49,12 +50,16 @@ def attend_cache(
     k_cache, v_cache = padded(cache.k), padded(cache.v)
 
     if new.k is not None or new.v is not None:
+        is_fp8 = q.dtype == FP8
+        if is_fp8:
+            new = _widened(new)
         added = _read_new_keys(new, cache, queries.batch)
         before, ends = ends, ends + added.lengths()
         rotated = _append(queries, added, new, k_cache, v_cache, pages, before, ends, options)
         unpadded(k_cache, cache.k.shape[-1], cache.k)
         unpadded(v_cache, cache.v.shape[-1], cache.v)
         if rotated is not None:
+            rotated = quantize_fp8(rotated) if is_fp8 else rotated
             queries = Tokens(rotated[..., : q.shape[-1]], queries.offsets, None, queries.longest)
     elif new.cos is not None or new.sin is not None:
         raise ValueError("rotary_cos and rotary_sin need new k and v, got none")
@@ -85,6 +90,18 @@ def _sequence_ends(seqlens: Tensor | int | None, capacity: int, queries: Tokens)
         return per_sequence(seqlens, queries)
     ends = indices("cache_seqlens", seqlens, queries.batch)
     return per_sequence(capacity, queries) if ends is None else ends
+
+
+def _widen(tensor: Any) -> Any:
+    """New tokens are rotated and appended in bfloat16, which holds every FP8 value."""
+    return tensor.bfloat16() if isinstance(tensor, Tensor) and tensor.dtype == FP8 else tensor
+
+
+def _widened(new: NewTokens) -> NewTokens:
+    for name, heads in (("k", new.k), ("v", new.v)):
+        if isinstance(heads, Tensor) and heads.dtype != FP8:
+            raise ValueError(f"{name} must be float8_e4m3fn like q, got {heads.dtype}")
+    return NewTokens(*map(_widen, new))
 
 
 def _read_new_keys(new: NewTokens, cache: Cache, batch: int) -> Tokens:
@@ -126,7 +143,7 @@ def _append(
     if new.cos is None or new.sin is None:
         return append_kv(*arguments, cu_seqlens_q=keys.offsets)
 
-    rope, q = (new.cos, new.sin), padded(dense_rows(queries.heads))
+    rope, q = (new.cos, new.sin), padded(dense_rows(_widen(queries.heads)))
     given = indices("rotary_seqlens", new.first_positions, keys.batch)
     first = before if given is None else given
     # Without a mask, all of a sequence's queries take its first new position.

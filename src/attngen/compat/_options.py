@@ -24,8 +24,6 @@ _MISSING_FEATURES = {
 # These steer FlashAttention's scheduler or its backward pass.
 _HINTS = ("deterministic", "pack_gqa", "scheduler_metadata", "sm_margin")
 
-_FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
-
 
 class Descales(NamedTuple):
     q: Tensor | None
@@ -113,12 +111,12 @@ def _refuse_missing_features(options: dict[str, Any]) -> None:
             raise NotImplementedError(f"attngen has no kernel for {name}, which must be {off}")
 
 
-def refuse_fp8(name: str, dtype: torch.dtype) -> None:
-    if dtype in _FP8_DTYPES:
-        raise NotImplementedError(
-            f"{name} must be float16 or bfloat16, got {dtype}: attngen has no FP8 attention. "
-            "attngen.paged_attention reads an FP8 cache with 16-bit queries"
-        )
+def check_dtype(name: str, dtype: torch.dtype, version: int) -> None:
+    if dtype == torch.float8_e5m2:
+        raise NotImplementedError(f"{name} must be float8_e4m3fn if it is FP8, got {dtype}")
+    if dtype == torch.int8 or (dtype == torch.float8_e4m3fn and version == 2):
+        allowed = "or float8_e4m3fn" if version == 3 else "as only FlashAttention-3 takes FP8"
+        raise NotImplementedError(f"{name} must be float16 or bfloat16, {allowed}, got {dtype}")
 
 
 def _either(name: str, value: Any, other_name: str, other: Any) -> Any:

@@ -5,14 +5,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from attngen._operation import require_tensor
-from attngen.compat._options import refuse_fp8
 
 _HEAD_SIZE_MULTIPLE = 8
 
 
 def check_heads(name: str, heads: Tensor, ragged: bool) -> None:
-    refuse_fp8(name, require_tensor(name, heads).dtype)
-    if heads.ndim != (3 if ragged else 4):
+    if require_tensor(name, heads).ndim != (3 if ragged else 4):
         leading = "tokens" if ragged else "batch, tokens"
         raise ValueError(f"{name} must have shape [{leading}, heads, dim], got {list(heads.shape)}")
 
@@ -24,9 +22,9 @@ def check_head_size(name: str, heads: Tensor, size: int) -> None:
 
 
 def padded(heads: Tensor) -> Tensor:
-    """With zeros up to a head size that the kernels take, which change no score."""
+    """With zeros up to a head size that the kernels take, which change no score. FP8 has to have one."""
     missing = -heads.shape[-1] % _HEAD_SIZE_MULTIPLE
-    return F.pad(heads, (0, missing)).contiguous() if missing else heads
+    return F.pad(heads, (0, missing)).contiguous() if missing and heads.dtype.itemsize > 1 else heads
 
 
 def dense_rows(tensor: Tensor) -> Tensor:

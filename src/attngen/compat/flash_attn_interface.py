@@ -2,6 +2,7 @@
 
 The LSE is float32 `[batch, heads, tokens]`, or `[heads, tokens]` for ragged queries, and -inf for a row that
 sees no key. `extras` are the keywords that vLLM and SGLang add, which docs/flash-attention.md lists.
+float8_e4m3fn inputs give a bfloat16 output.
 """
 
 from typing import Any
@@ -13,7 +14,7 @@ from attngen._merge import merge
 from attngen._operation import require_tensor
 from attngen.compat._attend import attend_batch, attend_varlen
 from attngen.compat._kvcache import Cache, NewTokens, attend_cache
-from attngen.compat._options import read_options, refuse_fp8
+from attngen.compat._options import check_dtype, read_options
 from attngen.compat._tensors import check_head_size, dense_rows, padded, unpadded, unstack
 
 __all__ = [
@@ -275,7 +276,7 @@ def get_scheduler_metadata(
     sm_margin: int = 0,
 ) -> Tensor:
     """One int32 zero, to pass as `scheduler_metadata`: attngen's kernels share out their work themselves."""
-    refuse_fp8("qkv_dtype", qkv_dtype)
+    check_dtype("qkv_dtype", qkv_dtype, 3)
     return require_tensor("cache_seqlens", cache_seqlens).new_zeros(1, dtype=torch.int32)
 
 

@@ -1,0 +1,86 @@
+"""The workloads of fp8.yaml."""
+
+import os
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import attngen
+from attngen.reference._quantize import FP8
+
+from . import inputs, peers, workloads
+from .workloads import Workload
+
+
+def prefill(fast: bool = False, **arguments: Any) -> Workload:
+    wide = workloads.prefill(**arguments)
+    call = _own_call(wide)
+    q, k, v = (x.to(FP8) for x in call.args)
+    fa3 = partial(peers.fa3_prefill, q, k, v, {"causal": call.keywords["causal"]})
+    ours = partial(attngen.attention, q, k, v, fast_fp8=fast, **call.keywords)
+    return replace(wide, ours={"attngen": ours}, peers={"fa3": fa3})
+
+
+def sage(**arguments: Any) -> Workload:
+    wide = workloads.prefill(**arguments)
+    call = _own_call(wide)
+
+    def quantize_and_attend() -> Any:
+        q, k, v, scales = attngen.sage_quantize(*call.args, smooth_k=True)
+        return attngen.attention(q, k, v, sage=scales, **call.keywords)
+
+    return replace(wide, ours={"attngen": quantize_and_attend, "bf16": call}, peers={})
+
+
+def quantize(**arguments: Any) -> Workload:
+    """Counts one read and one write of each value."""
+    tensors = _own_call(workloads.prefill(**arguments)).args
+    moved = sum(3 * x.numel() for x in tensors)
+    source = inputs.normal(moved // 4)
+    copy = partial(torch.empty_like(source).copy_, source)
+    call = partial(attngen.sage_quantize, *tensors, smooth_k=True)
+    return Workload({"attngen": call, "copy": copy}, bytes=moved)
+
+
+def decode(**arguments: Any) -> Workload:
+    wide = workloads.paged(cache="fp8", **arguments)
+    call = _own_call(wide)
+    q, *cache = call.args
+    narrow = partial(attngen.paged_attention, q.to(FP8), *cache, **call.keywords)
+    return replace(wide, ours={"attngen": narrow, "bf16 q": call})
+
+
+def skipping_prefill(factor: float, batch: int) -> Workload:
+    q, k, v = (x.repeat(batch, 1, 1, 1) for x in _activations())
+    return _with_and_without(partial(attngen.attention, q, k, v, causal=True), factor)
+
+
+def skipping_decode(factor: float, batch: int) -> Workload:
+    """Each sequence is a copy of the text, which ends one token before the next does."""
+    q, k, v = _activations()
+    k, v = (x.repeat(batch, 1, 1, 1) for x in (k, v))
+    kv_lens = inputs.indices(range(k.shape[1] - batch + 1, k.shape[1] + 1))
+    call = partial(attngen.attention, q[0, -batch:, None], k, v, causal=True, kv_lens=kv_lens)
+    return _with_and_without(call, factor)
+
+
+def _with_and_without(call: partial[Any], factor: float) -> Workload:
+    return Workload({"attngen": partial(call, skip_softmax=factor), "exact": call})
+
+
+def _activations() -> list[Tensor]:
+    """q, k and v, with the heads of all saved layers side by side."""
+    path = os.environ.get("ATTNGEN_TEST_ACTIVATIONS")
+    if not path:
+        raise RuntimeError("needs ATTNGEN_TEST_ACTIVATIONS=FILE, from `python tests/real_model.py FILE 8192`")
+    layers = torch.load(path, map_location=inputs.DEVICE, weights_only=True)
+    return [torch.cat(tensors, dim=2) for tensors in zip(*layers, strict=True)]
+
+
+def _own_call(workload: Workload) -> partial[Any]:
+    call = workload.ours["attngen"]
+    assert isinstance(call, partial)
+    return call
