@@ -1,0 +1,85 @@
+// One checked top-k call, as its kernel receives it.
+#pragma once
+
+#include <cstdint>
+
+#include "common/arithmetic.h"
+#include "common/chunk.h"
+#include "common/views.h"
+
+namespace attngen::topk {
+
+constexpr int kThreads = 1024, kWarps = kThreads / kWarpLanes;
+constexpr int kLaneScores = 32, kWarpScores = kLaneScores * kWarpLanes;
+constexpr int kTileScores = kWarps * kWarpScores;  // what a block holds in registers
+constexpr int kMostBlocks = 8;                     // of a cluster
+
+enum class Format { fp32, bf16, fp16 };
+
+// The keys that one row chooses from.
+struct Range {
+  int first_key, first_column, length;
+};
+
+// How a row's range is dealt to the blocks of a cluster. With several blocks, none gets more than a tile.
+struct Split {
+  int blocks;  // launched for each row
+  int share;   // scores for each, a multiple of kWarpScores
+
+  static constexpr Split of(int rows, int columns, int multiprocessors, bool has_clusters) {
+    constexpr int kLeastShare =
+        kTileScores / 4;  // below it, waiting for one another costs more than it saves
+    const int needed = (columns - 1) / kTileScores + 1;
+    if (!has_clusters || needed > kMostBlocks) return {1, INT32_MAX};
+    const int useful = lesser((columns - 1) / kLeastShare + 1, kMostBlocks);
+    const int blocks = greater(needed, lesser(useful, multiprocessors / 2 / greater(rows, 1)));
+    return {blocks, round_up(ceil_div(greater(columns, 1), blocks), kWarpScores)};
+  }
+
+  // The others leave at once, so a short row in a wide matrix costs little.
+  HOST_DEVICE constexpr int blocks_at_work(int length) const {
+    return length <= share ? 1 : (length - 1) / share + 1;
+  }
+};
+
+struct Pages {
+  IndexTable table;
+  const int32_t* sequences;  // may be null
+  Divisor rows_per_sequence, size;
+  int batch, width;
+
+  // -1 where the table has no page, as values on the device may be anything.
+  HOST_DEVICE int slot(int sequence, int token) const {
+    const int entry = size.quotient(token);
+    if (sequence < 0 || sequence >= batch || entry >= width) return -1;
+    const int64_t slot = int64_t{table.at(sequence, entry)} * size.value + size.remainder(token);
+    return slot < 0 || slot > INT32_MAX ? -1 : int(slot);
+  }
+  HOST_DEVICE int sequence_of(int row) const {
+    return sequences ? sequences[row] : rows_per_sequence.quotient(row);
+  }
+};
+
+struct Problem {
+  const char* scores;
+  int64_t row_bytes;
+  Format format;
+  int rows, columns, k;
+  const int32_t *starts, *ends;  // each may be null
+  bool compressed, relative;
+  Pages pages;  // without a table, the results are keys
+  int32_t *out, *counts;
+  int64_t out_stride;
+  Split split;
+
+  HOST_DEVICE const char* score(int row, int column) const {
+    return scores + row * row_bytes + int64_t{column} * (format == Format::fp32 ? 4 : 2);
+  }
+  HOST_DEVICE Range range_of(int row) const {
+    const int start = starts ? greater(starts[row], 0) : 0, column = compressed ? 0 : start;
+    const int end = ends ? greater(ends[row], start) : INT32_MAX;
+    return {start, column, clamp(columns - column, 0, end - start)};
+  }
+};
+
+}  // namespace attngen::topk
