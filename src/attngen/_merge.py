@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from attngen import reference
 from attngen._operation import Operation
-from attngen.reference._expect import tensor_list
+from attngen.reference._expect import REAL, tensor_list
 from attngen.reference._merge import stack_parts
 
 _MOST_TENSORS = 16  # that the library takes apart
@@ -38,8 +39,10 @@ def merge(
     Args:
         outs: Each part's output: float16, bfloat16 or float32 `[batch, tokens, heads, dim]` or
             `[tokens, heads, dim]`. A sequence of tensors, or one tensor that stacks them on a first axis.
+            Their dtypes may differ, as when a running result is kept in float32.
         softmaxes: Likewise, each part's float32 LSE `[..., heads]` (natural log) or stats `[..., heads, 2]`.
-        out: Where to write the output, in any of those dtypes. It may be one of the parts.
+        out: Where to write the output, in any of those dtypes; by default in the first part's. It may be one
+            of the parts.
         softmax_out: Where to write the merged LSE or stats. It may be one of the parts.
 
     Returns:
@@ -51,20 +54,21 @@ def merge(
     """
     out_list, softmax_list = tensor_list("outs", outs), tensor_list("softmaxes", softmaxes)
     stacked = isinstance(outs, Tensor) or isinstance(softmaxes, Tensor) or len(out_list) > _MOST_TENSORS
+    dtype = out_list[0].dtype
     if stacked:
-        out_list, softmax_list = [stack_parts("outs", outs)], [stack_parts("softmaxes", softmaxes)]
+        out_list, softmax_list = [stack_parts("outs", outs, REAL)], [stack_parts("softmaxes", softmaxes)]
     elif len(softmax_list) != len(out_list):
         raise ValueError(f"softmaxes must have {len(out_list)} parts like outs, got {len(softmax_list)}")
     if out is None:
-        out = _like_one_part(out_list[0], stacked)
+        out = _like_one_part(out_list[0], stacked, dtype)
     if softmax_out is None:
-        softmax_out = _like_one_part(softmax_list[0], stacked)
+        softmax_out = _like_one_part(softmax_list[0], stacked, softmax_list[0].dtype)
     _MERGE.run(_Arguments(out_list, softmax_list, stacked, out, softmax_out))
     return out, softmax_out
 
 
-def _like_one_part(tensor: Tensor, stacked: bool) -> Tensor:
-    return tensor.new_empty(tensor.shape[1:] if stacked else tensor.shape)
+def _like_one_part(tensor: Tensor, stacked: bool, dtype: torch.dtype) -> Tensor:
+    return tensor.new_empty(tensor.shape[1:] if stacked else tensor.shape, dtype=dtype)
 
 
 def _on_cpu(arguments: _Arguments) -> None:

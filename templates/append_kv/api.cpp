@@ -7,9 +7,6 @@
 namespace attngen::append_kv {
 namespace {
 
-// A token's groups are spread over several warps until the grid fills the card this many times.
-constexpr int kWaves = 2;
-
 Plan plan(const Problem& problem, const Target& target) {
   Key key{};
   key.dtype = problem.dtype;
@@ -23,10 +20,7 @@ void launch(const Problem& checked, const Call& call) {
   const Plan chosen = plan(checked, call.target);
   if (chosen.kernel_count == 0) return;
   Problem problem = checked;
-  const int wanted_warps = kWaves * call.target.multiprocessors * kBlocksPerSm * kWarps;
-  problem.groups_per_warp = ceil_div(problem.groups, greater(wanted_warps / problem.rows, 1));
-  problem.warps_per_token = Divisor::of(ceil_div(problem.groups, problem.groups_per_warp));
-  const unsigned blocks = ceil_div(problem.rows * problem.warps_per_token.value, kWarps);
+  const unsigned blocks = deal_groups(problem, call.target.multiprocessors);
   driver::launch(*chosen.kernels[0], {blocks, kThreads, 0}, &problem, call);
 }
 

@@ -16,20 +16,6 @@ constexpr const char* kHeadAxes = "[batch, tokens, heads, dim] or [tokens, heads
 bool is_ragged(const Tensor& heads) { return heads.ndim() == 3; }
 Shape token_shape(const Tensor& heads) { return heads.leading_shape(heads.ndim() - 2); }
 
-// The tokens of `heads`, in sequences along its batch axis or else in one.
-Problem check_tokens(const Tensor& heads) {
-  Problem problem{};
-  problem.dtype = activation_dtype(heads);
-  heads.require_ndim(is_ragged(heads) ? 3 : 4, kHeadAxes);
-  problem.batch = is_ragged(heads) ? 1 : heads.size(0);
-  const int64_t rows = int64_t{problem.batch} * heads.size(-3);
-  require(rows <= INT_MAX - kWarps, heads.name(), " must have at most ", INT_MAX - kWarps, " tokens, got ",
-          rows);
-  problem.rows = int(rows);
-  problem.tokens = Divisor::of(std::max(heads.size(-3), 1));
-  return problem;
-}
-
 Transfer check_source(const Tensor& source, int dim_multiple) {
   const int heads = source.size(-2), dim = source.size(-1);
   require(0 < dim && dim <= kMaxDim && dim % dim_multiple == 0, source.name(),
@@ -39,15 +25,6 @@ Transfer check_source(const Tensor& source, int dim_multiple) {
   transfer.source = source.require_rows().rows(is_ragged(source));
   transfer.heads = heads;
   transfer.chunks = Divisor::of(dim / Chunk::kChannels);
-  return transfer;
-}
-
-// In place, if `out` is absent.
-Transfer check_rotated(const Tensor& source, const Tensor& out) {
-  Transfer transfer = check_source(source, Chunk::kChannels);
-  out.require_dtype_of(source).require_shape(source.shape(), "[..., heads, dim]").require_rows();
-  transfer.destination = (out ? out : source).require_writable().rows(is_ragged(source));
-  transfer.rotates = true;
   return transfer;
 }
 
@@ -108,7 +85,7 @@ Sections check_sections(const Params& params, int frequencies) {
 }
 
 template <class Params>
-Rope check_rope(const Params& params, const TensorReader& reader, const Tensor& heads) {
+Rope read_rope(const Params& params, const TensorReader& reader, const Tensor& heads) {
   constexpr const char* kAxes = "[positions, rotary_dim / 2]";
   const Tensor cos = reader.required("rope's cos", params.rope_cos);
   const Tensor sin = reader.required("rope's sin", params.rope_sin);
@@ -134,6 +111,49 @@ Rope check_rope(const Params& params, const TensorReader& reader, const Tensor& 
   return rope;
 }
 
+void check_rotation(const attngen_append_kv_params& params, const TensorReader& reader, const Tensor& k,
+                    Problem& problem) {
+  const bool rotates = params.rope_cos.dtype != ATTNGEN_ABSENT || params.rope_sin.dtype != ATTNGEN_ABSENT;
+  const Tensor q = reader.optional("q", params.q).only_with(rotates, "rope");
+  const Tensor q_out = reader.optional("q_out", params.q_out).only_with(bool(q), "q");
+  const Tensor positions = reader.optional("positions", params.positions).only_with(rotates, "rope");
+  if (!rotates) {
+    require(!params.rope_interleaved, "rope_interleaved needs rope");
+    require(!has_sections(params), "mrope_sections needs rope");
+    require(!params.mrope_interleaved, "mrope_interleaved needs rope");
+    return;
+  }
+  problem.rope = check_rope(params, reader, k);
+  require(positions || problem.kv_lens, "rope needs positions when there is a slot_mapping");
+  problem.transfers[kKeys].rotates = true;
+  if (!q) return;
+  q.require_dtype_of(k).require_shape(token_shape(k).with({Shape::kAny, k.size(-1)}), "[..., heads, dim]");
+  problem.transfers[kQueries] = check_rotated(q, q_out);
+}
+
+}  // namespace
+
+Problem check_tokens(const Tensor& heads) {
+  Problem problem{};
+  problem.dtype = activation_dtype(heads);
+  heads.require_ndim(is_ragged(heads) ? 3 : 4, kHeadAxes);
+  problem.batch = is_ragged(heads) ? 1 : heads.size(0);
+  const int64_t rows = int64_t{problem.batch} * heads.size(-3);
+  require(rows <= INT_MAX - kWarps, heads.name(), " must have at most ", INT_MAX - kWarps, " tokens, got ",
+          rows);
+  problem.rows = int(rows);
+  problem.tokens = Divisor::of(std::max(heads.size(-3), 1));
+  return problem;
+}
+
+Transfer check_rotated(const Tensor& source, const Tensor& out) {
+  Transfer transfer = check_source(source, Chunk::kChannels);
+  out.require_dtype_of(source).require_shape(source.shape(), "[..., heads, dim]").require_rows();
+  transfer.destination = (out ? out : source).require_writable().rows(is_ragged(source));
+  transfer.rotates = true;
+  return transfer;
+}
+
 void check_sequences(const attngen_append_kv_params& params, const TensorReader& reader, const Tensor& k,
                      Problem& problem) {
   if (const Tensor offsets = reader.optional("cu_seqlens_q", params.cu_seqlens_q)) {
@@ -156,7 +176,7 @@ void check_addressing(const attngen_append_kv_params& params, const TensorReader
   if (slot_mapping) {
     require(!page_table && !kv_lens, page_table ? "page_table" : "kv_lens", " excludes slot_mapping");
     const int64_t slots = int64_t{k_cache.size(0)} * k_cache.size(1);
-    require(slots <= INT_MAX, "slot_mapping needs a k_cache of under 2^31 slots, got ", slots);
+    require(slots <= INT_MAX, "slot_mapping needs a ", k_cache.name(), " of under 2^31 slots, got ", slots);
   } else {
     require(page_table && kv_lens, "append_kv needs page_table and kv_lens, or slot_mapping");
   }
@@ -167,24 +187,8 @@ void check_addressing(const attngen_append_kv_params& params, const TensorReader
   problem.slot_mapping = check_token_indices(slot_mapping, k, false);
 }
 
-void check_rotation(const attngen_append_kv_params& params, const TensorReader& reader, const Tensor& k,
-                    Problem& problem) {
-  const bool rotates = params.rope_cos.dtype != ATTNGEN_ABSENT || params.rope_sin.dtype != ATTNGEN_ABSENT;
-  const Tensor q = reader.optional("q", params.q).only_with(rotates, "rope");
-  const Tensor q_out = reader.optional("q_out", params.q_out).only_with(bool(q), "q");
-  const Tensor positions = reader.optional("positions", params.positions).only_with(rotates, "rope");
-  if (!rotates) {
-    require(!params.rope_interleaved, "rope_interleaved needs rope");
-    require(!has_sections(params), "mrope_sections needs rope");
-    require(!params.mrope_interleaved, "mrope_interleaved needs rope");
-    return;
-  }
-  problem.rope = check_rope(params, reader, k);
-  require(positions || problem.kv_lens, "rope needs positions when there is a slot_mapping");
-  problem.transfers[kKeys].rotates = true;
-  if (!q) return;
-  q.require_dtype_of(k).require_shape(token_shape(k).with({Shape::kAny, k.size(-1)}), "[..., heads, dim]");
-  problem.transfers[kQueries] = check_rotated(q, q_out);
+Rope check_rope(const attngen_append_kv_params& params, const TensorReader& reader, const Tensor& k) {
+  return read_rope(params, reader, k);
 }
 
 Problem with_groups(Problem problem) {
@@ -198,8 +202,6 @@ Problem with_groups(Problem problem) {
   }
   return problem;
 }
-
-}  // namespace
 
 Problem check_append(const attngen_append_kv_params& params, const TensorReader& reader) {
   const Tensor k = reader.required("k", params.k), k_cache = reader.required("k_cache", params.k_cache);
@@ -226,7 +228,7 @@ Problem check_rotate(const attngen_rotate_params& params, const TensorReader& re
   Problem problem = check_tokens(x);
   problem.transfers[kQueries] = check_rotated(x, reader.optional("out", params.out));
   reader.required("positions", params.positions);
-  problem.rope = check_rope(params, reader, x);
+  problem.rope = read_rope(params, reader, x);
   return with_groups(problem);
 }
 

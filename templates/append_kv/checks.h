@@ -10,4 +10,14 @@ namespace attngen::append_kv {
 Problem check_append(const attngen_append_kv_params& params, const TensorReader& reader);
 Problem check_rotate(const attngen_rotate_params& params, const TensorReader& reader);
 
+// Steps of those checks, which the latent cache shares. Tensors of tokens are [..., heads, dim].
+Problem check_tokens(const Tensor& heads);  // in sequences along its batch axis, or else in one
+Transfer check_rotated(const Tensor& source, const Tensor& out);  // in place, if `out` is absent
+void check_sequences(const attngen_append_kv_params& params, const TensorReader& reader, const Tensor& k,
+                     Problem& problem);
+void check_addressing(const attngen_append_kv_params& params, const TensorReader& reader, const Tensor& k,
+                      const Tensor& k_cache, Problem& problem);
+Rope check_rope(const attngen_append_kv_params& params, const TensorReader& reader, const Tensor& k);
+Problem with_groups(Problem problem);
+
 }  // namespace attngen::append_kv

@@ -111,4 +111,12 @@ struct Problem {
   }
 };
 
+// Spreads each token's groups over several warps until the grid fills the card twice. Gives the grid's size.
+inline unsigned deal_groups(Problem& problem, int multiprocessors) {
+  const int wanted_warps = 2 * multiprocessors * kBlocksPerSm * kWarps;
+  problem.groups_per_warp = ceil_div(problem.groups, greater(wanted_warps / problem.rows, 1));
+  problem.warps_per_token = Divisor::of(ceil_div(problem.groups, problem.groups_per_warp));
+  return ceil_div(problem.rows * problem.warps_per_token.value, kWarps);
+}
+
 }  // namespace attngen::append_kv

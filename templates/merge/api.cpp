@@ -1,6 +1,7 @@
 // Checks and launches merge.
 #include <algorithm>
 #include <climits>
+#include <cstring>
 
 #include "generated/keys.h"
 #include "host/driver.h"
@@ -25,13 +26,14 @@ struct Geometry {
   bool has_stats;
 
   Result check(const Tensor& out, const Tensor& softmax, bool is_stack) const {
+    const Format format = format_of(out);
     Shape shape = is_stack ? Shape{out.ndim() ? out.size(0) : 1} : Shape{};
     for (int axis = 0; axis < row_shape.ndim; ++axis) shape = shape.with({row_shape.sizes[axis]});
     out.require_shape(shape.with({dim}), "[..., heads, dim]").require_rows();
     softmax.require_dtype({ATTNGEN_FP32})
         .require_shape(has_stats ? shape.with({2}) : shape, has_stats ? "[..., heads, 2]" : "[..., heads]");
 
-    Result result{rows_of(out, is_stack), rows_of(softmax, is_stack), 0, 0, 0, 1};
+    Result result{format, rows_of(out, is_stack), rows_of(softmax, is_stack), 0, 0, 0, 1};
     if (has_stats) result.sum_offset = softmax.byte_stride(-1);
     if (is_stack) {
       result.parts = out.size(0);
@@ -48,6 +50,11 @@ struct Geometry {
             tensor.byte_stride(head_axis - 1), tensor.byte_stride(head_axis)};
   }
 };
+
+bool is_same(const Result& a, const Result& b) {
+  return a.format == b.format && a.sum_offset == b.sum_offset && !std::memcmp(&a.out, &b.out, sizeof(Rows)) &&
+         !std::memcmp(&a.softmax, &b.softmax, sizeof(Rows));
+}
 
 void check_rows(const Tensor& out, Problem& problem) {
   const int dim = out.size(-1);
@@ -75,8 +82,6 @@ Problem check(const attngen_merge_params& params, const TensorReader& reader) {
   const Tensor softmax_out = reader.required("softmax_out", params.softmax_out);
 
   Problem problem{};
-  problem.format = format_of(first_out);
-  problem.merged_format = format_of(out);
   problem.has_stats = first_softmax.ndim() == first_out.ndim();
   const int first_axis = bool(params.stacked), ndim = first_out.ndim() - first_axis == 3 ? 3 : 4;
   first_out.require_ndim(first_axis + ndim, params.stacked ? "[parts, ..., heads, dim]" : kAxes);
@@ -87,10 +92,11 @@ Problem check(const attngen_merge_params& params, const TensorReader& reader) {
   problem.tensor_count = params.count;
   for (int i = 0; i < params.count; ++i) {
     problem.partial[i] =
-        geometry.check(reader.required("each of outs", params.outs[i]).require_dtype_of(first_out),
+        geometry.check(reader.required("each of outs", params.outs[i]),
                        reader.required("each of softmaxes", params.softmaxes[i]), params.stacked);
   }
   problem.merged = geometry.check(out, softmax_out.require_writable(), false);
+  problem.accumulates = params.count == 2 && !params.stacked && is_same(problem.partial[0], problem.merged);
   return problem;
 }
 

@@ -52,6 +52,17 @@ struct Row {
 
 DEVICE float& number_at(char* address) { return *reinterpret_cast<float*>(address); }
 
+DEVICE Part softmax_of(const Problem& problem, const Result& stack, Row row, int index = 0) {
+  char* softmax = row.in(stack.softmax) + index * stack.softmax_part_stride;
+  return {number_at(softmax), problem.has_stats ? number_at(softmax + stack.sum_offset) : 1.f};
+}
+
+// A chunk of a batch's keys leaves most rows of a running result as they are.
+DEVICE bool stays(const Problem& problem, Row row) {
+  return problem.accumulates && softmax_of(problem, problem.partial[1], row).is_empty() &&
+         !softmax_of(problem, problem.merged, row).is_empty();
+}
+
 DEVICE Part join_parts(const Problem& problem, Row row, int chunk) {
   Part merged;
   NO_UNROLL
@@ -59,10 +70,9 @@ DEVICE Part join_parts(const Problem& problem, Row row, int chunk) {
     const Result& stack = problem.partial[tensor];
     NO_UNROLL
     for (int index = 0; index < stack.parts; ++index) {
-      char* softmax = row.in(stack.softmax) + index * stack.softmax_part_stride;
-      merged =
-          merged.joined({number_at(softmax), problem.has_stats ? number_at(softmax + stack.sum_offset) : 1.f,
-                         load(problem.format, row.in(stack.out) + index * stack.out_part_stride, chunk)});
+      Part part = softmax_of(problem, stack, row, index);
+      part.out = load(stack.format, row.in(stack.out) + index * stack.out_part_stride, chunk);
+      merged = merged.joined(part);
     }
   }
   return merged;
@@ -76,13 +86,14 @@ DEVICE void run(const Problem& problem) {
   const Row row{problem.tokens.quotient(token), problem.tokens.remainder(token),
                 problem.heads.remainder(index)};
 
+  const bool changes = exists && !stays(problem, row);
   Part merged;
-  for (int chunk = lane; exists && chunk < problem.chunks; chunk += lanes) {
+  for (int chunk = lane; changes && chunk < problem.chunks; chunk += lanes) {
     merged = join_parts(problem, row, chunk);
-    store(problem.merged_format, row.in(problem.merged.out), chunk, merged.out);
+    store(problem.merged.format, row.in(problem.merged.out), chunk, merged.out);
   }
   __syncwarp();  // the merged softmax may overwrite a part's, which the row's other lanes have now read
-  if (!exists || lane != 0) return;
+  if (!changes || lane != 0) return;
   char* softmax = row.in(problem.merged.softmax);
   number_at(softmax) = problem.has_stats ? merged.maximum : merged.maximum + logf(merged.sum);
   if (problem.has_stats) number_at(softmax + problem.merged.sum_offset) = merged.sum;

@@ -17,6 +17,7 @@ enum class Format { fp16, bf16, fp32 };
 
 // An output with its LSE or stats, or a stack of them. Strides are in bytes.
 struct Result {
+  Format format;
   Rows out, softmax;
   int64_t sum_offset;  // stats only: from a row's maximum to its sum
   int64_t out_part_stride, softmax_part_stride;
@@ -24,9 +25,9 @@ struct Result {
 };
 
 struct Problem {
-  Format format, merged_format;
   bool has_stats;
-  int rows;  // (outer, token, head) triples
+  bool accumulates;  // there are two parts, and the first is also the merged result
+  int rows;          // (outer, token, head) triples
   Divisor tokens, heads;
   int chunks;     // groups of 8 channels in a row
   int lane_bits;  // log2 of the lanes that share a row, which all belong to one warp

@@ -77,8 +77,24 @@ class MergeCase:
             raise Mismatch(f"{self}\n  {name}: {error}") from None
 
 
+def _check_running_result(stats: bool, device: torch.device | str) -> None:
+    """A float32 result takes in a 16-bit part, in place."""
+    case = MergeCase(stats=stats)
+    outs, softmaxes = case.parts_on(device)
+    running = outs[0].float()
+    expected = reference.merge(outs.cpu().double(), softmaxes.cpu().double())
+    found = merge([running, outs[1]], [*softmaxes], out=running, softmax_out=softmaxes[0])
+    noise = _FLOAT32_STEPS * case.parts * torch.finfo(torch.float32).eps
+    case._expect_close(
+        "running out", found[0], expected[0], noise, noise * float(outs.nan_to_num(0).abs().max())
+    )
+    case._expect_close("running softmax", found[1], expected[1], noise, noise)
+
+
 def verify(kernel: Kernel, device: torch.device | str) -> None:
     outs, softmaxes = MergeCase().parts_on("cpu")
     expect_kernel(kernel, merge, {"outs": outs, "softmaxes": softmaxes})
     for mixture in mixtures(CHOICES, _CASES):
         MergeCase(**mixture).check(device)
+    for stats in (False, True):
+        _check_running_result(stats, device)

@@ -2,5 +2,6 @@
 
 from attngen.mla._attend import decode, schedule, sparse
 from attngen.mla._cache import append, load
+from attngen.mla._prefill import prefill
 
-__all__ = ["append", "decode", "load", "schedule", "sparse"]
+__all__ = ["append", "decode", "load", "prefill", "schedule", "sparse"]

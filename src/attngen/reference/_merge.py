@@ -20,7 +20,7 @@ def merge(
     softmax_out: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """`attngen.merge` in plain PyTorch. It computes in the dtype of `softmaxes`: float32 or float64."""
-    values, softmax = stack_parts("outs", outs), stack_parts("softmaxes", softmaxes)
+    values, softmax = stack_parts("outs", outs, REAL), stack_parts("softmaxes", softmaxes)
     _check(values, softmax, out, softmax_out)
     has_stats = softmax.ndim == values.ndim
     maxima, sums = softmax.unbind(-1) if has_stats else (softmax, torch.ones_like(softmax))
@@ -34,17 +34,18 @@ def merge(
     merged = (shares[..., None] * values.masked_fill(empty[..., None], 0)).sum(0)
     merged_softmax = torch.stack([maximum, total], -1) if has_stats else maximum + total.log()
     return (
-        merged.to(values.dtype) if out is None else out.copy_(merged),
+        merged.to(tensor_list("outs", outs)[0].dtype) if out is None else out.copy_(merged),
         merged_softmax if softmax_out is None else softmax_out.copy_(merged_softmax),
     )
 
 
-def stack_parts(name: str, parts: Tensor | Sequence[Tensor]) -> Tensor:
+def stack_parts(name: str, parts: Tensor | Sequence[Tensor], mixable: tuple[torch.dtype, ...] = ()) -> Tensor:
+    """The parts have one dtype, or any of the `mixable` ones, which are widened."""
     if isinstance(parts, Tensor):
         return parts
     tensors = tensor_list(name, parts)
     for tensor in tensors[1:]:
-        expect(f"one of {name}", tensor, (tensors[0].dtype,), tensors[0].shape)
+        expect(f"one of {name}", tensor, mixable or (tensors[0].dtype,), tensors[0].shape)
         expect_device(tensors[0].device, **{name: tensor})
     return torch.stack(tensors)
 

@@ -1,0 +1,97 @@
+"""FlashAttention-3's `qv`, which adds qv @ v.T to the scores. That is MLA, with v as latent and k as k_pe."""
+
+import torch
+from torch import Tensor
+
+from attngen._operation import require_tensor
+from attngen.compat._lse import flash_lse
+from attngen.compat._options import Options
+from attngen.compat._sequences import Tokens, per_sequence
+from attngen.compat._tensors import dense_rows
+from attngen.mla._operation import MLA, Arguments
+
+
+def attend_latent(
+    queries: Tokens, keys: Tokens, v: Tensor, options: Options, pages: Tensor | None, kv_starts: Tensor | None
+) -> tuple[Tensor, Tensor | None]:
+    """Takes and gives what `attend` does."""
+    q, qv = dense_rows(queries.heads), dense_rows(require_tensor("qv", options.qv))
+    _check(queries, qv, keys.heads, v, options)
+    k, v, pages = _paged(keys, v, pages, kv_starts)
+    kv_lens = per_sequence(keys.lengths(), queries)
+    out = qv.new_empty(qv.shape) if options.out is None else options.out
+    lse = q.new_empty(q.shape[:-1], dtype=torch.float32) if options.return_lse else None
+    scale = (q.shape[-1] + qv.shape[-1]) ** -0.5 if options.scale is None else options.scale
+    longest = None if queries.offsets is None else queries.longest or max(len(q), 1)
+
+    group = q.shape[-2] // k.shape[-2]
+    for kv_head in range(k.shape[-2]):
+        heads, own = slice(kv_head * group, (kv_head + 1) * group), slice(kv_head, kv_head + 1)
+        arguments = Arguments(
+            q=qv[..., heads, :],
+            q_rope=q[..., heads, :],
+            cache=v[:, :, own],
+            cache_rope=k[:, :, own],
+            out=out[..., heads, :],
+            lse=None if lse is None else lse[..., heads],
+            stats=None,
+            scale=scale,
+            cache_scale=None,
+            sinks=None if options.sinks is None else options.sinks[heads],
+            softmax_omits_sinks=False,
+            page_table=pages,
+            kv_lens=kv_lens,
+            causal=options.causal or options.right == 0,
+            schedule=None,
+            cu_seqlens_q=queries.offsets,
+            max_seqlen_q=longest,
+        )
+        MLA.run(arguments)
+    return out, None if lse is None else flash_lse(lse, queries, keys, options)
+
+
+def _check(queries: Tokens, qv: Tensor, k: Tensor, v: Tensor, options: Options) -> None:
+    q = queries.heads
+    has_window = options.left is not None or (options.right and not options.causal)
+    lacking = {
+        "window_size": options.window if has_window else None,
+        "attention_chunk": options.chunk_size,
+        "softcap": options.softcap,
+        "alibi_slopes": options.alibi_slopes,
+        "descales": options.descales,
+        "seqused_q": queries.used,
+    }
+    for name, value in lacking.items():
+        if value is not None:
+            raise NotImplementedError(f"attngen has no kernel for qv with {name}")
+    if qv.dtype != q.dtype or qv.shape != (*q.shape[:-1], v.shape[-1]):
+        raise ValueError(
+            f"qv must be {q.dtype} {[*q.shape[:-1], v.shape[-1]]}, got {qv.dtype} {list(qv.shape)}"
+        )
+    if k.dtype != q.dtype or v.dtype != q.dtype:
+        raise ValueError(f"with qv, k and v must have q's dtype, {q.dtype}, got {k.dtype} and {v.dtype}")
+    if v.shape[:-1] != k.shape[:-1]:
+        raise ValueError(f"v must have k's leading shape, {list(k.shape[:-1])}, got {list(v.shape)}")
+    if k.shape[-2] == 0 or q.shape[-2] % k.shape[-2]:
+        raise ValueError(f"k's heads must divide q's {q.shape[-2]}, got {k.shape[-2]}")
+    if options.sinks is not None and require_tensor("sinks", options.sinks).shape != q.shape[-2:-1]:
+        raise ValueError(f"sinks must have shape [{q.shape[-2]}], got {list(options.sinks.shape)}")
+
+
+def _paged(
+    keys: Tokens, v: Tensor, pages: Tensor | None, kv_starts: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """k, v and a page table. Keys that may start inside a page are seen as pages of one token."""
+    k = keys.heads
+    if keys.offsets is not None:
+        tokens = torch.arange(keys.longest or len(k), dtype=torch.int32, device=k.device)
+        return k[:, None], v[:, None], keys.offsets[:-1, None] + tokens
+    pages = keys.own_pages() if pages is None else pages
+    if kv_starts is None and k.shape[1]:
+        return k, v, pages
+    offsets = torch.arange(k.shape[1], dtype=torch.int32, device=k.device)
+    slots = (pages[..., None] * k.shape[1] + offsets).flatten(1)
+    if kv_starts is not None:
+        tokens = torch.arange(slots.shape[1], device=k.device) + kv_starts[:, None]
+        slots = slots.gather(1, tokens.clamp(0, slots.shape[1] - 1))
+    return k.flatten(0, 1)[:, None], v.flatten(0, 1)[:, None], slots

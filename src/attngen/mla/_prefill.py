@@ -1,0 +1,159 @@
+"""Prefill: ordinary attention over projected latents, with a cached prefix taken a chunk at a time."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attngen import _operation
+from attngen._append_kv import append_kv
+from attngen._attention import Backend, Result, Softmax, attention
+from attngen._merge import merge
+from attngen.mla._cache import load
+from attngen.reference._quantize import FP8
+from attngen.reference.mla._prefill import PrefillProblem, UpProjection
+
+
+def prefill(
+    q: Tensor,
+    latent: Tensor,
+    k_pe: Tensor | None,
+    up_projection: UpProjection,
+    *,
+    scale: float,
+    gapped: bool = False,
+    cu_seqlens_q: Tensor | None = None,
+    max_seqlen_q: int | None = None,
+    cache: Tensor | None = None,
+    page_table: Tensor | None = None,
+    kv_lens: Tensor | None = None,
+    budget: int | None = None,
+    max_prefix_tokens: int | None = None,
+    cache_scale: Tensor | None = None,
+    q_scale: Tensor | None = None,
+    k_scale: Tensor | None = None,
+    v_scale: Tensor | None = None,
+    return_softmax: Softmax | None = None,
+    out: Tensor | None = None,
+    backend: Backend | None = None,
+) -> Result:
+    """Attends causally over new tokens and, with `cache`, over each sequence's cached prefix.
+
+    Each head's key is its part of the projected latent and then k_pe. The prefixes are laid end to end and
+    taken `budget` tokens at a time, so the memory in use does not depend on their length.
+
+    Args:
+        q: float16, bfloat16 or float8_e4m3fn `[batch, tokens, heads, dim]`, or `[tokens, heads, dim]` with
+            `cu_seqlens_q`. Each head is its q_nope and then its rotated q_pe.
+        latent: The new tokens' `[..., latent_dim]`, in 16 bits.
+        k_pe: Their rotated `[..., rope_dim]`, as `append` writes it to `k_pe_out`; or None.
+        up_projection: The weight `[heads * (dim - rope_dim + dim_v), latent_dim]`, with each head's key
+            before its value; or a function that applies it to latents `[n, latent_dim]`.
+        scale: The model's softmax scale.
+        gapped: The projection leaves `rope_dim` channels between each head's key and value. k_pe is written
+            there, which saves a copy of the keys.
+        cu_seqlens_q: `[batch + 1]` offsets of ragged tokens. Rows outside them hold no result.
+        max_seqlen_q: An upper bound on the lengths in `cu_seqlens_q`.
+        cache: As in `append`. The new tokens need not be in it yet.
+        page_table: int32 `[batch, pages]`.
+        kv_lens: int32 `[batch]`. Each sequence's length, the new tokens included.
+        budget: How many cached tokens are projected at once, for the whole batch. At least 1.
+        max_prefix_tokens: An upper bound on the sum of the prefixes' lengths, which sets the number of
+            rounds. By default all that the page table spans, which wastes the rounds that find no token.
+        cache_scale: As in `append`.
+        q_scale: For FP8 queries, as in `attention`.
+        k_scale: For FP8 queries, one float32 or `[heads]`. The keys are divided by it and rounded to FP8.
+        v_scale: Likewise.
+        return_softmax: "lse" or "stats", as in `attention`.
+        out: Where to write the result.
+        backend: Forces "hopper" or "portable" attention kernels.
+
+    Returns:
+        `out`, `[..., heads, dim_v]` in q's dtype, or in bfloat16 for FP8; or `(out, softmax)` with
+        `return_softmax`.
+
+    Raises:
+        ValueError: An argument is wrong. Nothing was written.
+        NoKernelError: The library has no kernel for the call.
+    """
+    # fmt: off
+    problem = PrefillProblem(
+        q, latent, k_pe, up_projection, scale, gapped, cu_seqlens_q, max_seqlen_q, cache, page_table, kv_lens,
+        budget, max_prefix_tokens, cache_scale, q_scale, k_scale, v_scale, return_softmax, out,
+    )
+    # fmt: on
+    problem.check()
+    starts, count = _chunks(problem)
+    own = {"causal": True, "cu_seqlens_k": cu_seqlens_q, "out": out, "backend": backend}
+    if not starts:
+        return _attend(problem, latent, k_pe, return_softmax=return_softmax, **own)
+    out, stats = _attend(problem, latent, k_pe, return_softmax="stats", **own)
+    _add_prefix(problem, starts, count, out, stats, backend)
+    if return_softmax is None:
+        return out
+    return out, stats if return_softmax == "stats" else stats[..., 0] + stats[..., 1].log()
+
+
+def _chunks(problem: PrefillProblem) -> tuple[range, int]:
+    """Where each round starts among the prefixes' tokens, and how many it takes."""
+    cache, page_table, total = problem.cache, problem.page_table, problem.max_prefix_tokens
+    if cache is None or page_table is None or problem.budget is None:
+        return range(0), 0
+    if _may_read_values(cache):
+        problem.check_prefix_lens()
+    capacity = page_table.numel() * cache.shape[1]
+    total = capacity if total is None else min(total, capacity)
+    return range(0, total, problem.budget), min(problem.budget, total)
+
+
+def _may_read_values(tensor: Tensor) -> bool:
+    if torch.compiler.is_compiling() or type(tensor) is not Tensor:
+        return False
+    if tensor.is_cuda:
+        return _operation.CHECK_VALUES and not _operation._is_capturing(tensor.device)
+    return tensor.is_cpu
+
+
+def _add_prefix(
+    problem: PrefillProblem, starts: range, count: int, out: Tensor, stats: Tensor, backend: Backend | None
+) -> None:
+    """Merges every chunk into `out` and `stats`. A sequence with no token in a chunk gets an empty part."""
+    cache, page_table, latent = problem.cache, problem.page_table, problem.latent
+    assert cache is not None and page_table is not None
+    prefix_lens, latent_dim = problem.prefix_lens(), latent.shape[-1]
+    rows, part = latent.new_empty(count, latent_dim + problem.rope_dim), torch.empty_like(out)
+    # Between rounds the result is float32, so that its error does not grow with their number.
+    wide = torch.empty_like(out, dtype=stats.dtype) if len(starts) > 1 else out
+    for start in starts:
+        _, offsets = load(
+            cache,
+            page_table,
+            prefix_lens,
+            start=start,
+            count=count,
+            cache_scale=problem.cache_scale,
+            out=rows,
+        )
+        chunk = rows[:, :latent_dim], rows[:, latent_dim:] if problem.rope_dim else None
+        _, part_stats = _attend(
+            problem, *chunk, cu_seqlens_k=offsets, return_softmax="stats", out=part, backend=backend
+        )
+        earlier, later = out if start == starts[0] else wide, out if start == starts[-1] else wide
+        merge([earlier, part], [stats, part_stats], out=later, softmax_out=stats)
+
+
+def _attend(problem: PrefillProblem, latent: Tensor, k_pe: Tensor | None, **options: Any) -> Result:
+    k, v = problem.keys_and_values(latent.flatten(0, -2), None if k_pe is None else k_pe.flatten(0, -2))
+    if problem.q.dtype == FP8:
+        k, v = _quantized(k, v, problem.k_scale, problem.v_scale)
+    if latent.ndim == 3:
+        k, v = (x.view(*latent.shape[:2], *x.shape[1:]) for x in (k, v))
+    return attention(problem.q, k, v, **problem.attention_options, **options)
+
+
+def _quantized(k: Tensor, v: Tensor, k_scale: Tensor | None, v_scale: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Appending to a cache of one token a page rounds both in one pass."""
+    k_cache, v_cache = (x.new_empty(len(x), 1, *x.shape[1:], dtype=FP8) for x in (k, v))
+    slots = torch.arange(len(k), dtype=torch.int32, device=k.device)
+    append_kv(k, v, k_cache, v_cache, slot_mapping=slots, k_scale=k_scale, v_scale=v_scale)
+    return k_cache[:, 0], v_cache[:, 0]

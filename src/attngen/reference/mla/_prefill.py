@@ -1,0 +1,189 @@
+"""Attention over keys and values that are projected up from latents. The reference takes all at once."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .._attention import Result, attention
+from .._attention_checks import expect
+from .._expect import INDEX, REAL, expect_device, expect_tensors, expect_within
+from .._quantize import FP8, quantize_fp8
+from ._cache import expect_at_least, slots_in_range
+from ._rows import check_cache, check_format, read_slots
+
+UpProjection = Tensor | Callable[[Tensor], Tensor]
+
+
+def prefill(
+    q: Tensor,
+    latent: Tensor,
+    k_pe: Tensor | None,
+    up_projection: UpProjection,
+    *,
+    scale: float,
+    gapped: bool = False,
+    cu_seqlens_q: Tensor | None = None,
+    max_seqlen_q: int | None = None,
+    cache: Tensor | None = None,
+    page_table: Tensor | None = None,
+    kv_lens: Tensor | None = None,
+    budget: int | None = None,
+    max_prefix_tokens: int | None = None,
+    cache_scale: Tensor | None = None,
+    q_scale: Tensor | None = None,
+    k_scale: Tensor | None = None,
+    v_scale: Tensor | None = None,
+    return_softmax: str | None = None,
+    out: Tensor | None = None,
+) -> Result:
+    """`attngen.mla.prefill` in plain PyTorch, in one pass whatever the budget."""
+    problem = PrefillProblem(**locals())
+    problem.check()
+    rows, cu_seqlens_k = problem.all_rows()
+    k, v = problem.keys_and_values(*rows.tensor_split([latent.shape[-1]], -1))
+    if q.dtype == FP8:
+        k, v = (quantize_fp8(x, s if s is None else s[..., None]) for x, s in ((k, k_scale), (v, v_scale)))
+    options = problem.attention_options | {"return_softmax": return_softmax}
+    return attention(q, k, v, causal=True, cu_seqlens_k=cu_seqlens_k, out=out, **options)
+
+
+@dataclass(frozen=True, eq=False)
+class PrefillProblem:
+    q: Tensor
+    latent: Tensor
+    k_pe: Tensor | None
+    up_projection: UpProjection
+    scale: float
+    gapped: bool
+    cu_seqlens_q: Tensor | None
+    max_seqlen_q: int | None
+    cache: Tensor | None
+    page_table: Tensor | None
+    kv_lens: Tensor | None
+    budget: int | None
+    max_prefix_tokens: int | None
+    cache_scale: Tensor | None
+    q_scale: Tensor | None
+    k_scale: Tensor | None
+    v_scale: Tensor | None
+    return_softmax: str | None
+    out: Tensor | None
+
+    @property
+    def batch(self) -> int:
+        return len(self.q) if self.cu_seqlens_q is None else len(self.cu_seqlens_q) - 1
+
+    @property
+    def rope_dim(self) -> int:
+        return 0 if self.k_pe is None else self.k_pe.shape[-1]
+
+    @property
+    def attention_options(self) -> dict[str, Any]:
+        options = {"scale": self.scale, "cu_seqlens_q": self.cu_seqlens_q, "max_seqlen_q": self.max_seqlen_q}
+        if self.q.dtype != FP8:
+            return options
+        return options | {"q_scale": self.q_scale, "k_scale": self.k_scale, "v_scale": self.v_scale}
+
+    def check(self) -> None:
+        """Reads no tensor's values, and leaves to attention the options that it takes."""
+        q, latent, offsets = self.q, self.latent, self.cu_seqlens_q
+        expect_tensors(q=q, latent=latent)
+        expect_device(q.device, **vars(self))
+        expect("cu_seqlens_q", offsets, INDEX, ("batch + 1",))
+        leading = ("batch", "tokens") if offsets is None else ("tokens",)
+        expect("q", q, (*REAL, FP8), (*leading, "heads", "dim"))
+        expect("latent", latent, REAL if q.dtype == FP8 else (q.dtype,), (*q.shape[:-2], "latent_dim"))
+        expect("k_pe", self.k_pe, (latent.dtype,), (*q.shape[:-2], "rope_dim"))
+        if self.rope_dim >= q.shape[-1]:
+            raise ValueError(f"q has head size {q.shape[-1]}, but needs more than k_pe's {self.rope_dim}")
+        if isinstance(self.up_projection, Tensor):
+            expect("up_projection", self.up_projection, (latent.dtype,), ("outputs", latent.shape[-1]))
+        elif not callable(self.up_projection):
+            kind = type(self.up_projection).__name__
+            raise TypeError(f"up_projection must be a tensor or a function, not {kind}")
+        if self.scale is None:
+            raise TypeError("scale must be a number, not None")
+        if self.return_softmax not in (None, "lse", "stats"):
+            raise ValueError(f"return_softmax must be 'lse', 'stats' or None, got {self.return_softmax!r}")
+        for name in ("k_scale", "v_scale"):
+            expect(name, getattr(self, name), (torch.float32,), (), (1,), (q.shape[-2],))
+        if q.dtype != FP8:
+            self._refuse_given("needs FP8 queries", "q_scale", "k_scale", "v_scale")
+        self._check_prefix()
+
+    def keys_and_values(self, latent: Tensor, k_pe: Tensor | None) -> tuple[Tensor, Tensor]:
+        """`[tokens, heads, dim]` each, from `[tokens, latent_dim]` and `[tokens, rope_dim]`."""
+        project, (heads, dim) = self.up_projection, self.q.shape[-2:]
+        own_dim = dim - self.rope_dim
+        v_start = dim if self.gapped else own_dim
+        both = F.linear(latent, project) if isinstance(project, Tensor) else project(latent)
+        flat, by_head = (len(latent), "outputs"), (len(latent), heads, "outputs")
+        expect("up_projection's result", both, (latent.dtype,), flat, by_head)
+        outputs = both.shape[1] if both.ndim == 2 else heads * both.shape[2]
+        if outputs <= heads * v_start or outputs % heads:
+            raise ValueError(
+                f"up_projection gives {outputs} channels, but needs {heads} heads of {v_start} + dim_v"
+            )
+        both = both.reshape(len(latent), heads, outputs // heads)
+        k, v = both[..., :v_start], both[..., v_start:]
+        if k_pe is None:
+            return k, v
+        if not self.gapped:
+            return torch.cat([k, k_pe[:, None].expand(-1, heads, -1)], -1), v
+        k[..., own_dim:] = k_pe[:, None]
+        return k, v
+
+    def prefix_lens(self) -> Tensor:
+        assert self.kv_lens is not None
+        return self.kv_lens - (self.q.shape[1] if self.cu_seqlens_q is None else self.cu_seqlens_q.diff())
+
+    def check_prefix_lens(self) -> None:
+        """Waits for the device."""
+        lengths = self.prefix_lens()
+        expect_within("kv_lens less the new tokens", lengths, 0)
+        if self.max_prefix_tokens is not None and (total := int(lengths.sum())) > self.max_prefix_tokens:
+            raise ValueError(
+                f"max_prefix_tokens is {self.max_prefix_tokens}, but needs to be at least {total}"
+            )
+
+    def all_rows(self) -> tuple[Tensor, Tensor]:
+        """Each sequence's cached rows and then its new ones, with their offsets."""
+        rows = self.latent if self.k_pe is None else torch.cat([self.latent, self.k_pe], -1)
+        rows, offsets = rows.flatten(0, -2), self.cu_seqlens_q
+        if offsets is None:
+            offsets = torch.arange(self.batch + 1, dtype=torch.int32, device=rows.device) * self.q.shape[1]
+        if self.cache is None or self.page_table is None:
+            return rows, offsets
+        self.check_prefix_lens()
+        slots, prefix_offsets = slots_in_range(self.cache, self.page_table, self.prefix_lens())
+        cached = read_slots(self.cache, slots, self.cache_scale, rows.dtype)
+        prefixes, new = cached.tensor_split(prefix_offsets.tolist()), rows.tensor_split(offsets.tolist())
+        parts = [side[sequence] for sequence in range(1, self.batch + 1) for side in (prefixes, new)]
+        return torch.cat([rows[:0], *parts]), prefix_offsets + offsets - offsets[0]
+
+    def _check_prefix(self) -> None:
+        if self.cache is None:
+            self._refuse_given(
+                "needs cache", "page_table", "kv_lens", "budget", "max_prefix_tokens", "cache_scale"
+            )
+            return
+        for name in ("page_table", "kv_lens", "budget"):
+            if getattr(self, name) is None:
+                raise ValueError(f"cache needs {name}")
+        expect_at_least("budget", self.budget, 1)
+        if self.max_prefix_tokens is not None:
+            expect_at_least("max_prefix_tokens", self.max_prefix_tokens, 0)
+        latent_dim = self.latent.shape[-1]
+        check_cache("cache", self.cache, self.latent.dtype, latent_dim + self.rope_dim)
+        check_format(self.cache, self.cache_scale, latent_dim, self.rope_dim)
+        expect("page_table", self.page_table, INDEX, (self.batch, "pages"))
+        expect("kv_lens", self.kv_lens, INDEX, (self.batch,))
+
+    def _refuse_given(self, reason: str, *names: str) -> None:
+        for name in names:
+            if getattr(self, name) is not None:
+                raise ValueError(f"{name} {reason}")
