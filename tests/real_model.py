@@ -42,7 +42,7 @@ def activations(tokens=_TOKENS):
     transformers.AttentionInterface.register("recording", record)
     model.set_attn_implementation("recording")
     text = " ".join((topics["execmodel"] + topics["compound"]).split())
-    model.model(tokenizer(text, return_tensors="pt").input_ids[:, :tokens])
+    model.model(tokenizer(text, return_tensors="pt", truncation=True, max_length=tokens).input_ids)
     return layers
 
 
