@@ -61,7 +61,7 @@ def every_attention_function():
 def test_features_without_kernels_are_refused_by_every_function(case):
     call = case.build("cpu")
     given = call.keywords
-    for name, value in {"dropout_p": 0.1, "qv": call.q, "cp_world_size": 2}.items():
+    for name, value in {"dropout_p": 0.1, "cp_world_size": 2}.items():
         call.keywords = given | {name: value}
         with pytest.raises(NotImplementedError, match=name):
             call.run()

@@ -71,7 +71,7 @@ class LatentCase:
             problem, last = sparse_problem(**keywords), out.ndim - 3
             out = out.flatten(0, last)[:, None]
             softmax = None if softmax is None else softmax.flatten(0, last)[:, None]
-        if faults := faults + list(_Comparison(problem).faults(out, softmax)):
+        if faults := faults + list(_Comparison(problem, rounds_weights=False).faults(out, softmax)):
             raise Mismatch("\n  ".join([repr(self), *faults]))
 
     def arguments(self, device: torch.device) -> tuple[Arguments, dict[str, Guarded]]:

@@ -1,4 +1,4 @@
-"""Checks an mla_cache kernel. Appending and loading must leave exactly the bytes that the reference leaves."""
+"""Checks an mla_cache kernel. Appending and loading must leave exactly the reference's bytes."""
 
 from dataclasses import dataclass
 from typing import Any

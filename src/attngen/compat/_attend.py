@@ -7,6 +7,7 @@ from torch import Tensor
 
 from attngen._attention import attention, paged_attention
 from attngen._operation import require_tensor
+from attngen.compat._latent import attend_latent, check_latent
 from attngen.compat._lse import flash_lse
 from attngen.compat._options import Descales, Options, check_dtype
 from attngen.compat._sequences import Tokens, length_bound, per_sequence
@@ -67,6 +68,8 @@ def check_inputs(
     if options.out is not None:
         check_heads("out", options.out, ragged_q)
         check_head_size("out", options.out, v.shape[-1])
+    if options.qv is not None:
+        check_latent(q, k, v, options)
 
 
 def read_queries(
@@ -89,6 +92,8 @@ def attend(
     batch_invariant: bool = False,
 ) -> Result:
     """With `pages`, the keys and `v` are a paged cache. `dim_v` is v's head size before any padding."""
+    if options.qv is not None:
+        return attend_latent(queries, keys, v, options, pages, kv_starts)
     q, k, v = padded(dense_rows(queries.heads)), padded(keys.heads), padded(v)
     scale = options.scale
     if scale is None and q.shape[-1] != queries.heads.shape[-1]:

@@ -16,7 +16,8 @@ def attend_latent(
 ) -> tuple[Tensor, Tensor | None]:
     """Takes and gives what `attend` does."""
     q, qv = dense_rows(queries.heads), dense_rows(require_tensor("qv", options.qv))
-    _check(queries, qv, keys.heads, v, options)
+    if queries.used is not None:
+        raise NotImplementedError("attngen has no kernel for qv with seqused_q")
     k, v, pages = _paged(keys, v, pages, kv_starts)
     kv_lens = per_sequence(keys.lengths(), queries)
     out = qv.new_empty(qv.shape) if options.out is None else options.out
@@ -50,8 +51,8 @@ def attend_latent(
     return out, None if lse is None else flash_lse(lse, queries, keys, options)
 
 
-def _check(queries: Tokens, qv: Tensor, k: Tensor, v: Tensor, options: Options) -> None:
-    q = queries.heads
+def check_latent(q: Tensor, k: Tensor, v: Tensor, options: Options) -> None:
+    qv = require_tensor("qv", options.qv)
     has_window = options.left is not None or (options.right and not options.causal)
     lacking = {
         "window_size": options.window if has_window else None,
@@ -59,7 +60,7 @@ def _check(queries: Tokens, qv: Tensor, k: Tensor, v: Tensor, options: Options) 
         "softcap": options.softcap,
         "alibi_slopes": options.alibi_slopes,
         "descales": options.descales,
-        "seqused_q": queries.used,
+        "FP8": q.dtype if q.element_size() == 1 else None,
     }
     for name, value in lacking.items():
         if value is not None:

@@ -7,10 +7,8 @@ from torch import Tensor
 
 # Features without kernels, by the value that turns each off. To add one, make it a parameter of read_options.
 _MISSING_FEATURES = {
-    "qv": None,
     "dropout_p": 0,
     # vLLM and SGLang
-    "q_v": None,
     "cp_world_size": 1,
     "cp_rank": 0,
     "cp_tot_seqused_k": None,
@@ -42,6 +40,7 @@ class Options(NamedTuple):
     alibi_slopes: Tensor | None
     sinks: Tensor | None
     descales: Descales | None
+    qv: Tensor | None
     unsplit: bool  # num_splits=1, by which serving engines ask for batch invariance
     return_lse: bool
     out: Tensor | None
@@ -67,6 +66,8 @@ def read_options(
     q_descale: Tensor | None = None,
     k_descale: Tensor | None = None,
     v_descale: Tensor | None = None,
+    qv: Tensor | None = None,
+    q_v: Tensor | None = None,
     num_splits: int = 0,
     return_softmax_lse: bool = False,
     out: Tensor | None = None,
@@ -94,6 +95,7 @@ def read_options(
         alibi_slopes,
         sinks.float() if isinstance(sinks, Tensor) else sinks,
         Descales(q_descale, k_descale, v_descale) if has_descales else None,
+        _either("qv", qv, "q_v", q_v),
         num_splits == 1,
         bool(return_lse or return_softmax_lse),
         out,
