@@ -53,7 +53,9 @@ class Kernel:
         if self.size:
             yield f"d{self.size}".replace("/", "v")
         compiled = [axis for axis in self.family.listed_axes if axis.compiled and axis.name != "variant"]
-        yield from (_label(axis, self.fixed[axis.name]) for axis in compiled)
+        yield from (
+            _label(axis, self.fixed[axis.name]) for axis in compiled if self.fixed[axis.name] or not axis.rare
+        )
         # "lean" stands for all the rare flags that are off, where none is left to run time.
         absent = [axis for axis in self.pinned if axis.rare and not self.fixed[axis.name]]
         all_fixed = all(axis.name in self.fixed for axis in self.family.axes if axis.rare)

@@ -54,7 +54,7 @@ tile_table = cache(TileTable)
 
 
 def _read_rows(family: Family, backend: Backend) -> Iterator[_Row]:
-    axes = {**family.axis, "loader": Axis("loader", tuple(loader.name for loader in backend.loaders))}
+    axes = {**family.axis, "loader": Axis("loader", tuple({loader.name: None for loader in backend.loaders}))}
     axes["variant"] = WEIGHT
     schema = _schema.tile_table(axes.values(), backend.tile_fields)
     for row in _document.as_list(

@@ -2,12 +2,22 @@
 # The head sizes named here are the ones that are compiled.
 version: 1
 tiles:
+  # 8-bit kernels. Wide steps spread the fixed cost of each, but leave no registers for options.
+  - when: &plain {dtype: &narrow [fp8, int8], head_dim: [64, 128], loader: tma, alibi: false, softcapping: false,
+                  sage: false, custom_mask: false, bias: false, distance_bias: false, variant: none}
+    rows: 128
+    keys: 256
+    query_stages: 2
+    key_stages: 2
+  - {when: {dtype: *narrow, head_dim: [64, 128, 192/128]}, rows: 128, keys: 128, query_stages: 2, key_stages: 2}
+  - {when: {<<: *plain, head_dim: 256}, rows: 128, keys: 128, query_stages: 1, key_stages: 2}
+  - {when: {dtype: *narrow, head_dim: 256}, rows: 128, keys: 64, query_stages: 1, key_stages: 2}
   # A heavy variant needs the registers that more keys would take.
   - {when: {head_dim: [64, 128], variant: heavy}, rows: 128, keys: 64, query_stages: 1, key_stages: 3}
   - {when: {head_dim: 256, variant: heavy}, rows: 128, keys: 48, query_stages: 1, key_stages: 3}
-  - {when: {head_dim: 96, kv_dtype: same, variant: heavy}, rows: 128, keys: 64, query_stages: 1, key_stages: 3}
-  - {when: {head_dim: [192/128, 192], kv_dtype: same, variant: heavy}, rows: 128, keys: 64, query_stages: 1, key_stages: 2}
-  - when: &lean {head_dim: 192/128, kv_dtype: same, tree_mask: false, custom_mask: false, bias: false}
+  - {when: {head_dim: 96, dtype: &wide [fp16, bf16], kv_dtype: same, variant: heavy}, rows: 128, keys: 64, query_stages: 1, key_stages: 3}
+  - {when: {head_dim: [192/128, 192], dtype: *wide, kv_dtype: same, variant: heavy}, rows: 128, keys: 64, query_stages: 1, key_stages: 2}
+  - when: &lean {head_dim: 192/128, dtype: *wide, kv_dtype: same, tree_mask: false, custom_mask: false, bias: false}
     rows: 128
     keys: 128
     query_stages: 1
@@ -18,9 +28,9 @@ tiles:
   - {when: {<<: *lean, head_dim: 64, loader: tma, distance_bias: false}, rows: 192, keys: 128, query_stages: 2, key_stages: 2}
   - {when: {head_dim: [64, 128], kv_dtype: same}, rows: 128, keys: 128, query_stages: 2, key_stages: 2}
   # With masks and biases at run time it would spill, so those calls take size 128.
-  - {when: {head_dim: 96, kv_dtype: same, custom_mask: false}, rows: 128, keys: 128, query_stages: 2, key_stages: 2}
+  - {when: {head_dim: 96, dtype: *wide, kv_dtype: same, custom_mask: false}, rows: 128, keys: 128, query_stages: 2, key_stages: 2}
   # With the rare options, more keys would spill.
-  - {when: {head_dim: [192/128, 192], kv_dtype: same}, rows: 128, keys: 64, query_stages: 1, key_stages: 2}
+  - {when: {head_dim: [192/128, 192], dtype: *wide, kv_dtype: same}, rows: 128, keys: 64, query_stages: 1, key_stages: 2}
   - {when: {head_dim: 256, loader: tma}, rows: 128, keys: 64, query_stages: 1, key_stages: 2}
   # Widening a quantised cache overlaps the next copy, which takes a third stage.
   - {when: {head_dim: [64, 128], kv_dtype: [fp8, int8], custom_mask: false}, rows: 128, keys: 128, query_stages: 1, key_stages: 3}

@@ -19,6 +19,10 @@ inline HeadDim size_in_a_spec(const Problem& problem) {
   return {qk, packed && v == kSliceChannels ? greater(qk, v) : v};
 }
 
+inline bool has_sage_scales(const Problem& problem) {
+  return problem.q_token_scales.data || problem.k_token_scales.data || problem.v_channel_scales;
+}
+
 // The call's value on each axis that the prefill and decode families share.
 template <class Key>
 Key dispatch_key(const Problem& problem) {
@@ -41,6 +45,9 @@ Key dispatch_key(const Problem& problem) {
   key.custom_mask = problem.mask.blocks.data;
   key.bias = problem.bias.data;
   key.distance_bias = problem.distance_bias.data;
+  key.fast_fp8 = problem.fast_fp8;
+  key.skip_softmax =
+      problem.skipping.prefill_factor || problem.skipping.decode_factor || problem.skipping.counts;
   key.variant = problem.variant.number;
   return key;
 }

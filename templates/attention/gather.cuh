@@ -176,27 +176,37 @@ class KvGather {
 
   DEVICE void start(KeyPlace place, int kv_head) const {
     rows_.start(place.in(kSide == Side::keys ? problem_.k : problem_.v, kv_head), channels());
-    if constexpr (Config::kKvDtype == KvDtype::nvfp4)
-      rows_.start_scales(block_scales(place, kv_head), channels());
+    if constexpr (kFormat == KvDtype::nvfp4) rows_.start_scales(block_scales(place, kv_head), channels());
   }
   DEVICE void finish(KeyPlace place, int kv_head) const { rows_.finish(block_scales(place, kv_head)); }
 
  private:
+  static constexpr KvDtype kFormat = kSide == Side::keys ? Config::kKeyFormat : Config::kValueFormat;
+
   DEVICE int channels() const { return kSide == Side::keys ? problem_.head_dim.qk : problem_.head_dim.v; }
   DEVICE const char* block_scales(KeyPlace place, int kv_head) const {
     return place.in(kSide == Side::keys ? problem_.k_block_scales : problem_.v_block_scales, kv_head);
   }
 
   const Problem& problem_;
-  RowGather<Buffer, kWarpRows, Config::kDtype, Config::kKvDtype> rows_;
+  RowGather<Buffer, kWarpRows, Config::kDtype, kFormat> rows_;
 };
 
-// Starts the copy of the warp's rows of Q.
-template <class Config, int kWarpRows, class Buffer>
-DEVICE void gather_queries(const Problem& problem, const Tile& tile, Buffer& buffer, int first_row) {
-  const Query query = tile.query(first_row + ptx::lane());
-  const char* row = tile.is_real(query) ? tile.address(problem.q, query) : nullptr;
-  RowGather<Buffer, kWarpRows, Config::kDtype>(buffer, first_row).start(row, problem.head_dim.qk);
-}
+// A RowGather of Q.
+template <class Config, class Buffer, int kWarpRows>
+class QueryGather {
+ public:
+  DEVICE QueryGather(Buffer& buffer, int first_row) : rows_(buffer, first_row), first_row_(first_row) {}
+
+  DEVICE void start(const Problem& problem, const Tile& tile) const {
+    const Query query = tile.query(first_row_ + ptx::lane());
+    rows_.start(tile.is_real(query) ? tile.address(problem.q, query) : nullptr, problem.head_dim.qk);
+  }
+  DEVICE void finish() const { rows_.finish(nullptr); }
+
+ private:
+  RowGather<Buffer, kWarpRows, Config::kDtype, Config::kQueryFormat> rows_;
+  int first_row_;
+};
 
 }  // namespace attngen::attention

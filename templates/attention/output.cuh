@@ -34,6 +34,10 @@ class OutputRow {
   // If not, the output is 0, whatever was computed: a padding row may have been computed from NaN.
   DEVICE bool saw_keys() const { return saw_keys_; }
 
+  DEVICE uint32_t pack(float low, float high) const {
+    return is_bf16() ? ptx::pack<Dtype::bf16>(low, high) : ptx::pack<Dtype::fp16>(low, high);
+  }
+
   // Stores eight channels from `channel` on. The whole warp calls this, neighbouring lanes with neighbouring
   // channels of one row.
   template <bool kQuantized>
@@ -46,11 +50,23 @@ class OutputRow {
     }
   }
 
+  // The scales of V's channels for this row, or null.
+  DEVICE const float* channel_scales() const {
+    if (Config::kSage == Option::off || !problem_.v_channel_scales) return nullptr;
+    return problem_.v_channel_scales + tile_.sequence.index * problem_.v_channel_batch_stride +
+           tile_.kv_head * problem_.v_channel_stride;
+  }
+  DEVICE int channels() const { return problem_.head_dim.v; }
+
   DEVICE bool is_quantized() const {
     return enabled(Config::kQuantizedOutput, problem_.output_format != OutputFormat::same);
   }
 
  private:
+  DEVICE bool is_bf16() const {
+    return (Config::kIs8Bit ? problem_.wide_dtype : Config::kDtype) == Dtype::bf16;
+  }
+
   DEVICE void write_softmax(RowTotal total) const {
     if (problem_.lse.data) {
       *reinterpret_cast<float*>(tile_.address(problem_.lse, query_)) =
@@ -69,7 +85,7 @@ class OutputRow {
     const uint32_t words[] = {pairs.x, pairs.y, pairs.z, pairs.w};
     UNROLL
     for (int i = 0; i < 4; ++i) {
-      const float2 pair = ptx::unpack<Config::kDtype>(words[i]);
+      const float2 pair = is_bf16() ? ptx::unpack<Dtype::bf16>(words[i]) : ptx::unpack<Dtype::fp16>(words[i]);
       x[2 * i] = pair.x * to_stored;
       x[2 * i + 1] = pair.y * to_stored;
     }

@@ -45,6 +45,10 @@ struct TokenScales {
   const float* data;
   int64_t outer_stride, head_stride;  // in elements; the outer stride is 0 if ragged
   Divisor block;
+
+  HOST_DEVICE float at(int outer, int head, int token) const {
+    return data[outer * outer_stride + head * head_stride + block.quotient(token)];
+  }
 };
 
 // A tile of keys is skipped if no weight in it reaches factor / keys of its row's largest so far.

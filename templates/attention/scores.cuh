@@ -1,6 +1,8 @@
-// Turns the products q.k of 16 rows into scores: softcap, then the biases, a variant, and the mask.
+// Turns the products q.k of 16 rows into scores: 8-bit scales, softcap, then the biases, a variant, and the
+// mask.
 #pragma once
 
+#include "attention/descaling.cuh"
 #include "attention/variant.cuh"
 #include "attention/visibility.cuh"
 #include "ptx/numbers.cuh"
@@ -11,8 +13,9 @@ namespace attngen::attention {
 constexpr float kLog2E = 1.4426950408889634f, kLn2 = 0.6931471805599453f;
 #define ATTNGEN_MINUS_INFINITY __uint_as_float(0xff800000u)
 
-// Scores stay in whatever unit is cheapest: times `to_log2()` they are base-2 logits.
-template <class Config, int kKeys>
+// Scores stay in whatever unit is cheapest: times `to_log2()` they are base-2 logits. With
+// kUnitByRow, that unit takes in the row's query scale where it can, which saves multiplying each score.
+template <class Config, int kKeys, bool kUnitByRow = false>
 class ScoreRules {
  public:
   static constexpr int kSlots = kKeys / 4;
@@ -22,6 +25,7 @@ class ScoreRules {
     KeySpan span;
     bool is_masked;
     Bits visible[2];
+    KeyScales<Config, kKeys> key_scales;
   };
 
   // `first_row` is the first of the warp's 16 rows within the tile.
@@ -29,6 +33,10 @@ class ScoreRules {
       : problem_(problem), band_{problem, tile, first_row} {
     to_log2_ = (in_nats() ? 1.f : unit()) * kLog2E;
     to_tanh_ = tile.scale * ptx::reciprocal(unit());
+    if constexpr (Config::kIs8Bit) {
+      UNROLL
+      for (int half = 0; half < 2; ++half) query_scale_[half] = query_scale(band_, half);
+    }
     if constexpr (Variant::kExists)
       variant_.start(problem, tile.sequence, band_.query(0), band_.query(1), in_nats() ? 1.f : unit());
     if (!alibi()) return;
@@ -40,26 +48,26 @@ class ScoreRules {
     }
   }
 
-  DEVICE float to_log2() const { return to_log2_; }
+  DEVICE float to_log2(int half = 0) const {
+    return unit_has_query_scale() ? to_log2_ * query_scale_[half] : to_log2_;
+  }
 
   // It needs no scores, so it can be worked out while they are being computed.
   template <class SpanOfStep>
   DEVICE Step prepare(SpanOfStep span_of_step, bool needs_mask) const {
     // Most steps of most kernels have no use for their span, and reading it would delay their softmax.
-    if (!needs_mask) return {alibi() || in_nats() || Variant::kExists ? span_of_step() : KeySpan{}, false};
-    const KeySpan span = span_of_step();
-    Step step{span, true};
-    // The rare masks are long, and side by side for both rows they would spill.
-    constexpr int kAtOnce = Config::kTreeMask == Option::off && Config::kCustomMask == Option::off ? 2 : 1;
-#pragma unroll kAtOnce
-    for (int half = 0; half < 2; ++half) {
-      step.visible[0] = step.visible[1];
-      step.visible[1] = Visibility(band_, half, span).slots();
-    }
+    Step step =
+        needs_mask ? masked_step(span_of_step()) : Step{adds_to_scores() ? span_of_step() : KeySpan{}, false};
+    if (step.key_scales.exist(problem_)) step.key_scales.load(problem_, band_.tile, span_of_step());
     return step;
   }
 
   DEVICE void apply(Scores& scores, const Step& step) const {
+    if (step.key_scales.exist(problem_)) step.key_scales.apply(scores);
+    if (Config::kIs8Bit && !unit_has_query_scale()) {
+      UNROLL
+      for (int i = 0; i < 2 * kSlots; ++i) scores[i] *= query_scale_[i / 2 % 2];
+    }
     if (softcapping()) {
       UNROLL
       for (float& score : scores) score = ptx::tanh(score * to_tanh_);
@@ -91,6 +99,20 @@ class ScoreRules {
   DEVICE float unit() const { return softcapping() ? problem_.softcap : band_.tile.scale; }
   // A bias may be as large as a float can be, so it is the scores that change their unit.
   DEVICE bool in_nats() const { return dense_bias() || distance_bias(); }
+  DEVICE bool adds_to_scores() const { return alibi() || in_nats() || Variant::kExists; }
+  DEVICE bool unit_has_query_scale() const { return kUnitByRow && !softcapping() && !adds_to_scores(); }
+
+  DEVICE Step masked_step(KeySpan span) const {
+    Step step{span, true};
+    // The rare masks are long, and side by side for both rows they would spill.
+    constexpr int kAtOnce = Config::kTreeMask == Option::off && Config::kCustomMask == Option::off ? 2 : 1;
+#pragma unroll kAtOnce
+    for (int half = 0; half < 2; ++half) {
+      step.visible[0] = step.visible[1];
+      step.visible[1] = Visibility(band_, half, span).slots();
+    }
+    return step;
+  }
 
   DEVICE void add_alibi(Scores& scores, KeySpan span) const {
     UNROLL
@@ -154,7 +176,7 @@ class ScoreRules {
         if (column < columns) scores[fragment::element(half, slot)] += to_float(__ldg(values + column));
       }
     };
-    if (problem_.bias_is_fp32) {
+    if (Config::kIs8Bit || problem_.bias_is_fp32) {
       add(reinterpret_cast<const float*>(row) + first, [](float x) { return x; });
     } else {
       add(reinterpret_cast<const uint16_t*>(row) + first,
@@ -177,7 +199,7 @@ class ScoreRules {
   const Problem& problem_;
   Band<Config, kKeys> band_;
   float to_log2_, to_tanh_;
-  float slope_[2];
+  float query_scale_[2], slope_[2];
   int position_[2];
   Variant variant_;
 };

@@ -1,6 +1,7 @@
 // The online softmax of 16 rows.
 #pragma once
 
+#include "attention/peaks.cuh"
 #include "attention/scores.cuh"
 
 namespace attngen::attention {
@@ -14,6 +15,9 @@ struct RowTotal {
 DEVICE float rebase(float from, float to, float to_log2 = 1.f) {
   return from == to ? 1.f : ptx::exp2((from - to) * to_log2);
 }
+
+// Beyond this, the rounding of an offset that is taken off base-2 logits would show in the weights.
+DEVICE bool is_moderate(float offset) { return fabsf(offset) < 4096.f; }
 
 // Weights are taken relative to a `top` that follows the row maximum only once that has risen by kSlack. So
 // most steps need neither an exchange between lanes nor a rescaling of the output.
@@ -33,7 +37,7 @@ class OnlineSoftmax {
   DEVICE bool update(float (&scores)[kSize], float to_log2) {
     float offset[] = {top_[0] * to_log2, top_[1] * to_log2};
     bool stale = false;
-    if (goes_by_bits_) {
+    if (goes_by_bits_) {  // only a positive score could outgrow the top
       UNROLL
       for (int half = 0; half < 2; ++half) peak_[half] = largest_if_positive(scores, half);
     } else {
@@ -81,23 +85,6 @@ class OnlineSoftmax {
  private:
   static constexpr float kSlack = 8;  // in base 2; fp16 holds weights up to 2^15
 
-  // Positive floats compare as integers do, and SM90 takes the maximum of three integers at once. If no score
-  // is positive this is one of them, which is as good while only a positive score could outgrow the top.
-  template <int kSize>
-  DEVICE static float largest_if_positive(const float (&scores)[kSize], int half) {
-    const auto bits = [&](int slot) { return __float_as_int(scores[fragment::element(half, slot)]); };
-    int largest[] = {bits(0), bits(1)};
-    UNROLL
-    for (int slot = 2; slot < kSize / 2; slot += 2) {
-      int& chain = largest[slot / 2 % 2];
-      chain = __vimax3_s32(chain, bits(slot), bits(slot + 1));
-      asm("" : "+r"(chain));  // keeps the two chains apart
-    }
-    return __int_as_float(max(largest[0], largest[1]));
-  }
-
-  // Beyond this, the rounding of `offset` would show in the weights.
-  DEVICE static bool is_moderate(float offset) { return fabsf(offset) < 4096.f; }
   DEVICE static bool outgrew(float peak, float offset, float to_log2) {
     return fmaf(peak, to_log2, -offset) > kSlack;
   }

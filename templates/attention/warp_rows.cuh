@@ -2,6 +2,7 @@
 #pragma once
 
 #include "attention/output.cuh"
+#include "attention/skipping.cuh"
 #include "common/swizzled_tile.h"
 #include "ptx/mma.cuh"
 #include "ptx/shared.cuh"
@@ -45,11 +46,26 @@ class WarpRows {
   }
 
   template <class SpanOfStep>
-  DEVICE void weigh(SpanOfStep span_of_step, bool needs_mask) {
+  DEVICE void score(SpanOfStep span_of_step, bool needs_mask) {
     UNROLL
     for (int band = 0; band < kBands; ++band) {
       rules_[band].apply(scores_[band], rules_[band].prepare(span_of_step, needs_mask));
     }
+  }
+
+  DEVICE bool is_negligible(Skipper<kBands>& skipper) const {
+    if constexpr (!Config::kSkipsSoftmax) return false;
+    bool needed = false;
+    UNROLL
+    for (int band = 0; band < kBands; ++band) {
+      float peaks[2];
+      find_peaks(peaks, scores_[band]);
+      needed |= skipper.needs(band, peaks, rules_[band]);
+    }
+    return skipper.count(!__any_sync(ptx::kAllLanes, needed));
+  }
+
+  DEVICE void weigh() {
     UNROLL
     for (int band = 0; band < kBands; ++band) {
       if (softmax_[band].update(scores_[band], to_log2())) softmax_[band].rescale(output_[band]);

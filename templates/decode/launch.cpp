@@ -55,6 +55,7 @@ int combiners_for(int likely_parts, int rows) { return lesser(ceil_div(likely_pa
 }  // namespace
 
 std::optional<Launch> Launch::plan(const Problem& problem, const Target& target) {
+  if (attention::has_sage_scales(problem)) return std::nullopt;
   const int tokens = lesser(most_decoded_tokens(problem, target), problem.max_seqlen_q);
   if (tokens < problem.max_seqlen_q && !may_mix(problem)) return std::nullopt;
   const Kernel* kernel = choose_kernel(problem, target, tokens);

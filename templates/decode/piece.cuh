@@ -38,7 +38,7 @@ struct Piece {
   DEVICE void write_output(const Problem& problem, const Tile& tile, int row_in_tile, int channel) const {
     const attention::OutputRow<Config> row(problem, tile, tile.query(row_in_tile), total, channel == 0);
     const auto pack = [&](float a, float b) {
-      return row.saw_keys() ? ptx::pack<Config::kDtype>(a * row.normalizer(), b * row.normalizer()) : 0;
+      return row.saw_keys() ? row.pack(a * row.normalizer(), b * row.normalizer()) : 0;
     };
     const uint4 pairs = {pack(low.x, low.y), pack(low.z, low.w), pack(high.x, high.y), pack(high.z, high.w)};
     row.is_quantized() ? row.template store<true>(channel, pairs) : row.template store<false>(channel, pairs);

@@ -65,6 +65,9 @@ class Block {
   using Rows = attention::WarpRows<Config, Config::kRows / 16, kStepKeys>;
   using KeyPlace = attention::KeyPlace;
   static constexpr int kWarps = Shared::kWarps, kStages = Config::kKeyStages;
+  static constexpr int kQueryRows =
+      greater(Config::kRows / kWarps, Config::kIs8Bit ? 8 : 1);  // that a warp copies
+  using Queries = attention::QueryGather<Config, decltype(Shared::q), kQueryRows>;
 
   DEVICE static int warp() { return ptx::uniform(threadIdx.x / 32); }
 
@@ -114,7 +117,7 @@ class Block {
     const auto start = [&](int step, int stage, KeyPlace place) {
       if (step < end_step && !is_skipped(place)) {
         keys(stage).start(place, tile.kv_head);
-        values(stage).start(place, tile.kv_head);
+        if (!Config::kSkipsSoftmax) values(stage).start(place, tile.kv_head);
       }
       ptx::commit_copies();
     };
@@ -123,15 +126,18 @@ class Block {
     KeyPlace places[kStages + 1];
     UNROLL
     for (int i = 0; i <= kStages; ++i) places[i] = locate(first_step + i * kWarps);
-    constexpr int kWarpRows = Config::kRows / kWarps;
-    attention::gather_queries<Config, kWarpRows>(problem_, tile, storage_.q, warp() * kWarpRows);
+    const Queries queries(storage_.q, warp() * kQueryRows);
+    const bool has_queries = kQueryRows * kWarps == Config::kRows || warp() * kQueryRows < Config::kRows;
+    if (has_queries) queries.start(problem_, tile);
     ptx::commit_copies();
     UNROLL
     for (int i = 0; i < kStages; ++i) start(first_step + i * kWarps, i, places[i]);
     if (!problem_.batch_invariant && warp() == 0)
       storage_.queue.take(problem_, params_.schedule, next_segment);
     Rows rows(problem_, segment.tile, 0);
+    attention::Skipper<Config::kRows / 16> skipper(problem_.skipping.decode_factor, tile, 0);
     ptx::wait_for_copies<kStages>();
+    if (has_queries) queries.finish();
     __syncthreads();
 
     int stage = 0;
@@ -140,11 +146,16 @@ class Block {
       ptx::wait_for_copies<kStages - 1>();
       if (!is_skipped(places[0])) {
         keys(stage).finish(places[0], tile.kv_head);
-        values(stage).finish(places[0], tile.kv_head);
+        if (!Config::kSkipsSoftmax) values(stage).finish(places[0], tile.kv_head);
         __syncwarp();
         rows.multiply_keys(storage_.q, space_.stages[stage].k);
-        rows.weigh([&] { return span(tile, step); }, tile.keys.needs_mask(step) || has_custom_mask());
-        rows.multiply_values(space_.stages[stage].v);
+        rows.score([&] { return span(tile, step); }, tile.keys.needs_mask(step) || has_custom_mask());
+        if (!rows.is_negligible(skipper)) {
+          if (Config::kSkipsSoftmax) values(stage).start(places[0], tile.kv_head);
+          rows.weigh();
+          if (Config::kSkipsSoftmax) await_values(stage, places[0], tile.kv_head);
+          rows.multiply_values(space_.stages[stage].v);
+        }
         __syncwarp();
       }
       UNROLL
@@ -153,7 +164,16 @@ class Block {
       places[kStages] = locate(step + (kStages + 1) * kWarps);
       stage = stage + 1 == kStages ? 0 : stage + 1;
     }
+    if (Config::kSkipsSoftmax && ptx::lane() == 0) skipper.report(problem_.skipping);
     publish(rows, live_rows(tile, Config::kRows));
+  }
+
+  // Skip-softmax reads a step's values only once it is known to need them. Other warps hide the wait.
+  DEVICE void await_values(int stage, KeyPlace place, int kv_head) const {
+    ptx::commit_copies();
+    ptx::wait_for_copies<0>();
+    values(stage).finish(place, kv_head);
+    __syncwarp();
   }
 
   DEVICE void publish(const Rows& rows, int live) {

@@ -1,7 +1,6 @@
 // Prefill on Hopper: persistent blocks of one producer warpgroup and a consumer for every 64 rows.
 #pragma once
 
-#include "prefill/hopper/consumer.cuh"
 #include "prefill/hopper/producer.cuh"
 
 namespace attngen::prefill::hopper {
@@ -11,12 +10,12 @@ template <class Config>
 struct RegisterSplit {
   static constexpr int kConsumers = Storage<Config>::kConsumers;
   static constexpr int kPool = 512 / (kConsumers + 1) / 8 * 8 * (kConsumers + 1);
-  static constexpr bool kWidens = Config::kKvDtype != KvDtype::same;
-  static constexpr int kProducer = kConsumers == 3 ? 32 : Config::kUsesTma ? 40 : kWidens ? 72 : 56;
+  static constexpr bool kConverts = Config::kKeyFormat != KvDtype::same;
+  static constexpr int kProducer = kConsumers == 3 ? 32 : Config::kUsesTma ? 40 : kConverts ? 72 : 56;
   static constexpr int kConsumer = (kPool - kProducer) / kConsumers / 8 * 8;
 };
 
-template <class Config>
+template <class Config, class Consumer>
 DEVICE void run(const Params& params) {
   static_assert(sizeof(Storage<Config>) <= Config::kSharedBytes);
   static_assert(Config::kThreads == (Storage<Config>::kConsumers + 1) * kWarpgroupThreads);
@@ -31,6 +30,7 @@ DEVICE void run(const Params& params) {
     }
     storage.init();
   }
+  if constexpr (Config::kIs8Bit) write_rows_of_ones(storage);
   __syncthreads();
 
   const int warpgroup = ptx::uniform(threadIdx.x / kWarpgroupThreads);
@@ -39,7 +39,8 @@ DEVICE void run(const Params& params) {
     Producer<Config>(params, storage).run();
   } else {
     ptx::grow_registers<RegisterSplit<Config>::kConsumer>();
-    Consumer<Config>(params.problem, storage, warpgroup - 1).run();
+    Consumer consumer(params.problem, storage, warpgroup - 1);
+    consumer.for_each_tile([&](const Work<Config>& work) { consumer.attend(work); });
   }
 }
 

@@ -16,13 +16,24 @@ namespace {
 // Each half of an H100's 50 MB keeps its own copy, and Q and the output pass through too.
 constexpr int kL2BudgetBytes = 16 << 20;
 
+// The copy engine moves 8-bit channels in pairs, so that both widths share one layout.
+int two_byte_units(const Problem& problem, int channels) {
+  return is_8_bit(problem.dtype) ? channels / 2 : channels;
+}
+
+const Kernel& kernel_for(const Problem& problem, const Target& target) {
+  Key key = attention::dispatch_key<Key>(problem);
+  key.sage = attention::has_sage_scales(problem);
+  return require_kernel(key, target);
+}
+
 TensorMap query_map(const Problem& problem, const Schedule& schedule) {
   const Rows& q = problem.q;
   return driver::tensor_map(
       {q.data,
        4,
-       {uint64_t(problem.head_dim.qk), uint64_t(problem.heads), uint64_t(problem.q_tokens),
-        uint64_t(problem.cu_seqlens_q ? 1 : problem.batch)},
+       {uint64_t(two_byte_units(problem, problem.head_dim.qk)), uint64_t(problem.heads),
+        uint64_t(problem.q_tokens), uint64_t(problem.cu_seqlens_q ? 1 : problem.batch)},
        {uint64_t(q.head_stride), uint64_t(q.token_stride), uint64_t(q.outer_stride)},
        {kSlabChannels, uint32_t(schedule.packed_heads.value), uint32_t(schedule.tile_tokens.value), 1}});
 }
@@ -39,7 +50,8 @@ hopper::KeyMap key_map(const Problem& problem, const char* name, Rows rows, int 
   const driver::TensorMapShape shape{
       rows.data,
       5,
-      {uint64_t(channels), hopper::kRowExtent, units, uint64_t(problem.kv_outer), hopper::kRowExtent + 1},
+      {uint64_t(two_byte_units(problem, channels)), hopper::kRowExtent, units, uint64_t(problem.kv_outer),
+       hopper::kRowExtent + 1},
       {token_stride, unit, uint64_t(rows.outer_stride), hopper::rewind_stride(token_stride)},
       {kSlabChannels, uint32_t(box), 1, 1, 1}};
   return {driver::tensor_map(shape), int(token_stride / unit), int(head_stride / unit)};
@@ -57,14 +69,15 @@ hopper::Params hopper_params(const Problem& problem, const Schedule& schedule, c
 }  // namespace
 
 Launch::Launch(const Problem& problem, const Target& target, int decoded_tokens)
-    : kernel_(require_kernel(attention::dispatch_key<Key>(problem), target)) {
+    : kernel_(kernel_for(problem, target)) {
   const Tiles& tiles = kernel_.tiles;
   const int group = problem.heads / problem.kv_heads, packed = std::gcd(group, tiles.rows);
   schedule_.packed_heads = Divisor::of(packed);
   schedule_.tile_tokens = Divisor::of(tiles.rows / packed);
   schedule_.packs_per_kv_head = Divisor::of(group / packed);
   schedule_.packs = Divisor::of(problem.heads / packed);
-  schedule_.cached_keys = kL2BudgetBytes / (2 * (problem.head_dim.qk + problem.head_dim.v));
+  schedule_.cached_keys =
+      kL2BudgetBytes / (2 * two_byte_units(problem, problem.head_dim.qk + problem.head_dim.v));
   schedule_.decoded_tokens = decoded_tokens;
 
   // Each ragged sequence but one may add a partial tile.

@@ -50,9 +50,16 @@ DEVICE void attend(const Problem& problem, const Work<Config>& work, Buffers<Con
 
   int step = work.first_step(problem);
   attention::KeyPlace place = locate(step);
-  attention::gather_queries<Config, kWarpRows>(problem, tile, buffers.q, warp * kWarpRows);
+  const attention::QueryGather<Config, decltype(buffers.q), kWarpRows> queries(buffers.q, warp * kWarpRows);
+  queries.start(problem, tile);
+  ptx::commit_copies();
   keys.start(place, tile.kv_head);
   attention::WarpRows<Config, kWarpRows / 16, Config::kKeys> rows(problem, tile, warp * kWarpRows);
+  attention::Skipper<kWarpRows / 16> skipper(problem.skipping.prefill_factor, tile, warp * kWarpRows);
+  if constexpr (Config::kIs8Bit) {
+    ptx::wait_for_copies<0>();
+    queries.finish();
+  }
   NO_UNROLL
   while (step >= 0) {
     land(keys, place);
@@ -63,11 +70,15 @@ DEVICE void attend(const Problem& problem, const Work<Config>& work, Buffers<Con
     land(values, place);
     place = next;
     if (next_step >= 0) keys.start(place, tile.kv_head);
-    rows.weigh([&] { return tile.keys.span(step, Config::kKeys); },
+    rows.score([&] { return tile.keys.span(step, Config::kKeys); },
                tile.keys.needs_mask(step) || work.has_custom_mask(problem, step));
-    rows.multiply_values(buffers.v);
+    if (!rows.is_negligible(skipper)) {
+      rows.weigh();
+      rows.multiply_values(buffers.v);
+    }
     step = next_step;
   }
+  if (Config::kSkipsSoftmax && ptx::lane() == 0) skipper.report(problem.skipping);
   UNROLL
   for (int band = 0; band < kWarpRows / 16; ++band) {
     UNROLL

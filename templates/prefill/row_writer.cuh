@@ -39,8 +39,9 @@ class StagedTranspose {
 template <class Config>
 class RowWriter {
  public:
+  template <class Softmax>
   DEVICE RowWriter(const attention::Problem& problem, const attention::Tile& tile, int first_row, int half,
-                   const attention::OnlineSoftmax& softmax, float to_log2)
+                   const Softmax& softmax, float to_log2)
       : half_(half),
         row_(problem, tile, tile.query(first_row + attention::fragment::row(ptx::lane(), half)),
              softmax.total(half, to_log2, attention::wants_true_maximum<Config>(problem), factor_),
@@ -51,6 +52,7 @@ class RowWriter {
   template <int kSize, class Transpose>
   DEVICE void write(const float (&output)[kSize], Transpose transpose) const {
     constexpr int kGroups = kSize / 16;  // of 32 channels
+    const float* channel_scales = row_.channel_scales();
     uint4 mine[kGroups];
     UNROLL
     for (int group = 0; group < kGroups; ++group) {
@@ -58,7 +60,13 @@ class RowWriter {
       UNROLL
       for (int i = 0; i < 4; ++i) {
         const int at = attention::fragment::element(half_, 8 * group + 2 * i);
-        pairs[i] = ptx::pack<Config::kDtype>(output[at] * factor_, output[at + 1] * factor_);
+        float low = output[at] * factor_, high = output[at + 1] * factor_;
+        const int channel = attention::fragment::column(ptx::lane(), 8 * group + 2 * i);
+        if (channel_scales && channel < row_.channels()) {
+          low *= __ldg(channel_scales + channel);
+          high *= __ldg(channel_scales + channel + 1);
+        }
+        pairs[i] = row_.pack(low, high);
       }
       mine[group] = transpose(pairs);
     }

@@ -60,7 +60,8 @@ class StepSet {
   int shift_;
 };
 
-// A tile and the steps to take, from the last keys to the first. It lives in shared memory.
+// A tile and the steps to take, from the last keys to the first. It lives in shared memory. Skip-softmax
+// takes the first keys ahead of the others, as they often hold the row maximum.
 template <class Config>
 struct Work {
   Tile tile;
@@ -69,13 +70,20 @@ struct Work {
   DEVICE static bool is_sparse(const Problem& problem) {
     return enabled(Config::kCustomMask, problem.mask.blocks.data);
   }
+  DEVICE static bool starts_at_zero(const Problem& problem) {
+    return Config::kSkipsSoftmax && !is_sparse(problem);
+  }
 
   DEVICE bool is_end() const { return tile.keys.steps == 0; }
   // Both return -1 when the walk is over. All lanes must agree on `step`.
   DEVICE int first_step(const Problem& problem) const {
-    return step_after(problem, ptx::uniform(tile.keys.steps));
+    return starts_at_zero(problem) ? 0 : step_after(problem, ptx::uniform(tile.keys.steps));
   }
   DEVICE int step_after(const Problem& problem, int step) const {
+    if (starts_at_zero(problem)) {
+      const int next = (step ? step : ptx::uniform(tile.keys.steps)) - 1;
+      return next ? next : -1;
+    }
     return is_sparse(problem) ? ptx::uniform(steps.before(step)) : step - 1;
   }
   DEVICE bool has_custom_mask(const Problem& problem, int step) const {

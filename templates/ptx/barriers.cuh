@@ -72,6 +72,15 @@ DEVICE void named_barrier_arrive(int id, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
 
+DEVICE bool named_barrier_any(int id, int threads, bool mine) {
+  uint32_t any;
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %3, 0; bar.red.or.pred p, %1, %2, p; selp.b32 %0, 1, 0, p;}"
+               : "=r"(any)
+               : "r"(id), "r"(threads), "r"(int(mine))
+               : "memory");
+  return any;
+}
+
 template <int kRegisters>
 DEVICE void shrink_registers() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));

@@ -48,6 +48,17 @@ DEVICE uint32_t multiply_pairs(uint32_t a, uint32_t b) {
   return fma_pairs<kDtype>(a, b, 0x80008000u);
 }
 
+// SM89 and later. It saturates.
+DEVICE uint32_t pack_e4m3(float4 x) {
+  uint32_t codes;
+  asm("{.reg .b16 low, high; cvt.rn.satfinite.e4m3x2.f32 low, %2, %1; cvt.rn.satfinite.e4m3x2.f32 high, %4, "
+      "%3;"
+      "mov.b32 %0, {low, high};}"
+      : "=r"(codes)
+      : "f"(x.x), "f"(x.y), "f"(x.z), "f"(x.w));
+  return codes;
+}
+
 // Each nibble of `selector` picks one of the eight bytes of (a, b); with its top bit set, that byte's sign.
 DEVICE uint32_t permute_bytes(uint32_t a, uint32_t b, uint32_t selector) {
   uint32_t bytes;

@@ -1,5 +1,7 @@
 """The axes and rules that prefill and decode share."""
 
+from dataclasses import replace
+
 from attngen_generator._axes import HEAD_DIM, HEAD_DIMS, Axis, HeadDim, bulky_flag, flag
 from attngen_generator._families._common import DTYPE, KV_DTYPE
 from attngen_generator._family import Rule
@@ -8,10 +10,16 @@ _LAYOUTS = ("packed_qkv", "contiguous_q_kv", "q_paged_kv", "separate_q_k_v")
 _MASKS = ("full", "causal", "window")
 PAGED = ("q_paged_kv",)
 UNPAGED = tuple(layout for layout in _LAYOUTS if layout not in PAGED)
-PAGED_ONLY = ("tree_mask", "beams", "ring", "quantized_output")
+PAGED_ONLY = ("tree_mask", "beams", "ring")
+WIDE = DTYPE.values
+NARROW = ("fp8", "int8")  # of Q and K; V is FP8 with both
 
 AXES = (
-    DTYPE,
+    replace(
+        DTYPE,
+        values=(*WIDE, *NARROW),
+        aliases={**DTYPE.aliases, **{word: to for word, to in KV_DTYPE.aliases.items() if to in NARROW}},
+    ),
     HEAD_DIM,
     KV_DTYPE,
     Axis(
@@ -44,6 +52,8 @@ AXES = (
     bulky_flag("custom_mask"),
     bulky_flag("bias"),
     bulky_flag("distance_bias"),
+    flag("fast_fp8"),
+    flag("skip_softmax", rare=True, compiled=True),  # it changes the order of loads and steps
 )
 
 
@@ -56,6 +66,20 @@ RULES = (
         "a quantised cache needs the layout q_paged_kv", {"layout": UNPAGED, "kv_dtype": KV_DTYPE.values[1:]}
     ),
     *(Rule(f"{name} needs the layout q_paged_kv", {"layout": UNPAGED, name: [True]}) for name in PAGED_ONLY),
+    Rule(
+        "quantized_output needs the layout q_paged_kv, or an 8-bit dtype",
+        {"layout": UNPAGED, "dtype": WIDE, "quantized_output": [True]},
+    ),
+    Rule("an 8-bit dtype needs the kv_dtype same", {"dtype": NARROW, "kv_dtype": KV_DTYPE.values[1:]}),
+    Rule(
+        "an 8-bit dtype needs head sizes that are multiples of 16, up to 256",
+        {"dtype": NARROW, "head_dim": _not_multiples_of(16) | {dim for dim in HEAD_DIMS if max(dim) > 256}},
+    ),
+    Rule(
+        "the dtype int8 needs the layout separate_q_k_v, as its V is FP8",
+        {"dtype": ["int8"], "layout": _LAYOUTS[:3]},
+    ),
+    Rule("fast_fp8 needs an 8-bit dtype", {"dtype": WIDE, "fast_fp8": [True]}),
     Rule(
         "an 8-bit cache needs head sizes that are multiples of 16",
         {"kv_dtype": ["fp8", "int8"], "head_dim": _not_multiples_of(16)},

@@ -1,16 +1,35 @@
 """Attention for many queries of a sequence at once."""
 
-from attngen_generator._axes import Variant, shared_limit
-from attngen_generator._families._attention import AXES, PAGED, PAGED_ONLY, RULES, UNPAGED, slab_bytes
+from attngen_generator._axes import Variant, flag, shared_limit
+from attngen_generator._families._attention import (
+    AXES,
+    NARROW,
+    PAGED,
+    PAGED_ONLY,
+    RULES,
+    UNPAGED,
+    WIDE,
+    slab_bytes,
+)
 from attngen_generator._families._common import ALL_SMS
-from attngen_generator._family import Backend, Family, Loader, Tiles
+from attngen_generator._family import Backend, Family, Loader, Rule, Tiles
+
+
+_UNPAGED_ONLY = {"layout": UNPAGED, "kv_dtype": ["same"]} | dict.fromkeys(PAGED_ONLY, (False,))
+
+
+def _hopper_buffer_bytes(tiles: Tiles, is_narrow: bool) -> int:
+    qk, v = (slab_bytes(tiles[dim] // (2 if is_narrow else 1)) for dim in ("dim_qk", "dim_v"))
+    keys, stages = tiles["keys"], tiles["key_stages"]
+    queries_and_keys = (tiles["query_stages"] * tiles["rows"] + stages * keys) * qk
+    if not is_narrow:
+        return queries_and_keys + stages * keys * v
+    # 8-bit values land in one buffer, and are transposed from there into stages with eight more rows.
+    return queries_and_keys + keys * v + stages * (tiles["dim_v"] + 8) * slab_bytes(keys // 2)
 
 
 def _hopper_resources(tiles: Tiles, fixed: Variant) -> Tiles:
-    qk, v = slab_bytes(tiles["dim_qk"]), slab_bytes(tiles["dim_v"])
-    queries = tiles["query_stages"] * tiles["rows"] * qk
-    keys_and_values = tiles["key_stages"] * tiles["keys"] * (qk + v)
-    needed = queries + keys_and_values + 3072
+    needed = _hopper_buffer_bytes(tiles, fixed["dtype"] in NARROW) + 3072
     staging = tiles["rows"] // 16 * 512  # for the output, if there is room
     stages_output = needed + staging <= shared_limit(90)
     return {
@@ -34,8 +53,12 @@ def _portable_resources(tiles: Tiles, fixed: Variant) -> Tiles:
 FAMILY = Family(
     name="prefill",
     takes_variants=True,
-    axes=AXES,
-    rules=RULES,
+    axes=(*AXES, flag("sage", rare=True)),
+    rules=(
+        *RULES,
+        Rule("sage needs an 8-bit dtype", {"dtype": WIDE, "sage": [True]}),
+        Rule("sage needs an unpaged layout", {"layout": PAGED, "sage": [True]}),
+    ),
     backends=(
         Backend(
             "hopper",
@@ -45,10 +68,9 @@ FAMILY = Family(
             tile_fields=("rows", "keys", "query_stages", "key_stages"),
             derive=_hopper_resources,
             loaders=(
-                Loader(
-                    "tma", {"layout": UNPAGED, "kv_dtype": ["same"]} | dict.fromkeys(PAGED_ONLY, (False,))
-                ),
-                Loader("gather", {"layout": PAGED}),
+                Loader("tma", {**_UNPAGED_ONLY, "dtype": WIDE, "quantized_output": [False], "sage": [False]}),
+                Loader("tma", {**_UNPAGED_ONLY, "dtype": NARROW}),
+                Loader("gather", {"layout": PAGED, "sage": [False]}),
             ),
         ),
         Backend(

@@ -1,9 +1,9 @@
-// The two ways of filling the K and V buffers. A round loads the keys of one step and the values of the step
+// The ways of filling the K and V buffers. A round loads the keys of one step and the values of the step
 // before it in the walk; the first round of a tile has no values, and the last no keys.
 #pragma once
 
 #include "attention/gather.cuh"
-#include "prefill/hopper/storage.cuh"
+#include "prefill/hopper/transpose.cuh"
 #include "prefill/params.h"
 #include "ptx/tma.cuh"
 
@@ -20,8 +20,19 @@ class TmaLoader {
   DEVICE void load_round(const Tile& tile, int key_step, int value_step) {
     const bool has_keys = key_step >= 0, has_values = value_step >= 0;
     if (has_keys) load(params_.k, storage_.k, storage_.k_pipeline, turn_, tile, key_step);
-    if (has_values) load(params_.v, storage_.v, storage_.v_pipeline, turn_ - 1, tile, value_step);
+    if constexpr (Config::kIs8Bit) {
+      if (has_values) load(params_.v, storage_.landed, storage_.landed_pipeline, turn_ - 1, tile, value_step);
+    } else if (has_values) {
+      load(params_.v, storage_.v, storage_.v_pipeline, turn_ - 1, tile, value_step);
+    }
     turn_ += has_keys;
+  }
+
+  DEVICE void end() {
+    if (!Config::kIs8Bit || threadIdx.x != 0) return;
+    storage_.landed_pipeline.wait_empty(turn_);
+    storage_.landed_end = turn_;
+    storage_.landed_pipeline.full(turn_).arrive();
   }
 
  private:
@@ -48,6 +59,12 @@ class TmaLoader {
   Storage<Config>& storage_;
   uint32_t turn_ = 0;  // of the next keys
 };
+
+// Copies still in flight arrive on behalf of this thread.
+DEVICE void drain_copies() {
+  ptx::commit_copies();
+  ptx::wait_for_copies<0>();
+}
 
 // For paged caches: the whole warpgroup copies by cp.async, which beats a TMA box for every page of 16.
 template <class Config>
@@ -81,8 +98,10 @@ class GatherLoader {
     turn_ += has_keys;
   }
 
+  DEVICE void end() { drain_copies(); }
+
  private:
-  static constexpr bool kQuantized = Config::kKvDtype != KvDtype::same;
+  static constexpr bool kQuantized = Config::kKeyFormat != KvDtype::same;
   static constexpr int kWarpRows = Config::kKeys / 4;
 
   DEVICE static int first_row() { return threadIdx.x / 32 * kWarpRows; }
@@ -114,5 +133,68 @@ class GatherLoader {
   uint32_t turn_ = 0;  // of the next keys
   attention::KeyPlace keys_;
 };
+
+// For paged caches under 8-bit queries: a warp copies 32 keys as they are, and transposes their values. With
+// 64 keys a step, two warps take the keys and two the values.
+template <class Config>
+class ByteGatherLoader {
+ public:
+  static constexpr int kWarps = 4;
+  static_assert(Config::kKeys == 64 || Config::kKeys == 128);
+
+  DEVICE ByteGatherLoader(const Params& params, Storage<Config>& storage)
+      : problem_(params.problem), storage_(storage) {}
+
+  DEVICE void load_round(const Tile& tile, int key_step, int value_step) {
+    attention::KeyPlace place{};
+    if (key_step >= 0) {
+      place = attention::locate_key<Config>(problem_, tile.sequence, tile.keys.span(key_step, Config::kKeys),
+                                            threadIdx.x % Config::kKeys);
+      storage_.k_pipeline.wait_empty(turn_);
+      if (has_keys())
+        copy(storage_.k[storage_.k_pipeline.stage(turn_)], place.in(problem_.k, tile.kv_head),
+             problem_.head_dim.qk);
+      storage_.k_pipeline.full(turn_).arrive_after_copies();
+    }
+    ptx::commit_copies();
+    if (value_step >= 0) transpose(turn_ - 1);
+    if (key_step < 0) return;
+    if (has_values()) copy(storage_.landed[0], place.in(problem_.v, tile.kv_head), problem_.head_dim.v);
+    ptx::commit_copies();
+    ++turn_;
+  }
+
+  DEVICE void end() { drain_copies(); }
+
+ private:
+  DEVICE static int first_row() { return threadIdx.x % Config::kKeys / 32 * kTransposedKeys; }
+  DEVICE static bool has_keys() { return Config::kKeys == 128 || threadIdx.x < 64; }
+  DEVICE static bool has_values() { return Config::kKeys == 128 || threadIdx.x >= 64; }
+
+  template <class Buffer>
+  DEVICE static void copy(Buffer& buffer, const char* lane_row, int channels) {
+    attention::RowGather<Buffer, kTransposedKeys, Config::kDtype>(buffer, first_row())
+        .start(lane_row, channels / 2);
+  }
+
+  DEVICE void transpose(uint32_t turn) {
+    ptx::wait_for_copies<1>();
+    storage_.v_pipeline.wait_empty(turn);
+    __syncwarp();
+    if (has_values())
+      transpose_keys(storage_.landed[0], storage_.v[storage_.v_pipeline.stage(turn)], first_row());
+    ptx::fence_async_proxy();
+    storage_.v_pipeline.full(turn).arrive();
+  }
+
+  const Problem& problem_;
+  Storage<Config>& storage_;
+  uint32_t turn_ = 0;  // of the next keys
+};
+
+template <class Config>
+using LoaderOf =
+    std::conditional_t<Config::kUsesTma, TmaLoader<Config>,
+                       std::conditional_t<Config::kIs8Bit, ByteGatherLoader<Config>, GatherLoader<Config>>>;
 
 }  // namespace attngen::prefill::hopper

@@ -18,12 +18,14 @@ class Producer {
       load_tiles();
     } else if (Config::kUsesTma && warp == Loader::kWarps) {
       schedule_tiles();
+    } else if constexpr (Config::kUsesTma && Config::kIs8Bit) {
+      transpose_values(storage_, warp - Loader::kWarps - 1);
     }
   }
 
  private:
   using QBuffer = typename Storage<Config>::QBuffer;
-  using Loader = std::conditional_t<Config::kUsesTma, TmaLoader<Config>, GatherLoader<Config>>;
+  using Loader = LoaderOf<Config>;
   static constexpr int kThreads = 32 * (Loader::kWarps + Config::kUsesTma);
 
   DEVICE void take_tile(uint32_t turn) {
@@ -105,11 +107,7 @@ class Producer {
       storage_.q_pipeline.wait_empty(turn);
       storage_.q_pipeline.full(turn).arrive();
     }
-    // Copies still in flight arrive on behalf of this thread.
-    if constexpr (!Config::kUsesTma) {
-      ptx::commit_copies();
-      ptx::wait_for_copies<0>();
-    }
+    loader_.end();
   }
 
   const Params& params_;

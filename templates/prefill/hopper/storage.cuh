@@ -13,14 +13,29 @@ constexpr int kWarpgroupThreads = 128, kWarpgroupRows = 64;
 // Named barriers.
 constexpr int kTileWanted = 1;  // the TMA warp arrives, and the scheduling warp waits
 constexpr int kTileReady = 2;   // the warp that wrote the next tile arrives, and the loading warps wait
-constexpr int kFirstTurn = 3;  // plus i: consumer i waits for the tensor cores, and the one before it arrives
+constexpr int kFirstTurn = 3;   // plus i: consumer i waits for its turn, and the one before it arrives
+constexpr int kFirstVote = 6;   // plus i: consumer i decides whether to skip a step
+
+// 8-bit channels lie in pairs, where 16-bit ones would.
+template <class Config, int kRows, int kChannels>
+using BufferOf = SwizzledTile<kRows, Config::kIs8Bit ? kChannels / 2 : kChannels>;
+
+// An 8-bit product cannot transpose an operand. So V lands here, and the producer transposes it into a stage.
+template <class Config>
+struct LandedValues {
+  BufferOf<Config, Config::kKeys, Config::kDimV> landed[1];
+};
+struct Nothing {};
 
 template <class Config>
-struct Storage {
+struct Storage : std::conditional_t<Config::kIs8Bit, LandedValues<Config>, Nothing> {
   static constexpr int kConsumers = Config::kRows / kWarpgroupRows;
-  using QBuffer = SwizzledTile<Config::kRows, Config::kDimQk>;
-  using KBuffer = SwizzledTile<Config::kKeys, Config::kDimQk>;
-  using VBuffer = SwizzledTile<Config::kKeys, Config::kDimV>;
+  using QBuffer = BufferOf<Config, Config::kRows, Config::kDimQk>;
+  using KBuffer = BufferOf<Config, Config::kKeys, Config::kDimQk>;
+  // Transposed, V gains eight rows of ones, so that the product also sums the weights.
+  using VBuffer = std::conditional_t<Config::kIs8Bit, BufferOf<Config, Config::kDimV + 8, Config::kKeys>,
+                                     BufferOf<Config, Config::kKeys, Config::kDimV>>;
+  static constexpr int kTransposingWarps = 2;  // with TMA
 
   QBuffer q[Config::kQueryStages];
   KBuffer k[Config::kKeyStages];
@@ -32,6 +47,8 @@ struct Storage {
   // empty again once one lane of each consumer warp has.
   ptx::Pipeline<Config::kQueryStages> q_pipeline;
   ptx::Pipeline<Config::kKeyStages> k_pipeline, v_pipeline;
+  ptx::Pipeline<1> landed_pipeline;  // from TMA to the transposing warps
+  uint32_t landed_end;               // the turn that brings no values, once it is known
 
   // A tile's description is published by its Q buffer's barrier. Consumers read it until their epilogue,
   // which follows their release of Q, and the producer writes it before it waits for a Q buffer: hence two
@@ -46,7 +63,12 @@ struct Storage {
     const int loaders = Config::kUsesTma ? 1 : kWarpgroupThreads;
     q_pipeline.init(1, 4 * kConsumers);
     k_pipeline.init(loaders, 4 * kConsumers);
-    v_pipeline.init(loaders, 4 * kConsumers);
+    constexpr bool kTransposesApart = Config::kIs8Bit && Config::kUsesTma;
+    v_pipeline.init(kTransposesApart ? 32 * kTransposingWarps : loaders, 4 * kConsumers);
+    if constexpr (kTransposesApart) {
+      landed_pipeline.init(1, 32 * kTransposingWarps);
+      landed_end = ~0u;
+    }
     ptx::fence_barrier_init();
   }
 };

@@ -1,0 +1,102 @@
+// The consumer for 8-bit Q, K and V.
+//
+// The accumulator of an FP8 product keeps about 14 bits, so it holds one step alone, and is then added to the
+// output in float32. It takes the registers of the scores, which makes the stages of a step follow one
+// another: it is the other consumer's stages that they overlap.
+#pragma once
+
+#include "prefill/hopper/fp8_softmax.cuh"
+#include "prefill/hopper/warpgroup.cuh"
+
+namespace attngen::prefill::hopper {
+
+template <class Config>
+class Fp8Consumer : public Warpgroup<Config> {
+ public:
+  using Warpgroup<Config>::Warpgroup;
+
+  DEVICE void attend(const Work<Config>& work) {
+    const Tile& tile = work.tile;
+    const int first_row = this->first_row();
+    const int clear_begin = ptx::uniform(tile.keys.clear_begin),
+              clear_end = ptx::uniform(tile.keys.clear_end);
+    const attention::ScoreRules<Config, Config::kKeys, /*kUnitByRow=*/true> rules(problem_, tile, first_row);
+    Softmax softmax(mode(), rules.to_log2(0), rules.to_log2(1));
+    attention::Skipper<1> skipper(problem_.skipping.prefill_factor, tile, first_row);
+    Output output = {};
+
+    NO_UNROLL
+    for (int step = work.first_step(problem_); step >= 0; ++kv_turn_) {
+      Product products[Config::kKeys / 2];
+      wait_for(storage_.k_pipeline, kv_turn_);
+      this->start_scores(products);
+      const bool needs_mask = step < clear_begin || step >= clear_end || work.has_custom_mask(problem_, step);
+      const auto prepared = rules.prepare([&] { return tile.keys.span(step, Config::kKeys); }, needs_mask);
+      step = work.step_after(problem_, step);
+      this->template finish_scores<0>(products, step < 0);
+
+      typename Softmax::Scores scores;
+      UNROLL
+      for (int i = 0; i < Config::kKeys / 2; ++i) scores[i] = products[i];
+      rules.apply(scores, prepared);
+      float peaks[2];
+      attention::find_peaks(peaks, scores);
+      if (Config::kSkipsSoftmax && this->is_negligible(skipper, peaks, rules)) {
+        this->pass_over_values();
+        continue;
+      }
+      softmax.start_step(peaks, scores, output);
+      typename Softmax::Weights weights;
+      this->await_turn();
+      softmax.weigh(weights, scores);
+      this->pass_turn();
+      add_values(output, weights, softmax);
+    }
+
+    this->report(skipper);
+    UNROLL
+    for (int half = 0; half < 2; ++half) {
+      RowWriter<Config>(problem_, tile, first_row, half, softmax, rules.to_log2(half))
+          .write(output, this->transpose());
+    }
+  }
+
+ private:
+  using Base = Warpgroup<Config>;
+  using Shared = Storage<Config>;
+  using Base::problem_, Base::storage_, Base::kv_turn_, Base::wait_for, Base::release;
+  using Softmax = Fp8Softmax<Config::kKeys>;
+  using Product = std::conditional_t<Config::kQueryFormat == KvDtype::int8, int, float>;
+  using Output = float[Config::kDimV / 2];
+  static constexpr int kPartChannels = 128;  // of V in one product; more would not fit beside the output
+
+  DEVICE auto mode() const {
+    if (enabled(Config::kFastFp8, problem_.fast_fp8)) return Softmax::Mode::fast;
+    return enabled(Config::kReturnSoftmax, problem_.lse.data || problem_.stats.data) ? Softmax::Mode::exact
+                                                                                     : Softmax::Mode::plain;
+  }
+
+  template <int kFirstChannel = 0>
+  DEVICE void add_values(Output& output, const typename Softmax::Weights& weights, Softmax& softmax) {
+    constexpr bool kIsLast = kFirstChannel + kPartChannels >= Config::kDimV;
+    float product[(kIsLast ? Shared::VBuffer::kRows - kFirstChannel : kPartChannels) / 2];
+    if (kFirstChannel == 0) storage_.v_pipeline.wait_full(kv_turn_);
+    const ptx::Descriptor v(ptx::shared_address(&storage_.v[storage_.v_pipeline.stage(kv_turn_)]));
+    ptx::pin(output);
+    ptx::pin(product);
+    ptx::wgmma_fence();
+    UNROLL
+    for (int key = 0; key < Config::kKeys; key += 32) {
+      ptx::wgmma_registers(product, weights[key / 32], v.at(Shared::VBuffer::offset(kFirstChannel, key / 16)),
+                           key > 0);
+    }
+    ptx::wgmma_commit();
+    ptx::wgmma_wait<0>();
+    ptx::pin(product);
+    if (kIsLast) release(storage_.v_pipeline, kv_turn_);
+    softmax.template absorb<kFirstChannel / 2>(output, product);
+    if constexpr (!kIsLast) add_values<kFirstChannel + kPartChannels>(output, weights, softmax);
+  }
+};
+
+}  // namespace attngen::prefill::hopper

@@ -1,0 +1,112 @@
+// What the 16-bit and 8-bit consumers share: a warpgroup's place in the pipelines, and its product with K.
+#pragma once
+
+#include "attention/skipping.cuh"
+#include "prefill/hopper/storage.cuh"
+#include "ptx/wgmma.cuh"
+
+namespace attngen::prefill::hopper {
+
+template <class Config>
+class Warpgroup {
+ public:
+  DEVICE Warpgroup(const Problem& problem, Storage<Config>& storage, int index)
+      : problem_(problem), storage_(storage), index_(index) {}
+
+  template <class Attend>
+  DEVICE void for_each_tile(Attend attend) {
+    if (index_ == Shared::kConsumers - 1) pass_turn();
+    for (;; ++q_turn_) {
+      storage_.q_pipeline.wait_full(q_turn_);
+      const Work<Config>& work = storage_.work(q_turn_);
+      if (ptx::uniform(work.is_end())) return;
+      attend(work);
+    }
+  }
+
+ protected:
+  using Shared = Storage<Config>;
+
+  DEVICE int first_row() const { return index_ * kWarpgroupRows + threadIdx.x / 32 % 4 * 16; }
+
+  DEVICE auto transpose() const {
+    if constexpr (Config::kStagesOutput) {
+      return StagedTranspose(storage_.staging[threadIdx.x / 32 - 4]);
+    } else {
+      return ShuffleTranspose{};
+    }
+  }
+
+  template <class Products>
+  DEVICE void start_scores(Products& scores) {
+    // Always 0, but it keeps the compiler from hoisting all of Q's descriptors out of the loop and spilling
+    // them.
+    const uint32_t varying_zero = kv_turn_ >> 31 << 10;
+    const ptx::Descriptor q(ptx::shared_address(&storage_.q[storage_.q_pipeline.stage(q_turn_)]) +
+                            index_ * kWarpgroupRows * kSlabRowBytes + varying_zero);
+    const ptx::Descriptor k(ptx::shared_address(&storage_.k[storage_.k_pipeline.stage(kv_turn_)]));
+    ptx::pin(scores);
+    ptx::wgmma_fence();
+    UNROLL
+    for (int chunk = 0; chunk < Shared::QBuffer::kChannels / kChunkChannels; chunk += 2) {
+      ptx::wgmma_shared(scores, q.at(Shared::QBuffer::offset(0, chunk)),
+                        k.at(Shared::KBuffer::offset(0, chunk)), chunk > 0);
+    }
+    ptx::wgmma_commit();
+  }
+
+  // Waits until at most kPending later products are still running.
+  template <int kPending, class Products>
+  DEVICE void finish_scores(Products& scores, bool is_last_step) {
+    ptx::wgmma_wait<kPending>();
+    ptx::pin(scores);
+    release(storage_.k_pipeline, kv_turn_);
+    if (is_last_step) release(storage_.q_pipeline, q_turn_);
+  }
+
+  template <class Rules>
+  DEVICE bool is_negligible(attention::Skipper<1>& skipper, const float (&peaks)[2],
+                            const Rules& rules) const {
+    const bool needed = skipper.needs(0, peaks, rules);
+    return skipper.count(!ptx::named_barrier_any(kFirstVote + index_, kWarpgroupThreads, needed));
+  }
+  DEVICE void pass_over_values() const {
+    storage_.v_pipeline.wait_full(kv_turn_);
+    release(storage_.v_pipeline, kv_turn_);
+  }
+  DEVICE void report(const attention::Skipper<1>& skipper) const {
+    if (Config::kSkipsSoftmax && threadIdx.x % kWarpgroupThreads == 0) skipper.report(problem_.skipping);
+  }
+
+  template <class Pipeline>
+  DEVICE static void wait_for(Pipeline& pipeline, uint32_t turn) {
+    pipeline.wait_full(turn);
+    // Plain cp.async copies arrive by themselves, so their writer never gets to fence them.
+    constexpr bool kPlainCopies = Config::kIs8Bit || Config::kKeyFormat == KvDtype::same;
+    if constexpr (!Config::kUsesTma && kPlainCopies) ptx::fence_async_proxy();
+  }
+
+  template <class Pipeline>
+  DEVICE static void release(Pipeline& pipeline, uint32_t turn) {
+    if (ptx::lane() == 0) pipeline.release(turn);
+  }
+
+  // With wider heads the tensor cores are never short of work, and taking turns only adds waiting.
+  // Consumers that skip different steps cannot take turns.
+  static constexpr bool kTakesTurns = Config::kDimV <= 128 && !Config::kSkipsSoftmax;
+
+  DEVICE void await_turn() const {
+    if (kTakesTurns) ptx::named_barrier_sync(kFirstTurn + index_, 2 * kWarpgroupThreads);
+  }
+  DEVICE void pass_turn() const {
+    const int next = index_ + 1 == Shared::kConsumers ? 0 : index_ + 1;
+    if (kTakesTurns) ptx::named_barrier_arrive(kFirstTurn + next, 2 * kWarpgroupThreads);
+  }
+
+  const Problem& problem_;
+  Shared& storage_;
+  int index_;
+  uint32_t q_turn_ = 0, kv_turn_ = 0;
+};
+
+}  // namespace attngen::prefill::hopper
