@@ -1,5 +1,5 @@
 # What most deployments need, for the SMs given by --sm or those of the visible GPUs. full.yaml adds the masks,
-# biases and size 512 on quantised caches.
+# biases and size 512 on quantised caches, and has FP8 and skip-softmax with everything.
 version: 1
 
 prefill:
@@ -36,6 +36,31 @@ prefill:
       distance_bias: [false, true]
     specialize:
       - {sm: 90, kv_dtype: same, head_dim: 128, alibi: false, softcapping: false, custom_mask: true}
+  - matrix: &fp8
+      <<: *everyday
+      dtype: fp8
+      kv_dtype: same
+      fast_fp8: [false, true]
+    specialize:
+      - {sm: 90, head_dim: [128, 256], alibi: false, softcapping: false}
+  - matrix: &fp8_patterns
+      <<: *patterns
+      dtype: fp8
+      head_dim: 128
+  - matrix:
+      dtype: [fp8, int8]
+      head_dim: [64, 128]
+      layout: separate_q_k_v
+      return_softmax: [false, true]
+      fast_fp8: [false, true]
+      sage: [false, true]
+  - matrix: &skipping
+      dtype: [fp16, bf16]
+      head_dim: 128
+      return_softmax: [false, true]
+      skip_softmax: true
+    specialize:
+      - {sm: 90, alibi: false, softcapping: false, skip_softmax: true}
 
 decode:
   - matrix: *everyday
@@ -45,6 +70,9 @@ decode:
   - matrix:
       <<: *patterns
       key_blocks: [false, true]
+  - matrix: *fp8
+  - matrix: *fp8_patterns
+  - matrix: *skipping
 
 append_kv:
   matrix:

@@ -3,7 +3,7 @@ version: 1
 
 prefill:
   - matrix: &everything
-      dtype: [fp16, bf16]
+      dtype: [fp16, bf16, fp8, int8]
       head_dim: [8, 16, 24, 32, 40, 48, 56, 64, 72, 80, 88, 96, 104, 112, 120, 128, 136, 144, 152, 160, 168, 176, 184,
                  192, 200, 208, 216, 224, 232, 240, 248, 256, 264, 272, 280, 288, 296, 304, 312, 320, 328, 336, 344,
                  352, 360, 368, 376, 384, 392, 400, 408, 416, 424, 432, 440, 448, 456, 464, 472, 480, 488, 496, 504,
@@ -24,6 +24,7 @@ prefill:
       custom_mask: [false, true]
       bias: [false, true]
       distance_bias: [false, true]
+      fast_fp8: [false, true]
     specialize:
       - {kv_dtype: same, alibi: false, softcapping: false, head_dim: 128, chunks: true}
       - {kv_dtype: same, alibi: false, softcapping: false, head_dim: [128, 256], key_ranges: true}
@@ -42,6 +43,17 @@ prefill:
       - {kv_dtype: same, alibi: false, softcapping: false}
       - {kv_dtype: same, alibi: true, softcapping: false, head_dim: 128}
       - {kv_dtype: same, alibi: false, softcapping: true, head_dim: 256}
+  - matrix:
+      <<: *everything
+      dtype: [fp8, int8]
+      sage: true
+  - matrix: &skipping
+      <<: *everything
+      head_dim: [64, 128, 256]
+      kv_dtype: [same, fp8]
+      skip_softmax: true
+    specialize:
+      - {kv_dtype: same, alibi: false, softcapping: false, head_dim: 128, skip_softmax: true}
 
 decode:
   - matrix:
@@ -52,6 +64,7 @@ decode:
   - matrix: *plain
     specialize:
       - {kv_dtype: [same, fp8], alibi: false, softcapping: false, head_dim: 128}
+  - matrix: *skipping
 
 append_kv:
   matrix:

@@ -38,9 +38,9 @@ class Skipper {
     return skipped;
   }
 
-  // One thread of those that skip together calls this.
+  // The first thread of those that skip together calls this. Padding alone is not counted.
   DEVICE void report(const Skipping& skipping) const {
-    if (!skipping.counts) return;
+    if (!skipping.counts || level_[0] == -ATTNGEN_MINUS_INFINITY) return;
     atomicAdd(skipping.counts, steps_);
     atomicAdd(skipping.counts + 1, skipped_);
   }

@@ -9,9 +9,11 @@ namespace attngen::prefill::hopper {
 template <class Config>
 struct RegisterSplit {
   static constexpr int kConsumers = Storage<Config>::kConsumers;
+  static constexpr bool kIsNeeded = kConsumers > 1;
   static constexpr int kPool = 512 / (kConsumers + 1) / 8 * 8 * (kConsumers + 1);
-  static constexpr bool kConverts = Config::kKeyFormat != KvDtype::same;
-  static constexpr int kProducer = kConsumers == 3 ? 32 : Config::kUsesTma ? 40 : kConverts ? 72 : 56;
+  static constexpr bool kWidens = Config::kKeyFormat != KvDtype::same && !Config::kIs8Bit;
+  static constexpr bool kIsBusy = kWidens || (Config::kIs8Bit && Config::kDimV <= 128);
+  static constexpr int kProducer = kConsumers == 3 ? 32 : Config::kUsesTma ? 40 : kIsBusy ? 72 : 56;
   static constexpr int kConsumer = (kPool - kProducer) / kConsumers / 8 * 8;
 };
 
@@ -33,12 +35,13 @@ DEVICE void run(const Params& params) {
   if constexpr (Config::kIs8Bit) write_rows_of_ones(storage);
   __syncthreads();
 
+  using Split = RegisterSplit<Config>;
   const int warpgroup = ptx::uniform(threadIdx.x / kWarpgroupThreads);
   if (warpgroup == 0) {
-    ptx::shrink_registers<RegisterSplit<Config>::kProducer>();
+    if constexpr (Split::kIsNeeded) ptx::shrink_registers<Split::kProducer>();
     Producer<Config>(params, storage).run();
   } else {
-    ptx::grow_registers<RegisterSplit<Config>::kConsumer>();
+    if constexpr (Split::kIsNeeded) ptx::grow_registers<Split::kConsumer>();
     Consumer consumer(params.problem, storage, warpgroup - 1);
     consumer.for_each_tile([&](const Work<Config>& work) { consumer.attend(work); });
   }

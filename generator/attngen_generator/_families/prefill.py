@@ -37,6 +37,8 @@ def _hopper_resources(tiles: Tiles, fixed: Variant) -> Tiles:
         "threads": 128 * (tiles["rows"] // 64 + 1),  # a warpgroup for every 64 rows, and one that loads
         "shared_bytes": needed + staging * stages_output,
         "blocks_per_sm": 1,
+        # An FP8 product with V lies in the registers of the scores, so a wide V is multiplied in parts.
+        "part_channels": min(tiles["dim_v"], tiles["keys"], 128),
         "uses_tma": fixed["loader"] == "tma",
     }
 

@@ -46,7 +46,7 @@ class Fp8Consumer : public Warpgroup<Config> {
         continue;
       }
       softmax.start_step(peaks, scores, output);
-      typename Softmax::Weights weights;
+      Weights weights;
       this->await_turn();
       softmax.weigh(weights, scores);
       this->pass_turn();
@@ -56,7 +56,7 @@ class Fp8Consumer : public Warpgroup<Config> {
     this->report(skipper);
     UNROLL
     for (int half = 0; half < 2; ++half) {
-      RowWriter<Config>(problem_, tile, first_row, half, softmax, rules.to_log2(half))
+      RowWriter<Config>(problem_, tile, first_row, half, softmax, softmax.to_log2(half))
           .write(output, this->transpose());
     }
   }
@@ -66,9 +66,10 @@ class Fp8Consumer : public Warpgroup<Config> {
   using Shared = Storage<Config>;
   using Base::problem_, Base::storage_, Base::kv_turn_, Base::wait_for, Base::release;
   using Softmax = Fp8Softmax<Config::kKeys>;
+  using Weights = typename Softmax::Weights;
   using Product = std::conditional_t<Config::kQueryFormat == KvDtype::int8, int, float>;
   using Output = float[Config::kDimV / 2];
-  static constexpr int kPartChannels = 128;  // of V in one product; more would not fit beside the output
+  static constexpr int kPartChannels = Config::kPartChannels;  // of V in one product
 
   DEVICE auto mode() const {
     if (enabled(Config::kFastFp8, problem_.fast_fp8)) return Softmax::Mode::fast;
@@ -76,26 +77,29 @@ class Fp8Consumer : public Warpgroup<Config> {
                                                                                      : Softmax::Mode::plain;
   }
 
-  template <int kFirstChannel = 0>
-  DEVICE void add_values(Output& output, const typename Softmax::Weights& weights, Softmax& softmax) {
-    constexpr bool kIsLast = kFirstChannel + kPartChannels >= Config::kDimV;
-    float product[(kIsLast ? Shared::VBuffer::kRows - kFirstChannel : kPartChannels) / 2];
-    if (kFirstChannel == 0) storage_.v_pipeline.wait_full(kv_turn_);
+  // Every part of V is multiplied with the eight rows after it, which for the last part are the ones.
+  DEVICE void add_values(Output& output, const Weights& weights, Softmax& softmax) {
+    float product[(kPartChannels + 8) / 2];
+    storage_.v_pipeline.wait_full(kv_turn_);
     const ptx::Descriptor v(ptx::shared_address(&storage_.v[storage_.v_pipeline.stage(kv_turn_)]));
-    ptx::pin(output);
-    ptx::pin(product);
-    ptx::wgmma_fence();
     UNROLL
-    for (int key = 0; key < Config::kKeys; key += 32) {
-      ptx::wgmma_registers(product, weights[key / 32], v.at(Shared::VBuffer::offset(kFirstChannel, key / 16)),
-                           key > 0);
+    for (int channel = 0; channel < Config::kDimV; channel += kPartChannels) {
+      // False, but if the assembler knew, it would give each part registers of its own and spill.
+      const bool accumulates = channel > 0 && kv_turn_ >> 31;
+      ptx::pin(product);
+      ptx::wgmma_fence();
+      UNROLL
+      for (int key = 0; key < Config::kKeys; key += 32) {
+        ptx::wgmma_registers(product, weights[key / 32], v.at(Shared::VBuffer::offset(channel, key / 16)),
+                             key > 0 || accumulates);
+      }
+      ptx::wgmma_commit();
+      ptx::wgmma_wait<0>();
+      ptx::pin(product);
+      if (channel + kPartChannels == Config::kDimV) release(storage_.v_pipeline, kv_turn_);
+      softmax.template absorb<kPartChannels / 2>(output + channel / 2, product);
     }
-    ptx::wgmma_commit();
-    ptx::wgmma_wait<0>();
-    ptx::pin(product);
-    if (kIsLast) release(storage_.v_pipeline, kv_turn_);
-    softmax.template absorb<kFirstChannel / 2>(output, product);
-    if constexpr (!kIsLast) add_values<kFirstChannel + kPartChannels>(output, weights, softmax);
+    softmax.absorb_sums(product + kPartChannels / 2);
   }
 };
 

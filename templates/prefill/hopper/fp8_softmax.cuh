@@ -40,20 +40,20 @@ class Fp8Softmax {
     mode_ == Mode::exact ? exponentiate<true>(weights, scores) : read_off_codes(weights, scores);
   }
 
-  // Adds a product of the step's weights to the output, from its element kFirst on. Columns past the output's
-  // last hold the sum of the weights.
-  template <int kFirst, int kSize, int kProductSize>
-  DEVICE void absorb(float (&output)[kSize], const float (&product)[kProductSize]) {
-    constexpr int kCount = lesser(kProductSize, kSize - kFirst);
+  // Adds a product of the step's weights to its part of the output.
+  template <int kSize>
+  DEVICE void absorb(float* output, const float* product) const {
     UNROLL
-    for (int i = 0; i < kCount; ++i)
-      output[kFirst + i] = fmaf(product[i], gain_[i / 2 % 2], output[kFirst + i]);
-    if constexpr (kCount < kProductSize) {
-      UNROLL
-      for (int half = 0; half < 2; ++half)
-        sum_[half] = fmaf(product[kCount + 2 * half], gain_[half], sum_[half]);
-    }
+    for (int i = 0; i < kSize; ++i) output[i] = fmaf(product[i], gain_[i / 2 % 2], output[i]);
   }
+
+  // Takes the eight columns in which V is all ones.
+  DEVICE void absorb_sums(const float* product) {
+    UNROLL
+    for (int half = 0; half < 2; ++half) sum_[half] = fmaf(product[2 * half], gain_[half], sum_[half]);
+  }
+
+  DEVICE float to_log2(int half) const { return to_log2_[half]; }
 
   // As OnlineSoftmax::total, always with the true maximum.
   DEVICE attention::RowTotal total(int half, float to_log2, bool, float& factor) const {

@@ -10,7 +10,7 @@ constexpr int kTransposedKeys = 32;  // by one warp at a time
 
 template <class Landed, class Transposed>
 DEVICE void transpose_keys(const Landed& landed, Transposed& transposed, int first_key) {
-  constexpr int kChunks = Landed::kChannels / kChunkChannels, kAtOnce = kChunks > 8 ? 2 : 4;
+  constexpr int kChunks = Landed::kChannels / kChunkChannels, kAtOnce = 2;
   const int lane = ptx::lane(), matrix = lane / 8, row = lane % 8;
   // A lane reads two neighbouring channels. Half of the lanes store the odd one first, which avoids bank
   // conflicts.
@@ -18,7 +18,7 @@ DEVICE void transpose_keys(const Landed& landed, Transposed& transposed, int fir
   const uint32_t from = ptx::shared_address(&landed) + Landed::offset(first_key + lane, 0);
   const uint32_t to = ptx::shared_address(&transposed) +
                       Transposed::offset(2 * row + (row / 4 ^ matrix % 2), first_key / 16 + matrix / 2);
-  UNROLL
+  NO_UNROLL
   for (int first = 0; first < kChunks; first += kAtOnce) {
     uint32_t pairs[kAtOnce][4];
     UNROLL
