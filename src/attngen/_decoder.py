@@ -233,7 +233,7 @@ class Decoder:
         return bool(self.finished.all())
 
     def result(self, slot: int) -> Result:
-        """The generated `tokens`, their `log_probs`, and the `finish_reason` or None. It waits for the GPU."""
+        """The new `tokens`, their `log_probs`, and the `finish_reason` or None. It waits for the GPU."""
         slot = self._slot(slot)
         state = self.finished[slot].int(), self.prompt_lengths[slot], self.lengths[slot]
         finished, begin, end = torch.stack(state).tolist()
@@ -265,7 +265,7 @@ class Decoder:
     def _end_tokens(self, end_tokens: int | Tokens) -> Tensor:
         tokens = self._token_list("end_tokens", [end_tokens] if isinstance(end_tokens, int) else end_tokens)
         if (spare := self._max_end_tokens - len(tokens)) < 0:
-            raise ValueError(f"end_tokens needs a Decoder with max_end_tokens={len(tokens)}")
+            raise ValueError(f"end_tokens needs max_end_tokens={len(tokens)} in the constructor")
         return torch.tensor(tokens + [-1] * spare, dtype=torch.int32)
 
     def _words(self, name: str, words: Sequence[Tokens]) -> Tensor:
@@ -273,14 +273,14 @@ class Decoder:
         if not all(lists):
             raise ValueError(f"each of {name} must have a token, got an empty one")
         if (count := sum(map(len, lists))) > self._max_word_tokens:
-            raise ValueError(f"{name} needs a Decoder with max_word_tokens={count}")
+            raise ValueError(f"{name} needs max_word_tokens={count} in the constructor")
         return pack_words(lists, self._max_word_tokens)
 
     def _bias(self, bias: Tensor | None) -> Tensor | float:
         if bias is None:
             return 0
         if "embedding_bias" not in self._tensors:
-            raise ValueError("embedding_bias needs a Decoder with embedding_bias=True")
+            raise ValueError("embedding_bias needs embedding_bias=True in the constructor")
         expect_tensors(embedding_bias=bias)
         expect("embedding_bias", bias, LOGITS, (self._vocab_size,))
         return bias.detach()

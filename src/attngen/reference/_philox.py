@@ -1,4 +1,4 @@
-"""The random numbers of sampling, the same as in templates/sample/noise.h."""
+"""The random numbers of sampling, the same as in templates/sample/philox.h."""
 
 import torch
 from torch import Tensor

@@ -1,0 +1,71 @@
+#include <cmath>
+
+#include "attngen/sample.h"
+#include "generated/keys.h"
+#include "host/entry.h"
+#include "sample/checks.h"
+
+namespace attngen::sample {
+namespace {
+
+void check_numbers(const attngen_sample_params& p) {
+  require(std::isfinite(p.temperature) && p.temperature >= 0,
+          "temperature must be finite and at least 0, got ", p.temperature);
+  require(p.top_k >= 0, "top_k must be at least 0, got ", p.top_k);
+  require(0 <= p.top_p && p.top_p <= 1, "top_p must be from 0 to 1, got ", p.top_p);
+  require(0 <= p.min_p && p.min_p <= 1, "min_p must be from 0 to 1, got ", p.min_p);
+}
+
+Problem check(const attngen_sample_params& p, const TensorReader& reader) {
+  check_numbers(p);
+  const Tensor logits = reader.required("logits", p.logits);
+  Problem problem{};
+  problem.logits = logits_of(logits, logits.require_ndim(2, "[rows, vocab]").size(1));
+  const int rows = problem.rows = logits.size(0);
+  const auto option = [&](const char* name, const attngen_tensor& view, auto fallback) {
+    return per_row(reader.optional(name, view), rows, "[rows]", fallback);
+  };
+  problem.out = per_row<int32_t>(reader.required("out", p.out).require_writable(), rows, "[rows]");
+  problem.log_probs =
+      per_row<float>(reader.optional("log_probs", p.log_probs).require_writable(), rows, "[rows]");
+  problem.temperature = option("temperature", p.row_temperature, p.temperature);
+  problem.top_k = option("top_k", p.row_top_k, p.top_k);
+  problem.top_p = option("top_p", p.row_top_p, p.top_p ? p.top_p : 1);
+  problem.min_p = option("min_p", p.row_min_p, p.min_p);
+  problem.seed = option("seed", p.row_seed, p.seed);
+  problem.offset = option("offset", p.row_offset, p.offset);
+  return problem;
+}
+
+size_t workspace_bytes(const Problem& problem) {
+  return Summaries::bytes(problem.rows, problem.logits.spans());
+}
+
+Plan plan(const Problem& problem, const Target& target) {
+  const Kernel& kernel = require_kernel(Key{}, target);
+  Plan plan{workspace_bytes(problem)};
+  if (problem.rows > 0) plan.add(kernel);
+  return plan;
+}
+
+void launch(const Problem& checked, const Call& call) {
+  const Kernel& kernel = require_kernel(Key{}, call.target);
+  call.require_workspace(workspace_bytes(checked));
+  Problem problem = checked;
+  problem.summaries = Summaries::in(call.workspace, problem.rows, problem.logits.spans());
+  launch_both(kernel, "_summarise", problem.logits, problem.rows, &problem, call);
+}
+
+}  // namespace
+}  // namespace attngen::sample
+
+using namespace attngen;
+
+attngen_status attngen_sample(const attngen_sample_params* params, const attngen_call* call) {
+  return run_entry(params, call, sample::check, sample::launch);
+}
+
+attngen_status attngen_sample_plan(const attngen_sample_params* params, const attngen_call* call,
+                                   attngen_plan* plan) {
+  return plan_entry(params, call, plan, sample::check, sample::plan);
+}

@@ -1,0 +1,125 @@
+// The second launch: one block filters a row, and draws its token.
+#pragma once
+
+#include "sample/row.cuh"
+
+namespace attngen::sample {
+
+constexpr int kNoToken = -1;
+constexpr int kSpareCandidates = 256;  // sorting this many more is quicker than narrowing them down
+
+// The best of the tokens that a thread has entered.
+struct Contest {
+  Rank ticket = 0;  // ranks by score
+  Rank rank = 0;
+
+  DEVICE void enter(float score, Rank entrant) {
+    if (const Rank other = rank_of(level_of(score), token_of(entrant)); other > ticket)
+      ticket = other, rank = entrant;
+  }
+  DEVICE Rank winner() const { return block_max(ticket == block_max(ticket) ? rank : 0); }
+};
+
+// Fills the list in any order, and returns how many tokens reach the floor, even if they do not fit.
+DEVICE int gather(const Row& row, Rank floor, Rank (&list)[kChoiceThreads]) {
+  __shared__ int count;
+  __syncthreads();  // the call before has read it
+  if (threadIdx.x == 0) count = 0;
+  __syncthreads();
+  row.for_each_token(floor, [&](int token, float logit) {
+    if (const int place = atomicAdd(&count, 1); place < kChoiceThreads)
+      list[place] = rank_of(level_of(logit), token);
+  });
+  __syncthreads();
+  return count;
+}
+
+// Thread i gets the i-th best token, or 0 past the top k.
+DEVICE Rank sorted_top_k(const Row& row, Rank floor) {
+  __shared__ Rank list[kChoiceThreads], sorted[kChoiceThreads];
+  const int k = row.options.top_k, most = lesser(k + kSpareCandidates, kChoiceThreads), thread = threadIdx.x;
+  int count;
+  while ((count = gather(row, floor, list)) > most) floor = row.floor_by_tokens(floor, k, most);
+  if (thread < count) {
+    const Rank mine = list[thread];
+    int place = 0;
+    for (int i = 0; i < count; ++i) place += list[i] > mine;
+    sorted[place] = mine;
+  }
+  __syncthreads();
+  return thread < lesser(count, k) ? sorted[thread] : 0;
+}
+
+DEVICE Rank draw_from_list(const Row& row, Rank floor) {
+  const Rank rank = sorted_top_k(row, floor);
+  const float logit = logit_of(rank), mass = rank ? row.mass(logit) : 0, top_p = row.options.top_p;
+  const auto [through, total] = block_scan(mass);
+  const bool in_top_p = threadIdx.x == 0 || top_p >= 1 || through - mass < top_p * total;
+  Contest contest;
+  if (in_top_p && rank >= row.floor_by_min_p()) {
+    const Chunk words = row.options.random_words(token_of(rank));
+    uint32_t word = words.words[0];
+    UNROLL
+    for (int i = 1; i < kLaneTokens; ++i)
+      if (token_of(rank) % kLaneTokens == i) word = words.words[i];
+    contest.enter(row.exponent(logit) + gumbel(word), rank);
+  }
+  return contest.winner();
+}
+
+// A span's own draw stands if it reaches the floor. If not, its score still bounds the span's other tokens.
+DEVICE Rank draw_from(const Row& row, Rank floor) {
+  const SpanDraw* draws = row.summaries.draws;
+  const auto score_of = [&](int span) {
+    return row.exponent(finite_peak(row.summaries.peaks[span])) + draws[span].score;
+  };
+  Contest contest;
+  row.for_each_span([&](int span) {
+    if (draws[span].rank >= floor) contest.enter(score_of(span), draws[span].rank);
+  });
+  const Level to_beat = block_max(contest.ticket) >> 32;
+  row.read_spans<1>(
+      [&](int span) {
+        return draws[span].rank < floor && row.ceiling(span) >= floor && level_of(score_of(span)) >= to_beat;
+      },
+      [&](int first, const LaneLogits& x) {
+        const Chunk words = row.options.random_words(first);
+        UNROLL
+        for (int i = 0; i < kLaneTokens; ++i)
+          if (reaches(x[i], first + i, floor))
+            contest.enter(row.exponent(x[i]) + gumbel(words.words[i]), rank_of(level_of(x[i]), first + i));
+      });
+  return contest.winner();
+}
+
+// Top-p without finding its boundary: a draw that lies outside rules out itself and all behind it.
+DEVICE Rank draw_by_rejection(const Row& row, Rank floor, float total_mass) {
+  const int k = row.options.top_k;
+  const float top_p = row.options.top_p;
+  if (k) floor = row.floor_by_tokens(floor, k, k);
+  const float allowed = top_p * (k && top_p < 1 ? row.mass_from(floor) : total_mass);
+  for (floor = greater(floor, row.floor_by_min_p());;) {
+    const Rank drawn = draw_from(row, floor);
+    if (top_p >= 1) return drawn;
+    floor = drawn + 1;
+    if (!(row.mass_from(floor) >= allowed)) return drawn;
+  }
+}
+
+struct Choice {
+  int token;
+  float log_prob;  // if the options want it
+};
+
+DEVICE Choice choose(Row row) {
+  const Options& options = row.options;
+  row.peak = value_of(row.greatest_level());
+  if (!(row.peak > -INFINITY)) return {kNoToken, NAN};
+  const float total_mass = options.wants_log_prob || !options.uses_list() ? row.total_mass() : 1;
+  const Rank floor = options.top_k ? row.floor_by_peaks(options.top_k) : kLowestFinite;
+  const Rank drawn =
+      options.uses_list() ? draw_from_list(row, floor) : draw_by_rejection(row, floor, total_mass);
+  return {int(token_of(drawn)), (row.exponent(logit_of(drawn)) - ptx::log2(total_mass)) * kLn2};
+}
+
+}  // namespace attngen::sample

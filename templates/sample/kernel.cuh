@@ -1,0 +1,32 @@
+#pragma once
+
+#include "ptx/dependent_launch.cuh"
+#include "sample/choose.cuh"
+
+namespace attngen::sample {
+
+DEVICE Options options_of(const Problem& p, int row) {
+  return Options(p.temperature.at(row), p.top_k.at(row), p.top_p.at(row), p.min_p.at(row), p.seed.at(row),
+                 p.offset.at(row), p.log_probs.data, p.logits.vocab);
+}
+
+DEVICE void run_summarise(const Problem& problem) {
+  ptx::let_next_kernel_start();
+  const Segment segment(problem.logits);
+  LaneLogits x[kWarpSpans];
+  load_spans(problem.logits, segment.row, segment.spans, x);
+  summarise(options_of(problem, segment.row), segment, x, problem.summaries);
+}
+
+DEVICE void run_choose(const Problem& problem) {
+  const int row = blockIdx.x;
+  const Options options = options_of(problem, row);
+  ptx::wait_for_previous_kernel();
+  const Choice choice = choose({problem.logits, row, problem.summaries.of(row), options});
+  if (threadIdx.x == 0) {
+    problem.out.set(row, choice.token);
+    problem.log_probs.set(row, choice.log_prob);
+  }
+}
+
+}  // namespace attngen::sample

@@ -1,0 +1,86 @@
+// Sampling takes two launches. The first streams the logits, and summarises each span of 128 tokens. In the
+// second, one block a row picks the token, and reads again only the spans that can matter.
+//
+// Spans and blocks have fixed sizes, so a row's sums have one order whatever the batch.
+#pragma once
+
+#include <cstdint>
+
+#include "common/arithmetic.h"
+#include "common/chunk.h"
+#include "sample/rank.h"
+
+namespace attngen::sample {
+
+constexpr int kLaneTokens = 4;  // one call of Philox
+constexpr int kSpanTokens = kWarpLanes * kLaneTokens;
+constexpr int kWarpSpans = 4;  // whose loads are in flight together
+
+constexpr int kStreamThreads = 256;
+constexpr int kStreamBlocksPerSm = 4;
+constexpr int kSegmentSpans = kStreamThreads / kWarpLanes * kWarpSpans;  // of one streaming block
+constexpr int kSegmentTokens = kSegmentSpans * kSpanTokens;
+
+constexpr int kChoiceBits = 10;
+constexpr int kChoiceThreads = 1 << kChoiceBits;
+
+enum class Format { fp32, fp16, bf16 };
+
+struct Logits {
+  char* data;
+  int64_t row_stride;  // in bytes
+  int vocab;
+  Format format;
+  bool aligned;  // a lane's tokens can be one access
+
+  HOST_DEVICE int spans() const { return ceil_div(vocab, kSpanTokens); }
+  HOST_DEVICE int segments() const { return ceil_div(vocab, kSegmentTokens); }
+};
+
+// A value for each row, or `fallback` for all.
+template <class T>
+struct PerRow {
+  T* data;
+  int64_t stride;
+  T fallback;
+
+  HOST_DEVICE T at(int row) const { return data ? data[row * stride] : fallback; }
+  HOST_DEVICE void set(int row, T value) const {
+    if (data) data[row * stride] = value;
+  }
+};
+
+// The token that a span would give with no filter. Mass and score are relative to the span's peak.
+struct alignas(16) SpanDraw {
+  Rank rank;
+  float score, mass;
+};
+
+// In the workspace, each [rows, spans].
+struct Summaries {
+  SpanDraw* draws;
+  Level* peaks;
+  int spans;
+
+  static size_t bytes(int rows, int spans) {
+    return size_t(rows) * spans * (sizeof(SpanDraw) + sizeof(Level));
+  }
+  static Summaries in(void* memory, int rows, int spans) {
+    SpanDraw* draws = static_cast<SpanDraw*>(memory);
+    return {draws, reinterpret_cast<Level*>(draws + size_t(rows) * spans), spans};
+  }
+  HOST_DEVICE Summaries of(int row) const {
+    return {draws + int64_t{row} * spans, peaks + int64_t{row} * spans, spans};
+  }
+};
+
+struct Problem {
+  int rows;
+  Logits logits;
+  Summaries summaries;
+  PerRow<int32_t> out, top_k;
+  PerRow<float> log_probs, temperature, top_p, min_p;
+  PerRow<uint64_t> seed, offset;
+};
+
+}  // namespace attngen::sample

@@ -1,0 +1,108 @@
+// One block's passes over a summarised row.
+#pragma once
+
+#include "sample/summarise.cuh"
+
+namespace attngen::sample {
+
+struct Row {
+  const Logits& logits;
+  int index;
+  Summaries summaries;
+  Options options;
+  float peak = 0;  // the greatest logit
+
+  DEVICE float exponent(float logit) const { return options.exponent(logit, peak); }
+  DEVICE float mass(float logit) const { return ptx::exp2(exponent(logit)); }
+
+  // No token of the span ranks higher.
+  DEVICE Rank ceiling(int span) const { return rank_of(summaries.peaks[span], span * kSpanTokens); }
+
+  template <class F>
+  DEVICE void for_each_span(F f) const {
+    NO_UNROLL
+    for (int span = threadIdx.x; span < summaries.spans; span += kChoiceThreads) f(span);
+  }
+
+  // Loads the spans that are `wanted`, kSpans at once, and calls f(first token, logits) in every lane.
+  template <int kSpans, class Wanted, class F>
+  DEVICE void read_spans(Wanted wanted, F f) const {
+    // Likely tokens tend to have neighbouring ids, so warps take turns with short runs of spans.
+    const auto span_of = [](int lane) {
+      return (lane / kWarpSpans * kChoiceWarps + warp()) * kWarpSpans + lane % kWarpSpans;
+    };
+    NO_UNROLL
+    for (int base = 0; base < summaries.spans; base += kChoiceThreads) {
+      const int mine = base + span_of(ptx::lane());
+      unsigned pending = __ballot_sync(ptx::kAllLanes, mine < summaries.spans && wanted(mine));
+      while (pending) {
+        int spans[kSpans];
+        UNROLL
+        for (int s = 0; s < kSpans; ++s, pending &= pending - 1)
+          spans[s] = pending ? base + span_of(__ffs(pending) - 1) : summaries.spans;
+        LaneLogits x[kSpans];
+        load_spans(logits, index, spans, x);
+        UNROLL
+        for (int s = 0; s < kSpans; ++s) {
+          if (spans[s] == summaries.spans) break;
+          normalise(x[s]);
+          f(first_token(spans[s]), x[s]);
+        }
+      }
+    }
+  }
+
+  // Calls f(token, logit) for each token that reaches the floor.
+  template <class F>
+  DEVICE void for_each_token(Rank floor, F f) const {
+    read_spans<kWarpSpans>([&](int span) { return ceiling(span) >= floor; },
+                           [&](int first, const LaneLogits& x) {
+                             UNROLL
+                             for (int i = 0; i < kLaneTokens; ++i)
+                               if (reaches(x[i], first + i, floor)) f(first + i, x[i]);
+                           });
+  }
+
+  DEVICE Level greatest_level() const {
+    Level level = 0;
+    for_each_span([&](int span) { level = greater(level, summaries.peaks[span]); });
+    return block_max(level);
+  }
+
+  DEVICE float total_mass() const {
+    float sum = 0;
+    for_each_span(
+        [&](int span) { sum += summaries.draws[span].mass * mass(finite_peak(summaries.peaks[span])); });
+    return block_sum(sum);
+  }
+
+  DEVICE float mass_from(Rank floor) const {
+    float sum = 0;
+    for_each_token(floor, [&](int, float logit) { sum += mass(logit); });
+    return block_sum(sum);
+  }
+
+  // At least k tokens reach it, since that many spans each hold one that does. It reads no logit.
+  DEVICE Rank floor_by_peaks(int k) const {
+    if (k > summaries.spans) return kLowestFinite;
+    return select_floor(kLowestFinite, k, k + k / 4 + 16, [&](Rank floor, auto f) {
+      for_each_span([&](int span) {
+        if (const Rank rank = ceiling(span) - (kSpanTokens - 1); rank >= floor) f(rank);
+      });
+    });
+  }
+
+  DEVICE Rank floor_by_tokens(Rank known_floor, int least, int most) const {
+    return select_floor(known_floor, least, most, [&](Rank floor, auto f) {
+      for_each_token(floor, [&](int token, float logit) { f(rank_of(level_of(logit), token)); });
+    });
+  }
+
+  DEVICE Rank floor_by_min_p() const {
+    if (!(options.min_p > 0)) return kLowestFinite;
+    const float logit = __fadd_ru(peak, log2f(options.min_p) * ptx::reciprocal(options.scale));
+    return greater(kLowestFinite, Rank{level_of(logit)} << 32);
+  }
+};
+
+}  // namespace attngen::sample
