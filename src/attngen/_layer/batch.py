@@ -1,0 +1,184 @@
+"""What the layers of a model share in one step."""
+
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from attngen._layer.checks import refuse_fields, require_count
+from attngen._mask import Mask
+from attngen._operation import require_tensor
+from attngen.reference._attention_checks import expect
+from attngen.reference._expect import ANY_INDEX, INDEX
+
+
+class Phase(NamedTuple):
+    """The prompts of a batch, or its generating sequences, as keywords of the operations."""
+
+    is_prompt: bool
+    sequences: slice
+    rows: slice
+    shape: tuple[int, ...]  # of its tokens: ragged for prompts, else [sequences, tokens]
+    page_table: Tensor
+    kv_lens: Tensor
+    positions: Tensor | None
+    placement: dict[str, Any]  # for an append
+    reading: dict[str, Any]  # for attention
+
+    def of(self, tokens: Tensor) -> Tensor:
+        """Its rows of a tensor that has one for each token of the batch."""
+        return tokens[self.rows].view(*self.shape, *tokens.shape[1:])
+
+
+@dataclass(frozen=True, eq=False)
+class Batch:
+    """One step's sequences: first the prompts, of any lengths, then those that generate.
+
+    It keeps views of its tensors, so a CUDA graph follows new values in them. Indices are int32.
+
+    Args:
+        page_table: `[batch, pages]`, pages of a `KVPool`.
+        kv_lens: `[batch]`. Each sequence's length, the new tokens included. A length of 0 pads the batch.
+        cu_seqlens_q: `[prompts + 1]` offsets of the tokens of the prompts, or of their chunks.
+        prompt_tokens: The rows that those take. Rows past the last offset are padding.
+        max_seqlen_q: An upper bound on the prompts' new tokens, which guides the choice of kernels.
+        max_prefix_tokens: For latent attention, an upper bound on the sum of the prompts' cached tokens.
+        generation_tokens: The rows of each sequence that generates.
+        q_lens: `[generating]`. How many of those are real.
+        positions: `[tokens]`, or `[3, tokens]` for M-RoPE. RoPE positions in place of the tokens' numbers.
+        slot_mapping: `[tokens]`. Where to cache each token, in place of its sequence's end. -1 skips it.
+        tree_mask: `[tokens, words]`, for all tokens or for the generating sequences' alone.
+        cache_indirection: `[requests, beams, slots]`, for the generating sequences.
+        key_ranges: `[prompt_tokens, 2]`. One more range of keys that each token of a prompt sees.
+        mask: A `Mask` for the prompts.
+        schedule: For latent attention, `mla.schedule` of the generating sequences' lengths.
+    """
+
+    page_table: Tensor
+    kv_lens: Tensor
+    _: KW_ONLY
+    cu_seqlens_q: Tensor | None = None
+    prompt_tokens: int = 0
+    max_seqlen_q: int | None = None
+    max_prefix_tokens: int | None = None
+    generation_tokens: int = 1
+    q_lens: Tensor | None = None
+    positions: Tensor | None = None
+    slot_mapping: Tensor | None = None
+    tree_mask: Tensor | None = None
+    cache_indirection: Tensor | None = None
+    key_ranges: Tensor | None = None
+    mask: Mask | None = None
+    schedule: Tensor | None = None
+    _phases: tuple[Phase, ...] = field(init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        self._check()
+        phases = []
+        if self.prompts:
+            phases.append(self._prompt_phase())
+        if self.generating:
+            phases.append(self._generation_phase())
+        object.__setattr__(self, "_phases", tuple(phases))
+
+    @classmethod
+    def from_lengths(
+        cls, page_table: Tensor, kv_lens: Sequence[int], prompt_lens: Sequence[int] = (), **options: Any
+    ) -> "Batch":
+        """Takes lengths on the host. `prompt_lens` are the new tokens of the leading sequences."""
+        device = require_tensor("page_table", page_table).device
+        for name, lengths in (("kv_lens", kv_lens), ("prompt_lens", prompt_lens)):
+            for length in lengths:
+                require_count(f"each of {name}", length, 0)
+        if len(prompt_lens) > len(kv_lens):
+            raise ValueError(f"prompt_lens has {len(prompt_lens)} entries, but kv_lens only {len(kv_lens)}")
+        values = torch.tensor([*kv_lens, 0, *accumulate(prompt_lens)], dtype=torch.int32, device=device)
+        if prompt_lens:
+            cached = sum(max(total - new, 0) for total, new in zip(kv_lens, prompt_lens, strict=False))
+            bounds = {"max_seqlen_q": max(*prompt_lens, 1), "max_prefix_tokens": cached}
+            options = {"cu_seqlens_q": values[len(kv_lens) :], "prompt_tokens": sum(prompt_lens)} | options
+            options = bounds | options
+        return cls(page_table, values[: len(kv_lens)], **options)
+
+    @property
+    def prompts(self) -> int:
+        return 0 if self.cu_seqlens_q is None else self.cu_seqlens_q.shape[0] - 1
+
+    @property
+    def generating(self) -> int:
+        return self.kv_lens.shape[0] - self.prompts
+
+    @property
+    def tokens(self) -> int:
+        return self.prompt_tokens + self.generating * self.generation_tokens
+
+    def _check(self) -> None:
+        expect("kv_lens", require_tensor("kv_lens", self.kv_lens), INDEX, ("batch",))
+        batch = self.kv_lens.shape[0]
+        expect("page_table", require_tensor("page_table", self.page_table), INDEX, (batch, "pages"))
+        expect("cu_seqlens_q", self.cu_seqlens_q, INDEX, ("prompts + 1",))
+        if not 0 <= self.prompts <= batch:
+            raise ValueError(f"cu_seqlens_q must have 1 to {batch + 1} offsets, got {self.prompts + 1}")
+        require_count("generation_tokens", self.generation_tokens)
+        require_count("prompt_tokens", self.prompt_tokens, 0)
+        if bool(self.prompts) != bool(self.prompt_tokens):
+            raise ValueError(
+                f"prompt_tokens is {self.prompt_tokens}, but cu_seqlens_q has {self.prompts} prompts: "
+                "give both or neither"
+            )
+        if not self.prompts:
+            refuse_fields("needs prompts", self, "key_ranges", "mask")
+        if not self.generating:
+            refuse_fields("needs sequences that generate", self, "q_lens", "cache_indirection", "schedule")
+        tokens, drafts = self.tokens, self.tokens - self.prompt_tokens
+        expect("q_lens", self.q_lens, INDEX, (self.generating,))
+        expect("positions", self.positions, ANY_INDEX, (tokens,), (3, tokens))
+        expect("slot_mapping", self.slot_mapping, ANY_INDEX, (tokens,))
+        expect("tree_mask", self.tree_mask, INDEX, (tokens, "words"), (drafts or tokens, "words"))
+        expect("key_ranges", self.key_ranges, INDEX, (self.prompt_tokens, 2))
+
+    def _prompt_phase(self) -> Phase:
+        rows = slice(0, self.prompt_tokens)
+        is_tree = self.tree_mask is not None and self.tree_mask.shape[0] == self.tokens
+        reading = {
+            "max_seqlen_q": self.max_seqlen_q,
+            "key_ranges": self.key_ranges,
+            "mask": self.mask,
+            "tree_mask": self.tree_mask[rows] if is_tree and self.tree_mask is not None else None,
+        }
+        lengths = {"cu_seqlens_q": self.cu_seqlens_q}
+        return self._phase(True, slice(0, self.prompts), rows, (self.prompt_tokens,), lengths, reading)
+
+    def _generation_phase(self) -> Phase:
+        rows, shape = slice(self.prompt_tokens, self.tokens), (self.generating, self.generation_tokens)
+        reading = {"cache_indirection": self.cache_indirection}
+        if self.tree_mask is not None:
+            reading["tree_mask"] = torch.unflatten(self.tree_mask[rows.start - rows.stop :], 0, shape)
+        return self._phase(False, slice(self.prompts, None), rows, shape, {"q_lens": self.q_lens}, reading)
+
+    def _phase(
+        self,
+        is_prompt: bool,
+        sequences: slice,
+        rows: slice,
+        shape: tuple[int, ...],
+        lengths: dict[str, Any],
+        reading: dict[str, Any],
+    ) -> Phase:
+        def its(values: Tensor | None) -> Tensor | None:
+            return None if values is None else torch.unflatten(values[..., rows], -1, shape)
+
+        page_table, kv_lens = self.page_table[sequences], self.kv_lens[sequences]
+        placement = {"page_table": page_table, "kv_lens": kv_lens}
+        if (slots := its(self.slot_mapping)) is not None:
+            placement = {"slot_mapping": slots}
+        placement, reading = (
+            {name: value for name, value in (keywords | lengths).items() if value is not None}
+            for keywords in (placement, reading)
+        )
+        return Phase(
+            is_prompt, sequences, rows, shape, page_table, kv_lens, its(self.positions), placement, reading
+        )

@@ -1,0 +1,166 @@
+"""The stages of a layer with ordinary heads."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attngen._append_kv import append_kv
+from attngen._attention import Result, paged_attention
+from attngen._layer.batch import Batch, Phase
+from attngen._layer.checks import refuse_given
+from attngen._layer.settings import Settings
+from attngen._layer.stages import SPARSE_OPTIONS, AttendOptions, Prepared, to_fp8
+from attngen._layer.workspace import Buffer, Workspace
+from attngen.reference._attention_checks import expect
+from attngen.reference._quantize import FP8, NVFP4_BLOCK
+
+
+def buffers(layer: Settings, batch: Batch) -> dict[str, Buffer]:
+    needed = {}
+    if layer.rope is not None:
+        needed["q"] = Buffer((batch.tokens, layer.heads, layer.head_dim), layer.dtype)
+    if layer.q_scale is not None and batch.prompts:
+        needed["q_fp8"] = Buffer((batch.prompt_tokens, layer.heads, layer.head_dim), FP8)
+    return needed
+
+
+def check(layer: Settings, batch: Batch, options: AttendOptions) -> None:
+    refuse_given("needs a sparse latent layer", **{name: options.get(name) for name in SPARSE_OPTIONS})
+    if not batch.generating:
+        refuse_given("needs sequences that generate", key_blocks=options.get("key_blocks"))
+    if layer.cross:
+        refuse_given("excludes cross", slot_mapping=batch.slot_mapping, tree_mask=batch.tree_mask)
+    blocks = (batch.tokens, layer.heads, layer._v_dim // NVFP4_BLOCK)
+    expect("out_block_scales", options.get("out_block_scales"), (FP8, torch.uint8), blocks)
+    bias = options.get("bias")
+    shapes = [(size, "heads", "tokens", "keys") for size in (1, batch.kv_lens.shape[0])]
+    expect("bias", bias, (layer.dtype, torch.float32), *shapes)
+
+
+def preprocess(
+    layer: Settings,
+    qkv: Tensor,
+    batch: Batch,
+    caches: list[Tensor],
+    space: Workspace,
+    encoder_kv: Tensor | None,
+) -> Prepared:
+    stored = _keys_and_values(layer, caches)
+    q, *new = qkv.split_with_sizes(layer.qkv_widths, dim=-1)
+    q = torch.unflatten(q, -1, (layer.heads, -1))
+    if layer.cross:
+        _append_encoder(layer, encoder_kv, batch, stored)
+    else:
+        k, v = (torch.unflatten(part, -1, (layer._kv_heads, -1)) for part in new)
+        rotated = q if layer.rope is None else space["q"]
+        for phase in batch._phases:
+            rotation = {} if layer.rope is None else _rotation(layer, phase, q, rotated)
+            ring = {"kept_tokens": layer.kept_tokens, "ring_size": layer.ring_size}
+            placement = phase.placement | (ring if layer.ring_size and batch.slot_mapping is None else {})
+            _append(layer, phase.of(k), phase.of(v), stored, placement | rotation)
+        q = rotated
+    queries = {phase.is_prompt: phase.of(q) for phase in batch._phases}
+    if layer.q_scale is not None and batch.prompts:
+        queries[True] = to_fp8(queries[True], layer.q_scale, space["q_fp8"])
+    return Prepared(queries.get(True), queries.get(False), *stored)
+
+
+def attend(
+    layer: Settings,
+    prepared: Prepared,
+    batch: Batch,
+    phase: Phase,
+    out: Tensor,
+    space: Workspace,
+    options: AttendOptions,
+) -> Result:
+    q = prepared.prompt_q if phase.is_prompt else prepared.generation_q
+    assert q is not None and prepared.v_cache is not None
+    keywords: dict[str, Any] = dict(phase.reading)
+    if not phase.is_prompt:
+        keywords |= {"key_blocks": options.get("key_blocks"), "key_block_size": options.get("key_block_size")}
+    elif layer.q_scale is not None:
+        keywords["q_scale"] = layer.q_scale
+    if (block_scales := options.get("out_block_scales")) is not None:
+        keywords["out_block_scales"] = phase.of(block_scales)
+    if (bias := options.get("bias")) is not None:
+        keywords["bias"] = bias if bias.shape[0] == 1 else bias[phase.sequences]
+    if layer.skip_softmax is not None or options.get("skip_counts") is not None:
+        keywords |= {"skip_softmax": layer.skip_softmax, "skip_counts": options.get("skip_counts")}
+    return paged_attention(
+        q,
+        prepared.k_cache,
+        prepared.v_cache,
+        phase.page_table,
+        phase.kv_lens,
+        causal=layer.causal and not layer.cross,
+        scale=layer.scale,
+        window=layer.window,
+        chunk_size=layer.chunk_size,
+        kept_tokens=layer.kept_tokens,
+        ring_size=layer.ring_size,
+        softcap=layer.softcap,
+        alibi_slopes=layer.alibi_slopes,
+        sinks=layer.sinks,
+        distance_bias=layer.distance_bias,
+        variant=layer.variant,
+        k_scale=layer.k_scale,
+        v_scale=layer.v_scale,
+        k_block_scales=prepared.k_block_scales,
+        v_block_scales=prepared.v_block_scales,
+        out_scale=layer.out_scale,
+        return_softmax=options.get("return_softmax"),
+        batch_invariant=layer.batch_invariant,
+        out=out,
+        workspace=space.scratch,
+        backend=layer.backend,
+        **keywords,
+    )
+
+
+def _keys_and_values(layer: Settings, caches: list[Tensor]) -> list[Tensor]:
+    """The two caches, then any block scales. The narrower of K and V leaves the end of its rows unused."""
+    parts = [part for cache in caches for part in (cache[0], cache[1])]
+    if layer.head_dim == layer._v_dim:
+        return parts
+    dims = (layer.head_dim, layer._v_dim) * len(caches)
+    return [part[..., : part.shape[-1] * dim // max(dims)] for part, dim in zip(parts, dims, strict=True)]
+
+
+def _rotation(layer: Settings, phase: Phase, q: Tensor, rotated: Tensor) -> dict[str, Any]:
+    # Text tokens have one position for all three sections, which is plain RoPE.
+    is_multimodal = phase.positions is not None and phase.positions.ndim > len(phase.shape)
+    return {
+        "q": phase.of(q),
+        "q_out": phase.of(rotated),
+        "rope": layer.rope,
+        "rope_interleaved": layer.rope_interleaved,
+        "positions": phase.positions,
+        "mrope_sections": layer.mrope_sections if is_multimodal else None,
+        "mrope_interleaved": layer.mrope_interleaved and is_multimodal,
+    }
+
+
+def _append(layer: Settings, k: Tensor, v: Tensor, stored: list[Tensor], keywords: dict[str, Any]) -> None:
+    k_cache, v_cache, *block_scales = stored
+    if block_scales:
+        keywords = keywords | {"k_block_scales": block_scales[0], "v_block_scales": block_scales[1]}
+    append_kv(k, v, k_cache, v_cache, k_scale=layer.k_scale, v_scale=layer.v_scale, **keywords)
+
+
+def _append_encoder(layer: Settings, encoder_kv: Tensor | None, batch: Batch, stored: list[Tensor]) -> None:
+    """Without `encoder_kv`, an earlier step has cached it."""
+    if encoder_kv is None:
+        return
+    if not batch.prompts:
+        raise ValueError("encoder_kv needs prompts")
+    widths = [layer._kv_heads * dim for dim in (layer.head_dim, layer._v_dim)]
+    expect("encoder_kv", encoder_kv, (layer.dtype,), ("encoder tokens", sum(widths)))
+    k, v = (
+        torch.unflatten(x, -1, (layer._kv_heads, -1)) for x in encoder_kv.split_with_sizes(widths, dim=-1)
+    )
+    prompts = batch._phases[0]
+    offsets = torch.nn.functional.pad(prompts.kv_lens.cumsum(0, dtype=torch.int32), (1, 0))
+    placement = {"page_table": prompts.page_table, "kv_lens": prompts.kv_lens, "cu_seqlens_q": offsets}
+    _append(layer, k, v, stored, placement)

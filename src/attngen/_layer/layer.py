@@ -1,0 +1,266 @@
+"""Rotates, appends and attends."""
+
+from dataclasses import dataclass, fields, replace
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from attngen import _gradients, _planning
+from attngen._attention import Result
+from attngen._compact_kv import compact_kv
+from attngen._layer import heads, latent
+from attngen._layer.batch import Batch
+from attngen._layer.checks import refuse_given, require_count, require_type
+from attngen._layer.pool import KVPool, allocate_pages
+from attngen._layer.settings import Settings
+from attngen._layer.stages import AttendOptions, Prepared
+from attngen._layer.workspace import Workspace, WorkspaceLayout, lay_out
+from attngen._operation import require_tensor
+from attngen.reference._attention_checks import expect
+from attngen.reference._expect import INDEX
+from attngen.reference._quantize import FP8, NVFP4_BLOCK, is_nvfp4
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+_Holder = TypeVar("_Holder", "AttentionLayer", Batch, KVPool)
+_ATTEND_OPTIONS = frozenset(AttendOptions.__annotations__)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class AttentionLayer(Settings):
+    """One layer's attention, from its fused projection to its heads' outputs.
+
+    It holds no state, so `dataclasses.replace(layer, index=1)` gives the next layer of a model.
+
+    Args:
+        heads: Query heads.
+        head_dim: The size of their queries and keys, any rotary channels included.
+        kv_heads: By default `heads`.
+        v_dim: By default `head_dim`, less `rope_dim` for latent attention.
+        index: Which layer of its pool this is.
+        dtype: Of the input.
+        kv_dtype: The cache's format: `dtype`, float8_e4m3fn, int8, or uint8 for NVFP4. For latent attention,
+            uint8 is the packed format.
+        q_scale: Quantises the prompts' queries with this scale, and computes their attention in FP8.
+        cross: The input holds queries alone, and the cache an encoder's keys and values.
+        latent_dim: Makes this latent attention, whose cache's scale is `k_scale`.
+        rope_dim: Its rotary channels, the last of each head. By default as many as `rope` rotates.
+        up_projection: `[heads * (head_dim - rope_dim + v_dim), latent_dim]`, DeepSeek's `kv_b_proj`. Without
+            it, queries arrive absorbed and the outputs are latents.
+        sparse: Each token attends to the cache slots in the call's `indices`.
+        prefix_budget: How many cached tokens the prompts expand at once. By default 8192.
+
+    The other settings are options of `append_kv` and `paged_attention`.
+    """
+
+    def new_pool(
+        self,
+        pages: int,
+        page_size: int,
+        *,
+        layers: int = 1,
+        secondary_pages: int = 0,
+        device: torch.device | str | int | None = None,
+    ) -> KVPool:
+        """An empty pool for layers like this one, with `secondary_pages` more in the host's memory."""
+        for name, count in (("pages", pages), ("page_size", page_size), ("layers", layers)):
+            require_count(name, count)
+        require_count("secondary_pages", secondary_pages, 0)
+        caches, kv_heads, width = self._stored_row
+        place = torch.empty(0, device=device).device
+
+        def allocate(width: int, dtype: torch.dtype) -> Tensor:
+            page = (layers, caches, kv_heads, page_size, width)
+            return allocate_pages(pages, secondary_pages, page, dtype, place)
+
+        block_scales = allocate(2 * width // NVFP4_BLOCK, FP8) if self._has_block_scales else None
+        data = allocate(width, self._cache_dtype)
+        return KVPool(data, block_scales=block_scales, secondary_pages=secondary_pages)
+
+    def __call__(
+        self,
+        qkv: Tensor,
+        batch: Batch,
+        pool: KVPool,
+        *,
+        encoder_kv: Tensor | None = None,
+        keep: Tensor | None = None,
+        out: Tensor | None = None,
+        workspace: Tensor | None = None,
+        **options: "Unpack[AttendOptions]",
+    ) -> Result:
+        """Runs `preprocess`, `attend` and `postprocess`, whose arguments it takes."""
+        layer = self
+        if planner := None if torch.compiler.is_compiling() else _planning.active_planner():
+            layer, batch, pool = (_without_memory(planner, x) for x in (self, batch, pool))  # type: ignore[type-var,assignment]
+        layer._check_attend(batch, out, options)
+        layer._check_keep(batch, keep)
+        prepared = layer.preprocess(qkv, batch, pool, encoder_kv=encoder_kv, workspace=workspace)
+        result = layer._attend(prepared, batch, out, workspace, options)
+        if keep is not None:
+            layer.postprocess(batch, pool, keep)
+        if planner:
+            scratch = max((plan.workspace_bytes for plan in planner.plans), default=0)
+            planner.plans.append(_planning.Plan(lay_out(self._stages.buffers(self, batch), scratch).size, []))
+        return result
+
+    def preprocess(
+        self,
+        qkv: Tensor,
+        batch: Batch,
+        pool: KVPool,
+        *,
+        encoder_kv: Tensor | None = None,
+        workspace: Tensor | None = None,
+    ) -> Prepared:
+        """Rotates the queries and keys, and quantises and caches the keys and values.
+
+        Args:
+            qkv: `[batch.tokens, sum(qkv_widths)]`. It is only read.
+            batch: The step's sequences.
+            pool: The cache.
+            encoder_kv: For cross attention, `[encoder tokens, keys and values]` of the prompts, end to end.
+            workspace: Contiguous memory of `workspace_layout`'s size. By default torch's allocator lends it.
+
+        Returns:
+            The queries of the prompts and of the generating sequences, and this layer's views of the pool.
+        """
+        require_type("batch", batch, Batch)
+        expect("qkv", require_tensor("qkv", qkv), (self.dtype,), (batch.tokens, sum(self.qkv_widths)))
+        if not self.cross:
+            refuse_given("needs cross", encoder_kv=encoder_kv)
+        caches = self._caches(pool)
+        space = Workspace(self._stages.buffers(self, batch), workspace, qkv.device)
+        tracked = _tracked(qkv, encoder_kv)
+        with torch.no_grad():
+            prepared: Prepared = self._stages.preprocess(self, qkv, batch, caches, space, encoder_kv)
+        if tracked:
+            first, second = (q if q is None else _forward_only(q.clone(), tracked) for q in prepared[:2])
+            prepared = prepared._replace(prompt_q=first, generation_q=second)
+        return prepared
+
+    def attend(
+        self,
+        prepared: Prepared,
+        batch: Batch,
+        *,
+        out: Tensor | None = None,
+        workspace: Tensor | None = None,
+        **options: "Unpack[AttendOptions]",
+    ) -> Result:
+        """Gives `[batch.tokens, heads, v_dim]`, or that and the softmax with `return_softmax`.
+
+        Args:
+            prepared: The result of `preprocess`.
+            batch: The same as there.
+            out: Where to write the result.
+            workspace: The same as there.
+            **options: `return_softmax`, `out_block_scales`, `skip_counts` and `bias`, and for the generating
+                sequences `key_blocks` and `key_block_size`, as in `paged_attention`. For a sparse layer,
+                `indices`, `counts`, `extra_cache`, `extra_indices` and `extra_counts`, as in `mla.sparse`.
+        """
+        require_type("prepared", prepared, Prepared)
+        self._check_attend(batch, out, options)
+        for phase in batch._phases:
+            q = prepared.prompt_q if phase.is_prompt else prepared.generation_q
+            if q is None or q.shape[:-2] != phase.shape:
+                raise ValueError("prepared must come from preprocess with the same batch")
+        return self._attend(prepared, batch, out, workspace, options)
+
+    def postprocess(self, batch: Batch, pool: KVPool, keep: Tensor) -> None:
+        """Compacts the prompts' caches to the tokens in `keep`, `[prompts, kv_heads | 1, n]`."""
+        require_type("batch", batch, Batch)
+        self._check_keep(batch, require_tensor("keep", keep))
+        compact_kv(self._caches(pool), batch._phases[0].page_table, keep)
+
+    def workspace_layout(
+        self, qkv: Tensor, batch: Batch, pool: KVPool, *, sm: int | None = None, **options: Any
+    ) -> WorkspaceLayout:
+        """The `size` of a call's workspace in bytes, and its `slices` by name. Nothing runs."""
+        size = _planning.workspace_size(self, qkv, batch, pool, sm=sm, **options)
+        buffers = self._stages.buffers(self, batch)
+        return lay_out(buffers, size - lay_out(buffers).size)
+
+    @property
+    def _stages(self) -> ModuleType:
+        return heads if self.latent_dim is None else latent
+
+    def _caches(self, pool: KVPool) -> list[Tensor]:
+        require_type("pool", pool, KVPool)
+        caches, kv_heads, width = self._stored_row
+        shape = ("pages", "layers", caches, kv_heads, "page_size", width)
+        expect("pool.data", pool.data, (self._cache_dtype,), shape)
+        if self._has_block_scales != (pool.block_scales is not None):
+            raise ValueError("pool must have block_scales for an NVFP4 cache, and for no other")
+        return pool.caches(self.index)
+
+    def _output(self, batch: Batch) -> tuple[tuple[int, ...], torch.dtype]:
+        dtype = self.out_dtype or self.dtype
+        return (batch.tokens, self.heads, self._v_dim // 2 if is_nvfp4(dtype) else self._v_dim), dtype
+
+    def _check_attend(self, batch: Batch, out: Tensor | None, options: AttendOptions) -> None:
+        require_type("batch", batch, Batch)
+        for name in options:
+            if name not in _ATTEND_OPTIONS:
+                raise TypeError(f"AttentionLayer got an unexpected keyword argument {name!r}")
+        if (mode := options.get("return_softmax")) not in (None, "lse", "stats"):
+            raise ValueError(f"return_softmax must be 'lse', 'stats' or None, got {mode!r}")
+        if out is not None:
+            shape, dtype = self._output(batch)
+            expect("out", out, (dtype,), shape)
+        self._stages.check(self, batch, options)
+
+    def _check_keep(self, batch: Batch, keep: Tensor | None) -> None:
+        if keep is not None:
+            if not batch.prompts:
+                raise ValueError("keep needs prompts")
+            refuse_given("excludes keep", ring_size=self.ring_size)
+            expect("keep", keep, INDEX, *((batch.prompts, count, "tokens") for count in (self._kv_heads, 1)))
+
+    def _attend(
+        self,
+        prepared: Prepared,
+        batch: Batch,
+        out: Tensor | None,
+        memory: Tensor | None,
+        options: AttendOptions,
+    ) -> Result:
+        device = prepared.k_cache.device
+        if out is None:
+            shape, dtype = self._output(batch)
+            out = torch.empty(shape, dtype=dtype, device=device)
+        space = Workspace(self._stages.buffers(self, batch), memory, device)
+        tracked = _tracked(
+            *prepared[:2], self.up_projection, self.sinks, self.distance_bias, options.get("bias")
+        )
+        with torch.no_grad():
+            results = [
+                self._stages.attend(self, prepared, batch, phase, phase.of(out), space, options)
+                for phase in batch._phases
+            ]
+        if not (mode := options.get("return_softmax")):
+            return _forward_only(out, tracked)
+        row = (self.heads, 2) if mode == "stats" else (self.heads,)
+        parts = [softmax.view(-1, *row) for _, softmax in results] or [torch.empty(0, *row, device=device)]
+        softmax = parts[0] if len(parts) == 1 else torch.cat(parts)
+        return _forward_only(out, tracked), _forward_only(softmax.clone() if tracked else softmax, tracked)
+
+
+def _tracked(*tensors: Tensor | None) -> list[Tensor]:
+    return [x for x in tensors if x is not None and x.requires_grad] if torch.is_grad_enabled() else []
+
+
+def _forward_only(result: Tensor, tracked: list[Tensor]) -> Tensor:
+    if tracked:
+        _gradients.forbid_backward(result, tracked)
+    return result
+
+
+def _without_memory(planner: _planning.Planner, holder: _Holder) -> _Holder:
+    if not isinstance(holder, (AttentionLayer, Batch, KVPool)):
+        return holder  # The call is about to be refused.
+    names = [field.name for field in fields(holder) if field.init]
+    return replace(holder, **{name: planner.without_memory(getattr(holder, name)) for name in names})

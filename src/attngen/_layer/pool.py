@@ -1,0 +1,95 @@
+"""The paged cache of several layers."""
+
+import math
+from dataclasses import KW_ONLY, dataclass
+
+import torch
+from torch import Tensor
+
+from attngen._layer import host_pages
+from attngen._layer.checks import require_count
+from attngen._operation import require_tensor
+from attngen.reference._attention_checks import expect
+from attngen.reference._expect import ANY_INDEX, INDEX
+from attngen.reference._page_map import as_bytes
+
+_OFFSET_BITS = 2**31 - 1  # of a block offset; the sign selects the secondary pool
+
+
+@dataclass(frozen=True, eq=False)
+class KVPool:
+    """Pages that each hold `page_size` tokens of every layer. `AttentionLayer.new_pool` makes one.
+
+    Args:
+        data: `[pages, layers, 2, kv_heads, page_size, dim]`, keys before values, with any strides that the
+            operations take. Latent attention has 1 in place of the 2.
+        block_scales: For NVFP4, the same with a last axis of dim / 16.
+        secondary_pages: How many of the last pages are the secondary pool.
+    """
+
+    data: Tensor
+    _: KW_ONLY
+    block_scales: Tensor | None = None
+    secondary_pages: int = 0
+
+    def __post_init__(self) -> None:
+        shape = require_tensor("data", self.data).shape
+        if len(shape) != 6 or shape[2] not in (1, 2):
+            raise ValueError(
+                f"data must have shape [pages, layers, 2 or 1, kv_heads, page_size, dim], got {list(shape)}"
+            )
+        expect("block_scales", self.block_scales, (torch.float8_e4m3fn, torch.uint8), (*shape[:-1], "blocks"))
+        require_count("secondary_pages", self.secondary_pages, 0)
+        if self.secondary_pages > shape[0]:
+            raise ValueError(f"secondary_pages is {self.secondary_pages}, but data has {shape[0]} pages")
+
+    @property
+    def primary_pages(self) -> int:
+        return self.data.shape[0] - self.secondary_pages
+
+    @property
+    def layers(self) -> int:
+        return self.data.shape[1]
+
+    @property
+    def page_size(self) -> int:
+        return self.data.shape[4]
+
+    def caches(self, layer: int | None = None) -> list[Tensor]:
+        """Views `[2 or 1, pages, page_size, kv_heads, dim]` of the data and any block scales of a layer.
+
+        Without `layer`, they have a first axis of layers. `move_kv` and `compact_kv` take either list.
+        """
+        if layer is None:
+            return [tensor.permute(1, 2, 0, 4, 3, 5) for tensor in self._tensors()]
+        if not 0 <= layer < self.layers:
+            raise ValueError(f"the layer's index is {layer}, but the pool has {self.layers} layers")
+        return [tensor.select(1, layer).permute(1, 0, 3, 2, 4) for tensor in self._tensors()]
+
+    def copy_pages(self, sources: Tensor, targets: Tensor) -> None:
+        """Copies whole pages, within a pool or between the two. All are read before any is written."""
+        expect("sources", require_tensor("sources", sources), ANY_INDEX, ("pages",))
+        expect("targets", require_tensor("targets", targets), ANY_INDEX, sources.shape)
+        for tensor in map(as_bytes, self._tensors()):
+            tensor[targets] = tensor[sources]
+
+    def page_table(self, block_offsets: Tensor) -> Tensor:
+        """Turns TensorRT-LLM's `[batch, 2, blocks]` offsets into this pool into a page table."""
+        expect("block_offsets", require_tensor("block_offsets", block_offsets), INDEX, ("batch", 2, "blocks"))
+        offsets = block_offsets[:, 0]
+        pages = (offsets & _OFFSET_BITS) // (self.layers * self.data.shape[2])
+        return torch.where(offsets < 0, pages + self.primary_pages, pages)
+
+    def _tensors(self) -> list[Tensor]:
+        return [self.data] if self.block_scales is None else [self.data, self.block_scales]
+
+
+def allocate_pages(
+    primary: int, secondary: int, page: tuple[int, ...], dtype: torch.dtype, device: torch.device
+) -> Tensor:
+    if not secondary or device.type != "cuda":
+        return torch.empty(primary + secondary, *page, dtype=dtype, device=device)
+    page_bytes = math.prod(page) * dtype.itemsize
+    return (
+        host_pages.allocate(primary * page_bytes, secondary * page_bytes, device).view(dtype).view(-1, *page)
+    )

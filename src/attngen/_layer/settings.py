@@ -1,0 +1,178 @@
+"""What a layer is configured with, and what follows from that alone."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from attngen._attention import Backend, Window
+from attngen._layer.checks import refuse_fields, require_count
+from attngen._variant import BoundVariant
+from attngen.reference._attention_checks import expect
+from attngen.reference._expect import REAL
+from attngen.reference._quantize import FP8, NVFP4_BLOCK, is_nvfp4, is_quantized
+from attngen.reference._rotation import unpack_rope
+
+_PACKED_WIDTHS, _PACKED_ROW_BYTES = (512, 64), 656
+_NEED_POSITIONS = ("window", "chunk_size", "alibi_slopes", "kept_tokens", "ring_size")
+_NOT_FOR_LATENT = (
+    *_NEED_POSITIONS,
+    *("cross", "softcap", "distance_bias", "variant", "mrope_sections", "mrope_interleaved", "v_scale"),
+    *("skip_softmax", "out_dtype", "out_scale", "batch_invariant"),
+)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Settings:
+    heads: int
+    head_dim: int
+    kv_heads: int | None = None
+    v_dim: int | None = None
+    index: int = 0
+    dtype: torch.dtype = torch.bfloat16
+    kv_dtype: torch.dtype | None = None
+    q_scale: Tensor | None = None
+    k_scale: Tensor | None = None
+    v_scale: Tensor | None = None
+    out_dtype: torch.dtype | None = None
+    out_scale: Tensor | None = None
+
+    rope: tuple[Tensor, Tensor] | None = None
+    rope_interleaved: bool = False
+    mrope_sections: Sequence[int] | None = None
+    mrope_interleaved: bool = False
+
+    causal: bool = True
+    cross: bool = False
+    scale: float | None = None
+    window: Window | None = None
+    chunk_size: int | None = None
+    kept_tokens: int | None = None
+    ring_size: int | None = None
+    softcap: float | None = None
+    alibi_slopes: Tensor | None = None
+    sinks: Tensor | None = None
+    distance_bias: Tensor | None = None
+    variant: BoundVariant | None = None
+    skip_softmax: float | tuple[float, float] | None = None
+
+    latent_dim: int | None = None
+    rope_dim: int | None = None
+    up_projection: Tensor | None = None
+    sparse: bool = False
+    prefix_budget: int | None = None
+
+    batch_invariant: bool = False
+    backend: Backend | None = None
+
+    def __post_init__(self) -> None:
+        require_count("heads", self.heads)
+        require_count("head_dim", self.head_dim)
+        require_count("index", self.index, 0)
+        for name in ("kv_heads", "v_dim", "latent_dim", "prefix_budget"):
+            if getattr(self, name) is not None:
+                require_count(name, getattr(self, name))
+        if self.dtype not in REAL:
+            raise ValueError(f"dtype must be a floating-point type such as torch.bfloat16, got {self.dtype}")
+        if self._cache_dtype != self.dtype and not is_quantized(self._cache_dtype):
+            raise ValueError(f"kv_dtype must be dtype, float8_e4m3fn, int8 or uint8, got {self.kv_dtype}")
+        if self.rope is None:
+            refuse_fields("needs rope", self, "rope_interleaved", "mrope_sections", "mrope_interleaved")
+        else:
+            unpack_rope(self.rope)
+        if self.latent_dim is None:
+            self._check_heads()
+        else:
+            self._check_latent(self.latent_dim)
+
+    @property
+    def qkv_widths(self) -> tuple[int, ...]:
+        """The columns of the fused input: of q, k and v; of q, the latent and k_pe; or of q alone."""
+        q = self.heads * self.head_dim
+        if self.latent_dim is not None:
+            return q, self.latent_dim, self._rope_dim
+        return (q,) if self.cross else (q, self._kv_heads * self.head_dim, self._kv_heads * self._v_dim)
+
+    @property
+    def _kv_heads(self) -> int:
+        return self.kv_heads or (1 if self.latent_dim else self.heads)
+
+    @property
+    def _v_dim(self) -> int:
+        if self.latent_dim is None:
+            return self.v_dim or self.head_dim
+        return self.v_dim or (
+            self.latent_dim if self.up_projection is None else self.head_dim - self._rope_dim
+        )
+
+    @property
+    def _rope_dim(self) -> int:
+        if self.rope_dim is not None:
+            return self.rope_dim
+        return 0 if self.rope is None else 2 * self.rope[0].shape[-1]
+
+    @property
+    def _expands_prompts(self) -> bool:
+        return self.up_projection is not None and not self.sparse and self.sinks is None
+
+    @property
+    def _cache_dtype(self) -> torch.dtype:
+        return self.kv_dtype or self.dtype
+
+    @property
+    def _has_block_scales(self) -> bool:
+        return self.latent_dim is None and is_nvfp4(self._cache_dtype)
+
+    @property
+    def _stored_row(self) -> tuple[int, int, int]:
+        """A token's part of a pool: how many caches, their heads, and their elements a head."""
+        if self.latent_dim is not None:
+            is_packed = self._cache_dtype == torch.uint8
+            return 1, 1, _PACKED_ROW_BYTES if is_packed else self.latent_dim + self._rope_dim
+        dim = max(self.head_dim, self._v_dim)
+        return 2, self._kv_heads, dim // 2 if self._has_block_scales else dim
+
+    def _check_heads(self) -> None:
+        refuse_fields("needs latent_dim", self, "rope_dim", "up_projection", "sparse", "prefix_budget")
+        if self.heads % self._kv_heads:
+            raise ValueError(f"kv_heads must divide heads, {self.heads}, got {self.kv_heads}")
+        if self.cross:
+            refuse_fields("excludes cross", self, "rope", "distance_bias", *_NEED_POSITIONS)
+        if self.q_scale is not None and self._cache_dtype != FP8:
+            raise ValueError(f"q_scale needs a kv_dtype of {FP8}, got {self._cache_dtype}")
+        if self._has_block_scales and (self.head_dim % NVFP4_BLOCK or self._v_dim % NVFP4_BLOCK):
+            raise ValueError(f"head_dim and v_dim must be multiples of {NVFP4_BLOCK} for an NVFP4 cache")
+
+    def _check_latent(self, latent_dim: int) -> None:
+        refuse_fields("excludes latent_dim", self, *_NOT_FOR_LATENT)
+        rope_dim = self._rope_dim
+        require_count("rope_dim", rope_dim, 0)
+        if self.rope is not None and rope_dim != 2 * self.rope[0].shape[-1]:
+            raise ValueError(
+                f"rope_dim is {rope_dim}, but rope rotates {2 * self.rope[0].shape[-1]} channels"
+            )
+        if self._kv_heads != 1:
+            raise ValueError(f"kv_heads must be 1 with latent_dim, got {self.kv_heads}")
+        if not self.causal:
+            raise ValueError("causal must be True with latent_dim")
+        if self._cache_dtype not in (self.dtype, FP8, torch.uint8):
+            raise ValueError(f"kv_dtype must be dtype, {FP8} or uint8 with latent_dim, got {self.kv_dtype}")
+        if self._cache_dtype == torch.uint8 and (latent_dim, rope_dim) != _PACKED_WIDTHS:
+            raise ValueError(f"a kv_dtype of uint8 needs rows of 512 + 64, got {latent_dim} + {rope_dim}")
+        if not self._expands_prompts:
+            refuse_fields(
+                "needs up_projection, and excludes sparse and sinks", self, "q_scale", "prefix_budget"
+            )
+        if self.up_projection is not None:
+            if self.head_dim <= rope_dim:
+                raise ValueError(f"head_dim must exceed rope_dim, {rope_dim}, got {self.head_dim}")
+            rows = self.heads * (self.head_dim - rope_dim + self._v_dim)
+            expect("up_projection", self.up_projection, (self.dtype,), (rows, latent_dim))
+        elif (self.head_dim, self._v_dim) != (latent_dim + rope_dim, latent_dim):
+            raise ValueError(
+                f"without up_projection, head_dim must be {latent_dim + rope_dim} and v_dim {latent_dim}, "
+                f"got {self.head_dim} and {self._v_dim}"
+            )
+        elif self.scale is None:
+            raise ValueError("without up_projection, scale is needed: absorbed heads do not show it")
