@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attngen import mla
+from attngen import mla, rope
 from attngen.reference._quantize import FP8
-from attngen.reference.mla._rows import PACKED, encode_rows
+from attngen.reference.mla._rows import PACKED, PACKED_BYTES, encode_rows
 
 from . import inputs
 from .timing import Call
@@ -62,6 +62,37 @@ def sparse_decode(batch: int, tokens: int, keys: int, heads: int, topk: int) -> 
         "flash_mla": lambda: _flash_mla_decode(q, cache, None, None, is_fp8_kvcache=True, indices=indices)
     }
     return Workload(ours, peers, flops=batch * tokens * heads * topk * _FLOPS_PER_PAIR)
+
+
+def chunked_prefill(batch: int, tokens: int, prefix: int, heads: int, budget: int) -> Workload:
+    """Against one pass over all the prefixes, whose memory grows with them."""
+    pages = batch * prefix // _PAGE_SIZE
+    q, rows = inputs.normal(batch, tokens, heads, 192), inputs.normal(batch, tokens, _WIDTH)
+    attend = partial(
+        mla.prefill,
+        q,
+        *rows.tensor_split([_LATENT], -1),
+        inputs.normal(heads * 256, _LATENT) * _LATENT**-0.5,
+        scale=192**-0.5,
+        cache=inputs.normal(pages, _PAGE_SIZE, 1, _WIDTH),
+        page_table=torch.randperm(pages, dtype=torch.int32, device=inputs.DEVICE).view(batch, -1),
+        kv_lens=inputs.indices([prefix + tokens] * batch),
+    )
+    ours: dict[str, Call] = {"attngen": partial(attend, budget=budget)}
+    ours["one_pass"] = partial(attend, budget=batch * prefix)
+    attention_flops = 2 * tokens * (prefix + tokens // 2) * (192 + 128)
+    return Workload(ours, flops=batch * heads * (attention_flops + 2 * (prefix + tokens) * _LATENT * 256))
+
+
+def append(tokens: int, heads: int) -> Workload:
+    """Into a packed cache, rotating q_pe in place."""
+    q, rows = inputs.normal(tokens, heads, 192), inputs.normal(tokens, _WIDTH)
+    cache = torch.empty(tokens, 1, 1, PACKED_BYTES, dtype=PACKED, device=inputs.DEVICE)
+    slots = torch.randperm(tokens, device=inputs.DEVICE)
+    rotation: dict[str, Any] = {"rope": rope.plain(64, tokens, device=inputs.DEVICE), "positions": slots}
+    rotation |= {"rope_interleaved": True, "q_pe": q[..., 128:]}
+    call = partial(mla.append, *rows.tensor_split([_LATENT], -1), cache, slot_mapping=slots, **rotation)
+    return Workload({"attngen": call}, bytes=2 * q[..., 128:].nbytes + rows.nbytes + cache.nbytes)
 
 
 def _chosen(rows: int, keys: int, topk: int) -> Tensor:

@@ -30,3 +30,11 @@ rows:
     about: Sparse MLA decode 128 x 2, 2,048 of 32K, packed cache
     workload: sparse_decode
     with: {batch: 128, tokens: 2, keys: 32768, heads: 128, topk: 2048}
+  M6:
+    about: MLA prefill 4 x 1K over 16K, 32 heads, chunks of 8K, against one pass
+    workload: chunked_prefill
+    with: {batch: 4, tokens: 1024, prefix: 16384, heads: 32, budget: 8192}
+  M7:
+    about: MLA append of 8K tokens with RoPE, 128 heads, packed cache
+    workload: append
+    with: {tokens: 8192, heads: 128}

@@ -114,7 +114,7 @@ EVERYWHERE = [
         attngen.merge,
         ("outs", {"outs": []}),
         ("outs", {"outs": [zeros(8, 64)] * 2}),
-        ("outs", {"outs": [zeros(3, 8, 64), floats(3, 8, 64)]}),
+        ("outs", {"outs": [zeros(3, 8, 64), ints(3, 8, 64)]}),
         ("outs", {"outs": [zeros(3, 8, 64), zeros(4, 8, 64)]}),
         ("outs", {"outs": zeros(0, 3, 8, 64), "softmaxes": floats(0, 3, 8)}),
         ("softmaxes", {"softmaxes": [floats(3, 8)] * 3}),

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from attngen import mla
-from attngen.mla._operation import MLA, Arguments, keywords_of
+from attngen.mla._operation import MLA, Arguments, arguments_of, keywords_of
 from attngen.reference._quantize import FP8
 from attngen.reference.mla._attend import decode_problem, sparse_problem
 from attngen.reference.mla._rows import PACKED, encode_rows
@@ -63,7 +63,7 @@ class LatentCase:
         arguments, guarded = self.arguments(torch.device(device))
         MLA.run(arguments, backend=self.backend)
         faults = [f"bytes around {name} were written" for name, x in guarded.items() if not x.guards_hold()]
-        keywords = keywords_of(arguments) | {"return_softmax": self.softmax}
+        keywords = keywords_of(arguments, return_softmax=self.softmax)
         out, softmax = arguments.out, arguments.lse if arguments.stats is None else arguments.stats
         if arguments.indices is None:
             problem = replace(decode_problem(**keywords), out=out)
@@ -80,19 +80,18 @@ class LatentCase:
         guarded = {"out": Guarded((*rows, self.latent_dim), self.dtype, device, gaps=True)}
         if self.softmax:
             guarded[self.softmax] = Guarded(rows + (2,) * (self.softmax == "stats"), torch.float32, device)
-        given: dict[str, Any] = dict.fromkeys(Arguments._fields) | {"causal": False}
-        given |= {name: result.tensor for name, result in guarded.items()} | self._keys(make)
+        given: dict[str, Any] = {name: result.tensor for name, result in guarded.items()} | self._keys(make)
         given["q"] = make.normal(*rows, width + 8).to(self.dtype)[..., :width]
-        given |= {"scale": self.sharpness / math.sqrt(width), "softmax_omits_sinks": False}
+        given["scale"] = self.sharpness / math.sqrt(width)
         if self.kv_dtype == "fp8":
             given["cache_scale"] = torch.tensor([_CACHE_SCALE], device=device)
         if self.sinks:
             given["sinks"] = 3 * make.normal(self.heads)
         if self.q_apart and self.rope_dim:
             given["q"], given["q_rope"] = self._apart(given["q"])
-        if self.cache_apart and self.rope_dim and self.kv_dtype != "packed" and given["extra_cache"] is None:
+        if self.cache_apart and self.rope_dim and self.kv_dtype != "packed" and "extra_cache" not in given:
             given["cache"], given["cache_rope"] = self._apart(given["cache"])
-        return Arguments(**given), guarded
+        return arguments_of(**given), guarded
 
     @property
     def _token_shape(self) -> tuple[int, ...]:

@@ -8,7 +8,7 @@ from attngen.compat._lse import flash_lse
 from attngen.compat._options import Options
 from attngen.compat._sequences import Tokens, per_sequence
 from attngen.compat._tensors import dense_rows
-from attngen.mla._operation import MLA, Arguments
+from attngen.mla._operation import arguments_of, run_each_kv_head
 
 
 def attend_latent(
@@ -25,29 +25,22 @@ def attend_latent(
     scale = (q.shape[-1] + qv.shape[-1]) ** -0.5 if options.scale is None else options.scale
     longest = None if queries.offsets is None else queries.longest or max(len(q), 1)
 
-    group = q.shape[-2] // k.shape[-2]
-    for kv_head in range(k.shape[-2]):
-        heads, own = slice(kv_head * group, (kv_head + 1) * group), slice(kv_head, kv_head + 1)
-        arguments = Arguments(
-            q=qv[..., heads, :],
-            q_rope=q[..., heads, :],
-            cache=v[:, :, own],
-            cache_rope=k[:, :, own],
-            out=out[..., heads, :],
-            lse=None if lse is None else lse[..., heads],
-            stats=None,
-            scale=scale,
-            cache_scale=None,
-            sinks=None if options.sinks is None else options.sinks[heads],
-            softmax_omits_sinks=False,
-            page_table=pages,
-            kv_lens=kv_lens,
-            causal=options.causal or options.right == 0,
-            schedule=None,
-            cu_seqlens_q=queries.offsets,
-            max_seqlen_q=longest,
-        )
-        MLA.run(arguments)
+    arguments = arguments_of(
+        q=qv,
+        q_rope=q,
+        cache=v,
+        cache_rope=k,
+        out=out,
+        lse=lse,
+        scale=scale,
+        sinks=options.sinks,
+        page_table=pages,
+        kv_lens=kv_lens,
+        causal=options.causal or options.right == 0,
+        cu_seqlens_q=queries.offsets,
+        max_seqlen_q=longest,
+    )
+    run_each_kv_head(arguments)
     return out, None if lse is None else flash_lse(lse, queries, keys, options)
 
 

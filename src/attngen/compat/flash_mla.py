@@ -6,6 +6,7 @@ As there, a sink scales the output down but is left out of the LSE, and a row th
 
 import math
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,16 +15,11 @@ from torch import Tensor
 from attngen import mla
 from attngen._operation import require_tensor
 from attngen.compat._tensors import indices as checked_indices
-from attngen.mla._operation import MLA, Arguments
+from attngen.mla._operation import MLA, Arguments, arguments_of, run_each_kv_head
 from attngen.reference._quantize import FP8
 from attngen.reference.mla._rows import PACKED, PACKED_BYTES
 
 __all__ = ["FlashMLASchedMeta", "flash_mla_sparse_fwd", "flash_mla_with_kvcache", "get_mla_metadata"]
-
-_NO_OPTIONS: dict[str, Any] = dict.fromkeys(Arguments._fields) | {
-    "softmax_omits_sinks": True,
-    "causal": False,
-}
 
 
 @dataclass
@@ -72,9 +68,9 @@ def flash_mla_with_kvcache(
     batch, tokens, heads, width = _shape("q", q, "batch", "tokens", "heads", "width")
     out = _new_output(q, "head_dim_v", head_dim_v)
     lse = q.new_empty(batch, heads, tokens, dtype=torch.float32)
-    given = {"q": q, "cache": _cache("k_cache", k_cache, is_fp8_kvcache), "sinks": attn_sink}
-    given |= {"out": out, "lse": lse.transpose(1, 2)}
-    options = _NO_OPTIONS | {"scale": width**-0.5 if softmax_scale is None else softmax_scale}
+    cache = _cache("k_cache", k_cache, is_fp8_kvcache)
+    scale = width**-0.5 if softmax_scale is None else softmax_scale
+    call = partial(_arguments, q, cache, out, scale, attn_sink, lse=lse.transpose(1, 2))
 
     if indices is None:
         sparse_only = {
@@ -88,18 +84,25 @@ def flash_mla_with_kvcache(
                 raise ValueError(f"{name} needs indices")
         if block_table is None or cache_seqlens is None:
             raise ValueError("a call without indices needs block_table and cache_seqlens")
-        options |= {"page_table": block_table, "kv_lens": cache_seqlens, "causal": causal}
-        options["schedule"] = _schedule(tile_scheduler_metadata, cache_seqlens, batch)
-        _attend_each_kv_head(Arguments(**options | given))
+        if cache.shape[2] == 0 or heads % cache.shape[2]:
+            raise ValueError(f"k_cache's heads must divide q's {heads}, got {cache.shape[2]}")
+        schedule = _schedule(tile_scheduler_metadata, cache_seqlens, batch)
+        run_each_kv_head(
+            call(page_table=block_table, kv_lens=cache_seqlens, causal=causal, schedule=schedule)
+        )
     else:
         if causal:
             raise ValueError("causal excludes indices, which alone say what a token sees")
-        options |= {"indices": indices, "counts": _by_token("topk_length", topk_length, q)}
-        options["extra_indices"] = extra_indices_in_kvcache
-        options["extra_counts"] = _by_token("extra_topk_length", extra_topk_length, q)
         if extra_k_cache is not None:
-            options["extra_cache"] = _cache("extra_k_cache", extra_k_cache, is_fp8_kvcache)
-        MLA.run(Arguments(**options | given))
+            extra_k_cache = _cache("extra_k_cache", extra_k_cache, is_fp8_kvcache)
+        arguments = call(
+            indices=indices,
+            counts=_by_token("topk_length", topk_length, q),
+            extra_cache=extra_k_cache,
+            extra_indices=extra_indices_in_kvcache,
+            extra_counts=_by_token("extra_topk_length", extra_topk_length, q),
+        )
+        MLA.run(arguments)
     return out, _mark_empty(lse)
 
 
@@ -123,11 +126,18 @@ def flash_mla_sparse_fwd(
     _shape("kv", kv, "rows", "1", "width")
     _shape("indices", indices, "tokens", "1", "topk")
     out, stats = _new_output(q, "d_v", d_v), q.new_empty(tokens, heads, 2, dtype=torch.float32)
-    given = {"q": q, "cache": kv, "out": out, "stats": stats, "scale": sm_scale, "sinks": attn_sink}
-    given |= {"indices": indices[:, 0], "counts": checked_indices("topk_length", topk_length, tokens)}
-    MLA.run(Arguments(**_NO_OPTIONS | given))
+    counts = checked_indices("topk_length", topk_length, tokens)
+    MLA.run(_arguments(q, kv, out, sm_scale, attn_sink, stats=stats, indices=indices[:, 0], counts=counts))
     largest, total = stats.unbind(-1)
     return out, largest.contiguous(), _mark_empty(total.log().add_(largest))
+
+
+def _arguments(
+    q: Tensor, cache: Tensor, out: Tensor, scale: float, sinks: Tensor | None, **others: Any
+) -> Arguments:
+    return arguments_of(
+        q=q, cache=cache, out=out, scale=scale, sinks=sinks, softmax_omits_sinks=True, **others
+    )
 
 
 def _shape(name: str, tensor: Tensor, *axes: str) -> torch.Size:
@@ -170,21 +180,6 @@ def _schedule(metadata: FlashMLASchedMeta, cache_seqlens: Tensor, batch: int) ->
     elif len(kept) != batch + 1:
         raise ValueError(f"tile_scheduler_metadata was made for a batch of {len(kept) - 1}, got {batch}")
     return kept
-
-
-def _attend_each_kv_head(whole: Arguments) -> None:
-    heads, kv_heads = whole.q.shape[2], whole.cache.shape[2]
-    if kv_heads == 1:
-        return MLA.run(whole)
-    if kv_heads == 0 or heads % kv_heads:
-        raise ValueError(f"k_cache's heads must divide q's {heads}, got {kv_heads}")
-    assert whole.lse is not None
-    group = heads // kv_heads
-    for kv_head in range(kv_heads):
-        own = slice(kv_head * group, (kv_head + 1) * group)
-        sinks = None if whole.sinks is None else whole.sinks[own]
-        views = {"q": whole.q[:, :, own], "out": whole.out[:, :, own], "lse": whole.lse[:, :, own]}
-        MLA.run(whole._replace(cache=whole.cache[:, :, kv_head, None], sinks=sinks, **views))
 
 
 def _by_token(name: str, counts: Tensor | None, q: Tensor) -> Tensor | None:

@@ -43,7 +43,27 @@ class Arguments(NamedTuple):
     extra_counts: Tensor | None = None
 
 
-def keywords_of(arguments: Arguments) -> dict[str, Any]:
+_ABSENT: dict[str, Any] = dict.fromkeys(Arguments._fields) | {"softmax_omits_sinks": False, "causal": False}
+
+
+def arguments_of(**given: Any) -> Arguments:
+    """All that is not given is off."""
+    return Arguments(**_ABSENT | given)
+
+
+def run_each_kv_head(whole: Arguments) -> None:
+    """A dense call on a cache whose heads, which must divide q's, each serve a group of those."""
+    kv_heads = whole.cache.shape[-2]
+    if kv_heads == 1:
+        return MLA.run(whole)
+    head_axes = {"q": -2, "q_rope": -2, "cache": -2, "cache_rope": -2, "out": -2, "lse": -1, "sinks": -1}
+    given = {name: tensor for name in head_axes if (tensor := getattr(whole, name)) is not None}
+    shares = {name: tensor.tensor_split(kv_heads, head_axes[name]) for name, tensor in given.items()}
+    for kv_head in range(kv_heads):
+        MLA.run(whole._replace(**{name: parts[kv_head] for name, parts in shares.items()}))
+
+
+def keywords_of(arguments: Arguments, **changes: Any) -> dict[str, Any]:
     """The same call as the reference takes it."""
     q, cache = _joined(arguments.q, arguments.q_rope), _joined(arguments.cache, arguments.cache_rope)
     names = ("scale", "cache_scale", "sinks", "out", *(_DENSE if arguments.indices is None else _SPARSE))
@@ -52,6 +72,7 @@ def keywords_of(arguments: Arguments) -> dict[str, Any]:
         "cache": cache,
         "rope_dim": q.shape[-1] - arguments.out.shape[-1],
         "return_softmax": "lse" if arguments.stats is None else "stats",
+        **changes,
     }
 
 
@@ -61,8 +82,8 @@ def _joined(latent: Tensor, rope: Tensor | None) -> Tensor:
 
 def _on_cpu(arguments: Arguments) -> None:
     attend = reference.decode if arguments.indices is None else reference.sparse
-    keywords = keywords_of(arguments)
-    _, softmax = attend(**keywords | ({"sinks": None} if arguments.softmax_omits_sinks else {}))
+    sinks = None if arguments.softmax_omits_sinks else arguments.sinks
+    _, softmax = attend(**keywords_of(arguments, sinks=sinks))
     if arguments.softmax_omits_sinks and arguments.sinks is not None:
         expect("sinks", arguments.sinks, (torch.float32,), arguments.q.shape[-2:-1])
         lse = softmax if arguments.stats is None else softmax[..., 0] + softmax[..., 1].log()

@@ -88,8 +88,8 @@ def checked_append(
     expect("q_pe", q_pe, (latent.dtype,), (*tokens, "heads", rope_dim))
     if q_pe is not None:
         expect("q_pe_out", q_pe_out, (latent.dtype,), q_pe.shape)
-    absent = dict.fromkeys(field.name for field in fields(AppendProblem))
-    own = {"k": k_pe[..., None, :], "v": latent[..., None, :], "k_cache": cache}
+    absent: dict[str, Any] = dict.fromkeys(field.name for field in fields(AppendProblem))
+    own: dict[str, Any] = {"k": k_pe[..., None, :], "v": latent[..., None, :], "k_cache": cache}
     problem = AppendProblem(**absent | own | shared)
     problem.check_placement()
     return problem

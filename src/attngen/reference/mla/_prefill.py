@@ -47,8 +47,10 @@ def prefill(
     k, v = problem.keys_and_values(*rows.tensor_split([latent.shape[-1]], -1))
     if q.dtype == FP8:
         k, v = (quantize_fp8(x, s if s is None else s[..., None]) for x, s in ((k, k_scale), (v, v_scale)))
-    options = problem.attention_options | {"return_softmax": return_softmax}
-    return attention(q, k, v, causal=True, cu_seqlens_k=cu_seqlens_k, out=out, **options)
+    options = problem.attention_options
+    return attention(
+        q, k, v, causal=True, cu_seqlens_k=cu_seqlens_k, return_softmax=return_softmax, out=out, **options
+    )
 
 
 @dataclass(frozen=True, eq=False)

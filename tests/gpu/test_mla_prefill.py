@@ -1,0 +1,60 @@
+"""MLA prefill at 192/128 on the kernels, with its prefix in chunks."""
+
+import pytest
+import torch
+from latent_batches import FP8, Batch, Prompts, ints
+
+from attngen.reference import mla as reference
+
+PREFIXES, LENGTHS = (700, 0, 1, 1300, 64), (130, 257, 1, 40, 0)
+
+
+def relative_error(found, exact):
+    return ((found - exact).norm() / exact.norm()).item()
+
+
+@pytest.mark.parametrize("budget", [37, 512, 5000])
+@pytest.mark.parametrize("cache_dtype", [None, FP8, torch.uint8], ids=["same", "fp8", "packed"])
+def test_any_budget_matches_float64(device, cache_dtype, budget):
+    prompts = Prompts(Batch(PREFIXES, device, cache_dtype=cache_dtype), LENGTHS)
+    prompts.check(*prompts.run(budget=budget, return_softmax="lse"))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_batched_queries_and_no_bound(device, backend, dtype):
+    prompts = Prompts(Batch((300, 0, 90), device, dtype), (200, 200, 200), ragged=False)
+    prompts.check(prompts.run(budget=256, max_prefix_tokens=None, backend=backend))
+
+
+def test_fp8_chunks_are_as_accurate_as_one_pass(device):
+    prompts = Prompts(Batch(PREFIXES, device, cache_dtype=FP8), LENGTHS)
+    fp8, exact = prompts.in_fp8(), prompts.expected(torch.float64)[0]
+    whole, chunked = prompts.run(reference.prefill, budget=1, **fp8), prompts.run(budget=300, **fp8)
+    assert chunked.dtype == torch.bfloat16
+    # The reference rounds only q, k and v. The kernels round the weights to e4m3 too, by at most 2^-4.
+    assert relative_error(chunked.double(), whole.double()) < 2**-5
+    assert relative_error(chunked, exact) < 1.1 * relative_error(prompts.run(budget=5000, **fp8), exact)
+
+
+def test_peak_memory_does_not_grow_with_the_prefix(cuda):
+    def peak(prefix):
+        prompts = Prompts(Batch((prefix, prefix // 2), cuda), (256, 100), heads=16)
+        prompts.run(budget=1024)  # libraries allocate at first use
+        torch.cuda.reset_peak_memory_stats(cuda)
+        before = torch.cuda.memory_stats(cuda)["requested_bytes.all.current"]
+        prompts.run(budget=1024)
+        return torch.cuda.memory_stats(cuda)["requested_bytes.all.peak"] - before
+
+    assert peak(32768) <= peak(2048) < 32 << 20
+
+
+def test_a_graph_follows_new_prefix_lengths(cuda):
+    prompts, graph = Prompts(Batch(PREFIXES, cuda), LENGTHS), torch.cuda.CUDAGraph()
+    prompts.run(budget=512)
+    with torch.cuda.graph(graph):
+        out = prompts.run(budget=512)
+    shorter = ints([3, 0, 0, 1100, 64], cuda)
+    prompts.prefixes.kv_lens.copy_(shorter)
+    prompts.options["kv_lens"].copy_(shorter + ints(LENGTHS, cuda))
+    graph.replay()
+    prompts.check(out)
