@@ -22,10 +22,10 @@ class Fp8Softmax {
 
   template <int kSize>
   DEVICE void start_step(const float (&peaks)[2], Scores& scores, float (&output)[kSize]) {
+    maximum_ = fmaxf(maximum_, of_my_half(peaks[0], peaks[1]));
     bool unusual = false;
     UNROLL
     for (int half = 0; half < 2; ++half) {
-      maximum_[half] = fmaxf(maximum_[half], peaks[half]);
       offset_[half] = peaks[half] * to_log2_[half];
       unusual |= outgrows_top(peaks[half], half) || !attention::is_moderate(offset_[half]);
     }
@@ -49,24 +49,29 @@ class Fp8Softmax {
 
   // Takes the eight columns in which V is all ones.
   DEVICE void absorb_sums(const float* product) {
-    UNROLL
-    for (int half = 0; half < 2; ++half) sum_[half] = fmaf(product[2 * half], gain_[half], sum_[half]);
+    sum_ += of_my_half(product[0] * gain_[0], product[2] * gain_[1]);
   }
 
   DEVICE float to_log2(int half) const { return to_log2_[half]; }
 
   // As OnlineSoftmax::total, always with the true maximum.
   DEVICE attention::RowTotal total(int half, float to_log2, bool, float& factor) const {
-    const float to_maximum = attention::rebase(top_[half], maximum_[half], to_log2) / (1 << kHeadroom);
-    const float sum = mode_ == Mode::exact ? ptx::quad_sum(exact_sum_[half]) : sum_[half];
-    factor = sum == 0 ? 0.f : to_maximum * sum * ptx::reciprocal(sum_[half]);
-    return {maximum_[half] * to_log2, sum * to_maximum};
+    const float maximum = of_half(maximum_, half), rounded_sum = of_half(sum_, half);
+    const float to_maximum = attention::rebase(top_[half], maximum, to_log2) / (1 << kHeadroom);
+    const float sum = mode_ == Mode::exact ? ptx::quad_sum(exact_sum_[half]) : rounded_sum;
+    factor = sum == 0 ? 0.f : to_maximum * sum * ptx::reciprocal(rounded_sum);
+    return {maximum * to_log2, sum * to_maximum};
   }
 
  private:
   static constexpr int kHeadroom = 8;  // a step's largest weight is 2^8, as e4m3 ends at 448
   static constexpr float kSlack =
       24;  // how far, in base 2, a step may exceed the top that the output is relative to
+
+  // Even lanes keep what is the same across a quad for the upper row, and odd ones for the lower, to save
+  // registers.
+  DEVICE static float of_my_half(float upper, float lower) { return ptx::lane() % 2 ? lower : upper; }
+  DEVICE static float of_half(float mine, int half) { return __shfl_sync(ptx::kAllLanes, mine, half, 4); }
 
   DEVICE bool outgrows_top(float peak, int half) const {
     return (peak - top_[half]) * to_log2_[half] > kSlack;
@@ -80,12 +85,12 @@ class Fp8Softmax {
       const float top = outgrows_top(peaks[half], half) ? peaks[half] : top_[half];
       shrink[half] = attention::rebase(top_[half], top, to_log2_[half]);
       top_[half] = top;
-      sum_[half] *= shrink[half];
       exact_sum_[half] *= shrink[half];
       const bool moderate = attention::is_moderate(offset_[half]);
       subtrahend[half] = moderate || peaks[half] == ATTNGEN_MINUS_INFINITY ? 0.f : peaks[half];
       if (!moderate) offset_[half] = 0;
     }
+    sum_ *= of_my_half(shrink[0], shrink[1]);
     UNROLL
     for (int i = 0; i < kSize; ++i) output[i] *= shrink[i / 2 % 2];
     if (!__any_sync(ptx::kAllLanes, subtrahend[0] != 0 || subtrahend[1] != 0)) return;
@@ -137,10 +142,10 @@ class Fp8Softmax {
 
   Mode mode_;
   float to_log2_[2];
-  float top_[2] = {ATTNGEN_MINUS_INFINITY, ATTNGEN_MINUS_INFINITY},
-        maximum_[2] = {ATTNGEN_MINUS_INFINITY, ATTNGEN_MINUS_INFINITY};
-  float sum_[2] = {}, exact_sum_[2] = {};  // the second over this lane's columns only
-  float offset_[2], gain_[2];              // of the current step
+  float top_[2] = {ATTNGEN_MINUS_INFINITY, ATTNGEN_MINUS_INFINITY};
+  float maximum_ = ATTNGEN_MINUS_INFINITY, sum_ = 0;  // of this lane's half
+  float exact_sum_[2] = {};                           // over this lane's columns only
+  float offset_[2], gain_[2];                         // of the current step
 };
 
 }  // namespace attngen::prefill::hopper
