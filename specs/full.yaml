@@ -66,12 +66,14 @@ decode:
       - {kv_dtype: [same, fp8], alibi: false, softcapping: false, head_dim: 128}
   - matrix: *skipping
 
-append_kv:
-  matrix:
-    dtype: [fp16, bf16]
+append_kv: {matrix: {dtype: [fp16, bf16]}}
+merge: {matrix: {}}
+move_kv: {matrix: {}}
+sage_quantize: {matrix: {}}
 
-merge:
-  matrix: {}
+mla_cache: {matrix: {dtype: [fp16, bf16]}}
+topk: {matrix: {}}
+gapped_gemm: {matrix: {}}
 
-move_kv:
-  matrix: {}
+sample: {matrix: {}}
+decoder: {matrix: {}}

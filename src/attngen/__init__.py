@@ -1,33 +1,47 @@
 """Attention for inference, on a CUDA library that `gen-kernels` builds ahead of time."""
 
-from attngen import reference, rope
+from attngen import distributed, mla, reference, rope
 from attngen._append_kv import append_kv
 from attngen._attention import attention, attention_kv, attention_qkv, paged_attention
 from attngen._compact_kv import compact_kv
+from attngen._decoder import Decoder
 from attngen._errors import NoKernelError
+from attngen._layer import AttentionLayer, Batch, KVPool
 from attngen._mask import Mask
 from attngen._merge import merge
 from attngen._move_kv import move_kv
 from attngen._planning import explain, workspace_size
+from attngen._sage_quantize import sage_quantize
+from attngen._sage_scales import SageScales
+from attngen._sample import sample
 from attngen._t5 import t5_bias
 from attngen._variant import BoundVariant, Variant
 
 __all__ = [
+    "AttentionLayer",
+    "Batch",
     "BoundVariant",
+    "Decoder",
+    "KVPool",
     "Mask",
     "NoKernelError",
+    "SageScales",
     "Variant",
     "append_kv",
     "attention",
     "attention_kv",
     "attention_qkv",
     "compact_kv",
+    "distributed",
     "explain",
     "merge",
+    "mla",
     "move_kv",
     "paged_attention",
     "reference",
     "rope",
+    "sage_quantize",
+    "sample",
     "t5_bias",
     "workspace_size",
 ]

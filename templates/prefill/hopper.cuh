@@ -11,9 +11,8 @@ struct RegisterSplit {
   static constexpr int kConsumers = Storage<Config>::kConsumers;
   static constexpr bool kIsNeeded = kConsumers > 1;
   static constexpr int kPool = 512 / (kConsumers + 1) / 8 * 8 * (kConsumers + 1);
-  static constexpr bool kWidens = Config::kKeyFormat != KvDtype::same && !Config::kIs8Bit;
-  static constexpr bool kIsBusy = kWidens || (Config::kIs8Bit && Config::kDimV <= 128);
-  static constexpr int kProducer = kConsumers == 3 ? 32 : Config::kUsesTma ? 40 : kIsBusy ? 72 : 56;
+  static constexpr bool kConverts = Config::kKeyFormat != KvDtype::same;
+  static constexpr int kProducer = kConsumers == 3 ? 32 : Config::kUsesTma ? 40 : kConverts ? 72 : 56;
   static constexpr int kConsumer = (kPool - kProducer) / kConsumers / 8 * 8;
 };
 
