@@ -269,6 +269,8 @@ class Decoder:
         return torch.tensor(tokens + [-1] * spare, dtype=torch.int32)
 
     def _words(self, name: str, words: Sequence[Tokens]) -> Tensor:
+        if not isinstance(words, (Sequence, Tensor)):
+            raise TypeError(f"{name} must be a sequence of words, got {type(words).__name__}")
         lists = [self._token_list(f"each of {name}", word) for word in words]
         if not all(lists):
             raise ValueError(f"each of {name} must have a token, got an empty one")

@@ -84,9 +84,9 @@ class SampleCase:
             raise Mismatch(f"{self}\n  bytes around out were written")
         close = found.isclose(log_probs, LOG_PROB_TOLERANCE, LOG_PROB_TOLERANCE, equal_nan=True)
         if wrong := ((out.tensor.cpu() != tokens) | ~close).nonzero().flatten().tolist():
-            row = wrong[0]
+            row, filters = wrong[0], {name: options[name][wrong[0]] for name in FILTERS}
             raise Mismatch(
-                f"{self}\n  {len(wrong)} rows differ. Row {row}, with { {n: options[n][row] for n in FILTERS} }, "
+                f"{self}\n  {len(wrong)} rows differ. Row {row}, with {filters}, "
                 f"gave {out.tensor[row]} ({found[row]}), not {tokens[row]} ({log_probs[row]})"
             )
 

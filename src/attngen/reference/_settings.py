@@ -77,6 +77,8 @@ def number_or_rows(name: str, value: object, logits: Tensor) -> tuple[float, Ten
     if isinstance(value, Tensor):
         return setting.off, value.reshape(1).expand(logits.shape[0]) if value.numel() == 1 else value
     if isinstance(value, (list, tuple, range)):
+        if len(value) != logits.shape[0]:
+            raise ValueError(f"{name} must have a value for each of {logits.shape[0]} rows, got {len(value)}")
         values = torch.tensor([checked_number(name, item) for item in value], dtype=setting.dtype)
         return setting.off, values.to(logits.device, non_blocking=True)
     return checked_number(name, value), None
