@@ -4,7 +4,9 @@ import pytest
 import torch
 from latent_dropin_cases import FLASH_MLA, QV, check
 
-BESIDE = [("flash_mla", case) for case in FLASH_MLA] + [("flash_attn_interface", case) for case in QV]
+# On Hopper, FlashMLA refuses a second pool of packed rows.
+BESIDE = [("flash_mla", case) for case in FLASH_MLA if not getattr(case, "extra", False)]
+BESIDE += [("flash_attn_interface", case) for case in QV]
 
 
 @pytest.mark.parametrize("case", FLASH_MLA + QV, ids=repr)
