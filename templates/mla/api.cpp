@@ -1,0 +1,161 @@
+#include <cstdio>
+#include <cstdlib>
+#include "generated/keys.h"
+#include "host/driver.h"
+#include "host/entry.h"
+#include "mla/checks.h"
+
+namespace attngen::mla {
+namespace {
+
+constexpr int kDealtRequests = 8;  // for each team; with so many, none is worth splitting
+constexpr int kCombineBlocksPerSm = 3;
+
+const Kernel& schedule_kernel(Target target) {
+  target.backend = Backend::any;
+  return mla_schedule::require_kernel({}, target);
+}
+
+Plan plan_schedule(const ScheduleParams&, const Target& target) {
+  Plan plan;
+  plan.add(schedule_kernel(target));
+  return plan;
+}
+
+void run_schedule(const ScheduleParams& params, const Call& call) {
+  const Kernel& kernel = schedule_kernel(call.target);
+  driver::launch(kernel, {1, kernel.tiles.threads, 0}, &params, call);
+}
+
+const Kernel& kernel_for(const Problem& problem, const Target& target) {
+  Key key{};
+  key.dtype = problem.dtype;
+  key.kv_dtype = problem.kv_dtype;
+  key.latent_dim = problem.latent_dim;
+  key.rope_dim = problem.rope_dim;
+  return require_kernel(key, target);
+}
+
+// Sparse requests count as equals, so their schedule needs no memory.
+Schedule schedule_for(const Problem& problem, int teams) {
+  Schedule schedule{problem.schedule, 0, problem.requests, teams, /*deals=*/teams == 1};
+  if (!problem.sparse) return schedule;
+  schedule.cost = cost_of(KeyCounts{problem.pools[0].listed, problem.pools[1].listed}.end());
+  schedule.deals |= problem.requests >= kDealtRequests * teams || schedule.stretch() % schedule.cost == 0;
+  return schedule;
+}
+
+// The launches of one call, and how they share the workspace.
+class Launches {
+ public:
+  Launches(const Problem& problem, const Target& target) : kernel_(kernel_for(problem, target)) {
+    params_.problem = problem;
+    params_.tiles = ceil_div(problem.most_rows(), kernel_.tiles.rows);
+    params_.schedule = schedule_for(problem, greater(target.multiprocessors / params_.tiles, 1));
+    params_.reuse = problem.sparse && problem.tokens.value > params_.schedule.teams ? Reuse::by_all
+                    : params_.tiles > 1                                             ? Reuse::by_team
+                                                                                    : Reuse::none;
+    params_.combiners = clamp(kCombineBlocksPerSm * target.multiprocessors / split_candidates(), 1,
+                              ceil_div(problem.most_rows(), kCombineRows));
+    if (may_split() && !problem.sparse && !problem.schedule) scheduler_ = &schedule_kernel(target);
+  }
+
+  Plan plan() const {
+    Plan plan;
+    plan.workspace_bytes = workspace_bytes();
+    if (scheduler_) plan.add(*scheduler_);
+    plan.add(kernel_);
+    return plan;
+  }
+
+  void run(const Call& call) {
+    const Problem& problem = params_.problem;
+    call.require_workspace(workspace_bytes());
+    params_.sums = static_cast<float*>(call.workspace);
+    params_.totals = reinterpret_cast<PartTotal*>(params_.sums + partial_rows() * problem.latent_dim);
+    describe_cache();
+    {
+      int* t = params_.tune; t[0] = 0; t[1] = 6; t[2] = 1; t[3] = -1;
+      if (const char* e = getenv("MLA_TUNE")) sscanf(e, "%d,%d,%d,%d", t, t + 1, t + 2, t + 3);
+      if (t[3] >= 0 && t[3] < 3) params_.reuse = Reuse(t[3]);
+      if (t[3] == 4) params_.reuse = Reuse::by_team;
+      if (t[3] == 3) params_.tiled = false;
+    }
+    if (scheduler_) {
+      auto* starts = reinterpret_cast<int32_t*>(params_.totals + partial_rows());
+      params_.schedule.starts = starts;
+      run_schedule({problem.kv_lens, starts, problem.requests}, call);
+    }
+    const unsigned blocks = params_.schedule.teams * params_.tiles;
+    const Tiles& tiles = kernel_.tiles;
+    driver::launch(kernel_, {blocks, tiles.threads, tiles.shared_bytes, "", /*overlaps_previous=*/!!scheduler_},
+                   &params_, call);
+    if (!may_split()) return;
+    const unsigned combining = split_candidates() * params_.combiners;
+    driver::launch(kernel_, {combining, kCombineThreads, 0, "_combine", /*overlaps_previous=*/true}, &params_,
+                   call);
+  }
+
+ private:
+  bool may_split() const { return !params_.schedule.deals; }
+  int split_candidates() const { return lesser(params_.schedule.requests, params_.schedule.teams); }
+  size_t partial_rows() const {
+    return may_split() ? params_.partial_row(slot_of(params_.schedule.teams, false), 0) : 0;
+  }
+  size_t workspace_bytes() const {
+    const size_t starts = scheduler_ ? size_t(params_.problem.requests) + 1 : 0;
+    return partial_rows() * (params_.problem.latent_dim * sizeof(float) + sizeof(PartTotal)) + starts * sizeof(int32_t);
+  }
+
+  void describe_cache() {
+    const Problem& problem = params_.problem;
+    const Pool& pool = problem.pools[0];
+    params_.tiled = kernel_.tiles.uses_tma && !problem.sparse && pool.pages > 0 &&
+                    pool.page_size.value % kStepKeys == 0;
+    const int channels[] = {problem.latent_dim, problem.rope_dim};
+    for (const int part : {kLatent, kRope}) {
+      if (!params_.tiled || !channels[part]) continue;
+      const Rows& rows = pool.parts[part];
+      params_.maps[part] =
+          driver::tensor_map({rows.data,
+                              3,
+                              {uint64_t(channels[part]), uint64_t(pool.page_size.value), uint64_t(pool.pages)},
+                              {uint64_t(rows.token_stride), uint64_t(rows.outer_stride)},
+                              {64, kStepKeys, 1}});
+    }
+  }
+
+  const Kernel& kernel_;
+  const Kernel* scheduler_ = nullptr;
+  Params params_{};
+};
+
+Plan plan(const Problem& problem, const Target& target) {
+  return problem.requests ? Launches(problem, target).plan() : Plan{};
+}
+
+void run(const Problem& problem, const Call& call) {
+  if (problem.requests) Launches(problem, call.target).run(call);
+}
+
+}  // namespace
+}  // namespace attngen::mla
+
+using namespace attngen;
+
+attngen_status attngen_mla(const attngen_mla_params* params, const attngen_call* call) {
+  return run_entry(params, call, mla::check, mla::run);
+}
+
+attngen_status attngen_mla_plan(const attngen_mla_params* params, const attngen_call* call, attngen_plan* plan) {
+  return plan_entry(params, call, plan, mla::check, mla::plan);
+}
+
+attngen_status attngen_mla_schedule(const attngen_mla_schedule_params* params, const attngen_call* call) {
+  return run_entry(params, call, mla::check_schedule, mla::run_schedule);
+}
+
+attngen_status attngen_mla_schedule_plan(const attngen_mla_schedule_params* params, const attngen_call* call,
+                                         attngen_plan* plan) {
+  return plan_entry(params, call, plan, mla::check_schedule, mla::plan_schedule);
+}

@@ -1,0 +1,87 @@
+// A warpgroup that multiplies the weights by one side of the values. It is the last to read that side of a
+// stage, so it is also the one to refill it.
+#pragma once
+
+#include "mla/hopper/loader.cuh"
+#include "mla/rows.cuh"
+#include "ptx/wgmma.cuh"
+
+namespace attngen::mla::hopper {
+
+template <class Config>
+class Accumulator {
+ public:
+  DEVICE Accumulator(const Params& params, Storage<Config>& storage, int side)
+      : params_(params), storage_(storage), side_(side), loader_(params, storage, side) {}
+
+  DEVICE void run() {
+    Output output = {};
+    // The first turns only fill the stages.
+    NO_UNROLL
+    for (int turn = -Shared::kStages; turn < int(loader_.turn()); ++turn) {
+      const Item item = turn < 0 ? Item{Item::kQueries} : consume(output, turn);
+      loader_.advance();
+      if (item.ends < 0) continue;
+      store(output, item, loader_.turn(), factors(turn + 1));
+      UNROLL
+      for (float& x : output) x = 0;
+    }
+  }
+
+ private:
+  using Shared = Storage<Config>;
+  using Stage = typename Shared::Stage;
+  static constexpr int kChannels = Shared::kSideSlabs * kSlabChannels;
+  using Output = float[kChannels / 2];
+
+  DEVICE float2 factors(uint32_t turn) const {
+    return storage_.factors[Shared::stage(turn)][Thread(turn).quad];
+  }
+
+  DEVICE Item consume(Output& output, uint32_t turn) {
+    const uint32_t stage = Shared::stage(turn);
+    storage_.weighed[side_][stage].wait(turn / Shared::kStages % 2);
+    const Item item{ptx::uniform(storage_.items[stage].ends), ptx::uniform(storage_.items[stage].slot)};
+    if (item.ends != Item::kQueries) {
+      const float2 shrink = factors(turn);
+      if (__any_sync(ptx::kAllLanes, shrink.x != 1 || shrink.y != 1)) {
+        UNROLL
+        for (int i = 0; i < kChannels / 2; ++i) output[i] *= i / 2 % 2 ? shrink.y : shrink.x;
+      }
+      multiply(output, ptx::shared_address(&storage_.stages[stage]));
+    }
+    arrive_as_warp(storage_.sides[kRight].empty(turn));
+    if (side_ == kLeft) arrive_as_warp(storage_.sides[kLeft].empty(turn));
+    return item;
+  }
+
+  // With an odd number of latent slabs, the right side also multiplies the last slab, and stores none of it.
+  DEVICE void multiply(Output& output, uint32_t stage) const {
+    const ptx::Descriptor weights(stage + Shared::kWeightsOffset);
+    const ptx::Descriptor values(stage + side_ * Shared::kSideSlabs * Stage::kSlabBytes, Stage::kSlabBytes);
+    ptx::pin(output);
+    ptx::wgmma_fence();
+    UNROLL
+    for (int key = 0; key < kStepKeys; key += 16) {
+      ptx::wgmma_values(output, weights.at(Stage::offset(0, key / kChunkChannels)),
+                        values.at(Stage::offset(key, 0)), true);
+    }
+    ptx::wgmma_commit();
+    ptx::wgmma_wait<0>();
+    ptx::pin(output);
+  }
+
+  DEVICE void store(const Output& output, Item item, uint32_t turn, float2 factors) const {
+    const int first_channel = side_ * kChannels;
+    const int channels = Shared::kLatentSlabs % 2 ? lesser(Config::kLatentDim - first_channel, kChannels) : kChannels;
+    const Thread thread(turn);
+    store_rows<Config>(params_, item.ends, item.slot, storage_.share.first_row + thread.first_row, thread.lane, output, factors, first_channel, channels);
+  }
+
+  const Params& params_;
+  Shared& storage_;
+  int side_;
+  Loader<Config> loader_;
+};
+
+}  // namespace attngen::mla::hopper

@@ -1,0 +1,173 @@
+// The warpgroup that multiplies the queries by the keys and takes the softmax.
+#pragma once
+
+#include "mla/hopper/storage.cuh"
+#include "mla/rows.cuh"
+#include "ptx/mma.cuh"
+#include "ptx/wgmma.cuh"
+
+namespace attngen::mla::hopper {
+
+template <class Config>
+class Scorer {
+ public:
+  DEVICE Scorer(const Params& params, Storage<Config>& storage) : params_(params), storage_(storage) {}
+
+  DEVICE void run() {
+    const Share& share = storage_.share;
+    NO_UNROLL
+    for (int request = share.first_request;; request += share.request_step) {
+      request = ptx::uniform(share.seek(params_.problem, request));
+      if (request >= ptx::uniform(share.end_request)) return;
+      attend(request);
+    }
+  }
+
+ private:
+  using Shared = Storage<Config>;
+  using Stage = typename Shared::Stage;
+  // Slices of 16 channels. wgmma takes no operand from the first 24 registers or the last two, so 31 fit.
+  static constexpr int kSlices = (Config::kLatentDim + Config::kRopeDim) / 16, kHeldSlices = lesser(kSlices, 31);
+  static_assert(kSlices - kHeldSlices <= sizeof(Shared::spare_queries) / sizeof(QuerySlice));
+  using Queries = uint32_t[kHeldSlices][4];
+  using Scores = float[kStepKeys / 2];
+
+  DEVICE Thread thread() const { return Thread(turn_); }
+  DEVICE int row(int half) const { return thread().first_row + fragment::row(thread().lane, half); }
+  // Where this lane points ldmatrix and stmatrix, for the first 16 channels of the warp's rows.
+  DEVICE uint32_t matrix_offset() const {
+    return Stage::offset(thread().first_row + thread().lane % 16, thread().lane / 16);
+  }
+  DEVICE static void sync() { ptx::named_barrier_sync(1, kWarpgroupThreads); }
+  DEVICE uint32_t stage() const { return Shared::stage(turn_); }
+  DEVICE uint32_t stage_address() const { return ptx::shared_address(&storage_.stages[stage()]); }
+  DEVICE void hand_over(int side, uint32_t turn) { arrive_as_warp(storage_.weighed[side][Shared::stage(turn)]); }
+
+  DEVICE static void arrive_if(uint32_t a, bool c) {
+    asm volatile("{.reg .pred p, q; elect.sync _|q, 0xffffffff; setp.ne.and.b32 p, %1, 0, q; @p mbarrier.arrive.shared::cta.b64 _, [%0];}" ::"r"(a), "r"(int(c)) : "memory");
+  }
+  DEVICE void attend(int request) {
+    const Problem& problem = params_.problem;
+    const Share& share = storage_.share;
+    const Segment segment = share.segment(problem, params_.schedule, request);
+    const int slot = ptx::uniform(segment.slot);
+    const int horizon = ptx::uniform(problem.horizon(problem.query(request, share.first_row), segment.keys));
+    const int end = ptx::uniform(segment.end);
+    int step = ptx::uniform(segment.begin);
+    const float to_log2 = scores_to_log2<Config>(problem);
+
+    Queries queries;
+    take_queries(queries);
+    OnlineSoftmax softmax;
+    NO_UNROLL
+    do {
+      ++turn_;
+      Scores scores;
+      multiply(scores, queries);
+      hide(scores, horizon - step * kStepKeys);
+      float shrink[] = {1, 1, 1, 1};
+      if (softmax.update(scores, to_log2)) softmax.rescale(shrink);
+      storage_.factors[stage()][thread().quad] = {shrink[0], shrink[2]};
+      store_weights(scores);
+    } while (++step < end);
+    finish(softmax, request, slot);
+  }
+
+  DEVICE void take_queries(Queries& queries) {
+    storage_.sides[kLeft].wait_full(turn_);
+    storage_.sides[kRight].wait_full(turn_);
+    const uint32_t offset = matrix_offset();
+    UNROLL
+    for (int slice = kHeldSlices; slice < kSlices; ++slice) {
+      uint32_t spare[4];
+      ptx::load_matrices(spare, stage_address() + Stage::step(offset, 0, 2 * slice));
+      auto& eight_rows = storage_.spare_queries[slice - kHeldSlices].chunks[thread().warp * 2 + thread().lane / 8 % 2];
+      ptx::store_matrices(ptx::shared_address(&eight_rows[thread().lane / 16][thread().lane % 8]), spare);
+    }
+    UNROLL
+    for (int slice = 0; slice < kHeldSlices; ++slice) {
+      ptx::load_matrices(queries[slice], stage_address() + Stage::step(offset, 0, 2 * slice));
+    }
+    if (thread().index == 0) storage_.items[stage()].ends = Item::kQueries;
+    ptx::fence_async_proxy();
+    sync();
+  }
+
+  // The item before is handed over on the way: late enough that its products with the values are still
+  // running while this step's softmax leaves the tensor cores free.
+  DEVICE void multiply(Scores& scores, const Queries& queries) {
+    const ptx::Descriptor keys(stage_address());
+    const uint32_t before = storage_.weighed[0][Shared::stage(turn_ - 1)].address();
+    __syncwarp();
+    UNROLL
+    for (int slab = 0; slab < kSlices / 4; ++slab) {
+      arrive_if(before + kLeft * 24, slab == params_.tune[0]);
+      arrive_if(before + kRight * 24, slab == params_.tune[1]);
+      if (slab == 0 || slab == Shared::kSideSlabs) {
+        storage_.sides[slab > 0].wait_full(turn_);
+        if (params_.tune[2]) ptx::fence_async_proxy();  // cp.async copies arrive by themselves, so their writer cannot fence them
+        ptx::wgmma_fence();
+      }
+      UNROLL
+      for (int slice = 4 * slab; slice < 4 * slab + 4; ++slice) {
+        const uint64_t key_slice = keys.at(Stage::offset(0, 2 * slice));
+        if (slice < kHeldSlices) {
+          ptx::wgmma_scores(scores, queries[slice], key_slice, slice > 0);
+        } else {
+          ptx::wgmma_scores(scores, storage_.spare_queries[slice - kHeldSlices].descriptor(), key_slice, true);
+        }
+      }
+    }
+    ptx::wgmma_commit();
+    arrive_if(before + kLeft * 24, kSlices / 4 <= params_.tune[0]);
+    arrive_if(before + kRight * 24, kSlices / 4 <= params_.tune[1]);
+    ptx::wgmma_wait<0>();
+    ptx::pin(scores);
+  }
+
+  // `first_horizon` is that of the tile's first row, from the step's first key.
+  DEVICE void hide(Scores& scores, int first_horizon) const {
+    const uint2 present = ptx::load_shared_pair(ptx::shared_address(storage_.present[stage()]));
+    if (first_horizon >= kStepKeys && (present.x & present.y) == ~0u) return;
+    const Divisor& heads = params_.problem.heads;
+    const int first_head = heads.remainder(storage_.share.first_row);
+    UNROLL
+    for (int half = 0; half < 2; ++half) {
+      const int horizon = first_horizon + heads.quotient(first_head + row(half));
+      hide_keys(scores, thread().lane, half, present.x, horizon);
+      hide_keys(scores + 16, thread().lane, half, present.y, horizon - 32);
+    }
+  }
+
+  DEVICE void store_weights(const Scores& weights) const {
+    uint32_t operands[kStepKeys / 16][4];
+    attention::pack_weights<Config::kDtype>(operands, weights);
+    sync();  // all warps have read the RoPE channels that the weights replace
+    UNROLL
+    for (int i = 0; i < kStepKeys / 16; ++i) {
+      ptx::store_matrices(stage_address() + Shared::kWeightsOffset + Stage::step(matrix_offset(), 0, 2 * i),
+                          operands[i]);
+    }
+    if (thread().index == 0) storage_.items[stage()].ends = Item::kStep;
+    ptx::fence_async_proxy();
+  }
+
+  DEVICE void finish(const OnlineSoftmax& softmax, int request, int slot) {
+    const auto factor = [&](int half) {
+      return end_row<Config>(params_, request, slot, storage_.share.first_row + row(half), softmax, half,
+                             thread().lane % 4 == 0);
+    };
+    const float2 factors{factor(0), factor(1)};
+    storage_.sides[kRight].wait_empty(turn_ + 1);
+    storage_.factors[Shared::stage(turn_ + 1)][thread().quad] = factors;
+    if (thread().index == 0) storage_.items[stage()] = {request, slot};
+    hand_over(kLeft, turn_);
+    hand_over(kRight, turn_++);
+  }
+
+  const Params& params_;
+  Shared& storage_;
+  uint32_t turn_ = 0;
+};
+
+}  // namespace attngen::mla::hopper

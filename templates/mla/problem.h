@@ -1,0 +1,113 @@
+// A checked call of latent attention, and where its queries and keys are.
+#pragma once
+
+#include "common/arithmetic.h"
+#include "common/options.h"
+#include "common/views.h"
+
+namespace attngen::mla {
+
+constexpr int kStepKeys = 64;
+
+// A packed row: FP8 latent channels, a float32 scale for each group of them, and bf16 RoPE channels.
+constexpr int kPackedLatent = 512, kPackedGroup = 128, kPackedRope = 64;
+constexpr int kPackedRopeOffset = kPackedLatent + kPackedLatent / kPackedGroup * 4;
+constexpr int kPackedBytes = kPackedRopeOffset + 2 * kPackedRope;
+
+// The two parts of a row, which may lie in different tensors.
+constexpr int kLatent = 0, kRope = 1;
+
+struct Pool {
+  Rows parts[2];  // by page and offset
+  Divisor page_size;
+  int pages;
+  Rows indices, counts;  // of a sparse call, by a query's outer index and token
+  int listed;            // the length of a row of indices
+};
+
+struct Query {
+  int outer, token, head;
+  int later_tokens;  // of its request; negative for a row of a tile that holds no query
+
+  HOST_DEVICE bool exists() const { return later_tokens >= 0; }
+  HOST_DEVICE char* in(const Rows& rows) const { return rows.at(outer, token, head); }
+};
+
+// A request's keys count from 0. Those of the second pool start at the step after the first pool's last.
+struct KeyCounts {
+  int first, extra;
+
+  HOST_DEVICE int extra_start() const { return round_up(first, kStepKeys); }
+  HOST_DEVICE int end() const { return extra ? extra_start() + extra : first; }
+  HOST_DEVICE int pool_of(int key) const { return extra && key >= extra_start(); }
+};
+
+// A request is the queries that share keys: a sequence's in a dense call, and one token's in a sparse call.
+// Its rows count through the heads, then the tokens.
+struct Problem {
+  Rows q[2], out, lse, stats;
+  Pool pools[2];
+  int requests;
+  Divisor heads, tokens;  // tokens: along q's second axis, or the most of a ragged sequence
+  const int32_t* cu_seqlens_q;
+
+  IndexTable page_table;
+  const int32_t *kv_lens, *schedule;
+  int capacity;  // keys that a row of the page table spans
+  bool causal, sparse;
+
+  float scale;
+  const float* cache_scale;
+  PerHead sinks;
+  bool softmax_omits_sinks;
+
+  Dtype dtype;
+  KvDtype kv_dtype;
+  int latent_dim, rope_dim;
+
+  HOST_DEVICE int most_rows() const { return sparse ? heads.value : heads.value * tokens.value; }
+
+  HOST_DEVICE Query query(int request, int row) const {
+    const int token = heads.quotient(row), head = heads.remainder(row);
+    if (sparse) return {tokens.quotient(request), tokens.remainder(request), head, -token};
+    if (!cu_seqlens_q) return {request, token, head, tokens.value - 1 - token};
+    const int first = cu_seqlens_q[request];
+    return {0, first + token, head, lesser(cu_seqlens_q[request + 1] - first, tokens.value) - 1 - token};
+  }
+
+  HOST_DEVICE KeyCounts key_counts(int request) const {
+    if (!sparse) return {clamp(kv_lens[request], 0, capacity), 0};
+    return {count_in(pools[0], request), count_in(pools[1], request)};
+  }
+
+  // The page (dense) or slot (sparse) of a key, or -1. Reading it is a step of its own, to be taken early.
+  HOST_DEVICE int look_up(int request, KeyCounts counts, int key) const {
+    if (!sparse) return key < counts.first ? page_table.at(request, pools[0].page_size.quotient(key)) : -1;
+    const int pool = counts.pool_of(key), position = pool ? key - counts.extra_start() : key;
+    if (position >= (pool ? counts.extra : counts.first)) return -1;
+    return of_request(pools[pool].indices, request)[position];
+  }
+
+  // Null for a key that is to be skipped.
+  HOST_DEVICE const char* key_address(KeyCounts counts, int key, int looked_up, int part) const {
+    const Pool& pool = pools[counts.pool_of(key)];
+    const int page = sparse ? pool.page_size.quotient(looked_up) : looked_up;
+    if (looked_up < 0 || page >= pool.pages) return nullptr;
+    return pool.parts[part].at(page, pool.page_size.remainder(sparse ? looked_up : key), 0);
+  }
+
+  // The query sees no key from this one on.
+  HOST_DEVICE int horizon(const Query& query, KeyCounts counts) const {
+    return counts.end() - (causal ? greater(query.later_tokens, 0) : 0);
+  }
+
+ private:
+  HOST_DEVICE const int32_t* of_request(const Rows& rows, int request) const {
+    return reinterpret_cast<const int32_t*>(rows.at(tokens.quotient(request), tokens.remainder(request), 0));
+  }
+  HOST_DEVICE int count_in(const Pool& pool, int request) const {
+    return pool.counts.data ? clamp(*of_request(pool.counts, request), 0, pool.listed) : pool.listed;
+  }
+};
+
+}  // namespace attngen::mla
