@@ -1,0 +1,55 @@
+// How latent attention shares a batch among its teams, for tests on the host.
+#include <algorithm>
+
+#include "mla/schedule.h"
+
+using namespace attngen;
+using namespace attngen::mla;
+
+extern "C" int request_cost(int keys) { return cost_of(keys); }
+
+// Writes a row for each segment: team, request, first step, end step, slot, and the first and last team whose
+// parts the combine kernel reads. Returns their number.
+extern "C" int list_segments(const int32_t* kv_lens, const int32_t* starts, int requests, int teams,
+                             int32_t (*rows)[7]) {
+  Problem problem{};
+  problem.heads = problem.tokens = Divisor::of(1);
+  problem.kv_lens = kv_lens;
+  problem.capacity = 1 << 30;
+  const Schedule schedule{starts, 0, requests, teams, /*deals=*/false};
+  const auto requests_before = [&](int at) {
+    return int(std::upper_bound(starts + 1, starts + 1 + requests, at) - starts - 1);
+  };
+  int count = 0;
+  for (int team = 0; team < teams; ++team) {
+    const Share share = Share::of(schedule, team, 0, 64, requests_before);
+    for (int request = share.first_request; request < share.end_request; request += share.request_step) {
+      const Segment segment = share.segment(problem, schedule, request);
+      const Sharers sharers = schedule.sharers(request, share.stretch);
+      const int row[] = {team, request, segment.begin, segment.end, segment.slot, sharers.first, sharers.last};
+      std::copy_n(row, 7, rows[count++]);
+    }
+  }
+  return count;
+}
+
+// Finds a key of one query that lists `slots` in both of two pools, whose pages have 4 rows of 16 bytes and
+// start at 4096 and 8192. Returns its address, or 0.
+extern "C" intptr_t listed_key(const int32_t* slots, int listed, int32_t count, int32_t extra_count, int pages,
+                               int key) {
+  Problem problem{};
+  problem.sparse = true;
+  problem.tokens = Divisor::of(1);
+  for (const int i : {0, 1}) {
+    Pool& pool = problem.pools[i];
+    pool.parts[kLatent] = {reinterpret_cast<char*>(4096 << i), 64, 16, 0};
+    pool.page_size = Divisor::of(4);
+    pool.pages = pages;
+    pool.listed = listed;
+    pool.indices.data = reinterpret_cast<char*>(const_cast<int32_t*>(slots));
+    pool.counts.data = reinterpret_cast<char*>(i ? &extra_count : &count);
+  }
+  const KeyCounts counts = problem.key_counts(0);
+  if (key >= counts.end()) return 0;
+  return intptr_t(problem.key_address(counts, key, problem.look_up(0, counts, key), kLatent));
+}

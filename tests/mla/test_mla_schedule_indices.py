@@ -1,0 +1,101 @@
+"""The latent attention kernels' own index arithmetic, compiled for the host."""
+
+import ctypes
+import subprocess
+from collections import Counter, namedtuple
+from itertools import accumulate, pairwise
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+HERE = Path(__file__).parent
+STEP = 64
+
+Segment = namedtuple("Segment", "team request begin end slot first_sharer last_sharer")
+
+length = st.one_of(st.integers(-1, 200), st.integers(0, 40_000), st.sampled_from([2**24, 2**26]))
+lengths = st.one_of(
+    st.lists(length, min_size=1, max_size=40), st.builds(lambda n, count: [n] * count, length, st.integers(1, 300))
+)
+teams = st.sampled_from([2, 3, 33, 132])
+
+
+@pytest.fixture(scope="module")
+def probe(tmp_path_factory):
+    path = tmp_path_factory.mktemp("probe") / "schedule_probe.so"
+    flags = ["-std=c++17", "-shared", "-fPIC", f"-I{HERE.parents[1] / 'templates'}"]
+    subprocess.run(["c++", *flags, HERE / "schedule_probe.cpp", "-o", path], check=True)
+    library = ctypes.CDLL(str(path))
+    library.listed_key.restype = ctypes.c_int64
+    return library
+
+
+def ints(values):
+    return (ctypes.c_int32 * len(values))(*values)
+
+
+def segments_of(probe, kv_lens, teams, scheduled_for=None):
+    starts = [0, *accumulate(map(probe.request_cost, scheduled_for or kv_lens))]
+    rows = (ctypes.c_int32 * 7 * (len(kv_lens) + teams))()
+    count = probe.list_segments(ints(kv_lens), ints(starts), len(kv_lens), teams, rows)
+    return [Segment(*row) for row in rows[:count]]
+
+
+def steps(keys):
+    return -(-max(keys, 0) // STEP)
+
+
+@given(lengths, teams, st.data())
+def test_every_key_is_attended_once_even_on_a_stale_schedule(probe, kv_lens, teams, data):
+    stale = data.draw(st.none() | st.permutations(kv_lens) | length.map(lambda n: [n] * len(kv_lens)))
+    segments = segments_of(probe, kv_lens, teams, stale)
+    for request, keys in enumerate(kv_lens):
+        parts = [segment for segment in segments if segment.request == request]
+        assert all(part.begin < part.end for part in parts)
+        spans = [(min(part.begin, steps(keys)), min(part.end, steps(keys))) for part in parts]
+        assert (spans[0][0], spans[-1][1]) == (0, steps(keys))
+        assert all(before[1] == after[0] for before, after in pairwise(spans))
+
+
+@given(lengths, teams)
+def test_the_combine_kernel_reads_the_slots_that_were_written(probe, kv_lens, teams):
+    segments = segments_of(probe, kv_lens, teams)
+    for request in range(len(kv_lens)):
+        parts = [segment for segment in segments if segment.request == request]
+        first, last = parts[0].first_sharer, parts[0].last_sharer
+        read = [2 * team + (team == first) for team in range(first, last + 1)] if first < last else [-1]
+        assert [part.slot for part in parts] == read
+    slots = [segment.slot for segment in segments if segment.slot >= 0]
+    assert len(set(slots)) == len(slots)
+    assert all(slot < 2 * teams for slot in slots)
+
+
+@given(lengths.filter(lambda kv_lens: max(kv_lens) <= 2**24), teams)
+def test_no_team_has_much_more_than_its_share(probe, kv_lens, teams):
+    work = Counter()
+    for segment in segments_of(probe, kv_lens, teams):
+        work[segment.team] += segment.end - segment.begin
+    assert max(work.values()) <= sum(map(probe.request_cost, kv_lens)) / teams + 10
+
+
+def test_equal_requests_that_nearly_fill_the_chip_stay_whole(probe):
+    assert {segment.slot for segment in segments_of(probe, [4096] * 128, 132)} == {-1}
+    assert len({segment.team for segment in segments_of(probe, [4096] * 70, 132)}) > 125
+
+
+@given(
+    st.lists(st.integers(-2, 44) | st.integers(-(2**31), 2**31 - 1), max_size=70),
+    st.integers(-1, 80),
+    st.integers(-1, 80),
+)
+def test_the_listed_keys_are_the_counted_slots_inside_each_pool(probe, slots, count, extra_count):
+    pages = 10
+    found = [probe.listed_key(ints(slots), len(slots), count, extra_count, pages, key) for key in range(256)]
+    assert [address for address in found if address] == [
+        start + 16 * slot
+        for start, counted in ((4096, count), (8192, extra_count))
+        for slot in slots[: max(counted, 0)]
+        if 0 <= slot < 4 * pages
+    ]
