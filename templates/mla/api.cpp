@@ -9,7 +9,7 @@ namespace attngen::mla {
 namespace {
 
 constexpr int kDealtRequests = 8;  // for each team; with so many, none is worth splitting
-constexpr int kCombineBlocksPerSm = 3;
+constexpr int kCombineBlocksPerSm = 2;
 
 const Kernel& schedule_kernel(Target target) {
   target.backend = Backend::any;
@@ -75,7 +75,11 @@ class Launches {
     params_.totals = reinterpret_cast<PartTotal*>(params_.sums + partial_rows() * problem.latent_dim);
     describe_cache();
     {
-      int* t = params_.tune; t[0] = 0; t[1] = 6; t[2] = 1; t[3] = -1;
+      int* t = params_.tune;
+      t[0] = 0;
+      t[1] = 0;
+      t[2] = 1;
+      t[3] = -1;
       if (const char* e = getenv("MLA_TUNE")) sscanf(e, "%d,%d,%d,%d", t, t + 1, t + 2, t + 3);
       if (t[3] >= 0 && t[3] < 3) params_.reuse = Reuse(t[3]);
       if (t[3] == 4) params_.reuse = Reuse::by_team;
@@ -88,7 +92,8 @@ class Launches {
     }
     const unsigned blocks = params_.schedule.teams * params_.tiles;
     const Tiles& tiles = kernel_.tiles;
-    driver::launch(kernel_, {blocks, tiles.threads, tiles.shared_bytes, "", /*overlaps_previous=*/!!scheduler_},
+    driver::launch(kernel_,
+                   {blocks, tiles.threads, tiles.shared_bytes, "", /*overlaps_previous=*/!!scheduler_},
                    &params_, call);
     if (!may_split()) return;
     const unsigned combining = split_candidates() * params_.combiners;
@@ -104,24 +109,25 @@ class Launches {
   }
   size_t workspace_bytes() const {
     const size_t starts = scheduler_ ? size_t(params_.problem.requests) + 1 : 0;
-    return partial_rows() * (params_.problem.latent_dim * sizeof(float) + sizeof(PartTotal)) + starts * sizeof(int32_t);
+    return partial_rows() * (params_.problem.latent_dim * sizeof(float) + sizeof(PartTotal)) +
+           starts * sizeof(int32_t);
   }
 
   void describe_cache() {
     const Problem& problem = params_.problem;
     const Pool& pool = problem.pools[0];
-    params_.tiled = kernel_.tiles.uses_tma && !problem.sparse && pool.pages > 0 &&
-                    pool.page_size.value % kStepKeys == 0;
+    params_.tiled =
+        kernel_.tiles.uses_tma && !problem.sparse && pool.pages > 0 && pool.page_size.value % kStepKeys == 0;
     const int channels[] = {problem.latent_dim, problem.rope_dim};
     for (const int part : {kLatent, kRope}) {
       if (!params_.tiled || !channels[part]) continue;
       const Rows& rows = pool.parts[part];
-      params_.maps[part] =
-          driver::tensor_map({rows.data,
-                              3,
-                              {uint64_t(channels[part]), uint64_t(pool.page_size.value), uint64_t(pool.pages)},
-                              {uint64_t(rows.token_stride), uint64_t(rows.outer_stride)},
-                              {64, kStepKeys, 1}});
+      params_.maps[part] = driver::tensor_map(
+          {rows.data,
+           3,
+           {uint64_t(channels[part]), uint64_t(pool.page_size.value), uint64_t(pool.pages)},
+           {uint64_t(rows.token_stride), uint64_t(rows.outer_stride)},
+           {64, kStepKeys, 1}});
     }
   }
 
@@ -147,7 +153,8 @@ attngen_status attngen_mla(const attngen_mla_params* params, const attngen_call*
   return run_entry(params, call, mla::check, mla::run);
 }
 
-attngen_status attngen_mla_plan(const attngen_mla_params* params, const attngen_call* call, attngen_plan* plan) {
+attngen_status attngen_mla_plan(const attngen_mla_params* params, const attngen_call* call,
+                                attngen_plan* plan) {
   return plan_entry(params, call, plan, mla::check, mla::plan);
 }
 

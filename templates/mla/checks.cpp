@@ -54,7 +54,8 @@ class Checker {
     problem_.rope_dim = rope;
     problem_.heads = Divisor::of(q_.size(-2));
     problem_.q[kLatent] = q_.require_rows().rows(is_flat());
-    problem_.q[kRope] = q_rope ? q_rope.require_rows().rows(is_flat()) : shifted(problem_.q[kLatent], 2 * latent);
+    problem_.q[kRope] =
+        q_rope ? q_rope.require_rows().rows(is_flat()) : shifted(problem_.q[kLatent], 2 * latent);
   }
 
   void check_results() {
@@ -70,7 +71,8 @@ class Checker {
             params_.scale);
     problem_.scale = params_.scale;
     const int heads = problem_.heads.value;
-    problem_.sinks = reader_.optional("sinks", params_.sinks).require_shape({heads}, "[heads]").per_head(0, heads);
+    problem_.sinks =
+        reader_.optional("sinks", params_.sinks).require_shape({heads}, "[heads]").per_head(0, heads);
     problem_.softmax_omits_sinks = params_.softmax_omits_sinks;
   }
 
@@ -107,8 +109,8 @@ class Checker {
     require(cache.size(1) > 0, cache.name(), " must have a page size of at least 1, got 0");
     Pool pool{};
     pool.parts[kLatent] = rows_of(cache);
-    pool.parts[kRope] =
-        shifted(pool.parts[kLatent], packed ? kPackedRopeOffset : problem_.latent_dim * cache.element_bytes());
+    pool.parts[kRope] = shifted(pool.parts[kLatent],
+                                packed ? kPackedRopeOffset : problem_.latent_dim * cache.element_bytes());
     pool.pages = cache.size(0);
     pool.page_size = Divisor::of(cache.size(1));
     return pool;
@@ -156,7 +158,8 @@ class Checker {
     problem_.tokens = Divisor::of(greater(tokens, 1));
     check_lists(problem_.pools[0], indices_, counts_);
 
-    extra_cache_.only_with(bool(extra_indices_), "extra_indices").only_with(!cache_rope_, "a call without cache_rope");
+    extra_cache_.only_with(bool(extra_indices_), "extra_indices")
+        .only_with(!cache_rope_, "a call without cache_rope");
     extra_indices_.only_with(bool(extra_cache_), "extra_cache");
     extra_counts_.only_with(bool(extra_indices_), "extra_indices");
     if (!extra_cache_) return;

@@ -6,35 +6,51 @@
 
 namespace attngen::mla {
 
-// Four channels of one row, in the order of the teams.
+constexpr int kPartsAtOnce = 16;
+
+// Over groups of kPartsAtOnce lanes.
+template <class Join>
+DEVICE float over_parts(float x, Join join) {
+  UNROLL
+  for (int distance = 1; distance < kPartsAtOnce; distance *= 2) {
+    x = join(x, __shfl_xor_sync(ptx::kAllLanes, x, distance));
+  }
+  return x;
+}
+
+// Four channels of one row. The whole warp calls this, and each lane weighs one part for the others.
 template <class Config>
-DEVICE void combine_row(const Params& params, const Sharers& sharers, const Query& query, int row, int channel) {
-  constexpr int kLoadsAtOnce = 5;
+DEVICE void combine_row(const Params& params, const Sharers& sharers, const Query& query, int row,
+                        int channel) {
+  const bool has_channel = channel < Config::kLatentDim;
+  const auto index_of = [&](int team) {
+    return params.partial_row(slot_of(team, team == sharers.first), row);
+  };
   RowTotal total{ATTNGEN_MINUS_INFINITY, 0};
   float4 sum{};
   NO_UNROLL
-  for (int first = sharers.first; first <= sharers.last; first += kLoadsAtOnce) {
-    PartTotal totals[kLoadsAtOnce];
-    float4 sums[kLoadsAtOnce];
+  for (int first = sharers.first; first <= sharers.last; first += kPartsAtOnce) {
+    const int team = first + ptx::lane() % kPartsAtOnce;
+    const PartTotal part =
+        team <= sharers.last ? params.totals[index_of(team)] : PartTotal{ATTNGEN_MINUS_INFINITY};
+    float4 sums[kPartsAtOnce] = {};
     UNROLL
-    for (int i = 0; i < kLoadsAtOnce; ++i) {
-      const int team = first + i;
-      if (team > sharers.last) break;
-      const int64_t index = params.partial_row(slot_of(team, team == sharers.first), row);
-      totals[i] = params.totals[index];
-      sums[i] = __ldcg(reinterpret_cast<const float4*>(params.sums + index * Config::kLatentDim + channel));
+    for (int i = 0; i < kPartsAtOnce; ++i) {
+      const float* start = params.sums + index_of(first + i) * Config::kLatentDim + channel;
+      if (first + i <= sharers.last && has_channel) sums[i] = *reinterpret_cast<const float4*>(start);
     }
+    const float top = fmaxf(total.top, over_parts(part.top, [](float a, float b) { return fmaxf(a, b); }));
+    const float shrink = attention::rebase(total.top, top), weight = attention::rebase(part.top, top);
+    total = {top, total.sum * shrink + over_parts(part.sum * weight, [](float a, float b) { return a + b; })};
+    sum = {sum.x * shrink, sum.y * shrink, sum.z * shrink, sum.w * shrink};
     UNROLL
-    for (int i = 0; i < kLoadsAtOnce; ++i) {
-      if (first + i > sharers.last) break;
-      const float top = fmaxf(total.top, totals[i].top);
-      const float ours = attention::rebase(total.top, top), theirs = attention::rebase(totals[i].top, top);
-      const auto mix = [&](float a, float b) { return a * ours + b * (theirs * totals[i].factor); };
-      total = {top, total.sum * ours + totals[i].sum * theirs};
-      sum = {mix(sum.x, sums[i].x), mix(sum.y, sums[i].y), mix(sum.z, sums[i].z), mix(sum.w, sums[i].w)};
+    for (int i = 0; i < kPartsAtOnce; ++i) {
+      const float w = __shfl_sync(ptx::kAllLanes, weight * part.factor, i);
+      sum = {sum.x + sums[i].x * w, sum.y + sums[i].y * w, sum.z + sums[i].z * w, sum.w + sums[i].w * w};
     }
   }
   const float factor = normalize<Config>(params.problem, query, total, channel == 0);
+  if (!has_channel) return;
   *reinterpret_cast<uint2*>(query.in(params.problem.out) + 2 * channel) = {
       ptx::pack<Config::kDtype>(sum.x * factor, sum.y * factor),
       ptx::pack<Config::kDtype>(sum.z * factor, sum.w * factor)};
@@ -52,7 +68,7 @@ DEVICE void combine(const Params& params) {
   const int channel = threadIdx.x % kRowThreads * 4;
 
   ptx::wait_for_previous_kernel();
-  if (!sharers.are_several() || (by_team && sharers.first != candidate) || channel >= Config::kLatentDim) return;
+  if (!sharers.are_several() || (by_team && sharers.first != candidate)) return;
   NO_UNROLL
   for (int row = blockIdx.x % params.combiners * kCombineRows + threadIdx.x / kRowThreads;
        row < params.problem.most_rows(); row += params.combiners * kCombineRows) {

@@ -23,7 +23,10 @@ template <class Config, class Tile, int kRows, int kSlabs>
 class Gather {
  public:
   DEVICE Gather(uint32_t lane, int first_row, int first_slab, bool with_rope)
-      : lane_(lane), first_row_(first_row), first_slab_(first_slab), with_rope_(with_rope && Config::kRopeDim > 0) {}
+      : lane_(lane),
+        first_row_(first_row),
+        first_slab_(first_slab),
+        with_rope_(with_rope && Config::kRopeDim > 0) {}
 
   // What this lane finds the address of.
   DEVICE int row() const { return first_row_ + lane_ % kRows; }
@@ -55,7 +58,8 @@ class Gather {
         const uint32_t to = narrow_place(tile, pass, first_slab_);
         UNROLL
         for (int slab = 0; slab < kSlabs; slab += 2) {
-          if (has_slab(slab + column() / 4)) copy(to + slab * Tile::kSlabBytes, latent + slab * kSlabChannels);
+          if (has_slab(slab + column() / 4))
+            copy(to + slab * Tile::kSlabBytes, latent + slab * kSlabChannels);
         }
       }
       if (!with_rope_) continue;
@@ -106,10 +110,13 @@ class Gather {
   // eviction hint into an illegal instruction.
   DEVICE uint32_t place(Tile& tile, int pass, int slab, uint32_t chunk) const {
     const uint32_t row = first_row_ + 4 * pass + lane_ / 8;
-    const uint32_t start = ptx::shared_address(&tile) + (slab + chunk / 8) * Tile::kSlabBytes + row * kSlabRowBytes;
+    const uint32_t start =
+        ptx::shared_address(&tile) + (slab + chunk / 8) * Tile::kSlabBytes + row * kSlabRowBytes;
     return start ^ (chunk % 8 ^ row % 8) * 16;
   }
-  DEVICE uint32_t plain_place(Tile& tile, int pass, int slab) const { return place(tile, pass, slab, column()); }
+  DEVICE uint32_t plain_place(Tile& tile, int pass, int slab) const {
+    return place(tile, pass, slab, column());
+  }
   // Four lanes use the first chunk of their two and four the second, which avoids bank conflicts.
   DEVICE uint32_t narrow_place(Tile& tile, int pass, int slab) const {
     return place(tile, pass, slab, 2 * column() + column() / 4);

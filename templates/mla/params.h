@@ -22,9 +22,9 @@ struct Params {
   Reuse reuse;
   Problem problem;
   Schedule schedule;
-  int tiles;      // of a request's rows
-  int combiners;  // blocks of the combine kernel for each request that may be split
-  float* sums;    // [slot, rows, latent_dim]: weighted values of split requests, not yet normalised
+  int tiles;          // of a request's rows
+  int combiners;      // blocks of the combine kernel for each request that may be split
+  float* sums;        // [slot, rows, latent_dim]: weighted values of split requests, not yet normalised
   PartTotal* totals;  // [slot, rows]
   int tune[4];
 

@@ -20,7 +20,8 @@ struct Storage {
   uint8_t present[Config::kKeyStages][kWarps];  // a bit for each of the keys that a warp loaded
 };
 
-// Streams one segment's keys through the stages. A `turn` counts tiles of kKeys keys from the request's first.
+// Streams one segment's keys through the stages. A `turn` counts tiles of kKeys keys from the request's
+// first.
 template <class Config>
 class KeyStream {
  public:
@@ -190,7 +191,8 @@ DEVICE void attend(const Params& params, Storage<Config>& storage, const Share& 
     float scores[kKeys / 2];
     add_shares(scores, storage.score_shares + band * kBandWarps);
     UNROLL
-    for (int half = 0; half < 2; ++half) hide_keys(scores, ptx::lane(), half, present, horizons[half] - turn * kKeys);
+    for (int half = 0; half < 2; ++half)
+      hide_keys(scores, ptx::lane(), half, present, horizons[half] - turn * kKeys);
     if (softmax.update(scores, to_log2)) softmax.rescale(quarter.output);
     quarter.multiply_values(keys, scores);
   }
@@ -201,7 +203,8 @@ DEVICE void attend(const Params& params, Storage<Config>& storage, const Share& 
     return end_row<Config>(params, request, segment.slot, row(half), softmax, half, leads);
   };
   constexpr int kChannels = Quarter<Config>::kValueChannels;
-  store_rows<Config>(params, request, segment.slot, first_row, ptx::lane(), quarter.output, {factor(0), factor(1)}, quarter.index() * kChannels, kChannels);
+  store_rows<Config>(params, request, segment.slot, first_row, ptx::lane(), quarter.output,
+                     {factor(0), factor(1)}, quarter.index() * kChannels, kChannels);
 }
 
 template <class Config>

@@ -80,12 +80,18 @@ struct Problem {
     return {count_in(pools[0], request), count_in(pools[1], request)};
   }
 
-  // The page (dense) or slot (sparse) of a key, or -1. Reading it is a step of its own, to be taken early.
-  HOST_DEVICE int look_up(int request, KeyCounts counts, int key) const {
-    if (!sparse) return key < counts.first ? page_table.at(request, pools[0].page_size.quotient(key)) : -1;
+  // Where a key's page (dense) or slot (sparse) is written. Null past the last key of a pool.
+  HOST_DEVICE const int32_t* entry(int request, KeyCounts counts, int key) const {
     const int pool = counts.pool_of(key), position = pool ? key - counts.extra_start() : key;
-    if (position >= (pool ? counts.extra : counts.first)) return -1;
-    return of_request(pools[pool].indices, request)[position];
+    if (position >= (pool ? counts.extra : counts.first)) return nullptr;
+    if (sparse) return of_request(pools[pool].indices, request) + position;
+    return page_table.data + request * page_table.row_stride + pools[0].page_size.quotient(key);
+  }
+
+  // Reading the entry is a step of its own, to be taken early.
+  HOST_DEVICE int look_up(int request, KeyCounts counts, int key) const {
+    const int32_t* found = entry(request, counts, key);
+    return found ? *found : -1;
   }
 
   // Null for a key that is to be skipped.

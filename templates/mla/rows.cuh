@@ -55,8 +55,8 @@ DEVICE float normalize(const Problem& problem, const Query& query, RowTotal keys
   return keys.sum == 0 ? 0.f : share * cache_scale<Config>(problem) * ptx::reciprocal(all.sum);
 }
 
-// Ends the softmax of one of this lane's two rows, and returns what its weighted values must be multiplied by.
-// A `slot` of -1 means the final result.
+// Ends the softmax of one of this lane's two rows, and returns what its weighted values must be multiplied
+// by. A `slot` of -1 means the final result.
 template <class Config>
 DEVICE float end_row(const Params& params, int request, int slot, int row, const OnlineSoftmax& softmax,
                      int half, bool writes_softmax) {
@@ -72,8 +72,8 @@ DEVICE float end_row(const Params& params, int request, int slot, int row, const
 
 // Stores the first `channels` channels of this lane's two rows, as those from `first_channel` on.
 template <class Config, int kSize>
-DEVICE void store_rows(const Params& params, int request, int slot, int first_row, int lane, const float (&output)[kSize],
-                       float2 factors, int first_channel, int channels) {
+DEVICE void store_rows(const Params& params, int request, int slot, int first_row, int lane,
+                       const float (&output)[kSize], float2 factors, int first_channel, int channels) {
   const int quad_lane = lane % 4;
   char* starts[2];
   UNROLL
@@ -81,14 +81,17 @@ DEVICE void store_rows(const Params& params, int request, int slot, int first_ro
     const int row = first_row + fragment::row(lane, half);
     const Query query = params.problem.query(request, row);
     float* sums = params.sums + params.partial_row(slot, row) * Config::kLatentDim;
-    starts[half] = !query.exists() ? nullptr : slot < 0 ? query.in(params.problem.out) : reinterpret_cast<char*>(sums);
+    starts[half] = !query.exists() ? nullptr
+                   : slot < 0      ? query.in(params.problem.out)
+                                   : reinterpret_cast<char*>(sums);
   }
   if (slot >= 0) {
     UNROLL
     for (int i = 0; i < kSize; i += 2) {
       float2* start = reinterpret_cast<float2*>(starts[i / 2 % 2]);
       const int channel = i / 4 * 8;
-      if (start && channel < channels) __stcg(start + (first_channel + channel) / 2 + quad_lane, {output[i], output[i + 1]});
+      if (start && channel < channels)
+        __stcg(start + (first_channel + channel) / 2 + quad_lane, {output[i], output[i + 1]});
     }
     return;
   }

@@ -26,7 +26,8 @@ extern "C" int list_segments(const int32_t* kv_lens, const int32_t* starts, int 
     for (int request = share.first_request; request < share.end_request; request += share.request_step) {
       const Segment segment = share.segment(problem, schedule, request);
       const Sharers sharers = schedule.sharers(request, share.stretch);
-      const int row[] = {team, request, segment.begin, segment.end, segment.slot, sharers.first, sharers.last};
+      const int row[] = {team,         request,       segment.begin, segment.end,
+                         segment.slot, sharers.first, sharers.last};
       std::copy_n(row, 7, rows[count++]);
     }
   }
@@ -35,8 +36,8 @@ extern "C" int list_segments(const int32_t* kv_lens, const int32_t* starts, int 
 
 // Finds a key of one query that lists `slots` in both of two pools, whose pages have 4 rows of 16 bytes and
 // start at 4096 and 8192. Returns its address, or 0.
-extern "C" intptr_t listed_key(const int32_t* slots, int listed, int32_t count, int32_t extra_count, int pages,
-                               int key) {
+extern "C" intptr_t listed_key(const int32_t* slots, int listed, int32_t count, int32_t extra_count,
+                               int pages, int key) {
   Problem problem{};
   problem.sparse = true;
   problem.tokens = Divisor::of(1);

@@ -17,7 +17,8 @@ Segment = namedtuple("Segment", "team request begin end slot first_sharer last_s
 
 length = st.one_of(st.integers(-1, 200), st.integers(0, 40_000), st.sampled_from([2**24, 2**26]))
 lengths = st.one_of(
-    st.lists(length, min_size=1, max_size=40), st.builds(lambda n, count: [n] * count, length, st.integers(1, 300))
+    st.lists(length, min_size=1, max_size=40),
+    st.builds(lambda n, count: [n] * count, length, st.integers(1, 300)),
 )
 teams = st.sampled_from([2, 3, 33, 132])
 

@@ -54,7 +54,9 @@ FAMILY = Family(
         Axis("rope_dim", (0, 64), default=(64,), compiled=True, label="rope{value}"),
     ),
     rules=(
-        Rule("only a latent_dim of 512 goes without RoPE channels", {"latent_dim": [256, 448], "rope_dim": [0]}),
+        Rule(
+            "only a latent_dim of 512 goes without RoPE channels", {"latent_dim": [256, 448], "rope_dim": [0]}
+        ),
         Rule(_PACKED_RULE, {"kv_dtype": ["packed"], "latent_dim": [256, 448]}),
         Rule(_PACKED_RULE, {"kv_dtype": ["packed"], "rope_dim": [0]}),
         Rule(_PACKED_RULE, {"kv_dtype": ["packed"], "dtype": ["fp16"]}),

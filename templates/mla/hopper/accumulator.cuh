@@ -19,8 +19,9 @@ class Accumulator {
     // The first turns only fill the stages.
     NO_UNROLL
     for (int turn = -Shared::kStages; turn < int(loader_.turn()); ++turn) {
+      const int looked_up = loader_.look_ahead();
       const Item item = turn < 0 ? Item{Item::kQueries} : consume(output, turn);
-      loader_.advance();
+      loader_.advance(looked_up);
       if (item.ends < 0) continue;
       store(output, item, loader_.turn(), factors(turn + 1));
       UNROLL
@@ -73,9 +74,11 @@ class Accumulator {
 
   DEVICE void store(const Output& output, Item item, uint32_t turn, float2 factors) const {
     const int first_channel = side_ * kChannels;
-    const int channels = Shared::kLatentSlabs % 2 ? lesser(Config::kLatentDim - first_channel, kChannels) : kChannels;
+    const int channels =
+        Shared::kLatentSlabs % 2 ? lesser(Config::kLatentDim - first_channel, kChannels) : kChannels;
     const Thread thread(turn);
-    store_rows<Config>(params_, item.ends, item.slot, storage_.share.first_row + thread.first_row, thread.lane, output, factors, first_channel, channels);
+    store_rows<Config>(params_, item.ends, item.slot, storage_.share.first_row + thread.first_row,
+                       thread.lane, output, factors, first_channel, channels);
   }
 
   const Params& params_;

@@ -18,24 +18,27 @@ class Loader {
   // How many items have been started.
   DEVICE uint32_t turn() const { return turn_; }
 
+  // What `advance` needs from memory.
+  DEVICE int look_ahead() const {
+    return step_ < end_ ? params_.problem.look_up(request_, keys_, key()) : -1;
+  }
+
   // Starts the next item, if there is one. FP8 keys are only full after the next call.
-  DEVICE void advance() {
+  DEVICE void advance(int looked_up) {
     const bool had_narrow_keys = has_narrow_keys_;
     const float their_scale = scale_;
     const uint32_t their_turn = turn_ - 1;
     has_narrow_keys_ = false;
     if (step_ < end_) {
-      start_keys();
+      start_keys(looked_up);
     } else {
       start_queries();
     }
-    if (step_ < end_) looked_up_ = params_.problem.look_up(request_, keys_, key());
     if constexpr (kWidens) {
       ptx::commit_copies();
       if (!had_narrow_keys) return;
       ptx::wait_for_copies<1>();
       gather().widen(stage(their_turn), their_scale);
-      ptx::fence_async_proxy();
       arrive_as_warp(pipeline().full(their_turn));
     }
   }
@@ -61,21 +64,24 @@ class Loader {
     const Query query = problem.query(request_, share.first_row + gather().row());
     const char* address = query.exists() ? query.in(problem.q[gather().part()]) : nullptr;
     pipeline().wait_empty(turn_);
-    gather().template start<KvDtype::same>(stage(turn_), address, params_.tune[3] == 4 ? ptx::Eviction::normal : ptx::Eviction::first);
+    gather().template start<KvDtype::same>(
+        stage(turn_), address, params_.tune[3] == 4 ? ptx::Eviction::normal : ptx::Eviction::first);
     publish_copies();
     ++turn_;
     const Segment segment = share.segment(problem, params_.schedule, request_);
     keys_ = {ptx::uniform(segment.keys.first), ptx::uniform(segment.keys.extra)};
     step_ = ptx::uniform(segment.begin);
     end_ = ptx::uniform(segment.end);
+    const int ahead = step_ * kStepKeys + 32 * (side_ * kWarpgroupThreads + Thread(turn_).index);
+    if (const int32_t* entries = problem.entry(request_, keys_, ahead)) ptx::prefetch_to_l2(entries);
   }
 
-  DEVICE void start_keys() {
+  DEVICE void start_keys(int looked_up) {
     // TMA would also bring what lies past the last key, so a step that is not whole is gathered.
     if (!kWidens && params_.tiled && (step_ + 1) * kStepKeys <= keys_.first) {
-      start_tile();
+      start_tile(ptx::uniform(looked_up));
     } else {
-      const char* address = params_.problem.key_address(keys_, key(), looked_up_, gather().part());
+      const char* address = params_.problem.key_address(keys_, key(), looked_up, gather().part());
       if constexpr (kWidens) scale_ = gather().read_scale(address);
       pipeline().wait_empty(turn_);
       gather().template start<Config::kKvDtype>(stage(turn_), address, eviction_of(params_.reuse));
@@ -88,11 +94,10 @@ class Loader {
   }
 
   // Each warp asks for one slab.
-  DEVICE void start_tile() {
+  DEVICE void start_tile(int page) {
     const int warp = ptx::uniform(Thread(turn_).warp), slab = side_ * Shared::kSideSlabs + warp;
     const bool latent = warp < Shared::kSideSlabs && slab < Shared::kLatentSlabs;
     const bool rope = Config::kRopeDim && side_ == kRight && warp == kWarps - 1;
-    const int page = ptx::uniform(looked_up_);
     const int offset = params_.problem.pools[0].page_size.remainder(step_ * kStepKeys);
     const uint32_t start = ptx::shared_address(&stage(turn_));
     const ptx::Eviction eviction = eviction_of(params_.reuse);
@@ -106,7 +111,8 @@ class Loader {
       ptx::tma_load(start + slab * Shared::Stage::kSlabBytes, params_.maps[kLatent],
                     {slab * kSlabChannels, offset, page}, full, eviction);
     }
-    if (rope) ptx::tma_load(start + Shared::kWeightsOffset, params_.maps[kRope], {0, offset, page}, full, eviction);
+    if (rope)
+      ptx::tma_load(start + Shared::kWeightsOffset, params_.maps[kRope], {0, offset, page}, full, eviction);
   }
 
   DEVICE void note_present(uint32_t bits) const {
@@ -124,7 +130,6 @@ class Loader {
   uint32_t turn_ = 0;
   int request_, step_ = 0, end_ = 0;
   KeyCounts keys_{};
-  int looked_up_ = 0;  // for this lane's key of the next step
   bool has_narrow_keys_ = false;
   float scale_ = 0;
 };

@@ -27,7 +27,8 @@ class Scorer {
   using Shared = Storage<Config>;
   using Stage = typename Shared::Stage;
   // Slices of 16 channels. wgmma takes no operand from the first 24 registers or the last two, so 31 fit.
-  static constexpr int kSlices = (Config::kLatentDim + Config::kRopeDim) / 16, kHeldSlices = lesser(kSlices, 31);
+  static constexpr int kSlices = (Config::kLatentDim + Config::kRopeDim) / 16,
+                       kHeldSlices = lesser(kSlices, 31);
   static_assert(kSlices - kHeldSlices <= sizeof(Shared::spare_queries) / sizeof(QuerySlice));
   using Queries = uint32_t[kHeldSlices][4];
   using Scores = float[kStepKeys / 2];
@@ -41,11 +42,10 @@ class Scorer {
   DEVICE static void sync() { ptx::named_barrier_sync(1, kWarpgroupThreads); }
   DEVICE uint32_t stage() const { return Shared::stage(turn_); }
   DEVICE uint32_t stage_address() const { return ptx::shared_address(&storage_.stages[stage()]); }
-  DEVICE void hand_over(int side, uint32_t turn) { arrive_as_warp(storage_.weighed[side][Shared::stage(turn)]); }
-
-  DEVICE static void arrive_if(uint32_t a, bool c) {
-    asm volatile("{.reg .pred p, q; elect.sync _|q, 0xffffffff; setp.ne.and.b32 p, %1, 0, q; @p mbarrier.arrive.shared::cta.b64 _, [%0];}" ::"r"(a), "r"(int(c)) : "memory");
+  DEVICE void hand_over(int side, uint32_t turn) {
+    arrive_as_warp(storage_.weighed[side][Shared::stage(turn)]);
   }
+
   DEVICE void attend(int request) {
     const Problem& problem = params_.problem;
     const Share& share = storage_.share;
@@ -63,7 +63,7 @@ class Scorer {
     do {
       ++turn_;
       Scores scores;
-      multiply(scores, queries);
+      multiply(scores, queries, params_.tiled && horizon >= (step + 1) * kStepKeys);
       hide(scores, horizon - step * kStepKeys);
       float shrink[] = {1, 1, 1, 1};
       if (softmax.update(scores, to_log2)) softmax.rescale(shrink);
@@ -81,7 +81,8 @@ class Scorer {
     for (int slice = kHeldSlices; slice < kSlices; ++slice) {
       uint32_t spare[4];
       ptx::load_matrices(spare, stage_address() + Stage::step(offset, 0, 2 * slice));
-      auto& eight_rows = storage_.spare_queries[slice - kHeldSlices].chunks[thread().warp * 2 + thread().lane / 8 % 2];
+      auto& eight_rows =
+          storage_.spare_queries[slice - kHeldSlices].chunks[thread().warp * 2 + thread().lane / 8 % 2];
       ptx::store_matrices(ptx::shared_address(&eight_rows[thread().lane / 16][thread().lane % 8]), spare);
     }
     UNROLL
@@ -95,17 +96,23 @@ class Scorer {
 
   // The item before is handed over on the way: late enough that its products with the values are still
   // running while this step's softmax leaves the tensor cores free.
-  DEVICE void multiply(Scores& scores, const Queries& queries) {
+  DEVICE void multiply(Scores& scores, const Queries& queries, bool came_by_tma) {
     const ptx::Descriptor keys(stage_address());
-    const uint32_t before = storage_.weighed[0][Shared::stage(turn_ - 1)].address();
-    __syncwarp();
+    if (params_.tune[0] & 1) hand_over(kLeft, turn_ - 1);
+    if (params_.tune[0] & 2) hand_over(kRight, turn_ - 1);
     UNROLL
     for (int slab = 0; slab < kSlices / 4; ++slab) {
-      arrive_if(before + kLeft * 24, slab == params_.tune[0]);
-      arrive_if(before + kRight * 24, slab == params_.tune[1]);
-      if (slab == 0 || slab == Shared::kSideSlabs) {
-        storage_.sides[slab > 0].wait_full(turn_);
-        if (params_.tune[2]) ptx::fence_async_proxy();  // cp.async copies arrive by themselves, so their writer cannot fence them
+      if (slab == 0) {
+        storage_.sides[kLeft].wait_full(turn_);
+        if (params_.tune[1]) storage_.sides[kRight].wait_full(turn_);
+        if (params_.tune[2] && !came_by_tma) ptx::fence_async_proxy();
+        ptx::wgmma_fence();
+      }
+      if (slab == Shared::kSideSlabs) {
+        if (!params_.tune[1]) {
+          storage_.sides[kRight].wait_full(turn_);
+          if (params_.tune[2] && !came_by_tma) ptx::fence_async_proxy();
+        }
         ptx::wgmma_fence();
       }
       UNROLL
@@ -114,13 +121,14 @@ class Scorer {
         if (slice < kHeldSlices) {
           ptx::wgmma_scores(scores, queries[slice], key_slice, slice > 0);
         } else {
-          ptx::wgmma_scores(scores, storage_.spare_queries[slice - kHeldSlices].descriptor(), key_slice, true);
+          ptx::wgmma_scores(scores, storage_.spare_queries[slice - kHeldSlices].descriptor(), key_slice,
+                            true);
         }
       }
     }
     ptx::wgmma_commit();
-    arrive_if(before + kLeft * 24, kSlices / 4 <= params_.tune[0]);
-    arrive_if(before + kRight * 24, kSlices / 4 <= params_.tune[1]);
+    if (~params_.tune[0] & 1) hand_over(kLeft, turn_ - 1);
+    if (~params_.tune[0] & 2) hand_over(kRight, turn_ - 1);
     ptx::wgmma_wait<0>();
     ptx::pin(scores);
   }

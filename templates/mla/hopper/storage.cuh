@@ -11,8 +11,8 @@ namespace attngen::mla::hopper {
 constexpr int kWarpgroupThreads = 128, kWarps = 4, kWarpRows = 16;
 constexpr int kLeft = 0, kRight = 1;  // the sides of a stage; the right one has the last slab
 
-// A thread's place in its warpgroup. The turn adds 0, but keeps the compiler from hoisting all that follows from
-// the place out of the loops, where no register is free.
+// A thread's place in its warpgroup. The turn adds 0, but keeps the compiler from hoisting all that follows
+// from the place out of the loops, where no register is free.
 struct Thread {
   DEVICE explicit Thread(uint32_t turn) : index((threadIdx.x + (turn >> 31)) % kWarpgroupThreads) {}
 
@@ -67,8 +67,8 @@ struct Storage {
   // From the left loader to the scorer: a bit for each key that exists.
   alignas(8) uint16_t present[kStages][kWarps];
 
-  // From the scorer to the accumulators: what the two rows of each quad are to be multiplied by before a step.
-  // Queries need no factors, so the place after a segment's last step has those that end its rows.
+  // From the scorer to the accumulators: what the two rows of each quad are to be multiplied by before a
+  // step. Queries need no factors, so the place after a segment's last step has those that end its rows.
   float2 factors[kStages][Config::kRows / 2];
   Item items[kStages];
 
