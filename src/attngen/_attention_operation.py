@@ -85,8 +85,8 @@ class Precision(NamedTuple):
     skip_counts: Tensor | None
 
 
-_RARE_COUNT = len(Arguments._field_defaults)
-_COMMON_COUNT = len(Arguments._fields) - _RARE_COUNT
+_NO_RARE = tuple(Arguments._field_defaults.values())
+_COMMON_COUNT = len(Arguments._fields) - len(_NO_RARE)
 _VARIANT_FIELDS = {"variant": str, "arrays": list[Tensor], "ints": list[int], "floats": list[float]}
 
 
@@ -146,6 +146,8 @@ def _define(*, approximate: bool, with_variant: bool) -> Operation[Any]:
     if with_variant:
         fields += _VARIANT_FIELDS.items()
     arguments: Any = NamedTuple("Arguments", fields)  # type: ignore[misc]
+    if not with_variant:
+        arguments.__new__.__defaults__ = _NO_RARE
     name = f"{function}_variant" if with_variant else function
     return Operation(
         name, arguments, function=function, writes=writes, on_cpu=_on_cpu, check_values=_check_values
@@ -166,11 +168,11 @@ def run_extended(
     backend: str | None,
 ) -> None:
     """Runs a call that has a variant, or the values of a `Precision`, or both."""
-    common, rare = values[:_COMMON_COUNT], values[_COMMON_COUNT:] or (None,) * _RARE_COUNT
+    common, rare = values[:_COMMON_COUNT], values[_COMMON_COUNT:]
     if variant is None:
         _APPROXIMATE.run(common + precision + rare, workspace, backend)
         return
     bound = require_bound(variant)
     own = bound._text, bound._arrays, bound._ints, bound._floats
     operation = _APPROXIMATE_WITH_VARIANT if precision else _WITH_VARIANT
-    operation.run(common + precision + rare + own, workspace, backend)
+    operation.run(common + precision + (rare or _NO_RARE) + own, workspace, backend)

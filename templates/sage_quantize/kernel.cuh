@@ -10,9 +10,20 @@ namespace attngen::sage_quantize {
 constexpr int kRowsInFlight = 4;
 constexpr float kLeastMagnitude = 0x1p-24f;  // so that a product of scales stays a normal number
 
-// Compared as bits, so that a NaN wins and shows in the scale.
+// A NaN wins, and so shows in the scale.
 DEVICE float larger_magnitude(float magnitude, float x) {
-  return bit_cast<float>(greater(bit_cast<uint32_t>(magnitude), bit_cast<uint32_t>(x) & 0x7fffffffu));
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(magnitude) : "f"(fabsf(x)));
+  return magnitude;
+}
+
+// Of values that need no clamping. Adding 1.5 * 2^23 rounds them into the low byte, faster than converting.
+DEVICE uint64_t int8_codes(const Channels& x) {
+  const auto pair = [&](int i) {
+    const auto rounded = [](float value) { return bit_cast<uint32_t>(__fadd_rn(value, 0x1.8p23f)); };
+    return ptx::permute_bytes(rounded(x.values[i]), rounded(x.values[i + 1]), 0x40);
+  };
+  const auto word = [&](int i) { return ptx::permute_bytes(pair(i), pair(i + 2), 0x5410); };
+  return word(0) | uint64_t{word(4)} << 32;
 }
 
 DEVICE float scale_for(const Job& job, float magnitude) {
@@ -160,7 +171,7 @@ class Block {
 
   DEVICE void store(int token, const Channels& x) const {
     reinterpret_cast<uint64_t*>(job_.out.at(outer_, token, head_))[own_chunk(job_)] =
-        job_.to_int8 ? x.to_int8() : x.to_fp8();
+        job_.to_int8 ? int8_codes(x) : x.to_fp8();
   }
 
   const Job& job_;

@@ -83,7 +83,7 @@ def test_only_an_entry_with_a_mask_or_bias_gets_kernels_that_take_them(names):
 
 
 def test_features_do_not_multiply_kernels(names):
-    flags = ", ".join(f"{axis.name}: [no, yes]" for axis in PREFILL.axes if axis.is_flag)
+    flags = ", ".join(f"{axis.name}: [no, yes]" for axis in PREFILL.axes if axis.is_flag and not axis.compiled)
     assert names(f"head_dim: 128, {flags}") == ["tma_d128_kv_same_patterns", "gather_d128_kv_same_patterns"]
     assert names(f"head_dim: 128, {flags}", sm="80") == ["d128_kv_same_patterns"]
 
@@ -116,9 +116,11 @@ def test_the_default_spec_has_no_holes_in_the_full_cross():
         **PREFILL.everything,
         **{axis.name: frozenset([False]) for axis in PREFILL.axes if axis.rare},
         "kv_dtype": frozenset(["same"]),
-        "head_dim": frozenset(HeadDim(size, size) for size in range(16, 257, 8)),
     }
-    assert _regions.subtract([cross], *part.covered) == []
+    for dtypes, step, fast in ((["fp16", "bf16"], 8, [False]), (["fp8"], 16, [False, True])):
+        sizes = frozenset(HeadDim(size, size) for size in range(16, 257, step))
+        wanted = _regions.narrow(cross, {"dtype": dtypes, "head_dim": sizes, "fast_fp8": fast})
+        assert _regions.subtract([wanted], *part.covered) == []
     for part in default.families:
         assert set(part.dropped) <= {rule.why for rule in part.family.rules}
         assert {kernel.sm for kernel in part.reached} == set(default.sms)

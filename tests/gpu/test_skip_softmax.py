@@ -28,7 +28,8 @@ def test_negligible_keys_are_skipped(device, case):
 
 
 def test_a_tiny_factor_skips_nothing_and_is_as_exact_as_none(device, case):
-    call = Call(case.but(return_softmax="lse"), device)
+    """Without a mask, as a tile that is visited but wholly hidden counts as skipped."""
+    call = Call(case.but(causal=False, return_softmax="lse"), device)
     results = call.run(skip_softmax=1e-30)
     total, skipped = call.options.pop("skip_counts").tolist()
     assert total > 0 and skipped == 0

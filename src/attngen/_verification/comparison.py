@@ -72,7 +72,7 @@ class _Comparison:
                 yield f"rows {_runs(written.nonzero())} belong to no sequence, but were written"
         if problem.skip_counts is not None:
             total, skipped = problem.skip_counts.tolist()
-            if not 0 <= skipped < max(total, 1) or (total == 0 and self._exact.out.any()):
+            if not 0 <= skipped <= total - bool(self._exact.out.any()):
                 yield f"skip_counts has {skipped} of {total} tiles skipped"
         if len(self._sequence_of_row):
             yield from self._output_faults(self._owned(out))
