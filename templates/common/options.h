@@ -10,6 +10,7 @@ enum class Dtype { fp16, bf16, fp8, int8 };
 enum class KvDtype { same, fp8, int8, nvfp4, packed };  // packed: the 656-byte rows of a latent cache
 enum class Layout { packed_qkv, contiguous_q_kv, q_paged_kv, separate_q_k_v };
 enum class Mask { full, causal, window };
+enum class IndexFormat { fp8, fp4 };
 
 struct HeadDim {
   int qk, v;

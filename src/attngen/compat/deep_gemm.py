@@ -1,0 +1,131 @@
+"""DeepGEMM's functions for the sparse-attention indexer, with their signatures. See docs/indexer.md."""
+
+import torch
+from torch import Tensor
+
+from attngen import indexer
+from attngen._operation import require_tensor
+from attngen.compat._skip_head_mid import fp8_gemm_nt_skip_head_mid
+from attngen.reference._index_formats import expect_page_size, unpack_pair
+
+__all__ = [
+    "fp8_fp4_mqa_logits",
+    "fp8_fp4_paged_mqa_logits",
+    "fp8_gemm_nt_skip_head_mid",
+    "fp8_mqa_logits",
+    "fp8_paged_mqa_logits",
+    "get_paged_mqa_logits_metadata",
+]
+
+_PADDING = 256  # columns
+
+
+def fp8_fp4_mqa_logits(
+    q: tuple[Tensor, Tensor | None],
+    kv: tuple[Tensor, Tensor],
+    weights: Tensor,
+    cu_seq_len_k_start: Tensor,
+    cu_seq_len_k_end: Tensor,
+    clean_logits: bool = True,
+    max_seqlen_k: int = 0,
+    logits_dtype: torch.dtype = torch.float32,
+) -> Tensor:
+    """`attngen.indexer.logits`. A positive `max_seqlen_k` compresses the result."""
+    (values, _), (keys, _) = unpack_pair("q", q), unpack_pair("kv", kv)
+    rows, key_count = values.shape[:1].numel(), keys.shape[:1].numel()
+    if max_seqlen_k:
+        out = _padded(values, rows, "max_seqlen_k", max_seqlen_k, _round_up(max_seqlen_k), logits_dtype)
+    else:
+        out = _padded(values, rows, "kv", key_count, _round_up(key_count + _PADDING, 8), logits_dtype)
+    starts, ends = cu_seq_len_k_start, cu_seq_len_k_end
+    return indexer.logits(
+        q, kv, weights, starts, ends, clean=clean_logits, max_keys=max_seqlen_k or None, out=out
+    )
+
+
+def fp8_mqa_logits(
+    q: Tensor,
+    kv: tuple[Tensor, Tensor],
+    weights: Tensor,
+    cu_seq_len_k_start: Tensor,
+    cu_seq_len_k_end: Tensor,
+    clean_logits: bool = True,
+    max_seqlen_k: int = 0,
+) -> Tensor:
+    """`fp8_fp4_mqa_logits` for FP8 queries and float32 logits."""
+    starts, ends = cu_seq_len_k_start, cu_seq_len_k_end
+    return fp8_fp4_mqa_logits(
+        (require_tensor("q", q), None), kv, weights, starts, ends, clean_logits, max_seqlen_k
+    )
+
+
+def get_paged_mqa_logits_metadata(
+    context_lens: Tensor, block_kv: int, num_sms: int, indices: Tensor | None = None
+) -> Tensor:
+    """`attngen.indexer.schedule`. It has DeepGEMM's shape, but neither library can use the other's."""
+    expect_page_size("block_kv", block_kv)
+    return indexer.schedule(_per_query(context_lens), indices=indices, blocks=num_sms)
+
+
+def fp8_fp4_paged_mqa_logits(
+    q: tuple[Tensor, Tensor | None],
+    kv_cache: Tensor,
+    weights: Tensor,
+    context_lens: Tensor,
+    block_table: Tensor,
+    schedule_meta: Tensor,
+    max_context_len: int,
+    clean_logits: bool = False,
+    logits_dtype: torch.dtype = torch.float32,
+    indices: Tensor | None = None,
+) -> Tensor:
+    """`attngen.indexer.paged_logits`."""
+    values, _ = unpack_pair("q", q)
+    rows, stride = values.shape[:2].numel(), _round_up(max_context_len)
+    return indexer.paged_logits(
+        q,
+        kv_cache,
+        weights,
+        block_table,
+        _per_query(context_lens),
+        clean=clean_logits,
+        indices=indices,
+        schedule=require_tensor("schedule_meta", schedule_meta),
+        out=_padded(values, rows, "max_context_len", max_context_len, stride, logits_dtype),
+    )
+
+
+def fp8_paged_mqa_logits(
+    q: Tensor,
+    kv_cache: Tensor,
+    weights: Tensor,
+    context_lens: Tensor,
+    block_table: Tensor,
+    schedule_meta: Tensor,
+    max_context_len: int,
+    clean_logits: bool = False,
+    indices: Tensor | None = None,
+) -> Tensor:
+    """`fp8_fp4_paged_mqa_logits` for FP8 queries and float32 logits."""
+    paging = context_lens, block_table, schedule_meta, max_context_len
+    queries = require_tensor("q", q), None
+    return fp8_fp4_paged_mqa_logits(queries, kv_cache, weights, *paging, clean_logits, indices=indices)
+
+
+def _per_query(context_lens: Tensor) -> Tensor:
+    if require_tensor("context_lens", context_lens).ndim != 2:
+        raise ValueError(f"context_lens must have shape [batch, next_n], got {list(context_lens.shape)}")
+    return context_lens
+
+
+def _round_up(columns: int, multiple: int = _PADDING) -> int:
+    return (columns + multiple - 1) // multiple * multiple
+
+
+def _padded(like: Tensor, rows: int, name: str, columns: int, stride: int, dtype: torch.dtype) -> Tensor:
+    """Logits with DeepGEMM's row stride, on which its callers' own top-k kernels rely."""
+    if columns < 0:
+        raise ValueError(f"{name} must be at least 0, got {columns}")
+    if dtype not in (torch.float32, torch.bfloat16):
+        raise ValueError(f"logits_dtype must be float32 or bfloat16, got {dtype}")
+    return like.new_empty((rows, stride), dtype=dtype)[:, :columns]

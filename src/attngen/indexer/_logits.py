@@ -1,0 +1,168 @@
+"""The scores by which the indexer ranks keys."""
+
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from attngen._operation import Operation
+from attngen.reference import _index_logits, _index_schedule
+from attngen.reference._index_formats import Pair
+from attngen.reference._index_logits import LogitsCall, Queries
+
+Backend = Literal["hopper", "portable"]
+
+
+class _ScheduleArguments(NamedTuple):
+    """In the order of templates/binding/indexer.cpp."""
+
+    kv_lens: Tensor
+    indices: Tensor | None
+    out: Tensor
+    next_n: int
+
+
+def logits(
+    q: Queries,
+    k: Pair,
+    weights: Tensor,
+    starts: Tensor,
+    ends: Tensor,
+    *,
+    clean: bool = True,
+    max_keys: int | None = None,
+    out_dtype: torch.dtype | None = None,
+    out: Tensor | None = None,
+    backend: Backend | None = None,
+) -> Tensor:
+    """Scores packed keys: the sum over heads h of `weights[i, h] * relu(q[i, h] @ k[j])`.
+
+    Args:
+        q: `(values, scales)` of `[queries, heads, dim]`, as `quantize` gives them, with at most 64 heads. FP8
+            values may come alone, with their scales folded into `weights`.
+        k: `(values, scales)` of `[keys, dim]`, in q's format.
+        weights: float32 or bfloat16 `[queries, heads]`.
+        starts: int32 `[queries]`. Each row's first key.
+        ends: int32 `[queries]`. One past its last. Both are clamped to the keys that there are.
+        clean: Write -inf outside each row's range. Otherwise those columns are not written.
+        max_keys: Compresses the result to this many columns, the first of which is each row's own first key.
+            Keys that do not fit are left out.
+        out_dtype: float32, the default, or bfloat16.
+        out: Where to write. Its rows may have any stride.
+        backend: Insists on one back end.
+
+    Returns:
+        `[queries, keys]`, or `[queries, max_keys]`.
+
+    Raises:
+        ValueError: An argument is wrong. Nothing was written.
+        NoKernelError: The library has no kernel for the call.
+    """
+    call = _index_logits.packed_call(q, k, weights, starts, ends, clean, max_keys, out_dtype, out)
+    _LOGITS.run(call, backend=backend)
+    return call.out
+
+
+def paged_logits(
+    q: Queries,
+    cache: Tensor,
+    weights: Tensor,
+    page_table: Tensor,
+    kv_lens: Tensor,
+    *,
+    clean: bool = True,
+    max_keys: int | None = None,
+    indices: Tensor | None = None,
+    schedule: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    out: Tensor | None = None,
+    backend: Backend | None = None,
+) -> Tensor:
+    """Scores each sequence's cached keys for a few queries, as `logits` does packed ones.
+
+    Args:
+        q: As for `logits`, of `[batch, next_n, heads, dim]`.
+        cache: From `new_cache`, in q's format.
+        weights: float32 or bfloat16 `[batch, next_n, heads]` or `[batch * next_n, heads]`.
+        page_table: int32 `[batch, pages]`.
+        kv_lens: int32 `[batch, next_n]`: how many keys each query sees. Or `[batch]`: how many the last query
+            sees, and each earlier one sees a key fewer.
+        clean: Write -inf past each row's length. Otherwise those columns are not written.
+        max_keys: The number of columns: by default that of `out`, or else all that the page table spans. Keys
+            that do not fit are left out.
+        indices: int32 `[batch]`, with a `next_n` of 1. Neighbouring rows with equal values are queries of one
+            sequence. They must have equal rows of `page_table`, and share their loads of keys.
+        schedule: From `schedule`, for the same batch, `next_n` and `indices`. By default the call makes one.
+        out_dtype: float32, the default, or bfloat16.
+        out: Where to write. Its rows may have any stride.
+        backend: Insists on one back end.
+
+    Returns:
+        `[batch * next_n, max_keys]`.
+
+    Raises:
+        ValueError: An argument is wrong. Nothing was written.
+        NoKernelError: The library has no kernel for the call.
+    """
+    call = _index_logits.paged_call(q, cache, weights, page_table, kv_lens, clean, max_keys, out_dtype, out)
+    if schedule is None:
+        schedule = _schedule(kv_lens, call.q.shape[1], indices, None, None, backend)
+    _LOGITS.run((*call[:-2], indices, schedule), backend=backend)
+    return call.out
+
+
+def schedule(
+    kv_lens: Tensor,
+    *,
+    next_n: int | None = None,
+    indices: Tensor | None = None,
+    blocks: int | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """Shares the keys of `paged_logits` evenly across the card. One schedule serves all layers of a step.
+
+    A schedule of other lengths gives the same logits, only with the work less even.
+
+    Args:
+        kv_lens: As for `paged_logits`.
+        next_n: The queries of each sequence, which a `kv_lens` of `[batch]` does not tell.
+        indices: As for `paged_logits`.
+        blocks: How many multiprocessors to use. By default all.
+        out: Where to write: int32 `[blocks + 1, 2]`.
+
+    Returns:
+        int32 `[blocks + 1, 2]`, whose contents are private.
+
+    Raises:
+        ValueError: An argument is wrong. Nothing was written.
+        NoKernelError: The library has no kernel for the call.
+    """
+    return _schedule(kv_lens, next_n, indices, blocks, out, None)
+
+
+def _schedule(
+    kv_lens: Tensor,
+    next_n: int | None,
+    indices: Tensor | None,
+    blocks: int | None,
+    out: Tensor | None,
+    backend: Backend | None,
+) -> Tensor:
+    out, next_n = _index_schedule.schedule_arguments(kv_lens, next_n, blocks, out)
+    _SCHEDULE.run((kv_lens, indices, out, next_n), backend=backend)
+    return out
+
+
+_LOGITS = Operation(
+    "indexer_logits",
+    LogitsCall,
+    writes=("out",),
+    on_cpu=_index_logits.evaluate,
+    check_values=_index_logits.check_values,
+)
+_SCHEDULE = Operation(
+    "indexer_schedule",
+    _ScheduleArguments,
+    writes=("out",),
+    on_cpu=lambda arguments: _index_schedule.schedule(**arguments._asdict()),
+)

@@ -1,0 +1,108 @@
+"""The schedule of paged logits in plain PyTorch. It mirrors templates/indexer/schedule.cuh."""
+
+import bisect
+import itertools
+
+import torch
+from torch import Tensor
+
+from ._attention_checks import expect
+from ._expect import INDEX, expect_device, expect_tensors
+
+_TILE_ROWS = 6
+_RUN_LIMIT = 16 * _TILE_ROWS
+_STEP_KEYS = 64
+_SETUP_STEPS = 2
+_MOST_KEYS = 1 << 30
+_MOST_BLOCKS = 1 << 14
+
+
+def schedule(
+    kv_lens: Tensor,
+    *,
+    next_n: int | None = None,
+    indices: Tensor | None = None,
+    blocks: int | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    out, next_n = schedule_arguments(kv_lens, next_n, blocks, out)
+    expect_device(kv_lens.device, indices=indices, out=out)
+    expect_schedule("out", out)
+    lengths = query_lengths(kv_lens, indices, len(kv_lens), next_n).flatten().tolist()
+    starts = _tile_starts(len(lengths), next_n, indices)
+    costs = (
+        _SETUP_STEPS - (-max(lengths[start:end]) // _STEP_KEYS) for start, end in itertools.pairwise(starts)
+    )
+    before = [0, *itertools.accumulate(costs)]
+    marks = [before[-1] * block // (len(out) - 1) for block in range(len(out))]
+    tiles = [bisect.bisect_right(before, mark) - 1 for mark in marks]
+    boundaries = [
+        (starts[tile], max(mark - before[tile] - _SETUP_STEPS, 0))
+        for mark, tile in zip(marks, tiles, strict=True)
+    ]
+    return out.copy_(torch.tensor(boundaries))
+
+
+def schedule_arguments(
+    kv_lens: Tensor, next_n: int | None, blocks: int | None, out: Tensor | None
+) -> tuple[Tensor, int]:
+    """`out` and `next_n`, with their defaults filled in."""
+    expect_tensors(kv_lens=kv_lens)
+    if kv_lens.ndim not in (1, 2):
+        raise ValueError(f"kv_lens must have shape [batch] or [batch, next_n], got {list(kv_lens.shape)}")
+    if next_n is None and kv_lens.ndim == 1:
+        raise ValueError("kv_lens of shape [batch] needs next_n, the number of queries of each sequence")
+    if blocks is not None and (not isinstance(blocks, int) or not 0 < blocks <= _MOST_BLOCKS):
+        raise ValueError(f"blocks must be an integer from 1 to {_MOST_BLOCKS}, got {blocks!r}")
+    if out is None:
+        if blocks is None:
+            blocks = (
+                torch.cuda.get_device_properties(kv_lens.device).multi_processor_count
+                if kv_lens.is_cuda
+                else 1
+            )
+        out = kv_lens.new_empty((blocks + 1, 2), dtype=torch.int32)
+    elif blocks is not None:
+        expect("out", out, INDEX, (blocks + 1, 2))
+    return out, kv_lens.shape[1] if next_n is None else next_n
+
+
+def expect_schedule(name: str, boundaries: Tensor | None) -> None:
+    expect(name, boundaries, INDEX, ("blocks + 1", 2))
+    if boundaries is not None and not 0 < len(boundaries) - 1 <= _MOST_BLOCKS:
+        raise ValueError(f"{name} must be for 1 to {_MOST_BLOCKS} blocks, got {len(boundaries) - 1}")
+
+
+def expect_coverage(boundaries: Tensor, rows: int, next_n: int, indices: Tensor | None) -> None:
+    """Refuses a schedule that was made for other queries, and would leave logits unwritten."""
+    places = [tuple(boundary) for boundary in boundaries.tolist()]
+    on_tiles = {row for row, _ in places} <= set(_tile_starts(rows, next_n, indices))
+    if not (on_tiles and places == sorted(places) and (places[0], places[-1]) == ((0, 0), (rows, 0))):
+        raise ValueError("schedule was not made for this batch, next_n and indices")
+
+
+def query_lengths(kv_lens: Tensor, indices: Tensor | None, batch: int, next_n: int) -> Tensor:
+    """How many keys each query sees, as [batch, next_n]."""
+    if next_n < 0:
+        raise ValueError(f"next_n must be at least 0, got {next_n}")
+    expect("kv_lens", kv_lens, INDEX, (batch,), (batch, next_n))
+    if indices is not None and next_n != 1:
+        raise ValueError("indices needs a next_n of 1")
+    expect("indices", indices, INDEX, (batch,))
+    lengths = kv_lens.long()
+    if kv_lens.ndim == 1:
+        lengths = lengths[:, None] + torch.arange(1 - next_n, 1, device=kv_lens.device)
+    return lengths.clamp(0, _MOST_KEYS)
+
+
+def _tile_starts(rows: int, next_n: int, indices: Tensor | None) -> list[int]:
+    """The first row of each tile, and then the number of rows."""
+    owners = [row // next_n for row in range(rows)] if indices is None else indices.tolist()
+    starts: list[int] = []
+    for row in range(rows):
+        ends_run = (
+            row == 0 or owners[row] != owners[row - 1] or (indices is not None and row % _RUN_LIMIT == 0)
+        )
+        if ends_run or row - starts[-1] == _TILE_ROWS:
+            starts.append(row)
+    return [*starts, rows]

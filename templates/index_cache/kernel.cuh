@@ -1,0 +1,111 @@
+// Quantises rows for the indexer, into a tensor or a cache, and copies them out of a cache.
+#pragma once
+
+#include "common/channels.cuh"
+#include "index_cache/problem.h"
+
+namespace attngen::index_cache {
+
+constexpr float kLeastMaximum = 1e-4f;  // keeps the scale of a row of zeros positive
+
+// A lane's eight channels, and the whole row's scale.
+struct Codes {
+  uint64_t values;
+  uint32_t scale;
+};
+
+// Where one row is. Null: nowhere.
+struct Place {
+  char *values = nullptr, *scale = nullptr;
+
+  DEVICE static Place in(const indexer::Quantized& rows, int outer, int token, int head = 0) {
+    return {rows.values.at(outer, token, head), rows.scales.at(outer, token, head)};
+  }
+
+  DEVICE Codes load(IndexFormat format, int lane) const {
+    if (!values) return {};
+    return {format == IndexFormat::fp4 ? reinterpret_cast<uint32_t*>(values)[lane]
+                                       : reinterpret_cast<uint64_t*>(values)[lane],
+            *reinterpret_cast<uint32_t*>(scale)};
+  }
+
+  DEVICE void store(IndexFormat format, int lane, Codes codes) const {
+    if (!values) return;
+    if (format == IndexFormat::fp4) {
+      reinterpret_cast<uint32_t*>(values)[lane] = uint32_t(codes.values);
+    } else {
+      reinterpret_cast<uint64_t*>(values)[lane] = codes.values;
+    }
+    if (lane == 0) *reinterpret_cast<uint32_t*>(scale) = codes.scale;
+  }
+};
+
+// Over `lanes` neighbours. Magnitudes are compared as bits, so that a NaN wins and shows in the scale.
+DEVICE float largest_magnitude(const Channels& x, int lanes) {
+  uint32_t largest = bit_cast<uint32_t>(kLeastMaximum);
+  UNROLL
+  for (const float value : x.values) largest = greater(largest, bit_cast<uint32_t>(value) & INT32_MAX);
+  UNROLL
+  for (int distance = 1; distance < lanes; distance *= 2)
+    largest = greater(largest, __shfl_xor_sync(ptx::kAllLanes, largest, distance));
+  return bit_cast<float>(largest);
+}
+
+DEVICE Codes to_fp8(Channels x) {
+  const float scale = largest_magnitude(x, kRowLanes) / E4m3::kLargest;
+  UNROLL
+  for (float& value : x.values) value /= scale;
+  return {x.to_fp8(), bit_cast<uint32_t>(scale)};
+}
+
+// As DeepGEMM rounds: ties go towards zero, and zero has no sign.
+DEVICE uint32_t e2m1_code(float x) {
+  constexpr float kMidpoints[] = {0.25f, 0.75f, 1.25f, 1.75f, 2.5f, 3.5f, 5.f};
+  uint32_t code = 0;
+  UNROLL
+  for (const float midpoint : kMidpoints) code += fabsf(x) > midpoint;
+  return x < -kMidpoints[0] ? code | 8 : code;
+}
+
+DEVICE Codes to_fp4(const Channels& x, int lane, bool has_channels) {
+  constexpr int kGroupLanes = indexer::kGroupChannels / Channels::kCount;
+  const uint32_t least_scale = bit_cast<uint32_t>(largest_magnitude(x, kGroupLanes) / E2m1::kLargest);
+  const uint32_t exponent = lesser((least_scale + 0x7fffff) >> 23, 254u);  // rounds up to a power of two
+  const float reciprocal = bit_cast<float>((254 - exponent) << 23);
+  Codes codes{0, has_channels ? exponent << lane / kGroupLanes * 8 : 0};
+  UNROLL
+  for (int i = 0; i < Channels::kCount; ++i) codes.values |= e2m1_code(x.values[i] * reciprocal) << 4 * i;
+  UNROLL
+  for (int distance = kGroupLanes; distance < kRowLanes; distance *= 2)
+    codes.scale |= __shfl_xor_sync(ptx::kAllLanes, codes.scale, distance);
+  return codes;
+}
+
+DEVICE Channels load(const Problem& problem, const char* row, int lane) {
+  if (problem.is_float32) return reinterpret_cast<const Channels*>(row)[lane];
+  const Chunk chunk = reinterpret_cast<const Chunk*>(row)[lane];
+  return problem.dtype == Dtype::fp16 ? Channels::from<Dtype::fp16>(chunk)
+                                      : Channels::from<Dtype::bf16>(chunk);
+}
+
+DEVICE void run(const Problem& problem) {
+  const int64_t index = int64_t{blockIdx.x} * (kThreads / kRowLanes) + threadIdx.x / kRowLanes;
+  const int lane = threadIdx.x % kRowLanes;
+  const bool has_channels = index < problem.rows && lane * Channels::kCount < problem.dim;
+  const int row = has_channels ? int(index) : 0, head = problem.heads.remainder(row);
+  const int outer = problem.tokens.quotient(problem.heads.quotient(row));
+  const int token = problem.tokens.remainder(problem.heads.quotient(row));
+
+  const bool reads_x = has_channels && problem.task != Task::gather;
+  const Channels x = reads_x ? load(problem, problem.x.at(outer, token, head), lane) : Channels{};
+  const Slot slot = has_channels && problem.task != Task::quantize ? problem.slot_of(row) : Slot{};
+  const Place cached = slot.exists() ? Place::in(problem.cache, slot.page, slot.offset) : Place{};
+  const Place packed = has_channels ? Place::in(problem.packed, outer, token, head) : Place{};
+
+  const Codes codes = problem.task == Task::gather         ? cached.load(problem.format, lane)
+                      : problem.format == IndexFormat::fp4 ? to_fp4(x, lane, has_channels)
+                                                           : to_fp8(x);
+  (problem.task == Task::append ? Place{cached} : Place{packed}).store(problem.format, lane, codes);
+}
+
+}  // namespace attngen::index_cache

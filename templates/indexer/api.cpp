@@ -1,0 +1,93 @@
+// Launches the indexer's logits and their schedule.
+#include <numeric>
+
+#include "generated/keys.h"
+#include "host/driver.h"
+#include "host/entry.h"
+#include "indexer/checks.h"
+
+namespace attngen::indexer {
+namespace {
+
+constexpr int kLeastBlockKeys = 4 * kStepKeys;  // fewer are not worth loading a tile's queries for
+
+bool has_logits(const Problem& problem) { return problem.queries.rows > 0 && problem.columns > 0; }
+
+int blocks_for_packed_keys(const Problem& problem, const Target& target) {
+  const int64_t tiles = ceil_div(problem.queries.rows, kPanels * problem.panel_rows());
+  return int(lesser<int64_t>(tiles * ceil_div(problem.columns, kLeastBlockKeys), target.multiprocessors));
+}
+
+TensorMap key_map(const Problem& problem, int box_keys) {
+  const Rows& keys = problem.k.values;
+  const PageMap& paging = problem.page_map;
+  const bool is_paged = problem.is_paged();
+  return driver::tensor_map({keys.data,
+                             3,
+                             {uint64_t(bytes_of(problem.format, problem.dim)),
+                              uint64_t(is_paged ? paging.page_size.value : problem.key_count),
+                              uint64_t(is_paged ? paging.pages : 1)},
+                             {uint64_t(keys.token_stride), uint64_t(keys.outer_stride)},
+                             {uint32_t(bytes_of(problem.format, kMaxChannels)), uint32_t(box_keys), 1},
+                             /*element_bytes=*/1,
+                             /*swizzle_bytes=*/problem.format == IndexFormat::fp8 ? 128 : 0});
+}
+
+Plan plan_logits(const CheckedLogits& checked, const Target& target) {
+  const Kernel& kernel = require_kernel(Key{checked.problem.format}, target);
+  Plan plan;
+  if (has_logits(checked.problem)) plan.add(kernel);
+  return plan;
+}
+
+void launch_logits(const CheckedLogits& checked, const Call& call) {
+  const Problem& problem = checked.problem;
+  const Kernel& kernel = require_kernel(Key{problem.format}, call.target);
+  if (!has_logits(problem)) return;
+  Params params{{}, problem, std::gcd(problem.page_map.page_size.value, kStepKeys)};
+  if (kernel.tiles.uses_tma && problem.key_count > 0) params.keys = key_map(problem, params.box_keys);
+  const unsigned blocks = problem.is_paged() ? checked.blocks : blocks_for_packed_keys(problem, call.target);
+  driver::launch(kernel, {blocks, kernel.tiles.threads, kernel.tiles.shared_bytes}, &params, call);
+}
+
+// Every kernel of the family has the same second entry point.
+const Kernel& schedule_kernel(const Target& target) {
+  const Kernel* fp8 = find_kernel(Key{IndexFormat::fp8}, target);
+  const Kernel* any = fp8 ? fp8 : find_kernel(Key{IndexFormat::fp4}, target);
+  return any ? *any : require_kernel(Key{IndexFormat::fp8}, target);
+}
+
+Plan plan_schedule(const ScheduleProblem&, const Target& target) {
+  Plan plan;
+  plan.add(schedule_kernel(target));
+  return plan;
+}
+
+void launch_schedule(const ScheduleProblem& problem, const Call& call) {
+  driver::launch(schedule_kernel(call.target), {1, kScheduleThreads, sizeof(ScheduleStorage), "_schedule"},
+                 &problem, call);
+}
+
+}  // namespace
+}  // namespace attngen::indexer
+
+using namespace attngen;
+
+attngen_status attngen_indexer_logits(const attngen_indexer_logits_params* params, const attngen_call* call) {
+  return run_entry(params, call, indexer::check_logits, indexer::launch_logits);
+}
+
+attngen_status attngen_indexer_logits_plan(const attngen_indexer_logits_params* params,
+                                           const attngen_call* call, attngen_plan* plan) {
+  return plan_entry(params, call, plan, indexer::check_logits, indexer::plan_logits);
+}
+
+attngen_status attngen_indexer_schedule(const attngen_indexer_schedule_params* params,
+                                        const attngen_call* call) {
+  return run_entry(params, call, indexer::check_schedule, indexer::launch_schedule);
+}
+
+attngen_status attngen_indexer_schedule_plan(const attngen_indexer_schedule_params* params,
+                                             const attngen_call* call, attngen_plan* plan) {
+  return plan_entry(params, call, plan, indexer::check_schedule, indexer::plan_schedule);
+}

@@ -1,0 +1,36 @@
+// Logits on Hopper: persistent blocks of three consumers, a warp that loads keys and three that write -inf.
+// FP8 goes through the tensor cores as it is. FP4, which they lack, is widened to bfloat16 in registers.
+#pragma once
+
+#include "indexer/hopper/consumer.cuh"
+#include "indexer/hopper/loader.cuh"
+
+namespace attngen::indexer::hopper {
+
+template <class Config>
+DEVICE void run(const Params& params) {
+  constexpr int kCleaners = 3;
+  static_assert(sizeof(Storage<Config>) <= Config::kSharedBytes);
+  static_assert(Config::kThreads == 32 * (1 + kCleaners + kConsumerWarps));
+  auto& storage = ptx::shared_storage<Storage<Config>>();
+  if (threadIdx.x == 0) storage.init();
+  if (threadIdx.x == 32) ptx::prefetch_tensor_map(params.keys);
+  if (threadIdx.x == 64 && params.problem.is_paged())
+    ptx::prefetch_to_l2(params.problem.schedule + blockIdx.x);
+  __syncthreads();
+
+  const int warp = ptx::uniform(threadIdx.x / 32);
+  if (warp <= kCleaners) {
+    ptx::shrink_registers<56>();
+    if (warp == 0) {
+      Loader<Config>(params, storage).run();
+    } else {
+      clean(params.problem, (warp - 1) * gridDim.x + blockIdx.x, kCleaners * gridDim.x);
+    }
+  } else {
+    ptx::grow_registers<152>();
+    Consumer<Config>(params.problem, storage, warp / 4 - 1).run();
+  }
+}
+
+}  // namespace attngen::indexer::hopper

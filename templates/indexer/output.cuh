@@ -1,0 +1,78 @@
+// From products to logits in memory. Logits and the -inf around them never share an address, so different
+// warps write them, in no order.
+#pragma once
+
+#include "indexer/problem.h"
+#include "ptx/numbers.cuh"
+#include "ptx/warp.cuh"
+
+namespace attngen::indexer {
+
+// An add has twice the throughput of a maximum, and keeps a NaN.
+DEVICE float add_head(float sum, float half_weight, float product) {
+  return fmaf(half_weight, product + fabsf(product), sum);
+}
+
+// Lane 2 i + j of a quad gets the quad's total of sums[i][j].
+DEVICE float quad_totals(const float (&sums)[2][2]) {
+  const auto exchange = [](float lower, float upper, int distance) {
+    const bool is_upper = threadIdx.x & distance;
+    return (is_upper ? upper : lower) + __shfl_xor_sync(ptx::kAllLanes, is_upper ? lower : upper, distance);
+  };
+  return exchange(exchange(sums[0][0], sums[0][1], 1), exchange(sums[1][0], sums[1][1], 1), 2);
+}
+
+struct OutputRow {
+  char* key_zero;  // where key 0 would go
+  Range keys;
+
+  DEVICE static OutputRow of(const Problem& problem, int row) {
+    const Range keys = problem.keys_of(row);
+    const int64_t skipped = problem.compresses ? keys.start : 0;
+    return {problem.out + row * problem.out_stride - skipped * problem.out_bytes, keys};
+  }
+
+  DEVICE void store(const Problem& problem, int key, float logit) const {
+    const bool is_wanted = keys.start <= key && key < keys.end, is_float = problem.out_bytes == 4;
+    char* address = key_zero + int64_t{key} * problem.out_bytes;
+    __builtin_assume(__isGlobal(address));
+    if (is_wanted && is_float) *reinterpret_cast<float*>(address) = logit;
+    if (is_wanted && !is_float) *reinterpret_cast<uint16_t*>(address) = ptx::pack<Dtype::bf16>(logit, 0);
+  }
+};
+
+// The whole warp writes -inf to some columns of a row.
+DEVICE void fill(const Problem& problem, char* row, Range columns) {
+  if (columns.empty()) return;
+  const uint32_t word = problem.out_bytes == 4 ? 0xff800000 : 0xff80ff80;
+  char* const start = row + int64_t{columns.start} * problem.out_bytes;
+  const int bytes = (columns.end - columns.start) * problem.out_bytes;
+  const int head = lesser(int(-uintptr_t(start) % 16), bytes), tail = head + (bytes - head) / 16 * 16;
+  NO_UNROLL
+  for (int at = head + 16 * ptx::lane(); at < tail; at += 16 * 32)
+    *reinterpret_cast<uint4*>(start + at) = {word, word, word, word};
+  const bool fills_head = ptx::lane() < 16;
+  const int at = (fills_head ? 0 : tail) + 2 * (ptx::lane() % 16);
+  if (at < (fills_head ? head : bytes)) *reinterpret_cast<uint16_t*>(start + at) = word >> at % 4 * 8;
+}
+
+// Warp `warp` of the grid's `warps` does its share of all rows.
+DEVICE void clean(const Problem& problem, int warp, int warps) {
+  constexpr int kSpanColumns = 4096;
+  if (!problem.cleans) return;
+  const int spans = ceil_div(problem.columns, kSpanColumns), rows = problem.queries.rows;
+  int row = warp % rows, span = warp / rows;
+  while (span < spans) {
+    const Range keys = problem.keys_of(row);
+    const int skipped = problem.compresses ? keys.start : 0;
+    const int first = span * kSpanColumns, end = lesser(first + kSpanColumns, problem.columns);
+    char* const out = problem.out + row * problem.out_stride;
+    fill(problem, out, {first, lesser(keys.start - skipped, end)});
+    fill(problem, out, {greater(keys.end - skipped, first), end});
+    row += warps;
+    span += row / rows;
+    row %= rows;
+  }
+}
+
+}  // namespace attngen::indexer

@@ -1,0 +1,100 @@
+// Brings the queries and weights of one panel into shared memory. Each function takes 128 threads.
+#pragma once
+
+#include "common/swizzled_tile.h"
+#include "indexer/group.cuh"
+#include "indexer/walk.h"
+#include "ptx/shared.cuh"
+
+namespace attngen::indexer {
+
+constexpr int kPanelThreads = kPanelColumns;
+
+using WideQueries = SwizzledTile<kPanelColumns, kMaxChannels>;     // bfloat16
+using Fp8Queries = SwizzledTile<kPanelColumns, kMaxChannels / 2>;  // a tile counts 16-bit channels
+
+// Columns of heads and queries that do not exist become zeros.
+class Panel {
+ public:
+  DEVICE Panel(const Problem& problem, const Work& work, int index)
+      : problem_(problem),
+        first_row_(work.first_row + index * problem.panel_rows()),
+        end_row_(work.first_row + work.rows) {}
+
+  // Halved, because the kernels take x + |x| for twice the ReLU.
+  DEVICE float weight() const {
+    const Column column = column_at(thread());
+    if (!column.exists) return 0;
+    const Rows& weights = problem_.weights;
+    float weight = problem_.has_bf16_weights ? __uint_as_float(*of<uint16_t>(weights, column) << 16)
+                                             : *of<float>(weights, column);
+    if (problem_.format == IndexFormat::fp8 && problem_.q.scales.data)
+      weight *= *of<float>(problem_.q.scales, column);
+    return weight / 2;
+  }
+
+  // The caller waits for the copies.
+  DEVICE void copy(Fp8Queries& tile) const {
+    constexpr int kChunks = kMaxChannels / 16;
+    const int chunk = thread() % kChunks;
+    UNROLL
+    for (int pass = 0; pass < kChunks; ++pass) {
+      const int index = pass * (kPanelThreads / kChunks) + thread() / kChunks;
+      const Column column = column_at(index);
+      const bool wanted = column.exists && 16 * chunk < problem_.dim;
+      ptx::copy_async(ptx::shared_address(tile.bytes) + tile.offset(index, chunk),
+                      wanted ? of<char>(problem_.q.values, column) + 16 * chunk : problem_.q.values.data,
+                      wanted);
+    }
+    ptx::commit_copies();
+  }
+
+  template <IndexFormat kFormat>
+  DEVICE void widen(WideQueries& tile) const {
+    constexpr int kGroups = kMaxChannels / kGroupChannels, kColumnsAtOnce = kPanelThreads / kGroups;
+    const int group = thread() % kGroups, first_column = thread() / kGroups;
+    Group<kFormat> stored[kGroups] = {};
+    UNROLL
+    for (int pass = 0; pass < kGroups; ++pass) {
+      const Column column = column_at(first_column + pass * kColumnsAtOnce);
+      if (!column.exists || group * kGroupChannels >= problem_.dim) continue;
+      stored[pass].load(of<char>(problem_.q.values, column), group);
+      if constexpr (kFormat == IndexFormat::fp4)
+        stored[pass].scales = *of<uint32_t>(problem_.q.scales, column);
+    }
+    UNROLL
+    for (int pass = 0; pass < kGroups; ++pass) {
+      uint32_t pairs[kGroupPairs];
+      stored[pass].widen(pairs, group, problem_.dim);
+      UNROLL
+      for (int i = 0; i < kGroupPairs; ++i) {
+        const uint32_t chunk = tile.step(tile.offset(first_column, 0), pass * kColumnsAtOnce, i);
+        reinterpret_cast<uint32_t*>(tile.bytes + chunk)[group] = pairs[i];
+      }
+    }
+  }
+
+ private:
+  struct Column {
+    int row, head;
+    bool exists;
+  };
+
+  DEVICE static int thread() { return threadIdx.x % kPanelThreads; }
+
+  DEVICE Column column_at(int index) const {
+    const int row = first_row_ + (index >> problem_.head_bits),
+              head = index & ((1 << problem_.head_bits) - 1);
+    return {row, head, row < end_row_ && head < problem_.heads};
+  }
+
+  template <class T>
+  DEVICE const T* of(const Rows& tensor, Column column) const {
+    return problem_.of_query<T>(tensor, column.row, column.head);
+  }
+
+  const Problem& problem_;
+  int first_row_, end_row_;
+};
+
+}  // namespace attngen::indexer
