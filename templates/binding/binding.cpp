@@ -58,6 +58,7 @@ int32_t dtype_of(DLDataType dtype, attngen_dtype bytes) {
 }
 
 std::string name_of(DLDataType dtype) {
+  if (dtype.code == kDLComplex) return "complex" + std::to_string(dtype.bits);  // which tvm-ffi cannot name
   TVMFFIAny text{};
   check_ffi(TVMFFIDataTypeToString(&dtype, &text));
   if (text.type_index == kTVMFFISmallStr) return {text.v_bytes, text.small_str_len};
