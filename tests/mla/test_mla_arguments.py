@@ -160,8 +160,8 @@ def test_a_given_schedule_saves_its_launch(explain):
     assert [name for name in without if not name.startswith("mla_schedule")] == given != without
 
 
-def test_a_width_without_a_kernel_shows_the_spec_entry(explain):
-    with pytest.raises(attngen.NoKernelError, match="mla"):
+def test_other_widths_are_refused_with_those_that_exist(explain):
+    with pytest.raises(ValueError, match=r"512\+64.*got 448\+0"):
         explain(mla.sparse, zeros(3, 4, 448), zeros(9, 1, 448), ints(3, 8), scale=0.1, rope_dim=0)
 
 

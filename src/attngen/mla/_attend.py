@@ -5,6 +5,8 @@ from torch import Tensor
 from attngen._attention import Backend, Result, Softmax, _new_softmax
 from attngen._operation import require_tensor
 from attngen.mla._operation import MLA, SCHEDULE
+from attngen.reference._attention_checks import expect
+from attngen.reference._expect import INDEX
 from attngen.reference.mla._attend import latent_width
 
 _NO_SOFTMAX = (None, None, None)
@@ -83,8 +85,9 @@ def schedule(kv_lens: Tensor, *, out: Tensor | None = None) -> Tensor:
     Returns:
         int32 `[batch + 1]`, for `decode`'s `schedule`.
     """
-    if out is None:
-        out = require_tensor("kv_lens", kv_lens).new_empty(kv_lens.numel() + 1)
+    size = require_tensor("kv_lens", kv_lens).numel() + 1
+    expect("out", out, INDEX, (size,))
+    out = kv_lens.new_empty(size) if out is None else out
     SCHEDULE.run((kv_lens, out))
     return out
 
