@@ -22,6 +22,7 @@ CONFIG = {
     "pad_token_id": 0,
 }
 SHORTEST_PROMPT, LONGEST_PROMPT, PAGE_SIZE = 256, 512, 64
+WARM_UP_TOKENS = 4
 
 Program = Callable[[int], int]  # from the new tokens of each request to those of all
 
@@ -31,7 +32,7 @@ def programs(model: transformers.PreTrainedModel, requests: int, new_tokens: int
     padded = torch.randint(1, model.config.vocab_size, (requests, LONGEST_PROMPT))
     is_real = torch.arange(LONGEST_PROMPT, 0, -1) <= lengths[:, None]
     prompts = [row[real].tolist() for row, real in zip(padded, is_real, strict=True)]
-    longest = LONGEST_PROMPT + new_tokens
+    longest = LONGEST_PROMPT + max(new_tokens, WARM_UP_TOKENS)
     pages = requests * -(-longest // PAGE_SIZE)
     engine = Engine(model, slots=requests, max_length=longest, pages=pages, page_size=PAGE_SIZE)
 
@@ -48,7 +49,7 @@ def programs(model: transformers.PreTrainedModel, requests: int, new_tokens: int
 
 def tokens_per_second(program: Program, new_tokens: int) -> float:
     """Generated tokens over the whole time, that of the prompts included."""
-    program(new_tokens)  # Some libraries plan anew for each length.
+    program(WARM_UP_TOKENS)
     torch.cuda.synchronize()
     start = time.perf_counter()
     tokens = program(new_tokens)
@@ -63,6 +64,8 @@ def main() -> None:
     arguments = parser.parse_args()
     if not torch.cuda.is_available():
         sys.exit("Measuring needs a CUDA GPU.")
+    # cuDNN plans anew for each length, which would cost Transformers many times its steps.
+    torch.backends.cuda.enable_cudnn_sdp(False)
     torch.manual_seed(0)
     with torch.device("cuda"):
         config = transformers.LlamaConfig(**CONFIG)

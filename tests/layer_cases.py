@@ -282,3 +282,43 @@ def a_sparse_layer_attends_listed_slots(device):
             out.split([*sequences.new.values()]), masks, sequences.new, strict=True
         ):
             assert_right(found, partial(dense, layer, sequences.rows[sequence], len(found), visible=mask))
+
+
+@case
+def a_sparse_layer_takes_counts_and_a_second_pool(device):
+    """The second pool is the first again, so the two lists together are all of the keys."""
+    sequences = Sequences(layer := latent_layer(device, sparse=True), device)
+    qkv, batch = sequences.extend({0: 40})
+    numbers = torch.arange(64, dtype=torch.int32, device=device)
+    slots = (sequences.page_table[0, numbers // PAGE_SIZE] * PAGE_SIZE + numbers % PAGE_SIZE).expand(40, -1)
+    seen = numbers[:40] + 1
+    first = {"indices": slots, "counts": seen.clamp(max=16)}
+    second = {"extra_indices": slots[:, 16:], "extra_counts": (seen - 16).clamp(min=0)}
+    out = layer(qkv, batch, sequences.pool, **first, **second, extra_cache=sequences.pool.caches(0)[0][0])
+    assert_right(out, sequences.expected)
+
+
+def _passes_on(name, device):
+    """Each of these gives what it gives to paged_attention, which is not what comes without it."""
+    counts = torch.zeros(2, 2, dtype=torch.int64, device=device)
+    settings, fields = {
+        "distance_bias": ({"distance_bias": torch.randn(6, 9, device=device)}, {}),
+        "mask": ({}, {"mask": attngen.Mask.from_bool(torch.rand(1, 1, 190, 190, device=device) < 0.5)}),
+        "key_ranges": ({}, {"key_ranges": ints([[20, 90]] * 190, device)}),
+        "skip_softmax": ({"skip_softmax": 100.0}, {}),
+    }[name]
+    sequences = Sequences(layer := heads_layer(device, **settings), device)
+    qkv, batch = sequences.extend({0: 190}, **fields)
+    ours, theirs = ({"skip_counts": x} if name == "skip_softmax" else {} for x in counts)
+    prepared = layer.preprocess(qkv, batch, sequences.pool)
+    step = prepared.prompt_q, prepared.k_cache, prepared.v_cache, batch.page_table, batch.kv_lens
+    attend = partial(attngen.paged_attention, *step, causal=True, cu_seqlens_q=batch.cu_seqlens_q)
+    out = layer.attend(prepared, batch, **ours)
+    assert torch.equal(out, attend(**settings, **fields, **theirs)) and torch.equal(*counts)
+    assert counts.any() if ours else not torch.equal(out, attend())
+
+
+CASES |= {
+    f"passes_on-{name}": partial(_passes_on, name)
+    for name in ("distance_bias", "mask", "key_ranges", "skip_softmax")
+}

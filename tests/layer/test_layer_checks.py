@@ -27,6 +27,8 @@ ONE = torch.ones(1)
         (heads_layer, {"cross": True}, "rope excludes cross"),
         (heads_layer, {"sparse": True}, "sparse needs latent_dim"),
         (heads_layer, {"q_scale": ONE}, "q_scale needs a kv_dtype"),
+        (heads_layer, {"k_scale": torch.ones(4, 2)}, r"k_scale has shape \[4, 2\]"),
+        (heads_layer, {"sinks": ONE}, r"sinks has shape \[1\], but needs \[6\]"),
         (latent_layer, {"window": (4, 0)}, "window excludes latent_dim"),
         (latent_layer, {"causal": False}, "causal must be True"),
         (latent_layer, {"kv_heads": 2}, "kv_heads must be 1"),

@@ -85,6 +85,11 @@ class Settings:
             self._check_heads()
         else:
             self._check_latent(self.latent_dim)
+        # None has an axis of sequences, as a layer outlives any batch.
+        for name in ("q_scale", "k_scale", "v_scale"):
+            expect(name, getattr(self, name), (torch.float32,), (), (1,), (self._kv_heads,))
+        for name in ("alibi_slopes", "sinks"):
+            expect(name, getattr(self, name), (torch.float32, torch.float64), (self.heads,))
 
     @property
     def qkv_widths(self) -> tuple[int, ...]:
