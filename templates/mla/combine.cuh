@@ -31,8 +31,8 @@ DEVICE void combine_row(const Params& params, const Sharers& sharers, const Quer
   NO_UNROLL
   for (int first = sharers.first; first <= sharers.last; first += kPartsAtOnce) {
     const int team = first + ptx::lane() % kPartsAtOnce;
-    const PartTotal part =
-        team <= sharers.last ? params.totals[index_of(team)] : PartTotal{ATTNGEN_MINUS_INFINITY};
+    PartTotal part{ATTNGEN_MINUS_INFINITY, 0, 0};
+    if (team <= sharers.last) part = params.totals[index_of(team)];
     float4 sums[kPartsAtOnce] = {};
     UNROLL
     for (int i = 0; i < kPartsAtOnce; ++i) {

@@ -28,9 +28,8 @@ struct Params {
   PartTotal* totals;  // [slot, rows]
   int tune[4];
 
-  HOST_DEVICE int64_t partial_row(int slot, int row) const {
-    return int64_t{slot} * problem.most_rows() + row;
-  }
+  // Only several teams split requests, so all these rows together are at most two tiles for each block.
+  HOST_DEVICE int partial_row(int slot, int row) const { return slot * problem.most_rows() + row; }
 };
 
 struct ScheduleParams {

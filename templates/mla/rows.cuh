@@ -80,7 +80,7 @@ DEVICE void store_rows(const Params& params, int request, int slot, int first_ro
   for (int half = 0; half < 2; ++half) {
     const int row = first_row + fragment::row(lane, half);
     const Query query = params.problem.query(request, row);
-    float* sums = params.sums + params.partial_row(slot, row) * Config::kLatentDim;
+    float* sums = params.sums + int64_t{params.partial_row(slot, row)} * Config::kLatentDim;
     starts[half] = !query.exists() ? nullptr
                    : slot < 0      ? query.in(params.problem.out)
                                    : reinterpret_cast<char*>(sums);

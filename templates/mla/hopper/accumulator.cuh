@@ -20,7 +20,7 @@ class Accumulator {
     NO_UNROLL
     for (int turn = -Shared::kStages; turn < int(loader_.turn()); ++turn) {
       const int looked_up = loader_.look_ahead();
-      const Item item = turn < 0 ? Item{Item::kQueries} : consume(output, turn);
+      const Item item = turn < 0 ? Item{Item::kQueries, 0} : consume(output, turn);
       loader_.advance(looked_up);
       if (item.ends < 0) continue;
       store(output, item, loader_.turn(), factors(turn + 1));
