@@ -78,10 +78,12 @@ Plan plan(const Problem& problem, const Target& target) {
 void launch(const Problem& checked, const Call& call) {
   const Kernel& kernel = require_kernel(Key{}, call.target);
   Problem problem = checked;
-  problem.split = Split::of(problem.rows, problem.columns, call.target.multiprocessors, kernel.sm >= 90);
-  driver::Launch launch{unsigned(problem.rows * problem.split.blocks), kThreads, kernel.tiles.shared_bytes};
+  problem.split = Split::of(problem.columns, kernel.sm >= 90);
+  driver::Launch launch{unsigned(problem.rows * problem.split.blocks.value), problem.split.threads(),
+                        problem.split.shared_bytes()};
   launch.overlaps_previous = true;
-  launch.cluster_blocks = problem.split.blocks;
+  launch.cluster_blocks = problem.split.blocks.value;
+  launch.entry_suffix = problem.split.streams() ? "_streaming" : "";
   driver::launch(kernel, launch, &problem, call);
 }
 

@@ -7,7 +7,8 @@
 namespace attngen::topk {
 
 constexpr int kDigitBits = 12, kBins = 1 << kDigitBits, kPasses = 3;
-static_assert(kBins == 4 * kThreads);
+constexpr int kGroups = kBins / 4;  // of four bins
+static_assert(kGroups == kWarpLanes * kWarpLanes);
 
 // Ranks from `sure` up are chosen, and so are the first `ties` of those from `low` up to there.
 struct Cut {
@@ -20,12 +21,16 @@ class CutFinder {
  public:
   // A barrier must follow.
   DEVICE void clear() {
-    UNROLL
-    for (auto& histogram : histograms_) histogram[threadIdx.x] = {};
+    NO_UNROLL
+    for (int group = threadIdx.x; group < kGroups; group += blockDim.x) {
+      UNROLL
+      for (auto& histogram : histograms_) histogram.groups[group] = {};
+    }
   }
 
   // The row has more than k places.
-  DEVICE Cut find(Tile& tile, Team team, Format format, uint32_t k) {
+  template <bool kStreams>
+  DEVICE Cut find(Tile<kStreams>& tile, Team team, Format format, uint32_t k) {
     const int passes = format == Format::fp32 ? kPasses : kPasses - 1;  // 16-bit scores end within two digits
     uint32_t low = 0, wanted = k;
     int shift = 32;
@@ -36,11 +41,12 @@ class CutFinder {
       shift -= digit_bits;
       NO_UNROLL
       for (int i = 0; i < tile.tiles(); ++i) {
-        // Back and forth, as the last tile of a pass is still in registers.
+        // Back and forth, as the last tiles of a pass are still in L2.
         if (!tile.move_to(pass % 2 ? tile.tiles() - 1 - i : i)) continue;
-        tile.count(reinterpret_cast<uint32_t*>(histograms_[pass]), bins, low, shift);
+        // So few ranks are left by the last pass that most warps can skip it.
+        if (pass == kPasses - 1 && !tile.has_any(low, bins)) continue;
+        tile.count(&histograms_[pass].groups[0].x, bins, low, shift);
       }
-      team.sync();
       const Bin bin = bin_holding(wanted, histograms_[pass], bins, team);
       low += bin.index << shift;
       wanted -= bin.above;
@@ -51,30 +57,50 @@ class CutFinder {
   }
 
  private:
+  struct Histogram {
+    uint4 groups[kGroups + 1];      // the last is for ranks out of range
+    uint32_t run_sums[kWarpLanes];  // of 32 groups each
+  };
+
   struct Bin {
     uint32_t index, count, above;
   };
 
-  // The bin of the n-th highest rank, counting from 1.
-  DEVICE Bin bin_holding(uint32_t n, const uint4* histogram, uint32_t bins, Team team) {
-    const uint32_t group = kThreads - 1 - threadIdx.x;
-    uint32_t counts[4] = {};
-    for (int member = 0; 4 * group < bins && member < team.blocks; ++member) {
-      const uint4 part = team.read(histogram[group], member);
-      counts[0] += part.x, counts[1] += part.y, counts[2] += part.z, counts[3] += part.w;
+  // The bin of the n-th highest rank, counting from 1. It is found in two steps, by way of the runs' sums, so
+  // that few counts cross between blocks.
+  DEVICE Bin bin_holding(uint32_t n, Histogram& histogram, uint32_t bins, Team team) {
+    __syncthreads();
+    NO_UNROLL
+    for (int group = threadIdx.x; group < kGroups; group += blockDim.x) {
+      const uint32_t sum =
+          __reduce_add_sync(ptx::kAllLanes, 4 * group < bins ? sum_of(histogram.groups[group]) : 0);
+      if (ptx::lane() == 0) histogram.run_sums[group / kWarpLanes] = sum;
     }
-    uint32_t above = block_sums(counts[0] + counts[1] + counts[2] + counts[3], warp_sums_).before;
+    team.sync();
+    if (ptx::uniform(threadIdx.x / kWarpLanes) == 0) search(n, histogram, team);
+    __syncthreads();
+    return found_;
+  }
+
+  DEVICE void search(uint32_t n, const Histogram& histogram, Team team) {
+    const int place = kWarpLanes - 1 - ptx::lane();  // from the top down
+    const uint32_t coarse = team.sum(histogram.run_sums[place]), through = ptx::inclusive_sum(coarse);
+    const int lane = __ffs(__ballot_sync(ptx::kAllLanes, through >= n)) - 1;
+
+    const uint32_t group = ptx::broadcast(place, lane) * kWarpLanes + place;
+    const uint4 fine = team.sum(histogram.groups[group]);
+    const uint32_t counts[] = {fine.x, fine.y, fine.z, fine.w};
+    uint32_t above = ptx::broadcast(through - coarse, lane) + ptx::inclusive_sum(sum_of(fine)) - sum_of(fine);
     UNROLL
     for (int i = 3; i >= 0; --i) {
       if (above < n && n <= above + counts[i]) found_ = {4 * group + i, counts[i], above};
       above += counts[i];
     }
-    __syncthreads();
-    return found_;
   }
 
-  uint4 histograms_[kPasses][kBins / 4 + 1];  // one a pass, as other blocks may still be reading the last
-  uint32_t warp_sums_[kWarps];
+  DEVICE static uint32_t sum_of(uint4 group) { return group.x + group.y + group.z + group.w; }
+
+  Histogram histograms_[kPasses];  // one a pass, as other blocks may still be reading the last
   Bin found_;
 };
 

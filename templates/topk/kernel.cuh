@@ -1,6 +1,8 @@
 // Exact top-k: finds where to cut a row, and then lists the keys above the cut in their own order.
 #pragma once
 
+#include <cstddef>
+
 #include "ptx/dependent_launch.cuh"
 #include "topk/cut.cuh"
 
@@ -17,10 +19,15 @@ struct Tally {
 };
 
 struct Storage {
-  CutFinder finder;
-  uint32_t warp_sums[2][kWarps];
+  uint32_t warp_sums[kWarps];
   uint32_t tile_tally;  // packed, for the cluster's later blocks
+  union {
+    CutFinder finder;
+    // A tile's chosen places, gathered to be written side by side. A smaller block has only part of it.
+    uint16_t chosen[kTileScores];
+  };
 };
+static_assert(offsetof(Storage, finder) + sizeof(CutFinder) <= kSpareBytes + kHistogramBytes);
 
 // Writes one row of results.
 class Listing {
@@ -31,18 +38,16 @@ class Listing {
         origin_(problem.relative ? 0 : first_key),
         sequence_(problem.pages.table.data ? problem.pages.sequence_of(row) : 0) {}
 
-  // Bit i stands for `token + i`.
-  DEVICE void add(uint32_t sure, uint32_t tied, int token, Tally before, Cut cut) const {
-    int32_t* place = out() + before.chosen(cut);
-    int ties_left = cut.ties - before.tied;
-    for (uint32_t rest = ties_left > 0 ? sure | tied : sure; rest; rest &= rest - 1) {
-      const int bit = __ffs(rest) - 1;
-      if (sure >> bit & 1 || ties_left-- > 0) *place++ = name_of(token + bit);
-    }
+  // Fills the places from `first` to `end` with `origin` plus each of `tokens`.
+  DEVICE void write(int first, int end, const uint16_t* tokens, int origin) const {
+    NO_UNROLL
+    for (int i = threadIdx.x; i < end - first; i += blockDim.x)
+      out()[first + i] = name_of(origin + tokens[i]);
   }
 
   DEVICE void finish(int count) const {
-    for (int64_t i = count + threadIdx.x; i < problem_.k; i += kThreads) out()[i] = -1;
+    NO_UNROLL
+    for (int64_t i = count + threadIdx.x; i < problem_.k; i += blockDim.x) out()[i] = -1;
     if (problem_.counts && threadIdx.x == 0) problem_.counts[row_] = count;
   }
 
@@ -56,20 +61,39 @@ class Listing {
   int row_, origin_, sequence_;
 };
 
+// The lowest `count` of those that are set.
+DEVICE uint32_t lowest_bits(uint32_t bits, int count) {
+  if (count <= 0) return 0;
+  NO_UNROLL
+  while (__popc(bits) > count) bits ^= 0x80000000u >> __clz(bits);
+  return bits;
+}
+
+DEVICE void list_bits(uint32_t bits, uint16_t* places) {
+  NO_UNROLL
+  for (places += __popc(bits); bits;) {
+    const int highest = 31 - __clz(bits);
+    *--places = threadIdx.x * kLaneScores + highest;
+    bits ^= 1u << highest;
+  }
+}
+
+template <bool kStreams>
 DEVICE void run(const Problem& problem) {
   auto& storage = ptx::shared_storage<Storage>();
   const Split split = problem.split;
-  const int row = blockIdx.x / split.blocks;
+  const int row = split.blocks.quotient(blockIdx.x);
   storage.finder.clear();
   __syncthreads();
   ptx::wait_for_previous_kernel();
 
   const Range range = problem.range_of(row);
-  const Team team{split.blocks_at_work(range.length), int(blockIdx.x % split.blocks)};
+  const Team team =
+      kStreams ? Team{1, 0} : Team{split.blocks_at_work(range.length), split.blocks.remainder(blockIdx.x)};
   if (team.member >= team.blocks) return;
-  const int first = team.member * split.share;
-  Tile tile(problem.format, problem.score(row, range.first_column + first),
-            lesser(range.length - first, split.share));
+  const int first = team.member * split.share.value;
+  Tile<kStreams> tile(problem.format, problem.score(row, range.first_column + first),
+                      lesser(range.length - first, split.share.value));
   const Cut cut = range.length <= problem.k ? Cut::from(kLowestRank)
                                             : storage.finder.find(tile, team, problem.format, problem.k);
 
@@ -82,20 +106,26 @@ DEVICE void run(const Problem& problem) {
       sure = tile.bits_from(cut.sure);
       if (cut.ties) tied = tile.bits_from(cut.low) & ~sure;
     }
-    const Sums sums = block_sums(Tally::packed(__popc(sure), __popc(tied)), storage.warp_sums[i % 2]);
-    if (team.blocks > 1) {
+    const Sums sums = block_sums(Tally::packed(__popc(sure), __popc(tied)), storage.warp_sums);
+    if (team.is_cluster()) {
       if (threadIdx.x == 0) storage.tile_tally = sums.all;
       team.sync();
-      const uint32_t other = ptx::lane() < team.member ? team.read(storage.tile_tally, ptx::lane()) : 0;
+      const uint32_t other =
+          ptx::lane() < team.member ? ptx::read_in_block(storage.tile_tally, ptx::lane()) : 0;
       const Tally part = Tally{}.plus(other);
       earlier = {__reduce_add_sync(ptx::kAllLanes, part.sure), __reduce_add_sync(ptx::kAllLanes, part.tied)};
-      team.sync();  // no block leaves while its memory is being read
+      ptx::cluster_arrive_relaxed();
     }
-    listing.add(sure, tied, first + i * kTileScores + threadIdx.x * kLaneScores, earlier.plus(sums.before),
-                cut);
+    const Tally before = earlier.plus(sums.before);
+    const int first_place = earlier.chosen(cut);
+    list_bits(sure | lowest_bits(tied, int(cut.ties - before.tied)),
+              storage.chosen + before.chosen(cut) - first_place);
+    __syncthreads();
     earlier = earlier.plus(sums.all);
+    listing.write(first_place, earlier.chosen(cut), storage.chosen, first + i * kTileScores);
   }
   if (team.member == team.blocks - 1) listing.finish(earlier.chosen(cut));
+  if (team.is_cluster()) ptx::cluster_wait();  // no block may leave while its memory is being read
 }
 
 }  // namespace attngen::topk

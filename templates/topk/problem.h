@@ -11,8 +11,9 @@ namespace attngen::topk {
 
 constexpr int kThreads = 1024, kWarps = kThreads / kWarpLanes;
 constexpr int kLaneScores = 32, kWarpScores = kLaneScores * kWarpLanes;
-constexpr int kTileScores = kWarps * kWarpScores;  // what a block holds in registers
+constexpr int kTileScores = kWarps * kWarpScores;  // what the largest block holds in registers
 constexpr int kMostBlocks = 8;                     // of a cluster
+constexpr int kHistogramBytes = 48 * 1024, kSpareBytes = 1024;
 
 enum class Format { fp32, bf16, fp16 };
 
@@ -23,22 +24,27 @@ struct Range {
 
 // How a row's range is dealt to the blocks of a cluster. With several blocks, none gets more than a tile.
 struct Split {
-  int blocks;  // launched for each row
-  int share;   // scores for each, a multiple of kWarpScores
+  Divisor blocks;  // launched for each row
+  Divisor share;   // the scores of each
 
-  static constexpr Split of(int rows, int columns, int multiprocessors, bool has_clusters) {
-    constexpr int kLeastShare =
-        kTileScores / 4;  // below it, waiting for one another costs more than it saves
-    const int needed = (columns - 1) / kTileScores + 1;
-    if (!has_clusters || needed > kMostBlocks) return {1, INT32_MAX};
-    const int useful = lesser((columns - 1) / kLeastShare + 1, kMostBlocks);
-    const int blocks = greater(needed, lesser(useful, multiprocessors / 2 / greater(rows, 1)));
-    return {blocks, round_up(ceil_div(greater(columns, 1), blocks), kWarpScores)};
+  // As few blocks as hold the row: their exchanges cost more than a smaller share saves.
+  static constexpr Split of(int columns, bool has_clusters) {
+    columns = greater(columns, 1);
+    const int blocks = (columns - 1) / kTileScores + 1;
+    if (blocks > (has_clusters ? kMostBlocks : 1)) return {Divisor::of(1), Divisor::of(columns)};
+    return {Divisor::of(blocks), Divisor::of(round_up(ceil_div(columns, blocks), kWarpScores))};
+  }
+
+  constexpr bool streams() const { return share.value > kTileScores; }
+  // A small block leaves room for others on its multiprocessor.
+  constexpr int threads() const { return clamp(share.value / kLaneScores, kThreads / 4, kThreads); }
+  constexpr int shared_bytes() const {
+    return kSpareBytes + greater(kHistogramBytes, 2 * kLaneScores * threads());
   }
 
   // The others leave at once, so a short row in a wide matrix costs little.
   HOST_DEVICE constexpr int blocks_at_work(int length) const {
-    return length <= share ? 1 : (length - 1) / share + 1;
+    return share.quotient(greater(length - 1, 0)) + 1;
   }
 };
 

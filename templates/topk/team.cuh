@@ -1,30 +1,47 @@
 // The blocks that share one row: a cluster, or a single block.
 #pragma once
 
-#include "ptx/cluster.cuh"
+#include "ptx/cluster_reads.cuh"
 #include "ptx/warp.cuh"
 #include "topk/problem.h"
 
 namespace attngen::topk {
 
+#if __CUDA_ARCH__ >= 900
+constexpr bool kHasClusters = true;
+#else
+constexpr bool kHasClusters = false;
+#endif
+
 struct Team {
   int blocks, member;
 
-  DEVICE void sync() const {
-#if __CUDA_ARCH__ >= 900
-    if (blocks > 1) return ptx::cluster_sync();  // does not wait for blocks that have left
-#endif
-    __syncthreads();
+  DEVICE bool is_cluster() const { return kHasClusters && blocks > 1; }
+
+  // A cluster's barrier does not wait for blocks that have left.
+  DEVICE void sync() const { is_cluster() ? ptx::cluster_sync() : __syncthreads(); }
+
+  // Over all members' copies of a variable in shared memory.
+  template <class T>
+  DEVICE T sum(const T& own) const {
+    constexpr int kInFlight = 4;
+    if (!is_cluster()) return own;
+    T sum{};
+    NO_UNROLL
+    for (int first = 0; first < blocks; first += kInFlight) {
+      T parts[kInFlight];
+      UNROLL
+      for (int i = 0; i < kInFlight; ++i)
+        parts[i] = first + i < blocks ? ptx::read_in_block(own, first + i) : T{};
+      UNROLL
+      for (const T& part : parts) add(sum, part);
+    }
+    return sum;
   }
 
-  // Another member's copy of a variable in shared memory.
-  template <class T>
-  DEVICE T read(const T& own, int other) const {
-#if __CUDA_ARCH__ >= 900
-    if (other != member) return *static_cast<const T*>(__cluster_map_shared_rank(&own, other));
-#endif
-    return own;
-  }
+ private:
+  DEVICE static void add(uint32_t& sum, uint32_t x) { sum += x; }
+  DEVICE static void add(uint4& sum, uint4 x) { sum = {sum.x + x.x, sum.y + x.y, sum.z + x.z, sum.w + x.w}; }
 };
 
 struct Sums {
@@ -37,7 +54,7 @@ DEVICE Sums block_sums(uint32_t value, uint32_t (&warp_sums)[kWarps]) {
   const uint32_t in_warp = ptx::inclusive_sum(value);
   if (ptx::lane() == kWarpLanes - 1) warp_sums[warp] = in_warp;
   __syncthreads();
-  const uint32_t sum = warp_sums[ptx::lane()];
+  const uint32_t sum = ptx::lane() < blockDim.x / kWarpLanes ? warp_sums[ptx::lane()] : 0;
   return {__reduce_add_sync(ptx::kAllLanes, ptx::lane() < warp ? sum : 0) + in_warp - value,
           __reduce_add_sync(ptx::kAllLanes, sum)};
 }

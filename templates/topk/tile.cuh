@@ -27,20 +27,22 @@ DEVICE uint32_t transpose_bits(uint32_t bits) {
   return bits;
 }
 
-// Each warp holds kWarpScores neighbours, read a lane at a time, so rows need no alignment.
+// Each warp holds kWarpScores neighbours, read a lane at a time, so rows need no alignment. Unless kStreams,
+// the scores make one tile, which is read once.
+template <bool kStreams>
 class Tile {
  public:
   DEVICE Tile(Format format, const char* scores, int length)
-      : format_(format), scores_(scores), length_(length) {}
+      : format_(format), scores_(scores), length_(length) {
+    if (!kStreams && warp_start(0) < length_) load(warp_start(0) + ptx::lane());
+  }
 
-  DEVICE int tiles() const { return (length_ - 1) / kTileScores + 1; }
+  DEVICE int tiles() const { return kStreams ? (length_ - 1) / kTileScores + 1 : 1; }
 
   // False for a warp that has no score in that tile.
   DEVICE bool move_to(int index) {
-    const int first = index * kTileScores + ptx::uniform(threadIdx.x / kWarpLanes) * kWarpScores;
-    if (first >= length_) return false;
-    if (index != held_) load(first + ptx::lane());
-    held_ = index;
+    if (warp_start(index) >= length_) return false;
+    if (kStreams) load(warp_start(index) + ptx::lane());
     return true;
   }
 
@@ -50,17 +52,31 @@ class Tile {
     for (const uint32_t rank : ranks_) atomicAdd(histogram + lesser((rank - low) >> shift, bins), 1);
   }
 
-  // Bit i tells of the tile's score 32 * threadIdx.x + i.
+  // Whether the warp has any of `count` ranks from `low` up.
+  DEVICE bool has_any(uint32_t low, uint32_t count) const {
+    uint32_t nearest = UINT32_MAX;
+    UNROLL
+    for (const uint32_t rank : ranks_) nearest = lesser(nearest, rank - low);
+    return __any_sync(ptx::kAllLanes, nearest < count);
+  }
+
+  // Bit i tells whether the tile's rank 32 * threadIdx.x + i reaches `lowest`, which is not 0.
   DEVICE uint32_t bits_from(uint32_t lowest) const {
     uint32_t bits = 0;
     UNROLL
-    for (int i = 0; i < kLaneScores; ++i) {
-      if (ranks_[i] >= lowest) bits |= 1u << i;
+    for (int i = kLaneScores - 1; i >= 0; --i) {  // shifts in the carry of each comparison
+      asm("{.reg .u32 sum; add.cc.u32 sum, %1, %2; addc.u32 %0, %0, %0;}"
+          : "+r"(bits)
+          : "r"(ranks_[i]), "r"(-lowest));
     }
     return transpose_bits(bits);
   }
 
  private:
+  DEVICE static int warp_start(int tile) {
+    return tile * kTileScores + ptx::uniform(threadIdx.x / kWarpLanes) * kWarpScores;
+  }
+
   DEVICE void load(int first) {
     const int left = length_ - first;
     if (format_ == Format::fp32) {
@@ -92,7 +108,7 @@ class Tile {
 
   Format format_;
   const char* scores_;
-  int length_, held_ = -1;
+  int length_;
   uint32_t ranks_[kLaneScores];
 };
 

@@ -3,4 +3,4 @@
 from attngen_generator._families._common import portable
 from attngen_generator._family import Family
 
-FAMILY = Family(name="topk", axes=(), backends=(portable(threads=1024, shared_bytes=49 * 1024),))
+FAMILY = Family(name="topk", axes=(), backends=(portable(threads=1024, shared_bytes=65 * 1024),))

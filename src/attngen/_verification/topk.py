@@ -44,12 +44,12 @@ DISTRIBUTIONS: dict[str, Callable[[Tensor], Tensor]] = {
 
 CHOICES: dict[str, tuple[Any, ...]] = {
     "dtype": (torch.float32, torch.float32, torch.bfloat16, torch.float16),
-    # One block, clusters whose blocks hold less than a tile or a whole one, and one block with many tiles.
+    # Blocks of several sizes, clusters whose blocks are partly or wholly full, and one block with many tiles.
     "shape": (
         (3, 1),
         (5, 33),
         (6, 5000),
-        (2, 32768),
+        (2, 25000),
         (70, 32768),
         (36, 32769),
         (4, 100001),
