@@ -1,6 +1,6 @@
 """Prefill: ordinary attention over projected latents, with a cached prefix taken a chunk at a time."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,7 +10,6 @@ from attngen._append_kv import append_kv
 from attngen._attention import Backend, Result, Softmax, attention
 from attngen._merge import merge
 from attngen.mla._cache import load
-from attngen.reference._quantize import FP8
 from attngen.reference.mla._prefill import PrefillProblem, UpProjection
 
 
@@ -143,17 +142,46 @@ def _add_prefix(
 
 
 def _attend(problem: PrefillProblem, latent: Tensor, k_pe: Tensor | None, **options: Any) -> Result:
-    k, v = problem.keys_and_values(latent.flatten(0, -2), None if k_pe is None else k_pe.flatten(0, -2))
-    if problem.q.dtype == FP8:
-        k, v = _quantized(k, v, problem.k_scale, problem.v_scale)
+    k, v = _keys_and_values(problem, latent.flatten(0, -2), None if k_pe is None else k_pe.flatten(0, -2))
     if latent.ndim == 3:
         k, v = (x.view(*latent.shape[:2], *x.shape[1:]) for x in (k, v))
     return attention(problem.q, k, v, **problem.attention_options, **options)
 
 
-def _quantized(k: Tensor, v: Tensor, k_scale: Tensor | None, v_scale: Tensor | None) -> tuple[Tensor, Tensor]:
-    """Appending to a cache of one token a page rounds both in one pass."""
-    k_cache, v_cache = (x.new_empty(len(x), 1, *x.shape[1:], dtype=FP8) for x in (k, v))
-    slots = torch.arange(len(k), dtype=torch.int32, device=k.device)
-    append_kv(k, v, k_cache, v_cache, slot_mapping=slots, k_scale=k_scale, v_scale=v_scale)
-    return k_cache[:, 0], v_cache[:, 0]
+def _keys_and_values(problem: PrefillProblem, latent: Tensor, k_pe: Tensor | None) -> tuple[Tensor, Tensor]:
+    """In q's dtype. What the projection left in the right place and format stays there."""
+    q, (projected_k, projected_v), copies = problem.q, problem.projected(latent), []
+    k, v, own_dim = projected_k, projected_v, q.shape[-1] - problem.rope_dim
+    if k.dtype != q.dtype or k.shape[-1] != q.shape[-1]:
+        k = q.new_empty(len(latent), *q.shape[-2:])
+        copies.append(_Copy(projected_k[..., :own_dim], k[..., :own_dim], problem.k_scale))
+    if k_pe is not None:
+        copies.append(_Copy(k_pe[:, None].expand(-1, q.shape[-2], -1), k[..., own_dim:], problem.k_scale))
+    if v.dtype != q.dtype:
+        v = q.new_empty(v.shape)
+        copies.append(_Copy(projected_v, v, problem.v_scale))
+    if copies:
+        _copy(copies)
+    return k, v
+
+
+class _Copy(NamedTuple):
+    source: Tensor
+    target: Tensor
+    scale: Tensor | None
+
+    def halves(self) -> list["_Copy"]:
+        middle = self.source.shape[-1] // 2
+        sides = slice(middle), slice(middle, None)
+        return [_Copy(self.source[..., side], self.target[..., side], self.scale) for side in sides]
+
+
+def _copy(copies: list[_Copy]) -> None:
+    """Appends to caches of one token a page, two at a time. Unlike torch's strided copies, that runs at the
+    speed of memory, and it scales and rounds to FP8 on the way."""
+    if len(copies) % 2:
+        copies = copies[:-1] + copies[-1].halves()
+    slots = torch.arange(len(copies[0].source), dtype=torch.int32, device=copies[0].source.device)
+    for a, b in zip(copies[::2], copies[1::2], strict=True):
+        caches = a.target[:, None], b.target[:, None]
+        append_kv(a.source, b.source, *caches, slot_mapping=slots, k_scale=a.scale, v_scale=b.scale)

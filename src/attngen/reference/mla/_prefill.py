@@ -44,7 +44,9 @@ def prefill(
     problem = PrefillProblem(**locals())
     problem.check()
     rows, cu_seqlens_k = problem.all_rows()
-    k, v = problem.keys_and_values(*rows.tensor_split([latent.shape[-1]], -1))
+    latents, k_pes = rows.tensor_split([latent.shape[-1]], -1)
+    k, v = problem.projected(latents)
+    k = torch.cat([k[..., : q.shape[-1] - problem.rope_dim], k_pes[:, None].expand(-1, q.shape[-2], -1)], -1)
     if q.dtype == FP8:
         k, v = (quantize_fp8(x, s if s is None else s[..., None]) for x, s in ((k, k_scale), (v, v_scale)))
     options = problem.attention_options
@@ -117,11 +119,10 @@ class PrefillProblem:
             self._refuse_given("needs FP8 queries", "q_scale", "k_scale", "v_scale")
         self._check_prefix()
 
-    def keys_and_values(self, latent: Tensor, k_pe: Tensor | None) -> tuple[Tensor, Tensor]:
-        """`[tokens, heads, dim]` each, from `[tokens, latent_dim]` and `[tokens, rope_dim]`."""
+    def projected(self, latent: Tensor) -> tuple[Tensor, Tensor]:
+        """The keys, which lack k_pe or have a gap for it, and the values: `[tokens, heads, dim]` each."""
         project, (heads, dim) = self.up_projection, self.q.shape[-2:]
-        own_dim = dim - self.rope_dim
-        v_start = dim if self.gapped else own_dim
+        v_start = dim if self.gapped else dim - self.rope_dim
         both = F.linear(latent, project) if isinstance(project, Tensor) else project(latent)
         flat, by_head = (len(latent), "outputs"), (len(latent), heads, "outputs")
         expect("up_projection's result", both, (latent.dtype,), flat, by_head)
@@ -131,13 +132,7 @@ class PrefillProblem:
                 f"up_projection gives {outputs} channels, but needs {heads} heads of {v_start} + dim_v"
             )
         both = both.reshape(len(latent), heads, outputs // heads)
-        k, v = both[..., :v_start], both[..., v_start:]
-        if k_pe is None:
-            return k, v
-        if not self.gapped:
-            return torch.cat([k, k_pe[:, None].expand(-1, heads, -1)], -1), v
-        k[..., own_dim:] = k_pe[:, None]
-        return k, v
+        return both[..., :v_start], both[..., v_start:]
 
     def prefix_lens(self) -> Tensor:
         assert self.kv_lens is not None

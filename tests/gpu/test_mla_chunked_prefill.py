@@ -4,6 +4,7 @@ import pytest
 import torch
 from latent_batches import FP8, Batch, Prompts, ints
 
+from attngen import mla
 from attngen.reference import mla as reference
 
 PREFIXES, LENGTHS = (700, 0, 1, 1300, 64), (130, 257, 1, 40, 0)
@@ -58,3 +59,21 @@ def test_a_graph_follows_new_prefix_lengths(cuda):
     prompts.options["kv_lens"].copy_(shorter + ints(LENGTHS, cuda))
     graph.replay()
     prompts.check(out)
+
+
+@pytest.mark.parametrize("fp8", [False, True])
+def test_a_gapped_projection_gives_the_same_bits(device, fp8):
+    prompts = Prompts(Batch(PREFIXES, device), LENGTHS)
+    options = {"budget": 512} | (prompts.in_fp8() if fp8 else {})
+
+    def project(latent):
+        own, v = (latent @ prompts.weight.T).unflatten(1, (4, 256)).chunk(2, -1)
+        return torch.cat([own, torch.full_like(own[..., :64], torch.nan), v], -1)
+
+    assert torch.equal(prompts.run(up_projection=project, gapped=True, **options), prompts.run(**options))
+
+
+def test_a_compiled_call_gives_the_same_bits(device):
+    prompts = Prompts(Batch((300, 90), device), (70, 130))
+    compiled = torch.compile(mla.prefill, fullgraph=True, backend="aot_eager")
+    assert torch.equal(prompts.run(compiled, budget=256), prompts.run(budget=256))
