@@ -44,8 +44,7 @@ DEVICE void run_choose(const StepProblem& problem) {
   const int place = lesser(problem.requests.length(slot), problem.requests.capacity - 1);
   Logits processed = problem.processed;
   processed.format = sample::Format::fp32, processed.aligned = true;  // constants, to drop the other loaders
-  const sample::Choice choice =
-      sample::choose({processed, row, problem.summaries.of(row), options_of(problem, slot)});
+  const sample::Choice choice = sample::choose(processed, row, problem.summaries, options_of(problem, slot));
   if (sample::warp() > 0) return;
   const bool valid = choice.token != sample::kNoToken;
   const int finished = valid ? append(problem, slot, place, choice) : ATTNGEN_FINISHED_INVALID_LOGITS;

@@ -7,6 +7,7 @@ namespace attngen::sample {
 
 constexpr int kNoToken = -1;
 constexpr int kSpareCandidates = 256;  // sorting this many more is quicker than narrowing them down
+constexpr float kFirstWindow = 4;      // of scores: it holds about 2^4 spans
 
 // The best of the tokens that a thread has entered.
 struct Contest {
@@ -38,8 +39,12 @@ DEVICE int gather(const Row& row, Rank floor, Rank (&list)[kChoiceThreads]) {
 DEVICE Rank sorted_top_k(const Row& row, Rank floor) {
   __shared__ Rank list[kChoiceThreads], sorted[kChoiceThreads];
   const int k = row.options.top_k, most = lesser(k + kSpareCandidates, kChoiceThreads), thread = threadIdx.x;
-  int count;
-  while ((count = gather(row, floor, list)) > most) floor = row.floor_by_tokens(floor, k, most);
+  // Where most spans are candidates, far too many of their tokens are.
+  int count = 2 * k > row.summaries.spans && row.logits.vocab > most ? row.logits.vocab : 0;
+  do {
+    if (count) floor = row.floor_by_tokens(floor, k, most);
+    count = gather(row, floor, list);
+  } while (count > most);
   if (thread < count) {
     const Rank mine = list[thread];
     int place = 0;
@@ -67,28 +72,30 @@ DEVICE Rank draw_from_list(const Row& row, Rank floor) {
   return contest.winner();
 }
 
-// A span's own draw stands if it reaches the floor. If not, its score still bounds the span's other tokens.
+// Reads the most promising spans, and then any other whose bound could still beat the best score.
 DEVICE Rank draw_from(const Row& row, Rank floor) {
-  const SpanDraw* draws = row.summaries.draws;
-  const auto score_of = [&](int span) {
-    return row.exponent(finite_peak(row.summaries.peaks[span])) + draws[span].score;
+  const auto promise = [&](int span) {
+    const float bound =
+        row.exponent(finite_peak(row.summaries.peaks[span])) + row.summaries.score_bounds[span];
+    return row.ceiling(span) >= floor ? level_of(bound) : 0;
   };
+  Level best = 0;
+  row.for_each_span([&](int span) { best = greater(best, promise(span)); });
   Contest contest;
-  row.for_each_span([&](int span) {
-    if (draws[span].rank >= floor) contest.enter(score_of(span), draws[span].rank);
-  });
-  const Level to_beat = block_max(contest.ticket) >> 32;
-  row.read_spans<1>(
-      [&](int span) {
-        return draws[span].rank < floor && row.ceiling(span) >= floor && level_of(score_of(span)) >= to_beat;
-      },
-      [&](int first, const LaneLogits& x) {
-        const Chunk words = row.options.random_words(first);
-        UNROLL
-        for (int i = 0; i < kLaneTokens; ++i)
-          if (reaches(x[i], first + i, floor))
-            contest.enter(row.exponent(x[i]) + gumbel(words.words[i]), rank_of(level_of(x[i]), first + i));
-      });
+  Level low = level_of(value_of(block_max(best)) - kFirstWindow), high = ~Level{0};
+  do {
+    row.read_spans<1>([&](int span) { return low <= promise(span) && promise(span) < high; },
+                      [&](int first, const LaneLogits& x) {
+                        const Chunk words = row.options.random_words(first);
+                        UNROLL
+                        for (int i = 0; i < kLaneTokens; ++i)
+                          if (reaches(x[i], first + i, floor))
+                            contest.enter(row.exponent(x[i]) + gumbel(words.words[i]),
+                                          rank_of(level_of(x[i]), first + i));
+                      });
+    high = low;
+    low = block_max(contest.ticket) >> 32;
+  } while (low < high);
   return contest.winner();
 }
 
@@ -111,11 +118,13 @@ struct Choice {
   float log_prob;  // if the options want it
 };
 
-DEVICE Choice choose(Row row) {
-  const Options& options = row.options;
+DEVICE Choice choose(const Logits& logits, int index, const Summaries& summaries, const Options& given) {
+  __shared__ Options options;             // in registers they would spill
+  if (threadIdx.x == 0) options = given;  // read only after the next barrier
+  Row row{logits, index, summaries.of(index), options};
   row.peak = value_of(row.greatest_level());
   if (!(row.peak > -INFINITY)) return {kNoToken, NAN};
-  const float total_mass = options.wants_log_prob || !options.uses_list() ? row.total_mass() : 1;
+  const float total_mass = options.needs_masses() ? row.total_mass() : 1;
   const Rank floor = options.top_k ? row.floor_by_peaks(options.top_k) : kLowestFinite;
   const Rank drawn =
       options.uses_list() ? draw_from_list(row, floor) : draw_by_rejection(row, floor, total_mass);

@@ -21,6 +21,7 @@ struct Options {
   uint64_t seed, offset;
   bool wants_log_prob;
 
+  Options() = default;
   // Values out of range act as the nearest ones in it.
   DEVICE Options(float temperature, int k, float top_p, float min_p, uint64_t seed, uint64_t offset,
                  bool wants_log_prob, int vocab)
@@ -34,6 +35,7 @@ struct Options {
 
   // Whether the top k fit a list with a thread for each.
   DEVICE bool uses_list() const { return 0 < top_k && top_k <= kChoiceThreads; }
+  DEVICE bool needs_masses() const { return wants_log_prob || (!top_k && top_p < 1); }
 
   DEVICE float exponent(float logit, float peak) const { return __fmul_rn(logit - peak, scale); }
   DEVICE Chunk random_words(uint32_t token) const { return philox(seed, token / kLaneTokens, offset); }
@@ -46,5 +48,9 @@ DEVICE float gumbel(uint32_t word) {
   const float exponential = u < 1 / 32.f ? series : -kLn2 * ptx::log2(1 - u);
   return -ptx::log2(exponential);
 }
+
+// Cheaper, and never less than gumbel(word) - kBoundOffset. It is tight for the noise that wins.
+DEVICE float gumbel_bound(uint32_t word) { return -ptx::log2(float(word) + 0.5f); }
+constexpr float kBoundOffset = 32 + 1 / 256.f;  // the fraction covers rounding
 
 }  // namespace attngen::sample

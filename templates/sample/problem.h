@@ -50,27 +50,24 @@ struct PerRow {
   }
 };
 
-// The token that a span would give with no filter. Mass and score are relative to the span's peak.
-struct alignas(16) SpanDraw {
-  Rank rank;
-  float score, mass;
-};
-
-// In the workspace, each [rows, spans].
+// In the workspace, each [rows, spans]. Masses and scores are relative to the span's peak.
 struct Summaries {
-  SpanDraw* draws;
   Level* peaks;
+  float* masses;
+  float* score_bounds;  // no token's score is greater
   int spans;
 
   static size_t bytes(int rows, int spans) {
-    return size_t(rows) * spans * (sizeof(SpanDraw) + sizeof(Level));
+    return size_t(rows) * spans * (sizeof(Level) + 2 * sizeof(float));
   }
   static Summaries in(void* memory, int rows, int spans) {
-    SpanDraw* draws = static_cast<SpanDraw*>(memory);
-    return {draws, reinterpret_cast<Level*>(draws + size_t(rows) * spans), spans};
+    const size_t count = size_t(rows) * spans;
+    float* words = static_cast<float*>(memory);
+    return {static_cast<Level*>(memory), words + count, words + 2 * count, spans};
   }
   HOST_DEVICE Summaries of(int row) const {
-    return {draws + int64_t{row} * spans, peaks + int64_t{row} * spans, spans};
+    const int64_t first = int64_t{row} * spans;
+    return {peaks + first, masses + first, score_bounds + first, spans};
   }
 };
 

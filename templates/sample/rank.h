@@ -35,7 +35,7 @@ HOST_DEVICE float logit_of(Rank rank) { return value_of(rank >> 32); }
 
 // Whether the token's rank is at least `floor`, without making that rank.
 HOST_DEVICE bool reaches(float logit, uint32_t token, Rank floor) {
-  return token <= token_of(floor) ? logit >= logit_of(floor) : logit > logit_of(floor);
+  return (logit > logit_of(floor)) | ((logit == logit_of(floor)) & (token <= token_of(floor)));  // no branch
 }
 
 }  // namespace attngen::sample

@@ -1,15 +1,21 @@
 // One block's passes over a summarised row.
 #pragma once
 
+#include "sample/block.cuh"
 #include "sample/summarise.cuh"
 
 namespace attngen::sample {
+
+DEVICE auto& span_queues() {
+  __shared__ __align__(16) int queues[kChoiceWarps][kWarpLanes];
+  return queues;
+}
 
 struct Row {
   const Logits& logits;
   int index;
   Summaries summaries;
-  Options options;
+  const Options& options;
   float peak = 0;  // the greatest logit
 
   DEVICE float exponent(float logit) const { return options.exponent(logit, peak); }
@@ -27,24 +33,29 @@ struct Row {
   // Loads the spans that are `wanted`, kSpans at once, and calls f(first token, logits) in every lane.
   template <int kSpans, class Wanted, class F>
   DEVICE void read_spans(Wanted wanted, F f) const {
+    auto& queue = span_queues();
     // Likely tokens tend to have neighbouring ids, so warps take turns with short runs of spans.
-    const auto span_of = [](int lane) {
-      return (lane / kWarpSpans * kChoiceWarps + warp()) * kWarpSpans + lane % kWarpSpans;
-    };
+    const int first_span =
+        (ptx::lane() / kWarpSpans * kChoiceWarps + warp()) * kWarpSpans + ptx::lane() % kWarpSpans;
     NO_UNROLL
     for (int base = 0; base < summaries.spans; base += kChoiceThreads) {
-      const int mine = base + span_of(ptx::lane());
-      unsigned pending = __ballot_sync(ptx::kAllLanes, mine < summaries.spans && wanted(mine));
-      while (pending) {
+      const int mine = base + first_span;
+      const bool is_wanted = mine < summaries.spans && wanted(mine);
+      const unsigned lanes = __ballot_sync(ptx::kAllLanes, is_wanted);
+      // The wanted spans in order, and then empty ones.
+      const int count = __popc(lanes), lower = __popc(lanes & ((1u << ptx::lane()) - 1));
+      __syncwarp();
+      queue[warp()][is_wanted ? lower : count + ptx::lane() - lower] = is_wanted ? mine : summaries.spans;
+      __syncwarp();
+      NO_UNROLL
+      for (int next = 0; next < count; next += kSpans) {
         int spans[kSpans];
         UNROLL
-        for (int s = 0; s < kSpans; ++s, pending &= pending - 1)
-          spans[s] = pending ? base + span_of(__ffs(pending) - 1) : summaries.spans;
+        for (int s = 0; s < kSpans; ++s) spans[s] = queue[warp()][next + s];
         LaneLogits x[kSpans];
         load_spans(logits, index, spans, x);
         UNROLL
         for (int s = 0; s < kSpans; ++s) {
-          if (spans[s] == summaries.spans) break;
           normalise(x[s]);
           f(first_token(spans[s]), x[s]);
         }
@@ -72,7 +83,7 @@ struct Row {
   DEVICE float total_mass() const {
     float sum = 0;
     for_each_span(
-        [&](int span) { sum += summaries.draws[span].mass * mass(finite_peak(summaries.peaks[span])); });
+        [&](int span) { sum += summaries.masses[span] * mass(finite_peak(summaries.peaks[span])); });
     return block_sum(sum);
   }
 

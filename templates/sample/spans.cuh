@@ -15,43 +15,52 @@ using LaneLogits = float[kLaneTokens];
 DEVICE int warp() { return threadIdx.x / kWarpLanes; }
 DEVICE int first_token(int span) { return span * kSpanTokens + ptx::lane() * kLaneTokens; }
 
-DEVICE float2 unpack(Format format, uint32_t pair) {
-  return format == Format::fp16 ? ptx::unpack<Dtype::fp16>(pair) : ptx::unpack<Dtype::bf16>(pair);
-}
+template <class T>
+struct alignas(kLaneTokens * sizeof(T)) LaneValues {
+  T values[kLaneTokens];
+};
 
-// Tokens past the vocabulary are -inf. All loads are issued before the first is used.
-template <int kSpans>
-DEVICE void load_spans(const Logits& logits, int row, const int (&spans)[kSpans], LaneLogits (&x)[kSpans]) {
-  const char* data = logits.data + row * logits.row_stride;
-  if (logits.format == Format::fp32) {
+// All loads are issued before the first is used.
+template <class T, int kSpans>
+DEVICE void load_values(const Logits& logits, int row, const int (&spans)[kSpans], T absent,
+                        LaneValues<T> (&lanes)[kSpans]) {
+  const T* data = reinterpret_cast<const T*>(logits.data + row * logits.row_stride);
+  UNROLL
+  for (int s = 0; s < kSpans; ++s) lanes[s] = {{absent, absent, absent, absent}};
+  if (logits.aligned) {
     UNROLL
-    for (int s = 0; s < kSpans; ++s) {
-      const int first = first_token(spans[s]);
-      const float* source = reinterpret_cast<const float*>(data) + first;
-      UNROLL
-      for (int i = 0; i < kLaneTokens; ++i)
-        x[s][i] = !logits.aligned && first + i < logits.vocab ? source[i] : -INFINITY;
-      if (logits.aligned && first < logits.vocab) {
-        const float4 four = *reinterpret_cast<const float4*>(source);
-        x[s][0] = four.x, x[s][1] = four.y, x[s][2] = four.z, x[s][3] = four.w;
-      }
-    }
+    for (int s = 0; s < kSpans; ++s)
+      if (const int first = first_token(spans[s]); first < logits.vocab)
+        lanes[s] = *reinterpret_cast<const LaneValues<T>*>(data + first);
     return;
   }
-  const uint32_t absent = logits.format == Format::fp16 ? 0xfc00 : 0xff80;
-  uint2 pairs[kSpans];
   UNROLL
   for (int s = 0; s < kSpans; ++s) {
     const int first = first_token(spans[s]);
-    const uint16_t* source = reinterpret_cast<const uint16_t*>(data) + first;
-    const auto one = [&](int i) { return !logits.aligned && first + i < logits.vocab ? source[i] : absent; };
-    pairs[s] = {one(0) | one(1) << 16, one(2) | one(3) << 16};
-    if (logits.aligned && first < logits.vocab) pairs[s] = *reinterpret_cast<const uint2*>(source);
+    UNROLL
+    for (int i = 0; i < kLaneTokens; ++i)
+      if (first + i < logits.vocab) lanes[s].values[i] = data[first + i];
   }
-  UNROLL
-  for (int s = 0; s < kSpans; ++s) {
-    const float2 low = unpack(logits.format, pairs[s].x), high = unpack(logits.format, pairs[s].y);
-    x[s][0] = low.x, x[s][1] = low.y, x[s][2] = high.x, x[s][3] = high.y;
+}
+
+// Tokens past the vocabulary are -inf.
+template <int kSpans>
+DEVICE void load_spans(const Logits& logits, int row, const int (&spans)[kSpans], LaneLogits (&x)[kSpans]) {
+  const auto load = [&](auto absent, auto widen) {
+    LaneValues<decltype(absent)> lanes[kSpans];
+    load_values(logits, row, spans, absent, lanes);
+    UNROLL
+    for (int s = 0; s < kSpans; ++s) {
+      UNROLL
+      for (int i = 0; i < kLaneTokens; ++i) x[s][i] = widen(lanes[s].values[i]);
+    }
+  };
+  if (logits.format == Format::fp32) {
+    load(-INFINITY, [](float value) { return value; });
+  } else if (logits.format == Format::fp16) {
+    load(uint16_t{0xfc00}, [](uint16_t bits) { return ptx::unpack<Dtype::fp16>(bits).x; });
+  } else {
+    load(uint16_t{0xff80}, [](uint16_t bits) { return ptx::unpack<Dtype::bf16>(bits).x; });
   }
 }
 

@@ -1,7 +1,6 @@
 // The first launch: what the choice needs to know of each span.
 #pragma once
 
-#include "sample/block.cuh"
 #include "sample/options.cuh"
 #include "sample/spans.cuh"
 
@@ -17,44 +16,43 @@ DEVICE Level span_peak(const LaneLogits& x) {
   return __reduce_max_sync(ptx::kAllLanes, level_of(peak));
 }
 
-DEVICE void draw_from_span(const Options& options, const LaneLogits& x, int span, float peak,
-                           SpanDraw& draw) {
-  float exponents[kLaneTokens], mass = 0;
+// In fixed point, which a warp sums in one instruction.
+DEVICE float span_mass(const Options& options, const LaneLogits& x, float peak) {
+  constexpr float kOne = 1 << 24;
+  float mass = 0;
   UNROLL
-  for (int i = 0; i < kLaneTokens; ++i) mass += ptx::exp2(exponents[i] = options.exponent(x[i], peak));
-  mass = warp_sum(mass);
-  if (options.uses_list()) {
-    if (ptx::lane() == 0) draw.mass = mass;
-    return;
-  }
+  for (int i = 0; i < kLaneTokens; ++i) mass += ptx::exp2(options.exponent(x[i], peak));
+  return __reduce_add_sync(ptx::kAllLanes, __float2uint_rn(mass * kOne)) * (1 / kOne);
+}
+
+DEVICE float span_score_bound(const Options& options, const LaneLogits& x, float peak, int span) {
   const Chunk words = options.random_words(first_token(span));
-  float score = -INFINITY, logit = x[0];
-  int index = 0;
+  float bound = -INFINITY;
   UNROLL
   for (int i = 0; i < kLaneTokens; ++i)
-    if (const float other = exponents[i] + gumbel(words.words[i]); other > score)
-      score = other, logit = x[i], index = i;
-  const Level level = level_of(score);
-  const unsigned winners = __ballot_sync(ptx::kAllLanes, level == __reduce_max_sync(ptx::kAllLanes, level));
-  if (ptx::lane() == __ffs(winners) - 1)
-    draw = {rank_of(level_of(logit), first_token(span) + index), score, mass};
+    bound = fmaxf(bound, options.exponent(x[i], peak) + gumbel_bound(words.words[i]));
+  return value_of(__reduce_max_sync(ptx::kAllLanes, level_of(bound))) + kBoundOffset;
 }
 
 DEVICE void summarise(const Options& options, const Segment& segment, LaneLogits (&x)[kWarpSpans],
                       const Summaries& all) {
   const Summaries summaries = all.of(segment.row);
+  // Lane s writes what `of_span(s)` gives.
+  const auto write = [&](auto* values, auto of_span) {
+    auto mine = of_span(0);
+    UNROLL
+    for (int s = 1; s < kWarpSpans; ++s)
+      if (const auto value = of_span(s); ptx::lane() == s) mine = value;
+    if (const int span = segment.spans[0] + ptx::lane(); ptx::lane() < kWarpSpans && span < summaries.spans)
+      values[span] = mine;
+  };
   Level peaks[kWarpSpans];
-  UNROLL
-  for (int s = 0; s < kWarpSpans; ++s) {
-    normalise(x[s]);
-    peaks[s] = span_peak(x[s]);
-    if (ptx::lane() == 0 && segment.spans[s] < summaries.spans) summaries.peaks[segment.spans[s]] = peaks[s];
-  }
-  if (options.uses_list() && !options.wants_log_prob) return;
-  UNROLL
-  for (int s = 0; s < kWarpSpans; ++s)
-    if (const int span = segment.spans[s]; span < summaries.spans)
-      draw_from_span(options, x[s], span, finite_peak(peaks[s]), summaries.draws[span]);
+  write(summaries.peaks, [&](int s) { return normalise(x[s]), peaks[s] = span_peak(x[s]); });
+  if (options.needs_masses())
+    write(summaries.masses, [&](int s) { return span_mass(options, x[s], finite_peak(peaks[s])); });
+  if (!options.uses_list())
+    write(summaries.score_bounds,
+          [&](int s) { return span_score_bound(options, x[s], finite_peak(peaks[s]), segment.spans[s]); });
 }
 
 }  // namespace attngen::sample

@@ -136,5 +136,5 @@ def test_workspaces_have_the_documented_size(library_dir):
         attngen.Decoder(70000, 128256, 2, device="meta"),
     )
     spans = 70000 * 1002
-    assert attngen.workspace_size(attngen.sample, logits, sm=90) == 20 * spans
-    assert attngen.workspace_size(decoder.step, logits, sm=90) == 532 * spans
+    assert attngen.workspace_size(attngen.sample, logits, sm=90) == 12 * spans
+    assert attngen.workspace_size(decoder.step, logits, sm=90) == 524 * spans

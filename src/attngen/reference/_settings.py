@@ -3,7 +3,7 @@
 import math
 import numbers
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,6 +15,9 @@ LOGITS = (torch.float32, torch.float16, torch.bfloat16)
 SMALLEST_FLOAT = torch.finfo(torch.float32).tiny
 LARGEST_FLOAT = torch.finfo(torch.float32).max
 _LARGEST_INT = 2**31 - 1
+# The abstract types, which admit NumPy's numbers, are slow to test for.
+_REALS: tuple[type, ...] = (float, int, numbers.Real)
+_INTEGERS: tuple[type, ...] = (int, numbers.Integral)
 
 
 class Setting(NamedTuple):
@@ -48,15 +51,15 @@ SETTINGS = {
 }
 
 
-def checked_number(name: str, value: object) -> float:
+def checked_number(name: str, value: Any) -> float:
     """A setting from the host, as its dtype holds it. None turns it off."""
     setting = SETTINGS[name]
     if value is None:
         return setting.off
     is_real = setting.dtype == torch.float32
-    if isinstance(value, bool) or not isinstance(value, (int, numbers.Real if is_real else numbers.Integral)):
+    if isinstance(value, bool) or not isinstance(value, _REALS if is_real else _INTEGERS):
         raise TypeError(f"{name} must be {'a float' if is_real else 'an int'}, got {type(value).__name__}")
-    number = float(value) if is_real else int(value)  # type: ignore[call-overload]
+    number = float(value) if is_real else int(value)
     if not setting.low <= number <= setting.high:
         raise ValueError(f"{name} must be {setting.needs}, got {value}")
     if setting.dtype == torch.int32:
