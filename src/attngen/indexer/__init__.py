@@ -3,6 +3,7 @@
 from attngen.indexer._cache import append, gather, new_cache, quantize
 from attngen.indexer._gapped_gemm import gapped_gemm
 from attngen.indexer._logits import logits, paged_logits, schedule
+from attngen.indexer._select import paged_select, select
 from attngen.indexer._topk import topk
 
 __all__ = [
@@ -12,7 +13,9 @@ __all__ = [
     "logits",
     "new_cache",
     "paged_logits",
+    "paged_select",
     "quantize",
     "schedule",
+    "select",
     "topk",
 ]

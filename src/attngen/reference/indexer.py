@@ -4,6 +4,7 @@ from ._gapped_gemm import gapped_gemm
 from ._index_cache import append, dequantize, gather, quantize
 from ._index_logits import logits, paged_logits
 from ._index_schedule import schedule
+from ._select import paged_select, select
 from ._topk import topk
 
 __all__ = [
@@ -13,7 +14,9 @@ __all__ = [
     "gather",
     "logits",
     "paged_logits",
+    "paged_select",
     "quantize",
     "schedule",
+    "select",
     "topk",
 ]

@@ -1,0 +1,68 @@
+"""Selection as the top-k of the whole logits. It takes no budget."""
+
+import torch
+from torch import Tensor
+
+from ._index_formats import Pair
+from ._index_logits import Queries, logits, paged_logits
+from ._topk import topk
+
+
+def select(
+    q: Queries,
+    keys: Pair,
+    weights: Tensor,
+    starts: Tensor,
+    ends: Tensor,
+    k: int,
+    *,
+    max_keys: int | None = None,
+    logits_dtype: torch.dtype = torch.float32,
+    relative: bool = False,
+    page_table: Tensor | None = None,
+    page_size: int | None = None,
+    sequences: Tensor | None = None,
+    out: Tensor | None = None,
+    counts_out: Tensor | None = None,
+) -> Tensor:
+    """As `attngen.indexer.select`."""
+    return topk(
+        logits(q, keys, weights, starts, ends, max_keys=max_keys, out_dtype=logits_dtype),
+        k,
+        starts=starts,
+        compressed=max_keys is not None,
+        relative=relative,
+        page_table=page_table,
+        page_size=page_size,
+        sequences=sequences,
+        out=out,
+        counts_out=counts_out,
+    )
+
+
+def paged_select(
+    q: Queries,
+    cache: Tensor,
+    weights: Tensor,
+    page_table: Tensor,
+    kv_lens: Tensor,
+    k: int,
+    *,
+    max_keys: int | None = None,
+    logits_dtype: torch.dtype = torch.float32,
+    slots: bool = False,
+    indices: Tensor | None = None,
+    out: Tensor | None = None,
+    counts_out: Tensor | None = None,
+) -> Tensor:
+    """As `attngen.indexer.paged_select`."""
+    return topk(
+        paged_logits(
+            q, cache, weights, page_table, kv_lens, max_keys=max_keys, indices=indices, out_dtype=logits_dtype
+        ),
+        k,
+        page_table=page_table if slots else None,
+        page_size=cache.shape[1] if slots else None,
+        out=out,
+        counts_out=counts_out,
+    )
