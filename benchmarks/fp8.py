@@ -1,17 +1,20 @@
 """The workloads of fp8.yaml."""
 
 import os
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 import attngen
 from attngen.reference._quantize import FP8
 
 from . import inputs, peers, workloads
+from .timing import Call
 from .workloads import Workload
 
 
@@ -53,31 +56,42 @@ def decode(**arguments: Any) -> Workload:
     return replace(wide, ours={"attngen": narrow, "bf16 q": call})
 
 
-def skipping_prefill(factor: float, batch: int) -> Workload:
-    q, k, v = (x.repeat(batch, 1, 1, 1) for x in _activations())
-    return _with_and_without(partial(attngen.attention, q, k, v, causal=True), factor)
+def skipping_prefill(factor: float, batch: int, dim: int) -> Workload:
+    def layer(q: Tensor, k: Tensor, v: Tensor) -> Call:
+        return partial(attngen.attention, *(x.repeat(batch, 1, 1, 1) for x in (q, k, v)), causal=True)
+
+    return _with_and_without(layer, factor, dim)
 
 
-def skipping_decode(factor: float, batch: int) -> Workload:
+def skipping_decode(factor: float, batch: int, dim: int) -> Workload:
     """Each sequence is a copy of the text, which ends one token before the next does."""
-    q, k, v = _activations()
-    k, v = (x.repeat(batch, 1, 1, 1) for x in (k, v))
-    kv_lens = inputs.indices(range(k.shape[1] - batch + 1, k.shape[1] + 1))
-    call = partial(attngen.attention, q[0, -batch:, None], k, v, causal=True, kv_lens=kv_lens)
-    return _with_and_without(call, factor)
+
+    def layer(q: Tensor, k: Tensor, v: Tensor) -> Call:
+        k, v = (x.repeat(batch, 1, 1, 1) for x in (k, v))
+        kv_lens = inputs.indices(range(k.shape[1] - batch + 1, k.shape[1] + 1))
+        return partial(attngen.attention, q[0, -batch:, None], k, v, causal=True, kv_lens=kv_lens)
+
+    return _with_and_without(layer, factor, dim)
 
 
-def _with_and_without(call: partial[Any], factor: float) -> Workload:
-    return Workload({"attngen": partial(call, skip_softmax=factor), "exact": call})
-
-
-def _activations() -> list[Tensor]:
-    """q, k and v, with the heads of all saved layers side by side."""
+def _with_and_without(layer: Callable[..., Call], factor: float, dim: int) -> Workload:
+    """A call for each saved layer. Heads are padded with zeros to `dim`, which changes no score."""
     path = os.environ.get("ATTNGEN_TEST_ACTIVATIONS")
     if not path:
         raise RuntimeError("needs ATTNGEN_TEST_ACTIVATIONS=FILE, from `python tests/real_model.py FILE 8192`")
     layers = torch.load(path, map_location=inputs.DEVICE, weights_only=True)
-    return [torch.cat(tensors, dim=2) for tensors in zip(*layers, strict=True)]
+    own_dim = layers[0][0].shape[-1]
+    calls = [layer(*(pad(x, (0, dim - own_dim)) for x in tensors)) for tensors in layers]
+
+    def attend(out: Tensor, **options: Any) -> Tensor:
+        for call, part in zip(calls, out, strict=True):
+            call(out=part, scale=own_dim**-0.5, **options)
+        return out
+
+    exact, skipping = inputs.normal(2, len(calls), *calls[0]().shape)
+    return Workload(
+        {"attngen": partial(attend, skipping, skip_softmax=factor), "exact": partial(attend, exact)}
+    )
 
 
 def _own_call(workload: Workload) -> partial[Any]:

@@ -41,8 +41,8 @@ rows:
   K1:
     about: Skip-softmax in prefill, on real activations, against none
     workload: skipping_prefill
-    with: {factor: 100, batch: 8}
+    with: {factor: 100, batch: 8, dim: 128}
   K2:
     about: Skip-softmax in decode, on real activations, against none
     workload: skipping_decode
-    with: {factor: 100, batch: 128}
+    with: {factor: 100, batch: 256, dim: 128}
