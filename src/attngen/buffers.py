@@ -1,0 +1,223 @@
+"""Fills and copies between the batch buffers of a serving engine, for any dtype and size.
+
+Every function writes in place, checks its arguments first, and raises ValueError if one is wrong. Slots,
+offsets and sizes are int32 or int64 tensors, which are read on the device.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from attngen._operation import Operation, require_tensor
+from attngen.reference import buffers as _reference
+from attngen.reference._buffer_checks import (
+    Value,
+    check_ranges,
+    check_slots,
+    element,
+    expect_dtype_of,
+    fragment_list,
+)
+
+__all__ = [
+    "copy_batch",
+    "fill",
+    "fill_batch",
+    "gather_batch",
+    "merge_logits",
+    "scatter_beams",
+    "tile_beams",
+]
+
+_VALUE_BYTES = 16
+
+
+def fill(buffer: Tensor, value: Value) -> None:
+    """Sets every element of `buffer` to `value`: a number, or a tensor of its dtype that has no axes."""
+    _fill(buffer, None, "value", value)
+
+
+def fill_batch(buffer: Tensor, slots: Tensor, values: Value) -> None:
+    """Sets every element of `buffer[slots[i]]` to `values[i]`.
+
+    Args:
+        buffer: `[slots, ...]`.
+        slots: `[count]`, distinct. Negative ones are skipped.
+        values: `[count]` of the buffer's dtype, or one value for all, as `fill` takes it.
+    """
+    _fill(buffer, require_tensor("slots", slots), "values", values)
+
+
+def gather_batch(buffer: Tensor, slots: Tensor, *, out: Tensor | None = None) -> Tensor:
+    """Copies `buffer[slots[i]]` to `out[i]`, and returns `out`.
+
+    Args:
+        buffer: `[slots, ...]`.
+        slots: `[count]`. A negative one leaves its row of `out` as it was.
+        out: `[count, ...]`, apart from the buffer. By default a new tensor.
+    """
+    buffer, slots = require_tensor("buffer", buffer), require_tensor("slots", slots)
+    if out is None:
+        out = buffer.new_empty((slots.numel(), *buffer.shape[1:]))
+    expect_dtype_of("buffer", buffer, out=out)
+    _GATHER.run(_Gather(buffer, slots, out, buffer.element_size()))
+    return out
+
+
+def copy_batch(
+    source: Tensor, target: Tensor, source_offsets: Tensor, target_offsets: Tensor, sizes: Tensor
+) -> None:
+    """Copies `sizes[i]` elements from `source_offsets[i]` in `source` to `target_offsets[i]` in `target`.
+
+    Both tensors are contiguous and are read as flat. They may be one tensor, but no range that is written may
+    meet another range. Offsets and sizes are `[count]`, and count elements.
+    """
+    expect_dtype_of("source", source, target=target)
+    _COPY.run(_Copy(source, target, source_offsets, target_offsets, sizes, source.element_size()))
+
+
+def tile_beams(rows: Tensor, beams: int, *, out: Tensor | None = None) -> Tensor:
+    """Copies `rows[b]` to `out[b * beams + w]` for every beam w, and returns `out`.
+
+    Args:
+        rows: `[batch, ...]`.
+        beams: How many rows of `out` belong to each request.
+        out: `[batch * beams, ...]`, apart from `rows`. By default a new tensor. Its rows may be longer if
+            both tensors' are contiguous: each is then written from its start.
+    """
+    rows = require_tensor("rows", rows)
+    if out is None:
+        out = _reference.new_tiled(rows, beams)
+    expect_dtype_of("rows", rows, out=out)
+    _TILE.run(_Tile(rows, out, beams, False, rows.element_size()))
+    return out
+
+
+def scatter_beams(rows: Tensor, beams: int, *, out: Tensor) -> Tensor:
+    """Like `tile_beams`, but writes only each request's first beam, `out[b * beams]`."""
+    expect_dtype_of("rows", rows, out=out)
+    _TILE.run(_Tile(rows, out, beams, True, rows.element_size()))
+    return out
+
+
+def merge_logits(
+    fragments: Sequence[Tensor], *, out: Tensor, first_slot: int = 0, first_step: int = 0
+) -> Tensor:
+    """Copies the logits of several steps to `out[first_slot + m, w, first_step + f]`, and returns `out`.
+
+    Args:
+        fragments: For each step f, `[batch, beams, vocab]`. There may be any number.
+        out: `[slots, beams, steps, vocab]`.
+        first_slot: The slot of the fragments' first request.
+        first_step: The step of the first fragment.
+    """
+    _MERGE.run(_Merge(out, fragment_list(fragments, out), first_slot, first_step, out.element_size()))
+    return out
+
+
+def _fill(buffer: Tensor, slots: Tensor | None, name: str, values: Value) -> None:
+    size = require_tensor("buffer", buffer).element_size()
+    if isinstance(values, Tensor):
+        expect_dtype_of("buffer", buffer, **{name: values})
+        _FILL.run(_Fill(buffer, slots, values, size))
+    else:
+        _FILL.run(_Fill(buffer, slots, None, size, *_words(name, values, buffer.dtype)))
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _words(name: str, value: complex, dtype: torch.dtype) -> list[int]:
+    one = element(name, value, dtype).view(1).view(torch.uint8)
+    return one.repeat(_VALUE_BYTES // dtype.itemsize).view(torch.int32).tolist()
+
+
+# Fields are in the order of templates/binding/buffers.cpp.
+class _Fill(NamedTuple):
+    buffer: Tensor
+    slots: Tensor | None
+    values: Tensor | None
+    element_bytes: int
+    word0: int = 0  # without values: 16 bytes of elements, as int32 words
+    word1: int = 0
+    word2: int = 0
+    word3: int = 0
+
+
+class _Gather(NamedTuple):
+    buffer: Tensor
+    slots: Tensor
+    out: Tensor
+    element_bytes: int
+
+
+class _Copy(NamedTuple):
+    source: Tensor
+    target: Tensor
+    source_offsets: Tensor
+    target_offsets: Tensor
+    sizes: Tensor
+    element_bytes: int
+
+
+class _Tile(NamedTuple):
+    rows: Tensor
+    out: Tensor
+    beams: int
+    first_beam_only: bool
+    element_bytes: int
+
+
+class _Merge(NamedTuple):
+    out: Tensor
+    fragments: list[Tensor]
+    first_slot: int
+    first_step: int
+    element_bytes: int
+
+
+def _fill_on_cpu(arguments: _Fill) -> None:
+    buffer, slots, values, _, *words = arguments
+    if values is None:
+        values = torch.tensor(words, dtype=torch.int32, device="cpu").view(buffer.dtype)[0]
+    if slots is None:
+        _reference.fill(buffer, values)
+    else:
+        _reference.fill_batch(buffer, slots, values)
+
+
+def _tile_on_cpu(arguments: _Tile) -> None:
+    tile = _reference.scatter_beams if arguments.first_beam_only else _reference.tile_beams
+    tile(arguments.rows, arguments.beams, out=arguments.out)
+
+
+_FILL = Operation(
+    "fill",
+    _Fill,
+    writes=("buffer",),
+    on_cpu=_fill_on_cpu,
+    check_values=lambda given: check_slots(given.slots, given.buffer, distinct=True),
+)
+_GATHER = Operation(
+    "gather_batch",
+    _Gather,
+    writes=("out",),
+    on_cpu=lambda given: _reference.gather_batch(given.buffer, given.slots, out=given.out),
+    check_values=lambda given: check_slots(given.slots, given.buffer, distinct=False),
+)
+_COPY = Operation(
+    "copy_batch",
+    _Copy,
+    writes=("target",),
+    on_cpu=lambda given: _reference.copy_batch(*given[:-1]),
+    check_values=lambda given: check_ranges(*given[:-1]),
+)
+_TILE = Operation("tile_beams", _Tile, writes=("out",), on_cpu=_tile_on_cpu)
+_MERGE = Operation(
+    "merge_logits",
+    _Merge,
+    writes=("out",),
+    on_cpu=lambda given: _reference.merge_logits(
+        given.fragments, out=given.out, first_slot=given.first_slot, first_step=given.first_step
+    ),
+)
