@@ -1,0 +1,294 @@
+"""TensorRT-LLM's `DynamicDecodeOp` and `gather_tree`, with their arguments, on attngen's kernels."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attngen._beam_operations import BEAM_STEP, gathered
+from attngen._decoder import _integer
+from attngen._decoder_operations import DECODER_STEP, PROCESS_LOGITS
+from attngen.compat._trtllm_settings import settings_of
+from attngen.compat._trtllm_tensors import Tensors
+from attngen.reference._attention_checks import expect
+from attngen.reference._beam_arguments import DONE, FLOAT, MAX_BEAMS, BeamStep
+from attngen.reference._decoder_arguments import Finished, ProcessArguments, StepArguments
+from attngen.reference._expect import INDEX, expect_tensors
+from attngen.reference._settings import LOGITS
+
+__all__ = ["DynamicDecodeOp", "gather_tree"]
+
+
+class DynamicDecodeOp:
+    """Samples, or searches beams, in tensors that the caller owns."""
+
+    def __init__(
+        self,
+        max_batch_size: int,
+        max_beam_width: int,
+        vocab_size: int,
+        vocab_size_padded: int,
+        tensor_para_size: int,
+        pipeline_para_size: int,
+        scalar_type: torch.dtype,
+    ) -> None:
+        self._max_batch = _integer("max_batch_size", max_batch_size, 1)
+        self._max_beams = _integer("max_beam_width", max_beam_width, 1, MAX_BEAMS)
+        self._vocab = _integer("vocab_size", vocab_size, 1)
+        self._padded_vocab = _integer("vocab_size_padded", vocab_size_padded, vocab_size)
+        _integer("pipeline_para_size", pipeline_para_size, 1)
+        if vocab_size_padded % _integer("tensor_para_size", tensor_para_size, 1):
+            raise ValueError(
+                f"vocab_size_padded must be a multiple of tensor_para_size, {tensor_para_size}, "
+                f"got {vocab_size_padded}"
+            )
+        if scalar_type not in LOGITS:
+            raise ValueError(f"scalar_type must be float32, float16 or bfloat16, got {scalar_type}")
+        self._dtype = scalar_type
+        self._batch = self._beams = 0
+        self._settings: dict[str, Tensor] = {}
+
+    def setup(
+        self,
+        batch_size: int,
+        beam_width: int,
+        runtime_top_k: Tensor | None,
+        runtime_top_p: Tensor | None,
+        temperature: Tensor | None,
+        repetition_penalty: Tensor | None,
+        presence_penalty: Tensor | None,
+        frequency_penalty: Tensor | None,
+        min_length: Tensor | None,
+        length_penalty: Tensor | None,
+        early_stopping: Tensor | None,
+        beam_search_diversity_rate: Tensor | None,
+        random_seed: Tensor | None,
+        top_p_decay: Tensor | None,
+        top_p_min: Tensor | None,
+        top_p_reset_ids: Tensor | None,
+        output_log_probs: bool,
+        cum_log_probs: bool,
+    ) -> None:
+        """Starts a batch. Each tensor is `[1]` or `[batch_size]`, on any device.
+
+        The last two arguments are hints: `forward` fills whichever log-probabilities it is given.
+        """
+        batch = _integer("batch_size", batch_size, 1, self._max_batch)
+        beams = _integer("beam_width", beam_width, 1, self._max_beams)
+        self._settings = settings_of(
+            batch,
+            *(
+                runtime_top_k,
+                runtime_top_p,
+                temperature,
+                repetition_penalty,
+                presence_penalty,
+                frequency_penalty,
+            ),
+            *(min_length, length_penalty, early_stopping, beam_search_diversity_rate),
+            *(random_seed, top_p_decay, top_p_min, top_p_reset_ids),
+        )
+        self._batch, self._beams = batch, beams
+
+    def forward(
+        self,
+        logits: Tensor,
+        step: int,
+        max_input_length: int,
+        max_attention_window: int,
+        sink_token_length: int,
+        ite: int,
+        local_batch_size: int,
+        end_id: Tensor,
+        embedding_bias: Tensor | None,
+        input_lengths: Tensor | None,
+        sequence_limit_length: Tensor | None,
+        stop_words_list_ptrs: Tensor | None,
+        stop_words_lens: Tensor | None,
+        max_stop_words_len: int,
+        bad_words_list_ptrs: Tensor | None,
+        bad_words_lens: Tensor | None,
+        max_bad_words_len: int,
+        no_repeat_ngram_size: Tensor | None,
+        src_cache_indirection: Tensor | None,
+        output_token_ids: Tensor,
+        newTokens: Tensor,
+        finished_input: Tensor | None,
+        finished_output: Tensor | None,
+        sequence_lengths: Tensor | None,
+        cum_log_probs: Tensor | None,
+        output_log_probs: Tensor | None,
+        output_log_probs_tiled: Tensor | None,
+        parent_ids: Tensor | None,
+        tgt_cache_indirection: Tensor | None,
+        beam_hyps_output_ids_cba: Tensor | None,
+        beam_hyps_seq_len_cba: Tensor | None,
+        beam_hyps_cum_log_probs_cba: Tensor | None,
+        beam_hyps_normed_scores_cba: Tensor | None,
+        beam_hyps_log_probs_cba: Tensor | None,
+        beam_hyps_min_normed_scores: Tensor | None,
+        beam_hyps_num_beams: Tensor | None,
+        beam_hyps_is_done: Tensor | None,
+        use_beam_hyps: bool,
+    ) -> Tensor:
+        """Takes one step, at the positions that `sequence_lengths` gives.
+
+        Returns:
+            bool `[1]` on the CPU: whether every beam has finished. Finding out waits for the GPU. Without
+            `sequence_limit_length` or `finished_output` it is false, and nothing waits.
+        """
+        given = dict(locals())
+        if not self._settings:
+            raise RuntimeError("setup must be called before forward")
+        if ite != 0 or local_batch_size != self._batch:
+            raise ValueError(
+                f"ite must be 0 and local_batch_size {self._batch}, got {ite} and {local_batch_size}"
+            )
+        expect_tensors(logits=logits, newTokens=newTokens)
+        expect("logits", logits, (self._dtype,), (self._batch, self._beams, self._padded_vocab))
+        tensors = Tensors(given, self._batch, self._beams)
+        self._settings = {name: values.to(tensors.device) for name, values in self._settings.items()}
+
+        choose = self._sample if self._beams == 1 else self._search
+        histories = choose(logits.detach().flatten(0, 1), tensors)
+        newest = (tensors.sequence_lengths[..., None] - 1).clamp(0, tensors.max_length - 1)
+        tensors.newTokens.copy_(histories.gather(2, newest.long())[..., 0])
+        if output_log_probs is not None and output_log_probs_tiled is not None:
+            tensors.output_log_probs.copy_(tensors.tree_log_probs)
+
+        can_tell = sequence_limit_length is not None and finished_output is not None
+        stopped = int(DONE | Finished.INVALID_LOGITS)
+        return torch.tensor([can_tell and bool((tensors.finished_output & stopped).all())], device="cpu")
+
+    def _processing(self, tensors: Tensors, *others: str) -> dict[str, Any]:
+        names = (
+            "temperature",
+            "repetition_penalty",
+            "presence_penalty",
+            "frequency_penalty",
+            "min_new_tokens",
+        )
+        return {name: self._settings[name] for name in (*names, *others)} | {
+            "lengths": tensors.sequence_lengths.flatten(),
+            "prompt_lengths": None if tensors.input_lengths is None else tensors.input_lengths.flatten(),
+            "embedding_bias": tensors.bias(self._vocab, self._padded_vocab),
+            "end_tokens": tensors.end_id[:, None],
+            "no_repeat_ngram_size": tensors.no_repeat_ngram_size,
+            "bad_words": tensors.words("bad"),
+        }
+
+    def _sample(self, logits: Tensor, tensors: Tensors) -> Tensor:
+        names = ("top_k", "top_p", "current_top_p", "seed", "top_p_decay", "top_p_floor", "top_p_reset_token")
+        finished = tensors.finished_output
+        if finished is None:
+            finished = logits.new_zeros((self._batch, 1), dtype=torch.uint8)
+        arguments = StepArguments(
+            logits=logits,
+            out=tensors.newTokens[:, 0],
+            finished=finished[:, 0],
+            vocab_size=self._vocab,
+            tokens=tensors.output_token_ids[:, 0],
+            stop_words=tensors.words("stop"),
+            max_lengths=tensors.sequence_limit_length,
+            log_probs=None if tensors.tree_log_probs is None else tensors.tree_log_probs[:, 0],
+            cum_log_probs=None if tensors.cum_log_probs is None else tensors.cum_log_probs[:, 0],
+            drop_end_token=True,
+            **self._processing(tensors, *names),
+        )
+        if tensors.finished_input is not None:
+            finished.copy_(tensors.finished_input)
+        DECODER_STEP.run(arguments)
+        histories: Tensor = tensors.output_token_ids
+        return histories
+
+    def _search(self, logits: Tensor, tensors: Tensors) -> Tensor:
+        tensors.require("src_cache_indirection", "tgt_cache_indirection", "finished_output")
+        window = _integer("max_attention_window", tensors.max_attention_window, 1)
+        sink = _integer("sink_token_length", tensors.sink_token_length, 0, window - 1)
+        for name in ("src_cache_indirection", "tgt_cache_indirection"):
+            expect(name, getattr(tensors, name), INDEX, (self._batch, self._beams, window))
+        state = tensors.beam_state(self._settings["length_penalty"], tensors.use_beam_hyps)
+        histories: Tensor = state["tokens"]
+        processed = logits.new_empty((len(logits), self._vocab), dtype=torch.float32)
+        PROCESS_LOGITS.run(
+            ProcessArguments(
+                logits,
+                processed,
+                histories.flatten(0, 1),
+                rows_per_setting=self._beams,
+                **self._processing(tensors),
+            )
+        )
+        arguments = BeamStep(
+            processed,
+            tensors.newTokens,
+            tensors.finished_output,
+            end_tokens=tensors.end_id[:, None],
+            stop_words=tensors.words("stop"),
+            max_lengths=tensors.sequence_limit_length,
+            diversity_rate=self._settings["diversity_rate"],
+            early_stopping=self._settings["early_stopping"],
+            cache_indirection=tensors.src_cache_indirection,
+            next_cache_indirection=tensors.tgt_cache_indirection,
+            kept_tokens=sink,
+            ring_size=window,
+            trtllm_rules=True,
+            worst_scores=tensors.beam_hyps_min_normed_scores if tensors.use_beam_hyps else None,
+            tree_tokens=tensors.output_token_ids,
+            tree_parents=tensors.parent_ids,
+            tree_log_probs=tensors.tree_log_probs,
+            **state,
+        )
+        BEAM_STEP.run(arguments)
+        return histories
+
+
+def gather_tree(
+    sequence_lengths: Tensor,
+    output_ids: Tensor,
+    parent_ids: Tensor,
+    end_ids: Tensor,
+    tiled_input_lengths: Tensor,
+    cum_log_probs: Tensor,
+    log_probs: Tensor | None,
+    log_probs_tiled: Tensor | None,
+    beam_hyps_output_ids_cba: Tensor | None,
+    beam_hyps_seq_len_cba: Tensor | None,
+    beam_hyps_cum_log_probs_cba: Tensor | None,
+    beam_hyps_normed_scores_cba: Tensor | None,
+    beam_hyps_log_probs_cba: Tensor | None,
+    beam_hyps_min_normed_scores: Tensor | None,
+    beam_hyps_num_beams: Tensor | None,
+    beam_hyps_is_done: Tensor | None,
+    finished: Tensor | None,
+    length_penalty: Tensor,
+    batch_size: int,
+    beam_width: int,
+    max_seq_len: int,
+    use_beam_hyps: bool,
+) -> Tensor:
+    """Ends a beam search. Returns the best sequences, shaped like `output_ids` and padded with the end id.
+
+    `sequence_lengths`, `cum_log_probs` and `log_probs` become theirs, the last without the prompt.
+    """
+    given = dict(locals()) | {
+        "output_token_ids": output_ids,
+        "end_id": end_ids,
+        "input_lengths": tiled_input_lengths,
+        "output_log_probs": log_probs,
+        "output_log_probs_tiled": log_probs_tiled,
+    }
+    expect_tensors(length_penalty=given.pop("length_penalty"))
+    batch, beams = _integer("batch_size", batch_size, 1), _integer("beam_width", beam_width, 2, MAX_BEAMS)
+    tensors = Tensors(given, batch, beams)
+    _integer("max_seq_len", max_seq_len, tensors.max_length, tensors.max_length)
+    expect("length_penalty", length_penalty, FLOAT, (1,), (batch,))
+    if log_probs is not None and use_beam_hyps:
+        tensors.require("beam_hyps_log_probs_cba")
+    state = tensors.beam_state(length_penalty.to(tensors.device).expand(batch), use_beam_hyps)
+    found = gathered(state, with_log_probs=log_probs is not None)
+    tensors.sequence_lengths.copy_(found.out_lengths)
+    tensors.cum_log_probs.copy_(found.out_cum_log_probs)
+    if log_probs is not None:
+        tensors.output_log_probs.copy_(found.out_log_probs)
+    return found.out_tokens
