@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 from attngen_generator._errors import UserError
 from attngen_generator._models.architectures import ARCHITECTURES, TEXT_TYPES
 from attngen_generator._models.config import Config
+from attngen_generator._models.latent import WIDTHS
 from attngen_generator._models.model import Model
 
 LLAMA = {"model_type": "llama", "hidden_size": 2048, "num_attention_heads": 32, "torch_dtype": "bfloat16"}
@@ -164,6 +165,10 @@ def test_older_and_sparse_forms(fields, expected):
         ({**LLAMA, "layer_types": ["full_attention", "novel"]}, "layer 1 (of the unknown type 'novel')"),
         ({**LLAMA, "num_hidden_layers": 2, "head_dim": [512, 520]}, "layer 1 (heads of size 520"),
         ({**LLAMA, "audio_config": saved("gemma4_audio")}, "layers 0-11 (chunks that overlap)"),
+        (
+            {**LLAMA, "layer_types": ["full_attention", "indexed_attention"]},
+            "layer 1 (sparse attention over ordinary",
+        ),
         (saved("falcon_h1"), "the Mamba mixers"),
     ],
 )
@@ -237,6 +242,71 @@ def test_with_adds_and_only_narrows(plan):
     assert len(names) == 8 and "merge_sm90_portable" in names and "bf16" not in " ".join(names)
 
 
+def families_of(names):
+    return {name.split("_sm90")[0] for name in names}
+
+
+def with_prefix(prefix, names):
+    return [name.removeprefix(prefix) for name in names if name.startswith(prefix)]
+
+
+DENSE_LATENT = {"prefill", "decode", "append_kv", "merge", "mla", "mla_schedule", "mla_cache"}
+SPARSE_LATENT = DENSE_LATENT | {"indexer", "index_cache", "topk"}
+V3 = {"model_type": "deepseek_v3", "torch_dtype": "bfloat16"}
+
+
+@pytest.mark.parametrize(
+    ("fields", "expected", "formats"),
+    [
+        (saved("deepseek_v2", dtype="bfloat16"), DENSE_LATENT, {"same"}),
+        ({**V3, "quantization_config": {"quant_method": "fp8"}}, DENSE_LATENT | {"gapped_gemm"}, {"same"}),
+        (saved("deepseek_v32", dtype="bfloat16"), SPARSE_LATENT, {"same", "packed"}),
+        ({**V3, "model_type": "deepseek_v32"}, SPARSE_LATENT, {"same", "packed"}),
+        ({**V3, "index_topk": 2048, "torch_dtype": "float16"}, SPARSE_LATENT, {"same"}),
+    ],
+    ids=["v2", "v3", "v3.2", "v3.2 without layer_types", "fp16, which has no packed format"],
+)
+def test_deepseek_gets_the_latent_families(fields, expected, formats, plan):
+    result = plan(fields)
+    names = kernels(result)
+    assert families_of(names) == expected and result.stderr == ""
+    assert {
+        re.search("kv_([a-z0-9]+)_latent512_rope64", name)[1] for name in with_prefix("mla_sm", names)
+    } == formats
+    assert all("_d192v128_" in name for name in with_prefix("prefill", names))
+
+
+@pytest.mark.parametrize(("latent_dim", "rope_dim"), WIDTHS)
+def test_each_latent_width_has_its_kernel(latent_dim, rope_dim, plan):
+    names = kernels(plan({**V3, "kv_lora_rank": latent_dim, "qk_rope_head_dim": rope_dim}))
+    assert with_prefix("mla_sm90_hopper_", names) == [f"bf16_kv_same_latent{latent_dim}_rope{rope_dim}"]
+
+
+def test_other_latent_widths_are_expanded_and_other_indexers_refused(plan):
+    result = plan(saved("minicpm3"))
+    assert families_of(kernels(result)) == {"prefill", "decode", "append_kv"}
+    assert "256 + 32 channels has no kernels" in result.stderr
+    result = plan({**V3, "index_topk": 64, "index_n_heads": 96})
+    assert result.exit_code == 1 and "an indexer with 96 heads" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("config", "addition", "gaining"),
+    [
+        (V3, "kv_dtype=fp8", {"mla"}),
+        (V3, "kv_dtype=packed", {"mla"}),
+        (V3, "dtype=fp8", {"prefill", "decode"}),
+        (LLAMA, "dtype=fp8", {"prefill", "decode"}),
+        ({**V3, "index_topk": 2048}, "format=fp4", {"indexer"}),
+        (LLAMA, "family=sample,decoder,beam_search,buffers", {"sample", "decoder", "beam_search", "buffers"}),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_with_reaches_the_families_that_know_the_value(config, addition, gaining, plan):
+    before, after = set(kernels(plan(config))), set(kernels(plan(config, options=["--with", addition])))
+    assert before < after and families_of(after - before) == gaining
+
+
 def test_the_written_spec_gives_the_same_plan_and_replaces_no_other_file(plan, tmp_path):
     path = tmp_path / "spec.yaml"
     for config in (LLAMA, saved("gemma3")):
@@ -295,6 +365,10 @@ FIELD_NAMES = st.sampled_from(
         "quantization_config",
         "kv_cache_scheme",
         "qk_nope_head_dim",
+        "qk_rope_head_dim",
+        "kv_lora_rank",
+        "index_topk",
+        "index_n_heads",
         "dtype",
         "attn_layer_indices",
         "attn_layer_period",

@@ -31,6 +31,13 @@ _QWEN_WINDOW: dict[str, Any] = {"sliding_window": 4096, "use_sliding_window": Fa
 _QWEN_HYBRID: dict[str, Any] = {"head_dim": 256, "full_attention_interval": 4}
 _GEMMA: dict[str, Any] = {"head_dim": 256, "sliding_window": 4096}
 _T5: dict[str, Any] = {"head_dim": 64, "relative_attention_num_buckets": 32}
+_LATENT: dict[str, Any] = {
+    "kv_lora_rank": 512,
+    "qk_nope_head_dim": 128,
+    "qk_rope_head_dim": 64,
+    "v_head_dim": 128,
+}
+_INDEXER: dict[str, Any] = {"index_topk": 2048, "index_n_heads": 64, "index_head_dim": 128}
 _BERT = Architecture(_sizes(12, 768, 12), encoder=True)
 
 ARCHITECTURES = {
@@ -60,6 +67,9 @@ ARCHITECTURES = {
     "phi": _decoder(24, 2048, 32),
     "phi3": _decoder(32, 3072, 32),
     "phimoe": _decoder(32, 4096, 32, 8),
+    "deepseek_v2": _decoder(32, 4096, 32, **_LATENT),
+    "deepseek_v3": _decoder(61, 7168, 128, 128, **_LATENT),
+    "deepseek_v32": _decoder(61, 7168, 128, 128, **_LATENT, **_INDEXER),
     "gpt2": _decoder(12, 768, 12),
     "bloom": Architecture(_sizes(2, 64, 8), alibi=True),
     "mpt": Architecture(_sizes(24, 2048, 16), alibi=True),

@@ -8,6 +8,7 @@ from attngen_generator._models.config import Config
 MAX_LAYERS = 10_000
 
 FULL, SLIDING, CHUNKED = "full attention", "sliding attention", "chunked attention"
+SPARSE = "sparse attention"
 NO_MIXER, _LINEAR, _MAMBA = "feed-forward", "linear attention", "Mamba"
 
 _KINDS = {
@@ -17,15 +18,15 @@ _KINDS = {
     **dict.fromkeys(("mamba", "mamba2", "m"), _MAMBA),
     "linear_attention": _LINEAR,
     "chunked_attention": CHUNKED,
-    "indexed_attention": "sparse attention",
+    "indexed_attention": SPARSE,
     "conv": "convolution",
     "recurrent": "recurrent",
 }
 
 
 def layer_kinds(config: Config) -> list[str]:
-    """Any kind but FULL, SLIDING, CHUNKED and NO_MIXER is one that attngen cannot serve."""
-    attention = SLIDING if _has_window(config) else FULL
+    """Any kind but FULL, SLIDING, CHUNKED, SPARSE and NO_MIXER is one that attngen cannot serve."""
+    attention = SLIDING if _has_window(config) else SPARSE if config.number("index_topk") else FULL
     if listed := config.words("layer_types", "layers_block_type", "attention_layers"):
         return list(map(_kind, listed))
     if pattern := config.text("hybrid_override_pattern"):

@@ -10,7 +10,8 @@ from attngen_generator._errors import UserError, quote
 from attngen_generator._families._common import DTYPE
 from attngen_generator._models.architectures import ARCHITECTURES, TEXT_TYPES, Architecture
 from attngen_generator._models.config import Config
-from attngen_generator._models.layer_kinds import CHUNKED, FULL, NO_MIXER, SLIDING, layer_kinds
+from attngen_generator._models.latent import Latent, indexer_obstacle, latent_of
+from attngen_generator._models.layer_kinds import CHUNKED, FULL, NO_MIXER, SLIDING, SPARSE, layer_kinds
 
 _TEXT_SECTIONS = ("text_config", "llm_config", "language_config", "thinker_config")
 _TOWER_SECTIONS = ("vision_config", "audio_config")
@@ -38,6 +39,8 @@ class Attention:
     chunks: bool
     key_ranges: bool
     distance_bias: bool
+    latent: Latent | None  # head_dim is then that of its expanded keys and values
+    sparse: bool
 
 
 class Model:
@@ -47,6 +50,7 @@ class Model:
         sections = list(_language_sections(config))
         self.dtypes = self._dtypes(sections)
         self.kv_dtypes = ["same", *_quantized_cache(config)]
+        self.fp8_weights = config.section("quantization_config").text("quant_method") == "fp8"
         self._read_language_model(sections[-1], any(s.has("vision_config") for s in sections))
         for tower in (s.section(name) for s in sections for name in _TOWER_SECTIONS if s.has(name)):
             try:
@@ -90,7 +94,7 @@ class Model:
         for index, kind in enumerate(layer_kinds(config)):
             if kind == NO_MIXER:
                 continue
-            if kind not in (FULL, SLIDING, CHUNKED):
+            if kind not in (FULL, SLIDING, CHUNKED, SPARSE):
                 unserved[kind].append(index)
                 continue
             layer = config.at_layer(index, (*_SYNONYMS, "v_head_dim"))
@@ -115,6 +119,11 @@ class Model:
             self.attention.append(padded)
             if padded != attention:
                 self.warnings.append(f"{where}: heads of size {size} must be padded to {padded.head_dim}.")
+            if attention.latent and not attention.latent.has_kernels:
+                self.warnings.append(
+                    f"{where}: a latent cache of {attention.latent} channels has no kernels, so its keys and "
+                    "values must be expanded."
+                )
 
 
 def _language_sections(config: Config) -> Iterator[Config]:
@@ -164,6 +173,8 @@ def _attention(config: Config, architecture: Architecture, kind: str) -> Attenti
         chunks=kind == CHUNKED,
         key_ranges=architecture.image_spans,
         distance_bias=config.has("relative_attention_num_buckets"),
+        latent=latent_of(config) if generates and kind in (FULL, SPARSE) else None,
+        sparse=kind == SPARSE,
     )
 
 
@@ -195,6 +206,8 @@ def _position_scheme(config: Config) -> str:
 def _obstacle(config: Config, attention: Attention) -> str | None:
     if max(attention.head_dim) > _LARGEST_HEAD:
         return f"heads of size {attention.head_dim}; the largest is {_LARGEST_HEAD}"
+    if attention.sparse and (obstacle := indexer_obstacle(config, attention.latent)):
+        return obstacle
     if config.number("attention_context_left"):
         return "chunks that overlap"
     is_relative = config.flag("relative_attention") or _position_scheme(config).startswith("relative")

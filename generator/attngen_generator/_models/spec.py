@@ -11,6 +11,7 @@ from attngen_generator._console import console
 from attngen_generator._errors import UserError, quote, suggest
 from attngen_generator._families import families
 from attngen_generator._models import config
+from attngen_generator._models.latent import Latent
 from attngen_generator._models.model import Attention, Model
 
 _HEADER = "# Derived by gen-kernels --model, which may write it anew. To add to it, extend it.\n"
@@ -47,10 +48,12 @@ def _entries(model: Model, attention: Attention) -> Iterator[tuple[str, _Entry]]
     # Callers drop a mask that hides nothing: the causal one for one query, a window for few keys.
     masks = ["full", *["causal"] * attention.generates, *["window"] * (attention.window or attention.chunks)]
     scores = {"alibi": attention.alibi, "softcapping": attention.softcapping}
+    latent = attention.latent if attention.latent and attention.latent.has_kernels else None
     matrix: _Entry = {
         "dtype": model.dtypes,
         "head_dim": [_written(attention.head_dim)],
-        **({"kv_dtype": model.kv_dtypes} if attention.generates else {}),
+        **({"kv_dtype": model.kv_dtypes} if attention.generates and not latent else {}),
+        **({"return_softmax": [False, True]} if latent else {}),  # a cached prefix is merged in chunks
         "mask": masks,
         **{flag: [value] for flag, value in {**scores, "sinks": attention.sinks}.items()},
     }
@@ -63,6 +66,25 @@ def _entries(model: Model, attention: Attention) -> Iterator[tuple[str, _Entry]]
         yield "decode", {"matrix": matrix}
         yield "decode", {"matrix": _with_patterns(matrix, attention)}
         yield "append_kv", {"matrix": {"dtype": model.dtypes}}
+    if latent:
+        yield from _latent_entries(model, latent, attention.sparse)
+
+
+def _latent_entries(model: Model, latent: Latent, sparse: bool) -> Iterator[tuple[str, _Entry]]:
+    formats = [kv_dtype for kv_dtype in model.kv_dtypes if kv_dtype in ("same", "fp8")]
+    widths = {"latent_dim": [latent.latent_dim], "rope_dim": [latent.rope_dim]}
+    # A rule drops the packed format where the dtype or the widths do not allow it.
+    yield "mla", {"matrix": {"dtype": model.dtypes, "kv_dtype": formats + ["packed"] * sparse, **widths}}
+    yield "mla_cache", {"matrix": {"dtype": model.dtypes}}
+    if sparse:
+        yield "indexer", {"matrix": {"format": ["fp8"]}}
+    others = [
+        "mla_schedule",
+        "merge",
+        *["index_cache", "topk"] * sparse,
+        *["gapped_gemm"] * model.fp8_weights,
+    ]
+    yield from ((family, {"matrix": {}}) for family in others)
 
 
 def _with_patterns(matrix: _Entry, attention: Attention) -> _Entry:
@@ -105,12 +127,24 @@ def _add_values(name: str, texts: Sequence[str], sections: dict[str, list[_Entry
     known = dict.fromkeys(["family", *(axis.name for axis, _ in axes)])
     if name not in known:
         raise UserError(f"{quote(name)} is not an axis of these models' families. {suggest(name, known)}")
+    for text in texts:
+        _add_value(text, [(axis, entries) for axis, entries in axes if axis.name == name])
+
+
+def _add_value(text: str, axes: list[tuple[Axis, list[_Entry]]]) -> None:
+    """Not every family knows every value: prefill has the dtype fp8, and append_kv does not."""
+    refusals = []
     for axis, entries in axes:
-        if axis.name == name:
-            values = [_written(axis.parse(text)) for text in texts]
-            for entry in entries:
-                if name in entry["matrix"] or name != "kv_dtype":  # an encoder has no cache
-                    entry["matrix"][name] = _union(entry["matrix"].get(name, axis.default), values)
+        try:
+            value = _written(axis.parse(text))
+        except UserError as refusal:
+            refusals.append(refusal)
+            continue
+        for matrix in (entry["matrix"] for entry in entries):
+            if axis.name in matrix or axis.name != "kv_dtype":  # an encoder has no cache
+                matrix[axis.name] = _union(matrix.get(axis.name, axis.default), [value])
+    if len(refusals) == len(axes):
+        raise refusals[0]
 
 
 def _union(first: Sequence[object], second: Sequence[object]) -> list[object]:
