@@ -18,19 +18,23 @@ int blocks_for_packed_keys(const Problem& problem, const Target& target) {
   return int(lesser<int64_t>(tiles * ceil_div(problem.columns, kLeastBlockKeys), target.multiprocessors));
 }
 
-TensorMap key_map(const Problem& problem, int box_keys) {
+void describe_keys(Params& params) {
+  const Problem& problem = params.problem;
   const Rows& keys = problem.k.values;
-  const PageMap& paging = problem.page_map;
-  const bool is_paged = problem.is_paged();
-  return driver::tensor_map({keys.data,
-                             3,
-                             {uint64_t(bytes_of(problem.format, problem.dim)),
-                              uint64_t(is_paged ? paging.page_size.value : problem.key_count),
-                              uint64_t(is_paged ? paging.pages : 1)},
-                             {uint64_t(keys.token_stride), uint64_t(keys.outer_stride)},
-                             {uint32_t(bytes_of(problem.format, kMaxChannels)), uint32_t(box_keys), 1},
-                             /*element_bytes=*/1,
-                             /*swizzle_bytes=*/problem.format == IndexFormat::fp8 ? 128 : 0});
+  const uint64_t pages = problem.is_paged() ? problem.page_map.pages : 1;
+  const uint64_t page_size = problem.is_paged() ? problem.page_map.page_size.value : problem.key_count;
+  const uint64_t page_stride = keys.outer_stride, row_bytes = bytes_of(problem.format, problem.dim);
+  const uint32_t box_keys = params.box_keys, box_bytes = bytes_of(problem.format, kMaxChannels);
+  const int swizzle_bytes = problem.format == IndexFormat::fp8 ? 128 : 0;
+  params.keys = driver::tensor_map({keys.data,
+                                    3,
+                                    {row_bytes, page_size, pages},
+                                    {uint64_t(keys.token_stride), page_stride},
+                                    {box_bytes, box_keys, 1},
+                                    1,
+                                    swizzle_bytes});
+  params.scales = driver::tensor_map(
+      {problem.k.scales.data, 2, {page_size, pages}, {page_stride}, {box_keys, 1}, kScaleBytes, 0});
 }
 
 Plan plan_logits(const CheckedLogits& checked, const Target& target) {
@@ -44,8 +48,8 @@ void launch_logits(const CheckedLogits& checked, const Call& call) {
   const Problem& problem = checked.problem;
   const Kernel& kernel = require_kernel(Key{problem.format}, call.target);
   if (!has_logits(problem)) return;
-  Params params{{}, problem, std::gcd(problem.page_map.page_size.value, kStepKeys)};
-  if (kernel.tiles.uses_tma && problem.key_count > 0) params.keys = key_map(problem, params.box_keys);
+  Params params{{}, {}, problem, std::gcd(problem.page_map.page_size.value, kStepKeys)};
+  if (kernel.tiles.uses_tma && problem.key_count > 0) describe_keys(params);
   const unsigned blocks = problem.is_paged() ? checked.blocks : blocks_for_packed_keys(problem, call.target);
   driver::launch(kernel, {blocks, kernel.tiles.threads, kernel.tiles.shared_bytes}, &params, call);
 }

@@ -81,6 +81,7 @@ void check_packed_keys(const attngen_indexer_logits_params& params, const Tensor
   require(row.format == problem.format, "k must be ", problem.format == IndexFormat::fp4 ? "FP4" : "FP8",
           " like q, got ", dtype_name(k.dtype()));
   require(row.dim == problem.dim, "k must have a head size of ", problem.dim, " like q, got ", row.dim);
+  k_scales.require_rows();
   problem.key_count = k.size(0);
   require(problem.key_count <= kMaxKeys, "k must have at most 2^30 keys, got ", problem.key_count);
   problem.k = {{k.data(), 0, k.byte_stride(0), 0}, {k_scales.data(), 0, k_scales.byte_stride(0), 0}};

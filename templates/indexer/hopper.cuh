@@ -7,6 +7,17 @@
 
 namespace attngen::indexer::hopper {
 
+// Each would otherwise wait for the one before. It takes a warp.
+DEVICE void prefetch_arguments(const Params& params) {
+  const Problem& problem = params.problem;
+  ptx::prefetch_tensor_map(params.keys);
+  ptx::prefetch_tensor_map(params.scales);
+  if (!problem.is_paged()) return;
+  ptx::prefetch_to_l2(problem.schedule + blockIdx.x);
+  const int row = problem.queries.rows * ptx::lane() / 32;
+  ptx::prefetch_to_l2(problem.of_query<char>(problem.queries.lengths, row, 0));
+}
+
 template <class Config>
 DEVICE void run(const Params& params) {
   constexpr int kCleaners = 3;
@@ -14,9 +25,7 @@ DEVICE void run(const Params& params) {
   static_assert(Config::kThreads == 32 * (1 + kCleaners + kConsumerWarps));
   auto& storage = ptx::shared_storage<Storage<Config>>();
   if (threadIdx.x == 0) storage.init();
-  if (threadIdx.x == 32) ptx::prefetch_tensor_map(params.keys);
-  if (threadIdx.x == 64 && params.problem.is_paged())
-    ptx::prefetch_to_l2(params.problem.schedule + blockIdx.x);
+  if (threadIdx.x / 32 == 1) prefetch_arguments(params);
   __syncthreads();
 
   const int warp = ptx::uniform(threadIdx.x / 32);
@@ -29,7 +38,7 @@ DEVICE void run(const Params& params) {
     }
   } else {
     ptx::grow_registers<152>();
-    Consumer<Config>(params.problem, storage, warp / 4 - 1).run();
+    Consumer<Config>(params, storage, warp / 4 - 1).run();
   }
 }
 

@@ -8,18 +8,10 @@
 
 namespace attngen::indexer {
 
-// An add has twice the throughput of a maximum, and keeps a NaN.
-DEVICE float add_head(float sum, float half_weight, float product) {
-  return fmaf(half_weight, product + fabsf(product), sum);
-}
-
-// Lane 2 i + j of a quad gets the quad's total of sums[i][j].
-DEVICE float quad_totals(const float (&sums)[2][2]) {
-  const auto exchange = [](float lower, float upper, int distance) {
-    const bool is_upper = threadIdx.x & distance;
-    return (is_upper ? upper : lower) + __shfl_xor_sync(ptx::kAllLanes, is_upper ? lower : upper, distance);
-  };
-  return exchange(exchange(sums[0][0], sums[0][1], 1), exchange(sums[1][0], sums[1][1], 1), 2);
+// Unlike fmaxf, this ReLU keeps a NaN.
+DEVICE float add_head(float sum, float weight, float product) {
+  asm("max.NaN.f32 %0, %0, 0f00000000;" : "+f"(product));
+  return fmaf(weight, product, sum);
 }
 
 struct OutputRow {

@@ -13,7 +13,12 @@ constexpr int kPanelThreads = kPanelColumns;
 using WideQueries = SwizzledTile<kPanelColumns, kMaxChannels>;     // bfloat16
 using Fp8Queries = SwizzledTile<kPanelColumns, kMaxChannels / 2>;  // a tile counts 16-bit channels
 
+// Where a panel's columns, counted by query and then head, stand in the product. With `by_lane`, lane t of a
+// quad gets the results of columns 32 t to 32 t + 31, which are all of one query.
+enum class ColumnOrder { plain, by_lane };
+
 // Columns of heads and queries that do not exist become zeros.
+template <ColumnOrder kOrder>
 class Panel {
  public:
   DEVICE Panel(const Problem& problem, const Work& work, int index)
@@ -21,7 +26,7 @@ class Panel {
         first_row_(work.first_row + index * problem.panel_rows()),
         end_row_(work.first_row + work.rows) {}
 
-  // Halved, because the kernels take x + |x| for twice the ReLU.
+  // Of the thread's column, with the scale of an FP8 query.
   DEVICE float weight() const {
     const Column column = column_at(thread());
     if (!column.exists) return 0;
@@ -30,7 +35,7 @@ class Panel {
                                              : *of<float>(weights, column);
     if (problem_.format == IndexFormat::fp8 && problem_.q.scales.data)
       weight *= *of<float>(problem_.q.scales, column);
-    return weight / 2;
+    return weight;
   }
 
   // The caller waits for the copies.
@@ -40,7 +45,7 @@ class Panel {
     UNROLL
     for (int pass = 0; pass < kChunks; ++pass) {
       const int index = pass * (kPanelThreads / kChunks) + thread() / kChunks;
-      const Column column = column_at(index);
+      const Column column = column_in_product(index);
       const bool wanted = column.exists && 16 * chunk < problem_.dim;
       ptx::copy_async(ptx::shared_address(tile.bytes) + tile.offset(index, chunk),
                       wanted ? of<char>(problem_.q.values, column) + 16 * chunk : problem_.q.values.data,
@@ -56,7 +61,7 @@ class Panel {
     Group<kFormat> stored[kGroups] = {};
     UNROLL
     for (int pass = 0; pass < kGroups; ++pass) {
-      const Column column = column_at(first_column + pass * kColumnsAtOnce);
+      const Column column = column_in_product(first_column + pass * kColumnsAtOnce);
       if (!column.exists || group * kGroupChannels >= problem_.dim) continue;
       stored[pass].load(of<char>(problem_.q.values, column), group);
       if constexpr (kFormat == IndexFormat::fp4)
@@ -86,6 +91,10 @@ class Panel {
     const int row = first_row_ + (index >> problem_.head_bits),
               head = index & ((1 << problem_.head_bits) - 1);
     return {row, head, row < end_row_ && head < problem_.heads};
+  }
+
+  DEVICE Column column_in_product(uint32_t place) const {
+    return column_at(kOrder == ColumnOrder::plain ? place : place / 2 % 4 * 32 + place / 8 * 2 + place % 2);
   }
 
   template <class T>

@@ -48,6 +48,15 @@ struct StoredKeys {
   }
 };
 
+// Lane 2 i + j of a quad gets the quad's total of sums[i][j].
+DEVICE float quad_totals(const float (&sums)[2][2]) {
+  const auto exchange = [](float lower, float upper, int distance) {
+    const bool is_upper = threadIdx.x & distance;
+    return (is_upper ? upper : lower) + __shfl_xor_sync(ptx::kAllLanes, is_upper ? lower : upper, distance);
+  };
+  return exchange(exchange(sums[0][0], sums[0][1], 1), exchange(sums[1][0], sums[1][1], 1), 2);
+}
+
 // One query's unscaled logit for one of the keys.
 DEVICE float sum_heads(const Problem& problem, const Storage& storage, const KeyFragments (&keys)[2],
                        int query) {
@@ -83,7 +92,7 @@ DEVICE void load_tile(const Problem& problem, const Work& work, Storage& storage
   __syncthreads();
   if (thread < work.rows) storage.rows[thread] = OutputRow::of(problem, work.first_row + thread);
   if (index * problem.panel_rows() < work.rows) {
-    const Panel panel(problem, work, index);
+    const Panel<ColumnOrder::plain> panel(problem, work, index);
     const float weight = panel.weight();
     panel.widen<kFormat>(storage.queries[index]);
     storage.weights[thread] = weight;

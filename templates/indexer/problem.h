@@ -105,7 +105,7 @@ struct Problem {
 };
 
 struct Params {
-  TensorMap keys;  // the hopper back end's: [pages, page_size, bytes]
+  TensorMap keys, scales;  // the hopper back end's, by (page, offset)
   Problem problem;
   int box_keys;  // of one copy, which lies within a page
 };

@@ -22,7 +22,7 @@ _BOOKKEEPING_BYTES = 2048  # weights and barriers
 def _hopper_resources(_: Tiles, fixed: Variant) -> Tiles:
     is_fp4 = fixed["format"] == "fp4"
     queries = _PANELS * _PANEL_COLUMNS * _CHANNELS * (2 if is_fp4 else 1)  # FP4 is widened to bfloat16
-    key_bytes, key_stages = (_CHANNELS // 2 if is_fp4 else _CHANNELS) + 4, 16
+    key_bytes, key_stages = (_CHANNELS // 2 if is_fp4 else _CHANNELS) + 8, 16  # with room for a scale
     return {
         "threads": 128 * (_PANELS + 1),
         "key_stages": key_stages,

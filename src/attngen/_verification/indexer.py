@@ -19,8 +19,8 @@ from .memory import MARKER, Guarded, as_bytes
 from .sampling import Kernel
 from .twins import expect_kernel, mixtures
 
-# A logit's error, as a share of the sum over heads of |weight| * |q| * |k|. Hopper's FP8 product keeps 14 bits
-# of its sums, and every other path all 24.
+# A logit's error, as a share of the sum over heads of |weight| * |q| * |k|. Hopper's FP8 product keeps 14
+# bits of its sums, and every other path all 24.
 _FP8_TENSOR_CORE_ERROR, _FLOAT32_ERROR = 2.0**-12, 2.0**-21
 _CASES = 24
 
@@ -68,7 +68,7 @@ class _Case:
         values, scales = reference.quantize(torch.randn_like(sizes) * sizes, format=self.format)
         if self.format == "fp4" and self.dim < 128:
             scales |= -1 << self.dim // 4  # bytes that scale no channel
-        return self.spread(values, 16), self.spread(scales, 1)
+        return self.spread(values, 16), scales if len(shape) == 1 else self.spread(scales, 1)
 
     def spread(self, tensor: Tensor, gap: int) -> Tensor:
         """If strided, the same values in every second row, among markers."""
@@ -106,7 +106,8 @@ class _Case:
         if wrong.any():
             raise Mismatch(
                 f"{self}\n  {int(wrong.sum())} of {wrong.numel()} logits are wrong. Those at "
-                f"{wrong.nonzero()[:4].tolist()} are {found[wrong][:4].tolist()}, not {expected[wrong][:4].tolist()}"
+                f"{wrong.nonzero()[:4].tolist()} are {found[wrong][:4].tolist()}, "
+                f"not {expected[wrong][:4].tolist()}"
             )
 
 

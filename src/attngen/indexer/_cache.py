@@ -39,7 +39,8 @@ def quantize(x: Tensor, *, format: Format = "fp8") -> Pair:
     """Quantises each row of channels, of queries or keys, with a scale of its own.
 
     Args:
-        x: float16, bfloat16 or float32 `[..., dim]`, with one to three leading axes. `dim` is 32, 64, 96 or 128.
+        x: float16, bfloat16 or float32 `[..., dim]`, with one to three leading axes. `dim` is 32, 64, 96
+            or 128.
         format: "fp8" or "fp4".
 
     Returns:
@@ -115,7 +116,7 @@ def gather(
     Args:
         cache: From `new_cache`.
         page_table: int32 `[batch, pages]`.
-        cu_seqlens_k: int32 `[batch + 1]`. Sequence b's first keys fill the rows from offset b to offset b + 1.
+        cu_seqlens_k: int32 `[batch + 1]`. Where each sequence's first keys go, and so how many are wanted.
         tokens: The number of rows. Those outside the offsets become zero.
         format: The cache's.
 

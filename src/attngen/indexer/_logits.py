@@ -40,7 +40,8 @@ def logits(
     Args:
         q: `(values, scales)` of `[queries, heads, dim]`, as `quantize` gives them, with at most 64 heads. FP8
             values may come alone, with their scales folded into `weights`.
-        k: `(values, scales)` of `[keys, dim]`, in q's format.
+        k: `(values, scales)` of `[keys, dim]`, in q's format. The scales are contiguous, and start at a
+            multiple of 16 bytes.
         weights: float32 or bfloat16 `[queries, heads]`.
         starts: int32 `[queries]`. Each row's first key.
         ends: int32 `[queries]`. One past its last. Both are clamped to the keys that there are.

@@ -133,7 +133,7 @@ def check_values(call: LogitsCall) -> None:
     in_use = (torch.arange(width, device=lengths.device) * page_size < lengths[..., None]).any(1)
     expect_within("the pages in use in page_table", call.page_table[in_use], 0, pages)
     if call.indices is not None:
-        runs = call.indices.unique_consecutive(return_inverse=True)[1]
+        runs = (call.indices.diff(prepend=call.indices[:1]) != 0).cumsum(0)
         in_run_use = torch.zeros_like(call.page_table).index_add_(0, runs, in_use.int())[runs] > 0
         if ((call.page_table.diff(dim=0) != 0) & in_run_use[1:] & (runs.diff() == 0)[:, None]).any():
             raise ValueError("neighbours with equal indices must have equal rows of page_table")

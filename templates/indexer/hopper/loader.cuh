@@ -19,8 +19,6 @@ class Loader {
       prefetch_queries(work);
       load_keys(work);
     }
-    ptx::commit_copies();
-    ptx::wait_for_copies<0>();
   }
 
  private:
@@ -37,39 +35,33 @@ class Loader {
   }
 
   DEVICE void load_keys(const Work& work) {
-    const int box_keys = params_.box_keys, end = work.keys.start + work.steps() * kStepKeys;
-    for (int key = work.keys.start; key < end;) {
-      const int own_key = key + ptx::lane() * box_keys;  // each lane looks up one box
-      const Slot own = own_key < work.keys.end ? problem_.slot_of(work.first_row, own_key) : Slot{};
-      NO_UNROLL
-      for (int box = 0; box < 32 && key < end; ++box, key += box_keys) {
-        const Slot slot{ptx::broadcast(greater(own.page, -1), box), ptx::broadcast(own.offset, box)};
-        load_box(slot, key % kStepKeys, slot.exists() ? work.keys.end - key : 0);
+    const int box_keys = params_.box_keys, steps = ptx::uniform(work.steps());
+    auto& ring = storage_.steps;
+    Slot own;  // each lane looks up one of the next 32 boxes
+    NO_UNROLL
+    for (int step = 0, box = 0; step < steps; ++step, ++turn_) {
+      if (box % 32 == 0) {
+        const int key = work.keys.start + (box + ptx::lane()) * box_keys;
+        own = key < work.keys.end ? problem_.slot_of(work.first_row, key) : Slot{};
+        own.page = greater(own.page, -1);
       }
+      ring.wait_empty(turn_);
+      if (ptx::elect_one()) ring.full(turn_).arrive_expecting(storage_.kStepBytes + kStepKeys * kScaleBytes);
+      NO_UNROLL
+      for (int place = 0; place < kStepKeys; place += box_keys, ++box)
+        load_box({ptx::broadcast(own.page, box % 32), ptx::broadcast(own.offset, box % 32)}, place);
     }
   }
 
   // A slot that does not exist is out of bounds, where the copy engine reads zeros.
-  DEVICE void load_box(Slot slot, int place, int wanted_keys) {
-    auto& steps = storage_.steps;
-    const int stage = steps.stage(turn_);
-    if (place == 0) steps.wait_empty(turn_);
-    if (ptx::elect_one()) {
-      if (place == 0) steps.full(turn_).arrive_expecting(storage_.kStepBytes);
-      ptx::tma_load(ptx::shared_address(&storage_.keys[stage][place * storage_.kKeyBytes]), params_.keys,
-                    {0, slot.offset, slot.page}, steps.full(turn_),
-                    problem_.is_paged() ? ptx::Eviction::first : ptx::Eviction::normal);
-    }
-    UNROLL
-    for (int key = ptx::lane(), pass = 0; pass < kStepKeys / 32; ++pass, key += 32) {
-      const Rows& scales = problem_.k.scales;
-      const bool wanted = key < wanted_keys;
-      if (key < params_.box_keys)
-        ptx::copy_word_async(ptx::shared_address(&storage_.key_scales[stage][place + key]),
-                             wanted ? scales.at(slot.page, slot.offset + key, 0) : scales.data,
-                             wanted ? kScaleBytes : 0);
-    }
-    if (place + params_.box_keys == kStepKeys) steps.full(turn_++).arrive_after_copies();
+  DEVICE void load_box(Slot slot, int place) {
+    const int stage = storage_.steps.stage(turn_);
+    const uint32_t keys = ptx::shared_address(&storage_.keys[stage][place * storage_.kKeyBytes]);
+    const uint32_t scales = ptx::shared_address(&storage_.key_scales[stage][2 * place]);
+    const auto eviction = problem_.is_paged() ? ptx::Eviction::first : ptx::Eviction::normal;
+    if (!ptx::elect_one()) return;
+    ptx::tma_load(keys, params_.keys, {0, slot.offset, slot.page}, storage_.steps.full(turn_), eviction);
+    ptx::tma_load(scales, params_.scales, {slot.offset, slot.page}, storage_.steps.full(turn_), eviction);
   }
 
   const Params& params_;

@@ -18,15 +18,16 @@ struct Storage {
   // A consumer's own, between two meetings at its named barrier.
   std::conditional_t<kIsFp4, WideQueries, Fp8Queries> queries[kPanels];
   unsigned char keys[Config::kKeyStages][kStepBytes];  // swizzled if FP8
-  uint32_t key_scales[Config::kKeyStages][kStepKeys];
+  uint32_t key_scales[Config::kKeyStages]
+                     [2 * kStepKeys];  // spread, as a box starts at a multiple of 128 bytes
   float weights[kPanels][kPanelColumns];
 
-  // Full: the loader announces a step's bytes, and each of its lanes arrives once its scales have landed.
+  // Full: the loader announces a step's bytes.
   // Empty: every consumer warp arrives, whether or not the step was its own.
   ptx::Pipeline<Config::kKeyStages> steps;
 
   DEVICE void init() {
-    steps.init(1 + 32, kConsumerWarps);
+    steps.init(1, kConsumerWarps);
     ptx::fence_barrier_init();
   }
 };

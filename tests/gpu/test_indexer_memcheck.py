@@ -1,0 +1,54 @@
+"""compute-sanitizer finds no invalid access in the indexer's kernels, on tensors of exactly their size."""
+
+import itertools
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from attngen import indexer
+
+
+def test_no_invalid_access(cuda):
+    toolkit = os.environ.get("CUDA_HOME", "/usr/local/cuda")
+    sanitizer = shutil.which(
+        "compute-sanitizer", path=os.pathsep.join([*os.get_exec_path(), f"{toolkit}/bin"])
+    )
+    if sanitizer is None:
+        pytest.skip("needs compute-sanitizer")
+    run_calls("fp8", None, 32, [1])  # a library without these kernels says so here
+    command = [sanitizer, "--print-limit", "3", "--report-api-errors", "no", sys.executable, __file__]
+    environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
+    result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=80)
+    assert result.returncode == 0 and "ERROR SUMMARY: 0 errors" in result.stdout, (
+        result.stdout + result.stderr
+    )
+
+
+def run_calls(format, backend, dim, lengths):
+    """Inputs come from the CPU, as the sanitizer is slow to load PyTorch's own kernels."""
+    batch, width = len(lengths), max(lengths) // 16 + 1
+    kv_lens, ids = torch.tensor(lengths).int().cuda(), (torch.arange(batch) // 8).int().cuda()
+    table = torch.arange(batch * width).int().view(batch, width).cuda()
+    cache = indexer.new_cache(batch * width, 16, dim, format=format).cuda()
+    indexer.append(torch.randn(batch, 3, dim).cuda(), cache, table, kv_lens)
+    for next_n, indices in ((7, None), (1, ids)):
+        q = indexer.quantize(torch.randn(batch, next_n, 33, dim).cuda(), format=format)
+        weights = torch.randn(batch * next_n, 33).cuda()
+        indexer.paged_logits(q, cache, weights, table, kv_lens, indices=indices, backend=backend)
+
+    offsets = torch.tensor([0, *itertools.accumulate(lengths)]).int()
+    keys = indexer.gather(cache, table, offsets.cuda(), sum(lengths), format=format)
+    arguments = [part[:, 0] for part in q], keys, weights, offsets[:-1].cuda(), (offsets[1:] + 5).cuda()
+    for max_keys in (None, 21):
+        indexer.logits(*arguments, max_keys=max_keys, out_dtype=torch.bfloat16, backend=backend)
+
+
+if __name__ == "__main__":
+    for format, backend in itertools.product(("fp8", "fp4"), (None, "portable")):
+        for dim, lengths in ((128, [0] * 32), (32, [1]), (96, [130, 0, 17, 1201])):
+            run_calls(format, backend, dim, lengths)
+    torch.cuda.synchronize()
