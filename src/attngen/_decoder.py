@@ -166,7 +166,7 @@ class Decoder:
         entries: dict[str, Any] = {name: checked_number(name, value) for name, value in settings.items()}
         if top_p_reset_token is not None:
             self._token_list("top_p_reset_token", [top_p_reset_token])
-        if top_p_floor > entries["top_p"]:
+        if entries["top_p_floor"] > entries["top_p"]:
             raise ValueError(f"top_p_floor must be at most top_p, {top_p}, got {top_p_floor}")
         room = self.tokens.shape[1] - len(prompt)
         new_tokens = room if max_new_tokens is None else _integer("max_new_tokens", max_new_tokens, 1, room)

@@ -23,7 +23,12 @@ void launch_process(const ProcessProblem& problem, const Call& call) {
 // The workspace holds the processed logits, padded to whole spans, and then their summaries.
 Logits processed_in(void* workspace, const Logits& logits) {
   const int vocab = logits.spans() * sample::kSpanTokens;
-  return {static_cast<char*>(workspace), vocab * int64_t{sizeof(float)}, vocab, sample::Format::fp32, true};
+  return {static_cast<char*>(workspace),
+          vocab * int64_t{sizeof(float)},
+          vocab,
+          sample::Format::fp32,
+          true,
+          logits.segments};
 }
 
 size_t processed_bytes(const StepProblem& problem) {
@@ -45,8 +50,7 @@ void launch_step(const StepProblem& checked, const Call& call) {
   call.require_workspace(workspace_bytes(checked));
   StepProblem problem = checked;
   problem.processed = processed_in(call.workspace, problem.logits);
-  problem.summaries = sample::Summaries::in(problem.processed.data + processed_bytes(problem), problem.rows,
-                                            problem.logits.spans());
+  problem.summaries = {problem.processed.data + processed_bytes(problem), problem.logits.spans()};
   sample::launch_both(kernel, "_summarise", problem.logits, problem.rows, &problem, call);
 }
 

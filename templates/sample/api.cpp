@@ -52,7 +52,7 @@ void launch(const Problem& checked, const Call& call) {
   const Kernel& kernel = require_kernel(Key{}, call.target);
   call.require_workspace(workspace_bytes(checked));
   Problem problem = checked;
-  problem.summaries = Summaries::in(call.workspace, problem.rows, problem.logits.spans());
+  problem.summaries = {call.workspace, problem.logits.spans()};
   launch_both(kernel, "_summarise", problem.logits, problem.rows, &problem, call);
 }
 

@@ -19,13 +19,15 @@ Logits logits_of(const Tensor& tensor, int vocab) {
   const int lane_bytes = kLaneTokens * tensor.element_bytes();
   const bool aligned =
       vocab % kLaneTokens == 0 && (uintptr_t(tensor.data()) | tensor.byte_stride(0)) % lane_bytes == 0;
-  const Logits logits{tensor.data(), tensor.byte_stride(0), vocab, format, aligned};
-  require(int64_t{tensor.size(0)} * logits.segments() <= INT_MAX, tensor.name(),
+  const Logits logits{tensor.data(), tensor.byte_stride(0),
+                      vocab,         format,
+                      aligned,       Divisor::of(ceil_div(vocab, kSegmentTokens))};
+  require(int64_t{tensor.size(0)} * logits.segments.value <= INT_MAX, tensor.name(),
           " is too large for one call, got ", tensor.shape());
   return logits;
 }
 
-unsigned streaming_blocks(const Logits& logits, int rows) { return rows * logits.segments(); }
+unsigned streaming_blocks(const Logits& logits, int rows) { return rows * logits.segments.value; }
 
 void launch_both(const Kernel& kernel, const char* suffix, const Logits& logits, int rows,
                  const void* problem, const Call& call) {

@@ -76,7 +76,7 @@ DEVICE Rank draw_from_list(const Row& row, Rank floor) {
 DEVICE Rank draw_from(const Row& row, Rank floor) {
   const auto promise = [&](int span) {
     const float bound =
-        row.exponent(finite_peak(row.summaries.peaks[span])) + row.summaries.score_bounds[span];
+        row.exponent(finite_peak(row.summaries.peaks()[span])) + row.summaries.score_bounds()[span];
     return row.ceiling(span) >= floor ? level_of(bound) : 0;
   };
   Level best = 0;

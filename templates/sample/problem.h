@@ -17,7 +17,7 @@ constexpr int kSpanTokens = kWarpLanes * kLaneTokens;
 constexpr int kWarpSpans = 4;  // whose loads are in flight together
 
 constexpr int kStreamThreads = 256;
-constexpr int kStreamBlocksPerSm = 4;
+constexpr int kStreamBlocksPerSm = 5;
 constexpr int kSegmentSpans = kStreamThreads / kWarpLanes * kWarpSpans;  // of one streaming block
 constexpr int kSegmentTokens = kSegmentSpans * kSpanTokens;
 
@@ -31,10 +31,10 @@ struct Logits {
   int64_t row_stride;  // in bytes
   int vocab;
   Format format;
-  bool aligned;  // a lane's tokens can be one access
+  bool aligned;      // a lane's tokens can be one access
+  Divisor segments;  // of a row
 
   HOST_DEVICE int spans() const { return ceil_div(vocab, kSpanTokens); }
-  HOST_DEVICE int segments() const { return ceil_div(vocab, kSegmentTokens); }
 };
 
 // A value for each row, or `fallback` for all.
@@ -50,25 +50,19 @@ struct PerRow {
   }
 };
 
-// In the workspace, each [rows, spans]. Masses and scores are relative to the span's peak.
+// In the workspace: three words for each span of each row. Masses and scores are relative to the span's peak.
 struct Summaries {
-  Level* peaks;
-  float* masses;
-  float* score_bounds;  // no token's score is greater
+  static constexpr int kWords = 3;
+
+  void* data;
   int spans;
 
-  static size_t bytes(int rows, int spans) {
-    return size_t(rows) * spans * (sizeof(Level) + 2 * sizeof(float));
-  }
-  static Summaries in(void* memory, int rows, int spans) {
-    const size_t count = size_t(rows) * spans;
-    float* words = static_cast<float*>(memory);
-    return {static_cast<Level*>(memory), words + count, words + 2 * count, spans};
-  }
-  HOST_DEVICE Summaries of(int row) const {
-    const int64_t first = int64_t{row} * spans;
-    return {peaks + first, masses + first, score_bounds + first, spans};
-  }
+  static size_t bytes(int rows, int spans) { return size_t(rows) * spans * kWords * sizeof(float); }
+  HOST_DEVICE Summaries of(int row) const { return {peaks() + int64_t{row} * spans * kWords, spans}; }
+
+  HOST_DEVICE Level* peaks() const { return static_cast<Level*>(data); }
+  HOST_DEVICE float* masses() const { return static_cast<float*>(data) + spans; }
+  HOST_DEVICE float* score_bounds() const { return masses() + spans; }  // no token's score is greater
 };
 
 struct Problem {

@@ -22,7 +22,7 @@ struct Row {
   DEVICE float mass(float logit) const { return ptx::exp2(exponent(logit)); }
 
   // No token of the span ranks higher.
-  DEVICE Rank ceiling(int span) const { return rank_of(summaries.peaks[span], span * kSpanTokens); }
+  DEVICE Rank ceiling(int span) const { return rank_of(summaries.peaks()[span], span * kSpanTokens); }
 
   template <class F>
   DEVICE void for_each_span(F f) const {
@@ -76,14 +76,14 @@ struct Row {
 
   DEVICE Level greatest_level() const {
     Level level = 0;
-    for_each_span([&](int span) { level = greater(level, summaries.peaks[span]); });
+    for_each_span([&](int span) { level = greater(level, summaries.peaks()[span]); });
     return block_max(level);
   }
 
   DEVICE float total_mass() const {
     float sum = 0;
     for_each_span(
-        [&](int span) { sum += summaries.masses[span] * mass(finite_peak(summaries.peaks[span])); });
+        [&](int span) { sum += summaries.masses()[span] * mass(finite_peak(summaries.peaks()[span])); });
     return block_sum(sum);
   }
 

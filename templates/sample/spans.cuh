@@ -15,52 +15,57 @@ using LaneLogits = float[kLaneTokens];
 DEVICE int warp() { return threadIdx.x / kWarpLanes; }
 DEVICE int first_token(int span) { return span * kSpanTokens + ptx::lane() * kLaneTokens; }
 
-template <class T>
-struct alignas(kLaneTokens * sizeof(T)) LaneValues {
-  T values[kLaneTokens];
-};
-
-// All loads are issued before the first is used.
-template <class T, int kSpans>
-DEVICE void load_values(const Logits& logits, int row, const int (&spans)[kSpans], T absent,
-                        LaneValues<T> (&lanes)[kSpans]) {
-  const T* data = reinterpret_cast<const T*>(logits.data + row * logits.row_stride);
-  UNROLL
-  for (int s = 0; s < kSpans; ++s) lanes[s] = {{absent, absent, absent, absent}};
+// Each lane's four elements, as they lie in memory. All loads are issued before the first is used.
+template <class Element, class Four, int kSpans>
+DEVICE void load_elements(const Logits& logits, int row, const int (&spans)[kSpans], Element absent,
+                          Four (&fours)[kSpans]) {
+  const Element* data = reinterpret_cast<const Element*>(logits.data + row * logits.row_stride);
+  const auto joined = [](auto element) {
+    if constexpr (sizeof(Element) == sizeof(float)) {
+      return Four{element(0), element(1), element(2), element(3)};
+    } else {
+      return Four{element(0) | uint32_t{element(1)} << 16, element(2) | uint32_t{element(3)} << 16};
+    }
+  };
   if (logits.aligned) {
     UNROLL
-    for (int s = 0; s < kSpans; ++s)
-      if (const int first = first_token(spans[s]); first < logits.vocab)
-        lanes[s] = *reinterpret_cast<const LaneValues<T>*>(data + first);
+    for (int s = 0; s < kSpans; ++s) {
+      const int first = first_token(spans[s]);
+      fours[s] = joined([&](int) { return absent; });
+      if (first < logits.vocab) fours[s] = *reinterpret_cast<const Four*>(data + first);
+    }
     return;
   }
   UNROLL
   for (int s = 0; s < kSpans; ++s) {
     const int first = first_token(spans[s]);
-    UNROLL
-    for (int i = 0; i < kLaneTokens; ++i)
-      if (first + i < logits.vocab) lanes[s].values[i] = data[first + i];
+    fours[s] = joined([&](int i) { return first + i < logits.vocab ? data[first + i] : absent; });
+  }
+}
+
+template <Dtype kDtype, int kSpans>
+DEVICE void widen(const uint2 (&fours)[kSpans], LaneLogits (&x)[kSpans]) {
+  UNROLL
+  for (int s = 0; s < kSpans; ++s) {
+    const float2 low = ptx::unpack<kDtype>(fours[s].x), high = ptx::unpack<kDtype>(fours[s].y);
+    x[s][0] = low.x, x[s][1] = low.y, x[s][2] = high.x, x[s][3] = high.y;
   }
 }
 
 // Tokens past the vocabulary are -inf.
 template <int kSpans>
 DEVICE void load_spans(const Logits& logits, int row, const int (&spans)[kSpans], LaneLogits (&x)[kSpans]) {
-  const auto load = [&](auto absent, auto widen) {
-    LaneValues<decltype(absent)> lanes[kSpans];
-    load_values(logits, row, spans, absent, lanes);
-    UNROLL
-    for (int s = 0; s < kSpans; ++s) {
-      UNROLL
-      for (int i = 0; i < kLaneTokens; ++i) x[s][i] = widen(lanes[s].values[i]);
-    }
-  };
   if (logits.format == Format::fp32) {
-    load(-INFINITY, [](float value) { return value; });
-  } else if (logits.format == Format::fp16) {
-    load(uint16_t{0xfc00}, [](uint16_t bits) { return ptx::unpack<Dtype::fp16>(bits).x; });
+    float4 fours[kSpans];
+    load_elements(logits, row, spans, -INFINITY, fours);
+    UNROLL
+    for (int s = 0; s < kSpans; ++s)
+      x[s][0] = fours[s].x, x[s][1] = fours[s].y, x[s][2] = fours[s].z, x[s][3] = fours[s].w;
   } else {
-    load(uint16_t{0xff80}, [](uint16_t bits) { return ptx::unpack<Dtype::bf16>(bits).x; });
+    const bool is_fp16 = logits.format == Format::fp16;
+    uint2 fours[kSpans];
+    load_elements(logits, row, spans, uint16_t(is_fp16 ? 0xfc00 : 0xff80), fours);
+    is_fp16 ? widen<Dtype::fp16>(fours, x) : widen<Dtype::bf16>(fours, x);
   }
 }
 
@@ -77,8 +82,8 @@ struct Segment {
   int row, begin;         // `begin` is a token
   int spans[kWarpSpans];  // this warp's
 
-  DEVICE explicit Segment(const Logits& logits) : row(blockIdx.x / logits.segments()) {
-    const int index = blockIdx.x - row * logits.segments();
+  DEVICE explicit Segment(const Logits& logits) : row(logits.segments.quotient(blockIdx.x)) {
+    const int index = blockIdx.x - row * logits.segments.value;
     begin = index * kSegmentTokens;
     UNROLL
     for (int s = 0; s < kWarpSpans; ++s) spans[s] = index * kSegmentSpans + warp() * kWarpSpans + s;

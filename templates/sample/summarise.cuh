@@ -47,11 +47,11 @@ DEVICE void summarise(const Options& options, const Segment& segment, LaneLogits
       values[span] = mine;
   };
   Level peaks[kWarpSpans];
-  write(summaries.peaks, [&](int s) { return normalise(x[s]), peaks[s] = span_peak(x[s]); });
+  write(summaries.peaks(), [&](int s) { return normalise(x[s]), peaks[s] = span_peak(x[s]); });
   if (options.needs_masses())
-    write(summaries.masses, [&](int s) { return span_mass(options, x[s], finite_peak(peaks[s])); });
+    write(summaries.masses(), [&](int s) { return span_mass(options, x[s], finite_peak(peaks[s])); });
   if (!options.uses_list())
-    write(summaries.score_bounds,
+    write(summaries.score_bounds(),
           [&](int s) { return span_score_bound(options, x[s], finite_peak(peaks[s]), segment.spans[s]); });
 }
 

@@ -57,7 +57,7 @@ def checked_number(name: str, value: Any) -> float:
     if value is None:
         return setting.off
     is_real = setting.dtype == torch.float32
-    if isinstance(value, bool) or not isinstance(value, _REALS if is_real else _INTEGERS):
+    if type(value) is bool or not issubclass(type(value), _REALS if is_real else _INTEGERS):
         raise TypeError(f"{name} must be {'a float' if is_real else 'an int'}, got {type(value).__name__}")
     number = float(value) if is_real else int(value)
     if not setting.low <= number <= setting.high:
