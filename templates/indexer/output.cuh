@@ -14,6 +14,8 @@ DEVICE float add_head(float sum, float weight, float product) {
   return fmaf(weight, product, sum);
 }
 
+using Bf16Bits = uint16_t;
+
 struct OutputRow {
   char* key_zero;  // where key 0 would go
   Range keys;
@@ -24,12 +26,12 @@ struct OutputRow {
     return {problem.out + row * problem.out_stride - skipped * problem.out_bytes, keys};
   }
 
-  DEVICE void store(const Problem& problem, int key, float logit) const {
-    const bool is_wanted = keys.start <= key && key < keys.end, is_float = problem.out_bytes == 4;
-    char* address = key_zero + int64_t{key} * problem.out_bytes;
+  template <class Logit>
+  DEVICE void store(int key, float logit) const {
+    Logit* address = reinterpret_cast<Logit*>(key_zero) + key;
     __builtin_assume(__isGlobal(address));
-    if (is_wanted && is_float) *reinterpret_cast<float*>(address) = logit;
-    if (is_wanted && !is_float) *reinterpret_cast<uint16_t*>(address) = ptx::pack<Dtype::bf16>(logit, 0);
+    const Logit stored = sizeof(Logit) == 4 ? Logit(logit) : Logit(ptx::pack<Dtype::bf16>(logit, 0));
+    if (keys.start <= key && key < keys.end) *address = stored;
   }
 };
 

@@ -121,7 +121,9 @@ DEVICE void run(const Params& params) {
       NO_UNROLL
       for (int query = 0; query < work.rows; ++query) {
         const float logit = scale * sum_heads(problem, storage, keys, query);
-        storage.rows[query].store(problem, first_key + own_key, logit);
+        const OutputRow& row = storage.rows[query];
+        const int key = first_key + own_key;
+        problem.out_bytes == 4 ? row.store<float>(key, logit) : row.store<Bf16Bits>(key, logit);
       }
     }
   }

@@ -20,24 +20,20 @@ class Consumer {
         own_scale_(own_key() + (own_key() & -params.box_keys)) {}
 
   DEVICE void run() {
+    if (index_ == kPanels - 1) hand_over();
     Walk walk(problem_, blockIdx.x, gridDim.x);
     for (Work work; walk.advance(work);) {
-      // A tile of one panel gives each consumer every third step. Otherwise each takes a panel, if there is
-      // one.
-      const bool shares_panel = work.rows <= problem_.panel_rows();
-      const bool has_panel = shares_panel || index_ * problem_.panel_rows() < work.rows;
-      const int steps = ptx::uniform(work.steps()), period = ptx::uniform(shares_panel ? kPanels : 1);
-      int own_step = ptx::uniform(shares_panel ? index_ : has_panel ? 0 : steps);
-      if (own_step < steps) load_panel(work, shares_panel ? 0 : index_);
-      NO_UNROLL
-      for (int step = 0; step < steps; ++step, ++turn_) {
-        storage_.steps.wait_full(turn_);  // even for another's step, or it could mistake a barrier's phase
-        if (step == own_step) {
-          take_step(work.keys.start + step * kStepKeys);
-          own_step += period;
-        } else {
-          release();
-        }
+      // With one panel, each consumer takes every third step. Otherwise each takes a panel, if there is one.
+      const int panels = ptx::uniform(ceil_div(work.rows << problem_.head_bits, kPanelColumns));
+      const int steps = ptx::uniform(work.steps());
+      const int first = panels == 1 ? lesser(index_, steps) : index_ < panels ? 0 : steps;
+      if (first < steps) load_panel(work, panels == 1 ? 0 : index_);
+      pass(first);
+      const Steps own{steps - first, work.keys.start + first * kStepKeys, panels};
+      if (problem_.out_bytes == 4) {
+        problem_.panel_rows() == 2 ? take<2, float>(own) : take<4, float>(own);
+      } else {
+        problem_.panel_rows() == 2 ? take<2, Bf16Bits>(own) : take<4, Bf16Bits>(own);
       }
     }
   }
@@ -45,7 +41,13 @@ class Consumer {
  private:
   static constexpr bool kIsFp4 = Storage<Config>::kIsFp4;
   static constexpr int kLaneColumns = kPanelColumns / 4;
+  static constexpr int kPanelBarriers = 1, kTurnBarriers = kPanelBarriers + kPanels;
   using Products = float[2 * kLaneColumns];
+
+  // From this consumer's first to the end of the work.
+  struct Steps {
+    int count, first_key, panels;
+  };
 
   // This key of a step and the one 8 further are the lane's rows of the product.
   DEVICE static int upper_key() { return threadIdx.x % kPanelThreads / 32 * 16 + ptx::lane() / 4; }
@@ -55,7 +57,7 @@ class Consumer {
     const Panel<ColumnOrder::by_lane> panel(problem_, work, index);
     const int first_column = ptx::lane() % 4 * kLaneColumns;
     const int query = index * problem_.panel_rows() + (first_column >> problem_.head_bits);
-    ptx::named_barrier_sync(1 + index_, kPanelThreads);
+    ptx::named_barrier_sync(kPanelBarriers + index_, kPanelThreads);
     if constexpr (!kIsFp4) panel.copy(storage_.queries[index_]);
     const float weight = panel.weight();
     if constexpr (kIsFp4) panel.widen<Config::kFormat>(storage_.queries[index_]);
@@ -63,21 +65,53 @@ class Consumer {
     storage_.weights[index_][threadIdx.x % kPanelThreads] = weight;
     ptx::wait_for_copies<0>();
     ptx::fence_async_proxy();
-    ptx::named_barrier_sync(1 + index_, kPanelThreads);
+    ptx::named_barrier_sync(kPanelBarriers + index_, kPanelThreads);
     UNROLL
     for (int i = 0; i < kLaneColumns; ++i) weights_[i] = storage_.weights[index_][first_column + i];
+  }
+
+  // Three consumers with a panel each start their products in a fixed order, or they would all sum at once.
+  DEVICE void await_tensor_cores() const {
+    ptx::named_barrier_sync(kTurnBarriers + index_, 2 * kPanelThreads);
+  }
+  DEVICE void hand_over() const {
+    ptx::named_barrier_arrive(kTurnBarriers + (index_ + 1) % kPanels, 2 * kPanelThreads);
   }
 
   DEVICE void release() {
     __syncwarp();
     if (ptx::elect_one()) storage_.steps.release(turn_);
+    ++turn_;
   }
 
-  DEVICE void take_step(int first_key) {
+  // It waits even for the steps of others, or it could mistake a barrier's phase.
+  DEVICE void pass(int steps) {
+    NO_UNROLL
+    for (int step = 0; step < steps; ++step) {
+      storage_.steps.wait_full(turn_);
+      release();
+    }
+  }
+
+  template <int kPanelRows, class Logit>
+  DEVICE void take(Steps steps) {
+    const int period = steps.panels == 1 ? kPanels : 1;
+    NO_UNROLL
+    for (int left = steps.count, key = steps.first_key + own_key(); left > 0;
+         left -= period, key += period * kStepKeys) {
+      take_step<kPanelRows, Logit>(key, steps.panels == kPanels);
+      if (period > 1) pass(lesser(period, left) - 1);
+    }
+  }
+
+  template <int kPanelRows, class Logit>
+  DEVICE void take_step(int key, bool is_ordered) {
     Products products;
     const int stage = storage_.steps.stage(turn_);
-    multiply(products, stage);
+    storage_.steps.wait_full(turn_);
+    multiply(products, stage, is_ordered);
     ptx::wgmma_commit();
+    if (is_ordered) hand_over();
     const auto scale_at = [&](int place) {
       return kIsFp4 ? 1 : __uint_as_float(storage_.key_scales[stage][place]);
     };
@@ -93,15 +127,15 @@ class Consumer {
     const float upper = sums[0] + sums[1], lower = sums[2] + sums[3];
     float own = ptx::lane() % 2 ? lower : upper;
     const float other = ptx::lane() % 2 ? upper : lower;
-    if (problem_.head_bits > 5) {  // two lanes share a query
+    if constexpr (kPanelRows == 2) {  // two lanes share a query
       own += __shfl_xor_sync(ptx::kAllLanes, other, 1);
     } else {
-      row_.store(problem_, first_key + (own_key() ^ 8), other_scale * other);
+      row_.store<Logit>(key ^ 8, other_scale * other);
     }
-    row_.store(problem_, first_key + own_key(), own_scale * own);
+    row_.store<Logit>(key, own_scale * own);
   }
 
-  DEVICE void multiply(Products& products, int stage) const {
+  DEVICE void multiply(Products& products, int stage, bool is_ordered) const {
     if constexpr (kIsFp4) {
       const uint32_t keys = ptx::shared_address(storage_.keys[stage]) + ptx::lane() % 4 * 16;
       Group<Config::kFormat> groups[2];
@@ -113,11 +147,13 @@ class Consumer {
       }
       KeyFragments fragments;
       fragments.widen(groups, problem_.dim);
+      if (is_ordered) await_tensor_cores();
       ptx::wgmma_fence();
       UNROLL
       for (int k = 0; k < fragments.kSteps; ++k)
         ptx::wgmma_panel(products, fragments.steps[k], queries_.at(WideQueries::offset(0, 2 * k)), k > 0);
     } else {
+      if (is_ordered) await_tensor_cores();
       ptx::wgmma_fence();
       UNROLL
       for (int k = 0; k < kMaxChannels / 32; ++k)
