@@ -11,7 +11,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from attngen_generator import _c_package, _cmake, _cubins, _files, _manifest, _sources
+from attngen_generator import _c_package, _cmake, _cubins, _files, _manifest, _record, _sources
 from attngen_generator._console import console, counted
 from attngen_generator._errors import UserError
 from attngen_generator._manifest import Json
@@ -162,6 +162,6 @@ def _publish(manifest: Json, binaries: Path, out: Path) -> None:
         _files.write_atomically(out / path, (binaries / path).read_bytes(), mode=0o777)
     _files.write_atomically(out / _manifest.FILE_NAME, json.dumps(manifest, indent=1).encode())
     for name in _BINARY_NAMES.values():
-        for pattern in (f"lib/{name}-*.so", f"lib/.{name}-*.partial"):
-            for old in set(out.glob(pattern)) - {out / path for path in paths}:
+        for pattern in (f"lib/{name}-*.so", f"lib/{name}-*.so{_record.SUFFIX}", f"lib/.{name}-*.partial"):
+            for old in set(out.glob(pattern)) - {out / path for path in (*paths, _record.name_in(manifest))}:
                 old.unlink()

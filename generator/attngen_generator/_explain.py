@@ -28,7 +28,12 @@ def explain(folder: Path, words: Sequence[str], backend: str) -> Answer:
         if _regions.overlaps(_regions.box_of(variant), rule.when):
             return Answer(False, f"{heading}\nNo kernel can serve this call: {rule.why}.")
     found, text = table.dispatch(family.name, variant, backend)
-    lines = _reasons(family, text, variant, table.manifest["kernels"]) if found else [text]
+    lines = list(_reasons(family, text, variant, table.manifest["kernels"])) if found else [text]
+    with table.as_if_verified():
+        preferred = table.dispatch(family.name, variant, backend).text
+    if found and preferred != text:
+        gated = next(kernel["backend"] for kernel in table.manifest["kernels"] if kernel["name"] == preferred)
+        lines.append(table.dispatch(family.name, variant, gated).text)
     return Answer(found, "\n".join([heading, *lines]))
 
 

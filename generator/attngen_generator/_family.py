@@ -8,7 +8,7 @@ from attngen_generator._axes import HEAD_DIM, SM, Axis, Variant
 from attngen_generator._regions import Box, Condition
 
 # Numbered as in templates/host/kernel.h.
-BACKENDS = ("any", "portable", "hopper")
+BACKENDS = ("any", "portable", "hopper", "blackwell")
 
 Tiles = Mapping[str, int]
 
@@ -40,6 +40,8 @@ class Backend:
     tile_fields: tuple[str, ...] = ()
     loaders: tuple[Loader, ...] = (Loader(""),)  # in order of preference
     arch_suffix: str = ""  # "a" for instructions that only this very SM has
+    # It serves only some variants, and only once verified on the card, so the next back end is built beside it.
+    is_gated: bool = False
 
 
 @dataclass(frozen=True, eq=False)

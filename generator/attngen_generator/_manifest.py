@@ -32,6 +32,7 @@ def describe_kernel(kernel: Kernel, reached: Region) -> Json:
         "name": kernel.name,
         "family": kernel.family.name,
         "backend": kernel.backend.name,
+        **({"gated": True} if kernel.backend.is_gated else {}),
         "sm": kernel.sm,
         "tiles": dict(kernel.tiles),
         "serves": serves,

@@ -140,7 +140,10 @@ def _drop(region: Region, rules: Iterable[Rule], dropped: dict[str, Region]) -> 
 
 def _backends(family: Family, sm: Value, names: Collection[str]) -> list[Backend]:
     able = [backend for backend in family.backends if sm in backend.sms]
-    return [backend for backend in able if backend.name in names] or able[:1]
+    chosen = [backend for backend in able if backend.name in names] or able[:1]
+    if all(backend.is_gated for backend in chosen):
+        chosen += [backend for backend in able if not backend.is_gated][:1]
+    return chosen
 
 
 def _by_compiled_values(family: Family, region: Region) -> Iterator[tuple[Variant, Region]]:
@@ -180,7 +183,7 @@ def _dispatch(
         if taken := _regions.select(variants, kernel.serves):
             yield kernel, taken
             variants = _regions.subtract(variants, kernel.serves)
-    if variants:
+    if variants and not backend.is_gated:
         hole = ", ".join(
             f"{axis}: {spell(value)}" for axis, value in next(_regions.variants(variants[0])).items()
         )

@@ -1,6 +1,8 @@
 """Asks the C++ dispatch table of a built library, which needs no GPU."""
 
 import ctypes
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,7 +21,18 @@ class Table:
     def __init__(self, folder: Path) -> None:
         self.manifest = _manifest.read(folder)
         path = folder.absolute() / self.manifest["library"]["path"]
-        self._dispatch = ctypes.CDLL(str(path)).attngen_private_dispatch
+        self._library = ctypes.CDLL(str(path))
+        self._dispatch = self._library.attngen_private_dispatch
+
+    @contextmanager
+    def as_if_verified(self) -> Iterator[None]:
+        """A library from before there were gated kernels has none to let through."""
+        try_unverified = getattr(self._library, "attngen_private_try_unverified", lambda _: None)
+        try_unverified(1)
+        try:
+            yield
+        finally:
+            try_unverified(0)
 
     def dispatch(self, family: str, variant: Variant, backend: str = "any") -> Answer:
         try:

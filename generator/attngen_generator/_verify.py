@@ -5,15 +5,15 @@ import os
 import sys
 import time
 from collections import Counter, deque
-from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass, field
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import asdict, dataclass, field, replace
 from fnmatch import fnmatchcase
 from importlib.util import find_spec
 from pathlib import Path
 from textwrap import indent
 from typing import Literal
 
-from attngen_generator import _manifest, _worker
+from attngen_generator import _manifest, _record, _worker
 from attngen_generator._errors import UserError, quote
 from attngen_generator._manifest import Json
 
@@ -30,8 +30,14 @@ class Result:
     status: Status
     seconds: float = 0
     detail: str = ""
+    microseconds: dict[str, float] = field(
+        default_factory=dict
+    )  # of a gated kernel and its stand-in, by back end
 
     def __str__(self) -> str:
+        if self.microseconds:
+            times = ", ".join(f"{backend} {time:,.0f} µs" for backend, time in self.microseconds.items())
+            return f"admitted {self.name} ({times})"
         if self.status == "passed":
             return f"passed   {self.name} ({self.seconds:.1f} s)"
         if self.status == "not run":
@@ -88,6 +94,7 @@ class Verification:
         manifest = _manifest.read(library)
         self._sms: list[int] = manifest["sms"]
         self._kernels = _matching(manifest["kernels"], patterns)
+        self._record_path = library / _record.name_in(manifest)
         self._seconds, self._on_result = seconds, on_result
         self._report = Report(library.absolute(), manifest["id"])
         self._pending = deque(self._kernels)
@@ -100,21 +107,48 @@ class Verification:
             raise UserError(self._failure_to_start)
         for kernel in self._pending:  # as when a fault has taken the card off the bus
             self._record(Result(kernel["name"], "crashed", detail=self._failure_to_start))
+        gated = [k for k in self._kernels if k.get("gated") and report.results[k["name"]].status != "not run"]
+        if gated and report.card["name"] != "CPU":
+            self._admit(command, gated)
         report.results = {kernel["name"]: report.results[kernel["name"]] for kernel in self._kernels}
         report.seconds = round(time.monotonic() - start, 2)
         return report
 
-    async def _run_workers(self, command: Sequence[str], jobs: int) -> None:
-        await asyncio.gather(*(self._keep_a_worker_busy(command) for _ in range(jobs)))
+    def _admit(self, command: Sequence[str], gated: list[Json]) -> None:
+        """Times those that passed, with the card to themselves, and records every verdict."""
+        results = self._report.results
+        self._pending = deque(kernel for kernel in gated if results[kernel["name"]].status == "passed")
+        asyncio.run(self._keep_a_worker_busy(command, self._time))
+        for kernel in self._pending:
+            self._record(Result(kernel["name"], "crashed", detail=self._failure_to_start))
+        verdicts = {}
+        for kernel in gated:
+            times = results[kernel["name"]].microseconds
+            verdicts[kernel["name"]] = (times[kernel["backend"]], times["portable"]) if times else None
+        _record.update(self._record_path, self._report.card["name"], verdicts)
 
-    async def _keep_a_worker_busy(self, command: Sequence[str]) -> None:
+    async def _time(self, worker: _worker.Worker, name: str) -> bool:
+        try:
+            reply = await worker.ask(f"time {name}", self._seconds)
+        except _worker.Lost as loss:
+            self._record(Result(name, _status_of(loss), detail=f"While it was timed: {loss}"))
+            return False
+        self._record(replace(self._report.results[name], microseconds=reply["microseconds"]))
+        return True
+
+    async def _run_workers(self, command: Sequence[str], jobs: int) -> None:
+        await asyncio.gather(*(self._keep_a_worker_busy(command, self._check) for _ in range(jobs)))
+
+    async def _keep_a_worker_busy(
+        self, command: Sequence[str], task: Callable[[_worker.Worker, str], Awaitable[bool]]
+    ) -> None:
         environment = os.environ | {"ATTNGEN_LIBRARY": str(self._report.library)}
         while self._pending:
             async with _worker.started(command, environment) as worker:
                 # A card that admits one process, or has memory for few, leaves the work to those it has.
                 if not await self._is_ready(worker):
                     return
-                while self._pending and await self._check(worker, self._pending.popleft()["name"]):
+                while self._pending and await task(worker, self._pending.popleft()["name"]):
                     pass
 
     async def _is_ready(self, worker: _worker.Worker) -> bool:
@@ -154,13 +188,17 @@ class Verification:
             status = "passed" if reply["fault"] is None else "failed"
             detail, usable = reply["fault"] or "", bool(reply["usable"])
         except _worker.Lost as loss:
-            status, detail, usable = "hung" if isinstance(loss, _worker.Hung) else "crashed", str(loss), False
+            status, detail, usable = _status_of(loss), str(loss), False
         self._record(Result(name, status, round(time.monotonic() - start, 2), detail))
         return usable
 
     def _record(self, result: Result) -> None:
         self._report.results[result.name] = result
         self._on_result(result)
+
+
+def _status_of(loss: _worker.Lost) -> Status:
+    return "hung" if isinstance(loss, _worker.Hung) else "crashed"
 
 
 def _matching(kernels: list[Json], patterns: Sequence[str]) -> list[Json]:

@@ -9,7 +9,7 @@ import zipfile
 from collections.abc import Mapping
 from pathlib import Path
 
-from attngen_generator import _c_package, _manifest, _paths
+from attngen_generator import _c_package, _manifest, _paths, _record
 from attngen_generator._console import console, counted
 from attngen_generator._errors import UserError
 from attngen_generator._manifest import Json
@@ -27,7 +27,8 @@ def pack(library: Path, destination: Path, max_megabytes: float) -> Path:
     for_c = _c_package.published(library)
     if _c_package.FILES.keys() - for_c:
         console.print(f"Warning: {library} lacks the C header or CMake package. gen-kernels restores them.")
-    names = [_manifest.FILE_NAME, *binaries, *for_c]
+    records = [name for name in [_record.name_in(manifest)] if (library / name).is_file()]
+    names = [_manifest.FILE_NAME, *binaries, *records, *for_c]
     files = {f"{_PACKAGE}/{name}": (library / name).read_bytes() for name in names}
     files[f"{_PACKAGE}/__init__.py"] = b'"""A prebuilt attngen library, which `import attngen` finds."""\n'
 
@@ -39,6 +40,8 @@ def pack(library: Path, destination: Path, max_megabytes: float) -> Path:
         )
     # With the id in the version, pip replaces an installed library and does not call it up to date.
     version = f"{manifest['generator']}+{'.'.join(f'sm{sm}' for sm in manifest['sms'])}.id{manifest['id']}"
+    for name in records:
+        version += f".verified{hashlib.sha256(files[f'{_PACKAGE}/{name}']).hexdigest()[:8]}"
     tag, info = f"py3-none-{platform}", f"{_PACKAGE}-{version}.dist-info"
     files |= {f"{info}/{name}": text.encode() for name, text in _metadata(manifest, version, tag).items()}
     files[f"{info}/RECORD"] = _record(files, f"{info}/RECORD").encode()

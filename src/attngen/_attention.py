@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 
 Window = tuple[int | None, int | None]
 Softmax = Literal["lse", "stats"]
-Backend = Literal["hopper", "portable"]
+Backend = Literal["blackwell", "hopper", "portable"]
 Result = Tensor | tuple[Tensor, Tensor]
 
 _Shape = tuple[int, ...]
@@ -164,7 +164,7 @@ def attention(
         out: Where to write the result.
         workspace: Contiguous scratch memory of at least `workspace_size` bytes. By default torch's allocator
             lends it.
-        backend: Forces "hopper" or "portable" kernels.
+        backend: Forces "blackwell", "hopper" or "portable" kernels.
 
     Returns:
         `out`, shaped as `q` with v's head size, or `(out, softmax)` with `return_softmax`.

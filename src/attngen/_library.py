@@ -110,9 +110,10 @@ def backend_number(backend: str | None) -> int:
     """The attngen_backend of a name."""
     if backend is None:
         return 0
-    if backend not in ("portable", "hopper"):
-        raise ValueError(f"backend must be 'hopper', 'portable' or None, got {backend!r}")
-    return 1 if backend == "portable" else 2
+    names = ("portable", "hopper", "blackwell")
+    if backend not in names:
+        raise ValueError(f"backend must be 'blackwell', 'hopper', 'portable' or None, got {backend!r}")
+    return 1 + names.index(backend)
 
 
 def _is_prebuilt(path: Path) -> bool:

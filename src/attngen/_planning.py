@@ -17,6 +17,18 @@ _ALIGNMENT = 256  # no check looks at higher bits of an address
 class Plan(NamedTuple):
     workspace_bytes: int
     kernels: list[str]
+    note: str = ""
+
+
+class Explanation(list[str]):
+    """Kernel names. `notes` says why a preferred kernel is not among them."""
+
+    def __init__(self, plans: Sequence[Plan]) -> None:
+        super().__init__(kernel for plan in plans for kernel in plan.kernels)
+        self.notes = [plan.note for plan in plans if plan.note]
+
+    def __repr__(self) -> str:
+        return "\n".join([super().__repr__(), *self.notes])
 
 
 @dataclass
@@ -55,7 +67,9 @@ def active_planner() -> Planner | None:
     return _planner.get()
 
 
-def explain(operation: Callable[..., object], *args: Any, sm: int | None = None, **options: Any) -> list[str]:
+def explain(
+    operation: Callable[..., object], *args: Any, sm: int | None = None, **options: Any
+) -> Explanation:
     """Names the kernels that `operation(*args, **options)` would launch, in order. Nothing runs.
 
     The call is checked as if it ran, and raises the same errors, `NoKernelError` among them.
@@ -67,9 +81,9 @@ def explain(operation: Callable[..., object], *args: Any, sm: int | None = None,
         **options: Its options.
 
     Returns:
-        Kernel names as in the library's manifest.
+        A list of kernel names as in the library's manifest. Its `notes` say why a preferred kernel is held back.
     """
-    return [kernel for plan in _plans(operation, args, options, sm) for kernel in plan.kernels]
+    return Explanation(_plans(operation, args, options, sm))
 
 
 def workspace_size(

@@ -167,8 +167,8 @@ class RowGather {
 
 enum class Side { keys, values };
 
-// A RowGather of K or V. Lane i passes the place of row i.
-template <class Config, Side kSide, class Buffer, int kWarpRows>
+// A RowGather of K or V. Lane i passes the place of row i. With kKeepsBytes, 8-bit channels are not widened.
+template <class Config, Side kSide, class Buffer, int kWarpRows, bool kKeepsBytes = false>
 class KvGather {
  public:
   DEVICE KvGather(const Problem& problem, Buffer& buffer, int first_row)
@@ -181,9 +181,13 @@ class KvGather {
   DEVICE void finish(KeyPlace place, int kv_head) const { rows_.finish(block_scales(place, kv_head)); }
 
  private:
-  static constexpr KvDtype kFormat = kSide == Side::keys ? Config::kKeyFormat : Config::kValueFormat;
+  static constexpr KvDtype kFormat = kKeepsBytes           ? KvDtype::same
+                                     : kSide == Side::keys ? Config::kKeyFormat
+                                                           : Config::kValueFormat;
 
-  DEVICE int channels() const { return kSide == Side::keys ? problem_.head_dim.qk : problem_.head_dim.v; }
+  DEVICE int channels() const {
+    return (kSide == Side::keys ? problem_.head_dim.qk : problem_.head_dim.v) / (kKeepsBytes ? 2 : 1);
+  }
   DEVICE const char* block_scales(KeyPlace place, int kv_head) const {
     return place.in(kSide == Side::keys ? problem_.k_block_scales : problem_.v_block_scales, kv_head);
   }

@@ -262,7 +262,9 @@ void write_json(const attngen_plan& plan, TVMFFIAny* result) {
   std::string json = R"({"workspace_bytes": )" + std::to_string(plan.workspace_bytes) + R"(, "kernels": [)";
   for (int i = 0; i < plan.kernel_count; ++i)
     json += (i ? ", \"" : "\"") + std::string(plan.kernels[i]) + '"';
-  json += "]}";
+  json += "]";
+  if (plan.note) json += R"(, "note": ")" + std::string(plan.note) + '"';
+  json += "}";
   const TVMFFIByteArray bytes{json.data(), json.size()};
   check_ffi(TVMFFIStringFromByteArray(&bytes, result));
 }

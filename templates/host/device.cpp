@@ -11,6 +11,7 @@ namespace {
 
 struct Device {
   Card card;
+  char name[256];
   std::atomic<CUcontext> context{nullptr};  // retained at first use, for good
 };
 
@@ -29,7 +30,9 @@ std::vector<Device> list_devices() {
     };
     const int sm = 10 * attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) +
                    attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
-    devices[ordinal].card = {sm, attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT), handle};
+    Device& device = devices[ordinal];
+    cuda.check(cuda.cuDeviceGetName(device.name, sizeof device.name, handle), "query a GPU");
+    device.card = {sm, attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT), handle, device.name};
   }
   return devices;
 }

@@ -6,6 +6,7 @@ namespace attngen {
 struct Card {
   int sm, multiprocessors;
   int handle;  // the CUdevice
+  const char* name = nullptr;
 };
 
 // Creates no context.

@@ -30,11 +30,11 @@ void entry::copy_versioned(const char* name, const void* given, void* known, siz
 }
 
 Target entry::target_of(const attngen_call& call) {
-  require(ATTNGEN_BACKEND_AUTO <= call.backend && call.backend <= ATTNGEN_BACKEND_HOPPER,
+  require(ATTNGEN_BACKEND_AUTO <= call.backend && call.backend <= ATTNGEN_BACKEND_BLACKWELL,
           "backend must be an attngen_backend, got ", call.backend);
   require(call.sm >= 0, "sm must be a number such as 90, got ", call.sm);
   const Card card = call.sm ? largest_card(call.sm) : card_of(call.device);
-  return {card.sm, card.multiprocessors, Backend(call.backend)};
+  return {card.sm, card.multiprocessors, Backend(call.backend), card.name};
 }
 
 Call entry::call_of(const attngen_call& call) {
@@ -48,7 +48,13 @@ Call entry::call_of(const attngen_call& call) {
 }
 
 void entry::write(const Plan& plan, attngen_plan* answer) {
-  attngen_plan known{size_of("plan", answer), plan.workspace_bytes, plan.kernel_count, {}};
+  static thread_local std::string note;
+  note = gate::take_reason();
+  attngen_plan known{size_of("plan", answer),
+                     plan.workspace_bytes,
+                     plan.kernel_count,
+                     {},
+                     note.empty() ? nullptr : note.c_str()};
   for (int i = 0; i < plan.kernel_count; ++i) known.kernels[i] = plan.kernels[i]->name;
   std::memset(answer, 0, known.size);
   std::memcpy(answer, &known, std::min(known.size, sizeof(known)));

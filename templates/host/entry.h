@@ -7,6 +7,7 @@
 #include "host/call.h"
 #include "host/device.h"
 #include "host/error.h"
+#include "host/table_gate.h"
 #include "host/tensor.h"
 
 namespace attngen {
@@ -47,6 +48,7 @@ attngen_status plan_entry(const Params* params, const attngen_call* call, attnge
                           Problem (*check)(const Params&, const TensorReader&),
                           Plan (*plan)(const Problem&, const Target&)) noexcept try {
   const Problem problem = check(entry::read("params", params), TensorReader(/*needs_memory=*/false));
+  gate::take_reason();  // of an earlier call
   entry::write(plan(problem, entry::target_of(entry::read("call", call))), answer);
   return ATTNGEN_OK;
 } catch (...) {

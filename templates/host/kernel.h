@@ -8,7 +8,7 @@ namespace attngen {
 // An output of more channels would not fit a thread's registers, so a wider V is attended a slice at a time.
 constexpr int kSliceChannels = 256;
 
-enum class Backend { any, portable, hopper };  // numbered as attngen_backend
+enum class Backend { any, portable, hopper, blackwell };  // numbered as attngen_backend
 
 // What a launcher needs from the tile table. Fields that a family has no use for are 0.
 struct Tiles {
@@ -33,6 +33,7 @@ struct Target {
   int sm;
   int multiprocessors;  // for a card described by its SM alone, the most that any such card has
   Backend backend;
+  const char* card = nullptr;  // its type, as the driver names it; null for any card of the SM
 };
 
 }  // namespace attngen

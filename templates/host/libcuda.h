@@ -9,6 +9,7 @@
   X(cuGetErrorString)                  \
   X(cuDeviceGetCount)                  \
   X(cuDeviceGet)                       \
+  X(cuDeviceGetName)                   \
   X(cuDeviceGetAttribute)              \
   X(cuDevicePrimaryCtxRetain)          \
   X(cuCtxGetCurrent)                   \

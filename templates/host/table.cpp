@@ -6,11 +6,12 @@
 #include <vector>
 
 #include "host/error.h"
+#include "host/table_gate.h"
 
 namespace attngen::table {
 namespace {
 
-constexpr const char* kBackendNames[] = {"any", "portable", "hopper"};
+constexpr const char* kBackendNames[] = {"any", "portable", "hopper", "blackwell"};
 
 // A cubin runs on cards of its own major version, from its own minor version up.
 bool runs_on(int cubin_sm, int card_sm) { return cubin_sm / 10 == card_sm / 10 && cubin_sm <= card_sm; }
@@ -18,7 +19,7 @@ bool runs_on(int cubin_sm, int card_sm) { return cubin_sm / 10 == card_sm / 10 &
 bool suits(const Kernel& kernel, const Target& target) {
   const bool backend_fits = target.backend == Backend::any || target.backend == kernel.backend;
   const bool sm_fits =
-      kernel.backend == Backend::hopper ? kernel.sm == target.sm : runs_on(kernel.sm, target.sm);
+      kernel.backend == Backend::portable ? runs_on(kernel.sm, target.sm) : kernel.sm == target.sm;
   return backend_fits && sm_fits;
 }
 
@@ -148,7 +149,7 @@ ValueSet values_at(const Family& family, const int32_t* indices) {
 const Kernel* find(const Family& family, const Variant& variant, const Target& target) {
   for (const Row& row : family.rows) {
     if (!(variant.values & ~row.serves) && holds(row.kernel, variant.head_dim) && suits(row.kernel, target)) {
-      return &row.kernel;
+      if (!gate::applies_to(row.kernel) || gate::admits(row.kernel, target)) return &row.kernel;
     }
   }
   return nullptr;
@@ -156,7 +157,10 @@ const Kernel* find(const Family& family, const Variant& variant, const Target& t
 
 const Kernel& require(const Family& family, const Variant& variant, const Target& target) {
   if (const Kernel* kernel = find(family, variant, target)) return *kernel;
-  throw Error(ATTNGEN_NO_KERNEL, explain_miss(family, variant, target));
+  gate::take_reason();  // of an earlier call
+  find(family, variant, target);
+  const std::string reason = gate::take_reason();
+  throw Error(ATTNGEN_NO_KERNEL, reason.empty() ? explain_miss(family, variant, target) : reason);
 }
 
 }  // namespace attngen::table

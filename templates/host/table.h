@@ -43,7 +43,7 @@ struct Family {
   List<Axis> axes;  // all but sm and head_dim
   bool has_head_dim;
   List<Row> rows;               // in dispatch order
-  List<int> sms_by_backend[3];  // what gen-kernels can build, indexed by Backend
+  List<int> sms_by_backend[4];  // what gen-kernels can build, indexed by Backend
 };
 
 extern const List<const Family*> kFamilies;

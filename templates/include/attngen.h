@@ -42,7 +42,8 @@ typedef enum attngen_dtype {
 typedef enum attngen_backend {
   ATTNGEN_BACKEND_AUTO = 0,
   ATTNGEN_BACKEND_PORTABLE = 1,
-  ATTNGEN_BACKEND_HOPPER = 2
+  ATTNGEN_BACKEND_HOPPER = 2,
+  ATTNGEN_BACKEND_BLACKWELL = 3
 } attngen_backend;
 
 /* A view of device memory. Strides count elements. An all-zero view is an absent argument. */
@@ -71,6 +72,7 @@ typedef struct attngen_plan {
   size_t workspace_bytes;
   int32_t kernel_count;
   const char* kernels[ATTNGEN_MAX_LAUNCHES]; /* names as in the manifest, owned by the library */
+  const char* note; /* null, or why a preferred kernel is not used; valid until this thread's next plan */
 } attngen_plan;
 
 /* Why this thread's last call failed. */

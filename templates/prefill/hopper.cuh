@@ -29,7 +29,7 @@ DEVICE void run(const Params& params) {
       ptx::prefetch_tensor_map(params.k.map);
       ptx::prefetch_tensor_map(params.v.map);
     }
-    storage.init();
+    storage.init(4 * storage.kConsumers, 4 * storage.kConsumers);
   }
   if constexpr (Config::kIs8Bit) write_rows_of_ones(storage);
   __syncthreads();

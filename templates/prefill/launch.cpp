@@ -46,7 +46,7 @@ hopper::KeyMap key_map(const Problem& problem, const char* name, Rows rows, int 
   const uint64_t units = (problem.kv_tokens * token_stride + (problem.kv_heads - 1) * head_stride) / unit + 1;
   require(units <= std::numeric_limits<int>::max() && token_stride < hopper::rewind_stride(0), name,
           ": a token stride of ", token_stride, " bytes with a head stride of ", head_stride,
-          " bytes is too far apart for the hopper back end; pass a contiguous tensor");
+          " bytes is too far apart for TMA; pass a contiguous tensor");
   const driver::TensorMapShape shape{
       rows.data,
       5,
@@ -95,7 +95,7 @@ void Launch::run(const Problem& slice, const Call& call) const {
     if (schedule.tickets) driver::zero_words(schedule.tickets, 1, call);
     driver::launch(kernel_, {unsigned(blocks), tiles.threads, tiles.shared_bytes}, &params, call);
   };
-  if (kernel_.backend == Backend::hopper) {
+  if (kernel_.backend != Backend::portable) {
     launch(hopper_params(slice, schedule, tiles));
   } else {
     launch(portable::Params{slice, schedule});

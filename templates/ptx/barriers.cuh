@@ -48,10 +48,11 @@ class Pipeline {
     }
   }
   DEVICE static uint32_t stage(uint32_t turn) { return turn % kStages; }
+  DEVICE static uint32_t parity(uint32_t turn) { return turn / kStages % 2; }
   DEVICE Mbarrier& full(uint32_t turn) { return full_[stage(turn)]; }
   DEVICE Mbarrier& empty(uint32_t turn) { return empty_[stage(turn)]; }
-  DEVICE void wait_full(uint32_t turn) { full(turn).wait(turn / kStages % 2); }
-  DEVICE void wait_empty(uint32_t turn) { empty_[stage(turn)].wait(turn / kStages % 2 ^ 1); }
+  DEVICE void wait_full(uint32_t turn) { full(turn).wait(parity(turn)); }
+  DEVICE void wait_empty(uint32_t turn) { empty(turn).wait(parity(turn) ^ 1); }
   DEVICE void release(uint32_t turn) { empty_[stage(turn)].arrive(); }
 
  private:

@@ -59,6 +59,17 @@ DEVICE uint32_t pack_e4m3(float4 x) {
   return codes;
 }
 
+// SM89 and later. The sum of four e4m3 codes.
+DEVICE float sum_e4m3(uint32_t codes) {
+  uint32_t first, second;
+  asm("{.reg .b16 low, high; mov.b32 {low, high}, %2; cvt.rn.f16x2.e4m3x2 %0, low; cvt.rn.f16x2.e4m3x2 %1, "
+      "high;}"
+      : "=r"(first), "=r"(second)
+      : "r"(codes));
+  const float2 low = unpack<Dtype::fp16>(first), high = unpack<Dtype::fp16>(second);
+  return (low.x + low.y) + (high.x + high.y);
+}
+
 // Each nibble of `selector` picks one of the eight bytes of (a, b); with its top bit set, that byte's sign.
 DEVICE uint32_t permute_bytes(uint32_t a, uint32_t b, uint32_t selector) {
   uint32_t bytes;

@@ -36,6 +36,11 @@ print("a library greets us\n42", flush=True)
 reply(name="Stand-in", sm=sm)
 poisoned = False
 for name in sys.stdin:
+    if name.startswith("time "):
+        reply(microseconds={"blackwell": 100.0, "portable": 250.0})
+        continue
+    if (folder / "all_wrong").exists():
+        name += "wrong"
     if "hangs" in name:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
         time.sleep(600)

@@ -5,6 +5,7 @@ import random
 import re
 import subprocess
 import sys
+from contextlib import nullcontext
 from typing import NamedTuple
 
 import pytest
@@ -73,11 +74,12 @@ def test_every_variant_reaches_its_kernel_and_every_kernel_is_reached(built):
     reached = set()
     for part in built.plan.families:
         for kernel, region in part.reached.items():
-            answers = {
-                built.table.dispatch(part.family.name, variant, kernel.backend.name).text
-                for box in region
-                for variant in variants_to_try(box, built.whole_box)
-            }
+            with built.table.as_if_verified():
+                answers = {
+                    built.table.dispatch(part.family.name, variant, kernel.backend.name).text
+                    for box in region
+                    for variant in variants_to_try(box, built.whole_box)
+                }
             assert answers == {kernel.name}
             reached |= answers
         assigned = [box for region in part.reached.values() for box in region]
@@ -90,7 +92,9 @@ def test_the_manifest_s_examples_reach_their_kernels(built):
     for kernel in kernels:
         assert kernel["examples"]
         preferred = next(
-            k["backend"] for k in kernels if (k["family"], k["sm"]) == (kernel["family"], kernel["sm"])
+            k["backend"]
+            for k in kernels
+            if (k["family"], k["sm"]) == (kernel["family"], kernel["sm"]) and not k.get("gated")
         )
         for example in kernel["examples"]:
             variant = {axis: HeadDim(**v) if axis == "head_dim" else v for axis, v in example.items()}
@@ -98,7 +102,8 @@ def test_the_manifest_s_examples_reach_their_kernels(built):
                 kernel["backend"],
                 "any" if kernel["backend"] == preferred else kernel["backend"],
             }:
-                answer = built.table.dispatch(kernel["family"], {**variant, "sm": kernel["sm"]}, backend)
+                with built.table.as_if_verified() if kernel.get("gated") else nullcontext():
+                    answer = built.table.dispatch(kernel["family"], {**variant, "sm": kernel["sm"]}, backend)
                 assert answer.text == kernel["name"]
 
 

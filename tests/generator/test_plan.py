@@ -83,7 +83,9 @@ def test_only_an_entry_with_a_mask_or_bias_gets_kernels_that_take_them(names):
 
 
 def test_features_do_not_multiply_kernels(names):
-    flags = ", ".join(f"{axis.name}: [no, yes]" for axis in PREFILL.axes if axis.is_flag and not axis.compiled)
+    flags = ", ".join(
+        f"{axis.name}: [no, yes]" for axis in PREFILL.axes if axis.is_flag and not axis.compiled
+    )
     assert names(f"head_dim: 128, {flags}") == ["tma_d128_kv_same_patterns", "gather_d128_kv_same_patterns"]
     assert names(f"head_dim: 128, {flags}", sm="80") == ["d128_kv_same_patterns"]
 

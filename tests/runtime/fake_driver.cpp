@@ -2,6 +2,7 @@
 // forbids, and logs launches. It also wraps torch's DLPack exchange, so that CPU tensors pass for CUDA ones.
 #include <cuda.h>
 #include <dlpack/dlpack.h>
+#include <cstdio>
 
 #include <map>
 #include <mutex>
@@ -87,6 +88,10 @@ CUresult cuInit(unsigned flags) { return valid_if(flags == 0); }
 CUresult cuGetErrorString(CUresult, const char** text) { return *text = "refused", CUDA_SUCCESS; }
 CUresult cuDeviceGetCount(int* count) { return *count = kDevices, CUDA_SUCCESS; }
 CUresult cuDeviceGet(CUdevice* device, int ordinal) { return *device = ordinal, CUDA_SUCCESS; }
+
+CUresult cuDeviceGetName(char* name, int size, CUdevice) {
+  return std::snprintf(name, size, "Fake H100"), CUDA_SUCCESS;
+}
 
 CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice) {
   *value = attribute == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR ? 9

@@ -14,22 +14,26 @@ from attngen_generator._families._attention import (
 from attngen_generator._families._common import ALL_SMS
 from attngen_generator._family import Backend, Family, Loader, Rule, Tiles
 
-
+_AXES = (*AXES, flag("sage", rare=True))
+_EVERYDAY = {"dtype": (*WIDE, "fp8"), "kv_dtype": ("same",)} | {
+    axis.name: (False,) for axis in _AXES if axis.rare
+}
 _UNPAGED_ONLY = {"layout": UNPAGED, "kv_dtype": ["same"]} | dict.fromkeys(PAGED_ONLY, (False,))
 
 
-def _hopper_buffer_bytes(tiles: Tiles, is_narrow: bool) -> int:
+def _buffer_bytes(tiles: Tiles, is_narrow: bool, transposes_values: bool) -> int:
     qk, v = (slab_bytes(tiles[dim] // (2 if is_narrow else 1)) for dim in ("dim_qk", "dim_v"))
     keys, stages = tiles["keys"], tiles["key_stages"]
     queries_and_keys = (tiles["query_stages"] * tiles["rows"] + stages * keys) * qk
-    if not is_narrow:
+    if not transposes_values:
         return queries_and_keys + stages * keys * v
     # 8-bit values land in one buffer, and are transposed from there into stages with eight more rows.
     return queries_and_keys + keys * v + stages * (tiles["dim_v"] + 8) * slab_bytes(keys // 2)
 
 
 def _hopper_resources(tiles: Tiles, fixed: Variant) -> Tiles:
-    needed = _hopper_buffer_bytes(tiles, fixed["dtype"] in NARROW) + 3072
+    is_narrow = fixed["dtype"] in NARROW
+    needed = _buffer_bytes(tiles, is_narrow, transposes_values=is_narrow) + 3072
     staging = tiles["rows"] // 16 * 512  # for the output, if there is room
     stages_output = needed + staging <= shared_limit(90)
     return {
@@ -39,6 +43,16 @@ def _hopper_resources(tiles: Tiles, fixed: Variant) -> Tiles:
         "blocks_per_sm": 1,
         # An FP8 product with V lies in the registers of the scores, so a wide V is multiplied in parts.
         "part_channels": min(tiles["dim_v"], tiles["keys"], 128),
+        "uses_tma": fixed["loader"] == "tma",
+    }
+
+
+def _blackwell_resources(tiles: Tiles, fixed: Variant) -> Tiles:
+    return {
+        "stages_output": False,
+        "threads": 640,
+        "shared_bytes": _buffer_bytes(tiles, fixed["dtype"] in NARROW, transposes_values=False) + 7168,
+        "blocks_per_sm": 1,
         "uses_tma": fixed["loader"] == "tma",
     }
 
@@ -55,7 +69,7 @@ def _portable_resources(tiles: Tiles, fixed: Variant) -> Tiles:
 FAMILY = Family(
     name="prefill",
     takes_variants=True,
-    axes=(*AXES, flag("sage", rare=True)),
+    axes=_AXES,
     rules=(
         *RULES,
         Rule("sage needs an 8-bit dtype", {"dtype": WIDE, "sage": [True]}),
@@ -73,6 +87,19 @@ FAMILY = Family(
                 Loader("tma", {**_UNPAGED_ONLY, "dtype": WIDE, "quantized_output": [False], "sage": [False]}),
                 Loader("tma", {**_UNPAGED_ONLY, "dtype": NARROW}),
                 Loader("gather", {"layout": PAGED, "sage": [False]}),
+            ),
+        ),
+        Backend(
+            "blackwell",
+            sms=(100,),
+            arch_suffix="a",
+            is_gated=True,
+            tile_table="prefill_blackwell.yaml",
+            tile_fields=("rows", "keys", "query_stages", "key_stages"),
+            derive=_blackwell_resources,
+            loaders=(
+                Loader("tma", {**_EVERYDAY, "layout": UNPAGED}),
+                Loader("gather", {**_EVERYDAY, "layout": PAGED}),
             ),
         ),
         Backend(

@@ -13,6 +13,7 @@ from attngen._errors import NoKernelError
 from .calls import Call
 from .case import PAGED
 from .comparison import Mismatch, verify
+from .gated import on_trial
 from .pattern_sampling import PATTERNS
 from .sampling import EXCLUSIVE, Kernel, Sampler, Variant, page_sizes
 
@@ -36,7 +37,8 @@ def verify_kernel(kernel: Kernel, device: torch.device | str) -> None:
     check = _verify_attention if kernel["family"] in FAMILIES else _check_of(kernel["family"])
     if check is None:
         raise Mismatch(f"This attngen has no check for the family {kernel['family']}. Upgrade attngen.")
-    check(kernel, device)
+    with on_trial(kernel):
+        check(kernel, device)
 
 
 def _check_of(family: str) -> Callable[[Kernel, torch.device | str], None] | None:

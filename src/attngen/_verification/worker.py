@@ -1,7 +1,8 @@
 """A process of `gen-kernels verify`. It checks each kernel that its standard input names, one a line.
 
 Its argument is the torch device. Every reply is a line of JSON: first the card's `name` and `sm`, or an
-`error`; then for each kernel its `fault` (null if none), and whether the process is still `usable`.
+`error`; then for each kernel its `fault` (null if none), and whether the process is still `usable`. The line
+`time NAME` is answered with that kernel's `microseconds` and those of the portable one, by back end.
 """
 
 import ctypes
@@ -17,6 +18,7 @@ from attngen import _library
 
 from .comparison import Mismatch
 from .coverage import verify_kernel
+from .gated import microseconds
 from .sampling import Kernel
 
 _PR_SET_PDEATHSIG = 1
@@ -39,7 +41,11 @@ def serve(device: torch.device) -> None:
         return
     kernels = {kernel["name"]: kernel for kernel in manifest["kernels"]}
     for line in sys.stdin:
-        reply({"fault": _fault_of(kernels[line.strip()], device), "usable": _is_usable(device)})
+        *command, name = line.split()
+        if command == ["time"]:
+            reply({"microseconds": microseconds(kernels[name], device)})
+        else:
+            reply({"fault": _fault_of(kernels[name], device), "usable": _is_usable(device)})
 
 
 def _open_card(device: torch.device) -> dict[str, Any]:

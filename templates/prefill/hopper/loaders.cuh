@@ -20,7 +20,7 @@ class TmaLoader {
   DEVICE void load_round(const Tile& tile, int key_step, int value_step) {
     const bool has_keys = key_step >= 0, has_values = value_step >= 0;
     if (has_keys) load(params_.k, storage_.k, storage_.k_pipeline, turn_, tile, key_step);
-    if constexpr (Config::kIs8Bit) {
+    if constexpr (Config::kTransposesValues) {
       if (has_values) load(params_.v, storage_.landed, storage_.landed_pipeline, turn_ - 1, tile, value_step);
     } else if (has_values) {
       load(params_.v, storage_.v, storage_.v_pipeline, turn_ - 1, tile, value_step);
@@ -29,7 +29,7 @@ class TmaLoader {
   }
 
   DEVICE void end() {
-    if (!Config::kIs8Bit || threadIdx.x != 0) return;
+    if (!Config::kTransposesValues || threadIdx.x != 0) return;
     storage_.landed_pipeline.wait_empty(turn_);
     storage_.landed_end = turn_;
     storage_.landed_pipeline.full(turn_).arrive();
@@ -101,14 +101,15 @@ class GatherLoader {
   DEVICE void end() { drain_copies(); }
 
  private:
-  static constexpr bool kQuantized = Config::kKeyFormat != KvDtype::same;
+  static constexpr bool kQuantized = Config::kKeyFormat != KvDtype::same && !Config::kIs8Bit;
   static constexpr int kWarpRows = Config::kKeys / 4;
 
   DEVICE static int first_row() { return threadIdx.x / 32 * kWarpRows; }
 
   template <attention::Side kSide, class Buffer>
   DEVICE auto gather(Buffer& buffer) const {
-    return attention::KvGather<Config, kSide, Buffer, kWarpRows>(problem_, buffer, first_row());
+    return attention::KvGather<Config, kSide, Buffer, kWarpRows, Config::kIs8Bit>(problem_, buffer,
+                                                                                  first_row());
   }
 
   template <attention::Side kSide, class Buffer, class Pipeline>
@@ -137,12 +138,12 @@ class GatherLoader {
 // For paged caches under 8-bit queries: a warp copies 32 keys as they are, and transposes their values. With
 // 64 keys a step, two warps take the keys and two the values.
 template <class Config>
-class ByteGatherLoader {
+class TransposingLoader {
  public:
   static constexpr int kWarps = 4;
   static_assert(Config::kKeys == 64 || Config::kKeys == 128);
 
-  DEVICE ByteGatherLoader(const Params& params, Storage<Config>& storage)
+  DEVICE TransposingLoader(const Params& params, Storage<Config>& storage)
       : problem_(params.problem), storage_(storage) {}
 
   DEVICE void load_round(const Tile& tile, int key_step, int value_step) {
@@ -193,8 +194,8 @@ class ByteGatherLoader {
 };
 
 template <class Config>
-using LoaderOf =
-    std::conditional_t<Config::kUsesTma, TmaLoader<Config>,
-                       std::conditional_t<Config::kIs8Bit, ByteGatherLoader<Config>, GatherLoader<Config>>>;
+using LoaderOf = std::conditional_t<
+    Config::kUsesTma, TmaLoader<Config>,
+    std::conditional_t<Config::kTransposesValues, TransposingLoader<Config>, GatherLoader<Config>>>;
 
 }  // namespace attngen::prefill::hopper

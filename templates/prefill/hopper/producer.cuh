@@ -1,4 +1,5 @@
-// The producer takes tiles from the queue and loads their Q, K and V, from the last keys to the first.
+// The producer takes tiles from the queue and loads their Q, K and V, from the last keys to the first. The
+// blackwell back end uses it too.
 #pragma once
 
 #include "prefill/hopper/loaders.cuh"
@@ -18,7 +19,7 @@ class Producer {
       load_tiles();
     } else if (Config::kUsesTma && warp == Loader::kWarps) {
       schedule_tiles();
-    } else if constexpr (Config::kUsesTma && Config::kIs8Bit) {
+    } else if constexpr (Config::kUsesTma && Config::kTransposesValues) {
       transpose_values(storage_, warp - Loader::kWarps - 1);
     }
   }

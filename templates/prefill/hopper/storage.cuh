@@ -20,7 +20,8 @@ constexpr int kFirstVote = 6;   // plus i: consumer i decides whether to skip a 
 template <class Config, int kRows, int kChannels>
 using BufferOf = SwizzledTile<kRows, Config::kIs8Bit ? kChannels / 2 : kChannels>;
 
-// An 8-bit product cannot transpose an operand. So V lands here, and the producer transposes it into a stage.
+// Hopper's 8-bit product cannot transpose an operand. So V lands here, and the producer transposes it into a
+// stage.
 template <class Config>
 struct LandedValues {
   BufferOf<Config, Config::kKeys, Config::kDimV> landed[1];
@@ -28,13 +29,14 @@ struct LandedValues {
 struct Nothing {};
 
 template <class Config>
-struct Storage : std::conditional_t<Config::kIs8Bit, LandedValues<Config>, Nothing> {
+struct Storage : std::conditional_t<Config::kTransposesValues, LandedValues<Config>, Nothing> {
   static constexpr int kConsumers = Config::kRows / kWarpgroupRows;
   using QBuffer = BufferOf<Config, Config::kRows, Config::kDimQk>;
   using KBuffer = BufferOf<Config, Config::kKeys, Config::kDimQk>;
   // Transposed, V gains eight rows of ones, so that the product also sums the weights.
-  using VBuffer = std::conditional_t<Config::kIs8Bit, BufferOf<Config, Config::kDimV + 8, Config::kKeys>,
-                                     BufferOf<Config, Config::kKeys, Config::kDimV>>;
+  using VBuffer =
+      std::conditional_t<Config::kTransposesValues, BufferOf<Config, Config::kDimV + 8, Config::kKeys>,
+                         BufferOf<Config, Config::kKeys, Config::kDimV>>;
   static constexpr int kTransposingWarps = 2;  // with TMA
 
   QBuffer q[Config::kQueryStages];
@@ -44,7 +46,7 @@ struct Storage : std::conditional_t<Config::kIs8Bit, LandedValues<Config>, Nothi
   StagedTranspose::Space staging[Config::kStagesOutput ? 4 * kConsumers : 1];  // for each consumer warp
 
   // A buffer is full once its bytes and one thread (TMA), or all 128 gathering threads, have arrived. It is
-  // empty again once one lane of each consumer warp has.
+  // empty again once each reader has: on Hopper, one lane of each consumer warp.
   ptx::Pipeline<Config::kQueryStages> q_pipeline;
   ptx::Pipeline<Config::kKeyStages> k_pipeline, v_pipeline;
   ptx::Pipeline<1> landed_pipeline;  // from TMA to the transposing warps
@@ -59,12 +61,12 @@ struct Storage : std::conditional_t<Config::kIs8Bit, LandedValues<Config>, Nothi
 
   DEVICE Work<Config>& work(uint32_t turn) { return slots[turn % kTileSlots]; }
 
-  DEVICE void init() {
+  DEVICE void init(int query_readers, int key_readers) {
     const int loaders = Config::kUsesTma ? 1 : kWarpgroupThreads;
-    q_pipeline.init(1, 4 * kConsumers);
-    k_pipeline.init(loaders, 4 * kConsumers);
-    constexpr bool kTransposesApart = Config::kIs8Bit && Config::kUsesTma;
-    v_pipeline.init(kTransposesApart ? 32 * kTransposingWarps : loaders, 4 * kConsumers);
+    q_pipeline.init(1, query_readers);
+    k_pipeline.init(loaders, key_readers);
+    constexpr bool kTransposesApart = Config::kTransposesValues && Config::kUsesTma;
+    v_pipeline.init(kTransposesApart ? 32 * kTransposingWarps : loaders, key_readers);
     if constexpr (kTransposesApart) {
       landed_pipeline.init(1, 32 * kTransposingWarps);
       landed_end = ~0u;
