@@ -38,11 +38,11 @@ rows:
     about: D1 with FP8 queries, against 16-bit queries on the same cache
     workload: decode
     with: {batch: 64, keys: 4096}
-  K1:
+  SK1:
     about: Skip-softmax in prefill, on real activations, against none
     workload: skipping_prefill
     with: {factor: 100, batch: 8, dim: 128}
-  K2:
+  SK2:
     about: Skip-softmax in decode, on real activations, against none
     workload: skipping_decode
     with: {factor: 100, batch: 256, dim: 128}

@@ -41,3 +41,4 @@ ROWS = {
     for module, file in _FILES.items()
     for name, entry in file["rows"].items()
 }
+assert len(ROWS) == sum(len(file["rows"]) for file in _FILES.values()), "two rows have one name"

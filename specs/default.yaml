@@ -54,6 +54,8 @@ prefill:
       return_softmax: [false, true]
       fast_fp8: [false, true]
       sage: [false, true]
+    specialize:
+      - {sm: 90, head_dim: 128, alibi: false, softcapping: false, sage: true}
   - matrix: &skipping
       dtype: [fp16, bf16]
       head_dim: 128
@@ -79,9 +81,16 @@ merge: {matrix: {}}
 move_kv: {matrix: {}}
 sage_quantize: {matrix: {}}
 
+mla:
+  matrix: {dtype: [fp16, bf16], kv_dtype: [same, fp8, packed], latent_dim: [256, 448, 512], rope_dim: [0, 64]}
+mla_schedule: {matrix: {}}
 mla_cache: {matrix: {dtype: [fp16, bf16]}}
+indexer: {matrix: {format: [fp8, fp4]}}
+index_cache: {matrix: {}}
 topk: {matrix: {}}
 gapped_gemm: {matrix: {}}
 
 sample: {matrix: {}}
 decoder: {matrix: {}}
+beam_search: {matrix: {}}
+buffers: {matrix: {}}

@@ -47,10 +47,11 @@ prefill:
       <<: *everything
       dtype: [fp8, int8]
       sage: true
+      skip_softmax: [false, true]
+    specialize:
+      - {head_dim: 128, alibi: false, softcapping: false, sage: true}
   - matrix: &skipping
       <<: *everything
-      head_dim: [64, 128, 256]
-      kv_dtype: [same, fp8]
       skip_softmax: true
     specialize:
       - {kv_dtype: same, alibi: false, softcapping: false, head_dim: 128, skip_softmax: true}
@@ -64,16 +65,31 @@ decode:
   - matrix: *plain
     specialize:
       - {kv_dtype: [same, fp8], alibi: false, softcapping: false, head_dim: 128}
-  - matrix: *skipping
+  - matrix:
+      <<: *skipping
+      key_blocks: [false, true]
+  - matrix:
+      <<: *plain
+      dtype: [fp16, bf16]
+      head_dim: 128
+      kv_dtype: same
+      skip_softmax: true
 
 append_kv: {matrix: {dtype: [fp16, bf16]}}
 merge: {matrix: {}}
 move_kv: {matrix: {}}
 sage_quantize: {matrix: {}}
 
+mla:
+  matrix: {dtype: [fp16, bf16], kv_dtype: [same, fp8, packed], latent_dim: [256, 448, 512], rope_dim: [0, 64]}
+mla_schedule: {matrix: {}}
 mla_cache: {matrix: {dtype: [fp16, bf16]}}
+indexer: {matrix: {format: [fp8, fp4]}}
+index_cache: {matrix: {}}
 topk: {matrix: {}}
 gapped_gemm: {matrix: {}}
 
 sample: {matrix: {}}
 decoder: {matrix: {}}
+beam_search: {matrix: {}}
+buffers: {matrix: {}}

@@ -40,7 +40,7 @@ class Backend:
     tile_fields: tuple[str, ...] = ()
     loaders: tuple[Loader, ...] = (Loader(""),)  # in order of preference
     arch_suffix: str = ""  # "a" for instructions that only this very SM has
-    # It serves only some variants, and only once verified on the card, so the next back end is built beside it.
+    # It serves some variants, once verified on the card, so the next back end is built beside it.
     is_gated: bool = False
 
 

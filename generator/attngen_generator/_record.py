@@ -26,7 +26,7 @@ def name_in(manifest: Json) -> str:
 
 
 def update(path: Path, card: str, verdicts: Mapping[str, Timings | None]) -> None:
-    """A kernel with no timings has failed, and loses any earlier pass. Other cards and kernels keep theirs."""
+    """A kernel with no timings has failed, and loses any earlier pass on this card."""
     heading = f"{_FORMAT} {_VERSION}\t{path.name.removesuffix(SUFFIX)}"
     passes = ["\t".join([kernel, card, *map(str, times)]) for kernel, times in verdicts.items() if times]
     outdated = tuple(f"{kernel}\t{card}\t" for kernel in verdicts)
@@ -45,5 +45,6 @@ def update(path: Path, card: str, verdicts: Mapping[str, Timings | None]) -> Non
             )
     except OSError as error:
         raise UserError(
-            f"Cannot record what was verified in {path}: {error.strerror}. Verify a copy of the library that you may write to."
+            f"Cannot record what was verified in {path}: {error.strerror}. "
+            "Verify a copy of the library that you may write to."
         ) from None

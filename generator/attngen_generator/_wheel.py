@@ -44,7 +44,7 @@ def pack(library: Path, destination: Path, max_megabytes: float) -> Path:
         version += f".verified{hashlib.sha256(files[f'{_PACKAGE}/{name}']).hexdigest()[:8]}"
     tag, info = f"py3-none-{platform}", f"{_PACKAGE}-{version}.dist-info"
     files |= {f"{info}/{name}": text.encode() for name, text in _metadata(manifest, version, tag).items()}
-    files[f"{info}/RECORD"] = _record(files, f"{info}/RECORD").encode()
+    files[f"{info}/RECORD"] = _listing(files, f"{info}/RECORD").encode()
 
     wheel = _zipped(files)
     if len(wheel) > max_megabytes * 1e6:
@@ -78,7 +78,7 @@ def _metadata(manifest: Json, version: str, tag: str) -> dict[str, str]:
     return {name: "".join(f"{k}: {v}\n" for k, v in fields.items()) for name, fields in headers.items()}
 
 
-def _record(files: Mapping[str, bytes], own_name: str) -> str:
+def _listing(files: Mapping[str, bytes], own_name: str) -> str:
     def line(name: str, data: bytes) -> str:
         digest = base64.urlsafe_b64encode(hashlib.sha256(data).digest()).rstrip(b"=").decode()
         return f"{name},sha256={digest},{len(data)}\n"

@@ -4,13 +4,13 @@ version: 1
 tiles:
   # 8-bit kernels. Wide steps spread the fixed cost of each, but leave no registers for options.
   - when: &plain {dtype: &narrow [fp8, int8], head_dim: [64, 128], loader: tma, alibi: false, softcapping: false,
-                  sage: false, tree_mask: false, custom_mask: false, bias: false, distance_bias: false, variant: none}
+                  tree_mask: false, custom_mask: false, bias: false, distance_bias: false, variant: none}
     rows: 128
     keys: 256
     query_stages: 2
     key_stages: 2
   - {when: {dtype: *narrow, head_dim: [64, 128, 192/128]}, rows: 128, keys: 128, query_stages: 2, key_stages: 2}
-  - {when: {<<: *plain, head_dim: 256}, rows: 128, keys: 128, query_stages: 1, key_stages: 2}
+  - {when: {<<: *plain, head_dim: 256, sage: false}, rows: 128, keys: 128, query_stages: 1, key_stages: 2}
   - {when: {dtype: *narrow, head_dim: 256, custom_mask: false}, rows: 128, keys: 64, query_stages: 1, key_stages: 3}
   - {when: {dtype: *narrow, head_dim: 256}, rows: 64, keys: 64, query_stages: 2, key_stages: 3}
   # A heavy variant needs the registers that more keys would take.

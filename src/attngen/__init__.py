@@ -1,8 +1,9 @@
 """Attention for inference, on a CUDA library that `gen-kernels` builds ahead of time."""
 
-from attngen import distributed, mla, reference, rope
+from attngen import buffers, distributed, indexer, mla, reference, rope
 from attngen._append_kv import append_kv
 from attngen._attention import attention, attention_kv, attention_qkv, paged_attention
+from attngen._beam_search import BeamSearch
 from attngen._compact_kv import compact_kv
 from attngen._decoder import Decoder
 from attngen._errors import NoKernelError
@@ -20,6 +21,7 @@ from attngen._variant import BoundVariant, Variant
 __all__ = [
     "AttentionLayer",
     "Batch",
+    "BeamSearch",
     "BoundVariant",
     "Decoder",
     "KVPool",
@@ -31,9 +33,11 @@ __all__ = [
     "attention",
     "attention_kv",
     "attention_qkv",
+    "buffers",
     "compact_kv",
     "distributed",
     "explain",
+    "indexer",
     "merge",
     "mla",
     "move_kv",

@@ -81,7 +81,7 @@ def explain(
         **options: Its options.
 
     Returns:
-        A list of kernel names as in the library's manifest. Its `notes` say why a preferred kernel is held back.
+        A list of kernel names as in the manifest. Its `notes` say why a preferred kernel is held back.
     """
     return Explanation(_plans(operation, args, options, sm))
 

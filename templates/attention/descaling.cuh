@@ -25,9 +25,10 @@ class KeyScales {
   }
 
   DEVICE void load(const Problem& problem, const Tile& tile, KeySpan span) {
+    by_32_ = (problem.k_token_scales.block.value | (tile.sequence.kv_first + span.first)) % 32 == 0;
     UNROLL
     for (int i = 0; i < kEach; ++i) {
-      const int key = span.first + 32 * i + ptx::lane();
+      const int key = span.first + 32 * i + (by_32_ ? 0 : ptx::lane());
       scales_[i] = key < span.end ? problem.k_token_scales.at(tile.sequence.index, tile.kv_head,
                                                               tile.sequence.kv_first + key)
                                   : 0.f;
@@ -35,6 +36,11 @@ class KeyScales {
   }
 
   DEVICE void apply(float (&scores)[kKeys / 2]) const {
+    if (by_32_) {
+      UNROLL
+      for (int i = 0; i < kKeys / 2; ++i) scores[i] *= scales_[i / 16];
+      return;
+    }
     UNROLL
     for (int slot = 0; slot < kKeys / 4; ++slot) {
       const float scale =
@@ -48,6 +54,7 @@ class KeyScales {
   static constexpr int kEach = ceil_div(kKeys, 32);
 
   float scales_[kEach];
+  bool by_32_;  // each 32 keys share a scale, which every lane then holds
 };
 
 }  // namespace attngen::attention

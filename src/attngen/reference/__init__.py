@@ -1,6 +1,6 @@
 """attngen's operations in plain PyTorch: what CPU tensors run on, and what kernels are checked against."""
 
-from . import mla, rope
+from . import buffers, indexer, mla, rope
 from ._append_kv import append_kv
 from ._attention import attention, attention_kv, attention_qkv, paged_attention
 from ._compact_kv import compact_kv
@@ -14,7 +14,9 @@ __all__ = [
     "attention",
     "attention_kv",
     "attention_qkv",
+    "buffers",
     "compact_kv",
+    "indexer",
     "merge",
     "mla",
     "move_kv",
