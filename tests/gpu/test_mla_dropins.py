@@ -6,7 +6,8 @@ from latent_dropin_cases import FLASH_MLA, QV, check
 
 # On Hopper, FlashMLA refuses a second pool of packed rows.
 BESIDE = [("flash_mla", case) for case in FLASH_MLA if not getattr(case, "extra", False)]
-BESIDE += [("flash_attn_interface", case) for case in QV]
+# Of the builds of FlashAttention-3, this one has the wider V that qv needs, and no pages.
+BESIDE += [("fa3_fwd_interface", case) for case in QV if not case.paged]
 
 
 @pytest.mark.parametrize("case", FLASH_MLA + QV, ids=repr)

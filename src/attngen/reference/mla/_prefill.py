@@ -1,8 +1,7 @@
 """Attention over keys and values that are projected up from latents. The reference takes all at once."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -55,8 +54,7 @@ def prefill(
     )
 
 
-@dataclass(frozen=True, eq=False)
-class PrefillProblem:
+class PrefillProblem(NamedTuple):
     q: Tensor
     latent: Tensor
     k_pe: Tensor | None
@@ -96,7 +94,7 @@ class PrefillProblem:
         """Reads no tensor's values, and leaves to attention the options that it takes."""
         q, latent, offsets = self.q, self.latent, self.cu_seqlens_q
         expect_tensors(q=q, latent=latent)
-        expect_device(q.device, **vars(self))
+        expect_device(q.device, **self._asdict())
         expect("cu_seqlens_q", offsets, INDEX, ("batch + 1",))
         leading = ("batch", "tokens") if offsets is None else ("tokens",)
         expect("q", q, (*REAL, FP8), (*leading, "heads", "dim"))
