@@ -35,7 +35,6 @@ class OnlineSoftmax {
   // Turns scores into weights in place. Returns whether the output so far needs `rescale`; all lanes agree.
   template <int kSize>
   DEVICE bool update(float (&scores)[kSize], float to_log2) {
-    float offset[] = {top_[0] * to_log2, top_[1] * to_log2};
     bool stale = false;
     if (goes_by_bits_) {  // only a positive score could outgrow the top
       UNROLL
@@ -47,19 +46,22 @@ class OnlineSoftmax {
         for (int slot = 0; slot < kSize / 2; ++slot) {
           peak_[half] = fmaxf(peak_[half], scores[fragment::element(half, slot)]);
         }
-        stale |= !is_moderate(offset[half]);
+        stale |= !is_moderate(top_[half] * to_log2);
       }
     }
+    return exponentiate(scores, to_log2, stale);
+  }
+
+  // The same, for a caller that has the rows' maxima already.
+  template <int kSize>
+  DEVICE bool update(float (&scores)[kSize], float to_log2, const float (&peaks)[2]) {
+    bool stale = false;
     UNROLL
-    for (int half = 0; half < 2; ++half) stale |= outgrew(peak_[half], offset[half], to_log2);
-    stale = __any_sync(ptx::kAllLanes, stale);
-    if (stale) move_tops(scores, offset, to_log2);
-    UNROLL
-    for (int i = 0; i < kSize; ++i) {
-      scores[i] = ptx::exp2(fmaf(scores[i], to_log2, -offset[i / 2 % 2]));
-      sum_[i / 2 % 2] += scores[i];
+    for (int half = 0; half < 2; ++half) {
+      peak_[half] = fmaxf(peak_[half], peaks[half]);
+      stale |= !is_moderate(top_[half] * to_log2);
     }
-    return stale;
+    return exponentiate(scores, to_log2, stale);
   }
 
   template <int kSize>
@@ -87,6 +89,21 @@ class OnlineSoftmax {
 
   DEVICE static bool outgrew(float peak, float offset, float to_log2) {
     return fmaf(peak, to_log2, -offset) > kSlack;
+  }
+
+  template <int kSize>
+  DEVICE bool exponentiate(float (&scores)[kSize], float to_log2, bool stale) {
+    float offset[] = {top_[0] * to_log2, top_[1] * to_log2};
+    UNROLL
+    for (int half = 0; half < 2; ++half) stale |= outgrew(peak_[half], offset[half], to_log2);
+    stale = __any_sync(ptx::kAllLanes, stale);
+    if (stale) move_tops(scores, offset, to_log2);
+    UNROLL
+    for (int i = 0; i < kSize; ++i) {
+      scores[i] = ptx::exp2(fmaf(scores[i], to_log2, -offset[i / 2 % 2]));
+      sum_[i / 2 % 2] += scores[i];
+    }
+    return stale;
   }
 
   // Each row decides for itself, so that its bits do not depend on the other rows of the warp.

@@ -39,8 +39,10 @@ class Consumer : public Warpgroup<Config> {
         float peaks[2];
         attention::find_peaks(peaks, scores);
         skipped = this->is_negligible(skipper, peaks, rules);
+        return !skipped && softmax.update(scores, rules.to_log2(), peaks);
+      } else {
+        return softmax.update(scores, rules.to_log2());
       }
-      return !skipped && softmax.update(scores, rules.to_log2());
     };
     UNROLL
     for (float& x : output) x = 0;
@@ -64,7 +66,9 @@ class Consumer : public Warpgroup<Config> {
       while (skipped && step >= 0) {
         this->pass_over_values();
         wait_for(storage_.k_pipeline, ++kv_turn_);
+        this->await_turn();
         this->start_scores(scores);
+        this->pass_turn();
         top_moved = weigh(std::integral_constant<int, 0>{});
       }
       attention::pack_weights<Config::kDtype>(weights, scores);

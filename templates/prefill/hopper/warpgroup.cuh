@@ -92,8 +92,8 @@ class Warpgroup {
   }
 
   // With wider heads the tensor cores are never short of work, and taking turns only adds waiting.
-  // Consumers that skip different steps cannot take turns.
-  static constexpr bool kTakesTurns = Config::kDimV <= 128 && !Config::kSkipsSoftmax;
+  // The 8-bit consumer has no turn in a step that it skips.
+  static constexpr bool kTakesTurns = Config::kDimV <= 128 && !(Config::kSkipsSoftmax && Config::kIs8Bit);
 
   DEVICE void await_turn() const {
     if (kTakesTurns) ptx::named_barrier_sync(kFirstTurn + index_, 2 * kWarpgroupThreads);
