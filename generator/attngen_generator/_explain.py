@@ -27,6 +27,7 @@ def explain(folder: Path, words: Sequence[str], backend: str) -> Answer:
     for rule in family.rules:
         if _regions.overlaps(_regions.box_of(variant), rule.when):
             return Answer(False, f"{heading}\nNo kernel can serve this call: {rule.why}.")
+    variant = _without_later_axes(family, variant, table.manifest)
     found, text = table.dispatch(family.name, variant, backend)
     lines = list(_reasons(family, text, variant, table.manifest["kernels"])) if found else [text]
     with table.as_if_verified():
@@ -56,6 +57,18 @@ def _read_variant(family: Family, texts: dict[str, list[str]], manifest: Json) -
     return variant
 
 
+def _without_later_axes(family: Family, variant: Variant, manifest: Json) -> Variant:
+    """A library that was built before an axis existed serves that axis's default."""
+    known = manifest["families"].get(family.name, {}).get("axes", ())
+    later = [axis for axis in family.listed_axes if axis.name not in known]
+    for axis in later:
+        if variant[axis.name] not in axis.default:
+            raise UserError(
+                f"The library was built before {family.name} had {axis.name}. Run gen-kernels again."
+            )
+    return {name: value for name, value in variant.items() if family.axis[name] not in later}
+
+
 def _one_value(axis: Axis, texts: list[str]) -> Value:
     if len(texts) != 1:
         raise UserError(f"A call has one {axis.name}, and {len(texts)} were given.")
@@ -68,7 +81,7 @@ def _reasons(family: Family, name: str, variant: Variant, kernels: list[Json]) -
     yield "  " + ", ".join(f"{field} {spell(value)}" for field, value in chosen["tiles"].items())
     yield f"  {chosen['registers']} registers, {chosen['spill_bytes']} bytes spilled"
     # Its rivals are the kernels that differ from it only in what they compile in.
-    compiled = [axis.name for axis in family.axes if axis.compiled]
+    compiled = [axis.name for axis in family.axes if axis.compiled and axis.name in variant]
     for kernel in kernels:
         alike = all(kernel[key] == chosen[key] for key in ("family", "sm", "backend"))
         if (

@@ -44,9 +44,11 @@ def test_the_example_spec():
     assert {why: _regions.count(region) for why, region in part.dropped.items()} == {
         f"no model of ours needs it ({EXAMPLE}:12)": 2 * per_size
     }
-    assert len(part.reached) == (2 + 1) * 5 * 4  # two loaders on SM90, and one on SM100
+    # Two loaders on SM90; on SM100 one, and two more for the sizes that blackwell serves.
+    assert len(part.reached) == ((2 + 1) * 5 + 2 * 4) * 4
     assert {(k.sm, k.backend.name, k.arch) for k in part.reached} == {
         (90, "hopper", "sm_90a"),
+        (100, "blackwell", "sm_100a"),
         (100, "portable", "sm_100"),
     }
 
@@ -61,6 +63,10 @@ def test_the_command_line_chooses_sms_back_ends_and_parts():
         (90, "portable"),
     ]
     assert {kernel.backend.name for kernel in plan(backends=["portable"]).kernels} == {"portable"}
+    assert {k.backend.name for k in plan(sm="100", backends=["blackwell"]).kernels} == {
+        "blackwell",
+        "portable",
+    }
     assert plan(backends=["hopper"]).sms == [90, 100]
 
 
