@@ -3,7 +3,6 @@
 import functools
 import json
 import re
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +16,6 @@ from attngen_generator import (
     _manifest,
     _paths,
     _report,
-    _selection,
     _support,
     _tools,
     _verify,
@@ -25,13 +23,21 @@ from attngen_generator import (
 )
 from attngen_generator._console import console
 from attngen_generator._errors import UserError
-from attngen_generator._family import BACKENDS
-from attngen_generator._plan import Plan
+from attngen_generator._options import (
+    BACKEND,
+    FOLDER,
+    Choice,
+    Words,
+    device_option,
+    nvcc_option,
+    selection_options,
+    timeout_option,
+)
+from attngen_generator._tuning.command import tune
 from attngen_generator._version import __version__
 
 __all__ = ["main"]
 
-_Words = tuple[str, ...]
 _ASSIGNMENT = r"\w[\w-]*=.*"
 _LIST_ITEMS = {
     "--only": _ASSIGNMENT,
@@ -39,8 +45,6 @@ _LIST_ITEMS = {
     "--sm": r"(?i)(sm_?)?\d[\w.,]*",
     "--model": r"[^-].*",
 }
-_FOLDER = click.Path(file_okay=False, path_type=Path)
-_BACKEND = click.Choice(BACKENDS[1:], case_sensitive=False)
 
 
 class _Commands(click.Group):
@@ -74,75 +78,6 @@ def _repeat_list_options(args: list[str]) -> list[str]:
     return result
 
 
-def _selection_options(command: Callable[..., None]) -> Callable[..., None]:
-    """Adds the options that choose what to build, and gives the command their plan."""
-
-    @functools.wraps(command)
-    def planned(
-        sm: _Words,
-        spec: str | None,
-        models: tuple[Path, ...],
-        additions: _Words,
-        write_spec: Path | None,
-        only: _Words,
-        backend: _Words,
-        **others: Any,
-    ) -> None:
-        with _selection.chosen_spec(spec, models, additions, write_spec) as name:
-            plan = _selection.plan_for(name, sm, only, backend)
-        command(plan, **others)
-
-    options = [
-        click.option(
-            "--sm",
-            multiple=True,
-            metavar="SM,...",
-            help="Such as 90,100. Default: the spec's, or else the visible GPUs'.",
-        ),
-        click.option(
-            "--spec",
-            metavar="FILE",
-            help="A spec file. Default: the shipped one, with every feature.",
-        ),
-        click.option(
-            "--model",
-            "models",
-            multiple=True,
-            type=click.Path(path_type=Path),
-            metavar="CONFIG ...",
-            help="In place of a spec, the least that serves these models: each a config.json or its folder.",
-        ),
-        click.option(
-            "--with",
-            "additions",
-            multiple=True,
-            metavar="AXIS=VALUE ...",
-            help="Add to what the models need, such as kv_dtype=fp8 tree_mask=true family=merge.",
-        ),
-        click.option(
-            "--write-spec",
-            type=click.Path(dir_okay=False, path_type=Path),
-            help="Save the spec that --model derives.",
-        ),
-        click.option(
-            "--only",
-            multiple=True,
-            metavar="AXIS=VALUE ...",
-            help="Keep these variants alone, such as dtype=bf16 head_dim=64,128 family=prefill.",
-        ),
-        click.option(
-            "--backend",
-            multiple=True,
-            type=_BACKEND,
-            help="Use this back end wherever it exists. May be repeated.",
-        ),
-    ]
-    decorated: Callable[..., None] = planned
-    for option in reversed(options):
-        decorated = option(decorated)
-    return decorated
-
-
 @click.group("gen-kernels", cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(__version__)
 def main() -> None:
@@ -150,17 +85,15 @@ def main() -> None:
 
 
 @main.command("build")
-@_selection_options
+@selection_options
 @click.option(
     "--out",
-    type=_FOLDER,
+    type=FOLDER,
     default=_paths.default_out,
     help="Default: ~/.cache/attngen/library, where `import attngen` looks.",
 )
 @click.option("-j", "--jobs", type=click.IntRange(min=1), help="Default: as many as cores and memory allow.")
-@click.option(
-    "--nvcc", type=click.Path(path_type=Path), help="Default: from CUDA_HOME, PATH or NVIDIA's wheels."
-)
+@nvcc_option
 @click.option("--generate-only", is_flag=True, help="Write a CMake project, print its folder, and stop.")
 @click.option("--strict", is_flag=True, help="Fail if a kernel spills registers or has serialised wgmma.")
 @click.option(
@@ -171,7 +104,7 @@ def main() -> None:
     help="Fail if the library is larger. Default: 1000.",
 )
 def _build_command(
-    plan: Plan,
+    choice: Choice,
     out: Path,
     jobs: int | None,
     nvcc: Path | None,
@@ -180,6 +113,7 @@ def _build_command(
     max_size: float,
 ) -> None:
     """Generate the sources and compile the library."""
+    plan = choice.plan()
     console.print(_report.summary(plan))
     if generate_only:
         click.echo(_build.generate(plan, out))
@@ -191,21 +125,22 @@ def _build_command(
 
 
 @main.command("plan")
-@_selection_options
+@selection_options
 @click.option("--json", "as_json", is_flag=True, help="Print all of it, for programs.")
-def _plan_command(plan: Plan, as_json: bool) -> None:
+def _plan_command(choice: Choice, as_json: bool) -> None:
     """Show what is covered, by which kernel, and what is dropped."""
+    plan = choice.plan()
     click.echo(json.dumps(_report.as_json(plan)) if as_json else _report.text(plan))
 
 
 @main.command("explain")
 @click.argument("call", nargs=-1, metavar="[FAMILY] AXIS=VALUE...")
 @click.option("--sm", help="The card. Default: the library's only SM, or else the visible GPU.")
-@click.option("--backend", type=_BACKEND, help="The back end that the call forces.")
+@click.option("--backend", type=BACKEND, help="The back end that the call forces.")
 @click.option(
-    "--out", "--library", type=_FOLDER, help="The library. Default: the one that `import attngen` takes."
+    "--out", "--library", type=FOLDER, help="The library. Default: the one that `import attngen` takes."
 )
-def _explain_command(call: _Words, sm: str | None, backend: str | None, out: Path | None) -> None:
+def _explain_command(call: Words, sm: str | None, backend: str | None, out: Path | None) -> None:
     """Say which kernel a call gets, or which spec entry is missing.
 
     For example: gen-kernels explain prefill sm=90 dtype=bf16 head_dim=128 mask=causal
@@ -220,10 +155,10 @@ def _explain_command(call: _Words, sm: str | None, backend: str | None, out: Pat
 
 
 @main.command("support")
-@_selection_options
-def _support_command(plan: Plan) -> None:
+@selection_options
+def _support_command(choice: Choice) -> None:
     """Print what a spec supports, as Markdown tables."""
-    click.echo(_support.tables(plan))
+    click.echo(_support.tables(choice.plan()))
 
 
 @main.command("schema")
@@ -236,11 +171,11 @@ def _schema_command() -> None:
 @click.option(
     "--out",
     "--library",
-    type=_FOLDER,
+    type=FOLDER,
     default=_paths.built_library,
     help="The library. Default: ATTNGEN_LIBRARY, or else where gen-kernels builds.",
 )
-@click.option("-w", "--wheel-dir", type=_FOLDER, default=".", help="Default: the current folder.")
+@click.option("-w", "--wheel-dir", type=FOLDER, default=".", help="Default: the current folder.")
 @click.option(
     "--max-size",
     type=click.FloatRange(min=0),
@@ -255,21 +190,15 @@ def _wheel_command(out: Path, wheel_dir: Path, max_size: float) -> None:
 
 @main.command("verify")
 @click.option(
-    "--out", "--library", type=_FOLDER, help="The library. Default: the one that `import attngen` takes."
+    "--out", "--library", type=FOLDER, help="The library. Default: the one that `import attngen` takes."
 )
-@click.option("--device", type=click.IntRange(min=0), default=0, help="Which visible GPU. Default: 0.")
+@device_option
 @click.option("-k", "--kernel", multiple=True, metavar="PATTERN", help="Only these, such as 'decode_*'.")
-@click.option(
-    "--timeout",
-    type=click.FloatRange(0, 86_400, min_open=True),
-    default=60,
-    metavar="SECONDS",
-    help="After which a kernel counts as hung. Default: 60.",
-)
+@timeout_option
 @click.option("-j", "--jobs", type=click.IntRange(min=1), help="Kernels checked at once. Default: up to 4.")
 @click.option("--json", "as_json", is_flag=True, help="Print the report for programs.")
 def _verify_command(
-    out: Path | None, device: int, kernel: _Words, timeout: float, jobs: int | None, as_json: bool
+    out: Path | None, device: int, kernel: Words, timeout: float, jobs: int | None, as_json: bool
 ) -> None:
     """Run every kernel on this machine's GPU against the reference.
 
@@ -283,6 +212,9 @@ def _verify_command(
     click.echo(json.dumps(report.as_json()) if as_json else report.summary())
     if not report.passed:
         raise SystemExit(1)
+
+
+main.add_command(tune)
 
 
 @main.command("path")

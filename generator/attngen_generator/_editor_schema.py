@@ -18,6 +18,7 @@ def schema() -> Json:
     text = {"type": "string"}
     variant = _mapping({"arguments": _named(text), "score": text, "mask": text})
     sections["variants"] = _named(variant) | {"description": "Score transforms and masks, as expressions."}
+    sections["tuning"] = _one_or_many(text) | {"description": "The path of a table from gen-kernels tune."}
     return {
         "$schema": "http://json-schema.org/draft-07/schema#",
         "title": "attngen spec",

@@ -11,6 +11,7 @@ from attngen_generator._regions import Box, Condition
 BACKENDS = ("any", "portable", "hopper", "blackwell")
 
 Tiles = Mapping[str, int]
+Choices = Mapping[str, tuple[int, ...]]
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,8 @@ class Backend:
     derive: Callable[[Tiles, Variant], Tiles]
     tile_table: str = ""  # a file of specs/tiles, which a family with a head_dim needs
     tile_fields: tuple[str, ...] = ()
+    # From what `derive` takes, to the values that tuning may give each of the tile fields, in rising order.
+    tile_choices: Callable[[Tiles, Variant], Choices] | None = None
     loaders: tuple[Loader, ...] = (Loader(""),)  # in order of preference
     arch_suffix: str = ""  # "a" for instructions that only this very SM has
     # It serves some variants, once verified on the card, so the next back end is built beside it.

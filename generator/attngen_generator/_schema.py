@@ -56,6 +56,7 @@ def _entry(family: Family) -> Schema:
 
 
 _VERSION = _text("'version: 1'")
+_NUMBER = {**_text("a positive whole number"), "pattern": "^[1-9][0-9]{0,5}$"}
 
 
 def _named(description: str, value: Schema) -> Schema:
@@ -75,13 +76,24 @@ def _variants() -> Schema:
 def spec(families: Iterable[Family]) -> Schema:
     sections = {family.name: _one_or_many(_entry(family)) for family in families}
     extend = _one_or_many(_text("a spec's path, or the name of a shipped one"))
-    properties = {"version": _VERSION, "extend": extend, "variants": _variants(), **sections}
-    return _mapping("a mapping that starts with 'version: 1'", properties, required=["version"])
+    tuning = _one_or_many(_text("the path of a table from gen-kernels tune"))
+    properties = {"version": _VERSION, "extend": extend, "tuning": tuning, "variants": _variants()}
+    return _mapping("a mapping that starts with 'version: 1'", properties | sections, required=["version"])
+
+
+def tuning_table() -> Schema:
+    columns = {
+        "kernel": _text("a kernel's name"),
+        "tiles": _named("a mapping from tile fields to numbers", _NUMBER),
+        "note": _text("a few words"),
+    }
+    row = _mapping("a row with 'kernel' and 'tiles'", columns, required=["kernel", "tiles"])
+    properties = {"version": _VERSION, "kernels": _one_or_many(row, 0)}
+    return _mapping("a tuning table, with 'version' and 'kernels'", properties, required=properties)
 
 
 def tile_table(axes: Iterable[Axis], fields: Iterable[str]) -> Schema:
-    number = {**_text("a positive whole number"), "pattern": "^[1-9][0-9]{0,5}$"}
-    columns = {"when": _condition("a mapping from axes to values", axes), **dict.fromkeys(fields, number)}
+    columns = {"when": _condition("a mapping from axes to values", axes), **dict.fromkeys(fields, _NUMBER)}
     rows = _one_or_many(_mapping("a row with 'when' and the tile's fields", columns, required=columns))
     return _mapping(
         "a mapping with 'version' and 'tiles'", {"version": _VERSION, "tiles": rows}, ["version", "tiles"]

@@ -12,6 +12,8 @@ from attngen_generator._axes import SM, Axis, Value, normalized
 from attngen_generator._errors import UserError, quote, suggest
 from attngen_generator._family import Family
 from attngen_generator._plan import Only, Plan, Selection, listed_sms, make_plan
+from attngen_generator._tuning import table
+from attngen_generator._tuning.retiling import tuned
 
 
 @contextmanager
@@ -35,8 +37,16 @@ def chosen_spec(
         yield str(derived)
 
 
-def plan_for(spec_name: str, sms: Sequence[str], only: Sequence[str], backends: Sequence[str]) -> Plan:
-    spec = _spec.load(spec_name)
+def plan_for(
+    spec_name: str,
+    sms: Sequence[str],
+    only: Sequence[str],
+    backends: Sequence[str],
+    tables: Sequence[Path] = (),
+) -> Plan:
+    loaded = _spec.load(spec_name)
+    spec: _spec.Spec = loaded
+    tuning = {**loaded.tuning, **{name: row for path in tables for name, row in table.read(path).items()}}
     wanted = read_assignments(only)
     if "family" in wanted:
         names = Axis("family", tuple(family.name for family in spec))
@@ -52,7 +62,7 @@ def plan_for(spec_name: str, sms: Sequence[str], only: Sequence[str], backends: 
         raise UserError(f"Nothing is left to build. Every variant was dropped: {'; '.join(reasons)}.")
     for name in set(backends) - {kernel.backend.name for kernel in plan.kernels}:
         raise UserError(f"--backend {name} has no kernel for these SMs and families. Leave it out.")
-    return plan
+    return tuned(plan, tuning)
 
 
 def default_sms() -> frozenset[Value]:

@@ -12,6 +12,7 @@ from attngen_generator._document import Fields, Located, as_list, blaming, fault
 from attngen_generator._errors import UserError, quote, suggest
 from attngen_generator._family import Family, Rule
 from attngen_generator._regions import Box
+from attngen_generator._tuning import table
 from attngen_generator._variants.axis import families_with
 from attngen_generator._variants.definition import Definition, read_definition
 
@@ -31,10 +32,16 @@ class Entry:
 Spec = Mapping[Family, list[Entry]]
 
 
-def load(name: str | Path) -> Spec:
+class LoadedSpec(dict[Family, list[Entry]]):
+    tuning: Mapping[str, table.Row]
+
+
+def load(name: str | Path) -> LoadedSpec:
     reader = _Reader()
     file = reader.read(_find(str(name), Path()), ())
-    return _resolve(file, families_with(reader.definitions, reader.definitions))
+    spec = LoadedSpec(_resolve(file, families_with(reader.definitions, reader.definitions)))
+    spec.tuning = reader.tuning
+    return spec
 
 
 def read_condition(fields: Fields, axes: Mapping[str, Axis]) -> Box:
@@ -75,6 +82,7 @@ class _Reader:
 
     def __init__(self) -> None:
         self.definitions: dict[str, Definition] = {}
+        self.tuning: dict[str, table.Row] = {}
         self._schema = _schema.spec(families_with(["a name under 'variants'"]).values())
         self._files = 0
 
@@ -82,6 +90,9 @@ class _Reader:
         self._files += 1
         document = _document.read(path, self._schema)
         bases = [self._read_base(name, (*extenders, path)) for name in as_list(document.get("extend", []))]
+        for name in as_list(document.get("tuning", [])):  # after the bases', which these rows replace
+            with blaming(name):
+                self.tuning |= table.read(path.parent / os.path.expanduser(name))  # noqa: PTH111
         for name, fields in document.get("variants", {}).items():
             definition = read_definition(name, fields)
             if self.definitions.setdefault(definition.name, definition) != definition:

@@ -1,13 +1,14 @@
 """A back end's tile table, from specs/tiles."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 from attngen_generator import _document, _paths, _regions, _schema
-from attngen_generator._axes import Axis, HeadDim, shared_limit
+from attngen_generator._axes import Axis, HeadDim, Value, Variant, shared_limit
 from attngen_generator._errors import UserError
-from attngen_generator._family import Backend, Family, Loader, Tiles
+from attngen_generator._family import Backend, Choices, Family, Loader, Tiles
+from attngen_generator._kernel import Kernel
 from attngen_generator._regions import Box
 from attngen_generator._spec import read_condition
 from attngen_generator._variants.axis import WEIGHT, weight
@@ -30,27 +31,65 @@ class TileTable:
 
     def look_up(self, serves: Box, loader: Loader, size: HeadDim | None) -> Tiles | None:
         """The tiles of the first row whose `when` holds for all that the kernel serves."""
-        kernel = {**serves, "loader": frozenset([loader.name])}
-        kernel["variant"] = frozenset([weight(self._family, serves)])
-        if size:
-            kernel["head_dim"] = frozenset([size])
+        kernel = _as_tables_see(self._family, serves, loader, size)
         row = next((row for row in self._rows if _regions.lies_within(kernel, row.when)), None)
         if row is None:
             return None
-        tiles = {**row.fields, **({"dim_qk": size.qk, "dim_v": size.v} if size else {})}
-        fixed = {axis: next(iter(values)) for axis, values in kernel.items() if len(values) == 1}
-        tiles.update(self._backend.derive(tiles, fixed))
-        sm = fixed["sm"]
-        assert isinstance(sm, int)
-        if tiles["shared_bytes"] > shared_limit(sm):
-            raise UserError(
-                f"{row.where}: these tiles take {tiles['shared_bytes']:,} bytes of shared memory, and "
-                f"SM {sm} has {shared_limit(sm):,}. Make them smaller."
-            )
+        fixed = _fixed(kernel)
+        tiles = _completed(row.fields, self._backend, size, fixed)
+        check_fit(tiles, fixed["sm"], row.where)
         return tiles
 
 
 tile_table = cache(TileTable)
+
+
+def check_fit(tiles: Tiles, sm: Value, where: str) -> None:
+    assert isinstance(sm, int)
+    if tiles["shared_bytes"] > shared_limit(sm):
+        raise UserError(
+            f"{where}: these tiles take {tiles['shared_bytes']:,} bytes of shared memory, and "
+            f"SM {sm} has {shared_limit(sm):,}. Make them smaller."
+        )
+
+
+def fields_of(kernel: Kernel) -> Tiles:
+    """The part of its tiles that a table gives."""
+    return {name: kernel.tiles[name] for name in kernel.backend.tile_fields}
+
+
+def shipped_fields(kernel: Kernel) -> Tiles:
+    tiles = tile_table(kernel.family, kernel.backend).look_up(kernel.serves, kernel.loader, kernel.size)
+    assert tiles
+    return fields_of(replace(kernel, tiles=tiles))
+
+
+def choices_of(kernel: Kernel) -> Choices:
+    """The values that each field may take. Nothing, if the back end cannot be tuned."""
+    choose = kernel.backend.tile_choices
+    return choose(kernel.tiles, _fixed_of(kernel)) if choose else {}
+
+
+def with_fields(kernel: Kernel, fields: Tiles) -> Kernel:
+    return replace(kernel, tiles=_completed(fields, kernel.backend, kernel.size, _fixed_of(kernel)))
+
+
+def _as_tables_see(family: Family, serves: Box, loader: Loader, size: HeadDim | None) -> Box:
+    kernel = {**serves, "loader": frozenset([loader.name]), "variant": frozenset([weight(family, serves)])}
+    return kernel | ({"head_dim": frozenset([size])} if size else {})
+
+
+def _fixed(box: Box) -> Variant:
+    return {axis: next(iter(values)) for axis, values in box.items() if len(values) == 1}
+
+
+def _fixed_of(kernel: Kernel) -> Variant:
+    return _fixed(_as_tables_see(kernel.family, kernel.serves, kernel.loader, kernel.size))
+
+
+def _completed(fields: Tiles, backend: Backend, size: HeadDim | None, fixed: Variant) -> Tiles:
+    tiles = {**fields, **({"dim_qk": size.qk, "dim_v": size.v} if size else {})}
+    return {**tiles, **backend.derive(tiles, fixed)}
 
 
 def _read_rows(family: Family, backend: Backend) -> Iterator[_Row]:

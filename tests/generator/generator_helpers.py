@@ -21,11 +21,12 @@ _FRAME = [
     "templates/host/error.h",
     "templates/host/kernel.h",
     "templates/host/table*",
-    "templates/include/*",
+    "templates/include/*.h",
     "build/*.*",
     "generator/attngen_generator/*.py",
     "generator/attngen_generator/_families/_*.py",
     "generator/attngen_generator/_models/*.py",
+    "generator/attngen_generator/_tuning/*.py",
     "generator/attngen_generator/_variants/*.py",
 ]
 

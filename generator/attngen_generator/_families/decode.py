@@ -6,6 +6,7 @@ from attngen_generator._families._common import ALL_SMS
 from attngen_generator._family import Backend, Family, Rule, Tiles
 
 _STEP_KEYS = 16
+_CHOICES = {"warps": (1, 2, 4, 8), "key_stages": (2, 3, 4, 6), "blocks_per_sm": (1, 2, 3, 4)}
 
 
 def _resources(tiles: Tiles, fixed: Variant) -> Tiles:
@@ -51,6 +52,7 @@ FAMILY = Family(
             sms=ALL_SMS,
             tile_table="decode_portable.yaml",
             tile_fields=("warps", "key_stages", "blocks_per_sm"),
+            tile_choices=lambda *_: _CHOICES,
             derive=_resources,
         ),
     ),

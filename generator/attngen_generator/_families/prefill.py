@@ -12,7 +12,7 @@ from attngen_generator._families._attention import (
     slab_bytes,
 )
 from attngen_generator._families._common import ALL_SMS
-from attngen_generator._family import Backend, Family, Loader, Rule, Tiles
+from attngen_generator._family import Backend, Choices, Family, Loader, Rule, Tiles
 
 _AXES = (*AXES, flag("sage", rare=True))
 _EVERYDAY = {"dtype": (*WIDE, "fp8"), "kv_dtype": ("same",)} | {
@@ -44,6 +44,21 @@ def _hopper_resources(tiles: Tiles, fixed: Variant) -> Tiles:
         # An FP8 product with V lies in the registers of the scores, so a wide V is multiplied in parts.
         "part_channels": min(tiles["dim_v"], tiles["keys"], 128),
         "uses_tma": fixed["loader"] == "tma",
+    }
+
+
+def _hopper_choices(tiles: Tiles, fixed: Variant) -> Choices:
+    is_narrow = fixed["dtype"] in NARROW
+    if fixed["loader"] == "tma":
+        keys = range(32, 257, 32 if is_narrow else 16)
+    else:  # a lane finds each key, and 8-bit values are transposed 64 at a time
+        keys = range(64, 129, 64) if is_narrow else range(32, 129, 16)
+    return {
+        # With a narrow V the consumers take turns, which needs two of them.
+        "rows": (64, 128, 192) if tiles["dim_v"] > 128 else (128, 192),
+        "keys": tuple(keys),
+        "query_stages": (1, 2),
+        "key_stages": (2, 3, 4) if fixed["kv_dtype"] == "same" else (3, 4),  # widening takes a stage
     }
 
 
@@ -82,6 +97,7 @@ FAMILY = Family(
             arch_suffix="a",
             tile_table="prefill_hopper.yaml",
             tile_fields=("rows", "keys", "query_stages", "key_stages"),
+            tile_choices=_hopper_choices,
             derive=_hopper_resources,
             loaders=(
                 Loader("tma", {**_UNPAGED_ONLY, "dtype": WIDE, "quantized_output": [False], "sage": [False]}),
@@ -107,6 +123,7 @@ FAMILY = Family(
             sms=ALL_SMS,
             tile_table="prefill_portable.yaml",
             tile_fields=("rows", "keys"),
+            tile_choices=lambda *_: {"rows": (64, 128), "keys": (16, 32, 48, 64, 96, 128)},
             derive=_portable_resources,
         ),
     ),

@@ -1,0 +1,1 @@
+"""gen-kernels tune, and the tables that it writes."""

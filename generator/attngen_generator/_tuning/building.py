@@ -1,0 +1,115 @@
+"""The build step of tuning. Library n holds the nth candidate of every kernel."""
+
+import math
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from attngen_generator import _build, _manifest, _sources, _tiles
+from attngen_generator._console import console, counted
+from attngen_generator._errors import UserError
+from attngen_generator._kernel import Kernel
+from attngen_generator._plan import Plan
+from attngen_generator._tools import Tools
+from attngen_generator._tuning import search, study
+from attngen_generator._tuning.retiling import with_kernels
+from attngen_generator._tuning.screening import abreast, screen
+from attngen_generator._tuning.study import Candidate, Study, Subject
+
+_MARKER = "made-by-gen-kernels-tune"
+
+
+def tunable_part(plan: Plan) -> Plan:
+    plan = replace(plan, families=tuple(p for p in plan.families if any(map(_tiles.choices_of, p.reached))))
+    if not plan.kernels:
+        raise UserError(
+            "None of these kernels has tiles to tune. Include a family such as prefill or decode."
+        )
+    if len(plan.sms) > 1:
+        raise UserError(
+            f"Tuning is for one card at a time. Give --sm one of: {', '.join(map(str, plan.sms))}."
+        )
+    return plan
+
+
+def build(plan: Plan, count: int, out: Path, tools: Tools, jobs: int) -> None:
+    if any(out.glob("*")) and not (out / _MARKER).exists():
+        raise UserError(f"{out} was not made by gen-kernels tune. Give --out an empty folder.")
+    out.mkdir(parents=True, exist_ok=True)
+    (out / _MARKER).touch()
+    try:
+        with FileLock(out / "lock", blocking=False):
+            _build_study(plan, count, out.resolve(), tools, jobs)
+    except Timeout:
+        raise UserError(
+            f"Another gen-kernels tune is building in {out}. Give --out another folder."
+        ) from None
+
+
+def _build_study(plan: Plan, count: int, out: Path, tools: Tools, jobs: int) -> None:
+    incumbents = _build_library(plan, [], out, tools, jobs)  # first, as its faults are no candidate's
+    alternatives = {kernel: search.alternatives(kernel, count) for kernel in plan.kernels}
+    compiled = screen(plan, list(alternatives.values()), out / "work", tools, jobs)
+    libraries: dict[Kernel, str] = {}
+    for kernels in abreast(
+        [[k for k in others if not compiled[k].fault] for others in alternatives.values()]
+    ):
+        cubins = [compiled[kernel].cubin for kernel in kernels]
+        with _quiet_unless_failing():
+            library = _build_library(with_kernels(plan, kernels), cubins, out, tools, jobs)
+        libraries |= dict.fromkeys(kernels, library)
+        console.print(f"Linked {counted(len(libraries), 'candidate')}.")
+
+    subjects = [
+        Subject(
+            kernel.name,
+            search.typical_calls(kernel, reached),
+            _tiles.shipped_fields(kernel),
+            Candidate(_tiles.fields_of(kernel), incumbents),
+            [
+                Candidate(_tiles.fields_of(k), libraries.get(k, ""), compiled[k].fault)
+                for k in alternatives[kernel]
+            ],
+        )
+        for part in plan.families
+        for kernel, reached in part.reached.items()
+        if _tiles.choices_of(kernel)
+    ]
+    built = Study(plan.sms[0], subjects)
+    study.write(built, out)
+    for folder in (out / study.LIBRARIES).iterdir():
+        if folder.name not in built.libraries:
+            shutil.rmtree(folder)
+    console.print(
+        f"Built {counted(len(libraries), 'candidate')} for {counted(len(subjects), 'kernel')} in {out}, "
+        f"and dropped {len(compiled) - len(libraries)}."
+    )
+
+
+@contextmanager
+def _quiet_unless_failing() -> Iterator[None]:
+    try:
+        with console.capture() as said:
+            yield
+    except UserError as error:
+        raise UserError(f"{said.get()}{error}") from None
+
+
+def _build_library(plan: Plan, cubins: Iterable[Path], out: Path, tools: Tools, jobs: int) -> str:
+    """Returns its id. All are built in one place, so that they share their host code."""
+    place = out / "work" / "library"
+    store = place / "work" / "cubins" / _sources.digest(tools.kernel_settings)
+    for cubin in cubins:
+        store.mkdir(parents=True, exist_ok=True)
+        for path in cubin.parent.glob(f"{cubin.name}*"):
+            shutil.copyfile(path, store / path.name)
+    _build.build(plan, place, tools, _build.Limits(jobs, max_megabytes=math.inf, strict=False))
+    manifest = _manifest.read(place)
+    copy = out / study.LIBRARIES / manifest["id"]
+    shutil.copytree(place / "lib", copy / "lib", dirs_exist_ok=True)
+    shutil.copy(place / _manifest.FILE_NAME, copy)
+    return str(manifest["id"])

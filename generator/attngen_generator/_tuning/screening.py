@@ -1,0 +1,89 @@
+"""Compiles candidates one by one, so that one which the compiler refuses costs no other its place."""
+
+import os
+import re
+import subprocess
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from itertools import zip_longest
+from pathlib import Path
+from typing import NamedTuple
+
+from attngen_generator import _cubins, _files, _sources
+from attngen_generator._console import console, counted, progress
+from attngen_generator._kernel import Kernel
+from attngen_generator._plan import Plan
+from attngen_generator._tools import NVCC_FLAG_VARIABLES, Tools
+from attngen_generator._tuning.retiling import with_kernels
+
+
+class Compiled(NamedTuple):
+    cubin: Path
+    fault: str  # why it is not worth timing
+
+
+def abreast(lists: Sequence[Sequence[Kernel]]) -> Iterator[list[Kernel]]:
+    """The first of each list, then the second, and so on: what one library can hold at once."""
+    return ([kernel for kernel in kernels if kernel] for kernels in zip_longest(*lists))
+
+
+def screen(
+    plan: Plan, alternatives: Sequence[Sequence[Kernel]], work: Path, tools: Tools, jobs: int
+) -> dict[Kernel, Compiled]:
+    store = work / "candidates" / _sources.digest(tools.kernel_settings)
+    store.mkdir(parents=True, exist_ok=True)
+    files: dict[str, bytes] = {}
+    cubins: dict[Kernel, Path] = {}
+    for kernels in abreast(alternatives):
+        sources = _sources.render(with_kernels(plan, kernels))
+        files |= sources.files
+        for kernel in kernels:
+            cubins[kernel] = store / sources.cubins[kernel]
+            files[_source_of(cubins[kernel])] = sources.files[f"generated/kernels/{kernel.name}.cu"]
+    _files.mirror(files, work / "sources")
+    _cubins.prune(store.parent, set(cubins.values()))
+    _cubins.discard_damaged(cubins.values())
+
+    console.print(f"Compiling {counted(len(cubins), 'candidate')}, {jobs} at a time.")
+    compiled: dict[Kernel, Compiled] = {}
+    with ThreadPoolExecutor(jobs) as pool, progress() as show:
+        faults = pool.map(lambda kernel: _compile(kernel, cubins[kernel], work / "sources", tools), cubins)
+        for kernel, fault in zip(cubins, faults, strict=True):
+            compiled[kernel] = Compiled(cubins[kernel], fault)
+            show(len(compiled), len(cubins), kernel.name)
+    return compiled
+
+
+def _source_of(cubin: Path) -> str:
+    return f"generated/kernels/{cubin.stem}.cu"
+
+
+def _compile(kernel: Kernel, cubin: Path, sources: Path, tools: Tools) -> str:
+    definitions = {
+        "LAUNCHER": os.environ.get("CMAKE_CUDA_COMPILER_LAUNCHER", ""),
+        "NVCC": tools.nvcc.path,
+        "FLAGS": tools.nvcc_flags,
+        "SOURCE": _source_of(cubin),
+        "ARCH": kernel.arch,
+        "CUBIN": cubin,
+    }
+    result = subprocess.run(
+        [
+            tools.cmake,
+            *(f"-D{name}={value}" for name, value in definitions.items()),
+            "-P",
+            "compile_kernel.cmake",
+        ],
+        cwd=sources,
+        env={name: value for name, value in os.environ.items() if name not in NVCC_FLAG_VARIABLES},
+        capture_output=True,
+        text=True,
+        errors="replace",
+    )
+    if result.returncode:
+        error = re.search(r".*\b(error|fatal)\b.*|$", result.stderr, re.IGNORECASE)
+        return f"does not compile: {error[0].strip() if error else ''}"
+    used = _cubins.resources(cubin)
+    if used.spill_bytes:
+        return f"spills {used.spill_bytes} bytes"
+    return "has serialised wgmma" if used.serialized_wgmma else ""

@@ -1,0 +1,69 @@
+"""Which tiles are worth trying on a kernel, and on which of its variants."""
+
+from bisect import bisect_left
+from itertools import product
+
+from attngen_generator import _tiles
+from attngen_generator._axes import HEAD_DIM, Axis, Value, shared_limit, to_json
+from attngen_generator._family import Tiles
+from attngen_generator._kernel import Kernel
+from attngen_generator._manifest import Json
+from attngen_generator._regions import Box, Region
+
+_RESERVED_BYTES = 1024  # of shared memory, by the driver for each block
+_MOST_KINDS = 2
+
+
+def alternatives(kernel: Kernel, count: int) -> list[Kernel]:
+    """The kernel with other tiles that fit: the shipped ones if it has left them, and then the nearest."""
+    choices, own = _tiles.choices_of(kernel), _tiles.fields_of(kernel)
+    if not choices:
+        return []
+
+    def distance(fields: Tiles) -> tuple[int, int]:
+        steps = [abs(bisect_left(v, fields[name]) - bisect_left(v, own[name])) for name, v in choices.items()]
+        return sum(steps), max(steps)
+
+    shipped = _tiles.shipped_fields(kernel)
+    grid = sorted(
+        (dict(zip(choices, values, strict=True)) for values in product(*choices.values())), key=distance
+    )
+    others = [_tiles.with_fields(kernel, fields) for fields in grid if fields not in (own, shipped)]
+    return [*([_tiles.with_fields(kernel, shipped)] if shipped != own else []), *filter(_fits, others)][
+        :count
+    ]
+
+
+def _fits(kernel: Kernel) -> bool:
+    """Where tiles choose how many blocks share an SM, all of those must find room."""
+    blocks = kernel.tiles["blocks_per_sm"] if "blocks_per_sm" in kernel.backend.tile_fields else 1
+    return (
+        blocks * (kernel.tiles["shared_bytes"] + _RESERVED_BYTES) <= shared_limit(kernel.sm) + _RESERVED_BYTES
+    )
+
+
+def typical_calls(kernel: Kernel, reached: Region) -> list[Json]:
+    """The plainest kinds of call that get the kernel, at its largest size.
+
+    Each gives a list of values for every axis, the usual value first.
+    """
+    axes = kernel.family.listed_axes
+
+    def largest(box: Box) -> Value:
+        return HEAD_DIM.in_order(box["head_dim"])[-1]
+
+    def oddness(box: Box) -> tuple[bool, int]:
+        unusual = sum(1 + axis.rare for axis in axes if axis.is_flag and False not in box[axis.name])
+        return kernel.size is not None and kernel.size not in box["head_dim"], unusual
+
+    least = min(map(oddness, reached))
+    return [
+        {axis.name: _usual_first(axis, box) for axis in axes}
+        | ({"head_dim": [to_json(largest(box))]} if kernel.size else {})
+        for box in reached
+        if oddness(box) == least
+    ][:_MOST_KINDS]
+
+
+def _usual_first(axis: Axis, box: Box) -> list[Value]:
+    return sorted(axis.in_order(box[axis.name]), key=lambda value: value != axis.usual)

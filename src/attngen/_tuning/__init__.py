@@ -1,0 +1,1 @@
+"""Runs and times the candidates of gen-kernels tune."""
