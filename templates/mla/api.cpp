@@ -76,7 +76,7 @@ class Launches {
     describe_cache();
     {
       int* t = params_.tune;
-      t[0] = 0;
+      t[0] = problem.kv_dtype != KvDtype::same;
       t[1] = 0;
       t[2] = 1;
       t[3] = -1;

@@ -14,19 +14,15 @@ DEVICE ptx::Eviction eviction_of(Reuse reuse) {
   return reuse == Reuse::none ? Eviction::first : reuse == Reuse::by_all ? Eviction::last : Eviction::normal;
 }
 
-// One warp's work on kRows rows: up to kSlabs slabs of latent channels, and perhaps the RoPE slab. Eight
-// lanes share a row, and each lane finds the address of one part of one row for the others.
+// One warp's work on kRows rows. Eight lanes share a row, and each lane finds the address of one part of one
+// row for the others.
 //
 // FP8 bytes land in one of the two chunks that they will fill, and the lane that copied them widens them
 // there. So they need neither a buffer nor a barrier of their own.
-template <class Config, class Tile, int kRows, int kSlabs>
+template <class Config, class Tile, int kRows>
 class Gather {
  public:
-  DEVICE Gather(uint32_t lane, int first_row, int first_slab, bool with_rope)
-      : lane_(lane),
-        first_row_(first_row),
-        first_slab_(first_slab),
-        with_rope_(with_rope && Config::kRopeDim > 0) {}
+  DEVICE Gather(uint32_t warp, uint32_t lane) : first_row_(warp * kRows), lane_(lane), column_(lane % 8) {}
 
   // What this lane finds the address of.
   DEVICE int row() const { return first_row_ + lane_ % kRows; }
@@ -37,65 +33,68 @@ class Gather {
     return __ballot_sync(ptx::kAllLanes, address != nullptr) & ((1 << kRows) - 1);
   }
 
-  // A row without an address becomes zeros.
-  template <KvDtype kFormat>
-  DEVICE void start(Tile& tile, const char* address, ptx::Eviction eviction) const {
+  // The addresses of this lane's own rows. A shuffle would wait for the copies before it, so all come first.
+  struct Sources {
+    const char* parts[kRows / 4][2];
+  };
+  DEVICE Sources sources(const char* address) const {
+    Sources sources;
     UNROLL
     for (int pass = 0; pass < kRows / 4; ++pass) {
-      const int source = 4 * pass + lane_ / 8;
-      const char* latent = ptx::pointer_of_lane(address, source);
-      const bool wanted = latent != nullptr;
-      const auto copy = [&](uint32_t to, const char* from) { ptx::copy_async(to, from, wanted, eviction); };
-      if constexpr (kFormat == KvDtype::same) {
-        latent += first_slab_ * kSlabRowBytes + 16 * column();
-        const uint32_t to = plain_place(tile, pass, first_slab_);
-        UNROLL
-        for (int slab = 0; slab < kSlabs; ++slab) {
-          if (has_slab(slab)) copy(to + slab * Tile::kSlabBytes, latent + slab * kSlabRowBytes);
-        }
-      } else {
-        latent += first_slab_ * kSlabChannels + 16 * column();
-        const uint32_t to = narrow_place(tile, pass, first_slab_);
-        UNROLL
-        for (int slab = 0; slab < kSlabs; slab += 2) {
-          if (has_slab(slab + column() / 4))
-            copy(to + slab * Tile::kSlabBytes, latent + slab * kSlabChannels);
-        }
+      UNROLL
+      for (int part = 0; part < (Config::kRopeDim ? 2 : 1); ++part) {
+        sources.parts[pass][part] = ptx::pointer_of_lane(address, 16 * part + 4 * pass + lane_ / 8);
       }
-      if (!with_rope_) continue;
-      const char* rope = ptx::pointer_of_lane(address, 16 + source) + 16 * column();
-      if constexpr (kFormat != KvDtype::fp8) {
-        copy(plain_place(tile, pass, kLatentSlabs), rope);
-      } else if (column() < 4) {
-        copy(narrow_place(tile, pass, kLatentSlabs), rope);
+    }
+    return sources;
+  }
+
+  // A row without an address becomes zeros.
+  template <KvDtype kFormat>
+  DEVICE void start(Tile& tile, const Sources& sources, ptx::Eviction eviction) const {
+    UNROLL
+    for (int pass = 0; pass < kRows / 4; ++pass) {
+      const auto& parts = sources.parts[pass];
+      const auto copy = [&](uint32_t to, int slab, const char* from) {
+        ptx::copy_async(to + slab * Tile::kSlabBytes, from, parts[kLatent] != nullptr, eviction);
+      };
+      const uint32_t plain = place(tile, pass, column_), narrow = narrow_place(tile, pass);
+      const char* latent = parts[kLatent] + 16 * column_;
+      UNROLL
+      for (int slab = 0; slab < kLatentSlabs; ++slab) {
+        if (kFormat == KvDtype::same) copy(plain, slab, latent + slab * kSlabRowBytes);
+        if (kFormat != KvDtype::same && has_narrow(slab, kLatentSlabs))
+          copy(narrow, slab, latent + slab * kSlabChannels);
+      }
+      if (kFormat == KvDtype::packed) copy(narrow ^ 16, 0, parts[kLatent] + kPackedLatent);  // the scales
+      if constexpr (Config::kRopeDim > 0) {
+        const char* rope = parts[kRope] + 16 * column_;
+        if (kFormat != KvDtype::fp8) copy(plain, kLatentSlabs, rope);
+        if (kFormat == KvDtype::fp8 && has_narrow(0, 1)) copy(narrow, kLatentSlabs, rope);
       }
     }
   }
 
-  // This lane's share of the rows' scales, for `widen`.
-  DEVICE float read_scale(const char* address) const {
-    if constexpr (Config::kKvDtype != KvDtype::packed) return 0;
-    const char* latent = ptx::pointer_of_lane(address, lane_ % kRows);
-    const int group = first_slab_ / 2 + lane_ / kRows % (kSlabs / 2);
-    return latent ? __ldg(reinterpret_cast<const float*>(latent + kPackedLatent) + group) : 0.f;
-  }
-
   // Once this lane's copies have landed.
-  DEVICE void widen(Tile& tile, float scale) const {
-    // A scale as the sum of two bf16 numbers, so that the product is rounded only once.
-    const float high = ptx::unpack<Dtype::bf16>(ptx::pack<Dtype::bf16>(scale, 0)).x;
-    const int halves = ptx::pack<Dtype::bf16>(high, scale - high);
+  DEVICE void widen(Tile& tile) const {
+    constexpr int kLatentPieces = ceil_div(kLatentSlabs, 2);
+    constexpr int kPieces = kLatentPieces + (Config::kKvDtype == KvDtype::fp8 && Config::kRopeDim > 0);
     NO_UNROLL
     for (int pass = 0; pass < kRows / 4; ++pass) {
-      const uint32_t place = narrow_place(tile, pass, first_slab_);
+      const auto at = [&](int piece) {
+        return narrow_place(tile, pass) + lesser(2 * piece, kLatentSlabs) * Tile::kSlabBytes;
+      };
+      const auto has = [&](int piece) {
+        return piece < kLatentPieces ? has_narrow(2 * piece, kLatentSlabs) : has_narrow(0, 1);
+      };
+      const uint4 scale_bits = Config::kKvDtype == KvDtype::packed ? ptx::load_shared(at(0) ^ 16) : uint4{};
+      const uint32_t scales[] = {scale_bits.x, scale_bits.y, scale_bits.z, scale_bits.w};
+      uint4 next = ptx::load_shared(at(0));
       UNROLL
-      for (int slab = 0; slab < kSlabs; slab += 2) {
-        const int source = slab / 2 * kRows + 4 * pass + lane_ / 8;
-        const uint32_t its_scale = Config::kKvDtype == KvDtype::packed ? ptx::broadcast(halves, source) : 0;
-        if (has_slab(slab + column() / 4)) widen_chunk(place + slab * Tile::kSlabBytes, its_scale);
-      }
-      if (Config::kKvDtype == KvDtype::fp8 && with_rope_ && column() < 4) {
-        widen_chunk(narrow_place(tile, pass, kLatentSlabs), 0);
+      for (int piece = 0; piece < kPieces; ++piece) {
+        const uint4 bytes = next;
+        if (piece + 1 < kPieces && has(piece + 1)) next = ptx::load_shared(at(piece + 1));
+        if (has(piece)) widen_piece(at(piece), bytes, __uint_as_float(scales[piece % 4]));
       }
     }
   }
@@ -103,45 +102,43 @@ class Gather {
  private:
   static constexpr int kLatentSlabs = Config::kLatentDim / kSlabChannels;
 
-  DEVICE uint32_t column() const { return lane_ % 8; }
-  DEVICE bool has_slab(int slab) const { return kLatentSlabs % 2 == 0 || first_slab_ + slab < kLatentSlabs; }
+  // Eight lanes' pieces of 16 FP8 channels fill two slabs. Whether this lane has one that starts at `slab`.
+  DEVICE bool has_narrow(int slab, int slabs) const {
+    return slab % 2 == 0 && (slab + 1 < slabs || column_ < 4);
+  }
 
   // The swizzle comes last. Given a sum of a uniform and another address, ptxas 13.0 turns a copy with an
   // eviction hint into an illegal instruction.
-  DEVICE uint32_t place(Tile& tile, int pass, int slab, uint32_t chunk) const {
+  DEVICE uint32_t place(Tile& tile, int pass, uint32_t chunk) const {
     const uint32_t row = first_row_ + 4 * pass + lane_ / 8;
-    const uint32_t start =
-        ptx::shared_address(&tile) + (slab + chunk / 8) * Tile::kSlabBytes + row * kSlabRowBytes;
+    const uint32_t start = ptx::shared_address(&tile) + chunk / 8 * Tile::kSlabBytes + row * kSlabRowBytes;
     return start ^ (chunk % 8 ^ row % 8) * 16;
   }
-  DEVICE uint32_t plain_place(Tile& tile, int pass, int slab) const {
-    return place(tile, pass, slab, column());
-  }
   // Four lanes use the first chunk of their two and four the second, which avoids bank conflicts.
-  DEVICE uint32_t narrow_place(Tile& tile, int pass, int slab) const {
-    return place(tile, pass, slab, 2 * column() + column() / 4);
+  DEVICE uint32_t narrow_place(Tile& tile, int pass) const {
+    return place(tile, pass, 2 * column_ + column_ / 4);
   }
 
-  DEVICE void widen_chunk(uint32_t place, uint32_t scale) const {
-    const uint4 bytes = ptx::load_shared(place);
-    const bool second = column() >= 4;
+  DEVICE void widen_piece(uint32_t place, uint4 bytes, float scale) const {
+    const bool second = column_ >= 4;
     ptx::store_shared(place, widened(second ? bytes.z : bytes.x, second ? bytes.w : bytes.y, scale));
     ptx::store_shared(place ^ 16, widened(second ? bytes.x : bytes.z, second ? bytes.y : bytes.w, scale));
   }
 
-  DEVICE static uint4 widened(uint32_t low, uint32_t high, uint32_t scale) {
-    const uint4 pairs = attention::Widen<Config::kDtype>::template bytes<KvDtype::fp8>(low, high);
+  DEVICE static uint4 widened(uint32_t first, uint32_t second, float scale) {
+    const uint4 pairs = attention::Widen<Config::kDtype>::template bytes<KvDtype::fp8>(first, second);
     if constexpr (Config::kKvDtype != KvDtype::packed) return pairs;
+    // The scale as the sum of two bf16 numbers, as one would put the same error on 128 channels.
+    const uint32_t high = ptx::pack<Dtype::bf16>(scale, scale);
+    const float rest = scale - ptx::unpack<Dtype::bf16>(high).x;
+    const uint32_t low = ptx::pack<Dtype::bf16>(rest, rest);
     const auto scaled = [&](uint32_t pair) {
-      const uint32_t rest = ptx::multiply_pairs<Dtype::bf16>(pair, ptx::permute_bytes(scale, 0, 0x3232));
-      return ptx::fma_pairs<Dtype::bf16>(pair, ptx::permute_bytes(scale, 0, 0x1010), rest);
+      return ptx::fma_pairs<Dtype::bf16>(pair, high, ptx::multiply_pairs<Dtype::bf16>(pair, low));
     };
     return {scaled(pairs.x), scaled(pairs.y), scaled(pairs.z), scaled(pairs.w)};
   }
 
-  uint32_t lane_;
-  int first_row_, first_slab_;
-  bool with_rope_;
+  uint32_t first_row_, lane_, column_;
 };
 
 }  // namespace attngen::mla

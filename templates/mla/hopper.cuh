@@ -1,5 +1,5 @@
 // Latent attention on Hopper. One warpgroup keeps the queries in registers and turns keys into weights. Two
-// more each keep half of the output, and load their half of the keys.
+// more each keep half of the output, and load.
 #pragma once
 
 #include "mla/hopper/accumulator.cuh"
@@ -25,13 +25,13 @@ DEVICE void run(const Params& params) {
   if (threadIdx.x == 0) storage.share = share;
   __syncthreads();
 
-  const int warpgroup = ptx::uniform(threadIdx.x / kWarpgroupThreads);
-  if (warpgroup == 0) {
+  const int warp = ptx::uniform(threadIdx.x / 32);
+  if (warp < kWarps) {
     ptx::grow_registers<kScorerRegisters>();
     Scorer<Config>(params, storage).run();
   } else {
     ptx::shrink_registers<kAccumulatorRegisters>();
-    Accumulator<Config>(params, storage, warpgroup - 1).run();
+    Accumulator<Config>(params, storage, warp - kWarps).run();
   }
 }
 

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "mla/gather.cuh"
+#include "mla/key_cursor.h"
 #include "mla/rows.cuh"
 #include "mla/schedule.cuh"
 #include "ptx/mma.cuh"
@@ -27,7 +28,12 @@ class KeyStream {
  public:
   DEVICE KeyStream(const Params& params, Storage<Config>& storage, int request, KeyCounts keys, int begin,
                    int end)
-      : params_(params), storage_(storage), request_(request), keys_(keys), next_(begin), end_(end) {
+      : params_(params),
+        storage_(storage),
+        request_(request),
+        keys_(KeyCursor::at(params.problem, request, keys, begin * kKeys)),
+        next_(begin),
+        end_(end) {
     look_ahead();
     __syncthreads();  // the segment before is done with the stages
     NO_UNROLL
@@ -38,7 +44,7 @@ class KeyStream {
   DEVICE const auto& take(int turn, uint32_t& present) {
     auto& stage = storage_.stages[turn % Config::kKeyStages];
     ptx::wait_for_copies<kAhead - 1>();
-    if constexpr (Config::kKvDtype != KvDtype::same) gather_.widen(stage, scales_[0]);
+    if constexpr (Config::kKvDtype != KvDtype::same) gather_.widen(stage);
     __syncthreads();
     const uint32_t bits = storage_.present[turn % Config::kKeyStages][ptx::lane() / kWarpKeys];
     present = __ballot_sync(ptx::kAllLanes, bits >> ptx::lane() % kWarpKeys & 1);
@@ -48,34 +54,29 @@ class KeyStream {
 
  private:
   static constexpr int kAhead = Config::kKeyStages - 1, kWarpKeys = kKeys / kWarps;
-  using WarpGather = Gather<Config, typename Storage<Config>::Stage, kWarpKeys,
-                            round_up(Config::kLatentDim / kSlabChannels, 2)>;
+  using WarpGather = Gather<Config, typename Storage<Config>::Stage, kWarpKeys>;
 
-  DEVICE int key() const { return next_ * kKeys + gather_.row(); }
-  DEVICE void look_ahead() { looked_up_ = params_.problem.look_up(request_, keys_, key()); }
+  DEVICE void look_ahead() { looked_up_ = keys_.look_up(params_.problem, gather_.row()); }
 
   DEVICE void start_next() {
-    UNROLL
-    for (int i = 1; i < kAhead; ++i) scales_[i - 1] = scales_[i];
     if (next_ < end_) {
-      const int stage = next_ % Config::kKeyStages;
-      const char* address = params_.problem.key_address(keys_, key(), looked_up_, gather_.part());
-      gather_.template start<Config::kKvDtype>(storage_.stages[stage], address, eviction_of(params_.reuse));
-      scales_[kAhead - 1] = gather_.read_scale(address);
+      const int stage = next_++ % Config::kKeyStages;
+      const char* address = keys_.address(params_.problem, gather_.row(), looked_up_, gather_.part());
       storage_.present[stage][threadIdx.x / 32] = WarpGather::present(address);
-      ++next_;
+      keys_.advance(params_.problem, request_, kKeys);
       look_ahead();
+      gather_.template start<Config::kKvDtype>(storage_.stages[stage], gather_.sources(address),
+                                               eviction_of(params_.reuse));
     }
     ptx::commit_copies();
   }
 
   const Params& params_;
   Storage<Config>& storage_;
-  WarpGather gather_{threadIdx.x % 32, int(threadIdx.x / 32 * kWarpKeys), 0, true};
+  WarpGather gather_{threadIdx.x / 32, threadIdx.x % 32};
   int request_;
-  KeyCounts keys_;
+  KeyCursor keys_;
   int next_, end_, looked_up_;
-  float scales_[kAhead] = {};
 };
 
 // One warp's part of a band.

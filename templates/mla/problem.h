@@ -37,9 +37,7 @@ struct Query {
 struct KeyCounts {
   int first, extra;
 
-  HOST_DEVICE int extra_start() const { return round_up(first, kStepKeys); }
-  HOST_DEVICE int end() const { return extra ? extra_start() + extra : first; }
-  HOST_DEVICE int pool_of(int key) const { return extra && key >= extra_start(); }
+  HOST_DEVICE int end() const { return extra ? round_up(first, kStepKeys) + extra : first; }
 };
 
 // A request is the queries that share keys: a sequence's in a dense call, and one token's in a sparse call.
@@ -80,26 +78,10 @@ struct Problem {
     return {count_in(pools[0], request), count_in(pools[1], request)};
   }
 
-  // Where a key's page (dense) or slot (sparse) is written. Null past the last key of a pool.
-  HOST_DEVICE const int32_t* entry(int request, KeyCounts counts, int key) const {
-    const int pool = counts.pool_of(key), position = pool ? key - counts.extra_start() : key;
-    if (position >= (pool ? counts.extra : counts.first)) return nullptr;
-    if (sparse) return of_request(pools[pool].indices, request) + position;
-    return page_table.data + request * page_table.row_stride + pools[0].page_size.quotient(key);
-  }
-
-  // Reading the entry is a step of its own, to be taken early.
-  HOST_DEVICE int look_up(int request, KeyCounts counts, int key) const {
-    const int32_t* found = entry(request, counts, key);
-    return found ? *found : -1;
-  }
-
-  // Null for a key that is to be skipped.
-  HOST_DEVICE const char* key_address(KeyCounts counts, int key, int looked_up, int part) const {
-    const Pool& pool = pools[counts.pool_of(key)];
-    const int page = sparse ? pool.page_size.quotient(looked_up) : looked_up;
-    if (looked_up < 0 || page >= pool.pages) return nullptr;
-    return pool.parts[part].at(page, pool.page_size.remainder(sparse ? looked_up : key), 0);
+  // The pages (dense) or slots (sparse) of a request's keys.
+  HOST_DEVICE const int32_t* entries(int pool, int request) const {
+    return sparse ? of_request(pools[pool].indices, request)
+                  : page_table.data + request * page_table.row_stride;
   }
 
   // The query sees no key from this one on.

@@ -1,6 +1,7 @@
 // How latent attention shares a batch among its teams, for tests on the host.
 #include <algorithm>
 
+#include "mla/key_cursor.h"
 #include "mla/schedule.h"
 
 using namespace attngen;
@@ -50,7 +51,8 @@ extern "C" intptr_t listed_key(const int32_t* slots, int listed, int32_t count, 
     pool.indices.data = reinterpret_cast<char*>(const_cast<int32_t*>(slots));
     pool.counts.data = reinterpret_cast<char*>(i ? &extra_count : &count);
   }
-  const KeyCounts counts = problem.key_counts(0);
-  if (key >= counts.end()) return 0;
-  return intptr_t(problem.key_address(counts, key, problem.look_up(0, counts, key), kLatent));
+  KeyCursor cursor = KeyCursor::at(problem, 0, problem.key_counts(0), key / 128 * 128);
+  if (key % 128 >= kStepKeys) cursor.advance(problem, 0, kStepKeys);
+  const int row = key % kStepKeys;
+  return intptr_t(cursor.address(problem, row, cursor.look_up(problem, row), kLatent));
 }

@@ -1,5 +1,5 @@
-// A warpgroup that multiplies the weights by one side of the values. It is the last to read that side of a
-// stage, so it is also the one to refill it.
+// A warpgroup that multiplies the weights by one side of the values. The two are the last to read a stage, so
+// they also refill it.
 #pragma once
 
 #include "mla/hopper/loader.cuh"
@@ -11,8 +11,8 @@ namespace attngen::mla::hopper {
 template <class Config>
 class Accumulator {
  public:
-  DEVICE Accumulator(const Params& params, Storage<Config>& storage, int side)
-      : params_(params), storage_(storage), side_(side), loader_(params, storage, side) {}
+  DEVICE Accumulator(const Params& params, Storage<Config>& storage, int warp)
+      : params_(params), storage_(storage), side_(warp / kWarps), loader_(params, storage, warp) {}
 
   DEVICE void run() {
     Output output = {};
@@ -32,7 +32,7 @@ class Accumulator {
  private:
   using Shared = Storage<Config>;
   using Stage = typename Shared::Stage;
-  static constexpr int kChannels = Shared::kSideSlabs * kSlabChannels;
+  static constexpr int kSideSlabs = ceil_div(Shared::kLatentSlabs, 2), kChannels = kSideSlabs * kSlabChannels;
   using Output = float[kChannels / 2];
 
   DEVICE float2 factors(uint32_t turn) const {
@@ -41,7 +41,7 @@ class Accumulator {
 
   DEVICE Item consume(Output& output, uint32_t turn) {
     const uint32_t stage = Shared::stage(turn);
-    storage_.weighed[side_][stage].wait(turn / Shared::kStages % 2);
+    storage_.weighed[stage].wait(turn / Shared::kStages % 2);
     const Item item{ptx::uniform(storage_.items[stage].ends), ptx::uniform(storage_.items[stage].slot)};
     if (item.ends != Item::kQueries) {
       const float2 shrink = factors(turn);
@@ -51,15 +51,14 @@ class Accumulator {
       }
       multiply(output, ptx::shared_address(&storage_.stages[stage]));
     }
-    arrive_as_warp(storage_.sides[kRight].empty(turn));
-    if (side_ == kLeft) arrive_as_warp(storage_.sides[kLeft].empty(turn));
+    arrive_as_warp(storage_.pipeline.empty(turn));
     return item;
   }
 
   // With an odd number of latent slabs, the right side also multiplies the last slab, and stores none of it.
   DEVICE void multiply(Output& output, uint32_t stage) const {
     const ptx::Descriptor weights(stage + Shared::kWeightsOffset);
-    const ptx::Descriptor values(stage + side_ * Shared::kSideSlabs * Stage::kSlabBytes, Stage::kSlabBytes);
+    const ptx::Descriptor values(stage + side_ * kSideSlabs * Stage::kSlabBytes, Stage::kSlabBytes);
     ptx::pin(output);
     ptx::wgmma_fence();
     UNROLL

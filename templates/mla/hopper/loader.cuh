@@ -1,137 +1,127 @@
-// Fills one side of the stages with the block's queries and keys, an item at a time.
+// Fills the stages with the block's queries and keys, an item at a time. Each warp of the accumulators takes
+// eight rows.
 #pragma once
 
 #include "mla/gather.cuh"
 #include "mla/hopper/storage.cuh"
+#include "mla/key_cursor.h"
 
 namespace attngen::mla::hopper {
 
 template <class Config>
 class Loader {
  public:
-  DEVICE Loader(const Params& params, Storage<Config>& storage, int side)
+  DEVICE Loader(const Params& params, Storage<Config>& storage, int warp)
       : params_(params),
         storage_(storage),
-        side_(side),
+        warp_(warp),
         request_(ptx::uniform(storage.share.first_request - storage.share.request_step)) {}
 
   // How many items have been started.
   DEVICE uint32_t turn() const { return turn_; }
 
   // What `advance` needs from memory.
-  DEVICE int look_ahead() const {
-    return step_ < end_ ? params_.problem.look_up(request_, keys_, key()) : -1;
-  }
+  DEVICE int look_ahead() const { return steps_left_ ? keys_.look_up(params_.problem, gather().row()) : -1; }
 
   // Starts the next item, if there is one. FP8 keys are only full after the next call.
   DEVICE void advance(int looked_up) {
-    const bool had_narrow_keys = has_narrow_keys_;
-    const float their_scale = scale_;
+    const bool had_keys = has_keys_;
     const uint32_t their_turn = turn_ - 1;
-    has_narrow_keys_ = false;
-    if (step_ < end_) {
+    has_keys_ = steps_left_ > 0;
+    if (has_keys_) {
       start_keys(looked_up);
     } else {
       start_queries();
     }
     if constexpr (kWidens) {
       ptx::commit_copies();
-      if (!had_narrow_keys) return;
+      if (!had_keys) return;
       ptx::wait_for_copies<1>();
-      gather().widen(stage(their_turn), their_scale);
-      arrive_as_warp(pipeline().full(their_turn));
+      if (!params_.tune[1]) gather().widen(stage(their_turn));
+      arrive_as_warp(storage_.pipeline.full(their_turn));
     }
   }
 
  private:
   using Shared = Storage<Config>;
-  using WarpGather = Gather<Config, typename Shared::Stage, kWarpRows, Shared::kSideSlabs>;
+  using WarpGather = Gather<Config, typename Shared::Stage, kStepKeys / kLoadingWarps>;
   static constexpr bool kWidens = Config::kKvDtype != KvDtype::same;
 
-  DEVICE WarpGather gather() const {
-    const Thread thread(turn_);
-    return {thread.lane, int(thread.first_row), side_ * Shared::kSideSlabs, side_ == kRight};
-  }
-  DEVICE auto& pipeline() const { return storage_.sides[side_]; }
+  DEVICE WarpGather gather() const { return {uint32_t(warp_), Thread(turn_).lane}; }
   DEVICE auto& stage(uint32_t turn) const { return storage_.stages[Shared::stage(turn)]; }
-  DEVICE int key() const { return step_ * kStepKeys + gather().row(); }
+
+  template <KvDtype kFormat>
+  DEVICE void start_rows(const char* address, ptx::Eviction eviction) const {
+    const auto sources = gather().sources(address);
+    const uint32_t present = WarpGather::present(address);
+    storage_.pipeline.wait_empty(turn_);
+    storage_.present[Shared::stage(turn_)][warp_] = present;
+    gather().template start<kFormat>(stage(turn_), sources, eviction);
+    if constexpr (kFormat == KvDtype::same) {
+      ptx::hold_for_copies(storage_.pipeline.full(turn_));
+      arrive_as_warp(storage_.pipeline.full(turn_));
+    }
+  }
 
   DEVICE void start_queries() {
     const Problem& problem = params_.problem;
     const Share& share = storage_.share;
     request_ = ptx::uniform(share.seek(problem, request_ + share.request_step));
     if (request_ >= ptx::uniform(share.end_request)) return;
-    const Query query = problem.query(request_, share.first_row + gather().row());
-    const char* address = query.exists() ? query.in(problem.q[gather().part()]) : nullptr;
-    pipeline().wait_empty(turn_);
-    gather().template start<KvDtype::same>(
-        stage(turn_), address, params_.tune[3] == 4 ? ptx::Eviction::normal : ptx::Eviction::first);
-    publish_copies();
-    ++turn_;
     const Segment segment = share.segment(problem, params_.schedule, request_);
-    keys_ = {ptx::uniform(segment.keys.first), ptx::uniform(segment.keys.extra)};
-    step_ = ptx::uniform(segment.begin);
-    end_ = ptx::uniform(segment.end);
-    const int ahead = step_ * kStepKeys + 32 * (side_ * kWarpgroupThreads + Thread(turn_).index);
-    if (const int32_t* entries = problem.entry(request_, keys_, ahead)) ptx::prefetch_to_l2(entries);
+    const KeyCounts counts{ptx::uniform(segment.keys.first), ptx::uniform(segment.keys.extra)};
+    keys_ = KeyCursor::at(problem, request_, counts, ptx::uniform(segment.begin) * kStepKeys);
+    steps_left_ = ptx::uniform(segment.end - segment.begin);
+    const int ahead = 32 * (32 * warp_ + Thread(turn_).lane);  // a list's entries fill a line for each 32
+    if (keys_.has(ahead)) ptx::prefetch_to_l2(keys_.entry(problem, ahead));
+
+    const Query query = problem.query(request_, share.first_row + gather().row());
+    start_rows<KvDtype::same>(query.exists() ? query.in(problem.q[gather().part()]) : nullptr,
+                              ptx::Eviction::first);
+    ++turn_;
   }
 
   DEVICE void start_keys(int looked_up) {
+    const Problem& problem = params_.problem;
     // TMA would also bring what lies past the last key, so a step that is not whole is gathered.
-    if (!kWidens && params_.tiled && (step_ + 1) * kStepKeys <= keys_.first) {
+    if (!kWidens && params_.tiled && keys_.has(kStepKeys - 1)) {
       start_tile(ptx::uniform(looked_up));
     } else {
-      const char* address = params_.problem.key_address(keys_, key(), looked_up, gather().part());
-      if constexpr (kWidens) scale_ = gather().read_scale(address);
-      pipeline().wait_empty(turn_);
-      gather().template start<Config::kKvDtype>(stage(turn_), address, eviction_of(params_.reuse));
-      note_present(WarpGather::present(address));
-      has_narrow_keys_ = kWidens;
-      if constexpr (!kWidens) publish_copies();
+      start_rows<Config::kKvDtype>(keys_.address(problem, gather().row(), looked_up, gather().part()),
+                                   eviction_of(params_.reuse));
     }
+    keys_.advance(problem, request_, kStepKeys);
+    --steps_left_;
     ++turn_;
-    ++step_;
   }
 
   // Each warp asks for one slab.
-  DEVICE void start_tile(int page) {
-    const int warp = ptx::uniform(Thread(turn_).warp), slab = side_ * Shared::kSideSlabs + warp;
-    const bool latent = warp < Shared::kSideSlabs && slab < Shared::kLatentSlabs;
-    const bool rope = Config::kRopeDim && side_ == kRight && warp == kWarps - 1;
-    const int offset = params_.problem.pools[0].page_size.remainder(step_ * kStepKeys);
+  DEVICE void start_tile(int page) const {
+    constexpr int kSlabBytes = Shared::Stage::kSlabBytes;
+    const bool latent = warp_ < Shared::kLatentSlabs, rope = Config::kRopeDim && warp_ == kLoadingWarps - 1;
+    const int offset = params_.problem.pools[0].page_size.remainder(keys_.position);
     const uint32_t start = ptx::shared_address(&stage(turn_));
     const ptx::Eviction eviction = eviction_of(params_.reuse);
-    ptx::Mbarrier& full = pipeline().full(turn_);
-    pipeline().wait_empty(turn_);
-    note_present(0xffff);
-    __syncwarp();
+    ptx::Mbarrier& full = storage_.pipeline.full(turn_);
+    storage_.pipeline.wait_empty(turn_);
     if (!ptx::elect_one()) return;
-    full.arrive_expecting((latent + rope) * Shared::Stage::kSlabBytes);
+    storage_.present[Shared::stage(turn_)][warp_] = 0xff;
+    full.arrive_expecting((latent + rope) * kSlabBytes);
     if (latent) {
-      ptx::tma_load(start + slab * Shared::Stage::kSlabBytes, params_.maps[kLatent],
-                    {slab * kSlabChannels, offset, page}, full, eviction);
+      ptx::tma_load(start + warp_ * kSlabBytes, params_.maps[kLatent], {warp_ * kSlabChannels, offset, page},
+                    full, eviction);
     }
     if (rope)
       ptx::tma_load(start + Shared::kWeightsOffset, params_.maps[kRope], {0, offset, page}, full, eviction);
   }
 
-  DEVICE void note_present(uint32_t bits) const {
-    if (side_ == kLeft && ptx::lane() == 0) storage_.present[Shared::stage(turn_)][Thread(turn_).warp] = bits;
-  }
-
-  DEVICE void publish_copies() const {
-    ptx::hold_for_copies(pipeline().full(turn_));
-    arrive_as_warp(pipeline().full(turn_));
-  }
-
   const Params& params_;
   Shared& storage_;
-  int side_;
+  int warp_;
   uint32_t turn_ = 0;
-  int request_, step_ = 0, end_ = 0;
-  KeyCounts keys_{};
-  bool has_narrow_keys_ = false;
-  float scale_ = 0;
+  int request_, steps_left_ = 0;
+  KeyCursor keys_{};
+  bool has_keys_ = false;  // the item that was started last
 };
 
 }  // namespace attngen::mla::hopper

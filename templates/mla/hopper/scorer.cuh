@@ -42,9 +42,7 @@ class Scorer {
   DEVICE static void sync() { ptx::named_barrier_sync(1, kWarpgroupThreads); }
   DEVICE uint32_t stage() const { return Shared::stage(turn_); }
   DEVICE uint32_t stage_address() const { return ptx::shared_address(&storage_.stages[stage()]); }
-  DEVICE void hand_over(int side, uint32_t turn) {
-    arrive_as_warp(storage_.weighed[side][Shared::stage(turn)]);
-  }
+  DEVICE void hand_over(uint32_t turn) { arrive_as_warp(storage_.weighed[Shared::stage(turn)]); }
 
   DEVICE void attend(int request) {
     const Problem& problem = params_.problem;
@@ -74,8 +72,7 @@ class Scorer {
   }
 
   DEVICE void take_queries(Queries& queries) {
-    storage_.sides[kLeft].wait_full(turn_);
-    storage_.sides[kRight].wait_full(turn_);
+    storage_.pipeline.wait_full(turn_);
     const uint32_t offset = matrix_offset();
     UNROLL
     for (int slice = kHeldSlices; slice < kSlices; ++slice) {
@@ -98,37 +95,23 @@ class Scorer {
   // running while this step's softmax leaves the tensor cores free.
   DEVICE void multiply(Scores& scores, const Queries& queries, bool came_by_tma) {
     const ptx::Descriptor keys(stage_address());
-    if (params_.tune[0] & 1) hand_over(kLeft, turn_ - 1);
-    if (params_.tune[0] & 2) hand_over(kRight, turn_ - 1);
+    const bool early = params_.tune[0];
+    if (early) hand_over(turn_ - 1);
+    storage_.pipeline.wait_full(turn_);
+    if (!came_by_tma && params_.tune[2])
+      ptx::fence_async_proxy();  // copies arrive by themselves, so their writer cannot fence them
+    ptx::wgmma_fence();
     UNROLL
-    for (int slab = 0; slab < kSlices / 4; ++slab) {
-      if (slab == 0) {
-        storage_.sides[kLeft].wait_full(turn_);
-        if (params_.tune[1]) storage_.sides[kRight].wait_full(turn_);
-        if (params_.tune[2] && !came_by_tma) ptx::fence_async_proxy();
-        ptx::wgmma_fence();
-      }
-      if (slab == Shared::kSideSlabs) {
-        if (!params_.tune[1]) {
-          storage_.sides[kRight].wait_full(turn_);
-          if (params_.tune[2] && !came_by_tma) ptx::fence_async_proxy();
-        }
-        ptx::wgmma_fence();
-      }
-      UNROLL
-      for (int slice = 4 * slab; slice < 4 * slab + 4; ++slice) {
-        const uint64_t key_slice = keys.at(Stage::offset(0, 2 * slice));
-        if (slice < kHeldSlices) {
-          ptx::wgmma_scores(scores, queries[slice], key_slice, slice > 0);
-        } else {
-          ptx::wgmma_scores(scores, storage_.spare_queries[slice - kHeldSlices].descriptor(), key_slice,
-                            true);
-        }
+    for (int slice = 0; slice < kSlices; ++slice) {
+      const uint64_t key_slice = keys.at(Stage::offset(0, 2 * slice));
+      if (slice < kHeldSlices) {
+        ptx::wgmma_scores(scores, queries[slice], key_slice, slice > 0);
+      } else {
+        ptx::wgmma_scores(scores, storage_.spare_queries[slice - kHeldSlices].descriptor(), key_slice, true);
       }
     }
     ptx::wgmma_commit();
-    if (~params_.tune[0] & 1) hand_over(kLeft, turn_ - 1);
-    if (~params_.tune[0] & 2) hand_over(kRight, turn_ - 1);
+    if (!early) hand_over(turn_ - 1);
     ptx::wgmma_wait<0>();
     ptx::pin(scores);
   }
@@ -166,11 +149,10 @@ class Scorer {
                              thread().lane % 4 == 0);
     };
     const float2 factors{factor(0), factor(1)};
-    storage_.sides[kRight].wait_empty(turn_ + 1);
+    storage_.pipeline.wait_empty(turn_ + 1);
     storage_.factors[Shared::stage(turn_ + 1)][thread().quad] = factors;
     if (thread().index == 0) storage_.items[stage()] = {request, slot};
-    hand_over(kLeft, turn_);
-    hand_over(kRight, turn_++);
+    hand_over(turn_++);
   }
 
   const Params& params_;

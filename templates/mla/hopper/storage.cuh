@@ -9,7 +9,7 @@
 namespace attngen::mla::hopper {
 
 constexpr int kWarpgroupThreads = 128, kWarps = 4, kWarpRows = 16;
-constexpr int kLeft = 0, kRight = 1;  // the sides of a stage; the right one has the last slab
+constexpr int kLoadingWarps = 2 * kWarps;
 
 // A thread's place in its warpgroup. The turn adds 0, but keeps the compiler from hoisting all that follows
 // from the place out of the loops, where no register is free.
@@ -47,7 +47,6 @@ template <class Config>
 struct Storage {
   static constexpr int kStages = Config::kKeyStages;
   static constexpr int kLatentSlabs = Config::kLatentDim / kSlabChannels;
-  static constexpr int kSideSlabs = ceil_div(kLatentSlabs, 2);
   static_assert(Config::kRows == 64 && Config::kKeys == kStepKeys);
 
   // The last slab holds the RoPE channels until the scores are known, and then the weights.
@@ -57,15 +56,14 @@ struct Storage {
   Stage stages[kStages];
   QuerySlice spare_queries[5];  // for which the scorer has no registers
 
-  // A side is full once its bytes have landed and each warp of its accumulator has arrived. It is empty once
-  // those warps have arrived again; the right side, which has the weights, also waits for the left's.
-  ptx::Pipeline<kStages> sides[2];
-  // Each warp of the scorer arrives once it has written the weights and notes, and that side's accumulator
-  // waits.
-  ptx::Mbarrier weighed[2][kStages];
+  // A stage is full once its bytes have landed and each warp of the accumulators has arrived, and empty once
+  // those warps have arrived again.
+  ptx::Pipeline<kStages> pipeline;
+  // Each warp of the scorer arrives once it has written the weights and its notes, and the accumulators wait.
+  ptx::Mbarrier weighed[kStages];
 
-  // From the left loader to the scorer: a bit for each key that exists.
-  alignas(8) uint16_t present[kStages][kWarps];
+  // From the loader to the scorer: a bit for each key that exists.
+  alignas(8) uint8_t present[kStages][kLoadingWarps];
 
   // From the scorer to the accumulators: what the two rows of each quad are to be multiplied by before a
   // step. Queries need no factors, so the place after a segment's last step has those that end its rows.
@@ -77,11 +75,8 @@ struct Storage {
   DEVICE static uint32_t stage(uint32_t turn) { return turn % kStages; }
 
   DEVICE void init() {
-    sides[kLeft].init(kWarps, kWarps);
-    sides[kRight].init(kWarps, 2 * kWarps);
-    for (auto& side : weighed) {
-      for (ptx::Mbarrier& barrier : side) barrier.init(kWarps);
-    }
+    pipeline.init(kLoadingWarps, kLoadingWarps);
+    for (ptx::Mbarrier& barrier : weighed) barrier.init(kWarps);
     ptx::fence_barrier_init();
   }
 };
