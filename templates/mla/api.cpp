@@ -1,5 +1,3 @@
-#include <cstdio>
-#include <cstdlib>
 #include "generated/keys.h"
 #include "host/driver.h"
 #include "host/entry.h"
@@ -9,7 +7,6 @@ namespace attngen::mla {
 namespace {
 
 constexpr int kDealtRequests = 8;  // for each team; with so many, none is worth splitting
-constexpr int kCombineBlocksPerSm = 2;
 
 const Kernel& schedule_kernel(Target target) {
   target.backend = Backend::any;
@@ -52,10 +49,8 @@ class Launches {
     params_.problem = problem;
     params_.tiles = ceil_div(problem.most_rows(), kernel_.tiles.rows);
     params_.schedule = schedule_for(problem, greater(target.multiprocessors / params_.tiles, 1));
-    params_.reuse = problem.sparse && problem.tokens.value > params_.schedule.teams ? Reuse::by_all
-                    : params_.tiles > 1                                             ? Reuse::by_team
-                                                                                    : Reuse::none;
-    params_.combiners = clamp(kCombineBlocksPerSm * target.multiprocessors / split_candidates(), 1,
+    const Combiner combiner = has_many_parts() ? kManyParts : kFewParts;
+    params_.combiners = clamp(combiner.blocks_per_sm * target.multiprocessors / split_candidates(), 1,
                               ceil_div(problem.most_rows(), kCombineRows));
     if (may_split() && !problem.sparse && !problem.schedule) scheduler_ = &schedule_kernel(target);
   }
@@ -74,17 +69,6 @@ class Launches {
     params_.sums = static_cast<float*>(call.workspace);
     params_.totals = reinterpret_cast<PartTotal*>(params_.sums + partial_rows() * problem.latent_dim);
     describe_cache();
-    {
-      int* t = params_.tune;
-      t[0] = problem.kv_dtype != KvDtype::same;
-      t[1] = 0;
-      t[2] = 1;
-      t[3] = -1;
-      if (const char* e = getenv("MLA_TUNE")) sscanf(e, "%d,%d,%d,%d", t, t + 1, t + 2, t + 3);
-      if (t[3] >= 0 && t[3] < 3) params_.reuse = Reuse(t[3]);
-      if (t[3] == 4) params_.reuse = Reuse::by_team;
-      if (t[3] == 3) params_.tiled = false;
-    }
     if (scheduler_) {
       auto* starts = reinterpret_cast<int32_t*>(params_.totals + partial_rows());
       params_.schedule.starts = starts;
@@ -97,12 +81,17 @@ class Launches {
                    &params_, call);
     if (!may_split()) return;
     const unsigned combining = split_candidates() * params_.combiners;
-    driver::launch(kernel_, {combining, kCombineThreads, 0, "_combine", /*overlaps_previous=*/true}, &params_,
-                   call);
+    driver::launch(kernel_,
+                   {combining, kCombineThreads, 0, has_many_parts() ? "_combine_many" : "_combine_few",
+                    /*overlaps_previous=*/true},
+                   &params_, call);
   }
 
  private:
   bool may_split() const { return !params_.schedule.deals; }
+  bool has_many_parts() const {
+    return params_.schedule.teams / params_.schedule.requests > kFewParts.parts_at_once;
+  }
   int split_candidates() const { return lesser(params_.schedule.requests, params_.schedule.teams); }
   size_t partial_rows() const {
     return may_split() ? params_.partial_row(slot_of(params_.schedule.teams, false), 0) : 0;

@@ -6,10 +6,8 @@
 
 namespace attngen::mla {
 
-constexpr int kPartsAtOnce = 16;
-
 // Over groups of kPartsAtOnce lanes.
-template <class Join>
+template <int kPartsAtOnce, class Join>
 DEVICE float over_parts(float x, Join join) {
   UNROLL
   for (int distance = 1; distance < kPartsAtOnce; distance *= 2) {
@@ -19,7 +17,7 @@ DEVICE float over_parts(float x, Join join) {
 }
 
 // Four channels of one row. The whole warp calls this, and each lane weighs one part for the others.
-template <class Config>
+template <class Config, int kPartsAtOnce>
 DEVICE void combine_row(const Params& params, const Sharers& sharers, const Query& query, int row,
                         int channel) {
   const bool has_channel = channel < Config::kLatentDim;
@@ -39,9 +37,11 @@ DEVICE void combine_row(const Params& params, const Sharers& sharers, const Quer
       const float* start = params.sums + index_of(first + i) * Config::kLatentDim + channel;
       if (first + i <= sharers.last && has_channel) sums[i] = *reinterpret_cast<const float4*>(start);
     }
-    const float top = fmaxf(total.top, over_parts(part.top, [](float a, float b) { return fmaxf(a, b); }));
+    const float top =
+        fmaxf(total.top, over_parts<kPartsAtOnce>(part.top, [](float a, float b) { return fmaxf(a, b); }));
     const float shrink = attention::rebase(total.top, top), weight = attention::rebase(part.top, top);
-    total = {top, total.sum * shrink + over_parts(part.sum * weight, [](float a, float b) { return a + b; })};
+    total = {top, total.sum * shrink +
+                      over_parts<kPartsAtOnce>(part.sum * weight, [](float a, float b) { return a + b; })};
     sum = {sum.x * shrink, sum.y * shrink, sum.z * shrink, sum.w * shrink};
     UNROLL
     for (int i = 0; i < kPartsAtOnce; ++i) {
@@ -57,7 +57,7 @@ DEVICE void combine_row(const Params& params, const Sharers& sharers, const Quer
 }
 
 // There are `combiners` blocks for each request or, if the teams are fewer, for the end of each stretch.
-template <class Config>
+template <class Config, int kPartsAtOnce>
 DEVICE void combine(const Params& params) {
   constexpr int kRowThreads = kCombineThreads / kCombineRows;
   const Schedule& schedule = params.schedule;
@@ -73,7 +73,7 @@ DEVICE void combine(const Params& params) {
   for (int row = blockIdx.x % params.combiners * kCombineRows + threadIdx.x / kRowThreads;
        row < params.problem.most_rows(); row += params.combiners * kCombineRows) {
     const Query query = params.problem.query(request, row);
-    if (query.exists()) combine_row<Config>(params, sharers, query, row, channel);
+    if (query.exists()) combine_row<Config, kPartsAtOnce>(params, sharers, query, row, channel);
   }
 }
 

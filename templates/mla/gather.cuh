@@ -3,22 +3,17 @@
 
 #include "attention/widen.cuh"
 #include "common/swizzled_tile.h"
-#include "mla/params.h"
-#include "ptx/hinted_copy.cuh"
+#include "mla/problem.h"
+#include "ptx/shared.cuh"
 #include "ptx/warp.cuh"
 
 namespace attngen::mla {
 
-DEVICE ptx::Eviction eviction_of(Reuse reuse) {
-  using ptx::Eviction;
-  return reuse == Reuse::none ? Eviction::first : reuse == Reuse::by_all ? Eviction::last : Eviction::normal;
-}
-
 // One warp's work on kRows rows. Eight lanes share a row, and each lane finds the address of one part of one
 // row for the others.
 //
-// FP8 bytes land in one of the two chunks that they will fill, and the lane that copied them widens them
-// there. So they need neither a buffer nor a barrier of their own.
+// A row's FP8 bytes land in the first of the two slabs that they will fill, and the lanes that copied them
+// widen them there. So they need neither a buffer nor a barrier of their own.
 template <class Config, class Tile, int kRows>
 class Gather {
  public:
@@ -51,78 +46,73 @@ class Gather {
 
   // A row without an address becomes zeros.
   template <KvDtype kFormat>
-  DEVICE void start(Tile& tile, const Sources& sources, ptx::Eviction eviction) const {
+  DEVICE void start(Tile& tile, const Sources& sources) const {
     UNROLL
     for (int pass = 0; pass < kRows / 4; ++pass) {
       const auto& parts = sources.parts[pass];
-      const auto copy = [&](uint32_t to, int slab, const char* from) {
-        ptx::copy_async(to + slab * Tile::kSlabBytes, from, parts[kLatent] != nullptr, eviction);
+      const auto copy = [&](int slab, const char* line) {
+        ptx::copy_async(place(tile, pass, column_) + slab * Tile::kSlabBytes, line + 16 * column_,
+                        parts[kLatent] != nullptr);
       };
-      const uint32_t plain = place(tile, pass, column_), narrow = narrow_place(tile, pass);
-      const char* latent = parts[kLatent] + 16 * column_;
       UNROLL
       for (int slab = 0; slab < kLatentSlabs; ++slab) {
-        if (kFormat == KvDtype::same) copy(plain, slab, latent + slab * kSlabRowBytes);
-        if (kFormat != KvDtype::same && has_narrow(slab, kLatentSlabs))
-          copy(narrow, slab, latent + slab * kSlabChannels);
+        if (kFormat == KvDtype::same) {
+          copy(slab, parts[kLatent] + slab * kSlabRowBytes);
+        } else if (slab % 2 == 0 && has_narrow(slab)) {
+          copy(slab, parts[kLatent] + slab * kSlabChannels);
+        }
       }
-      if (kFormat == KvDtype::packed) copy(narrow ^ 16, 0, parts[kLatent] + kPackedLatent);  // the scales
+      if (kFormat == KvDtype::packed && column_ == 0) copy(kScalesSlab, parts[kLatent] + kPackedLatent);
       if constexpr (Config::kRopeDim > 0) {
-        const char* rope = parts[kRope] + 16 * column_;
-        if (kFormat != KvDtype::fp8) copy(plain, kLatentSlabs, rope);
-        if (kFormat == KvDtype::fp8 && has_narrow(0, 1)) copy(narrow, kLatentSlabs, rope);
+        if (kFormat != KvDtype::fp8 || has_narrow(kLatentSlabs)) copy(kLatentSlabs, parts[kRope]);
       }
     }
   }
 
-  // Once this lane's copies have landed.
+  // The whole warp calls this, once its copies have landed.
   DEVICE void widen(Tile& tile) const {
-    constexpr int kLatentPieces = ceil_div(kLatentSlabs, 2);
-    constexpr int kPieces = kLatentPieces + (Config::kKvDtype == KvDtype::fp8 && Config::kRopeDim > 0);
+    constexpr int kPieces =
+        ceil_div(kLatentSlabs, 2) + (Config::kKvDtype == KvDtype::fp8 && Config::kRopeDim > 0);
+    const auto slab_of = [](int piece) { return lesser(2 * piece, kLatentSlabs); };
+    __syncwarp();
     NO_UNROLL
     for (int pass = 0; pass < kRows / 4; ++pass) {
-      const auto at = [&](int piece) {
-        return narrow_place(tile, pass) + lesser(2 * piece, kLatentSlabs) * Tile::kSlabBytes;
+      const auto read = [&](int slab, uint32_t chunk) {
+        return ptx::load_shared(place(tile, pass, chunk) + slab * Tile::kSlabBytes);
       };
-      const auto has = [&](int piece) {
-        return piece < kLatentPieces ? has_narrow(2 * piece, kLatentSlabs) : has_narrow(0, 1);
-      };
-      const uint4 scale_bits = Config::kKvDtype == KvDtype::packed ? ptx::load_shared(at(0) ^ 16) : uint4{};
+      const uint4 scale_bits = Config::kKvDtype == KvDtype::packed ? read(kScalesSlab, 0) : uint4{};
       const uint32_t scales[] = {scale_bits.x, scale_bits.y, scale_bits.z, scale_bits.w};
-      uint4 next = ptx::load_shared(at(0));
+      uint4 next = read(0, column_);
       UNROLL
       for (int piece = 0; piece < kPieces; ++piece) {
         const uint4 bytes = next;
-        if (piece + 1 < kPieces && has(piece + 1)) next = ptx::load_shared(at(piece + 1));
-        if (has(piece)) widen_piece(at(piece), bytes, __uint_as_float(scales[piece % 4]));
+        if (piece + 1 < kPieces) next = read(slab_of(piece + 1), column_);
+        __syncwarp();  // the other lanes have read what this one overwrites
+        if (has_narrow(slab_of(piece)))
+          store_widened(tile, pass, slab_of(piece), bytes, __uint_as_float(scales[piece % 4]));
       }
     }
   }
 
  private:
-  static constexpr int kLatentSlabs = Config::kLatentDim / kSlabChannels;
+  static constexpr int kLatentSlabs = Config::kLatentDim / kSlabChannels, kScalesSlab = 1;
 
-  // Eight lanes' pieces of 16 FP8 channels fill two slabs. Whether this lane has one that starts at `slab`.
-  DEVICE bool has_narrow(int slab, int slabs) const {
-    return slab % 2 == 0 && (slab + 1 < slabs || column_ < 4);
-  }
+  // Eight lanes have 16 FP8 channels each, but only four where those from `slab` on fill a single slab.
+  DEVICE bool has_narrow(int slab) const { return slab + 1 < kLatentSlabs || column_ < 4; }
 
-  // The swizzle comes last. Given a sum of a uniform and another address, ptxas 13.0 turns a copy with an
-  // eviction hint into an illegal instruction.
   DEVICE uint32_t place(Tile& tile, int pass, uint32_t chunk) const {
-    const uint32_t row = first_row_ + 4 * pass + lane_ / 8;
-    const uint32_t start = ptx::shared_address(&tile) + chunk / 8 * Tile::kSlabBytes + row * kSlabRowBytes;
-    return start ^ (chunk % 8 ^ row % 8) * 16;
-  }
-  // Four lanes use the first chunk of their two and four the second, which avoids bank conflicts.
-  DEVICE uint32_t narrow_place(Tile& tile, int pass) const {
-    return place(tile, pass, 2 * column_ + column_ / 4);
+    return ptx::shared_address(&tile) + Tile::offset(first_row_ + 4 * pass + lane_ / 8, chunk);
   }
 
-  DEVICE void widen_piece(uint32_t place, uint4 bytes, float scale) const {
-    const bool second = column_ >= 4;
-    ptx::store_shared(place, widened(second ? bytes.z : bytes.x, second ? bytes.w : bytes.y, scale));
-    ptx::store_shared(place ^ 16, widened(second ? bytes.x : bytes.z, second ? bytes.y : bytes.w, scale));
+  // Four lanes write the first of their two chunks first and four the second, which avoids bank conflicts.
+  DEVICE void store_widened(Tile& tile, int pass, int slab, uint4 bytes, float scale) const {
+    const bool swaps = column_ >= 4;
+    const auto store = [&](uint32_t chunk, uint32_t first, uint32_t second) {
+      ptx::store_shared(place(tile, pass, 2 * column_ + chunk) + slab * Tile::kSlabBytes,
+                        widened(first, second, scale));
+    };
+    store(swaps, swaps ? bytes.z : bytes.x, swaps ? bytes.w : bytes.y);
+    store(!swaps, swaps ? bytes.x : bytes.z, swaps ? bytes.y : bytes.w);
   }
 
   DEVICE static uint4 widened(uint32_t first, uint32_t second, float scale) {

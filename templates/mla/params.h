@@ -8,7 +8,12 @@ namespace attngen::mla {
 
 constexpr int kCombineThreads = 256, kCombineRows = 2;
 
-enum class Reuse { none, by_team, by_all };  // who else reads a key that a block has read
+// Combining is all waiting for memory. A thread loads several parts at once, which leaves room for fewer
+// blocks.
+struct Combiner {
+  int parts_at_once, blocks_per_sm;
+};
+constexpr Combiner kFewParts{4, 4}, kManyParts{16, 2};
 
 // The part's weights are 2^(logit - top) and add up to `sum`, once its weighted values are multiplied by
 // `factor`.
@@ -19,14 +24,12 @@ struct alignas(16) PartTotal {
 struct Params {
   TensorMap maps[2];  // of the first pool's two parts, if `tiled`
   bool tiled;         // a step's keys are neighbours in one page
-  Reuse reuse;
   Problem problem;
   Schedule schedule;
   int tiles;          // of a request's rows
   int combiners;      // blocks of the combine kernel for each request that may be split
   float* sums;        // [slot, rows, latent_dim]: weighted values of split requests, not yet normalised
   PartTotal* totals;  // [slot, rows]
-  int tune[4];
 
   // Only several teams split requests, so all these rows together are at most two tiles for each block.
   HOST_DEVICE int partial_row(int slot, int row) const { return slot * problem.most_rows() + row; }

@@ -6,6 +6,7 @@
 #include "mla/key_cursor.h"
 #include "mla/rows.cuh"
 #include "mla/schedule.cuh"
+#include "ptx/barriers.cuh"
 #include "ptx/mma.cuh"
 
 namespace attngen::mla::portable {
@@ -65,8 +66,7 @@ class KeyStream {
       storage_.present[stage][threadIdx.x / 32] = WarpGather::present(address);
       keys_.advance(params_.problem, request_, kKeys);
       look_ahead();
-      gather_.template start<Config::kKvDtype>(storage_.stages[stage], gather_.sources(address),
-                                               eviction_of(params_.reuse));
+      gather_.template start<Config::kKvDtype>(storage_.stages[stage], gather_.sources(address));
     }
     ptx::commit_copies();
   }

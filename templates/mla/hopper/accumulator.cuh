@@ -49,14 +49,19 @@ class Accumulator {
         UNROLL
         for (int i = 0; i < kChannels / 2; ++i) output[i] *= i / 2 % 2 ? shrink.y : shrink.x;
       }
-      multiply(output, ptx::shared_address(&storage_.stages[stage]));
+      start_product(output, ptx::shared_address(&storage_.stages[stage]));
+      loader_.publish(turn + 1);
+      ptx::wgmma_wait<0>();
+      ptx::pin(output);
+    } else {
+      loader_.publish(turn + 1);
     }
     arrive_as_warp(storage_.pipeline.empty(turn));
     return item;
   }
 
   // With an odd number of latent slabs, the right side also multiplies the last slab, and stores none of it.
-  DEVICE void multiply(Output& output, uint32_t stage) const {
+  DEVICE void start_product(Output& output, uint32_t stage) const {
     const ptx::Descriptor weights(stage + Shared::kWeightsOffset);
     const ptx::Descriptor values(stage + side_ * kSideSlabs * Stage::kSlabBytes, Stage::kSlabBytes);
     ptx::pin(output);
@@ -67,8 +72,6 @@ class Accumulator {
                         values.at(Stage::offset(key, 0)), true);
     }
     ptx::wgmma_commit();
-    ptx::wgmma_wait<0>();
-    ptx::pin(output);
   }
 
   DEVICE void store(const Output& output, Item item, uint32_t turn, float2 factors) const {

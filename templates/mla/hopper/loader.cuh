@@ -5,6 +5,9 @@
 #include "mla/gather.cuh"
 #include "mla/hopper/storage.cuh"
 #include "mla/key_cursor.h"
+#include "mla/params.h"
+#include "ptx/held_barrier.cuh"
+#include "ptx/tma.cuh"
 
 namespace attngen::mla::hopper {
 
@@ -23,7 +26,7 @@ class Loader {
   // What `advance` needs from memory.
   DEVICE int look_ahead() const { return steps_left_ ? keys_.look_up(params_.problem, gather().row()) : -1; }
 
-  // Starts the next item, if there is one. FP8 keys are only full after the next call.
+  // Starts the next item, if there is one. FP8 keys are widened by the next call.
   DEVICE void advance(int looked_up) {
     const bool had_keys = has_keys_;
     const uint32_t their_turn = turn_ - 1;
@@ -35,11 +38,16 @@ class Loader {
     }
     if constexpr (kWidens) {
       ptx::commit_copies();
+      has_widened_ = had_keys;
       if (!had_keys) return;
       ptx::wait_for_copies<1>();
-      if (!params_.tune[1]) gather().widen(stage(their_turn));
-      arrive_as_warp(storage_.pipeline.full(their_turn));
+      gather().widen(stage(their_turn));
     }
+  }
+
+  // Releases widened keys to the scorer. Any earlier, its product would delay that of the step before.
+  DEVICE void publish(uint32_t turn) const {
+    if (kWidens && has_widened_) arrive_as_warp(storage_.pipeline.full(turn));
   }
 
  private:
@@ -51,12 +59,12 @@ class Loader {
   DEVICE auto& stage(uint32_t turn) const { return storage_.stages[Shared::stage(turn)]; }
 
   template <KvDtype kFormat>
-  DEVICE void start_rows(const char* address, ptx::Eviction eviction) const {
+  DEVICE void start_rows(const char* address) const {
     const auto sources = gather().sources(address);
     const uint32_t present = WarpGather::present(address);
     storage_.pipeline.wait_empty(turn_);
     storage_.present[Shared::stage(turn_)][warp_] = present;
-    gather().template start<kFormat>(stage(turn_), sources, eviction);
+    gather().template start<kFormat>(stage(turn_), sources);
     if constexpr (kFormat == KvDtype::same) {
       ptx::hold_for_copies(storage_.pipeline.full(turn_));
       arrive_as_warp(storage_.pipeline.full(turn_));
@@ -76,8 +84,7 @@ class Loader {
     if (keys_.has(ahead)) ptx::prefetch_to_l2(keys_.entry(problem, ahead));
 
     const Query query = problem.query(request_, share.first_row + gather().row());
-    start_rows<KvDtype::same>(query.exists() ? query.in(problem.q[gather().part()]) : nullptr,
-                              ptx::Eviction::first);
+    start_rows<KvDtype::same>(query.exists() ? query.in(problem.q[gather().part()]) : nullptr);
     ++turn_;
   }
 
@@ -87,8 +94,7 @@ class Loader {
     if (!kWidens && params_.tiled && keys_.has(kStepKeys - 1)) {
       start_tile(ptx::uniform(looked_up));
     } else {
-      start_rows<Config::kKvDtype>(keys_.address(problem, gather().row(), looked_up, gather().part()),
-                                   eviction_of(params_.reuse));
+      start_rows<Config::kKvDtype>(keys_.address(problem, gather().row(), looked_up, gather().part()));
     }
     keys_.advance(problem, request_, kStepKeys);
     --steps_left_;
@@ -101,7 +107,7 @@ class Loader {
     const bool latent = warp_ < Shared::kLatentSlabs, rope = Config::kRopeDim && warp_ == kLoadingWarps - 1;
     const int offset = params_.problem.pools[0].page_size.remainder(keys_.position);
     const uint32_t start = ptx::shared_address(&stage(turn_));
-    const ptx::Eviction eviction = eviction_of(params_.reuse);
+    const ptx::Eviction eviction = params_.tiles > 1 ? ptx::Eviction::normal : ptx::Eviction::first;
     ptx::Mbarrier& full = storage_.pipeline.full(turn_);
     storage_.pipeline.wait_empty(turn_);
     if (!ptx::elect_one()) return;
@@ -121,7 +127,7 @@ class Loader {
   uint32_t turn_ = 0;
   int request_, steps_left_ = 0;
   KeyCursor keys_{};
-  bool has_keys_ = false;  // the item that was started last
+  bool has_keys_ = false, has_widened_ = false;  // of the item that was started last, and the one before
 };
 
 }  // namespace attngen::mla::hopper

@@ -91,15 +91,16 @@ class Scorer {
     sync();
   }
 
-  // The item before is handed over on the way: late enough that its products with the values are still
-  // running while this step's softmax leaves the tensor cores free.
+  // The tensor cores serve products in the order of their issue. So the item before is handed over after this
+  // one's, and its product with the values runs during this step's softmax. FP8 keys are only released once
+  // that product has been issued, so there it must go first.
+  static constexpr bool kHandsOverEarly = Config::kKvDtype != KvDtype::same;
+
   DEVICE void multiply(Scores& scores, const Queries& queries, bool came_by_tma) {
     const ptx::Descriptor keys(stage_address());
-    const bool early = params_.tune[0];
-    if (early) hand_over(turn_ - 1);
+    if (kHandsOverEarly) hand_over(turn_ - 1);
     storage_.pipeline.wait_full(turn_);
-    if (!came_by_tma && params_.tune[2])
-      ptx::fence_async_proxy();  // copies arrive by themselves, so their writer cannot fence them
+    if (!came_by_tma) ptx::fence_async_proxy();  // for the loader, whose copies arrive by themselves
     ptx::wgmma_fence();
     UNROLL
     for (int slice = 0; slice < kSlices; ++slice) {
@@ -111,7 +112,7 @@ class Scorer {
       }
     }
     ptx::wgmma_commit();
-    if (!early) hand_over(turn_ - 1);
+    if (!kHandsOverEarly) hand_over(turn_ - 1);
     ptx::wgmma_wait<0>();
     ptx::pin(scores);
   }
