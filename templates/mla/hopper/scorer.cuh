@@ -91,9 +91,9 @@ class Scorer {
     sync();
   }
 
-  // The tensor cores serve products in the order of their issue. So the item before is handed over after this
-  // one's, and its product with the values runs during this step's softmax. FP8 keys are only released once
-  // that product has been issued, so there it must go first.
+  // The item before is handed over after this one's product is issued, so that its product with the values
+  // runs during this step's softmax. FP8 keys are only released once that product is issued, so there it must
+  // go first.
   static constexpr bool kHandsOverEarly = Config::kKvDtype != KvDtype::same;
 
   DEVICE void multiply(Scores& scores, const Queries& queries, bool came_by_tma) {
