@@ -53,7 +53,10 @@ def _ready(call: Call) -> Callable[[], Call]:
 
 
 def _relative_difference(ours: Tensor, theirs: Tensor) -> float:
-    return float((ours.float() - theirs.float()).norm() / theirs.float().norm())
+    """Infinities that both have, as in masked logits, count as zeros."""
+    shared = (ours.float() == theirs.float()) & theirs.float().isinf()
+    ours, theirs = (x.float().masked_fill(shared, 0) for x in (ours, theirs))
+    return float((ours - theirs).norm() / theirs.norm())
 
 
 def _describe(error: Exception) -> str:

@@ -57,7 +57,7 @@ prefill:
     specialize:
       - {sm: 90, head_dim: 128, alibi: false, softcapping: false, sage: true}
   - matrix: &skipping
-      dtype: [fp16, bf16]
+      dtype: [fp16, bf16, fp8]
       head_dim: 128
       return_softmax: [false, true]
       skip_softmax: true

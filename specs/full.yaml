@@ -70,7 +70,7 @@ decode:
       key_blocks: [false, true]
   - matrix:
       <<: *plain
-      dtype: [fp16, bf16]
+      dtype: [fp16, bf16, fp8]
       head_dim: 128
       kv_dtype: same
       skip_softmax: true

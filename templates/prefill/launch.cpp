@@ -57,11 +57,14 @@ hopper::KeyMap key_map(const Problem& problem, const char* name, Rows rows, int 
   return {driver::tensor_map(shape), int(token_stride / unit), int(head_stride / unit)};
 }
 
-hopper::Params hopper_params(const Problem& problem, const Schedule& schedule, const Tiles& tiles) {
+hopper::Params hopper_params(const Problem& problem, const Schedule& schedule, const Kernel& kernel) {
+  const Tiles& tiles = kernel.tiles;
   hopper::Params params{query_map(problem, schedule), {}, {}, problem, schedule};
   if (tiles.uses_tma) {
     params.k = key_map(problem, "k", problem.k, problem.head_dim.qk, tiles.keys);
-    params.v = key_map(problem, "v", problem.v, problem.head_dim.v, tiles.keys);
+    const bool transposed = is_8_bit(problem.dtype) && kernel.backend == Backend::hopper;
+    params.v = key_map(problem, "v", problem.v, problem.head_dim.v,
+                       transposed ? hopper::keys_of_a_piece(tiles.keys, tiles.dim_v) : tiles.keys);
   }
   return params;
 }
@@ -96,7 +99,7 @@ void Launch::run(const Problem& slice, const Call& call) const {
     driver::launch(kernel_, {unsigned(blocks), tiles.threads, tiles.shared_bytes}, &params, call);
   };
   if (kernel_.backend != Backend::portable) {
-    launch(hopper_params(slice, schedule, tiles));
+    launch(hopper_params(slice, schedule, kernel_));
   } else {
     launch(portable::Params{slice, schedule});
   }

@@ -8,7 +8,10 @@ namespace attngen::ptx {
 // The copy that the block of that rank has of this block's `own`.
 DEVICE uint32_t read_in_block(const uint32_t& own, uint32_t rank) {
   uint32_t x;
-  asm volatile("ld.shared::cluster.b32 %0, [%1];" : "=r"(x) : "r"(address_in_block(shared_address(&own), rank)) : "memory");
+  asm volatile("ld.shared::cluster.b32 %0, [%1];"
+               : "=r"(x)
+               : "r"(address_in_block(shared_address(&own), rank))
+               : "memory");
   return x;
 }
 

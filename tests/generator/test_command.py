@@ -20,7 +20,7 @@ def plan_json(*args):
 
 def test_plan_shows_counts_kernels_and_reasons():
     lines = gen_kernels("plan", "--spec", EXAMPLE).stdout.splitlines()
-    assert lines[0] == "1,920 variants for SM 90,100 in 60 kernels (prefill 60)."
+    assert lines[0] == "1,920 variants for SM 90,100 in 92 kernels (prefill 92)."
     assert f"384  no model of ours needs it ({EXAMPLE}:12)" in map(str.strip, lines)
     assert "36  prefill_sm90_hopper_tma_d64_fp16_kv_same_alibi_no_softcapping" in map(str.strip, lines)
 

@@ -21,19 +21,20 @@ _EVERYDAY = {"dtype": (*WIDE, "fp8"), "kv_dtype": ("same",)} | {
 _UNPAGED_ONLY = {"layout": UNPAGED, "kv_dtype": ["same"]} | dict.fromkeys(PAGED_ONLY, (False,))
 
 
-def _buffer_bytes(tiles: Tiles, is_narrow: bool, transposes_values: bool) -> int:
+def _buffer_bytes(tiles: Tiles, fixed: Variant, *, on_hopper: bool) -> int:
+    is_narrow = fixed["dtype"] in NARROW
     qk, v = (slab_bytes(tiles[dim] // (2 if is_narrow else 1)) for dim in ("dim_qk", "dim_v"))
     keys, stages = tiles["keys"], tiles["key_stages"]
     queries_and_keys = (tiles["query_stages"] * tiles["rows"] + stages * keys) * qk
-    if not transposes_values:
+    if not (is_narrow and on_hopper):
         return queries_and_keys + stages * keys * v
-    # 8-bit values land in one buffer, and are transposed from there into stages with eight more rows.
-    return queries_and_keys + keys * v + stages * (tiles["dim_v"] + 8) * slab_bytes(keys // 2)
+    # 8-bit values land first, by TMA in three pieces, and are transposed into stages with eight more rows.
+    landed = 3 * min(keys * v, 16384) if fixed["loader"] == "tma" else keys * v
+    return queries_and_keys + landed + stages * (tiles["dim_v"] + 8) * slab_bytes(keys // 2)
 
 
 def _hopper_resources(tiles: Tiles, fixed: Variant) -> Tiles:
-    is_narrow = fixed["dtype"] in NARROW
-    needed = _buffer_bytes(tiles, is_narrow, transposes_values=is_narrow) + 3072
+    needed = _buffer_bytes(tiles, fixed, on_hopper=True) + 3072
     staging = tiles["rows"] // 16 * 512  # for the output, if there is room
     stages_output = needed + staging <= shared_limit(90)
     return {
@@ -50,13 +51,13 @@ def _hopper_resources(tiles: Tiles, fixed: Variant) -> Tiles:
 def _hopper_choices(tiles: Tiles, fixed: Variant) -> Choices:
     is_narrow = fixed["dtype"] in NARROW
     if fixed["loader"] == "tma":
-        keys = range(32, 257, 32 if is_narrow else 16)
+        keys = (64, 128, 256) if is_narrow else tuple(range(32, 257, 16))
     else:  # a lane finds each key, and 8-bit values are transposed 64 at a time
-        keys = range(64, 129, 64) if is_narrow else range(32, 129, 16)
+        keys = (64, 128) if is_narrow else tuple(range(32, 129, 16))
     return {
         # With a narrow V the consumers take turns, which needs two of them.
         "rows": (64, 128, 192) if tiles["dim_v"] > 128 else (128, 192),
-        "keys": tuple(keys),
+        "keys": keys,
         "query_stages": (1, 2),
         "key_stages": (2, 3, 4) if fixed["kv_dtype"] == "same" else (3, 4),  # widening takes a stage
     }
@@ -66,7 +67,7 @@ def _blackwell_resources(tiles: Tiles, fixed: Variant) -> Tiles:
     return {
         "stages_output": False,
         "threads": 640,
-        "shared_bytes": _buffer_bytes(tiles, fixed["dtype"] in NARROW, transposes_values=False) + 7168,
+        "shared_bytes": _buffer_bytes(tiles, fixed, on_hopper=False) + 7168,
         "blocks_per_sm": 1,
         "uses_tma": fixed["loader"] == "tma",
     }

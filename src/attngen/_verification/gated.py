@@ -50,4 +50,5 @@ def _shortest_time(call: Call, backend: str) -> float:
         run()
         event.record()
     torch.cuda.synchronize(call.device)
-    return round(1000 * min(map(torch.cuda.Event.elapsed_time, events, events[1:])), 1)
+    milliseconds: float = min(map(torch.cuda.Event.elapsed_time, events, events[1:]))
+    return round(1000 * milliseconds, 1)

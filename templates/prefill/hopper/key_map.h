@@ -13,7 +13,7 @@
 
 #include <cstdint>
 
-#include "common/macros.h"
+#include "common/arithmetic.h"
 #include "common/tensor_map.h"
 
 namespace attngen::prefill::hopper {
@@ -21,6 +21,11 @@ namespace attngen::prefill::hopper {
 constexpr int kRowExtent = 1 << 30;
 
 constexpr uint64_t rewind_stride(uint64_t token_stride) { return (uint64_t{1} << 34) - token_stride; }
+
+// The keys of a box of 8-bit V that is to be transposed. Pieces of 16 KB let loading and transposing overlap.
+HOST_DEVICE constexpr int keys_of_a_piece(int step_keys, int dim_v) {
+  return lesser(step_keys, dim_v > 128 ? 64 : 128);
+}
 
 struct KeyMap {
   TensorMap map;

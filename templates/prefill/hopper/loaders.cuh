@@ -20,28 +20,41 @@ class TmaLoader {
   DEVICE void load_round(const Tile& tile, int key_step, int value_step) {
     const bool has_keys = key_step >= 0, has_values = value_step >= 0;
     if (has_keys) load(params_.k, storage_.k, storage_.k_pipeline, turn_, tile, key_step);
-    if constexpr (Config::kTransposesValues) {
-      if (has_values) load(params_.v, storage_.landed, storage_.landed_pipeline, turn_ - 1, tile, value_step);
-    } else if (has_values) {
-      load(params_.v, storage_.v, storage_.v_pipeline, turn_ - 1, tile, value_step);
-    }
+    if (has_values) load_values(tile, value_step);
     turn_ += has_keys;
   }
 
   DEVICE void end() {
-    if (!Config::kTransposesValues || threadIdx.x != 0) return;
-    storage_.landed_pipeline.wait_empty(turn_);
-    storage_.landed_end = turn_;
-    storage_.landed_pipeline.full(turn_).arrive();
+    if constexpr (Config::kTransposesValues) {
+      if (threadIdx.x != 0) return;
+      const uint32_t turn = turn_ * (Config::kKeys / storage_.kLandedKeys);
+      storage_.landed_pipeline.wait_empty(turn);
+      storage_.landed_end = turn;
+      storage_.landed_pipeline.full(turn).arrive();
+    }
   }
 
  private:
+  DEVICE void load_values(const Tile& tile, int step) {
+    if constexpr (Config::kTransposesValues) {
+      constexpr int kLandedKeys = Storage<Config>::kLandedKeys, kPieces = Config::kKeys / kLandedKeys;
+      NO_UNROLL
+      for (int piece = 0; piece < kPieces; ++piece) {
+        load(params_.v, storage_.landed, storage_.landed_pipeline, (turn_ - 1) * kPieces + piece, tile, step,
+             piece * kLandedKeys);
+      }
+    } else {
+      load(params_.v, storage_.v, storage_.v_pipeline, turn_ - 1, tile, step);
+    }
+  }
+
   template <class Buffer, class Pipeline>
   DEVICE void load(const KeyMap& keys, Buffer* buffers, Pipeline& pipeline, uint32_t turn, const Tile& tile,
-                   int step) {
+                   int step, int keys_before = 0) {
     const attention::KeySpan span = tile.keys.span(step, Config::kKeys);
-    const KeyMap::Box box = keys.box(tile.sequence.kv_first + span.first,
-                                     lesser(span.end - span.first, Config::kKeys), tile.kv_head);
+    const int first = keys_before ? lesser(span.first + keys_before, span.end) : span.first;
+    const KeyMap::Box box =
+        keys.box(tile.sequence.kv_first + first, lesser(span.end - first, Buffer::kRows), tile.kv_head);
     const int outer = params_.problem.kv_outer > 1 ? tile.sequence.index : 0;
     const uint32_t start = ptx::shared_address(&buffers[pipeline.stage(turn)]);
     pipeline.wait_empty(turn);
@@ -183,7 +196,8 @@ class TransposingLoader {
     storage_.v_pipeline.wait_empty(turn);
     __syncwarp();
     if (has_values())
-      transpose_keys(storage_.landed[0], storage_.v[storage_.v_pipeline.stage(turn)], first_row());
+      transpose_keys<2>(storage_.landed[0], first_row(), storage_.v[storage_.v_pipeline.stage(turn)],
+                        first_row());
     ptx::fence_async_proxy();
     storage_.v_pipeline.full(turn).arrive();
   }

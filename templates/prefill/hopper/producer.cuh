@@ -52,7 +52,7 @@ class Producer {
   DEVICE void load_tiles() {
     for (uint32_t turn = 0;; ++turn) {
       const Work<Config>& work = storage_.work(turn);
-      if (work.is_end()) return announce_end(turn);
+      if (ptx::uniform(work.is_end())) return announce_end(turn);
       // A single Q buffer is free only after the last tile's last product, so the first keys go ahead of it.
       constexpr bool kQueriesFirst = Config::kQueryStages > 1;
       kQueriesFirst ? load_queries(work.tile, turn) : prefetch_queries(work.tile);

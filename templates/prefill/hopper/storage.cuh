@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/swizzled_tile.h"
+#include "prefill/hopper/key_map.h"
 #include "prefill/row_writer.cuh"
 #include "prefill/tile_queue.cuh"
 #include "ptx/barriers.cuh"
@@ -16,6 +17,8 @@ constexpr int kTileReady = 2;   // the warp that wrote the next tile arrives, an
 constexpr int kFirstTurn = 3;   // plus i: consumer i waits for its turn, and the one before it arrives
 constexpr int kFirstVote = 6;   // plus i: consumer i decides whether to skip a step
 
+constexpr int kLandedStages = 3;
+
 // 8-bit channels lie in pairs, where 16-bit ones would.
 template <class Config, int kRows, int kChannels>
 using BufferOf = SwizzledTile<kRows, Config::kIs8Bit ? kChannels / 2 : kChannels>;
@@ -24,7 +27,9 @@ using BufferOf = SwizzledTile<kRows, Config::kIs8Bit ? kChannels / 2 : kChannels
 // stage.
 template <class Config>
 struct LandedValues {
-  BufferOf<Config, Config::kKeys, Config::kDimV> landed[1];
+  static constexpr int kLandedKeys =
+      Config::kUsesTma ? keys_of_a_piece(Config::kKeys, Config::kDimV) : Config::kKeys;
+  BufferOf<Config, kLandedKeys, Config::kDimV> landed[Config::kUsesTma ? kLandedStages : 1];
 };
 struct Nothing {};
 
@@ -49,8 +54,8 @@ struct Storage : std::conditional_t<Config::kTransposesValues, LandedValues<Conf
   // empty again once each reader has: on Hopper, one lane of each consumer warp.
   ptx::Pipeline<Config::kQueryStages> q_pipeline;
   ptx::Pipeline<Config::kKeyStages> k_pipeline, v_pipeline;
-  ptx::Pipeline<1> landed_pipeline;  // from TMA to the transposing warps
-  uint32_t landed_end;               // the turn that brings no values, once it is known
+  ptx::Pipeline<kLandedStages> landed_pipeline;  // from TMA to the transposing warps
+  uint32_t landed_end;                           // the turn that brings no values, once it is known
 
   // A tile's description is published by its Q buffer's barrier. Consumers read it until their epilogue,
   // which follows their release of Q, and the producer writes it before it waits for a Q buffer: hence two

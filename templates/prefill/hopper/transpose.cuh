@@ -8,14 +8,15 @@ namespace attngen::prefill::hopper {
 
 constexpr int kTransposedKeys = 32;  // by one warp at a time
 
-template <class Landed, class Transposed>
-DEVICE void transpose_keys(const Landed& landed, Transposed& transposed, int first_key) {
-  constexpr int kChunks = Landed::kChannels / kChunkChannels, kAtOnce = 2;
+// kAtOnce trades registers for speed.
+template <int kAtOnce, class Landed, class Transposed>
+DEVICE void transpose_keys(const Landed& landed, int first_row, Transposed& transposed, int first_key) {
+  constexpr int kChunks = Landed::kChannels / kChunkChannels;
   const int lane = ptx::lane(), matrix = lane / 8, row = lane % 8;
   // A lane reads two neighbouring channels. Half of the lanes store the odd one first, which avoids bank
   // conflicts.
   const uint32_t first_pick = lane < 16 ? 0x6420 : 0x7531, second_pick = first_pick ^ 0x1111;
-  const uint32_t from = ptx::shared_address(&landed) + Landed::offset(first_key + lane, 0);
+  const uint32_t from = ptx::shared_address(&landed) + Landed::offset(first_row + lane, 0);
   const uint32_t to = ptx::shared_address(&transposed) +
                       Transposed::offset(2 * row + (row / 4 ^ matrix % 2), first_key / 16 + matrix / 2);
   NO_UNROLL
@@ -55,18 +56,24 @@ DEVICE void write_rows_of_ones(Storage<Config>& storage) {
 // The loop of each warp that transposes what TMA brings.
 template <class Config>
 DEVICE void transpose_values(Storage<Config>& storage, int index) {
+  constexpr int kLandedKeys = Storage<Config>::kLandedKeys, kPieces = Config::kKeys / kLandedKeys;
+  static_assert(Config::kKeys % kLandedKeys == 0);
+  auto& pieces = storage.landed_pipeline;
   for (uint32_t turn = 0;; ++turn) {
-    storage.landed_pipeline.wait_full(turn);
+    const uint32_t step_turn = turn / kPieces, piece = turn % kPieces;
+    pieces.wait_full(turn);
     if (storage.landed_end == turn) return;
-    storage.v_pipeline.wait_empty(turn);
+    if (piece == 0) storage.v_pipeline.wait_empty(step_turn);
     NO_UNROLL
-    for (int key = index * kTransposedKeys; key < Config::kKeys;
+    for (int key = index * kTransposedKeys; key < kLandedKeys;
          key += storage.kTransposingWarps * kTransposedKeys) {
-      transpose_keys(storage.landed[0], storage.v[storage.v_pipeline.stage(turn)], key);
+      transpose_keys<4>(storage.landed[pieces.stage(turn)], key,
+                        storage.v[storage.v_pipeline.stage(step_turn)], piece * kLandedKeys + key);
     }
+    pieces.release(turn);
+    if (piece + 1 != kPieces) continue;
     ptx::fence_async_proxy();
-    storage.v_pipeline.full(turn).arrive();
-    storage.landed_pipeline.release(turn);
+    storage.v_pipeline.full(step_turn).arrive();
   }
 }
 
