@@ -30,7 +30,7 @@ prefill:
       - {kv_dtype: same, alibi: false, softcapping: false, head_dim: [128, 256], key_ranges: true}
       - {kv_dtype: same, alibi: false, softcapping: false, head_dim: [64, 128], custom_mask: true}
       - {kv_dtype: same, alibi: false, softcapping: false, head_dim: [64, 128], bias: true}
-      - {kv_dtype: same, alibi: false, softcapping: false, head_dim: 64, distance_bias: true}
+      - {dtype: [fp16, bf16], kv_dtype: same, alibi: false, softcapping: false, head_dim: 64, distance_bias: true}
   # Calls with no mask or bias get kernels without that code.
   - matrix: &plain
       <<: *everything
@@ -42,7 +42,7 @@ prefill:
     specialize:
       - {kv_dtype: same, alibi: false, softcapping: false}
       - {kv_dtype: same, alibi: true, softcapping: false, head_dim: 128}
-      - {kv_dtype: same, alibi: false, softcapping: true, head_dim: 256}
+      - {dtype: [fp16, bf16], kv_dtype: same, alibi: false, softcapping: true, head_dim: 256}
   - matrix:
       <<: *everything
       dtype: [fp8, int8]

@@ -1,6 +1,7 @@
 # Tiles of the decode kernel. A kernel takes the first row whose `when` holds for all that it serves.
 version: 1
 tiles:
+  - {when: {head_dim: 128, skip_softmax: true}, warps: 4, key_stages: 2, blocks_per_sm: 2}
   # Fewer, larger blocks leave fewer partial results to combine, which matters most with 32 rows.
   - {when: {head_dim: 128, rows: 32, sm: [90, 100, 103]}, warps: 8, key_stages: 2, blocks_per_sm: 1}
   # Widening a quantised cache takes more warps to hide.

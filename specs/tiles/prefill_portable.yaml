@@ -3,7 +3,7 @@
 version: 1
 tiles:
   - {when: {head_dim: 64}, rows: 128, keys: 64}
-  - {when: {head_dim: 96, dtype: &wide [fp16, bf16], kv_dtype: same}, rows: 128, keys: 64}
+  - {when: {head_dim: 96, dtype: &wide [fp16, bf16], kv_dtype: same, skip_softmax: false}, rows: 128, keys: 64}
   # A heavy variant needs the registers that more rows would take.
   - {when: {head_dim: 128, variant: heavy}, rows: 64, keys: 64}
   - {when: {head_dim: 128, dtype: [fp8, int8]}, rows: 64, keys: 64}

@@ -132,3 +132,10 @@ def test_the_drop_in_is_as_accurate_as_the_real_flash_attention_3(cuda, case):
     theirs = flash_fp8.Fp8Call(case, cuda).error(real)
     assert theirs < FP8_BOUND  # so both mean the same by the call
     assert flash_fp8.Fp8Call(case, cuda).error() < 1.1 * theirs
+
+
+@pytest.mark.parametrize("dim", [64, 128, 256])
+def test_the_stats_of_a_single_key_sum_to_one(device, backend, dim):
+    q, k, v = (torch.randn(3, 1, 300, 4, dim, device=device) * 3).to(FP8)
+    _, stats = attngen.attention(q, k, v, window=(0, 0), return_softmax="stats", backend=backend)
+    torch.testing.assert_close(stats[..., 1], torch.ones_like(stats[..., 1]), rtol=0, atol=2**-23)

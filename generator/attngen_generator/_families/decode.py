@@ -1,11 +1,14 @@
 """Attention for a few queries of each sequence, with the keys split across the chip."""
 
 from attngen_generator._axes import HEAD_DIMS, Axis, Variant, bulky_flag
-from attngen_generator._families._attention import AXES, RULES, UNPAGED, slab_bytes
-from attngen_generator._families._common import ALL_SMS
+from attngen_generator._families._attention import AXES, NARROW, RULES, UNPAGED, slab_bytes
+from attngen_generator._families._common import ALL_SMS, KV_DTYPE
 from attngen_generator._family import Backend, Family, Rule, Tiles
 
 _STEP_KEYS = 16
+_WIDENS_AND_SKIPS = (
+    "32 rows of skip_softmax on quantised keys do not fit either; tiles of 16 serve those calls"
+)
 _CHOICES = {"warps": (1, 2, 4, 8), "key_stages": (2, 3, 4, 6), "blocks_per_sm": (1, 2, 3, 4)}
 
 
@@ -45,6 +48,8 @@ FAMILY = Family(
             "32 rows of a head size above 128 do not fit a warp's registers; tiles of 16 serve those calls",
             {"rows": [32], "head_dim": frozenset(dim for dim in HEAD_DIMS if max(dim.qk, dim.v) > 128)},
         ),
+        Rule(_WIDENS_AND_SKIPS, {"rows": [32], "skip_softmax": [True], "dtype": NARROW}),
+        Rule(_WIDENS_AND_SKIPS, {"rows": [32], "skip_softmax": [True], "kv_dtype": KV_DTYPE.values[1:]}),
     ),
     backends=(
         Backend(

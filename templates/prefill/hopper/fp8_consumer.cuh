@@ -73,8 +73,9 @@ class Fp8Consumer : public Warpgroup<Config> {
 
   DEVICE auto mode() const {
     if (enabled(Config::kFastFp8, problem_.fast_fp8)) return Softmax::Mode::fast;
-    return enabled(Config::kReturnSoftmax, problem_.lse.data || problem_.stats.data) ? Softmax::Mode::exact
-                                                                                     : Softmax::Mode::plain;
+    if (attention::wants_true_maximum<Config>(problem_)) return Softmax::Mode::stats;
+    return Config::kReturnSoftmax != Option::off && problem_.lse.data ? Softmax::Mode::lse
+                                                                      : Softmax::Mode::plain;
   }
 
   // Every part of V is multiplied with the eight rows after it, which for the last part are the ones.

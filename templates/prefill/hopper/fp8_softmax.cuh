@@ -14,8 +14,9 @@ class Fp8Softmax {
   using Scores = float[kKeys / 2];
   using Weights = uint32_t[kKeys / 32][4];
 
-  // The rounded weights normalise the output. An LSE is better taken from the `exact` ones.
-  enum class Mode { plain, exact, fast };
+  // The rounded weights normalise the output. An LSE is better taken from the exact ones, and for stats
+  // the largest of those must be exact to the last bit.
+  enum class Mode { plain, fast, lse, stats };
 
   DEVICE Fp8Softmax(Mode mode, float upper_to_log2, float lower_to_log2)
       : mode_(mode), to_log2_{upper_to_log2, lower_to_log2} {}
@@ -27,7 +28,7 @@ class Fp8Softmax {
     UNROLL
     for (int half = 0; half < 2; ++half) {
       offset_[half] = peaks[half] * to_log2_[half];
-      unusual |= outgrows_top(peaks[half], half) || !attention::is_moderate(offset_[half]);
+      unusual |= outgrows_top(peaks[half], half) || must_subtract_first(half);
     }
     if (__any_sync(ptx::kAllLanes, unusual)) adjust(peaks, scores, output);
     UNROLL
@@ -37,7 +38,7 @@ class Fp8Softmax {
 
   DEVICE void weigh(Weights& weights, const Scores& scores) {
     if (mode_ == Mode::plain) return exponentiate<false>(weights, scores);
-    mode_ == Mode::exact ? exponentiate<true>(weights, scores) : read_off_codes(weights, scores);
+    mode_ == Mode::fast ? read_off_codes(weights, scores) : exponentiate<true>(weights, scores);
   }
 
   // Adds a product of the step's weights to its part of the output.
@@ -58,7 +59,7 @@ class Fp8Softmax {
   DEVICE attention::RowTotal total(int half, float to_log2, bool, float& factor) const {
     const float maximum = of_half(maximum_, half), rounded_sum = of_half(sum_, half);
     const float to_maximum = attention::rebase(top_[half], maximum, to_log2) / (1 << kHeadroom);
-    const float sum = mode_ == Mode::exact ? ptx::quad_sum(exact_sum_[half]) : rounded_sum;
+    const float sum = mode_ >= Mode::lse ? ptx::quad_sum(exact_sum_[half]) : rounded_sum;
     factor = sum == 0 ? 0.f : to_maximum * sum * ptx::reciprocal(rounded_sum);
     return {maximum * to_log2, sum * to_maximum};
   }
@@ -73,6 +74,11 @@ class Fp8Softmax {
   DEVICE static float of_my_half(float upper, float lower) { return ptx::lane() % 2 ? lower : upper; }
   DEVICE static float of_half(float mine, int half) { return __shfl_sync(ptx::kAllLanes, mine, half, 4); }
 
+  // Otherwise the peak is taken off after scaling, at no cost but with a rounding.
+  DEVICE bool must_subtract_first(int half) const {
+    return mode_ == Mode::stats || !attention::is_moderate(offset_[half]);
+  }
+
   DEVICE bool outgrows_top(float peak, int half) const {
     return (peak - top_[half]) * to_log2_[half] > kSlack;
   }
@@ -86,9 +92,9 @@ class Fp8Softmax {
       shrink[half] = attention::rebase(top_[half], top, to_log2_[half]);
       top_[half] = top;
       exact_sum_[half] *= shrink[half];
-      const bool moderate = attention::is_moderate(offset_[half]);
-      subtrahend[half] = moderate || peaks[half] == ATTNGEN_MINUS_INFINITY ? 0.f : peaks[half];
-      if (!moderate) offset_[half] = 0;
+      const bool subtracts = must_subtract_first(half);
+      subtrahend[half] = !subtracts || peaks[half] == ATTNGEN_MINUS_INFINITY ? 0.f : peaks[half];
+      if (subtracts) offset_[half] = 0;
     }
     sum_ *= of_my_half(shrink[0], shrink[1]);
     UNROLL
