@@ -44,12 +44,12 @@ class Cache:
     scales: dict[str, Any]  # options of paged_attention
 
     @classmethod
-    def random(cls, kv_lens: Sequence[int], kv_heads: int, dim: int) -> "Cache":
-        counts = indices([math.ceil(length / PAGE_SIZE) for length in kv_lens])
+    def random(cls, kv_lens: Sequence[int], kv_heads: int, dim: int, page_size: int = PAGE_SIZE) -> "Cache":
+        counts = indices([math.ceil(length / page_size) for length in kv_lens])
         in_use = torch.arange(int(counts.max()), device=DEVICE) < counts[:, None]
         pages = torch.randperm(int(counts.sum()), dtype=torch.int32, device=DEVICE)
         table = torch.zeros_like(in_use, dtype=torch.int32).masked_scatter(in_use, pages)
-        return cls(normal(len(pages), 2, PAGE_SIZE, kv_heads, dim), table, indices(kv_lens), {})
+        return cls(normal(len(pages), 2, page_size, kv_heads, dim), table, indices(kv_lens), {})
 
     def stored_as(self, name: str) -> "Cache":
         scale = torch.full((1,), 1 / 32, device=DEVICE) if name == "int8" else None

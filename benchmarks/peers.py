@@ -29,9 +29,12 @@ def pytorch(name: str, q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Call:
 
 
 def fa3_prefill(q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> Call:
-    """Takes attngen's options. Of FlashAttention-3's two builds, one lacks windows and the other softcap."""
+    """Takes attngen's options. Of FlashAttention-3's two builds, one lacks softcap, and the other windows
+    and fp16.
+    """
     window = options.get("window")
-    fa3 = importlib.import_module("flash_attn_interface" if window else "fa3_fwd_interface")
+    needs_other = window or q.dtype == torch.float16
+    fa3 = importlib.import_module("flash_attn_interface" if needs_other else "fa3_fwd_interface")
     shared = {
         "causal": options["causal"],
         "softcap": options.get("softcap", 0.0),

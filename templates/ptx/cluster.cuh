@@ -26,4 +26,27 @@ DEVICE void arrive_in_block(Mbarrier& barrier, uint32_t rank) {
                : "memory");
 }
 
+// The copy that the block of that rank has of this block's `own`.
+DEVICE uint32_t read_in_block(const uint32_t& own, uint32_t rank) {
+  uint32_t x;
+  asm volatile("ld.shared::cluster.b32 %0, [%1];"
+               : "=r"(x)
+               : "r"(address_in_block(shared_address(&own), rank))
+               : "memory");
+  return x;
+}
+
+DEVICE uint4 read_in_block(const uint4& own, uint32_t rank) {
+  uint4 x;
+  asm volatile("ld.shared::cluster.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(x.x), "=r"(x.y), "=r"(x.z), "=r"(x.w)
+               : "r"(address_in_block(shared_address(&own), rank))
+               : "memory");
+  return x;
+}
+
+// The halves of cluster_sync. This one publishes no writes, and so needs no fence.
+DEVICE void cluster_arrive_relaxed() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
+DEVICE void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+
 }  // namespace attngen::ptx

@@ -1,7 +1,7 @@
 // The blocks that share one row: a cluster, or a single block.
 #pragma once
 
-#include "ptx/cluster_reads.cuh"
+#include "ptx/cluster.cuh"
 #include "ptx/warp.cuh"
 #include "topk/problem.h"
 
