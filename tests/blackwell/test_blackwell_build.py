@@ -51,6 +51,7 @@ def test_descriptors_and_layouts_agree_with_cutlass(tmp_path):
 
     cutlass = installed("nvidia-cutlass", "include/cute/tensor.hpp").parents[1]
     compiler = [find_nvcc(None, [90]).path, "-std=c++17", "-w", f"-I{ROOT / 'templates'}", f"-I{cutlass}"]
+    compiler += ["-Xcompiler=-U__NVCC__"]  # nvcc only finds the CUDA headers here: this is plain C++
     subprocess.run([*compiler, "-c", HERE / "cutlass_probe.cpp"], cwd=tmp_path, check=True)
     subprocess.run(["c++", "cutlass_probe.o", "-o", "probe"], cwd=tmp_path, check=True)
     said = subprocess.run([tmp_path / "probe"], capture_output=True, text=True, check=True).stdout
