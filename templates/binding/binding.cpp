@@ -46,8 +46,6 @@ int32_t dtype_of(DLDataType dtype, attngen_dtype bytes) {
                           : kForeignDtype;
     case kDLUInt:
       return bits == 8 ? bytes : kForeignDtype;
-    case kDLBool:
-      return bytes == ATTNGEN_UINT8 ? bytes : kForeignDtype;
     case kDLFloat8_e4m3fn:
       return ATTNGEN_FP8_E4M3;
     case kDLFloat4_e2m1fn:
@@ -126,6 +124,11 @@ const DLTensor& Arguments::on_device(const char* name, const TVMFFIAny& value) {
   return tensor;
 }
 
+DLTensor Arguments::described_or_real(const char* name, const TVMFFIAny& value) {
+  return value.type_index == kTVMFFIShape ? described_tensor(*TVMFFIShapeGetCellPtr(value.v_obj))
+                                          : on_device(name, value);
+}
+
 attngen_tensor Arguments::view_of(const char* name, const DLTensor& tensor, attngen_dtype bytes) {
   attngen_tensor view{address_of(tensor), dtype_of(tensor.dtype, bytes), tensor.ndim, {}, {}};
   // The library refuses a foreign dtype and too many axes, since it knows what is needed.
@@ -141,9 +144,15 @@ attngen_tensor Arguments::view_of(const char* name, const DLTensor& tensor, attn
 attngen_tensor Arguments::tensor(const char* name, attngen_dtype bytes) {
   const TVMFFIAny& value = take(name);
   if (value.type_index == kTVMFFINone) return {};
-  if (value.type_index == kTVMFFIShape)
-    return view_of(name, described_tensor(*TVMFFIShapeGetCellPtr(value.v_obj)), bytes);
-  return view_of(name, on_device(name, value), bytes);
+  return view_of(name, described_or_real(name, value), bytes);
+}
+
+attngen_tensor Arguments::flags(const char* name) {
+  const TVMFFIAny& value = take(name);
+  if (value.type_index == kTVMFFINone) return {};
+  DLTensor tensor = described_or_real(name, value);
+  if (tensor.dtype.code == kDLBool) tensor.dtype.code = kDLUInt;
+  return view_of(name, tensor, ATTNGEN_UINT8);
 }
 
 const std::vector<attngen_tensor>& Arguments::tensors(const char* name) {

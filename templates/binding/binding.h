@@ -37,7 +37,7 @@ class Arguments {
   // uint8 is taken as `bytes`. A plan gets descriptions: address, dtype code, bits, lanes, shape, strides.
   attngen_tensor tensor(const char* name, attngen_dtype bytes = ATTNGEN_FP4_E2M1_X2);
   attngen_tensor block_scales(const char* name) { return tensor(name, ATTNGEN_FP8_E4M3); }
-  attngen_tensor flags(const char* name) { return tensor(name, ATTNGEN_UINT8); }  // bool or uint8
+  attngen_tensor flags(const char* name);  // bool or uint8
   // A list arrives as its length and then its tensors. The views live as long as this object.
   const std::vector<attngen_tensor>& tensors(const char* name);
   std::string_view text(const char* name);  // valid during the call
@@ -59,6 +59,7 @@ class Arguments {
  private:
   const TVMFFIAny& take(const char* name);
   const DLTensor& on_device(const char* name, const TVMFFIAny& value);
+  DLTensor described_or_real(const char* name, const TVMFFIAny& value);
   attngen_tensor view_of(const char* name, const DLTensor& tensor, attngen_dtype bytes);
   void finish() const;
 

@@ -52,11 +52,11 @@ DEVICE void attend(const Problem& problem, const Work<Config>& work, Buffers<Con
   attention::KeyPlace place = locate(step);
   const attention::QueryGather<Config, decltype(buffers.q), kWarpRows> queries(buffers.q, warp * kWarpRows);
   queries.start(problem, tile);
-  ptx::commit_copies();
   keys.start(place, tile.kv_head);
   attention::WarpRows<Config, kWarpRows / 16, Config::kKeys> rows(problem, tile, warp * kWarpRows);
   attention::Skipper<kWarpRows / 16> skipper(problem.skipping.prefill_factor, tile, warp * kWarpRows);
   if constexpr (Config::kIs8Bit) {
+    ptx::commit_copies();
     ptx::wait_for_copies<0>();
     queries.finish();
   }
@@ -100,7 +100,9 @@ DEVICE void run(const Params& params) {
     __syncthreads();
     if (work[turn].is_end()) return;
     attend<Config>(params.problem, work[turn], buffers);
-    if (threadIdx.x < 32) queue.take_next(params.problem, params.schedule, work[turn ^ 1]);
+    // Always 0, but it keeps the queue's arithmetic from being hoisted out of this loop and spilled.
+    const int varying_zero = work[turn].tile.keys.steps >> 31;
+    if (threadIdx.x < 32) queue.take_next((&params.problem)[varying_zero], params.schedule, work[turn ^ 1]);
   }
 }
 

@@ -10,6 +10,7 @@ from attngen._verification import FAMILIES, Call, Case, Mismatch, calls_for, com
 from attngen._verification.case import CACHE_LAYOUTS
 from attngen._verification.coverage import pattern_calls
 from attngen._verification.pattern_sampling import PATTERNS
+from attngen._verification.gated import on_trial
 from attngen._verification.sampling import Sampler
 
 PAGED = "q_paged_kv"
@@ -83,8 +84,9 @@ def kernels(library_dir):
 def test_cases_reach_the_kernel_that_they_are_drawn_for(kernels):
     assert kernels
     for kernel in kernels[:: max(1, len(kernels) // 12)]:
-        for call in calls_for(kernel, "cpu"):
-            assert kernel["name"] in call.explain(kernel["sm"]), call.case
+        with on_trial(kernel):
+            for call in calls_for(kernel, "cpu"):
+                assert kernel["name"] in call.explain(kernel["sm"]), call.case
 
 
 def test_every_kernel_meets_each_head_ratio_and_empty_sequences(kernels):

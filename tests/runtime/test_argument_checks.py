@@ -112,7 +112,7 @@ DENSE_REFUSALS = [
     ("alibi_slopes must be float32, got bfloat16", {"alibi_slopes": tensor(8)}),
     ("sinks must have shape [heads] = [8], got [2, 8]", {"sinks": floats(2, 8)}),
     ("return_softmax must be 'lse', 'stats' or None, got True", {"return_softmax": True}),
-    ("backend must be 'hopper', 'portable' or None, got 'ampere'", {"backend": "ampere"}),
+    ("backend must be 'blackwell', 'hopper', 'portable' or None, got 'ampere'", {"backend": "ampere"}),
     ("chunk_size must be at least 0, got -1", {"chunk_size": -1}),
     ("key_ranges must have shape [..., 2] = [2, 100, 2], got [100, 2]", {"key_ranges": ints(100, 2)}),
     ("key_ranges must be int32, got float32", {"key_ranges": floats(2, 100, 2)}),
