@@ -9,8 +9,8 @@ import torch
 from attngen._verification import FAMILIES, Call, Case, Mismatch, calls_for, compare, verify
 from attngen._verification.case import CACHE_LAYOUTS
 from attngen._verification.coverage import pattern_calls
-from attngen._verification.pattern_sampling import PATTERNS
 from attngen._verification.gated import on_trial
+from attngen._verification.pattern_sampling import PATTERNS
 from attngen._verification.sampling import Sampler
 
 PAGED = "q_paged_kv"
