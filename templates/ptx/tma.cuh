@@ -62,15 +62,6 @@ DEVICE void tma_load(uint32_t destination, const TensorMap& map, const int (&at)
       : "memory");
 }
 
-// A run of bytes. Its length and both addresses are multiples of 16.
-DEVICE void bulk_load(uint32_t destination, const void* source, int bytes, Mbarrier& landed) {
-  asm volatile(
-      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
-          destination),
-      "l"(source), "r"(bytes), "r"(landed.address())
-      : "memory");
-}
-
 DEVICE void tma_prefetch_to_l2(const TensorMap& map, const int (&at)[4]) {
   asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map), "r"(at[0]),
                "r"(at[1]), "r"(at[2]), "r"(at[3])
