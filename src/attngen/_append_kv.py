@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from attngen import reference
-from attngen._operation import Operation, require_positive
+from attngen._checks import require_positive
+from attngen._operation import Operation
 from attngen._rotate import NO_SECTIONS, keywords_of
 from attngen.reference._append_problem import AppendProblem
 from attngen.reference._rotation import unpack_rope, unpack_sections

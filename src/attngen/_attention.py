@@ -5,7 +5,7 @@ separate ints, packed tensors are sliced by the binding, and the rare arguments 
 given.
 """
 
-from typing import TYPE_CHECKING, Any, Literal, NoReturn, TypedDict
+from typing import TYPE_CHECKING, Any, Literal, TypedDict
 
 import torch
 from torch import Tensor
@@ -19,8 +19,8 @@ from attngen._attention_operation import (
     Arguments,
     run_extended,
 )
+from attngen._checks import refuse_shape, require_tensor, stacked_shape
 from attngen._mask import Mask
-from attngen._operation import require_tensor
 from attngen._sage_scales import SageScales
 from attngen._variant import BoundVariant
 from attngen.reference._problem import Factors, factor_pair
@@ -207,13 +207,13 @@ def attention_qkv(
     """
     ragged = cu_seqlens is not None
     if kv_heads is None:
-        *leading, _, heads, dim = _stacked_shape("qkv", qkv, 3, ragged)
+        *leading, _, heads, dim = stacked_shape("qkv", qkv, 3, ragged)
     else:
         if not isinstance(kv_heads, int) or kv_heads < 1:
             raise ValueError(f"kv_heads must be a positive int, got {kv_heads!r}")
         shape = require_tensor("qkv", qkv).shape
         if len(shape) != (3 if ragged else 4) or shape[-2] < 3 * kv_heads:
-            _refuse_shape("qkv", qkv, ragged, f"heads + 2 * {kv_heads}, dim")
+            refuse_shape("qkv", qkv, ragged, f"heads + 2 * {kv_heads}, dim")
         *leading, heads, dim = shape
         heads -= 2 * kv_heads
     if out is None:
@@ -244,7 +244,7 @@ def attention_kv(
         out: Likewise.
         **options: The other options of `attention`.
     """
-    _stacked_shape("kv", kv, 2, cu_seqlens_k is not None)
+    stacked_shape("kv", kv, 2, cu_seqlens_k is not None)
     if out is None or out_dtype is not None:
         out = _output(q, "kv", kv, out, out_dtype)
     return _attention(q, kv, None, CONTIGUOUS_Q_KV, 0, out, cu_seqlens_q, cu_seqlens_k, **options)
@@ -483,15 +483,3 @@ def _sides(window: Window) -> Window:
     if not isinstance(window, (tuple, list)) or len(window) != 2:
         raise ValueError(f"window must be a pair (left, right), got {window!r}")
     return window
-
-
-def _stacked_shape(name: str, stacked: Tensor, count: int, ragged: bool) -> _Shape:
-    shape = require_tensor(name, stacked).shape
-    if len(shape) != (4 if ragged else 5) or shape[-3] != count:
-        _refuse_shape(name, stacked, ragged, f"{count}, heads, dim")
-    return shape
-
-
-def _refuse_shape(name: str, tensor: Tensor, ragged: bool, last_axes: str) -> NoReturn:
-    leading = "tokens" if ragged else "batch, tokens"
-    raise ValueError(f"{name} must have shape [{leading}, {last_axes}], got {list(tensor.shape)}")

@@ -4,8 +4,9 @@ from typing import Any, NamedTuple, get_type_hints
 
 from torch import Tensor
 
+from attngen._checks import require_positive
 from attngen._mask import Mask
-from attngen._operation import Operation, require_positive
+from attngen._operation import Operation
 from attngen._sage_scales import SageScales
 from attngen._variant import BoundVariant, require_bound
 from attngen.reference import _attention, _key_blocks, _patterns, _sequences

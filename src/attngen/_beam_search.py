@@ -9,12 +9,11 @@ import torch
 from torch import Tensor
 
 from attngen._beam_operations import BEAM_STEP, gathered
-from attngen._decoder import Decoder, Tokens, _integer
+from attngen._checks import INDEX, checked_integer, expect, expect_device, expect_tensors
+from attngen._decoder import Decoder, Tokens
 from attngen._decoder_operations import PROCESS_LOGITS
-from attngen.reference._attention_checks import expect
 from attngen.reference._beam_arguments import MAX_BEAMS, BeamStep
 from attngen.reference._decoder_arguments import NO_SLOT, Finished, ProcessArguments
-from attngen.reference._expect import INDEX, expect_device, expect_tensors
 from attngen.reference._settings import LARGEST_FLOAT, LOGITS
 from attngen.reference._words import ends_with_word
 
@@ -82,12 +81,14 @@ class BeamSearch:
         max_word_tokens: int = 64,
         embedding_bias: bool = False,
     ) -> None:
-        self._beams, self._vocab_size = _integer("beams", beams, 1, MAX_BEAMS), vocab_size
+        self._beams, self._vocab_size = checked_integer("beams", beams, 1, MAX_BEAMS), vocab_size
         self._renormalize = bool(renormalize)
         if kept_tokens and ring_size is None:
             raise ValueError("kept_tokens needs ring_size")
-        self._ring_size = 0 if ring_size is None else _integer("ring_size", ring_size, 1)
-        self._kept_tokens = _integer("kept_tokens", kept_tokens, 0, self._ring_size - 1) if kept_tokens else 0
+        self._ring_size = 0 if ring_size is None else checked_integer("ring_size", ring_size, 1)
+        self._kept_tokens = (
+            checked_integer("kept_tokens", kept_tokens, 0, self._ring_size - 1) if kept_tokens else 0
+        )
         # It never steps: it checks and holds the prompts, and the settings that sampling also has.
         self._requests = Decoder(
             slots,
@@ -95,7 +96,7 @@ class BeamSearch:
             max_length,
             device=device,
             pad_token=pad_token,
-            max_end_tokens=_integer("max_end_tokens", max_end_tokens, 0, MAX_BEAMS),
+            max_end_tokens=checked_integer("max_end_tokens", max_end_tokens, 0, MAX_BEAMS),
             max_word_tokens=max_word_tokens,
             embedding_bias=embedding_bias,
         )

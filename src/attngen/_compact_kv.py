@@ -6,9 +6,9 @@ from typing import NamedTuple
 from torch import Tensor
 
 from attngen import reference
+from attngen._checks import tensor_list
 from attngen._operation import Operation
 from attngen.reference._compact_kv import CompactProblem
-from attngen.reference._expect import tensor_list
 
 
 class _Arguments(NamedTuple):

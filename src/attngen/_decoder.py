@@ -1,23 +1,19 @@
 """The settings and state of the requests that are being generated."""
 
-import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from attngen._checks import LARGEST_INT, checked_integer, expect, expect_tensors
 from attngen._decoder_operations import DECODER_STEP
-from attngen.reference._attention_checks import expect
 from attngen.reference._decoder_arguments import Finished, StepArguments
-from attngen.reference._expect import expect_tensors
 from attngen.reference._sample import expect_logits
 from attngen.reference._settings import LOGITS, SETTINGS, checked_number
 from attngen.reference._words import pack_words
 
 Tokens = Sequence[int] | Tensor
-
-_LARGEST_INT = 2**31 - 1
 
 
 class Result(NamedTuple):
@@ -65,11 +61,11 @@ class Decoder:
         max_word_tokens: int = 64,
         embedding_bias: bool = False,
     ) -> None:
-        slots, max_length = _integer("slots", slots, 1), _integer("max_length", max_length, 1)
-        self._vocab_size = _integer("vocab_size", vocab_size, 1)
-        self._max_end_tokens = _integer("max_end_tokens", max_end_tokens, 0)
-        self._max_word_tokens = _integer("max_word_tokens", max_word_tokens, 0)
-        self._pad_token = _integer("pad_token", pad_token, -_LARGEST_INT)
+        slots, max_length = checked_integer("slots", slots, 1), checked_integer("max_length", max_length, 1)
+        self._vocab_size = checked_integer("vocab_size", vocab_size, 1)
+        self._max_end_tokens = checked_integer("max_end_tokens", max_end_tokens, 0)
+        self._max_word_tokens = checked_integer("max_word_tokens", max_word_tokens, 0)
+        self._pad_token = checked_integer("pad_token", pad_token, -LARGEST_INT)
 
         def table(dtype: torch.dtype, value: float, *shape: int) -> Tensor:
             with torch.inference_mode(False):  # or `add` would work in inference mode alone
@@ -169,7 +165,9 @@ class Decoder:
         if entries["top_p_floor"] > entries["top_p"]:
             raise ValueError(f"top_p_floor must be at most top_p, {top_p}, got {top_p_floor}")
         room = self.tokens.shape[1] - len(prompt)
-        new_tokens = room if max_new_tokens is None else _integer("max_new_tokens", max_new_tokens, 1, room)
+        new_tokens = (
+            room if max_new_tokens is None else checked_integer("max_new_tokens", max_new_tokens, 1, room)
+        )
         entries |= {
             "tokens": self._pad_token,
             "lengths": len(prompt),
@@ -243,14 +241,14 @@ class Decoder:
         return Result(self.tokens[slot, begin:end].tolist(), self.log_probs[slot, begin:end].tolist(), reason)
 
     def _slot(self, slot: int) -> int:
-        return _integer("slot", slot, 0, len(self.tokens) - 1)
+        return checked_integer("slot", slot, 0, len(self.tokens) - 1)
 
     def _token_list(self, name: str, tokens: Tokens) -> list[int]:
         listed = tokens.tolist() if isinstance(tokens, Tensor) else tokens
         if not isinstance(listed, Sequence):
             raise TypeError(f"{name} must be a sequence of token ids, got {type(listed).__name__}")
         what = f"a token of {name}"
-        return [_integer(what, token, 0, self._vocab_size - 1) for token in listed]
+        return [checked_integer(what, token, 0, self._vocab_size - 1) for token in listed]
 
     def _prompt(self, prompt: Tokens) -> Tensor:
         if not isinstance(prompt, Tensor) or prompt.is_cpu:
@@ -286,16 +284,6 @@ class Decoder:
         expect_tensors(embedding_bias=bias)
         expect("embedding_bias", bias, LOGITS, (self._vocab_size,))
         return bias.detach()
-
-
-def _integer(name: str, value: Any, low: int, high: int = _LARGEST_INT) -> int:
-    try:
-        number = operator.index(value)
-    except TypeError:
-        raise TypeError(f"{name} must be an int, got {type(value).__name__}") from None
-    if not low <= number <= high:
-        raise ValueError(f"{name} must be from {low} to {high}, got {number}")
-    return number
 
 
 def _write(entry: Tensor, value: Tensor | float) -> None:

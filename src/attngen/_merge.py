@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from attngen import reference
+from attngen._checks import REAL, tensor_list
 from attngen._operation import Operation
-from attngen.reference._expect import REAL, tensor_list
 from attngen.reference._merge import stack_parts
 
 _MOST_TENSORS = 16  # that the library takes apart

@@ -6,8 +6,8 @@ from typing import NamedTuple
 from torch import Tensor
 
 from attngen import reference
+from attngen._checks import tensor_list
 from attngen._operation import Operation
-from attngen.reference._expect import tensor_list
 from attngen.reference._move_kv import MoveProblem
 
 

@@ -10,6 +10,7 @@ from torch import Tensor, is_grad_enabled
 from torch.compiler import is_compiling
 
 from attngen import _cache_writes, _gradients, _library, _planning
+from attngen._checks import require_tensor
 
 # Read once: a look into the environment would cost every call a microsecond.
 CHECK_VALUES = os.environ.get("ATTNGEN_CHECK", "") not in ("", "0")
@@ -113,7 +114,7 @@ class Operation(Generic[Arguments]):
             self._on_cpu(arguments)
             return
         flat = self._flat(arguments)
-        if CHECK_VALUES and self._check_values and not _is_capturing(first.device):
+        if CHECK_VALUES and self._check_values and not is_capturing(first.device):
             _planning.plan(self._function_name, flat, backend, sm=0, device=first.device.index or 0)
             self._check_values(arguments)
         self._function = self._function or _library.function(self._function_name)
@@ -183,12 +184,6 @@ class Operation(Generic[Arguments]):
         return operator
 
 
-def require_tensor(name: str, value: object) -> Tensor:
-    if not isinstance(value, Tensor):
-        raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
-    return value
-
-
 def _chained(values: Sequence[Any]) -> list[Any]:
     return [item for value in values for item in (value if isinstance(value, list) else [value])]
 
@@ -203,12 +198,6 @@ def _require_grad(values: Sequence[Any]) -> bool:
     return False
 
 
-def _is_capturing(device: torch.device) -> bool:
+def is_capturing(device: torch.device) -> bool:
     with torch.cuda.device(device):
         return torch.cuda.is_current_stream_capturing()
-
-
-def require_positive(name: str, scales: Tensor | None) -> None:
-    """A value check, which waits for the device."""
-    if scales is not None and (bad := scales[~(scales.isfinite() & (scales > 0))]).numel():
-        raise ValueError(f"{name} must be positive and finite, got {bad[0].item()}")

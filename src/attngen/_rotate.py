@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from attngen._operation import Operation, require_tensor
+from attngen._checks import require_tensor
+from attngen._operation import Operation
 from attngen.reference import rope as reference_rope
 from attngen.reference._rotation import expect_positions, unpack_rope, unpack_sections
 

@@ -5,7 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from attngen._operation import Operation, require_tensor
+from attngen._checks import require_tensor
+from attngen._operation import Operation
 from attngen._sage_scales import SageScales
 from attngen.reference import _sage_quantize as twin
 from attngen.reference._problem import Problem

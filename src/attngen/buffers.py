@@ -10,7 +10,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from attngen._operation import Operation, require_tensor
+from attngen._checks import require_tensor
+from attngen._operation import Operation
 from attngen.reference import buffers as _reference
 from attngen.reference._buffer_checks import (
     Value,

@@ -13,11 +13,16 @@ from torch import Tensor
 
 from attngen import _gradients, _merge, mla
 from attngen._attention import Result, Softmax
+from attngen._checks import (
+    REAL,
+    expect,
+    refuse_fields,
+    refuse_given,
+    require_count,
+    require_tensor,
+    require_type,
+)
 from attngen._layer import AttentionLayer, Batch, KVPool
-from attngen._layer.checks import refuse_fields, refuse_given, require_count, require_type
-from attngen._operation import require_tensor
-from attngen.reference._attention_checks import expect
-from attngen.reference._expect import REAL
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup

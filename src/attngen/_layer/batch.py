@@ -8,11 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from attngen._layer.checks import refuse_fields, require_count
+from attngen._checks import ANY_INDEX, INDEX, expect, refuse_fields, require_count, require_tensor
 from attngen._mask import Mask
-from attngen._operation import require_tensor
-from attngen.reference._attention_checks import expect
-from attngen.reference._expect import ANY_INDEX, INDEX
 
 
 class Phase(NamedTuple):

@@ -7,12 +7,11 @@ from torch import Tensor
 
 from attngen._append_kv import append_kv
 from attngen._attention import Result, paged_attention
+from attngen._checks import expect, refuse_given
 from attngen._layer.batch import Batch, Phase
-from attngen._layer.checks import refuse_given
 from attngen._layer.settings import Settings
 from attngen._layer.stages import SPARSE_OPTIONS, AttendOptions, Prepared, to_fp8
 from attngen._layer.workspace import Buffer, Workspace
-from attngen.reference._attention_checks import expect
 from attngen.reference._quantize import FP8, NVFP4_BLOCK
 
 

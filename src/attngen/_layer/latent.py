@@ -11,13 +11,11 @@ from torch import Tensor
 
 from attngen import mla
 from attngen._attention import Result
+from attngen._checks import INDEX, expect, refuse_fields, refuse_given
 from attngen._layer.batch import Batch, Phase
-from attngen._layer.checks import refuse_fields, refuse_given
 from attngen._layer.settings import Settings
 from attngen._layer.stages import SPARSE_OPTIONS, AttendOptions, Prepared, to_fp8
 from attngen._layer.workspace import Buffer, Workspace
-from attngen.reference._attention_checks import expect
-from attngen.reference._expect import INDEX
 from attngen.reference._quantize import FP8
 
 _PREFIX_BUDGET = 8192

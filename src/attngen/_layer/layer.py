@@ -9,17 +9,14 @@ from torch import Tensor
 
 from attngen import _gradients, _planning
 from attngen._attention import Result
+from attngen._checks import INDEX, expect, refuse_given, require_count, require_tensor, require_type
 from attngen._compact_kv import compact_kv
 from attngen._layer import heads, latent
 from attngen._layer.batch import Batch
-from attngen._layer.checks import refuse_given, require_count, require_type
 from attngen._layer.pool import KVPool, allocate_pages
 from attngen._layer.settings import Settings
 from attngen._layer.stages import AttendOptions, Prepared
 from attngen._layer.workspace import Workspace, WorkspaceLayout, lay_out
-from attngen._operation import require_tensor
-from attngen.reference._attention_checks import expect
-from attngen.reference._expect import INDEX
 from attngen.reference._quantize import FP8, NVFP4_BLOCK, is_nvfp4
 
 if TYPE_CHECKING:

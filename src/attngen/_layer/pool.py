@@ -6,11 +6,8 @@ from dataclasses import KW_ONLY, dataclass
 import torch
 from torch import Tensor
 
+from attngen._checks import ANY_INDEX, INDEX, expect, require_count, require_tensor
 from attngen._layer import host_pages
-from attngen._layer.checks import require_count
-from attngen._operation import require_tensor
-from attngen.reference._attention_checks import expect
-from attngen.reference._expect import ANY_INDEX, INDEX
 from attngen.reference._page_map import as_bytes
 
 _OFFSET_BITS = 2**31 - 1  # of a block offset; the sign selects the secondary pool

@@ -7,10 +7,8 @@ import torch
 from torch import Tensor
 
 from attngen._attention import Backend, Window
-from attngen._layer.checks import refuse_fields, require_count
+from attngen._checks import REAL, expect, refuse_fields, require_count
 from attngen._variant import BoundVariant
-from attngen.reference._attention_checks import expect
-from attngen.reference._expect import REAL
 from attngen.reference._quantize import FP8, NVFP4_BLOCK, is_nvfp4, is_quantized
 from attngen.reference._rotation import unpack_rope
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from attngen._attention import attention, paged_attention
-from attngen._operation import require_tensor
+from attngen._checks import require_tensor
 from attngen.compat._latent import attend_latent, check_latent
 from attngen.compat._lse import flash_lse
 from attngen.compat._options import Descales, Options, check_dtype

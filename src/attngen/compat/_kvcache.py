@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from attngen._append_kv import append_kv
-from attngen._operation import require_tensor
+from attngen._checks import require_tensor
 from attngen._rotate import rotate
 from attngen.compat._attend import Result, attend, check_inputs, read_queries
 from attngen.compat._options import Options

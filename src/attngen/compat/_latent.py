@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from attngen._operation import require_tensor
+from attngen._checks import require_tensor
 from attngen.compat._lse import flash_lse
 from attngen.compat._options import Options
 from attngen.compat._sequences import Tokens, per_sequence

@@ -4,15 +4,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from attngen._operation import require_tensor
+from attngen._checks import refuse_shape, require_tensor, stacked_shape
 
 _HEAD_SIZE_MULTIPLE = 8
 
 
 def check_heads(name: str, heads: Tensor, ragged: bool) -> None:
     if require_tensor(name, heads).ndim != (3 if ragged else 4):
-        leading = "tokens" if ragged else "batch, tokens"
-        raise ValueError(f"{name} must have shape [{leading}, heads, dim], got {list(heads.shape)}")
+        refuse_shape(name, heads, ragged, "heads, dim")
 
 
 def check_head_size(name: str, heads: Tensor, size: int) -> None:
@@ -59,8 +58,5 @@ def table(name: str, tensor: Tensor | None) -> Tensor | None:
 
 
 def unstack(name: str, stacked: Tensor, count: int, ragged: bool = False) -> tuple[Tensor, ...]:
-    shape = require_tensor(name, stacked).shape
-    if len(shape) != (4 if ragged else 5) or shape[-3] != count:
-        leading = "tokens" if ragged else "batch, tokens"
-        raise ValueError(f"{name} must have shape [{leading}, {count}, heads, dim], got {list(shape)}")
+    stacked_shape(name, stacked, count, ragged)
     return stacked.unbind(-3)

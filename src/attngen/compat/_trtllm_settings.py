@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from attngen.reference._attention_checks import expect
+from attngen._checks import expect
 from attngen.reference._settings import LARGEST_FLOAT, SMALLEST_FLOAT
 
 _MOST_TOP_K = 1024

@@ -7,9 +7,8 @@ import torch
 from torch import Tensor
 
 from attngen._beam_operations import COLLECT_WORDS, TRACE_BEAMS
-from attngen.reference._attention_checks import expect
+from attngen._checks import INDEX, expect, expect_device, expect_tensors
 from attngen.reference._beam_arguments import FLAGS, FLOAT, BeamTrace, WordCollection
-from attngen.reference._expect import INDEX, expect_device, expect_tensors
 from attngen.reference._settings import LOGITS
 
 HYPOTHESES = {

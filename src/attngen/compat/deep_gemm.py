@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from attngen import indexer
-from attngen._operation import require_tensor
+from attngen._checks import require_tensor
 from attngen.compat._skip_head_mid import fp8_gemm_nt_skip_head_mid
 from attngen.reference._index_formats import expect_page_size, unpack_pair
 

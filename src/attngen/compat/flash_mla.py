@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from attngen import mla
-from attngen._operation import require_tensor
+from attngen._checks import require_tensor
 from attngen.compat._tensors import indices as checked_indices
 from attngen.mla._operation import MLA, Arguments, arguments_of, run_each_kv_head
 from attngen.reference._quantize import FP8

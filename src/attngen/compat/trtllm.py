@@ -6,14 +6,12 @@ import torch
 from torch import Tensor
 
 from attngen._beam_operations import BEAM_STEP, gathered
-from attngen._decoder import _integer
+from attngen._checks import INDEX, checked_integer, expect, expect_tensors
 from attngen._decoder_operations import DECODER_STEP, PROCESS_LOGITS
 from attngen.compat._trtllm_settings import settings_of
 from attngen.compat._trtllm_tensors import Tensors
-from attngen.reference._attention_checks import expect
 from attngen.reference._beam_arguments import DONE, FLOAT, MAX_BEAMS, BeamStep
 from attngen.reference._decoder_arguments import Finished, ProcessArguments, StepArguments
-from attngen.reference._expect import INDEX, expect_tensors
 from attngen.reference._settings import LOGITS
 
 __all__ = ["DynamicDecodeOp", "gather_tree"]
@@ -32,12 +30,12 @@ class DynamicDecodeOp:
         pipeline_para_size: int,
         scalar_type: torch.dtype,
     ) -> None:
-        self._max_batch = _integer("max_batch_size", max_batch_size, 1)
-        self._max_beams = _integer("max_beam_width", max_beam_width, 1, MAX_BEAMS)
-        self._vocab = _integer("vocab_size", vocab_size, 1)
-        self._padded_vocab = _integer("vocab_size_padded", vocab_size_padded, vocab_size)
-        _integer("pipeline_para_size", pipeline_para_size, 1)
-        if vocab_size_padded % _integer("tensor_para_size", tensor_para_size, 1):
+        self._max_batch = checked_integer("max_batch_size", max_batch_size, 1)
+        self._max_beams = checked_integer("max_beam_width", max_beam_width, 1, MAX_BEAMS)
+        self._vocab = checked_integer("vocab_size", vocab_size, 1)
+        self._padded_vocab = checked_integer("vocab_size_padded", vocab_size_padded, vocab_size)
+        checked_integer("pipeline_para_size", pipeline_para_size, 1)
+        if vocab_size_padded % checked_integer("tensor_para_size", tensor_para_size, 1):
             raise ValueError(
                 f"vocab_size_padded must be a multiple of tensor_para_size, {tensor_para_size}, "
                 f"got {vocab_size_padded}"
@@ -73,8 +71,8 @@ class DynamicDecodeOp:
 
         The last two arguments are hints: `forward` fills whichever log-probabilities it is given.
         """
-        batch = _integer("batch_size", batch_size, 1, self._max_batch)
-        beams = _integer("beam_width", beam_width, 1, self._max_beams)
+        batch = checked_integer("batch_size", batch_size, 1, self._max_batch)
+        beams = checked_integer("beam_width", beam_width, 1, self._max_beams)
         self._settings = settings_of(
             batch,
             *(
@@ -203,8 +201,8 @@ class DynamicDecodeOp:
 
     def _search(self, logits: Tensor, tensors: Tensors) -> Tensor:
         tensors.require("src_cache_indirection", "tgt_cache_indirection", "finished_output")
-        window = _integer("max_attention_window", tensors.max_attention_window, 1)
-        sink = _integer("sink_token_length", tensors.sink_token_length, 0, window - 1)
+        window = checked_integer("max_attention_window", tensors.max_attention_window, 1)
+        sink = checked_integer("sink_token_length", tensors.sink_token_length, 0, window - 1)
         for name in ("src_cache_indirection", "tgt_cache_indirection"):
             expect(name, getattr(tensors, name), INDEX, (self._batch, self._beams, window))
         state = tensors.beam_state(self._settings["length_penalty"], tensors.use_beam_hyps)
@@ -279,9 +277,10 @@ def gather_tree(
         "output_log_probs_tiled": log_probs_tiled,
     }
     expect_tensors(length_penalty=given.pop("length_penalty"))
-    batch, beams = _integer("batch_size", batch_size, 1), _integer("beam_width", beam_width, 2, MAX_BEAMS)
+    batch = checked_integer("batch_size", batch_size, 1)
+    beams = checked_integer("beam_width", beam_width, 2, MAX_BEAMS)
     tensors = Tensors(given, batch, beams)
-    _integer("max_seq_len", max_seq_len, tensors.max_length, tensors.max_length)
+    checked_integer("max_seq_len", max_seq_len, tensors.max_length, tensors.max_length)
     expect("length_penalty", length_penalty, FLOAT, (1,), (batch,))
     if log_probs is not None and use_beam_hyps:
         tensors.require("beam_hyps_log_probs_cba")

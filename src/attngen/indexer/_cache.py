@@ -5,7 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from attngen._operation import Operation, require_tensor
+from attngen._checks import require_tensor
+from attngen._operation import Operation
 from attngen.reference import _index_cache
 from attngen.reference import _index_formats as formats
 from attngen.reference._index_formats import Format, Pair

@@ -5,7 +5,8 @@ from typing import Literal, NamedTuple
 
 from torch import Tensor
 
-from attngen._operation import Operation, require_tensor
+from attngen._checks import require_tensor
+from attngen._operation import Operation
 from attngen.reference import _gapped_gemm as reference
 
 

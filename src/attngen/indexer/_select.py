@@ -5,11 +5,9 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from attngen._operation import require_tensor
+from attngen._checks import INDEX, expect, expect_device, expect_tensors, require_tensor
 from attngen.indexer._logits import Backend, logits, paged_logits
 from attngen.indexer._topk import topk
-from attngen.reference._attention_checks import expect
-from attngen.reference._expect import INDEX, expect_device, expect_tensors
 from attngen.reference._index_formats import Pair, unpack_pair
 from attngen.reference._index_logits import Queries
 from attngen.reference._topk import expect_paging, result_for, sequence_of_rows

@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from attngen._operation import Operation, require_tensor
+from attngen._checks import expect_within, require_tensor
+from attngen._operation import Operation
 from attngen.reference import _topk as reference
-from attngen.reference._expect import expect_within
 
 
 class _Arguments(NamedTuple):

@@ -3,10 +3,8 @@
 from torch import Tensor
 
 from attngen._attention import Backend, Result, Softmax, _new_softmax
-from attngen._operation import require_tensor
+from attngen._checks import INDEX, expect, require_tensor
 from attngen.mla._operation import MLA, SCHEDULE
-from attngen.reference._attention_checks import expect
-from attngen.reference._expect import INDEX
 from attngen.reference.mla._attend import latent_width
 
 _NO_SOFTMAX = (None, None, None)

@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from attngen._operation import Operation, require_positive, require_tensor
+from attngen._checks import require_positive, require_tensor
+from attngen._operation import Operation
 from attngen.reference import mla as reference
 from attngen.reference._rotation import unpack_rope
 from attngen.reference.mla._cache import checked_append, new_rows, slots_in_range

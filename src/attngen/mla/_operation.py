@@ -5,10 +5,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from attngen._operation import Operation, require_positive
+from attngen._checks import expect, expect_within, require_positive
+from attngen._operation import Operation
 from attngen.reference import mla as reference
-from attngen.reference._attention_checks import expect
-from attngen.reference._expect import expect_within
 from attngen.reference.mla._attend import check_counts
 from attngen.reference.mla._cache import slots_in_range
 

@@ -109,7 +109,7 @@ def _may_read_values(tensor: Tensor) -> bool:
     if torch.compiler.is_compiling() or type(tensor) is not Tensor:
         return False
     if tensor.is_cuda:
-        return _operation.CHECK_VALUES and not _operation._is_capturing(tensor.device)
+        return _operation.CHECK_VALUES and not _operation.is_capturing(tensor.device)
     return tensor.is_cpu
 
 

@@ -7,8 +7,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ._attention_checks import _check_block_scales, expect
-from ._expect import ANY_INDEX, INDEX, REAL, expect_device, expect_tensors, expect_within
+from attngen._checks import ANY_INDEX, INDEX, REAL, expect, expect_device, expect_tensors, expect_within
+
+from ._attention_checks import check_block_scales
 from ._page_map import PageMap, Slots
 from ._problem import channels
 from ._quantize import is_quantized
@@ -146,7 +147,7 @@ class AppendProblem:
         if cache.shape[1] == 0:
             raise ValueError(f"{name}_cache has a page size of 0, but needs at least one token a page")
         expect(f"{name}_scale", scale, (torch.float32,), (), (1,), (1, 1), (heads,), (self.batch, heads))
-        _check_block_scales(f"{name}_block_scales", block_scales, dtype, cache.shape[:-1], dim)
+        check_block_scales(f"{name}_block_scales", block_scales, dtype, cache.shape[:-1], dim)
 
     def _check_addressing(self) -> None:
         if self.slot_mapping is not None:

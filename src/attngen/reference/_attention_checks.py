@@ -7,16 +7,13 @@ import torch
 from torch import Tensor
 
 from attngen import _mask, _sage_scales
+from attngen._checks import INDEX, REAL, Shape, expect
 
 from ._problem import Problem, channels, factor_pair
 from ._quantize import FP8, NVFP4_BLOCK, is_nvfp4, is_quantized
 
-_QUERY_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-_REAL = (torch.float32, torch.float64)
-_INDEX = (torch.int32,)
+_AT_LEAST_FLOAT32 = (torch.float32, torch.float64)
 _BLOCK_SCALE = (FP8, torch.uint8)
-
-_Shape = tuple[int | str, ...]  # a name stands for an axis of any size
 
 
 def check(problem: Problem) -> None:
@@ -33,25 +30,6 @@ def check(problem: Problem) -> None:
     _check_8_bit_options(problem)
     _check_skipping(problem)
     _check_output(problem)
-
-
-def expect(name: str, tensor: Tensor | None, dtypes: tuple[torch.dtype, ...], *shapes: _Shape) -> None:
-    """A tensor that is given must have one of `dtypes` and one of `shapes`."""
-    if tensor is None:
-        return
-    if not isinstance(tensor, Tensor):
-        raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
-    if tensor.dtype not in dtypes:
-        raise ValueError(f"{name} has dtype {tensor.dtype}, but needs {' or '.join(map(str, dtypes))}")
-    if not any(_fits(tensor, shape) for shape in shapes):
-        needed = " or ".join(f"[{', '.join(map(str, shape))}]" for shape in shapes)
-        raise ValueError(f"{name} has shape {list(tensor.shape)}, but needs {needed}")
-
-
-def _fits(tensor: Tensor, shape: _Shape) -> bool:
-    return tensor.ndim == len(shape) and all(
-        isinstance(needed, str) or size == needed for size, needed in zip(tensor.shape, shape, strict=True)
-    )
 
 
 def _expect_count(name: str, value: int | None) -> None:
@@ -75,23 +53,23 @@ def _check_devices(problem: Problem) -> None:
 
 def _check_queries(problem: Problem) -> None:
     offsets = problem.cu_seqlens_q
-    expect("cu_seqlens_q", offsets, _INDEX, ("batch + 1",))
+    expect("cu_seqlens_q", offsets, INDEX, ("batch + 1",))
     if offsets is not None and len(offsets) == 0:
         raise ValueError("cu_seqlens_q is empty, but needs batch + 1 offsets")
     leading = ("batch", "tokens") if offsets is None else ("tokens",)
-    expect("q", problem.q, (*_QUERY_DTYPES, FP8, torch.int8), (*leading, "heads", "dim"))
+    expect("q", problem.q, (*REAL, FP8, torch.int8), (*leading, "heads", "dim"))
     if problem.q.shape[-1] == 0:
         raise ValueError("q has a head size of 0, but needs at least one channel")
     _expect_count("max_seqlen_q", problem.max_seqlen_q)
     for name in ("q_lens", "kv_starts", "kv_lens"):
-        expect(name, getattr(problem, name), _INDEX, (problem.batch,))
+        expect(name, getattr(problem, name), INDEX, (problem.batch,))
 
 
 def _check_keys(problem: Problem) -> None:
     q, k, v = problem.q, problem.k, problem.v
-    expect("cu_seqlens_k", problem.cu_seqlens_k, _INDEX, (problem.batch + 1,))
-    expect("page_table", problem.page_table, _INDEX, (problem.batch, "pages"))
-    leading: _Shape
+    expect("cu_seqlens_k", problem.cu_seqlens_k, INDEX, (problem.batch + 1,))
+    expect("page_table", problem.page_table, INDEX, (problem.batch, "pages"))
+    leading: Shape
     if problem.page_table is None:
         k_name, v_name = "k", "v"
         leading = (problem.batch, "tokens") if problem.cu_seqlens_k is None else ("tokens",)
@@ -103,7 +81,7 @@ def _check_keys(problem: Problem) -> None:
     is_cache_format = problem.page_table is not None and is_quantized(k.dtype)
     dtype = k.dtype if is_cache_format and not problem.has_8_bit_queries else q.dtype
     # Wide queries may read a 16-bit cache, which is how the kernels' inputs are evaluated in float64.
-    dtypes = _QUERY_DTYPES[: _QUERY_DTYPES.index(dtype) + 1] if dtype in _REAL else (dtype,)
+    dtypes = REAL[: REAL.index(dtype) + 1] if dtype in _AT_LEAST_FLOAT32 else (dtype,)
     expect(k_name, k, dtypes, (*leading, "kv_heads", "dim"))
     expect(v_name, v, (FP8 if q.dtype == torch.int8 else k.dtype,), (*k.shape[:-1], "dim_v"))
     if channels(k) != q.shape[-1]:
@@ -123,21 +101,29 @@ def _check_scores(problem: Problem) -> None:
             raise ValueError(f"window is {problem.window!r}, but needs to be (left, right)")
         for side in problem.window:
             _expect_count("a side of window", side)
-    expect("alibi_slopes", problem.alibi_slopes, _REAL, (problem.heads,), (problem.batch, problem.heads))
-    expect("sinks", problem.sinks, _REAL, (problem.heads,))
+    expect(
+        "alibi_slopes",
+        problem.alibi_slopes,
+        _AT_LEAST_FLOAT32,
+        (problem.heads,),
+        (problem.batch, problem.heads),
+    )
+    expect("sinks", problem.sinks, _AT_LEAST_FLOAT32, (problem.heads,))
 
 
 def _check_cache_scales(problem: Problem) -> None:
     by_head = (problem.kv_heads,), (problem.batch, problem.kv_heads)
     for name, cache in (("k", problem.k), ("v", problem.v)):
-        expect(f"{name}_scale", getattr(problem, f"{name}_scale"), _REAL, (), (1,), (1, 1), *by_head)
+        expect(
+            f"{name}_scale", getattr(problem, f"{name}_scale"), _AT_LEAST_FLOAT32, (), (1,), (1, 1), *by_head
+        )
         block_scales = getattr(problem, f"{name}_block_scales")
-        _check_block_scales(
+        check_block_scales(
             f"{name}_block_scales", block_scales, cache.dtype, cache.shape[:-1], channels(cache)
         )
 
 
-def _check_block_scales(
+def check_block_scales(
     name: str, block_scales: Tensor | None, dtype: torch.dtype, leading: tuple[int, ...], dim: int
 ) -> None:
     if not is_nvfp4(dtype):
@@ -152,11 +138,11 @@ def _check_block_scales(
 
 
 def _check_tree_and_beams(problem: Problem) -> None:
-    expect("tree_mask", problem.tree_mask, _INDEX, (*problem.q.shape[:-2], "words"))
+    expect("tree_mask", problem.tree_mask, INDEX, (*problem.q.shape[:-2], "words"))
     if problem.tree_mask is not None and not problem.causal:
         raise ValueError("tree_mask needs causal=True")
     indirection = problem.cache_indirection
-    expect("cache_indirection", indirection, _INDEX, ("requests", "beams", "slots"))
+    expect("cache_indirection", indirection, INDEX, ("requests", "beams", "slots"))
     if indirection is not None and indirection.shape[:2].numel() != problem.batch:
         raise ValueError(
             f"cache_indirection has shape {list(indirection.shape)}, "
@@ -192,27 +178,27 @@ def _exclude(problem: Problem, name: str, *others: str) -> None:
 def _expect_matrices(
     problem: Problem, name: str, tensor: Tensor | None, dtypes: tuple[torch.dtype, ...], *last_axes: str
 ) -> None:
-    leading: dict[_Shape, None] = dict.fromkeys(product((problem.batch, 1), (problem.heads, 1)))
+    leading: dict[Shape, None] = dict.fromkeys(product((problem.batch, 1), (problem.heads, 1)))
     expect(name, tensor, dtypes, *((*axes, *last_axes) for axes in leading))
 
 
 def _check_masks(problem: Problem) -> None:
     _expect_count("chunk_size", problem.chunk_size)
-    expect("key_ranges", problem.key_ranges, _INDEX, (*problem.q.shape[:-2], 2))
+    expect("key_ranges", problem.key_ranges, INDEX, (*problem.q.shape[:-2], 2))
     _exclude(problem, "key_ranges", "tree_mask", "ring_size", "kept_tokens")
     if problem.mask is not None:
         blocks, _, bits = problem.mask
         _expect_matrices(problem, "mask.blocks", blocks, (torch.uint8,), "query blocks", "key blocks")
-        _expect_matrices(problem, "mask.bits", bits, _INDEX, "tokens", "words")
+        _expect_matrices(problem, "mask.bits", bits, INDEX, "tokens", "words")
 
 
 def _check_biases(problem: Problem) -> None:
-    dtypes = _QUERY_DTYPES if problem.q.dtype in _REAL else (problem.q.dtype, torch.float32)
+    dtypes = REAL if problem.q.dtype in _AT_LEAST_FLOAT32 else (problem.q.dtype, torch.float32)
     if problem.has_8_bit_queries:
-        dtypes = _REAL
+        dtypes = _AT_LEAST_FLOAT32
     _expect_matrices(problem, "bias", problem.bias, dtypes, "tokens", "keys")
     table = problem.distance_bias
-    expect("distance_bias", table, _REAL, (problem.heads, "2 * reach + 1"))
+    expect("distance_bias", table, _AT_LEAST_FLOAT32, (problem.heads, "2 * reach + 1"))
     if table is not None and table.shape[1] % 2 == 0:
         raise ValueError(f"distance_bias has {table.shape[1]} columns, but needs an odd number")
     _exclude(problem, "distance_bias", "tree_mask")
@@ -220,8 +206,8 @@ def _check_biases(problem: Problem) -> None:
 
 def _check_key_blocks(problem: Problem) -> None:
     for name, leading in (("key_blocks", (problem.batch,)), ("query_key_blocks", problem.q.shape[:-2])):
-        shapes: list[_Shape] = [(*leading, heads, "blocks") for heads in dict.fromkeys((problem.kv_heads, 1))]
-        expect(name, getattr(problem, name), _INDEX, *shapes)
+        shapes: list[Shape] = [(*leading, heads, "blocks") for heads in dict.fromkeys((problem.kv_heads, 1))]
+        expect(name, getattr(problem, name), INDEX, *shapes)
         _exclude(problem, name, "key_ranges", "ring_size", "kept_tokens")
     _exclude(problem, "key_blocks", "query_key_blocks")
     size = problem.key_block_size
@@ -242,14 +228,14 @@ def _check_8_bit_options(problem: Problem) -> None:
             raise ValueError(f"fast_fp8 needs an FP8 or INT8 q, but q is {problem.q.dtype}")
     counts = dict.fromkeys((problem.heads, problem.kv_heads))
     by_head = [(*batch, heads) for batch in ((), (problem.batch,)) for heads in counts]
-    expect("q_scale", problem.q_scale, _REAL, (), (1,), (1, 1), *by_head)
+    expect("q_scale", problem.q_scale, _AT_LEAST_FLOAT32, (), (1,), (1, 1), *by_head)
     if (sage := problem.sage) is None:
         return
     for name, stored, block in zip("qk", (problem.q, problem.k), sage.block_size, strict=True):
         *batch, tokens, heads, _ = stored.shape
-        expect(f"sage.{name}", getattr(sage, name), _REAL, (*batch, heads, -(-tokens // block)))
+        expect(f"sage.{name}", getattr(sage, name), _AT_LEAST_FLOAT32, (*batch, heads, -(-tokens // block)))
     by_channel = problem.kv_heads, problem.dim_v
-    expect("sage.v", sage.v, _REAL, by_channel, (problem.batch, *by_channel))
+    expect("sage.v", sage.v, _AT_LEAST_FLOAT32, by_channel, (problem.batch, *by_channel))
 
 
 def _check_skipping(problem: Problem) -> None:
@@ -268,13 +254,13 @@ def _check_output(problem: Problem) -> None:
     dtype, leading = problem.result_dtype, problem.q.shape[:-1]
     narrow = problem.has_8_bit_queries
     quantized = (narrow or problem.page_table is not None) and (dtype == FP8 or is_nvfp4(dtype))
-    if dtype not in (_QUERY_DTYPES if narrow else (problem.q.dtype,)) and not quantized:
+    if dtype not in (REAL if narrow else (problem.q.dtype,)) and not quantized:
         name = "out" if problem.out_dtype is None else "out_dtype"
         if narrow:
             raise ValueError(f"{name} is {dtype}, but needs bfloat16, float16, FP8 or NVFP4")
         raise ValueError(f"{name} is {dtype}, but needs q's {problem.q.dtype} (or FP8 or NVFP4, if paged)")
     if problem.out_scale is not None and not quantized:
         raise ValueError(f"out_scale needs an FP8 or NVFP4 output, but the output is {dtype}")
-    expect("out_scale", problem.out_scale, _REAL, (), (1,))
-    _check_block_scales("out_block_scales", problem.out_block_scales, dtype, leading, problem.dim_v)
+    expect("out_scale", problem.out_scale, _AT_LEAST_FLOAT32, (), (1,))
+    check_block_scales("out_block_scales", problem.out_block_scales, dtype, leading, problem.dim_v)
     expect("out", problem.out, (dtype,), (*leading, problem.dim_v // (2 if is_nvfp4(dtype) else 1)))

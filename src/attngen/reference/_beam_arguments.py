@@ -8,9 +8,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ._attention_checks import expect
+from attngen._checks import INDEX, expect, expect_within
+
 from ._decoder_arguments import NO_SLOT, Finished
-from ._expect import INDEX, expect_within
 from ._settings import LOGITS
 
 MAX_BEAMS = 64

@@ -5,8 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ._attention_checks import expect
-from ._expect import ANY_INDEX, expect_tensors, expect_within
+from attngen._checks import ANY_INDEX, expect, expect_tensors, expect_within
 
 Value = complex | Tensor  # complex stands for any number
 

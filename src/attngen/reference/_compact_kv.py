@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ._attention_checks import expect
-from ._expect import INDEX, expect_device, expect_tensors, expect_within, tensor_list
+from attngen._checks import INDEX, expect, expect_device, expect_tensors, expect_within, tensor_list
+
 from ._move_kv import copy_within, expect_caches
 from ._page_map import PageMap
 

@@ -9,8 +9,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ._attention_checks import expect
-from ._expect import INDEX, expect_within
+from attngen._checks import INDEX, expect, expect_within
+
 from ._settings import LOGITS, SETTINGS, check_values
 
 NO_SLOT = -1

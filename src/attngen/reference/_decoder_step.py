@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from ._attention_checks import expect
+from attngen._checks import INDEX, expect
+
 from ._decoder_arguments import (
     NO_SLOT,
     Finished,
@@ -14,7 +15,6 @@ from ._decoder_arguments import (
     setting_of,
     slots_of,
 )
-from ._expect import INDEX
 from ._process_logits import processed
 from ._sample import NO_TOKEN, sample
 from ._words import ends_with_word

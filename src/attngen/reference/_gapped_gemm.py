@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ._attention_checks import expect
-from ._expect import expect_device, expect_tensors
+from attngen._checks import expect, expect_device, expect_tensors
+
 from ._quantize import FP8
 
 BLOCK = 128

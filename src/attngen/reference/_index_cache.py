@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
+from attngen._checks import ANY_INDEX, INDEX, REAL, expect, expect_device, expect_tensors, expect_within
+
 from . import _index_formats as formats
-from ._attention_checks import expect
-from ._expect import ANY_INDEX, INDEX, REAL, expect_device, expect_tensors, expect_within
 from ._index_formats import Format, Pair
 from ._page_map import PageMap, Slots, as_bytes
 

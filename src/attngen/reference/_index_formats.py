@@ -6,7 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ._attention_checks import expect
+from attngen._checks import expect
+
 from ._quantize import FP8, e2m1_values, is_nvfp4
 
 Format = Literal["fp8", "fp4"]

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from attngen._checks import INDEX, expect, expect_device, expect_tensors, expect_within
+
 from . import _index_formats as formats
-from ._attention_checks import expect
-from ._expect import INDEX, expect_device, expect_tensors, expect_within
 from ._index_cache import page_map_of
 from ._index_formats import Pair
 from ._index_schedule import expect_coverage, expect_schedule, query_lengths

@@ -6,8 +6,7 @@ import itertools
 import torch
 from torch import Tensor
 
-from ._attention_checks import expect
-from ._expect import INDEX, expect_device, expect_tensors
+from attngen._checks import INDEX, expect, expect_device, expect_tensors
 
 _TILE_ROWS = 6
 _RUN_LIMIT = 16 * _TILE_ROWS

@@ -6,8 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ._attention_checks import expect
-from ._expect import REAL, expect_device, tensor_list
+from attngen._checks import REAL, expect, expect_device, tensor_list
 
 _SOFTMAX = (torch.float32, torch.float64)
 

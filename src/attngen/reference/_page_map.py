@@ -5,8 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ._attention_checks import expect
-from ._expect import INDEX, expect_within
+from attngen._checks import INDEX, expect, expect_within
 
 Slots = tuple[Tensor, Tensor]  # pages, and offsets within them
 

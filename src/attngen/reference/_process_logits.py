@@ -6,7 +6,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from ._attention_checks import expect
+from attngen._checks import expect
+
 from ._decoder_arguments import (
     NO_SLOT,
     Arguments,

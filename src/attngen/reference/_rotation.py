@@ -6,8 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ._attention_checks import expect
-from ._expect import ANY_INDEX, expect_device, expect_tensors, expect_within
+from attngen._checks import ANY_INDEX, expect, expect_device, expect_tensors, expect_within
 
 
 def unpack_rope(rope: object) -> tuple[Tensor, Tensor]:

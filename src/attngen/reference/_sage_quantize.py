@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from attngen._checks import REAL, expect_tensors
 from attngen._sage_scales import SageScales, block_sizes
 
 from ._attention_checks import check
-from ._expect import REAL, expect_tensors
 from ._problem import Problem
 from ._quantize import FP8, quantize
 from ._scales import by_token

@@ -5,8 +5,8 @@ import math
 import torch
 from torch import Tensor
 
-from ._attention_checks import expect
-from ._expect import expect_device, expect_tensors
+from attngen._checks import expect, expect_device, expect_tensors
+
 from ._philox import gumbel
 from ._settings import (
     LARGEST_FLOAT,

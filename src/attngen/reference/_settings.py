@@ -8,13 +8,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from attngen._checks import LARGEST_INT
+
 Reals = float | Sequence[float] | Tensor
 Integers = int | Sequence[int] | Tensor
 
 LOGITS = (torch.float32, torch.float16, torch.bfloat16)
 SMALLEST_FLOAT = torch.finfo(torch.float32).tiny
 LARGEST_FLOAT = torch.finfo(torch.float32).max
-_LARGEST_INT = 2**31 - 1
 # The abstract types, which admit NumPy's numbers, are slow to test for.
 _REALS: tuple[type, ...] = (float, int, numbers.Real)
 _INTEGERS: tuple[type, ...] = (int, numbers.Integral)
@@ -47,7 +48,7 @@ SETTINGS = {
     "no_repeat_ngram_size": _COUNT,
     "top_p_decay": Setting(torch.float32, 1.0, SMALLEST_FLOAT, 1, "above 0 and at most 1"),
     "top_p_floor": _FRACTION,
-    "top_p_reset_token": Setting(torch.int32, -1, -1, _LARGEST_INT, "a token id"),
+    "top_p_reset_token": Setting(torch.int32, -1, -1, LARGEST_INT, "a token id"),
 }
 
 
@@ -63,7 +64,7 @@ def checked_number(name: str, value: Any) -> float:
     if not setting.low <= number <= setting.high:
         raise ValueError(f"{name} must be {setting.needs}, got {value}")
     if setting.dtype == torch.int32:
-        return min(number, _LARGEST_INT)
+        return min(number, LARGEST_INT)
     return number - 2**64 if setting.dtype == torch.int64 and number >= 2**63 else number
 
 

@@ -6,8 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ._attention_checks import expect
-from ._expect import INDEX, REAL, expect_device, expect_tensors, expect_within
+from attngen._checks import INDEX, REAL, expect, expect_device, expect_tensors, expect_within
 
 
 def topk(

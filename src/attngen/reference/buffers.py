@@ -6,7 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ._attention_checks import expect
+from attngen._checks import expect
+
 from ._buffer_checks import (
     Value,
     check_ranges,

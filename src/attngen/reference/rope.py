@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ._attention_checks import expect
-from ._expect import REAL, expect_device, expect_tensors
+from attngen._checks import REAL, expect, expect_device, expect_tensors
+
 from ._rotation import Rotation
 
 __all__ = ["rotate"]

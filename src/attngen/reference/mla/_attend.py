@@ -5,12 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from attngen._checks import INDEX, REAL, expect, expect_device, expect_tensors, expect_within, require_count
+
 from .._attention import Result, _fill
-from .._attention_checks import check, expect
+from .._attention_checks import check
 from .._evaluate import evaluate
-from .._expect import INDEX, REAL, expect_device, expect_tensors, expect_within
 from .._problem import Problem
-from ._cache import expect_at_least, slots_in_range
+from ._cache import slots_in_range
 from ._rows import check_cache, check_format, read_slots, slot_count
 
 _BATCHED, _RAGGED = ("batch", "tokens", "heads", "width"), ("tokens", "heads", "width")
@@ -149,7 +150,7 @@ def _check_widths(
 
 
 def latent_width(q: Tensor, rope_dim: int) -> int:
-    expect_at_least("rope_dim", rope_dim, 0)
+    require_count("rope_dim", rope_dim, 0)
     if q.ndim == 0 or rope_dim >= q.shape[-1]:
         raise ValueError(f"q has shape {list(q.shape)}, but needs a width above rope_dim, {rope_dim}")
     return q.shape[-1] - rope_dim

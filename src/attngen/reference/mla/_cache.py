@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from attngen._checks import INDEX, REAL, expect, expect_device, expect_tensors, expect_within, require_count
+
 from .._append_problem import AppendProblem
-from .._attention_checks import expect
-from .._expect import INDEX, REAL, expect_device, expect_tensors, expect_within
 from .._page_map import PageMap, as_bytes
 from ._rows import PACKED_LATENT, check_cache, check_format, encode_rows, read_slots, width_of
 
@@ -124,8 +124,8 @@ def load(
 
 def new_rows(cache: Tensor, start: int, count: int, dtype: torch.dtype | None, out: Tensor | None) -> Tensor:
     """Checks the range of a load, and gives the tensor that it fills."""
-    expect_at_least("start", start, 0)
-    expect_at_least("count", count, 0)
+    require_count("start", start, 0)
+    require_count("count", count, 0)
     if cache.ndim != 4:
         raise ValueError(f"cache has shape {list(cache.shape)}, but needs [pages, page_size, 1, width]")
     if dtype is not None and dtype not in REAL:
@@ -135,11 +135,6 @@ def new_rows(cache: Tensor, start: int, count: int, dtype: torch.dtype | None, o
         return cache.new_empty(count, width_of(cache), dtype=dtype)
     expect("out", out, REAL if dtype is None else (dtype,), (count, width_of(cache)))
     return out
-
-
-def expect_at_least(name: str, value: object, least: int) -> None:
-    if not isinstance(value, int) or isinstance(value, bool) or value < least:
-        raise ValueError(f"{name} must be an int of at least {least}, got {value!r}")
 
 
 def slots_in_range(

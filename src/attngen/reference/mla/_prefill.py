@@ -7,11 +7,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from attngen._checks import INDEX, REAL, expect, expect_device, expect_tensors, expect_within, require_count
+
 from .._attention import Result, attention
-from .._attention_checks import expect
-from .._expect import INDEX, REAL, expect_device, expect_tensors, expect_within
 from .._quantize import FP8, quantize_fp8
-from ._cache import expect_at_least, slots_in_range
+from ._cache import slots_in_range
 from ._rows import check_cache, check_format, read_slots
 
 UpProjection = Tensor | Callable[[Tensor], Tensor]
@@ -169,9 +169,9 @@ class PrefillProblem(NamedTuple):
         for name in ("page_table", "kv_lens", "budget"):
             if getattr(self, name) is None:
                 raise ValueError(f"cache needs {name}")
-        expect_at_least("budget", self.budget, 1)
+        require_count("budget", self.budget, 1)
         if self.max_prefix_tokens is not None:
-            expect_at_least("max_prefix_tokens", self.max_prefix_tokens, 0)
+            require_count("max_prefix_tokens", self.max_prefix_tokens, 0)
         latent_dim = self.latent.shape[-1]
         check_cache("cache", self.cache, self.latent.dtype, latent_dim + self.rope_dim)
         check_format(self.cache, self.cache_scale, latent_dim, self.rope_dim)

@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from .._attention_checks import expect
+from attngen._checks import expect
+
 from .._page_map import as_bytes
 from .._quantize import FP8, dequantize, quantize_fp8
 
