@@ -2,7 +2,7 @@
 
 from attngen import buffers, distributed, indexer, mla, reference, rope
 from attngen._append_kv import append_kv
-from attngen._attention import attention, attention_kv, attention_qkv, paged_attention
+from attngen._attention import attention, attention_kv, attention_qkv
 from attngen._beam_search import BeamSearch
 from attngen._compact_kv import compact_kv
 from attngen._decoder import Decoder
@@ -11,6 +11,7 @@ from attngen._layer import AttentionLayer, Batch, KVPool
 from attngen._mask import Mask
 from attngen._merge import merge
 from attngen._move_kv import move_kv
+from attngen._paged_attention import paged_attention
 from attngen._planning import explain, workspace_size
 from attngen._sage_quantize import sage_quantize
 from attngen._sage_scales import SageScales

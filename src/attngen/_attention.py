@@ -1,16 +1,16 @@
-"""The attention entry points. They allocate the outputs; the library checks the arguments.
+"""`attention` and its packed forms. They allocate the outputs; the library checks the arguments.
 
 A call has a few microseconds to spend here. So arguments travel as plain tuples, sizes reach torch as
 separate ints, packed tensors are sliced by the binding, and the rare arguments are only passed if one is
 given.
 """
 
-from typing import TYPE_CHECKING, Any, Literal, TypedDict
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
-from attngen import _mask, _sage_scales
+from attngen import _sage_scales
 from attngen._attention_operation import (
     ATTENTION,
     CONTIGUOUS_Q_KV,
@@ -19,6 +19,8 @@ from attngen._attention_operation import (
     Arguments,
     run_extended,
 )
+from attngen._attention_options import NO_SAGE, Backend, Options, Softmax, Window, mask_parts, window_sides
+from attngen._attention_outputs import Result, checked_output, new_output, new_softmax, require_out_dtype
 from attngen._checks import refuse_shape, require_tensor, stacked_shape
 from attngen._mask import Mask
 from attngen._sage_scales import SageScales
@@ -27,51 +29,6 @@ from attngen.reference._problem import Factors, factor_pair
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
-
-Window = tuple[int | None, int | None]
-Softmax = Literal["lse", "stats"]
-Backend = Literal["blackwell", "hopper", "portable"]
-Result = Tensor | tuple[Tensor, Tensor]
-
-_Shape = tuple[int, ...]
-
-_NO_MASK = (None, None, None, None)
-_NO_SAGE = (None, None, None, None, None)
-_FP4_DTYPES = (torch.uint8, torch.float4_e2m1fn_x2)
-_FP8 = torch.float8_e4m3fn
-_8_BIT_DTYPES = (_FP8, torch.int8)
-
-
-class _Options(TypedDict, total=False):
-    causal: bool
-    scale: float | None
-    window: Window | None
-    softcap: float | None
-    alibi_slopes: Tensor | None
-    sinks: Tensor | None
-    chunk_size: int | None
-    key_ranges: Tensor | None
-    mask: Mask | None
-    bias: Tensor | None
-    distance_bias: Tensor | None
-    variant: BoundVariant | None
-    max_seqlen_q: int | None
-    q_lens: Tensor | None
-    kv_starts: Tensor | None
-    kv_lens: Tensor | None
-    q_scale: Tensor | None
-    k_scale: Tensor | None
-    v_scale: Tensor | None
-    sage: SageScales | None
-    out_scale: Tensor | None
-    out_block_scales: Tensor | None
-    fast_fp8: bool
-    skip_softmax: Factors | None
-    skip_counts: Tensor | None
-    return_softmax: Softmax | None
-    batch_invariant: bool
-    workspace: Tensor | None
-    backend: Backend | None
 
 
 def attention(
@@ -174,7 +131,7 @@ def attention(
         NoKernelError: The library has no kernel for the call.
     """
     if out is None or out_dtype is not None:
-        out = _output(q, "v", v, out, out_dtype)
+        out = checked_output(q, "v", v, out, out_dtype)
     # fmt: off
     return _attention(
         q, k, v, SEPARATE_OR_PAGED, 0, out, cu_seqlens_q, cu_seqlens_k, causal, scale, window, softcap,
@@ -192,7 +149,7 @@ def attention_qkv(
     cu_seqlens: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
     out: Tensor | None = None,
-    **options: "Unpack[_Options]",
+    **options: "Unpack[Options]",
 ) -> Result:
     """`attention` on queries, keys and values that share one tensor. Nothing is copied.
 
@@ -217,9 +174,9 @@ def attention_qkv(
         *leading, heads, dim = shape
         heads -= 2 * kv_heads
     if out is None:
-        out = _new_output(qkv, (*leading, heads), dim, out_dtype)
+        out = new_output(qkv, (*leading, heads), dim, out_dtype)
     elif out_dtype is not None:
-        _require_out_dtype(out, out_dtype)
+        require_out_dtype(out, out_dtype)
     return _attention(qkv, None, None, PACKED_QKV, kv_heads or 0, out, cu_seqlens, cu_seqlens, **options)
 
 
@@ -231,7 +188,7 @@ def attention_kv(
     cu_seqlens_k: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
     out: Tensor | None = None,
-    **options: "Unpack[_Options]",
+    **options: "Unpack[Options]",
 ) -> Result:
     """`attention` on keys and values that share one tensor. Nothing is copied.
 
@@ -246,118 +203,8 @@ def attention_kv(
     """
     stacked_shape("kv", kv, 2, cu_seqlens_k is not None)
     if out is None or out_dtype is not None:
-        out = _output(q, "kv", kv, out, out_dtype)
+        out = checked_output(q, "kv", kv, out, out_dtype)
     return _attention(q, kv, None, CONTIGUOUS_Q_KV, 0, out, cu_seqlens_q, cu_seqlens_k, **options)
-
-
-def paged_attention(
-    q: Tensor,
-    k_cache: Tensor,
-    v_cache: Tensor,
-    page_table: Tensor,
-    kv_lens: Tensor,
-    *,
-    causal: bool,
-    scale: float | None = None,
-    window: Window | None = None,
-    softcap: float | None = None,
-    alibi_slopes: Tensor | None = None,
-    sinks: Tensor | None = None,
-    chunk_size: int | None = None,
-    key_ranges: Tensor | None = None,
-    mask: Mask | None = None,
-    bias: Tensor | None = None,
-    distance_bias: Tensor | None = None,
-    variant: BoundVariant | None = None,
-    cu_seqlens_q: Tensor | None = None,
-    max_seqlen_q: int | None = None,
-    q_lens: Tensor | None = None,
-    kv_starts: Tensor | None = None,
-    q_scale: Tensor | None = None,
-    k_scale: Tensor | None = None,
-    v_scale: Tensor | None = None,
-    k_block_scales: Tensor | None = None,
-    v_block_scales: Tensor | None = None,
-    out_dtype: torch.dtype | None = None,
-    out_scale: Tensor | None = None,
-    out_block_scales: Tensor | None = None,
-    tree_mask: Tensor | None = None,
-    cache_indirection: Tensor | None = None,
-    kept_tokens: int | None = None,
-    ring_size: int | None = None,
-    key_blocks: Tensor | None = None,
-    query_key_blocks: Tensor | None = None,
-    key_block_size: int | None = None,
-    fast_fp8: bool = False,
-    skip_softmax: Factors | None = None,
-    skip_counts: Tensor | None = None,
-    return_softmax: Softmax | None = None,
-    batch_invariant: bool = False,
-    out: Tensor | None = None,
-    workspace: Tensor | None = None,
-    backend: Backend | None = None,
-) -> Result:
-    """`attention` over a paged KV cache: prompts, chunks and generation steps, in one batch if need be.
-
-    Args:
-        q: As in `attention`, but not int8. An FP8 q needs FP8 caches.
-        k_cache: `[pages, page_size, kv_heads, dim]`, in q's dtype, float8_e4m3fn or int8; or NVFP4, as uint8
-            or float4_e2m1fn_x2 with half as many elements in the last axis.
-        v_cache: As `k_cache`, with a head size of its own.
-        page_table: `[batch, pages]`. Entries of pages that are not in use may hold anything.
-        kv_lens: `[batch]`. Each sequence's number of keys, its new tokens included.
-        causal: Hides keys after each query's position.
-        k_scale: Positive float32: one value, `[kv_heads]` or `[batch, kv_heads]`. real = stored * scale.
-        v_scale: Likewise.
-        k_block_scales: For NVFP4: float8_e4m3fn or uint8 `[pages, page_size, kv_heads, dim / 16]`.
-        v_block_scales: Likewise.
-        out_dtype: As in `attention`. Here the result of a 16-bit q may be quantised too.
-        tree_mask: int32 `[..., words]`, a row for each query token. Bit j lets a draft token see draft j.
-            Sequences of more than 32 * words queries are plain causal.
-        cache_indirection: `[requests, beams, slots]`: through which beam's pages each slot is read.
-        kept_tokens: This many first tokens stay visible left of the window.
-        ring_size: The slots of a bounded cache, in which tokens after the kept ones cycle.
-        key_blocks: `[batch, kv_heads | 1, n]`. The distinct blocks of keys to attend, in any order. No other
-            is read. Entries that are negative, or past the length, are skipped.
-        query_key_blocks: In its place, `[..., kv_heads | 1, n]`: a list for each query token.
-        key_block_size: The keys in a block of those lists: a multiple of 16.
-
-    The other options, the result and the errors are those of `attention`.
-    """
-    if page_table is None:  # which the library would take for caches that are not paged
-        require_tensor("page_table", page_table)
-    if out is None or out_dtype is not None:
-        out = _output(q, "v_cache", v_cache, out, out_dtype)
-    softmax, lse, stats = _new_softmax(out, return_softmax) if return_softmax else (None, None, None)
-    left, right = (None, None) if window is None else _sides(window)
-    # fmt: off
-    values: tuple[Any, ...] = (
-        q, k_cache, v_cache, SEPARATE_OR_PAGED, 0, out, lse, stats, causal, scale, left, right, softcap,
-        alibi_slopes, sinks, cu_seqlens_q, None, max_seqlen_q, q_lens, kv_starts, kv_lens, batch_invariant,
-        page_table, k_scale, v_scale,
-    )
-    if (
-        chunk_size is not None or key_ranges is not None or mask is not None or bias is not None
-        or distance_bias is not None or k_block_scales is not None or v_block_scales is not None
-        or out_scale is not None or out_block_scales is not None or tree_mask is not None
-        or cache_indirection is not None or kept_tokens is not None or ring_size is not None
-        or key_blocks is not None or query_key_blocks is not None or key_block_size is not None
-    ):
-        values += (
-            chunk_size, key_ranges, *_mask_parts(mask), bias, distance_bias, k_block_scales,
-            v_block_scales, out_scale, out_block_scales, tree_mask, cache_indirection, kept_tokens, ring_size,
-            key_blocks, query_key_blocks, key_block_size,
-        )
-        values = Arguments(*values)
-    # fmt: on
-    if q_scale is not None or fast_fp8 or skip_softmax is not None or skip_counts is not None:
-        precision = (q_scale, *_NO_SAGE, fast_fp8, *factor_pair(skip_softmax), skip_counts)
-        run_extended(values, precision, variant, workspace, backend)
-    elif variant is None:
-        ATTENTION.run(values, workspace, backend)
-    else:
-        run_extended(values, (), variant, workspace, backend)
-    return out if softmax is None else (out, softmax)
 
 
 def _attention(
@@ -400,8 +247,8 @@ def _attention(
     skip_softmax: Factors | None = None,
     skip_counts: Tensor | None = None,
 ) -> Result:
-    softmax, lse, stats = _new_softmax(out, return_softmax) if return_softmax else (None, None, None)
-    left, right = (None, None) if window is None else _sides(window)
+    softmax, lse, stats = new_softmax(out, return_softmax) if return_softmax else (None, None, None)
+    left, right = (None, None) if window is None else window_sides(window)
     # fmt: off
     values: tuple[Any, ...] = (
         q, k, v, layout, packed_kv_heads, out, lse, stats, causal, scale, left, right, softcap,
@@ -413,7 +260,7 @@ def _attention(
         or distance_bias is not None or out_scale is not None or out_block_scales is not None
     ):
         values += (
-            chunk_size, key_ranges, *_mask_parts(mask), bias, distance_bias, None, None, out_scale,
+            chunk_size, key_ranges, *mask_parts(mask), bias, distance_bias, None, None, out_scale,
             out_block_scales,
         )
         values = Arguments(*values)
@@ -421,7 +268,7 @@ def _attention(
         q_scale is not None or sage is not None or fast_fp8 or skip_softmax is not None
         or skip_counts is not None
     ):
-        scales = _NO_SAGE if sage is None else _sage_scales.unpack(sage)
+        scales = NO_SAGE if sage is None else _sage_scales.unpack(sage)
         precision = (q_scale, *scales, fast_fp8, *factor_pair(skip_softmax), skip_counts)
         run_extended(values, precision, variant, workspace, backend)
     elif variant is None:
@@ -430,56 +277,3 @@ def _attention(
         run_extended(values, (), variant, workspace, backend)
     # fmt: on
     return out if softmax is None else (out, softmax)
-
-
-def _output(q: Tensor, v_name: str, v: Tensor, out: Tensor | None, dtype: torch.dtype | None) -> Tensor:
-    if out is not None:
-        return _require_out_dtype(out, dtype)
-    if not isinstance(q, Tensor) or not isinstance(v, Tensor):
-        require_tensor("q", q)
-        require_tensor(v_name, v)
-    shape, v_shape = q.shape, v.shape
-    if len(shape) < 3 or not v_shape:
-        return q.new_empty(0, 0)  # The call is about to be refused.
-    v_dtype, dim = v.dtype, v_shape[-1]
-    if v_dtype in _FP4_DTYPES:
-        dim *= 2
-    if dtype is None and dim == shape[-1] and (v_dtype != _FP8 or q.dtype not in _8_BIT_DTYPES):
-        return torch.empty_like(q, memory_format=torch.contiguous_format)  # the quickest way to allocate
-    return _new_output(q, shape[:-1], dim, dtype)
-
-
-def _new_output(q: Tensor, rows: _Shape, dim: int, dtype: torch.dtype | None) -> Tensor:
-    wide = (torch.bfloat16, torch.float16) if q.dtype in _8_BIT_DTYPES else (q.dtype,)
-    if dtype is not None and dtype not in (*wide, _FP8, *_FP4_DTYPES):
-        allowed = ", ".join(map(str, wide))
-        raise ValueError(f"out_dtype must be {allowed}, torch.float8_e4m3fn or torch.uint8, got {dtype}")
-    return q.new_empty(*rows, dim // 2 if dtype in _FP4_DTYPES else dim, dtype=dtype or wide[0])
-
-
-def _require_out_dtype(out: Tensor, dtype: torch.dtype | None) -> Tensor:
-    if require_tensor("out", out).dtype != dtype:
-        raise ValueError(f"out must have out_dtype, {dtype}, got {out.dtype}")
-    return out
-
-
-def _new_softmax(out: Tensor, mode: str) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    """The tensor to return, and the same as the `lse` or the `stats` argument."""
-    rows = require_tensor("out", out).shape[:-1]
-    if mode == "lse":
-        lse = out.new_empty(rows, dtype=torch.float32)
-        return lse, lse, None
-    if mode == "stats":
-        stats = out.new_empty(*rows, 2, dtype=torch.float32)
-        return stats, None, stats
-    raise ValueError(f"return_softmax must be 'lse', 'stats' or None, got {mode!r}")
-
-
-def _mask_parts(mask: Mask | None) -> tuple[object, ...]:
-    return _NO_MASK if mask is None else _mask.unpack(mask)
-
-
-def _sides(window: Window) -> Window:
-    if not isinstance(window, (tuple, list)) or len(window) != 2:
-        raise ValueError(f"window must be a pair (left, right), got {window!r}")
-    return window

@@ -12,7 +12,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from attngen import _gradients, _merge, mla
-from attngen._attention import Result, Softmax
+from attngen._attention_options import Softmax
+from attngen._attention_outputs import Result
 from attngen._checks import (
     REAL,
     expect,

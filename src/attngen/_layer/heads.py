@@ -6,12 +6,13 @@ import torch
 from torch import Tensor
 
 from attngen._append_kv import append_kv
-from attngen._attention import Result, paged_attention
+from attngen._attention_outputs import Result
 from attngen._checks import expect, refuse_given
 from attngen._layer.batch import Batch, Phase
 from attngen._layer.settings import Settings
 from attngen._layer.stages import SPARSE_OPTIONS, AttendOptions, Prepared, to_fp8
 from attngen._layer.workspace import Buffer, Workspace
+from attngen._paged_attention import paged_attention
 from attngen.reference._quantize import FP8, NVFP4_BLOCK
 
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from attngen import mla
-from attngen._attention import Result
+from attngen._attention_outputs import Result
 from attngen._checks import INDEX, expect, refuse_fields, refuse_given
 from attngen._layer.batch import Batch, Phase
 from attngen._layer.settings import Settings

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from attngen import _gradients, _planning
-from attngen._attention import Result
+from attngen._attention_outputs import Result
 from attngen._checks import INDEX, expect, refuse_given, require_count, require_tensor, require_type
 from attngen._compact_kv import compact_kv
 from attngen._layer import heads, latent

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from attngen._attention import Backend, Window
+from attngen._attention_options import Backend, Window
 from attngen._checks import REAL, expect, refuse_fields, require_count
 from attngen._variant import BoundVariant
 from attngen.reference._quantize import FP8, NVFP4_BLOCK, is_nvfp4, is_quantized

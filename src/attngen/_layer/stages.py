@@ -8,7 +8,7 @@ from torch import Tensor
 from attngen.reference._quantize import quantize_fp8
 
 if TYPE_CHECKING:
-    from attngen._attention import Softmax
+    from attngen._attention_options import Softmax
 
 
 class Prepared(NamedTuple):

@@ -5,8 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attngen._attention import attention, paged_attention
+from attngen._attention import attention
 from attngen._checks import require_tensor
+from attngen._paged_attention import paged_attention
 from attngen.compat._latent import attend_latent, check_latent
 from attngen.compat._lse import flash_lse
 from attngen.compat._options import Descales, Options, check_dtype

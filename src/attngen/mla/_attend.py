@@ -2,7 +2,8 @@
 
 from torch import Tensor
 
-from attngen._attention import Backend, Result, Softmax, _new_softmax
+from attngen._attention_options import Backend, Softmax
+from attngen._attention_outputs import Result, new_softmax
 from attngen._checks import INDEX, expect, require_tensor
 from attngen.mla._operation import MLA, SCHEDULE
 from attngen.reference.mla._attend import latent_width
@@ -59,7 +60,7 @@ def decode(
         NoKernelError: The library has no kernel for the call.
     """
     out = _output(q, rope_dim, out)
-    softmax, lse, stats = _new_softmax(out, return_softmax) if return_softmax else _NO_SOFTMAX
+    softmax, lse, stats = new_softmax(out, return_softmax) if return_softmax else _NO_SOFTMAX
     # fmt: off
     values = (
         q, None, cache, None, out, lse, stats, scale, cache_scale, sinks, False, page_table, kv_lens, causal,
@@ -137,7 +138,7 @@ def sparse(
         NoKernelError: The library has no kernel for the call.
     """
     out = _output(q, rope_dim, out)
-    softmax, lse, stats = _new_softmax(out, return_softmax) if return_softmax else _NO_SOFTMAX
+    softmax, lse, stats = new_softmax(out, return_softmax) if return_softmax else _NO_SOFTMAX
     # fmt: off
     values = (
         q, None, cache, None, out, lse, stats, scale, cache_scale, sinks, False, None, None, False, None,

@@ -7,7 +7,9 @@ from torch import Tensor
 
 from attngen import _operation
 from attngen._append_kv import append_kv
-from attngen._attention import Backend, Result, Softmax, attention
+from attngen._attention import attention
+from attngen._attention_options import Backend, Softmax
+from attngen._attention_outputs import Result
 from attngen._merge import merge
 from attngen.mla._cache import load
 from attngen.reference.mla._prefill import PrefillProblem, UpProjection
