@@ -23,15 +23,8 @@ BEAM_STEP = Operation(
     "beam_step",
     BeamStep,
     writes=(
-        *(
-            "out",
-            "parents",
-            "finished",
-            "done",
-            "worst_scores",
-            "cache_indirection",
-            "next_cache_indirection",
-        ),
+        *("out", "parents", "finished", "done", "worst_scores"),
+        *("cache_indirection", "next_cache_indirection"),
         *_SEQUENCES,
         *(f"hypothesis_{name}" for name in (*_SEQUENCES, "scores", "counts")),
         *("tree_tokens", "tree_parents", "tree_log_probs"),

@@ -1,8 +1,9 @@
-"""The settings and state of the requests whose beams are being searched."""
+"""Searches for each request's likeliest continuations, a step at a time."""
 
 import math
 import numbers
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -10,8 +11,8 @@ from torch import Tensor
 
 from attngen._beam_operations import BEAM_STEP, gathered
 from attngen._checks import INDEX, checked_integer, expect, expect_device, expect_tensors
-from attngen._decoder import Decoder, Tokens
 from attngen._decoder_operations import PROCESS_LOGITS
+from attngen._requests import Requests, Tokens, new_table
 from attngen.reference._beam_arguments import MAX_BEAMS, BeamStep
 from attngen.reference._decoder_arguments import NO_SLOT, Finished, ProcessArguments
 from attngen.reference._settings import LARGEST_FLOAT, LOGITS
@@ -89,8 +90,7 @@ class BeamSearch:
         self._kept_tokens = (
             checked_integer("kept_tokens", kept_tokens, 0, self._ring_size - 1) if kept_tokens else 0
         )
-        # It never steps: it checks and holds the prompts, and the settings that sampling also has.
-        self._requests = Decoder(
+        self._requests = Requests(
             slots,
             vocab_size,
             max_length,
@@ -101,12 +101,9 @@ class BeamSearch:
             embedding_bias=embedding_bias,
         )
 
-        def table(dtype: torch.dtype, *shape: int, value: int = 0) -> Tensor:
-            with torch.inference_mode(False):  # or `add` would work in inference mode alone
-                return torch.full((slots, *shape), value, dtype=dtype, device=device)
-
+        table = partial(new_table, slots, device)
         self._state: dict[str, Any] = {
-            "prompt_lengths": self._requests.prompt_lengths,
+            "prompt_lengths": self._requests.tensors["prompt_lengths"],
             "pad_tokens": table(torch.int32, value=pad_token),
             "length_penalty": table(torch.float32),
             "hypothesis_scores": table(torch.float32, beams),
@@ -171,7 +168,6 @@ class BeamSearch:
             min_new_tokens=min_new_tokens,
             end_tokens=end_tokens,
             temperature=temperature,
-            seed=0,
             repetition_penalty=repetition_penalty,
             presence_penalty=presence_penalty,
             frequency_penalty=frequency_penalty,
@@ -233,7 +229,7 @@ class BeamSearch:
             expect_device(self.tokens.device, logits=logits, slots=slots)
         if out is None:
             out = logits.new_empty((rows, beams), dtype=torch.int32)
-        settings = self._requests._tensors
+        settings = self._requests.tensors
         arguments = BeamStep(
             self._processed(logits.detach().flatten(0, -2), slots),
             out,
@@ -264,15 +260,15 @@ class BeamSearch:
 
     def result(self, slot: int) -> list[Hypothesis]:
         """One request's best sequences so far, best first. It waits for the GPU."""
-        slot = self._requests._slot(slot)
-        finished, begin = int(self.finished[slot, 0]), int(self._requests.prompt_lengths[slot])
+        slot = self._requests.checked_slot(slot)
+        finished, begin = int(self.finished[slot, 0]), int(self._state["prompt_lengths"][slot])
         if finished & Finished.EMPTY:
             raise ValueError(f"slot {slot} holds no request")
         tokens, lengths, scores, _, log_probs = (
             part[0].cpu() for part in self._gather(slice(slot, slot + 1))
         )
         end_tokens, stop_words, limit = (
-            self._requests._tensors[name][slot].cpu() for name in ("end_tokens", "stop_words", "max_lengths")
+            self._requests.tensors[name][slot].cpu() for name in ("end_tokens", "stop_words", "max_lengths")
         )
 
         def hypothesis(rank: int, length: int) -> Hypothesis:
@@ -310,7 +306,7 @@ class BeamSearch:
             slots = (slots[:, None] * self._beams + beams).flatten().clamp_min(NO_SLOT)
         out = logits.new_empty((len(logits), self._vocab_size), dtype=torch.float32)
         histories = self.tokens.flatten(0, 1), self.lengths.flatten(), self._beam_prompt_lengths.flatten()
-        settings: dict[str, Any] = {name: self._requests._tensors.get(name) for name in _PROCESSING}
+        settings: dict[str, Any] = {name: self._requests.tensors.get(name) for name in _PROCESSING}
         PROCESS_LOGITS.run(
             ProcessArguments(logits, out, *histories, slots, rows_per_setting=self._beams, **settings)
         )

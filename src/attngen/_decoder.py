@@ -1,19 +1,15 @@
-"""The settings and state of the requests that are being generated."""
+"""Samples the next token of each request that is being generated."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from attngen._checks import LARGEST_INT, checked_integer, expect, expect_tensors
 from attngen._decoder_operations import DECODER_STEP
+from attngen._requests import Requests, Tokens
 from attngen.reference._decoder_arguments import Finished, StepArguments
 from attngen.reference._sample import expect_logits
-from attngen.reference._settings import LOGITS, SETTINGS, checked_number
-from attngen.reference._words import pack_words
-
-Tokens = Sequence[int] | Tensor
 
 
 class Result(NamedTuple):
@@ -61,37 +57,23 @@ class Decoder:
         max_word_tokens: int = 64,
         embedding_bias: bool = False,
     ) -> None:
-        slots, max_length = checked_integer("slots", slots, 1), checked_integer("max_length", max_length, 1)
-        self._vocab_size = checked_integer("vocab_size", vocab_size, 1)
-        self._max_end_tokens = checked_integer("max_end_tokens", max_end_tokens, 0)
-        self._max_word_tokens = checked_integer("max_word_tokens", max_word_tokens, 0)
-        self._pad_token = checked_integer("pad_token", pad_token, -LARGEST_INT)
-
-        def table(dtype: torch.dtype, value: float, *shape: int) -> Tensor:
-            with torch.inference_mode(False):  # or `add` would work in inference mode alone
-                return torch.full((slots, *shape), value, dtype=dtype, device=device)
-
-        self.tokens = table(torch.int32, pad_token, max_length)
-        self.lengths, self.prompt_lengths = table(torch.int32, 0), table(torch.int32, 0)
-        self.log_probs, self.cum_log_probs = table(torch.float32, 0, max_length), table(torch.float32, 0)
-        self.finished = table(torch.uint8, int(Finished.EMPTY))
-        self._tensors: dict[str, Any] = {
-            name: table(setting.dtype, setting.off) for name, setting in SETTINGS.items() if name != "offset"
-        } | {
-            "tokens": self.tokens,
-            "lengths": self.lengths,
-            "prompt_lengths": self.prompt_lengths,
-            "log_probs": self.log_probs,
-            "cum_log_probs": self.cum_log_probs,
-            "finished": self.finished,
-            "current_top_p": table(torch.float32, 1),
-            "max_lengths": table(torch.int32, 0),
-            "end_tokens": table(torch.int32, -1, max_end_tokens),
-            "bad_words": table(torch.int32, -1, 2, max_word_tokens),
-            "stop_words": table(torch.int32, -1, 2, max_word_tokens),
-        }
-        if embedding_bias:
-            self._tensors["embedding_bias"] = table(torch.float32, 0, vocab_size)
+        self._requests = Requests(
+            slots,
+            vocab_size,
+            max_length,
+            device=device,
+            pad_token=pad_token,
+            max_end_tokens=max_end_tokens,
+            max_word_tokens=max_word_tokens,
+            embedding_bias=embedding_bias,
+        )
+        tensors = self._requests.tensors
+        self.tokens: Tensor = tensors["tokens"]
+        self.lengths: Tensor = tensors["lengths"]
+        self.prompt_lengths: Tensor = tensors["prompt_lengths"]
+        self.log_probs: Tensor = tensors["log_probs"]
+        self.cum_log_probs: Tensor = tensors["cum_log_probs"]
+        self.finished: Tensor = tensors["finished"]
 
     def add(
         self,
@@ -143,55 +125,32 @@ class Decoder:
             top_p_floor: The least that it decays to.
             top_p_reset_token: After this token, `top_p` starts over.
         """
-        settings = {
-            "min_new_tokens": min_new_tokens,
-            "temperature": temperature,
-            "top_k": top_k,
-            "top_p": top_p,
-            "min_p": min_p,
-            "seed": int(torch.randint(2**63 - 1, (), device="cpu")) if seed is None else seed,
-            "repetition_penalty": repetition_penalty,
-            "presence_penalty": presence_penalty,
-            "frequency_penalty": frequency_penalty,
-            "no_repeat_ngram_size": no_repeat_ngram_size,
-            "top_p_decay": top_p_decay,
-            "top_p_floor": top_p_floor,
-            "top_p_reset_token": top_p_reset_token,
-        }
-        slot, prompt = self._slot(slot), self._prompt(prompt)
-        entries: dict[str, Any] = {name: checked_number(name, value) for name, value in settings.items()}
-        if top_p_reset_token is not None:
-            self._token_list("top_p_reset_token", [top_p_reset_token])
-        if entries["top_p_floor"] > entries["top_p"]:
-            raise ValueError(f"top_p_floor must be at most top_p, {top_p}, got {top_p_floor}")
-        room = self.tokens.shape[1] - len(prompt)
-        new_tokens = (
-            room if max_new_tokens is None else checked_integer("max_new_tokens", max_new_tokens, 1, room)
+        self._requests.add(
+            slot,
+            prompt,
+            max_new_tokens=max_new_tokens,
+            end_tokens=end_tokens,
+            bad_words=bad_words,
+            stop_words=stop_words,
+            embedding_bias=embedding_bias,
+            min_new_tokens=min_new_tokens,
+            temperature=temperature,
+            top_k=top_k,
+            top_p=top_p,
+            min_p=min_p,
+            seed=int(torch.randint(2**63 - 1, (), device="cpu")) if seed is None else seed,
+            repetition_penalty=repetition_penalty,
+            presence_penalty=presence_penalty,
+            frequency_penalty=frequency_penalty,
+            no_repeat_ngram_size=no_repeat_ngram_size,
+            top_p_decay=top_p_decay,
+            top_p_floor=top_p_floor,
+            top_p_reset_token=top_p_reset_token,
         )
-        entries |= {
-            "tokens": self._pad_token,
-            "lengths": len(prompt),
-            "prompt_lengths": len(prompt),
-            "log_probs": 0,
-            "cum_log_probs": 0,
-            "finished": 0,
-            "current_top_p": entries["top_p"],
-            "max_lengths": len(prompt) + new_tokens,
-            "end_tokens": self._end_tokens(end_tokens),
-            "bad_words": self._words("bad_words", bad_words),
-            "stop_words": self._words("stop_words", stop_words),
-            "embedding_bias": self._bias(embedding_bias),
-        }
-        for name, table in self._tensors.items():
-            _write(table[slot], entries[name])
-        _write(self.tokens[slot, : len(prompt)], prompt)
 
     def remove(self, slot: int) -> None:
         """Empties a slot, whether or not its request has finished."""
-        slot = self._slot(slot)
-        self.finished[slot].fill_(int(Finished.EMPTY))
-        self.lengths[slot].zero_()
-        self.prompt_lengths[slot].zero_()
+        self._requests.remove(slot)
 
     def step(
         self,
@@ -219,9 +178,9 @@ class Decoder:
             logits=logits.detach(),
             out=out,
             slots=slots,
-            vocab_size=self._vocab_size,
-            pad_token=self._pad_token,
-            **self._tensors,
+            vocab_size=self._requests.vocab_size,
+            pad_token=self._requests.pad_token,
+            **self._requests.tensors,
         )
         DECODER_STEP.run(arguments, workspace)
         return out
@@ -232,63 +191,10 @@ class Decoder:
 
     def result(self, slot: int) -> Result:
         """The new `tokens`, their `log_probs`, and the `finish_reason` or None. It waits for the GPU."""
-        slot = self._slot(slot)
+        slot = self._requests.checked_slot(slot)
         state = self.finished[slot].int(), self.prompt_lengths[slot], self.lengths[slot]
         finished, begin, end = torch.stack(state).tolist()
         if finished & Finished.EMPTY:
             raise ValueError(f"slot {slot} holds no request")
         reason = next((name.lower() for name, bit in Finished.__members__.items() if finished & bit), None)
         return Result(self.tokens[slot, begin:end].tolist(), self.log_probs[slot, begin:end].tolist(), reason)
-
-    def _slot(self, slot: int) -> int:
-        return checked_integer("slot", slot, 0, len(self.tokens) - 1)
-
-    def _token_list(self, name: str, tokens: Tokens) -> list[int]:
-        listed = tokens.tolist() if isinstance(tokens, Tensor) else tokens
-        if not isinstance(listed, Sequence):
-            raise TypeError(f"{name} must be a sequence of token ids, got {type(listed).__name__}")
-        what = f"a token of {name}"
-        return [checked_integer(what, token, 0, self._vocab_size - 1) for token in listed]
-
-    def _prompt(self, prompt: Tokens) -> Tensor:
-        if not isinstance(prompt, Tensor) or prompt.is_cpu:
-            prompt = torch.tensor(self._token_list("prompt", prompt), dtype=torch.int32)
-        expect("prompt", prompt, (torch.int32, torch.int64), ("tokens",))
-        if len(prompt) >= (max_length := self.tokens.shape[1]):
-            raise ValueError(
-                f"prompt must be shorter than max_length, {max_length}, got {len(prompt)} tokens"
-            )
-        return prompt
-
-    def _end_tokens(self, end_tokens: int | Tokens) -> Tensor:
-        tokens = self._token_list("end_tokens", [end_tokens] if isinstance(end_tokens, int) else end_tokens)
-        if (spare := self._max_end_tokens - len(tokens)) < 0:
-            raise ValueError(f"end_tokens needs max_end_tokens={len(tokens)} in the constructor")
-        return torch.tensor(tokens + [-1] * spare, dtype=torch.int32)
-
-    def _words(self, name: str, words: Sequence[Tokens]) -> Tensor:
-        if not isinstance(words, (Sequence, Tensor)):
-            raise TypeError(f"{name} must be a sequence of words, got {type(words).__name__}")
-        lists = [self._token_list(f"each of {name}", word) for word in words]
-        if not all(lists):
-            raise ValueError(f"each of {name} must have a token, got an empty one")
-        if (count := sum(map(len, lists))) > self._max_word_tokens:
-            raise ValueError(f"{name} needs max_word_tokens={count} in the constructor")
-        return pack_words(lists, self._max_word_tokens)
-
-    def _bias(self, bias: Tensor | None) -> Tensor | float:
-        if bias is None:
-            return 0
-        if "embedding_bias" not in self._tensors:
-            raise ValueError("embedding_bias needs embedding_bias=True in the constructor")
-        expect_tensors(embedding_bias=bias)
-        expect("embedding_bias", bias, LOGITS, (self._vocab_size,))
-        return bias.detach()
-
-
-def _write(entry: Tensor, value: Tensor | float) -> None:
-    if isinstance(value, Tensor):
-        # Pinned memory would be read later, when the caller may have changed it.
-        entry.copy_(value, non_blocking=entry.is_cuda and not value.is_pinned())
-    else:
-        entry.fill_(value)

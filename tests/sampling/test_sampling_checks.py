@@ -82,10 +82,10 @@ def test_the_library_refuses_layouts_that_it_cannot_use(library_dir, name, value
 )
 def test_a_refused_request_changes_nothing(decoder, name, value):
     decoder.add(0, [5], top_k=3)
-    before = {name: tensor.clone() for name, tensor in decoder._tensors.items()}
+    before = {name: tensor.clone() for name, tensor in decoder._requests.tensors.items()}
     with pytest.raises((ValueError, TypeError), match=name):
         decoder.add(**{"slot": 0, "prompt": [1, 2], "top_p": 0.5, name: value})
-    torch.testing.assert_close(decoder._tensors, before, rtol=0, atol=0)
+    torch.testing.assert_close(decoder._requests.tensors, before, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(
@@ -104,7 +104,7 @@ def test_a_step_names_the_bad_argument(call, decoder, name, value):
 @pytest.mark.parametrize("name", [name for name in StepArguments._fields[1:-2] if name != "vocab_size"])
 @pytest.mark.parametrize("spoil", [lambda x: x[:1], torch.Tensor.double], ids=["shape", "dtype"])
 def test_every_tensor_of_a_step_is_checked(call, name, spoil):
-    tensors = attngen.Decoder(2, 10, 8, device="cpu", embedding_bias=True)._tensors
+    tensors = attngen.Decoder(2, 10, 8, device="cpu", embedding_bias=True)._requests.tensors
     tensors |= {"out": ints(2), "slots": ints(2) - 1}
     tensors[name] = spoil(tensors[name])
     with pytest.raises(ValueError, match="lengths|tokens" if name == "tokens" else name):

@@ -47,7 +47,7 @@ def test_a_slot_forgets_its_last_request():
         decoder.add(0, [1], seed=4)
         while not decoder.all_finished():
             decoder.step(logits)
-    torch.testing.assert_close(used._tensors, fresh._tensors, rtol=0, atol=0)
+    torch.testing.assert_close(used._requests.tensors, fresh._requests.tensors, rtol=0, atol=0)
 
 
 def test_log_probs_refuse_a_backward_pass():
@@ -72,4 +72,4 @@ def test_one_compiled_graph_serves_every_batch():
         with torch.compiler.set_stance("fail_on_recompile" if index else "default"):
             found = compiled(traced, *arguments)
         torch.testing.assert_close(found, step(eager, *arguments), rtol=0, atol=0)
-    torch.testing.assert_close(traced._tensors, eager._tensors, rtol=0, atol=0)
+    torch.testing.assert_close(traced._requests.tensors, eager._requests.tensors, rtol=0, atol=0)

@@ -69,8 +69,8 @@ class DecoderCase:
                 "processed logits", step, self._process(found, *moved), self._process(expected, *rows)
             )
             self._expect("new tokens", step, found.step(*moved), expected.step(*rows))
-            for name, tensor in expected._tensors.items():
-                self._expect(name, step, found._tensors[name], tensor)
+            for name, tensor in expected._requests.tensors.items():
+                self._expect(name, step, found._requests.tensors[name], tensor)
 
     def _request(
         self, chooser: random.Random, generator: torch.Generator, likely: list[int]
@@ -99,7 +99,9 @@ class DecoderCase:
     def _process(self, decoder: Decoder, logits: Tensor, slots: Tensor | None = None) -> Tensor:
         out = Guarded((len(logits), self.vocab), torch.float32, logits.device, gaps=True)
         state = {
-            name: tensor for name, tensor in decoder._tensors.items() if name in ProcessArguments._fields
+            name: tensor
+            for name, tensor in decoder._requests.tensors.items()
+            if name in ProcessArguments._fields
         }
         PROCESS_LOGITS.run(ProcessArguments(logits, out.tensor, slots=slots, **state))
         if not out.guards_hold():
