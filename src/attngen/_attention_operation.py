@@ -4,7 +4,7 @@ from typing import Any, NamedTuple, get_type_hints
 
 from torch import Tensor
 
-from attngen._checks import require_positive
+from attngen._checks import LENGTH_LIMIT, require_positive
 from attngen._mask import Mask
 from attngen._operation import Operation
 from attngen._sage_scales import SageScales
@@ -16,7 +16,6 @@ from attngen.reference._problem import Problem
 SEPARATE_OR_PAGED, PACKED_QKV, CONTIGUOUS_Q_KV = range(3)
 
 _CHECKED_SLOTS_AT_ONCE = 1 << 28
-_LENGTH_LIMIT = 1 << 29
 _SAGE_PARTS = ("q", "k", "v", "q_block", "k_block")
 _WRITES = ("out", "lse", "stats", "out_block_scales")
 _MASK_PARTS = ("blocks", "block_tokens", "block_keys", "bits")
@@ -115,7 +114,7 @@ def _problem(arguments: Arguments) -> Problem:
 
 
 def _on_cpu(arguments: Arguments) -> None:
-    result = _attention._run(_problem(arguments))
+    result = _attention.run(_problem(arguments))
     for softmax in (arguments.lse, arguments.stats):
         if softmax is not None:
             softmax.copy_(result[1])
@@ -124,7 +123,7 @@ def _on_cpu(arguments: Arguments) -> None:
 def _check_values(arguments: Arguments) -> None:
     # The reference refuses bad lengths, offsets, pages and beams while it finds the keys in use.
     problem = _problem(arguments)
-    if problem.kv_lens is not None and (problem.kv_lens >= _LENGTH_LIMIT).any():  # which a ring has room for
+    if problem.kv_lens is not None and (problem.kv_lens >= LENGTH_LIMIT).any():  # which a ring has room for
         raise ValueError(f"kv_lens must stay under 2^29, got {int(problem.kv_lens.max())}")
     for group in _sequences.groups(problem, _CHECKED_SLOTS_AT_ONCE):
         blocks = _key_blocks.listed_blocks(problem, group)

@@ -11,6 +11,7 @@ REAL = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 INDEX = (torch.int32,)
 ANY_INDEX = (torch.int32, torch.int64)
 LARGEST_INT = 2**31 - 1
+LENGTH_LIMIT = 1 << 29  # every sequence is shorter
 
 Shape = tuple[int | str, ...]  # a name stands for an axis of any size
 

@@ -6,11 +6,13 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from attngen._checks import LENGTH_LIMIT, require_tensor
+
 HIDDEN, VISIBLE, BY_BITS = range(3)
 WORD_BITS = 32
 
 _BLOCK = 16  # tokens and keys: the keys of a block are half a word
-_ALL_TOKENS = (1 << 29) - 1
+_ALL_TOKENS = LENGTH_LIMIT - 1
 _PACKED_AT_ONCE = 1 << 26
 
 
@@ -71,9 +73,7 @@ def _is_count(value: object) -> bool:
 
 
 def _require_bools(name: str, tensor: Tensor, last_axes: str) -> None:
-    if not isinstance(tensor, Tensor):
-        raise TypeError(f"{name} must be a tensor, got {type(tensor).__name__}")
-    if tensor.dtype != torch.bool or tensor.ndim != 4:
+    if require_tensor(name, tensor).dtype != torch.bool or tensor.ndim != 4:
         raise ValueError(
             f"{name} must be bool [batch, heads, {last_axes}], got {tensor.dtype} {list(tensor.shape)}"
         )

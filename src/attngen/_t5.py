@@ -5,6 +5,8 @@ import math
 import torch
 from torch import Tensor
 
+from attngen._checks import require_tensor
+
 
 def t5_bias(table: Tensor, *, max_distance: int, bidirectional: bool) -> Tensor:
     """Spreads T5's learned table over distances. Build it once for a model, and pass it as `distance_bias`.
@@ -17,8 +19,7 @@ def t5_bias(table: Tensor, *, max_distance: int, bidirectional: bool) -> Tensor:
     Returns:
         float32 `[heads, 2 * max_distance + 1]`, on the table's device.
     """
-    if not isinstance(table, Tensor):
-        raise TypeError(f"table must be a tensor, got {type(table).__name__}")
+    require_tensor("table", table)
     sides = 2 if bidirectional else 1
     if table.ndim != 2 or len(table) < 2 * sides:
         raise ValueError(

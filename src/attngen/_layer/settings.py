@@ -11,8 +11,8 @@ from attngen._checks import REAL, expect, refuse_fields, require_count
 from attngen._variant import BoundVariant
 from attngen.reference._quantize import FP8, NVFP4_BLOCK, is_nvfp4, is_quantized
 from attngen.reference._rotation import unpack_rope
+from attngen.reference.mla._rows import PACKED_BYTES, PACKED_LATENT, PACKED_ROPE
 
-_PACKED_WIDTHS, _PACKED_ROW_BYTES = (512, 64), 656
 _NEED_POSITIONS = ("window", "chunk_size", "alibi_slopes", "kept_tokens", "ring_size")
 _NOT_FOR_LATENT = (
     *_NEED_POSITIONS,
@@ -132,7 +132,7 @@ class Settings:
         """A token's part of a pool: how many caches, their heads, and their elements a head."""
         if self.latent_dim is not None:
             is_packed = self._cache_dtype == torch.uint8
-            return 1, 1, _PACKED_ROW_BYTES if is_packed else self.latent_dim + self._rope_dim
+            return 1, 1, PACKED_BYTES if is_packed else self.latent_dim + self._rope_dim
         dim = max(self.head_dim, self._v_dim)
         return 2, self._kv_heads, dim // 2 if self._has_block_scales else dim
 
@@ -161,7 +161,7 @@ class Settings:
             raise ValueError("causal must be True with latent_dim")
         if self._cache_dtype not in (self.dtype, FP8, torch.uint8):
             raise ValueError(f"kv_dtype must be dtype, {FP8} or uint8 with latent_dim, got {self.kv_dtype}")
-        if self._cache_dtype == torch.uint8 and (latent_dim, rope_dim) != _PACKED_WIDTHS:
+        if self._cache_dtype == torch.uint8 and (latent_dim, rope_dim) != (PACKED_LATENT, PACKED_ROPE):
             raise ValueError(f"a kv_dtype of uint8 needs rows of 512 + 64, got {latent_dim} + {rope_dim}")
         if not self._expands_prompts:
             refuse_fields(

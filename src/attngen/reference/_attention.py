@@ -57,7 +57,7 @@ def attention(
     out: Tensor | None = None,
 ) -> Result:
     """`attngen.attention` in plain PyTorch."""
-    return _run(Problem(**locals()))
+    return run(Problem(**locals()))
 
 
 def attention_qkv(
@@ -134,7 +134,7 @@ def paged_attention(
     for name in ("page_table", "kv_lens"):
         if arguments[name] is None:
             raise TypeError(f"{name} must be a tensor, not None")
-    return _run(Problem(k=arguments.pop("k_cache"), v=arguments.pop("v_cache"), **arguments))
+    return run(Problem(k=arguments.pop("k_cache"), v=arguments.pop("v_cache"), **arguments))
 
 
 def _unstack(name: str, stacked: Tensor, leading: tuple[str, ...], count: int) -> tuple[Tensor, ...]:
@@ -144,7 +144,7 @@ def _unstack(name: str, stacked: Tensor, leading: tuple[str, ...], count: int) -
     return stacked.unbind(-3)
 
 
-def _run(problem: Problem) -> Result:
+def run(problem: Problem) -> Result:
     check(problem)
     check_variant(problem)
     q = problem.q
@@ -156,15 +156,15 @@ def _run(problem: Problem) -> Result:
         out = torch.unflatten(stored, 0, q.shape[:-2])
         out = out if out.dtype == problem.result_dtype else out.view(problem.result_dtype)
     else:
-        out = _fill(problem, problem.out, stored)
+        out = fill_owned_rows(problem, problem.out, stored)
     if problem.out_block_scales is not None and block_scales is not None:
-        _fill(problem, problem.out_block_scales, block_scales)
+        fill_owned_rows(problem, problem.out_block_scales, block_scales)
     if not problem.return_softmax:
         return out
     return out, torch.unflatten(result.softmax(problem.return_softmax), 0, q.shape[:-2])
 
 
-def _fill(problem: Problem, target: Tensor, rows: Tensor) -> Tensor:
+def fill_owned_rows(problem: Problem, target: Tensor, rows: Tensor) -> Tensor:
     """Copies `rows` into the caller's tensor, but for ragged rows that belong to no sequence."""
     view = target
     if target.element_size() == 1:

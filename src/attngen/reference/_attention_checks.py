@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from attngen import _mask, _sage_scales
-from attngen._checks import INDEX, REAL, Shape, expect
+from attngen._checks import INDEX, REAL, Shape, expect, expect_tensors
 
 from ._problem import Problem, channels, factor_pair
 from ._quantize import FP8, NVFP4_BLOCK, is_nvfp4, is_quantized
@@ -38,9 +38,7 @@ def _expect_count(name: str, value: int | None) -> None:
 
 
 def _check_devices(problem: Problem) -> None:
-    for name in "qkv":
-        if not isinstance(getattr(problem, name), Tensor):
-            raise TypeError(f"{name} must be a tensor, not {type(getattr(problem, name)).__name__}")
+    expect_tensors(q=problem.q, k=problem.k, v=problem.v)
     arguments = dict(vars(problem))
     if problem.mask is not None:
         arguments["mask.blocks"], _, _, arguments["mask.bits"] = _mask.unpack(problem.mask)

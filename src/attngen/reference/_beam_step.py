@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ._beam_arguments import DONE, BeamGather, BeamStep, check_step
 from ._decoder_arguments import NO_SLOT, Finished
+from ._page_map import ring_slots
 from ._words import ends_with, unpack_words
 
 
@@ -172,9 +173,9 @@ def _extend(request: Request, beams: list[_Candidate], position: int) -> None:
 
 def _redirect(request: Request, parents: Tensor, prompt: int, position: int) -> None:
     current, following = request.cache_indirection, request.next_cache_indirection
-    slots, kept = torch.arange(prompt, position + 1, device=parents.device), request.kept_tokens
+    slots = torch.arange(prompt, position + 1, device=parents.device)
     if request.ring_size:
-        slots = torch.where(slots < kept, slots, kept + (slots - kept) % (request.ring_size - kept))
+        slots = ring_slots(slots, request.kept_tokens, request.ring_size)
     updated = current[parents]
     updated[:, slots[-1]] = torch.arange(len(parents))
     beams = (request.finished & Finished.END_TOKEN == 0).nonzero()

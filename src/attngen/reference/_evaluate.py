@@ -7,6 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from attngen._mask import WORD_BITS
+
 from . import _patterns, _scales, _skipping
 from ._key_blocks import keys_to_read, listed_blocks
 from ._problem import Problem
@@ -15,7 +17,6 @@ from ._sequences import Group, groups, keys_in_use, locate
 from ._variant import apply_variant
 
 _MOST_SCORES = 1 << 24  # held at once, unless one query alone has more
-_WORD_BITS = 32
 
 
 class Evaluation(NamedTuple):
@@ -170,12 +171,12 @@ def _positions(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Where each query and key sits, and which pairs a tree allows. All broadcast against the scores."""
     prefix = group.kv_len - group.q_len
-    if problem.tree_mask is None or group.q_len > _WORD_BITS * problem.tree_mask.shape[-1]:
+    if problem.tree_mask is None or group.q_len > WORD_BITS * problem.tree_mask.shape[-1]:
         return prefix + queries[:, None], keys, torch.ones_like(keys, dtype=torch.bool)
 
     drafts = torch.arange(group.q_len, device=keys.device)
     words = problem.tree_mask.flatten(0, -2)[group.rows[:, None, queries]]
-    bits = (words[..., drafts // _WORD_BITS] >> drafts % _WORD_BITS) & 1  # [sequences, 1, queries, drafts]
+    bits = (words[..., drafts // WORD_BITS] >> drafts % WORD_BITS) & 1  # [sequences, 1, queries, drafts]
     depths = bits.cumsum(-1) - bits
     own_depths = (bits * (drafts < queries[:, None])).sum(-1, keepdim=True)
     in_prefix, key_drafts = keys < prefix, (keys - prefix).clamp(min=0)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from attngen._checks import INDEX, expect, expect_device, expect_tensors, expect_within
+from attngen._checks import INDEX, expect, expect_device, expect_tensors, expect_within, require_tensor
 
 from . import _index_formats as formats
 from ._index_cache import page_map_of
@@ -205,9 +205,7 @@ def _check(call: LogitsCall) -> None:
 
 
 def _expect_axes(name: str, tensor: Tensor, *axes: str) -> None:
-    if not isinstance(tensor, Tensor):
-        raise TypeError(f"{name} must be a tensor, got {type(tensor).__name__}")
-    if tensor.ndim != len(axes):
+    if require_tensor(name, tensor).ndim != len(axes):
         raise ValueError(f"{name} must have shape [{', '.join(axes)}], got {list(tensor.shape)}")
 
 

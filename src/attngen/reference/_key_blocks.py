@@ -5,10 +5,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from attngen._checks import LENGTH_LIMIT
+
 from ._problem import Problem
 from ._sequences import Group
-
-_LONGEST = 1 << 29
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ def listed_blocks(problem: Problem, group: Group) -> ListedBlocks | None:
     else:
         return None
     assert problem.key_block_size
-    size = min(problem.key_block_size, _LONGEST)
+    size = min(problem.key_block_size, LENGTH_LIMIT)
     count = -(-group.kv_len // size)
     # Entries that are skipped go to one further column.
     lists = lists.long().masked_fill((lists < 0) | (lists >= count), count).sort().values

@@ -1,4 +1,4 @@
-"""Where tokens are in a paged cache, for the operations that write there."""
+"""Where tokens are in a paged cache."""
 
 from dataclasses import dataclass
 
@@ -43,8 +43,7 @@ class PageMap:
     def slots(self, sequences: Tensor, tokens: Tensor, source: str) -> Slots:
         """Refuses a token outside the cache. `source` names the arguments that the tokens came from."""
         if self.ring_size:
-            kept = self.kept_tokens
-            tokens = torch.where(tokens < kept, tokens, kept + (tokens - kept) % self.cycle)
+            tokens = ring_slots(tokens, self.kept_tokens, self.ring_size)
         if self.kv_starts is not None:
             expect_within("kv_starts", self.kv_starts, 0, self.capacity + 1)
             tokens = tokens + self.kv_starts[sequences]
@@ -52,6 +51,11 @@ class PageMap:
         pages = self.page_table[sequences, tokens // self.page_size].long()
         expect_within("the pages in use in page_table", pages, 0, self.pages)
         return pages, tokens % self.page_size
+
+
+def ring_slots(tokens: Tensor, kept: int, ring_size: int) -> Tensor:
+    """The first `kept` tokens have their own slots, and the others cycle through the rest."""
+    return torch.where(tokens < kept, tokens, kept + (tokens - kept) % (ring_size - kept))
 
 
 def as_bytes(tensor: Tensor) -> Tensor:

@@ -3,11 +3,10 @@
 import torch
 from torch import Tensor
 
+from attngen._checks import LENGTH_LIMIT
 from attngen._mask import BY_BITS, VISIBLE, WORD_BITS, Mask
 
 from ._sequences import Group
-
-_LONGEST = 1 << 29
 
 
 def in_key_ranges(key_ranges: Tensor, group: Group, queries: Tensor, keys: Tensor) -> Tensor:
@@ -22,7 +21,7 @@ def check_blocks(mask: Mask | None) -> None:
 
 
 def shown_by(mask: Mask, group: Group, queries: Tensor, keys: Tensor) -> Tensor:
-    block_tokens, block_keys = (min(size, _LONGEST) for size in mask.block_size)
+    block_tokens, block_keys = (min(size, LENGTH_LIMIT) for size in mask.block_size)
     blocks = _pick(mask.blocks, group, queries // block_tokens, keys // block_keys)
     if mask.bits is None:
         return blocks == VISIBLE

@@ -47,9 +47,8 @@ def processed(arguments: Arguments, logits: Tensor, slot: int, request: int) -> 
     counts = history[(history >= 0) & (history < vocab)].bincount(minlength=vocab)
     penalised = torch.where(x < 0, x * repetition, x / repetition) - (presence + frequency * counts)
     x = torch.where(counts > 0, penalised, x)
-    x[
-        [token for token in _banned(arguments, history.tolist(), slot, request) if 0 <= token < vocab]
-    ] = -math.inf
+    banned = _banned(arguments, history.tolist(), slot, request)
+    x[[token for token in banned if 0 <= token < vocab]] = -math.inf
     return x
 
 

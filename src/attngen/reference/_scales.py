@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
+from attngen._checks import LENGTH_LIMIT
+
 from ._problem import Problem
 from ._sequences import Group
-
-_LONGEST = 1 << 29
 
 
 def by_head(values: Tensor, group: Group) -> Tensor:
@@ -18,7 +18,7 @@ def by_head(values: Tensor, group: Group) -> Tensor:
 
 def by_token(scales: Tensor, block: int, tokens: int) -> Tensor:
     """Spreads [..., heads, blocks] out to [..., tokens, heads, 1]."""
-    return scales[..., torch.arange(tokens, device=scales.device) // min(block, _LONGEST)].mT[..., None]
+    return scales[..., torch.arange(tokens, device=scales.device) // min(block, LENGTH_LIMIT)].mT[..., None]
 
 
 def queries(problem: Problem, dtype: torch.dtype) -> Tensor:

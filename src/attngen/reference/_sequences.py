@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ._page_map import ring_slots
 from ._problem import Problem
 
 
@@ -108,8 +109,7 @@ def locate(problem: Problem, group: Group, keys: Tensor, wanted: Tensor | None =
     unread = torch.zeros_like(slots, dtype=torch.bool) if wanted is None else ~wanted.any(1)
     slots = slots.masked_fill(unread, 0)
     if problem.ring_size:
-        kept = problem.kept_tokens or 0
-        slots = torch.where(slots < kept, slots, kept + (slots - kept) % (problem.ring_size - kept))
+        slots = ring_slots(slots, problem.kept_tokens or 0, problem.ring_size)
     if problem.cache_indirection is not None:
         _, beams, width = problem.cache_indirection.shape
         _expect_below("the slots to read from cache_indirection", slots, width)

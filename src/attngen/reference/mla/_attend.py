@@ -7,7 +7,7 @@ from torch import Tensor
 
 from attngen._checks import INDEX, REAL, expect, expect_device, expect_tensors, expect_within, require_count
 
-from .._attention import Result, _fill
+from .._attention import Result, fill_owned_rows
 from .._attention_checks import check
 from .._evaluate import evaluate
 from .._problem import Problem
@@ -199,7 +199,7 @@ def _over_rows(
 def _run(problem: Problem, q: Tensor, out: Tensor | None) -> Result:
     result = evaluate(problem, torch.promote_types(q.dtype, torch.float32))
     values = result.out.to(q.dtype)
-    out = torch.unflatten(values, 0, q.shape[:-2]) if out is None else _fill(problem, out, values)
+    out = torch.unflatten(values, 0, q.shape[:-2]) if out is None else fill_owned_rows(problem, out, values)
     if not problem.return_softmax:
         return out
     return out, torch.unflatten(result.softmax(problem.return_softmax), 0, q.shape[:-2])
