@@ -12,11 +12,10 @@ from attngen import reference, rope
 from attngen._append_kv import append_kv
 from attngen.reference._quantize import FP8, NVFP4_BLOCK
 
-from .case import DTYPES
+from .case import CHANNEL_STEPS, DTYPES
 from .sampling import Kernel
 from .twins import Arena, expect_kernel, expect_same_bytes, mixtures
 
-_DIM_MULTIPLES = {"same": 8, "fp8": 16, "int8": 16, "nvfp4": 32}
 _KEPT, _RING = 2, 9
 _STRAY_ROWS = 2  # before and after ragged sequences
 _NARROW_DIMS = ((128, 128), (8, 8), (64, 64), (80, 80), (192, 128), (256, 256), (40, 136))
@@ -24,7 +23,7 @@ _WIDE_DIMS = ((512, 512), (264, 64), (72, 400))  # more than one load of a warp
 _CASES = 50
 
 CHOICES: dict[str, tuple[Any, ...]] = {
-    "kv_dtype": tuple(_DIM_MULTIPLES),
+    "kv_dtype": tuple(CHANNEL_STEPS),
     "lengths": ((1,), (5, 0, 19, 1), (0, 0, 2, 0), (1, 0, 2) * 23),
     "layout": ("batched", "padded", "ragged"),
     "addressing": ("table", "starts", "ring", "slots32", "slots64"),
@@ -78,7 +77,7 @@ class AppendCase:
 
     @property
     def _dims(self) -> list[int]:
-        multiple = _DIM_MULTIPLES[self.kv_dtype]
+        multiple = CHANNEL_STEPS[self.kv_dtype]
         return [math.ceil(dim / multiple) * multiple for dim in self.dims]
 
     @property

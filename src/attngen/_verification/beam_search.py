@@ -18,9 +18,8 @@ from attngen.reference._beam_gather import collect_words, gather_beams, trace_be
 from attngen.reference._beam_step import beam_step
 from attngen.reference._words import pack_words
 
-from .comparison import Mismatch
 from .sampling import Kernel
-from .twins import Arena, expect_kernel, expect_same_bytes, mixtures
+from .twins import Arena, expect_close, expect_kernel, expect_same_bytes, mixtures
 
 _CASES = 24
 _SLOTS = 3
@@ -67,11 +66,8 @@ class BeamCase:
         _search(_KERNELS, **found)
         _search(_REFERENCES, **expected)
         for name in ("out_tokens", "scores", "out_log_probs"):
-            pair = getattr(found["gather"], name).cpu(), getattr(expected["gather"], name)
-            try:
-                torch.testing.assert_close(*pair, atol=_TOLERANCE, rtol=_TOLERANCE)
-            except AssertionError as error:
-                raise Mismatch(f"{self}\n  {name}: {error}") from None
+            pair = getattr(found["gather"], name), getattr(expected["gather"], name)
+            expect_close(self, name, *pair, atol=_TOLERANCE, rtol=_TOLERANCE)
 
     def arguments(self, arena: Arena) -> dict[str, Any]:
         beams, length = self.sizes[0], self.prompt + _STEPS + 1

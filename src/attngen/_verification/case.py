@@ -13,6 +13,7 @@ DTYPES = {
     "int8": torch.int8,
     "nvfp4": torch.uint8,
 }
+CHANNEL_STEPS = {"same": 8, "fp8": 16, "int8": 16, "nvfp4": 32}  # head sizes are multiples of these
 PAGED = "q_paged_kv"
 PACKED = "packed_qkv"
 

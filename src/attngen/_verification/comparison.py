@@ -46,13 +46,13 @@ def compare(call: Call, out: Tensor, softmax: Tensor | None = None) -> None:
     """Raises Mismatch unless these are right results of `call`, which wrote nowhere else."""
     faults = [f"bytes around {name} were written" for name, x in call.guarded.items() if not x.guards_hold()]
     rounds_weights = call.case.is_8_bit and call.case.backend != "portable"
-    faults += _Comparison(call.problem(), rounds_weights).faults(out, softmax)
+    faults += Comparison(call.problem(), rounds_weights).faults(out, softmax)
     if faults:
         kernels = call.explain() if call.device.type == "cuda" else ["none, as this is the CPU path"]
         raise Mismatch("\n  ".join([repr(call.case), *faults, f"kernels: {', '.join(kernels)}"]))
 
 
-class _Comparison:
+class Comparison:
     def __init__(self, problem: Problem, rounds_weights: bool) -> None:
         self._problem, self._spans = problem, query_spans(problem)
         self._rows = owned_rows(self._spans)

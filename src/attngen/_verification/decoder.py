@@ -16,7 +16,7 @@ from .comparison import Mismatch
 from .memory import Guarded
 from .sample import FILTERS, LOG_PROB_TOLERANCE
 from .sampling import Kernel
-from .twins import expect_kernel, mixtures
+from .twins import expect_close, expect_kernel, mixtures
 
 _CASES = 6
 _SLOTS, _STEPS, _MAX_LENGTH = 8, 12, 320
@@ -110,10 +110,8 @@ class DecoderCase:
 
     def _expect(self, name: str, step: int, found: Tensor, expected: Tensor) -> None:
         tolerance = LOG_PROB_TOLERANCE if name.endswith("log_probs") else 0
-        try:
-            torch.testing.assert_close(found.cpu(), expected, rtol=tolerance, atol=tolerance, equal_nan=True)
-        except AssertionError as error:
-            raise Mismatch(f"{self}\n  {name} at step {step}: {error}") from None
+        where = f"{name} at step {step}"
+        expect_close(self, where, found, expected, rtol=tolerance, atol=tolerance, equal_nan=True)
 
 
 def verify(kernel: Kernel, device: torch.device | str) -> None:

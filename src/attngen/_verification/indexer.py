@@ -13,9 +13,10 @@ from attngen import indexer
 from attngen.indexer._logits import Backend
 from attngen.reference import indexer as reference
 from attngen.reference._index_formats import Format, Pair, page_views
+from attngen.reference._page_map import as_bytes
 
 from .comparison import Mismatch
-from .memory import MARKER, Guarded, as_bytes
+from .memory import MARKER, Guarded
 from .sampling import Kernel
 from .twins import expect_kernel, mixtures
 

@@ -6,11 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from attngen.reference._page_map import as_bytes
 from attngen.reference._quantize import FP8, NVFP4_BLOCK, quantize
 
 from .case import DTYPES, PACKED, PAGED, Case
 from .key_choice import KeyChoice
-from .memory import as_bytes, filled
+from .memory import filled
 from .patterns import Patterns
 from .placement import Placement, place_keys, place_queries
 from .precision import sage_scales

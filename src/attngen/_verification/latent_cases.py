@@ -14,7 +14,7 @@ from attngen.reference._quantize import FP8
 from attngen.reference.mla._attend import decode_problem, sparse_problem
 from attngen.reference.mla._rows import PACKED, encode_rows
 
-from .comparison import Mismatch, _Comparison
+from .comparison import Comparison, Mismatch
 from .memory import MARKER, Guarded
 
 CACHE_DTYPES = {"fp8": FP8, "packed": PACKED}
@@ -71,7 +71,7 @@ class LatentCase:
             problem, last = sparse_problem(**keywords), out.ndim - 3
             out = out.flatten(0, last)[:, None]
             softmax = None if softmax is None else softmax.flatten(0, last)[:, None]
-        if faults := faults + list(_Comparison(problem, rounds_weights=False).faults(out, softmax)):
+        if faults := faults + list(Comparison(problem, rounds_weights=False).faults(out, softmax)):
             raise Mismatch("\n  ".join([repr(self), *faults]))
 
     def arguments(self, device: torch.device) -> tuple[Arguments, dict[str, Guarded]]:

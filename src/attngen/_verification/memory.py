@@ -11,11 +11,6 @@ _ALIGNMENT = 16
 _GUARD_BYTES = 4096
 
 
-def as_bytes(tensor: Tensor) -> Tensor:
-    """One-byte formats as uint8, the only one of them that PyTorch can do everything with."""
-    return tensor.view(torch.uint8) if tensor.element_size() == 1 else tensor
-
-
 def filled(
     shape: Sequence[int], dtype: torch.dtype, device: torch.device, filler: float, spare: int
 ) -> Tensor:

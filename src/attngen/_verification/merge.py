@@ -13,7 +13,7 @@ from attngen._merge import merge
 from .comparison import Mismatch
 from .memory import Guarded
 from .sampling import Kernel
-from .twins import expect_kernel, mixtures
+from .twins import expect_close, expect_kernel, mixtures
 
 _FLOAT32_STEPS = 8  # roundings allowed for each part
 _CASES = 30
@@ -67,14 +67,9 @@ class MergeCase:
         if guarded and not guarded.guards_hold():
             raise Mismatch(f"{self}\n  bytes around out were written")
         noise = _FLOAT32_STEPS * self.parts * torch.finfo(torch.float32).eps
-        self._expect_close("out", found[0], expected[0], torch.finfo(found[0].dtype).eps / 2, noise * largest)
-        self._expect_close("softmax", found[1], expected[1], noise, noise)
-
-    def _expect_close(self, name: str, found: Tensor, expected: Tensor, rtol: float, atol: float) -> None:
-        try:
-            torch.testing.assert_close(found.cpu().double(), expected, rtol=rtol, atol=atol)
-        except AssertionError as error:
-            raise Mismatch(f"{self}\n  {name}: {error}") from None
+        rounding = torch.finfo(found[0].dtype).eps / 2
+        expect_close(self, "out", found[0].double(), expected[0], rtol=rounding, atol=noise * largest)
+        expect_close(self, "softmax", found[1].double(), expected[1], rtol=noise, atol=noise)
 
 
 def _check_running_result(stats: bool, device: torch.device | str) -> None:
@@ -85,10 +80,9 @@ def _check_running_result(stats: bool, device: torch.device | str) -> None:
     expected = reference.merge(outs.cpu().double(), softmaxes.cpu().double())
     found = merge([running, outs[1]], [*softmaxes], out=running, softmax_out=softmaxes[0])
     noise = _FLOAT32_STEPS * case.parts * torch.finfo(torch.float32).eps
-    case._expect_close(
-        "running out", found[0], expected[0], noise, noise * float(outs.nan_to_num(0).abs().max())
-    )
-    case._expect_close("running softmax", found[1], expected[1], noise, noise)
+    largest = float(outs.nan_to_num(0).abs().max())
+    expect_close(case, "running out", found[0].double(), expected[0], rtol=noise, atol=noise * largest)
+    expect_close(case, "running softmax", found[1].double(), expected[1], rtol=noise, atol=noise)
 
 
 def verify(kernel: Kernel, device: torch.device | str) -> None:

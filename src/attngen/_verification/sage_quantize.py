@@ -8,12 +8,12 @@ from torch import Tensor
 
 from attngen._sage_quantize import sage_quantize
 from attngen.reference import _sage_quantize as twin
+from attngen.reference._page_map import as_bytes
 from attngen.reference._quantize import FP8
 
 from .calls import Call
 from .case import Case
 from .comparison import Mismatch
-from .memory import as_bytes
 from .sampling import Kernel
 from .twins import expect_kernel, mixtures
 

@@ -4,7 +4,7 @@ import random
 from collections.abc import Sequence
 from typing import Any
 
-from .case import CACHE_LAYOUTS, PACKED, PAGED, Case
+from .case import CACHE_LAYOUTS, CHANNEL_STEPS, PACKED, PAGED, Case
 from .decks import Decks
 from .pattern_sampling import with_patterns
 from .precision import with_precision
@@ -29,7 +29,6 @@ EXCLUSIVE = (
     ("key_blocks", "ring"),
     ("distance_bias", "tree_mask"),
 )
-_CHANNEL_STEPS = {"same": 8, "fp8": 16, "int8": 16, "nvfp4": 32}
 _BEAMS = 3
 _MOST_DRAWS = 200
 _FLAG_SHARE = 0.4
@@ -211,7 +210,7 @@ class Sampler:
     def _output_options(self, variant: Variant) -> dict[str, Any]:
         if not variant["quantized_output"]:
             return {}
-        fits_nvfp4 = variant["head_dim"]["v"] % _CHANNEL_STEPS["nvfp4"] == 0
+        fits_nvfp4 = variant["head_dim"]["v"] % CHANNEL_STEPS["nvfp4"] == 0
         return {"out_dtype": self._deal("out_dtype", ("fp8", "nvfp4")) if fits_nvfp4 else "fp8"}
 
 
@@ -224,7 +223,7 @@ def _is_8_bit(variant: Variant) -> bool:
 
 
 def _channel_step(variant: Variant) -> int:
-    return _CHANNEL_STEPS[variant["dtype" if _is_8_bit(variant) else "kv_dtype"]]
+    return CHANNEL_STEPS[variant["dtype" if _is_8_bit(variant) else "kv_dtype"]]
 
 
 def _is_possible(variant: Variant) -> bool:

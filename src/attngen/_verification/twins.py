@@ -1,4 +1,4 @@
-"""Runs an operation that writes in place beside its reference, and compares all the memory of both."""
+"""Runs an operation beside its reference, and compares their results or all the memory of both."""
 
 import math
 import random
@@ -63,6 +63,14 @@ def expect_same_bytes(
                 f"{case}\n  {name}: {len(wrong)} of {len(got)} bytes differ. Those at "
                 f"{(first - _GUARD_BYTES).tolist()} are {got[first].tolist()}, not {wanted[first].tolist()}"
             )
+
+
+def expect_close(case: object, name: str, found: Tensor, expected: Tensor, **tolerances: Any) -> None:
+    """`expected` is on the CPU, and `tolerances` are options of `torch.testing.assert_close`."""
+    try:
+        torch.testing.assert_close(found.cpu(), expected, **tolerances)
+    except AssertionError as error:
+        raise Mismatch(f"{case}\n  {name}: {error}") from None
 
 
 def expect_kernel(kernel: Kernel, operation: Callable[..., object], arguments: dict[str, Any]) -> None:

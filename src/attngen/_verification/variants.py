@@ -20,7 +20,7 @@ def random_variant(case: Case, q: Tensor) -> BoundVariant:
 
 def _shape(argument: Argument, case: Case, q: Tensor) -> list[int]:
     if argument.per == "key":
-        return [1 if case.strided else case.batch, max(keys for _, keys in case.lengths)]
+        return [1 if case.strided else case.batch, case.longest_keys]
     return array_shape(argument.per, q, case.batch) if argument.per else []
 
 
