@@ -46,6 +46,10 @@ _LIST_ITEMS = {
     "--model": r"[^-].*",
 }
 
+_library_option = click.option(
+    "--out", "--library", type=FOLDER, help="The library. Default: the one that `import attngen` takes."
+)
+
 
 class _Commands(click.Group):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
@@ -137,9 +141,7 @@ def _plan_command(choice: Choice, as_json: bool) -> None:
 @click.argument("call", nargs=-1, metavar="[FAMILY] AXIS=VALUE...")
 @click.option("--sm", help="The card. Default: the library's only SM, or else the visible GPU.")
 @click.option("--backend", type=BACKEND, help="The back end that the call forces.")
-@click.option(
-    "--out", "--library", type=FOLDER, help="The library. Default: the one that `import attngen` takes."
-)
+@_library_option
 def _explain_command(call: Words, sm: str | None, backend: str | None, out: Path | None) -> None:
     """Say which kernel a call gets, or which spec entry is missing.
 
@@ -189,9 +191,7 @@ def _wheel_command(out: Path, wheel_dir: Path, max_size: float) -> None:
 
 
 @main.command("verify")
-@click.option(
-    "--out", "--library", type=FOLDER, help="The library. Default: the one that `import attngen` takes."
-)
+@_library_option
 @device_option
 @click.option("-k", "--kernel", multiple=True, metavar="PATTERN", help="Only these, such as 'decode_*'.")
 @timeout_option

@@ -41,9 +41,8 @@ def build(plan: Plan, out: Path, tools: Tools, limits: Limits) -> None:
     manifest = _describe(plan, sources, tools)
     with _locked(out) as work:
         with suppress(UserError):
-            manifest = (
-                published if (published := _manifest.read(out)).get("id") == manifest["id"] else manifest
-            )
+            if (published := _manifest.read(out)).get("id") == manifest["id"]:
+                manifest = published
         if "library" in manifest:
             _check(manifest, limits)
             _c_package.publish(sources.files, out)

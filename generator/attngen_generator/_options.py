@@ -42,7 +42,7 @@ _SELECTION = [
     click.option(
         "--spec",
         metavar="FILE",
-        help="A spec file. Default: the shipped one, with every feature.",
+        help="A spec file, or a shipped spec: default or full. Default: default.",
     ),
     click.option(
         "--model",

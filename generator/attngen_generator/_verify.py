@@ -30,9 +30,8 @@ class Result:
     status: Status
     seconds: float = 0
     detail: str = ""
-    microseconds: dict[str, float] = field(
-        default_factory=dict
-    )  # of a gated kernel and its stand-in, by back end
+    # Of a gated kernel and its stand-in, by back end.
+    microseconds: dict[str, float] = field(default_factory=dict)
 
     def __str__(self) -> str:
         if self.microseconds:
