@@ -282,6 +282,12 @@ def test_each_latent_width_has_its_kernel(latent_dim, rope_dim, plan):
     assert with_prefix("mla_sm90_hopper_", names) == [f"bf16_kv_same_latent{latent_dim}_rope{rope_dim}"]
 
 
+@pytest.mark.parametrize("dim", [32, 64, 96, 128])
+def test_each_head_size_of_the_indexer_is_served(dim, plan):
+    result = plan({**V3, "index_topk": 64, "index_head_dim": dim})
+    assert families_of(kernels(result)) == SPARSE_LATENT and result.stderr == ""
+
+
 def test_other_latent_widths_are_expanded_and_other_indexers_refused(plan):
     result = plan(saved("minicpm3"))
     assert families_of(kernels(result)) == {"prefill", "decode", "append_kv"}

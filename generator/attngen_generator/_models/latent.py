@@ -5,7 +5,7 @@ from typing import NamedTuple
 from attngen_generator._models.config import Config
 
 WIDTHS = ((512, 64), (448, 64), (256, 64), (512, 0))
-_MOST_INDEX_HEADS, _INDEX_DIMS = 64, (32, 64, 128)
+_MOST_INDEX_HEADS, _INDEX_DIMS = 64, (32, 64, 96, 128)
 
 
 class Latent(NamedTuple):
