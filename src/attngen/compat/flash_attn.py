@@ -10,7 +10,7 @@ from torch import Tensor
 
 from attngen.compat._attend import Result, attend_batch, attend_varlen
 from attngen.compat._kvcache import Cache, NewTokens, attend_cache
-from attngen.compat._options import read_options
+from attngen.compat._options import Options, read_options
 from attngen.compat._tensors import unstack
 
 __all__ = [
@@ -43,16 +43,8 @@ def flash_attn_func(
     Returns:
         The output. With `return_attn_probs`, `(out, lse, S_dmask)`; without dropout, the last is empty.
     """
-    options = read_options(
-        2,
-        softmax_scale,
-        causal,
-        window_size,
-        softcap,
-        return_attn_probs,
-        dropout_p=dropout_p,
-        alibi_slopes=alibi_slopes,
-        **extras,
+    options = _read_options(
+        dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, return_attn_probs, extras
     )
     return _returned(attend_batch(q, k, v, options), return_attn_probs)
 
@@ -71,16 +63,8 @@ def flash_attn_qkvpacked_func(
 ) -> Any:
     """`flash_attn_func` on `[batch, tokens, 3, heads, dim]`."""
     q, k, v = unstack("qkv", qkv, 3)
-    options = read_options(
-        2,
-        softmax_scale,
-        causal,
-        window_size,
-        softcap,
-        return_attn_probs,
-        dropout_p=dropout_p,
-        alibi_slopes=alibi_slopes,
-        **extras,
+    options = _read_options(
+        dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, return_attn_probs, extras
     )
     return _returned(attend_batch(q, k, v, options), return_attn_probs)
 
@@ -100,16 +84,8 @@ def flash_attn_kvpacked_func(
 ) -> Any:
     """`flash_attn_func` with keys and values as `[batch, tokens, 2, kv_heads, dim]`."""
     k, v = unstack("kv", kv, 2)
-    options = read_options(
-        2,
-        softmax_scale,
-        causal,
-        window_size,
-        softcap,
-        return_attn_probs,
-        dropout_p=dropout_p,
-        alibi_slopes=alibi_slopes,
-        **extras,
+    options = _read_options(
+        dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, return_attn_probs, extras
     )
     return _returned(attend_batch(q, k, v, options), return_attn_probs)
 
@@ -140,16 +116,8 @@ def flash_attn_varlen_func(
     With `block_table`, `k` and `v` are `[pages, page_size, kv_heads, dim]`, and the keys' lengths come from
     `seqused_k`, or else from `cu_seqlens_k`.
     """
-    options = read_options(
-        2,
-        softmax_scale,
-        causal,
-        window_size,
-        softcap,
-        return_attn_probs,
-        dropout_p=dropout_p,
-        alibi_slopes=alibi_slopes,
-        **extras,
+    options = _read_options(
+        dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, return_attn_probs, extras
     )
     result = attend_varlen(
         q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, options, None, seqused_k, block_table
@@ -173,16 +141,8 @@ def flash_attn_varlen_qkvpacked_func(
 ) -> Any:
     """`flash_attn_varlen_func` on `[tokens, 3, heads, dim]`."""
     q, k, v = unstack("qkv", qkv, 3, ragged=True)
-    options = read_options(
-        2,
-        softmax_scale,
-        causal,
-        window_size,
-        softcap,
-        return_attn_probs,
-        dropout_p=dropout_p,
-        alibi_slopes=alibi_slopes,
-        **extras,
+    options = _read_options(
+        dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, return_attn_probs, extras
     )
     result = attend_varlen(q, k, v, cu_seqlens, cu_seqlens, max_seqlen, max_seqlen, options)
     return _returned(result, return_attn_probs)
@@ -207,16 +167,8 @@ def flash_attn_varlen_kvpacked_func(
 ) -> Any:
     """`flash_attn_varlen_func` with keys and values as `[tokens, 2, kv_heads, dim]`."""
     k, v = unstack("kv", kv, 2, ragged=True)
-    options = read_options(
-        2,
-        softmax_scale,
-        causal,
-        window_size,
-        softcap,
-        return_attn_probs,
-        dropout_p=dropout_p,
-        alibi_slopes=alibi_slopes,
-        **extras,
+    options = _read_options(
+        dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, return_attn_probs, extras
     )
     result = attend_varlen(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, options)
     return _returned(result, return_attn_probs)
@@ -267,6 +219,30 @@ def flash_attn_with_kvcache(
     cache = Cache(k_cache, v_cache, cache_seqlens, cache_batch_idx, cache_leftpad, block_table)
     new = NewTokens(k, v, rotary_cos, rotary_sin, rotary_interleaved)
     return _returned(attend_cache(q, cache, new, options), with_dropout_mask=False)
+
+
+def _read_options(
+    dropout_p: float,
+    scale: float | None,
+    causal: bool,
+    window_size: Any,
+    softcap: float,
+    alibi_slopes: Tensor | None,
+    return_lse: bool,
+    extras: dict[str, Any],
+) -> Options:
+    """Those of every function without a cache, in their order there."""
+    return read_options(
+        2,
+        scale,
+        causal,
+        window_size,
+        softcap,
+        return_lse,
+        dropout_p=dropout_p,
+        alibi_slopes=alibi_slopes,
+        **extras,
+    )
 
 
 def _returned(result: Result, with_dropout_mask: bool) -> Any:
