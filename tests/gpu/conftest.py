@@ -7,6 +7,9 @@ ATTNGEN_TEST_PARTIAL=1 skips tests that need a kernel the library lacks; otherwi
 import functools
 import json
 import os
+import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -103,6 +106,29 @@ def cuda(device):
     if device.type != "cuda":
         pytest.skip("needs a GPU")
     return device
+
+
+@pytest.fixture
+def memcheck(cuda):
+    """Runs a script under compute-sanitizer, which must find no invalid access. Returns its output."""
+    toolkit = os.environ.get("CUDA_HOME", "/usr/local/cuda")
+    sanitizer = shutil.which("compute-sanitizer") or shutil.which("compute-sanitizer", path=f"{toolkit}/bin")
+    if sanitizer is None:
+        pytest.skip("needs compute-sanitizer")
+    command = [sanitizer, "--tool", "memcheck", "--error-exitcode", "1"]
+    command += ["--print-limit", "3", "--show-backtrace", "device"]
+    command += ["--report-api-errors", "no"]  # PyTorch makes calls that it expects to fail
+    environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}  # an allocation for each tensor
+
+    def run(script, **options):
+        result = subprocess.run(
+            [*command, sys.executable, script], env=environment, capture_output=True, text=True, **options
+        )
+        log = result.stdout[-3000:] + result.stderr[-1500:]
+        assert result.returncode == 0 and "ERROR SUMMARY: 0 errors" in result.stdout, log
+        return result.stdout
+
+    return run
 
 
 @pytest.fixture(params=[1, 300], ids=["decode", "prefill"])

@@ -1,31 +1,15 @@
 """compute-sanitizer finds no invalid access in the indexer's kernels, on tensors of exactly their size."""
 
 import itertools
-import os
-import shutil
-import subprocess
-import sys
 
-import pytest
 import torch
 
 from attngen import indexer
 
 
-def test_no_invalid_access(cuda):
-    toolkit = os.environ.get("CUDA_HOME", "/usr/local/cuda")
-    sanitizer = shutil.which(
-        "compute-sanitizer", path=os.pathsep.join([*os.get_exec_path(), f"{toolkit}/bin"])
-    )
-    if sanitizer is None:
-        pytest.skip("needs compute-sanitizer")
+def test_no_invalid_access(memcheck):
     run_calls("fp8", None, 32, [1])  # a library without these kernels says so here
-    command = [sanitizer, "--print-limit", "3", "--report-api-errors", "no", sys.executable, __file__]
-    environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
-    result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=80)
-    assert result.returncode == 0 and "ERROR SUMMARY: 0 errors" in result.stdout, (
-        result.stdout + result.stderr
-    )
+    memcheck(__file__, timeout=80)
 
 
 def run_calls(format, backend, dim, lengths):

@@ -1,10 +1,7 @@
 """compute-sanitizer finds no invalid access in a sample of the kernels."""
 
 import json
-import os
 import random
-import shutil
-import subprocess
 import sys
 
 import pytest
@@ -37,34 +34,10 @@ def cases_of(kernel):
 
 
 @pytest.mark.timeout(300, method="thread")
-def test_no_invalid_access(cuda, built_kernels):
-    toolkit = os.environ.get("CUDA_HOME", "/usr/local/cuda")
-    sanitizer = shutil.which("compute-sanitizer") or shutil.which("compute-sanitizer", path=f"{toolkit}/bin")
-    if sanitizer is None:
-        pytest.skip("needs compute-sanitizer")
+def test_no_invalid_access(memcheck, built_kernels):
     kernels = sample(built_kernels)
-    flags = [
-        "--tool",
-        "memcheck",
-        "--error-exitcode",
-        "1",
-        "--print-limit",
-        "3",
-        "--show-backtrace",
-        "device",
-    ]
-    flags += ["--report-api-errors", "no"]  # PyTorch makes calls that it expects to fail
-    result = subprocess.run(
-        [sanitizer, *flags, sys.executable, __file__],
-        input=json.dumps(kernels),
-        env=os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"},  # every tensor is an allocation of its own
-        capture_output=True,
-        text=True,
-        timeout=280,
-    )
-    log = result.stdout[-3000:] + result.stderr[-1500:]
-    assert result.returncode == 0 and "ERROR SUMMARY: 0 errors" in result.stdout, log
-    assert result.stdout.count("finished") == len(kernels), log
+    output = memcheck(__file__, input=json.dumps(kernels), timeout=280)
+    assert output.count("finished") == len(kernels), output[-3000:]
 
 
 def without_margins(value, device):
