@@ -1,15 +1,13 @@
 """What BeamSearch, the TensorRT-LLM drop-in and the library refuse, and how they are planned and traced."""
 
 import math
-import subprocess
-from ctypes import CDLL
-from pathlib import Path
 
 import pytest
 import torch
 from beams.trtllm_session import Session
 from hypothesis import given
 from hypothesis import strategies as st
+from probes import load_probe
 from torch import zeros
 
 import attngen
@@ -168,11 +166,7 @@ def test_what_beams_need(name):
 
 @pytest.fixture(scope="module")
 def probe(tmp_path_factory):
-    source, path = Path(__file__).with_name("ring_probe.cpp"), tmp_path_factory.mktemp("probe") / "ring.so"
-    subprocess.run(
-        ["c++", "-shared", "-fPIC", "-I", source.parents[2] / "templates", source, "-o", path], check=True
-    )
-    return CDLL(str(path))
+    return load_probe("beams/ring_probe.cpp", tmp_path_factory)
 
 
 @given(st.integers(0, 5), st.integers(1, 20), st.one_of(st.integers(0, 60), st.integers(0, 2**30)))

@@ -1,23 +1,18 @@
 """The kernel's own index arithmetic, compiled for the host."""
 
-import subprocess
-from ctypes import CDLL, c_int64
-from pathlib import Path
+from ctypes import c_int64
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from probes import load_probe
 
-SOURCE = Path(__file__).with_name("window_probe.cpp")
 addresses = st.integers(0, 2**48)
 
 
 @pytest.fixture(scope="module")
 def probe(tmp_path_factory):
-    path = tmp_path_factory.mktemp("probe") / "window_probe.so"
-    templates = SOURCE.parents[2] / "templates"
-    subprocess.run(["c++", "-std=c++17", "-shared", "-fPIC", "-I", templates, SOURCE, "-o", path], check=True)
-    library = CDLL(str(path))
+    library = load_probe("buffers/window_probe.cpp", tmp_path_factory)
     library.quotient.restype = library.window_count.restype = c_int64
     return library
 

@@ -1,17 +1,15 @@
 """The kernels' own index arithmetic, compiled for the host."""
 
 import ctypes
-import subprocess
-from pathlib import Path
 
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from probes import load_probe
 
 import attngen
 
-HERE = Path(__file__).parent
 PAGES = 2**20
 
 int32s = st.one_of(st.integers(-3, 60), st.integers(-(2**31), 2**31 - 1), st.sampled_from([PAGES - 1, PAGES]))
@@ -19,10 +17,7 @@ int32s = st.one_of(st.integers(-3, 60), st.integers(-(2**31), 2**31 - 1), st.sam
 
 @pytest.fixture(scope="module")
 def probe(tmp_path_factory):
-    path = tmp_path_factory.mktemp("probe") / "index_probe.so"
-    flags = ["-std=c++17", "-shared", "-fPIC", f"-I{HERE.parents[1] / 'templates'}"]
-    subprocess.run(["c++", *flags, HERE / "index_probe.cpp", "-o", path], check=True)
-    library = ctypes.CDLL(str(path))
+    library = load_probe("cache/index_probe.cpp", tmp_path_factory)
     library.slot_written.restype = ctypes.c_int64
     return library
 

@@ -1,17 +1,15 @@
 """The kernels' own division of work, compiled for the host."""
 
 import ctypes
-import subprocess
-from pathlib import Path
 
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from probes import load_probe
 
 from attngen import indexer
 
-HERE = Path(__file__).parent
 KEYS = 700
 
 blocks = st.sampled_from([1, 2, 5, 132])
@@ -20,10 +18,7 @@ positions = st.one_of(st.integers(-3, KEYS + 3), st.sampled_from([-(2**31), 0, 6
 
 @pytest.fixture(scope="module")
 def probe(tmp_path_factory):
-    path = tmp_path_factory.mktemp("probe") / "walk_probe.so"
-    flags = ["-std=c++17", "-O1", "-shared", "-fPIC", f"-I{HERE.parents[1] / 'templates'}"]
-    subprocess.run(["c++", *flags, HERE / "walk_probe.cpp", "-o", path], check=True)
-    return ctypes.CDLL(str(path))
+    return load_probe("indexer/walk_probe.cpp", tmp_path_factory, "-O1")
 
 
 def ints(values):

@@ -2,15 +2,13 @@
 
 import ctypes
 import itertools
-import subprocess
-from pathlib import Path
 
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from probes import load_probe
 
-HERE = Path(__file__).parent
 UNBOUNDED = 2**29
 ROUND_KEYS = 64
 
@@ -19,10 +17,7 @@ sides = st.integers(0, 70) | st.just(UNBOUNDED)
 
 @pytest.fixture(scope="module")
 def probe(tmp_path_factory):
-    path = tmp_path_factory.mktemp("probe") / "attention_probe.so"
-    flags = ["-std=c++17", "-shared", "-fPIC", f"-I{HERE.parents[1] / 'templates'}"]
-    subprocess.run(["c++", *flags, HERE / "attention_probe.cpp", "-o", path], check=True)
-    library = ctypes.CDLL(str(path))
+    library = load_probe("kernels/attention_probe.cpp", tmp_path_factory)
     library.decode_minifloat.restype = ctypes.c_float
     library.slots_below.restype = ctypes.c_uint64
     library.tma_offset.restype = ctypes.c_int64

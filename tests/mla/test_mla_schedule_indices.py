@@ -1,16 +1,14 @@
 """The latent attention kernels' own index arithmetic, compiled for the host."""
 
 import ctypes
-import subprocess
 from collections import Counter, namedtuple
 from itertools import accumulate, pairwise
-from pathlib import Path
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from probes import load_probe
 
-HERE = Path(__file__).parent
 STEP = 64
 
 Segment = namedtuple("Segment", "team request begin end slot first_sharer last_sharer")
@@ -25,10 +23,7 @@ teams = st.sampled_from([2, 3, 33, 132])
 
 @pytest.fixture(scope="module")
 def probe(tmp_path_factory):
-    path = tmp_path_factory.mktemp("probe") / "schedule_probe.so"
-    flags = ["-std=c++17", "-shared", "-fPIC", f"-I{HERE.parents[1] / 'templates'}"]
-    subprocess.run(["c++", *flags, HERE / "schedule_probe.cpp", "-o", path], check=True)
-    library = ctypes.CDLL(str(path))
+    library = load_probe("mla/schedule_probe.cpp", tmp_path_factory)
     library.listed_key.restype = ctypes.c_int64
     return library
 

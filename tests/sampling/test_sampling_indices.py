@@ -1,19 +1,16 @@
 """The kernels' own integer arithmetic, compiled for the host."""
 
 import ctypes
-import subprocess
 from ctypes import c_float, c_int32, c_uint64, c_void_p
-from pathlib import Path
 
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from probes import load_probe
 
 from attngen.reference._philox import philox
 from attngen.reference._words import ends_with_word, pack_words, unpack_words
-
-HERE = Path(__file__).parent
 
 int64s = st.integers(-(2**63), 2**63 - 1)
 logits = st.one_of(
@@ -25,10 +22,7 @@ runs = st.lists(st.integers(0, 2), max_size=4)
 
 @pytest.fixture(scope="module")
 def probe(tmp_path_factory):
-    path = tmp_path_factory.mktemp("probe") / "sampling_probe.so"
-    flags = ["-std=c++17", "-shared", "-fPIC", f"-I{HERE.parents[1] / 'templates'}"]
-    subprocess.run(["c++", *flags, HERE / "sampling_probe.cpp", "-o", path], check=True)
-    library = ctypes.CDLL(str(path))
+    library = load_probe("sampling/sampling_probe.cpp", tmp_path_factory)
     library.random_word.restype, library.rank.restype = ctypes.c_uint32, c_uint64
     return library
 

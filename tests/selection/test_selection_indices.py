@@ -2,14 +2,12 @@
 
 import ctypes
 import math
-import subprocess
-from pathlib import Path
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from probes import load_probe
 
-HERE = Path(__file__).parent
 TILE, LARGEST = 32768, 2**31 - 1
 
 int32s = st.integers(-3, 60) | st.integers(-LARGEST - 1, LARGEST)
@@ -18,10 +16,7 @@ widths = st.integers(0, 9 * TILE) | st.integers(0, LARGEST) | st.integers(1, 9).
 
 @pytest.fixture(scope="module")
 def probe(tmp_path_factory):
-    path = tmp_path_factory.mktemp("probe") / "selection_probe.so"
-    flags = ["-std=c++17", "-shared", "-fPIC", f"-I{HERE.parents[1] / 'templates'}"]
-    subprocess.run(["c++", *flags, HERE / "selection_probe.cpp", "-o", path], check=True)
-    return ctypes.CDLL(str(path))
+    return load_probe("selection/selection_probe.cpp", tmp_path_factory)
 
 
 def answers(function, count, *arguments):
