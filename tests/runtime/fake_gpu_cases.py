@@ -191,7 +191,7 @@ def test_inputs_that_require_grad_run_and_backward_raises():
 )
 def test_bad_device_values_are_refused_on_request(monkeypatch, message, call):
     monkeypatch.setattr(_operation, "CHECK_VALUES", True)
-    monkeypatch.setattr(_operation, "_is_capturing", lambda device: False)
+    monkeypatch.setattr(_operation, "is_capturing", lambda device: False)
     operation, arguments = call
     with pytest.raises(ValueError, match=message):
         operation(**arguments)
@@ -204,7 +204,7 @@ def test_bad_device_values_are_refused_on_request(monkeypatch, message, call):
 
 def test_the_pages_of_unlisted_blocks_are_not_checked(monkeypatch):
     monkeypatch.setattr(_operation, "CHECK_VALUES", True)
-    monkeypatch.setattr(_operation, "_is_capturing", lambda device: False)
+    monkeypatch.setattr(_operation, "is_capturing", lambda device: False)
     operation, arguments = paged(Q, page_table=ints([[0, -1, 2], [-1, -1, -1]]), key_block_size=16)
     operation(**arguments, key_blocks=ints([[[2, 0]], [[1, -1]]]))
     assert events("launch")
