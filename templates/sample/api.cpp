@@ -53,7 +53,11 @@ void launch(const Problem& checked, const Call& call) {
   call.require_workspace(workspace_bytes(checked));
   Problem problem = checked;
   problem.summaries = {call.workspace, problem.logits.spans()};
-  launch_both(kernel, "_summarise", problem.logits, problem.rows, &problem, call);
+  // Two blocks of the entry point for lists share a multiprocessor.
+  const int k = problem.top_k.fallback;
+  const bool is_listed = !problem.top_k.data && 0 < k && k <= kChoiceThreads && k < problem.logits.vocab;
+  launch_both(kernel, "_summarise", problem.logits, problem.rows, &problem, call,
+              is_listed && problem.rows > call.target.multiprocessors ? "_listed" : "");
 }
 
 }  // namespace

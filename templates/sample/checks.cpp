@@ -30,9 +30,10 @@ Logits logits_of(const Tensor& tensor, int vocab) {
 unsigned streaming_blocks(const Logits& logits, int rows) { return rows * logits.segments.value; }
 
 void launch_both(const Kernel& kernel, const char* suffix, const Logits& logits, int rows,
-                 const void* problem, const Call& call) {
+                 const void* problem, const Call& call, const char* choice_suffix) {
   driver::launch(kernel, {streaming_blocks(logits, rows), kStreamThreads, 0, suffix}, problem, call);
-  driver::launch(kernel, {unsigned(rows), kChoiceThreads, 0, "", /*overlaps_previous=*/true}, problem, call);
+  driver::launch(kernel, {unsigned(rows), kChoiceThreads, 0, choice_suffix, /*overlaps_previous=*/true},
+                 problem, call);
 }
 
 }  // namespace attngen::sample

@@ -7,7 +7,8 @@ namespace attngen::sample {
 
 constexpr int kNoToken = -1;
 constexpr int kSpareCandidates = 256;  // sorting this many more is quicker than narrowing them down
-constexpr float kFirstWindow = 4;      // of scores: it holds about 2^4 spans
+// Of scores below the best bound. A window of w holds about 2^w spans, and a warp reads its own one by one.
+constexpr float kFirstWindow = 1, kSecondWindow = 5;
 
 // The best of the tokens that a thread has entered.
 struct Contest {
@@ -22,6 +23,7 @@ struct Contest {
 };
 
 // Fills the list in any order, and returns how many tokens reach the floor, even if they do not fit.
+template <class Row>
 DEVICE int gather(const Row& row, Rank floor, Rank (&list)[kChoiceThreads]) {
   __shared__ int count;
   __syncthreads();  // the call before has read it
@@ -36,6 +38,7 @@ DEVICE int gather(const Row& row, Rank floor, Rank (&list)[kChoiceThreads]) {
 }
 
 // Thread i gets the i-th best token, or 0 past the top k.
+template <class Row>
 DEVICE Rank sorted_top_k(const Row& row, Rank floor) {
   __shared__ Rank list[kChoiceThreads], sorted[kChoiceThreads];
   const int k = row.options.top_k, most = lesser(k + kSpareCandidates, kChoiceThreads), thread = threadIdx.x;
@@ -55,6 +58,7 @@ DEVICE Rank sorted_top_k(const Row& row, Rank floor) {
   return thread < lesser(count, k) ? sorted[thread] : 0;
 }
 
+template <class Row>
 DEVICE Rank draw_from_list(const Row& row, Rank floor) {
   const Rank rank = sorted_top_k(row, floor);
   const float logit = logit_of(rank), mass = rank ? row.mass(logit) : 0, top_p = row.options.top_p;
@@ -73,6 +77,7 @@ DEVICE Rank draw_from_list(const Row& row, Rank floor) {
 }
 
 // Reads the most promising spans, and then any other whose bound could still beat the best score.
+template <class Row>
 DEVICE Rank draw_from(const Row& row, Rank floor) {
   const auto promise = [&](int span) {
     const float bound =
@@ -82,24 +87,28 @@ DEVICE Rank draw_from(const Row& row, Rank floor) {
   Level best = 0;
   row.for_each_span([&](int span) { best = greater(best, promise(span)); });
   Contest contest;
-  Level low = level_of(value_of(block_max(best)) - kFirstWindow), high = ~Level{0};
-  do {
-    row.read_spans<1>([&](int span) { return low <= promise(span) && promise(span) < high; },
-                      [&](int first, const LaneLogits& x) {
-                        const Chunk words = row.options.random_words(first);
-                        UNROLL
-                        for (int i = 0; i < kLaneTokens; ++i)
-                          if (reaches(x[i], first + i, floor))
-                            contest.enter(row.exponent(x[i]) + gumbel(words.words[i]),
-                                          rank_of(level_of(x[i]), first + i));
-                      });
+  const float top = value_of(block_max(best));
+  Level low = level_of(top - kFirstWindow), high = ~Level{0}, next_low = level_of(top - kSecondWindow);
+  for (;; next_low = 0) {
+    row.template read_spans<1>([&](int span) { return low <= promise(span) && promise(span) < high; },
+                               [&](int first, const LaneLogits& x) {
+                                 const Chunk words = row.options.random_words(first);
+                                 UNROLL
+                                 for (int i = 0; i < kLaneTokens; ++i)
+                                   if (reaches(x[i], first + i, floor))
+                                     contest.enter(row.exponent(x[i]) + gumbel(words.words[i]),
+                                                   rank_of(level_of(x[i]), first + i));
+                               });
+    const Level reached = block_max(contest.ticket) >> 32;
+    if (reached >= low) break;
     high = low;
-    low = block_max(contest.ticket) >> 32;
-  } while (low < high);
+    low = greater(reached, next_low);
+  }
   return contest.winner();
 }
 
 // Top-p without finding its boundary: a draw that lies outside rules out itself and all behind it.
+template <class Row>
 DEVICE Rank draw_by_rejection(const Row& row, Rank floor, float total_mass) {
   const int k = row.options.top_k;
   const float top_p = row.options.top_p;
@@ -109,7 +118,7 @@ DEVICE Rank draw_by_rejection(const Row& row, Rank floor, float total_mass) {
     const Rank drawn = draw_from(row, floor);
     if (top_p >= 1) return drawn;
     floor = drawn + 1;
-    if (!(row.mass_from(floor) >= allowed)) return drawn;
+    if (!row.holds_mass(floor, allowed)) return drawn;
   }
 }
 
@@ -118,16 +127,19 @@ struct Choice {
   float log_prob;  // if the options want it
 };
 
+// kOnlyLists promises that the options use a list, which needs half the registers.
+template <bool kOnlyLists = false>
 DEVICE Choice choose(const Logits& logits, int index, const Summaries& summaries, const Options& given) {
   __shared__ Options options;             // in registers they would spill
   if (threadIdx.x == 0) options = given;  // read only after the next barrier
-  Row row{logits, index, summaries.of(index), options};
+  Row<kOnlyLists ? 2 : kWarpSpans> row{logits, index, summaries.of(index), options};
+  if (!kOnlyLists) row.prefetch_summaries();
   row.peak = value_of(row.greatest_level());
   if (!(row.peak > -INFINITY)) return {kNoToken, NAN};
-  const float total_mass = options.needs_masses() ? row.total_mass() : 1;
+  const float total_mass = options.needs_masses() ? row.mass_of_spans(0) : 1;
   const Rank floor = options.top_k ? row.floor_by_peaks(options.top_k) : kLowestFinite;
-  const Rank drawn =
-      options.uses_list() ? draw_from_list(row, floor) : draw_by_rejection(row, floor, total_mass);
+  const Rank drawn = kOnlyLists || options.uses_list() ? draw_from_list(row, floor)
+                                                       : draw_by_rejection(row, floor, total_mass);
   return {int(token_of(drawn)), (row.exponent(logit_of(drawn)) - ptx::log2(total_mass)) * kLn2};
 }
 

@@ -18,11 +18,12 @@ DEVICE void run_summarise(const Problem& problem) {
   summarise(options_of(problem, segment.row), segment, x, problem.summaries);
 }
 
+template <bool kOnlyLists>
 DEVICE void run_choose(const Problem& problem) {
   const int row = blockIdx.x;
   const Options options = options_of(problem, row);
   ptx::wait_for_previous_kernel();
-  const Choice choice = choose(problem.logits, row, problem.summaries, options);
+  const Choice choice = choose<kOnlyLists>(problem.logits, row, problem.summaries, options);
   if (threadIdx.x == 0) {
     problem.out.set(row, choice.token);
     problem.log_probs.set(row, choice.log_prob);

@@ -1,6 +1,7 @@
 // One block's passes over a summarised row.
 #pragma once
 
+#include "ptx/shared.cuh"
 #include "sample/block.cuh"
 #include "sample/summarise.cuh"
 
@@ -11,6 +12,8 @@ DEVICE auto& span_queues() {
   return queues;
 }
 
+// A warp has the loads of kLoads spans in flight.
+template <int kLoads>
 struct Row {
   const Logits& logits;
   int index;
@@ -66,12 +69,20 @@ struct Row {
   // Calls f(token, logit) for each token that reaches the floor.
   template <class F>
   DEVICE void for_each_token(Rank floor, F f) const {
-    read_spans<kWarpSpans>([&](int span) { return ceiling(span) >= floor; },
-                           [&](int first, const LaneLogits& x) {
-                             UNROLL
-                             for (int i = 0; i < kLaneTokens; ++i)
-                               if (reaches(x[i], first + i, floor)) f(first + i, x[i]);
-                           });
+    read_spans<kLoads>([&](int span) { return ceiling(span) >= floor; },
+                       [&](int first, const LaneLogits& x) {
+                         UNROLL
+                         for (int i = 0; i < kLaneTokens; ++i)
+                           if (reaches(x[i], first + i, floor)) f(first + i, x[i]);
+                       });
+  }
+
+  // Each pass over them would otherwise wait for L2 in turn.
+  DEVICE void prefetch_summaries() const {
+    for_each_span([&](int span) {
+      ptx::prefetch_to_l1(summaries.masses() + span);
+      ptx::prefetch_to_l1(summaries.score_bounds() + span);
+    });
   }
 
   DEVICE Level greatest_level() const {
@@ -80,17 +91,42 @@ struct Row {
     return block_max(level);
   }
 
-  DEVICE float total_mass() const {
+  // Of all spans that may have a token that reaches the floor. The summaries must have masses.
+  DEVICE float mass_of_spans(Rank floor) const {
     float sum = 0;
-    for_each_span(
-        [&](int span) { sum += summaries.masses()[span] * mass(finite_peak(summaries.peaks()[span])); });
+    for_each_span([&](int span) {
+      if (ceiling(span) >= floor)
+        sum += summaries.masses()[span] * mass(finite_peak(summaries.peaks()[span]));
+    });
     return block_sum(sum);
   }
 
+  // This pass may read the whole row, and is bound by its instructions. So a lane settles ties for its four
+  // tokens at once, unless the floor's token lies among them.
   DEVICE float mass_from(Rank floor) const {
+    const float tied = logit_of(floor), just_below = nextafterf(tied, -INFINITY), scale = options.scale;
+    const uint32_t last_tied = token_of(floor);
     float sum = 0;
-    for_each_token(floor, [&](int, float logit) { sum += mass(logit); });
+    read_spans<kLoads>([&](int span) { return ceiling(span) >= floor; },
+                       [&](uint32_t first, const LaneLogits& x) {
+                         const float least = first + (kLaneTokens - 1) <= last_tied ? just_below : tied;
+                         UNROLL
+                         for (const float logit : x) {
+                           const float mass = ptx::exp2(__fmul_rn(logit - peak, scale));
+                           if (logit > least) sum += mass;
+                         }
+                       });
+    if (const uint32_t token = last_tied / kLaneTokens * kLaneTokens + threadIdx.x;
+        token <= last_tied && threadIdx.x < kLaneTokens && last_tied % kLaneTokens < kLaneTokens - 1 &&
+        token < logits.vocab) {
+      if (load_logit(logits, index, token) == tied) sum += mass(tied);
+    }
     return block_sum(sum);
+  }
+
+  // Whether the tokens that reach the floor have this much mass. Often even their spans have less.
+  DEVICE bool holds_mass(Rank floor, float wanted) const {
+    return (options.top_k || mass_of_spans(floor) >= wanted) && mass_from(floor) >= wanted;
   }
 
   // At least k tokens reach it, since that many spans each hold one that does. It reads no logit.

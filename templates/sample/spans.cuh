@@ -71,10 +71,22 @@ DEVICE void load_spans(const Logits& logits, int row, const int (&spans)[kSpans]
 
 // Equal logits get equal bits, NaN becomes canonical, and +inf the largest float, so that it can be
 // subtracted.
+DEVICE float normalised(float logit) {
+  asm("min.NaN.f32 %0, %1, %2;" : "=f"(logit) : "f"(__fadd_rn(logit, 0.f)), "f"(FLT_MAX));
+  return logit;
+}
+
 DEVICE void normalise(LaneLogits& x) {
   UNROLL
-  for (int i = 0; i < kLaneTokens; ++i)
-    asm("min.NaN.f32 %0, %1, %2;" : "=f"(x[i]) : "f"(__fadd_rn(x[i], 0.f)), "f"(FLT_MAX));
+  for (float& logit : x) logit = normalised(logit);
+}
+
+DEVICE float load_logit(const Logits& logits, int row, int token) {
+  const char* data = logits.data + row * logits.row_stride;
+  const auto narrow = [&] { return reinterpret_cast<const uint16_t*>(data)[token]; };
+  return normalised(logits.format == Format::fp32   ? reinterpret_cast<const float*>(data)[token]
+                    : logits.format == Format::fp16 ? ptx::unpack<Dtype::fp16>(narrow()).x
+                                                    : ptx::unpack<Dtype::bf16>(narrow()).x);
 }
 
 // What a block of a streaming launch works on.
