@@ -125,8 +125,7 @@ DEVICE void consume(const Params& params, Storage& storage, int warp) {
   for_each_tile(params, [&](Step step) {
     const int row = step.row + warp * kWarpRows;
     Accumulator<kBlock> sum;
-    NO_UNROLL
-    for (int block = 0; block < problem.blocks; ++block, ++b_turn) {
+    const auto add_block = [&](int block) {
       const uint32_t a_turn = first_a_turn + block, stage = storage.b_ring.stage(b_turn);
       if (step.loads_a) storage.a_ring.wait_full(a_turn);
       storage.b_ring.wait_full(b_turn);
@@ -147,7 +146,11 @@ DEVICE void consume(const Params& params, Storage& storage, int warp) {
         storage.b_ring.release(b_turn);
         if (step.frees_a) storage.a_ring.release(a_turn);
       }
-    }
+      ++b_turn;
+    };
+    add_block(0);  // apart, so that the sum is never filled with zeros
+    NO_UNROLL
+    for (int block = 1; block < problem.blocks; ++block) add_block(block);
     if (step.frees_a) first_a_turn += problem.blocks;
     if (params.stores_by_tma) {
       store(params, sum, storage.staging[warp], row, step.column);
