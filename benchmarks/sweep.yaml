@@ -26,3 +26,9 @@ rows:
   Z24: {about: "8 x 33 over 8192", workload: cached, with: {batch: 8, keys: 8192, queries: 33}, floor: 0.9}
   Z25: {about: "2 x 1024 over 8192, pages of 1", workload: cached, with: {batch: 2, keys: 8192, queries: 1024, page_size: 1}, floor: 0.9}
   Z26: {about: "2 x 1024 over 8192, pages of 64", workload: cached, with: {batch: 2, keys: 8192, queries: 1024, page_size: 64}, floor: 0.9}
+  Z27: {about: "1 x 300 over 32768", workload: cached, with: {batch: 1, keys: 32768, queries: 300}, floor: 0.9}
+  Z28: {about: "1 x 128 over 2048", workload: cached, with: {batch: 1, keys: 2048, queries: 128}, floor: 0.9}
+  Z29: {about: "4 x 16 over 8192", workload: cached, with: {batch: 4, keys: 8192, queries: 16}, floor: 0.9}
+  Z30: {about: "2 x 40 over 16384, 28/4", workload: cached, with: {batch: 2, keys: 16384, queries: 40, heads: 28, kv_heads: 4}, floor: 0.9}
+  Z31: {about: "64 x 150, 28/4", workload: prompts, with: {batch: 64, tokens: 150, heads: 28, kv_heads: 4}, floor: 0.9}
+  Z32: {about: "1 x 8192, 1/1", workload: prompts, with: {batch: 1, tokens: 8192, heads: 1, kv_heads: 1}, floor: 0.9}

@@ -18,10 +18,13 @@ using SlotBits = std::conditional_t<(kColumns > 128), uint64_t, uint32_t>;
 
 // A bit for each of the lane's slots whose column is below `limit`.
 template <int kColumns>
-HOST_DEVICE constexpr SlotBits<kColumns> slots_below(int lane, int limit) {
+HOST_DEVICE SlotBits<kColumns> slots_below(int lane, int limit) {
   using Bits = SlotBits<kColumns>;
   const int reach = clamp(limit - lane % 4 * 2, 0, kColumns);
   const int count = reach / 8 * 2 + lesser(reach % 8, 2);
+#ifdef __CUDA_ARCH__
+  if constexpr (sizeof(Bits) == 4) return __funnelshift_lc(~0u, 0, count);
+#endif
   return count == 8 * sizeof(Bits) ? ~Bits{0} : (Bits{1} << count) - 1;
 }
 

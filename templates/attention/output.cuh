@@ -29,6 +29,7 @@ class OutputRow {
     if (Config::kReturnSoftmax != Option::off && writes_softmax && exists_) write_softmax(total);
   }
 
+  DEVICE bool exists() const { return exists_; }
   // What the weighted sum of values must be multiplied by.
   DEVICE float normalizer() const { return normalizer_; }
   // If not, the output is 0, whatever was computed: a padding row may have been computed from NaN.

@@ -19,6 +19,9 @@ struct Launches {
   size_t workspace_bytes() const {
     return greater(decode ? decode->workspace_bytes() : 0, prefill ? prefill->workspace_bytes() : 0);
   }
+  size_t least_workspace_bytes() const {
+    return greater(decode ? decode->workspace_bytes() : 0, prefill ? prefill->least_workspace_bytes() : 0);
+  }
 };
 
 Problem slice_of(Problem problem, int first_channel) {
@@ -52,7 +55,8 @@ Plan plan(const Problem& problem, const Target& target) {
 void run(const Problem& problem, const Call& call) {
   if (has_no_queries(problem)) return;
   const Launches launches(slice_of(problem, 0), call.target);
-  call.require_workspace(launches.workspace_bytes());
+  if (call.needs_planned_workspace || call.workspace_bytes < launches.least_workspace_bytes())
+    call.require_workspace(launches.workspace_bytes());
   for (int channel = 0; channel < problem.head_dim.v; channel += kSliceChannels) {
     const Problem slice = slice_of(problem, channel);
     if (launches.prefill) launches.prefill->run(slice, call);

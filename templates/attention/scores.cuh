@@ -62,7 +62,24 @@ class ScoreRules {
     return step;
   }
 
-  DEVICE void apply(Scores& scores, const Step& step) const {
+  // Where no visible key follows its query, ALiBi is linear. A product that starts from it then has it at
+  // half the cost.
+  DEVICE bool can_start_from_alibi() const {
+    return Config::kAlibi == Option::on && Config::kSoftcapping == Option::off &&
+           Config::kTreeMask == Option::off && Config::kKeyRanges == Option::off &&
+           problem_.window_right == 0;
+  }
+  DEVICE void fill_with_alibi(Scores& scores, KeySpan span) const {
+    UNROLL
+    for (int half = 0; half < 2; ++half) {
+      const float first = float(band_.key_of(span, 0) - position_[half]) * slope_[half];
+      UNROLL
+      for (int slot = 0; slot < kSlots; ++slot)
+        scores[fragment::element(half, slot)] = fmaf(fragment::column(0, slot), slope_[half], first);
+    }
+  }
+
+  DEVICE void apply(Scores& scores, const Step& step, bool has_alibi = false) const {
     if (step.key_scales.exist(problem_)) step.key_scales.apply(scores);
     if (Config::kIs8Bit && !unit_has_query_scale()) {
       UNROLL
@@ -72,16 +89,27 @@ class ScoreRules {
       UNROLL
       for (float& score : scores) score = ptx::tanh(score * to_tanh_);
     }
-    if (alibi())
+    if (alibi() && !has_alibi)
       step.is_masked&& band_.in_tree() ? add_alibi_by_depth(scores, step.span) : add_alibi(scores, step.span);
     if (in_nats()) add_biases(scores, step.span);
     if constexpr (Variant::kExists)
       variant_.apply(problem_, band_.tile.sequence, scores, band_.key_of(step.span, 0));
+    hide(scores, step);
+  }
+
+  // Whether `apply` does no more than `hide`.
+  static constexpr bool kOnlyHides = !Config::kIs8Bit && Config::kAlibi == Option::off &&
+                                     Config::kSoftcapping == Option::off && Config::kBias == Option::off &&
+                                     Config::kDistanceBias == Option::off && !VariantRules<Config>::kExists;
+
+  // `scores` may be those of the step's first keys alone.
+  template <int kSize>
+  DEVICE static void hide(float (&scores)[kSize], const Step& step) {
     if (!step.is_masked) return;
     UNROLL
     for (int half = 0; half < 2; ++half) {
       UNROLL
-      for (int slot = 0; slot < kSlots; ++slot) {
+      for (int slot = 0; slot < kSize / 2; ++slot) {
         if (!(step.visible[half] >> slot & 1)) scores[fragment::element(half, slot)] = ATTNGEN_MINUS_INFINITY;
       }
     }

@@ -70,6 +70,9 @@ class OnlineSoftmax {
     for (int i = 0; i < kSize; ++i) output[i] *= shrink_[i / 2 % 2];
   }
 
+  // Of the row's weights, relative to its top.
+  DEVICE float sum(int half) const { return ptx::quad_sum(sum_[half]); }
+
   // Ends the row. With `true_maximum`, top is the row's maximum, and the output must be multiplied by
   // `factor`.
   DEVICE RowTotal total(int half, float to_log2, bool true_maximum, float& factor) const {
@@ -81,7 +84,7 @@ class OnlineSoftmax {
       // The weight that `update` gave the maximum, rounding included.
       if (is_moderate(offset)) factor = ptx::rounded_reciprocal(ptx::exp2(fmaf(top, to_log2, -offset)));
     }
-    return {top * to_log2, ptx::quad_sum(sum_[half]) * factor};
+    return {top * to_log2, sum(half) * factor};
   }
 
  private:

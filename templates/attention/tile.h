@@ -61,6 +61,12 @@ struct KeyWalk {
     return {begin + (step - kept_steps) * width, end};
   }
   HOST_DEVICE bool needs_mask(int step) const { return step < clear_begin || step >= clear_end; }
+
+  // The walk over steps [first, last) alone. `first` is 0, or past the kept tokens.
+  HOST_DEVICE KeyWalk cut(int first, int last, int width) const {
+    if (first == 0) return {kept_end, kept_steps, begin, end, last, clear_begin, clear_end};
+    return {0, 0, span(first, width).first, end, last - first, clear_begin - first, clear_end - first};
+  }
 };
 
 // The keys that causality, the window and chunks leave to a position. Neither end ever falls as the position
@@ -145,6 +151,10 @@ struct Tile {
   HOST_DEVICE Query query(int row) const {
     const int token = packed_heads.quotient(first_row + row);
     return {token, first_head + first_row + row - token * packed_heads.value};
+  }
+  // Of a tile's `rows`, those that belong to the request.
+  HOST_DEVICE int live_rows(int rows) const {
+    return lesser(sequence.q_rows * packed_heads.value - first_row, rows);
   }
   HOST_DEVICE bool exists(Query query) const { return query.token < sequence.q_rows; }
   HOST_DEVICE bool is_real(Query query) const { return query.token < sequence.q_len; }

@@ -106,6 +106,7 @@ struct Operation {
     Scratch scratch;
     if (!call.workspace) {
       // A refusal launches nothing, so trying is quicker than asking for the size first.
+      call.needs_planned_workspace = 1;
       if (Scratch::lend_kept(call)) {
         const attngen_status status = run_entry(&params, &call);
         if (status != ATTNGEN_BAD_ARGUMENT) return arguments.check(status), 0;

@@ -46,6 +46,7 @@ struct Divisor {
   HOST_DEVICE constexpr int quotient(int n) const {
     return int(uint32_t(uint64_t(2u * uint32_t(n)) * multiplier >> 32) >> shift);
   }
+  HOST_DEVICE constexpr int ceiling(int n) const { return quotient(n + value - 1); }
   HOST_DEVICE constexpr int remainder(int n) const { return n - quotient(n) * value; }
 };
 

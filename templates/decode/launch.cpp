@@ -7,6 +7,7 @@
 #include "generated/keys.h"
 #include "host/driver.h"
 #include "host/error.h"
+#include "prefill/launch.h"
 
 namespace attngen::decode {
 namespace {
@@ -18,13 +19,17 @@ constexpr int kLargestTeam = 8;
 int group_of(const Problem& problem) { return problem.heads / problem.kv_heads; }
 
 // Each tile of a request's rows reads its keys anew, so requests of several tiles are better left to the
-// prefill kernel, unless there are too few of them for it to fill the chip.
+// prefill kernel. It needs many of them to fill the chip, or else long keys that it can split.
 int most_decoded_tokens(const Problem& problem, const Target& target) {
+  constexpr int64_t kMostRereadKeys = 1 << 17;
   if (problem.key_blocks.lists.data) return problem.max_seqlen_q;  // which only this kernel can follow
   const int64_t rows = int64_t(problem.max_seqlen_q) * group_of(problem);
   const int64_t lanes = ceil_div<int64_t>(rows, kWideRows) * problem.kv_heads * problem.batch;
   const bool few = !problem.batch_invariant && rows <= kMostRows && lanes <= target.multiprocessors;
-  return few ? problem.max_seqlen_q : greater(kWideRows / group_of(problem), 1);
+  const bool long_keys = rows > kWideRows && lanes * problem.kv_capacity > kMostRereadKeys;
+  return few && !(long_keys && prefill::can_split_keys(problem, target))
+             ? problem.max_seqlen_q
+             : greater(kWideRows / group_of(problem), 1);
 }
 
 // Servers mix prompts and generation in paged calls. Other ragged calls are spared the two further launches.
@@ -52,6 +57,35 @@ const Kernel* choose_kernel(const Problem& problem, const Target& target, int to
 // Most combining blocks find nothing to do, so there are more than one only where a lane is much work.
 int combiners_for(int likely_parts, int rows) { return lesser(ceil_div(likely_parts * rows, 256), 8); }
 
+struct LaneBlocks {
+  int count;  // 0: the lanes are laid end to end
+  bool is_cluster;
+};
+
+// Lanes get blocks of their own if all are short, or if they are of one request and so equally long.
+LaneBlocks lane_blocks(const Problem& problem, int64_t lanes, int most_rounds, int resident_blocks,
+                       bool has_clusters) {
+  constexpr int kLargestCluster = 8, kMostShortRounds = 4;
+  if (problem.batch_invariant) return {lesser(ceil_div(most_rounds, kInvariantRounds), kInvariantParts)};
+  const int room = int(resident_blocks / lanes);
+  if (room == 0) return {};
+  if (most_rounds <= kFewestPartRounds) return {1};
+  const int cluster = has_clusters ? lesser(lesser(room, kLargestCluster), ceil_div(most_rounds, 2)) : 1;
+  if (most_rounds <= cluster * kMostShortRounds) return {cluster, cluster > 1};
+  const bool fills_chip = 10 * room * lanes >= 9 * resident_blocks;
+  return {problem.batch == 1 && fills_chip ? lesser(room, ceil_div(most_rounds, kMostShortRounds)) : 0};
+}
+
+// All of a small page table, or none of a large one.
+int prefetched_lines(const Problem& problem) {
+  constexpr int64_t kMostLines = 8192;
+  if (!problem.page_table.data) return 0;
+  const int64_t entries =
+      (problem.batch - 1) * problem.page_table.row_stride + problem.page_size.quotient(problem.kv_capacity);
+  const int64_t lines = ceil_div<int64_t>(entries, 32);
+  return lines <= kMostLines ? lines : 0;
+}
+
 }  // namespace
 
 std::optional<Launch> Launch::plan(const Problem& problem, const Target& target) {
@@ -68,33 +102,40 @@ Launch::Launch(const Problem& problem, const Target& target, const Kernel& kerne
   const Tiles& tiles = kernel.tiles;
   Schedule& schedule = params_.schedule;
   schedule.group = Divisor::of(group_of(problem));
-  schedule.tile_rows = tiles.rows;
-  schedule.warps = tiles.threads / 32;
+  schedule.tile_rows = Divisor::of(tiles.rows);
+  schedule.warps = Divisor::of(tiles.threads / 32);
   schedule.decoded_tokens = decoded_tokens;
-  schedule.row_tiles_per_head = row_tiles_for<attention::AnyConfig>(problem, schedule, decoded_tokens);
+  const int64_t lanes_per_request =
+      int64_t{row_tiles_for<attention::AnyConfig>(problem, schedule, decoded_tokens)} * problem.kv_heads;
 
   // Kept tokens are a walk of their own, which may add a step.
-  const int most_steps = problem.key_blocks.lists.data ? listed_steps(problem.key_blocks)
-                                                       : ceil_div(problem.kv_capacity, kStepKeys) + 1;
-  const int most_rounds = ceil_div(most_steps, schedule.warps);
-  const int64_t lanes = int64_t(schedule.row_tiles_per_head) * problem.kv_heads * problem.batch;
-  int64_t blocks =
-      lesser<int64_t>(lanes * (most_rounds + kLaneOverhead), target.multiprocessors * tiles.blocks_per_sm);
-  if (problem.batch_invariant) {
-    schedule.blocks_per_lane = lesser(ceil_div(most_rounds, kInvariantRounds), kInvariantParts);
-    blocks = lanes * schedule.blocks_per_lane;
+  const int most_steps = problem.key_blocks.lists.data
+                             ? listed_steps(problem.key_blocks)
+                             : ceil_div(problem.kv_capacity, kStepKeys) + (problem.ring.kept > 0);
+  const int most_rounds = schedule.warps.ceiling(greater(most_steps, 1));
+  const int64_t lanes = lanes_per_request * problem.batch;
+  const int resident_blocks = target.multiprocessors * tiles.blocks_per_sm;
+  int64_t blocks = lesser<int64_t>(lanes * (most_rounds + kLaneOverhead), resident_blocks);
+  const LaneBlocks own = lane_blocks(problem, lanes, most_rounds, resident_blocks, kernel.sm >= 90);
+  if (own.count) {
+    blocks = lanes * own.count;
     require(blocks <= std::numeric_limits<int>::max() / kWideRows, "batch_invariant: a batch of ",
             problem.batch, " is too large; split it");
+    schedule.blocks_per_lane = Divisor::of(own.count);
+    schedule.lanes_per_request = Divisor::of(int(lanes_per_request));
+    schedule.is_clustered = own.is_cluster;
   }
-  schedule.team = Divisor::of(problem.batch_invariant ? 1 : std::gcd(problem.kv_heads, kLargestTeam));
+  schedule.team = Divisor::of(own.count ? 1 : std::gcd(problem.kv_heads, kLargestTeam));
   schedule.blocks = int(blocks - blocks % schedule.team.value);
+  schedule.team_count = Divisor::of(schedule.team.quotient(schedule.blocks));
 
   takes_every_request_ = decoded_tokens >= problem.max_seqlen_q;
   params_.partials.rows = lesser(rows_of(problem, decoded_tokens), tiles.rows);
   params_.partials.channels = tiles.dim_v;
-  params_.partials.opening_slots = problem.batch_invariant ? 0 : schedule.blocks;
+  params_.partials.opening_slots = own.count ? 0 : schedule.blocks;
   params_.combiners =
       problem.batch_invariant ? 1 : combiners_for(int(blocks / lanes) + 1, params_.partials.rows);
+  params_.page_table_lines = prefetched_lines(problem);
 }
 
 size_t Launch::opened_bytes() const {
@@ -120,7 +161,9 @@ void Launch::run(const Problem& slice, const Call& call) const {
   partials.totals = partials.sums + partial_rows() * partials.channels;
 
   const unsigned blocks = params.schedule.blocks;
-  driver::launch(*kernel_, {blocks, kernel_->tiles.threads, kernel_->tiles.shared_bytes}, &params, call);
+  driver::Launch launch{blocks, kernel_->tiles.threads, kernel_->tiles.shared_bytes};
+  if (params.schedule.is_clustered) launch.cluster_blocks = params.schedule.blocks_per_lane.value;
+  driver::launch(*kernel_, launch, &params, call);
   if (!may_split()) return;
   const unsigned combining = blocks * params.combiners;
   driver::launch(*kernel_, {combining, kCombineThreads, 0, "_combine", /*overlaps_previous=*/true}, &params,

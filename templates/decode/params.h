@@ -23,8 +23,9 @@ struct Partials {
 struct Params {
   Schedule schedule;
   Partials partials;
-  int combiners;    // blocks of the combine kernel for each block of the decode kernel
-  Problem problem;  // last, since its own end is seldom read and every line of constants is a miss
+  int combiners;         // blocks of the combine kernel for each block of the decode kernel
+  int page_table_lines;  // of 128 bytes, to prefetch
+  Problem problem;       // last, since its own end is seldom read and every line of constants is a miss
 };
 
 }  // namespace attngen::decode

@@ -6,6 +6,7 @@
 #include "attention/warp_rows.cuh"
 #include "decode/combine.cuh"
 #include "decode/segment_queue.cuh"
+#include "ptx/cluster.cuh"
 
 namespace attngen::decode {
 
@@ -41,13 +42,14 @@ class Block {
       : params_(params), problem_(params.problem), storage_(storage) {}
 
   DEVICE void run() {
-    if (threadIdx.x == 0) params_.partials.opened[blockIdx.x].parts = 0;
-    if (!problem_.batch_invariant) {
+    prefetch_page_table();
+    if (threadIdx.x == 0 && !is_clustered()) params_.partials.opened[blockIdx.x].parts = 0;
+    if (is_balanced()) {
       storage_.queue.start(problem_, params_.schedule);
       __syncthreads();
       if (warp() == 0) storage_.queue.take(problem_, params_.schedule, storage_.segments[0]);
     } else if (threadIdx.x == 0) {
-      storage_.segments[0] = invariant_segment<Config>(problem_, params_.schedule, blockIdx.x);
+      storage_.segments[0] = own_segment<Config>(problem_, params_.schedule, blockIdx.x);
       storage_.segments[1].parts = 0;
     }
     for (int turn = 0;; turn ^= 1) {
@@ -57,6 +59,7 @@ class Block {
       attend(segment, storage_.segments[turn ^ 1]);
       __syncthreads();
       join_warps(segment);
+      if (is_clustered()) return join_cluster(segment);
     }
   }
 
@@ -67,9 +70,22 @@ class Block {
   static constexpr int kWarps = Shared::kWarps, kStages = Config::kKeyStages;
   static constexpr int kQueryRows =
       greater(Config::kRows / kWarps, Config::kIs8Bit ? 8 : 1);  // that a warp copies
+  static constexpr int kRowThreads = Config::kDimV / 8, kRowsAtOnce = Config::kThreads / kRowThreads;
+  static_assert(Config::kRows % kRowsAtOnce == 0);
+  static constexpr int kClusterLoads = 8;
   using Queries = attention::QueryGather<Config, decltype(Shared::q), kQueryRows>;
 
   DEVICE static int warp() { return ptx::uniform(threadIdx.x / 32); }
+
+  DEVICE bool is_balanced() const { return params_.schedule.blocks_per_lane.value == 0; }
+  DEVICE bool is_clustered() const { return ptx::kHasClusters && params_.schedule.is_clustered; }
+
+  // Pages cannot be looked up before the lengths have come, but a small table can travel along with them.
+  DEVICE void prefetch_page_table() const {
+    constexpr int kLineEntries = 32;
+    const int line = threadIdx.x * gridDim.x + blockIdx.x;
+    if (line < params_.page_table_lines) ptx::prefetch_to_l2(problem_.page_table.data + line * kLineEntries);
+  }
 
   DEVICE auto keys(int stage) const {
     return attention::KvGather<Config, attention::Side::keys, typename Shared::KBuffer, kStepKeys>(
@@ -132,8 +148,7 @@ class Block {
     ptx::commit_copies();
     UNROLL
     for (int i = 0; i < kStages; ++i) start(first_step + i * kWarps, i, places[i]);
-    if (!problem_.batch_invariant && warp() == 0)
-      storage_.queue.take(problem_, params_.schedule, next_segment);
+    if (is_balanced() && warp() == 0) storage_.queue.take(problem_, params_.schedule, next_segment);
     Rows rows(problem_, segment.tile, 0);
     attention::Skipper<Config::kRows / 16> skipper(problem_.skipping.decode_factor, tile, 0);
     ptx::wait_for_copies<kStages>();
@@ -165,7 +180,7 @@ class Block {
       stage = stage + 1 == kStages ? 0 : stage + 1;
     }
     if (Config::kSkipsSoftmax && ptx::lane() == 0) skipper.report(problem_.skipping);
-    publish(rows, live_rows(tile, Config::kRows));
+    publish(rows, tile.live_rows(Config::kRows));
   }
 
   // Skip-softmax reads a step's values only once it is known to need them. Other warps hide the wait.
@@ -200,25 +215,46 @@ class Block {
   }
 
   DEVICE void join_warps(const Segment& segment) {
-    constexpr int kRowThreads = Config::kDimV / 8, kRowsAtOnce = Config::kThreads / kRowThreads;
-    static_assert(Config::kRows % kRowsAtOnce == 0);
-    const int live = live_rows(segment.tile, Config::kRows), channel = threadIdx.x % kRowThreads * 8;
+    const int live = segment.tile.live_rows(Config::kRows), channel = threadIdx.x % kRowThreads * 8;
     const bool opening = segment.opens_split_lane();
-    if (opening && threadIdx.x == 0) params_.partials.opened[blockIdx.x] = segment;
+    if (opening && threadIdx.x == 0 && !is_clustered()) params_.partials.opened[blockIdx.x] = segment;
     NO_UNROLL
     for (int first = 0; first < live; first += kRowsAtOnce) {
       const int row = first + threadIdx.x / kRowThreads;
-      Piece piece;
-      UNROLL
-      for (int from = 0; from < kWarps; ++from) {
-        if (row < live)
-          piece.absorb(Piece::load(&storage_.totals[from][row].x, storage_.sums(from, row, channel)));
-      }
-      if (segment.parts == 1) {
+      const Piece piece = Piece::gather<lesser(kWarps, 4)>(0, row < live ? kWarps : 0, 1, [&](int from) {
+        return Piece::load(&storage_.totals[from][row].x, storage_.sums(from, row, channel));
+      });
+      if (is_clustered()) {
+        __syncwarp();
+        piece.save(&storage_.totals[0][row].x, storage_.sums(0, row, channel), channel == 0);
+      } else if (segment.parts == 1) {
         piece.write_output<Config>(problem_, segment.tile, row, channel);
       } else if (row < live) {
-        piece.save(params_.partials, params_.partials.row_index(blockIdx.x, opening, row), channel);
+        const Partials& partials = params_.partials;
+        const int64_t index = partials.row_index(blockIdx.x, opening, row);
+        piece.save(partials.totals + 2 * index, partials.sums + index * Config::kDimV + channel,
+                   channel == 0);
       }
+    }
+  }
+
+  // Each block's part lies in the space of its first warp. The cluster's warps share out the rows.
+  DEVICE void join_cluster(const Segment& segment) {
+    if constexpr (ptx::kHasClusters) {
+      constexpr int kWarpRows = 32 / kRowThreads;
+      const int live = segment.tile.live_rows(Config::kRows), channel = threadIdx.x % kRowThreads * 8;
+      ptx::cluster_sync();
+      NO_UNROLL
+      for (int first = (warp() * segment.parts + ptx::block_rank()) * kWarpRows; first < live;
+           first += segment.parts * kRowsAtOnce) {
+        const int row = first + ptx::lane() / kRowThreads;
+        Piece::gather<kClusterLoads>(0, row < live ? segment.parts : 0, 1, [&](int rank) {
+          return Piece::load(ptx::in_block(&storage_.totals[0][row].x, rank),
+                             ptx::in_block(storage_.sums(0, row, channel), rank));
+        }).template write_output<Config>(problem_, segment.tile, row, channel);
+      }
+      ptx::cluster_arrive_relaxed();
+      ptx::cluster_wait();  // no block may leave while its memory is being read
     }
   }
 

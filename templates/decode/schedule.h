@@ -4,6 +4,9 @@
 // which every warp of a block attends 16 keys. All lanes are laid end to end, and each block takes an equal
 // stretch. A lane that crosses a boundary is attended in parts, which a second kernel combines.
 //
+// Where there is nothing to balance, measuring the batch would only cost time: each lane then has blocks of
+// its own, which combine their parts as a cluster if they are few enough.
+//
 // Neighbouring KV heads lie side by side in memory, and DRAM is faster when they are read together. So a team
 // of neighbouring blocks takes each stretch, each member for another head.
 #pragma once
@@ -20,15 +23,18 @@ constexpr int kLaneOverhead = 1;  // the cost of starting and ending a lane, in 
 
 // Batch-invariant calls give every lane blocks of its own, and cut it by its length alone.
 constexpr int kInvariantParts = 16, kInvariantRounds = 8;
+constexpr int kFewestPartRounds = 3;  // of other lanes with blocks of their own
 
 struct Schedule {
   Divisor group;  // query heads for each KV head
-  int tile_rows, warps;
+  Divisor tile_rows, warps;
   int decoded_tokens;  // longer requests are left to the prefill kernel
   int blocks;
-  Divisor team;            // it divides both `blocks` and the number of KV heads
-  int blocks_per_lane;     // batch-invariant calls only
-  int row_tiles_per_head;  // likewise; an upper bound
+  Divisor team_count;
+  Divisor team;               // it divides both `blocks` and the number of KV heads
+  Divisor blocks_per_lane;    // 0 if lanes are laid end to end
+  Divisor lanes_per_request;  // an upper bound
+  bool is_clustered;          // the blocks of a lane make a cluster
 };
 
 struct Request {
@@ -49,8 +55,8 @@ HOST_DEVICE bool is_decoded(const Schedule& schedule, int query_rows) {
 template <class Config>
 HOST_DEVICE int row_tiles_for(const Problem& problem, const Schedule& schedule, int tokens) {
   return Config::kKeyBlocks != Option::off && problem.key_blocks.per_query
-             ? tokens * ceil_div(schedule.group.value, schedule.tile_rows)
-             : ceil_div(tokens * schedule.group.value, schedule.tile_rows);
+             ? tokens * schedule.tile_rows.ceiling(schedule.group.value)
+             : schedule.tile_rows.ceiling(tokens * schedule.group.value);
 }
 
 HOST_DEVICE int listed_steps(const attention::KeyBlocks& blocks) {
@@ -69,8 +75,16 @@ HOST_DEVICE Request request_at(const Problem& problem, const Schedule& schedule,
     request.keys.steps = listed_steps(problem.key_blocks);
   request.row_tiles = row_tiles_for<Config>(problem, schedule, tokens);
   request.lanes = request.row_tiles * schedule.team.quotient(problem.kv_heads);
-  request.rounds = ceil_div(request.keys.steps, schedule.warps);
+  request.rounds = schedule.warps.ceiling(request.keys.steps);
   return request;
+}
+
+// The length of each team's stretch. Lanes that may all cost the same stay whole if that leaves few blocks
+// idle.
+HOST_DEVICE int quota_of(int64_t total, Divisor teams, int lane_cost) {
+  if (total >= 1 << 30) return int(ceil_div<int64_t>(total, teams.value));
+  const int even = teams.ceiling(int(total)), whole = round_up(even, lane_cost);
+  return whole - even <= even / 24 && int(total) % lane_cost == 0 ? whole : even;
 }
 
 // What one block attends of one lane. The parts of a lane lie in consecutive teams.
@@ -87,12 +101,12 @@ template <class Config>
 HOST_DEVICE void narrow_for_key_list(const Problem& problem, const Schedule& schedule, Tile& tile) {
   if (problem.key_blocks.per_query) {
     const int tiles_per_token = row_tiles_for<Config>(problem, schedule, 1),
-              row_tile = tile.first_row / schedule.tile_rows;
-    tile.first_row =
-        row_tile / tiles_per_token * schedule.group.value + row_tile % tiles_per_token * schedule.tile_rows;
+              row_tile = schedule.tile_rows.quotient(tile.first_row);
+    tile.first_row = row_tile / tiles_per_token * schedule.group.value +
+                     row_tile % tiles_per_token * schedule.tile_rows.value;
     tile.sequence.q_rows = row_tile / tiles_per_token + 1;
   }
-  const int end = lesser(tile.query(schedule.tile_rows - 1).token + 1, tile.sequence.q_rows);
+  const int end = lesser(tile.query(schedule.tile_rows.value - 1).token + 1, tile.sequence.q_rows);
   tile.keys = attention::walk_keys<Config>(problem, tile.sequence, tile.query(0).token, end, kStepKeys);
   tile.keys.steps = listed_steps(problem.key_blocks);
   tile.keys.clear_end = 0;
@@ -114,12 +128,13 @@ HOST_DEVICE attention::KeySpan listed_span(const attention::KeyBlocks& blocks, c
 template <class Config>
 HOST_DEVICE Tile tile_of_lane(const Problem& problem, const Schedule& schedule, const Request& request,
                               int block, int lane) {
-  const int kv_head = lane / request.row_tiles * schedule.team.value + schedule.team.remainder(block);
+  const int head_of_team = request.row_tiles == 1 ? lane : lane / request.row_tiles;
+  const int kv_head = head_of_team * schedule.team.value + schedule.team.remainder(block);
   Tile tile;
   tile.sequence = request.sequence;
   tile.kv_head = kv_head;
   tile.first_head = kv_head * schedule.group.value;
-  tile.first_row = lane % request.row_tiles * schedule.tile_rows;
+  tile.first_row = (lane - head_of_team * request.row_tiles) * schedule.tile_rows.value;
   tile.packed_heads = schedule.group;
   tile.keys = request.keys;
   tile.read_scales(problem);
@@ -140,17 +155,19 @@ HOST_DEVICE Segment balanced_segment(const Problem& problem, const Schedule& sch
           lesser(end, request.rounds), parts_before + 1 + parts_after};
 }
 
-HOST_DEVICE int invariant_rounds_per_part(int rounds) {
-  return greater(kInvariantRounds, ceil_div(rounds, kInvariantParts));
-}
-
-// The only segment of a block in a batch-invariant call; `parts` is 0 if it has none.
+// The only segment of a block that belongs to one lane; `parts` is 0 if it has none. In a cluster all blocks
+// have one, if only an empty one.
 template <class Config>
-HOST_DEVICE Segment invariant_segment(const Problem& problem, const Schedule& schedule, int block) {
-  const int lanes = schedule.row_tiles_per_head * problem.kv_heads;
-  const int part = block % schedule.blocks_per_lane, lane = block / schedule.blocks_per_lane % lanes;
-  const Request request = request_at<Config>(problem, schedule, block / schedule.blocks_per_lane / lanes);
-  const int quota = invariant_rounds_per_part(request.rounds), parts = ceil_div(request.rounds, quota);
+HOST_DEVICE Segment own_segment(const Problem& problem, const Schedule& schedule, int block) {
+  const int part = schedule.blocks_per_lane.remainder(block), slot = schedule.blocks_per_lane.quotient(block);
+  const int lane = schedule.lanes_per_request.remainder(slot);
+  const Request request = request_at<Config>(problem, schedule, schedule.lanes_per_request.quotient(slot));
+  int quota = schedule.blocks_per_lane.ceiling(request.rounds), parts = schedule.blocks_per_lane.value;
+  if (!schedule.is_clustered) {
+    quota = problem.batch_invariant ? greater(kInvariantRounds, ceil_div(request.rounds, kInvariantParts))
+                                    : greater(kFewestPartRounds, quota);
+    parts = ceil_div(request.rounds, quota);
+  }
   if (lane >= request.lanes || part >= parts) return {};
   return {tile_of_lane<Config>(problem, schedule, request, block, lane), part * quota,
           lesser((part + 1) * quota, request.rounds), parts};

@@ -15,12 +15,16 @@ class SegmentQueue {
     const int share = ceil_div(problem.batch, 32 * kWarps);
     const int first = threadIdx.x * share, end = lesser(first + share, problem.batch);
     int64_t mine = 0;
+    Request request;  // this thread's first
     NO_UNROLL
-    for (int index = first; index < end; ++index) mine += request_at<Config>(problem, schedule, index).cost();
+    for (int index = end - 1; index >= first; --index) {
+      request = request_at<Config>(problem, schedule, index);
+      mine += request.cost();
+    }
 
     int64_t before = ptx::inclusive_sum(mine) - mine, total = 0;
     if (ptx::lane() == 31) warp_costs_[threadIdx.x / 32] = before + mine;
-    if (threadIdx.x == 0) offset_ = quota_ = 0;
+    if (threadIdx.x == 0) offset_ = quota_ = 0, first_lane_cost_ = request.lane_cost();
     __syncthreads();
     UNROLL
     for (int warp = 0; warp < kWarps; ++warp) {
@@ -28,17 +32,17 @@ class SegmentQueue {
       total += warp_costs_[warp];
     }
 
-    const int quota = int(ceil_div<int64_t>(total, schedule.team.quotient(schedule.blocks)));
+    const int quota = quota_of(total, schedule.team_count, first_lane_cost_);
     int64_t offset = int64_t(schedule.team.quotient(blockIdx.x)) * quota - before;
     if (offset < 0 || offset >= mine) return;
     NO_UNROLL
-    for (int index = first;; ++index) {
-      request_ = request_at<Config>(problem, schedule, index);
-      if (offset < request_.cost()) break;
-      offset -= request_.cost();
+    for (int index = first; offset >= request.cost();) {
+      offset -= request.cost();
+      request = request_at<Config>(problem, schedule, ++index);
     }
-    lane_ = int(offset / request_.lane_cost());
-    offset_ = int(offset - int64_t(lane_) * request_.lane_cost());
+    request_ = request;
+    lane_ = int(offset / request.lane_cost());
+    offset_ = int(offset - int64_t(lane_) * request.lane_cost());
     quota_ = quota;
   }
 
@@ -80,6 +84,7 @@ class SegmentQueue {
 
   int64_t warp_costs_[kWarps];
   Request request_;
+  int first_lane_cost_;
   int lane_;
   int offset_;  // of the block's stretch from the start of that lane; negative after the first
   int quota_;

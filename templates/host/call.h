@@ -14,6 +14,7 @@ struct Call {
   void* stream;
   void* workspace;
   size_t workspace_bytes;
+  bool needs_planned_workspace;
 
   // Throws unless the workspace holds `bytes`.
   void require_workspace(size_t bytes) const;

@@ -44,7 +44,8 @@ Call entry::call_of(const attngen_call& call) {
   const uintptr_t excess = uintptr_t(call.workspace) % kWorkspaceAlignment;
   require(excess == 0, "workspace must start at a multiple of ", kWorkspaceAlignment,
           " bytes, got an address ", excess, " past one");
-  return {target_of(call), call.device, call.stream, call.workspace, call.workspace_bytes};
+  return {target_of(call), call.device,          call.stream,
+          call.workspace,  call.workspace_bytes, call.needs_planned_workspace != 0};
 }
 
 void entry::write(const Plan& plan, attngen_plan* answer) {

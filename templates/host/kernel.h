@@ -15,7 +15,7 @@ struct Tiles {
   int threads, shared_bytes, blocks_per_sm;
   int rows, keys;     // of one tile
   int dim_qk, dim_v;  // the compiled head size
-  bool uses_tma;
+  bool uses_tma, splits_keys;
 };
 
 struct Kernel {

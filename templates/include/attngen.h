@@ -64,6 +64,8 @@ typedef struct attngen_call {
   void* workspace; /* 16-byte-aligned device memory with any contents, in use until the call has run */
   size_t workspace_bytes;
   int32_t sm; /* plans only: answer for a card of this SM, such as 90, without touching a GPU */
+  /* Attention can run with less workspace than its plan states, more slowly. Not 0: refuse that instead. */
+  size_t needs_planned_workspace;
 } attngen_call;
 
 /* What an operation would do. */

@@ -1,6 +1,7 @@
 // Prefill on Hopper: persistent blocks of one producer warpgroup and a consumer for every 64 rows.
 #pragma once
 
+#include "prefill/combine.cuh"
 #include "prefill/hopper/producer.cuh"
 
 namespace attngen::prefill::hopper {
@@ -16,21 +17,39 @@ struct RegisterSplit {
   static constexpr int kConsumer = (kPool - kProducer) / kConsumers / 8 * 8;
 };
 
+// No copy fills these rows. Their results are dropped, but a NaN in them would slow the rest of their warp.
+template <class Config>
+DEVICE void clear_spare_queries(Storage<Config>& storage, int first_row) {
+  using QBuffer = typename Storage<Config>::QBuffer;
+  if (first_row == Config::kRows) return;
+  NO_UNROLL
+  for (int slab = 0; slab < Config::kQueryStages * QBuffer::kSlabs; ++slab) {
+    NO_UNROLL
+    for (int at = first_row * kSlabRowBytes + 16 * threadIdx.x; at < QBuffer::kSlabBytes;
+         at += 16 * Config::kThreads)
+      ptx::store_shared(ptx::shared_address(storage.q) + slab * QBuffer::kSlabBytes + at, {});
+  }
+  ptx::fence_async_proxy();
+}
+
 template <class Config, class Consumer>
 DEVICE void run(const Params& params) {
   static_assert(sizeof(Storage<Config>) <= Config::kSharedBytes);
   static_assert(Config::kThreads == (Storage<Config>::kConsumers + 1) * kWarpgroupThreads);
   auto& storage = ptx::shared_storage<Storage<Config>>();
+  ptx::let_next_kernel_start();
   if (threadIdx.x < 32) {
     storage.queue.take_first(params.problem, params.schedule, storage.work(0));
   } else if (threadIdx.x == 32) {
     ptx::prefetch_tensor_map(params.q);
+    if (storage.kStoresByTma && params.schedule.has_plain_output) ptx::prefetch_tensor_map(params.out);
     if constexpr (Config::kUsesTma) {
       ptx::prefetch_tensor_map(params.k.map);
       ptx::prefetch_tensor_map(params.v.map);
     }
     storage.init(4 * storage.kConsumers, 4 * storage.kConsumers);
   }
+  clear_spare_queries(storage, params.schedule.tile_rows());
   if constexpr (Config::kIs8Bit) write_rows_of_ones(storage);
   __syncthreads();
 
@@ -41,8 +60,7 @@ DEVICE void run(const Params& params) {
     Producer<Config>(params, storage).run();
   } else {
     if constexpr (Split::kIsNeeded) ptx::grow_registers<Split::kConsumer>();
-    Consumer consumer(params.problem, storage, warpgroup - 1);
-    consumer.for_each_tile([&](const Work<Config>& work) { consumer.attend(work); });
+    Consumer(params, storage, warpgroup - 1).run();
   }
 }
 

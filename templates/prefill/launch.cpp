@@ -4,98 +4,126 @@
 #include <numeric>
 
 #include "attention/dispatch_key.h"
-#include "common/swizzled_tile.h"
 #include "generated/keys.h"
 #include "host/driver.h"
-#include "host/error.h"
-#include "prefill/params.h"
+#include "prefill/tensor_maps.h"
 
 namespace attngen::prefill {
 namespace {
 
-// Each half of an H100's 50 MB keeps its own copy, and Q and the output pass through too.
-constexpr int kL2BudgetBytes = 16 << 20;
-
-// The copy engine moves 8-bit channels in pairs, so that both widths share one layout.
-int two_byte_units(const Problem& problem, int channels) {
-  return is_8_bit(problem.dtype) ? channels / 2 : channels;
+int64_t keys_of_all_heads(const Problem& problem) {
+  return int64_t{problem.batch} * problem.kv_heads * problem.kv_capacity;
 }
 
-const Kernel& kernel_for(const Problem& problem, const Target& target) {
+// How many keys to keep in L2 at once. Each half of an H100's 50 MB holds its own copy, and Q and the output
+// pass through too. A call that nearly fits is taken whole, so that its tiles stay sorted by length.
+int cached_keys(const Problem& problem) {
+  constexpr int kBudgetBytes = 8 << 20;
+  const int budget = kBudgetBytes / (2 * two_byte_units(problem, problem.head_dim.qk + problem.head_dim.v));
+  return keys_of_all_heads(problem) <= 2 * budget ? 2 * budget : budget;
+}
+
+Key key_of(const Problem& problem) {
   Key key = attention::dispatch_key<Key>(problem);
   key.sage = attention::has_sage_scales(problem);
-  return require_kernel(key, target);
+  return key;
 }
 
-TensorMap query_map(const Problem& problem, const Schedule& schedule) {
-  const Rows& q = problem.q;
-  return driver::tensor_map(
-      {q.data,
-       4,
-       {uint64_t(two_byte_units(problem, problem.head_dim.qk)), uint64_t(problem.heads),
-        uint64_t(problem.q_tokens), uint64_t(problem.cu_seqlens_q ? 1 : problem.batch)},
-       {uint64_t(q.head_stride), uint64_t(q.token_stride), uint64_t(q.outer_stride)},
-       {kSlabChannels, uint32_t(schedule.packed_heads.value), uint32_t(schedule.tile_tokens.value), 1}});
+// Combining knows nothing of Sage's scales.
+bool may_split(const Problem& problem, const Tiles& tiles) {
+  return tiles.splits_keys && !problem.batch_invariant && !attention::has_sage_scales(problem);
 }
 
-hopper::KeyMap key_map(const Problem& problem, const char* name, Rows rows, int channels, int box) {
-  // With no keys every box is out of bounds, but the map still needs an address on the device.
-  if (problem.kv_tokens == 0) rows = {problem.q.data, 0, 0, 0};
-  const uint64_t token_stride = rows.token_stride, head_stride = rows.head_stride;
-  const uint64_t unit = greater<uint64_t>(std::gcd(token_stride, head_stride), 16);
-  const uint64_t units = (problem.kv_tokens * token_stride + (problem.kv_heads - 1) * head_stride) / unit + 1;
-  require(units <= std::numeric_limits<int>::max() && token_stride < hopper::rewind_stride(0), name,
-          ": a token stride of ", token_stride, " bytes with a head stride of ", head_stride,
-          " bytes is too far apart for TMA; pass a contiguous tensor");
-  const driver::TensorMapShape shape{
-      rows.data,
-      5,
-      {uint64_t(two_byte_units(problem, channels)), hopper::kRowExtent, units, uint64_t(problem.kv_outer),
-       hopper::kRowExtent + 1},
-      {token_stride, unit, uint64_t(rows.outer_stride), hopper::rewind_stride(token_stride)},
-      {kSlabChannels, uint32_t(box), 1, 1, 1}};
-  return {driver::tensor_map(shape), int(token_stride / unit), int(head_stride / unit)};
+// Clearing the counter takes about a microsecond. A short call whose tiles come sorted by length does
+// without.
+bool is_evenly_dealt(const Problem& problem, const Schedule& schedule, int64_t tickets, int64_t blocks) {
+  constexpr int kMostWaves = 4;
+  const bool lengths_vary = problem.batch > 1 && (problem.cu_seqlens_q || problem.cu_seqlens_k ||
+                                                  problem.kv_lens || problem.q_lens || problem.kv_starts);
+  return tickets <= kMostWaves * blocks && !lengths_vary && !problem.mask.blocks.data &&
+         !problem.key_ranges.data && keys_of_all_heads(problem) <= schedule.cached_keys;
 }
 
-hopper::Params hopper_params(const Problem& problem, const Schedule& schedule, const Kernel& kernel) {
-  const Tiles& tiles = kernel.tiles;
-  hopper::Params params{query_map(problem, schedule), {}, {}, problem, schedule};
-  if (tiles.uses_tma) {
-    params.k = key_map(problem, "k", problem.k, problem.head_dim.qk, tiles.keys);
-    const bool transposed = is_8_bit(problem.dtype) && kernel.backend == Backend::hopper;
-    params.v = key_map(problem, "v", problem.v, problem.head_dim.v,
-                       transposed ? hopper::keys_of_a_piece(tiles.keys, tiles.dim_v) : tiles.keys);
-  }
-  return params;
+// Heads that divide the tile leave no row empty. But short requests of a ratio such as 7 take far fewer tiles
+// with the whole group in each.
+int packed_heads_for(const Problem& problem, const Kernel& kernel) {
+  const int rows = kernel.tiles.rows, group = problem.heads / problem.kv_heads, even = std::gcd(group, rows);
+  if (even == group || group > rows || problem.batch_invariant || kernel.backend == Backend::blackwell ||
+      key_of(problem).skip_softmax)
+    return even;
+  const auto tiles = [&](int packed) {
+    return int64_t{group / packed} * ceil_div(problem.max_seqlen_q, rows / packed);
+  };
+  return 10 * tiles(group) <= 9 * tiles(even) ? group : even;
+}
+
+// Those of the first and the last tile of the longest possible request.
+StepRange step_range(const Problem& problem, int tile_tokens, int width) {
+  const int q_len = problem.max_seqlen_q;
+  const attention::Sequence longest{0, 0, q_len, q_len, 0, problem.kv_capacity};
+  const auto steps = [&](int token) {
+    return attention::walk_keys<attention::AnyConfig>(problem, longest, token, token + tile_tokens, width)
+        .steps;
+  };
+  const int first = steps(0), last = steps((q_len - 1) / tile_tokens * tile_tokens);
+  return {lesser(first, last), greater(first, last)};
 }
 
 }  // namespace
 
+bool can_split_keys(const Problem& problem, const Target& target) {
+  const Kernel* kernel = find_kernel(key_of(problem), target);
+  return kernel && may_split(problem, kernel->tiles);
+}
+
 Launch::Launch(const Problem& problem, const Target& target, int decoded_tokens)
-    : kernel_(kernel_for(problem, target)) {
+    : kernel_(require_kernel(key_of(problem), target)) {
   const Tiles& tiles = kernel_.tiles;
-  const int group = problem.heads / problem.kv_heads, packed = std::gcd(group, tiles.rows);
+  const int group = problem.heads / problem.kv_heads, packed = packed_heads_for(problem, kernel_);
   schedule_.packed_heads = Divisor::of(packed);
   schedule_.tile_tokens = Divisor::of(tiles.rows / packed);
   schedule_.packs_per_kv_head = Divisor::of(group / packed);
   schedule_.packs = Divisor::of(problem.heads / packed);
-  schedule_.cached_keys =
-      kL2BudgetBytes / (2 * two_byte_units(problem, problem.head_dim.qk + problem.head_dim.v));
+  schedule_.cached_keys = cached_keys(problem);
   schedule_.decoded_tokens = decoded_tokens;
 
   // Each ragged sequence but one may add a partial tile.
   const int64_t tiles_of_all_tokens = ceil_div(problem.q_tokens, schedule_.tile_tokens.value);
   most_tiles_ = schedule_.packs.value * (problem.cu_seqlens_q ? tiles_of_all_tokens + problem.batch - 1
                                                               : tiles_of_all_tokens * problem.batch);
+
+  const int blocks = target.multiprocessors * tiles.blocks_per_sm;
+  if (may_split(problem, tiles))
+    parts_ =
+        best_part_count(most_tiles_, step_range(problem, schedule_.tile_tokens.value, tiles.keys), blocks);
+  if (parts_ == 1) return;
+  layout_.tiles = round_up<size_t>((1 + most_tiles_) * sizeof(uint32_t), 16);
+  layout_.results = round_up<size_t>(layout_.tiles + most_tiles_ * sizeof(Tile), 128);
+  layout_.end = layout_.results + most_tiles_ * parts_ * part_result_bytes(tiles.rows, tiles.dim_v);
 }
 
 void Launch::run(const Problem& slice, const Call& call) const {
   const Tiles& tiles = kernel_.tiles;
-  const int64_t blocks = lesser<int64_t>(most_tiles_, call.target.multiprocessors * tiles.blocks_per_sm);
+  const int parts = call.workspace_bytes >= workspace_bytes() ? parts_ : 1;
+  const int64_t tickets = most_tiles_ * parts;
+  const int64_t blocks = lesser<int64_t>(tickets, call.target.multiprocessors * tiles.blocks_per_sm);
+  char* const workspace = static_cast<char*>(call.workspace);
+  uint32_t* const counters = reinterpret_cast<uint32_t*>(workspace);
+
   Schedule schedule = schedule_;
-  if (blocks < most_tiles_) schedule.tickets = static_cast<uint32_t*>(call.workspace);
+  if (blocks < tickets && (parts > 1 || !is_evenly_dealt(slice, schedule, tickets, blocks)))
+    schedule.tickets = counters;
+  schedule.blocks = Divisor::of(int(blocks));
+  schedule.ticket_count = lesser<int64_t>(tickets, std::numeric_limits<int>::max() / 2);
+  schedule.parts.most = Divisor::of(parts);
+  if (parts > 1) {
+    schedule.parts.counts = counters + 1;
+    schedule.parts.tiles = reinterpret_cast<Tile*>(workspace + layout_.tiles);
+    schedule.parts.results = reinterpret_cast<float*>(workspace + layout_.results);
+  }
   const auto launch = [&](const auto& params) {
-    if (schedule.tickets) driver::zero_words(schedule.tickets, 1, call);
+    driver::zero_words(counters, parts > 1 && slice.cu_seqlens_q ? 1 + most_tiles_ : !!schedule.tickets,
+                       call);
     driver::launch(kernel_, {unsigned(blocks), tiles.threads, tiles.shared_bytes}, &params, call);
   };
   if (kernel_.backend != Backend::portable) {
@@ -103,6 +131,11 @@ void Launch::run(const Problem& slice, const Call& call) const {
   } else {
     launch(portable::Params{slice, schedule});
   }
+  if (parts == 1) return;
+  const CombineParams combined{schedule.parts, slice};
+  const unsigned combining = most_tiles_ * tiles.rows * (tiles.dim_v / 8) / kCombineThreads;
+  driver::launch(kernel_, {combining, kCombineThreads, 0, "_combine", /*overlaps_previous=*/true}, &combined,
+                 call);
 }
 
 }  // namespace attngen::prefill

@@ -5,6 +5,8 @@
 
 namespace attngen::prefill {
 
+bool can_split_keys(const Problem& problem, const Target& target);
+
 // The prefill kernel's share of a call: all requests with more than `decoded_tokens` queries.
 class Launch {
  public:
@@ -12,14 +14,23 @@ class Launch {
   Launch(const Problem& problem, const Target& target, int decoded_tokens);
 
   const Kernel& kernel() const { return kernel_; }
-  size_t workspace_bytes() const { return sizeof *schedule_.tickets; }
+  size_t workspace_bytes() const { return layout_.end; }
+  // With less than `workspace_bytes`, keys are not split.
+  size_t least_workspace_bytes() const { return sizeof *schedule_.tickets; }
   // `slice` is the planned problem, or one that differs only in its channels of V.
   void run(const Problem& slice, const Call& call) const;
 
  private:
+  // Offsets in the workspace. The counter of tickets comes first, and then the counts of parts.
+  struct WorkspaceLayout {
+    size_t tiles, results, end;
+  };
+
   const Kernel& kernel_;
   Schedule schedule_{};
   int64_t most_tiles_;
+  int parts_ = 1;
+  WorkspaceLayout layout_{0, 0, least_workspace_bytes()};
 };
 
 }  // namespace attngen::prefill

@@ -6,6 +6,11 @@
 
 namespace attngen::prefill {
 
+struct CombineParams {
+  Parts parts;
+  Problem problem;
+};
+
 namespace portable {
 
 struct Params {
@@ -18,7 +23,7 @@ struct Params {
 namespace hopper {
 
 struct Params {
-  TensorMap q;
+  TensorMap q, out;
   KeyMap k, v;  // unset for the gathering loader
   Problem problem;
   Schedule schedule;

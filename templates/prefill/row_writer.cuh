@@ -2,6 +2,7 @@
 #pragma once
 
 #include "attention/output.cuh"
+#include "prefill/parts.h"
 #include "ptx/mma.cuh"
 #include "ptx/shared.cuh"
 
@@ -20,7 +21,7 @@ class StagedTranspose {
  public:
   using Space = uint4[32];
 
-  DEVICE explicit StagedTranspose(Space& space) : space_(ptx::shared_address(space)) {}
+  DEVICE explicit StagedTranspose(uint32_t space) : space_(space) {}
   DEVICE uint4 operator()(const uint32_t (&pairs)[4]) const {
     const int lane = ptx::lane();
     __syncwarp();
@@ -39,18 +40,46 @@ class StagedTranspose {
 template <class Config>
 class RowWriter {
  public:
+  using Result = PartResult<Config::kRows, Config::kDimV>;
+
+  // If `*part` is set, the row goes there as it is, to be combined later.
   template <class Softmax>
   DEVICE RowWriter(const attention::Problem& problem, const attention::Tile& tile, int first_row, int half,
-                   const Softmax& softmax, float to_log2)
+                   const Softmax& softmax, float to_log2, Result* const* part = nullptr)
       : half_(half),
-        row_(problem, tile, tile.query(first_row + attention::fragment::row(ptx::lane(), half)),
-             softmax.total(half, to_log2, attention::wants_true_maximum<Config>(problem), factor_),
-             ptx::lane() % 4 == 0) {
-    factor_ *= row_.normalizer();
+        row_in_tile_(first_row + attention::fragment::row(ptx::lane(), half)),
+        part_(part),
+        total_(softmax.total(half, to_log2, attention::wants_true_maximum<Config>(problem), factor_)),
+        row_(problem, tile, tile.query(row_in_tile_), total_, ptx::lane() % 4 == 0 && !is_part()) {
+    if (is_part()) {
+      *reinterpret_cast<float2*>((*part_)->totals[row_in_tile_]) = {total_.top, total_.sum};
+    } else {
+      factor_ *= row_.normalizer();
+    }
   }
 
   template <int kSize, class Transpose>
   DEVICE void write(const float (&output)[kSize], Transpose transpose) const {
+    is_part() ? write_part(output) : write_output(output, transpose);
+  }
+
+ private:
+  DEVICE bool is_part() const { return Config::kSplitsKeys && *part_; }
+
+  template <int kSize>
+  DEVICE void write_part(const float (&output)[kSize]) const {
+    if (!row_.exists()) return;
+    float* sums = (*part_)->sums[row_in_tile_] + attention::fragment::column(ptx::lane(), 0);
+    UNROLL
+    for (int slot = 0; slot < kSize / 2; slot += 2) {
+      const float* pair = &output[attention::fragment::element(half_, slot)];
+      __stcg(reinterpret_cast<float2*>(sums + attention::fragment::column(0, slot)),
+             float2{pair[0] * factor_, pair[1] * factor_});
+    }
+  }
+
+  template <int kSize, class Transpose>
+  DEVICE void write_output(const float (&output)[kSize], Transpose transpose) const {
     constexpr int kGroups = kSize / 16;  // of 32 channels
     const float* channel_scales = row_.channel_scales();
     uint4 mine[kGroups];
@@ -91,9 +120,10 @@ class RowWriter {
     }
   }
 
- private:
-  int half_;
+  int half_, row_in_tile_;
+  Result* const* part_;
   float factor_;
+  attention::RowTotal total_;
   attention::OutputRow<Config> row_;
 };
 

@@ -1,7 +1,7 @@
 // How a prefill call is cut into tiles, and the order in which persistent blocks take them.
 #pragma once
 
-#include "attention/tile.h"
+#include "prefill/parts.h"
 
 namespace attngen::prefill {
 
@@ -9,18 +9,28 @@ using attention::Problem;
 using attention::Tile;
 
 struct Schedule {
-  Divisor packed_heads;  // the heads of one tile; it divides both the GQA ratio and the tile's rows
-  Divisor tile_tokens;
+  Divisor packed_heads;  // the heads of one tile; it divides the GQA ratio
+  Divisor tile_tokens;   // as many as fit; a few rows may stay empty
   Divisor packs_per_kv_head;
   Divisor packs;       // of all heads
   int cached_keys;     // how many keys, with their values, should stay in L2 at once
   int decoded_tokens;  // ragged requests of up to this many tokens are left to the decode kernel
-  uint32_t* tickets;   // a counter that starts at 0; null if there is a block for every tile
+  Divisor blocks;
+  int ticket_count;       // one for each part of each tile; an upper bound if the call is ragged
+  uint32_t* tickets;      // a counter that starts at 0; null if tickets are dealt back and forth
+  bool has_plain_output;  // and nothing else, and Params has its map
+  Parts parts;
 
+  HOST_DEVICE int tile_rows() const { return tile_tokens.value * packed_heads.value; }
   HOST_DEVICE int tiles_for(int tokens) const {
-    return tokens > decoded_tokens ? tile_tokens.quotient(tokens + tile_tokens.value - 1) : 0;
+    return tokens > decoded_tokens ? tile_tokens.ceiling(tokens) : 0;
   }
 };
+
+// The next ticket of the block that has this one, if they are dealt back and forth.
+HOST_DEVICE int dealt_after(int ticket, Divisor blocks) {
+  return ticket + 2 * (blocks.value - blocks.remainder(ticket)) - 1;
+}
 
 // A lane is the tiles of one pack of heads in one sequence.
 struct TilePlace {
@@ -61,6 +71,7 @@ HOST_DEVICE Tile tile_in_order(const Problem& problem, const Schedule& schedule,
   tile.packed_heads = schedule.packed_heads;
   tile.keys = attention::walk_keys<Config>(problem, tile.sequence, token, token + schedule.tile_tokens.value,
                                            keys_per_step);
+  tile.sequence.q_rows = lesser(tile.sequence.q_rows, token + schedule.tile_tokens.value);
   tile.read_scales(problem);
   return tile;
 }

@@ -9,40 +9,83 @@ template <class Config>
 class TileQueue {
  public:
   DEVICE void take_first(const Problem& problem, const Schedule& schedule, Work<Config>& work) {
-    if (ptx::lane() == 0) sequence_ = first_ticket_ = 0;
+    if (ptx::lane() == 0) sequence_ = first_tile_ = 0;
     __syncwarp();
-    find(problem, schedule, blockIdx.x, work);
+    take(problem, schedule, blockIdx.x, work);
   }
 
   DEVICE void take_next(const Problem& problem, const Schedule& schedule, Work<Config>& work) {
-    if (!schedule.tickets) return end(work);
-    const int drawn = ptx::lane() == 0 ? atomicAdd(schedule.tickets, 1) : 0;
-    find(problem, schedule, gridDim.x + ptx::uniform(drawn), work);
+    take(problem, schedule, draw(schedule), work);
   }
 
  private:
+  // In the last waves a block draws its next tile as late as it can, so that all end together.
+  static constexpr int kLateWaves = 3;
+
+  DEVICE int draw(const Schedule& schedule) const {
+    if (!schedule.tickets) return dealt_after(ticket_, schedule.blocks);
+    return gridDim.x + ptx::uniform(ptx::lane() == 0 ? atomicAdd(schedule.tickets, 1) : 0);
+  }
+
+  DEVICE void take(const Problem& problem, const Schedule& schedule, int ticket, Work<Config>& work) {
+    NO_UNROLL
+    for (;; ticket = draw(schedule)) {
+      if (ticket >= schedule.ticket_count) return end(work);
+      __syncwarp();
+      if (ptx::lane() == 0) ticket_ = ticket;
+      if (!find(problem, schedule, Config::kSplitsKeys ? schedule.parts.most.quotient(ticket) : ticket, work))
+        return end(work);
+      if (!Config::kSplitsKeys || narrow_to_part(schedule.parts, ticket_, work)) break;
+    }
+    if (Config::kDrawsAhead && ptx::lane() == 0) {
+      work.find_plain_output(problem, schedule);
+      work.has_many_successors = ticket_ + kLateWaves * schedule.blocks.value < schedule.ticket_count;
+    }
+    if (work.is_sparse(problem)) work.steps.fill(problem, work.tile, schedule.tile_rows(), Config::kKeys);
+    __syncwarp();
+  }
+
   DEVICE static void end(Work<Config>& work) {
     if (ptx::lane() == 0) work.tile.keys.steps = 0;
     __syncwarp();
   }
 
-  DEVICE void find(const Problem& problem, const Schedule& schedule, int ticket, Work<Config>& work) {
+  // False if the tile is too short to have the ticket's part.
+  DEVICE static bool narrow_to_part(const Parts& parts, int ticket, Work<Config>& work) {
+    const int index = parts.most.quotient(ticket), part = ticket - index * parts.most.value;
+    const int count = parts_of(work.tile.keys, parts.most.value);
+    __syncwarp();
+    if (part >= count) return false;
+    if (ptx::lane() == 0) {
+      work.result =
+          count > 1 ? reinterpret_cast<typename Work<Config>::Result*>(parts.results) + ticket : nullptr;
+      if (count > 1) work.tile.keys = part_of(work.tile.keys, part, count, Config::kKeys);
+    }
+    __syncwarp();
+    if (parts.counts && part == 0) {
+      static_assert(sizeof(Tile) <= 32 * sizeof(int));
+      const int word = lesser<int>(ptx::lane(), sizeof(Tile) / sizeof(int) - 1);
+      reinterpret_cast<int*>(parts.tiles + index)[word] = reinterpret_cast<const int*>(&work.tile)[word];
+      parts.counts[index] = count;
+    }
+    return true;
+  }
+
+  // False if a ragged call has no tile with this index.
+  DEVICE bool find(const Problem& problem, const Schedule& schedule, int index, Work<Config>& work) {
     int sequence = 0, sequences = problem.batch;
     if (problem.cu_seqlens_q) {
-      if (!advance(problem, schedule, ticket)) return end(work);
+      if (!advance(problem, schedule, index)) return false;
       sequence = sequence_;
       sequences = 1;
-      ticket -= first_ticket_;
-    } else if (ticket >= problem.batch * schedule.packs.value * schedule.tiles_for(problem.q_tokens)) {
-      return end(work);
+      index -= first_tile_;
     }
     if (ptx::lane() == 0)
-      work.tile = tile_in_order<Config>(problem, schedule, sequence, sequences, ticket, Config::kKeys);
+      work.tile = tile_in_order<Config>(problem, schedule, sequence, sequences, index, Config::kKeys);
     __syncwarp();
     if (enabled(Config::kKeyRanges, problem.key_ranges.data))
       take_in_key_ranges(problem, schedule, work.tile);
-    if (work.is_sparse(problem)) work.steps.fill(problem, work.tile, Config::kRows, Config::kKeys);
-    __syncwarp();
+    return true;
   }
 
   DEVICE static void take_in_key_ranges(const Problem& problem, const Schedule& schedule, Tile& tile) {
@@ -55,18 +98,18 @@ class TileQueue {
     __syncwarp();
   }
 
-  // Moves on to the ragged sequence that owns the ticket, 32 at a time. A block's tickets only ever rise.
-  DEVICE bool advance(const Problem& problem, const Schedule& schedule, int ticket) {
-    int sequence = sequence_ + ptx::lane(), passed = first_ticket_;
+  // Moves on to the ragged sequence that owns the tile, 32 at a time. A block's indices only ever rise.
+  DEVICE bool advance(const Problem& problem, const Schedule& schedule, int index) {
+    int sequence = sequence_ + ptx::lane(), passed = first_tile_;
     NO_UNROLL
     for (; sequence - ptx::lane() < problem.batch; sequence += 32) {
       const int rows = sequence < problem.batch ? attention::query_rows(problem, sequence) : 0;
-      const int tickets = schedule.tiles_for(rows) * schedule.packs.value;
-      const int end = passed + ptx::inclusive_sum(tickets);
-      const bool owner = end - tickets <= ticket && ticket < end;
+      const int tiles = schedule.tiles_for(rows) * schedule.packs.value;
+      const int end = passed + ptx::inclusive_sum(tiles);
+      const bool owner = end - tiles <= index && index < end;
       if (__any_sync(ptx::kAllLanes, owner)) {
         __syncwarp();
-        if (owner) sequence_ = sequence, first_ticket_ = end - tickets;
+        if (owner) sequence_ = sequence, first_tile_ = end - tiles;
         __syncwarp();
         return true;
       }
@@ -75,7 +118,8 @@ class TileQueue {
     return false;
   }
 
-  int sequence_, first_ticket_;
+  int sequence_, first_tile_;
+  int ticket_;  // the producer has no register for it
 };
 
 }  // namespace attngen::prefill

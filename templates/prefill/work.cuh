@@ -60,12 +60,23 @@ class StepSet {
   int shift_;
 };
 
+struct PlainOutput {
+  int rows;  // 0 if the tile needs more than an output in the type of its queries
+  float v_scale;
+  int first_token, outer;  // of the sequence
+};
+
 // A tile and the steps to take, from the last keys to the first. It lives in shared memory. Skip-softmax
 // takes the first keys ahead of the others, as they often hold the row maximum.
 template <class Config>
 struct Work {
+  using Result = PartResult<Config::kRows, Config::kDimV>;
+
+  PlainOutput plain;
   Tile tile;
-  StepSet steps;  // filled only under a custom mask
+  bool has_many_successors;  // so that drawing the next tile early cannot unbalance the blocks
+  Result* result;            // null unless this is a part of a split tile
+  StepSet steps;             // filled only under a custom mask
 
   DEVICE static bool is_sparse(const Problem& problem) {
     return enabled(Config::kCustomMask, problem.mask.blocks.data);
@@ -74,6 +85,15 @@ struct Work {
     return Config::kSkipsSoftmax && !is_sparse(problem);
   }
 
+  DEVICE void find_plain_output(const Problem& problem, const Schedule& schedule) {
+    const attention::Sequence& sequence = tile.sequence;
+    const bool is_plain = schedule.has_plain_output && !(Config::kSplitsKeys && result);
+    plain = {
+        is_plain ? lesser(sequence.q_len, sequence.q_rows) * tile.packed_heads.value - tile.first_row : 0,
+        tile.v_scale, sequence.q_first, problem.cu_seqlens_q ? 0 : sequence.index};
+  }
+
+  DEVICE Result* const* part() const { return Config::kSplitsKeys ? &result : nullptr; }
   DEVICE bool is_end() const { return tile.keys.steps == 0; }
   // Both return -1 when the walk is over. All lanes must agree on `step`.
   DEVICE int first_step(const Problem& problem) const {

@@ -5,6 +5,25 @@
 
 namespace attngen::ptx {
 
+#if __CUDA_ARCH__ >= 900
+constexpr bool kHasClusters = true;
+#else
+constexpr bool kHasClusters = false;
+#endif
+
+DEVICE int block_rank() {
+  int rank;
+  asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
+  return rank;
+}
+
+// The copy that the block of that rank has of what `own` points to.
+template <class T>
+DEVICE T* in_block(T* own, uint32_t rank) {
+  asm("mapa.u64 %0, %0, %1;" : "+l"(own) : "r"(rank));
+  return own;
+}
+
 // Every thread of the cluster takes part. No block may exit while another can still reach its memory.
 DEVICE void cluster_sync() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
 

@@ -14,6 +14,13 @@ DEVICE void tma_store(const TensorMap& map, const int (&at)[2], uint32_t source,
       : "memory");
 }
 
+DEVICE void tma_store(const TensorMap& map, const int (&at)[4], uint32_t source) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%2, %3, %4, %5}], [%1];" ::"l"(&map),
+      "r"(source), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3])
+      : "memory");
+}
+
 DEVICE void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
 
 // Returns once this thread's committed stores have read their shared memory.

@@ -7,16 +7,10 @@
 
 namespace attngen::topk {
 
-#if __CUDA_ARCH__ >= 900
-constexpr bool kHasClusters = true;
-#else
-constexpr bool kHasClusters = false;
-#endif
-
 struct Team {
   int blocks, member;
 
-  DEVICE bool is_cluster() const { return kHasClusters && blocks > 1; }
+  DEVICE bool is_cluster() const { return ptx::kHasClusters && blocks > 1; }
 
   // A cluster's barrier does not wait for blocks that have left.
   DEVICE void sync() const { is_cluster() ? ptx::cluster_sync() : __syncthreads(); }

@@ -22,6 +22,25 @@ Problem causal_problem(int batch, int kv_heads, const int32_t* kv_lens) {
   return problem;
 }
 
+Problem decode_problem(const int32_t* kv_len) {
+  Problem problem = causal_problem(1, 1, kv_len);
+  problem.q_tokens = 1;
+  return problem;
+}
+
+decode::Schedule decode_schedule() {
+  decode::Schedule schedule{};
+  schedule.group = schedule.warps = Divisor::of(4);
+  schedule.tile_rows = Divisor::of(16);
+  schedule.decoded_tokens = 1;
+  schedule.team = schedule.lanes_per_request = Divisor::of(1);
+  return schedule;
+}
+
+void write(const decode::Segment& segment, int* out) {
+  std::copy_n(std::begin({segment.first_round, segment.end_round, segment.parts}), 3, out);
+}
+
 }  // namespace
 
 extern "C" {
@@ -56,9 +75,9 @@ int64_t tma_offset(uint64_t unit, int token_step, int head_step, int token, int 
   return (box.row + row) * token_stride + box.inner * unit + box.rewind * rewind_stride(token_stride);
 }
 
-// Writes (first key, end, needs a mask) for each step, and returns their number.
+// Writes (first key, end, needs a mask) for each step of each part, and returns their number.
 int walk(int q_len, int kv_len, int left, int right, int kept, int chunk, bool tree, int begin, int end,
-         int width, int* out) {
+         int width, int* out, int most_parts) {
   Problem problem{};
   problem.window_left = left;
   problem.window_right = right;
@@ -66,12 +85,26 @@ int walk(int q_len, int kv_len, int left, int right, int kept, int chunk, bool t
   problem.chunk = chunk ? Divisor::of(chunk) : Divisor{};
   problem.tree_mask.data = tree ? reinterpret_cast<char*>(out) : nullptr;
   problem.tree_words = 100;
-  const KeyWalk keys = walk_keys<AnyConfig>(problem, {0, 0, q_len, q_len, 0, kv_len}, begin, end, width);
-  for (int step = 0; step < keys.steps; ++step) {
-    const KeySpan span = keys.span(step, width);
-    out = std::copy_n(std::begin({span.first, span.end, int(keys.needs_mask(step))}), 3, out);
+  const KeyWalk whole = walk_keys<AnyConfig>(problem, {0, 0, q_len, q_len, 0, kv_len}, begin, end, width);
+  int steps = 0;
+  for (int part = 0, parts = prefill::parts_of(whole, most_parts); part < parts; ++part) {
+    const KeyWalk keys = prefill::part_of(whole, part, parts, width);
+    for (int step = 0; step < keys.steps; ++step, ++steps) {
+      const KeySpan span = keys.span(step, width);
+      out = std::copy_n(std::begin({span.first, span.end, int(keys.needs_mask(step))}), 3, out);
+    }
   }
-  return keys.steps;
+  return steps;
+}
+
+int best_part_count(int tiles, int shortest, int longest, int blocks) {
+  return prefill::best_part_count(tiles, {shortest, longest}, blocks);
+}
+
+int dealt_after(int ticket, int blocks) { return prefill::dealt_after(ticket, Divisor::of(blocks)); }
+
+int decode_quota(int64_t total, int teams, int lane_cost) {
+  return decode::quota_of(total, Divisor::of(teams), lane_cost);
 }
 
 // Writes (sequence, KV head, head, token) for each row of each tile, and returns the number of tiles.
@@ -79,13 +112,9 @@ int prefill_rows(int batch, int tokens, int kv_heads, int packs, int packed, int
                  const int32_t* kv_lens, int* out) {
   Problem problem = causal_problem(batch, kv_heads, kv_lens);
   problem.q_tokens = tokens;
-  const prefill::Schedule schedule{Divisor::of(packed),
-                                   Divisor::of(tile_tokens),
-                                   Divisor::of(packs),
-                                   Divisor::of(packs * kv_heads),
-                                   cached_keys,
-                                   0,
-                                   nullptr};
+  const prefill::Schedule schedule{Divisor::of(packed), Divisor::of(tile_tokens),
+                                   Divisor::of(packs),  Divisor::of(packs * kv_heads),
+                                   cached_keys,         0};
   const int tiles = batch * schedule.packs.value * schedule.tiles_for(tokens);
   for (int index = 0; index < tiles; ++index) {
     const Tile tile = prefill::tile_in_order<AnyConfig>(problem, schedule, 0, batch, index, 64);
@@ -98,15 +127,20 @@ int prefill_rows(int batch, int tokens, int kv_heads, int packs, int packed, int
 }
 
 // Writes (first round, end round, parts) of the segment that a block takes of one request's only lane.
-void decode_segment(int32_t kv_len, int block, int offset, int quota, int* out) {
-  Problem problem = causal_problem(1, 1, &kv_len);
-  problem.q_tokens = 1;
-  const decode::Schedule schedule{Divisor::of(4), 16, 4, 1, 0, Divisor::of(1), decode::kInvariantParts, 1};
-  const decode::Segment segment =
-      quota ? decode::balanced_segment<AnyConfig>(problem, schedule,
-                                                  decode::request_at<AnyConfig>(problem, schedule, 0), block,
-                                                  0, offset, quota)
-            : decode::invariant_segment<AnyConfig>(problem, schedule, block);
-  std::copy_n(std::begin({segment.first_round, segment.end_round, segment.parts}), 3, out);
+void balanced_segment(int32_t kv_len, int offset, int quota, int* out) {
+  const Problem problem = decode_problem(&kv_len);
+  const decode::Schedule schedule = decode_schedule();
+  const decode::Request request = decode::request_at<AnyConfig>(problem, schedule, 0);
+  write(decode::balanced_segment<AnyConfig>(problem, schedule, request, 0, 0, offset, quota), out);
+}
+
+// Likewise, for a lane with blocks of its own.
+void own_segment(int32_t kv_len, int block, int blocks, bool is_invariant, bool is_clustered, int* out) {
+  Problem problem = decode_problem(&kv_len);
+  problem.batch_invariant = is_invariant;
+  decode::Schedule schedule = decode_schedule();
+  schedule.blocks_per_lane = Divisor::of(blocks);
+  schedule.is_clustered = is_clustered;
+  write(decode::own_segment<AnyConfig>(problem, schedule, block), out);
 }
 }

@@ -101,7 +101,9 @@ def test_a_walk_reads_the_visible_keys_once_and_masks_where_rows_differ(
     begin = data.draw(st.integers(0, q_len + 3))
     end = begin + data.draw(st.integers(1, 40))
     out = ints([0] * 300)
-    steps = records(out, probe.walk(q_len, kv_len, left, right, kept, chunk, tree, begin, end, width, out), 3)
+    parts = data.draw(st.integers(1, 4))
+    count = probe.walk(q_len, kv_len, left, right, kept, chunk, tree, begin, end, width, out, parts)
+    steps = records(out, count, 3)
 
     # In a tree, a draft may be at any depth up to its index.
     tokens = range(0 if tree and begin < q_len else begin, min(end, q_len))
@@ -116,7 +118,7 @@ def test_a_walk_reads_the_visible_keys_once_and_masks_where_rows_differ(
 
 def test_a_causal_walk_masks_only_its_last_step(probe):
     out = ints([0] * 30)
-    steps = records(out, probe.walk(512, 512, UNBOUNDED, 0, 0, 0, False, 288, 320, 128, out), 3)
+    steps = records(out, probe.walk(512, 512, UNBOUNDED, 0, 0, 0, False, 288, 320, 128, out, 1), 3)
     assert steps == [(0, 320, False), (128, 320, False), (256, 320, True)]
 
 
@@ -131,15 +133,57 @@ def test_prefill_tiles_hold_each_query_once(probe, kv_lens, tokens, data):
     assert sorted(row for row in rows if row[3] < tokens) == [(b, h // group, h, t) for b, h, t in queries]
 
 
+@given(st.integers(1, 140), st.integers(1, 6))
+def test_dealing_back_and_forth_gives_out_each_ticket_once_and_evenly(probe, blocks, waves):
+    hands = [[block] for block in range(blocks)]
+    for hand, _ in itertools.product(hands, range(2 * waves - 1)):
+        hand.append(probe.dealt_after(hand[-1], blocks))
+    assert sorted(itertools.chain(*hands)) == list(range(2 * waves * blocks))
+    assert len({sum(hand) for hand in hands}) == 1
+
+
+@given(st.integers(1, 1000), st.integers(1, 2000), st.integers(0, 2000), st.integers(1, 200))
+def test_parts_are_never_too_short_or_too_many(probe, tiles, shortest, more, blocks):
+    parts = probe.best_part_count(tiles, shortest, shortest + more, blocks)
+    assert parts == 1 or (4 * parts <= shortest + more and tiles * parts <= 4 * blocks)
+
+
+@pytest.mark.parametrize(
+    ("tiles", "shortest", "longest", "parts"),
+    [
+        (32, 512, 512, 4),
+        (80, 256, 256, 3),
+        (128, 256, 256, 1),
+        (32, 8, 8, 1),
+        (140, 1, 64, 2),
+        (250, 1, 64, 1),
+        (64, 1, 64, 4),
+    ],
+)
+def test_keys_are_split_where_that_fills_the_chip(probe, tiles, shortest, longest, parts):
+    assert probe.best_part_count(tiles, shortest, longest, 132) == parts
+
+
+@given(st.integers(1, 2**36), st.integers(64, 400), st.integers(2, 5000))
+def test_the_decode_stretches_cover_the_batch_with_little_to_spare(probe, total, teams, lane_cost):
+    even = -(-total // teams)
+    assert even <= probe.decode_quota(ctypes.c_int64(total), teams, lane_cost) <= 1.05 * even
+
+
+def test_equal_decode_lanes_stay_whole_if_that_costs_little(probe):
+    assert probe.decode_quota(ctypes.c_int64(64 * 65), 33, 65) == 2 * 65
+    assert probe.decode_quota(ctypes.c_int64(50 * 65), 33, 65) == 99
+
+
 def assert_whole_lane(segments, kv_len):
     rounds = max(-(-kv_len // ROUND_KEYS), 1)
     assert [i for first, end, _ in segments for i in range(first, end)] == list(range(rounds))
     assert all(first < end and parts == len(segments) for first, end, parts in segments)
 
 
-def segment(probe, *arguments):
+def segment(function, *arguments):
     out = ints([0] * 3)
-    probe.decode_segment(*arguments, out)
+    function(*arguments, out)
     return tuple(out)
 
 
@@ -147,11 +191,22 @@ def segment(probe, *arguments):
 def test_balanced_segments_make_up_their_lane(probe, kv_len, quota, lead):
     overhead, rounds = 1, max(-(-kv_len // ROUND_KEYS), 1)
     offsets = [x for x in range(-(lead % quota), overhead + rounds, quota) if x + quota > overhead]
-    assert_whole_lane([segment(probe, kv_len, 0, offset, quota) for offset in offsets], kv_len)
+    assert_whole_lane([segment(probe.balanced_segment, kv_len, offset, quota) for offset in offsets], kv_len)
 
 
-@given(st.integers(0, 100_000))
-def test_batch_invariant_segments_make_up_their_lane(probe, kv_len):
-    segments = [segment(probe, kv_len, block, 0, 0) for block in range(16)]
+@given(st.integers(0, 100_000), st.integers(1, 40) | st.just("invariant"))
+def test_the_blocks_of_a_lane_make_it_up(probe, kv_len, blocks):
+    is_invariant, blocks = (True, 16) if blocks == "invariant" else (False, blocks)
+    segments = [
+        segment(probe.own_segment, kv_len, block, blocks, is_invariant, False) for block in range(blocks)
+    ]
     assert_whole_lane(segments[: segments[0][2]], kv_len)
     assert not any(parts for _, _, parts in segments[segments[0][2] :])
+
+
+@given(st.integers(0, 3000), st.integers(2, 8))
+def test_every_block_of_a_cluster_takes_part(probe, kv_len, blocks):
+    segments = [segment(probe.own_segment, kv_len, block, blocks, False, True) for block in range(blocks)]
+    rounds = [i for first, end, _ in segments for i in range(first, end)]
+    assert rounds == list(range(max(-(-kv_len // ROUND_KEYS), 1)))
+    assert all(parts == blocks for _, _, parts in segments)

@@ -35,16 +35,22 @@ def _buffer_bytes(tiles: Tiles, fixed: Variant, *, on_hopper: bool) -> int:
 
 def _hopper_resources(tiles: Tiles, fixed: Variant) -> Tiles:
     needed = _buffer_bytes(tiles, fixed, on_hopper=True) + 3072
-    staging = tiles["rows"] // 16 * 512  # for the output, if there is room
-    stages_output = needed + staging <= shared_limit(90)
+    # Each consumer warp stages its whole output if there is room, or else 32 channels of eight rows.
+    warps, is_narrow = tiles["rows"] // 16, fixed["dtype"] in NARROW
+    sizes = (512,) if is_narrow else (16 * slab_bytes(tiles["dim_v"]), 512)
+    staging = next((size for size in sizes if needed + warps * size <= shared_limit(90)), 0)
     return {
-        "stages_output": stages_output,
+        "staging_bytes": staging,
         "threads": 128 * (tiles["rows"] // 64 + 1),  # a warpgroup for every 64 rows, and one that loads
-        "shared_bytes": needed + staging * stages_output,
+        "shared_bytes": needed + warps * staging,
         "blocks_per_sm": 1,
         # An FP8 product with V lies in the registers of the scores, so a wide V is multiplied in parts.
         "part_channels": min(tiles["dim_v"], tiles["keys"], 128),
         "uses_tma": fixed["loader"] == "tma",
+        # Skip-softmax judges a step by all before it. A third consumer or a wide 8-bit V leaves no registers.
+        "splits_keys": not (
+            fixed["skip_softmax"] or tiles["rows"] > 128 or (is_narrow and tiles["dim_v"] > 128)
+        ),
     }
 
 
@@ -65,7 +71,7 @@ def _hopper_choices(tiles: Tiles, fixed: Variant) -> Choices:
 
 def _blackwell_resources(tiles: Tiles, fixed: Variant) -> Tiles:
     return {
-        "stages_output": False,
+        "staging_bytes": 0,
         "threads": 640,
         "shared_bytes": _buffer_bytes(tiles, fixed, on_hopper=False) + 7168,
         "blocks_per_sm": 1,

@@ -139,9 +139,10 @@ class Sampler:
         ]
         if shape == "crowd":
             return [*lengths, (longest, 4 * keys + 5)]
+        longest_walk = 15 if self._tiles.get("splits_keys") else 9  # long enough to be split
         lengths += [
             (longest, longest + several_tiles),
-            (self._random.choice(shorter), 9 * keys + self._deal("keys", edges)),
+            (self._random.choice(shorter), longest_walk * keys + self._deal("keys", edges)),
             (self._random.choice((1, longest)), 0),
             (0, self._random.choice((0, keys))),
         ]

@@ -15,6 +15,11 @@ class Fp8Consumer : public Warpgroup<Config> {
  public:
   using Warpgroup<Config>::Warpgroup;
 
+  DEVICE void run() {
+    this->for_each_tile([&](const Work<Config>& work) { attend(work); });
+  }
+
+ private:
   DEVICE void attend(const Work<Config>& work) {
     const Tile& tile = work.tile;
     const int first_row = this->first_row();
@@ -56,12 +61,11 @@ class Fp8Consumer : public Warpgroup<Config> {
     this->report(skipper);
     UNROLL
     for (int half = 0; half < 2; ++half) {
-      RowWriter<Config>(problem_, tile, first_row, half, softmax, softmax.to_log2(half))
+      RowWriter<Config>(problem_, tile, first_row, half, softmax, softmax.to_log2(half), work.part())
           .write(output, this->transpose());
     }
   }
 
- private:
   using Base = Warpgroup<Config>;
   using Shared = Storage<Config>;
   using Base::problem_, Base::storage_, Base::kv_turn_, Base::wait_for, Base::release;

@@ -1,5 +1,5 @@
 // The ways of filling the K and V buffers. A round loads the keys of one step and the values of the step
-// before it in the walk; the first round of a tile has no values, and the last no keys.
+// before it. Either may be missing.
 #pragma once
 
 #include "attention/gather.cuh"
@@ -9,6 +9,21 @@
 
 namespace attngen::prefill::hopper {
 
+struct Step {
+  const Tile* tile;
+  int index;  // negative if it is missing
+
+  DEVICE bool exists() const { return index >= 0; }
+  template <class Config>
+  DEVICE attention::KeySpan span() const {
+    return tile->keys.span(index, Config::kKeys);
+  }
+  template <class Config>
+  DEVICE attention::KeyPlace locate(const Problem& problem, int column) const {
+    return attention::locate_key<Config>(problem, tile->sequence, span<Config>(), column);
+  }
+};
+
 // For keys that lie in a row: one thread asks for whole tiles.
 template <class Config>
 class TmaLoader {
@@ -17,11 +32,10 @@ class TmaLoader {
 
   DEVICE TmaLoader(const Params& params, Storage<Config>& storage) : params_(params), storage_(storage) {}
 
-  DEVICE void load_round(const Tile& tile, int key_step, int value_step) {
-    const bool has_keys = key_step >= 0, has_values = value_step >= 0;
-    if (has_keys) load(params_.k, storage_.k, storage_.k_pipeline, turn_, tile, key_step);
-    if (has_values) load_values(tile, value_step);
-    turn_ += has_keys;
+  DEVICE void load_round(Step keys, Step values) {
+    if (keys.exists()) load(params_.k, storage_.k, storage_.k_pipeline, turn_, keys);
+    if (values.exists()) load_values(values);
+    turn_ += keys.exists();
   }
 
   DEVICE void end() {
@@ -35,23 +49,24 @@ class TmaLoader {
   }
 
  private:
-  DEVICE void load_values(const Tile& tile, int step) {
+  DEVICE void load_values(Step step) {
     if constexpr (Config::kTransposesValues) {
       constexpr int kLandedKeys = Storage<Config>::kLandedKeys, kPieces = Config::kKeys / kLandedKeys;
       NO_UNROLL
       for (int piece = 0; piece < kPieces; ++piece) {
-        load(params_.v, storage_.landed, storage_.landed_pipeline, (turn_ - 1) * kPieces + piece, tile, step,
+        load(params_.v, storage_.landed, storage_.landed_pipeline, (turn_ - 1) * kPieces + piece, step,
              piece * kLandedKeys);
       }
     } else {
-      load(params_.v, storage_.v, storage_.v_pipeline, turn_ - 1, tile, step);
+      load(params_.v, storage_.v, storage_.v_pipeline, turn_ - 1, step);
     }
   }
 
   template <class Buffer, class Pipeline>
-  DEVICE void load(const KeyMap& keys, Buffer* buffers, Pipeline& pipeline, uint32_t turn, const Tile& tile,
-                   int step, int keys_before = 0) {
-    const attention::KeySpan span = tile.keys.span(step, Config::kKeys);
+  DEVICE void load(const KeyMap& keys, Buffer* buffers, Pipeline& pipeline, uint32_t turn, Step step,
+                   int keys_before = 0) {
+    const Tile& tile = *step.tile;
+    const attention::KeySpan span = step.span<Config>();
     const int first = keys_before ? lesser(span.first + keys_before, span.end) : span.first;
     const KeyMap::Box box =
         keys.box(tile.sequence.kv_first + first, lesser(span.end - first, Buffer::kRows), tile.kv_head);
@@ -88,32 +103,32 @@ class GatherLoader {
   DEVICE GatherLoader(const Params& params, Storage<Config>& storage)
       : problem_(params.problem), storage_(storage) {}
 
-  DEVICE void load_round(const Tile& tile, int key_step, int value_step) {
-    const bool has_keys = key_step >= 0, has_values = value_step >= 0;
+  DEVICE void load_round(Step keys, Step values) {
     using attention::Side;
-    const attention::KeyPlace values = keys_;
-    if (has_keys) {
-      keys_ = attention::locate_key<Config>(problem_, tile.sequence, tile.keys.span(key_step, Config::kKeys),
-                                            first_row() + ptx::lane() % kWarpRows);
-      start<Side::keys>(storage_.k, storage_.k_pipeline, turn_, keys_, tile.kv_head);
+    const Place value_place = key_place_;
+    if (keys.exists()) {
+      key_place_ = keys.locate<Config>(problem_, first_row() + ptx::lane() % kWarpRows);
+      start<Side::keys>(storage_.k, storage_.k_pipeline, turn_, key_place_, keys);
     }
     if constexpr (kQuantized) {
       // Values start a round early, so that each copy lands while the one before it is widened.
       ptx::commit_copies();
-      if (has_values) finish<Side::values>(storage_.v, storage_.v_pipeline, turn_ - 1, values, tile.kv_head);
-      if (!has_keys) return;
-      start<Side::values>(storage_.v, storage_.v_pipeline, turn_, keys_, tile.kv_head);
+      if (values.exists())
+        finish<Side::values>(storage_.v, storage_.v_pipeline, turn_ - 1, value_place, values);
+      if (!keys.exists()) return;
+      start<Side::values>(storage_.v, storage_.v_pipeline, turn_, key_place_, keys);
       ptx::commit_copies();
-      finish<Side::keys>(storage_.k, storage_.k_pipeline, turn_, keys_, tile.kv_head);
-    } else if (has_values) {
-      start<Side::values>(storage_.v, storage_.v_pipeline, turn_ - 1, values, tile.kv_head);
+      finish<Side::keys>(storage_.k, storage_.k_pipeline, turn_, key_place_, keys);
+    } else if (values.exists()) {
+      start<Side::values>(storage_.v, storage_.v_pipeline, turn_ - 1, value_place, values);
     }
-    turn_ += has_keys;
+    turn_ += keys.exists();
   }
 
   DEVICE void end() { drain_copies(); }
 
  private:
+  using Place = attention::KeyPlace;
   static constexpr bool kQuantized = Config::kKeyFormat != KvDtype::same && !Config::kIs8Bit;
   static constexpr int kWarpRows = Config::kKeys / 4;
 
@@ -126,18 +141,16 @@ class GatherLoader {
   }
 
   template <attention::Side kSide, class Buffer, class Pipeline>
-  DEVICE void start(Buffer* buffers, Pipeline& pipeline, uint32_t turn, attention::KeyPlace place,
-                    int kv_head) {
+  DEVICE void start(Buffer* buffers, Pipeline& pipeline, uint32_t turn, Place place, Step step) {
     pipeline.wait_empty(turn);
-    gather<kSide>(buffers[pipeline.stage(turn)]).start(place, kv_head);
+    gather<kSide>(buffers[pipeline.stage(turn)]).start(place, step.tile->kv_head);
     if constexpr (!kQuantized) pipeline.full(turn).arrive_after_copies();
   }
 
   template <attention::Side kSide, class Buffer, class Pipeline>
-  DEVICE void finish(Buffer* buffers, Pipeline& pipeline, uint32_t turn, attention::KeyPlace place,
-                     int kv_head) {
+  DEVICE void finish(Buffer* buffers, Pipeline& pipeline, uint32_t turn, Place place, Step step) {
     ptx::wait_for_copies<1>();
-    gather<kSide>(buffers[pipeline.stage(turn)]).finish(place, kv_head);
+    gather<kSide>(buffers[pipeline.stage(turn)]).finish(place, step.tile->kv_head);
     ptx::fence_async_proxy();
     pipeline.full(turn).arrive();
   }
@@ -145,7 +158,7 @@ class GatherLoader {
   const Problem& problem_;
   Storage<Config>& storage_;
   uint32_t turn_ = 0;  // of the next keys
-  attention::KeyPlace keys_;
+  Place key_place_;
 };
 
 // For paged caches under 8-bit queries: a warp copies 32 keys as they are, and transposes their values. With
@@ -159,21 +172,21 @@ class TransposingLoader {
   DEVICE TransposingLoader(const Params& params, Storage<Config>& storage)
       : problem_(params.problem), storage_(storage) {}
 
-  DEVICE void load_round(const Tile& tile, int key_step, int value_step) {
+  DEVICE void load_round(Step keys, Step values) {
     attention::KeyPlace place{};
-    if (key_step >= 0) {
-      place = attention::locate_key<Config>(problem_, tile.sequence, tile.keys.span(key_step, Config::kKeys),
-                                            threadIdx.x % Config::kKeys);
+    const int kv_head = keys.tile->kv_head;
+    if (keys.exists()) {
+      place = keys.locate<Config>(problem_, threadIdx.x % Config::kKeys);
       storage_.k_pipeline.wait_empty(turn_);
       if (has_keys())
-        copy(storage_.k[storage_.k_pipeline.stage(turn_)], place.in(problem_.k, tile.kv_head),
+        copy(storage_.k[storage_.k_pipeline.stage(turn_)], place.in(problem_.k, kv_head),
              problem_.head_dim.qk);
       storage_.k_pipeline.full(turn_).arrive_after_copies();
     }
     ptx::commit_copies();
-    if (value_step >= 0) transpose(turn_ - 1);
-    if (key_step < 0) return;
-    if (has_values()) copy(storage_.landed[0], place.in(problem_.v, tile.kv_head), problem_.head_dim.v);
+    if (values.exists()) transpose(turn_ - 1);
+    if (!keys.exists()) return;
+    if (has_values()) copy(storage_.landed[0], place.in(problem_.v, kv_head), problem_.head_dim.v);
     ptx::commit_copies();
     ++turn_;
   }

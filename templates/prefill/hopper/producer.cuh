@@ -29,15 +29,37 @@ class Producer {
   using Loader = LoaderOf<Config>;
   static constexpr int kThreads = 32 * (Loader::kWarps + Config::kUsesTma);
 
+  static constexpr int kSlots = Storage<Config>::kTileSlots;
+  // A single Q buffer is free only after the last tile's last product, so it cannot be loaded ahead.
+  static constexpr bool kQueriesAhead = Config::kQueryStages > 1;
+
+  // Finding a tile takes about this many steps. A block that draws any earlier may take work that another
+  // could start sooner.
+  static constexpr int kDrawSteps = 2;
+
+  // A short tile leaves no time to wait, and reading a custom mask takes long.
+  DEVICE bool draws_at_once(const Work<Config>& work) const {
+    return Config::kUsesTma &&
+           ptx::uniform(work.is_sparse(params_.problem) ||
+                        (work.has_many_successors && work.tile.keys.steps <= 2 * kDrawSteps));
+  }
+
   DEVICE void take_tile(uint32_t turn) {
     storage_.queue.take_next(params_.problem, params_.schedule, storage_.work(turn));
+    if (ptx::lane() == 0) storage_.described[(turn - 1) % kSlots].arrive();
+  }
+  DEVICE void await_tile(uint32_t turn) {
+    storage_.described[(turn - 1) % kSlots].wait((turn - 1) / kSlots % 2);
   }
 
   DEVICE void schedule_tiles() {
-    for (uint32_t turn = 0; !storage_.work(turn).is_end(); ++turn) {
-      ptx::named_barrier_sync(kTileWanted, kThreads);
+    for (uint32_t turn = 0;; ++turn) {
+      const Work<Config>& work = storage_.work(turn);
+      if (!kQueriesAhead) prefetch_queries(turn);
+      publish(turn);
+      if (ptx::uniform(work.is_end())) return;
+      if (!draws_at_once(work)) ptx::named_barrier_sync(kTileWanted, kThreads);
       take_tile(turn + 1);
-      ptx::named_barrier_arrive(kTileReady, kThreads);
     }
   }
 
@@ -46,30 +68,31 @@ class Producer {
       ptx::named_barrier_arrive(kTileWanted, kThreads);
     } else if (threadIdx.x < 32) {
       take_tile(turn);
+      kQueriesAhead ? publish(turn) : prefetch_queries(turn);
     }
   }
 
   DEVICE void load_tiles() {
-    for (uint32_t turn = 0;; ++turn) {
+    const bool schedules = !Config::kUsesTma && threadIdx.x < 32;
+    if (schedules && kQueriesAhead) publish(0);
+    Step values{&storage_.work(0).tile, -1};
+    for (uint32_t turn = 0;; await_tile(++turn)) {
       const Work<Config>& work = storage_.work(turn);
-      if (ptx::uniform(work.is_end())) return announce_end(turn);
-      // A single Q buffer is free only after the last tile's last product, so the first keys go ahead of it.
-      constexpr bool kQueriesFirst = Config::kQueryStages > 1;
-      kQueriesFirst ? load_queries(work.tile, turn) : prefetch_queries(work.tile);
-      // The next tile is drawn as late as hides the latency, since a block that draws early may take work
-      // that another could start sooner. Reading a custom mask takes longer.
-      const bool draws_early = Config::kUsesTma && work.is_sparse(params_.problem);
+      const bool is_end = ptx::uniform(work.is_end());
+      bool has_drawn = is_end || draws_at_once(work);
+      bool owes_queries = schedules && !kQueriesAhead;
+      Step keys{&work.tile, is_end ? -1 : work.first_step(params_.problem)};
+      // Where tiles are chained, their last values go in a round with the next tile's first keys.
       NO_UNROLL
-      for (int value_step = -1, key_step = work.first_step(params_.problem);;) {
-        if (key_step < 0 && !draws_early) want_tile(turn + 1);
-        loader_.load_round(work.tile, key_step, value_step);
-        if (value_step < 0 && !kQueriesFirst) load_queries(work.tile, turn);
-        if (value_step < 0 && draws_early) want_tile(turn + 1);
-        if (key_step < 0) break;
-        value_step = key_step;
-        key_step = work.step_after(params_.problem, key_step);
-      }
-      ptx::named_barrier_sync(kTileReady, kThreads);
+      do {
+        loader_.load_round(keys, values);
+        if (owes_queries) publish(turn), owes_queries = false;
+        values = keys;
+        if (keys.exists()) keys.index = work.step_after(params_.problem, keys.index);
+        if (Config::kUsesTma && !has_drawn && keys.index < kDrawSteps) want_tile(turn + 1), has_drawn = true;
+      } while ((Storage<Config>::kChainsTiles ? keys : values).exists());
+      if (is_end) return loader_.end();
+      if (!Config::kUsesTma) want_tile(turn + 1);
     }
   }
 
@@ -84,31 +107,30 @@ class Producer {
     }
   }
 
-  DEVICE void prefetch_queries(const Tile& tile) const {
-    if (threadIdx.x != 0) return;
-    for_each_slab(tile, [&](int, const int (&at)[4]) { ptx::tma_prefetch_to_l2(params_.q, at); });
+  DEVICE void prefetch_queries(uint32_t turn) const {
+    const Work<Config>& work = storage_.work(turn);
+    if (ptx::lane() != 0 || work.is_end()) return;
+    for_each_slab(work.tile, [&](int, const int (&at)[4]) { ptx::tma_prefetch_to_l2(params_.q, at); });
   }
 
-  DEVICE void load_queries(const Tile& tile, uint32_t turn) {
+  // Hands the consumers a tile with its queries, or the end. The warp that wrote its description calls this.
+  DEVICE void publish(uint32_t turn) {
     auto& pipeline = storage_.q_pipeline;
-    if (threadIdx.x == 0) {
+    const Work<Config>& work = storage_.work(turn);
+    if (ptx::lane() == 0) {
       pipeline.wait_empty(turn);
-      pipeline.full(turn).arrive_expecting(QBuffer::kBytes);
-      const uint32_t start = ptx::shared_address(&storage_.q[pipeline.stage(turn)]);
-      for_each_slab(tile, [&](int slab, const int (&at)[4]) {
-        ptx::tma_load(start + slab * QBuffer::kSlabBytes, params_.q, at, pipeline.full(turn),
-                      ptx::Eviction::first);
-      });
+      if (work.is_end()) {
+        pipeline.full(turn).arrive();
+      } else {
+        pipeline.full(turn).arrive_expecting(params_.schedule.tile_rows() * QBuffer::kSlabs * kSlabRowBytes);
+        const uint32_t start = ptx::shared_address(&storage_.q[pipeline.stage(turn)]);
+        for_each_slab(work.tile, [&](int slab, const int (&at)[4]) {
+          ptx::tma_load(start + slab * QBuffer::kSlabBytes, params_.q, at, pipeline.full(turn),
+                        ptx::Eviction::first);
+        });
+      }
     }
     __syncwarp();
-  }
-
-  DEVICE void announce_end(uint32_t turn) {
-    if (threadIdx.x == 0) {
-      storage_.q_pipeline.wait_empty(turn);
-      storage_.q_pipeline.full(turn).arrive();
-    }
-    loader_.end();
   }
 
   const Params& params_;

@@ -13,9 +13,8 @@ constexpr int kWarpgroupThreads = 128, kWarpgroupRows = 64;
 
 // Named barriers.
 constexpr int kTileWanted = 1;  // the TMA warp arrives, and the scheduling warp waits
-constexpr int kTileReady = 2;   // the warp that wrote the next tile arrives, and the loading warps wait
-constexpr int kFirstTurn = 3;   // plus i: consumer i waits for its turn, and the one before it arrives
-constexpr int kFirstVote = 6;   // plus i: consumer i decides whether to skip a step
+constexpr int kFirstTurn = 2;   // plus i: consumer i waits for its turn, and the one before it arrives
+constexpr int kFirstVote = 5;   // plus i: consumer i decides whether to skip a step
 
 constexpr int kLandedStages = 3;
 
@@ -43,12 +42,20 @@ struct Storage : std::conditional_t<Config::kTransposesValues, LandedValues<Conf
       std::conditional_t<Config::kTransposesValues, BufferOf<Config, Config::kDimV + 8, Config::kKeys>,
                          BufferOf<Config, Config::kKeys, Config::kDimV>>;
   static constexpr int kTransposingWarps = 2;  // with TMA
+  // A tile's first product with K then runs beside the last product with V of the tile before. Skipping and
+  // biases leave no registers for that.
+  static constexpr bool kChainsTiles =
+      Config::kQueryStages > 1 && !Config::kIs8Bit && !Config::kSkipsSoftmax && Config::kBias == Option::off;
 
   QBuffer q[Config::kQueryStages];
   KBuffer k[Config::kKeyStages];
   VBuffer v[Config::kKeyStages];
 
-  StagedTranspose::Space staging[Config::kStagesOutput ? 4 * kConsumers : 1];  // for each consumer warp
+  // For each consumer warp: all of its output if there is room, or else what a transpose needs.
+  using StagedOutput = SwizzledTile<16, Config::kDimV>;
+  static constexpr bool kStoresByTma = Config::kStagingBytes == sizeof(StagedOutput);
+  std::conditional_t<kStoresByTma, StagedOutput, StagedTranspose::Space>
+      staging[Config::kStagingBytes ? 4 * kConsumers : 1];
 
   // A buffer is full once its bytes and one thread (TMA), or all 128 gathering threads, have arrived. It is
   // empty again once each reader has: on Hopper, one lane of each consumer warp.
@@ -62,6 +69,7 @@ struct Storage : std::conditional_t<Config::kTransposesValues, LandedValues<Conf
   // more.
   static constexpr int kTileSlots = Config::kQueryStages + 2;
   Work<Config> slots[kTileSlots];
+  ptx::Mbarrier described[kTileSlots];  // tells the loaders that a slot is written
   TileQueue<Config> queue;
 
   DEVICE Work<Config>& work(uint32_t turn) { return slots[turn % kTileSlots]; }
@@ -76,6 +84,7 @@ struct Storage : std::conditional_t<Config::kTransposesValues, LandedValues<Conf
       landed_pipeline.init(1, 32 * kTransposingWarps);
       landed_end = ~0u;
     }
+    for (ptx::Mbarrier& barrier : described) barrier.init(1);
     ptx::fence_barrier_init();
   }
 };

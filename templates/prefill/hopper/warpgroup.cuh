@@ -3,6 +3,7 @@
 
 #include "attention/skipping.cuh"
 #include "prefill/hopper/storage.cuh"
+#include "prefill/params.h"
 #include "ptx/wgmma.cuh"
 
 namespace attngen::prefill::hopper {
@@ -10,8 +11,11 @@ namespace attngen::prefill::hopper {
 template <class Config>
 class Warpgroup {
  public:
-  DEVICE Warpgroup(const Problem& problem, Storage<Config>& storage, int index)
-      : problem_(problem), storage_(storage), index_(index) {}
+  DEVICE Warpgroup(const Params& params, Storage<Config>& storage, int index)
+      : params_(params), problem_(params.problem), storage_(storage), index_(index) {}
+
+ protected:
+  using Shared = Storage<Config>;
 
   template <class Attend>
   DEVICE void for_each_tile(Attend attend) {
@@ -24,21 +28,19 @@ class Warpgroup {
     }
   }
 
- protected:
-  using Shared = Storage<Config>;
-
   DEVICE int first_row() const { return index_ * kWarpgroupRows + threadIdx.x / 32 % 4 * 16; }
 
+  DEVICE auto& staging() const { return storage_.staging[threadIdx.x / 32 - 4]; }
   DEVICE auto transpose() const {
-    if constexpr (Config::kStagesOutput) {
-      return StagedTranspose(storage_.staging[threadIdx.x / 32 - 4]);
+    if constexpr (Config::kStagingBytes > 0) {
+      return StagedTranspose(ptx::shared_address(&staging()));
     } else {
       return ShuffleTranspose{};
     }
   }
 
   template <class Products>
-  DEVICE void start_scores(Products& scores) {
+  DEVICE void start_scores(Products& scores, bool accumulates = false) {
     // Always 0, but it keeps the compiler from hoisting all of Q's descriptors out of the loop and spilling
     // them.
     const uint32_t varying_zero = kv_turn_ >> 31 << 10;
@@ -50,7 +52,7 @@ class Warpgroup {
     UNROLL
     for (int chunk = 0; chunk < Shared::QBuffer::kChannels / kChunkChannels; chunk += 2) {
       ptx::wgmma_shared(scores, q.at(Shared::QBuffer::offset(0, chunk)),
-                        k.at(Shared::KBuffer::offset(0, chunk)), chunk > 0);
+                        k.at(Shared::KBuffer::offset(0, chunk)), chunk > 0 || accumulates);
     }
     ptx::wgmma_commit();
   }
@@ -103,6 +105,7 @@ class Warpgroup {
     if (kTakesTurns) ptx::named_barrier_arrive(kFirstTurn + next, 2 * kWarpgroupThreads);
   }
 
+  const Params& params_;
   const Problem& problem_;
   Shared& storage_;
   int index_;
