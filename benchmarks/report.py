@@ -9,8 +9,8 @@ from .rows import RECORDED_ON, ROWS, Row
 
 FORMAT_VERSION = 1
 HEADER = (
-    "| Row | Workload | µs | Rate | Ratio | Floor | Against (µs) | Difference | Scratch MB |\n"
-    + "|---" * 9
+    "| Row | Workload | µs | Rate | Ratio | Floor | Target | Against (µs) | Difference | Scratch MB |\n"
+    + "|---" * 10
     + "|"
 )
 
@@ -52,6 +52,12 @@ class Score:
         return f"{self.row.floor:.2f} {'ok' if self.ratio >= self.row.floor else 'MISSED'}"
 
     @property
+    def progress(self) -> str:
+        if self.row.target is None or self.ratio is None:
+            return ""
+        return f"{self.row.target:.2f} {'reached' if self.ratio >= self.row.target else 'short'}"
+
+    @property
     def rate(self) -> str:
         if self.ours is None or self.row.host_limit is not None:
             return ""
@@ -69,6 +75,7 @@ class Score:
             self.rate,
             "" if self.ratio is None else f"{self.ratio:.3f}",
             self.verdict,
+            self.progress,
             ", ".join(f"{name} {time:.1f}" for name, time in self.others.items()),
             f"{max(differences, key=lambda x: math.inf if math.isnan(x) else x):.4f}" if differences else "",
             f"{self.result['scratch_bytes'] / 1e6:.1f}" if "scratch_bytes" in self.result else "",
@@ -89,10 +96,12 @@ def plot(scores: list[Score], path: Path) -> None:
         axes.bar_label(bars, [f"{ratio:.2f} of {min(score.others, key=score.others.__getitem__)}"], padding=4)
         if floor is not None:
             axes.vlines(floor, place - 0.4, place + 0.4, color="black")
+        if score.row.target is not None:
+            axes.vlines(score.row.target, place - 0.4, place + 0.4, color="tab:orange")
     axes.axvline(1, color="black", linestyle=":", linewidth=1)
     axes.set_yticks(range(len(ratios)), [f"{score.row.name}  {score.row.about}" for score, _ in ratios])
     axes.margins(x=0.3, y=0.01)
     axes.invert_yaxis()
-    axes.set_xlabel("attngen's speed, relative to the fastest alternative (black marks are floors)")
+    axes.set_xlabel("attngen's speed, relative to the fastest alternative (floors are black, targets orange)")
     axes.set_title(", ".join(sorted({score.card for score in scores})))
     figure.savefig(path)

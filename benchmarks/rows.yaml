@@ -2,7 +2,8 @@
 # says otherwise it is causal and bf16, with head size 128, 32 query and 8 KV heads, and pages of 16.
 #
 # A row's ratio is the fastest other candidate's time over attngen's, so above 1 is ahead. It must reach
-# `floor`. `recorded` is the fastest peer's time on `recorded_on` (torch 2.11, CUDA 13.0), taken by the method
+# `floor`, and aims at `target`.
+# `recorded` is the fastest peer's time on `recorded_on` (torch 2.11, CUDA 13.0), taken by the method
 # of timing.py. On that type of card it stands in for a peer that did not run.
 version: 1
 recorded_on: NVIDIA H100 80GB HBM3

@@ -52,6 +52,7 @@ HOST_DEVICE TilePlace place_in_order(int index, int lanes, int tiles, int sectio
 }
 
 // The tile with this index among those of `sequences` equally long sequences from `first_sequence` on.
+// Its scales are yet to be read.
 template <class Config>
 HOST_DEVICE Tile tile_in_order(const Problem& problem, const Schedule& schedule, int first_sequence,
                                int sequences, int index, int keys_per_step) {
@@ -63,7 +64,7 @@ HOST_DEVICE Tile tile_in_order(const Problem& problem, const Schedule& schedule,
                      kv_heads * schedule.packs_per_kv_head.value);
   const int pack = schedule.packs.remainder(place.lane), token = place.tile * schedule.tile_tokens.value;
 
-  Tile tile;
+  Tile tile{};
   tile.sequence = attention::sequence_at(problem, first_sequence + schedule.packs.quotient(place.lane));
   tile.kv_head = schedule.packs_per_kv_head.quotient(pack);
   tile.first_head = pack * schedule.packed_heads.value;
@@ -72,7 +73,6 @@ HOST_DEVICE Tile tile_in_order(const Problem& problem, const Schedule& schedule,
   tile.keys = attention::walk_keys<Config>(problem, tile.sequence, token, token + schedule.tile_tokens.value,
                                            keys_per_step);
   tile.sequence.q_rows = lesser(tile.sequence.q_rows, token + schedule.tile_tokens.value);
-  tile.read_scales(problem);
   return tile;
 }
 

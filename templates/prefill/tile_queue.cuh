@@ -83,6 +83,7 @@ class TileQueue {
     if (ptx::lane() == 0)
       work.tile = tile_in_order<Config>(problem, schedule, sequence, sequences, index, Config::kKeys);
     __syncwarp();
+    if (ptx::lane() == 0) work.tile.read_scales(problem);  // apart, to spare registers
     if (enabled(Config::kKeyRanges, problem.key_ranges.data))
       take_in_key_ranges(problem, schedule, work.tile);
     return true;

@@ -197,7 +197,7 @@ class Consumer : public Warpgroup<Config> {
   }
 
   DEVICE void write(const Work<Config>& work, const attention::OnlineSoftmax& softmax) const {
-    const int first_row = this->first_row();
+    const int first_row = this->first_row() + this->varying_zero();
     if constexpr (Shared::kStoresByTma) {
       await_store();
       const bool is_written =

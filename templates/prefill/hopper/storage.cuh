@@ -43,9 +43,11 @@ struct Storage : std::conditional_t<Config::kTransposesValues, LandedValues<Conf
                          BufferOf<Config, Config::kKeys, Config::kDimV>>;
   static constexpr int kTransposingWarps = 2;  // with TMA
   // A tile's first product with K then runs beside the last product with V of the tile before. Skipping and
-  // biases leave no registers for that.
+  // biases leave no registers for that, and with three consumers nor do ALiBi and softcapping.
   static constexpr bool kChainsTiles =
-      Config::kQueryStages > 1 && !Config::kIs8Bit && !Config::kSkipsSoftmax && Config::kBias == Option::off;
+      Config::kQueryStages > 1 && !Config::kIs8Bit && !Config::kSkipsSoftmax &&
+      Config::kBias == Option::off &&
+      (kConsumers < 3 || (Config::kAlibi == Option::off && Config::kSoftcapping == Option::off));
 
   QBuffer q[Config::kQueryStages];
   KBuffer k[Config::kKeyStages];

@@ -28,6 +28,9 @@ class Warpgroup {
     }
   }
 
+  // Always 0, but it keeps the compiler from hoisting what depends on it out of the loops and spilling that.
+  DEVICE uint32_t varying_zero() const { return kv_turn_ >> 31; }
+
   DEVICE int first_row() const { return index_ * kWarpgroupRows + threadIdx.x / 32 % 4 * 16; }
 
   DEVICE auto& staging() const { return storage_.staging[threadIdx.x / 32 - 4]; }
@@ -41,11 +44,8 @@ class Warpgroup {
 
   template <class Products>
   DEVICE void start_scores(Products& scores, bool accumulates = false) {
-    // Always 0, but it keeps the compiler from hoisting all of Q's descriptors out of the loop and spilling
-    // them.
-    const uint32_t varying_zero = kv_turn_ >> 31 << 10;
     const ptx::Descriptor q(ptx::shared_address(&storage_.q[storage_.q_pipeline.stage(q_turn_)]) +
-                            index_ * kWarpgroupRows * kSlabRowBytes + varying_zero);
+                            index_ * kWarpgroupRows * kSlabRowBytes + (varying_zero() << 10));
     const ptx::Descriptor k(ptx::shared_address(&storage_.k[storage_.k_pipeline.stage(kv_turn_)]));
     ptx::pin(scores);
     ptx::wgmma_fence();
