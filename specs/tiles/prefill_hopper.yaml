@@ -20,8 +20,8 @@ tiles:
   - {when: {dtype: *narrow, head_dim: 256, custom_mask: false}, rows: 128, keys: 64, query_stages: 1, key_stages: 2}
   - {when: {dtype: *narrow, head_dim: 256}, rows: 64, keys: 64, query_stages: 2, key_stages: 2}
   # A heavy variant needs the registers that more keys would take.
-  - {when: {head_dim: [64, 128], variant: heavy}, rows: 128, keys: 64, query_stages: 1, key_stages: 3}
-  - {when: {head_dim: 256, variant: heavy}, rows: 128, keys: 48, query_stages: 1, key_stages: 3}
+  - {when: {head_dim: [64, 128], variant: heavy, custom_mask: false}, rows: 128, keys: 64, query_stages: 1, key_stages: 3}
+  - {when: {head_dim: [64, 128, 256], variant: heavy}, rows: 128, keys: 48, query_stages: 1, key_stages: 3}
   - {when: {head_dim: 96, dtype: &wide [fp16, bf16], kv_dtype: same, variant: heavy}, rows: 128, keys: 64, query_stages: 1, key_stages: 3}
   - {when: {head_dim: [192/128, 192], dtype: *wide, kv_dtype: same, variant: heavy}, rows: 128, keys: 64, query_stages: 1, key_stages: 2}
   - when: &lean {head_dim: 192/128, dtype: *wide, kv_dtype: same, tree_mask: false, custom_mask: false, bias: false}

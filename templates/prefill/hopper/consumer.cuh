@@ -73,6 +73,7 @@ class Consumer : public Warpgroup<Config> {
     take_first_step(walk, scores);
     take_other_steps(walk, scores);
     this->report(walk.skipper);
+    to_log2_ = walk.rules.to_log2();
     ++kv_turn_;
   }
 
@@ -88,12 +89,13 @@ class Consumer : public Warpgroup<Config> {
       if (q_turn_ > 0) write(previous_work(), previous);
       // Only now, as it lets the producer overwrite the previous tile's description.
       if (walk.step < 0) release(storage_.q_pipeline, q_turn_);
+      accumulates_ = false;
     } else {
       weigh<0>(walk, scores);
       attention::pack_weights<Config::kDtype>(weights_, scores);
+      UNROLL
+      for (float& x : output_) x = 0;  // this late, so that the first step has their registers
     }
-    to_log2_ = walk.rules.to_log2();
-    accumulates_ = false;
   }
 
   DEVICE void take_other_steps(Walk& walk, Scores& scores) {
@@ -192,8 +194,16 @@ class Consumer : public Warpgroup<Config> {
 
   DEVICE void finish(const Work<Config>& work) {
     start_output();
-    finish_output();
-    write(work, softmax_);
+    if constexpr (Shared::kStoresByTma) {
+      finish_output();
+      write(work, softmax_);
+    } else {
+      const int first_row = this->first_row() + this->varying_zero();
+      const auto upper = writer(work, softmax_, first_row, 0), lower = writer(work, softmax_, first_row, 1);
+      finish_output();
+      upper.write(output_, this->transpose());
+      lower.write(output_, this->transpose());
+    }
   }
 
   DEVICE void write(const Work<Config>& work, const attention::OnlineSoftmax& softmax) const {
@@ -205,10 +215,13 @@ class Consumer : public Warpgroup<Config> {
       if (__builtin_expect(is_written, true)) return;
     }
     UNROLL
-    for (int half = 0; half < 2; ++half) {
-      RowWriter<Config>(problem_, work.tile, first_row, half, softmax, to_log2_, work.part())
-          .write(output_, this->transpose());
-    }
+    for (int half = 0; half < 2; ++half)
+      writer(work, softmax, first_row, half).write(output_, this->transpose());
+  }
+
+  DEVICE RowWriter<Config> writer(const Work<Config>& work, const attention::OnlineSoftmax& softmax,
+                                  int first_row, int half) const {
+    return {problem_, work.tile, first_row, half, softmax, to_log2_, work.part()};
   }
 
   DEVICE static void await_store() {
@@ -222,7 +235,7 @@ class Consumer : public Warpgroup<Config> {
   uint32_t weights_[Config::kKeys / 16][4] = {};
   attention::OnlineSoftmax softmax_;
   float to_log2_ = 1;
-  bool accumulates_ = false;  // a tile's first product with V overwrites the output
+  bool accumulates_ = true;  // a chained tile's first product with V overwrites the output
 };
 
 }  // namespace attngen::prefill::hopper
