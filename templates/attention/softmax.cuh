@@ -13,7 +13,7 @@ struct RowTotal {
 
 // What weights relative to `from` must be multiplied by to be relative to the higher `to`.
 DEVICE float rebase(float from, float to, float to_log2 = 1.f) {
-  return ptx::exp2(from == to ? 0.f : (from - to) * to_log2);
+  return from == to ? 1.f : ptx::exp2((from - to) * to_log2);
 }
 
 // Beyond this, the rounding of an offset that is taken off base-2 logits would show in the weights.

@@ -16,11 +16,13 @@ int64_t keys_of_all_heads(const Problem& problem) {
 }
 
 // How many keys to keep in L2 at once. Each half of an H100's 50 MB holds its own copy, and Q and the output
-// pass through too. A call that nearly fits is taken whole, so that its tiles stay sorted by length.
+// pass through too. Half of what fits is quicker, unless heads are so wide that a section would have too few
+// tiles. A call that fits is taken whole, so that its tiles stay sorted by length.
 int cached_keys(const Problem& problem) {
-  constexpr int kBudgetBytes = 8 << 20;
-  const int budget = kBudgetBytes / (2 * two_byte_units(problem, problem.head_dim.qk + problem.head_dim.v));
-  return keys_of_all_heads(problem) <= 2 * budget ? 2 * budget : budget;
+  constexpr int kMostBytes = 16 << 20, kWidestUsualKey = 512;
+  const int key_bytes = 2 * two_byte_units(problem, problem.head_dim.qk + problem.head_dim.v);
+  const int most = kMostBytes / key_bytes;
+  return keys_of_all_heads(problem) <= most || key_bytes > kWidestUsualKey ? most : most / 2;
 }
 
 Key key_of(const Problem& problem) {

@@ -22,6 +22,9 @@ DEVICE = torch.device(os.environ.get("ATTNGEN_TEST_DEVICE", "cuda"))
 HAVE_DEVICE = DEVICE.type == "cpu" or torch.cuda.is_available()
 SECONDS_UNTIL_HUNG = 90
 
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)  # the other cores have workers of their own
+
 
 def device_sm():
     major, minor = torch.cuda.get_device_capability(DEVICE) if DEVICE.type == "cuda" else (9, 0)
