@@ -2,6 +2,8 @@
 version: 1
 tiles:
   - {when: {head_dim: 128, skip_softmax: true}, warps: 4, key_stages: 2, blocks_per_sm: 2}
+  - {when: {head_dim: 128, rows: 32, kv_dtype: fp8, sm: 90}, warps: 4, key_stages: 2, blocks_per_sm: 2}
+  - {when: {head_dim: 64, rows: 16, kv_dtype: same, dtype: [fp16, bf16], sm: 90}, warps: 4, key_stages: 3, blocks_per_sm: 2}
   # Fewer, larger blocks leave fewer partial results to combine, which matters most with 32 rows.
   - {when: {head_dim: 128, rows: 32, sm: [90, 100, 103]}, warps: 8, key_stages: 2, blocks_per_sm: 1}
   # Widening a quantised cache takes more warps to hide.

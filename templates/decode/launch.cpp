@@ -58,8 +58,8 @@ const Kernel* choose_kernel(const Problem& problem, const Target& target, int to
 int combiners_for(int likely_parts, int rows) { return lesser(ceil_div(likely_parts * rows, 256), 8); }
 
 struct LaneBlocks {
-  int count;  // 0: the lanes are laid end to end
-  bool is_cluster;
+  int count = 0;  // 0: the lanes are laid end to end
+  bool is_cluster = false;
 };
 
 // Lanes get blocks of their own if all are short, or if they are of one request and so equally long.

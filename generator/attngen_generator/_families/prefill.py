@@ -73,7 +73,7 @@ def _blackwell_resources(tiles: Tiles, fixed: Variant) -> Tiles:
     return {
         "staging_bytes": 0,
         "threads": 640,
-        "shared_bytes": _buffer_bytes(tiles, fixed, on_hopper=False) + 8192,
+        "shared_bytes": _buffer_bytes(tiles, fixed, on_hopper=False) + 7168,
         "blocks_per_sm": 1,
         "uses_tma": fixed["loader"] == "tma",
     }

@@ -56,8 +56,8 @@ struct Storage : std::conditional_t<Config::kTransposesValues, LandedValues<Conf
   // For each consumer warp: all of its output if there is room, or else what a transpose needs.
   using StagedOutput = SwizzledTile<16, Config::kDimV>;
   static constexpr bool kStoresByTma = Config::kStagingBytes == sizeof(StagedOutput);
-  std::conditional_t<kStoresByTma, StagedOutput, StagedTranspose::Space>
-      staging[Config::kStagingBytes ? 4 * kConsumers : 1];
+  using Staging = std::conditional_t<kStoresByTma, StagedOutput, StagedTranspose::Space>;
+  std::conditional_t<Config::kStagingBytes == 0, Nothing, Staging> staging[4 * kConsumers];
 
   // A buffer is full once its bytes and one thread (TMA), or all 128 gathering threads, have arrived. It is
   // empty again once each reader has: on Hopper, one lane of each consumer warp.
