@@ -5,6 +5,7 @@ ATTNGEN_TEST_PARTIAL=1 skips tests that need a kernel the library lacks; otherwi
 """
 
 import functools
+import itertools
 import json
 import os
 import shutil
@@ -57,8 +58,19 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("other_kernel", kernels, ids=[kernel["name"] for kernel in kernels])
 
 
+def spread_long_tests(items, workers):
+    """pytest-xdist gives each worker a run of the list. A long test should start one, not end the suite."""
+    long = [item for item in items if item.get_closest_marker("timeout") or "memcheck" in item.fixturenames]
+    short = [item for item in items if item not in long]
+    cuts = [len(short) * worker // workers for worker in range(workers + 1)]
+    runs = (long[worker::workers] + short[cuts[worker] : cuts[worker + 1]] for worker in range(workers))
+    items[:] = itertools.chain.from_iterable(runs)
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
+    if HAVE_DEVICE and (workers := os.environ.get("PYTEST_XDIST_WORKER_COUNT")):
+        spread_long_tests(items, int(workers))
     for item in items:
         if Path(__file__).parent in item.path.parents and "device" in item.fixturenames:
             if DEVICE.type == "cuda":
