@@ -10,10 +10,7 @@ namespace {
 Plan plan(const Problem& problem, const Target& target) {
   Key key{};
   key.dtype = problem.dtype;
-  const Kernel& kernel = require_kernel(key, target);
-  Plan plan;
-  if (problem.rows > 0 && problem.groups > 0) plan.add(kernel);
-  return plan;
+  return single_launch(require_kernel(key, target), problem.rows > 0 && problem.groups > 0);
 }
 
 void launch(const Problem& checked, const Call& call) {
@@ -27,22 +24,5 @@ void launch(const Problem& checked, const Call& call) {
 }  // namespace
 }  // namespace attngen::append_kv
 
-using namespace attngen;
-
-attngen_status attngen_append_kv(const attngen_append_kv_params* params, const attngen_call* call) {
-  return run_entry(params, call, append_kv::check_append, append_kv::launch);
-}
-
-attngen_status attngen_append_kv_plan(const attngen_append_kv_params* params, const attngen_call* call,
-                                      attngen_plan* plan) {
-  return plan_entry(params, call, plan, append_kv::check_append, append_kv::plan);
-}
-
-attngen_status attngen_rotate(const attngen_rotate_params* params, const attngen_call* call) {
-  return run_entry(params, call, append_kv::check_rotate, append_kv::launch);
-}
-
-attngen_status attngen_rotate_plan(const attngen_rotate_params* params, const attngen_call* call,
-                                   attngen_plan* plan) {
-  return plan_entry(params, call, plan, append_kv::check_rotate, append_kv::plan);
-}
+ATTNGEN_ENTRIES(append_kv, append_kv::check_append, append_kv::plan, append_kv::launch)
+ATTNGEN_ENTRIES(rotate, append_kv::check_rotate, append_kv::plan, append_kv::launch)

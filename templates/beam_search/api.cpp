@@ -26,18 +26,13 @@ size_t place_in(uintptr_t workspace, Step& step) {
   return used;
 }
 
-Plan plan_for(int rows, const Target& target) {
-  const Kernel& kernel = require_kernel(Key{}, target);
-  Plan plan;
-  if (rows > 0) plan.add(kernel);
-  return plan;
+Plan plan_for(int rows, const Target& target, size_t workspace_bytes = 0) {
+  return single_launch(require_kernel(Key{}, target), rows > 0, workspace_bytes);
 }
 
 Plan plan(const Step& given, const Target& target) {
   Step step = given;
-  Plan plan = plan_for(step.rows, target);
-  plan.workspace_bytes = place_in(0, step);
-  return plan;
+  return plan_for(given.rows, target, place_in(0, step));
 }
 
 Plan plan(const Gather& gather, const Target& target) { return plan_for(gather.state.slots, target); }
@@ -73,40 +68,7 @@ void launch(const WordCollection& lists, const Call& call) {
 }  // namespace
 }  // namespace attngen::beam_search
 
-using namespace attngen;
-
-attngen_status attngen_beam_step(const attngen_beam_step_params* params, const attngen_call* call) {
-  return run_entry(params, call, beam_search::check_step, beam_search::launch);
-}
-
-attngen_status attngen_beam_step_plan(const attngen_beam_step_params* params, const attngen_call* call,
-                                      attngen_plan* plan) {
-  return plan_entry(params, call, plan, beam_search::check_step, beam_search::plan);
-}
-
-attngen_status attngen_gather_beams(const attngen_gather_beams_params* params, const attngen_call* call) {
-  return run_entry(params, call, beam_search::check_gather, beam_search::launch);
-}
-
-attngen_status attngen_gather_beams_plan(const attngen_gather_beams_params* params, const attngen_call* call,
-                                         attngen_plan* plan) {
-  return plan_entry(params, call, plan, beam_search::check_gather, beam_search::plan);
-}
-
-attngen_status attngen_trace_beams(const attngen_trace_beams_params* params, const attngen_call* call) {
-  return run_entry(params, call, beam_search::check_trace, beam_search::launch);
-}
-
-attngen_status attngen_trace_beams_plan(const attngen_trace_beams_params* params, const attngen_call* call,
-                                        attngen_plan* plan) {
-  return plan_entry(params, call, plan, beam_search::check_trace, beam_search::plan);
-}
-
-attngen_status attngen_collect_words(const attngen_collect_words_params* params, const attngen_call* call) {
-  return run_entry(params, call, beam_search::check_words, beam_search::launch);
-}
-
-attngen_status attngen_collect_words_plan(const attngen_collect_words_params* params,
-                                          const attngen_call* call, attngen_plan* plan) {
-  return plan_entry(params, call, plan, beam_search::check_words, beam_search::plan);
-}
+ATTNGEN_ENTRIES(beam_step, beam_search::check_step, beam_search::plan, beam_search::launch)
+ATTNGEN_ENTRIES(gather_beams, beam_search::check_gather, beam_search::plan, beam_search::launch)
+ATTNGEN_ENTRIES(trace_beams, beam_search::check_trace, beam_search::plan, beam_search::launch)
+ATTNGEN_ENTRIES(collect_words, beam_search::check_words, beam_search::plan, beam_search::launch)

@@ -165,10 +165,7 @@ bool has_work(const std::vector<Fragments>& launches) {
 
 template <class Problem>
 Plan plan(const Problem& problem, const Target& target) {
-  const Kernel& kernel = require_kernel(Key{}, target);
-  Plan plan;
-  if (has_work(problem)) plan.add(kernel);
-  return plan;
+  return single_launch(require_kernel(Key{}, target), has_work(problem));
 }
 
 void launch_entry(const char* suffix, int64_t blocks, const void* problem, const Call& call) {
@@ -204,19 +201,8 @@ void launch(const Ranges& given, const Call& call) {
 }  // namespace
 }  // namespace attngen::buffers
 
-using namespace attngen;
-
-#define DEFINE_ENTRIES(name, check)                                                                     \
-  attngen_status attngen_##name(const attngen_##name##_params* params, const attngen_call* call) {      \
-    return run_entry(params, call, buffers::check, buffers::launch);                                    \
-  }                                                                                                     \
-  attngen_status attngen_##name##_plan(const attngen_##name##_params* params, const attngen_call* call, \
-                                       attngen_plan* plan) {                                            \
-    return plan_entry(params, call, plan, buffers::check, buffers::plan);                               \
-  }
-
-DEFINE_ENTRIES(fill, check_fill)
-DEFINE_ENTRIES(gather_batch, check_gather)
-DEFINE_ENTRIES(copy_batch, check_copy)
-DEFINE_ENTRIES(tile_beams, check_tile)
-DEFINE_ENTRIES(merge_logits, check_merge)
+ATTNGEN_ENTRIES(fill, buffers::check_fill, buffers::plan, buffers::launch)
+ATTNGEN_ENTRIES(gather_batch, buffers::check_gather, buffers::plan, buffers::launch)
+ATTNGEN_ENTRIES(copy_batch, buffers::check_copy, buffers::plan, buffers::launch)
+ATTNGEN_ENTRIES(tile_beams, buffers::check_tile, buffers::plan, buffers::launch)
+ATTNGEN_ENTRIES(merge_logits, buffers::check_merge, buffers::plan, buffers::launch)

@@ -8,10 +8,7 @@ namespace attngen::decoder {
 namespace {
 
 Plan plan_process(const ProcessProblem& problem, const Target& target) {
-  const Kernel& kernel = require_kernel(Key{}, target);
-  Plan plan;
-  if (problem.rows > 0) plan.add(kernel);
-  return plan;
+  return single_launch(require_kernel(Key{}, target), problem.rows > 0);
 }
 
 void launch_process(const ProcessProblem& problem, const Call& call) {
@@ -40,9 +37,7 @@ size_t workspace_bytes(const StepProblem& problem) {
 }
 
 Plan plan_step(const StepProblem& problem, const Target& target) {
-  Plan plan = plan_process(problem, target);
-  plan.workspace_bytes = workspace_bytes(problem);
-  return plan;
+  return single_launch(require_kernel(Key{}, target), problem.rows > 0, workspace_bytes(problem));
 }
 
 void launch_step(const StepProblem& checked, const Call& call) {
@@ -57,22 +52,5 @@ void launch_step(const StepProblem& checked, const Call& call) {
 }  // namespace
 }  // namespace attngen::decoder
 
-using namespace attngen;
-
-attngen_status attngen_process_logits(const attngen_process_logits_params* params, const attngen_call* call) {
-  return run_entry(params, call, decoder::check_process, decoder::launch_process);
-}
-
-attngen_status attngen_process_logits_plan(const attngen_process_logits_params* params,
-                                           const attngen_call* call, attngen_plan* plan) {
-  return plan_entry(params, call, plan, decoder::check_process, decoder::plan_process);
-}
-
-attngen_status attngen_decoder_step(const attngen_decoder_step_params* params, const attngen_call* call) {
-  return run_entry(params, call, decoder::check_step, decoder::launch_step);
-}
-
-attngen_status attngen_decoder_step_plan(const attngen_decoder_step_params* params, const attngen_call* call,
-                                         attngen_plan* plan) {
-  return plan_entry(params, call, plan, decoder::check_step, decoder::plan_step);
-}
+ATTNGEN_ENTRIES(process_logits, decoder::check_process, decoder::plan_process, decoder::launch_process)
+ATTNGEN_ENTRIES(decoder_step, decoder::check_step, decoder::plan_step, decoder::launch_step)

@@ -71,10 +71,7 @@ Problem check(const attngen_gapped_gemm_params& params, const TensorReader& read
 }
 
 Plan plan(const Problem& problem, const Target& target) {
-  const Kernel& kernel = require_kernel(Key{}, target);
-  Plan plan;
-  if (problem.a.rows > 0 && problem.b.rows > 0) plan.add(kernel);
-  return plan;
+  return single_launch(require_kernel(Key{}, target), problem.a.rows > 0 && problem.b.rows > 0);
 }
 
 TensorMap matrix_map(const void* base, int rows, int columns, int64_t row_bytes, int element, int box_rows) {
@@ -113,13 +110,4 @@ void launch(const Problem& problem, const Call& call) {
 }  // namespace
 }  // namespace attngen::gapped_gemm
 
-using namespace attngen;
-
-attngen_status attngen_gapped_gemm(const attngen_gapped_gemm_params* params, const attngen_call* call) {
-  return run_entry(params, call, gapped_gemm::check, gapped_gemm::launch);
-}
-
-attngen_status attngen_gapped_gemm_plan(const attngen_gapped_gemm_params* params, const attngen_call* call,
-                                        attngen_plan* plan) {
-  return plan_entry(params, call, plan, gapped_gemm::check, gapped_gemm::plan);
-}
+ATTNGEN_ENTRIES(gapped_gemm, gapped_gemm::check, gapped_gemm::plan, gapped_gemm::launch)

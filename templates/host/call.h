@@ -28,4 +28,11 @@ struct Plan {
   void add(const Kernel& kernel) { kernels[kernel_count++] = &kernel; }
 };
 
+// The plan of an operation that one kernel serves. A call without work launches nothing.
+inline Plan single_launch(const Kernel& kernel, bool has_work = true, size_t workspace_bytes = 0) {
+  Plan plan{workspace_bytes};
+  if (has_work) plan.add(kernel);
+  return plan;
+}
+
 }  // namespace attngen

@@ -56,3 +56,13 @@ attngen_status plan_entry(const Params* params, const attngen_call* call, attnge
 }
 
 }  // namespace attngen
+
+// Defines attngen_<name> and attngen_<name>_plan. The steps are named from within namespace attngen.
+#define ATTNGEN_ENTRIES(name, check, plan, run)                                                         \
+  attngen_status attngen_##name(const attngen_##name##_params* params, const attngen_call* call) {      \
+    return attngen::run_entry(params, call, attngen::check, attngen::run);                              \
+  }                                                                                                     \
+  attngen_status attngen_##name##_plan(const attngen_##name##_params* params, const attngen_call* call, \
+                                       attngen_plan* answer) {                                          \
+    return attngen::plan_entry(params, call, answer, attngen::check, attngen::plan);                    \
+  }

@@ -113,10 +113,7 @@ Problem check_gather(const attngen_indexer_gather_params& params, const TensorRe
 }
 
 Plan plan(const Problem& problem, const Target& target) {
-  const Kernel& kernel = require_kernel(Key{}, target);
-  Plan plan;
-  if (problem.rows > 0) plan.add(kernel);
-  return plan;
+  return single_launch(require_kernel(Key{}, target), problem.rows > 0);
 }
 
 void launch(const Problem& problem, const Call& call) {
@@ -127,32 +124,6 @@ void launch(const Problem& problem, const Call& call) {
 }  // namespace
 }  // namespace attngen::index_cache
 
-using namespace attngen;
-
-attngen_status attngen_indexer_quantize(const attngen_indexer_quantize_params* params,
-                                        const attngen_call* call) {
-  return run_entry(params, call, index_cache::check_quantize, index_cache::launch);
-}
-
-attngen_status attngen_indexer_quantize_plan(const attngen_indexer_quantize_params* params,
-                                             const attngen_call* call, attngen_plan* plan) {
-  return plan_entry(params, call, plan, index_cache::check_quantize, index_cache::plan);
-}
-
-attngen_status attngen_indexer_append(const attngen_indexer_append_params* params, const attngen_call* call) {
-  return run_entry(params, call, index_cache::check_append, index_cache::launch);
-}
-
-attngen_status attngen_indexer_append_plan(const attngen_indexer_append_params* params,
-                                           const attngen_call* call, attngen_plan* plan) {
-  return plan_entry(params, call, plan, index_cache::check_append, index_cache::plan);
-}
-
-attngen_status attngen_indexer_gather(const attngen_indexer_gather_params* params, const attngen_call* call) {
-  return run_entry(params, call, index_cache::check_gather, index_cache::launch);
-}
-
-attngen_status attngen_indexer_gather_plan(const attngen_indexer_gather_params* params,
-                                           const attngen_call* call, attngen_plan* plan) {
-  return plan_entry(params, call, plan, index_cache::check_gather, index_cache::plan);
-}
+ATTNGEN_ENTRIES(indexer_quantize, index_cache::check_quantize, index_cache::plan, index_cache::launch)
+ATTNGEN_ENTRIES(indexer_append, index_cache::check_append, index_cache::plan, index_cache::launch)
+ATTNGEN_ENTRIES(indexer_gather, index_cache::check_gather, index_cache::plan, index_cache::launch)

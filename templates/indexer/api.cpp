@@ -38,10 +38,7 @@ void describe_keys(Params& params) {
 }
 
 Plan plan_logits(const CheckedLogits& checked, const Target& target) {
-  const Kernel& kernel = require_kernel(Key{checked.problem.format}, target);
-  Plan plan;
-  if (has_logits(checked.problem)) plan.add(kernel);
-  return plan;
+  return single_launch(require_kernel(Key{checked.problem.format}, target), has_logits(checked.problem));
 }
 
 void launch_logits(const CheckedLogits& checked, const Call& call) {
@@ -62,9 +59,7 @@ const Kernel& schedule_kernel(const Target& target) {
 }
 
 Plan plan_schedule(const ScheduleProblem&, const Target& target) {
-  Plan plan;
-  plan.add(schedule_kernel(target));
-  return plan;
+  return single_launch(schedule_kernel(target));
 }
 
 void launch_schedule(const ScheduleProblem& problem, const Call& call) {
@@ -75,23 +70,5 @@ void launch_schedule(const ScheduleProblem& problem, const Call& call) {
 }  // namespace
 }  // namespace attngen::indexer
 
-using namespace attngen;
-
-attngen_status attngen_indexer_logits(const attngen_indexer_logits_params* params, const attngen_call* call) {
-  return run_entry(params, call, indexer::check_logits, indexer::launch_logits);
-}
-
-attngen_status attngen_indexer_logits_plan(const attngen_indexer_logits_params* params,
-                                           const attngen_call* call, attngen_plan* plan) {
-  return plan_entry(params, call, plan, indexer::check_logits, indexer::plan_logits);
-}
-
-attngen_status attngen_indexer_schedule(const attngen_indexer_schedule_params* params,
-                                        const attngen_call* call) {
-  return run_entry(params, call, indexer::check_schedule, indexer::launch_schedule);
-}
-
-attngen_status attngen_indexer_schedule_plan(const attngen_indexer_schedule_params* params,
-                                             const attngen_call* call, attngen_plan* plan) {
-  return plan_entry(params, call, plan, indexer::check_schedule, indexer::plan_schedule);
-}
+ATTNGEN_ENTRIES(indexer_logits, indexer::check_logits, indexer::plan_logits, indexer::launch_logits)
+ATTNGEN_ENTRIES(indexer_schedule, indexer::check_schedule, indexer::plan_schedule, indexer::launch_schedule)

@@ -101,10 +101,7 @@ Problem check(const attngen_merge_params& params, const TensorReader& reader) {
 }
 
 Plan plan(const Problem& problem, const Target& target) {
-  const Kernel& kernel = require_kernel(Key{}, target);
-  Plan plan;
-  if (problem.rows > 0) plan.add(kernel);
-  return plan;
+  return single_launch(require_kernel(Key{}, target), problem.rows > 0);
 }
 
 void launch(const Problem& problem, const Call& call) {
@@ -115,13 +112,4 @@ void launch(const Problem& problem, const Call& call) {
 }  // namespace
 }  // namespace attngen::merge
 
-using namespace attngen;
-
-attngen_status attngen_merge(const attngen_merge_params* params, const attngen_call* call) {
-  return run_entry(params, call, merge::check, merge::launch);
-}
-
-attngen_status attngen_merge_plan(const attngen_merge_params* params, const attngen_call* call,
-                                  attngen_plan* plan) {
-  return plan_entry(params, call, plan, merge::check, merge::plan);
-}
+ATTNGEN_ENTRIES(merge, merge::check, merge::plan, merge::launch)

@@ -14,9 +14,7 @@ const Kernel& schedule_kernel(Target target) {
 }
 
 Plan plan_schedule(const ScheduleParams&, const Target& target) {
-  Plan plan;
-  plan.add(schedule_kernel(target));
-  return plan;
+  return single_launch(schedule_kernel(target));
 }
 
 void run_schedule(const ScheduleParams& params, const Call& call) {
@@ -136,22 +134,5 @@ void run(const Problem& problem, const Call& call) {
 }  // namespace
 }  // namespace attngen::mla
 
-using namespace attngen;
-
-attngen_status attngen_mla(const attngen_mla_params* params, const attngen_call* call) {
-  return run_entry(params, call, mla::check, mla::run);
-}
-
-attngen_status attngen_mla_plan(const attngen_mla_params* params, const attngen_call* call,
-                                attngen_plan* plan) {
-  return plan_entry(params, call, plan, mla::check, mla::plan);
-}
-
-attngen_status attngen_mla_schedule(const attngen_mla_schedule_params* params, const attngen_call* call) {
-  return run_entry(params, call, mla::check_schedule, mla::run_schedule);
-}
-
-attngen_status attngen_mla_schedule_plan(const attngen_mla_schedule_params* params, const attngen_call* call,
-                                         attngen_plan* plan) {
-  return plan_entry(params, call, plan, mla::check_schedule, mla::plan_schedule);
-}
+ATTNGEN_ENTRIES(mla, mla::check, mla::plan, mla::run)
+ATTNGEN_ENTRIES(mla_schedule, mla::check_schedule, mla::plan_schedule, mla::run_schedule)

@@ -159,10 +159,7 @@ const Kernel& kernel_for(Dtype dtype, const Target& target) {
 }
 
 Plan plan_append(const AppendProblem& problem, const Target& target) {
-  const Kernel& kernel = kernel_for(problem.tokens.dtype, target);
-  Plan plan;
-  if (problem.tokens.rows > 0) plan.add(kernel);
-  return plan;
+  return single_launch(kernel_for(problem.tokens.dtype, target), problem.tokens.rows > 0);
 }
 
 void launch_append(const AppendProblem& checked, const Call& call) {
@@ -176,9 +173,7 @@ void launch_append(const AppendProblem& checked, const Call& call) {
 }
 
 Plan plan_load(const LoadProblem& problem, const Target& target) {
-  Plan plan;
-  plan.add(kernel_for(problem.dtype, target));
-  return plan;
+  return single_launch(kernel_for(problem.dtype, target));
 }
 
 void launch_load(const LoadProblem& problem, const Call& call) {
@@ -189,22 +184,5 @@ void launch_load(const LoadProblem& problem, const Call& call) {
 }  // namespace
 }  // namespace attngen::mla_cache
 
-using namespace attngen;
-
-attngen_status attngen_mla_append(const attngen_mla_append_params* params, const attngen_call* call) {
-  return run_entry(params, call, mla_cache::check_append, mla_cache::launch_append);
-}
-
-attngen_status attngen_mla_append_plan(const attngen_mla_append_params* params, const attngen_call* call,
-                                       attngen_plan* plan) {
-  return plan_entry(params, call, plan, mla_cache::check_append, mla_cache::plan_append);
-}
-
-attngen_status attngen_mla_load(const attngen_mla_load_params* params, const attngen_call* call) {
-  return run_entry(params, call, mla_cache::check_load, mla_cache::launch_load);
-}
-
-attngen_status attngen_mla_load_plan(const attngen_mla_load_params* params, const attngen_call* call,
-                                     attngen_plan* plan) {
-  return plan_entry(params, call, plan, mla_cache::check_load, mla_cache::plan_load);
-}
+ATTNGEN_ENTRIES(mla_append, mla_cache::check_append, mla_cache::plan_append, mla_cache::launch_append)
+ATTNGEN_ENTRIES(mla_load, mla_cache::check_load, mla_cache::plan_load, mla_cache::launch_load)

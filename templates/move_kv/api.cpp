@@ -160,10 +160,7 @@ Request check_compact(const attngen_compact_kv_params& params, const TensorReade
 }
 
 Plan plan(const Request& request, const Target& target) {
-  const Kernel& kernel = require_kernel(Key{}, target);
-  Plan plan;
-  if (!request.is_empty()) plan.add(kernel);
-  return plan;
+  return single_launch(require_kernel(Key{}, target), !request.is_empty());
 }
 
 // Puts as many planes as fit, from `first` on, into one launch's parameters.
@@ -198,22 +195,5 @@ void launch(const Request& request, const Call& call) {
 }  // namespace
 }  // namespace attngen::move_kv
 
-using namespace attngen;
-
-attngen_status attngen_move_kv(const attngen_move_kv_params* params, const attngen_call* call) {
-  return run_entry(params, call, move_kv::check_move, move_kv::launch);
-}
-
-attngen_status attngen_move_kv_plan(const attngen_move_kv_params* params, const attngen_call* call,
-                                    attngen_plan* plan) {
-  return plan_entry(params, call, plan, move_kv::check_move, move_kv::plan);
-}
-
-attngen_status attngen_compact_kv(const attngen_compact_kv_params* params, const attngen_call* call) {
-  return run_entry(params, call, move_kv::check_compact, move_kv::launch);
-}
-
-attngen_status attngen_compact_kv_plan(const attngen_compact_kv_params* params, const attngen_call* call,
-                                       attngen_plan* plan) {
-  return plan_entry(params, call, plan, move_kv::check_compact, move_kv::plan);
-}
+ATTNGEN_ENTRIES(move_kv, move_kv::check_move, move_kv::plan, move_kv::launch)
+ATTNGEN_ENTRIES(compact_kv, move_kv::check_compact, move_kv::plan, move_kv::launch)

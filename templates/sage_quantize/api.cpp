@@ -111,10 +111,7 @@ size_t workspace_bytes(const Problem& problem) {
 }
 
 Plan plan(const Problem& problem, const Target& target) {
-  Plan plan;
-  plan.add(require_kernel(Key{}, target));
-  plan.workspace_bytes = workspace_bytes(problem);
-  return plan;
+  return single_launch(require_kernel(Key{}, target), /*has_work=*/true, workspace_bytes(problem));
 }
 
 void launch(const Problem& problem, const Call& call) {
@@ -146,13 +143,4 @@ void launch(const Problem& problem, const Call& call) {
 }  // namespace
 }  // namespace attngen::sage_quantize
 
-using namespace attngen;
-
-attngen_status attngen_sage_quantize(const attngen_sage_quantize_params* params, const attngen_call* call) {
-  return run_entry(params, call, sage_quantize::check, sage_quantize::launch);
-}
-
-attngen_status attngen_sage_quantize_plan(const attngen_sage_quantize_params* params,
-                                          const attngen_call* call, attngen_plan* plan) {
-  return plan_entry(params, call, plan, sage_quantize::check, sage_quantize::plan);
-}
+ATTNGEN_ENTRIES(sage_quantize, sage_quantize::check, sage_quantize::plan, sage_quantize::launch)

@@ -42,10 +42,7 @@ size_t workspace_bytes(const Problem& problem) {
 }
 
 Plan plan(const Problem& problem, const Target& target) {
-  const Kernel& kernel = require_kernel(Key{}, target);
-  Plan plan{workspace_bytes(problem)};
-  if (problem.rows > 0) plan.add(kernel);
-  return plan;
+  return single_launch(require_kernel(Key{}, target), problem.rows > 0, workspace_bytes(problem));
 }
 
 void launch(const Problem& checked, const Call& call) {
@@ -63,13 +60,4 @@ void launch(const Problem& checked, const Call& call) {
 }  // namespace
 }  // namespace attngen::sample
 
-using namespace attngen;
-
-attngen_status attngen_sample(const attngen_sample_params* params, const attngen_call* call) {
-  return run_entry(params, call, sample::check, sample::launch);
-}
-
-attngen_status attngen_sample_plan(const attngen_sample_params* params, const attngen_call* call,
-                                   attngen_plan* plan) {
-  return plan_entry(params, call, plan, sample::check, sample::plan);
-}
+ATTNGEN_ENTRIES(sample, sample::check, sample::plan, sample::launch)

@@ -69,10 +69,7 @@ Problem check(const attngen_topk_params& params, const TensorReader& reader) {
 }
 
 Plan plan(const Problem& problem, const Target& target) {
-  const Kernel& kernel = require_kernel(Key{}, target);
-  Plan plan;
-  if (problem.rows > 0) plan.add(kernel);
-  return plan;
+  return single_launch(require_kernel(Key{}, target), problem.rows > 0);
 }
 
 void launch(const Problem& checked, const Call& call) {
@@ -90,13 +87,4 @@ void launch(const Problem& checked, const Call& call) {
 }  // namespace
 }  // namespace attngen::topk
 
-using namespace attngen;
-
-attngen_status attngen_topk(const attngen_topk_params* params, const attngen_call* call) {
-  return run_entry(params, call, topk::check, topk::launch);
-}
-
-attngen_status attngen_topk_plan(const attngen_topk_params* params, const attngen_call* call,
-                                 attngen_plan* plan) {
-  return plan_entry(params, call, plan, topk::check, topk::plan);
-}
+ATTNGEN_ENTRIES(topk, topk::check, topk::plan, topk::launch)
