@@ -1,126 +1,14 @@
 #include "host/table.h"
 
-#include <algorithm>
 #include <cstring>
 #include <string>
-#include <vector>
 
 #include "host/error.h"
 #include "host/table_gate.h"
+#include "host/table_match.h"
 
 namespace attngen::table {
 namespace {
-
-constexpr const char* kBackendNames[] = {"any", "portable", "hopper", "blackwell"};
-
-// A cubin runs on cards of its own major version, from its own minor version up.
-bool runs_on(int cubin_sm, int card_sm) { return cubin_sm / 10 == card_sm / 10 && cubin_sm <= card_sm; }
-
-bool suits(const Kernel& kernel, const Target& target) {
-  const bool backend_fits = target.backend == Backend::any || target.backend == kernel.backend;
-  const bool sm_fits =
-      kernel.backend == Backend::portable ? runs_on(kernel.sm, target.sm) : kernel.sm == target.sm;
-  return backend_fits && sm_fits;
-}
-
-bool holds(const Kernel& kernel, HeadDim size) {
-  return size.qk <= kernel.tiles.dim_qk && std::min(size.v, kSliceChannels) <= kernel.tiles.dim_v;
-}
-
-// The SM to ask gen-kernels for, so as to serve the target; 0 if there is none.
-int buildable_sm(const Family& family, const Target& target) {
-  int best = 0;
-  for (int sm : family.sms_by_backend[static_cast<int>(target.backend)]) {
-    if (runs_on(sm, target.sm)) best = std::max(best, sm);
-  }
-  return best;
-}
-
-std::string join(const std::vector<std::string>& parts) {
-  std::string text;
-  for (const std::string& part : parts) text += (text.empty() ? "" : ", ") + part;
-  return text;
-}
-
-std::string sm_list(std::vector<int> sms) {
-  std::sort(sms.begin(), sms.end());
-  sms.erase(std::unique(sms.begin(), sms.end()), sms.end());
-  std::string text;
-  for (int sm : sms) text += (text.empty() ? "" : ",") + std::to_string(sm);
-  return text;
-}
-
-std::string head_dim_field(HeadDim size) {
-  const std::string qk = std::to_string(size.qk), v = std::to_string(size.v);
-  return "head_dim: " + (qk == v ? qk : "{qk: " + qk + ", v: " + v + "}");
-}
-
-// The values in `wanted`, each as "axis: value".
-std::vector<std::string> fields(const Family& family, ValueSet wanted, bool with_implied) {
-  std::vector<std::string> result;
-  for (const Axis& axis : family.axes) {
-    for (int i = 0; i < axis.values.size; ++i, wanted >>= 1) {
-      if ((wanted & 1) && (with_implied || i != axis.implied)) {
-        result.push_back(std::string(axis.name) + ": " + axis.values.items[i]);
-      }
-    }
-  }
-  return result;
-}
-
-std::string spec_entry(const Family& family, const Variant& variant, int sm) {
-  std::vector<std::string> matrix = fields(family, variant.values, false);
-  if (family.has_head_dim) matrix.insert(matrix.begin(), head_dim_field(variant.head_dim));
-  matrix.insert(matrix.begin(), "sm: " + std::to_string(sm));
-  return std::string(family.name) + ":\n  - matrix: {" + join(matrix) + "}";
-}
-
-std::string nearest_miss(const Family& family, const Variant& variant, const Target& target) {
-  const Kernel* nearest = nullptr;
-  std::vector<std::string> fewest;
-  for (const Row& row : family.rows) {
-    if (!suits(row.kernel, target)) continue;
-    std::vector<std::string> unmet = fields(family, variant.values & ~row.serves, true);
-    if (!holds(row.kernel, variant.head_dim)) unmet.push_back(head_dim_field(variant.head_dim));
-    if (!nearest || unmet.size() < fewest.size()) {
-      nearest = &row.kernel;
-      fewest = unmet;
-    }
-  }
-  return nearest ? std::string(" The nearest, ") + nearest->name + ", lacks " + join(fewest) + "." : "";
-}
-
-std::string explain_miss(const Family& family, const Variant& variant, const Target& target) {
-  const bool forced = target.backend != Backend::any;
-  const std::string backend = kBackendNames[static_cast<int>(target.backend)];
-  const std::string kind = (forced ? backend + " " : "") + family.name;
-  const std::string card = "SM" + std::to_string(target.sm);
-  const int sm = buildable_sm(family, target);
-  if (sm == 0) {
-    const List<int>& sms = family.sms_by_backend[static_cast<int>(target.backend)];
-    return "attngen has no " + kind + " kernels for " + card + "." +
-           (sms.size ? " They exist for SM " + sm_list({sms.begin(), sms.end()}) + "." : "") +
-           (forced ? " Leave the back end unset." : "");
-  }
-
-  std::vector<int> built_sms;
-  bool target_is_built = false;
-  for (const Family* other : kFamilies) {
-    for (const Row& row : other->rows) {
-      built_sms.push_back(row.kernel.sm);
-      target_is_built |= suits(row.kernel, target) && (!forced || other == &family);
-    }
-  }
-  const std::string entry = spec_entry(family, variant, sm);
-  if (target_is_built) {
-    return "No " + kind + " kernel of this library serves the call on " + card + "." +
-           nearest_miss(family, variant, target) +
-           " Add this entry to the spec and run gen-kernels again:\n" + entry;
-  }
-  const std::string options = "--sm " + std::to_string(sm) + (forced ? " --backend " + backend : "");
-  return "This library has no " + kind + " kernels for " + card + "; it was built for SM " +
-         sm_list(built_sms) + ". Run `gen-kernels " + options + "`, with a spec that covers:\n" + entry;
-}
 
 const Family& family_named(const char* name) {
   for (const Family* family : kFamilies) {
@@ -148,19 +36,19 @@ ValueSet values_at(const Family& family, const int32_t* indices) {
 
 const Kernel* find(const Family& family, const Variant& variant, const Target& target) {
   for (const Row& row : family.rows) {
-    if (!(variant.values & ~row.serves) && holds(row.kernel, variant.head_dim) && suits(row.kernel, target)) {
-      if (!gate::applies_to(row.kernel) || gate::admits(row.kernel, target)) return &row.kernel;
-    }
+    if (!serves(row, variant, target)) continue;
+    if (!gate::applies_to(row.kernel) || gate::admits(row.kernel, target)) return &row.kernel;
   }
   return nullptr;
 }
 
 const Kernel& require(const Family& family, const Variant& variant, const Target& target) {
   if (const Kernel* kernel = find(family, variant, target)) return *kernel;
-  gate::take_reason();  // of an earlier call
-  find(family, variant, target);
-  const std::string reason = gate::take_reason();
-  throw Error(ATTNGEN_NO_KERNEL, reason.empty() ? explain_miss(family, variant, target) : reason);
+  for (const Row& row : family.rows) {
+    if (serves(row, variant, target))
+      throw Error(ATTNGEN_NO_KERNEL, gate::why_held_back(row.kernel, target.card));
+  }
+  throw Error(ATTNGEN_NO_KERNEL, explain_miss(family, variant, target));
 }
 
 }  // namespace attngen::table
@@ -170,7 +58,7 @@ attngen_status attngen_private_dispatch(const char* family_name, const int32_t* 
   using namespace attngen;
   static thread_local std::string reason;
   try {
-    if (backend < 0 || backend >= int(std::size(table::kBackendNames))) {
+    if (backend < 0 || backend > int(Backend::blackwell)) {
       throw Error(ATTNGEN_BAD_ARGUMENT, "This library knows no such back end.");
     }
     const table::Family& family = table::family_named(family_name);

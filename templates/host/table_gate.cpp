@@ -46,12 +46,15 @@ bool admits(const Kernel& kernel, const Target& target) {
   return false;
 }
 
+std::string why_held_back(const Kernel& kernel, const char* card) {
+  return std::string(kernel.name) +
+         " is held back until `gen-kernels verify` has passed it, for this library, on " +
+         (card ? std::string("a card of the type ") + card : "such a card") + ".";
+}
+
 std::string take_reason() {
   const Kernel* kernel = std::exchange(refused_kernel, nullptr);
-  if (!kernel) return "";
-  return std::string(kernel->name) +
-         " is held back until `gen-kernels verify` has passed it, for this library, on " +
-         (refused_card ? std::string("a card of the type ") + refused_card : "such a card") + ".";
+  return kernel ? why_held_back(*kernel, refused_card) : "";
 }
 
 }  // namespace attngen::gate

@@ -14,6 +14,9 @@ inline bool applies_to(const Kernel& kernel) { return kernel.backend == Backend:
 // If not, the kernel is remembered for `take_reason`.
 bool admits(const Kernel& kernel, const Target& target);
 
+// `card` may be null.
+std::string why_held_back(const Kernel& kernel, const char* card);
+
 // Why this thread was last refused a kernel, or nothing if it has not been since the last call.
 std::string take_reason();
 
