@@ -12,6 +12,7 @@ from attngen._verification.coverage import pattern_calls
 from attngen._verification.gated import on_trial
 from attngen._verification.pattern_sampling import PATTERNS
 from attngen._verification.sampling import Sampler
+from attngen._verification.verdicts import check_all
 
 PAGED = "q_paged_kv"
 CASE = Case(
@@ -143,3 +144,23 @@ def test_a_pattern_that_is_slightly_off_is_caught(pattern, name, spoil):
 def test_one_sequences_key_ranges_make_no_keys_of_another_be_read(narrowing):
     case = Case(((1, 900),), repeat=4, layout=PAGED, dim=32, key_ranges="scattered", **narrowing)
     assert verify(Call(case, "cpu"))[0].isfinite().all()
+
+
+def test_a_kernels_faults_are_reported_together_and_an_error_ends_its_cases():
+    def raising(error):
+        def check():
+            raise error
+
+        return check
+
+    checks = [
+        ("first", lambda: None),
+        ("second", raising(Mismatch("second is off"))),
+        ("third", raising(RuntimeError("illegal access"))),
+        ("fourth", raising(Mismatch("never run"))),
+    ]
+    check_all("kernel", checks[:1])
+    with pytest.raises(Mismatch) as raised:
+        check_all("kernel", checks)
+    expected = ["kernel fails cases .FE", "third", "  RuntimeError: illegal access", "second is off"]
+    assert str(raised.value).splitlines() == expected

@@ -16,12 +16,12 @@ from .comparison import Mismatch, verify
 from .gated import on_trial
 from .pattern_sampling import PATTERNS
 from .sampling import EXCLUSIVE, Kernel, Sampler, Variant, page_sizes
+from .verdicts import check_all
 
 FAMILIES = ("prefill", "decode")
 
 _FEWEST_CASES = 12
 _BLEND_ATTEMPTS = 3
-_MOST_SHOWN = 2
 
 _NO_PATTERNS = dict.fromkeys(PATTERNS, False)
 _NO_OTHER_OPTIONS = dict.fromkeys(
@@ -52,26 +52,17 @@ def _check_of(family: str) -> Callable[[Kernel, torch.device | str], None] | Non
 
 
 def _verify_attention(kernel: Kernel, device: torch.device | str) -> None:
-    faults, verdicts = [], ""
-    for call in calls_for(kernel, device):
+    def described(call: Call) -> tuple[str, Callable[[], None]]:
         chosen = _chosen(call, kernel)
-        try:
+
+        def check() -> None:
             if kernel["name"] not in chosen:
                 raise Mismatch(f"{call.case}\n  is given to {', '.join(chosen)}")
             verify(call)
-        except Mismatch as fault:
-            faults.append(str(fault))
-            verdicts += "F"
-        except Exception as error:  # the device may be unusable from here on
-            faults.insert(
-                0, f"{call.case}\n  {type(error).__name__}: {error}\n  kernels: {', '.join(chosen)}"
-            )
-            verdicts += "E"
-            break
-        else:
-            verdicts += "."
-    if faults:
-        raise Mismatch("\n".join([f"{kernel['name']} fails cases {verdicts}", *faults[:_MOST_SHOWN]]))
+
+        return f"{call.case}\n  kernels: {', '.join(chosen)}", check
+
+    check_all(kernel["name"], map(described, calls_for(kernel, device)))
 
 
 def calls_for(kernel: Kernel, device: torch.device | str) -> Iterator[Call]:

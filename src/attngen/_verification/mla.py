@@ -1,6 +1,7 @@
 """Checks an MLA kernel, dense and sparse, against float64, by the rule of comparison.py."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,9 +14,9 @@ from .comparison import Mismatch
 from .latent_cases import DenseCase, LatentCase, SparseCase
 from .sampling import Kernel
 from .twins import mixtures
+from .verdicts import check_all
 
 _CASES = 14  # of each kind
-_MOST_SHOWN = 3
 
 _SHARED: dict[str, tuple[Any, ...]] = {
     "heads": (16, 128, 1, 64, 20, 8, 72),
@@ -62,23 +63,10 @@ def cases_for(kernel: Kernel) -> list[LatentCase]:
 
 
 def verify(kernel: Kernel, device: torch.device | str) -> None:
-    cases, faults, verdicts = cases_for(kernel), [], ""
+    cases = cases_for(kernel)
     for case in cases[:2]:
         arguments = tuple(case.arguments(torch.device("cpu"))[0])
         chosen = explain(MLA.run, arguments, backend=kernel["backend"], sm=kernel["sm"])
         if kernel["name"] not in chosen:
             raise Mismatch(f"{case}\n  is given to {', '.join(chosen)}")
-    for case in cases:
-        try:
-            case.check(device)
-        except Mismatch as fault:
-            faults.append(str(fault))
-            verdicts += "F"
-        except RuntimeError as error:  # the device may be unusable from here on
-            faults.insert(0, f"{case}\n  {type(error).__name__}: {error}")
-            verdicts += "E"
-            break
-        else:
-            verdicts += "."
-    if faults:
-        raise Mismatch("\n".join([f"{kernel['name']} fails cases {verdicts}", *faults[:_MOST_SHOWN]]))
+    check_all(kernel["name"], ((str(case), partial(case.check, device)) for case in cases))
