@@ -19,7 +19,10 @@ def parse_arguments() -> argparse.Namespace:
     add("--json", type=Path, metavar="FILE", help="store the measurements")
     add("--load", type=Path, metavar="FILE", help="report stored measurements; needs no GPU")
     add("--plot", type=Path, metavar="FILE", help="draw the ratios, as SVG or PNG; needs matplotlib")
+    add("--profile", action="store_true", help="time nothing, but run each call once for Nsight Compute")
     arguments = parser.parse_args()
+    if arguments.profile and (arguments.json or arguments.load or arguments.plot):
+        parser.error("--profile takes no measurements, so it cannot go with --json, --load or --plot")
     try:
         re.compile(arguments.peers)
         arguments.rows = list(filter(re.compile(arguments.only).match, ROWS))
@@ -30,13 +33,27 @@ def parse_arguments() -> argparse.Namespace:
     return arguments
 
 
+def require_gpu() -> None:
+    import torch
+
+    if not torch.cuda.is_available():
+        sys.exit("Measuring needs a CUDA GPU. Without one, --load reports earlier measurements.")
+
+
+def run_profiled(rows: list[str], peers: str) -> None:
+    from .measure import profile
+
+    require_gpu()
+    for name in rows:
+        profile(ROWS[name], peers)
+
+
 def measured(rows: list[str], peers: str, path: Path | None) -> Iterator[Score]:
     import torch
 
     from .measure import measure
 
-    if not torch.cuda.is_available():
-        sys.exit("Measuring needs a CUDA GPU. Without one, --load reports earlier measurements.")
+    require_gpu()
     card, results = torch.cuda.get_device_name(), []
     for name in rows:
         results.append(measure(ROWS[name], peers))
@@ -58,6 +75,8 @@ def loaded(rows: list[str], path: Path) -> Iterator[Score]:
 
 def main() -> None:
     arguments = parse_arguments()
+    if arguments.profile:
+        return run_profiled(arguments.rows, arguments.peers)
     if arguments.load:
         source = loaded(arguments.rows, arguments.load)
     else:

@@ -1,6 +1,7 @@
-"""Measures one row. The result is plain data, as the JSON file stores it."""
+"""Measures or profiles one row. A measurement is plain data, as the JSON file stores it."""
 
 import re
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch import Tensor
 from . import timing
 from .rows import Row
 from .timing import Call
+from .workloads import Workload
 
 
 def measure(row: Row, wanted_peers: str) -> dict[str, Any]:
@@ -23,13 +25,30 @@ def measure(row: Row, wanted_peers: str) -> dict[str, Any]:
     return result
 
 
-def _measure(row: Row, wanted_peers: str, result: dict[str, Any]) -> None:
+def profile(row: Row, wanted_peers: str) -> None:
+    """Runs each candidate once with the profiler on, in an NVTX range such as "P1 attngen"."""
+    for name, make in _candidates(row, wanted_peers)[1].items():
+        try:
+            call = make()
+            call()  # kernels load at first use
+            with torch.cuda.profiler.profile(), torch.cuda.nvtx.range(f"{row.name} {name}"):
+                call()
+                torch.cuda.synchronize()
+        except Exception as error:
+            print(f"{row.name}, {name}: {_describe(error)}", file=sys.stderr, flush=True)
+
+
+def _candidates(row: Row, wanted_peers: str) -> tuple[Workload, dict[str, Callable[[], Call]]]:
     torch.manual_seed(0)
     workload = row.build()
-    result |= {"flops": workload.flops, "bytes": workload.bytes}
     makers = {name: _ready(call) for name, call in workload.ours.items()}
     makers |= {name: make for name, make in workload.peers.items() if re.search(wanted_peers, name)}
+    return workload, makers
 
+
+def _measure(row: Row, wanted_peers: str, result: dict[str, Any]) -> None:
+    workload, makers = _candidates(row, wanted_peers)
+    result |= {"flops": workload.flops, "bytes": workload.bytes}
     calls, graphs, ours = {}, {}, None  # `calls` keeps alive the tensors that the graphs read
     for name, make in makers.items():
         try:
