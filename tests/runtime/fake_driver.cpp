@@ -11,7 +11,7 @@
 
 namespace {
 
-constexpr int kDevices = 2, kMostSharedBytes = 227 * 1024;
+constexpr int kDevices = 2, kMostSharedBytes = 227 * 1024, kLargestCluster = 8;
 
 struct Entry {
   std::string name;
@@ -33,6 +33,15 @@ int current_device() {
 }
 
 CUresult valid_if(bool holds) { return holds ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE; }
+
+bool has_whole_clusters(const CUlaunchConfig& config) {
+  for (unsigned i = 0; i < config.numAttrs; ++i) {
+    if (config.attrs[i].id != CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION) continue;
+    const unsigned blocks = config.attrs[i].value.clusterDim.x;
+    if (blocks - 1 >= kLargestCluster || config.gridDimX % blocks) return false;
+  }
+  return true;
+}
 
 CUresult log(const std::string& line) {
   const std::lock_guard lock(mutex);
@@ -144,7 +153,7 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, voi
   log("launch " + entry.name + ' ' + std::to_string(device) + ' ' +
       std::to_string(intptr_t(config->hStream)));
   return valid_if(device >= 0 && arguments[0] && int(config->sharedMemBytes) <= entry.shared_bytes[device] &&
-                  int(config->gridDimX) > 0 && config->blockDimX - 1 < 1024 &&
+                  int(config->gridDimX) > 0 && config->blockDimX - 1 < 1024 && has_whole_clusters(*config) &&
                   capture_mode == CU_STREAM_CAPTURE_MODE_GLOBAL);
 }
 

@@ -1,4 +1,4 @@
-"""Runs fake_gpu_cases.py in a process of its own, since a fake driver cannot be unloaded."""
+"""Runs fake_gpu_*cases.py in a process of its own, since a fake driver cannot be unloaded."""
 
 import os
 import subprocess
@@ -23,7 +23,8 @@ def test_the_eager_path_on_a_fake_gpu(manifest, tmp_path):
     subprocess.run([*compiler, "-c", "-Xcompiler=-fPIC", HERE / "fake_driver.cpp"], cwd=tmp_path, check=True)
     linker = ["c++", "-shared", f"-Wl,-soname,{driver.name}"]
     subprocess.run([*linker, tmp_path / "fake_driver.o", "-o", driver], check=True)
-    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", HERE / "fake_gpu_cases.py"]
+    cases = sorted(HERE.glob("fake_gpu_*cases.py"))
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *cases]
     result = subprocess.run(
         command, env=os.environ | {"FAKE_DRIVER": str(driver)}, capture_output=True, text=True
     )
