@@ -2,7 +2,7 @@
 #pragma once
 
 #include "attention/softmax.cuh"
-#include "common/minifloat.h"
+#include "common/channels.cuh"
 
 namespace attngen::attention {
 
@@ -82,34 +82,18 @@ class OutputRow {
 
   DEVICE void store_quantized(int channel, uint4 pairs, bool wanted) const {
     const float to_stored = problem_.out_scale ? ptx::rounded_reciprocal(*problem_.out_scale) : 1.f;
-    float x[8];
-    const uint32_t words[] = {pairs.x, pairs.y, pairs.z, pairs.w};
-    UNROLL
-    for (int i = 0; i < 4; ++i) {
-      const float2 pair = is_bf16() ? ptx::unpack<Dtype::bf16>(words[i]) : ptx::unpack<Dtype::fp16>(words[i]);
-      x[2 * i] = pair.x * to_stored;
-      x[2 * i + 1] = pair.y * to_stored;
-    }
+    const Chunk chunk = {{pairs.x, pairs.y, pairs.z, pairs.w}};
+    const Channels x = (is_bf16() ? Channels::from<Dtype::bf16>(chunk) : Channels::from<Dtype::fp16>(chunk))
+                           .times(to_stored);
     if (problem_.output_format == OutputFormat::fp8) {
-      uint64_t codes = 0;
-      UNROLL
-      for (int i = 0; i < 8; ++i) codes |= uint64_t(E4m3::encode(x[i])) << 8 * i;
-      if (wanted) *reinterpret_cast<uint64_t*>(out_ + channel) = codes;
+      if (wanted) *reinterpret_cast<uint64_t*>(out_ + channel) = x.to_fp8();
       return;
     }
-    float largest = 0;
-    UNROLL
-    for (float value : x) largest = fmaxf(largest, fabsf(value));
-    largest = fmaxf(largest, __shfl_xor_sync(ptx::kAllLanes, largest, 1));
-    const uint32_t block_scale = E4m3::encode(largest * (1 / E2m1::kLargest));
-    const float to_code = ptx::rounded_reciprocal(E4m3::decode(block_scale));
-    uint32_t codes = 0;
-    UNROLL
-    for (int i = 0; i < 8; ++i) codes |= E2m1::encode(x[i] * to_code) << 4 * i;
+    const Fp4Channels fp4 = x.to_nvfp4();
     if (!wanted) return;
-    *reinterpret_cast<uint32_t*>(out_ + channel / 2) = block_scale ? codes : 0;
+    *reinterpret_cast<uint32_t*>(out_ + channel / 2) = fp4.codes;
     if (channel % kFp4BlockChannels == 0) {
-      tile_.address(problem_.out_block_scales, query_)[channel / kFp4BlockChannels] = char(block_scale);
+      tile_.address(problem_.out_block_scales, query_)[channel / kFp4BlockChannels] = char(fp4.block_scale);
     }
   }
 

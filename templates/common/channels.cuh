@@ -38,6 +38,17 @@ struct alignas(16) Channels {
     return product;
   }
 
+  // Over `lanes` neighbours; the whole warp calls this. Compared as bits, a NaN wins and shows in a scale.
+  DEVICE float largest_magnitude(int lanes, float least = 0) const {
+    uint32_t largest = bit_cast<uint32_t>(least);
+    UNROLL
+    for (const float value : values) largest = greater(largest, bit_cast<uint32_t>(value) & INT32_MAX);
+    UNROLL
+    for (int distance = 1; distance < lanes; distance *= 2)
+      largest = greater(largest, __shfl_xor_sync(ptx::kAllLanes, largest, distance));
+    return bit_cast<float>(largest);
+  }
+
   template <Dtype kDtype>
   DEVICE Chunk to_chunk() const {
     Chunk chunk;
@@ -74,13 +85,9 @@ struct alignas(16) Channels {
 
   // The whole warp calls this. Each even lane and the next hold one block, and both get its scale.
   DEVICE Fp4Channels to_nvfp4() const {
-    uint32_t largest = 0;  // compared as bits, so that a NaN wins and shows in the scale
-    UNROLL
-    for (const float value : values) largest = greater(largest, bit_cast<uint32_t>(fabsf(value)));
-    largest = greater(largest, __shfl_xor_sync(ptx::kAllLanes, largest, 1));
-    const uint32_t block_scale = E4m3::encode(bit_cast<float>(largest) * (1 / E2m1::kLargest));
+    const uint32_t block_scale = E4m3::encode(largest_magnitude(2) * (1 / E2m1::kLargest));
     if (block_scale == 0) return {};
-    const float to_code = __frcp_rn(E4m3::decode(block_scale));
+    const float to_code = ptx::rounded_reciprocal(E4m3::decode(block_scale));
     uint32_t codes = 0;
     UNROLL
     for (int i = 0; i < kCount; ++i) codes |= E2m1::encode(values[i] * to_code) << 4 * i;

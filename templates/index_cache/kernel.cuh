@@ -40,19 +40,8 @@ struct Place {
   }
 };
 
-// Over `lanes` neighbours. Magnitudes are compared as bits, so that a NaN wins and shows in the scale.
-DEVICE float largest_magnitude(const Channels& x, int lanes) {
-  uint32_t largest = bit_cast<uint32_t>(kLeastMaximum);
-  UNROLL
-  for (const float value : x.values) largest = greater(largest, bit_cast<uint32_t>(value) & INT32_MAX);
-  UNROLL
-  for (int distance = 1; distance < lanes; distance *= 2)
-    largest = greater(largest, __shfl_xor_sync(ptx::kAllLanes, largest, distance));
-  return bit_cast<float>(largest);
-}
-
 DEVICE Codes to_fp8(Channels x) {
-  const float scale = largest_magnitude(x, kRowLanes) / E4m3::kLargest;
+  const float scale = x.largest_magnitude(kRowLanes, kLeastMaximum) / E4m3::kLargest;
   UNROLL
   for (float& value : x.values) value /= scale;
   return {x.to_fp8(), bit_cast<uint32_t>(scale)};
@@ -69,7 +58,8 @@ DEVICE uint32_t e2m1_code(float x) {
 
 DEVICE Codes to_fp4(const Channels& x, int lane, bool has_channels) {
   constexpr int kGroupLanes = indexer::kGroupChannels / Channels::kCount;
-  const uint32_t least_scale = bit_cast<uint32_t>(largest_magnitude(x, kGroupLanes) / E2m1::kLargest);
+  const uint32_t least_scale =
+      bit_cast<uint32_t>(x.largest_magnitude(kGroupLanes, kLeastMaximum) / E2m1::kLargest);
   const uint32_t exponent = lesser((least_scale + 0x7fffff) >> 23, 254u);  // rounds up to a power of two
   const float reciprocal = bit_cast<float>((254 - exponent) << 23);
   Codes codes{0, has_channels ? exponent << lane / kGroupLanes * 8 : 0};

@@ -109,6 +109,17 @@ def test_quantised_output_is_the_16_bit_result_quantised(device, backend, querie
     assert torch.equal(found, dequantize(stored, None, block_scales))
 
 
+@pytest.mark.parametrize("out_dtype", ["fp8", "nvfp4"])
+def test_a_nan_shows_in_a_quantised_output(device, backend, queries, out_dtype):
+    case = Case(((queries, 40),), layout=PAGED, causal=False, out_dtype=out_dtype, backend=backend)
+    call = Call(case, device)
+    call.v[..., 25] = torch.nan
+    found = dequantize(call.run()[0], None, call.options.get("out_block_scales"))
+    spoilt = torch.zeros_like(found, dtype=torch.bool)
+    spoilt[..., slice(16, 32) if out_dtype == "nvfp4" else 25] = True
+    assert torch.equal(found.isnan(), spoilt)
+
+
 def attend_to_some(call, sequences, **options):
     """Runs some of the call's sequences, in bounds that just fit. Returns each one's output and LSE."""
     offsets = call.options["cu_seqlens_q"].tolist()
