@@ -159,8 +159,8 @@ class Verification:
             self._failure_to_start = card["error"]
             return False
         if not self._report.card:
+            self._set_aside_other_sms(card["sm"])  # first, so that its refusal stops every worker
             self._report.card = card
-            self._set_aside_other_sms(card["sm"])
         return True
 
     def _set_aside_other_sms(self, card_sm: int) -> None:

@@ -64,7 +64,15 @@ async def started(command: Sequence[str], environment: Mapping[str, str]) -> Asy
         try:
             yield Worker(process, log)
         finally:
-            with suppress(ProcessLookupError):
-                process.kill()
-            with suppress(asyncio.TimeoutError):
-                await asyncio.wait_for(process.wait(), _SECONDS_TO_DIE)
+            try:
+                await _end(process)
+            except asyncio.CancelledError:  # by another task's error; the pipes must close before the loop
+                await _end(process)
+                raise
+
+
+async def _end(process: asyncio.subprocess.Process) -> None:
+    with suppress(ProcessLookupError):
+        process.kill()
+    with suppress(asyncio.TimeoutError):
+        await asyncio.wait_for(process.wait(), _SECONDS_TO_DIE)

@@ -1,5 +1,6 @@
 """The harness of gen-kernels verify, with stand-ins for the processes that run kernels."""
 
+import gc
 import hashlib
 import json
 import sys
@@ -97,6 +98,15 @@ def test_checking_nothing_is_never_success(verify):
         (verify("a b@100", "-k", "b*"), "none of this card's kernels"),
     ]:
         assert result.exit_code == 1 and message in result.stderr
+
+
+@pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
+def test_a_library_for_another_card_gets_its_error_and_nothing_else(verify):
+    for _ in range(10):  # the workers race each other
+        result = verify("a@86 b@86 c@86 d@86", card=80)
+        assert result.stdout == "" and "this card is SM80" in result.stderr
+    del result
+    gc.collect()  # a process that was not waited for prints a traceback here
 
 
 def test_patterns_choose_kernels(verify):
