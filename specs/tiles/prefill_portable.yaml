@@ -16,5 +16,8 @@ tiles:
   - {when: {head_dim: 128, kv_dtype: nvfp4}, rows: 64, keys: 64}
   - {when: {head_dim: 128}, rows: 128, keys: 32}
   - {when: {head_dim: [192/128, 192], dtype: *wide, kv_dtype: same}, rows: 64, keys: 64}
+  - {when: {head_dim: 256, custom_mask: false}, rows: 64, keys: 64}
+  # Widening 8-bit inputs leaves too few registers for masks and biases.
+  - {when: {head_dim: 256, dtype: [fp8, int8]}, rows: 64, keys: 48}
   - {when: {head_dim: 256}, rows: 64, keys: 64}
   - {when: {head_dim: 512/256}, rows: 64, keys: 16}

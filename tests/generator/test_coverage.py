@@ -192,3 +192,16 @@ def test_a_packed_call_is_told_to_add_its_whole_size_though_v_runs_in_slices():
     command = [sys.executable, "-c", f"import attngen, torch; {call}"]
     result = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert "- matrix: {sm: 89, head_dim: 512, " in result.stderr
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        "--sm 90 --only dtype=bf16 head_dim=64 layout=q_paged_kv distance_bias=true custom_mask=false",
+        "--sm 100 --only dtype=fp8 head_dim=256 custom_mask=true",
+    ],
+)
+def test_the_tightest_kernels_of_the_full_spec_do_not_spill(options):
+    common = ["family=prefill", "kv_dtype=same", "skip_softmax=false", "--out", ROOT / "build/out/tightest"]
+    result = gen_kernels("--spec", "full", "--strict", *options.split(), *common)
+    assert result.exit_code == 0, result.stderr
