@@ -53,8 +53,11 @@ void launch(const Problem& checked, const Call& call) {
   // Two blocks of the entry point for lists share a multiprocessor.
   const int k = problem.top_k.fallback;
   const bool is_listed = !problem.top_k.data && 0 < k && k <= kChoiceThreads && k < problem.logits.vocab;
+  const bool may_reject = !is_listed && (problem.top_p.data || problem.top_p.fallback < 1);
+  problem.is_paired = may_reject && kernel.sm >= 90 && problem.rows <= call.target.multiprocessors / 2;
   launch_both(kernel, "_summarise", problem.logits, problem.rows, &problem, call,
-              is_listed && problem.rows > call.target.multiprocessors ? "_listed" : "");
+              is_listed && problem.rows > call.target.multiprocessors ? "_listed" : "",
+              problem.is_paired ? 2 : 1);
 }
 
 }  // namespace

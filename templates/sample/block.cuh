@@ -2,6 +2,7 @@
 // result.
 #pragma once
 
+#include "ptx/cluster.cuh"
 #include "sample/spans.cuh"
 
 namespace attngen::sample {
@@ -34,6 +35,16 @@ DEVICE T from_each_warp(T value) {
 
 DEVICE float block_sum(float x) { return warp_sum(from_each_warp(warp_sum(x))); }
 DEVICE uint64_t block_max(uint64_t x) { return warp_max(from_each_warp(warp_max(x))); }
+
+// Over a cluster of two blocks, in each of which all threads have the same `x`.
+DEVICE float pair_sum(float x) {
+  __shared__ float own;
+  if (threadIdx.x == 0) own = x;
+  ptx::cluster_sync();
+  const float other = *ptx::in_block(&own, ptx::block_rank() ^ 1);
+  ptx::cluster_sync();  // before either block writes again, or leaves
+  return x + other;
+}
 
 template <class T>
 struct Sums {

@@ -30,10 +30,11 @@ Logits logits_of(const Tensor& tensor, int vocab) {
 unsigned streaming_blocks(const Logits& logits, int rows) { return rows * logits.segments.value; }
 
 void launch_both(const Kernel& kernel, const char* suffix, const Logits& logits, int rows,
-                 const void* problem, const Call& call, const char* choice_suffix) {
+                 const void* problem, const Call& call, const char* choice_suffix, unsigned row_blocks) {
   driver::launch(kernel, {streaming_blocks(logits, rows), kStreamThreads, 0, suffix}, problem, call);
-  driver::launch(kernel, {unsigned(rows), kChoiceThreads, 0, choice_suffix, /*overlaps_previous=*/true},
-                 problem, call);
+  driver::launch(
+      kernel, {rows * row_blocks, kChoiceThreads, 0, choice_suffix, /*overlaps_previous=*/true, row_blocks},
+      problem, call);
 }
 
 }  // namespace attngen::sample

@@ -15,9 +15,10 @@ Logits logits_of(const Tensor& tensor, int vocab);
 // A block for each segment of each row.
 unsigned streaming_blocks(const Logits& logits, int rows);
 
-// The streaming entry point `suffix`, and then `choice_suffix` with a block for each row.
+// The streaming entry point `suffix`, and then `choice_suffix` with a cluster of `row_blocks` for each row.
 void launch_both(const Kernel& kernel, const char* suffix, const Logits& logits, int rows,
-                 const void* problem, const Call& call, const char* choice_suffix = "");
+                 const void* problem, const Call& call, const char* choice_suffix = "",
+                 unsigned row_blocks = 1);
 
 // `axes` says what the count means, as in "[rows]".
 template <class T>

@@ -129,10 +129,11 @@ struct Choice {
 
 // kOnlyLists promises that the options use a list, which needs half the registers.
 template <bool kOnlyLists = false>
-DEVICE Choice choose(const Logits& logits, int index, const Summaries& summaries, const Options& given) {
+DEVICE Choice choose(const Logits& logits, int index, const Summaries& summaries, const Options& given,
+                     bool is_paired = false) {
   __shared__ Options options;             // in registers they would spill
   if (threadIdx.x == 0) options = given;  // read only after the next barrier
-  Row<kOnlyLists ? 2 : kWarpSpans> row{logits, index, summaries.of(index), options};
+  Row<kOnlyLists ? 2 : kWarpSpans> row{logits, index, summaries.of(index), options, is_paired};
   if (!kOnlyLists) row.prefetch_summaries();
   row.peak = value_of(row.greatest_level());
   if (!(row.peak > -INFINITY)) return {kNoToken, NAN};

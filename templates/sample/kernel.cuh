@@ -20,11 +20,12 @@ DEVICE void run_summarise(const Problem& problem) {
 
 template <bool kOnlyLists>
 DEVICE void run_choose(const Problem& problem) {
-  const int row = blockIdx.x;
+  const bool is_paired = !kOnlyLists && problem.is_paired;
+  const int row = blockIdx.x >> is_paired;
   const Options options = options_of(problem, row);
   ptx::wait_for_previous_kernel();
-  const Choice choice = choose<kOnlyLists>(problem.logits, row, problem.summaries, options);
-  if (threadIdx.x == 0) {
+  const Choice choice = choose<kOnlyLists>(problem.logits, row, problem.summaries, options, is_paired);
+  if (threadIdx.x == 0 && blockIdx.x == row << is_paired) {
     problem.out.set(row, choice.token);
     problem.log_probs.set(row, choice.log_prob);
   }

@@ -67,6 +67,7 @@ struct Summaries {
 
 struct Problem {
   int rows;
+  bool is_paired;  // the second launch gives each row a cluster of two blocks
   Logits logits;
   Summaries summaries;
   PerRow<int32_t> out, top_k;

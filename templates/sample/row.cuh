@@ -19,6 +19,7 @@ struct Row {
   int index;
   Summaries summaries;
   const Options& options;
+  bool is_paired;  // with a block that takes the same steps, and half of each pass for a mass
   float peak = 0;  // the greatest logit
 
   DEVICE float exponent(float logit) const { return options.exponent(logit, peak); }
@@ -101,13 +102,24 @@ struct Row {
     return block_sum(sum);
   }
 
+  // A lone block sums by halves too, so that its result has the same bits.
+  DEVICE float mass_from(Rank floor) const {
+    const bool shares = ptx::kHasClusters && is_paired;
+    float sum = 0;
+    NO_UNROLL
+    for (int half = 0; half < 2; ++half)
+      if (!shares || half == ptx::block_rank()) sum += mass_in_half(floor, half);
+    return shares ? pair_sum(sum) : sum;
+  }
+
   // This pass may read the whole row, and is bound by its instructions. So a lane settles ties for its four
   // tokens at once, unless the floor's token lies among them.
-  DEVICE float mass_from(Rank floor) const {
+  DEVICE float mass_in_half(Rank floor, int half) const {
     const float tied = logit_of(floor), just_below = nextafterf(tied, -INFINITY), scale = options.scale;
     const uint32_t last_tied = token_of(floor);
     float sum = 0;
-    read_spans<kLoads>([&](int span) { return ceiling(span) >= floor; },
+    const auto half_of = [](uint32_t span) { return span / (kChoiceWarps * kWarpSpans) % 2; };
+    read_spans<kLoads>([&](int span) { return half_of(span) == half && ceiling(span) >= floor; },
                        [&](uint32_t first, const LaneLogits& x) {
                          const float least = first + (kLaneTokens - 1) <= last_tied ? just_below : tied;
                          UNROLL
@@ -117,8 +129,8 @@ struct Row {
                          }
                        });
     if (const uint32_t token = last_tied / kLaneTokens * kLaneTokens + threadIdx.x;
-        token <= last_tied && threadIdx.x < kLaneTokens && last_tied % kLaneTokens < kLaneTokens - 1 &&
-        token < logits.vocab) {
+        half == 0 && token <= last_tied && threadIdx.x < kLaneTokens &&
+        last_tied % kLaneTokens < kLaneTokens - 1 && token < logits.vocab) {
       if (load_logit(logits, index, token) == tied) sum += mass(tied);
     }
     return block_sum(sum);

@@ -106,7 +106,13 @@ def test_a_row_gives_the_same_bits_wherever_it_is(cuda, options):
     assert torch.equal(expected[:, 0], attngen.sample(logits, **options, seed=seeds))
     assert torch.equal(expected[:, 0], reference.sample(logits, **options, seed=seeds))
     assert torch.equal(bits(unaligned, slice(None)), expected)
-    for rows in [*(torch.randperm(200) for _ in range(10)), [0], [199], [7, 3, 5]]:
+    for rows in [
+        *(torch.randperm(200) for _ in range(10)),
+        [0],
+        [199],
+        [7, 3, 5],
+        *torch.arange(200).split(40),
+    ]:
         assert torch.equal(bits(logits[rows], rows), expected[rows])
 
 
