@@ -15,6 +15,7 @@ def test_case(device, name):
     CASES[name](device)
 
 
+@pytest.mark.timed
 def test_a_secondary_pool_takes_no_memory_of_the_card_and_is_unmapped_with_its_last_view(cuda, monkeypatch):
     calls, call = [], attngen._layer.host_pages._call
 

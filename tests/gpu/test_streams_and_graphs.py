@@ -152,6 +152,7 @@ def test_a_compiled_step_takes_any_batch_in_one_graph(device):
             assert torch.equal(compiled(*arguments), step(*arguments))
 
 
+@pytest.mark.timed
 @pytest.mark.parametrize("layout", ["separate_q_k_v", PAGED])
 def test_an_eager_call_costs_the_host_at_most_20_microseconds(cuda, queries, layout):
     operation, arguments, _ = Call(Case(((queries, 1024),), layout=layout), cuda).bind()

@@ -13,6 +13,7 @@ SPEC = "version: 1\ndecode: {matrix: {dtype: bf16, head_dim: 128, rows: 16}}\ntu
 POOR = "{warps: 1, key_stages: 2, blocks_per_sm: 1}"
 
 
+@pytest.mark.timed
 @pytest.mark.timeout(600)
 @pytest.mark.skipif(not find_spec("jsonschema"), reason="needs the generator's dependencies")
 def test_tune_replaces_poor_tiles(cuda, tmp_path):
@@ -32,5 +33,6 @@ def test_tune_replaces_poor_tiles(cuda, tmp_path):
     shutil.rmtree(out / "work")
     report = gen_kernels("tune", "--time-only", "--out", out, "--table", table, "-j", 1)
     assert "dropped" not in report, report
-    assert float(re.search(r"WINS .*} +([\d.]+)x", report)[1]) > 1.3, report
+    win = re.search(r"WINS .*} +([\d.]+)x", report)
+    assert win and float(win[1]) > 1.3, report
     assert f"tiles: {POOR}" not in table.read_text()
