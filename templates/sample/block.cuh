@@ -36,12 +36,12 @@ DEVICE T from_each_warp(T value) {
 DEVICE float block_sum(float x) { return warp_sum(from_each_warp(warp_sum(x))); }
 DEVICE uint64_t block_max(uint64_t x) { return warp_max(from_each_warp(warp_max(x))); }
 
-// Over a cluster of two blocks, in each of which all threads have the same `x`.
+// Over the two threads with this index in a cluster of two blocks.
 DEVICE float pair_sum(float x) {
-  __shared__ float own;
-  if (threadIdx.x == 0) own = x;
+  __shared__ float own[kChoiceThreads];
+  own[threadIdx.x] = x;
   ptx::cluster_sync();
-  const float other = *ptx::in_block(&own, ptx::block_rank() ^ 1);
+  const float other = *ptx::in_block(&own[threadIdx.x], ptx::block_rank() ^ 1);
   ptx::cluster_sync();  // before either block writes again, or leaves
   return x + other;
 }

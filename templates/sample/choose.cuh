@@ -19,7 +19,8 @@ struct Contest {
     if (const Rank other = rank_of(level_of(score), token_of(entrant)); other > ticket)
       ticket = other, rank = entrant;
   }
-  DEVICE Rank winner() const { return block_max(ticket == block_max(ticket) ? rank : 0); }
+  DEVICE Rank best_ticket() const { return block_max(ticket); }
+  DEVICE Rank holder_of(Rank best) const { return block_max(ticket == best ? rank : 0); }
 };
 
 // Fills the list in any order, and returns how many tokens reach the floor, even if they do not fit.
@@ -73,7 +74,7 @@ DEVICE Rank draw_from_list(const Row& row, Rank floor) {
       if (token_of(rank) % kLaneTokens == i) word = words.words[i];
     contest.enter(row.exponent(logit) + gumbel(word), rank);
   }
-  return contest.winner();
+  return contest.holder_of(contest.best_ticket());
 }
 
 // Reads the most promising spans, and then any other whose bound could still beat the best score.
@@ -99,12 +100,12 @@ DEVICE Rank draw_from(const Row& row, Rank floor) {
                                      contest.enter(row.exponent(x[i]) + gumbel(words.words[i]),
                                                    rank_of(level_of(x[i]), first + i));
                                });
-    const Level reached = block_max(contest.ticket) >> 32;
-    if (reached >= low) break;
+    const Rank ticket = contest.best_ticket();
+    const Level reached = ticket >> 32;
+    if (reached >= low) return contest.holder_of(ticket);
     high = low;
     low = greater(reached, next_low);
   }
-  return contest.winner();
 }
 
 // Top-p without finding its boundary: a draw that lies outside rules out itself and all behind it.

@@ -108,16 +108,22 @@ struct Row {
     float sum = 0;
     NO_UNROLL
     for (int half = 0; half < 2; ++half)
-      if (!shares || half == ptx::block_rank()) sum += mass_in_half(floor, half);
-    return shares ? pair_sum(sum) : sum;
+      if (!shares || half == ptx::block_rank()) sum += own_mass_in_half(floor, half);
+    return block_sum(shares ? pair_sum(sum) : sum);
   }
 
   // This pass may read the whole row, and is bound by its instructions. So a lane settles ties for its four
   // tokens at once, unless the floor's token lies among them.
-  DEVICE float mass_in_half(Rank floor, int half) const {
+  DEVICE float own_mass_in_half(Rank floor, int half) const {
     const float tied = logit_of(floor), just_below = nextafterf(tied, -INFINITY), scale = options.scale;
     const uint32_t last_tied = token_of(floor);
     float sum = 0;
+    // Before the pass, which pushes the draw's logits out of L1.
+    if (const uint32_t token = last_tied / kLaneTokens * kLaneTokens + threadIdx.x;
+        half == 0 && token <= last_tied && threadIdx.x < kLaneTokens &&
+        last_tied % kLaneTokens < kLaneTokens - 1 && token < logits.vocab) {
+      if (load_logit(logits, index, token) == tied) sum += mass(tied);
+    }
     const auto half_of = [](uint32_t span) { return span / (kChoiceWarps * kWarpSpans) % 2; };
     read_spans<kLoads>([&](int span) { return half_of(span) == half && ceiling(span) >= floor; },
                        [&](uint32_t first, const LaneLogits& x) {
@@ -128,12 +134,7 @@ struct Row {
                            if (logit > least) sum += mass;
                          }
                        });
-    if (const uint32_t token = last_tied / kLaneTokens * kLaneTokens + threadIdx.x;
-        half == 0 && token <= last_tied && threadIdx.x < kLaneTokens &&
-        last_tied % kLaneTokens < kLaneTokens - 1 && token < logits.vocab) {
-      if (load_logit(logits, index, token) == tied) sum += mass(tied);
-    }
-    return block_sum(sum);
+    return sum;
   }
 
   // Whether the tokens that reach the floor have this much mass. Often even their spans have less.
