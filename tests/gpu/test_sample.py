@@ -111,7 +111,7 @@ def test_a_row_gives_the_same_bits_wherever_it_is(cuda, options):
         [0],
         [199],
         [7, 3, 5],
-        *torch.arange(200).split(40),
+        *torch.arange(200).split(40),  # few enough that each row gets two blocks
     ]:
         assert torch.equal(bits(logits[rows], rows), expected[rows])
 
