@@ -3,10 +3,11 @@
 from attngen import buffers, distributed, indexer, mla, reference, rope
 from attngen._append_kv import append_kv
 from attngen._attention import attention, attention_kv, attention_qkv
+from attngen._bad_values import check, on_bad_value
 from attngen._beam_search import BeamSearch
 from attngen._compact_kv import compact_kv
 from attngen._decoder import Decoder
-from attngen._errors import NoKernelError
+from attngen._errors import BadValueError, NoKernelError
 from attngen._layer import AttentionLayer, Batch, KVPool
 from attngen._mask import Mask
 from attngen._merge import merge
@@ -21,6 +22,7 @@ from attngen._variant import BoundVariant, Variant
 
 __all__ = [
     "AttentionLayer",
+    "BadValueError",
     "Batch",
     "BeamSearch",
     "BoundVariant",
@@ -35,6 +37,7 @@ __all__ = [
     "attention_kv",
     "attention_qkv",
     "buffers",
+    "check",
     "compact_kv",
     "distributed",
     "explain",
@@ -42,6 +45,7 @@ __all__ = [
     "merge",
     "mla",
     "move_kv",
+    "on_bad_value",
     "paged_attention",
     "reference",
     "rope",

@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import Tensor
 
-from attngen._errors import NoKernelError
+from attngen._errors import NoKernelError, Reported
 
 _MANIFEST_VERSION = 1
 _PREBUILT_PACKAGE = "attngen_kernels"
@@ -79,6 +79,7 @@ def load() -> Any:
     library = folder()
     miss = PrebuiltNoKernelError if _is_prebuilt(library) else NoKernelError
     tvm_ffi.register_error("attngen.NoKernelError", miss)
+    tvm_ffi.register_error("attngen.Reported", Reported)
     binding = verified_binding(library)
     try:
         return tvm_ffi.load_module(str(binding))
@@ -89,6 +90,7 @@ def load() -> Any:
         ) from None
 
 
+@functools.cache
 def function(name: str) -> Callable[..., Any]:
     found: Callable[..., Any] | None = getattr(load(), name, None)
     if found is None:

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor, is_grad_enabled
 from torch.compiler import is_compiling
 
-from attngen import _cache_writes, _gradients, _library, _planning
+from attngen import _bad_values, _cache_writes, _gradients, _library, _planning
 from attngen._checks import require_tensor
+from attngen._errors import Reported
 
 # Read once: a look into the environment would cost every call a microsecond.
 CHECK_VALUES = os.environ.get("ATTNGEN_CHECK", "") not in ("", "0")
@@ -43,7 +44,6 @@ class Operation(Generic[Arguments]):
         writes: The fields that it writes.
         writes_caches: Whether those include caches, which a compiled graph must never copy.
         on_cpu: Does the same with the reference.
-        check_values: Refuses bad values on the device, under ATTNGEN_CHECK. Shapes are checked before it.
     """
 
     def __init__(
@@ -62,7 +62,6 @@ class Operation(Generic[Arguments]):
         self._fields = tuple(types)
         self._named: Callable[..., Arguments] = arguments
         self._on_cpu = on_cpu
-        self._check_values = check_values
         self._tensor_positions = [i for i, kind in enumerate(types.values()) if kind.startswith("Tensor")]
         self._pick_tensors = [  # by the number of values
             itemgetter(*[i for i in self._tensor_positions if i < count] or [0])
@@ -70,7 +69,7 @@ class Operation(Generic[Arguments]):
         ]
         self._written_positions = [self._fields.index(field) for field in writes]
         self._has_lists = "Tensor[]" in types.values()
-        self._function: Callable[..., None] | None = None
+        self._function: Any = None  # the library's, once it has run
         self._torch_operator = self._define_torch_operator(types, writes, writes_caches)
 
     def run(
@@ -88,9 +87,7 @@ class Operation(Generic[Arguments]):
                 tensors = _chained(tensors)
             first = tensors[0]
             if type(first) is Tensor and first.is_cuda and not (is_grad_enabled() and _require_grad(tensors)):
-                self._function(
-                    *(self._flat(values) if self._has_lists else values), workspace, backend_number
-                )
+                self._launch(self._flat(values) if self._has_lists else values, workspace, backend_number)
                 return
         self._route(self._named(*values), workspace, backend_number)
 
@@ -113,12 +110,19 @@ class Operation(Generic[Arguments]):
         if first.is_cpu:
             self._on_cpu(arguments)
             return
-        flat = self._flat(arguments)
-        if CHECK_VALUES and self._check_values and not is_capturing(first.device):
-            _planning.plan(self._function_name, flat, backend, sm=0, device=first.device.index or 0)
-            self._check_values(arguments)
         self._function = self._function or _library.function(self._function_name)
-        self._function(*flat, workspace, backend)
+        self._launch(self._flat(arguments), workspace, backend)
+        if CHECK_VALUES and not is_capturing(first.device):
+            torch.cuda.current_stream(first.device).synchronize()
+            _bad_values.check(wait=False)
+
+    def _launch(self, flat: Sequence[object], workspace: Tensor | None, backend: int) -> None:
+        try:
+            self._function(*flat, workspace, backend)
+        except Reported as reported:
+            _bad_values.deliver(reported)
+            with _bad_values.mode(_bad_values.Mode.DEFERS_BAD_VALUES):  # a handler took them
+                self._function(*flat, workspace, backend)
 
     def _tensors(self, arguments: Arguments, positions: Sequence[int]) -> Iterator[tuple[str, Tensor]]:
         for position in positions:

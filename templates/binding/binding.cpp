@@ -4,7 +4,9 @@
 
 #include <algorithm>
 #include <cmath>
+#include <iomanip>
 #include <limits>
+#include <sstream>
 
 namespace attngen::binding {
 namespace {
@@ -90,6 +92,21 @@ size_t contiguous_bytes(const char* name, const DLTensor& tensor) {
     elements *= tensor.shape[axis];
   }
   return elements * tensor.dtype.bits * tensor.dtype.lanes / 8;
+}
+
+// A line for each, with tabs between the operation, the argument, the request, the value and the message.
+std::string last_bad_values() {
+  size_t count;
+  const attngen_bad_value* values = attngen_last_bad_values(&count);
+  std::ostringstream lines;
+  lines.imbue(std::locale::classic());
+  for (const attngen_bad_value* value = values; value != values + count; ++value) {
+    lines << value->operation << '\t' << value->argument << '\t' << value->request << '\t';
+    value->is_real ? lines << "float " << std::setprecision(17) << value->real
+                   : lines << "int " << value->integer;
+    lines << '\t' << value->message << '\n';
+  }
+  return lines.str();
 }
 
 }  // namespace
@@ -212,6 +229,8 @@ attngen_call Arguments::run_call() {
   }
   call.backend = integer("backend");
   call.device = device_;
+  call.defers_bad_values = mode != Mode::whole;
+  call.checks_only = mode == Mode::checks_only;
   call.stream = TVMFFIEnvGetStream(kDLCUDA, device_);
   finish();
   return call;
@@ -229,6 +248,7 @@ attngen_call Arguments::plan_call() {
 
 void Arguments::check(attngen_status status) const {
   if (status == ATTNGEN_OK) return;
+  if (status == ATTNGEN_BAD_VALUE) throw Failure{"attngen.Reported", last_bad_values()};
   if (status == ATTNGEN_BAD_ARGUMENT) throw Failure{"ValueError", attngen_last_error() + foreign_dtype_};
   throw Failure{status == ATTNGEN_NO_KERNEL ? "attngen.NoKernelError" : "RuntimeError", attngen_last_error()};
 }

@@ -25,6 +25,10 @@ struct Failure {
   std::string message;
 };
 
+// How this thread's calls behave, so that Python can make one call of several.
+enum class Mode { whole, defers_bad_values, checks_only };
+inline thread_local Mode mode = Mode::whole;
+
 // Reads a call's arguments in order. None gives an absent tensor, or zero.
 class Arguments {
  public:

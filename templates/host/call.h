@@ -4,17 +4,20 @@
 #include <cstddef>
 
 #include "attngen.h"
+#include "common/alarm.h"
 #include "host/kernel.h"
 
 namespace attngen {
 
 struct Call {
   Target target;
-  int device;
+  Context* context;
   void* stream;
   void* workspace;
   size_t workspace_bytes;
   bool needs_planned_workspace;
+  bool checks_only;  // launches do nothing
+  Alarm alarm;
 
   // Throws unless the workspace holds `bytes`.
   void require_workspace(size_t bytes) const;

@@ -44,15 +44,6 @@ Device& device_at(int ordinal) {
   return devices[ordinal];
 }
 
-CUcontext primary_context(Device& device) {
-  CUcontext context = device.context;
-  if (!context) {  // Threads that race here all get the same context.
-    libcuda().check(libcuda().cuDevicePrimaryCtxRetain(&context, device.card.handle), "open the GPU");
-    device.context = context;
-  }
-  return context;
-}
-
 }  // namespace
 
 Card card_of(int device) { return device_at(device).card; }
@@ -65,18 +56,20 @@ Card largest_card(int sm) {
   return {sm, 192, 0};  // more than any of the above
 }
 
-CurrentDevice::CurrentDevice(int device) {
-  const Libcuda& cuda = libcuda();
-  const CUcontext needed = primary_context(device_at(device));
-  CUcontext current;
-  cuda.check(cuda.cuCtxGetCurrent(&current), "read the current context");
-  pushed_ = current != needed;
-  if (pushed_) cuda.check(cuda.cuCtxPushCurrent(needed), "switch to the tensors' GPU");
+int ordinal_of(int handle) {
+  int ordinal = 0;
+  while (device_at(ordinal).card.handle != handle) ++ordinal;
+  return ordinal;
 }
 
-CurrentDevice::~CurrentDevice() {
-  CUcontext popped;
-  if (pushed_) libcuda().cuCtxPopCurrent(&popped);
+CUcontext primary_context(int ordinal) {
+  Device& device = device_at(ordinal);
+  CUcontext context = device.context;
+  if (!context) {  // Threads that race here all get the same context.
+    libcuda().check(libcuda().cuDevicePrimaryCtxRetain(&context, device.card.handle), "open the GPU");
+    device.context = context;
+  }
+  return context;
 }
 
 }  // namespace attngen

@@ -1,6 +1,8 @@
 // The GPUs of this machine.
 #pragma once
 
+struct CUctx_st;
+
 namespace attngen {
 
 struct Card {
@@ -15,16 +17,9 @@ Card card_of(int device);
 // Stands for every card of an SM, without touching a GPU.
 Card largest_card(int sm);
 
-// Makes a device's primary context current on this thread, until the end of the scope.
-class CurrentDevice {
- public:
-  explicit CurrentDevice(int device);
-  CurrentDevice(const CurrentDevice&) = delete;
-  CurrentDevice& operator=(const CurrentDevice&) = delete;
-  ~CurrentDevice();
+int ordinal_of(int handle);
 
- private:
-  bool pushed_;
-};
+// Creates it if need be, and keeps it for good.
+CUctx_st* primary_context(int device);
 
 }  // namespace attngen

@@ -1,52 +1,47 @@
 #include "host/driver.h"
 
+#include <algorithm>
 #include <cstring>
 #include <mutex>
 #include <string>
 #include <vector>
 
-#include "host/device.h"
+#include "host/context.h"
 #include "host/error.h"
 #include "host/libcuda.h"
 
 namespace attngen::driver {
 namespace {
 
-// Loading code enqueues nothing, so it is safe during a graph capture, which must be told so.
-class RelaxedCapture {
- public:
-  RelaxedCapture() { libcuda().cuThreadExchangeStreamCaptureMode(&mode_); }
-  RelaxedCapture(const RelaxedCapture&) = delete;
-  ~RelaxedCapture() { libcuda().cuThreadExchangeStreamCaptureMode(&mode_); }
-
- private:
-  CUstreamCaptureMode mode_ = CU_STREAM_CAPTURE_MODE_RELAXED;
-};
-
 // One kernel's cubin, loaded at first use, with the entry points that are ready to launch.
 class Cubin {
  public:
-  CUfunction entry_point(const Kernel& kernel, const Launch& launch, int device) {
+  CUfunction entry_point(const Kernel& kernel, const Launch& launch, const Context& context) {
     const std::lock_guard lock(mutex_);
-    for (const Ready& ready : ready_)
-      if (ready.device == device && ready.shared_bytes >= launch.shared_bytes &&
-          std::strcmp(ready.suffix, launch.entry_suffix) == 0)
-        return ready.handle;
-    ready_.push_back({launch.entry_suffix, device, launch.shared_bytes, load(kernel, launch, device)});
-    return ready_.back().handle;
+    int shared_bytes = launch.shared_bytes;  // the limit is the device's, so it must not fall
+    for (const Entry& entry : entries_) {
+      if (std::strcmp(entry.suffix, launch.entry_suffix) != 0) continue;
+      if (entry.context == &context && entry.shared_bytes >= launch.shared_bytes) return entry.handle;
+      if (entry.context->device() == context.device())
+        shared_bytes = std::max(shared_bytes, entry.shared_bytes);
+    }
+    entries_.push_back({launch.entry_suffix, &context, shared_bytes,
+                        load(kernel, launch.entry_suffix, shared_bytes, context.device())});
+    return entries_.back().handle;
   }
 
  private:
-  struct Ready {
+  struct Entry {
     const char* suffix;
-    int device, shared_bytes;
+    const Context* context;
+    int shared_bytes;
     CUfunction handle;
   };
 
-  CUfunction load(const Kernel& kernel, const Launch& launch, int device) {
+  CUfunction load(const Kernel& kernel, const char* suffix, int shared_bytes, int device) {
     const Libcuda& cuda = libcuda();
     const RelaxedCapture relaxed;
-    const std::string name = std::string(kernel.name) + launch.entry_suffix;
+    const std::string name = std::string(kernel.name) + suffix;
     if (!library_) {
       CUlibrary library;
       cuda.check(cuda.cuLibraryLoadData(&library, kernel.cubin, nullptr, nullptr, 0, nullptr, nullptr, 0),
@@ -55,9 +50,9 @@ class Cubin {
     }
     CUkernel handle;
     cuda.check(cuda.cuLibraryGetKernel(&handle, library_, name.c_str()), "find", name.c_str());
-    CUfunction function;  // The kernel in this device's context, which is quicker to launch.
+    CUfunction function;  // The kernel in the current context, which is quicker to launch.
     cuda.check(cuda.cuKernelGetFunction(&function, handle), "load", name.c_str());
-    cuda.check(cuda.cuKernelSetAttribute(CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, launch.shared_bytes,
+    cuda.check(cuda.cuKernelSetAttribute(CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, shared_bytes,
                                          handle, card_of(device).handle),
                "reserve shared memory for", name.c_str());
     return function;
@@ -65,7 +60,7 @@ class Cubin {
 
   std::mutex mutex_;
   CUlibrary library_ = nullptr;
-  std::vector<Ready> ready_;
+  std::vector<Entry> entries_;
 };
 
 Cubin& cubin_of(const Kernel& kernel) {
@@ -86,18 +81,23 @@ CUtensorMapSwizzle swizzle(int bytes) {
                        : CU_TENSOR_MAP_SWIZZLE_NONE;
 }
 
-}  // namespace
-
-void launch(const Kernel& kernel, const Launch& launch, const void* params, const Call& call) {
-  if (launch.blocks == 0) return;
-  const CUfunction entry_point = cubin_of(kernel).entry_point(kernel, launch, call.device);
-
-  CUlaunchAttribute attributes[2]{};
+CUlaunchConfig config_of(const Launch& launch) {
   CUlaunchConfig config{};
   config.gridDimX = launch.blocks;
   config.blockDimX = launch.threads;
   config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1;
   config.sharedMemBytes = launch.shared_bytes;
+  return config;
+}
+
+}  // namespace
+
+void launch(const Kernel& kernel, const Launch& launch, const void* params, const Call& call) {
+  if (launch.blocks == 0 || call.checks_only) return;
+  const CUfunction entry_point = cubin_of(kernel).entry_point(kernel, launch, *call.context);
+
+  CUlaunchAttribute attributes[2]{};
+  CUlaunchConfig config = config_of(launch);
   config.hStream = static_cast<CUstream>(call.stream);
   config.attrs = attributes;
   if (launch.overlaps_previous && call.target.sm >= 90) {
@@ -116,8 +116,22 @@ void launch(const Kernel& kernel, const Launch& launch, const void* params, cons
   cuda.check(cuda.cuLaunchKernelEx(&config, entry_point, arguments, nullptr), "launch", kernel.name);
 }
 
+int largest_cluster(const Kernel& kernel, const Launch& launch, const Target& target) {
+  if (kernel.sm < 90) return 1;
+  if (!target.partition) return target.cluster_limit;
+  const CurrentContext current(*target.partition);
+  CUlaunchConfig config = config_of(launch);
+  config.gridDimX = kLargestCluster;
+  int blocks;
+  const Libcuda& cuda = libcuda();
+  cuda.check(cuda.cuOccupancyMaxPotentialClusterSize(
+                 &blocks, cubin_of(kernel).entry_point(kernel, launch, *target.partition), &config),
+             "size the clusters of", kernel.name);
+  return std::clamp(blocks, 1, kLargestCluster);
+}
+
 void zero_words(void* words, size_t count, const Call& call) {
-  if (count == 0) return;
+  if (count == 0 || call.checks_only) return;
   const Libcuda& cuda = libcuda();
   cuda.check(cuda.cuMemsetD32Async(CUdeviceptr(words), 0, count, static_cast<CUstream>(call.stream)),
              "clear the workspace");

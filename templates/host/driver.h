@@ -1,5 +1,5 @@
 // The CUDA driver, opened at first use so that the library loads where there is none.
-// Every function expects the call's device to be current, and throws on failure.
+// Every function expects the call's context to be current, and throws on failure.
 #pragma once
 
 #include <cstdint>
@@ -19,6 +19,9 @@ struct Launch {
 
 // Loads the kernel at first use. Each entry point takes one struct by value.
 void launch(const Kernel& kernel, const Launch& launch, const void* params, const Call& call);
+
+// The most blocks that a cluster of this launch may have; 1 before SM90. A partition may allow few.
+int largest_cluster(const Kernel& kernel, const Launch& launch, const Target& target);
 
 void zero_words(void* words, size_t count, const Call& call);
 

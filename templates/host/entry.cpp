@@ -17,7 +17,23 @@ size_t size_of(const char* name, const void* given) {
   return size;
 }
 
+Target target_for(const attngen_call& call, const Card& card, Context* context) {
+  Target target{card.sm, card.multiprocessors, Backend(call.backend), card.name};
+  if (context && context->multiprocessors() < card.multiprocessors) {
+    target.multiprocessors = context->multiprocessors();
+    target.partition = context;
+  }
+  return target;
+}
+
 }  // namespace
+
+attngen_call entry::read_call(const attngen_call* given) {
+  const attngen_call call = read("call", given);
+  require(ATTNGEN_BACKEND_AUTO <= call.backend && call.backend <= ATTNGEN_BACKEND_BLACKWELL,
+          "backend must be an attngen_backend, got ", call.backend);
+  return call;
+}
 
 void entry::copy_versioned(const char* name, const void* given, void* known, size_t known_size) {
   const size_t size = size_of(name, given), shared = std::min(size, known_size);
@@ -30,11 +46,10 @@ void entry::copy_versioned(const char* name, const void* given, void* known, siz
 }
 
 Target entry::target_of(const attngen_call& call) {
-  require(ATTNGEN_BACKEND_AUTO <= call.backend && call.backend <= ATTNGEN_BACKEND_BLACKWELL,
-          "backend must be an attngen_backend, got ", call.backend);
   require(call.sm >= 0, "sm must be a number such as 90, got ", call.sm);
-  const Card card = call.sm ? largest_card(call.sm) : card_of(call.device);
-  return {card.sm, card.multiprocessors, Backend(call.backend), card.name};
+  if (call.sm) return target_for(call, largest_card(call.sm), nullptr);
+  const Card card = card_of(call.device);
+  return target_for(call, card, Context::find(call.device, call.stream));
 }
 
 Call entry::call_of(const attngen_call& call) {
@@ -43,9 +58,17 @@ Call entry::call_of(const attngen_call& call) {
           " bytes, got null");
   const uintptr_t excess = uintptr_t(call.workspace) % kWorkspaceAlignment;
   require(excess == 0, "workspace must start at a multiple of ", kWorkspaceAlignment,
-          " bytes, got an address ", excess, " past one");
-  return {target_of(call), call.device,          call.stream,
-          call.workspace,  call.workspace_bytes, call.needs_planned_workspace != 0};
+          " bytes, got an address ", excess, " past one", kLimit);
+  const Card card = card_of(call.device);
+  Context& context = Context::open(call.device, call.stream);
+  return {target_for(call, card, &context),
+          &context,
+          call.stream,
+          call.workspace,
+          call.workspace_bytes,
+          call.needs_planned_workspace != 0,
+          call.checks_only != 0,
+          {}};
 }
 
 void entry::write(const Plan& plan, attngen_plan* answer) {

@@ -4,8 +4,11 @@
 //   void run(const Problem&, const Call&);
 #pragma once
 
+#include <algorithm>
+
+#include "host/bad_values.h"
 #include "host/call.h"
-#include "host/device.h"
+#include "host/context.h"
 #include "host/error.h"
 #include "host/table_gate.h"
 #include "host/tensor.h"
@@ -24,19 +27,37 @@ Struct read(const char* name, const Struct* given) {
   return known;
 }
 
+attngen_call read_call(const attngen_call* given);
 Target target_of(const attngen_call& call);
 Call call_of(const attngen_call& call);
 void write(const Plan& plan, attngen_plan* answer);
 
+// Fewer multiprocessors, or no clusters, may call for more workspace than the largest card does.
+template <class Problem>
+size_t workspace_for_any_card(const Problem& problem, Plan (*plan)(const Problem&, const Target&),
+                              Target target) {
+  size_t most = 0;
+  for (; target.multiprocessors > 0; --target.multiprocessors) {
+    for (const int limit : {1, kLargestCluster}) {
+      target.cluster_limit = limit;
+      most = std::max(most, plan(problem, target).workspace_bytes);
+    }
+  }
+  return most;
+}
+
 }  // namespace entry
 
 template <class Params, class Problem>
-attngen_status run_entry(const Params* params, const attngen_call* given_call,
+attngen_status run_entry(uint32_t operation, const Params* params, const attngen_call* given_call,
                          Problem (*check)(const Params&, const TensorReader&),
                          void (*run)(const Problem&, const Call&)) noexcept try {
   const Problem problem = check(entry::read("params", params), TensorReader(/*needs_memory=*/true));
-  const Call call = entry::call_of(entry::read("call", given_call));
-  const CurrentDevice current(call.device);
+  const attngen_call asked = entry::read_call(given_call);
+  Call call = entry::call_of(asked);
+  if (!asked.defers_bad_values) bad_values::deliver();
+  const CurrentContext current(*call.context);
+  call.alarm = {call.context->mailbox(), operation};
   run(problem, call);
   return ATTNGEN_OK;
 } catch (...) {
@@ -44,12 +65,16 @@ attngen_status run_entry(const Params* params, const attngen_call* given_call,
 }
 
 template <class Params, class Problem>
-attngen_status plan_entry(const Params* params, const attngen_call* call, attngen_plan* answer,
+attngen_status plan_entry(const Params* params, const attngen_call* given_call, attngen_plan* answer,
                           Problem (*check)(const Params&, const TensorReader&),
                           Plan (*plan)(const Problem&, const Target&)) noexcept try {
   const Problem problem = check(entry::read("params", params), TensorReader(/*needs_memory=*/false));
   gate::take_reason();  // of an earlier call
-  entry::write(plan(problem, entry::target_of(entry::read("call", call))), answer);
+  const attngen_call asked = entry::read_call(given_call);
+  const Target target = entry::target_of(asked);
+  Plan planned = plan(problem, target);
+  if (asked.sm) planned.workspace_bytes = entry::workspace_for_any_card(problem, plan, target);
+  entry::write(planned, answer);
   return ATTNGEN_OK;
 } catch (...) {
   return record_current_exception();
@@ -60,7 +85,8 @@ attngen_status plan_entry(const Params* params, const attngen_call* call, attnge
 // Defines attngen_<name> and attngen_<name>_plan. The steps are named from within namespace attngen.
 #define ATTNGEN_ENTRIES(name, check, plan, run)                                                         \
   attngen_status attngen_##name(const attngen_##name##_params* params, const attngen_call* call) {      \
-    return attngen::run_entry(params, call, attngen::check, attngen::run);                              \
+    static const uint32_t operation = attngen::bad_values::enrol(#name);                                \
+    return attngen::run_entry(operation, params, call, attngen::check, attngen::run);                   \
   }                                                                                                     \
   attngen_status attngen_##name##_plan(const attngen_##name##_params* params, const attngen_call* call, \
                                        attngen_plan* answer) {                                          \

@@ -19,17 +19,25 @@ class Error : public std::runtime_error {
 };
 
 template <class... Parts>
+std::string joined(const Parts&... parts) {
+  std::ostringstream text;
+  text.imbue(std::locale::classic());
+  (text << ... << parts);
+  return text.str();
+}
+
+template <class... Parts>
 [[noreturn, gnu::cold, gnu::noinline]] void fail(attngen_status status, const Parts&... parts) {
-  std::ostringstream message;
-  message.imbue(std::locale::classic());
-  (message << ... << parts);
-  throw Error(status, message.str());
+  throw Error(status, joined(parts...));
 }
 
 template <class... Parts>
 [[noreturn]] void refuse(const Parts&... parts) {
   fail(ATTNGEN_BAD_ARGUMENT, parts...);
 }
+
+// Ends the message of a refusal that the CPU path need not share.
+constexpr const char* kLimit = " (a limit of the kernels)";
 
 // The parts are only formatted on failure: pass literals and numbers, not built strings.
 template <class... Parts>

@@ -29,11 +29,19 @@ struct Kernel {
 
 extern const int kKernelCount;
 
+class Context;
+
+constexpr int kLargestCluster = 8;  // that every whole card from SM90 on can launch
+
+// The choice of kernels must follow from `sm` and `backend` alone, so that a plan holds for every card of an
+// SM. Grids and workspaces may follow the rest.
 struct Target {
   int sm;
-  int multiprocessors;  // for a card described by its SM alone, the most that any such card has
+  int multiprocessors;  // that the call may use
   Backend backend;
-  const char* card = nullptr;  // its type, as the driver names it; null for any card of the SM
+  const char* card = nullptr;           // its type, as the driver names it; null for any card of the SM
+  int cluster_limit = kLargestCluster;  // see driver::largest_cluster
+  Context* partition = nullptr;         // set if the context has only a part of the card
 };
 
 }  // namespace attngen

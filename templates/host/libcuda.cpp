@@ -11,8 +11,8 @@ template <class Function>
 void find(void* library, const char* symbol, Function& function) {
   function = reinterpret_cast<Function>(dlsym(library, symbol));
   if (!function)
-    fail(ATTNGEN_CUDA_ERROR, "the NVIDIA driver lacks ", symbol, ": install one that supports CUDA ",
-         CUDA_VERSION / 1000);
+    fail(ATTNGEN_CUDA_ERROR, "the NVIDIA driver lacks ", symbol,
+         ": install one that supports CUDA 12.4 or later");
 }
 
 Libcuda open_driver() {

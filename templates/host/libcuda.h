@@ -4,24 +4,31 @@
 #include <cuda.h>
 
 // cuda.h renames some of these to their versioned symbols, such as cuCtxPushCurrent_v2.
-#define ATTNGEN_CUDA_FUNCTIONS(X)      \
-  X(cuInit)                            \
-  X(cuGetErrorString)                  \
-  X(cuDeviceGetCount)                  \
-  X(cuDeviceGet)                       \
-  X(cuDeviceGetName)                   \
-  X(cuDeviceGetAttribute)              \
-  X(cuDevicePrimaryCtxRetain)          \
-  X(cuCtxGetCurrent)                   \
-  X(cuCtxPushCurrent)                  \
-  X(cuCtxPopCurrent)                   \
-  X(cuThreadExchangeStreamCaptureMode) \
-  X(cuLibraryLoadData)                 \
-  X(cuLibraryGetKernel)                \
-  X(cuKernelGetFunction)               \
-  X(cuKernelSetAttribute)              \
-  X(cuLaunchKernelEx)                  \
-  X(cuMemsetD32Async)                  \
+#define ATTNGEN_CUDA_FUNCTIONS(X)       \
+  X(cuInit)                             \
+  X(cuGetErrorString)                   \
+  X(cuDeviceGetCount)                   \
+  X(cuDeviceGet)                        \
+  X(cuDeviceGetName)                    \
+  X(cuDeviceGetAttribute)               \
+  X(cuDevicePrimaryCtxRetain)           \
+  X(cuStreamGetCtx)                     \
+  X(cuCtxGetId)                         \
+  X(cuCtxGetDevice)                     \
+  X(cuCtxGetDevResource)                \
+  X(cuCtxGetCurrent)                    \
+  X(cuCtxPushCurrent)                   \
+  X(cuCtxPopCurrent)                    \
+  X(cuThreadExchangeStreamCaptureMode)  \
+  X(cuLibraryLoadData)                  \
+  X(cuLibraryGetKernel)                 \
+  X(cuKernelGetFunction)                \
+  X(cuKernelSetAttribute)               \
+  X(cuOccupancyMaxPotentialClusterSize) \
+  X(cuMemHostRegister)                  \
+  X(cuMemHostGetDevicePointer)          \
+  X(cuLaunchKernelEx)                   \
+  X(cuMemsetD32Async)                   \
   X(cuTensorMapEncodeTiled)
 
 namespace attngen {

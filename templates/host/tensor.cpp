@@ -64,10 +64,11 @@ Tensor TensorReader::optional(const char* name, const attngen_tensor& view) cons
     const int64_t stride = tensor.stride(axis);
     require(stride >= 0, name, " must have no negative stride, got ", stride, " on axis ", axis);
     require(stride == 0 || __int128_t(stride) * bytes * (tensor.size64(axis) - 1) < kMaxBytes, name,
-            " must span less than 2^40 bytes, got a stride of ", stride, " on axis ", axis);
+            " must span less than 2^40 bytes, got a stride of ", stride, " on axis ", axis, kLimit);
   }
   const bool has_memory = view.data && !tensor.empty_;
   require(has_memory || tensor.empty_ || !needs_memory_, name, " must point to device memory, got null");
+  tensor.has_memory_ = has_memory && needs_memory_;
   tensor.data_ = has_memory ? view.data : reinterpret_cast<void*>(kPlaceholderAddress);
   require((uintptr_t(tensor.data_) & (bytes - 1)) == 0, name, " must start at a multiple of its ", bytes,
           "-byte elements, got address ", view.data);
@@ -126,14 +127,14 @@ const Tensor& Tensor::require_shape(const Shape& needed, const char* axes) const
 const Tensor& Tensor::require_rows(int alignment) const {
   if (!*this || empty_ || ndim() == 0) return *this;
   if (size64(-1) > 1 && stride(-1) != 1)
-    refuse(name_, " must have a last stride of 1, got strides ", strides());
+    refuse(name_, " must have a last stride of 1, got strides ", strides(), kLimit);
   const uintptr_t excess = uintptr_t(data_) & (alignment - 1);
   require(excess == 0, name_, " must start at a multiple of ", alignment, " bytes, got an address ", excess,
-          " past one");
+          " past one", kLimit);
   for (int axis = 0; axis < ndim() - 1; ++axis)
     if (byte_stride(axis) & (alignment - 1))
       refuse(name_, " must have strides that are multiples of ", alignment, " bytes, got strides ", strides(),
-             " of ", element_bytes(), "-byte elements");
+             " of ", element_bytes(), "-byte elements", kLimit);
   return *this;
 }
 

@@ -45,6 +45,7 @@ class Tensor {
   Shape shape() const { return leading_shape(ndim()); }
   Shape leading_shape(int axes) const;
   bool empty() const { return empty_; }
+  bool has_memory() const { return has_memory_; }  // never in a plan
   int element_bytes() const;
 
   // In elements. 0 where no step is ever taken: along an axis of size 1, and in an empty tensor.
@@ -89,7 +90,7 @@ class Tensor {
   const char* name_;
   const attngen_tensor& view_;
   void* data_ = nullptr;
-  bool empty_ = false;
+  bool empty_ = false, has_memory_ = false;
 };
 
 // Makes Tensors of a call's views. A plan reads no memory, so there it accepts views without any.

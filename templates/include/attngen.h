@@ -23,7 +23,8 @@ typedef enum attngen_status {
   ATTNGEN_BAD_ARGUMENT = 1, /* nothing was launched */
   ATTNGEN_NO_KERNEL = 2,    /* nothing was launched; the message shows the spec entry to add */
   ATTNGEN_CUDA_ERROR = 3,
-  ATTNGEN_INTERNAL_ERROR = 4
+  ATTNGEN_INTERNAL_ERROR = 4,
+  ATTNGEN_BAD_VALUE = 5 /* nothing was launched; an earlier call met a bad value on the device */
 } attngen_status;
 
 typedef enum attngen_dtype {
@@ -58,7 +59,7 @@ typedef struct attngen_tensor {
 /* Where and how an operation runs. */
 typedef struct attngen_call {
   size_t size;
-  void* stream;    /* a cudaStream_t of `device` */
+  void* stream;    /* a cudaStream_t of `device`; the call runs in its context */
   int32_t device;  /* CUDA device ordinal */
   int32_t backend; /* attngen_backend */
   void* workspace; /* 16-byte-aligned device memory with any contents, in use until the call has run */
@@ -66,6 +67,9 @@ typedef struct attngen_call {
   int32_t sm; /* plans only: answer for a card of this SM, such as 90, without touching a GPU */
   /* Attention can run with less workspace than its plan states, more slowly. Not 0: refuse that instead. */
   size_t needs_planned_workspace;
+  /* For several calls that must run all or not at all. */
+  int32_t defers_bad_values; /* not 0: leaves earlier calls' bad values to a later call */
+  int32_t checks_only;       /* not 0: fails as the call would, but launches nothing */
 } attngen_call;
 
 /* What an operation would do. */
@@ -79,6 +83,29 @@ typedef struct attngen_plan {
 
 /* Why this thread's last call failed. */
 ATTNGEN_API const char* attngen_last_error(void);
+
+/* ---- Bad values on the device ---- */
+
+/* A length, page, index or scale that a kernel could not use. Its request's results are NaN, or -1. */
+typedef struct attngen_bad_value {
+  const char *operation, *argument;
+  const char* message;
+  int32_t request; /* -1 for a value that all requests share */
+  int32_t is_real; /* the value is in `real`, not in `integer` */
+  int64_t integer;
+  double real;
+} attngen_bad_value;
+
+/* Takes what kernels have reported so far, without waiting for any, as every call does before it launches.
+ * If there is something and no handler, it returns ATTNGEN_BAD_VALUE. */
+ATTNGEN_API attngen_status attngen_check(void);
+
+/* What this thread's last ATTNGEN_BAD_VALUE stood for, by request. Valid until its next one. */
+ATTNGEN_API const attngen_bad_value* attngen_last_bad_values(size_t* count);
+
+/* From now on, calls on any thread pass each bad value to `handler` and go on. Null undoes that. */
+typedef void (*attngen_bad_value_handler)(const attngen_bad_value* value, void* data);
+ATTNGEN_API void attngen_on_bad_value(attngen_bad_value_handler handler, void* data);
 
 /* ---- Attention ---- */
 
@@ -168,6 +195,9 @@ typedef struct attngen_attention_params {
   /* A tile of keys is skipped if no weight in it reaches factor / keys of its row's largest so far. */
   float skip_prefill_factor, skip_decode_factor;
   attngen_tensor skip_counts; /* int64 [2]: the tiles met and the tiles skipped are added to it */
+
+  int32_t
+      clears_unused_rows; /* rows outside cu_seqlens_q get the result of no keys; else they are left alone */
 } attngen_attention_params;
 
 ATTNGEN_API attngen_status attngen_attention(const attngen_attention_params* params,

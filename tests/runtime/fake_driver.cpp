@@ -11,7 +11,7 @@
 
 namespace {
 
-constexpr int kDevices = 2, kMostSharedBytes = 227 * 1024, kLargestCluster = 8;
+constexpr int kDevices = 2, kMostSharedBytes = 227 * 1024;
 
 struct Entry {
   std::string name;
@@ -19,6 +19,8 @@ struct Entry {
 };
 
 int primary_contexts[kDevices];
+unsigned resets = 0, multiprocessors = 132, largest_cluster = 8;
+void* mailbox = nullptr;
 thread_local std::vector<CUcontext> context_stack;
 thread_local CUstreamCaptureMode capture_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
 std::mutex mutex;
@@ -38,7 +40,7 @@ bool has_whole_clusters(const CUlaunchConfig& config) {
   for (unsigned i = 0; i < config.numAttrs; ++i) {
     if (config.attrs[i].id != CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION) continue;
     const unsigned blocks = config.attrs[i].value.clusterDim.x;
-    if (blocks - 1 >= kLargestCluster || config.gridDimX % blocks) return false;
+    if (blocks - 1 >= largest_cluster || config.gridDimX % blocks) return false;
   }
   return true;
 }
@@ -84,6 +86,15 @@ DLPackExchangeAPI* fake_wrap_exchange(const DLPackExchangeAPI* api) {
 
 void fake_place(void* address, int device) { device_by_address[address] = device; }
 void fake_forget_places() { device_by_address.clear(); }
+void* fake_latest_mailbox() { return mailbox; }
+
+// The contexts start anew, with this much of a card.
+void fake_reset(unsigned their_multiprocessors, unsigned their_largest_cluster) {
+  ++resets;
+  multiprocessors = their_multiprocessors;
+  largest_cluster = their_largest_cluster;
+}
+
 int fake_current_device() { return current_device(); }
 
 const char* fake_take_log() {
@@ -115,6 +126,30 @@ CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice device) {
 
 CUresult cuCtxGetCurrent(CUcontext* context) {
   return *context = context_stack.empty() ? nullptr : context_stack.back(), CUDA_SUCCESS;
+}
+
+CUresult cuStreamGetCtx(CUstream stream, CUcontext* context) {
+  return cuDevicePrimaryCtxRetain(context, intptr_t(stream) % 100);
+}
+
+CUresult cuCtxGetId(CUcontext, unsigned long long* id) { return *id = resets, CUDA_SUCCESS; }
+CUresult cuCtxGetDevice(CUdevice* device) { return valid_if((*device = current_device()) >= 0); }
+
+CUresult cuCtxGetDevResource(CUcontext, CUdevResource* resource, CUdevResourceType type) {
+  return resource->sm.smCount = multiprocessors, valid_if(type == CU_DEV_RESOURCE_TYPE_SM);
+}
+
+CUresult cuOccupancyMaxPotentialClusterSize(int* size, CUfunction, const CUlaunchConfig*) {
+  return *size = largest_cluster, valid_if(current_device() >= 0);
+}
+
+CUresult cuMemHostRegister(void* memory, size_t, unsigned) {
+  mailbox = memory;
+  return valid_if(current_device() >= 0 && capture_mode == CU_STREAM_CAPTURE_MODE_RELAXED);
+}
+
+CUresult cuMemHostGetDevicePointer(CUdeviceptr* address, void* memory, unsigned) {
+  return *address = CUdeviceptr(memory), CUDA_SUCCESS;
 }
 
 CUresult cuCtxPushCurrent(CUcontext context) { return context_stack.push_back(context), CUDA_SUCCESS; }

@@ -1,0 +1,4 @@
+// The demands of generation, beyond the shared ones.
+#pragma once
+
+#define ATTNGEN_GENERATION_DEMANDS(X)

@@ -1,0 +1,4 @@
+// The demands of MLA, beyond the shared ones.
+#pragma once
+
+#define ATTNGEN_MLA_DEMANDS(X)

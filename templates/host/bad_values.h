@@ -1,0 +1,17 @@
+// The host's side of common/alarm.h.
+#pragma once
+
+#include "common/alarm.h"
+
+namespace attngen::bad_values {
+
+// The number by which reports name an operation. `name` is a literal.
+uint32_t enrol(const char* name);
+
+// A mailbox that every later `deliver` looks into. It is never freed, as kernels may outlive any owner.
+Mailbox& new_mailbox();
+
+// Empties the mailboxes into the handler. Without one, throws ATTNGEN_BAD_VALUE if they held a report.
+void deliver();
+
+}  // namespace attngen::bad_values

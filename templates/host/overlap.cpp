@@ -1,0 +1,64 @@
+#include "host/overlap.h"
+
+#include <functional>
+#include <map>
+
+#include "common/arithmetic.h"
+
+namespace attngen {
+namespace {
+
+// For each stride in bytes, how often it may be taken.
+using Steps = std::map<int64_t, int64_t, std::greater<>>;
+
+// From the first byte to the last.
+int64_t reach(const Tensor& tensor) {
+  int64_t elements = 1;
+  for (int axis = 0; axis < tensor.ndim(); ++axis)
+    elements += tensor.stride(axis) * (tensor.size64(axis) - 1);
+  return elements * tensor.element_bytes() - 1;
+}
+
+void add_steps(const Tensor& tensor, Steps& steps) {
+  steps[1] += tensor.element_bytes() - 1;
+  for (int axis = 0; axis < tensor.ndim(); ++axis)
+    if (const int64_t stride = tensor.byte_stride(axis)) steps[stride] += tensor.size64(axis) - 1;
+}
+
+// Whether steps from `step` on, which go `most` far in all, add up to `distance`. Strides that nest leave a
+// choice or two at each. Others could leave very many, and count as overlapping once `tries` are spent.
+bool adds_up(Steps::const_iterator step, int64_t most, int64_t distance, int& tries) {
+  const auto [stride, limit] = *step;
+  if (stride == 1) return distance <= limit;
+  most -= stride * limit;
+  const int64_t fewest = ceil_div(greater<int64_t>(distance - most, 0), stride);
+  for (int64_t count = fewest; count <= lesser(limit, distance / stride); ++count)
+    if (--tries < 0 || adds_up(std::next(step), most, distance - count * stride, tries)) return true;
+  return false;
+}
+
+}  // namespace
+
+bool overlap(const Tensor& a, const Tensor& b) {
+  if (!a.has_memory() || !b.has_memory()) return false;
+  // Forwards from a's first byte and backwards from b's last, the steps must meet.
+  const int64_t distance = intptr_t(b.data()) + reach(b) - intptr_t(a.data());
+  if (distance < 0) return false;
+  const int64_t most = reach(a) + reach(b);
+  if (distance > most) return false;
+  Steps steps;
+  add_steps(a, steps);
+  add_steps(b, steps);
+  int tries = 1 << 16;
+  return adds_up(steps.begin(), most, distance, tries);
+}
+
+bool is_same_view(const Tensor& a, const Tensor& b) {
+  if (!a || !b || a.data() != b.data() || a.ndim() != b.ndim() || a.element_bytes() != b.element_bytes())
+    return false;
+  for (int axis = 0; axis < a.ndim(); ++axis)
+    if (a.size64(axis) != b.size64(axis) || a.stride(axis) != b.stride(axis)) return false;
+  return true;
+}
+
+}  // namespace attngen
