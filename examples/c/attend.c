@@ -133,6 +133,25 @@ static void attend(int queries, cudaStream_t stream) {
   free(out);
 }
 
+/* The second sequence claims more keys than it has. */
+static void make_a_mistake(cudaStream_t stream) {
+  attngen_attention_params params = describe(1);
+  attngen_tensor* tensors[] = {&params.q, &params.k, &params.v, &params.out};
+  for (int i = 0; i < 4; ++i) free(fill(tensors[i], stream));
+  const int32_t lengths[BATCH] = {KEYS, KEYS + 1};
+  params.kv_lens = (attngen_tensor){.dtype = ATTNGEN_INT32, .ndim = 1, .shape = {BATCH}, .strides = {1}};
+  check_cuda(cudaMalloc(&params.kv_lens.data, sizeof lengths));
+  check_cuda(cudaMemcpyAsync(params.kv_lens.data, lengths, sizeof lengths, cudaMemcpyHostToDevice, stream));
+
+  attngen_call call = {.size = sizeof call, .stream = stream, .device = 0};
+  call.workspace_bytes = show_plan(&params, &call);
+  check_cuda(cudaMalloc(&call.workspace, call.workspace_bytes));
+  check(attngen_attention(&params, &call));
+  check_cuda(cudaStreamSynchronize(stream));
+  require(attngen_check() == ATTNGEN_BAD_VALUE, "The mistake went unseen.");
+  printf("Reported: %s.\n", attngen_last_error());
+}
+
 int main(int argc, char** argv) {
   if (argc > 1) {
     require(argc == 3 && strcmp(argv[1], "--plan") == 0 && atoi(argv[2]) > 0, "Usage: attend [--plan SM]");
@@ -142,10 +161,14 @@ int main(int argc, char** argv) {
     show_plan(&step, &call);
     return 0;
   }
-  cudaStream_t stream;
-  check_cuda(cudaStreamCreate(&stream));
-  attend(KEYS, stream);
-  attend(1, stream);
-  check_cuda(cudaStreamDestroy(stream));
+  /* The library follows the stream's context, so it outlives a reset. */
+  for (int round = 0; round < 2; ++round) {
+    cudaStream_t stream;
+    check_cuda(cudaStreamCreate(&stream));
+    attend(KEYS, stream);
+    make_a_mistake(stream);
+    attend(1, stream);
+    check_cuda(cudaDeviceReset());
+  }
   return 0;
 }

@@ -83,7 +83,7 @@ def attention(
         v: As `k`, with a head size of its own. Head sizes are multiples of 8, up to 512; in 8 bits,
             multiples of 16, up to 256. With int8 `q` and `k`, it is float8_e4m3fn.
         causal: Hides keys after p.
-        scale: Positive. By default 1 / sqrt(dim).
+        scale: From 1e-30 to 1e30. By default 1 / sqrt(dim).
         window: `(left, right)` keeps keys from p - left to p + right. A side of None is open.
         softcap: Turns a score s into softcap * tanh(s / softcap).
         alibi_slopes: float32 `[heads]` or `[batch, heads]`. Adds -slope * |p - j| to the score of key j.
@@ -92,13 +92,14 @@ def attention(
         key_ranges: `[..., 2]`, a (begin, end) for each query token. It also sees those keys, whatever
             `causal`, `window` and `chunk_size` say.
         mask: A `Mask`, which hides keys besides those that the other options hide.
-        bias: `[batch | 1, heads | 1, tokens | 1, keys]` in float32, or in q's dtype if that has 16
+        bias: `[batch | 1, heads | 1, tokens | 1, keys | 1]` in float32, or in q's dtype if that has 16
             bits. Added to the scores.
         distance_bias: float32 `[heads, 2 * R + 1]`. Adds column R + clamp(j - p, -R, R). See `t5_bias`.
         variant: A `Variant` of the spec, called with its arguments. It acts on the biased scores.
-        cu_seqlens_q: `[batch + 1]` offsets of ragged queries. Rows outside them are left unwritten.
+        cu_seqlens_q: `[batch + 1]` offsets of ragged queries. Rows outside them are 0, but are left
+            as they are in `out`.
         cu_seqlens_k: `[batch + 1]` offsets of ragged keys.
-        max_seqlen_q: An upper bound on the lengths in `cu_seqlens_q`, which guides the choice of kernels.
+        max_seqlen_q: The longest length in `cu_seqlens_q`: a hint, which guides the choice of kernels.
         q_lens: `[batch]`. How many leading queries of each sequence are real; the others see no key.
         kv_starts: `[batch]`. Each sequence's first key, for left padding.
         kv_lens: `[batch]`. Each sequence's number of keys.
@@ -128,16 +129,18 @@ def attention(
 
     Raises:
         ValueError: An argument is wrong. Nothing was launched.
+        BadValueError: An earlier call met a bad value on the device. Nothing was launched.
         NoKernelError: The library has no kernel for the call.
     """
+    owns_out = out is None
     if out is None or out_dtype is not None:
         out = checked_output(q, "v", v, out, out_dtype)
     # fmt: off
     return _attention(
-        q, k, v, SEPARATE_OR_PAGED, 0, out, cu_seqlens_q, cu_seqlens_k, causal, scale, window, softcap,
-        alibi_slopes, sinks, max_seqlen_q, q_lens, kv_starts, kv_lens, return_softmax, batch_invariant,
-        workspace, backend, chunk_size, key_ranges, mask, bias, distance_bias, variant, q_scale, k_scale,
-        v_scale, sage, out_scale, out_block_scales, fast_fp8, skip_softmax, skip_counts,
+        q, k, v, SEPARATE_OR_PAGED, 0, out, owns_out, cu_seqlens_q, cu_seqlens_k, causal, scale, window,
+        softcap, alibi_slopes, sinks, max_seqlen_q, q_lens, kv_starts, kv_lens, return_softmax,
+        batch_invariant, workspace, backend, chunk_size, key_ranges, mask, bias, distance_bias, variant,
+        q_scale, k_scale, v_scale, sage, out_scale, out_block_scales, fast_fp8, skip_softmax, skip_counts,
     )
     # fmt: on
 
@@ -173,11 +176,14 @@ def attention_qkv(
             refuse_shape("qkv", qkv, ragged, f"heads + 2 * {kv_heads}, dim")
         *leading, heads, dim = shape
         heads -= 2 * kv_heads
+    owns_out = out is None
     if out is None:
         out = new_output(qkv, (*leading, heads), dim, out_dtype)
     elif out_dtype is not None:
         require_out_dtype(out, out_dtype)
-    return _attention(qkv, None, None, PACKED_QKV, kv_heads or 0, out, cu_seqlens, cu_seqlens, **options)
+    return _attention(
+        qkv, None, None, PACKED_QKV, kv_heads or 0, out, owns_out, cu_seqlens, cu_seqlens, **options
+    )
 
 
 def attention_kv(
@@ -202,9 +208,10 @@ def attention_kv(
         **options: The other options of `attention`.
     """
     stacked_shape("kv", kv, 2, cu_seqlens_k is not None)
+    owns_out = out is None
     if out is None or out_dtype is not None:
         out = checked_output(q, "kv", kv, out, out_dtype)
-    return _attention(q, kv, None, CONTIGUOUS_Q_KV, 0, out, cu_seqlens_q, cu_seqlens_k, **options)
+    return _attention(q, kv, None, CONTIGUOUS_Q_KV, 0, out, owns_out, cu_seqlens_q, cu_seqlens_k, **options)
 
 
 def _attention(
@@ -214,6 +221,7 @@ def _attention(
     layout: int,
     packed_kv_heads: int,
     out: Tensor,
+    owns_out: bool,
     cu_seqlens_q: Tensor | None,
     cu_seqlens_k: Tensor | None,
     /,
@@ -251,7 +259,7 @@ def _attention(
     left, right = (None, None) if window is None else window_sides(window)
     # fmt: off
     values: tuple[Any, ...] = (
-        q, k, v, layout, packed_kv_heads, out, lse, stats, causal, scale, left, right, softcap,
+        q, k, v, layout, packed_kv_heads, out, owns_out, lse, stats, causal, scale, left, right, softcap,
         alibi_slopes, sinks, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, q_lens, kv_starts, kv_lens,
         batch_invariant, None, k_scale, v_scale,
     )

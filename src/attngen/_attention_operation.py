@@ -4,21 +4,19 @@ from typing import Any, NamedTuple, get_type_hints
 
 from torch import Tensor
 
-from attngen._checks import LENGTH_LIMIT, require_positive
 from attngen._mask import Mask
 from attngen._operation import Operation
 from attngen._sage_scales import SageScales
 from attngen._variant import BoundVariant, require_bound
-from attngen.reference import _attention, _key_blocks, _patterns, _sequences
+from attngen.reference import _attention, _attention_checks
 from attngen.reference._problem import Problem
 
 # The values of attngen_layout.
 SEPARATE_OR_PAGED, PACKED_QKV, CONTIGUOUS_Q_KV = range(3)
 
-_CHECKED_SLOTS_AT_ONCE = 1 << 28
 _SAGE_PARTS = ("q", "k", "v", "q_block", "k_block")
 _WRITES = ("out", "lse", "stats", "out_block_scales")
-_MASK_PARTS = ("blocks", "block_tokens", "block_keys", "bits")
+_MASK_PARTS = ("blocks", "block_tokens", "block_keys", "bits", "keys")
 
 
 class Arguments(NamedTuple):
@@ -30,6 +28,7 @@ class Arguments(NamedTuple):
     layout: int
     packed_kv_heads: int  # 0 if qkv has an axis of 3
     out: Tensor
+    owns_out: bool  # attngen allocated it, so rows of no sequence must not keep what they held
     lse: Tensor | None
     stats: Tensor | None
     causal: bool
@@ -55,6 +54,7 @@ class Arguments(NamedTuple):
     mask_block_tokens: int | None = None
     mask_block_keys: int | None = None
     mask_bits: Tensor | None = None
+    mask_keys: int | None = None
     bias: Tensor | None = None
     distance_bias: Tensor | None = None
     k_block_scales: Tensor | None = None
@@ -94,6 +94,7 @@ def _problem(arguments: Arguments) -> Problem:
     fields = arguments._asdict()
     if "variant" in fields:
         fields["variant"] = BoundVariant(*(fields.pop(name) for name in _VARIANT_FIELDS))
+    del fields["owns_out"]
     layout, kv_heads = fields.pop("layout"), fields.pop("packed_kv_heads")
     if layout == PACKED_QKV:
         qkv = arguments.q
@@ -103,8 +104,8 @@ def _problem(arguments: Arguments) -> Problem:
         fields["k"], fields["v"] = fields["k"].unbind(-3)
     asked = [mode for mode in ("lse", "stats") if fields.pop(mode) is not None]
     window = fields.pop("window_left"), fields.pop("window_right")
-    blocks, tokens, keys, bits = (fields.pop(f"mask_{part}") for part in _MASK_PARTS)
-    mask = None if blocks is None else Mask(blocks, (tokens, keys), bits)
+    blocks, tokens, keys, bits, key_count = (fields.pop(f"mask_{part}") for part in _MASK_PARTS)
+    mask = None if blocks is None else Mask(blocks, (tokens, keys), bits, key_count)
     if "q_scale" in fields:
         q, k, v, q_block, k_block = (fields.pop(f"sage_{part}") for part in _SAGE_PARTS)
         if q is not None or k is not None or v is not None:
@@ -114,25 +115,12 @@ def _problem(arguments: Arguments) -> Problem:
 
 
 def _on_cpu(arguments: Arguments) -> None:
-    result = _attention.run(_problem(arguments))
+    problem = _problem(arguments)
+    _attention_checks.check_like_the_library(problem)
+    result = _attention.run(problem, clears_unused_rows=arguments.owns_out)
     for softmax in (arguments.lse, arguments.stats):
         if softmax is not None:
             softmax.copy_(result[1])
-
-
-def _check_values(arguments: Arguments) -> None:
-    # The reference refuses bad lengths, offsets, pages and beams while it finds the keys in use.
-    problem = _problem(arguments)
-    if problem.kv_lens is not None and (problem.kv_lens >= LENGTH_LIMIT).any():  # which a ring has room for
-        raise ValueError(f"kv_lens must stay under 2^29, got {int(problem.kv_lens.max())}")
-    for group in _sequences.groups(problem, _CHECKED_SLOTS_AT_ONCE):
-        blocks = _key_blocks.listed_blocks(problem, group)
-        _sequences.locate(
-            problem, group, *_key_blocks.keys_to_read(blocks, _sequences.keys_in_use(problem, group))
-        )
-    _patterns.check_blocks(problem.mask)
-    for name in ("q_scale", "k_scale", "v_scale", "out_scale"):
-        require_positive(name, getattr(problem, name))
 
 
 def _define(*, approximate: bool, with_variant: bool) -> Operation[Any]:
@@ -149,12 +137,10 @@ def _define(*, approximate: bool, with_variant: bool) -> Operation[Any]:
     if not with_variant:
         arguments.__new__.__defaults__ = _NO_RARE
     name = f"{function}_variant" if with_variant else function
-    return Operation(
-        name, arguments, function=function, writes=writes, on_cpu=_on_cpu, check_values=_check_values
-    )
+    return Operation(name, arguments, function=function, writes=writes, on_cpu=_on_cpu)
 
 
-ATTENTION = Operation("attention", Arguments, writes=_WRITES, on_cpu=_on_cpu, check_values=_check_values)
+ATTENTION = Operation("attention", Arguments, writes=_WRITES, on_cpu=_on_cpu)
 _WITH_VARIANT = _define(approximate=False, with_variant=True)
 _APPROXIMATE = _define(approximate=True, with_variant=False)
 _APPROXIMATE_WITH_VARIANT = _define(approximate=True, with_variant=True)

@@ -15,7 +15,7 @@ Softmax = Literal["lse", "stats"]
 Backend = Literal["blackwell", "hopper", "portable"]
 
 NO_SAGE = (None, None, None, None, None)
-_NO_MASK = (None, None, None, None)
+_NO_MASK = (None, None, None, None, None)
 
 
 class Options(TypedDict, total=False):

@@ -12,36 +12,34 @@ HIDDEN, VISIBLE, BY_BITS = range(3)
 WORD_BITS = 32
 
 _BLOCK = 16  # tokens and keys: the keys of a block are half a word
-_ALL_TOKENS = LENGTH_LIMIT - 1
+_ALL = LENGTH_LIMIT - 1
 _PACKED_AT_ONCE = 1 << 26
 
 
 class Mask(NamedTuple):
     """Which keys each query may see, by sequence, query head, query i and key j.
 
-    Whatever lies past an edge of `blocks` is hidden, as is a key whose bit would lie past an edge of `bits`.
+    It must cover the queries and keys of every sequence that it is used for.
 
     Attributes:
         blocks: uint8 `[batch | 1, heads | 1, query blocks, key blocks]`. 0 hides a block, 1 shows it, and 2
             leaves it to `bits`.
         block_size: A block's `(tokens, keys)`.
         bits: int32 `[batch | 1, heads | 1, tokens | 1, words]`. Bit j % 32 of word j // 32 shows key j.
+        keys: How many keys it was made for, if its last block or word has room for more.
     """
 
     blocks: Tensor
     block_size: tuple[int, int]
     bits: Tensor | None = None
+    keys: int | None = None
 
     @staticmethod
     def from_bool(dense: Tensor) -> "Mask":
-        """Packs a bool `[batch | 1, heads | 1, tokens | 1, keys]`, in which True is visible."""
+        """Packs a bool `[batch | 1, heads | 1, tokens | 1, keys | 1]`, in which True is visible."""
         _require_bools("dense", dense, "tokens, keys")
-        batch, heads, tokens, keys = dense.shape
-        rows = max(1, _PACKED_AT_ONCE // max(1, batch * heads * keys))
-        bits = torch.cat([_packed(slab) for slab in torch.split(dense, rows, dim=2)], dim=2)
-        if tokens == 1:
-            return Mask(_summary(bits, 1), (_ALL_TOKENS, _BLOCK), bits)
-        return Mask(_summary(bits, _BLOCK), (_BLOCK, _BLOCK), bits)
+        *_, tokens, keys = dense.shape
+        return Mask.from_blocks(dense, (_ALL if tokens == 1 else 1, _ALL)) if keys == 1 else in_bits(dense)
 
     @staticmethod
     def from_blocks(blocks: Tensor, block_size: tuple[int, int]) -> "Mask":
@@ -51,15 +49,25 @@ class Mask(NamedTuple):
         return Mask(stored, _checked_block_size(block_size))
 
 
-def unpack(mask: Mask) -> tuple[Tensor, int, int, Tensor | None]:
-    """A mask's blocks, their tokens and keys, and its bits."""
+def in_bits(dense: Tensor) -> Mask:
+    """`Mask.from_bool`, but a single key is not broadcast, so there always are bits."""
+    batch, heads, tokens, keys = dense.shape
+    rows = max(1, _PACKED_AT_ONCE // max(1, batch * heads * keys))
+    bits = torch.cat([_packed(slab) for slab in torch.split(dense, rows, dim=2)], dim=2)
+    if tokens == 1:
+        return Mask(_summary(bits, 1), (_ALL, _BLOCK), bits, keys)
+    return Mask(_summary(bits, _BLOCK), (_BLOCK, _BLOCK), bits, keys)
+
+
+def unpack(mask: Mask) -> tuple[Tensor, int, int, Tensor | None, int | None]:
+    """A mask's fields, with the two sizes of a block apart."""
     if not isinstance(mask, Mask):
         raise TypeError(
             f"mask must be an attngen.Mask, such as Mask.from_bool makes, got {type(mask).__name__}"
         )
     if not isinstance(mask.blocks, Tensor):
         raise TypeError(f"mask.blocks must be a tensor, got {type(mask.blocks).__name__}")
-    return mask.blocks, *_checked_block_size(mask.block_size), mask.bits
+    return mask.blocks, *_checked_block_size(mask.block_size), mask.bits, mask.keys
 
 
 def _checked_block_size(size: tuple[int, int]) -> tuple[int, int]:

@@ -77,7 +77,7 @@ def paged_attention(
         v_block_scales: Likewise.
         out_dtype: As in `attention`. Here the result of a 16-bit q may be quantised too.
         tree_mask: int32 `[..., words]`, a row for each query token. Bit j lets a draft token see draft j.
-            Sequences of more than 32 * words queries are plain causal.
+            Rows without their own bit, and sequences of more than 32 * words queries, are plain causal.
         cache_indirection: `[requests, beams, slots]`: through which beam's pages each slot is read.
         kept_tokens: This many first tokens stay visible left of the window.
         ring_size: The slots of a bounded cache, in which tokens after the kept ones cycle.
@@ -90,15 +90,16 @@ def paged_attention(
     """
     if page_table is None:  # which the library would take for caches that are not paged
         require_tensor("page_table", page_table)
+    owns_out = out is None
     if out is None or out_dtype is not None:
         out = checked_output(q, "v_cache", v_cache, out, out_dtype)
     softmax, lse, stats = new_softmax(out, return_softmax) if return_softmax else (None, None, None)
     left, right = (None, None) if window is None else window_sides(window)
     # fmt: off
     values: tuple[Any, ...] = (
-        q, k_cache, v_cache, SEPARATE_OR_PAGED, 0, out, lse, stats, causal, scale, left, right, softcap,
-        alibi_slopes, sinks, cu_seqlens_q, None, max_seqlen_q, q_lens, kv_starts, kv_lens, batch_invariant,
-        page_table, k_scale, v_scale,
+        q, k_cache, v_cache, SEPARATE_OR_PAGED, 0, out, owns_out, lse, stats, causal, scale, left, right,
+        softcap, alibi_slopes, sinks, cu_seqlens_q, None, max_seqlen_q, q_lens, kv_starts, kv_lens,
+        batch_invariant, page_table, k_scale, v_scale,
     )
     if (
         chunk_size is not None or key_ranges is not None or mask is not None or bias is not None

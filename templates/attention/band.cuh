@@ -9,18 +9,25 @@ namespace attngen::attention {
 // One draft token's row of a tree mask.
 struct Ancestors {
   const uint32_t* bits;
+  uint32_t forced;  // into every word
 
-  DEVICE bool has(int draft) const { return bits[draft / 32] >> draft % 32 & 1; }
+  // A row without its own bit is no draft's, but a prompt's beside them, and is causal.
+  DEVICE static Ancestors of(const uint32_t* bits, int draft) {
+    return {bits, (bits[draft / 32] >> draft % 32 & 1) - 1};
+  }
+
+  DEVICE uint32_t word(int index) const { return bits[index] | forced; }
+  DEVICE bool has(int draft) const { return word(draft / 32) >> draft % 32 & 1; }
   DEVICE int count_before(int draft) const {
-    int count = __popc(bits[draft / 32] & ((1u << draft % 32) - 1));
+    int count = __popc(word(draft / 32) & ((1u << draft % 32) - 1));
     NO_UNROLL
-    for (int word = 0; word < draft / 32; ++word) count += __popc(bits[word]);
+    for (int index = 0; index < draft / 32; ++index) count += __popc(word(index));
     return count;
   }
   // The bits from `draft` on. Negative drafts are the prefix, which is on every path.
   DEVICE uint32_t thirty_two_from(int draft, int words) const {
-    const auto word = [&](int index) { return index < 0 ? ~0u : index < words ? bits[index] : 0; };
-    return __funnelshift_r(word(draft >> 5), word((draft >> 5) + 1), draft & 31);
+    const auto at = [&](int index) { return index < 0 ? ~0u : index < words ? word(index) : 0; };
+    return __funnelshift_r(at(draft >> 5), at((draft >> 5) + 1), draft & 31);
   }
 };
 
@@ -42,7 +49,9 @@ struct Band {
   }
   DEVICE bool in_tree() const { return Config::kTreeMask != Option::off && is_tree(problem, tile.sequence); }
   DEVICE Ancestors ancestors(int half) const {
-    return {reinterpret_cast<const uint32_t*>(tile.address(problem.tree_mask, query(half)))};
+    const Query draft = query(half);
+    return Ancestors::of(reinterpret_cast<const uint32_t*>(tile.address(problem.tree_mask, draft)),
+                         draft.token);
   }
   DEVICE int position(int half) const {
     const int token = query(half).token;

@@ -6,11 +6,16 @@
 #include "attention/pattern_checks.h"
 #include "attention/precision_checks.h"
 #include "attention/variant_checks.h"
+#include "attention/write_checks.h"
+#include "host/bad_values.h"
 
 namespace attngen::attention {
 namespace {
 
 constexpr int64_t kAny = Shape::kAny;
+// Within these, scores survive their changes of unit in float32. Beyond its range a softcap has no effect
+// that float32 could show: it leaves scores as they are, or makes them 0.
+constexpr float kLeastScale = 1e-30f, kMostScale = 1e30f, kLeastSoftcap = 0x1p-60f, kMostSoftcap = 0x1p60f;
 constexpr int kMaxHeadDim = 512, kMaxNarrowHeadDim = 256;
 
 Dtype query_dtype(const Tensor& q) {
@@ -30,7 +35,7 @@ int head_dim_of(const Tensor& tensor, Dtype queries) {
 }
 
 int length_of(const char* name, int64_t tokens) {
-  require(tokens < kUnbounded, name, " must span fewer than 2^29 tokens, got ", tokens);
+  require(tokens < kUnbounded, name, " must span fewer than 2^29 tokens, got ", tokens, kLimit);
   return int(tokens);
 }
 
@@ -68,6 +73,8 @@ class Checker {
     check_precision(params_, read_, p_);
     check_patterns(params_, read_, q_, p_);
     if (params_.variant) p_.variant = check_variant(params_.variant, p_, read_);
+    known_lengths();
+    check_writes(params_, read_, q_, k_, v_, p_);
     return p_;
   }
 
@@ -90,7 +97,7 @@ class Checker {
     const int64_t tokens = int64_t{ragged_q_ ? 1 : p_.batch} * p_.q_tokens;
     require(greater<int64_t>(tokens, p_.batch) <= INT_MAX / p_.heads,
             "q must have fewer than 2^31 rows (tokens or sequences, times heads), got ",
-            greater<int64_t>(tokens, p_.batch), " times ", p_.heads);
+            greater<int64_t>(tokens, p_.batch), " times ", p_.heads, kLimit);
     p_.head_dim.qk = head_dim_of(q_, p_.dtype);
     p_.q = q_.require_rows().rows(ragged_q_);
 
@@ -119,7 +126,8 @@ class Checker {
     p_.dtype == Dtype::int8 ? v_.require_dtype({ATTNGEN_FP8_E4M3}) : v_.require_dtype_of(k_);
     v_.require_shape(k_.leading_shape(k_.ndim() - 1).with({kAny}), "[..., kv_heads, dim_v]");
     p_.kv_outer = ragged_k_ ? 1 : k_.size(0);
-    p_.kv_tokens = p_.kv_capacity = length_of(k_.name(), k_.size(-3));
+    p_.kv_tokens = p_.kv_capacity = p_.kv_room = length_of(k_.name(), k_.size(-3));
+    p_.page_limit = paged_ ? greater(p_.kv_outer, 1) : INT_MAX;
     p_.kv_heads = k_.size(-2);
     require(p_.kv_heads > 0 && p_.heads % p_.kv_heads == 0, k_.name(),
             " must have a number of heads that divides q's ", p_.heads, ", got ", p_.kv_heads);
@@ -147,6 +155,7 @@ class Checker {
     require(p_.kv_tokens > 0, "k_cache must have a page size of at least 1, got 0");
     p_.page_size = Divisor::of(p_.kv_tokens);
     p_.kv_capacity = length_of("a row of page_table", int64_t{table.size(1)} * p_.kv_tokens);
+    p_.kv_room = p_.kv_outer ? p_.kv_capacity : 0;
   }
 
   void layout() {
@@ -193,14 +202,20 @@ class Checker {
     stats.require_dtype({ATTNGEN_FP32}).require_shape(per_row({2}), "[..., heads, 2]").require_rows(8);
     p_.lse = lse.require_writable().rows(ragged_q_);
     p_.stats = stats.require_writable().rows(ragged_q_);
+    if (!ragged_q_) return;
+    // Each launch counts the words of its own slice.
+    p_.unused_rows = {
+        true, params_.clears_unused_softmax && (lse || stats), {params_.clears_unused_out != 0, 0, 0}};
   }
 
   void scores() {
     const float scale = params_.scale, softcap = params_.softcap;
     require(std::isfinite(scale) && scale >= 0, "scale must be positive and finite, got ", scale);
     require(std::isfinite(softcap) && softcap >= 0, "softcap must be positive and finite, got ", softcap);
+    require(!scale || (kLeastScale <= scale && scale <= kMostScale), "scale must be from 1e-30 to 1e30, got ",
+            scale);
     p_.scale = scale ? scale : float(1 / std::sqrt(double(p_.head_dim.qk)));
-    p_.softcap = softcap;
+    p_.softcap = softcap ? clamp(softcap, kLeastSoftcap, kMostSoftcap) : 0;
     p_.window_left = window_side("left", params_.has_window_left, params_.window_left);
     p_.window_right = window_side("right", params_.has_window_right, params_.window_right);
     if (params_.causal) p_.window_right = 0;
@@ -250,9 +265,10 @@ class Checker {
     const int64_t row_stride = table.stride(beams == 1 ? 0 : 1);
     require(requests == 1 || table.stride(0) == beams * row_stride,
             "cache_indirection must have a first stride of beams times its second, ", beams * row_stride,
-            ", got ", table.stride(0));
+            ", got ", table.stride(0), kLimit);
     p_.cache_indirection = {data, row_stride};
     p_.beams = greater(beams, 1);
+    p_.beam_slots = table.size(2);
   }
 
   void ring() {
@@ -271,6 +287,19 @@ class Checker {
     require(size <= p_.kv_capacity, "ring_size must fit the ", p_.kv_capacity,
             " slots of a row of page_table, got ", size);
     p_.ring.cycle = Divisor::of(size - kept);
+    p_.kv_room = p_.kv_room ? kUnbounded - 1 : 0;
+    p_.query_limit.lower_to(size - kept - p_.window_left, Demand::ring_queries);
+  }
+
+  // Other lengths meet their limits on the device.
+  void known_lengths() const {
+    const auto require_within = [](const Limit& limit, int length) {
+      require(length <= limit.most, bad_values::text_of(limit.demand), ", ", length, ", but covers ",
+              limit.most);
+    };
+    if (p_.batch == 0 || p_.q_tokens == 0 || p_.kv_room == 0) return;
+    if (!ragged_q_ && !p_.q_lens) require_within(p_.query_limit, p_.q_tokens);
+    if (!ragged_k_ && !p_.kv_lens && !p_.kv_starts) require_within(p_.key_limit, p_.kv_tokens);
   }
 
   Tensor paged_only(const char* name, const attngen_tensor& view) const {

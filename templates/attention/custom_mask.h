@@ -8,7 +8,10 @@ namespace attngen::attention {
 
 // What a mask does to a rectangle of queries and keys.
 struct MaskSummary {
-  bool shows_some, hides_some;
+  bool hides_some;
+  Block largest = Block::hidden;
+
+  HOST_DEVICE bool shows_some() const { return largest != Block::hidden; }
 };
 
 // For the heads, tokens and keys from `first` to `last`, both included.
@@ -17,7 +20,7 @@ HOST_DEVICE MaskSummary summarize(const CustomMask& mask, int sequence, Query fi
   const int last_row = mask.block_tokens.quotient(last.token),
             last_column = mask.block_keys.quotient(last_key);
   const int last_head = mask.blocks.head_stride ? last.head : first.head;
-  MaskSummary summary{false, last_row >= mask.blocks.rows || last_column >= mask.blocks.columns};
+  MaskSummary summary{last_row >= mask.blocks.rows || last_column >= mask.blocks.columns};
   NO_UNROLL
   for (int head = first.head; head <= last_head; ++head) {
     NO_UNROLL
@@ -27,7 +30,7 @@ HOST_DEVICE MaskSummary summarize(const CustomMask& mask, int sequence, Query fi
       NO_UNROLL
       for (int column = mask.block_keys.quotient(first_key);
            column <= lesser(last_column, mask.blocks.columns - 1); ++column) {
-        summary.shows_some |= blocks[column] != Block::hidden;
+        summary.largest = greater(summary.largest, blocks[column]);
         summary.hides_some |= blocks[column] != Block::visible;
       }
     }

@@ -15,8 +15,24 @@ namespace attngen::attention {
 struct KeyPlace {
   int outer, token;  // a negative token: the key is not to be read
 
+  // Of a place that has been checked.
   DEVICE const char* in(const Rows& rows, int kv_head) const {
     return token < 0 ? nullptr : rows.at(outer, token, kv_head);
+  }
+
+  template <class Config>
+  DEVICE bool is_bad(const Problem& problem) const {
+    return Config::kPaged != Option::off && uint32_t(outer) >= problem.page_limit;
+  }
+
+  // Apart from `locate_key`, so that the page id may be in flight until it is needed.
+  template <class Config>
+  DEVICE void check(const Problem& problem, Tile& tile) {
+    if (__builtin_expect(!is_bad<Config>(problem), true)) return;
+    if (token >= 0) problem.alarm.raise(Demand::page_table, tile.sequence.index, outer);
+    tile.spoil();
+    __threadfence_block();  // a copy's arrival at a barrier would not publish that
+    *this = {0, -1};
   }
 };
 
@@ -28,7 +44,13 @@ DEVICE KeyPlace locate_key(const Problem& problem, const Sequence& sequence, Key
   if (!enabled(Config::kPaged, problem.page_table.data)) return {sequence.index, slot};
   int owner = sequence.index;
   if (enabled(Config::kBeams, problem.cache_indirection.data)) {
-    owner += problem.cache_indirection.at(owner, slot) - owner % problem.beams;
+    const bool has_column = slot < problem.beam_slots;
+    const int beam = has_column ? problem.cache_indirection.at(owner, slot) : -1;
+    if (uint32_t(beam) >= uint32_t(problem.beams)) {
+      problem.alarm.raise(has_column ? Demand::beam : Demand::beam_slot, owner, has_column ? beam : slot);
+      return {-1, -1};
+    }
+    owner += beam - owner % problem.beams;
   }
   return {problem.page_table.at(owner, problem.page_size.quotient(slot)), problem.page_size.remainder(slot)};
 }

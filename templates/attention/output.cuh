@@ -36,6 +36,7 @@ class OutputRow {
   DEVICE bool saw_keys() const { return saw_keys_; }
 
   DEVICE uint32_t pack(float low, float high) const {
+    if (!Config::kIs8Bit) return pack_results<Config::kDtype>(low, high);
     return is_bf16() ? ptx::pack<Dtype::bf16>(low, high) : ptx::pack<Dtype::fp16>(low, high);
   }
 
@@ -75,7 +76,7 @@ class OutputRow {
     }
     if (problem_.stats.data) {
       float* stats = reinterpret_cast<float*>(tile_.address(problem_.stats, query_));
-      stats[0] = total.top * kLn2;
+      stats[0] = isnan(total.sum) ? total.sum : total.top * kLn2;
       stats[1] = total.sum;
     }
   }

@@ -53,7 +53,7 @@ class Checker {
     const Tensor blocks = read_.optional("mask.blocks", params_.mask_blocks);
     const Tensor bits = read_.optional("mask.bits", params_.mask_bits).only_with(bool(blocks), "mask.blocks");
     const int tokens = params_.mask_block_tokens, keys = params_.mask_block_keys;
-    require(blocks || (!tokens && !keys), "mask.block_size needs mask.blocks");
+    require(blocks || (!tokens && !keys && !params_.mask_keys), "mask.block_size needs mask.blocks");
     if (!blocks) return;
     require(tokens > 0 && keys > 0, "mask.block_size must be at least (1, 1), got (", tokens, ", ", keys,
             ")");
@@ -61,8 +61,14 @@ class Checker {
         matrices(blocks.require_dtype({ATTNGEN_UINT8}), "[batch | 1, heads | 1, query blocks, key blocks]");
     p_.mask.block_tokens = divisor_of(tokens);
     p_.mask.block_keys = divisor_of(keys);
+    p_.query_limit.lower_to(int64_t{blocks.size(2)} * tokens, Demand::mask_queries);
+    p_.key_limit.lower_to(int64_t{blocks.size(3)} * keys, Demand::mask_keys);
+    require(params_.mask_keys >= 0, "mask.keys must be at least 0, got ", params_.mask_keys);
+    if (params_.mask_keys) p_.key_limit.lower_to(params_.mask_keys, Demand::mask_keys);
     if (!bits) return;
     p_.mask.bits = by_token(bits.require_dtype({ATTNGEN_INT32}), "[batch | 1, heads | 1, tokens | 1, words]");
+    p_.query_limit.lower_to(p_.mask.bits.rows, Demand::mask_queries);
+    p_.key_limit.lower_to(int64_t{32} * p_.mask.bits.columns, Demand::mask_keys);
   }
 
   void bias() {
@@ -71,6 +77,8 @@ class Checker {
     is_8_bit(p_.dtype) ? bias.require_dtype({ATTNGEN_FP32}) : bias.require_dtype({q_.dtype(), ATTNGEN_FP32});
     p_.bias = by_token(bias, "[batch | 1, heads | 1, tokens | 1, keys]");
     p_.bias_is_fp32 = bias.dtype() == ATTNGEN_FP32;
+    p_.query_limit.lower_to(p_.bias.rows, Demand::bias_queries);
+    if (p_.bias.columns != 1) p_.key_limit.lower_to(p_.bias.columns, Demand::bias_keys);
   }
 
   void distance_bias() {
@@ -103,7 +111,7 @@ class Checker {
                   by_query ? "[..., kv_heads | 1, blocks]" : "[batch, kv_heads | 1, blocks]");
     const int length = lists.size(-1);
     require(int64_t{greater(length, 1)} * size < kUnbounded, lists.name(),
-            " must list fewer than 2^29 keys, got ", length, " blocks of ", size);
+            " must list fewer than 2^29 keys, got ", length, " blocks of ", size, kLimit);
     const Rows rows = by_query ? lists.rows(p_.cu_seqlens_q)
                                : Rows{lists.data(), lists.byte_stride(0), 0, lists.byte_stride(1)};
     p_.key_blocks = {rows, length, Divisor::of(size / kStepKeys), bool(by_query)};

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "attention/variant.h"
+#include "common/alarm.h"
 #include "common/arithmetic.h"
 #include "common/options.h"
 #include "common/ring.h"
@@ -17,7 +18,6 @@ enum class OutputFormat { same, fp8, nvfp4 };
 // The entries of a block mask.
 enum class Block : uint8_t { hidden, visible, by_bits };
 
-// What lies past the edge of either matrix is hidden.
 struct CustomMask {
   Matrices blocks;  // of Block, by block of query tokens and block of keys; present in every custom mask
   Divisor block_tokens, block_keys;
@@ -57,6 +57,23 @@ struct Skipping {
   unsigned long long* counts;           // the tiles met and the tiles skipped are added here, unless null
 };
 
+// The longest that a request may be, and what sets that.
+struct Limit {
+  int most = kUnbounded;
+  Demand demand = Demand::met;
+
+  void lower_to(int64_t limit, Demand reason) {
+    if (limit < most) *this = {int(limit), reason};
+  }
+};
+
+// Of a ragged call: the rows that belong to no request.
+struct UnusedRows {
+  bool is_swept;  // by this launch
+  bool clears_softmax;
+  Divisor out_words;  // the 8-byte words to clear in a row of `out`; may be 0
+};
+
 struct Problem {
   Dtype dtype;
   Dtype wide_dtype;  // of an output that is not quantised: `dtype`, unless that has 8 bits
@@ -69,7 +86,7 @@ struct Problem {
   Rows q, k, v, out;
   Rows lse, stats;
   int q_tokens;      // the size of q's token axis: of one sequence, or of all if ragged
-  int max_seqlen_q;  // never 0 unless q_tokens is: q_tokens when the caller gave no bound
+  int max_seqlen_q;  // a hint, which requests may exceed; q_tokens if the caller gave none
   int kv_outer;      // the size of k's first axis (batch or pages); 1 if ragged
   int kv_tokens;     // the size of k's token axis: the page size, if paged
 
@@ -77,6 +94,9 @@ struct Problem {
   IndexTable page_table;
   Divisor page_size;  // set only if paged
   int kv_capacity;    // slots one sequence can address: kv_tokens, or the page table's width in tokens
+  int kv_room;        // the most keys it can have: more than that in a ring, and none in an empty cache
+  Limit query_limit, key_limit;
+  uint32_t page_limit;  // the first page outside the cache; never 0, and past any sequence if unpaged
 
   float scale, softcap;
   int window_left, window_right;  // in [0, kUnbounded]; causal is a window_right of 0
@@ -89,13 +109,13 @@ struct Problem {
   Rows tree_mask;  // the head stride is 0
   int tree_words;
   IndexTable cache_indirection;  // a row for each sequence
-  int beams;
+  int beams, beam_slots;
   Ring ring;  // `kept` is set with or without a cycle
 
   Divisor chunk;    // a value of 0: no chunks
   Rows key_ranges;  // the head stride is 0
   CustomMask mask;
-  Matrices bias;  // by query token and key
+  Matrices bias;  // by query token and key; a single column stands for all
   bool bias_is_fp32;
   DistanceBias distance_bias;
   KeyBlocks key_blocks;
@@ -109,7 +129,9 @@ struct Problem {
   bool fast_fp8;
   Skipping skipping;
 
+  UnusedRows unused_rows;
   VariantArguments variant;
+  Alarm alarm;
 };
 
 }  // namespace attngen::attention

@@ -30,14 +30,18 @@ Problem slice_of(Problem problem, int first_channel) {
   skip(problem.v, problem.kv_dtype == KvDtype::same ? 32 : problem.kv_dtype == KvDtype::nvfp4 ? 8 : 16);
   skip(problem.v_block_scales, 1);
   const OutputFormat format = problem.output_format;
-  skip(problem.out, format == OutputFormat::same ? 32 : format == OutputFormat::nvfp4 ? 8 : 16);
+  const int out_bytes = format == OutputFormat::same ? 32 : format == OutputFormat::nvfp4 ? 8 : 16;
+  skip(problem.out, out_bytes);
   skip(problem.out_block_scales, 1);
   problem.head_dim.v = lesser(problem.head_dim.v - first_channel, kSliceChannels);
+  if (Divisor& words = problem.unused_rows.out_words; words.value)
+    words = Divisor::of(problem.head_dim.v * out_bytes / (16 * 8));
   return problem;
 }
 
 bool has_no_queries(const Problem& problem) {
-  return problem.batch == 0 || problem.q_tokens == 0 || problem.heads == 0;
+  const bool clears_rows = problem.unused_rows.out_words.value || problem.unused_rows.clears_softmax;
+  return problem.q_tokens == 0 || (problem.batch == 0 && !clears_rows);
 }
 
 }  // namespace
@@ -58,7 +62,8 @@ void run(const Problem& problem, const Call& call) {
   if (call.needs_planned_workspace || call.workspace_bytes < launches.least_workspace_bytes())
     call.require_workspace(launches.workspace_bytes());
   for (int channel = 0; channel < problem.head_dim.v; channel += kSliceChannels) {
-    const Problem slice = slice_of(problem, channel);
+    Problem slice = slice_of(problem, channel);
+    slice.alarm = call.alarm;
     if (launches.prefill) launches.prefill->run(slice, call);
     if (launches.decode) launches.decode->run(slice, call);
   }

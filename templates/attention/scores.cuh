@@ -195,6 +195,12 @@ class ScoreRules {
     const char* row = problem_.bias.row<char>(band_.tile.sequence.index, query.head, query.token);
     const int first = band_.key_of(span, 0), columns = row ? problem_.bias.columns - first : 0;
     const auto add = [&](const auto* values, auto to_float) {
+      if (row && problem_.bias.columns == 1) {
+        const float bias = to_float(__ldg(values - first));
+        UNROLL
+        for (int slot = 0; slot < kSlots; ++slot) scores[fragment::element(half, slot)] += bias;
+        return;
+      }
       // Prefill's next step is the one before; a quad's four lanes spread over its share of this row.
       const int ahead = span.first - kKeys + ptx::lane() % 4 * (kKeys / 4) - first;
       if (span.first >= kKeys && ahead < columns && row) ptx::prefetch_to_l2(values + ahead);

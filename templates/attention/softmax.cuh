@@ -9,6 +9,9 @@ namespace attngen::attention {
 // A row's weights so far are 2^(logit - top), and add up to `sum`. With no key, top is -inf and sum is 0.
 struct RowTotal {
   float top, sum;
+
+  // A NaN in the sum survives any joining of parts, and reaches the output and the LSE.
+  DEVICE RowTotal in(const Tile& tile) const { return {top, tile.is_spoiled() ? tile.v_scale : sum}; }
 };
 
 // What weights relative to `from` must be multiplied by to be relative to the higher `to`.
@@ -21,6 +24,7 @@ DEVICE bool is_moderate(float offset) { return fabsf(offset) < 4096.f; }
 
 // Weights are taken relative to a `top` that follows the row maximum only once that has risen by kSlack. So
 // most steps need neither an exchange between lanes nor a rescaling of the output.
+template <Dtype kDtype>
 class OnlineSoftmax {
  public:
   // `by_bits` allows a quicker search for the maximum on SM90, after which `total` cannot give the true one.
@@ -70,25 +74,29 @@ class OnlineSoftmax {
     for (int i = 0; i < kSize; ++i) output[i] *= shrink_[i / 2 % 2];
   }
 
-  // Of the row's weights, relative to its top.
+  // Of the weights as `update` gave them.
   DEVICE float sum(int half) const { return ptx::quad_sum(sum_[half]); }
 
-  // Ends the row. With `true_maximum`, top is the row's maximum, and the output must be multiplied by
-  // `factor`.
+  // Ends the row. With `true_maximum`, top is the row's maximum. The output must be multiplied by `factor`.
   DEVICE RowTotal total(int half, float to_log2, bool true_maximum, float& factor) const {
     float top = top_[half];
-    factor = 1;
+    factor = 1.f / (1 << kLift);
     if (true_maximum) {
       const float offset = top * to_log2;
       top = ptx::quad_max(peak_[half]);
       // The weight that `update` gave the maximum, rounding included.
-      if (is_moderate(offset)) factor = ptx::rounded_reciprocal(ptx::exp2(fmaf(top, to_log2, -offset)));
+      if (is_moderate(offset))
+        factor = ptx::rounded_reciprocal(ptx::exp2(fmaf(top, to_log2, -lifted(offset))));
     }
     return {top * to_log2, sum(half) * factor};
   }
 
  private:
-  static constexpr float kSlack = 8;  // in base 2; fp16 holds weights up to 2^15
+  static constexpr float kSlack = 8;  // in base 2, as is kLift
+  // fp16 holds weights up to 2^15, and loses digits below 2^-14, where very many keys may lie.
+  static constexpr int kLift = kDtype == Dtype::fp16 ? 7 : 0;
+
+  DEVICE static float lifted(float offset) { return kLift ? offset - kLift : offset; }
 
   DEVICE static bool outgrew(float peak, float offset, float to_log2) {
     return fmaf(peak, to_log2, -offset) > kSlack;
@@ -103,7 +111,7 @@ class OnlineSoftmax {
     if (stale) move_tops(scores, offset, to_log2);
     UNROLL
     for (int i = 0; i < kSize; ++i) {
-      scores[i] = ptx::exp2(fmaf(scores[i], to_log2, -offset[i / 2 % 2]));
+      scores[i] = ptx::exp2(fmaf(scores[i], to_log2, -lifted(offset[i / 2 % 2])));
       sum_[i / 2 % 2] += scores[i];
     }
     return stale;
@@ -138,6 +146,16 @@ class OnlineSoftmax {
   float top_[2], shrink_[2];
   float peak_[2], sum_[2];  // over this lane's columns only
 };
+
+// Rounded weights may add up to a little more than their sum, which would carry the largest fp16 values over
+// the edge. A result that is truly larger still becomes infinite.
+template <Dtype kDtype>
+DEVICE uint32_t pack_results(float low, float high) {
+  constexpr float kWithinRounding = 65504 * (1 + 0x1p-9f);
+  if (kDtype == Dtype::fp16 && fmaxf(fabsf(low), fabsf(high)) <= kWithinRounding)
+    return ptx::pack_finite_fp16(low, high);
+  return ptx::pack<kDtype>(low, high);
+}
 
 // Weights as the left operands of the products with V, one for each 16 keys.
 template <Dtype kDtype, int kSize>

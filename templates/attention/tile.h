@@ -1,43 +1,18 @@
 // The index arithmetic of one unit of work: some query rows of one sequence, and the keys that they may see.
 #pragma once
 
-#include "attention/problem.h"
+#include <cmath>
+
+#include "attention/sequence.h"
 
 namespace attngen::attention {
 
 // For the host. A kernel passes its own Config, so that it carries no code for the options that it lacks.
 struct AnyConfig {
   static constexpr Option kTreeMask = Option::runtime, kChunks = Option::runtime,
-                          kKeyRanges = Option::runtime, kKeyBlocks = Option::runtime;
+                          kKeyRanges = Option::runtime, kKeyBlocks = Option::runtime,
+                          kQuantizedOutput = Option::runtime;
 };
-
-struct Sequence {
-  int index;
-  int q_first, q_rows, q_len;  // rows from q_len on are padding, and get the result of a row with no key
-  int kv_first, kv_len;
-
-  // The position of query 0.
-  HOST_DEVICE int prefix() const { return kv_len - q_len; }
-};
-
-HOST_DEVICE int query_rows(const Problem& problem, int index) {
-  return problem.cu_seqlens_q ? greater(problem.cu_seqlens_q[index + 1] - problem.cu_seqlens_q[index], 0)
-                              : problem.q_tokens;
-}
-
-HOST_DEVICE Sequence sequence_at(const Problem& problem, int index) {
-  const int q_first = problem.cu_seqlens_q ? problem.cu_seqlens_q[index] : 0;
-  const int q_rows = query_rows(problem, index);
-  const int q_len = problem.q_lens ? clamp(problem.q_lens[index], 0, q_rows) : q_rows;
-  const int kv_first = (problem.cu_seqlens_k ? problem.cu_seqlens_k[index] : 0) +
-                       (problem.kv_starts ? problem.kv_starts[index] : 0);
-  const int kv_limit = problem.cu_seqlens_k       ? problem.cu_seqlens_k[index + 1]
-                       : problem.ring.cycle.value ? kUnbounded
-                                                  : problem.kv_capacity;
-  const int room = greater(kv_limit - kv_first, 0);
-  return {index, q_first,  q_rows,
-          q_len, kv_first, problem.kv_lens ? clamp(problem.kv_lens[index], 0, room) : room};
-}
 
 // Requests that are too long for the mask's words are prompts, and plainly causal.
 HOST_DEVICE bool is_tree(const Problem& problem, const Sequence& sequence) {
@@ -144,9 +119,21 @@ struct Tile {
   KeyWalk keys;
   float scale, v_scale;  // of the scores and of the output, with those of the cache
 
+  // A bad value is in use, so the results are to be NaN. Any thread may say so before they are written.
+  HOST_DEVICE void spoil() { v_scale = NAN; }
+  HOST_DEVICE bool is_spoiled() const { return v_scale != v_scale; }
+
+  template <class Config>
   HOST_DEVICE void read_scales(const Problem& problem) {
-    scale = problem.scale * problem.k_scale.at_or(sequence.index, kv_head, 1.f);
-    v_scale = problem.v_scale.at_or(sequence.index, kv_head, 1.f);
+    const float of_keys = problem.k_scale.at_or(sequence.index, kv_head, 1.f);
+    const float of_values = problem.v_scale.at_or(sequence.index, kv_head, 1.f);
+    const float of_output =
+        Config::kQuantizedOutput != Option::off && problem.out_scale ? *problem.out_scale : 1.f;
+    const bool are_good = is_positive_and_finite(of_keys) && is_positive_and_finite(of_values);
+    scale = problem.scale * (are_good ? of_keys : 1.f);
+    v_scale = are_good ? of_values : 1.f;
+    if (sequence.is_bad() || (!are_good && sequence.kv_len > 0) || !is_positive_and_finite(of_output))
+      spoil();
   }
   HOST_DEVICE Query query(int row) const {
     const int token = packed_heads.quotient(first_row + row);

@@ -30,7 +30,7 @@ void require_count(const char* what, const void* items, int count, int needed) {
   require(items || !count, "variant must have a pointer to its ", what, ", got null");
 }
 
-VariantArray checked_array(const Tensor& array, Per per, const Problem& problem) {
+VariantArray checked_array(const Tensor& array, Per per, Problem& problem) {
   switch (per) {
     case Per::head:
       array.require_shape({problem.heads}, "[heads]");
@@ -45,6 +45,7 @@ VariantArray checked_array(const Tensor& array, Per per, const Problem& problem)
     case Per::key:
       array.require_ndim(2, "[batch or 1, keys]");
       array.require_shape({array.size(0) == 1 ? 1 : problem.batch, Shape::kAny}, "[batch or 1, keys]");
+      problem.key_limit.lower_to(array.size(1), Demand::variant_keys);
   }
   array.require_rows(4);
   return {array.data(), array.ndim() == 2 ? array.stride(0) : 0, array.size(-1)};
@@ -52,8 +53,7 @@ VariantArray checked_array(const Tensor& array, Per per, const Problem& problem)
 
 }  // namespace
 
-VariantArguments check_variant(const attngen_variant* given, const Problem& problem,
-                               const TensorReader& read) {
+VariantArguments check_variant(const attngen_variant* given, Problem& problem, const TensorReader& read) {
   const attngen_variant variant = entry::read("variant", given);
   require(variant.name, "variant must have a name, got null");
   require(!problem.tree_mask.data, "variant and tree_mask exclude each other, got both");

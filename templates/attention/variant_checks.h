@@ -25,7 +25,6 @@ struct VariantDeclaration {
 extern const table::List<VariantDeclaration> kVariants;
 
 // `problem` holds the rest of the call.
-VariantArguments check_variant(const attngen_variant* given, const Problem& problem,
-                               const TensorReader& read);
+VariantArguments check_variant(const attngen_variant* given, Problem& problem, const TensorReader& read);
 
 }  // namespace attngen::attention

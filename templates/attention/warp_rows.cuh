@@ -92,7 +92,7 @@ class WarpRows {
   }
 
   DEVICE float to_log2() const { return rules_[0].to_log2(); }
-  DEVICE const OnlineSoftmax& softmax(int band) const { return softmax_[band]; }
+  DEVICE const auto& softmax(int band) const { return softmax_[band]; }
   DEVICE const auto& output(int band) const { return output_[band]; }
 
  private:
@@ -105,7 +105,7 @@ class WarpRows {
 
   int first_row_;
   ScoreRules<Config, kKeys> rules_[2];
-  OnlineSoftmax softmax_[kBands];
+  OnlineSoftmax<Config::kDtype> softmax_[kBands];
   float scores_[kBands][kKeys / 2];
   uint32_t weights_[kBands][kKeys / 16][4];
   float output_[kBands][Config::kDimV / 2] = {};

@@ -66,6 +66,7 @@ void read_rare(Arguments& in, attngen_attention_params& p) {
   p.mask_block_tokens = in.integer("mask.block_size");
   p.mask_block_keys = in.integer("mask.block_size");
   p.mask_bits = in.tensor("mask.bits", ATTNGEN_UINT8);
+  p.mask_keys = in.integer("mask.keys");
   p.bias = in.tensor("bias", ATTNGEN_UINT8);
   p.distance_bias = in.tensor("distance_bias");
   p.k_block_scales = in.block_scales("k_block_scales");
@@ -124,6 +125,8 @@ void read(Arguments& in, attngen_attention_params& p) {
   p.layout = in.integer("layout");
   unpack(p, in.integer("kv_heads"));
   p.out = in.tensor("out");
+  p.clears_unused_out = in.flag("owns_out");
+  p.clears_unused_softmax = true;  // which Python always allocates
   p.lse = in.tensor("lse");
   p.stats = in.tensor("stats");
   p.causal = in.flag("causal");

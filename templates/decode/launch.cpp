@@ -5,6 +5,7 @@
 
 #include "attention/dispatch_key.h"
 #include "generated/keys.h"
+#include "host/device.h"
 #include "host/driver.h"
 #include "host/error.h"
 #include "prefill/launch.h"
@@ -25,7 +26,8 @@ int most_decoded_tokens(const Problem& problem, const Target& target) {
   if (problem.key_blocks.lists.data) return problem.max_seqlen_q;  // which only this kernel can follow
   const int64_t rows = int64_t(problem.max_seqlen_q) * group_of(problem);
   const int64_t lanes = ceil_div<int64_t>(rows, kWideRows) * problem.kv_heads * problem.batch;
-  const bool few = !problem.batch_invariant && rows <= kMostRows && lanes <= target.multiprocessors;
+  const bool few =
+      !problem.batch_invariant && rows <= kMostRows && lanes <= largest_card(target.sm).multiprocessors;
   const bool long_keys = rows > kWideRows && lanes * problem.kv_capacity > kMostRereadKeys;
   return few && !(long_keys && prefill::can_split_keys(problem, target))
              ? problem.max_seqlen_q
@@ -64,13 +66,13 @@ struct LaneBlocks {
 
 // Lanes get blocks of their own if all are short, or if they are of one request and so equally long.
 LaneBlocks lane_blocks(const Problem& problem, int64_t lanes, int most_rounds, int resident_blocks,
-                       bool has_clusters) {
-  constexpr int kLargestCluster = 8, kMostShortRounds = 4;
+                       int largest_cluster) {
+  constexpr int kMostShortRounds = 4;
   if (problem.batch_invariant) return {lesser(ceil_div(most_rounds, kInvariantRounds), kInvariantParts)};
   const int room = int(resident_blocks / lanes);
   if (room == 0) return {};
   if (most_rounds <= kFewestPartRounds) return {1};
-  const int cluster = has_clusters ? lesser(lesser(room, kLargestCluster), ceil_div(most_rounds, 2)) : 1;
+  const int cluster = lesser(lesser(room, largest_cluster), ceil_div(most_rounds, 2));
   if (most_rounds <= cluster * kMostShortRounds) return {cluster, cluster > 1};
   const bool fills_chip = 10 * room * lanes >= 9 * resident_blocks;
   return {problem.batch == 1 && fills_chip ? lesser(room, ceil_div(most_rounds, kMostShortRounds)) : 0};
@@ -89,7 +91,7 @@ int prefetched_lines(const Problem& problem) {
 }  // namespace
 
 std::optional<Launch> Launch::plan(const Problem& problem, const Target& target) {
-  if (attention::has_sage_scales(problem)) return std::nullopt;
+  if (problem.batch == 0 || attention::has_sage_scales(problem)) return std::nullopt;
   const int tokens = lesser(most_decoded_tokens(problem, target), problem.max_seqlen_q);
   if (tokens < problem.max_seqlen_q && !may_mix(problem)) return std::nullopt;
   const Kernel* kernel = choose_kernel(problem, target, tokens);
@@ -104,7 +106,10 @@ Launch::Launch(const Problem& problem, const Target& target, const Kernel& kerne
   schedule.group = Divisor::of(group_of(problem));
   schedule.tile_rows = Divisor::of(tiles.rows);
   schedule.warps = Divisor::of(tiles.threads / 32);
-  schedule.decoded_tokens = decoded_tokens;
+  // With no prefill kernel beside it, it also takes the requests that exceed max_seqlen_q.
+  takes_every_request_ = decoded_tokens >= problem.max_seqlen_q;
+  schedule.decoded_tokens = takes_every_request_ ? problem.q_tokens : decoded_tokens;
+  schedule.expected_tokens = takes_every_request_ ? decoded_tokens : problem.q_tokens;
   const int64_t lanes_per_request =
       int64_t{row_tiles_for<attention::AnyConfig>(problem, schedule, decoded_tokens)} * problem.kv_heads;
 
@@ -116,25 +121,33 @@ Launch::Launch(const Problem& problem, const Target& target, const Kernel& kerne
   const int64_t lanes = lanes_per_request * problem.batch;
   const int resident_blocks = target.multiprocessors * tiles.blocks_per_sm;
   int64_t blocks = lesser<int64_t>(lanes * (most_rounds + kLaneOverhead), resident_blocks);
-  const LaneBlocks own = lane_blocks(problem, lanes, most_rounds, resident_blocks, kernel.sm >= 90);
+  const LaneBlocks own =
+      lane_blocks(problem, lanes, most_rounds, resident_blocks,
+                  driver::largest_cluster(kernel, {0, tiles.threads, tiles.shared_bytes}, target));
   if (own.count) {
     blocks = lanes * own.count;
     require(blocks <= std::numeric_limits<int>::max() / kWideRows, "batch_invariant: a batch of ",
-            problem.batch, " is too large; split it");
+            problem.batch, " is too large; split it", kLimit);
     schedule.blocks_per_lane = Divisor::of(own.count);
     schedule.lanes_per_request = Divisor::of(int(lanes_per_request));
     schedule.is_clustered = own.is_cluster;
   }
-  schedule.team = Divisor::of(own.count ? 1 : std::gcd(problem.kv_heads, kLargestTeam));
+  int team = own.count ? 1 : std::gcd(problem.kv_heads, kLargestTeam);
+  while (team > blocks) team /= 2;
+  schedule.team = Divisor::of(team);
   schedule.blocks = int(blocks - blocks % schedule.team.value);
   schedule.team_count = Divisor::of(schedule.team.quotient(schedule.blocks));
 
-  takes_every_request_ = decoded_tokens >= problem.max_seqlen_q;
-  params_.partials.rows = lesser(rows_of(problem, decoded_tokens), tiles.rows);
+  // A longer request could not be cut as it would be alone, so under batch_invariant it is a bad one.
+  const bool has_longer_requests = !problem.batch_invariant && schedule.decoded_tokens > decoded_tokens;
+  params_.partials.rows =
+      lesser(rows_of(problem, has_longer_requests ? problem.q_tokens : decoded_tokens), tiles.rows);
   params_.partials.channels = tiles.dim_v;
   params_.partials.opening_slots = own.count ? 0 : schedule.blocks;
   params_.combiners =
-      problem.batch_invariant ? 1 : combiners_for(int(blocks / lanes) + 1, params_.partials.rows);
+      problem.batch_invariant
+          ? 1
+          : combiners_for(int(blocks / lanes) + 1, lesser(rows_of(problem, decoded_tokens), tiles.rows));
   params_.page_table_lines = prefetched_lines(problem);
 }
 
@@ -155,6 +168,9 @@ size_t Launch::workspace_bytes() const {
 void Launch::run(const Problem& slice, const Call& call) const {
   Params params = params_;
   params.problem = slice;
+  params.problem.unused_rows.is_swept &= takes_every_request_;
+  if (slice.batch_invariant && takes_every_request_)
+    params.problem.query_limit.lower_to(params.schedule.expected_tokens, Demand::invariant_queries);
   Partials& partials = params.partials;
   partials.opened = static_cast<Segment*>(call.workspace);
   partials.sums = reinterpret_cast<float*>(static_cast<char*>(call.workspace) + opened_bytes());

@@ -2,9 +2,12 @@
 // steps of keys through its own buffers, with no barrier between them until a segment ends.
 #pragma once
 
+#include "attention/bad_values.cuh"
 #include "attention/gather.cuh"
+#include "attention/unused_rows.cuh"
 #include "attention/warp_rows.cuh"
 #include "decode/combine.cuh"
+#include "decode/key_lists.cuh"
 #include "decode/segment_queue.cuh"
 #include "ptx/cluster.cuh"
 
@@ -22,7 +25,8 @@ struct Storage {
   };
   union WarpSpace {
     Stage stages[Config::kKeyStages];
-    float sums[Config::kRows][Config::kDimV];  // once the warp's last step is done
+    float sums[Config::kRows][Config::kDimV];            // once the warp's last step is done
+    uint32_t listed[sizeof(stages) / sizeof(uint32_t)];  // before its first
   };
 
   // Moves the groups of eight channels about, so that the rows of a fragment lie in different banks.
@@ -33,6 +37,8 @@ struct Storage {
   float2 totals[kWarps][Config::kRows];
   Segment segments[2];  // the current one and the next
   SegmentQueue<Config> queue;
+  int bad_page;  // that the current segment met, or 0
+  int passes;    // the segments that a block of one lane has taken
 };
 
 template <class Config>
@@ -43,24 +49,34 @@ class Block {
 
   DEVICE void run() {
     prefetch_page_table();
+    if (threadIdx.x == 0) storage_.bad_page = storage_.passes = 0;
     if (threadIdx.x == 0 && !is_clustered()) params_.partials.opened[blockIdx.x].parts = 0;
     if (is_balanced()) {
       storage_.queue.start(problem_, params_.schedule);
       __syncthreads();
       if (warp() == 0) storage_.queue.take(problem_, params_.schedule, storage_.segments[0]);
     } else if (threadIdx.x == 0) {
-      storage_.segments[0] = own_segment<Config>(problem_, params_.schedule, blockIdx.x);
-      storage_.segments[1].parts = 0;
+      take_usual_segment(storage_.segments[0]);
     }
     for (int turn = 0;; turn ^= 1) {
       __syncthreads();
-      const Segment& segment = storage_.segments[turn];
-      if (segment.parts == 0) return;
-      attend(segment, storage_.segments[turn ^ 1]);
-      __syncthreads();
-      join_warps(segment);
-      if (is_clustered()) return join_cluster(segment);
+      Segment &segment = storage_.segments[turn], &next = storage_.segments[turn ^ 1];
+      const int parts = ptx::uniform(segment.parts);
+      if (parts == 0) break;
+      if (parts != kNotYetTaken) {
+        attend(segment, next);
+        __syncthreads();
+        const bool is_spoiled = ptx::uniform(segment.tile.is_spoiled());
+        join_warps(segment);
+        if (is_clustered(segment)) join_cluster(segment);
+        if (!is_balanced() && !problem_.cu_seqlens_q && !is_spoiled) return;
+        if (is_spoiled && warp() == 0) report(unhoisted_params().problem, segment.tile.sequence.index);
+        if (is_balanced()) continue;
+        if (!ptx::uniform(is_longer_than_expected(segment.tile.sequence.index))) break;
+      }
+      if (threadIdx.x == 0) take_own_segment(unhoisted_params(), next);
     }
+    if (problem_.cu_seqlens_q && warp() == kWarps - 1) attention::sweep_unused_rows<Config>(problem_);
   }
 
  private:
@@ -73,12 +89,39 @@ class Block {
   static constexpr int kRowThreads = Config::kDimV / 8, kRowsAtOnce = Config::kThreads / kRowThreads;
   static_assert(Config::kRows % kRowsAtOnce == 0);
   static constexpr int kClusterLoads = 8;
+  static constexpr int kNotYetTaken = -1;  // in place of a segment's parts
   using Queries = attention::QueryGather<Config, decltype(Shared::q), kQueryRows>;
 
   DEVICE static int warp() { return ptx::uniform(threadIdx.x / 32); }
 
   DEVICE bool is_balanced() const { return params_.schedule.blocks_per_lane.value == 0; }
   DEVICE bool is_clustered() const { return ptx::kHasClusters && params_.schedule.is_clustered; }
+  DEVICE bool is_clustered(const Segment& segment) const { return is_clustered() && segment.parts > 1; }
+  DEVICE bool is_longer_than_expected(int request) const {
+    const int32_t* offsets = problem_.cu_seqlens_q;
+    return offsets && int64_t{offsets[request + 1]} - offsets[request] > params_.schedule.expected_tokens;
+  }
+
+  // In a brief call, fetching instructions is much of the time. So rarer requests are left to the end of the
+  // loop, out of the way.
+  DEVICE void take_usual_segment(Segment& segment) const {
+    attention::Sequence sequence;
+    const bool is_usual =
+        attention::find_usual_sequence(problem_, request_of_block(params_.schedule, blockIdx.x), sequence);
+    storage_.passes = is_usual;
+    if (!is_usual) sequence.q_rows = sequence.q_len = sequence.kv_len = 0;
+    segment = own_segment<Config>(problem_, params_.schedule, sequence, blockIdx.x, 0);
+    if (!is_usual) segment.parts = kNotYetTaken;
+  }
+
+  DEVICE void take_own_segment(const Params& params, Segment& segment) const {
+    const auto sequence =
+        attention::sequence_at(params.problem, request_of_block(params.schedule, blockIdx.x));
+    segment = own_segment<Config>(params.problem, params.schedule, sequence, blockIdx.x, storage_.passes++);
+  }
+
+  // The index is always 0, but it keeps rare work from being hoisted out of the loop.
+  DEVICE const Params& unhoisted_params() const { return (&params_)[storage_.passes >> 31]; }
 
   // Pages cannot be looked up before the lengths have come, but a small table can travel along with them.
   DEVICE void prefetch_page_table() const {
@@ -109,29 +152,49 @@ class Block {
     return has_key_list() ? listed_span(problem_.key_blocks, tile, step) : tile.keys.span(step, kStepKeys);
   }
 
-  DEVICE KeyPlace locate_step(const Tile& tile, int step) const {
+  DEVICE KeyPlace locate_step(const Tile& tile, int step, Tile& shared_tile) const {
     const attention::KeySpan keys = span(tile, step);
     const int column = ptx::lane() % kStepKeys;
     if ((has_key_list() || has_custom_mask()) && keys.end == 0) return skipped();
     if (has_custom_mask()) {
       const attention::Query query = tile.query(ptx::lane() % Config::kRows);
-      const bool shown =
-          tile.exists(query) && attention::summarize(problem_.mask, tile.sequence.index, query, query,
-                                                     keys.first, keys.first + kStepKeys - 1)
-                                    .shows_some;
-      if (!__any_sync(ptx::kAllLanes, shown)) return skipped();
+      const attention::MaskSummary summary =
+          tile.is_real(query) ? attention::summarize(problem_.mask, tile.sequence.index, query, query,
+                                                     keys.first, lesser(keys.first + kStepKeys, keys.end) - 1)
+                              : attention::MaskSummary{};
+      attention::check_mask_blocks(problem_, shared_tile, summary);
+      if (!__any_sync(ptx::kAllLanes, summary.shows_some())) return skipped();
     }
     if (has_key_list() && keys.first + column < tile.keys.begin) return {0, -1};
     return attention::locate_key<Config>(problem_, tile.sequence, keys, column);
   }
 
-  DEVICE void attend(const Segment& segment, Segment& next_segment) {
+  // As KeyPlace::check, but it leaves the report for later.
+  DEVICE void check(KeyPlace& place, Tile& tile) const {
+    const bool is_bad = place.is_bad<Config>(problem_);
+    if (is_bad) tile.spoil();
+    if (is_bad & (place.token >= 0)) storage_.bad_page = place.outer;
+    place.token = is_bad ? -1 : place.token;
+  }
+
+  // The first warp calls this, before the barrier that starts the next segment.
+  DEVICE void report(const Problem& problem, int request) const {
+    attention::report_lengths_and_scales(problem, request);
+    if (threadIdx.x != 0 || storage_.bad_page == 0) return;
+    problem.alarm.raise(Demand::page_table, request, storage_.bad_page);
+    storage_.bad_page = 0;
+  }
+
+  DEVICE void attend(Segment& segment, Segment& next_segment) {
     const Tile tile = segment.tile;
     const int first_step = segment.first_round * kWarps + warp();
     const int end_step = lesser(segment.end_round * kWarps, tile.keys.steps);
-    const auto locate = [&](int step) { return step < end_step ? locate_step(tile, step) : skipped(); };
-    const auto start = [&](int step, int stage, KeyPlace place) {
+    const auto locate = [&](int step) {
+      return step < end_step ? locate_step(tile, step, segment.tile) : skipped();
+    };
+    const auto start = [&](int step, int stage, KeyPlace& place) {
       if (step < end_step && !is_skipped(place)) {
+        check(place, segment.tile);
         keys(stage).start(place, tile.kv_head);
         if (!Config::kSkipsSoftmax) values(stage).start(place, tile.kv_head);
       }
@@ -142,6 +205,8 @@ class Block {
     KeyPlace places[kStages + 1];
     UNROLL
     for (int i = 0; i <= kStages; ++i) places[i] = locate(first_step + i * kWarps);
+    if (has_key_list() && segment.first_round == 0 && warp() == kWarps - 1)
+      check_key_list(problem_, segment.tile, space_.listed);
     const Queries queries(storage_.q, warp() * kQueryRows);
     const bool has_queries = kQueryRows * kWarps == Config::kRows || warp() * kQueryRows < Config::kRows;
     if (has_queries) queries.start(problem_, tile);
@@ -149,6 +214,7 @@ class Block {
     UNROLL
     for (int i = 0; i < kStages; ++i) start(first_step + i * kWarps, i, places[i]);
     if (is_balanced() && warp() == 0) storage_.queue.take(problem_, params_.schedule, next_segment);
+    if (warp() == kWarps - 1) attention::check_query_scales<Config>(problem_, segment.tile);
     Rows rows(problem_, segment.tile, 0);
     attention::Skipper<Config::kRows / 16> skipper(problem_.skipping.decode_factor, tile, 0);
     ptx::wait_for_copies<kStages>();
@@ -221,10 +287,11 @@ class Block {
     NO_UNROLL
     for (int first = 0; first < live; first += kRowsAtOnce) {
       const int row = first + threadIdx.x / kRowThreads;
-      const Piece piece = Piece::gather<lesser(kWarps, 4)>(0, row < live ? kWarps : 0, 1, [&](int from) {
+      Piece piece = Piece::gather<lesser(kWarps, 4)>(0, row < live ? kWarps : 0, 1, [&](int from) {
         return Piece::load(&storage_.totals[from][row].x, storage_.sums(from, row, channel));
       });
-      if (is_clustered()) {
+      piece.total = piece.total.in(segment.tile);
+      if (is_clustered(segment)) {
         __syncwarp();
         piece.save(&storage_.totals[0][row].x, storage_.sums(0, row, channel), channel == 0);
       } else if (segment.parts == 1) {

@@ -28,12 +28,13 @@ constexpr int kFewestPartRounds = 3;  // of other lanes with blocks of their own
 struct Schedule {
   Divisor group;  // query heads for each KV head
   Divisor tile_rows, warps;
-  int decoded_tokens;  // longer requests are left to the prefill kernel
+  int decoded_tokens;   // longer requests are left to the prefill kernel
+  int expected_tokens;  // what the blocks of a request were counted for
   int blocks;
   Divisor team_count;
   Divisor team;               // it divides both `blocks` and the number of KV heads
   Divisor blocks_per_lane;    // 0 if lanes are laid end to end
-  Divisor lanes_per_request;  // an upper bound
+  Divisor lanes_per_request;  // of a request of `expected_tokens`
   bool is_clustered;          // the blocks of a lane make a cluster
 };
 
@@ -64,9 +65,10 @@ HOST_DEVICE int listed_steps(const attention::KeyBlocks& blocks) {
 }
 
 template <class Config>
-HOST_DEVICE Request request_at(const Problem& problem, const Schedule& schedule, int index) {
+HOST_DEVICE Request request_of(const Problem& problem, const Schedule& schedule,
+                               const attention::Sequence& sequence) {
   Request request;
-  request.sequence = attention::sequence_at(problem, index);
+  request.sequence = sequence;
   const int tokens = is_decoded(schedule, request.sequence.q_rows) ? request.sequence.q_rows : 0;
   const attention::KeySpan ranges = attention::hull_of_key_ranges(
       problem, request.sequence, 0, enabled(Config::kKeyRanges, problem.key_ranges.data) ? tokens : 0);
@@ -77,6 +79,11 @@ HOST_DEVICE Request request_at(const Problem& problem, const Schedule& schedule,
   request.lanes = request.row_tiles * schedule.team.quotient(problem.kv_heads);
   request.rounds = schedule.warps.ceiling(request.keys.steps);
   return request;
+}
+
+template <class Config>
+HOST_DEVICE Request request_at(const Problem& problem, const Schedule& schedule, int index) {
+  return request_of<Config>(problem, schedule, attention::sequence_at(problem, index));
 }
 
 // The length of each team's stretch. Lanes that may all cost the same stay whole if that leaves few blocks
@@ -112,12 +119,15 @@ HOST_DEVICE void narrow_for_key_list(const Problem& problem, const Schedule& sch
   tile.keys.clear_end = 0;
 }
 
+HOST_DEVICE const int32_t* key_list(const attention::KeyBlocks& blocks, const Tile& tile) {
+  const int token = blocks.per_query ? tile.sequence.q_first + tile.sequence.q_rows - 1 : 0;
+  return reinterpret_cast<const int32_t*>(blocks.lists.at(tile.sequence.index, token, tile.kv_head));
+}
+
 // The keys of a step along the tile's list; none if the entry is to be skipped.
 HOST_DEVICE attention::KeySpan listed_span(const attention::KeyBlocks& blocks, const Tile& tile, int step) {
   if (blocks.length == 0) return {};
-  const int token = blocks.per_query ? tile.sequence.q_first + tile.sequence.q_rows - 1 : 0;
-  const int32_t* list =
-      reinterpret_cast<const int32_t*>(blocks.lists.at(tile.sequence.index, token, tile.kv_head));
+  const int32_t* list = key_list(blocks, tile);
   const int64_t first =
       (int64_t{list[blocks.steps.quotient(step)]} * blocks.steps.value + blocks.steps.remainder(step)) *
       kStepKeys;
@@ -137,7 +147,7 @@ HOST_DEVICE Tile tile_of_lane(const Problem& problem, const Schedule& schedule, 
   tile.first_row = (lane - head_of_team * request.row_tiles) * schedule.tile_rows.value;
   tile.packed_heads = schedule.group;
   tile.keys = request.keys;
-  tile.read_scales(problem);
+  tile.read_scales<Config>(problem);
   if (enabled(Config::kKeyBlocks, problem.key_blocks.lists.data))
     narrow_for_key_list<Config>(problem, schedule, tile);
   return tile;
@@ -155,15 +165,23 @@ HOST_DEVICE Segment balanced_segment(const Problem& problem, const Schedule& sch
           lesser(end, request.rounds), parts_before + 1 + parts_after};
 }
 
-// The only segment of a block that belongs to one lane; `parts` is 0 if it has none. In a cluster all blocks
-// have one, if only an empty one.
+HOST_DEVICE int request_of_block(const Schedule& schedule, int block) {
+  return schedule.lanes_per_request.quotient(schedule.blocks_per_lane.quotient(block));
+}
+
+// The segment of a block that belongs to one lane; `parts` is 0 if it has none. In a cluster all blocks have
+// one, if only an empty one. A request that is longer than expected has further lanes, which the first block
+// of each lane takes whole in later passes.
 template <class Config>
-HOST_DEVICE Segment own_segment(const Problem& problem, const Schedule& schedule, int block) {
+HOST_DEVICE Segment own_segment(const Problem& problem, const Schedule& schedule,
+                                const attention::Sequence& sequence, int block, int pass) {
   const int part = schedule.blocks_per_lane.remainder(block), slot = schedule.blocks_per_lane.quotient(block);
-  const int lane = schedule.lanes_per_request.remainder(slot);
-  const Request request = request_at<Config>(problem, schedule, schedule.lanes_per_request.quotient(slot));
+  const int lane = schedule.lanes_per_request.remainder(slot) + pass * schedule.lanes_per_request.value;
+  const Request request = request_of<Config>(problem, schedule, sequence);
   int quota = schedule.blocks_per_lane.ceiling(request.rounds), parts = schedule.blocks_per_lane.value;
-  if (!schedule.is_clustered) {
+  if (pass > 0) {
+    quota = request.rounds, parts = 1;
+  } else if (!schedule.is_clustered) {
     quota = problem.batch_invariant ? greater(kInvariantRounds, ceil_div(request.rounds, kInvariantParts))
                                     : greater(kFewestPartRounds, quota);
     parts = ceil_div(request.rounds, quota);

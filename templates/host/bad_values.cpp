@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <atomic>
 #include <mutex>
-#include <string_view>
 #include <vector>
 
 #include "common/minifloat.h"
@@ -64,7 +63,7 @@ std::vector<Report> take_all() {
 
 attngen_bad_value describe(const Report& report, Texts& texts) {
   const auto [demand, operation, is_real, request] = report.subject;
-  const std::string_view text = kDemands[size_t(demand)];
+  const std::string_view text = text_of(demand);
   const float real = is_real ? bit_cast<float>(uint32_t(report.value)) : 0;
   texts.argument = text.substr(0, text.find(' '));
   texts.message = joined(text, ", got ", is_real ? joined(real) : joined(report.value),
@@ -99,6 +98,8 @@ attngen_bad_value describe(const Report& report, Texts& texts) {
 }
 
 }  // namespace
+
+std::string_view text_of(Demand demand) { return kDemands[size_t(demand)]; }
 
 uint32_t enrol(const char* name) {
   const std::lock_guard lock(mutex);

@@ -1,9 +1,14 @@
 // The host's side of common/alarm.h.
 #pragma once
 
+#include <string_view>
+
 #include "common/alarm.h"
 
 namespace attngen::bad_values {
+
+// As in "page_table must name pages of the cache".
+std::string_view text_of(Demand demand);
 
 // The number by which reports name an operation. `name` is a literal.
 uint32_t enrol(const char* name);

@@ -143,7 +143,7 @@ typedef struct attngen_attention_params {
   attngen_tensor kv_starts;    /* [batch]: each sequence's first key */
   attngen_tensor kv_lens;      /* [batch]: its number of keys, new tokens included */
   attngen_tensor page_table;   /* [batch, pages] */
-  int32_t max_seqlen_q;        /* an upper bound for ragged queries */
+  int32_t max_seqlen_q;        /* a hint of the longest ragged query */
   int32_t layout;              /* attngen_layout */
 
   float scale; /* zero: 1 / sqrt(dim) */
@@ -166,7 +166,7 @@ typedef struct attngen_attention_params {
   int32_t ring_size;                             /* slots of a bounded cache, the kept ones included */
 
   /* Masks and biases, by sequence, query head, and a sequence's query i and key j. An axis shown with |1 may
-   * be broadcast. Past an edge, a mask hides and a bias is zero. */
+   * be broadcast. They must cover every sequence. */
   int32_t chunk_size; /* keeps the keys of p's own chunk */
   attngen_tensor
       key_ranges; /* [..., 2]: keys in [begin, end) are visible despite causal, window and chunks */
@@ -174,7 +174,7 @@ typedef struct attngen_attention_params {
       mask_blocks; /* uint8 [batch|1, heads|1, query blocks, key blocks]: 0 hides, 1 shows, 2: bits */
   int32_t mask_block_tokens, mask_block_keys;
   attngen_tensor mask_bits;     /* int32 [batch|1, heads|1, tokens|1, words]: bit j % 32 of word j / 32 */
-  attngen_tensor bias;          /* q's dtype or float32 [batch|1, heads|1, tokens|1, keys] */
+  attngen_tensor bias;          /* q's dtype or float32 [batch|1, heads|1, tokens|1, keys|1] */
   attngen_tensor distance_bias; /* float32 [heads, 2 * R + 1]: adds column R + clamp(j - p, -R, R) */
 
   /* With a page table: the distinct blocks of keys to attend. Negative entries are skipped. */
@@ -197,7 +197,9 @@ typedef struct attngen_attention_params {
   attngen_tensor skip_counts; /* int64 [2]: the tiles met and the tiles skipped are added to it */
 
   int32_t
-      clears_unused_rows; /* rows outside cu_seqlens_q get the result of no keys; else they are left alone */
+      mask_keys; /* if not 0, the keys that the mask was made for, where its last word has bits to spare */
+  /* Not 0: rows outside cu_seqlens_q get the result of a row with no key. Else they are left as they are. */
+  int32_t clears_unused_out, clears_unused_softmax;
 } attngen_attention_params;
 
 ATTNGEN_API attngen_status attngen_attention(const attngen_attention_params* params,

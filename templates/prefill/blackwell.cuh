@@ -7,6 +7,7 @@
 #include "prefill/blackwell/issuer.cuh"
 #include "prefill/blackwell/softmax.cuh"
 #include "prefill/hopper/producer.cuh"
+#include "prefill/inspection.cuh"
 
 namespace attngen::prefill::blackwell {
 
@@ -42,6 +43,7 @@ DEVICE void run(const Params& params) {
   const int warp = ptx::uniform(threadIdx.x / 32), warpgroup = warp / 4;
   if (warp == 0) storage.loads.queue.take_first(params.problem, params.schedule, storage.loads.work(0));
   if (threadIdx.x == 32) storage.init();
+  if (warp == 2) inspect_batch<Config>(params.problem);
   if (warp == kIssuerWarp) tcgen05::allocate(storage.tensor_memory, storage.kColumns);
   sync_block();
 

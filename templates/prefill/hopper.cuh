@@ -3,6 +3,7 @@
 
 #include "prefill/combine.cuh"
 #include "prefill/hopper/producer.cuh"
+#include "prefill/inspection.cuh"
 
 namespace attngen::prefill::hopper {
 
@@ -48,6 +49,8 @@ DEVICE void run(const Params& params) {
       ptx::prefetch_tensor_map(params.v.map);
     }
     storage.init(4 * storage.kConsumers, 4 * storage.kConsumers);
+  } else if (threadIdx.x / 32 == 2) {
+    inspect_batch<Config>(params.problem);
   }
   clear_spare_queries(storage, params.schedule.tile_rows());
   if constexpr (Config::kIs8Bit) write_rows_of_ones(storage);

@@ -91,8 +91,9 @@ Launch::Launch(const Problem& problem, const Target& target, int decoded_tokens)
 
   // Each ragged sequence but one may add a partial tile.
   const int64_t tiles_of_all_tokens = ceil_div(problem.q_tokens, schedule_.tile_tokens.value);
-  most_tiles_ = schedule_.packs.value * (problem.cu_seqlens_q ? tiles_of_all_tokens + problem.batch - 1
-                                                              : tiles_of_all_tokens * problem.batch);
+  most_tiles_ =
+      schedule_.packs.value * (problem.cu_seqlens_q ? tiles_of_all_tokens + greater(problem.batch - 1, 0)
+                                                    : tiles_of_all_tokens * problem.batch);
 
   const int blocks = target.multiprocessors * tiles.blocks_per_sm;
   if (may_split(problem, tiles))

@@ -4,6 +4,7 @@
 
 #include "attention/gather.cuh"
 #include "attention/warp_rows.cuh"
+#include "prefill/inspection.cuh"
 #include "prefill/params.h"
 #include "prefill/row_writer.cuh"
 #include "prefill/tile_queue.cuh"
@@ -26,7 +27,7 @@ struct Agenda {
 };
 
 template <class Config>
-DEVICE void attend(const Problem& problem, const Work<Config>& work, Buffers<Config>& buffers) {
+DEVICE void attend(const Problem& problem, Work<Config>& work, Buffers<Config>& buffers) {
   using attention::KvGather;
   using attention::Side;
   constexpr int kWarpRows = Config::kRows / kWarps, kWarpKeys = Config::kKeys / kWarps;
@@ -50,6 +51,7 @@ DEVICE void attend(const Problem& problem, const Work<Config>& work, Buffers<Con
 
   int step = work.first_step(problem);
   attention::KeyPlace place = locate(step);
+  place.check<Config>(problem, work.tile);
   const attention::QueryGather<Config, decltype(buffers.q), kWarpRows> queries(buffers.q, warp * kWarpRows);
   queries.start(problem, tile);
   keys.start(place, tile.kv_head);
@@ -69,7 +71,10 @@ DEVICE void attend(const Problem& problem, const Work<Config>& work, Buffers<Con
     rows.multiply_keys(buffers.q, buffers.k);
     land(values, place);
     place = next;
-    if (next_step >= 0) keys.start(place, tile.kv_head);
+    if (next_step >= 0) {
+      place.check<Config>(problem, work.tile);
+      keys.start(place, tile.kv_head);
+    }
     rows.score([&] { return tile.keys.span(step, Config::kKeys); },
                tile.keys.needs_mask(step) || work.has_custom_mask(problem, step));
     if (!rows.is_negligible(skipper)) {
@@ -96,6 +101,7 @@ DEVICE void run(const Params& params) {
   auto& buffers = ptx::shared_storage<Buffers<Config>>();
   auto& [work, queue] = *reinterpret_cast<Agenda<Config>*>(&buffers + 1);
   if (threadIdx.x < 32) queue.take_first(params.problem, params.schedule, work[0]);
+  if (threadIdx.x / 32 == 1) inspect_batch<Config>(params.problem);
   for (int turn = 0;; turn ^= 1) {
     __syncthreads();
     if (work[turn].is_end()) return;

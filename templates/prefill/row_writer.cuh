@@ -49,7 +49,8 @@ class RowWriter {
       : half_(half),
         row_in_tile_(first_row + attention::fragment::row(ptx::lane(), half)),
         part_(part),
-        total_(softmax.total(half, to_log2, attention::wants_true_maximum<Config>(problem), factor_)),
+        total_(
+            softmax.total(half, to_log2, attention::wants_true_maximum<Config>(problem), factor_).in(tile)),
         row_(problem, tile, tile.query(row_in_tile_), total_, ptx::lane() % 4 == 0 && !is_part()) {
     if (is_part()) {
       *reinterpret_cast<float2*>((*part_)->totals[row_in_tile_]) = {total_.top, total_.sum};

@@ -51,21 +51,21 @@ HOST_DEVICE TilePlace place_in_order(int index, int lanes, int tiles, int sectio
   return {first_lane + index % width, tiles - 1 - index / width};
 }
 
-// The tile with this index among those of `sequences` equally long sequences from `first_sequence` on.
-// Its scales are yet to be read.
+// The tile with this index among those of `sequences` sequences from `first_sequence` on, whose lanes have
+// `tiles` each. Its scales are yet to be read.
 template <class Config>
 HOST_DEVICE Tile tile_in_order(const Problem& problem, const Schedule& schedule, int first_sequence,
-                               int sequences, int index, int keys_per_step) {
-  const attention::Sequence first = attention::sequence_at(problem, first_sequence);
-  const int kv_heads =
-      clamp(schedule.cached_keys / greater(first.kv_len, 1), 1, sequences * problem.kv_heads);
-  const TilePlace place =
-      place_in_order(index, sequences * schedule.packs.value, schedule.tiles_for(first.q_rows),
-                     kv_heads * schedule.packs_per_kv_head.value);
+                               int sequences, int tiles, int index, int keys_per_step) {
+  const int kv_heads = clamp(schedule.cached_keys / attention::rough_key_count(problem, first_sequence), 1,
+                             sequences * problem.kv_heads);
+  const TilePlace place = place_in_order(index, sequences * schedule.packs.value, tiles,
+                                         kv_heads * schedule.packs_per_kv_head.value);
   const int pack = schedule.packs.remainder(place.lane), token = place.tile * schedule.tile_tokens.value;
 
   Tile tile{};
-  tile.sequence = attention::sequence_at(problem, first_sequence + schedule.packs.quotient(place.lane));
+  const int sequence = first_sequence + schedule.packs.quotient(place.lane);
+  if (!attention::find_usual_sequence(problem, sequence, tile.sequence))
+    tile.sequence = attention::sequence_at(problem, sequence);
   tile.kv_head = schedule.packs_per_kv_head.quotient(pack);
   tile.first_head = pack * schedule.packed_heads.value;
   tile.first_row = token * schedule.packed_heads.value;

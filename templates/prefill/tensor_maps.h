@@ -44,7 +44,7 @@ inline hopper::KeyMap key_map(const Problem& problem, const char* name, Rows row
   const uint64_t units = (problem.kv_tokens * token_stride + (problem.kv_heads - 1) * head_stride) / unit + 1;
   require(units <= std::numeric_limits<int>::max() && token_stride < hopper::rewind_stride(0), name,
           ": a token stride of ", token_stride, " bytes with a head stride of ", head_stride,
-          " bytes is too far apart for TMA; pass a contiguous tensor");
+          " bytes is too far apart for TMA; pass a contiguous tensor", kLimit);
   const driver::TensorMapShape shape{
       rows.data,
       5,

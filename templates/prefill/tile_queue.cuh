@@ -1,5 +1,6 @@
 #pragma once
 
+#include "prefill/page_check.cuh"
 #include "prefill/work.cuh"
 
 namespace attngen::prefill {
@@ -9,7 +10,7 @@ template <class Config>
 class TileQueue {
  public:
   DEVICE void take_first(const Problem& problem, const Schedule& schedule, Work<Config>& work) {
-    if (ptx::lane() == 0) sequence_ = first_tile_ = 0;
+    if (ptx::lane() == 0) sequence_ = first_tile_ = 0, checked_ = {~0u >> 1, false};
     __syncwarp();
     take(problem, schedule, blockIdx.x, work);
   }
@@ -73,20 +74,37 @@ class TileQueue {
 
   // False if a ragged call has no tile with this index.
   DEVICE bool find(const Problem& problem, const Schedule& schedule, int index, Work<Config>& work) {
-    int sequence = 0, sequences = problem.batch;
+    int sequence = 0, sequences = problem.batch, tiles = schedule.tiles_for(problem.q_tokens);
     if (problem.cu_seqlens_q) {
-      if (!advance(problem, schedule, index)) return false;
+      tiles = advance(problem, schedule, index);
+      if (tiles == 0) return false;
       sequence = sequence_;
       sequences = 1;
       index -= first_tile_;
     }
     if (ptx::lane() == 0)
-      work.tile = tile_in_order<Config>(problem, schedule, sequence, sequences, index, Config::kKeys);
+      work.tile = tile_in_order<Config>(problem, schedule, sequence, sequences, tiles, index, Config::kKeys);
     __syncwarp();
-    if (ptx::lane() == 0) work.tile.read_scales(problem);  // apart, to spare registers
+    if (ptx::lane() == 0) work.tile.template read_scales<Config>(problem);  // apart, to spare registers
+    check(problem, schedule, work.tile);
     if (enabled(Config::kKeyRanges, problem.key_ranges.data))
       take_in_key_ranges(problem, schedule, work.tile);
     return true;
+  }
+
+  DEVICE void check(const Problem& problem, const Schedule& schedule, Tile& tile) {
+    if (!Config::kIs8Bit && Config::kPaged == Option::off) return;
+    __syncwarp();
+    attention::check_query_scales<Config>(problem, tile);
+    if (enabled(Config::kPaged, problem.page_table.data) &&
+        tile.sequence.q_len > schedule.tile_tokens.value) {
+      if (checked_.sequence != tile.sequence.index) {
+        const bool is_bad = has_bad_unshared_page<Config>(problem, tile.sequence);
+        if (ptx::lane() == 0) checked_ = {uint32_t(tile.sequence.index), is_bad};
+      }
+      if (ptx::lane() == 0 && checked_.has_bad_page) tile.spoil();
+    }
+    __syncwarp();
   }
 
   DEVICE static void take_in_key_ranges(const Problem& problem, const Schedule& schedule, Tile& tile) {
@@ -100,26 +118,31 @@ class TileQueue {
   }
 
   // Moves on to the ragged sequence that owns the tile, 32 at a time. A block's indices only ever rise.
-  DEVICE bool advance(const Problem& problem, const Schedule& schedule, int index) {
+  // Gives the tiles in a lane of that sequence, or 0 if there is none.
+  DEVICE int advance(const Problem& problem, const Schedule& schedule, int index) {
     int sequence = sequence_ + ptx::lane(), passed = first_tile_;
     NO_UNROLL
     for (; sequence - ptx::lane() < problem.batch; sequence += 32) {
       const int rows = sequence < problem.batch ? attention::query_rows(problem, sequence) : 0;
-      const int tiles = schedule.tiles_for(rows) * schedule.packs.value;
+      const int lane_tiles = schedule.tiles_for(rows), tiles = lane_tiles * schedule.packs.value;
       const int end = passed + ptx::inclusive_sum(tiles);
       const bool owner = end - tiles <= index && index < end;
-      if (__any_sync(ptx::kAllLanes, owner)) {
+      if (const int found = __reduce_max_sync(ptx::kAllLanes, owner ? lane_tiles : 0)) {
         __syncwarp();
         if (owner) sequence_ = sequence, first_tile_ = end - tiles;
         __syncwarp();
-        return true;
+        return found;
       }
       passed = __shfl_sync(ptx::kAllLanes, end, 31);
     }
-    return false;
+    return 0;
   }
 
   int sequence_, first_tile_;
+  struct {
+    uint32_t sequence : 31;
+    uint32_t has_bad_page : 1;
+  } checked_;   // the latest; the portable kernel has only a word to spare
   int ticket_;  // the producer has no register for it
 };
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "attention/custom_mask.h"
+#include "attention/bad_values.cuh"
 #include "prefill/schedule.h"
 #include "ptx/warp.cuh"
 
@@ -10,7 +10,7 @@ namespace attngen::prefill {
 class StepSet {
  public:
   // One whole warp calls this.
-  DEVICE void fill(const Problem& problem, const Tile& tile, int rows, int width) {
+  DEVICE void fill(const Problem& problem, Tile& tile, int rows, int width) {
     const attention::KeyWalk& keys = tile.keys;
     int shift = 0;
     while (keys.steps > 32 * kWords << shift) ++shift;
@@ -20,14 +20,15 @@ class StepSet {
     NO_UNROLL
     for (int word = 0; 32 * word << shift < keys.steps; ++word) {
       const int step = (32 * word + ptx::lane()) << shift;
-      attention::MaskSummary summary{false, true};
+      attention::MaskSummary summary{true};
       if (step < keys.steps && keys.end > 0) {
         const attention::KeySpan highest = keys.span(lesser(step + (1 << shift), keys.steps) - 1, width);
         summary =
             attention::summarize(problem.mask, tile.sequence.index, first, last, keys.span(step, width).first,
                                  lesser(highest.first + width, highest.end) - 1);
+        attention::check_mask_blocks(problem, tile, summary);
       }
-      const uint32_t live = __ballot_sync(ptx::kAllLanes, summary.shows_some);
+      const uint32_t live = __ballot_sync(ptx::kAllLanes, summary.shows_some());
       const uint32_t masked = __ballot_sync(ptx::kAllLanes, summary.hides_some);
       if (ptx::lane() == 0) live_[word] = live, masked_[word] = masked;
       any_live |= live;
@@ -61,8 +62,7 @@ class StepSet {
 };
 
 struct PlainOutput {
-  int rows;  // 0 if the tile needs more than an output in the type of its queries
-  float v_scale;
+  int rows;                // 0 if the tile needs more than an output in the type of its queries
   int first_token, outer;  // of the sequence
 };
 
@@ -90,7 +90,7 @@ struct Work {
     const bool is_plain = schedule.has_plain_output && !(Config::kSplitsKeys && result);
     plain = {
         is_plain ? lesser(sequence.q_len, sequence.q_rows) * tile.packed_heads.value - tile.first_row : 0,
-        tile.v_scale, sequence.q_first, problem.cu_seqlens_q ? 0 : sequence.index};
+        sequence.q_first, problem.cu_seqlens_q ? 0 : sequence.index};
   }
 
   DEVICE Result* const* part() const { return Config::kSplitsKeys ? &result : nullptr; }

@@ -18,6 +18,12 @@ DEVICE uint32_t pack(float low, float high) {
   return pair;
 }
 
+DEVICE uint32_t pack_finite_fp16(float low, float high) {
+  uint32_t pair;
+  asm("cvt.rn.satfinite.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
 template <Dtype kDtype>
 DEVICE float2 unpack(uint32_t pair) {
   if constexpr (kDtype == Dtype::fp16) {

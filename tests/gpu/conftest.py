@@ -56,6 +56,12 @@ def pytest_generate_tests(metafunc):
         kernels = card_kernels(metafunc.config) if HAVE_DEVICE else []
         kernels = [kernel for kernel in kernels if kernel["family"] not in _verification.FAMILIES]
         metafunc.parametrize("other_kernel", kernels, ids=[kernel["name"] for kernel in kernels])
+    if "card_family" in metafunc.fixturenames:
+        families = {}
+        for kernel in card_kernels(metafunc.config) if HAVE_DEVICE else []:
+            if kernel["family"] not in _verification.FAMILIES:
+                families.setdefault(kernel["family"], []).append(kernel)
+        metafunc.parametrize("card_family", families.values(), ids=list(families))
 
 
 def spread_long_tests(items, workers):
@@ -75,6 +81,8 @@ def pytest_collection_modifyitems(items):
         if Path(__file__).parent in item.path.parents and "device" in item.fixturenames:
             if DEVICE.type == "cuda":
                 item.add_marker(pytest.mark.gpu)
+            if "memcheck" in item.fixturenames:
+                item.add_marker(pytest.mark.sanitizer)
             if not item.get_closest_marker("timeout"):  # a signal would not interrupt a wait for the GPU
                 item.add_marker(pytest.mark.timeout(SECONDS_UNTIL_HUNG, method="thread", func_only=True))
 
@@ -107,7 +115,8 @@ def device(pytestconfig):
         pytestconfig.library_under_test()
         leave_if_unusable()
     torch.manual_seed(0)
-    return DEVICE
+    yield DEVICE
+    attngen.check()  # no test may leave a report to the next
 
 
 @pytest.fixture
@@ -125,7 +134,7 @@ def cuda(device):
 
 @pytest.fixture
 def memcheck(cuda):
-    """Runs a script under compute-sanitizer, which must find no invalid access. Returns its output."""
+    """Runs Python under compute-sanitizer, which must find no invalid access. Returns its output."""
     toolkit = os.environ.get("CUDA_HOME", "/usr/local/cuda")
     sanitizer = shutil.which("compute-sanitizer") or shutil.which("compute-sanitizer", path=f"{toolkit}/bin")
     if sanitizer is None:
@@ -135,9 +144,9 @@ def memcheck(cuda):
     command += ["--report-api-errors", "no"]  # PyTorch makes calls that it expects to fail
     environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}  # an allocation for each tensor
 
-    def run(script, **options):
+    def run(*arguments, **options):
         result = subprocess.run(
-            [*command, sys.executable, script], env=environment, capture_output=True, text=True, **options
+            [*command, sys.executable, *arguments], env=environment, capture_output=True, text=True, **options
         )
         log = result.stdout[-3000:] + result.stderr[-1500:]
         assert result.returncode == 0 and "ERROR SUMMARY: 0 errors" in result.stdout, log

@@ -18,7 +18,7 @@ Problem causal_problem(int batch, int kv_heads, const int32_t* kv_lens) {
   problem.batch = batch;
   problem.kv_heads = kv_heads;
   problem.kv_lens = kv_lens;
-  problem.kv_capacity = problem.window_left = kUnbounded;
+  problem.kv_capacity = problem.kv_room = problem.window_left = kUnbounded;
   return problem;
 }
 
@@ -117,7 +117,8 @@ int prefill_rows(int batch, int tokens, int kv_heads, int packs, int packed, int
                                    cached_keys,         0};
   const int tiles = batch * schedule.packs.value * schedule.tiles_for(tokens);
   for (int index = 0; index < tiles; ++index) {
-    const Tile tile = prefill::tile_in_order<AnyConfig>(problem, schedule, 0, batch, index, 64);
+    const Tile tile =
+        prefill::tile_in_order<AnyConfig>(problem, schedule, 0, batch, schedule.tiles_for(tokens), index, 64);
     for (int row = 0; row < packed * tile_tokens; ++row) {
       const Query query = tile.query(row);
       out = std::copy_n(std::begin({tile.sequence.index, tile.kv_head, query.head, query.token}), 4, out);
@@ -141,6 +142,6 @@ void own_segment(int32_t kv_len, int block, int blocks, bool is_invariant, bool 
   decode::Schedule schedule = decode_schedule();
   schedule.blocks_per_lane = Divisor::of(blocks);
   schedule.is_clustered = is_clustered;
-  write(decode::own_segment<AnyConfig>(problem, schedule, block), out);
+  write(decode::own_segment<AnyConfig>(problem, schedule, sequence_at(problem, 0), block, 0), out);
 }
 }

@@ -230,11 +230,15 @@ def test_bad_input_is_refused_by_name(name, value):
         reference.attention(**arguments)
 
 
-@pytest.mark.parametrize(
-    ("offsets", "longest", "name"),
-    [([0, 3, 2], None, "cu_seqlens_q"), ([0, 3, 7], None, "cu_seqlens_q"), ([0, 4, 6], 3, "max_seqlen_q")],
-)
-def test_bad_offsets_are_refused(offsets, longest, name):
-    q, k = randn(6, 2, 8), randn(2, 4, 2, 8)
-    with pytest.raises(ValueError, match=name):
-        reference.attention(q, k, k, cu_seqlens_q=ints(offsets), max_seqlen_q=longest)
+@pytest.mark.parametrize("offsets", [[0, 3, 7, 7], [-1, 3, 6, 6], [0, 5, 2, 6]])
+def test_bad_offsets_are_refused(offsets):
+    q, k = randn(6, 2, 8), randn(3, 4, 2, 8)
+    with pytest.raises(ValueError, match="cu_seqlens_q"):
+        reference.attention(q, k, k, cu_seqlens_q=ints(offsets))
+
+
+def test_padding_and_a_low_hint_are_no_faults():
+    q, k = randn(6, 2, 8), randn(3, 4, 2, 8)
+    plain = reference.attention(q, k, k, cu_seqlens_q=ints([0, 4, 5, 5]), kv_lens=ints([4, 0, 0]))
+    junk = {"kv_lens": ints([4, -3, 99]), "kv_starts": ints([0, 99, -1]), "max_seqlen_q": 1}
+    assert torch.equal(reference.attention(q, k, k, cu_seqlens_q=ints([0, 4, 5, -1]), **junk), plain)

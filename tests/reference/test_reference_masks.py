@@ -116,28 +116,26 @@ def test_key_ranges_add_to_the_window_and_a_mask_takes_from_both(lengths):
     torch.testing.assert_close(out, expected(q, k, v, visible))
 
 
-@pytest.mark.parametrize("shape", [(1, 1, 1, 70), (2, 1, 40, 70), (1, 4, 33, 48), (2, 4, 50, 90)])
-def test_a_boolean_mask_is_broadcast_and_hides_what_lies_past_its_edges(shape):
+@pytest.mark.parametrize("shape", [(1, 1, 1, 70), (2, 1, 40, 70), (1, 4, 40, 1), (2, 4, 50, 90)])
+def test_a_boolean_mask_is_broadcast(shape):
     q, k, v = inputs(40, 70)
     dense = torch.rand(shape) < 0.5
     dense[..., :32, :16], dense[..., 16:32] = True, False
     dense[..., 32:, 32:] = True
-    whole = dense.expand(BATCH, HEADS, 40 if shape[2] == 1 else -1, -1)
-    wanted = expected(
-        q, k, v, lambda b, h, i, p, j: i < whole.shape[2] and j < shape[3] and whole[b, h, i, j]
-    )
+    whole = dense[..., :40, :70].expand(BATCH, HEADS, 40, 70)
+    wanted = expected(q, k, v, lambda b, h, i, p, j: whole[b, h, i, j])
     torch.testing.assert_close(attngen.attention(q, k, v, mask=Mask.from_bool(dense)), wanted)
 
 
 @pytest.mark.parametrize("has_bits", [False, True])
 def test_blocks_of_any_size_overrule_bits(has_bits):
     q, k, v = inputs(20, 70)
-    blocks = torch.randint(3, (1, HEADS, 6, 9), dtype=torch.uint8)
-    bits = torch.randint(-(2**31), 2**31, (BATCH, 1, 20, 1), dtype=torch.int32) if has_bits else None
+    blocks = torch.randint(3, (1, HEADS, 7, 10), dtype=torch.uint8)
+    bits = torch.randint(-(2**31), 2**31, (BATCH, 1, 20, 3), dtype=torch.int32) if has_bits else None
 
     def visible(b, h, i, p, j):
-        block = blocks[0, h, i // 3, j // 7] if i < 18 and j < 63 else 0
-        return block == 1 or (block == 2 and has_bits and j < 32 and bit(bits[b, 0, i], j))
+        block = blocks[0, h, i // 3, j // 7]
+        return block == 1 or (block == 2 and has_bits and bit(bits[b, 0, i], j))
 
     torch.testing.assert_close(
         attngen.attention(q, k, v, mask=Mask(blocks, (3, 7), bits)), expected(q, k, v, visible)
@@ -157,7 +155,7 @@ def test_packing_keeps_every_bit_and_sums_up_every_block(tokens, keys, share):
     dense = (torch.rand(2, 1, keys, tokens, generator=torch.Generator().manual_seed(keys)) < share).mT
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(_mask, "_PACKED_AT_ONCE", 500)
-        blocks, (height, width), bits = Mask.from_bool(dense)
+        blocks, (height, width), bits, _ = _mask.in_bits(dense)
     assert (blocks.dtype, bits.dtype, bits.shape) == (
         torch.uint8,
         torch.int32,
@@ -172,14 +170,12 @@ def test_packing_keeps_every_bit_and_sums_up_every_block(tokens, keys, share):
         )
 
 
-@pytest.mark.parametrize("shape", [(1, 1, 1, 70), (2, 4, 9, 70), (1, 4, 5, 33)])
-def test_a_bias_is_broadcast_and_zero_past_its_edges(shape):
+@pytest.mark.parametrize("shape", [(1, 1, 1, 70), (2, 4, 9, 70), (1, 4, 9, 1)])
+def test_a_bias_is_broadcast(shape):
     q, k, v = inputs(9, 70)
     bias = randn(*shape).masked_fill(torch.rand(shape) < 0.2, -math.inf)
-    whole = bias.expand(BATCH, HEADS, 9 if shape[2] == 1 else -1, -1)
-    wanted = expected(
-        q, k, v, bias=lambda b, h, i, p, j: whole[b, h, i, j] if i < whole.shape[2] and j < shape[3] else 0
-    )
+    whole = bias.expand(BATCH, HEADS, 9, 70)
+    wanted = expected(q, k, v, bias=lambda b, h, i, p, j: whole[b, h, i, j])
     torch.testing.assert_close(attngen.attention(q, k, v, bias=bias), wanted)
 
 
@@ -253,7 +249,7 @@ BLOCKS = torch.ones(1, 1, 1, 1, dtype=torch.uint8)
         ("key_ranges and tree_mask", RANGES | TREE),
         ("key_ranges and kept_tokens", RANGES | {"kept_tokens": 1, "window": (4, 0)}),
         ("mask.blocks has dtype", {"mask": Mask(BLOCKS.bool(), (1, 1))}),
-        ("mask.blocks holds 3", {"mask": Mask(3 * BLOCKS, (1, 1))}),
+        ("mask.blocks holds 3", {"mask": Mask(3 * BLOCKS, (99, 99))}),
         ("mask.blocks is on meta", {"mask": Mask(BLOCKS.to("meta"), (1, 1))}),
         ("mask.bits has shape", {"mask": Mask(BLOCKS, (1, 1), ints([1]))}),
         ("block_size must be a pair", {"mask": Mask(BLOCKS, (1, 0))}),

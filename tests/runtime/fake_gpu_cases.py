@@ -7,7 +7,6 @@ import torch
 from fake_gpu import ON_CPU, clean_driver, driver, events, ints, place, zeros  # noqa: F401
 
 import attngen
-from attngen import _operation
 
 
 def paged(q, page=16, dtype=torch.bfloat16, **options):
@@ -39,7 +38,7 @@ CALLS = {
     "mixed": paged(Q[0], cu_seqlens_q=OFFSETS),
     "fp8": paged(Q, dtype=torch.float8_e4m3fn, out_dtype=torch.float8_e4m3fn),
     "masked": dense(
-        Q, K, chunk_size=9, mask=attngen.Mask.from_bool(K[:, None, :, 0] == 0), bias=zeros(1, 1, 1, 7)
+        Q, K, chunk_size=9, mask=attngen.Mask.from_bool(K[:, None, :, 0] == 0), bias=zeros(1, 1, 1, 300)
     ),
     "listed": paged(Q, key_blocks=ints([[[2, 0]], [[0, -1]]]), key_block_size=16),
     "wide": dense(*[zeros(2, 300, 2, 512)] * 2),
@@ -127,46 +126,3 @@ def test_inputs_that_require_grad_run_and_backward_raises():
     assert len(events("launch")) == 2
     with pytest.raises(RuntimeError, match="forward-only"):
         out.sum().backward()
-
-
-@pytest.mark.parametrize(
-    ("message", "call"),
-    [
-        ("kv_lens", dense(Q, K, kv_lens=ints([301, 0]))),
-        ("kv_starts", dense(Q, K, kv_starts=ints([-1, 0]))),
-        ("q_lens", dense(Q, K, q_lens=ints([0, 301]))),
-        ("cu_seqlens_q", dense(Q[0], K, cu_seqlens_q=ints([0, 9, 4]))),
-        ("cu_seqlens_k", dense(Q, K[0], cu_seqlens_k=ints([0, 9, 301]))),
-        ("max_seqlen_q", dense(Q[0], K, cu_seqlens_q=OFFSETS, max_seqlen_q=298)),
-        ("cu_seqlens", (attngen.attention_qkv, {"qkv": Q[0], "kv_heads": 2, "cu_seqlens": ints([0, 301])})),
-        ("page_table", paged(Q, kv_lens=ints([40, 17]))),
-        ("page_table", paged(Q, page_table=ints([[0, 1, 8], [3, 3, 3]]))),
-        ("cache_indirection", paged(Q, cache_indirection=torch.full((1, 2, 48), 2, dtype=torch.int32))),
-        ("kv_lens", paged(Q[:, :1], kv_lens=ints([1 << 29, 1]), window=(8, 0), ring_size=16)),
-        ("mask.blocks", dense(Q, K, mask=attngen.Mask(zeros(1, 1, 2, 2, dtype=torch.uint8) + 3, (8, 8)))),
-        ("key_blocks", paged(Q, key_blocks=ints([[[2, 2]], [[0, -1]]]), key_block_size=16)),
-        ("v_scale", paged(Q, v_scale=torch.tensor([1.0, 0.0]))),
-        ("k_scale", paged(Q, k_scale=torch.tensor(torch.nan))),
-    ],
-)
-def test_bad_device_values_are_refused_on_request(monkeypatch, message, call):
-    monkeypatch.setattr(_operation, "CHECK_VALUES", True)
-    monkeypatch.setattr(_operation, "is_capturing", lambda device: False)
-    operation, arguments = call
-    with pytest.raises(ValueError, match=message):
-        operation(**arguments)
-    assert events("launch") == []
-
-    operation, arguments = paged(Q)  # its unused pages are -1
-    operation(**arguments)
-    assert events("launch")
-
-
-def test_the_pages_of_unlisted_blocks_are_not_checked(monkeypatch):
-    monkeypatch.setattr(_operation, "CHECK_VALUES", True)
-    monkeypatch.setattr(_operation, "is_capturing", lambda device: False)
-    operation, arguments = paged(Q, page_table=ints([[0, -1, 2], [-1, -1, -1]]), key_block_size=16)
-    operation(**arguments, key_blocks=ints([[[2, 0]], [[1, -1]]]))
-    assert events("launch")
-    with pytest.raises(ValueError, match="page_table"):
-        operation(**arguments, key_blocks=ints([[[2, 1]], [[1, -1]]]))

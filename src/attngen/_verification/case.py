@@ -66,7 +66,7 @@ class Case:
     bits_axes: str = "bhq"
     bias: str | None = None  # its dtype: "same" or "fp32"
     bias_axes: str = "bhq"
-    short_edges: bool = False  # the mask and the bias end before the longest sequence does
+    far_edges: bool = False  # the mask and the bias go on after the longest sequence has ended
     distance_reach: int | None = None
     key_lists: str | None = None  # one for each "sequence" or each "query"
     key_block_size: int = 16

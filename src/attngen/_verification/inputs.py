@@ -145,7 +145,7 @@ class Inputs:
         return options
 
     def _tree_mask(self) -> Tensor:
-        """Random bits, which take in every tree, and also rows that do not see their own draft."""
+        """Random bits, which take in every tree, and also rows without their own bit, which are causal."""
         shape = (*self.q.shape[:-2], self._case.tree_words)
         return torch.randint(-(2**31), 2**31, shape, generator=self._host_random).int().to(self._device)
 

@@ -30,7 +30,7 @@ def with_patterns(case: Case, variant: dict[str, Any], key_tile: int, decks: Dec
             "bias_axes": _axes(case, decks, "bias_axes"),
         }
     if variant.get("custom_mask") or variant.get("bias"):
-        options["short_edges"] = decks.deal("short_edges", (False, True))
+        options["far_edges"] = decks.deal("far_edges", (False, True))
     if variant.get("distance_bias"):
         options["distance_reach"] = decks.deal("distance_reach", (0, 3, 128, 5000))
     if variant.get("key_blocks"):

@@ -35,12 +35,12 @@ class Patterns:
     def _mask(self) -> Mask:
         case = self._case
         if case.mask == "bool":
-            return Mask.from_bool(self._blocks(self._shape(case.mask_axes, 0.9), (1, 1)) != HIDDEN)
-        shape = self._shape(case.mask_axes + "q", 0.9)
+            return Mask.from_bool(self._blocks(self._shape(case.mask_axes, 1.1), (1, 1)) != HIDDEN)
+        shape = self._shape(case.mask_axes + "q", 1.1)
         blocks = _inset(self._blocks(shape, case.mask_block), VISIBLE)
         if case.mask == "blocks":
             return Mask(blocks, case.mask_block)
-        *leading, keys = self._shape(case.bits_axes, 0.7)
+        *leading, keys = self._shape(case.bits_axes, 1.3)
         words = self._integers(-(2**31), 2**31, (*leading, -(-keys // WORD_BITS)), torch.int32)
         return Mask(blocks, case.mask_block, _inset(words, -1))
 
@@ -64,7 +64,7 @@ class Patterns:
     def _bias(self) -> Tensor:
         """Some rows are all -inf, and some until their first keys, which kernels come to last."""
         case = self._case
-        bias = self._offsets(*self._shape(case.bias_axes, 0.8))
+        bias = self._offsets(*self._shape(case.bias_axes, 1.2))
         bias[:, :, 2::7] = -math.inf
         bias[:, 1::3, ::2, 5:] = -math.inf
         if "b" in case.bias_axes:
@@ -78,9 +78,9 @@ class Patterns:
         values = _BIAS_SPREAD * torch.randn(shape, generator=self._random, device=self._device)
         return values.masked_fill_(values < -1.5 * _BIAS_SPREAD, -math.inf)
 
-    def _shape(self, axes: str, short_share: float) -> tuple[int, ...]:
+    def _shape(self, axes: str, far_share: float) -> tuple[int, ...]:
         case = self._case
-        share = short_share if case.short_edges else 1
+        share = far_share if case.far_edges else 1
         tokens, keys = (max(1, int(share * length)) for length in (case.longest_query, case.longest_keys))
         sizes = {"b": case.batch, "h": case.heads, "q": tokens}
         return *(size if axis in axes else 1 for axis, size in sizes.items()), keys

@@ -13,6 +13,7 @@ from ._attention_checks import check
 from ._evaluate import evaluate
 from ._problem import Factors, Problem, Window
 from ._quantize import quantize
+from ._scales import check_scales
 from ._sequences import owned_rows, query_spans
 from ._variant import check_variant
 
@@ -144,9 +145,10 @@ def _unstack(name: str, stacked: Tensor, leading: tuple[str, ...], count: int) -
     return stacked.unbind(-3)
 
 
-def run(problem: Problem) -> Result:
+def run(problem: Problem, clears_unused_rows: bool = False) -> Result:
     check(problem)
     check_variant(problem)
+    check_scales(problem)
     q = problem.q
     result = evaluate(problem, torch.promote_types(problem.wide_dtype, torch.float32))
     stored, block_scales = quantize(
@@ -156,6 +158,8 @@ def run(problem: Problem) -> Result:
         out = torch.unflatten(stored, 0, q.shape[:-2])
         out = out if out.dtype == problem.result_dtype else out.view(problem.result_dtype)
     else:
+        if clears_unused_rows and problem.cu_seqlens_q is not None:
+            problem.out.view(torch.uint8).zero_()
         out = fill_owned_rows(problem, problem.out, stored)
     if problem.out_block_scales is not None and block_scales is not None:
         fill_owned_rows(problem, problem.out_block_scales, block_scales)

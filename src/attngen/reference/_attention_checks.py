@@ -8,12 +8,14 @@ from torch import Tensor
 
 from attngen import _mask, _sage_scales
 from attngen._checks import INDEX, REAL, Shape, expect, expect_tensors
+from attngen._overlap import is_same_view, require_apart
 
 from ._problem import Problem, channels, factor_pair
 from ._quantize import FP8, NVFP4_BLOCK, is_nvfp4, is_quantized
 
 _AT_LEAST_FLOAT32 = (torch.float32, torch.float64)
 _BLOCK_SCALE = (FP8, torch.uint8)
+_WIDEST_IN_PLACE = 256  # a wider V takes two launches, of which the second reads q again
 
 
 def check(problem: Problem) -> None:
@@ -30,6 +32,42 @@ def check(problem: Problem) -> None:
     _check_8_bit_options(problem)
     _check_skipping(problem)
     _check_output(problem)
+    _check_writes(problem)
+
+
+def check_like_the_library(problem: Problem) -> None:
+    """What `attngen.reference` could compute, but the CPU path refuses so that a GPU holds no surprise."""
+    check(problem)
+    for name in ("causal", "batch_invariant", "fast_fp8"):
+        if not isinstance(value := getattr(problem, name), int):
+            raise TypeError(f"{name} must be a bool, got {type(value).__name__}")
+    if problem.heads == 0:
+        raise ValueError("q must have at least one head, got 0")
+    if problem.scale is not None and not 1e-30 <= problem.scale <= 1e30:
+        raise ValueError(f"scale must be from 1e-30 to 1e30, got {problem.scale}")
+    for name, value in (
+        ("softcap", problem.softcap),
+        *product(["skip_softmax"], factor_pair(problem.skip_softmax)),
+    ):
+        if value and not 0 < torch.tensor(value, dtype=torch.float32, device="cpu") < math.inf:
+            raise ValueError(f"{name} must fit float32, got {value}")
+    bound, tokens = problem.max_seqlen_q, problem.q.shape[-3]
+    if problem.cu_seqlens_q is None and bound and bound < tokens:
+        raise ValueError(f"max_seqlen_q must be at least q's {tokens} tokens a sequence, got {bound}")
+    if problem.q.dtype not in _AT_LEAST_FLOAT32:  # which only the CPU path has, in any size
+        _check_head_sizes(problem)
+
+
+def _check_head_sizes(problem: Problem) -> None:
+    most = 256 if problem.has_8_bit_queries else 512
+    for name, tensor in (("q", problem.q), ("k", problem.k), ("v", problem.v)):
+        multiple = 32 if is_nvfp4(tensor.dtype) else 16 // tensor.element_size()
+        if not 0 < (dim := channels(tensor)) <= most or dim % multiple:
+            raise ValueError(
+                f"{name} must have a head size that is a multiple of {multiple}, up to {most}, got {dim}"
+            )
+    if is_nvfp4(problem.result_dtype) and problem.dim_v % 32:
+        raise ValueError(f"an FP4 out needs a head size that is a multiple of 32, got {problem.dim_v}")
 
 
 def _expect_count(name: str, value: int | None) -> None:
@@ -39,14 +77,18 @@ def _expect_count(name: str, value: int | None) -> None:
 
 def _check_devices(problem: Problem) -> None:
     expect_tensors(q=problem.q, k=problem.k, v=problem.v)
+    for name, value in _tensors(problem).items():
+        if value.device != problem.q.device:
+            raise ValueError(f"{name} is on {value.device}, but needs to be on {problem.q.device}, like q")
+
+
+def _tensors(problem: Problem) -> dict[str, Tensor]:
     arguments = dict(vars(problem))
     if problem.mask is not None:
-        arguments["mask.blocks"], _, _, arguments["mask.bits"] = _mask.unpack(problem.mask)
+        arguments["mask.blocks"], _, _, arguments["mask.bits"], _ = _mask.unpack(problem.mask)
     if problem.sage is not None:
         arguments["sage.q"], arguments["sage.k"], arguments["sage.v"], *_ = _sage_scales.unpack(problem.sage)
-    for name, value in arguments.items():
-        if isinstance(value, Tensor) and value.device != problem.q.device:
-            raise ValueError(f"{name} is on {value.device}, but needs to be on {problem.q.device}, like q")
+    return {name: value for name, value in arguments.items() if isinstance(value, Tensor)}
 
 
 def _check_queries(problem: Problem) -> None:
@@ -185,7 +227,8 @@ def _check_masks(problem: Problem) -> None:
     expect("key_ranges", problem.key_ranges, INDEX, (*problem.q.shape[:-2], 2))
     _exclude(problem, "key_ranges", "tree_mask", "ring_size", "kept_tokens")
     if problem.mask is not None:
-        blocks, _, bits = problem.mask
+        blocks, _, bits, keys = problem.mask
+        _expect_count("mask.keys", keys)
         _expect_matrices(problem, "mask.blocks", blocks, (torch.uint8,), "query blocks", "key blocks")
         _expect_matrices(problem, "mask.bits", bits, INDEX, "tokens", "words")
 
@@ -262,3 +305,11 @@ def _check_output(problem: Problem) -> None:
     expect("out_scale", problem.out_scale, _AT_LEAST_FLOAT32, (), (1,))
     check_block_scales("out_block_scales", problem.out_block_scales, dtype, leading, problem.dim_v)
     expect("out", problem.out, (dtype,), (*leading, problem.dim_v // (2 if is_nvfp4(dtype) else 1)))
+
+
+def _check_writes(problem: Problem) -> None:
+    others = _tensors(problem)
+    for name in ("out", "out_block_scales", "skip_counts"):
+        written = others.pop(name, None)
+        is_in_place = name == "out" and problem.dim_v <= _WIDEST_IN_PLACE and is_same_view(written, problem.q)
+        require_apart(name, written, **(others | {"q": None} if is_in_place else others))

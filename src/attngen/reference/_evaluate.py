@@ -17,6 +17,7 @@ from ._sequences import Group, groups, keys_in_use, locate
 from ._variant import apply_variant
 
 _MOST_SCORES = 1 << 24  # held at once, unless one query alone has more
+_MOST_SOFTCAP = 2.0**60  # beyond which float32 shows no difference, until it overflows
 
 
 class Evaluation(NamedTuple):
@@ -53,7 +54,6 @@ def evaluate(problem: Problem, dtype: torch.dtype) -> Evaluation:
 
 
 def pieces(problem: Problem, dtype: torch.dtype) -> Iterator[Piece]:
-    _patterns.check_blocks(problem.mask)
     queries = _scales.queries(problem, _wide(dtype)).flatten(0, -3)
     for group in groups(problem, _MOST_SCORES):
         blocks = listed_blocks(problem, group)
@@ -122,7 +122,10 @@ def grouped_product(by_head: Tensor, by_kv_head: Tensor) -> Tensor:
 
 def _scores(problem: Problem, q: Tensor, k: Tensor) -> Tensor:
     scores = grouped_product(q, k.mT) * (problem.scale or q.shape[-1] ** -0.5)
-    return problem.softcap * torch.tanh(scores / problem.softcap) if problem.softcap else scores
+    if not problem.softcap:
+        return scores
+    cap = min(max(problem.softcap, 1 / _MOST_SOFTCAP), _MOST_SOFTCAP)
+    return cap * torch.tanh(scores / cap)
 
 
 def _bias_and_mask(problem: Problem, group: Group, scores: Tensor, queries: Tensor, keys: Tensor) -> Tensor:
@@ -147,7 +150,7 @@ def _biased(
     if problem.distance_bias is not None:
         biased = biased + _patterns.by_distance(problem.distance_bias, ahead).to(wide)
     if problem.bias is not None:
-        biased = biased + _patterns.by_token(problem.bias, group, queries, keys).to(wide)
+        biased = biased + _patterns.of_bias(problem.bias, group, queries, keys).to(wide)
     return biased.to(scores.dtype)
 
 
@@ -177,6 +180,8 @@ def _positions(
     drafts = torch.arange(group.q_len, device=keys.device)
     words = problem.tree_mask.flatten(0, -2)[group.rows[:, None, queries]]
     bits = (words[..., drafts // WORD_BITS] >> drafts % WORD_BITS) & 1  # [sequences, 1, queries, drafts]
+    is_prompt = 1 - (bits * (drafts == queries[:, None])).sum(-1, keepdim=True)  # it lacks its own bit
+    bits = bits | is_prompt
     depths = bits.cumsum(-1) - bits
     own_depths = (bits * (drafts < queries[:, None])).sum(-1, keepdim=True)
     in_prefix, key_drafts = keys < prefix, (keys - prefix).clamp(min=0)
@@ -194,6 +199,7 @@ def softmax(scores: Tensor, sinks: Tensor | None) -> tuple[Tensor, Tensor, Tenso
     logits = torch.cat([scores.to(wide), sink], dim=-1)
     maximum = logits.amax(-1, keepdim=True)
     terms = (logits - maximum.masked_fill(maximum == -math.inf, 0)).exp()
+    terms = terms.masked_fill((logits == math.inf) & (sink == math.inf), 1)
     total = terms.sum(-1, keepdim=True)
     weights = terms[..., :-1] / total.masked_fill(total == 0, 1)
     return weights, maximum[..., 0], total[..., 0]

@@ -14,15 +14,11 @@ def in_key_ranges(key_ranges: Tensor, group: Group, queries: Tensor, keys: Tenso
     return (ranges[..., :1] <= keys) & (keys < ranges[..., 1:])
 
 
-def check_blocks(mask: Mask | None) -> None:
-    """A value check, which waits for the device."""
-    if mask is not None and mask.blocks.numel() and (largest := int(mask.blocks.max())) > BY_BITS:
-        raise ValueError(f"mask.blocks holds {largest}, but needs 0, 1 or 2 in every entry")
-
-
 def shown_by(mask: Mask, group: Group, queries: Tensor, keys: Tensor) -> Tensor:
     block_tokens, block_keys = (min(size, LENGTH_LIMIT) for size in mask.block_size)
     blocks = _pick(mask.blocks, group, queries // block_tokens, keys // block_keys)
+    if (blocks > BY_BITS).any():
+        raise ValueError(f"mask.blocks holds {int(blocks.max())}, but needs 0, 1 or 2 in every entry in use")
     if mask.bits is None:
         return blocks == VISIBLE
     words = by_token(mask.bits, group, queries, keys // WORD_BITS)
@@ -36,21 +32,22 @@ def by_distance(distance_bias: Tensor, ahead: Tensor) -> Tensor:
     return distance_bias[:, reach + ahead.clamp(-reach, reach)]
 
 
+def of_bias(bias: Tensor, group: Group, queries: Tensor, keys: Tensor) -> Tensor:
+    return by_token(bias, group, queries, keys.new_zeros(1) if bias.shape[3] == 1 else keys)
+
+
 def by_token(matrices: Tensor, group: Group, queries: Tensor, columns: Tensor) -> Tensor:
     """Entries of matrices with a row for each query token, or one row for all."""
     return _pick(matrices, group, queries.new_zeros(1) if matrices.shape[2] == 1 else queries, columns)
 
 
 def _pick(matrices: Tensor, group: Group, rows: Tensor, columns: Tensor) -> Tensor:
-    """Entries of [batch | 1, heads | 1, :, :], and 0 past an edge."""
-    batch, heads, height, width = matrices.shape
-    if height == 0 or width == 0:
-        return matrices.new_zeros(len(rows), len(columns))
+    """Entries of [batch | 1, heads | 1, :, :]."""
+    batch, heads, _, _ = matrices.shape
     sequences = group.sequences if batch > 1 else group.sequences.new_zeros(1)
-    picked = matrices[
+    return matrices[
         sequences[:, None, None, None],
         torch.arange(heads, device=rows.device)[:, None, None],
-        rows.clamp(max=height - 1)[:, None],
-        columns.clamp(max=width - 1),
+        rows[:, None],
+        columns,
     ]
-    return picked.masked_fill((rows[:, None] >= height) | (columns >= width), 0)

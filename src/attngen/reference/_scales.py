@@ -3,10 +3,19 @@
 import torch
 from torch import Tensor
 
-from attngen._checks import LENGTH_LIMIT
+from attngen._checks import LENGTH_LIMIT, require_positive
 
 from ._problem import Problem
-from ._sequences import Group
+from ._sequences import Group, key_spans
+
+
+def check_scales(problem: Problem) -> None:
+    """Refuses those that are in use and not positive."""
+    require_positive("out_scale", problem.out_scale)
+    for name in ("q_scale", "k_scale", "v_scale"):
+        scale = getattr(problem, name)
+        if scale is not None and (has_keys := key_spans(problem).lengths > 0).any():
+            require_positive(name, scale[has_keys] if scale.ndim == 2 and len(scale) > 1 else scale)
 
 
 def by_head(values: Tensor, group: Group) -> Tensor:

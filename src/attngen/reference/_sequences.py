@@ -7,8 +7,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from attngen._checks import LENGTH_LIMIT
+
+from ._lengths import check_lengths
 from ._page_map import ring_slots
 from ._problem import Problem
+from ._ragged import split_rows
 
 
 class Spans(NamedTuple):
@@ -35,31 +39,37 @@ def query_spans(problem: Problem) -> Spans:
         tokens = problem.q.shape[1]
         starts, room = torch.arange(problem.batch, device="cpu") * tokens, _filled(problem.batch, tokens)
     else:
-        starts, room = _split("cu_seqlens_q", problem.cu_seqlens_q, len(problem.q))
-    if problem.max_seqlen_q and problem.cu_seqlens_q is not None and (room > problem.max_seqlen_q).any():
-        raise ValueError(
-            f"max_seqlen_q is {problem.max_seqlen_q}, but needs to be at least {int(room.max())}"
-        )
-    return Spans(starts, room, room if problem.q_lens is None else _within("q_lens", problem.q_lens, room))
+        starts, room = split_rows("cu_seqlens_q", problem.cu_seqlens_q, len(problem.q))
+    if problem.q_lens is None:
+        return Spans(starts, room, room)
+    return Spans(starts, room, _within("q_lens", _on_cpu(problem.q_lens).clamp(min=0) * (room > 0), room))
 
 
 def key_spans(problem: Problem) -> Spans:
-    """Counts tokens through the whole of a ragged k, and otherwise within each sequence's own slots."""
+    """Counts tokens through the whole of a ragged k, and otherwise within each sequence's own slots.
+
+    A sequence without queries has no keys in use.
+    """
+    in_use = query_spans(problem).lengths > 0
+    if problem.kv_lens is not None:
+        in_use &= _on_cpu(problem.kv_lens) > 0
     if problem.cu_seqlens_k is not None:
-        starts, room = _split("cu_seqlens_k", problem.cu_seqlens_k, len(problem.k))
+        starts, room = split_rows("cu_seqlens_k", problem.cu_seqlens_k, len(problem.k), in_use)
     else:
         starts, room = _filled(problem.batch, 0), _filled(problem.batch, _capacity(problem))
+    if problem.kv_lens is None:
+        in_use &= room > 0
     if problem.kv_starts is not None:
-        skipped = _within("kv_starts", problem.kv_starts, room)
+        skipped = _within("kv_starts", _on_cpu(problem.kv_starts) * in_use, room)
         starts, room = starts + skipped, room - skipped
-    return Spans(starts, room, room if problem.kv_lens is None else _within("kv_lens", problem.kv_lens, room))
+    lengths = room if problem.kv_lens is None else _on_cpu(problem.kv_lens)
+    return Spans(starts, room, _within("kv_lens", lengths * in_use, room))
 
 
 def owned_rows(spans: Spans) -> slice:
     """The tokens that belong to some sequence."""
-    if len(spans.starts) == 0:
-        return slice(0, 0)
-    return slice(int(spans.starts[0]), int(spans.starts[-1] + spans.room[-1]))
+    starts, ends = spans.starts[spans.room > 0], (spans.starts + spans.room)[spans.room > 0]
+    return slice(int(starts.min()), int(ends.max())) if len(starts) else slice(0, 0)
 
 
 def groups(problem: Problem, most_values: int) -> Iterator[Group]:
@@ -68,6 +78,7 @@ def groups(problem: Problem, most_values: int) -> Iterator[Group]:
     by_lengths = defaultdict(list)
     for sequence, lengths in enumerate(zip(queries.lengths.tolist(), keys.lengths.tolist(), strict=True)):
         if all(lengths):
+            check_lengths(problem, *lengths)
             by_lengths[lengths].append(sequence)
     # Key ranges that reach left of a window give each sequence its own keys in use.
     reach_left = problem.key_ranges is not None and (problem.window_left is not None or problem.chunk)
@@ -126,7 +137,7 @@ def locate(problem: Problem, group: Group, keys: Tensor, wanted: Tensor | None =
 
 def _capacity(problem: Problem) -> int:
     if problem.ring_size:
-        return torch.iinfo(torch.int32).max
+        return LENGTH_LIMIT - 1
     return problem.k.shape[1] * (1 if problem.page_table is None else problem.page_table.shape[1])
 
 
@@ -134,17 +145,11 @@ def _filled(count: int, value: int) -> Tensor:
     return torch.full((count,), value, device="cpu")
 
 
-def _split(name: str, offsets: Tensor, tokens: int) -> tuple[Tensor, Tensor]:
-    offsets = offsets.cpu().long()
-    _expect_below(f"the offsets in {name}", offsets, tokens + 1)
-    lengths = offsets.diff()
-    if (lengths < 0).any():
-        raise ValueError(f"{name} falls after index {int((lengths < 0).nonzero()[0])}, but must not decrease")
-    return offsets[:-1], lengths
+def _on_cpu(values: Tensor) -> Tensor:
+    return values.cpu().long()
 
 
 def _within(name: str, counts: Tensor, room: Tensor) -> Tensor:
-    counts = counts.cpu().long()
     for index in ((counts < 0) | (counts > room)).nonzero().flatten().tolist():
         raise ValueError(
             f"{name}[{index}] is {int(counts[index])}, but needs to be in [0, {int(room[index])}]"

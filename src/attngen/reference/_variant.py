@@ -70,6 +70,11 @@ def check_variant(problem: Problem) -> None:
             raise ValueError(f"{name} must have shape {needed_shape}, one value per {per}, got {shape}")
 
 
+def _require_keys(name: str, array: Tensor, keys: int) -> None:
+    if array.shape[1] < keys:
+        raise ValueError(f"{name} must cover a sequence's {keys} keys, but covers {array.shape[1]}")
+
+
 def array_shape(per: str, q: Tensor, batch: int) -> list[int]:
     return {"head": [q.shape[-2]], "request": [batch], "query": list(q.shape[:-2])}[per]
 
@@ -126,8 +131,8 @@ def _names(
     indices = {"head": heads, "request": requests, "query": group.rows[:, None, queries, None]}
     for argument, array in _arrays(variant):
         if argument.per == "key":
-            padded = torch.nn.functional.pad(array, (0, 1)).expand(problem.batch, -1)  # 0 past the end
-            names[argument.name] = padded[requests, keys.clamp(max=array.shape[1])]
+            _require_keys(argument.name, array, group.kv_len)
+            names[argument.name] = array.expand(problem.batch, -1)[requests, keys]
         else:
             names[argument.name] = array.flatten()[indices[str(argument.per)]]
     return names

@@ -26,7 +26,7 @@ class WideWeights {
   }
 
  private:
-  attention::OnlineSoftmax softmax_;
+  attention::OnlineSoftmax<Config::kDtype> softmax_;
 };
 
 // Each step's weights are relative to that step's own row maximum, so that e4m3 loses none beside a larger

@@ -27,6 +27,7 @@ class Consumer : public Warpgroup<Config> {
   using Shared = Storage<Config>;
   using Base::problem_, Base::storage_, Base::q_turn_, Base::kv_turn_, Base::wait_for, Base::release;
   using Rules = attention::ScoreRules<Config, Config::kKeys>;
+  using Softmax = attention::OnlineSoftmax<Config::kDtype>;
   using Scores = float[Config::kKeys / 2];
   static constexpr bool kChains = Shared::kChainsTiles;
 
@@ -78,8 +79,8 @@ class Consumer : public Warpgroup<Config> {
   }
 
   DEVICE void take_first_step(Walk& walk, Scores& scores) {
-    const attention::OnlineSoftmax previous = softmax_;
-    softmax_ = attention::OnlineSoftmax(/*by_bits=*/!attention::wants_true_maximum<Config>(problem_));
+    const Softmax previous = softmax_;
+    softmax_ = Softmax(/*by_bits=*/!attention::wants_true_maximum<Config>(problem_));
     if constexpr (kChains) {
       const auto prepared = walk.take_step(problem_);
       this->template finish_scores<1>(scores, /*is_last_step=*/false);
@@ -206,7 +207,7 @@ class Consumer : public Warpgroup<Config> {
     }
   }
 
-  DEVICE void write(const Work<Config>& work, const attention::OnlineSoftmax& softmax) const {
+  DEVICE void write(const Work<Config>& work, const Softmax& softmax) const {
     const int first_row = this->first_row() + this->varying_zero();
     if constexpr (Shared::kStoresByTma) {
       await_store();
@@ -219,8 +220,8 @@ class Consumer : public Warpgroup<Config> {
       writer(work, softmax, first_row, half).write(output_, this->transpose());
   }
 
-  DEVICE RowWriter<Config> writer(const Work<Config>& work, const attention::OnlineSoftmax& softmax,
-                                  int first_row, int half) const {
+  DEVICE RowWriter<Config> writer(const Work<Config>& work, const Softmax& softmax, int first_row,
+                                  int half) const {
     return {problem_, work.tile, first_row, half, softmax, to_log2_, work.part()};
   }
 
@@ -233,7 +234,7 @@ class Consumer : public Warpgroup<Config> {
 
   float output_[Config::kDimV / 2] = {};
   uint32_t weights_[Config::kKeys / 16][4] = {};
-  attention::OnlineSoftmax softmax_;
+  Softmax softmax_;
   float to_log2_ = 1;
   bool accumulates_ = true;  // a chained tile's first product with V overwrites the output
 };

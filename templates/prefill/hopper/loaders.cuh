@@ -10,7 +10,7 @@
 namespace attngen::prefill::hopper {
 
 struct Step {
-  const Tile* tile;
+  Tile* tile;
   int index;  // negative if it is missing
 
   DEVICE bool exists() const { return index >= 0; }
@@ -20,7 +20,10 @@ struct Step {
   }
   template <class Config>
   DEVICE attention::KeyPlace locate(const Problem& problem, int column) const {
-    return attention::locate_key<Config>(problem, tile->sequence, span<Config>(), column);
+    attention::KeyPlace place =
+        attention::locate_key<Config>(problem, tile->sequence, span<Config>(), column);
+    place.check<Config>(problem, *tile);
+    return place;
   }
 };
 

@@ -14,15 +14,15 @@ namespace attngen::prefill::hopper {
 // `staging` is used again.
 template <class Config, class Staging, int kSize>
 DEVICE bool write_plain_rows(const TensorMap& out, const Work<Config>& work, int first_row,
-                             const attention::OnlineSoftmax& softmax, const float (&output)[kSize],
-                             Staging& staging) {
+                             const attention::OnlineSoftmax<Config::kDtype>& softmax,
+                             const float (&output)[kSize], Staging& staging) {
   const PlainOutput plain = work.plain;
-  const float sums[] = {softmax.sum(0), softmax.sum(1)};
+  const float v_scale = work.tile.v_scale, sums[] = {softmax.sum(0), softmax.sum(1)};
   if (__any_sync(ptx::kAllLanes, first_row + 16 > plain.rows || sums[0] == 0 || sums[1] == 0)) return false;
-  const float factors[] = {plain.v_scale * ptx::reciprocal(sums[0]),
-                           plain.v_scale * ptx::reciprocal(sums[1])};
+  const float factors[] = {v_scale * ptx::reciprocal(sums[0]), v_scale * ptx::reciprocal(sums[1])};
   const auto pair = [&](int i) {
-    return ptx::pack<Config::kDtype>(output[i] * factors[i / 2 % 2], output[i + 1] * factors[i / 2 % 2]);
+    return attention::pack_results<Config::kDtype>(output[i] * factors[i / 2 % 2],
+                                                   output[i + 1] * factors[i / 2 % 2]);
   };
   const uint32_t start = ptx::shared_address(&staging),
                  mine = Staging::offset(ptx::lane() % 16, ptx::lane() / 16);

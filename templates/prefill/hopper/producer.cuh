@@ -77,7 +77,7 @@ class Producer {
     if (schedules && kQueriesAhead) publish(0);
     Step values{&storage_.work(0).tile, -1};
     for (uint32_t turn = 0;; await_tile(++turn)) {
-      const Work<Config>& work = storage_.work(turn);
+      Work<Config>& work = storage_.work(turn);
       const bool is_end = ptx::uniform(work.is_end());
       bool has_drawn = is_end || draws_at_once(work);
       bool owes_queries = schedules && !kQueriesAhead;
