@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import NamedTuple
 
+from attngen_generator._cards import CARDS
 from attngen_generator._errors import UserError, quote, suggest
 
 
@@ -112,21 +113,8 @@ _HEAD_SIZES = range(8, 513, 8)
 _SLICE_CHANNELS = 256  # a wider V takes a second launch, as in templates/host/kernel.h
 HEAD_DIMS = tuple(HeadDim(qk, v) for qk in _HEAD_SIZES for v in _HEAD_SIZES)
 
-# The first CUDA release that can build for each SM.
-FIRST_CUDA = {
-    80: (12, 0),
-    86: (12, 0),
-    87: (12, 0),
-    89: (12, 0),
-    90: (12, 0),
-    100: (12, 8),
-    103: (12, 9),
-    120: (12, 8),
-    121: (12, 9),
-}
-
 # The planner knows these two by name: every family has the first, and the second is served by padding.
-SM = _SmAxis("sm", tuple(FIRST_CUDA), compiled=True)
+SM = _SmAxis("sm", tuple(CARDS), compiled=True)
 HEAD_DIM = _HeadDimAxis("head_dim", HEAD_DIMS, compiled=True, usual=HeadDim(128, 128), cpp_type="HeadDim")
 
 
@@ -134,8 +122,3 @@ HEAD_DIM = _HeadDimAxis("head_dim", HEAD_DIMS, compiled=True, usual=HeadDim(128,
 def head_dims_up_to(size: HeadDim) -> frozenset[Value]:
     """The sizes that a kernel of this one serves."""
     return frozenset(dim for dim in HEAD_DIMS if dim.qk <= size.qk and min(dim.v, _SLICE_CHANNELS) <= size.v)
-
-
-def shared_limit(sm: int) -> int:
-    """The bytes of shared memory that a block may have, on every card that runs this SM's kernels."""
-    return (227 if sm // 10 in (9, 10) else 99) * 1024

@@ -120,11 +120,12 @@ def _compile(manifest: Json, sources: _sources.Sources, work: Path, tools: Tools
     options = {"ATTNGEN_CUBIN_DIR": store, "ATTNGEN_NAME_SUFFIX": f"-{manifest['id']}"}
     _cmake.build(tools, work / "sources", work / "cmake", options, jobs)
 
-    for kernel in manifest["kernels"]:
+    for kernel, planned in zip(manifest["kernels"], sources.cubins, strict=True):
+        _cubins.check_fit(planned, cubins[kernel["name"]])
         used = _cubins.resources(cubins[kernel["name"]])
         kernel.update(
             registers=used.registers,
-            shared_bytes=kernel["tiles"]["shared_bytes"] + used.static_shared_bytes,
+            shared_bytes=_cubins.shared_bytes(planned, cubins[kernel["name"]]),
             spill_bytes=used.spill_bytes,
             stack_bytes=used.stack_bytes,
             serialized_wgmma=used.serialized_wgmma,

@@ -5,10 +5,14 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
+from attngen_generator import _cards
+from attngen_generator._errors import UserError
+from attngen_generator._kernel import Kernel
 from attngen_generator._manifest import sha256
 
 SPARE_CUBINS = 1_000  # kept beyond those in use, so that going back to an earlier spec compiles nothing
 _COMPANIONS = (".log", ".sha256")
+_ENTRY_HEADING = "Compiling entry function"
 
 
 @dataclass(frozen=True)
@@ -36,7 +40,44 @@ def parse_report(log: str) -> Resources:
 
 
 def resources(cubin: Path) -> Resources:
-    return parse_report(Path(f"{cubin}.log").read_text(encoding="utf-8", errors="replace"))
+    return parse_report(_log_of(cubin))
+
+
+def shared_bytes(kernel: Kernel, cubin: Path) -> int:
+    """The most that a block of any entry point takes. The tiles give the dynamic part of the main one."""
+    main = _main_entry(kernel, cubin).static_shared_bytes + kernel.tiles["shared_bytes"]
+    return max(main, resources(cubin).static_shared_bytes)
+
+
+def check_fit(kernel: Kernel, cubin: Path) -> None:
+    if why := misfit(kernel, cubin):
+        raise UserError(f"{kernel.name} {why}. Give it smaller tiles, or fewer blocks.")
+
+
+def misfit(kernel: Kernel, cubin: Path) -> str:
+    """Why a card has no room for as many blocks as the kernel counts on, if so."""
+    if ignored := re.search(r"threads per SM for entry (\w+) is out of range", _log_of(cubin)):
+        return f"has launch bounds for more threads than SM {kernel.sm} holds, in {ignored[1]}"
+    main = _main_entry(kernel, cubin)
+    shared = main.static_shared_bytes + kernel.tiles["shared_bytes"]
+    for sm, tiles in kernel.tiles_by_card.items():
+        room = _cards.resident_blocks(sm, tiles["threads"], shared, max(main.registers, 1))
+        if room < tiles["blocks_per_sm"]:
+            return (
+                f"has blocks_per_sm {tiles['blocks_per_sm']}, and SM {sm} has room for {room}: each takes "
+                f"{shared:,} bytes of shared memory, and {main.registers} registers for each of "
+                f"{tiles['threads']} threads"
+            )
+    return ""
+
+
+def _main_entry(kernel: Kernel, cubin: Path) -> Resources:
+    _, _, from_main = _log_of(cubin).partition(f"{_ENTRY_HEADING} '{kernel.name}'")
+    return parse_report(from_main.partition(_ENTRY_HEADING)[0])
+
+
+def _log_of(cubin: Path) -> str:
+    return Path(f"{cubin}.log").read_text(encoding="utf-8", errors="replace")
 
 
 def discard_damaged(cubins: Iterable[Path]) -> None:

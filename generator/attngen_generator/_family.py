@@ -35,7 +35,7 @@ class Backend:
     name: str
     sms: tuple[int, ...]
     # From a row of the tile table (with dim_qk and dim_v), the compiled axes' values and the loader, to what
-    # follows from them: at least threads, shared_bytes and blocks_per_sm.
+    # follows from them: at least threads, shared_bytes and blocks_per_sm, which is cut to those that fit.
     derive: Callable[[Tiles, Variant], Tiles]
     tile_table: str = ""  # a file of specs/tiles, which a family with a head_dim needs
     tile_fields: tuple[str, ...] = ()

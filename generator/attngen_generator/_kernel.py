@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
+from attngen_generator import _cards
 from attngen_generator._axes import Axis, HeadDim, Value, Variant, spell
 from attngen_generator._family import Backend, Family, Loader, Tiles
 from attngen_generator._regions import Box
@@ -33,6 +34,16 @@ class Kernel:
     @property
     def arch(self) -> str:
         return f"sm_{self.sm}{self.backend.arch_suffix}"
+
+    @cached_property
+    def tiles_by_card(self) -> dict[int, Tiles]:
+        """From its own SM on, and from each later one that runs it with room for fewer blocks."""
+        result, blocks = {self.sm: self.tiles}, self.tiles["blocks_per_sm"]
+        for sm in _cards.served_by(self.sm):
+            room = _cards.resident_blocks(sm, self.tiles["threads"], self.tiles["shared_bytes"])
+            if room < blocks:
+                result[sm], blocks = {**self.tiles, "blocks_per_sm": room}, room
+        return result
 
     @cached_property
     def pinned(self) -> tuple[Axis, ...]:

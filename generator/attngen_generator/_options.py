@@ -83,6 +83,9 @@ _SELECTION = [
         metavar="FILE",
         help="A table from `gen-kernels tune`, whose rows replace the spec's. May be repeated.",
     ),
+    click.option(
+        "--tiles-of", metavar="SM", help="Take the tiles of this SM, to verify them on another card."
+    ),
 ]
 
 
@@ -98,10 +101,11 @@ class Choice:
     only: Words
     backend: Words
     tuning: tuple[Path, ...]
+    tiles_of: str | None
 
     def plan(self) -> Plan:
         with _selection.chosen_spec(self.spec, self.models, self.additions, self.write_spec) as name:
-            return _selection.plan_for(name, self.sm, self.only, self.backend, self.tuning)
+            return _selection.plan_for(name, self.sm, self.only, self.backend, self.tuning, self.tiles_of)
 
 
 def selection_options(command: Command) -> Command:

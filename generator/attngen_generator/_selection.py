@@ -13,7 +13,7 @@ from attngen_generator._errors import UserError, quote, suggest
 from attngen_generator._family import Family
 from attngen_generator._plan import Only, Plan, Selection, listed_sms, make_plan
 from attngen_generator._tuning import table
-from attngen_generator._tuning.retiling import tuned
+from attngen_generator._tuning.retiling import tuned, with_tiles_of
 
 
 @contextmanager
@@ -43,6 +43,7 @@ def plan_for(
     only: Sequence[str],
     backends: Sequence[str],
     tables: Sequence[Path] = (),
+    tiles_of: str | None = None,
 ) -> Plan:
     loaded = _spec.load(spec_name)
     spec: _spec.Spec = loaded
@@ -62,7 +63,7 @@ def plan_for(
         raise UserError(f"Nothing is left to build. Every variant was dropped: {'; '.join(reasons)}.")
     for name in set(backends) - {kernel.backend.name for kernel in plan.kernels}:
         raise UserError(f"--backend {name} has no kernel for these SMs and families. Leave it out.")
-    return tuned(plan, tuning)
+    return tuned(plan if tiles_of is None else with_tiles_of(plan, SM.parse(tiles_of)), tuning)
 
 
 def default_sms() -> frozenset[Value]:

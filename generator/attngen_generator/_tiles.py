@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cache
 
-from attngen_generator import _document, _paths, _regions, _schema
-from attngen_generator._axes import Axis, HeadDim, Value, Variant, shared_limit
+from attngen_generator import _cards, _document, _paths, _regions, _schema
+from attngen_generator._axes import Axis, HeadDim, Value, Variant
 from attngen_generator._errors import UserError
 from attngen_generator._family import Backend, Choices, Family, Loader, Tiles
 from attngen_generator._kernel import Kernel
@@ -46,11 +46,22 @@ tile_table = cache(TileTable)
 
 def check_fit(tiles: Tiles, sm: Value, where: str) -> None:
     assert isinstance(sm, int)
-    if tiles["shared_bytes"] > shared_limit(sm):
-        raise UserError(
-            f"{where}: these tiles take {tiles['shared_bytes']:,} bytes of shared memory, and "
-            f"SM {sm} has {shared_limit(sm):,}. Make them smaller."
-        )
+    if excess := excess_of(tiles, sm):
+        raise UserError(f"{where}: these tiles take {excess}. Make them smaller.")
+
+
+def excess_of(tiles: Tiles, sm: int) -> str:
+    """What one block needs too much of, if anything. Its registers are known only once it is compiled."""
+    limits = {
+        "bytes of shared memory": (tiles["shared_bytes"], _cards.shared_limit(sm)),
+        "threads": (tiles["threads"], _cards.MOST_BLOCK_THREADS),
+    }
+    excesses = (
+        f"{taken:,} {what}, and a block for SM {sm} may have {most:,}"
+        for what, (taken, most) in limits.items()
+        if taken > most
+    )
+    return next(excesses, "")
 
 
 def fields_of(kernel: Kernel) -> Tiles:
@@ -74,6 +85,16 @@ def with_fields(kernel: Kernel, fields: Tiles) -> Kernel:
     return replace(kernel, tiles=_completed(fields, kernel.backend, kernel.size, _fixed_of(kernel)))
 
 
+def with_tiles_of(kernel: Kernel, sm: Value) -> Kernel:
+    """The kernel, for its own SM, with the tiles that it would have on another."""
+    serves = {**kernel.serves, "sm": frozenset([sm])}
+    tiles = tile_table(kernel.family, kernel.backend).look_up(serves, kernel.loader, kernel.size)
+    if tiles is None:
+        raise UserError(f"--tiles-of: {kernel.name} has no tiles on SM {sm}. Leave it out with --only.")
+    check_fit(tiles, kernel.sm, f"--tiles-of {sm}, for {kernel.name}")
+    return replace(kernel, tiles=_with_blocks_that_fit(tiles, kernel.sm))
+
+
 def _as_tables_see(family: Family, serves: Box, loader: Loader, size: HeadDim | None) -> Box:
     kernel = {**serves, "loader": frozenset([loader.name]), "variant": frozenset([weight(family, serves)])}
     return kernel | ({"head_dim": frozenset([size])} if size else {})
@@ -89,7 +110,13 @@ def _fixed_of(kernel: Kernel) -> Variant:
 
 def _completed(fields: Tiles, backend: Backend, size: HeadDim | None, fixed: Variant) -> Tiles:
     tiles = {**fields, **({"dim_qk": size.qk, "dim_v": size.v} if size else {})}
-    return {**tiles, **backend.derive(tiles, fixed)}
+    return _with_blocks_that_fit({**tiles, **backend.derive(tiles, fixed)}, fixed["sm"])
+
+
+def _with_blocks_that_fit(tiles: Tiles, sm: Value) -> Tiles:
+    assert isinstance(sm, int)
+    room = _cards.resident_blocks(sm, tiles["threads"], tiles["shared_bytes"])
+    return {**tiles, "blocks_per_sm": min(tiles["blocks_per_sm"], room)}
 
 
 def _read_rows(family: Family, backend: Backend) -> Iterator[_Row]:

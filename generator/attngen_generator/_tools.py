@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from attngen_generator._axes import FIRST_CUDA
+from attngen_generator._cards import CARDS
 from attngen_generator._errors import UserError
 from attngen_generator._paths import package_folders
 
@@ -65,7 +65,8 @@ def find(nvcc: Path | None, sms: Iterable[int]) -> Tools:
 
 def find_nvcc(given: Path | None, sms: Iterable[int]) -> Nvcc:
     """The one given, or else the first that is recent enough."""
-    sm = max(sms, key=FIRST_CUDA.__getitem__)
+    sm = max(sms, key=lambda sm: CARDS[sm].first_cuda)
+    oldest = CARDS[sm].first_cuda
     if given:
         path = given / "bin/nvcc" if given.is_dir() else Path(shutil.which(given) or given)
         if not (nvcc := _probe(path)):
@@ -77,11 +78,11 @@ def find_nvcc(given: Path | None, sms: Iterable[int]) -> Nvcc:
         found = filter(None, map(_probe, _usual_places()))
     too_old = None
     for nvcc in found:
-        if nvcc.release >= FIRST_CUDA[sm]:
+        if nvcc.release >= oldest:
             return nvcc
         too_old = too_old or nvcc
     if too_old:
-        has, needs = (".".join(map(str, release)) for release in (too_old.release, FIRST_CUDA[sm]))
+        has, needs = (".".join(map(str, release)) for release in (too_old.release, oldest))
         raise UserError(f"{too_old.path} is CUDA {has}, and SM{sm} needs {needs} or later. {_GET_NVCC}")
     raise UserError(f"There is no nvcc in CUDA_HOME, on PATH or among the Python packages. {_GET_NVCC}")
 

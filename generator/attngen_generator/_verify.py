@@ -13,7 +13,7 @@ from pathlib import Path
 from textwrap import indent
 from typing import Literal
 
-from attngen_generator import _manifest, _record, _worker
+from attngen_generator import _cards, _manifest, _record, _worker
 from attngen_generator._errors import UserError, quote
 from attngen_generator._manifest import Json
 
@@ -165,7 +165,7 @@ class Verification:
 
     def _set_aside_other_sms(self, card_sm: int) -> None:
         """A card gets the kernels of the highest minor version that it can run."""
-        sm = max((sm for sm in self._sms if sm // 10 == card_sm // 10 and sm <= card_sm), default=None)
+        sm = _cards.best_sm(self._sms, card_sm)
         if sm is None:
             raise UserError(
                 f"The library in {self._report.library} is for SM {','.join(map(str, self._sms))}, and this "

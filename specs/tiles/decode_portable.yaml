@@ -1,4 +1,5 @@
 # Tiles of the decode kernel. A kernel takes the first row whose `when` holds for all that it serves.
+# An SM that has no room for `blocks_per_sm` runs as many as fit.
 version: 1
 tiles:
   - {when: {head_dim: 128, skip_softmax: true}, warps: 4, key_stages: 2, blocks_per_sm: 2}
@@ -9,6 +10,8 @@ tiles:
   # Widening a quantised cache takes more warps to hide.
   - {when: {head_dim: [64, 128], rows: 16, kv_dtype: [fp8, int8, nvfp4]}, warps: 4, key_stages: 2, blocks_per_sm: 3}
   - {when: {head_dim: [64, 128], rows: 16, dtype: [fp8, int8]}, warps: 4, key_stages: 2, blocks_per_sm: 3}
+  # In 100 KB of shared memory, a second block hides more than deeper stages would.
+  - {when: {head_dim: 64, sm: [86, 89, 120, 121]}, warps: 4, key_stages: 2, blocks_per_sm: 2}
   - {when: {head_dim: 64}, warps: 4, key_stages: 4, blocks_per_sm: 2}
   - {when: {head_dim: 128}, warps: 4, key_stages: 2, blocks_per_sm: 2}
   - {when: {head_dim: 256}, warps: 2, key_stages: 2, blocks_per_sm: 3}

@@ -1,9 +1,16 @@
-# Tiles of the portable prefill kernel, the same on every SM so that one card can test them all.
+# Tiles of the portable prefill kernel. Two blocks share a multiprocessor wherever they fit.
 # A kernel takes the first row whose `when` holds for all that it serves.
 version: 1
 tiles:
+  # With 100 KB or 164 KB of shared memory, smaller tiles let a second block multiply during the first's softmax.
+  # At larger sizes that would take steps of 16 keys, so those keep one block.
+  - {when: {sm: &small [86, 89, 120, 121], head_dim: 96, dtype: &wide [fp16, bf16], kv_dtype: same, skip_softmax: false},
+     rows: 64, keys: 48}
+  - {when: {sm: *small, head_dim: 128}, rows: 64, keys: 48}
+  - {when: {sm: *small, head_dim: 192/128, dtype: *wide, kv_dtype: same}, rows: 64, keys: 32}
+  - {when: {sm: [80, 87], head_dim: 256}, rows: 64, keys: 32}
   - {when: {head_dim: 64}, rows: 128, keys: 64}
-  - {when: {head_dim: 96, dtype: &wide [fp16, bf16], kv_dtype: same, skip_softmax: false}, rows: 128, keys: 64}
+  - {when: {head_dim: 96, dtype: *wide, kv_dtype: same, skip_softmax: false}, rows: 128, keys: 64}
   # A heavy variant needs the registers that more rows would take.
   - {when: {head_dim: 128, variant: heavy}, rows: 64, keys: 64}
   - {when: {head_dim: 128, dtype: [fp8, int8]}, rows: 64, keys: 64}

@@ -35,6 +35,7 @@ struct Axis {
 
 struct Row {
   ValueSet serves;
+  int first_card_sm;  // a kernel has a further row for later cards that hold fewer of its blocks
   Kernel kernel;
 };
 

@@ -8,8 +8,11 @@
 
 namespace attngen::table {
 
-// A cubin runs on cards of its own major version, from its own minor version up.
+inline bool is_tegra(int sm) { return sm == 87 || sm == 101; }
+
+// A cubin runs on later minor versions too, but never crosses to or from a Tegra.
 inline bool runs_on(int cubin_sm, int card_sm) {
+  if (is_tegra(cubin_sm) || is_tegra(card_sm)) return cubin_sm == card_sm;
   return cubin_sm / 10 == card_sm / 10 && cubin_sm <= card_sm;
 }
 
@@ -25,7 +28,8 @@ inline bool holds(const Kernel& kernel, HeadDim size) {
 }
 
 inline bool serves(const Row& row, const Variant& variant, const Target& target) {
-  return !(variant.values & ~row.serves) && holds(row.kernel, variant.head_dim) && suits(row.kernel, target);
+  return !(variant.values & ~row.serves) && holds(row.kernel, variant.head_dim) &&
+         suits(row.kernel, target) && row.first_card_sm <= target.sm;
 }
 
 // Says what the library lacks, where no row serves, and how to build it.

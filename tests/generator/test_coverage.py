@@ -12,7 +12,8 @@ import pytest
 from generator_helpers import ROOT, gen_kernels, manifest_of
 
 from attngen_generator import _regions, _selection, _spec
-from attngen_generator._axes import HeadDim, shared_limit
+from attngen_generator._axes import HeadDim
+from attngen_generator._cards import shared_limit
 from attngen_generator._plan import Plan
 from attngen_generator._table import Table
 
@@ -153,6 +154,7 @@ def test_explain_names_the_kernel_and_its_rivals(explain):
     [
         ("dtype=bf16 head_dim=256 kv_dtype=fp8 layout=paged", "_bf16_kv_fp8, lacks head_dim: 256."),
         ("dtype=bf16 head_dim=128 sm=86", "built for SM 89. Run `gen-kernels --sm 86`"),
+        ("dtype=bf16 head_dim=128 sm=87", "built for SM 89. Run `gen-kernels --sm 87`"),
         ("dtype=bf16 head_dim=128 sm=90 --backend hopper", "`gen-kernels --sm 90 --backend hopper`"),
         (
             "dtype=bf16 head_dim=128 --backend hopper",

@@ -7,7 +7,7 @@ from generator_helpers import ROOT, gen_kernels
 
 from attngen_generator import _sources, _tiles
 from attngen_generator.__main__ import main
-from attngen_generator._axes import shared_limit
+from attngen_generator._cards import shared_limit
 from attngen_generator._errors import UserError
 from attngen_generator._selection import plan_for
 from attngen_generator._tuning import search, table

@@ -1,9 +1,10 @@
 """Axes and limits that many families share."""
 
-from attngen_generator._axes import FIRST_CUDA, Axis
+from attngen_generator._axes import Axis, Variant
+from attngen_generator._cards import CARDS
 from attngen_generator._family import Backend
 
-ALL_SMS = tuple(FIRST_CUDA)
+ALL_SMS = tuple(CARDS)
 
 DTYPE = Axis(
     "dtype",
@@ -24,6 +25,12 @@ KV_DTYPE = Axis(
     aliases={"auto": "same", "torch.int8": "int8", "fp4": "nvfp4", "e2m1": "nvfp4"}
     | dict.fromkeys(("e4m3", "fp8_e4m3", "float8_e4m3fn", "torch.float8_e4m3fn"), "fp8"),
 )
+
+
+def number(fixed: Variant, axis: str) -> int:
+    value = fixed[axis]
+    assert isinstance(value, int)
+    return value
 
 
 def portable(*, threads: int, shared_bytes: int = 0, blocks_per_sm: int = 1) -> Backend:

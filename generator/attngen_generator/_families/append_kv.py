@@ -1,6 +1,12 @@
 """Rotating, quantising and caching new tokens. Cache formats and RoPE options are chosen at run time."""
 
-from attngen_generator._families._common import DTYPE, portable
-from attngen_generator._family import Family
+from attngen_generator._axes import Variant
+from attngen_generator._families._common import ALL_SMS, DTYPE, number
+from attngen_generator._family import Backend, Family, Tiles
 
-FAMILY = Family(name="append_kv", axes=(DTYPE,), backends=(portable(threads=128),))
+
+def _resources(_: Tiles, fixed: Variant) -> Tiles:
+    return {"threads": 128, "shared_bytes": 0, "blocks_per_sm": 6 if number(fixed, "sm") < 100 else 5}
+
+
+FAMILY = Family(name="append_kv", axes=(DTYPE,), backends=(Backend("portable", ALL_SMS, derive=_resources),))

@@ -2,7 +2,7 @@
 
 from attngen_generator._axes import HEAD_DIMS, Axis, Variant, bulky_flag
 from attngen_generator._families._attention import AXES, NARROW, RULES, UNPAGED, slab_bytes
-from attngen_generator._families._common import ALL_SMS, KV_DTYPE
+from attngen_generator._families._common import ALL_SMS, KV_DTYPE, number
 from attngen_generator._family import Backend, Family, Rule, Tiles
 
 _STEP_KEYS = 16
@@ -13,8 +13,7 @@ _CHOICES = {"warps": (1, 2, 4, 8), "key_stages": (2, 3, 4, 6), "blocks_per_sm": 
 
 
 def _resources(tiles: Tiles, fixed: Variant) -> Tiles:
-    rows, warps = fixed["rows"], tiles["warps"]
-    assert isinstance(rows, int)
+    rows, warps = number(fixed, "rows"), tiles["warps"]
     qk, v = slab_bytes(tiles["dim_qk"]), slab_bytes(tiles["dim_v"])
     keys_and_values = warps * tiles["key_stages"] * _STEP_KEYS * (qk + v)
     bookkeeping = (

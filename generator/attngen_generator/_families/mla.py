@@ -2,23 +2,18 @@
 
 from dataclasses import replace
 
-from attngen_generator._axes import Axis, Variant, shared_limit
-from attngen_generator._families._common import ALL_SMS, DTYPE, KV_DTYPE
+from attngen_generator._axes import Axis, Variant
+from attngen_generator._cards import shared_limit
+from attngen_generator._families._common import ALL_SMS, DTYPE, KV_DTYPE, number
 from attngen_generator._family import Backend, Family, Rule, Tiles
 
 _PACKED_RULE = "a packed cache has 512 FP8 channels and 64 of bf16"
 _CACHE_ALIASES = {alias: value for alias, value in KV_DTYPE.aliases.items() if value in ("same", "fp8")}
 
 
-def _number(fixed: Variant, axis: str) -> int:
-    value = fixed[axis]
-    assert isinstance(value, int)
-    return value
-
-
 def _hopper_resources(_: Tiles, fixed: Variant) -> Tiles:
     slab, stages = 64 * 128, 3
-    stage = (_number(fixed, "latent_dim") // 64 + 1) * slab  # the last slab holds RoPE channels, then weights
+    stage = (number(fixed, "latent_dim") // 64 + 1) * slab  # the last slab holds RoPE channels, then weights
     return {
         "rows": 64,
         "keys": 64,
@@ -32,9 +27,9 @@ def _hopper_resources(_: Tiles, fixed: Variant) -> Tiles:
 
 def _portable_resources(_: Tiles, fixed: Variant) -> Tiles:
     rows, keys = 32, 32
-    stage = keys * 2 * (_number(fixed, "latent_dim") + _number(fixed, "rope_dim"))
+    stage = keys * 2 * (number(fixed, "latent_dim") + number(fixed, "rope_dim"))
     rest = 4 * rows * keys * 4 + 1024  # four warps' shares of each score, and bookkeeping
-    stages = min((shared_limit(_number(fixed, "sm")) - rest) // stage, 4)
+    stages = min((shared_limit(number(fixed, "sm")) - rest) // stage, 4)
     return {
         "rows": rows,
         "keys": keys,

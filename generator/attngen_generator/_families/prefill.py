@@ -1,6 +1,7 @@
 """Attention for many queries of a sequence at once."""
 
-from attngen_generator._axes import Variant, flag, shared_limit
+from attngen_generator._axes import Variant, flag
+from attngen_generator._cards import shared_limit
 from attngen_generator._families._attention import (
     AXES,
     NARROW,

@@ -1,6 +1,17 @@
 """Drawing tokens from logits. One kernel serves every dtype and filter."""
 
-from attngen_generator._families._common import portable
-from attngen_generator._family import Family
+from attngen_generator._axes import Variant
+from attngen_generator._cards import resident_blocks
+from attngen_generator._families._common import ALL_SMS, number
+from attngen_generator._family import Backend, Family, Tiles
 
-FAMILY = Family(name="sample", axes=(), backends=(portable(threads=1024),))
+_THREADS = 1024
+
+
+def _resources(_: Tiles, fixed: Variant) -> Tiles:
+    # The entry point for top-k lists is held to so few registers that only threads limit it.
+    listed_blocks = resident_blocks(number(fixed, "sm"), _THREADS, shared_bytes=0)
+    return {"threads": _THREADS, "shared_bytes": 0, "blocks_per_sm": 1, "listed_blocks_per_sm": listed_blocks}
+
+
+FAMILY = Family(name="sample", axes=(), backends=(Backend("portable", ALL_SMS, derive=_resources),))

@@ -6,6 +6,7 @@ from dataclasses import replace
 import networkx as nx
 
 from attngen_generator import _tiles
+from attngen_generator._axes import Value
 from attngen_generator._console import console, counted
 from attngen_generator._errors import UserError
 from attngen_generator._kernel import Kernel
@@ -23,6 +24,12 @@ def with_kernels(plan: Plan, kernels: Iterable[Kernel]) -> Plan:
         return replace(part, reached=reached, can_serve=nx.relabel_nodes(part.can_serve, new))
 
     return replace(plan, families=tuple(map(changed, plan.families)))
+
+
+def with_tiles_of(plan: Plan, sm: Value) -> Plan:
+    """Lets one card try the tiles of another, in the back ends that both have."""
+    shared = [kernel for kernel in plan.kernels if sm in kernel.backend.sms]
+    return with_kernels(plan, (_tiles.with_tiles_of(kernel, sm) for kernel in shared))
 
 
 def tuned(plan: Plan, rows: Mapping[str, Row]) -> Plan:

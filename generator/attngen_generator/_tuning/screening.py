@@ -83,6 +83,8 @@ def _compile(kernel: Kernel, cubin: Path, sources: Path, tools: Tools) -> str:
     if result.returncode:
         error = re.search(r".*\b(error|fatal)\b.*|$", result.stderr, re.IGNORECASE)
         return f"does not compile: {error[0].strip() if error else ''}"
+    if misfit := _cubins.misfit(kernel, cubin):
+        return misfit
     used = _cubins.resources(cubin)
     if used.spill_bytes:
         return f"spills {used.spill_bytes} bytes"

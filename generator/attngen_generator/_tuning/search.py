@@ -4,13 +4,12 @@ from bisect import bisect_left
 from itertools import product
 
 from attngen_generator import _tiles
-from attngen_generator._axes import HEAD_DIM, Axis, Value, shared_limit, to_json
+from attngen_generator._axes import HEAD_DIM, Axis, Value, to_json
 from attngen_generator._family import Tiles
 from attngen_generator._kernel import Kernel
 from attngen_generator._manifest import Json
 from attngen_generator._regions import Box, Region
 
-_RESERVED_BYTES = 1024  # of shared memory, by the driver for each block
 _MOST_KINDS = 2
 
 
@@ -28,18 +27,15 @@ def alternatives(kernel: Kernel, count: int) -> list[Kernel]:
     grid = sorted(
         (dict(zip(choices, values, strict=True)) for values in product(*choices.values())), key=distance
     )
-    others = [_tiles.with_fields(kernel, fields) for fields in grid if fields not in (own, shipped)]
-    return [*([_tiles.with_fields(kernel, shipped)] if shipped != own else []), *filter(_fits, others)][
-        :count
-    ]
+    others = [fields for fields in grid if fields not in (own, shipped) and _fits(kernel, fields)]
+    nearest = [*([shipped] if shipped != own else []), *others][:count]
+    return [_tiles.with_fields(kernel, fields) for fields in nearest]
 
 
-def _fits(kernel: Kernel) -> bool:
+def _fits(kernel: Kernel, fields: Tiles) -> bool:
     """Where tiles choose how many blocks share an SM, all of those must find room."""
-    blocks = kernel.tiles["blocks_per_sm"] if "blocks_per_sm" in kernel.backend.tile_fields else 1
-    return (
-        blocks * (kernel.tiles["shared_bytes"] + _RESERVED_BYTES) <= shared_limit(kernel.sm) + _RESERVED_BYTES
-    )
+    other = _tiles.with_fields(kernel, fields)
+    return _tiles.fields_of(other) == fields and not _tiles.excess_of(other.tiles, kernel.sm)
 
 
 def typical_calls(kernel: Kernel, reached: Region) -> list[Json]:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from attngen_generator import _cards
 from attngen_generator._console import console, counted, progress
 from attngen_generator._errors import UserError
 from attngen_generator._tuning import study
@@ -31,7 +32,7 @@ class Trials:
         async with Runner(self._command, self._seconds) as runner:
             await runner.start()
             sm, card_sm = self._study.sm, runner.card["sm"]
-            if sm // 10 != card_sm // 10 or sm > card_sm:
+            if not _cards.runs_on(sm, card_sm):
                 raise UserError(
                     f"The candidates in {self._folder} are for SM {sm}, and this card is SM{card_sm}. "
                     f"Build them with `gen-kernels tune --sm {card_sm}`."
