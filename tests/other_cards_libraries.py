@@ -7,7 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-SPECS = {sm: Path(__file__).parent / f"cards/sm{sm}.yaml" for sm in (80, 86)}
+SPECS = {sm: Path(__file__).parent / f"cards/sm{sm}.yaml" for sm in (80, 120)}
 
 
 def build(sm, out, *options):

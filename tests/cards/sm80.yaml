@@ -1,4 +1,4 @@
-# A kernel for each set of tiles that SM 80 and 87 have, and that neither SM90 nor sm86.yaml has.
+# A kernel for each set of tiles that SM 80 and 87 have, and that neither SM90 nor sm120.yaml has.
 version: 1
 
 prefill:

@@ -108,10 +108,10 @@ def test_a_block_of_too_many_threads_is_refused(tmp_path, monkeypatch, request):
 
 
 def test_tiles_of_gives_the_other_sm_s_tiles_and_leaves_hopper_alone():
-    theirs = {k.name.replace("_sm86_", "_sm90_"): k.tiles for k in portable_kernels(86, SPECS[86])}
-    assert {kernel.name: kernel.tiles for kernel in portable_kernels(90, SPECS[86], 86)} == theirs
+    theirs = {k.name.replace("_sm120_", "_sm90_"): k.tiles for k in portable_kernels(120, SPECS[120])}
+    assert {kernel.name: kernel.tiles for kernel in portable_kernels(90, SPECS[120], 120)} == theirs
     own, borrowed = (
-        plan_for(str(SPECS[86]), ["90"], ["family=prefill"], [], tiles_of=sm).kernels for sm in (None, "86")
+        plan_for(str(SPECS[120]), ["90"], ["family=prefill"], [], tiles_of=sm).kernels for sm in (None, "120")
     )
     assert [kernel.tiles for kernel in borrowed] == [kernel.tiles for kernel in own]
 

@@ -6,6 +6,7 @@ from attngen_generator._family import Backend, Family, Tiles
 
 
 def _resources(_: Tiles, fixed: Variant) -> Tiles:
+    # From SM 100 on, the same code needs a few more registers.
     return {"threads": 128, "shared_bytes": 0, "blocks_per_sm": 6 if number(fixed, "sm") < 100 else 5}
 
 

@@ -36,4 +36,5 @@ mla:
   - matrix: {dtype: fp16, latent_dim: 448}
   - matrix: {dtype: fp16, rope_dim: 0}
 mla_schedule: {matrix: {}}
+append_kv: {matrix: {dtype: bf16}}
 sample: {matrix: {}}
