@@ -38,7 +38,6 @@ struct Storage {
   Segment segments[2];  // the current one and the next
   SegmentQueue<Config> queue;
   int bad_page;  // that the current segment met, or 0
-  int passes;    // the segments that a block of one lane has taken
 };
 
 template <class Config>
@@ -49,32 +48,34 @@ class Block {
 
   DEVICE void run() {
     prefetch_page_table();
-    if (threadIdx.x == 0) storage_.bad_page = storage_.passes = 0;
+    if (threadIdx.x == 0) storage_.bad_page = 0;
     if (threadIdx.x == 0 && !is_clustered()) params_.partials.opened[blockIdx.x].parts = 0;
-    if (is_balanced()) {
+    if (!is_balanced()) {
+      if (threadIdx.x == 0 && !take_usual_segment(storage_.segments[0]))
+        take_own_segment(params_, storage_.segments[0], 0);
+    } else {
       storage_.queue.start(problem_, params_.schedule);
       __syncthreads();
       if (warp() == 0) storage_.queue.take(problem_, params_.schedule, storage_.segments[0]);
-    } else if (threadIdx.x == 0) {
-      take_usual_segment(storage_.segments[0]);
     }
-    for (int turn = 0;; turn ^= 1) {
+    for (int pass = 0;; ++pass) {
       __syncthreads();
-      Segment &segment = storage_.segments[turn], &next = storage_.segments[turn ^ 1];
-      const int parts = ptx::uniform(segment.parts);
-      if (parts == 0) break;
-      if (parts != kNotYetTaken) {
-        attend(segment, next);
-        __syncthreads();
-        const bool is_spoiled = ptx::uniform(segment.tile.is_spoiled());
-        join_warps(segment);
-        if (is_clustered(segment)) join_cluster(segment);
-        if (!is_balanced() && !problem_.cu_seqlens_q && !is_spoiled) return;
-        if (is_spoiled && warp() == 0) report(unhoisted_params().problem, segment.tile.sequence.index);
-        if (is_balanced()) continue;
-        if (!ptx::uniform(is_longer_than_expected(segment.tile.sequence.index))) break;
-      }
-      if (threadIdx.x == 0) take_own_segment(unhoisted_params(), next);
+      Segment &segment = storage_.segments[pass & 1], &next = storage_.segments[~pass & 1];
+      if (segment.parts == 0) break;
+      attend(segment, next);
+      __syncthreads();
+      const bool is_spoiled = segment.tile.is_spoiled();
+      join_warps(segment);
+      if (is_clustered(segment)) join_cluster(segment);
+      if (!is_balanced() && !problem_.cu_seqlens_q && !is_spoiled) return;
+
+      // Always 0, but it keeps the rare work below from being hoisted out of this loop.
+      const Params& params = (&params_)[segment.parts >> 31];
+      const int request = segment.tile.sequence.index;
+      if (is_spoiled && warp() == 0) report(params.problem, request);
+      if (is_balanced()) continue;
+      if (!is_longer_than_expected(request)) break;
+      if (threadIdx.x == 0) take_own_segment(params, next, pass + 1);
     }
     if (problem_.cu_seqlens_q && warp() == kWarps - 1) attention::sweep_unused_rows<Config>(problem_);
   }
@@ -89,7 +90,6 @@ class Block {
   static constexpr int kRowThreads = Config::kDimV / 8, kRowsAtOnce = Config::kThreads / kRowThreads;
   static_assert(Config::kRows % kRowsAtOnce == 0);
   static constexpr int kClusterLoads = 8;
-  static constexpr int kNotYetTaken = -1;  // in place of a segment's parts
   using Queries = attention::QueryGather<Config, decltype(Shared::q), kQueryRows>;
 
   DEVICE static int warp() { return ptx::uniform(threadIdx.x / 32); }
@@ -102,26 +102,21 @@ class Block {
     return offsets && int64_t{offsets[request + 1]} - offsets[request] > params_.schedule.expected_tokens;
   }
 
-  // In a brief call, fetching instructions is much of the time. So rarer requests are left to the end of the
-  // loop, out of the way.
-  DEVICE void take_usual_segment(Segment& segment) const {
+  // In a brief call, fetching instructions is much of the time. So rarer requests have code of their own.
+  DEVICE bool take_usual_segment(Segment& segment) const {
     attention::Sequence sequence;
     const bool is_usual =
         attention::find_usual_sequence(problem_, request_of_block(params_.schedule, blockIdx.x), sequence);
-    storage_.passes = is_usual;
     if (!is_usual) sequence.q_rows = sequence.q_len = sequence.kv_len = 0;
     segment = own_segment<Config>(problem_, params_.schedule, sequence, blockIdx.x, 0);
-    if (!is_usual) segment.parts = kNotYetTaken;
+    return is_usual;
   }
 
-  DEVICE void take_own_segment(const Params& params, Segment& segment) const {
+  DEVICE void take_own_segment(const Params& params, Segment& segment, int pass) const {
     const auto sequence =
         attention::sequence_at(params.problem, request_of_block(params.schedule, blockIdx.x));
-    segment = own_segment<Config>(params.problem, params.schedule, sequence, blockIdx.x, storage_.passes++);
+    segment = own_segment<Config>(params.problem, params.schedule, sequence, blockIdx.x, pass);
   }
-
-  // The index is always 0, but it keeps rare work from being hoisted out of the loop.
-  DEVICE const Params& unhoisted_params() const { return (&params_)[storage_.passes >> 31]; }
 
   // Pages cannot be looked up before the lengths have come, but a small table can travel along with them.
   DEVICE void prefetch_page_table() const {

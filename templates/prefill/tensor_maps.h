@@ -38,7 +38,7 @@ inline bool has_plain_output(const Problem& problem, int packed_heads) {
 
 inline hopper::KeyMap key_map(const Problem& problem, const char* name, Rows rows, int channels, int box) {
   // With no keys every box is out of bounds, but the map still needs an address on the device.
-  if (problem.kv_tokens == 0) rows = {problem.q.data, 0, 0, 0};
+  if (problem.kv_tokens == 0 || problem.kv_outer == 0) rows = {problem.q.data, 0, 0, 0};
   const uint64_t token_stride = rows.token_stride, head_stride = rows.head_stride;
   const uint64_t unit = greater<uint64_t>(std::gcd(token_stride, head_stride), 16);
   const uint64_t units = (problem.kv_tokens * token_stride + (problem.kv_heads - 1) * head_stride) / unit + 1;
@@ -48,8 +48,8 @@ inline hopper::KeyMap key_map(const Problem& problem, const char* name, Rows row
   const driver::TensorMapShape shape{
       rows.data,
       5,
-      {uint64_t(two_byte_units(problem, channels)), hopper::kRowExtent, units, uint64_t(problem.kv_outer),
-       hopper::kRowExtent + 1},
+      {uint64_t(two_byte_units(problem, channels)), hopper::kRowExtent, units,
+       uint64_t(greater(problem.kv_outer, 1)), hopper::kRowExtent + 1},
       {token_stride, unit, uint64_t(rows.outer_stride), hopper::rewind_stride(token_stride)},
       {kSlabChannels, uint32_t(box), 1, 1, 1}};
   return {driver::tensor_map(shape), int(token_stride / unit), int(head_stride / unit)};

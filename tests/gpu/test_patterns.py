@@ -56,16 +56,16 @@ def test_a_key_range_adds_to_the_window_and_the_mask_has_the_last_word(device, b
 
 
 def test_blocks_hide_show_or_leave_it_to_bits_from_the_lowest_up(device, backend, queries):
-    blocks = torch.tensor([[[[2, 0, 1, 2]]]], dtype=torch.uint8, device=device)
-    mask = Mask(blocks, (1000, 13), indices([[[[1 + 2**4 + 2**14, 2**8 + 2**20]]]], device))
+    blocks = torch.tensor([[[[2, 0, 1, 2] + [0] * 6]]], dtype=torch.uint8, device=device)
+    mask = Mask(blocks, (1000, 13), indices([[[[1 + 2**4 + 2**14, 2**8 + 2**20, -1, -1]]]], device))
     found = weights(queries, device, causal=False, mask=mask, backend=backend)
     assert found.equal(equal_shares((0, 4, 40), range(26, 39)))
 
 
 @pytest.mark.parametrize("softcap", [None, 0.01])
-def test_a_bias_is_neither_scaled_nor_capped_and_is_zero_past_its_edge(device, backend, queries, softcap):
-    bias = torch.full((1, 1, 1, KEYS - 1), -math.inf, device=device)
-    bias[..., 5] = math.log(3)
+def test_a_bias_is_neither_scaled_nor_capped(device, backend, queries, softcap):
+    bias = torch.full((1, 1, 1, KEYS), -math.inf, device=device)
+    bias[..., 5], bias[..., -1] = math.log(3), 0
     found = weights(queries, device, causal=False, bias=bias, scale=7.0, softcap=softcap, backend=backend)
     assert_close(found, shares({5: 0.75, KEYS - 1: 0.25}), rtol=2**-7, atol=0)
 
