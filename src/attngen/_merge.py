@@ -33,8 +33,8 @@ def merge(
 ) -> tuple[Tensor, Tensor]:
     """Joins the results of the same queries over disjoint sets of keys into the result over all of them.
 
-    A part that saw no key (an infinite LSE or maximum, or a sum of 0) is left out, whatever its output holds.
-    Give sinks to only one of the parts.
+    A part that saw no key (an infinite LSE, a maximum of -inf or a sum of 0) is left out, whatever its output
+    holds. A NaN in a part's LSE or stats makes the row NaN. Give sinks to only one of the parts.
 
     Args:
         outs: Each part's output: float16, bfloat16 or float32 `[batch, tokens, heads, dim]` or
@@ -42,14 +42,15 @@ def merge(
             Their dtypes may differ, as when a running result is kept in float32.
         softmaxes: Likewise, each part's float32 LSE `[..., heads]` (natural log) or stats `[..., heads, 2]`.
         out: Where to write the output, in any of those dtypes; by default in the first part's. It may be one
-            of the parts.
-        softmax_out: Where to write the merged LSE or stats. It may be one of the parts.
+            of the parts, and must otherwise overlap none.
+        softmax_out: Where to write the merged LSE or stats. Likewise.
 
     Returns:
         The merged output, and its LSE or stats.
 
     Raises:
         ValueError: An argument is wrong. Nothing was written.
+        BadValueError: An earlier call met a bad value on the device.
         NoKernelError: The library has no kernel for the call.
     """
     out_list, softmax_list = tensor_list("outs", outs), tensor_list("softmaxes", softmaxes)

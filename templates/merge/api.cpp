@@ -6,6 +6,7 @@
 #include "generated/keys.h"
 #include "host/driver.h"
 #include "host/entry.h"
+#include "host/overlap.h"
 #include "merge/problem.h"
 
 namespace attngen::merge {
@@ -56,15 +57,34 @@ bool is_same(const Result& a, const Result& b) {
          !std::memcmp(&a.softmax, &b.softmax, sizeof(Rows));
 }
 
+// Whether `result` is `parts`, or one of those that it stacks.
+bool is_one_of(const Tensor& result, const Tensor& parts, bool is_stack) {
+  if (!is_stack) return is_same_view(result, parts);
+  bool is_alike = result.element_bytes() == parts.element_bytes() && result.ndim() + 1 == parts.ndim();
+  for (int axis = 0; is_alike && axis < result.ndim(); ++axis)
+    is_alike = result.stride(axis) == parts.stride(axis + 1);
+  const int64_t offset = result.data() - parts.data(), step = parts.byte_stride(0);
+  if (!is_alike || step == 0) return is_alike && offset == 0;
+  if (offset < 0 || offset % step != 0 || offset / step >= parts.size(0)) return false;
+  parts.require_writable();  // so that no other part has any of its bytes
+  return true;
+}
+
+void require_one_or_apart(const Tensor& result, const Tensor& parts, bool is_stack, const char* name) {
+  require(!overlap(result, parts) || is_one_of(result, parts, is_stack), result.name(),
+          " is written, so it must be one of ", name, " or not overlap them");
+}
+
 void check_rows(const Tensor& out, Problem& problem) {
   const int dim = out.size(-1);
   require(dim > 0 && dim % Chunk::kChannels == 0,
-          "outs must have a head size that is a positive multiple of ", Chunk::kChannels, ", got ", dim);
+          "outs must have a head size that is a positive multiple of ", Chunk::kChannels, ", got ", dim,
+          kLimit);
   // Being writable, it has fewer elements than an int64 can count.
   out.require_writable();
   const int64_t rows =
       out.empty() ? 0 : int64_t{out.ndim() == 3 ? 1 : out.size(0)} * out.size(-3) * out.size(-2);
-  require(rows <= INT_MAX, "out must have under 2^31 rows, got ", rows);
+  require(rows <= INT_MAX, "out must have under 2^31 rows, got ", rows, kLimit);
   problem.rows = int(rows);
   problem.tokens = Divisor::of(std::max(out.size(-3), 1));
   problem.heads = Divisor::of(std::max(out.size(-2), 1));
@@ -91,11 +111,16 @@ Problem check(const attngen_merge_params& params, const TensorReader& reader) {
   const Geometry geometry{out.leading_shape(ndim - 1), out.size(-1), problem.has_stats};
   problem.tensor_count = params.count;
   for (int i = 0; i < params.count; ++i) {
-    problem.partial[i] =
-        geometry.check(reader.required("each of outs", params.outs[i]),
-                       reader.required("each of softmaxes", params.softmaxes[i]), params.stacked);
+    const Tensor outs = reader.required("each of outs", params.outs[i]);
+    const Tensor softmaxes = reader.required("each of softmaxes", params.softmaxes[i]);
+    problem.partial[i] = geometry.check(outs, softmaxes, params.stacked);
+    require_one_or_apart(out, outs, params.stacked, "outs");
+    require_one_or_apart(softmax_out, softmaxes, params.stacked, "softmaxes");
+    require_apart(out, softmaxes);
+    require_apart(softmax_out, outs);
   }
   problem.merged = geometry.check(out, softmax_out.require_writable(), false);
+  require_apart(out, softmax_out);
   problem.accumulates = params.count == 2 && !params.stacked && is_same(problem.partial[0], problem.merged);
   return problem;
 }

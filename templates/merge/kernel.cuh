@@ -1,31 +1,37 @@
 // Joins partial attention results. Each lane of a row works out the row's weights for itself.
 #pragma once
 
+#include <cfloat>
+
 #include "common/channels.cuh"
 #include "merge/problem.h"
 
 namespace attngen::merge {
 
 // Eight channels of a row's output, normalised, with its softmax. An LSE is a maximum whose sum is 1.
+// The sum is 0 if the part saw no key, and NaN if it is spoilt.
 struct Part {
   float maximum = -INFINITY, sum = 0;
   Channels out{};
 
-  // Other libraries mark a row without keys by +inf.
-  DEVICE bool is_empty() const { return fabsf(maximum) == INFINITY || sum == 0; }
+  DEVICE bool is_empty() const { return sum == 0; }
 
   // An empty part's output may hold anything, NaN included.
   DEVICE Part joined(const Part& other) const {
     Part joint{fmaxf(maximum, other.maximum)};
-    const float own_sum = sum * expf(maximum - joint.maximum);
-    const float other_sum = other.sum * expf(other.maximum - joint.maximum);
-    joint.sum = own_sum + other_sum;
+    const float own_sum = sum_under(joint.maximum), other_sum = other.sum_under(joint.maximum);
+    joint.sum = own_sum + other_sum <= FLT_MAX ? own_sum + other_sum : NAN;
     const float own_share = own_sum / joint.sum, other_share = other_sum / joint.sum;
     UNROLL
     for (int i = 0; i < Channels::kCount; ++i) {
       joint.out.values[i] = own_share * out.values[i] + other_share * other.out.values[i];
     }
     return other.is_empty() ? *this : joint;
+  }
+
+  // Two infinite maxima count as equal.
+  DEVICE float sum_under(float higher) const {
+    return sum * expf(maximum == higher ? 0.f : maximum - higher);
   }
 };
 
@@ -54,13 +60,18 @@ DEVICE float& number_at(char* address) { return *reinterpret_cast<float*>(addres
 
 DEVICE Part softmax_of(const Problem& problem, const Result& stack, Row row, int index = 0) {
   char* softmax = row.in(stack.softmax) + index * stack.softmax_part_stride;
-  return {number_at(softmax), problem.has_stats ? number_at(softmax + stack.sum_offset) : 1.f};
+  const float maximum = number_at(softmax),
+              sum = problem.has_stats ? number_at(softmax + stack.sum_offset) : 1.f;
+  // Other libraries mark a row without keys by an LSE of +inf.
+  const bool saw_no_key = maximum == -INFINITY || (maximum == INFINITY && !problem.has_stats);
+  const bool is_spoilt = isnan(maximum) || !(0 <= sum && sum <= FLT_MAX);
+  return {maximum, is_spoilt ? NAN : saw_no_key ? 0.f : sum};
 }
 
 // A chunk of a batch's keys leaves most rows of a running result as they are.
 DEVICE bool stays(const Problem& problem, Row row) {
   return problem.accumulates && softmax_of(problem, problem.partial[1], row).is_empty() &&
-         !softmax_of(problem, problem.merged, row).is_empty();
+         softmax_of(problem, problem.merged, row).sum > 0;
 }
 
 DEVICE Part join_parts(const Problem& problem, Row row, int chunk) {
@@ -95,7 +106,8 @@ DEVICE void run(const Problem& problem) {
   __syncwarp();  // the merged softmax may overwrite a part's, which the row's other lanes have now read
   if (!changes || lane != 0) return;
   char* softmax = row.in(problem.merged.softmax);
-  number_at(softmax) = problem.has_stats ? merged.maximum : merged.maximum + logf(merged.sum);
+  number_at(softmax) =
+      problem.has_stats && !isnan(merged.sum) ? merged.maximum : merged.maximum + logf(merged.sum);
   if (problem.has_stats) number_at(softmax + problem.merged.sum_offset) = merged.sum;
 }
 

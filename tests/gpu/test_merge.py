@@ -57,3 +57,61 @@ def test_two_chunks_of_keys_merge_into_a_single_pass(device, mode):
     bound = 3 * torch.finfo(torch.bfloat16).eps / 2 * exact.abs().max().item()
     torch.testing.assert_close(out.double(), exact, atol=bound, rtol=0)
     torch.testing.assert_close(softmax.double(), exact_softmax, atol=0, rtol=1e-3)
+
+
+def merged_row(device, *softmaxes, in_place=False):
+    """Part i's output is all i + 1."""
+    outs = [torch.full((1, 1, 8), i + 1.0, device=device) for i in range(len(softmaxes))]
+    parts = [torch.tensor([[softmax]], dtype=torch.float32, device=device) for softmax in softmaxes]
+    targets = {"out": outs[0], "softmax_out": parts[0]} if in_place else {}
+    out, softmax = attngen.merge(outs, parts, **targets)
+    return out.flatten().tolist(), softmax.flatten().tolist()
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+@pytest.mark.parametrize(
+    ("spoilt", "others"),
+    [
+        (math.nan, (1.0, -math.inf, math.inf)),
+        *(
+            (stats, ([1, 2], [-math.inf, 0], [math.inf, 1]))
+            for stats in ([math.nan, 1], [math.nan, 0], [-math.inf, math.nan], [1, math.inf], [1, -1])
+        ),
+    ],
+    ids=str,
+)
+def test_a_spoilt_part_is_never_taken_for_an_empty_one(device, spoilt, others, in_place):
+    for other in others:
+        for parts in ((spoilt, other), (other, spoilt), (spoilt, other, other)):
+            out, softmax = merged_row(device, *parts, in_place=in_place)
+            assert all(map(math.isnan, out + softmax)), parts
+
+
+def test_huge_softmaxes(device):
+    huge = 2.0**127
+    assert merged_row(device, huge, -huge, huge) == ([2] * 8, [huge])
+    assert merged_row(device, -huge, -huge) == ([1.5] * 8, [-huge])
+    assert merged_row(device, [huge, 5], [math.inf, 1], [0, 9]) == ([2] * 8, [math.inf, 1])
+    out, stats = merged_row(device, [0, huge], [0, huge])
+    assert all(map(math.isnan, out + stats))
+
+
+def test_the_largest_float16_stays_finite(device):
+    outs = torch.full((7, 100, 2, 8), 65504, dtype=torch.float16, device=device)
+    assert torch.equal(attngen.merge(outs, torch.randn(7, 100, 2, device=device))[0], outs[0])
+
+
+def test_outputs_that_overlap_a_part_without_being_one_are_refused(device):
+    outs, lses = torch.zeros(3, 4, 4, 8, device=device), torch.zeros(3, 4, 4, device=device)
+    wrong = [
+        {"out": outs.flatten(0, 1)[1:5]},
+        {"out": outs[1].transpose(0, 1)},
+        {"softmax_out": lses.flatten(0, 1)[1:5]},
+        {"softmax_out": outs[0, ..., 0]},
+        {"out": outs[2], "softmax_out": outs[2, ..., 0]},
+    ]
+    for parts in ((outs[:2], lses[:2]), ([*outs[:2]], [*lses[:2]])):
+        attngen.merge(*parts, out=outs[1], softmax_out=lses[0])
+        for targets in wrong:
+            with pytest.raises(ValueError, match="out is written"):
+                attngen.merge(*parts, **targets)

@@ -7,6 +7,9 @@ import torch
 from torch import Tensor
 
 from attngen._checks import REAL, expect, expect_device, tensor_list
+from attngen._overlap import is_same_view, overlap, require_apart
+
+from ._cache_checks import expect_writable
 
 _SOFTMAX = (torch.float32, torch.float64)
 
@@ -21,14 +24,18 @@ def merge(
     """`attngen.merge` in plain PyTorch. It computes in the dtype of `softmaxes`: float32 or float64."""
     values, softmax = stack_parts("outs", outs, REAL), stack_parts("softmaxes", softmaxes)
     _check(values, softmax, out, softmax_out)
+    _check_apart(outs, softmaxes, out, softmax_out)
     has_stats = softmax.ndim == values.ndim
     maxima, sums = softmax.unbind(-1) if has_stats else (softmax, torch.ones_like(softmax))
 
-    empty = maxima.isinf() | (sums == 0)
+    spoilt = maxima.isnan() | ~sums.isfinite() | (sums < 0)
+    empty = ~spoilt & ((maxima.isneginf() if has_stats else maxima.isinf()) | (sums == 0))
     maxima = maxima.masked_fill(empty, -math.inf)
     maximum = maxima.amax(0)
-    weights = torch.where(empty, 0.0, sums * (maxima - maximum).exp())
+    weights = torch.where(empty, 0.0, sums * torch.where(maxima == maximum, 0.0, maxima - maximum).exp())
     total = weights.sum(0)
+    lost = spoilt.any(0) | total.isinf()
+    maximum, total = maximum.masked_fill(lost, math.nan), total.masked_fill(lost, math.nan)
     shares = torch.where(empty, 0.0, weights / total)
     merged = (shares[..., None] * values.masked_fill(empty[..., None], 0)).sum(0)
     merged_softmax = torch.stack([maximum, total], -1) if has_stats else maximum + total.log()
@@ -43,10 +50,29 @@ def stack_parts(name: str, parts: Tensor | Sequence[Tensor], mixable: tuple[torc
     if isinstance(parts, Tensor):
         return parts
     tensors = tensor_list(name, parts)
-    for tensor in tensors[1:]:
+    for tensor in tensors:
         expect(f"one of {name}", tensor, mixable or (tensors[0].dtype,), tensors[0].shape)
         expect_device(tensors[0].device, **{name: tensor})
-    return torch.stack(tensors)
+    with torch.autocast("cpu", enabled=False):  # under which stack refuses the other 16-bit dtype
+        return torch.stack(tensors)
+
+
+def _check_apart(
+    outs: Tensor | Sequence[Tensor],
+    softmaxes: Tensor | Sequence[Tensor],
+    out: Tensor | None,
+    softmax_out: Tensor | None,
+) -> None:
+    require_apart("out", out, softmax_out=softmax_out)
+    for name, result, own_name, own, other_name, others in (
+        ("out", out, "outs", outs, "softmaxes", softmaxes),
+        ("softmax_out", softmax_out, "softmaxes", softmaxes, "outs", outs),
+    ):
+        expect_writable(name, result)
+        if any(overlap(result, part) and not is_same_view(result, part) for part in own):
+            raise ValueError(f"{name} is written, so it must be one of {own_name} or not overlap them")
+        for part in others:
+            require_apart(name, result, **{other_name: part})
 
 
 def _check(values: Tensor, softmax: Tensor, out: Tensor | None, softmax_out: Tensor | None) -> None:
