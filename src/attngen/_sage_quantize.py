@@ -7,11 +7,9 @@ from torch import Tensor
 
 from attngen._checks import require_tensor
 from attngen._operation import Operation
-from attngen._sage_scales import SageScales
+from attngen._sage_scales import SageScales, mark_as_codes
 from attngen.reference import _sage_quantize as twin
-from attngen.reference._problem import Problem
 from attngen.reference._quantize import FP8
-from attngen.reference._sequences import key_spans, query_spans
 
 _LENGTHS = ("cu_seqlens_q", "cu_seqlens_k", "q_lens", "kv_starts", "kv_lens")
 _RESULTS = ("q_out", "k_out", "v_out", "q_scales", "k_scales", "v_scales")
@@ -61,20 +59,22 @@ def sage_quantize(
         k: Likewise.
         v: Likewise. It becomes float8_e4m3fn.
         dtype: What q and k become: int8 or float8_e4m3fn.
-        block_size: The tokens that share a scale in q, and in k.
+        block_size: The tokens that share a scale in q, and in k. Requests never share one: a ragged
+            tensor's blocks start anew with each, and their scales are stored for each token.
         smooth_k: First takes each sequence's mean key off its keys, which keeps more of what tells them
             apart. All scores of a query then move alike. That leaves its output as it is, but not its LSE,
-            nor its output under `softcap`, `sinks` or a variant that transforms scores.
+            and `attention` then refuses `softcap`, `sinks` and a variant that transforms scores.
         workspace: As in `attention`.
 
     The offsets and lengths are those of the `attention` call. Tokens that they leave out are not read, and
-    hold anything in the results.
+    are 0 in the results. A request with a bad one is reported, and its scales of v are NaN.
 
     Returns:
         The new q, k and v, and their scales, which `attention` takes as `sage`.
 
     Raises:
         ValueError: An argument is wrong. Nothing was launched.
+        BadValueError: An earlier call met a bad value on the device.
         NoKernelError: The library has no kernel for the call.
     """
     twin.check_arguments(q, k, v, dtype, block_size)
@@ -86,14 +86,16 @@ def sage_quantize(
         k.new_empty(k.shape, dtype=dtype),
         v.new_empty(v.shape, dtype=FP8),
     )
+    q_block, k_block = twin.stored_block(q, block_size[0]), twin.stored_block(k, block_size[1])
     scales = (
-        _new_token_scales(q, block_size[0]),
-        _new_token_scales(k, block_size[1]),
+        _new_token_scales(q, q_block),
+        _new_token_scales(k, k_block),
         v.new_empty(batch, *v.shape[-2:], dtype=torch.float32),
     )
     lengths = cu_seqlens_q, cu_seqlens_k, q_lens, kv_starts, kv_lens
     SAGE_QUANTIZE.run(Arguments(q, k, v, *stored, *scales, *block_size, smooth_k, *lengths), workspace)
-    return *stored, SageScales(*scales, block_size)
+    mark_as_codes(stored[0])
+    return *stored, SageScales(*scales, (q_block, k_block), bool(smooth_k))
 
 
 def _new_token_scales(x: Tensor, block: int) -> Tensor:
@@ -113,12 +115,4 @@ def _on_cpu(arguments: Arguments) -> None:
         getattr(arguments, name).copy_(result)
 
 
-def _check_values(arguments: Arguments) -> None:
-    problem = Problem(*arguments[:3], **{name: getattr(arguments, name) for name in _LENGTHS})
-    query_spans(problem)
-    key_spans(problem)
-
-
-SAGE_QUANTIZE = Operation(
-    "sage_quantize", Arguments, writes=_RESULTS, on_cpu=_on_cpu, check_values=_check_values
-)
+SAGE_QUANTIZE = Operation("sage_quantize", Arguments, writes=_RESULTS, on_cpu=_on_cpu)

@@ -46,10 +46,6 @@ struct TokenValues {
   }
 };
 
-HOST_DEVICE bool holds(const RaggedRows& rows, int row) {
-  return rows.first <= row && row - rows.first < rows.count;
-}
-
 HOST_DEVICE bool has_good_lengths(const Problem& problem, const Sequence& sequence) {
   const int index = sequence.index, kv_len = sequence.kv_len;
   if (problem.kv_lens && kv_len <= 0) return true;

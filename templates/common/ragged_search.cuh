@@ -8,6 +8,10 @@
 
 namespace attngen {
 
+DEVICE bool holds(const RaggedRows& rows, int row) {
+  return rows.first <= row && row - rows.first < rows.count;
+}
+
 // If the offsets ascend, the last request that starts at or before `row`, or else the first. Each round
 // narrows the search 32-fold, because a short call's time is mostly that of its dependent loads.
 DEVICE int likely_owner(const int32_t* offsets, int batch, int row) {
@@ -29,8 +33,7 @@ DEVICE int owner_by_scan(const int32_t* offsets, int batch, int total, int row) 
   uint32_t best = kNone;
   for (uint32_t request = ptx::lane(); request < uint32_t(batch); request += kWarpLanes) {
     const RaggedRows rows = RaggedRows::of(offsets, int(request), batch, total);
-    if (rows.first <= row && row - rows.first < rows.count)
-      best = lesser(best, rows.is_bad ? request | kBad : request);
+    if (holds(rows, row)) best = lesser(best, rows.is_bad ? request | kBad : request);
   }
   best = __reduce_min_sync(ptx::kAllLanes, best);
   return best == kNone ? 0 : int(best & ~kBad);

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "common/channels.cuh"
+#include "common/ragged_search.cuh"
 #include "sage_quantize/problem.h"
 
 namespace attngen::sage_quantize {
@@ -91,73 +92,80 @@ DEVICE void join_parts(const Job& job) {
   float result = 0;
 #pragma unroll 16
   for (int part = 0; part < job.parts; ++part) result = accumulate(job, result, partial[part * job.dim]);
-  const Span used = job.sequences.used_by(sequence);
-  job.by_channel.row(sequence, head)[channel] =
-      takes_means(job) ? result / greater(used.end - used.begin, 1) : scale_for(job, result);
+  float& entry = job.by_channel.row(sequence, head)[channel];
+  if (takes_means(job)) {
+    const Span used = job.sequences.used_by(sequence);
+    entry = result / greater(used.end - used.begin, 1);
+    return;
+  }
+  const Usage verdict = verdict_on(job.queries, job.sequences, sequence);
+  const bool is_bad = verdict.unmet != Demand::met;
+  entry = is_bad ? NAN : scale_for(job, result);
+  if (is_bad && head == 0 && channel == 0) job.alarm.raise(verdict.unmet, sequence, verdict.bad_value);
 }
 
-// One head's block of tokens, which may span ragged sequences.
+// One head's block of a sequence's rows, or of rows that no sequence has. Those not in use become 0.
 class Block {
  public:
-  DEVICE explicit Block(const Job& job)
-      : job_(job),
-        head_(blockIdx.x % job.heads),
-        index_(blockIdx.x / job.heads % job.blocks),
-        outer_(blockIdx.x / job.heads / job.blocks),
-        span_{index_ * job.block_tokens, (index_ + 1) * job.block_tokens} {
-    const Sequences& sequences = job.sequences;
-    first_sequence_ = sequences.offsets ? sequences.count_before(span_.begin) : outer_;
-    end_sequence_ =
-        sequences.offsets ? lesser(sequences.count_before(span_.end - 1) + 1, sequences.batch) : outer_ + 1;
+  static constexpr int kNoSequence = -1;
+
+  DEVICE Block(const Job& job, int head, int sequence, Span span)
+      : job_(job), head_(head), sequence_(greater(sequence, 0)), span_(span) {
+    const Span used = sequence == kNoSequence ? Span{} : job.sequences.used_by(sequence);
+    used_.begin = clamp(used.begin, span.begin, span.end);
+    used_.end = clamp(used.end, used_.begin, span.end);
   }
 
+  // All threads call this. `index` is the block's place among a batched sequence's.
+  DEVICE void convert(int index) const {
+    job_.token_scales.data ? convert_whole(index) : convert_by_channel();
+    clear({span_.begin, used_.begin});
+    clear({used_.end, span_.end});
+  }
+
+ private:
   DEVICE void convert_by_channel() const {
-    for_sequences([&](int sequence, Span span, Channels factors) {
+    if (!has_work()) return;
+    Channels factors = own_entries();
+    UNROLL
+    for (float& factor : factors.values) factor = __frcp_rn(factor);
+    for_own_rows(job_, sequence_, head_, used_, [&](int token, Channels x) {
       UNROLL
-      for (float& factor : factors.values) factor = __frcp_rn(factor);
-      for_own_rows(job_, sequence, head_, span, [&](int token, Channels x) {
-        UNROLL
-        for (int i = 0; i < Channels::kCount; ++i) x.values[i] *= factors.values[i];
-        store(token, x);
-      });
+      for (int i = 0; i < Channels::kCount; ++i) x.values[i] *= factors.values[i];
+      store(token, x);
     });
   }
 
   // Reads the block twice, the second time from the caches.
-  DEVICE void convert_whole() const {
+  DEVICE void convert_whole(int index) const {
     float largest = 0;
     for_smoothed_rows([&](int, const Channels& x) {
       UNROLL
       for (const float value : x.values) largest = larger_magnitude(largest, value);
     });
     const float scale = scale_for(job_, largest_of_all(largest)), factor = __frcp_rn(scale);
-    if (threadIdx.x == 0) job_.token_scales.row(outer_, head_)[index_] = scale;
+    const Span columns = job_.sequences.offsets ? span_ : Span{index, index + 1};
+    NO_UNROLL
+    for (int column = columns.begin + threadIdx.x; column < columns.end; column += blockDim.x)
+      job_.token_scales.row(sequence_, head_)[column] = scale;
     for_smoothed_rows([&](int token, const Channels& x) { store(token, x.times(factor)); });
   }
 
- private:
-  // Calls `visit(sequence, its tokens in this block, its entries of by_channel or zeros)`.
-  template <class Visit>
-  DEVICE void for_sequences(Visit visit) const {
-    if (!has_chunk(job_)) return;
-    NO_UNROLL
-    for (int sequence = first_sequence_; sequence < end_sequence_; ++sequence) {
-      const Span used = job_.sequences.used_by(sequence);
-      Channels entries{};
-      if (job_.by_channel.data)
-        entries = reinterpret_cast<const Channels*>(job_.by_channel.row(sequence, head_))[own_chunk(job_)];
-      visit(sequence, Span{greater(used.begin, span_.begin), lesser(used.end, span_.end)}, entries);
-    }
+  DEVICE bool has_work() const { return has_chunk(job_) && used_.begin < used_.end; }
+
+  DEVICE Channels own_entries() const {
+    return reinterpret_cast<const Channels*>(job_.by_channel.row(sequence_, head_))[own_chunk(job_)];
   }
 
   template <class Visit>
   DEVICE void for_smoothed_rows(Visit visit) const {
-    for_sequences([&](int sequence, Span span, const Channels& means) {
-      for_own_rows(job_, sequence, head_, span, [&](int token, Channels x) {
-        UNROLL
-        for (int i = 0; i < Channels::kCount; ++i) x.values[i] -= means.values[i];
-        visit(token, x);
-      });
+    if (!has_work()) return;
+    Channels means{};
+    if (job_.by_channel.data) means = own_entries();
+    for_own_rows(job_, sequence_, head_, used_, [&](int token, Channels x) {
+      UNROLL
+      for (int i = 0; i < Channels::kCount; ++i) x.values[i] -= means.values[i];
+      visit(token, x);
     });
   }
 
@@ -169,20 +177,91 @@ class Block {
     return bit_cast<float>(__reduce_max_sync(ptx::kAllLanes, of_warp));
   }
 
+  DEVICE uint64_t& own_codes(int token) const {
+    return reinterpret_cast<uint64_t*>(job_.out.at(sequence_, token, head_))[own_chunk(job_)];
+  }
+
   DEVICE void store(int token, const Channels& x) const {
-    reinterpret_cast<uint64_t*>(job_.out.at(outer_, token, head_))[own_chunk(job_)] =
-        job_.to_int8 ? int8_codes(x) : x.to_fp8();
+    own_codes(token) = job_.to_int8 ? int8_codes(x) : x.to_fp8();
+  }
+
+  DEVICE void clear(Span span) const {
+    if (!has_chunk(job_)) return;
+    NO_UNROLL
+    for (int token = span.begin + (threadIdx.x >> job_.lane_bits); token < span.end;
+         token += blockDim.x >> job_.lane_bits)
+      own_codes(token) = 0;
   }
 
   const Job& job_;
-  const int head_, index_, outer_;
+  const int head_, sequence_;
   const Span span_;
-  int first_sequence_, end_sequence_;
+  Span used_;
 };
 
-DEVICE void convert(const Job& job) {
-  const Block block(job);
-  job.token_scales.data ? block.convert_whole() : block.convert_by_channel();
+// A ragged sequence's rows, or rows that no sequence with good offsets has.
+struct Stretch {
+  int sequence;
+  Span rows;
+
+  // The one that holds `row`. The whole warp calls this, and gets one answer.
+  DEVICE static Stretch at(const Sequences& sequences, int row) {
+    if (sequences.batch == 0) return {Block::kNoSequence, {row, sequences.tokens}};
+    int sequence = likely_owner(sequences.offsets, sequences.batch, row);
+    RaggedRows rows = sequences.rows_of(sequence);
+    if (rows.is_bad || !holds(rows, row)) {
+      const int next = next_held(sequences, row);
+      if (next > row) return {Block::kNoSequence, {row, next}};
+      sequence = owner_by_scan(sequences.offsets, sequences.batch, sequences.tokens, row);
+      rows = sequences.rows_of(sequence);
+    }
+    return {sequence, {rows.first, rows.first + rows.count}};
+  }
+
+ private:
+  // The first row from `row` on that a sequence with good offsets has, or else the tensor's end.
+  DEVICE static int next_held(const Sequences& sequences, int row) {
+    int next = sequences.tokens;
+    NO_UNROLL
+    for (uint32_t sequence = ptx::lane(); sequence < uint32_t(sequences.batch); sequence += kWarpLanes) {
+      const RaggedRows rows = sequences.rows_of(int(sequence));
+      if (!rows.is_bad && rows.count > 0 && rows.first + rows.count > row)
+        next = lesser(next, greater(rows.first, row));
+    }
+    return __reduce_min_sync(ptx::kAllLanes, next);
+  }
+};
+
+// The grid cuts the token axis into pieces of a block's length. These are the blocks of a batched tensor.
+struct Piece {
+  int head, index, outer;
+  Span span;
+
+  DEVICE explicit Piece(const Job& job)
+      : head(blockIdx.x % job.heads),
+        index(blockIdx.x / job.heads % job.blocks),
+        outer(blockIdx.x / job.heads / job.blocks),
+        span{index * job.block_tokens, lesser((index + 1) * job.block_tokens, job.sequences.tokens)} {}
+};
+
+DEVICE void convert_batched(const Job& job) {
+  const Piece piece(job);
+  Block(job, piece.head, piece.outer, piece.span).convert(piece.index);
+}
+
+// Takes the blocks that start in its piece: at most one of each sequence.
+DEVICE void convert_ragged(const Job& job) {
+  const Piece piece(job);
+  NO_UNROLL
+  for (int row = piece.span.begin; row < piece.span.end;) {
+    const Stretch stretch = Stretch::at(job.sequences, row);
+    const int begin = stretch.rows.begin + round_up(row - stretch.rows.begin, job.block_tokens);
+    const int end = stretch.sequence == Block::kNoSequence ? piece.span.end : begin + job.block_tokens;
+    row = stretch.rows.end;
+    if (begin >= lesser(row, piece.span.end)) continue;
+    Block(job, piece.head, stretch.sequence, {begin, lesser(end, row)}).convert(0);
+    __syncthreads();  // the next block's largest magnitudes take the place of this one's
+  }
 }
 
 }  // namespace attngen::sage_quantize

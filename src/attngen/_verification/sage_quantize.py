@@ -10,6 +10,7 @@ from attngen._sage_quantize import sage_quantize
 from attngen.reference import _sage_quantize as twin
 from attngen.reference._page_map import as_bytes
 from attngen.reference._quantize import FP8
+from attngen.reference._sage_usage import usage
 
 from .calls import Call
 from .case import Case
@@ -67,8 +68,10 @@ class SageCase:
         call = self.call(device)
         *found, found_scales = sage_quantize(**self.arguments(call))
         *expected, expected_scales = twin.sage_quantize(**self.arguments(call))
-        queries, keys = twin.usage(call.problem())
+        queries, keys = usage(call.problem())
         for index, (name, tokens) in enumerate(zip("qkv", (queries, keys, keys), strict=True)):
+            if as_bytes(found[index])[~tokens.used].any():
+                raise Mismatch(f"{self}\n  {name}: tokens that are not in use are not 0")
             is_smoothed = name == "k" and self.smooth_k
             scales = getattr(found_scales, name), getattr(expected_scales, name)
             if not torch.allclose(*scales, rtol=_MEAN_ROUNDING * is_smoothed, atol=0):

@@ -7,13 +7,20 @@ from torch import Tensor
 
 def ragged_rows(name: str, offsets: Tensor, total: int) -> tuple[Tensor, Tensor]:
     """First rows and counts. A request that ends where it starts, or earlier, is padding and has none."""
-    bounds, taken = offsets.tolist(), 0
-    for request, (begin, end) in enumerate(pairwise(bounds)):
+    for complaint in bad_offsets(name, offsets, total).values():
+        raise ValueError(complaint)
+    return offsets[:-1].long().clamp(0, total), offsets.long().diff().clamp(min=0)
+
+
+def bad_offsets(name: str, offsets: Tensor, total: int) -> dict[int, str]:
+    """What is wrong, by request."""
+    complaints, taken = {}, 0
+    for request, (begin, end) in enumerate(pairwise(offsets.tolist())):
         if begin < end and (begin < 0 or begin < taken <= total or end > total):
-            raise ValueError(
+            complaints[request] = (
                 f"{name} gives request {request} the rows from {begin} to {end}, but must give it rows of "
                 f"its own, within the tensor's {total}"
             )
         if begin != end:
             taken = begin
-    return offsets[:-1].long().clamp(0, total), offsets.long().diff().clamp(min=0)
+    return complaints

@@ -1,31 +1,24 @@
 """Quantising q and k by block of tokens, and v by channel."""
 
-from typing import NamedTuple
-
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from attngen._checks import REAL, expect_tensors
-from attngen._sage_scales import SageScales, block_sizes
+from attngen._sage_scales import SageScales, block_sizes, mark_as_codes
 
 from ._attention_checks import check
+from ._cache_checks import expect_flags
+from ._page_map import as_bytes
 from ._problem import Problem
 from ._quantize import FP8, quantize
+from ._sage_usage import Usage, usage
 from ._scales import by_token
-from ._sequences import Spans, key_spans, query_spans
 
 Quantized = tuple[Tensor, Tensor, Tensor, SageScales]
 
 _LARGEST = {torch.int8: 127.0, FP8: 448.0}
 _LEAST_MAGNITUDE = 2.0**-24
-
-
-class Usage(NamedTuple):
-    """For each token of q or k, in its leading shape."""
-
-    used: Tensor  # bool
-    sequences: Tensor
 
 
 def sage_quantize(
@@ -44,6 +37,7 @@ def sage_quantize(
 ) -> Quantized:
     """`attngen.sage_quantize` in plain PyTorch. Tokens that are not in use become 0."""
     check_arguments(q, k, v, dtype, block_size)
+    expect_flags(smooth_k=smooth_k)
     if q.dtype not in REAL:
         raise ValueError(f"q has dtype {q.dtype}, but needs float16 or bfloat16")
     offsets = {"cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k}
@@ -55,11 +49,18 @@ def sage_quantize(
         counts = _by_sequence(keys.used[..., None, None].double(), keys, problem.batch, "sum")
         means = _by_sequence(k.double(), keys, problem.batch, "sum") / counts.clamp(min=1)
         k = _in_use(k - means.float()[keys.sequences], keys)
-    q, q_scales = _by_token_block(q, dtype, block_size[0])
-    k, k_scales = _by_token_block(k, dtype, block_size[1])
+    q, q_scales = _by_token_block(q, queries, dtype, block_size[0])
+    k, k_scales = _by_token_block(k, keys, dtype, block_size[1])
     v_scales = _scales(_by_sequence(v.abs(), keys, problem.batch, "amax"), FP8)
-    v, _ = quantize(v, FP8, v_scales[keys.sequences] if problem.batch else None)
-    return q, k, v, SageScales(q_scales, k_scales, v_scales, block_size)
+    v = _codes(v, keys, FP8, v_scales[keys.sequences] if problem.batch else None)
+    mark_as_codes(q)
+    blocks = stored_block(q, block_size[0]), stored_block(k, block_size[1])
+    return q, k, v, SageScales(q_scales, k_scales, v_scales, blocks, bool(smooth_k))
+
+
+def stored_block(x: Tensor, block: int) -> int:
+    """How many tokens one stored scale stands for. A ragged tensor's blocks start wherever a request does."""
+    return 1 if x.ndim == 3 else block
 
 
 def check_arguments(q: Tensor, k: Tensor, v: Tensor, dtype: torch.dtype, block_size: tuple[int, int]) -> None:
@@ -76,26 +77,6 @@ def check_arguments(q: Tensor, k: Tensor, v: Tensor, dtype: torch.dtype, block_s
             )
 
 
-def usage(problem: Problem) -> tuple[Usage, Usage]:
-    """Of the queries, and of the keys."""
-    keys = key_spans(problem)
-    if problem.cu_seqlens_k is None:
-        keys = keys._replace(
-            starts=keys.starts + problem.k.shape[1] * torch.arange(problem.batch, device="cpu")
-        )
-    return _usage(problem.q, query_spans(problem)), _usage(problem.k, keys)
-
-
-def _usage(x: Tensor, spans: Spans) -> Usage:
-    owners = torch.full((x.shape[:-2].numel(),), -1, device=x.device)
-    for sequence, (start, length) in enumerate(
-        zip(spans.starts.tolist(), spans.lengths.tolist(), strict=True)
-    ):
-        owners[start : start + length] = sequence
-    owners = owners.view(x.shape[:-2])
-    return Usage(owners >= 0, owners.clamp(min=0))
-
-
 def _in_use(x: Tensor, tokens: Usage) -> Tensor:
     return x.float().masked_fill(~tokens.used[..., None, None], 0)
 
@@ -107,12 +88,22 @@ def _by_sequence(x: Tensor, tokens: Usage, batch: int, reduction: str) -> Tensor
     return result.scatter_reduce(0, tokens.sequences.view(-1, 1, 1).expand_as(rows), rows, reduction)
 
 
-def _by_token_block(x: Tensor, dtype: torch.dtype, block: int) -> tuple[Tensor, Tensor]:
-    tokens = x.shape[-3]
-    block = min(block, max(tokens, 1))
-    by_row = pad(x.abs().amax(-1).mT, (0, -tokens % block))
-    scales = _scales(torch.unflatten(by_row, -1, (by_row.shape[-1] // block, block)).amax(-1), dtype)
-    return quantize(x, dtype, by_token(scales, block, tokens))[0], scales.contiguous()
+def _by_token_block(x: Tensor, tokens: Usage, dtype: torch.dtype, block: int) -> tuple[Tensor, Tensor]:
+    length, by_row = x.shape[-3], x.abs().amax(-1).mT
+    block = min(block, max(length, 1))
+    if x.ndim == 3:
+        places = torch.arange(length, device=x.device)
+        leaders = (places - (places - tokens.firsts) % block).expand_as(by_row)
+        largest = torch.zeros_like(by_row).scatter_reduce(1, leaders, by_row, "amax").gather(1, leaders)
+    else:
+        by_row = pad(by_row, (0, -length % block))
+        largest = torch.unflatten(by_row, -1, (by_row.shape[-1] // block, block)).amax(-1)
+    scales = _scales(largest, dtype)
+    return _codes(x, tokens, dtype, by_token(scales, stored_block(x, block), length)), scales.contiguous()
+
+
+def _codes(x: Tensor, tokens: Usage, dtype: torch.dtype, scales: Tensor | None) -> Tensor:
+    return as_bytes(quantize(x, dtype, scales)[0]).masked_fill(~tokens.used[..., None, None], 0).view(dtype)
 
 
 def _scales(magnitudes: Tensor, dtype: torch.dtype) -> Tensor:

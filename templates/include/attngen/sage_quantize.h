@@ -8,8 +8,11 @@
 extern "C" {
 #endif
 
-/* Fields that attention also has mean the same here. Tokens that are not in use are neither read nor written.
- */
+/* Fields that attention also has mean the same here. Tokens that are not in use are not read, and become 0. A
+ * request with a bad length or offset is reported, and its v_channel_scales are NaN.
+ *
+ * Token scales are [batch, heads, blocks]. In a ragged tensor each request's blocks start at its first row,
+ * so its scales are [heads, tokens], which attngen_attention takes with a block of 1. */
 typedef struct attngen_sage_quantize_params {
   size_t size;
   attngen_tensor q, k, v;      /* FP16 or BF16, with head sizes that are multiples of 16, up to 256 */
@@ -18,7 +21,8 @@ typedef struct attngen_sage_quantize_params {
   attngen_tensor q_token_scales, k_token_scales; /* to be filled */
   attngen_tensor v_channel_scales;               /* to be filled: [batch, kv_heads, dim_v] */
   int32_t q_token_block, k_token_block;
-  int64_t smooth_k; /* first takes each sequence's mean key off its keys */
+  int64_t
+      smooth_k; /* takes each sequence's mean key off its keys: not for softcap, sinks or score variants */
   attngen_tensor cu_seqlens_q, cu_seqlens_k, q_lens, kv_starts, kv_lens;
 } attngen_sage_quantize_params;
 
