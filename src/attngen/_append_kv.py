@@ -6,10 +6,8 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from attngen import reference
-from attngen._checks import require_positive
 from attngen._operation import Operation
 from attngen._rotate import NO_SECTIONS, keywords_of
-from attngen.reference._append_problem import AppendProblem
 from attngen.reference._rotation import unpack_rope, unpack_sections
 
 
@@ -73,7 +71,8 @@ def append_kv(
     """Writes new keys and values into a paged cache, in its format, and rotates q and the keys on the way.
 
     Of a sequence's Lq new tokens, token i becomes number `kv_lens` - Lq + i, so the same lengths and options
-    serve the `paged_attention` that follows. A token whose number is negative is skipped.
+    serve the `paged_attention` that follows. A token whose number is negative is skipped. A token with a bad
+    length, page, slot, position or scale is reported and not written, and its queries become NaN.
 
     Args:
         k: float16 or bfloat16 `[batch, tokens, kv_heads, dim]`, or `[tokens, kv_heads, dim]` with
@@ -91,7 +90,8 @@ def append_kv(
         kv_starts: int32 `[batch]`. Each sequence's first slot.
         kept_tokens: How many first tokens a ring never overwrites.
         ring_size: Bounds each sequence to this many slots.
-        k_scale: float32: one value, `[kv_heads]` or `[batch, kv_heads]`. The cache stores k / k_scale.
+        k_scale: float32: one value, `[kv_heads]` or `[batch, kv_heads]`. The cache stores k / k_scale. An
+            int8 cache needs it.
         v_scale: Likewise.
         k_block_scales: For NVFP4, float8_e4m3fn or uint8 `[pages, page_size, kv_heads, dim / 16]`, to fill.
         v_block_scales: Likewise.
@@ -111,6 +111,7 @@ def append_kv(
 
     Raises:
         ValueError: An argument is wrong. Nothing was written.
+        BadValueError: An earlier call met a bad value on the device.
         NoKernelError: The library has no kernel for the call.
     """
     if q_out is None:
@@ -154,17 +155,10 @@ def _keywords(arguments: _Arguments) -> dict[str, Any]:
     return keywords if arguments.q is not None else keywords | {"q": arguments.q_out, "q_out": None}
 
 
-def _check_values(arguments: _Arguments) -> None:
-    AppendProblem(**_keywords(arguments)).place()
-    require_positive("k_scale", arguments.k_scale)
-    require_positive("v_scale", arguments.v_scale)
-
-
 _APPEND_KV = Operation(
     "append_kv",
     _Arguments,
     writes=("k_cache", "v_cache", "k_block_scales", "v_block_scales", "q_out"),
     writes_caches=True,
     on_cpu=lambda arguments: reference.append_kv(**_keywords(arguments)),
-    check_values=_check_values,
 )

@@ -8,7 +8,6 @@ from torch import Tensor
 from attngen import reference
 from attngen._checks import tensor_list
 from attngen._operation import Operation
-from attngen.reference._compact_kv import CompactProblem
 
 
 class _Arguments(NamedTuple):
@@ -26,7 +25,7 @@ def compact_kv(
     """Moves the tokens that each head keeps to the front of their sequence, in place.
 
     Token `chosen[b, h, i]` of sequence b and head h becomes its token i. Bytes are copied as they are, and
-    no length is updated.
+    no length is updated. A list with a bad value is reported, and moves nothing.
 
     Args:
         caches: As in `move_kv`, all with the same number of heads.
@@ -36,13 +35,10 @@ def compact_kv(
 
     Raises:
         ValueError: An argument is wrong. Nothing was written.
+        BadValueError: An earlier call met a bad value on the device.
         NoKernelError: The library has no kernel for the call.
     """
     _COMPACT_KV.run(_Arguments(tensor_list("caches", caches), page_table, chosen, kv_starts))
-
-
-def _check_values(arguments: _Arguments) -> None:
-    CompactProblem(*arguments).place()
 
 
 _COMPACT_KV = Operation(
@@ -51,5 +47,4 @@ _COMPACT_KV = Operation(
     writes=("caches",),
     writes_caches=True,
     on_cpu=lambda arguments: reference.compact_kv(**arguments._asdict()),
-    check_values=_check_values,
 )

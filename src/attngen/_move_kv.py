@@ -8,7 +8,6 @@ from torch import Tensor
 from attngen import reference
 from attngen._checks import tensor_list
 from attngen._operation import Operation
-from attngen.reference._move_kv import MoveProblem
 
 
 class _Arguments(NamedTuple):
@@ -36,7 +35,8 @@ def move_kv(
     """Closes the gaps that rejected draft tokens leave, in every layer's cache at once.
 
     Token `prefix_lens[b] + accepted[b, i]` of sequence b becomes its token `prefix_lens[b] + i`. All are read
-    before any is written. Bytes are copied as they are, and no length is updated.
+    before any is written. Bytes are copied as they are, and no length is updated. A sequence with a bad
+    value is reported, and none of its tokens moves.
 
     Args:
         caches: A tensor `[..., pages, page_size, heads, dim]` or a sequence of them: keys, values and block
@@ -50,14 +50,11 @@ def move_kv(
 
     Raises:
         ValueError: An argument is wrong. Nothing was written.
+        BadValueError: An earlier call met a bad value on the device.
         NoKernelError: The library has no kernel for the call.
     """
     tensors = tensor_list("caches", caches)
     _MOVE_KV.run(_Arguments(tensors, page_table, prefix_lens, accepted, kv_starts, kept_tokens, ring_size))
-
-
-def _check_values(arguments: _Arguments) -> None:
-    MoveProblem(*arguments).place()
 
 
 _MOVE_KV = Operation(
@@ -66,5 +63,4 @@ _MOVE_KV = Operation(
     writes=("caches",),
     writes_caches=True,
     on_cpu=lambda arguments: reference.move_kv(**arguments._asdict()),
-    check_values=_check_values,
 )

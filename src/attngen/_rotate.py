@@ -8,7 +8,7 @@ from torch import Tensor
 from attngen._checks import require_tensor
 from attngen._operation import Operation
 from attngen.reference import rope as reference_rope
-from attngen.reference._rotation import expect_positions, unpack_rope, unpack_sections
+from attngen.reference._rotation import unpack_rope, unpack_sections
 
 NO_SECTIONS = (0, 0, 0)
 
@@ -40,7 +40,8 @@ def rotate(
 ) -> Tensor:
     """Rotates `x`, `[batch, tokens, heads, dim]` or `[tokens, heads, dim]`, as `append_kv` rotates q and k.
 
-    The other arguments are those of `append_kv`. The result is a new tensor, or `out`, which may be `x`.
+    The other arguments are those of `append_kv`. The result is a new tensor, or `out`, which may be `x`. A
+    token whose position the tables lack is reported, and becomes NaN.
     """
     if out is None:
         out = require_tensor("x", x).new_empty(x.shape)
@@ -60,14 +61,9 @@ def keywords_of(arguments: NamedTuple) -> dict[str, Any]:
     return keywords | {"rope": rope, "mrope_sections": sections if any(sections) else None}
 
 
-def _check_values(arguments: _Arguments) -> None:
-    expect_positions("positions", arguments.positions, arguments.cos)
-
-
 _ROTATE = Operation(
     "rotate",
     _Arguments,
     writes=("out",),
     on_cpu=lambda arguments: reference_rope.rotate(**keywords_of(arguments)),
-    check_values=_check_values,
 )

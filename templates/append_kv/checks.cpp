@@ -4,6 +4,7 @@
 #include <climits>
 #include <iterator>
 
+#include "host/overlap.h"
 #include "host/page_map.h"
 
 namespace attngen::append_kv {
@@ -19,8 +20,9 @@ Shape token_shape(const Tensor& heads) { return heads.leading_shape(heads.ndim()
 Transfer check_source(const Tensor& source, int dim_multiple) {
   const int heads = source.size(-2), dim = source.size(-1);
   require(0 < dim && dim <= kMaxDim && dim % dim_multiple == 0, source.name(),
-          " must have a head size that is a multiple of ", dim_multiple, " up to ", kMaxDim, ", got ", dim);
-  require(heads <= kMaxHeads, source.name(), " must have at most ", kMaxHeads, " heads, got ", heads);
+          " must have a head size that is a multiple of ", dim_multiple, " up to ", kMaxDim, ", got ", dim,
+          kLimit);
+  require(heads <= kMaxHeads, source.name(), " must have at most ", kMaxHeads, " heads, got ", heads, kLimit);
   Transfer transfer{};
   transfer.source = source.require_rows().rows(is_ragged(source));
   transfer.heads = heads;
@@ -41,6 +43,8 @@ Transfer check_cached(const Cached& side, int batch) {
   cache.require_shape({Shape::kAny, Shape::kAny, transfer.heads, source.size(-1) / (is_fp4 ? 2 : 1)},
                       is_fp4 ? "[pages, page_size, kv_heads, dim / 2]" : "[pages, page_size, kv_heads, dim]");
   require_block_scales(block_scales, cache);
+  require(scale || format != KvDtype::int8, "an int8 ", cache.name(), " needs ", scale.name(),
+          ", without which values would be rounded to whole numbers");
   transfer.destination = cache.require_rows().require_writable().rows();
   transfer.block_scales = block_scales.require_writable().rows();
   transfer.scale = scale.scales(batch, transfer.heads);
@@ -113,10 +117,10 @@ Rope read_rope(const Params& params, const TensorReader& reader, const Tensor& h
 }
 
 void check_rotation(const attngen_append_kv_params& params, const TensorReader& reader, const Tensor& k,
-                    Problem& problem) {
+                    const Tensor& q, const Tensor& q_out, Problem& problem) {
   const bool rotates = params.rope_cos.dtype != ATTNGEN_ABSENT || params.rope_sin.dtype != ATTNGEN_ABSENT;
-  const Tensor q = reader.optional("q", params.q).only_with(rotates, "rope");
-  const Tensor q_out = reader.optional("q_out", params.q_out).only_with(bool(q), "q");
+  q.only_with(rotates, "rope");
+  q_out.only_with(bool(q), "q");
   const Tensor positions = reader.optional("positions", params.positions).only_with(rotates, "rope");
   if (!rotates) {
     require(!params.rope_interleaved, "rope_interleaved needs rope");
@@ -132,6 +136,19 @@ void check_rotation(const attngen_append_kv_params& params, const TensorReader& 
   problem.transfers[kQueries] = check_rotated(q, q_out);
 }
 
+void check_apart(const Cached& keys, const Cached& values, const Tensor& q, const Tensor& q_out) {
+  const Tensor &k = keys.source, &v = values.source;
+  const auto apart_from_tokens = [&](const Tensor& written) { require_apart(written, k, v, q, q_out); };
+  require_apart(q_out ? q_out : q, k, v);
+  require_apart(keys.cache, values.cache, keys.block_scales, values.block_scales);
+  require_apart(values.cache, keys.block_scales, values.block_scales);
+  require_apart(keys.block_scales, values.block_scales);
+  for (const Cached* side : {&keys, &values}) {
+    apart_from_tokens(side->cache);
+    apart_from_tokens(side->block_scales);
+  }
+}
+
 }  // namespace
 
 Problem check_tokens(const Tensor& heads) {
@@ -142,7 +159,7 @@ Problem check_tokens(const Tensor& heads) {
   problem.tokens_are_requests = is_ragged(heads);
   const int64_t rows = int64_t{problem.batch} * heads.size(-3);
   require(rows <= INT_MAX - kWarps, heads.name(), " must have at most ", INT_MAX - kWarps, " tokens, got ",
-          rows);
+          rows, kLimit);
   problem.rows = int(rows);
   problem.tokens = Divisor::of(std::max(heads.size(-3), 1));
   return problem;
@@ -151,6 +168,7 @@ Problem check_tokens(const Tensor& heads) {
 Transfer check_rotated(const Tensor& source, const Tensor& out) {
   Transfer transfer = check_source(source, Chunk::kChannels);
   out.require_dtype_of(source).require_shape(source.shape(), "[..., heads, dim]").require_rows();
+  if (!is_same_view(out, source)) require_apart(out, source);
   transfer.destination = (out ? out : source).require_writable().rows(is_ragged(source));
   transfer.rotates = true;
   return transfer;
@@ -179,7 +197,8 @@ void check_addressing(const attngen_append_kv_params& params, const TensorReader
   if (slot_mapping) {
     require(!page_table && !kv_lens, page_table ? "page_table" : "kv_lens", " excludes slot_mapping");
     const int64_t slots = int64_t{k_cache.size(0)} * k_cache.size(1);
-    require(slots <= INT_MAX, "slot_mapping needs a ", k_cache.name(), " of under 2^31 slots, got ", slots);
+    require(slots <= INT_MAX, "slot_mapping needs a ", k_cache.name(), " of under 2^31 slots, got ", slots,
+            kLimit);
   } else {
     require(page_table && kv_lens, "append_kv needs page_table and kv_lens, or slot_mapping");
   }
@@ -209,20 +228,22 @@ Problem with_groups(Problem problem) {
 Problem check_append(const attngen_append_kv_params& params, const TensorReader& reader) {
   const Tensor k = reader.required("k", params.k), k_cache = reader.required("k_cache", params.k_cache);
   const Tensor v = reader.required("v", params.v), v_cache = reader.required("v_cache", params.v_cache);
+  const Tensor q = reader.optional("q", params.q), q_out = reader.optional("q_out", params.q_out);
+  const Cached keys{k, k_cache, reader.optional("k_scale", params.k_scale),
+                    reader.optional("k_block_scales", params.k_block_scales)};
+  const Cached values{v, v_cache, reader.optional("v_scale", params.v_scale),
+                      reader.optional("v_block_scales", params.v_block_scales)};
   Problem problem = check_tokens(k);
   check_sequences(params, reader, k, problem);
-  problem.transfers[kKeys] = check_cached({k, k_cache, reader.optional("k_scale", params.k_scale),
-                                           reader.optional("k_block_scales", params.k_block_scales)},
-                                          problem.batch);
+  problem.transfers[kKeys] = check_cached(keys, problem.batch);
   v.require_dtype_of(k).require_shape(token_shape(k).with({k.size(-2), Shape::kAny}),
                                       "[..., kv_heads, dim_v]");
   v_cache.require_dtype_of(k_cache).require_shape(k_cache.leading_shape(3).with({Shape::kAny}),
                                                   "[pages, page_size, kv_heads, dim_v]");
-  problem.transfers[kValues] = check_cached({v, v_cache, reader.optional("v_scale", params.v_scale),
-                                             reader.optional("v_block_scales", params.v_block_scales)},
-                                            problem.batch);
+  problem.transfers[kValues] = check_cached(values, problem.batch);
   check_addressing(params, reader, k, k_cache, problem);
-  check_rotation(params, reader, k, problem);
+  check_rotation(params, reader, k, q, q_out, problem);
+  check_apart(keys, values, q, q_out);
   return with_groups(problem);
 }
 

@@ -89,8 +89,8 @@ struct PageMap {
   // Among the slots that the sequence's row of the table spans, or else -1.
   HOST_DEVICE int slot_in_row(int sequence, int64_t token) const {
     if (token < 0 || token > INT32_MAX) return -1;
-    const int64_t slot = int64_t{ring.slot(int(token))} + start_of(sequence);
-    return 0 <= slot && slot < capacity ? int(slot) : -1;
+    const int64_t start = start_of(sequence), slot = start + ring.slot(int(token));
+    return 0 <= start && slot < capacity ? int(slot) : -1;
   }
 };
 

@@ -210,7 +210,8 @@ ATTNGEN_API attngen_status attngen_attention_plan(const attngen_attention_params
 /* ---- Writing the cache ---- */
 
 /* `...` below is k's leading shape: [batch, tokens], or [tokens] with cu_seqlens_q or slot_mapping. Fields
- * that attention also has mean the same here. A token whose slot would lie outside the cache is skipped. */
+ * that attention also has mean the same here. A token with a bad length, page, slot, position or scale is
+ * reported and not written, and its rotated queries are NaN. What is written must overlap no other tensor. */
 typedef struct attngen_append_kv_params {
   size_t size;
   attngen_tensor k, v;             /* [..., kv_heads, dim] and [..., kv_heads, dim_v] */
@@ -220,7 +221,7 @@ typedef struct attngen_append_kv_params {
   attngen_tensor slot_mapping; /* in their place, int32 or int64 [...]: page * page_size + offset, or -1 */
   attngen_tensor cu_seqlens_q, q_lens, kv_starts;
   int32_t kept_tokens, ring_size;
-  attngen_tensor k_scale, v_scale, k_block_scales, v_block_scales;
+  attngen_tensor k_scale, v_scale, k_block_scales, v_block_scales; /* INT8 needs both scales */
 
   /* The rest needs rope_cos and rope_sin, which rotate k, and q if it is given. */
   attngen_tensor q, q_out;           /* [..., heads, dim]; without q_out, q is rotated in place */
@@ -252,7 +253,7 @@ ATTNGEN_API attngen_status attngen_rotate_plan(const attngen_rotate_params* para
                                                attngen_plan* plan);
 
 /* In every cache, token prefix_lens[b] + accepted[b, i] of sequence b becomes its token prefix_lens[b] + i.
- */
+ * A sequence with a bad value is reported, and none of its tokens moves. */
 typedef struct attngen_move_kv_params {
   size_t size;
   const attngen_tensor* caches; /* in host memory; each [..., pages, page_size, heads, dim] */
@@ -268,7 +269,8 @@ ATTNGEN_API attngen_status attngen_move_kv(const attngen_move_kv_params* params,
 ATTNGEN_API attngen_status attngen_move_kv_plan(const attngen_move_kv_params* params,
                                                 const attngen_call* call, attngen_plan* plan);
 
-/* In every cache, token chosen[b, h, i] of sequence b and head h becomes its token i. */
+/* In every cache, token chosen[b, h, i] of sequence b and head h becomes its token i. A list with a bad
+ * value is reported, and moves nothing. */
 typedef struct attngen_compact_kv_params {
   size_t size;
   const attngen_tensor* caches; /* in host memory; each [..., pages, page_size, heads, dim] */
@@ -285,7 +287,8 @@ ATTNGEN_API attngen_status attngen_compact_kv_plan(const attngen_compact_kv_para
 
 /* ---- Merging partial results ---- */
 
-/* `...` is [batch, tokens] or [tokens]. out and softmax_out may be those of one part. */
+/* `...` is [batch, tokens] or [tokens]. out and softmax_out may be those of one part, and must otherwise
+ * overlap none. A NaN in a part's LSE or stats makes the row NaN. */
 typedef struct attngen_merge_params {
   size_t size;
   const attngen_tensor* outs;      /* in host memory; each fp16, bf16 or float32 [..., heads, dim] */

@@ -8,6 +8,7 @@
 #include "generated/keys.h"
 #include "host/driver.h"
 #include "host/entry.h"
+#include "host/overlap.h"
 #include "host/page_map.h"
 #include "move_kv/problem.h"
 
@@ -48,7 +49,7 @@ enum class Heads { together, apart };
 PlaneShape shape_of(const Tensor& cache, Heads moved) {
   int64_t heads = cache.size(-2), head_bytes = int64_t{cache.size(-1)} * cache.element_bytes();
   require(head_bytes <= kMaxTokenBytes / heads, cache.name(), " must have at most 2^30 bytes a token, got ",
-          heads, " heads of ", head_bytes);
+          heads, " heads of ", head_bytes, kLimit);
   int64_t head_stride = cache.byte_stride(-2);
   if (moved == Heads::together && head_stride == head_bytes) {  // one run of bytes may allow wider units
     head_bytes *= heads;
@@ -75,7 +76,7 @@ void add_planes(const Tensor& cache, Heads moved, std::vector<Plane>& planes) {
   const auto count = [&](int axis) -> int64_t { return cache.ndim() < -axis ? 1 : cache.size(axis); };
   const auto step = [&](int axis) { return cache.ndim() < -axis ? 0 : cache.byte_stride(axis); };
   require(count(-6) * count(-5) <= kMaxPlanesOfTensor, cache.name(), " must stack at most ",
-          kMaxPlanesOfTensor, " caches, got ", count(-6) * count(-5));
+          kMaxPlanesOfTensor, " caches, got ", count(-6) * count(-5), kLimit);
   const PlaneShape shape = shape_of(cache, moved);
   for (int64_t outer = 0; outer < count(-6); ++outer)
     for (int64_t inner = 0; inner < count(-5); ++inner)
@@ -96,12 +97,37 @@ Tensor check_first_cache(const Params& params, const TensorReader& reader) {
   return check_cache(params.caches[0], reader);
 }
 
+bool has_layout_of(const Tensor& a, const Tensor& b) {
+  bool is_alike = a.ndim() == b.ndim() && a.dtype() == b.dtype();
+  for (int axis = 0; is_alike && axis < a.ndim(); ++axis)
+    is_alike = a.size(axis) == b.size(axis) && a.stride(axis) == b.stride(axis);
+  return is_alike;
+}
+
+// Each is compared with the next in memory, as a model has hundreds. Those of one pool repeat at even steps,
+// and one comparison stands for them all.
+void check_apart(const std::vector<Tensor>& caches) {
+  std::vector<const Tensor*> sorted;
+  for (const Tensor& cache : caches)
+    if (cache.has_memory()) sorted.push_back(&cache);
+  std::sort(sorted.begin(), sorted.end(), [](auto* a, auto* b) { return a->data() < b->data(); });
+  for (size_t i = 1; i < sorted.size(); ++i) {
+    const Tensor &earlier = *sorted[i - 1], &later = *sorted[i];
+    const bool repeats = i > 1 && later.data() - earlier.data() == earlier.data() - sorted[i - 2]->data() &&
+                         has_layout_of(later, earlier) && has_layout_of(later, *sorted[i - 2]);
+    require(repeats || is_same_view(earlier, later) || !overlap(earlier, later),
+            "caches are written, so two of them must not overlap unless they are the same tensor");
+  }
+}
+
 template <class Params>
 std::vector<Plane> check_planes(const Params& params, const TensorReader& reader, const Tensor& first,
                                 Heads moved) {
   std::vector<Plane> planes;
+  std::vector<Tensor> caches;
+  caches.reserve(params.count);
   for (int i = 0; i < params.count; ++i) {
-    const Tensor cache = check_cache(params.caches[i], reader);
+    const Tensor& cache = caches.emplace_back(check_cache(params.caches[i], reader));
     if (cache.size(-4) != first.size(-4) || cache.size(-3) != first.size(-3))
       refuse("each of caches must have the first one's ", first.size(-4), " pages of ", first.size(-3),
              " tokens, got shape ", cache.shape(), " at index ", i);
@@ -110,6 +136,7 @@ std::vector<Plane> check_planes(const Params& params, const TensorReader& reader
              " at index ", i);
     add_planes(cache, moved, planes);
   }
+  check_apart(caches);
   // Layers may share a cache, whose tokens must move only once.
   std::sort(planes.begin(), planes.end());
   planes.erase(std::unique(planes.begin(), planes.end()), planes.end());
@@ -124,7 +151,7 @@ Request check_move(const attngen_move_kv_params& params, const TensorReader& rea
   const int batch = accepted.size(0), width = accepted.size(1);
   if (batch > kMaxBatch || width > kMaxAccepted)
     refuse("accepted must have a shape of at most ", Shape{kMaxBatch, kMaxAccepted}, ", got ",
-           accepted.shape());
+           accepted.shape(), kLimit);
   common.max_accepted = width;
   common.band = Divisor::of(kMaxAccepted / std::max(width, 1));
   common.blocks_per_plane = Divisor::of(1);
@@ -147,7 +174,8 @@ Request check_compact(const attngen_compact_kv_params& params, const TensorReade
   const int batch = chosen.size(0), heads = first.size(-2), width = chosen.size(2);
   chosen.indices({batch, chosen.size(1) == 1 ? 1 : heads, width}, kAxes);
   require(int64_t{batch} * heads <= kMaxBatch && width <= kMaxChosen, "chosen must have at most ", kMaxBatch,
-          " lists of 2^30 tokens, got ", batch, " sequences of ", heads, " heads, and ", width, " tokens");
+          " lists of 2^30 tokens, got ", batch, " sequences of ", heads, " heads, and ", width, " tokens",
+          kLimit);
   Problem common{};
   common.chosen = {chosen.data(), chosen.byte_stride(0), 0, chosen.byte_stride(1)};
   common.max_chosen = width;
@@ -185,7 +213,8 @@ void launch(const Request& request, const Call& call) {
   const Plan chosen = plan(request, call.target);
   if (chosen.kernel_count == 0) return;
   for (size_t first = 0; first < request.planes.size();) {
-    const Problem problem = fill(request, first);
+    Problem problem = fill(request, first);
+    problem.alarm = call.alarm;
     const unsigned blocks = request.batch * problem.plane_count.value * problem.blocks_per_plane.value;
     driver::launch(*chosen.kernels[0], {blocks, kThreads, 0}, &problem, call);
     first += problem.plane_count.value;

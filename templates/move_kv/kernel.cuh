@@ -1,9 +1,9 @@
 // Moves each sequence's accepted draft tokens to the slots that follow its prefix, or each head's chosen
-// tokens to the front.
+// tokens to the front. A list with a bad value moves nothing.
 #pragma once
 
 #include "common/chunk.h"
-#include "move_kv/problem.h"
+#include "move_kv/steps.h"
 
 namespace attngen::move_kv {
 
@@ -19,12 +19,12 @@ struct Tokens {
   const PlaneShape& shape;
   char* data;
   int sequence;
+  bool reports;  // every plane meets the same bad values
 
-  DEVICE Move move(int64_t source, int64_t destination) const {
-    const Slot from = page_map.of_token(sequence, source), to = page_map.of_token(sequence, destination);
-    if (!from.exists() || !to.exists()) return {};
+  DEVICE Move move(const Step& step) const {
+    if (!step.from.exists() || !step.to.exists()) return {};
     const Rows rows{data, shape.page_stride, shape.token_stride, 0};
-    return {rows.at(from.page, from.offset, 0), rows.at(to.page, to.offset, 0)};
+    return {rows.at(step.from.page, step.from.offset, 0), rows.at(step.to.page, step.to.offset, 0)};
   }
 };
 
@@ -50,12 +50,11 @@ struct Round {
   }
 };
 
-DEVICE Move find_accepted(const Problem& problem, const Tokens& tokens, int rank) {
-  if (rank >= problem.max_accepted) return {};
-  const int draft = problem.accepted.at(tokens.sequence, rank);
-  const int64_t prefix = problem.prefix_lens[tokens.sequence];
-  if (draft < 0 || draft == rank || prefix < 0) return {};
-  return tokens.move(prefix + draft, prefix + rank);
+DEVICE void report_all_accepted(const Problem& problem, int sequence) {
+  NO_UNROLL
+  for (int rank = threadIdx.x; rank < problem.max_accepted; rank += kThreads) {
+    if (accepted_step(problem, sequence, rank).is_bad) report_accepted(problem, sequence, rank);
+  }
 }
 
 // Each round takes a band of columns of all the tokens. Bands share no bytes.
@@ -63,11 +62,19 @@ template <class Unit>
 DEVICE void move_accepted(const Problem& problem, const Tokens& tokens) {
   Move moves[kUnitsPerThread];
   int columns[kUnitsPerThread];
+  bool is_bad = false;
   UNROLL
   for (int i = 0; i < kUnitsPerThread; ++i) {
-    const int item = i * kThreads + threadIdx.x;
-    moves[i] = find_accepted(problem, tokens, problem.band.quotient(item));
+    const int item = i * kThreads + threadIdx.x, rank = problem.band.quotient(item);
+    Step step;
+    if (rank < problem.max_accepted) step = accepted_step(problem, tokens.sequence, rank);
+    is_bad |= step.is_bad;
+    moves[i] = tokens.move(step);
     columns[i] = problem.band.remainder(item);
+  }
+  if (__syncthreads_or(is_bad)) {
+    if (tokens.reports) report_all_accepted(problem, tokens.sequence);
+    return;
   }
 
   const PlaneShape& shape = tokens.shape;
@@ -85,6 +92,19 @@ DEVICE void move_accepted(const Problem& problem, const Tokens& tokens) {
   }
 }
 
+// The whole block calls this, and gets one answer.
+DEVICE bool is_good_list(const Problem& problem, const Tokens& tokens, const int32_t* chosen) {
+  bool is_bad = false;
+  NO_UNROLL
+  for (int rank = threadIdx.x; rank < problem.max_chosen; rank += kThreads) {
+    if (!chosen_step(problem.page_map, tokens.sequence, chosen, rank).is_bad) continue;
+    if (tokens.reports) report_chosen(problem, tokens.sequence, chosen, rank);
+    is_bad = true;
+    break;
+  }
+  return !__syncthreads_or(is_bad);
+}
+
 // Each round takes the next units in the order of their destinations. Tokens only move towards the front,
 // so a round overwrites nothing that a later one reads.
 template <class Unit>
@@ -97,7 +117,9 @@ DEVICE void compact(const int32_t* chosen, int count, const Tokens& tokens) {
       const int item = first_column + i * kThreads + threadIdx.x;
       const int rank = first_rank + width.quotient(item);
       const int token = rank < count ? chosen[rank] : -1;
-      if (token > rank) round.read(i, tokens.move(token, rank), width.remainder(item) * int{sizeof(Unit)});
+      if (token <= rank) continue;
+      round.read(i, tokens.move(step_between(tokens.page_map, tokens.sequence, token, rank)),
+                 width.remainder(item) * int{sizeof(Unit)});
     }
     round.write();
     first_rank += width.quotient(first_column + kUnitsPerRound);
@@ -106,10 +128,8 @@ DEVICE void compact(const int32_t* chosen, int count, const Tokens& tokens) {
 }
 
 template <class Unit>
-DEVICE void move_units(const Problem& problem, const Tokens& tokens, int head) {
-  if (!problem.chosen.data) return move_accepted<Unit>(problem, tokens);
-  const char* list = problem.chosen.at(tokens.sequence, 0, head);
-  compact<Unit>(reinterpret_cast<const int32_t*>(list), problem.max_chosen, tokens);
+DEVICE void move_units(const Problem& problem, const Tokens& tokens, const int32_t* chosen) {
+  chosen ? compact<Unit>(chosen, problem.max_chosen, tokens) : move_accepted<Unit>(problem, tokens);
 }
 
 DEVICE void run(const Problem& problem) {
@@ -119,15 +139,21 @@ DEVICE void run(const Problem& problem) {
   int kind = 0;
   while (plane >= problem.shapes[kind].end_plane) ++kind;
   const PlaneShape& shape = problem.shapes[kind];
-  const Tokens tokens{problem.page_map, shape, problem.planes[plane] + head * shape.head_stride, sequence};
+  const Tokens tokens{problem.page_map, shape, problem.planes[plane] + head * shape.head_stride, sequence,
+                      plane == 0};
+  const int32_t* chosen = nullptr;
+  if (problem.chosen.data) {
+    chosen = reinterpret_cast<const int32_t*>(problem.chosen.at(sequence, 0, head));
+    if (!is_good_list(problem, tokens, chosen)) return;
+  }
 
   switch (shape.unit_bytes) {
     case sizeof(Chunk):
-      return move_units<Chunk>(problem, tokens, head);
+      return move_units<Chunk>(problem, tokens, chosen);
     case sizeof(uint32_t):
-      return move_units<uint32_t>(problem, tokens, head);
+      return move_units<uint32_t>(problem, tokens, chosen);
     default:
-      return move_units<uint8_t>(problem, tokens, head);
+      return move_units<uint8_t>(problem, tokens, chosen);
   }
 }
 

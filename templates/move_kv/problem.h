@@ -42,6 +42,7 @@ struct Problem {
   Divisor plane_count;
   PlaneShape shapes[kMaxShapes];
   char* planes[kMaxPlanes];
+  Alarm alarm;
 };
 
 static_assert(sizeof(Problem) <= 4096, "a kernel's parameters may take 4 KB");

@@ -33,7 +33,7 @@ def slot_written(probe, table, page_size, token, *, start=0, kept=0, ring_size=0
 def test_a_token_gets_its_slot_or_none_whatever_the_device_holds(probe, table, page_size, start, excess):
     for token in (*range(excess - 2, excess + 50), 2**31 - 1, -start):
         column, offset = divmod(start + token, page_size)
-        inside = 0 <= token < 2**31 and 0 <= column < len(table) and 0 <= table[column] < PAGES
+        inside = 0 <= token < 2**31 and start >= 0 and column < len(table) and 0 <= table[column] < PAGES
         expected = table[column] * page_size + offset if inside else -1
         assert slot_written(probe, table, page_size, token, start=start) == expected
 

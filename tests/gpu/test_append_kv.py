@@ -4,11 +4,10 @@ import torch
 import attngen
 from attngen import _operation, reference
 from attngen._verification.append_kv import AppendCase
-from attngen._verification.twins import Arena, expect_same_bytes
+from attngen._verification.twins import expect_same_bytes
 from attngen.reference._quantize import quantize
 
 FP8 = torch.float8_e4m3fn
-INT32_MAX = 2**31 - 1
 
 
 def check_changed(case, change, device):
@@ -28,11 +27,14 @@ def test_every_16_bit_value_is_quantised_as_by_the_reference(device, dtype, cach
     caches = [torch.zeros_like(stored, device=device) for stored, _ in wanted]
     blocks = [None if scales is None else torch.zeros_like(scales, device=device) for _, scales in wanted]
     slots = torch.arange(256, device=device)[None]
+    one = torch.ones((), device=device) if cache_dtype == torch.int8 else None
     attngen.append_kv(
         values.to(device),
         mixed.to(device),
         *caches,
         slot_mapping=slots,
+        k_scale=one,
+        v_scale=one,
         k_block_scales=blocks[0],
         v_block_scales=blocks[1],
     )
@@ -115,11 +117,14 @@ def test_offsets_past_32_bits(cuda, addressing):
     k_cache, v_cache = cache.split(1, dim=2)
     k, v = (40 * torch.randn(2, 1, 200, 1, 128, device=cuda)).bfloat16().expand(2, 2, -1, -1, -1)
     table = torch.tensor(ends, dtype=torch.int32, device=cuda).view(2, 2)
+    scales = dict.fromkeys(("k_scale", "v_scale"), torch.ones((), device=cuda))
     if addressing == "page_table":
-        attngen.append_kv(k, v, k_cache, v_cache, table, torch.full_like(table[:, 0], 200).contiguous())
+        attngen.append_kv(
+            k, v, k_cache, v_cache, table, torch.full_like(table[:, 0], 200).contiguous(), **scales
+        )
     else:
         slots = table[:, :1] * page_size + torch.arange(200, device=cuda)
-        attngen.append_kv(k, v, k_cache, v_cache, slot_mapping=slots)
+        attngen.append_kv(k, v, k_cache, v_cache, slot_mapping=slots, **scales)
     assert torch.equal(k_cache[:2].flatten(0, 1)[:200], k[0].float().round().clamp(-127, 127).to(torch.int8))
     assert torch.equal(cache[-2:], cache[:2])
 
@@ -129,48 +134,26 @@ def test_offsets_past_32_bits(cuda, addressing):
     assert torch.equal(cache[-2:], cache[:2])
 
 
-OUT_OF_RANGE = {
-    "pages below 0": ("table", "page_table", -1),
-    "pages past the cache": ("table", "page_table", 13),
-    "huge pages": ("table", "page_table", INT32_MAX),
-    "lengths past the table": ("table", "kv_lens", 80),
-    "huge lengths": ("starts", "kv_lens", INT32_MAX),
-    "negative lengths": ("ring", "kv_lens", -INT32_MAX - 1),
-    "negative starts": ("starts", "kv_starts", -100),
-    "huge starts": ("starts", "kv_starts", INT32_MAX),
-    "negative offsets": ("table", "cu_seqlens_q", -INT32_MAX - 1),
-    "huge offsets": ("table", "cu_seqlens_q", INT32_MAX),
-    "slots below -1": ("slots32", "slot_mapping", -2),
-    "slots past the cache": ("slots32", "slot_mapping", 13 * 16),
-    "slots that wrap to 0": ("slots64", "slot_mapping", 2**32),
-}
-
-
-@pytest.mark.parametrize("fault", OUT_OF_RANGE)
-def test_values_out_of_range_write_nothing_and_attngen_check_names_them(cuda, monkeypatch, fault):
-    addressing, name, value = OUT_OF_RANGE[fault]
-    arena = Arena(cuda)
-    arguments = AppendCase(kv_dtype="nvfp4", addressing=addressing, queries=None).arguments(arena)
-    assert arguments["k_cache"].shape[:2] == (13, 16)
-    arguments[name].fill_(value)
-    before = {name: memory.clone() for name, memory in arena.memory.items()}
-    monkeypatch.setattr(_operation, "CHECK_VALUES", False)
-    attngen.append_kv(**arguments)
-    assert all(torch.equal(arena.memory[name], memory) for name, memory in before.items())
-    monkeypatch.setattr(_operation, "CHECK_VALUES", True)
-    with pytest.raises(ValueError, match=name):
-        attngen.append_kv(**arguments)
-
-
-def test_positions_outside_the_tables_take_the_nearest_row(cuda, monkeypatch):
-    x = torch.randn(3, 2, 64, device=cuda).half()
-    rope = attngen.rope.plain(64, 10, device=cuda)
-    wild, tame = torch.tensor([[-(2**40), 10, 2**32 + 1], [0, 9, 9]], device=cuda)
-    monkeypatch.setattr(_operation, "CHECK_VALUES", False)
-    assert torch.equal(attngen.rope.rotate(x, rope, wild), attngen.rope.rotate(x, rope, tame))
-    monkeypatch.setattr(_operation, "CHECK_VALUES", True)
-    with pytest.raises(ValueError, match="positions"):
-        attngen.rope.rotate(x, rope, wild)
+def test_writes_over_the_calls_other_tensors_are_refused(device):
+    x = torch.zeros(5, 2, 16, dtype=torch.float16, device=device)
+    pool = torch.zeros(3, 2, 4, 2, 16, dtype=torch.float16, device=device)
+    slots, rope = torch.arange(4, device=device), attngen.rope.plain(16, 4, device=device)
+    call = {"k": x[:4].clone(), "v": x[:4].clone(), "k_cache": pool[:, 0], "v_cache": pool[:, 1], "q": x[:4]}
+    call |= {"slot_mapping": slots, "positions": slots, "rope": rope}
+    attngen.append_kv(**call, q_out=x[:4])
+    for change in (
+        {"k": x[1:]},
+        {"q_out": x[1:]},
+        {"q_out": call["v"]},
+        {"v_cache": pool[:, 0]},
+        {"v": pool[1, 0]},
+        {"q": pool[1, 1]},
+    ):
+        with pytest.raises(ValueError, match="must not overlap"):
+            attngen.append_kv(**call | change)
+    attngen.rope.rotate(x[:4], rope, slots, out=x[:4])
+    with pytest.raises(ValueError, match="must not overlap"):
+        attngen.rope.rotate(x[:4], rope, slots, out=x[1:])
 
 
 def test_attngen_check_passes_a_right_call(device, monkeypatch):

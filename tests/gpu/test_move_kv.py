@@ -2,22 +2,9 @@ import pytest
 import torch
 
 import attngen
-from attngen import _operation, reference
+from attngen import reference
 from attngen._verification.move_kv import CompactCase, MoveCase
-from attngen._verification.twins import Arena, expect_same_bytes
-
-INT32_MAX = 2**31 - 1
-
-
-def expect_ignored_or_refused(operation, arguments, arena, name, monkeypatch):
-    (memory,) = arena.memory.values()
-    before = memory.clone()
-    monkeypatch.setattr(_operation, "CHECK_VALUES", False)
-    operation(**arguments)
-    assert torch.equal(memory, before)
-    monkeypatch.setattr(_operation, "CHECK_VALUES", True)
-    with pytest.raises(ValueError, match=name):
-        operation(**arguments)
+from attngen._verification.twins import expect_same_bytes
 
 
 def test_sources_are_read_before_anything_is_written(device):
@@ -53,26 +40,6 @@ def test_nothing_to_move(device, kept):
     expect_same_bytes(kept, arguments, attngen.move_kv, reference.move_kv, device)
 
 
-@pytest.mark.parametrize(
-    ("name", "value"),
-    [
-        ("page_table", -1),
-        ("page_table", 7),
-        ("prefix_lens", -3),
-        ("prefix_lens", INT32_MAX),
-        ("accepted", 32),
-        ("accepted", INT32_MAX),
-        ("accepted", -2),
-    ],
-)
-def test_values_out_of_range_move_nothing_and_attngen_check_names_them(cuda, monkeypatch, name, value):
-    arena = Arena(cuda)
-    arguments = MoveCase().arguments(arena)
-    assert arguments["caches"][0].shape[:2] == (7, 16)
-    arguments[name].fill_(value)
-    expect_ignored_or_refused(attngen.move_kv, arguments, arena, name, monkeypatch)
-
-
 def test_each_head_is_compacted_to_its_own_tokens(device):
     cache = torch.arange(8, device=device).half().view(2, 4, 1, 1).repeat(1, 1, 2, 8)
     indices = [[0, 1]], [[[0, 2, 3, 7], [5, 6, -1, -1]]]
@@ -84,9 +51,13 @@ def test_a_whole_long_context_is_compacted(device):
     CompactCase(rows=((torch.bfloat16, 32),), tokens=70_000, layers=1, batch=1).check(device)
 
 
-@pytest.mark.parametrize("value", [-2, 48, INT32_MAX])
-def test_chosen_tokens_out_of_range_move_nothing_and_attngen_check_names_them(cuda, monkeypatch, value):
-    arena = Arena(cuda)
-    arguments = CompactCase().arguments(arena)
-    arguments["chosen"].fill_(-1)[..., 0] = value
-    expect_ignored_or_refused(attngen.compact_kv, arguments, arena, "chosen", monkeypatch)
+def test_caches_that_overlap_in_part_are_refused(device):
+    pool = torch.zeros(5, 4, 16, 2, 8, dtype=torch.float16, device=device)
+    table, chosen = (torch.zeros(shape, dtype=torch.int32, device=device) for shape in ((1, 1), (1, 1, 1)))
+    interleaved = list(pool.unbind(1))
+    attngen.compact_kv(interleaved * 2, table, chosen)
+    for caches in ([pool[:4, 0], pool[1:, 0]], [*interleaved, pool[:, 3, ..., :4]], [pool, pool[2]]):
+        with pytest.raises(ValueError, match="must not overlap"):
+            attngen.compact_kv(caches, table, chosen)
+        with pytest.raises(ValueError, match="must not overlap"):
+            attngen.move_kv(caches, table, table[0], table)

@@ -119,10 +119,11 @@ class AppendCase:
         return [cache.transpose(1, 2) if head_major else cache for cache in pair]
 
     def _scales(self, arena: Arena) -> dict[str, Any]:
-        if self.scales is None:
+        kind = self.scales or ("one" if self.kv_dtype == "int8" else None)
+        if kind is None:
             return {}
         heads = self.heads[1]
-        shape = {"one": (1,), "head": (heads,), "sequence": (len(self.lengths), heads)}[self.scales]
+        shape = {"one": (1,), "head": (heads,), "sequence": (len(self.lengths), heads)}[kind]
         both = (0.05 + 2 * torch.rand((*shape, 2), generator=arena.generator)).to(arena.device)
         return {"k_scale": both[..., 0], "v_scale": both[..., 1]}
 

@@ -17,8 +17,10 @@ from attngen._checks import (
     expect_within,
     require_positive,
 )
+from attngen._overlap import is_same_view, require_apart
 
 from ._attention_checks import check_block_scales
+from ._cache_checks import expect_flags, expect_ints, expect_writable
 from ._page_map import PageMap, Slots
 from ._problem import channels
 from ._quantize import is_quantized
@@ -89,6 +91,8 @@ class AppendProblem:
         self._check_cache("v", self.v, self.v_cache, self.v_scale, self.v_block_scales)
         self._check_addressing()
         self._check_rotation()
+        expect_flags(rope_interleaved=self.rope_interleaved, mrope_interleaved=self.mrope_interleaved)
+        self._check_writes()
 
     def check_placement(self) -> None:
         """The checks that do not depend on what the cache holds."""
@@ -120,7 +124,7 @@ class AppendProblem:
         for name, scale in (("k_scale", self.k_scale), ("v_scale", self.v_scale)):
             if scale is not None:
                 require_positive(
-                    name, scale.expand(self.batch, self.k.shape[-2])[sequences[~skipped].unique()]
+                    name, scale.expand(self.batch, self.k.shape[-2])[torch.unique(sequences[~skipped])]
                 )
         return Placement(rows, sequences, positions, written, slots)
 
@@ -164,9 +168,15 @@ class AppendProblem:
         if cache.shape[1] == 0:
             raise ValueError(f"{name}_cache has a page size of 0, but needs at least one token a page")
         expect(f"{name}_scale", scale, (torch.float32,), (), (1,), (1, 1), (heads,), (self.batch, heads))
+        if scale is None and dtype == torch.int8:
+            raise ValueError(
+                f"an int8 {name}_cache needs {name}_scale, "
+                "without which values would be rounded to whole numbers"
+            )
         check_block_scales(f"{name}_block_scales", block_scales, dtype, cache.shape[:-1], dim)
 
     def _check_addressing(self) -> None:
+        expect_ints(kept_tokens=self.kept_tokens, ring_size=self.ring_size)
         if self.slot_mapping is not None:
             self._refuse_given("excludes slot_mapping", "page_table kv_lens kv_starts kept_tokens ring_size")
             expect("slot_mapping", self.slot_mapping, ANY_INDEX, self.k.shape[:-2])
@@ -188,6 +198,15 @@ class AppendProblem:
         if self.q is not None:
             expect("q", self.q, (self.k.dtype,), (*self.k.shape[:-2], "heads", self.k.shape[-1]))
             expect("q_out", self.q_out, (self.q.dtype,), self.q.shape)
+
+    def _check_writes(self) -> None:
+        in_place = self.q_out is None or is_same_view(self.q, self.q_out)
+        others = {"k": self.k, "v": self.v, "q": None if in_place else self.q}
+        for name in ("q" if in_place else "q_out", "k_cache", "v_cache", "k_block_scales", "v_block_scales"):
+            written = getattr(self, name)
+            expect_writable(name, written)
+            require_apart(name, written, **others)
+            others[name] = written
 
     def _refuse_given(self, reason: str, names: str) -> None:
         for name in names.split():

@@ -2,13 +2,26 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 import torch
 from torch import Tensor
 
-from attngen._checks import INDEX, expect, expect_device, expect_tensors, expect_within, tensor_list
+from attngen._checks import (
+    INDEX,
+    LARGEST_INT,
+    REAL,
+    expect,
+    expect_device,
+    expect_tensors,
+    expect_within,
+    tensor_list,
+)
+from attngen._overlap import is_same_view, overlap
 
+from ._cache_checks import expect_ints, expect_writable
 from ._page_map import PageMap, Slots, as_bytes
+from ._quantize import is_quantized
 
 
 def move_kv(
@@ -33,10 +46,18 @@ def expect_caches(caches: Sequence[Tensor]) -> None:
     first = caches[0]
     for cache in caches:
         expect_device(first.device, caches=cache)
-        if cache.ndim < 4 or cache.shape[-4:-2] != first.shape[-4:-2] or cache.shape[-3] == 0:
+        if not 4 <= cache.ndim <= 6 or cache.shape[-4:-2] != first.shape[-4:-2] or cache.shape[-3] == 0:
             raise ValueError(
                 f"one of caches has shape {list(cache.shape)}, but each needs [..., pages, page_size, "
-                "heads, dim], with the same pages and the same positive page_size"
+                "heads, dim], with the same pages and the same positive page_size, and up to two leading axes"
+            )
+        if cache.dtype not in REAL and not is_quantized(cache.dtype):
+            raise ValueError(f"one of caches has dtype {cache.dtype}, which is no cache's format")
+        expect_writable("each of caches", cache)
+    for earlier, later in pairwise(sorted(filter(Tensor.numel, caches), key=Tensor.data_ptr)):
+        if not is_same_view(earlier, later) and overlap(earlier, later):
+            raise ValueError(
+                "caches are written, so two of them must not overlap unless they are the same tensor"
             )
 
 
@@ -73,6 +94,7 @@ class MoveProblem:
         expect("accepted", self.accepted, INDEX, ("batch", "tokens"))
         batch, width = self.accepted.shape
         expect("prefix_lens", self.prefix_lens, INDEX, (batch,))
+        expect_ints(kept_tokens=self.kept_tokens, ring_size=self.ring_size)
         self.page_map.check(batch)
         if self.ring_size and width > self.page_map.cycle:
             raise ValueError(
@@ -87,6 +109,15 @@ class MoveProblem:
         prefixes = self.prefix_lens[sequences].long()
         expect_within("prefix_lens", prefixes, 0)
         sources = prefixes + self.accepted[sequences, ranks]
+        if self.ring_size:
+            laps = sources - prefixes.clamp(min=self.page_map.kept_tokens) >= self.page_map.cycle
+            for draft in (sources - prefixes)[laps].tolist():
+                raise ValueError(
+                    f"accepted names draft {draft}, but the ring cycles through {self.page_map.cycle} slots"
+                )
+        expect_within(
+            "the tokens given by prefix_lens and accepted", sources.maximum(prefixes + ranks), 0, LARGEST_INT
+        )
         return (
             self.page_map.slots(sequences, sources, "prefix_lens and accepted"),
             self.page_map.slots(sequences, prefixes + ranks, "prefix_lens"),

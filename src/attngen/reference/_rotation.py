@@ -26,10 +26,6 @@ def unpack_sections(sections: object) -> tuple[int, int, int]:
     return sections[0], sections[1], sections[2]
 
 
-def expect_positions(name: str, positions: Tensor, table: Tensor) -> None:
-    expect_within(f"{name}, which index rope,", positions, 0, len(table))
-
-
 @dataclass(frozen=True)
 class Rotation:
     rope: tuple[Tensor, Tensor]
@@ -76,7 +72,7 @@ class Rotation:
             positions = positions.masked_fill(
                 skipped & ((positions < 0) | (positions >= len(self.rope[0]))), 0
             )
-        expect_positions(name, positions, self.rope[0])
+        expect_within(f"{name}, which index rope,", positions, 0, len(self.rope[0]))
         return positions.long()
 
     def apply(self, heads: Tensor, positions: Tensor) -> Tensor:
