@@ -22,6 +22,8 @@ void read_logits(Arguments& in, attngen_indexer_logits_params& p) {
   p.kv_lens = in.tensor("kv_lens");
   p.indices = in.tensor("indices");
   p.schedule = in.tensor("schedule");
+  p.whole_ranges = in.flag("whole_ranges");
+  p.first_request = in.integer("first_request");
 }
 
 void read_schedule(Arguments& in, attngen_indexer_schedule_params& p) {

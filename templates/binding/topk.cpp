@@ -17,6 +17,7 @@ void read(Arguments& in, attngen_topk_params& p) {
   p.page_size = in.integer("page_size");
   p.compressed = in.flag("compressed");
   p.relative = in.flag("relative");
+  p.first_request = in.integer("first_request");
 }
 
 }  // namespace

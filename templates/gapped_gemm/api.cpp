@@ -6,6 +6,7 @@
 #include "generated/keys.h"
 #include "host/driver.h"
 #include "host/entry.h"
+#include "host/overlap.h"
 
 namespace attngen::gapped_gemm {
 namespace {
@@ -14,10 +15,10 @@ constexpr int kLargestSize = 1 << 28;  // so that sums of sizes fit an int
 
 Operand check_operand(const Tensor& values, const Tensor& scales, int scale_rows, const char* scale_axes) {
   require(std::max(values.size(0), values.size(1)) <= kLargestSize, values.name(),
-          " must have sizes of at most 2^28, got ", values.shape());
+          " must have sizes of at most 2^28, got ", values.shape(), kLimit);
   values.require_dtype({ATTNGEN_FP8_E4M3}).require_rows();
   require(values.size(0) < 2 || values.stride(0) >= values.size(1), values.name(),
-          " must have rows that do not overlap, got a row stride of ", values.stride(0));
+          " must have rows that do not overlap, got a row stride of ", values.stride(0), kLimit);
   scales.require_dtype({ATTNGEN_FP32})
       .require_shape({scale_rows, (values.size(1) - 1) / kBlock + 1}, scale_axes);
   return {values.data(),        values.byte_stride(0), values.size(0),
@@ -27,9 +28,10 @@ Operand check_operand(const Tensor& values, const Tensor& scales, int scale_rows
 Heads check_heads(const attngen_gapped_gemm_params& params, int columns) {
   const auto [least, most] = std::minmax({params.left, params.gap, params.right});
   if (least == 0 && most == 0) return {Divisor::of(1), 0, 0};
-  require(least >= 0 && most <= kLargestSize && params.left + params.right > 0,
-          "head_splits must be sizes from 0 to 2^28 with left + right above 0, got (", params.left, ", ",
-          params.gap, ", ", params.right, ")");
+  require(most <= kLargestSize, "head_splits must be sizes of at most 2^28, got ", most, kLimit);
+  require(least >= 0 && params.left + params.right > 0,
+          "head_splits must be sizes with left + right above 0, got (", params.left, ", ", params.gap, ", ",
+          params.right, ")");
   const int width = int(params.left + params.right);
   require(columns % width == 0, "head_splits must have a left + right that divides the ", columns,
           " rows of b, got ", width);
@@ -45,24 +47,26 @@ bool is_aligned(const Problem& problem, int columns) {
 
 Problem check(const attngen_gapped_gemm_params& params, const TensorReader& reader) {
   const Tensor a = reader.required("a", params.a), b = reader.required("b", params.b);
-  const Tensor b_scales = reader.required("b_scales", params.b_scales),
-               out = reader.required("out", params.out);
+  const Tensor a_scales = reader.required("a_scales", params.a_scales);
+  const Tensor b_scales = reader.required("b_scales", params.b_scales);
+  const Tensor out = reader.required("out", params.out);
   Problem problem{};
   problem.depth = a.require_ndim(2, "[m, k]").size(1);
   require(problem.depth > 0 && problem.depth % 16 == 0,
           "a must have a k that is a positive multiple of 16, got ", problem.depth);
   const int m = a.size(0), n = b.require_shape({Shape::kAny, problem.depth}, "[n, k]").size(0);
   problem.has_column_scales = n > 1 && b_scales.ndim() == 2 && b_scales.size(0) == n;
-  problem.a = check_operand(a, reader.required("a_scales", params.a_scales), m, "[m, k / 128]");
+  problem.a = check_operand(a, a_scales, m, "[m, k / 128]");
   problem.b = check_operand(b, b_scales, problem.has_column_scales ? n : int(ceil_div<int64_t>(n, kBlock)),
                             "[n, k / 128] or [n / 128, k / 128]");
   problem.blocks = ceil_div(problem.depth, kBlock);
   problem.heads = check_heads(params, n);
 
   const int64_t columns = n + int64_t{problem.heads.gap} * (n / problem.heads.width.value);
-  require(columns <= kLargestSize, "head_splits must give at most 2^28 columns, got ", columns);
+  require(columns <= kLargestSize, "head_splits must give at most 2^28 columns, got ", columns, kLimit);
   out.require_dtype({ATTNGEN_BF16, ATTNGEN_FP32}).require_shape({m, columns}, "[m, n + gap * heads]");
   problem.out = out.require_rows(out.element_bytes()).require_writable().data();
+  require_apart(out, a, a_scales, b, b_scales);
   problem.out_row_bytes = out.byte_stride(0);
   problem.out_columns = int(columns);
   problem.is_float32 = out.dtype() == ATTNGEN_FP32;

@@ -5,6 +5,7 @@
 #include "generated/keys.h"
 #include "host/driver.h"
 #include "host/entry.h"
+#include "host/overlap.h"
 #include "host/page_map.h"
 #include "index_cache/problem.h"
 #include "indexer/format_checks.h"
@@ -26,7 +27,7 @@ Problem over_rows_of(const Tensor& tensor, Task task) {
   int64_t rows = 1;
   for (int axis = 0; axis < axes; ++axis) {
     rows *= tensor.size(axis);
-    require(rows <= INT_MAX, tensor.name(), " must have under 2^31 rows, got shape ", tensor.shape());
+    require(rows <= INT_MAX, tensor.name(), " must have under 2^31 rows, got shape ", tensor.shape(), kLimit);
   }
   Problem problem{};
   problem.task = task;
@@ -46,6 +47,7 @@ void check_source(const Tensor& x, Problem& problem) {
 
 RowFormat check_packed(const Tensor& values, const Tensor& scales, Problem& problem) {
   const RowFormat row = indexer::check_quantized(values.require_writable(), scales.require_writable());
+  require_apart(values, scales);
   problem.format = row.format;
   problem.packed = {rows_of(values, values.ndim() - 1), rows_of(scales, scales.ndim())};
   return row;
@@ -71,7 +73,10 @@ Problem check_quantize(const attngen_indexer_quantize_params& params, const Tens
   Problem problem = over_rows_of(x, Task::quantize);
   check_source(x, problem);
   values.require_shape(x.leading_shape(x.ndim() - 1).with({Shape::kAny}), "[..., bytes]");
-  const RowFormat row = check_packed(values, reader.required("scales", params.scales), problem);
+  const Tensor scales = reader.required("scales", params.scales);
+  const RowFormat row = check_packed(values, scales, problem);
+  require_apart(values, x);
+  require_apart(scales, x);
   require(row.dim == problem.dim, "values must have a head size of ", problem.dim, " like x, got ", row.dim);
   return problem;
 }
@@ -99,26 +104,40 @@ Problem check_append(const attngen_indexer_append_params& params, const TensorRe
       .require_shape(k.leading_shape(k.ndim() - 1), "[...], one for each key");
   problem.slot_mapping = rows_of(slots, k.ndim() - 1);
   problem.has_wide_slots = slots.dtype() == ATTNGEN_INT64;
+  problem.tokens_are_requests = is_ragged && !cu_seqlens;
+  require_apart(cache, k, page_table, kv_lens, slots, cu_seqlens);
   return problem;
 }
 
 Problem check_gather(const attngen_indexer_gather_params& params, const TensorReader& reader) {
-  const Tensor values = reader.required("values", params.values);
+  const Tensor values = reader.required("values", params.values),
+               scales = reader.required("scales", params.scales);
+  const Tensor cache = reader.required("cache", params.cache);
+  const Tensor page_table = reader.required("page_table", params.page_table);
+  const Tensor cu_seqlens = reader.required("cu_seqlens_k", params.cu_seqlens_k);
   Problem problem = over_rows_of(values.require_ndim(2, "[tokens, dim]"), Task::gather);
-  problem.dim = check_packed(values, reader.required("scales", params.scales), problem).dim;
-  check_offsets(reader.required("cu_seqlens_k", params.cu_seqlens_k), problem);
-  check_paging(reader.required("cache", params.cache), reader.required("page_table", params.page_table),
-               reader, problem);
+  problem.dim = check_packed(values, scales, problem).dim;
+  check_offsets(cu_seqlens, problem);
+  check_paging(cache, page_table, reader, problem);
+  require_apart(values, cache, page_table, cu_seqlens);
+  require_apart(scales, cache, page_table, cu_seqlens);
   return problem;
 }
 
-Plan plan(const Problem& problem, const Target& target) {
-  return single_launch(require_kernel(Key{}, target), problem.rows > 0);
+// Even without rows, there may be bad offsets to report.
+unsigned blocks_of(const Problem& problem) {
+  const bool has_offsets = problem.cu_seqlens && problem.batch > 0;
+  return greater<int64_t>(ceil_div<int64_t>(problem.rows, kThreads / kRowLanes), has_offsets);
 }
 
-void launch(const Problem& problem, const Call& call) {
-  const unsigned blocks = ceil_div<int64_t>(problem.rows, kThreads / kRowLanes);
-  driver::launch(require_kernel(Key{}, call.target), {blocks, kThreads, 0}, &problem, call);
+Plan plan(const Problem& problem, const Target& target) {
+  return single_launch(require_kernel(Key{}, target), blocks_of(problem) > 0);
+}
+
+void launch(const Problem& checked, const Call& call) {
+  Problem problem = checked;
+  problem.alarm = call.alarm;
+  driver::launch(require_kernel(Key{}, call.target), {blocks_of(problem), kThreads, 0}, &problem, call);
 }
 
 }  // namespace

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/channels.cuh"
+#include "common/ragged_search.cuh"
 #include "index_cache/problem.h"
 
 namespace attngen::index_cache {
@@ -13,6 +14,9 @@ struct Codes {
   uint64_t values;
   uint32_t scale;
 };
+
+// Zeros times a scale that is NaN, in either format.
+DEVICE Codes nan_codes() { return {0, ~0u}; }
 
 // Where one row is. Null: nowhere.
 struct Place {
@@ -78,6 +82,37 @@ DEVICE Channels load(const Problem& problem, const char* row, int lane) {
                                       : Channels::from<Dtype::bf16>(chunk);
 }
 
+// A bad sequence may hold no row, so the grid's threads share all sequences between them.
+DEVICE void check_offsets(const Problem& problem) {
+  const Demand demand = problem.task == Task::gather ? Demand::cu_seqlens_k : Demand::cu_seqlens_q;
+  NO_UNROLL
+  for (int64_t sequence = int64_t{blockIdx.x} * kThreads + threadIdx.x; sequence < problem.batch;
+       sequence += int64_t{gridDim.x} * kThreads) {
+    const RaggedRows rows = problem.rows_of(int(sequence));
+    if (rows.is_bad) problem.alarm.raise(demand, int(sequence), rows.bad_offset);
+  }
+}
+
+// The whole warp calls this, and searches for each of its rows in turn. There is at least one sequence.
+DEVICE int sequence_of(const Problem& problem, int own_row) {
+  const auto surely_holds = [&](int sequence, int row) {
+    const RaggedRows rows = problem.rows_of(sequence);
+    return !rows.is_bad && rows.first <= row && row - rows.first < rows.count;
+  };
+  int own = 0, found = 0;
+  NO_UNROLL
+  for (int first_lane = 0; first_lane < kWarpLanes; first_lane += kRowLanes) {
+    const int row = ptx::broadcast(own_row, first_lane);
+    if (first_lane == 0 || !surely_holds(found, row)) {
+      found = likely_owner(problem.cu_seqlens, problem.batch, row);
+      if (!surely_holds(found, row))
+        found = owner_by_scan(problem.cu_seqlens, problem.batch, problem.rows, row);
+    }
+    if (ptx::lane() >= first_lane) own = found;
+  }
+  return own;
+}
+
 DEVICE void run(const Problem& problem) {
   const int64_t index = int64_t{blockIdx.x} * (kThreads / kRowLanes) + threadIdx.x / kRowLanes;
   const int lane = threadIdx.x % kRowLanes;
@@ -88,14 +123,20 @@ DEVICE void run(const Problem& problem) {
 
   const bool reads_x = has_channels && problem.task != Task::gather;
   const Channels x = reads_x ? load(problem, problem.x.at(outer, token, head), lane) : Channels{};
-  const Slot slot = has_channels && problem.task != Task::quantize ? problem.slot_of(row) : Slot{};
+  Slot slot;
+  if (problem.task != Task::quantize && problem.batch > 0) {
+    const int sequence = problem.cu_seqlens ? sequence_of(problem, row) : outer;
+    if (has_channels) slot = problem.slot_of(row, sequence);
+  }
   const Place cached = slot.exists() ? Place::in(problem.cache, slot.page, slot.offset) : Place{};
   const Place packed = has_channels ? Place::in(problem.packed, outer, token, head) : Place{};
 
-  const Codes codes = problem.task == Task::gather         ? cached.load(problem.format, lane)
+  const Codes codes = problem.task == Task::gather
+                          ? (slot.is_bad() ? nan_codes() : cached.load(problem.format, lane))
                       : problem.format == IndexFormat::fp4 ? to_fp4(x, lane, has_channels)
                                                            : to_fp8(x);
   (problem.task == Task::append ? Place{cached} : Place{packed}).store(problem.format, lane, codes);
+  if (problem.cu_seqlens) check_offsets(problem);
 }
 
 }  // namespace attngen::index_cache

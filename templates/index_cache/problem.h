@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/chunk.h"
+#include "common/ragged.h"
 #include "indexer/format.h"
 
 namespace attngen::index_cache {
@@ -29,34 +30,30 @@ struct Problem {
   const int32_t *cu_seqlens, *kv_lens;  // without lengths, a sequence's rows are its first tokens
   Rows slot_mapping;
   bool has_wide_slots;
+  bool tokens_are_requests;  // for reports: nothing says which sequence a token belongs to
+  Alarm alarm;
 
-  // Of a row that is counted through all sequences.
-  HOST_DEVICE Slot slot_of(int row) const {
-    int sequence = tokens.quotient(row);
-    int64_t token = tokens.remainder(row), count = tokens.value;
-    if (slot_mapping.data) {
-      const char* slot = slot_mapping.at(sequence, int(token), 0);
-      const bool is_padding = cu_seqlens && (row < cu_seqlens[0] || row >= cu_seqlens[batch]);
-      return is_padding ? Slot{}
-                        : page_map.of_cache_slot(has_wide_slots ? *reinterpret_cast<const int64_t*>(slot)
-                                                                : *reinterpret_cast<const int32_t*>(slot));
-    }
-    if (cu_seqlens) {
-      if (batch == 0) return {};
-      sequence = sequence_of(row);
-      token = int64_t{row} - cu_seqlens[sequence];
-      count = int64_t{cu_seqlens[sequence + 1]} - cu_seqlens[sequence];
-      if (token < 0 || token >= count) return {};
-    }
-    return page_map.of_token(sequence, kv_lens ? kv_lens[sequence] - count + token : token);
+  // Counted through all sequences.
+  HOST_DEVICE RaggedRows rows_of(int sequence) const {
+    return cu_seqlens ? RaggedRows::of(cu_seqlens, sequence, rows)
+                      : RaggedRows{sequence * tokens.value, tokens.value, false, 0};
   }
 
-  // The last that starts at or before the row, or else the first.
-  HOST_DEVICE int sequence_of(int row) const {
-    int first = 0;
-    for (int count = batch; count > 1; count -= count / 2)
-      if (cu_seqlens[first + count / 2] <= row) first += count / 2;
-    return first;
+  // If any sequence holds the row, it is this one. Reports what is bad, but for its offsets.
+  HOST_DEVICE Slot slot_of(int row, int sequence) const {
+    const RaggedRows own = rows_of(sequence);
+    const int index = row - own.first, length = kv_lens ? kv_lens[sequence] : own.count;
+    if (index < 0 || index >= own.count) return {};
+    if (own.is_bad) return {Slot::kBadPage};
+    if (slot_mapping.data) {
+      const char* slot = slot_mapping.at(tokens.quotient(row), tokens.remainder(row), 0);
+      return page_map.of_cache_slot(
+          has_wide_slots ? *reinterpret_cast<const int64_t*>(slot) : *reinterpret_cast<const int32_t*>(slot),
+          tokens_are_requests ? row : sequence, alarm);
+    }
+    const Demand demand = kv_lens ? Demand::kv_lens : Demand::index_gathered_keys;
+    if (!page_map.has_room(sequence, 0, length, alarm, demand, length)) return {Slot::kBadPage};
+    return page_map.of_token(sequence, int64_t{length} - own.count + index, alarm);
   }
 };
 

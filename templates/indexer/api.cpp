@@ -11,11 +11,12 @@ namespace {
 
 constexpr int kLeastBlockKeys = 4 * kStepKeys;  // fewer are not worth loading a tile's queries for
 
-bool has_logits(const Problem& problem) { return problem.queries.rows > 0 && problem.columns > 0; }
+// Even without columns, there may be bad values to report.
+bool has_queries(const Problem& problem) { return problem.queries.rows > 0; }
 
 int blocks_for_packed_keys(const Problem& problem, const Target& target) {
   const int64_t tiles = ceil_div(problem.queries.rows, kPanels * problem.panel_rows());
-  return int(lesser<int64_t>(tiles * ceil_div(problem.columns, kLeastBlockKeys), target.multiprocessors));
+  return int(clamp<int64_t>(tiles * ceil_div(problem.columns, kLeastBlockKeys), 1, target.multiprocessors));
 }
 
 void describe_keys(Params& params) {
@@ -38,15 +39,16 @@ void describe_keys(Params& params) {
 }
 
 Plan plan_logits(const CheckedLogits& checked, const Target& target) {
-  return single_launch(require_kernel(Key{checked.problem.format}, target), has_logits(checked.problem));
+  return single_launch(require_kernel(Key{checked.problem.format}, target), has_queries(checked.problem));
 }
 
 void launch_logits(const CheckedLogits& checked, const Call& call) {
   const Problem& problem = checked.problem;
   const Kernel& kernel = require_kernel(Key{problem.format}, call.target);
-  if (!has_logits(problem)) return;
+  if (!has_queries(problem)) return;
   Params params{{}, {}, problem, std::gcd(problem.page_map.page_size.value, kStepKeys)};
-  if (kernel.tiles.uses_tma && problem.key_count > 0) describe_keys(params);
+  params.problem.alarm = call.alarm;
+  if (kernel.tiles.uses_tma && problem.key_count > 0 && !problem.is_cache_empty) describe_keys(params);
   const unsigned blocks = problem.is_paged() ? checked.blocks : blocks_for_packed_keys(problem, call.target);
   driver::launch(kernel, {blocks, kernel.tiles.threads, kernel.tiles.shared_bytes}, &params, call);
 }

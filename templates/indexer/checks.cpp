@@ -1,5 +1,6 @@
 #include "indexer/checks.h"
 
+#include "host/overlap.h"
 #include "host/page_map.h"
 #include "indexer/format_checks.h"
 
@@ -10,7 +11,7 @@ constexpr int kMaxRows = 1 << 24, kMaxBlocks = 1 << 14;
 
 Sequences count_queries(const Tensor& source, int batch, int next_n) {
   const int64_t rows = int64_t{batch} * next_n;
-  require(rows <= kMaxRows, source.name(), " must have at most 2^24 queries, got ", rows);
+  require(rows <= kMaxRows, source.name(), " must have at most 2^24 queries, got ", rows, kLimit);
   return {int(rows), Divisor::of(greater(next_n, 1)), {}, 0, nullptr};
 }
 
@@ -32,7 +33,7 @@ int check_blocks(const Tensor& schedule) {
   require(0 < blocks && blocks <= kMaxBlocks, schedule.name(), " must be for 1 to ", kMaxBlocks,
           " blocks, got ", blocks);
   require(schedule.stride(0) == 2, schedule.name(), " must be contiguous, got a stride of ",
-          schedule.stride(0));
+          schedule.stride(0), kLimit);
   return blocks;
 }
 
@@ -67,7 +68,7 @@ void check_out(const Tensor& out, Problem& problem) {
       .require_shape({problem.queries.rows, Shape::kAny}, "[queries, columns]")
       .require_rows(out.element_bytes())
       .require_writable();
-  require(out.size(1) <= kMaxKeys, "out must have at most 2^30 columns, got ", out.size(1));
+  require(out.size(1) <= kMaxKeys, "out must have at most 2^30 columns, got ", out.size(1), kLimit);
   problem.out = out.data();
   problem.out_stride = out.byte_stride(0);
   problem.columns = out.size(1);
@@ -75,7 +76,7 @@ void check_out(const Tensor& out, Problem& problem) {
 }
 
 void check_packed_keys(const attngen_indexer_logits_params& params, const TensorReader& reader,
-                       Problem& problem) {
+                       const Tensor& out, Problem& problem) {
   const Tensor k = reader.required("k", params.k), k_scales = reader.required("k_scales", params.k_scales);
   const RowFormat row = check_quantized(k.require_ndim(2, "[keys, dim]"), k_scales);
   require(row.format == problem.format, "k must be ", problem.format == IndexFormat::fp4 ? "FP4" : "FP8",
@@ -83,10 +84,12 @@ void check_packed_keys(const attngen_indexer_logits_params& params, const Tensor
   require(row.dim == problem.dim, "k must have a head size of ", problem.dim, " like q, got ", row.dim);
   k_scales.require_rows();
   problem.key_count = k.size(0);
-  require(problem.key_count <= kMaxKeys, "k must have at most 2^30 keys, got ", problem.key_count);
+  require(problem.key_count <= kMaxKeys, "k must have at most 2^30 keys, got ", problem.key_count, kLimit);
   problem.k = {{k.data(), 0, k.byte_stride(0), 0}, {k_scales.data(), 0, k_scales.byte_stride(0), 0}};
-  problem.starts = reader.required("starts", params.starts).indices({problem.queries.rows}, "[queries]");
-  problem.ends = reader.required("ends", params.ends).indices({problem.queries.rows}, "[queries]");
+  const Tensor starts = reader.required("starts", params.starts), ends = reader.required("ends", params.ends);
+  problem.starts = starts.indices({problem.queries.rows}, "[queries]");
+  problem.ends = ends.indices({problem.queries.rows}, "[queries]");
+  require_apart(out, k, k_scales, starts, ends);
   problem.compresses = params.compressed;
   require(problem.compresses || problem.columns == problem.key_count,
           "out must have a column for each of the ", problem.key_count, " keys, got ", problem.columns);
@@ -114,39 +117,50 @@ void refuse_other_kind(const attngen_indexer_logits_params& params, const Tensor
 CheckedLogits check_logits(const attngen_indexer_logits_params& params, const TensorReader& reader) {
   const Tensor q = reader.required("q", params.q), cache = reader.optional("cache", params.cache);
   refuse_other_kind(params, reader, bool(cache));
+  const Tensor q_scales = reader.optional("q_scales", params.q_scales);
+  const Tensor weights = reader.required("weights", params.weights), out = reader.required("out", params.out);
   Problem problem{};
   if (cache) {
     q.require_ndim(4, "[batch, next_n, heads, dim]");
-    problem.queries = check_sequences(reader.required("kv_lens", params.kv_lens),
-                                      reader.optional("indices", params.indices), q.size(0), q.size(1));
+    const Tensor kv_lens = reader.required("kv_lens", params.kv_lens);
+    const Tensor indices = reader.optional("indices", params.indices);
+    problem.queries = check_sequences(kv_lens, indices, q.size(0), q.size(1));
+    require_apart(out, kv_lens, indices);
   } else {
     problem.queries = count_queries(q, q.require_ndim(3, "[queries, heads, dim]").size(0), 1);
   }
-  check_queries(q, reader.optional("q_scales", params.q_scales), reader.required("weights", params.weights),
-                problem);
-  check_out(reader.required("out", params.out), problem);
+  check_queries(q, q_scales, weights, problem);
+  check_out(out, problem);
+  require_apart(out, q, q_scales, weights);
   problem.cleans = params.clean;
+  problem.needs_whole_ranges = params.whole_ranges;
+  problem.first_request = params.first_request;
+  require(0 <= params.first_request && params.first_request <= INT32_MAX - kMaxRows,
+          "first_request must be at least 0 and under 2^31 - 2^24, got ", params.first_request);
   if (!cache) {
-    check_packed_keys(params, reader, problem);
+    check_packed_keys(params, reader, out, problem);
     return {problem, 0};
   }
 
   problem.k = check_cache(cache, {problem.format, problem.dim});
   const attngen_tensor none{};
-  problem.page_map = check_page_map(
-      cache, q.size(0), {reader.required("page_table", params.page_table), reader.optional("", none), 0, 0});
-  problem.key_count = cache.empty() ? 0 : lesser(problem.page_map.capacity, problem.columns);
+  const Tensor page_table = reader.required("page_table", params.page_table);
+  problem.page_map = check_page_map(cache, q.size(0), {page_table, reader.optional("", none), 0, 0});
+  problem.key_count = lesser(problem.page_map.capacity, problem.columns);
+  problem.is_cache_empty = cache.empty();
   const Tensor schedule = reader.required("schedule", params.schedule);
   problem.schedule = schedule.data<Boundary>();
+  require_apart(out, cache, page_table, schedule);
   return {problem, check_blocks(schedule)};
 }
 
 ScheduleProblem check_schedule(const attngen_indexer_schedule_params& params, const TensorReader& reader) {
   const Tensor kv_lens = reader.required("kv_lens", params.kv_lens), out = reader.required("out", params.out);
+  const Tensor indices = reader.optional("indices", params.indices);
   require(params.next_n >= 0, "next_n must be at least 0, got ", params.next_n);
+  require_apart(out.require_writable(), kv_lens, indices);
   const int batch = kv_lens.ndim() ? kv_lens.size(0) : 1;
-  return {check_sequences(kv_lens, reader.optional("indices", params.indices), batch, params.next_n),
-          out.data<Boundary>(), check_blocks(out)};
+  return {check_sequences(kv_lens, indices, batch, params.next_n), out.data<Boundary>(), check_blocks(out)};
 }
 
 }  // namespace attngen::indexer

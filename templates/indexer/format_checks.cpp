@@ -38,7 +38,7 @@ Quantized check_cache(const Tensor& cache, RowFormat row) {
   const int64_t page_stride = cache.stride(0);
   require(uintptr_t(cache.data()) % 16 == 0 && page_stride % 16 == 0,
           "cache must have pages that start at multiples of 16 bytes, got address ", cache.data<void>(),
-          " and a stride of ", page_stride);
+          " and a stride of ", page_stride, kLimit);
   return {{cache.data(), page_stride, row.bytes(), 0},
           {cache.data() + int64_t{page_size} * row.bytes(), page_stride, kScaleBytes, 0}};
 }

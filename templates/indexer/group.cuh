@@ -10,6 +10,7 @@
 namespace attngen::indexer {
 
 constexpr int kGroupPairs = kGroupChannels / 2;
+constexpr uint32_t kFp8Signs = 0x80808080;
 
 template <IndexFormat kFormat>
 struct Group {
@@ -24,7 +25,7 @@ struct Group {
       chunks[i] = __ldg(reinterpret_cast<const uint4*>(row + group * kBytes) + i);
   }
 
-  // An FP8 row's scale is left to the caller. A group past the head size must hold zeros.
+  // Of an FP8 row's scale, only the sign is applied. A group past the head size must hold zeros.
   DEVICE void widen(uint32_t (&pairs)[kGroupPairs], int group, int dim) const {
     if constexpr (kFormat == IndexFormat::fp4) {
       const uint32_t exponent = group * kGroupChannels < dim ? scales >> 8 * group & 0xff : 0;
@@ -33,11 +34,12 @@ struct Group {
       for (int i = 0; i < kGroupPairs; ++i)
         pairs[i] = times_power_of_two(from_e2m1(words[i / 4] >> 4 * (i % 4)), exponent);
     } else {
+      const uint32_t signs = scales >> 31 ? kFp8Signs : 0;
       UNROLL
       for (int i = 0; i < 2 * kChunks; ++i) {
         const uint4& chunk = chunks[i / 2];
-        const uint4 wide = attention::Widen<Dtype::bf16>::bytes<KvDtype::fp8>(i % 2 ? chunk.z : chunk.x,
-                                                                              i % 2 ? chunk.w : chunk.y);
+        const uint4 wide = attention::Widen<Dtype::bf16>::bytes<KvDtype::fp8>(
+            (i % 2 ? chunk.z : chunk.x) ^ signs, (i % 2 ? chunk.w : chunk.y) ^ signs);
         pairs[4 * i] = wide.x, pairs[4 * i + 1] = wide.y, pairs[4 * i + 2] = wide.z,
                   pairs[4 * i + 3] = wide.w;
       }

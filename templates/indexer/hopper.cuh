@@ -1,7 +1,9 @@
-// Logits on Hopper: persistent blocks of three consumers, a warp that loads keys and three that write -inf.
-// FP8 goes through the tensor cores as it is. FP4, which they lack, is widened to bfloat16 in registers.
+// Logits on Hopper: persistent blocks of three consumers, a warp that loads keys and three that write -inf
+// and look for bad values. FP8 goes through the tensor cores as it is. FP4, which they lack, is widened to
+// bfloat16 in registers.
 #pragma once
 
+#include "indexer/audit.h"
 #include "indexer/hopper/consumer.cuh"
 #include "indexer/hopper/loader.cuh"
 
@@ -35,6 +37,8 @@ DEVICE void run(const Params& params) {
       Loader<Config>(params, storage).run();
     } else {
       clean(params.problem, (warp - 1) * gridDim.x + blockIdx.x, kCleaners * gridDim.x);
+      const AuditingWarp auditor{params.problem, [&] { storage.logits_written.wait(0); }};
+      Audit(params.problem, auditor, warp - 1, kCleaners).run(blockIdx.x, gridDim.x);
     }
   } else {
     ptx::grow_registers<152>();

@@ -69,4 +69,28 @@ DEVICE void clean(const Problem& problem, int warp, int warps) {
   }
 }
 
+// What an Audit needs of a warp. `await_logits` returns once the block has written all of its own.
+template <class Wait>
+struct AuditingWarp {
+  static constexpr int kLanes = 32;
+
+  const Problem& problem;
+  Wait await_logits;
+
+  DEVICE static int lane() { return ptx::lane(); }
+  DEVICE static bool any(bool holds) { return __any_sync(ptx::kAllLanes, holds); }
+  DEVICE static int largest(int value) { return __reduce_max_sync(ptx::kAllLanes, value); }
+
+  DEVICE void spoil(int row, Range keys) const {
+    await_logits();
+    const OutputRow out = OutputRow::of(problem, row);
+    NO_UNROLL
+    for (int key = keys.start + lane(); key < keys.end; key += kLanes)
+      problem.out_bytes == 4 ? out.store<float>(key, NAN) : out.store<Bf16Bits>(key, NAN);
+  }
+};
+
+template <class Wait>
+AuditingWarp(const Problem&, Wait) -> AuditingWarp<Wait>;
+
 }  // namespace attngen::indexer

@@ -17,6 +17,12 @@ using Fp8Queries = SwizzledTile<kPanelColumns, kMaxChannels / 2>;  // a tile cou
 // quad gets the results of columns 32 t to 32 t + 31, which are all of one query.
 enum class ColumnOrder { plain, by_lane };
 
+// The size of an FP8 query's scale can follow the ReLU, so it is part of the weight. Its sign cannot.
+struct Weight {
+  float value;
+  bool has_negative_scale;
+};
+
 // Columns of heads and queries that do not exist become zeros.
 template <ColumnOrder kOrder>
 class Panel {
@@ -26,16 +32,16 @@ class Panel {
         first_row_(work.first_row + index * problem.panel_rows()),
         end_row_(work.first_row + work.rows) {}
 
-  // Of the thread's column, with the scale of an FP8 query.
-  DEVICE float weight() const {
+  // Of the thread's column.
+  DEVICE Weight weight() const {
     const Column column = column_at(thread());
-    if (!column.exists) return 0;
+    if (!column.exists) return {};
     const Rows& weights = problem_.weights;
-    float weight = problem_.has_bf16_weights ? __uint_as_float(*of<uint16_t>(weights, column) << 16)
-                                             : *of<float>(weights, column);
-    if (problem_.format == IndexFormat::fp8 && problem_.q.scales.data)
-      weight *= *of<float>(problem_.q.scales, column);
-    return weight;
+    const float weight = problem_.has_bf16_weights ? __uint_as_float(*of<uint16_t>(weights, column) << 16)
+                                                   : *of<float>(weights, column);
+    if (problem_.format != IndexFormat::fp8 || !problem_.q.scales.data) return {weight, false};
+    const float scale = *of<float>(problem_.q.scales, column);
+    return {weight * fabsf(scale), scale < 0};
   }
 
   // The caller waits for the copies.
@@ -54,6 +60,15 @@ class Panel {
     ptx::commit_copies();
   }
 
+  // Negates the copied queries whose scales are negative.
+  DEVICE void apply_signs(Fp8Queries& tile) const {
+    const Column column = column_in_product(thread());
+    if (!column.exists || !(*of<float>(problem_.q.scales, column) < 0)) return;
+    uint32_t* words = reinterpret_cast<uint32_t*>(tile.bytes + thread() * kMaxChannels);
+    NO_UNROLL
+    for (int i = 0; i < kMaxChannels / 4; ++i) words[i] ^= kFp8Signs;
+  }
+
   template <IndexFormat kFormat>
   DEVICE void widen(WideQueries& tile) const {
     constexpr int kGroups = kMaxChannels / kGroupChannels, kColumnsAtOnce = kPanelThreads / kGroups;
@@ -64,7 +79,7 @@ class Panel {
       const Column column = column_in_product(first_column + pass * kColumnsAtOnce);
       if (!column.exists || group * kGroupChannels >= problem_.dim) continue;
       stored[pass].load(of<char>(problem_.q.values, column), group);
-      if constexpr (kFormat == IndexFormat::fp4)
+      if (kFormat == IndexFormat::fp4 || problem_.q.scales.data)
         stored[pass].scales = *of<uint32_t>(problem_.q.scales, column);
     }
     UNROLL

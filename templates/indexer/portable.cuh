@@ -2,6 +2,7 @@
 // each warp takes 32 keys at a time, straight from global memory.
 #pragma once
 
+#include "indexer/audit.h"
 #include "indexer/output.cuh"
 #include "indexer/panel.cuh"
 #include "ptx/mma.cuh"
@@ -27,7 +28,7 @@ struct StoredKeys {
     UNROLL
     for (int i = 0; i < 2; ++i) {
       const int unit = first_key + kPageUnit * i;
-      const Slot slot = unit < work.keys.end ? problem.slot_of(work.first_row, unit) : Slot{};
+      const Slot slot = unit < work.keys.end ? problem.slot_of(work.longest_row, unit) : Slot{};
       UNROLL
       for (int j = 0; j < 2; ++j) {
         const int key = 8 * j + ptx::lane() / 4;
@@ -44,7 +45,7 @@ struct StoredKeys {
   DEVICE float scale() const {
     if constexpr (kFormat == IndexFormat::fp4) return 1;
     const auto of = [&](int i) { return ptx::lane() & 1 ? groups[i][1].scales : groups[i][0].scales; };
-    return __uint_as_float(ptx::lane() & 2 ? of(1) : of(0));
+    return fabsf(__uint_as_float(ptx::lane() & 2 ? of(1) : of(0)));
   }
 };
 
@@ -93,7 +94,7 @@ DEVICE void load_tile(const Problem& problem, const Work& work, Storage& storage
   if (thread < work.rows) storage.rows[thread] = OutputRow::of(problem, work.first_row + thread);
   if (index * problem.panel_rows() < work.rows) {
     const Panel<ColumnOrder::plain> panel(problem, work, index);
-    const float weight = panel.weight();
+    const float weight = panel.weight().value;
     panel.widen<kFormat>(storage.queries[index]);
     storage.weights[thread] = weight;
   }
@@ -128,6 +129,8 @@ DEVICE void run(const Params& params) {
     }
   }
   clean(problem, warp * gridDim.x + blockIdx.x, kWarps * gridDim.x);
+  __syncthreads();
+  Audit(problem, AuditingWarp{problem, [] {}}, warp, kWarps).run(blockIdx.x, gridDim.x);
 }
 
 }  // namespace attngen::indexer::portable

@@ -5,6 +5,7 @@
 // make up to three panels, and its keys are counted in steps.
 #pragma once
 
+#include "common/alarm.h"
 #include "common/tensor_map.h"
 #include "indexer/format.h"
 
@@ -33,9 +34,12 @@ struct Sequences {
   int shortening;  // 1 if each query sees one key fewer than the next, else 0
   const int32_t* indices;
 
+  HOST_DEVICE int given_length(int sequence, int token) const {
+    return *reinterpret_cast<const int32_t*>(lengths.at(sequence, token, 0));
+  }
+
   HOST_DEVICE int length(int row) const {
-    const int token = next_n.remainder(row);
-    const int given = *reinterpret_cast<const int32_t*>(lengths.at(next_n.quotient(row), token, 0));
+    const int token = next_n.remainder(row), given = given_length(next_n.quotient(row), token);
     return clamp(greater(given, 0) - shortening * (next_n.value - 1 - token), 0, kMaxKeys);
   }
 
@@ -74,6 +78,7 @@ struct Problem {
 
   Quantized k;    // packed keys are one page
   int key_count;  // no range goes further
+  bool is_cache_empty;
   const int32_t *starts, *ends;
   PageMap page_map;
   const Boundary* schedule;  // null with packed keys
@@ -82,6 +87,10 @@ struct Problem {
   int64_t out_stride;
   int columns, out_bytes;  // of one logit
   bool cleans, compresses;
+  bool needs_whole_ranges;  // else what does not fit the columns is left out
+
+  int first_request;  // for reports
+  Alarm alarm;
 
   HOST_DEVICE bool is_paged() const { return schedule; }
   HOST_DEVICE int panel_rows() const { return kPanelColumns >> head_bits; }
@@ -89,8 +98,14 @@ struct Problem {
   // The keys that the row has logits for, whatever the device holds.
   HOST_DEVICE Range keys_of(int row) const {
     if (is_paged()) return {0, lesser(queries.length(row), key_count)};
-    const int start = clamp(starts[row], 0, key_count), end = clamp(ends[row], start, key_count);
+    const auto [start, end] = whole_range_of(row);
     return {start, start + lesser(end - start, columns)};
+  }
+
+  // Of packed keys, whether or not they fit the columns.
+  HOST_DEVICE Range whole_range_of(int row) const {
+    const int start = clamp(starts[row], 0, key_count);
+    return {start, clamp(ends[row], start, key_count)};
   }
 
   HOST_DEVICE Slot slot_of(int row, int key) const {

@@ -9,6 +9,7 @@ namespace attngen::indexer {
 struct Work {
   int first_row, rows;
   Range keys;
+  int longest_row;  // whose pages are read: a shorter one's may end in junk
 
   HOST_DEVICE int steps() const { return ceil_div(keys.end - keys.start, kStepKeys); }
 };
@@ -18,15 +19,20 @@ class Walk {
   HOST_DEVICE Walk(const Problem& problem, int block, int blocks)
       : problem_(problem), block_(block), blocks_(blocks) {
     if (!problem.is_paged()) return;
-    next_ = within_bounds(problem.schedule[block]);
-    end_ = within_bounds(problem.schedule[block + 1]);
+    const Boundary start = problem.schedule[block], end = problem.schedule[block + 1];
+    next_ = block == 0 ? Boundary{} : within_bounds(start);
+    end_ = block == blocks - 1 ? Boundary{problem.queries.rows, 0} : within_bounds(end);
   }
 
   // False once there is no more. Work is never empty.
   HOST_DEVICE bool advance(Work& work) {
-    while (problem_.is_paged() ? next_paged(work) : next_packed(work))
+    while (!problem_.is_cache_empty && advance_even_to_empty(work))
       if (!work.keys.empty()) return true;
     return false;
+  }
+
+  HOST_DEVICE bool advance_even_to_empty(Work& work) {
+    return problem_.is_paged() ? next_paged(work) : next_packed(work);
   }
 
  private:
@@ -36,22 +42,28 @@ class Walk {
 
   HOST_DEVICE Work whole_tile(int first_row, int rows) const {
     Range all{kMaxKeys, 0};
+    int longest_row = first_row;
     NO_UNROLL
     for (int row = first_row; row < first_row + rows; ++row) {
       const Range keys = problem_.keys_of(row);
-      if (!keys.empty()) all = {lesser(all.start, keys.start), greater(all.end, keys.end)};
+      if (keys.empty()) continue;
+      if (keys.end > all.end) longest_row = row;
+      all = {lesser(all.start, keys.start), greater(all.end, keys.end)};
     }
-    return {first_row, rows, {lesser(all.start, all.end) / kStepKeys * kStepKeys, all.end}};
+    return {first_row, rows, {lesser(all.start, all.end) / kStepKeys * kStepKeys, all.end}, longest_row};
   }
 
-  // Boundaries only cut what the lengths give, so a schedule of older lengths still covers every key.
+  // Behind a boundary lie all earlier rows, and the earlier steps of a tile that starts at its row. A block
+  // takes what lies behind its end but not behind its start. So any schedule covers every key: a foreign one
+  // may only give some to several blocks.
   HOST_DEVICE bool next_paged(Work& work) {
-    const bool is_last = next_.row == end_.row;
-    if (next_.row > end_.row || next_.row >= problem_.queries.rows || (is_last && end_.step == 0))
-      return false;
+    const bool is_last = next_.row >= end_.row;
+    if (is_last && (end_.step == 0 || end_.row == problem_.queries.rows)) return false;
+    if (next_.row > end_.row) next_ = {end_.row, 0};
     work = whole_tile(next_.row, problem_.queries.rows_of_tile(next_.row));
     work.keys = {next_.step * kStepKeys, lesser(work.keys.end, is_last ? end_.step * kStepKeys : kMaxKeys)};
     next_ = {next_.row + work.rows, 0};
+    if (is_last) end_.step = 0;
     return true;
   }
 

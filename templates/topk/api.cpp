@@ -5,6 +5,7 @@
 #include "generated/keys.h"
 #include "host/driver.h"
 #include "host/entry.h"
+#include "host/overlap.h"
 #include "topk/problem.h"
 
 namespace attngen::topk {
@@ -18,9 +19,7 @@ Format format_of(const Tensor& scores) {
   return scores.dtype() == ATTNGEN_BF16 ? Format::bf16 : Format::fp16;
 }
 
-Pages check_pages(const attngen_topk_params& params, const TensorReader& reader, int rows) {
-  const Tensor table = reader.optional("page_table", params.page_table);
-  const Tensor sequences = reader.optional("sequences", params.sequences);
+Pages check_pages(const attngen_topk_params& params, const Tensor& table, const Tensor& sequences, int rows) {
   sequences.only_with(bool(table), "a page table");
   if (!table) {
     require(params.page_size == 0, "page_size needs a page table");
@@ -48,7 +47,10 @@ Problem check(const attngen_topk_params& params, const TensorReader& reader) {
   problem.format = format_of(scores);
   scores.require_ndim(2, "[rows, columns]").require_rows(scores.element_bytes());
   const int rows = problem.rows = scores.size(0);
-  require(rows <= kMostRows, "scores must have at most ", kMostRows, " rows, got ", rows);
+  require(rows <= kMostRows, "scores must have at most ", kMostRows, " rows, got ", rows, kLimit);
+  require(0 <= params.first_request && params.first_request <= INT32_MAX - rows,
+          "first_request must be at least 0, and leave all rows under 2^31, got ", params.first_request);
+  problem.first_request = int(params.first_request);
   problem.scores = scores.data();
   problem.row_bytes = scores.byte_stride(0);
   problem.columns = scores.size(1);
@@ -60,11 +62,16 @@ Problem check(const attngen_topk_params& params, const TensorReader& reader) {
   counts.indices({rows}, "[rows]");
   problem.counts = counts.data<int32_t>();
 
-  problem.starts = reader.optional("starts", params.starts).indices({rows}, "[rows]");
-  problem.ends = reader.optional("ends", params.ends).indices({rows}, "[rows]");
+  const Tensor starts = reader.optional("starts", params.starts), ends = reader.optional("ends", params.ends);
+  problem.starts = starts.indices({rows}, "[rows]");
+  problem.ends = ends.indices({rows}, "[rows]");
   problem.compressed = params.compressed;
   problem.relative = params.relative;
-  problem.pages = check_pages(params, reader, rows);
+  const Tensor table = reader.optional("page_table", params.page_table);
+  const Tensor sequences = reader.optional("sequences", params.sequences);
+  problem.pages = check_pages(params, table, sequences, rows);
+  require_apart(out, scores, counts, starts, ends, table, sequences);
+  require_apart(counts, scores, starts, ends, table, sequences);
   return problem;
 }
 
@@ -72,16 +79,26 @@ Plan plan(const Problem& problem, const Target& target) {
   return single_launch(require_kernel(Key{}, target), problem.rows > 0);
 }
 
+driver::Launch launch_of(int rows, Split split) {
+  driver::Launch launch{unsigned(rows * split.blocks.value), split.threads(), split.shared_bytes()};
+  launch.overlaps_previous = true;
+  launch.cluster_blocks = split.blocks.value;
+  launch.entry_suffix = split.streams() ? "_streaming" : "";
+  return launch;
+}
+
+Split split_for(const Problem& problem, const Kernel& kernel, const Target& target) {
+  const Split best = Split::of(problem.columns, kMostBlocks);
+  if (best.blocks.value == 1) return best;
+  return Split::of(problem.columns, driver::largest_cluster(kernel, launch_of(problem.rows, best), target));
+}
+
 void launch(const Problem& checked, const Call& call) {
   const Kernel& kernel = require_kernel(Key{}, call.target);
   Problem problem = checked;
-  problem.split = Split::of(problem.columns, kernel.sm >= 90);
-  driver::Launch launch{unsigned(problem.rows * problem.split.blocks.value), problem.split.threads(),
-                        problem.split.shared_bytes()};
-  launch.overlaps_previous = true;
-  launch.cluster_blocks = problem.split.blocks.value;
-  launch.entry_suffix = problem.split.streams() ? "_streaming" : "";
-  driver::launch(kernel, launch, &problem, call);
+  problem.split = split_for(problem, kernel, call.target);
+  problem.alarm = call.alarm;
+  driver::launch(kernel, launch_of(problem.rows, problem.split), &problem, call);
 }
 
 }  // namespace

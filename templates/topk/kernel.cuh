@@ -39,16 +39,33 @@ class Listing {
         sequence_(problem.pages.table.data ? problem.pages.sequence_of(row) : 0) {}
 
   // Fills the places from `first` to `end` with `origin` plus each of `tokens`.
-  DEVICE void write(int first, int end, const uint16_t* tokens, int origin) const {
+  DEVICE void write(int first, int end, const uint16_t* tokens, int origin) {
     NO_UNROLL
-    for (int i = threadIdx.x; i < end - first; i += blockDim.x)
-      out()[first + i] = name_of(origin + tokens[i]);
+    for (int i = threadIdx.x; i < end - first; i += blockDim.x) {
+      const int token = origin + tokens[i], name = name_of(token);
+      out()[first + i] = name;
+      if (name < 0) lost_token_ = token;
+    }
   }
 
   DEVICE void finish(int count) const {
     NO_UNROLL
     for (int64_t i = count + threadIdx.x; i < problem_.k; i += blockDim.x) out()[i] = -1;
     if (problem_.counts && threadIdx.x == 0) problem_.counts[row_] = count;
+  }
+
+  // A warp that met a token without a slot empties the whole row, once everyone's writes are done.
+  DEVICE void empty_if_bad(Team team) const {
+    if (!problem_.pages.table.data) return;
+    __syncwarp();
+    team.sync();
+    const uint32_t finders = __ballot_sync(ptx::kAllLanes, lost_token_ >= 0);
+    if (!finders) return;
+    NO_UNROLL
+    for (int64_t i = ptx::lane(); i < problem_.k; i += kWarpLanes) out()[i] = -1;
+    if (ptx::lane() != __ffs(finders) - 1) return;
+    if (problem_.counts) problem_.counts[row_] = 0;
+    problem_.pages.report(sequence_, lost_token_, problem_.first_request + row_, problem_.alarm);
   }
 
  private:
@@ -59,6 +76,7 @@ class Listing {
 
   const Problem& problem_;
   int row_, origin_, sequence_;
+  int lost_token_ = -1;
 };
 
 // The lowest `count` of those that are set.
@@ -97,7 +115,7 @@ DEVICE void run(const Problem& problem) {
   const Cut cut = range.length <= problem.k ? Cut::from(kLowestRank)
                                             : storage.finder.find(tile, team, problem.format, problem.k);
 
-  const Listing listing(problem, row, range.first_key);
+  Listing listing(problem, row, range.first_key);
   Tally earlier;
   NO_UNROLL
   for (int i = 0; i < tile.tiles(); ++i) {
@@ -126,6 +144,7 @@ DEVICE void run(const Problem& problem) {
   }
   if (team.member == team.blocks - 1) listing.finish(earlier.chosen(cut));
   if (team.is_cluster()) ptx::cluster_wait();  // no block may leave while its memory is being read
+  listing.empty_if_bad(team);
 }
 
 }  // namespace attngen::topk

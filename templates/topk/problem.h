@@ -3,6 +3,7 @@
 
 #include <cstdint>
 
+#include "common/alarm.h"
 #include "common/arithmetic.h"
 #include "common/chunk.h"
 #include "common/views.h"
@@ -28,10 +29,10 @@ struct Split {
   Divisor share;   // the scores of each
 
   // As few blocks as hold the row: their exchanges cost more than a smaller share saves.
-  static constexpr Split of(int columns, bool has_clusters) {
+  static constexpr Split of(int columns, int most_blocks) {
     columns = greater(columns, 1);
     const int blocks = (columns - 1) / kTileScores + 1;
-    if (blocks > (has_clusters ? kMostBlocks : 1)) return {Divisor::of(1), Divisor::of(columns)};
+    if (blocks > most_blocks) return {Divisor::of(1), Divisor::of(columns)};
     return {Divisor::of(blocks), Divisor::of(round_up(ceil_div(columns, blocks), kWarpScores))};
   }
 
@@ -61,6 +62,13 @@ struct Pages {
     const int64_t slot = int64_t{table.at(sequence, entry)} * size.value + size.remainder(token);
     return slot < 0 || slot > INT32_MAX ? -1 : int(slot);
   }
+  // Says why `slot` gave -1.
+  HOST_DEVICE void report(int sequence, int token, int request, const Alarm& alarm) const {
+    const int entry = size.quotient(token);
+    if (sequence < 0 || sequence >= batch) return alarm.raise(Demand::topk_sequences, request, sequence);
+    if (entry >= width) return alarm.raise(Demand::topk_token, request, token);
+    alarm.raise(Demand::page_table, request, table.at(sequence, entry));
+  }
   HOST_DEVICE int sequence_of(int row) const {
     return sequences ? sequences[row] : rows_per_sequence.quotient(row);
   }
@@ -77,6 +85,8 @@ struct Problem {
   int32_t *out, *counts;
   int64_t out_stride;
   Split split;
+  int first_request;  // for reports
+  Alarm alarm;
 
   HOST_DEVICE const char* score(int row, int column) const {
     return scores + row * row_bytes + int64_t{column} * (format == Format::fp32 ? 4 : 2);

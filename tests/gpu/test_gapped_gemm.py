@@ -46,6 +46,14 @@ def test_any_view_of_out_gets_the_same_bits(device, backend):
         assert torch.equal(gapped_gemm(**operands, out=memory[:, offset : offset + 640]), expected)
 
 
+def test_out_may_not_overlap_an_operand(device):
+    memory = torch.ones(16, 16, device=device)
+    a, scales = torch.zeros(16, 16, device=device).to(FP8), memory[:, :1]
+    with pytest.raises(ValueError, match="out is written, so it must not overlap a_scales"):
+        gapped_gemm(a, scales, a, scales.clone(), out=memory)
+    assert (memory == 1).all()
+
+
 def test_no_rows(device, backend):
     a, a_scales, b, b_scales = GemmCase().operands(device).values()
     assert gapped_gemm(a[:0], a_scales[:0], b, b_scales, head_splits=SPLITS, backend=backend).shape == (

@@ -1,4 +1,4 @@
-"""The indexer's logits in serving: graphs, large caches, bad values on the device, and beside DeepGEMM."""
+"""The indexer's logits in serving: graphs, large caches, negative scales, and beside DeepGEMM."""
 
 import math
 
@@ -114,15 +114,38 @@ def test_empty_contexts_and_empty_calls(device, backend):
     assert found.shape == (32, 3) and (found == -math.inf).all()
 
 
-@FORMATS
 @BACKENDS
-def test_pages_outside_the_cache_score_zero_and_lengths_are_clamped(cuda, format, backend):
-    q, cache, weights, table = paged_inputs(cuda, 2, 1, 192, format)
-    expected = indexer.paged_logits(q, cache, weights, table, ints([192, 0], cuda), backend=backend)
-    expected[0, 64:] = 0
-    table[0, 1:] = ints([-7, len(cache)], cuda)
-    found = indexer.paged_logits(q, cache, weights, table, ints([2**31 - 1, -(2**31)], cuda), backend=backend)
-    assert torch.equal(found, expected)
+@pytest.mark.parametrize("heads", [20, 64])
+@pytest.mark.parametrize("queries", [1, 13])
+def test_a_scales_sign_counts_as_its_rows(device, backend, heads, queries):
+    def with_some_signs_moved(values, scales):
+        moves = torch.rand_like(scales) < 0.1
+        negated = values.view(torch.uint8) ^ (moves[..., None] * 128).to(torch.uint8)
+        return negated.view(values.dtype), torch.where(moves, -scales, scales)
+
+    def small_integers(*rows):  # which every path sums exactly
+        values = torch.randint(-2, 3, (*rows, 128), device=device).to(torch.float8_e4m3fn)
+        return values, torch.randint(1, 3, rows, device=device).float()
+
+    pairs = small_integers(queries, heads), small_integers(700)
+    rest = (
+        torch.ones(queries, heads, device=device),
+        ints([3] * queries, device),
+        ints([690] * queries, device),
+    )
+    found = indexer.logits(*(with_some_signs_moved(*pair) for pair in pairs), *rest, backend=backend)
+    assert torch.equal(found, reference.logits(*pairs, *rest))
+
+
+def test_what_is_written_may_not_overlap_what_is_read(device):
+    q, cache, weights, table = paged_inputs(device, 2, 1, 64)
+    kv_lens = ints([[64, 64], [64, 64]], device)
+    with pytest.raises(ValueError, match="out is written, so it must not overlap weights"):
+        indexer.paged_logits(q, cache, weights, table, kv_lens[0], out=weights)
+    with pytest.raises(ValueError, match="out is written, so it must not overlap kv_lens"):
+        indexer.schedule(kv_lens, out=kv_lens)
+    with pytest.raises(ValueError, match="cache is written, so it must not overlap k"):
+        indexer.append(cache.flatten()[:1024].view(torch.float32).view(2, 1, 128), cache, table, kv_lens[0])
 
 
 @pytest.fixture

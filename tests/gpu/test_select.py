@@ -52,7 +52,7 @@ def expect_the_reference(name, problem, budget, **options):
 
 @pytest.mark.parametrize("budget", [2816, 20_000, 1 << 30], ids=["one row", "some rows", "all rows"])
 @pytest.mark.parametrize(
-    "options", [{}, {"relative": True}, {"max_keys": 200}, {"logits_dtype": torch.bfloat16}], ids=str
+    "options", [{}, {"relative": True}, {"max_keys": 350}, {"logits_dtype": torch.bfloat16}], ids=str
 )
 def test_packed_keys_under_any_budget(device, budget, options):
     expect_the_reference("select", packed_problem(device), budget, **options)
@@ -67,7 +67,7 @@ def test_packed_keys_as_slots(device, has_sequences):
 
 
 @pytest.mark.parametrize("budget", [9000, 20_000, 1 << 30], ids=["one sequence", "some", "all"])
-@pytest.mark.parametrize("options", [{}, {"slots": True}, {"max_keys": 300}, {"max_keys": 700}], ids=str)
+@pytest.mark.parametrize("options", [{}, {"slots": True}, {"max_keys": 640}, {"max_keys": 700}], ids=str)
 @pytest.mark.parametrize("next_n", [1, 3])
 def test_paged_keys_under_any_budget(device, budget, options, next_n):
     expect_the_reference("paged_select", paged_problem(device, next_n=next_n), budget, **options)
@@ -150,6 +150,14 @@ def test_bad_arguments_are_named(device):
     for message, call in faults.items():
         with pytest.raises(ValueError, match=message):
             call()
+
+
+def test_results_may_not_overlap_what_another_part_needs(device):
+    *problem, starts, ends = packed_problem(device)
+    with pytest.raises(ValueError, match="counts_out is written, so it must not overlap ends"):
+        indexer.select(*problem, starts, ends, 40, budget=2816, counts_out=ends)
+    with pytest.raises(ValueError, match="overlap itself"):
+        indexer.select(*problem, starts, ends, 40, budget=2816, out=starts[:40].clone().expand(45, 40))
 
 
 def test_explain_lists_the_launches_of_each_part(cuda):

@@ -52,6 +52,14 @@ def test_k_near_the_length(device, columns):
         TopkCase(shape=(2, columns), k=k, distribution="equal").check(device)
 
 
+def test_results_may_not_overlap_the_inputs(device):
+    scores, ends = torch.ones(2, 4, device=device), indices([4, 4], device)
+    with pytest.raises(ValueError, match="out is written, so it must not overlap scores"):
+        topk(scores, 4, out=scores.view(torch.int32))
+    with pytest.raises(ValueError, match="counts_out is written, so it must not overlap ends"):
+        topk(scores, 2, ends=ends, counts_out=ends)
+
+
 def test_no_rows_and_no_columns(device):
     assert topk(torch.zeros(0, 5, device=device), 3).shape == (0, 3)
     assert topk(torch.zeros(2, 0, device=device), 3).tolist() == [[-1] * 3] * 2
@@ -78,8 +86,3 @@ def test_a_graph_follows_new_lengths_and_repeats_itself(cuda):
         for _ in range(20):
             graph.replay()
             assert torch.equal(found, expected)
-
-
-def test_a_missing_page_gives_minus_one(cuda):
-    pages = {"page_table": indices([[3, -1]], cuda), "page_size": 2, "sequences": indices([0, 5], cuda)}
-    assert topk(torch.ones(2, 5, device=cuda), 5, **pages).tolist() == [[6, 7, -1, -1, -1], [-1] * 5]

@@ -47,6 +47,24 @@ def test_without_cleaning_other_columns_are_not_written():
     assert out.tolist() == [[1, -20, 1.5, 7], [7, 7, 1.5, 8], [7] * 4]
 
 
+def test_a_new_result_is_always_cleaned():
+    assert torch.equal(indexer.logits(*worked_example(), clean=False), indexer.logits(*worked_example()))
+
+
+def test_a_negative_scale_comes_before_the_relu():
+    q, (k, scales), weights, starts, ends = worked_example()
+    assert indexer.logits(q, (k, -scales), weights, starts, ends)[0].tolist() == [-10, 2, -15, -INF]
+    both = indexer.logits((q, -torch.ones(3, 2)), (k, -scales), weights, starts, ends)
+    assert torch.equal(both, indexer.logits(*worked_example()))
+
+
+def test_autocast_changes_nothing():
+    arguments = PackedCase().arguments("cpu")
+    with torch.autocast("cpu", dtype=torch.bfloat16):
+        found = indexer.logits(**arguments)
+    assert torch.equal(found, indexer.logits(**arguments))
+
+
 def test_fp8_takes_the_largest_magnitude_to_448():
     values, scales = indexer.quantize(torch.cat([first_channels([-896.0]), torch.zeros(1, 32)]))
     assert values.float()[:, 0].tolist() == [-448, 0]
@@ -137,6 +155,26 @@ def test_the_drop_in_cleans_paged_logits_and_takes_indices():
     assert metadata.shape == (133, 2) and found.stride() == (256, 1)
     expected = torch.tensor([[1, -INF, -INF, -INF], [1, -20, -INF, -INF], [1, -20, 1.5, 8]])
     torch.testing.assert_close(found, expected)
+    for eighth in (indices, None):  # where later releases have `indices`
+        uncleaned = deep_gemm.fp8_fp4_paged_mqa_logits((q[:, None], None), cache, weights, *paging, eighth)
+        assert torch.equal(uncleaned[2], found[2])
+
+
+@pytest.mark.parametrize("width", [3, 4, 300])
+def test_the_drop_in_takes_a_width_in_the_place_of_clean_logits(width):
+    q, *arguments = worked_example()
+    found = deep_gemm.fp8_fp4_mqa_logits((q, None), *arguments, width)
+    assert found.shape == (3, width) and found[1, :2].tolist() == [1.5, 8]
+    cleaned = deep_gemm.fp8_fp4_mqa_logits((q, None), *arguments, clean_logits=1)
+    assert torch.equal(cleaned, indexer.logits(q, *arguments))
+    with pytest.raises(TypeError, match="clean_logits"):
+        deep_gemm.fp8_fp4_mqa_logits((q, None), *arguments, 1, width)
+
+
+def test_the_drop_in_refuses_a_width_that_would_drop_keys():
+    q, *arguments = worked_example()
+    with pytest.raises(ValueError, match="max_keys is 2"):
+        deep_gemm.fp8_fp4_mqa_logits((q, None), *arguments, 2)
 
 
 def decode_step(q, k, weights, cache, table, kv_lens):

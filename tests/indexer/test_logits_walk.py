@@ -64,11 +64,17 @@ def test_runs_of_indices_have_one_writer(probe, runs, blocks):
     assert torch.equal(counts, within(0 * kv_lens, kv_lens))
 
 
-@given(st.lists(st.tuples(positions, positions), min_size=2, max_size=9))
-def test_no_schedule_leads_outside_the_ranges(probe, boundaries):
-    kv_lens = ints([[5, 300], [0, 0], [KEYS, 64]])
-    counts, _ = walk(probe.walk_paged, 6, KEYS, 2, kv_lens, None, ints(boundaries), len(boundaries) - 1)
-    assert not (counts * (1 - within(0 * kv_lens, kv_lens))).any()
+junk = st.lists(st.tuples(st.integers(0, 15) | positions, st.integers(0, 12) | positions), min_size=2)
+
+
+@given(junk, st.sampled_from([1, 2, 7, 14]), st.booleans())
+def test_any_schedule_covers_the_ranges_and_no_more(probe, boundaries, next_n, has_runs):
+    kv_lens = ints([5, 300, 0, 0, KEYS, 64, 650] * 2).view(-1, next_n)
+    indices = ints([0] * 9 + [1] * 5) if has_runs and next_n == 1 else None
+    arguments = next_n, kv_lens, indices, ints(boundaries), len(boundaries) - 1
+    counts, _ = walk(probe.walk_paged, 14, KEYS, *arguments)
+    assert torch.equal(counts > 0, within(0 * kv_lens, kv_lens) > 0)
+    assert counts.max() < 100
 
 
 @pytest.mark.parametrize("queries", [7, 700, 4096])

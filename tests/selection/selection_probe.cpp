@@ -4,8 +4,8 @@
 
 using namespace attngen;
 
-extern "C" void split(int columns, int length, bool has_clusters, int* answer) {
-  const topk::Split split = topk::Split::of(columns, has_clusters);
+extern "C" void split(int columns, int length, int most_blocks, int* answer) {
+  const topk::Split split = topk::Split::of(columns, most_blocks);
   answer[0] = split.blocks.value, answer[1] = split.share.value, answer[2] = split.blocks_at_work(length);
   answer[3] = split.threads();
 }

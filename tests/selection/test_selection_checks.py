@@ -42,6 +42,7 @@ FAULTS = [
     (topk, "sequences", {"sequences": ints(6)}),
     (topk, "sequences", PAGED | {"sequences": ints(3)}),
     (topk, "relative", PAGED | {"relative": True}),
+    (topk, "overlap itself", {"out": ints(8).expand(6, 8)}),
     (gapped_gemm, "^a ", {"a": floats(5, 256)}),
     (gapped_gemm, "^a ", {"a": fp8s(256)}),
     (gapped_gemm, "^a ", {"a": fp8s(5, 250), "b": fp8s(192, 250)}),
@@ -58,7 +59,6 @@ FAULTS = [
 ]
 LAYOUT_FAULTS = [
     (topk, "scores", {"scores": floats(100, 6).T}),
-    (topk, "out", {"out": ints(8).expand(6, 8)}),
     (gapped_gemm, "^a ", {"a": fp8s(5, 264)[:, 8:]}),
     (gapped_gemm, "^a ", {"a": fp8s(256).expand(5, 256)}),
     (gapped_gemm, "^b ", {"b": fp8s(256, 192).T}),
@@ -90,7 +90,6 @@ def test_wrong_types_are_named(operation, changes):
 @pytest.mark.parametrize(
     ("name", "changes"),
     [
-        ("starts", {"starts": ints(6) - 1}),
         ("sequences", PAGED | {"sequences": ints(6) + 3}),
         ("page_table", PAGED | {"page_table": ints(3, 7) - 1}),
         ("page_table", PAGED | {"page_size": 1}),

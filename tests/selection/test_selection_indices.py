@@ -25,11 +25,11 @@ def answers(function, count, *arguments):
     return list(found)
 
 
-@given(widths, st.floats(0, 1), st.booleans())
-def test_the_blocks_of_a_row_cover_its_range(probe, columns, part, has_clusters):
+@given(widths, st.floats(0, 1), st.sampled_from([1, 2, 4, 8]))
+def test_the_blocks_of_a_row_cover_its_range(probe, columns, part, most_blocks):
     length = int(columns * part)
-    blocks, share, at_work, threads = answers(probe.split, 4, columns, length, has_clusters)
-    assert 1 <= at_work <= blocks <= (8 if has_clusters else 1)
+    blocks, share, at_work, threads = answers(probe.split, 4, columns, length, most_blocks)
+    assert 1 <= at_work <= blocks <= most_blocks
     assert (at_work - 1) * share < max(length, 1) <= at_work * share
     assert threads % 32 == 0 and threads <= 1024
     assert share <= 32 * threads or (blocks, threads) == (1, 1024)

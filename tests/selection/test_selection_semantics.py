@@ -14,10 +14,10 @@ scores = st.sampled_from([math.nan, math.inf, -math.inf, 0.0, -0.0, 1.0, -1.0]) 
 
 
 @given(
-    st.lists(scores, max_size=20), st.integers(1, 22), st.integers(0, 8), st.integers(-1, 30), st.booleans()
+    st.lists(scores, max_size=20), st.integers(1, 22), st.integers(-2, 8), st.integers(-1, 30), st.booleans()
 )
 def test_topk_is_the_head_of_a_sorted_list(row, k, start, end, compressed):
-    keys = enumerate(row, start if compressed else 0)
+    keys = enumerate(row, max(start, 0) if compressed else 0)
     ranked = sorted((-score, key) for key, score in keys if start <= key < end and score > -math.inf)
     chosen = sorted(key for _, key in ranked[:k])
     starts, ends, counts = torch.tensor([[start], [end], [-1]], dtype=torch.int32)

@@ -33,6 +33,7 @@ _SHARED_CHOICES: dict[str, tuple[Any, ...]] = {
     "clean": (True, False),
     "strided": (False, True),
     "scales_queries": (True, False),
+    "has_negative_scales": (False, False, True),
 }
 PACKED_CHOICES = _SHARED_CHOICES | {
     "queries": (1, 2, 3, 7, 50, 131, 1700),
@@ -62,6 +63,7 @@ class _Case:
     clean: bool = True
     strided: bool = False
     scales_queries: bool = True
+    has_negative_scales: bool = False
 
     def rows(self, device: torch.device | str, *shape: int) -> Pair:
         """Quantised rows whose groups of channels differ in size."""
@@ -69,6 +71,8 @@ class _Case:
         values, scales = reference.quantize(torch.randn_like(sizes) * sizes, format=self.format)
         if self.format == "fp4" and self.dim < 128:
             scales |= -1 << self.dim // 4  # bytes that scale no channel
+        if self.format == "fp8" and self.has_negative_scales:
+            scales *= torch.where(torch.rand_like(scales) < 0.1, -1, 1)
         return self.spread(values, 16), scales if len(shape) == 1 else self.spread(scales, 1)
 
     def spread(self, tensor: Tensor, gap: int) -> Tensor:

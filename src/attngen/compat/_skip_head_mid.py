@@ -44,5 +44,5 @@ def _operand(name: str, pair: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
     if scales.dtype == torch.int32:  # four exponents each, the first in the low byte
         shifts = torch.arange(0, 32, 8, device=scales.device)
         exponents = (scales[..., None] >> shifts & 0xFF).flatten(1)[:, : -(-values.shape[1] // BLOCK)]
-        scales = (exponents - 127).exp2().float()
+        scales = (exponents - 127).float().exp2()
     return values if values.stride(1) == 1 else values.contiguous(), scales

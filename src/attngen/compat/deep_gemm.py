@@ -1,12 +1,18 @@
 """DeepGEMM's functions for the sparse-attention indexer, with their signatures. See docs/indexer.md."""
 
+import functools
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from attngen import indexer
 from attngen._checks import require_tensor
 from attngen.compat._skip_head_mid import fp8_gemm_nt_skip_head_mid
+from attngen.indexer._logits import score
 from attngen.reference._index_formats import expect_page_size, unpack_pair
+from attngen.reference._index_logits import packed_call, paged_call
 
 __all__ = [
     "fp8_fp4_mqa_logits",
@@ -20,6 +26,27 @@ __all__ = [
 _PADDING = 256  # columns
 
 
+_Logits = Callable[..., Tensor]
+
+
+def _or_without_clean_logits(position: int, successor: str) -> Callable[[_Logits], _Logits]:
+    """Later releases of DeepGEMM never clean, and take `successor` at the `position` of `clean_logits`."""
+
+    def decorate(function: _Logits) -> _Logits:
+        @functools.wraps(function)
+        def either(*args: Any, **options: Any) -> Tensor:
+            if len(args) <= position or isinstance(args[position], bool):
+                return function(*args, **options)
+            if successor in options or any(later is not None for later in args[position + 1 :]):
+                raise TypeError(f"clean_logits must be a bool, got {type(args[position]).__name__}")
+            return function(*args[:position], False, **{successor: args[position]}, **options)
+
+        return either
+
+    return decorate
+
+
+@_or_without_clean_logits(5, "max_seqlen_k")
 def fp8_fp4_mqa_logits(
     q: tuple[Tensor, Tensor | None],
     kv: tuple[Tensor, Tensor],
@@ -30,19 +57,18 @@ def fp8_fp4_mqa_logits(
     max_seqlen_k: int = 0,
     logits_dtype: torch.dtype = torch.float32,
 ) -> Tensor:
-    """`attngen.indexer.logits`. A positive `max_seqlen_k` compresses the result."""
+    """`attngen.indexer.logits`. A positive `max_seqlen_k` compresses the result, and must hold each range."""
     (values, _), (keys, _) = unpack_pair("q", q), unpack_pair("kv", kv)
     rows, key_count = values.shape[:1].numel(), keys.shape[:1].numel()
     if max_seqlen_k:
         out = _padded(values, rows, "max_seqlen_k", max_seqlen_k, _round_up(max_seqlen_k), logits_dtype)
     else:
         out = _padded(values, rows, "kv", key_count, _round_up(key_count + _PADDING, 8), logits_dtype)
-    starts, ends = cu_seq_len_k_start, cu_seq_len_k_end
-    return indexer.logits(
-        q, kv, weights, starts, ends, clean=clean_logits, max_keys=max_seqlen_k or None, out=out
-    )
+    ranges, width = (cu_seq_len_k_start, cu_seq_len_k_end), max_seqlen_k or None
+    return score(packed_call(q, kv, weights, *ranges, clean_logits, width, None, out, width is not None))
 
 
+@_or_without_clean_logits(5, "max_seqlen_k")
 def fp8_mqa_logits(
     q: Tensor,
     kv: tuple[Tensor, Tensor],
@@ -53,9 +79,9 @@ def fp8_mqa_logits(
     max_seqlen_k: int = 0,
 ) -> Tensor:
     """`fp8_fp4_mqa_logits` for FP8 queries and float32 logits."""
-    starts, ends = cu_seq_len_k_start, cu_seq_len_k_end
+    queries, ranges = (require_tensor("q", q), None), (cu_seq_len_k_start, cu_seq_len_k_end)
     return fp8_fp4_mqa_logits(
-        (require_tensor("q", q), None), kv, weights, starts, ends, clean_logits, max_seqlen_k
+        queries, kv, weights, *ranges, clean_logits=clean_logits, max_seqlen_k=max_seqlen_k
     )
 
 
@@ -67,6 +93,7 @@ def get_paged_mqa_logits_metadata(
     return indexer.schedule(_per_query(context_lens), indices=indices, blocks=num_sms)
 
 
+@_or_without_clean_logits(7, "indices")
 def fp8_fp4_paged_mqa_logits(
     q: tuple[Tensor, Tensor | None],
     kv_cache: Tensor,
@@ -79,22 +106,15 @@ def fp8_fp4_paged_mqa_logits(
     logits_dtype: torch.dtype = torch.float32,
     indices: Tensor | None = None,
 ) -> Tensor:
-    """`attngen.indexer.paged_logits`."""
+    """`attngen.indexer.paged_logits`. `max_context_len` must hold each length."""
     values, _ = unpack_pair("q", q)
     rows, stride = values.shape[:2].numel(), _round_up(max_context_len)
-    return indexer.paged_logits(
-        q,
-        kv_cache,
-        weights,
-        block_table,
-        _per_query(context_lens),
-        clean=clean_logits,
-        indices=indices,
-        schedule=require_tensor("schedule_meta", schedule_meta),
-        out=_padded(values, rows, "max_context_len", max_context_len, stride, logits_dtype),
-    )
+    out = _padded(values, rows, "max_context_len", max_context_len, stride, logits_dtype)
+    paging = block_table, _per_query(context_lens), indices, require_tensor("schedule_meta", schedule_meta)
+    return score(paged_call(q, kv_cache, weights, *paging, clean_logits, None, None, out, True))
 
 
+@_or_without_clean_logits(7, "indices")
 def fp8_paged_mqa_logits(
     q: Tensor,
     kv_cache: Tensor,
@@ -109,7 +129,9 @@ def fp8_paged_mqa_logits(
     """`fp8_fp4_paged_mqa_logits` for FP8 queries and float32 logits."""
     paging = context_lens, block_table, schedule_meta, max_context_len
     queries = require_tensor("q", q), None
-    return fp8_fp4_paged_mqa_logits(queries, kv_cache, weights, *paging, clean_logits, indices=indices)
+    return fp8_fp4_paged_mqa_logits(
+        queries, kv_cache, weights, *paging, clean_logits=clean_logits, indices=indices
+    )
 
 
 def _per_query(context_lens: Tensor) -> Tensor:

@@ -149,14 +149,6 @@ def _gather_on_cpu(arguments: _GatherArguments) -> None:
     _copy(found, values, scales)
 
 
-def _check_new_keys(arguments: _AppendArguments) -> None:
-    _index_cache.place_new_keys(*arguments)
-
-
-def _check_cached_keys(arguments: _GatherArguments) -> None:
-    _index_cache.find_cached_keys(*arguments[:3], len(arguments.values))
-
-
 _QUANTIZE = Operation(
     "indexer_quantize", _QuantizeArguments, writes=("values", "scales"), on_cpu=_quantize_on_cpu
 )
@@ -166,12 +158,5 @@ _APPEND = Operation(
     writes=("cache",),
     writes_caches=True,
     on_cpu=lambda arguments: _index_cache.append(**arguments._asdict()),
-    check_values=_check_new_keys,
 )
-_GATHER = Operation(
-    "indexer_gather",
-    _GatherArguments,
-    writes=("values", "scales"),
-    on_cpu=_gather_on_cpu,
-    check_values=_check_cached_keys,
-)
+_GATHER = Operation("indexer_gather", _GatherArguments, writes=("values", "scales"), on_cpu=_gather_on_cpu)

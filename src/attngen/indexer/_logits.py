@@ -5,6 +5,7 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
+from attngen._checks import require_tensor
 from attngen._operation import Operation
 from attngen.reference import _index_logits, _index_schedule
 from attngen.reference._index_formats import Pair
@@ -45,7 +46,7 @@ def logits(
         weights: float32 or bfloat16 `[queries, heads]`.
         starts: int32 `[queries]`. Each row's first key.
         ends: int32 `[queries]`. One past its last. Both are clamped to the keys that there are.
-        clean: Write -inf outside each row's range. Otherwise those columns are not written.
+        clean: Write -inf outside each row's range. Otherwise a given `out` keeps what it has there.
         max_keys: Compresses the result to this many columns, the first of which is each row's own first key.
             Keys that do not fit are left out.
         out_dtype: float32, the default, or bfloat16.
@@ -60,8 +61,7 @@ def logits(
         NoKernelError: The library has no kernel for the call.
     """
     call = _index_logits.packed_call(q, k, weights, starts, ends, clean, max_keys, out_dtype, out)
-    _LOGITS.run(call, backend=backend)
-    return call.out
+    return score(call, backend)
 
 
 def paged_logits(
@@ -88,12 +88,12 @@ def paged_logits(
         page_table: int32 `[batch, pages]`.
         kv_lens: int32 `[batch, next_n]`: how many keys each query sees. Or `[batch]`: how many the last query
             sees, and each earlier one sees a key fewer.
-        clean: Write -inf past each row's length. Otherwise those columns are not written.
+        clean: Write -inf past each row's length. Otherwise a given `out` keeps what it has there.
         max_keys: The number of columns: by default that of `out`, or else all that the page table spans. Keys
             that do not fit are left out.
         indices: int32 `[batch]`, with a `next_n` of 1. Neighbouring rows with equal values are queries of one
-            sequence. They must have equal rows of `page_table`, and share their loads of keys.
-        schedule: From `schedule`, for the same batch, `next_n` and `indices`. By default the call makes one.
+            sequence. They must have the same pages, and share their loads of keys.
+        schedule: From `schedule`. It affects only the speed. By default the call makes one.
         out_dtype: float32, the default, or bfloat16.
         out: Where to write. Its rows may have any stride.
         backend: Insists on one back end.
@@ -105,11 +105,10 @@ def paged_logits(
         ValueError: An argument is wrong. Nothing was written.
         NoKernelError: The library has no kernel for the call.
     """
-    call = _index_logits.paged_call(q, cache, weights, page_table, kv_lens, clean, max_keys, out_dtype, out)
-    if schedule is None:
-        schedule = _schedule(kv_lens, call.q.shape[1], indices, None, None, backend)
-    _LOGITS.run((*call[:-2], indices, schedule), backend=backend)
-    return call.out
+    paging = page_table, kv_lens, indices, schedule
+    return score(
+        _index_logits.paged_call(q, cache, weights, *paging, clean, max_keys, out_dtype, out), backend
+    )
 
 
 def schedule(
@@ -122,7 +121,7 @@ def schedule(
 ) -> Tensor:
     """Shares the keys of `paged_logits` evenly across the card. One schedule serves all layers of a step.
 
-    A schedule of other lengths gives the same logits, only with the work less even.
+    A schedule of other lengths or queries gives the same logits, only with the work less even.
 
     Args:
         kv_lens: As for `paged_logits`.
@@ -141,6 +140,15 @@ def schedule(
     return _schedule(kv_lens, next_n, indices, blocks, out, None)
 
 
+def score(call: LogitsCall, backend: Backend | None = None) -> Tensor:
+    """Makes a schedule for a paged call that has none. That launch writes nothing of the caller's."""
+    if call.cache is not None and call.schedule is None:
+        kv_lens = require_tensor("kv_lens", call.kv_lens)
+        call = call._replace(schedule=_schedule(kv_lens, call.q.shape[1], call.indices, None, None, backend))
+    _LOGITS.run(call, backend=backend)
+    return call.out
+
+
 def _schedule(
     kv_lens: Tensor,
     next_n: int | None,
@@ -154,13 +162,7 @@ def _schedule(
     return out
 
 
-_LOGITS = Operation(
-    "indexer_logits",
-    LogitsCall,
-    writes=("out",),
-    on_cpu=_index_logits.evaluate,
-    check_values=_index_logits.check_values,
-)
+_LOGITS = Operation("indexer_logits", LogitsCall, writes=("out",), on_cpu=_index_logits.evaluate)
 _SCHEDULE = Operation(
     "indexer_schedule",
     _ScheduleArguments,

@@ -1,15 +1,17 @@
 """From queries to their best keys, some rows at a time, so that the logits never outgrow a budget."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from attngen._checks import INDEX, expect, expect_device, expect_tensors, require_tensor
-from attngen.indexer._logits import Backend, logits, paged_logits
-from attngen.indexer._topk import topk
+from attngen.indexer._logits import Backend, score
+from attngen.indexer._topk import TOPK, TopkCall
+from attngen.reference._index_checks import expect_flags, expect_own_memory, expect_size
 from attngen.reference._index_formats import Pair, unpack_pair
-from attngen.reference._index_logits import Queries
+from attngen.reference._index_logits import Queries, packed_call, paged_call
 from attngen.reference._topk import expect_paging, result_for, sequence_of_rows
 
 _DEFAULT_BUDGET = 256 << 20
@@ -42,8 +44,8 @@ def select(
     Args:
         k: How many keys each query chooses.
         budget: The most bytes of logits at any time. It must hold one row, and does not change the result.
-        max_keys: The longest range, which narrows the rows where the keys are of many sequences. A range's
-            further keys are left out.
+        max_keys: The longest range, which narrows the rows where the keys are of many sequences. A longer
+            range is a bad value.
         logits_dtype: float32, or bfloat16, which halves the rows but rounds the scores before the choice.
 
     Returns:
@@ -56,42 +58,29 @@ def select(
     queries = _values_of("q", q, 3)
     rows, columns = queries.shape[0], _values_of("keys", keys, 2).shape[0]
     expect_tensors(weights=weights, starts=starts, ends=ends)
-    _expect_rows(rows, q=q, weights=weights, starts=starts, ends=ends)
+    _expect_rows(rows, q=q, weights=weights, starts=starts)
+    expect("ends", ends, INDEX, (rows,))
+    expect_flags(relative=relative)
     expect_paging(rows, page_table, page_size, sequences, relative)
     expect("sequences", sequences, INDEX, (rows,))
     expect_device(queries.device, page_table=page_table, sequences=sequences)
     out = _checked_results(queries, rows, k, out, counts_out)
     scratch = _scratch(queries, rows, 1, columns if max_keys is None else max_keys, logits_dtype, budget)
-    if page_table is not None and sequences is None and len(scratch) < rows:
-        sequences = sequence_of_rows(rows, page_table)
+    if len(scratch) < rows:
+        ranges = {"starts": starts, "ends": ends, "page_table": page_table, "sequences": sequences}
+        _expect_results_apart(out, counts_out, q=q, keys=keys, weights=weights, **ranges)
+        if page_table is not None and sequences is None:
+            sequences = sequence_of_rows(rows, page_table)
     if max_keys is not None:  # a compressed row does not show where the keys end
         ends = ends.clamp(max=columns)
 
     for part in _parts(rows, len(scratch)):
-        scores = logits(
-            _rows_of(q, part),
-            keys,
-            weights[part],
-            starts[part],
-            ends[part],
-            clean=False,
-            max_keys=max_keys,
-            out=scratch[: part.stop - part.start],
-            backend=backend,
-        )
-        topk(
-            scores,
-            k,
-            starts=starts[part],
-            ends=ends[part],
-            compressed=max_keys is not None,
-            relative=relative,
-            page_table=page_table,
-            page_size=page_size,
-            sequences=None if sequences is None else sequences[part],
-            out=out[part],
-            counts_out=None if counts_out is None else counts_out[part],
-        )
+        scores, ranges = scratch[: part.stop - part.start], (starts[part], ends[part])
+        inputs = _rows_of(q, part), keys, weights[part], *ranges
+        score(packed_call(*inputs, False, max_keys, None, scores, True, part.start), backend)
+        results = out[part], _part_of(counts_out, part)
+        naming = page_table, _part_of(sequences, part), page_size, max_keys is not None, relative
+        TOPK.run(TopkCall(scores, *results, *ranges, *naming, part.start))
     return out
 
 
@@ -135,6 +124,7 @@ def paged_select(
     expect_tensors(weights=weights, page_table=page_table, kv_lens=kv_lens)
     expect("page_table", page_table, INDEX, (batch, "pages"))
     expect("kv_lens", kv_lens, INDEX, (batch,), (batch, next_n))
+    expect_flags(slots=slots)
     if weights.ndim == 2:
         _expect_rows(batch * next_n, weights=weights)
         weights = weights.view(batch, next_n, weights.shape[1])
@@ -144,32 +134,32 @@ def paged_select(
     scratch = _scratch(
         queries, batch, next_n, capacity if max_keys is None else max_keys, logits_dtype, budget
     )
-    if schedule is not None and len(scratch) < batch * next_n:
-        raise ValueError(f"schedule needs a budget that holds the logits of the whole batch, got {budget}")
+    if len(scratch) < batch * next_n:
+        if schedule is not None:
+            raise ValueError(
+                f"schedule needs a budget that holds the logits of the whole batch, got {budget}"
+            )
+        paging = {"cache": cache, "page_table": page_table, "kv_lens": kv_lens, "indices": indices}
+        _expect_results_apart(out, counts_out, q=q, weights=weights, **paging)
     ends = _key_counts(kv_lens, next_n)
 
     for part in _parts(batch, len(scratch) // max(next_n, 1)):
         rows = slice(part.start * next_n, part.stop * next_n)
-        scores = paged_logits(
+        scores, table = scratch[: rows.stop - rows.start], page_table[part]
+        inputs = (
             _rows_of(q, part),
             cache,
             weights[part],
-            page_table[part],
+            table,
             kv_lens[part],
-            clean=False,
-            indices=None if indices is None else indices[part],
-            schedule=schedule,
-            out=scratch[: rows.stop - rows.start],
-            backend=backend,
+            _part_of(indices, part),
+            schedule,
         )
-        topk(
-            scores[:, :capacity],
-            k,
-            ends=ends[rows],
-            page_table=page_table[part] if slots else None,
-            page_size=page_size if slots else None,
-            out=out[rows],
-            counts_out=None if counts_out is None else counts_out[rows],
+        score(paged_call(*inputs, False, None, None, scores, True, part.start), backend)
+        results = out[rows], _part_of(counts_out, rows)
+        naming = (table, None, page_size) if slots else (None, None, None)
+        TOPK.run(
+            TopkCall(scores[:, :capacity], *results, None, ends[rows], *naming, False, False, rows.start)
         )
     return out
 
@@ -184,14 +174,19 @@ def _values_of(name: str, argument: Queries, axes: int) -> Tensor:
 def _key_counts(kv_lens: Tensor, next_n: int) -> Tensor:
     """For each row of logits."""
     if kv_lens.ndim == 1 and next_n != 1:
-        kv_lens = kv_lens[:, None] + torch.arange(1 - next_n, 1, dtype=torch.int32, device=kv_lens.device)
+        shortenings = torch.arange(1 - next_n, 1, dtype=torch.int32, device=kv_lens.device)
+        kv_lens = kv_lens.clamp(min=0)[:, None] + shortenings  # a padding request's length could wrap around
     return kv_lens.flatten()
+
+
+def _tensors_of(argument: Queries | None) -> Sequence[Tensor | None]:
+    return argument if isinstance(argument, tuple | list) else [argument]
 
 
 def _expect_rows(rows: int, **arguments: Queries | None) -> None:
     """Slicing would hide a wrong number of rows from the operations' own checks."""
     for name, argument in arguments.items():
-        for tensor in argument if isinstance(argument, tuple | list) else [argument]:
+        for tensor in _tensors_of(argument):
             if tensor is not None and require_tensor(name, tensor).shape[:1] != (rows,):
                 raise ValueError(f"{name} must have a first axis of {rows}, got shape {list(tensor.shape)}")
 
@@ -204,15 +199,26 @@ def _checked_results(
     return result_for(like, rows, k, out)
 
 
+def _expect_results_apart(out: Tensor, counts_out: Tensor | None, **inputs: Queries | None) -> None:
+    """One part's results must not overwrite what another reads or writes, which no launch can see."""
+    if is_compiling():
+        return
+    expect_own_memory("out", out, counts_out=counts_out)
+    for name, argument in inputs.items():
+        for tensor in _tensors_of(argument):
+            expect_own_memory("out", out, **{name: tensor})
+            expect_own_memory("counts_out", counts_out, **{name: tensor})
+
+
 def _scratch(
     like: Tensor, groups: int, group_rows: int, columns: int, dtype: torch.dtype, budget: int
 ) -> Tensor:
     """Room for the logits of as many groups of rows as make the fewest parts, all of about one size."""
     if dtype not in (torch.float32, torch.bfloat16):
         raise ValueError(f"logits_dtype must be float32 or bfloat16, got {dtype}")
-    for name, value in (("max_keys", columns), ("budget", budget)):
-        if not isinstance(value, int | torch.SymInt) or value < 0:
-            raise ValueError(f"{name} must be an integer of at least 0, got {value!r}")
+    expect_size("max_keys", columns)
+    if not isinstance(budget, int | torch.SymInt) or budget < 0:
+        raise ValueError(f"budget must be an integer of at least 0, got {budget!r}")
     pitch = _ceil_div(columns, _ROW_ALIGNMENT) * _ROW_ALIGNMENT
     group_bytes = group_rows * pitch * dtype.itemsize
     if groups * group_bytes > budget:
@@ -230,7 +236,11 @@ def _parts(count: int, size: int) -> Iterator[slice]:
 
 
 def _rows_of(q: Queries, part: slice) -> Queries:
-    return q[part] if isinstance(q, Tensor) else (q[0][part], None if q[1] is None else q[1][part])
+    return q[part] if isinstance(q, Tensor) else (q[0][part], _part_of(q[1], part))
+
+
+def _part_of(tensor: Tensor | None, part: slice) -> Tensor | None:
+    return None if tensor is None else tensor[part]
 
 
 def _ceil_div(a: int, b: int) -> int:

@@ -4,12 +4,12 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from attngen._checks import expect_within, require_tensor
+from attngen._checks import require_tensor
 from attngen._operation import Operation
 from attngen.reference import _topk as reference
 
 
-class _Arguments(NamedTuple):
+class TopkCall(NamedTuple):
     """In the order of templates/binding/topk.cpp."""
 
     scores: Tensor
@@ -22,6 +22,7 @@ class _Arguments(NamedTuple):
     page_size: int | None
     compressed: bool
     relative: bool
+    first_request: int  # for reports, where a batch is taken in parts
 
 
 def topk(
@@ -45,7 +46,7 @@ def topk(
     Args:
         scores: float32, bfloat16 or float16 `[rows, columns]`, with any row stride. Column j holds key j.
         k: How many to choose. It may exceed the number of columns.
-        starts: int32 `[rows]`: each row's first key. By default 0.
+        starts: int32 `[rows]`: each row's first key. By default, or if negative, 0.
         ends: int32 `[rows]`: one past each row's last key. The columns limit it too.
         compressed: Column 0 of a row holds its first key, as in logits made with `max_keys`.
         relative: Count the results from the row's first key.
@@ -66,21 +67,16 @@ def topk(
     if require_tensor("scores", scores).ndim != 2:
         raise ValueError(f"scores must have shape [rows, columns], got {list(scores.shape)}")
     out = reference.result_for(scores, scores.shape[0], k, out)
-    _TOPK.run((scores, out, counts_out, starts, ends, page_table, sequences, page_size, compressed, relative))
+    TOPK.run(
+        (scores, out, counts_out, starts, ends, page_table, sequences, page_size, compressed, relative, 0)
+    )
     return out
 
 
-def _on_cpu(arguments: _Arguments) -> None:
-    reference.topk(k=arguments.out.shape[1], **arguments._asdict())
+def _on_cpu(call: TopkCall) -> None:
+    arguments = call._asdict()
+    del arguments["first_request"]
+    reference.topk(k=call.out.shape[1], **arguments)
 
 
-def _check_values(arguments: _Arguments) -> None:
-    if arguments.starts is not None:
-        expect_within("starts", arguments.starts, 0)
-    if arguments.page_table is not None:  # which pages are in use depends on the scores
-        _on_cpu(arguments._replace(out=arguments.out.clone(), counts_out=None))
-
-
-_TOPK = Operation(
-    "topk", _Arguments, writes=("out", "counts_out"), on_cpu=_on_cpu, check_values=_check_values
-)
+TOPK = Operation("topk", TopkCall, writes=("out", "counts_out"), on_cpu=_on_cpu)

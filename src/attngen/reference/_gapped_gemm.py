@@ -7,6 +7,7 @@ from torch import Tensor
 
 from attngen._checks import expect, expect_device, expect_tensors
 
+from ._index_checks import expect_own_memory
 from ._quantize import FP8
 
 BLOCK = 128
@@ -36,6 +37,7 @@ def gapped_gemm(
         out = new_output(a, n, left, gap, right)
     expect("out", out, (torch.bfloat16, torch.float32, torch.float64), (m, n + n // (left + right) * gap))
     expect_device(a.device, a_scales=a_scales, b=b, b_scales=b_scales, out=out)
+    expect_own_memory("out", out, a=a, a_scales=a_scales, b=b, b_scales=b_scales)
 
     if len(b_scales) != n:
         b_scales = b_scales.repeat_interleave(BLOCK, 0)[:n]
@@ -54,7 +56,7 @@ def checked_splits(head_splits: Sequence[int] | None, n: int) -> tuple[int, int,
     if head_splits is None:
         return 1, 0, 0
     if not isinstance(head_splits, Sequence) or not all(
-        isinstance(x, int | torch.SymInt) for x in head_splits
+        isinstance(x, int | torch.SymInt) and not isinstance(x, bool) for x in head_splits
     ):
         raise TypeError(f"head_splits must be three integers, (left, gap, right), got {head_splits!r}")
     if len(head_splits) != 3 or min(head_splits) < 0 or head_splits[0] + head_splits[2] == 0:

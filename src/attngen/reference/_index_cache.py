@@ -6,8 +6,10 @@ from torch import Tensor
 from attngen._checks import ANY_INDEX, INDEX, REAL, expect, expect_device, expect_tensors, expect_within
 
 from . import _index_formats as formats
+from ._index_checks import expect_own_memory, expect_size
 from ._index_formats import Format, Pair
 from ._page_map import PageMap, Slots, as_bytes
+from ._ragged_rows import ragged_rows
 
 
 def quantize(x: Tensor, *, format: Format = "fp8") -> Pair:
@@ -45,8 +47,9 @@ def append(
     formats.expect_dim("k", dim)
     format: Format = "fp4" if cache.shape[-1:] == (dim // 2 + formats.SCALE_BYTES,) else "fp8"
     formats.expect_cache(cache, dim // formats.channels_per_byte(format))
+    expect_own_memory("cache", cache, k=k, cu_seqlens_q=cu_seqlens_q, **placement)
 
-    rows, slots = place_new_keys(k, cache, page_table, kv_lens, slot_mapping, cu_seqlens_q)
+    rows, slots = _place_new_keys(k, cache, page_table, kv_lens, slot_mapping, cu_seqlens_q)
     values, scales = formats.encode(k.detach().flatten(0, -2)[rows], format)
     cached_values, cached_scales = formats.page_views(cache)
     cached_values[slots] = as_bytes(values)
@@ -61,7 +64,7 @@ def gather(
     expect_device(cache.device, page_table=page_table, cu_seqlens_k=cu_seqlens_k)
     formats.expect_dim("cache", values.shape[-1] * formats.channels_per_byte(format))
     formats.expect_cache(cache, values.shape[-1])
-    rows, slots = find_cached_keys(cache, page_table, cu_seqlens_k, tokens)
+    rows, slots = _find_cached_keys(cache, page_table, cu_seqlens_k, tokens)
     for packed, found in zip((values, scales), formats.read_slots(cache, slots, format), strict=True):
         as_bytes(packed).zero_()[rows] = as_bytes(found)
     return values, scales
@@ -71,13 +74,12 @@ def new_gathered(cache: Tensor, tokens: int, format: Format) -> Pair:
     expect_tensors(cache=cache)
     if cache.ndim != 4 or cache.shape[3] <= formats.SCALE_BYTES:
         raise ValueError(f"cache must have shape [pages, page_size, 1, bytes + 4], got {list(cache.shape)}")
-    if not isinstance(tokens, int | torch.SymInt) or tokens < 0:
-        raise ValueError(f"tokens must be an integer of at least 0, got {tokens!r}")
+    expect_size("tokens", tokens)
     dim = (cache.shape[3] - formats.SCALE_BYTES) * formats.channels_per_byte(format)
     return formats.new_pair(cache, (tokens,), dim, format)
 
 
-def place_new_keys(
+def _place_new_keys(
     k: Tensor,
     cache: Tensor,
     page_table: Tensor | None,
@@ -88,10 +90,12 @@ def place_new_keys(
     """The rows of `k` that are written, and their slots. Refuses what is out of range."""
     pages, page_size = cache.shape[:2]
     if cu_seqlens_q is None:
-        offsets = torch.arange(len(k) + 1, device=k.device) * k.shape[1:-1].numel()
+        counts = torch.full((len(k),), k.shape[1:-1].numel(), device=k.device)
+        firsts = counts.cumsum(0) - counts
     else:
-        offsets = _checked_offsets("cu_seqlens_q", cu_seqlens_q, len(k))
-    rows, sequences = _rows_within(offsets)
+        firsts, counts = _ragged_rows("cu_seqlens_q", cu_seqlens_q, len(k))
+    sequences, places = _tokens_of(counts)
+    rows = firsts[sequences] + places
     if slot_mapping is not None:
         expect("slot_mapping", slot_mapping, ANY_INDEX, k.shape[:-1])
         mapped = slot_mapping.flatten()[rows].long()
@@ -99,22 +103,21 @@ def place_new_keys(
         written = mapped >= 0
         return rows[written], (mapped[written] // page_size, mapped[written] % page_size)
     assert page_table is not None and kv_lens is not None
-    page_map = page_map_of(cache, page_table, len(offsets) - 1)
+    page_map = page_map_of(cache, page_table, len(counts))
     expect("kv_lens", kv_lens, INDEX, (len(page_table),))
-    expect_within("kv_lens", kv_lens, 0)
-    tokens = kv_lens[sequences] - (offsets[sequences + 1] - rows)
+    tokens = (kv_lens - counts)[sequences] + places
     written = tokens >= 0
     return rows[written], page_map.slots(sequences[written], tokens[written], "kv_lens")
 
 
-def find_cached_keys(
+def _find_cached_keys(
     cache: Tensor, page_table: Tensor, cu_seqlens_k: Tensor, tokens: int
 ) -> tuple[Tensor, Slots]:
     """The rows that `gather` fills, and their slots. Refuses what is out of range."""
-    offsets = _checked_offsets("cu_seqlens_k", cu_seqlens_k, tokens)
-    rows, sequences = _rows_within(offsets)
-    page_map = page_map_of(cache, page_table, len(offsets) - 1)
-    return rows, page_map.slots(sequences, rows - offsets[sequences], "cu_seqlens_k")
+    firsts, counts = _ragged_rows("cu_seqlens_k", cu_seqlens_k, tokens)
+    sequences, places = _tokens_of(counts)
+    page_map = page_map_of(cache, page_table, len(counts))
+    return firsts[sequences] + places, page_map.slots(sequences, places, "cu_seqlens_k")
 
 
 def page_map_of(cache: Tensor, page_table: Tensor, batch: int) -> PageMap:
@@ -123,15 +126,16 @@ def page_map_of(cache: Tensor, page_table: Tensor, batch: int) -> PageMap:
     return page_map
 
 
-def _checked_offsets(name: str, offsets: Tensor, tokens: int) -> Tensor:
+def _ragged_rows(name: str, offsets: Tensor, tokens: int) -> tuple[Tensor, Tensor]:
     expect(name, offsets, INDEX, ("batch + 1",))
     if len(offsets) == 0:
         raise ValueError(f"{name} must have batch + 1 offsets, got none")
-    expect_within(name, offsets, 0, tokens + 1)
-    expect_within(f"the steps of {name}", offsets.diff(), 0)
-    return offsets.long()
+    return ragged_rows(name, offsets, tokens)
 
 
-def _rows_within(offsets: Tensor) -> tuple[Tensor, Tensor]:
-    sequences = torch.repeat_interleave(offsets.diff())
-    return offsets[0] + torch.arange(len(sequences), device=offsets.device), sequences
+def _tokens_of(counts: Tensor) -> tuple[Tensor, Tensor]:
+    """Each token's sequence, and its place among that one's rows."""
+    sequences = torch.repeat_interleave(counts)
+    return sequences, torch.arange(len(sequences), device=counts.device) - (counts.cumsum(0) - counts)[
+        sequences
+    ]

@@ -10,8 +10,9 @@ from attngen._checks import INDEX, expect, expect_device, expect_tensors, expect
 
 from . import _index_formats as formats
 from ._index_cache import page_map_of
+from ._index_checks import expect_flags, expect_own_memory, expect_size
 from ._index_formats import Pair
-from ._index_schedule import expect_coverage, expect_schedule, query_lengths
+from ._index_schedule import expect_schedule, loaded_rows, query_lengths
 
 Queries = Tensor | tuple[Tensor, Tensor | None]
 
@@ -37,6 +38,8 @@ class LogitsCall(NamedTuple):
     kv_lens: Tensor | None = None
     indices: Tensor | None = None
     schedule: Tensor | None = None
+    whole_ranges: bool = False  # a range that does not fit the columns is a bad value, rather than cut short
+    first_request: int = 0  # for reports, where a batch is taken in parts
 
 
 def logits(
@@ -68,8 +71,8 @@ def paged_logits(
     out_dtype: torch.dtype | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
-    call = paged_call(q, cache, weights, page_table, kv_lens, clean, max_keys, out_dtype, out)
-    return evaluate(call._replace(indices=indices, schedule=schedule))
+    paging = page_table, kv_lens, indices, schedule
+    return evaluate(paged_call(q, cache, weights, *paging, clean, max_keys, out_dtype, out))
 
 
 def packed_call(
@@ -82,12 +85,15 @@ def packed_call(
     max_keys: int | None,
     out_dtype: torch.dtype | None,
     out: Tensor | None,
+    whole_ranges: bool = False,
+    first_request: int = 0,
 ) -> LogitsCall:
     (q, q_scales), (keys, k_scales) = formats.unpack_pair("q", q), formats.unpack_pair("k", k)
     _expect_axes("q", q, "queries", "heads", "dim")
     _expect_axes("k", keys, "keys", "dim")
-    out = _output(q, q.shape[0], keys.shape[0], max_keys, out_dtype, out)
-    return LogitsCall(q, q_scales, weights, out, clean, keys, k_scales, starts, ends, max_keys is not None)
+    out, clean = _output(q, q.shape[0], keys.shape[0], max_keys, out_dtype, out, clean)
+    packing, paging = (keys, k_scales, starts, ends, max_keys is not None), (None, None, None, None, None)
+    return LogitsCall(q, q_scales, weights, out, clean, *packing, *paging, whole_ranges, first_request)
 
 
 def paged_call(
@@ -96,56 +102,73 @@ def paged_call(
     weights: Tensor,
     page_table: Tensor,
     kv_lens: Tensor,
+    indices: Tensor | None,
+    schedule: Tensor | None,
     clean: bool,
     max_keys: int | None,
     out_dtype: torch.dtype | None,
     out: Tensor | None,
+    whole_ranges: bool = False,
+    first_request: int = 0,
 ) -> LogitsCall:
     q, q_scales = formats.unpack_pair("q", q)
     _expect_axes("q", q, "batch", "next_n", "heads", "dim")
     _expect_axes("cache", cache, "pages", "page_size", "1", "bytes + 4")
     _expect_axes("page_table", page_table, "batch", "pages")
-    out = _output(q, q.shape[0] * q.shape[1], page_table.shape[1] * cache.shape[1], max_keys, out_dtype, out)
-    return LogitsCall(q, q_scales, weights, out, clean, cache=cache, page_table=page_table, kv_lens=kv_lens)
+    rows, capacity = q.shape[0] * q.shape[1], page_table.shape[1] * cache.shape[1]
+    out, clean = _output(q, rows, capacity, max_keys, out_dtype, out, clean)
+    packing, paging = (None, None, None, None, False), (cache, page_table, kv_lens, indices, schedule)
+    return LogitsCall(q, q_scales, weights, out, clean, *packing, *paging, whole_ranges, first_request)
 
 
 def evaluate(call: LogitsCall) -> Tensor:
     _check(call)
-    check_values(call)
+    expect_own_memory("out", call.out, **call._asdict() | {"out": None})
+    if call.cache is None:
+        starts, ends = _whole_ranges(call)
+        _expect_columns(call, ends - starts)
+    else:
+        _check_paging(call)
     dtype = torch.promote_types(call.out.dtype, torch.float32)
     q = formats.decode(call.q, call.q_scales, dtype).flatten(0, -3)
     weights = call.weights.detach().to(dtype).flatten(0, -2)
     if call.clean:
         call.out.fill_(-math.inf)
-    (_evaluate_packed if call.cache is None else _evaluate_paged)(call, q, weights)
+    with torch.autocast(q.device.type, enabled=False):
+        (_evaluate_packed if call.cache is None else _evaluate_paged)(call, q, weights)
     return call.out
 
 
-def check_values(call: LogitsCall) -> None:
-    """Refuses lengths, pages and schedules that would give wrong logits."""
-    if call.cache is None:
-        return
-    assert call.page_table is not None and call.kv_lens is not None
-    (batch, next_n), (pages, page_size) = call.q.shape[:2], call.cache.shape[:2]
-    width = call.page_table.shape[1]
-    expect_within("kv_lens", call.kv_lens, 0, width * page_size + 1)
-    lengths = query_lengths(call.kv_lens, call.indices, batch, next_n)
-    in_use = (torch.arange(width, device=lengths.device) * page_size < lengths[..., None]).any(1)
-    expect_within("the pages in use in page_table", call.page_table[in_use], 0, pages)
-    if call.indices is not None:
-        runs = (call.indices.diff(prepend=call.indices[:1]) != 0).cumsum(0)
-        in_run_use = torch.zeros_like(call.page_table).index_add_(0, runs, in_use.int())[runs] > 0
-        if ((call.page_table.diff(dim=0) != 0) & in_run_use[1:] & (runs.diff() == 0)[:, None]).any():
-            raise ValueError("neighbours with equal indices must have equal rows of page_table")
-    if call.schedule is not None:
-        expect_coverage(call.schedule, batch * next_n, next_n, call.indices)
+def _whole_ranges(call: LogitsCall) -> tuple[Tensor, Tensor]:
+    assert call.k is not None and call.starts is not None and call.ends is not None
+    starts = call.starts.long().clamp(0, len(call.k))
+    return starts, call.ends.clamp(max=len(call.k)).maximum(starts)
+
+
+def _expect_columns(call: LogitsCall, key_counts: Tensor) -> None:
+    if call.whole_ranges and (longest := max(key_counts.tolist(), default=0)) > call.out.shape[1]:
+        raise ValueError(f"max_keys is {call.out.shape[1]}, but must reach a query's {longest} keys")
+
+
+def _check_paging(call: LogitsCall) -> None:
+    """Refuses the values that the kernels report."""
+    assert call.cache is not None and call.page_table is not None and call.kv_lens is not None
+    table, (pages, page_size) = call.page_table, call.cache.shape[:2]
+    lengths = query_lengths(call.kv_lens, call.indices, *call.q.shape[:2])
+    expect_within("kv_lens", lengths.flip(1), 0, table.shape[1] * page_size + 1)
+    _expect_columns(call, lengths.flatten())
+    lengths = lengths.clamp(max=call.out.shape[1])
+    in_use = (torch.arange(table.shape[1], device=table.device) * page_size < lengths[..., None]).any(1)
+    expect_within("the pages in use in page_table", table[in_use], 0, pages)
+    if call.indices is not None and (table != table[loaded_rows(lengths[:, 0], call.indices)])[in_use].any():
+        raise ValueError("indices must be equal only for neighbours that have the same pages")
 
 
 def _evaluate_packed(call: LogitsCall, q: Tensor, weights: Tensor) -> None:
-    assert call.k is not None and call.starts is not None and call.ends is not None
+    assert call.k is not None
     k = formats.decode(call.k, call.k_scales, q.dtype)
-    starts = call.starts.long().clamp(0, len(k))
-    ends = torch.minimum(call.ends.clamp(max=len(k)), starts + call.out.shape[1])
+    starts, ends = _whole_ranges(call)
+    ends = ends.minimum(starts + call.out.shape[1])
     _write(call.out, q, k, weights, starts, ends, call.compressed)
 
 
@@ -176,6 +199,7 @@ def _write(
 
 def _check(call: LogitsCall) -> None:
     expect_tensors(weights=call.weights)
+    expect_flags(clean=call.clean)
     expect_device(call.q.device, **call._asdict())
     dim = formats.expect_pair("q", call.q, call.q_scales, *["..."] * (call.q.ndim - 1))
     rows, heads = call.q.shape[:-2].numel(), call.q.shape[-2]
@@ -184,10 +208,10 @@ def _check(call: LogitsCall) -> None:
     expect("weights", call.weights, (torch.float32, torch.bfloat16), (rows, heads), call.q.shape[:-1])
     expect("out", call.out, (torch.float32, torch.bfloat16, torch.float64), (rows, "columns"))
     if call.k is None:
-        assert call.cache is not None and call.page_table is not None and call.kv_lens is not None
+        assert call.cache is not None and call.page_table is not None
         formats.expect_cache(call.cache, call.q.shape[-1])
         page_map_of(call.cache, call.page_table, len(call.q))
-        query_lengths(call.kv_lens, call.indices, *call.q.shape[:2])
+        query_lengths(require_tensor("kv_lens", call.kv_lens), call.indices, *call.q.shape[:2])
         expect_schedule("schedule", call.schedule)
         return
     if call.k_scales is None:
@@ -210,14 +234,23 @@ def _expect_axes(name: str, tensor: Tensor, *axes: str) -> None:
 
 
 def _output(
-    q: Tensor, rows: int, keys: int, max_keys: int | None, dtype: torch.dtype | None, out: Tensor | None
-) -> Tensor:
-    if max_keys is not None and (not isinstance(max_keys, int | torch.SymInt) or max_keys < 0):
-        raise ValueError(f"max_keys must be an integer of at least 0, got {max_keys!r}")
+    q: Tensor,
+    rows: int,
+    keys: int,
+    max_keys: int | None,
+    dtype: torch.dtype | None,
+    out: Tensor | None,
+    clean: bool,
+) -> tuple[Tensor, bool]:
+    """The result, and whether to clean it. A new one always is, or it would hold an earlier call's data."""
+    if max_keys is not None:
+        expect_size("max_keys", max_keys)
     if dtype not in (None, torch.float32, torch.bfloat16, torch.float64):
         raise ValueError(f"out_dtype must be float32 or bfloat16, got {dtype}")
     if out is None:
-        return q.new_empty((rows, keys if max_keys is None else max_keys), dtype=dtype or torch.float32)
+        expect_flags(clean=clean)
+        columns = keys if max_keys is None else max_keys
+        return q.new_empty((rows, columns), dtype=dtype or torch.float32), True
     _expect_axes("out", out, "queries", "columns")
     expect("out", out, (dtype or out.dtype,), (rows, "columns" if max_keys is None else max_keys))
-    return out
+    return out, clean

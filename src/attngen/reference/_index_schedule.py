@@ -8,6 +8,8 @@ from torch import Tensor
 
 from attngen._checks import INDEX, expect, expect_device, expect_tensors
 
+from ._index_checks import expect_own_memory, expect_size
+
 _TILE_ROWS = 6
 _RUN_LIMIT = 16 * _TILE_ROWS
 _STEP_KEYS = 64
@@ -28,6 +30,7 @@ def schedule(
     expect_device(kv_lens.device, indices=indices, out=out)
     expect_schedule("out", out)
     lengths = query_lengths(kv_lens, indices, len(kv_lens), next_n).flatten().tolist()
+    expect_own_memory("out", out, kv_lens=kv_lens, indices=indices)
     starts = _tile_starts(len(lengths), next_n, indices)
     costs = (
         _SETUP_STEPS - (-max(lengths[start:end]) // _STEP_KEYS) for start, end in itertools.pairwise(starts)
@@ -51,7 +54,9 @@ def schedule_arguments(
         raise ValueError(f"kv_lens must have shape [batch] or [batch, next_n], got {list(kv_lens.shape)}")
     if next_n is None and kv_lens.ndim == 1:
         raise ValueError("kv_lens of shape [batch] needs next_n, the number of queries of each sequence")
-    if blocks is not None and (not isinstance(blocks, int) or not 0 < blocks <= _MOST_BLOCKS):
+    if next_n is not None:
+        expect_size("next_n", next_n)
+    if blocks is not None and (type(blocks) is not int or not 0 < blocks <= _MOST_BLOCKS):
         raise ValueError(f"blocks must be an integer from 1 to {_MOST_BLOCKS}, got {blocks!r}")
     if out is None:
         if blocks is None:
@@ -72,18 +77,14 @@ def expect_schedule(name: str, boundaries: Tensor | None) -> None:
         raise ValueError(f"{name} must be for 1 to {_MOST_BLOCKS} blocks, got {len(boundaries) - 1}")
 
 
-def expect_coverage(boundaries: Tensor, rows: int, next_n: int, indices: Tensor | None) -> None:
-    """Refuses a schedule that was made for other queries, and would leave logits unwritten."""
-    places = [tuple(boundary) for boundary in boundaries.tolist()]
-    on_tiles = {row for row, _ in places} <= set(_tile_starts(rows, next_n, indices))
-    if not (on_tiles and places == sorted(places) and (places[0], places[-1]) == ((0, 0), (rows, 0))):
-        raise ValueError("schedule was not made for this batch, next_n and indices")
+def loaded_rows(lengths: Tensor, indices: Tensor) -> list[int]:
+    """For each row, the one whose pages the kernels read for it: the longest of its tile."""
+    tiles = itertools.pairwise(_tile_starts(len(lengths), 1, indices))
+    return [row for start, end in tiles for row in [start + int(lengths[start:end].argmax())] * (end - start)]
 
 
 def query_lengths(kv_lens: Tensor, indices: Tensor | None, batch: int, next_n: int) -> Tensor:
     """How many keys each query sees, as [batch, next_n]."""
-    if next_n < 0:
-        raise ValueError(f"next_n must be at least 0, got {next_n}")
     expect("kv_lens", kv_lens, INDEX, (batch,), (batch, next_n))
     if indices is not None and next_n != 1:
         raise ValueError("indices needs a next_n of 1")

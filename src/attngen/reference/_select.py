@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from ._index_formats import Pair
-from ._index_logits import Queries, logits, paged_logits
+from ._index_logits import Queries, evaluate, packed_call, paged_call
 from ._topk import topk
 
 
@@ -27,7 +27,9 @@ def select(
 ) -> Tensor:
     """As `attngen.indexer.select`."""
     return topk(
-        logits(q, keys, weights, starts, ends, max_keys=max_keys, out_dtype=logits_dtype),
+        evaluate(
+            packed_call(q, keys, weights, starts, ends, True, max_keys, logits_dtype, None, whole_ranges=True)
+        ),
         k,
         starts=starts,
         compressed=max_keys is not None,
@@ -56,9 +58,10 @@ def paged_select(
     counts_out: Tensor | None = None,
 ) -> Tensor:
     """As `attngen.indexer.paged_select`."""
+    paging = page_table, kv_lens, indices, None
     return topk(
-        paged_logits(
-            q, cache, weights, page_table, kv_lens, max_keys=max_keys, indices=indices, out_dtype=logits_dtype
+        evaluate(
+            paged_call(q, cache, weights, *paging, True, max_keys, logits_dtype, None, whole_ranges=True)
         ),
         k,
         page_table=page_table if slots else None,

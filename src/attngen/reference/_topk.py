@@ -6,7 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from attngen._checks import INDEX, REAL, expect, expect_device, expect_tensors, expect_within
+from attngen._checks import INDEX, LARGEST_INT, REAL, expect, expect_device, expect_tensors, expect_within
+
+from ._index_checks import expect_flags, expect_own_memory
 
 
 def topk(
@@ -32,14 +34,24 @@ def topk(
     for name, tensor in by_row.items():
         expect(name, tensor, INDEX, (rows,))
     expect_paging(rows, page_table, page_size, sequences, relative)
+    expect_flags(compressed=compressed, relative=relative)
     expect_device(scores.device, page_table=page_table, out=out, **by_row)
+    inputs = {
+        "scores": scores,
+        "starts": starts,
+        "ends": ends,
+        "sequences": sequences,
+        "page_table": page_table,
+    }
+    expect_own_memory("out", out, counts_out=counts_out, **inputs)
+    expect_own_memory("counts_out", counts_out, **inputs)
 
-    first = out.new_zeros(rows, 1, dtype=torch.int64) if starts is None else starts.long()[:, None]
-    expect_within("starts", first, 0)
+    first = (
+        out.new_zeros(rows, 1, dtype=torch.int64) if starts is None else starts.long().clamp(min=0)[:, None]
+    )
     tokens = torch.arange(columns, device=scores.device) - (0 * first if compressed else first)
     eligible = (tokens >= 0) & (scores > -math.inf)
-    if ends is not None:
-        eligible &= first + tokens < ends[:, None]
+    eligible &= first + tokens < (LARGEST_INT if ends is None else ends[:, None])
     best = scores.masked_fill(~eligible, -math.inf).argsort(dim=1, descending=True, stable=True)[:, :k]
     counts = eligible.sum(1).clamp(max=k)
     is_chosen = torch.arange(best.shape[1], device=scores.device) < counts[:, None]
@@ -72,6 +84,8 @@ def result_for(source: Tensor, rows: int, k: int, out: Tensor | None) -> Tensor:
 def expect_paging(
     rows: int, page_table: Tensor | None, page_size: int | None, sequences: Tensor | None, relative: bool
 ) -> None:
+    if isinstance(page_size, bool) or not isinstance(page_size, (int, torch.SymInt, type(None))):
+        raise TypeError(f"page_size must be an integer, got {type(page_size).__name__}")
     if page_table is None:
         if sequences is not None or page_size:
             raise ValueError(f"{'page_size' if sequences is None else 'sequences'} needs a page table")

@@ -5,7 +5,7 @@
  * `dim` is 32, 64, 96 or 128, and there are at most 64 heads. A row of channels is stored in one of two
  * formats:
  *
- *   FP8: ATTNGEN_FP8_E4M3 [..., dim], with a float32 scale [...] that is not negative.
+ *   FP8: ATTNGEN_FP8_E4M3 [..., dim], with a float32 scale [...].
  *   FP4: ATTNGEN_FP4_E2M1_X2 or ATTNGEN_INT8 [..., dim / 2], with int32 [...]. Byte g of that, e, scales
  *        channels 32 g to 32 g + 31 by 2^(e - 127).
  *
@@ -37,7 +37,10 @@ typedef struct attngen_indexer_logits_params {
   attngen_tensor page_table; /* [batch, pages] */
   attngen_tensor kv_lens;    /* [batch, next_n], or [batch]: those of each sequence's last query */
   attngen_tensor indices;  /* [batch], with a next_n of 1: neighbours with equal values have the same pages */
-  attngen_tensor schedule; /* from attngen_indexer_schedule, for the same batch, next_n and indices */
+  attngen_tensor schedule; /* from attngen_indexer_schedule; it affects only the speed */
+
+  int32_t whole_ranges;  /* a range that does not fit the columns is a bad value, rather than cut short */
+  int32_t first_request; /* is added to the request of each report, where a batch is taken in parts */
 } attngen_indexer_logits_params;
 
 ATTNGEN_API attngen_status attngen_indexer_logits(const attngen_indexer_logits_params*, const attngen_call*);
@@ -82,7 +85,8 @@ ATTNGEN_API attngen_status attngen_indexer_append(const attngen_indexer_append_p
 ATTNGEN_API attngen_status attngen_indexer_append_plan(const attngen_indexer_append_params*,
                                                        const attngen_call*, attngen_plan*);
 
-/* Packs each sequence's first keys. Rows outside cu_seqlens_k become zero. */
+/* Packs each sequence's first keys. Rows outside cu_seqlens_k become zero. A key that a bad value leaves
+ * without a slot gets a scale whose bits are all set, which is NaN in both formats. */
 typedef struct attngen_indexer_gather_params {
   size_t size;
   attngen_tensor cache, page_table;

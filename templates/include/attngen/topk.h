@@ -24,6 +24,8 @@ typedef struct attngen_topk_params {
 
   int32_t compressed; /* column 0 holds key starts[i] */
   int64_t relative;   /* key j is reported as j - start */
+
+  int64_t first_request; /* is added to the row that a report names, where a batch is taken in parts */
 } attngen_topk_params;
 
 ATTNGEN_API attngen_status attngen_topk(const attngen_topk_params*, const attngen_call*);

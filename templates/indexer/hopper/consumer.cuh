@@ -36,6 +36,8 @@ class Consumer {
         problem_.panel_rows() == 2 ? take<2, Bf16Bits>(own) : take<4, Bf16Bits>(own);
       }
     }
+    __syncwarp();
+    if (ptx::elect_one()) storage_.logits_written.arrive();
   }
 
  private:
@@ -59,13 +61,21 @@ class Consumer {
     const int query = index * problem_.panel_rows() + (first_column >> problem_.head_bits);
     ptx::named_barrier_sync(kPanelBarriers + index_, kPanelThreads);
     if constexpr (!kIsFp4) panel.copy(storage_.queries[index_]);
-    const float weight = panel.weight();
+    const Weight weight = panel.weight();
     if constexpr (kIsFp4) panel.widen<Config::kFormat>(storage_.queries[index_]);
     row_ = query < work.rows ? OutputRow::of(problem_, work.first_row + query) : OutputRow{};
-    storage_.weights[index_][threadIdx.x % kPanelThreads] = weight;
+    storage_.weights[index_][threadIdx.x % kPanelThreads] = weight.value;
     ptx::wait_for_copies<0>();
     ptx::fence_async_proxy();
-    ptx::named_barrier_sync(kPanelBarriers + index_, kPanelThreads);
+    if constexpr (kIsFp4) {
+      ptx::named_barrier_sync(kPanelBarriers + index_, kPanelThreads);
+    } else if (ptx::uniform(ptx::named_barrier_any(kPanelBarriers + index_, kPanelThreads,
+                                                   weight.has_negative_scale))) {
+      panel.apply_signs(storage_.queries[index_]);
+      __syncwarp();
+      ptx::fence_async_proxy();
+      ptx::named_barrier_sync(kPanelBarriers + index_, kPanelThreads);
+    }
     UNROLL
     for (int i = 0; i < kLaneColumns; ++i) weights_[i] = storage_.weights[index_][first_column + i];
   }
@@ -116,6 +126,11 @@ class Consumer {
       return kIsFp4 ? 1 : __uint_as_float(storage_.key_scales[stage][place]);
     };
     const float own_scale = scale_at(own_scale_), other_scale = scale_at(own_scale_ ^ 8);
+    if (!kIsFp4 && __any_sync(ptx::kAllLanes, own_scale < 0)) {  // tested while the tensor cores work
+      ptx::wgmma_wait<0>();
+      ptx::pin(products);
+      apply_signs(products, own_scale);
+    }
     ptx::wgmma_wait<0>();
     ptx::pin(products);
     release();
@@ -130,9 +145,19 @@ class Consumer {
     if constexpr (kPanelRows == 2) {  // two lanes share a query
       own += __shfl_xor_sync(ptx::kAllLanes, other, 1);
     } else {
-      row_.store<Logit>(key ^ 8, other_scale * other);
+      row_.store<Logit>(key ^ 8, fabsf(other_scale) * other);
     }
-    row_.store<Logit>(key, own_scale * own);
+    row_.store<Logit>(key, fabsf(own_scale) * own);
+  }
+
+  // Negates the products of the keys whose scales are negative, since only a size can follow the ReLU.
+  DEVICE static void apply_signs(Products& products, float own_scale) {
+    const auto sign_of_lane = [&](int lane) {
+      return __shfl_sync(ptx::kAllLanes, own_scale, lane) < 0 ? -1.f : 1.f;
+    };
+    const float upper = sign_of_lane(ptx::lane() & ~1), lower = sign_of_lane(ptx::lane() | 1);
+    UNROLL
+    for (int i = 0; i < 2 * kLaneColumns; ++i) products[i] *= i % 4 < 2 ? upper : lower;
   }
 
   DEVICE void multiply(Products& products, int stage, bool is_ordered) const {

@@ -42,8 +42,7 @@ class Loader {
     for (int step = 0, box = 0; step < steps; ++step, ++turn_) {
       if (box % 32 == 0) {
         const int key = work.keys.start + (box + ptx::lane()) * box_keys;
-        own = key < work.keys.end ? problem_.slot_of(work.first_row, key) : Slot{};
-        own.page = greater(own.page, -1);
+        own = key < work.keys.end ? problem_.slot_of(work.longest_row, key) : Slot{};
       }
       ring.wait_empty(turn_);
       if (ptx::elect_one()) ring.full(turn_).arrive_expecting(storage_.kStepBytes + kStepKeys * kScaleBytes);

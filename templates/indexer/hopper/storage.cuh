@@ -25,9 +25,11 @@ struct Storage {
   // Full: the loader announces a step's bytes.
   // Empty: every consumer warp arrives, whether or not the step was its own.
   ptx::Pipeline<Config::kKeyStages> steps;
+  ptx::Mbarrier logits_written;  // every consumer warp arrives, after its last
 
   DEVICE void init() {
     steps.init(1, kConsumerWarps);
+    logits_written.init(kConsumerWarps);
     ptx::fence_barrier_init();
   }
 };
