@@ -137,7 +137,9 @@ Plan plan(const Problem& problem, const Target& target) {
 void launch(const Problem& checked, const Call& call) {
   Problem problem = checked;
   problem.alarm = call.alarm;
-  driver::launch(require_kernel(Key{}, call.target), {blocks_of(problem), kThreads, 0}, &problem, call);
+  const driver::Launch launch{blocks_of(problem), kThreads, 0,
+                              problem.task == Task::quantize ? "" : "_cached"};
+  driver::launch(require_kernel(Key{}, call.target), launch, &problem, call);
 }
 
 }  // namespace

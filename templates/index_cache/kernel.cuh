@@ -113,7 +113,10 @@ DEVICE int sequence_of(const Problem& problem, int own_row) {
   return own;
 }
 
+// Finding and checking slots takes registers, which would slow a plain quantize.
+template <bool kHasCache>
 DEVICE void run(const Problem& problem) {
+  const bool gathers = kHasCache && problem.task == Task::gather;
   const int64_t index = int64_t{blockIdx.x} * (kThreads / kRowLanes) + threadIdx.x / kRowLanes;
   const int lane = threadIdx.x % kRowLanes;
   const bool has_channels = index < problem.rows && lane * Channels::kCount < problem.dim;
@@ -121,22 +124,21 @@ DEVICE void run(const Problem& problem) {
   const int outer = problem.tokens.quotient(problem.heads.quotient(row));
   const int token = problem.tokens.remainder(problem.heads.quotient(row));
 
-  const bool reads_x = has_channels && problem.task != Task::gather;
+  const bool reads_x = has_channels && !gathers;
   const Channels x = reads_x ? load(problem, problem.x.at(outer, token, head), lane) : Channels{};
   Slot slot;
-  if (problem.task != Task::quantize && problem.batch > 0) {
+  if (kHasCache && problem.batch > 0) {
     const int sequence = problem.cu_seqlens ? sequence_of(problem, row) : outer;
     if (has_channels) slot = problem.slot_of(row, sequence);
   }
   const Place cached = slot.exists() ? Place::in(problem.cache, slot.page, slot.offset) : Place{};
   const Place packed = has_channels ? Place::in(problem.packed, outer, token, head) : Place{};
 
-  const Codes codes = problem.task == Task::gather
-                          ? (slot.is_bad() ? nan_codes() : cached.load(problem.format, lane))
+  const Codes codes = gathers ? (slot.is_bad() ? nan_codes() : cached.load(problem.format, lane))
                       : problem.format == IndexFormat::fp4 ? to_fp4(x, lane, has_channels)
                                                            : to_fp8(x);
-  (problem.task == Task::append ? Place{cached} : Place{packed}).store(problem.format, lane, codes);
-  if (problem.cu_seqlens) check_offsets(problem);
+  (kHasCache && !gathers ? Place{cached} : Place{packed}).store(problem.format, lane, codes);
+  if (kHasCache && problem.cu_seqlens) check_offsets(problem);
 }
 
 }  // namespace attngen::index_cache

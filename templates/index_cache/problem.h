@@ -35,7 +35,7 @@ struct Problem {
 
   // Counted through all sequences.
   HOST_DEVICE RaggedRows rows_of(int sequence) const {
-    return cu_seqlens ? RaggedRows::of(cu_seqlens, sequence, rows)
+    return cu_seqlens ? RaggedRows::of(cu_seqlens, sequence, batch, rows)
                       : RaggedRows{sequence * tokens.value, tokens.value, false, 0};
   }
 

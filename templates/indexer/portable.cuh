@@ -106,7 +106,7 @@ DEVICE void run(const Params& params) {
   static_assert(sizeof(Storage) <= Config::kSharedBytes && Config::kThreads == 32 * kWarps);
   const Problem& problem = params.problem;
   auto& storage = ptx::shared_storage<Storage>();
-  const int warp = threadIdx.x / 32, own_key = ptx::lane() % 4 * 8 + ptx::lane() / 4;
+  const int warp = ptx::uniform(threadIdx.x / 32), own_key = ptx::lane() % 4 * 8 + ptx::lane() / 4;
 
   Walk walk(problem, blockIdx.x, gridDim.x);
   for (Work work; walk.advance(work);) {

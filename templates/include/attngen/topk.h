@@ -9,7 +9,8 @@ extern "C" {
 #endif
 
 /* A row of `out` lists the chosen keys in ascending order, and then -1. Of equal scores the lower key wins.
- * NaN and -inf are never chosen. Indices are int32. */
+ * NaN and -inf are never chosen. A row that chooses a token without a slot is reported, and is all -1.
+ * Indices are int32. */
 typedef struct attngen_topk_params {
   size_t size;
   attngen_tensor scores; /* float32, bf16 or fp16 [rows, columns] */
