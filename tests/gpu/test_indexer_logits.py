@@ -124,7 +124,7 @@ def test_a_scales_sign_counts_as_its_rows(device, backend, heads, queries):
         return negated.view(values.dtype), torch.where(moves, -scales, scales)
 
     def small_integers(*rows):  # which every path sums exactly
-        values = torch.randint(-2, 3, (*rows, 128), device=device).to(torch.float8_e4m3fn)
+        values = torch.randint(-2, 3, (*rows, 128), device=device).float().to(torch.float8_e4m3fn)
         return values, torch.randint(1, 3, rows, device=device).float()
 
     pairs = small_integers(queries, heads), small_integers(700)
