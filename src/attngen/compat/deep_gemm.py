@@ -150,4 +150,4 @@ def _padded(like: Tensor, rows: int, name: str, columns: int, stride: int, dtype
         raise ValueError(f"{name} must be at least 0, got {columns}")
     if dtype not in (torch.float32, torch.bfloat16):
         raise ValueError(f"logits_dtype must be float32 or bfloat16, got {dtype}")
-    return like.new_empty((rows, stride), dtype=dtype)[:, :columns]
+    return like.new_empty(rows, stride, dtype=dtype)[:, :columns]

@@ -1,6 +1,7 @@
 """From queries to their best keys, some rows at a time, so that the logits never outgrow a budget."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -16,6 +17,8 @@ from attngen.reference._topk import expect_paging, result_for, sequence_of_rows
 
 _DEFAULT_BUDGET = 256 << 20
 _ROW_ALIGNMENT = 64  # elements
+
+_MaybeTensor = TypeVar("_MaybeTensor", Tensor, Tensor | None)
 
 
 def select(
@@ -75,12 +78,12 @@ def select(
         ends = ends.clamp(max=columns)
 
     for part in _parts(rows, len(scratch)):
-        scores, ranges = scratch[: part.stop - part.start], (starts[part], ends[part])
-        inputs = _rows_of(q, part), keys, weights[part], *ranges
-        score(packed_call(*inputs, False, max_keys, None, scores, True, part.start), backend)
-        results = out[part], _part_of(counts_out, part)
-        naming = page_table, _part_of(sequences, part), page_size, max_keys is not None, relative
-        TOPK.run(TopkCall(scores, *results, *ranges, *naming, part.start))
+        scores, ranges = part.leading(scratch), (part.of(starts), part.of(ends))
+        inputs = part.of_queries(q), keys, part.of(weights), *ranges
+        score(packed_call(*inputs, False, max_keys, None, scores, True, part.first), backend)
+        results = part.of(out), part.of(counts_out)
+        naming = page_table, part.of(sequences), page_size, max_keys is not None, relative
+        TOPK.run(TopkCall(scores, *results, *ranges, *naming, part.first))
     return out
 
 
@@ -144,23 +147,21 @@ def paged_select(
     ends = _key_counts(kv_lens, next_n)
 
     for part in _parts(batch, len(scratch) // max(next_n, 1)):
-        rows = slice(part.start * next_n, part.stop * next_n)
-        scores, table = scratch[: rows.stop - rows.start], page_table[part]
+        rows = _Part(part.first * next_n, part.size * next_n, part.is_whole)
+        scores, table = rows.leading(scratch), part.of(page_table)
         inputs = (
-            _rows_of(q, part),
+            part.of_queries(q),
             cache,
-            weights[part],
+            part.of(weights),
             table,
-            kv_lens[part],
-            _part_of(indices, part),
+            part.of(kv_lens),
+            part.of(indices),
             schedule,
         )
-        score(paged_call(*inputs, False, None, None, scores, True, part.start), backend)
-        results = out[rows], _part_of(counts_out, rows)
+        score(paged_call(*inputs, False, None, None, scores, True, part.first), backend)
+        results, ranges = (rows.of(out), rows.of(counts_out)), (None, rows.of(ends))
         naming = (table, None, page_size) if slots else (None, None, None)
-        TOPK.run(
-            TopkCall(scores[:, :capacity], *results, None, ends[rows], *naming, False, False, rows.start)
-        )
+        TOPK.run(TopkCall(scores[:, :capacity], *results, *ranges, *naming, False, False, rows.first))
     return out
 
 
@@ -228,19 +229,27 @@ def _scratch(
     return like.new_empty((groups * group_rows, pitch), dtype=dtype)[:, :columns]
 
 
-def _parts(count: int, size: int) -> Iterator[slice]:
+class _Part(NamedTuple):
+    """Neighbouring rows of a call. One that has them all makes no views, which cost more than its launches."""
+
+    first: int
+    size: int
+    is_whole: bool
+
+    def of(self, tensor: _MaybeTensor) -> _MaybeTensor:
+        return tensor if self.is_whole or tensor is None else tensor[self.first : self.first + self.size]
+
+    def of_queries(self, q: Queries) -> Queries:
+        return self.of(q) if isinstance(q, Tensor) else (self.of(q[0]), self.of(q[1]))
+
+    def leading(self, scratch: Tensor) -> Tensor:
+        return scratch if self.is_whole else scratch[: self.size]
+
+
+def _parts(count: int, size: int) -> list[_Part]:
     if size in (0, count):  # without a loop, a traced graph serves every count that fits
-        yield slice(0, count)
-    else:
-        yield from (slice(first, min(first + size, count)) for first in range(0, count, size))
-
-
-def _rows_of(q: Queries, part: slice) -> Queries:
-    return q[part] if isinstance(q, Tensor) else (q[0][part], _part_of(q[1], part))
-
-
-def _part_of(tensor: Tensor | None, part: slice) -> Tensor | None:
-    return None if tensor is None else tensor[part]
+        return [_Part(0, count, True)]
+    return [_Part(first, min(size, count - first), False) for first in range(0, count, size)]
 
 
 def _ceil_div(a: int, b: int) -> int:

@@ -41,7 +41,7 @@ def new_pair(like: Tensor, rows: tuple[int, ...], dim: int, format: Format) -> P
 def unpack_pair(name: str, pair: Tensor | tuple[Tensor, Tensor | None]) -> tuple[Tensor, Tensor | None]:
     if isinstance(pair, Tensor):
         return pair, None
-    if not isinstance(pair, tuple | list) or len(pair) != 2 or not isinstance(pair[0], Tensor):
+    if not isinstance(pair, (tuple, list)) or len(pair) != 2 or not isinstance(pair[0], Tensor):
         raise TypeError(f"{name} must be a pair of tensors, (values, scales), got {type(pair).__name__}")
     return pair[0], pair[1]
 

@@ -250,7 +250,10 @@ def _output(
     if out is None:
         expect_flags(clean=clean)
         columns = keys if max_keys is None else max_keys
-        return q.new_empty((rows, columns), dtype=dtype or torch.float32), True
+        return q.new_empty(rows, columns, dtype=dtype or torch.float32), True
     _expect_axes("out", out, "queries", "columns")
-    expect("out", out, (dtype or out.dtype,), (rows, "columns" if max_keys is None else max_keys))
+    if dtype is not None or (
+        max_keys is not None and out.shape[1] != max_keys
+    ):  # the operation checks the rest
+        expect("out", out, (dtype or out.dtype,), (rows, "columns" if max_keys is None else max_keys))
     return out, clean

@@ -71,12 +71,12 @@ def topk(
 
 def result_for(source: Tensor, rows: int, k: int, out: Tensor | None) -> Tensor:
     """Checks `k`, and checks `out` or makes one on the device of `source`."""
-    if not isinstance(k, int | torch.SymInt) or isinstance(k, bool):
+    if not isinstance(k, (int, torch.SymInt)) or isinstance(k, bool):
         raise TypeError(f"k must be an integer, got {type(k).__name__}")
     if not 1 <= k < 2**31:
         raise ValueError(f"k must be at least 1 and under 2^31, got {k}")
     if out is None:
-        return source.new_empty((rows, k), dtype=torch.int32)
+        return source.new_empty(rows, k, dtype=torch.int32)
     expect("out", out, INDEX, (rows, k))
     return out
 
