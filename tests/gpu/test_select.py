@@ -160,6 +160,14 @@ def test_results_may_not_overlap_what_another_part_needs(device):
         indexer.select(*problem, starts, ends, 40, budget=2816, out=starts[:40].clone().expand(45, 40))
 
 
+def test_the_cpu_path_refuses_a_later_parts_bad_value_before_it_writes():
+    *problem, starts, ends = packed_problem("cpu")
+    starts[-1], ends[-1], out = 0, 351, torch.full((45, 40), 7, dtype=torch.int32)
+    with pytest.raises(ValueError, match="max_keys is 350"):
+        indexer.select(*problem, starts, ends, 40, budget=2816, max_keys=350, out=out)
+    assert (out == 7).all()
+
+
 def test_explain_lists_the_launches_of_each_part(cuda):
     kernels = attngen.explain(indexer.select, *packed_problem(cuda), 40, budget=70_000)
     assert [name.split("_sm")[0] for name in kernels] == ["indexer", "topk"] * 2

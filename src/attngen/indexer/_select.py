@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from attngen._checks import INDEX, expect, expect_device, expect_tensors, require_tensor
+from attngen._several_launches import several_launches
 from attngen.indexer._logits import Backend, score
 from attngen.indexer._topk import TOPK, TopkCall
 from attngen.reference._index_checks import expect_flags, expect_own_memory, expect_size
@@ -21,6 +22,7 @@ _ROW_ALIGNMENT = 64  # elements
 _MaybeTensor = TypeVar("_MaybeTensor", Tensor, Tensor | None)
 
 
+@several_launches
 def select(
     q: Queries,
     keys: Pair,
@@ -70,8 +72,8 @@ def select(
     out = _checked_results(queries, rows, k, out, counts_out)
     scratch = _scratch(queries, rows, 1, columns if max_keys is None else max_keys, logits_dtype, budget)
     if len(scratch) < rows:
-        ranges = {"starts": starts, "ends": ends, "page_table": page_table, "sequences": sequences}
-        _expect_results_apart(out, counts_out, q=q, keys=keys, weights=weights, **ranges)
+        indices = {"starts": starts, "ends": ends, "page_table": page_table, "sequences": sequences}
+        _expect_results_apart(out, counts_out, q=q, keys=keys, weights=weights, **indices)
         if page_table is not None and sequences is None:
             sequences = sequence_of_rows(rows, page_table)
     if max_keys is not None:  # a compressed row does not show where the keys end
@@ -87,6 +89,7 @@ def select(
     return out
 
 
+@several_launches
 def paged_select(
     q: Queries,
     cache: Tensor,
@@ -160,7 +163,7 @@ def paged_select(
         )
         score(paged_call(*inputs, False, None, None, scores, True, part.first), backend)
         results, ranges = (rows.of(out), rows.of(counts_out)), (None, rows.of(ends))
-        naming = (table, None, page_size) if slots else (None, None, None)
+        naming = table if slots else None, None, page_size if slots else None
         TOPK.run(TopkCall(scores[:, :capacity], *results, *ranges, *naming, False, False, rows.first))
     return out
 
@@ -230,7 +233,7 @@ def _scratch(
 
 
 class _Part(NamedTuple):
-    """Neighbouring rows of a call. One that has them all makes no views, which cost more than its launches."""
+    """Neighbouring rows of a call. One with all makes no views, which cost more than its launches."""
 
     first: int
     size: int
