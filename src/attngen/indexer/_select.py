@@ -83,9 +83,20 @@ def select(
         scores, ranges = part.leading(scratch), (part.of(starts), part.of(ends))
         inputs = part.of_queries(q), keys, part.of(weights), *ranges
         score(packed_call(*inputs, False, max_keys, None, scores, True, part.first), backend)
-        results = part.of(out), part.of(counts_out)
-        naming = page_table, part.of(sequences), page_size, max_keys is not None, relative
-        TOPK.run(TopkCall(scores, *results, *ranges, *naming, part.first))
+        choice = TopkCall(
+            scores,
+            part.of(out),
+            part.of(counts_out),
+            starts=ranges[0],
+            ends=ranges[1],
+            page_table=page_table,
+            sequences=part.of(sequences),
+            page_size=page_size,
+            compressed=max_keys is not None,
+            relative=relative,
+            first_request=part.first,
+        )
+        TOPK.run(choice)
     return out
 
 
@@ -162,9 +173,20 @@ def paged_select(
             schedule,
         )
         score(paged_call(*inputs, False, None, None, scores, True, part.first), backend)
-        results, ranges = (rows.of(out), rows.of(counts_out)), (None, rows.of(ends))
-        naming = table if slots else None, None, page_size if slots else None
-        TOPK.run(TopkCall(scores[:, :capacity], *results, *ranges, *naming, False, False, rows.first))
+        choice = TopkCall(
+            scores[:, :capacity],
+            rows.of(out),
+            rows.of(counts_out),
+            starts=None,
+            ends=rows.of(ends),
+            page_table=table if slots else None,
+            sequences=None,
+            page_size=page_size if slots else None,
+            compressed=False,
+            relative=False,
+            first_request=rows.first,
+        )
+        TOPK.run(choice)
     return out
 
 
