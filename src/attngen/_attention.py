@@ -135,6 +135,8 @@ def attention(
     owns_out = out is None
     if out is None or out_dtype is not None:
         out = checked_output(q, "v", v, out, out_dtype)
+    if hasattr(q, _sage_scales.CODES_MARK):
+        _sage_scales.require_scales(sage, q_scale, k_scale, scale)
     # fmt: off
     return _attention(
         q, k, v, SEPARATE_OR_PAGED, 0, out, owns_out, cu_seqlens_q, cu_seqlens_k, causal, scale, window,
@@ -277,6 +279,8 @@ def _attention(
         or skip_counts is not None
     ):
         scales = NO_SAGE if sage is None else _sage_scales.unpack(sage)
+        if sage is not None:
+            _sage_scales.require_true_scores(sage, softcap, sinks, variant)
         precision = (q_scale, *scales, fast_fp8, *factor_pair(skip_softmax), skip_counts)
         run_extended(values, precision, variant, workspace, backend)
     elif variant is None:

@@ -68,6 +68,9 @@ void check_precision(const attngen_attention_params& params, const TensorReader&
   p.k_token_scales = token_scales(read.optional("sage.k", params.k_token_scales), params.k_token_block,
                                   {p.cu_seqlens_k != nullptr, p.kv_tokens, p.kv_heads}, p);
   check_channel_scales(read.optional("sage.v", params.v_channel_scales), p);
+  require(p.dtype != Dtype::int8 || p.q_token_scales.data || p.k_token_scales.data || p.v_channel_scales ||
+              p.q_scale.data || params.k_scale.dtype != ATTNGEN_ABSENT || params.scale,
+          "an int8 q needs sage, q_scale, k_scale or scale");
   require(!params.fast_fp8 || is_8_bit(p.dtype), "fast_fp8 needs ", kNarrowQueries);
   p.fast_fp8 = params.fast_fp8;
   p.skipping = skipping(params.skip_prefill_factor, params.skip_decode_factor,

@@ -42,3 +42,28 @@ def test_an_outlier_changes_no_other_requests_output(outlier):
     before = second_request()
     k[7] = outlier
     assert torch.equal(second_request(), before)
+
+
+@pytest.mark.parametrize("option", [{"softcap": 30.0}, {"sinks": torch.zeros(2)}], ids=["softcap", "sinks"])
+@pytest.mark.parametrize("attention", [attngen.attention, attngen.reference.attention])
+def test_smoothed_keys_are_refused_where_true_scores_count(attention, option):
+    q, k, v = torch.randn(3, 1, 9, 2, 32).bfloat16()
+    *codes, sage = attngen.sage_quantize(q, k, v)
+    assert attention(*codes, sage=sage, **option).isfinite().all()
+    *codes, sage = attngen.sage_quantize(q, k, v, smooth_k=True)
+    with pytest.raises(ValueError, match="smooth_k"):
+        attention(*codes, sage=sage, **option)
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.float8_e4m3fn], ids=str)
+def test_codes_are_refused_without_their_scales(dtype):
+    *codes, _ = attngen.sage_quantize(*torch.randn(3, 1, 9, 2, 32).bfloat16(), dtype=dtype)
+    with pytest.raises(ValueError, match="sage"):
+        attngen.attention(*codes)
+
+
+def test_any_int8_query_needs_a_scale(library_dir):
+    q = torch.zeros(1, 9, 2, 128, dtype=torch.int8)
+    for call in (attngen.attention, lambda *qkv: attngen.explain(attngen.attention, *qkv, sm=90)):
+        with pytest.raises(ValueError, match="int8 q needs"):
+            call(q, q, q.to(torch.float8_e4m3fn))

@@ -107,7 +107,8 @@ class Inputs:
 
     def _store(self, name: str, target: Tensor, tokens: Placement, values: Tensor) -> None:
         case = self._case
-        if by := case.q_scales if name == "q" else case.cache_scales:
+        q_scales = case.q_scales or ("one" if case.dtype == "int8" and not case.sage else None)
+        if by := q_scales if name == "q" else case.cache_scales:
             typical = _TYPICAL_SCALES[case.dtype if case.is_8_bit else case.kv_dtype]
             heads = case.heads if name == "q" and not case.q_scales_by_kv_head else case.kv_heads
             self.options[f"{name}_scale"] = typical * (0.5 + self._uniform(by, heads))

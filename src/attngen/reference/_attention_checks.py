@@ -271,7 +271,11 @@ def _check_8_bit_options(problem: Problem) -> None:
     by_head = [(*batch, heads) for batch in ((), (problem.batch,)) for heads in counts]
     expect("q_scale", problem.q_scale, _AT_LEAST_FLOAT32, (), (1,), (1, 1), *by_head)
     if (sage := problem.sage) is None:
+        scales = problem.q_scale, problem.k_scale, problem.scale
+        if problem.q.dtype == torch.int8 and all(scale is None for scale in scales):
+            raise ValueError("an int8 q needs sage, q_scale, k_scale or scale")
         return
+    _sage_scales.require_true_scores(sage, problem.softcap, problem.sinks, problem.variant)
     for name, stored, block in zip("qk", (problem.q, problem.k), sage.block_size, strict=True):
         *batch, tokens, heads, _ = stored.shape
         expect(f"sage.{name}", getattr(sage, name), _AT_LEAST_FLOAT32, (*batch, heads, -(-tokens // block)))
