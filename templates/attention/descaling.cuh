@@ -36,7 +36,7 @@ class KeyScales {
   }
 
   DEVICE void apply(float (&scores)[kKeys / 2]) const {
-    if (by_32_) {
+    if (by_32_ || are_alike_by_32()) {
       UNROLL
       for (int i = 0; i < kKeys / 2; ++i) scores[i] *= scales_[i / 16];
       return;
@@ -51,6 +51,14 @@ class KeyScales {
   }
 
  private:
+  // As are the scales for single tokens that ragged requests get, so that no two requests share one.
+  DEVICE bool are_alike_by_32() const {
+    bool are_alike = true;
+    UNROLL
+    for (const float scale : scales_) are_alike &= scale == __shfl_sync(ptx::kAllLanes, scale, 0);
+    return __all_sync(ptx::kAllLanes, are_alike);
+  }
+
   static constexpr int kEach = ceil_div(kKeys, 32);
 
   float scales_[kEach];

@@ -1,15 +1,41 @@
 #include "host/overlap.h"
 
-#include <functional>
-#include <map>
+#include <algorithm>
 
 #include "common/arithmetic.h"
 
 namespace attngen {
 namespace {
 
-// For each stride in bytes, how often it may be taken.
-using Steps = std::map<int64_t, int64_t, std::greater<>>;
+// A stride in bytes, and how often it may be taken.
+struct Step {
+  int64_t stride, limit;
+};
+
+// From the longest stride down to that of single bytes.
+class Steps {
+ public:
+  void add(const Tensor& tensor) {
+    add({1, tensor.element_bytes() - 1});
+    for (int axis = 0; axis < tensor.ndim(); ++axis)
+      if (const int64_t stride = tensor.byte_stride(axis)) add({stride, tensor.size64(axis) - 1});
+  }
+  const Step* begin() const { return steps_; }
+
+ private:
+  void add(Step step) {
+    Step* place = std::find_if(steps_, end_, [&](const Step& other) { return other.stride <= step.stride; });
+    if (place != end_ && place->stride == step.stride) {
+      place->limit += step.limit;
+    } else {
+      *end_++ = step;
+      std::rotate(place, end_ - 1, end_);
+    }
+  }
+
+  Step steps_[2 * ATTNGEN_MAX_DIMS + 1];
+  Step* end_ = steps_;
+};
 
 // From the first byte to the last.
 int64_t reach(const Tensor& tensor) {
@@ -19,21 +45,15 @@ int64_t reach(const Tensor& tensor) {
   return elements * tensor.element_bytes() - 1;
 }
 
-void add_steps(const Tensor& tensor, Steps& steps) {
-  steps[1] += tensor.element_bytes() - 1;
-  for (int axis = 0; axis < tensor.ndim(); ++axis)
-    if (const int64_t stride = tensor.byte_stride(axis)) steps[stride] += tensor.size64(axis) - 1;
-}
-
 // Whether steps from `step` on, which go `most` far in all, add up to `distance`. Strides that nest leave a
 // choice or two at each. Others could leave very many, and count as overlapping once `tries` are spent.
-bool adds_up(Steps::const_iterator step, int64_t most, int64_t distance, int& tries) {
+bool adds_up(const Step* step, int64_t most, int64_t distance, int& tries) {
   const auto [stride, limit] = *step;
   if (stride == 1) return distance <= limit;
   most -= stride * limit;
   const int64_t fewest = ceil_div(greater<int64_t>(distance - most, 0), stride);
   for (int64_t count = fewest; count <= lesser(limit, distance / stride); ++count)
-    if (--tries < 0 || adds_up(std::next(step), most, distance - count * stride, tries)) return true;
+    if (--tries < 0 || adds_up(step + 1, most, distance - count * stride, tries)) return true;
   return false;
 }
 
@@ -47,8 +67,8 @@ bool overlap(const Tensor& a, const Tensor& b) {
   const int64_t most = reach(a) + reach(b);
   if (distance > most) return false;
   Steps steps;
-  add_steps(a, steps);
-  add_steps(b, steps);
+  steps.add(a);
+  steps.add(b);
   int tries = 1 << 16;
   return adds_up(steps.begin(), most, distance, tries);
 }

@@ -18,6 +18,7 @@ import torch
 
 import attngen
 from attngen import _verification
+from attngen_generator._cards import best_sm
 
 DEVICE = torch.device(os.environ.get("ATTNGEN_TEST_DEVICE", "cuda"))
 HAVE_DEVICE = DEVICE.type == "cpu" or torch.cuda.is_available()
@@ -37,8 +38,7 @@ def card_kernels(config):
     """The library's kernels for this card."""
     folder = config.library_under_test()
     kernels = json.loads((folder / "manifest.json").read_text())["kernels"]
-    major, minor = divmod(device_sm(), 10)
-    sm = max((k["sm"] for k in kernels if k["sm"] // 10 == major and k["sm"] % 10 <= minor), default=None)
+    sm = best_sm((kernel["sm"] for kernel in kernels), device_sm())
     if sm is None:
         raise attngen.NoKernelError(f"The library in {folder} has no kernel for SM {device_sm()}")
     return [k for k in kernels if k["sm"] == sm]

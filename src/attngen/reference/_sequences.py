@@ -12,7 +12,7 @@ from attngen._checks import LENGTH_LIMIT
 from ._lengths import check_lengths
 from ._page_map import ring_slots
 from ._problem import Problem
-from ._ragged import split_rows
+from ._ragged_rows import bad_offsets
 
 
 class Spans(NamedTuple):
@@ -39,7 +39,7 @@ def query_spans(problem: Problem) -> Spans:
         tokens = problem.q.shape[1]
         starts, room = torch.arange(problem.batch, device="cpu") * tokens, _filled(problem.batch, tokens)
     else:
-        starts, room = split_rows("cu_seqlens_q", problem.cu_seqlens_q, len(problem.q))
+        starts, room = _split("cu_seqlens_q", problem.cu_seqlens_q, len(problem.q))
     if problem.q_lens is None:
         return Spans(starts, room, room)
     return Spans(starts, room, _within("q_lens", _on_cpu(problem.q_lens).clamp(min=0) * (room > 0), room))
@@ -54,7 +54,7 @@ def key_spans(problem: Problem) -> Spans:
     if problem.kv_lens is not None:
         in_use &= _on_cpu(problem.kv_lens) > 0
     if problem.cu_seqlens_k is not None:
-        starts, room = split_rows("cu_seqlens_k", problem.cu_seqlens_k, len(problem.k), in_use)
+        starts, room = _split("cu_seqlens_k", problem.cu_seqlens_k, len(problem.k), in_use)
     else:
         starts, room = _filled(problem.batch, 0), _filled(problem.batch, _capacity(problem))
     if problem.kv_lens is None:
@@ -143,6 +143,15 @@ def _capacity(problem: Problem) -> int:
 
 def _filled(count: int, value: int) -> Tensor:
     return torch.full((count,), value, device="cpu")
+
+
+def _split(name: str, offsets: Tensor, tokens: int, in_use: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    offsets = _on_cpu(offsets)
+    has_rows = offsets.diff() > 0 if in_use is None else (offsets.diff() > 0) & in_use
+    for request, complaint in bad_offsets(name, offsets, tokens).items():
+        if has_rows[request]:
+            raise ValueError(complaint)
+    return offsets[:-1] * has_rows, offsets.diff() * has_rows
 
 
 def _on_cpu(values: Tensor) -> Tensor:
