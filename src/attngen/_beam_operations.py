@@ -1,57 +1,42 @@
 """The beam search operations. They keep no state, and work on tensors that the caller owns."""
 
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
+from torch import Tensor
+from torch.compiler import is_compiling
 
+from attngen import _bad_values
 from attngen._operation import Operation
 from attngen.reference._beam_arguments import (
+    GATHER_WRITES,
+    STEP_WRITES,
     BeamGather,
     BeamStep,
     BeamTrace,
     WordCollection,
-    check_collection_values,
-    check_step_values,
-    check_trace_values,
 )
 from attngen.reference._beam_gather import collect_words, gather_beams, trace_beams
 from attngen.reference._beam_step import beam_step
 
-_SEQUENCES = ("tokens", "lengths", "cum_log_probs", "log_probs")
-
-BEAM_STEP = Operation(
-    "beam_step",
-    BeamStep,
-    writes=(
-        *("out", "parents", "finished", "done", "worst_scores"),
-        *("cache_indirection", "next_cache_indirection"),
-        *_SEQUENCES,
-        *(f"hypothesis_{name}" for name in (*_SEQUENCES, "scores", "counts")),
-        *("tree_tokens", "tree_parents", "tree_log_probs"),
-    ),
-    on_cpu=beam_step,
-    check_values=check_step_values,
-)
-GATHER_BEAMS = Operation(
-    "gather_beams",
-    BeamGather,
-    writes=("scores", *(f"out_{name}" for name in _SEQUENCES)),
-    on_cpu=gather_beams,
-)
+BEAM_STEP = Operation("beam_step", BeamStep, writes=STEP_WRITES, on_cpu=beam_step)
+GATHER_BEAMS = Operation("gather_beams", BeamGather, writes=GATHER_WRITES, on_cpu=gather_beams)
 TRACE_BEAMS = Operation(
-    "trace_beams",
-    BeamTrace,
-    writes=("tokens", "log_probs"),
-    on_cpu=trace_beams,
-    check_values=check_trace_values,
+    "trace_beams", BeamTrace, writes=("tokens", "log_probs", "finished"), on_cpu=trace_beams
 )
-COLLECT_WORDS = Operation(
-    "collect_words",
-    WordCollection,
-    writes=("out",),
-    on_cpu=collect_words,
-    check_values=check_collection_values,
-)
+COLLECT_WORDS = Operation("collect_words", WordCollection, writes=("out", "finished"), on_cpu=collect_words)
+
+
+def as_one_call(tensor: Tensor) -> AbstractContextManager[None]:
+    """Raises what earlier calls have reported now, and nothing between the operations that follow.
+
+    They need no check of them all first: but for the last, they write only scratch and marks of bad values.
+    """
+    if is_compiling() or not tensor.is_cuda:
+        return nullcontext()
+    _bad_values.check(wait=False)
+    return _bad_values.mode(_bad_values.Mode.DEFERS_BAD_VALUES)
 
 
 def gathered(state: dict[str, Any], with_log_probs: bool = True) -> BeamGather:

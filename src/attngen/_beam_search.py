@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from attngen._beam_operations import BEAM_STEP, gathered
+from attngen._beam_operations import BEAM_STEP, as_one_call, gathered
 from attngen._checks import INDEX, checked_integer, expect, expect_device, expect_tensors
 from attngen._decoder_operations import PROCESS_LOGITS
 from attngen._requests import Requests, Tokens, new_table
@@ -19,11 +19,16 @@ from attngen.reference._settings import LARGEST_FLOAT, LOGITS
 from attngen.reference._words import ends_with_word
 
 _EARLY_STOPPING = (False, True, "never")  # numbered as in beam_search.h
-_PROCESSING = ProcessArguments._fields[ProcessArguments._fields.index("embedding_bias") : -1]
+_PROCESSING = ProcessArguments._fields[
+    ProcessArguments._fields.index("embedding_bias") : ProcessArguments._fields.index("allows_virtual_tokens")
+]
 
 
 class Beams(NamedTuple):
-    """Each slot's best sequences, best first. A missing one has length 0 and score -inf."""
+    """Each slot's best sequences, best first. A missing one has length 0 and score -inf.
+
+    Those of a request with a bad value have length 0, tokens of -1, and NaN.
+    """
 
     tokens: Tensor  # int32 [slots, beams, max_length]: the prompt, the generated tokens, then padding
     lengths: Tensor  # int32 [slots, beams], prompt included
@@ -36,7 +41,7 @@ class Hypothesis(NamedTuple):
     tokens: list[int]  # the generated ones
     log_probs: list[float]
     score: float
-    finish_reason: str | None  # "end_token", "stop_word", "length" or "invalid_logits"
+    finish_reason: str | None  # "end_token", "stop_word", "length", "invalid_logits" or "bad_value"
 
 
 class BeamSearch:
@@ -122,6 +127,9 @@ class BeamSearch:
         self.cache_indirection = table(torch.int32, beams, self._ring_size or max_length)
         self.finished = table(torch.uint8, beams, value=int(Finished.EMPTY))
         self._beam_prompt_lengths = table(torch.int32, beams)
+        # Each beam as a slot of its own. The last row is for whatever names no slot.
+        self._beam_slots = new_table(slots + 1, device, torch.int32, beams, value=NO_SLOT)
+        self._beam_slots[:slots] = torch.arange(slots * beams, device=device).view(slots, beams)
         self._diversity_rate, self._early_stopping = table(torch.float32), table(torch.int32)
 
     def add(
@@ -217,7 +225,7 @@ class BeamSearch:
             parents: int32 `[rows, beams]`. Receives the beam that each new one continues.
 
         Returns:
-            int32 `[rows, beams]`: each beam's new token, or `pad_token`.
+            int32 `[rows, beams]`: each beam's new token, or `pad_token`. A bad value gives -1.
         """
         expect_tensors(logits=logits)
         expect("slots", slots, INDEX, ("rows",))
@@ -230,8 +238,9 @@ class BeamSearch:
         if out is None:
             out = logits.new_empty((rows, beams), dtype=torch.int32)
         settings = self._requests.tensors
+        processing = self._processing(logits.detach().flatten(0, -2), slots)
         arguments = BeamStep(
-            self._processed(logits.detach().flatten(0, -2), slots),
+            processing.out,
             out,
             self.finished,
             slots=slots,
@@ -247,7 +256,9 @@ class BeamSearch:
             ring_size=self._ring_size,
             **self._state,
         )
-        BEAM_STEP.run(arguments)
+        with as_one_call(logits):
+            PROCESS_LOGITS.run(processing)
+            BEAM_STEP.run(arguments)
         return out
 
     def all_finished(self) -> bool:
@@ -264,6 +275,8 @@ class BeamSearch:
         finished, begin = int(self.finished[slot, 0]), int(self._state["prompt_lengths"][slot])
         if finished & Finished.EMPTY:
             raise ValueError(f"slot {slot} holds no request")
+        if finished & Finished.BAD_VALUE:
+            return [Hypothesis([], [], math.nan, "bad_value")]
         tokens, lengths, scores, _, log_probs = (
             part[0].cpu() for part in self._gather(slice(slot, slot + 1))
         )
@@ -291,26 +304,32 @@ class BeamSearch:
         ]
 
     def _gather(self, slots: slice) -> Beams:
-        found = gathered({name: table[slots] for name, table in self._state.items()})
+        found = gathered(
+            {name: table[slots] for name, table in (self._state | {"finished": self.finished}).items()}
+        )
         assert found.out_log_probs is not None
         return Beams(
             found.out_tokens, found.out_lengths, found.scores, found.out_cum_log_probs, found.out_log_probs
         )
 
-    def _processed(self, logits: Tensor, slots: Tensor | None) -> Tensor:
-        """Applies the penalties and bans, to each beam as if it were a request of its own."""
+    def _processing(self, logits: Tensor, slots: Tensor | None) -> ProcessArguments:
+        """The penalties and bans, for each beam as if it were a request of its own."""
         if not self._renormalize:
             logits = logits[:, : self._vocab_size].log_softmax(1, dtype=torch.float32)
         if slots is not None:
-            beams = torch.arange(self._beams, dtype=torch.int32, device=slots.device)
-            slots = (slots[:, None] * self._beams + beams).flatten().clamp_min(NO_SLOT)
+            slots = self._beam_slots.to(slots.device)[slots.clamp(NO_SLOT, len(self.tokens))].flatten()
         out = logits.new_empty((len(logits), self._vocab_size), dtype=torch.float32)
         histories = self.tokens.flatten(0, 1), self.lengths.flatten(), self._beam_prompt_lengths.flatten()
         settings: dict[str, Any] = {name: self._requests.tensors.get(name) for name in _PROCESSING}
-        PROCESS_LOGITS.run(
-            ProcessArguments(logits, out, *histories, slots, rows_per_setting=self._beams, **settings)
+        return ProcessArguments(
+            logits,
+            out,
+            *histories,
+            slots,
+            rows_per_setting=self._beams,
+            finished=self.finished.flatten(),
+            **settings,
         )
-        return out
 
 
 def _real(name: str, value: object, low: float, needs: str) -> float:

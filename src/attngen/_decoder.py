@@ -17,7 +17,7 @@ class Result(NamedTuple):
 
     tokens: list[int]
     log_probs: list[float]
-    finish_reason: str | None  # "end_token", "stop_word", "length" or "invalid_logits"
+    finish_reason: str | None  # "end_token", "stop_word", "length", "invalid_logits" or "bad_value"
 
 
 class Decoder:
@@ -42,7 +42,8 @@ class Decoder:
         log_probs: float32 `[slots, max_length]`: of each generated token, at its place in `tokens`.
         cum_log_probs: float32 `[slots]`: their sum.
         finished: uint8 `[slots]`: 0 while a request runs. Its bits are 1 for an end token, 2 for a stop word,
-            4 for the length limit, 8 for an empty slot and 16 for logits that hold a NaN or only -inf.
+            4 for the length limit, 8 for an empty slot, 16 for logits that hold a NaN or only -inf, and
+            32 for a bad value.
     """
 
     def __init__(
@@ -105,7 +106,7 @@ class Decoder:
 
         Args:
             slot: From 0.
-            prompt: Token ids, fewer than `max_length`. A tensor on the GPU is copied there, unchecked.
+            prompt: Token ids, fewer than `max_length`. A tensor on the GPU is checked by the first step.
             max_new_tokens: By default, as many as `max_length` leaves room for.
             min_new_tokens: End tokens are banned until this many tokens have been generated.
             end_tokens: Each finishes the request, and stays in its tokens.
@@ -169,7 +170,7 @@ class Decoder:
             workspace: Scratch memory of `attngen.workspace_size` bytes.
 
         Returns:
-            int32 `[rows]`: the new tokens, and `pad_token` for rows that generated none.
+            int32 `[rows]`: the new tokens, `pad_token` for rows that generated none, and -1 for a bad value.
         """
         expect_logits(logits)
         if out is None:

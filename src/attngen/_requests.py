@@ -125,7 +125,8 @@ class Requests:
             raise ValueError(
                 f"prompt must be shorter than max_length, {max_length}, got {len(prompt)} tokens"
             )
-        return prompt
+        # So that narrowing makes no bad id a good one.
+        return prompt.clamp(-LARGEST_INT - 1, LARGEST_INT) if prompt.dtype == torch.int64 else prompt
 
     def _end_tokens(self, end_tokens: int | Tokens) -> Tensor:
         tokens = self._token_list("end_tokens", [end_tokens] if isinstance(end_tokens, int) else end_tokens)

@@ -11,12 +11,13 @@ from attngen.reference._settings import (
     SMALLEST_FLOAT,
     Integers,
     Reals,
-    check_values,
     fresh_seeds,
     number_or_rows,
 )
+from attngen.reference._written import expect_written_apart
 
 _OPTIONS = ("temperature", "top_k", "top_p", "min_p", "seed", "offset")
+_WRITES = ("out", "log_probs")
 
 
 class _Arguments(NamedTuple):
@@ -77,6 +78,7 @@ def sample(  # type: ignore[misc]
 
     Returns:
         int32 `[rows]`, and float32 `[rows]` if asked. A row that holds a NaN or only -inf gives -1 and NaN.
+        So does one with an option out of range in a GPU tensor, which is also reported as a bad value.
 
     Raises:
         ValueError: An argument is wrong. Nothing was written.
@@ -105,6 +107,9 @@ def sample(  # type: ignore[misc]
 
 
 def _on_cpu(arguments: _Arguments) -> None:
+    expect_written_apart(
+        {name.removeprefix("row_"): value for name, value in arguments._asdict().items()}, _WRITES
+    )
     options = {}
     for name in _OPTIONS:
         rows = getattr(arguments, f"row_{name}")
@@ -114,11 +119,4 @@ def _on_cpu(arguments: _Arguments) -> None:
         arguments.log_probs.copy_(log_probs)
 
 
-def _check_values(arguments: _Arguments) -> None:
-    for name in _OPTIONS:
-        check_values(name, getattr(arguments, f"row_{name}"))
-
-
-_SAMPLE = Operation(
-    "sample", _Arguments, writes=("out", "log_probs"), on_cpu=_on_cpu, check_values=_check_values
-)
+_SAMPLE = Operation("sample", _Arguments, writes=_WRITES, on_cpu=_on_cpu)

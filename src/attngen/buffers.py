@@ -1,7 +1,8 @@
 """Fills and copies between the batch buffers of a serving engine, for any dtype and size.
 
 Every function writes in place, checks its arguments first, and raises ValueError if one is wrong. Slots,
-offsets and sizes are int32 or int64 tensors, which are read on the device.
+offsets and sizes are int32 or int64 tensors, which are read on the device. One that leads outside its tensor
+is a bad value: see `attngen.check`.
 """
 
 from collections.abc import Sequence
@@ -15,10 +16,9 @@ from attngen._operation import Operation
 from attngen.reference import buffers as _reference
 from attngen.reference._buffer_checks import (
     Value,
-    check_ranges,
-    check_slots,
     element,
     expect_dtype_of,
+    expect_int,
     fragment_list,
 )
 
@@ -45,7 +45,7 @@ def fill_batch(buffer: Tensor, slots: Tensor, values: Value) -> None:
 
     Args:
         buffer: `[slots, ...]`.
-        slots: `[count]`, distinct. Negative ones are skipped.
+        slots: `[count]`, distinct if each has a value of its own. Negative ones are skipped.
         values: `[count]` of the buffer's dtype, or one value for all, as `fill` takes it.
     """
     _fill(buffer, require_tensor("slots", slots), "values", values)
@@ -56,14 +56,15 @@ def gather_batch(buffer: Tensor, slots: Tensor, *, out: Tensor | None = None) ->
 
     Args:
         buffer: `[slots, ...]`.
-        slots: `[count]`. A negative one leaves its row of `out` as it was.
+        slots: `[count]`. A negative one leaves its row of `out` as it was, or zero if `out` is new.
         out: `[count, ...]`, apart from the buffer. By default a new tensor.
     """
     buffer, slots = require_tensor("buffer", buffer), require_tensor("slots", slots)
+    is_new = out is None
     if out is None:
         out = buffer.new_empty((slots.numel(), *buffer.shape[1:]))
     expect_dtype_of("buffer", buffer, out=out)
-    _GATHER.run(_Gather(buffer, slots, out, buffer.element_size()))
+    _GATHER.run(_Gather(buffer, slots, out, buffer.element_size(), is_new))
     return out
 
 
@@ -114,6 +115,8 @@ def merge_logits(
         first_slot: The slot of the fragments' first request.
         first_step: The step of the first fragment.
     """
+    expect_int("first_slot", first_slot)
+    expect_int("first_step", first_step)
     _MERGE.run(_Merge(out, fragment_list(fragments, out), first_slot, first_step, out.element_size()))
     return out
 
@@ -150,6 +153,7 @@ class _Gather(NamedTuple):
     slots: Tensor
     out: Tensor
     element_bytes: int
+    zeroes_skipped: bool
 
 
 class _Copy(NamedTuple):
@@ -187,6 +191,12 @@ def _fill_on_cpu(arguments: _Fill) -> None:
         _reference.fill_batch(buffer, slots, values)
 
 
+def _gather_on_cpu(arguments: _Gather) -> None:
+    if arguments.zeroes_skipped:
+        _reference.fill(arguments.out, 0)
+    _reference.gather_batch(arguments.buffer, arguments.slots, out=arguments.out)
+
+
 def _tile_on_cpu(arguments: _Tile) -> None:
     tile = _reference.scatter_beams if arguments.first_beam_only else _reference.tile_beams
     tile(arguments.rows, arguments.beams, out=arguments.out)
@@ -197,21 +207,18 @@ _FILL = Operation(
     _Fill,
     writes=("buffer",),
     on_cpu=_fill_on_cpu,
-    check_values=lambda given: check_slots(given.slots, given.buffer, distinct=True),
 )
 _GATHER = Operation(
     "gather_batch",
     _Gather,
     writes=("out",),
-    on_cpu=lambda given: _reference.gather_batch(given.buffer, given.slots, out=given.out),
-    check_values=lambda given: check_slots(given.slots, given.buffer, distinct=False),
+    on_cpu=_gather_on_cpu,
 )
 _COPY = Operation(
     "copy_batch",
     _Copy,
     writes=("target",),
     on_cpu=lambda given: _reference.copy_batch(*given[:-1]),
-    check_values=lambda given: check_ranges(*given[:-1]),
 )
 _TILE = Operation("tile_beams", _Tile, writes=("out",), on_cpu=_tile_on_cpu)
 _MERGE = Operation(

@@ -39,30 +39,39 @@ Plan plan(const Gather& gather, const Target& target) { return plan_for(gather.s
 Plan plan(const Trace& trace, const Target& target) { return plan_for(trace.slots, target); }
 Plan plan(const WordCollection& lists, const Target& target) { return plan_for(lists.slots, target); }
 
-void launch_entry(const char* suffix, unsigned blocks, const void* problem, const Call& call,
+template <class Problem>
+void launch_entry(const char* suffix, unsigned blocks, const Problem& problem, const Call& call,
                   int threads = kThreads) {
-  driver::launch(require_kernel(Key{}, call.target), {blocks, threads, 0, suffix}, problem, call);
+  driver::launch(require_kernel(Key{}, call.target), {blocks, threads, 0, suffix}, &problem, call);
+}
+
+template <class Problem>
+Problem with_alarm(Problem problem, const Call& call) {
+  problem.alarm = call.alarm;
+  return problem;
 }
 
 void launch(const Step& given, const Call& call) {
-  Step step = given;
+  Step step = with_alarm(given, call);
   call.require_workspace(place_in(uintptr_t(call.workspace), step));
   step.reorder_blocks = std::clamp(ceil_div(step.state.max_length, kReorderThreads), 1, kMostReorderBlocks);
   const unsigned rows = step.rows, beams = rows * step.state.width;
-  launch_entry("", beams * step.slice_count, &step, call);
-  launch_entry("_propose", beams, &step, call);
-  launch_entry("_choose", rows, &step, call);
-  launch_entry("_reorder", rows * step.reorder_blocks, &step, call, kReorderThreads);
+  launch_entry("", beams * step.slice_count, step, call);
+  launch_entry("_propose", beams + rows, step, call);
+  launch_entry("_choose", rows, step, call);
+  launch_entry("_reorder", rows * step.reorder_blocks, step, call, kReorderThreads);
 }
 
 void launch(const Gather& gather, const Call& call) {
-  launch_entry("_gather", gather.state.slots * gather.state.width, &gather, call);
+  launch_entry("_gather", gather.state.slots * gather.state.width, with_alarm(gather, call), call);
 }
 
-void launch(const Trace& trace, const Call& call) { launch_entry("_trace", trace.slots, &trace, call); }
+void launch(const Trace& trace, const Call& call) {
+  launch_entry("_trace", trace.slots, with_alarm(trace, call), call);
+}
 
 void launch(const WordCollection& lists, const Call& call) {
-  launch_entry("_collect_words", lists.slots, &lists, call);
+  launch_entry("_collect_words", lists.slots, with_alarm(lists, call), call);
 }
 
 }  // namespace

@@ -5,9 +5,13 @@
 #include <type_traits>
 
 #include "decoder/checks.h"
+#include "host/overlap.h"
+#include "sample/apart_reader.h"
 
 namespace attngen::beam_search {
 namespace {
+
+using sample::Access, sample::ApartReader;
 
 constexpr int kLongest = 1 << 30;  // of sequences and vocabularies, so that indices past them fit an int
 constexpr const char* kBySlot = "[slots]";
@@ -26,18 +30,13 @@ Table<T> table(const Tensor& tensor, const Shape& shape, const char* axes) {
   return table;
 }
 
-template <class T>
-Table<T> written(const Tensor& tensor, const Shape& shape, const char* axes) {
-  return table<T>(tensor.require_writable(), shape, axes);
-}
-
 // `[slots, beams, max_length]`
 Shape geometry_of(const Tensor& tokens) {
   tokens.require_ndim(3, kByToken);
   require(1 <= tokens.size(1) && tokens.size(1) <= kMaxBeams, tokens.name(), " must have from 1 to ",
           kMaxBeams, " beams, got ", tokens.size(1));
   require(tokens.size(0) <= INT_MAX / kMaxBeams && tokens.size(2) <= kLongest, tokens.name(),
-          " must have under 2^25 slots and at most 2^30 tokens, got shape ", tokens.shape());
+          " must have under 2^25 slots and at most 2^30 tokens, got shape ", tokens.shape(), kLimit);
   return tokens.shape();
 }
 
@@ -46,20 +45,22 @@ struct Names {
 };
 
 Sequences sequences(const attngen_sequences& given, const Names& names, const Shape& shape,
-                    const TensorReader& reader) {
+                    ApartReader& reader, Access access) {
   const Shape each{shape.sizes[0], shape.sizes[1]};
-  return {written<int32_t>(reader.required(names.tokens, given.tokens).require_rows(4), shape, kByToken),
-          written<int32_t>(reader.required(names.lengths, given.lengths), each, kByBeam),
-          written<float>(reader.required(names.cum_log_probs, given.cum_log_probs), each, kByBeam),
-          written<float>(reader.optional(names.log_probs, given.log_probs), shape, kByToken)};
+  return {
+      table<int32_t>(reader.required(names.tokens, given.tokens, access).require_rows(4), shape, kByToken),
+      table<int32_t>(reader.required(names.lengths, given.lengths, access), each, kByBeam),
+      table<float>(reader.required(names.cum_log_probs, given.cum_log_probs, access), each, kByBeam),
+      table<float>(reader.optional(names.log_probs, given.log_probs, access), shape, kByToken)};
 }
 
-State check_state(const attngen_beam_state& given, const TensorReader& reader) {
-  const Shape shape = geometry_of(reader.required("tokens", given.beams.tokens));
+State check_state(const attngen_beam_state& given, ApartReader& reader, Access access) {
+  const Shape shape = geometry_of(reader.plain.required("tokens", given.beams.tokens));
   State state{};
   state.slots = shape.sizes[0], state.width = shape.sizes[1], state.max_length = shape.sizes[2];
   const Shape slots{state.slots};
-  state.beams = sequences(given.beams, {"tokens", "lengths", "cum_log_probs", "log_probs"}, shape, reader);
+  state.beams =
+      sequences(given.beams, {"tokens", "lengths", "cum_log_probs", "log_probs"}, shape, reader, access);
   state.prompt_lengths =
       table<int32_t>(reader.required("prompt_lengths", given.prompt_lengths), slots, kBySlot);
   state.pad_tokens = table<int32_t>(reader.required("pad_tokens", given.pad_tokens), slots, kBySlot);
@@ -69,22 +70,23 @@ State check_state(const attngen_beam_state& given, const TensorReader& reader) {
     for (const attngen_tensor* part :
          {&given.hypotheses.lengths, &given.hypotheses.cum_log_probs, &given.hypotheses.log_probs,
           &given.hypothesis_scores, &given.hypothesis_counts, &given.done})
-      reader.optional("each tensor of the hypotheses", *part).only_with(false, "hypothesis_tokens");
+      reader.plain.optional("each tensor of the hypotheses", *part).only_with(false, "hypothesis_tokens");
     return state;
   }
   const Names names{"hypothesis_tokens", "hypothesis_lengths", "hypothesis_cum_log_probs",
                     "hypothesis_log_probs"};
-  state.hypotheses = sequences(given.hypotheses, names, shape, reader);
+  state.hypotheses = sequences(given.hypotheses, names, shape, reader, access);
   require(state.beams.log_probs || !state.hypotheses.log_probs, "hypothesis_log_probs needs log_probs");
-  state.hypothesis_scores = written<float>(reader.required("hypothesis_scores", given.hypothesis_scores),
-                                           slots.with({state.width}), kByBeam);
+  state.hypothesis_scores =
+      table<float>(reader.required("hypothesis_scores", given.hypothesis_scores, access),
+                   slots.with({state.width}), kByBeam);
   state.hypothesis_counts =
-      written<int32_t>(reader.required("hypothesis_counts", given.hypothesis_counts), slots, kBySlot);
-  state.done = written<uint8_t>(reader.required("done", given.done), slots, kBySlot);
+      table<int32_t>(reader.required("hypothesis_counts", given.hypothesis_counts, access), slots, kBySlot);
+  state.done = table<uint8_t>(reader.required("done", given.done, access), slots, kBySlot);
   return state;
 }
 
-void check_rows(const attngen_beam_step_params& params, const TensorReader& reader, Step& step) {
+void check_rows(const attngen_beam_step_params& params, ApartReader& reader, Step& step) {
   const Tensor logits = reader.required("logits", params.logits),
                slots = reader.optional("slots", params.slots);
   const int width = step.state.width;
@@ -102,14 +104,15 @@ void check_rows(const attngen_beam_step_params& params, const TensorReader& read
   require(0 < step.vocab && step.vocab <= kLongest, "logits must have from 1 to 2^30 columns, got ",
           step.vocab);
   step.slice_count = ceil_div(step.vocab, kSliceLogits);
-  require(int64_t{logits.size(0)} * step.slice_count <= INT_MAX, "logits must be smaller, got shape ",
-          logits.shape());
-  step.out = written<int32_t>(reader.required("out", params.out), {step.rows, width}, "[rows, beams]");
-  step.parents =
-      written<int32_t>(reader.optional("parents", params.parents), {step.rows, width}, "[rows, beams]");
+  require(int64_t{logits.size(0)} * step.slice_count + step.rows <= INT_MAX,
+          "logits must be smaller, got shape ", logits.shape(), kLimit);
+  step.out =
+      table<int32_t>(reader.required("out", params.out, Access::write), {step.rows, width}, "[rows, beams]");
+  step.parents = table<int32_t>(reader.optional("parents", params.parents, Access::write), {step.rows, width},
+                                "[rows, beams]");
 }
 
-void check_settings(const attngen_beam_step_params& params, const TensorReader& reader, Step& step) {
+void check_settings(const attngen_beam_step_params& params, ApartReader& reader, Step& step) {
   const Shape slots{step.state.slots};
   const Tensor end_tokens = reader.optional("end_tokens", params.end_tokens);
   step.end_tokens = table<int32_t>(end_tokens, slots.with({Shape::kAny}), "[slots, count]");
@@ -127,16 +130,17 @@ void check_settings(const attngen_beam_step_params& params, const TensorReader& 
   step.trtllm_rules = params.trtllm_rules;
 }
 
-void check_indirection(const attngen_beam_step_params& params, const TensorReader& reader, Step& step) {
+void check_indirection(const attngen_beam_step_params& params, ApartReader& reader, Step& step) {
   constexpr const char* kAxes = "[slots, beams, cache slots]";
-  const Tensor current = reader.optional("cache_indirection", params.cache_indirection);
-  const Tensor next = reader.optional("next_cache_indirection", params.next_cache_indirection);
+  const Tensor current = reader.plain.optional("cache_indirection", params.cache_indirection);
+  const Tensor next = reader.optional("next_cache_indirection", params.next_cache_indirection, Access::write);
   next.only_with(bool(current), "cache_indirection");
   require(params.ring_size || !params.kept_tokens, "kept_tokens needs ring_size");
   require(current || !params.ring_size, "ring_size needs cache_indirection");
   if (!current) return;
+  if (!is_same_view(current, next)) reader.add(current, next ? Access::read : Access::write);
   step.indirection = table<int32_t>(current, {step.state.slots, step.state.width, Shape::kAny}, kAxes);
-  step.next_indirection = written<int32_t>(next ? next : current, current.shape(), kAxes);
+  step.next_indirection = table<int32_t>(next ? next : current, current.shape(), kAxes);
   step.cache_slots = params.ring_size ? params.ring_size : step.state.max_length;
   require(step.cache_slots <= current.size(2), "cache_indirection must have ", step.cache_slots,
           " cache slots, got ", current.size(2));
@@ -149,36 +153,44 @@ void check_indirection(const attngen_beam_step_params& params, const TensorReade
 
 }  // namespace
 
-Step check_step(const attngen_beam_step_params& params, const TensorReader& reader) {
+Step check_step(const attngen_beam_step_params& params, const TensorReader& plain) {
+  ApartReader reader(plain);
   Step step{};
-  const State& state = step.state = check_state(params.state, reader);
+  const State& state = step.state = check_state(params.state, reader, Access::write);
   check_rows(params, reader, step);
   check_settings(params, reader, step);
   check_indirection(params, reader, step);
-  step.finished =
-      written<uint8_t>(reader.required("finished", params.finished), {state.slots, state.width}, kByBeam);
-  const Tensor worst_scores = reader.optional("worst_scores", params.worst_scores);
+  step.finished = table<uint8_t>(reader.required("finished", params.finished, Access::write),
+                                 {state.slots, state.width}, kByBeam);
+  const Tensor worst_scores = reader.optional("worst_scores", params.worst_scores, Access::write);
   step.worst_scores =
-      written<float>(worst_scores.only_with(bool(state.done), "hypothesis_tokens"), {state.slots}, kBySlot);
+      table<float>(worst_scores.only_with(bool(state.done), "hypothesis_tokens"), {state.slots}, kBySlot);
   const Shape shape{state.slots, state.width, state.max_length};
-  step.tree_tokens = written<int32_t>(reader.optional("tree_tokens", params.tree_tokens), shape, kByToken);
-  step.tree_parents = written<int32_t>(reader.optional("tree_parents", params.tree_parents), shape, kByToken);
+  step.tree_tokens =
+      table<int32_t>(reader.optional("tree_tokens", params.tree_tokens, Access::write), shape, kByToken);
+  step.tree_parents =
+      table<int32_t>(reader.optional("tree_parents", params.tree_parents, Access::write), shape, kByToken);
   step.tree_log_probs =
-      written<float>(reader.optional("tree_log_probs", params.tree_log_probs), shape, kByToken);
+      table<float>(reader.optional("tree_log_probs", params.tree_log_probs, Access::write), shape, kByToken);
   return step;
 }
 
-Gather check_gather(const attngen_gather_beams_params& params, const TensorReader& reader) {
-  const State state = check_state(params.state, reader);
+Gather check_gather(const attngen_gather_beams_params& params, const TensorReader& plain) {
+  ApartReader reader(plain);
+  const State state = check_state(params.state, reader, Access::read);
   const Names names{"out_tokens", "out_lengths", "out_cum_log_probs", "out_log_probs"};
-  const Sequences out = sequences(params.out, names, {state.slots, state.width, state.max_length}, reader);
+  const Sequences out =
+      sequences(params.out, names, {state.slots, state.width, state.max_length}, reader, Access::write);
   require(!out.log_probs || (state.hypotheses.tokens ? state.hypotheses : state.beams).log_probs,
           "out_log_probs needs log_probs, and those of any hypotheses");
   return {state, out,
-          written<float>(reader.required("scores", params.scores), {state.slots, state.width}, kByBeam)};
+          table<float>(reader.required("scores", params.scores, Access::write), {state.slots, state.width},
+                       kByBeam),
+          table<uint8_t>(reader.optional("finished", params.finished), {state.slots, state.width}, kByBeam)};
 }
 
-Trace check_trace(const attngen_trace_beams_params& params, const TensorReader& reader) {
+Trace check_trace(const attngen_trace_beams_params& params, const TensorReader& plain) {
+  ApartReader reader(plain);
   const Tensor tree_tokens = reader.required("tree_tokens", params.tree_tokens);
   const Shape shape = geometry_of(tree_tokens);
   const Trace trace{
@@ -188,21 +200,33 @@ Trace check_trace(const attngen_trace_beams_params& params, const TensorReader& 
       table<int32_t>(tree_tokens, shape, kByToken),
       table<int32_t>(reader.required("tree_parents", params.tree_parents), shape, kByToken),
       table<int32_t>(reader.required("lengths", params.lengths), tree_tokens.leading_shape(2), kByBeam),
-      written<int32_t>(reader.required("tokens", params.tokens), shape, kByToken),
+      table<int32_t>(reader.required("tokens", params.tokens, Access::write), shape, kByToken),
       table<float>(reader.optional("tree_log_probs", params.tree_log_probs), shape, kByToken),
-      written<float>(reader.optional("log_probs", params.log_probs), shape, kByToken)};
+      table<float>(reader.optional("log_probs", params.log_probs, Access::write), shape, kByToken),
+      table<uint8_t>(reader.optional("finished", params.finished, Access::write),
+                     tree_tokens.leading_shape(2), kByBeam)};
   require(bool(trace.tree_log_probs) == bool(trace.log_probs),
           "tree_log_probs and log_probs need each other");
   return trace;
 }
 
-WordCollection check_words(const attngen_collect_words_params& params, const TensorReader& reader) {
-  const Tensor out = reader.required("out", params.out);
-  const Table<int32_t> lists = written<int32_t>(out, {Shape::kAny, 2, Shape::kAny}, "[slots, 2, width]");
-  require(out.size(2) <= kLongest, "out must have a width of at most 2^30, got ", out.size(2));
-  return {out.size(0), out.size(2),
+WordCollection check_words(const attngen_collect_words_params& params, const TensorReader& plain) {
+  ApartReader reader(plain);
+  const Tensor out = reader.required("out", params.out, Access::write);
+  const Table<int32_t> lists = table<int32_t>(out, {Shape::kAny, 2, Shape::kAny}, "[slots, 2, width]");
+  require(out.size(2) <= kLongest, "out must have a width of at most 2^30, got ", out.size(2), kLimit);
+  const Tensor finished = reader.optional("finished", params.finished, Access::write);
+  const Table<uint8_t> flags = table<uint8_t>(finished, {out.size(0), Shape::kAny}, kByBeam);
+  const int beams = finished ? finished.size(1) : 1;
+  require(1 <= beams && beams <= kMaxBeams, "finished must have from 1 to ", kMaxBeams, " beams, got ",
+          beams);
+  return {out.size(0),
+          out.size(2),
+          beams,
           table<int64_t>(reader.required("addresses", params.addresses), {out.size(0)}, kBySlot),
-          table<int32_t>(reader.required("widths", params.widths), {out.size(0)}, kBySlot), lists};
+          table<int32_t>(reader.required("widths", params.widths), {out.size(0)}, kBySlot),
+          lists,
+          flags};
 }
 
 }  // namespace attngen::beam_search

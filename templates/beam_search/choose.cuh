@@ -3,6 +3,7 @@
 #pragma once
 
 #include "beam_search/best.cuh"
+#include "beam_search/inspect.cuh"
 
 namespace attngen::beam_search {
 
@@ -34,11 +35,8 @@ class Chooser {
         decision_(step.decisions[row_]) {}
 
   DEVICE void run() {
-    if (slot_ < 0 || !read_beams()) {
-      if (own_ == 0) decision_.position = -1;
-      if (has_beam_) publish(state_.slots ? state_.pad_tokens(greater(slot_, 0)) : 0, own_);
-      return;
-    }
+    const Verdict verdict = decision_.verdict;
+    if (slot_ < 0 || !read_beams(verdict)) return stay(verdict);
     rank_candidates();
     if (state_.hypotheses.tokens) update_hypotheses();
     if (own_ == 0) decision_.position = position_;
@@ -46,10 +44,19 @@ class Chooser {
   }
 
  private:
+  DEVICE void stay(Verdict verdict) {
+    if (own_ == 0) decision_.position = -1;
+    if (verdict == Verdict::bad_request) mark_bad(step_.finished, slot_, state_.width);
+    if (!has_beam_) return;
+    if (verdict != Verdict::sound) return publish(kNoToken, -1);
+    publish(state_.slots ? state_.pad_tokens(greater(slot_, 0)) : 0, own_);
+  }
+
   // Returns whether the request takes a step.
-  DEVICE bool read_beams() {
+  DEVICE bool read_beams(Verdict verdict) {
     const int finished = has_beam_ ? step_.finished(slot_, own_) : kDone;
-    if (!__syncthreads_or(!finished) || __syncthreads_or(finished & kSkip) || state_.is_done(slot_))
+    if (!__syncthreads_or(!finished) || __syncthreads_or(finished & kSkip) || state_.is_done(slot_) ||
+        verdict != Verdict::sound)
       return false;
     if (has_beam_) {
       shared_.cum_log_probs[own_] = state_.beams.cum_log_probs(slot_, own_);

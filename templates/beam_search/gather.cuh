@@ -2,6 +2,7 @@
 #pragma once
 
 #include "beam_search/best.cuh"
+#include "beam_search/inspect.cuh"
 
 namespace attngen::beam_search {
 
@@ -16,12 +17,42 @@ DEVICE Key key_of_entry(const State& state, int slot, int entry) {
   return key_of(state.beams.cum_log_probs(slot, beam) / divisor, entry);
 }
 
+DEVICE Finding inspect_entries(const State& state, int slot) {
+  const int own = threadIdx.x, count = state.hypothesis_count(slot);
+  Finding finding;
+  if (own >= state.width || (state.is_done(slot) && state.hypothesis_counts(slot) == 0)) return finding;
+  inspect_scoring(state, slot, finding);
+  if (finding) return finding;  // the count may take in entries that were never written
+  if (!state.is_done(slot)) inspect_beam(state, slot, own, finding);
+  if (own >= count) return finding;
+  const int length = state.hypotheses.lengths(slot, own);
+  finding.require_within(Demand::hypothesis_lengths, length, 0, state.max_length);
+  finding.require_within(Demand::prompt_lengths, state.prompt_lengths(slot), 0, length);
+  return finding;
+}
+
+DEVICE void give_bad_result(const Gather& gather, int slot, int rank) {
+  if (threadIdx.x == 0) {
+    gather.out.lengths(slot, rank) = 0;
+    gather.out.cum_log_probs(slot, rank) = gather.scores(slot, rank) = NAN;
+  }
+  for (int i = threadIdx.x; i < gather.state.max_length; i += kThreads) {
+    gather.out.tokens(slot, rank, i) = kNoToken;
+    if (gather.out.log_probs) gather.out.log_probs(slot, rank, i) = NAN;
+  }
+}
+
 DEVICE void gather(const Gather& gather) {
   __shared__ Best best;
   __shared__ Key sorted[kMaxBeams];
   const State& state = gather.state;
   const int slot = blockIdx.x / state.width, rank = blockIdx.x % state.width;
   const Key own = threadIdx.x < 2 * state.width ? key_of_entry(state, slot, threadIdx.x) : kNoKey;
+  const Finding finding = inspect_entries(state, slot);
+  const bool is_marked =
+      gather.finished && threadIdx.x < state.width && gather.finished(slot, threadIdx.x) & kBadValue;
+  if (__syncthreads_or(is_marked) || __syncthreads_or(finding.report(gather.alarm, slot)))
+    return give_bad_result(gather, slot, rank);
   best.find(state.width, sorted, own, [&](Key, auto visit) { visit(own); });
 
   const Key key = sorted[rank];

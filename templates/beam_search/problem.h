@@ -4,6 +4,7 @@
 #include <cmath>
 #include <cstdint>
 
+#include "common/alarm.h"
 #include "common/arithmetic.h"
 #include "common/ring.h"
 #include "decoder/words.h"
@@ -17,7 +18,15 @@ constexpr int kLogitsPerThread = 32;
 constexpr int kSliceLogits = kThreads * kLogitsPerThread;
 constexpr int kReorderThreads = 128;
 
-enum Finished : uint8_t { kEndToken = 1, kStopWord = 2, kLength = 4, kDone = 7, kSkip = 8, kInvalid = 16 };
+enum Finished : uint8_t {
+  kEndToken = 1,
+  kStopWord = 2,
+  kLength = 4,
+  kDone = 7,
+  kSkip = 8,
+  kInvalid = 16,
+  kBadValue = 32
+};
 enum class Format { fp32, fp16, bf16 };
 
 // A tensor of up to three axes, false if absent. Strides count elements.
@@ -45,7 +54,7 @@ struct State {
   Table<float> length_penalty, hypothesis_scores;
   Table<uint8_t> done;
 
-  // Values from the device are clamped, so that no wrong one leads outside a tensor.
+  // Values from the device are clamped, so that a bad one does no harm before it is found.
   HOST_DEVICE int length(const Sequences& of, int slot, int i) const {
     return clamp(of.lengths(slot, i), 0, max_length);
   }
@@ -75,12 +84,16 @@ struct Proposal {
   int finished;  // what taking it would cause
 };
 
+// A row is bad by its slot. A bad request also finishes.
+enum class Verdict { sound, bad_row, bad_request };
+
 // How the sequences of a request change in a step. Those that keep their tokens have a parent of -1.
 struct Decision {
   struct Extension {
     int parent, token;
     float log_prob;
   };
+  Verdict verdict;
   int position;  // of the new tokens, or -1 if nothing changes
   Extension beams[kMaxBeams], hypotheses[kMaxBeams];
 };
@@ -109,6 +122,8 @@ struct Step {
   Proposal* proposals;   // [rows, beams, proposal_count]
   Decision* decisions;   // [rows]
 
+  Alarm alarm{};
+
   // Negative if the row has none.
   HOST_DEVICE int slot_of(int row) const {
     const int slot = slots.at_or(row, row);
@@ -132,18 +147,24 @@ struct Gather {
   State state;
   Sequences out;
   Table<float> scores;
+  Table<uint8_t> finished;
+  Alarm alarm{};
 };
 
 struct Trace {
   int slots, width, max_length;
   Table<int32_t> tree_tokens, tree_parents, lengths, tokens;
   Table<float> tree_log_probs, log_probs;
+  Table<uint8_t> finished;
+  Alarm alarm{};
 };
 
 struct WordCollection {
-  int slots, width;
+  int slots, width, beams;
   Table<int64_t> addresses;
   Table<int32_t> widths, out;
+  Table<uint8_t> finished;
+  Alarm alarm{};
 };
 
 }  // namespace attngen::beam_search

@@ -4,6 +4,7 @@
 #pragma once
 
 #include "beam_search/best.cuh"
+#include "beam_search/inspect.cuh"
 #include "ptx/numbers.cuh"
 
 namespace attngen::beam_search {
@@ -78,6 +79,7 @@ DEVICE int finished_by(const Step& step, int slot, int beam, int token) {
 }
 
 DEVICE void propose(const Step& step) {
+  if (const int row = int(blockIdx.x) - step.rows * step.state.width; row >= 0) return inspect(step, row);
   const int slot = step.slot_of(blockIdx.x / step.state.width), beam = blockIdx.x % step.state.width;
   if (slot < 0) return;
   const int count = step.proposal_count, own = threadIdx.x;

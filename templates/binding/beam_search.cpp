@@ -48,6 +48,7 @@ void read_gather(Arguments& in, attngen_gather_beams_params& p) {
   p.out = {in.tensor("out_tokens"), in.tensor("out_lengths"), in.tensor("out_cum_log_probs"),
            in.tensor("out_log_probs")};
   read_state(in, p.state);
+  p.finished = in.flags("finished");
 }
 
 void read_trace(Arguments& in, attngen_trace_beams_params& p) {
@@ -57,12 +58,14 @@ void read_trace(Arguments& in, attngen_trace_beams_params& p) {
   p.tokens = in.tensor("tokens");
   p.tree_log_probs = in.tensor("tree_log_probs");
   p.log_probs = in.tensor("log_probs");
+  p.finished = in.flags("finished");
 }
 
 void read_words(Arguments& in, attngen_collect_words_params& p) {
   p.addresses = in.tensor("addresses");
   p.widths = in.tensor("widths");
   p.out = in.tensor("out");
+  p.finished = in.flags("finished");
 }
 
 }  // namespace

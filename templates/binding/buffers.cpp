@@ -23,6 +23,7 @@ void read_gather(Arguments& in, attngen_gather_batch_params& p) {
   p.slots = in.tensor("slots");
   p.out = in.tensor("out");
   p.element_bytes = in.integer("element_bytes");
+  p.zeroes_skipped = in.flag("zeroes_skipped");
 }
 
 void read_copy(Arguments& in, attngen_copy_batch_params& p) {

@@ -23,6 +23,7 @@ const attngen_requests* read_requests(Arguments& in) {
   r.end_tokens = in.tensor("end_tokens");
   r.no_repeat_ngram_size = in.tensor("no_repeat_ngram_size");
   r.bad_words = in.tensor("bad_words");
+  r.allows_virtual_tokens = in.flag("allows_virtual_tokens");
   return &r;
 }
 
@@ -31,6 +32,7 @@ void read_process(Arguments& in, attngen_process_logits_params& p) {
   p.out = in.tensor("out");
   p.requests = read_requests(in);
   p.rows_per_setting = in.integer("rows_per_setting");
+  p.finished = in.flags("finished");
 }
 
 void read_step(Arguments& in, attngen_decoder_step_params& p) {

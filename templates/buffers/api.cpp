@@ -27,9 +27,10 @@ int64_t first_size(const Tensor& tensor, const char* axes) {
   return tensor.size64(0);
 }
 
-Indices indices_of(const Tensor& tensor, int64_t count) {
+Indices indices_of(const Tensor& tensor, int64_t count, const Array& written) {
   tensor.require_dtype({ATTNGEN_INT32, ATTNGEN_INT64}).require_shape({count}, "[count]");
-  require(count < kMaxIndices, tensor.name(), " must have fewer than 2^32 entries, got ", count);
+  require(count < kMaxIndices, tensor.name(), " must have fewer than 2^32 entries, got ", count, kLimit);
+  require_apart(written, Array(tensor, 0));
   return {tensor.data(), tensor.byte_stride(0), tensor.dtype() == ATTNGEN_INT64};
 }
 
@@ -40,19 +41,22 @@ Fill check_fill(const attngen_fill_params& params, const TensorReader& reader) {
   Fill fill{{}, {}, target.element_bytes};
   if (slots) {
     const int64_t slot_count = first_size(buffer, "[slots, ...]");
-    fill.transfer =
-        Layout{target.entry(), target.entry(), slot_count ? count : 0, target.strides[0], 0}.transfer();
-    fill.transfer.slots = indices_of(slots, count);
+    // Without rows nothing is written, but each slot is still checked.
+    const Array row = slot_count ? target.entry() : target.flattened(target.entry().elements() != 0);
+    fill.transfer = Layout{row, row, count, target.strides[0], 0}.transfer();
+    fill.transfer.slots = indices_of(slots, count, target);
     fill.transfer.slot_count = slot_count;
   } else {
     fill.transfer = Layout{target, target, 1, 0, 0}.transfer();
   }
   fill.transfer.source = nullptr;
   if (const Tensor values = reader.optional("values", params.values)) {
-    if (values.ndim()) values.require_shape({count}, "[] or [count]");
+    if (values.ndim()) values.require_shape(slots ? Shape{count} : Shape{}, "[], or [count] with slots");
     const Array source(values.require_dtype_of(buffer), params.element_bytes);
+    require_apart(target, source);
     fill.transfer.source = source.data;
     fill.transfer.source_stride = source.strides[0];
+    if (values.ndim() && 1 < count && count <= kMostCompared) fill.compared_slots = count;
   }
   for (int offset = 0; offset < kWindowBytes; offset += target.element_bytes)
     std::memcpy(reinterpret_cast<char*>(&fill.value) + offset, params.value, target.element_bytes);
@@ -63,14 +67,16 @@ Transfer check_gather(const attngen_gather_batch_params& params, const TensorRea
   const Tensor buffer = read(reader, "buffer", params.buffer), out = read(reader, "out", params.out);
   const Tensor slots = read(reader, "slots", params.slots);
   const int64_t slot_count = first_size(buffer, "[slots, ...]"), count = first_size(slots, "[count]");
-  const Indices indices = indices_of(slots, count);
+  slots.require_ndim(1, "[count]");
   Shape shape = buffer.shape();
   shape.sizes[0] = count;
   out.require_dtype_of(buffer).require_shape(shape, "[count, ...]").require_writable();
   const Array source(buffer, params.element_bytes), target(out, params.element_bytes);
   Transfer transfer =
       Layout{target.entry(), source.entry(), count, target.strides[0], source.strides[0]}.transfer();
-  transfer.slots = indices;
+  require_apart(target, source);
+  transfer.slots = indices_of(slots, count, target);
+  transfer.zeroes_skipped = params.zeroes_skipped;
   transfer.slot_count = slot_count;
   return transfer;
 }
@@ -96,6 +102,9 @@ Transfer check_tile(const attngen_tile_beams_params& params, const TensorReader&
     layout.source = layout.source.flattened(elements);
     layout.target = layout.target.flattened(elements);
   }
+  require_apart(layout.target.stacked(batch * layout.repeats,
+                                      params.first_beam_only ? layout.target_stride : layout.repeat_stride),
+                source);
   return layout.transfer();
 }
 
@@ -118,6 +127,8 @@ std::vector<Fragments> check_merge(const attngen_merge_logits_params& params, co
   Array target = whole.without_axis(2);
   target.shape.sizes[0] = batch;
   target.data += params.first_slot * whole.strides[0] + params.first_step * step_stride;
+  Array written = whole;
+  written.data = target.data, written.shape.sizes[0] = batch, written.shape.sizes[2] = params.count;
   const auto source_at = [&](int i) {
     return Array(fragment(i).require_dtype_of(out).require_shape(target.shape, "[batch, beams, vocab]"),
                  params.element_bytes);
@@ -129,6 +140,7 @@ std::vector<Fragments> check_merge(const attngen_merge_logits_params& params, co
     for (count = 0; count < std::min(params.count - first, kFragmentsPerLaunch); ++count) {
       const Array source = source_at(first + count);
       if (!std::equal(source.strides, source.strides + source.shape.ndim, leader.strides)) break;
+      require_apart(written, source);
       launch.sources[count] = source.data;
     }
     launch.transfer = Layout{target, leader, count, step_stride, 0}.transfer();
@@ -148,10 +160,10 @@ Ranges check_copy(const attngen_copy_batch_params& params, const TensorReader& r
           source.data,
           target.elements(),
           source.elements(),
-          indices_of(read(reader, "target_offsets", params.target_offsets), count),
-          indices_of(read(reader, "source_offsets", params.source_offsets), count),
-          indices_of(sizes, count),
-          target.elements() && source.elements() ? count : 0,
+          indices_of(read(reader, "target_offsets", params.target_offsets), count, target),
+          indices_of(read(reader, "source_offsets", params.source_offsets), count, target),
+          indices_of(sizes, count, target),
+          count,
           source.element_bytes,
           0};
 }
@@ -169,18 +181,25 @@ Plan plan(const Problem& problem, const Target& target) {
 }
 
 void launch_entry(const char* suffix, int64_t blocks, const void* problem, const Call& call) {
-  require(blocks <= INT_MAX, "the call must write fewer than 2^41 pieces of memory");
+  require(blocks <= INT_MAX, "the call must write fewer than 2^41 pieces of memory", kLimit);
   driver::launch(require_kernel(Key{}, call.target), {unsigned(blocks), kThreads, 0, suffix}, problem, call);
 }
 
 int64_t blocks_for(int64_t windows) { return ceil_div<int64_t>(windows, kWindowsPerBlock); }
 
-void launch(const Transfer& transfer, const Call& call) {
+void launch(const Transfer& given, const Call& call) {
+  Transfer transfer = given;
+  transfer.alarm = call.alarm;
   launch_entry("", blocks_for(transfer.window_count), &transfer, call);
 }
 
-void launch(const Fill& fill, const Call& call) {
-  launch_entry("_fill", blocks_for(fill.transfer.window_count), &fill, call);
+void launch(const Fill& given, const Call& call) {
+  if (!has_work(given)) return;
+  Fill fill = given;
+  fill.transfer.alarm = call.alarm;
+  const int64_t blocks = blocks_for(fill.transfer.window_count);
+  fill.filling_blocks = blocks;
+  launch_entry("_fill", blocks + ceil_div(fill.compared_slots * kWarpLanes, kThreads), &fill, call);
 }
 
 void launch(const std::vector<Fragments>& launches, const Call& call) {
@@ -190,11 +209,13 @@ void launch(const std::vector<Fragments>& launches, const Call& call) {
 
 void launch(const Ranges& given, const Call& call) {
   Ranges ranges = given;
+  ranges.alarm = call.alarm;
   const int64_t teams = ceil_div<int64_t>(ranges.count, kThreads);
   const int64_t fair_share =
       kWaves * kBlocksPerSm * call.target.multiprocessors / std::max<int64_t>(teams, 1);
   const int64_t most_useful = blocks_for(windows_of(ranges.target_elements * ranges.element_bytes, 0));
-  ranges.blocks_per_team = std::min(std::max<int64_t>(fair_share, kSmallestTeam), most_useful);
+  ranges.blocks_per_team =
+      std::min(std::max<int64_t>(fair_share, kSmallestTeam), std::max<int64_t>(most_useful, 1));
   launch_entry("_ranges", teams * ranges.blocks_per_team, &ranges, call);
 }
 

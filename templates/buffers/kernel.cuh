@@ -10,36 +10,20 @@ DEVICE int64_t own_window(int turn) {
   return (int64_t{blockIdx.x} * kWindowsPerThread + turn) * kThreads + threadIdx.x;
 }
 
-// Negative if the entry is skipped.
+// Negative if the entry is skipped, or bad.
 DEVICE int64_t slot_of(const Transfer& transfer, int64_t entry) {
   if (!transfer.slots.data) return entry;
   const int64_t slot = transfer.slots.at(entry);
   return slot < transfer.slot_count ? slot : -1;
 }
 
-// `source_of(slot)` gives the start of an entry's source.
-template <class SourceOf>
-DEVICE void copy(const Transfer& transfer, SourceOf source_of) {
-  Move moves[kWindowsPerThread];
-  UNROLL
-  for (int turn = 0; turn < kWindowsPerThread; ++turn) {
-    if (own_window(turn) >= transfer.window_count) break;
-    const Place place = transfer.place_of(own_window(turn));
-    const int64_t slot = slot_of(transfer, place.entry);
-    if (slot < 0) continue;
-    moves[turn].load(transfer.target + place.entry * transfer.target_stride + place.target_offset,
-                     source_of(slot) + place.source_offset, transfer.run_bytes, place.window);
-  }
-  UNROLL
-  for (const Move& move : moves) move.store();
-}
-
-DEVICE void run(const Transfer& transfer) {
-  copy(transfer, [&](int64_t slot) { return transfer.source + slot * transfer.source_stride; });
-}
-
-DEVICE void run(const Fragments& fragments) {
-  copy(fragments.transfer, [&](int64_t slot) { return fragments.sources[slot]; });
+// Returns whether the entry's slot is bad. Its first window reports that.
+DEVICE bool report_slot(const Transfer& transfer, const Place& place) {
+  const int64_t slot = transfer.slots.at(place.entry);
+  if (slot < transfer.slot_count) return false;
+  if (place.window == 0 && place.target_offset == 0)
+    transfer.alarm.raise(Demand::buffer_slots, request_of(place.entry), slot);
+  return true;
 }
 
 DEVICE Chunk repeated(const char* element, int bytes) {
@@ -74,7 +58,28 @@ DEVICE void fill_window(char* target, int bytes, const Chunk& value) {
   }
 }
 
+DEVICE void fill_place(const Transfer& transfer, int64_t row, const Place& place, const Chunk& value) {
+  char* run_target = transfer.target + row * transfer.target_stride + place.target_offset;
+  const Window window = Window::of(uintptr_t(run_target), transfer.run_bytes, place.window);
+  fill_window(run_target + window.offset, window.bytes, value);
+}
+
+DEVICE void report_repeats(const Fill& fill) {
+  const Transfer& transfer = fill.transfer;
+  const int entry = ((blockIdx.x - fill.filling_blocks) * kThreads + threadIdx.x) / kWarpLanes;
+  if (entry >= fill.compared_slots) return;
+  const int64_t slot = slot_of(transfer, entry);
+  bool repeats = false;
+  UNROLL
+  for (int first = 0; first < kMostCompared; first += kWarpLanes) {
+    const int other = lesser<int>(first + threadIdx.x % kWarpLanes, fill.compared_slots - 1);
+    repeats |= (transfer.slots.at(other) == slot) & (other != entry);
+  }
+  if (repeats && slot >= 0) transfer.alarm.raise(Demand::distinct_slots, entry, slot);
+}
+
 DEVICE void run(const Fill& fill) {
+  if (blockIdx.x >= fill.filling_blocks) return report_repeats(fill);
   const Transfer& transfer = fill.transfer;
   UNROLL
   for (int turn = 0; turn < kWindowsPerThread; ++turn) {
@@ -84,11 +89,54 @@ DEVICE void run(const Fill& fill) {
         transfer.source ? repeated(transfer.source + place.entry * transfer.source_stride, fill.element_bytes)
                         : fill.value;
     const int64_t slot = slot_of(transfer, place.entry);
-    if (slot < 0) continue;
-    char* run_target = transfer.target + slot * transfer.target_stride + place.target_offset;
-    const Window window = Window::of(uintptr_t(run_target), transfer.run_bytes, place.window);
-    fill_window(run_target + window.offset, window.bytes, value);
+    if (slot < 0) {
+      report_slot(transfer, place);
+    } else {
+      fill_place(transfer, slot, place, value);
+    }
   }
+}
+
+// `source_of(slot)` gives the start of an entry's source. Returns whether it passed over a window.
+template <class SourceOf>
+DEVICE bool copy(const Transfer& transfer, SourceOf source_of) {
+  Move moves[kWindowsPerThread];
+  bool has_gaps = false;
+  UNROLL
+  for (int turn = 0; turn < kWindowsPerThread; ++turn) {
+    if (own_window(turn) >= transfer.window_count) break;
+    const Place place = transfer.place_of(own_window(turn));
+    const int64_t slot = slot_of(transfer, place.entry);
+    has_gaps |= slot < 0;
+    if (slot < 0) continue;
+    moves[turn].load(transfer.target + place.entry * transfer.target_stride + place.target_offset,
+                     source_of(slot) + place.source_offset, transfer.run_bytes, place.window);
+  }
+  UNROLL
+  for (const Move& move : moves) move.store();
+  return has_gaps;
+}
+
+// A slot past the buffer sets every bit of its entry, which is NaN or -1.
+DEVICE void fill_gaps(const Transfer& transfer) {
+  NO_UNROLL
+  for (int turn = 0; turn < kWindowsPerThread && own_window(turn) < transfer.window_count; ++turn) {
+    const Place place = transfer.place_of(own_window(turn));
+    if (slot_of(transfer, place.entry) >= 0) continue;
+    const bool is_bad = report_slot(transfer, place);
+    const uint32_t word = is_bad ? ~0u : 0;
+    if (is_bad || transfer.zeroes_skipped)
+      fill_place(transfer, place.entry, place, {{word, word, word, word}});
+  }
+}
+
+DEVICE void run(const Transfer& transfer) {
+  if (copy(transfer, [&](int64_t slot) { return transfer.source + slot * transfer.source_stride; }))
+    fill_gaps(transfer);
+}
+
+DEVICE void run(const Fragments& fragments) {
+  copy(fragments.transfer, [&](int64_t slot) { return fragments.sources[slot]; });
 }
 
 }  // namespace attngen::buffers

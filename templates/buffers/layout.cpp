@@ -2,15 +2,40 @@
 
 #include <algorithm>
 
+#include "host/overlap.h"
+
 namespace attngen::buffers {
 namespace {
 
 constexpr int64_t kMaxElements = int64_t{1} << 40;
 
+const char* end_of(const Array& array) {
+  const char* end = array.data + array.element_bytes;
+  for (int axis = 0; axis < array.shape.ndim; ++axis) end += array.strides[axis] * (array.size(axis) - 1);
+  return end;
+}
+
+// Elements are aligned, so those of 16 bytes meet where their first halves do.
+attngen_tensor view_of(const Array& array) {
+  const int bytes = std::min(array.element_bytes, 8);
+  const attngen_dtype dtype = bytes == 8   ? ATTNGEN_INT64
+                              : bytes == 4 ? ATTNGEN_INT32
+                              : bytes == 2 ? ATTNGEN_FP16
+                                           : ATTNGEN_UINT8;
+  attngen_tensor view{array.data, dtype, array.shape.ndim, {}, {}};
+  for (int axis = 0; axis < view.ndim; ++axis)
+    view.shape[axis] = array.size(axis), view.strides[axis] = array.strides[axis] / bytes;
+  return view;
+}
+
 }  // namespace
 
 Array::Array(const Tensor& tensor, int bytes)
-    : data(tensor.data()), element_bytes(bytes ? bytes : tensor.element_bytes()), shape(tensor.shape()) {
+    : name(tensor.name()),
+      has_memory(tensor.has_memory()),
+      data(tensor.data()),
+      element_bytes(bytes ? bytes : tensor.element_bytes()),
+      shape(tensor.shape()) {
   require(0 <= bytes && bytes <= kWindowBytes && (bytes & (bytes - 1)) == 0,
           "element_bytes must be 0, 1, 2, 4, 8 or 16, got ", bytes);
   require(bytes || unsigned(tensor.dtype()) <= ATTNGEN_UINT8, "the dtype of ", tensor.name(),
@@ -20,7 +45,8 @@ Array::Array(const Tensor& tensor, int bytes)
   __int128_t count = !tensor.empty();
   for (int axis = 0; axis < shape.ndim; ++axis) {
     count *= size(axis);
-    require(count < kMaxElements, tensor.name(), " must have fewer than 2^40 elements, got shape ", shape);
+    require(count < kMaxElements, tensor.name(), " must have fewer than 2^40 elements, got shape ", shape,
+            kLimit);
     strides[axis] = tensor.stride(axis) * element_bytes;
   }
 }
@@ -52,11 +78,29 @@ Array Array::without_axis(int axis) const {
   return rest;
 }
 
+Array Array::stacked(int64_t count, int64_t stride) const {
+  Array stack = *this;
+  std::copy_n(shape.sizes, shape.ndim, stack.shape.sizes + 1);
+  std::copy_n(strides, shape.ndim, stack.strides + 1);
+  stack.shape.sizes[0] = count, stack.strides[0] = stride;
+  ++stack.shape.ndim;
+  return stack;
+}
+
 Array Array::flattened(int64_t elements) const {
   Array flat = *this;
   flat.shape = {elements};
   flat.strides[0] = element_bytes;
   return flat;
+}
+
+void require_apart(const Array& written, const Array& other) {
+  if (!written.has_memory || !other.has_memory || end_of(written) <= other.data ||
+      end_of(other) <= written.data)
+    return;
+  const TensorReader reader = TensorReader(/*needs_memory=*/true).with_64_bit_sizes();
+  const attngen_tensor first = view_of(written), second = view_of(other);
+  attngen::require_apart(reader.required(written.name, first), reader.required(other.name, second));
 }
 
 Transfer Layout::transfer() const {

@@ -8,6 +8,8 @@ namespace attngen::buffers {
 
 // Where the elements of a tensor lie, whatever its dtype.
 struct Array {
+  const char* name;
+  bool has_memory;
   char* data;
   int element_bytes;
   Shape shape;
@@ -23,8 +25,12 @@ struct Array {
 
   Array entry() const { return without_axis(0); }
   Array without_axis(int axis) const;
-  Array flattened(int64_t elements) const;  // the first so many, of a contiguous array
+  Array stacked(int64_t count, int64_t stride) const;  // with a new first axis
+  Array flattened(int64_t elements) const;             // the first so many, of a contiguous array
 };
+
+// As for tensors, whose dtype may not tell the size of their elements here.
+void require_apart(const Array& written, const Array& other);
 
 // `entries` copies between arrays of one shape. Each is made `repeats` times, to targets `repeat_stride`
 // apart.

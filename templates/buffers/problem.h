@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "buffers/window.h"
+#include "common/alarm.h"
 #include "common/chunk.h"
 
 namespace attngen::buffers {
@@ -13,6 +14,9 @@ constexpr int kBlocksPerSm = 4;  // at least: room for 64 registers
 constexpr int kWindowsPerThread = 4;
 constexpr int kMaxAxes = 6;
 constexpr int kFragmentsPerLaunch = 256;
+constexpr int kMostCompared = kThreads;  // slots or ranges of a call, each with every other
+
+HOST_DEVICE int request_of(int64_t entry) { return lesser<int64_t>(entry, INT32_MAX); }
 
 // Division of any n in [0, 2^63) by a number known on the host.
 struct WideDivisor {
@@ -62,6 +66,8 @@ struct Transfer {
   Axis axes[kMaxAxes];  // of the grid, innermost first
   Indices slots;        // a fill writes entry i at slots[i], and a copy reads it there
   int64_t slot_count;
+  bool zeroes_skipped;  // a copy's entries that have a negative slot
+  Alarm alarm;
 
   HOST_DEVICE Place place_of(int64_t window) const {
     int64_t rest = windows_per_run.quotient(window);
@@ -83,6 +89,8 @@ struct Fill {
   Transfer transfer;
   Chunk value;  // without a source: one element, repeated
   int element_bytes;
+  int compared_slots = 0;  // a warp looks for a repeat of each, in blocks after those that fill
+  unsigned filling_blocks = 0;
 };
 
 struct Fragments {
@@ -99,6 +107,7 @@ struct Ranges {
   int64_t count;
   int element_bytes;
   int blocks_per_team;
+  Alarm alarm{};
 };
 
 }  // namespace attngen::buffers

@@ -11,7 +11,9 @@ Plan plan_process(const ProcessProblem& problem, const Target& target) {
   return single_launch(require_kernel(Key{}, target), problem.rows > 0);
 }
 
-void launch_process(const ProcessProblem& problem, const Call& call) {
+void launch_process(const ProcessProblem& checked, const Call& call) {
+  ProcessProblem problem = checked;
+  problem.alarm = call.alarm;
   const unsigned blocks = sample::streaming_blocks(problem.logits, problem.rows);
   driver::launch(require_kernel(Key{}, call.target), {blocks, sample::kStreamThreads, 0, "_process"},
                  &problem, call);
@@ -44,6 +46,7 @@ void launch_step(const StepProblem& checked, const Call& call) {
   const Kernel& kernel = require_kernel(Key{}, call.target);
   call.require_workspace(workspace_bytes(checked));
   StepProblem problem = checked;
+  problem.alarm = call.alarm;
   problem.processed = processed_in(call.workspace, problem.logits);
   problem.summaries = {problem.processed.data + processed_bytes(problem), problem.logits.spans()};
   sample::launch_both(kernel, "_summarise", problem.logits, problem.rows, &problem, call);

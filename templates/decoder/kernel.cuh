@@ -1,5 +1,6 @@
 #pragma once
 
+#include "decoder/inspect.h"
 #include "decoder/process.cuh"
 #include "decoder/update.cuh"
 #include "ptx/dependent_launch.cuh"
@@ -13,11 +14,29 @@ DEVICE sample::Options options_of(const StepProblem& p, int slot) {
                          p.requests.generated(slot), p.log_probs || p.cum_log_probs.data, p.logits.vocab);
 }
 
+// A request that had finished is not in use. Other blocks of the row may have marked this one as bad already.
+DEVICE bool report_processing(const ProcessProblem& p, int row, int slot) {
+  const Requests& requests = p.requests;
+  if (slot == kNoSlot) {
+    Finding finding;
+    finding.require(requests.slots.at(row) == kNoSlot, Demand::request_slots, requests.slots.at(row));
+    return threadIdx.x == 0 && finding.report(p.alarm, row);
+  }
+  const Finding finding = inspect_processing(p, slot, {int(threadIdx.x), kStreamThreads});
+  if (!finding || p.finished.at(slot) & ~ATTNGEN_FINISHED_BAD_VALUE) return false;
+  p.finished.set(slot, ATTNGEN_FINISHED_BAD_VALUE);
+  return finding.report(p.alarm, slot / requests.rows_per_setting);
+}
+
 DEVICE void run_process(const ProcessProblem& problem) {
   const Segment segment(problem.logits);
   const int slot = problem.requests.slot_of(segment.row);
   LaneLogits x[kWarpSpans];
   if (slot != kNoSlot) process(problem, segment, slot, x);
+  if (!__syncthreads_or(report_processing(problem, segment.row, slot))) return;
+  UNROLL
+  for (const int span : segment.spans)
+    store_lane(problem.processed, segment.row, sample::first_token(span), {NAN, NAN, NAN, NAN});
 }
 
 DEVICE void run_summarise(const StepProblem& problem) {
@@ -30,18 +49,31 @@ DEVICE void run_summarise(const StepProblem& problem) {
   sample::summarise(options_of(problem, slot), segment, x, problem.summaries);
 }
 
+DEVICE bool report_step(const StepProblem& p, int row, int slot) {
+  const Share share{int(threadIdx.x), sample::kChoiceThreads};
+  const auto slot_at = [&](int i) { return p.requests.slots.at(i); };
+  if (p.requests.slots.data &&
+      inspect_slot(slot_at, row, p.rows, p.requests.slot_count, share).report(p.alarm, row))
+    return true;
+  return p.is_running(slot) && inspect_step(p, slot, share).report(p.alarm, slot);
+}
+
+DEVICE void give_no_token(const StepProblem& p, int row, int slot, bool is_bad) {
+  const bool was_bad = slot != kNoSlot && p.finished.at(slot) & ATTNGEN_FINISHED_BAD_VALUE;
+  p.out.set(row, is_bad || was_bad ? sample::kNoToken : p.pad_token);
+  if (p.is_running(slot)) p.finished.set(slot, is_bad ? ATTNGEN_FINISHED_BAD_VALUE : ATTNGEN_FINISHED_LENGTH);
+}
+
 DEVICE void run_choose(const StepProblem& problem) {
   const int row = blockIdx.x, slot = problem.requests.slot_of(row);
-  const bool generates = problem.generates(slot);
+  const bool generates = problem.generates(slot), found_bad_value = report_step(problem, row, slot);
   ptx::wait_for_previous_kernel();
-  // A vote, so that the block stays together even if a repeated slot is being updated by another.
-  if (!__syncthreads_and(generates)) {
-    if (threadIdx.x > 0) return;
-    problem.out.set(row, problem.pad_token);
-    if (problem.is_running(slot)) problem.finished.set(slot, ATTNGEN_FINISHED_LENGTH);
+  if (!__syncthreads_and(generates && !found_bad_value)) {
+    const bool is_bad = __syncthreads_or(found_bad_value);
+    if (threadIdx.x == 0) give_no_token(problem, row, slot, is_bad);
     return;
   }
-  const int place = lesser(problem.requests.length(slot), problem.requests.capacity - 1);
+  const int place = problem.requests.length(slot);
   Logits processed = problem.processed;
   processed.format = sample::Format::fp32, processed.aligned = true;  // constants, to drop the other loaders
   const sample::Choice choice = sample::choose(processed, row, problem.summaries, options_of(problem, slot));

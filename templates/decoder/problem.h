@@ -28,14 +28,16 @@ struct Requests {
   IndexTable end_tokens;
   int end_token_count;
   WordLists bad_words;
+  bool allows_virtual_tokens;
 
+  // These are safe with any values, since a bad one is found only after the logits are processed.
   HOST_DEVICE int slot_of(int row) const {
     const int slot = slots.data ? slots.at(row) : row;
     return 0 <= slot && slot < slot_count ? slot : kNoSlot;
   }
   HOST_DEVICE int32_t* history(int slot) const { return tokens + slot * token_stride; }
   HOST_DEVICE int length(int slot) const { return clamp(lengths.at(slot), 0, capacity); }
-  HOST_DEVICE int generated(int slot) const { return length(slot) - prompt_lengths.at(slot); }
+  HOST_DEVICE int generated(int slot) const { return length(slot) - greater(prompt_lengths.at(slot), 0); }
 };
 
 struct ProcessProblem {
@@ -43,12 +45,13 @@ struct ProcessProblem {
   Logits logits;
   Logits processed;  // float32
   Requests requests;
+  PerRow<uint8_t> finished{};  // by slot
+  Alarm alarm{};
 };
 
 struct StepProblem : ProcessProblem {
   sample::Summaries summaries;
   PerRow<int32_t> out;  // by row; the rest is by slot
-  PerRow<uint8_t> finished;
   PerRow<int32_t> top_k, top_p_reset_token, max_lengths;
   PerRow<float> top_p, min_p, current_top_p, top_p_decay, top_p_floor, cum_log_probs;
   PerRow<uint64_t> seed;

@@ -26,11 +26,13 @@ struct WordLists {
   int64_t slot_stride, row_stride;
   int width;
 
+  HOST_DEVICE const int32_t* tokens(int slot) const { return data + slot * slot_stride; }
+  HOST_DEVICE const int32_t* ends(int slot) const { return tokens(slot) + row_stride; }
+
   // Has a length of 0 in the padding.
   HOST_DEVICE Word word(int slot, int index) const {
-    const int32_t *tokens = data + slot * slot_stride, *ends = tokens + row_stride;
-    const int begin = index ? ends[index - 1] : 0, end = ends[index];
-    return 0 <= begin && begin < end && end <= width ? Word{tokens + begin, end - begin} : Word{};
+    const int begin = index ? ends(slot)[index - 1] : 0, end = ends(slot)[index];
+    return 0 <= begin && begin < end && end <= width ? Word{tokens(slot) + begin, end - begin} : Word{};
   }
 
   // Whether the history ends with a word. Threads can share the words out by `first` and `step`.

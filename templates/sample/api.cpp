@@ -2,7 +2,9 @@
 
 #include "attngen/sample.h"
 #include "generated/keys.h"
+#include "host/driver.h"
 #include "host/entry.h"
+#include "sample/apart_reader.h"
 #include "sample/checks.h"
 
 namespace attngen::sample {
@@ -16,8 +18,9 @@ void check_numbers(const attngen_sample_params& p) {
   require(0 <= p.min_p && p.min_p <= 1, "min_p must be from 0 to 1, got ", p.min_p);
 }
 
-Problem check(const attngen_sample_params& p, const TensorReader& reader) {
+Problem check(const attngen_sample_params& p, const TensorReader& plain) {
   check_numbers(p);
+  ApartReader reader(plain);
   const Tensor logits = reader.required("logits", p.logits);
   Problem problem{};
   problem.logits = logits_of(logits, logits.require_ndim(2, "[rows, vocab]").size(1));
@@ -25,9 +28,9 @@ Problem check(const attngen_sample_params& p, const TensorReader& reader) {
   const auto option = [&](const char* name, const attngen_tensor& view, auto fallback) {
     return per_row(reader.optional(name, view), rows, "[rows]", fallback);
   };
-  problem.out = per_row<int32_t>(reader.required("out", p.out).require_writable(), rows, "[rows]");
+  problem.out = per_row<int32_t>(reader.required("out", p.out, Access::write), rows, "[rows]");
   problem.log_probs =
-      per_row<float>(reader.optional("log_probs", p.log_probs).require_writable(), rows, "[rows]");
+      per_row<float>(reader.optional("log_probs", p.log_probs, Access::write), rows, "[rows]");
   problem.temperature = option("temperature", p.row_temperature, p.temperature);
   problem.top_k = option("top_k", p.row_top_k, p.top_k);
   problem.top_p = option("top_p", p.row_top_p, p.top_p ? p.top_p : 1);
@@ -49,12 +52,14 @@ void launch(const Problem& checked, const Call& call) {
   const Kernel& kernel = require_kernel(Key{}, call.target);
   call.require_workspace(workspace_bytes(checked));
   Problem problem = checked;
+  problem.alarm = call.alarm;
   problem.summaries = {call.workspace, problem.logits.spans()};
   // Two blocks of the entry point for lists share a multiprocessor.
   const int k = problem.top_k.fallback;
   const bool is_listed = !problem.top_k.data && 0 < k && k <= kChoiceThreads && k < problem.logits.vocab;
   const bool may_reject = !is_listed && (problem.top_p.data || problem.top_p.fallback < 1);
-  problem.is_paired = may_reject && kernel.sm >= 90 && problem.rows <= call.target.multiprocessors / 2;
+  problem.is_paired = may_reject && problem.rows <= call.target.multiprocessors / 2 &&
+                      driver::largest_cluster(kernel, {2, kChoiceThreads, 0}, call.target) >= 2;
   launch_both(kernel, "_summarise", problem.logits, problem.rows, &problem, call,
               is_listed && problem.rows > call.target.multiprocessors ? "_listed" : "",
               problem.is_paired ? 2 : 1);

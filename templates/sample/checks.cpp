@@ -10,7 +10,8 @@ Logits logits_of(const Tensor& tensor, int vocab) {
   constexpr int kMostTokens = 1 << 30;
   tensor.require_dtype({ATTNGEN_FP32, ATTNGEN_FP16, ATTNGEN_BF16}).require_ndim(2, "[rows, vocab]");
   tensor.require_rows(tensor.element_bytes());
-  require(0 < vocab && vocab <= kMostTokens, tensor.name(), " must have a vocab from 1 to 2^30, got ", vocab);
+  require(vocab > 0, tensor.name(), " must have a vocab of at least 1, got ", vocab);
+  require(vocab <= kMostTokens, tensor.name(), " must have a vocab of at most 2^30, got ", vocab, kLimit);
   require(vocab <= tensor.size(1), tensor.name(), " must have at least ", vocab, " columns, got ",
           tensor.size(1));
   const Format format = tensor.dtype() == ATTNGEN_FP32   ? Format::fp32
@@ -23,7 +24,7 @@ Logits logits_of(const Tensor& tensor, int vocab) {
                       vocab,         format,
                       aligned,       Divisor::of(ceil_div(vocab, kSegmentTokens))};
   require(int64_t{tensor.size(0)} * logits.segments.value <= INT_MAX, tensor.name(),
-          " is too large for one call, got ", tensor.shape());
+          " is too large for one call, got ", tensor.shape(), kLimit);
   return logits;
 }
 

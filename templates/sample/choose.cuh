@@ -1,11 +1,11 @@
 // The second launch: one block filters a row, and draws its token.
 #pragma once
 
+#include "sample/finding.h"
 #include "sample/row.cuh"
 
 namespace attngen::sample {
 
-constexpr int kNoToken = -1;
 constexpr int kSpareCandidates = 256;  // sorting this many more is quicker than narrowing them down
 // Of scores below the best bound. A window of w holds about 2^w spans, and a warp reads its own one by one.
 constexpr float kFirstWindow = 1, kSecondWindow = 5;
@@ -128,7 +128,8 @@ struct Choice {
   float log_prob;  // if the options want it
 };
 
-// kOnlyLists promises that the options use a list, which needs half the registers.
+// kOnlyLists promises that the options use a list, which needs half the registers. Only the first thread's
+// `given` counts.
 template <bool kOnlyLists = false>
 DEVICE Choice choose(const Logits& logits, int index, const Summaries& summaries, const Options& given,
                      bool is_paired = false) {
@@ -137,7 +138,7 @@ DEVICE Choice choose(const Logits& logits, int index, const Summaries& summaries
   Row<kOnlyLists ? 2 : kWarpSpans> row{logits, index, summaries.of(index), options, is_paired};
   if (!kOnlyLists) row.prefetch_summaries();
   row.peak = value_of(row.greatest_level());
-  if (!(row.peak > -INFINITY)) return {kNoToken, NAN};
+  if (!(row.peak > -INFINITY) || options.is_bad) return {kNoToken, NAN};
   const float total_mass = options.needs_masses() ? row.mass_of_spans(0) : 1;
   const Rank floor = options.top_k ? row.floor_by_peaks(options.top_k) : kLowestFinite;
   const Rank drawn = kOnlyLists || options.uses_list() ? draw_from_list(row, floor)

@@ -10,6 +10,13 @@ DEVICE Options options_of(const Problem& p, int row) {
                  p.offset.at(row), p.log_probs.data, p.logits.vocab);
 }
 
+DEVICE Finding inspect(const Problem& p, int row) {
+  Finding finding;
+  finding.require_within(Demand::temperature, p.temperature.at(row), 0.f);
+  inspect_filters(p.top_k.at(row), p.top_p.at(row), p.min_p.at(row), finding);
+  return finding;
+}
+
 DEVICE void run_summarise(const Problem& problem) {
   ptx::let_next_kernel_start();
   const Segment segment(problem.logits);
@@ -22,7 +29,8 @@ template <bool kOnlyLists>
 DEVICE void run_choose(const Problem& problem) {
   const bool is_paired = !kOnlyLists && problem.is_paired;
   const int row = blockIdx.x >> is_paired;
-  const Options options = options_of(problem, row);
+  Options options = options_of(problem, row);
+  if (threadIdx.x == 0) options.is_bad = inspect(problem, row).report(problem.alarm, row);
   ptx::wait_for_previous_kernel();
   const Choice choice = choose<kOnlyLists>(problem.logits, row, problem.summaries, options, is_paired);
   if (threadIdx.x == 0 && blockIdx.x == row << is_paired) {

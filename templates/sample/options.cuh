@@ -20,18 +20,20 @@ struct Options {
   float top_p, min_p;
   uint64_t seed, offset;
   bool wants_log_prob;
+  bool is_bad;  // the row gets no token
 
   Options() = default;
-  // Values out of range act as the nearest ones in it.
+  // Values out of range do no harm to the first launch. The second reports them.
   DEVICE Options(float temperature, int k, float top_p, float min_p, uint64_t seed, uint64_t offset,
                  bool wants_log_prob, int vocab)
       : scale(temperature > 0 ? clamp(__fdividef(kLog2E, temperature), FLT_MIN, FLT_MAX) : kLog2E),
         top_k(temperature > 0 && top_p > FLT_MIN ? (0 < k && k < vocab ? k : 0) : 1),
         top_p(top_p),
-        min_p(fminf(min_p, 1)),
+        min_p(min_p),
         seed(seed),
         offset(offset),
-        wants_log_prob(wants_log_prob) {}
+        wants_log_prob(wants_log_prob),
+        is_bad(false) {}
 
   // Whether the top k fit a list with a thread for each.
   DEVICE bool uses_list() const { return 0 < top_k && top_k <= kChoiceThreads; }

@@ -6,6 +6,7 @@
 
 #include <cstdint>
 
+#include "common/alarm.h"
 #include "common/arithmetic.h"
 #include "common/chunk.h"
 #include "sample/rank.h"
@@ -73,6 +74,7 @@ struct Problem {
   PerRow<int32_t> out, top_k;
   PerRow<float> log_probs, temperature, top_p, min_p;
   PerRow<uint64_t> seed, offset;
+  Alarm alarm;
 };
 
 }  // namespace attngen::sample

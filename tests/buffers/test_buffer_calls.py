@@ -106,12 +106,10 @@ def test_a_slot_past_the_end():
 
 @pytest.mark.parametrize("operation", buffers.__all__)
 @pytest.mark.parametrize("empty", [{"count": 0}, {"row": (0,)}], ids=str)
-def test_empty_inputs_launch_nothing(library_dir, operation, empty):
-    case = BufferCase(operation, **empty)
-    arguments = case.arguments(Arena("cpu"))
-    if operation == "copy_batch":
-        arguments["source"] = zeros(0)
-    assert attngen.explain(getattr(buffers, operation), sm=90, **arguments) == []
+def test_empty_inputs_launch_only_to_check_ranges(library_dir, operation, empty):
+    arguments = BufferCase(operation, **empty).arguments(Arena("cpu"))
+    checks_ranges = operation == "copy_batch" and len(arguments["sizes"]) > 0
+    assert len(attngen.explain(getattr(buffers, operation), sm=90, **arguments)) == checks_ranges
 
 
 def test_the_library_takes_sizes_past_32_bits(library_dir):

@@ -1,9 +1,9 @@
-"""What the buffers kernel's own check leaves: more dtypes, large sizes, graphs and bad values."""
+"""What the buffers kernel's own check leaves: more dtypes, large sizes and graphs."""
 
 import pytest
 import torch
 
-from attngen import _operation, buffers
+from attngen import buffers
 from attngen._verification.buffers import BufferCase
 
 DTYPES = "bool int8 int16 uint16 int32 uint64 float8_e4m3fn float16 float64 complex64"
@@ -64,29 +64,6 @@ def test_sizes_and_offsets_past_32_bits(cuda):
     assert torch.equal(rows[-1:], row + 1)
     buffers.tile_beams(row, len(rows), out=rows)
     assert all(bool((part == row).all()) for part in rows.split(256))
-
-
-def test_slots_and_ranges_outside_are_skipped(cuda, monkeypatch):
-    monkeypatch.setattr(_operation, "CHECK_VALUES", False)
-    memory = torch.zeros(9, 4, device=cuda)
-    buffer, slots = memory[3:6], torch.tensor([3, 1, -1, 2**40], device=cuda)
-    buffers.fill_batch(buffer, slots, 1)
-    assert memory.sum(1).tolist() == [0, 0, 0, 0, 4, 0, 0, 0, 0]
-    out = buffers.gather_batch(buffer, slots, out=torch.full((4, 4), 7.0, device=cuda))
-    assert out[:, 0].tolist() == [7, 1, 7, 7]
-    ranges = torch.tensor([[0, 9, 4], [13, 0, 4], [-1, 0, 2], [0, -1, 2], [0, 0, -1], [2**62, 2**62, 2**62]])
-    buffers.copy_batch(out, buffer, *ranges.to(cuda).T)
-    assert memory.sum() == 4
-
-
-def test_checked_calls_refuse_what_would_race(device, monkeypatch):
-    monkeypatch.setattr(_operation, "CHECK_VALUES", True)
-    buffer = torch.zeros(4, 4, device=device)
-    with pytest.raises(ValueError, match="slots must be distinct"):
-        buffers.fill_batch(buffer, torch.tensor([1, 1], device=device), 1)
-    with pytest.raises(ValueError, match="not also written"):
-        buffers.copy_batch(buffer, buffer, *torch.tensor([[0], [3], [4]], device=device))
-    assert not buffer.any()
 
 
 def test_a_graph_follows_new_slots_and_sizes(cuda):

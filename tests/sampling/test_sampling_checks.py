@@ -101,7 +101,10 @@ def test_a_step_names_the_bad_argument(call, decoder, name, value):
         call(decoder.step, **{"logits": floats(2, 10), name: value})
 
 
-@pytest.mark.parametrize("name", [name for name in StepArguments._fields[1:-2] if name != "vocab_size"])
+@pytest.mark.parametrize(
+    "name",
+    [name for name in StepArguments._fields[1:-2] if name not in ("vocab_size", "allows_virtual_tokens")],
+)
 @pytest.mark.parametrize("spoil", [lambda x: x[:1], torch.Tensor.double], ids=["shape", "dtype"])
 def test_every_tensor_of_a_step_is_checked(call, name, spoil):
     tensors = attngen.Decoder(2, 10, 8, device="cpu", embedding_bias=True)._requests.tensors

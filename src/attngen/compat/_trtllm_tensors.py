@@ -7,9 +7,11 @@ import torch
 from torch import Tensor
 
 from attngen._beam_operations import COLLECT_WORDS, TRACE_BEAMS
-from attngen._checks import INDEX, expect, expect_device, expect_tensors
-from attngen.reference._beam_arguments import FLAGS, FLOAT, BeamTrace, WordCollection
+from attngen._checks import INDEX, checked_integer, expect, expect_device, expect_tensors
+from attngen.reference._beam_arguments import FLOAT, BeamTrace, WordCollection
+from attngen.reference._decoder_arguments import FLAGS
 from attngen.reference._settings import LOGITS
+from attngen.reference._written import expect_writable
 
 HYPOTHESES = {
     "beam_hyps_output_ids_cba": "hypothesis_tokens",
@@ -72,33 +74,37 @@ class Tensors:
     def require(self, *names: str) -> None:
         expect_tensors(**{name: self._tensors[name] for name in names})
 
+    def require_writable(self, *names: str) -> None:
+        """Of those that are written after the last launch, which no operation checks."""
+        for name in names:
+            expect_writable(name, self._tensors[name])
+
     def bias(self, vocab: int, padded_vocab: int) -> Tensor | None:
         bias: Tensor | None = self.embedding_bias
         expect("embedding_bias", bias, LOGITS, (padded_vocab,), (vocab,))
         return None if bias is None else bias[:vocab].expand(self.batch, vocab)
 
-    def words(self, kind: str) -> Tensor | None:
+    def words(self, kind: str, finished: Tensor) -> Tensor | None:
         """The "stop" or "bad" words, from their addresses."""
         width, addresses = self._tensors[f"max_{kind}_words_len"], self._tensors[f"{kind}_words_list_ptrs"]
-        if width < 0:
-            raise ValueError(f"max_{kind}_words_len must be at least 0, got {width}")
-        if width == 0:
+        if checked_integer(f"max_{kind}_words_len", width, 0) == 0:
             return None
         self.require(f"{kind}_words_list_ptrs", f"{kind}_words_lens")
         out: Tensor = addresses.new_empty((self.batch, 2, width), dtype=torch.int32)
-        COLLECT_WORDS.run(WordCollection(addresses, self._tensors[f"{kind}_words_lens"], out))
+        COLLECT_WORDS.run(WordCollection(addresses, self._tensors[f"{kind}_words_lens"], out, finished))
         return out
 
-    def beam_state(self, length_penalty: Tensor, use_hypotheses: bool) -> dict[str, Any]:
+    def beam_state(self, length_penalty: Tensor, use_hypotheses: bool, finished: Tensor) -> dict[str, Any]:
         """What the beam operations share. The tokens and log-probabilities are traced into new tensors."""
         self.require("parent_ids", "input_lengths", "cum_log_probs", *(HYPOTHESES if use_hypotheses else ()))
-        tokens = self.output_token_ids.new_empty(self.output_token_ids.shape)
+        tokens = self.output_token_ids.new_zeros(self.output_token_ids.shape)
         log_probs = (
             None if self.tree_log_probs is None else tokens.new_empty(tokens.shape, dtype=torch.float32)
         )
         tree = self.output_token_ids, self.parent_ids, self.sequence_lengths
-        TRACE_BEAMS.run(BeamTrace(*tree, tokens, self.tree_log_probs, log_probs))
+        TRACE_BEAMS.run(BeamTrace(*tree, tokens, self.tree_log_probs, log_probs, finished))
         state = {
+            "finished": finished,
             "tokens": tokens,
             "log_probs": log_probs,
             "lengths": self.sequence_lengths,

@@ -5,14 +5,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attngen._beam_operations import BEAM_STEP, gathered
+from attngen._beam_operations import BEAM_STEP, as_one_call, gathered
 from attngen._checks import INDEX, checked_integer, expect, expect_tensors
 from attngen._decoder_operations import DECODER_STEP, PROCESS_LOGITS
+from attngen._overlap import is_same_view
 from attngen.compat._trtllm_settings import settings_of
 from attngen.compat._trtllm_tensors import Tensors
 from attngen.reference._beam_arguments import DONE, FLOAT, MAX_BEAMS, BeamStep
 from attngen.reference._decoder_arguments import Finished, ProcessArguments, StepArguments
+from attngen.reference._sample import NO_TOKEN
 from attngen.reference._settings import LOGITS
+from attngen.reference._written import expect_written_apart
 
 __all__ = ["DynamicDecodeOp", "gather_tree"]
 
@@ -145,20 +148,28 @@ class DynamicDecodeOp:
         expect_tensors(logits=logits, newTokens=newTokens)
         expect("logits", logits, (self._dtype,), (self._batch, self._beams, self._padded_vocab))
         tensors = Tensors(given, self._batch, self._beams)
+        if output_log_probs is not None and output_log_probs_tiled is not None:
+            both = {
+                "output_log_probs": tensors.output_log_probs,
+                "output_log_probs_tiled": tensors.tree_log_probs,
+            }
+            expect_written_apart(both, ["output_log_probs"])
         self._settings = {name: values.to(tensors.device) for name, values in self._settings.items()}
 
         choose = self._sample if self._beams == 1 else self._search
-        histories = choose(logits.detach().flatten(0, 1), tensors)
+        with as_one_call(logits):
+            histories, finished = choose(logits.detach().flatten(0, 1), tensors)
         newest = (tensors.sequence_lengths[..., None] - 1).clamp(0, tensors.max_length - 1)
-        tensors.newTokens.copy_(histories.gather(2, newest.long())[..., 0])
+        tokens = histories.gather(2, newest.long())[..., 0]
+        tensors.newTokens.copy_(tokens.masked_fill_(finished >= Finished.BAD_VALUE, NO_TOKEN))
         if output_log_probs is not None and output_log_probs_tiled is not None:
             tensors.output_log_probs.copy_(tensors.tree_log_probs)
 
         can_tell = sequence_limit_length is not None and finished_output is not None
-        stopped = int(DONE | Finished.INVALID_LOGITS)
+        stopped = int(DONE | Finished.INVALID_LOGITS | Finished.BAD_VALUE)
         return torch.tensor([can_tell and bool((tensors.finished_output & stopped).all())], device="cpu")
 
-    def _processing(self, tensors: Tensors, *others: str) -> dict[str, Any]:
+    def _processing(self, tensors: Tensors, finished: Tensor, *others: str) -> dict[str, Any]:
         names = (
             "temperature",
             "repetition_penalty",
@@ -172,13 +183,17 @@ class DynamicDecodeOp:
             "embedding_bias": tensors.bias(self._vocab, self._padded_vocab),
             "end_tokens": tensors.end_id[:, None],
             "no_repeat_ngram_size": tensors.no_repeat_ngram_size,
-            "bad_words": tensors.words("bad"),
+            "bad_words": tensors.words("bad", finished),
+            "allows_virtual_tokens": True,
         }
 
-    def _sample(self, logits: Tensor, tensors: Tensors) -> Tensor:
+    def _sample(self, logits: Tensor, tensors: Tensors) -> tuple[Tensor, Tensor]:
         names = ("top_k", "top_p", "current_top_p", "seed", "top_p_decay", "top_p_floor", "top_p_reset_token")
-        finished = tensors.finished_output
-        if finished is None:
+        tensors.require_writable("finished_output")
+        before, finished = tensors.finished_input, tensors.finished_output
+        if before is not None and not is_same_view(before, finished):
+            finished = before.clone()  # so that a refused step leaves finished_output alone
+        elif finished is None:
             finished = logits.new_zeros((self._batch, 1), dtype=torch.uint8)
         arguments = StepArguments(
             logits=logits,
@@ -186,26 +201,26 @@ class DynamicDecodeOp:
             finished=finished[:, 0],
             vocab_size=self._vocab,
             tokens=tensors.output_token_ids[:, 0],
-            stop_words=tensors.words("stop"),
+            stop_words=tensors.words("stop", finished),
             max_lengths=tensors.sequence_limit_length,
             log_probs=None if tensors.tree_log_probs is None else tensors.tree_log_probs[:, 0],
             cum_log_probs=None if tensors.cum_log_probs is None else tensors.cum_log_probs[:, 0],
             drop_end_token=True,
-            **self._processing(tensors, *names),
+            **self._processing(tensors, finished, *names),
         )
-        if tensors.finished_input is not None:
-            finished.copy_(tensors.finished_input)
         DECODER_STEP.run(arguments)
-        histories: Tensor = tensors.output_token_ids
-        return histories
+        if tensors.finished_output is not None and finished is not tensors.finished_output:
+            tensors.finished_output.copy_(finished)
+        return tensors.output_token_ids, finished
 
-    def _search(self, logits: Tensor, tensors: Tensors) -> Tensor:
+    def _search(self, logits: Tensor, tensors: Tensors) -> tuple[Tensor, Tensor]:
         tensors.require("src_cache_indirection", "tgt_cache_indirection", "finished_output")
         window = checked_integer("max_attention_window", tensors.max_attention_window, 1)
         sink = checked_integer("sink_token_length", tensors.sink_token_length, 0, window - 1)
         for name in ("src_cache_indirection", "tgt_cache_indirection"):
             expect(name, getattr(tensors, name), INDEX, (self._batch, self._beams, window))
-        state = tensors.beam_state(self._settings["length_penalty"], tensors.use_beam_hyps)
+        finished = tensors.finished_output
+        state = tensors.beam_state(self._settings["length_penalty"], tensors.use_beam_hyps, finished)
         histories: Tensor = state["tokens"]
         processed = logits.new_empty((len(logits), self._vocab), dtype=torch.float32)
         PROCESS_LOGITS.run(
@@ -214,15 +229,15 @@ class DynamicDecodeOp:
                 processed,
                 histories.flatten(0, 1),
                 rows_per_setting=self._beams,
-                **self._processing(tensors),
+                finished=finished.flatten(),
+                **self._processing(tensors, finished),
             )
         )
         arguments = BeamStep(
             processed,
             tensors.newTokens,
-            tensors.finished_output,
             end_tokens=tensors.end_id[:, None],
-            stop_words=tensors.words("stop"),
+            stop_words=tensors.words("stop", finished),
             max_lengths=tensors.sequence_limit_length,
             diversity_rate=self._settings["diversity_rate"],
             early_stopping=self._settings["early_stopping"],
@@ -238,7 +253,7 @@ class DynamicDecodeOp:
             **state,
         )
         BEAM_STEP.run(arguments)
-        return histories
+        return histories, finished
 
 
 def gather_tree(
@@ -272,6 +287,7 @@ def gather_tree(
     given = dict(locals()) | {
         "output_token_ids": output_ids,
         "end_id": end_ids,
+        "finished_output": finished,
         "input_lengths": tiled_input_lengths,
         "output_log_probs": log_probs,
         "output_log_probs_tiled": log_probs_tiled,
@@ -284,8 +300,15 @@ def gather_tree(
     expect("length_penalty", length_penalty, FLOAT, (1,), (batch,))
     if log_probs is not None and use_beam_hyps:
         tensors.require("beam_hyps_log_probs_cba")
-    state = tensors.beam_state(length_penalty.to(tensors.device).expand(batch), use_beam_hyps)
-    found = gathered(state, with_log_probs=log_probs is not None)
+    tensors.require_writable("sequence_lengths", "cum_log_probs", "output_log_probs")
+    marks = (
+        output_ids.new_zeros((batch, beams), dtype=torch.uint8)
+        if finished is None
+        else tensors.finished_output & Finished.BAD_VALUE
+    )
+    with as_one_call(output_ids):
+        state = tensors.beam_state(length_penalty.to(tensors.device).expand(batch), use_beam_hyps, marks)
+        found = gathered(state, with_log_probs=log_probs is not None)
     tensors.sequence_lengths.copy_(found.out_lengths)
     tensors.cum_log_probs.copy_(found.out_cum_log_probs)
     if log_probs is not None:

@@ -3,20 +3,23 @@
 They are in the order of templates/binding/beam_search.cpp.
 """
 
+import math
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from attngen._checks import INDEX, expect, expect_within
+from attngen._overlap import is_same_view
 
-from ._decoder_arguments import NO_SLOT, Finished
+from ._decoder_arguments import NO_SLOT, Finished, check_slots
 from ._settings import LOGITS
+from ._words import check_words
+from ._written import expect_written_apart
 
 MAX_BEAMS = 64
 DONE = Finished.END_TOKEN | Finished.STOP_WORD | Finished.LENGTH
 FLOAT = (torch.float32,)
-FLAGS = (torch.uint8, torch.bool)
 
 
 class BeamStep(NamedTuple):
@@ -76,6 +79,7 @@ class BeamGather(NamedTuple):
     hypothesis_scores: Tensor | None = None
     hypothesis_counts: Tensor | None = None
     done: Tensor | None = None
+    finished: Tensor | None = None
 
 
 class BeamTrace(NamedTuple):
@@ -85,12 +89,36 @@ class BeamTrace(NamedTuple):
     tokens: Tensor
     tree_log_probs: Tensor | None = None
     log_probs: Tensor | None = None
+    finished: Tensor | None = None
 
 
 class WordCollection(NamedTuple):
     addresses: Tensor
     widths: Tensor
     out: Tensor
+    finished: Tensor | None = None
+
+
+_SEQUENCES = ("tokens", "lengths", "cum_log_probs", "log_probs")
+STEP_WRITES = (
+    *("out", "parents", "finished", "done", "worst_scores"),
+    *("cache_indirection", "next_cache_indirection"),
+    *_SEQUENCES,
+    *(f"hypothesis_{name}" for name in (*_SEQUENCES, "scores", "counts")),
+    *("tree_tokens", "tree_parents", "tree_log_probs"),
+)
+GATHER_WRITES = ("scores", *(f"out_{name}" for name in _SEQUENCES))
+
+
+def is_bad(finished: Tensor | None, slot: int) -> bool:
+    return finished is not None and bool((finished[slot] & Finished.BAD_VALUE).any())
+
+
+def is_running(finished: Tensor | None, slot: int) -> bool:
+    """Only then are the request's values in use."""
+    if finished is None:
+        return True
+    return not (finished[slot].all() or (finished[slot] & (Finished.EMPTY | Finished.BAD_VALUE)).any())
 
 
 def check_step(step: BeamStep) -> None:
@@ -101,27 +129,65 @@ def check_step(step: BeamStep) -> None:
     expect("logits", step.logits, LOGITS, (rows * width, "vocab"))
     expect("out", step.out, INDEX, (rows, width))
     expect("parents", step.parents, INDEX, (rows, width))
-    check_step_values(step)
+    tensors = step._asdict()
+    if is_same_view(step.cache_indirection, step.next_cache_indirection):
+        del tensors["next_cache_indirection"]
+    expect_written_apart(tensors, STEP_WRITES)
+    check_slots(step.slots, slots)
+    for slot in range(slots) if step.slots is None else step.slots.tolist():
+        if slot != NO_SLOT and is_running(step.finished, slot) and not _is_done(step, slot):
+            _check_request(step, slot)
 
 
-def check_step_values(step: BeamStep) -> None:
-    """Waits for the device."""
-    slots, _, max_length = step.tokens.shape
-    expect_within("lengths", step.lengths, 0, max_length + 1)
-    expect_within("prompt_lengths", step.prompt_lengths, 0, max_length + 1)
-    if step.slots is not None:
-        expect_within("slots", step.slots, NO_SLOT, slots)
-        used = step.slots[step.slots != NO_SLOT]
-        if len(torch.unique(used)) < len(used):
-            raise ValueError(f"slots must not repeat, got {used.tolist()}")
+def check_gather(gather: BeamGather) -> None:
+    for slot in range(len(gather.tokens)):
+        count = 0 if gather.hypothesis_counts is None else int(gather.hypothesis_counts[slot])
+        if is_bad(gather.finished, slot) or (_is_done(gather, slot) and count == 0):
+            continue
+        _check_scoring(gather, slot)
+        if not _is_done(gather, slot):
+            _check_beams(gather, slot)
+        if count and gather.hypothesis_lengths is not None:
+            _check_lengths(gather, slot, "hypothesis_lengths", gather.hypothesis_lengths[slot, :count])
 
 
-def check_trace_values(trace: BeamTrace) -> None:
-    _, width, max_length = trace.tokens.shape
-    expect_within("lengths", trace.lengths, 0, max_length + 1)
-    used = torch.arange(max_length, device=trace.lengths.device) < trace.lengths.amax(1)[:, None, None]
-    expect_within("the parents in use", trace.tree_parents * used, 0, width)
+# These check values as templates/beam_search/inspect.cuh does.
 
 
-def check_collection_values(lists: WordCollection) -> None:
-    expect_within("the widths of word lists", lists.widths, 0, lists.out.shape[2] + 1)
+def _check_request(step: BeamStep, slot: int) -> None:
+    vocab = step.logits.shape[1]
+    _check_beams(step, slot)
+    _check_scoring(step, slot)
+    _expect_finite("diversity_rate", step.diversity_rate, slot)
+    if step.end_tokens is not None:
+        expect_within("end_tokens", step.end_tokens[slot], -1, vocab)
+    if step.stop_words is not None:
+        check_words("stop_words", step.stop_words[slot], vocab)
+    if step.max_lengths is not None:
+        expect_within("max_lengths", step.max_lengths[slot], 0)
+
+
+def _check_beams(state: BeamStep | BeamGather, slot: int) -> None:
+    _check_lengths(state, slot, "lengths", state.lengths[slot])
+    if not (state.cum_log_probs[slot] < math.inf).all():
+        raise ValueError(f"cum_log_probs must be finite or -inf, got {state.cum_log_probs[slot].tolist()}")
+
+
+def _check_lengths(state: BeamStep | BeamGather, slot: int, name: str, lengths: Tensor) -> None:
+    expect_within(name, lengths, 0, state.tokens.shape[2] + 1)
+    expect_within("prompt_lengths", state.prompt_lengths[slot], 0, int(lengths.min()) + 1)
+
+
+def _check_scoring(state: BeamStep | BeamGather, slot: int) -> None:
+    if state.hypothesis_counts is not None:
+        expect_within("hypothesis_counts", state.hypothesis_counts[slot], 0, state.tokens.shape[1] + 1)
+    _expect_finite("length_penalty", state.length_penalty, slot)
+
+
+def _expect_finite(name: str, values: Tensor | None, slot: int) -> None:
+    if values is not None and not values[slot].isfinite():
+        raise ValueError(f"{name} must be finite, got {float(values[slot])}")
+
+
+def _is_done(state: BeamStep | BeamGather, slot: int) -> bool:
+    return state.done is not None and bool(state.done[slot])

@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ._beam_arguments import DONE, BeamGather, BeamStep, check_step
+from ._beam_arguments import DONE, BeamGather, BeamStep, check_step, is_bad
 from ._decoder_arguments import NO_SLOT, Finished
 from ._page_map import ring_slots
+from ._sample import NO_TOKEN
 from ._words import ends_with, unpack_words
 
 
@@ -44,6 +45,12 @@ def beam_step(step: BeamStep) -> None:
     check_step(step)
     rows, width = step.out.shape
     for row, slot in enumerate(range(rows) if step.slots is None else step.slots.tolist()):
+        if slot != NO_SLOT and is_bad(step.finished, slot):
+            step.finished[slot] |= Finished.BAD_VALUE | DONE
+            step.out[row] = NO_TOKEN
+            if step.parents is not None:
+                step.parents[row] = -1
+            continue
         logits = step.logits[row * width : (row + 1) * width].float()
         beams = None if slot == NO_SLOT else _advance(Request(step, slot), logits)
         step.out[row] = (

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from attngen._checks import ANY_INDEX, expect, expect_tensors, expect_within
+from attngen._overlap import require_apart
 
 Value = complex | Tensor  # complex stands for any number
 
@@ -29,17 +30,14 @@ def expect_dtype_of(model_name: str, model: Tensor, **others: Tensor) -> None:
             raise ValueError(f"{name} must hold its values as they read, got a conjugated or negated view")
 
 
+def expect_int(name: str, value: object) -> None:
+    if isinstance(value, bool) or not isinstance(value, int | torch.SymInt):
+        raise TypeError(f"{name} must be an int, not {type(value).__name__}")
+
+
 def expect_batch(name: str, tensor: Tensor) -> None:
     if tensor.ndim == 0:
         raise ValueError(f"{name} must have a first axis, got shape []")
-
-
-def expect_writable(name: str, tensor: Tensor) -> None:
-    covered = 0
-    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
-        if size > 1 and stride <= covered and tensor.numel():
-            raise ValueError(f"{name} is written, so it must not overlap itself")
-        covered += stride * (size - 1)
 
 
 def fragment_list(fragments: Sequence[Tensor], out: Tensor) -> list[Tensor]:
@@ -51,20 +49,22 @@ def fragment_list(fragments: Sequence[Tensor], out: Tensor) -> list[Tensor]:
     return list(fragments)
 
 
-def check_slots(slots: Tensor | None, buffer: Tensor, *, distinct: bool) -> None:
-    if slots is None:
-        return
+def check_slots(slots: Tensor, buffer: Tensor, *, distinct: bool) -> None:
+    expect_tensors(buffer=buffer, slots=slots)
     expect_batch("buffer", buffer)
     expect("slots", slots, ANY_INDEX, ("count",))
+    if 0 in buffer.shape[1:]:  # nothing is read or written
+        return
     used = slots[slots >= 0]
     expect_within("slots that are not negative", used, 0, len(buffer))
     if distinct and len(torch.unique(used)) < len(used):
-        raise ValueError("slots must be distinct, got one more than once")
+        raise ValueError("slots must not repeat, got one more than once")
 
 
 def check_ranges(
     source: Tensor, target: Tensor, source_offsets: Tensor, target_offsets: Tensor, sizes: Tensor
 ) -> None:
+    expect_tensors(source_offsets=source_offsets, target_offsets=target_offsets, sizes=sizes)
     expect("sizes", sizes, ANY_INDEX, ("count",))
     expect_within("sizes", sizes, 0, 2**40)
     starts = {}
@@ -72,9 +72,11 @@ def check_ranges(
         if not tensor.is_contiguous():
             raise ValueError(f"{name} must be contiguous, got strides {list(tensor.stride())}")
         expect(f"{name}_offsets", offsets, ANY_INDEX, sizes.shape)
-        expect_within(f"{name}_offsets", offsets, 0, tensor.numel() + 1)
-        expect_within(f"{name}_offsets + sizes", offsets.long() + sizes, 0, tensor.numel() + 1)
-        starts[name] = tensor.data_ptr() + offsets[sizes > 0].long() * tensor.element_size()
+        used = offsets[sizes > 0].long()
+        expect_within(f"{name}_offsets", used, 0, tensor.numel() + 1)
+        expect_within(f"{name}_offsets + sizes", used + sizes[sizes > 0], 0, tensor.numel() + 1)
+        starts[name] = tensor.data_ptr() + used * tensor.element_size()
+    require_apart("target", target, source_offsets=source_offsets, target_offsets=target_offsets, sizes=sizes)
 
     lengths = sizes[sizes > 0].long() * source.element_size()
     begins, order = starts["target"].sort()

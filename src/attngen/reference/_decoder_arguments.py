@@ -9,11 +9,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from attngen._checks import INDEX, expect, expect_within
+from attngen._checks import INDEX, LARGEST_INT, expect, expect_within
 
 from ._settings import LOGITS, SETTINGS, check_values
+from ._words import check_words
 
 NO_SLOT = -1
+FLAGS = (torch.uint8, torch.bool)
 
 
 class Finished(IntFlag):
@@ -22,6 +24,7 @@ class Finished(IntFlag):
     LENGTH = 4
     EMPTY = 8
     INVALID_LOGITS = 16
+    BAD_VALUE = 32
 
 
 class ProcessArguments(NamedTuple):
@@ -40,7 +43,9 @@ class ProcessArguments(NamedTuple):
     end_tokens: Tensor | None = None
     no_repeat_ngram_size: Tensor | None = None
     bad_words: Tensor | None = None
+    allows_virtual_tokens: bool = False
     rows_per_setting: int = 1
+    finished: Tensor | None = None
 
 
 class StepArguments(NamedTuple):
@@ -61,6 +66,7 @@ class StepArguments(NamedTuple):
     end_tokens: Tensor | None = None
     no_repeat_ngram_size: Tensor | None = None
     bad_words: Tensor | None = None
+    allows_virtual_tokens: bool = False
     top_k: Tensor | None = None
     top_p: Tensor | None = None
     min_p: Tensor | None = None
@@ -79,6 +85,9 @@ class StepArguments(NamedTuple):
 
 Arguments = ProcessArguments | StepArguments
 
+PROCESS_WRITES = ("out", "finished")
+STEP_WRITES = ("out", "finished", "tokens", "lengths", "current_top_p", "log_probs", "cum_log_probs")
+
 
 def check_shapes(arguments: Arguments, vocab: int, rows_per_setting: int = 1) -> None:
     """Of the arguments that both operations have."""
@@ -94,6 +103,7 @@ def check_shapes(arguments: Arguments, vocab: int, rows_per_setting: int = 1) ->
         raise ValueError(f"rows_per_setting must divide the {slots} slots, got {rows_per_setting}")
     expect("slots", arguments.slots, INDEX, (rows,))
     expect("lengths", arguments.lengths, INDEX, (slots,))
+    expect("finished", arguments.finished, FLAGS, (slots,))
     expect("prompt_lengths", arguments.prompt_lengths, INDEX, (slots,))
     requests = slots // rows_per_setting
     expect("embedding_bias", arguments.embedding_bias, LOGITS, (requests, vocab))
@@ -103,17 +113,40 @@ def check_shapes(arguments: Arguments, vocab: int, rows_per_setting: int = 1) ->
         expect(name, getattr(arguments, name, None), (setting.dtype,), (requests,))
 
 
-def check_device_values(arguments: Arguments) -> None:
-    """Waits for the device."""
-    slots, capacity = arguments.tokens.shape
-    expect_within("lengths", arguments.lengths, 0, capacity + 1)
-    if arguments.slots is not None:
-        expect_within("slots", arguments.slots, NO_SLOT, slots)
-        used = arguments.slots[arguments.slots != NO_SLOT]
-        if isinstance(arguments, StepArguments) and len(torch.unique(used)) != len(used):
-            raise ValueError(f"slots must not repeat, got {used.tolist()}")
+def check_slots(slots: Tensor | None, count: int, *, distinct: bool = True) -> None:
+    if slots is None:
+        return
+    expect_within("slots", slots, NO_SLOT, count)
+    used = slots[slots != NO_SLOT]
+    if distinct and len(torch.unique(used)) < len(used):
+        raise ValueError(f"slots must not repeat, got {used.tolist()}")
+
+
+def running_slots(arguments: Arguments) -> list[int]:
+    """Only their values are in use."""
+    slots = (slot for slot in slots_of(arguments) if slot != NO_SLOT)
+    return [slot for slot in slots if arguments.finished is None or not arguments.finished[slot]]
+
+
+def check_request(arguments: Arguments, slot: int, request: int, vocab: int) -> None:
+    """The values that both operations read, as templates/decoder/inspect.h checks them."""
+    expect_within("lengths", arguments.lengths[slot], 0, arguments.tokens.shape[1] + 1)
+    length, generated = int(arguments.lengths[slot]), generated_count(arguments, slot)
+    if arguments.prompt_lengths is not None:
+        expect_within("prompt_lengths", arguments.prompt_lengths[slot], 0, length + 1)
     for name in SETTINGS:
-        check_values(name, getattr(arguments, name, None))
+        if (values := getattr(arguments, name, None)) is not None:
+            check_values(name, values[request])
+    if generated == 0:
+        end = LARGEST_INT + 1 if arguments.allows_virtual_tokens else vocab
+        expect_within("tokens of a prompt", arguments.tokens[slot, :length], 0, end)
+    if arguments.bad_words is not None:
+        check_words("bad_words", arguments.bad_words[request], vocab)
+    is_step = isinstance(arguments, StepArguments)
+    if arguments.end_tokens is not None and (
+        is_step or generated < setting_of(arguments, "min_new_tokens", request)
+    ):
+        expect_within("end_tokens", arguments.end_tokens[request], -1, vocab)
 
 
 def slots_of(arguments: Arguments) -> list[int]:

@@ -3,28 +3,36 @@
 import torch
 from torch import Tensor
 
-from attngen._checks import INDEX, expect
+from attngen._checks import INDEX, expect, expect_within
 
 from ._decoder_arguments import (
     NO_SLOT,
+    STEP_WRITES,
     Finished,
     StepArguments,
-    check_device_values,
+    check_request,
     check_shapes,
+    check_slots,
     generated_count,
+    running_slots,
     setting_of,
     slots_of,
 )
 from ._process_logits import processed
 from ._sample import NO_TOKEN, sample
-from ._words import ends_with_word
+from ._words import check_words, ends_with_word
+from ._written import expect_written_apart
 
 
 def decoder_step(arguments: StepArguments) -> None:
     _check(arguments)
     arguments.out.fill_(arguments.pad_token)
     for row, slot in enumerate(slots_of(arguments)):
-        if slot == NO_SLOT or arguments.finished[slot]:
+        if slot == NO_SLOT:
+            continue
+        if finished := int(arguments.finished[slot]):
+            if finished & Finished.BAD_VALUE:
+                arguments.out[row] = NO_TOKEN
             continue
         if arguments.lengths[slot] >= _limit(arguments, slot):
             arguments.finished[slot] = Finished.LENGTH
@@ -51,7 +59,20 @@ def _check(arguments: StepArguments) -> None:
     for name in ("top_p_decay", "top_p_floor", "top_p_reset_token"):
         if arguments.current_top_p is None and getattr(arguments, name) is not None:
             raise ValueError(f"{name} needs current_top_p")
-    check_device_values(arguments)
+    expect_written_apart(arguments._asdict(), STEP_WRITES)
+    check_slots(arguments.slots, slots)
+    for slot in running_slots(arguments):
+        _check_values(arguments, slot)
+
+
+def _check_values(arguments: StepArguments, slot: int) -> None:
+    check_request(arguments, slot, slot, arguments.vocab_size)
+    if arguments.stop_words is not None:
+        check_words("stop_words", arguments.stop_words[slot], arguments.vocab_size)
+    if arguments.max_lengths is not None:
+        expect_within("max_lengths", arguments.max_lengths[slot], 0)
+    if arguments.current_top_p is not None and not 0 <= (top_p := float(arguments.current_top_p[slot])) <= 1:
+        raise ValueError(f"current_top_p must be from 0 to 1, got {top_p}")
 
 
 def _limit(arguments: StepArguments, slot: int) -> int:

@@ -7,25 +7,36 @@ import torch
 from torch import Tensor
 
 from attngen._checks import expect
+from attngen._overlap import is_same_view
 
 from ._decoder_arguments import (
     NO_SLOT,
+    PROCESS_WRITES,
     Arguments,
     ProcessArguments,
-    check_device_values,
+    check_request,
     check_shapes,
+    check_slots,
     generated_count,
+    running_slots,
     setting_of,
     slots_of,
 )
 from ._words import ends_with, unpack_words
+from ._written import expect_written_apart
 
 
 def process_logits(arguments: ProcessArguments) -> None:
     expect("out", arguments.out, (torch.float32,), (len(arguments.logits), "vocab"))
     vocab = arguments.out.shape[1]
     check_shapes(arguments, vocab, arguments.rows_per_setting)
-    check_device_values(arguments)
+    tensors = arguments._asdict()
+    if is_same_view(arguments.out, arguments.logits[:, :vocab]):
+        del tensors["logits"]
+    expect_written_apart(tensors, PROCESS_WRITES)
+    check_slots(arguments.slots, len(arguments.tokens), distinct=False)
+    for slot in running_slots(arguments):
+        check_request(arguments, slot, slot // arguments.rows_per_setting, vocab)
     for row, slot in enumerate(slots_of(arguments)):
         if slot != NO_SLOT:
             request = slot // arguments.rows_per_setting
@@ -34,7 +45,7 @@ def process_logits(arguments: ProcessArguments) -> None:
 
 def processed(arguments: Arguments, logits: Tensor, slot: int, request: int) -> Tensor:
     """One row, by the history of `slot` and the settings of `request`."""
-    history, vocab = arguments.tokens[slot, : arguments.lengths[slot]], len(logits)
+    history, vocab = arguments.tokens[slot, : arguments.lengths[slot].clamp_min(0)], len(logits)
     x = logits.float()
     if arguments.embedding_bias is not None:
         x = x + arguments.embedding_bias[request].float()
@@ -57,6 +68,6 @@ def _banned(arguments: Arguments, history: list[int], slot: int, request: int) -
     if too_short and arguments.end_tokens is not None:
         yield from arguments.end_tokens[request].tolist()
     words = [] if arguments.bad_words is None else unpack_words(arguments.bad_words[request])
-    if size := int(setting_of(arguments, "no_repeat_ngram_size", request)):
+    if (size := int(setting_of(arguments, "no_repeat_ngram_size", request))) > 0:
         words += [history[start : start + size] for start in range(len(history) - size + 1)]
     yield from (word[-1] for word in words if ends_with(history, word[:-1]))

@@ -16,6 +16,7 @@ Integers = int | Sequence[int] | Tensor
 LOGITS = (torch.float32, torch.float16, torch.bfloat16)
 SMALLEST_FLOAT = torch.finfo(torch.float32).tiny
 LARGEST_FLOAT = torch.finfo(torch.float32).max
+_LEAST_POSITIVE = 2.0**-149
 # The abstract types, which admit NumPy's numbers, are slow to test for.
 _REALS: tuple[type, ...] = (float, int, numbers.Real)
 _INTEGERS: tuple[type, ...] = (int, numbers.Integral)
@@ -63,9 +64,11 @@ def checked_number(name: str, value: Any) -> float:
     number = float(value) if is_real else int(value)
     if not setting.low <= number <= setting.high:
         raise ValueError(f"{name} must be {setting.needs}, got {value}")
+    if is_real:
+        return _LEAST_POSITIVE if 0 < number < _LEAST_POSITIVE else number  # 0 has a meaning of its own
     if setting.dtype == torch.int32:
         return min(number, LARGEST_INT)
-    return number - 2**64 if setting.dtype == torch.int64 and number >= 2**63 else number
+    return number - 2**64 if number >= 2**63 else number
 
 
 def check_values(name: str, values: Tensor | None) -> None:

@@ -6,6 +6,8 @@ from itertools import accumulate, pairwise
 import torch
 from torch import Tensor
 
+from attngen._checks import expect_within
+
 
 def pack_words(words: Sequence[Sequence[int]], width: int) -> Tensor:
     rows = [token for word in words for token in word], list(accumulate(map(len, words)))
@@ -15,6 +17,16 @@ def pack_words(words: Sequence[Sequence[int]], width: int) -> Tensor:
 def unpack_words(packed: Tensor) -> list[list[int]]:
     tokens, ends = packed.tolist()
     return [tokens[begin:end] for begin, end in pairwise([0, *ends]) if 0 <= begin < end <= len(tokens)]
+
+
+def check_words(name: str, packed: Tensor, vocab: int) -> None:
+    tokens, ends = packed
+    for begin, end in pairwise([0, *ends.tolist()]):
+        if end < 0:
+            continue
+        if not 0 <= begin <= end <= len(tokens):
+            raise ValueError(f"{name} must have ends that rise within its width, and then padding, got {end}")
+        expect_within(f"tokens of {name}", tokens[begin:end], 0, vocab)
 
 
 def ends_with(history: list[int], word: list[int]) -> bool:

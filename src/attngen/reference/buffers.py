@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from attngen._checks import expect
+from attngen._overlap import require_apart
 
 from ._buffer_checks import (
     Value,
@@ -15,9 +16,10 @@ from ._buffer_checks import (
     element,
     expect_batch,
     expect_dtype_of,
-    expect_writable,
+    expect_int,
     fragment_list,
 )
+from ._written import expect_writable
 
 __all__ = [
     "copy_batch",
@@ -37,19 +39,21 @@ def fill(buffer: Tensor, value: Value) -> None:
 
 
 def fill_batch(buffer: Tensor, slots: Tensor, values: Value) -> None:
-    check_slots(slots, buffer, distinct=True)
+    check_slots(slots, buffer, distinct=isinstance(values, Tensor) and values.ndim > 0)
+    require_apart("buffer", buffer, slots=slots)
     each = _values("values", values, buffer, len(slots)).expand(len(slots))
-    used = slots >= 0
+    used = (slots >= 0) & (buffer.numel() > 0)
     _bits(buffer)[slots[used]] = each[used].view(-1, *[1] * (buffer.ndim - 1))
 
 
 def gather_batch(buffer: Tensor, slots: Tensor, *, out: Tensor | None = None) -> Tensor:
     check_slots(slots, buffer, distinct=False)
     shape = (len(slots), *buffer.shape[1:])
-    out = buffer.new_empty(shape) if out is None else out
+    out = buffer.new_zeros(shape) if out is None else out
     expect("out", out, (buffer.dtype,), shape)
     expect_writable("out", out)
-    used = slots >= 0
+    require_apart("out", out, buffer=buffer, slots=slots)
+    used = (slots >= 0) & (buffer.numel() > 0)
     _bits(out)[used] = _bits(buffer)[slots[used]]
     return out
 
@@ -67,12 +71,14 @@ def copy_batch(
 def tile_beams(rows: Tensor, beams: int, *, out: Tensor | None = None) -> Tensor:
     out = new_tiled(rows, beams) if out is None else out
     source, target = _by_beam(rows, beams, out)
+    require_apart("out", target, rows=rows)
     target.copy_(source)
     return out
 
 
 def scatter_beams(rows: Tensor, beams: int, *, out: Tensor) -> Tensor:
     source, target = _by_beam(rows, beams, out)
+    require_apart("out", target[:, :1], rows=rows)
     target[:, :1].copy_(source)
     return out
 
@@ -91,8 +97,12 @@ def merge_logits(
         ("first_step", first_step, len(fragments), steps),
         ("first_slot", first_slot, batch, slots),
     ):
+        expect_int(name, first)
         if not 0 <= first <= end - count:
             raise ValueError(f"{name} must leave room for {count} of the {end} in out, got {first}")
+    written = out[first_slot : first_slot + batch, :, first_step : first_step + len(fragments)]
+    for fragment in fragments:
+        require_apart("out", written, **{"each of fragments": fragment})
     for step, fragment in enumerate(fragments, first_step):
         _bits(out)[first_slot : first_slot + batch, :, step] = _bits(fragment)
     return out
@@ -113,13 +123,13 @@ def _values(name: str, values: Value, buffer: Tensor, *counts: int) -> Tensor:
     if not isinstance(values, Tensor):
         return _bits(element(name, values, buffer.dtype)).to(buffer.device)
     expect(name, values, (buffer.dtype,), (), *((count,) for count in counts))
+    require_apart("buffer", buffer, **{name: values})
     return _bits(values)
 
 
 def _check_tiling(rows: Tensor, beams: int) -> None:
     expect_batch("rows", rows)
-    if isinstance(beams, bool) or not isinstance(beams, int | torch.SymInt):
-        raise TypeError(f"beams must be an int, not {type(beams).__name__}")
+    expect_int("beams", beams)
     if beams < 1:
         raise ValueError(f"beams must be positive, got {beams}")
 

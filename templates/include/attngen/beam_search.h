@@ -2,6 +2,10 @@
  *
  * Scores and log-probabilities are float32, flags uint8, and all else int32. Tensors may have any strides,
  * but logits and tokens need a last stride of 1. Penalties and bans come before, from attngen_process_logits.
+ *
+ * A request with a bad value is reported by its slot, and gets tokens and parents of -1, and NaN. Each
+ * operation takes the step's `finished`, optional in the others, to pass that on as
+ * ATTNGEN_FINISHED_BAD_VALUE.
  */
 #ifndef ATTNGEN_BEAM_SEARCH_H_
 #define ATTNGEN_BEAM_SEARCH_H_
@@ -44,8 +48,7 @@ typedef struct attngen_beam_step_params {
   attngen_tensor out;     /* [rows, beams]: the new tokens, or the pad token of the slot, else of slot 0 */
   attngen_tensor parents; /* optional [rows, beams]: the beam that each continues */
   attngen_beam_state state;
-  attngen_tensor
-      finished; /* flags [slots, beams]: 1 end token, 2 stop word, 4 length, 8 skip, 16 NaN logits */
+  attngen_tensor finished; /* flags [slots, beams]: attngen_finished bits, as in decoder.h */
 
   /* The rest is optional. */
   attngen_tensor end_tokens;     /* [slots, at most 64], padded with -1 */
@@ -80,6 +83,7 @@ typedef struct attngen_gather_beams_params {
   attngen_beam_state state; /* only read */
   attngen_sequences out;    /* like the beams, padded; log_probs start with the first generated token's */
   attngen_tensor scores;    /* like their lengths */
+  attngen_tensor finished;  /* only read */
 } attngen_gather_beams_params;
 
 ATTNGEN_API attngen_status attngen_gather_beams(const attngen_gather_beams_params* params,
@@ -94,6 +98,7 @@ typedef struct attngen_trace_beams_params {
   attngen_tensor lengths;                   /* [slots, beams] */
   attngen_tensor tokens;                    /* like tree_tokens */
   attngen_tensor tree_log_probs, log_probs; /* likewise, both or neither */
+  attngen_tensor finished;                  /* a request that is not running is traced, but not checked */
 } attngen_trace_beams_params;
 
 ATTNGEN_API attngen_status attngen_trace_beams(const attngen_trace_beams_params* params,
@@ -104,9 +109,10 @@ ATTNGEN_API attngen_status attngen_trace_beams_plan(const attngen_trace_beams_pa
 /* Collects lists of words that are given by their device addresses, each a contiguous [2, widths[i]]. */
 typedef struct attngen_collect_words_params {
   size_t size;
-  attngen_tensor addresses; /* int64 [slots]; 0 is no list, and so is one wider than out */
-  attngen_tensor widths;    /* [slots] */
+  attngen_tensor addresses; /* int64 [slots]; 0 is no list */
+  attngen_tensor widths;    /* [slots], at most the width of out */
   attngen_tensor out;       /* [slots, 2, width], padded with -1 */
+  attngen_tensor finished;  /* a request that is not running gets no list */
 } attngen_collect_words_params;
 
 ATTNGEN_API attngen_status attngen_collect_words(const attngen_collect_words_params* params,

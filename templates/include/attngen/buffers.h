@@ -2,7 +2,9 @@
  *
  * Bytes are copied as they are, from and to any view, and sizes may exceed 2^31. For a dtype that
  * attngen_dtype lacks, give the tensors any one dtype and set `element_bytes` to 1, 2, 4, 8 or 16. Slots,
- * offsets and sizes are int32 or int64. A slot or a range that lies outside its tensor is skipped. */
+ * offsets and sizes are int32 or int64. A negative slot is skipped. A slot past the buffer, or a range
+ * outside its tensor, is reported and not written. Slots or ranges that meet are reported in calls of up to
+ * 256. */
 #ifndef ATTNGEN_BUFFERS_H_
 #define ATTNGEN_BUFFERS_H_
 
@@ -16,7 +18,7 @@ extern "C" {
 typedef struct attngen_fill_params {
   size_t size;
   attngen_tensor buffer;
-  attngen_tensor slots;  /* [count], distinct */
+  attngen_tensor slots;  /* [count]; distinct, if each has a value of its own */
   attngen_tensor values; /* [count] with slots, or [] */
   uint8_t value[16];     /* without values: one element, in the first bytes */
   int32_t element_bytes;
@@ -26,13 +28,14 @@ ATTNGEN_API attngen_status attngen_fill(const attngen_fill_params* params, const
 ATTNGEN_API attngen_status attngen_fill_plan(const attngen_fill_params* params, const attngen_call* call,
                                              attngen_plan* plan);
 
-/* out[i] = buffer[slots[i]] */
+/* out[i] = buffer[slots[i]]. A slot past the buffer sets every bit of its row, which is NaN or -1. */
 typedef struct attngen_gather_batch_params {
   size_t size;
   attngen_tensor buffer; /* [slots, ...] */
   attngen_tensor slots;  /* [count] */
   attngen_tensor out;    /* [count, ...] */
   int32_t element_bytes;
+  int64_t zeroes_skipped; /* the row of a negative slot becomes zero, rather than stay as it is */
 } attngen_gather_batch_params;
 
 ATTNGEN_API attngen_status attngen_gather_batch(const attngen_gather_batch_params* params,

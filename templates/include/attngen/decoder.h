@@ -1,7 +1,10 @@
 /* A step of generation, on state that the caller owns.
  *
  * A setting is [slots] with any stride, and is off if absent. Words are int32 [slots, 2, width]: all their
- * tokens, then where each word ends, padded with -1. (5, 7) and (9) are {{5, 7, 9}, {2, 3, -1}}. */
+ * tokens, then where each word ends, padded with -1. (5, 7) and (9) are {{5, 7, 9}, {2, 3, -1}}.
+ *
+ * A running request with a length, setting, token id or word list out of range is reported by its slot, and
+ * finishes with ATTNGEN_FINISHED_BAD_VALUE. A bad entry of `slots` is reported by its row. */
 #ifndef ATTNGEN_DECODER_H_
 #define ATTNGEN_DECODER_H_
 
@@ -15,8 +18,9 @@ typedef enum attngen_finished {
   ATTNGEN_FINISHED_END_TOKEN = 1,
   ATTNGEN_FINISHED_STOP_WORD = 2,
   ATTNGEN_FINISHED_LENGTH = 4,
-  ATTNGEN_FINISHED_EMPTY = 8,          /* set only by the caller */
-  ATTNGEN_FINISHED_INVALID_LOGITS = 16 /* a NaN, or only -inf */
+  ATTNGEN_FINISHED_EMPTY = 8,           /* set only by the caller */
+  ATTNGEN_FINISHED_INVALID_LOGITS = 16, /* a NaN, or only -inf */
+  ATTNGEN_FINISHED_BAD_VALUE = 32       /* its token is -1 from then on */
 } attngen_finished;
 
 /* Each slot's history, and what is done to its logits, in order. */
@@ -34,15 +38,19 @@ typedef struct attngen_requests {
   attngen_tensor end_tokens;                                              /* int32 [slots, n], or -1 */
   attngen_tensor no_repeat_ngram_size;                                    /* int32 */
   attngen_tensor bad_words;
+  int64_t allows_virtual_tokens; /* a prompt may hold ids past the vocabulary, as in prompt tuning */
 } attngen_requests;
 
-/* Bias, temperature, penalties and bans alone. It writes only `out`, and there no row whose slot is -1. */
+/* Bias, temperature, penalties and bans alone. A row whose slot is -1 is not written, and one with a bad
+ * value gets NaN. `out` may be the first columns of float32 logits. */
 typedef struct attngen_process_logits_params {
   size_t size;
   attngen_tensor logits; /* float32, fp16 or bf16 [rows, at least vocab] */
   attngen_tensor out;    /* float32 [rows, vocab] */
   const attngen_requests* requests;
   int32_t rows_per_setting; /* for beams: this many slots share an entry of embedding_bias and all after it */
+  attngen_tensor
+      finished; /* optional uint8 [slots]: a slot with any bit is not checked, and a bad one is marked */
 } attngen_process_logits_params;
 
 ATTNGEN_API attngen_status attngen_process_logits(const attngen_process_logits_params* params,
@@ -50,11 +58,12 @@ ATTNGEN_API attngen_status attngen_process_logits(const attngen_process_logits_p
 ATTNGEN_API attngen_status attngen_process_logits_plan(const attngen_process_logits_params* params,
                                                        const attngen_call* call, attngen_plan* plan);
 
-/* The same, then samples, appends to the requests' tokens and lengths, and finishes. No slot may repeat. */
+/* The same, then samples, appends to the requests' tokens and lengths, and finishes. A slot that
+ * repeats is a bad value. */
 typedef struct attngen_decoder_step_params {
   size_t size;
   attngen_tensor logits;   /* float32, fp16 or bf16 [rows, at least vocab_size] */
-  attngen_tensor out;      /* int32 [rows]: the new token, or pad_token */
+  attngen_tensor out;      /* int32 [rows]: the new token, pad_token, or -1 for a bad value */
   attngen_tensor finished; /* uint8 [slots]: attngen_finished bits. A slot with any is left alone */
   const attngen_requests* requests;
   int32_t vocab_size;

@@ -8,7 +8,8 @@
 extern "C" {
 #endif
 
-/* Each row_X is [rows], of X's type and with any stride, and takes the place of X. */
+/* Each row_X is [rows], of X's type and with any stride, and takes the place of X. A row with a value out of
+ * range there is reported, and gets -1 and NaN. */
 typedef struct attngen_sample_params {
   size_t size;
   attngen_tensor logits;    /* float32, fp16 or bf16 [rows, vocab] */
