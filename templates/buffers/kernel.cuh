@@ -70,11 +70,9 @@ DEVICE void report_repeats(const Fill& fill) {
   if (entry >= fill.compared_slots) return;
   const int64_t slot = slot_of(transfer, entry);
   bool repeats = false;
-  UNROLL
-  for (int first = 0; first < kMostCompared; first += kWarpLanes) {
-    const int other = lesser<int>(first + threadIdx.x % kWarpLanes, fill.compared_slots - 1);
+  NO_UNROLL
+  for (int other = threadIdx.x % kWarpLanes; other < fill.compared_slots; other += kWarpLanes)
     repeats |= (transfer.slots.at(other) == slot) & (other != entry);
-  }
   if (repeats && slot >= 0) transfer.alarm.raise(Demand::distinct_slots, entry, slot);
 }
 
@@ -97,28 +95,28 @@ DEVICE void run(const Fill& fill) {
   }
 }
 
-// `source_of(slot)` gives the start of an entry's source. Returns whether it passed over a window.
+// `source_of(slot)` gives the start of an entry's source. Returns whether it may have passed over a window.
 template <class SourceOf>
 DEVICE bool copy(const Transfer& transfer, SourceOf source_of) {
   Move moves[kWindowsPerThread];
-  bool has_gaps = false;
   UNROLL
   for (int turn = 0; turn < kWindowsPerThread; ++turn) {
     if (own_window(turn) >= transfer.window_count) break;
     const Place place = transfer.place_of(own_window(turn));
     const int64_t slot = slot_of(transfer, place.entry);
-    has_gaps |= slot < 0;
     if (slot < 0) continue;
     moves[turn].load(transfer.target + place.entry * transfer.target_stride + place.target_offset,
                      source_of(slot) + place.source_offset, transfer.run_bytes, place.window);
   }
+  bool has_gaps = false;
   UNROLL
-  for (const Move& move : moves) move.store();
+  for (const Move& move : moves) move.store(), has_gaps |= !move.was_loaded();
   return has_gaps;
 }
 
-// A slot past the buffer sets every bit of its entry, which is NaN or -1.
-DEVICE void fill_gaps(const Transfer& transfer) {
+// A slot past the buffer sets every bit of its entry, which is NaN or -1. Inlined, this would cost the copy
+// registers, and with them a block on each multiprocessor.
+__device__ __noinline__ inline void fill_gaps(const Transfer& transfer) {
   NO_UNROLL
   for (int turn = 0; turn < kWindowsPerThread && own_window(turn) < transfer.window_count; ++turn) {
     const Place place = transfer.place_of(own_window(turn));
@@ -131,7 +129,8 @@ DEVICE void fill_gaps(const Transfer& transfer) {
 }
 
 DEVICE void run(const Transfer& transfer) {
-  if (copy(transfer, [&](int64_t slot) { return transfer.source + slot * transfer.source_stride; }))
+  if (copy(transfer, [&](int64_t slot) { return transfer.source + slot * transfer.source_stride; }) &&
+      transfer.slots.data)
     fill_gaps(transfer);
 }
 

@@ -33,14 +33,18 @@ class Move {
     if (skew) words_[Chunk::kWords] = __ldg(aligned + Chunk::kWords);
   }
 
+  DEVICE bool was_loaded() const { return state_ != kNotLoaded; }
+
   DEVICE void store() const {
-    if (state_ > 0) store_edge();
+    if (state_ > 0 && was_loaded()) store_edge();
     if (state_ >= 0) return;
     const auto word = [&](int i) { return __funnelshift_r(words_[i], words_[i + 1], 8 * ~state_); };
     __stwb(reinterpret_cast<uint4*>(target_), uint4{word(0), word(1), word(2), word(3)});
   }
 
  private:
+  static constexpr int kNotLoaded = kWindowBytes + 1;
+
   DEVICE void store_edge() const {
     const uintptr_t source = uintptr_t(words_[1]) << 32 | words_[0];
     const bool in_words = (source | uintptr_t(target_) | state_) % kWordBytes == 0;
@@ -65,7 +69,8 @@ class Move {
 
   char* target_;
   uint32_t words_[Chunk::kWords + 1] = {};
-  int state_ = 0;  // the bytes of an edge; or, inverted, how far into the words a full window starts
+  // The bytes of an edge; or, inverted, how far into the words a full window starts.
+  int state_ = kNotLoaded;
 };
 
 }  // namespace attngen::buffers

@@ -73,13 +73,12 @@ DEVICE void run_choose(const StepProblem& problem) {
     if (threadIdx.x == 0) give_no_token(problem, row, slot, is_bad);
     return;
   }
-  const int place = problem.requests.length(slot);
   Logits processed = problem.processed;
   processed.format = sample::Format::fp32, processed.aligned = true;  // constants, to drop the other loaders
   const sample::Choice choice = sample::choose(processed, row, problem.summaries, options_of(problem, slot));
   if (sample::warp() > 0) return;
   const bool valid = choice.token != sample::kNoToken;
-  const int finished = valid ? append(problem, slot, place, choice) : ATTNGEN_FINISHED_INVALID_LOGITS;
+  const int finished = valid ? append(problem, slot, choice) : ATTNGEN_FINISHED_INVALID_LOGITS;
   if (threadIdx.x > 0) return;
   problem.out.set(row, valid ? choice.token : problem.pad_token);
   problem.finished.set(slot, finished);

@@ -26,8 +26,9 @@ DEVICE bool is_end_token(const Requests& requests, int slot, int token) {
   return __any_sync(ptx::kAllLanes, found);
 }
 
-// Appends the token at `place`, and returns the request's attngen_finished bits.
-DEVICE int append(const StepProblem& p, int slot, int place, sample::Choice choice) {
+// Appends the token, and returns the request's attngen_finished bits.
+DEVICE int append(const StepProblem& p, int slot, sample::Choice choice) {
+  const int place = p.requests.length(slot);
   const bool ended = is_end_token(p.requests, slot, choice.token);
   if (ptx::lane() == 0) {
     record(p, slot, place, choice);
@@ -35,6 +36,7 @@ DEVICE int append(const StepProblem& p, int slot, int place, sample::Choice choi
   }
   if (ended && p.drop_end_token) return ATTNGEN_FINISHED_END_TOKEN;
   const int length = place + 1;
+  __syncwarp();  // every lane has read the old length
   if (ptx::lane() == 0) p.requests.lengths.set(slot, length);
   __syncwarp();  // every lane sees the new token
   const bool stopped = __any_sync(

@@ -1,5 +1,5 @@
 // The sampling kernels' integer arithmetic, for tests on the host.
-#include "decoder/words.h"
+#include "decoder/inspect.h"
 #include "sample/philox.h"
 #include "sample/rank.h"
 
@@ -19,4 +19,11 @@ extern "C" int reaches(float logit, uint32_t token, uint64_t floor) {
 
 extern "C" int ends_with_word(const int32_t* packed, int width, const int32_t* history, int length) {
   return decoder::WordLists{packed, 0, width, width}.any_ends(0, history, length);
+}
+
+extern "C" int has_bad_word(const int32_t* packed, int width, int vocab) {
+  decoder::Finding finding;
+  decoder::inspect_words({packed, 0, width, width}, 0, vocab, Demand::bad_word_ends, Demand::bad_word_tokens,
+                         {0, 1}, finding);
+  return bool(finding);
 }

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from probes import load_probe
 
 from attngen.reference._philox import philox
-from attngen.reference._words import ends_with_word, pack_words, unpack_words
+from attngen.reference._words import check_words, ends_with_word, pack_words, unpack_words
 
 int64s = st.integers(-(2**63), 2**63 - 1)
 logits = st.one_of(
@@ -60,3 +60,19 @@ def test_packed_words_match_the_end_of_a_history(probe, words, spare, history):
     assert ends_with_word(packed, history) == expected
     tokens = (c_int32 * len(history))(*history)
     assert probe.ends_with_word(c_void_p(packed.data_ptr()), width, tokens, len(history)) == expected
+
+
+@given(
+    st.lists(
+        st.tuples(st.integers(-1, 5), st.one_of(st.integers(-2, 5), st.just(2**31 - 1))),
+        min_size=1,
+        max_size=4,
+    )
+)
+def test_the_kernel_and_the_reference_call_the_same_word_lists_bad(probe, columns):
+    packed = torch.tensor(columns, dtype=torch.int32).T.contiguous()
+    if probe.has_bad_word(c_void_p(packed.data_ptr()), len(columns), 5):
+        with pytest.raises(ValueError, match="bad_words"):
+            check_words("bad_words", packed, 5)
+    else:
+        check_words("bad_words", packed, 5)
