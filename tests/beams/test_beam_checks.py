@@ -104,13 +104,14 @@ def test_the_library_refuses(library_dir, changes, message):
         attngen.explain(lambda **fields: BEAM_STEP.run(BeamStep(**fields)), sm=90, **arguments)
 
 
-def test_a_compiled_step_equals_an_eager_one():
+@pytest.mark.parametrize("slots", [None, integers(1)], ids=["all", "slots"])
+def test_a_compiled_step_equals_an_eager_one(slots):
     eager, compiled = (attngen.BeamSearch(1, 3, 9, 8, device="cpu") for _ in range(2))
     step = torch.compile(compiled.step, fullgraph=True, backend="aot_eager")
     for searcher in (eager, compiled):
         searcher.add(0, [1], end_tokens=2)
     for logits in torch.randn(4, 3, 9, generator=torch.Generator().manual_seed(0)):
-        assert torch.equal(step(logits), eager.step(logits))
+        assert torch.equal(step(logits, slots), eager.step(logits, slots))
     assert compiled.result(0) == eager.result(0)
 
 

@@ -410,6 +410,19 @@ def test_a_search_goes_on_after_a_bad_prompt_and_a_slot_that_would_wrap(cuda):
     attngen.check()
 
 
+def test_a_search_raises_between_its_steps_and_never_within_one(cuda):
+    searcher, logits = attngen.BeamSearch(2, BEAMS, 9, 6, device=cuda), randn(2, BEAMS, 9).to(cuda)
+    searcher.add(0, torch.tensor([9], device=cuda))
+    searcher.add(1, [1])
+    assert searcher.step(logits)[0].tolist() == [-1] * BEAMS
+    with pytest.raises(attngen.BadValueError, match="tokens .* got 9 for request 0"):
+        searcher.step(logits)
+    assert searcher.lengths[:, 0].tolist() == [1, 2]
+    searcher.step(logits)
+    assert searcher.lengths[:, 0].tolist() == [1, 3]
+    attngen.check()
+
+
 # The TensorRT-LLM drop-in. Each fault comes with the name that the operations report.
 
 FORWARD = {
