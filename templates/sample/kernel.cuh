@@ -5,13 +5,6 @@
 
 namespace attngen::sample {
 
-// Only these multiprocessors hold 2,048 threads.
-#if __CUDA_ARCH__ == 800 || __CUDA_ARCH__ / 100 == 9 || __CUDA_ARCH__ / 100 == 10
-constexpr int kListedBlocksPerSm = 2;
-#else
-constexpr int kListedBlocksPerSm = 1;
-#endif
-
 DEVICE Options options_of(const Problem& p, int row) {
   return Options(p.temperature.at(row), p.top_k.at(row), p.top_p.at(row), p.min_p.at(row), p.seed.at(row),
                  p.offset.at(row), p.log_probs.data, p.logits.vocab);

@@ -415,7 +415,7 @@ def test_a_search_raises_between_its_steps_and_never_within_one(cuda):
     searcher.add(0, torch.tensor([9], device=cuda))
     searcher.add(1, [1])
     assert searcher.step(logits)[0].tolist() == [-1] * BEAMS
-    with pytest.raises(attngen.BadValueError, match="tokens .* got 9 for request 0"):
+    with pytest.raises(attngen.BadValueError, match=r"tokens .* got 9 for request 0"):
         searcher.step(logits)
     assert searcher.lengths[:, 0].tolist() == [1, 2]
     searcher.step(logits)

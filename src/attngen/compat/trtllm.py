@@ -159,6 +159,8 @@ class DynamicDecodeOp:
         choose = self._sample if self._beams == 1 else self._search
         with as_one_call(logits):
             histories, finished = choose(logits.detach().flatten(0, 1), tensors)
+        if tensors.finished_output is not None and finished is not tensors.finished_output:
+            tensors.finished_output.copy_(finished)
         newest = (tensors.sequence_lengths[..., None] - 1).clamp(0, tensors.max_length - 1)
         tokens = histories.gather(2, newest.long())[..., 0]
         tensors.newTokens.copy_(tokens.masked_fill_(finished >= Finished.BAD_VALUE, NO_TOKEN))
@@ -209,8 +211,6 @@ class DynamicDecodeOp:
             **self._processing(tensors, finished, *names),
         )
         DECODER_STEP.run(arguments)
-        if tensors.finished_output is not None and finished is not tensors.finished_output:
-            tensors.finished_output.copy_(finished)
         return tensors.output_token_ids, finished
 
     def _search(self, logits: Tensor, tensors: Tensors) -> tuple[Tensor, Tensor]:
