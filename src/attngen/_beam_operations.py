@@ -1,13 +1,9 @@
 """The beam search operations. They keep no state, and work on tensors that the caller owns."""
 
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch.compiler import is_compiling
 
-from attngen import _bad_values
 from attngen._operation import Operation
 from attngen.reference._beam_arguments import (
     GATHER_WRITES,
@@ -26,17 +22,6 @@ TRACE_BEAMS = Operation(
     "trace_beams", BeamTrace, writes=("tokens", "log_probs", "finished"), on_cpu=trace_beams
 )
 COLLECT_WORDS = Operation("collect_words", WordCollection, writes=("out", "finished"), on_cpu=collect_words)
-
-
-def as_one_call(tensor: Tensor) -> AbstractContextManager[None]:
-    """Raises what earlier calls have reported now, and nothing between the operations that follow.
-
-    They need no check of them all first: but for the last, they write only scratch and marks of bad values.
-    """
-    if is_compiling() or not tensor.is_cuda:
-        return nullcontext()
-    _bad_values.check(wait=False)
-    return _bad_values.mode(_bad_values.Mode.DEFERS_BAD_VALUES)
 
 
 def gathered(state: dict[str, Any], with_log_probs: bool = True) -> BeamGather:

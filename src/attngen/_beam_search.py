@@ -9,10 +9,11 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from attngen._beam_operations import BEAM_STEP, as_one_call, gathered
+from attngen._beam_operations import BEAM_STEP, gathered
 from attngen._checks import INDEX, checked_integer, expect, expect_device, expect_tensors
 from attngen._decoder_operations import PROCESS_LOGITS
 from attngen._requests import Requests, Tokens, new_table
+from attngen._several_launches import several_launches
 from attngen.reference._beam_arguments import MAX_BEAMS, BeamStep
 from attngen.reference._decoder_arguments import NO_SLOT, Finished, ProcessArguments
 from attngen.reference._settings import LARGEST_FLOAT, LOGITS
@@ -256,9 +257,7 @@ class BeamSearch:
             ring_size=self._ring_size,
             **self._state,
         )
-        with as_one_call(logits):
-            PROCESS_LOGITS.run(processing)
-            BEAM_STEP.run(arguments)
+        _process_and_step(processing, arguments)
         return out
 
     def all_finished(self) -> bool:
@@ -338,3 +337,9 @@ def _real(name: str, value: object, low: float, needs: str) -> float:
     if not low <= float(value) <= LARGEST_FLOAT:
         raise ValueError(f"{name} must be {needs}, got {value}")
     return float(value)
+
+
+@several_launches
+def _process_and_step(processing: ProcessArguments, step: BeamStep) -> None:
+    PROCESS_LOGITS.run(processing)
+    BEAM_STEP.run(step)

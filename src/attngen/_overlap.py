@@ -12,7 +12,7 @@ def overlap(a: Tensor | None, b: Tensor | None) -> bool:
     if a is None or b is None or is_compiling() or a.is_meta or b.is_meta:
         return False
     try:
-        return bool(np.shares_memory(_bytes(a), _bytes(b), max_work=_MOST_TRIES))
+        return bool(np.shares_memory(_bytes(a), _bytes(b), _MOST_TRIES))  # type: ignore[arg-type]
     except np.exceptions.TooHardError:
         return True
 
@@ -22,6 +22,20 @@ def is_same_view(a: Tensor | None, b: Tensor | None) -> bool:
         return False
     strides = zip(a.shape, a.stride(), b.stride(), strict=True)
     return a.data_ptr() == b.data_ptr() and all(size == 1 or one == other for size, one, other in strides)
+
+
+def require_writable(name: str, tensor: Tensor | None) -> None:
+    """Each axis must step past all that the finer ones cover."""
+    if tensor is None or tensor.is_contiguous():
+        return
+    covered = 0
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if size > 1 and stride <= covered:
+            raise ValueError(
+                f"{name} is written, so it must not overlap itself, got shape {list(tensor.shape)} with "
+                f"strides {list(tensor.stride())}"
+            )
+        covered += stride * (size - 1)
 
 
 def require_apart(name: str, written: Tensor | None, **others: Tensor | None) -> None:

@@ -8,10 +8,10 @@ from torch import Tensor
 
 from attngen._beam_operations import COLLECT_WORDS, TRACE_BEAMS
 from attngen._checks import INDEX, checked_integer, expect, expect_device, expect_tensors
+from attngen._overlap import require_writable
 from attngen.reference._beam_arguments import FLOAT, BeamTrace, WordCollection
 from attngen.reference._decoder_arguments import FLAGS
 from attngen.reference._settings import LOGITS
-from attngen.reference._written import expect_writable
 
 HYPOTHESES = {
     "beam_hyps_output_ids_cba": "hypothesis_tokens",
@@ -77,7 +77,7 @@ class Tensors:
     def require_writable(self, *names: str) -> None:
         """Of those that are written after the last launch, which no operation checks."""
         for name in names:
-            expect_writable(name, self._tensors[name])
+            require_writable(name, self._tensors[name])
 
     def bias(self, vocab: int, padded_vocab: int) -> Tensor | None:
         bias: Tensor | None = self.embedding_bias

@@ -5,13 +5,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attngen._beam_operations import BEAM_STEP, as_one_call, gathered
+from attngen._beam_operations import BEAM_STEP, gathered
 from attngen._checks import INDEX, checked_integer, expect, expect_tensors
 from attngen._decoder_operations import DECODER_STEP, PROCESS_LOGITS
 from attngen._overlap import is_same_view
+from attngen._several_launches import several_launches
 from attngen.compat._trtllm_settings import settings_of
 from attngen.compat._trtllm_tensors import Tensors
-from attngen.reference._beam_arguments import DONE, FLOAT, MAX_BEAMS, BeamStep
+from attngen.reference._beam_arguments import DONE, FLOAT, MAX_BEAMS, BeamGather, BeamStep
 from attngen.reference._decoder_arguments import Finished, ProcessArguments, StepArguments
 from attngen.reference._sample import NO_TOKEN
 from attngen.reference._settings import LOGITS
@@ -157,8 +158,7 @@ class DynamicDecodeOp:
         self._settings = {name: values.to(tensors.device) for name, values in self._settings.items()}
 
         choose = self._sample if self._beams == 1 else self._search
-        with as_one_call(logits):
-            histories, finished = choose(logits.detach().flatten(0, 1), tensors)
+        histories, finished = choose(logits.detach().flatten(0, 1), tensors)
         if tensors.finished_output is not None and finished is not tensors.finished_output:
             tensors.finished_output.copy_(finished)
         newest = (tensors.sequence_lengths[..., None] - 1).clamp(0, tensors.max_length - 1)
@@ -189,6 +189,7 @@ class DynamicDecodeOp:
             "allows_virtual_tokens": True,
         }
 
+    @several_launches
     def _sample(self, logits: Tensor, tensors: Tensors) -> tuple[Tensor, Tensor]:
         names = ("top_k", "top_p", "current_top_p", "seed", "top_p_decay", "top_p_floor", "top_p_reset_token")
         tensors.require_writable("finished_output")
@@ -213,6 +214,7 @@ class DynamicDecodeOp:
         DECODER_STEP.run(arguments)
         return tensors.output_token_ids, finished
 
+    @several_launches
     def _search(self, logits: Tensor, tensors: Tensors) -> tuple[Tensor, Tensor]:
         tensors.require("src_cache_indirection", "tgt_cache_indirection", "finished_output")
         window = checked_integer("max_attention_window", tensors.max_attention_window, 1)
@@ -306,9 +308,13 @@ def gather_tree(
         if finished is None
         else tensors.finished_output & Finished.BAD_VALUE
     )
-    with as_one_call(output_ids):
+
+    @several_launches
+    def gather() -> BeamGather:
         state = tensors.beam_state(length_penalty.to(tensors.device).expand(batch), use_beam_hyps, marks)
-        found = gathered(state, with_log_probs=log_probs is not None)
+        return gathered(state, with_log_probs=log_probs is not None)
+
+    found = gather()
     tensors.sequence_lengths.copy_(found.out_lengths)
     tensors.cum_log_probs.copy_(found.out_cum_log_probs)
     if log_probs is not None:

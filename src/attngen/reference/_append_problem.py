@@ -17,10 +17,10 @@ from attngen._checks import (
     expect_within,
     require_positive,
 )
-from attngen._overlap import is_same_view, require_apart
+from attngen._overlap import is_same_view, require_apart, require_writable
 
 from ._attention_checks import check_block_scales
-from ._cache_checks import expect_flags, expect_ints, expect_writable
+from ._cache_checks import expect_flags, expect_ints
 from ._page_map import PageMap, Slots
 from ._problem import channels
 from ._quantize import is_quantized
@@ -204,7 +204,7 @@ class AppendProblem:
         others = {"k": self.k, "v": self.v, "q": None if in_place else self.q}
         for name in ("q" if in_place else "q_out", "k_cache", "v_cache", "k_block_scales", "v_block_scales"):
             written = getattr(self, name)
-            expect_writable(name, written)
+            require_writable(name, written)
             require_apart(name, written, **others)
             others[name] = written
 

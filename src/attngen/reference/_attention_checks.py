@@ -8,7 +8,7 @@ from torch import Tensor
 
 from attngen import _mask, _sage_scales
 from attngen._checks import INDEX, REAL, Shape, expect, expect_tensors
-from attngen._overlap import is_same_view, require_apart
+from attngen._overlap import is_same_view, require_apart, require_writable
 
 from ._problem import Problem, channels, factor_pair
 from ._quantize import FP8, NVFP4_BLOCK, is_nvfp4, is_quantized
@@ -315,5 +315,6 @@ def _check_writes(problem: Problem) -> None:
     others = _tensors(problem)
     for name in ("out", "out_block_scales", "skip_counts"):
         written = others.pop(name, None)
+        require_writable(name, written)
         is_in_place = name == "out" and problem.dim_v <= _WIDEST_IN_PLACE and is_same_view(written, problem.q)
         require_apart(name, written, **(others | {"q": None} if is_in_place else others))

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from attngen._overlap import require_apart
+from attngen._overlap import require_apart, require_writable
 
 
 def expect_flags(**flags: object) -> None:
@@ -19,13 +19,5 @@ def expect_size(name: str, value: object) -> None:
 
 def expect_own_memory(name: str, written: Tensor | None, **others: object) -> None:
     """`written` must overlap neither itself nor a tensor among `others`."""
-    if written is None or written.numel() == 0:
-        return
-    covered = 0  # each axis must step past all that the finer ones cover
-    for stride, size in sorted(zip(written.stride(), written.shape, strict=True)):
-        if size > 1 and stride <= covered:
-            raise ValueError(
-                f"{name} is written, so it must not overlap itself, got strides {written.stride()}"
-            )
-        covered += stride * (size - 1)
+    require_writable(name, written)
     require_apart(name, written, **{other: x for other, x in others.items() if isinstance(x, Tensor)})

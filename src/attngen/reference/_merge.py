@@ -7,9 +7,7 @@ import torch
 from torch import Tensor
 
 from attngen._checks import REAL, expect, expect_device, tensor_list
-from attngen._overlap import is_same_view, overlap, require_apart
-
-from ._cache_checks import expect_writable
+from attngen._overlap import is_same_view, overlap, require_apart, require_writable
 
 _SOFTMAX = (torch.float32, torch.float64)
 
@@ -68,7 +66,7 @@ def _check_apart(
         ("out", out, "outs", outs, "softmaxes", softmaxes),
         ("softmax_out", softmax_out, "softmaxes", softmaxes, "outs", outs),
     ):
-        expect_writable(name, result)
+        require_writable(name, result)
         if any(overlap(result, part) and not is_same_view(result, part) for part in own):
             raise ValueError(f"{name} is written, so it must be one of {own_name} or not overlap them")
         for part in others:

@@ -17,9 +17,9 @@ from attngen._checks import (
     expect_within,
     tensor_list,
 )
-from attngen._overlap import is_same_view, overlap
+from attngen._overlap import is_same_view, overlap, require_writable
 
-from ._cache_checks import expect_ints, expect_writable
+from ._cache_checks import expect_ints
 from ._page_map import PageMap, Slots, as_bytes
 from ._quantize import is_quantized
 
@@ -53,7 +53,7 @@ def expect_caches(caches: Sequence[Tensor]) -> None:
             )
         if cache.dtype not in REAL and not is_quantized(cache.dtype):
             raise ValueError(f"one of caches has dtype {cache.dtype}, which is no cache's format")
-        expect_writable("each of caches", cache)
+        require_writable("each of caches", cache)
     for earlier, later in pairwise(sorted(filter(Tensor.numel, caches), key=Tensor.data_ptr)):
         if not is_same_view(earlier, later) and overlap(earlier, later):
             raise ValueError(

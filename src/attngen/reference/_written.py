@@ -4,17 +4,7 @@ from collections.abc import Collection, Mapping
 
 from torch import Tensor
 
-from attngen._overlap import require_apart
-
-
-def expect_writable(name: str, tensor: Tensor | None) -> None:
-    if tensor is None or tensor.is_contiguous():
-        return
-    covered = 0
-    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
-        if size > 1 and stride <= covered:
-            raise ValueError(f"{name} is written, so it must not overlap itself")
-        covered += stride * (size - 1)
+from attngen._overlap import require_apart, require_writable
 
 
 def expect_written_apart(arguments: Mapping[str, object], writes: Collection[str]) -> None:
@@ -22,7 +12,7 @@ def expect_written_apart(arguments: Mapping[str, object], writes: Collection[str
     tensors = {name: value for name, value in arguments.items() if isinstance(value, Tensor)}
     extents = {name: _extent(tensor) for name, tensor in tensors.items()}
     for name in filter(tensors.__contains__, writes):
-        expect_writable(name, tensors[name])
+        require_writable(name, tensors[name])
         begin, end = extents[name]
         near = (
             other for other, (low, high) in extents.items() if other != name and low < end and begin < high

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from attngen._checks import expect
-from attngen._overlap import require_apart
+from attngen._overlap import require_apart, require_writable
 
 from ._buffer_checks import (
     Value,
@@ -19,7 +19,6 @@ from ._buffer_checks import (
     expect_int,
     fragment_list,
 )
-from ._written import expect_writable
 
 __all__ = [
     "copy_batch",
@@ -51,7 +50,7 @@ def gather_batch(buffer: Tensor, slots: Tensor, *, out: Tensor | None = None) ->
     shape = (len(slots), *buffer.shape[1:])
     out = buffer.new_zeros(shape) if out is None else out
     expect("out", out, (buffer.dtype,), shape)
-    expect_writable("out", out)
+    require_writable("out", out)
     require_apart("out", out, buffer=buffer, slots=slots)
     used = (slots >= 0) & (buffer.numel() > 0)
     _bits(out)[used] = _bits(buffer)[slots[used]]
@@ -88,7 +87,7 @@ def merge_logits(
 ) -> Tensor:
     fragments = fragment_list(fragments, out)
     expect("out", out, (out.dtype,), ("slots", "beams", "steps", "vocab"))
-    expect_writable("out", out)
+    require_writable("out", out)
     slots, beams, steps, vocab = out.shape
     batch = len(fragments[0]) if fragments and fragments[0].ndim else 0
     for fragment in fragments:
@@ -119,7 +118,7 @@ def _bits(tensor: Tensor) -> Tensor:
 
 
 def _values(name: str, values: Value, buffer: Tensor, *counts: int) -> Tensor:
-    expect_writable("buffer", buffer)
+    require_writable("buffer", buffer)
     if not isinstance(values, Tensor):
         return _bits(element(name, values, buffer.dtype)).to(buffer.device)
     expect(name, values, (buffer.dtype,), (), *((count,) for count in counts))
@@ -139,7 +138,7 @@ def _by_beam(rows: Tensor, beams: int, out: Tensor) -> tuple[Tensor, Tensor]:
     expect_dtype_of("rows", rows, out=out)
     _check_tiling(rows, beams)
     expect_batch("out", out)
-    expect_writable("out", out)
+    require_writable("out", out)
     if len(out) != len(rows) * beams:
         raise ValueError(f"out must have {beams} rows for each of {len(rows)}, got shape {list(out.shape)}")
     source, target = _bits(rows), _bits(out)

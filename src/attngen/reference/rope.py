@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from attngen._checks import REAL, expect, expect_device, expect_tensors
-from attngen._overlap import is_same_view, require_apart
+from attngen._overlap import is_same_view, require_apart, require_writable
 
-from ._cache_checks import expect_flags, expect_writable
+from ._cache_checks import expect_flags
 from ._rotation import Rotation
 
 __all__ = ["rotate"]
@@ -29,7 +29,7 @@ def rotate(
     expect("out", out, (x.dtype,), x.shape)
     expect_device(x.device, out=out)
     expect_flags(rope_interleaved=rope_interleaved, mrope_interleaved=mrope_interleaved)
-    expect_writable("out", out)
+    require_writable("out", out)
     if not is_same_view(out, x):
         require_apart("out", out, x=x)
     rotation = Rotation(rope, rope_interleaved, positions, mrope_sections, mrope_interleaved)
