@@ -2,16 +2,19 @@
 
 import os
 from collections.abc import Callable, Iterator, Sequence
-from operator import itemgetter
+from dataclasses import dataclass
+from functools import partial
 from typing import Any, Generic, NamedTuple, TypeVar, get_type_hints
 
 import torch
 from torch import Tensor, is_grad_enabled
-from torch.compiler import is_compiling
+from torch._C import _increment_version
+from torch.compiler import is_compiling, is_dynamo_compiling
 
 from attngen import _bad_values, _cache_writes, _gradients, _library, _planning
 from attngen._checks import require_tensor
 from attngen._errors import Reported
+from attngen._several_launches import after_the_last_launch, held_steps
 
 # Read once: a look into the environment would cost every call a microsecond.
 CHECK_VALUES = os.environ.get("ATTNGEN_CHECK", "") not in ("", "0")
@@ -31,6 +34,8 @@ _SCHEMA_TYPES: dict[object, str] = {
 }
 
 Arguments = TypeVar("Arguments", bound=NamedTuple)
+_Ending = tuple[Tensor | None, int]  # the workspace and the back end's number, which follow the arguments
+_NO_ENDING: _Ending = None, 0
 
 
 class Operation(Generic[Arguments]):
@@ -63,11 +68,11 @@ class Operation(Generic[Arguments]):
         self._named: Callable[..., Arguments] = arguments
         self._on_cpu = on_cpu
         self._tensor_positions = [i for i, kind in enumerate(types.values()) if kind.startswith("Tensor")]
-        self._pick_tensors = [  # by the number of values
-            itemgetter(*[i for i in self._tensor_positions if i < count] or [0])
-            for count in range(len(types) + 1)
-        ]
         self._written_positions = [self._fields.index(field) for field in writes]
+        self._tensors_among, self._written_among = (  # by the number of values
+            [[i for i in positions if i < count] for count in range(len(types) + 1)]
+            for positions in (self._tensor_positions, self._written_positions)
+        )
         self._has_lists = "Tensor[]" in types.values()
         self._function: Any = None  # the library's, once it has run
         self._torch_operator = self._define_torch_operator(types, writes, writes_caches)
@@ -79,17 +84,31 @@ class Operation(Generic[Arguments]):
 
         A plain one may end early, where the binding takes the rest to be absent.
         """
-        backend_number = 0 if backend is None else _library.backend_number(backend)
-        # The common call, an eager one on a GPU with no gradient to track, takes as few steps as it can.
-        if not is_compiling() and self._function and not CHECK_VALUES:
-            tensors = self._pick_tensors[len(values)](values)
-            if self._has_lists:
-                tensors = _chained(tensors)
-            first = tensors[0]
-            if type(first) is Tensor and first.is_cuda and not (is_grad_enabled() and _require_grad(tensors)):
-                self._launch(self._flat(values) if self._has_lists else values, workspace, backend_number)
+        ending = _NO_ENDING
+        if workspace is not None or backend is not None:
+            ending = workspace, _library.backend_number(backend)
+        if not is_dynamo_compiling():
+            if type(first := values[0]) is list:
+                first = first[0]
+            on_gpu = type(first) is Tensor and first.is_cuda
+            if (steps := held_steps()) is not None:
+                steps.append(_Held(self, values, ending, backend, on_gpu, is_grad_enabled()))
                 return
-        self._route(self._named(*values), workspace, backend_number)
+            # The common call, an eager one on a GPU with no gradient to track, takes as few steps as it can.
+            if on_gpu and self._function is not None and not CHECK_VALUES:
+                count, values = len(values), values + ending  # now a plain tuple, which is quicker to index
+                for i in self._tensors_among[count] if is_grad_enabled() else ():
+                    if values[i] is not None:
+                        try:
+                            if values[i].requires_grad:
+                                break
+                        except AttributeError:
+                            if not _are_untracked(values[i]):
+                                break
+                else:
+                    return self._launch(values, count)
+                values = values[:count]
+        self._route(self._named(*values), *ending)
 
     def _route(self, arguments: Arguments, workspace: Tensor | None, backend: int) -> None:
         tensors = [tensor for _, tensor in self._tensors(arguments, self._tensor_positions)]
@@ -108,21 +127,35 @@ class Operation(Generic[Arguments]):
         arguments = self._named(*fields)
         first = self._first_tensor(arguments)
         if first.is_cpu:
-            self._on_cpu(arguments)
+            with torch.autocast("cpu", enabled=False):
+                self._on_cpu(arguments)
+            _increment_version(self._written(*fields))
             return
-        self._function = self._function or _library.function(self._function_name)
-        self._launch(self._flat(arguments), workspace, backend)
+        self._load()
+        self._launch((*arguments, workspace, backend), len(arguments))
         if CHECK_VALUES and not is_capturing(first.device):
-            torch.cuda.current_stream(first.device).synchronize()
-            _bad_values.check(wait=False)
+            after_the_last_launch(partial(_wait_and_check, first.device))
 
-    def _launch(self, flat: Sequence[object], workspace: Tensor | None, backend: int) -> None:
+    def _load(self) -> Any:
+        if self._function is None:
+            self._function = _library.function(self._function_name)
+        return self._function
+
+    def _launch(self, values: tuple[Any, ...], count: int) -> None:
+        """`values` are `count` arguments and an ending."""
+        flat = self._flat(values) if self._has_lists else values
         try:
-            self._function(*flat, workspace, backend)
+            self._function(*flat)
         except Reported as reported:
             _bad_values.deliver(reported)
             with _bad_values.mode(_bad_values.Mode.DEFERS_BAD_VALUES):  # a handler took them
-                self._function(*flat, workspace, backend)
+                self._function(*flat)
+        written = []
+        for i in self._written_among[count]:
+            if values[i] is not None:
+                written.append(values[i])
+        # So that a backward pass refuses a saved tensor that was written.
+        _increment_version(_chained(written) if self._has_lists else written)
 
     def _tensors(self, arguments: Arguments, positions: Sequence[int]) -> Iterator[tuple[str, Tensor]]:
         for position in positions:
@@ -142,14 +175,14 @@ class Operation(Generic[Arguments]):
                 raise ValueError(f"{name} must be on {device} like {first_name}, got {tensor.device}")
         return first
 
-    def _flat(self, arguments: tuple[Any, ...]) -> Sequence[object]:
+    def _flat(self, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
         """The binding takes a list as its length and then its items."""
         if not self._has_lists:
             return arguments
         flat: list[object] = []
         for value in arguments:
             flat += [len(value), *value] if isinstance(value, list) else [value]
-        return flat
+        return tuple(flat)
 
     def _written(self, *values: Any) -> list[Tensor]:
         arguments = self._named(*values[: len(self._fields)])
@@ -188,18 +221,43 @@ class Operation(Generic[Arguments]):
         return operator
 
 
+@dataclass(slots=True)
+class _Held:
+    """A call that waits for its turn among several launches."""
+
+    operation: Operation[Any]
+    values: tuple[Any, ...]
+    ending: _Ending
+    backend: str | None
+    on_gpu: bool
+    tracks_gradients: bool
+
+    def written(self) -> list[Tensor]:
+        return self.operation._written(*self.values)
+
+    def check(self) -> None:
+        operation = self.operation
+        if self.on_gpu:
+            operation._load()(*operation._flat(self.values) + self.ending)
+        else:
+            operation._first_tensor(operation._named(*self.values))
+
+    def run(self) -> None:
+        self.operation.run(self.values, self.ending[0], self.backend)
+
+
 def _chained(values: Sequence[Any]) -> list[Any]:
     return [item for value in values for item in (value if isinstance(value, list) else [value])]
 
 
-def _require_grad(values: Sequence[Any]) -> bool:
-    try:
-        for value in values:  # any() over a generator takes twice as long
-            if value is not None and value.requires_grad:
-                return True
-    except AttributeError:  # not a tensor, which the slower route refuses
-        return True
-    return False
+def _are_untracked(tensors: object) -> bool:
+    """False too for what is no list of tensors, which the slower route refuses."""
+    return type(tensors) is list and all(isinstance(x, Tensor) and not x.requires_grad for x in tensors)
+
+
+def _wait_and_check(device: torch.device) -> None:
+    torch.cuda.current_stream(device).synchronize()
+    _bad_values.check(wait=False)
 
 
 def is_capturing(device: torch.device) -> bool:

@@ -1,7 +1,7 @@
 """Asks the library what a call would do, by making the call on tensors that have no memory."""
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -12,6 +12,8 @@ from torch import Tensor
 from attngen import _library
 
 _ALIGNMENT = 256  # no check looks at higher bits of an address
+_REMEMBERED_FORMS = 256
+_passed: set[Hashable] = set()
 
 
 class Plan(NamedTuple):
@@ -95,6 +97,22 @@ def workspace_size(
     device. With `sm`, it is the size for the largest card of that SM.
     """
     return max(plan.workspace_bytes for plan in _plans(operation, args, options, sm))
+
+
+def require_plan(operation: Callable[..., object], *args: Any, **options: Any) -> None:
+    """Raises what `explain` would. That is slow, so calls that have passed are remembered by their form."""
+    form = operation, *map(_form, args), *options, *map(_form, options.values())
+    if form not in _passed:
+        _plans(operation, args, options, None)
+        if len(_passed) >= _REMEMBERED_FORMS:
+            _passed.clear()
+        _passed.add(form)
+
+
+def _form(value: Any) -> Hashable:
+    if isinstance(value, Tensor):
+        return value.shape, value.stride(), value.dtype, value.device, _address(value) % _ALIGNMENT
+    return repr(value)
 
 
 def plan(name: str, arguments: Sequence[object], backend: int, sm: int, device: int) -> Plan:

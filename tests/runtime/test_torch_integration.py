@@ -59,6 +59,31 @@ def test_cpu_tensors_run_the_reference(case):
     assert_same(getattr(attngen, name)(*args, **options), getattr(reference, name)(*args, **options))
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_autocast_changes_nothing(dtype):
+    q, k = attngen.indexer.quantize(randn(5, 8, 128)), attngen.indexer.quantize(randn(9, 128))
+    tokens = randn(1, 2, 512), randn(1, 2, 64)
+
+    def results():
+        cache = torch.zeros(1, 4, 1, 576).bfloat16()
+        attngen.mla.append(*tokens, cache, ints([[0]]), ints([2]))
+        return cache, attngen.indexer.logits(q, k, randn(5, 8).float(), ints([0] * 5), ints([9] * 5))
+
+    expected = results()
+    with torch.autocast("cpu", dtype):
+        torch.testing.assert_close(results(), expected, rtol=0, atol=0)
+
+
+def test_backward_refuses_a_saved_tensor_that_was_written():
+    q, cache = randn(1, 2, 4, 32), randn(2, 1, 4, 4, 32)
+    saved = (q * torch.ones((), requires_grad=True)).sum()
+    attngen.append_kv(
+        q.clone(), q.clone(), *cache, ints([[0]]), ints([2]), q=q, rope=attngen.rope.plain(32, 4)
+    )
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        saved.backward()
+
+
 def test_the_callers_output_is_filled_and_returned():
     q, out = randn(2, 5, 4, 32), torch.zeros(2, 10, 4, 32).bfloat16()[:, ::2]
     assert attngen.attention(q, q, q, out=out) is out
