@@ -81,7 +81,7 @@ class Layer:
         table, lengths = batch.page_table, batch.kv_lens
         indexer.append(k, self.index_cache, table, lengths, cu_seqlens_q=batch.cu_seqlens_q)
         offsets = torch.nn.functional.pad(lengths.cumsum(0, dtype=torch.int32), (1, 0))
-        keys = indexer.gather(self.index_cache, table, offsets, batch.prompt_tokens + batch.max_prefix_tokens)
+        keys = indexer.gather(self.index_cache, table, offsets, table.numel() * PAGE_SIZE)
         starts = offsets[sequences]
         paging = {"page_table": table, "page_size": PAGE_SIZE, "sequences": sequences}
         return indexer.select(q, keys, weights, starts, starts + positions + 1, self.sizes.topk, **paging)

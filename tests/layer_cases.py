@@ -3,6 +3,7 @@
 from dataclasses import replace
 from functools import partial
 
+import pytest
 import torch
 from layer_oracle import (
     PAGE_SIZE,
@@ -75,6 +76,85 @@ def a_ring_is_lapped(device):
     for _ in range(4):
         sequences.step({0: 19})
         sequences.step({}, [0])
+
+
+@case
+def a_chunk_too_long_for_the_ring_leaves_the_window_intact(device):
+    sequences = Sequences(layer := heads_layer(device, window=(9, 0), ring_size=32), device, 1)
+    sequences.step({0: 20})
+    cached = sequences.rows[0]
+    step = *sequences.extend({0: 40}), sequences.pool
+    for call in (layer, layer.preprocess):
+        with pytest.raises(ValueError, match="ring_size must hold"):
+            call(*step)
+    sequences.rows[0] = cached
+    sequences.step({0: 20})
+
+
+@for_both_kinds
+def what_attention_refuses_is_not_cached(make, device):
+    sequences = Sequences(layer := make(device, scale=-1.0), device)
+    for step in (({0: 5},), ({}, [1]), ({2: 5}, [3])):
+        with pytest.raises(ValueError, match="scale"):
+            layer(*sequences.extend(*step), sequences.pool)
+    assert sequences.pool.data.isnan().all()
+
+
+def _reuses_a_batch(in_place, device):
+    sequences = Sequences(layer := latent_layer(device, prefix_budget=64), device)
+    with torch.inference_mode():
+        qkv, batch = sequences.extend({0: 20, 1: 20})
+        assert batch._prefix_bound == 0  # so that a first prompt takes no round over the cache
+        layer(qkv, batch, sequences.pool)
+        qkv, following = sequences.extend({0: 20, 1: 20})
+        if in_place:
+            batch.kv_lens.copy_(following.kv_lens)
+        else:
+            batch = replace(batch, kv_lens=following.kv_lens)
+        assert_right(layer(qkv, batch, sequences.pool), sequences.expected)
+
+
+CASES |= {f"reuses_a_batch-in_place={x}": partial(_reuses_a_batch, x) for x in (False, True)}
+
+
+def _zeroes_padding_rows(make, changes, device):
+    sinks = {"sinks": torch.zeros(6, device=device)} if changes else {}  # with which prompts are absorbed
+    sequences = Sequences(layer := make(device, **sinks), device)
+    qkv, batch = sequences.extend({0: 5}, prompt_tokens=9)
+    qkv = torch.cat([qkv, sequences.random_rows(4)])
+    for _ in range(2):
+        out = layer(qkv, replace(batch, max_seqlen_q=None), sequences.pool)
+        assert_right(out[:5], sequences.expected)
+        assert not out[5:].any()
+        out.fill_(torch.nan)  # for the next call to find, if it is given this memory
+        del out
+
+
+CASES |= {
+    f"zeroes_padding_rows-{kind}-sinks={sinks}": partial(_zeroes_padding_rows, make, sinks)
+    for kind, make in LAYERS.items()
+    for sinks in (False, True)
+}
+
+
+@for_both_kinds
+def autocast_changes_nothing(make, device):
+    sequences = Sequences(layer := make(device), device)
+    sequences.step({0: 20, 1: 3})
+    step = *sequences.extend({}, [0, 1]), sequences.pool
+    expected = layer(*step, return_softmax="lse")
+    with torch.autocast(device.type, torch.float16):
+        assert all(map(torch.equal, layer(*step, return_softmax="lse"), expected))
+
+
+@case
+def copy_pages_skips_a_pair_with_a_negative_page(device):
+    pool = heads_layer(device).new_pool(4, PAGE_SIZE, device=device)
+    before = pool.data.normal_().clone()
+    pool.copy_pages(ints([-1, 99], device), ints([2, -1], device))
+    assert torch.equal(pool.data, before)
+    pool.copy_pages(ints([2, 0, -1, 1], device), ints([-1, 1, 2, 0], device).long())
+    assert torch.equal(pool.data, before[[1, 0, 2, 3]])
 
 
 @for_both_kinds

@@ -15,6 +15,7 @@ from attngen import _gradients, _merge, mla
 from attngen._attention_options import Softmax
 from attngen._attention_outputs import Result
 from attngen._checks import (
+    LARGEST_INT,
     REAL,
     expect,
     refuse_fields,
@@ -24,6 +25,7 @@ from attngen._checks import (
     require_type,
 )
 from attngen._layer import AttentionLayer, Batch, KVPool
+from attngen._several_launches import later, several_launches
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -64,6 +66,7 @@ def shard(layer: AttentionLayer, batch: Batch, pool: KVPool, *, group: _Group = 
     return _shard(layer, batch, pool.page_size, *_rank_and_size(group))
 
 
+@several_launches
 def attend(
     layer: AttentionLayer,
     qkv: Tensor,
@@ -103,6 +106,7 @@ def attend(
     return (out, softmax) if return_softmax else out
 
 
+@several_launches
 def merge(out: Tensor, softmax: Tensor, *, group: _Group = None) -> tuple[Tensor, Tensor]:
     """Joins the ranks' results for the same queries over their own keys, with one all-to-all exchange.
 
@@ -142,13 +146,20 @@ def merge(out: Tensor, softmax: Tensor, *, group: _Group = None) -> tuple[Tensor
 
     if not sent.numel():
         return by_rank[0][0], by_rank[1][0]
-    for target, source in zip(parts(sent), by_rank, strict=True):
-        target.copy_(source)
-    dist.all_to_all_single(received, sent, group=group)
+
+    def exchange() -> None:
+        for target, source in zip(parts(sent), by_rank, strict=True):
+            target.copy_(source)
+        dist.all_to_all_single(received, sent, group=group)
+
+    def forbid_backward() -> None:
+        if torch.is_grad_enabled() and (tracked := [x for x in (out, softmax) if x.requires_grad]):
+            for result in merged:
+                _gradients.forbid_backward(result, tracked)
+
+    later(exchange)
     merged = _merge.merge(*parts(received))
-    if torch.is_grad_enabled() and (tracked := [x for x in (out, softmax) if x.requires_grad]):
-        for result in merged:
-            _gradients.forbid_backward(result, tracked)
+    later(forbid_backward)
     return merged
 
 
@@ -158,7 +169,7 @@ def _shard(layer: AttentionLayer, batch: Batch, page_size: int, rank: int, ranks
         raise ValueError("batch is a shard already")
     _check_layer(layer)
     refuse_fields(_UNSHARDED, batch, "slot_mapping", "tree_mask", "cache_indirection", "key_ranges", "mask")
-    sequences, numbers = _tokens(batch)
+    sequences, numbers, is_bad = _tokens(batch)
     visible = _held(numbers + 1, page_size, rank, ranks)
     owned = (numbers >= 0) & (numbers // page_size % ranks == rank)
     last = (visible - 1).clamp(min=0)
@@ -166,12 +177,17 @@ def _shard(layer: AttentionLayer, batch: Batch, page_size: int, rank: int, ranks
     if batch.tokens and not width:
         raise ValueError("page_table needs at least one page for each sequence, even if unused")
     pages = batch.page_table[sequences, (last // page_size).clamp(max=width - 1)].long()
-    slots = torch.where(owned & (last < width * page_size), pages * page_size + last % page_size, -1)
+    # A length past the table, or a negative page, writes nothing here. The attention that follows reports it.
+    held = _held(batch.kv_lens.clamp(min=0), page_size, rank, ranks)
+    fits = held[sequences] <= width * page_size
+    slots = torch.where(owned & fits & (pages >= 0), pages * page_size + last % page_size, -1)
 
     # A prompt stays one sequence if key ranges can tell those ends. Any other token becomes a sequence.
     is_latent = layer.latent_dim is not None
     prompts, rows = (0, 0) if is_latent else (batch.prompts, batch.prompt_tokens)
-    kv_lens = torch.cat([_held(batch.kv_lens[:prompts], page_size, rank, ranks), visible[rows:]])
+    # No kernel sees the offsets and counts of those tokens, so a bad one becomes a length that is reported.
+    lengths = torch.where(fits | (numbers < 0), visible, held[sequences]).masked_fill(is_bad, LARGEST_INT)
+    kv_lens = torch.cat([held[:prompts], lengths[rows:]])
     return _Shard(
         torch.cat([batch.page_table[:prompts], batch.page_table[sequences[rows:]]]),
         kv_lens,
@@ -185,19 +201,26 @@ def _shard(layer: AttentionLayer, batch: Batch, page_size: int, rank: int, ranks
     )
 
 
-def _tokens(batch: Batch) -> tuple[Tensor, Tensor]:
-    """Each row's sequence, and its number there or -1 for padding."""
+def _tokens(batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
+    """Each row's sequence, its number there or -1 if it has none, and whether its count of tokens is bad."""
     rows = torch.arange(batch.tokens, dtype=torch.int32, device=batch.kv_lens.device)
-    later = rows[: batch.tokens - batch.prompt_tokens]
-    sequences, steps = later // batch.generation_tokens, later % batch.generation_tokens
-    to_end = (batch.generation_tokens if batch.q_lens is None else batch.q_lens[sequences]) - steps
+    drafts = rows[: batch.tokens - batch.prompt_tokens]
+    sequences, steps = drafts // batch.generation_tokens, drafts % batch.generation_tokens
+    counts = batch.generation_tokens if batch.q_lens is None else batch.q_lens.clamp(min=0)[sequences]
+    to_end, is_bad = counts - steps, torch.full_like(steps, batch.generation_tokens) < counts
     sequences = sequences + batch.prompts
     if (offsets := batch.cu_seqlens_q) is not None and batch.prompts:
         rows = rows[: batch.prompt_tokens]
-        prompts = torch.searchsorted(offsets[1:-1].contiguous(), rows, right=True, out_int32=True)
-        to_end = torch.cat([torch.where(rows >= offsets[0], offsets[prompts + 1] - rows, 0), to_end])
-        sequences = torch.cat([prompts, sequences])
-    return sequences, torch.where(to_end > 0, (batch.kv_lens[sequences] - to_end).clamp(min=-1), -1)
+        # The first prompt that ends after a row has it, which tells even if the offsets do not ascend.
+        ends = offsets[1:].cummax(0).values
+        prompts = torch.searchsorted(ends[:-1], rows, right=True, out_int32=True)
+        begin, end = offsets[prompts], offsets[prompts + 1]
+        is_owned = (begin <= rows) & (rows < end)
+        is_outside = (begin < 0) | (begin < offsets[(prompts - 1).clamp(min=0)]) | (end > batch.prompt_tokens)
+        to_end = torch.cat([torch.where(is_owned, end - rows, 0), to_end])
+        is_bad, sequences = torch.cat([is_owned & is_outside, is_bad]), torch.cat([prompts, sequences])
+    numbers = (batch.kv_lens.clamp(min=0)[sequences] - to_end).clamp(min=-1)
+    return sequences, torch.where((to_end > 0) & ~is_bad, numbers, -1), is_bad
 
 
 def _held(tokens: _Lengths, page_size: int, rank: int, ranks: int) -> _Lengths:

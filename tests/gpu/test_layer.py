@@ -5,7 +5,7 @@ import gc
 import pytest
 import torch
 from layer_cases import CASES
-from layer_oracle import Sequences, heads_layer
+from layer_oracle import Sequences, assert_right, heads_layer, latent_layer
 
 import attngen
 
@@ -56,3 +56,16 @@ def test_explain_names_a_step_s_kernels_and_writes_nothing(cuda):
         "move_kv",
     ]
     assert sequences.pool.data.isnan().all()
+
+
+def test_a_graph_of_a_batch_from_lengths_follows_a_growing_prefix(cuda):
+    sequences = Sequences(layer := latent_layer(cuda), cuda)
+    qkv, batch = sequences.extend({0: 20})
+    layer(qkv, batch, sequences.pool)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        out = layer(qkv, batch, sequences.pool)
+    new, following = sequences.extend({0: 20})
+    qkv.copy_(new)
+    batch.kv_lens.copy_(following.kv_lens)
+    graph.replay()
+    assert_right(out, sequences.expected)

@@ -68,3 +68,24 @@ def test_each_token_has_one_owner_and_sees_that_rank_s_earlier_tokens(
                 assert shard.positions[row] == number
                 own = b if row < shard.prompt_tokens else shard.prompts + row - shard.prompt_tokens
                 assert torch.equal(shard.page_table[own], table[b])
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+@given(
+    name=st.sampled_from(["kv_lens", "page_table", "q_lens", "cu_seqlens_q"]),
+    junk=st.sampled_from([-(2**31), -5, -1, 40, 2**29, 2**31 - 1]),
+)
+def test_junk_in_one_sequence_moves_no_other_s_tokens(layer, name, junk):
+    """The last of two prompts, and the last of two sequences that generate."""
+    table, q_lens = torch.arange(12).view(4, 3).int(), ints([2, 1], "cpu")
+    batch = attngen.Batch.from_lengths(table, [9, 7, 12, 5], [3, 4], generation_tokens=2, q_lens=q_lens)
+    before = _shard(layer, batch, 2, 0, 2)
+    getattr(batch, name)[-1] = junk
+    after = _shard(layer, batch, 2, 0, 2)
+    own = range(3, 7) if name == "cu_seqlens_q" else range(9, 11)
+    others = [row for row in range(11) if row not in own]
+    assert torch.equal(after.slot_mapping[others], before.slot_mapping[others])
+    slots = after.slot_mapping[list(own)]
+    assert ((slots == -1) | (slots >= 24)).all()  # dropped, or outside the pool for the append to report
+    if junk > 0 and name != "page_table" and own[0] >= after.prompt_tokens:
+        assert after.kv_lens[after.prompts + own[0] - after.prompt_tokens] > 6  # past the table

@@ -92,6 +92,11 @@ def test_pools():
         (heads_layer, {}, {"pool": ONE}, TypeError, "pool must be a KVPool"),
         (heads_layer, {"index": 1}, {}, ValueError, "index is 1, but the pool has 1 layers"),
         (heads_layer, {"kv_dtype": torch.int8}, {}, ValueError, "pool.data has dtype torch.bfloat16"),
+        (heads_layer, {"window": (9, 0), "ring_size": 13}, {}, ValueError, "ring_size must hold"),
+        (heads_layer, {"scale": -1.0}, {}, ValueError, "scale"),
+        (heads_layer, {}, {"key_block_size": 16}, ValueError, "key_block_size needs"),
+        (heads_layer, {}, {"keep": ints([[[3, 1]]], CPU)}, ValueError, "chosen"),
+        (latent_layer, {"scale": -1.0}, {}, ValueError, "scale"),
         (heads_layer, {}, {"window": (4, 0)}, TypeError, "unexpected keyword argument 'window'"),
         (heads_layer, {}, {"return_softmax": True}, ValueError, "return_softmax must be"),
         (heads_layer, {}, {"out": torch.zeros(6, 384).bfloat16()}, ValueError, r"out has shape"),
@@ -132,3 +137,52 @@ def test_the_workspace_holds_aligned_buffers_and_then_the_scratch(kind, names, l
     assert size == attngen.workspace_size(layer, *step, sm=90)
     assert all(0 <= b.start - a.stop < 256 and b.start % 256 == 0 for a, b in pairwise(spans))
     assert sequences.pool.data.isnan().all()
+
+
+def test_a_pool_of_several_layers_needs_each_one_s_index():
+    sequences = Sequences(layer := heads_layer(CPU), CPU, pool=layer.new_pool(48, 16, layers=2))
+    with pytest.raises(ValueError, match="index is needed"):
+        sequences.step({0: 5})
+
+
+@pytest.mark.parametrize("scales", [{}, {"k_scale": ONE}, {"v_scale": ONE}])
+def test_an_int8_cache_needs_both_scales(scales):
+    with pytest.raises(ValueError, match="int8 needs k_scale and v_scale"):
+        Sequences(heads_layer(CPU, kv_dtype=torch.int8, **scales), CPU).step({0: 5})
+
+
+def test_draft_trees_need_positions_to_rotate():
+    tree = {"tree_mask": ints([[0b1], [0b11], [0b101]], CPU)}
+    sequences = Sequences(layer := heads_layer(CPU), CPU)
+    step = *sequences.extend({}, [0], 3, **tree), sequences.pool
+    with pytest.raises(ValueError, match="tree_mask with rope needs the batch's positions"):
+        layer(*step)
+    assert sequences.pool.data.isnan().all()
+    assert replace(layer, rope=None)(*step).isfinite().all()
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_sequences_need_positions_once_keep_has_evicted_tokens(compiled):
+    sequences = Sequences(layer := heads_layer(CPU), CPU)
+    call = torch.compile(layer.__call__, fullgraph=True, backend="aot_eager", disable=not compiled)
+    call(*sequences.extend({0: 20}), sequences.pool, keep=ints([[[0, 19]]], CPU))
+    sequences.step({1: 9})  # a whole prompt starts at 0, whatever came before
+    for step in (({}, [0]), ({0: 3},)):
+        with pytest.raises(ValueError, match="needs positions, since keep"):
+            layer(*sequences.extend(*step), sequences.pool)
+
+
+def test_offsets_that_start_no_page_of_their_pool_give_no_page():
+    pool = heads_layer(CPU).new_pool(5, 4, layers=3, secondary_pages=2)
+    keys = ints([[5 * 6, 7, 2 * 6 - 2**31, 2**31 - 1, -1, 6]], CPU)
+    assert pool.page_table(torch.stack([keys, keys], 1)).tolist() == [[-1, -1, -1, -1, -1, 1]]
+
+
+@pytest.mark.parametrize("name", ["sources", "targets"])
+def test_a_page_past_the_pool_is_not_copied(name):
+    pool = heads_layer(CPU).new_pool(3, 4)
+    before = pool.data.normal_().clone()
+    pages = {"sources": ints([0, 1], CPU), "targets": ints([1, 2], CPU)} | {name: ints([1, 3], CPU)}
+    with pytest.raises(ValueError, match=f"{name} must name pages of the pool, which has 3, got 3"):
+        pool.copy_pages(**pages)
+    assert torch.equal(pool.data, before)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from attngen._checks import ANY_INDEX, INDEX, expect, refuse_fields, require_count, require_tensor
 from attngen._mask import Mask
+from attngen._operation import is_capturing
 
 
 class Phase(NamedTuple):
@@ -18,6 +19,7 @@ class Phase(NamedTuple):
     is_prompt: bool
     sequences: slice
     rows: slice
+    is_alone: bool  # in its batch
     shape: tuple[int, ...]  # of its tokens: ragged for prompts, else [sequences, tokens]
     page_table: Tensor
     kv_lens: Tensor
@@ -27,7 +29,17 @@ class Phase(NamedTuple):
 
     def of(self, tokens: Tensor) -> Tensor:
         """Its rows of a tensor that has one for each token of the batch."""
-        return tokens[self.rows].view(*self.shape, *tokens.shape[1:])
+        rows = tokens if self.is_alone else tokens[self.rows]  # a view takes microseconds
+        return rows if self.is_prompt else torch.unflatten(rows, 0, self.shape)
+
+
+class HostLengths(NamedTuple):
+    """What `from_lengths` saw, which holds until the tensor of its lengths and offsets is written."""
+
+    values: Tensor
+    version: int
+    prefix_tokens: int
+    prompt_tokens: int
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,6 +83,7 @@ class Batch:
     mask: Mask | None = None
     schedule: Tensor | None = None
     _phases: tuple[Phase, ...] = field(init=False, repr=False)
+    _host_lengths: HostLengths | None = field(init=False, repr=False, default=None)
 
     def __post_init__(self) -> None:
         self._check()
@@ -92,13 +105,18 @@ class Batch:
                 require_count(f"each of {name}", length, 0)
         if len(prompt_lens) > len(kv_lens):
             raise ValueError(f"prompt_lens has {len(prompt_lens)} entries, but kv_lens only {len(kv_lens)}")
-        values = torch.tensor([*kv_lens, 0, *accumulate(prompt_lens)], dtype=torch.int32, device=device)
-        if prompt_lens:
-            cached = sum(max(total - new, 0) for total, new in zip(kv_lens, prompt_lens, strict=False))
-            bounds = {"max_seqlen_q": max(*prompt_lens, 1), "max_prefix_tokens": cached}
-            options = {"cu_seqlens_q": values[len(kv_lens) :], "prompt_tokens": sum(prompt_lens)} | options
-            options = bounds | options
-        return cls(page_table, values[: len(kv_lens)], **options)
+        with torch.inference_mode(False):  # in which a tensor has no version
+            values = torch.tensor([*kv_lens, 0, *accumulate(prompt_lens)], dtype=torch.int32, device=device)
+            lengths_of_keys, offsets = values[: len(kv_lens)], values[len(kv_lens) :]
+        if not prompt_lens:
+            return cls(page_table, lengths_of_keys, **options)
+        total, longest = sum(prompt_lens), max(*prompt_lens, 1)
+        prompts = {"cu_seqlens_q": offsets, "prompt_tokens": total, "max_seqlen_q": longest}
+        batch = cls(page_table, lengths_of_keys, **prompts | options)
+        if batch.cu_seqlens_q is offsets and not torch.compiler.is_compiling():
+            cached = sum(max(length - new, 0) for length, new in zip(kv_lens, prompt_lens, strict=False))
+            object.__setattr__(batch, "_host_lengths", HostLengths(values, values._version, cached, total))
+        return batch
 
     @property
     def prompts(self) -> int:
@@ -112,6 +130,28 @@ class Batch:
     def tokens(self) -> int:
         return self.prompt_tokens + self.generating * self.generation_tokens
 
+    @property
+    def _prefix_bound(self) -> int | None:
+        if self.max_prefix_tokens is None and (known := self._known_lengths()):
+            return known.prefix_tokens
+        return self.max_prefix_tokens
+
+    @property
+    def _may_pad_prompts(self) -> bool:
+        """Whether some of the prompts' rows may belong to none of them."""
+        if not self.prompts:
+            return False
+        known = self._known_lengths()
+        return known is None or known.prompt_tokens != self.prompt_tokens
+
+    def _known_lengths(self) -> HostLengths | None:
+        """None in a graph too, whose replays may have other lengths."""
+        if torch.compiler.is_compiling() or (known := self._host_lengths) is None:
+            return None
+        values = known.values
+        is_stale = values._version != known.version or (values.is_cuda and is_capturing(values.device))
+        return None if is_stale else known
+
     def _check(self) -> None:
         expect("kv_lens", require_tensor("kv_lens", self.kv_lens), INDEX, ("batch",))
         batch = self.kv_lens.shape[0]
@@ -121,6 +161,9 @@ class Batch:
             raise ValueError(f"cu_seqlens_q must have 1 to {batch + 1} offsets, got {self.prompts + 1}")
         require_count("generation_tokens", self.generation_tokens)
         require_count("prompt_tokens", self.prompt_tokens, 0)
+        for name in ("max_seqlen_q", "max_prefix_tokens"):
+            if getattr(self, name) is not None:
+                require_count(name, getattr(self, name), 0)
         if bool(self.prompts) != bool(self.prompt_tokens):
             raise ValueError(
                 f"prompt_tokens is {self.prompt_tokens}, but cu_seqlens_q has {self.prompts} prompts: "
@@ -176,6 +219,7 @@ class Batch:
             {name: value for name, value in (keywords | lengths).items() if value is not None}
             for keywords in (placement, reading)
         )
+        is_alone, positions = not (self.prompts and self.generating), its(self.positions)
         return Phase(
-            is_prompt, sequences, rows, shape, page_table, kv_lens, its(self.positions), placement, reading
+            is_prompt, sequences, rows, is_alone, shape, page_table, kv_lens, positions, placement, reading
         )

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from attngen._append_kv import append_kv
+from attngen._attention_options import window_sides
 from attngen._attention_outputs import Result
-from attngen._checks import expect, refuse_given
+from attngen._checks import LARGEST_INT, expect, refuse_given
 from attngen._layer.batch import Batch, Phase
 from attngen._layer.settings import Settings
 from attngen._layer.stages import SPARSE_OPTIONS, AttendOptions, Prepared, to_fp8
@@ -31,11 +32,12 @@ def check(layer: Settings, batch: Batch, options: AttendOptions) -> None:
         refuse_given("needs sequences that generate", key_blocks=options.get("key_blocks"))
     if layer.cross:
         refuse_given("excludes cross", slot_mapping=batch.slot_mapping, tree_mask=batch.tree_mask)
-    blocks = (batch.tokens, layer.heads, layer._v_dim // NVFP4_BLOCK)
-    expect("out_block_scales", options.get("out_block_scales"), (FP8, torch.uint8), blocks)
-    bias = options.get("bias")
-    shapes = [(size, "heads", "tokens", "keys") for size in (1, batch.kv_lens.shape[0])]
-    expect("bias", bias, (layer.dtype, torch.float32), *shapes)
+    if (block_scales := options.get("out_block_scales")) is not None:
+        blocks = (batch.tokens, layer.heads, layer._v_dim // NVFP4_BLOCK)
+        expect("out_block_scales", block_scales, (FP8, torch.uint8), blocks)
+    if (bias := options.get("bias")) is not None:
+        shapes = [(size, "heads", "tokens", "keys") for size in (1, batch.kv_lens.shape[0])]
+        expect("bias", bias, (layer.dtype, torch.float32), *shapes)
 
 
 def preprocess(
@@ -46,6 +48,7 @@ def preprocess(
     space: Workspace,
     encoder_kv: Tensor | None,
 ) -> Prepared:
+    _check_append(layer, batch)
     stored = _keys_and_values(layer, caches)
     q, *new = qkv.split_with_sizes(layer.qkv_widths, dim=-1)
     q = torch.unflatten(q, -1, (layer.heads, -1))
@@ -119,6 +122,26 @@ def attend(
     )
 
 
+def _check_append(layer: Settings, batch: Batch) -> None:
+    """What would spoil the cache, though an append by itself could not tell."""
+    if layer._cache_dtype == torch.int8 and (layer.k_scale is None or layer.v_scale is None):
+        raise ValueError("a kv_dtype of int8 needs k_scale and v_scale, or values would become whole numbers")
+    if layer.rope is not None and batch.tree_mask is not None and batch.positions is None:
+        raise ValueError(
+            "tree_mask with rope needs the batch's positions: a draft stands at the prefix's length plus its "
+            "depth in the tree"
+        )
+    if layer.ring_size and layer.window is not None:
+        longest = min(batch.max_seqlen_q or batch.prompt_tokens, batch.prompt_tokens)
+        longest = max(longest, batch.generation_tokens) if batch.generating else longest
+        needed = (layer.kept_tokens or 0) + (window_sides(layer.window)[0] or 0) + longest
+        if layer.ring_size < needed:
+            raise ValueError(
+                f"ring_size must hold the kept tokens, the window and a step's {longest} new tokens: "
+                f"{needed} slots, got {layer.ring_size}"
+            )
+
+
 def _keys_and_values(layer: Settings, caches: list[Tensor]) -> list[Tensor]:
     """The two caches, then any block scales. The narrower of K and V leaves the end of its rows unused."""
     parts = [part for cache in caches for part in (cache[0], cache[1])]
@@ -161,6 +184,7 @@ def _append_encoder(layer: Settings, encoder_kv: Tensor | None, batch: Batch, st
         torch.unflatten(x, -1, (layer._kv_heads, -1)) for x in encoder_kv.split_with_sizes(widths, dim=-1)
     )
     prompts = batch._phases[0]
-    offsets = torch.nn.functional.pad(prompts.kv_lens.cumsum(0, dtype=torch.int32), (1, 0))
+    ends = prompts.kv_lens.clamp(min=0).cumsum(0).clamp(max=LARGEST_INT).int()  # which junk must not wrap
+    offsets = torch.nn.functional.pad(ends, (1, 0))
     placement = {"page_table": prompts.page_table, "kv_lens": prompts.kv_lens, "cu_seqlens_q": offsets}
     _append(layer, k, v, stored, placement)

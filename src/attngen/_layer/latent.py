@@ -9,13 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attngen import mla
-from attngen._attention_outputs import Result
+from attngen import _planning, mla
+from attngen._attention_outputs import Result, new_softmax
 from attngen._checks import INDEX, expect, refuse_fields, refuse_given
 from attngen._layer.batch import Batch, Phase
 from attngen._layer.settings import Settings
 from attngen._layer.stages import SPARSE_OPTIONS, AttendOptions, Prepared, to_fp8
 from attngen._layer.workspace import Buffer, Workspace
+from attngen._several_launches import later
 from attngen.reference._quantize import FP8
 
 _PREFIX_BUDGET = 8192
@@ -84,6 +85,8 @@ def preprocess(
         if layer.rope is None:
             q_pe_out.copy_(q_pe)
         else:
+            if phase.is_prompt and not expanded and batch._may_pad_prompts:  # every row may be attended
+                q_pe_out.zero_()
             keywords |= {"rope": layer.rope, "rope_interleaved": layer.rope_interleaved}
             keywords |= {"q_pe": q_pe, "q_pe_out": q_pe_out, "positions": phase.positions}
         new_k_pe = phase.of(k_pe) if layer._rope_dim else None
@@ -115,12 +118,14 @@ def attend(
         "backend": layer.backend,
     }
     if phase.is_prompt and layer._expands_prompts:
-        shared["max_prefix_tokens"] = batch.max_prefix_tokens
+        shared["max_prefix_tokens"] = batch._prefix_bound
         return _attend_expanded(layer, q, prepared, phase, out, shared)
 
     found = out
     if layer.up_projection is not None:
         found = _absorbed_rows(phase, space["latent_out"], _expanded_tokens(layer, batch))
+        if phase.is_prompt and batch._may_pad_prompts:  # every row is projected
+            later(found.zero_)
     shared |= {"rope_dim": layer._rope_dim, "sinks": layer.sinks, "out": found, "workspace": space.scratch}
     result: Result
     if layer.sparse:
@@ -128,11 +133,12 @@ def attend(
         lists = {name: x if x is None or name == "extra_cache" else phase.of(x) for name, x in lists.items()}
         result = mla.sparse(q, prepared.k_cache, **lists, **shared)
     else:
-        shared |= phase.reading | {"schedule": None if phase.is_prompt else batch.schedule}
+        own = {"max_seqlen_q": batch.prompt_tokens} if phase.is_prompt else {"schedule": batch.schedule}
+        shared |= own | phase.reading
         result = mla.decode(q, prepared.k_cache, phase.page_table, phase.kv_lens, causal=True, **shared)
     if layer.up_projection is not None:
         values = _projections(layer)[:, layer.head_dim - layer._rope_dim :]
-        _multiply_heads(found.flatten(0, -3), values.transpose(1, 2), out.flatten(0, -3))
+        later(lambda: _multiply_heads(found.flatten(0, -3), values.mT, out.flatten(0, -3)), out)
     return result
 
 
@@ -142,19 +148,18 @@ def _attend_expanded(
     assert prepared.latent is not None and prepared.k_pe is not None and layer.up_projection is not None
     if layer.q_scale is not None:
         shared = shared | dict.fromkeys(("q_scale", "k_scale", "v_scale"), layer.q_scale)
-    return mla.prefill(
-        q,
-        prepared.latent,
-        prepared.k_pe,
-        layer.up_projection,
-        cache=prepared.k_cache,
-        page_table=phase.page_table,
-        kv_lens=phase.kv_lens,
-        budget=layer.prefix_budget or _PREFIX_BUDGET,
-        out=out,
-        **phase.reading,
-        **shared,
-    )
+    tensors = q, prepared.latent, prepared.k_pe, layer.up_projection
+    prefix = {"cache": prepared.k_cache, "page_table": phase.page_table, "kv_lens": phase.kv_lens}
+    keywords = prefix | {"budget": layer.prefix_budget or _PREFIX_BUDGET, "out": out} | phase.reading | shared
+    softmax = new_softmax(out, mode)[0] if (mode := shared["return_softmax"]) else None
+
+    def prefill() -> None:
+        result = mla.prefill(*tensors, **keywords)
+        if softmax is not None:
+            softmax.copy_(result[1])
+
+    later(prefill, out, check=lambda: _planning.require_plan(mla.prefill, *tensors, **keywords))
+    return out if softmax is None else (out, softmax)
 
 
 def _expanded_tokens(layer: Settings, batch: Batch) -> int:
@@ -183,6 +188,7 @@ def _absorb(layer: Settings, q: Tensor, out: Tensor) -> None:
 def _multiply_heads(x: Tensor, matrices: Tensor, out: Tensor) -> None:
     """out[t, h] = x[t, h] @ matrices[h]."""
     if torch.compiler.is_compiling():  # which takes no strided out=
-        out.copy_(torch.bmm(x.transpose(0, 1), matrices).transpose(0, 1))
-    else:
+        with torch.autocast(x.device.type, enabled=False):
+            out.copy_(torch.bmm(x.transpose(0, 1), matrices).transpose(0, 1))
+    else:  # autocast leaves a call with out= alone
         torch.bmm(x.transpose(0, 1), matrices, out=out.transpose(0, 1))

@@ -17,6 +17,8 @@ from attngen._layer.pool import KVPool, allocate_pages
 from attngen._layer.settings import Settings
 from attngen._layer.stages import AttendOptions, Prepared
 from attngen._layer.workspace import Workspace, WorkspaceLayout, lay_out
+from attngen._several_launches import later, several_launches
+from attngen.reference._page_map import as_bytes
 from attngen.reference._quantize import FP8, NVFP4_BLOCK, is_nvfp4
 
 if TYPE_CHECKING:
@@ -37,7 +39,7 @@ class AttentionLayer(Settings):
         head_dim: The size of their queries and keys, any rotary channels included.
         kv_heads: By default `heads`.
         v_dim: By default `head_dim`, less `rope_dim` for latent attention.
-        index: Which layer of its pool this is.
+        index: Which layer of its pool this is. A pool of several layers needs it.
         dtype: Of the input.
         kv_dtype: The cache's format: `dtype`, float8_e4m3fn, int8, or uint8 for NVFP4. For latent attention,
             uint8 is the packed format.
@@ -77,6 +79,7 @@ class AttentionLayer(Settings):
         data = allocate(width, self._cache_dtype)
         return KVPool(data, block_scales=block_scales, secondary_pages=secondary_pages)
 
+    @several_launches
     def __call__(
         self,
         qkv: Tensor,
@@ -95,8 +98,8 @@ class AttentionLayer(Settings):
             layer, batch, pool = (_without_memory(planner, x) for x in (self, batch, pool))  # type: ignore[type-var,assignment]
         layer._check_attend(batch, out, options)
         layer._check_keep(batch, keep)
-        prepared = layer.preprocess(qkv, batch, pool, encoder_kv=encoder_kv, workspace=workspace)
-        result = layer._attend(prepared, batch, out, workspace, options)
+        prepared = layer._preprocess(qkv, batch, pool, encoder_kv, workspace)
+        result = layer._attend(prepared, batch, out, workspace, options, qkv, encoder_kv)
         if keep is not None:
             layer.postprocess(batch, pool, keep)
         if planner:
@@ -104,6 +107,7 @@ class AttentionLayer(Settings):
             planner.plans.append(_planning.Plan(lay_out(self._stages.buffers(self, batch), scratch).size, []))
         return result
 
+    @several_launches
     def preprocess(
         self,
         qkv: Tensor,
@@ -126,19 +130,14 @@ class AttentionLayer(Settings):
             The queries of the prompts and of the generating sequences, and this layer's views of the pool.
         """
         require_type("batch", batch, Batch)
-        expect("qkv", require_tensor("qkv", qkv), (self.dtype,), (batch.tokens, sum(self.qkv_widths)))
-        if not self.cross:
-            refuse_given("needs cross", encoder_kv=encoder_kv)
-        caches = self._caches(pool)
-        space = Workspace(self._stages.buffers(self, batch), workspace, qkv.device)
-        tracked = _tracked(qkv, encoder_kv)
-        with torch.no_grad():
-            prepared: Prepared = self._stages.preprocess(self, qkv, batch, caches, space, encoder_kv)
-        if tracked:
-            first, second = (q if q is None else _forward_only(q.clone(), tracked) for q in prepared[:2])
+        is_padded = batch._may_pad_prompts or batch.q_lens is not None
+        prepared = self._preprocess(qkv, batch, pool, encoder_kv, workspace, zeroed=is_padded)
+        if tracked := _tracked(qkv, encoder_kv):
+            first, second = (q if q is None else _forward_only_copy(q, tracked) for q in prepared[:2])
             prepared = prepared._replace(prompt_q=first, generation_q=second)
         return prepared
 
+    @several_launches
     def attend(
         self,
         prepared: Prepared,
@@ -165,13 +164,15 @@ class AttentionLayer(Settings):
             q = prepared.prompt_q if phase.is_prompt else prepared.generation_q
             if q is None or q.shape[:-2] != phase.shape:
                 raise ValueError("prepared must come from preprocess with the same batch")
-        return self._attend(prepared, batch, out, workspace, options)
+        return self._attend(prepared, batch, out, workspace, options, *prepared[:2])
 
+    @several_launches
     def postprocess(self, batch: Batch, pool: KVPool, keep: Tensor) -> None:
         """Compacts the prompts' caches to the tokens in `keep`, `[prompts, kv_heads | 1, n]`."""
         require_type("batch", batch, Batch)
         self._check_keep(batch, require_tensor("keep", keep))
         compact_kv(self._caches(pool), batch._phases[0].page_table, keep)
+        later(lambda: pool._is_compacted.__setitem__(self.index or 0, True))
 
     def workspace_layout(
         self, qkv: Tensor, batch: Batch, pool: KVPool, *, sm: int | None = None, **options: Any
@@ -192,7 +193,9 @@ class AttentionLayer(Settings):
         expect("pool.data", pool.data, (self._cache_dtype,), shape)
         if self._has_block_scales != (pool.block_scales is not None):
             raise ValueError("pool must have block_scales for an NVFP4 cache, and for no other")
-        return pool.caches(self.index)
+        if self.index is None and pool.layers != 1:
+            raise ValueError(f"index is needed, to tell which of the pool's {pool.layers} layers this is")
+        return pool.caches(self.index or 0)
 
     def _output(self, batch: Batch) -> tuple[tuple[int, ...], torch.dtype]:
         dtype = self.out_dtype or self.dtype
@@ -217,6 +220,34 @@ class AttentionLayer(Settings):
             refuse_given("excludes keep", ring_size=self.ring_size)
             expect("keep", keep, INDEX, *((batch.prompts, count, "tokens") for count in (self._kv_heads, 1)))
 
+    def _check_positions(self, batch: Batch, pool: KVPool) -> None:
+        if self.rope is None or batch.positions is not None or not pool._is_compacted[self.index or 0]:
+            return
+        if batch.generating or batch._prefix_bound != 0:
+            raise ValueError(
+                "the batch needs positions, since keep has evicted tokens from this pool: a length no longer "
+                "tells where a sequence has got to"
+            )
+
+    def _preprocess(
+        self,
+        qkv: Tensor,
+        batch: Batch,
+        pool: KVPool,
+        encoder_kv: Tensor | None,
+        memory: Tensor | None,
+        zeroed: bool = False,
+    ) -> Prepared:
+        expect("qkv", require_tensor("qkv", qkv), (self.dtype,), (batch.tokens, sum(self.qkv_widths)))
+        if not self.cross:
+            refuse_given("needs cross", encoder_kv=encoder_kv)
+        caches = self._caches(pool)
+        self._check_positions(batch, pool)
+        space = Workspace(self._stages.buffers(self, batch), memory, qkv.device, zeroed)
+        with torch.no_grad():
+            prepared: Prepared = self._stages.preprocess(self, qkv, batch, caches, space, encoder_kv)
+        return prepared
+
     def _attend(
         self,
         prepared: Prepared,
@@ -224,15 +255,16 @@ class AttentionLayer(Settings):
         out: Tensor | None,
         memory: Tensor | None,
         options: AttendOptions,
+        *inputs: Tensor | None,
     ) -> Result:
         device = prepared.k_cache.device
         if out is None:
             shape, dtype = self._output(batch)
             out = torch.empty(shape, dtype=dtype, device=device)
+            if batch._may_pad_prompts:
+                as_bytes(out)[: batch.prompt_tokens].zero_()
         space = Workspace(self._stages.buffers(self, batch), memory, device)
-        tracked = _tracked(
-            *prepared[:2], self.up_projection, self.sinks, self.distance_bias, options.get("bias")
-        )
+        tracked = _tracked(*inputs, self.up_projection, self.sinks, self.distance_bias, options.get("bias"))
         with torch.no_grad():
             results = [
                 self._stages.attend(self, prepared, batch, phase, phase.of(out), space, options)
@@ -241,9 +273,15 @@ class AttentionLayer(Settings):
         if not (mode := options.get("return_softmax")):
             return _forward_only(out, tracked)
         row = (self.heads, 2) if mode == "stats" else (self.heads,)
-        parts = [softmax.view(-1, *row) for _, softmax in results] or [torch.empty(0, *row, device=device)]
-        softmax = parts[0] if len(parts) == 1 else torch.cat(parts)
-        return _forward_only(out, tracked), _forward_only(softmax.clone() if tracked else softmax, tracked)
+        parts = [softmax.view(-1, *row) for _, softmax in results]
+        if len(parts) == 1 and not tracked:
+            return out, parts[0]
+        softmax = torch.empty(
+            batch.tokens, *row, dtype=parts[0].dtype if parts else torch.float32, device=device
+        )
+        for phase, part in zip(batch._phases, parts, strict=True):
+            _copy_later(softmax[phase.rows], part)
+        return _forward_only(out, tracked), _forward_only(softmax, tracked)
 
 
 def _tracked(*tensors: Tensor | None) -> list[Tensor]:
@@ -252,12 +290,27 @@ def _tracked(*tensors: Tensor | None) -> list[Tensor]:
 
 def _forward_only(result: Tensor, tracked: list[Tensor]) -> Tensor:
     if tracked:
-        _gradients.forbid_backward(result, tracked)
+        later(lambda: _gradients.forbid_backward(result, tracked))
     return result
+
+
+def _forward_only_copy(source: Tensor, tracked: list[Tensor]) -> Tensor:
+    copy = torch.empty_like(source)
+    _copy_later(copy, source.detach())
+    return _forward_only(copy, tracked)
+
+
+def _copy_later(target: Tensor, source: Tensor) -> None:
+    later(lambda: target.copy_(source))
 
 
 def _without_memory(planner: _planning.Planner, holder: _Holder) -> _Holder:
     if not isinstance(holder, (AttentionLayer, Batch, KVPool)):
         return holder  # The call is about to be refused.
-    names = [field.name for field in fields(holder) if field.init]
-    return replace(holder, **{name: planner.without_memory(getattr(holder, name)) for name in names})
+    given = {field.name: getattr(holder, field.name) for field in fields(holder) if field.init}
+    if isinstance(holder, Batch):
+        given["max_prefix_tokens"] = holder._prefix_bound
+    twin = replace(holder, **{name: planner.without_memory(value) for name, value in given.items()})
+    if isinstance(holder, KVPool) and isinstance(twin, KVPool):
+        twin._is_compacted[:] = holder._is_compacted
+    return twin

@@ -27,7 +27,7 @@ class Settings:
     head_dim: int
     kv_heads: int | None = None
     v_dim: int | None = None
-    index: int = 0
+    index: int | None = None
     dtype: torch.dtype = torch.bfloat16
     kv_dtype: torch.dtype | None = None
     q_scale: Tensor | None = None
@@ -67,7 +67,8 @@ class Settings:
     def __post_init__(self) -> None:
         require_count("heads", self.heads)
         require_count("head_dim", self.head_dim)
-        require_count("index", self.index, 0)
+        if self.index is not None:
+            require_count("index", self.index, 0)
         for name in ("kv_heads", "v_dim", "latent_dim", "prefix_budget"):
             if getattr(self, name) is not None:
                 require_count(name, getattr(self, name))

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, NamedTuple, TypedDict
 import torch
 from torch import Tensor
 
+from attngen._several_launches import later
 from attngen.reference._quantize import quantize_fp8
 
 if TYPE_CHECKING:
@@ -44,4 +45,5 @@ SPARSE_OPTIONS = ("indices", "counts", "extra_cache", "extra_indices", "extra_co
 def to_fp8(q: Tensor, scale: Tensor, out: Tensor) -> Tensor:
     """`scale` is one value, or one for each group of heads."""
     groups = torch.unflatten(q, -2, (scale.numel(), -1))
-    return out.copy_(quantize_fp8(groups, scale.view(-1, 1, 1)).flatten(-3, -2))
+    later(lambda: out.copy_(quantize_fp8(groups, scale.view(-1, 1, 1)).flatten(-3, -2)))
+    return out

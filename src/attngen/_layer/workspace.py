@@ -40,8 +40,10 @@ def lay_out(buffers: dict[str, Buffer], scratch_bytes: int = 0) -> WorkspaceLayo
 class Workspace:
     """Hands out the buffers: slices of the caller's memory if there is any, else new tensors."""
 
-    def __init__(self, buffers: dict[str, Buffer], memory: Tensor | None, device: torch.device) -> None:
-        self._buffers, self._device, self._memory = buffers, device, memory
+    def __init__(
+        self, buffers: dict[str, Buffer], memory: Tensor | None, device: torch.device, zeroed: bool = False
+    ) -> None:
+        self._buffers, self._device, self._memory, self._zeroed = buffers, device, memory, zeroed
         self.scratch: Tensor | None = None
         if memory is None:
             return
@@ -59,5 +61,5 @@ class Workspace:
     def __getitem__(self, name: str) -> Tensor:
         shape, dtype = self._buffers[name]
         if self._memory is None:
-            return torch.empty(shape, dtype=dtype, device=self._device)
+            return (torch.zeros if self._zeroed else torch.empty)(shape, dtype=dtype, device=self._device)
         return self._memory[self._layout.slices[name]].view(dtype).view(shape)
