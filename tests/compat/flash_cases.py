@@ -36,6 +36,8 @@ class Case:
 class Call:
     """A function and its keywords. A subclass builds them, and says which keys each query should see."""
 
+    is_fp8 = False  # descales apply to nothing else
+
     def __init__(self, case, device):
         self.case, self.device, self.random = case, device, random.Random(repr(case))
         self.generator = torch.Generator().manual_seed(self.random.getrandbits(32))
@@ -80,7 +82,7 @@ class Call:
         """`sequences` holds each one's (q, k, v)."""
         given, results = self.keywords, []
         for b, tensors in enumerate(sequences):
-            if self.case.descales:
+            if self.case.descales and self.is_fp8:
                 tensors = map(oracle.descaled, tensors, (given[f"{name}_descale"][b] for name in "qkv"))
             slopes = given["alibi_slopes"].expand(BATCH, HEADS)[b] if self.case.slopes else None
             options = {"slopes": slopes, "sinks": given.get("sinks"), "longest": longest, **self.scores}

@@ -27,6 +27,8 @@ CASES = [
 
 
 class _Representable:
+    is_fp8 = True
+
     def new_q(self, *leading):
         return super().new_q(*leading).to(FP8).bfloat16()
 

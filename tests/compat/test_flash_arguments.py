@@ -112,20 +112,21 @@ def zeros(*shape):
         ({"q": zeros(60, 6, 59)}, "q must have shape"),
         ({"q": zeros(4, 20, 6, 59)}, "a row for each of 4"),
         ({"out": zeros(3, 20, 6, 64)}, "out must have a head size of 59"),
-        ({"k_descale": torch.ones(3, 6)}, r"k_descale must be float32 \[3, 2\]"),
+        ({"softmax_scale": -1.0}, "scale"),
+        ({"alibi_slopes": torch.ones(5)}, "alibi_slopes"),
         ({"window_size": (1, 2, 3)}, "window_size must be a pair"),
         ({"fa_version": 4}, "must be 2 or 3"),
         ({"sinks": zeros(6), "s_aux": zeros(6)}, "one option"),
     ],
 )
-def test_a_wrong_argument_is_named_and_no_cached_token_changes(changes, message):
+def test_a_wrong_argument_is_named_and_the_cache_is_not_written(changes, message):
     call = CacheCase(version=3, dim=59, new_keys=20, rotary_dim=32).build("cpu")
-    cache, lengths = call.keywords["k_cache"], call.keywords["cache_seqlens"].tolist()
+    cache = call.keywords["k_cache"]
     before = cache.clone()
     call.keywords |= changes
     with pytest.raises(ValueError, match=message):
         call.run()
-    assert all(torch.equal(cache[b, :length], before[b, :length]) for b, length in enumerate(lengths))
+    assert torch.equal(cache, before)
 
 
 def test_a_block_table_needs_lengths():

@@ -188,9 +188,8 @@ def test_one_split_over_a_cache_asks_for_batch_invariance(monkeypatch, num_split
     assert asked[0]["batch_invariant"] == (num_splits == 1)
 
 
-@pytest.mark.parametrize("case", [CacheCase(version=2, batch_idx=True), CacheCase(version=3, descales=True)])
-def test_a_cache_is_not_copied(monkeypatch, case):
-    seen, call = [], case.build("cpu")
+def test_a_cache_is_not_copied(monkeypatch):
+    seen, call = [], CacheCase(version=2, batch_idx=True).build("cpu")
     monkeypatch.setattr(_attend, "paged_attention", lambda q, k, *_, **options: seen.append(k) or q)
     call.run()
     assert seen[0].data_ptr() == call.keywords["k_cache"].data_ptr()

@@ -7,6 +7,8 @@ import torch
 from flash_cases import EVERY_PATH, SAMPLED, AttentionCase, CacheCase
 from flash_combine import SHAPES, check_combine
 
+from attngen.compat.flash_attn_interface import flash_attn_with_kvcache
+
 LONG = {
     "long-prefill": AttentionCase(version=2, queries=1023, keys=1024, dim=111, causal=True, slopes=(6,)),
     "long-ragged": AttentionCase(version=3, queries=700, keys=1025, dim=128, ragged=True, descales=True),
@@ -57,6 +59,27 @@ def test_a_call_matches_the_oracle(device, name):
 @pytest.mark.parametrize(("splits", "dim", "dtype"), SHAPES)
 def test_combine(device, splits, dim, dtype):
     check_combine(splits, dim, dtype, device)
+
+
+def test_one_split_makes_qv_batch_invariant(cuda):
+    torch.manual_seed(0)
+    q, qv = torch.randn(7, 1, 16, 576, device=cuda).bfloat16().split([64, 512], -1)
+    k, v = torch.randn(7, 3000, 1, 576, device=cuda).bfloat16().split([64, 512], -1)
+    lengths = torch.tensor([700, 3000, 1, 0, 2999, 64, 1500], dtype=torch.int32, device=cuda)
+
+    def attend(rows):
+        options = {"qv": qv[rows], "cache_seqlens": lengths[rows], "num_splits": 1}
+        return flash_attn_with_kvcache(q[rows], k[rows], v[rows], **options)
+
+    assert torch.equal(attend(slice(7)), torch.cat([attend(slice(b, b + 1)) for b in range(7)]))
+
+
+def test_new_keys_for_an_fp8_cache_are_divided_by_their_descales(device):
+    q, k, v = torch.randn(3, 2, 1, 2, 128, device=device).to(torch.float8_e4m3fn).bfloat16()
+    caches = torch.zeros(2, 2, 16, 2, 128, device=device).to(torch.float8_e4m3fn)
+    descale = torch.tensor(0.25, device=device).expand(2, 2)
+    out = flash_attn_with_kvcache(q, *caches, k, v, cache_seqlens=0, k_descale=descale, v_descale=descale)
+    assert torch.equal(caches[0, :, :1].float(), 4 * k.float()) and torch.equal(out, v)
 
 
 @pytest.mark.parametrize("name", EVERY_PATH)

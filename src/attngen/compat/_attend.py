@@ -2,24 +2,23 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from attngen._attention import attention
-from attngen._checks import require_tensor
 from attngen._paged_attention import paged_attention
 from attngen.compat._latent import attend_latent, check_latent
 from attngen.compat._lse import flash_lse
-from attngen.compat._options import Descales, Options, check_dtype
+from attngen.compat._options import Options, check_dtype
 from attngen.compat._sequences import Tokens, length_bound, per_sequence
 from attngen.compat._tensors import check_head_size, check_heads, dense_rows, indices, padded, table, unpadded
+from attngen.reference._quantize import FP8
 
 Result = tuple[Tensor, Tensor | None]  # the output, and the LSE if it was asked for
 
 
 def attend_batch(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Result:
     check_inputs(q, k, v, options)
-    return attend(Tokens(q), Tokens(dense_rows(k)), dense_rows(v), options, v.shape[-1])
+    return attend(Tokens(q), Tokens(dense_rows(k)), dense_rows(v), options)
 
 
 def attend_varlen(
@@ -42,13 +41,13 @@ def attend_varlen(
     used = indices("seqused_k", seqused_k, queries.batch)
     if pages is None:
         keys = Tokens(dense_rows(k), offsets, used, length_bound(max_seqlen_k))
-        return attend(queries, keys, dense_rows(v), options, v.shape[-1])
+        return attend(queries, keys, dense_rows(v), options)
     if used is None:
         if offsets is None:
             raise ValueError("block_table needs seqused_k or cu_seqlens_k, got neither")
         used = offsets.diff()
     keys = Tokens(k, None, used, length_bound(max_seqlen_k) or pages.shape[1] * k.shape[1])
-    return attend(queries, keys, v, options, v.shape[-1], pages, batch_invariant=options.unsplit)
+    return attend(queries, keys, v, options, pages, batch_invariant=options.unsplit)
 
 
 def check_inputs(
@@ -87,15 +86,30 @@ def attend(
     keys: Tokens,
     v: Tensor,
     options: Options,
-    dim_v: int,
     pages: Tensor | None = None,
     kv_starts: Tensor | None = None,
     batch_invariant: bool = False,
 ) -> Result:
-    """With `pages`, the keys and `v` are a paged cache. `dim_v` is v's head size before any padding."""
+    """With `pages`, the keys and `v` are a paged cache."""
+    q, k = padded(dense_rows(queries.heads)), padded(keys.heads)
+    result = launch(q, k, padded(v), queries, keys, options, pages, kv_starts, batch_invariant)
+    return finish(result, queries, keys, options, v.shape[-1])
+
+
+def launch(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    queries: Tokens,
+    keys: Tokens,
+    options: Options,
+    pages: Tensor | None,
+    kv_starts: Tensor | None,
+    batch_invariant: bool,
+) -> Result:
+    """Attends padded tensors. It reads none of them itself, so it may be one of several launches."""
     if options.qv is not None:
-        return attend_latent(queries, keys, v, options, pages, kv_starts)
-    q, k, v = padded(dense_rows(queries.heads)), padded(keys.heads), padded(v)
+        return attend_latent(q, k, v, queries, keys, options, pages, kv_starts, batch_invariant)
     scale = options.scale
     if scale is None and q.shape[-1] != queries.heads.shape[-1]:
         scale = queries.heads.shape[-1] ** -0.5
@@ -115,10 +129,9 @@ def attend(
         "batch_invariant": batch_invariant,
         "out": None if options.out is None else padded(options.out),
     }
-    if options.descales is not None and k.numel():
-        is_fp8 = q.dtype == torch.float8_e4m3fn
-        shared.update(_scales(options.descales, queries.batch, k.shape[-2], is_fp8))
-        if pages is None and not is_fp8:  # with 16-bit queries, only paged calls take scales
+    if options.descales is not None and k.dtype == FP8 and k.numel():
+        shared.update(options.descales.of_fp8(q, k, queries.batch))
+        if pages is None and q.dtype != FP8:  # only a paged cache may be FP8 for 16-bit queries
             pages = keys.own_pages()
             if keys.offsets is not None:
                 k, v, shared["kv_starts"] = k.unsqueeze(0), v.unsqueeze(0), keys.offsets[:-1]
@@ -126,21 +139,10 @@ def attend(
         result = attention(q, k, v, cu_seqlens_k=keys.offsets, kv_lens=keys.used, **shared)
     else:
         result = paged_attention(q, k, v, pages, per_sequence(keys.lengths(), queries), **shared)
-    if isinstance(result, Tensor):
-        return unpadded(result, dim_v, options.out), None
-    return unpadded(result[0], dim_v, options.out), flash_lse(result[1], queries, keys, options)
+    return (result, None) if isinstance(result, Tensor) else result
 
 
-def _scales(descales: Descales, batch: int, kv_heads: int, is_fp8: bool) -> dict[str, Tensor | None]:
-    """A 16-bit q takes no scale, but its descale multiplies the scores just as k's does."""
-    q, k, v = descales
-    for name, scales in (("q_descale", q), ("k_descale", k), ("v_descale", v)):
-        if scales is None:
-            continue
-        if require_tensor(name, scales).dtype != torch.float32 or scales.shape != (batch, kv_heads):
-            raise ValueError(
-                f"{name} must be float32 [{batch}, {kv_heads}], got {scales.dtype} {list(scales.shape)}"
-            )
-    if is_fp8:
-        return {"q_scale": q, "k_scale": k, "v_scale": v}
-    return {"k_scale": k if q is None else q if k is None else q * k, "v_scale": v}
+def finish(result: Result, queries: Tokens, keys: Tokens, options: Options, dim_v: int) -> Result:
+    """Turns what `launch` gave into what FlashAttention does. `dim_v` is v's head size before any padding."""
+    out, lse = result
+    return unpadded(out, dim_v, options.out), None if lse is None else flash_lse(lse, queries, keys, options)

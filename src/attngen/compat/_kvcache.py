@@ -5,9 +5,10 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from attngen._append_kv import append_kv
-from attngen._checks import require_tensor
+from attngen._checks import LENGTH_LIMIT, require_tensor
 from attngen._rotate import rotate
-from attngen.compat._attend import Result, attend, check_inputs, read_queries
+from attngen._several_launches import later, several_launches
+from attngen.compat._attend import Result, attend, check_inputs, finish, launch, read_queries
 from attngen.compat._options import Options
 from attngen.compat._sequences import Tokens, per_sequence
 from attngen.compat._tensors import check_head_size, check_heads, dense_rows, indices, padded, table, unpadded
@@ -46,28 +47,60 @@ def attend_cache(
     pages = _page_table(cache, queries.batch)
     starts = indices("cache_leftpad", cache.leftpad, queries.batch)
     capacity = cache.k.shape[1] * (1 if pages is None else pages.shape[1])
-    ends = _sequence_ends(cache.seqlens, capacity, queries)
-    k_cache, v_cache = padded(cache.k), padded(cache.v)
+    before = _sequence_ends(cache.seqlens, capacity, queries)
+    k, v = cache.k, cache.v
+    if pages is None and k.shape[0] > queries.batch:
+        k, v = k[: queries.batch], v[: queries.batch]
+    if new.k is None and new.v is None:
+        if new.cos is not None or new.sin is not None:
+            raise ValueError("rotary_cos and rotary_sin need new k and v, got none")
+        keys = Tokens(k, None, _lengths(before, starts), capacity)
+        return attend(queries, keys, v, options, pages, starts, options.unsplit)
 
-    if new.k is not None or new.v is not None:
-        is_fp8 = q.dtype == FP8
-        if is_fp8:
-            new = _widened(new)
-        added = _read_new_keys(new, cache, queries.batch)
-        before, ends = ends, ends + added.lengths()
-        rotated = _append(queries, added, new, k_cache, v_cache, pages, before, ends, options)
-        unpadded(k_cache, cache.k.shape[-1], cache.k)
-        unpadded(v_cache, cache.v.shape[-1], cache.v)
-        if rotated is not None:
-            rotated = quantize_fp8(rotated) if is_fp8 else rotated
-            queries = Tokens(rotated[..., : q.shape[-1]], queries.offsets, None, queries.longest)
-    elif new.cos is not None or new.sin is not None:
-        raise ValueError("rotary_cos and rotary_sin need new k and v, got none")
+    if q.dtype == FP8:
+        new = _widened(new)
+    added = _read_new_keys(new, cache, queries.batch)
+    counts = added.lengths()
+    if isinstance(cache.seqlens, int) and isinstance(counts, int):
+        if cache.seqlens + counts > capacity:
+            raise ValueError(
+                f"cache_seqlens and the new keys must fit {capacity} slots, got {cache.seqlens} + {counts}"
+            )
+    else:
+        before = before.clamp(max=LENGTH_LIMIT)  # or junk could wrap around, and pass for padding
+    ends = before + counts
+    keys = Tokens(k, None, _lengths(ends, starts), capacity)
+    result = _append_and_attend(queries, keys, v, added, new, pages, starts, before, ends, options)
+    return finish(result, queries, keys, options, v.shape[-1])
 
-    if pages is None and k_cache.shape[0] > queries.batch:
-        k_cache, v_cache = k_cache[: queries.batch], v_cache[: queries.batch]
-    keys = Tokens(k_cache, None, ends if starts is None else (ends - starts).clamp(min=0), capacity)
-    return attend(queries, keys, v_cache, options, cache.v.shape[-1], pages, starts, options.unsplit)
+
+@several_launches
+def _append_and_attend(
+    queries: Tokens,
+    keys: Tokens,
+    values: Tensor,
+    added: Tokens,
+    new: NewTokens,
+    pages: Tensor | None,
+    starts: Tensor | None,
+    before: Tensor,
+    ends: Tensor,
+    options: Options,
+) -> Result:
+    k, v = padded(keys.heads), padded(values)
+    q = _append(queries, added, new, k, v, pages, before, ends, options)
+    result = launch(q, k, v, queries, keys, options, pages, starts, options.unsplit)
+    if k is not keys.heads or v is not values:
+        later(lambda: (unpadded(k, keys.heads.shape[-1], keys.heads), unpadded(v, values.shape[-1], values)))
+    return result
+
+
+def _lengths(ends: Tensor, starts: Tensor | None) -> Tensor:
+    """A sequence that ends before its start has no key. A negative start is left for a kernel to report."""
+    if starts is None:
+        return ends
+    starts = starts.clamp(min=0)
+    return ends.maximum(starts) - starts
 
 
 def _page_table(cache: Cache, batch: int) -> Tensor | None:
@@ -80,7 +113,12 @@ def _page_table(cache: Cache, batch: int) -> Tensor | None:
         if pages is None and cache.k.shape[0] < batch:
             raise ValueError(f"k_cache must have a row for each of {batch} sequences, got {cache.k.shape[0]}")
         return pages
-    return rows.unsqueeze(1) if pages is None else pages.index_select(0, rows)
+    if pages is None:
+        return rows.unsqueeze(1)
+    if batch and not pages.shape[0]:
+        raise ValueError("the page table must have a row for cache_batch_idx to name, got none")
+    inside = rows.clamp(0, pages.shape[0] - 1)  # any other gets pages of -1, for a kernel to report
+    return pages.index_select(0, inside).masked_fill_((inside != rows).unsqueeze(1), -1)
 
 
 def _sequence_ends(seqlens: Tensor | int | None, capacity: int, queries: Tokens) -> Tensor:
@@ -134,14 +172,19 @@ def _append(
     before: Tensor,
     ends: Tensor,
     options: Options,
-) -> Tensor | None:
-    """Fills the slots from `before` up to `ends`. Returns the padded queries, if it rotates them."""
+) -> Tensor:
+    """Fills the slots from `before` up to `ends`. Returns the padded queries, with any rotation."""
     assert new.v is not None
     if pages is None:
-        pages = Tokens(k_cache[: keys.batch]).own_pages()
+        pages = Tokens(k_cache).own_pages()
     arguments = keys.heads, padded(dense_rows(new.v)), k_cache, v_cache, pages, ends
+    shared: dict[str, Any] = {"cu_seqlens_q": keys.offsets}
+    is_fp8 = queries.heads.dtype == FP8
+    if options.descales is not None and not is_fp8:  # beside FP8 queries, new keys come divided already
+        shared |= options.descales.of_fp8(queries.heads, k_cache, keys.batch)
     if new.cos is None or new.sin is None:
-        return append_kv(*arguments, cu_seqlens_q=keys.offsets)
+        append_kv(*arguments, **shared)
+        return padded(dense_rows(queries.heads))
 
     rope, q = (new.cos, new.sin), padded(dense_rows(_widen(queries.heads)))
     given = indices("rotary_seqlens", new.first_positions, keys.batch)
@@ -152,15 +195,20 @@ def _append(
     is_fused = advances and queries.offsets is keys.offsets and q.shape[:-2] == keys.heads.shape[:-2]
     rotated = q.new_empty(q.shape)
     if not is_fused:
-        positions = queries.positions(first) if advances else queries.spread(first).contiguous()
+        positions = queries.positions(first, advances)
+        positions = positions.clamp(min=0) if given is None else positions  # a negative length is padding
         rotate(q, rope, positions, rope_interleaved=new.interleaved, out=rotated)
     append_kv(
         *arguments,
-        cu_seqlens_q=keys.offsets,
+        **shared,
         q=q if is_fused else None,
         q_out=rotated if is_fused else None,
         rope=rope,
         rope_interleaved=new.interleaved,
         positions=None if given is None else keys.positions(given),
     )
-    return rotated
+    if not is_fp8:
+        return rotated
+    narrow = rotated.new_empty(rotated.shape, dtype=FP8)
+    later(lambda: narrow.copy_(quantize_fp8(rotated)))
+    return narrow

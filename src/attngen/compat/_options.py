@@ -5,6 +5,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from attngen._checks import require_tensor
+from attngen.reference._quantize import FP8
+
 # Features without kernels, by the value that turns each off. To add one, make it a parameter of read_options.
 _MISSING_FEATURES = {
     "dropout_p": 0,
@@ -27,6 +30,20 @@ class Descales(NamedTuple):
     q: Tensor | None
     k: Tensor | None
     v: Tensor | None
+
+    def of_fp8(self, q: Tensor, k: Tensor, batch: int) -> dict[str, Any]:
+        """As keywords of the operations. Those of 16-bit tensors are ignored, as in FlashAttention."""
+        scales = {}
+        for name, heads, given in zip("qkv", (q, k, k), self, strict=True):
+            if heads.dtype != FP8 or given is None:
+                continue
+            shape = batch, k.shape[-2]
+            if require_tensor(f"{name}_descale", given).dtype != torch.float32 or given.shape != shape:
+                raise ValueError(
+                    f"{name}_descale must be float32 {list(shape)}, got {given.dtype} {list(given.shape)}"
+                )
+            scales[f"{name}_scale"] = given
+        return scales
 
 
 class Options(NamedTuple):

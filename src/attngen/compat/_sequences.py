@@ -4,6 +4,9 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
+
+from attngen._checks import LENGTH_LIMIT
 
 
 class Tokens(NamedTuple):
@@ -21,7 +24,9 @@ class Tokens(NamedTuple):
     def lengths(self) -> Tensor | int:
         if self.used is not None:
             return self.used
-        return self.heads.shape[1] if self.offsets is None else self.offsets.diff()
+        if self.offsets is None:
+            return self.heads.shape[1]
+        return self.offsets.diff().clamp(0, LENGTH_LIMIT)  # so that junk cannot wrap a sum around
 
     def spread(self, values: Tensor) -> Tensor:
         """Gives each token its sequence's entry of `values`, `[batch, ...]`."""
@@ -29,18 +34,28 @@ class Tokens(NamedTuple):
             return values.unsqueeze(1).expand(-1, self.heads.shape[1], *values.shape[1:])
         return values[self._sequence_numbers(self.offsets)]
 
-    def positions(self, first: Tensor) -> Tensor:
-        """Numbers each sequence's tokens from its entry of `first`. Rows after the last sequence get 0."""
+    def positions(self, first: Tensor, advances: bool = True) -> Tensor:
+        """Numbers each sequence's tokens from its entry of `first`. Rows that no sequence has get 0."""
         rows = self._rows()
         if self.offsets is None:
-            return first.unsqueeze(1) + rows
-        return torch.where(rows < self.offsets[-1], self.spread(first - self.offsets[:-1]) + rows, 0)
+            return first.unsqueeze(1) + rows if advances else self.spread(first).contiguous()
+        sequences = self._sequence_numbers(self.offsets)
+        begins, ends, first = self.offsets[sequences], self.offsets[1:][sequences], first[sequences]
+        return torch.where((begins <= rows) & (rows < ends), first - begins + rows if advances else first, 0)
 
     def own_pages(self) -> Tensor:
-        """A page table that reads each row of a batch, or the whole of a ragged tensor, as one page."""
+        """A page table that reads each row of a batch, or the whole of a ragged tensor, as one page.
+
+        A ragged sequence that reaches into another's rows gets -1, for a kernel to report.
+        """
         if self.offsets is not None:
-            return self.offsets.new_zeros(self.batch, 1)
+            return -self._trespasses(self.offsets).int().unsqueeze(1)
         return torch.arange(self.batch, dtype=torch.int32, device=self.heads.device).unsqueeze(1)
+
+    def _trespasses(self, offsets: Tensor) -> Tensor:
+        begins, ends = offsets[:-1], offsets[1:]
+        is_outside = (begins < pad(begins[:-1].clamp(min=0), (1, 0))) | (ends > self.heads.shape[0])
+        return is_outside if self.used is None else is_outside | (self.used > ends.long() - begins)
 
     def _rows(self) -> Tensor:
         return torch.arange(self.heads.shape[-3], dtype=torch.int32, device=self.heads.device)
