@@ -88,6 +88,42 @@ def test_packed_sequences_equal_separate_ones(kind, with_offsets, use_cache):
     assert_close(ours(**given, use_cache=use_cache).logits, expected)
 
 
+@pytest.mark.parametrize("positions", [[0, 0, 1, 1], [0, 1, 0, 2], [3, 2, 1, 0]], ids=str)
+@pytest.mark.parametrize("use_cache", [False, True])
+def test_positions_that_are_no_packing_follow_eager(positions, use_cache):
+    eager, ours = pair("llama")
+    given = {"input_ids": torch.tensor([[5, 6, 7, 8]]), "position_ids": torch.tensor([positions])}
+    assert_close(*(model(**given, use_cache=use_cache).logits for model in (ours, eager)))
+
+
+@pytest.mark.parametrize("kind", ["bert", "modernbert"])
+@pytest.mark.parametrize("way", ["by keyword", "by position", "compiled"])
+def test_packed_sequences_stay_apart_in_encoders(kind, way):
+    local = {"local_attention": 8, "pad_token_id": 0} if kind == "modernbert" else {}
+    config = transformers.AutoConfig.for_model(kind, **ENCODER, **local)
+    eager, ids = (
+        small_models.build(transformers.AutoModelForMaskedLM, config),
+        inputs("plain", 19)["input_ids"],
+    )
+    ours, positions = on_attngen(eager), torch.cat([torch.arange(12), torch.arange(7)])[None]
+    expected = torch.cat([eager(part).logits for part in ids.split([12, 7], 1)], 1)
+    if way == "by position":
+        found = ours.base_model(ids, *[None] * (1 + (kind == "bert")), positions)[0]
+        assert_close(found, torch.cat([eager.base_model(part)[0] for part in ids.split([12, 7], 1)], 1))
+    else:
+        torch.compiler.reset()
+        ours = torch.compile(ours, fullgraph=True, backend="eager", disable=way != "compiled")
+        assert_close(ours(ids, position_ids=positions).logits, expected)
+
+
+def test_cross_attention_is_not_split_with_the_decoder_s_sequences():
+    config = transformers.BertConfig(**ENCODER, is_decoder=True, add_cross_attention=True)
+    eager, ids = small_models.build(transformers.AutoModel, config), inputs("plain", 6)["input_ids"]
+    given = {"encoder_hidden_states": torch.randn(3, 6, 40)}
+    found = on_attngen(eager)(ids, position_ids=torch.arange(3).repeat(1, 2), **given)[0]
+    assert_close(found, torch.cat([eager(part, **given)[0] for part in ids.split(3, 1)], 1))
+
+
 def test_a_decoder_made_bidirectional():
     eager = small_models.decoder("gemma2", is_causal=False)
     given = inputs("right", 9)
@@ -193,6 +229,20 @@ def test_attention_weights_and_dropout_are_refused():
         ours(**given, output_attentions=True)
     with pytest.raises(ValueError, match="no dropout"):
         ours.train()(**given)
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "llama"])
+def test_attention_weights_are_refused_however_they_are_asked_for(kind):
+    given, sizes = inputs("plain", 5), {"bos_token_id": 1, "eos_token_id": 1} | ENCODER
+    config = transformers.AutoConfig.for_model(kind, **sizes)
+    eager = small_models.build(transformers.AutoModelForCausalLM, config)
+    with pytest.raises(ValueError, match="`output_attentions`"):
+        on_attngen(eager)(**given, output_attentions=True)
+    eager.config.output_attentions = True
+    ours = on_attngen(eager)
+    with pytest.raises(ValueError, match="`output_attentions`"):
+        ours(**given)
+    assert_close(ours(**given, output_attentions=False).logits, eager(**given).logits)
 
 
 @pytest.mark.parametrize("kind", ["bloom", "mpt"])

@@ -5,8 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
+from transformers.utils.output_capturing import _active_collector
 
-from attngen.integrations import _masks
+from attngen.integrations import _masks, _packing
 from attngen.integrations._layouts import Batched, Layout, Ragged, Reach, can_wait
 from attngen.integrations._masks import Pattern
 
@@ -44,6 +45,7 @@ def attend(
     sliding_window: int | None = None,
     position_bias: Tensor | None = None,
     position_ids: Tensor | None = None,
+    attngen_position_ids: Tensor | None = None,
     cu_seq_lens_q: Tensor | None = None,
     cu_seq_lens_k: Tensor | None = None,
     **others: Any,
@@ -51,6 +53,9 @@ def attend(
     """Takes [batch, heads, tokens, dim], and returns [batch, tokens, heads, dim] and no weights."""
     if dropout and module.training:
         raise ValueError(f"attngen has no dropout, got dropout={dropout}. Call model.eval(), or set it to 0.")
+    # A model may be asked for the weights in its config, or keep that keyword from its layers.
+    if any(name.endswith("attentions") for name in _active_collector.get() or ()):
+        others["output_attentions"] = True
     _refuse_others(others)
     batch, dtype = max(query.shape[0], key.shape[0]), _working_dtype(query)
     q, k, v = (_token_major(x, batch, dtype) for x in (query, key, value))
@@ -75,6 +80,11 @@ def attend(
             addend = _readable(attention_mask, q, k) if pattern.is_bias else None
         bias = pattern.once("bias", position_bias, lambda: _readable(position_bias, q, k))
         bias = addend if bias is None else bias if addend is None else bias.float() + addend
+        # Beside a mask that is not causal, a layer's own positions may be a patch's, or cross attention's.
+        if pattern.reach.right != 0:
+            position_ids = attngen_position_ids if shape[2] == shape[3] else None
+        elif position_ids is None:
+            position_ids = attngen_position_ids
         pattern = _with_sequences(shape, pattern, position_ids, cu_seq_lens_q, cu_seq_lens_k)
         layout = pattern.layout if bias is None else pattern.unshifted()
 
@@ -172,10 +182,10 @@ def _with_sequences(
             "split", q_offsets, lambda: pattern.split(_starts_at_offsets(q_offsets, k_offsets, shape))
         )
     # Transformers puts packed sequences into the mask only if there is no cache, and by default there is one.
-    may_be_packed = queries > 1 and not pattern.padded and pattern.reach.right == 0
+    may_be_packed = queries > 1 and not pattern.padded
     if may_be_packed and positions is not None and positions.ndim == 2 and positions.shape[1] == queries:
         return pattern.once(
-            "split", positions, lambda: pattern.split(pad(positions[:, 1:] == 0, (1, 0)).expand(batch, -1))
+            "split", positions, lambda: pattern.split(_packing.starts(positions).expand(batch, -1))
         )
     return pattern
 
