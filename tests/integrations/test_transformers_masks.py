@@ -97,6 +97,29 @@ def test_offsets_split_any_mask(arguments, is_in_graph, cuts):
         )
 
 
+@pytest.mark.parametrize(
+    ("q_offsets", "k_offsets"),
+    [([0, 2, 7], None), ([-1, 2, 6], None), ([0, 4, 2, 6], None), ([0, 2, 6], [0, 3, 6])],
+    ids=str,
+)
+@pytest.mark.parametrize("is_in_graph", [False, True])
+def test_bad_offsets_are_refused_or_left_for_attention_to_report(q_offsets, k_offsets, is_in_graph):
+    offsets = {
+        "cu_seq_lens_q": torch.tensor(q_offsets),
+        "cu_seq_lens_k": torch.tensor(k_offsets or q_offsets),
+    }
+    with (
+        in_graph(is_in_graph),
+        pytest.raises(ValueError, match="kv_lens" if is_in_graph else "cu_seq_lens_q"),
+    ):
+        _layer.attend(LAYER, *tensors(1, 6, 6), _masks.make(batch_size=1, q_length=6, kv_length=6), **offsets)
+
+
+def test_a_wide_offset_does_not_wrap_around():
+    with pytest.raises(ValueError, match="cu_seqlens"):
+        _layer.attend(LAYER, *tensors(1, 6, 6), cu_seq_lens_q=torch.tensor([0, 2**32 + 6]))
+
+
 @pytest.mark.parametrize("shape", [(2, 2, 19, 37), (1, 2, 1, 37), (2, 1, 19, 37), (2, 1, 19, 1)], ids=str)
 @pytest.mark.parametrize("kind", ["bool", "hiding", "adding", "adding to a position bias"])
 @pytest.mark.parametrize("is_in_graph", [False, True])

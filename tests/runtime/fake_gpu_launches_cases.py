@@ -10,6 +10,7 @@ from fake_gpu import clean_driver, driver, events, ints, zeros  # noqa: F401
 
 import attngen
 from attngen import _operation
+from attngen._layer import batch
 from attngen._several_launches import later, several_launches
 from attngen.compat.flash_attn import flash_attn_with_kvcache
 
@@ -19,12 +20,25 @@ BATCH = attngen.Batch(ints([[0, 1], [2, 3]]), ints([20, 9]), cu_seqlens_q=ints([
 QKV = zeros(6, 12 * 128)
 Q, K, V = zeros(2, 1, 8, 128), zeros(2, 1, 2, 128), zeros(2, 1, 2, 128)
 CACHES = zeros(2, 64, 2, 128), zeros(2, 64, 2, 128)
+LATENT = attngen.AttentionLayer(
+    heads=4, head_dim=192, latent_dim=512, up_projection=zeros(4 * 256, 512), rope=attngen.rope.plain(64, 64)
+)
+LATENT_STEP = zeros(6, sum(LATENT.qkv_widths)), BATCH, LATENT.new_pool(8, 16)
+PROMPT_STEP = LATENT_STEP[0], attngen.Batch.from_lengths(ints([[0, 1]]), [20], [6]), LATENT_STEP[2]
 CALLS = {
+    "latent layer": lambda scale=None: replace(LATENT, scale=scale)(*LATENT_STEP, return_softmax="lse"),
+    "latent prompt": lambda scale=None: replace(LATENT, scale=scale)(*PROMPT_STEP),
     "layer": lambda scale=None: replace(LAYER, scale=scale)(QKV, BATCH, POOL),
     "kvcache": lambda scale=None: flash_attn_with_kvcache(
         Q, *CACHES, K, V, cache_seqlens=ints([3, 9]), softmax_scale=scale
     ),
 }
+
+
+@pytest.fixture(autouse=True)
+def never_capturing(monkeypatch):
+    for module in (_operation, batch):
+        monkeypatch.setattr(module, "is_capturing", lambda device: False)
 
 
 def report():
@@ -45,7 +59,11 @@ def test_what_attention_refuses_launches_no_append(name):
     with pytest.raises(ValueError, match="scale"):
         CALLS[name](scale=-1.0)
     assert events("launch") == []
-    assert launches(CALLS[name])[0][0].startswith("append_kv")
+    assert launches(CALLS[name])[0][0].startswith(("append_kv", "mla_cache"))
+
+
+def test_copy_pages_has_a_kernel_look_at_both_lists():
+    assert len(launches(lambda: POOL.copy_pages(ints([0, 1]), ints([2, -1]).long()))) == 2
 
 
 def test_a_short_workspace_launches_nothing():
@@ -91,7 +109,6 @@ def test_a_report_between_two_launches_waits_for_the_last(monkeypatch, waits):
 
     expected = launches(lambda: twice(list))
     monkeypatch.setattr(_operation, "CHECK_VALUES", waits)
-    monkeypatch.setattr(_operation, "is_capturing", lambda device: False)
     monkeypatch.setattr(torch.cuda, "current_stream", lambda device: torch.Stream("cpu"))
     with pytest.raises(attngen.BadValueError):
         several_launches(twice)(report)

@@ -7,8 +7,9 @@ from torch import Tensor
 from torch.nn.functional import pad
 from transformers.utils.output_capturing import _active_collector
 
-from attngen.integrations import _masks, _packing
-from attngen.integrations._layouts import Batched, Layout, Ragged, Reach, can_wait
+from attngen._checks import LARGEST_INT
+from attngen.integrations import _layouts, _masks, _packing
+from attngen.integrations._layouts import Batched, Layout, Ragged, Reach
 from attngen.integrations._masks import Pattern
 
 _CHANNEL_MULTIPLE = 8  # 16 bytes
@@ -178,9 +179,7 @@ def _with_sequences(
             f"attention_mask was made for {list(pattern.shape)}, and the layer has {list(shape)}"
         )
     if q_offsets is not None:
-        return pattern.once(
-            "split", q_offsets, lambda: pattern.split(_starts_at_offsets(q_offsets, k_offsets, shape))
-        )
+        return pattern.once("split", q_offsets, lambda: _split_at_offsets(pattern, q_offsets, k_offsets))
     # Transformers puts packed sequences into the mask only if there is no cache, and by default there is one.
     may_be_packed = queries > 1 and not pattern.padded
     if may_be_packed and positions is not None and positions.ndim == 2 and positions.shape[1] == queries:
@@ -190,20 +189,25 @@ def _with_sequences(
     return pattern
 
 
-def _starts_at_offsets(q_offsets: Tensor, k_offsets: Tensor | None, shape: tuple[int, ...]) -> Tensor:
-    batch, _, queries, keys = shape
-    if queries != keys or not (
-        k_offsets is None or k_offsets is q_offsets or _may_equal(q_offsets, k_offsets)
-    ):
+def _split_at_offsets(pattern: Pattern, q_offsets: Tensor, k_offsets: Tensor | None) -> Pattern:
+    batch, _, queries, keys = pattern.shape
+    k_offsets = q_offsets if k_offsets is None else k_offsets
+    if queries != keys or q_offsets.shape != k_offsets.shape:
         raise ValueError("cu_seq_lens_q and cu_seq_lens_k must be equal, with no tokens in the cache")
-    tokens = batch * queries
+    tokens, can_wait = batch * queries, _layouts.can_wait(q_offsets)
+    inside = q_offsets.long().clamp(0, tokens).cummax(0).values
+    is_bad = ((inside != q_offsets) | (inside != k_offsets)).any()
+    if can_wait and is_bad:
+        raise ValueError(
+            f"cu_seq_lens_q and cu_seq_lens_k must be equal, and ascend from 0 to at most {tokens}, got "
+            f"{q_offsets.tolist()} and {k_offsets.tolist()}"
+        )
     starts = torch.zeros(tokens + 1, dtype=torch.bool, device=q_offsets.device)
-    return starts.index_fill_(0, q_offsets.long().clamp(0, tokens), True)[:tokens].view(batch, queries)
-
-
-def _may_equal(offsets: Tensor, others: Tensor) -> bool:
-    """Inside a graph only the shapes are known, and the device checks the rest."""
-    if can_wait(offsets) or offsets.shape != others.shape:
-        return offsets.shape == others.shape and offsets.equal(others)
-    torch._assert_async((offsets == others).all(), "cu_seq_lens_q and cu_seq_lens_k must be equal")
-    return True
+    split = pattern.split(starts.index_fill_(0, inside, True)[:tokens].view(batch, queries))
+    if not can_wait:  # No kernel sees the offsets, so bad ones become lengths that it reports.
+        assert isinstance(split.layout, Batched) and split.layout.kv_lens is not None
+        lengths = split.layout.kv_lens
+        split.layout = split.layout._replace(
+            kv_lens=lengths.masked_fill(is_bad.to(lengths.device), LARGEST_INT)
+        )
+    return split

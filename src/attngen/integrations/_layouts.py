@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from attngen import Mask, attention
+from attngen._checks import LARGEST_INT
 from attngen.integrations._spans import Spans
 
 
@@ -62,7 +63,9 @@ class Ragged(NamedTuple):
     longest: int | None = None
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> Tensor:
-        offsets = _on(q.device, cu_seqlens_q=self.cu_seqlens_q.int(), cu_seqlens_k=self.cu_seqlens_k.int())
+        offsets = _on(
+            q.device, cu_seqlens_q=_int32(self.cu_seqlens_q), cu_seqlens_k=_int32(self.cu_seqlens_k)
+        )
         out = q.new_zeros(*q.shape[:3], v.shape[3]).flatten(0, 1)  # rows past the last offset stay 0
         attention(
             q.flatten(0, 1),
@@ -164,6 +167,11 @@ def _both(mask: Mask, other: Mask) -> Mask:
 def _bits(bits: Tensor | None) -> Tensor:
     assert bits is not None  # as Mask.from_bool made them
     return bits
+
+
+def _int32(offsets: Tensor) -> Tensor:
+    """Junk must stay junk, and not wrap around to a valid offset."""
+    return offsets if offsets.dtype == torch.int32 else offsets.long().clamp(-LARGEST_INT, LARGEST_INT).int()
 
 
 def _on(device: torch.device, **tensors: Tensor | None) -> dict[str, Any]:
