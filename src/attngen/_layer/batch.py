@@ -111,8 +111,8 @@ class Batch:
         if not prompt_lens:
             return cls(page_table, lengths_of_keys, **options)
         total, longest = sum(prompt_lens), max(*prompt_lens, 1)
-        prompts = {"cu_seqlens_q": offsets, "prompt_tokens": total, "max_seqlen_q": longest}
-        batch = cls(page_table, lengths_of_keys, **prompts | options)
+        options = {"cu_seqlens_q": offsets, "prompt_tokens": total, "max_seqlen_q": longest, **options}
+        batch = cls(page_table, lengths_of_keys, **options)
         if batch.cu_seqlens_q is offsets and not torch.compiler.is_compiling():
             cached = sum(max(length - new, 0) for length, new in zip(kv_lens, prompt_lens, strict=False))
             object.__setattr__(batch, "_host_lengths", HostLengths(values, values._version, cached, total))

@@ -125,7 +125,7 @@ def attend(
     if layer.up_projection is not None:
         found = _absorbed_rows(phase, space["latent_out"], _expanded_tokens(layer, batch))
         if phase.is_prompt and batch._may_pad_prompts:  # every row is projected
-            later(found.zero_)
+            later(lambda: found.zero_())
     shared |= {"rope_dim": layer._rope_dim, "sinks": layer.sinks, "out": found, "workspace": space.scratch}
     result: Result
     if layer.sparse:
@@ -149,8 +149,9 @@ def _attend_expanded(
     if layer.q_scale is not None:
         shared = shared | dict.fromkeys(("q_scale", "k_scale", "v_scale"), layer.q_scale)
     tensors = q, prepared.latent, prepared.k_pe, layer.up_projection
-    prefix = {"cache": prepared.k_cache, "page_table": phase.page_table, "kv_lens": phase.kv_lens}
-    keywords = prefix | {"budget": layer.prefix_budget or _PREFIX_BUDGET, "out": out} | phase.reading | shared
+    keywords: dict[str, Any] = {"budget": layer.prefix_budget or _PREFIX_BUDGET, "out": out}
+    keywords |= shared | phase.reading
+    keywords |= {"cache": prepared.k_cache, "page_table": phase.page_table, "kv_lens": phase.kv_lens}
     softmax = new_softmax(out, mode)[0] if (mode := shared["return_softmax"]) else None
 
     def prefill() -> None:

@@ -98,8 +98,8 @@ def _paged(
     k = keys.heads
     if keys.offsets is not None:
         # `longest` only keeps the table of a large batch small. A sequence that exceeds it then is reported.
-        cheap = torch.sym_min(k.shape[0], _CHEAP_TABLE // torch.sym_max(keys.batch, 1))
-        width = torch.sym_max(keys.longest or k.shape[0], cheap)
+        cheap = min(k.shape[0], _CHEAP_TABLE // max(keys.batch, 1))
+        width = max(keys.longest or k.shape[0], cheap)
         slots = keys.offsets[:-1, None] + torch.arange(width, dtype=torch.int32, device=k.device)
         return k[:, None], v[:, None], slots.masked_fill_(keys.own_pages() < 0, -1)
     pages = keys.own_pages() if pages is None else pages

@@ -55,7 +55,8 @@ def attend(
     if dropout and module.training:
         raise ValueError(f"attngen has no dropout, got dropout={dropout}. Call model.eval(), or set it to 0.")
     # A model may be asked for the weights in its config, or keep that keyword from its layers.
-    if any(name.endswith("attentions") for name in _active_collector.get() or ()):
+    asked_for = _active_collector.get() or ()  # type: ignore[no-untyped-call]
+    if any(name.endswith("attentions") for name in asked_for):
         others["output_attentions"] = True
     _refuse_others(others)
     batch, dtype = max(query.shape[0], key.shape[0]), _working_dtype(query)

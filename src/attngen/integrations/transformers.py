@@ -13,4 +13,4 @@ def register() -> None:
 
     AttentionInterface.register(_NAME, _layer.attend)
     AttentionMaskInterface.register(_NAME, _masks.make)
-    PreTrainedModel.__call__ = _packing.call_model
+    PreTrainedModel.__call__ = _packing.call_model  # type: ignore[method-assign]
