@@ -17,6 +17,7 @@ void launch(const Problem& checked, const Call& call) {
   const Plan chosen = plan(checked, call.target);
   if (chosen.kernel_count == 0) return;
   Problem problem = checked;
+  problem.alarm = call.alarm;
   const unsigned blocks = deal_groups(problem, call.target.multiprocessors);
   driver::launch(*chosen.kernels[0], {blocks, kThreads, 0}, &problem, call);
 }

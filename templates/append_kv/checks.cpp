@@ -103,6 +103,7 @@ Rope read_rope(const Params& params, const TensorReader& reader, const Tensor& h
   rope.is_float32 = cos.dtype() == ATTNGEN_FP32;
   rope.interleaved = params.rope_interleaved;
   rope.sections = check_sections(params, rope.frequencies);
+  rope.has_sections = has_sections(params);
   rope.positions =
       check_token_indices(reader.optional("positions", params.positions), heads, has_sections(params));
   const int frequencies_per_chunk = rope.interleaved ? Chunk::kChannels / 2 : Chunk::kChannels;
@@ -138,6 +139,7 @@ Problem check_tokens(const Tensor& heads) {
   problem.dtype = activation_dtype(heads);
   heads.require_ndim(is_ragged(heads) ? 3 : 4, kHeadAxes);
   problem.batch = is_ragged(heads) ? 1 : heads.size(0);
+  problem.tokens_are_requests = is_ragged(heads);
   const int64_t rows = int64_t{problem.batch} * heads.size(-3);
   require(rows <= INT_MAX - kWarps, heads.name(), " must have at most ", INT_MAX - kWarps, " tokens, got ",
           rows);
@@ -161,6 +163,7 @@ void check_sequences(const attngen_append_kv_params& params, const TensorReader&
     problem.cu_seqlens = offsets.indices({Shape::kAny}, "[batch + 1]");
     require(!offsets.empty(), "cu_seqlens_q must have batch + 1 offsets, got none");
     problem.batch = offsets.size(0) - 1;
+    problem.tokens_are_requests = false;
     if (problem.batch == 0) problem.rows = 0;
   } else if (params.slot_mapping.dtype == ATTNGEN_ABSENT) {
     k.require_ndim(4, "[batch, tokens, kv_heads, dim] without cu_seqlens_q or slot_mapping");

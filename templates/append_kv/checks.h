@@ -6,7 +6,7 @@
 
 namespace attngen::append_kv {
 
-// How groups are dealt to warps depends on the card, and is left for the launch.
+// The alarm is left for the launch, as is how groups are dealt to warps, which depends on the card.
 Problem check_append(const attngen_append_kv_params& params, const TensorReader& reader);
 Problem check_rotate(const attngen_rotate_params& params, const TensorReader& reader);
 

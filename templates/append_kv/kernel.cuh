@@ -7,6 +7,21 @@
 
 namespace attngen::append_kv {
 
+// Fills with NaN those of a token's queries that are in these groups.
+DEVICE void spoil_queries(const Problem& problem, const Token& token, int first_group, int end_group) {
+  constexpr uint32_t kNans = 0x7fff7fff;  // in either dtype
+  const Transfer& queries = problem.transfers[kQueries];
+  const int heads_per_group = queries.heads_per_pass * (kPasses / problem.spans);
+  NO_UNROLL
+  for (int head = first_group * heads_per_group; head < lesser(end_group * heads_per_group, queries.heads);
+       ++head) {
+    Chunk* chunks = reinterpret_cast<Chunk*>(queries.destination.at(token.outer, token.inner, head));
+    NO_UNROLL
+    for (int chunk = ptx::lane(); chunk < queries.chunks.value; chunk += kWarpLanes)
+      chunks[chunk] = {{kNans, kNans, kNans, kNans}};
+  }
+}
+
 template <Dtype kDtype, int kSpans>
 DEVICE void transfer_groups(const Problem& problem) {
   const int warp = blockIdx.x * kWarps + threadIdx.x / kWarpLanes;
@@ -26,7 +41,8 @@ DEVICE void transfer_groups(const Problem& problem) {
   load(first_group);
   const Token token = find_token(problem, outer, inner);
   if (!token.is_real) return;
-  const Slot slot = problem.transfer_of(end_group - 1).is_cached ? find_slot(problem, token) : Slot{};
+  const Slot slot = find_slot(problem, token);
+  if (token.is_bad || slot.is_bad()) return spoil_queries(problem, token, first_group, end_group);
   // Q and K come first, and have one head size. Registers hold the angles of only one span.
   Rotation<kDtype> kept;
   if (kSpans == 1 && spans[0].transfer().rotates) kept.load(problem.rope, token, spans[0].chunk_index());

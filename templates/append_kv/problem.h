@@ -63,7 +63,9 @@ struct Rope {
   bool takes_wide_loads;    // each chunk's angles are whole, aligned float4s of one position
   TokenIndices positions;   // absent: a token's place in its sequence
   Sections sections;
+  bool has_sections;  // and so three rows of positions
 
+  HOST_DEVICE bool has_position(int64_t position) const { return uint64_t(position) < uint64_t(length); }
   HOST_DEVICE bool leads_pair(int channel) const {
     return interleaved ? channel % 2 == 0 : channel < frequencies;
   }
@@ -105,6 +107,8 @@ struct Problem {
   PageMap page_map;
   TokenIndices slot_mapping;  // takes the place of the page table and kv_lens
   Rope rope;
+  bool tokens_are_requests;  // for reports: nothing says which sequence a token belongs to
+  Alarm alarm;
 
   HOST_DEVICE const Transfer& transfer_of(int group) const {
     return transfers[(group >= transfers[kKeys].first_group) + (group >= transfers[kValues].first_group)];

@@ -33,7 +33,7 @@ struct Exchange {
 template <Dtype kDtype>
 class Rotation {
  public:
-  // Reads the angles for the channels of this `chunk` of a head.
+  // Reads the angles for the channels of this `chunk` of a head. A bad token's are NaN.
   DEVICE void load(const Rope& rope, const Token& token, int chunk) {
     first_channel_ = chunk * Chunk::kChannels;
     if (first_channel_ >= 2 * rope.frequencies) return;
@@ -47,6 +47,7 @@ class Rotation {
     UNROLL
     for (int i = 0; i < Channels::kCount; ++i) {
       if (rope.leads_pair(first_channel_ + i)) sin_.values[i] = -sin_.values[i];
+      if (token.is_bad) cos_.values[i] = NAN;
     }
   }
 
@@ -74,7 +75,7 @@ class Rotation {
   DEVICE static int position_of(const Rope& rope, const Token& token, int row) {
     const TokenIndices& given = rope.positions;
     const int64_t position = given.rows.data ? given.at(token.outer, token.inner, row) : token.position;
-    return int(clamp<int64_t>(position, 0, rope.length - 1));
+    return rope.has_position(position) ? int(position) : 0;  // a skipped token may have any
   }
 
   DEVICE static Channels read_wide(const Rope& rope, const char* angles) {

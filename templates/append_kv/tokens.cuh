@@ -1,60 +1,45 @@
 // Which sequence a row of the inputs belongs to, and where its token goes.
 #pragma once
 
-#include "append_kv/problem.h"
+#include "append_kv/token.h"
+#include "common/ragged_search.cuh"
 #include "ptx/warp.cuh"
 
 namespace attngen::append_kv {
 
-struct Token {
-  int outer, inner;  // its indices in the inputs
-  int sequence;
-  bool is_real;      // else it is padding
-  int64_t position;  // in its sequence; 0 with a slot mapping
-  int length;        // of that sequence
-};
-
-// The last sequence that starts at or before `row`, or else the first. Each round narrows the search
-// 32-fold, because a short call's time is mostly that of its dependent loads.
-DEVICE int find_sequence(const int32_t* cu_seqlens, int batch, int row) {
-  const int lane = ptx::lane();
-  int first = 0;
-  for (int count = batch; count > 1;) {
-    const int step = ceil_div(count, kWarpLanes);
-    const bool has_started = lane * step < count && cu_seqlens[first + lane * step] <= row;
-    const int passed = greater(__popc(__ballot_sync(ptx::kAllLanes, has_started)) - 1, 0) * step;
-    first += passed;
-    count = lesser(step, count - passed);
+// Whether all of a sequence's scales are good. The lanes share the heads.
+DEVICE bool has_good_scales(const Problem& problem, int sequence) {
+  const PerHead &keys = problem.transfers[kKeys].scale, &values = problem.transfers[kValues].scale;
+  if (!keys.data && !values.data) return true;
+  bool is_good = true;
+  NO_UNROLL
+  for (int head = ptx::lane(); head < problem.transfers[kKeys].heads; head += kWarpLanes) {
+    const float k_scale = keys.at_or(sequence, head, 1.f), v_scale = values.at_or(sequence, head, 1.f);
+    const bool blames_k = !is_positive_and_finite(k_scale);
+    if (!blames_k && is_positive_and_finite(v_scale)) continue;
+    is_good = false;
+    problem.alarm.raise_real(blames_k ? Demand::k_scale : Demand::v_scale,
+                             (blames_k ? keys : values).sequence_stride ? sequence : kEveryRequest,
+                             blames_k ? k_scale : v_scale);
   }
-  return first;
+  return __all_sync(ptx::kAllLanes, is_good);
 }
 
-// The whole warp calls this, and gets one answer.
+// The whole warp calls this, and gets one answer. It reports all that is bad but the page or slot.
 DEVICE Token find_token(const Problem& problem, int outer, int inner) {
-  Token token{outer, inner, outer};
-  int64_t index = inner, count = problem.tokens.value;
-  if (problem.cu_seqlens) {
-    token.sequence = find_sequence(problem.cu_seqlens, problem.batch, inner);
-    const int64_t first_row = problem.cu_seqlens[token.sequence];
-    index -= first_row;
-    count = problem.cu_seqlens[token.sequence + 1] - first_row;
+  const int32_t* offsets = problem.cu_seqlens;
+  const int total = problem.tokens.value;
+  const int likely = offsets ? likely_owner(offsets, problem.batch, inner) : outer;
+  const TokenValues values = TokenValues::of(problem, outer, inner);
+  Sequence sequence = Sequence::of(problem, likely);
+  if (offsets) {
+    report_bad_offsets(offsets, problem.batch, total, inner, problem.alarm, Demand::cu_seqlens_q);
+    if (sequence.rows.is_bad || !holds(sequence.rows, inner))
+      sequence = Sequence::of(problem, owner_by_scan(offsets, problem.batch, total, inner));
   }
-  if (problem.q_lens) count = lesser<int64_t>(count, problem.q_lens[token.sequence]);
-  token.is_real = 0 <= index && index < count;
-  if (problem.kv_lens) {
-    token.length = problem.kv_lens[token.sequence];
-    token.position = token.length - count + index;
-  }
+  Token token = token_of(problem, sequence, values, outer, inner);
+  if (token.is_real && !token.is_skipped && !has_good_scales(problem, token.sequence)) token.is_bad = true;
   return token;
-}
-
-DEVICE Slot find_slot(const Problem& problem, const Token& token) {
-  const PageMap& map = problem.page_map;
-  if (problem.slot_mapping.rows.data)
-    return map.of_cache_slot(problem.slot_mapping.at(token.outer, token.inner));
-  // When one call laps the ring, only the last token of each slot is written, so that none races.
-  return map.is_displaced(token.position, token.length) ? Slot{}
-                                                        : map.of_token(token.sequence, token.position);
 }
 
 }  // namespace attngen::append_kv

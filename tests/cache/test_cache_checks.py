@@ -182,7 +182,6 @@ BAD_VALUES = [
         attngen.append_kv,
         ("page_table", {"page_table": ints(2, 2) + 4}),
         ("kv_lens", {"kv_lens": ints(2) + 33}),
-        ("kv_lens", {"kv_lens": ints(2) - 1}),
         ("q_lens", {"q_lens": ints(2) + 4}),
         ("rope", {"rope": (floats(2, 32), floats(2, 32))}),
         ("positions", {"positions": ints(2, 3) - 1}),

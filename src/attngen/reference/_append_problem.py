@@ -7,12 +7,22 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from attngen._checks import ANY_INDEX, INDEX, REAL, expect, expect_device, expect_tensors, expect_within
+from attngen._checks import (
+    ANY_INDEX,
+    INDEX,
+    REAL,
+    expect,
+    expect_device,
+    expect_tensors,
+    expect_within,
+    require_positive,
+)
 
 from ._attention_checks import check_block_scales
 from ._page_map import PageMap, Slots
 from ._problem import channels
 from ._quantize import is_quantized
+from ._ragged_rows import ragged_rows
 from ._rotation import Rotation
 
 
@@ -87,41 +97,48 @@ class AppendProblem:
         self._check_rotation()
 
     def place(self) -> Placement:
-        """Refuses lengths, pages, slots and positions that are out of range."""
-        rows, sequences, from_end = self._real_tokens()
+        """Refuses the bad values among those in use."""
+        starts, counts = self._real_rows()
+        sequences = torch.repeat_interleave(counts)
+        from_end = counts.cumsum(0)[sequences] - torch.arange(len(sequences), device=sequences.device)
+        rows = (starts + counts)[sequences] - from_end
         if self.slot_mapping is not None:
             pages, page_size = self.k_cache.shape[:2]
             mapped = self.slot_mapping.flatten()[rows].long()
             expect_within("slot_mapping", mapped, -1, pages * page_size)
-            written, default_positions = mapped >= 0, None
+            skipped, written, tokens = mapped < 0, mapped >= 0, None
             slots = mapped[written] // page_size, mapped[written] % page_size
         else:
             assert self.kv_lens is not None
-            expect_within("kv_lens", self.kv_lens, 0)
             tokens, page_map = self.kv_lens[sequences] - from_end, self.page_map
-            written, default_positions = tokens >= 0, tokens.clamp(min=0)
+            page_map.expect_room(self.kv_lens * (counts > 0), "kv_lens")
+            skipped, written = tokens < 0, tokens >= 0
             if page_map.ring_size:  # of the tokens that share a slot, the last one stays
                 written &= (tokens < page_map.kept_tokens) | (from_end <= page_map.cycle)
             slots = page_map.slots(sequences[written], tokens[written], "kv_lens")
-        positions = self.rotation.positions_of(rows, default_positions) if self.rotation else None
+        positions = self.rotation.positions_of(rows, tokens, skipped) if self.rotation else None
+        for name, scale in (("k_scale", self.k_scale), ("v_scale", self.v_scale)):
+            if scale is not None:
+                require_positive(
+                    name, scale.expand(self.batch, self.k.shape[-2])[sequences[~skipped].unique()]
+                )
         return Placement(rows, sequences, positions, written, slots)
 
-    def _real_tokens(self) -> tuple[Tensor, Tensor, Tensor]:
-        """Each token's row, its sequence, and its distance from that sequence's end (1 for the last)."""
+    def _real_rows(self) -> tuple[Tensor, Tensor]:
+        """Each sequence's first row, and how many from there are tokens."""
         if self.cu_seqlens_q is None:
-            offsets = torch.arange(self.batch + 1, device=self.k.device) * self.k.shape[-3]
+            counts = torch.full((self.batch,), self.k.shape[-3], device=self.k.device)
+            starts = counts.cumsum(0) - counts
         else:
-            offsets = self.cu_seqlens_q.long()
-            expect_within("cu_seqlens_q", offsets, 0, len(self.k) + 1)
-            expect_within("the steps of cu_seqlens_q", offsets.diff(), 0)
-        counts = offsets.diff()
-        if self.q_lens is not None:
-            expect_within("q_lens", self.q_lens, 0)
-            expect_within("each sequence's tokens less its q_lens", counts - self.q_lens, 0)
-            counts = self.q_lens.long()
-        sequences = torch.repeat_interleave(counts)
-        from_end = counts.cumsum(0)[sequences] - torch.arange(len(sequences), device=sequences.device)
-        return (offsets[:-1] + counts)[sequences] - from_end, sequences, from_end
+            starts, counts = ragged_rows("cu_seqlens_q", self.cu_seqlens_q, len(self.k))
+        if self.q_lens is None:
+            return starts, counts
+        used = counts > 0 if self.kv_lens is None else (counts > 0) & (self.kv_lens > 0)
+        for index in (used & (self.q_lens > counts)).nonzero().flatten().tolist():
+            raise ValueError(
+                f"q_lens[{index}] is {int(self.q_lens[index])}, but its request has {int(counts[index])} rows"
+            )
+        return starts, counts.minimum(self.q_lens).clamp(min=0)
 
     def _check_tokens(self) -> None:
         batched, ragged = ("batch", "tokens", "kv_heads", "dim"), ("tokens", "kv_heads", "dim")

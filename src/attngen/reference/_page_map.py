@@ -40,12 +40,22 @@ class PageMap:
     def cycle(self) -> int:
         return self.ring_size - self.kept_tokens
 
+    def expect_room(self, lengths: Tensor, source: str) -> None:
+        """Refuses `lengths` [batch] that the sequences have no room for. Those of 0 or less are padding."""
+        used = lengths > 0
+        ends = lengths[used].long()
+        if self.kv_starts is not None:
+            expect_within("kv_starts", self.kv_starts[used], 0, self.capacity + 1)
+            ends = ends + self.kv_starts[used]
+        if not self.ring_size:
+            expect_within(f"the slots given by {source}", ends - 1, 0, self.capacity)
+
     def slots(self, sequences: Tensor, tokens: Tensor, source: str) -> Slots:
         """Refuses a token outside the cache. `source` names the arguments that the tokens came from."""
         if self.ring_size:
             tokens = ring_slots(tokens, self.kept_tokens, self.ring_size)
         if self.kv_starts is not None:
-            expect_within("kv_starts", self.kv_starts, 0, self.capacity + 1)
+            expect_within("kv_starts", self.kv_starts[sequences], 0, self.capacity + 1)
             tokens = tokens + self.kv_starts[sequences]
         expect_within(f"the slots given by {source}", tokens, 0, self.capacity)
         pages = self.page_table[sequences, tokens // self.page_size].long()

@@ -59,14 +59,23 @@ class Rotation:
         elif self.positions is None:
             raise ValueError("mrope_sections needs positions")
 
-    def positions_of(self, rows: Tensor, default: Tensor | None = None) -> Tensor:
-        """The positions [1 or 3, rows] of the tokens at `rows`. Refuses any that the tables lack."""
+    def positions_of(
+        self, rows: Tensor, default: Tensor | None = None, skipped: Tensor | None = None
+    ) -> Tensor:
+        """The positions [1 or 3, rows] of the tokens at `rows`.
+
+        Refuses any that the tables lack, except for a token that is `skipped`, which then gets 0.
+        """
         if self.positions is None:
             assert default is not None
             name, positions = "the positions given by kv_lens", default[None]
         else:
             by_row = self.positions[None] if self.sections is None else self.positions
             name, positions = "positions", by_row.flatten(1)[:, rows]
+        if skipped is not None:
+            positions = positions.masked_fill(
+                skipped & ((positions < 0) | (positions >= len(self.rope[0]))), 0
+            )
         expect_positions(name, positions, self.rope[0])
         return positions.long()
 
