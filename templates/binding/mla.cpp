@@ -30,6 +30,10 @@ void read_mla(Arguments& in, attngen_mla_params& p) {
   p.extra_cache = in.tensor("extra_cache", ATTNGEN_UINT8);
   p.extra_indices = in.tensor("extra_indices");
   p.extra_counts = in.tensor("extra_counts");
+  if (!in.has_more()) return;
+  p.clears_out = in.flag("clears_out");
+  p.clears_softmax = in.flag("clears_softmax");
+  p.batch_invariant = in.flag("batch_invariant");
 }
 
 void read_schedule(Arguments& in, attngen_mla_schedule_params& p) {

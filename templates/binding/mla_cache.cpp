@@ -37,8 +37,20 @@ void read_load(Arguments& in, attngen_mla_load_params& p) {
   p.cu_seqlens = in.tensor("cu_seqlens");
 }
 
+void read_prefix(Arguments& in, attngen_mla_prefix_params& p) {
+  p.kv_lens = in.tensor("kv_lens");
+  p.cu_seqlens_q = in.tensor("cu_seqlens_q");
+  p.latent = in.tensor("latent");
+  p.k = in.tensor("k");
+  p.capacity = in.integer("capacity");
+  p.max_prefix_tokens = in.integer("max_prefix_tokens");
+  p.covered = in.integer("covered");
+  p.prefix_lens = in.tensor("prefix_lens");
+}
+
 }  // namespace
 }  // namespace attngen::binding
 
 ATTNGEN_BIND(mla_append, attngen::binding::read_append)
 ATTNGEN_BIND(mla_load, attngen::binding::read_load)
+ATTNGEN_BIND(mla_prefix, attngen::binding::read_prefix)

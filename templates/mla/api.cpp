@@ -6,7 +6,8 @@
 namespace attngen::mla {
 namespace {
 
-constexpr int kDealtRequests = 8;  // for each team; with so many, none is worth splitting
+constexpr int kDealtRequests = 8;    // for each team; with so many, none is worth splitting
+constexpr int kMostSplitTiles = 80;  // with more, no card has room for two teams
 
 const Kernel& schedule_kernel(Target target) {
   target.backend = Backend::any;
@@ -31,11 +32,18 @@ const Kernel& kernel_for(const Problem& problem, const Target& target) {
   return require_kernel(key, target);
 }
 
+// The same on every card, since it decides which kernels a call needs.
+bool keeps_requests_whole(const Problem& problem, int tiles) {
+  return problem.batch_invariant || tiles > kMostSplitTiles || problem.requests == 0;
+}
+
 // Sparse requests count as equals, so their schedule needs no memory.
-Schedule schedule_for(const Problem& problem, int teams) {
-  Schedule schedule{problem.schedule, 0, problem.requests, teams, /*deals=*/teams == 1};
+Schedule schedule_for(const Problem& problem, int tiles, const Target& target) {
+  const int teams = greater(target.multiprocessors / tiles, 1);
+  Schedule schedule{problem.schedule, 0, problem.requests, teams,
+                    /*deals=*/teams == 1 || keeps_requests_whole(problem, tiles)};
   if (!problem.sparse) return schedule;
-  schedule.cost = cost_of(KeyCounts{problem.pools[0].listed, problem.pools[1].listed}.end());
+  schedule.cost = cost_of(KeyCounts{problem.pools[0].room, problem.pools[1].room}.end());
   schedule.deals |= problem.requests >= kDealtRequests * teams || schedule.stretch() % schedule.cost == 0;
   return schedule;
 }
@@ -46,11 +54,13 @@ class Launches {
   Launches(const Problem& problem, const Target& target) : kernel_(kernel_for(problem, target)) {
     params_.problem = problem;
     params_.tiles = ceil_div(problem.most_rows(), kernel_.tiles.rows);
-    params_.schedule = schedule_for(problem, greater(target.multiprocessors / params_.tiles, 1));
+    params_.schedule = schedule_for(problem, params_.tiles, target);
+    if (!problem.sparse && !problem.schedule && !keeps_requests_whole(problem, params_.tiles))
+      scheduler_ = &schedule_kernel(target);
+    if (!may_split()) return;
     const Combiner combiner = has_many_parts() ? kManyParts : kFewParts;
     params_.combiners = clamp(combiner.blocks_per_sm * target.multiprocessors / split_candidates(), 1,
                               ceil_div(problem.most_rows(), kCombineRows));
-    if (may_split() && !problem.sparse && !problem.schedule) scheduler_ = &schedule_kernel(target);
   }
 
   Plan plan() const {
@@ -64,6 +74,7 @@ class Launches {
   void run(const Call& call) {
     const Problem& problem = params_.problem;
     call.require_workspace(workspace_bytes());
+    params_.alarm = call.alarm;
     params_.sums = static_cast<float*>(call.workspace);
     params_.totals = reinterpret_cast<PartTotal*>(params_.sums + partial_rows() * problem.latent_dim);
     describe_cache();
@@ -123,12 +134,17 @@ class Launches {
   Params params_{};
 };
 
+bool has_work(const Problem& problem) {
+  return problem.requests > 0 ||
+         (problem.ragged_tokens > 0 && (problem.clears_out || problem.clears_softmax));
+}
+
 Plan plan(const Problem& problem, const Target& target) {
-  return problem.requests ? Launches(problem, target).plan() : Plan{};
+  return has_work(problem) ? Launches(problem, target).plan() : Plan{};
 }
 
 void run(const Problem& problem, const Call& call) {
-  if (problem.requests) Launches(problem, call.target).run(call);
+  if (has_work(problem)) Launches(problem, call.target).run(call);
 }
 
 }  // namespace

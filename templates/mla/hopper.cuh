@@ -5,6 +5,7 @@
 #include "mla/hopper/accumulator.cuh"
 #include "mla/hopper/scorer.cuh"
 #include "mla/schedule.cuh"
+#include "mla/skipped_rows.cuh"
 
 namespace attngen::mla::hopper {
 
@@ -28,6 +29,7 @@ DEVICE void run(const Params& params) {
   const int warp = ptx::uniform(threadIdx.x / 32);
   if (warp < kWarps) {
     ptx::grow_registers<kScorerRegisters>();
+    fill_skipped_rows<Config>(params, kWarps);  // while the first queries and keys are under way
     Scorer<Config>(params, storage).run();
   } else {
     ptx::shrink_registers<kAccumulatorRegisters>();

@@ -1,6 +1,7 @@
 // What the kernels of latent attention are launched with.
 #pragma once
 
+#include "common/alarm.h"
 #include "common/tensor_map.h"
 #include "mla/schedule.h"
 
@@ -16,9 +17,9 @@ struct Combiner {
 constexpr Combiner kFewParts{4, 4}, kManyParts{16, 2};
 
 // The part's weights are 2^(logit - top) and add up to `sum`, once its weighted values are multiplied by
-// `factor`.
+// `factor`. Where tops overflow, the scores that they stand for tell them apart.
 struct alignas(16) PartTotal {
-  float top, sum, factor;
+  float top, sum, factor, top_score;
 };
 
 struct Params {
@@ -30,6 +31,7 @@ struct Params {
   int combiners;      // blocks of the combine kernel for each request that may be split
   float* sums;        // [slot, rows, latent_dim]: weighted values of split requests, not yet normalised
   PartTotal* totals;  // [slot, rows]
+  Alarm alarm;
 
   // Only several teams split requests, so all these rows together are at most two tiles for each block.
   HOST_DEVICE int partial_row(int slot, int row) const { return slot * problem.most_rows() + row; }

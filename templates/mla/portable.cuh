@@ -6,6 +6,7 @@
 #include "mla/key_cursor.h"
 #include "mla/rows.cuh"
 #include "mla/schedule.cuh"
+#include "mla/skipped_rows.cuh"
 #include "ptx/barriers.cuh"
 #include "ptx/mma.cuh"
 
@@ -172,6 +173,8 @@ DEVICE void attend(const Params& params, Storage<Config>& storage, const Share& 
   const int warp = threadIdx.x / 32, band = warp / kBandWarps, first_row = share.first_row + 16 * band;
   const bool has_queries = problem.query(request, first_row).exists();
   const float to_log2 = scores_to_log2<Config>(problem);
+  const int required = problem.required_keys(segment.keys);
+  bool is_bad = starts_bad<Config>(problem, segment.keys);
   Quarter<Config> quarter;
   OnlineSoftmax softmax;
   int horizons[2];
@@ -187,6 +190,7 @@ DEVICE void attend(const Params& params, Storage<Config>& storage, const Share& 
     uint32_t present;
     const auto& keys = stream.take(turn, present);
     if (!has_queries) continue;
+    is_bad |= lacks_keys(present, required - turn * kKeys);
     quarter.multiply_keys(keys, storage.score_shares[warp]);
     ptx::named_barrier_sync(1 + band, 32 * kBandWarps);
     float scores[kKeys / 2];
@@ -198,14 +202,12 @@ DEVICE void attend(const Params& params, Storage<Config>& storage, const Share& 
     quarter.multiply_values(keys, scores);
   }
 
-  const auto row = [&](int half) { return first_row + fragment::row(ptx::lane(), half); };
-  const auto factor = [&](int half) {
-    const bool leads = quarter.index() == 0 && ptx::lane() % 4 == 0;
-    return end_row<Config>(params, request, segment.slot, row(half), softmax, half, leads);
-  };
+  const bool leads = quarter.index() == 0 && ptx::lane() % 4 == 0;
+  const float2 factors =
+      end_rows<Config>(params, request, segment.slot, first_row, ptx::lane(), softmax, is_bad, leads);
   constexpr int kChannels = Quarter<Config>::kValueChannels;
-  store_rows<Config>(params, request, segment.slot, first_row, ptx::lane(), quarter.output,
-                     {factor(0), factor(1)}, quarter.index() * kChannels, kChannels);
+  store_rows<Config>(params, request, segment.slot, first_row, ptx::lane(), quarter.output, factors,
+                     quarter.index() * kChannels, kChannels);
 }
 
 template <class Config>
@@ -214,6 +216,7 @@ DEVICE void run(const Params& params) {
   static_assert(Config::kKeys == kKeys && Config::kThreads == 32 * kWarps);
   static_assert(Config::kRows == 16 * kWarps / kBandWarps);
   const Share share = find_share(params, Config::kRows);
+  fill_skipped_rows<Config>(params, kWarps);
   NO_UNROLL
   for (int request = share.seek(params.problem, share.first_request); request < share.end_request;
        request = share.seek(params.problem, request + share.request_step)) {

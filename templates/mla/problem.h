@@ -3,6 +3,7 @@
 
 #include "common/arithmetic.h"
 #include "common/options.h"
+#include "common/ragged.h"
 #include "common/views.h"
 
 namespace attngen::mla {
@@ -22,7 +23,9 @@ struct Pool {
   Divisor page_size;
   int pages;
   Rows indices, counts;  // of a sparse call, by a query's outer index and token
-  int listed;            // the length of a row of indices
+  int room;              // for a request's keys: what a row of the page table spans, or one of indices lists
+
+  HOST_DEVICE bool has_page(int page) const { return uint32_t(page) < uint32_t(pages); }
 };
 
 struct Query {
@@ -36,6 +39,7 @@ struct Query {
 // A request's keys count from 0. Those of the second pool start at the step after the first pool's last.
 struct KeyCounts {
   int first, extra;
+  bool is_bad = false;  // the request asks for more than it has room for, and gets none
 
   HOST_DEVICE int end() const { return extra ? round_up(first, kStepKeys) + extra : first; }
 };
@@ -48,13 +52,14 @@ struct Problem {
   int requests;
   Divisor heads, tokens;  // tokens: along q's second axis, or the most of a ragged sequence
   const int32_t* cu_seqlens_q;
+  int ragged_tokens;                // in all; 0 without cu_seqlens_q
+  bool clears_out, clears_softmax;  // in the rows that belong to no request
 
   IndexTable page_table;
   const int32_t *kv_lens, *schedule;
-  int capacity;  // keys that a row of the page table spans
-  bool causal, sparse;
+  bool causal, sparse, batch_invariant;
 
-  float scale;
+  float to_log2;  // turns scores into base-2 logits
   const float* cache_scale;
   PerHead sinks;
   bool softmax_omits_sinks;
@@ -65,18 +70,40 @@ struct Problem {
 
   HOST_DEVICE int most_rows() const { return sparse ? heads.value : heads.value * tokens.value; }
 
+  HOST_DEVICE bool attends(const RaggedRows& rows) const {
+    return !rows.is_bad && rows.count <= tokens.value;
+  }
+
+  // The main loops pass over a ragged request that is bad, as over one without queries.
+  HOST_DEVICE bool has_row(int request, int row) const {
+    if (!cu_seqlens_q) return true;
+    const RaggedRows rows = RaggedRows::of(cu_seqlens_q, request, ragged_tokens);
+    return attends(rows) && heads.quotient(row) < rows.count;
+  }
+
+  // Of a request that has rows.
   HOST_DEVICE Query query(int request, int row) const {
     const int token = heads.quotient(row), head = heads.remainder(row);
     if (sparse) return {tokens.quotient(request), tokens.remainder(request), head, -token};
     if (!cu_seqlens_q) return {request, token, head, tokens.value - 1 - token};
     const int first = cu_seqlens_q[request];
-    return {0, first + token, head, lesser(cu_seqlens_q[request + 1] - first, tokens.value) - 1 - token};
+    return {0, first + token, head, cu_seqlens_q[request + 1] - first - 1 - token};
+  }
+
+  // These may be anything.
+  HOST_DEVICE KeyCounts asked_counts(int request) const {
+    if (!sparse) return {kv_lens[request], 0};
+    return {count_in(pools[0], request), count_in(pools[1], request)};
   }
 
   HOST_DEVICE KeyCounts key_counts(int request) const {
-    if (!sparse) return {clamp(kv_lens[request], 0, capacity), 0};
-    return {count_in(pools[0], request), count_in(pools[1], request)};
+    const KeyCounts asked = asked_counts(request);
+    if (asked.first > pools[0].room || asked.extra > pools[1].room) return {0, 0, true};
+    return {greater(asked.first, 0), greater(asked.extra, 0)};
   }
+
+  // So many leading keys are absent only if a page is bad. A list may have holes anywhere.
+  HOST_DEVICE int required_keys(KeyCounts counts) const { return sparse ? 0 : counts.first; }
 
   // The pages (dense) or slots (sparse) of a request's keys.
   HOST_DEVICE const int32_t* entries(int pool, int request) const {
@@ -94,7 +121,7 @@ struct Problem {
     return reinterpret_cast<const int32_t*>(rows.at(tokens.quotient(request), tokens.remainder(request), 0));
   }
   HOST_DEVICE int count_in(const Pool& pool, int request) const {
-    return pool.counts.data ? clamp(*of_request(pool.counts, request), 0, pool.listed) : pool.listed;
+    return pool.counts.data ? *of_request(pool.counts, request) : pool.room;
   }
 };
 

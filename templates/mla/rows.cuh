@@ -2,6 +2,7 @@
 #pragma once
 
 #include "attention/softmax.cuh"
+#include "mla/bad_values.cuh"
 #include "mla/params.h"
 
 namespace attngen::mla {
@@ -17,13 +18,24 @@ DEVICE float cache_scale(const Problem& problem) {
 
 template <class Config>
 DEVICE float scores_to_log2(const Problem& problem) {
-  return problem.scale * attention::kLog2E * cache_scale<Config>(problem);
+  if (Config::kKvDtype != KvDtype::fp8) return problem.to_log2;
+  return fminf(fmaxf(problem.to_log2 * cache_scale<Config>(problem), FLT_MIN), FLT_MAX);
 }
+
+// What is known before any page is looked up.
+template <class Config>
+DEVICE bool starts_bad(const Problem& problem, KeyCounts keys) {
+  return keys.is_bad || !is_positive_and_finite(cache_scale<Config>(problem));
+}
+
+// A bit for each of 32 keys that comes before number `end`.
+DEVICE uint32_t keys_before(int end) { return __funnelshift_lc(~0u, 0, greater(end, 0)); }
+
+DEVICE bool lacks_keys(uint32_t present, int required) { return keys_before(required) & ~present; }
 
 // Keeps the scores of those of 32 keys that are `present` and below `horizon`, which counts from the first.
 DEVICE void hide_keys(float* sixteen_scores, int lane, int half, uint32_t present, int horizon) {
-  const uint32_t below = __funnelshift_lc(~0u, 0, greater(horizon, 0));
-  const uint32_t visible = (present & below) >> fragment::column(lane, 0);
+  const uint32_t visible = (present & keys_before(horizon)) >> fragment::column(lane, 0);
   UNROLL
   for (int slot = 0; slot < 8; ++slot) {
     float& score = sixteen_scores[fragment::element(half, slot)];
@@ -49,25 +61,46 @@ DEVICE float normalize(const Problem& problem, const Query& query, RowTotal keys
   }
   if (writes_softmax && problem.stats.data) {
     float* stats = reinterpret_cast<float*>(query.in(problem.stats));
-    stats[0] = told.top * attention::kLn2;
+    stats[0] = isnan(told.sum) ? NAN : told.top * attention::kLn2;
     stats[1] = told.sum;
   }
   return keys.sum == 0 ? 0.f : share * cache_scale<Config>(problem) * ptx::reciprocal(all.sum);
 }
 
-// Ends the softmax of one of this lane's two rows, and returns what its weighted values must be multiplied
-// by. A `slot` of -1 means the final result.
+// Ends the softmax of this lane's two of the 16 rows from `first_row` on, and returns what their weighted
+// values must be multiplied by. A `slot` of -1 means the final result. The whole warp calls this.
 template <class Config>
-DEVICE float end_row(const Params& params, int request, int slot, int row, const OnlineSoftmax& softmax,
-                     int half, bool writes_softmax) {
+DEVICE float2 end_rows(const Params& params, int request, int slot, int first_row, int lane,
+                       const OnlineSoftmax& softmax, bool is_bad, bool writes_softmax) {
   const Problem& problem = params.problem;
-  float factor;
-  const RowTotal total = softmax.total(half, scores_to_log2<Config>(problem), problem.stats.data, factor);
-  const Query query = problem.query(request, row);
-  if (!query.exists()) return 0;
-  if (slot < 0) return factor * normalize<Config>(problem, query, total, writes_softmax);
-  if (writes_softmax) params.totals[params.partial_row(slot, row)] = {total.top, total.sum, factor};
-  return 1;
+  const auto end_row = [&](int half) {
+    float factor, unused;
+    RowTotal total = softmax.total(half, scores_to_log2<Config>(problem), problem.stats.data, factor);
+    if (is_bad) total.sum = NAN;
+    const float top_score = slot < 0 ? 0.f : softmax.total(half, 1.f, false, unused).top;
+    const int row = first_row + fragment::row(lane, half);
+    const Query query = problem.query(request, row);
+    if (!query.exists()) return 0.f;
+    if (slot < 0) return factor * normalize<Config>(problem, query, total, writes_softmax);
+    if (writes_softmax)
+      params.totals[params.partial_row(slot, row)] = {total.top, total.sum, factor, top_score};
+    return 1.f;
+  };
+  if (is_bad) report_bad_request(params, request, cache_scale<Config>(problem));
+  return {end_row(0), end_row(1)};
+}
+
+// A mean of fp16 values is within their range, though rounded weights may add up to a little over 1.
+template <class Config>
+DEVICE uint32_t pack_results(float low, float high) {
+  uint32_t pair = ptx::pack<Config::kDtype>(low, high);
+  if constexpr (Config::kDtype == Dtype::fp16 && Config::kKvDtype == KvDtype::same) {
+    constexpr uint32_t kLargest = 0x7bff7bff, kSigns = 0x80008000;
+    asm("min.NaN.f16x2 %0, %0, %1; max.NaN.f16x2 %0, %0, %2;"
+        : "+r"(pair)
+        : "r"(kLargest), "r"(kLargest | kSigns));
+  }
+  return pair;
 }
 
 // Stores the first `channels` channels of this lane's two rows, as those from `first_channel` on.
@@ -104,7 +137,7 @@ DEVICE void store_rows(const Params& params, int request, int slot, int first_ro
       UNROLL
       for (int i = 0; i < 4 && chunk + i < kSize / 4; ++i) {
         const float* pair = output + fragment::element(half, 2 * (chunk + i));
-        words[i] = ptx::pack<Config::kDtype>(pair[0] * factor, pair[1] * factor);
+        words[i] = pack_results<Config>(pair[0] * factor, pair[1] * factor);
       }
       ptx::quad_transpose(words);
       uint4* start = reinterpret_cast<uint4*>(starts[half]);

@@ -9,13 +9,13 @@ namespace attngen::mla {
 
 template <int kThreads>
 DEVICE void write_schedule(const ScheduleParams& params) {
-  __shared__ int warp_sums[kThreads / 32];
+  __shared__ uint32_t warp_sums[kThreads / 32];
   ptx::let_next_kernel_start();
   if (threadIdx.x == 0) params.starts[0] = 0;
-  int earlier = 0;
+  uint32_t earlier = 0;  // a line that wraps around is not sound, and goes unused
   for (int first = 0; first < params.requests; first += kThreads) {
     const int request = first + threadIdx.x;
-    int end = ptx::inclusive_sum(request < params.requests ? cost_of(params.kv_lens[request]) : 0);
+    uint32_t end = ptx::inclusive_sum(request < params.requests ? cost_of(params.kv_lens[request]) : 0);
     if (ptx::lane() == 31) warp_sums[threadIdx.x / 32] = end;
     __syncthreads();
     end += earlier;
@@ -28,7 +28,17 @@ DEVICE void write_schedule(const ScheduleParams& params) {
   }
 }
 
-// How many requests end at or before a place on the line. The whole block calls this.
+// Whether the teams share the line, rather than take whole requests in turn. The whole block calls this.
+DEVICE bool follows_line(const Schedule& schedule) {
+  if (schedule.deals || !schedule.starts) return !schedule.deals;
+  bool is_sound = true;
+  NO_UNROLL
+  for (int request = threadIdx.x; request < schedule.requests; request += blockDim.x)
+    is_sound &= schedule.has_sound_span(request);
+  return __syncthreads_and(is_sound);
+}
+
+// How many requests end at or before a place on the line. The whole block calls this too.
 DEVICE int requests_before(const Schedule& schedule, int at) {
   if (!schedule.starts) return lesser(at / schedule.cost, schedule.requests);
   int count = 0;
@@ -44,8 +54,10 @@ DEVICE int requests_before(const Schedule& schedule, int at) {
 DEVICE Share find_share(const Params& params, int rows) {
   ptx::wait_for_previous_kernel();
   ptx::let_next_kernel_start();
-  return Share::of(params.schedule, blockIdx.x / params.tiles, blockIdx.x % params.tiles * rows, rows,
-                   [&](int at) { return requests_before(params.schedule, at); });
+  const int team = blockIdx.x / params.tiles, first_row = blockIdx.x % params.tiles * rows;
+  if (!follows_line(params.schedule)) return Share::dealt(params.schedule, team, first_row, rows);
+  return Share::of_line(params.schedule, team, first_row, rows,
+                        [&](int at) { return requests_before(params.schedule, at); });
 }
 
 }  // namespace attngen::mla

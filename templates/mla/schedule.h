@@ -10,7 +10,7 @@ namespace attngen::mla {
 constexpr int kRequestCost = 4;  // loading the queries and writing the result
 constexpr int kSplitCost = 8;    // writing partial results and combining them
 constexpr int kShortestStretch = 2;
-constexpr int kMostCountedKeys = 1 << 24;
+constexpr int kMostCountedKeys = 1 << 24, kLongestLine = 1 << 30;
 
 HOST_DEVICE constexpr int cost_of(int keys) {
   return ceil_div(clamp(keys, 0, kMostCountedKeys), kStepKeys) + kRequestCost;
@@ -30,6 +30,14 @@ struct Schedule {
   bool deals;  // in place of the line: whole requests go to the teams in turn
 
   HOST_DEVICE int start(int request) const { return starts ? starts[request] : request * cost; }
+
+  // `starts` may hold anything. Unless this holds for every request, they are dealt, and nothing below
+  // applies.
+  HOST_DEVICE bool has_sound_span(int request) const {
+    const int64_t from = start(request), to = start(request + 1);
+    return (request > 0 || from == 0) && kRequestCost <= to - from &&
+           to - from <= cost_of(kMostCountedKeys) && to <= kLongestLine;
+  }
 
   // Equal requests stay whole where splitting them would gain less than it costs.
   HOST_DEVICE int stretch() const {
@@ -63,13 +71,16 @@ HOST_DEVICE constexpr int slot_of(int team, bool opens) { return 2 * team + open
 struct Share {
   int team, first_row, rows;
   int first_request, end_request, request_step;
-  int stretch;
+  int stretch;  // 0 if the requests are dealt
+
+  HOST_DEVICE static Share dealt(const Schedule& schedule, int team, int first_row, int rows) {
+    return {team, first_row, rows, team, schedule.requests, schedule.teams, 0};
+  }
 
   // `requests_before(at)` counts the requests that end at or before that place on the line.
   template <class Count>
-  HOST_DEVICE static Share of(const Schedule& schedule, int team, int first_row, int rows,
-                              Count requests_before) {
-    if (schedule.deals) return {team, first_row, rows, team, schedule.requests, schedule.teams, 0};
+  HOST_DEVICE static Share of_line(const Schedule& schedule, int team, int first_row, int rows,
+                                   Count requests_before) {
     const int stretch = schedule.stretch(), end = (team + 1) * stretch;
     const int first = requests_before(team * stretch), cut = requests_before(end);
     const bool opens = cut < schedule.requests && schedule.first_step_at(cut) < end;
@@ -79,9 +90,7 @@ struct Share {
   // The first request from this one on that has queries in the block's tile.
   HOST_DEVICE int seek(const Problem& problem, int request) const {
     NO_UNROLL
-    while (problem.cu_seqlens_q && request < end_request && !problem.query(request, first_row).exists()) {
-      ++request;
-    }
+    while (request < end_request && !problem.has_row(request, first_row)) request += request_step;
     return request;
   }
 
@@ -90,7 +99,7 @@ struct Share {
     const KeyCounts keys = problem.key_counts(request);
     const int horizon = problem.horizon(problem.query(request, first_row + rows - 1), keys);
     Segment segment{keys, 0, ceil_div(horizon, kStepKeys), -1};
-    if (!schedule.deals) {
+    if (stretch > 0) {
       const int at = schedule.first_step_at(request), from = team * stretch - at, to = from + stretch;
       const bool opens = from <= 0, closes = schedule.start(request + 1) - at <= to;
       if (!opens) segment.begin = lesser(from, kMostCountedKeys / kStepKeys);

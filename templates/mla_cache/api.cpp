@@ -1,4 +1,4 @@
-// Checks and launches mla_append and mla_load.
+// Checks and launches mla_append, mla_load and mla_prefix.
 #include <utility>
 
 #include "append_kv/checks.h"
@@ -6,6 +6,7 @@
 #include "generated/keys.h"
 #include "host/driver.h"
 #include "host/entry.h"
+#include "host/overlap.h"
 #include "host/page_map.h"
 #include "mla_cache/problem.h"
 
@@ -15,7 +16,8 @@ namespace {
 int check_width(const Tensor& rows, int most) {
   const int width = rows.size(-1);
   require(0 < width && width <= most && width % Chunk::kChannels == 0, rows.name(),
-          " must have a width that is a multiple of ", Chunk::kChannels, " up to ", most, ", got ", width);
+          " must have a width that is a multiple of ", Chunk::kChannels, " up to ", most, ", got ", width,
+          kLimit);
   return width;
 }
 
@@ -103,6 +105,19 @@ void check_rotation(const attngen_mla_append_params& params, const attngen_appen
   tokens.transfers[append_kv::kQueries] = append_kv::check_rotated(q_pe, q_pe_out);
 }
 
+// q_pe and k_pe may each be rotated in place.
+void check_overlaps(const attngen_mla_append_params& params, const TensorReader& reader) {
+  const Tensor latent = reader.required("latent", params.latent), k_pe = reader.optional("k_pe", params.k_pe);
+  const Tensor cache = reader.required("cache", params.cache), q_pe = reader.optional("q_pe", params.q_pe);
+  const Tensor k_pe_out = reader.optional("k_pe_out", params.k_pe_out);
+  const Tensor q_pe_out = is_given(params.q_pe_out) ? reader.required("q_pe_out", params.q_pe_out) : q_pe;
+  require_apart(cache, latent, k_pe, q_pe, q_pe_out, k_pe_out);
+  require_apart(q_pe_out, latent, k_pe, k_pe_out);
+  require_apart(k_pe_out, latent, q_pe);
+  if (!is_same_view(q_pe_out, q_pe)) require_apart(q_pe_out, q_pe);
+  if (!is_same_view(k_pe_out, k_pe)) require_apart(k_pe_out, k_pe);
+}
+
 AppendProblem check_append(const attngen_mla_append_params& params, const TensorReader& reader) {
   AppendProblem problem = check_rows(params, reader);
   const attngen_append_kv_params shared = shared_fields(params);
@@ -120,6 +135,7 @@ AppendProblem check_append(const attngen_mla_append_params& params, const Tensor
   append_kv::check_sequences(shared, reader, latent, problem.tokens);
   append_kv::check_addressing(shared, reader, latent, cache.require_writable(), problem.tokens);
   check_rotation(params, shared, reader, problem.tokens);
+  check_overlaps(params, reader);
   problem.tokens = append_kv::with_groups(problem.tokens);
   return problem;
 }
@@ -131,11 +147,12 @@ LoadProblem check_load(const attngen_mla_load_params& params, const TensorReader
   LoadProblem problem{};
   problem.dtype = activation_dtype(out);
   const int width = check_width(out.require_ndim(2, "[count, width]"), kMaxLatentDim + kMaxRopeDim);
-  problem.cache = check_cache(cache, reader.optional("cache_scale", params.cache_scale), out, width);
+  const Tensor scale = reader.optional("cache_scale", params.cache_scale);
+  problem.cache = check_cache(cache, scale, out, width);
   if (problem.cache.format == Format::packed)
     out.require_shape({Shape::kAny, Packed::kLatentDim + Packed::kRopeDim}, "[count, width]");
   require(0 <= params.start && params.start < INT32_MAX, "start must be from 0 to 2^31 - 2, got ",
-          params.start);
+          params.start, kLimit);
   problem.start = params.start;
   problem.count = out.size(0);
   problem.chunks = width / Chunk::kChannels;
@@ -144,11 +161,48 @@ LoadProblem check_load(const attngen_mla_load_params& params, const TensorReader
   problem.kv_lens = kv_lens.indices({Shape::kAny}, "[batch]");
   problem.batch = kv_lens.size(0);
   const attngen_tensor absent{};
-  problem.page_map = check_page_map(
-      cache, problem.batch,
-      {reader.required("page_table", params.page_table), reader.optional("kv_starts", absent), 0, 0});
+  const Tensor page_table = reader.required("page_table", params.page_table);
+  problem.page_map =
+      check_page_map(cache, problem.batch, {page_table, reader.optional("kv_starts", absent), 0, 0});
   cu_seqlens.indices({int64_t{problem.batch} + 1}, "[batch + 1]");
   problem.cu_seqlens = cu_seqlens.data<int32_t>();
+  require_apart(out, cache, page_table, kv_lens, scale, cu_seqlens);
+  require_apart(cu_seqlens, cache, page_table, kv_lens, scale);
+  return problem;
+}
+
+PrefixProblem check_prefix(const attngen_mla_prefix_params& params, const TensorReader& reader) {
+  const Tensor kv_lens = reader.required("kv_lens", params.kv_lens), k = reader.required("k", params.k);
+  const Tensor offsets = reader.optional("cu_seqlens_q", params.cu_seqlens_q);
+  const Tensor prefix_lens = reader.required("prefix_lens", params.prefix_lens);
+  PrefixProblem problem{};
+  problem.kv_lens = kv_lens.indices({Shape::kAny}, "[batch]");
+  problem.batch = kv_lens.size(0);
+  problem.cu_seqlens_q = offsets.indices({int64_t{problem.batch} + 1}, "[batch + 1]");
+  prefix_lens.indices({problem.batch}, "[batch]");
+  problem.prefix_lens = prefix_lens.data<int32_t>();
+
+  k.require_dtype({ATTNGEN_FP16, ATTNGEN_BF16, ATTNGEN_FP8_E4M3});
+  if (offsets) {
+    k.require_ndim(3, "[tokens, heads, dim]");
+  } else {
+    k.require_shape({problem.batch, Shape::kAny, Shape::kAny, Shape::kAny}, "[batch, tokens, heads, dim]");
+  }
+  problem.keys = k.require_rows().rows(bool(offsets));
+  problem.tokens = k.size(-3);
+  problem.heads = k.empty() ? 0 : k.size(-2);
+  problem.key_bytes = k.element_bytes();
+
+  problem.dtype = activation_dtype(reader.required("latent", params.latent));
+  require(params.capacity >= 0, "capacity must be at least 0, got ", params.capacity);
+  problem.capacity = params.capacity;
+  require(0 <= params.max_prefix_tokens && params.max_prefix_tokens <= params.covered,
+          "max_prefix_tokens must be from 0 to covered, ", params.covered, ", got ",
+          params.max_prefix_tokens);
+  problem.bound = params.max_prefix_tokens;
+  problem.covered = params.covered;
+  require_apart(prefix_lens, kv_lens, offsets, k);
+  require_apart(k, kv_lens, offsets);
   return problem;
 }
 
@@ -166,6 +220,7 @@ void launch_append(const AppendProblem& checked, const Call& call) {
   const Kernel& kernel = kernel_for(checked.tokens.dtype, call.target);
   if (checked.tokens.rows == 0) return;
   AppendProblem problem = checked;
+  problem.tokens.alarm = call.alarm;
   if (problem.tokens.groups > 0)
     problem.query_blocks = append_kv::deal_groups(problem.tokens, call.target.multiprocessors);
   driver::launch(kernel, {problem.query_blocks + ceil_div(problem.tokens.rows, kWarps), kThreads, 0},
@@ -176,9 +231,21 @@ Plan plan_load(const LoadProblem& problem, const Target& target) {
   return single_launch(kernel_for(problem.dtype, target));
 }
 
-void launch_load(const LoadProblem& problem, const Call& call) {
+void launch_load(const LoadProblem& checked, const Call& call) {
+  LoadProblem problem = checked;
+  problem.alarm = call.alarm;
   const unsigned blocks = problem.count / kWarps + 1;  // the warp after the last row writes cu_seqlens
   driver::launch(kernel_for(problem.dtype, call.target), {blocks, kThreads, 0, "_load"}, &problem, call);
+}
+
+Plan plan_prefix(const PrefixProblem& problem, const Target& target) {
+  return single_launch(kernel_for(problem.dtype, target));
+}
+
+void launch_prefix(const PrefixProblem& checked, const Call& call) {
+  PrefixProblem problem = checked;
+  problem.alarm = call.alarm;
+  driver::launch(kernel_for(problem.dtype, call.target), {1, kWarpLanes, 0, "_prefix"}, &problem, call);
 }
 
 }  // namespace
@@ -186,3 +253,4 @@ void launch_load(const LoadProblem& problem, const Call& call) {
 
 ATTNGEN_ENTRIES(mla_append, mla_cache::check_append, mla_cache::plan_append, mla_cache::launch_append)
 ATTNGEN_ENTRIES(mla_load, mla_cache::check_load, mla_cache::plan_load, mla_cache::launch_load)
+ATTNGEN_ENTRIES(mla_prefix, mla_cache::check_prefix, mla_cache::plan_prefix, mla_cache::launch_prefix)

@@ -36,14 +36,20 @@ DEVICE void append_row(const AppendProblem& problem, int index) {
     if (chunk < problem.latent_chunks) latent[span] = chunk_of(problem.latent, outer, inner, chunk);
   }
   if (holds_k_pe) k_pe = chunk_of(problem.k_pe, outer, inner, lane);
+  const float scale = problem.cache.scale_or_one();
   const append_kv::Token token = append_kv::find_token(tokens, outer, inner);
   if (!token.is_real) return;
   const Slot slot = append_kv::find_slot(tokens, token);
 
   if (tokens.rope.frequencies) k_pe = rotated<kDtype>(tokens.rope, token, k_pe);
+  if (token.is_bad || slot.is_bad()) k_pe = nan_chunk<kDtype>();
   if (holds_k_pe && problem.k_pe_out.data) chunk_of(problem.k_pe_out, outer, inner, lane) = k_pe;
   if (!slot.exists()) return;
-  const Row<kDtype> row(problem.cache, slot);
+  if (!is_positive_and_finite(scale)) {
+    if (lane == 0) tokens.alarm.raise_real(Demand::mla_cache_scale, kEveryRequest, scale);
+    return;
+  }
+  const Row<kDtype> row(problem.cache, slot, scale);
   UNROLL
   for (int span = 0, chunk = lane; span < kLatentSpans; ++span, chunk += kWarpLanes) {
     if (chunk < problem.latent_chunks) row.store(chunk, latent[span]);

@@ -7,7 +7,7 @@ namespace attngen::mla_cache {
 
 // One lane's sequence, as a span of the tokens of all sequences.
 struct Span {
-  int sequence;
+  int sequence, kv_len;
   int64_t begin, end;
 
   DEVICE static Span first(const LoadProblem& problem) { return at(problem, ptx::lane(), 0); }
@@ -17,10 +17,10 @@ struct Span {
 
  private:
   DEVICE static Span at(const LoadProblem& problem, int sequence, int64_t earlier) {
-    const int64_t length =
-        sequence < problem.batch ? clamp(problem.kv_lens[sequence], 0, problem.page_map.capacity) : 0;
+    const int kv_len = sequence < problem.batch ? problem.kv_lens[sequence] : 0;
+    const int64_t length = clamp(kv_len, 0, problem.page_map.capacity);
     const int64_t end = earlier + ptx::inclusive_sum(length);
-    return {sequence, end - length, end};
+    return {sequence, kv_len, end - length, end};
   }
 };
 
@@ -29,6 +29,8 @@ DEVICE void write_offsets(const LoadProblem& problem) {
   for (int first = 0; first <= problem.batch; first += kWarpLanes, span = span.next(problem)) {
     if (span.sequence <= problem.batch)
       problem.cu_seqlens[span.sequence] = int(clamp<int64_t>(span.begin - problem.start, 0, problem.count));
+    if (span.kv_len > problem.page_map.capacity)
+      problem.alarm.raise(Demand::kv_lens, span.sequence, span.kv_len);
   }
 }
 
@@ -38,7 +40,9 @@ DEVICE Slot find_slot(const LoadProblem& problem, int64_t token) {
   for (int first = 0; first < problem.batch; first += kWarpLanes, span = span.next(problem)) {
     if (const unsigned reached = __ballot_sync(ptx::kAllLanes, token < span.end)) {
       const int owner = __ffs(reached) - 1;
-      return problem.page_map.of_token(first + owner, token - __shfl_sync(ptx::kAllLanes, span.begin, owner));
+      if (ptx::broadcast(span.kv_len, owner) > problem.page_map.capacity) return {Slot::kBadPage};
+      const int64_t place = token - __shfl_sync(ptx::kAllLanes, span.begin, owner);
+      return problem.page_map.of_token(first + owner, place, problem.alarm);
     }
   }
   return {};
@@ -49,11 +53,16 @@ DEVICE void load(const LoadProblem& problem) {
   const int64_t index = int64_t{blockIdx.x} * kWarps + threadIdx.x / kWarpLanes;
   if (index == problem.count) write_offsets(problem);
   if (index >= problem.count) return;
-  const Slot slot = find_slot(problem, problem.start + index);
-  const Row<kDtype> row(problem.cache, slot);
+  const float scale = problem.cache.scale_or_one();
+  Slot slot = find_slot(problem, problem.start + index);
+  if (slot.exists() && !is_positive_and_finite(scale)) {
+    if (ptx::lane() == 0) problem.alarm.raise_real(Demand::mla_cache_scale, kEveryRequest, scale);
+    slot = {Slot::kBadPage};
+  }
+  const Row<kDtype> row(problem.cache, slot, scale);
   Chunk* out = reinterpret_cast<Chunk*>(problem.out.at(0, int(index), 0));
   for (int chunk = ptx::lane(); chunk < problem.chunks; chunk += kWarpLanes)
-    out[chunk] = slot.exists() ? row.read(chunk) : Chunk{};
+    out[chunk] = slot.exists() ? row.read(chunk) : slot.is_bad() ? nan_chunk<kDtype>() : Chunk{};
 }
 
 }  // namespace attngen::mla_cache

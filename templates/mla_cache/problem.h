@@ -27,6 +27,8 @@ struct Cache {
   Rows rows;
   Format format;
   const float* scale;  // FP8 only; may be null
+
+  HOST_DEVICE float scale_or_one() const { return scale ? *scale : 1.f; }
 };
 
 struct AppendProblem {
@@ -45,6 +47,18 @@ struct LoadProblem {
   int batch, start, count, chunks;
   Rows out;
   int32_t* cu_seqlens;
+  Alarm alarm;
+};
+
+struct PrefixProblem {
+  Dtype dtype;
+  const int32_t *kv_lens, *cu_seqlens_q;
+  int batch, tokens;  // tokens: of each sequence, or in all if they are ragged
+  int capacity, bound, covered;
+  int32_t* prefix_lens;
+  Rows keys;
+  int heads, key_bytes;
+  Alarm alarm;
 };
 
 }  // namespace attngen::mla_cache

@@ -3,16 +3,21 @@
 
 #include "common/channels.cuh"
 #include "mla_cache/problem.h"
+#include "ptx/numbers.cuh"
 
 namespace attngen::mla_cache {
 
 template <Dtype kDtype>
+DEVICE Chunk nan_chunk() {
+  const uint32_t pair = ptx::pack<kDtype>(NAN, NAN);
+  return {{pair, pair, pair, pair}};
+}
+
+template <Dtype kDtype>
 class Row {
  public:
-  DEVICE Row(const Cache& cache, Slot slot)
-      : bytes_(cache.rows.at(slot.page, slot.offset, 0)),
-        format_(cache.format),
-        scale_(cache.scale ? *cache.scale : 1.f) {}
+  DEVICE Row(const Cache& cache, Slot slot, float scale)
+      : bytes_(cache.rows.at(slot.page, slot.offset, 0)), format_(cache.format), scale_(scale) {}
 
   // The whole warp calls this for a packed latent, with the chunks in the order of its lanes.
   DEVICE void store(int index, const Chunk& chunk) const {

@@ -8,6 +8,7 @@ from latent_batches import FP8, Batch, Prompts, ints
 
 import attngen
 from attngen import mla
+from attngen.mla._operation import MLA, arguments_of
 
 FORMATS = pytest.mark.parametrize("cache_dtype", [None, FP8, torch.uint8], ids=["same", "fp8", "packed"])
 SCALE = 192**-0.5
@@ -126,19 +127,7 @@ def test_pages_beyond_4_gb(cuda):
     assert same_bits(far, results(0))
 
 
-def test_pages_and_lengths_out_of_range_reach_nothing(cuda):
-    """Without ATTNGEN_CHECK, the cache's kernels skip such tokens."""
-    memory = torch.zeros(4, 16, 1, 576, dtype=torch.bfloat16, device=cuda)
-    paged = memory[1:3], ints([[2], [-1], [1]], cuda), ints([1, 1, 17], cuda)
-    mla.append(*torch.ones_like(memory[:3, :1, 0]).split([512, 64], -1), *paged)
-    assert not memory.any()
-    memory.fill_(1)
-    rows, offsets = mla.load(*paged, count=20)
-    assert offsets.tolist() == [0, 1, 2, 18]
-    assert rows.any(-1).tolist() == [False] * 2 + [True] * 16 + [False] * 2
-
-
-def test_values_on_the_device_are_checked_on_request(device, monkeypatch):
+def test_bad_values_raise_at_the_call_on_request(device, monkeypatch):
     batch = Batch((70, 3), device)
     q, prompts = batch.normal(2, 1, 16, 576), Prompts(batch, (2, 2))
     indices, bad_pages = ints([[[0]], [[0]]], device), (batch.cache, batch.page_table + 4, batch.kv_lens)
@@ -153,3 +142,100 @@ def test_values_on_the_device_are_checked_on_request(device, monkeypatch):
         with pytest.raises(ValueError, match=named):
             call()
     batch.check_decode(decode(q, batch), q, SCALE, causal=True)
+
+
+@pytest.mark.parametrize("offsets", [(2, 3, 5), (4,)])
+def test_rows_of_no_request_hold_no_earlier_result(device, backend, offsets):
+    batch = Batch((700, 3), device)
+    q, count = batch.normal(7, 16, 576), len(offsets) - 1
+    paged = batch.cache, batch.page_table[:count], batch.kv_lens[:count]
+    options = {"scale": SCALE, "causal": True, "return_softmax": "lse", "backend": backend}
+    options |= {"cu_seqlens_q": ints(offsets, device), "max_seqlen_q": 2}
+    given = torch.ones_like(q[..., :512])
+    given.clone(), given[..., 0].float()  # what the allocator will hand out next
+    out, lse = mla.decode(q, *paged, **options)
+    mla.decode(q, *paged, out=given, **options)
+    spare = [*range(offsets[0]), *range(offsets[-1], 7)]
+    assert not out[spare].any()
+    assert (lse[spare] == -math.inf).all()
+    assert (given[spare] == 1).all()
+
+
+def test_an_output_may_not_overlap_an_input(device):
+    batch = Batch((70, 3), device)
+    q, (latent, k_pe), prompts = batch.normal(2, 1, 16, 576), batch.new_tokens(2, 1), Prompts(batch, (2, 2))
+    rows, rope = batch.cache.flatten(0, 2), attngen.rope.plain(64, 128, device=device)
+    before, lengths = batch.cache.clone(), ints([1, 2, 3], device)
+    for call in [
+        lambda: decode(q, batch, out=q[..., :512]),
+        lambda: sparse(q, batch, ints([[[0]], [[0]]], device), out=rows[:32, :512].view(2, 1, 16, 512)),
+        lambda: mla.schedule(lengths[1:], out=lengths),
+        lambda: mla.load(*batch.paged, count=8, out=rows[:8]),
+        lambda: mla.append(rows[:2, None, :512], k_pe, *batch.paged),
+        lambda: mla.append(latent, k_pe, *batch.paged, rope=rope, q_pe=q[..., :64], q_pe_out=q[..., 32:96]),
+        lambda: mla.append(latent, k_pe, *batch.paged, rope=rope, k_pe_out=latent[..., :64]),
+        lambda: prompts.run(budget=8, out=prompts.q[..., :128]),
+    ]:
+        with pytest.raises(ValueError, match="must not overlap"):
+            call()
+    assert torch.equal(batch.cache.view(torch.uint8), before.view(torch.uint8))
+
+
+@pytest.mark.parametrize("keys", [40, 3000])
+def test_an_infinite_sink_takes_all_the_weight(cuda, backend, keys):
+    batch = Batch((keys, 0), cuda)
+    sinks = torch.full((16,), math.inf, device=cuda)
+    out, lse = decode(batch.normal(2, 1, 16, 576), batch, sinks=sinks, backend=backend)
+    assert not out.any()
+    assert (lse == math.inf).all()
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+@pytest.mark.parametrize("scale", [1e30, 1e37, 3e38])
+def test_a_huge_scale_picks_the_best_key(cuda, backend, scale, sign):
+    """The scores are distinct, and all of one sign. The keys are split among many blocks."""
+    rows, order = torch.randn(3072, 576, device=cuda).half(), torch.randperm(3072, device=cuda)
+    rows[:, 512], rows[:, 513] = order // 64 + 1, order % 64
+    q = torch.zeros(1, 1, 16, 576, dtype=torch.float16, device=cuda)
+    q[..., 512], q[..., 513] = 64 * sign, sign
+    paged = rows.view(48, 64, 1, 576), ints([range(48)], cuda), ints([3072], cuda)
+    out = mla.decode(q, *paged, scale=scale, causal=True, backend=backend)
+    assert torch.equal(out, rows[(order * sign).argmax(), :512].expand_as(out))
+
+
+@pytest.mark.parametrize("keys", [2, 3000])
+def test_the_largest_fp16_values_stay_finite(cuda, backend, keys):
+    rows, q = (torch.randn(*shape, 576, device=cuda).half() for shape in ((47, 64, 1), (1, 1, 128)))
+    rows[..., :256], rows[..., 256:512], q[..., :512] = 65504, -65504, 0
+    out = mla.decode(
+        q, rows, ints([range(47)], cuda), ints([keys], cuda), scale=SCALE, causal=True, backend=backend
+    )
+    torch.testing.assert_close(out, rows[0, 0, 0, :512].expand_as(out))
+
+
+def test_a_million_small_fp16_weights_count(cuda, backend):
+    """The first key is 14 above the rest. A batch-invariant call keeps them all in one block."""
+    rows = torch.zeros(2, 64, 1, 576, dtype=torch.float16, device=cuda)
+    rows[..., :512], rows[0, 0, 0, :512], rows[0, 0, 0, 512] = 1, 0, 14
+    q, table = torch.zeros_like(rows[:1, :1]), torch.ones(1, 1 << 14, dtype=torch.int32, device=cuda)
+    q[..., 512], table[0, 0] = 1, 0
+    out = torch.empty_like(q[..., :512])
+    paged = {"cache": rows, "page_table": table, "kv_lens": ints([1 << 20], cuda)}
+    MLA.run(arguments_of(q=q, out=out, scale=1.0, batch_invariant=True, **paged), backend=backend)
+    exact = 1 / (1 + math.exp(14) / (2**20 - 1))
+    assert (out.double() / exact - 1).abs().max() < 0.004
+
+
+def test_a_batch_invariant_call_gives_a_request_the_same_bits_alone(cuda, backend):
+    batch = Batch((3000, 70, 900), cuda)
+    q = batch.normal(3, 2, 16, 576)
+
+    def first_of(count):
+        out, paged = torch.empty_like(q[:count, ..., :512]), {"page_table": batch.page_table[:count]}
+        paged |= {"cache": batch.cache, "kv_lens": batch.kv_lens[:count], "causal": True}
+        MLA.run(
+            arguments_of(q=q[:count], out=out, scale=SCALE, batch_invariant=True, **paged), backend=backend
+        )
+        return out[0]
+
+    assert torch.equal(first_of(1), first_of(3))

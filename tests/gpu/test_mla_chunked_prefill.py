@@ -1,7 +1,10 @@
 """MLA prefill at 192/128 on the kernels, with its prefix in chunks."""
 
+from functools import partial
+
 import pytest
 import torch
+import torch.nn.functional as F
 from latent_batches import FP8, Batch, Prompts, ints
 
 from attngen import mla
@@ -77,3 +80,30 @@ def test_a_compiled_call_gives_the_same_bits(device):
     prompts = Prompts(Batch((300, 90), device), (70, 130))
     compiled = torch.compile(mla.prefill, fullgraph=True, backend="aot_eager")
     assert torch.equal(prompts.run(compiled, budget=256), prompts.run(budget=256))
+
+
+@pytest.mark.parametrize("as_module", [False, True])
+def test_autocast_to_another_dtype_changes_no_bit(device, as_module):
+    prompts = Prompts(Batch((300, 90), device), (70, 130))
+    projection = partial(F.linear, weight=prompts.weight.float()) if as_module else prompts.weight
+    with torch.autocast(device.type, torch.float16):
+        found = prompts.run(budget=256, up_projection=projection, return_softmax="lse")
+    assert all(map(torch.equal, found, prompts.run(budget=256, return_softmax="lse")))
+
+
+def test_a_refusal_in_a_later_round_leaves_out_as_it_was(device):
+    prompts = Prompts(Batch((300, 90), device), (70, 130))
+    out, weights = (
+        torch.ones_like(prompts.q[..., :128]),
+        iter([prompts.weight, prompts.weight, prompts.weight[:9]]),
+    )
+    with pytest.raises(ValueError, match="up_projection"):
+        prompts.run(budget=256, up_projection=lambda latent: F.linear(latent, next(weights)), out=out)
+    assert (out == 1).all()
+
+
+def test_rows_of_no_request_are_zero(device):
+    prompts = Prompts(Batch((300, 90), device), (70, 130))
+    prompts.run(budget=256)  # what the allocator will hand out next
+    out = prompts.run(budget=256, cu_seqlens_q=ints([5, 70, 190], device), max_prefix_tokens=None)
+    assert not out[:5].any() and not out[190:].any()

@@ -16,22 +16,38 @@ extern "C" int list_segments(const int32_t* kv_lens, const int32_t* starts, int 
   Problem problem{};
   problem.heads = problem.tokens = Divisor::of(1);
   problem.kv_lens = kv_lens;
-  problem.capacity = 1 << 30;
+  problem.pools[0].room = 1 << 30;
   const Schedule schedule{starts, 0, requests, teams, /*deals=*/false};
   const auto requests_before = [&](int at) {
     return int(std::upper_bound(starts + 1, starts + 1 + requests, at) - starts - 1);
   };
+  bool is_sound = true;
+  for (int request = 0; request < requests; ++request) is_sound &= schedule.has_sound_span(request);
   int count = 0;
   for (int team = 0; team < teams; ++team) {
-    const Share share = Share::of(schedule, team, 0, 64, requests_before);
+    const Share share = is_sound ? Share::of_line(schedule, team, 0, 64, requests_before)
+                                 : Share::dealt(schedule, team, 0, 64);
     for (int request = share.first_request; request < share.end_request; request += share.request_step) {
       const Segment segment = share.segment(problem, schedule, request);
-      const Sharers sharers = schedule.sharers(request, share.stretch);
+      const Sharers sharers = is_sound ? schedule.sharers(request, share.stretch) : Sharers{};
       const int row[] = {team,         request,       segment.begin, segment.end,
                          segment.slot, sharers.first, sharers.last};
       std::copy_n(row, 7, rows[count++]);
     }
   }
+  return count;
+}
+
+// Writes the tokens whose results the main loops store for a ragged request. Returns their number.
+extern "C" int attended_tokens(const int32_t* offsets, int request, int total, int bound, int32_t* tokens) {
+  Problem problem{};
+  problem.heads = Divisor::of(1);
+  problem.tokens = Divisor::of(bound);
+  problem.cu_seqlens_q = offsets;
+  problem.ragged_tokens = total;
+  int count = 0;
+  for (int row = 0; row < 64 && problem.has_row(request, 0); ++row)
+    if (const Query query = problem.query(request, row); query.exists()) tokens[count++] = query.token;
   return count;
 }
 
@@ -47,7 +63,7 @@ extern "C" intptr_t listed_key(const int32_t* slots, int listed, int32_t count, 
     pool.parts[kLatent] = {reinterpret_cast<char*>(4096 << i), 64, 16, 0};
     pool.page_size = Divisor::of(4);
     pool.pages = pages;
-    pool.listed = listed;
+    pool.room = listed;
     pool.indices.data = reinterpret_cast<char*>(const_cast<int32_t*>(slots));
     pool.counts.data = reinterpret_cast<char*>(i ? &extra_count : &count);
   }

@@ -136,11 +136,15 @@ ON_A_GPU = [
     *faults([mla.load], {"out": shifted(5, 576)}, {"start": 2**31}),
 ]
 BAD_VALUES = [
-    *faults(WITH_PAGES, {"page_table": ints(2, 2) + 4}, {"kv_lens": ints(2) + 33}, {"kv_lens": ints(2) - 1}),
+    *faults(WITH_PAGES, {"page_table": ints(2, 2) + 4}, {"kv_lens": ints(2) + 33}),
     *faults(
         [mla.append], {"slot_mapping": ints(2, 3) + 64, "page_table": None, "kv_lens": None} | NO_ROTATION
     ),
-    *faults([mla.sparse], {"counts": ints(3) + 9}, {"counts": ints(3) - 1}),
+    *faults(
+        [mla.sparse],
+        {"counts": ints(3) + 9},
+    ),
+    *faults((*WITH_PAGES, mla.sparse), {"cache_scale": floats(1), "cache": zeros(4, 16, 1, 576, dtype=FP8)}),
 ]
 
 
@@ -158,6 +162,13 @@ def test_a_right_call_is_planned(explain, operation):
 def test_a_given_schedule_saves_its_launch(explain):
     without, given = (explain(mla.decode, **CALLS[mla.decode], schedule=x) for x in (None, ints(3)))
     assert [name for name in without if not name.startswith("mla_schedule")] == given != without
+
+
+def test_the_kernels_of_a_plan_do_not_depend_on_how_many_teams_fit(explain):
+    def planned(tokens):
+        return explain(mla.decode, **CALLS[mla.decode] | {"q": zeros(2, tokens, 64, 576)})
+
+    assert planned(1) == planned(70) != planned(81)
 
 
 def test_other_widths_are_refused_with_those_that_exist(explain):

@@ -68,6 +68,10 @@ def test_the_batch_shares_one_budget(prompts, bound, rounds):
     prompts.check(out)
 
 
+def test_a_bound_that_is_too_small_does_no_harm_if_the_last_round_reaches_the_end(prompts):
+    prompts.check(prompts.run(budget=4, max_prefix_tokens=21))
+
+
 def test_a_gapped_projection_gives_the_same_bits(prompts):
     own, v = prompts.weight.view(4, 32, 32).chunk(2, 1)
     gapped = torch.cat([own, torch.full_like(own, torch.nan), v], 1).flatten(0, 1)
@@ -87,7 +91,7 @@ def test_fp8_input_gives_bfloat16(prompts):
     [
         *(("budget", {"budget": bad}) for bad in (0, -1, 0.5, None, True)),
         ("budget", NO_CACHE),
-        ("max_prefix_tokens", {"max_prefix_tokens": 22}),
+        ("max_prefix_tokens", {"max_prefix_tokens": 20}),
         ("max_prefix_tokens", {"max_prefix_tokens": -1}),
         ("kv_lens", {"kv_lens": ints([12, 4, 16])}),
         ("kv_lens", {"kv_lens": ints([12])}),
@@ -119,7 +123,7 @@ def test_a_weight_that_requires_grad_runs_and_refuses_backward(prompts):
 
 def test_explain_lists_every_round(prompts, library_dir):
     kernels = prompts.run(lambda **given: attngen.explain(mla.prefill, sm=90, **given), budget=12)
-    assert [sum(name.startswith(family) for name in kernels) for family in ("mla_cache", "merge")] == [2, 2]
+    assert [sum(name.startswith(family) for name in kernels) for family in ("mla_cache", "merge")] == [3, 2]
 
 
 def test_merge_takes_a_wide_running_result_and_a_narrow_part():

@@ -18,6 +18,7 @@ lengths = st.one_of(
     st.lists(length, min_size=1, max_size=40),
     st.builds(lambda n, count: [n] * count, length, st.integers(1, 300)),
 )
+junk = st.integers(-(2**31), 2**31 - 1)
 teams = st.sampled_from([2, 3, 33, 132])
 
 
@@ -32,8 +33,24 @@ def ints(values):
     return (ctypes.c_int32 * len(values))(*values)
 
 
-def segments_of(probe, kv_lens, teams, scheduled_for=None):
-    starts = [0, *accumulate(map(probe.request_cost, scheduled_for or kv_lens))]
+def schedule_for(probe, kv_lens):
+    return [0, *accumulate(map(probe.request_cost, kv_lens))]
+
+
+@st.composite
+def any_schedule(draw, probe, kv_lens):
+    """A fresh one or a stale one, with up to three entries replaced by junk."""
+    equal = length.map(lambda n: [n] * len(kv_lens))
+    starts = schedule_for(probe, draw(st.just(kv_lens) | st.permutations(kv_lens) | equal))
+    for place in draw(st.lists(st.integers(0, len(kv_lens)), max_size=3)):
+        starts[place] = draw(
+            junk | st.integers(-5, 5).map(starts[place].__add__).filter(lambda n: abs(n) < 2**31)
+        )
+    return starts
+
+
+def segments_of(probe, kv_lens, teams, starts=None):
+    starts = starts or schedule_for(probe, kv_lens)
     rows = (ctypes.c_int32 * 7 * (len(kv_lens) + teams))()
     count = probe.list_segments(ints(kv_lens), ints(starts), len(kv_lens), teams, rows)
     return [Segment(*row) for row in rows[:count]]
@@ -44,9 +61,8 @@ def steps(keys):
 
 
 @given(lengths, teams, st.data())
-def test_every_key_is_attended_once_even_on_a_stale_schedule(probe, kv_lens, teams, data):
-    stale = data.draw(st.none() | st.permutations(kv_lens) | length.map(lambda n: [n] * len(kv_lens)))
-    segments = segments_of(probe, kv_lens, teams, stale)
+def test_every_key_is_attended_once_whatever_the_schedule_holds(probe, kv_lens, teams, data):
+    segments = segments_of(probe, kv_lens, teams, data.draw(any_schedule(probe, kv_lens)))
     for request, keys in enumerate(kv_lens):
         parts = [segment for segment in segments if segment.request == request]
         assert all(part.begin < part.end for part in parts)
@@ -55,9 +71,9 @@ def test_every_key_is_attended_once_even_on_a_stale_schedule(probe, kv_lens, tea
         assert all(before[1] == after[0] for before, after in pairwise(spans))
 
 
-@given(lengths, teams)
-def test_the_combine_kernel_reads_the_slots_that_were_written(probe, kv_lens, teams):
-    segments = segments_of(probe, kv_lens, teams)
+@given(lengths, teams, st.data())
+def test_the_combine_kernel_reads_the_slots_that_were_written(probe, kv_lens, teams, data):
+    segments = segments_of(probe, kv_lens, teams, data.draw(any_schedule(probe, kv_lens)))
     for request in range(len(kv_lens)):
         parts = [segment for segment in segments if segment.request == request]
         first, last = parts[0].first_sharer, parts[0].last_sharer
@@ -93,5 +109,14 @@ def test_the_listed_keys_are_the_counted_slots_inside_each_pool(probe, slots, co
         start + 16 * slot
         for start, counted in ((4096, count), (8192, extra_count))
         for slot in slots[: max(counted, 0)]
-        if 0 <= slot < 4 * pages
+        if 0 <= slot < 4 * pages and max(count, extra_count) <= len(slots)
     ]
+
+
+@given(st.lists(st.integers(-2, 22) | junk, min_size=3, max_size=3), st.integers(1, 20))
+def test_a_ragged_request_is_attended_whole_or_not_at_all(probe, offsets, bound):
+    before, begin, end = offsets
+    tokens = ints([0] * 64)
+    count = probe.attended_tokens(ints(offsets), 1, 20, bound, tokens)
+    is_good = max(before, 0) <= begin and end <= 20 and end - begin <= bound
+    assert tokens[:count] == (list(range(begin, end)) if is_good else [])

@@ -9,6 +9,7 @@ from attngen.mla._operation import MLA, SCHEDULE
 from attngen.reference.mla._attend import latent_width
 
 _NO_SOFTMAX = (None, None, None)
+_NO_LISTS = (None,) * 5
 
 
 def decode(
@@ -45,8 +46,9 @@ def decode(
         cache_scale: One float32, for an FP8 cache. The real rows are the stored ones times this.
         sinks: float32 `[heads]`. A logit that joins each row's softmax, with no value.
         schedule: The result of `schedule(kv_lens)`. Without it, the call makes its own.
-        cu_seqlens_q: `[batch + 1]` offsets of ragged queries. Rows outside them are left unwritten.
-        max_seqlen_q: With `cu_seqlens_q`, an upper bound on its lengths.
+        cu_seqlens_q: `[batch + 1]` offsets of ragged queries. Rows outside them are 0, unless `out` is given.
+        max_seqlen_q: With `cu_seqlens_q`, an upper bound on its lengths. A longer request gets NaN, and is
+            reported.
         return_softmax: "lse" or "stats", as in `attention`.
         out: Where to write the result.
         workspace: As in `attention`.
@@ -59,14 +61,17 @@ def decode(
         ValueError: An argument is wrong. Nothing was launched.
         NoKernelError: The library has no kernel for the call.
     """
+    allocates = out is None
     out = _output(q, rope_dim, out)
     softmax, lse, stats = new_softmax(out, return_softmax) if return_softmax else _NO_SOFTMAX
     # fmt: off
-    values = (
+    values: tuple[object, ...] = (
         q, None, cache, None, out, lse, stats, scale, cache_scale, sinks, False, page_table, kv_lens, causal,
         schedule, cu_seqlens_q, max_seqlen_q,
     )
     # fmt: on
+    if cu_seqlens_q is not None:
+        values += (*_NO_LISTS, allocates, True, False)
     MLA.run(values, workspace, backend)
     return out if softmax is None else (out, softmax)
 
@@ -75,7 +80,7 @@ def schedule(kv_lens: Tensor, *, out: Tensor | None = None) -> Tensor:
     """Plans on the device how `decode` shares the keys among the multiprocessors.
 
     It depends on the lengths alone, so one schedule serves every layer of a step. One that was made for other
-    lengths costs time, but gives the right result.
+    lengths, or that holds anything else, costs time but gives the right result.
 
     Args:
         kv_lens: As in `decode`.
@@ -118,6 +123,7 @@ def sparse(
             such as -1, is skipped. One that is listed twice counts twice.
         scale: As in `decode`.
         counts: int32 `[...]`. How many leading indices of each token count; the others are not followed.
+            A count of 0 or less is padding.
         rope_dim: As in `decode`.
         cache_scale: As in `decode`, for both pools.
         sinks: As in `decode`.

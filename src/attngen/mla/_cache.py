@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from attngen._checks import require_positive, require_tensor
+from attngen._checks import require_tensor
 from attngen._operation import Operation
 from attngen.reference import mla as reference
 from attngen.reference._rotation import unpack_rope
-from attngen.reference.mla._cache import checked_append, new_rows, slots_in_range
+from attngen.reference.mla._cache import new_rows
 
 
 class _AppendArguments(NamedTuple):
@@ -152,22 +152,10 @@ def _append_keywords(arguments: _AppendArguments) -> dict[str, Any]:
     return keywords | ({"q_pe": arguments.q_pe_out, "q_pe_out": None} if arguments.q_pe is None else {})
 
 
-def _check_append_values(arguments: _AppendArguments) -> None:
-    checked_append(**_append_keywords(arguments)).place()
-    require_positive("cache_scale", arguments.cache_scale)
-
-
 def _load_on_cpu(arguments: _LoadArguments) -> None:
     keywords = arguments._asdict()
     cu_seqlens = keywords.pop("cu_seqlens")
     cu_seqlens.copy_(reference.load(**keywords, count=len(arguments.out))[1])
-
-
-def _check_load_values(arguments: _LoadArguments) -> None:
-    slots_in_range(
-        arguments.cache, arguments.page_table, arguments.kv_lens, arguments.start, len(arguments.out)
-    )
-    require_positive("cache_scale", arguments.cache_scale)
 
 
 _APPEND = Operation(
@@ -176,12 +164,5 @@ _APPEND = Operation(
     writes=("cache", "q_pe_out", "k_pe_out"),
     writes_caches=True,
     on_cpu=lambda arguments: reference.append(**_append_keywords(arguments)),
-    check_values=_check_append_values,
 )
-_LOAD = Operation(
-    "mla_load",
-    _LoadArguments,
-    writes=("out", "cu_seqlens"),
-    on_cpu=_load_on_cpu,
-    check_values=_check_load_values,
-)
+_LOAD = Operation("mla_load", _LoadArguments, writes=("out", "cu_seqlens"), on_cpu=_load_on_cpu)

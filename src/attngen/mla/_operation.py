@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from attngen._checks import expect, expect_within, require_positive
+from attngen._checks import expect
 from attngen._operation import Operation
+from attngen._overlap import require_apart
 from attngen.reference import mla as reference
-from attngen.reference.mla._attend import check_counts
-from attngen.reference.mla._cache import slots_in_range
 
+_WRITTEN = ("out", "lse", "stats")
 _DENSE = ("page_table", "kv_lens", "causal", "schedule", "cu_seqlens_q", "max_seqlen_q")
 _SPARSE = ("indices", "counts", "extra_cache", "extra_indices", "extra_counts")
 
@@ -40,9 +40,16 @@ class Arguments(NamedTuple):
     extra_cache: Tensor | None = None
     extra_indices: Tensor | None = None
     extra_counts: Tensor | None = None
+    clears_out: bool = False  # in the ragged rows that belong to no request
+    clears_softmax: bool = False  # likewise
+    batch_invariant: bool = False
 
 
-_ABSENT: dict[str, Any] = dict.fromkeys(Arguments._fields) | {"softmax_omits_sinks": False, "causal": False}
+_ABSENT: dict[str, Any] = (
+    dict.fromkeys(Arguments._fields)
+    | Arguments._field_defaults
+    | {"softmax_omits_sinks": False, "causal": False}
+)
 
 
 def arguments_of(**given: Any) -> Arguments:
@@ -80,28 +87,21 @@ def _joined(latent: Tensor, rope: Tensor | None) -> Tensor:
 
 
 def _on_cpu(arguments: Arguments) -> None:
+    tensors = {name: value for name, value in arguments._asdict().items() if isinstance(value, Tensor)}
+    for name in _WRITTEN:
+        require_apart(name, tensors.pop(name, None), **tensors)
     attend = reference.decode if arguments.indices is None else reference.sparse
     sinks = None if arguments.softmax_omits_sinks else arguments.sinks
+    expect("sinks", arguments.sinks, (torch.float32, torch.float64), arguments.q.shape[-2:-1])
+    if arguments.clears_out:
+        arguments.out.zero_()
     _, softmax = attend(**keywords_of(arguments, sinks=sinks))
     if arguments.softmax_omits_sinks and arguments.sinks is not None:
-        expect("sinks", arguments.sinks, (torch.float32,), arguments.q.shape[-2:-1])
         lse = softmax if arguments.stats is None else softmax[..., 0] + softmax[..., 1].log()
-        arguments.out.mul_((lse - arguments.sinks).sigmoid().nan_to_num(0)[..., None])
+        arguments.out.mul_((lse - arguments.sinks).sigmoid().masked_fill(lse == -torch.inf, 1)[..., None])
     for target in (arguments.lse, arguments.stats):
         if target is not None:
             target.copy_(softmax)
-
-
-def _check_values(arguments: Arguments) -> None:
-    if arguments.page_table is not None and arguments.kv_lens is not None:
-        slots_in_range(arguments.cache, arguments.page_table, arguments.kv_lens)
-    if (offsets := arguments.cu_seqlens_q) is not None:
-        expect_within("cu_seqlens_q", offsets, 0, len(arguments.q) + 1)
-        longest = arguments.max_seqlen_q or 0
-        expect_within("the steps of cu_seqlens_q, which max_seqlen_q bounds,", offsets.diff(), 0, longest + 1)
-    check_counts("counts", arguments.counts, arguments.indices)
-    check_counts("extra_counts", arguments.extra_counts, arguments.extra_indices)
-    require_positive("cache_scale", arguments.cache_scale)
 
 
 class _ScheduleArguments(NamedTuple):
@@ -109,7 +109,7 @@ class _ScheduleArguments(NamedTuple):
     schedule: Tensor
 
 
-MLA = Operation("mla", Arguments, writes=("out", "lse", "stats"), on_cpu=_on_cpu, check_values=_check_values)
+MLA = Operation("mla", Arguments, writes=_WRITTEN, on_cpu=_on_cpu)
 SCHEDULE = Operation(
     "mla_schedule",
     _ScheduleArguments,

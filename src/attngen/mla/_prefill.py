@@ -5,14 +5,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from attngen import _operation
 from attngen._append_kv import append_kv
 from attngen._attention import attention
 from attngen._attention_options import Backend, Softmax
 from attngen._attention_outputs import Result
+from attngen._checks import REAL, expect
 from attngen._merge import merge
 from attngen.mla._cache import load
+from attngen.mla._prefix import measure_prefixes
+from attngen.reference._quantize import FP8
 from attngen.reference.mla._prefill import PrefillProblem, UpProjection
+from attngen.reference.mla._prefix import Rounds
 
 
 def prefill(
@@ -53,7 +56,7 @@ def prefill(
         scale: The model's softmax scale.
         gapped: The projection leaves `rope_dim` channels between each head's key and value. k_pe is written
             there, which saves a copy of the keys.
-        cu_seqlens_q: `[batch + 1]` offsets of ragged tokens. Rows outside them hold no result.
+        cu_seqlens_q: `[batch + 1]` offsets of ragged tokens. Rows outside them are 0, unless `out` is given.
         max_seqlen_q: An upper bound on the lengths in `cu_seqlens_q`.
         cache: As in `append`. The new tokens need not be in it yet.
         page_table: int32 `[batch, pages]`.
@@ -61,6 +64,7 @@ def prefill(
         budget: How many cached tokens are projected at once, for the whole batch. At least 1.
         max_prefix_tokens: An upper bound on the sum of the prefixes' lengths, which sets the number of
             rounds. By default all that the page table spans, which wastes the rounds that find no token.
+            A sequence whose prefix the rounds do not reach gets NaN, and is reported.
         cache_scale: As in `append`.
         q_scale: For FP8 queries, as in `attention`.
         k_scale: For FP8 queries, one float32 or `[heads]`. The keys are divided by it and rounded to FP8.
@@ -84,73 +88,78 @@ def prefill(
     )
     # fmt: on
     problem.check()
-    starts, count = _chunks(problem)
-    own = {"causal": True, "cu_seqlens_k": cu_seqlens_q, "out": out, "backend": backend}
-    if not starts:
-        return _attend(problem, latent, k_pe, return_softmax=return_softmax, **own)
-    out, stats = _attend(problem, latent, k_pe, return_softmax="stats", **own)
-    _add_prefix(problem, starts, count, out, stats, backend)
+    k, v = _keys_and_values(problem, latent, k_pe)
+    options: dict[str, Any] = problem.attention_options | {"backend": backend}
+    own = options | {"causal": True, "cu_seqlens_k": cu_seqlens_q}
+    if (rounds := problem.rounds()) is not None:
+        assert kv_lens is not None
+        prefix_lens = measure_prefixes(kv_lens, cu_seqlens_q, latent, k, rounds)
+    if rounds is None or not rounds.starts:
+        return attention(q, k, v, return_softmax=return_softmax, out=out, **own)
+
+    # Only the last launch writes `out`, so whichever refuses the call, nothing has been written.
+    expect("out", out, REAL if q.dtype == FP8 else (q.dtype,), (*q.shape[:-1], v.shape[-1]))
+    out_dtype = None if out is None else out.dtype
+    new, stats = attention(q, k, v, return_softmax="stats", out_dtype=out_dtype, **own)
+    del k, v
+    out = new if out is None else out
+    _add_prefixes(problem, rounds, prefix_lens, new, stats, out, options | {"out_dtype": out_dtype})
     if return_softmax is None:
         return out
     return out, stats if return_softmax == "stats" else stats[..., 0] + stats[..., 1].log()
 
 
-def _chunks(problem: PrefillProblem) -> tuple[range, int]:
-    """Where each round starts among the prefixes' tokens, and how many it takes."""
-    cache, page_table, total = problem.cache, problem.page_table, problem.max_prefix_tokens
-    if cache is None or page_table is None or problem.budget is None:
-        return range(0), 0
-    if _may_read_values(cache):
-        problem.check_prefix_lens()
-    capacity = page_table.numel() * cache.shape[1]
-    total = capacity if total is None else min(total, capacity)
-    return range(0, total, problem.budget), min(problem.budget, total)
-
-
-def _may_read_values(tensor: Tensor) -> bool:
-    if torch.compiler.is_compiling() or type(tensor) is not Tensor:
-        return False
-    if tensor.is_cuda:
-        return _operation.CHECK_VALUES and not _operation.is_capturing(tensor.device)
-    return tensor.is_cpu
-
-
-def _add_prefix(
-    problem: PrefillProblem, starts: range, count: int, out: Tensor, stats: Tensor, backend: Backend | None
+def _add_prefixes(
+    problem: PrefillProblem,
+    rounds: Rounds,
+    prefix_lens: Tensor,
+    new: Tensor,
+    stats: Tensor,
+    out: Tensor,
+    options: dict[str, Any],
 ) -> None:
-    """Merges every chunk into `out` and `stats`. A sequence with no token in a chunk gets an empty part."""
-    cache, page_table, latent = problem.cache, problem.page_table, problem.latent
+    """Merges `new` and every chunk into `out` and `stats`. A chunk may have no key for a sequence."""
+    cache, page_table, starts = problem.cache, problem.page_table, rounds.starts
     assert cache is not None and page_table is not None
-    prefix_lens, latent_dim = problem.prefix_lens(), latent.shape[-1]
-    rows, part = latent.new_empty(count, latent_dim + problem.rope_dim), torch.empty_like(out)
+    latent_dim = problem.latent.shape[-1]
+    rows = problem.latent.new_empty(rounds.tokens, latent_dim + problem.rope_dim)
+    chunk = rows[:, :latent_dim], rows[:, latent_dim:] if problem.rope_dim else None
     # Between rounds the result is float32, so that its error does not grow with their number.
-    wide = torch.empty_like(out, dtype=stats.dtype) if len(starts) > 1 else out
+    wide = torch.empty_like(new, dtype=stats.dtype) if len(starts) > 1 else new
     for start in starts:
         _, offsets = load(
             cache,
             page_table,
             prefix_lens,
             start=start,
-            count=count,
+            count=rounds.tokens,
             cache_scale=problem.cache_scale,
             out=rows,
         )
-        chunk = rows[:, :latent_dim], rows[:, latent_dim:] if problem.rope_dim else None
-        _, part_stats = _attend(
-            problem, *chunk, cu_seqlens_k=offsets, return_softmax="stats", out=part, backend=backend
+        part, part_stats = attention(
+            problem.q,
+            *_keys_and_values(problem, *chunk),
+            cu_seqlens_k=offsets,
+            return_softmax="stats",
+            **options,
         )
-        earlier, later = out if start == starts[0] else wide, out if start == starts[-1] else wide
+        earlier, later = new if start == starts[0] else wide, out if start == starts[-1] else wide
         merge([earlier, part], [stats, part_stats], out=later, softmax_out=stats)
-
-
-def _attend(problem: PrefillProblem, latent: Tensor, k_pe: Tensor | None, **options: Any) -> Result:
-    k, v = _keys_and_values(problem, latent.flatten(0, -2), None if k_pe is None else k_pe.flatten(0, -2))
-    if latent.ndim == 3:
-        k, v = (x.view(*latent.shape[:2], *x.shape[1:]) for x in (k, v))
-    return attention(problem.q, k, v, **problem.attention_options, **options)
+        del part
 
 
 def _keys_and_values(problem: PrefillProblem, latent: Tensor, k_pe: Tensor | None) -> tuple[Tensor, Tensor]:
+    k, v = _flat_keys_and_values(
+        problem, latent.flatten(0, -2), None if k_pe is None else k_pe.flatten(0, -2)
+    )
+    if latent.ndim == 3:
+        k, v = (x.view(*latent.shape[:2], *x.shape[1:]) for x in (k, v))
+    return k, v
+
+
+def _flat_keys_and_values(
+    problem: PrefillProblem, latent: Tensor, k_pe: Tensor | None
+) -> tuple[Tensor, Tensor]:
     """In q's dtype. What the projection left in the right place and format stays there."""
     q, (projected_k, projected_v), copies = problem.q, problem.projected(latent), []
     k, v, own_dim = projected_k, projected_v, q.shape[-1] - problem.rope_dim

@@ -32,7 +32,7 @@ typedef struct attngen_mla_params {
   int32_t causal;
   attngen_tensor schedule;     /* from attngen_mla_schedule; without it, the call makes its own */
   attngen_tensor cu_seqlens_q; /* [batch + 1] */
-  int32_t max_seqlen_q;        /* an upper bound for ragged queries */
+  int32_t max_seqlen_q;        /* for ragged queries; a longer request is a bad value */
 
   /* Each query attends the slots that it lists: page * page_size + offset. One that is outside the cache,
    * such as -1, is skipped. Here a cache may also be flat: [slots, 1, width]. */
@@ -40,6 +40,11 @@ typedef struct attngen_mla_params {
   attngen_tensor counts;  /* [...]: how many leading indices count */
   /* A second pool in the format of the first, which joins the same softmax. */
   attngen_tensor extra_cache, extra_indices, extra_counts;
+
+  /* Ragged rows that belong to no request are left unwritten, unless these are set. Then out gets zeros
+   * there, and lse or stats what a query gets that sees no key. */
+  int32_t clears_out, clears_softmax;
+  int32_t batch_invariant; /* no request is split, so its bits do not depend on the others */
 } attngen_mla_params;
 
 ATTNGEN_API attngen_status attngen_mla(const attngen_mla_params* params, const attngen_call* call);
@@ -48,7 +53,7 @@ ATTNGEN_API attngen_status attngen_mla_plan(const attngen_mla_params* params, co
 
 /* Lays the requests end to end, so that attngen_mla can share their keys evenly among the multiprocessors.
  * It depends on the lengths alone, so one schedule serves every layer of a step. One that was made for other
- * lengths costs time, but gives the right result. */
+ * lengths, or that holds anything else, costs time but gives the right result. */
 typedef struct attngen_mla_schedule_params {
   size_t size;
   attngen_tensor kv_lens;  /* [batch] */

@@ -51,6 +51,27 @@ ATTNGEN_API attngen_status attngen_mla_load(const attngen_mla_load_params* param
 ATTNGEN_API attngen_status attngen_mla_load_plan(const attngen_mla_load_params* params,
                                                  const attngen_call* call, attngen_plan* plan);
 
+/* Starts a prefill over cached prefixes: gives each sequence's number of tokens before its new ones, for
+ * attngen_mla_load. A sequence is bad if that is negative, exceeds `capacity`, or ends past `covered` with
+ * the prefixes laid end to end. It then gets no prefix, and NaN in its first key, which all its queries see.
+ */
+typedef struct attngen_mla_prefix_params {
+  size_t size;
+  attngen_tensor kv_lens;      /* int32 [batch], the new tokens included */
+  attngen_tensor cu_seqlens_q; /* int32 [batch + 1], if the new tokens are ragged */
+  attngen_tensor latent;       /* the new tokens', whose dtype picks the kernel; it is not read */
+  attngen_tensor k;            /* their keys, in 16 bits or FP8: [..., heads, dim] */
+  int32_t capacity;            /* tokens that a row of the page table spans */
+  int32_t max_prefix_tokens;   /* the bound that a report names */
+  int32_t covered;             /* tokens that the caller will load: at least that bound */
+  attngen_tensor prefix_lens;  /* written: int32 [batch] */
+} attngen_mla_prefix_params;
+
+ATTNGEN_API attngen_status attngen_mla_prefix(const attngen_mla_prefix_params* params,
+                                              const attngen_call* call);
+ATTNGEN_API attngen_status attngen_mla_prefix_plan(const attngen_mla_prefix_params* params,
+                                                   const attngen_call* call, attngen_plan* plan);
+
 #ifdef __cplusplus
 }
 #endif

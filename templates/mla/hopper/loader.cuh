@@ -92,7 +92,8 @@ class Loader {
     const Problem& problem = params_.problem;
     // TMA would also bring what lies past the last key, so a step that is not whole is gathered.
     if (!kWidens && params_.tiled && keys_.has(kStepKeys - 1)) {
-      start_tile(ptx::uniform(looked_up));
+      const int page = ptx::uniform(looked_up);
+      start_tile(problem.pools[0].has_page(page) ? page : -1);
     } else {
       start_rows<Config::kKvDtype>(keys_.address(problem, gather().row(), looked_up, gather().part()));
     }
@@ -101,7 +102,7 @@ class Loader {
     ++turn_;
   }
 
-  // Each warp asks for one slab.
+  // Each warp asks for one slab. Page -1 arrives as zeros.
   DEVICE void start_tile(int page) const {
     constexpr int kSlabBytes = Shared::Stage::kSlabBytes;
     const bool latent = warp_ < Shared::kLatentSlabs, rope = Config::kRopeDim && warp_ == kLoadingWarps - 1;
@@ -111,7 +112,7 @@ class Loader {
     ptx::Mbarrier& full = storage_.pipeline.full(turn_);
     storage_.pipeline.wait_empty(turn_);
     if (!ptx::elect_one()) return;
-    storage_.present[Shared::stage(turn_)][warp_] = 0xff;
+    storage_.present[Shared::stage(turn_)][warp_] = page < 0 ? 0 : 0xff;
     full.arrive_expecting((latent + rope) * kSlabBytes);
     if (latent) {
       ptx::tma_load(start + warp_ * kSlabBytes, params_.maps[kLatent], {warp_ * kSlabChannels, offset, page},

@@ -51,7 +51,9 @@ class Scorer {
     const int slot = ptx::uniform(segment.slot);
     const int horizon = ptx::uniform(problem.horizon(problem.query(request, share.first_row), segment.keys));
     const int end = ptx::uniform(segment.end);
+    const int required = ptx::uniform(problem.required_keys(segment.keys));
     int step = ptx::uniform(segment.begin);
+    bool is_bad = starts_bad<Config>(problem, segment.keys);
     const float to_log2 = scores_to_log2<Config>(problem);
 
     Queries queries;
@@ -62,13 +64,13 @@ class Scorer {
       ++turn_;
       Scores scores;
       multiply(scores, queries, params_.tiled && horizon >= (step + 1) * kStepKeys);
-      hide(scores, horizon - step * kStepKeys);
+      hide(scores, horizon - step * kStepKeys, required - step * kStepKeys, is_bad);
       float shrink[] = {1, 1, 1, 1};
       if (softmax.update(scores, to_log2)) softmax.rescale(shrink);
       storage_.factors[stage()][thread().quad] = {shrink[0], shrink[2]};
       store_weights(scores);
     } while (++step < end);
-    finish(softmax, request, slot);
+    finish(softmax, request, slot, is_bad);
   }
 
   DEVICE void take_queries(Queries& queries) {
@@ -117,10 +119,11 @@ class Scorer {
     ptx::pin(scores);
   }
 
-  // `first_horizon` is that of the tile's first row, from the step's first key.
-  DEVICE void hide(Scores& scores, int first_horizon) const {
+  // `first_horizon` is that of the tile's first row. It and `required` count from the step's first key.
+  DEVICE void hide(Scores& scores, int first_horizon, int required, bool& is_bad) const {
     const uint2 present = ptx::load_shared_pair(ptx::shared_address(storage_.present[stage()]));
     if (first_horizon >= kStepKeys && (present.x & present.y) == ~0u) return;
+    is_bad |= lacks_keys(present.x, required) | lacks_keys(present.y, required - 32);
     const Divisor& heads = params_.problem.heads;
     const int first_head = heads.remainder(storage_.share.first_row);
     UNROLL
@@ -144,12 +147,10 @@ class Scorer {
     ptx::fence_async_proxy();
   }
 
-  DEVICE void finish(const OnlineSoftmax& softmax, int request, int slot) {
-    const auto factor = [&](int half) {
-      return end_row<Config>(params_, request, slot, storage_.share.first_row + row(half), softmax, half,
-                             thread().lane % 4 == 0);
-    };
-    const float2 factors{factor(0), factor(1)};
+  DEVICE void finish(const OnlineSoftmax& softmax, int request, int slot, bool is_bad) {
+    const float2 factors =
+        end_rows<Config>(params_, request, slot, storage_.share.first_row + thread().first_row, thread().lane,
+                         softmax, is_bad, thread().lane % 4 == 0);
     storage_.pipeline.wait_empty(turn_ + 1);
     storage_.factors[Shared::stage(turn_ + 1)][thread().quad] = factors;
     if (thread().index == 0) storage_.items[stage()] = {request, slot};

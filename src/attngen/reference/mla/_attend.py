@@ -5,12 +5,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attngen._checks import INDEX, REAL, expect, expect_device, expect_tensors, expect_within, require_count
+from attngen._checks import (
+    INDEX,
+    REAL,
+    expect,
+    expect_device,
+    expect_tensors,
+    expect_within,
+    require_count,
+    require_positive,
+    require_type,
+)
+from attngen._overlap import require_apart
 
 from .._attention import Result, fill_owned_rows
 from .._attention_checks import check
 from .._evaluate import evaluate
 from .._problem import Problem
+from .._ragged_rows import ragged_rows
 from ._cache import slots_in_range
 from ._rows import check_cache, check_format, read_slots, slot_count
 
@@ -47,6 +59,7 @@ def schedule(kv_lens: Tensor, *, out: Tensor | None = None) -> Tensor:
     expect("kv_lens", kv_lens, INDEX, ("batch",))
     expect("out", out, INDEX, (len(kv_lens) + 1,))
     expect_device(kv_lens.device, out=out)
+    require_apart("schedule", out, kv_lens=kv_lens)
     blocks = (kv_lens.clamp(0, _LONGEST_SCHEDULED) + _BLOCK - 1) // _BLOCK
     starts = torch.nn.functional.pad((blocks + _BLOCKS_OF_OVERHEAD).cumsum(0), (1, 0)).int()
     return starts if out is None else out.copy_(starts)
@@ -88,14 +101,17 @@ def decode_problem(
     offsets = options.get("cu_seqlens_q")
     expect("cu_seqlens_q", offsets, INDEX, ("batch + 1",))
     expect("q", q, REAL, _BATCHED if offsets is None else _RAGGED)
-    if offsets is not None and not options.get("max_seqlen_q"):
-        raise ValueError("cu_seqlens_q needs max_seqlen_q")
+    _check_bound(q, offsets, options.get("max_seqlen_q"))
+    require_type("causal", options["causal"], int)
     batch = len(q) if offsets is None else len(offsets) - 1
     expect_device(q.device, page_table=page_table, kv_lens=kv_lens, schedule=schedule)
     latent_dim = _check_widths(q, cache, rope_dim, cache_scale, out, flat=False)
     expect("page_table", page_table, INDEX, (batch, "pages"))
     expect("kv_lens", kv_lens, INDEX, (batch,))
     expect("schedule", schedule, INDEX, (batch + 1,))
+    if offsets is not None and len(q):  # a request without queries uses no key
+        kv_lens = kv_lens * (ragged_rows("cu_seqlens_q", offsets, len(q))[1] > 0)
+    kv_lens = kv_lens.clamp(min=0) if q.numel() else torch.zeros_like(kv_lens)
     slots, _ = slots_in_range(cache, page_table, kv_lens)
     return _over_rows(q, *_distinct_rows(q, cache, slots, cache_scale), kv_lens, latent_dim, options)
 
@@ -138,14 +154,25 @@ def sparse_problem(
     return _over_rows(q.flatten(0, -3)[:, None], rows, keys, lengths, latent_dim, options)
 
 
+def _check_bound(q: Tensor, offsets: Tensor | None, max_seqlen_q: int | None) -> None:
+    if offsets is None and max_seqlen_q:
+        raise ValueError("max_seqlen_q needs cu_seqlens_q")
+    if offsets is not None and len(q):
+        require_count("max_seqlen_q, which cu_seqlens_q needs,", max_seqlen_q)
+
+
 def _check_widths(
     q: Tensor, cache: Tensor, rope_dim: int, cache_scale: Tensor | None, out: Tensor | None, flat: bool
 ) -> int:
     latent_dim = latent_width(q, rope_dim)
+    if q.shape[-2] == 0:
+        raise ValueError(f"q must have at least one head, got shape {list(q.shape)}")
     expect_device(q.device, cache=cache, cache_scale=cache_scale, out=out)
     check_cache("cache", cache, q.dtype, q.shape[-1], flat=flat)
     check_format(cache, cache_scale, latent_dim, rope_dim)
     expect("out", out, (q.dtype,), (*q.shape[:-1], latent_dim))
+    if q.numel():
+        require_positive("cache_scale", cache_scale)
     return latent_dim
 
 
@@ -162,16 +189,11 @@ def _chosen(prefix: str, q: Tensor, cache: Tensor, indices: Tensor, counts: Tens
     expect(names[1], indices, INDEX, (*q.shape[:-2], "topk"))
     expect(names[2], counts, INDEX, q.shape[:-2])
     expect_device(q.device, **dict(zip(names, (cache, indices, counts), strict=True)))
-    check_counts(names[2], counts, indices)
     chosen = (indices >= 0) & (indices.long() < slot_count(cache))
     if counts is not None:
+        expect_within(names[2], counts.clamp(min=0), 0, indices.shape[-1] + 1)
         chosen &= torch.arange(indices.shape[-1], device=q.device) < counts[..., None]
     return chosen
-
-
-def check_counts(name: str, counts: Tensor | None, indices: Tensor | None) -> None:
-    if counts is not None and indices is not None:
-        expect_within(name, counts, 0, indices.shape[-1] + 1)
 
 
 def _distinct_rows(q: Tensor, cache: Tensor, slots: Tensor, scale: Tensor | None) -> tuple[Tensor, Tensor]:

@@ -6,7 +6,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attngen._checks import INDEX, REAL, expect, expect_device, expect_tensors, expect_within, require_count
+from attngen._checks import (
+    INDEX,
+    REAL,
+    expect,
+    expect_device,
+    expect_tensors,
+    expect_within,
+    require_count,
+    require_positive,
+)
+from attngen._overlap import is_same_view, require_apart
 
 from .._append_problem import AppendProblem
 from .._page_map import PageMap, as_bytes
@@ -32,9 +42,11 @@ def append(
     positions: Tensor | None = None,
 ) -> Tensor | None:
     """`attngen.mla.append` in plain PyTorch."""
-    problem = checked_append(**locals())
+    problem = _checked_append(**locals())
     placement, rotation = problem.place(), problem.rotation
     q_pe_out = q_pe if q_pe_out is None else q_pe_out
+    if placement.written.any():
+        require_positive("cache_scale", cache_scale)
     if not len(placement.rows):
         return q_pe_out
 
@@ -51,7 +63,7 @@ def append(
     return q_pe_out
 
 
-def checked_append(
+def _checked_append(
     latent: Tensor,
     k_pe: Tensor | None,
     cache: Tensor,
@@ -92,7 +104,25 @@ def checked_append(
     own: dict[str, Any] = {"k": k_pe[..., None, :], "v": latent[..., None, :], "k_cache": cache}
     problem = AppendProblem(**absent | own | shared)
     problem.check_placement()
+    _check_overlaps(latent, k_pe, cache, q_pe, q_pe if q_pe_out is None else q_pe_out, k_pe_out)
     return problem
+
+
+def _check_overlaps(
+    latent: Tensor,
+    k_pe: Tensor,
+    cache: Tensor,
+    q_pe: Tensor | None,
+    q_pe_out: Tensor | None,
+    k_pe_out: Tensor | None,
+) -> None:
+    """q_pe and k_pe may each be rotated in place."""
+    require_apart("cache", cache, latent=latent, k_pe=k_pe, q_pe=q_pe, q_pe_out=q_pe_out, k_pe_out=k_pe_out)
+    other_q_pe = None if is_same_view(q_pe_out, q_pe) else q_pe
+    other_k_pe = None if is_same_view(k_pe_out, k_pe) else k_pe
+    name = "q_pe" if q_pe_out is q_pe else "q_pe_out"
+    require_apart(name, q_pe_out, latent=latent, k_pe=k_pe, k_pe_out=k_pe_out, q_pe=other_q_pe)
+    require_apart("k_pe_out", k_pe_out, latent=latent, q_pe=q_pe, k_pe=other_k_pe)
 
 
 def load(
@@ -115,6 +145,7 @@ def load(
     check_format(cache, cache_scale, PACKED_LATENT, width - PACKED_LATENT)
     expect("kv_lens", kv_lens, INDEX, ("batch",))
     expect("page_table", page_table, INDEX, (len(kv_lens), "pages"))
+    require_apart("out", out, cache=cache, page_table=page_table, kv_lens=kv_lens, cache_scale=cache_scale)
 
     slots, cu_seqlens = slots_in_range(cache, page_table, kv_lens, start, count)
     out[: len(slots)] = read_slots(cache, slots, cache_scale, out.dtype)
@@ -142,9 +173,10 @@ def slots_in_range(
 ) -> tuple[Tensor, Tensor]:
     """The slots of those tokens of the sequences, laid end to end, and each sequence's offset among them.
 
-    Refuses lengths and pages that are out of range.
+    Refuses lengths and pages that are out of range. A length of 0 or less is padding.
     """
     page_map = PageMap(page_table, None, 0, 0, *cache.shape[:2])
+    kv_lens = kv_lens.clamp(min=0)
     expect_within("kv_lens", kv_lens, 0, page_map.capacity + 1)
     firsts = torch.nn.functional.pad(kv_lens.cumsum(0), (1, 0)) - start
     offsets = firsts.clamp(0, count)

@@ -1,17 +1,21 @@
 """Attention over keys and values that are projected up from latents. The reference takes all at once."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from attngen._checks import INDEX, REAL, expect, expect_device, expect_tensors, expect_within, require_count
+from attngen._checks import INDEX, REAL, expect, expect_device, expect_tensors, require_count, require_type
+from attngen._overlap import require_apart
 
 from .._attention import Result, attention
 from .._quantize import FP8, quantize_fp8
+from .._ragged_rows import ragged_rows
 from ._cache import slots_in_range
+from ._prefix import Rounds, plan_rounds, prefix_lens
 from ._rows import check_cache, check_format, read_slots
 
 UpProjection = Tensor | Callable[[Tensor], Tensor]
@@ -115,13 +119,16 @@ class PrefillProblem(NamedTuple):
             expect(name, getattr(self, name), (torch.float32,), (), (1,), (q.shape[-2],))
         if q.dtype != FP8:
             self._refuse_given("needs FP8 queries", "q_scale", "k_scale", "v_scale")
+        require_type("gapped", self.gapped, int)
         self._check_prefix()
+        self._check_overlaps()
 
     def projected(self, latent: Tensor) -> tuple[Tensor, Tensor]:
         """The keys, which lack k_pe or have a gap for it, and the values: `[tokens, heads, dim]` each."""
         project, (heads, dim) = self.up_projection, self.q.shape[-2:]
         v_start = dim if self.gapped else dim - self.rope_dim
-        both = F.linear(latent, project) if isinstance(project, Tensor) else project(latent)
+        with _keeping_dtype(latent):
+            both = F.linear(latent, project) if isinstance(project, Tensor) else project(latent)
         flat, by_head = (len(latent), "outputs"), (len(latent), heads, "outputs")
         expect("up_projection's result", both, (latent.dtype,), flat, by_head)
         outputs = both.shape[1] if both.ndim == 2 else heads * both.shape[2]
@@ -132,18 +139,10 @@ class PrefillProblem(NamedTuple):
         both = both.reshape(len(latent), heads, outputs // heads)
         return both[..., :v_start], both[..., v_start:]
 
-    def prefix_lens(self) -> Tensor:
-        assert self.kv_lens is not None
-        return self.kv_lens - (self.q.shape[1] if self.cu_seqlens_q is None else self.cu_seqlens_q.diff())
-
-    def check_prefix_lens(self) -> None:
-        """Waits for the device."""
-        lengths = self.prefix_lens()
-        expect_within("kv_lens less the new tokens", lengths, 0)
-        if self.max_prefix_tokens is not None and (total := int(lengths.sum())) > self.max_prefix_tokens:
-            raise ValueError(
-                f"max_prefix_tokens is {self.max_prefix_tokens}, but needs to be at least {total}"
-            )
+    def rounds(self) -> Rounds | None:
+        if self.cache is None or self.page_table is None or self.budget is None:
+            return None
+        return plan_rounds(self.cache, self.page_table, self.budget, self.max_prefix_tokens)
 
     def all_rows(self) -> tuple[Tensor, Tensor]:
         """Each sequence's cached rows and then its new ones, with their offsets."""
@@ -151,14 +150,27 @@ class PrefillProblem(NamedTuple):
         rows, offsets = rows.flatten(0, -2), self.cu_seqlens_q
         if offsets is None:
             offsets = torch.arange(self.batch + 1, dtype=torch.int32, device=rows.device) * self.q.shape[1]
-        if self.cache is None or self.page_table is None:
+        if (rounds := self.rounds()) is None:
             return rows, offsets
-        self.check_prefix_lens()
-        slots, prefix_offsets = slots_in_range(self.cache, self.page_table, self.prefix_lens())
-        cached = read_slots(self.cache, slots, self.cache_scale, rows.dtype)
-        prefixes, new = cached.tensor_split(prefix_offsets.tolist()), rows.tensor_split(offsets.tolist())
-        parts = [side[sequence] for sequence in range(1, self.batch + 1) for side in (prefixes, new)]
-        return torch.cat([rows[:0], *parts]), prefix_offsets + offsets - offsets[0]
+        assert self.cache is not None and self.page_table is not None and self.kv_lens is not None
+        limits = rounds.capacity, rounds.bound, rounds.covered
+        lengths = prefix_lens(self.kv_lens, self.cu_seqlens_q, self.q.shape[-3], *limits)
+        slots, _ = slots_in_range(self.cache, self.page_table, lengths)
+        prefixes = read_slots(self.cache, slots, self.cache_scale, rows.dtype).split(lengths.tolist())
+        firsts, counts = ragged_rows("cu_seqlens_q", offsets, len(rows))
+        parts = [rows[:0]]
+        for prefix, first, count in zip(prefixes, firsts.tolist(), counts.tolist(), strict=False):
+            parts += [prefix, rows[first : first + count]]
+        return torch.cat(parts), F.pad((lengths + counts).cumsum(0), (1, 0)).int()
+
+    def _check_overlaps(self) -> None:
+        if type(self.out) is not Tensor or torch.compiler.is_compiling():
+            return
+        # The search takes microseconds, and tensors of other storages need none.
+        given = {name: x for name, x in self._asdict().items() if name != "out" and type(x) is Tensor}
+        require_apart(
+            "out", self.out, **{name: x for name, x in given.items() if torch._C._is_alias_of(x, self.out)}
+        )
 
     def _check_prefix(self) -> None:
         if self.cache is None:
@@ -182,3 +194,13 @@ class PrefillProblem(NamedTuple):
         for name in names:
             if getattr(self, name) is not None:
                 raise ValueError(f"{name} {reason}")
+
+
+def _keeping_dtype(latent: Tensor) -> AbstractContextManager[Any]:
+    """Turns autocast, which a projection with float32 weights may rely on, to the latent's dtype."""
+    device = latent.device.type
+    if latent.is_meta or not torch.is_autocast_enabled(device):
+        return nullcontext()
+    if latent.element_size() > 2:
+        return torch.autocast(device, enabled=False)
+    return torch.autocast(device, latent.dtype, cache_enabled=False)  # the cache ignores the dtype

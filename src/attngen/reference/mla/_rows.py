@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from attngen._checks import expect
+from attngen._checks import expect, require_positive
 
 from .._page_map import as_bytes
 from .._quantize import FP8, dequantize, quantize_fp8
@@ -67,6 +67,8 @@ def slot_count(cache: Tensor) -> int:
 
 def read_slots(cache: Tensor, slots: Tensor, scale: Tensor | None, dtype: torch.dtype) -> Tensor:
     """The real rows [len(slots), width]. A slot is page * page_size + offset."""
+    if len(slots):
+        require_positive("cache_scale", scale)
     place = (slots,) if cache.ndim == 3 else (slots // cache.shape[1], slots % cache.shape[1])
     return decode_rows(as_bytes(cache)[place][:, 0].view(cache.dtype), scale, dtype)
 
