@@ -31,7 +31,7 @@ struct Sequence {
     if (problem.q_lens) sequence.q_len = problem.q_lens[index];
     if (problem.kv_lens) sequence.kv_len = problem.kv_lens[index];
     sequence.start = problem.page_map.start_of(index);
-    if (problem.cu_seqlens) sequence.rows = RaggedRows::of(problem.cu_seqlens, index, total);
+    if (problem.cu_seqlens) sequence.rows = RaggedRows::of(problem.cu_seqlens, index, problem.batch, total);
     return sequence;
   }
 };

@@ -28,7 +28,7 @@ DEVICE int owner_by_scan(const int32_t* offsets, int batch, int total, int row) 
   constexpr uint32_t kBad = 1u << 31, kNone = ~0u;
   uint32_t best = kNone;
   for (uint32_t request = ptx::lane(); request < uint32_t(batch); request += kWarpLanes) {
-    const RaggedRows rows = RaggedRows::of(offsets, int(request), total);
+    const RaggedRows rows = RaggedRows::of(offsets, int(request), batch, total);
     if (rows.first <= row && row - rows.first < rows.count)
       best = lesser(best, rows.is_bad ? request | kBad : request);
   }
@@ -42,7 +42,7 @@ DEVICE void report_bad_offsets(const int32_t* offsets, int batch, int total, int
   NO_UNROLL
   for (int64_t request = int64_t{row} * kWarpLanes + ptx::lane(); request < batch;
        request += int64_t{total} * kWarpLanes) {
-    const RaggedRows rows = RaggedRows::of(offsets, int(request), total);
+    const RaggedRows rows = RaggedRows::of(offsets, int(request), batch, total);
     if (rows.is_bad) alarm.raise(demand, int(request), rows.bad_offset);
   }
 }
