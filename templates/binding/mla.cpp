@@ -33,7 +33,6 @@ void read_mla(Arguments& in, attngen_mla_params& p) {
   if (!in.has_more()) return;
   p.clears_out = in.flag("clears_out");
   p.clears_softmax = in.flag("clears_softmax");
-  p.batch_invariant = in.flag("batch_invariant");
 }
 
 void read_schedule(Arguments& in, attngen_mla_schedule_params& p) {

@@ -29,7 +29,6 @@ class Checker {
       check_dense();
     }
     check_overlaps();
-    problem_.batch_invariant = params_.batch_invariant;
     return problem_;
   }
 

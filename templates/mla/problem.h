@@ -57,7 +57,7 @@ struct Problem {
 
   IndexTable page_table;
   const int32_t *kv_lens, *schedule;
-  bool causal, sparse, batch_invariant;
+  bool causal, sparse;
 
   float to_log2;  // turns scores into base-2 logits
   const float* cache_scale;
@@ -77,7 +77,7 @@ struct Problem {
   // The main loops pass over a ragged request that is bad, as over one without queries.
   HOST_DEVICE bool has_row(int request, int row) const {
     if (!cu_seqlens_q) return true;
-    const RaggedRows rows = RaggedRows::of(cu_seqlens_q, request, ragged_tokens);
+    const RaggedRows rows = RaggedRows::of(cu_seqlens_q, request, requests, ragged_tokens);
     return attends(rows) && heads.quotient(row) < rows.count;
   }
 

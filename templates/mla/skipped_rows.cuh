@@ -43,10 +43,10 @@ DEVICE void fill_skipped_rows(const Params& params, int warps) {
     if (batch > 0) {
       report_bad_offsets(offsets, batch, total, token, params.alarm, Demand::cu_seqlens_q);
       request = likely_owner(offsets, batch, token);
-      rows = RaggedRows::of(offsets, request, total);
+      rows = RaggedRows::of(offsets, request, batch, total);
       if (rows.is_bad || !holds_token(rows)) {
         request = owner_by_scan(offsets, batch, total, token);
-        rows = RaggedRows::of(offsets, request, total);
+        rows = RaggedRows::of(offsets, request, batch, total);
       }
     }
     const bool is_owned = holds_token(rows);

@@ -17,7 +17,7 @@ DEVICE void spoil_key(const PrefixProblem& problem, int sequence, int token) {
 // Bad offsets are left for attention to report.
 DEVICE RaggedRows new_tokens(const PrefixProblem& problem, int sequence) {
   if (!problem.cu_seqlens_q) return {0, problem.tokens};
-  const RaggedRows rows = RaggedRows::of(problem.cu_seqlens_q, sequence, problem.tokens);
+  const RaggedRows rows = RaggedRows::of(problem.cu_seqlens_q, sequence, problem.batch, problem.tokens);
   return rows.is_bad ? RaggedRows{} : rows;
 }
 

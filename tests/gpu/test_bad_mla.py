@@ -145,27 +145,15 @@ def test_decode_ignores_junk_that_is_not_in_use(device, backend, rng, batch):
     assert all(map(same_bits, found, good))
 
 
-@pytest.mark.parametrize("last", [False, True])
-def test_decode_with_offsets_outside_q(cuda, backend, rng, batch, last):
-    call = ragged_decoding(rng, batch, backend)
-    place, request, rows, value = (
-        (4, 3, slice(7, 10), above(rng, 11)) if last else (0, 0, slice(0, 3), below(rng))
-    )
+@pytest.mark.parametrize(
+    ("place", "request_", "rows"), [(0, 0, slice(0, 3)), (1, 0, slice(1, 6)), (4, 3, slice(7, 10))]
+)
+def test_decode_with_an_offset_outside_q(cuda, backend, rng, batch, place, request_, rows):
+    call, value = ragged_decoding(rng, batch, backend), above(rng, 11) if place else below(rng)
     good, _ = run_quietly(cuda, mla.decode, call)
     found, _, reports = run(cuda, mla.decode, changed(call, "cu_seqlens_q", place, value))
-    assert_reported(reports, "cu_seqlens_q", request, value)
+    assert_reported(reports, "cu_seqlens_q", request_, value)
     assert_only_nan_at(rows, found, good)
-
-
-def test_decode_with_a_bad_offset_between_good_ones(cuda, backend, rng, batch):
-    call = ragged_decoding(rng, batch, backend)
-    good, _ = run_quietly(cuda, mla.decode, call)
-    found, _, reports = run(cuda, mla.decode, changed(call, "cu_seqlens_q", 1, above(rng, 11)))
-    assert {(report.argument, report.request) for report in reports} == {
-        ("cu_seqlens_q", 0),
-        ("cu_seqlens_q", 2),
-    }
-    assert_only_nan_at([1, 2, 3, 4, 5, 6, 9], found, good)
 
 
 def test_decode_with_a_request_longer_than_its_bound(cuda, backend, rng, batch):

@@ -8,7 +8,6 @@ from latent_batches import FP8, Batch, Prompts, ints
 
 import attngen
 from attngen import mla
-from attngen.mla._operation import MLA, arguments_of
 
 FORMATS = pytest.mark.parametrize("cache_dtype", [None, FP8, torch.uint8], ids=["same", "fp8", "packed"])
 SCALE = 192**-0.5
@@ -214,28 +213,12 @@ def test_the_largest_fp16_values_stay_finite(cuda, backend, keys):
 
 
 def test_a_million_small_fp16_weights_count(cuda, backend):
-    """The first key is 14 above the rest. A batch-invariant call keeps them all in one block."""
+    """The first key is 14 above the rest. A schedule for no keys keeps them all in one block."""
     rows = torch.zeros(2, 64, 1, 576, dtype=torch.float16, device=cuda)
     rows[..., :512], rows[0, 0, 0, :512], rows[0, 0, 0, 512] = 1, 0, 14
     q, table = torch.zeros_like(rows[:1, :1]), torch.ones(1, 1 << 14, dtype=torch.int32, device=cuda)
     q[..., 512], table[0, 0] = 1, 0
-    out = torch.empty_like(q[..., :512])
-    paged = {"cache": rows, "page_table": table, "kv_lens": ints([1 << 20], cuda)}
-    MLA.run(arguments_of(q=q, out=out, scale=1.0, batch_invariant=True, **paged), backend=backend)
+    options = {"scale": 1.0, "causal": True, "schedule": mla.schedule(ints([0], cuda)), "backend": backend}
+    out = mla.decode(q, rows, table, ints([1 << 20], cuda), **options)
     exact = 1 / (1 + math.exp(14) / (2**20 - 1))
     assert (out.double() / exact - 1).abs().max() < 0.004
-
-
-def test_a_batch_invariant_call_gives_a_request_the_same_bits_alone(cuda, backend):
-    batch = Batch((3000, 70, 900), cuda)
-    q = batch.normal(3, 2, 16, 576)
-
-    def first_of(count):
-        out, paged = torch.empty_like(q[:count, ..., :512]), {"page_table": batch.page_table[:count]}
-        paged |= {"cache": batch.cache, "kv_lens": batch.kv_lens[:count], "causal": True}
-        MLA.run(
-            arguments_of(q=q[:count], out=out, scale=SCALE, batch_invariant=True, **paged), backend=backend
-        )
-        return out[0]
-
-    assert torch.equal(first_of(1), first_of(3))

@@ -44,6 +44,7 @@ extern "C" int attended_tokens(const int32_t* offsets, int request, int total, i
   problem.heads = Divisor::of(1);
   problem.tokens = Divisor::of(bound);
   problem.cu_seqlens_q = offsets;
+  problem.requests = request + 1;
   problem.ragged_tokens = total;
   int count = 0;
   for (int row = 0; row < 64 && problem.has_row(request, 0); ++row)

@@ -100,6 +100,8 @@ EVERYWHERE = [
         {"rope_dim": -64},
         {"cache": zeros(4, 16, 1, 512)},
         {"scale": 0.0},
+        {"scale": 1e39},
+        {"scale": 1e-50},
         {"sinks": floats(5)},
         {"out": zeros(3, 4, 576)},
         {"out": zeros(7, 4, 512)},
@@ -136,6 +138,11 @@ ON_A_GPU = [
     *faults([mla.load], {"out": shifted(5, 576)}, {"start": 2**31}),
 ]
 BAD_VALUES = [
+    *faults(
+        [mla.decode],
+        {"max_seqlen_q": 2, "cu_seqlens_q": torch.tensor([0, 3, 4]).int(), "q": zeros(6, 4, 576)},
+        {"cu_seqlens_q": torch.tensor([0, 3, 7]).int(), "max_seqlen_q": 6, "q": zeros(6, 4, 576)},
+    ),
     *faults(WITH_PAGES, {"page_table": ints(2, 2) + 4}, {"kv_lens": ints(2) + 33}),
     *faults(
         [mla.append], {"slot_mapping": ints(2, 3) + 64, "page_table": None, "kv_lens": None} | NO_ROTATION

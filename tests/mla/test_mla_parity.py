@@ -61,7 +61,7 @@ CALLS = [
         | {"budget": 5, "max_prefix_tokens": 9, "return_softmax": "lse", "out": ones(3, 2, 128)},
     ),
 ]
-VALUE_ERRORS = ("must be in [", "rows of its own", "needs to be at least", "add up to", "but its request has")
+VALUE_ERRORS = ("must be in [", "offsets in", "rows of its own", "add up to", "but its request has")
 
 
 @given(spoiled_calls(CALLS))

@@ -92,6 +92,12 @@ def test_no_team_has_much_more_than_its_share(probe, kv_lens, teams):
     assert max(work.values()) <= sum(map(probe.request_cost, kv_lens)) / teams + 10
 
 
+@given(lengths, teams)
+def test_a_schedule_for_empty_sequences_splits_none(probe, kv_lens, teams):
+    segments = segments_of(probe, kv_lens, teams, schedule_for(probe, [0] * len(kv_lens)))
+    assert {segment.slot for segment in segments} == {-1}
+
+
 def test_equal_requests_that_nearly_fill_the_chip_stay_whole(probe):
     assert {segment.slot for segment in segments_of(probe, [4096] * 128, 132)} == {-1}
     assert len({segment.team for segment in segments_of(probe, [4096] * 70, 132)}) > 125
@@ -118,5 +124,5 @@ def test_a_ragged_request_is_attended_whole_or_not_at_all(probe, offsets, bound)
     before, begin, end = offsets
     tokens = ints([0] * 64)
     count = probe.attended_tokens(ints(offsets), 1, 20, bound, tokens)
-    is_good = max(before, 0) <= begin and end <= 20 and end - begin <= bound
+    is_good = begin >= 0 and not begin < before <= 20 and end <= 20 and end - begin <= bound
     assert tokens[:count] == (list(range(begin, end)) if is_good else [])

@@ -71,7 +71,7 @@ def decode(
     )
     # fmt: on
     if cu_seqlens_q is not None:
-        values += (*_NO_LISTS, allocates, True, False)
+        values += (*_NO_LISTS, allocates, True)
     MLA.run(values, workspace, backend)
     return out if softmax is None else (out, softmax)
 

@@ -42,7 +42,6 @@ class Arguments(NamedTuple):
     extra_counts: Tensor | None = None
     clears_out: bool = False  # in the ragged rows that belong to no request
     clears_softmax: bool = False  # likewise
-    batch_invariant: bool = False
 
 
 _ABSENT: dict[str, Any] = (

@@ -44,7 +44,6 @@ typedef struct attngen_mla_params {
   /* Ragged rows that belong to no request are left unwritten, unless these are set. Then out gets zeros
    * there, and lse or stats what a query gets that sees no key. */
   int32_t clears_out, clears_softmax;
-  int32_t batch_invariant; /* no request is split, so its bits do not depend on the others */
 } attngen_mla_params;
 
 ATTNGEN_API attngen_status attngen_mla(const attngen_mla_params* params, const attngen_call* call);

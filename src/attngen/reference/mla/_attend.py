@@ -25,6 +25,7 @@ from .._problem import Problem
 from .._ragged_rows import ragged_rows
 from ._cache import slots_in_range
 from ._rows import check_cache, check_format, read_slots, slot_count
+from ._scale import check_scale
 
 _BATCHED, _RAGGED = ("batch", "tokens", "heads", "width"), ("tokens", "heads", "width")
 
@@ -109,8 +110,10 @@ def decode_problem(
     expect("page_table", page_table, INDEX, (batch, "pages"))
     expect("kv_lens", kv_lens, INDEX, (batch,))
     expect("schedule", schedule, INDEX, (batch + 1,))
-    if offsets is not None and len(q):  # a request without queries uses no key
-        kv_lens = kv_lens * (ragged_rows("cu_seqlens_q", offsets, len(q))[1] > 0)
+    if offsets is not None and len(q):
+        counts, bound = ragged_rows("cu_seqlens_q", offsets, len(q))[1], options["max_seqlen_q"]
+        expect_within("the steps of cu_seqlens_q, which max_seqlen_q bounds,", counts, 0, bound + 1)
+        kv_lens = kv_lens * (counts > 0)  # a request without queries uses no key
     kv_lens = kv_lens.clamp(min=0) if q.numel() else torch.zeros_like(kv_lens)
     slots, _ = slots_in_range(cache, page_table, kv_lens)
     return _over_rows(q, *_distinct_rows(q, cache, slots, cache_scale), kv_lens, latent_dim, options)
@@ -206,8 +209,7 @@ def _over_rows(
     q: Tensor, rows: Tensor, keys: Tensor, lengths: Tensor, latent_dim: int, options: dict[str, Any]
 ) -> Problem:
     """`rows` become pages of one token. `keys` lists the first sequence's pages, then the second's."""
-    if options["scale"] is None:
-        raise TypeError("scale must be a number, not None")
+    check_scale(options["scale"])
     in_use = torch.arange(int(lengths.max()) if len(lengths) else 0, device=q.device) < lengths[:, None]
     page_table = keys.new_zeros(in_use.shape).masked_scatter(in_use, keys)
 

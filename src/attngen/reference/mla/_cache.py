@@ -15,6 +15,7 @@ from attngen._checks import (
     expect_within,
     require_count,
     require_positive,
+    require_type,
 )
 from attngen._overlap import is_same_view, require_apart
 
@@ -77,6 +78,7 @@ def _checked_append(
     expect_tensors(latent=latent, cache=cache)
     rotated = {"q_pe": q_pe, "q_pe_out": q_pe_out, "k_pe_out": k_pe_out}
     expect_device(latent.device, k_pe=k_pe, cache=cache, cache_scale=cache_scale, **rotated, **shared)
+    require_type("rope_interleaved", shared["rope_interleaved"], int)
     is_ragged, has_slots = shared["cu_seqlens_q"] is not None, shared["slot_mapping"] is not None
     batched = [] if is_ragged else [("batch", "tokens", "latent_dim")]
     expect("latent", latent, REAL, *batched, *[("tokens", "latent_dim")] * (is_ragged or has_slots))

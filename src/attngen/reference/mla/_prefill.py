@@ -17,6 +17,7 @@ from .._ragged_rows import ragged_rows
 from ._cache import slots_in_range
 from ._prefix import Rounds, plan_rounds, prefix_lens
 from ._rows import check_cache, check_format, read_slots
+from ._scale import check_scale
 
 UpProjection = Tensor | Callable[[Tensor], Tensor]
 
@@ -104,6 +105,8 @@ class PrefillProblem(NamedTuple):
         expect("q", q, (*REAL, FP8), (*leading, "heads", "dim"))
         expect("latent", latent, REAL if q.dtype == FP8 else (q.dtype,), (*q.shape[:-2], "latent_dim"))
         expect("k_pe", self.k_pe, (latent.dtype,), (*q.shape[:-2], "rope_dim"))
+        if q.shape[-2] == 0:
+            raise ValueError(f"q must have at least one head, got shape {list(q.shape)}")
         if self.rope_dim >= q.shape[-1]:
             raise ValueError(f"q has head size {q.shape[-1]}, but needs more than k_pe's {self.rope_dim}")
         if isinstance(self.up_projection, Tensor):
@@ -111,8 +114,7 @@ class PrefillProblem(NamedTuple):
         elif not callable(self.up_projection):
             kind = type(self.up_projection).__name__
             raise TypeError(f"up_projection must be a tensor or a function, not {kind}")
-        if self.scale is None:
-            raise TypeError("scale must be a number, not None")
+        check_scale(self.scale)
         if self.return_softmax not in (None, "lse", "stats"):
             raise ValueError(f"return_softmax must be 'lse', 'stats' or None, got {self.return_softmax!r}")
         for name in ("k_scale", "v_scale"):

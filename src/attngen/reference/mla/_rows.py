@@ -33,7 +33,7 @@ def check_cache(name: str, cache: Tensor, dtype: torch.dtype, width: int, *, fla
 def check_format(cache: Tensor, cache_scale: Tensor | None, latent_dim: int, rope_dim: int) -> None:
     if cache.dtype == PACKED and (latent_dim, rope_dim) != (PACKED_LATENT, PACKED_ROPE):
         raise ValueError(f"cache is packed, and so needs widths of 512 + 64, got {latent_dim} + {rope_dim}")
-    expect("cache_scale", cache_scale, (torch.float32,), (), (1,))
+    expect("cache_scale", cache_scale, (torch.float32,), (), (1,), (1, 1))
     if cache_scale is not None and cache.dtype != FP8:
         raise ValueError(f"cache_scale needs a cache of {FP8}, got {cache.dtype}")
 
@@ -41,7 +41,7 @@ def check_format(cache: Tensor, cache_scale: Tensor | None, latent_dim: int, rop
 def encode_rows(real: Tensor, dtype: torch.dtype, scale: Tensor | None = None) -> Tensor:
     """What a cache of `dtype` stores for the rows [..., width]."""
     if dtype != PACKED:
-        return quantize_fp8(real, scale) if dtype == FP8 else real.to(dtype)
+        return quantize_fp8(real, _scalar(scale)) if dtype == FP8 else real.to(dtype)
     groups = torch.unflatten(real[..., :PACKED_LATENT].float(), -1, (PACKED_LATENT // _GROUP, _GROUP))
     largest = groups.abs().nan_to_num(0, torch.inf).amax(-1, keepdim=True).clamp(min=_SMALLEST_RANGE)
     scales = _next_power_of_two(largest * (1 / torch.finfo(FP8).max))
@@ -53,7 +53,7 @@ def decode_rows(stored: Tensor, scale: Tensor | None = None, dtype: torch.dtype 
     """The real values of a cache's rows."""
     wide = torch.promote_types(dtype, torch.float32)
     if stored.dtype != PACKED:
-        return dequantize(stored, scale, None, wide).to(dtype)
+        return dequantize(stored, _scalar(scale), None, wide).to(dtype)
     codes, scales, k_pe = (
         part.contiguous() for part in stored.tensor_split([PACKED_LATENT, _SCALES_END], -1)
     )
@@ -71,6 +71,10 @@ def read_slots(cache: Tensor, slots: Tensor, scale: Tensor | None, dtype: torch.
         require_positive("cache_scale", scale)
     place = (slots,) if cache.ndim == 3 else (slots // cache.shape[1], slots % cache.shape[1])
     return decode_rows(as_bytes(cache)[place][:, 0].view(cache.dtype), scale, dtype)
+
+
+def _scalar(scale: Tensor | None) -> Tensor | None:
+    return None if scale is None else scale.reshape(())
 
 
 def _next_power_of_two(values: Tensor) -> Tensor:
