@@ -61,7 +61,14 @@ CALLS = [
         | {"budget": 5, "max_prefix_tokens": 9, "return_softmax": "lse", "out": ones(3, 2, 128)},
     ),
 ]
-VALUE_ERRORS = ("must be in [", "offsets in", "rows of its own", "add up to", "but its request has")
+VALUE_ERRORS = (
+    "must be in [",
+    "needs to be at least",
+    "offsets in",
+    "rows of its own",
+    "add up to",
+    "but its request has",
+)
 
 
 @given(spoiled_calls(CALLS))
