@@ -21,6 +21,7 @@ struct Storage {
   Stage stages[Config::kKeyStages];
   float4 score_shares[kWarps][kKeys / 8][32];
   uint8_t present[Config::kKeyStages][kWarps];  // a bit for each of the keys that a warp loaded
+  Share share;                                  // for which there are no registers
 };
 
 // Streams one segment's keys through the stages. A `turn` counts tiles of kKeys keys from the request's
@@ -53,6 +54,8 @@ class KeyStream {
     start_next();
     return stage;
   }
+
+  DEVICE int required_keys() const { return params_.problem.required_keys({keys_.count, 0}); }
 
  private:
   static constexpr int kAhead = Config::kKeyStages - 1, kWarpKeys = kKeys / kWarps;
@@ -173,7 +176,6 @@ DEVICE void attend(const Params& params, Storage<Config>& storage, const Share& 
   const int warp = threadIdx.x / 32, band = warp / kBandWarps, first_row = share.first_row + 16 * band;
   const bool has_queries = problem.query(request, first_row).exists();
   const float to_log2 = scores_to_log2<Config>(problem);
-  const int required = problem.required_keys(segment.keys);
   bool is_bad = starts_bad<Config>(problem, segment.keys);
   Quarter<Config> quarter;
   OnlineSoftmax softmax;
@@ -190,7 +192,7 @@ DEVICE void attend(const Params& params, Storage<Config>& storage, const Share& 
     uint32_t present;
     const auto& keys = stream.take(turn, present);
     if (!has_queries) continue;
-    is_bad |= lacks_keys(present, required - turn * kKeys);
+    is_bad |= lacks_keys(present, stream.required_keys() - turn * kKeys);
     quarter.multiply_keys(keys, storage.score_shares[warp]);
     ptx::named_barrier_sync(1 + band, 32 * kBandWarps);
     float scores[kKeys / 2];
@@ -215,12 +217,16 @@ DEVICE void run(const Params& params) {
   static_assert(sizeof(Storage<Config>) <= Config::kSharedBytes);
   static_assert(Config::kKeys == kKeys && Config::kThreads == 32 * kWarps);
   static_assert(Config::kRows == 16 * kWarps / kBandWarps);
-  const Share share = find_share(params, Config::kRows);
+  auto& storage = ptx::shared_storage<Storage<Config>>();
+  const Share found = find_share(params, Config::kRows);
+  if (threadIdx.x == 0) storage.share = found;
+  __syncthreads();
+  const Share& share = storage.share;
   fill_skipped_rows<Config>(params, kWarps);
   NO_UNROLL
   for (int request = share.seek(params.problem, share.first_request); request < share.end_request;
        request = share.seek(params.problem, request + share.request_step)) {
-    attend(params, ptx::shared_storage<Storage<Config>>(), share, request);
+    attend(params, storage, share, request);
   }
 }
 
