@@ -90,7 +90,7 @@ def prefill(
     problem.check()
     k, v = _keys_and_values(problem, latent, k_pe)
     options: dict[str, Any] = problem.attention_options | {"backend": backend}
-    own = options | {"causal": True, "cu_seqlens_k": cu_seqlens_q}
+    own: dict[str, Any] = options | {"causal": True, "cu_seqlens_k": cu_seqlens_q}
     if (rounds := problem.rounds()) is not None:
         assert kv_lens is not None
         prefix_lens = measure_prefixes(kv_lens, cu_seqlens_q, latent, k, rounds)

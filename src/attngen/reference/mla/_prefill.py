@@ -158,7 +158,9 @@ class PrefillProblem(NamedTuple):
         limits = rounds.capacity, rounds.bound, rounds.covered
         lengths = prefix_lens(self.kv_lens, self.cu_seqlens_q, self.q.shape[-3], *limits)
         slots, _ = slots_in_range(self.cache, self.page_table, lengths)
-        prefixes = read_slots(self.cache, slots, self.cache_scale, rows.dtype).split(lengths.tolist())
+        prefixes = read_slots(self.cache, slots, self.cache_scale, rows.dtype).split_with_sizes(
+            lengths.tolist()
+        )
         firsts, counts = ragged_rows("cu_seqlens_q", offsets, len(rows))
         parts = [rows[:0]]
         for prefix, first, count in zip(prefixes, firsts.tolist(), counts.tolist(), strict=False):
@@ -169,9 +171,10 @@ class PrefillProblem(NamedTuple):
         if type(self.out) is not Tensor or torch.compiler.is_compiling():
             return
         # The search takes microseconds, and tensors of other storages need none.
+        storage = self.out.untyped_storage()
         given = {name: x for name, x in self._asdict().items() if name != "out" and type(x) is Tensor}
         require_apart(
-            "out", self.out, **{name: x for name, x in given.items() if torch._C._is_alias_of(x, self.out)}
+            "out", self.out, **{name: x for name, x in given.items() if x.untyped_storage() is storage}
         )
 
     def _check_prefix(self) -> None:
