@@ -6,6 +6,7 @@
 #include "mla/key_cursor.h"
 #include "mla/rows.cuh"
 #include "mla/schedule.cuh"
+#include "mla/skipped_rows.cuh"
 #include "ptx/barriers.cuh"
 #include "ptx/mma.cuh"
 
@@ -20,6 +21,7 @@ struct Storage {
   Stage stages[Config::kKeyStages];
   float4 score_shares[kWarps][kKeys / 8][32];
   uint8_t present[Config::kKeyStages][kWarps];  // a bit for each of the keys that a warp loaded
+  Share share;                                  // for which there are no registers
 };
 
 // Streams one segment's keys through the stages. A `turn` counts tiles of kKeys keys from the request's
@@ -52,6 +54,8 @@ class KeyStream {
     start_next();
     return stage;
   }
+
+  DEVICE int required_keys() const { return params_.problem.required_keys({keys_.count, 0}); }
 
  private:
   static constexpr int kAhead = Config::kKeyStages - 1, kWarpKeys = kKeys / kWarps;
@@ -172,8 +176,9 @@ DEVICE void attend(const Params& params, Storage<Config>& storage, const Share& 
   const int warp = threadIdx.x / 32, band = warp / kBandWarps, first_row = share.first_row + 16 * band;
   const bool has_queries = problem.query(request, first_row).exists();
   const float to_log2 = scores_to_log2<Config>(problem);
+  bool is_bad = starts_bad<Config>(problem, segment.keys);
   Quarter<Config> quarter;
-  OnlineSoftmax softmax;
+  OnlineSoftmax<Config::kDtype> softmax;
   int horizons[2];
   UNROLL
   for (int half = 0; half < 2; ++half) {
@@ -187,6 +192,7 @@ DEVICE void attend(const Params& params, Storage<Config>& storage, const Share& 
     uint32_t present;
     const auto& keys = stream.take(turn, present);
     if (!has_queries) continue;
+    is_bad |= lacks_keys(present, stream.required_keys() - turn * kKeys);
     quarter.multiply_keys(keys, storage.score_shares[warp]);
     ptx::named_barrier_sync(1 + band, 32 * kBandWarps);
     float scores[kKeys / 2];
@@ -198,14 +204,12 @@ DEVICE void attend(const Params& params, Storage<Config>& storage, const Share& 
     quarter.multiply_values(keys, scores);
   }
 
-  const auto row = [&](int half) { return first_row + fragment::row(ptx::lane(), half); };
-  const auto factor = [&](int half) {
-    const bool leads = quarter.index() == 0 && ptx::lane() % 4 == 0;
-    return end_row<Config>(params, request, segment.slot, row(half), softmax, half, leads);
-  };
+  const bool leads = quarter.index() == 0 && ptx::lane() % 4 == 0;
+  const float2 factors =
+      end_rows<Config>(params, request, segment.slot, first_row, ptx::lane(), softmax, is_bad, leads);
   constexpr int kChannels = Quarter<Config>::kValueChannels;
-  store_rows<Config>(params, request, segment.slot, first_row, ptx::lane(), quarter.output,
-                     {factor(0), factor(1)}, quarter.index() * kChannels, kChannels);
+  store_rows<Config>(params, request, segment.slot, first_row, ptx::lane(), quarter.output, factors,
+                     quarter.index() * kChannels, kChannels);
 }
 
 template <class Config>
@@ -213,11 +217,16 @@ DEVICE void run(const Params& params) {
   static_assert(sizeof(Storage<Config>) <= Config::kSharedBytes);
   static_assert(Config::kKeys == kKeys && Config::kThreads == 32 * kWarps);
   static_assert(Config::kRows == 16 * kWarps / kBandWarps);
-  const Share share = find_share(params, Config::kRows);
+  auto& storage = ptx::shared_storage<Storage<Config>>();
+  const Share found = find_share(params, Config::kRows);
+  if (threadIdx.x == 0) storage.share = found;
+  __syncthreads();
+  const Share& share = storage.share;
+  fill_skipped_rows<Config>(params, kWarps);
   NO_UNROLL
   for (int request = share.seek(params.problem, share.first_request); request < share.end_request;
        request = share.seek(params.problem, request + share.request_step)) {
-    attend(params, ptx::shared_storage<Storage<Config>>(), share, request);
+    attend(params, storage, share, request);
   }
 }
 

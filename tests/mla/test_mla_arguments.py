@@ -100,6 +100,8 @@ EVERYWHERE = [
         {"rope_dim": -64},
         {"cache": zeros(4, 16, 1, 512)},
         {"scale": 0.0},
+        {"scale": 1e39},
+        {"scale": 1e-50},
         {"sinks": floats(5)},
         {"out": zeros(3, 4, 576)},
         {"out": zeros(7, 4, 512)},
@@ -136,11 +138,20 @@ ON_A_GPU = [
     *faults([mla.load], {"out": shifted(5, 576)}, {"start": 2**31}),
 ]
 BAD_VALUES = [
-    *faults(WITH_PAGES, {"page_table": ints(2, 2) + 4}, {"kv_lens": ints(2) + 33}, {"kv_lens": ints(2) - 1}),
+    *faults(
+        [mla.decode],
+        {"max_seqlen_q": 2, "cu_seqlens_q": torch.tensor([0, 3, 4]).int(), "q": zeros(6, 4, 576)},
+        {"cu_seqlens_q": torch.tensor([0, 3, 7]).int(), "max_seqlen_q": 6, "q": zeros(6, 4, 576)},
+    ),
+    *faults(WITH_PAGES, {"page_table": ints(2, 2) + 4}, {"kv_lens": ints(2) + 33}),
     *faults(
         [mla.append], {"slot_mapping": ints(2, 3) + 64, "page_table": None, "kv_lens": None} | NO_ROTATION
     ),
-    *faults([mla.sparse], {"counts": ints(3) + 9}, {"counts": ints(3) - 1}),
+    *faults(
+        [mla.sparse],
+        {"counts": ints(3) + 9},
+    ),
+    *faults((*WITH_PAGES, mla.sparse), {"cache_scale": floats(1), "cache": zeros(4, 16, 1, 576, dtype=FP8)}),
 ]
 
 
@@ -158,6 +169,13 @@ def test_a_right_call_is_planned(explain, operation):
 def test_a_given_schedule_saves_its_launch(explain):
     without, given = (explain(mla.decode, **CALLS[mla.decode], schedule=x) for x in (None, ints(3)))
     assert [name for name in without if not name.startswith("mla_schedule")] == given != without
+
+
+def test_the_kernels_of_a_plan_do_not_depend_on_how_many_teams_fit(explain):
+    def planned(tokens):
+        return explain(mla.decode, **CALLS[mla.decode] | {"q": zeros(2, tokens, 64, 576)})
+
+    assert planned(1) == planned(70) != planned(81)
 
 
 def test_other_widths_are_refused_with_those_that_exist(explain):
