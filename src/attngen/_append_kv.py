@@ -120,33 +120,13 @@ def append_kv(
         raise ValueError("q_out needs q")
     cos, sin = (None, None) if rope is None else unpack_rope(rope)
     sections = NO_SECTIONS if mrope_sections is None else unpack_sections(mrope_sections)
-    arguments = _Arguments(
-        k,
-        v,
-        k_cache,
-        v_cache,
-        page_table,
-        kv_lens,
-        slot_mapping,
-        cu_seqlens_q,
-        q_lens,
-        kv_starts,
-        kept_tokens,
-        ring_size,
-        k_scale,
-        v_scale,
-        k_block_scales,
-        v_block_scales,
-        q,
-        q_out,
-        cos,
-        sin,
-        rope_interleaved,
-        positions,
-        *sections,
-        mrope_interleaved,
-    )
-    _APPEND_KV.run(arguments)
+    # fmt: off
+    _APPEND_KV.run((  # a plain tuple is quicker to make
+        k, v, k_cache, v_cache, page_table, kv_lens, slot_mapping, cu_seqlens_q, q_lens, kv_starts,
+        kept_tokens, ring_size, k_scale, v_scale, k_block_scales, v_block_scales, q, q_out, cos, sin,
+        rope_interleaved, positions, *sections, mrope_interleaved,
+    ))
+    # fmt: on
     return q_out
 
 

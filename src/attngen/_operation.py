@@ -60,7 +60,6 @@ class Operation(Generic[Arguments]):
         writes: Sequence[str],
         writes_caches: bool = False,
         on_cpu: Callable[[Arguments], object],
-        check_values: Callable[[Arguments], None] | None = None,
     ) -> None:
         types = {field: _SCHEMA_TYPES[hint] for field, hint in get_type_hints(arguments).items()}
         self._name, self._function_name = name, function or name

@@ -7,7 +7,8 @@ not. A marked function that another calls joins that one, and so returns before 
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import NamedTuple, ParamSpec, Protocol, TypeVar
 
@@ -91,6 +92,21 @@ def later(work: _Action, *written: Tensor, check: _Action | None = None) -> None
     else:
         on_gpu = check is not None and any(tensor.is_cuda for tensor in written)
         steps.append(_Later(work, check or _nothing, written, is_grad_enabled(), on_gpu))
+
+
+@contextmanager
+def reports_deferred(tensor: Tensor) -> Iterator[None]:
+    """For a call whose operations must run as they come, and in which only the last writes a caller's tensor.
+
+    An earlier call's report is raised now, and none between them.
+    """
+    if is_compiling() or type(tensor) is not Tensor or not tensor.is_cuda:
+        yield
+        return
+    if _endings.get() is None:  # else it is a part of a larger call, which has done so
+        _bad_values.check(wait=False)
+    with _bad_values.mode(Mode.DEFERS_BAD_VALUES):
+        yield
 
 
 def after_the_last_launch(action: _Action) -> None:

@@ -50,7 +50,7 @@ class OnlineSoftmax {
         for (int slot = 0; slot < kSize / 2; ++slot) {
           peak_[half] = fmaxf(peak_[half], scores[fragment::element(half, slot)]);
         }
-        stale |= !is_moderate(top_[half] * to_log2);
+        stale |= !is_moderate(offset_of(top_[half], to_log2));
       }
     }
     return exponentiate(scores, to_log2, stale);
@@ -63,7 +63,7 @@ class OnlineSoftmax {
     UNROLL
     for (int half = 0; half < 2; ++half) {
       peak_[half] = fmaxf(peak_[half], peaks[half]);
-      stale |= !is_moderate(top_[half] * to_log2);
+      stale |= !is_moderate(offset_of(top_[half], to_log2));
     }
     return exponentiate(scores, to_log2, stale);
   }
@@ -82,11 +82,10 @@ class OnlineSoftmax {
     float top = top_[half];
     factor = 1.f / (1 << kLift);
     if (true_maximum) {
-      const float offset = top * to_log2;
+      const float offset = offset_of(top, to_log2);
       top = ptx::quad_max(peak_[half]);
       // The weight that `update` gave the maximum, rounding included.
-      if (is_moderate(offset))
-        factor = ptx::rounded_reciprocal(ptx::exp2(fmaf(top, to_log2, -lifted(offset))));
+      if (is_moderate(offset)) factor = ptx::rounded_reciprocal(ptx::exp2(fmaf(top, to_log2, -offset)));
     }
     return {top * to_log2, sum(half) * factor};
   }
@@ -96,22 +95,24 @@ class OnlineSoftmax {
   // fp16 holds weights up to 2^15, and loses digits below 2^-14, where very many keys may lie.
   static constexpr int kLift = kDtype == Dtype::fp16 ? 7 : 0;
 
-  DEVICE static float lifted(float offset) { return kLift ? offset - kLift : offset; }
+  DEVICE static float offset_of(float top, float to_log2) {
+    return kLift ? fmaf(top, to_log2, -kLift) : top * to_log2;
+  }
 
   DEVICE static bool outgrew(float peak, float offset, float to_log2) {
-    return fmaf(peak, to_log2, -offset) > kSlack;
+    return fmaf(peak, to_log2, -offset) > kSlack + kLift;
   }
 
   template <int kSize>
   DEVICE bool exponentiate(float (&scores)[kSize], float to_log2, bool stale) {
-    float offset[] = {top_[0] * to_log2, top_[1] * to_log2};
+    float offset[] = {offset_of(top_[0], to_log2), offset_of(top_[1], to_log2)};
     UNROLL
     for (int half = 0; half < 2; ++half) stale |= outgrew(peak_[half], offset[half], to_log2);
     stale = __any_sync(ptx::kAllLanes, stale);
     if (stale) move_tops(scores, offset, to_log2);
     UNROLL
     for (int i = 0; i < kSize; ++i) {
-      scores[i] = ptx::exp2(fmaf(scores[i], to_log2, -lifted(offset[i / 2 % 2])));
+      scores[i] = ptx::exp2(fmaf(scores[i], to_log2, -offset[i / 2 % 2]));
       sum_[i / 2 % 2] += scores[i];
     }
     return stale;
@@ -130,9 +131,9 @@ class OnlineSoftmax {
       shrink_[half] = rebase(top_[half], top, to_log2);
       sum_[half] *= shrink_[half];
       top_[half] = top;
-      const bool moderate = is_moderate(top * to_log2);
-      high_enough &= moderate && top * to_log2 > -kSlack;
-      offset[half] = moderate ? top * to_log2 : 0.f;
+      const bool moderate = is_moderate(offset_of(top, to_log2));
+      high_enough &= moderate && offset_of(top, to_log2) > -kSlack - kLift;
+      offset[half] = moderate ? offset_of(top, to_log2) : -kLift;
       subtrahend[half] = moderate || top == ATTNGEN_MINUS_INFINITY ? 0.f : top;
     }
     goes_by_bits_ = may_go_by_bits_ && __all_sync(ptx::kAllLanes, high_enough);

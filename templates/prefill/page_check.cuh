@@ -17,7 +17,7 @@ DEVICE bool has_bad_page(const attention::Problem& problem, const attention::Seq
                      : by_key               ? keys.end - keys.first
                                             : problem.page_size.ceiling(keys.end - keys.first) + 1;
   bool is_bad = false;
-#pragma unroll 2
+  NO_UNROLL
   for (int probe = ptx::lane(); probe < probes; probe += 32) {
     const int column = lesser(probe * stride, keys.end - 1 - keys.first);
     is_bad |= attention::locate_key<Config>(problem, sequence, keys, column).template is_bad<Config>(problem);

@@ -12,6 +12,7 @@ from torch.nn.functional import pad
 
 from attngen import Mask, attention
 from attngen._checks import LARGEST_INT
+from attngen._mask import in_bits
 from attngen.integrations._spans import Spans
 
 
@@ -47,8 +48,7 @@ class Batched(NamedTuple):
     def attend(self, q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> Tensor:
         more = _on(q.device, kv_starts=self.kv_starts, kv_lens=self.kv_lens)
         if self.mask is not None:
-            blocks, block_size, bits = self.mask
-            more["mask"] = Mask(blocks.to(q.device), block_size, _bits(bits).to(q.device))
+            more["mask"] = self.mask._replace(**_on(q.device, blocks=self.mask.blocks, bits=self.mask.bits))
         out = attention(q, k, v, chunk_size=self.chunk_size, **self.reach.options(), **more, **options)
         assert isinstance(out, Tensor)
         return out
@@ -103,7 +103,7 @@ def fit(spans: Spans, reach: Reach) -> Layout | None:
 
 def packed(spans: Spans, parts: Iterable[Tensor]) -> Batched:
     """Serves any mask, given as the pieces of a bool tensor [batch, heads, queries, keys]."""
-    masks = [Mask.from_bool(part) for part in parts]
+    masks = [in_bits(part) for part in parts]
     blocks, bits = torch.cat([m.blocks for m in masks], 2), torch.cat([_bits(m.bits) for m in masks], 2)
     return Batched(Reach(), kv_lens=spans.stop.amax(1).int(), mask=Mask(blocks, masks[0].block_size, bits))
 
@@ -111,7 +111,7 @@ def packed(spans: Spans, parts: Iterable[Tensor]) -> Batched:
 def causal(spans: Spans, real: Tensor | None) -> Batched:
     """A causal mask over the `real` keys [batch, keys], which takes one row of bits for all queries."""
     lengths = (spans.own[:, -1] + 1).clamp(0, spans.keys).int()
-    mask = None if real is None else Mask.from_bool(real[:, None, None])
+    mask = None if real is None else in_bits(real[:, None, None])
     return Batched(Reach(right=0), kv_lens=lengths, mask=mask)
 
 
@@ -165,7 +165,7 @@ def _both(mask: Mask, other: Mask) -> Mask:
 
 
 def _bits(bits: Tensor | None) -> Tensor:
-    assert bits is not None  # as Mask.from_bool made them
+    assert bits is not None  # as in_bits made them
     return bits
 
 

@@ -11,6 +11,7 @@ from attngen._attention_options import Backend, Softmax
 from attngen._attention_outputs import Result
 from attngen._checks import REAL, expect
 from attngen._merge import merge
+from attngen._several_launches import reports_deferred
 from attngen.mla._cache import load
 from attngen.mla._prefix import measure_prefixes
 from attngen.reference._quantize import FP8
@@ -88,6 +89,13 @@ def prefill(
     )
     # fmt: on
     problem.check()
+    with reports_deferred(q):
+        return _prefill(problem, backend)
+
+
+def _prefill(problem: PrefillProblem, backend: Backend | None) -> Result:
+    q, latent, k_pe, out = problem.q, problem.latent, problem.k_pe, problem.out
+    cu_seqlens_q, kv_lens, return_softmax = problem.cu_seqlens_q, problem.kv_lens, problem.return_softmax
     k, v = _keys_and_values(problem, latent, k_pe)
     options: dict[str, Any] = problem.attention_options | {"backend": backend}
     own: dict[str, Any] = options | {"causal": True, "cu_seqlens_k": cu_seqlens_q}
