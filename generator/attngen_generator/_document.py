@@ -5,19 +5,23 @@ that a value belongs to decides what it means.
 """
 
 import codecs
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import yaml
 
 from attngen_generator._axes import normalized
 from attngen_generator._errors import UserError, quote, suggest
 
+# These hold with aliases expanded.
 MAX_BYTES = 256 * 1024
-MAX_NODES = 50_000  # with aliases expanded
+MAX_NODES = 50_000
 MAX_DEPTH = 20
+
+_NO_CHARACTER = re.compile("[\0\ud800-\udfff]")  # which only an escape in quotes can spell
 
 # By what the parser's complaint holds.
 _HINTS = {
@@ -90,7 +94,7 @@ def _read_text(path: Path) -> str:
     except OSError as error:
         raise UserError(f"{path}: cannot be read: {error.strerror}.") from None
     if len(data) > MAX_BYTES:
-        raise UserError(f"{path}: is larger than {MAX_BYTES // 1024} KB, the most for a spec.")
+        raise UserError(f"{path}: is larger than {MAX_BYTES // 1024} KB, the most for such a file.")
     is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
         text = data.decode("utf-16" if is_utf16 else "utf-8-sig")
@@ -113,14 +117,21 @@ def _parse(path: Path, text: str) -> Any:
         raise UserError(f"{path}:{line}: holds a control character. Save the file as UTF-8 text.") from None
 
 
+class _Anchor(NamedTuple):
+    node: Any
+    nodes: int
+    bytes: int
+    depth: int  # of the levels below it
+
+
 class _Builder:
     """Works from the parser's events, so as to stop runaway aliases and nesting before they grow."""
 
     def __init__(self, path: Path, text: str) -> None:
         self._path = path
-        self._events = yaml.parse(text, Loader=yaml.SafeLoader)
-        self._anchors: dict[str, tuple[Any, int]] = {}
-        self._nodes = 0
+        self._events = self._parse(text)
+        self._anchors: dict[str, _Anchor] = {}
+        self._nodes = self._bytes = 0
 
     def document(self) -> Any:
         roots = [self._node(event, 0) for event in self._events if isinstance(event, yaml.NodeEvent)]
@@ -133,30 +144,56 @@ class _Builder:
 
     def _node(self, event: Any, depth: int) -> Any:
         where = f"{self._path}:{event.start_mark.line + 1}"
-        nodes_before = self._nodes
-        self._nodes += 1
-        if depth > MAX_DEPTH or self._nodes > MAX_NODES:
-            raise UserError(f"{where}: a spec has at most {MAX_NODES:,} values and {MAX_DEPTH} levels.")
-        node: Any
+        nodes_before, bytes_before = self._nodes, self._bytes
         if isinstance(event, yaml.AliasEvent):
             if event.anchor not in self._anchors:
                 raise UserError(f"{where}: *{event.anchor} names no finished anchor. Define it further up.")
-            node, size = self._anchors[event.anchor]
-            self._nodes += size
-            return node
+            anchor = self._anchors[event.anchor]
+            self._count(where, anchor.nodes, anchor.bytes, depth + anchor.depth)
+            return anchor.node
+        self._count(where, 1, 0, depth)
+        node: Any
         if isinstance(event, yaml.ScalarEvent):
+            if escape := _NO_CHARACTER.search(event.value):
+                raise UserError(f"{where}: the escape {quote(escape[0])} is no character. Remove it.")
+            self._count(where, 0, len(event.value.encode()), depth)
             node = _located(Text(event.value), where)
         elif isinstance(event, yaml.SequenceStartEvent):
             node = _located(Items(self._children(depth)), where)
         else:
             node = _located(_pair_up(list(self._children(depth))), where)
         if event.anchor:
-            self._anchors[event.anchor] = node, self._nodes - nodes_before
+            size = self._nodes - nodes_before, self._bytes - bytes_before
+            self._anchors[event.anchor] = _Anchor(node, *size, _depth_below(node))
         return node
+
+    def _count(self, where: str, nodes: int, size: int, depth: int) -> None:
+        self._nodes += nodes
+        self._bytes += size
+        if self._bytes > MAX_BYTES or self._nodes > MAX_NODES or depth > MAX_DEPTH:
+            raise UserError(
+                f"{where}: with its aliases expanded, a file has at most {MAX_BYTES // 1024} KB, "
+                f"{MAX_NODES:,} values and {MAX_DEPTH} levels."
+            )
+
+    def _parse(self, text: str) -> Iterator[Any]:
+        loader = yaml.SafeLoader(text)
+        try:
+            while loader.check_event():
+                yield loader.get_event()  # type: ignore[no-untyped-call]
+        except (ValueError, OverflowError):  # as from "\U00110000"
+            raise UserError(
+                f"{self._path}:{loader.line + 1}: an escape or a number is out of range."
+            ) from None
 
     def _children(self, depth: int) -> Iterator[Any]:
         while not isinstance(event := next(self._events), yaml.CollectionEndEvent):
             yield self._node(event, depth + 1)
+
+
+def _depth_below(node: Any) -> int:
+    children = node.values() if isinstance(node, Fields) else node if isinstance(node, Items) else ()
+    return max((1 + _depth_below(child) for child in children), default=0)
 
 
 def _pair_up(children: list[Any]) -> Fields:

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -85,6 +86,7 @@ class _Reader:
         self.tuning: dict[str, table.Row] = {}
         self._schema = _schema.spec(families_with(["a name under 'variants'"]).values())
         self._files = 0
+        self._read_table = cache(table.read)  # an alias can name one table thousands of times
 
     def read(self, path: Path, extenders: tuple[Path, ...]) -> _File:
         self._files += 1
@@ -92,7 +94,7 @@ class _Reader:
         bases = [self._read_base(name, (*extenders, path)) for name in as_list(document.get("extend", []))]
         for name in as_list(document.get("tuning", [])):  # after the bases', which these rows replace
             with blaming(name):
-                self.tuning |= table.read(path.parent / os.path.expanduser(name))  # noqa: PTH111
+                self.tuning |= self._read_table(path.parent / os.path.expanduser(name))  # noqa: PTH111
         for name, fields in document.get("variants", {}).items():
             definition = read_definition(name, fields)
             if self.definitions.setdefault(definition.name, definition) != definition:
@@ -128,19 +130,20 @@ def _resolve(file: _File, families: Mapping[str, Family]) -> Spec:
 def _read_section(section: Any, family: Family, inherited: list[Entry]) -> list[Entry]:
     nodes = as_list(section)
     entries = inherited + [
-        _amend(Entry(_read_matrix(node["matrix"], family)), node, family)
+        _amended(Entry(_read_matrix(node["matrix"], family)), _read_amendment(node, family))
         for node in nodes
         if "matrix" in node
     ]
+    _check_size(entries, section)
     # An entry without a matrix amends all the others, the inherited ones too.
     for node in nodes:
         if "matrix" not in node:
             if not entries:
                 raise fault(node, f"'matrix' is missing. Add one, or extend a spec that has {family.name}.")
-            entries = [_amend(entry, node, family) for entry in entries]
+            amendment = _read_amendment(node, family)
+            entries = [_amended(entry, amendment) for entry in entries]
             _check_size(entries, node)
         _check_points(node, family, entries)
-    _check_size(entries, section)
     return entries
 
 
@@ -150,7 +153,8 @@ def _read_matrix(node: Fields, family: Family) -> Box:
     )
 
 
-def _amend(entry: Entry, node: Any, family: Family) -> Entry:
+def _read_amendment(node: Any, family: Family) -> Entry:
+    """All of an entry but its matrix."""
     excludes = [
         Rule(f"{' '.join(item['why'].split())} ({item.where})", read_condition(item["when"], family.axis))
         for item in as_list(node.get("exclude", []))
@@ -158,11 +162,15 @@ def _amend(entry: Entry, node: Any, family: Family) -> Entry:
     items = as_list(node.get("specialize", []))
     points = [read_condition(item, family.axis) for item in items if isinstance(item, Fields)]
     axes = [name for item in items if isinstance(item, _document.Text) for name in _read_axes(item, family)]
+    return Entry({}, tuple(excludes), frozenset(axes), tuple(points))
+
+
+def _amended(entry: Entry, amendment: Entry) -> Entry:
     return replace(
         entry,
-        excludes=(*entry.excludes, *excludes),
-        specialized_axes=entry.specialized_axes.union(axes),
-        points=(*entry.points, *points),
+        excludes=entry.excludes + amendment.excludes,
+        specialized_axes=entry.specialized_axes | amendment.specialized_axes,
+        points=entry.points + amendment.points,
     )
 
 

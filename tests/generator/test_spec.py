@@ -9,10 +9,11 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
-from attngen_generator import _spec
+from attngen_generator import _document, _schema, _spec
 from attngen_generator._axes import HeadDim
 from attngen_generator._errors import UserError
 from attngen_generator._families import families
+from attngen_generator._tuning import table
 
 PREFILL = families()["prefill"]
 EXAMPLE = (Path(__file__).parent / "example.yaml").read_text()
@@ -112,6 +113,10 @@ def test_ways_of_saving_one_spec(load, saved):
         ("version: 1\nprefill: &a [*a]", 2, "names no finished anchor"),
         (f"```yaml\n{EXAMPLE}```", 1, "Remove Markdown's"),
         ("version: 1\n# \x00", 2, "control character"),
+        *(
+            (EXAMPLE.replace("no model of ours needs it", f'"a{escape}b"'), 12, "escape")
+            for escape in (r"\ud800", r"\0", r"\U00110000", r"\UFFFFFFFF")
+        ),
         (b"version: 1\n# caf\xe9", 2, "not UTF-8"),
     ],
     ids=lambda value: value if isinstance(value, str) and "\n" not in value else "",
@@ -135,6 +140,44 @@ def test_oversized_specs_are_refused_quickly(load, text, message):
     start = time.process_time()
     with pytest.raises(UserError, match=message):
         load(text)
+    assert time.process_time() - start < 3
+
+
+CHAIN = "".join(f"- &a{i + 1} {'[' * 15}*a{i}{']' * 15}\n" for i in range(70))
+
+
+@pytest.mark.parametrize(
+    "read",
+    [_spec.load, table.read, lambda path: _document.read(path, _schema.tile_table([], ["rows"]))],
+    ids=["spec", "tuning table", "tile table"],
+)
+@pytest.mark.parametrize(
+    "text",
+    [
+        f"version: 1\nextend: [&a {'x' * 150_000}{',*a' * 20_000}]",
+        f"- &a0 x\n{CHAIN}",
+        f"- &a [{'x,' * 30_000}]\n- *a",
+    ],
+    ids=["bytes", "levels", "values"],
+)
+def test_limits_hold_with_aliases_expanded(tmp_path, read, text):
+    (tmp_path / "file.yaml").write_text(text)
+    with pytest.raises(UserError, match=r"file\.yaml:\d+: with its aliases expanded, a file has at most"):
+        read(tmp_path / "file.yaml")
+
+
+def test_merges_add_no_level(load):
+    entries = "".join(f"- matrix: &m{i + 1} {{<<: *m{i}}}\n" for i in range(30))
+    assert (
+        len(load(f"version: 1\nprefill:\n- matrix: &m0 {{dtype: bf16, head_dim: 64}}\n{entries}")[PREFILL])
+        == 31
+    )
+
+
+def test_a_table_that_is_named_again_and_again_is_read_once(load, tmp_path):
+    table.write({f"k{i}": table.Row({"keys": 1}) for i in range(300)}, tmp_path / "tuning.yaml")
+    start = time.process_time()
+    assert len(load(f"{EXAMPLE}tuning: [&t {tmp_path}/tuning.yaml{',*t' * 1000}]").tuning) == 300
     assert time.process_time() - start < 3
 
 
