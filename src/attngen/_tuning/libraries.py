@@ -14,6 +14,7 @@ def use(library: str, name: str) -> Kernel:
     """Sends attention calls to the library from now on, and returns its entry for this kernel."""
     os.environ["ATTNGEN_LIBRARY"] = library
     _library.load.cache_clear()
+    _library.function.cache_clear()
     for operation in vars(_attention_operation).values():
         if isinstance(operation, Operation):
             operation._function = None
