@@ -9,6 +9,7 @@ from typing import Any
 import click
 
 from attngen_generator import (
+    _admission,
     _build,
     _editor_schema,
     _explain,
@@ -33,8 +34,8 @@ from attngen_generator._options import (
     selection_options,
     timeout_option,
 )
+from attngen_generator._release import release
 from attngen_generator._tuning.command import tune
-from attngen_generator._version import __version__
 
 __all__ = ["main"]
 
@@ -62,8 +63,11 @@ class _Commands(click.Group):
             return super().invoke(ctx)
         except BrokenPipeError:
             raise
-        except (UserError, OSError) as error:
+        except UserError as error:
             raise click.ClickException(str(error)) from None
+        except OSError as error:
+            message = f"{error.filename}: {error.strerror}." if error.filename else str(error)
+            raise click.ClickException(message) from None
 
     def format_epilog(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         records = [option.get_help_record(ctx) for option in self.commands["build"].params]
@@ -83,7 +87,7 @@ def _repeat_list_options(args: list[str]) -> list[str]:
 
 
 @click.group("gen-kernels", cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
-@click.version_option(__version__)
+@click.version_option(release.__version__)
 def main() -> None:
     """Turn a YAML matrix of attention variants into a CUDA library. The default command is build."""
 
@@ -124,8 +128,9 @@ def _build_command(
     else:
         limits = _build.Limits(jobs or _machine.job_count(), max_size, strict)
         _build.build(plan, out, _tools.find(nvcc, plan.sms), limits)
-        if out == _paths.default_out() and _paths.is_prebuilt(_paths.library_in_use()):
+        if out == _paths.default_out() and release.is_prebuilt(_paths.library_in_use()):
             console.print("Warning: `import attngen` prefers the installed attngen-kernels. Uninstall that.")
+        _admission.admit_gated_kernels(out)
 
 
 @main.command("plan")

@@ -1,26 +1,17 @@
-"""Builds a plan into an output folder, where a good library is only ever replaced by another.
-
-manifest.json, lib/ and include/ are the library. work/ holds the sources, the cubins and CMake's files.
-"""
+"""Builds a plan into an output folder, where a good library is only ever replaced by another."""
 
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from filelock import FileLock, Timeout
-
-from attngen_generator import _c_package, _cmake, _cubins, _files, _manifest, _record, _sources
+from attngen_generator import _c_package, _cmake, _cubins, _files, _manifest, _output, _sources
 from attngen_generator._console import console, counted
 from attngen_generator._errors import UserError
 from attngen_generator._manifest import Json
 from attngen_generator._plan import Plan
+from attngen_generator._release import release
 from attngen_generator._tools import Tools
-from attngen_generator._version import __version__
-
-_MARKER = "made-by-gen-kernels"
-_BINARY_NAMES = {"library": "libattngen", "binding": "libattngen_ffi"}
 
 
 @dataclass(frozen=True)
@@ -31,7 +22,7 @@ class Limits:
 
 
 def generate(plan: Plan, out: Path) -> Path:
-    with _locked(out) as work:
+    with _output.locked(out) as work:
         _files.mirror(_sources.render(plan).files, work / "sources")
     return work / "sources"
 
@@ -39,64 +30,30 @@ def generate(plan: Plan, out: Path) -> Path:
 def build(plan: Plan, out: Path, tools: Tools, limits: Limits) -> None:
     sources = _sources.render(plan)
     manifest = _describe(plan, sources, tools)
-    with _locked(out) as work:
+    for_c = _c_package.files(sources.files)
+    _output.refuse_foreign(out, for_c)  # before the wait, and again when publishing
+    with _output.locked(out) as work:
         with suppress(UserError):
-            if (published := _manifest.read(out)).get("id") == manifest["id"]:
+            if (published := _manifest.read(out))["id"] == manifest["id"]:
                 manifest = published
-        if "library" in manifest:
-            _check(manifest, limits)
-            _c_package.publish(sources.files, out)
-            console.print(f"Nothing to compile: the library in {out} is up to date.")
-            return
-        binaries = _compile(manifest, sources, work, tools, limits.jobs)
+        built = None if "library" in manifest else _compile(manifest, sources, work, tools, limits.jobs)
         _check(manifest, limits)
-        _c_package.publish(sources.files, out)
-        _publish(manifest, binaries, out)
-    console.print(f"Built {out} ({manifest['library']['bytes'] / 1e6:.1f} MB).")
-
-
-@contextmanager
-def _locked(out: Path) -> Iterator[Path]:
-    """Yields the work folder. The system drops the lock when its holder dies."""
-    work = out.resolve() / "work"
-    if set('"\\;$#|\n').intersection(str(work)):
-        raise UserError(f'CMake cannot build in {work}. Give --out a path with none of " \\ ; $ # |')
-    _refuse_foreign(out, work)
-    work.mkdir(parents=True, exist_ok=True)
-    (work / _MARKER).touch()
-    lock = FileLock(work / "lock")
-    try:
-        lock.acquire(blocking=False)
-    except Timeout:
-        console.print(f"Waiting for another build in {out}.")
-        lock.acquire()
-    try:
-        yield work
-    finally:
-        lock.release()
-
-
-def _refuse_foreign(out: Path, work: Path) -> None:
-    """A build overwrites and deletes files under these names, so they must not be someone else's."""
-    manifest = out / _manifest.FILE_NAME
-    foreign = [manifest] if manifest.exists() and not any(out.glob("lib/libattngen*")) else []
-    foreign += [work] if any(work.glob("*")) else []
-    # Looked for last, since a racing build makes the marker before all else.
-    if foreign and not (work / _MARKER).exists():
-        raise UserError(f"{foreign[0]} was not made by gen-kernels. Give --out another folder.")
+        _output.publish(out, release.sealed(manifest), for_c, built)
+    if built:
+        console.print(f"Built {out} ({manifest['library']['bytes'] / 1e6:.1f} MB).")
+    else:
+        console.print(f"Nothing to compile: the library in {out} is up to date.")
 
 
 def _describe(plan: Plan, sources: _sources.Sources, tools: Tools) -> Json:
     """The manifest, less what only compiling can tell."""
     description = {
-        "version": _manifest.VERSION,
-        "generator": __version__,
+        "version": release.FORMAT,
+        "interface": release.interface_of(sources.files),
+        "generator": release.__version__,
         "nvcc": ".".join(map(str, tools.nvcc.release)),
         "sms": plan.sms,
-        "families": {
-            name: {"axes": {axis.name: axis.values for axis in family.listed_axes}}
-            for name, family in plan.every_family.items()
-        },
+        "families": {name: _manifest.describe_family(f) for name, f in plan.every_family.items()},
         "variants": {name: definition.stored for name, definition in plan.definitions.items()},
         "kernels": [
             _manifest.describe_kernel(kernel, reached)
@@ -129,7 +86,7 @@ def _compile(manifest: Json, sources: _sources.Sources, work: Path, tools: Tools
             stack_bytes=used.stack_bytes,
             serialized_wgmma=used.serialized_wgmma,
         )
-    for role, name in _BINARY_NAMES.items():
+    for role, name in _output.BINARY_NAMES.items():
         path = f"lib/{name}-{manifest['id']}.so"
         built = work / "cmake" / path
         manifest[role] = {"path": path, "sha256": _manifest.sha256(built), "bytes": built.stat().st_size}
@@ -151,16 +108,3 @@ def _check(manifest: Json, limits: Limits) -> None:
             f"The library takes {megabytes:.1f} MB, and --max-size is {limits.max_megabytes:g}. "
             "Raise it, specialise less, or build a part with --sm or --only."
         )
-
-
-def _publish(manifest: Json, binaries: Path, out: Path) -> None:
-    """New binaries have new names, so replacing the manifest switches to both at once."""
-    (out / "lib").mkdir(exist_ok=True)
-    paths = [manifest[role]["path"] for role in _BINARY_NAMES]
-    for path in paths:
-        _files.write_atomically(out / path, (binaries / path).read_bytes(), mode=0o777)
-    _files.write_atomically(out / _manifest.FILE_NAME, json.dumps(manifest, indent=1).encode())
-    for name in _BINARY_NAMES.values():
-        for pattern in (f"lib/{name}-*.so", f"lib/{name}-*.so{_record.SUFFIX}", f"lib/.{name}-*.partial"):
-            for old in set(out.glob(pattern)) - {out / path for path in (*paths, _record.name_in(manifest))}:
-                old.unlink()

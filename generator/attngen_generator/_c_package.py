@@ -3,8 +3,6 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-from attngen_generator import _files
-
 # Each file's place in a library folder, and among the sources.
 FILES = {
     "include/attngen.h": "include/attngen.h",
@@ -20,11 +18,7 @@ def published(out: Path) -> list[str]:
     return [name for name in FILES if (out / name).is_file()] + family_headers
 
 
-def publish(sources: Mapping[str, bytes], out: Path) -> None:
-    """Writes the files that differ, so that programs are not recompiled for nothing."""
+def files(sources: Mapping[str, bytes]) -> dict[str, bytes]:
+    """Those that a library built from these sources should have."""
     family_headers = {name: name for name in sources if name.startswith(f"{_FAMILY_HEADERS}/")}
-    for name, source in (FILES | family_headers).items():
-        path = out / name
-        if not path.is_file() or path.read_bytes() != sources[source]:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            _files.write_atomically(path, sources[source])
+    return {name: sources[source] for name, source in (FILES | family_headers).items()}

@@ -1,6 +1,7 @@
 """Runs CMake and Ninja in a build folder that is trusted only while it is as they left it."""
 
 import ctypes
+import errno
 import os
 import re
 import shutil
@@ -10,7 +11,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from attngen_generator import _paths
+from attngen_generator import _files, _output, _paths
 from attngen_generator._console import console, progress
 from attngen_generator._errors import UserError
 from attngen_generator._sources import digest
@@ -18,6 +19,7 @@ from attngen_generator._tools import NVCC_FLAG_VARIABLES, Tools
 
 _PR_SET_PDEATHSIG = 1
 _STEP = re.compile(r"\[(\d+)/(\d+)\] (.*)")
+_STATE_FILES = ("CMakeCache.txt", "build.ninja", "cmake_install.cmake", ".ninja_deps", ".ninja_log")
 
 
 def build(tools: Tools, sources: Path, folder: Path, options: Mapping[str, object], jobs: int) -> None:
@@ -32,18 +34,21 @@ def build(tools: Tools, sources: Path, folder: Path, options: Mapping[str, objec
     }
     configure: list[str | Path] = [tools.cmake, "-S", sources, "-B", folder, "-G", "Ninja"]
     configure += (f"-D{name}={value}" for name, value in definitions.items())
+    log: list[str] = []
     with _sealed(folder, repr((tools.host_settings, sources, tools.cmake))):
-        log: list[str] = []
         if not _run(configure, folder, log.append):
+            _refuse_if_disk_is_full(folder, log)
             raise UserError("CMake could not set up the build:\n" + "\n".join(log))
         for earlier in folder.glob("lib/*"):
-            earlier.unlink()
+            if _output.is_binary(f"lib/{earlier.name}"):
+                earlier.unlink()
         with progress() as show_step:
 
             def show(line: str) -> None:
                 if step := _STEP.match(line):
                     show_step(int(step[1]), int(step[2]), step[3].rpartition(".dir/")[2])
                 elif line and not line.startswith(("ninja: ", "cd ")):
+                    log.append(line)
                     console.print(
                         line.replace(f"{sources}/generated", "generated").replace(
                             str(sources), str(_paths.TEMPLATES)
@@ -52,9 +57,17 @@ def build(tools: Tools, sources: Path, folder: Path, options: Mapping[str, objec
 
             succeeded = _run([tools.ninja, "-j", str(jobs)], folder, show)
     if not succeeded:
+        _refuse_if_disk_is_full(folder, log)
         raise UserError(
             f"The build failed, as shown above, and changed no library. Its sources are in {sources}."
         )
+
+
+def _refuse_if_disk_is_full(folder: Path, log: list[str]) -> None:
+    """The compilers clean up after themselves, so by now there may be room again."""
+    for cause in map(os.strerror, (errno.ENOSPC, errno.EDQUOT)):
+        if any(cause in line for line in log):
+            raise UserError(f"{cause}, in {folder} or the temporary folder. Make room, and build again.")
 
 
 @contextmanager
@@ -62,11 +75,12 @@ def _sealed(folder: Path, settings: str) -> Iterator[None]:
     """Starts afresh after a kill, damage or a change of compiler. The cubins lie elsewhere, and survive."""
     seal = folder.with_suffix(".seal")
     if not seal.exists() or seal.read_bytes() != _fingerprint(folder, settings):
-        shutil.rmtree(folder, ignore_errors=True)
+        shutil.rmtree(folder / "CMakeFiles", ignore_errors=True)
+        _files.remove(folder, _STATE_FILES)
     seal.unlink(missing_ok=True)
     folder.mkdir(exist_ok=True)
     yield
-    seal.write_bytes(_fingerprint(folder, settings))
+    _files.write_atomically(seal, _fingerprint(folder, settings))
 
 
 def _fingerprint(folder: Path, settings: str) -> bytes:

@@ -3,12 +3,13 @@
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from attngen_generator import _regions
+from attngen_generator import _manifest, _regions
 from attngen_generator._axes import SM, Axis, HeadDim, Value, Variant, spell
 from attngen_generator._errors import UserError, quote, suggest
 from attngen_generator._families import families
 from attngen_generator._family import Family
 from attngen_generator._manifest import Json
+from attngen_generator._release import release
 from attngen_generator._selection import default_sms, read_assignments
 from attngen_generator._table import Answer, Table
 from attngen_generator._variants.axis import families_with
@@ -20,14 +21,15 @@ def explain(folder: Path, words: Sequence[str], backend: str) -> Answer:
     names = Axis("family", tuple(families()))
     name = str(_one_value(names, texts.pop("family", ["prefill"])))
     table = Table(folder)
-    family = families_with(table.manifest.get("variants", ()))[name]
+    family = families_with(table.manifest["variants"])[name]
+    if table.manifest["families"].get(name) != _manifest.describe_family(family):
+        raise UserError(str(release.of_another_interface(folder, table.manifest)))
     variant = _read_variant(family, texts, table.manifest)
 
     heading = f"{family.name}: " + " ".join(f"{axis}={spell(value)}" for axis, value in variant.items())
     for rule in family.rules:
         if _regions.overlaps(_regions.box_of(variant), rule.when):
             return Answer(False, f"{heading}\nNo kernel can serve this call: {rule.why}.")
-    variant = _without_later_axes(family, variant, table.manifest)
     found, text = table.dispatch(family.name, variant, backend)
     lines = list(_reasons(family, text, variant, table.manifest["kernels"])) if found else [text]
     with table.as_if_verified():
@@ -55,18 +57,6 @@ def _read_variant(family: Family, texts: dict[str, list[str]], manifest: Json) -
             example = spell(axis.usual or axis.values[0])
             raise UserError(f"The call needs a {name}. Add one, such as {name}={example}.")
     return variant
-
-
-def _without_later_axes(family: Family, variant: Variant, manifest: Json) -> Variant:
-    """A library that was built before an axis existed serves that axis's default."""
-    known = manifest["families"].get(family.name, {}).get("axes", ())
-    later = [axis for axis in family.listed_axes if axis.name not in known]
-    for axis in later:
-        if variant[axis.name] not in axis.default:
-            raise UserError(
-                f"The library was built before {family.name} had {axis.name}. Run gen-kernels again."
-            )
-    return {name: value for name, value in variant.items() if family.axis[name] not in later}
 
 
 def _one_value(axis: Axis, texts: list[str]) -> Value:

@@ -4,12 +4,19 @@ import ctypes
 import math
 import os
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
 BYTES_PER_JOB = 1 << 30
 _CGROUP = Path("/sys/fs/cgroup")
 _COMPUTE_CAPABILITY_ATTRIBUTES = (75, 76)  # major and minor, from cuda.h
+
+
+class Card(NamedTuple):
+    ordinal: int
+    name: str
+    sm: int
 
 
 def job_count() -> int:
@@ -37,18 +44,24 @@ def _container_memory() -> float:
 
 
 def visible_sms() -> set[int]:
+    return {card.sm for card in visible_cards()}
+
+
+def visible_cards() -> list[Card]:
     """Asks the driver, which unlike nvidia-smi heeds CUDA_VISIBLE_DEVICES."""
     try:
         driver = ctypes.CDLL("libcuda.so.1")
     except OSError:
-        return set()
+        return []
     count, device, major, minor = (ctypes.c_int() for _ in range(4))
     if driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)):
-        return set()
-    sms = set()
+        return []
+    name = ctypes.create_string_buffer(256)
+    cards = []
     for ordinal in range(count.value):
         driver.cuDeviceGet(ctypes.byref(device), ordinal)
         for number, attribute in zip((major, minor), _COMPUTE_CAPABILITY_ATTRIBUTES, strict=True):
             driver.cuDeviceGetAttribute(ctypes.byref(number), attribute, device)
-        sms.add(10 * major.value + minor.value)
-    return sms
+        driver.cuDeviceGetName(name, len(name), device)
+        cards.append(Card(ordinal, name.value.decode(), 10 * major.value + minor.value))
+    return cards

@@ -1,27 +1,32 @@
 """manifest.json: the one file through which anything finds a built library, and learns what it holds."""
 
 import hashlib
-import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from attngen_generator import _paths, _regions
+from attngen_generator import _regions
 from attngen_generator._axes import HEAD_DIM, Value, Variant, to_json
 from attngen_generator._errors import UserError
 from attngen_generator._family import Family
 from attngen_generator._kernel import Kernel
 from attngen_generator._regions import Region
+from attngen_generator._release import release
 
-VERSION = 1
-FILE_NAME = "manifest.json"
-BINARIES = ("library", "binding")
+FILE_NAME = release.MANIFEST
+BINARIES = release.BINARIES
+# By which one is told from another program's file of that name.
+KEYS = frozenset(["id", "generator", "nvcc", "sms", "families", "variants", "kernels", *BINARIES])
 
 Json = dict[str, Any]
 
 
 def sha256(path: Path) -> str:
     return hashlib.sha256(path.read_bytes()).hexdigest()
+
+
+def describe_family(family: Family) -> Json:
+    return {"axes": {axis.name: list(axis.values) for axis in family.listed_axes}}
 
 
 def describe_kernel(kernel: Kernel, reached: Region) -> Json:
@@ -32,7 +37,7 @@ def describe_kernel(kernel: Kernel, reached: Region) -> Json:
         "name": kernel.name,
         "family": kernel.family.name,
         "backend": kernel.backend.name,
-        **({"gated": True} if kernel.backend.is_gated else {}),
+        "gated": kernel.backend.is_gated,
         "sm": kernel.sm,
         "tiles": dict(kernel.tiles),
         "serves": serves,
@@ -64,21 +69,12 @@ def _examples(family: Family, region: Region) -> Iterator[Variant]:
 
 
 def read(folder: Path) -> Json:
-    """The manifest of a library whose files are as they were built."""
-    path = folder / FILE_NAME
-    prebuilt = _paths.is_prebuilt(folder)
-    if not path.is_file() and not prebuilt:
+    """The manifest of a library that has this interface, and whose files are as they were built."""
+    if not (folder / FILE_NAME).is_file() and not release.is_prebuilt(folder):
         raise UserError(
             f"There is no library in {folder}. Build one with gen-kernels, or name another folder."
         )
     try:
-        manifest: Json = json.loads(path.read_bytes())
-        if manifest["version"] != VERSION:
-            raise UserError(f"{path} is from another release of attngen. Build it again, or upgrade attngen.")
-        intact = all(sha256(folder / manifest[name]["path"]) == manifest[name]["sha256"] for name in BINARIES)
-    except (OSError, ValueError, KeyError, TypeError):
-        intact = False
-    if not intact:
-        remedy = "Install its wheel again, with --force-reinstall," if prebuilt else "Run gen-kernels again"
-        raise UserError(f"The library in {folder} is damaged. {remedy} to mend it.")
-    return manifest
+        return release.read_manifest(folder)
+    except release.UnusableLibrary as error:
+        raise UserError(str(error)) from None

@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from attngen_generator import _selection
+from attngen_generator import _selection, _verify
 from attngen_generator._family import BACKENDS
 from attngen_generator._plan import Plan
 
@@ -27,9 +27,9 @@ device_option = click.option(
 timeout_option = click.option(
     "--timeout",
     type=click.FloatRange(0, 86_400, min_open=True),
-    default=60,
+    default=_verify.USUAL_SECONDS,
     metavar="SECONDS",
-    help="After which a kernel counts as hung. Default: 60.",
+    help=f"After which a kernel counts as hung. Default: {_verify.USUAL_SECONDS}.",
 )
 
 _SELECTION = [

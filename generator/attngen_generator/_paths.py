@@ -5,13 +5,14 @@ from collections.abc import Iterator
 from importlib.util import find_spec
 from pathlib import Path
 
+from attngen_generator._release import release
+
 _PACKAGE = Path(__file__).resolve().parent
 _DATA = _PACKAGE / "_data" if (_PACKAGE / "_data").is_dir() else _PACKAGE.parent.parent
 
 SPECS = _DATA / "specs"
 TEMPLATES = _DATA / "templates"
 CMAKE_PROJECT = _DATA / "build"
-PREBUILT_PACKAGE = "attngen_kernels"
 
 
 def default_out() -> Path:
@@ -26,15 +27,8 @@ def built_library() -> Path:
 
 def library_in_use() -> Path:
     """The folder that `import attngen` takes."""
-    prebuilt = () if os.environ.get("ATTNGEN_LIBRARY") else package_folders(PREBUILT_PACKAGE)
-    return next(filter(is_prebuilt, prebuilt), built_library())
-
-
-def is_prebuilt(library: Path) -> bool:
-    """An uninstalled package may leave an empty folder behind."""
-    return library.name == PREBUILT_PACKAGE and any(
-        (library / name).is_file() for name in ("__init__.py", "manifest.json")
-    )
+    prebuilt = () if os.environ.get("ATTNGEN_LIBRARY") else package_folders(release.PREBUILT_PACKAGE)
+    return next(filter(release.is_prebuilt, prebuilt), built_library())
 
 
 def package_folders(name: str) -> Iterator[Path]:

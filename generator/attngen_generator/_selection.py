@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from attngen_generator import _machine, _models, _spec
+from attngen_generator import _files, _machine, _models, _spec
 from attngen_generator._axes import SM, Axis, Value, normalized
 from attngen_generator._errors import UserError, quote, suggest
 from attngen_generator._family import Family
@@ -33,7 +33,7 @@ def chosen_spec(
         _models.write_spec(text, save_as)
     with TemporaryDirectory() as folder:
         derived = Path(folder, "models.yaml")
-        derived.write_text(text, encoding="utf-8")
+        _files.write_atomically(derived, text.encode())
         yield str(derived)
 
 

@@ -19,6 +19,8 @@ from attngen_generator._manifest import Json
 
 JSON_VERSION = 1
 USUAL_JOBS = 4  # more would only queue for the card
+USUAL_SECONDS = 60
+BYTES_PER_JOB = 9 << 30  # of the card's memory, at most
 _SECONDS_TO_START = 300  # importing torch from a slow disk takes minutes
 
 Status = Literal["passed", "failed", "hung", "crashed", "not run"]
@@ -33,10 +35,19 @@ class Result:
     # Of a gated kernel and its stand-in, by back end.
     microseconds: dict[str, float] = field(default_factory=dict)
 
+    @property
+    def timings(self) -> _record.Timings | None:
+        own = [time for backend, time in self.microseconds.items() if backend != "portable"]
+        return (own[0], self.microseconds["portable"]) if own else None
+
+    @property
+    def is_faster(self) -> bool:
+        return self.timings is not None and _record.is_faster(self.timings)
+
     def __str__(self) -> str:
         if self.microseconds:
             times = ", ".join(f"{backend} {time:,.0f} µs" for backend, time in self.microseconds.items())
-            return f"admitted {self.name} ({times})"
+            return f"{'admitted' if self.is_faster else 'slower':<9}{self.name} ({times})"
         if self.status == "passed":
             return f"passed   {self.name} ({self.seconds:.1f} s)"
         if self.status == "not run":
@@ -74,7 +85,7 @@ class Report:
             "passed": self.passed,
             "seconds": self.seconds,
             "counts": self.counts,
-            "kernels": [asdict(result) for result in self.results.values()],
+            "kernels": [asdict(result) | {"admitted": result.is_faster} for result in self.results.values()],
         }
 
 
@@ -85,16 +96,25 @@ def worker_command(device: str) -> list[str]:
 
 
 class Verification:
-    """`on_result` hears of each kernel as soon as its result is known."""
+    """`on_result` hears of each kernel as soon as its result is known.
+
+    A card with less than `least_free_bytes` of free memory is refused.
+    """
 
     def __init__(
-        self, library: Path, patterns: Sequence[str], seconds: float, on_result: Callable[[Result], None]
+        self,
+        library: Path,
+        patterns: Sequence[str],
+        seconds: float,
+        on_result: Callable[[Result], None],
+        least_free_bytes: int = 0,
     ) -> None:
         manifest = _manifest.read(library)
         self._sms: list[int] = manifest["sms"]
         self._kernels = _matching(manifest["kernels"], patterns)
         self._record_path = library / _record.name_in(manifest)
         self._seconds, self._on_result = seconds, on_result
+        self._least_free_bytes = least_free_bytes
         self._report = Report(library.absolute(), manifest["id"])
         self._pending = deque(self._kernels)
         self._failure_to_start = ""
@@ -106,7 +126,7 @@ class Verification:
             raise UserError(self._failure_to_start)
         for kernel in self._pending:  # as when a fault has taken the card off the bus
             self._record(Result(kernel["name"], "crashed", detail=self._failure_to_start))
-        gated = [k for k in self._kernels if k.get("gated") and report.results[k["name"]].status != "not run"]
+        gated = [k for k in self._kernels if k["gated"] and report.results[k["name"]].status != "not run"]
         if gated and report.card["name"] != "CPU":
             self._admit(command, gated)
         report.results = {kernel["name"]: report.results[kernel["name"]] for kernel in self._kernels}
@@ -120,10 +140,7 @@ class Verification:
         asyncio.run(self._keep_a_worker_busy(command, self._time))
         for kernel in self._pending:
             self._record(Result(kernel["name"], "crashed", detail=self._failure_to_start))
-        verdicts = {}
-        for kernel in gated:
-            times = results[kernel["name"]].microseconds
-            verdicts[kernel["name"]] = (times[kernel["backend"]], times["portable"]) if times else None
+        verdicts = {kernel["name"]: results[kernel["name"]].timings for kernel in gated}
         _record.update(self._record_path, self._report.card["name"], verdicts)
 
     async def _time(self, worker: _worker.Worker, name: str) -> bool:
@@ -159,6 +176,11 @@ class Verification:
             self._failure_to_start = card["error"]
             return False
         if not self._report.card:
+            if (free := card.pop("free_bytes")) < self._least_free_bytes:
+                raise UserError(
+                    f"The card has {free / 2**30:.1f} GiB free, and the checks may take "
+                    f"{self._least_free_bytes / 2**30:g}."
+                )
             self._set_aside_other_sms(card["sm"])  # first, so that its refusal stops every worker
             self._report.card = card
         return True

@@ -9,13 +9,15 @@ import zipfile
 from collections.abc import Mapping
 from pathlib import Path
 
-from attngen_generator import _c_package, _manifest, _paths, _record
+from attngen_generator import _c_package, _files, _manifest, _record
 from attngen_generator._console import console, counted
 from attngen_generator._errors import UserError
 from attngen_generator._manifest import Json
+from attngen_generator._release import release
 
-_PACKAGE = _paths.PREBUILT_PACKAGE
-_SHIM_REQUIREMENT = "apache-tvm-ffi>=0.1.16,<0.2"
+_PACKAGE = release.PREBUILT_PACKAGE
+_REQUIREMENTS = (f"attngen=={release.__version__}", "apache-tvm-ffi>=0.1.16,<0.2")
+_GENERATOR = "gen-kernels"
 
 
 def pack(library: Path, destination: Path, max_megabytes: float) -> Path:
@@ -39,7 +41,7 @@ def pack(library: Path, destination: Path, max_megabytes: float) -> Path:
             "pip cannot tell whether a machine has those."
         )
     # With the id in the version, pip replaces an installed library and does not call it up to date.
-    version = f"{manifest['generator']}+{'.'.join(f'sm{sm}' for sm in manifest['sms'])}.id{manifest['id']}"
+    version = f"{release.__version__}+{'.'.join(f'sm{sm}' for sm in manifest['sms'])}.id{manifest['id']}"
     for name in records:
         version += f".verified{hashlib.sha256(files[f'{_PACKAGE}/{name}']).hexdigest()[:8]}"
     tag, info = f"py3-none-{platform}", f"{_PACKAGE}-{version}.dist-info"
@@ -53,7 +55,10 @@ def pack(library: Path, destination: Path, max_megabytes: float) -> Path:
             "Raise it, or build less with --sm, --model or --only."
         )
     path = destination / f"{_PACKAGE}-{version}-{tag}.whl"
-    _write(path, wheel)
+    if os.path.lexists(path) and not _is_ours(path, f"{info}/WHEEL"):
+        raise _files.not_ours(path)
+    destination.mkdir(parents=True, exist_ok=True)
+    _files.write_atomically(path, wheel)
     console.print(f"Packed {counted(len(manifest['kernels']), 'kernel')} in {len(wheel) / 1e6:.1f} MB.")
     return path
 
@@ -66,16 +71,17 @@ def _metadata(manifest: Json, version: str, tag: str) -> dict[str, str]:
             "Name": "attngen-kernels",
             "Version": version,
             "Summary": f"Kernels for attngen, prebuilt for SM {sms} with CUDA {manifest['nvcc']}",
-            "Requires-Dist": _SHIM_REQUIREMENT,
         },
         "WHEEL": {
             "Wheel-Version": "1.0",
-            "Generator": f"gen-kernels {manifest['generator']}",
+            "Generator": f"{_GENERATOR} {release.__version__}",
             "Root-Is-Purelib": "false",
             "Tag": tag,
         },
     }
-    return {name: "".join(f"{k}: {v}\n" for k, v in fields.items()) for name, fields in headers.items()}
+    texts = {name: "".join(f"{k}: {v}\n" for k, v in fields.items()) for name, fields in headers.items()}
+    texts["METADATA"] += "".join(f"Requires-Dist: {requirement}\n" for requirement in _REQUIREMENTS)
+    return texts
 
 
 def _listing(files: Mapping[str, bytes], own_name: str) -> str:
@@ -96,12 +102,9 @@ def _zipped(files: Mapping[str, bytes]) -> bytes:
     return buffer.getvalue()
 
 
-def _write(path: Path, data: bytes) -> None:
-    """Whole or not at all, in a folder that we hold no lock on."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.{os.getpid()}")
+def _is_ours(path: Path, description: str) -> bool:
     try:
-        partial.write_bytes(data)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+        with zipfile.ZipFile(path) as archive:
+            return f"Generator: {_GENERATOR} ".encode() in archive.read(description)
+    except (OSError, KeyError, zipfile.BadZipFile):
+        return False

@@ -14,6 +14,7 @@ from attngen._merge import merge
 from attngen._move_kv import move_kv
 from attngen._paged_attention import paged_attention
 from attngen._planning import explain, workspace_size
+from attngen._release import __version__
 from attngen._sage_quantize import sage_quantize
 from attngen._sage_scales import SageScales
 from attngen._sample import sample
@@ -32,6 +33,7 @@ __all__ = [
     "NoKernelError",
     "SageScales",
     "Variant",
+    "__version__",
     "append_kv",
     "attention",
     "attention_kv",

@@ -106,7 +106,7 @@ def definition(text: str) -> Definition:
 def _read(name: str, source: Path) -> Any:
     path = source / "manifest.json" if source.is_dir() else source
     try:
-        variants = json.loads(path.read_bytes()).get("variants", {})
+        variants = json.loads(path.read_bytes())["variants"]
         versions = {known: stored["version"] for known, stored in variants.items()}
     except (ValueError, AttributeError, KeyError, TypeError):
         raise ValueError(f"{path} is not a manifest or the output of `gen-kernels plan --json`") from None
@@ -118,6 +118,6 @@ def _read(name: str, source: Path) -> Any:
     if versions[name] != _VERSION:
         raise RuntimeError(
             f"{path} holds {name} in format {versions[name]}, and this attngen reads {_VERSION}. "
-            "Upgrade attngen, or run this one's gen-kernels."
+            "Write it again with this attngen's gen-kernels."
         )
     return variants[name]

@@ -3,6 +3,7 @@
 python tests/blackwell/modelled_library.py OUT [BREAKAGE]
 """
 
+import os
 import shutil
 import sys
 import tempfile
@@ -60,6 +61,7 @@ def main(out, breakage=None):
     from attngen_generator.__main__ import main as gen_kernels
     from attngen_generator._families.prefill import FAMILY
 
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""  # or the build would go on to verify and time these kernels
     with tempfile.TemporaryDirectory() as folder:
         _paths.TEMPLATES = shutil.copytree(_paths.TEMPLATES, Path(folder) / "templates")
         lay_model_over(_paths.TEMPLATES)

@@ -11,7 +11,6 @@ from pathlib import Path
 import pytest
 
 from attngen_generator import _record, _verify, _wheel
-from attngen_generator._errors import UserError
 
 STAND_IN = Path(__file__).parents[1] / "generator/stand_in_worker.py"
 GATED = "prefill_sm100_blackwell_tma_d128_bf16_kv_same"
@@ -28,7 +27,9 @@ print(*kernels, *kernels.notes, sep="\\n")
 def library(library_dir, tmp_path):
     if 100 not in json.loads((library_dir / "manifest.json").read_text())["sms"]:
         pytest.skip("the library under test has no kernels for SM100")
-    return shutil.copytree(library_dir, tmp_path / "library", ignore=shutil.ignore_patterns("work"))
+    return shutil.copytree(
+        library_dir, tmp_path / "library", ignore=shutil.ignore_patterns("work", "*.verified")
+    )
 
 
 def record_of(library):
@@ -71,6 +72,13 @@ def test_a_pass_admits_that_kernel_alone_and_a_later_failure_takes_it_back(libra
     assert "Kernel: prefill_sm100_portable_" in explain(library)
 
 
+def test_a_kernel_that_is_right_but_slower_is_not_admitted(library):
+    (library.parent / "all_slow").touch()
+    report = verify(library, GATED)
+    assert report.passed and not report.as_json()["kernels"][0]["admitted"]
+    assert "Kernel: prefill_sm100_portable_" in explain(library)
+
+
 @pytest.mark.parametrize(("old", "new"), [("libattngen-", "libattngen-0"), ("verified 1", "verified 2")])
 def test_a_record_of_another_library_or_format_admits_nothing(library, old, new):
     verify(library, GATED)
@@ -93,11 +101,3 @@ def test_the_record_keeps_other_cards_and_kernels(tmp_path):
     _record.update(path, "GB200", {"a": (1.0, 2.0)})
     _record.update(path, "B200", {"a": None})
     assert path.read_text() == "attngen verified 1\tlibattngen-1.so\na\tGB200\t1.0\t2.0\nb\tB200\t2.0\t4.0\n"
-
-
-def test_a_later_release_s_record_is_left_whole(tmp_path):
-    path = tmp_path / "libattngen-1.so.verified"
-    path.write_text(later := "attngen verified 2\tlibattngen-1.so\n")
-    with pytest.raises(UserError, match="Upgrade attngen"):
-        _record.update(path, "B200", {"a": (1.0, 2.0)})
-    assert path.read_text() == later

@@ -1,9 +1,11 @@
 """Ways to run gen-kernels: in this process on the real families, or as a process on two toy ones."""
 
 import ctypes
+import hashlib
 import json
 import os
 import re
+import runpy
 import shutil
 import subprocess
 import sys
@@ -12,6 +14,7 @@ from pathlib import Path
 from click.testing import CliRunner
 
 from attngen_generator.__main__ import main
+from attngen_generator._release import release
 
 ROOT = Path(__file__).parents[2]
 TOY = Path(__file__).parent / "toy"
@@ -23,6 +26,7 @@ _FRAME = [
     "templates/host/table*",
     "templates/include/*.h",
     "build/*.*",
+    "src/attngen/_release.py",
     "generator/attngen_generator/*.py",
     "generator/attngen_generator/_families/_*.py",
     "generator/attngen_generator/_models/*.py",
@@ -37,6 +41,17 @@ def gen_kernels(*args):
 
 def manifest_of(folder):
     return json.loads((folder / "manifest.json").read_text())
+
+
+def write_library(folder, **fields):
+    """One that passes for built, though its binaries are empty."""
+    (folder / "lib").mkdir(parents=True, exist_ok=True)
+    (folder / "lib/empty.so").touch()
+    binary = {"path": "lib/empty.so", "sha256": hashlib.sha256().hexdigest()}
+    manifest = {"id": "0", "version": release.FORMAT, "interface": release.interface(), "generator": "0.0.1"}
+    manifest |= {"sms": [90], "kernels": [], "library": binary, "binding": binary}
+    (folder / "manifest.json").write_text(json.dumps(release.sealed(manifest | fields)))
+    return folder
 
 
 def compiled_count(result):
@@ -64,8 +79,17 @@ class ToyProject:
     def set_spec(self, *sections):
         (self.root / "specs/default.yaml").write_text("\n".join(["version: 1", *sections]))
 
+    def lend_interface(self, monkeypatch):
+        """Lets this process open its libraries, whose binding is not the real one."""
+        own = runpy.run_path(self.root / "src/attngen/_release.py")["interface"]()
+        monkeypatch.setattr(release, "interface", lambda: own)
+        return self
+
+    def environment(self):
+        return os.environ | {"PYTHONPATH": str(self.root / "generator")}
+
     def start(self, *args, env=None, **options):
-        environment = {**os.environ, "PYTHONPATH": str(self.root / "generator"), **(env or {})}
+        environment = self.environment() | (env or {})
         command = [sys.executable, "-m", "attngen_generator", "--sm", "90", "--out", self.out, *args]
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
         return subprocess.Popen(command, env=environment, **pipes, **options)

@@ -33,11 +33,16 @@ if (folder / "exclusive").exists():
         sys.exit()
 
 print("a library greets us\n42", flush=True)
-reply(name="Stand-in", sm=sm)
+reply(name="Stand-in", sm=sm, free_bytes=(1 if (folder / "nearly_full").exists() else 100) << 30)
 poisoned = False
 for name in sys.stdin:
     if name.startswith("time "):
-        reply(microseconds={"blackwell": 100.0, "portable": 250.0})
+        reply(
+            microseconds={
+                "blackwell": 300.0 if "slow" in name or (folder / "all_slow").exists() else 100.0,
+                "portable": 250.0,
+            }
+        )
         continue
     if (folder / "all_wrong").exists():
         name += "wrong"

@@ -94,7 +94,7 @@ def test_the_manifest_s_examples_reach_their_kernels(built):
         preferred = next(
             k["backend"]
             for k in kernels
-            if (k["family"], k["sm"]) == (kernel["family"], kernel["sm"]) and not k.get("gated")
+            if (k["family"], k["sm"]) == (kernel["family"], kernel["sm"]) and not k["gated"]
         )
         for example in kernel["examples"]:
             variant = {axis: HeadDim(**v) if axis == "head_dim" else v for axis, v in example.items()}
@@ -102,7 +102,7 @@ def test_the_manifest_s_examples_reach_their_kernels(built):
                 kernel["backend"],
                 "any" if kernel["backend"] == preferred else kernel["backend"],
             }:
-                with built.table.as_if_verified() if kernel.get("gated") else nullcontext():
+                with built.table.as_if_verified() if kernel["gated"] else nullcontext():
                     answer = built.table.dispatch(kernel["family"], {**variant, "sm": kernel["sm"]}, backend)
                 assert answer.text == kernel["name"]
 

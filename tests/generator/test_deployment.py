@@ -15,6 +15,7 @@ from pathlib import Path
 import pytest
 from generator_helpers import ROOT, gen_kernels, manifest_of
 
+import attngen
 from attngen_generator import _platform, _verify
 
 CONFIG = {"model_type": "gpt_oss", "dtype": "bfloat16"}
@@ -117,9 +118,9 @@ def test_another_card_is_told_to_replace_the_wheel(server):
     [
         ("lib/libattngen-*.so", lambda data: data[:-1], "--force-reinstall"),
         ("manifest.json", None, "--force-reinstall"),
-        ("manifest.json", lambda data: data.replace(b'"version": 1', b'"version": 2'), "pgrade attngen"),
+        ("manifest.json", lambda data: data.replace(b'"version": 2', b'"version": 1'), "gen-kernels wheel"),
     ],
-    ids=["damaged", "missing", "newer"],
+    ids=["damaged", "missing", "another interface"],
 )
 def test_an_unusable_wheel_names_the_remedy(server, pattern, change, remedy):
     (path,) = server.library.glob(pattern)
@@ -158,10 +159,11 @@ def test_the_wheel_is_the_published_part_of_the_library(wheel, library):
     assert packed == {f"attngen_kernels/{name}" for name in published}
 
 
-def test_the_wheel_needs_the_shim_s_dependency_as_attngen_does(wheel):
+def test_the_wheel_needs_the_attngen_that_it_fits_and_the_shim_s_dependency(wheel):
     with zipfile.ZipFile(wheel) as archive:
         (metadata,) = (archive.read(name) for name in archive.namelist() if name.endswith("/METADATA"))
-    (requirement,) = re.findall(r"Requires-Dist: (.*)", metadata.decode())
+    own, requirement = re.findall(r"Requires-Dist: (.*)", metadata.decode())
+    assert own == f"attngen=={attngen.__version__}"
     assert f'"{requirement}"' in (ROOT / "pyproject.toml").read_text()
 
 

@@ -1,66 +1,56 @@
-"""Specs and libraries of earlier releases, which are taken from git history, still open and work."""
+"""What users wrote for an earlier release still opens whole. The files in released/ never change."""
 
-import os
-import subprocess
-import sys
+import json
+from pathlib import Path
 
 import pytest
-from generator_helpers import ROOT, gen_kernels
+import yaml
+from generator_helpers import gen_kernels
 
-RELEASES = ["1ac66e44cf7a7cdcf7505e02cb853df8db2775a0"]
-SPEC = """
-version: 1
-prefill: {matrix: {dtype: bf16, head_dim: 64, layout: paged}, specialize: [{alibi: false}]}
-decode: {matrix: {dtype: bf16, head_dim: 64, rows: 16}}
-"""
-CALLS = """
-import json, attngen._library
-from attngen._verification import calls_for
-for kernel in json.loads((attngen._library.folder() / "manifest.json").read_text())["kernels"]:
-    print(all(kernel["name"] in call.explain(sm=90) for call in calls_for(kernel, "cpu")))
-"""
+from attngen_generator import _paths, _tiles
+
+RELEASE = Path(__file__).parent / "released/0.1.0"
 
 
-@pytest.fixture(scope="module", params=RELEASES, ids=lambda commit: commit[:7])
-def release(request, tmp_path_factory):
-    """Its files, and a library that it has built in `library`."""
-    folder = tmp_path_factory.mktemp("release")
-    archive = subprocess.run(["git", "archive", request.param], cwd=ROOT, capture_output=True)
-    if archive.returncode:
-        pytest.skip("needs the project's git history")
-    subprocess.run(["tar", "x"], input=archive.stdout, cwd=folder, check=True)
-    (folder / "spec.yaml").write_text(SPEC)
-    build = [
-        sys.executable,
-        "-m",
-        "attngen_generator",
-        "--spec",
-        "spec.yaml",
-        "--sm",
-        "90",
-        "--out",
-        "library",
-    ]
-    subprocess.run(build, cwd=folder, env=os.environ | {"PYTHONPATH": str(folder / "generator")}, check=True)
-    return folder
+def plan(spec, *options):
+    result = gen_kernels("plan", "--json", "--spec", RELEASE / spec, *options)
+    assert result.exit_code == 0, result.stderr
+    return json.loads(result.stdout)
 
 
-def test_its_default_spec_can_be_planned(release):
-    result = gen_kernels("plan", "--spec", release / "specs/default.yaml", "--sm", "90")
-    assert result.exit_code == 0 and result.stdout.startswith("197,124 variants"), result.output
+def kernels_of(plan):
+    return {kernel["name"]: kernel for family in plan["families"].values() for kernel in family["kernels"]}
 
 
-def test_its_library_is_explained_and_says_what_it_predates(release):
-    call = ("explain", "--out", release / "library", "dtype=bf16", "head_dim=64", "layout=paged")
-    assert "Kernel: prefill_sm90_hopper_gather_d64_bf16_kv_same_no_alibi_lean" in gen_kernels(*call).stdout
-    assert "built before prefill had skip_softmax" in gen_kernels(*call, "skip_softmax=true").stderr
+@pytest.fixture
+def released_tiles(monkeypatch):
+    monkeypatch.setattr(_paths, "SPECS", RELEASE)
+    _tiles.tile_table.cache_clear()
+    yield
+    _tiles.tile_table.cache_clear()
 
 
-def test_its_library_goes_into_a_wheel(release):
-    assert gen_kernels("wheel", "--out", release / "library", "-w", release / "wheels").exit_code == 0
+@pytest.mark.parametrize(("spec", "variants"), [("default.yaml", 259_962), ("full.yaml", 21_024_802)])
+def test_a_spec_covers_what_it_did(spec, variants):
+    assert plan(spec, "--sm", 90)["variant_count"] == variants
 
 
-def test_its_library_takes_the_calls_that_verify_makes(release):
-    environment = os.environ | {"ATTNGEN_LIBRARY": str(release / "library")}
-    result = subprocess.run([sys.executable, "-c", CALLS], env=environment, capture_output=True, text=True)
-    assert result.stdout.split() == ["True"] * 2, result.stderr
+@pytest.mark.parametrize("sm", [80, 86, 90, 100, 120])
+def test_tile_tables_give_every_kernel_one_of_their_rows(released_tiles, sm):
+    planned = plan("default.yaml", "--sm", sm)
+    assert planned["variant_count"] == 259_962
+    for kernel in kernels_of(planned).values():
+        if kernel["family"] in ("prefill", "decode"):
+            table = RELEASE / f"tiles/{kernel['family']}_{kernel['backend']}.yaml"
+            # How many blocks fit is for the card to say.
+            ignored = {"when"} if sm == 90 else {"when", "blocks_per_sm"}
+            rows = yaml.safe_load(table.read_text())["tiles"]
+            assert any(all(kernel["tiles"][f] == row[f] for f in row.keys() - ignored) for row in rows)
+
+
+def test_every_row_of_a_tuning_table_takes_effect():
+    table = RELEASE / "tuning.yaml"
+    part = "--only", "family=prefill,decode", "dtype=bf16", "head_dim=128"
+    kernels = kernels_of(plan("default.yaml", "--sm", "80,86,90,120", "--tuning", table, *part))
+    for row in yaml.safe_load(table.read_text())["kernels"]:
+        assert row["tiles"].items() <= kernels[row["kernel"]]["tiles"].items()

@@ -13,7 +13,8 @@ from generator_helpers import ROOT
 
 ONE_KERNEL = "--sm 90 --only family=prefill dtype=bf16 head_dim=64 kv_dtype=same layout=packed_qkv alibi=yes"
 ASK_THE_LIBRARY = """
-import sys, torch, attngen
+import importlib.metadata, sys, torch, attngen
+assert attngen.__version__ == importlib.metadata.version("attngen")
 q = torch.zeros(1, 512, 8, 64, dtype=torch.bfloat16)
 print(attngen.__file__, *attngen.explain(attngen.attention, q, q, q, causal=True, sm=90))
 assert "attngen_generator" not in sys.modules

@@ -52,13 +52,14 @@ def project(tmp_path_factory):
     return project
 
 
-def tune(project, out):
+def tune(project, out, *options):
     command = [sys.executable, "-m", "attngen_generator", "tune", "--build-only", "--sm", "90", "--out", out]
     environment = os.environ | {"PYTHONPATH": str(project.root / "generator")}
-    return subprocess.run(command, env=environment, capture_output=True, text=True)
+    return subprocess.run([*command, *options], env=environment, capture_output=True, text=True)
 
 
-def test_sound_candidates_share_libraries_in_a_folder_that_can_move(project, tmp_path):
+def test_sound_candidates_share_libraries_in_a_folder_that_can_move(project, tmp_path, monkeypatch):
+    project.lend_interface(monkeypatch)
     result = tune(project, tmp_path / "built")
     assert result.returncode == 0, result.stderr
     shutil.rmtree(tmp_path / "built/work")
@@ -82,6 +83,20 @@ def test_a_folder_with_other_files_is_left_alone(project, tmp_path):
     (tmp_path / "libraries").mkdir()
     assert "was not made by gen-kernels tune" in tune(project, tmp_path).stderr
     assert [path.name for path in tmp_path.iterdir()] == ["libraries"]
+
+
+def test_a_second_study_removes_the_first_one_s_libraries_and_nothing_else(project, tmp_path):
+    assert tune(project, tmp_path, "--only", "dtype=bf16", "--candidates", "1").returncode == 0
+    (first,) = (tmp_path / study.LIBRARIES).iterdir()
+    mine = [first / "notes.txt", first.with_name("mine") / "manifest.json", first.with_name("notes.txt")]
+    for path in mine:
+        path.parent.mkdir(exist_ok=True)
+        path.write_text("mine")
+    assert tune(project, tmp_path, "--only", "dtype=fp16", "--candidates", "1").returncode == 0
+    assert all(path.read_text() == "mine" for path in mine) and list(first.iterdir()) == mine[:1]
+
+    (tmp_path / study.FILE_NAME).write_text('{"mine": 1}')
+    assert "study.json was not made by gen-kernels" in tune(project, tmp_path).stderr
 
 
 def test_a_library_follows_its_table(project, tmp_path):

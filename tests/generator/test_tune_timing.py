@@ -1,13 +1,12 @@
 """The timing step of gen-kernels tune, with stand-ins for the processes that run kernels."""
 
-import hashlib
-import json
+import re
 import sys
 from pathlib import Path
 
 import psutil
 import pytest
-from generator_helpers import gen_kernels
+from generator_helpers import gen_kernels, write_library
 
 from attngen_generator._tuning import study, table, workers
 from attngen_generator._tuning.study import Candidate, Study, Subject
@@ -28,14 +27,8 @@ class Bench:
 
     def build(self, *subjects):
         built = Study(90, list(subjects))
-        binary = {"path": "empty.so", "sha256": hashlib.sha256().hexdigest()}
         for name in built.libraries:
-            library = self.folder / study.LIBRARIES / name
-            library.mkdir(parents=True, exist_ok=True)
-            (library / "empty.so").touch()
-            (library / "manifest.json").write_text(
-                json.dumps({"version": 1, "library": binary, "binding": binary})
-            )
+            write_library(self.folder / study.LIBRARIES / name)
         study.write(built, self.folder)
         return self
 
@@ -127,6 +120,21 @@ def test_another_file_is_never_overwritten(bench):
     assert "extend" in bench.table.read_text()
 
 
+def test_a_table_that_someone_wrote_is_replaced_only_once_it_says_so(bench):
+    bench.table.write_text(mine := "version: 1  # mine\nkernels: {kernel: b, tiles: {keys: 7}}\n")
+    result = bench.build(subject("1.2")).time()
+    assert result.exit_code == 1 and table.HEADER in result.stderr and bench.table.read_text() == mine
+    bench.table.write_text(f"{table.HEADER}\n{mine}")
+    assert bench.time().exit_code == 0 and bench.keys() == {"a": 1, "b": 7}
+
+
+def test_a_link_to_a_table_stays_a_link(bench):
+    table.write({}, bench.folder / "linked.yaml")
+    bench.table.symlink_to("linked.yaml")
+    bench.build(subject("1.2")).time()
+    assert bench.table.is_symlink() and bench.keys() == {"a": 1}
+
+
 def test_what_prevents_timing_is_said(bench):
     def refusal(*options, **card):
         result = bench.time(*options, **card)
@@ -141,8 +149,10 @@ def test_what_prevents_timing_is_said(bench):
     assert "no folder" in refusal("--table", bench.folder / "absent/t.yaml")
     (bench.folder / "no_card").touch()
     assert "sees no GPU" in refusal()
-    (bench.folder / "libraries/1.2/empty.so").write_text("cut short")
+    (bench.folder / "libraries/1.2/lib/empty.so").write_text("cut short")
     assert "is damaged" in refusal()
+    write_library(bench.folder / "libraries/1.2", interface="2.0")
+    assert re.search("another interface .* `gen-kernels tune --build-only --sm 90 --out ", refusal())
     (bench.folder / "study.json").write_text('{"version": 2}')
     assert "another release" in refusal()
     (bench.folder / "study.json").write_text('{"version": 1, "sm": 90, "subjects": [{}]}')

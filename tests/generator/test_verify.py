@@ -1,14 +1,13 @@
 """The harness of gen-kernels verify, with stand-ins for the processes that run kernels."""
 
 import gc
-import hashlib
 import json
 import sys
 from pathlib import Path
 
 import psutil
 import pytest
-from generator_helpers import gen_kernels
+from generator_helpers import gen_kernels, write_library
 
 from attngen_generator import _verify
 
@@ -20,12 +19,8 @@ def verify(tmp_path, monkeypatch):
     """Takes kernel names, which are for SM90 unless they end in @SM."""
 
     def run(kernels, *options, card=90):
-        entries = [{"name": name, "sm": int(name.partition("@")[2] or 90)} for name in kernels.split()]
-        (tmp_path / "empty.so").touch()
-        binary = {"path": "empty.so", "sha256": hashlib.sha256().hexdigest()}
-        sms = sorted({entry["sm"] for entry in entries})
-        manifest = {"version": 1, "id": "0", "sms": sms, "library": binary, "binding": binary}
-        (tmp_path / "manifest.json").write_text(json.dumps(manifest | {"kernels": entries}))
+        entries = [{"name": n, "sm": int(n.partition("@")[2] or 90), "gated": False} for n in kernels.split()]
+        write_library(tmp_path, sms=sorted({entry["sm"] for entry in entries}), kernels=entries)
         command = [sys.executable, "-S", str(STAND_IN), str(card), str(tmp_path)]
         monkeypatch.setattr(_verify, "worker_command", lambda _: command)
         return gen_kernels("verify", "--out", tmp_path, *options)

@@ -7,16 +7,21 @@ import sys
 import pytest
 
 import attngen
-from attngen import _library
+from attngen import _library, _release
 
 
-def write_library(folder, version=1):
+def write_library(folder, **changes):
     folder.mkdir(parents=True)
-    manifest = {"version": version}
+    manifest = {
+        "version": _release.FORMAT,
+        "interface": _release.interface(),
+        "generator": "0.0.1",
+        "sms": [90],
+    }
     for part in ("library", "binding"):
         (folder / f"{part}.so").write_text(part)
         manifest[part] = {"path": f"{part}.so", "sha256": hashlib.sha256(part.encode()).hexdigest()}
-    (folder / "manifest.json").write_text(json.dumps(manifest))
+    (folder / "manifest.json").write_text(json.dumps(_release.sealed(manifest | changes)))
     return folder
 
 
@@ -55,20 +60,23 @@ def test_a_wrong_variable_never_falls_back(tmp_path, monkeypatch):
         ("library.so", "lib"),
         ("binding.so", ""),
         ("binding.so", None),
-        *(("manifest.json", text) for text in ("{", "[]", "{}", '{"version": 1}', '{"version": "1"}')),
+        *(("manifest.json", text) for text in ("{", "[]", "{}", '{"version": 2}', '{"version": "2"}')),
     ],
 )
 def test_damage_is_found_before_loading(tmp_path, name, content):
     folder = write_library(tmp_path / "library")
-    assert _library.verified_binding(folder) == folder / "binding.so"
+    assert _release.read_manifest(folder)["binding"]["path"] == "binding.so"
     (folder / name).unlink() if content is None else (folder / name).write_text(content)
-    with pytest.raises(RuntimeError, match=r"is damaged: .*gen-kernels --out"):
-        _library.verified_binding(folder)
+    with pytest.raises(RuntimeError, match=r"is damaged: .*`gen-kernels .*--out"):
+        _release.read_manifest(folder)
 
 
-def test_a_newer_library_asks_for_an_upgrade(tmp_path):
-    with pytest.raises(RuntimeError, match=r"has format 2, and this attngen reads 1\. Upgrade attngen"):
-        _library.verified_binding(write_library(tmp_path / "library", version=2))
+@pytest.mark.parametrize("other", [{"version": 1}, {"version": 3}, {"interface": "2.0"}])
+def test_another_interface_is_refused_with_the_command_that_rebuilds_it(tmp_path, monkeypatch, other):
+    library = write_library(tmp_path / "library", **other)
+    monkeypatch.setenv("ATTNGEN_LIBRARY", str(library))
+    with pytest.raises(RuntimeError, match=f"another interface .*`gen-kernels --sm 90 --out {library}`"):
+        _library.load.__wrapped__()
 
 
 def test_cpu_tensors_need_neither_a_library_nor_the_generator():

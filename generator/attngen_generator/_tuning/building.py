@@ -9,7 +9,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from attngen_generator import _build, _manifest, _sources, _tiles
+from attngen_generator import _build, _files, _manifest, _output, _sources, _tiles
 from attngen_generator._console import console, counted
 from attngen_generator._errors import UserError
 from attngen_generator._kernel import Kernel
@@ -37,8 +37,10 @@ def tunable_part(plan: Plan) -> Plan:
 
 
 def build(plan: Plan, count: int, out: Path, tools: Tools, jobs: int) -> None:
+    _output.refuse_unfit_path(out)
     if any(out.glob("*")) and not (out / _MARKER).exists():
         raise UserError(f"{out} was not made by gen-kernels tune. Give --out an empty folder.")
+    study.refuse_foreign(out)
     out.mkdir(parents=True, exist_ok=True)
     (out / _MARKER).touch()
     try:
@@ -82,8 +84,8 @@ def _build_study(plan: Plan, count: int, out: Path, tools: Tools, jobs: int) -> 
     built = Study(plan.sms[0], subjects)
     study.write(built, out)
     for folder in (out / study.LIBRARIES).iterdir():
-        if folder.name not in built.libraries:
-            shutil.rmtree(folder)
+        if folder.name not in built.libraries and (names := _output.files_of_library(folder)):
+            _files.remove(folder.parent, (f"{folder.name}/{name}" for name in names))
     console.print(
         f"Built {counted(len(libraries), 'candidate')} for {counted(len(subjects), 'kernel')} in {out}, "
         f"and dropped {len(compiled) - len(libraries)}."
@@ -110,6 +112,7 @@ def _build_library(plan: Plan, cubins: Iterable[Path], out: Path, tools: Tools, 
     _build.build(plan, place, tools, _build.Limits(jobs, max_megabytes=math.inf, strict=False))
     manifest = _manifest.read(place)
     copy = out / study.LIBRARIES / manifest["id"]
-    shutil.copytree(place / "lib", copy / "lib", dirs_exist_ok=True)
-    shutil.copy(place / _manifest.FILE_NAME, copy)
+    (copy / "lib").mkdir(parents=True, exist_ok=True)
+    for name in _output.files_of_library(place):
+        _files.write_atomically(copy / name, (place / name).read_bytes(), (place / name).stat().st_mode)
     return str(manifest["id"])

@@ -97,6 +97,12 @@ def _earlier_rows(path: Path) -> dict[str, table.Row]:
     if not path.parent.is_dir():
         raise UserError(f"There is no folder {path.parent} for --table.")
     try:
-        return table.read(path) if path.exists() else {}
+        rows = table.read(path) if path.exists() else {}
     except UserError as error:
         raise UserError(f"--table would replace a file that is no tuning table. {error}") from None
+    if path.exists() and table.HEADER.encode() not in path.read_bytes():
+        raise UserError(
+            f"--table would replace {path}, which gen-kernels did not write. Name another file, or allow it "
+            f"with the first line '{table.HEADER}'"
+        )
+    return rows

@@ -4,13 +4,16 @@ study.json lists each kernel's candidates, and libraries/ holds them. work/ only
 """
 
 import json
+import shlex
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from attngen_generator import _files, _manifest
+from attngen_generator import _files
 from attngen_generator._errors import UserError
 from attngen_generator._family import Tiles
 from attngen_generator._manifest import Json
+from attngen_generator._release import release
 
 VERSION = 1
 FILE_NAME = "study.json"
@@ -49,6 +52,16 @@ class Study:
         return {held.library for subject in self.subjects for held in (subject.incumbent, *subject.built)}
 
 
+def refuse_foreign(folder: Path) -> None:
+    """Ours may be damaged, and so not JSON at all."""
+    path = folder / FILE_NAME
+    with suppress(OSError, ValueError):
+        if (stored := json.loads(path.read_bytes())) and not (
+            isinstance(stored, dict) and stored.keys() & {"sm", "subjects"}
+        ):
+            raise _files.not_ours(path)
+
+
 def write(study: Study, folder: Path) -> None:
     text = json.dumps({"version": VERSION, **asdict(study)}, indent=1)
     _files.write_atomically(folder / FILE_NAME, text.encode())
@@ -68,8 +81,16 @@ def read(folder: Path) -> Study:
     except (ValueError, KeyError, TypeError):
         raise UserError(f"{path} is damaged. Run `gen-kernels tune --build-only` again.") from None
     for library in study.libraries:
-        _manifest.read(folder / LIBRARIES / library)
+        try:
+            release.read_manifest(folder / LIBRARIES / library)
+        except release.UnusableLibrary as error:
+            raise UserError(f"{error.fault} {_rebuilding(folder, study.sm)}") from None
     return study
+
+
+def _rebuilding(folder: Path, sm: int) -> str:
+    command = f"gen-kernels tune --build-only --sm {sm} --out {shlex.quote(str(folder))}"
+    return f"Rebuild it with `{command}`, adding any --spec, --model or --only that it was built with."
 
 
 def _subject(stored: Json) -> Subject:

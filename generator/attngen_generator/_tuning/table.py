@@ -13,6 +13,7 @@ from attngen_generator._errors import quote
 from attngen_generator._family import Tiles
 
 VERSION = 1
+HEADER = "# Written by gen-kernels tune."
 
 
 @dataclass(frozen=True)
@@ -37,12 +38,12 @@ def read(path: Path) -> dict[str, Row]:
 
 
 def write(rows: Mapping[str, Row], path: Path) -> None:
-    lines = ["# Written by gen-kernels tune.", f"version: {VERSION}", "kernels:" if rows else "kernels: []"]
+    lines = [HEADER, f"version: {VERSION}", "kernels:" if rows else "kernels: []"]
     for name, row in sorted(rows.items()):
         kernel = name if name.isidentifier() else json.dumps(name)
         lines += [f"  - kernel: {kernel}", f"    tiles: {spelled(row.fields)}"]
         lines += [f"    note: {json.dumps(row.note)}"] if row.note else []
-    _files.write_atomically(path, "".join(f"{line}\n" for line in lines).encode())
+    _files.write_atomically(path.resolve(), "".join(f"{line}\n" for line in lines).encode())
 
 
 def spelled(fields: Tiles) -> str:

@@ -20,7 +20,7 @@ _TIMED_RUNS = 7
 @contextmanager
 def on_trial(kernel: Kernel) -> Iterator[None]:
     """Lets this thread's calls reach the kernel, if it is held back."""
-    if not kernel.get("gated"):
+    if not kernel["gated"]:
         yield
         return
     folder = _library.folder()

@@ -1,8 +1,9 @@
 """A process of `gen-kernels verify`. It checks each kernel that its standard input names, one a line.
 
-Its argument is the torch device. Every reply is a line of JSON: first the card's `name` and `sm`, or an
-`error`; then for each kernel its `fault` (null if none), and whether the process is still `usable`. The line
-`time NAME` is answered with that kernel's `microseconds` and those of the portable one, by back end.
+Its argument is the torch device. Every reply is a line of JSON: first the card's `name`, `sm` and
+`free_bytes`, or an `error`; then for each kernel its `fault` (null if none), and whether the process is still
+`usable`. The line `time NAME` is answered with that kernel's `microseconds` and those of the portable one, by
+back end.
 """
 
 import json
@@ -23,7 +24,10 @@ def serve(device: torch.device) -> None:
     try:
         _library.load()
         manifest = json.loads((_library.folder() / "manifest.json").read_bytes())
-        reply(open_card(device) if device.type == "cuda" else {"name": "CPU", "sm": manifest["sms"][0]})
+        if device.type == "cuda":
+            reply(open_card(device) | {"free_bytes": torch.cuda.mem_get_info(device)[0]})
+        else:
+            reply({"name": "CPU", "sm": manifest["sms"][0], "free_bytes": 0})
     except RuntimeError as error:
         reply({"error": str(error)})
         return

@@ -1,0 +1,95 @@
+# Every feature with every other, at every head size, and kernels of their own for each mask and bias.
+version: 1
+
+prefill:
+  - matrix: &everything
+      dtype: [fp16, bf16, fp8, int8]
+      head_dim: [8, 16, 24, 32, 40, 48, 56, 64, 72, 80, 88, 96, 104, 112, 120, 128, 136, 144, 152, 160, 168, 176, 184,
+                 192, 200, 208, 216, 224, 232, 240, 248, 256, 264, 272, 280, 288, 296, 304, 312, 320, 328, 336, 344,
+                 352, 360, 368, 376, 384, 392, 400, 408, 416, 424, 432, 440, 448, 456, 464, 472, 480, 488, 496, 504,
+                 512, {qk: 192, v: 128}]
+      kv_dtype: [same, fp8, int8, nvfp4]
+      layout: [packed_qkv, contiguous_q_kv, q_paged_kv, separate_q_k_v]
+      mask: [full, causal, window]
+      alibi: [false, true]
+      softcapping: [false, true]
+      return_softmax: [false, true]
+      sinks: [false, true]
+      tree_mask: [false, true]
+      beams: [false, true]
+      ring: [false, true]
+      quantized_output: [false, true]
+      chunks: [false, true]
+      key_ranges: [false, true]
+      custom_mask: [false, true]
+      bias: [false, true]
+      distance_bias: [false, true]
+      fast_fp8: [false, true]
+    specialize:
+      - {kv_dtype: same, alibi: false, softcapping: false, head_dim: 128, chunks: true}
+      - {kv_dtype: same, alibi: false, softcapping: false, head_dim: [128, 256], key_ranges: true}
+      - {kv_dtype: same, alibi: false, softcapping: false, head_dim: [64, 128], custom_mask: true}
+      - {kv_dtype: same, alibi: false, softcapping: false, head_dim: [64, 128], bias: true}
+      - {dtype: [fp16, bf16], kv_dtype: same, alibi: false, softcapping: false, head_dim: 64, distance_bias: true}
+  # Calls with no mask or bias get kernels without that code.
+  - matrix: &plain
+      <<: *everything
+      chunks: false
+      key_ranges: false
+      custom_mask: false
+      bias: false
+      distance_bias: false
+    specialize:
+      - {kv_dtype: same, alibi: false, softcapping: false}
+      - {kv_dtype: same, alibi: true, softcapping: false, head_dim: 128}
+      - {dtype: [fp16, bf16], kv_dtype: same, alibi: false, softcapping: true, head_dim: 256}
+  - matrix:
+      <<: *everything
+      dtype: [fp8, int8]
+      sage: true
+      skip_softmax: [false, true]
+    specialize:
+      - {head_dim: 128, alibi: false, softcapping: false, sage: true}
+  - matrix: &skipping
+      <<: *everything
+      skip_softmax: true
+    specialize:
+      - {kv_dtype: same, alibi: false, softcapping: false, head_dim: 128, skip_softmax: true}
+
+decode:
+  - matrix:
+      <<: *everything
+      key_blocks: [false, true]
+    specialize:
+      - {kv_dtype: [same, fp8], alibi: false, softcapping: false, head_dim: 128, key_blocks: true}
+  - matrix: *plain
+    specialize:
+      - {kv_dtype: [same, fp8], alibi: false, softcapping: false, head_dim: 128}
+  - matrix:
+      <<: *skipping
+      key_blocks: [false, true]
+  - matrix:
+      <<: *plain
+      dtype: [fp16, bf16, fp8]
+      head_dim: 128
+      kv_dtype: same
+      skip_softmax: true
+
+append_kv: {matrix: {dtype: [fp16, bf16]}}
+merge: {matrix: {}}
+move_kv: {matrix: {}}
+sage_quantize: {matrix: {}}
+
+mla:
+  matrix: {dtype: [fp16, bf16], kv_dtype: [same, fp8, packed], latent_dim: [256, 448, 512], rope_dim: [0, 64]}
+mla_schedule: {matrix: {}}
+mla_cache: {matrix: {dtype: [fp16, bf16]}}
+indexer: {matrix: {format: [fp8, fp4]}}
+index_cache: {matrix: {}}
+topk: {matrix: {}}
+gapped_gemm: {matrix: {}}
+
+sample: {matrix: {}}
+decoder: {matrix: {}}
+beam_search: {matrix: {}}
+buffers: {matrix: {}}

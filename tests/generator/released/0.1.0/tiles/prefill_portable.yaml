@@ -1,0 +1,23 @@
+# Tiles of the portable prefill kernel, the same on every SM so that one card can test them all.
+# A kernel takes the first row whose `when` holds for all that it serves.
+version: 1
+tiles:
+  - {when: {head_dim: 64}, rows: 128, keys: 64}
+  - {when: {head_dim: 96, dtype: &wide [fp16, bf16], kv_dtype: same, skip_softmax: false}, rows: 128, keys: 64}
+  # A heavy variant needs the registers that more rows would take.
+  - {when: {head_dim: 128, variant: heavy}, rows: 64, keys: 64}
+  - {when: {head_dim: 128, dtype: [fp8, int8]}, rows: 64, keys: 64}
+  - {when: {head_dim: 128, skip_softmax: true}, rows: 64, keys: 64}
+  # With 128 rows of size 128, more keys would spill.
+  - when: {head_dim: 128, kv_dtype: same, alibi: false, tree_mask: false, quantized_output: false, chunks: false,
+           key_ranges: false, custom_mask: false, bias: false, distance_bias: false, variant: none}
+    rows: 128
+    keys: 48
+  - {when: {head_dim: 128, kv_dtype: nvfp4}, rows: 64, keys: 64}
+  - {when: {head_dim: 128}, rows: 128, keys: 32}
+  - {when: {head_dim: [192/128, 192], dtype: *wide, kv_dtype: same}, rows: 64, keys: 64}
+  - {when: {head_dim: 256, custom_mask: false}, rows: 64, keys: 64}
+  # Widening 8-bit inputs leaves too few registers for masks and biases.
+  - {when: {head_dim: 256, dtype: [fp8, int8]}, rows: 64, keys: 48}
+  - {when: {head_dim: 256}, rows: 64, keys: 64}
+  - {when: {head_dim: 512/256}, rows: 64, keys: 16}
