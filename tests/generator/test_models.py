@@ -19,6 +19,15 @@ from attngen_generator._models.latent import WIDTHS
 from attngen_generator._models.model import Model
 
 LLAMA = {"model_type": "llama", "hidden_size": 2048, "num_attention_heads": 32, "torch_dtype": "bfloat16"}
+COMPRESSING = {
+    **LLAMA,
+    "model_type": "deepseek_v4",
+    "num_hidden_layers": 4,
+    "head_dim": 512,
+    "sliding_window": 128,
+    "index_topk": 512,
+    "compress_ratios": [0, 0, 4, 128, 0],
+}
 
 
 def read(fields):
@@ -73,6 +82,8 @@ def kernels(result):
         ("t5", {"d_kv": 128}, {"128 distance_bias"}),
         ("gemma3_text", {"use_bidirectional_attention": True}, {"256 encoder", "256 encoder window"}),
         ("gpt_oss", {}, {"64 sinks", "64 window sinks"}),
+        ("mimo_v2_flash", {}, {"192/128", "192/128 window sinks"}),
+        ("granite_swa", {}, {"128 sinks", "128 window sinks"}),
         ("phi", {"hidden_size": 2560}, {"80"}),
         ("phi3", {"sliding_window": 2047}, {"96 window"}),
         ("gpt2", {"n_embd": 1536}, {"128"}),
@@ -142,6 +153,26 @@ def test_published_configs(name, expected, count, plan):
         ({"model_type": "mpt", "attn_config": {"sliding_window_size": -1}}, {"128 alibi"}),
         ({**LLAMA, "num_hidden_layers": 2, "head_dim": [64, 96], "num_kv_heads": [4, 8]}, {"64", "96"}),
         ({**LLAMA, "sliding_window": [None, 4096]}, {"64 window"}),
+        ({**LLAMA, "hc_sinkhorn_iters": 20, "shared_expert_sink": True}, {"64"}),
+        ({**LLAMA, "attention_sinks": True}, {"64 sinks"}),
+        (COMPRESSING, {"512 window sinks"}),
+        (
+            {
+                **LLAMA,
+                "hybrid_layer_pattern": [0, 1],
+                "attention_chunk_size": 128,
+                "add_swa_attention_sink_bias": True,
+                "add_full_attention_sink_bias": False,
+            },
+            {"64", "64 window sinks"},
+        ),
+        (
+            {
+                **LLAMA,
+                "vision_config": {"vt_num_attention_heads": 4, "vt_hidden_size": 256, "qkv_hidden_size": 512},
+            },
+            {"64", "128 encoder"},
+        ),
         ({**LLAMA, "head_dim": "80", "num_hidden_layers": 2.0}, {"80"}),
         (
             {**LLAMA, "layer_types": ["sliding_attention", "full_attention"], "global_head_dim": 128},
@@ -169,12 +200,47 @@ def test_older_and_sparse_forms(fields, expected):
             {**LLAMA, "layer_types": ["full_attention", "indexed_attention"]},
             "layer 1 (sparse attention over ordinary",
         ),
-        (saved("falcon_h1"), "the Mamba mixers"),
+        (saved("falcon_h1"), "the mixers beside the attention in layers 0-31"),
+        ({**LLAMA, "layer_types": ["mamba", "hybrid"]}, "the mixers beside the attention in layer 1"),
+        ({**LLAMA, "linear_attn_config": {}}, "the mixers beside the attention in layers 0-31"),
+        ({**LLAMA, "layer_types": ["full_attention"] * 30}, "layers 30-31 (of no stated type)"),
+        (COMPRESSING, "layers 2-3 (attention over compressed keys)"),
+        (
+            saved("deepseek_v4", num_hidden_layers=3, compress_ratios=[0, 4, 128]),
+            "layers 1-2 (attention over compressed keys)",
+        ),
+        (
+            {
+                **LLAMA,
+                "num_hidden_layers": 3,
+                "sparse_attention_config": {"sparse_attention_freq": [0, 1, 1]},
+            },
+            "layers 1-2 (sparse attention over blocks of keys)",
+        ),
+        (
+            {**LLAMA, "num_hidden_layers": 4, "linear_attn_config": {"kda_layers": [1, 2, 3]}},
+            "layers 0-2 (linear attention)",
+        ),
+        (
+            {**LLAMA, "layer_types": ["sliding_attention", "full_attention"], "index_topk": 64},
+            "layer 1 (sparse attention over ordinary",
+        ),
     ],
 )
 def test_layers_that_cannot_be_served_are_named_and_the_rest_built(fields, named, plan):
     result = plan(fields)
     assert len(kernels(result)) >= 3 and f"cannot serve {named}" in result.stderr
+
+
+def test_nested_parts_that_get_no_kernel_are_named():
+    nested = {
+        "thinker_config": {"text_config": LLAMA},
+        "talker_config": {"code_config": LLAMA},
+        "rope": {"a": 1},
+    }
+    assert read(nested).warnings == [
+        "config.json: talker_config: code_config: this part of the model gets no kernel."
+    ]
 
 
 @pytest.mark.parametrize(("model_type", "why"), [("mamba2", "Mamba"), ("sew-d", "a position bias")])
@@ -276,6 +342,29 @@ def test_deepseek_gets_the_latent_families(fields, expected, formats, plan):
     assert all("_d192v128_" in name for name in with_prefix("prefill", names))
 
 
+@pytest.mark.parametrize(
+    ("fields", "rope_dim", "lacks"),
+    [
+        ({"model_type": "glm_moe_dsa", "layer_types": ["deepseek_sparse_attention"] * 2}, 64, []),
+        (
+            {
+                "model_type": "glm5_next_text",
+                "head_dim": 0,
+                "layer_types": ["linear_attention", "deepseek_sparse_attention"],
+            },
+            0,
+            ["layer 0 (linear attention)", "the pooling of index keys in layer 1"],
+        ),
+    ],
+)
+def test_glm_gets_the_sparse_latent_families(fields, rope_dim, lacks, plan):
+    result = plan({**fields, "num_hidden_layers": 2, "dtype": "bfloat16"})
+    names = kernels(result)
+    assert families_of(names) == SPARSE_LATENT
+    assert f"mla_sm90_hopper_bf16_kv_same_latent512_rope{rope_dim}" in names
+    assert re.findall(r"cannot serve (.*)\.", result.stderr) == lacks
+
+
 @pytest.mark.parametrize(("latent_dim", "rope_dim"), WIDTHS)
 def test_each_latent_width_has_its_kernel(latent_dim, rope_dim, plan):
     names = kernels(plan({**V3, "kv_lora_rank": latent_dim, "qk_rope_head_dim": rope_dim}))
@@ -321,6 +410,11 @@ def test_the_written_spec_gives_the_same_plan_and_replaces_no_other_file(plan, t
     assert yaml.safe_load(path.read_text())["decode"][0]["matrix"]["head_dim"] == [256]
     path.write_text("mine")
     assert plan(LLAMA, options=["--write-spec", path]).exit_code == 1 and path.read_text() == "mine"
+
+
+def test_a_full_disk_is_named_with_the_file(plan):
+    result = plan(LLAMA, options=["--write-spec", "/dev/full"])
+    assert (result.exit_code, result.stderr) == (1, "Error: /dev/full: No space left on device.\n")
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -375,6 +469,12 @@ FIELD_NAMES = st.sampled_from(
         "kv_lora_rank",
         "index_topk",
         "index_n_heads",
+        "compress_ratios",
+        "hybrid_layer_pattern",
+        "linear_attn_config",
+        "kda_layers",
+        "sparse_attention_config",
+        "sparse_attention_freq",
         "dtype",
         "attn_layer_indices",
         "attn_layer_period",

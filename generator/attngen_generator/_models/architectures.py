@@ -14,7 +14,6 @@ class Architecture:
     defaults: Mapping[str, Any] = field(default_factory=dict)
     encoder: bool = False  # unless is_decoder is set
     alibi: bool = False
-    sinks: bool = False
     image_spans: bool = False  # given a vision tower, the tokens of an image see one another
 
 
@@ -38,6 +37,8 @@ _LATENT: dict[str, Any] = {
     "v_head_dim": 128,
 }
 _INDEXER: dict[str, Any] = {"index_topk": 2048, "index_n_heads": 64, "index_head_dim": 128}
+_GLM: dict[str, Any] = {**_LATENT, **_INDEXER, "v_head_dim": 256, "index_n_heads": 32}
+_GLM_NEXT: dict[str, Any] = {"qk_rope_head_dim": 0, "index_kpool": 16, "full_attention_interval": 4}
 _BERT = Architecture(_sizes(12, 768, 12), encoder=True)
 
 ARCHITECTURES = {
@@ -63,13 +64,15 @@ ARCHITECTURES = {
     "gemma2": _decoder(26, 2304, 8, 4, attn_logit_softcapping=50, **_GEMMA),
     "gemma3_text": Architecture(_sizes(26, 2304, 8, 4, **_GEMMA), image_spans=True),
     "gemma3n_text": _decoder(35, 2048, 8, 2, head_dim=256, sliding_window=512),
-    "gpt_oss": Architecture(_sizes(36, 2880, 64, 8, head_dim=64, sliding_window=128), sinks=True),
+    "gpt_oss": _decoder(36, 2880, 64, 8, head_dim=64, sliding_window=128),
     "phi": _decoder(24, 2048, 32),
     "phi3": _decoder(32, 3072, 32),
     "phimoe": _decoder(32, 4096, 32, 8),
     "deepseek_v2": _decoder(32, 4096, 32, **_LATENT),
     "deepseek_v3": _decoder(61, 7168, 128, 128, **_LATENT),
     "deepseek_v32": _decoder(61, 7168, 128, 128, **_LATENT, **_INDEXER),
+    "glm_moe_dsa": _decoder(78, 6144, 64, 64, **_GLM | {"qk_nope_head_dim": 192}),
+    "glm5_next_text": _decoder(45, 4096, 64, 64, **_GLM | _GLM_NEXT | {"qk_nope_head_dim": 256}),
     "gpt2": _decoder(12, 768, 12),
     "bloom": Architecture(_sizes(2, 64, 8), alibi=True),
     "mpt": Architecture(_sizes(24, 2048, 16), alibi=True),
@@ -82,10 +85,19 @@ ARCHITECTURES = {
     "distilbert": Architecture(_sizes(6, 768, 12), encoder=True),
 }
 
+# These have attention sinks, though no field of their configs says so.
+WITH_SINKS = frozenset(
+    [
+        *("deepseek_v4", "deepseek_v41", "deepseek_v41_text", "flint", "gpt_oss", "granite_swa"),
+        *("granitemoe_swa", "hy_v4", "hy_v4_vl_text", "mimo_v2_flash", "openai_privacy_filter"),
+    ]
+)
+
 # The language model of each multimodal one, for where it does not name its own type.
 TEXT_TYPES = {
     "gemma3": "gemma3_text",
     "gemma3n": "gemma3n_text",
+    "glm5_next": "glm5_next_text",
     "llama4": "llama4_text",
     "llava": "llama",
     "llava_next": "llama",

@@ -8,20 +8,38 @@ from itertools import groupby
 from attngen_generator._axes import HEAD_DIMS, HeadDim
 from attngen_generator._errors import UserError, quote
 from attngen_generator._families._common import DTYPE
-from attngen_generator._models.architectures import ARCHITECTURES, TEXT_TYPES, Architecture
+from attngen_generator._models.architectures import ARCHITECTURES, TEXT_TYPES, WITH_SINKS, Architecture
 from attngen_generator._models.config import Config
 from attngen_generator._models.latent import Latent, indexer_obstacle, latent_of
-from attngen_generator._models.layer_kinds import CHUNKED, FULL, NO_MIXER, SLIDING, SPARSE, layer_kinds
+from attngen_generator._models.layer_kinds import (
+    CHUNKED,
+    FULL,
+    NO_MIXER,
+    SLIDING,
+    SPARSE,
+    hybrid_layers,
+    layer_kinds,
+)
 
 _TEXT_SECTIONS = ("text_config", "llm_config", "language_config", "thinker_config")
 _TOWER_SECTIONS = ("vision_config", "audio_config")
+_PARTS_OF_A_STACK = ("attn_config", "per_layer_config", "linear_attn_config", "sparse_attention_config")
+_SINK_FIELDS = ("attention_sink", "attention_sinks", "attn_sink", "use_attention_sinks", "use_sinks")
+_DEEPEST_SECTION = 16
 _HEAD_STEP, _LARGEST_HEAD = HEAD_DIMS[0].qk, HEAD_DIMS[-1].qk
 
-_SEQ2SEQ_HEADS = ("decoder_attention_heads", "encoder_attention_heads")
+_PREFIXED_HEADS = ("decoder_attention_heads", "encoder_attention_heads", "vt_num_attention_heads")
 _SYNONYMS = {
-    "num_hidden_layers": ("n_layer", "n_layers", "num_layers", "decoder_layers", "depth"),
-    "hidden_size": ("n_embd", "n_embed", "d_model", "dim"),
-    "num_attention_heads": ("n_head", "n_heads", "num_heads", "attention_heads", *_SEQ2SEQ_HEADS),
+    "num_hidden_layers": (
+        "n_layer",
+        "n_layers",
+        "num_layers",
+        "decoder_layers",
+        "depth",
+        "vt_num_hidden_layers",
+    ),
+    "hidden_size": ("n_embd", "n_embed", "d_model", "dim", "qkv_hidden_size", "vt_hidden_size"),
+    "num_attention_heads": ("n_head", "n_heads", "num_heads", "attention_heads", *_PREFIXED_HEADS),
     "num_key_value_heads": ("num_kv_heads", "n_kv_heads", "kv_n_heads", "n_head_kv", "multi_query_group_num"),
     "head_dim": ("attention_head_dim", "head_size", "d_kv", "kv_channels"),
 }
@@ -57,6 +75,9 @@ class Model:
                 self._read_stack(_with_usual_names(tower), Architecture(encoder=True))
             except UserError as error:
                 self.warnings.append(f"{error} That part of the model gets no kernel.")
+        for section in sections:
+            for stack in _other_stacks(section, sections):
+                self.warnings.append(f"{stack.where}: this part of the model gets no kernel.")
         if not self.attention:
             raise UserError("\n".join([f"{config.where}: attngen can serve no layer.", *self.warnings]))
 
@@ -81,6 +102,9 @@ class Model:
             architecture = Architecture(encoder=masked)
         has_spans = architecture.image_spans or config.fields.get("use_bidirectional_attention") == "vision"
         architecture = replace(architecture, image_spans=has_spans and sees_images)
+        is_latent = latent_of(config.with_defaults(architecture.defaults)) is not None
+        if is_latent and config.fields.get("head_dim") in (0, "0"):
+            config = config.overridden(Config({"head_dim": None}, config.where))  # it has no single head size
         config = _with_usual_names(config.overridden(config.section("attn_config")))
         self._read_stack(config.with_defaults(architecture.defaults), architecture)
         if config.has("encoder_attention_heads"):
@@ -89,9 +113,13 @@ class Model:
 
     def _read_stack(self, config: Config, architecture: Architecture) -> None:
         unserved: dict[str, list[int]] = defaultdict(list)
+        pooling: list[int] = []
         overrides = config.section("per_layer_config")
-        by_layer = {int(key): overrides.section(key) for key in overrides.fields if key.isdecimal()}
-        for index, kind in enumerate(layer_kinds(config)):
+        by_layer = {
+            int(key): overrides.section(key) for key in overrides.fields if key.isdecimal() and len(key) < 9
+        }
+        kinds = layer_kinds(config)
+        for index, kind in enumerate(kinds):
             if kind == NO_MIXER:
                 continue
             if kind not in (FULL, SLIDING, CHUNKED, SPARSE):
@@ -104,13 +132,15 @@ class Model:
                 unserved[obstacle].append(index)
             else:
                 self._add(attention, config.where)
-        for why, layers in unserved.items():
-            noun = "layer" if len(layers) == 1 else "layers"
-            self.warnings.append(f"{config.where}: attngen cannot serve {noun} {_runs(layers)} ({why}).")
-        if not unserved and any(name.startswith("mamba_") for name in config.fields):
-            self.warnings.append(
-                f"{config.where}: attngen cannot serve the Mamba mixers beside the attention."
-            )
+                if attention.sparse and layer.number("index_kpool", "index_pool_size") > 1:
+                    pooling.append(index)
+        parts = {
+            "the mixers beside the attention": hybrid_layers(config, kinds),
+            "the pooling of index keys": pooling,
+        }
+        lacks = [f"{_layers(layers)} ({why})" for why, layers in unserved.items()]
+        lacks += [f"{part} in {_layers(layers)}" for part, layers in parts.items() if layers]
+        self.warnings += (f"{config.where}: attngen cannot serve {lack}." for lack in lacks)
 
     def _add(self, attention: Attention, where: str) -> None:
         size = attention.head_dim
@@ -133,6 +163,21 @@ def _language_sections(config: Config) -> Iterator[Config]:
         inherited = TEXT_TYPES.get(config.model_type, config.model_type)
         config = config.section(name).with_defaults({"model_type": inherited})
         yield config
+
+
+def _other_stacks(config: Config, read: list[Config]) -> Iterator[Config]:
+    """The nested configs with attention heads that nothing reads, such as a talker's or a resampler's."""
+    for name, fields in config.fields.items():
+        if not isinstance(fields, dict) or name in (*_PARTS_OF_A_STACK, "quantization_config"):
+            continue
+        section = config.section(name)
+        if any(section.where == other.where for other in read):
+            continue
+        is_tower = name in _TOWER_SECTIONS and config in read
+        if not is_tower and section.has("num_attention_heads", *_SYNONYMS["num_attention_heads"]):
+            yield section
+        elif section.where.count(": ") < _DEEPEST_SECTION:
+            yield from _other_stacks(section, read)
 
 
 def _with_usual_names(config: Config) -> Config:
@@ -169,13 +214,20 @@ def _attention(config: Config, architecture: Architecture, kind: str) -> Attenti
         window=kind == SLIDING,
         alibi=(architecture.alibi if alibi is None else alibi) or _position_scheme(config) == "alibi",
         softcapping=config.number("attn_logit_softcapping", "attn_logit_softcap") > 0,
-        sinks=architecture.sinks or any("sink" in name and value for name, value in config.fields.items()),
+        sinks=_has_sinks(config, kind),
         chunks=kind == CHUNKED,
         key_ranges=architecture.image_spans,
         distance_bias=config.has("relative_attention_num_buckets"),
         latent=latent_of(config) if generates and kind in (FULL, SPARSE) else None,
         sparse=kind == SPARSE,
     )
+
+
+def _has_sinks(config: Config, kind: str) -> bool:
+    of_this_kind = "add_swa_attention_sink_bias" if kind == SLIDING else "add_full_attention_sink_bias"
+    if (stated := next(filter(config.has, (of_this_kind, *_SINK_FIELDS)), None)) is not None:
+        return bool(config.flag(stated))
+    return config.model_type in WITH_SINKS and (kind == SLIDING or config.model_type != "mimo_v2_flash")
 
 
 def _head_dim(config: Config, heads: int, prefix: str) -> HeadDim:
@@ -214,7 +266,8 @@ def _obstacle(config: Config, attention: Attention) -> str | None:
     return "a position bias that depends on the tokens" if is_relative else None
 
 
-def _runs(indices: list[int]) -> str:
-    """Such as "0-2, 4"."""
+def _layers(indices: list[int]) -> str:
+    """Such as "layers 0-2, 4"."""
     runs = [[index for _, index in run] for _, run in groupby(enumerate(indices), lambda p: p[1] - p[0])]
-    return ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
+    listed = ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
+    return f"{'layer' if len(indices) == 1 else 'layers'} {listed}"

@@ -6,6 +6,7 @@ from typing import Any
 
 import yaml
 
+from attngen_generator import _files
 from attngen_generator._axes import Axis, HeadDim, Value
 from attngen_generator._console import console
 from attngen_generator._errors import UserError, quote, suggest
@@ -41,7 +42,8 @@ def spec_text(paths: Sequence[Path], additions: Mapping[str, Sequence[str]]) -> 
 def write_spec(text: str, path: Path) -> None:
     if path.is_file() and (old := path.read_bytes()) and not old.startswith(_HEADER.encode()):
         raise UserError(f"{path} exists, and --write-spec did not write it. Remove it, or name another file.")
-    path.write_text(text, encoding="utf-8")
+    with _files.naming(path):
+        path.write_text(text, encoding="utf-8")
 
 
 def _entries(model: Model, attention: Attention) -> Iterator[tuple[str, _Entry]]:
