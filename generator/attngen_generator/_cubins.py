@@ -10,6 +10,7 @@ from attngen_generator._errors import UserError
 from attngen_generator._kernel import Kernel
 from attngen_generator._manifest import sha256
 
+_OURS = f"*/*-{'[0-9a-f]' * 16}.cubin"  # named after the digest of their sources
 SPARE_CUBINS = 1_000  # kept beyond those in use, so that going back to an earlier spec compiles nothing
 _COMPANIONS = (".log", ".sha256")
 _ENTRY_HEADING = "Compiling entry function"
@@ -87,10 +88,10 @@ def discard_damaged(cubins: Iterable[Path]) -> None:
 
 
 def prune(store: Path, in_use: set[Path]) -> None:
-    spare = sorted(set(store.glob("*/*.cubin")) - in_use, key=lambda cubin: -cubin.stat().st_mtime)
+    spare = sorted(set(store.glob(_OURS)) - in_use, key=lambda cubin: -cubin.stat().st_mtime)
     for cubin in spare[SPARE_CUBINS:]:
         _discard(cubin)
-    for partial in store.glob("*/*.partial"):
+    for partial in store.glob(f"{_OURS}.????????.partial"):
         partial.unlink(missing_ok=True)
 
 

@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 from attngen_generator import _manifest
 from attngen_generator._axes import HeadDim, Variant
-from attngen_generator._errors import UserError
 from attngen_generator._family import BACKENDS
 
 
@@ -26,8 +25,7 @@ class Table:
 
     @contextmanager
     def as_if_verified(self) -> Iterator[None]:
-        """A library from before there were gated kernels has none to let through."""
-        try_unverified = getattr(self._library, "attngen_private_try_unverified", lambda _: None)
+        try_unverified = self._library.attngen_private_try_unverified
         try_unverified(1)
         try:
             yield
@@ -35,13 +33,8 @@ class Table:
             try_unverified(0)
 
     def dispatch(self, family: str, variant: Variant, backend: str = "any") -> Answer:
-        try:
-            axes = self.manifest["families"][family]["axes"]
-            indices = [values.index(variant[axis]) for axis, values in axes.items()]
-        except (KeyError, ValueError):
-            raise UserError(
-                "The library is from another release of attngen. Run gen-kernels again."
-            ) from None
+        axes = self.manifest["families"][family]["axes"]
+        indices = [values.index(variant[axis]) for axis, values in axes.items()]
         size = variant.get("head_dim")
         qk, v = size if isinstance(size, HeadDim) else (0, 0)
         text = ctypes.c_char_p()

@@ -112,16 +112,12 @@ std::string last_bad_values() {
 }  // namespace
 
 const TVMFFIAny& Arguments::take(const char* name) {
-  if (next_ == end_)
-    throw Failure{"RuntimeError", std::string("the library expects ") + name +
-                                      ", which this attngen does not pass: rebuild it with gen-kernels"};
+  if (next_ == end_) throw Failure{"TypeError", std::string("the operation lacks its argument ") + name};
   return *next_++;
 }
 
 void Arguments::finish() const {
-  if (next_ != end_)
-    throw Failure{"RuntimeError",
-                  "this attngen passes arguments that the library lacks: rebuild it with gen-kernels"};
+  if (next_ != end_) throw Failure{"TypeError", "the operation has too many arguments"};
 }
 
 const DLTensor& Arguments::on_device(const char* name, const TVMFFIAny& value) {

@@ -85,6 +85,7 @@ def test_a_rebuild_removes_its_own_library_and_nothing_else(built):
         ".manifest.json.partial",
         "include/attngen/mine.h",
         "work/notes.txt",
+        "work/cubins/mine/notes.partial",
         "work/cmake/notes.txt",
         "work/cmake/lib/mine.so",
     )
