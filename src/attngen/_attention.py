@@ -171,7 +171,7 @@ def attention_qkv(
     if kv_heads is None:
         *leading, _, heads, dim = stacked_shape("qkv", qkv, 3, ragged)
     else:
-        if not isinstance(kv_heads, int) or kv_heads < 1:
+        if not isinstance(kv_heads, int) or isinstance(kv_heads, bool) or kv_heads < 1:
             raise ValueError(f"kv_heads must be a positive int, got {kv_heads!r}")
         shape = require_tensor("qkv", qkv).shape
         if len(shape) != (3 if ragged else 4) or shape[-2] < 3 * kv_heads:

@@ -32,7 +32,7 @@ def check(wait: bool = True) -> None:
         return
     if wait:
         for device in range(torch.cuda.device_count()):
-            if torch._C._cuda_hasPrimaryContext(device):
+            if torch._C._cuda_hasPrimaryContext(device):  # type: ignore[attr-defined]
                 torch.cuda.synchronize(device)
     try:
         _library.function("check")()

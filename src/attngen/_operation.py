@@ -90,7 +90,7 @@ class Operation(Generic[Arguments]):
             if type(first := values[0]) is list:
                 first = first[0]
             on_gpu = type(first) is Tensor and first.is_cuda
-            if (steps := held_steps()) is not None:
+            if (steps := held_steps()) is not None and not _planning.active_planner():
                 steps.append(_Held(self, values, ending, backend, on_gpu, is_grad_enabled()))
                 return
             # The common call, an eager one on a GPU with no gradient to track, takes as few steps as it can.

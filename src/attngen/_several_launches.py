@@ -168,8 +168,9 @@ def _run_or_undo(steps: list[Step]) -> None:
 
 
 def _restorable(tensors: Sequence[Tensor]) -> list[Tensor]:
-    """Views that autograd does not watch, of a dtype that torch can copy."""
+    """Views that autograd does not watch, of a dtype that torch can copy. A broadcast one is refused."""
     real = [tensor.data for tensor in tensors if type(tensor) is Tensor and tensor.is_cpu]
+    real = [tensor for tensor in real if tensor.is_contiguous() or 0 not in tensor.stride()]
     return [tensor.view(torch.uint8) if tensor.element_size() == 1 else tensor for tensor in real]
 
 

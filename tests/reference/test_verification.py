@@ -128,7 +128,11 @@ def test_only_listed_blocks_hold_numbers_and_have_pages(lists):
         ({"chunk_size": 100}, "chunk_size", lambda size: size // 2),
         ({"key_ranges": "spans"}, "key_ranges", lambda ranges: ranges - torch.tensor([0, 1]).int()),
         ({"mask": "bits"}, "mask", lambda mask: mask._replace(bits=mask.bits & ~(1 << 31))),
-        ({"bias": "same"}, "bias", lambda bias: bias[:, :, :-1]),
+        (
+            {"bias": "same"},
+            "bias",
+            lambda bias: torch.cat([bias[:, :, :-1], 0 * bias[:, :, :1].nan_to_num()], 2),
+        ),
         ({"distance_reach": 3}, "distance_bias", lambda table: table[:, 1:-1]),
         ({"key_lists": "sequence"}, "key_blocks", lambda lists: lists[..., 1:]),
     ],

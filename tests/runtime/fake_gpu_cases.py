@@ -38,7 +38,7 @@ CALLS = {
     "mixed": paged(Q[0], cu_seqlens_q=OFFSETS),
     "fp8": paged(Q, dtype=torch.float8_e4m3fn, out_dtype=torch.float8_e4m3fn),
     "masked": dense(
-        Q, K, chunk_size=9, mask=attngen.Mask.from_bool(K[:, None, :, 0] == 0), bias=zeros(1, 1, 1, 300)
+        Q, K, chunk_size=9, mask=attngen.Mask.from_bool(zeros(2, 1, 300, 300) == 0), bias=zeros(1, 1, 1, 300)
     ),
     "listed": paged(Q, key_blocks=ints([[[2, 0]], [[0, -1]]]), key_block_size=16),
     "wide": dense(*[zeros(2, 300, 2, 512)] * 2),

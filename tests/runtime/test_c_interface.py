@@ -98,5 +98,6 @@ def test_an_unknown_backend_is_refused(library, params, call):
 
 def test_a_run_needs_memory_and_a_real_card(library, params, call):
     assert refusal(library, params, call, runs=True) == "q must point to device memory, got null"
-    params.q.data = params.k.data = params.v.data = params.out.data = 4096
+    params.q.data = params.k.data = params.v.data = 4096
+    params.out.data = 1 << 30
     assert refusal(library, params, call, runs=True).startswith("sm is for plans")

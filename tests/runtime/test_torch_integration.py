@@ -24,8 +24,8 @@ def calls(batch):
     patterns = {
         "chunk_size": 3,
         "key_ranges": ints([[[0, 2]] * 5] * batch),
-        "mask": attngen.Mask.from_bool(randn(batch, 1, 5, 7) > -1),
-        "bias": randn(batch, 8, 1, 7),
+        "mask": attngen.Mask.from_bool(randn(batch, 1, 5, 64) > -1),
+        "bias": randn(batch, 8, 1, 64),
         "distance_bias": randn(8, 5).float(),
     }
     lists = {"key_blocks": ints([[[0], [-1]]] * batch), "key_block_size": 16}

@@ -90,12 +90,12 @@ def prefill(
     # fmt: on
     problem.check()
     with reports_deferred(q):
-        return _prefill(problem, backend)
+        return _prefill(problem, return_softmax, backend)
 
 
-def _prefill(problem: PrefillProblem, backend: Backend | None) -> Result:
+def _prefill(problem: PrefillProblem, return_softmax: Softmax | None, backend: Backend | None) -> Result:
     q, latent, k_pe, out = problem.q, problem.latent, problem.k_pe, problem.out
-    cu_seqlens_q, kv_lens, return_softmax = problem.cu_seqlens_q, problem.kv_lens, problem.return_softmax
+    cu_seqlens_q, kv_lens = problem.cu_seqlens_q, problem.kv_lens
     k, v = _keys_and_values(problem, latent, k_pe)
     options: dict[str, Any] = problem.attention_options | {"backend": backend}
     own: dict[str, Any] = options | {"causal": True, "cu_seqlens_k": cu_seqlens_q}

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from attngen import _mask, _sage_scales
-from attngen._checks import INDEX, REAL, Shape, expect, expect_tensors
+from attngen._checks import INDEX, LENGTH_LIMIT, REAL, Shape, expect, expect_tensors
 from attngen._overlap import is_same_view, require_apart, require_writable
 
 from ._problem import Problem, channels, factor_pair
@@ -41,14 +41,21 @@ def check_like_the_library(problem: Problem) -> None:
     for name in ("causal", "batch_invariant", "fast_fp8"):
         if not isinstance(value := getattr(problem, name), int):
             raise TypeError(f"{name} must be a bool, got {type(value).__name__}")
+    if problem.page_table is not None:
+        expect_tensors(kv_lens=problem.kv_lens)
+    if (problem.key_block_size or 0) >= LENGTH_LIMIT:
+        raise ValueError(f"key_block_size must stay under 2^29, got {problem.key_block_size}")
     if problem.heads == 0:
         raise ValueError("q must have at least one head, got 0")
     if problem.scale is not None and not 1e-30 <= problem.scale <= 1e30:
         raise ValueError(f"scale must be from 1e-30 to 1e30, got {problem.scale}")
     for name, value in (
+        ("scale", problem.scale),
         ("softcap", problem.softcap),
         *product(["skip_softmax"], factor_pair(problem.skip_softmax)),
     ):
+        if isinstance(value, bool):
+            raise TypeError(f"{name} must be a float, got bool")
         if value and not 0 < torch.tensor(value, dtype=torch.float32, device="cpu") < math.inf:
             raise ValueError(f"{name} must fit float32, got {value}")
     bound, tokens = problem.max_seqlen_q, problem.q.shape[-3]
