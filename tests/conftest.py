@@ -10,6 +10,8 @@ from hypothesis import settings
 
 ROOT = Path(__file__).parent.parent
 
+os.environ.setdefault("ATTNGEN_CUBIN_STORE", str(ROOT / "build/out/cubins"))
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 

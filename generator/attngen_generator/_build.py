@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from attngen_generator import _c_package, _cmake, _cubins, _files, _manifest, _output, _sources
+from attngen_generator import _c_package, _cmake, _cubins, _files, _manifest, _output, _sources, _store
 from attngen_generator._console import console, counted
 from attngen_generator._errors import UserError
 from attngen_generator._manifest import Json
@@ -67,15 +67,17 @@ def _describe(plan: Plan, sources: _sources.Sources, tools: Tools) -> Json:
 
 def _compile(manifest: Json, sources: _sources.Sources, work: Path, tools: Tools, jobs: int) -> Path:
     """Completes the manifest, and returns the folder with the binaries that it names."""
-    store = work / "cubins" / _sources.digest(tools.kernel_settings)
-    cubins = {kernel.name: store / name for kernel, name in sources.cubins.items()}
+    folder = work / "cubins" / _sources.digest(tools.kernel_settings)
+    cubins = {kernel.name: folder / name for kernel, name in sources.cubins.items()}
     _files.mirror(sources.files, work / "sources")
-    _cubins.prune(store.parent, set(cubins.values()))
-    _cubins.discard_damaged(cubins.values())
-    missing = sum(not cubin.exists() for cubin in cubins.values())
-    console.print(f"Compiling {counted(missing, 'kernel')} with CUDA {manifest['nvcc']}, {jobs} at a time.")
-    options = {"ATTNGEN_CUBIN_DIR": store, "ATTNGEN_NAME_SUFFIX": f"-{manifest['id']}"}
-    _cmake.build(tools, work / "sources", work / "cmake", options, jobs)
+    at_hand = _cubins.keep_only(folder.parent, cubins.values())
+    with _store.shelf(tools, work / "sources", sources.cubins.values()) as shelf:
+        missing = sum(cubin not in at_hand and not shelf.holds(cubin.name) for cubin in cubins.values())
+        console.print(
+            f"Compiling {counted(missing, 'kernel')} with CUDA {manifest['nvcc']}, {jobs} at a time."
+        )
+        options = {"ATTNGEN_CUBIN_DIR": folder, "ATTNGEN_NAME_SUFFIX": f"-{manifest['id']}"}
+        _cmake.build(tools, work / "sources", work / "cmake", options, jobs, shelf.environment)
 
     for kernel, planned in zip(manifest["kernels"], sources.cubins, strict=True):
         _cubins.check_fit(planned, cubins[kernel["name"]])

@@ -15,14 +15,21 @@ from attngen_generator import _files, _output, _paths
 from attngen_generator._console import console, progress
 from attngen_generator._errors import UserError
 from attngen_generator._sources import digest
-from attngen_generator._tools import NVCC_FLAG_VARIABLES, Tools
+from attngen_generator._tools import Tools
 
 _PR_SET_PDEATHSIG = 1
 _STEP = re.compile(r"\[(\d+)/(\d+)\] (.*)")
 _STATE_FILES = ("CMakeCache.txt", "build.ninja", "cmake_install.cmake", ".ninja_deps", ".ninja_log")
 
 
-def build(tools: Tools, sources: Path, folder: Path, options: Mapping[str, object], jobs: int) -> None:
+def build(
+    tools: Tools,
+    sources: Path,
+    folder: Path,
+    options: Mapping[str, object],
+    jobs: int,
+    environment: dict[str, str],
+) -> None:
     launchers = [f"CMAKE_{language}_COMPILER_LAUNCHER" for language in ("CXX", "CUDA")]
     definitions = {
         "CMAKE_MAKE_PROGRAM": tools.ninja,
@@ -36,7 +43,7 @@ def build(tools: Tools, sources: Path, folder: Path, options: Mapping[str, objec
     configure += (f"-D{name}={value}" for name, value in definitions.items())
     log: list[str] = []
     with _sealed(folder, repr((tools.host_settings, sources, tools.cmake))):
-        if not _run(configure, folder, log.append):
+        if not _run(configure, folder, environment, log.append):
             _refuse_if_disk_is_full(folder, log)
             raise UserError("CMake could not set up the build:\n" + "\n".join(log))
         for earlier in folder.glob("lib/*"):
@@ -55,7 +62,7 @@ def build(tools: Tools, sources: Path, folder: Path, options: Mapping[str, objec
                         )
                     )
 
-            succeeded = _run([tools.ninja, "-j", str(jobs)], folder, show)
+            succeeded = _run([tools.ninja, "-j", str(jobs)], folder, environment, show)
     if not succeeded:
         _refuse_if_disk_is_full(folder, log)
         raise UserError(
@@ -88,8 +95,9 @@ def _fingerprint(folder: Path, settings: str) -> bytes:
     return digest(settings, *(digest(os.fsencode(path), path.read_bytes()) for path in files)).encode()
 
 
-def _run(command: Sequence[str | Path], folder: Path, on_line: Callable[[str], None]) -> bool:
-    environment = {name: value for name, value in os.environ.items() if name not in NVCC_FLAG_VARIABLES}
+def _run(
+    command: Sequence[str | Path], folder: Path, environment: dict[str, str], on_line: Callable[[str], None]
+) -> bool:
     prctl = ctypes.CDLL(None).prctl
     with subprocess.Popen(
         command,

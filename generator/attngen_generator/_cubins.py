@@ -1,7 +1,8 @@
-"""The store of compiled kernels that build/compile_kernel.cmake fills, and what ptxas said of each."""
+"""The files that build/compile_kernel.cmake makes of each kernel, and what ptxas said of it."""
 
+import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,9 +11,8 @@ from attngen_generator._errors import UserError
 from attngen_generator._kernel import Kernel
 from attngen_generator._manifest import sha256
 
-_OURS = f"*/*-{'[0-9a-f]' * 16}.cubin"  # named after the digest of their sources
-SPARE_CUBINS = 1_000  # kept beyond those in use, so that going back to an earlier spec compiles nothing
-_COMPANIONS = (".log", ".sha256")
+_COMPILER = re.compile(r"[0-9a-f]{16}")
+_FILE = re.compile(r"(\w+_sm\d+_\w+-[0-9a-f]{16}\.cubin)(\.log|\.sha256|\.lock|\.\w{8}\.partial)?")
 _ENTRY_HEADING = "Compiling entry function"
 
 
@@ -81,29 +81,28 @@ def _log_of(cubin: Path) -> str:
     return Path(f"{cubin}.log").read_text(encoding="utf-8", errors="replace")
 
 
-def discard_damaged(cubins: Iterable[Path]) -> None:
-    for cubin in cubins:
-        if not _is_intact(cubin):
-            _discard(cubin)
+def keep_only(folder: Path, in_use: Iterable[Path]) -> set[Path]:
+    """Clears a build's own folder of all other cubins, and of damaged ones. Returns those that are left."""
+    intact = set(filter(is_intact, in_use))
+    for cubin, path in files_in(folder):
+        if cubin not in intact or path.suffix == ".partial":
+            path.unlink(missing_ok=True)
+    return intact
 
 
-def prune(store: Path, in_use: set[Path]) -> None:
-    spare = sorted(set(store.glob(_OURS)) - in_use, key=lambda cubin: -cubin.stat().st_mtime)
-    for cubin in spare[SPARE_CUBINS:]:
-        _discard(cubin)
-    for partial in store.glob(f"{_OURS}.????????.partial"):
-        partial.unlink(missing_ok=True)
+def files_in(folder: Path) -> Iterator[tuple[Path, Path]]:
+    """The files that builds have made in the subfolder of any compiler, each after its cubin's path."""
+    for subfolder, subfolders, names in os.walk(folder):
+        is_top = Path(subfolder) == folder
+        subfolders[:] = filter(_COMPILER.fullmatch, subfolders) if is_top else ()
+        for ours in () if is_top else filter(None, map(_FILE.fullmatch, names)):
+            yield Path(subfolder, ours[1]), Path(subfolder, ours[0])
 
 
-def _is_intact(cubin: Path) -> bool:
+def is_intact(cubin: Path) -> bool:
     try:
         return (
             Path(f"{cubin}.sha256").read_bytes() == f"{sha256(cubin)} {sha256(Path(f'{cubin}.log'))}".encode()
         )
     except OSError:
         return False
-
-
-def _discard(cubin: Path) -> None:
-    for suffix in ("", *_COMPANIONS):
-        Path(f"{cubin}{suffix}").unlink(missing_ok=True)

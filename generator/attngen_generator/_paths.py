@@ -1,4 +1,4 @@
-"""Where the data folders and the default output lie."""
+"""Where the data folders, the default output and the store of cubins lie."""
 
 import os
 from collections.abc import Iterator
@@ -17,7 +17,15 @@ CMAKE_PROJECT = _DATA / "build"
 
 def default_out() -> Path:
     """The folder in which `import attngen` looks last."""
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "attngen" / "library"
+    return _cache() / "library"
+
+
+def cubin_store() -> Path:
+    return Path(os.environ.get("ATTNGEN_CUBIN_STORE") or _cache() / "cubins").expanduser().absolute()
+
+
+def _cache() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "attngen"
 
 
 def built_library() -> Path:

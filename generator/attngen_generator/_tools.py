@@ -33,6 +33,7 @@ class Nvcc:
 class Tools:
     nvcc: Nvcc
     nvcc_flags: str
+    preprocessor_banner: str | None  # of the host compiler whose headers nvcc reads
     cxx_banner: str
     cmake: Path
     ninja: Path
@@ -41,7 +42,9 @@ class Tools:
     @property
     def kernel_settings(self) -> str:
         """Changes whenever the same source could give another cubin."""
-        return repr((self.nvcc.banner, self.nvcc_flags, os.environ.get("NVCC_CCBIN")))
+        return repr(
+            (self.nvcc.banner, self.nvcc_flags, os.environ.get("NVCC_CCBIN"), self.preprocessor_banner)
+        )
 
     @property
     def host_settings(self) -> str:
@@ -60,7 +63,10 @@ def find(nvcc: Path | None, sms: Iterable[int]) -> Tools:
     if cxx_banner is None:
         raise UserError(f"The C++ compiler '{cxx}' does not run. Install g++, or name another with CXX.")
     flags = " ".join(filter(None, map(os.environ.get, NVCC_FLAG_VARIABLES)))
-    return Tools(find_nvcc(nvcc, sms), flags, cxx_banner, _program("cmake"), _program("ninja"), tvm_ffi)
+    preprocessor = _banner(os.environ.get("NVCC_CCBIN") or "gcc")
+    return Tools(
+        find_nvcc(nvcc, sms), flags, preprocessor, cxx_banner, _program("cmake"), _program("ninja"), tvm_ffi
+    )
 
 
 def find_nvcc(given: Path | None, sms: Iterable[int]) -> Nvcc:

@@ -31,9 +31,7 @@ def test_the_real_kernels_use_tensor_memory_and_tma_and_do_not_spill(library_dir
     assert [kernel["name"] for kernel in kernels if kernel["spill_bytes"] or kernel["stack_bytes"]] == []
     nvdisasm = installed("nvidia-cuda-nvdisasm", "bin/nvdisasm")
     for kernel in kernels:
-        cubin = max(
-            library_dir.glob(f"work/cubins/*/{kernel['name']}-*.cubin"), key=lambda path: path.stat().st_mtime
-        )
+        (cubin,) = library_dir.glob(f"work/cubins/*/{kernel['name']}-*.cubin")
         code = subprocess.run([nvdisasm, "-c", cubin], capture_output=True, text=True, check=True).stdout
         found = set(re.findall(r"\b[A-Z]{4,}\b", code))
         product = "UTCQMMA" if kernel["serves"]["dtype"] == ["fp8"] else "UTCHMMA"

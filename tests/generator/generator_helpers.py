@@ -66,7 +66,7 @@ class ToyProject:
     """A copy of the generator and its frame, with toy families that compile in a moment."""
 
     def __init__(self, root):
-        self.root, self.out = root, root / "out"
+        self.root, self.out, self.store = root, root / "out", root / "store"
         for path in (path for pattern in _FRAME for path in ROOT.glob(pattern)):
             copy = root / path.relative_to(ROOT)
             copy.parent.mkdir(parents=True, exist_ok=True)
@@ -86,7 +86,8 @@ class ToyProject:
         return self
 
     def environment(self):
-        return os.environ | {"PYTHONPATH": str(self.root / "generator")}
+        own = {"PYTHONPATH": str(self.root / "generator"), "ATTNGEN_CUBIN_STORE": str(self.store)}
+        return os.environ | own | {"ATTNGEN_CUBIN_STORE_MB": ""}
 
     def start(self, *args, env=None, **options):
         environment = self.environment() | (env or {})
@@ -100,8 +101,8 @@ class ToyProject:
         return subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr)
 
     def cubins(self):
-        """Each stored cubin with its time, which shows what was really compiled."""
-        return {path: path.stat().st_mtime_ns for path in self.out.glob("work/cubins/*/*.cubin")}
+        """Each stored cubin with its report's time, which shows what was really compiled."""
+        return {path: Path(f"{path}.log").stat().st_mtime_ns for path in self.store.glob("*/*.cubin")}
 
     def library(self):
         library = ctypes.CDLL(str(self.out / manifest_of(self.out)["library"]["path"]))

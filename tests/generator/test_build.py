@@ -161,17 +161,17 @@ def test_an_interrupted_build_ends_quietly(toy):
 def test_damage_anywhere_is_mended(built):
     good = manifest_of(built.out)
     library = built.out / good["library"]["path"]
-    for pattern, recompiled in [
-        ("manifest.json", 0),
-        ("work/cubins/*/toy*.cubin", 1),
-        ("work/cubins/*/toy*.log", 1),
-        ("work/sources/host/table.h", 0),
-        ("work/cmake/**/api.cpp.o", 0),
+    for pattern in [
+        "manifest.json",
+        "work/cubins/*/toy*.cubin",
+        "work/cubins/*/toy*.log",
+        "work/sources/host/table.h",
+        "work/cmake/**/api.cpp.o",
     ]:
         (path,) = built.out.glob(pattern)
         truncate(path)
         truncate(library)
-        assert compiled_count(built.build()) == recompiled
+        assert compiled_count(built.build()) == 0
         assert _manifest.read(built.out) == good
 
 
@@ -209,6 +209,7 @@ def test_generated_sources_build_inside_another_cmake_project(toy):
     subprocess.run([tools.cmake, "-S", app, "-B", app / "out", *options], check=True)
     subprocess.run([tools.cmake, "--build", app / "out"], check=True)
     assert subprocess.run([app / "out/app"]).returncode == 2
+    assert not toy.store.exists()
 
 
 @pytest.mark.skipif(not shutil.which("ccache"), reason="ccache is not installed")
@@ -218,6 +219,7 @@ def test_ccache_serves_kernels_and_their_reports(toy):
     toy.build(env=env)
     first = manifest_of(toy.out)
     shutil.rmtree(toy.out)
+    shutil.rmtree(toy.store)
     (toy.root / "stats").unlink()
     assert compiled_count(toy.build(env=env)) == 2
     assert manifest_of(toy.out) == first

@@ -1,6 +1,5 @@
 """The build step of gen-kernels tune, on a toy family whose tiles decide how it compiles."""
 
-import os
 import shutil
 import subprocess
 import sys
@@ -54,8 +53,7 @@ def project(tmp_path_factory):
 
 def tune(project, out, *options):
     command = [sys.executable, "-m", "attngen_generator", "tune", "--build-only", "--sm", "90", "--out", out]
-    environment = os.environ | {"PYTHONPATH": str(project.root / "generator")}
-    return subprocess.run([*command, *options], env=environment, capture_output=True, text=True)
+    return subprocess.run([*command, *options], env=project.environment(), capture_output=True, text=True)
 
 
 def test_sound_candidates_share_libraries_in_a_folder_that_can_move(project, tmp_path, monkeypatch):
@@ -99,7 +97,9 @@ def test_a_second_study_removes_the_first_one_s_libraries_and_nothing_else(proje
     assert "study.json was not made by gen-kernels" in tune(project, tmp_path).stderr
 
 
-def test_a_library_follows_its_table(project, tmp_path):
+def test_a_library_follows_its_table(project, tmp_path, monkeypatch):
+    monkeypatch.setattr(project, "store", tmp_path / "store")  # the other tests' has every candidate
+
     def build(rows):
         table.write(rows, tmp_path / "tuning.yaml")
         count = compiled_count(project.build("--tuning", tmp_path / "tuning.yaml"))

@@ -1,15 +1,14 @@
 """The build step of tuning. Library n holds the nth candidate of every kernel."""
 
 import math
-import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from attngen_generator import _build, _files, _manifest, _output, _sources, _tiles
+from attngen_generator import _build, _files, _manifest, _output, _tiles
 from attngen_generator._console import console, counted
 from attngen_generator._errors import UserError
 from attngen_generator._kernel import Kernel
@@ -53,16 +52,13 @@ def build(plan: Plan, count: int, out: Path, tools: Tools, jobs: int) -> None:
 
 
 def _build_study(plan: Plan, count: int, out: Path, tools: Tools, jobs: int) -> None:
-    incumbents = _build_library(plan, [], out, tools, jobs)  # first, as its faults are no candidate's
+    incumbents = _build_library(plan, out, tools, jobs)  # first, as its faults are no candidate's
     alternatives = {kernel: search.alternatives(kernel, count) for kernel in plan.kernels}
-    compiled = screen(plan, list(alternatives.values()), out / "work", tools, jobs)
+    faults = screen(plan, list(alternatives.values()), out / "work", tools, jobs)
     libraries: dict[Kernel, str] = {}
-    for kernels in abreast(
-        [[k for k in others if not compiled[k].fault] for others in alternatives.values()]
-    ):
-        cubins = [compiled[kernel].cubin for kernel in kernels]
+    for kernels in abreast([[k for k in others if not faults[k]] for others in alternatives.values()]):
         with _quiet_unless_failing():
-            library = _build_library(with_kernels(plan, kernels), cubins, out, tools, jobs)
+            library = _build_library(with_kernels(plan, kernels), out, tools, jobs)
         libraries |= dict.fromkeys(kernels, library)
         console.print(f"Linked {counted(len(libraries), 'candidate')}.")
 
@@ -72,10 +68,7 @@ def _build_study(plan: Plan, count: int, out: Path, tools: Tools, jobs: int) -> 
             search.typical_calls(kernel, reached),
             _tiles.shipped_fields(kernel),
             Candidate(_tiles.fields_of(kernel), incumbents),
-            [
-                Candidate(_tiles.fields_of(k), libraries.get(k, ""), compiled[k].fault)
-                for k in alternatives[kernel]
-            ],
+            [Candidate(_tiles.fields_of(k), libraries.get(k, ""), faults[k]) for k in alternatives[kernel]],
         )
         for part in plan.families
         for kernel, reached in part.reached.items()
@@ -88,7 +81,7 @@ def _build_study(plan: Plan, count: int, out: Path, tools: Tools, jobs: int) -> 
             _files.remove(folder.parent, (f"{folder.name}/{name}" for name in names))
     console.print(
         f"Built {counted(len(libraries), 'candidate')} for {counted(len(subjects), 'kernel')} in {out}, "
-        f"and dropped {len(compiled) - len(libraries)}."
+        f"and dropped {len(faults) - len(libraries)}."
     )
 
 
@@ -101,14 +94,9 @@ def _quiet_unless_failing() -> Iterator[None]:
         raise UserError(f"{said.get()}{error}") from None
 
 
-def _build_library(plan: Plan, cubins: Iterable[Path], out: Path, tools: Tools, jobs: int) -> str:
+def _build_library(plan: Plan, out: Path, tools: Tools, jobs: int) -> str:
     """Returns its id. All are built in one place, so that they share their host code."""
     place = out / "work" / "library"
-    store = place / "work" / "cubins" / _sources.digest(tools.kernel_settings)
-    for cubin in cubins:
-        store.mkdir(parents=True, exist_ok=True)
-        for path in cubin.parent.glob(f"{cubin.name}*"):
-            shutil.copyfile(path, store / path.name)
     _build.build(plan, place, tools, _build.Limits(jobs, max_megabytes=math.inf, strict=False))
     manifest = _manifest.read(place)
     copy = out / study.LIBRARIES / manifest["id"]

@@ -7,19 +7,13 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import zip_longest
 from pathlib import Path
-from typing import NamedTuple
 
-from attngen_generator import _cubins, _files, _sources
+from attngen_generator import _cubins, _files, _sources, _store
 from attngen_generator._console import console, counted, progress
 from attngen_generator._kernel import Kernel
 from attngen_generator._plan import Plan
-from attngen_generator._tools import NVCC_FLAG_VARIABLES, Tools
+from attngen_generator._tools import Tools
 from attngen_generator._tuning.retiling import with_kernels
-
-
-class Compiled(NamedTuple):
-    cubin: Path
-    fault: str  # why it is not worth timing
 
 
 def abreast(lists: Sequence[Sequence[Kernel]]) -> Iterator[list[Kernel]]:
@@ -29,36 +23,40 @@ def abreast(lists: Sequence[Sequence[Kernel]]) -> Iterator[list[Kernel]]:
 
 def screen(
     plan: Plan, alternatives: Sequence[Sequence[Kernel]], work: Path, tools: Tools, jobs: int
-) -> dict[Kernel, Compiled]:
-    store = work / "candidates" / _sources.digest(tools.kernel_settings)
-    store.mkdir(parents=True, exist_ok=True)
+) -> dict[Kernel, str]:
+    """Why each is not worth timing, if so. Their cubins reach the libraries through the store."""
+    folder = work / "candidates" / _sources.digest(tools.kernel_settings)
+    folder.mkdir(parents=True, exist_ok=True)
     files: dict[str, bytes] = {}
     cubins: dict[Kernel, Path] = {}
     for kernels in abreast(alternatives):
         sources = _sources.render(with_kernels(plan, kernels))
         files |= sources.files
         for kernel in kernels:
-            cubins[kernel] = store / sources.cubins[kernel]
+            cubins[kernel] = folder / sources.cubins[kernel]
             files[_source_of(cubins[kernel])] = sources.files[f"generated/kernels/{kernel.name}.cu"]
     _files.mirror(files, work / "sources")
-    _cubins.prune(store.parent, set(cubins.values()))
-    _cubins.discard_damaged(cubins.values())
+    _cubins.keep_only(folder.parent, cubins.values())
 
     console.print(f"Compiling {counted(len(cubins), 'candidate')}, {jobs} at a time.")
-    compiled: dict[Kernel, Compiled] = {}
-    with ThreadPoolExecutor(jobs) as pool, progress() as show:
-        faults = pool.map(lambda kernel: _compile(kernel, cubins[kernel], work / "sources", tools), cubins)
-        for kernel, fault in zip(cubins, faults, strict=True):
-            compiled[kernel] = Compiled(cubins[kernel], fault)
-            show(len(compiled), len(cubins), kernel.name)
-    return compiled
+    faults: dict[Kernel, str] = {}
+    with (
+        _store.shelf(tools, work / "sources", (cubin.name for cubin in cubins.values())) as shelf,
+        ThreadPoolExecutor(jobs) as pool,
+        progress() as show,
+    ):
+        found = pool.map(lambda k: _compile(k, cubins[k], work / "sources", tools, shelf), cubins)
+        for kernel, fault in zip(cubins, found, strict=True):
+            faults[kernel] = fault
+            show(len(faults), len(cubins), kernel.name)
+    return faults
 
 
 def _source_of(cubin: Path) -> str:
     return f"generated/kernels/{cubin.stem}.cu"
 
 
-def _compile(kernel: Kernel, cubin: Path, sources: Path, tools: Tools) -> str:
+def _compile(kernel: Kernel, cubin: Path, sources: Path, tools: Tools, shelf: _store.Shelf) -> str:
     definitions = {
         "LAUNCHER": os.environ.get("CMAKE_CUDA_COMPILER_LAUNCHER", ""),
         "NVCC": tools.nvcc.path,
@@ -75,7 +73,7 @@ def _compile(kernel: Kernel, cubin: Path, sources: Path, tools: Tools) -> str:
             "compile_kernel.cmake",
         ],
         cwd=sources,
-        env={name: value for name, value in os.environ.items() if name not in NVCC_FLAG_VARIABLES},
+        env=shelf.environment,
         capture_output=True,
         text=True,
         errors="replace",
