@@ -61,6 +61,13 @@ list(FILTER host_sources EXCLUDE REGEX "^binding/|^generated/cubins")
 add_library(attngen_host OBJECT ${host_sources})
 attngen_set_up(attngen_host)
 
+# Parsing these is half of a host file's time. A compiler cache would pass by every file that used the result.
+if(NOT CMAKE_CXX_COMPILER_LAUNCHER)
+  target_precompile_headers(attngen_host PRIVATE
+    <algorithm> <cmath> <mutex> <optional> <sstream> <stdexcept> <string> <vector>)
+  set(shares_headers TRUE)
+endif()
+
 attngen_add_library(attngen $<TARGET_OBJECTS:attngen_host> $<TARGET_OBJECTS:attngen_cubins>)
 target_include_directories(attngen INTERFACE "${PROJECT_SOURCE_DIR}/include")
 target_link_libraries(attngen PRIVATE ${CMAKE_DL_LIBS} -pthread)
@@ -71,4 +78,7 @@ if(ATTNGEN_TVM_FFI_DIR)
   target_include_directories(attngen_ffi SYSTEM PRIVATE "${ATTNGEN_TVM_FFI_DIR}/include")
   target_link_libraries(attngen_ffi PRIVATE attngen "${ATTNGEN_TVM_FFI_DIR}/lib/libtvm_ffi.so")
   target_link_options(attngen_ffi PRIVATE "LINKER:--no-undefined")
+  if(shares_headers)
+    target_precompile_headers(attngen_ffi REUSE_FROM attngen_host)
+  endif()
 endif()
