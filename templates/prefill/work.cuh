@@ -73,8 +73,8 @@ struct Work {
   using Result = PartResult<Config::kRows, Config::kDimV>;
 
   PlainOutput plain;
-  Tile tile;
   bool has_many_successors;  // so that drawing the next tile early cannot unbalance the blocks
+  Tile tile;  // 16 bytes in, where a step's span takes the fewest loads
   Result* result;            // null unless this is a part of a split tile
   StepSet steps;             // filled only under a custom mask
 
