@@ -25,16 +25,22 @@ struct KeyPlace {
     return Config::kPaged != Option::off && uint32_t(outer) >= problem.page_limit;
   }
 
-  // Apart from `locate_key`, so that the page id may be in flight until it is needed.
+  // Apart from `locate_key`, so that the page id may be in flight until it is needed. It has no branch, so a
+  // bad page, which is never 0, is only noted, for `report_page`.
   template <class Config>
-  DEVICE void check(const Problem& problem, Tile& tile) {
-    if (__builtin_expect(!is_bad<Config>(problem), true)) return;
-    if (token >= 0) problem.alarm.raise(Demand::page_table, tile.sequence.index, outer);
-    tile.spoil();
-    __threadfence_block();  // a copy's arrival at a barrier would not publish that
-    *this = {0, -1};
+  DEVICE void check(const Problem& problem, Tile& tile, int& bad_page) {
+    const bool is_outside = is_bad<Config>(problem);
+    if (is_outside) tile.spoil();
+    if (is_outside & (token >= 0)) bad_page = outer;
+    token = is_outside ? -1 : token;
   }
 };
+
+DEVICE void report_page(const Problem& problem, int request, int& bad_page) {
+  if (bad_page == 0) return;
+  problem.alarm.raise(Demand::page_table, request, bad_page);
+  bad_page = 0;
+}
 
 template <class Config>
 DEVICE KeyPlace locate_key(const Problem& problem, const Sequence& sequence, KeySpan span, int column) {

@@ -38,6 +38,7 @@ struct Storage {
   Segment segments[2];  // the current one and the next
   SegmentQueue<Config> queue;
   int bad_page;  // that the current segment met, or 0
+  int passes;    // the segments that a block of one lane has taken
 };
 
 template <class Config>
@@ -50,32 +51,31 @@ class Block {
     prefetch_page_table();
     if (threadIdx.x == 0) storage_.bad_page = 0;
     if (threadIdx.x == 0 && !is_clustered()) params_.partials.opened[blockIdx.x].parts = 0;
-    if (!is_balanced()) {
-      if (threadIdx.x == 0 && !take_usual_segment(storage_.segments[0]))
-        take_own_segment(params_, storage_.segments[0], 0);
-    } else {
-      storage_.queue.start(problem_, params_.schedule);
+    if (threadIdx.x == 0) take_usual_segment(storage_.segments[0]);
+    for (int turn = 0;; turn ^= 1) {
       __syncthreads();
-      if (warp() == 0) storage_.queue.take(problem_, params_.schedule, storage_.segments[0]);
-    }
-    for (int pass = 0;; ++pass) {
-      __syncthreads();
-      Segment &segment = storage_.segments[pass & 1], &next = storage_.segments[~pass & 1];
-      if (segment.parts == 0) break;
-      attend(segment, next);
-      __syncthreads();
-      const bool is_spoiled = segment.tile.is_spoiled();
-      join_warps(segment);
-      if (is_clustered(segment)) join_cluster(segment);
-      if (!is_balanced() && !problem_.cu_seqlens_q && !is_spoiled) return;
-
-      // Always 0, but it keeps the rare work below from being hoisted out of this loop.
-      const Params& params = (&params_)[segment.parts >> 31];
-      const int request = segment.tile.sequence.index;
-      if (is_spoiled && warp() == 0) report(params.problem, request);
-      if (is_balanced()) continue;
-      if (!is_longer_than_expected(request)) break;
-      if (threadIdx.x == 0) take_own_segment(params, next, pass + 1);
+      Segment &segment = storage_.segments[turn], &next = storage_.segments[turn ^ 1];
+      const int parts = ptx::uniform(segment.parts);
+      if (parts == 0) break;
+      if (parts != kNotYetTaken) {
+        attend(segment, next);
+        __syncthreads();
+        const bool is_spoiled = segment.tile.is_spoiled();
+        join_warps(segment);
+        if (is_clustered(segment)) join_cluster(segment);
+        if (!is_balanced() && !problem_.cu_seqlens_q && !is_spoiled) return;
+        if (is_spoiled && warp() == 0) report(unhoisted_params(segment).problem, segment.tile.sequence.index);
+        if (is_balanced()) continue;
+        if (!is_longer_than_expected(segment.tile.sequence.index)) break;
+      }
+      if (is_balanced()) {
+        storage_.queue.start(unhoisted_params(segment).problem, unhoisted_params(segment).schedule);
+        __syncthreads();
+        if (warp() == 0)
+          storage_.queue.take(unhoisted_params(segment).problem, unhoisted_params(segment).schedule, next);
+      } else if (threadIdx.x == 0) {
+        take_own_segment(unhoisted_params(segment), next);
+      }
     }
     if (problem_.cu_seqlens_q && warp() == kWarps - 1) attention::sweep_unused_rows<Config>(problem_);
   }
@@ -90,6 +90,7 @@ class Block {
   static constexpr int kRowThreads = Config::kDimV / 8, kRowsAtOnce = Config::kThreads / kRowThreads;
   static_assert(Config::kRows % kRowsAtOnce == 0);
   static constexpr int kClusterLoads = 8;
+  static constexpr int kNotYetTaken = -1;  // in place of a segment's parts
   using Queries = attention::QueryGather<Config, decltype(Shared::q), kQueryRows>;
 
   DEVICE static int warp() { return ptx::uniform(threadIdx.x / 32); }
@@ -102,20 +103,30 @@ class Block {
     return offsets && int64_t{offsets[request + 1]} - offsets[request] > params_.schedule.expected_tokens;
   }
 
-  // In a brief call, fetching instructions is much of the time. So rarer requests have code of their own.
-  DEVICE bool take_usual_segment(Segment& segment) const {
-    attention::Sequence sequence;
-    const bool is_usual =
-        attention::find_usual_sequence(problem_, request_of_block(params_.schedule, blockIdx.x), sequence);
-    if (!is_usual) sequence.q_rows = sequence.q_len = sequence.kv_len = 0;
-    segment = own_segment<Config>(problem_, params_.schedule, sequence, blockIdx.x, 0);
-    return is_usual;
+  // In a brief call, fetching instructions is much of the time. So all but its usual way of finding a segment
+  // lie at the end of the loop, out of the way.
+  DEVICE void take_usual_segment(Segment& segment) const {
+    bool is_usual = false;
+    if (!is_balanced()) {
+      attention::Sequence sequence;
+      is_usual =
+          attention::find_usual_sequence(problem_, request_of_block(params_.schedule, blockIdx.x), sequence);
+      if (!is_usual) sequence.q_rows = sequence.q_len = sequence.kv_len = 0;
+      segment = own_segment<Config>(problem_, params_.schedule, sequence, blockIdx.x, 0);
+    }
+    storage_.passes = is_usual;
+    if (!is_usual) segment.parts = kNotYetTaken;
   }
 
-  DEVICE void take_own_segment(const Params& params, Segment& segment, int pass) const {
+  DEVICE void take_own_segment(const Params& params, Segment& segment) const {
     const auto sequence =
         attention::sequence_at(params.problem, request_of_block(params.schedule, blockIdx.x));
-    segment = own_segment<Config>(params.problem, params.schedule, sequence, blockIdx.x, pass);
+    segment = own_segment<Config>(params.problem, params.schedule, sequence, blockIdx.x, storage_.passes++);
+  }
+
+  // The index is always 0, but it keeps rare work from being hoisted out of the loop.
+  DEVICE const Params& unhoisted_params(const Segment& segment) const {
+    return (&params_)[(segment.parts + 1) >> 31];
   }
 
   // Pages cannot be looked up before the lengths have come, but a small table can travel along with them.
@@ -164,20 +175,10 @@ class Block {
     return attention::locate_key<Config>(problem_, tile.sequence, keys, column);
   }
 
-  // As KeyPlace::check, but it leaves the report for later.
-  DEVICE void check(KeyPlace& place, Tile& tile) const {
-    const bool is_bad = place.is_bad<Config>(problem_);
-    if (is_bad) tile.spoil();
-    if (is_bad & (place.token >= 0)) storage_.bad_page = place.outer;
-    place.token = is_bad ? -1 : place.token;
-  }
-
   // The first warp calls this, before the barrier that starts the next segment.
   DEVICE void report(const Problem& problem, int request) const {
     attention::report_lengths_and_scales(problem, request);
-    if (threadIdx.x != 0 || storage_.bad_page == 0) return;
-    problem.alarm.raise(Demand::page_table, request, storage_.bad_page);
-    storage_.bad_page = 0;
+    if (threadIdx.x == 0) attention::report_page(problem, request, storage_.bad_page);
   }
 
   DEVICE void attend(Segment& segment, Segment& next_segment) {
@@ -189,7 +190,7 @@ class Block {
     };
     const auto start = [&](int step, int stage, KeyPlace& place) {
       if (step < end_step && !is_skipped(place)) {
-        check(place, segment.tile);
+        place.check<Config>(problem_, segment.tile, storage_.bad_page);
         keys(stage).start(place, tile.kv_head);
         if (!Config::kSkipsSoftmax) values(stage).start(place, tile.kv_head);
       }

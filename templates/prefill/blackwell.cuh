@@ -41,9 +41,7 @@ DEVICE void run(const Params& params) {
                 Config::kThreads == 5 * hopper::kWarpgroupThreads);
   auto& storage = ptx::shared_storage<Storage<Config>>();
   const int warp = ptx::uniform(threadIdx.x / 32), warpgroup = warp / 4;
-  if (warp == 0) storage.loads.queue.take_first(params.problem, params.schedule, storage.loads.work(0));
   if (threadIdx.x == 32) storage.init();
-  if (warp == 2) inspect_batch<Config>(params.problem);
   if (warp == kIssuerWarp) tcgen05::allocate(storage.tensor_memory, storage.kColumns);
   sync_block();
 
@@ -56,6 +54,7 @@ DEVICE void run(const Params& params) {
     play(SoftmaxWarp<Config>(params.problem, storage, first_lane + 16 * (warpgroup - 1)), storage.loads);
   } else if (warpgroup == 3) {
     ptx::grow_registers<kCorrectionRegisters>();
+    if (first_lane == 0) inspect_batch<Config>(params.problem);
     play(CorrectionWarp<Config>(params.problem, storage, first_lane), storage.loads);
   } else {
     ptx::shrink_registers<kIssuingRegisters>();

@@ -39,8 +39,8 @@ DEVICE void run(const Params& params) {
   static_assert(Config::kThreads == (Storage<Config>::kConsumers + 1) * kWarpgroupThreads);
   auto& storage = ptx::shared_storage<Storage<Config>>();
   ptx::let_next_kernel_start();
-  if (threadIdx.x < 32) {
-    storage.queue.take_first(params.problem, params.schedule, storage.work(0));
+  if (threadIdx.x == 0) {
+    storage.init(4 * storage.kConsumers, 4 * storage.kConsumers);
   } else if (threadIdx.x == 32) {
     ptx::prefetch_tensor_map(params.q);
     if (storage.kStoresByTma && params.schedule.has_plain_output) ptx::prefetch_tensor_map(params.out);
@@ -48,9 +48,6 @@ DEVICE void run(const Params& params) {
       ptx::prefetch_tensor_map(params.k.map);
       ptx::prefetch_tensor_map(params.v.map);
     }
-    storage.init(4 * storage.kConsumers, 4 * storage.kConsumers);
-  } else if (threadIdx.x / 32 == 2) {
-    inspect_batch<Config>(params.problem);
   }
   clear_spare_queries(storage, params.schedule.tile_rows());
   if constexpr (Config::kIs8Bit) write_rows_of_ones(storage);
@@ -63,6 +60,7 @@ DEVICE void run(const Params& params) {
     Producer<Config>(params, storage).run();
   } else {
     if constexpr (Split::kIsNeeded) ptx::grow_registers<Split::kConsumer>();
+    if (ptx::uniform(threadIdx.x / 32) == 4) inspect_batch<Config>(params.problem);
     Consumer(params, storage, warpgroup - 1).run();
   }
 }

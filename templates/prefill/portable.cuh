@@ -27,7 +27,8 @@ struct Agenda {
 };
 
 template <class Config>
-DEVICE void attend(const Problem& problem, Work<Config>& work, Buffers<Config>& buffers) {
+DEVICE void attend(const Params& params, Work<Config>& work, Buffers<Config>& buffers) {
+  const Problem& problem = params.problem;
   using attention::KvGather;
   using attention::Side;
   constexpr int kWarpRows = Config::kRows / kWarps, kWarpKeys = Config::kKeys / kWarps;
@@ -51,7 +52,7 @@ DEVICE void attend(const Problem& problem, Work<Config>& work, Buffers<Config>& 
 
   int step = work.first_step(problem);
   attention::KeyPlace place = locate(step);
-  place.check<Config>(problem, work.tile);
+  place.check<Config>(problem, work.tile, work.bad_page);
   const attention::QueryGather<Config, decltype(buffers.q), kWarpRows> queries(buffers.q, warp * kWarpRows);
   queries.start(problem, tile);
   keys.start(place, tile.kv_head);
@@ -72,7 +73,7 @@ DEVICE void attend(const Problem& problem, Work<Config>& work, Buffers<Config>& 
     land(values, place);
     place = next;
     if (next_step >= 0) {
-      place.check<Config>(problem, work.tile);
+      place.check<Config>(problem, work.tile, work.bad_page);
       keys.start(place, tile.kv_head);
     }
     rows.score([&] { return tile.keys.span(step, Config::kKeys); },
@@ -83,6 +84,8 @@ DEVICE void attend(const Problem& problem, Work<Config>& work, Buffers<Config>& 
     }
     step = next_step;
   }
+  if (Config::kPaged != Option::off && threadIdx.x == 0)
+    attention::report_page(problem, tile.sequence.index, work.bad_page);
   if (Config::kSkipsSoftmax && ptx::lane() == 0) skipper.report(problem.skipping);
   UNROLL
   for (int band = 0; band < kWarpRows / 16; ++band) {
@@ -100,15 +103,18 @@ DEVICE void run(const Params& params) {
   static_assert(sizeof(Buffers<Config>) + sizeof(Agenda<Config>) <= Config::kSharedBytes);
   auto& buffers = ptx::shared_storage<Buffers<Config>>();
   auto& [work, queue] = *reinterpret_cast<Agenda<Config>*>(&buffers + 1);
-  if (threadIdx.x < 32) queue.take_first(params.problem, params.schedule, work[0]);
+  if (threadIdx.x == 0) queue.init(), work[1].tile.keys.steps = 0;
   if (threadIdx.x / 32 == 1) inspect_batch<Config>(params.problem);
+  __syncwarp();
   for (int turn = 0;; turn ^= 1) {
+    if (threadIdx.x < 32) {
+      // Always 0, but it keeps the queue's arithmetic from being hoisted out of this loop and spilled.
+      const int varying_zero = work[turn ^ 1].tile.keys.steps >> 31;
+      queue.take_next((&params.problem)[varying_zero], params.schedule, work[turn]);
+    }
     __syncthreads();
     if (work[turn].is_end()) return;
-    attend<Config>(params.problem, work[turn], buffers);
-    // Always 0, but it keeps the queue's arithmetic from being hoisted out of this loop and spilled.
-    const int varying_zero = work[turn].tile.keys.steps >> 31;
-    if (threadIdx.x < 32) queue.take_next((&params.problem)[varying_zero], params.schedule, work[turn ^ 1]);
+    attend<Config>(params, work[turn], buffers);
   }
 }
 

@@ -9,28 +9,17 @@ namespace attngen::prefill {
 template <class Config>
 class TileQueue {
  public:
-  DEVICE void take_first(const Problem& problem, const Schedule& schedule, Work<Config>& work) {
-    if (ptx::lane() == 0) sequence_ = first_tile_ = 0, checked_ = {~0u >> 1, false};
-    __syncwarp();
-    take(problem, schedule, blockIdx.x, work);
+  // One thread calls this, ahead of a barrier.
+  DEVICE void init() {
+    sequence_ = first_tile_ = 0;
+    checked_ = {~0u >> 1, false};
+    ticket_ = -1;
   }
 
   DEVICE void take_next(const Problem& problem, const Schedule& schedule, Work<Config>& work) {
-    take(problem, schedule, draw(schedule), work);
-  }
-
- private:
-  // In the last waves a block draws its next tile as late as it can, so that all end together.
-  static constexpr int kLateWaves = 3;
-
-  DEVICE int draw(const Schedule& schedule) const {
-    if (!schedule.tickets) return dealt_after(ticket_, schedule.blocks);
-    return gridDim.x + ptx::uniform(ptx::lane() == 0 ? atomicAdd(schedule.tickets, 1) : 0);
-  }
-
-  DEVICE void take(const Problem& problem, const Schedule& schedule, int ticket, Work<Config>& work) {
     NO_UNROLL
-    for (;; ticket = draw(schedule)) {
+    for (;;) {
+      const int ticket = draw(schedule);
       if (ticket >= schedule.ticket_count) return end(work);
       __syncwarp();
       if (ptx::lane() == 0) ticket_ = ticket;
@@ -44,6 +33,16 @@ class TileQueue {
     }
     if (work.is_sparse(problem)) work.steps.fill(problem, work.tile, schedule.tile_rows(), Config::kKeys);
     __syncwarp();
+  }
+
+ private:
+  // In the last waves a block draws its next tile as late as it can, so that all end together.
+  static constexpr int kLateWaves = 3;
+
+  DEVICE int draw(const Schedule& schedule) const {
+    if (ptx::uniform(ticket_) < 0) return blockIdx.x;
+    if (!schedule.tickets) return dealt_after(ticket_, schedule.blocks);
+    return gridDim.x + ptx::uniform(ptx::lane() == 0 ? atomicAdd(schedule.tickets, 1) : 0);
   }
 
   DEVICE static void end(Work<Config>& work) {
@@ -85,7 +84,8 @@ class TileQueue {
     if (ptx::lane() == 0)
       work.tile = tile_in_order<Config>(problem, schedule, sequence, sequences, tiles, index, Config::kKeys);
     __syncwarp();
-    if (ptx::lane() == 0) work.tile.template read_scales<Config>(problem);  // apart, to spare registers
+    if (ptx::lane() == 0)
+      work.bad_page = 0, work.tile.template read_scales<Config>(problem);  // apart, to spare registers
     check(problem, schedule, work.tile);
     if (enabled(Config::kKeyRanges, problem.key_ranges.data))
       take_in_key_ranges(problem, schedule, work.tile);

@@ -74,8 +74,9 @@ struct Work {
 
   PlainOutput plain;
   bool has_many_successors;  // so that drawing the next tile early cannot unbalance the blocks
-  Tile tile;  // 16 bytes in, where a step's span takes the fewest loads
+  Tile tile;                 // 16 bytes in, where a step's span takes the fewest loads
   Result* result;            // null unless this is a part of a split tile
+  int bad_page;              // that a loader met, or 0
   StepSet steps;             // filled only under a custom mask
 
   DEVICE static bool is_sparse(const Problem& problem) {

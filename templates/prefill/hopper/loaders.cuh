@@ -9,20 +9,17 @@
 
 namespace attngen::prefill::hopper {
 
+template <class Config>
 struct Step {
-  Tile* tile;
+  Work<Config>* work;
   int index;  // negative if it is missing
 
   DEVICE bool exists() const { return index >= 0; }
-  template <class Config>
-  DEVICE attention::KeySpan span() const {
-    return tile->keys.span(index, Config::kKeys);
-  }
-  template <class Config>
+  DEVICE const Tile& tile() const { return work->tile; }
+  DEVICE attention::KeySpan span() const { return tile().keys.span(index, Config::kKeys); }
   DEVICE attention::KeyPlace locate(const Problem& problem, int column) const {
-    attention::KeyPlace place =
-        attention::locate_key<Config>(problem, tile->sequence, span<Config>(), column);
-    place.check<Config>(problem, *tile);
+    attention::KeyPlace place = attention::locate_key<Config>(problem, tile().sequence, span(), column);
+    place.check<Config>(problem, work->tile, work->bad_page);
     return place;
   }
 };
@@ -35,7 +32,7 @@ class TmaLoader {
 
   DEVICE TmaLoader(const Params& params, Storage<Config>& storage) : params_(params), storage_(storage) {}
 
-  DEVICE void load_round(Step keys, Step values) {
+  DEVICE void load_round(Step<Config> keys, Step<Config> values) {
     if (keys.exists()) load(params_.k, storage_.k, storage_.k_pipeline, turn_, keys);
     if (values.exists()) load_values(values);
     turn_ += keys.exists();
@@ -52,7 +49,7 @@ class TmaLoader {
   }
 
  private:
-  DEVICE void load_values(Step step) {
+  DEVICE void load_values(Step<Config> step) {
     if constexpr (Config::kTransposesValues) {
       constexpr int kLandedKeys = Storage<Config>::kLandedKeys, kPieces = Config::kKeys / kLandedKeys;
       NO_UNROLL
@@ -66,10 +63,10 @@ class TmaLoader {
   }
 
   template <class Buffer, class Pipeline>
-  DEVICE void load(const KeyMap& keys, Buffer* buffers, Pipeline& pipeline, uint32_t turn, Step step,
+  DEVICE void load(const KeyMap& keys, Buffer* buffers, Pipeline& pipeline, uint32_t turn, Step<Config> step,
                    int keys_before = 0) {
-    const Tile& tile = *step.tile;
-    const attention::KeySpan span = step.span<Config>();
+    const Tile& tile = step.tile();
+    const attention::KeySpan span = step.span();
     const int first = keys_before ? lesser(span.first + keys_before, span.end) : span.first;
     const KeyMap::Box box =
         keys.box(tile.sequence.kv_first + first, lesser(span.end - first, Buffer::kRows), tile.kv_head);
@@ -106,11 +103,11 @@ class GatherLoader {
   DEVICE GatherLoader(const Params& params, Storage<Config>& storage)
       : problem_(params.problem), storage_(storage) {}
 
-  DEVICE void load_round(Step keys, Step values) {
+  DEVICE void load_round(Step<Config> keys, Step<Config> values) {
     using attention::Side;
     const Place value_place = key_place_;
     if (keys.exists()) {
-      key_place_ = keys.locate<Config>(problem_, first_row() + ptx::lane() % kWarpRows);
+      key_place_ = keys.locate(problem_, first_row() + ptx::lane() % kWarpRows);
       start<Side::keys>(storage_.k, storage_.k_pipeline, turn_, key_place_, keys);
     }
     if constexpr (kQuantized) {
@@ -144,16 +141,16 @@ class GatherLoader {
   }
 
   template <attention::Side kSide, class Buffer, class Pipeline>
-  DEVICE void start(Buffer* buffers, Pipeline& pipeline, uint32_t turn, Place place, Step step) {
+  DEVICE void start(Buffer* buffers, Pipeline& pipeline, uint32_t turn, Place place, Step<Config> step) {
     pipeline.wait_empty(turn);
-    gather<kSide>(buffers[pipeline.stage(turn)]).start(place, step.tile->kv_head);
+    gather<kSide>(buffers[pipeline.stage(turn)]).start(place, step.tile().kv_head);
     if constexpr (!kQuantized) pipeline.full(turn).arrive_after_copies();
   }
 
   template <attention::Side kSide, class Buffer, class Pipeline>
-  DEVICE void finish(Buffer* buffers, Pipeline& pipeline, uint32_t turn, Place place, Step step) {
+  DEVICE void finish(Buffer* buffers, Pipeline& pipeline, uint32_t turn, Place place, Step<Config> step) {
     ptx::wait_for_copies<1>();
-    gather<kSide>(buffers[pipeline.stage(turn)]).finish(place, step.tile->kv_head);
+    gather<kSide>(buffers[pipeline.stage(turn)]).finish(place, step.tile().kv_head);
     ptx::fence_async_proxy();
     pipeline.full(turn).arrive();
   }
@@ -175,11 +172,11 @@ class TransposingLoader {
   DEVICE TransposingLoader(const Params& params, Storage<Config>& storage)
       : problem_(params.problem), storage_(storage) {}
 
-  DEVICE void load_round(Step keys, Step values) {
+  DEVICE void load_round(Step<Config> keys, Step<Config> values) {
     attention::KeyPlace place{};
-    const int kv_head = keys.tile->kv_head;
+    const int kv_head = keys.tile().kv_head;
     if (keys.exists()) {
-      place = keys.locate<Config>(problem_, threadIdx.x % Config::kKeys);
+      place = keys.locate(problem_, threadIdx.x % Config::kKeys);
       storage_.k_pipeline.wait_empty(turn_);
       if (has_keys())
         copy(storage_.k[storage_.k_pipeline.stage(turn_)], place.in(problem_.k, kv_head),

@@ -46,20 +46,18 @@ class Producer {
 
   DEVICE void take_tile(uint32_t turn) {
     storage_.queue.take_next(params_.problem, params_.schedule, storage_.work(turn));
-    if (ptx::lane() == 0) storage_.described[(turn - 1) % kSlots].arrive();
+    if (ptx::lane() == 0) storage_.described[turn % kSlots].arrive();
   }
-  DEVICE void await_tile(uint32_t turn) {
-    storage_.described[(turn - 1) % kSlots].wait((turn - 1) / kSlots % 2);
-  }
+  DEVICE void await_tile(uint32_t turn) { storage_.described[turn % kSlots].wait(turn / kSlots % 2); }
 
   DEVICE void schedule_tiles() {
     for (uint32_t turn = 0;; ++turn) {
+      take_tile(turn);
       const Work<Config>& work = storage_.work(turn);
       if (!kQueriesAhead) prefetch_queries(turn);
       publish(turn);
       if (ptx::uniform(work.is_end())) return;
       if (!draws_at_once(work)) ptx::named_barrier_sync(kTileWanted, kThreads);
-      take_tile(turn + 1);
     }
   }
 
@@ -74,14 +72,15 @@ class Producer {
 
   DEVICE void load_tiles() {
     const bool schedules = !Config::kUsesTma && threadIdx.x < 32;
-    if (schedules && kQueriesAhead) publish(0);
-    Step values{&storage_.work(0).tile, -1};
-    for (uint32_t turn = 0;; await_tile(++turn)) {
+    Step<Config> values{&storage_.work(0), -1};
+    for (uint32_t turn = 0;; ++turn) {
+      if (!Config::kUsesTma) want_tile(turn);
+      await_tile(turn);
       Work<Config>& work = storage_.work(turn);
       const bool is_end = ptx::uniform(work.is_end());
       bool has_drawn = is_end || draws_at_once(work);
       bool owes_queries = schedules && !kQueriesAhead;
-      Step keys{&work.tile, is_end ? -1 : work.first_step(params_.problem)};
+      Step<Config> keys{&work, is_end ? -1 : work.first_step(params_.problem)};
       // Where tiles are chained, their last values go in a round with the next tile's first keys.
       NO_UNROLL
       do {
@@ -92,7 +91,8 @@ class Producer {
         if (Config::kUsesTma && !has_drawn && keys.index < kDrawSteps) want_tile(turn + 1), has_drawn = true;
       } while ((Storage<Config>::kChainsTiles ? keys : values).exists());
       if (is_end) return loader_.end();
-      if (!Config::kUsesTma) want_tile(turn + 1);
+      if (!Config::kUsesTma && work.bad_page)
+        params_.problem.alarm.raise(Demand::page_table, work.tile.sequence.index, work.bad_page);
     }
   }
 

@@ -86,6 +86,7 @@ struct Storage : std::conditional_t<Config::kTransposesValues, LandedValues<Conf
       landed_pipeline.init(1, 32 * kTransposingWarps);
       landed_end = ~0u;
     }
+    queue.init();
     for (ptx::Mbarrier& barrier : described) barrier.init(1);
     ptx::fence_barrier_init();
   }
