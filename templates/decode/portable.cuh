@@ -38,7 +38,6 @@ struct Storage {
   Segment segments[2];  // the current one and the next
   SegmentQueue<Config> queue;
   int bad_page;  // that the current segment met, or 0
-  int passes;    // the segments that a block of one lane has taken
 };
 
 template <class Config>
@@ -52,12 +51,11 @@ class Block {
     if (threadIdx.x == 0) storage_.bad_page = 0;
     if (threadIdx.x == 0 && !is_clustered()) params_.partials.opened[blockIdx.x].parts = 0;
     if (threadIdx.x == 0) take_usual_segment(storage_.segments[0]);
-    for (int turn = 0;; turn ^= 1) {
-      __syncthreads();
+    __syncthreads();
+    for (int turn = 0, passes = 0; storage_.segments[turn].parts != 0; turn ^= 1) {
       Segment &segment = storage_.segments[turn], &next = storage_.segments[turn ^ 1];
-      const int parts = ptx::uniform(segment.parts);
-      if (parts == 0) break;
-      if (parts != kNotYetTaken) {
+      const bool is_taken = ptx::uniform(segment.parts) != kNotYetTaken;
+      if (is_taken) {
         attend(segment, next);
         __syncthreads();
         const bool is_spoiled = segment.tile.is_spoiled();
@@ -65,17 +63,18 @@ class Block {
         if (is_clustered(segment)) join_cluster(segment);
         if (!is_balanced() && !problem_.cu_seqlens_q && !is_spoiled) return;
         if (is_spoiled && warp() == 0) report(unhoisted_params(segment).problem, segment.tile.sequence.index);
-        if (is_balanced()) continue;
-        if (!is_longer_than_expected(segment.tile.sequence.index)) break;
+        if (!is_balanced() && !is_longer_than_expected(segment.tile.sequence.index)) break;
+        ++passes;
       }
-      if (is_balanced()) {
-        storage_.queue.start(unhoisted_params(segment).problem, unhoisted_params(segment).schedule);
+      const Params& params = unhoisted_params(segment);
+      if (!is_balanced()) {
+        if (threadIdx.x == 0) take_own_segment(params, next, passes);
+      } else if (!is_taken) {
+        storage_.queue.start(params.problem, params.schedule);
         __syncthreads();
-        if (warp() == 0)
-          storage_.queue.take(unhoisted_params(segment).problem, unhoisted_params(segment).schedule, next);
-      } else if (threadIdx.x == 0) {
-        take_own_segment(unhoisted_params(segment), next);
+        if (warp() == 0) storage_.queue.take(params.problem, params.schedule, next);
       }
+      __syncthreads();
     }
     if (problem_.cu_seqlens_q && warp() == kWarps - 1) attention::sweep_unused_rows<Config>(problem_);
   }
@@ -114,14 +113,13 @@ class Block {
       if (!is_usual) sequence.q_rows = sequence.q_len = sequence.kv_len = 0;
       segment = own_segment<Config>(problem_, params_.schedule, sequence, blockIdx.x, 0);
     }
-    storage_.passes = is_usual;
     if (!is_usual) segment.parts = kNotYetTaken;
   }
 
-  DEVICE void take_own_segment(const Params& params, Segment& segment) const {
+  DEVICE void take_own_segment(const Params& params, Segment& segment, int pass) const {
     const auto sequence =
         attention::sequence_at(params.problem, request_of_block(params.schedule, blockIdx.x));
-    segment = own_segment<Config>(params.problem, params.schedule, sequence, blockIdx.x, storage_.passes++);
+    segment = own_segment<Config>(params.problem, params.schedule, sequence, blockIdx.x, pass);
   }
 
   // The index is always 0, but it keeps rare work from being hoisted out of the loop.
