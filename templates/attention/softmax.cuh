@@ -74,6 +74,25 @@ class OnlineSoftmax {
     for (int i = 0; i < kSize; ++i) output[i] *= shrink_[i / 2 % 2];
   }
 
+  // Adds what an earlier span of keys left at `saved`, and then leaves all there, to start again from 0. A
+  // lane's values lie 32 floats apart. `output` must have been rescaled.
+  template <int kSize>
+  DEVICE void carry(float (&output)[kSize], float* saved, bool takes, bool leaves, float to_log2) {
+    float factors[2];
+    const auto pass_on = [&](float& value, int index, int half) {
+      if (takes) value = fmaf(saved[32 * index], factors[half], value);
+      if (leaves) saved[32 * index] = value, value = 0;
+    };
+    UNROLL
+    for (int half = 0; half < 2; ++half) {
+      factors[half] = takes ? rebase(saved[32 * half], top_[half], to_log2) : 0;
+      saved[32 * half] = top_[half];
+      pass_on(sum_[half], 2 + half, half);
+    }
+    UNROLL
+    for (int i = 0; i < kSize; ++i) pass_on(output[i], 4 + i, i / 2 % 2);
+  }
+
   // Of the weights as `update` gave them.
   DEVICE float sum(int half) const { return ptx::quad_sum(sum_[half]); }
 

@@ -91,6 +91,13 @@ class WarpRows {
     }
   }
 
+  // `saved` has `band_floats` for each band.
+  DEVICE void carry(float* saved, int band_floats, bool takes, bool leaves) {
+    UNROLL
+    for (int band = 0; band < kBands; ++band)
+      softmax_[band].carry(output_[band], saved + band * band_floats, takes, leaves, to_log2());
+  }
+
   DEVICE float to_log2() const { return rules_[0].to_log2(); }
   DEVICE const auto& softmax(int band) const { return softmax_[band]; }
   DEVICE const auto& output(int band) const { return output_[band]; }

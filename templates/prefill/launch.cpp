@@ -99,6 +99,10 @@ Launch::Launch(const Problem& problem, const Target& target, int decoded_tokens)
   if (may_split(problem, tiles))
     parts_ =
         best_part_count(most_tiles_, step_range(problem, schedule_.tile_tokens.value, tiles.keys), blocks);
+  if (problem.dtype == Dtype::fp16 && kernel_.backend != Backend::blackwell &&
+      problem.kv_capacity > kSpanSteps * tiles.keys)
+    carried_bytes_ = lesser<int64_t>(most_tiles_ * parts_, blocks) * (tiles.rows / 16) *
+                     carried_floats(tiles.dim_v) * sizeof(float);
   if (parts_ == 1) return;
   layout_.tiles = round_up<size_t>((1 + most_tiles_) * sizeof(uint32_t), 16);
   layout_.results = round_up<size_t>(layout_.tiles + most_tiles_ * sizeof(Tile), 128);
@@ -110,12 +114,13 @@ void Launch::run(const Problem& slice, const Call& call) const {
   const int parts = call.workspace_bytes >= workspace_bytes() ? parts_ : 1;
   const int64_t tickets = most_tiles_ * parts;
   const int64_t blocks = lesser<int64_t>(tickets, call.target.multiprocessors * tiles.blocks_per_sm);
-  char* const workspace = static_cast<char*>(call.workspace);
+  char* const workspace = static_cast<char*>(call.workspace) + carried_bytes_;
   uint32_t* const counters = reinterpret_cast<uint32_t*>(workspace);
 
   Schedule schedule = schedule_;
   if (blocks < tickets && (parts > 1 || !is_evenly_dealt(slice, schedule, tickets, blocks)))
     schedule.tickets = counters;
+  if (carried_bytes_) schedule.carried = static_cast<float*>(call.workspace);
   schedule.blocks = Divisor::of(int(blocks));
   schedule.ticket_count = lesser<int64_t>(tickets, std::numeric_limits<int>::max() / 2);
   schedule.parts.most = Divisor::of(parts);

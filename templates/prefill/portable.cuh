@@ -63,6 +63,7 @@ DEVICE void attend(const Params& params, Work<Config>& work, Buffers<Config>& bu
     ptx::wait_for_copies<0>();
     queries.finish();
   }
+  bool has_carried = false;
   NO_UNROLL
   while (step >= 0) {
     land(keys, place);
@@ -81,6 +82,13 @@ DEVICE void attend(const Params& params, Work<Config>& work, Buffers<Config>& bu
     if (!rows.is_negligible(skipper)) {
       rows.weigh();
       rows.multiply_values(buffers.v);
+    }
+    if (kCarriesSums<Config> && params.schedule.carried && (step ^ next_step) & -kSpanSteps) {
+      if (has_carried || next_step >= 0) {
+        rows.carry(carried_place<Config>(params.schedule.carried, warp * kWarpRows + (step >> 31)),
+                   carried_floats(Config::kDimV), has_carried, next_step >= 0);
+      }
+      has_carried = true;
     }
     step = next_step;
   }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "prefill/parts.h"
+#include "prefill/spans.h"
 
 namespace attngen::prefill {
 
@@ -20,6 +21,7 @@ struct Schedule {
   uint32_t* tickets;      // a counter that starts at 0; null if tickets are dealt back and forth
   bool has_plain_output;  // and nothing else, and Params has its map
   Parts parts;
+  float* carried;  // null unless the keys are summed in spans
 
   HOST_DEVICE int tile_rows() const { return tile_tokens.value * packed_heads.value; }
   HOST_DEVICE int tiles_for(int tokens) const {

@@ -100,9 +100,26 @@ class Consumer : public Warpgroup<Config> {
   }
 
   DEVICE void take_other_steps(Walk& walk, Scores& scores) {
+    if constexpr (kCarriesSums<Config>) {
+      NO_UNROLL
+      for (bool takes = false;; takes = true) {
+        float* const carried = this->params_.schedule.carried;
+        take_steps(walk, scores, carried ? greater(walk.step, 0) & -kSpanSteps : 0);
+        const bool leaves = walk.step >= 0;
+        if (takes || leaves)
+          softmax_.carry(output_, carried_place<Config>(carried, this->first_row() + this->varying_zero()),
+                         takes, leaves, walk.rules.to_log2());
+        if (!leaves) return;
+      }
+    } else {
+      take_steps(walk, scores, 0);
+    }
+  }
+
+  DEVICE void take_steps(Walk& walk, Scores& scores, int lowest) {
     bool top_moved = false;
     NO_UNROLL
-    while (walk.step >= 0) {
+    while (walk.step >= lowest) {
       const bool has_alibi = walk.rules.can_start_from_alibi();
       if (has_alibi) walk.rules.fill_with_alibi(scores, walk.span());
       wait_for(storage_.k_pipeline, ++kv_turn_);

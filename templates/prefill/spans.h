@@ -1,0 +1,26 @@
+// Tensor cores cut a sum off where they should round it. Over a million keys, that loses more than fp16's own
+// rounding. So an fp16 kernel sums long keys a span at a time, and carries the sums over in the workspace.
+#pragma once
+
+#include "common/options.h"
+
+namespace attngen::prefill {
+
+constexpr int kSpanSteps = 512;
+
+// For 16 rows: each lane's share of the output, its two sums and its two tops.
+HOST_DEVICE constexpr int carried_floats(int channels) { return 32 * (channels / 2 + 4); }
+
+#ifdef __CUDACC__
+template <class Config>
+constexpr bool kCarriesSums = Config::kDtype == Dtype::fp16 && !Config::kIs8Bit;
+
+// This lane's place in `carried`, for the 16 rows from `first_row` on.
+template <class Config>
+DEVICE float* carried_place(float* carried, int first_row) {
+  return carried + (blockIdx.x * Config::kRows + first_row) / 16 * carried_floats(Config::kDimV) +
+         threadIdx.x % 32;
+}
+#endif
+
+}  // namespace attngen::prefill
