@@ -77,8 +77,8 @@ class OnlineSoftmax {
   // Adds what an earlier span of keys left at `saved`, and then leaves all there, to start again from 0. A
   // lane's values lie 32 floats apart. `output` must have been rescaled.
   template <int kSize>
-  DEVICE void carry(float (&output)[kSize], float* saved, bool takes, bool leaves, float to_log2) {
-    float factors[2];
+  DEVICE void carry(float (&output)[kSize], volatile float* saved, bool takes, bool leaves, float to_log2) {
+    float factors[2] = {};
     const auto pass_on = [&](float& value, int index, int half) {
       if (takes) value = fmaf(saved[32 * index], factors[half], value);
       if (leaves) saved[32 * index] = value, value = 0;

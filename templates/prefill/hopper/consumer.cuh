@@ -103,7 +103,7 @@ class Consumer : public Warpgroup<Config> {
     if constexpr (kCarriesSums<Config>) {
       NO_UNROLL
       for (bool takes = false;; takes = true) {
-        float* const carried = this->params_.schedule.carried;
+        float* const carried = (&this->params_)[this->varying_zero()].schedule.carried;
         take_steps(walk, scores, carried ? greater(walk.step, 0) & -kSpanSteps : 0);
         const bool leaves = walk.step >= 0;
         if (takes || leaves)

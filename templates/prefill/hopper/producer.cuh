@@ -16,7 +16,7 @@ class Producer {
   DEVICE void run() {
     const int warp = ptx::uniform(threadIdx.x / 32);
     if (warp < Loader::kWarps) {
-      load_tiles();
+      load_tiles(/*schedules=*/!Config::kUsesTma && warp == 0);
     } else if (Config::kUsesTma && warp == Loader::kWarps) {
       schedule_tiles();
     } else if constexpr (Config::kUsesTma && Config::kTransposesValues) {
@@ -64,17 +64,16 @@ class Producer {
   DEVICE void want_tile(uint32_t turn) {
     if constexpr (Config::kUsesTma) {
       ptx::named_barrier_arrive(kTileWanted, kThreads);
-    } else if (threadIdx.x < 32) {
+    } else {
       take_tile(turn);
       kQueriesAhead ? publish(turn) : prefetch_queries(turn);
     }
   }
 
-  DEVICE void load_tiles() {
-    const bool schedules = !Config::kUsesTma && threadIdx.x < 32;
+  DEVICE void load_tiles(bool schedules) {
     Step<Config> values{&storage_.work(0), -1};
     for (uint32_t turn = 0;; ++turn) {
-      if (!Config::kUsesTma) want_tile(turn);
+      if (schedules) want_tile(turn);
       await_tile(turn);
       Work<Config>& work = storage_.work(turn);
       const bool is_end = ptx::uniform(work.is_end());
