@@ -202,8 +202,12 @@ class KvGather {
   DEVICE KvGather(const Problem& problem, Buffer& buffer, int first_row)
       : problem_(problem), rows_(buffer, first_row) {}
 
-  DEVICE void start(KeyPlace place, int kv_head) const {
-    rows_.start(place.in(kSide == Side::keys ? problem_.k : problem_.v, kv_head), channels());
+  DEVICE const char* row(KeyPlace place, int kv_head) const {
+    return place.in(kSide == Side::keys ? problem_.k : problem_.v, kv_head);
+  }
+  DEVICE void start(KeyPlace place, int kv_head) const { start(place, kv_head, row(place, kv_head)); }
+  DEVICE void start(KeyPlace place, int kv_head, const char* row) const {
+    rows_.start(row, channels());
     if constexpr (kFormat == KvDtype::nvfp4) rows_.start_scales(block_scales(place, kv_head), channels());
   }
   DEVICE void finish(KeyPlace place, int kv_head) const { rows_.finish(block_scales(place, kv_head)); }

@@ -83,11 +83,9 @@ DEVICE void attend(const Params& params, Work<Config>& work, Buffers<Config>& bu
       rows.weigh();
       rows.multiply_values(buffers.v);
     }
-    if (kCarriesSums<Config> && params.schedule.carried && (step ^ next_step) & -kSpanSteps) {
-      if (has_carried || next_step >= 0) {
-        rows.carry(carried_place<Config>(params.schedule.carried, warp * kWarpRows + (step >> 31)),
-                   carried_floats(Config::kDimV), has_carried, next_step >= 0);
-      }
+    if (ends_span<Config>(params.schedule.carried, step, next_step) && (has_carried || next_step >= 0)) {
+      rows.carry(carried_place<Config>(params.schedule.carried, warp * kWarpRows + (step >> 31)),
+                 carried_floats(Config::kDimV), has_carried, next_step >= 0);
       has_carried = true;
     }
     step = next_step;

@@ -15,6 +15,12 @@ HOST_DEVICE constexpr int carried_floats(int channels) { return 32 * (channels /
 template <class Config>
 constexpr bool kCarriesSums = Config::kDtype == Dtype::fp16 && !Config::kIs8Bit;
 
+// `next` is -1 after the last step.
+template <class Config>
+DEVICE bool ends_span(const float* carried, int step, int next) {
+  return kCarriesSums<Config> && (step ^ next) & -kSpanSteps && carried;
+}
+
 // This lane's place in `carried`, for the 16 rows from `first_row` on.
 template <class Config>
 DEVICE float* carried_place(float* carried, int first_row) {

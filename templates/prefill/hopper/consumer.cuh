@@ -100,26 +100,11 @@ class Consumer : public Warpgroup<Config> {
   }
 
   DEVICE void take_other_steps(Walk& walk, Scores& scores) {
-    if constexpr (kCarriesSums<Config>) {
-      NO_UNROLL
-      for (bool takes = false;; takes = true) {
-        float* const carried = (&this->params_)[this->varying_zero()].schedule.carried;
-        take_steps(walk, scores, carried ? greater(walk.step, 0) & -kSpanSteps : 0);
-        const bool leaves = walk.step >= 0;
-        if (takes || leaves)
-          softmax_.carry(output_, carried_place<Config>(carried, this->first_row() + this->varying_zero()),
-                         takes, leaves, walk.rules.to_log2());
-        if (!leaves) return;
-      }
-    } else {
-      take_steps(walk, scores, 0);
-    }
-  }
-
-  DEVICE void take_steps(Walk& walk, Scores& scores, int lowest) {
+    bool has_carried = false;
     bool top_moved = false;
     NO_UNROLL
-    while (walk.step >= lowest) {
+    while (walk.step >= 0) {
+      const int step = walk.step;
       const bool has_alibi = walk.rules.can_start_from_alibi();
       if (has_alibi) walk.rules.fill_with_alibi(scores, walk.span());
       wait_for(storage_.k_pipeline, ++kv_turn_);
@@ -141,6 +126,15 @@ class Consumer : public Warpgroup<Config> {
         top_moved = weigh<0>(walk, scores);
       }
       attention::pack_weights<Config::kDtype>(weights_, scores);
+      if (ends_span<Config>(this->params_.schedule.carried, step, walk.step) &&
+          (has_carried || walk.step >= 0)) {
+        if (top_moved) softmax_.rescale(output_);
+        softmax_.carry(
+            output_,
+            carried_place<Config>(this->params_.schedule.carried, this->first_row() + this->varying_zero()),
+            has_carried, walk.step >= 0, walk.rules.to_log2());
+        top_moved = false, has_carried = true;
+      }
     }
     if (walk.skipped) {
       UNROLL

@@ -142,8 +142,10 @@ class GatherLoader {
 
   template <attention::Side kSide, class Buffer, class Pipeline>
   DEVICE void start(Buffer* buffers, Pipeline& pipeline, uint32_t turn, Place place, Step<Config> step) {
+    const auto rows = gather<kSide>(buffers[pipeline.stage(turn)]);
+    const char* row = rows.row(place, step.tile().kv_head);  // now, since all after the wait delays the copy
     pipeline.wait_empty(turn);
-    gather<kSide>(buffers[pipeline.stage(turn)]).start(place, step.tile().kv_head);
+    rows.start(place, step.tile().kv_head, row);
     if constexpr (!kQuantized) pipeline.full(turn).arrive_after_copies();
   }
 
