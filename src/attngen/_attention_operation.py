@@ -15,7 +15,8 @@ from attngen.reference._problem import Problem
 SEPARATE_OR_PAGED, PACKED_QKV, CONTIGUOUS_Q_KV = range(3)
 
 _SAGE_PARTS = ("q", "k", "v", "q_block", "k_block")
-_WRITES = ("out", "lse", "stats", "out_block_scales")
+_RESULTS = ("out", "lse", "stats")
+_WRITES = (*_RESULTS, "out_block_scales")
 _MASK_PARTS = ("blocks", "block_tokens", "block_keys", "bits", "keys")
 
 
@@ -137,10 +138,10 @@ def _define(*, approximate: bool, with_variant: bool) -> Operation[Any]:
     if not with_variant:
         arguments.__new__.__defaults__ = _NO_RARE
     name = f"{function}_variant" if with_variant else function
-    return Operation(name, arguments, function=function, writes=writes, on_cpu=_on_cpu)
+    return Operation(name, arguments, function=function, writes=writes, allocated=_RESULTS, on_cpu=_on_cpu)
 
 
-ATTENTION = Operation("attention", Arguments, writes=_WRITES, on_cpu=_on_cpu)
+ATTENTION = Operation("attention", Arguments, writes=_WRITES, allocated=_RESULTS, on_cpu=_on_cpu)
 _WITH_VARIANT = _define(approximate=False, with_variant=True)
 _APPROXIMATE = _define(approximate=True, with_variant=False)
 _APPROXIMATE_WITH_VARIANT = _define(approximate=True, with_variant=True)

@@ -47,6 +47,7 @@ class Operation(Generic[Arguments]):
             tensor or a list of them, and decides the device.
         function: Its name in the library, if that differs.
         writes: The fields that it writes.
+        allocated: The written fields that are new where the flag `owns_out` is set. No graph has saved those.
         writes_caches: Whether those include caches, which a compiled graph must never copy.
         on_cpu: Does the same with the reference.
     """
@@ -58,6 +59,7 @@ class Operation(Generic[Arguments]):
         *,
         function: str | None = None,
         writes: Sequence[str],
+        allocated: Sequence[str] = (),
         writes_caches: bool = False,
         on_cpu: Callable[[Arguments], object],
     ) -> None:
@@ -68,9 +70,11 @@ class Operation(Generic[Arguments]):
         self._on_cpu = on_cpu
         self._tensor_positions = [i for i, kind in enumerate(types.values()) if kind.startswith("Tensor")]
         self._written_positions = [self._fields.index(field) for field in writes]
-        self._tensors_among, self._written_among = (  # by the number of values
+        given = [self._fields.index(field) for field in writes if field not in allocated]
+        self._owns_out = self._fields.index("owns_out") if allocated else 0
+        self._tensors_among, self._written_among, self._given_among = (  # by the number of values
             [[i for i in positions if i < count] for count in range(len(types) + 1)]
-            for positions in (self._tensor_positions, self._written_positions)
+            for positions in (self._tensor_positions, self._written_positions, given)
         )
         self._has_lists = "Tensor[]" in types.values()
         self._function: Any = None  # the library's, once it has run
@@ -149,8 +153,13 @@ class Operation(Generic[Arguments]):
             _bad_values.deliver(reported)
             with _bad_values.mode(_bad_values.Mode.DEFERS_BAD_VALUES):  # a handler took them
                 self._function(*flat)
+        positions = (self._given_among if self._owns_out and values[self._owns_out] else self._written_among)[
+            count
+        ]
+        if not positions:
+            return
         written = []
-        for i in self._written_among[count]:
+        for i in positions:
             if values[i] is not None:
                 written.append(values[i])
         # So that a backward pass refuses a saved tensor that was written.

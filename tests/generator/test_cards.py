@@ -157,8 +157,9 @@ def toy_with(folder, shape, sms):
     return toy, lambda: toy.build("--sm", sms)
 
 
-def test_a_library_for_80_counts_each_card_s_blocks_and_sends_87_to_its_own_build(tmp_path):
+def test_a_library_for_80_counts_each_card_s_blocks_and_sends_87_to_its_own_build(tmp_path, monkeypatch):
     toy, build = toy_with(tmp_path, "threads=128, shared_bytes=70_000, blocks_per_sm=3", "80,100")
+    toy.lend_interface(monkeypatch)
     assert compiled_count(build()) == 3
     found = {
         sm: Kernel.from_address(toy.library().attngen_toy_kernel(True, 2, False, sm))

@@ -8,6 +8,7 @@ import functools
 import itertools
 import json
 import os
+import random
 import shutil
 import subprocess
 import sys
@@ -23,6 +24,7 @@ from attngen_generator._cards import best_sm
 DEVICE = torch.device(os.environ.get("ATTNGEN_TEST_DEVICE", "cuda"))
 HAVE_DEVICE = DEVICE.type == "cpu" or torch.cuda.is_available()
 SECONDS_UNTIL_HUNG = 90
+SANITIZED_CASES = 8
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)  # the other cores have workers of their own
@@ -73,8 +75,20 @@ def spread_long_tests(items, workers):
     items[:] = itertools.chain.from_iterable(runs)
 
 
+def sample_of(items):
+    """A few cases of every test function."""
+    functions = [list(cases) for _, cases in itertools.groupby(items, lambda item: item.function)]
+    return [
+        item
+        for cases in functions
+        for item in random.Random(0).sample(cases, min(len(cases), SANITIZED_CASES))
+    ]
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
+    if os.environ.get("ATTNGEN_TEST_SANITIZED"):
+        items[:] = sample_of(items)
     if HAVE_DEVICE and (workers := os.environ.get("PYTEST_XDIST_WORKER_COUNT")):
         spread_long_tests(items, int(workers))
     for item in items:

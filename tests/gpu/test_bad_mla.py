@@ -5,7 +5,18 @@ from itertools import accumulate
 
 import pytest
 import torch
-from bad_values import SEEDS, Bands, above, assert_reported, bad_scale, below, outside, reports_of, same_bits
+from bad_values import (
+    SANITIZED,
+    SEEDS,
+    Bands,
+    above,
+    assert_reported,
+    bad_scale,
+    below,
+    outside,
+    reports_of,
+    same_bits,
+)
 from latent_batches import FP8, Batch, Prompts, ints
 
 import attngen
@@ -204,6 +215,7 @@ def test_a_bad_cache_scale(cuda, backend, rng):
     assert same_bits(placed["cache"].cpu(), batch.cache)
 
 
+@pytest.mark.skipif(SANITIZED, reason="a graph needs the caching allocator")
 def test_a_replayed_graph_of_the_drop_in_reports(cuda, rng):
     batch = Batch(LENGTHS, cuda)
     q, graph = batch.normal(4, 1, 16, 576), torch.cuda.CUDAGraph()

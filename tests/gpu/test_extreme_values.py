@@ -36,15 +36,42 @@ def test_the_largest_fp16_values_stay_finite(device, backend, queries, keys, mod
 
 
 @pytest.mark.parametrize("place", [0, 2**19, 2**20 - 1])
-def test_a_million_small_fp16_weights_count(cuda, backend, queries, place):
+@pytest.mark.parametrize("layout", ["dense", "paged"])
+@pytest.mark.parametrize("queries", [1, 300, 17_000])  # the last fill the card, so keys are not split
+def test_a_million_small_fp16_weights_count(cuda, backend, queries, layout, place):
     q = torch.zeros(1, queries, 1, 128, dtype=torch.float16, device=cuda)
     k, v = torch.randn(2, 1, 2**20, 1, 128, dtype=torch.float16, device=cuda)
     q[..., 0], k[..., 0] = 1, 0
     k[0, place, 0, 0] = 14
     v += 1
     right = torch.softmax(k[0, :, 0, 0].double(), 0) @ v[0, :, 0].double()
-    out = attngen.attention(q, k, v, scale=1.0, backend=backend)
+    options = {"scale": 1.0, "causal": False, "backend": backend}
+    if layout == "dense":
+        out = attngen.attention(q, k, v, **options)
+    else:
+        table = torch.arange(2**14, dtype=torch.int32, device=cuda)[None]
+        caches = (x.view(-1, 64, 1, 128) for x in (k, v))
+        out = attngen.paged_attention(q, *caches, table, table.new_tensor([2**20]), **options)
     assert (out[0, :, 0].double() - right).abs().max() < 0.004
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"return_softmax": "stats"},
+        {"dim": 64, "return_softmax": "lse", "alibi": "head"},
+        {"dim": 256, "layout": "q_paged_kv"},
+        {"mask": "blocks", "mask_block": (64, 5000)},
+        {"skip_softmax": (100.0, 100.0)},
+    ],
+    ids=str,
+)
+def test_fp16_sums_carry_over_from_span_to_span(cuda, backend, options):
+    lengths = ((200, 150_000), (130, 70_000), (100, 300))
+    case = Case(
+        lengths, dtype="fp16", heads=2, kv_heads=1, ragged_q=True, batch_invariant=True, backend=backend
+    )
+    verify(Call(case.but(**options), cuda))
 
 
 def test_a_prompt_beside_draft_trees_is_causal(device, backend):

@@ -4,6 +4,7 @@ import itertools
 
 import torch
 
+import attngen
 from attngen import indexer
 
 
@@ -17,12 +18,14 @@ def run_calls(format, backend, dim, lengths):
     batch, width = len(lengths), max(lengths) // 16 + 1
     kv_lens, ids = torch.tensor(lengths).int().cuda(), (torch.arange(batch) // 8).int().cuda()
     table = torch.arange(batch * width).int().view(batch, width).cuda()
+    shared_pages = table.cpu()[torch.arange(batch) // 8].cuda()
     cache = indexer.new_cache(batch * width, 16, dim, format=format).cuda()
     indexer.append(torch.randn(batch, 3, dim).cuda(), cache, table, kv_lens)
     for next_n, indices in ((7, None), (1, ids)):
         q = indexer.quantize(torch.randn(batch, next_n, 33, dim).cuda(), format=format)
         weights = torch.randn(batch * next_n, 33).cuda()
-        indexer.paged_logits(q, cache, weights, table, kv_lens, indices=indices, backend=backend)
+        pages = table if indices is None else shared_pages
+        indexer.paged_logits(q, cache, weights, pages, kv_lens, indices=indices, backend=backend)
 
     offsets = torch.tensor([0, *itertools.accumulate(lengths)]).int()
     keys = indexer.gather(cache, table, offsets.cuda(), sum(lengths), format=format)
@@ -35,4 +38,4 @@ if __name__ == "__main__":
     for format, backend in itertools.product(("fp8", "fp4"), (None, "portable")):
         for dim, lengths in ((128, [0] * 32), (32, [1]), (96, [130, 0, 17, 1201])):
             run_calls(format, backend, dim, lengths)
-    torch.cuda.synchronize()
+    attngen.check()

@@ -213,12 +213,12 @@ def test_the_largest_fp16_values_stay_finite(cuda, backend, keys):
 
 
 def test_a_million_small_fp16_weights_count(cuda, backend):
-    """The first key is 14 above the rest. A schedule for no keys keeps them all in one block."""
+    """The first key is 14 above the rest."""
     rows = torch.zeros(2, 64, 1, 576, dtype=torch.float16, device=cuda)
     rows[..., :512], rows[0, 0, 0, :512], rows[0, 0, 0, 512] = 1, 0, 14
     q, table = torch.zeros_like(rows[:1, :1]), torch.ones(1, 1 << 14, dtype=torch.int32, device=cuda)
     q[..., 512], table[0, 0] = 1, 0
-    options = {"scale": 1.0, "causal": True, "schedule": mla.schedule(ints([0], cuda)), "backend": backend}
+    options = {"scale": 1.0, "causal": True, "backend": backend}
     out = mla.decode(q, rows, table, ints([1 << 20], cuda), **options)
     exact = 1 / (1 + math.exp(14) / (2**20 - 1))
     assert (out.double() / exact - 1).abs().max() < 0.004

@@ -10,6 +10,7 @@ import attngen
 from attngen._verification import FAMILIES, Call, Case, verify, verify_kernel
 
 PAGED = "q_paged_kv"
+IGNORE_SM_COSCHEDULING = 1  # without which a partition has at least 8
 COUNTS = [112, 80, 16, 4]
 CASES = [
     Case(((1, 100),), layout=PAGED),
@@ -41,9 +42,7 @@ def partition(count):
     torch.cuda.synchronize()
     device = checked(driver.cuCtxGetDevice())
     whole = checked(driver.cuDeviceGetDevResource(device, driver.CUdevResourceType.CU_DEV_RESOURCE_TYPE_SM))
-    flags = (
-        driver.CUdevSmResourceSplit_flags.CU_DEV_SM_RESOURCE_SPLIT_IGNORE_SM_COSCHEDULING if count < 8 else 0
-    )
+    flags = IGNORE_SM_COSCHEDULING if count < 8 else 0
     part = checked(driver.cuDevSmResourceSplitByCount(1, whole, flags, count))[0]
     assert part.sm.smCount == count
     description = checked(driver.cuDevResourceGenerateDesc([part], 1))
