@@ -38,6 +38,7 @@ struct Storage {
   Segment segments[2];  // the current one and the next
   SegmentQueue<Config> queue;
   int bad_page;  // that the current segment met, or 0
+  int passes;  // the segments that a block of one lane has taken
 };
 
 template <class Config>
@@ -52,10 +53,9 @@ class Block {
     if (threadIdx.x == 0 && !is_clustered()) params_.partials.opened[blockIdx.x].parts = 0;
     if (threadIdx.x == 0) take_usual_segment(storage_.segments[0]);
     __syncthreads();
-    for (int turn = 0, passes = 0; storage_.segments[turn].parts != 0; turn ^= 1) {
+    for (int turn = 0; storage_.segments[turn].parts != 0; turn ^= 1) {
       Segment &segment = storage_.segments[turn], &next = storage_.segments[turn ^ 1];
-      const bool is_taken = ptx::uniform(segment.parts) != kNotYetTaken;
-      if (is_taken) {
+      if (ptx::uniform(segment.parts) != kNotYetTaken) {
         attend(segment, next);
         __syncthreads();
         const bool is_spoiled = segment.tile.is_spoiled();
@@ -64,12 +64,11 @@ class Block {
         if (!is_balanced() && !problem_.cu_seqlens_q && !is_spoiled) return;
         if (is_spoiled && warp() == 0) report(unhoisted_params(segment).problem, segment.tile.sequence.index);
         if (!is_balanced() && !is_longer_than_expected(segment.tile.sequence.index)) break;
-        ++passes;
       }
       const Params& params = unhoisted_params(segment);
       if (!is_balanced()) {
-        if (threadIdx.x == 0) take_own_segment(params, next, passes);
-      } else if (!is_taken) {
+        if (threadIdx.x == 0) take_own_segment(params, next);
+      } else if (ptx::uniform(segment.parts) == kNotYetTaken) {
         storage_.queue.start(params.problem, params.schedule);
         __syncthreads();
         if (warp() == 0) storage_.queue.take(params.problem, params.schedule, next);
@@ -113,13 +112,14 @@ class Block {
       if (!is_usual) sequence.q_rows = sequence.q_len = sequence.kv_len = 0;
       segment = own_segment<Config>(problem_, params_.schedule, sequence, blockIdx.x, 0);
     }
+    storage_.passes = is_usual;
     if (!is_usual) segment.parts = kNotYetTaken;
   }
 
-  DEVICE void take_own_segment(const Params& params, Segment& segment, int pass) const {
+  DEVICE void take_own_segment(const Params& params, Segment& segment) const {
     const auto sequence =
         attention::sequence_at(params.problem, request_of_block(params.schedule, blockIdx.x));
-    segment = own_segment<Config>(params.problem, params.schedule, sequence, blockIdx.x, pass);
+    segment = own_segment<Config>(params.problem, params.schedule, sequence, blockIdx.x, storage_.passes++);
   }
 
   // The index is always 0, but it keeps rare work from being hoisted out of the loop.
