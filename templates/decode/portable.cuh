@@ -38,7 +38,7 @@ struct Storage {
   Segment segments[2];  // the current one and the next
   SegmentQueue<Config> queue;
   int bad_page;  // that the current segment met, or 0
-  int passes;  // the segments that a block of one lane has taken
+  int passes;    // the segments that a block of one lane has taken
 };
 
 template <class Config>

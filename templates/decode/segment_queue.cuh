@@ -15,7 +15,7 @@ class SegmentQueue {
     const int share = ceil_div(problem.batch, 32 * kWarps);
     const int first = threadIdx.x * share, end = lesser(first + share, problem.batch);
     int64_t mine = 0;
-    Request request;  // this thread's first
+    Request request{};  // this thread's first
     NO_UNROLL
     for (int index = end - 1; index >= first; --index) {
       request = request_at<Config>(problem, schedule, index);
