@@ -22,7 +22,7 @@ struct Buffers {
 
 template <class Config>
 struct Agenda {
-  Work<Config> work[2];  // the current tile and the next
+  Work<Config> work, next;  // in fixed places, since no register is free to say which is which
   TileQueue<Config> queue;
 };
 
@@ -108,19 +108,23 @@ DEVICE void run(const Params& params) {
   static_assert(Config::kThreads == 32 * kWarps);
   static_assert(sizeof(Buffers<Config>) + sizeof(Agenda<Config>) <= Config::kSharedBytes);
   auto& buffers = ptx::shared_storage<Buffers<Config>>();
-  auto& [work, queue] = *reinterpret_cast<Agenda<Config>*>(&buffers + 1);
-  if (threadIdx.x == 0) queue.init(), work[1].tile.keys.steps = 0;
+  auto& [work, next, queue] = *reinterpret_cast<Agenda<Config>*>(&buffers + 1);
+  if (threadIdx.x == 0) queue.init(), work.tile.keys.steps = 0;
   if (threadIdx.x / 32 == 1) inspect_batch<Config>(params.problem);
   __syncwarp();
-  for (int turn = 0;; turn ^= 1) {
+  for (;;) {
     if (threadIdx.x < 32) {
       // Always 0, but it keeps the queue's arithmetic from being hoisted out of this loop and spilled.
-      const int varying_zero = work[turn ^ 1].tile.keys.steps >> 31;
-      queue.take_next((&params.problem)[varying_zero], params.schedule, work[turn]);
+      const int varying_zero = work.tile.keys.steps >> 31;
+      queue.take_next((&params.problem)[varying_zero], params.schedule, next);
     }
     __syncthreads();
-    if (work[turn].is_end()) return;
-    attend<Config>(params, work[turn], buffers);
+    if (next.is_end()) return;
+    static_assert(sizeof work <= Config::kThreads * sizeof(uint64_t));
+    if (threadIdx.x < sizeof work / sizeof(uint64_t))
+      reinterpret_cast<uint64_t*>(&work)[threadIdx.x] = reinterpret_cast<uint64_t*>(&next)[threadIdx.x];
+    __syncthreads();
+    attend<Config>(params, work, buffers);
   }
 }
 
