@@ -16,6 +16,7 @@ tiles:
   - {when: {head_dim: 128, dtype: [fp8, int8]}, rows: 64, keys: 64}
   - {when: {head_dim: 128, skip_softmax: true}, rows: 64, keys: 64}
   # With 128 rows of size 128, more keys would spill.
+  - {when: {sm: [100, 103], head_dim: 128, dtype: fp16, kv_dtype: same}, rows: 128, keys: 32}
   - when: {head_dim: 128, kv_dtype: same, alibi: false, tree_mask: false, quantized_output: false, chunks: false,
            key_ranges: false, custom_mask: false, bias: false, distance_bias: false, variant: none}
     rows: 128

@@ -38,9 +38,12 @@ DEVICE void attend(const Params& params, Work<Config>& work, Buffers<Config>& bu
                                                                           warp * kWarpKeys);
   const KvGather<Config, Side::values, decltype(buffers.v), kWarpKeys> values(problem, buffers.v,
                                                                               warp * kWarpKeys);
+  // Always 0, but it keeps what depends on it from being hoisted out of the loops and spilled.
+  const auto varying_zero = [&] { return tile.keys.steps >> 31; };
   const auto locate = [&](int step) {
+    const uint32_t thread = threadIdx.x + varying_zero();
     return attention::locate_key<Config>(problem, tile.sequence, tile.keys.span(step, Config::kKeys),
-                                         warp * kWarpKeys + ptx::lane() % kWarpKeys);
+                                         thread / 32 * kWarpKeys + thread % 32 % kWarpKeys);
   };
   // Afterwards the gathered buffer is whole, and every warp is done with the other one.
   const auto land = [&](const auto& gather, attention::KeyPlace place) {
@@ -63,7 +66,6 @@ DEVICE void attend(const Params& params, Work<Config>& work, Buffers<Config>& bu
     ptx::wait_for_copies<0>();
     queries.finish();
   }
-  bool has_carried = false;
   NO_UNROLL
   while (step >= 0) {
     land(keys, place);
@@ -83,10 +85,12 @@ DEVICE void attend(const Params& params, Work<Config>& work, Buffers<Config>& bu
       rows.weigh();
       rows.multiply_values(buffers.v);
     }
-    if (ends_span<Config>(params.schedule.carried, step, next_step) && (has_carried || next_step >= 0)) {
-      rows.carry(carried_place<Config>(params.schedule.carried, warp * kWarpRows + (step >> 31)),
-                 carried_floats(Config::kDimV), has_carried, next_step >= 0);
-      has_carried = true;
+    if (ends_span<Config>(step, next_step)) {
+      float* const carried = (&params)[varying_zero()].schedule.carried;
+      const bool takes = work.has_ended_a_span(problem, step), leaves = next_step >= 0;
+      if (carried && (takes || leaves))
+        rows.carry(carried_place<Config>(carried, threadIdx.x + varying_zero(), kWarpRows),
+                   carried_floats(Config::kDimV), takes, leaves);
     }
     step = next_step;
   }

@@ -17,15 +17,15 @@ constexpr bool kCarriesSums = Config::kDtype == Dtype::fp16 && !Config::kIs8Bit;
 
 // `next` is -1 after the last step.
 template <class Config>
-DEVICE bool ends_span(const float* carried, int step, int next) {
-  return kCarriesSums<Config> && (step ^ next) & -kSpanSteps && carried;
+DEVICE bool ends_span(int step, int next) {
+  return kCarriesSums<Config> && (step ^ next) & -kSpanSteps;
 }
 
-// This lane's place in `carried`, for the 16 rows from `first_row` on.
+// The place in `carried` of a thread, counted among those that hold rows.
 template <class Config>
-DEVICE float* carried_place(float* carried, int first_row) {
-  return carried + (blockIdx.x * Config::kRows + first_row) / 16 * carried_floats(Config::kDimV) +
-         threadIdx.x % 32;
+DEVICE float* carried_place(float* carried, uint32_t thread, int warp_rows) {
+  const uint32_t first_row = blockIdx.x * Config::kRows + thread / 32 * warp_rows;
+  return carried + first_row / 16 * carried_floats(Config::kDimV) + thread % 32;
 }
 #endif
 

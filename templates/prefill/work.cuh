@@ -107,6 +107,10 @@ struct Work {
     }
     return is_sparse(problem) ? ptx::uniform(steps.before(step)) : step - 1;
   }
+  DEVICE bool has_ended_a_span(const Problem& problem, int step) const {
+    if (starts_at_zero(problem)) return step > 0 && tile.keys.steps > kSpanSteps;
+    return (first_step(problem) ^ step) & -kSpanSteps;
+  }
   DEVICE bool has_custom_mask(const Problem& problem, int step) const {
     return is_sparse(problem) && ptx::uniform(steps.is_masked(step));
   }

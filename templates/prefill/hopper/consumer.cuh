@@ -126,13 +126,12 @@ class Consumer : public Warpgroup<Config> {
         top_moved = weigh<0>(walk, scores);
       }
       attention::pack_weights<Config::kDtype>(weights_, scores);
-      if (ends_span<Config>(this->params_.schedule.carried, step, walk.step) &&
-          (has_carried || walk.step >= 0)) {
+      float* const carried = this->params_.schedule.carried;
+      if (ends_span<Config>(step, walk.step) && carried && (has_carried || walk.step >= 0)) {
         if (top_moved) softmax_.rescale(output_);
-        softmax_.carry(
-            output_,
-            carried_place<Config>(this->params_.schedule.carried, this->first_row() + this->varying_zero()),
-            has_carried, walk.step >= 0, walk.rules.to_log2());
+        const uint32_t thread = threadIdx.x - kWarpgroupThreads + this->varying_zero();
+        softmax_.carry(output_, carried_place<Config>(carried, thread, 16), has_carried, walk.step >= 0,
+                       walk.rules.to_log2());
         top_moved = false, has_carried = true;
       }
     }
