@@ -5,6 +5,7 @@ import random
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import attngen
 from attngen._verification import FAMILIES, Call, Case, verify, verify_kernel
@@ -33,6 +34,24 @@ def checked(result):
     return values[0] if values else None
 
 
+class ProductsOnTheWholeCard(TorchDispatchMode):
+    """For the reference, since cuBLAS cannot launch its clusters on the smallest partitions."""
+
+    def __init__(self, driver):
+        super().__init__()
+        self._driver = driver
+
+    def __torch_dispatch__(self, function, types, arguments=(), options=None):
+        if function.overloadpacket.__name__ not in ("mm", "bmm", "addmm", "baddbmm"):
+            return function(*arguments, **options or {})
+        checked(self._driver.cuCtxSynchronize())
+        part = checked(self._driver.cuCtxPopCurrent())
+        result = function(*arguments, **options or {})
+        checked(self._driver.cuCtxSynchronize())
+        checked(self._driver.cuCtxPushCurrent(part))
+        return result
+
+
 @contextlib.contextmanager
 def partition(count):
     """Makes a context with `count` multiprocessors current, and gives a stream of it."""
@@ -55,7 +74,8 @@ def partition(count):
     stream = checked(driver.cuGreenCtxStreamCreate(green, driver.CUstream_flags.CU_STREAM_NON_BLOCKING, 0))
     checked(driver.cuCtxPushCurrent(context))
     try:
-        yield torch.cuda.ExternalStream(int(stream))
+        with ProductsOnTheWholeCard(driver) if count < 8 else contextlib.nullcontext():
+            yield torch.cuda.ExternalStream(int(stream))
         assert int(checked(driver.cuCtxGetCurrent())) == int(context)
     finally:
         checked(driver.cuCtxSynchronize())
