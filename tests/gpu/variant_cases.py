@@ -2,12 +2,13 @@
 
 import pytest
 import torch
+from bad_values import assert_reported, reports_of
 
 import attngen
 from attngen._verification import verify_kernel
 from attngen._verification.calls import Call
-from attngen._verification.case import Case
-from attngen._verification.comparison import compare, verify
+from attngen._verification.case import PAGED, Case
+from attngen._verification.comparison import compare
 
 
 def test_kernel(attention_kernel, device):
@@ -26,16 +27,30 @@ def test_alibi_as_an_expression_is_the_built_in_one(queries, device):
     compare(call, out)
 
 
-@pytest.mark.parametrize("length", [0, 37])
-def test_keys_past_the_end_of_an_array_read_zero(length, queries, device):
-    call = Call(Case(((queries, 400),) * 2, causal=False), device)
+def with_priors(keys, queries, device):
+    """NaN follows the `keys` priors of each request."""
     ones = torch.ones(2, 400, device=device)
     priors = torch.full((2, 400), torch.nan, device=device)
-    priors[:, :length] = 1
-    call.options["variant"] = attngen.Variant("reals")(
-        warmth=1, gain=ones[0, :2], focus=ones[:, :queries], prior=priors[:, :length]
+    priors[:, :keys] = 1
+    return attngen.Variant("reals")(
+        warmth=1, gain=ones[0, :2], focus=ones[:, :queries], prior=priors[:, :keys]
     )
-    verify(call)
+
+
+@pytest.mark.parametrize("keys", [0, 37])
+def test_an_array_shorter_than_the_keys_is_refused(keys, queries, device):
+    call = Call(Case(((queries, 400),) * 2, causal=False), device)
+    with pytest.raises(ValueError, match=f"cover.* 400.* but covers {keys}"):
+        call.run(variant=with_priors(keys, queries, device))
+
+
+def test_a_request_longer_than_an_array_is_spoiled_alone(queries, cuda):
+    call = Call(Case(((queries, 400), (queries, 37)), causal=False, layout=PAGED), cuda)
+    covered = call.run(variant=with_priors(400, queries, cuda))[0].clone()
+    (out, _), reports = reports_of(lambda: call.run(variant=with_priors(37, queries, cuda)))
+    assert_reported(reports, "variant", 0, 400)
+    assert out[0].isnan().all()
+    torch.testing.assert_close(out[1], covered[1])
 
 
 def test_a_compiled_call_gives_the_same_bits(queries, device):
