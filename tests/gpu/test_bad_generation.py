@@ -1,4 +1,4 @@
-"""Bad values in sampling, the decoder, beams, buffers and the TensorRT-LLM drop-in.
+"""Bad values in sampling, the decoder, beams and the TensorRT-LLM drop-in.
 
 On the CPU each must be refused before anything is written, and junk that is not in use must pass there too.
 """
@@ -9,10 +9,23 @@ import random
 import pytest
 import torch
 from beams.trtllm_session import Session
-from gpu.bad_values import SEEDS, Bands, above, assert_reported, below, outside, reports_of, same_bits
+from gpu.bad_values import above, assert_reported, below, reports_of, same_bits
+from gpu.outcomes import (
+    assert_others_same,
+    assert_unchanged,
+    bad_outcome,
+    clean_outcome,
+    each_seed,
+    ints,
+    not_in,
+    one_of,
+    randn,
+    spoil,
+    spoiled_outcome,
+    tensors_in,
+)
 
 import attngen
-from attngen import buffers
 from attngen._beam_operations import BEAM_STEP, GATHER_BEAMS, TRACE_BEAMS
 from attngen._decoder_operations import DECODER_STEP, PROCESS_LOGITS
 from attngen._verification.beam_search import BeamCase
@@ -26,21 +39,6 @@ EMPTY, BAD_VALUE = 8, 32
 ROWS = [2, -1, 0, 1]  # their slots
 NOT_FINITE = [math.nan, math.inf, -math.inf]
 WORDS = [[4, 5], [6]]
-
-each_seed = pytest.mark.parametrize("seed", SEEDS)
-
-
-def ints(values):
-    return torch.tensor(values, dtype=torch.int32)
-
-
-def one_of(*values):
-    return lambda rng: rng.choice(values)
-
-
-def not_in(low, end):
-    return lambda rng: outside(rng, low, end)
-
 
 NO_FRACTION = one_of(-0.5, 1.5, *NOT_FINITE)
 
@@ -86,68 +84,6 @@ SEARCHING = [*BEAM_STATE, *STOP_WORDS, END_TOKENS, MAX_LENGTHS, ("diversity_rate
 
 def each_of(faults):
     return pytest.mark.parametrize("fault", faults, ids=[f"{name}{list(place)}" for name, place, _ in faults])
-
-
-def tensors_in(arguments):
-    return {name: value.cpu() for name, value in arguments.items() if isinstance(value, torch.Tensor)}
-
-
-def outcome(device, call, arguments):
-    """The tensors after the call, with any that it returns by name, and what it reported."""
-    bands = Bands(device)
-    placed = bands.place(arguments)
-    returned, reports = reports_of(lambda: call(**placed))
-    assert bands.hold()
-    return tensors_in(placed | (returned or {})), reports
-
-
-def clean_outcome(device, call, arguments):
-    found, reports = outcome(device, call, arguments)
-    assert reports == []
-    return found
-
-
-def bad_outcome(device, call, arguments, argument):
-    """The CPU path refuses, and then there is no outcome."""
-    if device.type == "cuda":
-        return outcome(device, call, arguments)
-    placed = Bands(device).place(arguments)
-    with pytest.raises(ValueError, match=argument):
-        call(**placed)
-    assert all(same_bits(placed[name], before) for name, before in tensors_in(arguments).items())
-    return None, None
-
-
-def spoil(arguments, fault, request, rng):
-    name, place, draw = fault
-    value = draw(rng)
-    arguments[name] = arguments[name].clone()
-    arguments[name][request][place] = value
-    return value
-
-
-def spoiled_outcome(device, call, arguments, fault, request, rng, argument=None):
-    arguments, argument = dict(arguments), argument or fault[0]
-    value = spoil(arguments, fault, request, rng)
-    found, reports = bad_outcome(device, call, arguments, argument)
-    if found:
-        assert_reported(reports, argument, request, value)
-    return found
-
-
-def assert_others_same(found, clean, names, *spoiled):
-    for name in names:
-        others = [index for index in range(len(clean[name])) if index not in spoiled]
-        assert same_bits(found[name][others], clean[name][others]), name
-
-
-def assert_unchanged(found, given, names, request):
-    for name in names:
-        assert same_bits(found[name][request, None], given[name][request, None]), name
-
-
-def randn(*shape):
-    return torch.randn(shape, generator=torch.Generator().manual_seed(0))
 
 
 # Sampling.
@@ -489,121 +425,3 @@ def test_gather_tree_with_a_bad_parent(cuda):
     assert_reported(reports, "tree_parents", 1, 2)
     assert (tokens[1] == -1).all() and sessions[0].given.cum_log_probs[1].isnan().all()
     assert torch.equal(tokens[0], sessions[1].gather()[0])
-
-
-# Buffers.
-
-each_index = pytest.mark.parametrize("bits", [32, 64])
-
-
-def indices(values, bits):
-    return torch.tensor(values, dtype=torch.int32 if bits == 32 else torch.int64)
-
-
-def past_rows(bits):
-    return ("slots", (), lambda rng: above(rng, 5, bits))
-
-
-def gather_batch(**arguments):
-    return {"out": buffers.gather_batch(**arguments)}
-
-
-@each_seed
-@each_index
-def test_a_slot_past_a_buffer_is_not_filled(device, bits, seed):
-    rng = random.Random(seed)
-    given = {"buffer": torch.zeros(5, 37), "slots": indices([4, below(rng, bits=bits), 2, 0], bits)}
-    given["values"] = torch.tensor([1.0, 2, 3, 4])
-    assert clean_outcome(device, buffers.fill_batch, given)["buffer"].mean(1).tolist() == [4, 0, 3, 0, 1]
-    if found := spoiled_outcome(device, buffers.fill_batch, given, past_rows(bits), 2, rng):
-        assert found["buffer"].mean(1).tolist() == [4, 0, 0, 0, 1]
-
-
-@each_seed
-@each_index
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.int32], ids=str)
-def test_a_slot_past_a_buffer_gathers_nan_or_minus_one(device, dtype, bits, seed):
-    rng = random.Random(seed)
-    given = {"buffer": (9 * randn(5, 37)).to(dtype), "slots": indices([4, below(rng, bits=bits), 2, 4], bits)}
-    given["out"] = torch.full((4, 37), 7, dtype=dtype)
-    clean = clean_outcome(device, gather_batch, given)
-    assert (clean["out"][1] == 7).all()
-    if found := spoiled_outcome(device, gather_batch, given, past_rows(bits), 2, rng):
-        assert found["out"][2].isnan().all() if dtype.is_floating_point else (found["out"][2] == -1).all()
-        assert_others_same(found, clean, ["out"], 2)
-
-
-@pytest.mark.parametrize("call", [buffers.fill_batch, gather_batch], ids=["fill", "gather"])
-def test_a_buffer_without_rows_has_no_slot(device, call):
-    given = {"buffer": torch.zeros(0, 3), "slots": ints([-1, -1])} | (
-        {} if call is gather_batch else {"values": 1}
-    )
-    clean_outcome(device, call, given)
-    spoiled_outcome(device, call, given, ("slots", (), one_of(0)), 1, random.Random(0))
-
-
-@pytest.mark.parametrize("count", [3, 256])
-def test_a_slot_repeats_only_with_one_value_for_all(device, count):
-    given = {
-        "buffer": torch.zeros(count, 3),
-        "slots": ints([1, *range(1, count - 1), -1]),
-        "values": torch.tensor(2.0),
-    }
-    assert clean_outcome(device, buffers.fill_batch, given)["buffer"].sum() == 6 * (count - 2)
-    found, reports = bad_outcome(
-        device, buffers.fill_batch, given | {"values": randn(count)}, "slots must not repeat"
-    )
-    if found:
-        assert [(each.argument, each.request, each.value) for each in reports] == [
-            ("slots", 0, 1),
-            ("slots", 1, 1),
-        ]
-
-
-def ranges(bits, count):
-    """Of 3 elements each, but for an empty first one whose offsets are junk."""
-    starts = [-9, *range(0, 4 * (count - 1), 4)]
-    offsets = {"source_offsets": indices(starts, bits), "target_offsets": indices(starts, bits) + 1}
-    sizes = indices([0] + [3] * (count - 1), bits)
-    return offsets | {"source": randn(4 * count), "target": torch.zeros(4 * count), "sizes": sizes}
-
-
-@each_seed
-@each_index
-@pytest.mark.parametrize("name", ["source_offsets", "target_offsets", "sizes"])
-def test_a_range_outside_is_not_copied(device, name, bits, seed):
-    count = 300 if seed % 2 else 5
-    given, end = ranges(bits, count), 4 * count + (1 if name == "sizes" else -2)
-    expected = clean_outcome(device, buffers.copy_batch, given)["target"].clone()
-    expected[4 * (count - 2) :] = 0
-    fault = (name, (), lambda rng: outside(rng, 0, end, bits))
-    if found := spoiled_outcome(device, buffers.copy_batch, given, fault, count - 1, random.Random(seed)):
-        assert torch.equal(found["target"], expected)
-
-
-@pytest.mark.parametrize("count", [4, 256])
-def test_written_ranges_that_meet(device, count):
-    given = ranges(32, count)
-    given["target_offsets"][-1] = 2
-    found, reports = bad_outcome(device, buffers.copy_batch, given, "target_offsets")
-    if found:
-        blamed = [(each.argument, each.request, each.value) for each in reports]
-        assert blamed == [("target_offsets", 1, 1), ("target_offsets", count - 1, 2)]
-
-
-def test_a_range_that_is_written_where_one_is_read(device):
-    def copy_within(buffer, **others):
-        buffers.copy_batch(buffer, buffer, **others)
-
-    given = {
-        "buffer": randn(16),
-        "source_offsets": ints([0, 4]),
-        "target_offsets": ints([8, 12]),
-        "sizes": ints([4, 4]),
-    }
-    clean_outcome(device, copy_within, given)
-    found, reports = bad_outcome(
-        device, copy_within, given | {"target_offsets": ints([8, 3])}, "also written"
-    )
-    if found:
-        assert_reported(reports, "target_offsets", 1, 3)

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from gpu.test_bad_buffers import *  # noqa: F403
 from gpu.test_bad_generation import *  # noqa: F403
 from gpu.test_generation_memory import *  # noqa: F403
 
