@@ -130,10 +130,13 @@ def _fill(buffer: Tensor, slots: Tensor | None, name: str, values: Value) -> Non
         _FILL.run(_Fill(buffer, slots, None, size, *_words(name, values, buffer.dtype)))
 
 
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _words(name: str, value: complex, dtype: torch.dtype) -> list[int]:
     one = element(name, value, dtype).view(1).view(torch.uint8)
     return one.repeat(_VALUE_BYTES // dtype.itemsize).view(torch.int32).tolist()
+
+
+# What torch.compiler.assume_constant_result does, without the second that it takes to import the compiler.
+_words._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 # Fields are in the order of templates/binding/buffers.cpp.
