@@ -24,7 +24,7 @@ def kernels(variant, q=Q, **options):
 
 
 def reals(**changes):
-    arrays = {"gain": torch.ones(2), "focus": torch.ones(2, 300), "prior": torch.ones(1, 7)}
+    arrays = {"gain": torch.ones(2), "focus": torch.ones(2, 300), "prior": torch.ones(1, 400)}
     return attngen.Variant("reals")(**{"warmth": 1.0} | arrays | changes)
 
 
@@ -57,6 +57,7 @@ def test_a_miss_shows_the_entry_to_add():
         ({"focus": torch.ones(2, 600)[:, ::2]}, "focus must .*stride"),
         ({"prior": torch.ones(3, 400)}, "prior must have shape"),
         ({"prior": torch.ones(400)}, "prior must"),
+        ({"prior": torch.ones(2, 399)}, "cover the request's number of keys, 400, but covers 399"),
         ({"warmth": torch.nan}, "NaN"),
     ],
 )

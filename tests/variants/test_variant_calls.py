@@ -27,7 +27,7 @@ def qkv():
 
 
 def reals(source, **changes):
-    arguments = {"warmth": 0.5, "gain": torch.rand(2), "focus": torch.rand(2, 5), "prior": torch.randn(2, 7)}
+    arguments = {"warmth": 0.5, "gain": torch.rand(2), "focus": torch.rand(2, 5), "prior": torch.randn(2, 9)}
     return attngen.Variant("reals", source=source)(**arguments | changes)
 
 
@@ -41,7 +41,7 @@ def test_alibi_as_an_expression_is_the_built_in_one(source, qkv):
 
 def test_a_score_sees_the_capped_and_biased_one_and_each_array_s_element(source, qkv):
     q, k, v = qkv
-    gain, focus, prior, bias = torch.rand(2), torch.rand(2, 5), torch.randn(2, 7), torch.randn(2, 4, 5, 9)
+    gain, focus, prior, bias = torch.rand(2), torch.rand(2, 5), torch.randn(2, 9), torch.randn(2, 4, 5, 9)
     variant = reals(source, gain=gain, focus=focus, prior=prior)
     out = attngen.attention(q, k, v, causal=True, softcap=3.0, bias=bias, variant=variant)
     for b, i, h in [(0, 0, 0), (1, 3, 2), (1, 4, 3)]:
@@ -50,7 +50,7 @@ def test_a_score_sees_the_capped_and_biased_one_and_each_array_s_element(source,
             score = 3 * math.tanh(q[b, i, h] @ k[b, j, h // 2] / 4 / 3) + bias[b, h, i, j]
             logits.append(
                 gain[b] * (score / 0.5 if j >= 4 else score.clamp(-1.5, 2))
-                + math.tanh(prior[b, j] if j < 7 else 0) * focus[b, i] ** 0.5
+                + math.tanh(prior[b, j]) * focus[b, i] ** 0.5
                 - math.log(1 + abs(4 + i - j)) / (2 + h)
             )
         torch.testing.assert_close(out[b, i, h], torch.stack(logits).softmax(0) @ v[b, : len(logits), h // 2])
@@ -83,6 +83,7 @@ def test_a_ragged_call_reads_query_arrays_by_token(source, qkv):
         ({"gain": torch.ones(3)}, ValueError, r"gain must have shape \[2\]"),
         ({"gain": torch.ones(2).double()}, ValueError, "gain must be torch.float32"),
         ({"prior": torch.ones(9)}, ValueError, "prior must have shape"),
+        ({"prior": torch.ones(2, 7)}, ValueError, "prior must cover a sequence's 9 keys"),
     ],
 )
 def test_bad_arguments_are_refused(source, qkv, changes, error, complaint):
