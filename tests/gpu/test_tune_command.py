@@ -27,7 +27,9 @@ def test_tune_replaces_poor_tiles(cuda, tmp_path):
     spec, table, out = tmp_path / "spec.yaml", tmp_path / "tuning.yaml", tmp_path / "candidates"
     kernel = f"decode_sm{sm}_portable_d128_bf16_kv_same_rows16"
     spec.write_text(SPEC)
-    table.write_text(f"version: 1\nkernels: [{{kernel: {kernel}, tiles: {POOR}}}]")
+    table.write_text(
+        f"# Written by gen-kernels tune.\nversion: 1\nkernels: [{{kernel: {kernel}, tiles: {POOR}}}]"
+    )
 
     gen_kernels("tune", "--build-only", "--spec", spec, "--sm", sm, "--candidates", 2, "--out", out)
     shutil.rmtree(out / "work")
