@@ -156,9 +156,9 @@ def memcheck(cuda):
     command = [sanitizer, "--tool", "memcheck", "--error-exitcode", "1"]
     command += ["--print-limit", "3", "--show-backtrace", "device"]
     command += ["--report-api-errors", "no"]  # PyTorch makes calls that it expects to fail
-    environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}  # an allocation for each tensor
 
     def run(*arguments, **options):
+        environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}  # an allocation for each tensor
         result = subprocess.run(
             [*command, sys.executable, *arguments], env=environment, capture_output=True, text=True, **options
         )
