@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 import attngen
-from attngen.reference._quantize import FP8
+from attngen._core.formats import FP8
 
 from . import inputs, peers, workloads
 from .timing import Call
@@ -78,7 +78,9 @@ def _with_and_without(layer: Callable[..., Call], factor: float, dim: int) -> Wo
     """A call for each saved layer. Heads are padded with zeros to `dim`, which changes no score."""
     path = os.environ.get("ATTNGEN_TEST_ACTIVATIONS")
     if not path:
-        raise RuntimeError("needs ATTNGEN_TEST_ACTIVATIONS=FILE, from `python tests/real_model.py FILE 8192`")
+        raise RuntimeError(
+            "needs ATTNGEN_TEST_ACTIVATIONS=FILE, from `tests/support/real_model.py FILE 8192`"
+        )
     layers = torch.load(path, map_location=inputs.DEVICE, weights_only=True)
     own_dim = layers[0][0].shape[-1]
     calls = [layer(*(pad(x, (0, dim - own_dim)) for x in tensors)) for tensors in layers]

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from attngen import indexer
-from attngen.indexer._logits import Backend
-from attngen.reference._index_formats import Format
+from attngen._families.indexer.logits import Backend
+from attngen._families.indexer.reference.formats import Format
 
 from . import inputs
 from .timing import Call

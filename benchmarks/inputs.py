@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attngen.reference._quantize import FP8, quantize
+from attngen._core.formats import FP8, quantize
 
 DEVICE = "cuda"
 PAGE_SIZE = 16

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from attngen import mla, rope
-from attngen.reference._quantize import FP8
-from attngen.reference.mla._rows import PACKED, PACKED_BYTES, encode_rows
+from attngen._core.formats import FP8
+from attngen._families.mla.reference.rows import PACKED, PACKED_BYTES, encode_rows
 
 from . import inputs
 from .timing import Call

@@ -186,7 +186,7 @@ rows:
   N3: {about: D4 batch-invariant, workload: invariant, with: *d4}
   N4: {about: V4 batch-invariant, workload: invariant, with: *v4}
 
-  # A variant of the spec's own against the built-in one. It needs a library of tests/variants.yaml.
+  # A variant of the spec's own against the built-in one. It needs a library of tests/families/attention/variants/variants.yaml.
   U1: {about: V2 as an expression, workload: alibi_expression, with: {<<: *p1, kv_heads: 32}, floor: 0.91}
 
   # Masks and biases (see patterns.py) against the same call without.

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from attngen import indexer
-from attngen.reference._quantize import FP8
+from attngen._core.formats import FP8
 
 from . import inputs
 from .timing import Call

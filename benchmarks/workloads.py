@@ -78,7 +78,7 @@ def prefill(
 
 
 def alibi_expression(**arguments: Any) -> Workload:
-    """Needs a library of tests/variants.yaml."""
+    """Needs a library of tests/families/attention/variants/variants.yaml."""
     workload = prefill(alibi=True, **arguments)
     built_in = workload.ours["attngen"]
     assert isinstance(built_in, partial)

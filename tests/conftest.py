@@ -8,7 +8,9 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-ROOT = Path(__file__).parent.parent
+from tests.support.paths import ROOT
+
+pytest_plugins = ["tests.support.gpu"]
 
 os.environ.setdefault("ATTNGEN_CUBIN_STORE", str(ROOT / "build/out/cubins"))
 

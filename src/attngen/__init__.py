@@ -1,25 +1,25 @@
 """Attention for inference, on a CUDA library that `gen-kernels` builds ahead of time."""
 
 from attngen import buffers, distributed, indexer, mla, reference, rope
-from attngen._append_kv import append_kv
-from attngen._attention import attention, attention_kv, attention_qkv
-from attngen._bad_values import check, on_bad_value
-from attngen._beam_search import BeamSearch
-from attngen._compact_kv import compact_kv
-from attngen._decoder import Decoder
-from attngen._errors import BadValueError, NoKernelError
+from attngen._core.bad_values import check, on_bad_value
+from attngen._core.errors import BadValueError, NoKernelError
+from attngen._core.planning import explain, workspace_size
+from attngen._families.attention.api import attention, attention_kv, attention_qkv
+from attngen._families.attention.mask import Mask
+from attngen._families.attention.merge import merge
+from attngen._families.attention.paged import paged_attention
+from attngen._families.attention.sage_quantize import sage_quantize
+from attngen._families.attention.sage_scales import SageScales
+from attngen._families.attention.t5 import t5_bias
+from attngen._families.attention.variant import BoundVariant, Variant
+from attngen._families.cache.append_kv import append_kv
+from attngen._families.cache.compact_kv import compact_kv
+from attngen._families.cache.move_kv import move_kv
+from attngen._families.generation.beam_search import BeamSearch
+from attngen._families.generation.decoder import Decoder
+from attngen._families.generation.sample import sample
 from attngen._layer import AttentionLayer, Batch, KVPool
-from attngen._mask import Mask
-from attngen._merge import merge
-from attngen._move_kv import move_kv
-from attngen._paged_attention import paged_attention
-from attngen._planning import explain, workspace_size
-from attngen._release import __version__
-from attngen._sage_quantize import sage_quantize
-from attngen._sage_scales import SageScales
-from attngen._sample import sample
-from attngen._t5 import t5_bias
-from attngen._variant import BoundVariant, Variant
+from attngen_families.release import __version__
 
 __all__ = [
     "AttentionLayer",

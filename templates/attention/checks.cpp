@@ -5,7 +5,7 @@
 
 #include "attention/pattern_checks.h"
 #include "attention/precision_checks.h"
-#include "attention/variant_checks.h"
+#include "attention/variant/checks.h"
 #include "attention/write_checks.h"
 #include "host/bad_values.h"
 

@@ -1,12 +1,12 @@
 // One checked attention call, as every attention kernel receives it.
 #pragma once
 
-#include "attention/variant.h"
-#include "common/alarm.h"
-#include "common/arithmetic.h"
-#include "common/options.h"
-#include "common/ring.h"
-#include "common/views.h"
+#include "attention/variant/arguments.h"
+#include "device/alarm.h"
+#include "device/arithmetic.h"
+#include "device/options.h"
+#include "device/ring.h"
+#include "device/views.h"
 
 namespace attngen::attention {
 

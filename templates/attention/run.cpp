@@ -1,7 +1,7 @@
 #include "attention/run.h"
 
-#include "decode/launch.h"
-#include "prefill/launch.h"
+#include "attention/decode/launch.h"
+#include "attention/prefill/launch.h"
 
 namespace attngen::attention {
 namespace {

@@ -5,7 +5,7 @@
 #include <mutex>
 #include <vector>
 
-#include "common/minifloat.h"
+#include "device/minifloat.h"
 #include "host/error.h"
 
 namespace attngen::bad_values {

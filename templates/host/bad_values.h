@@ -1,9 +1,9 @@
-// The host's side of common/alarm.h.
+// The host's side of device/alarm.h.
 #pragma once
 
 #include <string_view>
 
-#include "common/alarm.h"
+#include "device/alarm.h"
 
 namespace attngen::bad_values {
 

@@ -4,7 +4,7 @@
 #include <cstddef>
 
 #include "attngen.h"
-#include "common/alarm.h"
+#include "device/alarm.h"
 #include "host/kernel.h"
 
 namespace attngen {

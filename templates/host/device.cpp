@@ -3,8 +3,8 @@
 #include <atomic>
 #include <vector>
 
+#include "host/cuda/libcuda.h"
 #include "host/error.h"
-#include "host/libcuda.h"
 
 namespace attngen {
 namespace {

@@ -6,9 +6,9 @@
 #include <string>
 #include <vector>
 
-#include "host/context.h"
+#include "host/cuda/context.h"
+#include "host/cuda/libcuda.h"
 #include "host/error.h"
-#include "host/libcuda.h"
 
 namespace attngen::driver {
 namespace {

@@ -4,7 +4,7 @@
 
 #include <cstdint>
 
-#include "common/tensor_map.h"
+#include "device/tensor_map.h"
 #include "host/call.h"
 
 namespace attngen::driver {

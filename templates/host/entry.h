@@ -8,9 +8,9 @@
 
 #include "host/bad_values.h"
 #include "host/call.h"
-#include "host/context.h"
+#include "host/cuda/context.h"
 #include "host/error.h"
-#include "host/table_gate.h"
+#include "host/table/gate.h"
 #include "host/tensor.h"
 
 namespace attngen {

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "common/arithmetic.h"
+#include "device/arithmetic.h"
 
 namespace attngen {
 namespace {

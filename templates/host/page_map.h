@@ -1,7 +1,7 @@
 // Checks the arguments that say where tokens are in a paged cache, for the operations that write there.
 #pragma once
 
-#include "common/page_map.h"
+#include "device/page_map.h"
 #include "host/tensor.h"
 
 namespace attngen {

@@ -6,8 +6,8 @@
 #include <iosfwd>
 
 #include "attngen.h"
-#include "common/options.h"
-#include "common/views.h"
+#include "device/options.h"
+#include "device/views.h"
 #include "host/error.h"
 
 namespace attngen {

@@ -1,8 +1,8 @@
 // How the indexer stores rows of channels.
 #pragma once
 
-#include "common/options.h"
-#include "common/page_map.h"
+#include "device/options.h"
+#include "device/page_map.h"
 
 namespace attngen::indexer {
 

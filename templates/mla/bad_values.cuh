@@ -1,8 +1,8 @@
 // The main loops only note that a request is bad. This finds out why, and reports it.
 #pragma once
 
+#include "device/ptx/warp.cuh"
 #include "mla/params.h"
-#include "ptx/warp.cuh"
 
 namespace attngen::mla {
 

@@ -1,11 +1,11 @@
 // Brings rows from anywhere in memory into a swizzled tile, as 16-bit channels.
 #pragma once
 
-#include "attention/widen.cuh"
-#include "common/swizzled_tile.h"
+#include "device/ptx/shared.cuh"
+#include "device/ptx/warp.cuh"
+#include "device/swizzled_tile.h"
+#include "device/widen.cuh"
 #include "mla/problem.h"
-#include "ptx/shared.cuh"
-#include "ptx/warp.cuh"
 
 namespace attngen::mla {
 

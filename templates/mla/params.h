@@ -1,8 +1,8 @@
 // What the kernels of latent attention are launched with.
 #pragma once
 
-#include "common/alarm.h"
-#include "common/tensor_map.h"
+#include "device/alarm.h"
+#include "device/tensor_map.h"
 #include "mla/schedule.h"
 
 namespace attngen::mla {

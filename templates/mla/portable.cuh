@@ -2,13 +2,13 @@
 // channels and a quarter of the output's, and they add up their shares of the scores in shared memory.
 #pragma once
 
+#include "device/ptx/barriers.cuh"
+#include "device/ptx/mma.cuh"
 #include "mla/gather.cuh"
 #include "mla/key_cursor.h"
 #include "mla/rows.cuh"
 #include "mla/schedule.cuh"
 #include "mla/skipped_rows.cuh"
-#include "ptx/barriers.cuh"
-#include "ptx/mma.cuh"
 
 namespace attngen::mla::portable {
 

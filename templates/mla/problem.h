@@ -1,10 +1,10 @@
 // A checked call of latent attention, and where its queries and keys are.
 #pragma once
 
-#include "common/arithmetic.h"
-#include "common/options.h"
-#include "common/ragged.h"
-#include "common/views.h"
+#include "device/arithmetic.h"
+#include "device/options.h"
+#include "device/ragged.h"
+#include "device/views.h"
 
 namespace attngen::mla {
 

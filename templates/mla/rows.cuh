@@ -1,7 +1,7 @@
 // What both back ends do to a row: hide keys from it, and end it.
 #pragma once
 
-#include "attention/softmax.cuh"
+#include "attention/parts/softmax.cuh"
 #include "mla/bad_values.cuh"
 #include "mla/params.h"
 

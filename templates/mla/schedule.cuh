@@ -1,9 +1,9 @@
 // Writes a schedule, and finds a block's place in one.
 #pragma once
 
+#include "device/ptx/dependent_launch.cuh"
+#include "device/ptx/warp.cuh"
 #include "mla/params.h"
-#include "ptx/dependent_launch.cuh"
-#include "ptx/warp.cuh"
 
 namespace attngen::mla {
 

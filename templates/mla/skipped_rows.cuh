@@ -2,8 +2,8 @@
 // offsets are bad or that is longer than its bound.
 #pragma once
 
-#include "common/chunk.h"
-#include "common/ragged_search.cuh"
+#include "device/chunk.h"
+#include "device/ragged_search.cuh"
 #include "mla/rows.cuh"
 
 namespace attngen::mla {

@@ -1,5 +1,5 @@
 import pytest
-from generator_helpers import ToyProject, compiled_count
+from tests.support.generator_helpers import ToyProject, compiled_count
 
 
 @pytest.fixture

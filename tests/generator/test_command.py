@@ -6,12 +6,14 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-from generator_helpers import gen_kernels
+from tests.support.generator_helpers import gen_kernels
+from tests.support.paths import SUPPORT
 
-from attngen_generator import _machine, _tools
-from attngen_generator._errors import UserError
+from attngen_families.errors import UserError
+from attngen_generator import machine
+from attngen_generator.build import tools
 
-EXAMPLE = Path(__file__).parent / "example.yaml"
+EXAMPLE = SUPPORT / "example.yaml"
 
 
 def plan_json(*args):
@@ -61,12 +63,12 @@ def test_bad_options_get_a_message(args, message):
 
 
 def test_without_sm_it_takes_the_visible_gpus_or_asks(monkeypatch):
-    monkeypatch.setattr(_machine, "visible_sms", lambda: {75, 89, 90})
+    monkeypatch.setattr(machine, "visible_sms", lambda: {75, 89, 90})
     assert plan_json()["sms"] == [89, 90]
     assert plan_json("--spec", EXAMPLE)["sms"] == [90, 100]
-    monkeypatch.setattr(_machine, "visible_sms", lambda: {75})
+    monkeypatch.setattr(machine, "visible_sms", lambda: {75})
     assert "The visible GPU is SM75" in gen_kernels().stderr
-    monkeypatch.setattr(_machine, "visible_sms", set)
+    monkeypatch.setattr(machine, "visible_sms", set)
     assert "Name the target with --sm" in gen_kernels().stderr
 
 
@@ -99,10 +101,10 @@ def test_jobs_fit_the_cores_and_the_memory(tmp_path, monkeypatch, cgroup, jobs):
     for name, content in cgroup.items():
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text(f"{content}\n")
-    monkeypatch.setattr(_machine, "_CGROUP", tmp_path)
+    monkeypatch.setattr(machine, "_CGROUP", tmp_path)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64))
-    monkeypatch.setattr(_machine.psutil, "virtual_memory", lambda: SimpleNamespace(available=100 << 30))
-    assert _machine.job_count() == jobs
+    monkeypatch.setattr(machine.psutil, "virtual_memory", lambda: SimpleNamespace(available=100 << 30))
+    assert machine.job_count() == jobs
 
 
 def test_where_nvcc_is_looked_for(tmp_path, monkeypatch):
@@ -115,18 +117,18 @@ def test_where_nvcc_is_looked_for(tmp_path, monkeypatch):
 
     monkeypatch.setenv("CUDA_HOME", str(tmp_path / "home"))
     monkeypatch.setenv("PATH", str(tmp_path / "path/bin"))
-    monkeypatch.setattr(_tools, "package_folders", lambda name: [tmp_path / name])
+    monkeypatch.setattr(tools, "package_folders", lambda name: [tmp_path / name])
     with pytest.raises(UserError, match=r"There is no nvcc .*pip install '\.\[nvcc\]'"):
-        _tools.find_nvcc(None, [90])
+        tools.find_nvcc(None, [90])
 
     home = toolkit("home", "12.4")
     with pytest.raises(UserError, match=r"is CUDA 12\.4, and SM100 needs 12\.8 or later\. Install"):
-        _tools.find_nvcc(None, [90, 100])
+        tools.find_nvcc(None, [90, 100])
 
     on_path, wheel = toolkit("path", "12.8"), toolkit("nvidia/cu13", "13.0")
-    assert [_tools.find_nvcc(None, [sm]).path for sm in (90, 100, 103)] == [home, on_path, wheel]
-    assert _tools.find_nvcc(wheel, [90]).path == _tools.find_nvcc(wheel.parents[1], [90]).path == wheel
+    assert [tools.find_nvcc(None, [sm]).path for sm in (90, 100, 103)] == [home, on_path, wheel]
+    assert tools.find_nvcc(wheel, [90]).path == tools.find_nvcc(wheel.parents[1], [90]).path == wheel
     with pytest.raises(UserError, match=r"SM100 needs 12\.8"):
-        _tools.find_nvcc(home, [100])
+        tools.find_nvcc(home, [100])
     with pytest.raises(UserError, match="not a working nvcc"):
-        _tools.find_nvcc(tmp_path / "nothing", [90])
+        tools.find_nvcc(tmp_path / "nothing", [90])

@@ -11,9 +11,10 @@ import sys
 import jsonschema
 import pytest
 import yaml
-from generator_helpers import ROOT, gen_kernels
+from tests.support.generator_helpers import gen_kernels
+from tests.support.paths import ROOT
 
-from attngen_generator.__main__ import main
+from attngen_generator.cli.main import main
 
 PAGES = {
     path.name: path.read_text(encoding="utf-8") for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")]
@@ -95,12 +96,12 @@ def carry_out(steps, project):
 
 
 def test_the_walk_through_adds_a_family_and_an_axis(tmp_path):
-    for folder in ("build", "generator", "specs", "src", "templates"):
+    for folder in ("build", "families", "generator", "specs", "src", "templates"):
         shutil.copytree(ROOT / folder, tmp_path / folder, ignore=shutil.ignore_patterns("out", "__pycache__"))
-    for source in tmp_path.glob("templates/*/*.cpp"):  # the other operations take most of a build's time
-        if source.parent.name != "host" and source.name != "binding.cpp":
+    for source in tmp_path.glob("templates/**/*.cpp"):  # the other operations take most of a build's time
+        if "host" not in source.parts and source.name != "binding.cpp":
             source.unlink()
-    env = {"PYTHONPATH": "src:generator", "ATTNGEN_LIBRARY": "out", "PYTHONDONTWRITEBYTECODE": "1"}
+    env = {"PYTHONPATH": "families:src:generator", "ATTNGEN_LIBRARY": "out", "PYTHONDONTWRITEBYTECODE": "1"}
 
     def python(*arguments):
         command = [sys.executable, *arguments]

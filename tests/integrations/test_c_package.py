@@ -4,9 +4,9 @@ import json
 import shutil
 import sys
 
-import c_example
 import pytest
-from c_example import run
+from tests.support import c_example
+from tests.support.c_example import run
 
 PROJECT = """
 cmake_minimum_required(VERSION 3.19)

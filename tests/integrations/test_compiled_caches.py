@@ -1,11 +1,11 @@
 """Inductor, on the CPU path: however a cache is stored, operations get the cache itself and no copy."""
 
-import compiled_step
 import pytest
 import torch
+from tests.support import compiled_step
 
 import attngen
-from attngen._operation import Operation
+from attngen._core.operation import Operation
 
 # A pool's shape, and how K and V are taken from it.
 POOLS = {

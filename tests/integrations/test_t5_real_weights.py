@@ -1,9 +1,9 @@
-"""A trained T5 on the CPU path. tests/gpu/test_t5.py runs the same layers on the kernels."""
+"""A trained T5 on the CPU path. The GPU test test_t5.py runs the same layers on the kernels."""
 
 import pytest
-import t5_layers
 import torch
-from small_models import on_attngen
+from tests.support import t5_layers
+from tests.support.small_models import on_attngen
 
 
 @pytest.mark.parametrize(

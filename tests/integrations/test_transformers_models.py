@@ -4,10 +4,10 @@ import functools
 from unittest import mock
 
 import pytest
-import small_models
 import torch
 import transformers
-from small_models import DECODERS, after_left_padding, inputs, on_attngen
+from tests.support import small_models
+from tests.support.small_models import DECODERS, after_left_padding, inputs, on_attngen
 
 from attngen.integrations import _layouts
 

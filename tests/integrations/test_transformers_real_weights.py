@@ -1,8 +1,8 @@
 """A trained model on the CPU path."""
 
 import pytest
-import real_model
 import torch
+from tests.support import real_model
 
 import attngen.integrations.transformers
 

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from attngen._checks import ANY_INDEX, INDEX, expect, refuse_fields, require_count, require_tensor
-from attngen._mask import Mask
-from attngen._operation import is_capturing
+from attngen._core.checks import ANY_INDEX, INDEX, expect, refuse_fields, require_count, require_tensor
+from attngen._core.operation import is_capturing
+from attngen._families.attention.mask import Mask
 
 
 class Phase(NamedTuple):

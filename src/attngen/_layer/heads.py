@@ -5,16 +5,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attngen._append_kv import append_kv
-from attngen._attention_options import window_sides
-from attngen._attention_outputs import Result
-from attngen._checks import LARGEST_INT, expect, refuse_given
+from attngen._core.checks import LARGEST_INT, expect, refuse_given
+from attngen._core.formats import FP8, NVFP4_BLOCK
+from attngen._families.attention.options import window_sides
+from attngen._families.attention.outputs import Result
+from attngen._families.attention.paged import paged_attention
+from attngen._families.cache.append_kv import append_kv
 from attngen._layer.batch import Batch, Phase
 from attngen._layer.settings import Settings
 from attngen._layer.stages import SPARSE_OPTIONS, AttendOptions, Prepared, to_fp8
 from attngen._layer.workspace import Buffer, Workspace
-from attngen._paged_attention import paged_attention
-from attngen.reference._quantize import FP8, NVFP4_BLOCK
 
 
 def buffers(layer: Settings, batch: Batch) -> dict[str, Buffer]:

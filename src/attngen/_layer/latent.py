@@ -9,15 +9,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attngen import _planning, mla
-from attngen._attention_outputs import Result, new_softmax
-from attngen._checks import INDEX, expect, refuse_fields, refuse_given
+from attngen import mla
+from attngen._core import planning
+from attngen._core.checks import INDEX, expect, refuse_fields, refuse_given
+from attngen._core.formats import FP8
+from attngen._core.several_launches import later
+from attngen._families.attention.outputs import Result, new_softmax
 from attngen._layer.batch import Batch, Phase
 from attngen._layer.settings import Settings
 from attngen._layer.stages import SPARSE_OPTIONS, AttendOptions, Prepared, to_fp8
 from attngen._layer.workspace import Buffer, Workspace
-from attngen._several_launches import later
-from attngen.reference._quantize import FP8
 
 _PREFIX_BUDGET = 8192
 _HEAD_OPTIONS = ("out_block_scales", "skip_counts", "bias", "key_blocks", "key_block_size")
@@ -159,7 +160,7 @@ def _attend_expanded(
         if softmax is not None:
             softmax.copy_(result[1])
 
-    later(prefill, out, check=lambda: _planning.require_plan(mla.prefill, *tensors, **keywords))
+    later(prefill, out, check=lambda: planning.require_plan(mla.prefill, *tensors, **keywords))
     return out if softmax is None else (out, softmax)
 
 

@@ -7,19 +7,19 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import torch
 from torch import Tensor
 
-from attngen import _gradients, _planning
-from attngen._attention_outputs import Result
-from attngen._checks import INDEX, expect, refuse_given, require_count, require_tensor, require_type
-from attngen._compact_kv import compact_kv
+from attngen._core import gradients, planning
+from attngen._core.checks import INDEX, expect, refuse_given, require_count, require_tensor, require_type
+from attngen._core.formats import FP8, NVFP4_BLOCK, is_nvfp4
+from attngen._core.page_map import as_bytes
+from attngen._core.several_launches import later, several_launches
+from attngen._families.attention.outputs import Result
+from attngen._families.cache.compact_kv import compact_kv
 from attngen._layer import heads, latent
 from attngen._layer.batch import Batch
 from attngen._layer.pool import KVPool, allocate_pages
 from attngen._layer.settings import Settings
 from attngen._layer.stages import AttendOptions, Prepared
 from attngen._layer.workspace import Workspace, WorkspaceLayout, lay_out
-from attngen._several_launches import later, several_launches
-from attngen.reference._page_map import as_bytes
-from attngen.reference._quantize import FP8, NVFP4_BLOCK, is_nvfp4
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -94,7 +94,7 @@ class AttentionLayer(Settings):
     ) -> Result:
         """Runs `preprocess`, `attend` and `postprocess`, whose arguments it takes."""
         layer = self
-        if planner := None if torch.compiler.is_compiling() else _planning.active_planner():
+        if planner := None if torch.compiler.is_compiling() else planning.active_planner():
             layer, batch, pool = (_without_memory(planner, x) for x in (self, batch, pool))  # type: ignore[type-var,assignment]
         layer._check_attend(batch, out, options)
         layer._check_keep(batch, keep)
@@ -104,7 +104,7 @@ class AttentionLayer(Settings):
             layer.postprocess(batch, pool, keep)
         if planner:
             scratch = max((plan.workspace_bytes for plan in planner.plans), default=0)
-            planner.plans.append(_planning.Plan(lay_out(self._stages.buffers(self, batch), scratch).size, []))
+            planner.plans.append(planning.Plan(lay_out(self._stages.buffers(self, batch), scratch).size, []))
         return result
 
     @several_launches
@@ -178,7 +178,7 @@ class AttentionLayer(Settings):
         self, qkv: Tensor, batch: Batch, pool: KVPool, *, sm: int | None = None, **options: Any
     ) -> WorkspaceLayout:
         """The `size` of a call's workspace in bytes, and its `slices` by name. Nothing runs."""
-        size = _planning.workspace_size(self, qkv, batch, pool, sm=sm, **options)
+        size = planning.workspace_size(self, qkv, batch, pool, sm=sm, **options)
         buffers = self._stages.buffers(self, batch)
         return lay_out(buffers, size - lay_out(buffers).size)
 
@@ -290,7 +290,7 @@ def _tracked(*tensors: Tensor | None) -> list[Tensor]:
 
 def _forward_only(result: Tensor, tracked: list[Tensor]) -> Tensor:
     if tracked:
-        later(lambda: _gradients.forbid_backward(result, tracked))
+        later(lambda: gradients.forbid_backward(result, tracked))
     return result
 
 
@@ -304,7 +304,7 @@ def _copy_later(target: Tensor, source: Tensor) -> None:
     later(lambda: target.copy_(source))
 
 
-def _without_memory(planner: _planning.Planner, holder: _Holder) -> _Holder:
+def _without_memory(planner: planning.Planner, holder: _Holder) -> _Holder:
     if not isinstance(holder, (AttentionLayer, Batch, KVPool)):
         return holder  # The call is about to be refused.
     given = {field.name: getattr(holder, field.name) for field in fields(holder) if field.init}

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from attngen import buffers
-from attngen._checks import ANY_INDEX, INDEX, expect, require_count, require_tensor
+from attngen._core.checks import ANY_INDEX, INDEX, expect, require_count, require_tensor
+from attngen._core.page_map import as_bytes
+from attngen._core.several_launches import later, several_launches
 from attngen._layer import host_pages
-from attngen._several_launches import later, several_launches
-from attngen.reference._page_map import as_bytes
 
 _OFFSET_BITS = 2**31 - 1  # of a block offset; the sign selects the secondary pool
 

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from attngen._attention_options import Backend, Window
-from attngen._checks import REAL, expect, refuse_fields, require_count
-from attngen._variant import BoundVariant
-from attngen.reference._quantize import FP8, NVFP4_BLOCK, is_nvfp4, is_quantized
-from attngen.reference._rotation import unpack_rope
-from attngen.reference.mla._rows import PACKED_BYTES, PACKED_LATENT, PACKED_ROPE
+from attngen._core.checks import REAL, expect, refuse_fields, require_count
+from attngen._core.formats import FP8, NVFP4_BLOCK, is_nvfp4, is_quantized
+from attngen._families.attention.options import Backend, Window
+from attngen._families.attention.variant import BoundVariant
+from attngen._families.cache.reference.rotation import unpack_rope
+from attngen._families.mla.reference.rows import PACKED_BYTES, PACKED_LATENT, PACKED_ROPE
 
 _NEED_POSITIONS = ("window", "chunk_size", "alibi_slopes", "kept_tokens", "ring_size")
 _NOT_FOR_LATENT = (

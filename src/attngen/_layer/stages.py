@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING, NamedTuple, TypedDict
 import torch
 from torch import Tensor
 
-from attngen._several_launches import later
-from attngen.reference._quantize import quantize_fp8
+from attngen._core.formats import quantize_fp8
+from attngen._core.several_launches import later
 
 if TYPE_CHECKING:
-    from attngen._attention_options import Softmax
+    from attngen._families.attention.options import Softmax
 
 
 class Prepared(NamedTuple):

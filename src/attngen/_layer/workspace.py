@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from attngen._checks import require_tensor
+from attngen._core.checks import require_tensor
 
 _ALIGNMENT = 256
 

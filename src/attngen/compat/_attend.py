@@ -4,14 +4,14 @@ from typing import Any
 
 from torch import Tensor
 
-from attngen._attention import attention
-from attngen._paged_attention import paged_attention
+from attngen._core.formats import FP8
+from attngen._families.attention.api import attention
+from attngen._families.attention.paged import paged_attention
 from attngen.compat._latent import attend_latent, check_latent
 from attngen.compat._lse import flash_lse
 from attngen.compat._options import Options, check_dtype
 from attngen.compat._sequences import Tokens, length_bound, per_sequence
 from attngen.compat._tensors import check_head_size, check_heads, dense_rows, indices, padded, table, unpadded
-from attngen.reference._quantize import FP8
 
 Result = tuple[Tensor, Tensor | None]  # the output, and the LSE if it was asked for
 

@@ -4,15 +4,15 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from attngen._append_kv import append_kv
-from attngen._checks import LENGTH_LIMIT, require_tensor
-from attngen._rotate import rotate
-from attngen._several_launches import later, several_launches
+from attngen._core.checks import LENGTH_LIMIT, require_tensor
+from attngen._core.formats import FP8, quantize_fp8
+from attngen._core.several_launches import later, several_launches
+from attngen._families.cache.append_kv import append_kv
+from attngen._families.cache.rotate import rotate
 from attngen.compat._attend import Result, attend, check_inputs, finish, launch, read_queries
 from attngen.compat._options import Options
 from attngen.compat._sequences import Tokens, per_sequence
 from attngen.compat._tensors import check_head_size, check_heads, dense_rows, indices, padded, table, unpadded
-from attngen.reference._quantize import FP8, quantize_fp8
 
 
 class Cache(NamedTuple):

@@ -4,12 +4,12 @@ import torch
 from torch import Tensor
 
 from attngen import mla
-from attngen._checks import require_tensor
-from attngen._several_launches import several_launches
+from attngen._core.checks import require_tensor
+from attngen._core.several_launches import several_launches
+from attngen._families.mla.operation import arguments_of, run_each_kv_head
 from attngen.compat._options import Options
 from attngen.compat._sequences import Tokens, per_sequence
 from attngen.compat._tensors import dense_rows
-from attngen.mla._operation import arguments_of, run_each_kv_head
 
 _CHEAP_TABLE = 1 << 22  # entries
 

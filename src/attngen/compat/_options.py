@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from attngen._checks import require_tensor
-from attngen.reference._quantize import FP8
+from attngen._core.checks import require_tensor
+from attngen._core.formats import FP8
 
 # Features without kernels, by the value that turns each off. To add one, make it a parameter of read_options.
 _MISSING_FEATURES = {

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from attngen._checks import LENGTH_LIMIT
+from attngen._core.checks import LENGTH_LIMIT
 
 
 class Tokens(NamedTuple):

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from attngen.indexer._gapped_gemm import gapped_gemm
-from attngen.reference._gapped_gemm import BLOCK
+from attngen._families.indexer.gapped_gemm import gapped_gemm
+from attngen._families.indexer.reference.gapped_gemm import BLOCK
 
 _RECIPES = ((1, BLOCK, BLOCK), (1, 1, BLOCK))
 

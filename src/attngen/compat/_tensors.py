@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from attngen._checks import refuse_shape, require_tensor, stacked_shape
+from attngen._core.checks import refuse_shape, require_tensor, stacked_shape
 
 _HEAD_SIZE_MULTIPLE = 8
 

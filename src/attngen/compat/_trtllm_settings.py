@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from attngen._checks import expect
-from attngen.reference._settings import LARGEST_FLOAT, SMALLEST_FLOAT
+from attngen._core.checks import expect
+from attngen._families.generation.reference.settings import LARGEST_FLOAT, SMALLEST_FLOAT
 
 _MOST_TOP_K = 1024
 _TEMPERATURE_OFFSET = 1e-6

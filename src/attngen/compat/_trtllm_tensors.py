@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attngen._beam_operations import COLLECT_WORDS, TRACE_BEAMS
-from attngen._checks import INDEX, checked_integer, expect, expect_device, expect_tensors
-from attngen._overlap import require_writable
-from attngen.reference._beam_arguments import FLOAT, BeamTrace, WordCollection
-from attngen.reference._decoder_arguments import FLAGS
-from attngen.reference._settings import LOGITS
+from attngen._core.checks import INDEX, checked_integer, expect, expect_device, expect_tensors
+from attngen._core.overlap import require_writable
+from attngen._families.generation.beam_operations import COLLECT_WORDS, TRACE_BEAMS
+from attngen._families.generation.reference.beam_arguments import FLOAT, BeamTrace, WordCollection
+from attngen._families.generation.reference.decoder_arguments import FLAGS
+from attngen._families.generation.reference.settings import LOGITS
 
 HYPOTHESES = {
     "beam_hyps_output_ids_cba": "hypothesis_tokens",

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from attngen import indexer
-from attngen._checks import require_tensor
+from attngen._core.checks import require_tensor
+from attngen._families.indexer.logits import score
+from attngen._families.indexer.reference.formats import expect_page_size, unpack_pair
+from attngen._families.indexer.reference.logits import packed_call, paged_call
 from attngen.compat._skip_head_mid import fp8_gemm_nt_skip_head_mid
-from attngen.indexer._logits import score
-from attngen.reference._index_formats import expect_page_size, unpack_pair
-from attngen.reference._index_logits import packed_call, paged_call
 
 __all__ = [
     "fp8_fp4_mqa_logits",

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attngen._checks import require_tensor
-from attngen._merge import merge
+from attngen._core.checks import require_tensor
+from attngen._families.attention.merge import merge
 from attngen.compat._attend import attend_batch, attend_varlen
 from attngen.compat._kvcache import Cache, NewTokens, attend_cache
 from attngen.compat._options import check_dtype, read_options

@@ -13,11 +13,11 @@ import torch
 from torch import Tensor
 
 from attngen import mla
-from attngen._checks import require_tensor
+from attngen._core.checks import require_tensor
+from attngen._core.formats import FP8
+from attngen._families.mla.operation import MLA, Arguments, arguments_of, run_each_kv_head
+from attngen._families.mla.reference.rows import PACKED, PACKED_BYTES
 from attngen.compat._tensors import indices as checked_indices
-from attngen.mla._operation import MLA, Arguments, arguments_of, run_each_kv_head
-from attngen.reference._quantize import FP8
-from attngen.reference.mla._rows import PACKED, PACKED_BYTES
 
 __all__ = ["FlashMLASchedMeta", "flash_mla_sparse_fwd", "flash_mla_with_kvcache", "get_mla_metadata"]
 

@@ -5,18 +5,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attngen._beam_operations import BEAM_STEP, gathered
-from attngen._checks import INDEX, checked_integer, expect, expect_tensors
-from attngen._decoder_operations import DECODER_STEP, PROCESS_LOGITS
-from attngen._overlap import is_same_view
-from attngen._several_launches import several_launches
+from attngen._core.checks import INDEX, checked_integer, expect, expect_tensors
+from attngen._core.overlap import is_same_view
+from attngen._core.several_launches import several_launches
+from attngen._families.generation.beam_operations import BEAM_STEP, gathered
+from attngen._families.generation.decoder_operations import DECODER_STEP, PROCESS_LOGITS
+from attngen._families.generation.reference.beam_arguments import DONE, FLOAT, MAX_BEAMS, BeamGather, BeamStep
+from attngen._families.generation.reference.decoder_arguments import Finished, ProcessArguments, StepArguments
+from attngen._families.generation.reference.sample import NO_TOKEN
+from attngen._families.generation.reference.settings import LOGITS
+from attngen._families.generation.reference.written import expect_written_apart
 from attngen.compat._trtllm_settings import settings_of
 from attngen.compat._trtllm_tensors import Tensors
-from attngen.reference._beam_arguments import DONE, FLOAT, MAX_BEAMS, BeamGather, BeamStep
-from attngen.reference._decoder_arguments import Finished, ProcessArguments, StepArguments
-from attngen.reference._sample import NO_TOKEN
-from attngen.reference._settings import LOGITS
-from attngen.reference._written import expect_written_apart
 
 __all__ = ["DynamicDecodeOp", "gather_tree"]
 

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 from transformers.utils.output_capturing import _active_collector
 
-from attngen._checks import LARGEST_INT
+from attngen._core.checks import LARGEST_INT
 from attngen.integrations import _layouts, _masks, _packing
 from attngen.integrations._layouts import Batched, Layout, Ragged, Reach
 from attngen.integrations._masks import Pattern

@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from attngen import Mask, attention
-from attngen._checks import LARGEST_INT
-from attngen._mask import in_bits
+from attngen._core.checks import LARGEST_INT
+from attngen._families.attention.mask import in_bits
 from attngen.integrations._spans import Spans
 
 

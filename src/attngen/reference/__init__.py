@@ -1,13 +1,18 @@
 """attngen's operations in plain PyTorch: what CPU tensors run on, and what kernels are checked against."""
 
-from . import buffers, indexer, mla, rope
-from ._append_kv import append_kv
-from ._attention import attention, attention_kv, attention_qkv, paged_attention
-from ._compact_kv import compact_kv
-from ._merge import merge
-from ._move_kv import move_kv
-from ._sage_quantize import sage_quantize
-from ._sample import sample, sampling_probabilities
+from attngen._families.attention.reference.attend import (
+    attention,
+    attention_kv,
+    attention_qkv,
+    paged_attention,
+)
+from attngen._families.attention.reference.merge import merge
+from attngen._families.attention.reference.sage_quantize import sage_quantize
+from attngen._families.cache.reference.append_kv import append_kv
+from attngen._families.cache.reference.compact_kv import compact_kv
+from attngen._families.cache.reference.move_kv import move_kv
+from attngen._families.generation.reference.sample import sample, sampling_probabilities
+from attngen.reference import buffers, indexer, mla, rope
 
 __all__ = [
     "append_kv",

@@ -1,23 +1,13 @@
 """`attngen.buffers` in plain PyTorch."""
 
-import math
-from collections.abc import Sequence
-
-import torch
-from torch import Tensor
-
-from attngen._checks import expect
-from attngen._overlap import require_apart, require_writable
-
-from ._buffer_checks import (
-    Value,
-    check_ranges,
-    check_slots,
-    element,
-    expect_batch,
-    expect_dtype_of,
-    expect_int,
-    fragment_list,
+from attngen._families.cache.reference.buffers import (
+    copy_batch,
+    fill,
+    fill_batch,
+    gather_batch,
+    merge_logits,
+    scatter_beams,
+    tile_beams,
 )
 
 __all__ = [
@@ -29,124 +19,3 @@ __all__ = [
     "scatter_beams",
     "tile_beams",
 ]
-
-_BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
-
-
-def fill(buffer: Tensor, value: Value) -> None:
-    _bits(buffer).copy_(_values("value", value, buffer))
-
-
-def fill_batch(buffer: Tensor, slots: Tensor, values: Value) -> None:
-    check_slots(slots, buffer, distinct=isinstance(values, Tensor) and values.ndim > 0)
-    require_apart("buffer", buffer, slots=slots)
-    each = _values("values", values, buffer, len(slots)).expand(len(slots))
-    used = (slots >= 0) & (buffer.numel() > 0)
-    _bits(buffer)[slots[used]] = each[used].view(-1, *[1] * (buffer.ndim - 1))
-
-
-def gather_batch(buffer: Tensor, slots: Tensor, *, out: Tensor | None = None) -> Tensor:
-    check_slots(slots, buffer, distinct=False)
-    shape = (len(slots), *buffer.shape[1:])
-    out = buffer.new_zeros(shape) if out is None else out
-    expect("out", out, (buffer.dtype,), shape)
-    require_writable("out", out)
-    require_apart("out", out, buffer=buffer, slots=slots)
-    used = (slots >= 0) & (buffer.numel() > 0)
-    _bits(out)[used] = _bits(buffer)[slots[used]]
-    return out
-
-
-def copy_batch(
-    source: Tensor, target: Tensor, source_offsets: Tensor, target_offsets: Tensor, sizes: Tensor
-) -> None:
-    expect_dtype_of("source", source, target=target)
-    check_ranges(source, target, source_offsets, target_offsets, sizes)
-    flat_source, flat_target = _bits(source).view(-1), _bits(target).view(-1)
-    for start, to, size in zip(source_offsets.tolist(), target_offsets.tolist(), sizes.tolist(), strict=True):
-        flat_target[to : to + size] = flat_source[start : start + size]
-
-
-def tile_beams(rows: Tensor, beams: int, *, out: Tensor | None = None) -> Tensor:
-    out = new_tiled(rows, beams) if out is None else out
-    source, target = _by_beam(rows, beams, out)
-    require_apart("out", target, rows=rows)
-    target.copy_(source)
-    return out
-
-
-def scatter_beams(rows: Tensor, beams: int, *, out: Tensor) -> Tensor:
-    source, target = _by_beam(rows, beams, out)
-    require_apart("out", target[:, :1], rows=rows)
-    target[:, :1].copy_(source)
-    return out
-
-
-def merge_logits(
-    fragments: Sequence[Tensor], *, out: Tensor, first_slot: int = 0, first_step: int = 0
-) -> Tensor:
-    fragments = fragment_list(fragments, out)
-    expect("out", out, (out.dtype,), ("slots", "beams", "steps", "vocab"))
-    require_writable("out", out)
-    slots, beams, steps, vocab = out.shape
-    batch = len(fragments[0]) if fragments and fragments[0].ndim else 0
-    for fragment in fragments:
-        expect("each of fragments", fragment, (out.dtype,), (batch, beams, vocab))
-    for name, first, count, end in (
-        ("first_step", first_step, len(fragments), steps),
-        ("first_slot", first_slot, batch, slots),
-    ):
-        expect_int(name, first)
-        if not 0 <= first <= end - count:
-            raise ValueError(f"{name} must leave room for {count} of the {end} in out, got {first}")
-    written = out[first_slot : first_slot + batch, :, first_step : first_step + len(fragments)]
-    for fragment in fragments:
-        require_apart("out", written, **{"each of fragments": fragment})
-    for step, fragment in enumerate(fragments, first_step):
-        _bits(out)[first_slot : first_slot + batch, :, step] = _bits(fragment)
-    return out
-
-
-def new_tiled(rows: Tensor, beams: int) -> Tensor:
-    _check_tiling(rows, beams)
-    return rows.new_empty((len(rows) * beams, *rows.shape[1:]))
-
-
-def _bits(tensor: Tensor) -> Tensor:
-    """In a dtype that PyTorch can index, and copies exactly."""
-    return tensor.detach().view(_BITS[tensor.element_size()])
-
-
-def _values(name: str, values: Value, buffer: Tensor, *counts: int) -> Tensor:
-    require_writable("buffer", buffer)
-    if not isinstance(values, Tensor):
-        return _bits(element(name, values, buffer.dtype)).to(buffer.device)
-    expect(name, values, (buffer.dtype,), (), *((count,) for count in counts))
-    require_apart("buffer", buffer, **{name: values})
-    return _bits(values)
-
-
-def _check_tiling(rows: Tensor, beams: int) -> None:
-    expect_batch("rows", rows)
-    expect_int("beams", beams)
-    if beams < 1:
-        raise ValueError(f"beams must be positive, got {beams}")
-
-
-def _by_beam(rows: Tensor, beams: int, out: Tensor) -> tuple[Tensor, Tensor]:
-    """The rows as `[batch, 1, ...]`, and the part of `out` that they go to as `[batch, beams, ...]`."""
-    expect_dtype_of("rows", rows, out=out)
-    _check_tiling(rows, beams)
-    expect_batch("out", out)
-    require_writable("out", out)
-    if len(out) != len(rows) * beams:
-        raise ValueError(f"out must have {beams} rows for each of {len(rows)}, got shape {list(out.shape)}")
-    source, target = _bits(rows), _bits(out)
-    if out.shape[1:] != rows.shape[1:]:
-        size, room = math.prod(rows.shape[1:]), math.prod(out.shape[1:])
-        if room < size:
-            raise ValueError(f"out must have rows of at least {size} elements, got shape {list(out.shape)}")
-        if not (rows[:1].is_contiguous() and out[:1].is_contiguous()):
-            raise ValueError("rows and out must have contiguous rows if their shapes differ")
-        source, target = source.view(len(rows), size), target.view(len(out), room)[:, :size]
-    return source[:, None], torch.unflatten(target, 0, (len(rows), beams))

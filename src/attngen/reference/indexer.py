@@ -1,11 +1,11 @@
 """`attngen.indexer` in plain PyTorch."""
 
-from ._gapped_gemm import gapped_gemm
-from ._index_cache import append, dequantize, gather, quantize
-from ._index_logits import logits, paged_logits
-from ._index_schedule import schedule
-from ._select import paged_select, select
-from ._topk import topk
+from attngen._families.indexer.reference.cache import append, dequantize, gather, quantize
+from attngen._families.indexer.reference.gapped_gemm import gapped_gemm
+from attngen._families.indexer.reference.logits import logits, paged_logits
+from attngen._families.indexer.reference.schedule import schedule
+from attngen._families.indexer.reference.select import paged_select, select
+from attngen._families.indexer.reference.topk import topk
 
 __all__ = [
     "append",

@@ -2,9 +2,9 @@
 // they also refill it.
 #pragma once
 
+#include "device/ptx/wgmma.cuh"
 #include "mla/hopper/loader.cuh"
 #include "mla/rows.cuh"
-#include "ptx/wgmma.cuh"
 
 namespace attngen::mla::hopper {
 

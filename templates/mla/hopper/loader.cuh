@@ -2,12 +2,12 @@
 // eight rows.
 #pragma once
 
+#include "device/ptx/held_barrier.cuh"
+#include "device/ptx/tma.cuh"
 #include "mla/gather.cuh"
 #include "mla/hopper/storage.cuh"
 #include "mla/key_cursor.h"
 #include "mla/params.h"
-#include "ptx/held_barrier.cuh"
-#include "ptx/tma.cuh"
 
 namespace attngen::mla::hopper {
 

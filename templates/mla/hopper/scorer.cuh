@@ -1,10 +1,10 @@
 // The warpgroup that multiplies the queries by the keys and takes the softmax.
 #pragma once
 
+#include "device/ptx/mma.cuh"
+#include "device/ptx/wgmma.cuh"
 #include "mla/hopper/storage.cuh"
 #include "mla/rows.cuh"
-#include "ptx/mma.cuh"
-#include "ptx/wgmma.cuh"
 
 namespace attngen::mla::hopper {
 

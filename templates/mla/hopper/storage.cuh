@@ -1,10 +1,10 @@
 // The shared memory of the Hopper kernel, and who waits for whom.
 #pragma once
 
-#include "common/swizzled_tile.h"
+#include "device/ptx/barriers.cuh"
+#include "device/ptx/warp.cuh"
+#include "device/swizzled_tile.h"
 #include "mla/schedule.h"
-#include "ptx/barriers.cuh"
-#include "ptx/warp.cuh"
 
 namespace attngen::mla::hopper {
 

@@ -1,0 +1,1 @@
+"""What exists in attngen: operations, axes, tiles and cards. It needs neither torch nor Jinja."""

@@ -1,0 +1,64 @@
+"""Attention for a few queries of each sequence, with the keys split across the chip."""
+
+from attngen_families.attention.axes import AXES, NARROW, RULES, UNPAGED, slab_bytes
+from attngen_families.axes import HEAD_DIMS, Axis, Variant, bulky_flag
+from attngen_families.common import ALL_SMS, KV_DTYPE, number
+from attngen_families.family import Backend, Family, Rule, Tiles
+
+_STEP_KEYS = 16
+_WIDENS_AND_SKIPS = (
+    "32 rows of skip_softmax on quantised keys do not fit either; tiles of 16 serve those calls"
+)
+_CHOICES = {"warps": (1, 2, 4, 8), "key_stages": (2, 3, 4, 6), "blocks_per_sm": (1, 2, 3, 4)}
+
+
+def _resources(tiles: Tiles, fixed: Variant) -> Tiles:
+    rows, warps = number(fixed, "rows"), tiles["warps"]
+    qk, v = slab_bytes(tiles["dim_qk"]), slab_bytes(tiles["dim_v"])
+    keys_and_values = warps * tiles["key_stages"] * _STEP_KEYS * (qk + v)
+    bookkeeping = (
+        -(-(512 + 8 * rows * warps) // 1024) * 1024
+    )  # a total for each row and warp, and the schedule
+    return {
+        "rows": rows,
+        "keys": _STEP_KEYS,
+        "threads": 32 * warps,
+        "shared_bytes": rows * qk + keys_and_values + bookkeeping,
+    }
+
+
+FAMILY = Family(
+    name="decode",
+    template="attention/decode/kernel.cu.j2",
+    takes_variants=True,
+    # `rows` counts the query rows of one tile: grouped heads times tokens.
+    axes=(*AXES, bulky_flag("key_blocks"), Axis("rows", (16, 32), default=(16, 32), compiled=True)),
+    rules=(
+        *RULES,
+        Rule("key_blocks needs the layout q_paged_kv", {"layout": UNPAGED, "key_blocks": [True]}),
+        Rule(
+            "key_blocks excludes key_ranges, which could reach unlisted blocks",
+            {"key_blocks": [True], "key_ranges": [True]},
+        ),
+        Rule(
+            "key_blocks excludes ring, whose slots hold no fixed blocks",
+            {"key_blocks": [True], "ring": [True]},
+        ),
+        Rule(
+            "32 rows of a head size above 128 do not fit a warp's registers; tiles of 16 serve those calls",
+            {"rows": [32], "head_dim": frozenset(dim for dim in HEAD_DIMS if max(dim.qk, dim.v) > 128)},
+        ),
+        Rule(_WIDENS_AND_SKIPS, {"rows": [32], "skip_softmax": [True], "dtype": NARROW}),
+        Rule(_WIDENS_AND_SKIPS, {"rows": [32], "skip_softmax": [True], "kv_dtype": KV_DTYPE.values[1:]}),
+    ),
+    backends=(
+        Backend(
+            "portable",
+            sms=ALL_SMS,
+            tile_table="decode_portable.yaml",
+            tile_fields=("warps", "key_stages", "blocks_per_sm"),
+            tile_choices=lambda *_: _CHOICES,
+            derive=_resources,
+        ),
+    ),
+)

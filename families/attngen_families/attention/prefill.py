@@ -1,0 +1,130 @@
+"""Attention for many queries of a sequence at once."""
+
+from attngen_families.attention.axes import AXES, NARROW, PAGED, PAGED_ONLY, RULES, UNPAGED, WIDE, slab_bytes
+from attngen_families.axes import Variant, flag
+from attngen_families.cards import shared_limit
+from attngen_families.common import ALL_SMS
+from attngen_families.family import Backend, Choices, Family, Loader, Rule, Tiles
+
+_AXES = (*AXES, flag("sage", rare=True))
+_EVERYDAY = {"dtype": (*WIDE, "fp8"), "kv_dtype": ("same",)} | {
+    axis.name: (False,) for axis in _AXES if axis.rare
+}
+_UNPAGED_ONLY = {"layout": UNPAGED, "kv_dtype": ["same"]} | dict.fromkeys(PAGED_ONLY, (False,))
+
+
+def _buffer_bytes(tiles: Tiles, fixed: Variant, *, on_hopper: bool) -> int:
+    is_narrow = fixed["dtype"] in NARROW
+    qk, v = (slab_bytes(tiles[dim] // (2 if is_narrow else 1)) for dim in ("dim_qk", "dim_v"))
+    keys, stages = tiles["keys"], tiles["key_stages"]
+    queries_and_keys = (tiles["query_stages"] * tiles["rows"] + stages * keys) * qk
+    if not (is_narrow and on_hopper):
+        return queries_and_keys + stages * keys * v
+    # 8-bit values land first, by TMA in three pieces, and are transposed into stages with eight more rows.
+    landed = 3 * min(keys * v, 16384) if fixed["loader"] == "tma" else keys * v
+    return queries_and_keys + landed + stages * (tiles["dim_v"] + 8) * slab_bytes(keys // 2)
+
+
+def _hopper_resources(tiles: Tiles, fixed: Variant) -> Tiles:
+    needed = _buffer_bytes(tiles, fixed, on_hopper=True) + 3072
+    # Each consumer warp stages its whole output if there is room, or else 32 channels of eight rows.
+    warps, is_narrow = tiles["rows"] // 16, fixed["dtype"] in NARROW
+    sizes = (512,) if is_narrow else (16 * slab_bytes(tiles["dim_v"]), 512)
+    staging = next((size for size in sizes if needed + warps * size <= shared_limit(90)), 0)
+    return {
+        "staging_bytes": staging,
+        "threads": 128 * (tiles["rows"] // 64 + 1),  # a warpgroup for every 64 rows, and one that loads
+        "shared_bytes": needed + warps * staging,
+        "blocks_per_sm": 1,
+        # An FP8 product with V lies in the registers of the scores, so a wide V is multiplied in parts.
+        "part_channels": min(tiles["dim_v"], tiles["keys"], 128),
+        "uses_tma": fixed["loader"] == "tma",
+        # Skip-softmax judges a step by all before it. A third consumer or a wide 8-bit V leaves no registers.
+        "splits_keys": not (
+            fixed["skip_softmax"] or tiles["rows"] > 128 or (is_narrow and tiles["dim_v"] > 128)
+        ),
+    }
+
+
+def _hopper_choices(tiles: Tiles, fixed: Variant) -> Choices:
+    is_narrow = fixed["dtype"] in NARROW
+    if fixed["loader"] == "tma":
+        keys = (64, 128, 256) if is_narrow else tuple(range(32, 257, 16))
+    else:  # a lane finds each key, and 8-bit values are transposed 64 at a time
+        keys = (64, 128) if is_narrow else tuple(range(32, 129, 16))
+    return {
+        # With a narrow V the consumers take turns, which needs two of them.
+        "rows": (64, 128, 192) if tiles["dim_v"] > 128 else (128, 192),
+        "keys": keys,
+        "query_stages": (1, 2),
+        "key_stages": (2, 3, 4) if fixed["kv_dtype"] == "same" else (3, 4),  # widening takes a stage
+    }
+
+
+def _blackwell_resources(tiles: Tiles, fixed: Variant) -> Tiles:
+    return {
+        "staging_bytes": 0,
+        "threads": 640,
+        "shared_bytes": _buffer_bytes(tiles, fixed, on_hopper=False) + 7168,
+        "blocks_per_sm": 1,
+        "uses_tma": fixed["loader"] == "tma",
+    }
+
+
+def _portable_resources(tiles: Tiles, fixed: Variant) -> Tiles:
+    qk, v = slab_bytes(tiles["dim_qk"]), slab_bytes(tiles["dim_v"])
+    return {
+        "threads": 128,
+        "shared_bytes": tiles["rows"] * qk + tiles["keys"] * (qk + v) + 1280,
+        "blocks_per_sm": 2,
+    }
+
+
+FAMILY = Family(
+    name="prefill",
+    template="attention/prefill/kernel.cu.j2",
+    takes_variants=True,
+    axes=_AXES,
+    rules=(
+        *RULES,
+        Rule("sage needs an 8-bit dtype", {"dtype": WIDE, "sage": [True]}),
+        Rule("sage needs an unpaged layout", {"layout": PAGED, "sage": [True]}),
+    ),
+    backends=(
+        Backend(
+            "hopper",
+            sms=(90,),
+            arch_suffix="a",
+            tile_table="prefill_hopper.yaml",
+            tile_fields=("rows", "keys", "query_stages", "key_stages"),
+            tile_choices=_hopper_choices,
+            derive=_hopper_resources,
+            loaders=(
+                Loader("tma", {**_UNPAGED_ONLY, "dtype": WIDE, "quantized_output": [False], "sage": [False]}),
+                Loader("tma", {**_UNPAGED_ONLY, "dtype": NARROW}),
+                Loader("gather", {"layout": PAGED, "sage": [False]}),
+            ),
+        ),
+        Backend(
+            "blackwell",
+            sms=(100,),
+            arch_suffix="a",
+            is_gated=True,
+            tile_table="prefill_blackwell.yaml",
+            tile_fields=("rows", "keys", "query_stages", "key_stages"),
+            derive=_blackwell_resources,
+            loaders=(
+                Loader("tma", {**_EVERYDAY, "layout": UNPAGED}),
+                Loader("gather", {**_EVERYDAY, "layout": PAGED}),
+            ),
+        ),
+        Backend(
+            "portable",
+            sms=ALL_SMS,
+            tile_table="prefill_portable.yaml",
+            tile_fields=("rows", "keys"),
+            tile_choices=lambda *_: {"rows": (64, 128), "keys": (16, 32, 48, 64, 96, 128)},
+            derive=_portable_resources,
+        ),
+    ),
+)

@@ -1,0 +1,1 @@
+"""From logits to tokens: sampling, the decoder and beam search."""

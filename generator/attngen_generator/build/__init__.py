@@ -1,0 +1,1 @@
+"""Compiles that project into an output folder."""

@@ -1,0 +1,1 @@
+"""The gen-kernels command."""

@@ -1,0 +1,1 @@
+"""Works on a built library: explains, verifies and packs it."""

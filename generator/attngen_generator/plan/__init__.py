@@ -1,0 +1,1 @@
+"""Decides which kernels a spec calls for."""

@@ -1,0 +1,1 @@
+"""Reads specs, model configs and tuning tables."""

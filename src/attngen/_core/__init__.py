@@ -1,0 +1,1 @@
+"""What every family uses: the library, operations, planning, and the glue to torch."""

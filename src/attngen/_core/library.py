@@ -1,0 +1,90 @@
+"""Finds, verifies and loads the built library, at the first call that needs it. Nothing is compiled here."""
+
+import functools
+import importlib.util
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from attngen._core.errors import NoKernelError, Reported
+from attngen_families.release import MANIFEST, PREBUILT_PACKAGE, is_prebuilt, read_manifest
+
+_REPLACE_THE_WHEEL = (
+    "This library is the installed attngen-kernels, which comes before any that you build. After a build, "
+    "install the result of `gen-kernels wheel` in its place, or uninstall it."
+)
+
+
+class PrebuiltNoKernelError(NoKernelError):
+    def __str__(self) -> str:
+        return f"{_REPLACE_THE_WHEEL}\n{super().__str__()}"
+
+
+def folder() -> Path:
+    """The folder of the library to use: the one named, else a prebuilt one, else the one last built."""
+    if named := os.environ.get("ATTNGEN_LIBRARY"):
+        path = Path(named).expanduser().absolute()
+        if not _holds_library(path):
+            raise NoKernelError(
+                f"ATTNGEN_LIBRARY names {path}, which holds no manifest.json. "
+                f"Build a library there with `gen-kernels --out {path}`, or unset the variable."
+            )
+        return path
+    prebuilt = importlib.util.find_spec(PREBUILT_PACKAGE)
+    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "attngen" / "library"
+    for path in [*map(Path, (prebuilt and prebuilt.submodule_search_locations) or []), default]:
+        if _holds_library(path) or is_prebuilt(path):
+            return path
+    raise NoKernelError(
+        f"No attngen library was found: ATTNGEN_LIBRARY is not set, attngen-kernels is not installed, and "
+        f"{default} holds none. Build one with `gen-kernels`."
+    )
+
+
+@functools.cache
+def load() -> Any:
+    import tvm_ffi  # here, because it is slow to import and the CPU path has no use for it
+
+    library = folder()
+    miss = PrebuiltNoKernelError if is_prebuilt(library) else NoKernelError
+    tvm_ffi.register_error("attngen.NoKernelError", miss)
+    tvm_ffi.register_error("attngen.Reported", Reported)
+    binding = library / read_manifest(library)["binding"]["path"]
+    try:
+        return tvm_ffi.load_module(str(binding))
+    except RuntimeError as error:
+        note = f" {_REPLACE_THE_WHEEL}" if is_prebuilt(library) else ""
+        raise RuntimeError(
+            f"{error}\nRebuild the library on this machine with `gen-kernels`.{note}"
+        ) from None
+
+
+@functools.cache
+def function(name: str) -> Callable[..., Any]:
+    found: Callable[..., Any] = getattr(load(), name)
+    return found
+
+
+def describe(address: int, tensor: Tensor) -> object:
+    """A tensor as a plan takes it, which needs no memory behind it."""
+    import tvm_ffi
+
+    dtype = tvm_ffi.convert(tensor.dtype)
+    return tvm_ffi.Shape((address, dtype.type_code, dtype.bits, dtype.lanes, *tensor.shape, *tensor.stride()))
+
+
+def backend_number(backend: str | None) -> int:
+    """The attngen_backend of a name."""
+    if backend is None:
+        return 0
+    names = ("portable", "hopper", "blackwell")
+    if backend not in names:
+        raise ValueError(f"backend must be 'blackwell', 'hopper', 'portable' or None, got {backend!r}")
+    return 1 + names.index(backend)
+
+
+def _holds_library(path: Path) -> bool:
+    return (path / MANIFEST).is_file()

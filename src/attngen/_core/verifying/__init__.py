@@ -1,0 +1,1 @@
+"""What the families' cases are written with."""

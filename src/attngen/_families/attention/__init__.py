@@ -1,0 +1,1 @@
+"""Attention over ordinary heads: prefill, paged decode, merging, and Sage's quantiser."""

@@ -1,0 +1,83 @@
+"""Joins attention results over disjoint sets of keys."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from attngen._core.checks import REAL, tensor_list
+from attngen._core.operation import Operation
+from attngen._families.attention.reference import merge as reference
+from attngen._families.attention.reference.merge import stack_parts
+
+_MOST_TENSORS = 16  # that the library takes apart
+
+
+class _Arguments(NamedTuple):
+    """In the order of templates/binding/merge.cpp."""
+
+    outs: list[Tensor]
+    softmaxes: list[Tensor]
+    stacked: bool  # each list is one tensor, with the parts along its first axis
+    out: Tensor
+    softmax_out: Tensor
+
+
+def merge(
+    outs: Tensor | Sequence[Tensor],
+    softmaxes: Tensor | Sequence[Tensor],
+    *,
+    out: Tensor | None = None,
+    softmax_out: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Joins the results of the same queries over disjoint sets of keys into the result over all of them.
+
+    A part that saw no key (an infinite LSE, a maximum of -inf or a sum of 0) is left out, whatever its output
+    holds. A NaN in a part's LSE or stats makes the row NaN. Give sinks to only one of the parts.
+
+    Args:
+        outs: Each part's output: float16, bfloat16 or float32 `[batch, tokens, heads, dim]` or
+            `[tokens, heads, dim]`. A sequence of tensors, or one tensor that stacks them on a first axis.
+            Their dtypes may differ, as when a running result is kept in float32.
+        softmaxes: Likewise, each part's float32 LSE `[..., heads]` (natural log) or stats `[..., heads, 2]`.
+        out: Where to write the output, in any of those dtypes; by default in the first part's. It may be one
+            of the parts, and must otherwise overlap none.
+        softmax_out: Where to write the merged LSE or stats. Likewise.
+
+    Returns:
+        The merged output, and its LSE or stats.
+
+    Raises:
+        ValueError: An argument is wrong. Nothing was written.
+        BadValueError: An earlier call met a bad value on the device.
+        NoKernelError: The library has no kernel for the call.
+    """
+    out_list, softmax_list = tensor_list("outs", outs), tensor_list("softmaxes", softmaxes)
+    stacked = isinstance(outs, Tensor) or isinstance(softmaxes, Tensor) or len(out_list) > _MOST_TENSORS
+    dtype = out_list[0].dtype
+    if stacked:
+        out_list, softmax_list = [stack_parts("outs", outs, REAL)], [stack_parts("softmaxes", softmaxes)]
+    elif len(softmax_list) != len(out_list):
+        raise ValueError(f"softmaxes must have {len(out_list)} parts like outs, got {len(softmax_list)}")
+    if out is None:
+        out = _like_one_part(out_list[0], stacked, dtype)
+    if softmax_out is None:
+        softmax_out = _like_one_part(softmax_list[0], stacked, softmax_list[0].dtype)
+    _MERGE.run(_Arguments(out_list, softmax_list, stacked, out, softmax_out))
+    return out, softmax_out
+
+
+def _like_one_part(tensor: Tensor, stacked: bool, dtype: torch.dtype) -> Tensor:
+    return tensor.new_empty(tensor.shape[1:] if stacked else tensor.shape, dtype=dtype)
+
+
+def _on_cpu(arguments: _Arguments) -> None:
+    outs, softmaxes, stacked, out, softmax_out = arguments
+    if stacked:
+        reference.merge(outs[0], softmaxes[0], out=out, softmax_out=softmax_out)
+    else:
+        reference.merge(outs, softmaxes, out=out, softmax_out=softmax_out)
+
+
+_MERGE = Operation("merge", _Arguments, writes=("out", "softmax_out"), on_cpu=_on_cpu)

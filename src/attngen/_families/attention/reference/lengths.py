@@ -1,0 +1,37 @@
+"""Refuses a sequence that is longer than its mask, its bias or its ring allows."""
+
+from collections.abc import Iterator
+
+from torch import Tensor
+
+from attngen._core.checks import LENGTH_LIMIT
+from attngen._families.attention.mask import WORD_BITS
+from attngen._families.attention.reference.problem import Problem
+
+
+def check_lengths(problem: Problem, queries: int, keys: int) -> None:
+    for name, most_queries, most_keys in _limits(problem):
+        for what, length, most in (("queries", queries, most_queries), ("keys", keys, most_keys)):
+            if length > most:
+                raise ValueError(f"{name} must cover a sequence's {length} {what}, but covers {most}")
+
+
+def _limits(problem: Problem) -> Iterator[tuple[str, int, int]]:
+    if problem.ring_size:
+        yield (
+            "ring_size",
+            problem.ring_size - (problem.kept_tokens or 0) - (problem.window_left or 0),
+            LENGTH_LIMIT,
+        )
+    if (mask := problem.mask) is not None:
+        rows, columns = mask.blocks.shape[2:]
+        yield "mask", rows * mask.block_size[0], columns * mask.block_size[1]
+        yield "mask", LENGTH_LIMIT, mask.keys or LENGTH_LIMIT
+        if mask.bits is not None:
+            yield "mask", _unless_broadcast(mask.bits, 2), WORD_BITS * mask.bits.shape[3]
+    if problem.bias is not None:
+        yield "bias", _unless_broadcast(problem.bias, 2), _unless_broadcast(problem.bias, 3)
+
+
+def _unless_broadcast(matrices: Tensor, axis: int) -> int:
+    return LENGTH_LIMIT if matrices.shape[axis] == 1 else matrices.shape[axis]

@@ -1,0 +1,52 @@
+"""Masks and biases that come as tensors. Results broadcast against [sequences, heads, queries, keys]."""
+
+import torch
+from torch import Tensor
+
+from attngen._core.checks import LENGTH_LIMIT
+from attngen._families.attention.mask import BY_BITS, VISIBLE, WORD_BITS, Mask
+from attngen._families.attention.reference.sequences import Group
+
+
+def in_key_ranges(key_ranges: Tensor, group: Group, queries: Tensor, keys: Tensor) -> Tensor:
+    ranges = key_ranges.flatten(0, -2)[group.rows[:, None, queries]]
+    return (ranges[..., :1] <= keys) & (keys < ranges[..., 1:])
+
+
+def shown_by(mask: Mask, group: Group, queries: Tensor, keys: Tensor) -> Tensor:
+    block_tokens, block_keys = (min(size, LENGTH_LIMIT) for size in mask.block_size)
+    blocks = _pick(mask.blocks, group, queries // block_tokens, keys // block_keys)
+    if (blocks > BY_BITS).any():
+        raise ValueError(f"mask.blocks holds {int(blocks.max())}, but needs 0, 1 or 2 in every entry in use")
+    if mask.bits is None:
+        return blocks == VISIBLE
+    words = by_token(mask.bits, group, queries, keys // WORD_BITS)
+    bits = (words >> (keys % WORD_BITS).int()) & 1
+    return (blocks == VISIBLE) | ((blocks == BY_BITS) & bits.bool())
+
+
+def by_distance(distance_bias: Tensor, ahead: Tensor) -> Tensor:
+    """`ahead` is [queries, keys]: how far each key lies after each query."""
+    reach = distance_bias.shape[1] // 2
+    return distance_bias[:, reach + ahead.clamp(-reach, reach)]
+
+
+def of_bias(bias: Tensor, group: Group, queries: Tensor, keys: Tensor) -> Tensor:
+    return by_token(bias, group, queries, keys.new_zeros(1) if bias.shape[3] == 1 else keys)
+
+
+def by_token(matrices: Tensor, group: Group, queries: Tensor, columns: Tensor) -> Tensor:
+    """Entries of matrices with a row for each query token, or one row for all."""
+    return _pick(matrices, group, queries.new_zeros(1) if matrices.shape[2] == 1 else queries, columns)
+
+
+def _pick(matrices: Tensor, group: Group, rows: Tensor, columns: Tensor) -> Tensor:
+    """Entries of [batch | 1, heads | 1, :, :]."""
+    batch, heads, _, _ = matrices.shape
+    sequences = group.sequences if batch > 1 else group.sequences.new_zeros(1)
+    return matrices[
+        sequences[:, None, None, None],
+        torch.arange(heads, device=rows.device)[:, None, None],
+        rows[:, None],
+        columns,
+    ]

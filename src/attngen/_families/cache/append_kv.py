@@ -1,0 +1,144 @@
+"""Rotates, quantises and caches new tokens."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from attngen._core.operation import Operation
+from attngen._families.cache.reference import append_kv as reference
+from attngen._families.cache.reference.rotation import unpack_rope, unpack_sections
+from attngen._families.cache.rotate import NO_SECTIONS, keywords_of
+
+
+class _Arguments(NamedTuple):
+    """In the order of templates/binding/append_kv.cpp."""
+
+    k: Tensor
+    v: Tensor
+    k_cache: Tensor
+    v_cache: Tensor
+    page_table: Tensor | None
+    kv_lens: Tensor | None
+    slot_mapping: Tensor | None
+    cu_seqlens_q: Tensor | None
+    q_lens: Tensor | None
+    kv_starts: Tensor | None
+    kept_tokens: int | None
+    ring_size: int | None
+    k_scale: Tensor | None
+    v_scale: Tensor | None
+    k_block_scales: Tensor | None
+    v_block_scales: Tensor | None
+    q: Tensor | None  # None if it is rotated in place, and so is q_out
+    q_out: Tensor | None
+    cos: Tensor | None
+    sin: Tensor | None
+    rope_interleaved: bool
+    positions: Tensor | None
+    time_section: int
+    height_section: int
+    width_section: int
+    mrope_interleaved: bool
+
+
+def append_kv(
+    k: Tensor,
+    v: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    page_table: Tensor | None = None,
+    kv_lens: Tensor | None = None,
+    *,
+    slot_mapping: Tensor | None = None,
+    cu_seqlens_q: Tensor | None = None,
+    q_lens: Tensor | None = None,
+    kv_starts: Tensor | None = None,
+    kept_tokens: int | None = None,
+    ring_size: int | None = None,
+    k_scale: Tensor | None = None,
+    v_scale: Tensor | None = None,
+    k_block_scales: Tensor | None = None,
+    v_block_scales: Tensor | None = None,
+    q: Tensor | None = None,
+    q_out: Tensor | None = None,
+    rope: tuple[Tensor, Tensor] | None = None,
+    rope_interleaved: bool = False,
+    positions: Tensor | None = None,
+    mrope_sections: Sequence[int] | None = None,
+    mrope_interleaved: bool = False,
+) -> Tensor | None:
+    """Writes new keys and values into a paged cache, in its format, and rotates q and the keys on the way.
+
+    Of a sequence's Lq new tokens, token i becomes number `kv_lens` - Lq + i, so the same lengths and options
+    serve the `paged_attention` that follows. A token whose number is negative is skipped. A token with a bad
+    length, page, slot, position or scale is reported and not written, and its queries become NaN.
+
+    Args:
+        k: float16 or bfloat16 `[batch, tokens, kv_heads, dim]`, or `[tokens, kv_heads, dim]` with
+            `cu_seqlens_q` or `slot_mapping`. It is only read.
+        v: As `k`, with a head size of its own.
+        k_cache: `[pages, page_size, kv_heads, dim]` in k's dtype, float8_e4m3fn or int8; or NVFP4, as uint8
+            or float4_e2m1fn_x2 with a last axis of dim / 2.
+        v_cache: As `k_cache`.
+        page_table: int32 `[batch, pages]`.
+        kv_lens: int32 `[batch]`. Each sequence's length, the new tokens included.
+        slot_mapping: In place of those two, int32 or int64 page * page_size + offset for each token, or -1 to
+            skip it.
+        cu_seqlens_q: int32 `[batch + 1]` offsets of ragged tokens. Rows outside them are padding.
+        q_lens: int32 `[batch]`. How many leading tokens of each sequence are real; the others are padding.
+        kv_starts: int32 `[batch]`. Each sequence's first slot.
+        kept_tokens: How many first tokens a ring never overwrites.
+        ring_size: Bounds each sequence to this many slots.
+        k_scale: float32: one value, `[kv_heads]` or `[batch, kv_heads]`. The cache stores k / k_scale. An
+            int8 cache needs it.
+        v_scale: Likewise.
+        k_block_scales: For NVFP4, float8_e4m3fn or uint8 `[pages, page_size, kv_heads, dim / 16]`, to fill.
+        v_block_scales: Likewise.
+        q: Queries to rotate, shaped as `k` with heads of their own. They change in place, unless there is a
+            `q_out`.
+        q_out: Where to write the rotated queries. Rows of padding are left unwritten.
+        rope: Tables `(cos, sin)` in float32 or k's dtype, each `[positions, rotary_dim / 2]`, such as those
+            of `attngen.rope`. The first rotary_dim channels rotate.
+        rope_interleaved: Pairs neighbouring channels (GPT-J), rather than the two halves (NeoX).
+        positions: An int32 or int64 position for each token, in place of its number. With `mrope_sections`,
+            three such along a first axis: time, height and width.
+        mrope_sections: How many frequencies take each of the three positions.
+        mrope_interleaved: The three take turns (Qwen3-VL), rather than a run of frequencies each (Qwen2-VL).
+
+    Returns:
+        The rotated queries, or None without `q`.
+
+    Raises:
+        ValueError: An argument is wrong. Nothing was written.
+        BadValueError: An earlier call met a bad value on the device.
+        NoKernelError: The library has no kernel for the call.
+    """
+    if q_out is None:
+        q, q_out = None, q
+    elif q is None:
+        raise ValueError("q_out needs q")
+    cos, sin = (None, None) if rope is None else unpack_rope(rope)
+    sections = NO_SECTIONS if mrope_sections is None else unpack_sections(mrope_sections)
+    # fmt: off
+    _APPEND_KV.run((  # a plain tuple is quicker to make
+        k, v, k_cache, v_cache, page_table, kv_lens, slot_mapping, cu_seqlens_q, q_lens, kv_starts,
+        kept_tokens, ring_size, k_scale, v_scale, k_block_scales, v_block_scales, q, q_out, cos, sin,
+        rope_interleaved, positions, *sections, mrope_interleaved,
+    ))
+    # fmt: on
+    return q_out
+
+
+def _keywords(arguments: _Arguments) -> dict[str, Any]:
+    keywords = keywords_of(arguments)
+    return keywords if arguments.q is not None else keywords | {"q": arguments.q_out, "q_out": None}
+
+
+_APPEND_KV = Operation(
+    "append_kv",
+    _Arguments,
+    writes=("k_cache", "v_cache", "k_block_scales", "v_block_scales", "q_out"),
+    writes_caches=True,
+    on_cpu=lambda arguments: reference.append_kv(**_keywords(arguments)),
+)

@@ -1,0 +1,345 @@
+"""Searches for each request's likeliest continuations, a step at a time."""
+
+import math
+import numbers
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from attngen._core.checks import INDEX, checked_integer, expect, expect_device, expect_tensors
+from attngen._core.several_launches import several_launches
+from attngen._families.generation.beam_operations import BEAM_STEP, gathered
+from attngen._families.generation.decoder_operations import PROCESS_LOGITS
+from attngen._families.generation.reference.beam_arguments import MAX_BEAMS, BeamStep
+from attngen._families.generation.reference.decoder_arguments import NO_SLOT, Finished, ProcessArguments
+from attngen._families.generation.reference.settings import LARGEST_FLOAT, LOGITS
+from attngen._families.generation.reference.words import ends_with_word
+from attngen._families.generation.requests import Requests, Tokens, new_table
+
+_EARLY_STOPPING = (False, True, "never")  # numbered as in beam_search.h
+_PROCESSING = ProcessArguments._fields[
+    ProcessArguments._fields.index("embedding_bias") : ProcessArguments._fields.index("allows_virtual_tokens")
+]
+
+
+class Beams(NamedTuple):
+    """Each slot's best sequences, best first. A missing one has length 0 and score -inf.
+
+    Those of a request with a bad value have length 0, tokens of -1, and NaN.
+    """
+
+    tokens: Tensor  # int32 [slots, beams, max_length]: the prompt, the generated tokens, then padding
+    lengths: Tensor  # int32 [slots, beams], prompt included
+    scores: Tensor  # float32 [slots, beams]: what they are ranked by
+    cum_log_probs: Tensor  # float32 [slots, beams]
+    log_probs: Tensor  # float32 [slots, beams, max_length]: from the first generated token on, then zeros
+
+
+class Hypothesis(NamedTuple):
+    tokens: list[int]  # the generated ones
+    log_probs: list[float]
+    score: float
+    finish_reason: str | None  # "end_token", "stop_word", "length", "invalid_logits" or "bad_value"
+
+
+class BeamSearch:
+    """Searches for the likeliest continuations of requests that each have a slot, like those of a `Decoder`.
+
+    Requests join and leave between steps. The tensors below never move, so a captured `step` serves them all.
+
+    Args:
+        slots: How many requests it can hold.
+        beams: The width of each search, from 1 to 64.
+        vocab_size: Logits in further columns are padding, and are never read.
+        max_length: The most tokens of a request, prompt included.
+        device: Where the logits will be. The CPU runs the reference.
+        renormalize: Whether the log-softmax comes after the penalties and bans. If not, it comes before.
+        kept_tokens: Of a bounded cache, as in `paged_attention`.
+        ring_size: Likewise.
+        pad_token: What a beam gets when it generates nothing.
+        max_end_tokens: The most end tokens of a request, up to 64.
+        max_word_tokens: The most tokens in all bad words of a request, and likewise in its stop words.
+        embedding_bias: Whether to keep room for a bias in each slot.
+
+    Attributes:
+        tokens: int32 `[slots, beams, max_length]`: each running beam's prompt and generated tokens.
+        lengths: int32 `[slots, beams]`: the `kv_lens` for attending with the newest tokens.
+        cache_indirection: int32 `[slots, beams, max_length or ring_size]`, for `paged_attention`. The prompt
+            is read from a request's first beam.
+        finished: uint8 `[slots, beams]`: 0 for a beam that is running.
+    """
+
+    def __init__(
+        self,
+        slots: int,
+        beams: int,
+        vocab_size: int,
+        max_length: int,
+        *,
+        device: torch.device | str,
+        renormalize: bool = True,
+        kept_tokens: int | None = None,
+        ring_size: int | None = None,
+        pad_token: int = 0,
+        max_end_tokens: int = 8,
+        max_word_tokens: int = 64,
+        embedding_bias: bool = False,
+    ) -> None:
+        self._beams, self._vocab_size = checked_integer("beams", beams, 1, MAX_BEAMS), vocab_size
+        self._renormalize = bool(renormalize)
+        if kept_tokens and ring_size is None:
+            raise ValueError("kept_tokens needs ring_size")
+        self._ring_size = 0 if ring_size is None else checked_integer("ring_size", ring_size, 1)
+        self._kept_tokens = (
+            checked_integer("kept_tokens", kept_tokens, 0, self._ring_size - 1) if kept_tokens else 0
+        )
+        self._requests = Requests(
+            slots,
+            vocab_size,
+            max_length,
+            device=device,
+            pad_token=pad_token,
+            max_end_tokens=checked_integer("max_end_tokens", max_end_tokens, 0, MAX_BEAMS),
+            max_word_tokens=max_word_tokens,
+            embedding_bias=embedding_bias,
+        )
+
+        table = partial(new_table, slots, device)
+        self._state: dict[str, Any] = {
+            "prompt_lengths": self._requests.tensors["prompt_lengths"],
+            "pad_tokens": table(torch.int32, value=pad_token),
+            "length_penalty": table(torch.float32),
+            "hypothesis_scores": table(torch.float32, beams),
+            "hypothesis_counts": table(torch.int32),
+            "done": table(torch.uint8, value=1),
+        }
+        for kind in ("", "hypothesis_"):
+            self._state |= {
+                f"{kind}tokens": table(torch.int32, beams, max_length, value=pad_token),
+                f"{kind}lengths": table(torch.int32, beams),
+                f"{kind}cum_log_probs": table(torch.float32, beams),
+                f"{kind}log_probs": table(torch.float32, beams, max_length),
+            }
+        self.tokens: Tensor = self._state["tokens"]
+        self.lengths: Tensor = self._state["lengths"]
+        self.cache_indirection = table(torch.int32, beams, self._ring_size or max_length)
+        self.finished = table(torch.uint8, beams, value=int(Finished.EMPTY))
+        self._beam_prompt_lengths = table(torch.int32, beams)
+        # Each beam as a slot of its own. The last row is for whatever names no slot.
+        self._beam_slots = new_table(slots + 1, device, torch.int32, beams, value=NO_SLOT)
+        self._beam_slots[:slots] = torch.arange(slots * beams, device=device).view(slots, beams)
+        self._diversity_rate, self._early_stopping = table(torch.float32), table(torch.int32)
+
+    def add(
+        self,
+        slot: int,
+        prompt: Tokens,
+        *,
+        max_new_tokens: int | None = None,
+        min_new_tokens: int = 0,
+        end_tokens: int | Tokens = (),
+        length_penalty: float = 1.0,
+        early_stopping: bool | Literal["never"] = False,
+        diversity_rate: float = 0.0,
+        temperature: float = 1.0,
+        repetition_penalty: float = 1.0,
+        presence_penalty: float = 0.0,
+        frequency_penalty: float = 0.0,
+        no_repeat_ngram_size: int = 0,
+        bad_words: Sequence[Tokens] = (),
+        stop_words: Sequence[Tokens] = (),
+        embedding_bias: Tensor | None = None,
+    ) -> None:
+        """Starts a request in `slot`, in the place of any other. A refused request changes nothing.
+
+        Other arguments than these are as in `Decoder.add`.
+
+        Args:
+            length_penalty: A sequence's score is its log-probability / generated tokens ** length_penalty.
+            early_stopping: Once as many sequences as there are beams have ended, the search stops: if True at
+                once; if False when no beam would now score better; if "never" when none ever could.
+            diversity_rate: Times a beam's number, is added to its candidates' log-probabilities to rank them.
+            temperature: Must be positive.
+        """
+        length_penalty = _real("length_penalty", length_penalty, -LARGEST_FLOAT, "finite")
+        diversity_rate = _real("diversity_rate", diversity_rate, 0, "finite and at least 0")
+        if early_stopping not in _EARLY_STOPPING:
+            raise ValueError(f"early_stopping must be False, True or 'never', got {early_stopping!r}")
+        if temperature == 0:
+            raise ValueError("temperature must be positive, got 0")
+        self._requests.add(
+            slot,
+            prompt,
+            max_new_tokens=max_new_tokens,
+            min_new_tokens=min_new_tokens,
+            end_tokens=end_tokens,
+            temperature=temperature,
+            repetition_penalty=repetition_penalty,
+            presence_penalty=presence_penalty,
+            frequency_penalty=frequency_penalty,
+            no_repeat_ngram_size=no_repeat_ngram_size,
+            bad_words=bad_words,
+            stop_words=stop_words,
+            embedding_bias=embedding_bias,
+        )
+        state = self._state
+        self.tokens[slot].copy_(self._requests.tokens[slot])
+        state["cum_log_probs"][slot, :1].zero_()
+        state["cum_log_probs"][slot, 1:].fill_(-math.inf)
+        for table, value in (
+            (self.lengths, len(prompt)),
+            (self._beam_prompt_lengths, len(prompt)),
+            (state["length_penalty"], length_penalty),
+            (self._diversity_rate, diversity_rate),
+            (self._early_stopping, _EARLY_STOPPING.index(early_stopping)),
+        ):
+            table[slot].fill_(value)
+        for table in (self.finished, self.cache_indirection, state["hypothesis_counts"], state["done"]):
+            table[slot].zero_()
+
+    def remove(self, slot: int) -> None:
+        """Empties a slot, whether or not its request has finished."""
+        self._requests.remove(slot)
+        self.finished[slot].fill_(int(Finished.EMPTY))
+        self._state["done"][slot].fill_(1)
+        for table in (self.lengths, self._beam_prompt_lengths, self._state["hypothesis_counts"]):
+            table[slot].zero_()
+
+    def step(
+        self,
+        logits: Tensor,
+        slots: Tensor | None = None,
+        *,
+        out: Tensor | None = None,
+        parents: Tensor | None = None,
+    ) -> Tensor:
+        """Extends the beams of each running request that has a row. It never waits for the GPU.
+
+        Args:
+            logits: float32, float16 or bfloat16 `[rows, beams, at least vocab_size]`, or with the first two
+                axes as one. Left unchanged. In a request's first step, only its first beam's count.
+            slots: int32 `[rows]`: each row's slot, or -1. None may repeat. By default row i is slot i.
+            out: Where to write the tokens.
+            parents: int32 `[rows, beams]`. Receives the beam that each new one continues.
+
+        Returns:
+            int32 `[rows, beams]`: each beam's new token, or `pad_token`. A bad value gives -1.
+        """
+        expect_tensors(logits=logits)
+        expect("slots", slots, INDEX, ("rows",))
+        rows, beams = len(self.tokens if slots is None else slots), self._beams
+        expect("logits", logits, LOGITS, (rows, beams, "columns"), (rows * beams, "columns"))
+        if logits.shape[-1] < self._vocab_size:
+            raise ValueError(f"logits must have at least {self._vocab_size} columns, got {logits.shape[-1]}")
+        if not logits.is_meta:
+            expect_device(self.tokens.device, logits=logits, slots=slots)
+        if out is None:
+            out = logits.new_empty((rows, beams), dtype=torch.int32)
+        settings = self._requests.tensors
+        processing = self._processing(logits.detach().flatten(0, -2), slots)
+        arguments = BeamStep(
+            processing.out,
+            out,
+            self.finished,
+            slots=slots,
+            parents=parents,
+            end_tokens=settings["end_tokens"],
+            stop_words=settings["stop_words"],
+            max_lengths=settings["max_lengths"],
+            diversity_rate=self._diversity_rate,
+            early_stopping=self._early_stopping,
+            keep_scale=not self._renormalize,
+            cache_indirection=self.cache_indirection,
+            kept_tokens=self._kept_tokens,
+            ring_size=self._ring_size,
+            **self._state,
+        )
+        _process_and_step(processing, arguments)
+        return out
+
+    def all_finished(self) -> bool:
+        """Whether no request is running. It waits for the GPU."""
+        return bool(self.finished.all())
+
+    def gather(self) -> Beams:
+        """Each slot's best sequences so far. It changes nothing, and never waits for the GPU."""
+        return self._gather(slice(None))
+
+    def result(self, slot: int) -> list[Hypothesis]:
+        """One request's best sequences so far, best first. It waits for the GPU."""
+        slot = self._requests.checked_slot(slot)
+        finished, begin = int(self.finished[slot, 0]), int(self._state["prompt_lengths"][slot])
+        if finished & Finished.EMPTY:
+            raise ValueError(f"slot {slot} holds no request")
+        if finished & Finished.BAD_VALUE:
+            return [Hypothesis([], [], math.nan, "bad_value")]
+        tokens, lengths, scores, _, log_probs = (
+            part[0].cpu() for part in self._gather(slice(slot, slot + 1))
+        )
+        end_tokens, stop_words, limit = (
+            self._requests.tensors[name][slot].cpu() for name in ("end_tokens", "stop_words", "max_lengths")
+        )
+
+        def hypothesis(rank: int, length: int) -> Hypothesis:
+            history = tokens[rank, :length].tolist()
+            reasons = {
+                "end_token": length > begin and history[-1] in end_tokens,
+                "stop_word": length > begin and ends_with_word(stop_words, history),
+                "length": length >= limit,
+                "invalid_logits": finished & Finished.INVALID_LOGITS,
+            }
+            reason = next((name for name, holds in reasons.items() if holds), None)
+            return Hypothesis(
+                history[begin:], log_probs[rank, : length - begin].tolist(), float(scores[rank]), reason
+            )
+
+        return [
+            hypothesis(rank, length)
+            for rank, length in enumerate(lengths.tolist())
+            if scores[rank] > -math.inf
+        ]
+
+    def _gather(self, slots: slice) -> Beams:
+        found = gathered(
+            {name: table[slots] for name, table in (self._state | {"finished": self.finished}).items()}
+        )
+        assert found.out_log_probs is not None
+        return Beams(
+            found.out_tokens, found.out_lengths, found.scores, found.out_cum_log_probs, found.out_log_probs
+        )
+
+    def _processing(self, logits: Tensor, slots: Tensor | None) -> ProcessArguments:
+        """The penalties and bans, for each beam as if it were a request of its own."""
+        if not self._renormalize:
+            logits = logits[:, : self._vocab_size].log_softmax(1, dtype=torch.float32)
+        if slots is not None:
+            slots = self._beam_slots.to(slots.device)[slots.clamp(NO_SLOT, len(self.tokens))].flatten()
+        out = logits.new_empty((len(logits), self._vocab_size), dtype=torch.float32)
+        histories = self.tokens.flatten(0, 1), self.lengths.flatten(), self._beam_prompt_lengths.flatten()
+        settings: dict[str, Any] = {name: self._requests.tensors.get(name) for name in _PROCESSING}
+        return ProcessArguments(
+            logits,
+            out,
+            *histories,
+            slots,
+            rows_per_setting=self._beams,
+            finished=self.finished.flatten(),
+            **settings,
+        )
+
+
+def _real(name: str, value: object, low: float, needs: str) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a float, got {type(value).__name__}")
+    if not low <= float(value) <= LARGEST_FLOAT:
+        raise ValueError(f"{name} must be {needs}, got {value}")
+    return float(value)
+
+
+@several_launches
+def _process_and_step(processing: ProcessArguments, step: BeamStep) -> None:
+    PROCESS_LOGITS.run(processing)
+    BEAM_STEP.run(step)

@@ -1,0 +1,169 @@
+"""The scores by which the indexer ranks keys."""
+
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from attngen._core.checks import require_tensor
+from attngen._core.operation import Operation
+from attngen._families.indexer.reference import schedule as reference_schedule
+from attngen._families.indexer.reference.formats import Pair
+from attngen._families.indexer.reference.logits import LogitsCall, Queries, evaluate, packed_call, paged_call
+
+Backend = Literal["hopper", "portable"]
+
+
+class _ScheduleArguments(NamedTuple):
+    """In the order of templates/binding/indexer.cpp."""
+
+    kv_lens: Tensor
+    indices: Tensor | None
+    out: Tensor
+    next_n: int
+
+
+def logits(
+    q: Queries,
+    k: Pair,
+    weights: Tensor,
+    starts: Tensor,
+    ends: Tensor,
+    *,
+    clean: bool = True,
+    max_keys: int | None = None,
+    out_dtype: torch.dtype | None = None,
+    out: Tensor | None = None,
+    backend: Backend | None = None,
+) -> Tensor:
+    """Scores packed keys: the sum over heads h of `weights[i, h] * relu(q[i, h] @ k[j])`.
+
+    Args:
+        q: `(values, scales)` of `[queries, heads, dim]`, as `quantize` gives them, with at most 64 heads. FP8
+            values may come alone, with their scales folded into `weights`.
+        k: `(values, scales)` of `[keys, dim]`, in q's format. The scales are contiguous, and start at a
+            multiple of 16 bytes.
+        weights: float32 or bfloat16 `[queries, heads]`.
+        starts: int32 `[queries]`. Each row's first key.
+        ends: int32 `[queries]`. One past its last. Both are clamped to the keys that there are.
+        clean: Write -inf outside each row's range. Otherwise a given `out` keeps what it has there.
+        max_keys: Compresses the result to this many columns, the first of which is each row's own first key.
+            Keys that do not fit are left out.
+        out_dtype: float32, the default, or bfloat16.
+        out: Where to write. Its rows may have any stride.
+        backend: Insists on one back end.
+
+    Returns:
+        `[queries, keys]`, or `[queries, max_keys]`.
+
+    Raises:
+        ValueError: An argument is wrong. Nothing was written.
+        NoKernelError: The library has no kernel for the call.
+    """
+    call = packed_call(q, k, weights, starts, ends, clean, max_keys, out_dtype, out)
+    return score(call, backend)
+
+
+def paged_logits(
+    q: Queries,
+    cache: Tensor,
+    weights: Tensor,
+    page_table: Tensor,
+    kv_lens: Tensor,
+    *,
+    clean: bool = True,
+    max_keys: int | None = None,
+    indices: Tensor | None = None,
+    schedule: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    out: Tensor | None = None,
+    backend: Backend | None = None,
+) -> Tensor:
+    """Scores each sequence's cached keys for a few queries, as `logits` does packed ones.
+
+    Args:
+        q: As for `logits`, of `[batch, next_n, heads, dim]`.
+        cache: From `new_cache`, in q's format.
+        weights: float32 or bfloat16 `[batch, next_n, heads]` or `[batch * next_n, heads]`.
+        page_table: int32 `[batch, pages]`.
+        kv_lens: int32 `[batch, next_n]`: how many keys each query sees. Or `[batch]`: how many the last query
+            sees, and each earlier one sees a key fewer.
+        clean: Write -inf past each row's length. Otherwise a given `out` keeps what it has there.
+        max_keys: The number of columns: by default that of `out`, or else all that the page table spans. Keys
+            that do not fit are left out.
+        indices: int32 `[batch]`, with a `next_n` of 1. Neighbouring rows with equal values are queries of one
+            sequence. They must have the same pages, and share their loads of keys.
+        schedule: From `schedule`. It affects only the speed. By default the call makes one.
+        out_dtype: float32, the default, or bfloat16.
+        out: Where to write. Its rows may have any stride.
+        backend: Insists on one back end.
+
+    Returns:
+        `[batch * next_n, max_keys]`.
+
+    Raises:
+        ValueError: An argument is wrong. Nothing was written.
+        NoKernelError: The library has no kernel for the call.
+    """
+    paging = page_table, kv_lens, indices, schedule
+    return score(paged_call(q, cache, weights, *paging, clean, max_keys, out_dtype, out), backend)
+
+
+def schedule(
+    kv_lens: Tensor,
+    *,
+    next_n: int | None = None,
+    indices: Tensor | None = None,
+    blocks: int | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """Shares the keys of `paged_logits` evenly across the card. One schedule serves all layers of a step.
+
+    A schedule of other lengths or queries gives the same logits, only with the work less even.
+
+    Args:
+        kv_lens: As for `paged_logits`.
+        next_n: The queries of each sequence, which a `kv_lens` of `[batch]` does not tell.
+        indices: As for `paged_logits`.
+        blocks: How many multiprocessors to use. By default all.
+        out: Where to write: int32 `[blocks + 1, 2]`.
+
+    Returns:
+        int32 `[blocks + 1, 2]`, whose contents are private.
+
+    Raises:
+        ValueError: An argument is wrong. Nothing was written.
+        NoKernelError: The library has no kernel for the call.
+    """
+    return _schedule(kv_lens, next_n, indices, blocks, out, None)
+
+
+def score(call: LogitsCall, backend: Backend | None = None) -> Tensor:
+    """Makes a schedule for a paged call that has none. That launch writes nothing of the caller's."""
+    if call.cache is not None and call.schedule is None:
+        kv_lens = require_tensor("kv_lens", call.kv_lens)
+        call = call._replace(schedule=_schedule(kv_lens, call.q.shape[1], call.indices, None, None, backend))
+    _LOGITS.run(call, backend=backend)
+    return call.out
+
+
+def _schedule(
+    kv_lens: Tensor,
+    next_n: int | None,
+    indices: Tensor | None,
+    blocks: int | None,
+    out: Tensor | None,
+    backend: Backend | None,
+) -> Tensor:
+    out, next_n = reference_schedule.schedule_arguments(kv_lens, next_n, blocks, out)
+    _SCHEDULE.run((kv_lens, indices, out, next_n), backend=backend)
+    return out
+
+
+_LOGITS = Operation("indexer_logits", LogitsCall, writes=("out",), on_cpu=evaluate)
+_SCHEDULE = Operation(
+    "indexer_schedule",
+    _ScheduleArguments,
+    writes=("out",),
+    on_cpu=lambda arguments: reference_schedule.schedule(**arguments._asdict()),
+)

@@ -1,0 +1,258 @@
+"""The indexer's logits in plain PyTorch. With an output of float64 they are computed in that."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from attngen._core.checks import INDEX, expect, expect_device, expect_tensors, expect_within, require_tensor
+from attngen._families.indexer.reference import formats
+from attngen._families.indexer.reference.cache import page_map_of
+from attngen._families.indexer.reference.checks import expect_flags, expect_own_memory, expect_size
+from attngen._families.indexer.reference.formats import Pair
+from attngen._families.indexer.reference.schedule import expect_schedule, loaded_rows, query_lengths
+
+Queries = Tensor | tuple[Tensor, Tensor | None]
+
+_MOST_HEADS = 64
+_MOST_PRODUCTS = 1 << 24  # in memory at once
+
+
+class LogitsCall(NamedTuple):
+    """In the order of templates/binding/indexer.cpp."""
+
+    q: Tensor
+    q_scales: Tensor | None
+    weights: Tensor
+    out: Tensor
+    clean: bool
+    k: Tensor | None = None
+    k_scales: Tensor | None = None
+    starts: Tensor | None = None
+    ends: Tensor | None = None
+    compressed: bool = False
+    cache: Tensor | None = None
+    page_table: Tensor | None = None
+    kv_lens: Tensor | None = None
+    indices: Tensor | None = None
+    schedule: Tensor | None = None
+    whole_ranges: bool = False  # a range that does not fit the columns is a bad value, rather than cut short
+    first_request: int = 0  # for reports, where a batch is taken in parts
+
+
+def logits(
+    q: Queries,
+    k: Pair,
+    weights: Tensor,
+    starts: Tensor,
+    ends: Tensor,
+    *,
+    clean: bool = True,
+    max_keys: int | None = None,
+    out_dtype: torch.dtype | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    return evaluate(packed_call(q, k, weights, starts, ends, clean, max_keys, out_dtype, out))
+
+
+def paged_logits(
+    q: Queries,
+    cache: Tensor,
+    weights: Tensor,
+    page_table: Tensor,
+    kv_lens: Tensor,
+    *,
+    clean: bool = True,
+    max_keys: int | None = None,
+    indices: Tensor | None = None,
+    schedule: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    paging = page_table, kv_lens, indices, schedule
+    return evaluate(paged_call(q, cache, weights, *paging, clean, max_keys, out_dtype, out))
+
+
+def packed_call(
+    q: Queries,
+    k: Pair,
+    weights: Tensor,
+    starts: Tensor,
+    ends: Tensor,
+    clean: bool,
+    max_keys: int | None,
+    out_dtype: torch.dtype | None,
+    out: Tensor | None,
+    whole_ranges: bool = False,
+    first_request: int = 0,
+) -> LogitsCall:
+    (q, q_scales), (keys, k_scales) = formats.unpack_pair("q", q), formats.unpack_pair("k", k)
+    _expect_axes("q", q, "queries", "heads", "dim")
+    _expect_axes("k", keys, "keys", "dim")
+    out, clean = _output(q, q.shape[0], keys.shape[0], max_keys, out_dtype, out, clean)
+    packing, paging = (keys, k_scales, starts, ends, max_keys is not None), (None, None, None, None, None)
+    return LogitsCall(q, q_scales, weights, out, clean, *packing, *paging, whole_ranges, first_request)
+
+
+def paged_call(
+    q: Queries,
+    cache: Tensor,
+    weights: Tensor,
+    page_table: Tensor,
+    kv_lens: Tensor,
+    indices: Tensor | None,
+    schedule: Tensor | None,
+    clean: bool,
+    max_keys: int | None,
+    out_dtype: torch.dtype | None,
+    out: Tensor | None,
+    whole_ranges: bool = False,
+    first_request: int = 0,
+) -> LogitsCall:
+    q, q_scales = formats.unpack_pair("q", q)
+    _expect_axes("q", q, "batch", "next_n", "heads", "dim")
+    _expect_axes("cache", cache, "pages", "page_size", "1", "bytes + 4")
+    _expect_axes("page_table", page_table, "batch", "pages")
+    rows, capacity = q.shape[0] * q.shape[1], page_table.shape[1] * cache.shape[1]
+    out, clean = _output(q, rows, capacity, max_keys, out_dtype, out, clean)
+    packing, paging = (None, None, None, None, False), (cache, page_table, kv_lens, indices, schedule)
+    return LogitsCall(q, q_scales, weights, out, clean, *packing, *paging, whole_ranges, first_request)
+
+
+def evaluate(call: LogitsCall) -> Tensor:
+    _check(call)
+    expect_own_memory("out", call.out, **call._asdict() | {"out": None})
+    if call.cache is None:
+        starts, ends = _whole_ranges(call)
+        _expect_columns(call, ends - starts)
+    else:
+        _check_paging(call)
+    dtype = torch.promote_types(call.out.dtype, torch.float32)
+    q = formats.decode(call.q, call.q_scales, dtype).flatten(0, -3)
+    weights = call.weights.detach().to(dtype).flatten(0, -2)
+    if call.clean:
+        call.out.fill_(-math.inf)
+    with torch.autocast(q.device.type, enabled=False):
+        (_evaluate_packed if call.cache is None else _evaluate_paged)(call, q, weights)
+    return call.out
+
+
+def _whole_ranges(call: LogitsCall) -> tuple[Tensor, Tensor]:
+    assert call.k is not None and call.starts is not None and call.ends is not None
+    starts = call.starts.long().clamp(0, len(call.k))
+    return starts, call.ends.clamp(max=len(call.k)).maximum(starts)
+
+
+def _expect_columns(call: LogitsCall, key_counts: Tensor) -> None:
+    if call.whole_ranges and (longest := max(key_counts.tolist(), default=0)) > call.out.shape[1]:
+        raise ValueError(f"max_keys is {call.out.shape[1]}, but must reach a query's {longest} keys")
+
+
+def _check_paging(call: LogitsCall) -> None:
+    """Refuses the values that the kernels report."""
+    assert call.cache is not None and call.page_table is not None and call.kv_lens is not None
+    table, (pages, page_size) = call.page_table, call.cache.shape[:2]
+    lengths = query_lengths(call.kv_lens, call.indices, *call.q.shape[:2])
+    expect_within("kv_lens", lengths.flip(1), 0, table.shape[1] * page_size + 1)
+    _expect_columns(call, lengths.flatten())
+    lengths = lengths.clamp(max=call.out.shape[1])
+    in_use = (torch.arange(table.shape[1], device=table.device) * page_size < lengths[..., None]).any(1)
+    expect_within("the pages in use in page_table", table[in_use], 0, pages)
+    if call.indices is not None and (table != table[loaded_rows(lengths[:, 0], call.indices)])[in_use].any():
+        raise ValueError("indices must be equal only for neighbours that have the same pages")
+
+
+def _evaluate_packed(call: LogitsCall, q: Tensor, weights: Tensor) -> None:
+    assert call.k is not None
+    k = formats.decode(call.k, call.k_scales, q.dtype)
+    starts, ends = _whole_ranges(call)
+    ends = ends.minimum(starts + call.out.shape[1])
+    _write(call.out, q, k, weights, starts, ends, call.compressed)
+
+
+def _evaluate_paged(call: LogitsCall, q: Tensor, weights: Tensor) -> None:
+    assert call.cache is not None and call.page_table is not None and call.kv_lens is not None
+    batch, next_n = call.q.shape[:2]
+    page_map = page_map_of(call.cache, call.page_table, batch)
+    lengths = query_lengths(call.kv_lens, call.indices, batch, next_n).clamp(max=call.out.shape[1])
+    for sequence, ends in enumerate(lengths):
+        tokens = torch.arange(max(ends.tolist(), default=0), device=q.device)
+        slots = page_map.slots(torch.full_like(tokens, sequence), tokens, "kv_lens")
+        k = formats.decode(*formats.read_slots(call.cache, slots, formats.format_of(call.q)), q.dtype)
+        rows = slice(sequence * next_n, (sequence + 1) * next_n)
+        _write(call.out[rows], q[rows], k, weights[rows], torch.zeros_like(ends), ends, compressed=False)
+
+
+def _write(
+    out: Tensor, q: Tensor, k: Tensor, weights: Tensor, starts: Tensor, ends: Tensor, compressed: bool
+) -> None:
+    keys = torch.arange(len(k), device=k.device)
+    count = max(_MOST_PRODUCTS // max(q.shape[1] * len(k), 1), 1)
+    for first in range(0, len(q), count):
+        part = slice(first, first + count)
+        scores = ((q[part] @ k.T).relu() * weights[part, :, None]).sum(1)
+        rows, seen = ((starts[part, None] <= keys) & (keys < ends[part, None])).nonzero(as_tuple=True)
+        out[part][rows, seen - starts[part][rows] if compressed else seen] = scores[rows, seen].to(out.dtype)
+
+
+def _check(call: LogitsCall) -> None:
+    expect_tensors(weights=call.weights)
+    expect_flags(clean=call.clean)
+    expect_device(call.q.device, **call._asdict())
+    dim = formats.expect_pair("q", call.q, call.q_scales, *["..."] * (call.q.ndim - 1))
+    rows, heads = call.q.shape[:-2].numel(), call.q.shape[-2]
+    if not 0 < heads <= _MOST_HEADS:
+        raise ValueError(f"q must have 1 to {_MOST_HEADS} heads, got {heads}")
+    expect("weights", call.weights, (torch.float32, torch.bfloat16), (rows, heads), call.q.shape[:-1])
+    expect("out", call.out, (torch.float32, torch.bfloat16, torch.float64), (rows, "columns"))
+    if call.k is None:
+        assert call.cache is not None and call.page_table is not None
+        formats.expect_cache(call.cache, call.q.shape[-1])
+        page_map_of(call.cache, call.page_table, len(call.q))
+        query_lengths(require_tensor("kv_lens", call.kv_lens), call.indices, *call.q.shape[:2])
+        expect_schedule("schedule", call.schedule)
+        return
+    if call.k_scales is None:
+        raise ValueError("k_scales must be a tensor, got none")
+    key_dim = formats.expect_pair("k", call.k, call.k_scales, "keys")
+    if formats.format_of(call.k) != formats.format_of(call.q):
+        raise ValueError(f"k must be {formats.format_of(call.q).upper()} like q, got {call.k.dtype}")
+    if key_dim != dim:
+        raise ValueError(f"k must have a head size of {dim} like q, got {key_dim}")
+    if not call.compressed:
+        expect("out", call.out, (call.out.dtype,), (rows, len(call.k)))
+    expect_tensors(starts=call.starts, ends=call.ends)
+    expect("starts", call.starts, INDEX, (rows,))
+    expect("ends", call.ends, INDEX, (rows,))
+
+
+def _expect_axes(name: str, tensor: Tensor, *axes: str) -> None:
+    if require_tensor(name, tensor).ndim != len(axes):
+        raise ValueError(f"{name} must have shape [{', '.join(axes)}], got {list(tensor.shape)}")
+
+
+def _output(
+    q: Tensor,
+    rows: int,
+    keys: int,
+    max_keys: int | None,
+    dtype: torch.dtype | None,
+    out: Tensor | None,
+    clean: bool,
+) -> tuple[Tensor, bool]:
+    """The result, and whether to clean it. A new one always is, or it would hold an earlier call's data."""
+    if max_keys is not None:
+        expect_size("max_keys", max_keys)
+    if dtype not in (None, torch.float32, torch.bfloat16, torch.float64):
+        raise ValueError(f"out_dtype must be float32 or bfloat16, got {dtype}")
+    if out is None:
+        expect_flags(clean=clean)
+        columns = keys if max_keys is None else max_keys
+        return q.new_empty(rows, columns, dtype=dtype or torch.float32), True
+    _expect_axes("out", out, "queries", "columns")
+    if dtype is not None or (
+        max_keys is not None and out.shape[1] != max_keys
+    ):  # the operation checks the rest
+        expect("out", out, (dtype or out.dtype,), (rows, "columns" if max_keys is None else max_keys))
+    return out, clean

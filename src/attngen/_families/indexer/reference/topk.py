@@ -1,0 +1,123 @@
+"""Top-k by a stable sort."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from attngen._core.checks import (
+    INDEX,
+    LARGEST_INT,
+    REAL,
+    expect,
+    expect_device,
+    expect_tensors,
+    expect_within,
+)
+from attngen._families.indexer.reference.checks import expect_flags, expect_own_memory
+
+
+def topk(
+    scores: Tensor,
+    k: int,
+    *,
+    starts: Tensor | None = None,
+    ends: Tensor | None = None,
+    compressed: bool = False,
+    relative: bool = False,
+    page_table: Tensor | None = None,
+    page_size: int | None = None,
+    sequences: Tensor | None = None,
+    out: Tensor | None = None,
+    counts_out: Tensor | None = None,
+) -> Tensor:
+    """As `attngen.indexer.topk`. It also takes float64."""
+    expect_tensors(scores=scores)
+    expect("scores", scores, REAL, ("rows", "columns"))
+    rows, columns = scores.shape
+    out = result_for(scores, rows, k, out)
+    by_row = {"starts": starts, "ends": ends, "sequences": sequences, "counts_out": counts_out}
+    for name, tensor in by_row.items():
+        expect(name, tensor, INDEX, (rows,))
+    expect_paging(rows, page_table, page_size, sequences, relative)
+    expect_flags(compressed=compressed, relative=relative)
+    expect_device(scores.device, page_table=page_table, out=out, **by_row)
+    inputs = {
+        "scores": scores,
+        "starts": starts,
+        "ends": ends,
+        "sequences": sequences,
+        "page_table": page_table,
+    }
+    expect_own_memory("out", out, counts_out=counts_out, **inputs)
+    expect_own_memory("counts_out", counts_out, **inputs)
+
+    first = (
+        out.new_zeros(rows, 1, dtype=torch.int64) if starts is None else starts.long().clamp(min=0)[:, None]
+    )
+    tokens = torch.arange(columns, device=scores.device) - (0 * first if compressed else first)
+    eligible = (tokens >= 0) & (scores > -math.inf)
+    eligible &= first + tokens < (LARGEST_INT if ends is None else ends[:, None])
+    best = scores.masked_fill(~eligible, -math.inf).argsort(dim=1, descending=True, stable=True)[:, :k]
+    counts = eligible.sum(1).clamp(max=k)
+    is_chosen = torch.arange(best.shape[1], device=scores.device) < counts[:, None]
+    chosen = tokens.gather(1, best).masked_fill(~is_chosen, columns).sort().values
+
+    if page_table is not None and page_size is not None:
+        owners = sequence_of_rows(rows, page_table) if sequences is None else sequences
+        chosen[is_chosen] = _slots(
+            page_table, page_size, owners[is_chosen.nonzero()[:, 0]], chosen[is_chosen]
+        )
+    elif not relative:
+        chosen += first
+    if counts_out is not None:
+        counts_out.copy_(counts)
+    return out.copy_(F.pad(chosen.masked_fill(~is_chosen, -1), (0, k - chosen.shape[1]), value=-1))
+
+
+def result_for(source: Tensor, rows: int, k: int, out: Tensor | None) -> Tensor:
+    """Checks `k`, and checks `out` or makes one on the device of `source`."""
+    if not isinstance(k, (int, torch.SymInt)) or isinstance(k, bool):
+        raise TypeError(f"k must be an integer, got {type(k).__name__}")
+    if not 1 <= k < 2**31:
+        raise ValueError(f"k must be at least 1 and under 2^31, got {k}")
+    if out is None:
+        return source.new_empty(rows, k, dtype=torch.int32)
+    expect("out", out, INDEX, (rows, k))
+    return out
+
+
+def expect_paging(
+    rows: int, page_table: Tensor | None, page_size: int | None, sequences: Tensor | None, relative: bool
+) -> None:
+    if isinstance(page_size, bool) or not isinstance(page_size, (int, torch.SymInt, type(None))):
+        raise TypeError(f"page_size must be an integer, got {type(page_size).__name__}")
+    if page_table is None:
+        if sequences is not None or page_size:
+            raise ValueError(f"{'page_size' if sequences is None else 'sequences'} needs a page table")
+        return
+    expect("page_table", page_table, INDEX, ("batch", "pages"))
+    if relative:
+        raise ValueError("relative and page_table exclude each other")
+    if page_size is None or page_size < 1:
+        raise ValueError(f"page_table needs a page_size of at least 1, got {page_size}")
+    batch = page_table.shape[0]
+    if sequences is None and rows and (batch == 0 or rows % batch):
+        raise ValueError(
+            f"page_table must have a number of rows that divides {rows}, or come with sequences, got {batch}"
+        )
+
+
+def sequence_of_rows(rows: int, page_table: Tensor) -> Tensor:
+    """Each row's row of the table, where all sequences have equally many."""
+    each = max(rows // max(page_table.shape[0], 1), 1)
+    return torch.arange(rows, dtype=torch.int32, device=page_table.device) // each
+
+
+def _slots(page_table: Tensor, page_size: int, sequences: Tensor, tokens: Tensor) -> Tensor:
+    expect_within("sequences", sequences, 0, page_table.shape[0])
+    expect_within("the tokens to look up in page_table", tokens, 0, page_table.shape[1] * page_size)
+    slots = page_table[sequences, tokens // page_size].long() * page_size + tokens % page_size
+    expect_within("the slots given by page_table", slots, 0)
+    return slots

@@ -1,0 +1,281 @@
+"""From queries to their best keys, some rows at a time, so that the logits never outgrow a budget."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from attngen._core.checks import INDEX, expect, expect_device, expect_tensors, require_tensor
+from attngen._core.several_launches import several_launches
+from attngen._families.indexer.logits import Backend, score
+from attngen._families.indexer.reference.checks import expect_flags, expect_own_memory, expect_size
+from attngen._families.indexer.reference.formats import Pair, unpack_pair
+from attngen._families.indexer.reference.logits import Queries, packed_call, paged_call
+from attngen._families.indexer.reference.topk import expect_paging, result_for, sequence_of_rows
+from attngen._families.indexer.topk import TOPK, TopkCall
+
+_DEFAULT_BUDGET = 256 << 20
+_ROW_ALIGNMENT = 64  # elements
+
+_MaybeTensor = TypeVar("_MaybeTensor", Tensor, Tensor | None)
+
+
+@several_launches
+def select(
+    q: Queries,
+    keys: Pair,
+    weights: Tensor,
+    starts: Tensor,
+    ends: Tensor,
+    k: int,
+    *,
+    budget: int = _DEFAULT_BUDGET,
+    max_keys: int | None = None,
+    logits_dtype: torch.dtype = torch.float32,
+    relative: bool = False,
+    page_table: Tensor | None = None,
+    page_size: int | None = None,
+    sequences: Tensor | None = None,
+    out: Tensor | None = None,
+    counts_out: Tensor | None = None,
+    backend: Backend | None = None,
+) -> Tensor:
+    """Gives `topk` of `logits`, without ever holding more than `budget` bytes of them.
+
+    `q`, `keys`, `weights`, `starts`, `ends` and `backend` are as in `logits`, and the rest as in `topk`.
+
+    Args:
+        k: How many keys each query chooses.
+        budget: The most bytes of logits at any time. It must hold one row, and does not change the result.
+        max_keys: The longest range, which narrows the rows where the keys are of many sequences. A longer
+            range is a bad value.
+        logits_dtype: float32, or bfloat16, which halves the rows but rounds the scores before the choice.
+
+    Returns:
+        int32 `[queries, k]`: the chosen keys from first to last, and then -1.
+
+    Raises:
+        ValueError: An argument is wrong. Nothing was written.
+        NoKernelError: The library has no kernel for the call.
+    """
+    queries = _values_of("q", q, 3)
+    rows, columns = queries.shape[0], _values_of("keys", keys, 2).shape[0]
+    expect_tensors(weights=weights, starts=starts, ends=ends)
+    _expect_rows(rows, q=q, weights=weights, starts=starts)
+    expect("ends", ends, INDEX, (rows,))
+    expect_flags(relative=relative)
+    expect_paging(rows, page_table, page_size, sequences, relative)
+    expect("sequences", sequences, INDEX, (rows,))
+    expect_device(queries.device, page_table=page_table, sequences=sequences)
+    out = _checked_results(queries, rows, k, out, counts_out)
+    scratch = _scratch(queries, rows, 1, columns if max_keys is None else max_keys, logits_dtype, budget)
+    if len(scratch) < rows:
+        indices = {"starts": starts, "ends": ends, "page_table": page_table, "sequences": sequences}
+        _expect_results_apart(out, counts_out, q=q, keys=keys, weights=weights, **indices)
+        if page_table is not None and sequences is None:
+            sequences = sequence_of_rows(rows, page_table)
+    if max_keys is not None:  # a compressed row does not show where the keys end
+        ends = ends.clamp(max=columns)
+
+    for part in _parts(rows, len(scratch)):
+        scores, ranges = part.leading(scratch), (part.of(starts), part.of(ends))
+        inputs = part.of_queries(q), keys, part.of(weights), *ranges
+        score(packed_call(*inputs, False, max_keys, None, scores, True, part.first), backend)
+        choice = TopkCall(
+            scores,
+            part.of(out),
+            part.of(counts_out),
+            starts=ranges[0],
+            ends=ranges[1],
+            page_table=page_table,
+            sequences=part.of(sequences),
+            page_size=page_size,
+            compressed=max_keys is not None,
+            relative=relative,
+            first_request=part.first,
+        )
+        TOPK.run(choice)
+    return out
+
+
+@several_launches
+def paged_select(
+    q: Queries,
+    cache: Tensor,
+    weights: Tensor,
+    page_table: Tensor,
+    kv_lens: Tensor,
+    k: int,
+    *,
+    budget: int = _DEFAULT_BUDGET,
+    max_keys: int | None = None,
+    logits_dtype: torch.dtype = torch.float32,
+    slots: bool = False,
+    indices: Tensor | None = None,
+    schedule: Tensor | None = None,
+    out: Tensor | None = None,
+    counts_out: Tensor | None = None,
+    backend: Backend | None = None,
+) -> Tensor:
+    """Gives `topk` of `paged_logits`, without ever holding more than `budget` bytes of them.
+
+    Other arguments are as in `paged_logits` and `select`.
+
+    Args:
+        budget: The most bytes of logits at any time. It must hold the rows of one sequence.
+        slots: Give cache slots, `page * page_size + offset`, in place of positions in the sequence.
+        schedule: Is for the whole batch, so the budget must then hold all rows.
+
+    Returns:
+        int32 `[batch * next_n, k]`: the chosen keys from first to last, and then -1.
+
+    Raises:
+        ValueError: An argument is wrong. Nothing was written.
+        NoKernelError: The library has no kernel for the call.
+    """
+    queries = _values_of("q", q, 4)
+    batch, next_n = queries.shape[:2]
+    page_size = _values_of("cache", cache, 4).shape[1]
+    expect_tensors(weights=weights, page_table=page_table, kv_lens=kv_lens)
+    expect("page_table", page_table, INDEX, (batch, "pages"))
+    expect("kv_lens", kv_lens, INDEX, (batch,), (batch, next_n))
+    expect_flags(slots=slots)
+    if weights.ndim == 2:
+        _expect_rows(batch * next_n, weights=weights)
+        weights = weights.view(batch, next_n, weights.shape[1])
+    _expect_rows(batch, q=q, weights=weights, indices=indices)
+    out = _checked_results(queries, batch * next_n, k, out, counts_out)
+    capacity = page_table.shape[1] * page_size
+    scratch = _scratch(
+        queries, batch, next_n, capacity if max_keys is None else max_keys, logits_dtype, budget
+    )
+    if len(scratch) < batch * next_n:
+        if schedule is not None:
+            raise ValueError(
+                f"schedule needs a budget that holds the logits of the whole batch, got {budget}"
+            )
+        paging = {"cache": cache, "page_table": page_table, "kv_lens": kv_lens, "indices": indices}
+        _expect_results_apart(out, counts_out, q=q, weights=weights, **paging)
+    ends = _key_counts(kv_lens, next_n)
+
+    for part in _parts(batch, len(scratch) // max(next_n, 1)):
+        rows = _Part(part.first * next_n, part.size * next_n, part.is_whole)
+        scores, table = rows.leading(scratch), part.of(page_table)
+        inputs = (
+            part.of_queries(q),
+            cache,
+            part.of(weights),
+            table,
+            part.of(kv_lens),
+            part.of(indices),
+            schedule,
+        )
+        score(paged_call(*inputs, False, None, None, scores, True, part.first), backend)
+        choice = TopkCall(
+            scores[:, :capacity],
+            rows.of(out),
+            rows.of(counts_out),
+            starts=None,
+            ends=rows.of(ends),
+            page_table=table if slots else None,
+            sequences=None,
+            page_size=page_size if slots else None,
+            compressed=False,
+            relative=False,
+            first_request=rows.first,
+        )
+        TOPK.run(choice)
+    return out
+
+
+def _values_of(name: str, argument: Queries, axes: int) -> Tensor:
+    values, _ = unpack_pair(name, argument)
+    if values.ndim != axes:
+        raise ValueError(f"{name} must have {axes} axes, got shape {list(values.shape)}")
+    return values
+
+
+def _key_counts(kv_lens: Tensor, next_n: int) -> Tensor:
+    """For each row of logits."""
+    if kv_lens.ndim == 1 and next_n != 1:
+        shortenings = torch.arange(1 - next_n, 1, dtype=torch.int32, device=kv_lens.device)
+        kv_lens = kv_lens.clamp(min=0)[:, None] + shortenings  # a padding request's length could wrap around
+    return kv_lens.flatten()
+
+
+def _tensors_of(argument: Queries | None) -> Sequence[Tensor | None]:
+    return argument if isinstance(argument, tuple | list) else [argument]
+
+
+def _expect_rows(rows: int, **arguments: Queries | None) -> None:
+    """Slicing would hide a wrong number of rows from the operations' own checks."""
+    for name, argument in arguments.items():
+        for tensor in _tensors_of(argument):
+            if tensor is not None and require_tensor(name, tensor).shape[:1] != (rows,):
+                raise ValueError(f"{name} must have a first axis of {rows}, got shape {list(tensor.shape)}")
+
+
+def _checked_results(
+    like: Tensor, rows: int, k: int, out: Tensor | None, counts_out: Tensor | None
+) -> Tensor:
+    expect("counts_out", counts_out, INDEX, (rows,))
+    expect_device(like.device, out=out, counts_out=counts_out)
+    return result_for(like, rows, k, out)
+
+
+def _expect_results_apart(out: Tensor, counts_out: Tensor | None, **inputs: Queries | None) -> None:
+    """One part's results must not overwrite what another reads or writes, which no launch can see."""
+    if is_compiling():
+        return
+    expect_own_memory("out", out, counts_out=counts_out)
+    for name, argument in inputs.items():
+        for tensor in _tensors_of(argument):
+            expect_own_memory("out", out, **{name: tensor})
+            expect_own_memory("counts_out", counts_out, **{name: tensor})
+
+
+def _scratch(
+    like: Tensor, groups: int, group_rows: int, columns: int, dtype: torch.dtype, budget: int
+) -> Tensor:
+    """Room for the logits of as many groups of rows as make the fewest parts, all of about one size."""
+    if dtype not in (torch.float32, torch.bfloat16):
+        raise ValueError(f"logits_dtype must be float32 or bfloat16, got {dtype}")
+    expect_size("max_keys", columns)
+    if not isinstance(budget, int | torch.SymInt) or budget < 0:
+        raise ValueError(f"budget must be an integer of at least 0, got {budget!r}")
+    pitch = _ceil_div(columns, _ROW_ALIGNMENT) * _ROW_ALIGNMENT
+    group_bytes = group_rows * pitch * dtype.itemsize
+    if groups * group_bytes > budget:
+        if group_bytes > budget:
+            raise ValueError(f"budget must be at least {group_bytes} bytes for this call, got {budget}")
+        groups = _ceil_div(groups, _ceil_div(groups, budget // group_bytes))
+    return like.new_empty((groups * group_rows, pitch), dtype=dtype)[:, :columns]
+
+
+class _Part(NamedTuple):
+    """Neighbouring rows of a call. One with all makes no views, which cost more than its launches."""
+
+    first: int
+    size: int
+    is_whole: bool
+
+    def of(self, tensor: _MaybeTensor) -> _MaybeTensor:
+        return tensor if self.is_whole or tensor is None else tensor[self.first : self.first + self.size]
+
+    def of_queries(self, q: Queries) -> Queries:
+        return self.of(q) if isinstance(q, Tensor) else (self.of(q[0]), self.of(q[1]))
+
+    def leading(self, scratch: Tensor) -> Tensor:
+        return scratch if self.is_whole else scratch[: self.size]
+
+
+def _parts(count: int, size: int) -> list[_Part]:
+    if size in (0, count):  # without a loop, a traced graph serves every count that fits
+        return [_Part(0, count, True)]
+    return [_Part(first, min(size, count - first), False) for first in range(0, count, size)]
+
+
+def _ceil_div(a: int, b: int) -> int:
+    return (a + b - 1) // b

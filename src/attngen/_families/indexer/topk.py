@@ -1,0 +1,82 @@
+"""Picks the highest scores of each row."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+from attngen._core.checks import require_tensor
+from attngen._core.operation import Operation
+from attngen._families.indexer.reference import topk as reference
+
+
+class TopkCall(NamedTuple):
+    """In the order of templates/binding/topk.cpp."""
+
+    scores: Tensor
+    out: Tensor
+    counts_out: Tensor | None
+    starts: Tensor | None
+    ends: Tensor | None
+    page_table: Tensor | None
+    sequences: Tensor | None
+    page_size: int | None
+    compressed: bool
+    relative: bool
+    first_request: int  # for reports, where a batch is taken in parts
+
+
+def topk(
+    scores: Tensor,
+    k: int,
+    *,
+    starts: Tensor | None = None,
+    ends: Tensor | None = None,
+    compressed: bool = False,
+    relative: bool = False,
+    page_table: Tensor | None = None,
+    page_size: int | None = None,
+    sequences: Tensor | None = None,
+    out: Tensor | None = None,
+    counts_out: Tensor | None = None,
+) -> Tensor:
+    """Finds the keys with the `k` highest scores of each row, exactly.
+
+    Of equal scores the lower key wins. NaN and -inf are never chosen. Nothing outside a range is read.
+
+    Args:
+        scores: float32, bfloat16 or float16 `[rows, columns]`, with any row stride. Column j holds key j.
+        k: How many to choose. It may exceed the number of columns.
+        starts: int32 `[rows]`: each row's first key. By default, or if negative, 0.
+        ends: int32 `[rows]`: one past each row's last key. The columns limit it too.
+        compressed: Column 0 of a row holds its first key, as in logits made with `max_keys`.
+        relative: Count the results from the row's first key.
+        page_table: int32 `[batch, pages]`. The results are then cache slots, `page * page_size + offset`,
+            taking a row's first key as token 0 of its sequence.
+        page_size: The tokens in a page.
+        sequences: int32 `[rows]`: each row's row of `page_table`. By default they are shared out evenly.
+        out: Where to write the result.
+        counts_out: int32 `[rows]`, which receives how many keys each row chose.
+
+    Returns:
+        int32 `[rows, k]`: the chosen keys from first to last, and then -1.
+
+    Raises:
+        ValueError: An argument is wrong. Nothing was written.
+        NoKernelError: The library has no kernel for the call.
+    """
+    if require_tensor("scores", scores).ndim != 2:
+        raise ValueError(f"scores must have shape [rows, columns], got {list(scores.shape)}")
+    out = reference.result_for(scores, scores.shape[0], k, out)
+    TOPK.run(
+        (scores, out, counts_out, starts, ends, page_table, sequences, page_size, compressed, relative, 0)
+    )
+    return out
+
+
+def _on_cpu(call: TopkCall) -> None:
+    arguments = call._asdict()
+    del arguments["first_request"]
+    reference.topk(k=call.out.shape[1], **arguments)
+
+
+TOPK = Operation("topk", TopkCall, writes=("out", "counts_out"), on_cpu=_on_cpu)

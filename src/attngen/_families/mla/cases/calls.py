@@ -1,0 +1,190 @@
+"""Calls of MLA. Every byte of a cache that they must not use is NaN, and guards surround the results."""
+
+import math
+from dataclasses import dataclass, replace
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attngen import mla
+from attngen._core.formats import FP8
+from attngen._core.verifying.memory import MARKER, Guarded
+from attngen._core.verifying.verdicts import Mismatch
+from attngen._families.attention.cases.comparison import Comparison
+from attngen._families.mla.operation import MLA, Arguments, arguments_of, keywords_of
+from attngen._families.mla.reference.attend import decode_problem, sparse_problem
+from attngen._families.mla.reference.rows import PACKED, encode_rows
+
+CACHE_DTYPES = {"fp8": FP8, "packed": PACKED}
+
+_CACHE_SCALE = 0.3
+_STRAY_ROWS = 2  # before and after ragged queries
+_POOL_ROWS = 700  # that sparse queries choose from
+_MOST_PAIRS = 1 << 15  # of a sparse query token and a key, which the reference takes its time over
+
+
+class _Maker:
+    def __init__(self, seed: int, device: torch.device) -> None:
+        self.device = device
+        self._generator = torch.Generator(device).manual_seed(seed)
+
+    def normal(self, *shape: int) -> Tensor:
+        return torch.randn(shape, generator=self._generator, device=self.device)
+
+    def below(self, end: int, *shape: int) -> Tensor:
+        return torch.randint(end, shape, generator=self._generator, device=self.device, dtype=torch.int32)
+
+    def order(self, count: int) -> Tensor:
+        return torch.randperm(count, generator=self._generator, device=self.device, dtype=torch.int32)
+
+    def indices(self, values: Any) -> Tensor:
+        return torch.tensor(values, dtype=torch.int32, device=self.device)
+
+
+@dataclass(frozen=True)
+class LatentCase:
+    dtype: torch.dtype = torch.bfloat16
+    kv_dtype: str = "same"
+    latent_dim: int = 512
+    rope_dim: int = 64
+    backend: str | None = None
+    heads: int = 16
+    page_size: int = 64
+    sinks: bool = False
+    softmax: str | None = "lse"
+    q_apart: bool = False  # its latent and rope channels are two tensors
+    cache_apart: bool = False  # likewise, where the format allows
+    sharpness: float = 1  # the spread of the scores
+    seed: int = 0
+
+    def check(self, device: torch.device | str) -> None:
+        arguments, guarded = self.arguments(torch.device(device))
+        MLA.run(arguments, backend=self.backend)
+        faults = [f"bytes around {name} were written" for name, x in guarded.items() if not x.guards_hold()]
+        keywords = keywords_of(arguments, return_softmax=self.softmax)
+        out, softmax = arguments.out, arguments.lse if arguments.stats is None else arguments.stats
+        if arguments.indices is None:
+            problem = replace(decode_problem(**keywords), out=out)
+        else:
+            problem, last = sparse_problem(**keywords), out.ndim - 3
+            out = out.flatten(0, last)[:, None]
+            softmax = None if softmax is None else softmax.flatten(0, last)[:, None]
+        if faults := faults + list(Comparison(problem, rounds_weights=False).faults(out, softmax)):
+            raise Mismatch("\n  ".join([repr(self), *faults]))
+
+    def arguments(self, device: torch.device) -> tuple[Arguments, dict[str, Guarded]]:
+        make, width = _Maker(self.seed, device), self.latent_dim + self.rope_dim
+        rows = (*self._token_shape, self.heads)
+        guarded = {"out": Guarded((*rows, self.latent_dim), self.dtype, device, gaps=True)}
+        if self.softmax:
+            guarded[self.softmax] = Guarded(rows + (2,) * (self.softmax == "stats"), torch.float32, device)
+        given: dict[str, Any] = {name: result.tensor for name, result in guarded.items()} | self._keys(make)
+        given["q"] = make.normal(*rows, width + 8).to(self.dtype)[..., :width]
+        given["scale"] = self.sharpness / math.sqrt(width)
+        if self.kv_dtype == "fp8":
+            given["cache_scale"] = torch.tensor([_CACHE_SCALE], device=device)
+        if self.sinks:
+            given["sinks"] = 3 * make.normal(self.heads)
+        if self.q_apart and self.rope_dim:
+            given["q"], given["q_rope"] = self._apart(given["q"])
+        if self.cache_apart and self.rope_dim and self.kv_dtype != "packed" and "extra_cache" not in given:
+            given["cache"], given["cache_rope"] = self._apart(given["cache"])
+        return arguments_of(**given), guarded
+
+    @property
+    def _token_shape(self) -> tuple[int, ...]:
+        raise NotImplementedError
+
+    def _keys(self, make: _Maker) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def _apart(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        return rows[..., : self.latent_dim], rows[..., self.latent_dim :].contiguous()
+
+    def _cache(self, make: _Maker, pages: int, page_size: int, slots: Tensor) -> Tensor:
+        """Random rows at `slots`, in every second page of a larger tensor."""
+        real = make.normal(len(slots), 1, self.latent_dim + self.rope_dim)
+        if self.kv_dtype == "packed":  # so that a row's groups have different scales
+            real[..., :128] *= 2
+            real[..., 256:384] /= 4
+        scale = real.new_tensor(_CACHE_SCALE)
+        rows = encode_rows(real, CACHE_DTYPES.get(self.kv_dtype, self.dtype), scale)
+        stored = rows.view(torch.uint8)
+        memory = stored.new_full((2 * pages + 1, page_size, *stored.shape[1:]), MARKER)[1::2]
+        memory[slots // page_size, slots % page_size] = stored
+        return memory.view(rows.dtype)
+
+
+@dataclass(frozen=True)
+class DenseCase(LatentCase):
+    kv_lens: tuple[int, ...] = (200, 64)
+    tokens: int = 1  # the most, if ragged
+    causal: bool = True
+    ragged: bool = False
+    schedule: str | None = None  # "fresh", or "stale": made for other lengths
+
+    @property
+    def _offsets(self) -> list[int]:
+        lengths = (self.tokens - sequence % (self.tokens + 1) for sequence in range(len(self.kv_lens)))
+        return list(accumulate(lengths, initial=_STRAY_ROWS))
+
+    @property
+    def _token_shape(self) -> tuple[int, ...]:
+        return (self._offsets[-1] + _STRAY_ROWS,) if self.ragged else (len(self.kv_lens), self.tokens)
+
+    def _keys(self, make: _Maker) -> dict[str, Any]:
+        batch, size, kv_lens = len(self.kv_lens), self.page_size, make.indices(self.kv_lens)
+        width = max(self.kv_lens) // size + 2
+        table, tokens = make.order(batch * width).view(batch, width), torch.arange(width * size).to(kv_lens)
+        in_use = tokens < kv_lens[:, None]
+        slots = (table[:, tokens // size] * size + tokens % size)[in_use]
+        keys = {
+            "cache": self._cache(make, batch * width, size, slots),
+            "page_table": table.masked_fill(~in_use[:, ::size], -(1 << 30)),
+            "kv_lens": kv_lens,
+            "causal": self.causal,
+        }
+        if self.ragged:
+            keys |= {"cu_seqlens_q": make.indices(self._offsets), "max_seqlen_q": self.tokens}
+        if self.schedule:
+            keys["schedule"] = mla.schedule(kv_lens if self.schedule == "fresh" else kv_lens.flip(0) // 2)
+        return keys
+
+
+@dataclass(frozen=True)
+class SparseCase(LatentCase):
+    tokens: tuple[int, ...] = (3,)
+    topk: int = 128
+    holes: bool = False  # some indices are outside the cache
+    counts: bool = False  # the indices after a count name rows of NaN
+    extra_topk: int = 0
+    flat: bool = False
+
+    @property
+    def _token_shape(self) -> tuple[int, ...]:
+        return (*self.tokens[:-1], min(self.tokens[-1], _MOST_PAIRS // self.topk))
+
+    def _keys(self, make: _Maker) -> dict[str, Any]:
+        keys = self._pool(make, self.page_size, self.topk)
+        if self.extra_topk:
+            keys |= {f"extra_{name}": value for name, value in self._pool(make, 2, self.extra_topk).items()}
+        return keys
+
+    def _pool(self, make: _Maker, page_size: int, topk: int) -> dict[str, Any]:
+        page_size = 1 if self.flat else page_size
+        pages = 2 * _POOL_ROWS // page_size + 1
+        order, shape = make.order(pages * page_size), (*self._token_shape, topk)
+        slots = order[order != 0]  # slot 0 is where a kernel is likeliest to look for a skipped index
+        cache = self._cache(make, pages, page_size, slots[:_POOL_ROWS])
+        indices, counts = slots[make.below(_POOL_ROWS, *shape)], None
+        if self.holes:
+            outside = make.indices([-1, -1, -1, -(1 << 31), len(order), (1 << 31) - 1])
+            indices = torch.where(make.below(3, *shape) == 0, outside[make.below(6, *shape)], indices)
+            indices.view(-1, topk)[1::4, : topk // 2 + 1] = -1
+        if self.counts:
+            counts = make.below(topk + 1, *self._token_shape)
+            counts.view(-1)[1::5], counts.view(-1)[2::5] = 0, topk
+            indices = torch.where(torch.arange(topk).to(counts) < counts[..., None], indices, slots[-1])
+        return {"cache": cache[:, 0] if self.flat else cache, "indices": indices, "counts": counts}

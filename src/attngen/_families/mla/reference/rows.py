@@ -1,0 +1,81 @@
+"""The rows of a latent cache: a latent and then its k_pe, in 16 bits, in FP8, or packed into 656 bytes."""
+
+import torch
+from torch import Tensor
+
+from attngen._core.checks import expect, require_positive
+from attngen._core.formats import FP8, dequantize, quantize_fp8
+from attngen._core.page_map import as_bytes
+
+PACKED = torch.uint8
+PACKED_LATENT, PACKED_ROPE, PACKED_BYTES = 512, 64, 656
+
+_GROUP = 128  # channels of a packed latent that share a scale
+_SCALES_END = PACKED_LATENT + 4 * PACKED_LATENT // _GROUP
+_SMALLEST_RANGE = 1e-4  # keeps a group of zeros from a scale of 0
+_MANTISSA = (1 << 23) - 1
+
+
+def width_of(cache: Tensor) -> int:
+    return PACKED_LATENT + PACKED_ROPE if cache.dtype == PACKED else cache.shape[-1]
+
+
+def check_cache(name: str, cache: Tensor, dtype: torch.dtype, width: int, *, flat: bool = False) -> None:
+    """`dtype` and `width` are those of the rows' real values. A `flat` cache may lack the page axis."""
+    is_packed = isinstance(cache, Tensor) and cache.dtype == PACKED
+    row = (1, PACKED_BYTES if is_packed else width)
+    expect(name, cache, (dtype, FP8, PACKED), ("pages", "page_size", *row), *[("slots", *row)] * flat)
+    if cache.ndim == 4 and cache.shape[1] == 0:
+        raise ValueError(f"{name} has a page size of 0, but needs at least one token a page")
+
+
+def check_format(cache: Tensor, cache_scale: Tensor | None, latent_dim: int, rope_dim: int) -> None:
+    if cache.dtype == PACKED and (latent_dim, rope_dim) != (PACKED_LATENT, PACKED_ROPE):
+        raise ValueError(f"cache is packed, and so needs widths of 512 + 64, got {latent_dim} + {rope_dim}")
+    expect("cache_scale", cache_scale, (torch.float32,), (), (1,), (1, 1))
+    if cache_scale is not None and cache.dtype != FP8:
+        raise ValueError(f"cache_scale needs a cache of {FP8}, got {cache.dtype}")
+
+
+def encode_rows(real: Tensor, dtype: torch.dtype, scale: Tensor | None = None) -> Tensor:
+    """What a cache of `dtype` stores for the rows [..., width]."""
+    if dtype != PACKED:
+        return quantize_fp8(real, _scalar(scale)) if dtype == FP8 else real.to(dtype)
+    groups = torch.unflatten(real[..., :PACKED_LATENT].float(), -1, (PACKED_LATENT // _GROUP, _GROUP))
+    largest = groups.abs().nan_to_num(0, torch.inf).amax(-1, keepdim=True).clamp(min=_SMALLEST_RANGE)
+    scales = _next_power_of_two(largest * (1 / torch.finfo(FP8).max))
+    parts = quantize_fp8(groups, scales).flatten(-2), scales[..., 0], real[..., PACKED_LATENT:].bfloat16()
+    return torch.cat([part.contiguous().view(PACKED) for part in parts], -1)
+
+
+def decode_rows(stored: Tensor, scale: Tensor | None = None, dtype: torch.dtype = torch.float32) -> Tensor:
+    """The real values of a cache's rows."""
+    wide = torch.promote_types(dtype, torch.float32)
+    if stored.dtype != PACKED:
+        return dequantize(stored, _scalar(scale), None, wide).to(dtype)
+    codes, scales, k_pe = (
+        part.contiguous() for part in stored.tensor_split([PACKED_LATENT, _SCALES_END], -1)
+    )
+    latent = codes.view(FP8).to(wide) * scales.view(torch.float32).repeat_interleave(_GROUP, -1)
+    return torch.cat([latent.to(dtype), k_pe.view(torch.bfloat16).to(dtype)], -1)
+
+
+def slot_count(cache: Tensor) -> int:
+    return cache.shape[:-2].numel()
+
+
+def read_slots(cache: Tensor, slots: Tensor, scale: Tensor | None, dtype: torch.dtype) -> Tensor:
+    """The real rows [len(slots), width]. A slot is page * page_size + offset."""
+    if len(slots):
+        require_positive("cache_scale", scale)
+    place = (slots,) if cache.ndim == 3 else (slots // cache.shape[1], slots % cache.shape[1])
+    return decode_rows(as_bytes(cache)[place][:, 0].view(cache.dtype), scale, dtype)
+
+
+def _scalar(scale: Tensor | None) -> Tensor | None:
+    return None if scale is None else scale.reshape(())
+
+
+def _next_power_of_two(values: Tensor) -> Tensor:
+    """Such scales make dequantising exact, in 16 bits too."""
+    return ((values.view(torch.int32) + _MANTISSA) & ~_MANTISSA).view(torch.float32)

@@ -1,0 +1,1 @@
+"""The processes in which `gen-kernels verify` and `gen-kernels tune` run kernels."""

@@ -1,1 +1,0 @@
-"""Runs and times the candidates of gen-kernels tune."""

@@ -1,0 +1,21 @@
+"""DeepSeek's sparse-attention indexer, which scores every key cheaply and picks those worth attending to."""
+
+from attngen._families.indexer.cache import append, gather, new_cache, quantize
+from attngen._families.indexer.gapped_gemm import gapped_gemm
+from attngen._families.indexer.logits import logits, paged_logits, schedule
+from attngen._families.indexer.select import paged_select, select
+from attngen._families.indexer.topk import topk
+
+__all__ = [
+    "append",
+    "gapped_gemm",
+    "gather",
+    "logits",
+    "new_cache",
+    "paged_logits",
+    "paged_select",
+    "quantize",
+    "schedule",
+    "select",
+    "topk",
+]

@@ -1,0 +1,54 @@
+// Joins the parts of the lanes that the decode kernel split.
+#pragma once
+
+#include "attention/decode/params.h"
+#include "attention/parts/piece.cuh"
+#include "device/ptx/dependent_launch.cuh"
+
+namespace attngen::decode {
+
+using attention::Piece;
+
+// `combiners` blocks share the rows of the lane that one decode block opened. A crew of threads holds one
+// row, and crews that have no row of their own share the parts of those that have.
+template <class Config>
+DEVICE void combine(const Params& params) {
+  constexpr int kCrewThreads = Config::kDimV / 8, kCrews = kCombineThreads / kCrewThreads;
+  __shared__ float4 exchange[kCombineThreads][3];
+  const int opener = blockIdx.x / params.combiners, combiner = blockIdx.x % params.combiners;
+  const int crew = threadIdx.x / kCrewThreads, channel = threadIdx.x % kCrewThreads * 8;
+
+  ptx::wait_for_previous_kernel();
+  const Partials& partials = params.partials;
+  const Segment lane = partials.opened[opener];
+  if (lane.parts == 0) return;
+  const int rows = lane.tile.live_rows(Config::kRows);
+  // At least a warp's worth, so that whole warps write the output.
+  int rows_at_once = 32 / kCrewThreads;
+  while (rows_at_once < kCrews && rows_at_once * params.combiners < rows) rows_at_once *= 2;
+  const int row_bits = __ffs(rows_at_once) - 1, sharer = crew >> row_bits, sharers = kCrews >> row_bits;
+
+  NO_UNROLL
+  for (int first = combiner * rows_at_once; first < rows; first += params.combiners * rows_at_once) {
+    const int row = first + (crew & rows_at_once - 1);
+    Piece piece = Piece::gather<4>(sharer, row < rows ? lane.parts : 0, sharers, [&](int part) {
+      const int64_t index = partials.row_index(opener + part * params.schedule.team.value, part == 0, row);
+      return Piece::load(partials.totals + 2 * index, partials.sums + index * Config::kDimV + channel);
+    });
+    if (sharers > 1) {
+      exchange[threadIdx.x][0] = {piece.total.top, piece.total.sum};
+      exchange[threadIdx.x][1] = piece.low;
+      exchange[threadIdx.x][2] = piece.high;
+      __syncthreads();
+      // With crews to spare, there is no second round.
+      if (sharer > 0) return;
+      piece = Piece::gather<4>(0, sharers, 1, [&](int other) {
+        const float4* theirs = exchange[threadIdx.x + other * rows_at_once * kCrewThreads];
+        return Piece::load(&theirs[0].x, &theirs[1].x);
+      });
+    }
+    piece.write_output<Config>(params.problem, lane.tile, row, channel);
+  }
+}
+
+}  // namespace attngen::decode

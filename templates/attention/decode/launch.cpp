@@ -1,0 +1,189 @@
+#include "attention/decode/launch.h"
+
+#include <limits>
+#include <numeric>
+
+#include "attention/dispatch_key.h"
+#include "attention/prefill/launch.h"
+#include "generated/keys.h"
+#include "host/device.h"
+#include "host/driver.h"
+#include "host/error.h"
+
+namespace attngen::decode {
+namespace {
+
+constexpr int kNarrowRows = 16, kWideRows = 32;
+constexpr int kMostRows = 256;
+constexpr int kLargestTeam = 8;
+
+int group_of(const Problem& problem) { return problem.heads / problem.kv_heads; }
+
+// Each tile of a request's rows reads its keys anew, so requests of several tiles are better left to the
+// prefill kernel. It needs many of them to fill the chip, or else long keys that it can split.
+int most_decoded_tokens(const Problem& problem, const Target& target) {
+  constexpr int64_t kMostRereadKeys = 1 << 17;
+  if (problem.key_blocks.lists.data) return problem.max_seqlen_q;  // which only this kernel can follow
+  const int64_t rows = int64_t(problem.max_seqlen_q) * group_of(problem);
+  const int64_t lanes = ceil_div<int64_t>(rows, kWideRows) * problem.kv_heads * problem.batch;
+  const bool few =
+      !problem.batch_invariant && rows <= kMostRows && lanes <= largest_card(target.sm).multiprocessors;
+  const bool long_keys = rows > kWideRows && lanes * problem.kv_capacity > kMostRereadKeys;
+  return few && !(long_keys && prefill::can_split_keys(problem, target))
+             ? problem.max_seqlen_q
+             : greater(kWideRows / group_of(problem), 1);
+}
+
+// Servers mix prompts and generation in paged calls. Other ragged calls are spared the two further launches.
+bool may_mix(const Problem& problem) {
+  return problem.cu_seqlens_q && (problem.batch_invariant || (problem.page_table.data && problem.batch > 1));
+}
+
+// The most rows that could share a tile.
+int rows_of(const Problem& problem, int tokens) {
+  return (problem.key_blocks.per_query ? 1 : tokens) * group_of(problem);
+}
+
+const Kernel* choose_kernel(const Problem& problem, const Target& target, int tokens) {
+  Key key = attention::dispatch_key<Key>(problem);
+  key.key_blocks = problem.key_blocks.lists.data;
+  const bool wide = rows_of(problem, tokens) > kNarrowRows && !problem.batch_invariant;
+  key.rows = wide ? kWideRows : kNarrowRows;
+  if (const Kernel* kernel = find_kernel(key, target)) return kernel;
+  key.rows = wide ? kNarrowRows : kWideRows;
+  if (const Kernel* kernel = find_kernel(key, target)) return kernel;
+  key.rows = kNarrowRows;
+  return key.key_blocks ? &require_kernel(key, target) : nullptr;
+}
+
+// Most combining blocks find nothing to do, so there are more than one only where a lane is much work.
+int combiners_for(int likely_parts, int rows) { return lesser(ceil_div(likely_parts * rows, 256), 8); }
+
+struct LaneBlocks {
+  int count = 0;  // 0: the lanes are laid end to end
+  bool is_cluster = false;
+};
+
+// Lanes get blocks of their own if all are short, or if they are of one request and so equally long.
+LaneBlocks lane_blocks(const Problem& problem, int64_t lanes, int most_rounds, int resident_blocks,
+                       int largest_cluster) {
+  constexpr int kMostShortRounds = 4;
+  if (problem.batch_invariant) return {lesser(ceil_div(most_rounds, kInvariantRounds), kInvariantParts)};
+  const int room = int(resident_blocks / lanes);
+  if (room == 0) return {};
+  if (most_rounds <= kFewestPartRounds) return {1};
+  const int cluster = lesser(lesser(room, largest_cluster), ceil_div(most_rounds, 2));
+  if (most_rounds <= cluster * kMostShortRounds) return {cluster, cluster > 1};
+  const bool fills_chip = 10 * room * lanes >= 9 * resident_blocks;
+  return {problem.batch == 1 && fills_chip ? lesser(room, ceil_div(most_rounds, kMostShortRounds)) : 0};
+}
+
+// All of a small page table, or none of a large one.
+int prefetched_lines(const Problem& problem) {
+  constexpr int64_t kMostLines = 8192;
+  if (!problem.page_table.data) return 0;
+  const int64_t entries =
+      (problem.batch - 1) * problem.page_table.row_stride + problem.page_size.quotient(problem.kv_capacity);
+  const int64_t lines = ceil_div<int64_t>(entries, 32);
+  return lines <= kMostLines ? lines : 0;
+}
+
+}  // namespace
+
+std::optional<Launch> Launch::plan(const Problem& problem, const Target& target) {
+  if (problem.batch == 0 || attention::has_sage_scales(problem)) return std::nullopt;
+  const int tokens = lesser(most_decoded_tokens(problem, target), problem.max_seqlen_q);
+  if (tokens < problem.max_seqlen_q && !may_mix(problem)) return std::nullopt;
+  const Kernel* kernel = choose_kernel(problem, target, tokens);
+  if (!kernel) return std::nullopt;
+  return Launch(problem, target, *kernel, tokens);
+}
+
+Launch::Launch(const Problem& problem, const Target& target, const Kernel& kernel, int decoded_tokens)
+    : kernel_(&kernel) {
+  const Tiles& tiles = kernel.tiles;
+  Schedule& schedule = params_.schedule;
+  schedule.group = Divisor::of(group_of(problem));
+  schedule.tile_rows = Divisor::of(tiles.rows);
+  schedule.warps = Divisor::of(tiles.threads / 32);
+  // With no prefill kernel beside it, it also takes the requests that exceed max_seqlen_q.
+  takes_every_request_ = decoded_tokens >= problem.max_seqlen_q;
+  schedule.decoded_tokens = takes_every_request_ ? problem.q_tokens : decoded_tokens;
+  schedule.expected_tokens = takes_every_request_ ? decoded_tokens : problem.q_tokens;
+  const int64_t lanes_per_request =
+      int64_t{row_tiles_for<attention::AnyConfig>(problem, schedule, decoded_tokens)} * problem.kv_heads;
+
+  // Kept tokens are a walk of their own, which may add a step.
+  const int most_steps = problem.key_blocks.lists.data
+                             ? listed_steps(problem.key_blocks)
+                             : ceil_div(problem.kv_capacity, kStepKeys) + (problem.ring.kept > 0);
+  const int most_rounds = schedule.warps.ceiling(greater(most_steps, 1));
+  const int64_t lanes = lanes_per_request * problem.batch;
+  const int resident_blocks = target.multiprocessors * tiles.blocks_per_sm;
+  int64_t blocks = lesser<int64_t>(lanes * (most_rounds + kLaneOverhead), resident_blocks);
+  const LaneBlocks own =
+      lane_blocks(problem, lanes, most_rounds, resident_blocks,
+                  driver::largest_cluster(kernel, {0, tiles.threads, tiles.shared_bytes}, target));
+  if (own.count) {
+    blocks = lanes * own.count;
+    require(blocks <= std::numeric_limits<int>::max() / kWideRows, "batch_invariant: a batch of ",
+            problem.batch, " is too large; split it", kLimit);
+    schedule.blocks_per_lane = Divisor::of(own.count);
+    schedule.lanes_per_request = Divisor::of(int(lanes_per_request));
+    schedule.is_clustered = own.is_cluster;
+  }
+  int team = own.count ? 1 : std::gcd(problem.kv_heads, kLargestTeam);
+  while (team > blocks) team /= 2;
+  schedule.team = Divisor::of(team);
+  schedule.blocks = int(blocks - blocks % schedule.team.value);
+  schedule.team_count = Divisor::of(schedule.team.quotient(schedule.blocks));
+
+  // A longer request could not be cut as it would be alone, so under batch_invariant it is a bad one.
+  const bool has_longer_requests = !problem.batch_invariant && schedule.decoded_tokens > decoded_tokens;
+  params_.partials.rows =
+      lesser(rows_of(problem, has_longer_requests ? problem.q_tokens : decoded_tokens), tiles.rows);
+  params_.partials.channels = tiles.dim_v;
+  params_.partials.opening_slots = own.count ? 0 : schedule.blocks;
+  params_.combiners =
+      problem.batch_invariant
+          ? 1
+          : combiners_for(int(blocks / lanes) + 1, lesser(rows_of(problem, decoded_tokens), tiles.rows));
+  params_.page_table_lines = prefetched_lines(problem);
+}
+
+size_t Launch::opened_bytes() const {
+  return round_up<size_t>(params_.schedule.blocks * sizeof(Segment), 16);
+}
+
+size_t Launch::partial_rows() const {
+  return may_split()
+             ? size_t(params_.schedule.blocks + params_.partials.opening_slots) * params_.partials.rows
+             : 0;
+}
+
+size_t Launch::workspace_bytes() const {
+  return opened_bytes() + partial_rows() * (params_.partials.channels + 2) * sizeof(float);
+}
+
+void Launch::run(const Problem& slice, const Call& call) const {
+  Params params = params_;
+  params.problem = slice;
+  params.problem.unused_rows.is_swept &= takes_every_request_;
+  if (slice.batch_invariant && takes_every_request_)
+    params.problem.query_limit.lower_to(params.schedule.expected_tokens, Demand::invariant_queries);
+  Partials& partials = params.partials;
+  partials.opened = static_cast<Segment*>(call.workspace);
+  partials.sums = reinterpret_cast<float*>(static_cast<char*>(call.workspace) + opened_bytes());
+  partials.totals = partials.sums + partial_rows() * partials.channels;
+
+  const unsigned blocks = params.schedule.blocks;
+  driver::Launch launch{blocks, kernel_->tiles.threads, kernel_->tiles.shared_bytes};
+  if (params.schedule.is_clustered) launch.cluster_blocks = params.schedule.blocks_per_lane.value;
+  driver::launch(*kernel_, launch, &params, call);
+  if (!may_split()) return;
+  const unsigned combining = blocks * params.combiners;
+  driver::launch(*kernel_, {combining, kCombineThreads, 0, "_combine", /*overlaps_previous=*/true}, &params,
+                 call);
+}
+
+}  // namespace attngen::decode

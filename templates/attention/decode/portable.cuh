@@ -1,0 +1,335 @@
+// Decode on mma.sync and cp.async. All warps of a block hold the same query rows, and each streams its own
+// steps of keys through its own buffers, with no barrier between them until a segment ends.
+#pragma once
+
+#include "attention/decode/combine.cuh"
+#include "attention/decode/key_lists.cuh"
+#include "attention/decode/segment_queue.cuh"
+#include "attention/parts/bad_values.cuh"
+#include "attention/parts/gather.cuh"
+#include "attention/parts/unused_rows.cuh"
+#include "attention/parts/warp_rows.cuh"
+#include "device/ptx/cluster.cuh"
+
+namespace attngen::decode {
+
+template <class Config>
+struct Storage {
+  static constexpr int kWarps = Config::kThreads / 32;
+  using KBuffer = SwizzledTile<kStepKeys, Config::kDimQk>;
+  using VBuffer = SwizzledTile<kStepKeys, Config::kDimV>;
+
+  struct Stage {
+    KBuffer k;
+    VBuffer v;
+  };
+  union WarpSpace {
+    Stage stages[Config::kKeyStages];
+    float sums[Config::kRows][Config::kDimV];            // once the warp's last step is done
+    uint32_t listed[sizeof(stages) / sizeof(uint32_t)];  // before its first
+  };
+
+  // Moves the groups of eight channels about, so that the rows of a fragment lie in different banks.
+  DEVICE float* sums(int warp, int row, int channel) { return &warps[warp].sums[row][channel ^ row % 4 * 8]; }
+
+  WarpSpace warps[kWarps];
+  SwizzledTile<Config::kRows, Config::kDimQk> q;
+  float2 totals[kWarps][Config::kRows];
+  Segment segments[2];  // the current one and the next
+  SegmentQueue<Config> queue;
+  int bad_page;  // that the current segment met, or 0
+  int passes;    // the segments that a block of one lane has taken
+};
+
+template <class Config>
+class Block {
+ public:
+  DEVICE Block(const Params& params, Storage<Config>& storage)
+      : params_(params), problem_(params.problem), storage_(storage) {}
+
+  DEVICE void run() {
+    prefetch_page_table();
+    if (threadIdx.x == 0) storage_.bad_page = 0;
+    if (threadIdx.x == 0 && !is_clustered()) params_.partials.opened[blockIdx.x].parts = 0;
+    if (threadIdx.x == 0) take_usual_segment(storage_.segments[0]);
+    __syncthreads();
+    for (int turn = 0; storage_.segments[turn].parts != 0; turn ^= 1) {
+      Segment &segment = storage_.segments[turn], &next = storage_.segments[turn ^ 1];
+      if (ptx::uniform(segment.parts) != kNotYetTaken) {
+        attend(segment, next);
+        __syncthreads();
+        const bool is_spoiled = segment.tile.is_spoiled();
+        join_warps(segment);
+        if (is_clustered(segment)) join_cluster(segment);
+        if (!is_balanced() && !problem_.cu_seqlens_q && !is_spoiled) return;
+        if (is_spoiled && warp() == 0) report(unhoisted_params(segment).problem, segment.tile.sequence.index);
+        if (!is_balanced() && !is_longer_than_expected(segment.tile.sequence.index)) break;
+      }
+      const Params& params = unhoisted_params(segment);
+      if (!is_balanced()) {
+        if (threadIdx.x == 0) take_own_segment(params, next);
+      } else if (ptx::uniform(segment.parts) == kNotYetTaken) {
+        storage_.queue.start(params.problem, params.schedule);
+        __syncthreads();
+        if (warp() == 0) storage_.queue.take(params.problem, params.schedule, next);
+      }
+      __syncthreads();
+    }
+    if (problem_.cu_seqlens_q && warp() == kWarps - 1) attention::sweep_unused_rows<Config>(problem_);
+  }
+
+ private:
+  using Shared = Storage<Config>;
+  using Rows = attention::WarpRows<Config, Config::kRows / 16, kStepKeys>;
+  using KeyPlace = attention::KeyPlace;
+  static constexpr int kWarps = Shared::kWarps, kStages = Config::kKeyStages;
+  static constexpr int kQueryRows =
+      greater(Config::kRows / kWarps, Config::kIs8Bit ? 8 : 1);  // that a warp copies
+  static constexpr int kRowThreads = Config::kDimV / 8, kRowsAtOnce = Config::kThreads / kRowThreads;
+  static_assert(Config::kRows % kRowsAtOnce == 0);
+  static constexpr int kClusterLoads = 8;
+  static constexpr int kNotYetTaken = -1;  // in place of a segment's parts
+  using Queries = attention::QueryGather<Config, decltype(Shared::q), kQueryRows>;
+
+  DEVICE static int warp() { return ptx::uniform(threadIdx.x / 32); }
+
+  DEVICE bool is_balanced() const { return params_.schedule.blocks_per_lane.value == 0; }
+  DEVICE bool is_clustered() const { return ptx::kHasClusters && params_.schedule.is_clustered; }
+  DEVICE bool is_clustered(const Segment& segment) const { return is_clustered() && segment.parts > 1; }
+  DEVICE bool is_longer_than_expected(int request) const {
+    const int32_t* offsets = problem_.cu_seqlens_q;
+    return offsets && int64_t{offsets[request + 1]} - offsets[request] > params_.schedule.expected_tokens;
+  }
+
+  // In a brief call, fetching instructions is much of the time. So all but its usual way of finding a segment
+  // lie at the end of the loop, out of the way.
+  DEVICE void take_usual_segment(Segment& segment) const {
+    bool is_usual = false;
+    if (!is_balanced()) {
+      attention::Sequence sequence;
+      is_usual =
+          attention::find_usual_sequence(problem_, request_of_block(params_.schedule, blockIdx.x), sequence);
+      if (!is_usual) sequence.q_rows = sequence.q_len = sequence.kv_len = 0;
+      segment = own_segment<Config>(problem_, params_.schedule, sequence, blockIdx.x, 0);
+    }
+    storage_.passes = is_usual;
+    if (!is_usual) segment.parts = kNotYetTaken;
+  }
+
+  DEVICE void take_own_segment(const Params& params, Segment& segment) const {
+    const auto sequence =
+        attention::sequence_at(params.problem, request_of_block(params.schedule, blockIdx.x));
+    segment = own_segment<Config>(params.problem, params.schedule, sequence, blockIdx.x, storage_.passes++);
+  }
+
+  // The index is always 0, but it keeps rare work from being hoisted out of the loop.
+  DEVICE const Params& unhoisted_params(const Segment& segment) const {
+    return (&params_)[(segment.parts + 1) >> 31];
+  }
+
+  // Pages cannot be looked up before the lengths have come, but a small table can travel along with them.
+  DEVICE void prefetch_page_table() const {
+    constexpr int kLineEntries = 32;
+    const int line = threadIdx.x * gridDim.x + blockIdx.x;
+    if (line < params_.page_table_lines) ptx::prefetch_to_l2(problem_.page_table.data + line * kLineEntries);
+  }
+
+  DEVICE auto keys(int stage) const {
+    return attention::KvGather<Config, attention::Side::keys, typename Shared::KBuffer, kStepKeys>(
+        problem_, space_.stages[stage].k, 0);
+  }
+  DEVICE auto values(int stage) const {
+    return attention::KvGather<Config, attention::Side::values, typename Shared::VBuffer, kStepKeys>(
+        problem_, space_.stages[stage].v, 0);
+  }
+
+  DEVICE bool has_key_list() const { return enabled(Config::kKeyBlocks, problem_.key_blocks.lists.data); }
+  DEVICE bool has_custom_mask() const { return enabled(Config::kCustomMask, problem_.mask.blocks.data); }
+
+  // The place that every lane has for a step with nothing to attend.
+  DEVICE static KeyPlace skipped() { return {0, -2}; }
+  DEVICE bool is_skipped(KeyPlace place) const {
+    return (has_key_list() || has_custom_mask()) && place.token == skipped().token;
+  }
+
+  DEVICE attention::KeySpan span(const Tile& tile, int step) const {
+    return has_key_list() ? listed_span(problem_.key_blocks, tile, step) : tile.keys.span(step, kStepKeys);
+  }
+
+  DEVICE KeyPlace locate_step(const Tile& tile, int step, Tile& shared_tile) const {
+    const attention::KeySpan keys = span(tile, step);
+    const int column = ptx::lane() % kStepKeys;
+    if ((has_key_list() || has_custom_mask()) && keys.end == 0) return skipped();
+    if (has_custom_mask()) {
+      const attention::Query query = tile.query(ptx::lane() % Config::kRows);
+      const attention::MaskSummary summary =
+          tile.is_real(query) ? attention::summarize(problem_.mask, tile.sequence.index, query, query,
+                                                     keys.first, lesser(keys.first + kStepKeys, keys.end) - 1)
+                              : attention::MaskSummary{};
+      attention::check_mask_blocks(problem_, shared_tile, summary);
+      if (!__any_sync(ptx::kAllLanes, summary.shows_some())) return skipped();
+    }
+    if (has_key_list() && keys.first + column < tile.keys.begin) return {0, -1};
+    return attention::locate_key<Config>(problem_, tile.sequence, keys, column);
+  }
+
+  // The first warp calls this, before the barrier that starts the next segment.
+  DEVICE void report(const Problem& problem, int request) const {
+    attention::report_lengths_and_scales(problem, request);
+    if (threadIdx.x == 0) attention::report_page(problem, request, storage_.bad_page);
+  }
+
+  DEVICE void attend(Segment& segment, Segment& next_segment) {
+    const Tile tile = segment.tile;
+    const int first_step = segment.first_round * kWarps + warp();
+    const int end_step = lesser(segment.end_round * kWarps, tile.keys.steps);
+    const auto locate = [&](int step) {
+      return step < end_step ? locate_step(tile, step, segment.tile) : skipped();
+    };
+    const auto start = [&](int step, int stage, KeyPlace& place) {
+      if (step < end_step && !is_skipped(place)) {
+        place.check<Config>(problem_, segment.tile, storage_.bad_page);
+        keys(stage).start(place, tile.kv_head);
+        if (!Config::kSkipsSoftmax) values(stage).start(place, tile.kv_head);
+      }
+      ptx::commit_copies();
+    };
+
+    // places[i] is that of the step i ahead: page ids are fetched a step before they are needed.
+    KeyPlace places[kStages + 1];
+    UNROLL
+    for (int i = 0; i <= kStages; ++i) places[i] = locate(first_step + i * kWarps);
+    if (has_key_list() && segment.first_round == 0 && warp() == kWarps - 1)
+      check_key_list(problem_, segment.tile, space_.listed);
+    const Queries queries(storage_.q, warp() * kQueryRows);
+    const bool has_queries = kQueryRows * kWarps == Config::kRows || warp() * kQueryRows < Config::kRows;
+    if (has_queries) queries.start(problem_, tile);
+    ptx::commit_copies();
+    UNROLL
+    for (int i = 0; i < kStages; ++i) start(first_step + i * kWarps, i, places[i]);
+    if (is_balanced() && warp() == 0) storage_.queue.take(problem_, params_.schedule, next_segment);
+    if (warp() == kWarps - 1) attention::check_query_scales<Config>(problem_, segment.tile);
+    Rows rows(problem_, segment.tile, 0);
+    attention::Skipper<Config::kRows / 16> skipper(problem_.skipping.decode_factor, tile, 0);
+    ptx::wait_for_copies<kStages>();
+    if (has_queries) queries.finish();
+    __syncthreads();
+
+    int stage = 0;
+    NO_UNROLL
+    for (int step = first_step; step < end_step; step += kWarps) {
+      ptx::wait_for_copies<kStages - 1>();
+      if (!is_skipped(places[0])) {
+        keys(stage).finish(places[0], tile.kv_head);
+        if (!Config::kSkipsSoftmax) values(stage).finish(places[0], tile.kv_head);
+        __syncwarp();
+        rows.multiply_keys(storage_.q, space_.stages[stage].k);
+        rows.score([&] { return span(tile, step); }, tile.keys.needs_mask(step) || has_custom_mask());
+        if (!rows.is_negligible(skipper)) {
+          if (Config::kSkipsSoftmax) values(stage).start(places[0], tile.kv_head);
+          rows.weigh();
+          if (Config::kSkipsSoftmax) await_values(stage, places[0], tile.kv_head);
+          rows.multiply_values(space_.stages[stage].v);
+        }
+        __syncwarp();
+      }
+      UNROLL
+      for (int i = 0; i < kStages; ++i) places[i] = places[i + 1];
+      start(step + kStages * kWarps, stage, places[kStages - 1]);
+      places[kStages] = locate(step + (kStages + 1) * kWarps);
+      stage = stage + 1 == kStages ? 0 : stage + 1;
+    }
+    if (Config::kSkipsSoftmax && ptx::lane() == 0) skipper.report(problem_.skipping);
+    publish(rows, tile.live_rows(Config::kRows));
+  }
+
+  // Skip-softmax reads a step's values only once it is known to need them. Other warps hide the wait.
+  DEVICE void await_values(int stage, KeyPlace place, int kv_head) const {
+    ptx::commit_copies();
+    ptx::wait_for_copies<0>();
+    values(stage).finish(place, kv_head);
+    __syncwarp();
+  }
+
+  DEVICE void publish(const Rows& rows, int live) {
+    namespace fragment = attention::fragment;
+    const int lane = ptx::lane(), me = warp();
+    UNROLL
+    for (int band = 0; band < Config::kRows / 16; ++band) {
+      UNROLL
+      for (int half = 0; half < 2; ++half) {
+        if (16 * band + 8 * half >= live) continue;
+        const int row = 16 * band + fragment::row(lane, half);
+        float factor;
+        const attention::RowTotal total = rows.softmax(band).total(
+            half, rows.to_log2(), attention::wants_true_maximum<Config>(problem_), factor);
+        if (lane % 4 == 0) storage_.totals[me][row] = {total.top, total.sum};
+        UNROLL
+        for (int slot = 0; slot < Config::kDimV / 4; slot += 2) {
+          const float* pair = &rows.output(band)[fragment::element(half, slot)];
+          *reinterpret_cast<float2*>(storage_.sums(me, row, fragment::column(lane, slot))) = {
+              pair[0] * factor, pair[1] * factor};
+        }
+      }
+    }
+  }
+
+  DEVICE void join_warps(const Segment& segment) {
+    const int live = segment.tile.live_rows(Config::kRows), channel = threadIdx.x % kRowThreads * 8;
+    const bool opening = segment.opens_split_lane();
+    if (opening && threadIdx.x == 0 && !is_clustered()) params_.partials.opened[blockIdx.x] = segment;
+    NO_UNROLL
+    for (int first = 0; first < live; first += kRowsAtOnce) {
+      const int row = first + threadIdx.x / kRowThreads;
+      Piece piece = Piece::gather<lesser(kWarps, 4)>(0, row < live ? kWarps : 0, 1, [&](int from) {
+        return Piece::load(&storage_.totals[from][row].x, storage_.sums(from, row, channel));
+      });
+      piece.total = piece.total.in(segment.tile);
+      if (is_clustered(segment)) {
+        __syncwarp();
+        piece.save(&storage_.totals[0][row].x, storage_.sums(0, row, channel), channel == 0);
+      } else if (segment.parts == 1) {
+        piece.write_output<Config>(problem_, segment.tile, row, channel);
+      } else if (row < live) {
+        const Partials& partials = params_.partials;
+        const int64_t index = partials.row_index(blockIdx.x, opening, row);
+        piece.save(partials.totals + 2 * index, partials.sums + index * Config::kDimV + channel,
+                   channel == 0);
+      }
+    }
+  }
+
+  // Each block's part lies in the space of its first warp. The cluster's warps share out the rows.
+  DEVICE void join_cluster(const Segment& segment) {
+    if constexpr (ptx::kHasClusters) {
+      constexpr int kWarpRows = 32 / kRowThreads;
+      const int live = segment.tile.live_rows(Config::kRows), channel = threadIdx.x % kRowThreads * 8;
+      ptx::cluster_sync();
+      NO_UNROLL
+      for (int first = (warp() * segment.parts + ptx::block_rank()) * kWarpRows; first < live;
+           first += segment.parts * kRowsAtOnce) {
+        const int row = first + ptx::lane() / kRowThreads;
+        Piece::gather<kClusterLoads>(0, row < live ? segment.parts : 0, 1, [&](int rank) {
+          return Piece::load(ptx::in_block(&storage_.totals[0][row].x, rank),
+                             ptx::in_block(storage_.sums(0, row, channel), rank));
+        }).template write_output<Config>(problem_, segment.tile, row, channel);
+      }
+      ptx::cluster_arrive_relaxed();
+      ptx::cluster_wait();  // no block may leave while its memory is being read
+    }
+  }
+
+  const Params& params_;
+  const Problem& problem_;
+  Shared& storage_;
+  typename Shared::WarpSpace& space_ = storage_.warps[warp()];
+};
+
+template <class Config>
+DEVICE void run(const Params& params) {
+  static_assert(sizeof(Storage<Config>) == Config::kSharedBytes);
+  ptx::let_next_kernel_start();
+  Block<Config>(params, ptx::shared_storage<Storage<Config>>()).run();
+}
+
+}  // namespace attngen::decode

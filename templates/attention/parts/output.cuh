@@ -1,0 +1,110 @@
+// Ends a query row: counts the sink, writes the softmax results, and stores the output in its format.
+#pragma once
+
+#include "attention/parts/softmax.cuh"
+#include "device/channels.cuh"
+
+namespace attngen::attention {
+
+template <class Config>
+DEVICE bool wants_true_maximum(const Problem& problem) {
+  return Config::kReturnSoftmax != Option::off && problem.stats.data;
+}
+
+template <class Config>
+class OutputRow {
+ public:
+  // Of the threads that share a row, one `writes_softmax`.
+  DEVICE OutputRow(const Problem& problem, const Tile& tile, Query query, RowTotal total, bool writes_softmax)
+      : problem_(problem), tile_(tile), query_(query), exists_(tile.exists(query)) {
+    if (!tile.is_real(query)) total = {ATTNGEN_MINUS_INFINITY, 0};
+    saw_keys_ = total.sum != 0;
+    float share = 1;
+    if (enabled(Config::kSinks, problem.sinks.data)) {
+      const float sink = problem.sinks.at(0, query.head) * kLog2E, top = fmaxf(total.top, sink);
+      share = rebase(total.top, top);
+      total = {top, total.sum * share + (sink == ATTNGEN_MINUS_INFINITY ? 0.f : rebase(sink, top))};
+    }
+    normalizer_ = saw_keys_ ? share * tile.v_scale * ptx::reciprocal(total.sum) : 0.f;
+    if (Config::kReturnSoftmax != Option::off && writes_softmax && exists_) write_softmax(total);
+  }
+
+  DEVICE bool exists() const { return exists_; }
+  // What the weighted sum of values must be multiplied by.
+  DEVICE float normalizer() const { return normalizer_; }
+  // If not, the output is 0, whatever was computed: a padding row may have been computed from NaN.
+  DEVICE bool saw_keys() const { return saw_keys_; }
+
+  DEVICE uint32_t pack(float low, float high) const {
+    if (!Config::kIs8Bit) return pack_results<Config::kDtype>(low, high);
+    return is_bf16() ? ptx::pack<Dtype::bf16>(low, high) : ptx::pack<Dtype::fp16>(low, high);
+  }
+
+  // Stores eight channels from `channel` on. The whole warp calls this, neighbouring lanes with neighbouring
+  // channels of one row.
+  template <bool kQuantized>
+  DEVICE void store(int channel, uint4 pairs) const {
+    const bool wanted = exists_ && channel < problem_.head_dim.v;
+    if constexpr (kQuantized) {
+      store_quantized(channel, pairs, wanted);
+    } else if (wanted) {
+      *reinterpret_cast<uint4*>(out_ + 2 * channel) = pairs;
+    }
+  }
+
+  // The scales of V's channels for this row, or null.
+  DEVICE const float* channel_scales() const {
+    if (Config::kSage == Option::off || !problem_.v_channel_scales) return nullptr;
+    return problem_.v_channel_scales + tile_.sequence.index * problem_.v_channel_batch_stride +
+           tile_.kv_head * problem_.v_channel_stride;
+  }
+  DEVICE int channels() const { return problem_.head_dim.v; }
+
+  DEVICE bool is_quantized() const {
+    return enabled(Config::kQuantizedOutput, problem_.output_format != OutputFormat::same);
+  }
+
+ private:
+  DEVICE bool is_bf16() const {
+    return (Config::kIs8Bit ? problem_.wide_dtype : Config::kDtype) == Dtype::bf16;
+  }
+
+  DEVICE void write_softmax(RowTotal total) const {
+    if (problem_.lse.data) {
+      *reinterpret_cast<float*>(tile_.address(problem_.lse, query_)) =
+          (total.top + ptx::log2(total.sum)) * kLn2;
+    }
+    if (problem_.stats.data) {
+      float* stats = reinterpret_cast<float*>(tile_.address(problem_.stats, query_));
+      stats[0] = isnan(total.sum) ? total.sum : total.top * kLn2;
+      stats[1] = total.sum;
+    }
+  }
+
+  DEVICE void store_quantized(int channel, uint4 pairs, bool wanted) const {
+    const float to_stored = problem_.out_scale ? ptx::rounded_reciprocal(*problem_.out_scale) : 1.f;
+    const Chunk chunk = {{pairs.x, pairs.y, pairs.z, pairs.w}};
+    const Channels x = (is_bf16() ? Channels::from<Dtype::bf16>(chunk) : Channels::from<Dtype::fp16>(chunk))
+                           .times(to_stored);
+    if (problem_.output_format == OutputFormat::fp8) {
+      if (wanted) *reinterpret_cast<uint64_t*>(out_ + channel) = x.to_fp8();
+      return;
+    }
+    const Fp4Channels fp4 = x.to_nvfp4();
+    if (!wanted) return;
+    *reinterpret_cast<uint32_t*>(out_ + channel / 2) = fp4.codes;
+    if (channel % kFp4BlockChannels == 0) {
+      tile_.address(problem_.out_block_scales, query_)[channel / kFp4BlockChannels] = char(fp4.block_scale);
+    }
+  }
+
+  const Problem& problem_;
+  const Tile& tile_;
+  Query query_;
+  bool exists_;
+  char* out_ = tile_.address(problem_.out, query_);
+  float normalizer_;
+  bool saw_keys_;
+};
+
+}  // namespace attngen::attention

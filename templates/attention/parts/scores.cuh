@@ -1,0 +1,241 @@
+// Turns the products q.k of 16 rows into scores: 8-bit scales, softcap, then the biases, a variant, and the
+// mask.
+#pragma once
+
+#include "attention/parts/descaling.cuh"
+#include "attention/parts/visibility.cuh"
+#include "attention/variant/apply.cuh"
+#include "device/ptx/numbers.cuh"
+#include "device/ptx/shared.cuh"
+
+namespace attngen::attention {
+
+constexpr float kLog2E = 1.4426950408889634f, kLn2 = 0.6931471805599453f;
+#define ATTNGEN_MINUS_INFINITY __uint_as_float(0xff800000u)
+
+// Scores stay in whatever unit is cheapest: times `to_log2()` they are base-2 logits. With
+// kUnitByRow, that unit takes in the row's query scale where it can, which saves multiplying each score.
+template <class Config, int kKeys, bool kUnitByRow = false>
+class ScoreRules {
+ public:
+  static constexpr int kSlots = kKeys / 4;
+  using Scores = float[2 * kSlots];
+  using Bits = fragment::SlotBits<kKeys>;
+  struct Step {
+    KeySpan span;
+    bool is_masked;
+    Bits visible[2];
+    KeyScales<Config, kKeys> key_scales;
+  };
+
+  // `first_row` is the first of the warp's 16 rows within the tile.
+  DEVICE ScoreRules(const Problem& problem, const Tile& tile, int first_row)
+      : problem_(problem), band_{problem, tile, first_row} {
+    to_log2_ = (in_nats() ? 1.f : unit()) * kLog2E;
+    to_tanh_ = tile.scale * ptx::reciprocal(unit());
+    if constexpr (Config::kIs8Bit) {
+      UNROLL
+      for (int half = 0; half < 2; ++half) query_scale_[half] = query_scale(band_, half);
+    }
+    if constexpr (Variant::kExists)
+      variant_.start(problem, tile.sequence, band_.query(0), band_.query(1), in_nats() ? 1.f : unit());
+    if (!alibi()) return;
+    UNROLL
+    for (int half = 0; half < 2; ++half) {
+      slope_[half] =
+          problem.alibi_slopes.at(tile.sequence.index, band_.query(half).head) * ptx::reciprocal(unit());
+      position_[half] = band_.position(half);
+    }
+  }
+
+  DEVICE float to_log2(int half = 0) const {
+    return unit_has_query_scale() ? to_log2_ * query_scale_[half] : to_log2_;
+  }
+
+  // It needs no scores, so it can be worked out while they are being computed.
+  template <class SpanOfStep>
+  DEVICE Step prepare(SpanOfStep span_of_step, bool needs_mask) const {
+    // Most steps of most kernels have no use for their span, and reading it would delay their softmax.
+    Step step =
+        needs_mask ? masked_step(span_of_step()) : Step{adds_to_scores() ? span_of_step() : KeySpan{}, false};
+    if (step.key_scales.exist(problem_)) step.key_scales.load(problem_, band_.tile, span_of_step());
+    return step;
+  }
+
+  // Where no visible key follows its query, ALiBi is linear. A product that starts from it then has it at
+  // half the cost.
+  DEVICE bool can_start_from_alibi() const {
+    return Config::kAlibi == Option::on && Config::kSoftcapping == Option::off &&
+           Config::kTreeMask == Option::off && Config::kKeyRanges == Option::off &&
+           problem_.window_right == 0;
+  }
+  DEVICE void fill_with_alibi(Scores& scores, KeySpan span) const {
+    UNROLL
+    for (int half = 0; half < 2; ++half) {
+      const float first = float(band_.key_of(span, 0) - position_[half]) * slope_[half];
+      UNROLL
+      for (int slot = 0; slot < kSlots; ++slot)
+        scores[fragment::element(half, slot)] = fmaf(fragment::column(0, slot), slope_[half], first);
+    }
+  }
+
+  DEVICE void apply(Scores& scores, const Step& step, bool has_alibi = false) const {
+    if (step.key_scales.exist(problem_)) step.key_scales.apply(scores);
+    if (Config::kIs8Bit && !unit_has_query_scale()) {
+      UNROLL
+      for (int i = 0; i < 2 * kSlots; ++i) scores[i] *= query_scale_[i / 2 % 2];
+    }
+    if (softcapping()) {
+      UNROLL
+      for (float& score : scores) score = ptx::tanh(score * to_tanh_);
+    }
+    if (alibi() && !has_alibi)
+      step.is_masked&& band_.in_tree() ? add_alibi_by_depth(scores, step.span) : add_alibi(scores, step.span);
+    if (in_nats()) add_biases(scores, step.span);
+    if constexpr (Variant::kExists)
+      variant_.apply(problem_, band_.tile.sequence, scores, band_.key_of(step.span, 0));
+    hide(scores, step);
+  }
+
+  // Whether `apply` does no more than `hide`.
+  static constexpr bool kOnlyHides = !Config::kIs8Bit && Config::kAlibi == Option::off &&
+                                     Config::kSoftcapping == Option::off && Config::kBias == Option::off &&
+                                     Config::kDistanceBias == Option::off && !VariantRules<Config>::kExists;
+
+  // `scores` may be those of the step's first keys alone.
+  template <int kSize>
+  DEVICE static void hide(float (&scores)[kSize], const Step& step) {
+    if (!step.is_masked) return;
+    UNROLL
+    for (int half = 0; half < 2; ++half) {
+      UNROLL
+      for (int slot = 0; slot < kSize / 2; ++slot) {
+        if (!(step.visible[half] >> slot & 1)) scores[fragment::element(half, slot)] = ATTNGEN_MINUS_INFINITY;
+      }
+    }
+  }
+
+ private:
+  using Variant = VariantRules<Config>;
+
+  DEVICE bool softcapping() const { return enabled(Config::kSoftcapping, problem_.softcap != 0); }
+  DEVICE bool alibi() const { return enabled(Config::kAlibi, problem_.alibi_slopes.data); }
+  DEVICE bool dense_bias() const { return enabled(Config::kBias, problem_.bias.data); }
+  DEVICE bool distance_bias() const { return enabled(Config::kDistanceBias, problem_.distance_bias.data); }
+
+  // A score after softcapping, in nats.
+  DEVICE float unit() const { return softcapping() ? problem_.softcap : band_.tile.scale; }
+  // A bias may be as large as a float can be, so it is the scores that change their unit.
+  DEVICE bool in_nats() const { return dense_bias() || distance_bias(); }
+  DEVICE bool adds_to_scores() const { return alibi() || in_nats() || Variant::kExists; }
+  DEVICE bool unit_has_query_scale() const { return kUnitByRow && !softcapping() && !adds_to_scores(); }
+
+  DEVICE Step masked_step(KeySpan span) const {
+    Step step{span, true};
+    // The rare masks are long, and side by side for both rows they would spill.
+    constexpr int kAtOnce = Config::kTreeMask == Option::off && Config::kCustomMask == Option::off ? 2 : 1;
+#pragma unroll kAtOnce
+    for (int half = 0; half < 2; ++half) {
+      step.visible[0] = step.visible[1];
+      step.visible[1] = Visibility(band_, half, span).slots();
+    }
+    return step;
+  }
+
+  DEVICE void add_alibi(Scores& scores, KeySpan span) const {
+    UNROLL
+    for (int half = 0; half < 2; ++half) {
+      const float distance = position_[half] - band_.key_of(span, 0);
+      UNROLL
+      for (int slot = 0; slot < kSlots; ++slot) {
+        float& score = scores[fragment::element(half, slot)];
+        score = fmaf(fabsf(distance - fragment::column(0, slot)), -slope_[half], score);
+      }
+    }
+  }
+
+  // A key's position is the number of keys before it on the row's path.
+  DEVICE void add_alibi_by_depth(Scores& scores, KeySpan span) const {
+    UNROLL
+    for (int half = 0; half < 2; ++half) {
+      const Ancestors path = band_.ancestors(half);
+      const int first = span.first - band_.tile.sequence.prefix(), token = band_.query(half).token;
+      int behind =
+          position_[half] - span.first + (first > 0 ? first - path.count_before(lesser(first, token)) : 0);
+      UNROLL
+      for (int column = 0; column < kKeys; column += 32) {
+        const uint32_t on_path = path.thirty_two_from(first + column, problem_.tree_words);
+        // Shifted so that every lane finds its columns where the last lane of a quad does.
+        const uint32_t aligned = on_path << (fragment::column(3, 0) - fragment::column(ptx::lane(), 0));
+        UNROLL
+        for (int slot = column / 4; slot < lesser(column / 4 + 8, kSlots); ++slot) {
+          const int between = __popc(aligned & ((1u << (fragment::column(3, slot) - column)) - 1));
+          float& score = scores[fragment::element(half, slot)];
+          score = fmaf(float(between - behind), slope_[half], score);
+        }
+        behind -= __popc(on_path);
+      }
+    }
+  }
+
+  DEVICE void add_biases(Scores& scores, KeySpan span) const {
+    const float to_nats = unit();
+    UNROLL
+    for (float& score : scores) score *= to_nats;
+    if (span.end <= span.first) return;
+    UNROLL
+    for (int half = 0; half < 2; ++half) {
+      if (dense_bias()) add_dense_bias(scores, half, span);
+      if (distance_bias()) add_distance_bias(scores, half, span);
+    }
+  }
+
+  DEVICE void add_dense_bias(Scores& scores, int half, KeySpan span) const {
+    const Query query = band_.query(half);
+    const char* row = problem_.bias.row<char>(band_.tile.sequence.index, query.head, query.token);
+    const int first = band_.key_of(span, 0), columns = row ? problem_.bias.columns - first : 0;
+    const auto add = [&](const auto* values, auto to_float) {
+      if (row && problem_.bias.columns == 1) {
+        const float bias = to_float(__ldg(values - first));
+        UNROLL
+        for (int slot = 0; slot < kSlots; ++slot) scores[fragment::element(half, slot)] += bias;
+        return;
+      }
+      // Prefill's next step is the one before; a quad's four lanes spread over its share of this row.
+      const int ahead = span.first - kKeys + ptx::lane() % 4 * (kKeys / 4) - first;
+      if (span.first >= kKeys && ahead < columns && row) ptx::prefetch_to_l2(values + ahead);
+      UNROLL
+      for (int slot = 0; slot < kSlots; ++slot) {
+        const int column = fragment::column(0, slot);
+        if (column < columns) scores[fragment::element(half, slot)] += to_float(__ldg(values + column));
+      }
+    };
+    if (Config::kIs8Bit || problem_.bias_is_fp32) {
+      add(reinterpret_cast<const float*>(row) + first, [](float x) { return x; });
+    } else {
+      add(reinterpret_cast<const uint16_t*>(row) + first,
+          [](uint16_t x) { return ptx::unpack<Config::kDtype>(x).x; });
+    }
+  }
+
+  DEVICE void add_distance_bias(Scores& scores, int half, KeySpan span) const {
+    const DistanceBias& table = problem_.distance_bias;
+    const Query query = band_.query(half);
+    const float* middle = table.data + query.head * table.head_stride + table.reach;
+    const int first = band_.key_of(span, 0) - band_.tile.sequence.prefix() - query.token;
+    UNROLL
+    for (int slot = 0; slot < kSlots; ++slot) {
+      const int distance = clamp(first + fragment::column(0, slot), -table.reach, table.reach);
+      scores[fragment::element(half, slot)] += __ldg(middle + distance);
+    }
+  }
+
+  const Problem& problem_;
+  Band<Config, kKeys> band_;
+  float to_log2_, to_tanh_;
+  float query_scale_[2], slope_[2];
+  int position_[2];
+  Variant variant_;
+};
+
+}  // namespace attngen::attention

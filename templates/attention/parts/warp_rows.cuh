@@ -1,0 +1,121 @@
+// Attention of one warp's query rows on mma.sync, a tile of keys at a time.
+#pragma once
+
+#include "attention/parts/output.cuh"
+#include "attention/parts/skipping.cuh"
+#include "device/ptx/mma.cuh"
+#include "device/ptx/shared.cuh"
+#include "device/swizzled_tile.h"
+
+namespace attngen::attention {
+
+// The warp has kBands bands of 16 rows (one or two), which share each read of K and V from shared memory.
+template <class Config, int kBands, int kKeys>
+class WarpRows {
+ public:
+  DEVICE WarpRows(const Problem& problem, const Tile& tile, int first_row)
+      : first_row_(first_row),
+        rules_{{problem, tile, first_row}, {problem, tile, first_row + 16 * (kBands - 1)}} {}
+
+  template <class QBuffer, class KBuffer>
+  DEVICE void multiply_keys(const QBuffer& queries, const KBuffer& keys) {
+    const int lane = ptx::lane();
+    const uint32_t q_start =
+        ptx::shared_address(&queries) + QBuffer::offset(first_row_ + lane % 16, lane / 16);
+    const uint32_t k_start =
+        ptx::shared_address(&keys) + KBuffer::offset(lane / 16 * 8 + lane % 8, lane / 8 % 2);
+    UNROLL
+    for (auto& band : scores_) {
+      UNROLL
+      for (float& score : band) score = 0;
+    }
+    UNROLL
+    for (int chunk = 0; chunk < Config::kDimQk / kChunkChannels; chunk += 2) {
+      uint32_t q[kBands][4], k[4];
+      UNROLL
+      for (int band = 0; band < kBands; ++band) {
+        ptx::load_matrices(q[band], QBuffer::step(q_start, 16 * band, chunk));
+      }
+      UNROLL
+      for (int key = 0; key < kKeys; key += 16) {
+        ptx::load_matrices(k, KBuffer::step(k_start, key, chunk));
+        UNROLL
+        for (int band = 0; band < kBands; ++band) multiply(scores_[band] + key / 2, q[band], k);
+      }
+    }
+  }
+
+  template <class SpanOfStep>
+  DEVICE void score(SpanOfStep span_of_step, bool needs_mask) {
+    UNROLL
+    for (int band = 0; band < kBands; ++band) {
+      rules_[band].apply(scores_[band], rules_[band].prepare(span_of_step, needs_mask));
+    }
+  }
+
+  DEVICE bool is_negligible(Skipper<kBands>& skipper) const {
+    if constexpr (!Config::kSkipsSoftmax) return false;
+    bool needed = false;
+    UNROLL
+    for (int band = 0; band < kBands; ++band) {
+      float peaks[2];
+      find_peaks(peaks, scores_[band]);
+      needed |= skipper.needs(band, peaks, rules_[band]);
+    }
+    return skipper.count(!__any_sync(ptx::kAllLanes, needed));
+  }
+
+  DEVICE void weigh() {
+    UNROLL
+    for (int band = 0; band < kBands; ++band) {
+      if (softmax_[band].update(scores_[band], to_log2())) softmax_[band].rescale(output_[band]);
+      pack_weights<Config::kDtype>(weights_[band], scores_[band]);
+    }
+  }
+
+  template <class VBuffer>
+  DEVICE void multiply_values(const VBuffer& values) {
+    const uint32_t v_start =
+        ptx::shared_address(&values) + VBuffer::offset(ptx::lane() % 16, ptx::lane() / 16);
+    UNROLL
+    for (int key = 0; key < kKeys; key += 16) {
+      UNROLL
+      for (int chunk = 0; chunk < Config::kDimV / kChunkChannels; chunk += 2) {
+        uint32_t v[4];
+        ptx::load_matrices_transposed(v, VBuffer::step(v_start, key, chunk));
+        UNROLL
+        for (int band = 0; band < kBands; ++band) {
+          multiply(output_[band] + 4 * chunk, weights_[band][key / 16], v);
+        }
+      }
+    }
+  }
+
+  // `saved` has `band_floats` for each band.
+  DEVICE void carry(float* saved, int band_floats, bool takes, bool leaves) {
+    UNROLL
+    for (int band = 0; band < kBands; ++band)
+      softmax_[band].carry(output_[band], saved + band * band_floats, takes, leaves, to_log2());
+  }
+
+  DEVICE float to_log2() const { return rules_[0].to_log2(); }
+  DEVICE const auto& softmax(int band) const { return softmax_[band]; }
+  DEVICE const auto& output(int band) const { return output_[band]; }
+
+ private:
+  static_assert(kBands == 1 || kBands == 2);
+
+  DEVICE static void multiply(float* sixteen_columns, const uint32_t (&a)[4], const uint32_t (&b)[4]) {
+    ptx::mma<Config::kDtype>(sixteen_columns, a, b[0], b[1]);
+    ptx::mma<Config::kDtype>(sixteen_columns + 4, a, b[2], b[3]);
+  }
+
+  int first_row_;
+  ScoreRules<Config, kKeys> rules_[2];
+  OnlineSoftmax<Config::kDtype> softmax_[kBands];
+  float scores_[kBands][kKeys / 2];
+  uint32_t weights_[kBands][kKeys / 16][4];
+  float output_[kBands][Config::kDimV / 2] = {};
+};
+
+}  // namespace attngen::attention

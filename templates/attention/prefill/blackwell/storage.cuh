@@ -1,0 +1,70 @@
+// The shared and tensor memory of the Blackwell prefill kernel, and who waits for whom.
+#pragma once
+
+#include "attention/prefill/hopper/storage.cuh"
+#include "device/ptx/tcgen05.cuh"
+
+namespace attngen::prefill::blackwell {
+
+namespace tcgen05 = ptx::tcgen05;
+
+constexpr int kSoftmaxWarps = 8, kCorrectionWarps = 4;
+
+// A pipeline whose buffers are in tensor memory, with the fences that this takes.
+class TensorPipeline : public ptx::Pipeline<2> {
+ public:
+  DEVICE void await_full(uint32_t turn) { tcgen05::await(full(turn), parity(turn)); }
+  DEVICE void await_empty(uint32_t turn) { tcgen05::await(empty(turn), parity(turn) ^ 1); }
+};
+
+// One arrival for all that the warp has done so far.
+DEVICE void arrive_as_warp(ptx::Mbarrier& barrier) {
+  tcgen05::fence_before_sync();
+  __syncwarp();
+  if (ptx::lane() == 0) barrier.arrive();
+}
+
+// What the softmax tells the correction about a row: after each step a factor for the output, and after the
+// last one its total too.
+struct Note {
+  float factor;
+  attention::RowTotal total;
+};
+
+template <class Config>
+struct Storage {
+  static_assert(Config::kRows == tcgen05::kLanes);
+  static constexpr int kColumns = 512, kWeightColumns = Config::kKeys / (Config::kIs8Bit ? 4 : 2);
+  static_assert(2 * (Config::kKeys + kWeightColumns) + Config::kDimV <= kColumns);
+
+  hopper::Storage<Config> loads;  // Q, K, V and the tiles come from Hopper's producer
+
+  TensorPipeline scores;  // from the issuer to the softmax
+  TensorPipeline
+      weights;  // full once they are stored and the output is corrected; empty once they are multiplied
+  ptx::Pipeline<2> notes_pipeline;
+  Note notes[2][Config::kRows];
+  uint32_t tensor_memory;
+
+  // Two steps' scores and weights are kept, so that the next scores are computed during the softmax.
+  DEVICE uint32_t scores_at(uint32_t turn, int row = 0) const { return at(row, turn % 2 * Config::kKeys); }
+  DEVICE uint32_t weights_at(uint32_t turn, int row = 0) const {
+    return at(row, 2 * Config::kKeys + turn % 2 * kWeightColumns);
+  }
+  DEVICE uint32_t output_at(int row = 0) const { return at(row, 2 * (Config::kKeys + kWeightColumns)); }
+
+  DEVICE void init() {
+    // Softmax and correction warps release Q as they start its tile, which says that they are done with the
+    // last.
+    loads.init(1 + kSoftmaxWarps + kCorrectionWarps, 1);
+    scores.init(1, kSoftmaxWarps);
+    weights.init(kSoftmaxWarps + kCorrectionWarps, 1);
+    notes_pipeline.init(kSoftmaxWarps, kCorrectionWarps);
+    ptx::fence_barrier_init();
+  }
+
+ private:
+  DEVICE uint32_t at(int row, int column) const { return tensor_memory + tcgen05::cell(row, column); }
+};
+
+}  // namespace attngen::prefill::blackwell

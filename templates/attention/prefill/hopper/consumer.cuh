@@ -1,0 +1,252 @@
+// A consumer warpgroup attends 64 rows of each tile. While it takes the softmax of one step, the tensor cores
+// multiply the weights of the step before by V, and serve the other consumers. Where tiles are chained, the
+// step before a tile's first is the last of the tile before.
+#pragma once
+
+#include "attention/prefill/hopper/plain_rows.cuh"
+#include "attention/prefill/hopper/warpgroup.cuh"
+
+namespace attngen::prefill::hopper {
+
+template <class Config>
+class Consumer : public Warpgroup<Config> {
+ public:
+  using Warpgroup<Config>::Warpgroup;
+
+  DEVICE void run() {
+    this->for_each_tile([&](const Work<Config>& work) {
+      attend(work);
+      if (!kChains) finish(work);
+    });
+    if (kChains && q_turn_ > 0) finish(previous_work());
+    await_store();
+  }
+
+ private:
+  using Base = Warpgroup<Config>;
+  using Shared = Storage<Config>;
+  using Base::problem_, Base::storage_, Base::q_turn_, Base::kv_turn_, Base::wait_for, Base::release;
+  using Rules = attention::ScoreRules<Config, Config::kKeys>;
+  using Softmax = attention::OnlineSoftmax<Config::kDtype>;
+  using Scores = float[Config::kKeys / 2];
+  static constexpr bool kChains = Shared::kChainsTiles;
+
+  // A warp's way through one tile.
+  struct Walk {
+    const Work<Config>& work;
+    int step;  // the next to be weighed
+    int clear_begin, clear_end;
+    Rules rules;
+    attention::Skipper<1> skipper;
+    bool skipped = false;  // the step before
+
+    DEVICE attention::KeySpan span() const { return work.tile.keys.span(step, Config::kKeys); }
+    // Moves past the step, and gives what its scores need.
+    DEVICE typename Rules::Step take_step(const Problem& problem) {
+      const bool needs_mask = step < clear_begin || step >= clear_end || work.has_custom_mask(problem, step);
+      const auto prepared = rules.prepare([&] { return span(); }, needs_mask);
+      step = work.step_after(problem, step);
+      return prepared;
+    }
+  };
+
+  // Takes all of a tile's steps, but for the last product with V.
+  DEVICE void attend(const Work<Config>& work) {
+    Scores scores;
+    wait_for(storage_.k_pipeline, kv_turn_);
+    if constexpr (kChains) {
+      // Ahead of the first tile the product with V is a dummy: one that is only sometimes started would
+      // serialise all.
+      this->await_turn();
+      this->start_scores(scores);
+      start_output(/*has_values=*/q_turn_ > 0);
+      this->pass_turn();
+    } else {
+      this->start_scores(scores);
+    }
+    const Tile& tile = work.tile;
+    Walk walk{work,
+              work.first_step(problem_),
+              ptx::uniform(tile.keys.clear_begin),
+              ptx::uniform(tile.keys.clear_end),
+              {problem_, tile, this->first_row()},
+              {problem_.skipping.prefill_factor, tile, this->first_row()}};
+    take_first_step(walk, scores);
+    take_other_steps(walk, scores);
+    this->report(walk.skipper);
+    to_log2_ = walk.rules.to_log2();
+    ++kv_turn_;
+  }
+
+  DEVICE void take_first_step(Walk& walk, Scores& scores) {
+    const Softmax previous = softmax_;
+    softmax_ = Softmax(/*by_bits=*/!attention::wants_true_maximum<Config>(problem_));
+    if constexpr (kChains) {
+      const auto prepared = walk.take_step(problem_);
+      this->template finish_scores<1>(scores, /*is_last_step=*/false);
+      weigh_diagonal(walk, scores, prepared);
+      finish_output(/*has_values=*/q_turn_ > 0);
+      attention::pack_weights<Config::kDtype>(weights_, scores);
+      if (q_turn_ > 0) write(previous_work(), previous);
+      // Only now, as it lets the producer overwrite the previous tile's description.
+      if (walk.step < 0) release(storage_.q_pipeline, q_turn_);
+      accumulates_ = false;
+    } else {
+      weigh<0>(walk, scores);
+      attention::pack_weights<Config::kDtype>(weights_, scores);
+      UNROLL
+      for (float& x : output_) x = 0;  // this late, so that the first step has their registers
+    }
+  }
+
+  DEVICE void take_other_steps(Walk& walk, Scores& scores) {
+    bool has_carried = false;
+    bool top_moved = false;
+    NO_UNROLL
+    while (walk.step >= 0) {
+      const int step = walk.step;
+      const bool has_alibi = walk.rules.can_start_from_alibi();
+      if (has_alibi) walk.rules.fill_with_alibi(scores, walk.span());
+      wait_for(storage_.k_pipeline, ++kv_turn_);
+      this->await_turn();
+      this->start_scores(scores, /*accumulates=*/has_alibi);
+      if (top_moved) softmax_.rescale(output_);  // here, so that no branch delays the scores
+      start_output();
+      this->pass_turn();
+      top_moved = weigh<1>(walk, scores, has_alibi);
+      finish_output();
+      // A skipped step leaves no product to overlap.
+      NO_UNROLL
+      while (walk.skipped && walk.step >= 0) {
+        this->pass_over_values();
+        wait_for(storage_.k_pipeline, ++kv_turn_);
+        this->await_turn();
+        this->start_scores(scores);
+        this->pass_turn();
+        top_moved = weigh<0>(walk, scores);
+      }
+      attention::pack_weights<Config::kDtype>(weights_, scores);
+      float* const carried = this->params_.schedule.carried;
+      if (ends_span<Config>(step, walk.step) && carried && (has_carried || walk.step >= 0)) {
+        if (top_moved) softmax_.rescale(output_);
+        const uint32_t thread = threadIdx.x - kWarpgroupThreads + this->varying_zero();
+        softmax_.carry(output_, carried_place<Config>(carried, thread, 16), has_carried, walk.step >= 0,
+                       walk.rules.to_log2());
+        top_moved = false, has_carried = true;
+      }
+    }
+    if (walk.skipped) {
+      UNROLL
+      for (int i = 0; i < Config::kKeys / 4; ++i) weights_[i / 4][i % 4] = 0;
+    }
+    if (top_moved) softmax_.rescale(output_);
+  }
+
+  // Takes the softmax of the step's scores, once at most kPending later products are still running. Returns
+  // whether the output must be rescaled.
+  template <int kPending>
+  DEVICE bool weigh(Walk& walk, Scores& scores, bool has_alibi = false) {
+    const auto prepared = walk.take_step(problem_);
+    this->template finish_scores<kPending>(scores, walk.step < 0);
+    walk.rules.apply(scores, prepared, has_alibi);
+    if constexpr (Config::kSkipsSoftmax) {
+      float peaks[2];
+      attention::find_peaks(peaks, scores);
+      walk.skipped = this->is_negligible(walk.skipper, peaks, walk.rules);
+      return !walk.skipped && softmax_.update(scores, walk.rules.to_log2(), peaks);
+    } else {
+      return softmax_.update(scores, walk.rules.to_log2());
+    }
+  }
+
+  // A tile's first step holds its last keys, which often fill no more than half of it.
+  DEVICE void weigh_diagonal(const Walk& walk, Scores& scores, const typename Rules::Step& step) {
+    constexpr int kHalf = Config::kKeys / 4;
+    if constexpr (Rules::kOnlyHides && Shared::kConsumers < 3) {  // three have too few registers
+      if (ptx::uniform(step.is_masked && step.span.end - step.span.first <= Config::kKeys / 2)) {
+        float lower[kHalf];
+        UNROLL
+        for (int i = 0; i < kHalf; ++i) lower[i] = scores[i];
+        Rules::hide(lower, step);
+        softmax_.update(lower, walk.rules.to_log2());
+        UNROLL
+        for (int i = 0; i < 2 * kHalf; ++i) scores[i] = i < kHalf ? lower[i] : 0.f;
+        return;
+      }
+    }
+    walk.rules.apply(scores, step);
+    softmax_.update(scores, walk.rules.to_log2());
+  }
+
+  // The product of the weights of the step before `kv_turn_`.
+  DEVICE void start_output(bool has_values = true) {
+    const uint32_t turn = kv_turn_ - 1;
+    if (has_values) wait_for(storage_.v_pipeline, turn);
+    const ptx::Descriptor v(ptx::shared_address(&storage_.v[storage_.v_pipeline.stage(turn)]),
+                            Shared::VBuffer::kSlabBytes);
+    ptx::pin(output_);
+    ptx::wgmma_fence();
+    UNROLL
+    for (int key = 0; key < Config::kKeys; key += 16) {
+      ptx::wgmma_registers(output_, weights_[key / 16], v.at(Shared::VBuffer::offset(key, 0)),
+                           key > 0 || accumulates_);
+    }
+    ptx::wgmma_commit();
+    accumulates_ = true;
+  }
+
+  DEVICE void finish_output(bool has_values = true) {
+    ptx::wgmma_wait<0>();
+    ptx::pin(output_);
+    if (has_values) release(storage_.v_pipeline, kv_turn_ - 1);
+  }
+
+  DEVICE const Work<Config>& previous_work() const { return storage_.work(q_turn_ - 1); }
+
+  DEVICE void finish(const Work<Config>& work) {
+    start_output();
+    if constexpr (Shared::kStoresByTma) {
+      finish_output();
+      write(work, softmax_);
+    } else {
+      const int first_row = this->first_row() + this->varying_zero();
+      const auto upper = writer(work, softmax_, first_row, 0), lower = writer(work, softmax_, first_row, 1);
+      finish_output();
+      upper.write(output_, this->transpose());
+      lower.write(output_, this->transpose());
+    }
+  }
+
+  DEVICE void write(const Work<Config>& work, const Softmax& softmax) const {
+    const int first_row = this->first_row() + this->varying_zero();
+    if constexpr (Shared::kStoresByTma) {
+      await_store();
+      const bool is_written =
+          write_plain_rows(this->params_.out, work, first_row, softmax, output_, this->staging());
+      if (__builtin_expect(is_written, true)) return;
+    }
+    UNROLL
+    for (int half = 0; half < 2; ++half)
+      writer(work, softmax, first_row, half).write(output_, this->transpose());
+  }
+
+  DEVICE RowWriter<Config> writer(const Work<Config>& work, const Softmax& softmax, int first_row,
+                                  int half) const {
+    return {problem_, work.tile, first_row, half, softmax, to_log2_, work.part()};
+  }
+
+  DEVICE static void await_store() {
+    if constexpr (Shared::kStoresByTma) {
+      ptx::wait_for_store_sources();
+      __syncwarp();
+    }
+  }
+
+  float output_[Config::kDimV / 2] = {};
+  uint32_t weights_[Config::kKeys / 16][4] = {};
+  Softmax softmax_;
+  float to_log2_ = 1;
+  bool accumulates_ = true;  // a chained tile's first product with V overwrites the output
+};
+
+}  // namespace attngen::prefill::hopper

@@ -1,0 +1,111 @@
+// The consumer for 8-bit Q, K and V.
+//
+// The accumulator of an FP8 product keeps about 14 bits, so it holds one step alone, and is then added to the
+// output in float32. It takes the registers of the scores, which makes the stages of a step follow one
+// another: it is the other consumer's stages that they overlap.
+#pragma once
+
+#include "attention/prefill/hopper/fp8_softmax.cuh"
+#include "attention/prefill/hopper/warpgroup.cuh"
+
+namespace attngen::prefill::hopper {
+
+template <class Config>
+class Fp8Consumer : public Warpgroup<Config> {
+ public:
+  using Warpgroup<Config>::Warpgroup;
+
+  DEVICE void run() {
+    this->for_each_tile([&](const Work<Config>& work) { attend(work); });
+  }
+
+ private:
+  DEVICE void attend(const Work<Config>& work) {
+    const Tile& tile = work.tile;
+    const int first_row = this->first_row();
+    const int clear_begin = ptx::uniform(tile.keys.clear_begin),
+              clear_end = ptx::uniform(tile.keys.clear_end);
+    const attention::ScoreRules<Config, Config::kKeys, /*kUnitByRow=*/true> rules(problem_, tile, first_row);
+    Softmax softmax(mode(), rules.to_log2(0), rules.to_log2(1));
+    attention::Skipper<1> skipper(problem_.skipping.prefill_factor, tile, first_row);
+    Output output = {};
+
+    NO_UNROLL
+    for (int step = work.first_step(problem_); step >= 0; ++kv_turn_) {
+      Product products[Config::kKeys / 2];
+      wait_for(storage_.k_pipeline, kv_turn_);
+      this->start_scores(products);
+      const bool needs_mask = step < clear_begin || step >= clear_end || work.has_custom_mask(problem_, step);
+      const auto prepared = rules.prepare([&] { return tile.keys.span(step, Config::kKeys); }, needs_mask);
+      step = work.step_after(problem_, step);
+      this->template finish_scores<0>(products, step < 0);
+
+      typename Softmax::Scores scores;
+      UNROLL
+      for (int i = 0; i < Config::kKeys / 2; ++i) scores[i] = products[i];
+      rules.apply(scores, prepared);
+      float peaks[2];
+      attention::find_peaks(peaks, scores);
+      if (Config::kSkipsSoftmax && this->is_negligible(skipper, peaks, rules)) {
+        this->pass_over_values();
+        continue;
+      }
+      softmax.start_step(peaks, scores, output);
+      Weights weights;
+      this->await_turn();
+      softmax.weigh(weights, scores);
+      this->pass_turn();
+      add_values(output, weights, softmax);
+    }
+
+    this->report(skipper);
+    UNROLL
+    for (int half = 0; half < 2; ++half) {
+      RowWriter<Config>(problem_, tile, first_row, half, softmax, softmax.to_log2(half), work.part())
+          .write(output, this->transpose());
+    }
+  }
+
+  using Base = Warpgroup<Config>;
+  using Shared = Storage<Config>;
+  using Base::problem_, Base::storage_, Base::kv_turn_, Base::wait_for, Base::release;
+  using Softmax = Fp8Softmax<Config::kKeys>;
+  using Weights = typename Softmax::Weights;
+  using Product = std::conditional_t<Config::kQueryFormat == KvDtype::int8, int, float>;
+  using Output = float[Config::kDimV / 2];
+  static constexpr int kPartChannels = Config::kPartChannels;  // of V in one product
+
+  DEVICE auto mode() const {
+    if (enabled(Config::kFastFp8, problem_.fast_fp8)) return Softmax::Mode::fast;
+    if (attention::wants_true_maximum<Config>(problem_)) return Softmax::Mode::stats;
+    return Config::kReturnSoftmax != Option::off && problem_.lse.data ? Softmax::Mode::lse
+                                                                      : Softmax::Mode::plain;
+  }
+
+  // Every part of V is multiplied with the eight rows after it, which for the last part are the ones.
+  DEVICE void add_values(Output& output, const Weights& weights, Softmax& softmax) {
+    float product[(kPartChannels + 8) / 2];
+    storage_.v_pipeline.wait_full(kv_turn_);
+    const ptx::Descriptor v(ptx::shared_address(&storage_.v[storage_.v_pipeline.stage(kv_turn_)]));
+    UNROLL
+    for (int channel = 0; channel < Config::kDimV; channel += kPartChannels) {
+      // False, but if the assembler knew, it would give each part registers of its own and spill.
+      const bool accumulates = channel > 0 && kv_turn_ >> 31;
+      ptx::pin(product);
+      ptx::wgmma_fence();
+      UNROLL
+      for (int key = 0; key < Config::kKeys; key += 32) {
+        ptx::wgmma_registers(product, weights[key / 32], v.at(Shared::VBuffer::offset(channel, key / 16)),
+                             key > 0 || accumulates);
+      }
+      ptx::wgmma_commit();
+      ptx::wgmma_wait<0>();
+      ptx::pin(product);
+      if (channel + kPartChannels == Config::kDimV) release(storage_.v_pipeline, kv_turn_);
+      softmax.template absorb<kPartChannels / 2>(output + channel / 2, product);
+    }
+    softmax.absorb_sums(product + kPartChannels / 2);
+  }
+};
+
+}  // namespace attngen::prefill::hopper

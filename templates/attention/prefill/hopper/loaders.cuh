@@ -1,0 +1,230 @@
+// The ways of filling the K and V buffers. A round loads the keys of one step and the values of the step
+// before it. Either may be missing.
+#pragma once
+
+#include "attention/parts/gather.cuh"
+#include "attention/prefill/hopper/transpose.cuh"
+#include "attention/prefill/params.h"
+#include "device/ptx/tma.cuh"
+
+namespace attngen::prefill::hopper {
+
+template <class Config>
+struct Step {
+  Work<Config>* work;
+  int index;  // negative if it is missing
+
+  DEVICE bool exists() const { return index >= 0; }
+  DEVICE const Tile& tile() const { return work->tile; }
+  DEVICE attention::KeySpan span() const { return tile().keys.span(index, Config::kKeys); }
+  DEVICE attention::KeyPlace locate(const Problem& problem, int column) const {
+    attention::KeyPlace place = attention::locate_key<Config>(problem, tile().sequence, span(), column);
+    place.check<Config>(problem, work->tile, work->bad_page);
+    return place;
+  }
+};
+
+// For keys that lie in a row: one thread asks for whole tiles.
+template <class Config>
+class TmaLoader {
+ public:
+  static constexpr int kWarps = 1;
+
+  DEVICE TmaLoader(const Params& params, Storage<Config>& storage) : params_(params), storage_(storage) {}
+
+  DEVICE void load_round(Step<Config> keys, Step<Config> values) {
+    if (keys.exists()) load(params_.k, storage_.k, storage_.k_pipeline, turn_, keys);
+    if (values.exists()) load_values(values);
+    turn_ += keys.exists();
+  }
+
+  DEVICE void end() {
+    if constexpr (Config::kTransposesValues) {
+      if (threadIdx.x != 0) return;
+      const uint32_t turn = turn_ * (Config::kKeys / storage_.kLandedKeys);
+      storage_.landed_pipeline.wait_empty(turn);
+      storage_.landed_end = turn;
+      storage_.landed_pipeline.full(turn).arrive();
+    }
+  }
+
+ private:
+  DEVICE void load_values(Step<Config> step) {
+    if constexpr (Config::kTransposesValues) {
+      constexpr int kLandedKeys = Storage<Config>::kLandedKeys, kPieces = Config::kKeys / kLandedKeys;
+      NO_UNROLL
+      for (int piece = 0; piece < kPieces; ++piece) {
+        load(params_.v, storage_.landed, storage_.landed_pipeline, (turn_ - 1) * kPieces + piece, step,
+             piece * kLandedKeys);
+      }
+    } else {
+      load(params_.v, storage_.v, storage_.v_pipeline, turn_ - 1, step);
+    }
+  }
+
+  template <class Buffer, class Pipeline>
+  DEVICE void load(const KeyMap& keys, Buffer* buffers, Pipeline& pipeline, uint32_t turn, Step<Config> step,
+                   int keys_before = 0) {
+    const Tile& tile = step.tile();
+    const attention::KeySpan span = step.span();
+    const int first = keys_before ? lesser(span.first + keys_before, span.end) : span.first;
+    const KeyMap::Box box =
+        keys.box(tile.sequence.kv_first + first, lesser(span.end - first, Buffer::kRows), tile.kv_head);
+    const int outer = params_.problem.kv_outer > 1 ? tile.sequence.index : 0;
+    const uint32_t start = ptx::shared_address(&buffers[pipeline.stage(turn)]);
+    pipeline.wait_empty(turn);
+    if (!ptx::elect_one()) return;
+    pipeline.full(turn).arrive_expecting(Buffer::kBytes);
+    UNROLL
+    for (int slab = 0; slab < Buffer::kSlabs; ++slab) {
+      ptx::tma_load(start + slab * Buffer::kSlabBytes, keys.map,
+                    {slab * kSlabChannels, box.row, box.inner, outer, box.rewind}, pipeline.full(turn),
+                    ptx::Eviction::last);
+    }
+  }
+
+  const Params& params_;
+  Storage<Config>& storage_;
+  uint32_t turn_ = 0;  // of the next keys
+};
+
+// Copies still in flight arrive on behalf of this thread.
+DEVICE void drain_copies() {
+  ptx::commit_copies();
+  ptx::wait_for_copies<0>();
+}
+
+// For paged caches: the whole warpgroup copies by cp.async, which beats a TMA box for every page of 16.
+template <class Config>
+class GatherLoader {
+ public:
+  static constexpr int kWarps = 4;
+
+  DEVICE GatherLoader(const Params& params, Storage<Config>& storage)
+      : problem_(params.problem), storage_(storage) {}
+
+  DEVICE void load_round(Step<Config> keys, Step<Config> values) {
+    using attention::Side;
+    const Place value_place = key_place_;
+    if (keys.exists()) {
+      key_place_ = keys.locate(problem_, first_row() + ptx::lane() % kWarpRows);
+      start<Side::keys>(storage_.k, storage_.k_pipeline, turn_, key_place_, keys);
+    }
+    if constexpr (kQuantized) {
+      // Values start a round early, so that each copy lands while the one before it is widened.
+      ptx::commit_copies();
+      if (values.exists())
+        finish<Side::values>(storage_.v, storage_.v_pipeline, turn_ - 1, value_place, values);
+      if (!keys.exists()) return;
+      start<Side::values>(storage_.v, storage_.v_pipeline, turn_, key_place_, keys);
+      ptx::commit_copies();
+      finish<Side::keys>(storage_.k, storage_.k_pipeline, turn_, key_place_, keys);
+    } else if (values.exists()) {
+      start<Side::values>(storage_.v, storage_.v_pipeline, turn_ - 1, value_place, values);
+    }
+    turn_ += keys.exists();
+  }
+
+  DEVICE void end() { drain_copies(); }
+
+ private:
+  using Place = attention::KeyPlace;
+  static constexpr bool kQuantized = Config::kKeyFormat != KvDtype::same && !Config::kIs8Bit;
+  static constexpr int kWarpRows = Config::kKeys / 4;
+
+  DEVICE static int first_row() { return threadIdx.x / 32 * kWarpRows; }
+
+  template <attention::Side kSide, class Buffer>
+  DEVICE auto gather(Buffer& buffer) const {
+    return attention::KvGather<Config, kSide, Buffer, kWarpRows, Config::kIs8Bit>(problem_, buffer,
+                                                                                  first_row());
+  }
+
+  template <attention::Side kSide, class Buffer, class Pipeline>
+  DEVICE void start(Buffer* buffers, Pipeline& pipeline, uint32_t turn, Place place, Step<Config> step) {
+    const auto rows = gather<kSide>(buffers[pipeline.stage(turn)]);
+    const char* row = rows.row(place, step.tile().kv_head);  // now, since all after the wait delays the copy
+    pipeline.wait_empty(turn);
+    rows.start(place, step.tile().kv_head, row);
+    if constexpr (!kQuantized) pipeline.full(turn).arrive_after_copies();
+  }
+
+  template <attention::Side kSide, class Buffer, class Pipeline>
+  DEVICE void finish(Buffer* buffers, Pipeline& pipeline, uint32_t turn, Place place, Step<Config> step) {
+    ptx::wait_for_copies<1>();
+    gather<kSide>(buffers[pipeline.stage(turn)]).finish(place, step.tile().kv_head);
+    ptx::fence_async_proxy();
+    pipeline.full(turn).arrive();
+  }
+
+  const Problem& problem_;
+  Storage<Config>& storage_;
+  uint32_t turn_ = 0;  // of the next keys
+  Place key_place_;
+};
+
+// For paged caches under 8-bit queries: a warp copies 32 keys as they are, and transposes their values. With
+// 64 keys a step, two warps take the keys and two the values.
+template <class Config>
+class TransposingLoader {
+ public:
+  static constexpr int kWarps = 4;
+  static_assert(Config::kKeys == 64 || Config::kKeys == 128);
+
+  DEVICE TransposingLoader(const Params& params, Storage<Config>& storage)
+      : problem_(params.problem), storage_(storage) {}
+
+  DEVICE void load_round(Step<Config> keys, Step<Config> values) {
+    attention::KeyPlace place{};
+    const int kv_head = keys.tile().kv_head;
+    if (keys.exists()) {
+      place = keys.locate(problem_, threadIdx.x % Config::kKeys);
+      storage_.k_pipeline.wait_empty(turn_);
+      if (has_keys())
+        copy(storage_.k[storage_.k_pipeline.stage(turn_)], place.in(problem_.k, kv_head),
+             problem_.head_dim.qk);
+      storage_.k_pipeline.full(turn_).arrive_after_copies();
+    }
+    ptx::commit_copies();
+    if (values.exists()) transpose(turn_ - 1);
+    if (!keys.exists()) return;
+    if (has_values()) copy(storage_.landed[0], place.in(problem_.v, kv_head), problem_.head_dim.v);
+    ptx::commit_copies();
+    ++turn_;
+  }
+
+  DEVICE void end() { drain_copies(); }
+
+ private:
+  DEVICE static int first_row() { return threadIdx.x % Config::kKeys / 32 * kTransposedKeys; }
+  DEVICE static bool has_keys() { return Config::kKeys == 128 || threadIdx.x < 64; }
+  DEVICE static bool has_values() { return Config::kKeys == 128 || threadIdx.x >= 64; }
+
+  template <class Buffer>
+  DEVICE static void copy(Buffer& buffer, const char* lane_row, int channels) {
+    attention::RowGather<Buffer, kTransposedKeys, Config::kDtype>(buffer, first_row())
+        .start(lane_row, channels / 2);
+  }
+
+  DEVICE void transpose(uint32_t turn) {
+    ptx::wait_for_copies<1>();
+    storage_.v_pipeline.wait_empty(turn);
+    __syncwarp();
+    if (has_values())
+      transpose_keys<2>(storage_.landed[0], first_row(), storage_.v[storage_.v_pipeline.stage(turn)],
+                        first_row());
+    ptx::fence_async_proxy();
+    storage_.v_pipeline.full(turn).arrive();
+  }
+
+  const Problem& problem_;
+  Storage<Config>& storage_;
+  uint32_t turn_ = 0;  // of the next keys
+};
+
+template <class Config>
+using LoaderOf = std::conditional_t<
+    Config::kUsesTma, TmaLoader<Config>,
+    std::conditional_t<Config::kTransposesValues, TransposingLoader<Config>, GatherLoader<Config>>>;
+
+}  // namespace attngen::prefill::hopper

@@ -1,0 +1,115 @@
+// What the 16-bit and 8-bit consumers share: a warpgroup's place in the pipelines, and its product with K.
+#pragma once
+
+#include "attention/parts/skipping.cuh"
+#include "attention/prefill/hopper/storage.cuh"
+#include "attention/prefill/params.h"
+#include "device/ptx/wgmma.cuh"
+
+namespace attngen::prefill::hopper {
+
+template <class Config>
+class Warpgroup {
+ public:
+  DEVICE Warpgroup(const Params& params, Storage<Config>& storage, int index)
+      : params_(params), problem_(params.problem), storage_(storage), index_(index) {}
+
+ protected:
+  using Shared = Storage<Config>;
+
+  template <class Attend>
+  DEVICE void for_each_tile(Attend attend) {
+    if (index_ == Shared::kConsumers - 1) pass_turn();
+    for (;; ++q_turn_) {
+      storage_.q_pipeline.wait_full(q_turn_);
+      const Work<Config>& work = storage_.work(q_turn_);
+      if (ptx::uniform(work.is_end())) return;
+      attend(work);
+    }
+  }
+
+  // Always 0, but it keeps the compiler from hoisting what depends on it out of the loops and spilling that.
+  DEVICE uint32_t varying_zero() const { return kv_turn_ >> 31; }
+
+  DEVICE int first_row() const { return index_ * kWarpgroupRows + threadIdx.x / 32 % 4 * 16; }
+
+  DEVICE auto& staging() const { return storage_.staging[threadIdx.x / 32 - 4]; }
+  DEVICE auto transpose() const {
+    if constexpr (Config::kStagingBytes > 0) {
+      return StagedTranspose(ptx::shared_address(&staging()));
+    } else {
+      return ShuffleTranspose{};
+    }
+  }
+
+  template <class Products>
+  DEVICE void start_scores(Products& scores, bool accumulates = false) {
+    const ptx::Descriptor q(ptx::shared_address(&storage_.q[storage_.q_pipeline.stage(q_turn_)]) +
+                            index_ * kWarpgroupRows * kSlabRowBytes + (varying_zero() << 10));
+    const ptx::Descriptor k(ptx::shared_address(&storage_.k[storage_.k_pipeline.stage(kv_turn_)]));
+    ptx::pin(scores);
+    ptx::wgmma_fence();
+    UNROLL
+    for (int chunk = 0; chunk < Shared::QBuffer::kChannels / kChunkChannels; chunk += 2) {
+      ptx::wgmma_shared(scores, q.at(Shared::QBuffer::offset(0, chunk)),
+                        k.at(Shared::KBuffer::offset(0, chunk)), chunk > 0 || accumulates);
+    }
+    ptx::wgmma_commit();
+  }
+
+  // Waits until at most kPending later products are still running.
+  template <int kPending, class Products>
+  DEVICE void finish_scores(Products& scores, bool is_last_step) {
+    ptx::wgmma_wait<kPending>();
+    ptx::pin(scores);
+    release(storage_.k_pipeline, kv_turn_);
+    if (is_last_step) release(storage_.q_pipeline, q_turn_);
+  }
+
+  template <class Rules>
+  DEVICE bool is_negligible(attention::Skipper<1>& skipper, const float (&peaks)[2],
+                            const Rules& rules) const {
+    const bool needed = skipper.needs(0, peaks, rules);
+    return skipper.count(!ptx::named_barrier_any(kFirstVote + index_, kWarpgroupThreads, needed));
+  }
+  DEVICE void pass_over_values() const {
+    storage_.v_pipeline.wait_full(kv_turn_);
+    release(storage_.v_pipeline, kv_turn_);
+  }
+  DEVICE void report(const attention::Skipper<1>& skipper) const {
+    if (Config::kSkipsSoftmax && threadIdx.x % kWarpgroupThreads == 0) skipper.report(problem_.skipping);
+  }
+
+  template <class Pipeline>
+  DEVICE static void wait_for(Pipeline& pipeline, uint32_t turn) {
+    pipeline.wait_full(turn);
+    // Plain cp.async copies arrive by themselves, so their writer never gets to fence them.
+    constexpr bool kPlainCopies = Config::kIs8Bit || Config::kKeyFormat == KvDtype::same;
+    if constexpr (!Config::kUsesTma && kPlainCopies) ptx::fence_async_proxy();
+  }
+
+  template <class Pipeline>
+  DEVICE static void release(Pipeline& pipeline, uint32_t turn) {
+    if (ptx::lane() == 0) pipeline.release(turn);
+  }
+
+  // With wider heads the tensor cores are never short of work, and taking turns only adds waiting.
+  // The 8-bit consumer has no turn in a step that it skips.
+  static constexpr bool kTakesTurns = Config::kDimV <= 128 && !(Config::kSkipsSoftmax && Config::kIs8Bit);
+
+  DEVICE void await_turn() const {
+    if (kTakesTurns) ptx::named_barrier_sync(kFirstTurn + index_, 2 * kWarpgroupThreads);
+  }
+  DEVICE void pass_turn() const {
+    const int next = index_ + 1 == Shared::kConsumers ? 0 : index_ + 1;
+    if (kTakesTurns) ptx::named_barrier_arrive(kFirstTurn + next, 2 * kWarpgroupThreads);
+  }
+
+  const Params& params_;
+  const Problem& problem_;
+  Shared& storage_;
+  int index_;
+  uint32_t q_turn_ = 0, kv_turn_ = 0;
+};
+
+}  // namespace attngen::prefill::hopper

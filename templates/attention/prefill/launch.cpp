@@ -1,0 +1,149 @@
+#include "attention/prefill/launch.h"
+
+#include <limits>
+#include <numeric>
+
+#include "attention/dispatch_key.h"
+#include "attention/prefill/tensor_maps.h"
+#include "generated/keys.h"
+#include "host/driver.h"
+
+namespace attngen::prefill {
+namespace {
+
+int64_t keys_of_all_heads(const Problem& problem) {
+  return int64_t{problem.batch} * problem.kv_heads * problem.kv_capacity;
+}
+
+// How many keys to keep in L2 at once. Each half of an H100's 50 MB holds its own copy, and Q and the output
+// pass through too. Half of what fits is quicker, unless heads are so wide that a section would have too few
+// tiles. A call that fits is taken whole, so that its tiles stay sorted by length.
+int cached_keys(const Problem& problem) {
+  constexpr int kMostBytes = 16 << 20, kWidestUsualKey = 512;
+  const int key_bytes = 2 * two_byte_units(problem, problem.head_dim.qk + problem.head_dim.v);
+  const int most = kMostBytes / key_bytes;
+  return keys_of_all_heads(problem) <= most || key_bytes > kWidestUsualKey ? most : most / 2;
+}
+
+Key key_of(const Problem& problem) {
+  Key key = attention::dispatch_key<Key>(problem);
+  key.sage = attention::has_sage_scales(problem);
+  return key;
+}
+
+// Combining knows nothing of Sage's scales.
+bool may_split(const Problem& problem, const Tiles& tiles) {
+  return tiles.splits_keys && !problem.batch_invariant && !attention::has_sage_scales(problem);
+}
+
+// Clearing the counter takes about a microsecond. A short call whose tiles come sorted by length does
+// without.
+bool is_evenly_dealt(const Problem& problem, const Schedule& schedule, int64_t tickets, int64_t blocks) {
+  constexpr int kMostWaves = 4;
+  const bool lengths_vary = problem.batch > 1 && (problem.cu_seqlens_q || problem.cu_seqlens_k ||
+                                                  problem.kv_lens || problem.q_lens || problem.kv_starts);
+  return tickets <= kMostWaves * blocks && !lengths_vary && !problem.mask.blocks.data &&
+         !problem.key_ranges.data && keys_of_all_heads(problem) <= schedule.cached_keys;
+}
+
+// Heads that divide the tile leave no row empty. But short requests of a ratio such as 7 take far fewer tiles
+// with the whole group in each.
+int packed_heads_for(const Problem& problem, const Kernel& kernel) {
+  const int rows = kernel.tiles.rows, group = problem.heads / problem.kv_heads, even = std::gcd(group, rows);
+  if (even == group || group > rows || problem.batch_invariant || kernel.backend == Backend::blackwell ||
+      key_of(problem).skip_softmax)
+    return even;
+  const auto tiles = [&](int packed) {
+    return int64_t{group / packed} * ceil_div(problem.max_seqlen_q, rows / packed);
+  };
+  return 10 * tiles(group) <= 9 * tiles(even) ? group : even;
+}
+
+// Those of the first and the last tile of the longest possible request.
+StepRange step_range(const Problem& problem, int tile_tokens, int width) {
+  const int q_len = problem.max_seqlen_q;
+  const attention::Sequence longest{0, 0, q_len, q_len, 0, problem.kv_capacity};
+  const auto steps = [&](int token) {
+    return attention::walk_keys<attention::AnyConfig>(problem, longest, token, token + tile_tokens, width)
+        .steps;
+  };
+  const int first = steps(0), last = steps((q_len - 1) / tile_tokens * tile_tokens);
+  return {lesser(first, last), greater(first, last)};
+}
+
+}  // namespace
+
+bool can_split_keys(const Problem& problem, const Target& target) {
+  const Kernel* kernel = find_kernel(key_of(problem), target);
+  return kernel && may_split(problem, kernel->tiles);
+}
+
+Launch::Launch(const Problem& problem, const Target& target, int decoded_tokens)
+    : kernel_(require_kernel(key_of(problem), target)) {
+  const Tiles& tiles = kernel_.tiles;
+  const int group = problem.heads / problem.kv_heads, packed = packed_heads_for(problem, kernel_);
+  schedule_.packed_heads = Divisor::of(packed);
+  schedule_.tile_tokens = Divisor::of(tiles.rows / packed);
+  schedule_.packs_per_kv_head = Divisor::of(group / packed);
+  schedule_.packs = Divisor::of(problem.heads / packed);
+  schedule_.cached_keys = cached_keys(problem);
+  schedule_.decoded_tokens = decoded_tokens;
+
+  // Each ragged sequence but one may add a partial tile.
+  const int64_t tiles_of_all_tokens = ceil_div(problem.q_tokens, schedule_.tile_tokens.value);
+  most_tiles_ =
+      schedule_.packs.value * (problem.cu_seqlens_q ? tiles_of_all_tokens + greater(problem.batch - 1, 0)
+                                                    : tiles_of_all_tokens * problem.batch);
+
+  const int blocks = target.multiprocessors * tiles.blocks_per_sm;
+  if (may_split(problem, tiles))
+    parts_ =
+        best_part_count(most_tiles_, step_range(problem, schedule_.tile_tokens.value, tiles.keys), blocks);
+  if (problem.dtype == Dtype::fp16 && kernel_.backend != Backend::blackwell &&
+      problem.kv_capacity > kSpanSteps * tiles.keys)
+    carried_bytes_ = lesser<int64_t>(most_tiles_ * parts_, blocks) * (tiles.rows / 16) *
+                     carried_floats(tiles.dim_v) * sizeof(float);
+  if (parts_ == 1) return;
+  layout_.tiles = round_up<size_t>((1 + most_tiles_) * sizeof(uint32_t), 16);
+  layout_.results = round_up<size_t>(layout_.tiles + most_tiles_ * sizeof(Tile), 128);
+  layout_.end = layout_.results + most_tiles_ * parts_ * part_result_bytes(tiles.rows, tiles.dim_v);
+}
+
+void Launch::run(const Problem& slice, const Call& call) const {
+  const Tiles& tiles = kernel_.tiles;
+  const int parts = call.workspace_bytes >= workspace_bytes() ? parts_ : 1;
+  const int64_t tickets = most_tiles_ * parts;
+  const int64_t blocks = lesser<int64_t>(tickets, call.target.multiprocessors * tiles.blocks_per_sm);
+  char* const workspace = static_cast<char*>(call.workspace) + carried_bytes_;
+  uint32_t* const counters = reinterpret_cast<uint32_t*>(workspace);
+
+  Schedule schedule = schedule_;
+  if (blocks < tickets && (parts > 1 || !is_evenly_dealt(slice, schedule, tickets, blocks)))
+    schedule.tickets = counters;
+  if (carried_bytes_) schedule.carried = static_cast<float*>(call.workspace);
+  schedule.blocks = Divisor::of(int(blocks));
+  schedule.ticket_count = lesser<int64_t>(tickets, std::numeric_limits<int>::max() / 2);
+  schedule.parts.most = Divisor::of(parts);
+  if (parts > 1) {
+    schedule.parts.counts = counters + 1;
+    schedule.parts.tiles = reinterpret_cast<Tile*>(workspace + layout_.tiles);
+    schedule.parts.results = reinterpret_cast<float*>(workspace + layout_.results);
+  }
+  const auto launch = [&](const auto& params) {
+    driver::zero_words(counters, parts > 1 && slice.cu_seqlens_q ? 1 + most_tiles_ : !!schedule.tickets,
+                       call);
+    driver::launch(kernel_, {unsigned(blocks), tiles.threads, tiles.shared_bytes}, &params, call);
+  };
+  if (kernel_.backend != Backend::portable) {
+    launch(hopper_params(slice, schedule, kernel_));
+  } else {
+    launch(portable::Params{slice, schedule});
+  }
+  if (parts == 1) return;
+  const CombineParams combined{schedule.parts, slice};
+  const unsigned combining = most_tiles_ * tiles.rows * (tiles.dim_v / 8) / kCombineThreads;
+  driver::launch(kernel_, {combining, kCombineThreads, 0, "_combine", /*overlaps_previous=*/true}, &combined,
+                 call);
+}
+
+}  // namespace attngen::prefill

@@ -1,0 +1,135 @@
+// Prefill on mma.sync and cp.async: persistent blocks of four warps. K and V have one buffer each, and each
+// is refilled while the other is in use.
+#pragma once
+
+#include "attention/parts/gather.cuh"
+#include "attention/parts/warp_rows.cuh"
+#include "attention/prefill/inspection.cuh"
+#include "attention/prefill/params.h"
+#include "attention/prefill/row_writer.cuh"
+#include "attention/prefill/tile_queue.cuh"
+
+namespace attngen::prefill::portable {
+
+constexpr int kWarps = 4;
+
+template <class Config>
+struct Buffers {
+  SwizzledTile<Config::kRows, Config::kDimQk> q;
+  SwizzledTile<Config::kKeys, Config::kDimQk> k;
+  SwizzledTile<Config::kKeys, Config::kDimV> v;
+};
+
+template <class Config>
+struct Agenda {
+  Work<Config> work, next;  // in fixed places, since no register is free to say which is which
+  TileQueue<Config> queue;
+};
+
+template <class Config>
+DEVICE void attend(const Params& params, Work<Config>& work, Buffers<Config>& buffers) {
+  const Problem& problem = params.problem;
+  using attention::KvGather;
+  using attention::Side;
+  constexpr int kWarpRows = Config::kRows / kWarps, kWarpKeys = Config::kKeys / kWarps;
+  const Tile& tile = work.tile;
+  const int warp = threadIdx.x / 32;
+  const KvGather<Config, Side::keys, decltype(buffers.k), kWarpKeys> keys(problem, buffers.k,
+                                                                          warp * kWarpKeys);
+  const KvGather<Config, Side::values, decltype(buffers.v), kWarpKeys> values(problem, buffers.v,
+                                                                              warp * kWarpKeys);
+  // Always 0, but it keeps what depends on it from being hoisted out of the loops and spilled.
+  const auto varying_zero = [&] { return tile.keys.steps >> 31; };
+  const auto locate = [&](int step) {
+    const uint32_t thread = threadIdx.x + varying_zero();
+    return attention::locate_key<Config>(problem, tile.sequence, tile.keys.span(step, Config::kKeys),
+                                         thread / 32 * kWarpKeys + thread % 32 % kWarpKeys);
+  };
+  // Afterwards the gathered buffer is whole, and every warp is done with the other one.
+  const auto land = [&](const auto& gather, attention::KeyPlace place) {
+    ptx::commit_copies();
+    ptx::wait_for_copies<0>();
+    gather.finish(place, tile.kv_head);
+    __syncthreads();
+  };
+
+  int step = work.first_step(problem);
+  attention::KeyPlace place = locate(step);
+  place.check<Config>(problem, work.tile, work.bad_page);
+  const attention::QueryGather<Config, decltype(buffers.q), kWarpRows> queries(buffers.q, warp * kWarpRows);
+  queries.start(problem, tile);
+  keys.start(place, tile.kv_head);
+  attention::WarpRows<Config, kWarpRows / 16, Config::kKeys> rows(problem, tile, warp * kWarpRows);
+  attention::Skipper<kWarpRows / 16> skipper(problem.skipping.prefill_factor, tile, warp * kWarpRows);
+  if constexpr (Config::kIs8Bit) {
+    ptx::commit_copies();
+    ptx::wait_for_copies<0>();
+    queries.finish();
+  }
+  NO_UNROLL
+  while (step >= 0) {
+    land(keys, place);
+    values.start(place, tile.kv_head);
+    const int next_step = work.step_after(problem, step);
+    const attention::KeyPlace next = locate(greater(next_step, 0));
+    rows.multiply_keys(buffers.q, buffers.k);
+    land(values, place);
+    place = next;
+    if (next_step >= 0) {
+      place.check<Config>(problem, work.tile, work.bad_page);
+      keys.start(place, tile.kv_head);
+    }
+    rows.score([&] { return tile.keys.span(step, Config::kKeys); },
+               tile.keys.needs_mask(step) || work.has_custom_mask(problem, step));
+    if (!rows.is_negligible(skipper)) {
+      rows.weigh();
+      rows.multiply_values(buffers.v);
+    }
+    if (ends_span<Config>(step, next_step)) {
+      float* const carried = (&params)[varying_zero()].schedule.carried;
+      const bool takes = work.has_ended_a_span(problem, step), leaves = next_step >= 0;
+      if (carried && (takes || leaves))
+        rows.carry(carried_place<Config>(carried, threadIdx.x + varying_zero(), kWarpRows),
+                   carried_floats(Config::kDimV), takes, leaves);
+    }
+    step = next_step;
+  }
+  if (Config::kPaged != Option::off && threadIdx.x == 0)
+    attention::report_page(problem, tile.sequence.index, work.bad_page);
+  if (Config::kSkipsSoftmax && ptx::lane() == 0) skipper.report(problem.skipping);
+  UNROLL
+  for (int band = 0; band < kWarpRows / 16; ++band) {
+    UNROLL
+    for (int half = 0; half < 2; ++half) {
+      RowWriter<Config>(problem, tile, warp * kWarpRows + 16 * band, half, rows.softmax(band), rows.to_log2())
+          .write(rows.output(band), ShuffleTranspose{});
+    }
+  }
+}
+
+template <class Config>
+DEVICE void run(const Params& params) {
+  static_assert(Config::kThreads == 32 * kWarps);
+  static_assert(sizeof(Buffers<Config>) + sizeof(Agenda<Config>) <= Config::kSharedBytes);
+  auto& buffers = ptx::shared_storage<Buffers<Config>>();
+  auto& [work, next, queue] = *reinterpret_cast<Agenda<Config>*>(&buffers + 1);
+  if (threadIdx.x == 0) queue.init(), work.tile.keys.steps = 0;
+  if (threadIdx.x / 32 == 1) inspect_batch<Config>(params.problem);
+  __syncwarp();
+  for (;;) {
+    if (threadIdx.x < 32) {
+      // Always 0, but it keeps the queue's arithmetic from being hoisted out of this loop and spilled.
+      const int varying_zero = work.tile.keys.steps >> 31;
+      queue.take_next((&params.problem)[varying_zero], params.schedule, next);
+    }
+    __syncthreads();
+    if (next.is_end()) return;
+    static_assert(sizeof work <= Config::kThreads * sizeof(uint64_t));
+    if (threadIdx.x < sizeof work / sizeof(uint64_t))
+      reinterpret_cast<uint64_t*>(&work)[threadIdx.x] = reinterpret_cast<uint64_t*>(&next)[threadIdx.x];
+    __syncthreads();
+    attend<Config>(params, work, buffers);
+  }
+}
+
+}  // namespace attngen::prefill::portable

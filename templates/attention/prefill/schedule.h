@@ -1,0 +1,81 @@
+// How a prefill call is cut into tiles, and the order in which persistent blocks take them.
+#pragma once
+
+#include "attention/prefill/parts.h"
+#include "attention/prefill/spans.h"
+
+namespace attngen::prefill {
+
+using attention::Problem;
+using attention::Tile;
+
+struct Schedule {
+  Divisor packed_heads;  // the heads of one tile; it divides the GQA ratio
+  Divisor tile_tokens;   // as many as fit; a few rows may stay empty
+  Divisor packs_per_kv_head;
+  Divisor packs;       // of all heads
+  int cached_keys;     // how many keys, with their values, should stay in L2 at once
+  int decoded_tokens;  // ragged requests of up to this many tokens are left to the decode kernel
+  Divisor blocks;
+  int ticket_count;       // one for each part of each tile; an upper bound if the call is ragged
+  uint32_t* tickets;      // a counter that starts at 0; null if tickets are dealt back and forth
+  bool has_plain_output;  // and nothing else, and Params has its map
+  Parts parts;
+  float* carried;  // null unless the keys are summed in spans
+
+  HOST_DEVICE int tile_rows() const { return tile_tokens.value * packed_heads.value; }
+  HOST_DEVICE int tiles_for(int tokens) const {
+    return tokens > decoded_tokens ? tile_tokens.ceiling(tokens) : 0;
+  }
+};
+
+// The next ticket of the block that has this one, if they are dealt back and forth.
+HOST_DEVICE int dealt_after(int ticket, Divisor blocks) {
+  return ticket + 2 * (blocks.value - blocks.remainder(ticket)) - 1;
+}
+
+// A lane is the tiles of one pack of heads in one sequence.
+struct TilePlace {
+  int lane, tile;
+};
+
+// Lanes are taken a section at a time, so that its K and V stay in L2. Within a section the last tiles go
+// first: under a causal mask they are the longest. The section that is not full comes first, so that the end
+// is even.
+HOST_DEVICE TilePlace place_in_order(int index, int lanes, int tiles, int section) {
+  const int odd_lanes = lanes % section;
+  int first_lane = 0, width = odd_lanes;
+  if (index >= odd_lanes * tiles) {
+    width = section;
+    first_lane = odd_lanes + (index - odd_lanes * tiles) / (section * tiles) * section;
+  }
+  index -= first_lane * tiles;
+  return {first_lane + index % width, tiles - 1 - index / width};
+}
+
+// The tile with this index among those of `sequences` sequences from `first_sequence` on, whose lanes have
+// `tiles` each. Its scales are yet to be read.
+template <class Config>
+HOST_DEVICE Tile tile_in_order(const Problem& problem, const Schedule& schedule, int first_sequence,
+                               int sequences, int tiles, int index, int keys_per_step) {
+  const int kv_heads = clamp(schedule.cached_keys / attention::rough_key_count(problem, first_sequence), 1,
+                             sequences * problem.kv_heads);
+  const TilePlace place = place_in_order(index, sequences * schedule.packs.value, tiles,
+                                         kv_heads * schedule.packs_per_kv_head.value);
+  const int pack = schedule.packs.remainder(place.lane), token = place.tile * schedule.tile_tokens.value;
+
+  Tile tile{};
+  const int sequence = first_sequence + schedule.packs.quotient(place.lane);
+  if (!attention::find_usual_sequence(problem, sequence, tile.sequence))
+    tile.sequence = attention::sequence_at(problem, sequence);
+  tile.kv_head = schedule.packs_per_kv_head.quotient(pack);
+  tile.first_head = pack * schedule.packed_heads.value;
+  tile.first_row = token * schedule.packed_heads.value;
+  tile.packed_heads = schedule.packed_heads;
+  tile.keys = attention::walk_keys<Config>(problem, tile.sequence, token, token + schedule.tile_tokens.value,
+                                           keys_per_step);
+  tile.sequence.q_rows = lesser(tile.sequence.q_rows, token + schedule.tile_tokens.value);
+  return tile;
+}
+
+}  // namespace attngen::prefill

@@ -1,0 +1,76 @@
+// Rotates Q and K, quantises K and V, and writes the cache. Warps never wait for one another.
+#pragma once
+
+#include "cache/append_kv/group.cuh"
+#include "cache/append_kv/rotation.cuh"
+#include "cache/append_kv/tokens.cuh"
+
+namespace attngen::append_kv {
+
+// Fills with NaN those of a token's queries that are in these groups.
+DEVICE void spoil_queries(const Problem& problem, const Token& token, int first_group, int end_group) {
+  constexpr uint32_t kNans = 0x7fff7fff;  // in either dtype
+  const Transfer& queries = problem.transfers[kQueries];
+  const int heads_per_group = queries.heads_per_pass * (kPasses / problem.spans);
+  NO_UNROLL
+  for (int head = first_group * heads_per_group; head < lesser(end_group * heads_per_group, queries.heads);
+       ++head) {
+    Chunk* chunks = reinterpret_cast<Chunk*>(queries.destination.at(token.outer, token.inner, head));
+    NO_UNROLL
+    for (int chunk = ptx::lane(); chunk < queries.chunks.value; chunk += kWarpLanes)
+      chunks[chunk] = {{kNans, kNans, kNans, kNans}};
+  }
+}
+
+template <Dtype kDtype, int kSpans>
+DEVICE void transfer_groups(const Problem& problem) {
+  const int warp = blockIdx.x * kWarps + threadIdx.x / kWarpLanes;
+  const int row = problem.warps_per_token.quotient(warp);
+  if (row >= problem.rows) return;
+  const int outer = problem.tokens.quotient(row), inner = problem.tokens.remainder(row);
+  const int first_group = problem.warps_per_token.remainder(warp) * problem.groups_per_warp;
+  const int end_group = lesser(first_group + problem.groups_per_warp, problem.groups);
+
+  Group<kDtype, kSpans> spans[kSpans];
+  const auto load = [&](int index) {
+    UNROLL
+    for (int span = 0; span < kSpans; ++span) spans[span].load(problem, outer, inner, index, span);
+  };
+
+  // The first loads are in flight while the token's sequence, slot and angles are looked up.
+  load(first_group);
+  const Token token = find_token(problem, outer, inner);
+  if (!token.is_real) return;
+  const Slot slot = find_slot(problem, token);
+  if (token.is_bad || slot.is_bad()) return spoil_queries(problem, token, first_group, end_group);
+  // Q and K come first, and have one head size. Registers hold the angles of only one span.
+  Rotation<kDtype> kept;
+  if (kSpans == 1 && spans[0].transfer().rotates) kept.load(problem.rope, token, spans[0].chunk_index());
+
+  NO_UNROLL
+  for (int index = first_group;;) {
+    const Transfer& transfer = spans[0].transfer();
+    const Slot destination = transfer.is_cached ? slot : Slot{outer, inner};
+    if (!destination.exists()) return;
+    if (transfer.rotates && !problem.rope.interleaved) Exchange<kSpans>::share(spans);
+    UNROLL
+    for (int span = 0; span < kSpans; ++span) {
+      if (transfer.rotates) {
+        Rotation<kDtype> rotation = kept;
+        if (kSpans > 1) rotation.load(problem.rope, token, spans[span].chunk_index());
+        rotation.apply(problem.rope, spans[span].chunks, span);
+      }
+      spans[span].store(destination, token.sequence);
+    }
+    if (++index == end_group) return;
+    load(index);
+  }
+}
+
+template <Dtype kDtype>
+DEVICE void run(const Problem& problem) {
+  if (problem.spans == 1) return transfer_groups<kDtype, 1>(problem);
+  transfer_groups<kDtype, kWideSpans>(problem);
+}
+
+}  // namespace attngen::append_kv

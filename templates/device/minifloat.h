@@ -1,0 +1,50 @@
+// The 8- and 4-bit float formats, in plain arithmetic: SM80 has no instruction for them.
+#pragma once
+
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+
+#include "device/arithmetic.h"
+
+namespace attngen {
+
+template <class To, class From>
+HOST_DEVICE To bit_cast(From from) {
+  To to;
+  memcpy(&to, &from, sizeof to);
+  return to;
+}
+
+template <int kExponentBits, int kMantissaBits, int kLargestValue>
+struct Minifloat {
+  static constexpr float kLargest = kLargestValue;
+  static constexpr int kSignShift = kExponentBits + kMantissaBits;
+  static constexpr int kDroppedBits = 23 - kMantissaBits;
+  // The float32 exponent field of the smallest normal number.
+  static constexpr uint32_t kLowestExponent = 129 - (1 << (kExponentBits - 1));
+
+  // Rounds to nearest even, and saturates. NaN becomes the largest code, which in e4m3 is NaN.
+  HOST_DEVICE static uint32_t encode(float x) {
+    const float magnitude = fminf(fabsf(x), kLargest);
+    const uint32_t exponent = greater(bit_cast<uint32_t>(magnitude) >> 23, kLowestExponent);
+    // The last place of `shifter` is the format's last place at this exponent, so adding it rounds.
+    const uint32_t shifter = (exponent + kDroppedBits) << 23;
+    const uint32_t units = bit_cast<uint32_t>(magnitude + bit_cast<float>(shifter)) - shifter;
+    const uint32_t code = units + ((exponent - kLowestExponent) << kMantissaBits);
+    return (x != x ? (1u << kSignShift) - 1 : code) | bit_cast<uint32_t>(x) >> 31 << kSignShift;
+  }
+
+  // For finite codes.
+  HOST_DEVICE static float decode(uint32_t code) {
+    const uint32_t sign = code >> kSignShift << 31, rest = code & ((1u << kSignShift) - 1);
+    return bit_cast<float>(sign | rest << kDroppedBits) * bit_cast<float>((126 + kLowestExponent) << 23);
+  }
+};
+
+using E4m3 = Minifloat<4, 3, 448>;
+using E2m1 = Minifloat<2, 1, 6>;
+
+constexpr int kFp4BlockChannels = 16;  // NVFP4 channels that share one e4m3 scale
+
+}  // namespace attngen

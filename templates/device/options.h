@@ -1,0 +1,28 @@
+// The values of the spec's axes, spelled as in a spec, and how a kernel's configuration holds them.
+#pragma once
+
+#include "device/macros.h"
+
+namespace attngen {
+
+// The 8-bit types are attention's alone. With int8, V is FP8.
+enum class Dtype { fp16, bf16, fp8, int8 };
+enum class KvDtype { same, fp8, int8, nvfp4, packed };  // packed: the 656-byte rows of a latent cache
+enum class Layout { packed_qkv, contiguous_q_kv, q_paged_kv, separate_q_k_v };
+enum class Mask { full, causal, window };
+enum class IndexFormat { fp8, fp4 };
+
+struct HeadDim {
+  int qk, v;
+};
+
+HOST_DEVICE constexpr bool is_8_bit(Dtype dtype) { return dtype == Dtype::fp8 || dtype == Dtype::int8; }
+
+// A yes-or-no axis as one kernel sees it.
+enum class Option { off, on, runtime };
+
+HOST_DEVICE constexpr bool enabled(Option option, bool asked) {
+  return option == Option::on || (option == Option::runtime && asked);
+}
+
+}  // namespace attngen

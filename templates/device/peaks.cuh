@@ -1,0 +1,46 @@
+// The largest of a lane's scores in one row. Floats of one sign are ordered as their bits are, and SM90
+// compares three integers at once.
+#pragma once
+
+#include "device/fragment.h"
+#include "device/ptx/warp.cuh"
+
+namespace attngen::attention {
+
+template <int kSize, class OfThree>
+DEVICE float choose_by_bits(const float (&scores)[kSize], int half, OfThree of_three) {
+  const auto bits = [&](int slot) { return __float_as_int(scores[fragment::element(half, slot)]); };
+  int chosen[] = {bits(0), bits(1)};
+  UNROLL
+  for (int slot = 2; slot < kSize / 2; slot += 2) {
+    int& chain = chosen[slot / 2 % 2];
+    chain = of_three(chain, bits(slot), bits(slot + 1));
+    asm("" : "+r"(chain));  // keeps the two chains apart
+  }
+  return __int_as_float(of_three(chosen[0], chosen[1], chosen[1]));
+}
+
+// If no score is positive, this is just one of them.
+template <int kSize>
+DEVICE float largest_if_positive(const float (&scores)[kSize], int half) {
+  return choose_by_bits(scores, half, [](int a, int b, int c) { return __vimax3_s32(a, b, c); });
+}
+
+template <int kSize>
+DEVICE float largest_if_all_negative(const float (&scores)[kSize], int half) {
+  return choose_by_bits(scores, half, [](int a, int b, int c) { return int(__vimin3_u32(a, b, c)); });
+}
+
+// Each row's maximum, over the whole quad.
+template <int kSize>
+DEVICE void find_peaks(float (&peaks)[2], const float (&scores)[kSize]) {
+  UNROLL
+  for (int half = 0; half < 2; ++half) peaks[half] = ptx::quad_max(largest_if_positive(scores, half));
+  if (!__any_sync(ptx::kAllLanes, fminf(peaks[0], peaks[1]) < 0)) return;
+  UNROLL
+  for (int half = 0; half < 2; ++half) {
+    peaks[half] = fmaxf(peaks[half], ptx::quad_max(largest_if_all_negative(scores, half)));
+  }
+}
+
+}  // namespace attngen::attention

@@ -1,0 +1,59 @@
+// Turns quantised channels into 16-bit floats, exactly. Per-head scales are left to the softmax and the
+// output.
+#pragma once
+
+#include "device/ptx/numbers.cuh"
+
+namespace attngen::attention {
+
+template <Dtype kDtype>
+class Widen {
+ public:
+  // Eight 8-bit channels.
+  template <KvDtype kFormat>
+  DEVICE static uint4 bytes(uint32_t low, uint32_t high) {
+    const auto pair = [](uint32_t word, uint32_t selector) {
+      const uint32_t extended = ptx::permute_bytes(word, 0, selector);
+      return kFormat == KvDtype::fp8 ? from_e4m3(extended) : from_int8(extended);
+    };
+    return {pair(low, 0x9180), pair(low, 0xb3a2), pair(high, 0x9180), pair(high, 0xb3a2)};
+  }
+
+  // Eight e2m1 channels, times their e4m3 block scale.
+  DEVICE static uint4 nibbles(uint32_t word, uint32_t block_scale) {
+    const uint32_t scale = from_e4m3(ptx::permute_bytes(block_scale, 0, 0x8080));
+    const auto pair = [&](uint32_t selector) {
+      return ptx::multiply_pairs<kDtype>(from_e2m1(ptx::permute_bytes(word, word >> 4, selector)), scale);
+    };
+    return {pair(0x0400), pair(0x0501), pair(0x0602), pair(0x0703)};
+  }
+
+ private:
+  static constexpr int kMantissaBits = kDtype == Dtype::fp16 ? 10 : 7,
+                       kBias = kDtype == Dtype::fp16 ? 15 : 127;
+
+  DEVICE static constexpr uint32_t both(uint32_t half) { return half * 0x10001; }
+  DEVICE static constexpr uint32_t power_of_two(int exponent) {
+    return both((kBias + exponent) << kMantissaBits);
+  }
+
+  // A small float's bits, moved to the same places of a wider one, differ from its value by a power of two.
+  DEVICE static uint32_t from_e4m3(uint32_t sign_extended) {
+    constexpr int kShift = kMantissaBits - 3;
+    return ptx::multiply_pairs<kDtype>(sign_extended << kShift & both(0x8000 | 0x7f << kShift),
+                                       power_of_two(kBias - 7));
+  }
+  DEVICE static uint32_t from_e2m1(uint32_t low_nibbles) {
+    constexpr int kShift = kMantissaBits - 1;
+    const uint32_t moved = (low_nibbles & both(7)) << kShift | (low_nibbles << 12 & both(0x8000));
+    return ptx::multiply_pairs<kDtype>(moved, power_of_two(kBias - 1));
+  }
+
+  // With m the power of two whose last place is 1: (m + low seven bits) - (m + 128 * sign).
+  DEVICE static uint32_t from_int8(uint32_t bytes) {
+    constexpr uint32_t kM = power_of_two(kMantissaBits), kMinusOne = power_of_two(0) | both(0x8000);
+    return ptx::fma_pairs<kDtype>((bytes & both(0x80)) | kM, kMinusOne, (bytes & both(0x7f)) | kM);
+  }
+};
+
+}  // namespace attngen::attention

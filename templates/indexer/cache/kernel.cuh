@@ -1,0 +1,144 @@
+// Quantises rows for the indexer, into a tensor or a cache, and copies them out of a cache.
+#pragma once
+
+#include "device/channels.cuh"
+#include "device/ragged_search.cuh"
+#include "indexer/cache/problem.h"
+
+namespace attngen::index_cache {
+
+constexpr float kLeastMaximum = 1e-4f;  // keeps the scale of a row of zeros positive
+
+// A lane's eight channels, and the whole row's scale.
+struct Codes {
+  uint64_t values;
+  uint32_t scale;
+};
+
+// Zeros times a scale that is NaN, in either format.
+DEVICE Codes nan_codes() { return {0, ~0u}; }
+
+// Where one row is. Null: nowhere.
+struct Place {
+  char *values = nullptr, *scale = nullptr;
+
+  DEVICE static Place in(const indexer::Quantized& rows, int outer, int token, int head = 0) {
+    return {rows.values.at(outer, token, head), rows.scales.at(outer, token, head)};
+  }
+
+  DEVICE Codes load(IndexFormat format, int lane) const {
+    if (!values) return {};
+    return {format == IndexFormat::fp4 ? reinterpret_cast<uint32_t*>(values)[lane]
+                                       : reinterpret_cast<uint64_t*>(values)[lane],
+            *reinterpret_cast<uint32_t*>(scale)};
+  }
+
+  DEVICE void store(IndexFormat format, int lane, Codes codes) const {
+    if (!values) return;
+    if (format == IndexFormat::fp4) {
+      reinterpret_cast<uint32_t*>(values)[lane] = uint32_t(codes.values);
+    } else {
+      reinterpret_cast<uint64_t*>(values)[lane] = codes.values;
+    }
+    if (lane == 0) *reinterpret_cast<uint32_t*>(scale) = codes.scale;
+  }
+};
+
+DEVICE Codes to_fp8(Channels x) {
+  const float scale = x.largest_magnitude(kRowLanes, kLeastMaximum) / E4m3::kLargest;
+  UNROLL
+  for (float& value : x.values) value /= scale;
+  return {x.to_fp8(), bit_cast<uint32_t>(scale)};
+}
+
+// As DeepGEMM rounds: ties go towards zero, and zero has no sign.
+DEVICE uint32_t e2m1_code(float x) {
+  constexpr float kMidpoints[] = {0.25f, 0.75f, 1.25f, 1.75f, 2.5f, 3.5f, 5.f};
+  uint32_t code = 0;
+  UNROLL
+  for (const float midpoint : kMidpoints) code += fabsf(x) > midpoint;
+  return x < -kMidpoints[0] ? code | 8 : code;
+}
+
+DEVICE Codes to_fp4(const Channels& x, int lane, bool has_channels) {
+  constexpr int kGroupLanes = indexer::kGroupChannels / Channels::kCount;
+  const uint32_t least_scale =
+      bit_cast<uint32_t>(x.largest_magnitude(kGroupLanes, kLeastMaximum) / E2m1::kLargest);
+  const uint32_t exponent = lesser((least_scale + 0x7fffff) >> 23, 254u);  // rounds up to a power of two
+  const float reciprocal = bit_cast<float>((254 - exponent) << 23);
+  Codes codes{0, has_channels ? exponent << lane / kGroupLanes * 8 : 0};
+  UNROLL
+  for (int i = 0; i < Channels::kCount; ++i) codes.values |= e2m1_code(x.values[i] * reciprocal) << 4 * i;
+  UNROLL
+  for (int distance = kGroupLanes; distance < kRowLanes; distance *= 2)
+    codes.scale |= __shfl_xor_sync(ptx::kAllLanes, codes.scale, distance);
+  return codes;
+}
+
+DEVICE Channels load(const Problem& problem, const char* row, int lane) {
+  if (problem.is_float32) return reinterpret_cast<const Channels*>(row)[lane];
+  const Chunk chunk = reinterpret_cast<const Chunk*>(row)[lane];
+  return problem.dtype == Dtype::fp16 ? Channels::from<Dtype::fp16>(chunk)
+                                      : Channels::from<Dtype::bf16>(chunk);
+}
+
+// A bad sequence may hold no row, so the grid's threads share all sequences between them.
+DEVICE void check_offsets(const Problem& problem) {
+  const Demand demand = problem.task == Task::gather ? Demand::cu_seqlens_k : Demand::cu_seqlens_q;
+  NO_UNROLL
+  for (int64_t sequence = int64_t{blockIdx.x} * kThreads + threadIdx.x; sequence < problem.batch;
+       sequence += int64_t{gridDim.x} * kThreads) {
+    const RaggedRows rows = problem.rows_of(int(sequence));
+    if (rows.is_bad) problem.alarm.raise(demand, int(sequence), rows.bad_offset);
+  }
+}
+
+// The whole warp calls this, and searches for each of its rows in turn. There is at least one sequence.
+DEVICE int sequence_of(const Problem& problem, int own_row) {
+  const auto surely_holds = [&](int sequence, int row) {
+    const RaggedRows rows = problem.rows_of(sequence);
+    return !rows.is_bad && rows.first <= row && row - rows.first < rows.count;
+  };
+  int own = 0, found = 0;
+  NO_UNROLL
+  for (int first_lane = 0; first_lane < kWarpLanes; first_lane += kRowLanes) {
+    const int row = ptx::broadcast(own_row, first_lane);
+    if (first_lane == 0 || !surely_holds(found, row)) {
+      found = likely_owner(problem.cu_seqlens, problem.batch, row);
+      if (!surely_holds(found, row))
+        found = owner_by_scan(problem.cu_seqlens, problem.batch, problem.rows, row);
+    }
+    if (ptx::lane() >= first_lane) own = found;
+  }
+  return own;
+}
+
+// Finding and checking slots takes registers, which would slow a plain quantize.
+template <bool kHasCache>
+DEVICE void run(const Problem& problem) {
+  const bool gathers = kHasCache && problem.task == Task::gather;
+  const int64_t index = int64_t{blockIdx.x} * (kThreads / kRowLanes) + threadIdx.x / kRowLanes;
+  const int lane = threadIdx.x % kRowLanes;
+  const bool has_channels = index < problem.rows && lane * Channels::kCount < problem.dim;
+  const int row = has_channels ? int(index) : 0, head = problem.heads.remainder(row);
+  const int outer = problem.tokens.quotient(problem.heads.quotient(row));
+  const int token = problem.tokens.remainder(problem.heads.quotient(row));
+
+  const bool reads_x = has_channels && !gathers;
+  const Channels x = reads_x ? load(problem, problem.x.at(outer, token, head), lane) : Channels{};
+  Slot slot;
+  if (kHasCache && problem.batch > 0) {
+    const int sequence = problem.cu_seqlens ? sequence_of(problem, row) : outer;
+    if (has_channels) slot = problem.slot_of(row, sequence);
+  }
+  const Place cached = slot.exists() ? Place::in(problem.cache, slot.page, slot.offset) : Place{};
+  const Place packed = has_channels ? Place::in(problem.packed, outer, token, head) : Place{};
+
+  const Codes codes = gathers ? (slot.is_bad() ? nan_codes() : cached.load(problem.format, lane))
+                      : problem.format == IndexFormat::fp4 ? to_fp4(x, lane, has_channels)
+                                                           : to_fp8(x);
+  (kHasCache && !gathers ? Place{cached} : Place{packed}).store(problem.format, lane, codes);
+  if (kHasCache && problem.cu_seqlens) check_offsets(problem);
+}
+
+}  // namespace attngen::index_cache

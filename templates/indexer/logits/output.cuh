@@ -1,0 +1,96 @@
+// From products to logits in memory. Logits and the -inf around them never share an address, so different
+// warps write them, in no order.
+#pragma once
+
+#include "device/ptx/numbers.cuh"
+#include "device/ptx/warp.cuh"
+#include "indexer/logits/problem.h"
+
+namespace attngen::indexer {
+
+// Unlike fmaxf, this ReLU keeps a NaN.
+DEVICE float add_head(float sum, float weight, float product) {
+  asm("max.NaN.f32 %0, %0, 0f00000000;" : "+f"(product));
+  return fmaf(weight, product, sum);
+}
+
+using Bf16Bits = uint16_t;
+
+struct OutputRow {
+  char* key_zero;  // where key 0 would go
+  Range keys;
+
+  DEVICE static OutputRow of(const Problem& problem, int row) {
+    const Range keys = problem.keys_of(row);
+    const int64_t skipped = problem.compresses ? keys.start : 0;
+    return {problem.out + row * problem.out_stride - skipped * problem.out_bytes, keys};
+  }
+
+  template <class Logit>
+  DEVICE void store(int key, float logit) const {
+    Logit* address = reinterpret_cast<Logit*>(key_zero) + key;
+    __builtin_assume(__isGlobal(address));
+    const Logit stored = sizeof(Logit) == 4 ? Logit(logit) : Logit(ptx::pack<Dtype::bf16>(logit, 0));
+    if (keys.start <= key && key < keys.end) *address = stored;
+  }
+};
+
+// The whole warp writes -inf to some columns of a row.
+DEVICE void fill(const Problem& problem, char* row, Range columns) {
+  if (columns.empty()) return;
+  const uint32_t word = problem.out_bytes == 4 ? 0xff800000 : 0xff80ff80;
+  char* const start = row + int64_t{columns.start} * problem.out_bytes;
+  const int bytes = (columns.end - columns.start) * problem.out_bytes;
+  const int head = lesser(int(-uintptr_t(start) % 16), bytes), tail = head + (bytes - head) / 16 * 16;
+  NO_UNROLL
+  for (int at = head + 16 * ptx::lane(); at < tail; at += 16 * 32)
+    *reinterpret_cast<uint4*>(start + at) = {word, word, word, word};
+  const bool fills_head = ptx::lane() < 16;
+  const int at = (fills_head ? 0 : tail) + 2 * (ptx::lane() % 16);
+  if (at < (fills_head ? head : bytes)) *reinterpret_cast<uint16_t*>(start + at) = word >> at % 4 * 8;
+}
+
+// Warp `warp` of the grid's `warps` does its share of all rows.
+DEVICE void clean(const Problem& problem, int warp, int warps) {
+  constexpr int kSpanColumns = 4096;
+  if (!problem.cleans) return;
+  const int spans = ceil_div(problem.columns, kSpanColumns), rows = problem.queries.rows;
+  int row = warp % rows, span = warp / rows;
+  while (span < spans) {
+    const Range keys = problem.keys_of(row);
+    const int skipped = problem.compresses ? keys.start : 0;
+    const int first = span * kSpanColumns, end = lesser(first + kSpanColumns, problem.columns);
+    char* const out = problem.out + row * problem.out_stride;
+    fill(problem, out, {first, lesser(keys.start - skipped, end)});
+    fill(problem, out, {greater(keys.end - skipped, first), end});
+    row += warps;
+    span += row / rows;
+    row %= rows;
+  }
+}
+
+// What an Audit needs of a warp. `await_logits` returns once the block has written all of its own.
+template <class Wait>
+struct AuditingWarp {
+  static constexpr int kLanes = 32;
+
+  const Problem& problem;
+  Wait await_logits;
+
+  DEVICE static int lane() { return ptx::lane(); }
+  DEVICE static bool any(bool holds) { return __any_sync(ptx::kAllLanes, holds); }
+  DEVICE static int largest(int value) { return __reduce_max_sync(ptx::kAllLanes, value); }
+
+  DEVICE void spoil(int row, Range keys) const {
+    await_logits();
+    const OutputRow out = OutputRow::of(problem, row);
+    NO_UNROLL
+    for (int key = keys.start + lane(); key < keys.end; key += kLanes)
+      problem.out_bytes == 4 ? out.store<float>(key, NAN) : out.store<Bf16Bits>(key, NAN);
+  }
+};
+
+template <class Wait>
+AuditingWarp(const Problem&, Wait) -> AuditingWarp<Wait>;
+
+}  // namespace attngen::indexer

@@ -1,9 +1,0 @@
-import pytest
-import torch
-
-
-@pytest.fixture
-def device():
-    """tests/gpu/test_beams.py runs the tests that take this on a GPU."""
-    torch.manual_seed(0)
-    return torch.device("cpu")

@@ -1,0 +1,147 @@
+// The attention kernels' index arithmetic, for tests on the host.
+#include <algorithm>
+
+#include "attention/decode/schedule.h"
+#include "attention/parts/custom_mask.h"
+#include "attention/prefill/hopper/key_map.h"
+#include "attention/prefill/schedule.h"
+#include "device/minifloat.h"
+#include "device/swizzled_tile.h"
+
+using namespace attngen;
+using namespace attngen::attention;
+
+namespace {
+
+Problem causal_problem(int batch, int kv_heads, const int32_t* kv_lens) {
+  Problem problem{};
+  problem.batch = batch;
+  problem.kv_heads = kv_heads;
+  problem.kv_lens = kv_lens;
+  problem.kv_capacity = problem.kv_room = problem.window_left = kUnbounded;
+  return problem;
+}
+
+Problem decode_problem(const int32_t* kv_len) {
+  Problem problem = causal_problem(1, 1, kv_len);
+  problem.q_tokens = 1;
+  return problem;
+}
+
+decode::Schedule decode_schedule() {
+  decode::Schedule schedule{};
+  schedule.group = schedule.warps = Divisor::of(4);
+  schedule.tile_rows = Divisor::of(16);
+  schedule.decoded_tokens = 1;
+  schedule.team = schedule.lanes_per_request = Divisor::of(1);
+  return schedule;
+}
+
+void write(const decode::Segment& segment, int* out) {
+  std::copy_n(std::begin({segment.first_round, segment.end_round, segment.parts}), 3, out);
+}
+
+}  // namespace
+
+extern "C" {
+
+int quotient(int n, int divisor) { return Divisor::of(divisor).quotient(n); }
+
+uint32_t encode(int bits, float x) { return bits == 8 ? E4m3::encode(x) : E2m1::encode(x); }
+
+float decode_minifloat(int bits, uint32_t code) {
+  return bits == 8 ? E4m3::decode(code) : E2m1::decode(code);
+}
+
+uint64_t slots_below(int columns, int lane, int limit) {
+  return columns == 128 ? fragment::slots_below<128>(lane, limit) : fragment::slots_below<176>(lane, limit);
+}
+
+uint32_t slots_of_bits(int lane, const uint32_t* words, int count, int first_key) {
+  return slots_of_words<128>(lane, words, count, first_key);
+}
+
+uint32_t swizzled(int row, int chunk, int rows, int chunks) {
+  using Buffer = SwizzledTile<80, 256>;
+  return Buffer::step(Buffer::offset(row, chunk), rows, chunks);
+}
+
+// The byte that TMA reads for a row of a box, counted from the tensor's base; -1 if it writes zeros.
+int64_t tma_offset(uint64_t unit, int token_step, int head_step, int token, int count, int head, int row) {
+  using namespace prefill::hopper;
+  const KeyMap::Box box = KeyMap{{}, token_step, head_step}.box(token, count, head);
+  if (box.row + row < 0 || box.row + row >= kRowExtent) return -1;
+  const uint64_t token_stride = token_step * unit;
+  return (box.row + row) * token_stride + box.inner * unit + box.rewind * rewind_stride(token_stride);
+}
+
+// Writes (first key, end, needs a mask) for each step of each part, and returns their number.
+int walk(int q_len, int kv_len, int left, int right, int kept, int chunk, bool tree, int begin, int end,
+         int width, int* out, int most_parts) {
+  Problem problem{};
+  problem.window_left = left;
+  problem.window_right = right;
+  problem.ring.kept = kept;
+  problem.chunk = chunk ? Divisor::of(chunk) : Divisor{};
+  problem.tree_mask.data = tree ? reinterpret_cast<char*>(out) : nullptr;
+  problem.tree_words = 100;
+  const KeyWalk whole = walk_keys<AnyConfig>(problem, {0, 0, q_len, q_len, 0, kv_len}, begin, end, width);
+  int steps = 0;
+  for (int part = 0, parts = prefill::parts_of(whole, most_parts); part < parts; ++part) {
+    const KeyWalk keys = prefill::part_of(whole, part, parts, width);
+    for (int step = 0; step < keys.steps; ++step, ++steps) {
+      const KeySpan span = keys.span(step, width);
+      out = std::copy_n(std::begin({span.first, span.end, int(keys.needs_mask(step))}), 3, out);
+    }
+  }
+  return steps;
+}
+
+int best_part_count(int tiles, int shortest, int longest, int blocks) {
+  return prefill::best_part_count(tiles, {shortest, longest}, blocks);
+}
+
+int dealt_after(int ticket, int blocks) { return prefill::dealt_after(ticket, Divisor::of(blocks)); }
+
+int decode_quota(int64_t total, int teams, int lane_cost) {
+  return decode::quota_of(total, Divisor::of(teams), lane_cost);
+}
+
+// Writes (sequence, KV head, head, token) for each row of each tile, and returns the number of tiles.
+int prefill_rows(int batch, int tokens, int kv_heads, int packs, int packed, int tile_tokens, int cached_keys,
+                 const int32_t* kv_lens, int* out) {
+  Problem problem = causal_problem(batch, kv_heads, kv_lens);
+  problem.q_tokens = tokens;
+  const prefill::Schedule schedule{Divisor::of(packed), Divisor::of(tile_tokens),
+                                   Divisor::of(packs),  Divisor::of(packs * kv_heads),
+                                   cached_keys,         0};
+  const int tiles = batch * schedule.packs.value * schedule.tiles_for(tokens);
+  for (int index = 0; index < tiles; ++index) {
+    const Tile tile =
+        prefill::tile_in_order<AnyConfig>(problem, schedule, 0, batch, schedule.tiles_for(tokens), index, 64);
+    for (int row = 0; row < packed * tile_tokens; ++row) {
+      const Query query = tile.query(row);
+      out = std::copy_n(std::begin({tile.sequence.index, tile.kv_head, query.head, query.token}), 4, out);
+    }
+  }
+  return tiles;
+}
+
+// Writes (first round, end round, parts) of the segment that a block takes of one request's only lane.
+void balanced_segment(int32_t kv_len, int offset, int quota, int* out) {
+  const Problem problem = decode_problem(&kv_len);
+  const decode::Schedule schedule = decode_schedule();
+  const decode::Request request = decode::request_at<AnyConfig>(problem, schedule, 0);
+  write(decode::balanced_segment<AnyConfig>(problem, schedule, request, 0, 0, offset, quota), out);
+}
+
+// Likewise, for a lane with blocks of its own.
+void own_segment(int32_t kv_len, int block, int blocks, bool is_invariant, bool is_clustered, int* out) {
+  Problem problem = decode_problem(&kv_len);
+  problem.batch_invariant = is_invariant;
+  decode::Schedule schedule = decode_schedule();
+  schedule.blocks_per_lane = Divisor::of(blocks);
+  schedule.is_clustered = is_clustered;
+  write(decode::own_segment<AnyConfig>(problem, schedule, sequence_at(problem, 0), block, 0), out);
+}
+}

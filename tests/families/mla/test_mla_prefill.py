@@ -1,0 +1,135 @@
+"""Chunked prefill, whose rounds are the same on the CPU as on a GPU."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from tests.support.latent_batches import FP8, Batch, Prompts, ints
+
+import attngen
+from attngen import mla
+from attngen.reference import mla as reference
+
+SMALL = {"latent_dim": 32, "rope_dim": 16, "page_size": 4}
+NO_CACHE = dict.fromkeys(("cache", "page_table", "kv_lens", "max_prefix_tokens"))
+
+
+@pytest.fixture
+def prompts():
+    torch.manual_seed(0)
+    return Prompts(Batch((9, 0, 14), **SMALL), (3, 5, 2), own_dim=16)
+
+
+@given(st.lists(st.tuples(st.integers(0, 12), st.integers(0, 4)), min_size=1, max_size=4), st.integers(1, 30))
+@settings(max_examples=30)
+def test_any_budget_gives_the_unchunked_result(sequences, budget):
+    prefixes, lengths = zip(*sequences, strict=True)
+    prompts = Prompts(Batch(prefixes, dtype=torch.float32, **SMALL), lengths, own_dim=8)
+    chunked, whole = (
+        prompts.run(f, budget=budget, return_softmax="stats") for f in (mla.prefill, reference.prefill)
+    )
+    torch.testing.assert_close(chunked, whole)
+
+
+@pytest.mark.parametrize("ragged", [False, True])
+@pytest.mark.parametrize("cache_dtype", [None, FP8, torch.uint8])
+def test_every_cache_format_matches_the_oracle(cache_dtype, ragged):
+    torch.manual_seed(0)
+    prompts = Prompts(
+        Batch((20, 0, 7), cache_dtype=cache_dtype), (4, 4, 4), heads=2, own_dim=16, ragged=ragged
+    )
+    for prefill in (mla.prefill, reference.prefill):
+        prompts.check(*prompts.run(prefill, budget=8, return_softmax="lse"))
+
+
+def test_the_error_does_not_grow_with_the_rounds():
+    torch.manual_seed(0)
+    prompts = Prompts(Batch((120,), latent_dim=32, rope_dim=0), (8,), own_dim=16)
+    prompts.check(prompts.run(budget=1))
+
+
+def test_without_a_cache_only_the_new_tokens_count():
+    prompts = Prompts(Batch((0, 0), **SMALL), (6, 3), own_dim=16)
+    prompts.check(*prompts.run(**NO_CACHE, return_softmax="lse"))
+
+
+@pytest.mark.parametrize(("bound", "rounds"), [(23, 3), (31, 4), (None, 5), (10**9, 5)])
+def test_the_batch_shares_one_budget(prompts, bound, rounds):
+    projected = []
+
+    def project(latent):
+        projected.append(len(latent))
+        return F.linear(latent, prompts.weight)
+
+    out = torch.empty(10, 4, 16, dtype=torch.bfloat16)
+    assert prompts.run(up_projection=project, budget=10, max_prefix_tokens=bound, out=out) is out
+    assert projected == [sum(prompts.lengths)] + [10] * rounds
+    prompts.check(out)
+
+
+def test_a_bound_that_is_too_small_does_no_harm_if_the_last_round_reaches_the_end(prompts):
+    prompts.check(prompts.run(budget=4, max_prefix_tokens=21))
+
+
+def test_a_gapped_projection_gives_the_same_bits(prompts):
+    own, v = prompts.weight.view(4, 32, 32).chunk(2, 1)
+    gapped = torch.cat([own, torch.full_like(own, torch.nan), v], 1).flatten(0, 1)
+    assert torch.equal(prompts.run(budget=6, up_projection=gapped, gapped=True), prompts.run(budget=6))
+
+
+def test_fp8_input_gives_bfloat16(prompts):
+    chunked, whole = (prompts.run(f, budget=6, **prompts.in_fp8()) for f in (mla.prefill, reference.prefill))
+    assert chunked.dtype == whole.dtype == torch.bfloat16
+    torch.testing.assert_close(chunked, whole, atol=2e-2, rtol=0)
+    exact = prompts.expected(torch.float64)[0]
+    assert 0.01 < (chunked - exact).norm() / exact.norm() < 0.08
+
+
+@pytest.mark.parametrize(
+    ("named", "change"),
+    [
+        *(("budget", {"budget": bad}) for bad in (0, -1, 0.5, None, True)),
+        ("budget", NO_CACHE),
+        ("max_prefix_tokens", {"max_prefix_tokens": 20}),
+        ("max_prefix_tokens", {"max_prefix_tokens": -1}),
+        ("kv_lens", {"kv_lens": ints([12, 4, 16])}),
+        ("kv_lens", {"kv_lens": ints([12])}),
+        ("page_table", {"page_table": None}),
+        ("cache", {"cache": torch.zeros(12, 4, 1, 32, dtype=torch.bfloat16)}),
+        ("cache_scale", {"cache_scale": torch.ones(1)}),
+        ("k_scale", {"k_scale": torch.ones(1)}),
+        ("latent", {"latent": torch.zeros(10, 32)}),
+        ("k_pe", {"k_pe": torch.zeros(9, 16, dtype=torch.bfloat16)}),
+        ("up_projection", {"up_projection": torch.zeros(64, 32, dtype=torch.bfloat16)}),
+        ("up_projection", {"up_projection": lambda latent: latent[:1]}),
+        ("return_softmax", {"return_softmax": True}),
+        ("scale", {"scale": -1.0}),
+    ],
+)
+def test_a_bad_argument_is_named_and_nothing_is_written(prompts, named, change):
+    out = torch.zeros(10, 4, 16, dtype=torch.bfloat16)
+    with pytest.raises(ValueError, match=rf"\b{named}\b"):
+        prompts.run(**{"budget": 4, "out": out} | change)
+    assert not out.any()
+
+
+def test_a_weight_that_requires_grad_runs_and_refuses_backward(prompts):
+    out = prompts.run(budget=6, up_projection=prompts.weight.clone().requires_grad_())
+    prompts.check(out.detach())
+    with pytest.raises(RuntimeError, match="forward-only"):
+        out.sum().backward()
+
+
+def test_explain_lists_every_round(prompts, library_dir):
+    kernels = prompts.run(lambda **given: attngen.explain(mla.prefill, sm=90, **given), budget=12)
+    assert [sum(name.startswith(family) for name in kernels) for family in ("mla_cache", "merge")] == [3, 2]
+
+
+def test_merge_takes_a_wide_running_result_and_a_narrow_part():
+    outs, lses = (
+        [torch.full((1, 1, 8), 1.001), torch.full((1, 1, 8), 3.0).bfloat16()],
+        [torch.zeros(1, 1)] * 2,
+    )
+    torch.testing.assert_close(attngen.merge(outs, lses)[0], torch.full((1, 1, 8), 2.0005))
+    assert attngen.merge(outs[::-1], lses)[0].dtype == torch.bfloat16
