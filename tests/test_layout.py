@@ -39,12 +39,17 @@ def folder_of(path, folders):
 
 
 def imported_names(path):
-    for node in ast.walk(ast.parse(path.read_bytes())):
-        if isinstance(node, ast.Import):
+    nodes = [ast.parse(path.read_bytes())]
+    for node in nodes:
+        if isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING":
+            nodes += node.orelse
+        elif isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
             assert not node.level, f"{path} has a relative import"
             yield from (f"{node.module}.{alias.name}" for alias in node.names)
+        else:
+            nodes += ast.iter_child_nodes(node)
 
 
 def may_use_public_names(source):

@@ -1,4 +1,4 @@
-"""Finds the declarations. Any module in a family's folder may hold one."""
+"""Finds the declarations. Any module in a family's folder may hold some."""
 
 from collections.abc import Mapping
 from functools import cache
@@ -8,6 +8,9 @@ from types import ModuleType
 
 import attngen_families
 from attngen_families.family import Family
+from attngen_families.operation import CEnum, Operation, Struct
+
+Declaration = type[Struct] | type[CEnum]
 
 
 def _modules() -> list[ModuleType]:
@@ -20,3 +23,23 @@ def families() -> Mapping[str, Family]:
     """By their keys in a spec."""
     declared = {module.FAMILY.name: module.FAMILY for module in _modules() if hasattr(module, "FAMILY")}
     return dict(sorted(declared.items()))
+
+
+@cache
+def headers() -> Mapping[ModuleType, list[Declaration]]:
+    """Each module that declares operations, structs or enums is one header of the C interface."""
+    found = {
+        module: [
+            value
+            for value in vars(module).values()
+            if isinstance(value, type)
+            and issubclass(value, (Struct, CEnum))
+            and value.__module__ == module.__name__
+        ]
+        for module in _modules()
+    }
+    return {module: declared for module, declared in found.items() if declared}
+
+
+def operations() -> list[type[Operation]]:
+    return [each for declared in headers().values() for each in declared if issubclass(each, Operation)]

@@ -9,6 +9,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from attngen_families.registry import operations
+
 __version__ = "0.2.0"
 
 # Raise it where a library stops fitting though `interface_of` sees no change, as with a new manifest key.
@@ -33,14 +35,21 @@ class UnusableLibrary(RuntimeError):
 
 
 def interface_of(templates: Mapping[str, bytes]) -> str:
-    """A digest of the binding and the C headers, less comments and layout. Kernels have no part in it."""
+    """A digest of the operations' arguments, the binding and the C headers, less comments and layout."""
     paths = sorted(
         path
         for path in templates
         if path.partition("/")[0] in _INTERFACE_FOLDERS and path.endswith((".h", ".cpp"))
     )
     tokens = (token for path in paths for token in _COMMENT_OR_TOKEN.findall(templates[path]) if token)
-    return f"{FORMAT}.{hashlib.sha256(b' '.join(tokens)).hexdigest()[:12]}"
+    arguments = [
+        (
+            operation.function,
+            [(p.name, type(p.kind).__name__, p.is_list) for p in operation.parameters().values()],
+        )
+        for operation in operations()
+    ]
+    return f"{FORMAT}.{hashlib.sha256(b' '.join([repr(arguments).encode(), *tokens])).hexdigest()[:12]}"
 
 
 @functools.cache

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "attention/problem.h"
-#include "attngen.h"
+#include "attngen/attention.h"
 #include "host/tensor.h"
 
 namespace attngen::attention {

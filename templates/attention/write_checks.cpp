@@ -1,7 +1,7 @@
 #include "attention/write_checks.h"
 
+#include "host/checks/overlap.h"
 #include "host/kernel.h"
-#include "host/overlap.h"
 
 namespace attngen::attention {
 namespace {

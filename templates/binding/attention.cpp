@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "attngen/attention.h"
 #include "binding/binding.h"
 
 namespace attngen::binding {

@@ -174,13 +174,20 @@ const std::vector<attngen_tensor>& Arguments::tensors(const char* name) {
   return list;
 }
 
-std::string_view Arguments::text(const char* name) {
+TVMFFIShapeCell Arguments::numbers() {
+  const TVMFFIAny& value = take("numbers");
+  if (value.type_index != kTVMFFIShape) refuse_type("the first argument", "a shape", value);
+  return *TVMFFIShapeGetCellPtr(value.v_obj);
+}
+
+const char* Arguments::text(const char* name) {
   const TVMFFIAny& value = take(name);
   if (value.type_index == kTVMFFIRawStr) return value.v_c_str;
-  if (value.type_index == kTVMFFISmallStr) return {value.v_bytes, value.small_str_len};
+  if (value.type_index == kTVMFFISmallStr)
+    return texts_.emplace_back(value.v_bytes, value.small_str_len).c_str();
   if (value.type_index != kTVMFFIStr) refuse_type(name, "a str", value);
   const TVMFFIByteArray* bytes = TVMFFIBytesGetByteArrayPtr(value.v_obj);
-  return {bytes->data, bytes->size};
+  return texts_.emplace_back(bytes->data, bytes->size).c_str();
 }
 
 bool Arguments::flag(const char* name) {
@@ -211,6 +218,13 @@ std::optional<float> Arguments::optional_real(const char* name) {
   const float rounded = float(value.v_float64);
   if (rounded == 0 && value.v_float64 != 0) refuse(name, " must fit float32, got a value that rounds to 0");
   return rounded;
+}
+
+// In the C interface, zero asks for the default.
+float Arguments::nonzero_real(const char* name) {
+  const std::optional<float> value = optional_real(name);
+  if (value == 0.f) refuse(name, " must be positive and finite, got 0");
+  return value.value_or(0);
 }
 
 attngen_call Arguments::run_call() {

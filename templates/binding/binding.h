@@ -2,20 +2,23 @@
 // compile.
 //
 // For an operation X it exports
-//   X(arguments..., workspace, backend)    runs; without a workspace, takes one from the caller's allocator
-//   X_plan(arguments..., sm, device, backend)    returns the plan as JSON
+//   X(numbers, values..., workspace, backend)    runs; without a workspace, takes one from the caller
+//   X_plan(numbers, values..., sm, device, backend)    returns the plan as JSON
+// `numbers` says which of the declared arguments each value is. Those that are not given cost no time.
 #pragma once
 
 #include <tvm/ffi/c_api.h>
 
 #include <cstdint>
+#include <cstring>
 #include <list>
 #include <optional>
 #include <string>
 #include <string_view>
+#include <tuple>
 #include <vector>
 
-#include "attngen.h"
+#include "attngen/core.h"
 
 namespace attngen::binding {
 
@@ -44,7 +47,9 @@ class Arguments {
   attngen_tensor flags(const char* name);  // bool or uint8
   // A list arrives as its length and then its tensors. The views live as long as this object.
   const std::vector<attngen_tensor>& tensors(const char* name);
-  std::string_view text(const char* name);  // valid during the call
+  const char* text(const char* name);  // valid during the call
+  TVMFFIShapeCell numbers();
+  void skip() { take("a value"); }
   bool flag(const char* name);
   int32_t integer(const char* name) { return optional_integer(name).value_or(0); }
   std::optional<int32_t> optional_integer(const char* name);  // saturates at the limits of int32
@@ -52,6 +57,31 @@ class Arguments {
   std::optional<int64_t> optional_integer64(const char* name);
   float real(const char* name) { return optional_real(name).value_or(0); }
   std::optional<float> optional_real(const char* name);
+  float nonzero_real(const char* name);
+
+  void optional_integer(const char* name, int32_t& is_given, int32_t& value) {
+    const std::optional<int32_t> given = optional_integer(name);
+    is_given = given.has_value();
+    value = given.value_or(0);
+  }
+
+  // A list arrives as its length and then its items, which live as long as this object. Lists that share
+  // a `count` must be equally long.
+  template <class Item>
+  const Item* list(const char* name, int32_t& count) {
+    const int32_t length = integer(name);
+    if (count && count != length) throw Failure{"ValueError", std::string(name) + " has another length"};
+    std::vector<Item>& items = std::get<std::list<std::vector<Item>>>(items_).emplace_back(count = length);
+    for (Item& item : items) read(name, item);
+    return items.data();
+  }
+
+  // Fills an array from a list of 32-bit words.
+  template <class Array>
+  void words(const char* name, Array& array) {
+    int32_t count = sizeof(array) / sizeof(int32_t);
+    std::memcpy(array, list<int32_t>(name, count), sizeof(array));
+  }
 
   // The trailing arguments of the two exports.
   attngen_call run_call();
@@ -66,14 +96,33 @@ class Arguments {
   DLTensor described_or_real(const char* name, const TVMFFIAny& value);
   attngen_tensor view_of(const char* name, const DLTensor& tensor, attngen_dtype bytes);
   void finish() const;
+  void read(const char* name, attngen_tensor& item) { item = tensor(name); }
+  void read(const char* name, int32_t& item) { item = integer(name); }
+  void read(const char* name, float& item) { item = real(name); }
 
   const TVMFFIAny *next_, *end_;
   int trailing_;
   const char* first_tensor_ = nullptr;
   int device_ = 0;
   std::list<std::vector<attngen_tensor>> lists_;
+  std::tuple<std::list<std::vector<attngen_tensor>>, std::list<std::vector<int32_t>>,
+             std::list<std::vector<float>>>
+      items_;
+  std::list<std::string> texts_;
   std::string foreign_dtype_;  // tells of the first dtype that the C interface has no name for
 };
+
+// The struct behind a pointer of the params, which is made at its first use and lasts until the next call.
+template <class Struct>
+Struct& pointee(const Struct*& pointer) {
+  thread_local Struct kept;
+  if (!pointer) {
+    kept = {};
+    kept.size = sizeof(kept);
+    pointer = &kept;
+  }
+  return kept;
+}
 
 // Device memory from the caller's allocator, for work on the current stream. As that allocator orders reuse
 // by stream, the memory may be given back as soon as the work is enqueued.

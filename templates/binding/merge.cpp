@@ -1,3 +1,4 @@
+#include "attngen/merge.h"
 #include "binding/binding.h"
 
 namespace attngen::binding {

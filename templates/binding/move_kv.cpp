@@ -1,3 +1,4 @@
+#include "attngen/move_kv.h"
 #include "binding/binding.h"
 
 namespace attngen::binding {

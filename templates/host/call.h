@@ -3,7 +3,7 @@
 
 #include <cstddef>
 
-#include "attngen.h"
+#include "attngen/core.h"
 #include "device/alarm.h"
 #include "host/kernel.h"
 

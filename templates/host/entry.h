@@ -1,5 +1,5 @@
 // The two C entry points of an operation, made from its three steps:
-//   Problem check(const Params&, const TensorReader&);
+//   Problem check(const Arguments&);    with the generated struct of its arguments, which have passed
 //   Plan plan(const Problem&, const Target&);
 //   void run(const Problem&, const Call&);
 #pragma once
@@ -46,13 +46,24 @@ size_t workspace_for_any_card(const Problem& problem, Plan (*plan)(const Problem
   return most;
 }
 
-}  // namespace entry
+template <class Params, class Arguments, class Problem>
+Problem checked(Problem (*check)(const Arguments&), const Params* given, bool needs_memory) {
+  return check(Arguments(read("params", given), TensorReader(needs_memory)));
+}
 
 template <class Params, class Problem>
+Problem checked(Problem (*check)(const Params&, const TensorReader&), const Params* given,
+                bool needs_memory) {
+  return check(read("params", given), TensorReader(needs_memory));
+}
+
+}  // namespace entry
+
+template <class Params, class Problem, class... Given>
 attngen_status run_entry(uint32_t operation, const Params* params, const attngen_call* given_call,
-                         Problem (*check)(const Params&, const TensorReader&),
-                         void (*run)(const Problem&, const Call&)) noexcept try {
-  const Problem problem = check(entry::read("params", params), TensorReader(/*needs_memory=*/true));
+                         Problem (*check)(const Given&...), void (*run)(const Problem&, const Call&)) noexcept
+    try {
+  const Problem problem = entry::checked(check, params, /*needs_memory=*/true);
   const attngen_call asked = entry::read_call(given_call);
   Call call = entry::call_of(asked);
   if (!asked.defers_bad_values) bad_values::deliver();
@@ -64,11 +75,11 @@ attngen_status run_entry(uint32_t operation, const Params* params, const attngen
   return record_current_exception();
 }
 
-template <class Params, class Problem>
+template <class Params, class Problem, class... Given>
 attngen_status plan_entry(const Params* params, const attngen_call* given_call, attngen_plan* answer,
-                          Problem (*check)(const Params&, const TensorReader&),
+                          Problem (*check)(const Given&...),
                           Plan (*plan)(const Problem&, const Target&)) noexcept try {
-  const Problem problem = check(entry::read("params", params), TensorReader(/*needs_memory=*/false));
+  const Problem problem = entry::checked(check, params, /*needs_memory=*/false);
   gate::take_reason();  // of an earlier call
   const attngen_call asked = entry::read_call(given_call);
   const Target target = entry::target_of(asked);

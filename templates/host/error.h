@@ -5,7 +5,7 @@
 #include <stdexcept>
 #include <string>
 
-#include "attngen.h"
+#include "attngen/core.h"
 
 namespace attngen {
 

@@ -5,7 +5,7 @@
 #include <initializer_list>
 #include <iosfwd>
 
-#include "attngen.h"
+#include "attngen/core.h"
 #include "device/options.h"
 #include "device/views.h"
 #include "host/error.h"
@@ -46,6 +46,7 @@ class Tensor {
   Shape leading_shape(int axes) const;
   bool empty() const { return empty_; }
   bool has_memory() const { return has_memory_; }  // never in a plan
+  bool has_one_element() const;
   int element_bytes() const;
 
   // In elements. 0 where no step is ever taken: along an axis of size 1, and in an empty tensor.
@@ -73,6 +74,8 @@ class Tensor {
   // The first axes as [outer, token, head], or as [token, head] if ragged.
   Rows rows(bool ragged = false) const;
 
+  IndexTable table() const { return *this ? IndexTable{data<int32_t>(), stride(0)} : IndexTable{}; }
+
   // These check the tensor, and give the view that kernels take.
   const int32_t* indices(const Shape& shape, const char* axes) const;  // int32 with a last stride of 1
   IndexTable index_table(const Shape& shape, const char* axes) const;  // likewise, with two axes
@@ -84,7 +87,6 @@ class Tensor {
   friend class TensorReader;
   Tensor(const char* name, const attngen_tensor& view) : name_(name), view_(view) {}
   int index(int axis) const { return axis < 0 ? axis + ndim() : axis; }
-  bool has_one_element() const;
   Shape strides() const;
 
   const char* name_;

@@ -2,7 +2,7 @@
 
 #include <cmath>
 
-#include "host/overlap.h"
+#include "host/checks/overlap.h"
 
 namespace attngen::mla {
 namespace {

@@ -5,7 +5,7 @@ import torch
 from tests.support import compiled_step
 
 import attngen
-from attngen._core.operation import Operation
+from attngen._core.old_operation import Operation
 
 # A pool's shape, and how K and V are taken from it.
 POOLS = {

@@ -7,7 +7,7 @@ from torch.fx.experimental import _config as shapes
 from torch.utils._pytree import tree_map_only
 
 import attngen
-from attngen._core.operation import Operation
+from attngen._core.old_operation import Operation
 
 HEADS, KV_HEADS, DIM = 8, 2, 64
 OPERATORS = {"attention", "append_kv", "rotate", "move_kv", "merge"}

@@ -53,7 +53,7 @@ def _describe(plan: Plan, sources: Sources, tools: Tools) -> Json:
     """The manifest, less what only compiling can tell."""
     description = {
         "version": release.FORMAT,
-        "interface": release.interface_of(sources.files),
+        "interface": release.interface(),
         "generator": release.__version__,
         "nvcc": ".".join(map(str, tools.nvcc.release)),
         "sms": plan.sms,

@@ -17,6 +17,7 @@ from attngen_families.family import BACKENDS
 from attngen_generator.paths import CMAKE_PROJECT, TEMPLATES
 from attngen_generator.plan.kernel import Kernel
 from attngen_generator.plan.planner import Plan
+from attngen_generator.render import interface
 from attngen_generator.spec.variants import cuda
 from attngen_generator.spec.variants.axis import VariantAxis, definitions_of
 
@@ -42,6 +43,7 @@ def render(plan: Plan) -> Sources:
     files = {path: data for path, data in templates.items() if not path.endswith(".j2")}
     files |= _read(CMAKE_PROJECT, (path for path in CMAKE_PROJECT.iterdir() if path.is_file()))
     renderer = _Renderer(templates)
+    files |= interface.sources(renderer.render)
     closure = _IncludeClosure(files)
 
     cubins = {}

@@ -16,6 +16,7 @@ _REPLACE_THE_WHEEL = (
     "This library is the installed attngen-kernels, which comes before any that you build. After a build, "
     "install the result of `gen-kernels wheel` in its place, or uninstall it."
 )
+_caches: list[Callable[[], object]] = []
 
 
 class PrebuiltNoKernelError(NoKernelError):
@@ -66,6 +67,23 @@ def load() -> Any:
 def function(name: str) -> Callable[..., Any]:
     found: Callable[..., Any] = getattr(load(), name)
     return found
+
+
+def forget_on_reload(forget: Callable[[], object]) -> None:
+    _caches.append(forget)
+
+
+def reload() -> None:
+    """Makes the next call look for the library anew."""
+    for forget in (load.cache_clear, function.cache_clear, *_caches):
+        forget()
+
+
+def numbers(values: list[int]) -> object:
+    """Ints in the form that reaches the binding quickest."""
+    import tvm_ffi
+
+    return tvm_ffi.Shape(tuple(values))
 
 
 def describe(address: int, tensor: Tensor) -> object:

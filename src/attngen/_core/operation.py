@@ -1,261 +1,204 @@
-"""Routes an operation to the library, the CPU reference, a traced graph or a plan."""
+"""Routes a call of a declared operation to the library, the CPU reference, a traced graph or a plan."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from functools import partial
-from typing import Any, Generic, NamedTuple, TypeVar, get_type_hints
+from functools import lru_cache, partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, is_grad_enabled
 from torch._C import _increment_version
 from torch.compiler import is_compiling, is_dynamo_compiling
 
-from attngen._core import bad_values, cache_writes, gradients, library, planning
-from attngen._core.checks import require_tensor
+from attngen._core import bad_values, gradients, library, planning, tracing
+from attngen._core.arguments import Arguments, Signature
+from attngen._core.declared import require_one_device
 from attngen._core.errors import Reported
 from attngen._core.several_launches import after_the_last_launch, held_steps
+from attngen_families.operation import Operation
 
 # Read once: a look into the environment would cost every call a microsecond.
 CHECK_VALUES = os.environ.get("ATTNGEN_CHECK", "") not in ("", "0")
 
-_SCHEMA_TYPES: dict[object, str] = {
-    Tensor: "Tensor",
-    Tensor | None: "Tensor?",
-    list[Tensor]: "Tensor[]",
-    bool: "bool",
-    int: "SymInt",
-    int | None: "SymInt?",
-    float: "float",
-    float | None: "float?",
-    str: "str",
-    list[int]: "SymInt[]",
-    list[float]: "float[]",
-}
-
-Arguments = TypeVar("Arguments", bound=NamedTuple)
-_Ending = tuple[Tensor | None, int]  # the workspace and the back end's number, which follow the arguments
-_NO_ENDING: _Ending = None, 0
+_REMEMBERED_FORMS = 256
 
 
-class Operation(Generic[Arguments]):
-    """One function of the library, which writes into tensors that it is given.
+class _Form(NamedTuple):
+    """What follows from the names of a call's arguments alone."""
 
-    Args:
-        name: Its name in the library, and in `torch.ops.attngen`.
-        arguments: A named tuple of its arguments, in the order that the binding reads them. The first is a
-            tensor or a list of them, and decides the device.
-        function: Its name in the library, if that differs.
-        writes: The fields that it writes.
-        allocated: The written fields that are new where the flag `owns_out` is set. No graph has saved those.
-        writes_caches: Whether those include caches, which a compiled graph must never copy.
-        on_cpu: Does the same with the reference.
+    function: Callable[..., object]
+    numbers: object
+    tensors: tuple[str, ...]
+    written: tuple[tuple[str, str], ...]  # each with the argument that would be written in its place
+    lists: frozenset[str]
+
+
+class Operator:
+    """Runs an operation, which writes into tensors that it is given.
+
+    `on_cpu` does the same with the reference. It gets the arguments that were given, by keyword.
     """
 
-    def __init__(
-        self,
-        name: str,
-        arguments: type[Arguments],
-        *,
-        function: str | None = None,
-        writes: Sequence[str],
-        allocated: Sequence[str] = (),
-        writes_caches: bool = False,
-        on_cpu: Callable[[Arguments], object],
-    ) -> None:
-        types = {field: _SCHEMA_TYPES[hint] for field, hint in get_type_hints(arguments).items()}
-        self._name, self._function_name = name, function or name
-        self._fields = tuple(types)
-        self._named: Callable[..., Arguments] = arguments
-        self._on_cpu = on_cpu
-        self._tensor_positions = [i for i, kind in enumerate(types.values()) if kind.startswith("Tensor")]
-        self._written_positions = [self._fields.index(field) for field in writes]
-        given = [self._fields.index(field) for field in writes if field not in allocated]
-        self._owns_out = self._fields.index("owns_out") if allocated else 0
-        self._tensors_among, self._written_among, self._given_among = (  # by the number of values
-            [[i for i in positions if i < count] for count in range(len(types) + 1)]
-            for positions in (self._tensor_positions, self._written_positions, given)
-        )
-        self._has_lists = "Tensor[]" in types.values()
-        self._function: Any = None  # the library's, once it has run
-        self._torch_operator = self._define_torch_operator(types, writes, writes_caches)
+    def __init__(self, operation: type[Operation], on_cpu: Callable[..., object]) -> None:
+        self._signature, self._on_cpu = Signature(operation), on_cpu
+        self._first = self._signature.first
+        self._form = lru_cache(_REMEMBERED_FORMS)(self._new_form)
+        tracing.register(self._signature, self._execute)
+        library.forget_on_reload(self._form.cache_clear)
 
     def run(
-        self, values: tuple[Any, ...], workspace: Tensor | None = None, backend: str | None = None
+        self,
+        given: Arguments,
+        workspace: Tensor | None = None,
+        backend: str | None = None,
+        new: Collection[str] = (),
     ) -> None:
-        """Runs the operation wherever its tensors are. `values` is the named tuple, or a plain one.
+        """Runs it wherever its tensors are.
 
-        A plain one may end early, where the binding takes the rest to be absent.
+        Args:
+            given: Arguments by their declared names. Each costs time, even as None, and the others none.
+            workspace: Scratch memory. By default torch's allocator lends it.
+            backend: Forces the kernels of one back end.
+            new: Results that were just allocated, and so are in no autograd graph.
         """
-        ending = _NO_ENDING
-        if workspace is not None or backend is not None:
-            ending = workspace, library.backend_number(backend)
+        number = 0 if backend is None else library.backend_number(backend)
         if not is_dynamo_compiling():
-            if type(first := values[0]) is list:
+            if type(first := given[self._first]) is list:
                 first = first[0]
             on_gpu = type(first) is Tensor and first.is_cuda
             if (steps := held_steps()) is not None and not planning.active_planner():
-                steps.append(_Held(self, values, ending, backend, on_gpu, is_grad_enabled()))
+                steps.append(_Held(self, given, workspace, number, new, on_gpu, is_grad_enabled()))
                 return
-            # The common call, an eager one on a GPU with no gradient to track, takes as few steps as it can.
-            if on_gpu and self._function is not None and not CHECK_VALUES:
-                count, values = len(values), values + ending  # now a plain tuple, which is quicker to index
-                for i in self._tensors_among[count] if is_grad_enabled() else ():
-                    if values[i] is not None:
-                        try:
-                            if values[i].requires_grad:
-                                break
-                        except AttributeError:
-                            if not _are_untracked(values[i]):
-                                break
-                else:
-                    return self._launch(values, count)
-                values = values[:count]
-        self._route(self._named(*values), *ending)
+            if on_gpu and not CHECK_VALUES:
+                return self._run_on_gpu(given, workspace, number, new)
+        self._route(given, workspace, number)
 
-    def _route(self, arguments: Arguments, workspace: Tensor | None, backend: int) -> None:
-        tensors = [tensor for _, tensor in self._tensors(arguments, self._tensor_positions)]
+    def _run_on_gpu(
+        self, given: Arguments, workspace: Tensor | None, backend: int, new: Collection[str]
+    ) -> None:
+        """The common call, an eager one with no gradient to track, takes as few steps as it can."""
+        form = self._form(*given)
+        for name in form.tensors if is_grad_enabled() else ():
+            if (value := given[name]) is not None:
+                try:
+                    if value.requires_grad:
+                        break
+                except AttributeError:
+                    if not _are_untracked(value):
+                        break
+        else:
+            return self._launch(form, given, workspace, backend, new)
+        self._route(given, workspace, backend)
+
+    def _route(self, given: Arguments, workspace: Tensor | None, backend: int) -> None:
+        tensors = [tensor for _, tensor in self._signature.given_tensors(given)]
         if not is_compiling() and (planner := planning.active_planner()):
-            planner.add(self._function_name, self._flat(arguments), backend)
+            form = self._form(*given)
+            planner.add(self._signature.function, [form.numbers, *_flat(given, form.lists)], backend)
             return
         is_traced = is_compiling() or type(tensors[0]) is not Tensor or tensors[0].is_meta
         with torch.no_grad():
-            (self._torch_operator if is_traced else self._execute)(*arguments, workspace, backend)
+            if is_traced:
+                tracing.add_to_graph(self._signature, given, workspace, backend)
+            else:
+                self._execute(given, workspace, backend)
         if is_grad_enabled() and (tracked := [tensor for tensor in tensors if tensor.requires_grad]):
-            for _, written in self._tensors(arguments, self._written_positions):
+            for written in self._signature.written_tensors(given):
                 gradients.forbid_backward(written, tracked)
 
-    def _execute(self, *values: Any) -> None:
-        *fields, workspace, backend = values
-        arguments = self._named(*fields)
-        first = self._first_tensor(arguments)
+    def _execute(self, given: Arguments, workspace: Tensor | None, backend: int) -> None:
+        first = self._first_tensor(given)
         if first.is_cpu:
             with torch.autocast("cpu", enabled=False):
-                self._on_cpu(arguments)
-            _increment_version(self._written(*fields))
+                self._on_cpu(**given)
+            _increment_version(self._signature.written_tensors(given))
             return
-        self._load()
-        self._launch((*arguments, workspace, backend), len(arguments))
+        self._launch(self._form(*given), given, workspace, backend, ())
         if CHECK_VALUES and not is_capturing(first.device):
             after_the_last_launch(partial(_wait_and_check, first.device))
 
-    def _load(self) -> Any:
-        if self._function is None:
-            self._function = library.function(self._function_name)
-        return self._function
+    def _first_tensor(self, given: Arguments) -> Tensor:
+        """After checking that all are on its device."""
+        (name, first), *_ = tensors = self._signature.given_tensors(given)
+        if not (first.is_cuda or first.is_cpu):
+            raise ValueError(f"{name} must be on a CUDA device or the CPU, got {first.device}")
+        require_one_device(tensors)
+        return first
 
-    def _launch(self, values: tuple[Any, ...], count: int) -> None:
-        """`values` are `count` arguments and an ending."""
-        flat = self._flat(values) if self._has_lists else values
+    def _launch(
+        self, form: _Form, given: Arguments, workspace: Tensor | None, backend: int, new: Collection[str]
+    ) -> None:
+        function, numbers, _, written_names, lists = form
+        values = _flat(given, lists) if lists else given.values()
         try:
-            self._function(*flat)
+            function(numbers, *values, workspace, backend)
         except Reported as reported:
             bad_values.deliver(reported)
             with bad_values.mode(bad_values.Mode.DEFERS_BAD_VALUES):  # a handler took them
-                self._function(*flat)
-        positions = (self._given_among if self._owns_out and values[self._owns_out] else self._written_among)[
-            count
-        ]
-        if not positions:
-            return
-        written = []
-        for i in positions:
-            if values[i] is not None:
-                written.append(values[i])
-        # So that a backward pass refuses a saved tensor that was written.
-        _increment_version(_chained(written) if self._has_lists else written)
+                function(numbers, *values, workspace, backend)
+        written: list[Tensor] = []
+        for name, unless in written_names:
+            if (
+                name not in new
+                and (value := given[name]) is not None
+                and not (unless and given[unless] is not None)
+            ):
+                written += value if name in lists else (value,)
+        if written:  # so that a backward pass refuses a saved tensor that was written
+            _increment_version(written)
 
-    def _tensors(self, arguments: Arguments, positions: Sequence[int]) -> Iterator[tuple[str, Tensor]]:
-        for position in positions:
-            name, value = self._fields[position], arguments[position]
-            if value is not None:
-                for tensor in value if self._has_lists and isinstance(value, list) else [value]:
-                    yield name, require_tensor(name, tensor)
-
-    def _first_tensor(self, arguments: Arguments) -> Tensor:
-        """The first tensor, after checking that all are on its device."""
-        (first_name, first), *others = self._tensors(arguments, self._tensor_positions)
-        if not (first.is_cuda or first.is_cpu):
-            raise ValueError(f"{first_name} must be on a CUDA device or the CPU, got {first.device}")
-        device = first.device
-        for name, tensor in others:
-            if tensor.device != device:
-                raise ValueError(f"{name} must be on {device} like {first_name}, got {tensor.device}")
-        return first
-
-    def _flat(self, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
-        """The binding takes a list as its length and then its items."""
-        if not self._has_lists:
-            return arguments
-        flat: list[object] = []
-        for value in arguments:
-            flat += [len(value), *value] if isinstance(value, list) else [value]
-        return tuple(flat)
-
-    def _written(self, *values: Any) -> list[Tensor]:
-        arguments = self._named(*values[: len(self._fields)])
-        return [tensor for _, tensor in self._tensors(arguments, self._written_positions)]
-
-    def _pin_written_offsets(self, *values: Any) -> None:
-        """Specialises a traced graph on the sizes that decide where a written view starts.
-
-        Inductor takes a symbolic offset of such a view as 0, which would write `out[1]` over `out[0]`.
-        """
-        for tensor in self._written(*values):
-            if isinstance(offset := tensor.storage_offset(), torch.SymInt):
-                for size in offset.node.expr.free_symbols:
-                    offset.node.shape_env.evaluate_expr(size)
-
-    def _define_torch_operator(
-        self, types: dict[str, str], writes: Sequence[str], writes_caches: bool
-    ) -> Callable[..., None]:
-        written = [*writes, "workspace"]
-        types = {**types, "workspace": "Tensor?", "backend": "int"}
-        parameters = ", ".join(
-            f"{kind.replace('Tensor', f'Tensor(a{i}!)') if field in written else kind} {field}"
-            for i, (field, kind) in enumerate(types.items())
+    def _new_form(self, *names: str) -> _Form:
+        signature = self._signature
+        return _Form(
+            library.function(signature.function),
+            library.numbers([signature.numbers[name] for name in names]),
+            tensors=tuple(name for name in names if name in signature.tensors),
+            written=tuple(
+                (name, unless if unless in names else "")
+                for name, unless in signature.unless.items()
+                if name in names
+            ),
+            lists=signature.lists.intersection(names),
         )
-        definition = torch.library.custom_op(
-            f"attngen::{self._name}",
-            self._execute,
-            mutates_args=written,
-            schema=f"({parameters}) -> ()",
-        )
-        definition.register_fake(self._pin_written_offsets)
-        if writes_caches:
-            read_only = ", ".join(f"{kind} {field}" for field, kind in types.items())
-            return cache_writes.define(self._name, parameters, read_only, self._execute, self._written)
-        operator: Callable[..., None] = getattr(torch.ops.attngen, self._name).default
-        return operator
 
 
 @dataclass(slots=True)
 class _Held:
     """A call that waits for its turn among several launches."""
 
-    operation: Operation[Any]
-    values: tuple[Any, ...]
-    ending: _Ending
-    backend: str | None
+    operator: Operator
+    given: Arguments
+    workspace: Tensor | None
+    backend: int
+    new: Collection[str]
     on_gpu: bool
     tracks_gradients: bool
 
     def written(self) -> list[Tensor]:
-        return self.operation._written(*self.values)
+        return self.operator._signature.written_tensors(self.given)
 
     def check(self) -> None:
-        operation = self.operation
         if self.on_gpu:
-            operation._load()(*operation._flat(self.values) + self.ending)
+            form = self.operator._form(*self.given)
+            values = _flat(self.given, form.lists) if form.lists else self.given.values()
+            form.function(form.numbers, *values, self.workspace, self.backend)
         else:
-            operation._first_tensor(operation._named(*self.values))
+            self.operator._first_tensor(self.given)
 
     def run(self) -> None:
-        self.operation.run(self.values, self.ending[0], self.backend)
+        if self.on_gpu and not CHECK_VALUES:
+            self.operator._run_on_gpu(self.given, self.workspace, self.backend, self.new)
+        else:
+            self.operator._route(self.given, self.workspace, self.backend)
 
 
-def _chained(values: Sequence[Any]) -> list[Any]:
-    return [item for value in values for item in (value if isinstance(value, list) else [value])]
+def _flat(given: Arguments, lists: Collection[str]) -> list[Any]:
+    """The binding takes a list as its length and then its items."""
+    flat = []
+    for name, value in given.items():
+        flat += [len(value), *value] if name in lists else [value]
+    return flat
 
 
 def _are_untracked(tensors: object) -> bool:

@@ -11,6 +11,9 @@ def overlap(a: Tensor | None, b: Tensor | None) -> bool:
     """Whether a byte belongs to both. Views that interleave, as slices of one projection do, share none."""
     if a is None or b is None or is_compiling() or a.is_meta or b.is_meta:
         return False
+    one, other = a.untyped_storage(), b.untyped_storage()
+    if max(one.data_ptr(), other.data_ptr()) >= min(x.data_ptr() + x.nbytes() for x in (one, other)):
+        return False  # found far sooner, and a call may have hundreds of pairs
     try:
         return bool(np.shares_memory(_bytes(a), _bytes(b), _MOST_TRIES))  # type: ignore[arg-type]
     except np.exceptions.TooHardError:

@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 
 from attngen._core import library as _library
-from attngen._core.operation import Operation
+from attngen._core.old_operation import Operation
 from attngen._core.verifying.verdicts import Kernel
 from attngen._families.attention import operation as _attention_operation
 

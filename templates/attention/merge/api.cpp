@@ -4,10 +4,11 @@
 #include <cstring>
 
 #include "attention/merge/problem.h"
+#include "attngen/merge.h"
 #include "generated/keys.h"
+#include "host/checks/overlap.h"
 #include "host/driver.h"
 #include "host/entry.h"
-#include "host/overlap.h"
 
 namespace attngen::merge {
 namespace {

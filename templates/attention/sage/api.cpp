@@ -5,9 +5,9 @@
 #include "attention/sage/problem.h"
 #include "attngen/sage_quantize.h"
 #include "generated/keys.h"
+#include "host/checks/overlap.h"
 #include "host/driver.h"
 #include "host/entry.h"
-#include "host/overlap.h"
 
 namespace attngen::sage_quantize {
 namespace {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "attention/problem.h"
+#include "attngen/attention.h"
 #include "host/table/table.h"
 #include "host/tensor.h"
 

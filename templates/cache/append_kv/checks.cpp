@@ -4,8 +4,8 @@
 #include <climits>
 #include <iterator>
 
-#include "host/overlap.h"
-#include "host/page_map.h"
+#include "host/checks/overlap.h"
+#include "host/checks/page_map.h"
 
 namespace attngen::append_kv {
 namespace {

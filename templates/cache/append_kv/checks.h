@@ -1,6 +1,7 @@
 // Turns the arguments of the two operations that share a kernel into its Problem, or refuses them.
 #pragma once
 
+#include "attngen/append_kv.h"
 #include "cache/append_kv/problem.h"
 #include "host/tensor.h"
 

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "host/overlap.h"
+#include "host/checks/overlap.h"
 
 namespace attngen::buffers {
 namespace {

@@ -4,13 +4,14 @@
 #include <tuple>
 #include <vector>
 
+#include "attngen/move_kv.h"
 #include "cache/move_kv/problem.h"
 #include "device/chunk.h"
 #include "generated/keys.h"
+#include "host/checks/overlap.h"
+#include "host/checks/page_map.h"
 #include "host/driver.h"
 #include "host/entry.h"
-#include "host/overlap.h"
-#include "host/page_map.h"
 
 namespace attngen::move_kv {
 namespace {

@@ -6,7 +6,7 @@
 
 #include "generation/decoder/checks.h"
 #include "generation/sample/apart_reader.h"
-#include "host/overlap.h"
+#include "host/checks/overlap.h"
 
 namespace attngen::beam_search {
 namespace {

@@ -1,6 +1,6 @@
 #include "generation/sample/apart_reader.h"
 
-#include "host/overlap.h"
+#include "host/checks/overlap.h"
 
 namespace attngen::sample {
 

@@ -4,7 +4,7 @@
 
 #include <string>
 
-#include "attngen.h"
+#include "attngen/core.h"
 #include "host/kernel.h"
 
 namespace attngen::gate {

@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "attngen.h"
+#include "attngen/core.h"
 #include "device/options.h"
 #include "host/kernel.h"
 

@@ -10,7 +10,7 @@
 #ifndef ATTNGEN_BEAM_SEARCH_H_
 #define ATTNGEN_BEAM_SEARCH_H_
 
-#include "attngen.h"
+#include "attngen/core.h"
 
 #ifdef __cplusplus
 extern "C" {

@@ -8,7 +8,7 @@
 #ifndef ATTNGEN_BUFFERS_H_
 #define ATTNGEN_BUFFERS_H_
 
-#include "attngen.h"
+#include "attngen/core.h"
 
 #ifdef __cplusplus
 extern "C" {

@@ -8,7 +8,7 @@
 #ifndef ATTNGEN_DECODER_H_
 #define ATTNGEN_DECODER_H_
 
-#include "attngen.h"
+#include "attngen/core.h"
 
 #ifdef __cplusplus
 extern "C" {

@@ -2,7 +2,7 @@
 #ifndef ATTNGEN_GAPPED_GEMM_H_
 #define ATTNGEN_GAPPED_GEMM_H_
 
-#include "attngen.h"
+#include "attngen/core.h"
 
 #ifdef __cplusplus
 extern "C" {

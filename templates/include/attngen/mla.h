@@ -3,7 +3,7 @@
 #ifndef ATTNGEN_MLA_H_
 #define ATTNGEN_MLA_H_
 
-#include "attngen.h"
+#include "attngen/core.h"
 
 #ifdef __cplusplus
 extern "C" {

@@ -5,7 +5,7 @@
 #ifndef ATTNGEN_MLA_CACHE_H_
 #define ATTNGEN_MLA_CACHE_H_
 
-#include "attngen.h"
+#include "attngen/core.h"
 
 #ifdef __cplusplus
 extern "C" {

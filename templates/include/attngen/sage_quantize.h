@@ -2,7 +2,7 @@
 #ifndef ATTNGEN_SAGE_QUANTIZE_H_
 #define ATTNGEN_SAGE_QUANTIZE_H_
 
-#include "attngen.h"
+#include "attngen/core.h"
 
 #ifdef __cplusplus
 extern "C" {

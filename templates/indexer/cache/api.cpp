@@ -1,12 +1,12 @@
 // Checks and launches the indexer's quantize, append and gather.
 #include <climits>
 
-#include "attngen/indexer.h"
+#include "attngen/index_cache.h"
 #include "generated/keys.h"
+#include "host/checks/overlap.h"
+#include "host/checks/page_map.h"
 #include "host/driver.h"
 #include "host/entry.h"
-#include "host/overlap.h"
-#include "host/page_map.h"
 #include "indexer/cache/problem.h"
 #include "indexer/format_checks.h"
 

@@ -3,9 +3,9 @@
 
 #include "attngen/gapped_gemm.h"
 #include "generated/keys.h"
+#include "host/checks/overlap.h"
 #include "host/driver.h"
 #include "host/entry.h"
-#include "host/overlap.h"
 #include "indexer/gapped_gemm/hopper_params.h"
 
 namespace attngen::gapped_gemm {

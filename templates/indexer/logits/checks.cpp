@@ -1,7 +1,7 @@
 #include "indexer/logits/checks.h"
 
-#include "host/overlap.h"
-#include "host/page_map.h"
+#include "host/checks/overlap.h"
+#include "host/checks/page_map.h"
 #include "indexer/format_checks.h"
 
 namespace attngen::indexer {

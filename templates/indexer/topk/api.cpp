@@ -1,11 +1,10 @@
 // Checks and launches top-k.
 #include <algorithm>
 
-#include "attngen/topk.h"
+#include "generated/arguments/topk.h"
 #include "generated/keys.h"
 #include "host/driver.h"
 #include "host/entry.h"
-#include "host/overlap.h"
 #include "indexer/topk/problem.h"
 
 namespace attngen::topk {
@@ -13,65 +12,45 @@ namespace {
 
 constexpr int kMostRows = INT32_MAX / kMostBlocks;
 
-Format format_of(const Tensor& scores) {
-  if (scores.require_dtype({ATTNGEN_FP32, ATTNGEN_BF16, ATTNGEN_FP16}).dtype() == ATTNGEN_FP32)
-    return Format::fp32;
-  return scores.dtype() == ATTNGEN_BF16 ? Format::bf16 : Format::fp16;
-}
-
-Pages check_pages(const attngen_topk_params& params, const Tensor& table, const Tensor& sequences, int rows) {
-  sequences.only_with(bool(table), "a page table");
-  if (!table) {
-    require(params.page_size == 0, "page_size needs a page table");
-    return {};
-  }
-  require(!params.relative, "relative and page_table exclude each other");
-  require(params.page_size > 0, "page_table needs a page_size of at least 1, got ", params.page_size);
-  Pages pages{};
-  pages.table = table.index_table({Shape::kAny, Shape::kAny}, "[batch, pages]");
-  pages.sequences = sequences.indices({rows}, "[rows]");
-  pages.batch = table.size(0);
-  pages.width = table.size(1);
-  require(sequences || rows == 0 || (pages.batch > 0 && rows % pages.batch == 0),
+Pages pages_of(const declared::TopK& in) {
+  if (!in.page_table) return {};
+  const int rows = in.size.rows, batch = in.size.batch;
+  require(in.sequences || rows == 0 || (batch > 0 && rows % batch == 0),
           "page_table must have a number of rows that divides ", rows, ", or come with sequences, got ",
-          pages.batch);
-  pages.rows_per_sequence = Divisor::of(std::max(rows / std::max(pages.batch, 1), 1));
-  pages.size = Divisor::of(params.page_size);
+          batch);
+  Pages pages{};
+  pages.table = in.page_table.table();
+  pages.sequences = in.sequences.data<int32_t>();
+  pages.batch = batch;
+  pages.width = in.size.pages;
+  pages.rows_per_sequence = Divisor::of(std::max(rows / std::max(batch, 1), 1));
+  pages.size = Divisor::of(in.page_size);
   return pages;
 }
 
-Problem check(const attngen_topk_params& params, const TensorReader& reader) {
-  const Tensor scores = reader.required("scores", params.scores), out = reader.required("out", params.out);
-  const Tensor counts = reader.optional("counts_out", params.counts);
-  Problem problem{};
-  problem.format = format_of(scores);
-  scores.require_ndim(2, "[rows, columns]").require_rows(scores.element_bytes());
-  const int rows = problem.rows = scores.size(0);
+Problem check(const declared::TopK& in) {
+  const int rows = in.size.rows;
   require(rows <= kMostRows, "scores must have at most ", kMostRows, " rows, got ", rows, kLimit);
-  require(0 <= params.first_request && params.first_request <= INT32_MAX - rows,
-          "first_request must be at least 0, and leave all rows under 2^31, got ", params.first_request);
-  problem.first_request = int(params.first_request);
-  problem.scores = scores.data();
-  problem.row_bytes = scores.byte_stride(0);
-  problem.columns = scores.size(1);
-
-  problem.out_stride = out.require_writable().index_table({rows, Shape::kAny}, "[rows, k]").row_stride;
-  problem.out = out.data<int32_t>();
-  problem.k = out.size(1);
-  require(problem.k > 0, "k must be at least 1, got 0");
-  counts.indices({rows}, "[rows]");
-  problem.counts = counts.data<int32_t>();
-
-  const Tensor starts = reader.optional("starts", params.starts), ends = reader.optional("ends", params.ends);
-  problem.starts = starts.indices({rows}, "[rows]");
-  problem.ends = ends.indices({rows}, "[rows]");
-  problem.compressed = params.compressed;
-  problem.relative = params.relative;
-  const Tensor table = reader.optional("page_table", params.page_table);
-  const Tensor sequences = reader.optional("sequences", params.sequences);
-  problem.pages = check_pages(params, table, sequences, rows);
-  require_apart(out, scores, counts, starts, ends, table, sequences);
-  require_apart(counts, scores, starts, ends, table, sequences);
+  require(in.first_request <= INT32_MAX - rows, "first_request must leave all rows under 2^31, got ",
+          in.first_request);
+  require(in.size.k > 0, "k must be at least 1, got 0");
+  const attngen_dtype dtype = in.scores.dtype();
+  Problem problem{};
+  problem.format = dtype == ATTNGEN_FP32 ? Format::fp32 : dtype == ATTNGEN_BF16 ? Format::bf16 : Format::fp16;
+  problem.scores = in.scores.data();
+  problem.row_bytes = in.scores.byte_stride(0);
+  problem.rows = rows;
+  problem.columns = in.size.columns;
+  problem.k = in.size.k;
+  problem.out = in.out.data<int32_t>();
+  problem.out_stride = in.out.stride(0);
+  problem.counts = in.counts_out.data<int32_t>();
+  problem.starts = in.starts.data<int32_t>();
+  problem.ends = in.ends.data<int32_t>();
+  problem.compressed = in.compressed;
+  problem.relative = in.relative;
+  problem.pages = pages_of(in);
+  problem.first_request = int(in.first_request);
   return problem;
 }
 

@@ -4,10 +4,10 @@
 #include "attngen/mla_cache.h"
 #include "cache/append_kv/checks.h"
 #include "generated/keys.h"
+#include "host/checks/overlap.h"
+#include "host/checks/page_map.h"
 #include "host/driver.h"
 #include "host/entry.h"
-#include "host/overlap.h"
-#include "host/page_map.h"
 #include "mla/cache/problem.h"
 
 namespace attngen::mla_cache {

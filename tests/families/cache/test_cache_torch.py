@@ -7,7 +7,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 import attngen
-from attngen._core.operation import Operation
+from attngen._core.old_operation import Operation
 from attngen._core.verifying.twins import Arena
 from attngen._families.cache.cases.append_kv import AppendCase
 from attngen._families.cache.cases.move_kv import CompactCase, MoveCase

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from attngen._core.checks import REAL, tensor_list
-from attngen._core.operation import Operation
+from attngen._core.old_operation import Operation
 from attngen._families.attention.reference import merge as reference
 from attngen._families.attention.reference.merge import stack_parts
 

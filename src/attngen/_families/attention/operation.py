@@ -4,7 +4,7 @@ from typing import Any, NamedTuple, get_type_hints
 
 from torch import Tensor
 
-from attngen._core.operation import Operation
+from attngen._core.old_operation import Operation
 from attngen._families.attention.mask import Mask
 from attngen._families.attention.reference import attend, checks
 from attngen._families.attention.reference.problem import Problem

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from attngen._core.checks import require_tensor
 from attngen._core.formats import FP8
-from attngen._core.operation import Operation
+from attngen._core.old_operation import Operation
 from attngen._families.attention.reference import sage_quantize as twin
 from attngen._families.attention.sage_scales import SageScales, mark_as_codes
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from attngen._core.operation import Operation
+from attngen._core.old_operation import Operation
 from attngen._families.cache.reference import append_kv as reference
 from attngen._families.cache.reference.rotation import unpack_rope, unpack_sections
 from attngen._families.cache.rotate import NO_SECTIONS, keywords_of

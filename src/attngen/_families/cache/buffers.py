@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from attngen._core.checks import require_tensor
-from attngen._core.operation import Operation
+from attngen._core.old_operation import Operation
 from attngen._families.cache.reference import buffers as reference
 from attngen._families.cache.reference.buffer_checks import (
     Value,

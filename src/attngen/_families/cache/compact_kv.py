@@ -6,7 +6,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from attngen._core.checks import tensor_list
-from attngen._core.operation import Operation
+from attngen._core.old_operation import Operation
 from attngen._families.cache.reference import compact_kv as reference
 
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from attngen._core.checks import require_tensor
-from attngen._core.operation import Operation
+from attngen._core.old_operation import Operation
 from attngen._families.cache.reference import rotate as reference
 from attngen._families.cache.reference.rotation import unpack_rope, unpack_sections
 

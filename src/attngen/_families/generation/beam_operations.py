@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from attngen._core.operation import Operation
+from attngen._core.old_operation import Operation
 from attngen._families.generation.reference.beam_arguments import (
     GATHER_WRITES,
     STEP_WRITES,

@@ -1,6 +1,6 @@
 """The decoder's operations. They keep no state, and work on tensors that the caller owns."""
 
-from attngen._core.operation import Operation
+from attngen._core.old_operation import Operation
 from attngen._families.generation.reference.decoder_arguments import (
     PROCESS_WRITES,
     STEP_WRITES,

@@ -5,7 +5,7 @@ from typing import Any, Literal, NamedTuple, overload
 import torch
 from torch import Tensor
 
-from attngen._core.operation import Operation
+from attngen._core.old_operation import Operation
 from attngen._families.generation.reference import sample as twin
 from attngen._families.generation.reference.settings import (
     SMALLEST_FLOAT,

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from attngen._core.checks import require_tensor
-from attngen._core.operation import Operation
+from attngen._core.old_operation import Operation
 from attngen._families.indexer.reference import cache as reference
 from attngen._families.indexer.reference import formats
 from attngen._families.indexer.reference.formats import Format, Pair

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 from torch import Tensor
 
 from attngen._core.checks import require_tensor
-from attngen._core.operation import Operation
+from attngen._core.old_operation import Operation
 from attngen._families.indexer.reference import gapped_gemm as reference
 
 

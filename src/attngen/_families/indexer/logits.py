@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from attngen._core.checks import require_tensor
-from attngen._core.operation import Operation
+from attngen._core.old_operation import Operation
 from attngen._families.indexer.reference import schedule as reference_schedule
 from attngen._families.indexer.reference.formats import Pair
 from attngen._families.indexer.reference.logits import LogitsCall, Queries, evaluate, packed_call, paged_call

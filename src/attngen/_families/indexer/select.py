@@ -14,7 +14,7 @@ from attngen._families.indexer.reference.checks import expect_flags, expect_own_
 from attngen._families.indexer.reference.formats import Pair, unpack_pair
 from attngen._families.indexer.reference.logits import Queries, packed_call, paged_call
 from attngen._families.indexer.reference.topk import expect_paging, result_for, sequence_of_rows
-from attngen._families.indexer.topk import TOPK, TopkCall
+from attngen._families.indexer.topk import TOPK
 
 _DEFAULT_BUDGET = 256 << 20
 _ROW_ALIGNMENT = 64  # elements
@@ -83,19 +83,19 @@ def select(
         scores, ranges = part.leading(scratch), (part.of(starts), part.of(ends))
         inputs = part.of_queries(q), keys, part.of(weights), *ranges
         score(packed_call(*inputs, False, max_keys, None, scores, True, part.first), backend)
-        choice = TopkCall(
-            scores,
-            part.of(out),
-            part.of(counts_out),
-            starts=ranges[0],
-            ends=ranges[1],
-            page_table=page_table,
-            sequences=part.of(sequences),
-            page_size=page_size,
-            compressed=max_keys is not None,
-            relative=relative,
-            first_request=part.first,
-        )
+        choice = {
+            "scores": scores,
+            "out": part.of(out),
+            "counts_out": part.of(counts_out),
+            "starts": ranges[0],
+            "ends": ranges[1],
+            "page_table": page_table,
+            "sequences": part.of(sequences),
+            "page_size": page_size,
+            "compressed": max_keys is not None,
+            "relative": relative,
+            "first_request": part.first,
+        }
         TOPK.run(choice)
     return out
 
@@ -173,19 +173,15 @@ def paged_select(
             schedule,
         )
         score(paged_call(*inputs, False, None, None, scores, True, part.first), backend)
-        choice = TopkCall(
-            scores[:, :capacity],
-            rows.of(out),
-            rows.of(counts_out),
-            starts=None,
-            ends=rows.of(ends),
-            page_table=table if slots else None,
-            sequences=None,
-            page_size=page_size if slots else None,
-            compressed=False,
-            relative=False,
-            first_request=rows.first,
-        )
+        choice = {
+            "scores": scores[:, :capacity],
+            "out": rows.of(out),
+            "counts_out": rows.of(counts_out),
+            "ends": rows.of(ends),
+            "page_table": table if slots else None,
+            "page_size": page_size if slots else None,
+            "first_request": rows.first,
+        }
         TOPK.run(choice)
     return out
 

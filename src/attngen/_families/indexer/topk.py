@@ -1,30 +1,27 @@
 """Picks the highest scores of each row."""
 
-from typing import NamedTuple
+from typing import Any
 
 from torch import Tensor
 
 from attngen._core.checks import require_tensor
-from attngen._core.operation import Operation
+from attngen._core.operation import Operator
+from attngen._core.signatures import implemented_by
 from attngen._families.indexer.reference import topk as reference
+from attngen_families.indexer.topk import TopK
+
+TOPK = Operator(TopK, on_cpu=reference.choose)
 
 
-class TopkCall(NamedTuple):
-    """In the order of templates/binding/topk.cpp."""
-
-    scores: Tensor
-    out: Tensor
-    counts_out: Tensor | None
-    starts: Tensor | None
-    ends: Tensor | None
-    page_table: Tensor | None
-    sequences: Tensor | None
-    page_size: int | None
-    compressed: bool
-    relative: bool
-    first_request: int  # for reports, where a batch is taken in parts
+def _topk(scores: Tensor, k: int, *, out: Tensor | None = None, **options: Any) -> Tensor:
+    if require_tensor("scores", scores).ndim != 2:
+        raise ValueError(f"scores must have shape [rows, columns], got {list(scores.shape)}")
+    out = reference.result_for(scores, scores.shape[0], k, out)
+    TOPK.run({"scores": scores, "out": out, **options})
+    return out
 
 
+@implemented_by(_topk)
 def topk(
     scores: Tensor,
     k: int,
@@ -64,19 +61,3 @@ def topk(
         ValueError: An argument is wrong. Nothing was written.
         NoKernelError: The library has no kernel for the call.
     """
-    if require_tensor("scores", scores).ndim != 2:
-        raise ValueError(f"scores must have shape [rows, columns], got {list(scores.shape)}")
-    out = reference.result_for(scores, scores.shape[0], k, out)
-    TOPK.run(
-        (scores, out, counts_out, starts, ends, page_table, sequences, page_size, compressed, relative, 0)
-    )
-    return out
-
-
-def _on_cpu(call: TopkCall) -> None:
-    arguments = call._asdict()
-    del arguments["first_request"]
-    reference.topk(k=call.out.shape[1], **arguments)
-
-
-TOPK = Operation("topk", TopkCall, writes=("out", "counts_out"), on_cpu=_on_cpu)

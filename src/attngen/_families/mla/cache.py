@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from attngen._core.checks import require_tensor
-from attngen._core.operation import Operation
+from attngen._core.old_operation import Operation
 from attngen._families.cache.reference.rotation import unpack_rope
 from attngen._families.mla.reference import cache as reference
 from attngen._families.mla.reference.cache import new_rows

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from attngen._core.checks import expect
-from attngen._core.operation import Operation
+from attngen._core.old_operation import Operation
 from attngen._core.overlap import require_apart
 from attngen._families.mla.reference import attend as reference
 

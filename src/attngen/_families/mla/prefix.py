@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from attngen._core.operation import Operation
+from attngen._core.old_operation import Operation
 from attngen._families.mla.reference.prefix import Rounds, prefix_lens
 
 

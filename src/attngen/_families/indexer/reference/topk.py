@@ -1,6 +1,7 @@
 """Top-k by a stable sort."""
 
 import math
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -9,13 +10,12 @@ from torch import Tensor
 from attngen._core.checks import (
     INDEX,
     LARGEST_INT,
-    REAL,
     expect,
-    expect_device,
-    expect_tensors,
     expect_within,
+    require_tensor,
 )
-from attngen._families.indexer.reference.checks import expect_flags, expect_own_memory
+from attngen._core.declared import checked
+from attngen_families.indexer.topk import TopK
 
 
 def topk(
@@ -33,30 +33,21 @@ def topk(
     counts_out: Tensor | None = None,
 ) -> Tensor:
     """As `attngen.indexer.topk`. It also takes float64."""
-    expect_tensors(scores=scores)
-    expect("scores", scores, REAL, ("rows", "columns"))
-    rows, columns = scores.shape
-    out = result_for(scores, rows, k, out)
-    by_row = {"starts": starts, "ends": ends, "sequences": sequences, "counts_out": counts_out}
-    for name, tensor in by_row.items():
-        expect(name, tensor, INDEX, (rows,))
-    expect_paging(rows, page_table, page_size, sequences, relative)
-    expect_flags(compressed=compressed, relative=relative)
-    expect_device(scores.device, page_table=page_table, out=out, **by_row)
-    inputs = {
-        "scores": scores,
-        "starts": starts,
-        "ends": ends,
-        "sequences": sequences,
-        "page_table": page_table,
-    }
-    expect_own_memory("out", out, counts_out=counts_out, **inputs)
-    expect_own_memory("counts_out", counts_out, **inputs)
+    arguments = dict(locals())
+    rows = len(scores) if require_tensor("scores", scores).ndim else 0
+    return choose(**arguments | {"out": result_for(scores, rows, k, out)})
+
+
+def choose(**arguments: Any) -> Tensor:
+    call = checked(TopK, arguments)
+    scores, out, starts, ends, page_table = call.scores, call.out, call.starts, call.ends, call.page_table
+    rows, columns, k = call.size.rows, call.size.columns, call.size.k
+    expect_shared_out(rows, page_table, call.sequences)
 
     first = (
         out.new_zeros(rows, 1, dtype=torch.int64) if starts is None else starts.long().clamp(min=0)[:, None]
     )
-    tokens = torch.arange(columns, device=scores.device) - (0 * first if compressed else first)
+    tokens = torch.arange(columns, device=scores.device) - (0 * first if call.compressed else first)
     eligible = (tokens >= 0) & (scores > -math.inf)
     eligible &= first + tokens < (LARGEST_INT if ends is None else ends[:, None])
     best = scores.masked_fill(~eligible, -math.inf).argsort(dim=1, descending=True, stable=True)[:, :k]
@@ -64,15 +55,15 @@ def topk(
     is_chosen = torch.arange(best.shape[1], device=scores.device) < counts[:, None]
     chosen = tokens.gather(1, best).masked_fill(~is_chosen, columns).sort().values
 
-    if page_table is not None and page_size is not None:
-        owners = sequence_of_rows(rows, page_table) if sequences is None else sequences
+    if page_table is not None and call.page_size:
+        owners = sequence_of_rows(rows, page_table) if call.sequences is None else call.sequences
         chosen[is_chosen] = _slots(
-            page_table, page_size, owners[is_chosen.nonzero()[:, 0]], chosen[is_chosen]
+            page_table, call.page_size, owners[is_chosen.nonzero()[:, 0]], chosen[is_chosen]
         )
-    elif not relative:
+    elif not call.relative:
         chosen += first
-    if counts_out is not None:
-        counts_out.copy_(counts)
+    if call.counts_out is not None:
+        call.counts_out.copy_(counts)
     return out.copy_(F.pad(chosen.masked_fill(~is_chosen, -1), (0, k - chosen.shape[1]), value=-1))
 
 
@@ -102,8 +93,16 @@ def expect_paging(
         raise ValueError("relative and page_table exclude each other")
     if page_size is None or page_size < 1:
         raise ValueError(f"page_table needs a page_size of at least 1, got {page_size}")
-    batch = page_table.shape[0]
-    if sequences is None and rows and (batch == 0 or rows % batch):
+    expect_shared_out(rows, page_table, sequences)
+
+
+def expect_shared_out(rows: int, page_table: Tensor | None, sequences: Tensor | None) -> None:
+    if (
+        page_table is not None
+        and sequences is None
+        and rows
+        and (not (batch := len(page_table)) or rows % batch)
+    ):
         raise ValueError(
             f"page_table must have a number of rows that divides {rows}, or come with sequences, got {batch}"
         )

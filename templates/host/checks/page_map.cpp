@@ -1,4 +1,4 @@
-#include "host/page_map.h"
+#include "host/checks/page_map.h"
 
 #include <algorithm>
 #include <climits>

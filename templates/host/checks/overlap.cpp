@@ -1,4 +1,4 @@
-#include "host/overlap.h"
+#include "host/checks/overlap.h"
 
 #include <algorithm>
 
@@ -79,6 +79,25 @@ bool is_same_view(const Tensor& a, const Tensor& b) {
   for (int axis = 0; axis < a.ndim(); ++axis)
     if (a.size64(axis) != b.size64(axis) || a.stride(axis) != b.stride(axis)) return false;
   return true;
+}
+
+GivenTensors::GivenTensors(Tensors all) {
+  for (const Tensor* tensor : all) {
+    if (!tensor->has_memory()) continue;
+    require(count_ < kMost, "a call may have at most ", kMost, " tensors", kLimit);
+    extents_[count_++] = {tensor, intptr_t(tensor->data()), intptr_t(tensor->data()) + reach(*tensor)};
+  }
+}
+
+void GivenTensors::require_own_memory(const Tensor& written, Tensors may_be, Tensors may_overlap) const {
+  if (!written.require_writable().has_memory()) return;
+  const intptr_t first = intptr_t(written.data()), last = first + reach(written);
+  for (const Extent* other = extents_; other != extents_ + count_; ++other) {
+    if (other->tensor == &written || other->last < first || last < other->first) continue;
+    const auto is_in = [&](Tensors some) { return std::count(some.begin(), some.end(), other->tensor); };
+    if (!is_in(may_overlap) && !(is_in(may_be) && is_same_view(written, *other->tensor)))
+      require_apart(written, *other->tensor);
+  }
 }
 
 }  // namespace attngen

@@ -19,4 +19,24 @@ void require_apart(const Tensor& written, const Others&... others) {
    ...);
 }
 
+// The tensors of a call that have memory, and the addresses that each lies between.
+class GivenTensors {
+ public:
+  using Tensors = std::initializer_list<const Tensor*>;
+
+  explicit GivenTensors(Tensors all);
+  // `written` overlaps neither itself nor another, but `may_be` the very same view as some.
+  void require_own_memory(const Tensor& written, Tensors may_be = {}, Tensors may_overlap = {}) const;
+
+ private:
+  struct Extent {
+    const Tensor* tensor;
+    intptr_t first, last;
+  };
+  static constexpr int kMost = 64;
+
+  Extent extents_[kMost];
+  int count_ = 0;
+};
+
 }  // namespace attngen

@@ -1,0 +1,47 @@
+"""A public signature, the function that implements it and the declared operations must agree."""
+
+import inspect
+
+import pytest
+import torch
+
+import attngen
+from attngen_families.registry import operations
+
+MODULES = (attngen, attngen.buffers, attngen.indexer, attngen.mla, attngen.rope, attngen.reference)
+MODULES += tuple(getattr(attngen.reference, name) for name in ("buffers", "indexer", "mla", "rope"))
+FUNCTIONS = {
+    f"{module.__name__}.{name}": getattr(module, name)
+    for module in MODULES
+    for name in module.__all__
+    if hasattr(getattr(module, name), "implementation")
+}
+
+
+def positional(parameters):
+    return [
+        name for name, parameter in parameters.items() if parameter.kind is parameter.POSITIONAL_OR_KEYWORD
+    ]
+
+
+@pytest.mark.parametrize("function", FUNCTIONS.values(), ids=FUNCTIONS)
+def test_an_implementation_takes_what_its_signature_lists(function):
+    public, own = (inspect.signature(each).parameters for each in (function, function.implementation))
+    assert positional(own) == positional(public)
+    assert all(public[name].default == own[name].default for name in public.keys() & own.keys())
+
+    passed_on = public.keys() - own.keys()
+    assert not [name for name in passed_on if public[name].default not in (None, False)]
+    composite = {"mask", "window", "sage", "variant", "skip_softmax", "rope", "return_softmax", "out_dtype"}
+    plain = passed_on - composite - {"workspace", "backend"}
+    assert any(plain <= operation.parameters().keys() for operation in operations())
+
+
+def test_an_argument_that_only_the_operation_has_is_refused():
+    with pytest.raises(TypeError, match=r"topk\(\) got an unexpected keyword argument 'first_request'"):
+        attngen.indexer.topk(torch.zeros(2, 4), 1, first_request=1)
+
+
+def test_a_missing_argument_is_reported_under_the_public_name():
+    with pytest.raises(TypeError, match=r"^topk\(\) missing"):
+        attngen.indexer.topk(torch.zeros(2, 4))
