@@ -43,11 +43,12 @@ def cases_of(shapes: tuple[str, ...], groups: Mapping[str, ByGiven]) -> tuple[Ca
         return (Case("", tuple(map(parse, shapes)), ""),) if shapes else ()
     (group,) = used
     otherwise = f", or come with {' or '.join(filter(None, groups[group]))}"
+    decides_rank = len({len(axes.split()) for axes in groups[group].values()}) > 1
     return tuple(
         Case(
             given,
             tuple(parse(shape.replace(group, axes)) for shape in shapes),
-            f" with {given}" if given else otherwise,
+            (f" with {given}" if given else otherwise) * decides_rank,
         )
         for given, axes in groups[group].items()
     )

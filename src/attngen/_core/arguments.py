@@ -13,7 +13,7 @@ from attngen_families.parameters import Flag, In, Int, Out, Real, Text
 Arguments = dict[str, Any]
 
 _READS, _WRITES, _INTS, _FLOATS, _TEXTS = range(5)
-_LIST_OF_KIND = {In: _READS, Out: _READS, Flag: _INTS, Int: _INTS, Real: _FLOATS, Text: _TEXTS}
+_LIST_OF_KIND = {Flag: _INTS, Int: _INTS, Real: _FLOATS, Text: _TEXTS}
 
 
 class Signature:
@@ -29,7 +29,7 @@ class Signature:
         self.unless = {p.name: p.kind.unless for p in parameters if isinstance(p.kind, Out) and p.is_written}
         self.lists = frozenset(p.name for p in parameters if p.is_list)
         self._flags = frozenset(p.name for p in parameters if isinstance(p.kind, Flag))
-        self._list_of = {p.name: _LIST_OF_KIND[type(p.kind)] for p in parameters}
+        self._list_of = {p.name: _LIST_OF_KIND.get(type(p.kind), _READS) for p in parameters}
 
     def given_tensors(self, given: Arguments) -> list[tuple[str, Tensor]]:
         """With their names in messages."""
