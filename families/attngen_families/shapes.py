@@ -4,6 +4,7 @@ heads       a size that is the same in every argument that names it
 2           that size
 batch+1     one more than that size
 heads|1     that size, or 1
+batch?      that size, or no axis, which makes it 1: the first tensor decides which for the others
 ~dim/16     any size: the text is for readers, and the check is written by hand
 ...         a word that the operation's `groups` replace, in a way that depends on the arguments given
 """
@@ -27,6 +28,7 @@ class Axis(NamedTuple):
 class Shape(NamedTuple):
     axes: tuple[Axis, ...] | None  # None: one value
     text: str
+    implied: tuple[tuple[str, int], ...] = ()  # sizes that a call with this shape has besides
 
 
 class Case(NamedTuple):
@@ -40,24 +42,31 @@ class Case(NamedTuple):
 def cases_of(shapes: tuple[str, ...], groups: Mapping[str, ByGiven]) -> tuple[Case, ...]:
     used = {word for shape in shapes for word in shape.split() if word in groups}
     if not used:
-        return (Case("", tuple(map(parse, shapes)), ""),) if shapes else ()
+        return (Case("", tuple(each for shape in shapes for each in parse(shape)), ""),) if shapes else ()
     (group,) = used
     otherwise = f", or come with {' or '.join(filter(None, groups[group]))}"
     return tuple(
         Case(
             given,
-            tuple(parse(shape.replace(group, axes)) for shape in shapes),
+            tuple(each for shape in shapes for each in parse(shape.replace(group, axes))),
             f" with {given}" if given else otherwise,
         )
         for given, axes in groups[group].items()
     )
 
 
-def parse(shape: str) -> Shape:
-    return Shape(None if shape == ONE_VALUE else tuple(map(_axis, shape.split())), text_of(shape))
+def parse(shape: str, *implied: tuple[str, int]) -> list[Shape]:
+    """Two, if an axis is optional."""
+    if optional := re.search(r"(\w+)\?", shape):
+        word, name = optional[0], optional[1]
+        having = parse(shape.replace(word, name), (f"has_{name}", 1))
+        return having + parse(shape.replace(word, ""), (f"has_{name}", 0), (name, 1))
+    return [Shape(None if shape == ONE_VALUE else tuple(map(_axis, shape.split())), text_of(shape), implied)]
 
 
 def text_of(shape: str) -> str:
+    if "?" in shape:
+        return " or ".join(each.text for each in parse(shape))
     words = (re.sub(r"([+|*/])", r" \1 ", word.lstrip("~")) for word in shape.split())
     return shape if shape == ONE_VALUE else f"[{', '.join(words)}]"
 

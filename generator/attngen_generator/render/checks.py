@@ -23,8 +23,9 @@ class Checks:
             for field in operation.fields()
             if isinstance(field.kind, Nested) and field.type.is_sized and not field.kind.by_hand
         ]
-        shapes = (shape for p in self.tensors for case in p.cases for shape in case.shapes)
-        sizes = (axis.size for shape in shapes for axis in shape.axes or ())
+        shapes = [shape for p in self.tensors for case in p.cases for shape in case.shapes]
+        sizes = [axis.size for shape in shapes for axis in shape.axes or ()]
+        sizes += [name for shape in shapes for name, _ in shape.implied]
         self.sizes = list(dict.fromkeys(size for size in sizes if isinstance(size, str)))
 
     def member(self, parameter: Parameter) -> str:
@@ -51,6 +52,8 @@ class Checks:
         parameter = self._parameters[name]
         if isinstance(parameter.kind, Int) and parameter.kind.tells_none:
             return f"params.has_{name}"
+        if isinstance(parameter.kind, Int) and (length := parameter.kind.length):
+            return f"({' || '.join(f'{_source(parameter)}[{i}]' for i in range(length))})"
         return name if _is_member(parameter) else f"params.{parameter.within[0].c_name}"
 
     def _label(self, parameter: Parameter) -> str:
@@ -129,9 +132,11 @@ def _case(name: str, case: Case) -> str:
 
 
 def _shape(shape: Shape) -> str:
-    return (
-        "kOneValue" if shape.axes is None else f'{{"{shape.text}", {{{", ".join(map(_axis, shape.axes))}}}}}'
-    )
+    if shape.axes is None:
+        return "kOneValue"
+    lists = [map(_axis, shape.axes), (f"{{size.{name}, {value}}}" for name, value in shape.implied)]
+    axes, implied = (f", {{{', '.join(items)}}}" for items in lists)
+    return f'{{"{shape.text}"{axes}{implied if shape.implied else ""}}}'
 
 
 def _axis(axis: Axis) -> str:

@@ -115,13 +115,15 @@ def _check_shape(parameter: Parameter, tensor: Tensor, call: Operation, sizes: d
     case = next((case for case in parameter.cases if not case.given or _is_given(call, case.given)), None)
     if case is None:
         return
-    if shape := next((shape for shape in case.shapes if _fits(tensor, shape, sizes)), None):
+    shapes = [each for each in case.shapes if all(sizes.get(name, n) == n for name, n in each.implied)]
+    if shape := next((shape for shape in shapes if _fits(tensor, shape, sizes)), None):
+        sizes.update(shape.implied)
         for axis, size in zip(shape.axes or (), tensor.shape, strict=False):
             if isinstance(axis.size, str) and not (axis.or_one and size == 1):
                 sizes[axis.size] = size - axis.plus
         return
-    wanted = " or ".join(_described(shape, sizes) for shape in case.shapes)
-    ranks = {len(shape.axes) for shape in case.shapes if shape.axes is not None}
+    wanted = " or ".join(_described(shape, sizes) for shape in shapes)
+    ranks = {len(shape.axes) for shape in shapes if shape.axes is not None}
     hint = "" if tensor.ndim in ranks else case.hint
     raise ValueError(f"{_label(parameter, call)} must have {wanted}{hint}, got {list(tensor.shape)}")
 

@@ -8,6 +8,12 @@ int64_t needed_size(const Axis& axis) {
   return *axis.named == kUnknown ? kUnknown : *axis.named + axis.plus;
 }
 
+bool is_ruled_out(const Form& form) {
+  for (const Implied& size : form.implied)
+    if (size.named != kUnknown && size.named != size.value) return true;
+  return false;
+}
+
 bool fits(const Tensor& tensor, const Form& form) {
   if (!form.text) return tensor.has_one_element();
   if (tensor.ndim() != int(form.axes.size())) return false;
@@ -36,7 +42,8 @@ std::string described(const Form& form) {
 
 void require_form(const Tensor& tensor, std::initializer_list<Form> forms, const char* hint) {
   for (const Form& form : forms) {
-    if (!fits(tensor, form)) continue;
+    if (!fits(tensor, form) || is_ruled_out(form)) continue;
+    for (const Implied& size : form.implied) size.named = size.value;
     int index = 0;
     for (const Axis& axis : form.axes) {
       const int64_t size = tensor.size64(index++);
@@ -46,6 +53,7 @@ void require_form(const Tensor& tensor, std::initializer_list<Form> forms, const
   }
   std::string wanted;
   for (const Form& form : forms) {
+    if (is_ruled_out(form)) continue;
     wanted += (wanted.empty() ? "" : " or ") + described(form);
     if (form.text && tensor.ndim() == int(form.axes.size())) hint = "";
   }

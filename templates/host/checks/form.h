@@ -21,9 +21,16 @@ constexpr Axis exactly(int64_t size) { return {nullptr, size, false}; }
 constexpr Axis plus_one(int64_t& size) { return {&size, 1, false}; }
 constexpr Axis or_one(int64_t& size) { return {&size, 0, true}; }
 
+// A named size that follows from a form, though it is none of its axes.
+struct Implied {
+  int64_t& named;
+  int64_t value;
+};
+
 struct Form {
   const char* text;  // such as "[batch, heads]"
   std::initializer_list<Axis> axes;
+  std::initializer_list<Implied> implied = {};
 };
 
 constexpr Form kOneValue{nullptr, {}};  // with any number of axes
