@@ -15,6 +15,7 @@ else:
 
 
 ELEMENT = 1  # for `aligned`: to no more than the dtype's own size
+POSITIVE = 2.0**-149  # for `least`: the smallest float32 above 0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,6 +73,8 @@ class Number(Scalar):
 
     @property
     def demand(self) -> str:
+        if self.least == POSITIVE and self.most is None:
+            return "positive and finite"
         if self.most is not None:
             return f"from {self.least} to {self.most}"
         return "" if self.least is None else f"{'finite and ' * isinstance(self, Real)}at least {self.least}"

@@ -49,7 +49,7 @@ def cases_of(shapes: tuple[str, ...], groups: Mapping[str, ByGiven]) -> tuple[Ca
     return tuple(
         Case(
             given,
-            tuple(each for shape in shapes for each in parse(shape.replace(group, axes))),
+            tuple(dict.fromkeys(each for shape in shapes for each in parse(shape.replace(group, axes)))),
             (f" with {given}" if given else otherwise) * decides_rank,
         )
         for given, axes in groups[group].items()

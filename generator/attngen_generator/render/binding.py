@@ -2,7 +2,7 @@
 
 from typing import get_args
 
-from attngen_families.dtypes import FLAGS, Dtype
+from attngen_families.dtypes import FLAGS, Dtype, Like
 from attngen_families.operation import Operation, Parameter
 from attngen_families.parameters import Count, Flag, In, Int, Real, Text
 
@@ -32,11 +32,13 @@ def _statement(operation: type[Operation], parameter: Parameter) -> str:
         (count,) = (f for f in struct.fields() if isinstance(f.kind, Count) and parameter.c_name in f.kind.of)
         item = {int: "int32_t", float: "float"}.get(get_args(parameter.type)[0], "attngen_tensor")
         return f"{target} = in.list<{item}>({label}, {owner}.{count.c_name});"
-    return f"{target} = in.{_reader(parameter, label)};"
+    return f"{target} = in.{_reader(operation, parameter, label)};"
 
 
-def _reader(parameter: Parameter, label: str) -> str:
+def _reader(operation: type[Operation], parameter: Parameter, label: str) -> str:
     match parameter.kind:
+        case In(dtypes=(Like(name=other),)):
+            return _reader(operation, operation.parameters()[other], label)
         case In(dtypes=dtypes) if FLAGS[0] in dtypes:
             return f"flags({label})"
         case In(dtypes=dtypes):

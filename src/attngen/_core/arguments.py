@@ -57,7 +57,8 @@ class Signature:
 
     def by_name(self, names: str, lists: Iterable[list[Any]]) -> Arguments:
         """Undoes `sorted_by_type`."""
-        given: Arguments = {name: None for name, required in self.tensors.items() if required}
+        required = (name for name, is_required in self.tensors.items() if is_required)
+        given: Arguments = {name: [] if name in self.lists else None for name in required}
         for name, item in zip(names.split(), chain(*lists), strict=True):
             if name in self.lists:
                 item = [*(given.get(name) or ()), item]

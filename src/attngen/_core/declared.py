@@ -57,7 +57,7 @@ def _check_scalar(parameter: Parameter, value: Any) -> None:
     kind, label = parameter.kind, parameter.label
     if isinstance(kind, Flag) and not isinstance(value, (Integral, torch.SymBool)):
         raise TypeError(f"{label} must be a bool, got {type(value).__name__}")
-    if value is None or not isinstance(kind, Number):
+    if (value is None and not parameter.required) or not isinstance(kind, Number):
         return
     needed, types = ("an int", (Integral, torch.SymInt)) if isinstance(kind, Int) else ("a float", RealNumber)
     if isinstance(value, bool) or not isinstance(value, types):
