@@ -1,13 +1,12 @@
 // Turns the arguments of latent attention into a Problem, or refuses them.
 #pragma once
 
-#include "attngen/mla.h"
-#include "host/tensor.h"
+#include "generated/arguments/mla.h"
 #include "mla/params.h"
 
 namespace attngen::mla {
 
-Problem check(const attngen_mla_params& params, const TensorReader& reader);
-ScheduleParams check_schedule(const attngen_mla_schedule_params& params, const TensorReader& reader);
+Problem check(const declared::Mla& in);
+ScheduleParams check_schedule(const declared::MlaSchedule& in);
 
 }  // namespace attngen::mla

@@ -1,7 +1,12 @@
 """The block-scaled FP8 matrix product that leaves a gap in each head of its output."""
 
+from typing import Annotated
+
 from attngen_families.common import portable
+from attngen_families.dtypes import BF16, CPU_FP64, FP8, FP32
 from attngen_families.family import Backend, Family
+from attngen_families.operation import Operation
+from attngen_families.parameters import ELEMENT, In, Int, Out, Tensor
 
 _HOPPER_TILES = {"threads": 512, "shared_bytes": 227 * 1024, "blocks_per_sm": 1}
 
@@ -14,3 +19,22 @@ FAMILY = Family(
         portable(threads=256, shared_bytes=64 * 1024),
     ),
 )
+
+_SPLIT = Int(c_type="int64_t", least=0, label="head_splits")
+
+
+class GappedGemm(Operation, name="gapped_gemm"):
+    """Computes a times the transpose of b. Scales may have any strides, and their counts are rounded up.
+
+    Each head of left + right columns is written as its left columns, `gap` columns that stay as they are, and
+    its right columns. With all three 0, there are no heads.
+    """
+
+    a: Annotated[Tensor, In("m k", FP8, "k is a multiple of 16", aligned=16)]
+    a_scales: Annotated[Tensor, In("m ~k/128", FP32)]
+    b: Annotated[Tensor, In("n k", FP8, aligned=16)]
+    b_scales: Annotated[Tensor, In(("~n/128 ~k/128", "n ~k/128"), FP32)]
+    out: Annotated[Tensor, Out("m ~n+gap*heads", BF16 + FP32 + CPU_FP64, aligned=ELEMENT)]
+    left: Annotated[int, _SPLIT] = 0
+    gap: Annotated[int, _SPLIT] = 0
+    right: Annotated[int, _SPLIT] = 0

@@ -1,11 +1,21 @@
-"""Attention of many heads over one latent cache: all of a request's keys, or those that each query lists."""
+"""Multi-head latent attention: every head attends the same rows of a cache.
+
+A row is `latent_dim` channels, which are both key and value, and then `rope_dim` channels that are key only.
+`width` is their sum.
+"""
 
 from dataclasses import replace
+from typing import Annotated
 
 from attngen_families.axes import Axis, Variant
 from attngen_families.cards import shared_limit
 from attngen_families.common import ALL_SMS, DTYPE, KV_DTYPE, number
+from attngen_families.dtypes import ACTIVATIONS, CPU_FP64, FP8, FP32, INT32, UINT8, like
 from attngen_families.family import Backend, Family, Rule, Tiles
+from attngen_families.operation import Operation
+from attngen_families.parameters import ELEMENT, POSITIVE, Flag, In, Int, Out, Real, Tensor, excludes, needs
+from attngen_families.parameters import indices as int32s
+from attngen_families.shapes import ONE_VALUE
 
 _PACKED_RULE = "a packed cache has 512 FP8 channels and 64 of bf16"
 _CACHE_ALIASES = {alias: value for alias, value in KV_DTYPE.aliases.items() if value in ("same", "fp8")}
@@ -62,3 +72,81 @@ FAMILY = Family(
         Backend("portable", sms=ALL_SMS, derive=_portable_resources),
     ),
 )
+
+_POOL = ("~pages ~page_size 1 row", "~slots 1 row")
+
+
+class Mla(Operation, name="mla"):
+    """A dense call has page_table and kv_lens, and attends all of a request's keys.
+
+    In a sparse call, each query attends the slots that it lists in `indices`: page * page_size + offset. One
+    that is outside the cache, such as -1, is skipped. Only here may a cache be flat, [slots, 1, row].
+
+    A cache's row has `width` channels, or `latent_dim` with cache_rope. Or it is packed, as 656 uint8: 512
+    FP8, a float32 scale for each 128 of them, and 64 bf16.
+
+    Ragged rows that belong to no request are left unwritten, unless clears_out or clears_softmax is set.
+    """
+
+    q: Annotated[Tensor, In("... heads width", ACTIVATIONS, "with q_rope, the latent alone", aligned=16)]
+    q_rope: Annotated[Tensor | None, In("... heads ~rope_dim", like("q"), aligned=16)] = None
+    cache: Annotated[Tensor, In(_POOL, like("q") + FP8 + UINT8, aligned=16)]
+    cache_rope: Annotated[
+        Tensor | None, In((), like("cache"), "shaped as cache, with rows of rope_dim", aligned=16)
+    ] = None
+    out: Annotated[Tensor, Out("... heads latent_dim", like("q"), "decides latent_dim", aligned=16)]
+    lse: Annotated[Tensor | None, Out("... heads", FP32)] = None
+    stats: Annotated[
+        Tensor | None, Out("... heads 2", FP32, "the row maximum and the sum", aligned=ELEMENT)
+    ] = None
+
+    scale: Annotated[float, Real(least=POSITIVE)]
+    cache_scale: Annotated[Tensor | None, In(ONE_VALUE, FP32, "for FP8: real = stored * scale")] = None
+    sinks: Annotated[Tensor | None, In("heads", FP32 + CPU_FP64)] = None
+    softmax_omits_sinks: Annotated[bool, Flag("lse and stats count the keys alone")] = False
+
+    page_table: Annotated[Tensor | None, int32s("batch pages")] = None
+    kv_lens: Annotated[Tensor | None, int32s("batch", "the number of keys, new tokens included")] = None
+    causal: Annotated[bool, Flag()] = False
+    schedule: Annotated[
+        Tensor | None, int32s("batch+1", "from attngen_mla_schedule; without it, the call makes its own")
+    ] = None
+    cu_seqlens_q: Annotated[Tensor | None, int32s("batch+1")] = None
+    max_seqlen_q: Annotated[int | None, Int("for ragged queries; a longer request is a bad value")] = None
+
+    indices: Annotated[Tensor | None, int32s("... ~n")] = None
+    counts: Annotated[Tensor | None, In("...", INT32, "how many leading indices count")] = None
+    extra_cache: Annotated[
+        Tensor | None, In(_POOL, like("cache"), "a second pool, which joins the same softmax", aligned=16)
+    ] = None
+    extra_indices: Annotated[Tensor | None, int32s("... ~n")] = None
+    extra_counts: Annotated[Tensor | None, In("...", INT32)] = None
+
+    clears_out: Annotated[bool, Flag("rows of no request get zeros")] = False
+    clears_softmax: Annotated[bool, Flag("they get the lse or stats of a query that sees no key")] = False
+
+    groups = {"...": {"cu_seqlens_q": "tokens", "indices": "batch? tokens", "": "batch tokens"}}
+    checked_first = ("q", "cu_seqlens_q")
+    rules = (
+        *excludes("lse", "stats"),
+        *excludes("page_table kv_lens schedule cu_seqlens_q", "indices"),
+        *excludes("causal", "indices", why="list only the keys that a query may see"),
+        *needs("q", "page_table", "indices", what="page_table and kv_lens, or else indices"),
+        *needs("page_table", "kv_lens"),
+        *needs("max_seqlen_q", "cu_seqlens_q"),
+        *needs("counts extra_indices", "indices"),
+        *needs("extra_cache extra_counts", "extra_indices"),
+        *needs("extra_indices", "extra_cache"),
+        *excludes("extra_cache", "cache_rope"),
+    )
+
+
+class MlaSchedule(Operation, name="mla_schedule"):
+    """Lays the requests end to end, so that attngen_mla can share their keys among the multiprocessors.
+
+    It depends on the lengths alone, so one schedule serves every layer of a step. One that was made for other
+    lengths, or that holds anything else, costs time but gives the right result.
+    """
+
+    kv_lens: Annotated[Tensor, int32s("batch")]
+    schedule: Annotated[Tensor, Out("batch+1", INT32, aligned=ELEMENT, label="out")]

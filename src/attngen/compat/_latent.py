@@ -6,7 +6,7 @@ from torch import Tensor
 from attngen import mla
 from attngen._core.checks import require_tensor
 from attngen._core.several_launches import several_launches
-from attngen._families.mla.operation import arguments_of, run_each_kv_head
+from attngen._families.mla.operation import run_each_kv_head
 from attngen.compat._options import Options
 from attngen.compat._sequences import Tokens, per_sequence
 from attngen.compat._tensors import dense_rows
@@ -38,23 +38,23 @@ def attend_latent(
     scale = (q.shape[-1] + qv.shape[-1]) ** -0.5 if options.scale is None else options.scale
     longest = None if queries.offsets is None else queries.longest or max(len(q), 1)
 
-    arguments = arguments_of(
-        q=qv,
-        q_rope=q,
-        cache=v,
-        cache_rope=k,
-        out=out,
-        lse=lse,
-        scale=scale,
-        sinks=options.sinks,
-        page_table=pages,
-        kv_lens=kv_lens,
-        causal=options.causal or options.right == 0,
-        cu_seqlens_q=queries.offsets,
-        max_seqlen_q=longest,
+    arguments = {
+        "q": qv,
+        "q_rope": q,
+        "cache": v,
+        "cache_rope": k,
+        "out": out,
+        "lse": lse,
+        "scale": scale,
+        "sinks": options.sinks,
+        "page_table": pages,
+        "kv_lens": kv_lens,
+        "causal": options.causal or options.right == 0,
+        "cu_seqlens_q": queries.offsets,
+        "max_seqlen_q": longest,
         # A schedule for empty sequences splits none, and serves any lengths.
-        schedule=mla.schedule(torch.zeros_like(kv_lens)) if batch_invariant else None,
-    )
+        "schedule": mla.schedule(torch.zeros_like(kv_lens)) if batch_invariant else None,
+    }
     run_each_kv_head(arguments)
     return out, lse
 

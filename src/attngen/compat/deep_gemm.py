@@ -65,7 +65,7 @@ def fp8_fp4_mqa_logits(
     else:
         out = _padded(values, rows, "kv", key_count, _round_up(key_count + _PADDING, 8), logits_dtype)
     ranges, width = (cu_seq_len_k_start, cu_seq_len_k_end), max_seqlen_k or None
-    return score(packed_call(q, kv, weights, *ranges, clean_logits, width, None, out, width is not None))
+    return score(packed_call(q, kv, weights, *ranges, clean_logits, width, out=out, whole_ranges=bool(width)))
 
 
 @_or_without_clean_logits(5, "max_seqlen_k")
@@ -110,8 +110,9 @@ def fp8_fp4_paged_mqa_logits(
     values, _ = unpack_pair("q", q)
     rows, stride = values.shape[:2].numel(), _round_up(max_context_len)
     out = _padded(values, rows, "max_context_len", max_context_len, stride, logits_dtype)
-    paging = block_table, _per_query(context_lens), indices, require_tensor("schedule_meta", schedule_meta)
-    return score(paged_call(q, kv_cache, weights, *paging, clean_logits, None, None, out, True))
+    lengths, schedule = _per_query(context_lens), require_tensor("schedule_meta", schedule_meta)
+    call = paged_call(q, kv_cache, weights, block_table, lengths, clean_logits, out=out, whole_ranges=True)
+    return score(call | {"indices": indices, "schedule": schedule})
 
 
 @_or_without_clean_logits(7, "indices")

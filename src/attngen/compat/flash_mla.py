@@ -6,16 +6,16 @@ As there, a sink scales the output down but is left out of the LSE, and a row th
 
 import math
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from attngen import mla
+from attngen._core.arguments import Arguments
 from attngen._core.checks import require_tensor
 from attngen._core.formats import FP8
-from attngen._families.mla.operation import MLA, Arguments, arguments_of, run_each_kv_head
+from attngen._families.mla.operation import MLA, run_each_kv_head
 from attngen._families.mla.reference.rows import PACKED, PACKED_BYTES
 from attngen.compat._tensors import indices as checked_indices
 
@@ -70,7 +70,7 @@ def flash_mla_with_kvcache(
     lse = q.new_empty(batch, heads, tokens, dtype=torch.float32)
     cache = _cache("k_cache", k_cache, is_fp8_kvcache)
     scale = width**-0.5 if softmax_scale is None else softmax_scale
-    call = partial(_arguments, q, cache, out, scale, attn_sink, lse=lse.transpose(1, 2))
+    call = _arguments(q, cache, out, scale, attn_sink, lse=lse.transpose(1, 2))
 
     if indices is None:
         sparse_only = {
@@ -88,21 +88,22 @@ def flash_mla_with_kvcache(
             raise ValueError(f"k_cache's heads must divide q's {heads}, got {cache.shape[2]}")
         schedule = _schedule(tile_scheduler_metadata, cache_seqlens, batch)
         run_each_kv_head(
-            call(page_table=block_table, kv_lens=cache_seqlens, causal=causal, schedule=schedule)
+            call
+            | {"page_table": block_table, "kv_lens": cache_seqlens, "causal": causal, "schedule": schedule}
         )
     else:
         if causal:
             raise ValueError("causal excludes indices, which alone say what a token sees")
         if extra_k_cache is not None:
             extra_k_cache = _cache("extra_k_cache", extra_k_cache, is_fp8_kvcache)
-        arguments = call(
-            indices=indices,
-            counts=_by_token("topk_length", topk_length, q),
-            extra_cache=extra_k_cache,
-            extra_indices=extra_indices_in_kvcache,
-            extra_counts=_by_token("extra_topk_length", extra_topk_length, q),
-        )
-        MLA.run(arguments)
+        lists = {
+            "indices": indices,
+            "counts": _by_token("topk_length", topk_length, q),
+            "extra_cache": extra_k_cache,
+            "extra_indices": extra_indices_in_kvcache,
+            "extra_counts": _by_token("extra_topk_length", extra_topk_length, q),
+        }
+        MLA.run(call | lists)
     return out, _mark_empty(lse)
 
 
@@ -135,9 +136,7 @@ def flash_mla_sparse_fwd(
 def _arguments(
     q: Tensor, cache: Tensor, out: Tensor, scale: float, sinks: Tensor | None, **others: Any
 ) -> Arguments:
-    return arguments_of(
-        q=q, cache=cache, out=out, scale=scale, sinks=sinks, softmax_omits_sinks=True, **others
-    )
+    return dict(q=q, cache=cache, out=out, scale=scale, sinks=sinks, softmax_omits_sinks=True, **others)
 
 
 def _shape(name: str, tensor: Tensor, *axes: str) -> torch.Size:

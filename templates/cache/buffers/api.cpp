@@ -4,8 +4,8 @@
 #include <cstring>
 #include <vector>
 
-#include "attngen/buffers.h"
 #include "cache/buffers/layout.h"
+#include "generated/arguments/buffers.h"
 #include "generated/keys.h"
 #include "host/driver.h"
 #include "host/entry.h"
@@ -18,79 +18,68 @@ constexpr int kWaves = 4;  // of blocks that copy ranges, so that teams with lit
 constexpr int kSmallestTeam = 4;
 constexpr int64_t kMaxIndices = int64_t{1} << 32;
 
-Tensor read(const TensorReader& reader, const char* name, const attngen_tensor& view) {
-  return reader.with_64_bit_sizes().required(name, view);
-}
-
 int64_t first_size(const Tensor& tensor, const char* axes) {
   require(tensor.ndim() > 0, tensor.name(), " must have shape ", axes, ", got []");
   return tensor.size64(0);
 }
 
-Indices indices_of(const Tensor& tensor, int64_t count, const Array& written) {
-  tensor.require_dtype({ATTNGEN_INT32, ATTNGEN_INT64}).require_shape({count}, "[count]");
+Indices indices_of(const Tensor& tensor, const Array& written) {
+  const int64_t count = tensor.size64(0);
   require(count < kMaxIndices, tensor.name(), " must have fewer than 2^32 entries, got ", count, kLimit);
   require_apart(written, Array(tensor, 0));
   return {tensor.data(), tensor.byte_stride(0), tensor.dtype() == ATTNGEN_INT64};
 }
 
-Fill check_fill(const attngen_fill_params& params, const TensorReader& reader) {
-  const Tensor buffer = read(reader, "buffer", params.buffer), slots = reader.optional("slots", params.slots);
-  const Array target(buffer.require_writable(), params.element_bytes);
-  const int64_t count = slots ? first_size(slots, "[count]") : 1;
+Fill check_fill(const declared::Fill& in) {
+  const Array target(in.buffer, in.element_bytes);
+  const int64_t count = in.slots ? in.size.count : 1;
   Fill fill{{}, {}, target.element_bytes};
-  if (slots) {
-    const int64_t slot_count = first_size(buffer, "[slots, ...]");
+  if (in.slots) {
+    const int64_t slot_count = first_size(in.buffer, "[slots, ...]");
     // Without rows nothing is written, but each slot is still checked.
     const Array row = slot_count ? target.entry() : target.flattened(target.entry().elements() != 0);
     fill.transfer = Layout{row, row, count, target.strides[0], 0}.transfer();
-    fill.transfer.slots = indices_of(slots, count, target);
+    fill.transfer.slots = indices_of(in.slots, target);
     fill.transfer.slot_count = slot_count;
   } else {
     fill.transfer = Layout{target, target, 1, 0, 0}.transfer();
   }
   fill.transfer.source = nullptr;
-  if (const Tensor values = reader.optional("values", params.values)) {
-    if (values.ndim()) values.require_shape(slots ? Shape{count} : Shape{}, "[], or [count] with slots");
-    const Array source(values.require_dtype_of(buffer), params.element_bytes);
+  if (in.values) {
+    const Array source(in.values, in.element_bytes);
     require_apart(target, source);
     fill.transfer.source = source.data;
     fill.transfer.source_stride = source.strides[0];
-    if (values.ndim() && 1 < count && count <= kMostCompared) fill.compared_slots = count;
+    if (in.values.ndim() && 1 < count && count <= kMostCompared) fill.compared_slots = count;
   }
   for (int offset = 0; offset < kWindowBytes; offset += target.element_bytes)
-    std::memcpy(reinterpret_cast<char*>(&fill.value) + offset, params.value, target.element_bytes);
+    std::memcpy(reinterpret_cast<char*>(&fill.value) + offset, in.params.value, target.element_bytes);
   return fill;
 }
 
-Transfer check_gather(const attngen_gather_batch_params& params, const TensorReader& reader) {
-  const Tensor buffer = read(reader, "buffer", params.buffer), out = read(reader, "out", params.out);
-  const Tensor slots = read(reader, "slots", params.slots);
-  const int64_t slot_count = first_size(buffer, "[slots, ...]"), count = first_size(slots, "[count]");
-  slots.require_ndim(1, "[count]");
-  Shape shape = buffer.shape();
-  shape.sizes[0] = count;
-  out.require_dtype_of(buffer).require_shape(shape, "[count, ...]").require_writable();
-  const Array source(buffer, params.element_bytes), target(out, params.element_bytes);
+Transfer check_gather(const declared::GatherBatch& in) {
+  const int64_t slot_count = first_size(in.buffer, "[slots, ...]");
+  Shape shape = in.buffer.shape();
+  shape.sizes[0] = in.size.count;
+  in.out.require_shape(shape, "[count, ...]");
+  const Array source(in.buffer, in.element_bytes), target(in.out, in.element_bytes);
   Transfer transfer =
-      Layout{target.entry(), source.entry(), count, target.strides[0], source.strides[0]}.transfer();
+      Layout{target.entry(), source.entry(), in.size.count, target.strides[0], source.strides[0]}.transfer();
   require_apart(target, source);
-  transfer.slots = indices_of(slots, count, target);
-  transfer.zeroes_skipped = params.zeroes_skipped;
+  transfer.slots = indices_of(in.slots, target);
+  transfer.zeroes_skipped = in.zeroes_skipped;
   transfer.slot_count = slot_count;
   return transfer;
 }
 
-Transfer check_tile(const attngen_tile_beams_params& params, const TensorReader& reader) {
-  const Tensor rows = read(reader, "rows", params.rows), out = read(reader, "out", params.out);
-  require(params.beams > 0, "beams must be positive, got ", params.beams);
+Transfer check_tile(const declared::TileBeams& in) {
+  const Tensor &rows = in.rows, &out = in.out;
   const int64_t batch = first_size(rows, "[batch, ...]");
-  require(first_size(out, "[batch * beams, ...]") == __int128_t(batch) * params.beams, "out must have ",
-          params.beams, " rows for each of ", batch, ", got shape ", out.shape());
-  const Array source(rows, params.element_bytes);
-  const Array target(out.require_dtype_of(rows).require_writable(), params.element_bytes);
-  Layout layout{target.entry(), source.entry(), batch, target.strides[0] * params.beams, source.strides[0]};
-  layout.repeats = params.first_beam_only ? 1 : params.beams;
+  require(first_size(out, "[batch * beams, ...]") == __int128_t(batch) * in.beams, "out must have ", in.beams,
+          " rows for each of ", batch, ", got shape ", out.shape());
+  const Array source(rows, in.element_bytes), target(out, in.element_bytes);
+  Layout layout{target.entry(), source.entry(), batch, target.strides[0] * in.beams, source.strides[0]};
+  layout.repeats = in.first_beam_only ? 1 : in.beams;
   layout.repeat_stride = target.strides[0];
   if (!layout.target.has_shape_of(layout.source)) {
     const int64_t elements = layout.source.elements();
@@ -103,20 +92,19 @@ Transfer check_tile(const attngen_tile_beams_params& params, const TensorReader&
     layout.target = layout.target.flattened(elements);
   }
   require_apart(layout.target.stacked(batch * layout.repeats,
-                                      params.first_beam_only ? layout.target_stride : layout.repeat_stride),
+                                      in.first_beam_only ? layout.target_stride : layout.repeat_stride),
                 source);
   return layout.transfer();
 }
 
 // The fragments' addresses travel with the launch, so there is no table to upload. A launch takes neighbours
 // that have the same strides.
-std::vector<Fragments> check_merge(const attngen_merge_logits_params& params, const TensorReader& reader) {
-  const Tensor out = read(reader, "out", params.out);
-  const Array whole(out.require_ndim(4, "[slots, beams, steps, vocab]").require_writable(),
-                    params.element_bytes);
+std::vector<Fragments> check_merge(const declared::MergeLogits& in) {
+  const attngen_merge_logits_params& params = in.params;
+  const Array whole(in.out, in.element_bytes);
   const int64_t slots = whole.size(0), steps = whole.size(2), step_stride = whole.strides[2];
   require(params.count >= 0 && (params.fragments || !params.count), "fragments must point to count tensors");
-  const auto fragment = [&](int i) { return read(reader, "each of fragments", params.fragments[i]); };
+  const auto fragment = [&](int i) { return in.read.required("each of fragments", params.fragments[i]); };
   const int64_t batch = params.count ? first_size(fragment(0), "[batch, beams, vocab]") : 0;
   require(0 <= params.first_step && params.first_step <= steps - params.count,
           "first_step must leave room for ", params.count, " of the ", steps, " in out, got ",
@@ -130,7 +118,7 @@ std::vector<Fragments> check_merge(const attngen_merge_logits_params& params, co
   Array written = whole;
   written.data = target.data, written.shape.sizes[0] = batch, written.shape.sizes[2] = params.count;
   const auto source_at = [&](int i) {
-    return Array(fragment(i).require_dtype_of(out).require_shape(target.shape, "[batch, beams, vocab]"),
+    return Array(fragment(i).require_dtype_of(in.out).require_shape(target.shape, "[batch, beams, vocab]"),
                  params.element_bytes);
   };
   std::vector<Fragments> launches;
@@ -149,21 +137,18 @@ std::vector<Fragments> check_merge(const attngen_merge_logits_params& params, co
   return launches;
 }
 
-Ranges check_copy(const attngen_copy_batch_params& params, const TensorReader& reader) {
-  const Tensor from = read(reader, "source", params.source), sizes = read(reader, "sizes", params.sizes);
-  const Array source(from, params.element_bytes);
-  const Array target(read(reader, "target", params.target).require_dtype_of(from), params.element_bytes);
+Ranges check_copy(const declared::CopyBatch& in) {
+  const Array source(in.source, in.element_bytes), target(in.target, in.element_bytes);
   require(source.is_contiguous(), "source must be contiguous");
   require(target.is_contiguous(), "target must be contiguous");
-  const int64_t count = first_size(sizes, "[count]");
   return {target.data,
           source.data,
           target.elements(),
           source.elements(),
-          indices_of(read(reader, "target_offsets", params.target_offsets), count, target),
-          indices_of(read(reader, "source_offsets", params.source_offsets), count, target),
-          indices_of(sizes, count, target),
-          count,
+          indices_of(in.target_offsets, target),
+          indices_of(in.source_offsets, target),
+          indices_of(in.sizes, target),
+          in.size.count,
           source.element_bytes,
           0};
 }

@@ -1,9 +1,8 @@
 // Checks and launches the gapped matrix product.
 #include <algorithm>
 
-#include "attngen/gapped_gemm.h"
+#include "generated/arguments/gapped_gemm.h"
 #include "generated/keys.h"
-#include "host/checks/overlap.h"
 #include "host/driver.h"
 #include "host/entry.h"
 #include "indexer/gapped_gemm/hopper_params.h"
@@ -16,26 +15,22 @@ constexpr int kLargestSize = 1 << 28;  // so that sums of sizes fit an int
 Operand check_operand(const Tensor& values, const Tensor& scales, int scale_rows, const char* scale_axes) {
   require(std::max(values.size(0), values.size(1)) <= kLargestSize, values.name(),
           " must have sizes of at most 2^28, got ", values.shape(), kLimit);
-  values.require_dtype({ATTNGEN_FP8_E4M3}).require_rows();
   require(values.size(0) < 2 || values.stride(0) >= values.size(1), values.name(),
           " must have rows that do not overlap, got a row stride of ", values.stride(0), kLimit);
-  scales.require_dtype({ATTNGEN_FP32})
-      .require_shape({scale_rows, (values.size(1) - 1) / kBlock + 1}, scale_axes);
+  scales.require_shape({scale_rows, (values.size(1) - 1) / kBlock + 1}, scale_axes);
   return {values.data(),        values.byte_stride(0), values.size(0),
           scales.data<float>(), scales.stride(0),      scales.stride(1)};
 }
 
-Heads check_heads(const attngen_gapped_gemm_params& params, int columns) {
-  const auto [least, most] = std::minmax({params.left, params.gap, params.right});
-  if (least == 0 && most == 0) return {Divisor::of(1), 0, 0};
+Heads check_heads(const declared::GappedGemm& in) {
+  const int64_t most = std::max({in.left, in.gap, in.right});
+  if (most == 0) return {Divisor::of(1), 0, 0};
   require(most <= kLargestSize, "head_splits must be sizes of at most 2^28, got ", most, kLimit);
-  require(least >= 0 && params.left + params.right > 0,
-          "head_splits must be sizes with left + right above 0, got (", params.left, ", ", params.gap, ", ",
-          params.right, ")");
-  const int width = int(params.left + params.right);
+  const int width = int(in.left + in.right), columns = in.size.n;
+  require(width > 0, "head_splits must be sizes with left + right above 0, got (0, ", in.gap, ", 0)");
   require(columns % width == 0, "head_splits must have a left + right that divides the ", columns,
           " rows of b, got ", width);
-  return {Divisor::of(width), int(params.right), int(params.gap)};
+  return {Divisor::of(width), int(in.right), int(in.gap)};
 }
 
 bool is_aligned(const Problem& problem, int columns) {
@@ -45,28 +40,24 @@ bool is_aligned(const Problem& problem, int columns) {
   return steps % (columns * element) == 0;
 }
 
-Problem check(const attngen_gapped_gemm_params& params, const TensorReader& reader) {
-  const Tensor a = reader.required("a", params.a), b = reader.required("b", params.b);
-  const Tensor a_scales = reader.required("a_scales", params.a_scales);
-  const Tensor b_scales = reader.required("b_scales", params.b_scales);
-  const Tensor out = reader.required("out", params.out);
+Problem check(const declared::GappedGemm& in) {
+  const Tensor& out = in.out;
+  const int m = in.size.m, n = in.size.n;
   Problem problem{};
-  problem.depth = a.require_ndim(2, "[m, k]").size(1);
+  problem.depth = in.size.k;
   require(problem.depth > 0 && problem.depth % 16 == 0,
           "a must have a k that is a positive multiple of 16, got ", problem.depth);
-  const int m = a.size(0), n = b.require_shape({Shape::kAny, problem.depth}, "[n, k]").size(0);
-  problem.has_column_scales = n > 1 && b_scales.ndim() == 2 && b_scales.size(0) == n;
-  problem.a = check_operand(a, a_scales, m, "[m, k / 128]");
-  problem.b = check_operand(b, b_scales, problem.has_column_scales ? n : int(ceil_div<int64_t>(n, kBlock)),
-                            "[n, k / 128] or [n / 128, k / 128]");
+  problem.has_column_scales = n > 1 && in.b_scales.size(0) == n;
+  problem.a = check_operand(in.a, in.a_scales, m, "[m, k / 128]");
+  problem.b =
+      check_operand(in.b, in.b_scales, problem.has_column_scales ? n : int(ceil_div<int64_t>(n, kBlock)),
+                    "[n, k / 128] or [n / 128, k / 128]");
   problem.blocks = ceil_div(problem.depth, kBlock);
-  problem.heads = check_heads(params, n);
+  problem.heads = check_heads(in);
 
   const int64_t columns = n + int64_t{problem.heads.gap} * (n / problem.heads.width.value);
   require(columns <= kLargestSize, "head_splits must give at most 2^28 columns, got ", columns, kLimit);
-  out.require_dtype({ATTNGEN_BF16, ATTNGEN_FP32}).require_shape({m, columns}, "[m, n + gap * heads]");
-  problem.out = out.require_rows(out.element_bytes()).require_writable().data();
-  require_apart(out, a, a_scales, b, b_scales);
+  problem.out = out.require_shape({m, columns}, "[m, n + gap * heads]").data();
   problem.out_row_bytes = out.byte_stride(0);
   problem.out_columns = int(columns);
   problem.is_float32 = out.dtype() == ATTNGEN_FP32;

@@ -1,7 +1,6 @@
 #pragma once
 
-#include "attngen/indexer.h"
-#include "host/tensor.h"
+#include "generated/arguments/indexer.h"
 #include "indexer/logits/problem.h"
 
 namespace attngen::indexer {
@@ -11,7 +10,7 @@ struct CheckedLogits {
   int blocks;  // that the schedule has, if any
 };
 
-CheckedLogits check_logits(const attngen_indexer_logits_params& params, const TensorReader& reader);
-ScheduleProblem check_schedule(const attngen_indexer_schedule_params& params, const TensorReader& reader);
+CheckedLogits check_logits(const declared::IndexerLogits& in);
+ScheduleProblem check_schedule(const declared::IndexerSchedule& in);
 
 }  // namespace attngen::indexer

@@ -67,7 +67,7 @@ def changed(operation, **changes):
         ("copy_batch", {"target": zeros(999, dtype=torch.int32)}, "target must be torch.float32"),
         ("copy_batch", {"target": zeros(999)[::2]}, "target must be contiguous"),
         ("copy_batch", {"source_offsets": SLOTS}, "source_offsets .*shape"),
-        ("tile_beams", {"beams": 0}, "beams must be positive"),
+        ("tile_beams", {"beams": 0}, "beams must be at least 1"),
         ("tile_beams", {"beams": 2}, "out must have 2 rows for each of 5"),
         ("scatter_beams", {"out": zeros(5, 36)}, "at least 37 elements"),
         ("scatter_beams", {"out": zeros(5, 80)[:, ::2]}, "contiguous rows"),

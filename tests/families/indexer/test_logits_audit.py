@@ -69,8 +69,8 @@ def audit(probe, kv_lens, next_n, indices, table, columns, is_whole, blocks, pag
     in_range = torch.arange(columns) < seen.clamp(max=CAPACITY)[..., None]
     assert torch.equal(spoiled, in_range & bad[:, None, None])
     q, weights = indexer.quantize(torch.ones(batch, next_n, 1, DIM)), torch.ones(batch, next_n, 1)
-    inputs = q, indexer.new_cache(pages, PAGE, DIM), weights, table, kv_lens, indices, None
-    assert is_refused(lambda: evaluate(paged_call(*inputs, True, columns, None, None, is_whole))) == bad.any()
+    call = paged_call(q, indexer.new_cache(pages, PAGE, DIM), weights, table, kv_lens, True, columns)
+    assert is_refused(lambda: evaluate(**call, indices=indices, whole_ranges=is_whole)) == bad.any()
     return bad
 
 

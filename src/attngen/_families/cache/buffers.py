@@ -1,13 +1,13 @@
 """Fills and copies between batch buffers."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from attngen._core.checks import require_tensor
-from attngen._core.old_operation import Operation
+from attngen._core.operation import Operator
 from attngen._families.cache.reference import buffers as reference
 from attngen._families.cache.reference.buffer_checks import (
     Value,
@@ -16,6 +16,7 @@ from attngen._families.cache.reference.buffer_checks import (
     expect_int,
     fragment_list,
 )
+from attngen_families.cache.buffers import CopyBatch, Fill, GatherBatch, MergeLogits, TileBeams
 
 _VALUE_BYTES = 16
 
@@ -49,7 +50,10 @@ def gather_batch(buffer: Tensor, slots: Tensor, *, out: Tensor | None = None) ->
     if out is None:
         out = buffer.new_empty((slots.numel(), *buffer.shape[1:]))
     expect_dtype_of("buffer", buffer, out=out)
-    _GATHER.run(_Gather(buffer, slots, out, buffer.element_size(), is_new))
+    size = buffer.element_size()
+    _GATHER.run(
+        {"buffer": buffer, "slots": slots, "out": out, "element_bytes": size, "zeroes_skipped": is_new}
+    )
     return out
 
 
@@ -62,7 +66,8 @@ def copy_batch(
     meet another range. Offsets and sizes are `[count]`, and count elements.
     """
     expect_dtype_of("source", source, target=target)
-    _COPY.run(_Copy(source, target, source_offsets, target_offsets, sizes, source.element_size()))
+    ranges = {"source_offsets": source_offsets, "target_offsets": target_offsets, "sizes": sizes}
+    _COPY.run({"source": source, "target": target, "element_bytes": source.element_size(), **ranges})
 
 
 def tile_beams(rows: Tensor, beams: int, *, out: Tensor | None = None) -> Tensor:
@@ -78,14 +83,15 @@ def tile_beams(rows: Tensor, beams: int, *, out: Tensor | None = None) -> Tensor
     if out is None:
         out = reference.new_tiled(rows, beams)
     expect_dtype_of("rows", rows, out=out)
-    _TILE.run(_Tile(rows, out, beams, False, rows.element_size()))
+    _TILE.run({"rows": rows, "out": out, "beams": beams, "element_bytes": rows.element_size()})
     return out
 
 
 def scatter_beams(rows: Tensor, beams: int, *, out: Tensor) -> Tensor:
     """Like `tile_beams`, but writes only each request's first beam, `out[b * beams]`."""
     expect_dtype_of("rows", rows, out=out)
-    _TILE.run(_Tile(rows, out, beams, True, rows.element_size()))
+    size = rows.element_size()
+    _TILE.run({"rows": rows, "out": out, "beams": beams, "element_bytes": size, "first_beam_only": True})
     return out
 
 
@@ -102,7 +108,8 @@ def merge_logits(
     """
     expect_int("first_slot", first_slot)
     expect_int("first_step", first_step)
-    _MERGE.run(_Merge(out, fragment_list(fragments, out), first_slot, first_step, out.element_size()))
+    given = {"out": out, "fragments": fragment_list(fragments, out), "element_bytes": out.element_size()}
+    _MERGE.run(given | {"first_slot": first_slot, "first_step": first_step})
     return out
 
 
@@ -110,9 +117,10 @@ def _fill(buffer: Tensor, slots: Tensor | None, name: str, values: Value) -> Non
     size = require_tensor("buffer", buffer).element_size()
     if isinstance(values, Tensor):
         expect_dtype_of("buffer", buffer, **{name: values})
-        _FILL.run(_Fill(buffer, slots, values, size))
+        _FILL.run({"buffer": buffer, "slots": slots, "values": values, "element_bytes": size})
     else:
-        _FILL.run(_Fill(buffer, slots, None, size, *_words(name, values, buffer.dtype)))
+        words = _words(name, values, buffer.dtype)
+        _FILL.run({"buffer": buffer, "slots": slots, "value": words, "element_bytes": size})
 
 
 def _words(name: str, value: complex, dtype: torch.dtype) -> list[int]:
@@ -124,96 +132,29 @@ def _words(name: str, value: complex, dtype: torch.dtype) -> list[int]:
 _words._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
-# Fields are in the order of templates/binding/buffers.cpp.
-class _Fill(NamedTuple):
-    buffer: Tensor
-    slots: Tensor | None
-    values: Tensor | None
-    element_bytes: int
-    word0: int = 0  # without values: 16 bytes of elements, as int32 words
-    word1: int = 0
-    word2: int = 0
-    word3: int = 0
-
-
-class _Gather(NamedTuple):
-    buffer: Tensor
-    slots: Tensor
-    out: Tensor
-    element_bytes: int
-    zeroes_skipped: bool
-
-
-class _Copy(NamedTuple):
-    source: Tensor
-    target: Tensor
-    source_offsets: Tensor
-    target_offsets: Tensor
-    sizes: Tensor
-    element_bytes: int
-
-
-class _Tile(NamedTuple):
-    rows: Tensor
-    out: Tensor
-    beams: int
-    first_beam_only: bool
-    element_bytes: int
-
-
-class _Merge(NamedTuple):
-    out: Tensor
-    fragments: list[Tensor]
-    first_slot: int
-    first_step: int
-    element_bytes: int
-
-
-def _fill_on_cpu(arguments: _Fill) -> None:
-    buffer, slots, values, _, *words = arguments
+def _fill_on_cpu(
+    buffer: Tensor, slots: Tensor | None = None, values: Tensor | None = None, **others: Any
+) -> None:
     if values is None:
-        values = torch.tensor(words, dtype=torch.int32, device="cpu").view(buffer.dtype)[0]
+        values = torch.tensor(others["value"], dtype=torch.int32, device="cpu").view(buffer.dtype)[0]
     if slots is None:
         reference.fill(buffer, values)
     else:
         reference.fill_batch(buffer, slots, values)
 
 
-def _gather_on_cpu(arguments: _Gather) -> None:
-    if arguments.zeroes_skipped:
-        reference.fill(arguments.out, 0)
-    reference.gather_batch(arguments.buffer, arguments.slots, out=arguments.out)
+def _gather_on_cpu(element_bytes: int, zeroes_skipped: bool, **given: Any) -> None:
+    if zeroes_skipped:
+        reference.fill(given["out"], 0)
+    reference.gather_batch(**given)
 
 
-def _tile_on_cpu(arguments: _Tile) -> None:
-    tile = reference.scatter_beams if arguments.first_beam_only else reference.tile_beams
-    tile(arguments.rows, arguments.beams, out=arguments.out)
+def _tile_on_cpu(element_bytes: int, first_beam_only: bool = False, **given: Any) -> None:
+    (reference.scatter_beams if first_beam_only else reference.tile_beams)(**given)
 
 
-_FILL = Operation(
-    "fill",
-    _Fill,
-    writes=("buffer",),
-    on_cpu=_fill_on_cpu,
-)
-_GATHER = Operation(
-    "gather_batch",
-    _Gather,
-    writes=("out",),
-    on_cpu=_gather_on_cpu,
-)
-_COPY = Operation(
-    "copy_batch",
-    _Copy,
-    writes=("target",),
-    on_cpu=lambda given: reference.copy_batch(*given[:-1]),
-)
-_TILE = Operation("tile_beams", _Tile, writes=("out",), on_cpu=_tile_on_cpu)
-_MERGE = Operation(
-    "merge_logits",
-    _Merge,
-    writes=("out",),
-    on_cpu=lambda given: reference.merge_logits(
-        given.fragments, out=given.out, first_slot=given.first_slot, first_step=given.first_step
-    ),
-)
+_FILL = Operator(Fill, on_cpu=_fill_on_cpu)
+_GATHER = Operator(GatherBatch, on_cpu=_gather_on_cpu)
+_COPY = Operator(CopyBatch, on_cpu=lambda element_bytes, **given: reference.copy_batch(**given))
+_TILE = Operator(TileBeams, on_cpu=_tile_on_cpu)
+_MERGE = Operator(MergeLogits, on_cpu=lambda element_bytes, **given: reference.merge_logits(**given))

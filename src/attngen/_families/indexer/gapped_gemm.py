@@ -1,26 +1,15 @@
 """The block-scaled FP8 matrix product that leaves a gap in each head."""
 
 from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from typing import Literal
 
 from torch import Tensor
 
-from attngen._core.checks import require_tensor
-from attngen._core.old_operation import Operation
+from attngen._core.operation import Operator
 from attngen._families.indexer.reference import gapped_gemm as reference
+from attngen_families.indexer.gapped_gemm import GappedGemm
 
-
-class _Arguments(NamedTuple):
-    """In the order of templates/binding/gapped_gemm.cpp."""
-
-    a: Tensor
-    a_scales: Tensor
-    b: Tensor
-    b_scales: Tensor
-    out: Tensor
-    left: int
-    gap: int
-    right: int
+_GAPPED_GEMM = Operator(GappedGemm, on_cpu=reference.multiply)
 
 
 def gapped_gemm(
@@ -52,19 +41,7 @@ def gapped_gemm(
         ValueError: An argument is wrong. Nothing was written.
         NoKernelError: The library has no kernel for the call.
     """
-    for name, operand, axes in (("a", a, "[m, k]"), ("b", b, "[n, k]")):
-        if require_tensor(name, operand).ndim != 2:
-            raise ValueError(f"{name} must have shape {axes}, got {list(operand.shape)}")
-    splits = reference.checked_splits(head_splits, b.shape[0])
-    if out is None:
-        out = reference.new_output(a, b.shape[0], *splits)
-    _GAPPED_GEMM.run((a, a_scales, b, b_scales, out, *splits), backend=backend)
-    return out
-
-
-def _on_cpu(arguments: _Arguments) -> None:
-    a, a_scales, b, b_scales, out, *splits = arguments
-    reference.gapped_gemm(a, a_scales, b, b_scales, head_splits=splits, out=out)
-
-
-_GAPPED_GEMM = Operation("gapped_gemm", _Arguments, writes=("out",), on_cpu=_on_cpu)
+    given = reference.layout_of(a, b, head_splits, out)
+    _GAPPED_GEMM.run(given | {"a_scales": a_scales, "b_scales": b_scales}, backend=backend)
+    result: Tensor = given["out"]
+    return result

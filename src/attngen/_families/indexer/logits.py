@@ -1,26 +1,21 @@
 """The scores by which the indexer ranks keys."""
 
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import torch
 from torch import Tensor
 
-from attngen._core.checks import require_tensor
-from attngen._core.old_operation import Operation
+from attngen._core.arguments import Arguments
+from attngen._core.operation import Operator
 from attngen._families.indexer.reference import schedule as reference_schedule
 from attngen._families.indexer.reference.formats import Pair
-from attngen._families.indexer.reference.logits import LogitsCall, Queries, evaluate, packed_call, paged_call
+from attngen._families.indexer.reference.logits import Queries, evaluate, packed_call, paged_call
+from attngen_families.indexer.indexer import IndexerLogits, IndexerSchedule
 
 Backend = Literal["hopper", "portable"]
 
-
-class _ScheduleArguments(NamedTuple):
-    """In the order of templates/binding/indexer.cpp."""
-
-    kv_lens: Tensor
-    indices: Tensor | None
-    out: Tensor
-    next_n: int
+_LOGITS = Operator(IndexerLogits, on_cpu=evaluate)
+_SCHEDULE = Operator(IndexerSchedule, on_cpu=reference_schedule.schedule)
 
 
 def logits(
@@ -60,8 +55,7 @@ def logits(
         ValueError: An argument is wrong. Nothing was written.
         NoKernelError: The library has no kernel for the call.
     """
-    call = packed_call(q, k, weights, starts, ends, clean, max_keys, out_dtype, out)
-    return score(call, backend)
+    return score(packed_call(q, k, weights, starts, ends, clean, max_keys, out_dtype, out), backend)
 
 
 def paged_logits(
@@ -105,8 +99,8 @@ def paged_logits(
         ValueError: An argument is wrong. Nothing was written.
         NoKernelError: The library has no kernel for the call.
     """
-    paging = page_table, kv_lens, indices, schedule
-    return score(paged_call(q, cache, weights, *paging, clean, max_keys, out_dtype, out), backend)
+    call = paged_call(q, cache, weights, page_table, kv_lens, clean, max_keys, out_dtype, out)
+    return score(call | {"indices": indices, "schedule": schedule}, backend)
 
 
 def schedule(
@@ -135,35 +129,18 @@ def schedule(
         ValueError: An argument is wrong. Nothing was written.
         NoKernelError: The library has no kernel for the call.
     """
-    return _schedule(kv_lens, next_n, indices, blocks, out, None)
+    return _run(_SCHEDULE, reference_schedule.schedule_call(kv_lens, next_n, indices, blocks, out))
 
 
-def score(call: LogitsCall, backend: Backend | None = None) -> Tensor:
+def score(call: Arguments, backend: Backend | None = None) -> Tensor:
     """Makes a schedule for a paged call that has none. That launch writes nothing of the caller's."""
-    if call.cache is not None and call.schedule is None:
-        kv_lens = require_tensor("kv_lens", call.kv_lens)
-        call = call._replace(schedule=_schedule(kv_lens, call.q.shape[1], call.indices, None, None, backend))
-    _LOGITS.run(call, backend=backend)
-    return call.out
+    if "cache" in call and call.get("schedule") is None:
+        own = reference_schedule.schedule_call(call["kv_lens"], call["q"].shape[1], call.get("indices"))
+        call["schedule"] = _run(_SCHEDULE, own, backend)
+    return _run(_LOGITS, call, backend)
 
 
-def _schedule(
-    kv_lens: Tensor,
-    next_n: int | None,
-    indices: Tensor | None,
-    blocks: int | None,
-    out: Tensor | None,
-    backend: Backend | None,
-) -> Tensor:
-    out, next_n = reference_schedule.schedule_arguments(kv_lens, next_n, blocks, out)
-    _SCHEDULE.run((kv_lens, indices, out, next_n), backend=backend)
+def _run(operator: Operator, call: Arguments, backend: Backend | None = None) -> Tensor:
+    operator.run(call, backend=backend)
+    out: Tensor = call["out"]
     return out
-
-
-_LOGITS = Operation("indexer_logits", LogitsCall, writes=("out",), on_cpu=evaluate)
-_SCHEDULE = Operation(
-    "indexer_schedule",
-    _ScheduleArguments,
-    writes=("out",),
-    on_cpu=lambda arguments: reference_schedule.schedule(**arguments._asdict()),
-)

@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from attngen._core.checks import INDEX, expect, expect_device, expect_tensors, require_tensor
+from attngen._core.checks import INDEX, expect, expect_tensors, require_tensor
 from attngen._core.several_launches import several_launches
 from attngen._families.indexer.logits import Backend, score
 from attngen._families.indexer.reference.checks import expect_flags, expect_own_memory, expect_size
 from attngen._families.indexer.reference.formats import Pair, unpack_pair
 from attngen._families.indexer.reference.logits import Queries, packed_call, paged_call
-from attngen._families.indexer.reference.topk import expect_paging, result_for, sequence_of_rows
+from attngen._families.indexer.reference.topk import expect_shared_out, result_for, sequence_of_rows
 from attngen._families.indexer.topk import TOPK
 
 _DEFAULT_BUDGET = 256 << 20
@@ -63,15 +63,13 @@ def select(
     queries = _values_of("q", q, 3)
     rows, columns = queries.shape[0], _values_of("keys", keys, 2).shape[0]
     expect_tensors(weights=weights, starts=starts, ends=ends)
-    _expect_rows(rows, q=q, weights=weights, starts=starts)
     expect("ends", ends, INDEX, (rows,))
-    expect_flags(relative=relative)
-    expect_paging(rows, page_table, page_size, sequences, relative)
-    expect("sequences", sequences, INDEX, (rows,))
-    expect_device(queries.device, page_table=page_table, sequences=sequences)
-    out = _checked_results(queries, rows, k, out, counts_out)
+    out = result_for(queries, rows, k, out)
     scratch = _scratch(queries, rows, 1, columns if max_keys is None else max_keys, logits_dtype, budget)
     if len(scratch) < rows:
+        _expect_rows(rows, q=q, weights=weights, starts=starts, sequences=sequences, counts_out=counts_out)
+        expect("page_table", page_table, INDEX, ("batch", "pages"))
+        expect_shared_out(rows, page_table, sequences)
         indices = {"starts": starts, "ends": ends, "page_table": page_table, "sequences": sequences}
         _expect_results_apart(out, counts_out, q=q, keys=keys, weights=weights, **indices)
         if page_table is not None and sequences is None:
@@ -82,7 +80,10 @@ def select(
     for part in _parts(rows, len(scratch)):
         scores, ranges = part.leading(scratch), (part.of(starts), part.of(ends))
         inputs = part.of_queries(q), keys, part.of(weights), *ranges
-        score(packed_call(*inputs, False, max_keys, None, scores, True, part.first), backend)
+        score(
+            packed_call(*inputs, False, max_keys, out=scores, whole_ranges=True, first_request=part.first),
+            backend,
+        )
         choice = {
             "scores": scores,
             "out": part.of(out),
@@ -145,8 +146,7 @@ def paged_select(
     if weights.ndim == 2:
         _expect_rows(batch * next_n, weights=weights)
         weights = weights.view(batch, next_n, weights.shape[1])
-    _expect_rows(batch, q=q, weights=weights, indices=indices)
-    out = _checked_results(queries, batch * next_n, k, out, counts_out)
+    out = result_for(queries, batch * next_n, k, out)
     capacity = page_table.shape[1] * page_size
     scratch = _scratch(
         queries, batch, next_n, capacity if max_keys is None else max_keys, logits_dtype, budget
@@ -156,6 +156,8 @@ def paged_select(
             raise ValueError(
                 f"schedule needs a budget that holds the logits of the whole batch, got {budget}"
             )
+        _expect_rows(batch, q=q, weights=weights, indices=indices)
+        _expect_rows(batch * next_n, counts_out=counts_out)
         paging = {"cache": cache, "page_table": page_table, "kv_lens": kv_lens, "indices": indices}
         _expect_results_apart(out, counts_out, q=q, weights=weights, **paging)
     ends = _key_counts(kv_lens, next_n)
@@ -163,16 +165,9 @@ def paged_select(
     for part in _parts(batch, len(scratch) // max(next_n, 1)):
         rows = _Part(part.first * next_n, part.size * next_n, part.is_whole)
         scores, table = rows.leading(scratch), part.of(page_table)
-        inputs = (
-            part.of_queries(q),
-            cache,
-            part.of(weights),
-            table,
-            part.of(kv_lens),
-            part.of(indices),
-            schedule,
-        )
-        score(paged_call(*inputs, False, None, None, scores, True, part.first), backend)
+        inputs = part.of_queries(q), cache, part.of(weights), table, part.of(kv_lens)
+        call = paged_call(*inputs, False, out=scores, whole_ranges=True, first_request=part.first)
+        score(call | {"indices": part.of(indices), "schedule": schedule}, backend)
         choice = {
             "scores": scores[:, :capacity],
             "out": rows.of(out),
@@ -211,14 +206,6 @@ def _expect_rows(rows: int, **arguments: Queries | None) -> None:
         for tensor in _tensors_of(argument):
             if tensor is not None and require_tensor(name, tensor).shape[:1] != (rows,):
                 raise ValueError(f"{name} must have a first axis of {rows}, got shape {list(tensor.shape)}")
-
-
-def _checked_results(
-    like: Tensor, rows: int, k: int, out: Tensor | None, counts_out: Tensor | None
-) -> Tensor:
-    expect("counts_out", counts_out, INDEX, (rows,))
-    expect_device(like.device, out=out, counts_out=counts_out)
-    return result_for(like, rows, k, out)
 
 
 def _expect_results_apart(out: Tensor, counts_out: Tensor | None, **inputs: Queries | None) -> None:

@@ -1,17 +1,69 @@
 """Attention with absorbed queries, straight over the latent cache. The library checks the arguments."""
 
+from typing import Any
+
 from torch import Tensor
 
-from attngen._core.checks import INDEX, expect, require_tensor
+from attngen._core.arguments import Arguments
+from attngen._core.checks import require_tensor
+from attngen._core.signatures import implemented_by
 from attngen._families.attention.options import Backend, Softmax
 from attngen._families.attention.outputs import Result, new_softmax
 from attngen._families.mla.operation import MLA, SCHEDULE
-from attngen._families.mla.reference.attend import latent_width
+from attngen._families.mla.reference.attend import output_for, schedule_for
 
-_NO_SOFTMAX = (None, None, None)
-_NO_LISTS = (None,) * 5
+_ALL_RESULTS, _SOFTMAX_RESULTS = ("out", "lse", "stats"), ("lse", "stats")
 
 
+def _decode(
+    q: Tensor,
+    cache: Tensor,
+    page_table: Tensor,
+    kv_lens: Tensor,
+    *,
+    scale: float,
+    causal: bool,
+    rope_dim: int = 64,
+    **options: Any,
+) -> Result:
+    given = {
+        "q": q,
+        "cache": cache,
+        "page_table": page_table,
+        "kv_lens": kv_lens,
+        "scale": scale,
+        "causal": causal,
+    }
+    if options.get("cu_seqlens_q") is not None:
+        given |= {"clears_out": options.get("out") is None, "clears_softmax": True}
+    return _attend(given, rope_dim, **options)
+
+
+def _sparse(
+    q: Tensor, cache: Tensor, indices: Tensor, *, scale: float, rope_dim: int = 64, **options: Any
+) -> Result:
+    given = {"q": q, "cache": cache, "indices": require_tensor("indices", indices), "scale": scale}
+    return _attend(given, rope_dim, **options)
+
+
+def _attend(
+    given: Arguments,
+    rope_dim: int,
+    return_softmax: Softmax | None = None,
+    out: Tensor | None = None,
+    workspace: Tensor | None = None,
+    backend: Backend | None = None,
+    **options: Any,
+) -> Result:
+    given["out"] = result = output_for(given["q"], rope_dim, out)
+    given |= options
+    if return_softmax:
+        given[return_softmax] = new_softmax(result, return_softmax)[0]
+    MLA.run(given, workspace, backend, _ALL_RESULTS if out is None else _SOFTMAX_RESULTS)
+    return (result, given[return_softmax]) if return_softmax else result
+
+
+@implemented_by(_decode)
 def decode(
     q: Tensor,
     cache: Tensor,
@@ -61,19 +113,6 @@ def decode(
         ValueError: An argument is wrong. Nothing was launched.
         NoKernelError: The library has no kernel for the call.
     """
-    allocates = out is None
-    out = _output(q, rope_dim, out)
-    softmax, lse, stats = new_softmax(out, return_softmax) if return_softmax else _NO_SOFTMAX
-    # fmt: off
-    values: tuple[object, ...] = (
-        q, None, cache, None, out, lse, stats, scale, cache_scale, sinks, False, page_table, kv_lens, causal,
-        schedule, cu_seqlens_q, max_seqlen_q,
-    )
-    # fmt: on
-    if cu_seqlens_q is not None:
-        values += (*_NO_LISTS, allocates, True)
-    MLA.run(values, workspace, backend)
-    return out if softmax is None else (out, softmax)
 
 
 def schedule(kv_lens: Tensor, *, out: Tensor | None = None) -> Tensor:
@@ -89,13 +128,12 @@ def schedule(kv_lens: Tensor, *, out: Tensor | None = None) -> Tensor:
     Returns:
         int32 `[batch + 1]`, for `decode`'s `schedule`.
     """
-    size = require_tensor("kv_lens", kv_lens).numel() + 1
-    expect("out", out, INDEX, (size,))
-    out = kv_lens.new_empty(size) if out is None else out
-    SCHEDULE.run((kv_lens, out))
+    out = schedule_for(kv_lens, out)
+    SCHEDULE.run({"kv_lens": kv_lens, "schedule": out})
     return out
 
 
+@implemented_by(_sparse)
 def sparse(
     q: Tensor,
     cache: Tensor,
@@ -143,22 +181,3 @@ def sparse(
         ValueError: An argument is wrong. Nothing was launched.
         NoKernelError: The library has no kernel for the call.
     """
-    out = _output(q, rope_dim, out)
-    softmax, lse, stats = new_softmax(out, return_softmax) if return_softmax else _NO_SOFTMAX
-    # fmt: off
-    values = (
-        q, None, cache, None, out, lse, stats, scale, cache_scale, sinks, False, None, None, False, None,
-        None, None, require_tensor("indices", indices), counts, extra_cache, extra_indices, extra_counts,
-    )
-    # fmt: on
-    MLA.run(values, workspace, backend)
-    return out if softmax is None else (out, softmax)
-
-
-def _output(q: Tensor, rope_dim: int, out: Tensor | None) -> Tensor:
-    latent_dim = latent_width(require_tensor("q", q), rope_dim)
-    if out is None:
-        return q.new_empty(*q.shape[:-1], latent_dim)
-    if require_tensor("out", out).shape[-1:] != (latent_dim,):  # the library reads the widths off `out`
-        raise ValueError(f"out must have shape {[*q.shape[:-1], latent_dim]}, got {list(out.shape)}")
-    return out

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from attngen._core.checks import ANY_INDEX, expect, expect_tensors, expect_within
+from attngen._core.checks import expect_tensors, expect_within
 from attngen._core.overlap import require_apart
 
 Value = complex | Tensor  # complex stands for any number
@@ -50,9 +50,7 @@ def fragment_list(fragments: Sequence[Tensor], out: Tensor) -> list[Tensor]:
 
 
 def check_slots(slots: Tensor, buffer: Tensor, *, distinct: bool) -> None:
-    expect_tensors(buffer=buffer, slots=slots)
     expect_batch("buffer", buffer)
-    expect("slots", slots, ANY_INDEX, ("count",))
     if 0 in buffer.shape[1:]:  # nothing is read or written
         return
     used = slots[slots >= 0]
@@ -64,14 +62,11 @@ def check_slots(slots: Tensor, buffer: Tensor, *, distinct: bool) -> None:
 def check_ranges(
     source: Tensor, target: Tensor, source_offsets: Tensor, target_offsets: Tensor, sizes: Tensor
 ) -> None:
-    expect_tensors(source_offsets=source_offsets, target_offsets=target_offsets, sizes=sizes)
-    expect("sizes", sizes, ANY_INDEX, ("count",))
     expect_within("sizes", sizes, 0, 2**40)
     starts = {}
     for name, tensor, offsets in (("source", source, source_offsets), ("target", target, target_offsets)):
         if not tensor.is_contiguous():
             raise ValueError(f"{name} must be contiguous, got strides {list(tensor.stride())}")
-        expect(f"{name}_offsets", offsets, ANY_INDEX, sizes.shape)
         used = offsets[sizes > 0].long()
         expect_within(f"{name}_offsets", used, 0, tensor.numel() + 1)
         expect_within(f"{name}_offsets + sizes", used + sizes[sizes > 0], 0, tensor.numel() + 1)

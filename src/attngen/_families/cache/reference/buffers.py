@@ -6,8 +6,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from attngen._core.checks import expect
-from attngen._core.overlap import require_apart, require_writable
+from attngen._core.checks import expect, require_tensor
+from attngen._core.declared import checked
+from attngen._core.overlap import require_apart
 from attngen._families.cache.reference.buffer_checks import (
     Value,
     check_ranges,
@@ -18,28 +19,29 @@ from attngen._families.cache.reference.buffer_checks import (
     expect_int,
     fragment_list,
 )
+from attngen_families.cache.buffers import CopyBatch, Fill, GatherBatch, MergeLogits, TileBeams
 
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
 
 
 def fill(buffer: Tensor, value: Value) -> None:
-    _bits(buffer).copy_(_values("value", value, buffer))
+    each = _values("value", value, buffer, None)
+    _bits(buffer).copy_(each)
 
 
 def fill_batch(buffer: Tensor, slots: Tensor, values: Value) -> None:
-    check_slots(slots, buffer, distinct=isinstance(values, Tensor) and values.ndim > 0)
-    require_apart("buffer", buffer, slots=slots)
-    each = _values("values", values, buffer, len(slots)).expand(len(slots))
+    each = _values("values", values, buffer, require_tensor("slots", slots))
+    check_slots(slots, buffer, distinct=each.ndim > 0)
     used = (slots >= 0) & (buffer.numel() > 0)
-    _bits(buffer)[slots[used]] = each[used].view(-1, *[1] * (buffer.ndim - 1))
+    _bits(buffer)[slots[used]] = each.expand(len(slots))[used].view(-1, *[1] * (buffer.ndim - 1))
 
 
 def gather_batch(buffer: Tensor, slots: Tensor, *, out: Tensor | None = None) -> Tensor:
-    check_slots(slots, buffer, distinct=False)
-    shape = (len(slots), *buffer.shape[1:])
+    shape = (require_tensor("slots", slots).numel(), *require_tensor("buffer", buffer).shape[1:])
     out = buffer.new_zeros(shape) if out is None else out
-    expect("out", out, (buffer.dtype,), shape)
-    require_writable("out", out)
+    checked(GatherBatch, locals())
+    check_slots(slots, buffer, distinct=False)
+    expect("out", out, (out.dtype,), shape)
     require_apart("out", out, buffer=buffer, slots=slots)
     used = (slots >= 0) & (buffer.numel() > 0)
     _bits(out)[used] = _bits(buffer)[slots[used]]
@@ -50,6 +52,7 @@ def copy_batch(
     source: Tensor, target: Tensor, source_offsets: Tensor, target_offsets: Tensor, sizes: Tensor
 ) -> None:
     expect_dtype_of("source", source, target=target)
+    checked(CopyBatch, locals())
     check_ranges(source, target, source_offsets, target_offsets, sizes)
     flat_source, flat_target = _bits(source).view(-1), _bits(target).view(-1)
     for start, to, size in zip(source_offsets.tolist(), target_offsets.tolist(), sizes.tolist(), strict=True):
@@ -75,8 +78,7 @@ def merge_logits(
     fragments: Sequence[Tensor], *, out: Tensor, first_slot: int = 0, first_step: int = 0
 ) -> Tensor:
     fragments = fragment_list(fragments, out)
-    expect("out", out, (out.dtype,), ("slots", "beams", "steps", "vocab"))
-    require_writable("out", out)
+    checked(MergeLogits, locals())
     slots, beams, steps, vocab = out.shape
     batch = len(fragments[0]) if fragments and fragments[0].ndim else 0
     for fragment in fragments:
@@ -97,8 +99,10 @@ def merge_logits(
 
 
 def new_tiled(rows: Tensor, beams: int) -> Tensor:
-    _check_tiling(rows, beams)
-    return rows.new_empty((len(rows) * beams, *rows.shape[1:]))
+    """The operation refuses `beams` under 1."""
+    expect_batch("rows", rows)
+    expect_int("beams", beams)
+    return rows.new_empty((len(rows) * max(beams, 0), *rows.shape[1:]))
 
 
 def _bits(tensor: Tensor) -> Tensor:
@@ -106,28 +110,20 @@ def _bits(tensor: Tensor) -> Tensor:
     return tensor.detach().view(_BITS[tensor.element_size()])
 
 
-def _values(name: str, values: Value, buffer: Tensor, *counts: int) -> Tensor:
-    require_writable("buffer", buffer)
+def _values(name: str, values: Value, buffer: Tensor, slots: Tensor | None) -> Tensor:
     if not isinstance(values, Tensor):
-        return _bits(element(name, values, buffer.dtype)).to(buffer.device)
-    expect(name, values, (buffer.dtype,), (), *((count,) for count in counts))
-    require_apart("buffer", buffer, **{name: values})
+        values = element(name, values, require_tensor("buffer", buffer).dtype).to(buffer.device)
+    checked(Fill, locals())
+    require_apart("buffer", buffer, slots=slots, **{name: values})
     return _bits(values)
-
-
-def _check_tiling(rows: Tensor, beams: int) -> None:
-    expect_batch("rows", rows)
-    expect_int("beams", beams)
-    if beams < 1:
-        raise ValueError(f"beams must be positive, got {beams}")
 
 
 def _by_beam(rows: Tensor, beams: int, out: Tensor) -> tuple[Tensor, Tensor]:
     """The rows as `[batch, 1, ...]`, and the part of `out` that they go to as `[batch, beams, ...]`."""
     expect_dtype_of("rows", rows, out=out)
-    _check_tiling(rows, beams)
+    checked(TileBeams, locals())
+    expect_batch("rows", rows)
     expect_batch("out", out)
-    require_writable("out", out)
     if len(out) != len(rows) * beams:
         raise ValueError(f"out must have {beams} rows for each of {len(rows)}, got shape {list(out.shape)}")
     source, target = _bits(rows), _bits(out)

@@ -1,13 +1,15 @@
 """The block-scaled FP8 matrix product, in float64."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from attngen._core.checks import expect, expect_device, expect_tensors
-from attngen._core.formats import FP8
-from attngen._families.indexer.reference.checks import expect_own_memory
+from attngen._core.arguments import Arguments
+from attngen._core.checks import expect, require_tensor
+from attngen._core.declared import checked
+from attngen_families.indexer.gapped_gemm import GappedGemm
 
 BLOCK = 128
 
@@ -22,21 +24,32 @@ def gapped_gemm(
     out: Tensor | None = None,
 ) -> Tensor:
     """As `attngen.indexer.gapped_gemm`. `out` may also be float64."""
-    expect_tensors(a=a, a_scales=a_scales, b=b, b_scales=b_scales)
-    expect("a", a, (FP8,), ("m", "k"))
-    m, k = a.shape
+    return multiply(a_scales=a_scales, b_scales=b_scales, **layout_of(a, b, head_splits, out))
+
+
+def layout_of(a: Tensor, b: Tensor, head_splits: Sequence[int] | None, out: Tensor | None) -> Arguments:
+    """The operation's arguments but for the scales, with the default of `out` filled in."""
+    for name, operand, axes in (("a", a, "[m, k]"), ("b", b, "[n, k]")):
+        if require_tensor(name, operand).ndim != 2:
+            raise ValueError(f"{name} must have shape {axes}, got {list(operand.shape)}")
+    n = b.shape[0]
+    left, gap, right = _checked_splits(head_splits, n)
+    if out is None:
+        allocate = a.new_zeros if gap else a.new_empty
+        out = allocate((a.shape[0], n + n // (left + right) * gap), dtype=torch.bfloat16)
+    return {"a": a, "b": b, "out": out, "left": left, "gap": gap, "right": right}
+
+
+def multiply(**arguments: Any) -> Tensor:
+    call = checked(GappedGemm, arguments)
+    a, a_scales, b, b_scales, out = call.a, call.a_scales, call.b, call.b_scales, call.out
+    m, n, k, left, gap, right = call.size.m, call.size.n, call.size.k, call.left, call.gap, call.right
     if k == 0 or k % 16:
         raise ValueError(f"a must have a k that is a positive multiple of 16, got {k}")
-    expect("b", b, (FP8,), ("n", k))
-    n, blocks = b.shape[0], -(-k // BLOCK)
-    expect("a_scales", a_scales, (torch.float32,), (m, blocks))
-    expect("b_scales", b_scales, (torch.float32,), (-(-n // BLOCK), blocks), (n, blocks))
-    left, gap, right = checked_splits(head_splits, n)
-    if out is None:
-        out = new_output(a, n, left, gap, right)
-    expect("out", out, (torch.bfloat16, torch.float32, torch.float64), (m, n + n // (left + right) * gap))
-    expect_device(a.device, a_scales=a_scales, b=b, b_scales=b_scales, out=out)
-    expect_own_memory("out", out, a=a, a_scales=a_scales, b=b, b_scales=b_scales)
+    blocks = -(-k // BLOCK)
+    expect("a_scales", a_scales, (a_scales.dtype,), (m, blocks))
+    expect("b_scales", b_scales, (b_scales.dtype,), (-(-n // BLOCK), blocks), (n, blocks))
+    expect("out", out, (out.dtype,), (m, n + n // (left + right) * gap))
 
     if len(b_scales) != n:
         b_scales = b_scales.repeat_interleave(BLOCK, 0)[:n]
@@ -50,7 +63,7 @@ def dequantized(values: Tensor, row_scales: Tensor) -> Tensor:
     return values.double() * row_scales.repeat_interleave(BLOCK, 1)[:, : values.shape[1]]
 
 
-def checked_splits(head_splits: Sequence[int] | None, n: int) -> tuple[int, int, int]:
+def _checked_splits(head_splits: Sequence[int] | None, n: int) -> tuple[int, int, int]:
     """Without heads, each column counts as one that has no gap."""
     if head_splits is None:
         return 1, 0, 0
@@ -68,8 +81,3 @@ def checked_splits(head_splits: Sequence[int] | None, n: int) -> tuple[int, int,
             f"head_splits must have a left + right that divides the {n} rows of b, got {left + right}"
         )
     return left, gap, right
-
-
-def new_output(a: Tensor, n: int, left: int, gap: int, right: int) -> Tensor:
-    allocate = a.new_zeros if gap else a.new_empty
-    return allocate((a.shape[0], n + n // (left + right) * gap), dtype=torch.bfloat16)

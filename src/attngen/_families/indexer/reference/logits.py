@@ -1,44 +1,25 @@
 """The indexer's logits in plain PyTorch. With an output of float64 they are computed in that."""
 
 import math
-from typing import NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from attngen._core.checks import INDEX, expect, expect_device, expect_tensors, expect_within, require_tensor
+from attngen._core.arguments import Arguments
+from attngen._core.checks import expect, expect_within, require_tensor
+from attngen._core.declared import checked
+from attngen._core.page_map import PageMap
 from attngen._families.indexer.reference import formats
-from attngen._families.indexer.reference.cache import page_map_of
-from attngen._families.indexer.reference.checks import expect_flags, expect_own_memory, expect_size
+from attngen._families.indexer.reference.checks import expect_flags, expect_size
 from attngen._families.indexer.reference.formats import Pair
-from attngen._families.indexer.reference.schedule import expect_schedule, loaded_rows, query_lengths
+from attngen._families.indexer.reference.schedule import expect_blocks, loaded_rows, query_lengths
+from attngen_families.indexer.indexer import IndexerLogits
 
 Queries = Tensor | tuple[Tensor, Tensor | None]
 
 _MOST_HEADS = 64
 _MOST_PRODUCTS = 1 << 24  # in memory at once
-
-
-class LogitsCall(NamedTuple):
-    """In the order of templates/binding/indexer.cpp."""
-
-    q: Tensor
-    q_scales: Tensor | None
-    weights: Tensor
-    out: Tensor
-    clean: bool
-    k: Tensor | None = None
-    k_scales: Tensor | None = None
-    starts: Tensor | None = None
-    ends: Tensor | None = None
-    compressed: bool = False
-    cache: Tensor | None = None
-    page_table: Tensor | None = None
-    kv_lens: Tensor | None = None
-    indices: Tensor | None = None
-    schedule: Tensor | None = None
-    whole_ranges: bool = False  # a range that does not fit the columns is a bad value, rather than cut short
-    first_request: int = 0  # for reports, where a batch is taken in parts
 
 
 def logits(
@@ -53,7 +34,7 @@ def logits(
     out_dtype: torch.dtype | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
-    return evaluate(packed_call(q, k, weights, starts, ends, clean, max_keys, out_dtype, out))
+    return evaluate(**packed_call(**locals()))
 
 
 def paged_logits(
@@ -70,8 +51,7 @@ def paged_logits(
     out_dtype: torch.dtype | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
-    paging = page_table, kv_lens, indices, schedule
-    return evaluate(paged_call(q, cache, weights, *paging, clean, max_keys, out_dtype, out))
+    return evaluate(**paged_call(**locals()))
 
 
 def packed_call(
@@ -81,18 +61,23 @@ def packed_call(
     starts: Tensor,
     ends: Tensor,
     clean: bool,
-    max_keys: int | None,
-    out_dtype: torch.dtype | None,
-    out: Tensor | None,
-    whole_ranges: bool = False,
-    first_request: int = 0,
-) -> LogitsCall:
+    max_keys: int | None = None,
+    out_dtype: torch.dtype | None = None,
+    out: Tensor | None = None,
+    **options: Any,
+) -> Arguments:
     (q, q_scales), (keys, k_scales) = formats.unpack_pair("q", q), formats.unpack_pair("k", k)
     _expect_axes("q", q, "queries", "heads", "dim")
     _expect_axes("k", keys, "keys", "dim")
     out, clean = _output(q, q.shape[0], keys.shape[0], max_keys, out_dtype, out, clean)
-    packing, paging = (keys, k_scales, starts, ends, max_keys is not None), (None, None, None, None, None)
-    return LogitsCall(q, q_scales, weights, out, clean, *packing, *paging, whole_ranges, first_request)
+    given = {"q": q, "q_scales": q_scales, "weights": weights, "out": out, "clean": clean, **options}
+    return given | {
+        "k": keys,
+        "k_scales": k_scales,
+        "starts": starts,
+        "ends": ends,
+        "compressed": max_keys is not None,
+    }
 
 
 def paged_call(
@@ -101,28 +86,25 @@ def paged_call(
     weights: Tensor,
     page_table: Tensor,
     kv_lens: Tensor,
-    indices: Tensor | None,
-    schedule: Tensor | None,
     clean: bool,
-    max_keys: int | None,
-    out_dtype: torch.dtype | None,
-    out: Tensor | None,
-    whole_ranges: bool = False,
-    first_request: int = 0,
-) -> LogitsCall:
+    max_keys: int | None = None,
+    out_dtype: torch.dtype | None = None,
+    out: Tensor | None = None,
+    **options: Any,
+) -> Arguments:
     q, q_scales = formats.unpack_pair("q", q)
     _expect_axes("q", q, "batch", "next_n", "heads", "dim")
     _expect_axes("cache", cache, "pages", "page_size", "1", "bytes + 4")
     _expect_axes("page_table", page_table, "batch", "pages")
     rows, capacity = q.shape[0] * q.shape[1], page_table.shape[1] * cache.shape[1]
     out, clean = _output(q, rows, capacity, max_keys, out_dtype, out, clean)
-    packing, paging = (None, None, None, None, False), (cache, page_table, kv_lens, indices, schedule)
-    return LogitsCall(q, q_scales, weights, out, clean, *packing, *paging, whole_ranges, first_request)
+    given = {"q": q, "q_scales": q_scales, "weights": weights, "out": out, "clean": clean, **options}
+    return given | {"cache": cache, "page_table": page_table, "kv_lens": require_tensor("kv_lens", kv_lens)}
 
 
-def evaluate(call: LogitsCall) -> Tensor:
+def evaluate(**arguments: Any) -> Tensor:
+    call = checked(IndexerLogits, arguments)
     _check(call)
-    expect_own_memory("out", call.out, **call._asdict() | {"out": None})
     if call.cache is None:
         starts, ends = _whole_ranges(call)
         _expect_columns(call, ends - starts)
@@ -138,22 +120,22 @@ def evaluate(call: LogitsCall) -> Tensor:
     return call.out
 
 
-def _whole_ranges(call: LogitsCall) -> tuple[Tensor, Tensor]:
+def _whole_ranges(call: IndexerLogits) -> tuple[Tensor, Tensor]:
     assert call.k is not None and call.starts is not None and call.ends is not None
     starts = call.starts.long().clamp(0, len(call.k))
     return starts, call.ends.clamp(max=len(call.k)).maximum(starts)
 
 
-def _expect_columns(call: LogitsCall, key_counts: Tensor) -> None:
+def _expect_columns(call: IndexerLogits, key_counts: Tensor) -> None:
     if call.whole_ranges and (longest := max(key_counts.tolist(), default=0)) > call.out.shape[1]:
         raise ValueError(f"max_keys is {call.out.shape[1]}, but must reach a query's {longest} keys")
 
 
-def _check_paging(call: LogitsCall) -> None:
+def _check_paging(call: IndexerLogits) -> None:
     """Refuses the values that the kernels report."""
     assert call.cache is not None and call.page_table is not None and call.kv_lens is not None
     table, (pages, page_size) = call.page_table, call.cache.shape[:2]
-    lengths = query_lengths(call.kv_lens, call.indices, *call.q.shape[:2])
+    lengths = query_lengths(call.kv_lens, call.indices, call.size.next_n)
     expect_within("kv_lens", lengths.flip(1), 0, table.shape[1] * page_size + 1)
     _expect_columns(call, lengths.flatten())
     lengths = lengths.clamp(max=call.out.shape[1])
@@ -163,7 +145,7 @@ def _check_paging(call: LogitsCall) -> None:
         raise ValueError("indices must be equal only for neighbours that have the same pages")
 
 
-def _evaluate_packed(call: LogitsCall, q: Tensor, weights: Tensor) -> None:
+def _evaluate_packed(call: IndexerLogits, q: Tensor, weights: Tensor) -> None:
     assert call.k is not None
     k = formats.decode(call.k, call.k_scales, q.dtype)
     starts, ends = _whole_ranges(call)
@@ -171,11 +153,10 @@ def _evaluate_packed(call: LogitsCall, q: Tensor, weights: Tensor) -> None:
     _write(call.out, q, k, weights, starts, ends, call.compressed)
 
 
-def _evaluate_paged(call: LogitsCall, q: Tensor, weights: Tensor) -> None:
+def _evaluate_paged(call: IndexerLogits, q: Tensor, weights: Tensor) -> None:
     assert call.cache is not None and call.page_table is not None and call.kv_lens is not None
-    batch, next_n = call.q.shape[:2]
-    page_map = page_map_of(call.cache, call.page_table, batch)
-    lengths = query_lengths(call.kv_lens, call.indices, batch, next_n).clamp(max=call.out.shape[1])
+    page_map, next_n = PageMap(call.page_table, None, 0, 0, *call.cache.shape[:2]), call.size.next_n
+    lengths = query_lengths(call.kv_lens, call.indices, next_n).clamp(max=call.out.shape[1])
     for sequence, ends in enumerate(lengths):
         tokens = torch.arange(max(ends.tolist(), default=0), device=q.device)
         slots = page_map.slots(torch.full_like(tokens, sequence), tokens, "kv_lens")
@@ -196,35 +177,24 @@ def _write(
         out[part][rows, seen - starts[part][rows] if compressed else seen] = scores[rows, seen].to(out.dtype)
 
 
-def _check(call: LogitsCall) -> None:
-    expect_tensors(weights=call.weights)
-    expect_flags(clean=call.clean)
-    expect_device(call.q.device, **call._asdict())
+def _check(call: IndexerLogits) -> None:
     dim = formats.expect_pair("q", call.q, call.q_scales, *["..."] * (call.q.ndim - 1))
-    rows, heads = call.q.shape[:-2].numel(), call.q.shape[-2]
+    rows, heads = call.q.shape[:-2].numel(), call.size.heads
     if not 0 < heads <= _MOST_HEADS:
         raise ValueError(f"q must have 1 to {_MOST_HEADS} heads, got {heads}")
-    expect("weights", call.weights, (torch.float32, torch.bfloat16), (rows, heads), call.q.shape[:-1])
-    expect("out", call.out, (torch.float32, torch.bfloat16, torch.float64), (rows, "columns"))
-    if call.k is None:
-        assert call.cache is not None and call.page_table is not None
+    expect("weights", call.weights, (call.weights.dtype,), (rows, heads), call.q.shape[:-1])
+    is_uncompressed = call.k is not None and not call.compressed
+    expect("out", call.out, (call.out.dtype,), (rows, call.size.keys if is_uncompressed else "columns"))
+    if call.cache is not None:
         formats.expect_cache(call.cache, call.q.shape[-1])
-        page_map_of(call.cache, call.page_table, len(call.q))
-        query_lengths(require_tensor("kv_lens", call.kv_lens), call.indices, *call.q.shape[:2])
-        expect_schedule("schedule", call.schedule)
+        expect_blocks("schedule", call.schedule)
         return
-    if call.k_scales is None:
-        raise ValueError("k_scales must be a tensor, got none")
+    assert call.k is not None
     key_dim = formats.expect_pair("k", call.k, call.k_scales, "keys")
     if formats.format_of(call.k) != formats.format_of(call.q):
         raise ValueError(f"k must be {formats.format_of(call.q).upper()} like q, got {call.k.dtype}")
     if key_dim != dim:
         raise ValueError(f"k must have a head size of {dim} like q, got {key_dim}")
-    if not call.compressed:
-        expect("out", call.out, (call.out.dtype,), (rows, len(call.k)))
-    expect_tensors(starts=call.starts, ends=call.ends)
-    expect("starts", call.starts, INDEX, (rows,))
-    expect("ends", call.ends, INDEX, (rows,))
 
 
 def _expect_axes(name: str, tensor: Tensor, *axes: str) -> None:

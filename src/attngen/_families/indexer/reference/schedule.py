@@ -6,8 +6,11 @@ import itertools
 import torch
 from torch import Tensor
 
-from attngen._core.checks import INDEX, expect, expect_device, expect_tensors
-from attngen._families.indexer.reference.checks import expect_own_memory, expect_size
+from attngen._core.arguments import Arguments
+from attngen._core.checks import INDEX, expect, require_tensor
+from attngen._core.declared import checked
+from attngen._families.indexer.reference.checks import expect_size
+from attngen_families.indexer.indexer import IndexerSchedule
 
 _TILE_ROWS = 6
 _RUN_LIMIT = 16 * _TILE_ROWS
@@ -25,11 +28,11 @@ def schedule(
     blocks: int | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
-    out, next_n = schedule_arguments(kv_lens, next_n, blocks, out)
-    expect_device(kv_lens.device, indices=indices, out=out)
-    expect_schedule("out", out)
-    lengths = query_lengths(kv_lens, indices, len(kv_lens), next_n).flatten().tolist()
-    expect_own_memory("out", out, kv_lens=kv_lens, indices=indices)
+    call = checked(IndexerSchedule, schedule_call(**locals()))
+    out, next_n = call.out, call.next_n
+    expect_blocks("out", out)
+    expect("kv_lens", kv_lens, INDEX, (len(kv_lens),), (len(kv_lens), next_n))
+    lengths = query_lengths(kv_lens, indices, next_n).flatten().tolist()
     starts = _tile_starts(len(lengths), next_n, indices)
     costs = (
         _SETUP_STEPS - (-max(lengths[start:end]) // _STEP_KEYS) for start, end in itertools.pairwise(starts)
@@ -44,12 +47,15 @@ def schedule(
     return out.copy_(torch.tensor(boundaries))
 
 
-def schedule_arguments(
-    kv_lens: Tensor, next_n: int | None, blocks: int | None, out: Tensor | None
-) -> tuple[Tensor, int]:
-    """`out` and `next_n`, with their defaults filled in."""
-    expect_tensors(kv_lens=kv_lens)
-    if kv_lens.ndim not in (1, 2):
+def schedule_call(
+    kv_lens: Tensor,
+    next_n: int | None,
+    indices: Tensor | None,
+    blocks: int | None = None,
+    out: Tensor | None = None,
+) -> Arguments:
+    """With the defaults of `out` and `next_n` filled in."""
+    if require_tensor("kv_lens", kv_lens).ndim not in (1, 2):
         raise ValueError(f"kv_lens must have shape [batch] or [batch, next_n], got {list(kv_lens.shape)}")
     if next_n is None and kv_lens.ndim == 1:
         raise ValueError("kv_lens of shape [batch] needs next_n, the number of queries of each sequence")
@@ -67,11 +73,11 @@ def schedule_arguments(
         out = kv_lens.new_empty((blocks + 1, 2), dtype=torch.int32)
     elif blocks is not None:
         expect("out", out, INDEX, (blocks + 1, 2))
-    return out, kv_lens.shape[1] if next_n is None else next_n
+    next_n = kv_lens.shape[1] if next_n is None else next_n
+    return {"kv_lens": kv_lens, "indices": indices, "out": out, "next_n": next_n}
 
 
-def expect_schedule(name: str, boundaries: Tensor | None) -> None:
-    expect(name, boundaries, INDEX, ("blocks + 1", 2))
+def expect_blocks(name: str, boundaries: Tensor | None) -> None:
     if boundaries is not None and not 0 < len(boundaries) - 1 <= _MOST_BLOCKS:
         raise ValueError(f"{name} must be for 1 to {_MOST_BLOCKS} blocks, got {len(boundaries) - 1}")
 
@@ -82,12 +88,10 @@ def loaded_rows(lengths: Tensor, indices: Tensor) -> list[int]:
     return [row for start, end in tiles for row in [start + int(lengths[start:end].argmax())] * (end - start)]
 
 
-def query_lengths(kv_lens: Tensor, indices: Tensor | None, batch: int, next_n: int) -> Tensor:
+def query_lengths(kv_lens: Tensor, indices: Tensor | None, next_n: int) -> Tensor:
     """How many keys each query sees, as [batch, next_n]."""
-    expect("kv_lens", kv_lens, INDEX, (batch,), (batch, next_n))
     if indices is not None and next_n != 1:
         raise ValueError("indices needs a next_n of 1")
-    expect("indices", indices, INDEX, (batch,))
     lengths = kv_lens.long()
     if kv_lens.ndim == 1:
         lengths = lengths[:, None] + torch.arange(1 - next_n, 1, device=kv_lens.device)

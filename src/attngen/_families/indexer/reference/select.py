@@ -26,10 +26,9 @@ def select(
     counts_out: Tensor | None = None,
 ) -> Tensor:
     """As `attngen.indexer.select`."""
+    call = packed_call(q, keys, weights, starts, ends, True, max_keys, logits_dtype)
     return topk(
-        evaluate(
-            packed_call(q, keys, weights, starts, ends, True, max_keys, logits_dtype, None, whole_ranges=True)
-        ),
+        evaluate(**call, whole_ranges=True),
         k,
         starts=starts,
         compressed=max_keys is not None,
@@ -58,11 +57,9 @@ def paged_select(
     counts_out: Tensor | None = None,
 ) -> Tensor:
     """As `attngen.indexer.paged_select`."""
-    paging = page_table, kv_lens, indices, None
+    call = paged_call(q, cache, weights, page_table, kv_lens, True, max_keys, logits_dtype)
     return topk(
-        evaluate(
-            paged_call(q, cache, weights, *paging, True, max_keys, logits_dtype, None, whole_ranges=True)
-        ),
+        evaluate(**call, indices=indices, whole_ranges=True),
         k,
         page_table=page_table if slots else None,
         page_size=cache.shape[1] if slots else None,

@@ -79,23 +79,6 @@ def result_for(source: Tensor, rows: int, k: int, out: Tensor | None) -> Tensor:
     return out
 
 
-def expect_paging(
-    rows: int, page_table: Tensor | None, page_size: int | None, sequences: Tensor | None, relative: bool
-) -> None:
-    if isinstance(page_size, bool) or not isinstance(page_size, (int, torch.SymInt, type(None))):
-        raise TypeError(f"page_size must be an integer, got {type(page_size).__name__}")
-    if page_table is None:
-        if sequences is not None or page_size:
-            raise ValueError(f"{'page_size' if sequences is None else 'sequences'} needs a page table")
-        return
-    expect("page_table", page_table, INDEX, ("batch", "pages"))
-    if relative:
-        raise ValueError("relative and page_table exclude each other")
-    if page_size is None or page_size < 1:
-        raise ValueError(f"page_table needs a page_size of at least 1, got {page_size}")
-    expect_shared_out(rows, page_table, sequences)
-
-
 def expect_shared_out(rows: int, page_table: Tensor | None, sequences: Tensor | None) -> None:
     if (
         page_table is not None

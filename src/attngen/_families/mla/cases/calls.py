@@ -1,7 +1,7 @@
 """Calls of MLA. Every byte of a cache that they must not use is NaN, and guards surround the results."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
 
@@ -9,13 +9,17 @@ import torch
 from torch import Tensor
 
 from attngen import mla
+from attngen._core.arguments import Arguments
+from attngen._core.declared import checked
 from attngen._core.formats import FP8
 from attngen._core.verifying.memory import MARKER, Guarded
 from attngen._core.verifying.verdicts import Mismatch
 from attngen._families.attention.cases.comparison import Comparison
-from attngen._families.mla.operation import MLA, Arguments, arguments_of, keywords_of
-from attngen._families.mla.reference.attend import decode_problem, sparse_problem
+from attngen._families.attention.reference.problem import Problem
+from attngen._families.mla.operation import MLA
+from attngen._families.mla.reference.attend import as_paged_attention
 from attngen._families.mla.reference.rows import PACKED, encode_rows
+from attngen_families.mla.mla import Mla
 
 CACHE_DTYPES = {"fp8": FP8, "packed": PACKED}
 
@@ -63,14 +67,14 @@ class LatentCase:
         arguments, guarded = self.arguments(torch.device(device))
         MLA.run(arguments, backend=self.backend)
         faults = [f"bytes around {name} were written" for name, x in guarded.items() if not x.guards_hold()]
-        keywords = keywords_of(arguments, return_softmax=self.softmax)
-        out, softmax = arguments.out, arguments.lse if arguments.stats is None else arguments.stats
-        if arguments.indices is None:
-            problem = replace(decode_problem(**keywords), out=out)
-        else:
-            problem, last = sparse_problem(**keywords), out.ndim - 3
+        call = checked(Mla, arguments)
+        out, softmax = call.out, call.lse if call.stats is None else call.stats
+        if call.indices is not None:
+            last = out.ndim - 3
             out = out.flatten(0, last)[:, None]
             softmax = None if softmax is None else softmax.flatten(0, last)[:, None]
+        tensors, options = as_paged_attention(call)
+        problem = Problem(*tensors, **options, return_softmax=self.softmax, out=out)
         if faults := faults + list(Comparison(problem, rounds_weights=False).faults(out, softmax)):
             raise Mismatch("\n  ".join([repr(self), *faults]))
 
@@ -91,7 +95,7 @@ class LatentCase:
             given["q"], given["q_rope"] = self._apart(given["q"])
         if self.cache_apart and self.rope_dim and self.kv_dtype != "packed" and "extra_cache" not in given:
             given["cache"], given["cache_rope"] = self._apart(given["cache"])
-        return arguments_of(**given), guarded
+        return given, guarded
 
     @property
     def _token_shape(self) -> tuple[int, ...]:

@@ -62,7 +62,7 @@ def cases_for(kernel: Kernel) -> list[LatentCase]:
 def verify(kernel: Kernel, device: torch.device | str) -> None:
     cases = cases_for(kernel)
     for case in cases[:2]:
-        arguments = tuple(case.arguments(torch.device("cpu"))[0])
+        arguments, _ = case.arguments(torch.device("cpu"))
         chosen = explain(MLA.run, arguments, backend=kernel["backend"], sm=kernel["sm"])
         if kernel["name"] not in chosen:
             raise Mismatch(f"{case}\n  is given to {', '.join(chosen)}")
