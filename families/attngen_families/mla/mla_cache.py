@@ -1,8 +1,103 @@
-"""Writing and reading a latent cache. Its format and widths, and RoPE's options, are chosen at run time."""
+"""Writing and reading the latent cache of multi-head latent attention.
 
+A cache's rows are latent_dim + rope_dim wide, in the activations' dtype or FP8. Or they are packed into 656
+uint8: 512 FP8, a float32 scale for each 128 of them, and 64 bf16.
+"""
+
+from typing import Annotated
+
+from attngen_families.cache import fields
 from attngen_families.common import DTYPE, portable
+from attngen_families.dtypes import ACTIVATIONS, FP8, FP32, INDEX, INT32, UINT8, like
 from attngen_families.family import Family
+from attngen_families.operation import Operation
+from attngen_families.parameters import ELEMENT, In, Int, Out, Tensor, indices, needs
+from attngen_families.shapes import ONE_VALUE
 
+# The cache's format and widths, and RoPE's options, are chosen at run time.
 FAMILY = Family(
     name="mla_cache", template="mla/cache/kernel.cu.j2", axes=(DTYPE,), backends=(portable(threads=128),)
 )
+
+_CACHE = "pages page_size 1 ~width"
+_CacheScale = Annotated[Tensor | None, In(ONE_VALUE, FP32, "for an FP8 cache; real = stored * scale")]
+
+
+class MlaAppend(Operation, name="mla_append"):
+    """Fields that attngen_append_kv_params also has mean the same here. rope_cos and rope_sin rotate k_pe,
+    and q_pe if it is given.
+    """
+
+    latent: Annotated[Tensor, In("... latent_dim", ACTIVATIONS, aligned=16)]
+    k_pe: Annotated[Tensor | None, In("... rope_dim", like("latent"), "absent if that is 0", aligned=16)] = (
+        None
+    )
+    cache: Annotated[Tensor, Out(_CACHE, like("latent") + FP8 + UINT8, aligned=16)]
+    page_table: fields.OptionalPageTable = None
+    kv_lens: fields.KvLens = None
+    slot_mapping: fields.SlotMapping = None
+    cu_seqlens_q: fields.CuSeqlensQ = None
+    q_lens: fields.QLens = None
+    cache_scale: _CacheScale = None
+    q_pe: Annotated[
+        Tensor | None,
+        Out("... heads rope_dim", like("k_pe"), "only read, with q_pe_out", aligned=16, unless="q_pe_out"),
+    ] = None
+    q_pe_out: Annotated[
+        Tensor | None, Out("... heads rope_dim", like("q_pe"), aligned=16, may_be=("q_pe",))
+    ] = None
+    k_pe_out: Annotated[
+        Tensor | None, Out("... rope_dim", like("k_pe"), "may be k_pe", aligned=16, may_be=("k_pe",))
+    ] = None
+    rope_cos: Annotated[Tensor | None, fields.rope_cos_for("k_pe")] = None
+    rope_sin: Annotated[Tensor | None, fields.ROPE_SIN] = None
+    rope_interleaved: fields.RopeInterleaved = False
+    positions: Annotated[Tensor | None, In("...", INDEX, "by default they follow kv_lens")] = None
+
+    groups = fields.NEW_TOKENS
+    checked_first = ("latent", "cu_seqlens_q")
+    writes_caches = True
+    rules = (
+        *fields.placing_rules("latent"),
+        *needs("q_pe_out", "q_pe"),
+        *needs("k_pe_out rope_cos", "k_pe"),
+        *fields.rope_rules("q_pe k_pe_out"),
+    )
+
+
+class MlaLoad(Operation, name="mla_load"):
+    """Lays the sequences end to end, and dequantises their tokens from number `start` on."""
+
+    cache: Annotated[Tensor, In(_CACHE, like("out") + FP8 + UINT8, aligned=16)]
+    page_table: fields.PageTable
+    kv_lens: Annotated[Tensor, indices("batch")]
+    cache_scale: _CacheScale = None
+    start: Annotated[int, Int(least=0)] = 0
+    out: Annotated[
+        Tensor, Out("count width", ACTIVATIONS, "rows past the last sequence's end become 0", aligned=16)
+    ]
+    cu_seqlens: Annotated[Tensor, Out("batch+1", INT32, "the sequences' offsets in out", aligned=ELEMENT)]
+
+    checked_first = ("out", "kv_lens")
+
+
+class MlaPrefix(Operation, name="mla_prefix"):
+    """Starts a prefill over cached prefixes: gives each sequence's number of tokens before its new ones, for
+    attngen_mla_load.
+
+    A sequence is bad if that is negative, exceeds `capacity`, or ends past `covered` with the prefixes laid
+    end to end. It then gets no prefix, and NaN in its first key, which all its queries see.
+    """
+
+    kv_lens: Annotated[Tensor, indices("batch", "the new tokens included")]
+    cu_seqlens_q: fields.CuSeqlensQ = None
+    latent: Annotated[Tensor, In((), ACTIVATIONS, "the new tokens', whose dtype picks the kernel; not read")]
+    k: Annotated[
+        Tensor, Out("... heads dim", ACTIVATIONS + FP8, "their keys", aligned=16, may_overlap=("latent",))
+    ]
+    capacity: Annotated[int, Int("tokens that a row of the page table spans", least=0)]
+    max_prefix_tokens: Annotated[int, Int("the bound that a report names", least=0)]
+    covered: Annotated[int, Int("tokens that the caller will load: at least that bound")]
+    prefix_lens: Annotated[Tensor, Out("batch", INT32, aligned=ELEMENT, may_overlap=("latent",))]
+
+    groups = {"...": {"cu_seqlens_q": "tokens", "": "batch tokens"}}

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from attngen._core.checks import INDEX, expect, expect_within
+from attngen._core.checks import expect_within
 
 Slots = tuple[Tensor, Tensor]  # pages, and offsets within them
 
@@ -19,18 +19,23 @@ class PageMap:
     pages: int
     page_size: int
 
-    def check(self, batch: int) -> None:
-        expect("page_table", self.page_table, INDEX, (batch, "pages"))
-        expect("kv_starts", self.kv_starts, INDEX, (batch,))
-        if self.kept_tokens and not self.ring_size:
-            raise ValueError("kept_tokens needs ring_size")
-        if self.ring_size and self.kv_starts is not None:
-            raise ValueError("ring_size and kv_starts exclude each other")
-        if self.ring_size and not 0 <= self.kept_tokens < self.ring_size <= self.capacity:
+    @classmethod
+    def of(
+        cls,
+        cache: Tensor,
+        page_table: Tensor,
+        kv_starts: Tensor | None = None,
+        kept_tokens: int | None = None,
+        ring_size: int | None = None,
+    ) -> "PageMap":
+        """`cache` is [..., pages, page_size, heads, dim]. Refuses a ring that does not fit."""
+        page_map = cls(page_table, kv_starts, kept_tokens or 0, ring_size or 0, *cache.shape[-4:-2])
+        if ring_size and not page_map.kept_tokens < ring_size <= page_map.capacity:
             raise ValueError(
-                f"ring_size is {self.ring_size}, but needs to exceed kept_tokens ({self.kept_tokens}, at "
-                f"least 0) and to fit the page table ({self.capacity} slots)"
+                f"ring_size must exceed kept_tokens, {page_map.kept_tokens}, and fit the page table's "
+                f"{page_map.capacity} slots, got {ring_size}"
             )
+        return page_map
 
     @property
     def capacity(self) -> int:

@@ -4,11 +4,10 @@
 #include <tuple>
 #include <vector>
 
-#include "attngen/move_kv.h"
 #include "cache/move_kv/problem.h"
 #include "device/chunk.h"
+#include "generated/arguments/move_kv.h"
 #include "generated/keys.h"
-#include "host/checks/overlap.h"
 #include "host/checks/page_map.h"
 #include "host/driver.h"
 #include "host/entry.h"
@@ -92,10 +91,10 @@ Tensor check_cache(const attngen_tensor& view, const TensorReader& reader) {
   return cache.require_rows(1).require_writable();
 }
 
-template <class Params>
-Tensor check_first_cache(const Params& params, const TensorReader& reader) {
-  require(params.count > 0 && params.caches, "caches must hold at least one tensor, got none");
-  return check_cache(params.caches[0], reader);
+template <class Arguments>
+Tensor check_first_cache(const Arguments& in) {
+  require(in.params.count > 0 && in.params.caches, "caches must hold at least one tensor, got none");
+  return check_cache(in.params.caches[0], in.read);
 }
 
 bool has_layout_of(const Tensor& a, const Tensor& b) {
@@ -121,14 +120,13 @@ void check_apart(const std::vector<Tensor>& caches) {
   }
 }
 
-template <class Params>
-std::vector<Plane> check_planes(const Params& params, const TensorReader& reader, const Tensor& first,
-                                Heads moved) {
+template <class Arguments>
+std::vector<Plane> check_planes(const Arguments& in, const Tensor& first, Heads moved) {
   std::vector<Plane> planes;
   std::vector<Tensor> caches;
-  caches.reserve(params.count);
-  for (int i = 0; i < params.count; ++i) {
-    const Tensor& cache = caches.emplace_back(check_cache(params.caches[i], reader));
+  caches.reserve(in.params.count);
+  for (int i = 0; i < in.params.count; ++i) {
+    const Tensor& cache = caches.emplace_back(check_cache(in.params.caches[i], in.read));
     if (cache.size(-4) != first.size(-4) || cache.size(-3) != first.size(-3))
       refuse("each of caches must have the first one's ", first.size(-4), " pages of ", first.size(-3),
              " tokens, got shape ", cache.shape(), " at index ", i);
@@ -144,48 +142,40 @@ std::vector<Plane> check_planes(const Params& params, const TensorReader& reader
   return planes;
 }
 
-Request check_move(const attngen_move_kv_params& params, const TensorReader& reader) {
-  const Tensor first = check_first_cache(params, reader);
-  const Tensor accepted = reader.required("accepted", params.accepted);
-  Problem common{};
-  common.accepted = accepted.index_table({Shape::kAny, Shape::kAny}, "[batch, tokens]");
-  const int batch = accepted.size(0), width = accepted.size(1);
+Request check_move(const declared::MoveKv& in) {
+  const Tensor first = check_first_cache(in);
+  const int batch = in.size.batch, width = in.size.tokens;
   if (batch > kMaxBatch || width > kMaxAccepted)
     refuse("accepted must have a shape of at most ", Shape{kMaxBatch, kMaxAccepted}, ", got ",
-           accepted.shape(), kLimit);
+           in.accepted.shape(), kLimit);
+  Problem common{};
+  common.accepted = in.accepted.table();
   common.max_accepted = width;
   common.band = Divisor::of(kMaxAccepted / std::max(width, 1));
   common.blocks_per_plane = Divisor::of(1);
-  common.prefix_lens = reader.required("prefix_lens", params.prefix_lens).indices({batch}, "[batch]");
+  common.prefix_lens = in.prefix_lens.data<int32_t>();
   common.page_map =
-      check_page_map(first, batch,
-                     {reader.required("page_table", params.page_table),
-                      reader.optional("kv_starts", params.kv_starts), params.kept_tokens, params.ring_size});
+      check_page_map(first, in.page_table, in.kv_starts.data<int32_t>(), in.kept_tokens, in.ring_size);
   const int cycle = common.page_map.ring.cycle.value;
   require(cycle == 0 || width <= cycle, "accepted must have at most ring_size - kept_tokens = ", cycle,
           " columns, got ", width);
-  return {common, batch, check_planes(params, reader, first, Heads::together)};
+  return {common, batch, check_planes(in, first, Heads::together)};
 }
 
-Request check_compact(const attngen_compact_kv_params& params, const TensorReader& reader) {
-  constexpr const char* kAxes = "[batch, heads or 1, tokens]";
-  const Tensor first = check_first_cache(params, reader);
-  const Tensor chosen = reader.required("chosen", params.chosen);
-  chosen.require_ndim(3, kAxes);
-  const int batch = chosen.size(0), heads = first.size(-2), width = chosen.size(2);
-  chosen.indices({batch, chosen.size(1) == 1 ? 1 : heads, width}, kAxes);
+Request check_compact(const declared::CompactKv& in) {
+  const Tensor first = check_first_cache(in);
+  const int batch = in.size.batch, heads = first.size(-2), lists = in.chosen.size(1), width = in.size.tokens;
+  require(lists == heads || lists == 1, "chosen must have a list for each of the ", heads,
+          " heads, or one for all, got ", lists);
   require(int64_t{batch} * heads <= kMaxBatch && width <= kMaxChosen, "chosen must have at most ", kMaxBatch,
           " lists of 2^30 tokens, got ", batch, " sequences of ", heads, " heads, and ", width, " tokens",
           kLimit);
   Problem common{};
-  common.chosen = {chosen.data(), chosen.byte_stride(0), 0, chosen.byte_stride(1)};
+  common.chosen = {in.chosen.data(), in.chosen.byte_stride(0), 0, in.chosen.byte_stride(1)};
   common.max_chosen = width;
   common.blocks_per_plane = Divisor::of(std::max(heads, 1));
-  common.page_map =
-      check_page_map(first, batch,
-                     {reader.required("page_table", params.page_table),
-                      reader.optional("kv_starts", params.kv_starts), /*kept_tokens=*/0, /*ring_size=*/0});
-  return {common, batch, check_planes(params, reader, first, Heads::apart)};
+  common.page_map = check_page_map(first, in.page_table, in.kv_starts.data<int32_t>());
+  return {common, batch, check_planes(in, first, Heads::apart)};
 }
 
 Plan plan(const Request& request, const Target& target) {

@@ -1,4 +1,4 @@
-// Checks the arguments that say where tokens are in a paged cache, for the operations that write there.
+// Says where tokens are in a paged cache, from arguments whose declared checks have passed.
 #pragma once
 
 #include "device/page_map.h"
@@ -6,12 +6,8 @@
 
 namespace attngen {
 
-struct Paging {
-  const Tensor &page_table, &kv_starts;
-  int kept_tokens, ring_size;
-};
-
 // `cache` is [..., pages, page_size, heads, dim]. Without a page table, the map knows only the cache's size.
-PageMap check_page_map(const Tensor& cache, int batch, const Paging& paging);
+PageMap check_page_map(const Tensor& cache, const Tensor& page_table, const int32_t* kv_starts = nullptr,
+                       int kept_tokens = 0, int ring_size = 0);
 
 }  // namespace attngen

@@ -143,9 +143,9 @@ CheckedLogits check_logits(const attngen_indexer_logits_params& params, const Te
   }
 
   problem.k = check_cache(cache, {problem.format, problem.dim});
-  const attngen_tensor none{};
   const Tensor page_table = reader.required("page_table", params.page_table);
-  problem.page_map = check_page_map(cache, q.size(0), {page_table, reader.optional("", none), 0, 0});
+  page_table.index_table({q.size(0), Shape::kAny}, "[batch, pages]");
+  problem.page_map = check_page_map(cache, page_table);
   problem.key_count = lesser(problem.page_map.capacity, problem.columns);
   problem.is_cache_empty = cache.empty();
   const Tensor schedule = reader.required("schedule", params.schedule);

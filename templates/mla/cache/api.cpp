@@ -1,10 +1,7 @@
 // Checks and launches mla_append, mla_load and mla_prefix.
-#include <utility>
-
-#include "attngen/mla_cache.h"
 #include "cache/append_kv/checks.h"
+#include "generated/arguments/mla_cache.h"
 #include "generated/keys.h"
-#include "host/checks/overlap.h"
 #include "host/checks/page_map.h"
 #include "host/driver.h"
 #include "host/entry.h"
@@ -21,188 +18,74 @@ int check_width(const Tensor& rows, int most) {
   return width;
 }
 
-Cache check_cache(const Tensor& cache, const Tensor& scale, const Tensor& activations, int width) {
-  cache.require_dtype({activations.dtype(), ATTNGEN_FP8_E4M3, ATTNGEN_UINT8});
+Cache check_cache(const Tensor& cache, const Tensor& scale, int width) {
   const Format format = cache.dtype() == ATTNGEN_UINT8      ? Format::packed
                         : cache.dtype() == ATTNGEN_FP8_E4M3 ? Format::fp8
                                                             : Format::same;
-  cache.require_shape({Shape::kAny, Shape::kAny, 1, format == Format::packed ? Packed::kBytes : width},
-                      "[pages, page_size, 1, width]");
-  scale.only_with(format == Format::fp8, "an FP8 cache");
-  return {cache.require_rows().rows(), format, scale ? scale.one_float() : nullptr};
+  const int stored = format == Format::packed ? Packed::kBytes : width;
+  require(cache.size(-1) == stored, "cache must have a width of ", stored, ", got ", cache.size(-1));
+  require(!scale || format == Format::fp8, "cache_scale needs an FP8 cache");
+  return {cache.rows(), format, scale.data<float>()};
 }
 
-// [..., dim] as [..., 1, dim], which is how append_kv sees tokens.
-attngen_tensor as_one_head(attngen_tensor view) {
-  if (view.dtype == ATTNGEN_ABSENT) return view;
-  const int last = view.ndim++;
-  view.shape[last] = std::exchange(view.shape[last - 1], 1);
-  view.strides[last] = view.strides[last - 1];
-  return view;
-}
-
-attngen_append_kv_params shared_fields(const attngen_mla_append_params& params) {
-  attngen_append_kv_params shared{};
-  shared.k = as_one_head(params.k_pe);
-  shared.v = as_one_head(params.latent);
-  shared.page_table = params.page_table;
-  shared.kv_lens = params.kv_lens;
-  shared.slot_mapping = params.slot_mapping;
-  shared.cu_seqlens_q = params.cu_seqlens_q;
-  shared.q_lens = params.q_lens;
-  shared.rope_cos = params.rope_cos;
-  shared.rope_sin = params.rope_sin;
-  shared.rope_interleaved = params.rope_interleaved;
-  shared.positions = params.positions;
-  return shared;
-}
-
-bool is_given(const attngen_tensor& view) { return view.dtype != ATTNGEN_ABSENT; }
-
-// Checks the tensors that have one row for each token.
-AppendProblem check_rows(const attngen_mla_append_params& params, const TensorReader& reader) {
-  const Tensor latent = reader.required("latent", params.latent), k_pe = reader.optional("k_pe", params.k_pe);
-  const Tensor k_pe_out = reader.optional("k_pe_out", params.k_pe_out).only_with(bool(k_pe), "k_pe");
-  activation_dtype(latent);
-  const bool is_ragged =
-      is_given(params.cu_seqlens_q) || (is_given(params.slot_mapping) && latent.ndim() == 2);
-  latent.require_ndim(
-      is_ragged ? 2 : 3,
-      "[batch, tokens, latent_dim], or [tokens, latent_dim] with cu_seqlens_q or slot_mapping");
-  k_pe.require_dtype_of(latent).require_shape(latent.leading_shape(latent.ndim() - 1).with({Shape::kAny}),
-                                              "[..., rope_dim]");
-  k_pe_out.require_dtype_of(latent).require_shape(k_pe.shape(), "[..., rope_dim]").require_writable();
-  const auto rows_of = [&](const Tensor& rows) {
-    if (!rows.require_rows()) return Rows{};
-    return Rows{rows.data(), is_ragged ? 0 : rows.byte_stride(0), rows.byte_stride(-2), 0};
-  };
-
+AppendProblem check_append(const declared::MlaAppend& in) {
+  const append_kv::Tokens tokens{in.latent, /*is_ragged=*/in.latent.ndim() == 2};
+  const int latent_dim = check_width(in.latent, kMaxLatentDim);
+  const int rope_dim = in.k_pe ? check_width(in.k_pe, kMaxRopeDim) : 0;
   AppendProblem problem{};
-  problem.latent_chunks = check_width(latent, kMaxLatentDim) / Chunk::kChannels;
-  problem.rope_chunks = k_pe ? check_width(k_pe, kMaxRopeDim) / Chunk::kChannels : 0;
-  problem.latent = rows_of(latent);
-  problem.k_pe = rows_of(k_pe);
-  problem.k_pe_out = rows_of(k_pe_out);
-  return problem;
-}
-
-void check_rotation(const attngen_mla_append_params& params, const attngen_append_kv_params& shared,
-                    const TensorReader& reader, append_kv::Problem& tokens) {
-  const bool rotates = is_given(params.rope_cos) || is_given(params.rope_sin);
-  const Tensor q_pe = reader.optional("q_pe", params.q_pe).only_with(rotates, "rope");
-  const Tensor q_pe_out = reader.optional("q_pe_out", params.q_pe_out).only_with(bool(q_pe), "q_pe");
-  const Tensor positions = reader.optional("positions", params.positions).only_with(rotates, "rope");
-  reader.optional("k_pe_out", params.k_pe_out).only_with(rotates, "rope");
-  require(rotates || !params.rope_interleaved, "rope_interleaved needs rope");
-  if (!rotates) return;
-  require(is_given(params.k_pe), "rope needs k_pe");
-  require(positions || tokens.kv_lens, "rope needs positions when there is a slot_mapping");
-  const Tensor k_pe = reader.required("k_pe", shared.k);
-  tokens.rope = append_kv::check_rope(shared, reader, k_pe);
-  if (!q_pe) return;
-  q_pe.require_dtype_of(k_pe).require_shape(
-      k_pe.leading_shape(k_pe.ndim() - 2).with({Shape::kAny, k_pe.size(-1)}), "[..., heads, rope_dim]");
-  tokens.transfers[append_kv::kQueries] = append_kv::check_rotated(q_pe, q_pe_out);
-}
-
-// q_pe and k_pe may each be rotated in place.
-void check_overlaps(const attngen_mla_append_params& params, const TensorReader& reader) {
-  const Tensor latent = reader.required("latent", params.latent), k_pe = reader.optional("k_pe", params.k_pe);
-  const Tensor cache = reader.required("cache", params.cache), q_pe = reader.optional("q_pe", params.q_pe);
-  const Tensor k_pe_out = reader.optional("k_pe_out", params.k_pe_out);
-  const Tensor q_pe_out = is_given(params.q_pe_out) ? reader.required("q_pe_out", params.q_pe_out) : q_pe;
-  require_apart(cache, latent, k_pe, q_pe, q_pe_out, k_pe_out);
-  require_apart(q_pe_out, latent, k_pe, k_pe_out);
-  require_apart(k_pe_out, latent, q_pe);
-  if (!is_same_view(q_pe_out, q_pe)) require_apart(q_pe_out, q_pe);
-  if (!is_same_view(k_pe_out, k_pe)) require_apart(k_pe_out, k_pe);
-}
-
-AppendProblem check_append(const attngen_mla_append_params& params, const TensorReader& reader) {
-  AppendProblem problem = check_rows(params, reader);
-  const attngen_append_kv_params shared = shared_fields(params);
-  const Tensor latent = reader.required("latent", shared.v), cache = reader.required("cache", params.cache);
-  const int latent_dim = latent.size(-1), rope_dim = problem.rope_chunks * Chunk::kChannels;
-  problem.cache =
-      check_cache(cache, reader.optional("cache_scale", params.cache_scale), latent, latent_dim + rope_dim);
+  problem.latent_chunks = latent_dim / Chunk::kChannels;
+  problem.rope_chunks = rope_dim / Chunk::kChannels;
+  problem.latent = tokens.rows_of(in.latent);
+  problem.k_pe = tokens.rows_of(in.k_pe);
+  problem.k_pe_out = tokens.rows_of(in.k_pe_out);
+  problem.cache = check_cache(in.cache, in.cache_scale, latent_dim + rope_dim);
   require(problem.cache.format != Format::packed ||
               (latent_dim == Packed::kLatentDim && rope_dim == Packed::kRopeDim),
           "cache is packed, and so needs widths of 512 + 64, got ", latent_dim, " + ", rope_dim);
-  require(is_given(params.slot_mapping) || (is_given(params.page_table) && is_given(params.kv_lens)),
-          "mla.append needs page_table and kv_lens, or slot_mapping");
 
-  problem.tokens = append_kv::check_tokens(latent);
-  append_kv::check_sequences(shared, reader, latent, problem.tokens);
-  append_kv::check_addressing(shared, reader, latent, cache.require_writable(), problem.tokens);
-  check_rotation(params, shared, reader, problem.tokens);
-  check_overlaps(params, reader);
-  problem.tokens = append_kv::with_groups(problem.tokens);
+  append_kv::Problem placed = append_kv::check_placed(in, tokens, in.cache);
+  placed.page_map = check_page_map(in.cache, in.page_table);
+  if (in.rope_cos) placed.rope = append_kv::check_rope(in, tokens, rope_dim);
+  if (in.q_pe) placed.transfers[append_kv::kQueries] = append_kv::check_rotated(in.q_pe, in.q_pe_out);
+  problem.tokens = append_kv::with_groups(placed);
   return problem;
 }
 
-LoadProblem check_load(const attngen_mla_load_params& params, const TensorReader& reader) {
-  const Tensor cache = reader.required("cache", params.cache), out = reader.required("out", params.out);
-  const Tensor kv_lens = reader.required("kv_lens", params.kv_lens);
-  const Tensor cu_seqlens = reader.required("cu_seqlens", params.cu_seqlens);
+LoadProblem check_load(const declared::MlaLoad& in) {
+  const int width = check_width(in.out, kMaxLatentDim + kMaxRopeDim);
   LoadProblem problem{};
-  problem.dtype = activation_dtype(out);
-  const int width = check_width(out.require_ndim(2, "[count, width]"), kMaxLatentDim + kMaxRopeDim);
-  const Tensor scale = reader.optional("cache_scale", params.cache_scale);
-  problem.cache = check_cache(cache, scale, out, width);
-  if (problem.cache.format == Format::packed)
-    out.require_shape({Shape::kAny, Packed::kLatentDim + Packed::kRopeDim}, "[count, width]");
-  require(0 <= params.start && params.start < INT32_MAX, "start must be from 0 to 2^31 - 2, got ",
-          params.start, kLimit);
-  problem.start = params.start;
-  problem.count = out.size(0);
+  problem.dtype = activation_dtype(in.out);
+  problem.cache = check_cache(in.cache, in.cache_scale, width);
+  require(problem.cache.format != Format::packed || width == Packed::kLatentDim + Packed::kRopeDim,
+          "cache is packed, and so out must have a width of 512 + 64, got ", width);
+  require(in.start < INT32_MAX, "start must be from 0 to 2^31 - 2, got ", in.start, kLimit);
+  problem.start = in.start;
+  problem.count = in.size.count;
   problem.chunks = width / Chunk::kChannels;
-  problem.out = {out.require_rows().require_writable().data(), 0, out.byte_stride(0), 0};
-
-  problem.kv_lens = kv_lens.indices({Shape::kAny}, "[batch]");
-  problem.batch = kv_lens.size(0);
-  const attngen_tensor absent{};
-  const Tensor page_table = reader.required("page_table", params.page_table);
-  problem.page_map =
-      check_page_map(cache, problem.batch, {page_table, reader.optional("kv_starts", absent), 0, 0});
-  cu_seqlens.indices({int64_t{problem.batch} + 1}, "[batch + 1]");
-  problem.cu_seqlens = cu_seqlens.data<int32_t>();
-  require_apart(out, cache, page_table, kv_lens, scale, cu_seqlens);
-  require_apart(cu_seqlens, cache, page_table, kv_lens, scale);
+  problem.out = {in.out.data(), 0, in.out.byte_stride(0), 0};
+  problem.kv_lens = in.kv_lens.data<int32_t>();
+  problem.batch = in.size.batch;
+  problem.page_map = check_page_map(in.cache, in.page_table);
+  problem.cu_seqlens = in.cu_seqlens.data<int32_t>();
   return problem;
 }
 
-PrefixProblem check_prefix(const attngen_mla_prefix_params& params, const TensorReader& reader) {
-  const Tensor kv_lens = reader.required("kv_lens", params.kv_lens), k = reader.required("k", params.k);
-  const Tensor offsets = reader.optional("cu_seqlens_q", params.cu_seqlens_q);
-  const Tensor prefix_lens = reader.required("prefix_lens", params.prefix_lens);
+PrefixProblem check_prefix(const declared::MlaPrefix& in) {
+  require(in.max_prefix_tokens <= in.covered, "max_prefix_tokens must be from 0 to covered, ", in.covered,
+          ", got ", in.max_prefix_tokens);
   PrefixProblem problem{};
-  problem.kv_lens = kv_lens.indices({Shape::kAny}, "[batch]");
-  problem.batch = kv_lens.size(0);
-  problem.cu_seqlens_q = offsets.indices({int64_t{problem.batch} + 1}, "[batch + 1]");
-  prefix_lens.indices({problem.batch}, "[batch]");
-  problem.prefix_lens = prefix_lens.data<int32_t>();
-
-  k.require_dtype({ATTNGEN_FP16, ATTNGEN_BF16, ATTNGEN_FP8_E4M3});
-  if (offsets) {
-    k.require_ndim(3, "[tokens, heads, dim]");
-  } else {
-    k.require_shape({problem.batch, Shape::kAny, Shape::kAny, Shape::kAny}, "[batch, tokens, heads, dim]");
-  }
-  problem.keys = k.require_rows().rows(bool(offsets));
-  problem.tokens = k.size(-3);
-  problem.heads = k.empty() ? 0 : k.size(-2);
-  problem.key_bytes = k.element_bytes();
-
-  problem.dtype = activation_dtype(reader.required("latent", params.latent));
-  require(params.capacity >= 0, "capacity must be at least 0, got ", params.capacity);
-  problem.capacity = params.capacity;
-  require(0 <= params.max_prefix_tokens && params.max_prefix_tokens <= params.covered,
-          "max_prefix_tokens must be from 0 to covered, ", params.covered, ", got ",
-          params.max_prefix_tokens);
-  problem.bound = params.max_prefix_tokens;
-  problem.covered = params.covered;
-  require_apart(prefix_lens, kv_lens, offsets, k);
-  require_apart(k, kv_lens, offsets);
+  problem.dtype = activation_dtype(in.latent);
+  problem.kv_lens = in.kv_lens.data<int32_t>();
+  problem.cu_seqlens_q = in.cu_seqlens_q.data<int32_t>();
+  problem.batch = in.size.batch;
+  problem.tokens = in.size.tokens;
+  problem.capacity = in.capacity;
+  problem.bound = in.max_prefix_tokens;
+  problem.covered = in.covered;
+  problem.prefix_lens = in.prefix_lens.data<int32_t>();
+  problem.keys = in.k.rows(bool(in.cu_seqlens_q));
+  problem.heads = in.k.empty() ? 0 : in.size.heads;
+  problem.key_bytes = in.k.element_bytes();
   return problem;
 }
 

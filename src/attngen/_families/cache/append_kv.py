@@ -1,47 +1,42 @@
 """Rotates, quantises and caches new tokens."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor
 
-from attngen._core.old_operation import Operation
+from attngen._core.operation import Operator
+from attngen._core.signatures import implemented_by
 from attngen._families.cache.reference import append_kv as reference
-from attngen._families.cache.reference.rotation import unpack_rope, unpack_sections
-from attngen._families.cache.rotate import NO_SECTIONS, keywords_of
+from attngen._families.cache.reference.rotation import with_rope_unpacked
+from attngen_families.cache.append_kv import AppendKv
+
+_APPEND_KV = Operator(AppendKv, on_cpu=reference.write)
 
 
-class _Arguments(NamedTuple):
-    """In the order of templates/binding/append_kv.cpp."""
-
-    k: Tensor
-    v: Tensor
-    k_cache: Tensor
-    v_cache: Tensor
-    page_table: Tensor | None
-    kv_lens: Tensor | None
-    slot_mapping: Tensor | None
-    cu_seqlens_q: Tensor | None
-    q_lens: Tensor | None
-    kv_starts: Tensor | None
-    kept_tokens: int | None
-    ring_size: int | None
-    k_scale: Tensor | None
-    v_scale: Tensor | None
-    k_block_scales: Tensor | None
-    v_block_scales: Tensor | None
-    q: Tensor | None  # None if it is rotated in place, and so is q_out
-    q_out: Tensor | None
-    cos: Tensor | None
-    sin: Tensor | None
-    rope_interleaved: bool
-    positions: Tensor | None
-    time_section: int
-    height_section: int
-    width_section: int
-    mrope_interleaved: bool
+def _append_kv(
+    k: Tensor,
+    v: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    page_table: Tensor | None = None,
+    kv_lens: Tensor | None = None,
+    **options: Any,
+) -> Tensor | None:
+    given = {
+        "k": k,
+        "v": v,
+        "k_cache": k_cache,
+        "v_cache": v_cache,
+        "page_table": page_table,
+        "kv_lens": kv_lens,
+        **options,
+    }
+    _APPEND_KV.run(with_rope_unpacked(given))
+    return given.get("q") if (q_out := given.get("q_out")) is None else q_out
 
 
+@implemented_by(_append_kv)
 def append_kv(
     k: Tensor,
     v: Tensor,
@@ -114,31 +109,3 @@ def append_kv(
         BadValueError: An earlier call met a bad value on the device.
         NoKernelError: The library has no kernel for the call.
     """
-    if q_out is None:
-        q, q_out = None, q
-    elif q is None:
-        raise ValueError("q_out needs q")
-    cos, sin = (None, None) if rope is None else unpack_rope(rope)
-    sections = NO_SECTIONS if mrope_sections is None else unpack_sections(mrope_sections)
-    # fmt: off
-    _APPEND_KV.run((  # a plain tuple is quicker to make
-        k, v, k_cache, v_cache, page_table, kv_lens, slot_mapping, cu_seqlens_q, q_lens, kv_starts,
-        kept_tokens, ring_size, k_scale, v_scale, k_block_scales, v_block_scales, q, q_out, cos, sin,
-        rope_interleaved, positions, *sections, mrope_interleaved,
-    ))
-    # fmt: on
-    return q_out
-
-
-def _keywords(arguments: _Arguments) -> dict[str, Any]:
-    keywords = keywords_of(arguments)
-    return keywords if arguments.q is not None else keywords | {"q": arguments.q_out, "q_out": None}
-
-
-_APPEND_KV = Operation(
-    "append_kv",
-    _Arguments,
-    writes=("k_cache", "v_cache", "k_block_scales", "v_block_scales", "q_out"),
-    writes_caches=True,
-    on_cpu=lambda arguments: reference.append_kv(**_keywords(arguments)),
-)

@@ -1,22 +1,15 @@
 """Compacts a cache to the tokens that each head keeps."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from torch import Tensor
 
 from attngen._core.checks import tensor_list
-from attngen._core.old_operation import Operation
+from attngen._core.operation import Operator
 from attngen._families.cache.reference import compact_kv as reference
+from attngen_families.cache.move_kv import CompactKv
 
-
-class _Arguments(NamedTuple):
-    """In the order of templates/binding/move_kv.cpp."""
-
-    caches: list[Tensor]
-    page_table: Tensor
-    chosen: Tensor
-    kv_starts: Tensor | None
+_COMPACT_KV = Operator(CompactKv, on_cpu=reference.compact_kv)
 
 
 def compact_kv(
@@ -38,13 +31,5 @@ def compact_kv(
         BadValueError: An earlier call met a bad value on the device.
         NoKernelError: The library has no kernel for the call.
     """
-    _COMPACT_KV.run(_Arguments(tensor_list("caches", caches), page_table, chosen, kv_starts))
-
-
-_COMPACT_KV = Operation(
-    "compact_kv",
-    _Arguments,
-    writes=("caches",),
-    writes_caches=True,
-    on_cpu=lambda arguments: reference.compact_kv(**arguments._asdict()),
-)
+    tensors = tensor_list("caches", caches)
+    _COMPACT_KV.run({"caches": tensors, "page_table": page_table, "chosen": chosen, "kv_starts": kv_starts})

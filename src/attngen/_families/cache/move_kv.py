@@ -1,27 +1,39 @@
 """Moves accepted draft tokens into place."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any
 
 from torch import Tensor
 
 from attngen._core.checks import tensor_list
-from attngen._core.old_operation import Operation
+from attngen._core.operation import Operator
+from attngen._core.signatures import implemented_by
 from attngen._families.cache.reference import move_kv as reference
+from attngen_families.cache.move_kv import MoveKv
+
+_MOVE_KV = Operator(MoveKv, on_cpu=reference.move_kv)
 
 
-class _Arguments(NamedTuple):
-    """In the order of templates/binding/move_kv.cpp."""
+def _move_kv(
+    caches: Tensor | Sequence[Tensor],
+    page_table: Tensor,
+    prefix_lens: Tensor,
+    accepted: Tensor,
+    **options: Any,
+) -> None:
+    tensors = tensor_list("caches", caches)
+    _MOVE_KV.run(
+        {
+            "caches": tensors,
+            "page_table": page_table,
+            "prefix_lens": prefix_lens,
+            "accepted": accepted,
+            **options,
+        }
+    )
 
-    caches: list[Tensor]
-    page_table: Tensor
-    prefix_lens: Tensor
-    accepted: Tensor
-    kv_starts: Tensor | None
-    kept_tokens: int | None
-    ring_size: int | None
 
-
+@implemented_by(_move_kv)
 def move_kv(
     caches: Tensor | Sequence[Tensor],
     page_table: Tensor,
@@ -53,14 +65,3 @@ def move_kv(
         BadValueError: An earlier call met a bad value on the device.
         NoKernelError: The library has no kernel for the call.
     """
-    tensors = tensor_list("caches", caches)
-    _MOVE_KV.run(_Arguments(tensors, page_table, prefix_lens, accepted, kv_starts, kept_tokens, ring_size))
-
-
-_MOVE_KV = Operation(
-    "move_kv",
-    _Arguments,
-    writes=("caches",),
-    writes_caches=True,
-    on_cpu=lambda arguments: reference.move_kv(**arguments._asdict()),
-)

@@ -1,39 +1,18 @@
 """Quantises the indexer's queries and keys, and keeps the keys in pages."""
 
-from typing import NamedTuple
-
 import torch
 from torch import Tensor
 
-from attngen._core.checks import require_tensor
-from attngen._core.old_operation import Operation
+from attngen._core.operation import Operator
 from attngen._families.indexer.reference import cache as reference
 from attngen._families.indexer.reference import formats
 from attngen._families.indexer.reference.formats import Format, Pair
+from attngen_families.indexer.index_cache import IndexerAppend, IndexerGather, IndexerQuantize
 
-
-# Each in the order of templates/binding/indexer.cpp.
-class _QuantizeArguments(NamedTuple):
-    x: Tensor
-    values: Tensor
-    scales: Tensor
-
-
-class _AppendArguments(NamedTuple):
-    k: Tensor
-    cache: Tensor
-    page_table: Tensor | None
-    kv_lens: Tensor | None
-    slot_mapping: Tensor | None
-    cu_seqlens_q: Tensor | None
-
-
-class _GatherArguments(NamedTuple):
-    cache: Tensor
-    page_table: Tensor
-    cu_seqlens_k: Tensor
-    values: Tensor
-    scales: Tensor
+_QUANTIZE = Operator(IndexerQuantize, on_cpu=reference.quantize_into)
+_APPEND = Operator(IndexerAppend, on_cpu=reference.append)
+_GATHER = Operator(IndexerGather, on_cpu=reference.gather_into)
+_PAIR = ("values", "scales")
 
 
 def quantize(x: Tensor, *, format: Format = "fp8") -> Pair:
@@ -52,9 +31,8 @@ def quantize(x: Tensor, *, format: Format = "fp8") -> Pair:
         ValueError: An argument is wrong.
         NoKernelError: The library has no kernel for the call.
     """
-    *rows, dim = require_tensor("x", x).shape or (0,)
-    values, scales = formats.new_pair(x, tuple(rows), dim, format)
-    _QUANTIZE.run((x, values, scales))
+    values, scales = reference.new_quantized(x, format)
+    _QUANTIZE.run({"x": x, "values": values, "scales": scales}, new=_PAIR)
     return values, scales
 
 
@@ -106,7 +84,12 @@ def append(
         ValueError: An argument is wrong. Nothing was written.
         NoKernelError: The library has no kernel for the call.
     """
-    _APPEND.run((k, cache, page_table, kv_lens, slot_mapping, cu_seqlens_q))
+    given = {"k": k, "cache": cache, "page_table": page_table, "kv_lens": kv_lens}
+    if slot_mapping is not None:
+        given["slot_mapping"] = slot_mapping
+    if cu_seqlens_q is not None:
+        given["cu_seqlens_q"] = cu_seqlens_q
+    _APPEND.run(given)
 
 
 def gather(
@@ -129,34 +112,6 @@ def gather(
         NoKernelError: The library has no kernel for the call.
     """
     values, scales = reference.new_gathered(cache, tokens, format)
-    _GATHER.run((cache, page_table, cu_seqlens_k, values, scales))
+    given = {"cache": cache, "page_table": page_table, "cu_seqlens_k": cu_seqlens_k}
+    _GATHER.run({**given, "values": values, "scales": scales}, new=_PAIR)
     return values, scales
-
-
-def _copy(found: Pair, values: Tensor, scales: Tensor) -> None:
-    values.copy_(found[0])
-    scales.copy_(found[1])
-
-
-def _quantize_on_cpu(arguments: _QuantizeArguments) -> None:
-    x, values, scales = arguments
-    _copy(reference.quantize(x, format=formats.format_of(values)), values, scales)
-
-
-def _gather_on_cpu(arguments: _GatherArguments) -> None:
-    cache, page_table, offsets, values, scales = arguments
-    found = reference.gather(cache, page_table, offsets, len(values), format=formats.format_of(values))
-    _copy(found, values, scales)
-
-
-_QUANTIZE = Operation(
-    "indexer_quantize", _QuantizeArguments, writes=("values", "scales"), on_cpu=_quantize_on_cpu
-)
-_APPEND = Operation(
-    "indexer_append",
-    _AppendArguments,
-    writes=("cache",),
-    writes_caches=True,
-    on_cpu=lambda arguments: reference.append(**arguments._asdict()),
-)
-_GATHER = Operation("indexer_gather", _GatherArguments, writes=("values", "scales"), on_cpu=_gather_on_cpu)

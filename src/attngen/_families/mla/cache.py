@@ -1,50 +1,41 @@
 """Writes new tokens into a latent cache, and reads cached ones back."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from attngen._core.checks import require_tensor
-from attngen._core.old_operation import Operation
-from attngen._families.cache.reference.rotation import unpack_rope
+from attngen._core.operation import Operator
+from attngen._core.signatures import implemented_by
+from attngen._families.cache.reference.rotation import with_rope_unpacked
 from attngen._families.mla.reference import cache as reference
-from attngen._families.mla.reference.cache import new_rows
+from attngen_families.mla.mla_cache import MlaAppend, MlaLoad
+
+_APPEND = Operator(MlaAppend, on_cpu=reference.write)
+_LOAD = Operator(MlaLoad, on_cpu=reference.read)
 
 
-class _AppendArguments(NamedTuple):
-    """In the order of templates/binding/mla_cache.cpp."""
-
-    latent: Tensor
-    k_pe: Tensor | None
-    cache: Tensor
-    page_table: Tensor | None
-    kv_lens: Tensor | None
-    slot_mapping: Tensor | None
-    cu_seqlens_q: Tensor | None
-    q_lens: Tensor | None
-    cache_scale: Tensor | None
-    q_pe: Tensor | None  # None if it is rotated in place, and so is q_pe_out
-    q_pe_out: Tensor | None
-    k_pe_out: Tensor | None
-    cos: Tensor | None
-    sin: Tensor | None
-    rope_interleaved: bool
-    positions: Tensor | None
-
-
-class _LoadArguments(NamedTuple):
-    """Likewise."""
-
-    cache: Tensor
-    page_table: Tensor
-    kv_lens: Tensor
-    cache_scale: Tensor | None
-    start: int
-    out: Tensor
-    cu_seqlens: Tensor
+def _append(
+    latent: Tensor,
+    k_pe: Tensor | None,
+    cache: Tensor,
+    page_table: Tensor | None = None,
+    kv_lens: Tensor | None = None,
+    **options: Any,
+) -> Tensor | None:
+    given = {
+        "latent": latent,
+        "k_pe": k_pe,
+        "cache": cache,
+        "page_table": page_table,
+        "kv_lens": kv_lens,
+        **options,
+    }
+    _APPEND.run(with_rope_unpacked(given))
+    return given.get("q_pe") if (q_pe_out := given.get("q_pe_out")) is None else q_pe_out
 
 
+@implemented_by(_append)
 def append(
     latent: Tensor,
     k_pe: Tensor | None,
@@ -95,18 +86,6 @@ def append(
         ValueError: An argument is wrong. Nothing was written.
         NoKernelError: The library has no kernel for the call.
     """
-    if q_pe_out is None:
-        q_pe, q_pe_out = None, q_pe
-    elif q_pe is None:
-        raise ValueError("q_pe_out needs q_pe")
-    cos, sin = (None, None) if rope is None else unpack_rope(rope)
-    # fmt: off
-    _APPEND.run((
-        latent, k_pe, cache, page_table, kv_lens, slot_mapping, cu_seqlens_q, q_lens, cache_scale, q_pe,
-        q_pe_out, k_pe_out, cos, sin, rope_interleaved, positions,
-    ))
-    # fmt: on
-    return q_pe_out
 
 
 def load(
@@ -139,30 +118,15 @@ def load(
         ValueError: An argument is wrong. Nothing was written.
         NoKernelError: The library has no kernel for the call.
     """
-    out = new_rows(require_tensor("cache", cache), start, count, dtype, out)
-    cu_seqlens = require_tensor("kv_lens", kv_lens).new_empty(kv_lens.numel() + 1, dtype=torch.int32)
-    _LOAD.run((cache, page_table, kv_lens, cache_scale, start, out, cu_seqlens))
-    return out, cu_seqlens
-
-
-def _append_keywords(arguments: _AppendArguments) -> dict[str, Any]:
-    keywords = arguments._asdict()
-    cos, sin = keywords.pop("cos"), keywords.pop("sin")
-    keywords["rope"] = None if cos is None and sin is None else (cos, sin)
-    return keywords | ({"q_pe": arguments.q_pe_out, "q_pe_out": None} if arguments.q_pe is None else {})
-
-
-def _load_on_cpu(arguments: _LoadArguments) -> None:
-    keywords = arguments._asdict()
-    cu_seqlens = keywords.pop("cu_seqlens")
-    cu_seqlens.copy_(reference.load(**keywords, count=len(arguments.out))[1])
-
-
-_APPEND = Operation(
-    "mla_append",
-    _AppendArguments,
-    writes=("cache", "q_pe_out", "k_pe_out"),
-    writes_caches=True,
-    on_cpu=lambda arguments: reference.append(**_append_keywords(arguments)),
-)
-_LOAD = Operation("mla_load", _LoadArguments, writes=("out", "cu_seqlens"), on_cpu=_load_on_cpu)
+    rows, cu_seqlens = reference.new_results(cache, kv_lens, start, count, dtype, out)
+    given = {
+        "cache": cache,
+        "page_table": page_table,
+        "kv_lens": kv_lens,
+        "cache_scale": cache_scale,
+        "start": start,
+        "out": rows,
+        "cu_seqlens": cu_seqlens,
+    }
+    _LOAD.run(given, new=("cu_seqlens", "out") if out is None else ("cu_seqlens",))
+    return rows, cu_seqlens

@@ -1,24 +1,12 @@
 """The library's operation that finds, and checks, the lengths of a prefill's cached prefixes."""
 
-from typing import NamedTuple
+from typing import Any
 
 from torch import Tensor
 
-from attngen._core.old_operation import Operation
+from attngen._core.operation import Operator
 from attngen._families.mla.reference.prefix import Rounds, prefix_lens
-
-
-class _Arguments(NamedTuple):
-    """In the order of templates/binding/mla_cache.cpp."""
-
-    kv_lens: Tensor
-    cu_seqlens_q: Tensor | None
-    latent: Tensor
-    k: Tensor
-    capacity: int
-    max_prefix_tokens: int
-    covered: int
-    prefix_lens: Tensor
+from attngen_families.mla.mla_cache import MlaPrefix
 
 
 def measure_prefixes(
@@ -26,14 +14,16 @@ def measure_prefixes(
 ) -> Tensor:
     """A sequence whose prefix is bad gets none, and NaN in the first of its new keys, `k`."""
     lengths = kv_lens.new_empty(kv_lens.shape)
-    limits = rounds.capacity, rounds.bound, rounds.covered
-    _PREFIX.run((kv_lens, cu_seqlens_q, latent.detach(), k.detach(), *limits, lengths))
+    tokens = {"kv_lens": kv_lens, "cu_seqlens_q": cu_seqlens_q, "latent": latent.detach(), "k": k.detach()}
+    limits = {"capacity": rounds.capacity, "max_prefix_tokens": rounds.bound, "covered": rounds.covered}
+    _PREFIX.run({**tokens, **limits, "prefix_lens": lengths}, new=("prefix_lens",))
     return lengths
 
 
-def _on_cpu(arguments: _Arguments) -> None:
-    kv_lens, offsets, _, k, capacity, bound, covered, lengths = arguments
-    lengths.copy_(prefix_lens(kv_lens, offsets, k.shape[-3], capacity, bound, covered))
+def _on_cpu(**arguments: Any) -> None:
+    call = MlaPrefix(**arguments)  # which prefill has checked
+    limits = call.capacity, call.max_prefix_tokens, call.covered
+    call.prefix_lens.copy_(prefix_lens(call.kv_lens, call.cu_seqlens_q, call.k.shape[-3], *limits))
 
 
-_PREFIX = Operation("mla_prefix", _Arguments, writes=("k", "prefix_lens"), on_cpu=_on_cpu)
+_PREFIX = Operator(MlaPrefix, on_cpu=_on_cpu)

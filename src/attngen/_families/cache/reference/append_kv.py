@@ -1,13 +1,18 @@
 """Rotates, quantises and caches new tokens."""
 
 from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from attngen._core.formats import quantize
+from attngen._core.checks import require_positive
+from attngen._core.declared import checked
+from attngen._core.formats import NVFP4_BLOCK, is_nvfp4, quantize
 from attngen._core.page_map import as_bytes
-from attngen._families.cache.reference.append_problem import AppendProblem, Placement
+from attngen._families.cache.reference.placement import Placement, place
+from attngen._families.cache.reference.rotation import Rotation, with_rope_unpacked
+from attngen_families.cache.append_kv import AppendKv
 
 
 def append_kv(
@@ -37,31 +42,80 @@ def append_kv(
     mrope_interleaved: bool = False,
 ) -> Tensor | None:
     """`attngen.append_kv` in plain PyTorch."""
-    problem = AppendProblem(**locals())
-    problem.check()
-    placement = problem.place()
-    tokens = torch.unravel_index(placement.rows, k.shape[:-2]) if len(placement.rows) else None
-    rotated_q = q if q_out is None else q_out
-    if tokens is None:
-        return rotated_q
-
-    keys = k[tokens]
-    if problem.rotation is not None and placement.positions is not None:
-        keys = problem.rotation.apply(keys, placement.positions)
-        if q is not None and rotated_q is not None:
-            rotated_q[tokens] = problem.rotation.apply(q[tokens], placement.positions)
-    _store(keys, k_cache, k_scale, k_block_scales, placement)
-    _store(v[tokens], v_cache, v_scale, v_block_scales, placement)
-    return rotated_q
+    write(**with_rope_unpacked(dict(locals())))
+    return q if q_out is None else q_out
 
 
-def _store(
-    values: Tensor, cache: Tensor, scale: Tensor | None, block_scales: Tensor | None, placement: Placement
-) -> None:
-    if scale is not None:
-        by_sequence = scale.ndim == 2 and len(scale) > 1
-        scale = (scale[placement.sequences[placement.written]] if by_sequence else scale)[..., None]
-    stored, stored_scales = quantize(values[placement.written], cache.dtype, scale)
-    as_bytes(cache)[placement.slots] = as_bytes(stored)
-    if block_scales is not None and stored_scales is not None:
-        as_bytes(block_scales)[placement.slots] = as_bytes(stored_scales)
+def write(**arguments: Any) -> None:
+    call = checked(AppendKv, arguments)
+    keys = _Side("k", call.k, call.k_cache, call.k_scale, call.k_block_scales)
+    values = _Side("v", call.v, call.v_cache, call.v_scale, call.v_block_scales)
+    keys.check()
+    values.check()
+    rotation = None
+    if call.rope_cos is not None:
+        rotation = Rotation.of(call, call.k, call.mrope_sections, call.mrope_interleaved)
+    paging = {"kv_starts": call.kv_starts, "kept_tokens": call.kept_tokens, "ring_size": call.ring_size}
+    placement = place(call, call.k_cache, call.q_lens, **paging)
+    for side in (keys, values):
+        require_positive(f"{side.name}_scale", side.scales_of(placement.sequences[~placement.skipped]))
+    if not len(placement.rows):
+        return
+
+    tokens = torch.unravel_index(placement.rows, call.k.shape[:-2])
+    new_keys = call.k[tokens]
+    if rotation is not None:
+        positions = rotation.positions_of(placement.rows, placement.numbers, placement.skipped)
+        new_keys = rotation.apply(new_keys, positions)
+        if call.q is not None:
+            (call.q if call.q_out is None else call.q_out)[tokens] = rotation.apply(call.q[tokens], positions)
+    keys.store(new_keys, placement)
+    values.store(call.v[tokens], placement)
+
+
+class _Side(NamedTuple):
+    """The arguments of either the keys or the values."""
+
+    name: str
+    new: Tensor
+    cache: Tensor
+    scale: Tensor | None
+    block_scales: Tensor | None
+
+    def check(self) -> None:
+        name, new, cache, scale, block_scales = self
+        dim, is_fp4 = new.shape[-1], is_nvfp4(cache.dtype)
+        if (channels := cache.shape[-1] * (2 if is_fp4 else 1)) != dim:
+            raise ValueError(f"{name}_cache must have {name}'s head size, {dim}, got {channels}")
+        if cache.shape[1] == 0:
+            raise ValueError(f"{name}_cache must have a page size of at least 1, got 0")
+        if scale is None and cache.dtype == torch.int8:
+            raise ValueError(
+                f"an int8 {name}_cache needs {name}_scale, "
+                "without which values would be rounded to whole numbers"
+            )
+        if block_scales is None:
+            if is_fp4:
+                raise ValueError(f"an FP4 {name}_cache needs {name}_block_scales, got none")
+        elif not is_fp4:
+            raise ValueError(f"{name}_block_scales needs an FP4 {name}_cache, got {cache.dtype}")
+        elif block_scales.shape[-1] * NVFP4_BLOCK != dim:
+            raise ValueError(
+                f"{name}_block_scales must have one scale for each {NVFP4_BLOCK} of {dim} channels, "
+                f"got {block_scales.shape[-1]}"
+            )
+
+    def scales_of(self, sequences: Tensor) -> Tensor | None:
+        """[sequences, heads, 1]."""
+        if (scale := self.scale) is None:
+            return None
+        if scale.ndim == 2 and len(scale) != 1:
+            return scale[sequences, :, None]
+        return scale.reshape(1, scale.numel(), 1).expand(len(sequences), self.new.shape[-2], 1)
+
+    def store(self, values: Tensor, placement: Placement) -> None:
+        scales = self.scales_of(placement.sequences[placement.written])
+        stored, stored_scales = quantize(values[placement.written], self.cache.dtype, scales)
+        as_bytes(self.cache)[placement.slots] = as_bytes(stored)
+        if self.block_scales is not None and stored_scales is not None:
+            as_bytes(self.block_scales)[placement.slots] = as_bytes(stored_scales)

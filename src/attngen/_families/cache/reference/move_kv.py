@@ -1,26 +1,17 @@
 """Moves accepted draft tokens into place."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from itertools import pairwise
 
 import torch
 from torch import Tensor
 
-from attngen._core.cache_checks import expect_ints
-from attngen._core.checks import (
-    INDEX,
-    LARGEST_INT,
-    REAL,
-    expect,
-    expect_device,
-    expect_tensors,
-    expect_within,
-    tensor_list,
-)
+from attngen._core.checks import LARGEST_INT, REAL, expect_within, tensor_list
+from attngen._core.declared import checked, require_one_device
 from attngen._core.formats import is_quantized
 from attngen._core.overlap import is_same_view, overlap, require_writable
 from attngen._core.page_map import PageMap, Slots, as_bytes
+from attngen_families.cache.move_kv import MoveKv
 
 
 def move_kv(
@@ -34,17 +25,20 @@ def move_kv(
     ring_size: int | None = None,
 ) -> None:
     """`attngen.move_kv` in plain PyTorch."""
-    problem = MoveProblem(
-        tensor_list("caches", caches), page_table, prefix_lens, accepted, kv_starts, kept_tokens, ring_size
-    )
-    problem.check()
-    copy_within(problem.caches, *problem.place())
+    call = checked(MoveKv, locals())
+    caches = checked_caches(caches, page_table)
+    page_map = PageMap.of(caches[0], page_table, kv_starts, kept_tokens, ring_size)
+    if ring_size and call.size.tokens > page_map.cycle:
+        raise ValueError(
+            f"accepted has {call.size.tokens} columns, but the ring cycles through {page_map.cycle} slots"
+        )
+    copy_within(caches, *_moves(page_map, prefix_lens, accepted))
 
 
-def expect_caches(caches: Sequence[Tensor]) -> None:
-    first = caches[0]
+def checked_caches(given: Tensor | Sequence[Tensor], page_table: Tensor) -> list[Tensor]:
+    first, *_ = caches = tensor_list("caches", given)
+    require_one_device([*(("caches", cache) for cache in caches), ("page_table", page_table)])
     for cache in caches:
-        expect_device(first.device, caches=cache)
         if not 4 <= cache.ndim <= 6 or cache.shape[-4:-2] != first.shape[-4:-2] or cache.shape[-3] == 0:
             raise ValueError(
                 f"one of caches has shape {list(cache.shape)}, but each needs [..., pages, page_size, "
@@ -58,6 +52,7 @@ def expect_caches(caches: Sequence[Tensor]) -> None:
             raise ValueError(
                 "caches are written, so two of them must not overlap unless they are the same tensor"
             )
+    return caches
 
 
 def copy_within(
@@ -70,54 +65,24 @@ def copy_within(
         cache[destinations] = tokens
 
 
-@dataclass(frozen=True)
-class MoveProblem:
-    caches: Sequence[Tensor]
-    page_table: Tensor
-    prefix_lens: Tensor
-    accepted: Tensor
-    kv_starts: Tensor | None
-    kept_tokens: int | None
-    ring_size: int | None
-
-    @property
-    def page_map(self) -> PageMap:
-        ring = self.kept_tokens or 0, self.ring_size or 0
-        return PageMap(self.page_table, self.kv_starts, *ring, *self.caches[0].shape[-4:-2])
-
-    def check(self) -> None:
-        """Reads no tensor's values."""
-        expect_tensors(page_table=self.page_table, prefix_lens=self.prefix_lens, accepted=self.accepted)
-        expect_device(self.caches[0].device, **vars(self))
-        expect_caches(self.caches)
-        expect("accepted", self.accepted, INDEX, ("batch", "tokens"))
-        batch, width = self.accepted.shape
-        expect("prefix_lens", self.prefix_lens, INDEX, (batch,))
-        expect_ints(kept_tokens=self.kept_tokens, ring_size=self.ring_size)
-        self.page_map.check(batch)
-        if self.ring_size and width > self.page_map.cycle:
+def _moves(page_map: PageMap, prefix_lens: Tensor, accepted: Tensor) -> tuple[Slots, Slots]:
+    """The sources and destinations of the tokens that move. Refuses any outside the cache."""
+    expect_within("accepted", accepted, -1)
+    ranks = torch.arange(accepted.shape[1], device=accepted.device)
+    sequences, ranks = ((accepted >= 0) & (accepted != ranks)).nonzero(as_tuple=True)
+    prefixes = prefix_lens[sequences].long()
+    expect_within("prefix_lens", prefixes, 0)
+    sources = prefixes + accepted[sequences, ranks]
+    if page_map.ring_size:
+        laps = sources - prefixes.clamp(min=page_map.kept_tokens) >= page_map.cycle
+        for draft in (sources - prefixes)[laps].tolist():
             raise ValueError(
-                f"accepted has {width} columns, but the ring cycles through {self.page_map.cycle} slots"
+                f"accepted names draft {draft}, but the ring cycles through {page_map.cycle} slots"
             )
-
-    def place(self) -> tuple[Slots, Slots]:
-        """The sources and destinations of the tokens that move. Refuses any outside the cache."""
-        expect_within("accepted", self.accepted, -1)
-        ranks = torch.arange(self.accepted.shape[1], device=self.accepted.device)
-        sequences, ranks = ((self.accepted >= 0) & (self.accepted != ranks)).nonzero(as_tuple=True)
-        prefixes = self.prefix_lens[sequences].long()
-        expect_within("prefix_lens", prefixes, 0)
-        sources = prefixes + self.accepted[sequences, ranks]
-        if self.ring_size:
-            laps = sources - prefixes.clamp(min=self.page_map.kept_tokens) >= self.page_map.cycle
-            for draft in (sources - prefixes)[laps].tolist():
-                raise ValueError(
-                    f"accepted names draft {draft}, but the ring cycles through {self.page_map.cycle} slots"
-                )
-        expect_within(
-            "the tokens given by prefix_lens and accepted", sources.maximum(prefixes + ranks), 0, LARGEST_INT
-        )
-        return (
-            self.page_map.slots(sequences, sources, "prefix_lens and accepted"),
-            self.page_map.slots(sequences, prefixes + ranks, "prefix_lens"),
-        )
+    expect_within(
+        "the tokens given by prefix_lens and accepted", sources.maximum(prefixes + ranks), 0, LARGEST_INT
+    )
+    return (
+        page_map.slots(sequences, sources, "prefix_lens and accepted"),
+        page_map.slots(sequences, prefixes + ranks, "prefix_lens"),
+    )

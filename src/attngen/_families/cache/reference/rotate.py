@@ -1,14 +1,15 @@
 """`attngen.rope.rotate` in plain PyTorch."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from attngen._core.cache_checks import expect_flags
-from attngen._core.checks import REAL, expect, expect_device, expect_tensors
-from attngen._core.overlap import is_same_view, require_apart, require_writable
-from attngen._families.cache.reference.rotation import Rotation
+from attngen._core.checks import require_tensor
+from attngen._core.declared import checked
+from attngen._families.cache.reference.rotation import Rotation, with_rope_unpacked
+from attngen_families.cache.append_kv import Rotate
 
 
 def rotate(
@@ -21,16 +22,15 @@ def rotate(
     mrope_interleaved: bool = False,
     out: Tensor | None = None,
 ) -> Tensor:
-    expect_tensors(x=x, positions=positions)
-    expect("x", x, REAL, ("batch", "tokens", "heads", "dim"), ("tokens", "heads", "dim"))
-    expect("out", out, (x.dtype,), x.shape)
-    expect_device(x.device, out=out)
-    expect_flags(rope_interleaved=rope_interleaved, mrope_interleaved=mrope_interleaved)
-    require_writable("out", out)
-    if not is_same_view(out, x):
-        require_apart("out", out, x=x)
-    rotation = Rotation(rope, rope_interleaved, positions, mrope_sections, mrope_interleaved)
-    rotation.check(x)
+    arguments = dict(locals())
+    if out is None:
+        arguments["out"] = require_tensor("x", x).new_empty(x.shape)
+    return write(**with_rope_unpacked(arguments))
+
+
+def write(**arguments: Any) -> Tensor:
+    call = checked(Rotate, arguments)
+    x, rotation = call.x, Rotation.of(call, call.x, call.mrope_sections, call.mrope_interleaved)
     rows = torch.arange(x.shape[:-2].numel(), device=x.device)
     rotated = rotation.apply(x.flatten(0, -3), rotation.positions_of(rows)).view(x.shape)
-    return rotated if out is None else out.copy_(rotated)
+    return (x if call.out is None else call.out).copy_(rotated)

@@ -2,20 +2,22 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from attngen._core.checks import ANY_INDEX, expect, expect_device, expect_tensors, expect_within
+from attngen._core.checks import expect_within
+from attngen_families.operation import Operation
 
 
 def unpack_rope(rope: object) -> tuple[Tensor, Tensor]:
-    if not isinstance(rope, tuple | list) or len(rope) != 2:
+    if not isinstance(rope, (tuple, list)) or len(rope) != 2:
         raise TypeError(f"rope must be a pair of tensors (cos, sin), not {type(rope).__name__}")
     return rope[0], rope[1]
 
 
-def unpack_sections(sections: object) -> tuple[int, int, int]:
+def _unpack_sections(sections: object) -> tuple[int, int, int]:
     if not (
         isinstance(sections, Sequence)
         and len(sections) == 3
@@ -26,34 +28,43 @@ def unpack_sections(sections: object) -> tuple[int, int, int]:
     return sections[0], sections[1], sections[2]
 
 
+def with_rope_unpacked(arguments: dict[str, Any]) -> dict[str, Any]:
+    """Changes `rope` and `mrope_sections`, as users give them, into what the operations declare."""
+    if (rope := arguments.pop("rope", None)) is not None:
+        arguments["rope_cos"], arguments["rope_sin"] = unpack_rope(rope)
+    if (sections := arguments.pop("mrope_sections", None)) is not None:
+        arguments["mrope_sections"] = _unpack_sections(sections)
+    return arguments
+
+
 @dataclass(frozen=True)
 class Rotation:
-    rope: tuple[Tensor, Tensor]
+    cos: Tensor
+    sin: Tensor
     interleaved: bool
     positions: Tensor | None
     sections: Sequence[int] | None
     sections_interleaved: bool
 
-    def check(self, heads: Tensor) -> None:
-        cos, sin = unpack_rope(self.rope)
-        expect_tensors(**{"rope's cos": cos, "rope's sin": sin})
-        expect("rope's cos", cos, (torch.float32, heads.dtype), ("positions", "rotary_dim / 2"))
-        expect("rope's sin", sin, (cos.dtype,), cos.shape)
-        expect_device(heads.device, **{"rope's cos": cos, "rope's sin": sin}, positions=self.positions)
-        if cos.numel() == 0 or 2 * cos.shape[1] > heads.shape[-1]:
+    @classmethod
+    def of(
+        cls, call: Operation, heads: Tensor, sections: Sequence[int] | None = None, interleaved: bool = False
+    ) -> "Rotation":
+        """Checks a call's tables and sections against `heads`, [..., heads, dim]."""
+        cos, positions, most = call.rope_cos, call.positions, heads.shape[-1] // 2
+        if cos.numel() == 0 or call.size.frequencies > most:
             raise ValueError(
-                f"rope's cos has shape {list(cos.shape)}, but needs a position and from 1 to "
-                f"{heads.shape[-1] // 2} frequencies"
+                f"rope's cos must have a position and from 1 to {most} frequencies, "
+                f"got shape {list(cos.shape)}"
             )
-        rows = () if self.sections is None else (3,)
-        expect("positions", self.positions, ANY_INDEX, (*rows, *heads.shape[:-2]))
-        if self.sections is None:
-            if self.sections_interleaved:
-                raise ValueError("mrope_interleaved needs mrope_sections")
-        elif sum(unpack_sections(self.sections)) != cos.shape[1]:
-            raise ValueError(f"mrope_sections is {self.sections}, but needs to sum to {cos.shape[1]}")
-        elif self.positions is None:
-            raise ValueError("mrope_sections needs positions")
+        if positions is not None and positions.ndim != heads.ndim - 2 + bool(sections):
+            form = "[3, ..., tokens] with" if sections else "[..., tokens] without"
+            raise ValueError(f"positions must have shape {form} mrope_sections, got {list(positions.shape)}")
+        if sections and sum(sections) != call.size.frequencies:
+            raise ValueError(
+                f"mrope_sections must sum to rope's {call.size.frequencies} frequencies, got {list(sections)}"
+            )
+        return cls(cos, call.rope_sin, call.rope_interleaved, positions, sections, interleaved)
 
     def positions_of(
         self, rows: Tensor, default: Tensor | None = None, skipped: Tensor | None = None
@@ -69,19 +80,17 @@ class Rotation:
             by_row = self.positions[None] if self.sections is None else self.positions
             name, positions = "positions", by_row.flatten(1)[:, rows]
         if skipped is not None:
-            positions = positions.masked_fill(
-                skipped & ((positions < 0) | (positions >= len(self.rope[0]))), 0
-            )
-        expect_within(f"{name}, which index rope,", positions, 0, len(self.rope[0]))
+            positions = positions.masked_fill(skipped & ((positions < 0) | (positions >= len(self.cos))), 0)
+        expect_within(f"{name}, which index rope,", positions, 0, len(self.cos))
         return positions.long()
 
     def apply(self, heads: Tensor, positions: Tensor) -> Tensor:
         """Rotates [tokens, heads, dim]."""
-        count = self.rope[0].shape[1]
+        count = self.cos.shape[1]
         frequencies = torch.arange(count, device=heads.device)
         by_frequency = positions[self._position_rows(frequencies)].T
         wide = torch.promote_types(heads.dtype, torch.float32)
-        cos, sin = (table[by_frequency, frequencies].to(wide)[:, None] for table in self.rope)
+        cos, sin = (table[by_frequency, frequencies].to(wide)[:, None] for table in (self.cos, self.sin))
         if self.interleaved:
             first, second = slice(0, 2 * count, 2), slice(1, 2 * count, 2)
         else:
