@@ -45,11 +45,12 @@ def cases_of(shapes: tuple[str, ...], groups: Mapping[str, ByGiven]) -> tuple[Ca
         return (Case("", tuple(each for shape in shapes for each in parse(shape)), ""),) if shapes else ()
     (group,) = used
     otherwise = f", or come with {' or '.join(filter(None, groups[group]))}"
+    decides_rank = len({len(axes.split()) for axes in groups[group].values()}) > 1
     return tuple(
         Case(
             given,
-            tuple(each for shape in shapes for each in parse(shape.replace(group, axes))),
-            f" with {given}" if given else otherwise,
+            tuple(dict.fromkeys(each for shape in shapes for each in parse(shape.replace(group, axes)))),
+            (f" with {given}" if given else otherwise) * decides_rank,
         )
         for given, axes in groups[group].items()
     )

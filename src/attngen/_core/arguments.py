@@ -13,7 +13,7 @@ from attngen_families.parameters import Flag, In, Int, Out, Real, Text
 Arguments = dict[str, Any]
 
 _READS, _WRITES, _INTS, _FLOATS, _TEXTS = range(5)
-_LIST_OF_KIND = {In: _READS, Out: _READS, Flag: _INTS, Int: _INTS, Real: _FLOATS, Text: _TEXTS}
+_LIST_OF_KIND = {Flag: _INTS, Int: _INTS, Real: _FLOATS, Text: _TEXTS}
 
 
 class Signature:
@@ -29,7 +29,7 @@ class Signature:
         self.unless = {p.name: p.kind.unless for p in parameters if isinstance(p.kind, Out) and p.is_written}
         self.lists = frozenset(p.name for p in parameters if p.is_list)
         self._flags = frozenset(p.name for p in parameters if isinstance(p.kind, Flag))
-        self._list_of = {p.name: _LIST_OF_KIND[type(p.kind)] for p in parameters}
+        self._list_of = {p.name: _LIST_OF_KIND.get(type(p.kind), _READS) for p in parameters}
 
     def given_tensors(self, given: Arguments) -> list[tuple[str, Tensor]]:
         """With their names in messages."""
@@ -57,7 +57,8 @@ class Signature:
 
     def by_name(self, names: str, lists: Iterable[list[Any]]) -> Arguments:
         """Undoes `sorted_by_type`."""
-        given: Arguments = {name: None for name, required in self.tensors.items() if required}
+        required = (name for name, is_required in self.tensors.items() if is_required)
+        given: Arguments = {name: [] if name in self.lists else None for name in required}
         for name, item in zip(names.split(), chain(*lists), strict=True):
             if name in self.lists:
                 item = [*(given.get(name) or ()), item]
