@@ -54,6 +54,7 @@ CALLS = {
 }
 BY_SLOTS = {"page_table": None, "kv_lens": None, "slot_mapping": ints(2, 3)}
 NO_ROPE = {"rope": None, "q": None}
+FLAT = BY_SLOTS | NO_ROPE | {"k": zeros(6, 2, 64), "v": zeros(6, 2, 64), "slot_mapping": ints(6)}
 
 
 def faults(operation, *rows):
@@ -92,6 +93,10 @@ EVERYWHERE = [
         ("kv_lens", {"kv_lens": ints(2).long()}),
         ("q_lens", {"q_lens": ints(3)}),
         ("slot_mapping", BY_SLOTS | NO_ROPE | {"slot_mapping": ints(6)}),
+        ("v", BY_SLOTS | NO_ROPE | {"v": zeros(3, 2, 64)}),
+        ("slot_mapping", BY_SLOTS | NO_ROPE | {"slot_mapping": ints(3)}),
+        ("q_lens", FLAT | {"q_lens": ints(2)}),
+        ("k_scale", FLAT | {"k_scale": floats(2, 2) + 1}),
         ("kv_starts", BY_SLOTS | NO_ROPE | {"kv_starts": ints(2)}),
         ("kv_starts", {"kv_starts": ints(2), "ring_size": 8}),
         ("ring_size", BY_SLOTS | NO_ROPE | {"ring_size": 8}),
@@ -109,6 +114,8 @@ EVERYWHERE = [
         ("positions", {"mrope_sections": (8, 12, 12)}),
         ("positions", NO_ROPE | {"positions": ints(2, 3)}),
         ("rope_interleaved", NO_ROPE | {"rope_interleaved": True}),
+        ("positions", {"positions": ints(2, 3), "mrope_sections": (8, 12, 12)}),
+        ("mrope_sections", NO_ROPE | {"mrope_sections": (8, 12, 12)}),
         ("mrope_sections", {"positions": ints(3, 2, 3), "mrope_sections": (8, 8, 8)}),
         ("mrope_sections", {"positions": ints(3, 2, 3), "mrope_sections": (16, 16)}),
         ("mrope_interleaved", {"mrope_interleaved": True}),
@@ -157,6 +164,7 @@ def shifted(*shape):
     return zeros(torch.Size(shape).numel() + 1)[1:].view(shape)
 
 
+ODD_WIDTH = caches(64, FP8) | {"v": zeros(2, 3, 2, 72)}
 ON_A_GPU = [
     *faults(
         attngen.append_kv,
@@ -168,7 +176,8 @@ ON_A_GPU = [
         ("k", {"k": zeros(2, 3, 2, 65)[..., :64]}),
         ("k", {"k": floats(2, 3, 2, 64)}),
         ("v", {"v": zeros(2, 3, 2, 520), "v_cache": zeros(4, 16, 2, 520)}),
-        ("v", caches(64, FP8) | {"v": zeros(2, 3, 2, 72), "v_cache": zeros(4, 16, 2, 72, dtype=FP8)}),
+        ("v_cache .* last size", ODD_WIDTH | {"v_cache": zeros(4, 16, 2, 72, dtype=FP8)}),
+        ("v", ODD_WIDTH | {"v_cache": zeros(4, 16, 2, 80, dtype=FP8)[..., :72]}),
         ("kv_lens", {"kv_lens": ints(4)[::2]}),
     ),
     *faults(attngen.merge, ("outs", {"outs": [zeros(3, 8, 60)] * 2}), ("out", {"out": shifted(3, 8, 64)})),
