@@ -9,10 +9,8 @@ int check_dim(const Tensor& tensor, int64_t dim) {
 }
 
 RowFormat check_quantized(const Tensor& values, const Tensor& scales) {
-  values.require_dtype({ATTNGEN_FP8_E4M3, ATTNGEN_FP4_E2M1_X2, ATTNGEN_INT8});
   const bool is_fp4 = values.dtype() != ATTNGEN_FP8_E4M3;
   const int dim = check_dim(values, int64_t{values.size(-1)} * (is_fp4 ? 2 : 1));
-  values.require_rows();
   require(scales || !is_fp4, "an FP4 ", values.name(), " needs ", scales.name(), ", got none");
   scales.require_dtype({is_fp4 ? ATTNGEN_INT32 : ATTNGEN_FP32})
       .require_shape(values.leading_shape(values.ndim() - 1), "[...], one for each row");
@@ -27,8 +25,7 @@ Rows leading_rows(const Tensor& tensor, int axes) {
 
 Quantized check_cache(const Tensor& cache, RowFormat row) {
   const int slot_bytes = row.bytes() + kScaleBytes;
-  cache.require_dtype({ATTNGEN_UINT8})
-      .require_shape({Shape::kAny, Shape::kAny, 1, slot_bytes}, "[pages, page_size, 1, bytes of a key + 4]");
+  cache.require_shape({Shape::kAny, Shape::kAny, 1, slot_bytes}, "[pages, page_size, 1, bytes of a key + 4]");
   const int page_size = cache.size(1);
   require(page_size > 0 && page_size % kPageUnit == 0, "cache must have a page size that is a multiple of ",
           kPageUnit, ", got ", page_size);

@@ -77,8 +77,8 @@ class IndexerLogits(Operation, name="indexer_logits"):
 
     q: Annotated[Tensor, In("... heads ~dim", _VALUES, aligned=16)]
     q_scales: Annotated[Tensor | None, In("... heads", _SCALES, "FP8 may do without")] = None
-    weights: Annotated[Tensor, In(("... heads", "~queries heads"), FP32 + BF16)]
-    out: Annotated[Tensor, Out("queries columns", FP32 + BF16 + CPU_FP64, aligned=ELEMENT)]
+    weights: Annotated[Tensor, In(("... heads", "queries heads"), FP32 + BF16)]
+    out: Annotated[Tensor, Out("~queries columns", FP32 + BF16 + CPU_FP64, aligned=ELEMENT)]
     clean: Annotated[bool, Flag("write -inf outside each row's range, rather than nothing")] = False
 
     k: Annotated[Tensor | None, In("keys ~dim", _VALUES, aligned=16)] = None
@@ -87,7 +87,7 @@ class IndexerLogits(Operation, name="indexer_logits"):
     ends: Annotated[Tensor | None, int32s("queries", "one past its last key")] = None
     compressed: Annotated[bool, Flag("column 0 is a row's first key, rather than key 0")] = False
 
-    cache: Annotated[Tensor | None, In("~pages page_size 1 ~bytes+4", UINT8)] = None
+    cache: Annotated[Tensor | None, In("~pages ~page_size 1 ~bytes+4", UINT8)] = None
     page_table: Annotated[Tensor | None, int32s("batch pages")] = None
     kv_lens: Annotated[Tensor | None, In(("batch next_n", "batch"), INT32, _LENGTHS)] = None
     indices: Annotated[Tensor | None, int32s("batch", _RUNS)] = None

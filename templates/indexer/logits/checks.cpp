@@ -1,5 +1,6 @@
 #include "indexer/logits/checks.h"
 
+#include "host/checks/page_map.h"
 #include "indexer/format_checks.h"
 
 namespace attngen::indexer {
@@ -78,12 +79,8 @@ void check_packed_keys(const declared::IndexerLogits& in, Problem& problem) {
 
 void check_paged_keys(const declared::IndexerLogits& in, Problem& problem) {
   problem.k = check_cache(in.cache, {problem.format, problem.dim});
-  PageMap& map = problem.page_map;
-  map.table = in.page_table.table();
-  map.pages = in.cache.size(0);
-  map.page_size = Divisor::of(in.size.page_size);
-  map.capacity = int(lesser<int64_t>(in.size.pages * in.size.page_size, INT32_MAX));
-  problem.key_count = lesser(map.capacity, problem.columns);
+  problem.page_map = check_page_map(in.cache, in.page_table);
+  problem.key_count = lesser(problem.page_map.capacity, problem.columns);
   problem.is_cache_empty = in.cache.empty();
   require(bool(in.schedule), "cache needs schedule");  // which the reference does without
   problem.schedule = in.schedule.data<Boundary>();

@@ -41,7 +41,7 @@ REFUSED_EVERYWHERE = [
         indexer.logits,
         ("q", {"q": zeros(3, 8, 64)}),
         ("q", {"q": fp8(3, 8, 48)}),
-        ("q", {"q": fp8(3, 65, 64)}),
+        ("q", {"q": fp8(3, 65, 64), "weights": zeros(3, 65)}),
         ("q", {"q": fp8(1, 3, 8, 64)}),
         ("q_scales", {"q": FP4_Q[0], "k": FP4_K}),
         ("q_scales", {"q": (fp8(3, 8, 64), ints(3, 8))}),

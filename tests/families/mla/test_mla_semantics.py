@@ -10,6 +10,7 @@ import attngen
 from attngen import mla
 from attngen._core.verifying.verdicts import Mismatch
 from attngen._families.mla.cases.calls import DenseCase, SparseCase
+from attngen._families.mla.reference import attend
 from attngen.reference import mla as reference
 
 FORMATS = pytest.mark.parametrize("cache_dtype", [None, FP8, torch.uint8], ids=["same", "fp8", "packed"])
@@ -140,10 +141,9 @@ def test_load_gives_a_range_of_the_sequences_end_to_end(lengths, start, count):
 )
 def test_the_kernel_checks_pass_right_results_and_notice_wrong_ones(case, monkeypatch):
     case.check("cpu")
-    for name in ("decode", "sparse"):
-        right = getattr(reference, name)
-        monkeypatch.setattr(
-            reference, name, lambda right=right, **given: right(**given | {"scale": given["scale"] * 1.1})
-        )
+    right = attend.paged_attention
+    monkeypatch.setattr(
+        attend, "paged_attention", lambda *qkv, scale, **given: right(*qkv, scale=scale * 1.1, **given)
+    )
     with pytest.raises(Mismatch, match="out: "):
         case.check("cpu")

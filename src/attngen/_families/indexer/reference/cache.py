@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attngen._core.checks import INDEX, expect, require_tensor
+from attngen._core.checks import require_tensor
 from attngen._core.declared import checked
 from attngen._core.page_map import PageMap, as_bytes
 from attngen._core.ragged_rows import ragged_rows
@@ -90,8 +90,3 @@ def new_gathered(cache: Tensor, tokens: int, format: Format) -> Pair:
     expect_size("tokens", tokens)
     dim = (cache.shape[3] - formats.SCALE_BYTES) * formats.channels_per_byte(format)
     return formats.new_pair(cache, (tokens,), dim, format)
-
-
-def page_map_of(cache: Tensor, page_table: Tensor, batch: int) -> PageMap:
-    expect("page_table", page_table, INDEX, (batch, "pages"))
-    return PageMap.of(cache, page_table)

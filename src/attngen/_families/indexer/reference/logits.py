@@ -155,7 +155,7 @@ def _evaluate_packed(call: IndexerLogits, q: Tensor, weights: Tensor) -> None:
 
 def _evaluate_paged(call: IndexerLogits, q: Tensor, weights: Tensor) -> None:
     assert call.cache is not None and call.page_table is not None and call.kv_lens is not None
-    page_map, next_n = PageMap(call.page_table, None, 0, 0, *call.cache.shape[:2]), call.size.next_n
+    page_map, next_n = PageMap.of(call.cache, call.page_table), call.size.next_n
     lengths = query_lengths(call.kv_lens, call.indices, next_n).clamp(max=call.out.shape[1])
     for sequence, ends in enumerate(lengths):
         tokens = torch.arange(max(ends.tolist(), default=0), device=q.device)
