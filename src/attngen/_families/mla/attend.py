@@ -33,34 +33,27 @@ def _decode(
         "kv_lens": kv_lens,
         "scale": scale,
         "causal": causal,
+        **options,
     }
-    if options.get("cu_seqlens_q") is not None:
+    if "cu_seqlens_q" in options:
         given |= {"clears_out": options.get("out") is None, "clears_softmax": True}
-    return _attend(given, rope_dim, **options)
+    return _attend(given, rope_dim)
 
 
 def _sparse(
     q: Tensor, cache: Tensor, indices: Tensor, *, scale: float, rope_dim: int = 64, **options: Any
 ) -> Result:
-    given = {"q": q, "cache": cache, "indices": require_tensor("indices", indices), "scale": scale}
-    return _attend(given, rope_dim, **options)
+    given = {"q": q, "cache": cache, "indices": require_tensor("indices", indices), "scale": scale, **options}
+    return _attend(given, rope_dim)
 
 
-def _attend(
-    given: Arguments,
-    rope_dim: int,
-    return_softmax: Softmax | None = None,
-    out: Tensor | None = None,
-    workspace: Tensor | None = None,
-    backend: Backend | None = None,
-    **options: Any,
-) -> Result:
-    given["out"] = result = output_for(given["q"], rope_dim, out)
-    given |= options
-    if return_softmax:
-        given[return_softmax] = new_softmax(result, return_softmax)[0]
-    MLA.run(given, workspace, backend, _ALL_RESULTS if out is None else _SOFTMAX_RESULTS)
-    return (result, given[return_softmax]) if return_softmax else result
+def _attend(given: Arguments, rope_dim: int) -> Result:
+    new = _ALL_RESULTS if (out := given.get("out")) is None else _SOFTMAX_RESULTS
+    given["out"] = out = output_for(given["q"], rope_dim, out)
+    if softmax := given.pop("return_softmax", None):
+        given[softmax] = new_softmax(out, softmax)[0]
+    MLA.run(given, given.pop("workspace", None), given.pop("backend", None), new)
+    return (out, given[softmax]) if softmax else out
 
 
 @implemented_by(_decode)

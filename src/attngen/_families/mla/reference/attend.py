@@ -75,15 +75,15 @@ def sparse(
 
 def output_for(q: Tensor, rope_dim: int, out: Tensor | None) -> Tensor:
     """Makes `out`, or checks its last axis, off which the operation reads the widths."""
-    shape = require_tensor("q", q).shape
-    require_count("rope_dim", rope_dim, 0)
-    if not shape or rope_dim >= shape[-1]:
-        raise ValueError(f"q has shape {list(shape)}, but needs a width above rope_dim, {rope_dim}")
-    *rows, width = shape
+    *rows, width = require_tensor("q", q).shape or (0,)
+    if type(rope_dim) is not int or not 0 <= rope_dim < width:
+        require_count("rope_dim", rope_dim, 0)
+        if rope_dim >= width:
+            raise ValueError(f"q has shape {list(q.shape)}, but needs a width above rope_dim, {rope_dim}")
     if out is None:
         return q.new_empty(*rows, width - rope_dim)
-    if require_tensor("out", out).shape[-1:] != (width - rope_dim,):
-        raise ValueError(f"out must have shape {[*rows, width - rope_dim]}, got {list(out.shape)}")
+    if not (shape := require_tensor("out", out).shape) or shape[-1] != width - rope_dim:
+        raise ValueError(f"out must have shape {[*rows, width - rope_dim]}, got {list(shape)}")
     return out
 
 
