@@ -1,12 +1,12 @@
-"""Attention with absorbed queries, straight over the latent cache. The library checks the arguments."""
+"""Attention with absorbed queries, straight over the latent cache. The library checks the arguments.
 
-from typing import Any
+These calls run in every layer of a step, so they spare the microsecond that `implemented_by` would cost.
+"""
 
 from torch import Tensor
 
 from attngen._core.arguments import Arguments
 from attngen._core.checks import require_tensor
-from attngen._core.signatures import implemented_by
 from attngen._families.attention.options import Backend, Softmax
 from attngen._families.attention.outputs import Result, new_softmax
 from attngen._families.mla.operation import MLA, SCHEDULE
@@ -15,48 +15,6 @@ from attngen._families.mla.reference.attend import output_for, schedule_for
 _ALL_RESULTS, _SOFTMAX_RESULTS = ("out", "lse", "stats"), ("lse", "stats")
 
 
-def _decode(
-    q: Tensor,
-    cache: Tensor,
-    page_table: Tensor,
-    kv_lens: Tensor,
-    *,
-    scale: float,
-    causal: bool,
-    rope_dim: int = 64,
-    **options: Any,
-) -> Result:
-    given = {
-        "q": q,
-        "cache": cache,
-        "page_table": page_table,
-        "kv_lens": kv_lens,
-        "scale": scale,
-        "causal": causal,
-        **options,
-    }
-    if "cu_seqlens_q" in options:
-        given |= {"clears_out": options.get("out") is None, "clears_softmax": True}
-    return _attend(given, rope_dim)
-
-
-def _sparse(
-    q: Tensor, cache: Tensor, indices: Tensor, *, scale: float, rope_dim: int = 64, **options: Any
-) -> Result:
-    given = {"q": q, "cache": cache, "indices": require_tensor("indices", indices), "scale": scale, **options}
-    return _attend(given, rope_dim)
-
-
-def _attend(given: Arguments, rope_dim: int) -> Result:
-    new = _ALL_RESULTS if (out := given.get("out")) is None else _SOFTMAX_RESULTS
-    given["out"] = out = output_for(given["q"], rope_dim, out)
-    if softmax := given.pop("return_softmax", None):
-        given[softmax] = new_softmax(out, softmax)[0]
-    MLA.run(given, given.pop("workspace", None), given.pop("backend", None), new)
-    return (out, given[softmax]) if softmax else out
-
-
-@implemented_by(_decode)
 def decode(
     q: Tensor,
     cache: Tensor,
@@ -106,6 +64,20 @@ def decode(
         ValueError: An argument is wrong. Nothing was launched.
         NoKernelError: The library has no kernel for the call.
     """
+    given = {
+        "q": q,
+        "cache": cache,
+        "page_table": page_table,
+        "kv_lens": kv_lens,
+        "scale": scale,
+        "causal": causal,
+    }
+    if schedule is not None:
+        given["schedule"] = schedule
+    if cu_seqlens_q is not None or max_seqlen_q is not None:
+        given["cu_seqlens_q"], given["max_seqlen_q"] = cu_seqlens_q, max_seqlen_q
+        given["clears_out"], given["clears_softmax"] = out is None, True
+    return _attend(given, rope_dim, cache_scale, sinks, return_softmax, out, workspace, backend)
 
 
 def schedule(kv_lens: Tensor, *, out: Tensor | None = None) -> Tensor:
@@ -121,12 +93,11 @@ def schedule(kv_lens: Tensor, *, out: Tensor | None = None) -> Tensor:
     Returns:
         int32 `[batch + 1]`, for `decode`'s `schedule`.
     """
-    out = schedule_for(kv_lens, out)
-    SCHEDULE.run({"kv_lens": kv_lens, "schedule": out})
-    return out
+    result = schedule_for(kv_lens, out)
+    SCHEDULE.run({"kv_lens": kv_lens, "schedule": result}, new=("schedule",) if out is None else ())
+    return result
 
 
-@implemented_by(_sparse)
 def sparse(
     q: Tensor,
     cache: Tensor,
@@ -174,3 +145,30 @@ def sparse(
         ValueError: An argument is wrong. Nothing was launched.
         NoKernelError: The library has no kernel for the call.
     """
+    given = {"q": q, "cache": cache, "indices": require_tensor("indices", indices), "scale": scale}
+    if counts is not None:
+        given["counts"] = counts
+    if extra_cache is not None or extra_indices is not None or extra_counts is not None:
+        given |= {"extra_cache": extra_cache, "extra_indices": extra_indices, "extra_counts": extra_counts}
+    return _attend(given, rope_dim, cache_scale, sinks, return_softmax, out, workspace, backend)
+
+
+def _attend(
+    given: Arguments,
+    rope_dim: int,
+    cache_scale: Tensor | None,
+    sinks: Tensor | None,
+    softmax: Softmax | None,
+    out: Tensor | None,
+    workspace: Tensor | None,
+    backend: Backend | None,
+) -> Result:
+    given["out"] = result = output_for(given["q"], rope_dim, out)
+    if cache_scale is not None:
+        given["cache_scale"] = cache_scale
+    if sinks is not None:
+        given["sinks"] = sinks
+    if softmax:
+        given[softmax] = new_softmax(result, softmax)[0]
+    MLA.run(given, workspace, backend, _ALL_RESULTS if out is None else _SOFTMAX_RESULTS)
+    return (result, given[softmax]) if softmax else result
