@@ -10,7 +10,7 @@ from hypothesis import settings
 
 from tests.support.paths import ROOT
 
-pytest_plugins = ["tests.support.gpu"]
+pytest_plugins = ["tests.support.gpu", "tests.support.manifest"]
 
 os.environ.setdefault("ATTNGEN_CUBIN_STORE", str(ROOT / "build/out/cubins"))
 

@@ -26,7 +26,7 @@ PYTHON_TREES = {
         "",
     ],
 }
-TEMPLATE_FOLDERS = ["device", "host", *FAMILIES, "binding"]
+TEMPLATE_FOLDERS = ["device", "host", "binding", *FAMILIES]
 OUTSIDE = {
     "families/attngen_families": {"attngen", "attngen_generator", "torch", "jinja2"},
     "generator/attngen_generator": {"attngen", "torch"},

@@ -80,11 +80,11 @@ class Struct:
     @classmethod
     @cache
     def fields(cls) -> tuple[Field, ...]:
-        found = []
-        for name, annotation in get_annotations(cls).items():
+        found, declared = [], next(base for base in cls.__mro__ if "c_struct" in vars(base))
+        for name, annotation in get_annotations(declared).items():
             hint, kind = get_args(annotation)
             hint = get_args(hint)[0] if type(None) in get_args(hint) else hint
-            found.append(Field(name, kind, hint, name not in vars(cls), vars(cls).get(name)))
+            found.append(Field(name, kind, hint, name not in vars(declared), vars(declared).get(name)))
         return tuple(found)
 
 
@@ -102,9 +102,10 @@ class Operation(Struct):
 
     size: SimpleNamespace  # the named sizes, once the arguments are checked
 
-    def __init_subclass__(cls, name: str) -> None:
-        super().__init_subclass__(f"{name}_params", sized=True)
-        cls.function = name
+    def __init_subclass__(cls, name: str = "") -> None:
+        if name:  # else it only adds methods to a declared one
+            super().__init_subclass__(f"{name}_params", sized=True)
+            cls.function = name
 
     def __init__(self, **given: Any) -> None:
         if unknown := given.keys() - self.parameters().keys():

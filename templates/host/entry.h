@@ -48,7 +48,11 @@ size_t workspace_for_any_card(const Problem& problem, Plan (*plan)(const Problem
 
 template <class Params, class Arguments, class Problem>
 Problem checked(Problem (*check)(const Arguments&), const Params* given, bool needs_memory) {
-  return check(Arguments(read("params", given), TensorReader(needs_memory)));
+  const Params params = read("params", given);
+  const Arguments arguments(params, TensorReader(needs_memory));
+  Problem problem = check(arguments);
+  arguments.require_limits();
+  return problem;
 }
 
 template <class Params, class Problem>

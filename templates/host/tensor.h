@@ -74,6 +74,8 @@ class Tensor {
   // The first axes as [outer, token, head], or as [token, head] if ragged.
   Rows rows(bool ragged = false) const;
 
+  // Of one float32, [heads] or [batch, heads].
+  PerHead by_head() const { return {data<float>(), ndim() == 2 ? stride(0) : 0, ndim() ? stride(-1) : 0}; }
   IndexTable table() const { return *this ? IndexTable{data<int32_t>(), stride(0)} : IndexTable{}; }
 
   // These check the tensor, and give the view that kernels take.

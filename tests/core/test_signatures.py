@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import attngen
+from attngen._families.attention.api import Options
 from attngen_families.registry import operations
 
 MODULES = (attngen, attngen.buffers, attngen.indexer, attngen.mla, attngen.rope, attngen.reference)
@@ -45,3 +46,16 @@ def test_an_argument_that_only_the_operation_has_is_refused():
 def test_a_missing_argument_is_reported_under_the_public_name():
     with pytest.raises(TypeError, match=r"^topk\(\) missing"):
         attngen.indexer.topk(torch.zeros(2, 4))
+
+
+def test_the_packed_forms_take_the_options_of_attention():
+    own = {"q", "k", "v", "cu_seqlens_q", "cu_seqlens_k", "out", "out_dtype"}
+    assert Options.__annotations__.keys() == inspect.signature(attngen.attention).parameters.keys() - own
+
+
+@pytest.mark.parametrize("name", ["attention", "paged_attention", "sage_quantize"])
+def test_the_reference_takes_the_same_options(name):
+    ours, theirs = (
+        inspect.signature(getattr(module, name)).parameters for module in (attngen, attngen.reference)
+    )
+    assert list(theirs) == [option for option in ours if option not in ("workspace", "backend")]

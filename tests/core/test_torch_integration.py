@@ -5,7 +5,8 @@ import torch
 
 import attngen
 from attngen import reference
-from attngen._families.attention.operation import Arguments
+from attngen._core.arguments import Signature
+from attngen_families.attention.attention import Attention
 
 FORWARD_ONLY = "attngen is forward-only"
 
@@ -152,6 +153,5 @@ def test_the_operator_passes_torchs_own_checks():
         "out": torch.zeros(q.shape).bfloat16(),
         "lse": torch.zeros(2, 5, 8),
     }
-    given |= {"layout": 0, "packed_kv_heads": 0, "causal": True, "batch_invariant": False}
-    arguments = (*(given.get(field) for field in Arguments._fields), None, 0)
-    assert set(torch.library.opcheck(torch.ops.attngen.attention, arguments).values()) == {"SUCCESS"}
+    arguments = "attention", *Signature(Attention).sorted_by_type(given | {"causal": True}), None, 0
+    assert set(torch.library.opcheck(torch.ops.attngen.run, arguments).values()) == {"SUCCESS"}

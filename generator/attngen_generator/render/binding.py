@@ -41,6 +41,8 @@ def _reader(parameter: Parameter, label: str) -> str:
             return f"flags({label})"
         case In(dtypes=dtypes):
             bytes_are = [d.in_c for d in dtypes if isinstance(d, Dtype) and "uint8" in d.in_torch]
+            if dtypes and not bytes_are and all(isinstance(dtype, Dtype) for dtype in dtypes):
+                bytes_are = ["ATTNGEN_UINT8"]  # so that a refusal does not call it FP4
             return f"tensor({', '.join([label, *bytes_are])})"
         case Flag():
             return f"flag({label})"

@@ -47,6 +47,14 @@ class Checks:
             yield from lines
         yield from self._writes()
 
+    def limits(self) -> Iterator[str]:
+        """Of the kernels. They come last, since a wrong size often causes a wrong stride too."""
+        for tensor in self.tensors:
+            if isinstance(tensor.kind, In) and (aligned := tensor.kind.aligned):
+                name = tensor.name
+                alignment = f"{name}.element_bytes()" if aligned == ELEMENT else aligned
+                yield f"{f'if ({name}) ' * (not tensor.required)}{name}.require_rows({alignment});"
+
     def _given(self, name: str) -> str:
         parameter = self._parameters[name]
         if isinstance(parameter.kind, Int) and parameter.kind.tells_none:
@@ -103,6 +111,8 @@ def _range(parameter: Parameter) -> Iterator[str]:
         condition += f" && std::isfinite({name})"
     if isinstance(kind, Real) and kind.zero_is_default:
         condition = f"!{name} || ({condition})"
+    if isinstance(kind, Int) and kind.tells_none:
+        condition = f"!params.has_{name} || {condition}"
     yield f'require({condition}, "{parameter.label} must be {kind.demand}, got ", {name});'
 
 
@@ -118,9 +128,6 @@ def _tensor(parameter: Parameter, conditions: list[str]) -> Iterator[str]:
     starts = [f"{'else ' * bool(i)}if ({condition}) " for i, condition in enumerate(conditions)]
     for start, case in zip([*starts, "else " * bool(starts)], parameter.cases, strict=False):
         yield start + _case(name, case)
-    if kind.aligned:
-        alignment = f"{name}.element_bytes()" if kind.aligned == ELEMENT else kind.aligned
-        yield f"{name}.require_rows({alignment});"
 
 
 def _case(name: str, case: Case) -> str:

@@ -2,7 +2,7 @@
 
 import ctypes
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from numbers import Integral
 from numbers import Real as RealNumber
 from types import SimpleNamespace
@@ -25,13 +25,21 @@ def checked(operation: type[_Call], arguments: Mapping[str, Any]) -> _Call:
     """A call that has passed, with its named sizes. Undeclared names are left out, so `locals()` will do."""
     parameters = operation.parameters()
     call = operation(**{name: value for name, value in arguments.items() if name in parameters})
+    check_declared(call)
+    return call
+
+
+def check_declared(call: Operation, unallocated: Collection[str] = ()) -> None:
+    """`unallocated` names required results that may still be None."""
+    operation, parameters = type(call), call.parameters()
     for parameter in parameters.values():
         if not parameter.is_list and not isinstance(parameter.kind, In):
             _check_scalar(parameter, getattr(call, parameter.name))
     tensors = {
         parameter.name: require_tensor(_label(parameter, call), value)
         for parameter in operation.checked_tensors()
-        if (value := getattr(call, parameter.name)) is not None or parameter.required
+        if (value := getattr(call, parameter.name)) is not None
+        or (parameter.required and parameter.name not in unallocated)
     }
     require_one_device([(_label(parameters[name], call), tensor) for name, tensor in tensors.items()])
     for rule in operation.rules:
@@ -43,7 +51,6 @@ def checked(operation: type[_Call], arguments: Mapping[str, Any]) -> _Call:
     for name in tensors:
         _check_own_memory(parameters[name], tensors, call)
     call.size = SimpleNamespace(**sizes)
-    return call
 
 
 def require_one_device(tensors: list[tuple[str, Tensor]]) -> None:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, NoReturn, ParamSpec, TypeVar
 
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
@@ -24,7 +24,7 @@ def implemented_by(
         def call(*args: _Parameters.args, **options: _Parameters.kwargs) -> _Result:
             for name in options:
                 if name not in names:
-                    raise TypeError(f"{public.__name__}() got an unexpected keyword argument {name!r}")
+                    refuse_keyword(public.__name__, name)
             result: _Result = implementation(*args, **options)
             return result
 
@@ -35,3 +35,7 @@ def implemented_by(
         return functools.wraps(public)(call)
 
     return decorate
+
+
+def refuse_keyword(function: str, name: str) -> NoReturn:
+    raise TypeError(f"{function}() got an unexpected keyword argument {name!r}")

@@ -5,20 +5,14 @@ import json
 import os
 from pathlib import Path
 
-from attngen._core import library as _library
-from attngen._core.old_operation import Operation
+from attngen._core.library import reload
 from attngen._core.verifying.verdicts import Kernel
-from attngen._families.attention import operation as _attention_operation
 
 
 def use(library: str, name: str) -> Kernel:
     """Sends attention calls to the library from now on, and returns its entry for this kernel."""
     os.environ["ATTNGEN_LIBRARY"] = library
-    _library.load.cache_clear()
-    _library.function.cache_clear()
-    for operation in vars(_attention_operation).values():
-        if isinstance(operation, Operation):
-            operation._function = None
+    reload()
     return _kernels(library)[name]
 
 

@@ -24,6 +24,7 @@ from attngen._families.attention.merge import merge as merge_results
 from attngen._families.attention.options import Softmax
 from attngen._families.attention.outputs import Result
 from attngen._layer import AttentionLayer, Batch, KVPool
+from attngen._layer.settings import NEED_ALL_KEYS
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -229,16 +230,7 @@ def _held(tokens: _Lengths, page_size: int, rank: int, ranks: int) -> _Lengths:
 
 def _check_layer(layer: AttentionLayer) -> None:
     """A rank knows its keys by their order alone, and not by their positions."""
-    positional = (
-        "window",
-        "chunk_size",
-        "kept_tokens",
-        "ring_size",
-        "alibi_slopes",
-        "distance_bias",
-        "variant",
-    )
-    refuse_fields(_UNSHARDED, layer, *positional, "cross", "out_dtype", "out_scale")
+    refuse_fields(_UNSHARDED, layer, *NEED_ALL_KEYS, "cross", "out_dtype", "out_scale")
     if not layer.causal:
         raise ValueError(f"causal=False {_UNSHARDED}")
 

@@ -80,7 +80,7 @@ def attend(
 ) -> Result:
     q = prepared.prompt_q if phase.is_prompt else prepared.generation_q
     assert q is not None and prepared.v_cache is not None
-    keywords: dict[str, Any] = dict(phase.reading)
+    keywords: dict[str, Any] = layer._attention_options | phase.reading
     if not phase.is_prompt:
         keywords |= {"key_blocks": options.get("key_blocks"), "key_block_size": options.get("key_block_size")}
     elif layer.q_scale is not None:
@@ -89,8 +89,11 @@ def attend(
         keywords["out_block_scales"] = phase.of(block_scales)
     if (bias := options.get("bias")) is not None:
         keywords["bias"] = bias if bias.shape[0] == 1 else bias[phase.sequences]
-    if layer.skip_softmax is not None or options.get("skip_counts") is not None:
-        keywords |= {"skip_softmax": layer.skip_softmax, "skip_counts": options.get("skip_counts")}
+    for name in ("skip_counts", "return_softmax"):
+        if options.get(name) is not None:
+            keywords[name] = options.get(name)
+    if prepared.k_block_scales is not None:
+        keywords |= {"k_block_scales": prepared.k_block_scales, "v_block_scales": prepared.v_block_scales}
     return paged_attention(
         q,
         prepared.k_cache,
@@ -98,26 +101,9 @@ def attend(
         phase.page_table,
         phase.kv_lens,
         causal=layer.causal and not layer.cross,
-        scale=layer.scale,
-        window=layer.window,
-        chunk_size=layer.chunk_size,
-        kept_tokens=layer.kept_tokens,
-        ring_size=layer.ring_size,
-        softcap=layer.softcap,
-        alibi_slopes=layer.alibi_slopes,
-        sinks=layer.sinks,
-        distance_bias=layer.distance_bias,
-        variant=layer.variant,
-        k_scale=layer.k_scale,
-        v_scale=layer.v_scale,
-        k_block_scales=prepared.k_block_scales,
-        v_block_scales=prepared.v_block_scales,
-        out_scale=layer.out_scale,
-        return_softmax=options.get("return_softmax"),
         batch_invariant=layer.batch_invariant,
         out=out,
         workspace=space.scratch,
-        backend=layer.backend,
         **keywords,
     )
 

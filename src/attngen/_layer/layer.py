@@ -264,7 +264,7 @@ class AttentionLayer(Settings):
             if batch._may_pad_prompts:
                 as_bytes(out)[: batch.prompt_tokens].zero_()
         space = Workspace(self._stages.buffers(self, batch), memory, device)
-        tracked = _tracked(*inputs, self.up_projection, self.sinks, self.distance_bias, options.get("bias"))
+        tracked = _tracked(*inputs, *self._weights, options.get("bias"))
         with torch.no_grad():
             results = [
                 self._stages.attend(self, prepared, batch, phase, phase.of(out), space, options)

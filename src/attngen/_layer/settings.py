@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,10 +15,23 @@ from attngen._families.cache.reference.rotation import unpack_rope
 from attngen._families.mla.reference.rows import PACKED_BYTES, PACKED_LATENT, PACKED_ROPE
 
 _NEED_POSITIONS = ("window", "chunk_size", "alibi_slopes", "kept_tokens", "ring_size")
+_BY_POSITION = (*_NEED_POSITIONS, "distance_bias")
+NEED_ALL_KEYS = (*_BY_POSITION, "variant")
 _NOT_FOR_LATENT = (
-    *_NEED_POSITIONS,
-    *("cross", "softcap", "distance_bias", "variant", "mrope_sections", "mrope_interleaved", "v_scale"),
+    *NEED_ALL_KEYS,
+    *("cross", "softcap", "mrope_sections", "mrope_interleaved", "v_scale"),
     *("skip_softmax", "out_dtype", "out_scale", "batch_invariant"),
+)
+_PASSED_ON = (
+    *NEED_ALL_KEYS,
+    "scale",
+    "softcap",
+    "sinks",
+    "k_scale",
+    "v_scale",
+    "out_scale",
+    "skip_softmax",
+    "backend",
 )
 
 
@@ -99,6 +113,16 @@ class Settings:
         return (q,) if self.cross else (q, self._kv_heads * self.head_dim, self._kv_heads * self._v_dim)
 
     @property
+    def _attention_options(self) -> dict[str, Any]:
+        """Those that are given, and that `paged_attention` takes as they are."""
+        return {name: value for name in _PASSED_ON if (value := getattr(self, name)) is not None}
+
+    @property
+    def _weights(self) -> tuple[Tensor | None, ...]:
+        """What a model may have learned."""
+        return self.up_projection, self.sinks, self.distance_bias
+
+    @property
     def _kv_heads(self) -> int:
         return self.kv_heads or (1 if self.latent_dim else self.heads)
 
@@ -142,7 +166,7 @@ class Settings:
         if self.heads % self._kv_heads:
             raise ValueError(f"kv_heads must divide heads, {self.heads}, got {self.kv_heads}")
         if self.cross:
-            refuse_fields("excludes cross", self, "rope", "distance_bias", *_NEED_POSITIONS)
+            refuse_fields("excludes cross", self, "rope", *_BY_POSITION)
         if self.q_scale is not None and self._cache_dtype != FP8:
             raise ValueError(f"q_scale needs a kv_dtype of {FP8}, got {self._cache_dtype}")
         if self._has_block_scales and (self.head_dim % NVFP4_BLOCK or self._v_dim % NVFP4_BLOCK):

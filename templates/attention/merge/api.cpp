@@ -4,11 +4,9 @@
 #include <cstring>
 
 #include "attention/merge/problem.h"
-#include "attngen/merge.h"
+#include "generated/arguments/merge.h"
 #include "generated/keys.h"
-#include "host/checks/overlap.h"
 #include "host/driver.h"
-#include "host/entry.h"
 
 namespace attngen::merge {
 namespace {
@@ -82,7 +80,6 @@ void check_rows(const Tensor& out, Problem& problem) {
           "outs must have a head size that is a positive multiple of ", Chunk::kChannels, ", got ", dim,
           kLimit);
   // Being writable, it has fewer elements than an int64 can count.
-  out.require_writable();
   const int64_t rows =
       out.empty() ? 0 : int64_t{out.ndim() == 3 ? 1 : out.size(0)} * out.size(-3) * out.size(-2);
   require(rows <= INT_MAX, "out must have under 2^31 rows, got ", rows, kLimit);
@@ -93,14 +90,15 @@ void check_rows(const Tensor& out, Problem& problem) {
   while ((1 << problem.lane_bits) < std::min(problem.chunks, kWarpLanes)) ++problem.lane_bits;
 }
 
-Problem check(const attngen_merge_params& params, const TensorReader& reader) {
+Problem check(const declared::Merge& in) {
+  const attngen_merge_params& params = in.params;
+  const TensorReader& reader = in.read;
   require(0 < params.count && params.count <= kMaxTensors, "count must be from 1 to ", kMaxTensors, ", got ",
           params.count, ": stack further parts in one tensor");
   require(params.outs && params.softmaxes, "outs and softmaxes must point to count tensors, got null");
   const Tensor first_out = reader.required("the first of outs", params.outs[0]);
   const Tensor first_softmax = reader.required("the first of softmaxes", params.softmaxes[0]);
-  const Tensor out = reader.required("out", params.out);
-  const Tensor softmax_out = reader.required("softmax_out", params.softmax_out);
+  const Tensor &out = in.out, &softmax_out = in.softmax_out;
 
   Problem problem{};
   problem.has_stats = first_softmax.ndim() == first_out.ndim();
@@ -120,8 +118,7 @@ Problem check(const attngen_merge_params& params, const TensorReader& reader) {
     require_apart(out, softmaxes);
     require_apart(softmax_out, outs);
   }
-  problem.merged = geometry.check(out, softmax_out.require_writable(), false);
-  require_apart(out, softmax_out);
+  problem.merged = geometry.check(out, softmax_out, false);
   problem.accumulates = params.count == 2 && !params.stacked && is_same(problem.partial[0], problem.merged);
   return problem;
 }

@@ -56,7 +56,6 @@ VariantArray checked_array(const Tensor& array, Per per, Problem& problem) {
 VariantArguments check_variant(const attngen_variant* given, Problem& problem, const TensorReader& read) {
   const attngen_variant variant = entry::read("variant", given);
   require(variant.name, "variant must have a name, got null");
-  require(!problem.tree_mask.data, "variant and tree_mask exclude each other, got both");
   const VariantDeclaration& declared = declaration_of(variant.name);
   require_count("arrays", variant.arrays, variant.array_count, declared.arrays.size);
   require_count("ints", variant.ints, variant.int_count, declared.ints);

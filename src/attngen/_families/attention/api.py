@@ -1,50 +1,44 @@
-"""`attention` and its packed forms. They allocate the outputs; the library checks the arguments.
+"""`attention` and its packed forms. They allocate the outputs; the library checks the arguments."""
 
-A call has a few microseconds to spend here. So arguments travel as plain tuples, sizes reach torch as
-separate ints, packed tensors are sliced by the binding, and the rare arguments are only passed if one is
-given.
-"""
-
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypedDict
 
 import torch
 from torch import Tensor
 
 from attngen._core.checks import refuse_shape, require_tensor, stacked_shape
-from attngen._families.attention import sage_scales
+from attngen._core.signatures import implemented_by, refuse_keyword
 from attngen._families.attention.mask import Mask
-from attngen._families.attention.operation import (
-    ATTENTION,
-    CONTIGUOUS_Q_KV,
-    PACKED_QKV,
-    SEPARATE_OR_PAGED,
-    Arguments,
-    run_extended,
-)
-from attngen._families.attention.options import (
-    NO_SAGE,
-    Backend,
-    Options,
-    Softmax,
-    Window,
-    mask_parts,
-    window_sides,
-)
-from attngen._families.attention.outputs import (
-    Result,
-    checked_output,
-    new_output,
-    new_softmax,
-    require_out_dtype,
-)
-from attngen._families.attention.reference.problem import Factors, factor_pair
-from attngen._families.attention.sage_scales import SageScales
+from attngen._families.attention.operation import attend
+from attngen._families.attention.options import Backend, Factors, Softmax, Window
+from attngen._families.attention.outputs import Result, checked_output, new_output, require_out_dtype
+from attngen._families.attention.sage_scales import CODES_MARK, SageScales, require_scales
 from attngen._families.attention.variant import BoundVariant
+from attngen_families.attention.attention import Layout
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
+_PACKED_QKV, _CONTIGUOUS_Q_KV = int(Layout.PACKED_QKV), int(Layout.CONTIGUOUS_Q_KV)
 
+
+def _attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    out: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    **options: Any,
+) -> Result:
+    owns_out = out is None
+    if out is None or out_dtype is not None:
+        out = checked_output(q, "v", v, out, out_dtype)
+    if hasattr(q, CODES_MARK):
+        require_scales(*[options.get(name) for name in ("sage", "q_scale", "k_scale", "scale")])
+    return attend({"q": q, "k": k, "v": v, "out": out}, owns_out, options)
+
+
+@implemented_by(_attention)
 def attention(
     q: Tensor,
     k: Tensor,
@@ -146,19 +140,43 @@ def attention(
         BadValueError: An earlier call met a bad value on the device. Nothing was launched.
         NoKernelError: The library has no kernel for the call.
     """
-    owns_out = out is None
-    if out is None or out_dtype is not None:
-        out = checked_output(q, "v", v, out, out_dtype)
-    if hasattr(q, sage_scales.CODES_MARK):
-        sage_scales.require_scales(sage, q_scale, k_scale, scale)
-    # fmt: off
-    return _attention(
-        q, k, v, SEPARATE_OR_PAGED, 0, out, owns_out, cu_seqlens_q, cu_seqlens_k, causal, scale, window,
-        softcap, alibi_slopes, sinks, max_seqlen_q, q_lens, kv_starts, kv_lens, return_softmax,
-        batch_invariant, workspace, backend, chunk_size, key_ranges, mask, bias, distance_bias, variant,
-        q_scale, k_scale, v_scale, sage, out_scale, out_block_scales, fast_fp8, skip_softmax, skip_counts,
-    )
-    # fmt: on
+
+
+class Options(TypedDict, total=False):
+    """Those that the packed forms pass on."""
+
+    causal: bool
+    scale: float | None
+    window: Window | None
+    softcap: float | None
+    alibi_slopes: Tensor | None
+    sinks: Tensor | None
+    chunk_size: int | None
+    key_ranges: Tensor | None
+    mask: Mask | None
+    bias: Tensor | None
+    distance_bias: Tensor | None
+    variant: BoundVariant | None
+    max_seqlen_q: int | None
+    q_lens: Tensor | None
+    kv_starts: Tensor | None
+    kv_lens: Tensor | None
+    q_scale: Tensor | None
+    k_scale: Tensor | None
+    v_scale: Tensor | None
+    sage: SageScales | None
+    out_scale: Tensor | None
+    out_block_scales: Tensor | None
+    fast_fp8: bool
+    skip_softmax: Factors | None
+    skip_counts: Tensor | None
+    return_softmax: Softmax | None
+    batch_invariant: bool
+    workspace: Tensor | None
+    backend: Backend | None
+
+
+_OPTIONS = frozenset(Options.__annotations__)
 
 
 def attention_qkv(
@@ -197,9 +215,9 @@ def attention_qkv(
         out = new_output(qkv, (*leading, heads), dim, out_dtype)
     elif out_dtype is not None:
         require_out_dtype(out, out_dtype)
-    return _attention(
-        qkv, None, None, PACKED_QKV, kv_heads or 0, out, owns_out, cu_seqlens, cu_seqlens, **options
-    )
+    arguments = {"q": qkv, "out": out, "layout": _PACKED_QKV, "packed_kv_heads": kv_heads or 0}
+    offsets = {"cu_seqlens_q": cu_seqlens, "cu_seqlens_k": cu_seqlens}
+    return attend(arguments, owns_out, _known("attention_qkv", options) | offsets)
 
 
 def attention_kv(
@@ -227,79 +245,13 @@ def attention_kv(
     owns_out = out is None
     if out is None or out_dtype is not None:
         out = checked_output(q, "kv", kv, out, out_dtype)
-    return _attention(q, kv, None, CONTIGUOUS_Q_KV, 0, out, owns_out, cu_seqlens_q, cu_seqlens_k, **options)
+    arguments = {"q": q, "k": kv, "out": out, "layout": _CONTIGUOUS_Q_KV}
+    offsets = {"cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k}
+    return attend(arguments, owns_out, _known("attention_kv", options) | offsets)
 
 
-def _attention(
-    q: Tensor,
-    k: Tensor | None,
-    v: Tensor | None,
-    layout: int,
-    packed_kv_heads: int,
-    out: Tensor,
-    owns_out: bool,
-    cu_seqlens_q: Tensor | None,
-    cu_seqlens_k: Tensor | None,
-    /,
-    causal: bool = False,
-    scale: float | None = None,
-    window: Window | None = None,
-    softcap: float | None = None,
-    alibi_slopes: Tensor | None = None,
-    sinks: Tensor | None = None,
-    max_seqlen_q: int | None = None,
-    q_lens: Tensor | None = None,
-    kv_starts: Tensor | None = None,
-    kv_lens: Tensor | None = None,
-    return_softmax: Softmax | None = None,
-    batch_invariant: bool = False,
-    workspace: Tensor | None = None,
-    backend: Backend | None = None,
-    chunk_size: int | None = None,
-    key_ranges: Tensor | None = None,
-    mask: Mask | None = None,
-    bias: Tensor | None = None,
-    distance_bias: Tensor | None = None,
-    variant: BoundVariant | None = None,
-    q_scale: Tensor | None = None,
-    k_scale: Tensor | None = None,
-    v_scale: Tensor | None = None,
-    sage: SageScales | None = None,
-    out_scale: Tensor | None = None,
-    out_block_scales: Tensor | None = None,
-    fast_fp8: bool = False,
-    skip_softmax: Factors | None = None,
-    skip_counts: Tensor | None = None,
-) -> Result:
-    softmax, lse, stats = new_softmax(out, return_softmax) if return_softmax else (None, None, None)
-    left, right = (None, None) if window is None else window_sides(window)
-    # fmt: off
-    values: tuple[Any, ...] = (
-        q, k, v, layout, packed_kv_heads, out, owns_out, lse, stats, causal, scale, left, right, softcap,
-        alibi_slopes, sinks, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, q_lens, kv_starts, kv_lens,
-        batch_invariant, None, k_scale, v_scale,
-    )
-    if (
-        chunk_size is not None or key_ranges is not None or mask is not None or bias is not None
-        or distance_bias is not None or out_scale is not None or out_block_scales is not None
-    ):
-        values += (
-            chunk_size, key_ranges, *mask_parts(mask), bias, distance_bias, None, None, out_scale,
-            out_block_scales,
-        )
-        values = Arguments(*values)
-    if (
-        q_scale is not None or sage is not None or fast_fp8 or skip_softmax is not None
-        or skip_counts is not None
-    ):
-        scales = NO_SAGE if sage is None else sage_scales.unpack(sage)
-        if sage is not None:
-            sage_scales.require_true_scores(sage, softcap, sinks, variant)
-        precision = (q_scale, *scales, fast_fp8, *factor_pair(skip_softmax), skip_counts)
-        run_extended(values, precision, variant, workspace, backend)
-    elif variant is None:
-        ATTENTION.run(values, workspace, backend)
-    else:
-        run_extended(values, (), variant, workspace, backend)
-    # fmt: on
-    return out if softmax is None else (out, softmax)
+def _known(function: str, options: Options) -> dict[str, Any]:
+    for name in options:
+        if name not in _OPTIONS:
+            refuse_keyword(function, name)
+    return dict(options)

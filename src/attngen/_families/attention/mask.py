@@ -59,15 +59,16 @@ def in_bits(dense: Tensor) -> Mask:
     return Mask(_summary(bits, _BLOCK), (_BLOCK, _BLOCK), bits, keys)
 
 
-def unpack(mask: Mask) -> tuple[Tensor, int, int, Tensor | None, int | None]:
-    """A mask's fields, with the two sizes of a block apart."""
+def mask_arguments(mask: Mask) -> dict[str, object]:
     if not isinstance(mask, Mask):
         raise TypeError(
             f"mask must be an attngen.Mask, such as Mask.from_bool makes, got {type(mask).__name__}"
         )
     if not isinstance(mask.blocks, Tensor):
         raise TypeError(f"mask.blocks must be a tensor, got {type(mask.blocks).__name__}")
-    return mask.blocks, *_checked_block_size(mask.block_size), mask.bits, mask.keys
+    tokens, keys = _checked_block_size(mask.block_size)
+    sizes = {"mask_block_tokens": tokens, "mask_block_keys": keys, "mask_keys": mask.keys}
+    return {"mask_blocks": mask.blocks, "mask_bits": mask.bits, **sizes}
 
 
 def _checked_block_size(size: tuple[int, int]) -> tuple[int, int]:

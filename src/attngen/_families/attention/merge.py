@@ -1,27 +1,17 @@
 """Joins attention results over disjoint sets of keys."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from attngen._core.checks import REAL, tensor_list
-from attngen._core.old_operation import Operation
+from attngen._core.operation import Operator
 from attngen._families.attention.reference import merge as reference
 from attngen._families.attention.reference.merge import stack_parts
+from attngen_families.attention.merge import Merge
 
 _MOST_TENSORS = 16  # that the library takes apart
-
-
-class _Arguments(NamedTuple):
-    """In the order of templates/binding/merge.cpp."""
-
-    outs: list[Tensor]
-    softmaxes: list[Tensor]
-    stacked: bool  # each list is one tensor, with the parts along its first axis
-    out: Tensor
-    softmax_out: Tensor
 
 
 def merge(
@@ -64,7 +54,15 @@ def merge(
         out = _like_one_part(out_list[0], stacked, dtype)
     if softmax_out is None:
         softmax_out = _like_one_part(softmax_list[0], stacked, softmax_list[0].dtype)
-    _MERGE.run(_Arguments(out_list, softmax_list, stacked, out, softmax_out))
+    _MERGE.run(
+        {
+            "outs": out_list,
+            "softmaxes": softmax_list,
+            "stacked": stacked,
+            "out": out,
+            "softmax_out": softmax_out,
+        }
+    )
     return out, softmax_out
 
 
@@ -72,12 +70,11 @@ def _like_one_part(tensor: Tensor, stacked: bool, dtype: torch.dtype) -> Tensor:
     return tensor.new_empty(tensor.shape[1:] if stacked else tensor.shape, dtype=dtype)
 
 
-def _on_cpu(arguments: _Arguments) -> None:
-    outs, softmaxes, stacked, out, softmax_out = arguments
-    if stacked:
-        reference.merge(outs[0], softmaxes[0], out=out, softmax_out=softmax_out)
-    else:
-        reference.merge(outs, softmaxes, out=out, softmax_out=softmax_out)
+def _on_cpu(
+    outs: list[Tensor], softmaxes: list[Tensor], stacked: bool, out: Tensor, softmax_out: Tensor
+) -> None:
+    parts = (outs[0], softmaxes[0]) if stacked else (outs, softmaxes)
+    reference.merge(*parts, out=out, softmax_out=softmax_out)
 
 
-_MERGE = Operation("merge", _Arguments, writes=("out", "softmax_out"), on_cpu=_on_cpu)
+_MERGE = Operator(Merge, _on_cpu)

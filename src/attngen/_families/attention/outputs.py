@@ -26,7 +26,7 @@ def checked_output(
     v_dtype, dim = v.dtype, v_shape[-1]
     if v_dtype in _FP4_DTYPES:
         dim *= 2
-    if dtype is None and dim == shape[-1] and (v_dtype != FP8 or q.dtype not in _8_BIT_DTYPES):
+    if dtype is None and dim == shape[-1] and q.dtype not in _8_BIT_DTYPES:
         return torch.empty_like(q, memory_format=torch.contiguous_format)  # the quickest way to allocate
     return new_output(q, shape[:-1], dim, dtype)
 

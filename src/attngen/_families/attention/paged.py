@@ -1,4 +1,4 @@
-"""Attention over a paged cache. It repeats the steps of `_attention`, as sharing them would cost a call."""
+"""Attention over a paged cache."""
 
 from typing import Any
 
@@ -6,14 +6,44 @@ import torch
 from torch import Tensor
 
 from attngen._core.checks import require_tensor
+from attngen._core.signatures import implemented_by
 from attngen._families.attention.mask import Mask
-from attngen._families.attention.operation import ATTENTION, SEPARATE_OR_PAGED, Arguments, run_extended
-from attngen._families.attention.options import NO_SAGE, Backend, Softmax, Window, mask_parts, window_sides
-from attngen._families.attention.outputs import Result, checked_output, new_softmax
-from attngen._families.attention.reference.problem import Factors, factor_pair
+from attngen._families.attention.operation import attend
+from attngen._families.attention.options import Backend, Factors, Softmax, Window
+from attngen._families.attention.outputs import Result, checked_output
 from attngen._families.attention.variant import BoundVariant
 
 
+def _paged_attention(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    page_table: Tensor,
+    kv_lens: Tensor,
+    *,
+    causal: bool,
+    out: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    **options: Any,
+) -> Result:
+    if page_table is None:  # which the library would take for caches that are not paged
+        require_tensor("page_table", page_table)
+    owns_out = out is None
+    if out is None or out_dtype is not None:
+        out = checked_output(q, "v_cache", v_cache, out, out_dtype)
+    arguments = {
+        "q": q,
+        "k": k_cache,
+        "v": v_cache,
+        "out": out,
+        "page_table": page_table,
+        "kv_lens": kv_lens,
+        "causal": causal,
+    }
+    return attend(arguments, owns_out, options)
+
+
+@implemented_by(_paged_attention)
 def paged_attention(
     q: Tensor,
     k_cache: Tensor,
@@ -88,38 +118,3 @@ def paged_attention(
 
     The other options, the result and the errors are those of `attention`.
     """
-    if page_table is None:  # which the library would take for caches that are not paged
-        require_tensor("page_table", page_table)
-    owns_out = out is None
-    if out is None or out_dtype is not None:
-        out = checked_output(q, "v_cache", v_cache, out, out_dtype)
-    softmax, lse, stats = new_softmax(out, return_softmax) if return_softmax else (None, None, None)
-    left, right = (None, None) if window is None else window_sides(window)
-    # fmt: off
-    values: tuple[Any, ...] = (
-        q, k_cache, v_cache, SEPARATE_OR_PAGED, 0, out, owns_out, lse, stats, causal, scale, left, right,
-        softcap, alibi_slopes, sinks, cu_seqlens_q, None, max_seqlen_q, q_lens, kv_starts, kv_lens,
-        batch_invariant, page_table, k_scale, v_scale,
-    )
-    if (
-        chunk_size is not None or key_ranges is not None or mask is not None or bias is not None
-        or distance_bias is not None or k_block_scales is not None or v_block_scales is not None
-        or out_scale is not None or out_block_scales is not None or tree_mask is not None
-        or cache_indirection is not None or kept_tokens is not None or ring_size is not None
-        or key_blocks is not None or query_key_blocks is not None or key_block_size is not None
-    ):
-        values += (
-            chunk_size, key_ranges, *mask_parts(mask), bias, distance_bias, k_block_scales,
-            v_block_scales, out_scale, out_block_scales, tree_mask, cache_indirection, kept_tokens, ring_size,
-            key_blocks, query_key_blocks, key_block_size,
-        )
-        values = Arguments(*values)
-    # fmt: on
-    if q_scale is not None or fast_fp8 or skip_softmax is not None or skip_counts is not None:
-        precision = (q_scale, *NO_SAGE, fast_fp8, *factor_pair(skip_softmax), skip_counts)
-        run_extended(values, precision, variant, workspace, backend)
-    elif variant is None:
-        ATTENTION.run(values, workspace, backend)
-    else:
-        run_extended(values, (), variant, workspace, backend)
-    return out if softmax is None else (out, softmax)

@@ -30,12 +30,17 @@ class SageScales(NamedTuple):
     smooth_k: bool = False
 
 
-def unpack(sage: SageScales) -> tuple[Tensor | None, Tensor | None, Tensor | None, int | None, int | None]:
-    """The scales and then the block sizes, as the binding takes them."""
+def sage_arguments(sage: SageScales) -> dict[str, object]:
     if not isinstance(sage, SageScales):
         raise TypeError(f"sage must be an attngen.SageScales, got {type(sage).__name__}")
     q_block, k_block = block_sizes("sage.block_size", sage.block_size)
-    return sage.q, sage.k, sage.v, None if sage.q is None else q_block, None if sage.k is None else k_block
+    return {
+        "q_token_scales": sage.q,
+        "k_token_scales": sage.k,
+        "v_channel_scales": sage.v,
+        "q_token_block": None if sage.q is None else q_block,
+        "k_token_block": None if sage.k is None else k_block,
+    }
 
 
 def mark_as_codes(q: Tensor) -> None:

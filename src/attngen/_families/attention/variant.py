@@ -88,13 +88,19 @@ class Variant:
         return BoundVariant(self._text, arrays, ints, floats)
 
 
-def require_bound(variant: object) -> BoundVariant:
+def variant_arguments(variant: object) -> dict[str, object]:
     if not isinstance(variant, BoundVariant):
         raise TypeError(
             "variant must be an attngen.Variant that was called with its arguments, as in "
             f"Variant('alibi')(slope=slopes), got {type(variant).__name__}"
         )
-    return variant
+    return {
+        "variant_name": variant._text.partition(" ")[0],
+        "variant_definition": variant._text,
+        "variant_arrays": variant._arrays,
+        "variant_ints": variant._ints,
+        "variant_floats": variant._floats,
+    }
 
 
 @functools.lru_cache(maxsize=256)

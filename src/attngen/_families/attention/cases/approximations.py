@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from attngen._families.attention.reference.evaluate import grouped_product, pieces, softmax
-from attngen._families.attention.reference.problem import Problem, factor_pair
+from attngen._families.attention.reference.problem import Problem
 
 _E4M3_ROUNDING = 2**-4  # the largest relative error; its root mean square is 0.42 of this
 _FAST_WEIGHTS = 0.08  # likewise, with the exponential that fast_fp8 allows
@@ -25,7 +25,7 @@ def allowance(problem: Problem, rounds_weights: bool) -> Allowance:
     """For skip-softmax, if the problem has it, and for weights that are rounded to e4m3."""
     out = torch.zeros(problem.q.shape[:-2].numel(), problem.heads, problem.dim_v, device=problem.q.device)
     result = Allowance(out, out[..., 0].clone())
-    factor = max(factor or 0 for factor in factor_pair(problem.skip_softmax))
+    factor = max(problem.skip_factors)
     if not factor and not rounds_weights:
         return result
     weight_error = _FAST_WEIGHTS if problem.fast_fp8 else _E4M3_ROUNDING

@@ -102,7 +102,7 @@ class Comparison:
             yield from self._outside("out", out.double(), low, high)
             if (
                 problem.has_8_bit_queries
-                and not problem.skip_softmax
+                and not any(problem.skip_factors)
                 and exact.count_nonzero() >= _FEWEST_VALUES
             ):
                 error = float((out.double() - exact).norm() / exact.norm())

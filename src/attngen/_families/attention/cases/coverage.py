@@ -72,7 +72,7 @@ def pattern_calls(kernel: Kernel, device: torch.device | str) -> Iterator[Call]:
             call = _blend(sampler, kernel, device, index, alone | _NO_OTHER_OPTIONS)
             if call := call or _blend(sampler, kernel, device, index, alone):
                 yield call
-    pairs = [pair for pair in combinations(served, 2) if pair not in EXCLUSIVE]
+    pairs = [pair for pair in combinations(served, 2) if set(pair) not in map(set, EXCLUSIVE)]
     for pair in shuffler.sample(pairs, min(len(pairs), _PAIRS)):
         if call := _blend(sampler, kernel, device, next(indices), dict.fromkeys(pair, True)):
             yield call

@@ -7,16 +7,16 @@ from torch import Tensor
 
 from attngen._core.formats import quantize
 from attngen._families.attention.mask import Mask
+from attngen._families.attention.options import Factors, Window
+from attngen._families.attention.outputs import Result
 from attngen._families.attention.reference.checks import check
 from attngen._families.attention.reference.evaluate import evaluate
-from attngen._families.attention.reference.problem import Factors, Problem, Window
+from attngen._families.attention.reference.problem import Problem
 from attngen._families.attention.reference.scales import check_scales
 from attngen._families.attention.reference.sequences import owned_rows, query_spans
 from attngen._families.attention.reference.variant import check_variant
 from attngen._families.attention.sage_scales import SageScales
 from attngen._families.attention.variant import BoundVariant
-
-Result = Tensor | tuple[Tensor, Tensor]
 
 
 def attention(
@@ -144,7 +144,7 @@ def _unstack(name: str, stacked: Tensor, leading: tuple[str, ...], count: int) -
     return stacked.unbind(-3)
 
 
-def run(problem: Problem, clears_unused_rows: bool = False) -> Result:
+def run(problem: Problem) -> Result:
     check(problem)
     check_variant(problem)
     check_scales(problem)
@@ -157,7 +157,7 @@ def run(problem: Problem, clears_unused_rows: bool = False) -> Result:
         out = torch.unflatten(stored, 0, q.shape[:-2])
         out = out if out.dtype == problem.result_dtype else out.view(problem.result_dtype)
     else:
-        if clears_unused_rows and problem.cu_seqlens_q is not None:
+        if problem.clears_unused_out and problem.cu_seqlens_q is not None:
             problem.out.view(torch.uint8).zero_()
         out = fill_owned_rows(problem, problem.out, stored)
     if problem.out_block_scales is not None and block_scales is not None:

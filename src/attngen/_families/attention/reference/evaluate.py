@@ -134,8 +134,8 @@ def _bias_and_mask(problem: Problem, group: Group, scores: Tensor, queries: Tens
     visible = visible & _in_window(problem, group, query_positions, key_positions)
     if problem.key_ranges is not None:
         visible = visible | patterns.in_key_ranges(problem.key_ranges, group, queries, keys)
-    if problem.mask is not None:
-        visible = visible & patterns.shown_by(problem.mask, group, queries, keys)
+    if problem.mask_blocks is not None:
+        visible = visible & patterns.shown_by_mask(problem, group, queries, keys)
     return scores.masked_fill(~visible, -math.inf)
 
 
@@ -156,9 +156,8 @@ def _biased(
 def _in_window(problem: Problem, group: Group, query_positions: Tensor, key_positions: Tensor) -> Tensor:
     """What causal, the window and chunks leave visible."""
     reach = group.q_len + group.kv_len  # no window needs more, and a huge one would overflow
-    left, right = (
-        reach if side is None else min(side, reach) for side in (problem.window_left, problem.window_right)
-    )
+    sides = problem.window_left, 0 if problem.causal else problem.window_right
+    left, right = (reach if side is None else min(side, reach) for side in sides)
     first, last = query_positions - left, query_positions + right
     if problem.chunk:
         start = query_positions - query_positions % problem.chunk

@@ -23,12 +23,12 @@ def _limits(problem: Problem) -> Iterator[tuple[str, int, int]]:
             problem.ring_size - (problem.kept_tokens or 0) - (problem.window_left or 0),
             LENGTH_LIMIT,
         )
-    if (mask := problem.mask) is not None:
-        rows, columns = mask.blocks.shape[2:]
-        yield "mask", rows * mask.block_size[0], columns * mask.block_size[1]
-        yield "mask", LENGTH_LIMIT, mask.keys or LENGTH_LIMIT
-        if mask.bits is not None:
-            yield "mask", _unless_broadcast(mask.bits, 2), WORD_BITS * mask.bits.shape[3]
+    if problem.mask_blocks is not None and problem.mask_block_tokens and problem.mask_block_keys:
+        rows, columns = problem.mask_blocks.shape[2:]
+        yield "mask", rows * problem.mask_block_tokens, columns * problem.mask_block_keys
+        yield "mask", LENGTH_LIMIT, problem.mask_keys or LENGTH_LIMIT
+    if problem.mask_bits is not None:
+        yield "mask", _unless_broadcast(problem.mask_bits, 2), WORD_BITS * problem.mask_bits.shape[3]
     if problem.bias is not None:
         yield "bias", _unless_broadcast(problem.bias, 2), _unless_broadcast(problem.bias, 3)
 

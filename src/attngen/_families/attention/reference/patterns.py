@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 
 from attngen._core.checks import LENGTH_LIMIT
-from attngen._families.attention.mask import BY_BITS, VISIBLE, WORD_BITS, Mask
+from attngen._families.attention.mask import BY_BITS, VISIBLE, WORD_BITS
+from attngen._families.attention.reference.problem import Problem
 from attngen._families.attention.reference.sequences import Group
 
 
@@ -13,22 +14,25 @@ def in_key_ranges(key_ranges: Tensor, group: Group, queries: Tensor, keys: Tenso
     return (ranges[..., :1] <= keys) & (keys < ranges[..., 1:])
 
 
-def shown_by(mask: Mask, group: Group, queries: Tensor, keys: Tensor) -> Tensor:
-    block_tokens, block_keys = (min(size, LENGTH_LIMIT) for size in mask.block_size)
-    blocks = _pick(mask.blocks, group, queries // block_tokens, keys // block_keys)
+def shown_by_mask(problem: Problem, group: Group, queries: Tensor, keys: Tensor) -> Tensor:
+    assert problem.mask_blocks is not None and problem.mask_block_tokens and problem.mask_block_keys
+    block_tokens, block_keys = (
+        min(size, LENGTH_LIMIT) for size in (problem.mask_block_tokens, problem.mask_block_keys)
+    )
+    blocks = _pick(problem.mask_blocks, group, queries // block_tokens, keys // block_keys)
     if (blocks > BY_BITS).any():
         raise ValueError(f"mask.blocks holds {int(blocks.max())}, but needs 0, 1 or 2 in every entry in use")
-    if mask.bits is None:
+    if problem.mask_bits is None:
         return blocks == VISIBLE
-    words = by_token(mask.bits, group, queries, keys // WORD_BITS)
+    words = by_token(problem.mask_bits, group, queries, keys // WORD_BITS)
     bits = (words >> (keys % WORD_BITS).int()) & 1
     return (blocks == VISIBLE) | ((blocks == BY_BITS) & bits.bool())
 
 
-def by_distance(distance_bias: Tensor, ahead: Tensor) -> Tensor:
+def by_distance(table: Tensor, ahead: Tensor) -> Tensor:
     """`ahead` is [queries, keys]: how far each key lies after each query."""
-    reach = distance_bias.shape[1] // 2
-    return distance_bias[:, reach + ahead.clamp(-reach, reach)]
+    reach = table.shape[1] // 2
+    return table[:, reach + ahead.clamp(-reach, reach)]
 
 
 def of_bias(bias: Tensor, group: Group, queries: Tensor, keys: Tensor) -> Tensor:

@@ -1,68 +1,50 @@
 """One attention call, whichever entry point it came through."""
 
-from dataclasses import dataclass, replace
+from copy import copy
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from attngen._core.formats import FP8, is_nvfp4
-from attngen._families.attention.mask import Mask
-from attngen._families.attention.sage_scales import SageScales
+from attngen._families.attention.options import add_options
 from attngen._families.attention.variant import BoundVariant
-
-Window = tuple[int | None, int | None]
-Factors = float | tuple[float | None, float | None]
+from attngen_families.attention.attention import Attention
 
 
-@dataclass(frozen=True, eq=False)
-class Problem:
-    q: Tensor
-    k: Tensor
-    v: Tensor
-    causal: bool = False
-    scale: float | None = None
-    window: Window | None = None
-    softcap: float | None = None
-    alibi_slopes: Tensor | None = None
-    sinks: Tensor | None = None
-    cu_seqlens_q: Tensor | None = None
-    cu_seqlens_k: Tensor | None = None
-    max_seqlen_q: int | None = None
-    q_lens: Tensor | None = None
-    kv_starts: Tensor | None = None
-    kv_lens: Tensor | None = None
-    return_softmax: str | None = None
-    batch_invariant: bool = False
-    out: Tensor | None = None
-    page_table: Tensor | None = None
-    k_scale: Tensor | None = None
-    v_scale: Tensor | None = None
-    k_block_scales: Tensor | None = None
-    v_block_scales: Tensor | None = None
-    out_dtype: torch.dtype | None = None
-    out_scale: Tensor | None = None
-    out_block_scales: Tensor | None = None
-    tree_mask: Tensor | None = None
-    cache_indirection: Tensor | None = None
-    kept_tokens: int | None = None
-    ring_size: int | None = None
-    chunk_size: int | None = None
-    key_ranges: Tensor | None = None
-    mask: Mask | None = None
-    bias: Tensor | None = None
-    distance_bias: Tensor | None = None
-    variant: BoundVariant | None = None
-    key_blocks: Tensor | None = None
-    query_key_blocks: Tensor | None = None
-    key_block_size: int | None = None
-    q_scale: Tensor | None = None
-    sage: SageScales | None = None
-    fast_fp8: bool = False
-    skip_softmax: Factors | None = None
-    skip_counts: Tensor | None = None
+class Problem(Attention):
+    """It takes the operation's arguments, or the options of the public functions. `out` may be None."""
+
+    def __init__(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        *,
+        out_dtype: torch.dtype | None = None,
+        return_softmax: str | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__(**add_options({"q": q, "k": k, "v": v}, options))
+        self.out_dtype, self.return_softmax = out_dtype, return_softmax
+        for name in ("q_scale", "k_scale", "v_scale", "out_scale"):
+            if isinstance(scale := getattr(self, name), Tensor) and scale.numel() == 1:
+                setattr(self, name, scale.reshape(()))
 
     def without_skipping(self) -> "Problem":
-        return replace(self, skip_softmax=None, skip_counts=None)
+        exact = copy(self)
+        exact.skip_prefill_factor = exact.skip_decode_factor = exact.skip_counts = None
+        return exact
+
+    @property
+    def skip_factors(self) -> tuple[float, float]:
+        """For prefill and for decode."""
+        return self.skip_prefill_factor or 0, self.skip_decode_factor or 0
+
+    @property
+    def variant(self) -> BoundVariant | None:
+        lists = self.variant_arrays or [], self.variant_ints or [], self.variant_floats or []
+        return BoundVariant(self.variant_definition, *lists) if self.variant_name else None
 
     @property
     def batch(self) -> int:
@@ -87,16 +69,6 @@ class Problem:
         return min(self.max_seqlen_q or tokens, tokens) if self.cu_seqlens_q is not None else tokens
 
     @property
-    def window_left(self) -> int | None:
-        return None if self.window is None else self.window[0]
-
-    @property
-    def window_right(self) -> int | None:
-        if self.causal:
-            return 0
-        return None if self.window is None else self.window[1]
-
-    @property
     def chunk(self) -> int | None:
         """No sequence is longer than the limit here, and a huge size would overflow."""
         return min(self.chunk_size, 1 << 31) if self.chunk_size else None
@@ -116,15 +88,6 @@ class Problem:
         if not self.has_8_bit_queries:
             return self.q.dtype
         return torch.bfloat16 if self.result_dtype.itemsize == 1 else self.result_dtype
-
-
-def factor_pair(factors: Factors | None) -> tuple[float | None, float | None]:
-    """Skip-softmax's factors for prefill and for decode."""
-    if not isinstance(factors, (tuple, list)):
-        return factors, factors
-    if len(factors) != 2:
-        raise ValueError(f"skip_softmax must be a factor or a pair (prefill, decode), got {factors!r}")
-    return factors
 
 
 def channels(tensor: Tensor) -> int:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from attngen._core.ragged_rows import bad_offsets
-from attngen._families.attention.reference.problem import Problem
+from attngen_families.attention.sage_quantize import SageQuantize
 
 
 class Usage(NamedTuple):
@@ -17,29 +17,29 @@ class Usage(NamedTuple):
     firsts: Tensor  # in a ragged tensor, its sequence's first row; its own if it has no sequence
 
 
-def usage(problem: Problem) -> tuple[Usage, Usage]:
+def usage(call: SageQuantize) -> tuple[Usage, Usage]:
     """Of the queries and of the keys. Refuses bad values, but for the keys of a request without queries."""
-    queries, complaints = _usage(problem, problem.q, "cu_seqlens_q", "q_lens", None)
+    queries, complaints = _usage(call, call.q, "cu_seqlens_q", "q_lens", None)
     for complaint in complaints.values():
         raise ValueError(complaint)
-    keys, complaints = _usage(problem, problem.k, "cu_seqlens_k", "kv_lens", problem.kv_starts)
+    keys, complaints = _usage(call, call.k, "cu_seqlens_k", "kv_lens", call.kv_starts)
     for sequence, complaint in complaints.items():
-        is_padding = problem.kv_lens is not None and problem.kv_lens[sequence] <= 0
+        is_padding = call.kv_lens is not None and call.kv_lens[sequence] <= 0
         if not is_padding and (queries.sequences[queries.used] == sequence).any():
             raise ValueError(complaint)
     return queries, keys
 
 
 def _usage(
-    problem: Problem, x: Tensor, offsets_name: str, lengths_name: str, starts: Tensor | None
+    call: SageQuantize, x: Tensor, offsets_name: str, lengths_name: str, starts: Tensor | None
 ) -> tuple[Usage, dict[int, str]]:
     """With what is wrong, by sequence. Those sequences have no token in use."""
-    offsets, lengths, tokens = getattr(problem, offsets_name), getattr(problem, lengths_name), x.shape[-3]
+    offsets, lengths, tokens = getattr(call, offsets_name), getattr(call, lengths_name), x.shape[-3]
     complaints = {} if offsets is None else bad_offsets(offsets_name, offsets, tokens)
-    bounds = [tokens * i for i in range(problem.batch + 1)] if offsets is None else offsets.tolist()
+    bounds = [tokens * i for i in range(call.size.batch + 1)] if offsets is None else offsets.tolist()
     firsts = torch.arange(x.shape[:-2].numel(), device=x.device)
     owners = torch.full_like(firsts, -1)
-    for sequence in sorted(set(range(problem.batch)) - set(complaints)):
+    for sequence in sorted(set(range(call.size.batch)) - set(complaints)):
         first, room = bounds[sequence], max(bounds[sequence + 1] - bounds[sequence], 0)
         firsts[first : first + room] = first
         start = 0 if starts is None else int(starts[sequence])

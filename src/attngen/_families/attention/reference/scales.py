@@ -33,10 +33,10 @@ def queries(problem: Problem, dtype: torch.dtype) -> Tensor:
     """All of q, with the scales of its token blocks applied."""
     if not problem.has_8_bit_queries:
         return problem.q
-    q, sage = problem.q.to(dtype), problem.sage
-    if sage is None or sage.q is None:
+    q = problem.q.to(dtype)
+    if problem.q_token_scales is None or not problem.q_token_block:
         return q
-    return q * by_token(sage.q, sage.block_size[0], q.shape[-3]).to(dtype)
+    return q * by_token(problem.q_token_scales, problem.q_token_block, q.shape[-3]).to(dtype)
 
 
 def of_queries(problem: Problem, group: Group) -> Tensor | None:
@@ -49,14 +49,14 @@ def of_queries(problem: Problem, group: Group) -> Tensor | None:
 
 
 def of_keys(problem: Problem, group: Group, places: tuple[Tensor, ...]) -> Tensor | None:
-    fine, sage = None, problem.sage
-    if sage is not None and sage.k is not None:
-        fine = by_token(sage.k, sage.block_size[1], problem.k.shape[-3])[places].transpose(1, 2)
+    fine = problem.k_token_scales
+    if fine is not None and problem.k_token_block:
+        fine = by_token(fine, problem.k_token_block, problem.k.shape[-3])[places].transpose(1, 2)
     return _product(problem.k_scale, group, fine)
 
 
 def of_values(problem: Problem, group: Group) -> Tensor | None:
-    fine = None if problem.sage is None else problem.sage.v
+    fine = problem.v_channel_scales
     if fine is not None:
         fine = (fine[group.sequences] if fine.ndim == 3 else fine).unsqueeze(-2)
     return _product(problem.v_scale, group, fine)

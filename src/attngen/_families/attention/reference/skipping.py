@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from attngen._families.attention.reference.problem import Problem, factor_pair
+from attngen._families.attention.reference.problem import Problem
 from attngen._families.attention.reference.sequences import Group
 
 TILE = 64  # queries, and keys
@@ -14,8 +14,8 @@ TILE = 64  # queries, and keys
 
 def threshold(problem: Problem, group: Group) -> float:
     """A weight that is less than this part of its row's largest may be left out."""
-    prefill, decode = factor_pair(problem.skip_softmax)
-    return min(((decode if group.q_len == 1 else prefill) or 0) / group.kv_len, 1)
+    prefill, decode = problem.skip_factors
+    return min((decode if group.q_len == 1 else prefill) / group.kv_len, 1)
 
 
 def skip_tiles(scores: Tensor, threshold: float, counts: Tensor | None) -> Tensor:

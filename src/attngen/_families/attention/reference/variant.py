@@ -9,7 +9,7 @@ from torch import Tensor
 
 from attngen._families.attention.reference.problem import Problem
 from attngen._families.attention.reference.sequences import Group
-from attngen._families.attention.variant import Argument, BoundVariant, definition, require_bound
+from attngen._families.attention.variant import Argument, BoundVariant, definition
 
 _DTYPES = {"int": torch.int32, "float": torch.float32}
 
@@ -52,7 +52,7 @@ _OPERATIONS: dict[str, Callable[..., Tensor]] = {
 def check_variant(problem: Problem) -> None:
     if problem.variant is None:
         return
-    variant = require_bound(problem.variant)
+    variant = problem.variant
     if problem.tree_mask is not None:
         raise ValueError("variant and tree_mask exclude each other, got both")
     if any(map(math.isnan, variant._floats)):
