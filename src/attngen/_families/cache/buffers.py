@@ -49,7 +49,7 @@ def gather_batch(buffer: Tensor, slots: Tensor, *, out: Tensor | None = None) ->
     is_new = out is None
     if out is None:
         out = buffer.new_empty((slots.numel(), *buffer.shape[1:]))
-    expect_dtype_of("buffer", buffer, out=out)
+    expect_dtype_of("buffer", buffer, "out", out)
     size = buffer.element_size()
     _GATHER.run(
         {"buffer": buffer, "slots": slots, "out": out, "element_bytes": size, "zeroes_skipped": is_new}
@@ -65,7 +65,7 @@ def copy_batch(
     Both tensors are contiguous and are read as flat. They may be one tensor, but no range that is written may
     meet another range. Offsets and sizes are `[count]`, and count elements.
     """
-    expect_dtype_of("source", source, target=target)
+    expect_dtype_of("source", source, "target", target)
     ranges = {"source_offsets": source_offsets, "target_offsets": target_offsets, "sizes": sizes}
     _COPY.run({"source": source, "target": target, "element_bytes": source.element_size(), **ranges})
 
@@ -82,14 +82,14 @@ def tile_beams(rows: Tensor, beams: int, *, out: Tensor | None = None) -> Tensor
     rows = require_tensor("rows", rows)
     if out is None:
         out = reference.new_tiled(rows, beams)
-    expect_dtype_of("rows", rows, out=out)
+    expect_dtype_of("rows", rows, "out", out)
     _TILE.run({"rows": rows, "out": out, "beams": beams, "element_bytes": rows.element_size()})
     return out
 
 
 def scatter_beams(rows: Tensor, beams: int, *, out: Tensor) -> Tensor:
     """Like `tile_beams`, but writes only each request's first beam, `out[b * beams]`."""
-    expect_dtype_of("rows", rows, out=out)
+    expect_dtype_of("rows", rows, "out", out)
     size = rows.element_size()
     _TILE.run({"rows": rows, "out": out, "beams": beams, "element_bytes": size, "first_beam_only": True})
     return out
@@ -116,7 +116,7 @@ def merge_logits(
 def _fill(buffer: Tensor, slots: Tensor | None, name: str, values: Value) -> None:
     size = require_tensor("buffer", buffer).element_size()
     if isinstance(values, Tensor):
-        expect_dtype_of("buffer", buffer, **{name: values})
+        expect_dtype_of("buffer", buffer, name, values)
         _FILL.run({"buffer": buffer, "slots": slots, "values": values, "element_bytes": size})
     else:
         words = _words(name, values, buffer.dtype)

@@ -41,7 +41,7 @@ def gapped_gemm(
         ValueError: An argument is wrong. Nothing was written.
         NoKernelError: The library has no kernel for the call.
     """
-    given = reference.layout_of(a, b, head_splits, out)
-    _GAPPED_GEMM.run(given | {"a_scales": a_scales, "b_scales": b_scales}, backend=backend)
+    given = reference.product_call(a, a_scales, b, b_scales, head_splits, out)
+    _GAPPED_GEMM.run(given, None, backend, ("out",) if out is None else ())
     result: Tensor = given["out"]
     return result

@@ -55,7 +55,9 @@ def logits(
         ValueError: An argument is wrong. Nothing was written.
         NoKernelError: The library has no kernel for the call.
     """
-    return score(packed_call(q, k, weights, starts, ends, clean, max_keys, out_dtype, out), backend)
+    return score(
+        packed_call(q, k, weights, starts, ends, clean, max_keys, out_dtype, out), backend, out is None
+    )
 
 
 def paged_logits(
@@ -100,7 +102,8 @@ def paged_logits(
         NoKernelError: The library has no kernel for the call.
     """
     call = paged_call(q, cache, weights, page_table, kv_lens, clean, max_keys, out_dtype, out)
-    return score(call | {"indices": indices, "schedule": schedule}, backend)
+    call["indices"], call["schedule"] = indices, schedule
+    return score(call, backend, out is None)
 
 
 def schedule(
@@ -129,18 +132,22 @@ def schedule(
         ValueError: An argument is wrong. Nothing was written.
         NoKernelError: The library has no kernel for the call.
     """
-    return _run(_SCHEDULE, reference_schedule.schedule_call(kv_lens, next_n, indices, blocks, out))
+    return _schedule(
+        reference_schedule.schedule_call(kv_lens, next_n, indices, blocks, out), None, out is None
+    )
 
 
-def score(call: Arguments, backend: Backend | None = None) -> Tensor:
+def score(call: Arguments, backend: Backend | None = None, out_is_new: bool = True) -> Tensor:
     """Makes a schedule for a paged call that has none. That launch writes nothing of the caller's."""
     if "cache" in call and call.get("schedule") is None:
         own = reference_schedule.schedule_call(call["kv_lens"], call["q"].shape[1], call.get("indices"))
-        call["schedule"] = _run(_SCHEDULE, own, backend)
-    return _run(_LOGITS, call, backend)
+        call["schedule"] = _schedule(own, backend, out_is_new=True)
+    _LOGITS.run(call, None, backend, ("out",) if out_is_new else ())
+    out: Tensor = call["out"]
+    return out
 
 
-def _run(operator: Operator, call: Arguments, backend: Backend | None = None) -> Tensor:
-    operator.run(call, backend=backend)
+def _schedule(call: Arguments, backend: Backend | None, out_is_new: bool) -> Tensor:
+    _SCHEDULE.run(call, None, backend, ("out",) if out_is_new else ())
     out: Tensor = call["out"]
     return out

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
-from attngen._core.checks import expect_tensors, expect_within
+from attngen._core.checks import expect_within, require_tensor
 from attngen._core.overlap import require_apart
 
 Value = complex | Tensor  # complex stands for any number
@@ -20,14 +21,13 @@ def element(name: str, value: complex, dtype: torch.dtype) -> Tensor:
         raise ValueError(f"{name} must fit {dtype}, got {value}") from None
 
 
-def expect_dtype_of(model_name: str, model: Tensor, **others: Tensor) -> None:
-    expect_tensors(**{model_name: model}, **others)
-    for name, tensor in others.items():
-        if tensor.dtype != model.dtype:
-            raise ValueError(f"{name} must be {model.dtype} like {model_name}, got {tensor.dtype}")
-    for name, tensor in {model_name: model, **others}.items():
-        if not torch.compiler.is_compiling() and (tensor.is_conj() or tensor.is_neg()):
-            raise ValueError(f"{name} must hold its values as they read, got a conjugated or negated view")
+def expect_dtype_of(model_name: str, model: Tensor, name: str, tensor: Tensor) -> None:
+    """The library cannot tell apart the dtypes that it has no name for."""
+    if require_tensor(model_name, model).dtype != require_tensor(name, tensor).dtype:
+        raise ValueError(f"{name} must be {model.dtype} like {model_name}, got {tensor.dtype}")
+    for label, each in () if is_compiling() else ((model_name, model), (name, tensor)):
+        if each.is_conj() or each.is_neg():
+            raise ValueError(f"{label} must hold its values as they read, got a conjugated or negated view")
 
 
 def expect_int(name: str, value: object) -> None:
@@ -43,9 +43,9 @@ def expect_batch(name: str, tensor: Tensor) -> None:
 def fragment_list(fragments: Sequence[Tensor], out: Tensor) -> list[Tensor]:
     if not isinstance(fragments, Sequence):
         raise TypeError(f"fragments must be a sequence of tensors, not {type(fragments).__name__}")
-    expect_tensors(out=out)
+    require_tensor("out", out)
     for fragment in fragments:
-        expect_dtype_of("out", out, **{"each of fragments": fragment})
+        expect_dtype_of("out", out, "each of fragments", fragment)
     return list(fragments)
 
 

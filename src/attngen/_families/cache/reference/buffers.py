@@ -51,7 +51,7 @@ def gather_batch(buffer: Tensor, slots: Tensor, *, out: Tensor | None = None) ->
 def copy_batch(
     source: Tensor, target: Tensor, source_offsets: Tensor, target_offsets: Tensor, sizes: Tensor
 ) -> None:
-    expect_dtype_of("source", source, target=target)
+    expect_dtype_of("source", source, "target", target)
     checked(CopyBatch, locals())
     check_ranges(source, target, source_offsets, target_offsets, sizes)
     flat_source, flat_target = _bits(source).view(-1), _bits(target).view(-1)
@@ -120,7 +120,7 @@ def _values(name: str, values: Value, buffer: Tensor, slots: Tensor | None) -> T
 
 def _by_beam(rows: Tensor, beams: int, out: Tensor) -> tuple[Tensor, Tensor]:
     """The rows as `[batch, 1, ...]`, and the part of `out` that they go to as `[batch, beams, ...]`."""
-    expect_dtype_of("rows", rows, out=out)
+    expect_dtype_of("rows", rows, "out", out)
     checked(TileBeams, locals())
     expect_batch("rows", rows)
     expect_batch("out", out)

@@ -24,20 +24,37 @@ def gapped_gemm(
     out: Tensor | None = None,
 ) -> Tensor:
     """As `attngen.indexer.gapped_gemm`. `out` may also be float64."""
-    return multiply(a_scales=a_scales, b_scales=b_scales, **layout_of(a, b, head_splits, out))
+    return multiply(**product_call(**locals()))
 
 
-def layout_of(a: Tensor, b: Tensor, head_splits: Sequence[int] | None, out: Tensor | None) -> Arguments:
-    """The operation's arguments but for the scales, with the default of `out` filled in."""
-    for name, operand, axes in (("a", a, "[m, k]"), ("b", b, "[n, k]")):
-        if require_tensor(name, operand).ndim != 2:
-            raise ValueError(f"{name} must have shape {axes}, got {list(operand.shape)}")
+def product_call(
+    a: Tensor,
+    a_scales: Tensor,
+    b: Tensor,
+    b_scales: Tensor,
+    head_splits: Sequence[int] | None,
+    out: Tensor | None,
+) -> Arguments:
+    """With the default of `out` filled in."""
+    if require_tensor("a", a).ndim != 2:
+        raise ValueError(f"a must have shape [m, k], got {list(a.shape)}")
+    if require_tensor("b", b).ndim != 2:
+        raise ValueError(f"b must have shape [n, k], got {list(b.shape)}")
     n = b.shape[0]
     left, gap, right = _checked_splits(head_splits, n)
     if out is None:
         allocate = a.new_zeros if gap else a.new_empty
         out = allocate((a.shape[0], n + n // (left + right) * gap), dtype=torch.bfloat16)
-    return {"a": a, "b": b, "out": out, "left": left, "gap": gap, "right": right}
+    return {
+        "a": a,
+        "a_scales": a_scales,
+        "b": b,
+        "b_scales": b_scales,
+        "out": out,
+        "left": left,
+        "gap": gap,
+        "right": right,
+    }
 
 
 def multiply(**arguments: Any) -> Tensor:

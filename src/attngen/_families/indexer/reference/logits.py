@@ -67,16 +67,21 @@ def packed_call(
     **options: Any,
 ) -> Arguments:
     (q, q_scales), (keys, k_scales) = formats.unpack_pair("q", q), formats.unpack_pair("k", k)
-    _expect_axes("q", q, "queries", "heads", "dim")
-    _expect_axes("k", keys, "keys", "dim")
+    _expect_axes("q", q, 3, "[queries, heads, dim]")
+    _expect_axes("k", keys, 2, "[keys, dim]")
     out, clean = _output(q, q.shape[0], keys.shape[0], max_keys, out_dtype, out, clean)
-    given = {"q": q, "q_scales": q_scales, "weights": weights, "out": out, "clean": clean, **options}
-    return given | {
+    return {
+        "q": q,
+        "q_scales": q_scales,
+        "weights": weights,
+        "out": out,
+        "clean": clean,
         "k": keys,
         "k_scales": k_scales,
         "starts": starts,
         "ends": ends,
         "compressed": max_keys is not None,
+        **options,
     }
 
 
@@ -93,13 +98,22 @@ def paged_call(
     **options: Any,
 ) -> Arguments:
     q, q_scales = formats.unpack_pair("q", q)
-    _expect_axes("q", q, "batch", "next_n", "heads", "dim")
-    _expect_axes("cache", cache, "pages", "page_size", "1", "bytes + 4")
-    _expect_axes("page_table", page_table, "batch", "pages")
+    _expect_axes("q", q, 4, "[batch, next_n, heads, dim]")
+    _expect_axes("cache", cache, 4, "[pages, page_size, 1, bytes + 4]")
+    _expect_axes("page_table", page_table, 2, "[batch, pages]")
     rows, capacity = q.shape[0] * q.shape[1], page_table.shape[1] * cache.shape[1]
     out, clean = _output(q, rows, capacity, max_keys, out_dtype, out, clean)
-    given = {"q": q, "q_scales": q_scales, "weights": weights, "out": out, "clean": clean, **options}
-    return given | {"cache": cache, "page_table": page_table, "kv_lens": require_tensor("kv_lens", kv_lens)}
+    return {
+        "q": q,
+        "q_scales": q_scales,
+        "weights": weights,
+        "out": out,
+        "clean": clean,
+        "cache": cache,
+        "page_table": page_table,
+        "kv_lens": require_tensor("kv_lens", kv_lens),
+        **options,
+    }
 
 
 def evaluate(**arguments: Any) -> Tensor:
@@ -197,9 +211,9 @@ def _check(call: IndexerLogits) -> None:
         raise ValueError(f"k must have a head size of {dim} like q, got {key_dim}")
 
 
-def _expect_axes(name: str, tensor: Tensor, *axes: str) -> None:
-    if require_tensor(name, tensor).ndim != len(axes):
-        raise ValueError(f"{name} must have shape [{', '.join(axes)}], got {list(tensor.shape)}")
+def _expect_axes(name: str, tensor: Tensor, count: int, shape: str) -> None:
+    if not isinstance(tensor, Tensor) or tensor.ndim != count:
+        raise ValueError(f"{name} must have shape {shape}, got {list(require_tensor(name, tensor).shape)}")
 
 
 def _output(
@@ -220,7 +234,7 @@ def _output(
         expect_flags(clean=clean)
         columns = keys if max_keys is None else max_keys
         return q.new_empty(rows, columns, dtype=dtype or torch.float32), True
-    _expect_axes("out", out, "queries", "columns")
+    _expect_axes("out", out, 2, "[queries, columns]")
     if dtype is not None or (
         max_keys is not None and out.shape[1] != max_keys
     ):  # the operation checks the rest
