@@ -9,6 +9,7 @@
 
 #include <tvm/ffi/c_api.h>
 
+#include <atomic>
 #include <cstdint>
 #include <cstring>
 #include <list>
@@ -152,6 +153,7 @@ struct Operation {
   void (*read)(Arguments&, Params&);
   attngen_status (*run_entry)(const Params*, const attngen_call*);
   attngen_status (*plan_entry)(const Params*, const attngen_call*, attngen_plan*);
+  static inline std::atomic<bool> has_needed_workspace = false;
 
   int run(Arguments arguments) const noexcept try {
     const Params params = params_of(arguments);
@@ -160,11 +162,12 @@ struct Operation {
     if (!call.workspace) {
       // A refusal launches nothing, so trying is quicker than asking for the size first.
       call.needs_planned_workspace = 1;
-      if (Scratch::lend_kept(call)) {
+      if (!has_needed_workspace || Scratch::lend_kept(call)) {
         const attngen_status status = run_entry(&params, &call);
         if (status != ATTNGEN_BAD_ARGUMENT) return arguments.check(status), 0;
       }
       scratch.lend(plan_of(params, call, arguments).workspace_bytes, call);
+      if (call.workspace) has_needed_workspace = true;
     }
     arguments.check(run_entry(&params, &call));
     return 0;

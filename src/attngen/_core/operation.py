@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import lru_cache, partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, is_grad_enabled
@@ -24,12 +24,13 @@ CHECK_VALUES = os.environ.get("ATTNGEN_CHECK", "") not in ("", "0")
 _REMEMBERED_FORMS = 256
 
 
-class _Form(NamedTuple):
+@dataclass(slots=True)
+class _Form:
     """What follows from the names of a call's arguments alone."""
 
     function: Callable[..., object]
     numbers: object
-    tensors: tuple[str, ...]
+    differentiable: tuple[str, ...]
     written: tuple[tuple[str, str], ...]  # each with the argument that would be written in its place
     lists: frozenset[str]
 
@@ -68,28 +69,22 @@ class Operator:
                 first = first[0]
             on_gpu = type(first) is Tensor and first.is_cuda
             if (steps := held_steps()) is not None and not planning.active_planner():
-                steps.append(_Held(self, given, workspace, number, new, on_gpu, is_grad_enabled()))
+                steps.append(_Held(self, given, workspace, backend, new, on_gpu, is_grad_enabled()))
                 return
+            # The common call, an eager one with no gradient to track, takes as few steps as it can.
             if on_gpu and not CHECK_VALUES:
-                return self._run_on_gpu(given, workspace, number, new)
+                form = self._form(*given)
+                for name in form.differentiable if is_grad_enabled() else ():
+                    if (value := given[name]) is not None:
+                        try:
+                            if value.requires_grad:
+                                break
+                        except AttributeError:
+                            if not _are_untracked(value):
+                                break
+                else:
+                    return self._launch(form, given, workspace, number, new)
         self._route(given, workspace, number)
-
-    def _run_on_gpu(
-        self, given: Arguments, workspace: Tensor | None, backend: int, new: Collection[str]
-    ) -> None:
-        """The common call, an eager one with no gradient to track, takes as few steps as it can."""
-        form = self._form(*given)
-        for name in form.tensors if is_grad_enabled() else ():
-            if (value := given[name]) is not None:
-                try:
-                    if value.requires_grad:
-                        break
-                except AttributeError:
-                    if not _are_untracked(value):
-                        break
-        else:
-            return self._launch(form, given, workspace, backend, new)
-        self._route(given, workspace, backend)
 
     def _route(self, given: Arguments, workspace: Tensor | None, backend: int) -> None:
         tensors = [tensor for _, tensor in self._signature.given_tensors(given)]
@@ -129,7 +124,7 @@ class Operator:
     def _launch(
         self, form: _Form, given: Arguments, workspace: Tensor | None, backend: int, new: Collection[str]
     ) -> None:
-        function, numbers, _, written_names, lists = form
+        function, numbers, lists = form.function, form.numbers, form.lists
         values = _flat(given, lists) if lists else given.values()
         try:
             function(numbers, *values, workspace, backend)
@@ -138,7 +133,7 @@ class Operator:
             with bad_values.mode(bad_values.Mode.DEFERS_BAD_VALUES):  # a handler took them
                 function(numbers, *values, workspace, backend)
         written: list[Tensor] = []
-        for name, unless in written_names:
+        for name, unless in form.written:
             if (
                 name not in new
                 and (value := given[name]) is not None
@@ -153,7 +148,7 @@ class Operator:
         return _Form(
             library.function(signature.function),
             library.numbers([signature.numbers[name] for name in names]),
-            tensors=tuple(name for name in names if name in signature.tensors),
+            differentiable=tuple(name for name in names if name in signature.differentiable),
             written=tuple(
                 (name, unless if unless in names else "")
                 for name, unless in signature.unless.items()
@@ -170,7 +165,7 @@ class _Held:
     operator: Operator
     given: Arguments
     workspace: Tensor | None
-    backend: int
+    backend: str | None
     new: Collection[str]
     on_gpu: bool
     tracks_gradients: bool
@@ -182,15 +177,12 @@ class _Held:
         if self.on_gpu:
             form = self.operator._form(*self.given)
             values = _flat(self.given, form.lists) if form.lists else self.given.values()
-            form.function(form.numbers, *values, self.workspace, self.backend)
+            form.function(form.numbers, *values, self.workspace, library.backend_number(self.backend))
         else:
             self.operator._first_tensor(self.given)
 
     def run(self) -> None:
-        if self.on_gpu and not CHECK_VALUES:
-            self.operator._run_on_gpu(self.given, self.workspace, self.backend, self.new)
-        else:
-            self.operator._route(self.given, self.workspace, self.backend)
+        self.operator.run(self.given, self.workspace, self.backend, self.new)
 
 
 def _flat(given: Arguments, lists: Collection[str]) -> list[Any]:
