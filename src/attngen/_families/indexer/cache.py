@@ -84,9 +84,12 @@ def append(
         ValueError: An argument is wrong. Nothing was written.
         NoKernelError: The library has no kernel for the call.
     """
-    given = {"k": k, "cache": cache, "page_table": page_table, "kv_lens": kv_lens}
-    if slot_mapping is not None:
-        given["slot_mapping"] = slot_mapping
+    if page_table is None and kv_lens is None:
+        given = {"k": k, "cache": cache, "slot_mapping": slot_mapping}
+    else:
+        given = {"k": k, "cache": cache, "page_table": page_table, "kv_lens": kv_lens}
+        if slot_mapping is not None:
+            given["slot_mapping"] = slot_mapping
     if cu_seqlens_q is not None:
         given["cu_seqlens_q"] = cu_seqlens_q
     _APPEND.run(given)

@@ -30,9 +30,9 @@ def _unpack_sections(sections: object) -> tuple[int, int, int]:
 
 def with_rope_unpacked(arguments: dict[str, Any]) -> dict[str, Any]:
     """Changes `rope` and `mrope_sections`, as users give them, into what the operations declare."""
-    if (rope := arguments.pop("rope", None)) is not None:
+    if "rope" in arguments and (rope := arguments.pop("rope")) is not None:
         arguments["rope_cos"], arguments["rope_sin"] = unpack_rope(rope)
-    if (sections := arguments.pop("mrope_sections", None)) is not None:
+    if "mrope_sections" in arguments and (sections := arguments.pop("mrope_sections")) is not None:
         arguments["mrope_sections"] = _unpack_sections(sections)
     return arguments
 
