@@ -134,9 +134,7 @@ const Tensor& Tensor::require_rows(int alignment) const {
   for (int axis = 0; axis < ndim() - 1; ++axis)
     if (byte_stride(axis) & (alignment - 1))
       refuse(name_, " must have strides that are multiples of ", alignment, " bytes, got strides ", strides(),
-             " of ", element_bytes(), "-byte elements",
-             size64(-1) * element_bytes() % alignment ? ", and a last size that is no such multiple" : "",
-             kLimit);
+             " of ", element_bytes(), "-byte elements", kLimit);
   return *this;
 }
 

@@ -5,7 +5,7 @@ import torch
 from tests.support import compiled_step
 
 import attngen
-from attngen._core.old_operation import Operation
+from attngen._core.operation import Operator
 
 # A pool's shape, and how K and V are taken from it.
 POOLS = {
@@ -32,6 +32,21 @@ def arguments(batch, shape):
     return q, k, numbers.clone()[:, None], numbers + 2, numbers, accepted, pool
 
 
+@pytest.fixture
+def storages(monkeypatch):
+    """The addresses of the storages behind the caches that operations get."""
+    found, first_tensor = set(), Operator._first_tensor
+
+    def spy(operator, given):
+        names = ("k", "v") if operator._signature.function == "attention" else ("k_cache", "v_cache", "cache")
+        caches = [*given.get("caches", ()), *(given[name] for name in names if name in given)]
+        found.update(cache.untyped_storage().data_ptr() for cache in caches)
+        return first_tensor(operator, given)
+
+    monkeypatch.setattr(Operator, "_first_tensor", spy)
+    return found
+
+
 @pytest.mark.parametrize(
     ("form", "inside", "mode"),
     [
@@ -40,21 +55,11 @@ def arguments(batch, shape):
         ("layers", False, torch.no_grad),
     ],
 )
-def test_views_are_written_in_place_and_in_order(form, inside, mode, monkeypatch):
+def test_views_are_written_in_place_and_in_order(form, inside, mode, storages):
     shape, take = POOLS[form]
     function = (lambda *values: step(*values[:-1], take(values[-1]))) if inside else step
     torch.compiler.reset()
     compiled = torch.compile(function, fullgraph=True, dynamic=True)
-    storages, first_tensor = set(), Operation._first_tensor
-
-    def spy(operation, given):
-        for cache in getattr(given, "caches", []):
-            storages.add(cache.untyped_storage().data_ptr())
-        for name in {"k_cache", "v_cache"} & set(given._fields):
-            storages.add(getattr(given, name).untyped_storage().data_ptr())
-        return first_tensor(operation, given)
-
-    monkeypatch.setattr(Operation, "_first_tensor", spy)
     for index, batch in enumerate((7, 5, 6)):
         (*given, pool), (*_, twin) = arguments(batch, shape), arguments(batch, shape)
         storages.clear()
@@ -64,6 +69,29 @@ def test_views_are_written_in_place_and_in_order(form, inside, mode, monkeypatch
         torch.testing.assert_close(
             (found, pool._base), (step(*given, take(twin)), twin._base), rtol=0, atol=0
         )
+
+
+@pytest.mark.parametrize("family", ["mla", "indexer"])
+def test_a_layer_of_a_pool_of_rows_is_written_in_place(family, storages):
+    def append(rows, pool, slots):
+        before = pool[1].float()
+        if family == "mla":
+            attngen.mla.append(*rows.split([24, 8], -1), pool[1], slot_mapping=slots)
+        else:
+            attngen.indexer.append(rows, pool[1], slot_mapping=slots)
+        return before, pool[1].float()
+
+    torch.compiler.reset()
+    compiled = torch.compile(append, fullgraph=True, dynamic=True)
+    layer = torch.zeros(4, 16, 1, 32).bfloat16() if family == "mla" else attngen.indexer.new_cache(4, 16, 32)
+    for index, tokens in enumerate((7, 5)):
+        rows, slots = torch.randn(tokens, 32).bfloat16(), torch.arange(tokens) * 3
+        pool, twin = (torch.stack([layer] * 3) for _ in range(2))
+        storages.clear()
+        with compiled_step.compiling_only_if(index == 0):
+            found = compiled(rows, pool, slots)
+        assert storages == {pool.untyped_storage().data_ptr()} and pool.any()
+        torch.testing.assert_close((found, pool), (append(rows, twin, slots), twin), rtol=0, atol=0)
 
 
 def test_one_graph_of_every_operation_serves_every_size():

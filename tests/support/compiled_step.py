@@ -7,7 +7,7 @@ from torch.fx.experimental import _config as shapes
 from torch.utils._pytree import tree_map_only
 
 import attngen
-from attngen._core.old_operation import Operation
+from attngen._core.operation import Operator
 
 HEADS, KV_HEADS, DIM = 8, 2, 64
 OPERATORS = {"attention", "append_kv", "rotate", "move_kv", "merge"}
@@ -64,16 +64,18 @@ def check_one_graph(compiled, device, pages=100):
 
 
 def check_operators(device, monkeypatch):
-    calls, run = {}, Operation.run
+    calls, run = {}, Operator.run
 
-    def record(operation, values, workspace=None, backend=None):
-        whole = tuple(operation._named(*values))  # with the rare arguments, which a call may leave out
-        calls.setdefault(operation._name, (*tree_map_only(torch.Tensor, torch.clone, whole), None, 0))
-        run(operation, values, workspace, backend)
+    def record(operator, given, *rest, **options):
+        signature = operator._signature
+        calls[signature.function] = signature.sorted_by_type(tree_map_only(torch.Tensor, torch.clone, given))
+        run(operator, given, *rest, **options)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Operation, "run", record)
+        patch.setattr(Operator, "run", record)
         step(*arguments(3, 7, device))
     assert calls.keys() == OPERATORS
-    for name, values in calls.items():
-        assert set(torch.library.opcheck(getattr(torch.ops.attngen, name), values).values()) == {"SUCCESS"}
+    for name, lists in calls.items():
+        assert set(torch.library.opcheck(torch.ops.attngen.run, (name, *lists, None, 0)).values()) == {
+            "SUCCESS"
+        }

@@ -23,8 +23,7 @@ Transfer check_cached(const Tensor& source, const Tensor& cache, const Tensor& s
           ", without which values would be rounded to whole numbers");
   transfer.destination = cache.rows();
   transfer.block_scales = block_scales.rows();
-  transfer.scale = {scale.data<float>(), scale.ndim() == 2 ? scale.stride(0) : 0,
-                    scale.ndim() ? scale.stride(-1) : 0};
+  transfer.scale = scale.by_head();
   transfer.format = format;
   transfer.is_cached = true;
   return transfer;

@@ -135,6 +135,12 @@ def test_a_write_raises_the_tensor_s_version(mode):
             saved.backward()
 
 
+def test_queries_that_are_only_read_keep_their_version():
+    q, q_out = Q.clone(), Q.clone()
+    attngen.append_kv(K, V, *CACHES, ints([[0], [1]]), ints([1, 1]), q=q, q_out=q_out, rope=LAYER.rope)
+    assert (q._version, q_out._version) == (0, 1)
+
+
 def test_tensors_of_inference_mode_have_no_version_to_raise():
     with torch.inference_mode():
         assert len(launches(lambda: attngen.attention(Q, K, V, out=Q.clone()))) == 1

@@ -164,7 +164,6 @@ def shifted(*shape):
     return zeros(torch.Size(shape).numel() + 1)[1:].view(shape)
 
 
-ODD_WIDTH = caches(64, FP8) | {"v": zeros(2, 3, 2, 72)}
 ON_A_GPU = [
     *faults(
         attngen.append_kv,
@@ -176,8 +175,7 @@ ON_A_GPU = [
         ("k", {"k": zeros(2, 3, 2, 65)[..., :64]}),
         ("k", {"k": floats(2, 3, 2, 64)}),
         ("v", {"v": zeros(2, 3, 2, 520), "v_cache": zeros(4, 16, 2, 520)}),
-        ("v_cache .* last size", ODD_WIDTH | {"v_cache": zeros(4, 16, 2, 72, dtype=FP8)}),
-        ("v", ODD_WIDTH | {"v_cache": zeros(4, 16, 2, 80, dtype=FP8)[..., :72]}),
+        ("v", caches(64, FP8) | {"v": zeros(2, 3, 2, 72), "v_cache": zeros(4, 16, 2, 72, dtype=FP8)}),
         ("kv_lens", {"kv_lens": ints(4)[::2]}),
     ),
     *faults(attngen.merge, ("outs", {"outs": [zeros(3, 8, 60)] * 2}), ("out", {"out": shifted(3, 8, 64)})),

@@ -4,10 +4,10 @@ from functools import partial
 
 import pytest
 import torch
+from tests.support import compiled_step
 from torch.utils._pytree import tree_map_only
 
 import attngen
-from attngen._core.old_operation import Operation
 from attngen._core.verifying.twins import Arena
 from attngen._families.cache.cases.append_kv import AppendCase
 from attngen._families.cache.cases.move_kv import CompactCase, MoveCase
@@ -55,6 +55,7 @@ def test_one_compiled_graph_serves_every_batch_and_updates_the_cache_in_place(ba
     [
         (attngen.append_kv, AppendCase(kv_dtype="nvfp4", queries="out", positions="mrope", scales="head")),
         (attngen.append_kv, AppendCase(kv_dtype="fp8", addressing="ring", cache_layout="halves")),
+        (attngen.append_kv, AppendCase(queries="in_place", addressing="slots")),
         (attngen.move_kv, MoveCase(storage="stacked", addressing="ring")),
         (attngen.compact_kv, CompactCase(storage="stacked", starts=True)),
     ],
@@ -72,19 +73,57 @@ def test_options_survive_compilation(operation, case):
     torch.testing.assert_close(*as_bytes, rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("target", ["q", "q_out", "q as q_out"])
+def test_a_compiled_graph_writes_the_queries_only_where_it_is_told_to(target):
+    def append(q, other, k, caches, slots, positions):
+        options = {"q": {}, "q_out": {"q_out": other}, "q as q_out": {"q_out": q}}[target]
+        options |= {"rope": ROPE, "positions": positions, "mrope_sections": [8, 5, 3]}
+        before = q.float()
+        rotated = attngen.append_kv(k, k, *caches, slot_mapping=slots, q=q, **options)
+        return before, rotated.float(), q.float()
+
+    torch.compiler.reset()
+    compiled = torch.compile(append, fullgraph=True, dynamic=True)
+    for index, tokens in enumerate((5, 7)):
+        q, other, k = torch.randn(3, tokens, 2, 32).bfloat16()
+        caches, positions = torch.zeros(2, 4, 4, 2, 32).bfloat16(), torch.randint(1, 16, (3, tokens))
+        traced, eager = (
+            map_tensors(torch.clone, (q, other, k, caches, torch.arange(tokens), positions)) for _ in range(2)
+        )
+        with compiled_step.compiling_only_if(index == 0):
+            found = compiled(*traced)
+        torch.testing.assert_close((found, traced), (append(*eager), eager), rtol=0, atol=0)
+        assert (traced[0].equal(q), traced[1].equal(other)) == (target == "q_out", target != "q_out")
+
+
+def test_a_compiled_graph_moves_each_of_a_list_of_caches_once():
+    def move(caches, table, prefixes, accepted, ring_size):
+        attngen.move_kv([*caches, caches[0]], table, prefixes, accepted, kept_tokens=1, ring_size=ring_size)
+        attngen.compact_kv(caches[1:], table, accepted[:, None, :1])
+
+    torch.compiler.reset()
+    compiled = torch.compile(move, fullgraph=True, dynamic=True)
+    for index, (batch, ring_size) in enumerate([(3, 6), (7, 9)]):
+        _, pool, table, _, *drafts = step_arguments(batch)
+        caches = [pool[0], pool[1].float(), (pool[1] * 9).to(torch.int8)]
+        traced, eager = (map_tensors(torch.clone, caches) for _ in range(2))
+        with compiled_step.compiling_only_if(index == 0):
+            compiled(traced, table, *drafts, ring_size)
+        move(eager, table, *drafts, ring_size)
+        assert all(map(torch.equal, traced, eager)) and not any(map(torch.equal, traced, caches))
+
+
 def test_the_operators_pass_torchs_own_checks(monkeypatch):
-    calls, run = {}, Operation.run
+    compiled_step.check_operators("cpu", monkeypatch)
 
-    def record(operation, arguments, workspace=None, backend=None):
-        calls[operation._name] = (*map_tensors(torch.clone, tuple(arguments)), None, 0)
-        run(operation, arguments, workspace, backend)
 
-    with monkeypatch.context() as patch:
-        patch.setattr(Operation, "run", record)
-        step(*step_arguments(3))
-    for name in ("append_kv", "rotate", "move_kv", "merge"):
-        verdicts = torch.library.opcheck(getattr(torch.ops.attngen, name), calls[name])
-        assert set(verdicts.values()) == {"SUCCESS"}
+def test_queries_that_are_only_read_keep_their_gradient():
+    x = torch.randn(2, 2, 32).requires_grad_()
+    q, k, slots = 2 * x, x.detach(), torch.arange(2)
+    options = {"slot_mapping": slots, "rope": ROPE, "positions": slots}
+    attngen.append_kv(k, k, *torch.zeros(2, 1, 16, 2, 32), q=q, q_out=torch.empty_like(k), **options)
+    q.sum().backward()
+    assert x.grad.eq(2).all()
 
 
 @pytest.mark.parametrize("result", ["q", "cache", "rotated", "merged"])
