@@ -45,12 +45,9 @@ std::ostream& operator<<(std::ostream& stream, const Shape& shape) {
 
 const char* dtype_name(int dtype) { return facts(dtype).name; }
 
-Tensor TensorReader::optional(const char* name, const attngen_tensor& view) const {
+Tensor TensorReader::checked(const char* name, const attngen_tensor& view) const {
   Tensor tensor(name, view);
-  if (!tensor) {
-    require(!view.data && !view.ndim, name, " must have a dtype, or be all zero if it is absent");
-    return tensor;
-  }
+  require(bool(tensor), name, " must have a dtype, or be all zero if it is absent");
   require(0 <= view.ndim && view.ndim <= ATTNGEN_MAX_DIMS, name, " must have at most ", ATTNGEN_MAX_DIMS,
           " axes, got ", view.ndim);
   for (int axis = 0; axis < view.ndim; ++axis) {
@@ -59,7 +56,7 @@ Tensor TensorReader::optional(const char* name, const attngen_tensor& view) cons
             " on axis ", axis);
     tensor.empty_ |= size == 0;
   }
-  const int bytes = tensor.element_bytes();
+  const int bytes = tensor.element_bytes_ = facts(view.dtype).bytes;
   for (int axis = 0; axis < view.ndim; ++axis) {
     const int64_t stride = tensor.stride(axis);
     require(stride >= 0, name, " must have no negative stride, got ", stride, " on axis ", axis);
@@ -77,10 +74,8 @@ Tensor TensorReader::optional(const char* name, const attngen_tensor& view) cons
 
 Tensor TensorReader::required(const char* name, const attngen_tensor& view) const {
   require(view.dtype != ATTNGEN_ABSENT, name, " must be a tensor, got none");
-  return optional(name, view);
+  return checked(name, view);
 }
-
-int Tensor::element_bytes() const { return facts(view_.dtype).bytes; }
 
 Shape Tensor::leading_shape(int axes) const {
   Shape shape{};
@@ -140,8 +135,13 @@ const Tensor& Tensor::require_rows(int alignment) const {
 
 const Tensor& Tensor::require_writable() const {
   if (!*this || empty_) return *this;
+  // The usual case, in which strides fall from the first axis to the last, takes one pass.
+  int axis = ndim() - 1;
+  for (int64_t covered = 0; axis >= 0 && (size64(axis) == 1 || stride(axis) > covered); --axis)
+    covered += stride(axis) * (size64(axis) - 1);
+  if (axis < 0) return *this;
   // Each axis must step past all that the finer ones cover.
-  for (int axis = 0; axis < ndim(); ++axis) {
+  for (axis = 0; axis < ndim(); ++axis) {
     int64_t covered = 0;
     for (int other = 0; other < ndim(); ++other)
       if (std::pair(stride(other), other) < std::pair(stride(axis), axis))

@@ -47,7 +47,7 @@ class Tensor {
   bool empty() const { return empty_; }
   bool has_memory() const { return has_memory_; }  // never in a plan
   bool has_one_element() const;
-  int element_bytes() const;
+  int element_bytes() const { return element_bytes_; }
 
   // In elements. 0 where no step is ever taken: along an axis of size 1, and in an empty tensor.
   int64_t stride(int axis) const { return empty_ || size64(axis) == 1 ? 0 : view_.strides[index(axis)]; }
@@ -94,6 +94,7 @@ class Tensor {
   const char* name_;
   const attngen_tensor& view_;
   void* data_ = nullptr;
+  int element_bytes_ = 1;
   bool empty_ = false, has_memory_ = false;
 };
 
@@ -101,7 +102,10 @@ class Tensor {
 class TensorReader {
  public:
   explicit TensorReader(bool needs_memory) : needs_memory_(needs_memory) {}
-  Tensor optional(const char* name, const attngen_tensor& view) const;
+  // Most arguments of most calls are absent, so that case is inline.
+  Tensor optional(const char* name, const attngen_tensor& view) const {
+    return view.dtype || view.data || view.ndim ? checked(name, view) : Tensor(name, view);
+  }
   Tensor required(const char* name, const attngen_tensor& view) const;
   // Also accepts sizes that do not fit an int, which only `size64` and `shape` then give.
   TensorReader with_64_bit_sizes() const {
@@ -111,6 +115,8 @@ class TensorReader {
   }
 
  private:
+  Tensor checked(const char* name, const attngen_tensor& view) const;
+
   bool needs_memory_;
   int size_bits_ = 31;
 };

@@ -68,28 +68,22 @@ class Operator:
                 first = first[0]
             on_gpu = type(first) is Tensor and first.is_cuda
             if (steps := held_steps()) is not None and not planning.active_planner():
-                steps.append(_Held(self, given, workspace, number, new, on_gpu, is_grad_enabled()))
+                steps.append(_Held(self, given, workspace, backend, new, on_gpu, is_grad_enabled()))
                 return
+            # The common call, an eager one on a GPU with no gradient to track, takes as few steps as it can.
             if on_gpu and not CHECK_VALUES:
-                return self._run_on_gpu(given, workspace, number, new)
+                form = self._form(*given)
+                for name in form.tensors if is_grad_enabled() else ():
+                    if (value := given[name]) is not None:
+                        try:
+                            if value.requires_grad:
+                                break
+                        except AttributeError:
+                            if not _are_untracked(value):
+                                break
+                else:
+                    return self._launch(form, given, workspace, number, new)
         self._route(given, workspace, number)
-
-    def _run_on_gpu(
-        self, given: Arguments, workspace: Tensor | None, backend: int, new: Collection[str]
-    ) -> None:
-        """The common call, an eager one with no gradient to track, takes as few steps as it can."""
-        form = self._form(*given)
-        for name in form.tensors if is_grad_enabled() else ():
-            if (value := given[name]) is not None:
-                try:
-                    if value.requires_grad:
-                        break
-                except AttributeError:
-                    if not _are_untracked(value):
-                        break
-        else:
-            return self._launch(form, given, workspace, backend, new)
-        self._route(given, workspace, backend)
 
     def _route(self, given: Arguments, workspace: Tensor | None, backend: int) -> None:
         tensors = [tensor for _, tensor in self._signature.given_tensors(given)]
@@ -170,7 +164,7 @@ class _Held:
     operator: Operator
     given: Arguments
     workspace: Tensor | None
-    backend: int
+    backend: str | None
     new: Collection[str]
     on_gpu: bool
     tracks_gradients: bool
@@ -182,15 +176,12 @@ class _Held:
         if self.on_gpu:
             form = self.operator._form(*self.given)
             values = _flat(self.given, form.lists) if form.lists else self.given.values()
-            form.function(form.numbers, *values, self.workspace, self.backend)
+            form.function(form.numbers, *values, self.workspace, library.backend_number(self.backend))
         else:
             self.operator._first_tensor(self.given)
 
     def run(self) -> None:
-        if self.on_gpu and not CHECK_VALUES:
-            self.operator._run_on_gpu(self.given, self.workspace, self.backend, self.new)
-        else:
-            self.operator._route(self.given, self.workspace, self.backend)
+        self.operator.run(self.given, self.workspace, self.backend, self.new)
 
 
 def _flat(given: Arguments, lists: Collection[str]) -> list[Any]:

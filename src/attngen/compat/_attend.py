@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from attngen._core.formats import FP8
@@ -14,6 +15,8 @@ from attngen.compat._sequences import Tokens, length_bound, per_sequence
 from attngen.compat._tensors import check_head_size, check_heads, dense_rows, indices, padded, table, unpadded
 
 Result = tuple[Tensor, Tensor | None]  # the output, and the LSE if it was asked for
+
+_16_BIT = (torch.bfloat16, torch.float16)
 
 
 def attend_batch(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Result:
@@ -59,17 +62,28 @@ def check_inputs(
     ragged_k: bool = False,
     suffix: str = "",
 ) -> None:
-    check_heads("q", q, ragged_q)
-    check_heads("k" + suffix, k, ragged_k)
-    check_heads("v" + suffix, v, ragged_k)
-    for name, heads in (("q", q), ("k" + suffix, k), ("v" + suffix, v)):
-        check_dtype(name, heads.dtype, options.version)
-    check_head_size("k" + suffix, k, q.shape[-1])
+    if not _are_usual(q, k, v, ragged_q, ragged_k):
+        inputs = ("q", q, ragged_q), ("k" + suffix, k, ragged_k), ("v" + suffix, v, ragged_k)
+        for name, heads, ragged in inputs:
+            check_heads(name, heads, ragged)
+        for name, heads, _ in inputs:
+            check_dtype(name, heads.dtype, options.version)
+        check_head_size("k" + suffix, k, q.shape[-1])
     if options.out is not None:
         check_heads("out", options.out, ragged_q)
         check_head_size("out", options.out, v.shape[-1])
     if options.qv is not None:
         check_latent(q, k, v, options)
+
+
+def _are_usual(q: Tensor, k: Tensor, v: Tensor, ragged_q: bool, ragged_k: bool) -> bool:
+    """16-bit tensors of the right ranks and one head size, found in a third of the time that the checks take."""
+    return (
+        type(q) is type(k) is type(v) is Tensor
+        and q.dtype == k.dtype == v.dtype in _16_BIT
+        and q.ndim + ragged_q == k.ndim + ragged_k == v.ndim + ragged_k == 4
+        and k.shape[-1] == q.shape[-1]
+    )
 
 
 def read_queries(
@@ -113,22 +127,24 @@ def launch(
     scale = options.scale
     if scale is None and q.shape[-1] != queries.heads.shape[-1]:
         scale = queries.heads.shape[-1] ** -0.5
-    shared: dict[str, Any] = {
-        "causal": options.causal,
-        "scale": scale,
-        "window": options.window,
-        "chunk_size": options.chunk_size,
-        "softcap": options.softcap,
-        "alibi_slopes": options.alibi_slopes,
-        "sinks": options.sinks,
-        "cu_seqlens_q": queries.offsets,
-        "max_seqlen_q": queries.longest,
-        "q_lens": queries.used,
-        "kv_starts": kv_starts,
-        "return_softmax": "lse" if options.return_lse else None,
-        "batch_invariant": batch_invariant,
-        "out": None if options.out is None else padded(options.out),
-    }
+    shared: dict[str, Any] = {"causal": options.causal}
+    for name, value in (
+        ("scale", scale),
+        ("window", options.window),
+        ("chunk_size", options.chunk_size),
+        ("softcap", options.softcap),
+        ("alibi_slopes", options.alibi_slopes),
+        ("sinks", options.sinks),
+        ("cu_seqlens_q", queries.offsets),
+        ("max_seqlen_q", queries.longest),
+        ("q_lens", queries.used),
+        ("kv_starts", kv_starts),
+        ("return_softmax", "lse" if options.return_lse else None),
+        ("batch_invariant", batch_invariant or None),
+        ("out", None if options.out is None else padded(options.out)),
+    ):
+        if value is not None:  # passing even None on costs time
+            shared[name] = value
     if options.descales is not None and k.dtype == FP8 and k.numel():
         shared.update(options.descales.of_fp8(q, k, queries.batch))
         if pages is None and q.dtype != FP8:  # only a paged cache may be FP8 for 16-bit queries
@@ -136,7 +152,9 @@ def launch(
             if keys.offsets is not None:
                 k, v, shared["kv_starts"] = k.unsqueeze(0), v.unsqueeze(0), keys.offsets[:-1]
     if pages is None:
-        result = attention(q, k, v, cu_seqlens_k=keys.offsets, kv_lens=keys.used, **shared)
+        if keys.offsets is not None or keys.used is not None:
+            shared.update(cu_seqlens_k=keys.offsets, kv_lens=keys.used)
+        result = attention(q, k, v, **shared)
     else:
         result = paged_attention(q, k, v, pages, per_sequence(keys.lengths(), queries), **shared)
     return (result, None) if isinstance(result, Tensor) else result

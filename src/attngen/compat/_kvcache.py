@@ -67,7 +67,7 @@ def attend_cache(
                 f"cache_seqlens and the new keys must fit {capacity} slots, got {cache.seqlens} + {counts}"
             )
     else:
-        before = before.clamp(max=LENGTH_LIMIT)  # or junk could wrap around, and pass for padding
+        before = before.clamp_max(LENGTH_LIMIT)  # or junk could wrap around, and pass for padding
     ends = before + counts
     keys = Tokens(k, None, _lengths(ends, starts), capacity)
     result = _append_and_attend(queries, keys, v, added, new, pages, starts, before, ends, options)
@@ -178,7 +178,7 @@ def _append(
     if pages is None:
         pages = Tokens(k_cache).own_pages()
     arguments = keys.heads, padded(dense_rows(new.v)), k_cache, v_cache, pages, ends
-    shared: dict[str, Any] = {"cu_seqlens_q": keys.offsets}
+    shared: dict[str, Any] = {} if keys.offsets is None else {"cu_seqlens_q": keys.offsets}
     is_fp8 = queries.heads.dtype == FP8
     if options.descales is not None and not is_fp8:  # beside FP8 queries, new keys come divided already
         shared |= options.descales.of_fp8(queries.heads, k_cache, keys.batch)

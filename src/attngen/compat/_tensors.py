@@ -27,7 +27,7 @@ def padded(heads: Tensor) -> Tensor:
 
 
 def dense_rows(tensor: Tensor) -> Tensor:
-    return tensor if tensor.stride(-1) == 1 else tensor.contiguous()
+    return tensor if tensor.is_contiguous() or tensor.stride(-1) == 1 else tensor.contiguous()
 
 
 def unpadded(result: Tensor, size: int, out: Tensor | None) -> Tensor:

@@ -216,8 +216,7 @@ def attention_qkv(
     elif out_dtype is not None:
         require_out_dtype(out, out_dtype)
     arguments = {"q": qkv, "out": out, "layout": _PACKED_QKV, "packed_kv_heads": kv_heads or 0}
-    offsets = {"cu_seqlens_q": cu_seqlens, "cu_seqlens_k": cu_seqlens}
-    return attend(arguments, owns_out, _known("attention_qkv", options) | offsets)
+    return attend(arguments, owns_out, _with_offsets("attention_qkv", options, cu_seqlens, cu_seqlens))
 
 
 def attention_kv(
@@ -246,12 +245,13 @@ def attention_kv(
     if out is None or out_dtype is not None:
         out = checked_output(q, "kv", kv, out, out_dtype)
     arguments = {"q": q, "k": kv, "out": out, "layout": _CONTIGUOUS_Q_KV}
-    offsets = {"cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k}
-    return attend(arguments, owns_out, _known("attention_kv", options) | offsets)
+    return attend(arguments, owns_out, _with_offsets("attention_kv", options, cu_seqlens_q, cu_seqlens_k))
 
 
-def _known(function: str, options: Options) -> dict[str, Any]:
+def _with_offsets(function: str, options: Any, of_q: Tensor | None, of_k: Tensor | None) -> Any:
     for name in options:
         if name not in _OPTIONS:
             refuse_keyword(function, name)
-    return dict(options)
+    if of_q is not None or of_k is not None:
+        options.update(cu_seqlens_q=of_q, cu_seqlens_k=of_k)
+    return options

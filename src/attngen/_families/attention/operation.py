@@ -18,15 +18,15 @@ _RESULTS = ("out", *_SOFTMAX)
 
 
 def attend(arguments: Arguments, owns_out: bool, options: dict[str, Any]) -> Result:
-    """`arguments` has the tensors, `out` among them, and `options` the rest of a public function's."""
-    out, softmax = arguments["out"], None
+    """`arguments` has the tensors, `out` among them, and `options` the rest. Both are used up."""
+    out = arguments["out"]
+    softmax = workspace = backend = None
     if options:
-        add_options(arguments, options)
-    if mode := arguments.pop("return_softmax", None):
-        softmax = arguments[mode] = new_softmax(out, mode)[0]
-    if "cu_seqlens_q" in arguments:  # rows of no sequence must not keep what new memory held
-        arguments["clears_unused_out"], arguments["clears_unused_softmax"] = owns_out, True
-    workspace, backend = arguments.pop("workspace", None), arguments.pop("backend", None)
+        workspace, backend = options.pop("workspace", None), options.pop("backend", None)
+        if mode := options.pop("return_softmax", None):
+            softmax = arguments[mode] = new_softmax(out, mode)[0]
+        if "cu_seqlens_q" in add_options(arguments, options):  # rows of no sequence must not keep old data
+            arguments["clears_unused_out"], arguments["clears_unused_softmax"] = owns_out, True
     ATTENTION.run(arguments, workspace, backend, _RESULTS if owns_out else _SOFTMAX)
     return out if softmax is None else (out, softmax)
 

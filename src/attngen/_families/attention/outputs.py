@@ -27,7 +27,9 @@ def checked_output(
     if v_dtype in _FP4_DTYPES:
         dim *= 2
     if dtype is None and dim == shape[-1] and q.dtype not in _8_BIT_DTYPES:
-        return torch.empty_like(q, memory_format=torch.contiguous_format)  # the quickest way to allocate
+        if q.is_contiguous():
+            return torch.empty_like(q)  # the quickest way to allocate
+        return torch.empty_like(q, memory_format=torch.contiguous_format)
     return new_output(q, shape[:-1], dim, dtype)
 
 
