@@ -120,8 +120,9 @@ def test_the_operators_pass_torchs_own_checks(monkeypatch):
 def test_queries_that_are_only_read_keep_their_gradient():
     x = torch.randn(2, 2, 32).requires_grad_()
     q, k, slots = 2 * x, x.detach(), torch.arange(2)
+    caches = [torch.zeros(1, 16, 2, 32) for _ in "kv"]
     options = {"slot_mapping": slots, "rope": ROPE, "positions": slots}
-    attngen.append_kv(k, k, *torch.zeros(2, 1, 16, 2, 32), q=q, q_out=torch.empty_like(k), **options)
+    attngen.append_kv(k, k, *caches, q=q, q_out=torch.empty_like(k), **options)
     q.sum().backward()
     assert x.grad.eq(2).all()
 
