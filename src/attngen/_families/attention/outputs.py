@@ -8,8 +8,8 @@ from attngen._core.formats import FP8
 
 Result = Tensor | tuple[Tensor, Tensor]
 
-_FP4_DTYPES = (torch.uint8, torch.float4_e2m1fn_x2)
-_8_BIT_DTYPES = (FP8, torch.int8)
+_FP4_DTYPES = frozenset((torch.uint8, torch.float4_e2m1fn_x2))
+_8_BIT_DTYPES = frozenset((FP8, torch.int8))
 
 
 def checked_output(
