@@ -1,4 +1,4 @@
-"""Times attngen and its peers on the rows of benchmarks/*.yaml, and prints a Markdown table."""
+"""Times attngen and its peers on the rows of benchmarks/workloads/*.yaml, and prints a Markdown table."""
 
 import argparse
 import json
@@ -7,8 +7,8 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from .report import FORMAT_VERSION, HEADER, Score, plot
-from .rows import ROWS
+from benchmarks.report import FORMAT_VERSION, HEADER, Score, plot
+from benchmarks.rows import ROWS
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -41,7 +41,7 @@ def require_gpu() -> None:
 
 
 def run_profiled(rows: list[str], peers: str) -> None:
-    from .measure import profile
+    from benchmarks.measure import profile
 
     require_gpu()
     for name in rows:
@@ -51,7 +51,7 @@ def run_profiled(rows: list[str], peers: str) -> None:
 def measured(rows: list[str], peers: str, path: Path | None) -> Iterator[Score]:
     import torch
 
-    from .measure import measure
+    from benchmarks.measure import measure
 
     require_gpu()
     card, results = torch.cuda.get_device_name(), []

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import timing
-from .rows import Row
-from .timing import Call
-from .workloads import Workload
+from benchmarks import timing
+from benchmarks.rows import Row
+from benchmarks.timing import Call
+from benchmarks.workloads import Workload
 
 
 def measure(row: Row, wanted_peers: str) -> dict[str, Any]:

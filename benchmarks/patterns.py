@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 import attngen
-
-from . import inputs
+from benchmarks import inputs
 
 Pattern = tuple[dict[str, Any], Tensor]
 

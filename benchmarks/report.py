@@ -3,9 +3,12 @@
 import math
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from .rows import RECORDED_ON, ROWS, Row
+from benchmarks.rows import RECORDED_ON, ROWS, Row
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 FORMAT_VERSION = 1
 HEADER = (
@@ -13,6 +16,20 @@ HEADER = (
     + "|---" * 10
     + "|"
 )
+# Candidates whose keys in the measurements do not explain themselves.
+TITLES = {
+    "fa2": "FlashAttention-2",
+    "fa3": "FlashAttention-3",
+    "cudnn": "cuDNN",
+    "deep_gemm": "DeepGEMM",
+    "flash_mla": "FlashMLA",
+    "flashinfer": "FlashInfer",
+    "flex": "FlexAttention",
+    "torch": "PyTorch",
+    "pytorch": "PyTorch",
+    "apart": "two calls",
+    "bf16 q": "bf16 queries",
+}
 
 
 @dataclass(frozen=True)
@@ -21,6 +38,7 @@ class Score:
 
     result: dict[str, Any]
     card: str
+    takes_recorded: bool = True  # whether a time from another run may stand in for an absent peer
 
     @property
     def row(self) -> Row:
@@ -34,7 +52,7 @@ class Score:
     @property
     def others(self) -> dict[str, float]:
         times = {name: time for name, time in self.result["us"].items() if name != "attngen"}
-        recorded = self.row.recorded if self.card == RECORDED_ON else {}
+        recorded = self.row.recorded if self.takes_recorded and self.card == RECORDED_ON else {}
         return times | {f"{name} (recorded)": time for name, time in recorded.items() if name not in times}
 
     @property
@@ -83,25 +101,37 @@ class Score:
         return f"| {' | '.join(cells)} |"
 
 
-def plot(scores: list[Score], path: Path) -> None:
+def chart(scores: list[Score]) -> "Figure":
+    """A bar for each score's ratio. All must have one."""
     from matplotlib.figure import Figure
 
-    ratios = [(score, score.ratio) for score in scores if score.ratio is not None]
-    figure = Figure(figsize=(9, 1.2 + 0.27 * len(ratios)), layout="constrained")
+    figure = Figure(figsize=(9, 0.7 + 0.27 * len(scores)), layout="constrained")
     axes = figure.subplots()
-    for place, (score, ratio) in enumerate(ratios):
-        floor = score.row.floor
-        colour = "tab:gray" if floor is None else "tab:blue" if ratio >= floor else "tab:red"
-        bars = axes.barh(place, ratio, color=colour)
-        axes.bar_label(bars, [f"{ratio:.2f} of {min(score.others, key=score.others.__getitem__)}"], padding=4)
-        if floor is not None:
-            axes.vlines(floor, place - 0.4, place + 0.4, color="black")
-        if score.row.target is not None:
-            axes.vlines(score.row.target, place - 0.4, place + 0.4, color="tab:orange")
+    for place, score in enumerate(scores):
+        assert score.ratio is not None
+        fastest = min(score.others, key=score.others.__getitem__)
+        bars = axes.barh(place, score.ratio, color="#5c7cd6" if round(score.ratio, 2) >= 1 else "#e8a25c")
+        label = f"{score.ratio:.2f} of {TITLES.get(fastest, fastest)}"
+        axes.bar_label(bars, [label], padding=4, fontsize=9, bbox={"color": "white", "pad": 0})
     axes.axvline(1, color="black", linestyle=":", linewidth=1)
-    axes.set_yticks(range(len(ratios)), [f"{score.row.name}  {score.row.about}" for score, _ in ratios])
-    axes.margins(x=0.3, y=0.01)
-    axes.invert_yaxis()
-    axes.set_xlabel("attngen's speed, relative to the fastest alternative (floors are black, targets orange)")
-    axes.set_title(", ".join(sorted({score.card for score in scores})))
+    axes.set_yticks(range(len(scores)), [score.row.about for score in scores])
+    axes.set_ylim(max(len(scores), 1) - 0.4, -0.6)
+    axes.margins(x=0.55)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.set_xlabel("attngen's speed, relative to the fastest alternative")
+    return figure
+
+
+def plot(scores: list[Score], path: Path) -> None:
+    """The chart, with each row's floor and target."""
+    scores = [score for score in scores if score.ratio is not None]
+    figure = chart(scores)
+    (axes,) = figure.axes
+    for place, score in enumerate(scores):
+        for mark, colour in ((score.row.floor, "black"), (score.row.target, "tab:red")):
+            if mark is not None:
+                axes.vlines(mark, place - 0.4, place + 0.4, color=colour)
+    cards = ", ".join(sorted({score.card for score in scores}))
+    figure.suptitle(f"{cards} (floors are black, targets red)")
+    figure.set_figheight(figure.get_figheight() + 0.4)
     figure.savefig(path)

@@ -1,4 +1,4 @@
-"""The rows of this folder's YAML files. rows.yaml goes with workloads.py, and any other with its namesake."""
+"""What is measured: the rows of the YAML files in workloads/."""
 
 import importlib
 from dataclasses import dataclass, field
@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import yaml
 
 if TYPE_CHECKING:
-    from .workloads import Workload
+    from benchmarks.workloads import Workload
 
 
 @dataclass(frozen=True)
@@ -25,17 +25,14 @@ class Row:
 
     def build(self, **changes: Any) -> "Workload":
         """Allocates the inputs. `changes` replace the row's own arguments."""
-        module = importlib.import_module(f".{self.module}", __package__)  # reports are made without torch
+        module = importlib.import_module(f"benchmarks.workloads.{self.module}")  # reports need no torch
         workload: Workload = getattr(module, self.workload)(**self.arguments | changes)
         return workload
 
 
-_MAIN = Path(__file__).with_name("rows.yaml")
-_PATHS = {"workloads": _MAIN} | {
-    path.stem: path for path in sorted(_MAIN.parent.glob("*.yaml")) if path != _MAIN
-}
-_FILES = {module: yaml.safe_load(path.read_text()) for module, path in _PATHS.items()}
-RECORDED_ON: str = _FILES["workloads"]["recorded_on"]
+_PATHS = sorted(Path(__file__).parent.glob("workloads/*.yaml"))
+_FILES = {path.stem: yaml.safe_load(path.read_text()) for path in _PATHS}
+RECORDED_ON: str = _FILES["attention"]["recorded_on"]
 ROWS = {
     name: Row(name, module, arguments=entry.pop("with"), **entry)
     for module, file in _FILES.items()

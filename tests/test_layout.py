@@ -87,7 +87,7 @@ def test_a_family_has_one_name_in_every_tree(tree):
 
 
 def test_no_folder_is_a_heap():
-    trees = ("families", "generator", "src", "templates", "tests")
+    trees = ("benchmarks", "families", "generator", "src", "templates", "tests")
     files = (path for tree in trees for path in (ROOT / tree).rglob("*") if path.is_file())
     counts = Counter(path.parent for path in files if path.suffix != ".pyc")
     assert not [folder for folder, count in counts.items() if count > MOST_FILES]

@@ -1,5 +1,6 @@
-# What is measured. `workload` names a function of workloads.py, and `with` holds its arguments. Unless a row
+# What is measured. `workload` names a function of attention.py, and `with` holds its arguments. Unless a row
 # says otherwise it is causal and bf16, with head size 128, 32 query and 8 KV heads, and pages of 16.
+# `about` names it in the manual, so it is in words and mentions no other row.
 #
 # A row's ratio is the fastest other candidate's time over attngen's, so above 1 is ahead. It must reach
 # `floor`, and aims at `target`.
@@ -9,56 +10,56 @@ version: 1
 recorded_on: NVIDIA H100 80GB HBM3
 rows:
   P1:
-    about: 4 x 4K
+    about: 4 prompts of 4K
     workload: prefill
     with: &p1 {batch: 4, tokens: 4096}
     recorded: {fa3: 777.5}
     floor: 0.95
     target: 1.05
   P2:
-    about: 1 x 16K
+    about: 1 prompt of 16K
     workload: prefill
     with: &p2 {batch: 1, tokens: 16384}
     recorded: {fa3: 2855.1}
     floor: 0.95
     target: 1.02
   P3:
-    about: 2 x 8K, full, 16/16
+    about: 2 prompts of 8K, no mask, 16/16 heads
     workload: prefill
     with: &p3 {batch: 2, tokens: 8192, heads: 16, kv_heads: 16, causal: false}
     recorded: {fa3: 1452.6}
     floor: 0.93
     target: 1.02
   P4:
-    about: 16 x 1K
+    about: 16 prompts of 1K
     workload: prefill
     with: &p4 {batch: 16, tokens: 1024}
     recorded: {fa3: 261.9}
     floor: 0.98
     target: 1.12
   P5:
-    about: 32 ragged, up to 8K
+    about: 32 ragged prompts of up to 8K
     workload: prefill
     with: {batch: 32, tokens: 8192, ragged: true}
     recorded: {fa3: 1415.3}
     floor: 0.95
     target: 1.08
   P6:
-    about: 4 x 4K, size 64, 64/8
+    about: 4 prompts of 4K, head size 64, 64/8 heads
     workload: prefill
     with: {<<: *p1, heads: 64, dim: 64}
     recorded: {fa3: 1095.4}
     floor: 0.92
     target: 1.08
   P7:
-    about: 2 x 8K, size 256, 16/8
+    about: 2 prompts of 8K, head size 256, 16/8 heads
     workload: prefill
     with: &p7 {batch: 2, tokens: 8192, heads: 16, dim: 256}
     recorded: {fa3: 1380.6}
     floor: 0.92
     target: 1.02
   P8:
-    about: 2 x 4K, size 192/128, 64/64
+    about: 2 prompts of 4K, head size 192/128, 64/64 heads
     workload: prefill
     with: {batch: 2, tokens: 4096, heads: 64, kv_heads: 64, dim: 192, dim_v: 128}
     recorded: {fa3: 984.9}
@@ -66,28 +67,28 @@ rows:
     target: 1.04
 
   V1:
-    about: P7 with softcap
+    about: 2 prompts of 8K, softcap, head size 256, 16/8 heads
     workload: prefill
     with: {<<: *p7, softcap: 50.0}
     recorded: {fa3: 1461.9}
     floor: 0.92
     target: 1.02
   V2:
-    about: 4 x 4K, ALiBi, 32/32
+    about: 4 prompts of 4K, ALiBi, 32/32 heads
     workload: prefill
     with: {<<: *p1, kv_heads: 32, alibi: true}
     recorded: {fmha_v2: 1329.9}
     floor: 1.30
     target: 1.60
   V3:
-    about: 1 x 16K, window 1K
+    about: 1 prompt of 16K, window of 1K
     workload: prefill
     with: {<<: *p2, window_left: 1023}
     recorded: {fa3: 467.7}
     floor: 0.95
     target: 1.10
   V4:
-    about: 2 x 2K over 16K, paged
+    about: 2 chunks of 2K over 16K paged keys
     workload: paged
     with: &v4 {batch: 2, queries: 2048, keys: 16384}
     recorded: {fa3: 1585.8}
@@ -95,42 +96,42 @@ rows:
     target: 1.10
 
   D1:
-    about: Decode 64 x 4K
+    about: 64 requests of 4K keys
     workload: paged
     with: &d1 {batch: 64, keys: 4096}
     recorded: {fa3: 354.0}
     floor: 0.97
     target: 1.01
   D2:
-    about: Decode 1 x 32K
+    about: 1 request of 32K keys
     workload: paged
     with: &d2 {batch: 1, keys: 32768}
     recorded: {fa3: 58.3}
     floor: 0.97
     target: 1.12
   D3:
-    about: Decode 1 x 1K
+    about: 1 request of 1K keys
     workload: paged
     with: {batch: 1, keys: 1024}
     recorded: {flashinfer: 14.9}
     floor: 1.00
     target: 1.50
   D4:
-    about: Decode 128 ragged, up to 32K
+    about: 128 ragged requests of up to 32K keys
     workload: paged
     with: &d4 {batch: 128, keys: 32768, ragged: true}
     recorded: {fa3: 250.8}
     floor: 0.95
     target: 1.03
   D5:
-    about: D1 with an FP8 cache
+    about: 64 requests of 4K keys, FP8 cache
     workload: paged
     with: {<<: *d1, cache: fp8}
     recorded: {xqa: 196.6}
     floor: 0.92
     target: 1.06
   D6:
-    about: 16 x 4 drafts over 8K, 64/8
+    about: 16 requests of 8K keys, 4 drafts each, 64/8 heads
     workload: paged
     with: {batch: 16, queries: 4, keys: 8192, heads: 64}
     recorded: {fa3: 183.1}
@@ -138,91 +139,92 @@ rows:
     target: 1.02
 
   # The portable back end against PyTorch's FlashAttention-2.
-  B1: {about: P1 on the portable back end, workload: portable, with: *p1, floor: 0.9}
-  B2: {about: P2 on the portable back end, workload: portable, with: *p2, floor: 0.9}
-  B3: {about: P3 on the portable back end, workload: portable, with: *p3, floor: 0.9}
-  B4: {about: P4 on the portable back end, workload: portable, with: *p4, floor: 0.9}
+  B1: {about: "Portable kernel, 4 prompts of 4K", workload: portable, with: *p1, floor: 0.9}
+  B2: {about: "Portable kernel, 1 prompt of 16K", workload: portable, with: *p2, floor: 0.9}
+  B3: {about: "Portable kernel, 2 prompts of 8K, no mask, 16/16 heads", workload: portable, with: *p3, floor: 0.9}
+  B4: {about: "Portable kernel, 16 prompts of 1K", workload: portable, with: *p4, floor: 0.9}
 
   # A mixed batch may take 1.1 times as long as its halves run apart. Each half is [count, queries, keys].
   X1:
-    about: 64 decodes over 4K, 2 prompts of 2K
+    about: 64 decodes over 4K keys, with 2 prompts of 2K
     workload: mixed
     with: {first: [64, 1, 4096], second: [2, 2048, 2048]}
     floor: 0.91
   X2:
-    about: A chunk of 512 over 8K, 128 decodes over 2K
+    about: 128 decodes over 2K keys, with a chunk of 512 over 8K
     workload: mixed
     with: {first: [1, 512, 8192], second: [128, 1, 2048]}
     floor: 0.91
   X3:
-    about: 2 decodes over 32K, 8 prompts of 256
+    about: 2 decodes over 32K keys, with 8 prompts of 256
     workload: mixed
     with: {first: [2, 1, 32768], second: [8, 256, 256]}
     floor: 0.91
   X4:
-    about: 32 x 4 drafts over 4K, a prompt of 1K
+    about: 32 requests of 4 drafts over 4K keys, with a prompt of 1K
     workload: mixed
     with: {first: [32, 4, 4096], second: [1, 1024, 1024]}
     floor: 0.91
 
   # append_kv against a plain copy that moves as many bytes.
-  A1: {about: Append 16K with RoPE, workload: append, with: {tokens: 16384}, floor: 0.8}
-  A2: {about: Append 16K without RoPE, workload: append, with: {tokens: 16384, rope: false}, floor: 0.8}
-  A3: {about: A1 into an FP8 cache, workload: append, with: {tokens: 16384, cache: fp8}, floor: 0.8}
-  A4: {about: A1 into an INT8 cache, workload: append, with: {tokens: 16384, cache: int8}, floor: 0.8}
-  A5: {about: A1 into an NVFP4 cache, workload: append, with: {tokens: 16384, cache: nvfp4}, floor: 0.8}
+  A1: {about: "Append 16K tokens with RoPE", workload: append, with: {tokens: 16384}, floor: 0.8}
+  A2: {about: "Append 16K tokens without RoPE", workload: append, with: {tokens: 16384, rope: false}, floor: 0.8}
+  A3: {about: "Append 16K tokens with RoPE, FP8 cache", workload: append, with: {tokens: 16384, cache: fp8}, floor: 0.8}
+  A4: {about: "Append 16K tokens with RoPE, INT8 cache", workload: append, with: {tokens: 16384, cache: int8}, floor: 0.8}
+  A5: {about: "Append 16K tokens with RoPE, NVFP4 cache", workload: append, with: {tokens: 16384, cache: nvfp4}, floor: 0.8}
 
   # Each cache format against a bf16 cache.
-  K1: {about: D1 with an FP8 cache, workload: cache_format, with: {<<: *d1, cache: fp8}}
-  K2: {about: D1 with an INT8 cache, workload: cache_format, with: {<<: *d1, cache: int8}}
-  K3: {about: D1 with an NVFP4 cache, workload: cache_format, with: {<<: *d1, cache: nvfp4}}
-  K4: {about: V4 with an FP8 cache, workload: cache_format, with: {<<: *v4, cache: fp8}}
-  K5: {about: V4 with an INT8 cache, workload: cache_format, with: {<<: *v4, cache: int8}}
-  K6: {about: V4 with an NVFP4 cache, workload: cache_format, with: {<<: *v4, cache: nvfp4}}
+  K1: {about: "FP8 cache, decode of 64 requests of 4K keys", workload: cache_format, with: {<<: *d1, cache: fp8}}
+  K2: {about: "INT8 cache, decode of 64 requests of 4K keys", workload: cache_format, with: {<<: *d1, cache: int8}}
+  K3: {about: "NVFP4 cache, decode of 64 requests of 4K keys", workload: cache_format, with: {<<: *d1, cache: nvfp4}}
+  K4: {about: "FP8 cache, 2 chunks of 2K over 16K keys", workload: cache_format, with: {<<: *v4, cache: fp8}}
+  K5: {about: "INT8 cache, 2 chunks of 2K over 16K keys", workload: cache_format, with: {<<: *v4, cache: int8}}
+  K6: {about: "NVFP4 cache, 2 chunks of 2K over 16K keys", workload: cache_format, with: {<<: *v4, cache: nvfp4}}
 
   # batch_invariant=True against the default.
-  N1: {about: D1 batch-invariant, workload: invariant, with: *d1}
-  N2: {about: D2 batch-invariant, workload: invariant, with: *d2}
-  N3: {about: D4 batch-invariant, workload: invariant, with: *d4}
-  N4: {about: V4 batch-invariant, workload: invariant, with: *v4}
+  N1: {about: "Invariant decode, 64 requests of 4K keys", workload: invariant, with: *d1}
+  N2: {about: "Invariant decode, 1 request of 32K keys", workload: invariant, with: *d2}
+  N3: {about: "Invariant decode, 128 ragged requests of up to 32K keys", workload: invariant, with: *d4}
+  N4: {about: "Invariant prefill, 2 chunks of 2K over 16K keys", workload: invariant, with: *v4}
 
-  # A variant of the spec's own against the built-in one. It needs a library of tests/families/attention/variants/variants.yaml.
-  U1: {about: V2 as an expression, workload: alibi_expression, with: {<<: *p1, kv_heads: 32}, floor: 0.91}
+  # A variant of the spec's own against the built-in one.
+  # It needs a library of tests/families/attention/variants/variants.yaml.
+  U1: {about: "ALiBi as an expression, 4 prompts of 4K, 32/32 heads", workload: alibi_expression, with: {<<: *p1, kv_heads: 32}, floor: 0.91}
 
   # Masks and biases (see patterns.py) against the same call without.
   G1:
-    about: P3 with a quarter of its 128 x 128 blocks
+    about: A quarter of the 128 x 128 blocks, 2 prompts of 8K, 16/16 heads
     workload: patterned
     with: {<<: *p3, pattern: quarter_of_blocks}
     floor: 3.0
-  G2: {about: P2 in chunks of 2K, workload: patterned, with: {<<: *p2, pattern: chunks}}
-  G3: {about: P3 with a bit mask of documents, workload: patterned, with: {<<: *p3, pattern: documents}}
-  G4: {about: P3 with random bits, workload: patterned, with: {<<: *p3, pattern: random_bits}}
+  G2: {about: "Chunks of 2K, 1 prompt of 16K", workload: patterned, with: {<<: *p2, pattern: chunks}}
+  G3: {about: "Bit mask of documents, 2 prompts of 8K, 16/16 heads", workload: patterned, with: {<<: *p3, pattern: documents}}
+  G4: {about: "Mask of random bits, 2 prompts of 8K, 16/16 heads", workload: patterned, with: {<<: *p3, pattern: random_bits}}
   G5:
-    about: 4 x 4K, full, size 64, 16/16, with a dense bias
+    about: Dense bias, 4 prompts of 4K, head size 64, 16/16 heads
     workload: patterned
     with: &g5 {<<: *p1, heads: 16, kv_heads: 16, dim: 64, causal: false, pattern: dense_bias}
-  G6: {about: G5 with T5's bias instead, workload: patterned, with: {<<: *g5, pattern: t5_bias}}
+  G6: {about: "T5's bias, 4 prompts of 4K, head size 64, 16/16 heads", workload: patterned, with: {<<: *g5, pattern: t5_bias}}
 
   # Lists of key blocks against attending every key.
   L1:
-    about: Decode 16 x 32K, 64 blocks of 64
+    about: 64 listed blocks of 64, decode of 16 requests of 32K keys
     workload: listed
     with: {batch: 16, keys: 32768, block_size: 64, blocks: 64}
-  L2: {about: "D2, 128 blocks of 16", workload: listed, with: {<<: *d2, block_size: 16, blocks: 128}}
-  L3: {about: "V4, 32 blocks of 64", workload: listed, with: {<<: *v4, block_size: 64, blocks: 32}}
+  L2: {about: "128 listed blocks of 16, decode of 1 request of 32K keys", workload: listed, with: {<<: *d2, block_size: 16, blocks: 128}}
+  L3: {about: "32 listed blocks of 64, 2 chunks of 2K over 16K keys", workload: listed, with: {<<: *v4, block_size: 64, blocks: 32}}
   L4:
-    about: V4 with 32/2 heads, 16 blocks of 64 for each query
+    about: 16 listed blocks of 64 a query, 2 chunks of 2K over 16K keys, 32/2 heads
     workload: listed
     with: {<<: *v4, kv_heads: 2, block_size: 64, blocks: 16, by_query: true}
 
   # Head size 512 against size 256 with twice the heads.
   W1:
-    about: 2 x 8K, size 512, 8/4
+    about: Head size 512, 2 prompts of 8K, 8/4 heads
     workload: wide
     with: {workload: prefill, batch: 2, tokens: 8192, heads: 8, kv_heads: 4}
   W2:
-    about: Decode 64 x 4K, size 512, 16/2
+    about: Head size 512, decode of 64 requests of 4K keys, 16/2 heads
     workload: wide
     with: {<<: *d1, workload: paged, heads: 16, kv_heads: 2}
 

@@ -5,10 +5,9 @@ from functools import partial
 import torch
 
 from attngen import buffers
-
-from . import inputs
-from .timing import Call
-from .workloads import Workload
+from benchmarks import inputs
+from benchmarks.timing import Call
+from benchmarks.workloads import Workload
 
 _BEAMS = 4
 _STEPS = 32

@@ -6,9 +6,8 @@ from functools import partial
 import torch
 
 import attngen
-
-from . import inputs, peers
-from .workloads import Workload
+from benchmarks import inputs, peers
+from benchmarks.workloads import Workload
 
 _DIM = 128
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}

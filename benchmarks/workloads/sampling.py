@@ -6,9 +6,8 @@ import torch
 from torch import Tensor
 
 import attngen
-
-from .timing import Call
-from .workloads import Workload
+from benchmarks.timing import Call
+from benchmarks.workloads import Workload
 
 
 def sample(rows: int, *, top_p: float, top_k: int | None = None, vocab: int = 128256) -> Workload:

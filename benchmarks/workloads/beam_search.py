@@ -6,9 +6,8 @@ import torch
 from torch import Tensor
 
 import attngen
-
-from . import inputs
-from .workloads import Workload
+from benchmarks import inputs
+from benchmarks.workloads import Workload
 
 _MAX_LENGTH = 2048  # every timed step adds a token
 

@@ -10,10 +10,9 @@ from torch import Tensor
 from attngen import mla, rope
 from attngen._core.formats import FP8
 from attngen._families.mla.reference.rows import PACKED, PACKED_BYTES, encode_rows
-
-from . import inputs
-from .timing import Call
-from .workloads import Workload
+from benchmarks import inputs
+from benchmarks.timing import Call
+from benchmarks.workloads import Workload
 
 _LATENT, _WIDTH, _PAGE_SIZE = 512, 576, 64
 _SCALE = _WIDTH**-0.5

@@ -10,10 +10,9 @@ from torch import Tensor
 
 from attngen import indexer
 from attngen._core.formats import FP8
-
-from . import inputs
-from .timing import Call
-from .workloads import Workload
+from benchmarks import inputs
+from benchmarks.timing import Call
+from benchmarks.workloads import Workload
 
 _SPLITS = (128, 64, 128)
 

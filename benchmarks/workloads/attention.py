@@ -1,7 +1,7 @@
-"""Builds the inputs of a row, and the calls that compete on them."""
+"""The workloads of attention.yaml."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any, Literal
 
@@ -9,26 +9,12 @@ import torch
 from torch import Tensor
 
 import attngen
-
-from . import inputs, patterns, peers
-from .inputs import Cache
-from .timing import Call
+from benchmarks import inputs, patterns, peers
+from benchmarks.inputs import Cache
+from benchmarks.timing import Call
+from benchmarks.workloads import Workload
 
 _MOST_DRAFTS = 16  # calls with more queries a request are rated in FLOP/s, not in bytes/s
-
-
-@dataclass(frozen=True)
-class Workload:
-    """`ours["attngen"]` is judged against all other calls. A peer is a function that sets its call up.
-
-    Most calls are `functools.partial` objects, so `call.args` and `call.keywords` are the inputs.
-    """
-
-    ours: dict[str, Call]
-    peers: dict[str, Callable[[], Call]] = field(default_factory=dict)
-    flops: int | None = None
-    bytes: int | None = None
-    same_results: bool = True  # all calls compute one thing, so their results are compared
 
 
 def prefill(

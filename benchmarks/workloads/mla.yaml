@@ -1,37 +1,37 @@
-# Multi-head latent attention. `workload` names a function of mla.py; rows.yaml describes the fields. Unless a
+# Multi-head latent attention. `workload` names a function of mla.py; attention.yaml describes the fields. Unless a
 # row says otherwise it is bf16, with rows of 512 + 64 channels in pages of 64.
 rows:
   M1:
-    about: MLA decode 128 x 4K, 16 heads
+    about: MLA decode, 128 requests of 4K keys, 16 heads
     workload: decode
     with: &m1 {batch: 128, tokens: 1, keys: 4096, heads: 16}
     recorded: {flash_mla: 208.5}
     floor: 0.95
     target: 1.03
   M2:
-    about: MLA decode 128 x 2 over 4K, 128 heads
+    about: MLA decode, 128 requests of 4K keys, 2 queries each, 128 heads
     workload: decode
     with: {batch: 128, tokens: 2, keys: 4096, heads: 128}
     recorded: {flash_mla: 440.7}
     floor: 0.88
     target: 1.02
   M3:
-    about: Sparse MLA, 4K queries, 2,048 of 32K
+    about: Sparse MLA prefill, 4K queries, 2,048 of 32K keys, 128 heads
     workload: sparse_prefill
     with: {tokens: 4096, keys: 32768, heads: 128, topk: 2048}
     recorded: {flash_mla: 3703.2}
     floor: 0.88
     target: 1.02
   M4:
-    about: M1 with an FP8 cache, against bf16
+    about: MLA decode over an FP8 cache, 128 requests of 4K keys, 16 heads
     workload: decode
     with: {<<: *m1, fp8: true}
   M5:
-    about: Sparse MLA decode 128 x 2, 2,048 of 32K, packed cache
+    about: Sparse MLA decode, 256 queries, 2,048 of 32K packed keys, 128 heads
     workload: sparse_decode
     with: {batch: 128, tokens: 2, keys: 32768, heads: 128, topk: 2048}
   M6:
-    about: MLA prefill 4 x 1K over 16K, 32 heads, chunks of 8K, against one pass
+    about: MLA prefill in rounds of 8K, 4 chunks of 1K after 16K tokens, 32 heads
     workload: chunked_prefill
     with: {batch: 4, tokens: 1024, prefix: 16384, heads: 32, budget: 8192}
   M7:

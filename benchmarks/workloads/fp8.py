@@ -12,14 +12,13 @@ from torch.nn.functional import pad
 
 import attngen
 from attngen._core.formats import FP8
-
-from . import inputs, peers, workloads
-from .timing import Call
-from .workloads import Workload
+from benchmarks import inputs, peers
+from benchmarks.timing import Call
+from benchmarks.workloads import Workload, attention
 
 
 def prefill(fast: bool = False, **arguments: Any) -> Workload:
-    wide = workloads.prefill(**arguments)
+    wide = attention.prefill(**arguments)
     call = _own_call(wide)
     q, k, v = (x.to(FP8) for x in call.args)
     fa3 = partial(peers.fa3_prefill, q, k, v, {"causal": call.keywords["causal"]})
@@ -28,7 +27,7 @@ def prefill(fast: bool = False, **arguments: Any) -> Workload:
 
 
 def sage(**arguments: Any) -> Workload:
-    wide = workloads.prefill(**arguments)
+    wide = attention.prefill(**arguments)
     call = _own_call(wide)
 
     def quantize_and_attend() -> Any:
@@ -40,7 +39,7 @@ def sage(**arguments: Any) -> Workload:
 
 def quantize(**arguments: Any) -> Workload:
     """Counts one read and one write of each value."""
-    tensors = _own_call(workloads.prefill(**arguments)).args
+    tensors = _own_call(attention.prefill(**arguments)).args
     moved = sum(3 * x.numel() for x in tensors)
     source = inputs.normal(moved // 4)
     copy = partial(torch.empty_like(source).copy_, source)
@@ -49,7 +48,7 @@ def quantize(**arguments: Any) -> Workload:
 
 
 def decode(**arguments: Any) -> Workload:
-    wide = workloads.paged(cache="fp8", **arguments)
+    wide = attention.paged(cache="fp8", **arguments)
     call = _own_call(wide)
     q, *cache = call.args
     narrow = partial(attngen.paged_attention, q.to(FP8), *cache, **call.keywords)

@@ -10,10 +10,9 @@ import torch
 from attngen import indexer
 from attngen._families.indexer.logits import Backend
 from attngen._families.indexer.reference.formats import Format
-
-from . import inputs
-from .timing import Call
-from .workloads import Workload
+from benchmarks import inputs
+from benchmarks.timing import Call
+from benchmarks.workloads import Workload
 
 _DIM = 128
 
