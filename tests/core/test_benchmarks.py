@@ -11,6 +11,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from benchmarks import manual
 from benchmarks.measure import profile
 from benchmarks.report import FORMAT_VERSION, Score
 from benchmarks.rows import RECORDED_ON, ROWS
@@ -29,13 +30,29 @@ def benchmarks(*arguments):
 
 def test_every_row_gives_its_workload_arguments_that_it_takes():
     for row in ROWS.values():
-        workload = getattr(importlib.import_module(f"benchmarks.{row.module}"), row.workload)
+        workload = getattr(importlib.import_module(f"benchmarks.workloads.{row.module}"), row.workload)
         inspect.signature(workload).bind(**row.arguments)
 
 
-def test_the_manual_has_figures_for_every_row_and_no_other():
-    page = (ROOT / "docs/performance.md").read_text().partition("## What bounds")[0]
-    assert sorted(re.findall(r"^\| ([A-Z]+(?:\d|-)[\w-]*) \|", page, re.MULTILINE)) == sorted(ROWS)
+def test_the_manual_has_one_table_for_every_row():
+    tables = re.findall(r"manual:table (\S+)", (ROOT / "docs/performance.md").read_text())
+    assert sorted(name for only in tables for name in ROWS if re.match(only, name)) == sorted(ROWS)
+
+
+def test_rows_are_named_in_words():
+    assert [row.about for row in ROWS.values() if ROWS.keys() & set(re.findall(r"[\w-]+", row.about))] == []
+
+
+def test_the_manual_shows_only_what_ran(monkeypatch, tmp_path):
+    results = [result(attngen=100, fa3=110), result("P2", attngen=50), result("P3", fa3=5)]
+    monkeypatch.setattr(manual, "MEASUREMENTS", tmp_path / "run.json")
+    manual.MEASUREMENTS.write_text(json.dumps({"card": RECORDED_ON, "results": results}))
+    assert manual.table("P").splitlines()[2:5] == [
+        "| 4 prompts of 4K | 100.0 | 10&nbsp;TFLOP/s | FlashAttention-3: 110.0 | 1.10 |",
+        "| 1 prompt of 16K | 50.0 | 20&nbsp;TFLOP/s |  |  |",
+        "",
+    ]
+    assert manual.table("D").startswith("The stored run does not have these workloads")
 
 
 def test_the_ratio_is_to_the_fastest_other_candidate():
@@ -59,7 +76,7 @@ def test_stored_measurements_are_reported_and_drawn(tmp_path):
         ["100.0", "10 TFLOP/s", "1.100", "0.95 ok", "1.05 reached"],
         ["failed", "", "", "", ""],
     ]
-    assert "1.10 of fa3" in chart.read_text()
+    assert "1.10 of FlashAttention-3" in chart.read_text()
 
 
 @pytest.mark.parametrize(

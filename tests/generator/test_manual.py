@@ -27,9 +27,9 @@ print(*attngen.explain(rescale, x, 3.0, sm=90, **{0}), rescale(x, 3.0, **{0}).to
 """
 
 
-def test_the_support_page_is_what_its_command_prints():
-    command, tables = re.search(r"```sh\ngen-kernels (.*?)\n```\n\n(.*)", PAGES["support.md"], re.S).groups()
-    assert gen_kernels(*command.split()).stdout == tables, f"paste the output of: gen-kernels {command}"
+def test_the_support_page_shows_the_command_that_makes_its_tables():
+    shown = re.search(r"```sh\ngen-kernels (support .*)\n```", PAGES["support.md"])[1]
+    assert f"<!-- generated: scripts.manual_hooks:gen_kernels {shown} -->" in PAGES["support.md"]
 
 
 def test_every_command_shown_exists_with_its_options():
