@@ -9,6 +9,7 @@ import torch
 from tests.support.paths import ROOT
 
 import attngen
+from attngen_generator.render.interface import c_interface
 
 TREES = [
     ".ci",
@@ -32,7 +33,8 @@ PATHS = [
     for tree in TREES
     for path in (ROOT / tree).glob("*" if tree == "build" else "**/*")
     if "__pycache__" not in path.parts
-] + [f"/{tree}" for tree in TREES]
+]
+PATHS += [f"/{name}" for name in (*TREES, *c_interface())]
 
 
 def named_paths(text):
