@@ -1,4 +1,4 @@
-"""The tables and charts of docs/performance.md, as Markdown. Each takes its rows as `--only` does."""
+"""The manual's tables and charts, as Markdown. `only` picks rows as `--only` does."""
 
 import base64
 import io
@@ -10,6 +10,14 @@ from benchmarks import report
 from benchmarks.report import TITLES, Score
 
 MEASUREMENTS = Path(__file__).with_name("h100.json")
+_HEADLINES = {
+    "16-bit prefill": "P|V",
+    "Decode": "D",
+    "Odd shapes of both": "Z",
+    "FP8 prefill": "F[12]",
+    "MLA": "M[1235]",
+    "The indexer's logits": "I[12]",
+}
 
 
 def scores(only: str) -> list[Score]:
@@ -19,6 +27,20 @@ def scores(only: str) -> list[Score]:
     return [
         Score(result, run["card"], takes_recorded=False) for result in results if "attngen" in result["us"]
     ]
+
+
+def headlines() -> str:
+    """The README's table."""
+    lines = ["| Workloads | Against | Speed, relative to that | Best rate |", "|---|---|---|---|"]
+    for name, only in _HEADLINES.items():
+        group = [score for score in scores(only) if score.ratio]
+        ratios = [score.ratio for score in group if score.ratio]
+        rivals = ", ".join(sorted({score.rival for score in group}))
+        rates = [score.rate.split() for score in group if score.rate]
+        units = sorted({unit for _, unit in rates}, reverse=True)
+        best = ", ".join(f"{max(int(n) for n, of in rates if of == unit)} {unit}" for unit in units)
+        lines.append(f"| {name} | {rivals} | {min(ratios):.2f} to {max(ratios):.2f} | {best} |")
+    return "\n".join(lines)
 
 
 def table(only: str) -> str:

@@ -28,6 +28,7 @@ TITLES = {
     "torch": "PyTorch",
     "pytorch": "PyTorch",
     "apart": "two calls",
+    "one_pass": "one pass",
     "bf16 q": "bf16 queries",
 }
 
@@ -54,6 +55,12 @@ class Score:
         times = {name: time for name, time in self.result["us"].items() if name != "attngen"}
         recorded = self.row.recorded if self.takes_recorded and self.card == RECORDED_ON else {}
         return times | {f"{name} (recorded)": time for name, time in recorded.items() if name not in times}
+
+    @property
+    def rival(self) -> str:
+        """The title of the fastest other candidate."""
+        fastest = min(self.others, key=self.others.__getitem__)
+        return TITLES.get(fastest, fastest)
 
     @property
     def ratio(self) -> float | None:
@@ -109,9 +116,8 @@ def chart(scores: list[Score]) -> "Figure":
     axes = figure.subplots()
     for place, score in enumerate(scores):
         assert score.ratio is not None
-        fastest = min(score.others, key=score.others.__getitem__)
         bars = axes.barh(place, score.ratio, color="#5c7cd6" if round(score.ratio, 2) >= 1 else "#e8a25c")
-        label = f"{score.ratio:.2f} of {TITLES.get(fastest, fastest)}"
+        label = f"{score.ratio:.2f} of {score.rival}"
         axes.bar_label(bars, [label], padding=4, fontsize=9, bbox={"color": "white", "pad": 0})
     axes.axvline(1, color="black", linestyle=":", linewidth=1)
     axes.set_yticks(range(len(scores)), [score.row.about for score in scores])

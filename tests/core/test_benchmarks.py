@@ -39,6 +39,12 @@ def test_the_manual_has_one_table_for_every_row():
     assert sorted(name for only in tables for name in ROWS if re.match(only, name)) == sorted(ROWS)
 
 
+def test_the_readme_s_figures_are_those_of_the_stored_run():
+    readme = (ROOT / "README.md").read_text()
+    assert manual.headlines() in readme, f"the README must have:\n{manual.headlines()}"
+    assert max(score.ours for score in manual.scores("H")) < int(re.search(r"under (\d+) µs", readme)[1])
+
+
 def test_rows_are_named_in_words():
     assert [row.about for row in ROWS.values() if ROWS.keys() & set(re.findall(r"[\w-]+", row.about))] == []
 
