@@ -3,8 +3,8 @@
 from functools import partial
 
 import torch
+from tests.integrations.layer.generation_cases import example
 from tests.integrations.layer.layer_oracle import assert_right, dense
-from tests.support.generation_cases import example
 
 import attngen
 

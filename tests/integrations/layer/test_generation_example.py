@@ -4,8 +4,8 @@ import sys
 
 import pytest
 import torch
+from tests.integrations.layer.generation_cases import check_greedy_tokens, example
 from tests.support import real_model, small_models
-from tests.support.generation_cases import check_greedy_tokens, example
 
 QUESTIONS = ["What is the capital of France?", "Name three primary colours.", "Why is the sky blue?"]
 

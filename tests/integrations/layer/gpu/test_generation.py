@@ -1,7 +1,7 @@
 """The examples that use a whole layer."""
 
 import torch
-from tests.support.generation_cases import check_greedy_tokens, example
+from tests.integrations.layer.generation_cases import check_greedy_tokens, example
 
 
 def test_the_generation_loop_picks_the_tokens_of_transformers(device):
