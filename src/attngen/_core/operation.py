@@ -71,7 +71,7 @@ class Operator:
             if (steps := held_steps()) is not None and not planning.active_planner():
                 steps.append(_Held(self, given, workspace, backend, new, on_gpu, is_grad_enabled()))
                 return
-            # The common call, an eager one with no gradient to track, takes as few steps as it can.
+            # The common call, an eager one on a GPU with no gradient to track, takes as few steps as it can.
             if on_gpu and not CHECK_VALUES:
                 form = self._form(*given)
                 for name in form.differentiable if is_grad_enabled() else ():

@@ -8,8 +8,8 @@ from attngen._core.formats import FP8
 
 Result = Tensor | tuple[Tensor, Tensor]
 
-_FP4_DTYPES = (torch.uint8, torch.float4_e2m1fn_x2)
-_8_BIT_DTYPES = (FP8, torch.int8)
+_FP4_DTYPES = frozenset((torch.uint8, torch.float4_e2m1fn_x2))
+_8_BIT_DTYPES = frozenset((FP8, torch.int8))
 
 
 def checked_output(
@@ -27,7 +27,9 @@ def checked_output(
     if v_dtype in _FP4_DTYPES:
         dim *= 2
     if dtype is None and dim == shape[-1] and q.dtype not in _8_BIT_DTYPES:
-        return torch.empty_like(q, memory_format=torch.contiguous_format)  # the quickest way to allocate
+        if q.is_contiguous():
+            return torch.empty_like(q)  # the quickest way to allocate
+        return torch.empty_like(q, memory_format=torch.contiguous_format)
     return new_output(q, shape[:-1], dim, dtype)
 
 
