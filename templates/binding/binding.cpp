@@ -272,8 +272,7 @@ Scratch* Scratch::kept_for(const attngen_call& call) {
 
 bool Scratch::lend_kept(attngen_call& call) {
   const Scratch* kept = kept_for(call);
-  if (!kept) return false;
-  if (!kept->tensor_) return true;  // no call has needed any so far
+  if (!kept || !kept->tensor_) return false;
   const DLTensor& tensor = *TVMFFITensorGetDLTensorPtr(kept->tensor_);
   if (tensor.device.device_id != call.device) return false;
   call.workspace = address_of(tensor);
