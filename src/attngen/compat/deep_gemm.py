@@ -65,7 +65,10 @@ def fp8_fp4_mqa_logits(
     else:
         out = _padded(values, rows, "kv", key_count, _round_up(key_count + _PADDING, 8), logits_dtype)
     ranges, width = (cu_seq_len_k_start, cu_seq_len_k_end), max_seqlen_k or None
-    return score(packed_call(q, kv, weights, *ranges, clean_logits, width, out=out, whole_ranges=bool(width)))
+    return score(
+        packed_call(q, kv, weights, *ranges, clean_logits, width, out=out, whole_ranges=bool(width)),
+        out_is_new=True,
+    )
 
 
 @_or_without_clean_logits(5, "max_seqlen_k")
@@ -112,7 +115,7 @@ def fp8_fp4_paged_mqa_logits(
     out = _padded(values, rows, "max_context_len", max_context_len, stride, logits_dtype)
     lengths, schedule = _per_query(context_lens), require_tensor("schedule_meta", schedule_meta)
     call = paged_call(q, kv_cache, weights, block_table, lengths, clean_logits, out=out, whole_ranges=True)
-    return score(call | {"indices": indices, "schedule": schedule})
+    return score(call | {"indices": indices, "schedule": schedule}, out_is_new=True)
 
 
 @_or_without_clean_logits(7, "indices")

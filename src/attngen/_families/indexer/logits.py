@@ -137,7 +137,7 @@ def schedule(
     )
 
 
-def score(call: Arguments, backend: Backend | None = None, out_is_new: bool = True) -> Tensor:
+def score(call: Arguments, backend: Backend | None = None, out_is_new: bool = False) -> Tensor:
     """Makes a schedule for a paged call that has none. That launch writes nothing of the caller's."""
     if "cache" in call and call.get("schedule") is None:
         own = reference_schedule.schedule_call(call["kv_lens"], call["q"].shape[1], call.get("indices"))
