@@ -33,9 +33,12 @@ void check_queries(const declared::Mla& in, Problem& problem) {
 }
 
 // A flat cache has pages of one slot.
-Pool pool_of(const Tensor& cache, const Problem& problem) {
+Pool pool_of(const declared::Mla& in, const Tensor& cache, const Problem& problem) {
   require(cache.size(1) > 0, cache.name(), " must have a page size of at least 1, got 0");
   const bool packed = problem.kv_dtype == KvDtype::packed;
+  const int row = packed ? kPackedBytes : problem.latent_dim + (in.cache_rope ? 0 : problem.rope_dim);
+  require(cache.size(-1) == row, cache.name(), " must have a last axis of ", row, ", got shape ",
+          cache.shape());
   Pool pool{};
   pool.parts[kLatent] = cache.rows();
   pool.parts[kRope] =
@@ -58,9 +61,7 @@ void check_cache(const declared::Mla& in, Problem& problem) {
   in.cache_rope.only_with(!packed, "a cache that is not packed");
 
   if (!in.indices) cache.require_ndim(4, "[pages, page_size, 1, row]");
-  const int row = packed ? kPackedBytes : problem.latent_dim + (in.cache_rope ? 0 : problem.rope_dim);
-  require(in.size.row == row, "cache must have a last axis of ", row, ", got ", in.size.row);
-  problem.pools[0] = pool_of(cache, problem);
+  problem.pools[0] = pool_of(in, cache, problem);
   if (!in.cache_rope) return;
   const Shape shape = cache.leading_shape(cache.ndim() - 1).with({problem.rope_dim});
   problem.pools[0].parts[kRope] =
@@ -109,7 +110,7 @@ void check_sparse(const declared::Mla& in, Problem& problem) {
   problem.tokens = Divisor::of(greater<int>(in.size.tokens, 1));
   check_lists(in.indices, in.counts, flat, problem.pools[0]);
   if (!in.extra_cache) return;
-  problem.pools[1] = pool_of(in.extra_cache, problem);
+  problem.pools[1] = pool_of(in, in.extra_cache, problem);
   check_lists(in.extra_indices, in.extra_counts, flat, problem.pools[1]);
 }
 

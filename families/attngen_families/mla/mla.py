@@ -73,7 +73,7 @@ FAMILY = Family(
     ),
 )
 
-_POOL = ("~pages ~page_size 1 row", "~slots 1 row")
+_POOL = ("~pages ~page_size 1 ~row", "~slots 1 ~row")
 
 
 class Mla(Operation, name="mla"):

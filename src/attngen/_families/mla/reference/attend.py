@@ -99,7 +99,9 @@ def attend(return_softmax: str | None = None, **arguments: Any) -> Tensor:
     call = checked(Mla, arguments)
     out, mode = call.out, return_softmax or ("lse" if call.stats is None else "stats")
     (q, k, v), options = as_paged_attention(call)
-    values, softmax = paged_attention(q.to(k.dtype), k, v, return_softmax=mode, **options)
+    options["scale"] = min(max(call.scale, 1e-30), 1e30)  # attention's range; q takes what lies beyond it
+    q = q.to(k.dtype) * (call.scale / options["scale"])
+    values, softmax = paged_attention(q, k, v, return_softmax=mode, **options)
     if call.indices is not None:
         values, softmax = (x.view(*out.shape[:-2], *x.shape[2:]) for x in (values, softmax))
 
@@ -177,7 +179,7 @@ def _sparse_keys(call: Mla, cache: Tensor, indices: Tensor) -> tuple[Tensor, Ten
     chosen = _chosen("counts", cache, indices, call.counts)
     rows, keys = _distinct_rows(call, cache, indices[chosen])
     if (extra_cache := call.extra_cache) is not None and (extra_indices := call.extra_indices) is not None:
-        check_cache("extra_cache", extra_cache, call.q.dtype, call.size.row, flat=True)
+        check_cache("extra_cache", extra_cache, call.q.dtype, cache.shape[-1], flat=True)
         extra_chosen = _chosen("extra_counts", extra_cache, extra_indices, call.extra_counts)
         extra_rows, extra_keys = _distinct_rows(call, extra_cache, extra_indices[extra_chosen])
         table = [indices.masked_scatter(chosen, keys)]
