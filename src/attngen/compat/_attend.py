@@ -77,7 +77,7 @@ def check_inputs(
 
 
 def _are_usual(q: Tensor, k: Tensor, v: Tensor, ragged_q: bool, ragged_k: bool) -> bool:
-    """16-bit tensors of the right ranks and one head size, found in a third of the time that the checks take."""
+    """16-bit tensors of the right ranks and one head size. That is seen far sooner than what is wrong."""
     return (
         type(q) is type(k) is type(v) is Tensor
         and q.dtype == k.dtype == v.dtype in _16_BIT
