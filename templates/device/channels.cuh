@@ -3,7 +3,6 @@
 #pragma once
 
 #include "device/chunk.h"
-#include "device/minifloat.h"
 #include "device/ptx/numbers.cuh"
 #include "device/ptx/warp.cuh"
 
@@ -62,15 +61,7 @@ struct alignas(16) Channels {
   DEVICE uint64_t to_fp8() const {
     uint64_t codes = 0;
     UNROLL
-    for (int i = 0; i < kCount; i += 2) {
-#if __CUDA_ARCH__ >= 890
-      uint16_t pair;
-      asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(values[i + 1]), "f"(values[i]));
-#else
-      const uint32_t pair = E4m3::encode(values[i]) | E4m3::encode(values[i + 1]) << 8;
-#endif
-      codes |= uint64_t{pair} << 8 * i;
-    }
+    for (int i = 0; i < kCount; i += 2) codes |= uint64_t{ptx::pack_e4m3(values[i], values[i + 1])} << 8 * i;
     return codes;
   }
 

@@ -7,7 +7,7 @@
 
 #include "device/arithmetic.h"
 
-namespace attngen::attention::fragment {
+namespace attngen::fragment {
 
 HOST_DEVICE constexpr int row(int lane, int half) { return lane / 4 + 8 * half; }
 HOST_DEVICE constexpr int column(int lane, int slot) { return slot / 2 * 8 + lane % 4 * 2 + slot % 2; }
@@ -28,4 +28,4 @@ HOST_DEVICE SlotBits<kColumns> slots_below(int lane, int limit) {
   return count == 8 * sizeof(Bits) ? ~Bits{0} : (Bits{1} << count) - 1;
 }
 
-}  // namespace attngen::attention::fragment
+}  // namespace attngen::fragment

@@ -24,9 +24,9 @@ struct alignas(1024) SwizzledTile {
   }
 
   // offset(row + rows, chunk + chunks), given `from` = offset(row, chunk). `rows` is a multiple of 4, and
-  // `chunks` of 8 or of a power of two above `chunk`. Constant steps mostly fold into an instruction's
+  // `chunks` of 8 or of a power of two above `chunk`. Constant distances mostly fold into an instruction's
   // immediate.
-  HOST_DEVICE static constexpr uint32_t step(uint32_t from, uint32_t rows, uint32_t chunks) {
+  HOST_DEVICE static constexpr uint32_t advance(uint32_t from, uint32_t rows, uint32_t chunks) {
     return (from ^ (chunks % 8 ^ rows % 8) * 16) + chunks / 8 * kSlabBytes + rows * kSlabRowBytes;
   }
 

@@ -4,7 +4,7 @@
 
 #include "device/ptx/numbers.cuh"
 
-namespace attngen::attention {
+namespace attngen {
 
 template <Dtype kDtype>
 class Widen {
@@ -56,4 +56,4 @@ class Widen {
   }
 };
 
-}  // namespace attngen::attention
+}  // namespace attngen

@@ -39,8 +39,8 @@ DEVICE void combine_row(const Params& params, const Sharers& sharers, const Quer
       if (first + i <= sharers.last && has_channel) sums[i] = *reinterpret_cast<const float4*>(start);
     }
     const auto larger = [](float a, float b) { return fmaxf(a, b); };
-    const float top = fmaxf(total.top, over_parts<kPartsAtOnce>(part.top, larger));
-    float shrink = attention::rebase(total.top, top), weight = attention::rebase(part.top, top);
+    const float top = fmaxf(total.max, over_parts<kPartsAtOnce>(part.max, larger));
+    float shrink = rescale_factor(total.max, top), weight = rescale_factor(part.max, top);
     if (isinf(top)) {  // scores that differ at all are then too far apart for the lower to count
       const float best = fmaxf(top_score, over_parts<kPartsAtOnce>(part.top_score, larger));
       shrink = top_score == best;
@@ -59,8 +59,8 @@ DEVICE void combine_row(const Params& params, const Sharers& sharers, const Quer
   const float factor = normalize<Config>(params.problem, query, total, channel == 0);
   if (!has_channel) return;
   *reinterpret_cast<uint2*>(query.in(params.problem.out) + 2 * channel) = {
-      attention::pack_results<Config::kDtype>(sum.x * factor, sum.y * factor),
-      attention::pack_results<Config::kDtype>(sum.z * factor, sum.w * factor)};
+      pack_results<Config::kDtype>(sum.x * factor, sum.y * factor),
+      pack_results<Config::kDtype>(sum.z * factor, sum.w * factor)};
 }
 
 // A request, and the teams whose parts of it the block joins. There may be none.

@@ -116,7 +116,7 @@ class Gather {
   }
 
   DEVICE static uint4 widened(uint32_t first, uint32_t second, float scale) {
-    const uint4 pairs = attention::Widen<Config::kDtype>::template bytes<KvDtype::fp8>(first, second);
+    const uint4 pairs = Widen<Config::kDtype>::template bytes<KvDtype::fp8>(first, second);
     if constexpr (Config::kKvDtype != KvDtype::packed) return pairs;
     // The scale as the sum of two bf16 numbers, as one would put the same error on 128 channels.
     const uint32_t high = ptx::pack<Dtype::bf16>(scale, scale);

@@ -19,7 +19,7 @@ constexpr Combiner kFewParts{4, 4}, kManyParts{16, 2};
 // The part's weights are 2^(logit - top) and add up to `sum`, once its weighted values are multiplied by
 // `factor`. Where tops overflow, the scores that they stand for tell them apart.
 struct alignas(16) PartTotal {
-  float top, sum, factor, top_score;
+  float max, sum, factor, top_score;
 };
 
 struct Params {

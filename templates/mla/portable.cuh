@@ -126,7 +126,7 @@ class Quarter {
 
   DEVICE void multiply_values(const Stage& values, const float (&weights)[kKeys / 2]) {
     uint32_t operands[kKeys / 16][4];
-    attention::pack_weights<Config::kDtype>(operands, weights);
+    pack_weights<Config::kDtype>(operands, weights);
     UNROLL
     for (int i = 0; i < kValueChannels / 16; ++i) {
       const int chunk = index() * kValueChannels / 8 + 2 * i + ptx::lane() / 16;

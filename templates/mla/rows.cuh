@@ -1,15 +1,11 @@
 // What both back ends do to a row: hide keys from it, and end it.
 #pragma once
 
-#include "attention/parts/softmax.cuh"
+#include "device/softmax.cuh"
 #include "mla/bad_values.cuh"
 #include "mla/params.h"
 
 namespace attngen::mla {
-
-using attention::OnlineSoftmax;
-using attention::RowTotal;
-namespace fragment = attention::fragment;
 
 template <class Config>
 DEVICE float cache_scale(const Problem& problem) {
@@ -50,18 +46,18 @@ DEVICE float normalize(const Problem& problem, const Query& query, RowTotal keys
   RowTotal all = keys;
   float share = 1;
   if (problem.sinks.data) {
-    const float sink = problem.sinks.at(0, query.head) * attention::kLog2E;
-    all.top = fmaxf(keys.top, sink);
-    share = attention::rebase(keys.top, all.top);
-    all.sum = keys.sum * share + (sink == ATTNGEN_MINUS_INFINITY ? 0.f : attention::rebase(sink, all.top));
+    const float sink = problem.sinks.at(0, query.head) * kLog2E;
+    all.max = fmaxf(keys.max, sink);
+    share = rescale_factor(keys.max, all.max);
+    all.sum = keys.sum * share + (sink == ATTNGEN_MINUS_INFINITY ? 0.f : rescale_factor(sink, all.max));
   }
   const RowTotal told = problem.softmax_omits_sinks ? keys : all;
   if (writes_softmax && problem.lse.data) {
-    *reinterpret_cast<float*>(query.in(problem.lse)) = (told.top + ptx::log2(told.sum)) * attention::kLn2;
+    *reinterpret_cast<float*>(query.in(problem.lse)) = (told.max + ptx::log2(told.sum)) * kLn2;
   }
   if (writes_softmax && problem.stats.data) {
     float* stats = reinterpret_cast<float*>(query.in(problem.stats));
-    stats[0] = isnan(told.sum) ? NAN : told.top * attention::kLn2;
+    stats[0] = isnan(told.sum) ? NAN : told.max * kLn2;
     stats[1] = told.sum;
   }
   return keys.sum == 0 ? 0.f : share * cache_scale<Config>(problem) * ptx::reciprocal(all.sum);
@@ -77,13 +73,13 @@ DEVICE float2 end_rows(const Params& params, int request, int slot, int first_ro
     float factor, unused;
     RowTotal total = softmax.total(half, scores_to_log2<Config>(problem), problem.stats.data, factor);
     if (is_bad) total.sum = NAN;
-    const float top_score = slot < 0 ? 0.f : softmax.total(half, 1.f, false, unused).top;
+    const float top_score = slot < 0 ? 0.f : softmax.total(half, 1.f, false, unused).max;
     const int row = first_row + fragment::row(lane, half);
     const Query query = problem.query(request, row);
     if (!query.exists()) return 0.f;
     if (slot < 0) return factor * normalize<Config>(problem, query, total, writes_softmax);
     if (writes_softmax)
-      params.totals[params.partial_row(slot, row)] = {total.top, total.sum, factor, top_score};
+      params.totals[params.partial_row(slot, row)] = {total.max, total.sum, factor, top_score};
     return 1.f;
   };
   if (is_bad) report_bad_request(params, request, cache_scale<Config>(problem));
@@ -124,7 +120,7 @@ DEVICE void store_rows(const Params& params, int request, int slot, int first_ro
       UNROLL
       for (int i = 0; i < 4 && chunk + i < kSize / 4; ++i) {
         const float* pair = output + fragment::element(half, 2 * (chunk + i));
-        words[i] = attention::pack_results<Config::kDtype>(pair[0] * factor, pair[1] * factor);
+        words[i] = pack_results<Config::kDtype>(pair[0] * factor, pair[1] * factor);
       }
       ptx::quad_transpose(words);
       uint4* start = reinterpret_cast<uint4*>(starts[half]);

@@ -36,7 +36,7 @@ DEVICE void combine(const Params& params) {
       return Piece::load(partials.totals + 2 * index, partials.sums + index * Config::kDimV + channel);
     });
     if (sharers > 1) {
-      exchange[threadIdx.x][0] = {piece.total.top, piece.total.sum};
+      exchange[threadIdx.x][0] = {piece.total.max, piece.total.sum};
       exchange[threadIdx.x][1] = piece.low;
       exchange[threadIdx.x][2] = piece.high;
       __syncthreads();

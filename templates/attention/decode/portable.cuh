@@ -252,7 +252,6 @@ class Block {
   }
 
   DEVICE void publish(const Rows& rows, int live) {
-    namespace fragment = attention::fragment;
     const int lane = ptx::lane(), me = warp();
     UNROLL
     for (int band = 0; band < Config::kRows / 16; ++band) {
@@ -261,9 +260,9 @@ class Block {
         if (16 * band + 8 * half >= live) continue;
         const int row = 16 * band + fragment::row(lane, half);
         float factor;
-        const attention::RowTotal total = rows.softmax(band).total(
+        const RowTotal total = rows.softmax(band).total(
             half, rows.to_log2(), attention::wants_true_maximum<Config>(problem_), factor);
-        if (lane % 4 == 0) storage_.totals[me][row] = {total.top, total.sum};
+        if (lane % 4 == 0) storage_.totals[me][row] = {total.max, total.sum};
         UNROLL
         for (int slot = 0; slot < Config::kDimV / 4; slot += 2) {
           const float* pair = &rows.output(band)[fragment::element(half, slot)];
@@ -284,7 +283,7 @@ class Block {
       Piece piece = Piece::gather<lesser(kWarps, 4)>(0, row < live ? kWarps : 0, 1, [&](int from) {
         return Piece::load(&storage_.totals[from][row].x, storage_.sums(from, row, channel));
       });
-      piece.total = piece.total.in(segment.tile);
+      piece.total = attention::spoiled_with(segment.tile, piece.total);
       if (is_clustered(segment)) {
         __syncwarp();
         piece.save(&storage_.totals[0][row].x, storage_.sums(0, row, channel), channel == 0);

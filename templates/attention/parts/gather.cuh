@@ -95,7 +95,7 @@ class RowGather {
       UNROLL
       for (int round = 0; round < Grid::kRounds; ++round) {
         if (!Grid::has_work(pass, round)) continue;
-        ptx::copy_async(Buffer::step(first, pass * Grid::kRowsPerPass, round * Grid::kLanesPerRow),
+        ptx::copy_async(Buffer::advance(first, pass * Grid::kRowsPerPass, round * Grid::kLanesPerRow),
                         row + Grid::piece(0) * 16 + round * Grid::kLanesPerRow * 16,
                         row && Grid::piece(round) * kCopyChannels < channels);
       }
@@ -160,8 +160,9 @@ class RowGather {
       UNROLL
       for (int round = 0; round < Wide::kRounds; ++round) {
         const int rows = (first_pass + i) * Wide::kRowsPerPass, chunks = 2 * round * Wide::kLanesPerRow;
-        ptx::store_shared(Buffer::step(first, rows, chunks), widen_half(narrow[i][round], upper_first));
-        ptx::store_shared(Buffer::step(first ^ 16, rows, chunks), widen_half(narrow[i][round], !upper_first));
+        ptx::store_shared(Buffer::advance(first, rows, chunks), widen_half(narrow[i][round], upper_first));
+        ptx::store_shared(Buffer::advance(first ^ 16, rows, chunks),
+                          widen_half(narrow[i][round], !upper_first));
       }
     }
   }
@@ -171,13 +172,13 @@ class RowGather {
     const int rows = pass * Wide::kRowsPerPass;
     if constexpr (kFormat == KvDtype::nvfp4) {
       const uint32_t first = place(Wide::row(0), Wide::piece(0) / 2) + Wide::piece(0) % 2 * 8;
-      const uint2 codes = ptx::load_shared_pair(Buffer::step(first, rows, round * Wide::kLanesPerRow / 2));
+      const uint2 codes = ptx::load_shared_pair(Buffer::advance(first, rows, round * Wide::kLanesPerRow / 2));
       // Where nothing was copied the codes are 0, and any byte widens to a finite scale.
       const int at = ptx::broadcast(lane_lead, Wide::row(pass)) + Wide::piece(round);
       return {codes.x, codes.y, ptx::load_shared_byte(scale_place(Wide::row(pass), at))};
     } else {
       return ptx::load_shared(
-          Buffer::step(place(Wide::row(0), Wide::piece(0)), rows, round * Wide::kLanesPerRow));
+          Buffer::advance(place(Wide::row(0), Wide::piece(0)), rows, round * Wide::kLanesPerRow));
     }
   }
 

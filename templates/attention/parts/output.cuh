@@ -1,14 +1,20 @@
 // Ends a query row: counts the sink, writes the softmax results, and stores the output in its format.
 #pragma once
 
-#include "attention/parts/softmax.cuh"
+#include "attention/parts/tile.h"
 #include "device/channels.cuh"
+#include "device/softmax.cuh"
 
 namespace attngen::attention {
 
 template <class Config>
 DEVICE bool wants_true_maximum(const Problem& problem) {
   return Config::kReturnSoftmax != Option::off && problem.stats.data;
+}
+
+// A NaN in the sum survives any joining of parts, and reaches the output and the LSE.
+DEVICE RowTotal spoiled_with(const Tile& tile, const RowTotal& total) {
+  return {total.max, tile.is_spoiled() ? tile.v_scale : total.sum};
 }
 
 template <class Config>
@@ -21,9 +27,9 @@ class OutputRow {
     saw_keys_ = total.sum != 0;
     float share = 1;
     if (enabled(Config::kSinks, problem.sinks.data)) {
-      const float sink = problem.sinks.at(0, query.head) * kLog2E, top = fmaxf(total.top, sink);
-      share = rebase(total.top, top);
-      total = {top, total.sum * share + (sink == ATTNGEN_MINUS_INFINITY ? 0.f : rebase(sink, top))};
+      const float sink = problem.sinks.at(0, query.head) * kLog2E, top = fmaxf(total.max, sink);
+      share = rescale_factor(total.max, top);
+      total = {top, total.sum * share + (sink == ATTNGEN_MINUS_INFINITY ? 0.f : rescale_factor(sink, top))};
     }
     normalizer_ = saw_keys_ ? share * tile.v_scale * ptx::reciprocal(total.sum) : 0.f;
     if (Config::kReturnSoftmax != Option::off && writes_softmax && exists_) write_softmax(total);
@@ -72,11 +78,11 @@ class OutputRow {
   DEVICE void write_softmax(RowTotal total) const {
     if (problem_.lse.data) {
       *reinterpret_cast<float*>(tile_.address(problem_.lse, query_)) =
-          (total.top + ptx::log2(total.sum)) * kLn2;
+          (total.max + ptx::log2(total.sum)) * kLn2;
     }
     if (problem_.stats.data) {
       float* stats = reinterpret_cast<float*>(tile_.address(problem_.stats, query_));
-      stats[0] = isnan(total.sum) ? total.sum : total.top * kLn2;
+      stats[0] = isnan(total.sum) ? total.sum : total.max * kLn2;
       stats[1] = total.sum;
     }
   }

@@ -20,10 +20,10 @@ struct Piece {
   DEVICE static Piece join(const Piece (&pieces)[kCount]) {
     Piece joined;
     UNROLL
-    for (const Piece& piece : pieces) joined.total.top = fmaxf(joined.total.top, piece.total.top);
+    for (const Piece& piece : pieces) joined.total.max = fmaxf(joined.total.max, piece.total.max);
     UNROLL
     for (const Piece& piece : pieces) {
-      const float weight = rebase(piece.total.top, joined.total.top);
+      const float weight = rescale_factor(piece.total.max, joined.total.max);
       const auto add = [&](float4& sum, float4 x) {
         sum = {fmaf(x.x, weight, sum.x), fmaf(x.y, weight, sum.y), fmaf(x.z, weight, sum.z),
                fmaf(x.w, weight, sum.w)};
@@ -53,7 +53,7 @@ struct Piece {
 
   // Of the threads that share a row, one saves its total.
   DEVICE void save(float* row_total, float* sums, bool with_total) const {
-    if (with_total) *reinterpret_cast<float2*>(row_total) = {total.top, total.sum};
+    if (with_total) *reinterpret_cast<float2*>(row_total) = {total.max, total.sum};
     reinterpret_cast<float4*>(sums)[0] = low;
     reinterpret_cast<float4*>(sums)[1] = high;
   }

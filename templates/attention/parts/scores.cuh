@@ -5,13 +5,10 @@
 #include "attention/parts/descaling.cuh"
 #include "attention/parts/visibility.cuh"
 #include "attention/variant/apply.cuh"
-#include "device/ptx/numbers.cuh"
 #include "device/ptx/shared.cuh"
+#include "device/softmax.cuh"
 
 namespace attngen::attention {
-
-constexpr float kLog2E = 1.4426950408889634f, kLn2 = 0.6931471805599453f;
-#define ATTNGEN_MINUS_INFINITY __uint_as_float(0xff800000u)
 
 // Scores stay in whatever unit is cheapest: times `to_log2()` they are base-2 logits. With
 // kUnitByRow, that unit takes in the row's query scale where it can, which saves multiplying each score.

@@ -1,7 +1,7 @@
 // Skip-softmax: leaves out the steps whose weights are all negligible beside their rows' largest so far.
 #pragma once
 
-#include "attention/parts/softmax.cuh"
+#include "attention/parts/scores.cuh"
 
 namespace attngen::attention {
 

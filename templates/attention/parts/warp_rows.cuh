@@ -3,9 +3,8 @@
 
 #include "attention/parts/output.cuh"
 #include "attention/parts/skipping.cuh"
-#include "device/ptx/mma.cuh"
+#include "device/products.cuh"
 #include "device/ptx/shared.cuh"
-#include "device/swizzled_tile.h"
 
 namespace attngen::attention {
 
@@ -19,30 +18,13 @@ class WarpRows {
 
   template <class QBuffer, class KBuffer>
   DEVICE void multiply_keys(const QBuffer& queries, const KBuffer& keys) {
-    const int lane = ptx::lane();
-    const uint32_t q_start =
-        ptx::shared_address(&queries) + QBuffer::offset(first_row_ + lane % 16, lane / 16);
-    const uint32_t k_start =
-        ptx::shared_address(&keys) + KBuffer::offset(lane / 16 * 8 + lane % 8, lane / 8 % 2);
     UNROLL
     for (auto& band : scores_) {
       UNROLL
       for (float& score : band) score = 0;
     }
-    UNROLL
-    for (int chunk = 0; chunk < Config::kDimQk / kChunkChannels; chunk += 2) {
-      uint32_t q[kBands][4], k[4];
-      UNROLL
-      for (int band = 0; band < kBands; ++band) {
-        ptx::load_matrices(q[band], QBuffer::step(q_start, 16 * band, chunk));
-      }
-      UNROLL
-      for (int key = 0; key < kKeys; key += 16) {
-        ptx::load_matrices(k, KBuffer::step(k_start, key, chunk));
-        UNROLL
-        for (int band = 0; band < kBands; ++band) multiply(scores_[band] + key / 2, q[band], k);
-      }
-    }
+    warp::mma_ABt<Config::kDtype>(scores_, warp::Operand<QBuffer>{ptx::shared_address(&queries), first_row_},
+                                  warp::Operand<KBuffer>{ptx::shared_address(&keys)});
   }
 
   template <class SpanOfStep>
@@ -59,7 +41,7 @@ class WarpRows {
     UNROLL
     for (int band = 0; band < kBands; ++band) {
       float peaks[2];
-      find_peaks(peaks, scores_[band]);
+      find_row_max(peaks, scores_[band]);
       needed |= skipper.needs(band, peaks, rules_[band]);
     }
     return skipper.count(!__any_sync(ptx::kAllLanes, needed));
@@ -75,20 +57,7 @@ class WarpRows {
 
   template <class VBuffer>
   DEVICE void multiply_values(const VBuffer& values) {
-    const uint32_t v_start =
-        ptx::shared_address(&values) + VBuffer::offset(ptx::lane() % 16, ptx::lane() / 16);
-    UNROLL
-    for (int key = 0; key < kKeys; key += 16) {
-      UNROLL
-      for (int chunk = 0; chunk < Config::kDimV / kChunkChannels; chunk += 2) {
-        uint32_t v[4];
-        ptx::load_matrices_transposed(v, VBuffer::step(v_start, key, chunk));
-        UNROLL
-        for (int band = 0; band < kBands; ++band) {
-          multiply(output_[band] + 4 * chunk, weights_[band][key / 16], v);
-        }
-      }
-    }
+    warp::mma_AB<Config::kDtype>(output_, weights_, warp::Operand<VBuffer>{ptx::shared_address(&values)});
   }
 
   // `saved` has `band_floats` for each band.
@@ -104,11 +73,6 @@ class WarpRows {
 
  private:
   static_assert(kBands == 1 || kBands == 2);
-
-  DEVICE static void multiply(float* sixteen_columns, const uint32_t (&a)[4], const uint32_t (&b)[4]) {
-    ptx::mma<Config::kDtype>(sixteen_columns, a, b[0], b[1]);
-    ptx::mma<Config::kDtype>(sixteen_columns + 4, a, b[2], b[3]);
-  }
 
   int first_row_;
   ScoreRules<Config, kKeys> rules_[2];

@@ -37,8 +37,7 @@ DEVICE void sync_block() {
 
 template <class Config>
 DEVICE void run(const Params& params) {
-  static_assert(sizeof(Storage<Config>) <= Config::kSharedBytes &&
-                Config::kThreads == 5 * hopper::kWarpgroupThreads);
+  static_assert(sizeof(Storage<Config>) <= Config::kSharedBytes && Config::kThreads == 5 * kWarpgroupThreads);
   auto& storage = ptx::shared_storage<Storage<Config>>();
   const int warp = ptx::uniform(threadIdx.x / 32), warpgroup = warp / 4;
   if (threadIdx.x == 32) storage.init();

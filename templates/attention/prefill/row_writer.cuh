@@ -47,13 +47,13 @@ class RowWriter {
   DEVICE RowWriter(const attention::Problem& problem, const attention::Tile& tile, int first_row, int half,
                    const Softmax& softmax, float to_log2, Result* const* part = nullptr)
       : half_(half),
-        row_in_tile_(first_row + attention::fragment::row(ptx::lane(), half)),
+        row_in_tile_(first_row + fragment::row(ptx::lane(), half)),
         part_(part),
-        total_(
-            softmax.total(half, to_log2, attention::wants_true_maximum<Config>(problem), factor_).in(tile)),
+        total_(attention::spoiled_with(
+            tile, softmax.total(half, to_log2, attention::wants_true_maximum<Config>(problem), factor_))),
         row_(problem, tile, tile.query(row_in_tile_), total_, ptx::lane() % 4 == 0 && !is_part()) {
     if (is_part()) {
-      *reinterpret_cast<float2*>((*part_)->totals[row_in_tile_]) = {total_.top, total_.sum};
+      *reinterpret_cast<float2*>((*part_)->totals[row_in_tile_]) = {total_.max, total_.sum};
     } else {
       factor_ *= row_.normalizer();
     }
@@ -70,11 +70,11 @@ class RowWriter {
   template <int kSize>
   DEVICE void write_part(const float (&output)[kSize]) const {
     if (!row_.exists()) return;
-    float* sums = (*part_)->sums[row_in_tile_] + attention::fragment::column(ptx::lane(), 0);
+    float* sums = (*part_)->sums[row_in_tile_] + fragment::column(ptx::lane(), 0);
     UNROLL
     for (int slot = 0; slot < kSize / 2; slot += 2) {
-      const float* pair = &output[attention::fragment::element(half_, slot)];
-      __stcg(reinterpret_cast<float2*>(sums + attention::fragment::column(0, slot)),
+      const float* pair = &output[fragment::element(half_, slot)];
+      __stcg(reinterpret_cast<float2*>(sums + fragment::column(0, slot)),
              float2{pair[0] * factor_, pair[1] * factor_});
     }
   }
@@ -89,9 +89,9 @@ class RowWriter {
       uint32_t pairs[4];
       UNROLL
       for (int i = 0; i < 4; ++i) {
-        const int at = attention::fragment::element(half_, 8 * group + 2 * i);
+        const int at = fragment::element(half_, 8 * group + 2 * i);
         float low = output[at] * factor_, high = output[at + 1] * factor_;
-        const int channel = attention::fragment::column(ptx::lane(), 8 * group + 2 * i);
+        const int channel = fragment::column(ptx::lane(), 8 * group + 2 * i);
         if (channel_scales && channel < row_.channels()) {
           low *= __ldg(channel_scales + channel);
           high *= __ldg(channel_scales + channel + 1);
@@ -124,7 +124,7 @@ class RowWriter {
   int half_, row_in_tile_;
   Result* const* part_;
   float factor_;
-  attention::RowTotal total_;
+  RowTotal total_;
   attention::OutputRow<Config> row_;
 };
 

@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "device/ptx/shared.cuh"
+#include "device/ptx/warp.cuh"
 
 namespace attngen::ptx {
 
@@ -15,6 +16,11 @@ class Mbarrier {
   DEVICE void arrive() {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
   }
+  // One arrival for all that the warp's lanes have done.
+  DEVICE void arrive_as_warp() {
+    __syncwarp();
+    if (lane() == 0) arrive();
+  }
   DEVICE void arrive_expecting(int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()), "r"(bytes)
                  : "memory");
@@ -23,11 +29,16 @@ class Mbarrier {
   DEVICE void arrive_after_copies() {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address()) : "memory");
   }
-  DEVICE void wait(uint32_t parity) {
+  // Keeps the phase from ending until this thread's copies so far have landed. It is no arrival: one must
+  // follow.
+  DEVICE void hold_for_copies() {
+    asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(address()) : "memory");
+  }
+  DEVICE void wait(uint32_t phase) {
     asm volatile(
         "{.reg .pred done; retry: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra "
         "retry;}" ::"r"(address()),
-        "r"(parity)
+        "r"(phase)
         : "memory");
   }
   DEVICE uint32_t address() const { return shared_address(&state_); }
@@ -36,7 +47,7 @@ class Mbarrier {
   uint64_t state_;
 };
 
-// Hands kStages buffers from producers to consumers and back. A `turn` counts uses of any buffer from 0.
+// Hands kStages buffers from producers to consumers and back. Uses of any stage count from 0.
 template <int kStages>
 class Pipeline {
  public:
@@ -47,13 +58,13 @@ class Pipeline {
       empty_[i].init(consumers);
     }
   }
-  DEVICE static uint32_t stage(uint32_t turn) { return turn % kStages; }
-  DEVICE static uint32_t parity(uint32_t turn) { return turn / kStages % 2; }
-  DEVICE Mbarrier& full(uint32_t turn) { return full_[stage(turn)]; }
-  DEVICE Mbarrier& empty(uint32_t turn) { return empty_[stage(turn)]; }
-  DEVICE void wait_full(uint32_t turn) { full(turn).wait(parity(turn)); }
-  DEVICE void wait_empty(uint32_t turn) { empty(turn).wait(parity(turn) ^ 1); }
-  DEVICE void release(uint32_t turn) { empty_[stage(turn)].arrive(); }
+  DEVICE static uint32_t stage(uint32_t use) { return use % kStages; }
+  DEVICE static uint32_t phase(uint32_t use) { return use / kStages % 2; }
+  DEVICE Mbarrier& full(uint32_t use) { return full_[stage(use)]; }
+  DEVICE Mbarrier& empty(uint32_t use) { return empty_[stage(use)]; }
+  DEVICE void wait_full(uint32_t use) { full(use).wait(phase(use)); }
+  DEVICE void wait_empty(uint32_t use) { empty(use).wait(phase(use) ^ 1); }
+  DEVICE void release(uint32_t use) { empty_[stage(use)].arrive(); }
 
  private:
   Mbarrier full_[kStages], empty_[kStages];

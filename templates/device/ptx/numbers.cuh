@@ -3,6 +3,7 @@
 
 #include <cstdint>
 
+#include "device/minifloat.h"
 #include "device/options.h"
 
 namespace attngen::ptx {
@@ -54,14 +55,21 @@ DEVICE uint32_t multiply_pairs(uint32_t a, uint32_t b) {
   return fma_pairs<kDtype>(a, b, 0x80008000u);
 }
 
-// SM89 and later. It saturates.
+// It saturates.
+DEVICE auto pack_e4m3(float low, float high) {
+#if __CUDA_ARCH__ >= 890
+  uint16_t codes;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(codes) : "f"(high), "f"(low));
+  return codes;
+#else
+  return E4m3::encode(low) | E4m3::encode(high) << 8;
+#endif
+}
+
 DEVICE uint32_t pack_e4m3(float4 x) {
+  const uint16_t low = pack_e4m3(x.x, x.y), high = pack_e4m3(x.z, x.w);
   uint32_t codes;
-  asm("{.reg .b16 low, high; cvt.rn.satfinite.e4m3x2.f32 low, %2, %1; cvt.rn.satfinite.e4m3x2.f32 high, %4, "
-      "%3;"
-      "mov.b32 %0, {low, high};}"
-      : "=r"(codes)
-      : "f"(x.x), "f"(x.y), "f"(x.z), "f"(x.w));
+  asm("mov.b32 %0, {%1, %2};" : "=r"(codes) : "h"(low), "h"(high));
   return codes;
 }
 

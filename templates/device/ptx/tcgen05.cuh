@@ -27,8 +27,8 @@ DEVICE void deallocate(uint32_t address, int columns) {
 DEVICE void fence_before_sync() { asm volatile("tcgen05.fence::before_thread_sync;" ::: "memory"); }
 DEVICE void fence_after_sync() { asm volatile("tcgen05.fence::after_thread_sync;" ::: "memory"); }
 
-DEVICE void await(Mbarrier& barrier, uint32_t parity) {
-  barrier.wait(parity);
+DEVICE void await(Mbarrier& barrier, uint32_t phase) {
+  barrier.wait(phase);
   __syncwarp();
   fence_after_sync();
 }

@@ -4,7 +4,7 @@
 
 #include <cstdint>
 
-#include "device/macros.h"
+#include "device/options.h"
 
 namespace attngen::ptx {
 
@@ -12,7 +12,7 @@ namespace attngen::ptx {
 class Descriptor {
  public:
   // `slab_bytes` matters only where one instruction spans slabs: for an operand that is transposed.
-  DEVICE explicit Descriptor(uint32_t address, uint32_t slab_bytes = 16)
+  DEVICE explicit Descriptor(uint32_t address, uint32_t slab_bytes)
       : low_((address & 0x3ffff) >> 4 | slab_bytes >> 4 << 16) {}
   DEVICE uint64_t at(uint32_t byte_offset) const {
     return uint64_t{0x40000040} << 32 | (low_ + byte_offset / 16);
@@ -21,6 +21,11 @@ class Descriptor {
  private:
   uint32_t low_;
 };
+
+// One slice of d = a bᵀ, or with kTransposesB of a b; plus d if `accumulate`. `a` is a descriptor or four
+// registers. Only the shapes that a kernel's source renders exist.
+template <Dtype kDtype, bool kTransposesB, class D, class A>
+__device__ void wgmma(D& d, const A& a, uint64_t b, int accumulate) = delete;
 
 DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }

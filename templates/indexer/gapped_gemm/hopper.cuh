@@ -2,8 +2,8 @@
 // apart, so one's scaling and stores hide behind the others' wgmma.
 #pragma once
 
+#include "device/products.cuh"
 #include "device/ptx/dependent_launch.cuh"
-#include "device/ptx/mma.cuh"
 #include "device/ptx/tma_store.cuh"
 #include "device/swizzled_tile.h"
 #include "indexer/gapped_gemm/accumulator.cuh"
@@ -93,7 +93,7 @@ DEVICE void store(const Params& params, const Accumulator<kBlock>& sum, Staging&
   __syncwarp();
   UNROLL
   for (int i = 0; i < sum.kSize; i += 8) {
-    ptx::store_matrices(base + Staging::step(from, 0, i / 4),
+    ptx::store_matrices(base + Staging::advance(from, 0, i / 4),
                         {sum.bf16_pair(i), sum.bf16_pair(i + 2), sum.bf16_pair(i + 4), sum.bf16_pair(i + 6)});
   }
   ptx::fence_async_proxy();
@@ -109,13 +109,9 @@ DEVICE void store(const Params& params, const Accumulator<kBlock>& sum, Staging&
 }
 
 DEVICE void multiply(float (&product)[kBlock / 2], const void* a_rows, const void* b_rows) {
-  const ptx::Descriptor a(ptx::shared_address(a_rows)), b(ptx::shared_address(b_rows));
-  ptx::pin(product);
-  ptx::wgmma_fence();
-  UNROLL
-  for (int offset = 0; offset < kBlock; offset += 32)
-    ptx::wgmma_fp8(product, a.at(offset), b.at(offset), offset);
-  ptx::wgmma_commit();
+  using Operand = warpgroup::Operand<SwizzledTile<kBlock, kBlock / 2>>;
+  const Operand a(ptx::shared_address(a_rows)), b(ptx::shared_address(b_rows));
+  warpgroup::mma_ABt<Dtype::fp8>(product, a, b);
 }
 
 DEVICE void consume(const Params& params, Storage& storage, int warp) {
@@ -134,8 +130,7 @@ DEVICE void consume(const Params& params, Storage& storage, int warp) {
       const float2 rows = row_scales(problem.a, row, block);
       const float* scales = storage.b_scales[stage];
       const float tile_scale = scales[0];
-      ptx::wgmma_wait<0>();
-      ptx::pin(product);
+      warpgroup::mma_wait(product);
       if (problem.has_column_scales) {
         sum.add_by_column(product, rows, [&](int j) { return scales[j]; });
       } else {

@@ -52,7 +52,7 @@ class Incoming {
   // Widening reads NaN as 480. One NaN anywhere in a row spoils the same sums as the true one.
   DEVICE static uint4 widened(uint32_t low, uint32_t high) {
     const auto carries = [](uint32_t word) { return (word & 0x7f7f7f7f) + 0x01010101; };
-    uint4 wide = attention::Widen<Dtype::fp16>::bytes<KvDtype::fp8>(low, high);
+    uint4 wide = Widen<Dtype::fp16>::bytes<KvDtype::fp8>(low, high);
     if ((carries(low) | carries(high)) & 0x80808080) wide.x = 0x7fff;
     return wide;
   }
@@ -71,12 +71,12 @@ DEVICE void multiply(float (&product)[kStrips][kWarpColumns / 2], const Storage&
     uint32_t a[kStrips][4];
     UNROLL
     for (int strip = 0; strip < kStrips; ++strip) {
-      ptx::load_matrices(a[strip], a_base + WideTile::step(a_from, strip * kWarpRows, chunk));
+      ptx::load_matrices(a[strip], a_base + WideTile::advance(a_from, strip * kWarpRows, chunk));
     }
     UNROLL
     for (int j = 0; j < kWarpColumns; j += 16) {
       uint32_t b[4];
-      ptx::load_matrices(b, b_base + WideTile::step(b_from, j, chunk));
+      ptx::load_matrices(b, b_base + WideTile::advance(b_from, j, chunk));
       UNROLL
       for (int strip = 0; strip < kStrips; ++strip) {
         ptx::mma<Dtype::fp16>(product[strip] + j / 2, a[strip], b[0], b[1]);

@@ -38,8 +38,8 @@ struct Group {
       UNROLL
       for (int i = 0; i < 2 * kChunks; ++i) {
         const uint4& chunk = chunks[i / 2];
-        const uint4 wide = attention::Widen<Dtype::bf16>::bytes<KvDtype::fp8>(
-            (i % 2 ? chunk.z : chunk.x) ^ signs, (i % 2 ? chunk.w : chunk.y) ^ signs);
+        const uint4 wide = Widen<Dtype::bf16>::bytes<KvDtype::fp8>((i % 2 ? chunk.z : chunk.x) ^ signs,
+                                                                   (i % 2 ? chunk.w : chunk.y) ^ signs);
         pairs[4 * i] = wide.x, pairs[4 * i + 1] = wide.y, pairs[4 * i + 2] = wide.z,
                   pairs[4 * i + 3] = wide.w;
       }

@@ -88,7 +88,7 @@ class Panel {
       stored[pass].widen(pairs, group, problem_.dim);
       UNROLL
       for (int i = 0; i < kGroupPairs; ++i) {
-        const uint32_t chunk = tile.step(tile.offset(first_column, 0), pass * kColumnsAtOnce, i);
+        const uint32_t chunk = tile.advance(tile.offset(first_column, 0), pass * kColumnsAtOnce, i);
         reinterpret_cast<uint32_t*>(tile.bytes + chunk)[group] = pairs[i];
       }
     }

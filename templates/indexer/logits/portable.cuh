@@ -71,7 +71,7 @@ DEVICE float sum_heads(const Problem& problem, const Storage& storage, const Key
     UNROLL
     for (int step = 0; step < KeyFragments::kSteps; step += 2) {
       uint32_t q[4];
-      ptx::load_matrices(q, tile + WideQueries::step(start, 0, 2 * step));
+      ptx::load_matrices(q, tile + WideQueries::advance(start, 0, 2 * step));
       UNROLL
       for (int i = 0; i < 4; ++i)
         ptx::mma<Dtype::bf16>(products[i % 2], keys[i % 2].steps[step + i / 2], q[i / 2 * 2],

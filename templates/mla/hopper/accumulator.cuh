@@ -2,7 +2,7 @@
 // they also refill it.
 #pragma once
 
-#include "device/ptx/wgmma.cuh"
+#include "device/products.cuh"
 #include "mla/hopper/loader.cuh"
 #include "mla/rows.cuh"
 
@@ -51,27 +51,20 @@ class Accumulator {
       }
       start_product(output, ptx::shared_address(&storage_.stages[stage]));
       loader_.publish(turn + 1);
-      ptx::wgmma_wait<0>();
-      ptx::pin(output);
+      warpgroup::mma_wait(output);
     } else {
       loader_.publish(turn + 1);
     }
-    arrive_as_warp(storage_.pipeline.empty(turn));
+    storage_.pipeline.empty(turn).arrive_as_warp();
     return item;
   }
 
   // With an odd number of latent slabs, the right side also multiplies the last slab, and stores none of it.
   DEVICE void start_product(Output& output, uint32_t stage) const {
-    const ptx::Descriptor weights(stage + Shared::kWeightsOffset);
-    const ptx::Descriptor values(stage + side_ * kSideSlabs * Stage::kSlabBytes, Stage::kSlabBytes);
-    ptx::pin(output);
-    ptx::wgmma_fence();
-    UNROLL
-    for (int key = 0; key < kStepKeys; key += 16) {
-      ptx::wgmma_values(output, weights.at(Stage::offset(0, key / kChunkChannels)),
-                        values.at(Stage::offset(key, 0)), true);
-    }
-    ptx::wgmma_commit();
+    using Values = SwizzledTile<kStepKeys, kChannels>;
+    const warpgroup::Operand<Stage> weights(stage + Shared::kWeightsOffset);
+    const warpgroup::Operand<Values, Inner::rows> values(stage + side_ * kSideSlabs * Stage::kSlabBytes);
+    warpgroup::mma_AB<Config::kDtype>(output, weights, values, /*accumulate=*/true);
   }
 
   DEVICE void store(const Output& output, Item item, uint32_t turn, float2 factors) const {

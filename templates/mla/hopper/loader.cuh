@@ -2,7 +2,6 @@
 // eight rows.
 #pragma once
 
-#include "device/ptx/held_barrier.cuh"
 #include "device/ptx/tma.cuh"
 #include "mla/gather.cuh"
 #include "mla/hopper/storage.cuh"
@@ -47,7 +46,7 @@ class Loader {
 
   // Releases widened keys to the scorer. Any earlier, its product would delay that of the step before.
   DEVICE void publish(uint32_t turn) const {
-    if (kWidens && has_widened_) arrive_as_warp(storage_.pipeline.full(turn));
+    if (kWidens && has_widened_) storage_.pipeline.full(turn).arrive_as_warp();
   }
 
  private:
@@ -66,8 +65,8 @@ class Loader {
     storage_.present[Shared::stage(turn_)][warp_] = present;
     gather().template start<kFormat>(stage(turn_), sources);
     if constexpr (kFormat == KvDtype::same) {
-      ptx::hold_for_copies(storage_.pipeline.full(turn_));
-      arrive_as_warp(storage_.pipeline.full(turn_));
+      storage_.pipeline.full(turn_).hold_for_copies();
+      storage_.pipeline.full(turn_).arrive_as_warp();
     }
   }
 

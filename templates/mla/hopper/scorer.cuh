@@ -1,8 +1,8 @@
 // The warpgroup that multiplies the queries by the keys and takes the softmax.
 #pragma once
 
+#include "device/products.cuh"
 #include "device/ptx/mma.cuh"
-#include "device/ptx/wgmma.cuh"
 #include "mla/hopper/storage.cuh"
 #include "mla/rows.cuh"
 
@@ -31,6 +31,10 @@ class Scorer {
                        kHeldSlices = lesser(kSlices, 31);
   static_assert(kSlices - kHeldSlices <= sizeof(Shared::spare_queries) / sizeof(QuerySlice));
   using Queries = uint32_t[kHeldSlices][4];
+  struct SpareQueries {
+    const QuerySlice* slices;
+    DEVICE uint64_t operator[](int slice) const { return slices[slice].descriptor(); }
+  };
   using Scores = float[kStepKeys / 2];
 
   DEVICE Thread thread() const { return Thread(turn_); }
@@ -42,7 +46,7 @@ class Scorer {
   DEVICE static void sync() { ptx::named_barrier_sync(1, kWarpgroupThreads); }
   DEVICE uint32_t stage() const { return Shared::stage(turn_); }
   DEVICE uint32_t stage_address() const { return ptx::shared_address(&storage_.stages[stage()]); }
-  DEVICE void hand_over(uint32_t turn) { arrive_as_warp(storage_.weighed[Shared::stage(turn)]); }
+  DEVICE void hand_over(uint32_t turn) { storage_.weighed[Shared::stage(turn)].arrive_as_warp(); }
 
   DEVICE void attend(int request) {
     const Problem& problem = params_.problem;
@@ -79,14 +83,14 @@ class Scorer {
     UNROLL
     for (int slice = kHeldSlices; slice < kSlices; ++slice) {
       uint32_t spare[4];
-      ptx::load_matrices(spare, stage_address() + Stage::step(offset, 0, 2 * slice));
+      ptx::load_matrices(spare, stage_address() + Stage::advance(offset, 0, 2 * slice));
       auto& eight_rows =
           storage_.spare_queries[slice - kHeldSlices].chunks[thread().warp * 2 + thread().lane / 8 % 2];
       ptx::store_matrices(ptx::shared_address(&eight_rows[thread().lane / 16][thread().lane % 8]), spare);
     }
     UNROLL
     for (int slice = 0; slice < kHeldSlices; ++slice) {
-      ptx::load_matrices(queries[slice], stage_address() + Stage::step(offset, 0, 2 * slice));
+      ptx::load_matrices(queries[slice], stage_address() + Stage::advance(offset, 0, 2 * slice));
     }
     if (thread().index == 0) storage_.items[stage()].ends = Item::kQueries;
     ptx::fence_async_proxy();
@@ -99,24 +103,14 @@ class Scorer {
   static constexpr bool kHandsOverEarly = Config::kKvDtype != KvDtype::same;
 
   DEVICE void multiply(Scores& scores, const Queries& queries, bool came_by_tma) {
-    const ptx::Descriptor keys(stage_address());
+    const warpgroup::Operand<SwizzledTile<kStepKeys, kSlices * kSliceChannels>> keys(stage_address());
     if (kHandsOverEarly) hand_over(turn_ - 1);
     storage_.pipeline.wait_full(turn_);
     if (!came_by_tma) ptx::fence_async_proxy();  // for the loader, whose copies arrive by themselves
-    ptx::wgmma_fence();
-    UNROLL
-    for (int slice = 0; slice < kSlices; ++slice) {
-      const uint64_t key_slice = keys.at(Stage::offset(0, 2 * slice));
-      if (slice < kHeldSlices) {
-        ptx::wgmma_scores(scores, queries[slice], key_slice, slice > 0);
-      } else {
-        ptx::wgmma_scores(scores, storage_.spare_queries[slice - kHeldSlices].descriptor(), key_slice, true);
-      }
-    }
-    ptx::wgmma_commit();
+    warpgroup::mma_ABt<Config::kDtype>(
+        scores, warpgroup::PartlyHeld<kHeldSlices, SpareQueries>{queries, {storage_.spare_queries}}, keys);
     if (!kHandsOverEarly) hand_over(turn_ - 1);
-    ptx::wgmma_wait<0>();
-    ptx::pin(scores);
+    warpgroup::mma_wait(scores);
   }
 
   // `first_horizon` is that of the tile's first row. It and `required` count from the step's first key.
@@ -136,12 +130,12 @@ class Scorer {
 
   DEVICE void store_weights(const Scores& weights) const {
     uint32_t operands[kStepKeys / 16][4];
-    attention::pack_weights<Config::kDtype>(operands, weights);
+    pack_weights<Config::kDtype>(operands, weights);
     sync();  // all warps have read the RoPE channels that the weights replace
     UNROLL
     for (int i = 0; i < kStepKeys / 16; ++i) {
-      ptx::store_matrices(stage_address() + Shared::kWeightsOffset + Stage::step(matrix_offset(), 0, 2 * i),
-                          operands[i]);
+      ptx::store_matrices(
+          stage_address() + Shared::kWeightsOffset + Stage::advance(matrix_offset(), 0, 2 * i), operands[i]);
     }
     if (thread().index == 0) storage_.items[stage()].ends = Item::kStep;
     ptx::fence_async_proxy();

@@ -1,6 +1,7 @@
 // The shared memory of the Hopper kernel, and who waits for whom.
 #pragma once
 
+#include "device/products.cuh"
 #include "device/ptx/barriers.cuh"
 #include "device/ptx/warp.cuh"
 #include "device/swizzled_tile.h"
@@ -8,7 +9,7 @@
 
 namespace attngen::mla::hopper {
 
-constexpr int kWarpgroupThreads = 128, kWarps = 4, kWarpRows = 16;
+constexpr int kWarps = 4, kWarpRows = 16;
 constexpr int kLoadingWarps = 2 * kWarps;
 
 // A thread's place in its warpgroup. The turn adds 0, but keeps the compiler from hoisting all that follows
@@ -18,12 +19,6 @@ struct Thread {
 
   uint32_t index, warp = index / 32, lane = index % 32, quad = index / 4, first_row = warp * kWarpRows;
 };
-
-// One arrival for all that the warp's lanes have done.
-DEVICE void arrive_as_warp(ptx::Mbarrier& barrier) {
-  __syncwarp();
-  if (ptx::lane() == 0) barrier.arrive();
-}
 
 // What a stage holds. A segment is its queries, and then its steps of keys.
 struct Item {

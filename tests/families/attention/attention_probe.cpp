@@ -63,7 +63,7 @@ uint32_t slots_of_bits(int lane, const uint32_t* words, int count, int first_key
 
 uint32_t swizzled(int row, int chunk, int rows, int chunks) {
   using Buffer = SwizzledTile<80, 256>;
-  return Buffer::step(Buffer::offset(row, chunk), rows, chunks);
+  return Buffer::advance(Buffer::offset(row, chunk), rows, chunks);
 }
 
 // The byte that TMA reads for a row of a box, counted from the tensor's base; -1 if it writes zeros.

@@ -31,8 +31,8 @@ class CorrectionWarp {
   struct Band {
     const Note* notes;
 
-    DEVICE const Note& of(int half) const { return notes[attention::fragment::row(ptx::lane(), half)]; }
-    DEVICE attention::RowTotal total(int half, float, bool, float& factor) const {
+    DEVICE const Note& of(int half) const { return notes[fragment::row(ptx::lane(), half)]; }
+    DEVICE RowTotal total(int half, float, bool, float& factor) const {
       factor = of(half).factor;
       return of(half).total;
     }

@@ -1,6 +1,7 @@
 // A softmax warp turns the scores of 16 rows into weights, from the last keys to the first.
 #pragma once
 
+#include "attention/parts/scores.cuh"
 #include "attention/prefill/blackwell/storage.cuh"
 #include "attention/prefill/blackwell/weights.cuh"
 
@@ -54,7 +55,7 @@ class SoftmaxWarp {
     pipeline.wait_empty(note_turn_);
     UNROLL
     for (int half = 0; half < 2; ++half) {
-      const int row = first_row_ + attention::fragment::row(ptx::lane(), half);
+      const int row = first_row_ + fragment::row(ptx::lane(), half);
       if (ptx::lane() % 4 == 0) storage_.notes[pipeline.stage(note_turn_)][row] = notes[half];
     }
     arrive_as_warp(pipeline.full(note_turn_++));

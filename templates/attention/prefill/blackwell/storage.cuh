@@ -13,22 +13,21 @@ constexpr int kSoftmaxWarps = 8, kCorrectionWarps = 4;
 // A pipeline whose buffers are in tensor memory, with the fences that this takes.
 class TensorPipeline : public ptx::Pipeline<2> {
  public:
-  DEVICE void await_full(uint32_t turn) { tcgen05::await(full(turn), parity(turn)); }
-  DEVICE void await_empty(uint32_t turn) { tcgen05::await(empty(turn), parity(turn) ^ 1); }
+  DEVICE void await_full(uint32_t turn) { tcgen05::await(full(turn), phase(turn)); }
+  DEVICE void await_empty(uint32_t turn) { tcgen05::await(empty(turn), phase(turn) ^ 1); }
 };
 
 // One arrival for all that the warp has done so far.
 DEVICE void arrive_as_warp(ptx::Mbarrier& barrier) {
   tcgen05::fence_before_sync();
-  __syncwarp();
-  if (ptx::lane() == 0) barrier.arrive();
+  barrier.arrive_as_warp();
 }
 
 // What the softmax tells the correction about a row: after each step a factor for the output, and after the
 // last one its total too.
 struct Note {
   float factor;
-  attention::RowTotal total;
+  RowTotal total;
 };
 
 template <class Config>

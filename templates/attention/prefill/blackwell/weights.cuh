@@ -1,7 +1,7 @@
 // From the scores of 16 rows to the words of their weights, as tensor memory takes a left operand.
 #pragma once
 
-#include "attention/parts/softmax.cuh"
+#include "device/softmax.cuh"
 
 namespace attngen::prefill::blackwell {
 
@@ -15,18 +15,18 @@ class WideWeights {
     float ones[] = {1, 1, 1, 1};
     if (softmax_.update(scores, to_log2)) softmax_.rescale(ones);
     UNROLL
-    for (int half = 0; half < 2; ++half) factors[half] = ones[attention::fragment::element(half, 0)];
+    for (int half = 0; half < 2; ++half) factors[half] = ones[fragment::element(half, 0)];
     UNROLL
     for (int i = 0; i < Config::kKeys / 4; ++i)
       words[i] = ptx::pack<Config::kDtype>(scores[2 * i], scores[2 * i + 1]);
   }
 
-  DEVICE attention::RowTotal total(int half, float to_log2, bool true_maximum, float& factor) const {
+  DEVICE RowTotal total(int half, float to_log2, bool true_maximum, float& factor) const {
     return softmax_.total(half, to_log2, true_maximum, factor);
   }
 
  private:
-  attention::OnlineSoftmax<Config::kDtype> softmax_;
+  OnlineSoftmax<Config::kDtype> softmax_;
 };
 
 // Each step's weights are relative to that step's own row maximum, so that e4m3 loses none beside a larger
@@ -38,12 +38,12 @@ class Fp8Weights {
 
   DEVICE void weigh(Words& words, float (&factors)[2], float (&scores)[Config::kKeys / 2], float to_log2) {
     float peaks[2];
-    attention::find_peaks(peaks, scores);
+    find_row_max(peaks, scores);
     UNROLL
     for (int half = 0; half < 2; ++half) {
       maximum_[half] = fmaxf(maximum_[half], peaks[half]);
       const float top = fmaxf(peaks[half], maximum_[half] - kDeepest * ptx::reciprocal(to_log2));
-      factors[half] = attention::rebase(top_[half], top, to_log2);
+      factors[half] = rescale_factor(top_[half], top, to_log2);
       top_[half] = top;
       sum_[half] *= factors[half];
       rounded_sum_[half] *= factors[half];
@@ -53,8 +53,7 @@ class Fp8Weights {
       const int half = i % 2;
       const float top = top_[half] == ATTNGEN_MINUS_INFINITY ? 0.f : top_[half];
       const auto weight = [&](int slot) {
-        return ptx::exp2(
-            fmaf(scores[attention::fragment::element(half, i / 2 * 4 + slot)] - top, to_log2, kHeadroom));
+        return ptx::exp2(fmaf(scores[fragment::element(half, i / 2 * 4 + slot)] - top, to_log2, kHeadroom));
       };
       const float4 four = {weight(0), weight(1), weight(2), weight(3)};
       const uint32_t codes = ptx::pack_e4m3(four);
@@ -66,8 +65,8 @@ class Fp8Weights {
 
   // As OnlineSoftmax::total, always with the true maximum. It is the rounded weights that normalise the
   // output.
-  DEVICE attention::RowTotal total(int half, float to_log2, bool, float& factor) const {
-    const float to_maximum = attention::rebase(top_[half], maximum_[half], to_log2) / (1 << kHeadroom);
+  DEVICE RowTotal total(int half, float to_log2, bool, float& factor) const {
+    const float to_maximum = rescale_factor(top_[half], maximum_[half], to_log2) / (1 << kHeadroom);
     const float sum = ptx::quad_sum(sum_[half]) * to_maximum, rounded_sum = ptx::quad_sum(rounded_sum_[half]);
     factor = sum == 0 ? 0.f : sum * ptx::reciprocal(rounded_sum);
     return {maximum_[half] * to_log2, sum};

@@ -27,7 +27,7 @@ class Consumer : public Warpgroup<Config> {
   using Shared = Storage<Config>;
   using Base::problem_, Base::storage_, Base::q_turn_, Base::kv_turn_, Base::wait_for, Base::release;
   using Rules = attention::ScoreRules<Config, Config::kKeys>;
-  using Softmax = attention::OnlineSoftmax<Config::kDtype>;
+  using Softmax = OnlineSoftmax<Config::kDtype>;
   using Scores = float[Config::kKeys / 2];
   static constexpr bool kChains = Shared::kChainsTiles;
 
@@ -86,14 +86,14 @@ class Consumer : public Warpgroup<Config> {
       this->template finish_scores<1>(scores, /*is_last_step=*/false);
       weigh_diagonal(walk, scores, prepared);
       finish_output(/*has_values=*/q_turn_ > 0);
-      attention::pack_weights<Config::kDtype>(weights_, scores);
+      pack_weights<Config::kDtype>(weights_, scores);
       if (q_turn_ > 0) write(previous_work(), previous);
       // Only now, as it lets the producer overwrite the previous tile's description.
       if (walk.step < 0) release(storage_.q_pipeline, q_turn_);
       accumulates_ = false;
     } else {
       weigh<0>(walk, scores);
-      attention::pack_weights<Config::kDtype>(weights_, scores);
+      pack_weights<Config::kDtype>(weights_, scores);
       UNROLL
       for (float& x : output_) x = 0;  // this late, so that the first step has their registers
     }
@@ -125,7 +125,7 @@ class Consumer : public Warpgroup<Config> {
         this->pass_turn();
         top_moved = weigh<0>(walk, scores);
       }
-      attention::pack_weights<Config::kDtype>(weights_, scores);
+      pack_weights<Config::kDtype>(weights_, scores);
       float* const carried = this->params_.schedule.carried;
       if (ends_span<Config>(step, walk.step) && carried && (has_carried || walk.step >= 0)) {
         if (top_moved) softmax_.rescale(output_);
@@ -151,7 +151,7 @@ class Consumer : public Warpgroup<Config> {
     walk.rules.apply(scores, prepared, has_alibi);
     if constexpr (Config::kSkipsSoftmax) {
       float peaks[2];
-      attention::find_peaks(peaks, scores);
+      find_row_max(peaks, scores);
       walk.skipped = this->is_negligible(walk.skipper, peaks, walk.rules);
       return !walk.skipped && softmax_.update(scores, walk.rules.to_log2(), peaks);
     } else {
@@ -182,22 +182,14 @@ class Consumer : public Warpgroup<Config> {
   DEVICE void start_output(bool has_values = true) {
     const uint32_t turn = kv_turn_ - 1;
     if (has_values) wait_for(storage_.v_pipeline, turn);
-    const ptx::Descriptor v(ptx::shared_address(&storage_.v[storage_.v_pipeline.stage(turn)]),
-                            Shared::VBuffer::kSlabBytes);
-    ptx::pin(output_);
-    ptx::wgmma_fence();
-    UNROLL
-    for (int key = 0; key < Config::kKeys; key += 16) {
-      ptx::wgmma_registers(output_, weights_[key / 16], v.at(Shared::VBuffer::offset(key, 0)),
-                           key > 0 || accumulates_);
-    }
-    ptx::wgmma_commit();
+    const warpgroup::Operand<typename Shared::VBuffer, Inner::rows> v(
+        ptx::shared_address(&storage_.v[storage_.v_pipeline.stage(turn)]));
+    warpgroup::mma_AB<Config::kDtype>(output_, weights_, v, accumulates_);
     accumulates_ = true;
   }
 
   DEVICE void finish_output(bool has_values = true) {
-    ptx::wgmma_wait<0>();
-    ptx::pin(output_);
+    warpgroup::mma_wait(output_);
     if (has_values) release(storage_.v_pipeline, kv_turn_ - 1);
   }
 

@@ -45,7 +45,7 @@ class Fp8Consumer : public Warpgroup<Config> {
       for (int i = 0; i < Config::kKeys / 2; ++i) scores[i] = products[i];
       rules.apply(scores, prepared);
       float peaks[2];
-      attention::find_peaks(peaks, scores);
+      find_row_max(peaks, scores);
       if (Config::kSkipsSoftmax && this->is_negligible(skipper, peaks, rules)) {
         this->pass_over_values();
         continue;
@@ -86,21 +86,14 @@ class Fp8Consumer : public Warpgroup<Config> {
   DEVICE void add_values(Output& output, const Weights& weights, Softmax& softmax) {
     float product[(kPartChannels + 8) / 2];
     storage_.v_pipeline.wait_full(kv_turn_);
-    const ptx::Descriptor v(ptx::shared_address(&storage_.v[storage_.v_pipeline.stage(kv_turn_)]));
+    const warpgroup::Operand<typename Shared::VBuffer> v(
+        ptx::shared_address(&storage_.v[storage_.v_pipeline.stage(kv_turn_)]));
     UNROLL
     for (int channel = 0; channel < Config::kDimV; channel += kPartChannels) {
       // False, but if the assembler knew, it would give each part registers of its own and spill.
       const bool accumulates = channel > 0 && kv_turn_ >> 31;
-      ptx::pin(product);
-      ptx::wgmma_fence();
-      UNROLL
-      for (int key = 0; key < Config::kKeys; key += 32) {
-        ptx::wgmma_registers(product, weights[key / 32], v.at(Shared::VBuffer::offset(channel, key / 16)),
-                             key > 0 || accumulates);
-      }
-      ptx::wgmma_commit();
-      ptx::wgmma_wait<0>();
-      ptx::pin(product);
+      warpgroup::mma_ABt<Dtype::fp8>(product, weights, v.after(channel * kSlabRowBytes), accumulates);
+      warpgroup::mma_wait(product);
       if (channel + kPartChannels == Config::kDimV) release(storage_.v_pipeline, kv_turn_);
       softmax.template absorb<kPartChannels / 2>(output + channel / 2, product);
     }

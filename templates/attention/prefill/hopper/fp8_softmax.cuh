@@ -4,7 +4,7 @@
 // elsewhere. The step's product is scaled back when it is added to the output, in float32.
 #pragma once
 
-#include "attention/parts/softmax.cuh"
+#include "device/softmax.cuh"
 
 namespace attngen::prefill::hopper {
 
@@ -33,7 +33,7 @@ class Fp8Softmax {
     if (__any_sync(ptx::kAllLanes, unusual)) adjust(peaks, scores, output);
     UNROLL
     for (int half = 0; half < 2; ++half)
-      gain_[half] = attention::rebase(peaks[half], top_[half], to_log2_[half]);
+      gain_[half] = rescale_factor(peaks[half], top_[half], to_log2_[half]);
   }
 
   DEVICE void weigh(Weights& weights, const Scores& scores) {
@@ -56,9 +56,9 @@ class Fp8Softmax {
   DEVICE float to_log2(int half) const { return to_log2_[half]; }
 
   // As OnlineSoftmax::total, always with the true maximum.
-  DEVICE attention::RowTotal total(int half, float to_log2, bool, float& factor) const {
+  DEVICE RowTotal total(int half, float to_log2, bool, float& factor) const {
     const float maximum = of_half(maximum_, half), rounded_sum = of_half(sum_, half);
-    const float to_maximum = attention::rebase(top_[half], maximum, to_log2) / (1 << kHeadroom);
+    const float to_maximum = rescale_factor(top_[half], maximum, to_log2) / (1 << kHeadroom);
     const float sum = mode_ >= Mode::lse ? ptx::quad_sum(exact_sum_[half]) : rounded_sum;
     factor = sum == 0 ? 0.f : to_maximum * sum * ptx::reciprocal(rounded_sum);
     return {maximum * to_log2, sum * to_maximum};
@@ -76,7 +76,7 @@ class Fp8Softmax {
 
   // Otherwise the peak is taken off after scaling, at no cost but with a rounding.
   DEVICE bool must_subtract_first(int half) const {
-    return mode_ == Mode::stats || !attention::is_moderate(offset_[half]);
+    return mode_ == Mode::stats || !is_moderate(offset_[half]);
   }
 
   DEVICE bool outgrows_top(float peak, int half) const {
@@ -89,7 +89,7 @@ class Fp8Softmax {
     UNROLL
     for (int half = 0; half < 2; ++half) {
       const float top = outgrows_top(peaks[half], half) ? peaks[half] : top_[half];
-      shrink[half] = attention::rebase(top_[half], top, to_log2_[half]);
+      shrink[half] = rescale_factor(top_[half], top, to_log2_[half]);
       top_[half] = top;
       exact_sum_[half] *= shrink[half];
       const bool subtracts = must_subtract_first(half);

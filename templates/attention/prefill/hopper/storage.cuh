@@ -4,12 +4,10 @@
 #include "attention/prefill/hopper/key_map.h"
 #include "attention/prefill/row_writer.cuh"
 #include "attention/prefill/tile_queue.cuh"
+#include "device/products.cuh"
 #include "device/ptx/barriers.cuh"
-#include "device/swizzled_tile.h"
 
 namespace attngen::prefill::hopper {
-
-constexpr int kWarpgroupThreads = 128, kWarpgroupRows = 64;
 
 // Named barriers.
 constexpr int kTileWanted = 1;  // the TMA warp arrives, and the scheduling warp waits

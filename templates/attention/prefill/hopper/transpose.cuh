@@ -24,14 +24,14 @@ DEVICE void transpose_keys(const Landed& landed, int first_row, Transposed& tran
     uint32_t pairs[kAtOnce][4];
     UNROLL
     for (int i = 0; i < kAtOnce; ++i)
-      ptx::load_matrices_transposed(pairs[i], Landed::step(from, 0, first + i));
+      ptx::load_matrices_transposed(pairs[i], Landed::advance(from, 0, first + i));
     UNROLL
     for (int i = 0; i < kAtOnce; ++i) {
       const auto pick = [&](int at, uint32_t bytes) {
         return ptx::permute_bytes(pairs[i][at], pairs[i][at + 1], bytes);
       };
       ptx::store_matrices(
-          Transposed::step(to, 16 * (first + i), 0),
+          Transposed::advance(to, 16 * (first + i), 0),
           {pick(0, first_pick), pick(0, second_pick), pick(2, first_pick), pick(2, second_pick)});
     }
   }

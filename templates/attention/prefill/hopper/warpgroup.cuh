@@ -4,7 +4,7 @@
 #include "attention/parts/skipping.cuh"
 #include "attention/prefill/hopper/storage.cuh"
 #include "attention/prefill/params.h"
-#include "device/ptx/wgmma.cuh"
+#include "device/products.cuh"
 
 namespace attngen::prefill::hopper {
 
@@ -44,24 +44,21 @@ class Warpgroup {
 
   template <class Products>
   DEVICE void start_scores(Products& scores, bool accumulates = false) {
-    const ptx::Descriptor q(ptx::shared_address(&storage_.q[storage_.q_pipeline.stage(q_turn_)]) +
-                            index_ * kWarpgroupRows * kSlabRowBytes + (varying_zero() << 10));
-    const ptx::Descriptor k(ptx::shared_address(&storage_.k[storage_.k_pipeline.stage(kv_turn_)]));
-    ptx::pin(scores);
-    ptx::wgmma_fence();
-    UNROLL
-    for (int chunk = 0; chunk < Shared::QBuffer::kChannels / kChunkChannels; chunk += 2) {
-      ptx::wgmma_shared(scores, q.at(Shared::QBuffer::offset(0, chunk)),
-                        k.at(Shared::KBuffer::offset(0, chunk)), chunk > 0 || accumulates);
-    }
-    ptx::wgmma_commit();
+    const warpgroup::Operand<typename Shared::QBuffer> q(
+        ptx::shared_address(&storage_.q[storage_.q_pipeline.stage(q_turn_)]) +
+        index_ * kWarpgroupRows * kSlabRowBytes + (varying_zero() << 10));
+    const warpgroup::Operand<typename Shared::KBuffer> k(
+        ptx::shared_address(&storage_.k[storage_.k_pipeline.stage(kv_turn_)]));
+    constexpr Dtype kDtype = !Config::kIs8Bit                        ? Config::kDtype
+                             : Config::kQueryFormat == KvDtype::int8 ? Dtype::int8
+                                                                     : Dtype::fp8;
+    warpgroup::mma_ABt<kDtype>(scores, q, k, accumulates);
   }
 
   // Waits until at most kPending later products are still running.
   template <int kPending, class Products>
   DEVICE void finish_scores(Products& scores, bool is_last_step) {
-    ptx::wgmma_wait<kPending>();
-    ptx::pin(scores);
+    warpgroup::mma_wait<kPending>(scores);
     release(storage_.k_pipeline, kv_turn_);
     if (is_last_step) release(storage_.q_pipeline, q_turn_);
   }

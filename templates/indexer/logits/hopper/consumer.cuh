@@ -3,8 +3,8 @@
 // little else.
 #pragma once
 
+#include "device/products.cuh"
 #include "device/ptx/tma.cuh"
-#include "device/ptx/wgmma.cuh"
 #include "indexer/logits/hopper/storage.cuh"
 #include "indexer/logits/output.cuh"
 
@@ -120,19 +120,16 @@ class Consumer {
     const int stage = storage_.steps.stage(turn_);
     storage_.steps.wait_full(turn_);
     multiply(products, stage, is_ordered);
-    ptx::wgmma_commit();
     if (is_ordered) hand_over();
     const auto scale_at = [&](int place) {
       return kIsFp4 ? 1 : __uint_as_float(storage_.key_scales[stage][place]);
     };
     const float own_scale = scale_at(own_scale_), other_scale = scale_at(own_scale_ ^ 8);
     if (!kIsFp4 && __any_sync(ptx::kAllLanes, own_scale < 0)) {  // tested while the tensor cores work
-      ptx::wgmma_wait<0>();
-      ptx::pin(products);
+      warpgroup::mma_wait(products);
       apply_signs(products, own_scale);
     }
-    ptx::wgmma_wait<0>();
-    ptx::pin(products);
+    warpgroup::mma_wait(products);
     release();
 
     float sums[4] = {};  // two for each key, so that no add waits for the one before
@@ -173,17 +170,10 @@ class Consumer {
       KeyFragments fragments;
       fragments.widen(groups, problem_.dim);
       if (is_ordered) await_tensor_cores();
-      ptx::wgmma_fence();
-      UNROLL
-      for (int k = 0; k < fragments.kSteps; ++k)
-        ptx::wgmma_panel(products, fragments.steps[k], queries_.at(WideQueries::offset(0, 2 * k)), k > 0);
+      warpgroup::mma_ABt<Dtype::bf16>(products, fragments.steps, queries_);
     } else {
       if (is_ordered) await_tensor_cores();
-      ptx::wgmma_fence();
-      UNROLL
-      for (int k = 0; k < kMaxChannels / 32; ++k)
-        ptx::wgmma_panel(products, keys_.at(stage * storage_.kStepBytes + 32 * k), queries_.at(32 * k),
-                         k > 0);
+      warpgroup::mma_ABt<Dtype::fp8>(products, keys_.after(stage * storage_.kStepBytes), queries_);
     }
   }
 
@@ -191,8 +181,10 @@ class Consumer {
   Storage<Config>& storage_;
   const int index_;
   const int own_scale_;  // where own_key's is among a step's
-  const ptx::Descriptor queries_{ptx::shared_address(storage_.queries[index_].bytes)};
-  const ptx::Descriptor keys_{ptx::shared_address(storage_.keys)};
+  const warpgroup::Operand<std::conditional_t<kIsFp4, WideQueries, Fp8Queries>> queries_{
+      ptx::shared_address(storage_.queries[index_].bytes)};
+  const warpgroup::Operand<SwizzledTile<kStepKeys, kMaxChannels / 2>> keys_{
+      ptx::shared_address(storage_.keys)};
   uint32_t turn_ = 0;
   float weights_[kLaneColumns];
   OutputRow row_;

@@ -1,28 +1,28 @@
 // The online softmax of 16 rows.
 #pragma once
 
-#include "attention/parts/scores.cuh"
-#include "device/peaks.cuh"
+#include "device/ptx/numbers.cuh"
+#include "device/row_max.cuh"
 
-namespace attngen::attention {
+namespace attngen {
 
-// A row's weights so far are 2^(logit - top), and add up to `sum`. With no key, top is -inf and sum is 0.
+constexpr float kLog2E = 1.4426950408889634f, kLn2 = 0.6931471805599453f;
+#define ATTNGEN_MINUS_INFINITY __uint_as_float(0xff800000u)
+
+// A row's weights so far are 2^(logit - max), and add up to `sum`. With no key, max is -inf and sum is 0.
 struct RowTotal {
-  float top, sum;
-
-  // A NaN in the sum survives any joining of parts, and reaches the output and the LSE.
-  DEVICE RowTotal in(const Tile& tile) const { return {top, tile.is_spoiled() ? tile.v_scale : sum}; }
+  float max, sum;
 };
 
 // What weights relative to `from` must be multiplied by to be relative to the higher `to`.
-DEVICE float rebase(float from, float to, float to_log2 = 1.f) {
+DEVICE float rescale_factor(float from, float to, float to_log2 = 1.f) {
   return from == to ? 1.f : ptx::exp2((from - to) * to_log2);
 }
 
 // Beyond this, the rounding of an offset that is taken off base-2 logits would show in the weights.
 DEVICE bool is_moderate(float offset) { return fabsf(offset) < 4096.f; }
 
-// Weights are taken relative to a `top` that follows the row maximum only once that has risen by kSlack. So
+// Weights are taken relative to a `max` that follows the true maximum only once that has risen by kSlack. So
 // most steps need neither an exchange between lanes nor a rescaling of the output.
 template <Dtype kDtype>
 class OnlineSoftmax {
@@ -31,7 +31,7 @@ class OnlineSoftmax {
   DEVICE OnlineSoftmax(bool by_bits = false) : may_go_by_bits_(by_bits) {
     UNROLL
     for (int half = 0; half < 2; ++half) {
-      top_[half] = peak_[half] = ATTNGEN_MINUS_INFINITY;
+      max_[half] = lane_max_[half] = ATTNGEN_MINUS_INFINITY;
       sum_[half] = 0;
     }
   }
@@ -40,17 +40,17 @@ class OnlineSoftmax {
   template <int kSize>
   DEVICE bool update(float (&scores)[kSize], float to_log2) {
     bool stale = false;
-    if (goes_by_bits_) {  // only a positive score could outgrow the top
+    if (goes_by_bits_) {  // only a positive score could outgrow the max
       UNROLL
-      for (int half = 0; half < 2; ++half) peak_[half] = largest_if_positive(scores, half);
+      for (int half = 0; half < 2; ++half) lane_max_[half] = largest_if_positive(scores, half);
     } else {
       UNROLL
       for (int half = 0; half < 2; ++half) {
         UNROLL
         for (int slot = 0; slot < kSize / 2; ++slot) {
-          peak_[half] = fmaxf(peak_[half], scores[fragment::element(half, slot)]);
+          lane_max_[half] = fmaxf(lane_max_[half], scores[fragment::element(half, slot)]);
         }
-        stale |= !is_moderate(offset_of(top_[half], to_log2));
+        stale |= !is_moderate(offset_of(max_[half], to_log2));
       }
     }
     return exponentiate(scores, to_log2, stale);
@@ -58,12 +58,12 @@ class OnlineSoftmax {
 
   // The same, for a caller that has the rows' maxima already.
   template <int kSize>
-  DEVICE bool update(float (&scores)[kSize], float to_log2, const float (&peaks)[2]) {
+  DEVICE bool update(float (&scores)[kSize], float to_log2, const float (&row_max)[2]) {
     bool stale = false;
     UNROLL
     for (int half = 0; half < 2; ++half) {
-      peak_[half] = fmaxf(peak_[half], peaks[half]);
-      stale |= !is_moderate(offset_of(top_[half], to_log2));
+      lane_max_[half] = fmaxf(lane_max_[half], row_max[half]);
+      stale |= !is_moderate(offset_of(max_[half], to_log2));
     }
     return exponentiate(scores, to_log2, stale);
   }
@@ -71,7 +71,7 @@ class OnlineSoftmax {
   template <int kSize>
   DEVICE void rescale(float (&output)[kSize]) const {
     UNROLL
-    for (int i = 0; i < kSize; ++i) output[i] *= shrink_[i / 2 % 2];
+    for (int i = 0; i < kSize; ++i) output[i] *= factor_[i / 2 % 2];
   }
 
   // Adds what an earlier span of keys left at `saved`, and then leaves all there, to start again from 0. A
@@ -85,8 +85,8 @@ class OnlineSoftmax {
     };
     UNROLL
     for (int half = 0; half < 2; ++half) {
-      factors[half] = takes ? rebase(saved[32 * half], top_[half], to_log2) : 0;
-      saved[32 * half] = top_[half];
+      factors[half] = takes ? rescale_factor(saved[32 * half], max_[half], to_log2) : 0;
+      saved[32 * half] = max_[half];
       pass_on(sum_[half], 2 + half, half);
     }
     UNROLL
@@ -96,17 +96,18 @@ class OnlineSoftmax {
   // Of the weights as `update` gave them.
   DEVICE float sum(int half) const { return ptx::quad_sum(sum_[half]); }
 
-  // Ends the row. With `true_maximum`, top is the row's maximum. The output must be multiplied by `factor`.
+  // Ends the row. With `true_maximum`, max is the row's largest score. The output must be multiplied by
+  // `factor`.
   DEVICE RowTotal total(int half, float to_log2, bool true_maximum, float& factor) const {
-    float top = top_[half];
+    float max = max_[half];
     factor = 1.f / (1 << kLift);
     if (true_maximum) {
-      const float offset = offset_of(top, to_log2);
-      top = ptx::quad_max(peak_[half]);
+      const float offset = offset_of(max, to_log2);
+      max = ptx::quad_max(lane_max_[half]);
       // The weight that `update` gave the maximum, rounding included.
-      if (is_moderate(offset)) factor = ptx::rounded_reciprocal(ptx::exp2(fmaf(top, to_log2, -offset)));
+      if (is_moderate(offset)) factor = ptx::rounded_reciprocal(ptx::exp2(fmaf(max, to_log2, -offset)));
     }
-    return {top * to_log2, sum(half) * factor};
+    return {max * to_log2, sum(half) * factor};
   }
 
  private:
@@ -114,21 +115,21 @@ class OnlineSoftmax {
   // fp16 holds weights up to 2^15, and loses digits below 2^-14, where very many keys may lie.
   static constexpr int kLift = kDtype == Dtype::fp16 ? 7 : 0;
 
-  DEVICE static float offset_of(float top, float to_log2) {
-    return kLift ? fmaf(top, to_log2, -kLift) : top * to_log2;
+  DEVICE static float offset_of(float max, float to_log2) {
+    return kLift ? fmaf(max, to_log2, -kLift) : max * to_log2;
   }
 
-  DEVICE static bool outgrew(float peak, float offset, float to_log2) {
-    return fmaf(peak, to_log2, -offset) > kSlack + kLift;
+  DEVICE static bool outgrew(float true_max, float offset, float to_log2) {
+    return fmaf(true_max, to_log2, -offset) > kSlack + kLift;
   }
 
   template <int kSize>
   DEVICE bool exponentiate(float (&scores)[kSize], float to_log2, bool stale) {
-    float offset[] = {offset_of(top_[0], to_log2), offset_of(top_[1], to_log2)};
+    float offset[] = {offset_of(max_[0], to_log2), offset_of(max_[1], to_log2)};
     UNROLL
-    for (int half = 0; half < 2; ++half) stale |= outgrew(peak_[half], offset[half], to_log2);
+    for (int half = 0; half < 2; ++half) stale |= outgrew(lane_max_[half], offset[half], to_log2);
     stale = __any_sync(ptx::kAllLanes, stale);
-    if (stale) move_tops(scores, offset, to_log2);
+    if (stale) raise_max(scores, offset, to_log2);
     UNROLL
     for (int i = 0; i < kSize; ++i) {
       scores[i] = ptx::exp2(fmaf(scores[i], to_log2, -offset[i / 2 % 2]));
@@ -139,21 +140,21 @@ class OnlineSoftmax {
 
   // Each row decides for itself, so that its bits do not depend on the other rows of the warp.
   template <int kSize>
-  DEVICE void move_tops(float (&scores)[kSize], float (&offset)[2], float to_log2) {
+  DEVICE void raise_max(float (&scores)[kSize], float (&offset)[2], float to_log2) {
     float subtrahend[2];
     bool high_enough = true;
     UNROLL
     for (int half = 0; half < 2; ++half) {
-      const float peak = ptx::quad_max(peak_[half]);
-      const float top =
-          !is_moderate(offset[half]) || outgrew(peak, offset[half], to_log2) ? peak : top_[half];
-      shrink_[half] = rebase(top_[half], top, to_log2);
-      sum_[half] *= shrink_[half];
-      top_[half] = top;
-      const bool moderate = is_moderate(offset_of(top, to_log2));
-      high_enough &= moderate && offset_of(top, to_log2) > -kSlack - kLift;
-      offset[half] = moderate ? offset_of(top, to_log2) : -kLift;
-      subtrahend[half] = moderate || top == ATTNGEN_MINUS_INFINITY ? 0.f : top;
+      const float true_max = ptx::quad_max(lane_max_[half]);
+      const float max =
+          !is_moderate(offset[half]) || outgrew(true_max, offset[half], to_log2) ? true_max : max_[half];
+      factor_[half] = rescale_factor(max_[half], max, to_log2);
+      sum_[half] *= factor_[half];
+      max_[half] = max;
+      const bool moderate = is_moderate(offset_of(max, to_log2));
+      high_enough &= moderate && offset_of(max, to_log2) > -kSlack - kLift;
+      offset[half] = moderate ? offset_of(max, to_log2) : -kLift;
+      subtrahend[half] = moderate || max == ATTNGEN_MINUS_INFINITY ? 0.f : max;
     }
     goes_by_bits_ = may_go_by_bits_ && __all_sync(ptx::kAllLanes, high_enough);
     if (__any_sync(ptx::kAllLanes, subtrahend[0] != 0 || subtrahend[1] != 0)) {
@@ -163,8 +164,8 @@ class OnlineSoftmax {
   }
 
   bool may_go_by_bits_, goes_by_bits_ = false;
-  float top_[2], shrink_[2];
-  float peak_[2], sum_[2];  // over this lane's columns only
+  float max_[2], factor_[2];
+  float lane_max_[2], sum_[2];  // over this lane's columns only
 };
 
 // Rounded weights may add up to a little more than their sum, which would carry the largest fp16 values over
@@ -186,4 +187,4 @@ DEVICE void pack_weights(uint32_t (&operands)[kSize / 8][4], const float (&weigh
   }
 }
 
-}  // namespace attngen::attention
+}  // namespace attngen

@@ -5,7 +5,7 @@
 #include "device/fragment.h"
 #include "device/ptx/warp.cuh"
 
-namespace attngen::attention {
+namespace attngen {
 
 template <int kSize, class OfThree>
 DEVICE float choose_by_bits(const float (&scores)[kSize], int half, OfThree of_three) {
@@ -33,14 +33,14 @@ DEVICE float largest_if_all_negative(const float (&scores)[kSize], int half) {
 
 // Each row's maximum, over the whole quad.
 template <int kSize>
-DEVICE void find_peaks(float (&peaks)[2], const float (&scores)[kSize]) {
+DEVICE void find_row_max(float (&row_max)[2], const float (&scores)[kSize]) {
   UNROLL
-  for (int half = 0; half < 2; ++half) peaks[half] = ptx::quad_max(largest_if_positive(scores, half));
-  if (!__any_sync(ptx::kAllLanes, fminf(peaks[0], peaks[1]) < 0)) return;
+  for (int half = 0; half < 2; ++half) row_max[half] = ptx::quad_max(largest_if_positive(scores, half));
+  if (!__any_sync(ptx::kAllLanes, fminf(row_max[0], row_max[1]) < 0)) return;
   UNROLL
   for (int half = 0; half < 2; ++half) {
-    peaks[half] = fmaxf(peaks[half], ptx::quad_max(largest_if_all_negative(scores, half)));
+    row_max[half] = fmaxf(row_max[half], ptx::quad_max(largest_if_all_negative(scores, half)));
   }
 }
 
-}  // namespace attngen::attention
+}  // namespace attngen
