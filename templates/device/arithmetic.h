@@ -32,6 +32,13 @@ HOST_DEVICE constexpr T round_up(T a, T multiple) {
   return ceil_div(a, multiple) * multiple;
 }
 
+// 0 for any count below 2^31, but the compiler cannot know that. What depends on it is therefore worked out
+// where it is used, and not hoisted out of the loops into registers that would spill.
+template <class T>
+HOST_DEVICE constexpr T varying_zero(T count) {
+  return count >> 31;
+}
+
 // Division of any n in [0, 2^31) by a number known on the host, as a multiply and a shift.
 struct Divisor {
   int value;

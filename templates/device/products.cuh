@@ -115,7 +115,7 @@ struct Operand {
     return address + Tile::offset(first_row + ptx::lane() % 16, ptx::lane() / 16);
   }
   DEVICE uint32_t across_first() const {
-    return address + Tile::offset(first_row + ptx::lane() / 16 * 8 + ptx::lane() % 8, ptx::lane() / 8 % 2);
+    return address + Tile::offset(first_row + (ptx::lane() / 16 * 8 + ptx::lane() % 8), ptx::lane() / 8 % 2);
   }
 };
 

@@ -1,4 +1,4 @@
-// Joins the parts of the lanes that the decode kernel split.
+// Joins the parts of the tiles that the decode kernel split.
 #pragma once
 
 #include "attention/decode/params.h"
@@ -9,7 +9,7 @@ namespace attngen::decode {
 
 using attention::Piece;
 
-// `combiners` blocks share the rows of the lane that one decode block opened. A crew of threads holds one
+// `combiners` blocks share the rows of the tile that one decode block opened. A crew of threads holds one
 // row, and crews that have no row of their own share the parts of those that have.
 template <class Config>
 DEVICE void combine(const Params& params) {
@@ -20,9 +20,9 @@ DEVICE void combine(const Params& params) {
 
   ptx::wait_for_previous_kernel();
   const Partials& partials = params.partials;
-  const Segment lane = partials.opened[opener];
-  if (lane.parts == 0) return;
-  const int rows = lane.tile.live_rows(Config::kRows);
+  const Segment opened = partials.opened[opener];
+  if (opened.parts == 0) return;
+  const int rows = opened.tile.live_rows(Config::kRows);
   // At least a warp's worth, so that whole warps write the output.
   int rows_at_once = 32 / kCrewThreads;
   while (rows_at_once < kCrews && rows_at_once * params.combiners < rows) rows_at_once *= 2;
@@ -31,7 +31,7 @@ DEVICE void combine(const Params& params) {
   NO_UNROLL
   for (int first = combiner * rows_at_once; first < rows; first += params.combiners * rows_at_once) {
     const int row = first + (crew & rows_at_once - 1);
-    Piece piece = Piece::gather<4>(sharer, row < rows ? lane.parts : 0, sharers, [&](int part) {
+    Piece piece = Piece::gather<4>(sharer, row < rows ? opened.parts : 0, sharers, [&](int part) {
       const int64_t index = partials.row_index(opener + part * params.schedule.team.value, part == 0, row);
       return Piece::load(partials.totals + 2 * index, partials.sums + index * Config::kDimV + channel);
     });
@@ -47,7 +47,7 @@ DEVICE void combine(const Params& params) {
         return Piece::load(&theirs[0].x, &theirs[1].x);
       });
     }
-    piece.write_output<Config>(params.problem, lane.tile, row, channel);
+    piece.write_output<Config>(params.problem, opened.tile, row, channel);
   }
 }
 

@@ -25,10 +25,10 @@ int most_decoded_tokens(const Problem& problem, const Target& target) {
   constexpr int64_t kMostRereadKeys = 1 << 17;
   if (problem.key_blocks.lists.data) return problem.max_seqlen_q;  // which only this kernel can follow
   const int64_t rows = int64_t(problem.max_seqlen_q) * group_of(problem);
-  const int64_t lanes = ceil_div<int64_t>(rows, kWideRows) * problem.kv_heads * problem.batch;
+  const int64_t tile_count = ceil_div<int64_t>(rows, kWideRows) * problem.kv_heads * problem.batch;
   const bool few =
-      !problem.batch_invariant && rows <= kMostRows && lanes <= largest_card(target.sm).multiprocessors;
-  const bool long_keys = rows > kWideRows && lanes * problem.kv_capacity > kMostRereadKeys;
+      !problem.batch_invariant && rows <= kMostRows && tile_count <= largest_card(target.sm).multiprocessors;
+  const bool long_keys = rows > kWideRows && tile_count * problem.kv_capacity > kMostRereadKeys;
   return few && !(long_keys && prefill::can_split_keys(problem, target))
              ? problem.max_seqlen_q
              : greater(kWideRows / group_of(problem), 1);
@@ -56,25 +56,25 @@ const Kernel* choose_kernel(const Problem& problem, const Target& target, int to
   return key.key_blocks ? &require_kernel(key, target) : nullptr;
 }
 
-// Most combining blocks find nothing to do, so there are more than one only where a lane is much work.
+// Most combining blocks find nothing to do, so there are more than one only where a tile is much work.
 int combiners_for(int likely_parts, int rows) { return lesser(ceil_div(likely_parts * rows, 256), 8); }
 
-struct LaneBlocks {
-  int count = 0;  // 0: the lanes are laid end to end
+struct TileBlocks {
+  int count = 0;  // 0: the tiles are laid end to end
   bool is_cluster = false;
 };
 
-// Lanes get blocks of their own if all are short, or if they are of one request and so equally long.
-LaneBlocks lane_blocks(const Problem& problem, int64_t lanes, int most_rounds, int resident_blocks,
+// Tiles get blocks of their own if all are short, or if they are of one request and so equally long.
+TileBlocks tile_blocks(const Problem& problem, int64_t tile_count, int most_rounds, int resident_blocks,
                        int largest_cluster) {
   constexpr int kMostShortRounds = 4;
   if (problem.batch_invariant) return {lesser(ceil_div(most_rounds, kInvariantRounds), kInvariantParts)};
-  const int room = int(resident_blocks / lanes);
+  const int room = int(resident_blocks / tile_count);
   if (room == 0) return {};
   if (most_rounds <= kFewestPartRounds) return {1};
   const int cluster = lesser(lesser(room, largest_cluster), ceil_div(most_rounds, 2));
   if (most_rounds <= cluster * kMostShortRounds) return {cluster, cluster > 1};
-  const bool fills_chip = 10 * room * lanes >= 9 * resident_blocks;
+  const bool fills_chip = 10 * room * tile_count >= 9 * resident_blocks;
   return {problem.batch == 1 && fills_chip ? lesser(room, ceil_div(most_rounds, kMostShortRounds)) : 0};
 }
 
@@ -110,7 +110,7 @@ Launch::Launch(const Problem& problem, const Target& target, const Kernel& kerne
   takes_every_request_ = decoded_tokens >= problem.max_seqlen_q;
   schedule.decoded_tokens = takes_every_request_ ? problem.q_tokens : decoded_tokens;
   schedule.expected_tokens = takes_every_request_ ? decoded_tokens : problem.q_tokens;
-  const int64_t lanes_per_request =
+  const int64_t tiles_per_request =
       int64_t{row_tiles_for<attention::AnyConfig>(problem, schedule, decoded_tokens)} * problem.kv_heads;
 
   // Kept tokens are a walk of their own, which may add a step.
@@ -118,18 +118,18 @@ Launch::Launch(const Problem& problem, const Target& target, const Kernel& kerne
                              ? listed_steps(problem.key_blocks)
                              : ceil_div(problem.kv_capacity, kStepKeys) + (problem.ring.kept > 0);
   const int most_rounds = schedule.warps.ceiling(greater(most_steps, 1));
-  const int64_t lanes = lanes_per_request * problem.batch;
+  const int64_t tile_count = tiles_per_request * problem.batch;
   const int resident_blocks = target.multiprocessors * tiles.blocks_per_sm;
-  int64_t blocks = lesser<int64_t>(lanes * (most_rounds + kLaneOverhead), resident_blocks);
-  const LaneBlocks own =
-      lane_blocks(problem, lanes, most_rounds, resident_blocks,
+  int64_t blocks = lesser<int64_t>(tile_count * (most_rounds + kTileOverhead), resident_blocks);
+  const TileBlocks own =
+      tile_blocks(problem, tile_count, most_rounds, resident_blocks,
                   driver::largest_cluster(kernel, {0, tiles.threads, tiles.shared_bytes}, target));
   if (own.count) {
-    blocks = lanes * own.count;
+    blocks = tile_count * own.count;
     require(blocks <= std::numeric_limits<int>::max() / kWideRows, "batch_invariant: a batch of ",
             problem.batch, " is too large; split it", kLimit);
-    schedule.blocks_per_lane = Divisor::of(own.count);
-    schedule.lanes_per_request = Divisor::of(int(lanes_per_request));
+    schedule.blocks_per_tile = Divisor::of(own.count);
+    schedule.tiles_per_request = Divisor::of(int(tiles_per_request));
     schedule.is_clustered = own.is_cluster;
   }
   int team = own.count ? 1 : std::gcd(problem.kv_heads, kLargestTeam);
@@ -147,7 +147,7 @@ Launch::Launch(const Problem& problem, const Target& target, const Kernel& kerne
   params_.combiners =
       problem.batch_invariant
           ? 1
-          : combiners_for(int(blocks / lanes) + 1, lesser(rows_of(problem, decoded_tokens), tiles.rows));
+          : combiners_for(int(blocks / tile_count) + 1, lesser(rows_of(problem, decoded_tokens), tiles.rows));
   params_.page_table_lines = prefetched_lines(problem);
 }
 
@@ -178,7 +178,7 @@ void Launch::run(const Problem& slice, const Call& call) const {
 
   const unsigned blocks = params.schedule.blocks;
   driver::Launch launch{blocks, kernel_->tiles.threads, kernel_->tiles.shared_bytes};
-  if (params.schedule.is_clustered) launch.cluster_blocks = params.schedule.blocks_per_lane.value;
+  if (params.schedule.is_clustered) launch.cluster_blocks = params.schedule.blocks_per_tile.value;
   driver::launch(*kernel_, launch, &params, call);
   if (!may_split()) return;
   const unsigned combining = blocks * params.combiners;

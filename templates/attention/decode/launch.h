@@ -24,7 +24,7 @@ class Launch {
   Launch(const Problem& problem, const Target& target, const Kernel& kernel, int decoded_tokens);
 
   bool may_split() const {
-    return params_.schedule.blocks_per_lane.value != 1 && !params_.schedule.is_clustered;
+    return params_.schedule.blocks_per_tile.value != 1 && !params_.schedule.is_clustered;
   }
   size_t opened_bytes() const;
   size_t partial_rows() const;

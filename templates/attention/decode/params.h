@@ -7,9 +7,9 @@ namespace attngen::decode {
 
 constexpr int kCombineThreads = 256;
 
-// A block holds parts of at most two split lanes: one that it continues, and one that it opens.
+// A block holds parts of at most two split tiles: one that it continues, and one that it opens.
 struct Partials {
-  Segment* opened;  // for each block, the split lane that it opens; else `parts` is 0
+  Segment* opened;  // for each block, the split tile that it opens; else `parts` is 0
   float* totals;    // [slot, rows, 2], as RowTotal
   float* sums;      // [slot, rows, channels]: weighted values, not yet normalised
   int rows, channels;

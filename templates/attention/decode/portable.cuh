@@ -6,12 +6,20 @@
 #include "attention/decode/key_lists.cuh"
 #include "attention/decode/segment_queue.cuh"
 #include "attention/parts/bad_values.cuh"
+#include "attention/parts/config.cuh"
 #include "attention/parts/gather.cuh"
 #include "attention/parts/unused_rows.cuh"
 #include "attention/parts/warp_rows.cuh"
 #include "device/ptx/cluster.cuh"
 
 namespace attngen::decode {
+
+template <class Spec>
+struct PortableConfig : attention::CommonConfig<Spec> {
+  static constexpr int kKeyStages = Spec::key_stages;     // of K and V, for each warp
+  static constexpr Option kKeyBlocks = Spec::key_blocks;  // a list names the blocks of keys to attend
+  static constexpr Option kSage = Option::off;            // only prefill takes Sage's scales
+};
 
 template <class Config>
 struct Storage {
@@ -38,7 +46,7 @@ struct Storage {
   Segment segments[2];  // the current one and the next
   SegmentQueue<Config> queue;
   int bad_page;  // that the current segment met, or 0
-  int passes;    // the segments that a block of one lane has taken
+  int passes;    // the segments that a block of one tile has taken
 };
 
 template <class Config>
@@ -53,8 +61,8 @@ class Block {
     if (threadIdx.x == 0 && !is_clustered()) params_.partials.opened[blockIdx.x].parts = 0;
     if (threadIdx.x == 0) take_usual_segment(storage_.segments[0]);
     __syncthreads();
-    for (int turn = 0; storage_.segments[turn].parts != 0; turn ^= 1) {
-      Segment &segment = storage_.segments[turn], &next = storage_.segments[turn ^ 1];
+    for (int current = 0; storage_.segments[current].parts != 0; current ^= 1) {
+      Segment &segment = storage_.segments[current], &next = storage_.segments[current ^ 1];
       if (ptx::uniform(segment.parts) != kNotYetTaken) {
         attend(segment, next);
         __syncthreads();
@@ -93,7 +101,7 @@ class Block {
 
   DEVICE static int warp() { return ptx::uniform(threadIdx.x / 32); }
 
-  DEVICE bool is_balanced() const { return params_.schedule.blocks_per_lane.value == 0; }
+  DEVICE bool is_balanced() const { return params_.schedule.blocks_per_tile.value == 0; }
   DEVICE bool is_clustered() const { return ptx::kHasClusters && params_.schedule.is_clustered; }
   DEVICE bool is_clustered(const Segment& segment) const { return is_clustered() && segment.parts > 1; }
   DEVICE bool is_longer_than_expected(int request) const {
@@ -122,9 +130,9 @@ class Block {
     segment = own_segment<Config>(params.problem, params.schedule, sequence, blockIdx.x, storage_.passes++);
   }
 
-  // The index is always 0, but it keeps rare work from being hoisted out of the loop.
+  // For rare work, which must not be hoisted out of the loop.
   DEVICE const Params& unhoisted_params(const Segment& segment) const {
-    return (&params_)[(segment.parts + 1) >> 31];
+    return (&params_)[varying_zero(segment.parts + 1)];
   }
 
   // Pages cannot be looked up before the lengths have come, but a small table can travel along with them.
@@ -245,8 +253,7 @@ class Block {
 
   // Skip-softmax reads a step's values only once it is known to need them. Other warps hide the wait.
   DEVICE void await_values(int stage, KeyPlace place, int kv_head) const {
-    ptx::commit_copies();
-    ptx::wait_for_copies<0>();
+    ptx::drain_copies();
     values(stage).finish(place, kv_head);
     __syncwarp();
   }
@@ -275,7 +282,7 @@ class Block {
 
   DEVICE void join_warps(const Segment& segment) {
     const int live = segment.tile.live_rows(Config::kRows), channel = threadIdx.x % kRowThreads * 8;
-    const bool opening = segment.opens_split_lane();
+    const bool opening = segment.opens_split_tile();
     if (opening && threadIdx.x == 0 && !is_clustered()) params_.partials.opened[blockIdx.x] = segment;
     NO_UNROLL
     for (int first = 0; first < live; first += kRowsAtOnce) {

@@ -1,10 +1,10 @@
 // How a decode call is cut into segments.
 //
-// A lane is one tile of a request's query rows for one KV head, and takes a number of rounds, in each of
-// which every warp of a block attends 16 keys. All lanes are laid end to end, and each block takes an equal
-// stretch. A lane that crosses a boundary is attended in parts, which a second kernel combines.
+// A tile holds some of a request's query rows for one KV head, and takes a number of rounds, in each of
+// which every warp of a block attends 16 keys. All tiles are laid end to end, and each block takes an equal
+// stretch. A tile that crosses a boundary is attended in parts, which a second kernel combines.
 //
-// Where there is nothing to balance, measuring the batch would only cost time: each lane then has blocks of
+// Where there is nothing to balance, measuring the batch would only cost time: each tile then has blocks of
 // its own, which combine their parts as a cluster if they are few enough.
 //
 // Neighbouring KV heads lie side by side in memory, and DRAM is faster when they are read together. So a team
@@ -19,11 +19,11 @@ using attention::Problem;
 using attention::Tile;
 
 constexpr int kStepKeys = 16;
-constexpr int kLaneOverhead = 1;  // the cost of starting and ending a lane, in rounds
+constexpr int kTileOverhead = 1;  // the cost of starting and ending a tile, in rounds
 
-// Batch-invariant calls give every lane blocks of its own, and cut it by its length alone.
+// Batch-invariant calls give every tile blocks of its own, and cut it by its length alone.
 constexpr int kInvariantParts = 16, kInvariantRounds = 8;
-constexpr int kFewestPartRounds = 3;  // of other lanes with blocks of their own
+constexpr int kFewestPartRounds = 3;  // of other tiles with blocks of their own
 
 struct Schedule {
   Divisor group;  // query heads for each KV head
@@ -33,19 +33,19 @@ struct Schedule {
   int blocks;
   Divisor team_count;
   Divisor team;               // it divides both `blocks` and the number of KV heads
-  Divisor blocks_per_lane;    // 0 if lanes are laid end to end
-  Divisor lanes_per_request;  // of a request of `expected_tokens`
-  bool is_clustered;          // the blocks of a lane make a cluster
+  Divisor blocks_per_tile;    // 0 if tiles are laid end to end
+  Divisor tiles_per_request;  // of a request of `expected_tokens`
+  bool is_clustered;          // the blocks of a tile make a cluster
 };
 
 struct Request {
   attention::Sequence sequence;
   attention::KeyWalk keys;
   int row_tiles, rounds;
-  int lanes;  // for each member of a team
+  int tiles;  // for each member of a team
 
-  HOST_DEVICE int lane_cost() const { return kLaneOverhead + rounds; }
-  HOST_DEVICE int64_t cost() const { return int64_t(lanes) * lane_cost(); }
+  HOST_DEVICE int tile_cost() const { return kTileOverhead + rounds; }
+  HOST_DEVICE int64_t cost() const { return int64_t(tiles) * tile_cost(); }
 };
 
 HOST_DEVICE bool is_decoded(const Schedule& schedule, int query_rows) {
@@ -76,7 +76,7 @@ HOST_DEVICE Request request_of(const Problem& problem, const Schedule& schedule,
   if (enabled(Config::kKeyBlocks, problem.key_blocks.lists.data))
     request.keys.steps = listed_steps(problem.key_blocks);
   request.row_tiles = row_tiles_for<Config>(problem, schedule, tokens);
-  request.lanes = request.row_tiles * schedule.team.quotient(problem.kv_heads);
+  request.tiles = request.row_tiles * schedule.team.quotient(problem.kv_heads);
   request.rounds = schedule.warps.ceiling(request.keys.steps);
   return request;
 }
@@ -86,21 +86,21 @@ HOST_DEVICE Request request_at(const Problem& problem, const Schedule& schedule,
   return request_of<Config>(problem, schedule, attention::sequence_at(problem, index));
 }
 
-// The length of each team's stretch. Lanes that may all cost the same stay whole if that leaves few blocks
+// The length of each team's stretch. Tiles that may all cost the same stay whole if that leaves few blocks
 // idle.
-HOST_DEVICE int quota_of(int64_t total, Divisor teams, int lane_cost) {
+HOST_DEVICE int quota_of(int64_t total, Divisor teams, int tile_cost) {
   if (total >= 1 << 30) return int(ceil_div<int64_t>(total, teams.value));
-  const int even = teams.ceiling(int(total)), whole = round_up(even, lane_cost);
-  return whole - even <= even / 24 && int(total) % lane_cost == 0 ? whole : even;
+  const int even = teams.ceiling(int(total)), whole = round_up(even, tile_cost);
+  return whole - even <= even / 24 && int(total) % tile_cost == 0 ? whole : even;
 }
 
-// What one block attends of one lane. The parts of a lane lie in consecutive teams.
+// What one block attends of one tile. The parts of a tile lie in consecutive teams.
 struct Segment {
   Tile tile;
   int first_round, end_round;
-  int parts;  // of the lane; 0 marks the end of a block's segments
+  int parts;  // of the tile; 0 marks the end of a block's segments
 
-  HOST_DEVICE bool opens_split_lane() const { return parts > 1 && first_round == 0; }
+  HOST_DEVICE bool opens_split_tile() const { return parts > 1 && first_round == 0; }
 };
 
 // A walk over a list of blocks takes the list's steps, and masks them all. Its ends only bound the keys.
@@ -136,15 +136,15 @@ HOST_DEVICE attention::KeySpan listed_span(const attention::KeyBlocks& blocks, c
 }
 
 template <class Config>
-HOST_DEVICE Tile tile_of_lane(const Problem& problem, const Schedule& schedule, const Request& request,
-                              int block, int lane) {
-  const int head_of_team = request.row_tiles == 1 ? lane : lane / request.row_tiles;
+HOST_DEVICE Tile tile_at(const Problem& problem, const Schedule& schedule, const Request& request, int block,
+                         int index) {
+  const int head_of_team = request.row_tiles == 1 ? index : index / request.row_tiles;
   const int kv_head = head_of_team * schedule.team.value + schedule.team.remainder(block);
   Tile tile;
   tile.sequence = request.sequence;
   tile.kv_head = kv_head;
   tile.first_head = kv_head * schedule.group.value;
-  tile.first_row = (lane - head_of_team * request.row_tiles) * schedule.tile_rows.value;
+  tile.first_row = (index - head_of_team * request.row_tiles) * schedule.tile_rows.value;
   tile.packed_heads = schedule.group;
   tile.keys = request.keys;
   tile.read_scales<Config>(problem);
@@ -153,32 +153,32 @@ HOST_DEVICE Tile tile_of_lane(const Problem& problem, const Schedule& schedule, 
   return tile;
 }
 
-// The segment of `lane` for a block whose stretch of `quota` rounds begins `offset` rounds after the lane
-// does. It is empty if the stretch ends within the lane's overhead.
+// The segment of the tile with this `index` for a block whose stretch of `quota` rounds begins `offset`
+// rounds after the tile does. It is empty if the stretch ends within the tile's overhead.
 template <class Config>
 HOST_DEVICE Segment balanced_segment(const Problem& problem, const Schedule& schedule, const Request& request,
-                                     int block, int lane, int offset, int quota) {
-  const int begin = offset - kLaneOverhead, end = begin + quota;
+                                     int block, int index, int offset, int quota) {
+  const int begin = offset - kTileOverhead, end = begin + quota;
   const int parts_before = ceil_div(greater(begin, 0), quota);
   const int parts_after = ceil_div(greater(request.rounds - end, 0), quota);
-  return {tile_of_lane<Config>(problem, schedule, request, block, lane), greater(begin, 0),
+  return {tile_at<Config>(problem, schedule, request, block, index), greater(begin, 0),
           lesser(end, request.rounds), parts_before + 1 + parts_after};
 }
 
 HOST_DEVICE int request_of_block(const Schedule& schedule, int block) {
-  return schedule.lanes_per_request.quotient(schedule.blocks_per_lane.quotient(block));
+  return schedule.tiles_per_request.quotient(schedule.blocks_per_tile.quotient(block));
 }
 
-// The segment of a block that belongs to one lane; `parts` is 0 if it has none. In a cluster all blocks have
-// one, if only an empty one. A request that is longer than expected has further lanes, which the first block
-// of each lane takes whole in later passes.
+// The segment of a block that belongs to one tile; `parts` is 0 if it has none. In a cluster all blocks have
+// one, if only an empty one. A request that is longer than expected has further tiles, which the first block
+// of each tile takes whole in later passes.
 template <class Config>
 HOST_DEVICE Segment own_segment(const Problem& problem, const Schedule& schedule,
                                 const attention::Sequence& sequence, int block, int pass) {
-  const int part = schedule.blocks_per_lane.remainder(block), slot = schedule.blocks_per_lane.quotient(block);
-  const int lane = schedule.lanes_per_request.remainder(slot) + pass * schedule.lanes_per_request.value;
+  const int part = schedule.blocks_per_tile.remainder(block), slot = schedule.blocks_per_tile.quotient(block);
+  const int index = schedule.tiles_per_request.remainder(slot) + pass * schedule.tiles_per_request.value;
   const Request request = request_of<Config>(problem, schedule, sequence);
-  int quota = schedule.blocks_per_lane.ceiling(request.rounds), parts = schedule.blocks_per_lane.value;
+  int quota = schedule.blocks_per_tile.ceiling(request.rounds), parts = schedule.blocks_per_tile.value;
   if (pass > 0) {
     quota = request.rounds, parts = 1;
   } else if (!schedule.is_clustered) {
@@ -186,8 +186,8 @@ HOST_DEVICE Segment own_segment(const Problem& problem, const Schedule& schedule
                                     : greater(kFewestPartRounds, quota);
     parts = ceil_div(request.rounds, quota);
   }
-  if (lane >= request.lanes || part >= parts) return {};
-  return {tile_of_lane<Config>(problem, schedule, request, block, lane), part * quota,
+  if (index >= request.tiles || part >= parts) return {};
+  return {tile_at<Config>(problem, schedule, request, block, index), part * quota,
           lesser((part + 1) * quota, request.rounds), parts};
 }
 

@@ -24,7 +24,7 @@ class SegmentQueue {
 
     int64_t before = ptx::inclusive_sum(mine) - mine, total = 0;
     if (ptx::lane() == 31) warp_costs_[threadIdx.x / 32] = before + mine;
-    if (threadIdx.x == 0) offset_ = quota_ = 0, first_lane_cost_ = request.lane_cost();
+    if (threadIdx.x == 0) offset_ = quota_ = 0, first_tile_cost_ = request.tile_cost();
     __syncthreads();
     UNROLL
     for (int warp = 0; warp < kWarps; ++warp) {
@@ -32,7 +32,7 @@ class SegmentQueue {
       total += warp_costs_[warp];
     }
 
-    const int quota = quota_of(total, schedule.team_count, first_lane_cost_);
+    const int quota = quota_of(total, schedule.team_count, first_tile_cost_);
     int64_t offset = int64_t(schedule.team.quotient(blockIdx.x)) * quota - before;
     if (offset < 0 || offset >= mine) return;
     NO_UNROLL
@@ -41,20 +41,20 @@ class SegmentQueue {
       request = request_at<Config>(problem, schedule, ++index);
     }
     request_ = request;
-    lane_ = int(offset / request.lane_cost());
-    offset_ = int(offset - int64_t(lane_) * request.lane_cost());
+    tile_ = int(offset / request.tile_cost());
+    offset_ = int(offset - int64_t(tile_) * request.tile_cost());
     quota_ = quota;
   }
 
   // One whole warp calls this.
   DEVICE void take(const Problem& problem, const Schedule& schedule, Segment& segment) {
     const bool more =
-        offset_ + quota_ > kLaneOverhead && (lane_ < request_.lanes || advance(problem, schedule));
+        offset_ + quota_ > kTileOverhead && (tile_ < request_.tiles || advance(problem, schedule));
     __syncwarp();
     if (ptx::lane() == 0) {
       if (more) {
-        segment = balanced_segment<Config>(problem, schedule, request_, blockIdx.x, lane_++, offset_, quota_);
-        offset_ -= request_.lane_cost();
+        segment = balanced_segment<Config>(problem, schedule, request_, blockIdx.x, tile_++, offset_, quota_);
+        offset_ -= request_.tile_cost();
       } else {
         segment.parts = 0;
       }
@@ -75,7 +75,7 @@ class SegmentQueue {
       if (const unsigned found = __ballot_sync(ptx::kAllLanes, decoded)) {
         __syncwarp();
         if (ptx::lane() == 0)
-          request_ = request_at<Config>(problem, schedule, first + __ffs(found) - 1), lane_ = 0;
+          request_ = request_at<Config>(problem, schedule, first + __ffs(found) - 1), tile_ = 0;
         return true;
       }
     }
@@ -84,9 +84,9 @@ class SegmentQueue {
 
   int64_t warp_costs_[kWarps];
   Request request_;
-  int first_lane_cost_;
-  int lane_;
-  int offset_;  // of the block's stretch from the start of that lane; negative after the first
+  int first_tile_cost_;
+  int tile_;
+  int offset_;  // of the block's stretch from the start of that tile; negative after the first
   int quota_;
 };
 

@@ -11,15 +11,15 @@ namespace attngen::merge {
 // Eight channels of a row's output, normalised, with its softmax. An LSE is a maximum whose sum is 1.
 // The sum is 0 if the part saw no key, and NaN if it is spoilt.
 struct Part {
-  float maximum = -INFINITY, sum = 0;
+  float max = -INFINITY, sum = 0;
   Channels out{};
 
   DEVICE bool is_empty() const { return sum == 0; }
 
   // An empty part's output may hold anything, NaN included.
   DEVICE Part joined(const Part& other) const {
-    Part joint{fmaxf(maximum, other.maximum)};
-    const float own_sum = sum_under(joint.maximum), other_sum = other.sum_under(joint.maximum);
+    Part joint{fmaxf(max, other.max)};
+    const float own_sum = sum_under(joint.max), other_sum = other.sum_under(joint.max);
     joint.sum = own_sum + other_sum <= FLT_MAX ? own_sum + other_sum : NAN;
     const float own_share = own_sum / joint.sum, other_share = other_sum / joint.sum;
     UNROLL
@@ -30,9 +30,7 @@ struct Part {
   }
 
   // Two infinite maxima count as equal.
-  DEVICE float sum_under(float higher) const {
-    return sum * expf(maximum == higher ? 0.f : maximum - higher);
-  }
+  DEVICE float sum_under(float higher) const { return sum * expf(max == higher ? 0.f : max - higher); }
 };
 
 DEVICE Channels load(Format format, const char* row, int chunk) {
@@ -60,12 +58,11 @@ DEVICE float& number_at(char* address) { return *reinterpret_cast<float*>(addres
 
 DEVICE Part softmax_of(const Problem& problem, const Result& stack, Row row, int index = 0) {
   char* softmax = row.in(stack.softmax) + index * stack.softmax_part_stride;
-  const float maximum = number_at(softmax),
-              sum = problem.has_stats ? number_at(softmax + stack.sum_offset) : 1.f;
+  const float max = number_at(softmax), sum = problem.has_stats ? number_at(softmax + stack.sum_offset) : 1.f;
   // Other libraries mark a row without keys by an LSE of +inf.
-  const bool saw_no_key = maximum == -INFINITY || (maximum == INFINITY && !problem.has_stats);
-  const bool is_spoilt = isnan(maximum) || !(0 <= sum && sum <= FLT_MAX);
-  return {maximum, is_spoilt ? NAN : saw_no_key ? 0.f : sum};
+  const bool saw_no_key = max == -INFINITY || (max == INFINITY && !problem.has_stats);
+  const bool is_spoilt = isnan(max) || !(0 <= sum && sum <= FLT_MAX);
+  return {max, is_spoilt ? NAN : saw_no_key ? 0.f : sum};
 }
 
 // A chunk of a batch's keys leaves most rows of a running result as they are.
@@ -106,8 +103,7 @@ DEVICE void run(const Problem& problem) {
   __syncwarp();  // the merged softmax may overwrite a part's, which the row's other lanes have now read
   if (!changes || lane != 0) return;
   char* softmax = row.in(problem.merged.softmax);
-  number_at(softmax) =
-      problem.has_stats && !isnan(merged.sum) ? merged.maximum : merged.maximum + logf(merged.sum);
+  number_at(softmax) = problem.has_stats && !isnan(merged.sum) ? merged.max : merged.max + logf(merged.sum);
   if (problem.has_stats) number_at(softmax + problem.merged.sum_offset) = merged.sum;
 }
 

@@ -27,9 +27,9 @@ class OutputRow {
     saw_keys_ = total.sum != 0;
     float share = 1;
     if (enabled(Config::kSinks, problem.sinks.data)) {
-      const float sink = problem.sinks.at(0, query.head) * kLog2E, top = fmaxf(total.max, sink);
-      share = rescale_factor(total.max, top);
-      total = {top, total.sum * share + (sink == ATTNGEN_MINUS_INFINITY ? 0.f : rescale_factor(sink, top))};
+      const float sink = problem.sinks.at(0, query.head) * kLog2E, max = fmaxf(total.max, sink);
+      share = rescale_factor(total.max, max);
+      total = {max, total.sum * share + (sink == ATTNGEN_MINUS_INFINITY ? 0.f : rescale_factor(sink, max))};
     }
     normalizer_ = saw_keys_ ? share * tile.v_scale * ptx::reciprocal(total.sum) : 0.f;
     if (Config::kReturnSoftmax != Option::off && writes_softmax && exists_) write_softmax(total);

@@ -18,7 +18,8 @@ class ScoreRules {
   static constexpr int kSlots = kKeys / 4;
   using Scores = float[2 * kSlots];
   using Bits = fragment::SlotBits<kKeys>;
-  struct Step {
+  // What a step needs to know of its keys.
+  struct StepMask {
     KeySpan span;
     bool is_masked;
     Bits visible[2];
@@ -51,12 +52,12 @@ class ScoreRules {
 
   // It needs no scores, so it can be worked out while they are being computed.
   template <class SpanOfStep>
-  DEVICE Step prepare(SpanOfStep span_of_step, bool needs_mask) const {
+  DEVICE StepMask mask_of_step(SpanOfStep span_of_step, bool needs_mask) const {
     // Most steps of most kernels have no use for their span, and reading it would delay their softmax.
-    Step step =
-        needs_mask ? masked_step(span_of_step()) : Step{adds_to_scores() ? span_of_step() : KeySpan{}, false};
-    if (step.key_scales.exist(problem_)) step.key_scales.load(problem_, band_.tile, span_of_step());
-    return step;
+    StepMask mask = needs_mask ? partial_mask(span_of_step())
+                               : StepMask{adds_to_scores() ? span_of_step() : KeySpan{}, false};
+    if (mask.key_scales.exist(problem_)) mask.key_scales.load(problem_, band_.tile, span_of_step());
+    return mask;
   }
 
   // Where no visible key follows its query, ALiBi is linear. A product that starts from it then has it at
@@ -76,8 +77,8 @@ class ScoreRules {
     }
   }
 
-  DEVICE void apply(Scores& scores, const Step& step, bool has_alibi = false) const {
-    if (step.key_scales.exist(problem_)) step.key_scales.apply(scores);
+  DEVICE void apply(Scores& scores, const StepMask& mask, bool has_alibi = false) const {
+    if (mask.key_scales.exist(problem_)) mask.key_scales.apply(scores);
     if (Config::kIs8Bit && !unit_has_query_scale()) {
       UNROLL
       for (int i = 0; i < 2 * kSlots; ++i) scores[i] *= query_scale_[i / 2 % 2];
@@ -86,28 +87,30 @@ class ScoreRules {
       UNROLL
       for (float& score : scores) score = ptx::tanh(score * to_tanh_);
     }
-    if (alibi() && !has_alibi)
-      step.is_masked&& band_.in_tree() ? add_alibi_by_depth(scores, step.span) : add_alibi(scores, step.span);
-    if (in_nats()) add_biases(scores, step.span);
+    if (alibi() && !has_alibi) {
+      (mask.is_masked && band_.in_tree()) ? add_alibi_by_depth(scores, mask.span)
+                                          : add_alibi(scores, mask.span);
+    }
+    if (in_nats()) add_biases(scores, mask.span);
     if constexpr (Variant::kExists)
-      variant_.apply(problem_, band_.tile.sequence, scores, band_.key_of(step.span, 0));
-    hide(scores, step);
+      variant_.apply(problem_, band_.tile.sequence, scores, band_.key_of(mask.span, 0));
+    apply_mask(scores, mask);
   }
 
-  // Whether `apply` does no more than `hide`.
-  static constexpr bool kOnlyHides = !Config::kIs8Bit && Config::kAlibi == Option::off &&
+  // Whether `apply` does no more than `apply_mask`.
+  static constexpr bool kOnlyMasks = !Config::kIs8Bit && Config::kAlibi == Option::off &&
                                      Config::kSoftcapping == Option::off && Config::kBias == Option::off &&
                                      Config::kDistanceBias == Option::off && !VariantRules<Config>::kExists;
 
   // `scores` may be those of the step's first keys alone.
   template <int kSize>
-  DEVICE static void hide(float (&scores)[kSize], const Step& step) {
-    if (!step.is_masked) return;
+  DEVICE static void apply_mask(float (&scores)[kSize], const StepMask& mask) {
+    if (!mask.is_masked) return;
     UNROLL
     for (int half = 0; half < 2; ++half) {
       UNROLL
       for (int slot = 0; slot < kSize / 2; ++slot) {
-        if (!(step.visible[half] >> slot & 1)) scores[fragment::element(half, slot)] = ATTNGEN_MINUS_INFINITY;
+        if (!(mask.visible[half] >> slot & 1)) scores[fragment::element(half, slot)] = ATTNGEN_MINUS_INFINITY;
       }
     }
   }
@@ -127,16 +130,16 @@ class ScoreRules {
   DEVICE bool adds_to_scores() const { return alibi() || in_nats() || Variant::kExists; }
   DEVICE bool unit_has_query_scale() const { return kUnitByRow && !softcapping() && !adds_to_scores(); }
 
-  DEVICE Step masked_step(KeySpan span) const {
-    Step step{span, true};
+  DEVICE StepMask partial_mask(KeySpan span) const {
+    StepMask mask{span, true};
     // The rare masks are long, and side by side for both rows they would spill.
     constexpr int kAtOnce = Config::kTreeMask == Option::off && Config::kCustomMask == Option::off ? 2 : 1;
 #pragma unroll kAtOnce
     for (int half = 0; half < 2; ++half) {
-      step.visible[0] = step.visible[1];
-      step.visible[1] = Visibility(band_, half, span).slots();
+      mask.visible[0] = mask.visible[1];
+      mask.visible[1] = Visibility(band_, half, span).slots();
     }
-    return step;
+    return mask;
   }
 
   DEVICE void add_alibi(Scores& scores, KeySpan span) const {

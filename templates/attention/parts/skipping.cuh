@@ -13,21 +13,21 @@ class Skipper {
       : log2_share_(fminf(ptx::log2(factor * ptx::reciprocal(float(tile.sequence.kv_len))), 0.f)) {
     UNROLL
     for (int i = 0; i < 2 * kBands; ++i) {
-      // No score comes near the level of a padding row, so what that holds has no say.
+      // No score comes near the maximum of a padding row, so what that holds has no say.
       const bool real = tile.is_real(tile.query(first_row + fragment::row(ptx::lane(), i)));
-      level_[i] = real ? ATTNGEN_MINUS_INFINITY : -ATTNGEN_MINUS_INFINITY;
+      max_[i] = real ? ATTNGEN_MINUS_INFINITY : -ATTNGEN_MINUS_INFINITY;
     }
   }
 
   // Whether either of this lane's rows needs a step with these maxima. If any lane says so, it is taken.
   template <class Rules>
-  DEVICE bool needs(int band, const float (&peaks)[2], const Rules& rules) {
+  DEVICE bool needs(int band, const float (&row_max)[2], const Rules& rules) {
     bool needed = steps_ == 0 || log2_share_ == ATTNGEN_MINUS_INFINITY;
     UNROLL
     for (int half = 0; half < 2; ++half) {
-      float& level = level_[2 * band + half];
-      needed |= peaks[half] > level || (peaks[half] - level) * rules.to_log2(half) >= log2_share_;
-      level = fmaxf(level, peaks[half]);
+      float& max = max_[2 * band + half];
+      needed |= row_max[half] > max || (row_max[half] - max) * rules.to_log2(half) >= log2_share_;
+      max = fmaxf(max, row_max[half]);
     }
     return needed;
   }
@@ -40,14 +40,14 @@ class Skipper {
 
   // The first thread of those that skip together calls this. Padding alone is not counted.
   DEVICE void report(const Skipping& skipping) const {
-    if (!skipping.counts || level_[0] == -ATTNGEN_MINUS_INFINITY) return;
+    if (!skipping.counts || max_[0] == -ATTNGEN_MINUS_INFINITY) return;
     atomicAdd(skipping.counts, steps_);
     atomicAdd(skipping.counts + 1, skipped_);
   }
 
  private:
   float log2_share_;
-  float level_[2 * kBands];  // each row's maximum so far
+  float max_[2 * kBands];  // each row's maximum so far
   unsigned steps_ = 0, skipped_ = 0;
 };
 

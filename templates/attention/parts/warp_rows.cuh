@@ -31,7 +31,7 @@ class WarpRows {
   DEVICE void score(SpanOfStep span_of_step, bool needs_mask) {
     UNROLL
     for (int band = 0; band < kBands; ++band) {
-      rules_[band].apply(scores_[band], rules_[band].prepare(span_of_step, needs_mask));
+      rules_[band].apply(scores_[band], rules_[band].mask_of_step(span_of_step, needs_mask));
     }
   }
 
@@ -40,9 +40,9 @@ class WarpRows {
     bool needed = false;
     UNROLL
     for (int band = 0; band < kBands; ++band) {
-      float peaks[2];
-      find_row_max(peaks, scores_[band]);
-      needed |= skipper.needs(band, peaks, rules_[band]);
+      float row_max[2];
+      find_row_max(row_max, scores_[band]);
+      needed |= skipper.needs(band, row_max, rules_[band]);
     }
     return skipper.count(!__any_sync(ptx::kAllLanes, needed));
   }

@@ -21,11 +21,11 @@ constexpr int kLoadingRegisters = 56, kSoftmaxRegisters = 136, kCorrectionRegist
 
 template <class Config, class Role>
 DEVICE void play(Role role, hopper::Storage<Config>& loads) {
-  for (uint32_t turn = 0;; ++turn) {
-    loads.q_pipeline.wait_full(turn);
-    const Work<Config>& work = loads.work(turn);
+  for (uint32_t use = 0;; ++use) {
+    loads.q_pipeline.wait_full(use);
+    const Work<Config>& work = loads.work(use);
     if (ptx::uniform(work.is_end())) return;
-    role.attend(work.tile, turn);
+    role.attend(work.tile, use);
   }
 }
 
@@ -44,17 +44,17 @@ DEVICE void run(const Params& params) {
   if (warp == kIssuerWarp) tcgen05::allocate(storage.tensor_memory, storage.kColumns);
   sync_block();
 
-  const int first_lane = warp % 4 * 32;  // of those that this warp can reach
+  const int first_row = warp % 4 * 32;  // of those that this warp can reach
   if (warpgroup == 0) {
     ptx::shrink_registers<kLoadingRegisters>();
     hopper::Producer<Config>(params, storage.loads).run();
   } else if (warpgroup <= 2) {
     ptx::grow_registers<kSoftmaxRegisters>();
-    play(SoftmaxWarp<Config>(params.problem, storage, first_lane + 16 * (warpgroup - 1)), storage.loads);
+    play(SoftmaxWarp<Config>(params.problem, storage, first_row + 16 * (warpgroup - 1)), storage.loads);
   } else if (warpgroup == 3) {
     ptx::grow_registers<kCorrectionRegisters>();
-    if (first_lane == 0) inspect_batch<Config>(params.problem);
-    play(CorrectionWarp<Config>(params.problem, storage, first_lane), storage.loads);
+    if (first_row == 0) inspect_batch<Config>(params.problem);
+    play(CorrectionWarp<Config>(params.problem, storage, first_row), storage.loads);
   } else {
     ptx::shrink_registers<kIssuingRegisters>();
     if (warp == kIssuerWarp) play(Issuer<Config>(storage), storage.loads);

@@ -38,17 +38,14 @@ DEVICE void attend(const Params& params, Work<Config>& work, Buffers<Config>& bu
                                                                           warp * kWarpKeys);
   const KvGather<Config, Side::values, decltype(buffers.v), kWarpKeys> values(problem, buffers.v,
                                                                               warp * kWarpKeys);
-  // Always 0, but it keeps what depends on it from being hoisted out of the loops and spilled.
-  const auto varying_zero = [&] { return tile.keys.steps >> 31; };
   const auto locate = [&](int step) {
-    const uint32_t thread = threadIdx.x + varying_zero();
+    const uint32_t thread = threadIdx.x + varying_zero(tile.keys.steps);
     return attention::locate_key<Config>(problem, tile.sequence, tile.keys.span(step, Config::kKeys),
                                          thread / 32 * kWarpKeys + thread % 32 % kWarpKeys);
   };
   // Afterwards the gathered buffer is whole, and every warp is done with the other one.
   const auto land = [&](const auto& gather, attention::KeyPlace place) {
-    ptx::commit_copies();
-    ptx::wait_for_copies<0>();
+    ptx::drain_copies();
     gather.finish(place, tile.kv_head);
     __syncthreads();
   };
@@ -62,8 +59,7 @@ DEVICE void attend(const Params& params, Work<Config>& work, Buffers<Config>& bu
   attention::WarpRows<Config, kWarpRows / 16, Config::kKeys> rows(problem, tile, warp * kWarpRows);
   attention::Skipper<kWarpRows / 16> skipper(problem.skipping.prefill_factor, tile, warp * kWarpRows);
   if constexpr (Config::kIs8Bit) {
-    ptx::commit_copies();
-    ptx::wait_for_copies<0>();
+    ptx::drain_copies();
     queries.finish();
   }
   NO_UNROLL
@@ -86,10 +82,10 @@ DEVICE void attend(const Params& params, Work<Config>& work, Buffers<Config>& bu
       rows.multiply_values(buffers.v);
     }
     if (ends_span<Config>(step, next_step)) {
-      float* const carried = (&params)[varying_zero()].schedule.carried;
+      float* const carried = (&params)[varying_zero(tile.keys.steps)].schedule.carried;
       const bool takes = work.has_ended_a_span(problem, step), leaves = next_step >= 0;
       if (carried && (takes || leaves))
-        rows.carry(carried_place<Config>(carried, threadIdx.x + varying_zero(), kWarpRows),
+        rows.carry(carried_place<Config>(carried, threadIdx.x + varying_zero(tile.keys.steps), kWarpRows),
                    carried_floats(Config::kDimV), takes, leaves);
     }
     step = next_step;
@@ -118,9 +114,7 @@ DEVICE void run(const Params& params) {
   __syncwarp();
   for (;;) {
     if (threadIdx.x < 32) {
-      // Always 0, but it keeps the queue's arithmetic from being hoisted out of this loop and spilled.
-      const int varying_zero = work.tile.keys.steps >> 31;
-      queue.take_next((&params.problem)[varying_zero], params.schedule, next);
+      queue.take_next((&params.problem)[varying_zero(work.tile.keys.steps)], params.schedule, next);
     }
     __syncthreads();
     if (next.is_end()) return;

@@ -34,26 +34,26 @@ HOST_DEVICE int dealt_after(int ticket, Divisor blocks) {
   return ticket + 2 * (blocks.value - blocks.remainder(ticket)) - 1;
 }
 
-// A lane is the tiles of one pack of heads in one sequence.
+// A strip is the tiles of one pack of heads in one sequence.
 struct TilePlace {
-  int lane, tile;
+  int strip, tile;
 };
 
-// Lanes are taken a section at a time, so that its K and V stay in L2. Within a section the last tiles go
+// Strips are taken a section at a time, so that its K and V stay in L2. Within a section the last tiles go
 // first: under a causal mask they are the longest. The section that is not full comes first, so that the end
 // is even.
-HOST_DEVICE TilePlace place_in_order(int index, int lanes, int tiles, int section) {
-  const int odd_lanes = lanes % section;
-  int first_lane = 0, width = odd_lanes;
-  if (index >= odd_lanes * tiles) {
+HOST_DEVICE TilePlace place_in_order(int index, int strips, int tiles, int section) {
+  const int odd_strips = strips % section;
+  int first_strip = 0, width = odd_strips;
+  if (index >= odd_strips * tiles) {
     width = section;
-    first_lane = odd_lanes + (index - odd_lanes * tiles) / (section * tiles) * section;
+    first_strip = odd_strips + (index - odd_strips * tiles) / (section * tiles) * section;
   }
-  index -= first_lane * tiles;
-  return {first_lane + index % width, tiles - 1 - index / width};
+  index -= first_strip * tiles;
+  return {first_strip + index % width, tiles - 1 - index / width};
 }
 
-// The tile with this index among those of `sequences` sequences from `first_sequence` on, whose lanes have
+// The tile with this index among those of `sequences` sequences from `first_sequence` on, whose strips have
 // `tiles` each. Its scales are yet to be read.
 template <class Config>
 HOST_DEVICE Tile tile_in_order(const Problem& problem, const Schedule& schedule, int first_sequence,
@@ -62,10 +62,10 @@ HOST_DEVICE Tile tile_in_order(const Problem& problem, const Schedule& schedule,
                              sequences * problem.kv_heads);
   const TilePlace place = place_in_order(index, sequences * schedule.packs.value, tiles,
                                          kv_heads * schedule.packs_per_kv_head.value);
-  const int pack = schedule.packs.remainder(place.lane), token = place.tile * schedule.tile_tokens.value;
+  const int pack = schedule.packs.remainder(place.strip), token = place.tile * schedule.tile_tokens.value;
 
   Tile tile{};
-  const int sequence = first_sequence + schedule.packs.quotient(place.lane);
+  const int sequence = first_sequence + schedule.packs.quotient(place.strip);
   if (!attention::find_usual_sequence(problem, sequence, tile.sequence))
     tile.sequence = attention::sequence_at(problem, sequence);
   tile.kv_head = schedule.packs_per_kv_head.quotient(pack);

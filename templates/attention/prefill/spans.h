@@ -8,7 +8,7 @@ namespace attngen::prefill {
 
 constexpr int kSpanSteps = 512;
 
-// For 16 rows: each lane's share of the output, its two sums and its two tops.
+// For 16 rows: each lane's share of the output, its two sums and its two maxima.
 HOST_DEVICE constexpr int carried_floats(int channels) { return 32 * (channels / 2 + 4); }
 
 #ifdef __CUDACC__

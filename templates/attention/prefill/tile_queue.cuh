@@ -118,16 +118,16 @@ class TileQueue {
   }
 
   // Moves on to the ragged sequence that owns the tile, 32 at a time. A block's indices only ever rise.
-  // Gives the tiles in a lane of that sequence, or 0 if there is none.
+  // Gives the tiles in a strip of that sequence, or 0 if there is none.
   DEVICE int advance(const Problem& problem, const Schedule& schedule, int index) {
     int sequence = sequence_ + ptx::lane(), passed = first_tile_;
     NO_UNROLL
     for (; sequence - ptx::lane() < problem.batch; sequence += 32) {
       const int rows = sequence < problem.batch ? attention::query_rows(problem, sequence) : 0;
-      const int lane_tiles = schedule.tiles_for(rows), tiles = lane_tiles * schedule.packs.value;
+      const int strip_tiles = schedule.tiles_for(rows), tiles = strip_tiles * schedule.packs.value;
       const int end = passed + ptx::inclusive_sum(tiles);
       const bool owner = end - tiles <= index && index < end;
-      if (const int found = __reduce_max_sync(ptx::kAllLanes, owner ? lane_tiles : 0)) {
+      if (const int found = __reduce_max_sync(ptx::kAllLanes, owner ? strip_tiles : 0)) {
         __syncwarp();
         if (owner) sequence_ = sequence, first_tile_ = end - tiles;
         __syncwarp();

@@ -44,20 +44,20 @@ DEVICE bool has_chunk(const Job& job) { return own_chunk(job) * Chunk::kChannels
 // Calls `visit(token, channels)` with this thread's chunk of its share of the tokens.
 template <class Visit>
 DEVICE void for_own_rows(const Job& job, int sequence, int head, Span span, Visit visit) {
-  const int step = blockDim.x >> job.lane_bits;
+  const int stride = blockDim.x >> job.lane_bits;
   NO_UNROLL
   for (int first = span.begin + (threadIdx.x >> job.lane_bits); first < span.end;
-       first += kRowsInFlight * step) {
+       first += kRowsInFlight * stride) {
     Chunk rows[kRowsInFlight];
     UNROLL
     for (int i = 0; i < kRowsInFlight; ++i) {
-      const int token = lesser(first + i * step, span.end - 1);
+      const int token = lesser(first + i * stride, span.end - 1);
       rows[i] = reinterpret_cast<const Chunk*>(job.x.at(sequence, token, head))[own_chunk(job)];
     }
     UNROLL
     for (int i = 0; i < kRowsInFlight; ++i) {
-      if (first + i * step >= span.end) break;
-      visit(first + i * step,
+      if (first + i * stride >= span.end) break;
+      visit(first + i * stride,
             job.is_fp16 ? Channels::from<Dtype::fp16>(rows[i]) : Channels::from<Dtype::bf16>(rows[i]));
     }
   }

@@ -1,4 +1,4 @@
-// Applies one of the spec's own variants to the scores of 16 rows. variant.j2 writes its expressions.
+// Applies one of the spec's own variants to the scores of 16 rows. code.j2 writes its expressions.
 #pragma once
 
 #include <type_traits>
@@ -74,14 +74,14 @@ class VariantRules {
         if (hidden_by_bias) score = -INFINITY;
       }
     }
-    if constexpr (Variant::kHasMask) hide(at, scores, first_key);
+    if constexpr (Variant::kHasMask) apply_mask(at, scores, first_key);
   }
 
  private:
   static constexpr bool kMayHaveBias = Config::kBias != Option::off || Config::kDistanceBias != Option::off;
 
   template <int kSize>
-  DEVICE void hide(const VariantPlace& at, float (&scores)[kSize], int first_key) const {
+  DEVICE void apply_mask(const VariantPlace& at, float (&scores)[kSize], int first_key) const {
     using Bits = fragment::SlotBits<2 * kSize>;
     constexpr int kSlotsAtOnce = 4;  // with all at once, a long mask spills
     Bits visible[2] = {};

@@ -66,4 +66,9 @@ DEVICE void wait_for_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }
 
+DEVICE void drain_copies() {
+  commit_copies();
+  wait_for_copies<0>();
+}
+
 }  // namespace attngen::ptx

@@ -1,7 +1,7 @@
 // Blackwell's tensor memory and its matrix product (SM100). A whole warp makes each call.
 //
-// Warp w reaches only the lanes from 32 * (w % 4) on. Loads and stores move 16 of them, in the layout of an
-// mma.sync accumulator. tests/blackwell has a software model of this file, with the same functions.
+// Warp w reaches only the 32 rows from 32 * (w % 4) on. Loads and stores move 16 of them, in the layout of an
+// mma.sync accumulator. The tests have a software model of this file, with the same functions.
 #pragma once
 
 #include "device/ptx/tcgen05_descriptors.h"

@@ -7,10 +7,10 @@
 
 namespace attngen::ptx::tcgen05 {
 
-constexpr int kLanes = 128;  // of tensor memory, and the rows of every product here
+constexpr int kRows = 128;  // of tensor memory, where the PTX manual calls them lanes, and of every product
 
 // A place in tensor memory, whose cells have 32 bits.
-HOST_DEVICE constexpr uint32_t cell(uint32_t lane, uint32_t column) { return lane << 16 | column; }
+HOST_DEVICE constexpr uint32_t cell(uint32_t row, uint32_t column) { return row << 16 | column; }
 
 // An operand in shared memory with the 128-byte swizzle and 1024 bytes between groups of eight rows.
 // `slab_bytes` matters only where one instruction spans slabs: for an operand that is transposed.
@@ -20,12 +20,12 @@ HOST_DEVICE constexpr uint64_t shared_operand(uint32_t address, uint32_t slab_by
          kSwizzle128 << 61;
 }
 
-// A product of kLanes rows and `columns` columns, summed in float32. If `b_transposed`, b's rows in memory
+// A product of kRows rows and `columns` columns, summed in float32. If `b_transposed`, b's rows in memory
 // run along the sum.
 HOST_DEVICE constexpr uint32_t instruction(Dtype dtype, uint32_t columns, bool b_transposed) {
   const uint32_t format = dtype == Dtype::bf16;  // fp16 and e4m3 are each format 0 of their kind
   return 1 << 4 | format << 7 | format << 10 | uint32_t{b_transposed} << 16 | columns >> 3 << 17 |
-         kLanes >> 4 << 24;
+         kRows >> 4 << 24;
 }
 
 }  // namespace attngen::ptx::tcgen05

@@ -33,7 +33,7 @@ decode::Schedule decode_schedule() {
   schedule.group = schedule.warps = Divisor::of(4);
   schedule.tile_rows = Divisor::of(16);
   schedule.decoded_tokens = 1;
-  schedule.team = schedule.lanes_per_request = Divisor::of(1);
+  schedule.team = schedule.tiles_per_request = Divisor::of(1);
   return schedule;
 }
 
@@ -103,8 +103,8 @@ int best_part_count(int tiles, int shortest, int longest, int blocks) {
 
 int dealt_after(int ticket, int blocks) { return prefill::dealt_after(ticket, Divisor::of(blocks)); }
 
-int decode_quota(int64_t total, int teams, int lane_cost) {
-  return decode::quota_of(total, Divisor::of(teams), lane_cost);
+int decode_quota(int64_t total, int teams, int tile_cost) {
+  return decode::quota_of(total, Divisor::of(teams), tile_cost);
 }
 
 // Writes (sequence, KV head, head, token) for each row of each tile, and returns the number of tiles.
@@ -127,7 +127,7 @@ int prefill_rows(int batch, int tokens, int kv_heads, int packs, int packed, int
   return tiles;
 }
 
-// Writes (first round, end round, parts) of the segment that a block takes of one request's only lane.
+// Writes (first round, end round, parts) of the segment that a block takes of one request's only tile.
 void balanced_segment(int32_t kv_len, int offset, int quota, int* out) {
   const Problem problem = decode_problem(&kv_len);
   const decode::Schedule schedule = decode_schedule();
@@ -135,12 +135,12 @@ void balanced_segment(int32_t kv_len, int offset, int quota, int* out) {
   write(decode::balanced_segment<AnyConfig>(problem, schedule, request, 0, 0, offset, quota), out);
 }
 
-// Likewise, for a lane with blocks of its own.
+// Likewise, for a tile with blocks of its own.
 void own_segment(int32_t kv_len, int block, int blocks, bool is_invariant, bool is_clustered, int* out) {
   Problem problem = decode_problem(&kv_len);
   problem.batch_invariant = is_invariant;
   decode::Schedule schedule = decode_schedule();
-  schedule.blocks_per_lane = Divisor::of(blocks);
+  schedule.blocks_per_tile = Divisor::of(blocks);
   schedule.is_clustered = is_clustered;
   write(decode::own_segment<AnyConfig>(problem, schedule, sequence_at(problem, 0), block, 0), out);
 }

@@ -165,17 +165,17 @@ def test_keys_are_split_where_that_fills_the_chip(probe, tiles, shortest, longes
 
 
 @given(st.integers(1, 2**36), st.integers(64, 400), st.integers(2, 5000))
-def test_the_decode_stretches_cover_the_batch_with_little_to_spare(probe, total, teams, lane_cost):
+def test_the_decode_stretches_cover_the_batch_with_little_to_spare(probe, total, teams, tile_cost):
     even = -(-total // teams)
-    assert even <= probe.decode_quota(ctypes.c_int64(total), teams, lane_cost) <= 1.05 * even
+    assert even <= probe.decode_quota(ctypes.c_int64(total), teams, tile_cost) <= 1.05 * even
 
 
-def test_equal_decode_lanes_stay_whole_if_that_costs_little(probe):
+def test_equal_decode_tiles_stay_whole_if_that_costs_little(probe):
     assert probe.decode_quota(ctypes.c_int64(64 * 65), 33, 65) == 2 * 65
     assert probe.decode_quota(ctypes.c_int64(50 * 65), 33, 65) == 99
 
 
-def assert_whole_lane(segments, kv_len):
+def assert_whole_tile(segments, kv_len):
     rounds = max(-(-kv_len // ROUND_KEYS), 1)
     assert [i for first, end, _ in segments for i in range(first, end)] == list(range(rounds))
     assert all(first < end and parts == len(segments) for first, end, parts in segments)
@@ -188,19 +188,19 @@ def segment(function, *arguments):
 
 
 @given(st.integers(0, 5000), st.integers(1, 40), st.integers(0, 39))
-def test_balanced_segments_make_up_their_lane(probe, kv_len, quota, lead):
+def test_balanced_segments_make_up_their_tile(probe, kv_len, quota, lead):
     overhead, rounds = 1, max(-(-kv_len // ROUND_KEYS), 1)
     offsets = [x for x in range(-(lead % quota), overhead + rounds, quota) if x + quota > overhead]
-    assert_whole_lane([segment(probe.balanced_segment, kv_len, offset, quota) for offset in offsets], kv_len)
+    assert_whole_tile([segment(probe.balanced_segment, kv_len, offset, quota) for offset in offsets], kv_len)
 
 
 @given(st.integers(0, 100_000), st.integers(1, 40) | st.just("invariant"))
-def test_the_blocks_of_a_lane_make_it_up(probe, kv_len, blocks):
+def test_the_blocks_of_a_tile_make_it_up(probe, kv_len, blocks):
     is_invariant, blocks = (True, 16) if blocks == "invariant" else (False, blocks)
     segments = [
         segment(probe.own_segment, kv_len, block, blocks, is_invariant, False) for block in range(blocks)
     ]
-    assert_whole_lane(segments[: segments[0][2]], kv_len)
+    assert_whole_tile(segments[: segments[0][2]], kv_len)
     assert not any(parts for _, _, parts in segments[segments[0][2] :])
 
 

@@ -11,17 +11,17 @@ class CorrectionWarp {
   DEVICE CorrectionWarp(const Problem& problem, Storage<Config>& storage, int first_row)
       : problem_(problem), storage_(storage), first_row_(first_row) {}
 
-  DEVICE void attend(const Tile& tile, uint32_t q_turn) {
-    arrive_as_warp(storage_.loads.q_pipeline.empty(q_turn));
+  DEVICE void attend(const Tile& tile, uint32_t q_use) {
+    arrive_as_warp(storage_.loads.q_pipeline.empty(q_use));
     const int steps = ptx::uniform(tile.keys.steps);
     NO_UNROLL
-    for (int step = 0; step < steps; ++step, ++turn_) {
+    for (int step = 0; step < steps; ++step, ++use_) {
       // A tile's first product overwrites the output.
       for_each_band([&](int row, const Band& band) {
         if (step > 0) rescale(row, band);
       });
       tcgen05::wait_for_stores();
-      arrive_as_warp(storage_.weights.full(turn_));
+      arrive_as_warp(storage_.weights.full(use_));
     }
     for_each_band([&](int row, const Band& band) { write(tile, row, band); });
   }
@@ -38,16 +38,16 @@ class CorrectionWarp {
     }
   };
 
-  // Takes the next notes, once the product with V before this turn's is complete.
+  // Takes the next notes, once the product with V before this step's is complete.
   template <class Action>
   DEVICE void for_each_band(Action action) {
     auto& pipeline = storage_.notes_pipeline;
-    pipeline.wait_full(note_turn_);
-    storage_.weights.await_empty(turn_ + 1);
+    pipeline.wait_full(note_use_);
+    storage_.weights.await_empty(use_ + 1);
     NO_UNROLL
     for (int row = first_row_; row < first_row_ + 32; row += 16)
-      action(row, Band{&storage_.notes[pipeline.stage(note_turn_)][row]});
-    arrive_as_warp(pipeline.empty(note_turn_++));
+      action(row, Band{&storage_.notes[pipeline.stage(note_use_)][row]});
+    arrive_as_warp(pipeline.empty(note_use_++));
   }
 
   DEVICE void rescale(int row, const Band& band) const {
@@ -73,7 +73,7 @@ class CorrectionWarp {
   const Problem& problem_;
   Storage<Config>& storage_;
   int first_row_;
-  uint32_t turn_ = 0, note_turn_ = 0;
+  uint32_t use_ = 0, note_use_ = 0;
 };
 
 }  // namespace attngen::prefill::blackwell

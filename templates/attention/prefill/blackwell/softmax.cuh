@@ -13,30 +13,30 @@ class SoftmaxWarp {
   DEVICE SoftmaxWarp(const Problem& problem, Storage<Config>& storage, int first_row)
       : problem_(problem), storage_(storage), first_row_(first_row) {}
 
-  DEVICE void attend(const Tile& tile, uint32_t q_turn) {
-    arrive_as_warp(storage_.loads.q_pipeline.empty(q_turn));
+  DEVICE void attend(const Tile& tile, uint32_t q_use) {
+    arrive_as_warp(storage_.loads.q_pipeline.empty(q_use));
     const attention::ScoreRules<Config, Config::kKeys> rules(problem_, tile, first_row_);
     Weights weights;
     NO_UNROLL
-    for (int step = ptx::uniform(tile.keys.steps) - 1; step >= 0; --step, ++turn_) {
-      const auto prepared =
-          rules.prepare([&] { return tile.keys.span(step, Config::kKeys); }, tile.keys.needs_mask(step));
+    for (int step = ptx::uniform(tile.keys.steps) - 1; step >= 0; --step, ++use_) {
+      const auto mask =
+          rules.mask_of_step([&] { return tile.keys.span(step, Config::kKeys); }, tile.keys.needs_mask(step));
       float scores[Config::kKeys / 2];
-      storage_.scores.await_full(turn_);
-      tcgen05::load(scores, storage_.scores_at(turn_, first_row_));
+      storage_.scores.await_full(use_);
+      tcgen05::load(scores, storage_.scores_at(use_, first_row_));
       tcgen05::wait_for_load(scores);
-      arrive_as_warp(storage_.scores.empty(turn_));
+      arrive_as_warp(storage_.scores.empty(use_));
 
-      rules.apply(scores, prepared);
+      rules.apply(scores, mask);
       typename Weights::Words words;
       float factors[2];
       weights.weigh(words, factors, scores, rules.to_log2());
       send({{factors[0]}, {factors[1]}});
 
-      storage_.weights.await_empty(turn_);
-      tcgen05::store(storage_.weights_at(turn_, first_row_), words);
+      storage_.weights.await_empty(use_);
+      tcgen05::store(storage_.weights_at(use_, first_row_), words);
       tcgen05::wait_for_stores();
-      arrive_as_warp(storage_.weights.full(turn_));
+      arrive_as_warp(storage_.weights.full(use_));
     }
     Note last[2];
     UNROLL
@@ -52,19 +52,19 @@ class SoftmaxWarp {
 
   DEVICE void send(const Note (&notes)[2]) {
     auto& pipeline = storage_.notes_pipeline;
-    pipeline.wait_empty(note_turn_);
+    pipeline.wait_empty(note_use_);
     UNROLL
     for (int half = 0; half < 2; ++half) {
       const int row = first_row_ + fragment::row(ptx::lane(), half);
-      if (ptx::lane() % 4 == 0) storage_.notes[pipeline.stage(note_turn_)][row] = notes[half];
+      if (ptx::lane() % 4 == 0) storage_.notes[pipeline.stage(note_use_)][row] = notes[half];
     }
-    arrive_as_warp(pipeline.full(note_turn_++));
+    arrive_as_warp(pipeline.full(note_use_++));
   }
 
   const Problem& problem_;
   Storage<Config>& storage_;
   int first_row_;
-  uint32_t turn_ = 0, note_turn_ = 0;
+  uint32_t use_ = 0, note_use_ = 0;
 };
 
 }  // namespace attngen::prefill::blackwell

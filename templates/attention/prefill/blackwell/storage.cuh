@@ -13,8 +13,8 @@ constexpr int kSoftmaxWarps = 8, kCorrectionWarps = 4;
 // A pipeline whose buffers are in tensor memory, with the fences that this takes.
 class TensorPipeline : public ptx::Pipeline<2> {
  public:
-  DEVICE void await_full(uint32_t turn) { tcgen05::await(full(turn), phase(turn)); }
-  DEVICE void await_empty(uint32_t turn) { tcgen05::await(empty(turn), phase(turn) ^ 1); }
+  DEVICE void await_full(uint32_t use) { tcgen05::await(full(use), phase(use)); }
+  DEVICE void await_empty(uint32_t use) { tcgen05::await(empty(use), phase(use) ^ 1); }
 };
 
 // One arrival for all that the warp has done so far.
@@ -32,7 +32,7 @@ struct Note {
 
 template <class Config>
 struct Storage {
-  static_assert(Config::kRows == tcgen05::kLanes);
+  static_assert(Config::kRows == tcgen05::kRows);
   static constexpr int kColumns = 512, kWeightColumns = Config::kKeys / (Config::kIs8Bit ? 4 : 2);
   static_assert(2 * (Config::kKeys + kWeightColumns) + Config::kDimV <= kColumns);
 
@@ -46,9 +46,9 @@ struct Storage {
   uint32_t tensor_memory;
 
   // Two steps' scores and weights are kept, so that the next scores are computed during the softmax.
-  DEVICE uint32_t scores_at(uint32_t turn, int row = 0) const { return at(row, turn % 2 * Config::kKeys); }
-  DEVICE uint32_t weights_at(uint32_t turn, int row = 0) const {
-    return at(row, 2 * Config::kKeys + turn % 2 * kWeightColumns);
+  DEVICE uint32_t scores_at(uint32_t use, int row = 0) const { return at(row, use % 2 * Config::kKeys); }
+  DEVICE uint32_t weights_at(uint32_t use, int row = 0) const {
+    return at(row, 2 * Config::kKeys + use % 2 * kWeightColumns);
   }
   DEVICE uint32_t output_at(int row = 0) const { return at(row, 2 * (Config::kKeys + kWeightColumns)); }
 

@@ -37,23 +37,23 @@ class Fp8Weights {
   using Words = uint32_t[Config::kKeys / 8];
 
   DEVICE void weigh(Words& words, float (&factors)[2], float (&scores)[Config::kKeys / 2], float to_log2) {
-    float peaks[2];
-    find_row_max(peaks, scores);
+    float step_max[2];
+    find_row_max(step_max, scores);
     UNROLL
     for (int half = 0; half < 2; ++half) {
-      maximum_[half] = fmaxf(maximum_[half], peaks[half]);
-      const float top = fmaxf(peaks[half], maximum_[half] - kDeepest * ptx::reciprocal(to_log2));
-      factors[half] = rescale_factor(top_[half], top, to_log2);
-      top_[half] = top;
+      true_max_[half] = fmaxf(true_max_[half], step_max[half]);
+      const float max = fmaxf(step_max[half], true_max_[half] - kDeepest * ptx::reciprocal(to_log2));
+      factors[half] = rescale_factor(max_[half], max, to_log2);
+      max_[half] = max;
       sum_[half] *= factors[half];
       rounded_sum_[half] *= factors[half];
     }
     UNROLL
     for (int i = 0; i < Config::kKeys / 8; ++i) {
       const int half = i % 2;
-      const float top = top_[half] == ATTNGEN_MINUS_INFINITY ? 0.f : top_[half];
+      const float max = max_[half] == ATTNGEN_MINUS_INFINITY ? 0.f : max_[half];
       const auto weight = [&](int slot) {
-        return ptx::exp2(fmaf(scores[fragment::element(half, i / 2 * 4 + slot)] - top, to_log2, kHeadroom));
+        return ptx::exp2(fmaf(scores[fragment::element(half, i / 2 * 4 + slot)] - max, to_log2, kHeadroom));
       };
       const float4 four = {weight(0), weight(1), weight(2), weight(3)};
       const uint32_t codes = ptx::pack_e4m3(four);
@@ -66,15 +66,16 @@ class Fp8Weights {
   // As OnlineSoftmax::total, always with the true maximum. It is the rounded weights that normalise the
   // output.
   DEVICE RowTotal total(int half, float to_log2, bool, float& factor) const {
-    const float to_maximum = rescale_factor(top_[half], maximum_[half], to_log2) / (1 << kHeadroom);
-    const float sum = ptx::quad_sum(sum_[half]) * to_maximum, rounded_sum = ptx::quad_sum(rounded_sum_[half]);
+    const float to_true_max = rescale_factor(max_[half], true_max_[half], to_log2) / (1 << kHeadroom);
+    const float sum = ptx::quad_sum(sum_[half]) * to_true_max,
+                rounded_sum = ptx::quad_sum(rounded_sum_[half]);
     factor = sum == 0 ? 0.f : sum * ptx::reciprocal(rounded_sum);
-    return {maximum_[half] * to_log2, sum};
+    return {true_max_[half] * to_log2, sum};
   }
 
  private:
   static constexpr int kHeadroom = 8;    // a step's largest weight is 2^8, as e4m3 ends at 448
-  static constexpr float kDeepest = 30;  // how far, in base 2, the top follows a step below the row's maximum
+  static constexpr float kDeepest = 30;  // how far, in base 2, the max follows a step below the row's maximum
 
   // Of 16 keys, lane t of a quad has 2t, 2t + 1, 2t + 8 and 2t + 9, and is to store 4t to 4t + 3.
   DEVICE static uint32_t in_key_order(uint32_t codes) {
@@ -84,8 +85,8 @@ class Fp8Weights {
                               ptx::lane() % 4 < 2 ? 0x5410 : 0x7632);
   }
 
-  float top_[2] = {ATTNGEN_MINUS_INFINITY, ATTNGEN_MINUS_INFINITY};
-  float maximum_[2] = {ATTNGEN_MINUS_INFINITY, ATTNGEN_MINUS_INFINITY};
+  float max_[2] = {ATTNGEN_MINUS_INFINITY, ATTNGEN_MINUS_INFINITY};
+  float true_max_[2] = {ATTNGEN_MINUS_INFINITY, ATTNGEN_MINUS_INFINITY};
   float sum_[2] = {}, rounded_sum_[2] = {};  // over this lane's columns only
 };
 

@@ -18,14 +18,14 @@ class Consumer : public Warpgroup<Config> {
       attend(work);
       if (!kChains) finish(work);
     });
-    if (kChains && q_turn_ > 0) finish(previous_work());
+    if (kChains && q_use_ > 0) finish(previous_work());
     await_store();
   }
 
  private:
   using Base = Warpgroup<Config>;
   using Shared = Storage<Config>;
-  using Base::problem_, Base::storage_, Base::q_turn_, Base::kv_turn_, Base::wait_for, Base::release;
+  using Base::problem_, Base::storage_, Base::q_use_, Base::kv_use_, Base::wait_for, Base::release;
   using Rules = attention::ScoreRules<Config, Config::kKeys>;
   using Softmax = OnlineSoftmax<Config::kDtype>;
   using Scores = float[Config::kKeys / 2];
@@ -42,24 +42,24 @@ class Consumer : public Warpgroup<Config> {
 
     DEVICE attention::KeySpan span() const { return work.tile.keys.span(step, Config::kKeys); }
     // Moves past the step, and gives what its scores need.
-    DEVICE typename Rules::Step take_step(const Problem& problem) {
+    DEVICE typename Rules::StepMask take_step(const Problem& problem) {
       const bool needs_mask = step < clear_begin || step >= clear_end || work.has_custom_mask(problem, step);
-      const auto prepared = rules.prepare([&] { return span(); }, needs_mask);
+      const auto mask = rules.mask_of_step([&] { return span(); }, needs_mask);
       step = work.step_after(problem, step);
-      return prepared;
+      return mask;
     }
   };
 
   // Takes all of a tile's steps, but for the last product with V.
   DEVICE void attend(const Work<Config>& work) {
     Scores scores;
-    wait_for(storage_.k_pipeline, kv_turn_);
+    wait_for(storage_.k_pipeline, kv_use_);
     if constexpr (kChains) {
       // Ahead of the first tile the product with V is a dummy: one that is only sometimes started would
       // serialise all.
       this->await_turn();
       this->start_scores(scores);
-      start_output(/*has_values=*/q_turn_ > 0);
+      start_output(/*has_values=*/q_use_ > 0);
       this->pass_turn();
     } else {
       this->start_scores(scores);
@@ -75,21 +75,21 @@ class Consumer : public Warpgroup<Config> {
     take_other_steps(walk, scores);
     this->report(walk.skipper);
     to_log2_ = walk.rules.to_log2();
-    ++kv_turn_;
+    ++kv_use_;
   }
 
   DEVICE void take_first_step(Walk& walk, Scores& scores) {
     const Softmax previous = softmax_;
     softmax_ = Softmax(/*by_bits=*/!attention::wants_true_maximum<Config>(problem_));
     if constexpr (kChains) {
-      const auto prepared = walk.take_step(problem_);
+      const auto mask = walk.take_step(problem_);
       this->template finish_scores<1>(scores, /*is_last_step=*/false);
-      weigh_diagonal(walk, scores, prepared);
-      finish_output(/*has_values=*/q_turn_ > 0);
+      weigh_diagonal(walk, scores, mask);
+      finish_output(/*has_values=*/q_use_ > 0);
       pack_weights<Config::kDtype>(weights_, scores);
-      if (q_turn_ > 0) write(previous_work(), previous);
+      if (q_use_ > 0) write(previous_work(), previous);
       // Only now, as it lets the producer overwrite the previous tile's description.
-      if (walk.step < 0) release(storage_.q_pipeline, q_turn_);
+      if (walk.step < 0) release(storage_.q_pipeline, q_use_);
       accumulates_ = false;
     } else {
       weigh<0>(walk, scores);
@@ -101,73 +101,73 @@ class Consumer : public Warpgroup<Config> {
 
   DEVICE void take_other_steps(Walk& walk, Scores& scores) {
     bool has_carried = false;
-    bool top_moved = false;
+    bool owes_rescale = false;
     NO_UNROLL
     while (walk.step >= 0) {
       const int step = walk.step;
       const bool has_alibi = walk.rules.can_start_from_alibi();
       if (has_alibi) walk.rules.fill_with_alibi(scores, walk.span());
-      wait_for(storage_.k_pipeline, ++kv_turn_);
+      wait_for(storage_.k_pipeline, ++kv_use_);
       this->await_turn();
       this->start_scores(scores, /*accumulates=*/has_alibi);
-      if (top_moved) softmax_.rescale(output_);  // here, so that no branch delays the scores
+      if (owes_rescale) softmax_.rescale(output_);  // here, so that no branch delays the scores
       start_output();
       this->pass_turn();
-      top_moved = weigh<1>(walk, scores, has_alibi);
+      owes_rescale = weigh<1>(walk, scores, has_alibi);
       finish_output();
       // A skipped step leaves no product to overlap.
       NO_UNROLL
       while (walk.skipped && walk.step >= 0) {
         this->pass_over_values();
-        wait_for(storage_.k_pipeline, ++kv_turn_);
+        wait_for(storage_.k_pipeline, ++kv_use_);
         this->await_turn();
         this->start_scores(scores);
         this->pass_turn();
-        top_moved = weigh<0>(walk, scores);
+        owes_rescale = weigh<0>(walk, scores);
       }
       pack_weights<Config::kDtype>(weights_, scores);
       float* const carried = this->params_.schedule.carried;
       if (ends_span<Config>(step, walk.step) && carried && (has_carried || walk.step >= 0)) {
-        if (top_moved) softmax_.rescale(output_);
-        const uint32_t thread = threadIdx.x - kWarpgroupThreads + this->varying_zero();
+        if (owes_rescale) softmax_.rescale(output_);
+        const uint32_t thread = threadIdx.x - kWarpgroupThreads + varying_zero(kv_use_);
         softmax_.carry(output_, carried_place<Config>(carried, thread, 16), has_carried, walk.step >= 0,
                        walk.rules.to_log2());
-        top_moved = false, has_carried = true;
+        owes_rescale = false, has_carried = true;
       }
     }
     if (walk.skipped) {
       UNROLL
       for (int i = 0; i < Config::kKeys / 4; ++i) weights_[i / 4][i % 4] = 0;
     }
-    if (top_moved) softmax_.rescale(output_);
+    if (owes_rescale) softmax_.rescale(output_);
   }
 
   // Takes the softmax of the step's scores, once at most kPending later products are still running. Returns
   // whether the output must be rescaled.
   template <int kPending>
   DEVICE bool weigh(Walk& walk, Scores& scores, bool has_alibi = false) {
-    const auto prepared = walk.take_step(problem_);
+    const auto mask = walk.take_step(problem_);
     this->template finish_scores<kPending>(scores, walk.step < 0);
-    walk.rules.apply(scores, prepared, has_alibi);
+    walk.rules.apply(scores, mask, has_alibi);
     if constexpr (Config::kSkipsSoftmax) {
-      float peaks[2];
-      find_row_max(peaks, scores);
-      walk.skipped = this->is_negligible(walk.skipper, peaks, walk.rules);
-      return !walk.skipped && softmax_.update(scores, walk.rules.to_log2(), peaks);
+      float row_max[2];
+      find_row_max(row_max, scores);
+      walk.skipped = this->is_negligible(walk.skipper, row_max, walk.rules);
+      return !walk.skipped && softmax_.update(scores, walk.rules.to_log2(), row_max);
     } else {
       return softmax_.update(scores, walk.rules.to_log2());
     }
   }
 
   // A tile's first step holds its last keys, which often fill no more than half of it.
-  DEVICE void weigh_diagonal(const Walk& walk, Scores& scores, const typename Rules::Step& step) {
+  DEVICE void weigh_diagonal(const Walk& walk, Scores& scores, const typename Rules::StepMask& step) {
     constexpr int kHalf = Config::kKeys / 4;
-    if constexpr (Rules::kOnlyHides && Shared::kConsumers < 3) {  // three have too few registers
+    if constexpr (Rules::kOnlyMasks && Shared::kConsumers < 3) {  // three have too few registers
       if (ptx::uniform(step.is_masked && step.span.end - step.span.first <= Config::kKeys / 2)) {
         float lower[kHalf];
         UNROLL
         for (int i = 0; i < kHalf; ++i) lower[i] = scores[i];
-        Rules::hide(lower, step);
+        Rules::apply_mask(lower, step);
         softmax_.update(lower, walk.rules.to_log2());
         UNROLL
         for (int i = 0; i < 2 * kHalf; ++i) scores[i] = i < kHalf ? lower[i] : 0.f;
@@ -178,22 +178,22 @@ class Consumer : public Warpgroup<Config> {
     softmax_.update(scores, walk.rules.to_log2());
   }
 
-  // The product of the weights of the step before `kv_turn_`.
+  // The product of the weights of the step before `kv_use_`.
   DEVICE void start_output(bool has_values = true) {
-    const uint32_t turn = kv_turn_ - 1;
-    if (has_values) wait_for(storage_.v_pipeline, turn);
+    const uint32_t use = kv_use_ - 1;
+    if (has_values) wait_for(storage_.v_pipeline, use);
     const warpgroup::Operand<typename Shared::VBuffer, Inner::rows> v(
-        ptx::shared_address(&storage_.v[storage_.v_pipeline.stage(turn)]));
+        ptx::shared_address(&storage_.v[storage_.v_pipeline.stage(use)]));
     warpgroup::mma_AB<Config::kDtype>(output_, weights_, v, accumulates_);
     accumulates_ = true;
   }
 
   DEVICE void finish_output(bool has_values = true) {
     warpgroup::mma_wait(output_);
-    if (has_values) release(storage_.v_pipeline, kv_turn_ - 1);
+    if (has_values) release(storage_.v_pipeline, kv_use_ - 1);
   }
 
-  DEVICE const Work<Config>& previous_work() const { return storage_.work(q_turn_ - 1); }
+  DEVICE const Work<Config>& previous_work() const { return storage_.work(q_use_ - 1); }
 
   DEVICE void finish(const Work<Config>& work) {
     start_output();
@@ -201,7 +201,7 @@ class Consumer : public Warpgroup<Config> {
       finish_output();
       write(work, softmax_);
     } else {
-      const int first_row = this->first_row() + this->varying_zero();
+      const int first_row = this->first_row() + varying_zero(kv_use_);
       const auto upper = writer(work, softmax_, first_row, 0), lower = writer(work, softmax_, first_row, 1);
       finish_output();
       upper.write(output_, this->transpose());
@@ -210,7 +210,7 @@ class Consumer : public Warpgroup<Config> {
   }
 
   DEVICE void write(const Work<Config>& work, const Softmax& softmax) const {
-    const int first_row = this->first_row() + this->varying_zero();
+    const int first_row = this->first_row() + varying_zero(kv_use_);
     if constexpr (Shared::kStoresByTma) {
       await_store();
       const bool is_written =

@@ -31,29 +31,29 @@ class Fp8Consumer : public Warpgroup<Config> {
     Output output = {};
 
     NO_UNROLL
-    for (int step = work.first_step(problem_); step >= 0; ++kv_turn_) {
+    for (int step = work.first_step(problem_); step >= 0; ++kv_use_) {
       Product products[Config::kKeys / 2];
-      wait_for(storage_.k_pipeline, kv_turn_);
+      wait_for(storage_.k_pipeline, kv_use_);
       this->start_scores(products);
       const bool needs_mask = step < clear_begin || step >= clear_end || work.has_custom_mask(problem_, step);
-      const auto prepared = rules.prepare([&] { return tile.keys.span(step, Config::kKeys); }, needs_mask);
+      const auto mask = rules.mask_of_step([&] { return tile.keys.span(step, Config::kKeys); }, needs_mask);
       step = work.step_after(problem_, step);
       this->template finish_scores<0>(products, step < 0);
 
       typename Softmax::Scores scores;
       UNROLL
       for (int i = 0; i < Config::kKeys / 2; ++i) scores[i] = products[i];
-      rules.apply(scores, prepared);
-      float peaks[2];
-      find_row_max(peaks, scores);
-      if (Config::kSkipsSoftmax && this->is_negligible(skipper, peaks, rules)) {
+      rules.apply(scores, mask);
+      float row_max[2];
+      find_row_max(row_max, scores);
+      if (Config::kSkipsSoftmax && this->is_negligible(skipper, row_max, rules)) {
         this->pass_over_values();
         continue;
       }
-      softmax.start_step(peaks, scores, output);
+      softmax.start_step(row_max, scores, output);
       Weights weights;
       this->await_turn();
-      softmax.weigh(weights, scores);
+      softmax.exponentiate(weights, scores);
       this->pass_turn();
       add_values(output, weights, softmax);
     }
@@ -68,12 +68,12 @@ class Fp8Consumer : public Warpgroup<Config> {
 
   using Base = Warpgroup<Config>;
   using Shared = Storage<Config>;
-  using Base::problem_, Base::storage_, Base::kv_turn_, Base::wait_for, Base::release;
+  using Base::problem_, Base::storage_, Base::kv_use_, Base::wait_for, Base::release;
   using Softmax = Fp8Softmax<Config::kKeys>;
   using Weights = typename Softmax::Weights;
   using Product = std::conditional_t<Config::kQueryFormat == KvDtype::int8, int, float>;
   using Output = float[Config::kDimV / 2];
-  static constexpr int kPartChannels = Config::kPartChannels;  // of V in one product
+  static constexpr int kChannels = Config::kProductChannels;
 
   DEVICE auto mode() const {
     if (enabled(Config::kFastFp8, problem_.fast_fp8)) return Softmax::Mode::fast;
@@ -84,20 +84,20 @@ class Fp8Consumer : public Warpgroup<Config> {
 
   // Every part of V is multiplied with the eight rows after it, which for the last part are the ones.
   DEVICE void add_values(Output& output, const Weights& weights, Softmax& softmax) {
-    float product[(kPartChannels + 8) / 2];
-    storage_.v_pipeline.wait_full(kv_turn_);
+    float product[(kChannels + 8) / 2];
+    storage_.v_pipeline.wait_full(kv_use_);
     const warpgroup::Operand<typename Shared::VBuffer> v(
-        ptx::shared_address(&storage_.v[storage_.v_pipeline.stage(kv_turn_)]));
+        ptx::shared_address(&storage_.v[storage_.v_pipeline.stage(kv_use_)]));
     UNROLL
-    for (int channel = 0; channel < Config::kDimV; channel += kPartChannels) {
+    for (int channel = 0; channel < Config::kDimV; channel += kChannels) {
       // False, but if the assembler knew, it would give each part registers of its own and spill.
-      const bool accumulates = channel > 0 && kv_turn_ >> 31;
+      const bool accumulates = channel > 0 && varying_zero(kv_use_);
       warpgroup::mma_ABt<Dtype::fp8>(product, weights, v.after(channel * kSlabRowBytes), accumulates);
       warpgroup::mma_wait(product);
-      if (channel + kPartChannels == Config::kDimV) release(storage_.v_pipeline, kv_turn_);
-      softmax.template absorb<kPartChannels / 2>(output + channel / 2, product);
+      if (channel + kChannels == Config::kDimV) release(storage_.v_pipeline, kv_use_);
+      softmax.template absorb<kChannels / 2>(output + channel / 2, product);
     }
-    softmax.absorb_sums(product + kPartChannels / 2);
+    softmax.absorb_sums(product + kChannels / 2);
   }
 };
 

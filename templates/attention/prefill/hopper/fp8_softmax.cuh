@@ -22,23 +22,23 @@ class Fp8Softmax {
       : mode_(mode), to_log2_{upper_to_log2, lower_to_log2} {}
 
   template <int kSize>
-  DEVICE void start_step(const float (&peaks)[2], Scores& scores, float (&output)[kSize]) {
-    maximum_ = fmaxf(maximum_, of_my_half(peaks[0], peaks[1]));
+  DEVICE void start_step(const float (&step_max)[2], Scores& scores, float (&output)[kSize]) {
+    true_max_ = fmaxf(true_max_, of_my_half(step_max[0], step_max[1]));
     bool unusual = false;
     UNROLL
     for (int half = 0; half < 2; ++half) {
-      offset_[half] = peaks[half] * to_log2_[half];
-      unusual |= outgrows_top(peaks[half], half) || must_subtract_first(half);
+      offset_[half] = step_max[half] * to_log2_[half];
+      unusual |= outgrows_max(step_max[half], half) || must_subtract_first(half);
     }
-    if (__any_sync(ptx::kAllLanes, unusual)) adjust(peaks, scores, output);
+    if (__any_sync(ptx::kAllLanes, unusual)) adjust(step_max, scores, output);
     UNROLL
     for (int half = 0; half < 2; ++half)
-      gain_[half] = rescale_factor(peaks[half], top_[half], to_log2_[half]);
+      gain_[half] = rescale_factor(step_max[half], max_[half], to_log2_[half]);
   }
 
-  DEVICE void weigh(Weights& weights, const Scores& scores) {
-    if (mode_ == Mode::plain) return exponentiate<false>(weights, scores);
-    mode_ == Mode::fast ? read_off_codes(weights, scores) : exponentiate<true>(weights, scores);
+  DEVICE void exponentiate(Weights& weights, const Scores& scores) {
+    if (mode_ == Mode::plain) return by_exp2<false>(weights, scores);
+    mode_ == Mode::fast ? read_off_codes(weights, scores) : by_exp2<true>(weights, scores);
   }
 
   // Adds a product of the step's weights to its part of the output.
@@ -57,48 +57,48 @@ class Fp8Softmax {
 
   // As OnlineSoftmax::total, always with the true maximum.
   DEVICE RowTotal total(int half, float to_log2, bool, float& factor) const {
-    const float maximum = of_half(maximum_, half), rounded_sum = of_half(sum_, half);
-    const float to_maximum = rescale_factor(top_[half], maximum, to_log2) / (1 << kHeadroom);
+    const float true_max = of_half(true_max_, half), rounded_sum = of_half(sum_, half);
+    const float to_true_max = rescale_factor(max_[half], true_max, to_log2) / (1 << kHeadroom);
     const float sum = mode_ >= Mode::lse ? ptx::quad_sum(exact_sum_[half]) : rounded_sum;
-    factor = sum == 0 ? 0.f : to_maximum * sum * ptx::reciprocal(rounded_sum);
-    return {maximum * to_log2, sum * to_maximum};
+    factor = sum == 0 ? 0.f : to_true_max * sum * ptx::reciprocal(rounded_sum);
+    return {true_max * to_log2, sum * to_true_max};
   }
 
  private:
   static constexpr int kHeadroom = 8;  // a step's largest weight is 2^8, as e4m3 ends at 448
-  static constexpr float kSlack =
-      24;  // how far, in base 2, a step may exceed the top that the output is relative to
+  // How far, in base 2, a step may exceed the max that the output is relative to.
+  static constexpr float kSlack = 24;
 
   // Even lanes keep what is the same across a quad for the upper row, and odd ones for the lower, to save
   // registers.
   DEVICE static float of_my_half(float upper, float lower) { return ptx::lane() % 2 ? lower : upper; }
   DEVICE static float of_half(float mine, int half) { return __shfl_sync(ptx::kAllLanes, mine, half, 4); }
 
-  // Otherwise the peak is taken off after scaling, at no cost but with a rounding.
+  // Otherwise the step's maximum is taken off after scaling, at no cost but with a rounding.
   DEVICE bool must_subtract_first(int half) const {
     return mode_ == Mode::stats || !is_moderate(offset_[half]);
   }
 
-  DEVICE bool outgrows_top(float peak, int half) const {
-    return (peak - top_[half]) * to_log2_[half] > kSlack;
+  DEVICE bool outgrows_max(float step_max, int half) const {
+    return (step_max - max_[half]) * to_log2_[half] > kSlack;
   }
 
   template <int kSize>
-  DEVICE void adjust(const float (&peaks)[2], Scores& scores, float (&output)[kSize]) {
-    float shrink[2], subtrahend[2];
+  DEVICE void adjust(const float (&step_max)[2], Scores& scores, float (&output)[kSize]) {
+    float factor[2], subtrahend[2];
     UNROLL
     for (int half = 0; half < 2; ++half) {
-      const float top = outgrows_top(peaks[half], half) ? peaks[half] : top_[half];
-      shrink[half] = rescale_factor(top_[half], top, to_log2_[half]);
-      top_[half] = top;
-      exact_sum_[half] *= shrink[half];
+      const float max = outgrows_max(step_max[half], half) ? step_max[half] : max_[half];
+      factor[half] = rescale_factor(max_[half], max, to_log2_[half]);
+      max_[half] = max;
+      exact_sum_[half] *= factor[half];
       const bool subtracts = must_subtract_first(half);
-      subtrahend[half] = !subtracts || peaks[half] == ATTNGEN_MINUS_INFINITY ? 0.f : peaks[half];
+      subtrahend[half] = !subtracts || step_max[half] == ATTNGEN_MINUS_INFINITY ? 0.f : step_max[half];
       if (subtracts) offset_[half] = 0;
     }
-    sum_ *= of_my_half(shrink[0], shrink[1]);
+    sum_ *= of_my_half(factor[0], factor[1]);
     UNROLL
-    for (int i = 0; i < kSize; ++i) output[i] *= shrink[i / 2 % 2];
+    for (int i = 0; i < kSize; ++i) output[i] *= factor[i / 2 % 2];
     if (!__any_sync(ptx::kAllLanes, subtrahend[0] != 0 || subtrahend[1] != 0)) return;
     UNROLL
     for (int i = 0; i < kKeys / 2; ++i) scores[i] -= subtrahend[i / 2 % 2];
@@ -115,7 +115,7 @@ class Fp8Softmax {
   }
 
   template <bool kSums>
-  DEVICE void exponentiate(Weights& weights, const Scores& scores) {
+  DEVICE void by_exp2(Weights& weights, const Scores& scores) {
     const float shift[] = {kHeadroom - offset_[0], kHeadroom - offset_[1]};
     float sums[2] = {};
     pack(weights, scores, [&](int half, float a, float b, float c, float d) {
@@ -133,14 +133,14 @@ class Fp8Softmax {
   // An e4m3 code is nearly 8 * (log2(value) + 7). Taking it to be just that needs no exponential, and is off
   // by up to 3% more than rounding is.
   DEVICE void read_off_codes(Weights& weights, const Scores& scores) const {
-    constexpr float kTopCode = 8 * (kHeadroom + 7), kCentring = 0.46f, kUnitsPlace = 1 << 23;
-    const float slope[] = {to_log2_[0] * (8 / kTopCode), to_log2_[1] * (8 / kTopCode)};
-    const float shift[] = {1 - kCentring / kTopCode - offset_[0] * (8 / kTopCode),
-                           1 - kCentring / kTopCode - offset_[1] * (8 / kTopCode)};
+    constexpr float kLargestCode = 8 * (kHeadroom + 7), kCentring = 0.46f, kUnitsPlace = 1 << 23;
+    const float slope[] = {to_log2_[0] * (8 / kLargestCode), to_log2_[1] * (8 / kLargestCode)};
+    const float shift[] = {1 - kCentring / kLargestCode - offset_[0] * (8 / kLargestCode),
+                           1 - kCentring / kLargestCode - offset_[1] * (8 / kLargestCode)};
     pack(weights, scores, [&](int half, float a, float b, float c, float d) {
       const auto code = [&](float score) {
         return __float_as_uint(
-            fmaf(__saturatef(fmaf(score, slope[half], shift[half])), kTopCode, kUnitsPlace));
+            fmaf(__saturatef(fmaf(score, slope[half], shift[half])), kLargestCode, kUnitsPlace));
       };
       return ptx::permute_bytes(code(b) * 256 + code(a), code(d) * 256 + code(c), 0x5410);
     });
@@ -148,10 +148,10 @@ class Fp8Softmax {
 
   Mode mode_;
   float to_log2_[2];
-  float top_[2] = {ATTNGEN_MINUS_INFINITY, ATTNGEN_MINUS_INFINITY};
-  float maximum_ = ATTNGEN_MINUS_INFINITY, sum_ = 0;  // of this lane's half
-  float exact_sum_[2] = {};                           // over this lane's columns only
-  float offset_[2], gain_[2];                         // of the current step
+  float max_[2] = {ATTNGEN_MINUS_INFINITY, ATTNGEN_MINUS_INFINITY};
+  float true_max_ = ATTNGEN_MINUS_INFINITY, sum_ = 0;  // of this lane's half
+  float exact_sum_[2] = {};                            // over this lane's columns only
+  float offset_[2], gain_[2];                          // of the current step
 };
 
 }  // namespace attngen::prefill::hopper

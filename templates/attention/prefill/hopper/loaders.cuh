@@ -33,18 +33,18 @@ class TmaLoader {
   DEVICE TmaLoader(const Params& params, Storage<Config>& storage) : params_(params), storage_(storage) {}
 
   DEVICE void load_round(Step<Config> keys, Step<Config> values) {
-    if (keys.exists()) load(params_.k, storage_.k, storage_.k_pipeline, turn_, keys);
+    if (keys.exists()) load(params_.k, storage_.k, storage_.k_pipeline, use_, keys);
     if (values.exists()) load_values(values);
-    turn_ += keys.exists();
+    use_ += keys.exists();
   }
 
   DEVICE void end() {
     if constexpr (Config::kTransposesValues) {
       if (threadIdx.x != 0) return;
-      const uint32_t turn = turn_ * (Config::kKeys / storage_.kLandedKeys);
-      storage_.landed_pipeline.wait_empty(turn);
-      storage_.landed_end = turn;
-      storage_.landed_pipeline.full(turn).arrive();
+      const uint32_t use = use_ * (Config::kKeys / storage_.kLandedKeys);
+      storage_.landed_pipeline.wait_empty(use);
+      storage_.landed_end = use;
+      storage_.landed_pipeline.full(use).arrive();
     }
   }
 
@@ -54,16 +54,16 @@ class TmaLoader {
       constexpr int kLandedKeys = Storage<Config>::kLandedKeys, kPieces = Config::kKeys / kLandedKeys;
       NO_UNROLL
       for (int piece = 0; piece < kPieces; ++piece) {
-        load(params_.v, storage_.landed, storage_.landed_pipeline, (turn_ - 1) * kPieces + piece, step,
+        load(params_.v, storage_.landed, storage_.landed_pipeline, (use_ - 1) * kPieces + piece, step,
              piece * kLandedKeys);
       }
     } else {
-      load(params_.v, storage_.v, storage_.v_pipeline, turn_ - 1, step);
+      load(params_.v, storage_.v, storage_.v_pipeline, use_ - 1, step);
     }
   }
 
   template <class Buffer, class Pipeline>
-  DEVICE void load(const KeyMap& keys, Buffer* buffers, Pipeline& pipeline, uint32_t turn, Step<Config> step,
+  DEVICE void load(const KeyMap& keys, Buffer* buffers, Pipeline& pipeline, uint32_t use, Step<Config> step,
                    int keys_before = 0) {
     const Tile& tile = step.tile();
     const attention::KeySpan span = step.span();
@@ -71,28 +71,22 @@ class TmaLoader {
     const KeyMap::Box box =
         keys.box(tile.sequence.kv_first + first, lesser(span.end - first, Buffer::kRows), tile.kv_head);
     const int outer = params_.problem.kv_outer > 1 ? tile.sequence.index : 0;
-    const uint32_t start = ptx::shared_address(&buffers[pipeline.stage(turn)]);
-    pipeline.wait_empty(turn);
+    const uint32_t start = ptx::shared_address(&buffers[pipeline.stage(use)]);
+    pipeline.wait_empty(use);
     if (!ptx::elect_one()) return;
-    pipeline.full(turn).arrive_expecting(Buffer::kBytes);
+    pipeline.full(use).arrive_expecting(Buffer::kBytes);
     UNROLL
     for (int slab = 0; slab < Buffer::kSlabs; ++slab) {
       ptx::tma_load(start + slab * Buffer::kSlabBytes, keys.map,
-                    {slab * kSlabChannels, box.row, box.inner, outer, box.rewind}, pipeline.full(turn),
+                    {slab * kSlabChannels, box.row, box.inner, outer, box.rewind}, pipeline.full(use),
                     ptx::Eviction::last);
     }
   }
 
   const Params& params_;
   Storage<Config>& storage_;
-  uint32_t turn_ = 0;  // of the next keys
+  uint32_t use_ = 0;  // of the next keys
 };
-
-// Copies still in flight arrive on behalf of this thread.
-DEVICE void drain_copies() {
-  ptx::commit_copies();
-  ptx::wait_for_copies<0>();
-}
 
 // For paged caches: the whole warpgroup copies by cp.async, which beats a TMA box for every page of 16.
 template <class Config>
@@ -108,24 +102,24 @@ class GatherLoader {
     const Place value_place = key_place_;
     if (keys.exists()) {
       key_place_ = keys.locate(problem_, first_row() + ptx::lane() % kWarpRows);
-      start<Side::keys>(storage_.k, storage_.k_pipeline, turn_, key_place_, keys);
+      start<Side::keys>(storage_.k, storage_.k_pipeline, use_, key_place_, keys);
     }
     if constexpr (kQuantized) {
       // Values start a round early, so that each copy lands while the one before it is widened.
       ptx::commit_copies();
       if (values.exists())
-        finish<Side::values>(storage_.v, storage_.v_pipeline, turn_ - 1, value_place, values);
+        finish<Side::values>(storage_.v, storage_.v_pipeline, use_ - 1, value_place, values);
       if (!keys.exists()) return;
-      start<Side::values>(storage_.v, storage_.v_pipeline, turn_, key_place_, keys);
+      start<Side::values>(storage_.v, storage_.v_pipeline, use_, key_place_, keys);
       ptx::commit_copies();
-      finish<Side::keys>(storage_.k, storage_.k_pipeline, turn_, key_place_, keys);
+      finish<Side::keys>(storage_.k, storage_.k_pipeline, use_, key_place_, keys);
     } else if (values.exists()) {
-      start<Side::values>(storage_.v, storage_.v_pipeline, turn_ - 1, value_place, values);
+      start<Side::values>(storage_.v, storage_.v_pipeline, use_ - 1, value_place, values);
     }
-    turn_ += keys.exists();
+    use_ += keys.exists();
   }
 
-  DEVICE void end() { drain_copies(); }
+  DEVICE void end() { ptx::drain_copies(); }  // those still in flight arrive on behalf of this thread
 
  private:
   using Place = attention::KeyPlace;
@@ -141,25 +135,25 @@ class GatherLoader {
   }
 
   template <attention::Side kSide, class Buffer, class Pipeline>
-  DEVICE void start(Buffer* buffers, Pipeline& pipeline, uint32_t turn, Place place, Step<Config> step) {
-    const auto rows = gather<kSide>(buffers[pipeline.stage(turn)]);
+  DEVICE void start(Buffer* buffers, Pipeline& pipeline, uint32_t use, Place place, Step<Config> step) {
+    const auto rows = gather<kSide>(buffers[pipeline.stage(use)]);
     const char* row = rows.row(place, step.tile().kv_head);  // now, since all after the wait delays the copy
-    pipeline.wait_empty(turn);
+    pipeline.wait_empty(use);
     rows.start(place, step.tile().kv_head, row);
-    if constexpr (!kQuantized) pipeline.full(turn).arrive_after_copies();
+    if constexpr (!kQuantized) pipeline.full(use).arrive_after_copies();
   }
 
   template <attention::Side kSide, class Buffer, class Pipeline>
-  DEVICE void finish(Buffer* buffers, Pipeline& pipeline, uint32_t turn, Place place, Step<Config> step) {
+  DEVICE void finish(Buffer* buffers, Pipeline& pipeline, uint32_t use, Place place, Step<Config> step) {
     ptx::wait_for_copies<1>();
-    gather<kSide>(buffers[pipeline.stage(turn)]).finish(place, step.tile().kv_head);
+    gather<kSide>(buffers[pipeline.stage(use)]).finish(place, step.tile().kv_head);
     ptx::fence_async_proxy();
-    pipeline.full(turn).arrive();
+    pipeline.full(use).arrive();
   }
 
   const Problem& problem_;
   Storage<Config>& storage_;
-  uint32_t turn_ = 0;  // of the next keys
+  uint32_t use_ = 0;  // of the next keys
   Place key_place_;
 };
 
@@ -179,21 +173,21 @@ class TransposingLoader {
     const int kv_head = keys.tile().kv_head;
     if (keys.exists()) {
       place = keys.locate(problem_, threadIdx.x % Config::kKeys);
-      storage_.k_pipeline.wait_empty(turn_);
+      storage_.k_pipeline.wait_empty(use_);
       if (has_keys())
-        copy(storage_.k[storage_.k_pipeline.stage(turn_)], place.in(problem_.k, kv_head),
+        copy(storage_.k[storage_.k_pipeline.stage(use_)], place.in(problem_.k, kv_head),
              problem_.head_dim.qk);
-      storage_.k_pipeline.full(turn_).arrive_after_copies();
+      storage_.k_pipeline.full(use_).arrive_after_copies();
     }
     ptx::commit_copies();
-    if (values.exists()) transpose(turn_ - 1);
+    if (values.exists()) transpose(use_ - 1);
     if (!keys.exists()) return;
     if (has_values()) copy(storage_.landed[0], place.in(problem_.v, kv_head), problem_.head_dim.v);
     ptx::commit_copies();
-    ++turn_;
+    ++use_;
   }
 
-  DEVICE void end() { drain_copies(); }
+  DEVICE void end() { ptx::drain_copies(); }  // those still in flight arrive on behalf of this thread
 
  private:
   DEVICE static int first_row() { return threadIdx.x % Config::kKeys / 32 * kTransposedKeys; }
@@ -206,20 +200,20 @@ class TransposingLoader {
         .start(lane_row, channels / 2);
   }
 
-  DEVICE void transpose(uint32_t turn) {
+  DEVICE void transpose(uint32_t use) {
     ptx::wait_for_copies<1>();
-    storage_.v_pipeline.wait_empty(turn);
+    storage_.v_pipeline.wait_empty(use);
     __syncwarp();
     if (has_values())
-      transpose_keys<2>(storage_.landed[0], first_row(), storage_.v[storage_.v_pipeline.stage(turn)],
+      transpose_keys<2>(storage_.landed[0], first_row(), storage_.v[storage_.v_pipeline.stage(use)],
                         first_row());
     ptx::fence_async_proxy();
-    storage_.v_pipeline.full(turn).arrive();
+    storage_.v_pipeline.full(use).arrive();
   }
 
   const Problem& problem_;
   Storage<Config>& storage_;
-  uint32_t turn_ = 0;  // of the next keys
+  uint32_t use_ = 0;  // of the next keys
 };
 
 template <class Config>

@@ -44,38 +44,38 @@ class Producer {
                         (work.has_many_successors && work.tile.keys.steps <= 2 * kDrawSteps));
   }
 
-  DEVICE void take_tile(uint32_t turn) {
-    storage_.queue.take_next(params_.problem, params_.schedule, storage_.work(turn));
-    if (ptx::lane() == 0) storage_.described[turn % kSlots].arrive();
+  DEVICE void take_tile(uint32_t use) {
+    storage_.queue.take_next(params_.problem, params_.schedule, storage_.work(use));
+    if (ptx::lane() == 0) storage_.described[use % kSlots].arrive();
   }
-  DEVICE void await_tile(uint32_t turn) { storage_.described[turn % kSlots].wait(turn / kSlots % 2); }
+  DEVICE void await_tile(uint32_t use) { storage_.described[use % kSlots].wait(use / kSlots % 2); }
 
   DEVICE void schedule_tiles() {
-    for (uint32_t turn = 0;; ++turn) {
-      take_tile(turn);
-      const Work<Config>& work = storage_.work(turn);
-      if (!kQueriesAhead) prefetch_queries(turn);
-      publish(turn);
+    for (uint32_t use = 0;; ++use) {
+      take_tile(use);
+      const Work<Config>& work = storage_.work(use);
+      if (!kQueriesAhead) prefetch_queries(use);
+      publish(use);
       if (ptx::uniform(work.is_end())) return;
       if (!draws_at_once(work)) ptx::named_barrier_sync(kTileWanted, kThreads);
     }
   }
 
-  DEVICE void want_tile(uint32_t turn) {
+  DEVICE void want_tile(uint32_t use) {
     if constexpr (Config::kUsesTma) {
       ptx::named_barrier_arrive(kTileWanted, kThreads);
     } else {
-      take_tile(turn);
-      kQueriesAhead ? publish(turn) : prefetch_queries(turn);
+      take_tile(use);
+      kQueriesAhead ? publish(use) : prefetch_queries(use);
     }
   }
 
   DEVICE void load_tiles(bool schedules) {
     Step<Config> values{&storage_.work(0), -1};
-    for (uint32_t turn = 0;; ++turn) {
-      if (schedules) want_tile(turn);
-      await_tile(turn);
-      Work<Config>& work = storage_.work(turn);
+    for (uint32_t use = 0;; ++use) {
+      if (schedules) want_tile(use);
+      await_tile(use);
+      Work<Config>& work = storage_.work(use);
       const bool is_end = ptx::uniform(work.is_end());
       bool has_drawn = is_end || draws_at_once(work);
       bool owes_queries = schedules && !kQueriesAhead;
@@ -84,10 +84,10 @@ class Producer {
       NO_UNROLL
       do {
         loader_.load_round(keys, values);
-        if (owes_queries) publish(turn), owes_queries = false;
+        if (owes_queries) publish(use), owes_queries = false;
         values = keys;
         if (keys.exists()) keys.index = work.step_after(params_.problem, keys.index);
-        if (Config::kUsesTma && !has_drawn && keys.index < kDrawSteps) want_tile(turn + 1), has_drawn = true;
+        if (Config::kUsesTma && !has_drawn && keys.index < kDrawSteps) want_tile(use + 1), has_drawn = true;
       } while ((Storage<Config>::kChainsTiles ? keys : values).exists());
       if (is_end) return loader_.end();
       if (!Config::kUsesTma && work.bad_page)
@@ -106,25 +106,25 @@ class Producer {
     }
   }
 
-  DEVICE void prefetch_queries(uint32_t turn) const {
-    const Work<Config>& work = storage_.work(turn);
+  DEVICE void prefetch_queries(uint32_t use) const {
+    const Work<Config>& work = storage_.work(use);
     if (ptx::lane() != 0 || work.is_end()) return;
     for_each_slab(work.tile, [&](int, const int (&at)[4]) { ptx::tma_prefetch_to_l2(params_.q, at); });
   }
 
   // Hands the consumers a tile with its queries, or the end. The warp that wrote its description calls this.
-  DEVICE void publish(uint32_t turn) {
+  DEVICE void publish(uint32_t use) {
     auto& pipeline = storage_.q_pipeline;
-    const Work<Config>& work = storage_.work(turn);
+    const Work<Config>& work = storage_.work(use);
     if (ptx::lane() == 0) {
-      pipeline.wait_empty(turn);
+      pipeline.wait_empty(use);
       if (work.is_end()) {
-        pipeline.full(turn).arrive();
+        pipeline.full(use).arrive();
       } else {
-        pipeline.full(turn).arrive_expecting(params_.schedule.tile_rows() * QBuffer::kSlabs * kSlabRowBytes);
-        const uint32_t start = ptx::shared_address(&storage_.q[pipeline.stage(turn)]);
+        pipeline.full(use).arrive_expecting(params_.schedule.tile_rows() * QBuffer::kSlabs * kSlabRowBytes);
+        const uint32_t start = ptx::shared_address(&storage_.q[pipeline.stage(use)]);
         for_each_slab(work.tile, [&](int slab, const int (&at)[4]) {
-          ptx::tma_load(start + slab * QBuffer::kSlabBytes, params_.q, at, pipeline.full(turn),
+          ptx::tma_load(start + slab * QBuffer::kSlabBytes, params_.q, at, pipeline.full(use),
                         ptx::Eviction::first);
         });
       }

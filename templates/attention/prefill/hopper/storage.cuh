@@ -62,7 +62,7 @@ struct Storage : std::conditional_t<Config::kTransposesValues, LandedValues<Conf
   ptx::Pipeline<Config::kQueryStages> q_pipeline;
   ptx::Pipeline<Config::kKeyStages> k_pipeline, v_pipeline;
   ptx::Pipeline<kLandedStages> landed_pipeline;  // from TMA to the transposing warps
-  uint32_t landed_end;                           // the turn that brings no values, once it is known
+  uint32_t landed_end;                           // the use that brings no values, once it is known
 
   // A tile's description is published by its Q buffer's barrier. Consumers read it until their epilogue,
   // which follows their release of Q, and the producer writes it before it waits for a Q buffer: hence two
@@ -72,7 +72,7 @@ struct Storage : std::conditional_t<Config::kTransposesValues, LandedValues<Conf
   ptx::Mbarrier described[kTileSlots];  // tells the loaders that a slot is written
   TileQueue<Config> queue;
 
-  DEVICE Work<Config>& work(uint32_t turn) { return slots[turn % kTileSlots]; }
+  DEVICE Work<Config>& work(uint32_t use) { return slots[use % kTileSlots]; }
 
   DEVICE void init(int query_readers, int key_readers) {
     const int loaders = Config::kUsesTma ? 1 : kWarpgroupThreads;

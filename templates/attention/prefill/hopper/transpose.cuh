@@ -59,21 +59,21 @@ DEVICE void transpose_values(Storage<Config>& storage, int index) {
   constexpr int kLandedKeys = Storage<Config>::kLandedKeys, kPieces = Config::kKeys / kLandedKeys;
   static_assert(Config::kKeys % kLandedKeys == 0);
   auto& pieces = storage.landed_pipeline;
-  for (uint32_t turn = 0;; ++turn) {
-    const uint32_t step_turn = turn / kPieces, piece = turn % kPieces;
-    pieces.wait_full(turn);
-    if (storage.landed_end == turn) return;
-    if (piece == 0) storage.v_pipeline.wait_empty(step_turn);
+  for (uint32_t use = 0;; ++use) {
+    const uint32_t step_use = use / kPieces, piece = use % kPieces;
+    pieces.wait_full(use);
+    if (storage.landed_end == use) return;
+    if (piece == 0) storage.v_pipeline.wait_empty(step_use);
     NO_UNROLL
     for (int key = index * kTransposedKeys; key < kLandedKeys;
          key += storage.kTransposingWarps * kTransposedKeys) {
-      transpose_keys<4>(storage.landed[pieces.stage(turn)], key,
-                        storage.v[storage.v_pipeline.stage(step_turn)], piece * kLandedKeys + key);
+      transpose_keys<4>(storage.landed[pieces.stage(use)], key, storage.v[storage.v_pipeline.stage(step_use)],
+                        piece * kLandedKeys + key);
     }
-    pieces.release(turn);
+    pieces.release(use);
     if (piece + 1 != kPieces) continue;
     ptx::fence_async_proxy();
-    storage.v_pipeline.full(step_turn).arrive();
+    storage.v_pipeline.full(step_use).arrive();
   }
 }
 

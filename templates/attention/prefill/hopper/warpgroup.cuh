@@ -20,16 +20,13 @@ class Warpgroup {
   template <class Attend>
   DEVICE void for_each_tile(Attend attend) {
     if (index_ == Shared::kConsumers - 1) pass_turn();
-    for (;; ++q_turn_) {
-      storage_.q_pipeline.wait_full(q_turn_);
-      const Work<Config>& work = storage_.work(q_turn_);
+    for (;; ++q_use_) {
+      storage_.q_pipeline.wait_full(q_use_);
+      const Work<Config>& work = storage_.work(q_use_);
       if (ptx::uniform(work.is_end())) return;
       attend(work);
     }
   }
-
-  // Always 0, but it keeps the compiler from hoisting what depends on it out of the loops and spilling that.
-  DEVICE uint32_t varying_zero() const { return kv_turn_ >> 31; }
 
   DEVICE int first_row() const { return index_ * kWarpgroupRows + threadIdx.x / 32 % 4 * 16; }
 
@@ -45,49 +42,46 @@ class Warpgroup {
   template <class Products>
   DEVICE void start_scores(Products& scores, bool accumulates = false) {
     const warpgroup::Operand<typename Shared::QBuffer> q(
-        ptx::shared_address(&storage_.q[storage_.q_pipeline.stage(q_turn_)]) +
-        index_ * kWarpgroupRows * kSlabRowBytes + (varying_zero() << 10));
+        ptx::shared_address(&storage_.q[storage_.q_pipeline.stage(q_use_)]) +
+        index_ * kWarpgroupRows * kSlabRowBytes + (varying_zero(kv_use_) << 10));
     const warpgroup::Operand<typename Shared::KBuffer> k(
-        ptx::shared_address(&storage_.k[storage_.k_pipeline.stage(kv_turn_)]));
-    constexpr Dtype kDtype = !Config::kIs8Bit                        ? Config::kDtype
-                             : Config::kQueryFormat == KvDtype::int8 ? Dtype::int8
-                                                                     : Dtype::fp8;
-    warpgroup::mma_ABt<kDtype>(scores, q, k, accumulates);
+        ptx::shared_address(&storage_.k[storage_.k_pipeline.stage(kv_use_)]));
+    warpgroup::mma_ABt<Config::kInputDtype>(scores, q, k, accumulates);
   }
 
   // Waits until at most kPending later products are still running.
   template <int kPending, class Products>
   DEVICE void finish_scores(Products& scores, bool is_last_step) {
     warpgroup::mma_wait<kPending>(scores);
-    release(storage_.k_pipeline, kv_turn_);
-    if (is_last_step) release(storage_.q_pipeline, q_turn_);
+    release(storage_.k_pipeline, kv_use_);
+    if (is_last_step) release(storage_.q_pipeline, q_use_);
   }
 
   template <class Rules>
-  DEVICE bool is_negligible(attention::Skipper<1>& skipper, const float (&peaks)[2],
+  DEVICE bool is_negligible(attention::Skipper<1>& skipper, const float (&row_max)[2],
                             const Rules& rules) const {
-    const bool needed = skipper.needs(0, peaks, rules);
+    const bool needed = skipper.needs(0, row_max, rules);
     return skipper.count(!ptx::named_barrier_any(kFirstVote + index_, kWarpgroupThreads, needed));
   }
   DEVICE void pass_over_values() const {
-    storage_.v_pipeline.wait_full(kv_turn_);
-    release(storage_.v_pipeline, kv_turn_);
+    storage_.v_pipeline.wait_full(kv_use_);
+    release(storage_.v_pipeline, kv_use_);
   }
   DEVICE void report(const attention::Skipper<1>& skipper) const {
     if (Config::kSkipsSoftmax && threadIdx.x % kWarpgroupThreads == 0) skipper.report(problem_.skipping);
   }
 
   template <class Pipeline>
-  DEVICE static void wait_for(Pipeline& pipeline, uint32_t turn) {
-    pipeline.wait_full(turn);
+  DEVICE static void wait_for(Pipeline& pipeline, uint32_t use) {
+    pipeline.wait_full(use);
     // Plain cp.async copies arrive by themselves, so their writer never gets to fence them.
     constexpr bool kPlainCopies = Config::kIs8Bit || Config::kKeyFormat == KvDtype::same;
     if constexpr (!Config::kUsesTma && kPlainCopies) ptx::fence_async_proxy();
   }
 
   template <class Pipeline>
-  DEVICE static void release(Pipeline& pipeline, uint32_t turn) {
-    if (ptx::lane() == 0) pipeline.release(turn);
+  DEVICE static void release(Pipeline& pipeline, uint32_t use) {
+    if (ptx::lane() == 0) pipeline.release(use);
   }
 
   // With wider heads the tensor cores are never short of work, and taking turns only adds waiting.
@@ -106,7 +100,7 @@ class Warpgroup {
   const Problem& problem_;
   Shared& storage_;
   int index_;
-  uint32_t q_turn_ = 0, kv_turn_ = 0;
+  uint32_t q_use_ = 0, kv_use_ = 0;
 };
 
 }  // namespace attngen::prefill::hopper

@@ -80,13 +80,13 @@ void compare_products(Dtype dtype) {
   compare_operand<Element, Major::MN, 128>(values, attngen::SwizzledTile<128, 128>::kSlabBytes);
 }
 
-// CUTLASS counts in bits. `registers` goes from (thread, bit) to a bit of the 16 lanes, which `cells` places.
+// CUTLASS counts in bits. `registers` goes from (thread, bit) to a bit of the 16 rows, which `cells` places.
 template <class Registers, class Cells>
 void compare_fragment(Registers registers, Cells cells, model::Cell (*cell_of)(int, int)) {
   for (int thread = 0; thread < 32; ++thread) {
     for (int index = 0; index < 16; ++index) {
       const model::Cell cell = cell_of(thread, index);
-      expect("cell", tcgen05::cell(cell.lane, cell.column), cells(registers(thread, 32 * index)) / 32);
+      expect("cell", tcgen05::cell(cell.row, cell.column), cells(registers(thread, 32 * index)) / 32);
     }
   }
 }

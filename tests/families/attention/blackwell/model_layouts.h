@@ -51,7 +51,7 @@ struct SharedOperand {
 
 // The cell, from a load's or store's address, that a thread's register holds.
 struct Cell {
-  int lane, column;
+  int row, column;
 };
 
 HOST_DEVICE constexpr Cell cell_16x256b(int thread, int index) {

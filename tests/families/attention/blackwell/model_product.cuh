@@ -3,8 +3,8 @@
 #pragma once
 
 #include "device/ptx/mma.cuh"
+#include "device/ptx/model_state.cuh"
 #include "device/ptx/shared.cuh"
-#include "ptx/model_state.cuh"
 
 namespace attngen::ptx::tcgen05::model {
 
@@ -15,12 +15,12 @@ DEVICE void require_modelled(SharedOperand operand) {
 
 DEVICE void require_modelled(const Product& product) {
   const Instruction shape(product.instruction);
-  MODEL_REQUIRE(shape.rows == kLaneCount && shape.columns % 16 == 0 && shape.columns >= 16 &&
+  MODEL_REQUIRE(shape.rows == kRowCount && shape.columns % 16 == 0 && shape.columns >= 16 &&
                     shape.columns <= 256 && shape.d_format == 1 && shape.a_format == shape.b_format &&
                     shape.a_format <= !product.is_8_bit && !shape.a_transposed && !shape.has_other_bits,
                 "a bad instruction descriptor");
   MODEL_REQUIRE(bits(product.d, 16, 16) == 0 && (product.a_is_shared || bits(product.a, 16, 16) == 0),
-                "a product starts at a wrong lane");
+                "a product starts at a wrong row");
   if (product.a_is_shared) require_modelled(SharedOperand(product.a));
   require_modelled(SharedOperand(product.b));
 }
@@ -54,7 +54,7 @@ DEVICE void carry_out(const Product& product) {
   NO_UNROLL
   for (int depth = pair; depth < 32 / element_bytes; depth += 16) {
     NO_UNROLL
-    for (int row = group; row < kLaneCount; row += 16) {
+    for (int row = group; row < kRowCount; row += 16) {
       const uint32_t rows[] = {left(row, depth), left(row + 8, depth), left(row, depth + 8),
                                left(row + 8, depth + 8)};
       NO_UNROLL

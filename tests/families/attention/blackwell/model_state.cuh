@@ -4,8 +4,8 @@
 #undef NDEBUG
 #include <cassert>
 
+#include "device/ptx/model_layouts.h"
 #include "device/ptx/warp.cuh"
-#include "ptx/model_layouts.h"
 
 // One copy of each large function keeps the build quick.
 #define MODEL_FUNCTION __device__ __noinline__ inline
@@ -14,13 +14,13 @@
 
 namespace attngen::ptx::tcgen05::model {
 
-constexpr int kLaneCount = 128, kColumnCount = 512, kWarps = 32;
+constexpr int kRowCount = 128, kColumnCount = 512, kWarps = 32;
 constexpr int kGroupColumns = 32,
               kGroups = kColumnCount / kGroupColumns;  // hazards are tracked by groups of columns
 constexpr int kMemories = 160;                         // more than an H100 has blocks of this size at once
 constexpr uint32_t kPoison = 0x7fffffff;
 
-__device__ uint32_t memories[kMemories][kLaneCount][kColumnCount];
+__device__ uint32_t memories[kMemories][kRowCount][kColumnCount];
 __device__ int memory_is_taken[kMemories];
 
 struct Product {
@@ -49,8 +49,8 @@ DEVICE volatile State& state() {
 
 DEVICE int warp() { return threadIdx.x / 32; }
 
-DEVICE volatile uint32_t& at(uint32_t address, int lane, int column) {
-  return memories[state().memory][bits(address, 16, 16) + lane][bits(address, 0, 16) + column];
+DEVICE volatile uint32_t& at(uint32_t address, int row, int column) {
+  return memories[state().memory][bits(address, 16, 16) + row][bits(address, 0, 16) + column];
 }
 
 MODEL_FUNCTION uint32_t groups_of(uint32_t address, int columns) {
@@ -65,11 +65,11 @@ DEVICE bool are_settled(const volatile uint32_t* used_by, uint32_t groups) {
   return __all_sync(kAllLanes, !mine || used_by[lane()] <= state().known_complete[warp()]);
 }
 
-MODEL_FUNCTION void require_own_lanes(uint32_t address) {
+MODEL_FUNCTION void require_own_rows(uint32_t address) {
   const int first = bits(address, 16, 16);
   MODEL_REQUIRE(__all_sync(kAllLanes, address == __shfl_sync(kAllLanes, address, 0)),
                 "threads of a warp name different addresses");
-  MODEL_REQUIRE(first / 32 == warp() % 4 && first % 16 == 0, "a warp reaches for a wrong lane");
+  MODEL_REQUIRE(first / 32 == warp() % 4 && first % 16 == 0, "a warp reaches for a wrong row");
 }
 
 // Every thread makes one before the kernel's own code runs.

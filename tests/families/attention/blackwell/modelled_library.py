@@ -16,7 +16,7 @@ SOFTMAX, BLOCK = "attention/prefill/blackwell/softmax.cuh", "attention/prefill/b
 BREAKAGES = {
     "early_read": (
         SOFTMAX,
-        "storage_.scores.await_full(turn_);",
+        "storage_.scores.await_full(use_);",
         "__nanosleep(500000);",
         "a result is read before its wait",
     ),
@@ -27,7 +27,7 @@ BREAKAGES = {
         "before the wait for a load|a load was never waited for",
     ),
     "open_store": (SOFTMAX, "tcgen05::wait_for_stores();", "", "before the wait for a store"),
-    "wrong_lane": (BLOCK, "first_lane = warp % 4 * 32;", "first_lane = (warp + 1) % 4 * 32;", "a wrong lane"),
+    "wrong_row": (BLOCK, "first_row = warp % 4 * 32;", "first_row = (warp + 1) % 4 * 32;", "a wrong row"),
     "leak": (
         BLOCK,
         "tcgen05::deallocate(storage.tensor_memory, storage.kColumns)",

@@ -3,9 +3,9 @@
 // for.
 #pragma once
 
+#include "device/ptx/model_product.cuh"
 #include "device/ptx/tcgen05_descriptors.h"
 #include "device/ptx/tma.cuh"
-#include "ptx/model_product.cuh"
 
 namespace attngen::ptx::tcgen05 {
 
@@ -24,7 +24,7 @@ MODEL_FUNCTION void allocate(uint32_t& slot, int columns) {
     slot = 0;
   }
   __syncwarp();
-  for (int i = lane(); i < model::kLaneCount * columns; i += 32)
+  for (int i = lane(); i < model::kRowCount * columns; i += 32)
     model::at(0, i / columns, i % columns) = model::kPoison;
 }
 
@@ -40,8 +40,8 @@ DEVICE void deallocate(uint32_t address, int columns) {
 DEVICE void fence_before_sync() { __threadfence_block(); }
 DEVICE void fence_after_sync() { __threadfence_block(); }
 
-DEVICE void await(Mbarrier& barrier, uint32_t parity) {
-  barrier.wait(parity);
+DEVICE void await(Mbarrier& barrier, uint32_t phase) {
+  barrier.wait(phase);
   fence_after_sync();
   volatile uint32_t& known = state().known_complete[model::warp()];
   if (lane() == 0) known = max(known, state().committed_to[barrier.address() / 8 % 1024]);
@@ -73,13 +73,13 @@ MODEL_FUNCTION void start(const Product& product) {
 
 template <int kSize, class CellOf, class Word>
 DEVICE void store(uint32_t address, CellOf cell_of, Word word) {
-  require_own_lanes(address);
+  require_own_rows(address);
   const uint32_t groups = groups_of(address, 2 * kSize);
   MODEL_REQUIRE(are_settled(state().written_by, groups) && are_settled(state().read_by, groups),
                 "a store before the wait for a product");
   if (lane() == 0) state().open_stores[warp()] |= groups;
   UNROLL
-  for (int i = 0; i < kSize; ++i) at(address, cell_of(lane(), i).lane, cell_of(lane(), i).column) = word(i);
+  for (int i = 0; i < kSize; ++i) at(address, cell_of(lane(), i).row, cell_of(lane(), i).column) = word(i);
 }
 
 }  // namespace model
@@ -110,7 +110,7 @@ MODEL_FUNCTION void commit(Mbarrier& barrier) {
 
 template <int kSize>
 DEVICE void load(float (&values)[kSize], uint32_t address) {
-  model::require_own_lanes(address);
+  model::require_own_rows(address);
   const uint32_t groups = model::groups_of(address, 2 * kSize);
   MODEL_REQUIRE(model::are_settled(state().written_by, groups), "a result is read before its wait");
   MODEL_REQUIRE(!state().open_loads[model::warp()], "a load was never waited for");
@@ -129,7 +129,7 @@ DEVICE void wait_for_load(float (&values)[kSize]) {
   UNROLL
   for (int i = 0; i < kSize; ++i) {
     const model::Cell cell = model::cell_16x256b(lane(), i);
-    values[i] = __uint_as_float(model::at(address, cell.lane, cell.column));
+    values[i] = __uint_as_float(model::at(address, cell.row, cell.column));
   }
   __syncwarp();
   if (lane() == 0) state().open_loads[model::warp()] = 0;

@@ -1,0 +1,39 @@
+// The constants of each back end's prefill kernel.
+#pragma once
+
+#include "attention/parts/config.cuh"
+
+namespace attngen::prefill {
+
+template <class Spec>
+struct PortableConfig : attention::CommonConfig<Spec> {
+  static constexpr int kKeys = Spec::keys;  // of a step
+  // 8-bit Q and K may have scales by token, and V by channel.
+  static constexpr Option kSage = is_8_bit(Spec::dtype) ? Spec::sage : Option::off;
+  static constexpr bool kDrawsAhead = false;  // the next tile is found while this one is attended
+  static constexpr bool kSplitsKeys = false;  // a tile may be cut into parts, and there is a combine kernel
+};
+
+// For a kernel with a producer warpgroup.
+template <class Spec>
+struct ProducerConfig : PortableConfig<Spec> {
+  static constexpr bool kDrawsAhead = true;
+  static constexpr Dtype kInputDtype = Spec::dtype;  // 8-bit inputs are multiplied as they are
+  static constexpr bool kUsesTma = Spec::uses_tma;   // for K and V, which are otherwise gathered
+  static constexpr int kQueryStages = Spec::query_stages;
+  static constexpr int kKeyStages = Spec::key_stages;        // of K, and of V
+  static constexpr int kStagingBytes = Spec::staging_bytes;  // for the output of each consumer warp
+  static constexpr bool kTransposesValues = false;           // the producer turns V into Vᵀ
+};
+
+template <class Spec>
+using BlackwellConfig = ProducerConfig<Spec>;
+
+template <class Spec>
+struct HopperConfig : ProducerConfig<Spec> {
+  static constexpr bool kSplitsKeys = Spec::splits_keys;
+  static constexpr bool kTransposesValues = is_8_bit(Spec::dtype);
+  static constexpr int kProductChannels = Spec::part_channels;  // of an 8-bit V, in one product
+};
+
+}  // namespace attngen::prefill
