@@ -55,24 +55,26 @@ struct PartlyHeld {
 
 namespace detail {
 
-template <Dtype kDtype, bool kTransposesB, class D, class A>
-DEVICE void mma_slice(D& d, const A& a, int slice, uint64_t b, bool accumulate) {
-  ptx::wgmma<kDtype, kTransposesB>(d, a[slice], b, accumulate);
-}
-
-template <Dtype kDtype, bool kTransposesB, class D, int kHeld, class Rest>
-DEVICE void mma_slice(D& d, const PartlyHeld<kHeld, Rest>& a, int slice, uint64_t b, bool accumulate) {
-  slice < kHeld ? mma_slice<kDtype, kTransposesB>(d, a.held, slice, b, accumulate)
-                : mma_slice<kDtype, kTransposesB>(d, a.rest, slice - kHeld, b, accumulate);
-}
+template <class A>
+constexpr int kHeldSlices = 0;
+template <int kHeld, class Rest>
+constexpr int kHeldSlices<PartlyHeld<kHeld, Rest>> = kHeld;
 
 template <Dtype kDtype, class D, class A, class Tile, Inner kInner>
 DEVICE void mma(D& d, const A& a, const Operand<Tile, kInner>& b, bool accumulate) {
+  constexpr bool kTransposesB = kInner == Inner::rows;
   ptx::pin(d);
   ptx::wgmma_fence();
   UNROLL
-  for (int slice = 0; slice < b.kSlices; ++slice)
-    mma_slice<kDtype, kInner == Inner::rows>(d, a, slice, b[slice], slice > 0 || accumulate);
+  for (int slice = 0; slice < b.kSlices; ++slice) {
+    if constexpr (kHeldSlices<A> == 0) {
+      ptx::wgmma<kDtype, kTransposesB>(d, a[slice], b[slice], slice > 0 || accumulate);
+    } else if (slice < kHeldSlices<A>) {
+      ptx::wgmma<kDtype, kTransposesB>(d, a.held[slice], b[slice], slice > 0 || accumulate);
+    } else {
+      ptx::wgmma<kDtype, kTransposesB>(d, a.rest[slice - kHeldSlices<A>], b[slice], true);
+    }
+  }
   ptx::wgmma_commit();
 }
 
@@ -112,10 +114,12 @@ struct Operand {
   // What this lane gives ldmatrix for the first 16 rows and channels. Its four matrices go down and then
   // across, or across and then down.
   DEVICE uint32_t down_first() const {
-    return address + Tile::offset(first_row + ptx::lane() % 16, ptx::lane() / 16);
+    const int lane = ptx::lane();
+    return address + Tile::offset(first_row + lane % 16, lane / 16);
   }
   DEVICE uint32_t across_first() const {
-    return address + Tile::offset(first_row + (ptx::lane() / 16 * 8 + ptx::lane() % 8), ptx::lane() / 8 % 2);
+    const int lane = ptx::lane();
+    return address + Tile::offset(first_row + lane / 16 * 8 + lane % 8, lane / 8 % 2);
   }
 };
 
@@ -126,9 +130,9 @@ DEVICE void mma_16x16(float* d, const uint32_t (&a)[4], const uint32_t (&b)[4]) 
   ptx::mma<kDtype>(d + 4, a, b[2], b[3]);
 }
 
-// D += A Bᵀ
-template <Dtype kDtype, int kBands, int kSize, class ATile, class BTile>
-DEVICE void mma_ABt(float (&d)[kBands][kSize], Operand<ATile> a, Operand<BTile> b) {
+// D += A Bᵀ. `d(band)` gives a band of D.
+template <Dtype kDtype, int kBands, class D, class ATile, class BTile>
+DEVICE void mma_ABt(D d, Operand<ATile> a, Operand<BTile> b) {
   const uint32_t a_start = a.down_first(), b_start = b.across_first();
   UNROLL
   for (int chunk = 0; chunk < BTile::kChannels / kChunkChannels; chunk += 2) {
@@ -137,11 +141,11 @@ DEVICE void mma_ABt(float (&d)[kBands][kSize], Operand<ATile> a, Operand<BTile> 
     for (int band = 0; band < kBands; ++band)
       ptx::load_matrices(a_slice[band], ATile::advance(a_start, 16 * band, chunk));
     UNROLL
-    for (int column = 0; column < 2 * kSize; column += 16) {
+    for (int column = 0; column < BTile::kRows; column += 16) {
       ptx::load_matrices(b_slice, BTile::advance(b_start, column, chunk));
       UNROLL
       for (int band = 0; band < kBands; ++band)
-        mma_16x16<kDtype>(d[band] + column / 2, a_slice[band], b_slice);
+        mma_16x16<kDtype>(d(band) + column / 2, a_slice[band], b_slice);
     }
   }
 }

@@ -89,6 +89,7 @@ class Block {
  private:
   using Shared = Storage<Config>;
   using Rows = attention::WarpRows<Config, Config::kRows / 16, kStepKeys>;
+  using Skipper = attention::Skipper<Config::kRows / 16>;
   using KeyPlace = attention::KeyPlace;
   static constexpr int kWarps = Shared::kWarps, kStages = Config::kKeyStages;
   static constexpr int kQueryRows =
@@ -187,6 +188,26 @@ class Block {
     if (threadIdx.x == 0) attention::report_page(problem, request, storage_.bad_page);
   }
 
+  // One warp's step, whose copies have landed in `stage`.
+  DEVICE void attend_step(const Tile& tile, int step, int stage, const KeyPlace& place, Rows& rows,
+                          Skipper& skipper) const {
+    keys(stage).finish(place, tile.kv_head);
+    if (!Config::kSkipsSoftmax) values(stage).finish(place, tile.kv_head);
+    __syncwarp();
+    // S = Q Kᵀ
+    rows.multiply_keys(storage_.q, space_.stages[stage].k);
+    rows.apply_rules([&] { return span(tile, step); }, tile.keys.needs_mask(step) || has_custom_mask());
+    if (!rows.is_negligible(skipper)) {
+      // P = softmax(S)
+      if (Config::kSkipsSoftmax) values(stage).start(place, tile.kv_head);
+      rows.take_softmax();
+      // O += P V
+      if (Config::kSkipsSoftmax) await_values(stage, place, tile.kv_head);
+      rows.multiply_values(space_.stages[stage].v);
+    }
+    __syncwarp();
+  }
+
   DEVICE void attend(Segment& segment, Segment& next_segment) {
     const Tile tile = segment.tile;
     const int first_step = segment.first_round * kWarps + warp();
@@ -218,7 +239,7 @@ class Block {
     if (is_balanced() && warp() == 0) storage_.queue.take(problem_, params_.schedule, next_segment);
     if (warp() == kWarps - 1) attention::check_query_scales<Config>(problem_, segment.tile);
     Rows rows(problem_, segment.tile, 0);
-    attention::Skipper<Config::kRows / 16> skipper(problem_.skipping.decode_factor, tile, 0);
+    Skipper skipper(problem_.skipping.decode_factor, tile, 0);
     ptx::wait_for_copies<kStages>();
     if (has_queries) queries.finish();
     __syncthreads();
@@ -227,20 +248,7 @@ class Block {
     NO_UNROLL
     for (int step = first_step; step < end_step; step += kWarps) {
       ptx::wait_for_copies<kStages - 1>();
-      if (!is_skipped(places[0])) {
-        keys(stage).finish(places[0], tile.kv_head);
-        if (!Config::kSkipsSoftmax) values(stage).finish(places[0], tile.kv_head);
-        __syncwarp();
-        rows.multiply_keys(storage_.q, space_.stages[stage].k);
-        rows.score([&] { return span(tile, step); }, tile.keys.needs_mask(step) || has_custom_mask());
-        if (!rows.is_negligible(skipper)) {
-          if (Config::kSkipsSoftmax) values(stage).start(places[0], tile.kv_head);
-          rows.weigh();
-          if (Config::kSkipsSoftmax) await_values(stage, places[0], tile.kv_head);
-          rows.multiply_values(space_.stages[stage].v);
-        }
-        __syncwarp();
-      }
+      if (!is_skipped(places[0])) attend_step(tile, step, stage, places[0], rows, skipper);
       UNROLL
       for (int i = 0; i < kStages; ++i) places[i] = places[i + 1];
       start(step + kStages * kWarps, stage, places[kStages - 1]);

@@ -153,7 +153,7 @@ HOST_DEVICE Tile tile_at(const Problem& problem, const Schedule& schedule, const
   return tile;
 }
 
-// The segment of the tile with this `index` for a block whose stretch of `quota` rounds begins `offset`
+// The segment of the tile with this `index`, for a block whose stretch of `quota` rounds begins `offset`
 // rounds after the tile does. It is empty if the stretch ends within the tile's overhead.
 template <class Config>
 HOST_DEVICE Segment balanced_segment(const Problem& problem, const Schedule& schedule, const Request& request,

@@ -1,4 +1,4 @@
-// Attention of one warp's query rows on mma.sync, a tile of keys at a time.
+// Attention of one warp's query rows on mma.sync, a step at a time.
 #pragma once
 
 #include "attention/parts/output.cuh"
@@ -16,6 +16,7 @@ class WarpRows {
       : first_row_(first_row),
         rules_{{problem, tile, first_row}, {problem, tile, first_row + 16 * (kBands - 1)}} {}
 
+  // S = Q Kᵀ
   template <class QBuffer, class KBuffer>
   DEVICE void multiply_keys(const QBuffer& queries, const KBuffer& keys) {
     UNROLL
@@ -23,12 +24,13 @@ class WarpRows {
       UNROLL
       for (float& score : band) score = 0;
     }
-    warp::mma_ABt<Config::kDtype>(scores_, warp::Operand<QBuffer>{ptx::shared_address(&queries), first_row_},
-                                  warp::Operand<KBuffer>{ptx::shared_address(&keys)});
+    warp::mma_ABt<Config::kDtype, kBands>([this](int band) { return scores_[band]; },
+                                          warp::Operand<QBuffer>{ptx::shared_address(&queries), first_row_},
+                                          warp::Operand<KBuffer>{ptx::shared_address(&keys)});
   }
 
   template <class SpanOfStep>
-  DEVICE void score(SpanOfStep span_of_step, bool needs_mask) {
+  DEVICE void apply_rules(SpanOfStep span_of_step, bool needs_mask) {
     UNROLL
     for (int band = 0; band < kBands; ++band) {
       rules_[band].apply(scores_[band], rules_[band].mask_of_step(span_of_step, needs_mask));
@@ -47,7 +49,8 @@ class WarpRows {
     return skipper.count(!__any_sync(ptx::kAllLanes, needed));
   }
 
-  DEVICE void weigh() {
+  // P = softmax(S)
+  DEVICE void take_softmax() {
     UNROLL
     for (int band = 0; band < kBands; ++band) {
       if (softmax_[band].update(scores_[band], to_log2())) softmax_[band].rescale(output_[band]);
@@ -55,6 +58,7 @@ class WarpRows {
     }
   }
 
+  // O += P V
   template <class VBuffer>
   DEVICE void multiply_values(const VBuffer& values) {
     warp::mma_AB<Config::kDtype>(output_, weights_, warp::Operand<VBuffer>{ptx::shared_address(&values)});

@@ -1,6 +1,8 @@
 // Prefill on Blackwell: persistent blocks of five warpgroups. One loads, two take the softmax, one corrects
 // and writes the output, and a warp of the last issues the matrix products, whose results stay in tensor
-// memory.
+// memory. A step thus passes through three kinds of warp:
+//
+//   S = Q Kᵀ (issuer)  →  P = softmax(S) (softmax)  →  O *= factor (correction)  →  O += P V (issuer)
 #pragma once
 
 #include "attention/prefill/blackwell/correction.cuh"

@@ -62,25 +62,35 @@ DEVICE void attend(const Params& params, Work<Config>& work, Buffers<Config>& bu
     ptx::drain_copies();
     queries.finish();
   }
-  NO_UNROLL
-  while (step >= 0) {
+
+  // Gives the next step.
+  const auto attend_step = [&](int step) {
+    // S = Q Kᵀ, while V is copied
     land(keys, place);
     values.start(place, tile.kv_head);
     const int next_step = work.step_after(problem, step);
     const attention::KeyPlace next = locate(greater(next_step, 0));
     rows.multiply_keys(buffers.q, buffers.k);
+
+    // P = softmax(S) and O += P V, while the next K is copied
     land(values, place);
     place = next;
     if (next_step >= 0) {
       place.check<Config>(problem, work.tile, work.bad_page);
       keys.start(place, tile.kv_head);
     }
-    rows.score([&] { return tile.keys.span(step, Config::kKeys); },
-               tile.keys.needs_mask(step) || work.has_custom_mask(problem, step));
+    rows.apply_rules([&] { return tile.keys.span(step, Config::kKeys); },
+                     tile.keys.needs_mask(step) || work.has_custom_mask(problem, step));
     if (!rows.is_negligible(skipper)) {
-      rows.weigh();
+      rows.take_softmax();
       rows.multiply_values(buffers.v);
     }
+    return next_step;
+  };
+
+  NO_UNROLL
+  while (step >= 0) {
+    const int next_step = attend_step(step);
     if (ends_span<Config>(step, next_step)) {
       float* const carried = (&params)[varying_zero(tile.keys.steps)].schedule.carried;
       const bool takes = work.has_ended_a_span(problem, step), leaves = next_step >= 0;

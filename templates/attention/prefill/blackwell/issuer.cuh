@@ -13,55 +13,35 @@ class Issuer {
   DEVICE void attend(const Tile& tile, uint32_t q_use) {
     const int steps = ptx::uniform(tile.keys.steps);
     NO_UNROLL
-    for (int step = 0; step <= steps; ++step) {
-      if (step < steps) multiply_keys(use_ + step, q_use);
-      if (step == steps - 1) tcgen05::commit(loads_.q_pipeline.empty(q_use));
-      if (step > 0) multiply_values(use_ + step - 1, /*accumulate=*/step > 1);
-    }
+    for (int step = 0; step <= steps; ++step) attend_step(step, steps, q_use);
     use_ += steps;
   }
 
  private:
   using Loads = hopper::Storage<Config>;
-  static constexpr Dtype kDtype = Config::kIs8Bit ? Dtype::fp8 : Config::kDtype;
-  static constexpr int kDepth = Config::kIs8Bit ? 32 : 16;  // of one instruction
 
-  template <class Pipeline>
-  DEVICE static void wait_for(Pipeline& pipeline, uint32_t use) {
-    pipeline.wait_full(use);
-    // Plain cp.async copies arrive by themselves, so their writer never gets to fence them.
-    if constexpr (!Config::kUsesTma) ptx::fence_async_proxy();
-  }
-
-  DEVICE void multiply_keys(uint32_t use, uint32_t q_use) {
-    const uint32_t q = ptx::shared_address(&loads_.q[loads_.q_pipeline.stage(q_use)]);
-    const uint32_t k = ptx::shared_address(&loads_.k[loads_.k_pipeline.stage(use)]);
-    wait_for(loads_.k_pipeline, use);
-    storage_.scores.await_empty(use);
-    UNROLL
-    for (int part = 0; part < Config::kDimQk / kDepth; ++part) {
-      tcgen05::multiply<Config::kIs8Bit>(storage_.scores_at(use),
-                                         tcgen05::shared_operand(q + Loads::QBuffer::offset(0, 2 * part)),
-                                         tcgen05::shared_operand(k + Loads::KBuffer::offset(0, 2 * part)),
-                                         tcgen05::instruction(kDtype, Config::kKeys, false), part > 0);
+  // The next scores are started first, so that they are computed during the softmax. Hence there is one call
+  // more than there are steps.
+  DEVICE void attend_step(int step, int steps, uint32_t q_use) {
+    if (step < steps) {  // S = Q Kᵀ
+      const uint32_t use = use_ + step, q = loads_.q_address(q_use), k = loads_.k_address(use);
+      Loads::wait_for(loads_.k_pipeline, use);
+      storage_.scores.await_empty(use);
+      tcgen05::mma_ABt<Config::kInputDtype, typename Loads::QBuffer, typename Loads::KBuffer>(
+          storage_.scores_at(use), q, k);
+      tcgen05::commit(storage_.scores.full(use));
+      tcgen05::commit(loads_.k_pipeline.empty(use));
     }
-    tcgen05::commit(storage_.scores.full(use));
-    tcgen05::commit(loads_.k_pipeline.empty(use));
-  }
-
-  DEVICE void multiply_values(uint32_t use, bool accumulate) {
-    const uint32_t v = ptx::shared_address(&loads_.v[loads_.v_pipeline.stage(use)]);
-    wait_for(loads_.v_pipeline, use);
-    storage_.weights.await_full(use);
-    UNROLL
-    for (int part = 0; part < Config::kKeys / kDepth; ++part) {
-      tcgen05::multiply<Config::kIs8Bit>(
-          storage_.output_at(), storage_.weights_at(use) + 8 * part,
-          tcgen05::shared_operand(v + Loads::VBuffer::offset(part * kDepth, 0), Loads::VBuffer::kSlabBytes),
-          tcgen05::instruction(kDtype, Config::kDimV, true), accumulate || part > 0);
+    if (step == steps - 1) tcgen05::commit(loads_.q_pipeline.empty(q_use));
+    if (step > 0) {  // O += P V, of the step before
+      const uint32_t use = use_ + step - 1, v = loads_.v_address(use);
+      Loads::wait_for(loads_.v_pipeline, use);
+      storage_.weights.await_full(use);
+      tcgen05::mma_AB<Config::kInputDtype, typename Loads::VBuffer>(
+          storage_.output_at(), storage_.weights_at(use), v, /*accumulate=*/step > 1);
+      tcgen05::commit(storage_.weights.empty(use));
+      tcgen05::commit(loads_.v_pipeline.empty(use));
     }
-    tcgen05::commit(storage_.weights.empty(use));
-    tcgen05::commit(loads_.v_pipeline.empty(use));
   }
 
   Storage<Config>& storage_;

@@ -19,6 +19,7 @@ class SoftmaxWarp {
     Weights weights;
     NO_UNROLL
     for (int step = ptx::uniform(tile.keys.steps) - 1; step >= 0; --step, ++use_) {
+      // S comes from the issuer.
       const auto mask =
           rules.mask_of_step([&] { return tile.keys.span(step, Config::kKeys); }, tile.keys.needs_mask(step));
       float scores[Config::kKeys / 2];
@@ -26,13 +27,15 @@ class SoftmaxWarp {
       tcgen05::load(scores, storage_.scores_at(use_, first_row_));
       tcgen05::wait_for_load(scores);
       arrive_as_warp(storage_.scores.empty(use_));
-
       rules.apply(scores, mask);
+
+      // P = softmax(S). The correction warps rescale O by the factors.
       typename Weights::Words words;
       float factors[2];
-      weights.weigh(words, factors, scores, rules.to_log2());
+      weights.take_softmax(words, factors, scores, rules.to_log2());
       send({{factors[0]}, {factors[1]}});
 
+      // P goes to the issuer.
       storage_.weights.await_empty(use_);
       tcgen05::store(storage_.weights_at(use_, first_row_), words);
       tcgen05::wait_for_stores();

@@ -1,8 +1,17 @@
-// The shared and tensor memory of the Blackwell prefill kernel, and who waits for whom.
+// The shared and tensor memory of the Blackwell prefill kernel, and its barriers. Each warp arrives once, and
+// the issuer as its products end.
+//
+//   Pipeline        Full when                                            Empty when
+//   scores          the issuer's S is done                               the softmax warps have loaded it
+//   weights         the softmax has stored P, the correction rescaled O  the issuer's P V is done
+//   notes_pipeline  the softmax warps have written their notes           the correction warps have used them
+//
+// The producer's are as in hopper/storage.cuh, with the issuer as the one reader. Softmax and correction
+// warps release Q too, as they start its tile, which says that they are done with the last one's slot.
 #pragma once
 
 #include "attention/prefill/hopper/storage.cuh"
-#include "device/ptx/tcgen05.cuh"
+#include "device/tcgen05_products.cuh"
 
 namespace attngen::prefill::blackwell {
 
@@ -38,23 +47,21 @@ struct Storage {
 
   hopper::Storage<Config> loads;  // Q, K, V and the tiles come from Hopper's producer
 
-  TensorPipeline scores;  // from the issuer to the softmax
-  TensorPipeline
-      weights;  // full once they are stored and the output is corrected; empty once they are multiplied
+  TensorPipeline scores, weights;
   ptx::Pipeline<2> notes_pipeline;
   Note notes[2][Config::kRows];
   uint32_t tensor_memory;
 
   // Two steps' scores and weights are kept, so that the next scores are computed during the softmax.
-  DEVICE uint32_t scores_at(uint32_t use, int row = 0) const { return at(row, use % 2 * Config::kKeys); }
-  DEVICE uint32_t weights_at(uint32_t use, int row = 0) const {
+  DEVICE tcgen05::Place scores_at(uint32_t use, int row = 0) const {
+    return at(row, use % 2 * Config::kKeys);
+  }
+  DEVICE tcgen05::Place weights_at(uint32_t use, int row = 0) const {
     return at(row, 2 * Config::kKeys + use % 2 * kWeightColumns);
   }
-  DEVICE uint32_t output_at(int row = 0) const { return at(row, 2 * (Config::kKeys + kWeightColumns)); }
+  DEVICE tcgen05::Place output_at(int row = 0) const { return at(row, 2 * (Config::kKeys + kWeightColumns)); }
 
   DEVICE void init() {
-    // Softmax and correction warps release Q as they start its tile, which says that they are done with the
-    // last.
     loads.init(1 + kSoftmaxWarps + kCorrectionWarps, 1);
     scores.init(1, kSoftmaxWarps);
     weights.init(kSoftmaxWarps + kCorrectionWarps, 1);
@@ -63,7 +70,7 @@ struct Storage {
   }
 
  private:
-  DEVICE uint32_t at(int row, int column) const { return tensor_memory + tcgen05::cell(row, column); }
+  DEVICE tcgen05::Place at(int row, int column) const { return {tensor_memory, row, column}; }
 };
 
 }  // namespace attngen::prefill::blackwell

@@ -11,7 +11,8 @@ class WideWeights {
   using Words = uint32_t[Config::kKeys / 4];
 
   // Gives what each row's output so far must be multiplied by.
-  DEVICE void weigh(Words& words, float (&factors)[2], float (&scores)[Config::kKeys / 2], float to_log2) {
+  DEVICE void take_softmax(Words& words, float (&factors)[2], float (&scores)[Config::kKeys / 2],
+                           float to_log2) {
     float ones[] = {1, 1, 1, 1};
     if (softmax_.update(scores, to_log2)) softmax_.rescale(ones);
     UNROLL
@@ -36,7 +37,8 @@ class Fp8Weights {
  public:
   using Words = uint32_t[Config::kKeys / 8];
 
-  DEVICE void weigh(Words& words, float (&factors)[2], float (&scores)[Config::kKeys / 2], float to_log2) {
+  DEVICE void take_softmax(Words& words, float (&factors)[2], float (&scores)[Config::kKeys / 2],
+                           float to_log2) {
     float step_max[2];
     find_row_max(step_max, scores);
     UNROLL

@@ -25,24 +25,26 @@ class Consumer : public Warpgroup<Config> {
  private:
   using Base = Warpgroup<Config>;
   using Shared = Storage<Config>;
-  using Base::problem_, Base::storage_, Base::q_use_, Base::kv_use_, Base::wait_for, Base::release;
+  using Base::problem_, Base::storage_, Base::q_use_, Base::kv_use_;
+  using Base::queries, Base::keys, Base::release, Base::await_turn, Base::pass_turn;
   using Rules = attention::ScoreRules<Config, Config::kKeys>;
   using Softmax = OnlineSoftmax<Config::kDtype>;
   using Scores = float[Config::kKeys / 2];
+  static constexpr Dtype kDtype = Config::kDtype;
   static constexpr bool kChains = Shared::kChainsTiles;
 
   // A warp's way through one tile.
   struct Walk {
     const Work<Config>& work;
-    int step;  // the next to be weighed
+    int step;  // the next to get its mask; negative after the last
     int clear_begin, clear_end;
     Rules rules;
     attention::Skipper<1> skipper;
     bool skipped = false;  // the step before
 
     DEVICE attention::KeySpan span() const { return work.tile.keys.span(step, Config::kKeys); }
-    // Moves past the step, and gives what its scores need.
-    DEVICE typename Rules::StepMask take_step(const Problem& problem) {
+    // Gives the step's mask, and moves past it.
+    DEVICE typename Rules::StepMask next_mask(const Problem& problem) {
       const bool needs_mask = step < clear_begin || step >= clear_end || work.has_custom_mask(problem, step);
       const auto mask = rules.mask_of_step([&] { return span(); }, needs_mask);
       step = work.step_after(problem, step);
@@ -50,20 +52,42 @@ class Consumer : public Warpgroup<Config> {
     }
   };
 
-  // Takes all of a tile's steps, but for the last product with V.
+  // Any step but a tile's first. Its own product with V is left to the next. Like
+  // `take_softmax`, it tells whether the output must yet be rescaled.
+  DEVICE bool attend_step(Walk& walk, Scores& scores, bool owes_rescale) {
+    // S = Q Kᵀ
+    const bool has_alibi = walk.rules.can_start_from_alibi();
+    if (has_alibi) walk.rules.fill_with_alibi(scores, walk.span());
+    Shared::wait_for(storage_.k_pipeline, ++kv_use_);
+    await_turn();
+    warpgroup::mma_ABt<kDtype>(scores, queries(), keys(), /*accumulate=*/has_alibi);
+
+    // O += P V, of the step before
+    if (owes_rescale) softmax_.rescale(output_);  // here, so that no branch delays the scores
+    warpgroup::mma_AB<kDtype>(output_, weights_, previous_values(), accumulates_);
+    accumulates_ = true;
+    pass_turn();
+
+    // P = softmax(S), while that product runs
+    owes_rescale = take_softmax<1>(walk, scores, has_alibi);
+    await_output();
+    NO_UNROLL
+    while (walk.skipped && walk.step >= 0) {  // the next step takes its place, with no product to overlap
+      this->pass_over_values();
+      Shared::wait_for(storage_.k_pipeline, ++kv_use_);
+      await_turn();
+      warpgroup::mma_ABt<kDtype>(scores, queries(), keys());
+      pass_turn();
+      owes_rescale = take_softmax<0>(walk, scores);
+    }
+    pack_weights<kDtype>(weights_, scores);
+    return owes_rescale;
+  }
+
+  // All of a tile's steps, but for the last product with V.
   DEVICE void attend(const Work<Config>& work) {
     Scores scores;
-    wait_for(storage_.k_pipeline, kv_use_);
-    if constexpr (kChains) {
-      // Ahead of the first tile the product with V is a dummy: one that is only sometimes started would
-      // serialise all.
-      this->await_turn();
-      this->start_scores(scores);
-      start_output(/*has_values=*/q_use_ > 0);
-      this->pass_turn();
-    } else {
-      this->start_scores(scores);
-    }
+    start_first_step(scores);
     const Tile& tile = work.tile;
     Walk walk{work,
               work.first_step(problem_),
@@ -71,61 +95,52 @@ class Consumer : public Warpgroup<Config> {
               ptx::uniform(tile.keys.clear_end),
               {problem_, tile, this->first_row()},
               {problem_.skipping.prefill_factor, tile, this->first_row()}};
-    take_first_step(walk, scores);
-    take_other_steps(walk, scores);
+    finish_first_step(walk, scores);
+    attend_other_steps(walk, scores);
     this->report(walk.skipper);
     to_log2_ = walk.rules.to_log2();
     ++kv_use_;
   }
 
-  DEVICE void take_first_step(Walk& walk, Scores& scores) {
+  DEVICE void start_first_step(Scores& scores) {
+    Shared::wait_for(storage_.k_pipeline, kv_use_);
+    if (kChains) await_turn();
+    warpgroup::mma_ABt<kDtype>(scores, queries(), keys());
+    if constexpr (kChains) {
+      // Ahead of the first tile this is a dummy: a product that is only sometimes started would serialise
+      // all.
+      warpgroup::mma_AB<kDtype>(output_, weights_, previous_values(/*exist=*/q_use_ > 0), accumulates_);
+      pass_turn();
+    }
+  }
+
+  DEVICE void finish_first_step(Walk& walk, Scores& scores) {
     const Softmax previous = softmax_;
     softmax_ = Softmax(/*by_bits=*/!attention::wants_true_maximum<Config>(problem_));
     if constexpr (kChains) {
-      const auto mask = walk.take_step(problem_);
-      this->template finish_scores<1>(scores, /*is_last_step=*/false);
-      weigh_diagonal(walk, scores, mask);
-      finish_output(/*has_values=*/q_use_ > 0);
-      pack_weights<Config::kDtype>(weights_, scores);
+      const auto mask = walk.next_mask(problem_);
+      this->template await_scores<1>(scores, /*is_last_step=*/false);
+      take_first_softmax(walk, scores, mask);
+      await_output(/*has_values=*/q_use_ > 0);
+      pack_weights<kDtype>(weights_, scores);
       if (q_use_ > 0) write(previous_work(), previous);
       // Only now, as it lets the producer overwrite the previous tile's description.
       if (walk.step < 0) release(storage_.q_pipeline, q_use_);
       accumulates_ = false;
     } else {
-      weigh<0>(walk, scores);
-      pack_weights<Config::kDtype>(weights_, scores);
+      take_softmax<0>(walk, scores);
+      pack_weights<kDtype>(weights_, scores);
       UNROLL
       for (float& x : output_) x = 0;  // this late, so that the first step has their registers
     }
   }
 
-  DEVICE void take_other_steps(Walk& walk, Scores& scores) {
-    bool has_carried = false;
-    bool owes_rescale = false;
+  DEVICE void attend_other_steps(Walk& walk, Scores& scores) {
+    bool has_carried = false, owes_rescale = false;
     NO_UNROLL
     while (walk.step >= 0) {
       const int step = walk.step;
-      const bool has_alibi = walk.rules.can_start_from_alibi();
-      if (has_alibi) walk.rules.fill_with_alibi(scores, walk.span());
-      wait_for(storage_.k_pipeline, ++kv_use_);
-      this->await_turn();
-      this->start_scores(scores, /*accumulates=*/has_alibi);
-      if (owes_rescale) softmax_.rescale(output_);  // here, so that no branch delays the scores
-      start_output();
-      this->pass_turn();
-      owes_rescale = weigh<1>(walk, scores, has_alibi);
-      finish_output();
-      // A skipped step leaves no product to overlap.
-      NO_UNROLL
-      while (walk.skipped && walk.step >= 0) {
-        this->pass_over_values();
-        wait_for(storage_.k_pipeline, ++kv_use_);
-        this->await_turn();
-        this->start_scores(scores);
-        this->pass_turn();
-        owes_rescale = weigh<0>(walk, scores);
-      }
-      pack_weights<Config::kDtype>(weights_, scores);
+      owes_rescale = attend_step(walk, scores, owes_rescale);
       float* const carried = this->params_.schedule.carried;
       if (ends_span<Config>(step, walk.step) && carried && (has_carried || walk.step >= 0)) {
         if (owes_rescale) softmax_.rescale(output_);
@@ -145,9 +160,9 @@ class Consumer : public Warpgroup<Config> {
   // Takes the softmax of the step's scores, once at most kPending later products are still running. Returns
   // whether the output must be rescaled.
   template <int kPending>
-  DEVICE bool weigh(Walk& walk, Scores& scores, bool has_alibi = false) {
-    const auto mask = walk.take_step(problem_);
-    this->template finish_scores<kPending>(scores, walk.step < 0);
+  DEVICE bool take_softmax(Walk& walk, Scores& scores, bool has_alibi = false) {
+    const auto mask = walk.next_mask(problem_);
+    this->template await_scores<kPending>(scores, walk.step < 0);
     walk.rules.apply(scores, mask, has_alibi);
     if constexpr (Config::kSkipsSoftmax) {
       float row_max[2];
@@ -160,50 +175,48 @@ class Consumer : public Warpgroup<Config> {
   }
 
   // A tile's first step holds its last keys, which often fill no more than half of it.
-  DEVICE void weigh_diagonal(const Walk& walk, Scores& scores, const typename Rules::StepMask& step) {
+  DEVICE void take_first_softmax(const Walk& walk, Scores& scores, const typename Rules::StepMask& mask) {
     constexpr int kHalf = Config::kKeys / 4;
     if constexpr (Rules::kOnlyMasks && Shared::kConsumers < 3) {  // three have too few registers
-      if (ptx::uniform(step.is_masked && step.span.end - step.span.first <= Config::kKeys / 2)) {
+      if (ptx::uniform(mask.is_masked && mask.span.end - mask.span.first <= Config::kKeys / 2)) {
         float lower[kHalf];
         UNROLL
         for (int i = 0; i < kHalf; ++i) lower[i] = scores[i];
-        Rules::apply_mask(lower, step);
+        Rules::apply_mask(lower, mask);
         softmax_.update(lower, walk.rules.to_log2());
         UNROLL
         for (int i = 0; i < 2 * kHalf; ++i) scores[i] = i < kHalf ? lower[i] : 0.f;
         return;
       }
     }
-    walk.rules.apply(scores, step);
+    walk.rules.apply(scores, mask);
     softmax_.update(scores, walk.rules.to_log2());
   }
 
-  // The product of the weights of the step before `kv_use_`.
-  DEVICE void start_output(bool has_values = true) {
+  // Waits for V of the step before.
+  DEVICE auto previous_values(bool exist = true) const {
     const uint32_t use = kv_use_ - 1;
-    if (has_values) wait_for(storage_.v_pipeline, use);
-    const warpgroup::Operand<typename Shared::VBuffer, Inner::rows> v(
-        ptx::shared_address(&storage_.v[storage_.v_pipeline.stage(use)]));
-    warpgroup::mma_AB<Config::kDtype>(output_, weights_, v, accumulates_);
-    accumulates_ = true;
+    if (exist) Shared::wait_for(storage_.v_pipeline, use);
+    return warpgroup::Operand<typename Shared::VBuffer, Inner::rows>(storage_.v_address(use));
   }
 
-  DEVICE void finish_output(bool has_values = true) {
+  DEVICE void await_output(bool has_values = true) {
     warpgroup::mma_wait(output_);
     if (has_values) release(storage_.v_pipeline, kv_use_ - 1);
   }
 
   DEVICE const Work<Config>& previous_work() const { return storage_.work(q_use_ - 1); }
 
+  // The tile's last O += P V, and its epilogue.
   DEVICE void finish(const Work<Config>& work) {
-    start_output();
+    warpgroup::mma_AB<kDtype>(output_, weights_, previous_values(), accumulates_);
     if constexpr (Shared::kStoresByTma) {
-      finish_output();
+      await_output();
       write(work, softmax_);
     } else {
       const int first_row = this->first_row() + varying_zero(kv_use_);
       const auto upper = writer(work, softmax_, first_row, 0), lower = writer(work, softmax_, first_row, 1);
-      finish_output();
+      await_output();
       upper.write(output_, this->transpose());
       lower.write(output_, this->transpose());
     }
@@ -234,8 +247,8 @@ class Consumer : public Warpgroup<Config> {
     }
   }
 
-  float output_[Config::kDimV / 2] = {};
-  uint32_t weights_[Config::kKeys / 16][4] = {};
+  float output_[Config::kDimV / 2] = {};          // O
+  uint32_t weights_[Config::kKeys / 16][4] = {};  // P
   Softmax softmax_;
   float to_log2_ = 1;
   bool accumulates_ = true;  // a chained tile's first product with V overwrites the output

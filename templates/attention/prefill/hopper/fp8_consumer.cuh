@@ -1,8 +1,8 @@
 // The consumer for 8-bit Q, K and V.
 //
 // The accumulator of an FP8 product keeps about 14 bits, so it holds one step alone, and is then added to the
-// output in float32. It takes the registers of the scores, which makes the stages of a step follow one
-// another: it is the other consumer's stages that they overlap.
+// output in float32. It takes the registers of the scores, so a step's products and its softmax
+// follow one another, and overlap only with the other consumer's.
 #pragma once
 
 #include "attention/prefill/hopper/fp8_softmax.cuh"
@@ -30,20 +30,23 @@ class Fp8Consumer : public Warpgroup<Config> {
     attention::Skipper<1> skipper(problem_.skipping.prefill_factor, tile, first_row);
     Output output = {};
 
+    // The whole step is here: as a function of its own, it gets more instructions from the compiler.
     NO_UNROLL
     for (int step = work.first_step(problem_); step >= 0; ++kv_use_) {
+      // S = Q Kᵀ
       Product products[Config::kKeys / 2];
-      wait_for(storage_.k_pipeline, kv_use_);
-      this->start_scores(products);
+      Shared::wait_for(storage_.k_pipeline, kv_use_);
+      warpgroup::mma_ABt<Config::kInputDtype>(products, queries(), keys());
       const bool needs_mask = step < clear_begin || step >= clear_end || work.has_custom_mask(problem_, step);
       const auto mask = rules.mask_of_step([&] { return tile.keys.span(step, Config::kKeys); }, needs_mask);
       step = work.step_after(problem_, step);
-      this->template finish_scores<0>(products, step < 0);
-
+      this->template await_scores<0>(products, step < 0);
       typename Softmax::Scores scores;
       UNROLL
       for (int i = 0; i < Config::kKeys / 2; ++i) scores[i] = products[i];
       rules.apply(scores, mask);
+
+      // P = softmax(S)
       float row_max[2];
       find_row_max(row_max, scores);
       if (Config::kSkipsSoftmax && this->is_negligible(skipper, row_max, rules)) {
@@ -55,6 +58,8 @@ class Fp8Consumer : public Warpgroup<Config> {
       this->await_turn();
       softmax.exponentiate(weights, scores);
       this->pass_turn();
+
+      // O += P V
       add_values(output, weights, softmax);
     }
 
@@ -68,10 +73,10 @@ class Fp8Consumer : public Warpgroup<Config> {
 
   using Base = Warpgroup<Config>;
   using Shared = Storage<Config>;
-  using Base::problem_, Base::storage_, Base::kv_use_, Base::wait_for, Base::release;
+  using Base::problem_, Base::storage_, Base::kv_use_, Base::queries, Base::keys, Base::release;
   using Softmax = Fp8Softmax<Config::kKeys>;
   using Weights = typename Softmax::Weights;
-  using Product = std::conditional_t<Config::kQueryFormat == KvDtype::int8, int, float>;
+  using Product = std::conditional_t<Config::kInputDtype == Dtype::int8, int, float>;
   using Output = float[Config::kDimV / 2];
   static constexpr int kChannels = Config::kProductChannels;
 
@@ -82,15 +87,14 @@ class Fp8Consumer : public Warpgroup<Config> {
                                                                       : Softmax::Mode::plain;
   }
 
-  // Every part of V is multiplied with the eight rows after it, which for the last part are the ones.
+  // From Vᵀ, kChannels at a time. Each product takes in eight more, which for the last are the ones.
   DEVICE void add_values(Output& output, const Weights& weights, Softmax& softmax) {
     float product[(kChannels + 8) / 2];
     storage_.v_pipeline.wait_full(kv_use_);
-    const warpgroup::Operand<typename Shared::VBuffer> v(
-        ptx::shared_address(&storage_.v[storage_.v_pipeline.stage(kv_use_)]));
+    const warpgroup::Operand<typename Shared::VBuffer> v(storage_.v_address(kv_use_));
     UNROLL
     for (int channel = 0; channel < Config::kDimV; channel += kChannels) {
-      // False, but if the assembler knew, it would give each part registers of its own and spill.
+      // False, but if the assembler knew, it would give each product registers of its own and spill.
       const bool accumulates = channel > 0 && varying_zero(kv_use_);
       warpgroup::mma_ABt<Dtype::fp8>(product, weights, v.after(channel * kSlabRowBytes), accumulates);
       warpgroup::mma_wait(product);

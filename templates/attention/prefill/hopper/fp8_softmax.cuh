@@ -41,7 +41,7 @@ class Fp8Softmax {
     mode_ == Mode::fast ? read_off_codes(weights, scores) : by_exp2<true>(weights, scores);
   }
 
-  // Adds a product of the step's weights to its part of the output.
+  // Adds a product of the step's weights to its channels of the output.
   template <int kSize>
   DEVICE void absorb(float* output, const float* product) const {
     UNROLL

@@ -6,9 +6,8 @@
 //  - `inner` and `outer` say where the data is: token and head as one offset, and the sequence.
 //  - `row` steps through a tile's tokens, and exists to be left: from kRowExtent - n on, there are n rows.
 //  - Starting there adds kRowExtent tokens to the address, and `rewind` takes them off again: its stride
-//  times
-//    kRowExtent is 2^64 less that much. (A base before the tensor would be simpler, but the hardware touches
-//    the base for rows that are out of bounds.)
+//    times kRowExtent is 2^64 less that much. (A base before the tensor would be simpler, but the hardware
+//    touches the base for rows that are out of bounds.)
 #pragma once
 
 #include <cstdint>

@@ -122,7 +122,7 @@ class Producer {
         pipeline.full(use).arrive();
       } else {
         pipeline.full(use).arrive_expecting(params_.schedule.tile_rows() * QBuffer::kSlabs * kSlabRowBytes);
-        const uint32_t start = ptx::shared_address(&storage_.q[pipeline.stage(use)]);
+        const uint32_t start = storage_.q_address(use);
         for_each_slab(work.tile, [&](int slab, const int (&at)[4]) {
           ptx::tma_load(start + slab * QBuffer::kSlabBytes, params_.q, at, pipeline.full(use),
                         ptx::Eviction::first);

@@ -1,4 +1,17 @@
-// The shared memory of the Hopper prefill kernel, and who waits for whom.
+// The shared memory of the Hopper prefill kernel, and all of its barriers. A reader is one lane of each
+// consumer warp. "Bytes" are those of a TMA copy, with the thread that asks for it.
+//
+//   Pipeline         Guards    Full when                                       Empty when
+//   q_pipeline       q, slots  its bytes have come, or there is no more work   each reader's last S is done
+//   k_pipeline       k         its bytes, or all 128 gathering threads, have   each reader's S is done
+//   v_pipeline       v         as K; or the 64 threads have transposed it      each reader's P V is done
+//   landed_pipeline  landed    its bytes have come                             the 64 threads have read it
+//
+//   Barrier          Who arrives                                  Who waits
+//   described        a lane of the warp that has written a slot   the loaders
+//   kTileWanted      the TMA warp, near the end of a tile         the scheduling warp
+//   kFirstTurn + i   the consumer before i, as its turn ends      consumer i
+//   kFirstVote + i   consumer i, on whether to skip a step        consumer i
 #pragma once
 
 #include "attention/prefill/hopper/key_map.h"
@@ -9,10 +22,7 @@
 
 namespace attngen::prefill::hopper {
 
-// Named barriers.
-constexpr int kTileWanted = 1;  // the TMA warp arrives, and the scheduling warp waits
-constexpr int kFirstTurn = 2;   // plus i: consumer i waits for its turn, and the one before it arrives
-constexpr int kFirstVote = 5;   // plus i: consumer i decides whether to skip a step
+constexpr int kTileWanted = 1, kFirstTurn = 2, kFirstVote = 5;  // named barriers
 
 constexpr int kLandedStages = 3;
 
@@ -57,22 +67,31 @@ struct Storage : std::conditional_t<Config::kTransposesValues, LandedValues<Conf
   using Staging = std::conditional_t<kStoresByTma, StagedOutput, StagedTranspose::Space>;
   std::conditional_t<Config::kStagingBytes == 0, Nothing, Staging> staging[4 * kConsumers];
 
-  // A buffer is full once its bytes and one thread (TMA), or all 128 gathering threads, have arrived. It is
-  // empty again once each reader has: on Hopper, one lane of each consumer warp.
   ptx::Pipeline<Config::kQueryStages> q_pipeline;
   ptx::Pipeline<Config::kKeyStages> k_pipeline, v_pipeline;
-  ptx::Pipeline<kLandedStages> landed_pipeline;  // from TMA to the transposing warps
-  uint32_t landed_end;                           // the use that brings no values, once it is known
+  ptx::Pipeline<kLandedStages> landed_pipeline;
+  uint32_t landed_end;  // the use that brings no values, once it is known
 
   // A tile's description is published by its Q buffer's barrier. Consumers read it until their epilogue,
   // which follows their release of Q, and the producer writes it before it waits for a Q buffer: hence two
   // more.
   static constexpr int kTileSlots = Config::kQueryStages + 2;
   Work<Config> slots[kTileSlots];
-  ptx::Mbarrier described[kTileSlots];  // tells the loaders that a slot is written
+  ptx::Mbarrier described[kTileSlots];
   TileQueue<Config> queue;
 
   DEVICE Work<Config>& work(uint32_t use) { return slots[use % kTileSlots]; }
+  DEVICE uint32_t q_address(uint32_t use) const { return ptx::shared_address(&q[q_pipeline.stage(use)]); }
+  DEVICE uint32_t k_address(uint32_t use) const { return ptx::shared_address(&k[k_pipeline.stage(use)]); }
+  DEVICE uint32_t v_address(uint32_t use) const { return ptx::shared_address(&v[v_pipeline.stage(use)]); }
+
+  // Returns once the tensor cores may read that stage of K or V.
+  DEVICE static void wait_for(ptx::Pipeline<Config::kKeyStages>& pipeline, uint32_t use) {
+    pipeline.wait_full(use);
+    // Plain cp.async copies arrive by themselves, so their writer never gets to fence them.
+    constexpr bool kPlainCopies = Config::kIs8Bit || Config::kKeyFormat == KvDtype::same;
+    if constexpr (!Config::kUsesTma && kPlainCopies) ptx::fence_async_proxy();
+  }
 
   DEVICE void init(int query_readers, int key_readers) {
     const int loaders = Config::kUsesTma ? 1 : kWarpgroupThreads;

@@ -1,10 +1,9 @@
-// What the 16-bit and 8-bit consumers share: a warpgroup's place in the pipelines, and its product with K.
+// What the 16-bit and 8-bit consumers share: a warpgroup's place in the pipelines.
 #pragma once
 
 #include "attention/parts/skipping.cuh"
 #include "attention/prefill/hopper/storage.cuh"
 #include "attention/prefill/params.h"
-#include "device/products.cuh"
 
 namespace attngen::prefill::hopper {
 
@@ -39,19 +38,18 @@ class Warpgroup {
     }
   }
 
-  template <class Products>
-  DEVICE void start_scores(Products& scores, bool accumulates = false) {
-    const warpgroup::Operand<typename Shared::QBuffer> q(
-        ptx::shared_address(&storage_.q[storage_.q_pipeline.stage(q_use_)]) +
-        index_ * kWarpgroupRows * kSlabRowBytes + (varying_zero(kv_use_) << 10));
-    const warpgroup::Operand<typename Shared::KBuffer> k(
-        ptx::shared_address(&storage_.k[storage_.k_pipeline.stage(kv_use_)]));
-    warpgroup::mma_ABt<Config::kInputDtype>(scores, q, k, accumulates);
+  DEVICE auto queries() const {
+    const uint32_t own_rows = index_ * kWarpgroupRows * kSlabRowBytes;
+    return warpgroup::Operand<typename Shared::QBuffer>(storage_.q_address(q_use_) + own_rows +
+                                                        (varying_zero(kv_use_) << 10));
+  }
+  DEVICE auto keys() const {
+    return warpgroup::Operand<typename Shared::KBuffer>(storage_.k_address(kv_use_));
   }
 
-  // Waits until at most kPending later products are still running.
+  // As mma_wait, and then gives the operands back to the producer.
   template <int kPending, class Products>
-  DEVICE void finish_scores(Products& scores, bool is_last_step) {
+  DEVICE void await_scores(Products& scores, bool is_last_step) {
     warpgroup::mma_wait<kPending>(scores);
     release(storage_.k_pipeline, kv_use_);
     if (is_last_step) release(storage_.q_pipeline, q_use_);
@@ -69,14 +67,6 @@ class Warpgroup {
   }
   DEVICE void report(const attention::Skipper<1>& skipper) const {
     if (Config::kSkipsSoftmax && threadIdx.x % kWarpgroupThreads == 0) skipper.report(problem_.skipping);
-  }
-
-  template <class Pipeline>
-  DEVICE static void wait_for(Pipeline& pipeline, uint32_t use) {
-    pipeline.wait_full(use);
-    // Plain cp.async copies arrive by themselves, so their writer never gets to fence them.
-    constexpr bool kPlainCopies = Config::kIs8Bit || Config::kKeyFormat == KvDtype::same;
-    if constexpr (!Config::kUsesTma && kPlainCopies) ptx::fence_async_proxy();
   }
 
   template <class Pipeline>
