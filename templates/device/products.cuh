@@ -92,7 +92,7 @@ DEVICE void mma_AB(D& d, const A& a, const Operand<Tile, Inner::rows>& b, bool a
   detail::mma<kDtype>(d, a, b, accumulate);
 }
 
-// Returns once D is complete. kPending products that were started after it may still be running.
+// Returns once D is complete. kPending products started after it may still be running.
 template <int kPending = 0, class D>
 DEVICE void mma_wait(D& d) {
   ptx::wgmma_wait<kPending>();

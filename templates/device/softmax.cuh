@@ -1,4 +1,8 @@
-// The online softmax of 16 rows.
+// The online softmax of 16 rows. For each step's scores S, in base 2:
+//
+//   max' = max(max, S)    P = 2^(S - max')    factor = 2^(max - max')    sum' = factor * sum + Σ P
+//
+// The caller multiplies its output by the same factor, and in the end divides it by the sum.
 #pragma once
 
 #include "device/ptx/numbers.cuh"
@@ -96,8 +100,7 @@ class OnlineSoftmax {
   // Of the weights as `update` gave them.
   DEVICE float sum(int half) const { return ptx::quad_sum(sum_[half]); }
 
-  // Ends the row. With `true_maximum`, max is the row's largest score. The output must be multiplied by
-  // `factor`.
+  // Ends the row. With `true_maximum`, max is its largest score. The output must be multiplied by `factor`.
   DEVICE RowTotal total(int half, float to_log2, bool true_maximum, float& factor) const {
     float max = max_[half];
     factor = 1.f / (1 << kLift);

@@ -107,8 +107,7 @@ DEVICE void store(uint32_t address, const float (&values)[kSize]) {
   }
 }
 
-// 2 * kSize columns of a left operand. A lane has one column in four, and its words alternate between its
-// rows.
+// 2 * kSize columns of a left operand. A lane has one column in four; its words alternate between its rows.
 template <int kSize>
 DEVICE void store(uint32_t address, const uint32_t (&words)[kSize]) {
   UNROLL

@@ -24,42 +24,23 @@ DEVICE void prefetch_tensor_map(const TensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 
-DEVICE void tma_load(uint32_t destination, const TensorMap& map, const int (&at)[2], Mbarrier& landed,
+template <int kRank>
+DEVICE void tma_load(uint32_t destination, const TensorMap& map, const int (&at)[kRank], Mbarrier& landed,
                      Eviction eviction) {
-  asm volatile(
-      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
-      "[%0], [%1, {%4, %5}], [%2], %3;" ::"r"(destination),
-      "l"(&map), "r"(landed.address()), "l"(uint64_t(eviction)), "r"(at[0]), "r"(at[1])
-      : "memory");
-}
-
-DEVICE void tma_load(uint32_t destination, const TensorMap& map, const int (&at)[3], Mbarrier& landed,
-                     Eviction eviction) {
-  asm volatile(
-      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
-      "[%0], [%1, {%4, %5, %6}], [%2], %3;" ::"r"(destination),
-      "l"(&map), "r"(landed.address()), "l"(uint64_t(eviction)), "r"(at[0]), "r"(at[1]), "r"(at[2])
-      : "memory");
-}
-
-DEVICE void tma_load(uint32_t destination, const TensorMap& map, const int (&at)[4], Mbarrier& landed,
-                     Eviction eviction) {
-  asm volatile(
-      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
-      "[%0], [%1, {%4, %5, %6, %7}], [%2], %3;" ::"r"(destination),
-      "l"(&map), "r"(landed.address()), "l"(uint64_t(eviction)), "r"(at[0]), "r"(at[1]), "r"(at[2]),
-      "r"(at[3])
-      : "memory");
-}
-
-DEVICE void tma_load(uint32_t destination, const TensorMap& map, const int (&at)[5], Mbarrier& landed,
-                     Eviction eviction) {
-  asm volatile(
-      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
-      "[%0], [%1, {%4, %5, %6, %7, %8}], [%2], %3;" ::"r"(destination),
-      "l"(&map), "r"(landed.address()), "l"(uint64_t(eviction)), "r"(at[0]), "r"(at[1]), "r"(at[2]),
-      "r"(at[3]), "r"(at[4])
-      : "memory");
+  static_assert(2 <= kRank && kRank <= 5);
+#define ATTNGEN_LOAD(rank, coordinates, ...)                                                         \
+  if constexpr (kRank == rank)                                                                       \
+  asm volatile(                                                                                      \
+      "cp.async.bulk.tensor." #rank                                                                  \
+      "d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1, " coordinates \
+      "], [%2], %3;" ::"r"(destination),                                                             \
+      "l"(&map), "r"(landed.address()), "l"(uint64_t(eviction)), __VA_ARGS__                         \
+      : "memory")
+  ATTNGEN_LOAD(2, "{%4, %5}", "r"(at[0]), "r"(at[1]));
+  ATTNGEN_LOAD(3, "{%4, %5, %6}", "r"(at[0]), "r"(at[1]), "r"(at[2]));
+  ATTNGEN_LOAD(4, "{%4, %5, %6, %7}", "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]));
+  ATTNGEN_LOAD(5, "{%4, %5, %6, %7, %8}", "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4]));
+#undef ATTNGEN_LOAD
 }
 
 DEVICE void tma_prefetch_to_l2(const TensorMap& map, const int (&at)[4]) {

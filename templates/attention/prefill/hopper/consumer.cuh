@@ -52,8 +52,8 @@ class Consumer : public Warpgroup<Config> {
     }
   };
 
-  // Any step but a tile's first. Its own product with V is left to the next. Like
-  // `take_softmax`, it tells whether the output must yet be rescaled.
+  // Any step but a tile's first. Its own product with V is left to the next. Returns whether the output
+  // must be rescaled before that.
   DEVICE bool attend_step(Walk& walk, Scores& scores, bool owes_rescale) {
     // S = Q Kᵀ
     const bool has_alibi = walk.rules.can_start_from_alibi();
@@ -107,8 +107,7 @@ class Consumer : public Warpgroup<Config> {
     if (kChains) await_turn();
     warpgroup::mma_ABt<kDtype>(scores, queries(), keys());
     if constexpr (kChains) {
-      // Ahead of the first tile this is a dummy: a product that is only sometimes started would serialise
-      // all.
+      // Ahead of the first tile this is a dummy: a product only sometimes started would serialise all.
       warpgroup::mma_AB<kDtype>(output_, weights_, previous_values(/*exist=*/q_use_ > 0), accumulates_);
       pass_turn();
     }

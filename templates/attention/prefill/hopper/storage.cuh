@@ -2,10 +2,10 @@
 // consumer warp. "Bytes" are those of a TMA copy, with the thread that asks for it.
 //
 //   Pipeline         Guards    Full when                                       Empty when
-//   q_pipeline       q, slots  its bytes have come, or there is no more work   each reader's last S is done
-//   k_pipeline       k         its bytes, or all 128 gathering threads, have   each reader's S is done
-//   v_pipeline       v         as K; or the 64 threads have transposed it      each reader's P V is done
-//   landed_pipeline  landed    its bytes have come                             the 64 threads have read it
+//   q_pipeline       q, slots  its bytes have come, or the work has ended      each reader's last S is done
+//   k_pipeline       k         its bytes or all 128 gathering threads arrive   each reader's S is done
+//   v_pipeline       v         as K, or the transposing threads arrive         each reader's P V is done
+//   landed_pipeline  landed    its bytes have come                             the transposing threads arrive
 //
 //   Barrier          Who arrives                                  Who waits
 //   described        a lane of the warp that has written a slot   the loaders
