@@ -1,10 +1,9 @@
-// What the 16-bit and 8-bit consumers share: a warpgroup's place in the pipelines, and its product with K.
+// What the 16-bit and 8-bit consumers share: a warpgroup's place in the pipelines.
 #pragma once
 
 #include "attention/parts/skipping.cuh"
 #include "attention/prefill/hopper/storage.cuh"
 #include "attention/prefill/params.h"
-#include "device/ptx/wgmma.cuh"
 
 namespace attngen::prefill::hopper {
 
@@ -20,16 +19,13 @@ class Warpgroup {
   template <class Attend>
   DEVICE void for_each_tile(Attend attend) {
     if (index_ == Shared::kConsumers - 1) pass_turn();
-    for (;; ++q_turn_) {
-      storage_.q_pipeline.wait_full(q_turn_);
-      const Work<Config>& work = storage_.work(q_turn_);
+    for (;; ++q_use_) {
+      storage_.q_pipeline.wait_full(q_use_);
+      const Work<Config>& work = storage_.work(q_use_);
       if (ptx::uniform(work.is_end())) return;
       attend(work);
     }
   }
-
-  // Always 0, but it keeps the compiler from hoisting what depends on it out of the loops and spilling that.
-  DEVICE uint32_t varying_zero() const { return kv_turn_ >> 31; }
 
   DEVICE int first_row() const { return index_ * kWarpgroupRows + threadIdx.x / 32 % 4 * 16; }
 
@@ -42,55 +38,40 @@ class Warpgroup {
     }
   }
 
-  template <class Products>
-  DEVICE void start_scores(Products& scores, bool accumulates = false) {
-    const ptx::Descriptor q(ptx::shared_address(&storage_.q[storage_.q_pipeline.stage(q_turn_)]) +
-                            index_ * kWarpgroupRows * kSlabRowBytes + (varying_zero() << 10));
-    const ptx::Descriptor k(ptx::shared_address(&storage_.k[storage_.k_pipeline.stage(kv_turn_)]));
-    ptx::pin(scores);
-    ptx::wgmma_fence();
-    UNROLL
-    for (int chunk = 0; chunk < Shared::QBuffer::kChannels / kChunkChannels; chunk += 2) {
-      ptx::wgmma_shared(scores, q.at(Shared::QBuffer::offset(0, chunk)),
-                        k.at(Shared::KBuffer::offset(0, chunk)), chunk > 0 || accumulates);
-    }
-    ptx::wgmma_commit();
+  DEVICE auto queries() const {
+    const uint32_t own_rows = index_ * kWarpgroupRows * kSlabRowBytes;
+    return warpgroup::Operand<typename Shared::QBuffer>(storage_.q_address(q_use_) + own_rows +
+                                                        (varying_zero(kv_use_) << 10));
+  }
+  DEVICE auto keys() const {
+    return warpgroup::Operand<typename Shared::KBuffer>(storage_.k_address(kv_use_));
   }
 
-  // Waits until at most kPending later products are still running.
+  // As mma_wait, and then gives the operands back to the producer.
   template <int kPending, class Products>
-  DEVICE void finish_scores(Products& scores, bool is_last_step) {
-    ptx::wgmma_wait<kPending>();
-    ptx::pin(scores);
-    release(storage_.k_pipeline, kv_turn_);
-    if (is_last_step) release(storage_.q_pipeline, q_turn_);
+  DEVICE void await_scores(Products& scores, bool is_last_step) {
+    warpgroup::mma_wait<kPending>(scores);
+    release(storage_.k_pipeline, kv_use_);
+    if (is_last_step) release(storage_.q_pipeline, q_use_);
   }
 
   template <class Rules>
-  DEVICE bool is_negligible(attention::Skipper<1>& skipper, const float (&peaks)[2],
+  DEVICE bool is_negligible(attention::Skipper<1>& skipper, const float (&row_max)[2],
                             const Rules& rules) const {
-    const bool needed = skipper.needs(0, peaks, rules);
+    const bool needed = skipper.needs(0, row_max, rules);
     return skipper.count(!ptx::named_barrier_any(kFirstVote + index_, kWarpgroupThreads, needed));
   }
   DEVICE void pass_over_values() const {
-    storage_.v_pipeline.wait_full(kv_turn_);
-    release(storage_.v_pipeline, kv_turn_);
+    storage_.v_pipeline.wait_full(kv_use_);
+    release(storage_.v_pipeline, kv_use_);
   }
   DEVICE void report(const attention::Skipper<1>& skipper) const {
     if (Config::kSkipsSoftmax && threadIdx.x % kWarpgroupThreads == 0) skipper.report(problem_.skipping);
   }
 
   template <class Pipeline>
-  DEVICE static void wait_for(Pipeline& pipeline, uint32_t turn) {
-    pipeline.wait_full(turn);
-    // Plain cp.async copies arrive by themselves, so their writer never gets to fence them.
-    constexpr bool kPlainCopies = Config::kIs8Bit || Config::kKeyFormat == KvDtype::same;
-    if constexpr (!Config::kUsesTma && kPlainCopies) ptx::fence_async_proxy();
-  }
-
-  template <class Pipeline>
-  DEVICE static void release(Pipeline& pipeline, uint32_t turn) {
-    if (ptx::lane() == 0) pipeline.release(turn);
+  DEVICE static void release(Pipeline& pipeline, uint32_t use) {
+    if (ptx::lane() == 0) pipeline.release(use);
   }
 
   // With wider heads the tensor cores are never short of work, and taking turns only adds waiting.
@@ -109,7 +90,7 @@ class Warpgroup {
   const Problem& problem_;
   Shared& storage_;
   int index_;
-  uint32_t q_turn_ = 0, kv_turn_ = 0;
+  uint32_t q_use_ = 0, kv_use_ = 0;
 };
 
 }  // namespace attngen::prefill::hopper
