@@ -6,9 +6,9 @@ from collections import Counter
 
 import pytest
 
+from attngen_families.registry import FOLDERS as FAMILIES
 from tests.support.paths import ROOT
 
-FAMILIES = ("attention", "cache", "mla", "indexer", "generation")
 MOST_FILES = 20
 
 # "" stands for what lies directly in the tree's root.

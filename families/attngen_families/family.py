@@ -54,6 +54,8 @@ class Family:
     axes: tuple[Axis, ...]  # all but sm
     backends: tuple[Backend, ...]  # in order of preference
     rules: tuple[Rule, ...] = ()
+    # What its launcher reads of a kernel's tiles, beyond `Tiles` in host/kernel.h. Each has its C++ type.
+    tile_struct: Mapping[str, str] = field(default_factory=dict)
     takes_variants: bool = False  # it gains the axis `variant` in a spec that defines some
 
     @property

@@ -7,15 +7,26 @@ from pkgutil import walk_packages
 from types import ModuleType
 
 import attngen_families
+from attngen_families.demands import DEMANDS
 from attngen_families.family import Family
 from attngen_families.operation import CEnum, Operation, Struct
 
 Declaration = type[Struct] | type[CEnum]
 
+FOLDERS = ("attention", "cache", "mla", "indexer", "generation")  # each may use those before it
+
 
 def _modules() -> list[ModuleType]:
     found = walk_packages(attngen_families.__path__, f"{attngen_families.__name__}.")
     return [import_module(module.name) for module in found if module.name.count(".") > 1]
+
+
+def demands() -> Mapping[str, str]:
+    """In the order of their numbers, which are compiled into kernels."""
+    declared = {
+        module.__name__.split(".")[1]: module.DEMANDS for module in _modules() if hasattr(module, "DEMANDS")
+    }
+    return DEMANDS | {name: text for folder in FOLDERS for name, text in declared.get(folder, {}).items()}
 
 
 @cache

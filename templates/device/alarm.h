@@ -6,27 +6,10 @@
 #include <cstdint>
 #include <cstring>
 
-#include "device/demands/attention.h"
-#include "device/demands/cache.h"
-#include "device/demands/generation.h"
-#include "device/demands/indexer.h"
-#include "device/demands/mla.h"
-#include "device/demands/shared.h"
 #include "device/macros.h"
-
-#define ATTNGEN_DEMANDS(X)     \
-  ATTNGEN_SHARED_DEMANDS(X)    \
-  ATTNGEN_ATTENTION_DEMANDS(X) \
-  ATTNGEN_CACHE_DEMANDS(X)     \
-  ATTNGEN_MLA_DEMANDS(X)       \
-  ATTNGEN_INDEXER_DEMANDS(X)   \
-  ATTNGEN_GENERATION_DEMANDS(X)
+#include "generated/demands.h"
 
 namespace attngen {
-
-#define ATTNGEN_ENUMERATOR(name, text) name,
-enum class Demand : uint16_t { met, ATTNGEN_DEMANDS(ATTNGEN_ENUMERATOR) };
-#undef ATTNGEN_ENUMERATOR
 
 constexpr int kEveryRequest = -1;  // for a value that all requests share
 

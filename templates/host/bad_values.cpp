@@ -11,9 +11,6 @@
 namespace attngen::bad_values {
 namespace {
 
-#define ATTNGEN_TEXT(name, text) text,
-constexpr std::string_view kDemands[] = {"", ATTNGEN_DEMANDS(ATTNGEN_TEXT)};
-
 struct Link {
   Mailbox* mailbox;
   const Link* next;
@@ -99,7 +96,7 @@ attngen_bad_value describe(const Report& report, Texts& texts) {
 
 }  // namespace
 
-std::string_view text_of(Demand demand) { return kDemands[size_t(demand)]; }
+std::string_view text_of(Demand demand) { return kDemandTexts[size_t(demand)]; }
 
 uint32_t enrol(const char* name) {
   const std::lock_guard lock(mutex);

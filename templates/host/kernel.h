@@ -10,12 +10,10 @@ constexpr int kSliceChannels = 256;
 
 enum class Backend { any, portable, hopper, blackwell };  // numbered as attngen_backend
 
-// What a launcher needs from the tile table. Fields that a family has no use for are 0.
+// What every launcher needs from the tile table. A family's own `tiles_of` gives the rest.
 struct Tiles {
   int threads, shared_bytes, blocks_per_sm;
-  int rows, keys;     // of one tile
-  int dim_qk, dim_v;  // the compiled head size
-  bool uses_tma, splits_keys;
+  int dim_qk, dim_v;  // the compiled head size, or 0
 };
 
 struct Kernel {
@@ -23,7 +21,7 @@ struct Kernel {
   int index;         // among all kernels of the library
   Backend backend;
   int sm;
-  Tiles tiles;
+  const Tiles& tiles;
   const unsigned char* cubin;
 };
 

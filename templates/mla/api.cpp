@@ -53,7 +53,7 @@ class Launches {
  public:
   Launches(const Problem& problem, const Target& target) : kernel_(kernel_for(problem, target)) {
     params_.problem = problem;
-    params_.tiles = ceil_div(problem.most_rows(), kernel_.tiles.rows);
+    params_.tiles = ceil_div(problem.most_rows(), tiles_of(kernel_).rows);
     params_.schedule = schedule_for(problem, params_.tiles, target);
     if (!problem.sparse && !problem.schedule && !keeps_requests_whole(problem, params_.tiles))
       scheduler_ = &schedule_kernel(target);
@@ -84,7 +84,7 @@ class Launches {
       run_schedule({problem.kv_lens, starts, problem.requests}, call);
     }
     const unsigned blocks = params_.schedule.teams * params_.tiles;
-    const Tiles& tiles = kernel_.tiles;
+    const Tiles& tiles = tiles_of(kernel_);
     driver::launch(kernel_,
                    {blocks, tiles.threads, tiles.shared_bytes, "", /*overlaps_previous=*/!!scheduler_},
                    &params_, call);
@@ -114,8 +114,8 @@ class Launches {
   void describe_cache() {
     const Problem& problem = params_.problem;
     const Pool& pool = problem.pools[0];
-    params_.tiled =
-        kernel_.tiles.uses_tma && !problem.sparse && pool.pages > 0 && pool.page_size.value % kStepKeys == 0;
+    params_.tiled = tiles_of(kernel_).uses_tma && !problem.sparse && pool.pages > 0 &&
+                    pool.page_size.value % kStepKeys == 0;
     const int channels[] = {problem.latent_dim, problem.rope_dim};
     for (const int part : {kLatent, kRope}) {
       if (!params_.tiled || !channels[part]) continue;

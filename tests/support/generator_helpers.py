@@ -21,6 +21,7 @@ TOY = Path(__file__).parent / "toy"
 _FRAME = [
     "templates/device/macros.h",
     "templates/device/options.h",
+    "templates/host/demands.h.j2",
     "templates/host/error.h",
     "templates/host/kernel.h",
     "templates/host/table/*",

@@ -30,6 +30,7 @@ def _resources(tiles: Tiles, fixed: Variant) -> Tiles:
 FAMILY = Family(
     name="decode",
     template="attention/decode/kernel.cu.j2",
+    tile_struct={"rows": "int"},
     takes_variants=True,
     # `rows` counts the query rows of one tile: grouped heads times tokens.
     axes=(*AXES, bulky_flag("key_blocks"), Axis("rows", (16, 32), default=(16, 32), compiled=True)),

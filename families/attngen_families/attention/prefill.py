@@ -83,6 +83,7 @@ def _portable_resources(tiles: Tiles, fixed: Variant) -> Tiles:
 FAMILY = Family(
     name="prefill",
     template="attention/prefill/kernel.cu.j2",
+    tile_struct={"rows": "int", "keys": "int", "uses_tma": "bool", "splits_keys": "bool"},
     takes_variants=True,
     axes=_AXES,
     rules=(

@@ -40,6 +40,7 @@ def _portable_resources(*_: object) -> Tiles:
 FAMILY = Family(
     name="indexer",
     template="indexer/logits/kernel.cu.j2",
+    tile_struct={"uses_tma": "bool"},
     axes=(FORMAT,),
     backends=(
         Backend("hopper", sms=(90,), arch_suffix="a", derive=_hopper_resources),

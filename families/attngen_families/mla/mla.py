@@ -43,6 +43,7 @@ def _portable_resources(_: Tiles, fixed: Variant) -> Tiles:
 FAMILY = Family(
     name="mla",
     template="mla/kernel.cu.j2",
+    tile_struct={"rows": "int", "uses_tma": "bool"},
     axes=(
         DTYPE,
         replace(KV_DTYPE, values=("same", "fp8", "packed"), aliases=_CACHE_ALIASES),

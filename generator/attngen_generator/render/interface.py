@@ -4,21 +4,23 @@ from collections.abc import Callable, Mapping
 from pathlib import PurePosixPath
 
 from attngen_families.operation import Operation
-from attngen_families.registry import headers, operations
+from attngen_families.registry import demands, headers, operations
 from attngen_generator.render import binding, c_headers
 from attngen_generator.render.checks import Checks
 
+Render = Callable[[str, Mapping[str, object]], bytes]  # fills in a template
 
-def c_interface() -> dict[str, bytes]:
-    return {
+
+def common_headers(render: Render) -> dict[str, bytes]:
+    """Those that kernels may include too: the C interface, and the names of their demands."""
+    return {"generated/demands.h": render("host/demands.h.j2", {"demands": demands()})} | {
         f"include/{c_headers.path_of(module.__name__)}": c_headers.header(module, declarations).encode()
         for module, declarations in headers().items()
     }
 
 
-def sources(render: Callable[[str, Mapping[str, object]], bytes]) -> dict[str, bytes]:
-    """`render` fills in a template."""
-    files, includes = c_interface(), []
+def sources(render: Render) -> dict[str, bytes]:
+    files, includes = common_headers(render), []
     for module, declarations in headers().items():
         includes.append(header := c_headers.path_of(module.__name__))
         checks = [Checks(each) for each in declarations if issubclass(each, Operation)]

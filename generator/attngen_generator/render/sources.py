@@ -39,7 +39,7 @@ def digest(*parts: str | bytes) -> str:
 
 def render(plan: Plan) -> Sources:
     # Read once, so that an edit during the build cannot make a digest disagree with what is compiled.
-    templates = _read(TEMPLATES, (p for p in TEMPLATES.rglob("*") if p.suffix in _TEMPLATE_SUFFIXES))
+    templates = _templates()
     files = {path: data for path, data in templates.items() if not path.endswith(".j2")}
     files |= _read(CMAKE_PROJECT, (path for path in CMAKE_PROJECT.iterdir() if path.is_file()))
     renderer = _Renderer(templates)
@@ -65,6 +65,17 @@ def render(plan: Plan) -> Sources:
         f"{path}\n" for path in files if path.endswith(".cpp")
     ).encode()
     return Sources(files, cubins)
+
+
+def write_common_headers(folder: Path) -> None:
+    """For code that is compiled against templates/ without a plan. Search `folder` and its `include`."""
+    for path, header in interface.common_headers(_Renderer(_templates()).render).items():
+        (folder / path).parent.mkdir(parents=True, exist_ok=True)
+        (folder / path).write_bytes(header)
+
+
+def _templates() -> dict[str, bytes]:
+    return _read(TEMPLATES, (path for path in TEMPLATES.rglob("*") if path.suffix in _TEMPLATE_SUFFIXES))
 
 
 def _read(root: Path, paths: Iterable[Path]) -> dict[str, bytes]:

@@ -101,7 +101,7 @@ std::optional<Launch> Launch::plan(const Problem& problem, const Target& target)
 
 Launch::Launch(const Problem& problem, const Target& target, const Kernel& kernel, int decoded_tokens)
     : kernel_(&kernel) {
-  const Tiles& tiles = kernel.tiles;
+  const Tiles& tiles = tiles_of(kernel);
   Schedule& schedule = params_.schedule;
   schedule.group = Divisor::of(group_of(problem));
   schedule.tile_rows = Divisor::of(tiles.rows);

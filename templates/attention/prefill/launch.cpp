@@ -49,7 +49,8 @@ bool is_evenly_dealt(const Problem& problem, const Schedule& schedule, int64_t t
 // Heads that divide the tile leave no row empty. But short requests of a ratio such as 7 take far fewer tiles
 // with the whole group in each.
 int packed_heads_for(const Problem& problem, const Kernel& kernel) {
-  const int rows = kernel.tiles.rows, group = problem.heads / problem.kv_heads, even = std::gcd(group, rows);
+  const int rows = tiles_of(kernel).rows, group = problem.heads / problem.kv_heads,
+            even = std::gcd(group, rows);
   if (even == group || group > rows || problem.batch_invariant || kernel.backend == Backend::blackwell ||
       key_of(problem).skip_softmax)
     return even;
@@ -75,12 +76,12 @@ StepRange step_range(const Problem& problem, int tile_tokens, int width) {
 
 bool can_split_keys(const Problem& problem, const Target& target) {
   const Kernel* kernel = find_kernel(key_of(problem), target);
-  return kernel && may_split(problem, kernel->tiles);
+  return kernel && may_split(problem, tiles_of(*kernel));
 }
 
 Launch::Launch(const Problem& problem, const Target& target, int decoded_tokens)
     : kernel_(require_kernel(key_of(problem), target)) {
-  const Tiles& tiles = kernel_.tiles;
+  const Tiles& tiles = tiles_of(kernel_);
   const int group = problem.heads / problem.kv_heads, packed = packed_heads_for(problem, kernel_);
   schedule_.packed_heads = Divisor::of(packed);
   schedule_.tile_tokens = Divisor::of(tiles.rows / packed);
@@ -110,7 +111,7 @@ Launch::Launch(const Problem& problem, const Target& target, int decoded_tokens)
 }
 
 void Launch::run(const Problem& slice, const Call& call) const {
-  const Tiles& tiles = kernel_.tiles;
+  const Tiles& tiles = tiles_of(kernel_);
   const int parts = call.workspace_bytes >= workspace_bytes() ? parts_ : 1;
   const int64_t tickets = most_tiles_ * parts;
   const int64_t blocks = lesser<int64_t>(tickets, call.target.multiprocessors * tiles.blocks_per_sm);

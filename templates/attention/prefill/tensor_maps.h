@@ -6,6 +6,7 @@
 
 #include "attention/prefill/params.h"
 #include "device/swizzled_tile.h"
+#include "generated/keys.h"
 #include "host/driver.h"
 #include "host/error.h"
 
@@ -56,7 +57,7 @@ inline hopper::KeyMap key_map(const Problem& problem, const char* name, Rows row
 }
 
 inline hopper::Params hopper_params(const Problem& problem, const Schedule& schedule, const Kernel& kernel) {
-  const Tiles& tiles = kernel.tiles;
+  const Tiles& tiles = tiles_of(kernel);
   const int packed = schedule.packed_heads.value;
   hopper::Params params{
       row_map(problem, problem.q, two_byte_units(problem, problem.head_dim.qk), packed, tiles.rows),

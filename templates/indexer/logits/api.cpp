@@ -48,7 +48,7 @@ void launch_logits(const CheckedLogits& checked, const Call& call) {
   if (!has_queries(problem)) return;
   Params params{{}, {}, problem, std::gcd(problem.page_map.page_size.value, kStepKeys)};
   params.problem.alarm = call.alarm;
-  if (kernel.tiles.uses_tma && problem.key_count > 0 && !problem.is_cache_empty) describe_keys(params);
+  if (tiles_of(kernel).uses_tma && problem.key_count > 0 && !problem.is_cache_empty) describe_keys(params);
   const unsigned blocks = problem.is_paged() ? checked.blocks : blocks_for_packed_keys(problem, call.target);
   driver::launch(kernel, {blocks, kernel.tiles.threads, kernel.tiles.shared_bytes}, &params, call);
 }

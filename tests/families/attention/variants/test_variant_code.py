@@ -10,6 +10,7 @@ import jinja2
 import pytest
 import torch
 from tests.support.paths import ROOT
+from tests.support.probes import include_flags
 
 from attngen._families.attention.reference.variant import evaluate_tree
 from attngen_generator.spec.variants import cuda
@@ -75,7 +76,7 @@ def probe(tmp_path_factory):
         for i, definition in enumerate(DEFINITIONS)
     )
     (folder / "probe.cpp").write_text('#include "variant_probe.h"\n' + "".join(configs))
-    includes = [f"-I{path}" for path in (Path(__file__).with_name("probe"), TEMPLATES, TEMPLATES / "include")]
+    includes = [f"-I{Path(__file__).with_name('probe')}", *include_flags(folder)]
     command = ["c++", "-std=c++17", "-shared", "-fPIC", *includes, "probe.cpp", "-o", "probe.so"]
     subprocess.run(command, cwd=folder, check=True)
     return ctypes.CDLL(str(folder / "probe.so"))
