@@ -1,7 +1,7 @@
-// One lane's share of a group: the same chunk of one head of Q, K or V in each pass.
+// One lane's part of a group: the same chunk of one head of Q, K or V in each pass.
 #pragma once
 
-#include "cache/append_kv/tokens.cuh"
+#include "cache/append_kv/token.cuh"
 #include "device/channels.cuh"
 
 namespace attngen::append_kv {
@@ -20,12 +20,12 @@ class Group {
   DEVICE void load(const Problem& problem, int outer, int inner, int index, int span = 0) {
     transfer_ = &problem.transfer_of(index);
     const int place = span * kWarpLanes + ptx::lane();
-    const int step = transfer().heads_per_pass, head_in_pass = transfer().chunks.quotient(place);
+    const int heads = transfer().heads_per_pass, head_in_pass = transfer().chunks.quotient(place);
     // Lanes left over after a pass's last whole head get no head, and a chunk that no head has.
-    const bool is_spare = head_in_pass >= step;
+    const bool is_spare = head_in_pass >= heads;
     chunk_index_ = is_spare ? kMaxChunks : transfer().chunks.remainder(place);
     first_head_ =
-        is_spare ? transfer().heads : (index - transfer().first_group) * kPasses * step + head_in_pass;
+        is_spare ? transfer().heads : (index - transfer().first_group) * kPasses * heads + head_in_pass;
 
     UNROLL
     for (Chunk& chunk : chunks) chunk = {};
@@ -34,13 +34,13 @@ class Group {
     });
   }
 
-  // The whole warp calls this.
+  // Writes x / scale in the destination's format. The whole warp calls this.
   DEVICE void store(Slot slot, int sequence) const {
     if (transfer().format == KvDtype::same && !transfer().scale.data) {
       return write(slot, [&](int pass) { return chunks[pass]; });
     }
     float factors[kPasses];
-    read_factors(sequence, factors);
+    read_inverse_scales(sequence, factors);
     const auto scaled = [&](int pass) { return Channels::from<kDtype>(chunks[pass]).times(factors[pass]); };
     switch (transfer().format) {
       case KvDtype::same:
@@ -67,10 +67,10 @@ class Group {
 
   template <class Visit>
   DEVICE void for_each_head(const Rows& rows, Slot slot, Visit visit) const {
-    const int64_t step = transfer().heads_per_pass * rows.head_stride;
+    const int64_t stride = transfer().heads_per_pass * rows.head_stride;
     char* head = rows.at(slot.page, slot.offset, first_head_);
     UNROLL
-    for (int pass = 0; pass < kPasses; ++pass, head += step) {
+    for (int pass = 0; pass < kPasses; ++pass, head += stride) {
       visit(pass, head_of(pass) < transfer().heads, head);
     }
   }
@@ -83,7 +83,7 @@ class Group {
     });
   }
 
-  DEVICE void read_factors(int sequence, float (&factors)[kPasses]) const {
+  DEVICE void read_inverse_scales(int sequence, float (&factors)[kPasses]) const {
     UNROLL
     for (int pass = 0; pass < kPasses; ++pass) {
       factors[pass] = transfer().scale.at_or(sequence, lesser(head_of(pass), transfer().heads - 1), 1.f);

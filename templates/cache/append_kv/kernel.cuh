@@ -3,12 +3,13 @@
 
 #include "cache/append_kv/group.cuh"
 #include "cache/append_kv/rotation.cuh"
-#include "cache/append_kv/tokens.cuh"
+#include "cache/append_kv/token.cuh"
 
 namespace attngen::append_kv {
 
-// Fills with NaN those of a token's queries that are in these groups.
-DEVICE void spoil_queries(const Problem& problem, const Token& token, int first_group, int end_group) {
+// Of a token's queries, those that are in these groups.
+DEVICE void fill_queries_with_nan(const Problem& problem, const Token& token, int first_group,
+                                  int end_group) {
   constexpr uint32_t kNans = 0x7fff7fff;  // in either dtype
   const Transfer& queries = problem.transfers[kQueries];
   const int heads_per_group = queries.heads_per_pass * (kPasses / problem.spans);
@@ -19,6 +20,23 @@ DEVICE void spoil_queries(const Problem& problem, const Token& token, int first_
     NO_UNROLL
     for (int chunk = ptx::lane(); chunk < queries.chunks.value; chunk += kWarpLanes)
       chunks[chunk] = {{kNans, kNans, kNans, kNans}};
+  }
+}
+
+// One group:  destination = quantise(RoPE(source) / scale)
+template <Dtype kDtype, int kSpans>
+DEVICE void rotate_and_store(const Transfer& transfer, const Rope& rope, const Token& token,
+                             const Rotation<kDtype>& kept, Group<kDtype, kSpans> (&spans)[kSpans],
+                             const Slot& destination) {
+  if (transfer.rotates && !rope.interleaved) Exchange<kSpans>::publish(spans);
+  UNROLL
+  for (int span = 0; span < kSpans; ++span) {
+    if (transfer.rotates) {
+      Rotation<kDtype> rotation = kept;
+      if (kSpans > 1) rotation.load(rope, token, spans[span].chunk_index());
+      rotation.apply(rope, spans[span].chunks, span);
+    }
+    spans[span].store(destination, token.sequence);
   }
 }
 
@@ -42,7 +60,7 @@ DEVICE void transfer_groups(const Problem& problem) {
   const Token token = find_token(problem, outer, inner);
   if (!token.is_real) return;
   const Slot slot = find_slot(problem, token);
-  if (token.is_bad || slot.is_bad()) return spoil_queries(problem, token, first_group, end_group);
+  if (token.is_bad || slot.is_bad()) return fill_queries_with_nan(problem, token, first_group, end_group);
   // Q and K come first, and have one head size. Registers hold the angles of only one span.
   Rotation<kDtype> kept;
   if (kSpans == 1 && spans[0].transfer().rotates) kept.load(problem.rope, token, spans[0].chunk_index());
@@ -52,16 +70,7 @@ DEVICE void transfer_groups(const Problem& problem) {
     const Transfer& transfer = spans[0].transfer();
     const Slot destination = transfer.is_cached ? slot : Slot{outer, inner};
     if (!destination.exists()) return;
-    if (transfer.rotates && !problem.rope.interleaved) Exchange<kSpans>::share(spans);
-    UNROLL
-    for (int span = 0; span < kSpans; ++span) {
-      if (transfer.rotates) {
-        Rotation<kDtype> rotation = kept;
-        if (kSpans > 1) rotation.load(problem.rope, token, spans[span].chunk_index());
-        rotation.apply(problem.rope, spans[span].chunks, span);
-      }
-      spans[span].store(destination, token.sequence);
-    }
+    rotate_and_store(transfer, problem.rope, token, kept, spans, destination);
     if (++index == end_group) return;
     load(index);
   }

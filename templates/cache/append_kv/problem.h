@@ -1,10 +1,11 @@
 // One checked append_kv call, as its kernel receives it.
 //
-// A warp's lanes lie along the channels of a few heads, a 16-byte chunk each, and kPasses such loads make a
-// group. A warp takes all of a token's groups, which then share its slot and angles; or, where there are too
-// few tokens to fill the card, some of them.
-//
-// If a head is wider than one load of the warp, a pass is kWideSpans loads, and a group has fewer passes.
+// A warp's lanes lie along the channels of a few heads, a 16-byte chunk each:
+//   span   one such load by the warp
+//   pass   the spans that cover those heads: one, or kWideSpans if a head is wider than a span
+//   group  the passes whose loads are in flight together, all of Q, of K or of V
+// A warp takes all of a token's groups, which then share its slot and angles; or, where there are too few
+// tokens to fill the card, some of them.
 #pragma once
 
 #include <cstdint>
@@ -17,7 +18,7 @@ namespace attngen::append_kv {
 
 constexpr int kThreads = 128;
 constexpr int kWarps = kThreads / kWarpLanes;
-constexpr int kPasses = 4;
+constexpr int kPasses = 4;  // of a group, if each is one span
 constexpr int kWideSpans = 2;
 constexpr int kMaxChunks = kWideSpans * kWarpLanes;  // of one head
 constexpr int kBlocksPerSm = 6;  // up to 48 KB of loads in flight, and room for 80 registers
@@ -72,8 +73,8 @@ struct Rope {
   HOST_DEVICE int frequency_of(int channel) const {
     return interleaved ? channel / 2 : channel < frequencies ? channel : channel - frequencies;
   }
-  // From a channel to the other of its NeoX pair; 0 if it does not rotate.
-  HOST_DEVICE int far_distance(int channel) const {
+  // The distance from a channel to the other of its NeoX pair; 0 if it does not rotate.
+  HOST_DEVICE int to_partner(int channel) const {
     return channel < frequencies ? frequencies : channel < 2 * frequencies ? -frequencies : 0;
   }
 };

@@ -1,7 +1,8 @@
-// Rotates one chunk of each of a token's heads.
+// RoPE for one chunk of each of a token's heads. A channel and its partner, (x, y), share an angle:
+//   x' = x cos - y sin,   y' = y cos + x sin
 #pragma once
 
-#include "cache/append_kv/tokens.cuh"
+#include "cache/append_kv/token.cuh"
 #include "device/channels.cuh"
 
 namespace attngen::append_kv {
@@ -21,7 +22,7 @@ struct Exchange {
 
   // The whole warp calls this with every span of a group, before it rotates any.
   template <class Span>
-  DEVICE static void share(const Span (&spans)[kSpans]) {
+  DEVICE static void publish(const Span (&spans)[kSpans]) {
     __syncwarp();  // the last group has been read
     UNROLL
     for (int i = 0; i < kPasses; ++i)
@@ -42,7 +43,7 @@ class Rotation {
       cos_ = read_wide(rope, rope.cos.at(position, frequency));
       sin_ = read_wide(rope, rope.sin.at(position, frequency));
     } else {
-      load_singly(rope, token);
+      load_one_by_one(rope, token);
     }
     UNROLL
     for (int i = 0; i < Channels::kCount; ++i) {
@@ -51,23 +52,24 @@ class Rotation {
     }
   }
 
+  // For NeoX, the chunks must have been published.
   template <int kCount>
   DEVICE void apply(const Rope& rope, Chunk (&chunks)[kCount], int span) const {
     if (rope.interleaved) {
       UNROLL
-      for (Chunk& chunk : chunks) turn(rope, chunk, neighbours(chunk));
+      for (Chunk& chunk : chunks) rotate(rope, chunk, interleaved_partners(chunk));
       return;
     }
     using Shared = Exchange<kPasses / kCount>;
     const unsigned own = Shared::own_place(span);
     if (rope.frequencies % Chunk::kChannels == 0) {
-      const int other = int(own) + rope.far_distance(first_channel_) / Chunk::kChannels;
+      const int other = int(own) + rope.to_partner(first_channel_) / Chunk::kChannels;
       UNROLL
-      for (int pass = 0; pass < kCount; ++pass) turn(rope, chunks[pass], Chunk(Shared::pass(pass)[other]));
+      for (int pass = 0; pass < kCount; ++pass) rotate(rope, chunks[pass], Chunk(Shared::pass(pass)[other]));
     } else {
       UNROLL
       for (int pass = 0; pass < kCount; ++pass)
-        turn(rope, chunks[pass], gather(rope, Shared::pass(pass), own));
+        rotate(rope, chunks[pass], straddling_partners(rope, Shared::pass(pass), own));
     }
   }
 
@@ -89,7 +91,7 @@ class Rotation {
     return ptx::unpack<kDtype>(*reinterpret_cast<const uint16_t*>(angle)).x;
   }
 
-  DEVICE void load_singly(const Rope& rope, const Token& token) {
+  DEVICE void load_one_by_one(const Rope& rope, const Token& token) {
     // Without sections, the row stride is 0 and all three agree.
     const int time = position_of(rope, token, 0), height = position_of(rope, token, 1),
               width = position_of(rope, token, 2);
@@ -103,34 +105,34 @@ class Rotation {
     }
   }
 
-  DEVICE static Chunk neighbours(Chunk chunk) {
+  DEVICE static Chunk interleaved_partners(Chunk chunk) {
     UNROLL
     for (uint32_t& pair : chunk.words) pair = pair << 16 | pair >> 16;
     return chunk;
   }
 
-  // The other halves of this lane's NeoX pairs, where those straddle chunks.
-  DEVICE Chunk gather(const Rope& rope, const Chunk* pass, unsigned own) const {
-    Chunk halves{};
+  // For NeoX, where the partners of a chunk's channels lie in two chunks.
+  DEVICE Chunk straddling_partners(const Rope& rope, const Chunk* pass, unsigned own) const {
+    Chunk partners{};
     UNROLL
     for (int i = 0; i < Chunk::kChannels; ++i) {
-      const unsigned other = own * Chunk::kChannels + i + rope.far_distance(first_channel_ + i);
+      const unsigned other = own * Chunk::kChannels + i + rope.to_partner(first_channel_ + i);
       const uint32_t pair = pass[other / Chunk::kChannels].words[other / 2 % Chunk::kWords];
-      halves.words[i / 2] |= (pair >> other % 2 * 16 & 0xffff) << i % 2 * 16;
+      partners.words[i / 2] |= (pair >> other % 2 * 16 & 0xffff) << i % 2 * 16;
     }
-    return halves;
+    return partners;
   }
 
-  DEVICE void turn(const Rope& rope, Chunk& chunk, Chunk other_halves) const {
-    const Channels own = Channels::from<kDtype>(chunk), other = Channels::from<kDtype>(other_halves);
-    Channels turned;
+  DEVICE void rotate(const Rope& rope, Chunk& chunk, Chunk partners) const {
+    const Channels own = Channels::from<kDtype>(chunk), other = Channels::from<kDtype>(partners);
+    Channels rotated;
     UNROLL
     for (int i = 0; i < Channels::kCount; ++i) {
       // Never fused, so that the bits are those of the reference.
-      turned.values[i] =
+      rotated.values[i] =
           __fadd_rn(__fmul_rn(own.values[i], cos_.values[i]), __fmul_rn(other.values[i], sin_.values[i]));
     }
-    const Chunk rounded = turned.to_chunk<kDtype>();
+    const Chunk rounded = rotated.to_chunk<kDtype>();
     UNROLL
     for (int i = 0; i < Chunk::kWords; ++i) {
       if (first_channel_ + 2 * i < 2 * rope.frequencies) chunk.words[i] = rounded.words[i];

@@ -1,13 +1,13 @@
 // Fills and copies whose shapes the host knows. Windows are numbered through all runs, and dealt out evenly.
 #pragma once
 
-#include "cache/buffers/move.cuh"
 #include "cache/buffers/problem.h"
+#include "cache/buffers/window_copy.cuh"
 
 namespace attngen::buffers {
 
-DEVICE int64_t own_window(int turn) {
-  return (int64_t{blockIdx.x} * kWindowsPerThread + turn) * kThreads + threadIdx.x;
+DEVICE int64_t own_window(int i) {
+  return (int64_t{blockIdx.x} * kWindowsPerThread + i) * kThreads + threadIdx.x;
 }
 
 // Negative if the entry is skipped, or bad.
@@ -26,6 +26,7 @@ DEVICE bool report_slot(const Transfer& transfer, const Place& place) {
   return true;
 }
 
+// A window that is full of one element.
 DEVICE Chunk repeated(const char* element, int bytes) {
   if (bytes == kWindowBytes) return *reinterpret_cast<const Chunk*>(element);
   uint2 pair;
@@ -76,13 +77,14 @@ DEVICE void report_repeats(const Fill& fill) {
   if (repeats && slot >= 0) transfer.alarm.raise(Demand::distinct_slots, entry, slot);
 }
 
+// target[slots[entry]] = source[entry], or the one value
 DEVICE void run(const Fill& fill) {
   if (blockIdx.x >= fill.filling_blocks) return report_repeats(fill);
   const Transfer& transfer = fill.transfer;
   UNROLL
-  for (int turn = 0; turn < kWindowsPerThread; ++turn) {
-    if (own_window(turn) >= transfer.window_count) break;
-    const Place place = transfer.place_of(own_window(turn));
+  for (int i = 0; i < kWindowsPerThread; ++i) {
+    if (own_window(i) >= transfer.window_count) break;
+    const Place place = transfer.place_of(own_window(i));
     const Chunk value =
         transfer.source ? repeated(transfer.source + place.entry * transfer.source_stride, fill.element_bytes)
                         : fill.value;
@@ -95,31 +97,32 @@ DEVICE void run(const Fill& fill) {
   }
 }
 
-// `source_of(slot)` gives the start of an entry's source. Returns whether it may have passed over a window.
+// target[entry] = source[slots[entry]], which starts at `source_of(slot)`. Returns whether it may have
+// skipped a window.
 template <class SourceOf>
-DEVICE bool copy(const Transfer& transfer, SourceOf source_of) {
-  Move moves[kWindowsPerThread];
+DEVICE bool copy_windows(const Transfer& transfer, SourceOf source_of) {
+  WindowCopy copies[kWindowsPerThread];
   UNROLL
-  for (int turn = 0; turn < kWindowsPerThread; ++turn) {
-    if (own_window(turn) >= transfer.window_count) break;
-    const Place place = transfer.place_of(own_window(turn));
+  for (int i = 0; i < kWindowsPerThread; ++i) {
+    if (own_window(i) >= transfer.window_count) break;
+    const Place place = transfer.place_of(own_window(i));
     const int64_t slot = slot_of(transfer, place.entry);
     if (slot < 0) continue;
-    moves[turn].load(transfer.target + place.entry * transfer.target_stride + place.target_offset,
-                     source_of(slot) + place.source_offset, transfer.run_bytes, place.window);
+    copies[i].load(transfer.target + place.entry * transfer.target_stride + place.target_offset,
+                   source_of(slot) + place.source_offset, transfer.run_bytes, place.window);
   }
-  bool has_gaps = false;
+  bool has_skipped = false;
   UNROLL
-  for (const Move& move : moves) move.store(), has_gaps |= !move.was_loaded();
-  return has_gaps;
+  for (const WindowCopy& copy : copies) copy.store(), has_skipped |= !copy.was_loaded();
+  return has_skipped;
 }
 
 // A slot past the buffer sets every bit of its entry, which is NaN or -1. Inlined, this would cost the copy
 // registers, and with them a block on each multiprocessor.
-__device__ __noinline__ inline void fill_gaps(const Transfer& transfer) {
+__device__ __noinline__ inline void fill_skipped_entries(const Transfer& transfer) {
   NO_UNROLL
-  for (int turn = 0; turn < kWindowsPerThread && own_window(turn) < transfer.window_count; ++turn) {
-    const Place place = transfer.place_of(own_window(turn));
+  for (int i = 0; i < kWindowsPerThread && own_window(i) < transfer.window_count; ++i) {
+    const Place place = transfer.place_of(own_window(i));
     if (slot_of(transfer, place.entry) >= 0) continue;
     const bool is_bad = report_slot(transfer, place);
     const uint32_t word = is_bad ? ~0u : 0;
@@ -129,13 +132,13 @@ __device__ __noinline__ inline void fill_gaps(const Transfer& transfer) {
 }
 
 DEVICE void run(const Transfer& transfer) {
-  if (copy(transfer, [&](int64_t slot) { return transfer.source + slot * transfer.source_stride; }) &&
+  if (copy_windows(transfer, [&](int64_t slot) { return transfer.source + slot * transfer.source_stride; }) &&
       transfer.slots.data)
-    fill_gaps(transfer);
+    fill_skipped_entries(transfer);
 }
 
 DEVICE void run(const Fragments& fragments) {
-  copy(fragments.transfer, [&](int64_t slot) { return fragments.sources[slot]; });
+  copy_windows(fragments.transfer, [&](int64_t slot) { return fragments.sources[slot]; });
 }
 
 }  // namespace attngen::buffers

@@ -10,11 +10,11 @@
 namespace attngen::buffers {
 
 constexpr int kThreads = 256;
-constexpr int kBlocksPerSm = 4;  // at least: room for 64 registers
-constexpr int kWindowsPerThread = 4;
-constexpr int kMaxAxes = 6;
-constexpr int kFragmentsPerLaunch = 256;
-constexpr int kMostCompared = kThreads;  // slots or ranges of a call, each with every other
+constexpr int kBlocksPerSm = 4;           // at least: room for 64 registers
+constexpr int kWindowsPerThread = 4;      // whose loads are in flight together
+constexpr int kMaxAxes = 6;               // of the grid of an entry's runs
+constexpr int kFragmentsPerLaunch = 256;  // whose addresses travel as the kernel's parameters
+constexpr int kMostCompared = kThreads;   // slots or ranges of a call, each with every other
 
 HOST_DEVICE int request_of(int64_t entry) { return lesser<int64_t>(entry, INT32_MAX); }
 

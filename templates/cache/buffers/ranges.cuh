@@ -3,8 +3,8 @@
 // the chip.
 #pragma once
 
-#include "cache/buffers/move.cuh"
 #include "cache/buffers/problem.h"
+#include "cache/buffers/window_copy.cuh"
 #include "device/ptx/warp.cuh"
 
 namespace attngen::buffers {
@@ -38,6 +38,7 @@ DEVICE Range range_at(const Ranges& ranges, int64_t index, bool reports) {
 
 class TeamRanges {
  public:
+  // starts[i] = the number of windows in the ranges before i. The whole block calls this.
   DEVICE void list(const Range& own) {
     const int warp = threadIdx.x / kWarpLanes;
     int64_t end = ptx::inclusive_sum(windows_of(own.bytes, uintptr_t(own.target) % kWindowBytes));
@@ -53,7 +54,7 @@ class TeamRanges {
   DEVICE int64_t window_count() const { return starts_[kThreads]; }
 
   // `index` is the range of an earlier window, and becomes that of this one.
-  DEVICE void load(Move& move, int64_t window, int& index) const {
+  DEVICE void load(WindowCopy& copy, int64_t window, int& index) const {
     if (window >= starts_[index + 1]) {
       index = 0;
       UNROLL
@@ -61,16 +62,17 @@ class TeamRanges {
         if (starts_[index + step] <= window) index += step;
     }
     const Range& range = ranges_[index];
-    move.load(range.target, range.source, range.bytes, window - starts_[index]);
+    copy.load(range.target, range.source, range.bytes, window - starts_[index]);
   }
 
   // Whether this thread's range is written where another range is written, or where one is read.
-  DEVICE bool own_meets(int index) const {
+  DEVICE bool own_overlaps(int index) const {
     const Range &own = ranges_[threadIdx.x], &other = ranges_[index];
-    const auto meets = [&](const char* start) {
+    const auto overlaps = [&](const char* start) {
       return start < own.target + own.bytes && own.target < start + other.bytes;
     };
-    return own.bytes && other.bytes && (meets(other.source) || (index != threadIdx.x && meets(other.target)));
+    return own.bytes && other.bytes &&
+           (overlaps(other.source) || (index != threadIdx.x && overlaps(other.target)));
   }
 
  private:
@@ -83,7 +85,7 @@ class TeamRanges {
 DEVICE void report_overlaps(const Ranges& ranges, const TeamRanges& team) {
   bool overlaps = false;
   for (int index = gridDim.x - 1 - blockIdx.x; index < ranges.count; index += gridDim.x)
-    overlaps |= team.own_meets(index);
+    overlaps |= team.own_overlaps(index);
   if (overlaps)
     ranges.alarm.raise(Demand::distinct_ranges, threadIdx.x, ranges.target_offsets.at(threadIdx.x));
 }
@@ -94,17 +96,17 @@ DEVICE void run(const Ranges& ranges) {
                      /*reports=*/blockIdx.x % ranges.blocks_per_team == 0));
   if (ranges.count <= kMostCompared) report_overlaps(ranges, team);
 
-  constexpr int64_t kShare = kThreads * kWindowsPerThread;
+  constexpr int64_t kBlockWindows = kThreads * kWindowsPerThread;
   const int64_t count = team.window_count();
   int index = 0;
-  for (int64_t first = blockIdx.x % ranges.blocks_per_team * kShare + threadIdx.x; first < count;
-       first += ranges.blocks_per_team * kShare) {
-    Move moves[kWindowsPerThread];
+  for (int64_t first = blockIdx.x % ranges.blocks_per_team * kBlockWindows + threadIdx.x; first < count;
+       first += ranges.blocks_per_team * kBlockWindows) {
+    WindowCopy copies[kWindowsPerThread];
     UNROLL
-    for (int turn = 0; turn < kWindowsPerThread; ++turn)
-      if (first + turn * kThreads < count) team.load(moves[turn], first + turn * kThreads, index);
+    for (int i = 0; i < kWindowsPerThread; ++i)
+      if (first + i * kThreads < count) team.load(copies[i], first + i * kThreads, index);
     UNROLL
-    for (const Move& move : moves) move.store();
+    for (const WindowCopy& copy : copies) copy.store();
   }
 }
 

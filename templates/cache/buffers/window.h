@@ -28,7 +28,7 @@ struct Window {
 
   // Whether it is full, and the aligned words that hold its source lie within the run.
   HOST_DEVICE bool is_made_of_words(uintptr_t source, int64_t run_bytes) const {
-    const int skew = (source + offset) % kWordBytes;
+    const int skew = (source + offset) % kWordBytes;  // how far into a word the source starts
     return bytes == kWindowBytes &&
            (skew == 0 || (offset >= skew && offset - skew + kWindowBytes + kWordBytes <= run_bytes));
   }

@@ -2,13 +2,13 @@
 // tokens to the front. A list with a bad value moves nothing.
 #pragma once
 
-#include "cache/move_kv/steps.h"
+#include "cache/move_kv/moves.h"
 #include "device/chunk.h"
 
 namespace attngen::move_kv {
 
 // Where one token's bytes are and where they go. Both are null if it stays.
-struct Move {
+struct Addresses {
   const char* from = nullptr;
   char* to = nullptr;
 };
@@ -21,10 +21,10 @@ struct Tokens {
   int sequence;
   bool reports;  // every plane meets the same bad values
 
-  DEVICE Move move(const Step& step) const {
-    if (!step.from.exists() || !step.to.exists()) return {};
+  DEVICE Addresses addresses(const Move& move) const {
+    if (!move.from.exists() || !move.to.exists()) return {};
     const Rows rows{data, shape.page_stride, shape.token_stride, 0};
-    return {rows.at(step.from.page, step.from.offset, 0), rows.at(step.to.page, step.to.offset, 0)};
+    return {rows.at(move.from.page, move.from.offset, 0), rows.at(move.to.page, move.to.offset, 0)};
   }
 };
 
@@ -35,10 +35,10 @@ struct Round {
   Unit units[kUnitsPerThread] = {};
   Unit* destinations[kUnitsPerThread] = {};
 
-  DEVICE void read(int i, const Move& move, int64_t offset) {
-    if (!move.from) return;
-    units[i] = *reinterpret_cast<const Unit*>(move.from + offset);
-    destinations[i] = reinterpret_cast<Unit*>(move.to + offset);
+  DEVICE void read(int i, const Addresses& token, int64_t offset) {
+    if (!token.from) return;
+    units[i] = *reinterpret_cast<const Unit*>(token.from + offset);
+    destinations[i] = reinterpret_cast<Unit*>(token.to + offset);
   }
 
   DEVICE void write() const {
@@ -52,24 +52,25 @@ struct Round {
 
 DEVICE void report_all_accepted(const Problem& problem, int sequence) {
   NO_UNROLL
-  for (int rank = threadIdx.x; rank < problem.max_accepted; rank += kThreads) {
-    if (accepted_step(problem, sequence, rank).is_bad) report_accepted(problem, sequence, rank);
+  for (int entry = threadIdx.x; entry < problem.max_accepted; entry += kThreads) {
+    if (accepted_move(problem, sequence, entry).is_bad) report_accepted(problem, sequence, entry);
   }
 }
 
+// cache[prefix + entry] = cache[prefix + accepted[entry]]
 // Each round takes a band of columns of all the tokens. Bands share no bytes.
 template <class Unit>
 DEVICE void move_accepted(const Problem& problem, const Tokens& tokens) {
-  Move moves[kUnitsPerThread];
+  Addresses addresses[kUnitsPerThread];
   int columns[kUnitsPerThread];
   bool is_bad = false;
   UNROLL
   for (int i = 0; i < kUnitsPerThread; ++i) {
-    const int item = i * kThreads + threadIdx.x, rank = problem.band.quotient(item);
-    Step step;
-    if (rank < problem.max_accepted) step = accepted_step(problem, tokens.sequence, rank);
-    is_bad |= step.is_bad;
-    moves[i] = tokens.move(step);
+    const int item = i * kThreads + threadIdx.x, entry = problem.band.quotient(item);
+    Move move;
+    if (entry < problem.max_accepted) move = accepted_move(problem, tokens.sequence, entry);
+    is_bad |= move.is_bad;
+    addresses[i] = tokens.addresses(move);
     columns[i] = problem.band.remainder(item);
   }
   if (__syncthreads_or(is_bad)) {
@@ -84,7 +85,7 @@ DEVICE void move_accepted(const Problem& problem, const Tokens& tokens) {
     for (int i = 0; i < kUnitsPerThread; ++i) {
       const int column = first_column + columns[i];
       if (column >= shape.units_per_token) continue;
-      round.read(i, moves[i],
+      round.read(i, addresses[i],
                  shape.units_per_head.quotient(column) * shape.head_stride +
                      shape.units_per_head.remainder(column) * int{sizeof(Unit)});
     }
@@ -96,33 +97,34 @@ DEVICE void move_accepted(const Problem& problem, const Tokens& tokens) {
 DEVICE bool is_good_list(const Problem& problem, const Tokens& tokens, const int32_t* chosen) {
   bool is_bad = false;
   NO_UNROLL
-  for (int rank = threadIdx.x; rank < problem.max_chosen; rank += kThreads) {
-    if (!chosen_step(problem.page_map, tokens.sequence, chosen, rank).is_bad) continue;
-    if (tokens.reports) report_chosen(problem, tokens.sequence, chosen, rank);
+  for (int entry = threadIdx.x; entry < problem.max_chosen; entry += kThreads) {
+    if (!chosen_move(problem.page_map, tokens.sequence, chosen, entry).is_bad) continue;
+    if (tokens.reports) report_chosen(problem, tokens.sequence, chosen, entry);
     is_bad = true;
     break;
   }
   return !__syncthreads_or(is_bad);
 }
 
+// cache[entry] = cache[chosen[entry]]
 // Each round takes the next units in the order of their destinations. Tokens only move towards the front,
 // so a round overwrites nothing that a later one reads.
 template <class Unit>
 DEVICE void compact(const int32_t* chosen, int count, const Tokens& tokens) {
   const Divisor& width = tokens.shape.units_per_head;
-  for (int first_rank = 0, first_column = 0; first_rank < count;) {
+  for (int first_entry = 0, first_column = 0; first_entry < count;) {
     Round<Unit> round;
     UNROLL
     for (int i = 0; i < kUnitsPerThread; ++i) {
       const int item = first_column + i * kThreads + threadIdx.x;
-      const int rank = first_rank + width.quotient(item);
-      const int token = rank < count ? chosen[rank] : -1;
-      if (token <= rank) continue;
-      round.read(i, tokens.move(step_between(tokens.page_map, tokens.sequence, token, rank)),
+      const int entry = first_entry + width.quotient(item);
+      const int token = entry < count ? chosen[entry] : -1;
+      if (token <= entry) continue;
+      round.read(i, tokens.addresses(move_between(tokens.page_map, tokens.sequence, token, entry)),
                  width.remainder(item) * int{sizeof(Unit)});
     }
     round.write();
-    first_rank += width.quotient(first_column + kUnitsPerRound);
+    first_entry += width.quotient(first_column + kUnitsPerRound);
     first_column = width.remainder(first_column + kUnitsPerRound);
   }
 }

@@ -12,10 +12,10 @@
 namespace attngen::move_kv {
 
 constexpr int kThreads = 256;
-constexpr int kBlocksPerSm = 4;  // room for 64 registers
-constexpr int kUnitsPerThread = 4;
-constexpr int kUnitsPerRound = kThreads * kUnitsPerThread;
-constexpr int kMaxAccepted = kUnitsPerRound;
+constexpr int kBlocksPerSm = 4;                             // room for 64 registers
+constexpr int kUnitsPerThread = 4;                          // a unit is one access: 16, 4 or 1 bytes
+constexpr int kUnitsPerRound = kThreads * kUnitsPerThread;  // that a block reads before it writes any
+constexpr int kMaxAccepted = kUnitsPerRound;                // since a round must hold a unit of each
 
 // As many as fit in a kernel's parameters.
 constexpr int kMaxPlanes = 448;

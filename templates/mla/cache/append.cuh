@@ -18,7 +18,7 @@ DEVICE Chunk rotated(const append_kv::Rope& rope, const append_kv::Token& token,
   } spans[1] = {{{chunk}}};
   append_kv::Rotation<kDtype> rotation;
   rotation.load(rope, token, ptx::lane());
-  if (!rope.interleaved) append_kv::Exchange<1>::share(spans);
+  if (!rope.interleaved) append_kv::Exchange<1>::publish(spans);
   rotation.apply(rope, spans[0].chunks, 0);
   return spans[0].chunks[0];
 }

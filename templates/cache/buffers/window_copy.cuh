@@ -6,9 +6,9 @@
 
 namespace attngen::buffers {
 
-class Move {
+class WindowCopy {
  public:
-  // A move that is never loaded stores nothing.
+  // A copy that is never loaded stores nothing.
   DEVICE void load(char* run_target, const char* run_source, int64_t run_bytes, int64_t index) {
     const Window window = Window::of(uintptr_t(run_target), run_bytes, index);
     target_ = run_target + window.offset;

@@ -1,8 +1,9 @@
-// What becomes of one row of the inputs, once its sequence is known. Bad values in use are reported.
+// Which sequence a row of the inputs belongs to, and where its token goes. Bad values in use are reported.
 #pragma once
 
 #include "cache/append_kv/problem.h"
-#include "device/ragged.h"
+#include "device/ptx/warp.cuh"
+#include "device/ragged_search.cuh"
 
 namespace attngen::append_kv {
 
@@ -15,17 +16,15 @@ struct Token {
   int64_t position;  // in its sequence; with a slot mapping, its entry there
   int length;        // of that sequence
 
-  HOST_DEVICE int request(const Problem& problem) const {
-    return problem.tokens_are_requests ? inner : sequence;
-  }
+  DEVICE int request(const Problem& problem) const { return problem.tokens_are_requests ? inner : sequence; }
 };
 
-// These two only load, so that all of a token's loads are in flight together.
+// Sequence and TokenValues only load and do not check, so that all of a token's loads are in flight together.
 struct Sequence {
   int index, q_len, kv_len, start;
   RaggedRows rows;
 
-  HOST_DEVICE static Sequence of(const Problem& problem, int index) {
+  DEVICE static Sequence of(const Problem& problem, int index) {
     const int total = problem.tokens.value;
     Sequence sequence{index, 0, 0, 0, {0, total, false, 0}};
     if (problem.q_lens) sequence.q_len = problem.q_lens[index];
@@ -39,14 +38,14 @@ struct Sequence {
 struct TokenValues {
   int64_t slot, position;
 
-  HOST_DEVICE static TokenValues of(const Problem& problem, int outer, int inner) {
+  DEVICE static TokenValues of(const Problem& problem, int outer, int inner) {
     const TokenIndices &slots = problem.slot_mapping, &positions = problem.rope.positions;
     return {slots.rows.data ? slots.at(outer, inner) : 0,
             positions.rows.data ? positions.at(outer, inner) : 0};
   }
 };
 
-HOST_DEVICE bool has_good_lengths(const Problem& problem, const Sequence& sequence) {
+DEVICE bool has_good_lengths(const Problem& problem, const Sequence& sequence) {
   const int index = sequence.index, kv_len = sequence.kv_len;
   if (problem.kv_lens && kv_len <= 0) return true;
   if (sequence.q_len > sequence.rows.count) {
@@ -61,7 +60,7 @@ HOST_DEVICE bool has_good_lengths(const Problem& problem, const Sequence& sequen
   return false;
 }
 
-HOST_DEVICE bool has_good_positions(const Problem& problem, const Token& token, int64_t position) {
+DEVICE bool has_good_positions(const Problem& problem, const Token& token, int64_t position) {
   const Rope& rope = problem.rope;
   if (!rope.positions.rows.data) return true;
   if (rope.has_sections) {
@@ -75,8 +74,8 @@ HOST_DEVICE bool has_good_positions(const Problem& problem, const Token& token, 
 }
 
 // Bad offsets are the caller's to report.
-HOST_DEVICE Token token_of(const Problem& problem, const Sequence& sequence, const TokenValues& values,
-                           int outer, int inner) {
+DEVICE Token token_of(const Problem& problem, const Sequence& sequence, const TokenValues& values, int outer,
+                      int inner) {
   const int index = inner - sequence.rows.first;
   const int count = problem.q_lens ? clamp(sequence.q_len, 0, sequence.rows.count) : sequence.rows.count;
   Token token{outer, inner, sequence.index, 0 <= index && index < count};
@@ -90,14 +89,49 @@ HOST_DEVICE Token token_of(const Problem& problem, const Sequence& sequence, con
 }
 
 // If the answer is bad, so is the token.
-HOST_DEVICE Slot find_slot(const Problem& problem, const Token& token) {
+DEVICE Slot find_slot(const Problem& problem, const Token& token) {
   const PageMap& map = problem.page_map;
   if (token.is_bad || token.is_skipped) return {};
   if (problem.slot_mapping.rows.data)
     return map.of_cache_slot(token.position, token.request(problem), problem.alarm);
-  // When one call laps the ring, only the last token of each slot is written, so that none races.
+  // When one call wraps around the ring, only the last token of each slot is written, so that none races.
   if (!problem.kv_lens || map.is_displaced(token.position, token.length)) return {};
   return map.of_token(token.sequence, token.position, problem.alarm);
+}
+
+// Whether all of a sequence's scales are good. The lanes share the heads.
+DEVICE bool has_good_scales(const Problem& problem, int sequence) {
+  const PerHead &keys = problem.transfers[kKeys].scale, &values = problem.transfers[kValues].scale;
+  if (!keys.data && !values.data) return true;
+  bool is_good = true;
+  NO_UNROLL
+  for (int head = ptx::lane(); head < problem.transfers[kKeys].heads; head += kWarpLanes) {
+    const float k_scale = keys.at_or(sequence, head, 1.f), v_scale = values.at_or(sequence, head, 1.f);
+    const bool blames_k = !is_positive_and_finite(k_scale);
+    if (!blames_k && is_positive_and_finite(v_scale)) continue;
+    is_good = false;
+    problem.alarm.raise_real(blames_k ? Demand::k_scale : Demand::v_scale,
+                             (blames_k ? keys : values).sequence_stride ? sequence : kEveryRequest,
+                             blames_k ? k_scale : v_scale);
+  }
+  return __all_sync(ptx::kAllLanes, is_good);
+}
+
+// The whole warp calls this, and gets one answer. It reports all that is bad but the page or slot.
+DEVICE Token find_token(const Problem& problem, int outer, int inner) {
+  const int32_t* offsets = problem.cu_seqlens;
+  const int total = problem.tokens.value;
+  const int likely = offsets ? likely_owner(offsets, problem.batch, inner) : outer;
+  const TokenValues values = TokenValues::of(problem, outer, inner);
+  Sequence sequence = Sequence::of(problem, likely);
+  if (offsets) {
+    report_bad_offsets(offsets, problem.batch, total, inner, problem.alarm, Demand::cu_seqlens_q);
+    if (sequence.rows.is_bad || !holds(sequence.rows, inner))
+      sequence = Sequence::of(problem, owner_by_scan(offsets, problem.batch, total, inner));
+  }
+  Token token = token_of(problem, sequence, values, outer, inner);
+  if (token.is_real && !token.is_skipped && !has_good_scales(problem, token.sequence)) token.is_bad = true;
+  return token;
 }
 
 }  // namespace attngen::append_kv
