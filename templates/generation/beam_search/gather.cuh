@@ -1,13 +1,13 @@
 // The final gather. Each block ranks a request's sequences for itself, and copies the one of its own rank.
 #pragma once
 
-#include "generation/beam_search/best.cuh"
+#include "generation/beam_search/block.cuh"
 #include "generation/beam_search/inspect.cuh"
 
 namespace attngen::beam_search {
 
 // Entries are the hypotheses, and from `width` on the beams.
-DEVICE Key key_of_entry(const State& state, int slot, int entry) {
+DEVICE SortKey key_of_entry(const State& state, int slot, int entry) {
   if (entry < state.width)
     return entry < state.hypothesis_count(slot) ? key_of(state.hypothesis_scores(slot, entry), entry)
                                                 : kNoKey;
@@ -43,19 +43,19 @@ DEVICE void give_bad_result(const Gather& gather, int slot, int rank) {
 }
 
 DEVICE void gather(const Gather& gather) {
-  __shared__ Best best;
-  __shared__ Key sorted[kMaxBeams];
+  __shared__ TopK top_k;
+  __shared__ SortKey sorted[kMaxBeams];
   const State& state = gather.state;
   const int slot = blockIdx.x / state.width, rank = blockIdx.x % state.width;
-  const Key own = threadIdx.x < 2 * state.width ? key_of_entry(state, slot, threadIdx.x) : kNoKey;
+  const SortKey own = threadIdx.x < 2 * state.width ? key_of_entry(state, slot, threadIdx.x) : kNoKey;
   const Finding finding = inspect_entries(state, slot);
   const bool is_marked =
       gather.finished && threadIdx.x < state.width && gather.finished(slot, threadIdx.x) & kBadValue;
   if (__syncthreads_or(is_marked) || __syncthreads_or(finding.report(gather.alarm, slot)))
     return give_bad_result(gather, slot, rank);
-  best.find(state.width, sorted, own, [&](Key, auto visit) { visit(own); });
+  top_k.find(state.width, sorted, own, [&](SortKey, auto visit) { visit(own); });
 
-  const Key key = sorted[rank];
+  const SortKey key = sorted[rank];
   const bool exists = key != kNoKey;
   const Sequences& source = exists && index_of(key) < state.width ? state.hypotheses : state.beams;
   const int index = exists ? index_of(key) % state.width : 0;

@@ -1,5 +1,4 @@
-// Looks for bad values in a row's request. A block does it beside those that propose, so no step waits for
-// it.
+// Looks for bad values in a row's request. A block does it beside those that propose, so nothing waits.
 #pragma once
 
 #include "generation/beam_search/problem.h"
@@ -44,7 +43,7 @@ DEVICE Finding inspect_request(const Step& step, int slot) {
   if (own < step.end_token_count)
     finding.require_within(Demand::end_tokens, step.end_tokens(slot, own), -1, step.vocab - 1);
   decoder::inspect_words(step.stop_words, slot, step.vocab, Demand::stop_word_ends, Demand::stop_word_tokens,
-                         decoder::Share{own, kThreads}.turned(4), finding);
+                         decoder::Stripe{own, kThreads}.shifted(4), finding);
   if (own < kThreads - 1) return finding;
   inspect_scoring(step.state, slot, finding);
   finding.require_within(Demand::max_lengths, step.max_lengths.at_or(slot, 0), 0);
@@ -58,7 +57,7 @@ DEVICE Verdict verdict_on(const Step& step, int row) {
       __syncthreads_or(step.slots && decoder::inspect_slot(slot_at, row, step.rows, step.state.slots,
                                                            {int(threadIdx.x), kThreads})
                                          .report(step.alarm, row));
-  const Verdict of_row = is_bad_row ? Verdict::bad_row : Verdict::sound;
+  const Verdict of_row = is_bad_row ? Verdict::bad_row : Verdict::good;
   const int slot = step.slot_of(row);
   if (slot < 0) return of_row;
   const Finding finding = inspect_request(step, slot);
@@ -66,7 +65,7 @@ DEVICE Verdict verdict_on(const Step& step, int row) {
   if (status.is_bad) return Verdict::bad_request;
   if (!status.is_running || step.state.is_done(slot)) return of_row;
   return __syncthreads_or(finding.report(step.alarm, slot)) || is_bad_row ? Verdict::bad_request
-                                                                          : Verdict::sound;
+                                                                          : Verdict::good;
 }
 
 DEVICE void inspect(const Step& step, int row) {

@@ -1,4 +1,8 @@
-// Checked beam search calls, as their kernels receive them.
+// Checked beam search calls, as their kernels receive them. A step is four launches:
+//   scan     a block for each slice of a beam's logits: its best tokens, and its part of the softmax
+//   propose  a block for each beam: its best tokens of all, with their log-probabilities
+//   choose   a block for each request: the next beams, and the hypotheses, which are sequences that have
+//   ended reorder  histories follow their parents
 #pragma once
 
 #include <cmath>
@@ -13,10 +17,10 @@ namespace attngen::beam_search {
 
 constexpr int kThreads = 256;
 constexpr int kMaxBeams = 64;
-constexpr int kMaxProposals = 2 * kMaxBeams;  // of one beam
-constexpr int kLogitsPerThread = 32;
+constexpr int kMaxProposals = 2 * kMaxBeams;  // of one beam: enough to go on even if half of them end
+constexpr int kLogitsPerThread = 32;          // in registers
 constexpr int kSliceLogits = kThreads * kLogitsPerThread;
-constexpr int kReorderThreads = 128;
+constexpr int kReorderThreads = 128;  // each has one position of all beams in shared memory
 
 enum Finished : uint8_t {
   kEndToken = 1,
@@ -64,7 +68,7 @@ struct State {
   }
   HOST_DEVICE bool is_done(int slot) const { return done.at_or(slot, 0); }
 
-  // What the log-probability of a sequence of this length is divided by.
+  // score = cum_log_prob / length_divisor,  where  length_divisor = (generated tokens)^length_penalty
   HOST_DEVICE float length_divisor(int slot, int length) const {
     const float penalty = length_penalty.at_or(slot, 0);
     const int generated = greater(length - prompt_length(slot), 1);
@@ -85,7 +89,7 @@ struct Proposal {
 };
 
 // A row is bad by its slot. A bad request also finishes.
-enum class Verdict { sound, bad_row, bad_request };
+enum class Verdict { good, bad_row, bad_request };
 
 // How the sequences of a request change in a step. Those that keep their tokens have a parent of -1.
 struct Decision {

@@ -1,10 +1,9 @@
-// The first half of a step: each beam's best tokens. A block scans each slice of its logits, and then one
-// joins the slices. Slices have a fixed size, so a request's results depend on neither its batch nor the
-// card.
+// The first two launches of a step find each beam's best tokens. Slices have a fixed size, so a request's
+// results depend on neither its batch nor the card.
 #pragma once
 
 #include "device/ptx/numbers.cuh"
-#include "generation/beam_search/best.cuh"
+#include "generation/beam_search/block.cuh"
 #include "generation/beam_search/inspect.cuh"
 
 namespace attngen::beam_search {
@@ -42,6 +41,7 @@ DEVICE void scan(const Step& step) {
   OwnLogits logits;
   load(step, sequence * step.logits_stride + first, step.vocab - first, logits);
 
+  // maximum = max logit,   sum = sum exp(logit - maximum)
   float own_maximum = -INFINITY, sum = 0;
   int own_best = 0;
   UNROLL
@@ -53,14 +53,15 @@ DEVICE void scan(const Step& step) {
   sum = block_sum(sum);
   if (threadIdx.x == 0) step.slices[blockIdx.x] = {maximum, sum};
 
-  __shared__ Best best;
-  best.find(step.proposal_count, step.slice_keys + int64_t{blockIdx.x} * step.proposal_count,
-            key_of(own_maximum, first + own_best * kThreads), [&](Key floor, auto visit) {
-              const float least = value_of(floor);  // NaN if the floor is below all numbers
-              UNROLL
-              for (int i = 0; i < kLogitsPerThread; ++i)
-                if (!(logits[i] < least)) visit(key_of(logits[i], first + i * kThreads));
-            });
+  __shared__ TopK top_k;
+  const auto for_each_key = [&](SortKey threshold, auto visit) {
+    const float least = value_of(threshold);  // NaN if the threshold is below all numbers
+    UNROLL
+    for (int i = 0; i < kLogitsPerThread; ++i)
+      if (!(logits[i] < least)) visit(key_of(logits[i], first + i * kThreads));
+  };
+  top_k.find(step.proposal_count, step.slice_keys + int64_t{blockIdx.x} * step.proposal_count,
+             key_of(own_maximum, first + own_best * kThreads), for_each_key);
 }
 
 DEVICE int finished_by(const Step& step, int slot, int beam, int token) {
@@ -71,8 +72,7 @@ DEVICE int finished_by(const Step& step, int slot, int beam, int token) {
     if (step.end_tokens(slot, i) == token) finished |= kEndToken;
   for (int i = 0; i < step.stop_words.width; ++i) {
     const decoder::Word word = step.stop_words.word(slot, i);
-    if (word.length && word.tokens[word.length - 1] == token &&
-        decoder::ends_with(history, length, {word.tokens, word.length - 1}))
+    if (word.length && word.last() == token && decoder::ends_with(history, length, word.without_last()))
       finished |= kStopWord;
   }
   return finished;
@@ -90,6 +90,7 @@ DEVICE void propose(const Step& step) {
     return;
   }
 
+  // log_prob = logit - maximum - log(sum),  with the slices' sums brought to one maximum
   const Slice* slices = step.slices + int64_t{blockIdx.x} * step.slice_count;
   float maximum = -INFINITY, sum = 0;
   for (int i = own; i < step.slice_count; i += kThreads) maximum = fmaxf(maximum, slices[i].maximum);
@@ -98,12 +99,12 @@ DEVICE void propose(const Step& step) {
     sum += slices[i].sum * expf(slices[i].maximum - maximum);
   sum = block_sum(sum);
 
-  __shared__ Best best;
-  __shared__ Key sorted[kMaxProposals];
-  const Key* keys = step.slice_keys + int64_t{blockIdx.x} * step.slice_count * count;
-  best.find_among(count, sorted, step.slice_count * count, [&](int i) { return keys[i]; });
+  __shared__ TopK top_k;
+  __shared__ SortKey sorted[kMaxProposals];
+  const SortKey* keys = step.slice_keys + int64_t{blockIdx.x} * step.slice_count * count;
+  top_k.find_among(count, sorted, step.slice_count * count, [&](int i) { return keys[i]; });
   if (own >= count) return;
-  const Key key = sorted[own];
+  const SortKey key = sorted[own];
   if (isnan(sum) || key == kNoKey) {
     proposals[own] = {0, -INFINITY, isnan(sum) ? kInvalid : 0};
     return;

@@ -1,5 +1,5 @@
-// The end of a step: tokens, log-probabilities and cache indirection follow their parents. A thread reads a
-// position of every beam before it writes any, so this works in place.
+// The last launch of a step: tokens, log-probabilities and cache indirection follow their parents. A thread
+// reads a position of every beam before it writes any, so this works in place.
 #pragma once
 
 #include "generation/beam_search/problem.h"
@@ -17,7 +17,8 @@ class Column {
         slot_(slot),
         width_(width),
         position_(position) {
-    _Pragma("unroll 8") for (int beam = 0; beam < width; ++beam) at(beam) = table(slot, beam, position);
+#pragma unroll 8
+    for (int beam = 0; beam < width; ++beam) at(beam) = table(slot, beam, position);
   }
 
   DEVICE T& at(int beam) const { return values_[beam * kReorderThreads]; }

@@ -33,10 +33,11 @@ DEVICE void trace(const Trace& tree) {
   const int span_length = ceil_div(length, spans);
   const int begin = lesser<int64_t>(int64_t{span} * span_length, length),
             end = begin + lesser(span_length, length - begin);
-  bool is_astray = false;  // beyond a bad parent, where nothing is in use
+  bool is_past_bad_parent = false;  // beyond a bad parent, where nothing is in use
   const auto parent_of = [&](int child, int position) {
     const int parent = tree.tree_parents(slot, child, position);
-    if (position > 0 && !is_astray) finding.require_within(Demand::tree_parents, parent, 0, width - 1);
+    if (position > 0 && !is_past_bad_parent)
+      finding.require_within(Demand::tree_parents, parent, 0, width - 1);
     return clamp(parent, 0, width - 1);
   };
 
@@ -49,7 +50,7 @@ DEVICE void trace(const Trace& tree) {
   ancestor = beam;
   for (int later = spans - 1; later > span; --later) {
     const int exit = exits[later * width + ancestor];
-    is_astray |= exit < 0;
+    is_past_bad_parent |= exit < 0;
     ancestor = exit < 0 ? ~exit : exit;
   }
   for (int position = end - 1; position >= begin; --position) {

@@ -9,29 +9,29 @@ namespace attngen::decoder {
 using sample::Finding;
 
 // A thread's part: every `step`-th item of a list, from `first` on.
-struct Share {
+struct Stripe {
   int first, step;
 
   // Lists are short. Starting each at another eighth of the block lets their loads overlap.
-  HOST_DEVICE Share turned(int eighths) const { return {(first + eighths * (step / 8)) % step, step}; }
+  HOST_DEVICE Stripe shifted(int eighths) const { return {(first + eighths * (step / 8)) % step, step}; }
 };
 
 // `slot_at(row)` is what the caller gave.
 template <class SlotAt>
-HOST_DEVICE Finding inspect_slot(SlotAt slot_at, int row, int rows, int slot_count, Share share) {
+HOST_DEVICE Finding inspect_slot(SlotAt slot_at, int row, int rows, int slot_count, Stripe stripe) {
   Finding finding;
   const int slot = slot_at(row);
-  if (share.first == 0) finding.require_within(Demand::request_slots, slot, kNoSlot, slot_count - 1);
+  if (stripe.first == 0) finding.require_within(Demand::request_slots, slot, kNoSlot, slot_count - 1);
   if (slot < 0 || slot >= slot_count) return finding;
-  for (int64_t other = share.first; other < rows; other += share.step)
+  for (int64_t other = stripe.first; other < rows; other += stripe.step)
     finding.require((slot_at(other) != slot) | (other == row), Demand::distinct_slots, slot);
   return finding;
 }
 
 HOST_DEVICE void inspect_words(const WordLists& lists, int slot, int vocab, Demand of_ends, Demand of_tokens,
-                               Share share, Finding& finding) {
+                               Stripe stripe, Finding& finding) {
   NO_UNROLL
-  for (int64_t index = share.first; index < lists.width; index += share.step) {
+  for (int64_t index = stripe.first; index < lists.width; index += stripe.step) {
     const int32_t* ends = lists.ends(slot);
     const int begin = index ? ends[index - 1] : 0, end = ends[index];
     finding.require(end < 0 || (0 <= begin && begin <= end && end <= lists.width), of_ends, end);
@@ -41,10 +41,10 @@ HOST_DEVICE void inspect_words(const WordLists& lists, int slot, int vocab, Dema
   }
 }
 
-HOST_DEVICE void inspect_end_tokens(const Requests& r, int request, int vocab, Share share,
+HOST_DEVICE void inspect_end_tokens(const Requests& r, int request, int vocab, Stripe stripe,
                                     Finding& finding) {
   NO_UNROLL
-  for (int64_t i = share.first; i < r.end_token_count; i += share.step)
+  for (int64_t i = stripe.first; i < r.end_token_count; i += stripe.step)
     finding.require_within(Demand::end_tokens, r.end_tokens.at(request, i), -1, vocab - 1);
 }
 
@@ -61,40 +61,40 @@ HOST_DEVICE void inspect_settings(const Requests& r, int slot, int request, Find
 }
 
 // Only in a request's first step, since its later tokens are the decoder's own.
-HOST_DEVICE void inspect_prompt(const Requests& r, int slot, int vocab, Share share, Finding& finding) {
+HOST_DEVICE void inspect_prompt(const Requests& r, int slot, int vocab, Stripe stripe, Finding& finding) {
   const int length = r.lengths.at(slot), most = r.allows_virtual_tokens ? INT32_MAX : vocab - 1;
   if ((length != r.prompt_lengths.at(slot)) | (length > r.capacity)) return;
-  for (int64_t place = share.first; place < length; place += share.step)
+  for (int64_t place = stripe.first; place < length; place += stripe.step)
     finding.require_within(Demand::prompt_tokens, r.history(slot)[place], 0, most);
 }
 
 // What both operations read.
-HOST_DEVICE void inspect_request(const Requests& r, int slot, int request, int vocab, Share share,
+HOST_DEVICE void inspect_request(const Requests& r, int slot, int request, int vocab, Stripe stripe,
                                  Finding& finding) {
-  if (share.turned(1).first == 0) inspect_settings(r, slot, request, finding);
-  inspect_words(r.bad_words, request, vocab, Demand::bad_word_ends, Demand::bad_word_tokens, share, finding);
-  inspect_prompt(r, slot, vocab, share, finding);
+  if (stripe.shifted(1).first == 0) inspect_settings(r, slot, request, finding);
+  inspect_words(r.bad_words, request, vocab, Demand::bad_word_ends, Demand::bad_word_tokens, stripe, finding);
+  inspect_prompt(r, slot, vocab, stripe, finding);
 }
 
 // It loads little that processing the row has not, since every block of the row does this.
-HOST_DEVICE Finding inspect_processing(const ProcessProblem& p, int slot, Share share) {
+HOST_DEVICE Finding inspect_processing(const ProcessProblem& p, int slot, Stripe stripe) {
   const Requests& r = p.requests;
   const int request = slot / r.rows_per_setting;
   Finding finding;
-  inspect_request(r, slot, request, p.logits.vocab, share, finding);
+  inspect_request(r, slot, request, p.logits.vocab, stripe, finding);
   if (r.generated(slot) < r.min_new_tokens.at(request))
-    inspect_end_tokens(r, request, p.logits.vocab, share, finding);
+    inspect_end_tokens(r, request, p.logits.vocab, stripe, finding);
   return finding;
 }
 
-HOST_DEVICE Finding inspect_step(const StepProblem& p, int slot, Share share) {
+HOST_DEVICE Finding inspect_step(const StepProblem& p, int slot, Stripe stripe) {
   const int vocab = p.logits.vocab;
   Finding finding;
-  inspect_request(p.requests, slot, slot, vocab, share, finding);
-  inspect_end_tokens(p.requests, slot, vocab, share.turned(2), finding);
-  inspect_words(p.stop_words, slot, vocab, Demand::stop_word_ends, Demand::stop_word_tokens, share.turned(4),
-                finding);
-  if (share.turned(5).first > 0) return finding;
+  inspect_request(p.requests, slot, slot, vocab, stripe, finding);
+  inspect_end_tokens(p.requests, slot, vocab, stripe.shifted(2), finding);
+  inspect_words(p.stop_words, slot, vocab, Demand::stop_word_ends, Demand::stop_word_tokens,
+                stripe.shifted(4), finding);
+  if (stripe.shifted(5).first > 0) return finding;
   sample::inspect_filters(p.top_k.at(slot), p.top_p.at(slot), p.min_p.at(slot), finding);
   finding.require_within(Demand::current_top_p, p.current_top_p.at(slot), 0.f, 1.f);
   finding.require_within(Demand::top_p_decay, p.top_p_decay.at(slot), FLT_MIN, 1.f);

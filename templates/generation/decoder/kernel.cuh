@@ -1,3 +1,4 @@
+// The launches of a decoder: one that only processes logits, and the two of a whole step.
 #pragma once
 
 #include "device/ptx/dependent_launch.cuh"
@@ -50,12 +51,12 @@ DEVICE void run_summarise(const StepProblem& problem) {
 }
 
 DEVICE bool report_step(const StepProblem& p, int row, int slot) {
-  const Share share{int(threadIdx.x), sample::kChoiceThreads};
+  const Stripe stripe{int(threadIdx.x), sample::kChoiceThreads};
   const auto slot_at = [&](int i) { return p.requests.slots.at(i); };
   if (p.requests.slots.data &&
-      inspect_slot(slot_at, row, p.rows, p.requests.slot_count, share).report(p.alarm, row))
+      inspect_slot(slot_at, row, p.rows, p.requests.slot_count, stripe).report(p.alarm, row))
     return true;
-  return p.is_running(slot) && inspect_step(p, slot, share).report(p.alarm, slot);
+  return p.is_running(slot) && inspect_step(p, slot, stripe).report(p.alarm, slot);
 }
 
 DEVICE void give_no_token(const StepProblem& p, int row, int slot, bool is_bad) {

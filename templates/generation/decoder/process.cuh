@@ -37,6 +37,7 @@ struct Penalties {
   float repetition, presence, frequency;
 
   DEVICE bool any() const { return repetition != 1 || presence != 0 || frequency != 0; }
+  // For a token that has occurred:  logit (* or /) repetition - presence - frequency * count
   DEVICE float apply(float logit, uint32_t count) const {
     const float scaled = logit < 0 ? __fmul_rn(logit, repetition) : __fdiv_rn(logit, repetition);
     return __fsub_rn(scaled, __fadd_rn(presence, __fmul_rn(frequency, count)));
@@ -63,9 +64,8 @@ DEVICE void mark_bans(const Marks& marks, const Requests& requests, int slot, in
   for (int i = threadIdx.x; i < requests.bad_words.width; i += kStreamThreads) {
     const Word word = requests.bad_words.word(request, i);
     if (word.length == 0) continue;
-    const int last = word.tokens[word.length - 1];
-    if (marks.covers(last) &&
-        ends_with(requests.history(slot), requests.length(slot), {word.tokens, word.length - 1}))
+    const int last = word.last();
+    if (marks.covers(last) && ends_with(requests.history(slot), requests.length(slot), word.without_last()))
       marks.ban(last);
   }
 }
@@ -91,7 +91,7 @@ DEVICE void store_lane(const Logits& out, int row, int first, const LaneLogits& 
     if (first + i < out.vocab) target[i] = x[i];
 }
 
-// Writes the processed logits, and leaves them in `x` too.
+// x = banned ? -inf : penalise((logit + bias) / temperature). It is written out, and left in `x` too.
 DEVICE void process(const ProcessProblem& problem, const Segment& segment, int slot,
                     LaneLogits (&x)[kWarpSpans]) {
   const Requests& requests = problem.requests;

@@ -10,6 +10,9 @@ namespace attngen::decoder {
 struct Word {
   const int32_t* tokens;
   int length;
+
+  HOST_DEVICE int last() const { return tokens[length - 1]; }
+  HOST_DEVICE Word without_last() const { return {tokens, length - 1}; }
 };
 
 HOST_DEVICE bool ends_with(const int32_t* history, int length, Word word) {
@@ -38,7 +41,7 @@ struct WordLists {
   // Whether the history ends with a word. Threads can share the words out by `first` and `step`.
   HOST_DEVICE bool any_ends(int slot, const int32_t* history, int length, int first = 0, int step = 1) const {
     for (int index = first; index < width; index += step)
-      if (const Word last = word(slot, index); last.length && ends_with(history, length, last)) return true;
+      if (const Word each = word(slot, index); each.length && ends_with(history, length, each)) return true;
     return false;
   }
 };

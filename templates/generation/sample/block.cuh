@@ -57,35 +57,37 @@ DEVICE Sums<T> block_scan(T x) {
   return {warp_sum(ptx::lane() < warp() ? of_warp : T{}) + within, warp_sum(of_warp)};
 }
 
-// A floor that from `least` to `most` ranks reach, or all if there are fewer. It is found a digit at a time.
-// `for_each_rank(floor, f)` calls f, in some thread, with each rank that reaches the floor.
-template <class ForEachRank>
-DEVICE Rank select_floor(Rank floor, int least, int most, ForEachRank for_each_rank) {
+// A threshold, no lower than the given one, that from `least` to `most` keys reach, or all if there are
+// fewer. `for_each_key(threshold, f)` calls f, in some thread, with each key that reaches the threshold.
+template <class ForEachKey>
+DEVICE SortKey radix_select(SortKey threshold, int least, int most, ForEachKey for_each_key) {
   __shared__ int bins[kChoiceThreads];
   __shared__ int digit, ahead_of_digit, through_digit;
   const int mine = kChoiceThreads - 1 - threadIdx.x;  // so that sums run from the best
-  Rank prefix = 0;
-  int ahead = 0;
+  SortKey prefix = 0;                                 // the digits found so far
+  int ahead = 0;                                      // keys with a greater prefix
   NO_UNROLL
-  for (int low = 64; low > 0;) {
-    const int bits = lesser(low, kChoiceBits);
-    low -= bits;
+  for (int shift = 64; shift > 0;) {
+    const int bits = lesser(shift, kChoiceBits);
+    shift -= bits;
+    // bins[d] = the number of keys that have the prefix, and d as their next digit
     bins[mine] = 0;
     __syncthreads();
-    for_each_rank(floor, [&](Rank rank) {
-      if (const Rank bin = (rank - prefix) >> low; bin < Rank{1} << bits) atomicAdd(&bins[bin], 1);
+    for_each_key(threshold, [&](SortKey key) {
+      if (const SortKey bin = (key - prefix) >> shift; bin < SortKey{1} << bits) atomicAdd(&bins[bin], 1);
     });
     __syncthreads();
+    // digit = the greatest d with  ahead + sum bins[d...] >= least
     const int count = bins[mine], through = ahead + block_scan(count).through;
     if (through - count < least && (through >= least || mine == 0))
       digit = mine, ahead_of_digit = through - count, through_digit = through;
     __syncthreads();
-    prefix += Rank(digit) << low;
-    floor = greater(floor, prefix);
+    prefix += SortKey(digit) << shift;
+    threshold = greater(threshold, prefix);
     ahead = ahead_of_digit;
     if (through_digit <= most) break;
   }
-  return floor;
+  return threshold;
 }
 
 }  // namespace attngen::sample

@@ -1,3 +1,4 @@
+// The two launches of a sampling call.
 #pragma once
 
 #include "device/ptx/dependent_launch.cuh"

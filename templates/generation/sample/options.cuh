@@ -1,7 +1,8 @@
 // One row's options, and its random numbers.
 //
-// The token is the one whose scaled logit plus Gumbel noise is greatest, among those that pass the filters.
-// The noise belongs to the token, so the result does not depend on how that greatest one is found.
+// A draw from softmax(logit / temperature) is made by the Gumbel-max trick, in base 2:
+//   score = scale * (logit - maximum) + noise,   token = argmax score, over the tokens that pass the filters
+// The noise belongs to the token, so the result does not depend on how that argmax is found.
 #pragma once
 
 #include <cfloat>
@@ -39,11 +40,11 @@ struct Options {
   DEVICE bool uses_list() const { return 0 < top_k && top_k <= kChoiceThreads; }
   DEVICE bool needs_masses() const { return wants_log_prob || (!top_k && top_p < 1); }
 
-  DEVICE float exponent(float logit, float peak) const { return __fmul_rn(logit - peak, scale); }
+  DEVICE float exponent(float logit, float maximum) const { return __fmul_rn(logit - maximum, scale); }
   DEVICE Chunk random_words(uint32_t token) const { return philox(seed, token / kLaneTokens, offset); }
 };
 
-// In base 2. Small uniforms are the ones that win, and keep their precision.
+// noise = -log2(-ln(1 - u)), for a uniform u. Small uniforms are the ones that win, and keep their precision.
 DEVICE float gumbel(uint32_t word) {
   const float u = fminf(fmaf(float(word), 0x1p-32f, 0x1p-33f), 1 - 0x1p-24f);
   const float series = u * fmaf(u, fmaf(u, fmaf(u, 1 / 4.f, 1 / 3.f), 1 / 2.f), 1.f);

@@ -9,7 +9,7 @@
 #include "device/alarm.h"
 #include "device/arithmetic.h"
 #include "device/chunk.h"
-#include "generation/sample/rank.h"
+#include "generation/sample/sort_key.h"
 
 namespace attngen::sample {
 
@@ -17,11 +17,13 @@ constexpr int kLaneTokens = 4;  // one call of Philox
 constexpr int kSpanTokens = kWarpLanes * kLaneTokens;
 constexpr int kWarpSpans = 4;  // whose loads are in flight together
 
+// The first launch.
 constexpr int kStreamThreads = 256;
 constexpr int kStreamBlocksPerSm = 5;
 constexpr int kSegmentSpans = kStreamThreads / kWarpLanes * kWarpSpans;  // of one streaming block
 constexpr int kSegmentTokens = kSegmentSpans * kSpanTokens;
 
+// The second: a thread for each bin of a radix digit, and for each of the top k.
 constexpr int kChoiceBits = 10;
 constexpr int kChoiceThreads = 1 << kChoiceBits;
 
@@ -51,7 +53,8 @@ struct PerRow {
   }
 };
 
-// In the workspace: three words for each span of each row. Masses and scores are relative to the span's peak.
+// In the workspace: three words for each span of each row. With e = scale * (logit - maximum) for its tokens:
+//   maximum = max logit,   mass = sum 2^e,   score bound >= max (e + noise)
 struct Summaries {
   static constexpr int kWords = 3;
 
@@ -59,11 +62,11 @@ struct Summaries {
   int spans;
 
   static size_t bytes(int rows, int spans) { return size_t(rows) * spans * kWords * sizeof(float); }
-  HOST_DEVICE Summaries of(int row) const { return {peaks() + int64_t{row} * spans * kWords, spans}; }
+  HOST_DEVICE Summaries of(int row) const { return {maxima() + int64_t{row} * spans * kWords, spans}; }
 
-  HOST_DEVICE Level* peaks() const { return static_cast<Level*>(data); }
+  HOST_DEVICE OrderedBits* maxima() const { return static_cast<OrderedBits*>(data); }
   HOST_DEVICE float* masses() const { return static_cast<float*>(data) + spans; }
-  HOST_DEVICE float* score_bounds() const { return masses() + spans; }  // no token's score is greater
+  HOST_DEVICE float* score_bounds() const { return masses() + spans; }
 };
 
 struct Problem {

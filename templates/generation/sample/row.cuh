@@ -19,14 +19,16 @@ struct Row {
   int index;
   Summaries summaries;
   const Options& options;
-  bool is_paired;  // with a block that takes the same steps, and half of each pass for a mass
-  float peak = 0;  // the greatest logit
+  bool is_paired;     // with a block that takes the same steps, and half of each pass for a mass
+  float maximum = 0;  // the greatest logit
 
-  DEVICE float exponent(float logit) const { return options.exponent(logit, peak); }
+  DEVICE float exponent(float logit) const { return options.exponent(logit, maximum); }
   DEVICE float mass(float logit) const { return ptx::exp2(exponent(logit)); }
 
-  // No token of the span ranks higher.
-  DEVICE Rank ceiling(int span) const { return rank_of(summaries.peaks()[span], span * kSpanTokens); }
+  // No token of the span has a greater key.
+  DEVICE SortKey key_bound(int span) const {
+    return sort_key_of_bits(summaries.maxima()[span], span * kSpanTokens);
+  }
 
   template <class F>
   DEVICE void for_each_span(F f) const {
@@ -38,7 +40,7 @@ struct Row {
   template <int kSpans, class Wanted, class F>
   DEVICE void read_spans(Wanted wanted, F f) const {
     auto& queue = span_queues();
-    // Likely tokens tend to have neighbouring ids, so warps take turns with short runs of spans.
+    // Likely tokens tend to have neighbouring ids, so short runs of spans are dealt to the warps.
     const int first_span =
         (ptx::lane() / kWarpSpans * kChoiceWarps + warp()) * kWarpSpans + ptx::lane() % kWarpSpans;
     NO_UNROLL
@@ -67,18 +69,18 @@ struct Row {
     }
   }
 
-  // Calls f(token, logit) for each token that reaches the floor.
+  // Calls f(token, logit) for each token that reaches the threshold.
   template <class F>
-  DEVICE void for_each_token(Rank floor, F f) const {
-    read_spans<kLoads>([&](int span) { return ceiling(span) >= floor; },
-                       [&](int first, const LaneLogits& x) {
-                         UNROLL
-                         for (int i = 0; i < kLaneTokens; ++i)
-                           if (reaches(x[i], first + i, floor)) f(first + i, x[i]);
-                       });
+  DEVICE void for_each_token(SortKey threshold, F f) const {
+    const auto wanted = [&](int span) { return key_bound(span) >= threshold; };
+    read_spans<kLoads>(wanted, [&](int first, const LaneLogits& x) {
+      UNROLL
+      for (int i = 0; i < kLaneTokens; ++i)
+        if (reaches(x[i], first + i, threshold)) f(first + i, x[i]);
+    });
   }
 
-  // Each pass over them would otherwise wait for L2 in turn.
+  // Each pass over them would otherwise wait for L2 again.
   DEVICE void prefetch_summaries() const {
     for_each_span([&](int span) {
       ptx::prefetch_to_l1(summaries.masses() + span);
@@ -86,37 +88,38 @@ struct Row {
     });
   }
 
-  DEVICE Level greatest_level() const {
-    Level level = 0;
-    for_each_span([&](int span) { level = greater(level, summaries.peaks()[span]); });
-    return block_max(level);
+  DEVICE float find_maximum() const {
+    OrderedBits bits = 0;
+    for_each_span([&](int span) { bits = greater(bits, summaries.maxima()[span]); });
+    return from_ordered(block_max(bits));
   }
 
-  // Of all spans that may have a token that reaches the floor. The summaries must have masses.
-  DEVICE float mass_of_spans(Rank floor) const {
+  // Of all spans that may have a token that reaches the threshold. The summaries must have masses.
+  DEVICE float mass_of_spans(SortKey threshold) const {
     float sum = 0;
     for_each_span([&](int span) {
-      if (ceiling(span) >= floor)
-        sum += summaries.masses()[span] * mass(finite_peak(summaries.peaks()[span]));
+      if (key_bound(span) >= threshold)
+        sum += summaries.masses()[span] * mass(finite_maximum(summaries.maxima()[span]));
     });
     return block_sum(sum);
   }
 
+  // The sum of 2^exponent over the tokens that reach the threshold.
   // A lone block sums by halves too, so that its result has the same bits.
-  DEVICE float mass_from(Rank floor) const {
+  DEVICE float mass_from(SortKey threshold) const {
     const bool shares = ptx::kHasClusters && is_paired;
     float sum = 0;
     NO_UNROLL
     for (int half = 0; half < 2; ++half)
-      if (!shares || half == ptx::block_rank()) sum += own_mass_in_half(floor, half);
+      if (!shares || half == ptx::block_rank()) sum += own_mass_in_half(threshold, half);
     return block_sum(shares ? pair_sum(sum) : sum);
   }
 
   // This pass may read the whole row, and is bound by its instructions. So a lane settles ties for its four
-  // tokens at once, unless the floor's token lies among them.
-  DEVICE float own_mass_in_half(Rank floor, int half) const {
-    const float tied = logit_of(floor), just_below = nextafterf(tied, -INFINITY), scale = options.scale;
-    const uint32_t last_tied = token_of(floor);
+  // tokens at once, unless the threshold's token lies among them.
+  DEVICE float own_mass_in_half(SortKey threshold, int half) const {
+    const float tied = logit_of(threshold), just_below = nextafterf(tied, -INFINITY), scale = options.scale;
+    const uint32_t last_tied = token_of(threshold);
     float sum = 0;
     // Before the pass, which pushes the draw's logits out of L1.
     if (const uint32_t token = last_tied / kLaneTokens * kLaneTokens + threadIdx.x;
@@ -125,43 +128,44 @@ struct Row {
       if (load_logit(logits, index, token) == tied) sum += mass(tied);
     }
     const auto half_of = [](uint32_t span) { return span / (kChoiceWarps * kWarpSpans) % 2; };
-    read_spans<kLoads>([&](int span) { return half_of(span) == half && ceiling(span) >= floor; },
-                       [&](uint32_t first, const LaneLogits& x) {
-                         const float least = first + (kLaneTokens - 1) <= last_tied ? just_below : tied;
-                         UNROLL
-                         for (const float logit : x) {
-                           const float mass = ptx::exp2(__fmul_rn(logit - peak, scale));
-                           if (logit > least) sum += mass;
-                         }
-                       });
+    const auto wanted = [&](int span) { return half_of(span) == half && key_bound(span) >= threshold; };
+    read_spans<kLoads>(wanted, [&](uint32_t first, const LaneLogits& x) {
+      const float least = first + (kLaneTokens - 1) <= last_tied ? just_below : tied;
+      UNROLL
+      for (const float logit : x) {
+        const float mass = ptx::exp2(__fmul_rn(logit - maximum, scale));
+        if (logit > least) sum += mass;
+      }
+    });
     return sum;
   }
 
-  // Whether the tokens that reach the floor have this much mass. Often even their spans have less.
-  DEVICE bool holds_mass(Rank floor, float wanted) const {
-    return (options.top_k || mass_of_spans(floor) >= wanted) && mass_from(floor) >= wanted;
+  // Whether the tokens that reach the threshold have this much mass. Often even their spans have less.
+  DEVICE bool has_mass(SortKey threshold, float wanted) const {
+    return (options.top_k || mass_of_spans(threshold) >= wanted) && mass_from(threshold) >= wanted;
   }
 
   // At least k tokens reach it, since that many spans each hold one that does. It reads no logit.
-  DEVICE Rank floor_by_peaks(int k) const {
+  DEVICE SortKey threshold_by_maxima(int k) const {
     if (k > summaries.spans) return kLowestFinite;
-    return select_floor(kLowestFinite, k, k + k / 4 + 16, [&](Rank floor, auto f) {
+    return radix_select(kLowestFinite, k, k + k / 4 + 16, [&](SortKey threshold, auto f) {
       for_each_span([&](int span) {
-        if (const Rank rank = ceiling(span) - (kSpanTokens - 1); rank >= floor) f(rank);
+        if (const SortKey key = key_bound(span) - (kSpanTokens - 1); key >= threshold) f(key);
       });
     });
   }
 
-  DEVICE Rank floor_by_tokens(Rank known_floor, int least, int most) const {
-    return select_floor(known_floor, least, most, [&](Rank floor, auto f) {
-      for_each_token(floor, [&](int token, float logit) { f(rank_of(level_of(logit), token)); });
+  DEVICE SortKey threshold_by_tokens(SortKey known, int least, int most) const {
+    return radix_select(known, least, most, [&](SortKey threshold, auto f) {
+      for_each_token(threshold, [&](int token, float logit) { f(sort_key(logit, token)); });
     });
   }
 
-  DEVICE Rank floor_by_min_p() const {
+  // p >= min_p * max p,  that is,  logit >= maximum + log2(min_p) / scale
+  DEVICE SortKey threshold_by_min_p() const {
     if (!(options.min_p > 0)) return kLowestFinite;
-    const float logit = __fadd_ru(peak, log2f(options.min_p) * ptx::reciprocal(options.scale));
-    return greater(kLowestFinite, Rank{level_of(logit)} << 32);
+    const float logit = __fadd_ru(maximum, log2f(options.min_p) * ptx::reciprocal(options.scale));
+    return greater(kLowestFinite, SortKey{to_ordered(logit)} << 32);
   }
 };
 

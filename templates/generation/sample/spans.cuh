@@ -16,38 +16,38 @@ DEVICE int warp() { return threadIdx.x / kWarpLanes; }
 DEVICE int first_token(int span) { return span * kSpanTokens + ptx::lane() * kLaneTokens; }
 
 // Each lane's four elements, as they lie in memory. All loads are issued before the first is used.
-template <class Element, class Four, int kSpans>
+template <class Element, class Vector, int kSpans>
 DEVICE void load_elements(const Logits& logits, int row, const int (&spans)[kSpans], Element absent,
-                          Four (&fours)[kSpans]) {
+                          Vector (&vectors)[kSpans]) {
   const Element* data = reinterpret_cast<const Element*>(logits.data + row * logits.row_stride);
   const auto joined = [](auto element) {
     if constexpr (sizeof(Element) == sizeof(float)) {
-      return Four{element(0), element(1), element(2), element(3)};
+      return Vector{element(0), element(1), element(2), element(3)};
     } else {
-      return Four{element(0) | uint32_t{element(1)} << 16, element(2) | uint32_t{element(3)} << 16};
+      return Vector{element(0) | uint32_t{element(1)} << 16, element(2) | uint32_t{element(3)} << 16};
     }
   };
   if (logits.aligned) {
     UNROLL
     for (int s = 0; s < kSpans; ++s) {
       const int first = first_token(spans[s]);
-      fours[s] = joined([&](int) { return absent; });
-      if (first < logits.vocab) fours[s] = *reinterpret_cast<const Four*>(data + first);
+      vectors[s] = joined([&](int) { return absent; });
+      if (first < logits.vocab) vectors[s] = *reinterpret_cast<const Vector*>(data + first);
     }
     return;
   }
   UNROLL
   for (int s = 0; s < kSpans; ++s) {
     const int first = first_token(spans[s]);
-    fours[s] = joined([&](int i) { return first + i < logits.vocab ? data[first + i] : absent; });
+    vectors[s] = joined([&](int i) { return first + i < logits.vocab ? data[first + i] : absent; });
   }
 }
 
 template <Dtype kDtype, int kSpans>
-DEVICE void widen(const uint2 (&fours)[kSpans], LaneLogits (&x)[kSpans]) {
+DEVICE void widen(const uint2 (&vectors)[kSpans], LaneLogits (&x)[kSpans]) {
   UNROLL
   for (int s = 0; s < kSpans; ++s) {
-    const float2 low = ptx::unpack<kDtype>(fours[s].x), high = ptx::unpack<kDtype>(fours[s].y);
+    const float2 low = ptx::unpack<kDtype>(vectors[s].x), high = ptx::unpack<kDtype>(vectors[s].y);
     x[s][0] = low.x, x[s][1] = low.y, x[s][2] = high.x, x[s][3] = high.y;
   }
 }
@@ -56,16 +56,16 @@ DEVICE void widen(const uint2 (&fours)[kSpans], LaneLogits (&x)[kSpans]) {
 template <int kSpans>
 DEVICE void load_spans(const Logits& logits, int row, const int (&spans)[kSpans], LaneLogits (&x)[kSpans]) {
   if (logits.format == Format::fp32) {
-    float4 fours[kSpans];
-    load_elements(logits, row, spans, -INFINITY, fours);
+    float4 vectors[kSpans];
+    load_elements(logits, row, spans, -INFINITY, vectors);
     UNROLL
     for (int s = 0; s < kSpans; ++s)
-      x[s][0] = fours[s].x, x[s][1] = fours[s].y, x[s][2] = fours[s].z, x[s][3] = fours[s].w;
+      x[s][0] = vectors[s].x, x[s][1] = vectors[s].y, x[s][2] = vectors[s].z, x[s][3] = vectors[s].w;
   } else {
     const bool is_fp16 = logits.format == Format::fp16;
-    uint2 fours[kSpans];
-    load_elements(logits, row, spans, uint16_t(is_fp16 ? 0xfc00 : 0xff80), fours);
-    is_fp16 ? widen<Dtype::fp16>(fours, x) : widen<Dtype::bf16>(fours, x);
+    uint2 vectors[kSpans];
+    load_elements(logits, row, spans, uint16_t(is_fp16 ? 0xfc00 : 0xff80), vectors);
+    is_fp16 ? widen<Dtype::fp16>(vectors, x) : widen<Dtype::bf16>(vectors, x);
   }
 }
 

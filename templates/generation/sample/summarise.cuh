@@ -1,4 +1,4 @@
-// The first launch: what the choice needs to know of each span.
+// The first launch: what the second needs to know of each span. Summaries has the formulas.
 #pragma once
 
 #include "generation/sample/options.cuh"
@@ -7,31 +7,31 @@
 namespace attngen::sample {
 
 // Finite even in a span of -inf, so that it can be subtracted.
-DEVICE float finite_peak(Level peak) { return fmaxf(value_of(peak), -FLT_MAX); }
+DEVICE float finite_maximum(OrderedBits maximum) { return fmaxf(from_ordered(maximum), -FLT_MAX); }
 
-DEVICE Level span_peak(const LaneLogits& x) {
-  float peak = x[0];
+DEVICE OrderedBits span_maximum(const LaneLogits& x) {
+  float maximum = x[0];
   UNROLL
-  for (int i = 1; i < kLaneTokens; ++i) asm("max.NaN.f32 %0, %0, %1;" : "+f"(peak) : "f"(x[i]));
-  return __reduce_max_sync(ptx::kAllLanes, level_of(peak));
+  for (int i = 1; i < kLaneTokens; ++i) asm("max.NaN.f32 %0, %0, %1;" : "+f"(maximum) : "f"(x[i]));
+  return __reduce_max_sync(ptx::kAllLanes, to_ordered(maximum));
 }
 
 // In fixed point, which a warp sums in one instruction.
-DEVICE float span_mass(const Options& options, const LaneLogits& x, float peak) {
+DEVICE float span_mass(const Options& options, const LaneLogits& x, float maximum) {
   constexpr float kOne = 1 << 24;
   float mass = 0;
   UNROLL
-  for (int i = 0; i < kLaneTokens; ++i) mass += ptx::exp2(options.exponent(x[i], peak));
+  for (int i = 0; i < kLaneTokens; ++i) mass += ptx::exp2(options.exponent(x[i], maximum));
   return __reduce_add_sync(ptx::kAllLanes, __float2uint_rn(mass * kOne)) * (1 / kOne);
 }
 
-DEVICE float span_score_bound(const Options& options, const LaneLogits& x, float peak, int span) {
+DEVICE float span_score_bound(const Options& options, const LaneLogits& x, float maximum, int span) {
   const Chunk words = options.random_words(first_token(span));
   float bound = -INFINITY;
   UNROLL
   for (int i = 0; i < kLaneTokens; ++i)
-    bound = fmaxf(bound, options.exponent(x[i], peak) + gumbel_bound(words.words[i]));
-  return value_of(__reduce_max_sync(ptx::kAllLanes, level_of(bound))) + kBoundOffset;
+    bound = fmaxf(bound, options.exponent(x[i], maximum) + gumbel_bound(words.words[i]));
+  return from_ordered(__reduce_max_sync(ptx::kAllLanes, to_ordered(bound))) + kBoundOffset;
 }
 
 DEVICE void summarise(const Options& options, const Segment& segment, LaneLogits (&x)[kWarpSpans],
@@ -46,13 +46,14 @@ DEVICE void summarise(const Options& options, const Segment& segment, LaneLogits
     if (const int span = segment.spans[0] + ptx::lane(); ptx::lane() < kWarpSpans && span < summaries.spans)
       values[span] = mine;
   };
-  Level peaks[kWarpSpans];
-  write(summaries.peaks(), [&](int s) { return normalise(x[s]), peaks[s] = span_peak(x[s]); });
+  OrderedBits maxima[kWarpSpans];
+  write(summaries.maxima(), [&](int s) { return normalise(x[s]), maxima[s] = span_maximum(x[s]); });
   if (options.needs_masses())
-    write(summaries.masses(), [&](int s) { return span_mass(options, x[s], finite_peak(peaks[s])); });
+    write(summaries.masses(), [&](int s) { return span_mass(options, x[s], finite_maximum(maxima[s])); });
   if (!options.uses_list())
-    write(summaries.score_bounds(),
-          [&](int s) { return span_score_bound(options, x[s], finite_peak(peaks[s]), segment.spans[s]); });
+    write(summaries.score_bounds(), [&](int s) {
+      return span_score_bound(options, x[s], finite_maximum(maxima[s]), segment.spans[s]);
+    });
 }
 
 }  // namespace attngen::sample

@@ -1,7 +1,7 @@
 // The sampling kernels' integer arithmetic, for tests on the host.
 #include "generation/decoder/inspect.h"
 #include "generation/sample/philox.h"
-#include "generation/sample/rank.h"
+#include "generation/sample/sort_key.h"
 
 using namespace attngen;
 
@@ -9,12 +9,10 @@ extern "C" uint32_t random_word(uint64_t key, uint64_t low, uint64_t high, int i
   return sample::philox(key, low, high).words[index];
 }
 
-extern "C" uint64_t rank(float logit, uint32_t token) {
-  return sample::rank_of(sample::level_of(logit), token);
-}
+extern "C" uint64_t rank(float logit, uint32_t token) { return sample::sort_key(logit, token); }
 
-extern "C" int reaches(float logit, uint32_t token, uint64_t floor) {
-  return sample::reaches(logit, token, floor);
+extern "C" int reaches(float logit, uint32_t token, uint64_t threshold) {
+  return sample::reaches(logit, token, threshold);
 }
 
 extern "C" int ends_with_word(const int32_t* packed, int width, const int32_t* history, int length) {
