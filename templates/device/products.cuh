@@ -163,5 +163,48 @@ DEVICE void mma_AB(float (&d)[kBands][kSize], const uint32_t (&a)[kBands][kSlice
   }
 }
 
+// This warp's part of a tile whose channels are divided between each kWarps neighbouring warps. The product's
+// other operands say how many channels that is.
+template <class Tile, int kWarps>
+struct ChannelRange {
+  uint32_t address;
+
+  DEVICE static int index() { return threadIdx.x / 32 % kWarps; }
+};
+
+// D += A Bᵀ, for one band
+template <Dtype kDtype, int kSize, int kSlices, class BTile, int kWarps>
+DEVICE void mma_ABt(float (&d)[kSize], const uint32_t (&a)[kSlices][4], ChannelRange<BTile, kWarps> b) {
+  const int lane = ptx::lane();
+  UNROLL
+  for (int slice = 0; slice < kSlices; ++slice) {
+    const int chunk = b.index() * kSlices * kSliceChannels / kChunkChannels + 2 * slice + lane / 8 % 2;
+    const uint32_t b_start = b.address + BTile::offset(lane / 16 * 8 + lane % 8, chunk);
+    UNROLL
+    for (int column = 0; column < 2 * kSize; column += 16) {
+      uint32_t b_slice[4];
+      ptx::load_matrices(b_slice, b_start + column * kSlabRowBytes);
+      mma_16x16<kDtype>(d + column / 2, a[slice], b_slice);
+    }
+  }
+}
+
+// D += A B, for one band
+template <Dtype kDtype, int kSize, int kSlices, class BTile, int kWarps>
+DEVICE void mma_AB(float (&d)[kSize], const uint32_t (&a)[kSlices][4], ChannelRange<BTile, kWarps> b) {
+  const int lane = ptx::lane();
+  UNROLL
+  for (int i = 0; i < kSize / 8; ++i) {
+    const int chunk = b.index() * 2 * kSize / kChunkChannels + 2 * i + lane / 16;
+    const uint32_t b_start = b.address + BTile::offset(lane % 16, chunk);
+    UNROLL
+    for (int slice = 0; slice < kSlices; ++slice) {
+      uint32_t b_slice[4];
+      ptx::load_matrices_transposed(b_slice, b_start + slice * kSliceChannels * kSlabRowBytes);
+      mma_16x16<kDtype>(d + 8 * i, a[slice], b_slice);
+    }
+  }
+}
+
 }  // namespace warp
 }  // namespace attngen

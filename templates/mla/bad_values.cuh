@@ -1,10 +1,20 @@
-// The main loops only note that a request is bad. This finds out why, and reports it.
+// The main loops only note that a request is bad. The epilogue then finds out why, and reports it.
 #pragma once
 
 #include "device/ptx/warp.cuh"
 #include "mla/params.h"
+#include "mla/scores.cuh"
 
 namespace attngen::mla {
+
+// What is known before any page is looked up.
+template <class Config>
+DEVICE bool starts_bad(const Problem& problem, KeyCounts keys) {
+  return keys.is_bad || !is_positive_and_finite(cache_scale<Config>(problem));
+}
+
+// Whether one of the first `required` of 32 keys is absent, which means that its page is bad.
+DEVICE bool lacks_keys(uint32_t present, int required) { return keys_before(required) & ~present; }
 
 DEVICE void report_first_bad_page(const Params& params, int request, int keys) {
   const Pool& pool = params.problem.pools[0];

@@ -17,7 +17,7 @@ namespace attngen::mla {
 template <class Config, class Tile, int kRows>
 class Gather {
  public:
-  DEVICE Gather(uint32_t warp, uint32_t lane) : first_row_(warp * kRows), lane_(lane), column_(lane % 8) {}
+  DEVICE Gather(uint32_t warp, uint32_t lane) : first_row_(warp * kRows), lane_(lane), chunk_(lane % 8) {}
 
   // What this lane finds the address of.
   DEVICE int row() const { return first_row_ + lane_ % kRows; }
@@ -51,45 +51,46 @@ class Gather {
     for (int pass = 0; pass < kRows / 4; ++pass) {
       const auto& parts = sources.parts[pass];
       const auto copy = [&](int slab, const char* line) {
-        ptx::copy_async(place(tile, pass, column_) + slab * Tile::kSlabBytes, line + 16 * column_,
+        ptx::copy_async(address_in(tile, pass, chunk_) + slab * Tile::kSlabBytes, line + 16 * chunk_,
                         parts[kLatent] != nullptr);
       };
       UNROLL
       for (int slab = 0; slab < kLatentSlabs; ++slab) {
         if (kFormat == KvDtype::same) {
           copy(slab, parts[kLatent] + slab * kSlabRowBytes);
-        } else if (slab % 2 == 0 && has_narrow(slab)) {
+        } else if (slab % 2 == 0 && has_fp8_chunk(slab)) {
           copy(slab, parts[kLatent] + slab * kSlabChannels);
         }
       }
-      if (kFormat == KvDtype::packed && column_ == 0) copy(kScalesSlab, parts[kLatent] + kPackedLatent);
+      if (kFormat == KvDtype::packed && chunk_ == 0) copy(kScalesSlab, parts[kLatent] + kPackedLatent);
       if constexpr (Config::kRopeDim > 0) {
-        if (kFormat != KvDtype::fp8 || has_narrow(kLatentSlabs)) copy(kLatentSlabs, parts[kRope]);
+        if (kFormat != KvDtype::fp8 || has_fp8_chunk(kLatentSlabs)) copy(kLatentSlabs, parts[kRope]);
       }
     }
   }
 
   // The whole warp calls this, once its copies have landed.
   DEVICE void widen(Tile& tile) const {
-    constexpr int kPieces =
+    // A line is 128 bytes of a stored row, and becomes two slabs.
+    constexpr int kLines =
         ceil_div(kLatentSlabs, 2) + (Config::kKvDtype == KvDtype::fp8 && Config::kRopeDim > 0);
-    const auto slab_of = [](int piece) { return lesser(2 * piece, kLatentSlabs); };
+    const auto slab_of = [](int line) { return lesser(2 * line, kLatentSlabs); };
     __syncwarp();
     NO_UNROLL
     for (int pass = 0; pass < kRows / 4; ++pass) {
       const auto read = [&](int slab, uint32_t chunk) {
-        return ptx::load_shared(place(tile, pass, chunk) + slab * Tile::kSlabBytes);
+        return ptx::load_shared(address_in(tile, pass, chunk) + slab * Tile::kSlabBytes);
       };
       const uint4 scale_bits = Config::kKvDtype == KvDtype::packed ? read(kScalesSlab, 0) : uint4{};
       const uint32_t scales[] = {scale_bits.x, scale_bits.y, scale_bits.z, scale_bits.w};
-      uint4 next = read(0, column_);
+      uint4 next = read(0, chunk_);
       UNROLL
-      for (int piece = 0; piece < kPieces; ++piece) {
+      for (int line = 0; line < kLines; ++line) {
         const uint4 bytes = next;
-        if (piece + 1 < kPieces) next = read(slab_of(piece + 1), column_);
+        if (line + 1 < kLines) next = read(slab_of(line + 1), chunk_);
         __syncwarp();  // the other lanes have read what this one overwrites
-        if (has_narrow(slab_of(piece)))
-          store_widened(tile, pass, slab_of(piece), bytes, __uint_as_float(scales[piece % 4]));
+        if (has_fp8_chunk(slab_of(line)))
+          store_widened(tile, pass, slab_of(line), bytes, __uint_as_float(scales[line % 4]));
       }
     }
   }
@@ -98,17 +99,17 @@ class Gather {
   static constexpr int kLatentSlabs = Config::kLatentDim / kSlabChannels, kScalesSlab = 1;
 
   // Eight lanes have 16 FP8 channels each, but only four where those from `slab` on fill a single slab.
-  DEVICE bool has_narrow(int slab) const { return slab + 1 < kLatentSlabs || column_ < 4; }
+  DEVICE bool has_fp8_chunk(int slab) const { return slab + 1 < kLatentSlabs || chunk_ < 4; }
 
-  DEVICE uint32_t place(Tile& tile, int pass, uint32_t chunk) const {
+  DEVICE uint32_t address_in(Tile& tile, int pass, uint32_t chunk) const {
     return ptx::shared_address(&tile) + Tile::offset(first_row_ + 4 * pass + lane_ / 8, chunk);
   }
 
   // Four lanes write the first of their two chunks first and four the second, which avoids bank conflicts.
   DEVICE void store_widened(Tile& tile, int pass, int slab, uint4 bytes, float scale) const {
-    const bool swaps = column_ >= 4;
+    const bool swaps = chunk_ >= 4;
     const auto store = [&](uint32_t chunk, uint32_t first, uint32_t second) {
-      ptx::store_shared(place(tile, pass, 2 * column_ + chunk) + slab * Tile::kSlabBytes,
+      ptx::store_shared(address_in(tile, pass, 2 * chunk_ + chunk) + slab * Tile::kSlabBytes,
                         widened(first, second, scale));
     };
     store(swaps, swaps ? bytes.z : bytes.x, swaps ? bytes.w : bytes.y);
@@ -128,7 +129,7 @@ class Gather {
     return {scaled(pairs.x), scaled(pairs.y), scaled(pairs.z), scaled(pairs.w)};
   }
 
-  uint32_t first_row_, lane_, column_;
+  uint32_t first_row_, lane_, chunk_;
 };
 
 }  // namespace attngen::mla

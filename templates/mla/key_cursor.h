@@ -30,20 +30,20 @@ struct KeyCursor {
            uint32_t(problem.sparse ? position + row : problem.pools[0].page_size.quotient(position + row));
   }
 
-  // A step of its own, to be taken early.
+  // The key's page or slot. It is apart from `address`, so that the load can start early.
   HOST_DEVICE int look_up(const Problem& problem, int row) const {
     return has(row) ? *entry(problem, row) : -1;
   }
 
   // Null for a key that is to be skipped.
   HOST_DEVICE const char* address(const Problem& problem, int row, int looked_up, int part) const {
-    const Pool& its = problem.pools[pool];
-    const Rows& rows = its.parts[part];
+    const Pool& own = problem.pools[pool];
+    const Rows& rows = own.parts[part];
     const uint32_t slot = problem.sparse ? looked_up : position + row;
-    const uint32_t quotient = its.page_size.quotient(slot), offset = slot - quotient * its.page_size.value;
+    const uint32_t quotient = own.page_size.quotient(slot), offset = slot - quotient * own.page_size.value;
     const uint32_t page = problem.sparse ? quotient : looked_up;
     const char* found = rows.data + page * uint64_t(rows.outer_stride) + offset * uint64_t(rows.token_stride);
-    return (looked_up >= 0) & (page < uint32_t(its.pages)) ? found : nullptr;
+    return (looked_up >= 0) & (page < uint32_t(own.pages)) ? found : nullptr;
   }
 };
 

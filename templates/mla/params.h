@@ -16,10 +16,10 @@ struct Combiner {
 };
 constexpr Combiner kFewParts{4, 4}, kManyParts{16, 2};
 
-// The part's weights are 2^(logit - top) and add up to `sum`, once its weighted values are multiplied by
-// `factor`. Where tops overflow, the scores that they stand for tell them apart.
+// The part's weights are 2^(logit - max) and add up to `sum`, once its output is multiplied by `factor`.
+// Where `max` overflows, the unscaled `max_score` tells parts apart.
 struct alignas(16) PartTotal {
-  float max, sum, factor, top_score;
+  float max, sum, factor, max_score;
 };
 
 struct Params {
@@ -29,7 +29,7 @@ struct Params {
   Schedule schedule;
   int tiles;          // of a request's rows
   int combiners;      // blocks of the combine kernel for each request that may be split
-  float* sums;        // [slot, rows, latent_dim]: weighted values of split requests, not yet normalised
+  float* sums;        // [slot, rows, latent_dim]: outputs of split requests, not yet normalised
   PartTotal* totals;  // [slot, rows]
   Alarm alarm;
 

@@ -1,31 +1,35 @@
 // Latent attention on mma.sync. Four warps share a band of 16 rows. Each keeps a quarter of the queries'
-// channels and a quarter of the output's, and they add up their shares of the scores in shared memory.
+// channels and a quarter of the output's, and they add up their partial scores in shared memory.
 #pragma once
 
+#include "device/products.cuh"
 #include "device/ptx/barriers.cuh"
-#include "device/ptx/mma.cuh"
+#include "mla/epilogue.cuh"
 #include "mla/gather.cuh"
 #include "mla/key_cursor.h"
-#include "mla/rows.cuh"
 #include "mla/schedule.cuh"
 #include "mla/skipped_rows.cuh"
 
 namespace attngen::mla::portable {
 
-constexpr int kKeys = 32, kBandWarps = 4, kWarps = 8;
+constexpr int kRows = 32, kKeys = 32;  // of a tile, and of a step: half of the schedule's
+constexpr int kBandWarps = 4, kWarps = kRows / 16 * kBandWarps, kThreads = 32 * kWarps;
+
+using Scores = float[kKeys / 2];
+using PartialScores = float4[kKeys / 8][32];  // one warp's, by lane
 
 template <class Config>
 struct Storage {
   using Stage = SwizzledTile<kKeys, Config::kLatentDim + Config::kRopeDim>;
 
   Stage stages[Config::kKeyStages];
-  float4 score_shares[kWarps][kKeys / 8][32];
+  // Named barrier 1 + band lies between a band's writes and reads; the next step's __syncthreads frees them.
+  PartialScores partial_scores[kWarps];
   uint8_t present[Config::kKeyStages][kWarps];  // a bit for each of the keys that a warp loaded
-  Share share;                                  // for which there are no registers
+  BlockWork work;                               // for which there are no registers
 };
 
-// Streams one segment's keys through the stages. A `turn` counts tiles of kKeys keys from the request's
-// first.
+// Streams one segment's keys through the stages. Steps count from the request's first key.
 template <class Config>
 class KeyStream {
  public:
@@ -43,13 +47,13 @@ class KeyStream {
     for (int i = 0; i < kAhead; ++i) start_next();
   }
 
-  // The whole block calls this for each turn in order. It gives up the turn before.
-  DEVICE const auto& take(int turn, uint32_t& present) {
-    auto& stage = storage_.stages[turn % Config::kKeyStages];
+  // The whole block calls this for each step in order. It frees the stage of the step before.
+  DEVICE const auto& take(int step, uint32_t& present) {
+    auto& stage = storage_.stages[step % Config::kKeyStages];
     ptx::wait_for_copies<kAhead - 1>();
     if constexpr (Config::kKvDtype != KvDtype::same) gather_.widen(stage);
     __syncthreads();
-    const uint32_t bits = storage_.present[turn % Config::kKeyStages][ptx::lane() / kWarpKeys];
+    const uint32_t bits = storage_.present[step % Config::kKeyStages][ptx::lane() / kWarpKeys];
     present = __ballot_sync(ptx::kAllLanes, bits >> ptx::lane() % kWarpKeys & 1);
     start_next();
     return stage;
@@ -83,15 +87,17 @@ class KeyStream {
   int next_, end_, looked_up_;
 };
 
-// One warp's part of a band.
+// What a warp keeps in registers: a quarter of the channels of its band's O and Q.
 template <class Config>
-class Quarter {
- public:
+struct Quarter {
+  using Channels = warp::ChannelRange<typename Storage<Config>::Stage, kBandWarps>;
   static constexpr int kKeyChannels = (Config::kLatentDim + Config::kRopeDim) / kBandWarps;
   static constexpr int kValueChannels = Config::kLatentDim / kBandWarps;
-  using Stage = typename Storage<Config>::Stage;
 
-  DEVICE static int index() { return threadIdx.x / 32 % kBandWarps; }
+  float output[kValueChannels / 2] = {};
+  uint32_t queries[kKeyChannels / kSliceChannels][4];
+
+  DEVICE static int index() { return Channels::index(); }
 
   DEVICE void load_query(const Problem& problem, const Query& query, int half) {
     const char *latent = query.in(problem.q[kLatent]), *rope = query.in(problem.q[kRope]);
@@ -100,113 +106,89 @@ class Quarter {
       const int channel = index() * kKeyChannels + fragment::column(ptx::lane(), 2 * chunk);
       const int past = channel - Config::kLatentDim;
       const auto* pair = reinterpret_cast<const uint32_t*>(past < 0 ? latent + 2 * channel : rope + 2 * past);
-      queries_[chunk / 2][chunk % 2 * 2 + half] = query.exists() ? __ldg(pair) : 0;
+      queries[chunk / 2][chunk % 2 * 2 + half] = query.exists() ? __ldg(pair) : 0;
     }
   }
 
-  DEVICE void multiply_keys(const Stage& keys, float4 (&share)[kKeys / 8][32]) const {
-    const int lane = ptx::lane();
-    float scores[kKeys / 2] = {};
-    UNROLL
-    for (int i = 0; i < kKeyChannels / 16; ++i) {
-      const int chunk = index() * kKeyChannels / 8 + 2 * i + lane / 8 % 2;
-      const uint32_t start = ptx::shared_address(&keys) + Stage::offset(lane / 16 * 8 + lane % 8, chunk);
-      UNROLL
-      for (int key = 0; key < kKeys; key += 16) {
-        uint32_t k[4];
-        ptx::load_matrices(k, start + key * kSlabRowBytes);
-        multiply(scores + key / 2, queries_[i], k);
-      }
-    }
-    UNROLL
-    for (int i = 0; i < kKeys / 8; ++i) {
-      share[i][lane] = {scores[4 * i], scores[4 * i + 1], scores[4 * i + 2], scores[4 * i + 3]};
-    }
-  }
-
-  DEVICE void multiply_values(const Stage& values, const float (&weights)[kKeys / 2]) {
-    uint32_t operands[kKeys / 16][4];
+  DEVICE void multiply_values(const Scores& weights, Channels values) {
+    uint32_t operands[kKeys / kSliceChannels][4];
     pack_weights<Config::kDtype>(operands, weights);
-    UNROLL
-    for (int i = 0; i < kValueChannels / 16; ++i) {
-      const int chunk = index() * kValueChannels / 8 + 2 * i + ptx::lane() / 16;
-      const uint32_t start = ptx::shared_address(&values) + Stage::offset(ptx::lane() % 16, chunk);
-      UNROLL
-      for (int key = 0; key < kKeys; key += 16) {
-        uint32_t v[4];
-        ptx::load_matrices_transposed(v, start + key * kSlabRowBytes);
-        multiply(output + 8 * i, operands[key / 16], v);
-      }
-    }
+    warp::mma_AB<Config::kDtype>(output, operands, values);
   }
-
-  float output[kValueChannels / 2] = {};
-
- private:
-  DEVICE static void multiply(float* sixteen_columns, const uint32_t (&a)[4], const uint32_t (&b)[4]) {
-    ptx::mma<Config::kDtype>(sixteen_columns, a, b[0], b[1]);
-    ptx::mma<Config::kDtype>(sixteen_columns + 4, a, b[2], b[3]);
-  }
-
-  uint32_t queries_[kKeyChannels / 16][4];
 };
 
+DEVICE void store_partial(const Scores& scores, PartialScores& partial) {
+  UNROLL
+  for (int i = 0; i < kKeys / 8; ++i)
+    partial[i][ptx::lane()] = {scores[4 * i], scores[4 * i + 1], scores[4 * i + 2], scores[4 * i + 3]};
+}
+
 // Each warp of a band adds in the same order, so all get the same bits.
-DEVICE void add_shares(float (&scores)[kKeys / 2], const float4 (*shares)[kKeys / 8][32]) {
+DEVICE void sum_partials(Scores& scores, const PartialScores* partials) {
   UNROLL
   for (int i = 0; i < kKeys / 8; ++i) {
     UNROLL
     for (int warp = 0; warp < kBandWarps; ++warp) {
-      const float4 share = shares[warp][i][ptx::lane()];
-      const float parts[] = {share.x, share.y, share.z, share.w};
+      const float4 partial = partials[warp][i][ptx::lane()];
+      const float terms[] = {partial.x, partial.y, partial.z, partial.w};
       UNROLL
-      for (int j = 0; j < 4; ++j) scores[4 * i + j] = warp ? scores[4 * i + j] + parts[j] : parts[j];
+      for (int j = 0; j < 4; ++j) scores[4 * i + j] = warp ? scores[4 * i + j] + terms[j] : terms[j];
     }
   }
 }
 
 template <class Config>
-DEVICE void attend(const Params& params, Storage<Config>& storage, const Share& share, int request) {
+DEVICE void attend(const Params& params, Storage<Config>& storage, const BlockWork& work, int request) {
   const Problem& problem = params.problem;
-  const Segment segment = share.segment(problem, params.schedule, request);
+  const Segment segment = work.segment(problem, params.schedule, request);
   const int begin = segment.begin * (kStepKeys / kKeys);
   const int end = lesser(segment.end * (kStepKeys / kKeys), ceil_div(segment.keys.end(), kKeys));
   KeyStream<Config> stream(params, storage, request, segment.keys, begin, end);
 
-  const int warp = threadIdx.x / 32, band = warp / kBandWarps, first_row = share.first_row + 16 * band;
+  const int warp = threadIdx.x / 32, band = warp / kBandWarps, first_row = work.first_row + 16 * band;
   const bool has_queries = problem.query(request, first_row).exists();
   const float to_log2 = scores_to_log2<Config>(problem);
   bool is_bad = starts_bad<Config>(problem, segment.keys);
   Quarter<Config> quarter;
   OnlineSoftmax<Config::kDtype> softmax;
-  int horizons[2];
+  int visible_keys[2];
   UNROLL
   for (int half = 0; half < 2; ++half) {
     const Query query = problem.query(request, first_row + fragment::row(ptx::lane(), half));
     quarter.load_query(problem, query, half);
-    horizons[half] = problem.horizon(query, segment.keys);
+    visible_keys[half] = problem.visible_keys(query, segment.keys);
   }
 
   NO_UNROLL
-  for (int turn = begin; turn < end; ++turn) {
+  for (int step = begin; step < end; ++step) {
     uint32_t present;
-    const auto& keys = stream.take(turn, present);
+    const typename Quarter<Config>::Channels keys{ptx::shared_address(&stream.take(step, present))};
     if (!has_queries) continue;
-    is_bad |= lacks_keys(present, stream.required_keys() - turn * kKeys);
-    quarter.multiply_keys(keys, storage.score_shares[warp]);
+    is_bad |= lacks_keys(present, stream.required_keys() - step * kKeys);
+
+    // S = Q Kᵀ, over the warp's channels and then summed over the band's four warps
+    PartialScores& own = storage.partial_scores[warp];
+    Scores scores = {};
+    warp::mma_ABt<Config::kDtype>(scores, quarter.queries, keys);
+    store_partial(scores, own);
     ptx::named_barrier_sync(1 + band, 32 * kBandWarps);
-    float scores[kKeys / 2];
-    add_shares(scores, storage.score_shares + band * kBandWarps);
+    sum_partials(scores, storage.partial_scores + band * kBandWarps);
+
+    // S = -inf for the keys that a row does not see
     UNROLL
     for (int half = 0; half < 2; ++half)
-      hide_keys(scores, ptx::lane(), half, present, horizons[half] - turn * kKeys);
+      mask_keys(scores, ptx::lane(), half, present, visible_keys[half] - step * kKeys);
+
+    // P = 2^(to_log2 * S - max),  O *= 2^(old max - new max)
     if (softmax.update(scores, to_log2)) softmax.rescale(quarter.output);
-    quarter.multiply_values(keys, scores);
+
+    // O += P V, where V is the latent channels of K
+    quarter.multiply_values(scores, keys);
   }
 
-  const bool leads = quarter.index() == 0 && ptx::lane() % 4 == 0;
-  const float2 factors =
-      end_rows<Config>(params, request, segment.slot, first_row, ptx::lane(), softmax, is_bad, leads);
+  const bool writes_softmax = quarter.index() == 0 && ptx::lane() % 4 == 0;
+  const float2 factors = end_rows<Config>(params, request, segment.slot, first_row, ptx::lane(), softmax,
+                                          is_bad, writes_softmax);
   constexpr int kChannels = Quarter<Config>::kValueChannels;
   store_rows<Config>(params, request, segment.slot, first_row, ptx::lane(), quarter.output, factors,
                      quarter.index() * kChannels, kChannels);
@@ -214,19 +196,16 @@ DEVICE void attend(const Params& params, Storage<Config>& storage, const Share& 
 
 template <class Config>
 DEVICE void run(const Params& params) {
-  static_assert(sizeof(Storage<Config>) <= Config::kSharedBytes);
-  static_assert(Config::kKeys == kKeys && Config::kThreads == 32 * kWarps);
-  static_assert(Config::kRows == 16 * kWarps / kBandWarps);
   auto& storage = ptx::shared_storage<Storage<Config>>();
-  const Share found = find_share(params, Config::kRows);
-  if (threadIdx.x == 0) storage.share = found;
+  const BlockWork found = find_work(params, kRows);
+  if (threadIdx.x == 0) storage.work = found;
   __syncthreads();
-  const Share& share = storage.share;
+  const BlockWork& work = storage.work;
   fill_skipped_rows<Config>(params, kWarps);
   NO_UNROLL
-  for (int request = share.seek(params.problem, share.first_request); request < share.end_request;
-       request = share.seek(params.problem, request + share.request_step)) {
-    attend(params, storage, share, request);
+  for (int request = work.seek(params.problem, work.first_request); request < work.end_request;
+       request = work.seek(params.problem, request + work.request_step)) {
+    attend(params, storage, work, request);
   }
 }
 

@@ -112,7 +112,7 @@ struct Problem {
   }
 
   // The query sees no key from this one on.
-  HOST_DEVICE int horizon(const Query& query, KeyCounts counts) const {
+  HOST_DEVICE int visible_keys(const Query& query, KeyCounts counts) const {
     return counts.end() - (causal ? greater(query.later_tokens, 0) : 0);
   }
 

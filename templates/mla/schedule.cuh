@@ -7,12 +7,13 @@
 
 namespace attngen::mla {
 
+// starts[i] = the sum of the costs of the requests before i
 template <int kThreads>
 DEVICE void write_schedule(const ScheduleParams& params) {
   __shared__ uint32_t warp_sums[kThreads / 32];
   ptx::let_next_kernel_start();
   if (threadIdx.x == 0) params.starts[0] = 0;
-  uint32_t earlier = 0;  // a line that wraps around is not sound, and goes unused
+  uint32_t earlier = 0;  // a line that wraps around is not valid, and goes unused
   for (int first = 0; first < params.requests; first += kThreads) {
     const int request = first + threadIdx.x;
     uint32_t end = ptx::inclusive_sum(request < params.requests ? cost_of(params.kv_lens[request]) : 0);
@@ -28,17 +29,17 @@ DEVICE void write_schedule(const ScheduleParams& params) {
   }
 }
 
-// Whether the teams share the line, rather than take whole requests in turn. The whole block calls this.
-DEVICE bool follows_line(const Schedule& schedule) {
+// Whether the teams share the line, rather than are dealt whole requests. The whole block calls this.
+DEVICE bool is_stream_k(const Schedule& schedule) {
   if (schedule.deals || !schedule.starts) return !schedule.deals;
-  bool is_sound = true;
+  bool is_valid = true;
   NO_UNROLL
   for (int request = threadIdx.x; request < schedule.requests; request += blockDim.x)
-    is_sound &= schedule.has_sound_span(request);
-  return __syncthreads_and(is_sound);
+    is_valid &= schedule.has_valid_span(request);
+  return __syncthreads_and(is_valid);
 }
 
-// How many requests end at or before a place on the line. The whole block calls this too.
+// How many requests end at or before a place on the line. The whole block calls this.
 DEVICE int requests_before(const Schedule& schedule, int at) {
   if (!schedule.starts) return lesser(at / schedule.cost, schedule.requests);
   int count = 0;
@@ -50,14 +51,14 @@ DEVICE int requests_before(const Schedule& schedule, int at) {
   return count;
 }
 
-// Likewise.
-DEVICE Share find_share(const Params& params, int rows) {
+// The whole block calls this.
+DEVICE BlockWork find_work(const Params& params, int rows) {
   ptx::wait_for_previous_kernel();
   ptx::let_next_kernel_start();
   const int team = blockIdx.x / params.tiles, first_row = blockIdx.x % params.tiles * rows;
-  if (!follows_line(params.schedule)) return Share::dealt(params.schedule, team, first_row, rows);
-  return Share::of_line(params.schedule, team, first_row, rows,
-                        [&](int at) { return requests_before(params.schedule, at); });
+  if (!is_stream_k(params.schedule)) return BlockWork::dealt(params.schedule, team, first_row, rows);
+  return BlockWork::of_line(params.schedule, team, first_row, rows,
+                            [&](int at) { return requests_before(params.schedule, at); });
 }
 
 }  // namespace attngen::mla

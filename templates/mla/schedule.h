@@ -1,5 +1,6 @@
-// Who attends what. The requests lie end to end on a line, and each team of blocks takes an equal stretch of
-// it. A team has a block for each tile of a request's rows, so its blocks find one another's keys in L2.
+// Which block attends which keys, in the way of Stream-K. The requests' steps lie end to end on a line, and
+// each team of blocks takes an equal stretch of it, so a request that crosses stretches is split. A team has
+// a block for each tile of a request's rows, so its blocks find one another's keys in L2.
 #pragma once
 
 #include "mla/problem.h"
@@ -17,7 +18,7 @@ HOST_DEVICE constexpr int cost_of(int keys) {
 }
 
 // The teams that share a request's steps, which are the end of its span.
-struct Sharers {
+struct SplitTeams {
   int first_step_at, first, last;
 
   HOST_DEVICE bool are_several() const { return first < last; }
@@ -27,13 +28,13 @@ struct Schedule {
   const int32_t* starts;  // [requests + 1]; null where every request has the same cost
   int cost;
   int requests, teams;
-  bool deals;  // in place of the line: whole requests go to the teams in turn
+  bool deals;  // in place of the line: whole requests go round the teams
 
   HOST_DEVICE int start(int request) const { return starts ? starts[request] : request * cost; }
 
   // `starts` may hold anything. Unless this holds for every request, they are dealt, and nothing below
   // applies.
-  HOST_DEVICE bool has_sound_span(int request) const {
+  HOST_DEVICE bool has_valid_span(int request) const {
     const int64_t from = start(request), to = start(request + 1);
     return (request > 0 || from == 0) && kRequestCost <= to - from &&
            to - from <= cost_of(kMostCountedKeys) && to <= kLongestLine;
@@ -51,7 +52,7 @@ struct Schedule {
     return lesser(start(request) + kRequestCost, start(request + 1) - 1);
   }
 
-  HOST_DEVICE Sharers sharers(int request, int stretch) const {
+  HOST_DEVICE SplitTeams split_teams(int request, int stretch) const {
     const int at = first_step_at(request);
     return {at, greater(at / stretch, 0), lesser((start(request + 1) - 1) / stretch, teams - 1)};
   }
@@ -67,20 +68,20 @@ struct Segment {
 // A team holds parts of at most two split requests: one that it continues, and one that it opens.
 HOST_DEVICE constexpr int slot_of(int team, bool opens) { return 2 * team + opens; }
 
-// One block's work.
-struct Share {
+// One block's tile of rows, and its requests.
+struct BlockWork {
   int team, first_row, rows;
   int first_request, end_request, request_step;
   int stretch;  // 0 if the requests are dealt
 
-  HOST_DEVICE static Share dealt(const Schedule& schedule, int team, int first_row, int rows) {
+  HOST_DEVICE static BlockWork dealt(const Schedule& schedule, int team, int first_row, int rows) {
     return {team, first_row, rows, team, schedule.requests, schedule.teams, 0};
   }
 
   // `requests_before(at)` counts the requests that end at or before that place on the line.
   template <class Count>
-  HOST_DEVICE static Share of_line(const Schedule& schedule, int team, int first_row, int rows,
-                                   Count requests_before) {
+  HOST_DEVICE static BlockWork of_line(const Schedule& schedule, int team, int first_row, int rows,
+                                       Count requests_before) {
     const int stretch = schedule.stretch(), end = (team + 1) * stretch;
     const int first = requests_before(team * stretch), cut = requests_before(end);
     const bool opens = cut < schedule.requests && schedule.first_step_at(cut) < end;
@@ -97,8 +98,8 @@ struct Share {
   // The last part runs to the request's true end, so a schedule for other lengths loses no key.
   HOST_DEVICE Segment segment(const Problem& problem, const Schedule& schedule, int request) const {
     const KeyCounts keys = problem.key_counts(request);
-    const int horizon = problem.horizon(problem.query(request, first_row + rows - 1), keys);
-    Segment segment{keys, 0, ceil_div(horizon, kStepKeys), -1};
+    const int visible = problem.visible_keys(problem.query(request, first_row + rows - 1), keys);
+    Segment segment{keys, 0, ceil_div(visible, kStepKeys), -1};
     if (stretch > 0) {
       const int at = schedule.first_step_at(request), from = team * stretch - at, to = from + stretch;
       const bool opens = from <= 0, closes = schedule.start(request + 1) - at <= to;

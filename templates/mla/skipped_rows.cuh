@@ -4,7 +4,7 @@
 
 #include "device/chunk.h"
 #include "device/ragged_search.cuh"
-#include "mla/rows.cuh"
+#include "mla/epilogue.cuh"
 
 namespace attngen::mla {
 

@@ -21,6 +21,15 @@ DEVICE T* pointer_of_lane(T* pointer, int source) {
   return reinterpret_cast<T*>(__shfl_sync(kAllLanes, reinterpret_cast<unsigned long long>(pointer), source));
 }
 
+// Joins the values of each kLanes neighbouring lanes, and gives the result to all of them.
+template <int kLanes, class T, class Join>
+DEVICE T reduce_lanes(T x, Join join) {
+  UNROLL
+  for (int distance = 1; distance < kLanes; distance *= 2)
+    x = join(x, __shfl_xor_sync(kAllLanes, x, distance));
+  return x;
+}
+
 DEVICE float quad_max(float x) {
   x = fmaxf(x, __shfl_xor_sync(kAllLanes, x, 1));
   return fmaxf(x, __shfl_xor_sync(kAllLanes, x, 2));

@@ -23,6 +23,7 @@ DEVICE Chunk rotated(const append_kv::Rope& rope, const append_kv::Token& token,
   return spans[0].chunks[0];
 }
 
+// cache[slot] = quantise(latent, RoPE(k_pe))
 template <Dtype kDtype>
 DEVICE void append_row(const AppendProblem& problem, int index) {
   const append_kv::Problem& tokens = problem.tokens;

@@ -5,18 +5,18 @@
 
 namespace attngen::mla_cache {
 
-// One lane's sequence, as a span of the tokens of all sequences.
-struct Span {
+// One lane's sequence, as a range of the tokens of all sequences.
+struct SequenceRange {
   int sequence, kv_len;
   int64_t begin, end;
 
-  DEVICE static Span first(const LoadProblem& problem) { return at(problem, ptx::lane(), 0); }
-  DEVICE Span next(const LoadProblem& problem) const {
+  DEVICE static SequenceRange first(const LoadProblem& problem) { return at(problem, ptx::lane(), 0); }
+  DEVICE SequenceRange next(const LoadProblem& problem) const {
     return at(problem, sequence + kWarpLanes, __shfl_sync(ptx::kAllLanes, end, kWarpLanes - 1));
   }
 
  private:
-  DEVICE static Span at(const LoadProblem& problem, int sequence, int64_t earlier) {
+  DEVICE static SequenceRange at(const LoadProblem& problem, int sequence, int64_t earlier) {
     const int kv_len = sequence < problem.batch ? problem.kv_lens[sequence] : 0;
     const int64_t length = clamp(kv_len, 0, problem.page_map.capacity);
     const int64_t end = earlier + ptx::inclusive_sum(length);
@@ -25,23 +25,23 @@ struct Span {
 };
 
 DEVICE void write_offsets(const LoadProblem& problem) {
-  Span span = Span::first(problem);
-  for (int first = 0; first <= problem.batch; first += kWarpLanes, span = span.next(problem)) {
-    if (span.sequence <= problem.batch)
-      problem.cu_seqlens[span.sequence] = int(clamp<int64_t>(span.begin - problem.start, 0, problem.count));
-    if (span.kv_len > problem.page_map.capacity)
-      problem.alarm.raise(Demand::kv_lens, span.sequence, span.kv_len);
+  SequenceRange range = SequenceRange::first(problem);
+  for (int first = 0; first <= problem.batch; first += kWarpLanes, range = range.next(problem)) {
+    if (range.sequence <= problem.batch)
+      problem.cu_seqlens[range.sequence] = int(clamp<int64_t>(range.begin - problem.start, 0, problem.count));
+    if (range.kv_len > problem.page_map.capacity)
+      problem.alarm.raise(Demand::kv_lens, range.sequence, range.kv_len);
   }
 }
 
 // The whole warp calls this, and gets one answer.
 DEVICE Slot find_slot(const LoadProblem& problem, int64_t token) {
-  Span span = Span::first(problem);
-  for (int first = 0; first < problem.batch; first += kWarpLanes, span = span.next(problem)) {
-    if (const unsigned reached = __ballot_sync(ptx::kAllLanes, token < span.end)) {
+  SequenceRange range = SequenceRange::first(problem);
+  for (int first = 0; first < problem.batch; first += kWarpLanes, range = range.next(problem)) {
+    if (const unsigned reached = __ballot_sync(ptx::kAllLanes, token < range.end)) {
       const int owner = __ffs(reached) - 1;
-      if (ptx::broadcast(span.kv_len, owner) > problem.page_map.capacity) return {Slot::kBadPage};
-      const int64_t place = token - __shfl_sync(ptx::kAllLanes, span.begin, owner);
+      if (ptx::broadcast(range.kv_len, owner) > problem.page_map.capacity) return {Slot::kBadPage};
+      const int64_t place = token - __shfl_sync(ptx::kAllLanes, range.begin, owner);
       return problem.page_map.of_token(first + owner, place, problem.alarm);
     }
   }

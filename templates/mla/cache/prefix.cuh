@@ -8,7 +8,7 @@
 namespace attngen::mla_cache {
 
 // Bytes of all ones are NaN in every format of keys.
-DEVICE void spoil_key(const PrefixProblem& problem, int sequence, int token) {
+DEVICE void fill_key_with_nan(const PrefixProblem& problem, int sequence, int token) {
   NO_UNROLL
   for (int head = 0; head < problem.heads; ++head)
     memset(problem.keys.at(sequence, token, head), 0xff, problem.key_bytes);
@@ -41,7 +41,7 @@ DEVICE void measure_prefixes(const PrefixProblem& problem) {
                           : length < 0 ? Demand::mla_new_tokens
                                        : Demand::kv_lens;
     problem.alarm.raise(demand, sequence, fits ? problem.bound : kv_len);
-    spoil_key(problem, sequence, rows.first);
+    fill_key_with_nan(problem, sequence, rows.first);
   }
 }
 

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "cache/append_kv/problem.h"
+#include "mla/problem.h"
 
 namespace attngen::mla_cache {
 
@@ -15,12 +16,11 @@ constexpr int kMaxRopeDim = kWarpLanes * Chunk::kChannels;
 enum class Format { same, fp8, packed };
 
 struct Packed {
-  static constexpr int kLatentDim = 512, kRopeDim = 64;
-  static constexpr int kGroupChunks = 128 / Chunk::kChannels;  // that share a scale
+  static constexpr int kLatentDim = mla::kPackedLatent, kRopeDim = mla::kPackedRope;
+  static constexpr int kGroupChunks = mla::kPackedGroup / Chunk::kChannels;  // that share a scale
   static constexpr int kLatentChunks = kLatentDim / Chunk::kChannels;
-  static constexpr int kScalesOffset = kLatentDim;
-  static constexpr int kRopeOffset = kScalesOffset + kLatentChunks / kGroupChunks * sizeof(float);
-  static constexpr int kBytes = kRopeOffset + 2 * kRopeDim;
+  static constexpr int kScalesOffset = kLatentDim, kRopeOffset = mla::kPackedRopeOffset,
+                       kBytes = mla::kPackedBytes;
 };
 
 struct Cache {

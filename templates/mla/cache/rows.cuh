@@ -62,9 +62,7 @@ class Row {
     float largest = kSmallestRange;
     UNROLL
     for (const float value : real.values) largest = fmaxf(largest, fabsf(value));
-    UNROLL
-    for (int distance = 1; distance < Packed::kGroupChunks; distance *= 2)
-      largest = fmaxf(largest, __shfl_xor_sync(ptx::kAllLanes, largest, distance));
+    largest = ptx::reduce_lanes<Packed::kGroupChunks>(largest, [](float a, float b) { return fmaxf(a, b); });
     constexpr uint32_t kMantissa = (1 << 23) - 1;
     return bit_cast<float>((bit_cast<uint32_t>(largest * (1 / E4m3::kLargest)) + kMantissa) & ~kMantissa);
   }

@@ -1,5 +1,4 @@
-// Fills the stages with the block's queries and keys, an item at a time. Each warp of the accumulators takes
-// eight rows.
+// Fills the stages with the block's queries and keys. Each warp of the output warpgroups takes eight rows.
 #pragma once
 
 #include "device/ptx/tma.cuh"
@@ -17,18 +16,18 @@ class Loader {
       : params_(params),
         storage_(storage),
         warp_(warp),
-        request_(ptx::uniform(storage.share.first_request - storage.share.request_step)) {}
+        request_(ptx::uniform(storage.work.first_request - storage.work.request_step)) {}
 
-  // How many items have been started.
-  DEVICE uint32_t turn() const { return turn_; }
+  // How many uses have been started.
+  DEVICE uint32_t uses() const { return use_; }
 
   // What `advance` needs from memory.
   DEVICE int look_ahead() const { return steps_left_ ? keys_.look_up(params_.problem, gather().row()) : -1; }
 
-  // Starts the next item, if there is one. FP8 keys are widened by the next call.
+  // Starts the next use, if there is one. FP8 keys are widened by the next call.
   DEVICE void advance(int looked_up) {
     const bool had_keys = has_keys_;
-    const uint32_t their_turn = turn_ - 1;
+    const uint32_t their_use = use_ - 1;
     has_keys_ = steps_left_ > 0;
     if (has_keys_) {
       start_keys(looked_up);
@@ -40,13 +39,13 @@ class Loader {
       has_widened_ = had_keys;
       if (!had_keys) return;
       ptx::wait_for_copies<1>();
-      gather().widen(stage(their_turn));
+      gather().widen(stage(their_use));
     }
   }
 
-  // Releases widened keys to the scorer. Any earlier, its product would delay that of the step before.
-  DEVICE void publish(uint32_t turn) const {
-    if (kWidens && has_widened_) storage_.pipeline.full(turn).arrive_as_warp();
+  // For widened keys. Any earlier, their S = Q Kᵀ would delay the last step's O += P V.
+  DEVICE void mark_full(uint32_t use) const {
+    if (kWidens && has_widened_) storage_.pipeline.full(use).arrive_as_warp();
   }
 
  private:
@@ -54,37 +53,37 @@ class Loader {
   using WarpGather = Gather<Config, typename Shared::Stage, kStepKeys / kLoadingWarps>;
   static constexpr bool kWidens = Config::kKvDtype != KvDtype::same;
 
-  DEVICE WarpGather gather() const { return {uint32_t(warp_), Thread(turn_).lane}; }
-  DEVICE auto& stage(uint32_t turn) const { return storage_.stages[Shared::stage(turn)]; }
+  DEVICE WarpGather gather() const { return {uint32_t(warp_), Thread(use_).lane}; }
+  DEVICE auto& stage(uint32_t use) const { return storage_.stages[Shared::stage(use)]; }
 
   template <KvDtype kFormat>
   DEVICE void start_rows(const char* address) const {
     const auto sources = gather().sources(address);
     const uint32_t present = WarpGather::present(address);
-    storage_.pipeline.wait_empty(turn_);
-    storage_.present[Shared::stage(turn_)][warp_] = present;
-    gather().template start<kFormat>(stage(turn_), sources);
+    storage_.pipeline.wait_empty(use_);
+    storage_.present[Shared::stage(use_)][warp_] = present;
+    gather().template start<kFormat>(stage(use_), sources);
     if constexpr (kFormat == KvDtype::same) {
-      storage_.pipeline.full(turn_).hold_for_copies();
-      storage_.pipeline.full(turn_).arrive_as_warp();
+      storage_.pipeline.full(use_).hold_for_copies();
+      storage_.pipeline.full(use_).arrive_as_warp();
     }
   }
 
   DEVICE void start_queries() {
     const Problem& problem = params_.problem;
-    const Share& share = storage_.share;
-    request_ = ptx::uniform(share.seek(problem, request_ + share.request_step));
-    if (request_ >= ptx::uniform(share.end_request)) return;
-    const Segment segment = share.segment(problem, params_.schedule, request_);
+    const BlockWork& work = storage_.work;
+    request_ = ptx::uniform(work.seek(problem, request_ + work.request_step));
+    if (request_ >= ptx::uniform(work.end_request)) return;
+    const Segment segment = work.segment(problem, params_.schedule, request_);
     const KeyCounts counts{ptx::uniform(segment.keys.first), ptx::uniform(segment.keys.extra)};
     keys_ = KeyCursor::at(problem, request_, counts, ptx::uniform(segment.begin) * kStepKeys);
     steps_left_ = ptx::uniform(segment.end - segment.begin);
-    const int ahead = 32 * (32 * warp_ + Thread(turn_).lane);  // a list's entries fill a line for each 32
+    const int ahead = 32 * (32 * warp_ + Thread(use_).lane);  // a list's entries fill a line for each 32
     if (keys_.has(ahead)) ptx::prefetch_to_l2(keys_.entry(problem, ahead));
 
-    const Query query = problem.query(request_, share.first_row + gather().row());
+    const Query query = problem.query(request_, work.first_row + gather().row());
     start_rows<KvDtype::same>(query.exists() ? query.in(problem.q[gather().part()]) : nullptr);
-    ++turn_;
+    ++use_;
   }
 
   DEVICE void start_keys(int looked_up) {
@@ -92,26 +91,26 @@ class Loader {
     // TMA would also bring what lies past the last key, so a step that is not whole is gathered.
     if (!kWidens && params_.tiled && keys_.has(kStepKeys - 1)) {
       const int page = ptx::uniform(looked_up);
-      start_tile(problem.pools[0].has_page(page) ? page : -1);
+      start_tma(problem.pools[0].has_page(page) ? page : -1);
     } else {
       start_rows<Config::kKvDtype>(keys_.address(problem, gather().row(), looked_up, gather().part()));
     }
     keys_.advance(problem, request_, kStepKeys);
     --steps_left_;
-    ++turn_;
+    ++use_;
   }
 
   // Each warp asks for one slab. Page -1 arrives as zeros.
-  DEVICE void start_tile(int page) const {
+  DEVICE void start_tma(int page) const {
     constexpr int kSlabBytes = Shared::Stage::kSlabBytes;
     const bool latent = warp_ < Shared::kLatentSlabs, rope = Config::kRopeDim && warp_ == kLoadingWarps - 1;
     const int offset = params_.problem.pools[0].page_size.remainder(keys_.position);
-    const uint32_t start = ptx::shared_address(&stage(turn_));
+    const uint32_t start = ptx::shared_address(&stage(use_));
     const ptx::Eviction eviction = params_.tiles > 1 ? ptx::Eviction::normal : ptx::Eviction::first;
-    ptx::Mbarrier& full = storage_.pipeline.full(turn_);
-    storage_.pipeline.wait_empty(turn_);
+    ptx::Mbarrier& full = storage_.pipeline.full(use_);
+    storage_.pipeline.wait_empty(use_);
     if (!ptx::elect_one()) return;
-    storage_.present[Shared::stage(turn_)][warp_] = page < 0 ? 0 : 0xff;
+    storage_.present[Shared::stage(use_)][warp_] = page < 0 ? 0 : 0xff;
     full.arrive_expecting((latent + rope) * kSlabBytes);
     if (latent) {
       ptx::tma_load(start + warp_ * kSlabBytes, params_.maps[kLatent], {warp_ * kSlabChannels, offset, page},
@@ -124,10 +123,10 @@ class Loader {
   const Params& params_;
   Shared& storage_;
   int warp_;
-  uint32_t turn_ = 0;
+  uint32_t use_ = 0;
   int request_, steps_left_ = 0;
   KeyCursor keys_{};
-  bool has_keys_ = false, has_widened_ = false;  // of the item that was started last, and the one before
+  bool has_keys_ = false, has_widened_ = false;  // of the use that was started last, and the one before
 };
 
 }  // namespace attngen::mla::hopper

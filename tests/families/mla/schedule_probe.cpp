@@ -21,17 +21,17 @@ extern "C" int list_segments(const int32_t* kv_lens, const int32_t* starts, int 
   const auto requests_before = [&](int at) {
     return int(std::upper_bound(starts + 1, starts + 1 + requests, at) - starts - 1);
   };
-  bool is_sound = true;
-  for (int request = 0; request < requests; ++request) is_sound &= schedule.has_sound_span(request);
+  bool is_valid = true;
+  for (int request = 0; request < requests; ++request) is_valid &= schedule.has_valid_span(request);
   int count = 0;
   for (int team = 0; team < teams; ++team) {
-    const Share share = is_sound ? Share::of_line(schedule, team, 0, 64, requests_before)
-                                 : Share::dealt(schedule, team, 0, 64);
-    for (int request = share.first_request; request < share.end_request; request += share.request_step) {
-      const Segment segment = share.segment(problem, schedule, request);
-      const Sharers sharers = is_sound ? schedule.sharers(request, share.stretch) : Sharers{};
-      const int row[] = {team,         request,       segment.begin, segment.end,
-                         segment.slot, sharers.first, sharers.last};
+    const BlockWork work = is_valid ? BlockWork::of_line(schedule, team, 0, 64, requests_before)
+                                    : BlockWork::dealt(schedule, team, 0, 64);
+    for (int request = work.first_request; request < work.end_request; request += work.request_step) {
+      const Segment segment = work.segment(problem, schedule, request);
+      const SplitTeams split_teams = is_valid ? schedule.split_teams(request, work.stretch) : SplitTeams{};
+      const int row[] = {team,         request,           segment.begin,   segment.end,
+                         segment.slot, split_teams.first, split_teams.last};
       std::copy_n(row, 7, rows[count++]);
     }
   }

@@ -1,70 +1,36 @@
-// What both back ends do to a row: hide keys from it, and end it.
+// The end of a row: its result, or its part of a split request's.
 #pragma once
 
-#include "device/softmax.cuh"
 #include "mla/bad_values.cuh"
-#include "mla/params.h"
 
 namespace attngen::mla {
 
-template <class Config>
-DEVICE float cache_scale(const Problem& problem) {
-  return Config::kKvDtype == KvDtype::fp8 && problem.cache_scale ? __ldg(problem.cache_scale) : 1.f;
-}
-
-template <class Config>
-DEVICE float scores_to_log2(const Problem& problem) {
-  if (Config::kKvDtype != KvDtype::fp8) return problem.to_log2;
-  return fminf(fmaxf(problem.to_log2 * cache_scale<Config>(problem), FLT_MIN), FLT_MAX);
-}
-
-// What is known before any page is looked up.
-template <class Config>
-DEVICE bool starts_bad(const Problem& problem, KeyCounts keys) {
-  return keys.is_bad || !is_positive_and_finite(cache_scale<Config>(problem));
-}
-
-// A bit for each of 32 keys that comes before number `end`.
-DEVICE uint32_t keys_before(int end) { return __funnelshift_lc(~0u, 0, greater(end, 0)); }
-
-DEVICE bool lacks_keys(uint32_t present, int required) { return keys_before(required) & ~present; }
-
-// Keeps the scores of those of 32 keys that are `present` and below `horizon`, which counts from the first.
-DEVICE void hide_keys(float* sixteen_scores, int lane, int half, uint32_t present, int horizon) {
-  const uint32_t visible = (present & keys_before(horizon)) >> fragment::column(lane, 0);
-  UNROLL
-  for (int slot = 0; slot < 8; ++slot) {
-    float& score = sixteen_scores[fragment::element(half, slot)];
-    if (!(visible >> fragment::column(0, slot) & 1)) score = ATTNGEN_MINUS_INFINITY;
-  }
-}
-
-// Counts the sink, and returns what the weighted sum of stored values must be multiplied by. Of the threads
-// that share a row, one `writes_softmax`.
+// Adds the sink to the row's sum, and returns the factor in  result = factor * O,  which is cache_scale /
+// sum. Of the threads that share a row, one `writes_softmax`:  LSE = (max + log2 sum) ln 2.
 template <class Config>
 DEVICE float normalize(const Problem& problem, const Query& query, RowTotal keys, bool writes_softmax) {
   RowTotal all = keys;
-  float share = 1;
+  float factor = 1;
   if (problem.sinks.data) {
     const float sink = problem.sinks.at(0, query.head) * kLog2E;
     all.max = fmaxf(keys.max, sink);
-    share = rescale_factor(keys.max, all.max);
-    all.sum = keys.sum * share + (sink == ATTNGEN_MINUS_INFINITY ? 0.f : rescale_factor(sink, all.max));
+    factor = rescale_factor(keys.max, all.max);
+    all.sum = keys.sum * factor + (sink == ATTNGEN_MINUS_INFINITY ? 0.f : rescale_factor(sink, all.max));
   }
-  const RowTotal told = problem.softmax_omits_sinks ? keys : all;
+  const RowTotal reported = problem.softmax_omits_sinks ? keys : all;
   if (writes_softmax && problem.lse.data) {
-    *reinterpret_cast<float*>(query.in(problem.lse)) = (told.max + ptx::log2(told.sum)) * kLn2;
+    *reinterpret_cast<float*>(query.in(problem.lse)) = (reported.max + ptx::log2(reported.sum)) * kLn2;
   }
   if (writes_softmax && problem.stats.data) {
     float* stats = reinterpret_cast<float*>(query.in(problem.stats));
-    stats[0] = isnan(told.sum) ? NAN : told.max * kLn2;
-    stats[1] = told.sum;
+    stats[0] = isnan(reported.sum) ? NAN : reported.max * kLn2;
+    stats[1] = reported.sum;
   }
-  return keys.sum == 0 ? 0.f : share * cache_scale<Config>(problem) * ptx::reciprocal(all.sum);
+  return keys.sum == 0 ? 0.f : factor * cache_scale<Config>(problem) * ptx::reciprocal(all.sum);
 }
 
-// Ends the softmax of this lane's two of the 16 rows from `first_row` on, and returns what their weighted
-// values must be multiplied by. A `slot` of -1 means the final result. The whole warp calls this.
+// Ends the softmax of this lane's two of the 16 rows from `first_row` on, and returns what their outputs
+// must be multiplied by. A `slot` of -1 means the final result. The whole warp calls this.
 template <class Config>
 DEVICE float2 end_rows(const Params& params, int request, int slot, int first_row, int lane,
                        const OnlineSoftmax<Config::kDtype>& softmax, bool is_bad, bool writes_softmax) {
@@ -73,13 +39,13 @@ DEVICE float2 end_rows(const Params& params, int request, int slot, int first_ro
     float factor, unused;
     RowTotal total = softmax.total(half, scores_to_log2<Config>(problem), problem.stats.data, factor);
     if (is_bad) total.sum = NAN;
-    const float top_score = slot < 0 ? 0.f : softmax.total(half, 1.f, false, unused).max;
+    const float max_score = slot < 0 ? 0.f : softmax.total(half, 1.f, false, unused).max;
     const int row = first_row + fragment::row(lane, half);
     const Query query = problem.query(request, row);
     if (!query.exists()) return 0.f;
     if (slot < 0) return factor * normalize<Config>(problem, query, total, writes_softmax);
     if (writes_softmax)
-      params.totals[params.partial_row(slot, row)] = {total.max, total.sum, factor, top_score};
+      params.totals[params.partial_row(slot, row)] = {total.max, total.sum, factor, max_score};
     return 1.f;
   };
   if (is_bad) report_bad_request(params, request, cache_scale<Config>(problem));

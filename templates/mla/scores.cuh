@@ -1,0 +1,33 @@
+// What both back ends do to scores before the softmax: scale them, and mask them.
+#pragma once
+
+#include "device/softmax.cuh"
+#include "mla/problem.h"
+
+namespace attngen::mla {
+
+template <class Config>
+DEVICE float cache_scale(const Problem& problem) {
+  return Config::kKvDtype == KvDtype::fp8 && problem.cache_scale ? __ldg(problem.cache_scale) : 1.f;
+}
+
+template <class Config>
+DEVICE float scores_to_log2(const Problem& problem) {
+  if (Config::kKvDtype != KvDtype::fp8) return problem.to_log2;
+  return fminf(fmaxf(problem.to_log2 * cache_scale<Config>(problem), FLT_MIN), FLT_MAX);
+}
+
+// A bit for each of 32 keys that comes before number `end`.
+DEVICE uint32_t keys_before(int end) { return __funnelshift_lc(~0u, 0, greater(end, 0)); }
+
+// For one row and 32 keys:  S[key] = -inf  unless the key is `present` and key < visible_keys.
+DEVICE void mask_keys(float* sixteen_scores, int lane, int half, uint32_t present, int visible_keys) {
+  const uint32_t visible = (present & keys_before(visible_keys)) >> fragment::column(lane, 0);
+  UNROLL
+  for (int slot = 0; slot < 8; ++slot) {
+    float& score = sixteen_scores[fragment::element(half, slot)];
+    if (!(visible >> fragment::column(0, slot) & 1)) score = ATTNGEN_MINUS_INFINITY;
+  }
+}
+
+}  // namespace attngen::mla
