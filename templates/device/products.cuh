@@ -55,24 +55,26 @@ struct PartlyHeld {
 
 namespace detail {
 
-template <Dtype kDtype, bool kTransposesB, class D, class A>
-DEVICE void mma_slice(D& d, const A& a, int slice, uint64_t b, bool accumulate) {
-  ptx::wgmma<kDtype, kTransposesB>(d, a[slice], b, accumulate);
-}
-
-template <Dtype kDtype, bool kTransposesB, class D, int kHeld, class Rest>
-DEVICE void mma_slice(D& d, const PartlyHeld<kHeld, Rest>& a, int slice, uint64_t b, bool accumulate) {
-  slice < kHeld ? mma_slice<kDtype, kTransposesB>(d, a.held, slice, b, accumulate)
-                : mma_slice<kDtype, kTransposesB>(d, a.rest, slice - kHeld, b, accumulate);
-}
+template <class A>
+constexpr int kHeldSlices = 0;
+template <int kHeld, class Rest>
+constexpr int kHeldSlices<PartlyHeld<kHeld, Rest>> = kHeld;
 
 template <Dtype kDtype, class D, class A, class Tile, Inner kInner>
 DEVICE void mma(D& d, const A& a, const Operand<Tile, kInner>& b, bool accumulate) {
+  constexpr bool kTransposesB = kInner == Inner::rows;
   ptx::pin(d);
   ptx::wgmma_fence();
   UNROLL
-  for (int slice = 0; slice < b.kSlices; ++slice)
-    mma_slice<kDtype, kInner == Inner::rows>(d, a, slice, b[slice], slice > 0 || accumulate);
+  for (int slice = 0; slice < b.kSlices; ++slice) {
+    if constexpr (kHeldSlices<A> == 0) {
+      ptx::wgmma<kDtype, kTransposesB>(d, a[slice], b[slice], slice > 0 || accumulate);
+    } else if (slice < kHeldSlices<A>) {
+      ptx::wgmma<kDtype, kTransposesB>(d, a.held[slice], b[slice], slice > 0 || accumulate);
+    } else {
+      ptx::wgmma<kDtype, kTransposesB>(d, a.rest[slice - kHeldSlices<A>], b[slice], true);
+    }
+  }
   ptx::wgmma_commit();
 }
 
@@ -112,10 +114,12 @@ struct Operand {
   // What this lane gives ldmatrix for the first 16 rows and channels. Its four matrices go down and then
   // across, or across and then down.
   DEVICE uint32_t down_first() const {
-    return address + Tile::offset(first_row + ptx::lane() % 16, ptx::lane() / 16);
+    const int lane = ptx::lane();
+    return address + Tile::offset(first_row + lane % 16, lane / 16);
   }
   DEVICE uint32_t across_first() const {
-    return address + Tile::offset(first_row + (ptx::lane() / 16 * 8 + ptx::lane() % 8), ptx::lane() / 8 % 2);
+    const int lane = ptx::lane();
+    return address + Tile::offset(first_row + lane / 16 * 8 + lane % 8, lane / 8 % 2);
   }
 };
 
@@ -159,6 +163,22 @@ DEVICE void mma_AB(float (&d)[kBands][kSize], const uint32_t (&a)[kBands][kSlice
       UNROLL
       for (int band = 0; band < kBands; ++band)
         mma_16x16<kDtype>(d[band] + 4 * chunk, a[band][slice], b_slice);
+    }
+  }
+}
+
+// D += A Bᵀ, for just 8 rows of B
+template <Dtype kDtype, int kBands, int kSlices, class BTile>
+DEVICE void mma_ABt(float (&d)[kBands][4], const uint32_t (&a)[kBands][kSlices][4], Operand<BTile> b) {
+  const uint32_t b_start = BTile::offset(b.first_row + ptx::lane() % 8, ptx::lane() / 8);
+  UNROLL
+  for (int slice = 0; slice < kSlices; slice += 2) {
+    uint32_t two_slices[4];
+    ptx::load_matrices(two_slices, b.address + BTile::advance(b_start, 0, 2 * slice));
+    UNROLL
+    for (int i = 0; i < 2 * kBands; ++i) {
+      const int band = i % kBands, which = i / kBands;
+      ptx::mma<kDtype>(d[band], a[band][slice + which], two_slices[2 * which], two_slices[2 * which + 1]);
     }
   }
 }

@@ -5,8 +5,8 @@
 
 namespace attngen::mla {
 
-// Adds the sink to the row's sum, and returns the factor in  result = factor * O,  which is cache_scale /
-// sum. Of the threads that share a row, one `writes_softmax`:  LSE = (max + log2 sum) ln 2.
+// Adds the sink to the row's sum, and returns what O must be multiplied by:  cache_scale / sum.
+// Of the threads that share a row, one `writes_softmax`:  LSE = (max + log2 sum) ln 2.
 template <class Config>
 DEVICE float normalize(const Problem& problem, const Query& query, RowTotal keys, bool writes_softmax) {
   RowTotal all = keys;

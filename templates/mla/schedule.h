@@ -83,9 +83,9 @@ struct BlockWork {
   HOST_DEVICE static BlockWork of_line(const Schedule& schedule, int team, int first_row, int rows,
                                        Count requests_before) {
     const int stretch = schedule.stretch(), end = (team + 1) * stretch;
-    const int first = requests_before(team * stretch), cut = requests_before(end);
-    const bool opens = cut < schedule.requests && schedule.first_step_at(cut) < end;
-    return {team, first_row, rows, first, cut + opens, 1, stretch};
+    const int first = requests_before(team * stretch), crossing = requests_before(end);
+    const bool opens = crossing < schedule.requests && schedule.first_step_at(crossing) < end;
+    return {team, first_row, rows, first, crossing + opens, 1, stretch};
   }
 
   // The first request from this one on that has queries in the block's tile.

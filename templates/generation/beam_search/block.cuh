@@ -17,8 +17,7 @@ DEVICE SortKey key_of(float value, int index) {
 DEVICE int index_of(SortKey key) { return sample::token_of(key); }
 DEVICE float value_of(SortKey key) { return sample::logit_of(key); }
 
-// Sorts the `count` greatest keys into `sorted`. It lives in shared memory. The whole block calls its
-// functions.
+// Sorts the `count` greatest keys into `sorted`. It lives in shared memory, and the whole block calls it.
 class TopK {
  public:
   // Of the keys `key_at(i)` for i below `size`. Where there are too few, the rest are kNoKey.
@@ -32,7 +31,7 @@ class TopK {
     find(count, sorted, own, for_each_key);
   }
 
-  // `own` is this thread's greatest key, and `for_each_key(threshold, visit)` visits all that reach that.
+  // `own` is this thread's greatest key, and `for_each_key(threshold, visit)` skips none that reaches it.
   template <class Each>
   DEVICE void find(int count, SortKey* sorted, SortKey own, Each for_each_key) {
     // At least `count` keys reach the threshold, if there are so many, and seldom many more.
@@ -56,8 +55,7 @@ class TopK {
   static_assert(kMaxProposals < kThreads,
                 "a threshold from the kept keys must be higher than the one before");
 
-  // A key above kNoKey that from `count` to `count + slack` threads reach, or all that have a key. Found bit
-  // by bit.
+  // A key above kNoKey that from `count` to `count + slack` threads reach, or all that have a key.
   static DEVICE SortKey threshold_of(SortKey own, int count, int slack = kSlack) {
     SortKey threshold = 0;
     int reaching = __syncthreads_count(own != kNoKey);

@@ -1,8 +1,8 @@
 // Checked beam search calls, as their kernels receive them. A step is four launches:
 //   scan     a block for each slice of a beam's logits: its best tokens, and its part of the softmax
 //   propose  a block for each beam: its best tokens of all, with their log-probabilities
-//   choose   a block for each request: the next beams, and the hypotheses, which are sequences that have
-//   ended reorder  histories follow their parents
+//   choose   a block for each request: the next beams, and the hypotheses (sequences that have ended)
+//   reorder  histories follow their parents
 #pragma once
 
 #include <cmath>

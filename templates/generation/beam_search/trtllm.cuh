@@ -33,7 +33,7 @@ DEVICE void trace(const Trace& tree) {
   const int span_length = ceil_div(length, spans);
   const int begin = lesser<int64_t>(int64_t{span} * span_length, length),
             end = begin + lesser(span_length, length - begin);
-  bool is_past_bad_parent = false;  // beyond a bad parent, where nothing is in use
+  bool is_past_bad_parent = false;  // where nothing is in use
   const auto parent_of = [&](int child, int position) {
     const int parent = tree.tree_parents(slot, child, position);
     if (position > 0 && !is_past_bad_parent)

@@ -37,7 +37,7 @@ struct Penalties {
   float repetition, presence, frequency;
 
   DEVICE bool any() const { return repetition != 1 || presence != 0 || frequency != 0; }
-  // For a token that has occurred:  logit (* or /) repetition - presence - frequency * count
+  // With r the repetition penalty:  (logit < 0 ? logit * r : logit / r) - presence - frequency * count
   DEVICE float apply(float logit, uint32_t count) const {
     const float scaled = logit < 0 ? __fmul_rn(logit, repetition) : __fdiv_rn(logit, repetition);
     return __fsub_rn(scaled, __fadd_rn(presence, __fmul_rn(frequency, count)));

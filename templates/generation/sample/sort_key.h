@@ -1,7 +1,7 @@
 // The order of a row's tokens: by logit, and among equals by lower id.
 #pragma once
 
-#include "device/ordered_bits.h"
+#include "indexer/topk/ordered_bits.h"
 
 namespace attngen::sample {
 

@@ -26,24 +26,25 @@ struct Place {
     return {rows.values.at(outer, token, head), rows.scales.at(outer, token, head)};
   }
 
-  DEVICE Codes load(IndexFormat format, int lane) const {
+  DEVICE Codes load(IndexFormat format, int chunk) const {
     if (!values) return {};
-    return {format == IndexFormat::fp4 ? reinterpret_cast<uint32_t*>(values)[lane]
-                                       : reinterpret_cast<uint64_t*>(values)[lane],
+    return {format == IndexFormat::fp4 ? reinterpret_cast<uint32_t*>(values)[chunk]
+                                       : reinterpret_cast<uint64_t*>(values)[chunk],
             *reinterpret_cast<uint32_t*>(scale)};
   }
 
-  DEVICE void store(IndexFormat format, int lane, Codes codes) const {
+  DEVICE void store(IndexFormat format, int chunk, Codes codes) const {
     if (!values) return;
     if (format == IndexFormat::fp4) {
-      reinterpret_cast<uint32_t*>(values)[lane] = uint32_t(codes.values);
+      reinterpret_cast<uint32_t*>(values)[chunk] = uint32_t(codes.values);
     } else {
-      reinterpret_cast<uint64_t*>(values)[lane] = codes.values;
+      reinterpret_cast<uint64_t*>(values)[chunk] = codes.values;
     }
-    if (lane == 0) *reinterpret_cast<uint32_t*>(scale) = codes.scale;
+    if (chunk == 0) *reinterpret_cast<uint32_t*>(scale) = codes.scale;
   }
 };
 
+// scale = max |x| / 448 over the row,   code = e4m3(x / scale)
 DEVICE Codes to_fp8(Channels x) {
   const float scale = x.largest_magnitude(kRowLanes, kLeastMaximum) / E4m3::kLargest;
   UNROLL
@@ -60,13 +61,14 @@ DEVICE uint32_t e2m1_code(float x) {
   return x < -kMidpoints[0] ? code | 8 : code;
 }
 
-DEVICE Codes to_fp4(const Channels& x, int lane, bool has_channels) {
+// scale = max |x| / 6 over a group, rounded up to a power of two,   code = e2m1(x / scale)
+DEVICE Codes to_fp4(const Channels& x, int chunk, bool has_channels) {
   constexpr int kGroupLanes = indexer::kGroupChannels / Channels::kCount;
   const uint32_t least_scale =
       bit_cast<uint32_t>(x.largest_magnitude(kGroupLanes, kLeastMaximum) / E2m1::kLargest);
-  const uint32_t exponent = lesser((least_scale + 0x7fffff) >> 23, 254u);  // rounds up to a power of two
+  const uint32_t exponent = lesser((least_scale + 0x7fffff) >> 23, 254u);
   const float reciprocal = bit_cast<float>((254 - exponent) << 23);
-  Codes codes{0, has_channels ? exponent << lane / kGroupLanes * 8 : 0};
+  Codes codes{0, has_channels ? exponent << chunk / kGroupLanes * 8 : 0};
   UNROLL
   for (int i = 0; i < Channels::kCount; ++i) codes.values |= e2m1_code(x.values[i] * reciprocal) << 4 * i;
   UNROLL
@@ -75,11 +77,11 @@ DEVICE Codes to_fp4(const Channels& x, int lane, bool has_channels) {
   return codes;
 }
 
-DEVICE Channels load(const Problem& problem, const char* row, int lane) {
-  if (problem.is_float32) return reinterpret_cast<const Channels*>(row)[lane];
-  const Chunk chunk = reinterpret_cast<const Chunk*>(row)[lane];
-  return problem.dtype == Dtype::fp16 ? Channels::from<Dtype::fp16>(chunk)
-                                      : Channels::from<Dtype::bf16>(chunk);
+DEVICE Channels load(const Problem& problem, const char* row, int chunk) {
+  if (problem.is_float32) return reinterpret_cast<const Channels*>(row)[chunk];
+  const Chunk stored = reinterpret_cast<const Chunk*>(row)[chunk];
+  return problem.dtype == Dtype::fp16 ? Channels::from<Dtype::fp16>(stored)
+                                      : Channels::from<Dtype::bf16>(stored);
 }
 
 // A bad sequence may hold no row, so the grid's threads share all sequences between them.
@@ -93,7 +95,7 @@ DEVICE void check_offsets(const Problem& problem) {
   }
 }
 
-// The whole warp calls this, and searches for each of its rows in turn. There is at least one sequence.
+// The whole warp calls this, and searches for each of its rows, one by one. There is at least one sequence.
 DEVICE int sequence_of(const Problem& problem, int own_row) {
   const auto surely_holds = [&](int sequence, int row) {
     const RaggedRows rows = problem.rows_of(sequence);
@@ -118,14 +120,14 @@ template <bool kHasCache>
 DEVICE void run(const Problem& problem) {
   const bool gathers = kHasCache && problem.task == Task::gather;
   const int64_t index = int64_t{blockIdx.x} * (kThreads / kRowLanes) + threadIdx.x / kRowLanes;
-  const int lane = threadIdx.x % kRowLanes;
-  const bool has_channels = index < problem.rows && lane * Channels::kCount < problem.dim;
+  const int chunk = threadIdx.x % kRowLanes;
+  const bool has_channels = index < problem.rows && chunk * Channels::kCount < problem.dim;
   const int row = has_channels ? int(index) : 0, head = problem.heads.remainder(row);
   const int outer = problem.tokens.quotient(problem.heads.quotient(row));
   const int token = problem.tokens.remainder(problem.heads.quotient(row));
 
   const bool reads_x = has_channels && !gathers;
-  const Channels x = reads_x ? load(problem, problem.x.at(outer, token, head), lane) : Channels{};
+  const Channels x = reads_x ? load(problem, problem.x.at(outer, token, head), chunk) : Channels{};
   Slot slot;
   if (kHasCache && problem.batch > 0) {
     const int sequence = problem.cu_seqlens ? sequence_of(problem, row) : outer;
@@ -134,10 +136,10 @@ DEVICE void run(const Problem& problem) {
   const Place cached = slot.exists() ? Place::in(problem.cache, slot.page, slot.offset) : Place{};
   const Place packed = has_channels ? Place::in(problem.packed, outer, token, head) : Place{};
 
-  const Codes codes = gathers ? (slot.is_bad() ? nan_codes() : cached.load(problem.format, lane))
-                      : problem.format == IndexFormat::fp4 ? to_fp4(x, lane, has_channels)
+  const Codes codes = gathers ? (slot.is_bad() ? nan_codes() : cached.load(problem.format, chunk))
+                      : problem.format == IndexFormat::fp4 ? to_fp4(x, chunk, has_channels)
                                                            : to_fp8(x);
-  (kHasCache && !gathers ? Place{cached} : Place{packed}).store(problem.format, lane, codes);
+  (kHasCache && !gathers ? Place{cached} : Place{packed}).store(problem.format, chunk, codes);
   if (kHasCache && problem.cu_seqlens) check_offsets(problem);
 }
 

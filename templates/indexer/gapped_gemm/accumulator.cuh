@@ -1,4 +1,4 @@
-// A warp's 16 rows of the product, laid out as mma and wgmma leave them.
+// A band of D, which is scaled and summed in float32.
 #pragma once
 
 #include "device/ptx/numbers.cuh"
@@ -7,15 +7,16 @@
 
 namespace attngen::gapped_gemm {
 
-constexpr int kWarpRows = 16;
+constexpr int kBandRows = 16;
 
 // The scales of this lane's two rows.
-DEVICE float2 row_scales(const Operand& a, int first_row, int block) {
+DEVICE float2 row_scales(const Operand& a, int first_row, int k_block) {
   const int row = first_row + ptx::lane() / 4;
-  return {__ldg(a.scale(lesser(row, a.rows - 1), block)), __ldg(a.scale(lesser(row + 8, a.rows - 1), block))};
+  return {__ldg(a.scale(lesser(row, a.rows - 1), k_block)),
+          __ldg(a.scale(lesser(row + 8, a.rows - 1), k_block))};
 }
 
-// Value 4j + 2h + e is in row lane / 4 + 8h and column 8j + 2 * (lane % 4) + e.
+// Laid out as fragment.h says.
 template <int kColumns>
 struct Accumulator {
   static constexpr int kSize = kColumns / 2;

@@ -8,7 +8,7 @@ namespace attngen::gapped_gemm::hopper {
 
 constexpr int kConsumers = 3, kConsumerRows = 64, kTileRows = kConsumers * kConsumerRows;
 constexpr int kThreads = (kConsumers + 1) * 128;
-constexpr int kStoreRows = 16, kStoreColumns = 64;
+constexpr int kStoreRows = 16, kStoreColumns = 64;  // of one TMA store
 
 // A walk takes every `stride`-th tile of one strip of rows, so a block can keep those rows of A. Blocks that
 // run together then read the same part of B, and write neighbouring parts of the output.

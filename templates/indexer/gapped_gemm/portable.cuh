@@ -1,9 +1,8 @@
 // The product on mma.sync. Operands are widened to fp16, which is exact, on their way to shared memory.
 #pragma once
 
-#include "device/ptx/mma.cuh"
+#include "device/products.cuh"
 #include "device/ptx/shared.cuh"
-#include "device/swizzled_tile.h"
 #include "device/widen.cuh"
 #include "indexer/gapped_gemm/accumulator.cuh"
 
@@ -13,17 +12,17 @@ using Params = Problem;
 using WideTile = SwizzledTile<kTileRows, kBlock>;
 static_assert(kTileRows == kBlock);
 
-constexpr int kWarpColumns = 64, kStrips = 2;  // a warp has two strips of 16 rows
+constexpr int kWarpColumns = 64, kBands = 2;  // of a warp
 
 struct Storage {
   WideTile a, b;
 };
 
-// One block of 128 rows of an operand, which waits in registers while the block before it is multiplied.
+// One k-block of 128 rows of an operand, which waits in registers while the one before it is multiplied.
 class Incoming {
  public:
-  DEVICE void fetch(const Operand& operand, int first_row, int block, int depth) {
-    const int channel = block * kBlock + part() * 16;
+  DEVICE void fetch(const Operand& operand, int first_row, int k_block, int depth) {
+    const int channel = k_block * kBlock + part() * 16;
     UNROLL
     for (int i = 0; i < kLoads; ++i) {
       const int own_row = first_row + row(i);
@@ -60,28 +59,22 @@ class Incoming {
   uint4 bytes_[kLoads];
 };
 
-DEVICE void multiply(float (&product)[kStrips][kWarpColumns / 2], const Storage& storage, int row,
-                     int column) {
-  const int lane = ptx::lane();
-  const uint32_t a_base = ptx::shared_address(&storage.a), b_base = ptx::shared_address(&storage.b);
-  const uint32_t a_from = WideTile::offset(row + lane % 16, lane / 16);
-  const uint32_t b_from = WideTile::offset(column + lane / 16 * 8 + lane % 8, lane / 8 % 2);
+// As warp::mma_ABt, but it adds the tiles' addresses after the swizzle, which saves the last free register.
+DEVICE void mma_ABt(float (&d)[kBands][kWarpColumns / 2], const Storage& storage, int row, int column) {
+  const uint32_t a_tile = ptx::shared_address(&storage.a), b_tile = ptx::shared_address(&storage.b);
+  const uint32_t a_start = warp::Operand<WideTile>{0, row}.down_first();
+  const uint32_t b_start = warp::Operand<WideTile>{0, column}.across_first();
   UNROLL
   for (int chunk = 0; chunk < kBlock / kChunkChannels; chunk += 2) {
-    uint32_t a[kStrips][4];
+    uint32_t a[kBands][4], b[4];
     UNROLL
-    for (int strip = 0; strip < kStrips; ++strip) {
-      ptx::load_matrices(a[strip], a_base + WideTile::advance(a_from, strip * kWarpRows, chunk));
-    }
+    for (int band = 0; band < kBands; ++band)
+      ptx::load_matrices(a[band], a_tile + WideTile::advance(a_start, band * kBandRows, chunk));
     UNROLL
     for (int j = 0; j < kWarpColumns; j += 16) {
-      uint32_t b[4];
-      ptx::load_matrices(b, b_base + WideTile::advance(b_from, j, chunk));
+      ptx::load_matrices(b, b_tile + WideTile::advance(b_start, j, chunk));
       UNROLL
-      for (int strip = 0; strip < kStrips; ++strip) {
-        ptx::mma<Dtype::fp16>(product[strip] + j / 2, a[strip], b[0], b[1]);
-        ptx::mma<Dtype::fp16>(product[strip] + j / 2 + 4, a[strip], b[2], b[3]);
-      }
+      for (int band = 0; band < kBands; ++band) warp::mma_16x16<Dtype::fp16>(d[band] + j / 2, a[band], b);
     }
   }
 }
@@ -90,41 +83,44 @@ DEVICE void run(const Problem& problem) {
   auto& storage = ptx::shared_storage<Storage>();
   const int tiles_down = ceil_div(problem.a.rows, kTileRows), warp = threadIdx.x / 32;
   const int tile_row = blockIdx.x % tiles_down * kTileRows, tile_column = blockIdx.x / tiles_down * kBlock;
-  const int warp_row = warp / 2 * kStrips * kWarpRows, warp_column = warp % 2 * kWarpColumns;
+  const int warp_row = warp / 2 * kBands * kBandRows, warp_column = warp % 2 * kWarpColumns;
   const int row = tile_row + warp_row, column = tile_column + warp_column;
 
   Incoming a, b;
-  const auto fetch = [&](int block) {
-    a.fetch(problem.a, tile_row, block, problem.depth);
-    b.fetch(problem.b, tile_column, block, problem.depth);
+  const auto fetch = [&](int k_block) {
+    a.fetch(problem.a, tile_row, k_block, problem.depth);
+    b.fetch(problem.b, tile_column, k_block, problem.depth);
   };
   fetch(0);
-  Accumulator<kWarpColumns> sums[kStrips];
+  Accumulator<kWarpColumns> sums[kBands];
   NO_UNROLL
-  for (int block = 0; block < problem.blocks; ++block) {
-    __syncthreads();
+  for (int k_block = 0; k_block < problem.blocks; ++k_block) {
+    __syncthreads();  // all warps have read the k-block before
     a.widen_into(storage.a);
     b.widen_into(storage.b);
     __syncthreads();
-    fetch(block + 1);
-    const float2 rows[] = {row_scales(problem.a, row, block), row_scales(problem.a, row + kWarpRows, block)};
-    const float tile_scale = __ldg(problem.b.scale(tile_column / kBlock, block));
-    float product[kStrips][kWarpColumns / 2] = {};
-    multiply(product, storage, warp_row, warp_column);
+    fetch(k_block + 1);
+    const float2 rows[] = {row_scales(problem.a, row, k_block),
+                           row_scales(problem.a, row + kBandRows, k_block)};
+    const float tile_scale = __ldg(problem.b.scale(tile_column / kBlock, k_block));
+    // product = A Bᵀ
+    float product[kBands][kWarpColumns / 2] = {};
+    mma_ABt(product, storage, warp_row, warp_column);
+    // D += a_scale * b_scale * product
     const auto column_scale = [&](int j) {
-      return __ldg(problem.b.scale(lesser(column + j, problem.b.rows - 1), block));
+      return __ldg(problem.b.scale(lesser(column + j, problem.b.rows - 1), k_block));
     };
     UNROLL
-    for (int strip = 0; strip < kStrips; ++strip) {
+    for (int band = 0; band < kBands; ++band) {
       if (problem.has_column_scales) {
-        sums[strip].add_by_column(product[strip], rows[strip], column_scale);
+        sums[band].add_by_column(product[band], rows[band], column_scale);
       } else {
-        sums[strip].add(product[strip], rows[strip], tile_scale);
+        sums[band].add(product[band], rows[band], tile_scale);
       }
     }
   }
   UNROLL
-  for (int strip = 0; strip < kStrips; ++strip) sums[strip].write(problem, row + strip * kWarpRows, column);
+  for (int band = 0; band < kBands; ++band) sums[band].write(problem, row + band * kBandRows, column);
 }
 
 }  // namespace attngen::gapped_gemm::portable

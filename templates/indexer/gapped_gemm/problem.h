@@ -1,4 +1,6 @@
-// One checked matrix product, as its kernels receive it.
+// One checked matrix product, as its kernels receive it. The inner dimension is cut into k-blocks of kBlock:
+//   D = sum over k-blocks of  a_scale * b_scale * A Bᵀ
+// D's columns are written in heads, with a gap in each.
 #pragma once
 
 #include <cstdint>

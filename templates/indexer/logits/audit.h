@@ -4,12 +4,12 @@
 // share a request, each looks at all of its pages. A block's warps split those, and need not agree.
 #pragma once
 
-#include "indexer/logits/walk.h"
+#include "indexer/logits/scheduler.h"
 
 namespace attngen::indexer {
 
-// `Warp` has kLanes, lane(), any(bool) and largest(int), and spoil(row, keys), which follows the block's own
-// logits.
+// `Warp` has kLanes, lane(), any(bool) and largest(int), and fill_with_nan(row, keys), which waits for the
+// block's own logits.
 template <class Warp>
 class Audit {
  public:
@@ -21,13 +21,13 @@ class Audit {
 
   HOST_DEVICE void run(int block, int blocks) const {
     if (!problem_.is_paged() && !problem_.needs_whole_ranges) return;
-    Walk walk(problem_, block, blocks);
-    for (Work work; walk.advance_even_to_empty(work);) {
-      const int request_rows = problem_.queries.next_n.value > 1 ? work.rows : 1;
+    Scheduler scheduler(problem_, block, blocks);
+    for (Segment segment; scheduler.advance_even_to_empty(segment);) {
+      const int request_rows = problem_.queries.next_n.value > 1 ? segment.rows : 1;
       NO_UNROLL
-      for (int row = work.first_row; row < work.first_row + work.rows; row += request_rows)
-        if (warp_.any(problem_.is_paged() ? has_bad_paging(row, work.longest_row) : has_long_range(row)))
-          spoil(row, request_rows, work.keys);
+      for (int row = segment.first_row; row < segment.first_row + segment.rows; row += request_rows)
+        if (warp_.any(problem_.is_paged() ? has_bad_paging(row, segment.longest_row) : has_long_range(row)))
+          fill_with_nan(row, request_rows, segment.keys);
     }
   }
 
@@ -97,11 +97,11 @@ class Audit {
     problem_.alarm.raise(demand, problem_.first_request + request, value);
   }
 
-  HOST_DEVICE void spoil(int first_row, int rows, Range share) const {
+  HOST_DEVICE void fill_with_nan(int first_row, int rows, Range share) const {
     NO_UNROLL
     for (int row = first_row; row < first_row + rows; ++row) {
       const Range keys = problem_.keys_of(row);
-      warp_.spoil(row, {greater(keys.start, share.start), lesser(keys.end, share.end)});
+      warp_.fill_with_nan(row, {greater(keys.start, share.start), lesser(keys.end, share.end)});
     }
   }
 

@@ -1,13 +1,305 @@
-// Logits on Hopper: persistent blocks of three consumers, a warp that loads keys and three that write -inf
-// and look for bad values. FP8 goes through the tensor cores as it is. FP4, which they lack, is widened to
-// bfloat16 in registers.
+// Logits on Hopper: persistent blocks of a producer warp, three consumer warpgroups, and three warps that
+// write -inf and look for bad values. FP8 goes through the tensor cores as it is. FP4, which they lack, is
+// widened to bfloat16 in registers.
 #pragma once
 
+#include <type_traits>
+
+#include "device/products.cuh"
+#include "device/ptx/tma.cuh"
 #include "indexer/logits/audit.h"
-#include "indexer/logits/hopper/consumer.cuh"
-#include "indexer/logits/hopper/loader.cuh"
+#include "indexer/logits/operands.cuh"
+#include "indexer/logits/output.cuh"
 
 namespace attngen::indexer::hopper {
+
+template <class Spec>
+struct Config {
+  static constexpr IndexFormat kFormat = Spec::format;  // of Q and K
+  static constexpr int kKeyStages = Spec::key_stages;   // steps of keys in shared memory
+};
+
+constexpr int kFillingWarps = 3, kConsumerWarps = kPanels * kPanelThreads / 32;
+constexpr int kThreads = 32 * (1 + kFillingWarps + kConsumerWarps);
+constexpr int kProducerRegisters = 56, kConsumerRegisters = 152;  // of the 4 * 128 that the block starts with
+constexpr int kPanelBarriers = 1, kTurnBarriers = kPanelBarriers + kPanels;  // named barriers
+
+template <class Config>
+struct Storage {
+  static constexpr bool kIsFp4 = Config::kFormat == IndexFormat::fp4;
+  static constexpr int kKeyBytes = bytes_of(Config::kFormat, kMaxChannels);
+  static constexpr int kStepBytes = kStepKeys * kKeyBytes;
+
+  using Queries = std::conditional_t<kIsFp4, WideQueries, Fp8Queries>;
+
+  Queries queries[kPanels];
+  unsigned char keys[Config::kKeyStages][kStepBytes];  // swizzled if FP8
+  // Spread out, as a box starts at a multiple of 128 bytes.
+  uint32_t key_scales[Config::kKeyStages][2 * kStepKeys];
+  float weights[kPanels][kPanelColumns];
+
+  //   barrier              who arrives                             who waits       for
+  //   pipeline.full        the producer, and the bytes             consumers       `keys`, `key_scales`
+  //   pipeline.empty       every consumer warp, for every step     the producer    room for them
+  //   logits_written       every consumer warp, after its last     filling warps   their time to write NaN
+  //   kPanelBarriers + i   consumer i, around loading its panel    consumer i      `queries`, `weights`
+  //   kTurnBarriers + i    consumer i - 1, having issued a step    consumer i      its turn
+  ptx::Pipeline<Config::kKeyStages> pipeline;
+  ptx::Mbarrier logits_written;
+
+  DEVICE void init() {
+    pipeline.init(1, kConsumerWarps);
+    logits_written.init(kConsumerWarps);
+    ptx::fence_barrier_init();
+  }
+};
+
+// The warp that streams keys into shared memory. A step is one TMA box, or several where pages are small.
+template <class Config>
+class Producer {
+ public:
+  DEVICE Producer(const Params& params, Storage<Config>& storage)
+      : params_(params), problem_(params.problem), storage_(storage) {}
+
+  DEVICE void run() {
+    Scheduler scheduler(problem_, blockIdx.x, gridDim.x);
+    for (Segment segment; scheduler.advance(segment);) {
+      prefetch_queries(segment);
+      load_keys(segment);
+    }
+  }
+
+ private:
+  // The consumers are a whole pipeline behind, and wait for their queries when they get here.
+  DEVICE void prefetch_queries(const Segment& segment) const {
+    NO_UNROLL
+    for (int row = segment.first_row; row < segment.first_row + segment.rows; ++row) {
+      NO_UNROLL
+      for (int head = ptx::lane(); head < problem_.heads; head += 32) {
+        ptx::prefetch_to_l2(problem_.of_query<char>(problem_.q.values, row, head));
+        ptx::prefetch_to_l2(problem_.of_query<char>(problem_.weights, row, head));
+      }
+    }
+  }
+
+  DEVICE void load_keys(const Segment& segment) {
+    const int box_keys = params_.box_keys, steps = ptx::uniform(segment.steps());
+    auto& pipeline = storage_.pipeline;
+    Slot own;  // each lane looks up one of the next 32 boxes
+    NO_UNROLL
+    for (int step = 0, box = 0; step < steps; ++step, ++use_) {
+      if (box % 32 == 0) {
+        const int key = segment.keys.start + (box + ptx::lane()) * box_keys;
+        own = key < segment.keys.end ? problem_.slot_of(segment.longest_row, key) : Slot{};
+      }
+      pipeline.wait_empty(use_);
+      if (ptx::elect_one())
+        pipeline.full(use_).arrive_expecting(storage_.kStepBytes + kStepKeys * kScaleBytes);
+      NO_UNROLL
+      for (int place = 0; place < kStepKeys; place += box_keys, ++box)
+        load_box({ptx::broadcast(own.page, box % 32), ptx::broadcast(own.offset, box % 32)}, place);
+    }
+  }
+
+  // A slot that does not exist is out of bounds, where the copy engine reads zeros.
+  DEVICE void load_box(Slot slot, int place) {
+    const int stage = storage_.pipeline.stage(use_);
+    const uint32_t keys = ptx::shared_address(&storage_.keys[stage][place * storage_.kKeyBytes]);
+    const uint32_t scales = ptx::shared_address(&storage_.key_scales[stage][2 * place]);
+    const auto eviction = problem_.is_paged() ? ptx::Eviction::first : ptx::Eviction::normal;
+    if (!ptx::elect_one()) return;
+    ptx::tma_load(keys, params_.keys, {0, slot.offset, slot.page}, storage_.pipeline.full(use_), eviction);
+    ptx::tma_load(scales, params_.scales, {slot.offset, slot.page}, storage_.pipeline.full(use_), eviction);
+  }
+
+  const Params& params_;
+  const Problem& problem_;
+  Storage<Config>& storage_;
+  uint32_t use_ = 0;
+};
+
+// A warpgroup that multiplies steps of keys by one panel, whose weights stay in its registers. While it sums
+// heads, the other two have the tensor cores. Those sums take most of the issue slots, so the loop does
+// little else.
+template <class Config>
+class Consumer {
+ public:
+  DEVICE Consumer(const Params& params, Storage<Config>& storage, int index)
+      : problem_(params.problem),
+        storage_(storage),
+        index_(index),
+        own_scale_(own_key() + (own_key() & -params.box_keys)) {}
+
+  DEVICE void run() {
+    if (index_ == kPanels - 1) pass_turn();
+    Scheduler scheduler(problem_, blockIdx.x, gridDim.x);
+    for (Segment segment; scheduler.advance(segment);) {
+      // With one panel, each consumer takes every third step. Otherwise each takes a panel, if there is one.
+      const int panels = ptx::uniform(ceil_div(segment.rows << problem_.head_bits, kPanelColumns));
+      const int steps = ptx::uniform(segment.steps());
+      const int first = panels == 1 ? lesser(index_, steps) : index_ < panels ? 0 : steps;
+      if (first < steps) load_panel(segment, panels == 1 ? 0 : index_);
+      skip(first);
+      const Steps own{steps - first, segment.keys.start + first * kStepKeys, panels};
+      if (problem_.out_bytes == 4) {
+        problem_.panel_rows() == 2 ? walk<2, float>(own) : walk<4, float>(own);
+      } else {
+        problem_.panel_rows() == 2 ? walk<2, Bf16Bits>(own) : walk<4, Bf16Bits>(own);
+      }
+    }
+    __syncwarp();
+    if (ptx::elect_one()) storage_.logits_written.arrive();
+  }
+
+ private:
+  static constexpr bool kIsFp4 = Storage<Config>::kIsFp4;
+  static constexpr int kLaneColumns = kPanelColumns / 4;
+  using Scores = float[2 * kLaneColumns];
+
+  // From this consumer's first to the end of the segment.
+  struct Steps {
+    int count, first_key, panels;
+  };
+
+  // This key of a step and the one 8 further are the lane's rows of the product.
+  DEVICE static int upper_key() { return threadIdx.x % kPanelThreads / 32 * 16 + ptx::lane() / 4; }
+  DEVICE static int own_key() { return upper_key() + ptx::lane() % 2 * 8; }  // the one that it stores
+
+  DEVICE void load_panel(const Segment& segment, int index) {
+    const Panel<ColumnOrder::by_lane> panel(problem_, segment, index);
+    const int first_column = ptx::lane() % 4 * kLaneColumns;
+    const int query = index * problem_.panel_rows() + (first_column >> problem_.head_bits);
+    ptx::named_barrier_sync(kPanelBarriers + index_, kPanelThreads);
+    if constexpr (!kIsFp4) panel.copy(storage_.queries[index_]);
+    const Weight weight = panel.weight();
+    if constexpr (kIsFp4) panel.widen<Config::kFormat>(storage_.queries[index_]);
+    row_ = query < segment.rows ? OutputRow::of(problem_, segment.first_row + query) : OutputRow{};
+    storage_.weights[index_][threadIdx.x % kPanelThreads] = weight.value;
+    ptx::wait_for_copies<0>();
+    ptx::fence_async_proxy();
+    if constexpr (kIsFp4) {
+      ptx::named_barrier_sync(kPanelBarriers + index_, kPanelThreads);
+    } else if (ptx::uniform(ptx::named_barrier_any(kPanelBarriers + index_, kPanelThreads,
+                                                   weight.has_negative_scale))) {
+      panel.apply_signs(storage_.queries[index_]);
+      __syncwarp();
+      ptx::fence_async_proxy();
+      ptx::named_barrier_sync(kPanelBarriers + index_, kPanelThreads);
+    }
+    UNROLL
+    for (int i = 0; i < kLaneColumns; ++i) weights_[i] = storage_.weights[index_][first_column + i];
+  }
+
+  // Three consumers with a panel each start their products in a fixed order, or they would all sum at once.
+  DEVICE void wait_for_turn() const { ptx::named_barrier_sync(kTurnBarriers + index_, 2 * kPanelThreads); }
+  DEVICE void pass_turn() const {
+    ptx::named_barrier_arrive(kTurnBarriers + (index_ + 1) % kPanels, 2 * kPanelThreads);
+  }
+
+  DEVICE void release() {
+    __syncwarp();
+    if (ptx::elect_one()) storage_.pipeline.release(use_);
+    ++use_;
+  }
+
+  // It waits even for the steps of others, or it could mistake a barrier's phase.
+  DEVICE void skip(int steps) {
+    NO_UNROLL
+    for (int step = 0; step < steps; ++step) {
+      storage_.pipeline.wait_full(use_);
+      release();
+    }
+  }
+
+  template <int kPanelRows, class Logit>
+  DEVICE void walk(Steps steps) {
+    const int period = steps.panels == 1 ? kPanels : 1;
+    NO_UNROLL
+    for (int left = steps.count, key = steps.first_key + own_key(); left > 0;
+         left -= period, key += period * kStepKeys) {
+      step<kPanelRows, Logit>(key, steps.panels == kPanels);
+      if (period > 1) skip(lesser(period, left) - 1);
+    }
+  }
+
+  // A panel has kPanelRows queries.
+  template <int kPanelRows, class Logit>
+  DEVICE void step(int key, bool takes_turns) {
+    // S = K Qᵀ, with a row for each key and a column for each query and head
+    Scores scores;
+    const int stage = storage_.pipeline.stage(use_);
+    storage_.pipeline.wait_full(use_);
+    start_product(scores, stage, takes_turns);
+    if (takes_turns) pass_turn();
+    const auto scale_at = [&](int place) {
+      return kIsFp4 ? 1 : __uint_as_float(storage_.key_scales[stage][place]);
+    };
+    const float own_scale = scale_at(own_scale_), other_scale = scale_at(own_scale_ ^ 8);
+    if (!kIsFp4 && __any_sync(ptx::kAllLanes, own_scale < 0)) {  // tested while the tensor cores work
+      warpgroup::mma_wait(scores);
+      apply_signs(scores, own_scale);
+    }
+    warpgroup::mma_wait(scores);
+    release();
+
+    // logit = |key's scale| * sum over heads of  weight * ReLU(S)
+    float sums[4] = {};  // two for each key, so that no add waits for the one before
+    UNROLL
+    for (int i = 0; i < 2 * kLaneColumns; ++i)
+      sums[i % 4] = add_head(sums[i % 4], weights_[i / 4 * 2 + i % 2], scores[i]);
+    const float upper = sums[0] + sums[1], lower = sums[2] + sums[3];
+    float own = ptx::lane() % 2 ? lower : upper;
+    const float other = ptx::lane() % 2 ? upper : lower;
+    if constexpr (kPanelRows == 2) {  // two lanes share a query
+      own += __shfl_xor_sync(ptx::kAllLanes, other, 1);
+    } else {
+      row_.store<Logit>(key ^ 8, fabsf(other_scale) * other);
+    }
+    row_.store<Logit>(key, fabsf(own_scale) * own);
+  }
+
+  // Negates the scores of the keys whose scales are negative, since only a magnitude can follow the ReLU.
+  DEVICE static void apply_signs(Scores& scores, float own_scale) {
+    const auto sign_of_lane = [&](int lane) {
+      return __shfl_sync(ptx::kAllLanes, own_scale, lane) < 0 ? -1.f : 1.f;
+    };
+    const float upper = sign_of_lane(ptx::lane() & ~1), lower = sign_of_lane(ptx::lane() | 1);
+    UNROLL
+    for (int i = 0; i < 2 * kLaneColumns; ++i) scores[i] *= i % 4 < 2 ? upper : lower;
+  }
+
+  DEVICE void start_product(Scores& scores, int stage, bool takes_turns) const {
+    if constexpr (kIsFp4) {
+      const uint32_t keys = ptx::shared_address(storage_.keys[stage]) + ptx::lane() % 4 * 16;
+      Group<Config::kFormat> groups[2];
+      UNROLL
+      for (int half = 0; half < 2; ++half) {
+        const int key = upper_key() + 8 * half;
+        groups[half] = {{ptx::load_shared(keys + key * storage_.kKeyBytes)},
+                        storage_.key_scales[stage][own_scale_ & ~8 | 8 * half]};
+      }
+      KeyFragments fragments;
+      widen_keys(fragments, groups, problem_.dim);
+      if (takes_turns) wait_for_turn();
+      warpgroup::mma_ABt<Dtype::bf16>(scores, fragments, queries_);
+    } else {
+      if (takes_turns) wait_for_turn();
+      warpgroup::mma_ABt<Dtype::fp8>(scores, keys_.after(stage * storage_.kStepBytes), queries_);
+    }
+  }
+
+  const Problem& problem_;
+  Storage<Config>& storage_;
+  const int index_;
+  const int own_scale_;  // where own_key's is among a step's
+  const warpgroup::Operand<typename Storage<Config>::Queries> queries_{
+      ptx::shared_address(storage_.queries[index_].bytes)};
+  const warpgroup::Operand<SwizzledTile<kStepKeys, kMaxChannels / 2>> keys_{
+      ptx::shared_address(storage_.keys)};
+  uint32_t use_ = 0;
+  float weights_[kLaneColumns];
+  OutputRow row_;
+};
 
 // Each would otherwise wait for the one before. It takes a warp.
 DEVICE void prefetch_arguments(const Params& params) {
@@ -22,26 +314,23 @@ DEVICE void prefetch_arguments(const Params& params) {
 
 template <class Config>
 DEVICE void run(const Params& params) {
-  constexpr int kCleaners = 3;
-  static_assert(sizeof(Storage<Config>) <= Config::kSharedBytes);
-  static_assert(Config::kThreads == 32 * (1 + kCleaners + kConsumerWarps));
   auto& storage = ptx::shared_storage<Storage<Config>>();
   if (threadIdx.x == 0) storage.init();
   if (threadIdx.x / 32 == 1) prefetch_arguments(params);
   __syncthreads();
 
   const int warp = ptx::uniform(threadIdx.x / 32);
-  if (warp <= kCleaners) {
-    ptx::shrink_registers<56>();
+  if (warp <= kFillingWarps) {
+    ptx::shrink_registers<kProducerRegisters>();
     if (warp == 0) {
-      Loader<Config>(params, storage).run();
+      Producer<Config>(params, storage).run();
     } else {
-      clean(params.problem, (warp - 1) * gridDim.x + blockIdx.x, kCleaners * gridDim.x);
+      clean(params.problem, (warp - 1) * gridDim.x + blockIdx.x, kFillingWarps * gridDim.x);
       const AuditingWarp auditor{params.problem, [&] { storage.logits_written.wait(0); }};
-      Audit(params.problem, auditor, warp - 1, kCleaners).run(blockIdx.x, gridDim.x);
+      Audit(params.problem, auditor, warp - 1, kFillingWarps).run(blockIdx.x, gridDim.x);
     }
   } else {
-    ptx::grow_registers<152>();
+    ptx::grow_registers<kConsumerRegisters>();
     Consumer<Config>(params, storage, warp / 4 - 1).run();
   }
 }

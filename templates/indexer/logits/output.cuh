@@ -8,7 +8,7 @@
 
 namespace attngen::indexer {
 
-// Unlike fmaxf, this ReLU keeps a NaN.
+// sum + weight * ReLU(product). Unlike fmaxf, this ReLU keeps a NaN.
 DEVICE float add_head(float sum, float weight, float product) {
   asm("max.NaN.f32 %0, %0, 0f00000000;" : "+f"(product));
   return fmaf(weight, product, sum);
@@ -35,8 +35,8 @@ struct OutputRow {
   }
 };
 
-// The whole warp writes -inf to some columns of a row.
-DEVICE void fill(const Problem& problem, char* row, Range columns) {
+// The whole warp calls this.
+DEVICE void fill_minus_infinity(const Problem& problem, char* row, Range columns) {
   if (columns.empty()) return;
   const uint32_t word = problem.out_bytes == 4 ? 0xff800000 : 0xff80ff80;
   char* const start = row + int64_t{columns.start} * problem.out_bytes;
@@ -50,21 +50,21 @@ DEVICE void fill(const Problem& problem, char* row, Range columns) {
   if (at < (fills_head ? head : bytes)) *reinterpret_cast<uint16_t*>(start + at) = word >> at % 4 * 8;
 }
 
-// Warp `warp` of the grid's `warps` does its share of all rows.
+// Writes -inf outside each row's keys. Warp `warp` of the grid's `warps` does its share of all rows.
 DEVICE void clean(const Problem& problem, int warp, int warps) {
-  constexpr int kSpanColumns = 4096;
+  constexpr int kRunColumns = 4096;
   if (!problem.cleans) return;
-  const int spans = ceil_div(problem.columns, kSpanColumns), rows = problem.queries.rows;
-  int row = warp % rows, span = warp / rows;
-  while (span < spans) {
+  const int runs = ceil_div(problem.columns, kRunColumns), rows = problem.queries.rows;
+  int row = warp % rows, run = warp / rows;
+  while (run < runs) {
     const Range keys = problem.keys_of(row);
     const int skipped = problem.compresses ? keys.start : 0;
-    const int first = span * kSpanColumns, end = lesser(first + kSpanColumns, problem.columns);
+    const int first = run * kRunColumns, end = lesser(first + kRunColumns, problem.columns);
     char* const out = problem.out + row * problem.out_stride;
-    fill(problem, out, {first, lesser(keys.start - skipped, end)});
-    fill(problem, out, {greater(keys.end - skipped, first), end});
+    fill_minus_infinity(problem, out, {first, lesser(keys.start - skipped, end)});
+    fill_minus_infinity(problem, out, {greater(keys.end - skipped, first), end});
     row += warps;
-    span += row / rows;
+    run += row / rows;
     row %= rows;
   }
 }
@@ -81,7 +81,7 @@ struct AuditingWarp {
   DEVICE static bool any(bool holds) { return __any_sync(ptx::kAllLanes, holds); }
   DEVICE static int largest(int value) { return __reduce_max_sync(ptx::kAllLanes, value); }
 
-  DEVICE void spoil(int row, Range keys) const {
+  DEVICE void fill_with_nan(int row, Range keys) const {
     await_logits();
     const OutputRow out = OutputRow::of(problem, row);
     NO_UNROLL

@@ -2,16 +2,22 @@
 // each warp takes 32 keys at a time, straight from global memory.
 #pragma once
 
-#include "device/ptx/mma.cuh"
+#include "device/products.cuh"
 #include "indexer/logits/audit.h"
+#include "indexer/logits/operands.cuh"
 #include "indexer/logits/output.cuh"
-#include "indexer/logits/panel.cuh"
 
 namespace attngen::indexer::portable {
 
-constexpr int kWarps = kPanels * kPanelThreads / 32;
-constexpr int kWarpKeys = 32;
+template <class Spec>
+struct Config {
+  static constexpr IndexFormat kFormat = Spec::format;  // of Q and K
+};
 
+constexpr int kThreads = kPanels * kPanelThreads, kWarps = kThreads / 32;
+constexpr int kWarpKeys = 32;  // two bands
+
+template <class Config>
 struct Storage {
   WideQueries queries[kPanels];
   float weights[kPanels * kPanelColumns];
@@ -23,16 +29,16 @@ template <IndexFormat kFormat>
 struct StoredKeys {
   Group<kFormat> groups[2][2] = {};  // key 16 i + 8 j + lane / 4
 
-  DEVICE StoredKeys(const Problem& problem, const Work& work, int first_key) {
+  DEVICE StoredKeys(const Problem& problem, const Segment& segment, int first_key) {
     const int group = ptx::lane() % 4;
     UNROLL
     for (int i = 0; i < 2; ++i) {
       const int unit = first_key + kPageUnit * i;
-      const Slot slot = unit < work.keys.end ? problem.slot_of(work.longest_row, unit) : Slot{};
+      const Slot slot = unit < segment.keys.end ? problem.slot_of(segment.longest_row, unit) : Slot{};
       UNROLL
       for (int j = 0; j < 2; ++j) {
         const int key = 8 * j + ptx::lane() / 4;
-        if (!slot.exists() || unit + key >= work.keys.end) continue;
+        if (!slot.exists() || unit + key >= segment.keys.end) continue;
         groups[i][j].scales =
             *reinterpret_cast<const uint32_t*>(problem.k.scales.at(slot.page, slot.offset + key, 0));
         if (group * kGroupChannels < problem.dim)
@@ -58,44 +64,39 @@ DEVICE float quad_totals(const float (&sums)[2][2]) {
   return exchange(exchange(sums[0][0], sums[0][1], 1), exchange(sums[1][0], sums[1][1], 1), 2);
 }
 
-// One query's unscaled logit for one of the keys.
-DEVICE float sum_heads(const Problem& problem, const Storage& storage, const KeyFragments (&keys)[2],
+// One query against the warp's keys, eight heads at a time. Each lane gets one key's unscaled logit.
+template <class Config>
+DEVICE float sum_heads(const Problem& problem, const Storage<Config>& storage, const KeyFragments (&keys)[2],
                        int query) {
   const int lane = ptx::lane(), first = query << problem.head_bits;
   float sums[2][2] = {};
 #pragma unroll 2
   for (int column = first; column < first + problem.heads; column += 8) {
-    const uint32_t tile = ptx::shared_address(storage.queries[column / kPanelColumns].bytes);
-    const uint32_t start = WideQueries::offset(column % kPanelColumns + lane % 8, lane / 8);
-    float products[2][4] = {};
-    UNROLL
-    for (int step = 0; step < KeyFragments::kSteps; step += 2) {
-      uint32_t q[4];
-      ptx::load_matrices(q, tile + WideQueries::advance(start, 0, 2 * step));
-      UNROLL
-      for (int i = 0; i < 4; ++i)
-        ptx::mma<Dtype::bf16>(products[i % 2], keys[i % 2].steps[step + i / 2], q[i / 2 * 2],
-                              q[i / 2 * 2 + 1]);
-    }
+    // S = K Qᵀ, with a row for each key and a column for each head
+    const warp::Operand<WideQueries> queries{
+        ptx::shared_address(storage.queries[column / kPanelColumns].bytes), column % kPanelColumns};
+    float scores[2][4] = {};
+    warp::mma_ABt<Dtype::bf16>(scores, keys, queries);
+    // sum += weight * ReLU(S)
     const float* weights = &storage.weights[column + 2 * (lane % 4)];
     UNROLL
     for (int i = 0; i < 8; ++i) {
       float& sum = sums[i / 4][i / 2 % 2];
-      sum = add_head(sum, weights[i % 2], products[i / 4][i % 4]);
+      sum = add_head(sum, weights[i % 2], scores[i / 4][i % 4]);
     }
   }
   return quad_totals(sums);
 }
 
-template <IndexFormat kFormat>
-DEVICE void load_tile(const Problem& problem, const Work& work, Storage& storage) {
+template <class Config>
+DEVICE void load_tile(const Problem& problem, const Segment& segment, Storage<Config>& storage) {
   const int thread = threadIdx.x, index = thread / kPanelThreads;
-  __syncthreads();
-  if (thread < work.rows) storage.rows[thread] = OutputRow::of(problem, work.first_row + thread);
-  if (index * problem.panel_rows() < work.rows) {
-    const Panel<ColumnOrder::plain> panel(problem, work, index);
+  __syncthreads();  // all warps are done with the tile before
+  if (thread < segment.rows) storage.rows[thread] = OutputRow::of(problem, segment.first_row + thread);
+  if (index * problem.panel_rows() < segment.rows) {
+    const Panel<ColumnOrder::plain> panel(problem, segment, index);
     const float weight = panel.weight().value;
-    panel.widen<kFormat>(storage.queries[index]);
+    panel.widen<Config::kFormat>(storage.queries[index]);
     storage.weights[thread] = weight;
   }
   __syncthreads();
@@ -103,24 +104,23 @@ DEVICE void load_tile(const Problem& problem, const Work& work, Storage& storage
 
 template <class Config>
 DEVICE void run(const Params& params) {
-  static_assert(sizeof(Storage) <= Config::kSharedBytes && Config::kThreads == 32 * kWarps);
   const Problem& problem = params.problem;
-  auto& storage = ptx::shared_storage<Storage>();
+  auto& storage = ptx::shared_storage<Storage<Config>>();
   const int warp = ptx::uniform(threadIdx.x / 32), own_key = ptx::lane() % 4 * 8 + ptx::lane() / 4;
 
-  Walk walk(problem, blockIdx.x, gridDim.x);
-  for (Work work; walk.advance(work);) {
-    load_tile<Config::kFormat>(problem, work, storage);
-    int first_key = work.keys.start + warp * kWarpKeys;
-    StoredKeys<Config::kFormat> stored(problem, work, first_key);
-    for (; first_key < work.keys.end; first_key += kWarps * kWarpKeys) {
+  Scheduler scheduler(problem, blockIdx.x, gridDim.x);
+  for (Segment segment; scheduler.advance(segment);) {
+    load_tile(problem, segment, storage);
+    int first_key = segment.keys.start + warp * kWarpKeys;
+    StoredKeys<Config::kFormat> stored(problem, segment, first_key);
+    for (; first_key < segment.keys.end; first_key += kWarps * kWarpKeys) {
       KeyFragments keys[2];
       UNROLL
-      for (int i = 0; i < 2; ++i) keys[i].widen(stored.groups[i], problem.dim);
+      for (int i = 0; i < 2; ++i) widen_keys(keys[i], stored.groups[i], problem.dim);
       const float scale = stored.scale();
-      stored = {problem, work, first_key + kWarps * kWarpKeys};  // in flight during the products
+      stored = {problem, segment, first_key + kWarps * kWarpKeys};  // in flight during the products
       NO_UNROLL
-      for (int query = 0; query < work.rows; ++query) {
+      for (int query = 0; query < segment.rows; ++query) {
         const float logit = scale * sum_heads(problem, storage, keys, query);
         const OutputRow& row = storage.rows[query];
         const int key = first_key + own_key;
@@ -129,7 +129,7 @@ DEVICE void run(const Params& params) {
     }
   }
   clean(problem, warp * gridDim.x + blockIdx.x, kWarps * gridDim.x);
-  __syncthreads();
+  __syncthreads();  // the block's logits are written
   Audit(problem, AuditingWarp{problem, [] {}}, warp, kWarps).run(blockIdx.x, gridDim.x);
 }
 

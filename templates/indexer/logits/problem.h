@@ -1,4 +1,5 @@
-// One checked call for logits, as its kernel receives it.
+// One checked call for logits, as its kernel receives it:
+//   logit[query, key] = sum over heads of  weight[query, head] * ReLU(Q[query, head] . K[key])
 //
 // Keys are the rows of the matrix product and (query, head) pairs its columns, so that the sum over heads
 // stays within four lanes. A tile is a few neighbouring queries that share each load of keys. Its columns
@@ -13,8 +14,8 @@ namespace attngen::indexer {
 
 constexpr int kMaxHeads = 64;
 constexpr int kMaxKeys = 1 << 30;
-constexpr int kPanels = 3, kPanelColumns = 128;
-constexpr int kStepKeys = 64;
+constexpr int kPanels = 3, kPanelColumns = 128;  // a panel is what one warpgroup multiplies
+constexpr int kStepKeys = 64;                    // the rows of one wgmma
 constexpr int kPagedTileRows = kPanels * kPanelColumns / kMaxHeads;  // a schedule suits any number of heads
 
 struct Range {

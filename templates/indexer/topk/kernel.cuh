@@ -1,38 +1,38 @@
-// Exact top-k: finds where to cut a row, and then lists the keys above the cut in their own order.
+// Exact top-k: finds a row's threshold, and then lists the keys that reach it in their own order.
 #pragma once
 
 #include <cstddef>
 
 #include "device/ptx/dependent_launch.cuh"
-#include "indexer/topk/cut.cuh"
+#include "indexer/topk/radix_select.cuh"
 
 namespace attngen::topk {
 
-// Scores that are chosen for sure, and scores that tie at the cut.
-struct Tally {
-  uint32_t sure = 0, tied = 0;
+// Of scores above the threshold, which are all chosen, and of scores that tie at it.
+struct Counts {
+  uint32_t above = 0, tied = 0;
 
   // Those of one tile fit 16 bits each, so one sum serves both.
-  DEVICE static uint32_t packed(uint32_t sure, uint32_t tied) { return sure | tied << 16; }
-  DEVICE Tally plus(uint32_t packed) const { return {sure + (packed & 0xffff), tied + (packed >> 16)}; }
-  DEVICE int chosen(Cut cut) const { return sure + lesser(tied, cut.ties); }
+  DEVICE static uint32_t packed(uint32_t above, uint32_t tied) { return above | tied << 16; }
+  DEVICE Counts plus(uint32_t packed) const { return {above + (packed & 0xffff), tied + (packed >> 16)}; }
+  DEVICE int chosen(Threshold threshold) const { return above + lesser(tied, threshold.ties); }
 };
 
 struct Storage {
   uint32_t warp_sums[kWarps];
-  uint32_t tile_tally;  // packed, for the cluster's later blocks
+  uint32_t tile_counts;  // packed, for the cluster's later blocks
   union {
-    CutFinder finder;
+    RadixSelect select;
     // A tile's chosen places, gathered to be written side by side. A smaller block has only part of it.
     uint16_t chosen[kTileScores];
   };
 };
-static_assert(offsetof(Storage, finder) + sizeof(CutFinder) <= kSpareBytes + kHistogramBytes);
+static_assert(offsetof(Storage, select) + sizeof(RadixSelect) <= kSpareBytes + kHistogramBytes);
 
 // Writes one row of results.
-class Listing {
+class RowWriter {
  public:
-  DEVICE Listing(const Problem& problem, int row, int first_key)
+  DEVICE RowWriter(const Problem& problem, int row, int first_key)
       : problem_(problem),
         row_(row),
         origin_(problem.relative ? 0 : first_key),
@@ -42,9 +42,9 @@ class Listing {
   DEVICE void write(int first, int end, const uint16_t* tokens, int origin) {
     NO_UNROLL
     for (int i = threadIdx.x; i < end - first; i += blockDim.x) {
-      const int token = origin + tokens[i], name = name_of(token);
-      out()[first + i] = name;
-      if (name < 0) lost_token_ = token;
+      const int token = origin + tokens[i], result = result_of(token);
+      out()[first + i] = result;
+      if (result < 0) lost_token_ = token;
     }
   }
 
@@ -70,7 +70,7 @@ class Listing {
 
  private:
   DEVICE int32_t* out() const { return problem_.out + row_ * problem_.out_stride; }
-  DEVICE int name_of(int token) const {
+  DEVICE int result_of(int token) const {
     return problem_.pages.table.data ? problem_.pages.slot(sequence_, token) : origin_ + token;
   }
 
@@ -101,7 +101,7 @@ DEVICE void run(const Problem& problem) {
   auto& storage = ptx::shared_storage<Storage>();
   const Split split = problem.split;
   const int row = split.blocks.quotient(blockIdx.x);
-  storage.finder.clear();
+  storage.select.clear();
   __syncthreads();
   ptx::wait_for_previous_kernel();
 
@@ -112,39 +112,42 @@ DEVICE void run(const Problem& problem) {
   const int first = team.member * split.share.value;
   Tile<kStreams> tile(problem.format, problem.score(row, range.first_column + first),
                       lesser(range.length - first, split.share.value));
-  const Cut cut = range.length <= problem.k ? Cut::from(kLowestRank)
-                                            : storage.finder.find(tile, team, problem.format, problem.k);
+  const Threshold threshold = range.length <= problem.k
+                                  ? Threshold::from(kLowestFiniteBits)
+                                  : storage.select.find(tile, team, problem.format, problem.k);
 
-  Listing listing(problem, row, range.first_key);
-  Tally earlier;
+  RowWriter writer(problem, row, range.first_key);
+  Counts earlier;
   NO_UNROLL
   for (int i = 0; i < tile.tiles(); ++i) {
-    uint32_t sure = 0, tied = 0;
+    // A bit for each of the thread's scores
+    uint32_t above = 0, tied = 0;
     if (tile.move_to(i)) {
-      sure = tile.bits_from(cut.sure);
-      if (cut.ties) tied = tile.bits_from(cut.low) & ~sure;
+      above = tile.mask_from(threshold.above);
+      if (threshold.ties) tied = tile.mask_from(threshold.low) & ~above;
     }
-    const Sums sums = block_sums(Tally::packed(__popc(sure), __popc(tied)), storage.warp_sums);
+    // A token's place = the number of chosen ones before it, in this block and in the team's earlier ones
+    const Sums sums = block_sums(Counts::packed(__popc(above), __popc(tied)), storage.warp_sums);
     if (team.is_cluster()) {
-      if (threadIdx.x == 0) storage.tile_tally = sums.all;
+      if (threadIdx.x == 0) storage.tile_counts = sums.all;
       team.sync();
       const uint32_t other =
-          ptx::lane() < team.member ? ptx::read_in_block(storage.tile_tally, ptx::lane()) : 0;
-      const Tally part = Tally{}.plus(other);
-      earlier = {__reduce_add_sync(ptx::kAllLanes, part.sure), __reduce_add_sync(ptx::kAllLanes, part.tied)};
+          ptx::lane() < team.member ? ptx::read_in_block(storage.tile_counts, ptx::lane()) : 0;
+      const Counts part = Counts{}.plus(other);
+      earlier = {__reduce_add_sync(ptx::kAllLanes, part.above), __reduce_add_sync(ptx::kAllLanes, part.tied)};
       ptx::cluster_arrive_relaxed();
     }
-    const Tally before = earlier.plus(sums.before);
-    const int first_place = earlier.chosen(cut);
-    list_bits(sure | lowest_bits(tied, int(cut.ties - before.tied)),
-              storage.chosen + before.chosen(cut) - first_place);
+    const Counts before = earlier.plus(sums.before);
+    const int first_place = earlier.chosen(threshold);
+    list_bits(above | lowest_bits(tied, int(threshold.ties - before.tied)),
+              storage.chosen + before.chosen(threshold) - first_place);
     __syncthreads();
     earlier = earlier.plus(sums.all);
-    listing.write(first_place, earlier.chosen(cut), storage.chosen, first + i * kTileScores);
+    writer.write(first_place, earlier.chosen(threshold), storage.chosen, first + i * kTileScores);
   }
-  if (team.member == team.blocks - 1) listing.finish(earlier.chosen(cut));
+  if (team.member == team.blocks - 1) writer.finish(earlier.chosen(threshold));
   if (team.is_cluster()) ptx::cluster_wait();  // no block may leave while its memory is being read
-  listing.empty_if_bad(team);
+  writer.empty_if_bad(team);
 }
 
 }  // namespace attngen::topk

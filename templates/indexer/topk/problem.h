@@ -11,10 +11,10 @@
 namespace attngen::topk {
 
 constexpr int kThreads = 1024, kWarps = kThreads / kWarpLanes;
-constexpr int kLaneScores = 32, kWarpScores = kLaneScores * kWarpLanes;
-constexpr int kTileScores = kWarps * kWarpScores;  // what the largest block holds in registers
-constexpr int kMostBlocks = 8;                     // of a cluster
-constexpr int kHistogramBytes = 48 * 1024, kSpareBytes = 1024;
+constexpr int kLaneScores = 32, kWarpScores = kLaneScores * kWarpLanes;  // in registers
+constexpr int kTileScores = kWarps * kWarpScores;               // what the largest block holds in registers
+constexpr int kMostBlocks = 8;                                  // of a cluster
+constexpr int kHistogramBytes = 48 * 1024, kSpareBytes = 1024;  // of shared memory; spare: all the rest
 
 enum class Format { fp32, bf16, fp16 };
 

@@ -1,19 +1,12 @@
-// A block's run of scores, held in registers as unsigned ranks that order as the scores do.
+// A block's run of scores, held in registers as their ordered bits.
 #pragma once
 
 #include "device/ptx/numbers.cuh"
 #include "device/ptx/warp.cuh"
+#include "indexer/topk/ordered_bits.h"
 #include "indexer/topk/problem.h"
 
 namespace attngen::topk {
-
-// That of the most negative finite number. Below it lie NaN, -inf and the places past a row's end.
-constexpr uint32_t kLowestRank = 0x00800000;
-
-DEVICE uint32_t rank_of(float score) {
-  const int bits = __float_as_int(fmaxf(score, -INFINITY) + 0.f);  // NaN becomes -inf, and -0 becomes 0
-  return bits ^ (bits >> 31 | 0x80000000u);
-}
 
 // Bit j of lane i becomes bit i of lane j.
 DEVICE uint32_t transpose_bits(uint32_t bits) {
@@ -33,7 +26,7 @@ template <bool kStreams>
 class Tile {
  public:
   DEVICE Tile(Format format, const char* scores, int length)
-      : format_(format), scores_(scores), length_(length) {
+      : format_(format), source_(scores), length_(length) {
     if (!kStreams && warp_start(0) < length_) load(warp_start(0) + ptx::lane());
   }
 
@@ -46,30 +39,30 @@ class Tile {
     return true;
   }
 
-  // Counts ranks in `bins` of 2^shift from `low` up. All others go to one further bin, which saves a branch.
-  DEVICE void count(uint32_t* histogram, uint32_t bins, uint32_t low, int shift) const {
+  // Counts scores in `bins` of 2^shift from `low` up. All others go to one further bin, which saves a branch.
+  DEVICE void count(uint32_t* histogram, uint32_t bins, OrderedBits low, int shift) const {
     UNROLL
-    for (const uint32_t rank : ranks_) atomicAdd(histogram + lesser((rank - low) >> shift, bins), 1);
+    for (const OrderedBits score : scores_) atomicAdd(histogram + lesser((score - low) >> shift, bins), 1);
   }
 
-  // Whether the warp has any of `count` ranks from `low` up.
-  DEVICE bool has_any(uint32_t low, uint32_t count) const {
+  // Whether the warp has a score among the `count` values from `low` up.
+  DEVICE bool has_any(OrderedBits low, uint32_t count) const {
     uint32_t nearest = UINT32_MAX;
     UNROLL
-    for (const uint32_t rank : ranks_) nearest = lesser(nearest, rank - low);
+    for (const OrderedBits score : scores_) nearest = lesser(nearest, score - low);
     return __any_sync(ptx::kAllLanes, nearest < count);
   }
 
-  // Bit i tells whether the tile's rank 32 * threadIdx.x + i reaches `lowest`, which is not 0.
-  DEVICE uint32_t bits_from(uint32_t lowest) const {
-    uint32_t bits = 0;
+  // Bit i tells whether the tile's score 32 * threadIdx.x + i reaches `lowest`, which is not 0.
+  DEVICE uint32_t mask_from(OrderedBits lowest) const {
+    uint32_t mask = 0;
     UNROLL
     for (int i = kLaneScores - 1; i >= 0; --i) {  // shifts in the carry of each comparison
       asm("{.reg .u32 sum; add.cc.u32 sum, %1, %2; addc.u32 %0, %0, %0;}"
-          : "+r"(bits)
-          : "r"(ranks_[i]), "r"(-lowest));
+          : "+r"(mask)
+          : "r"(scores_[i]), "r"(-lowest));
     }
-    return transpose_bits(bits);
+    return transpose_bits(mask);
   }
 
  private:
@@ -80,36 +73,37 @@ class Tile {
   DEVICE void load(int first) {
     const int left = length_ - first;
     if (format_ == Format::fp32) {
-      read(reinterpret_cast<const uint32_t*>(scores_) + first, left);
+      read(reinterpret_cast<const uint32_t*>(source_) + first, left);
     } else {
-      read(reinterpret_cast<const uint16_t*>(scores_) + first, left);
+      read(reinterpret_cast<const uint16_t*>(source_) + first, left);
       if (format_ == Format::bf16) {
         widen<Dtype::bf16>();
       } else {
         widen<Dtype::fp16>();
       }
     }
+    // NaN, and so the places past the end, become -inf, and -0 becomes 0.
     UNROLL
-    for (uint32_t& rank : ranks_) rank = rank_of(__uint_as_float(rank));
+    for (uint32_t& score : scores_) score = to_ordered(fmaxf(__uint_as_float(score), -INFINITY) + 0.f);
   }
 
   template <class Bits>
   DEVICE void read(const Bits* scores, int left) {
     constexpr uint32_t kNan = 0xffffffff;  // in every format
     UNROLL
-    for (int i = 0; i < kLaneScores; ++i) ranks_[i] = i * kWarpLanes < left ? scores[i * kWarpLanes] : kNan;
+    for (int i = 0; i < kLaneScores; ++i) scores_[i] = i * kWarpLanes < left ? scores[i * kWarpLanes] : kNan;
   }
 
   template <Dtype kDtype>
   DEVICE void widen() {
     UNROLL
-    for (uint32_t& bits : ranks_) bits = __float_as_uint(ptx::unpack<kDtype>(bits).x);
+    for (uint32_t& bits : scores_) bits = __float_as_uint(ptx::unpack<kDtype>(bits).x);
   }
 
   Format format_;
-  const char* scores_;
+  const char* source_;
   int length_;
-  uint32_t ranks_[kLaneScores];
+  OrderedBits scores_[kLaneScores];
 };
 
 }  // namespace attngen::topk

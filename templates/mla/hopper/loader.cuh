@@ -43,7 +43,7 @@ class Loader {
     }
   }
 
-  // For widened keys. Any earlier, their S = Q Kᵀ would delay the last step's O += P V.
+  // For widened keys. Any earlier, their S = Q Kᵀ would delay the previous step's O += P V.
   DEVICE void mark_full(uint32_t use) const {
     if (kWidens && has_widened_) storage_.pipeline.full(use).arrive_as_warp();
   }

@@ -1,5 +1,4 @@
-// A warpgroup that keeps one side of O's channels. The two are the last to read a stage, so they also refill
-// it.
+// A warpgroup that keeps one side of O's channels. The two read a stage last, so they also refill it.
 #pragma once
 
 #include "device/products.cuh"

@@ -20,7 +20,7 @@ struct OneLane {
   static int lane() { return 0; }
   static bool any(bool holds) { return holds; }
   static int largest(int value) { return value; }
-  void spoil(int row, Range keys) const {
+  void fill_with_nan(int row, Range keys) const {
     for (int key = keys.start; key < keys.end; ++key) spoiled[row * columns + key] = true;
   }
 };

@@ -1,5 +1,5 @@
 // The work that the indexer's blocks give themselves, for the host.
-#include "indexer/logits/walk.h"
+#include "indexer/logits/scheduler.h"
 
 using namespace attngen;
 using namespace attngen::indexer;
@@ -9,14 +9,14 @@ namespace {
 // Adds 1 to counts[row, key] for each logit that a block writes, and keeps each block's number of steps.
 void walk_all(const Problem& problem, int blocks, int32_t* counts, int32_t* steps) {
   for (int block = 0; block < blocks; ++block) {
-    Walk walk(problem, block, blocks);
-    for (Work work; walk.advance(work);) {
-      steps[block] += work.steps();
-      for (int row = work.first_row; row < work.first_row + work.rows; ++row) {
+    Scheduler scheduler(problem, block, blocks);
+    for (Segment segment; scheduler.advance(segment);) {
+      steps[block] += segment.steps();
+      for (int row = segment.first_row; row < segment.first_row + segment.rows; ++row) {
         const Range own = problem.keys_of(row);
-        const int end = lesser(own.end, work.keys.start + work.steps() * kStepKeys);
-        for (int key = greater(own.start, work.keys.start); key < end; ++key)
-          counts[row * problem.key_count + key] += key < work.keys.end ? 1 : 100;  // or it was not loaded
+        const int end = lesser(own.end, segment.keys.start + segment.steps() * kStepKeys);
+        for (int key = greater(own.start, segment.keys.start); key < end; ++key)
+          counts[row * problem.key_count + key] += key < segment.keys.end ? 1 : 100;  // or it was not loaded
       }
     }
   }

@@ -1,12 +1,78 @@
-// Brings the queries and weights of one panel into shared memory. Each function takes 128 threads.
+// How stored keys and queries become the operands of  S = K Qᵀ.
 #pragma once
 
 #include "device/ptx/shared.cuh"
 #include "device/swizzled_tile.h"
-#include "indexer/logits/group.cuh"
-#include "indexer/logits/walk.h"
+#include "device/widen.cuh"
+#include "indexer/logits/scheduler.h"
 
 namespace attngen::indexer {
+
+constexpr int kGroupPairs = kGroupChannels / 2;
+constexpr uint32_t kFp8Signs = 0x80808080;
+
+// Thirty-two neighbouring channels of a query or key, and their exact values in bfloat16.
+//
+// Lane t of a quad takes group t of a row. Its pair i stands in the matrix product where channels 8 i + 2 t
+// and 8 i + 2 t + 1 would, for queries and keys alike, so no channel has to change lanes.
+template <IndexFormat kFormat>
+struct Group {
+  static constexpr int kBytes = bytes_of(kFormat, kGroupChannels), kChunks = kBytes / 16;
+
+  uint4 chunks[kChunks];
+  uint32_t scales;  // the whole row's
+
+  DEVICE void load(const char* row, int group) {
+    UNROLL
+    for (int i = 0; i < kChunks; ++i)
+      chunks[i] = __ldg(reinterpret_cast<const uint4*>(row + group * kBytes) + i);
+  }
+
+  // Of an FP8 row's scale, only the sign is applied. A group past the head size must hold zeros.
+  DEVICE void widen(uint32_t (&pairs)[kGroupPairs], int group, int dim) const {
+    if constexpr (kFormat == IndexFormat::fp4) {
+      const uint32_t exponent = group * kGroupChannels < dim ? scales >> 8 * group & 0xff : 0;
+      const uint32_t words[] = {chunks[0].x, chunks[0].y, chunks[0].z, chunks[0].w};
+      UNROLL
+      for (int i = 0; i < kGroupPairs; ++i)
+        pairs[i] = times_power_of_two(from_e2m1(words[i / 4] >> 4 * (i % 4)), exponent);
+    } else {
+      const uint32_t signs = scales >> 31 ? kFp8Signs : 0;
+      UNROLL
+      for (int i = 0; i < 2 * kChunks; ++i) {
+        const uint4& chunk = chunks[i / 2];
+        const uint4 wide = Widen<Dtype::bf16>::bytes<KvDtype::fp8>((i % 2 ? chunk.z : chunk.x) ^ signs,
+                                                                   (i % 2 ? chunk.w : chunk.y) ^ signs);
+        pairs[4 * i] = wide.x, pairs[4 * i + 1] = wide.y;
+        pairs[4 * i + 2] = wide.z, pairs[4 * i + 3] = wide.w;
+      }
+    }
+  }
+
+ private:
+  DEVICE static uint32_t times_power_of_two(uint32_t pair, uint32_t biased_exponent) {
+    return ptx::multiply_pairs<Dtype::bf16>(pair, biased_exponent * 0x00800080);
+  }
+
+  // The low nibble of each half. One product copies it to where the sign belongs and to where the rest does.
+  DEVICE static uint32_t from_e2m1(uint32_t word) {
+    return times_power_of_two((word & 0x000f000f) * 0x1040 & 0x81c081c0, 127 + 126);
+  }
+};
+
+// A lane's two keys of a band of 16, as an A in registers.
+using KeyFragments = uint32_t[kGroupPairs / 2][4];
+
+template <IndexFormat kFormat>
+DEVICE void widen_keys(KeyFragments& slices, const Group<kFormat> (&keys)[2], int dim) {
+  UNROLL
+  for (int half = 0; half < 2; ++half) {
+    uint32_t pairs[kGroupPairs];
+    keys[half].widen(pairs, threadIdx.x % 4, dim);
+    UNROLL
+    for (int i = 0; i < kGroupPairs; ++i) slices[i / 2][i % 2 * 2 + half] = pairs[i];
+  }
+}
 
 constexpr int kPanelThreads = kPanelColumns;
 
@@ -17,20 +83,21 @@ using Fp8Queries = SwizzledTile<kPanelColumns, kMaxChannels / 2>;  // a tile cou
 // quad gets the results of columns 32 t to 32 t + 31, which are all of one query.
 enum class ColumnOrder { plain, by_lane };
 
-// The size of an FP8 query's scale can follow the ReLU, so it is part of the weight. Its sign cannot.
+// The magnitude of an FP8 query's scale can follow the ReLU, so it is part of the weight. Its sign cannot.
 struct Weight {
   float value;
   bool has_negative_scale;
 };
 
-// Columns of heads and queries that do not exist become zeros.
+// Brings the queries and weights of one panel into shared memory. Each function takes 128 threads. Columns of
+// heads and queries that do not exist become zeros.
 template <ColumnOrder kOrder>
 class Panel {
  public:
-  DEVICE Panel(const Problem& problem, const Work& work, int index)
+  DEVICE Panel(const Problem& problem, const Segment& segment, int index)
       : problem_(problem),
-        first_row_(work.first_row + index * problem.panel_rows()),
-        end_row_(work.first_row + work.rows) {}
+        first_row_(segment.first_row + index * problem.panel_rows()),
+        end_row_(segment.first_row + segment.rows) {}
 
   // Of the thread's column.
   DEVICE Weight weight() const {

@@ -1,4 +1,4 @@
-// Finds the k-th highest rank of a row by radix selection, in at most three passes whatever the scores are.
+// Finds the k-th highest score of a row by radix selection, in at most three passes whatever the scores are.
 #pragma once
 
 #include "indexer/topk/team.cuh"
@@ -10,14 +10,15 @@ constexpr int kDigitBits = 12, kBins = 1 << kDigitBits, kPasses = 3;
 constexpr int kGroups = kBins / 4;  // of four bins
 static_assert(kGroups == kWarpLanes * kWarpLanes);
 
-// Ranks from `sure` up are chosen, and so are the first `ties` of those from `low` up to there.
-struct Cut {
-  uint32_t low, sure, ties;
+// Scores from `above` up are chosen, and so are the first `ties` of those from `low` up to there.
+struct Threshold {
+  OrderedBits low, above;
+  uint32_t ties;
 
-  DEVICE static Cut from(uint32_t low) { return {low, low, 0}; }
+  DEVICE static Threshold from(OrderedBits low) { return {low, low, 0}; }
 };
 
-class CutFinder {
+class RadixSelect {
  public:
   // A barrier must follow.
   DEVICE void clear() {
@@ -30,35 +31,39 @@ class CutFinder {
 
   // The row has more than k places.
   template <bool kStreams>
-  DEVICE Cut find(Tile<kStreams>& tile, Team team, Format format, uint32_t k) {
+  DEVICE Threshold find(Tile<kStreams>& tile, Team team, Format format, uint32_t k) {
     const int passes = format == Format::fp32 ? kPasses : kPasses - 1;  // 16-bit scores end within two digits
-    uint32_t low = 0, wanted = k;
+    OrderedBits low = 0;                                                // the digits found so far
+    uint32_t wanted = k;                                                // of the scores that start with them
     int shift = 32;
     NO_UNROLL
     for (int pass = 0; pass < passes; ++pass) {
       const int digit_bits = lesser(shift, kDigitBits);
       const uint32_t bins = 1 << digit_bits;
       shift -= digit_bits;
+      // histogram[d] = the number of scores that start with `low`, and have d as their next digit
       NO_UNROLL
       for (int i = 0; i < tile.tiles(); ++i) {
         // Back and forth, as the last tiles of a pass are still in L2.
         if (!tile.move_to(pass % 2 ? tile.tiles() - 1 - i : i)) continue;
-        // So few ranks are left by the last pass that most warps can skip it.
+        // So few scores are left by the last pass that most warps can skip it.
         if (pass == kPasses - 1 && !tile.has_any(low, bins)) continue;
         tile.count(&histograms_[pass].groups[0].x, bins, low, shift);
       }
+      // digit = the greatest d with  sum histogram[d...] >= wanted
       const Bin bin = bin_holding(wanted, histograms_[pass], bins, team);
       low += bin.index << shift;
       wanted -= bin.above;
-      if (low < kLowestRank) return Cut::from(kLowestRank);
-      if (bin.count == wanted) return Cut::from(low);
+      if (low < kLowestFiniteBits)
+        return Threshold::from(kLowestFiniteBits);  // NaN and -inf are never chosen
+      if (bin.count == wanted) return Threshold::from(low);
     }
     return {low, low + (1u << shift), wanted};
   }
 
  private:
   struct Histogram {
-    uint4 groups[kGroups + 1];      // the last is for ranks out of range
+    uint4 groups[kGroups + 1];      // the last is for scores out of range
     uint32_t run_sums[kWarpLanes];  // of 32 groups each
   };
 
@@ -66,8 +71,8 @@ class CutFinder {
     uint32_t index, count, above;
   };
 
-  // The bin of the n-th highest rank, counting from 1. It is found in two steps, by way of the runs' sums, so
-  // that few counts cross between blocks.
+  // The bin of the n-th highest score, counting from 1. It is found in two steps, by way of the runs' sums,
+  // so that few counts cross between blocks.
   DEVICE Bin bin_holding(uint32_t n, Histogram& histogram, uint32_t bins, Team team) {
     __syncthreads();
     NO_UNROLL
