@@ -130,9 +130,9 @@ DEVICE void mma_16x16(float* d, const uint32_t (&a)[4], const uint32_t (&b)[4]) 
   ptx::mma<kDtype>(d + 4, a, b[2], b[3]);
 }
 
-// D += A Bᵀ
-template <Dtype kDtype, int kBands, int kSize, class ATile, class BTile>
-DEVICE void mma_ABt(float (&d)[kBands][kSize], Operand<ATile> a, Operand<BTile> b) {
+// D += A Bᵀ. `d(band)` gives a band of D.
+template <Dtype kDtype, int kBands, class D, class ATile, class BTile>
+DEVICE void mma_ABt(D d, Operand<ATile> a, Operand<BTile> b) {
   const uint32_t a_start = a.down_first(), b_start = b.across_first();
   UNROLL
   for (int chunk = 0; chunk < BTile::kChannels / kChunkChannels; chunk += 2) {
@@ -141,11 +141,11 @@ DEVICE void mma_ABt(float (&d)[kBands][kSize], Operand<ATile> a, Operand<BTile> 
     for (int band = 0; band < kBands; ++band)
       ptx::load_matrices(a_slice[band], ATile::advance(a_start, 16 * band, chunk));
     UNROLL
-    for (int column = 0; column < 2 * kSize; column += 16) {
+    for (int column = 0; column < BTile::kRows; column += 16) {
       ptx::load_matrices(b_slice, BTile::advance(b_start, column, chunk));
       UNROLL
       for (int band = 0; band < kBands; ++band)
-        mma_16x16<kDtype>(d[band] + column / 2, a_slice[band], b_slice);
+        mma_16x16<kDtype>(d(band) + column / 2, a_slice[band], b_slice);
     }
   }
 }
