@@ -5,6 +5,7 @@
 #pragma once
 
 #include "device/ptx/mma.cuh"
+#include "device/ptx/shared.cuh"
 #include "device/ptx/warp.cuh"
 #include "device/ptx/wgmma.cuh"
 #include "device/swizzled_tile.h"
@@ -187,7 +188,7 @@ DEVICE void mma_ABt(float (&d)[kBands][4], const uint32_t (&a)[kBands][kSlices][
 // other operands say how many channels that is.
 template <class Tile, int kWarps>
 struct ChannelRange {
-  uint32_t address;
+  const Tile& tile;
 
   DEVICE static int index() { return threadIdx.x / 32 % kWarps; }
 };
@@ -199,7 +200,7 @@ DEVICE void mma_ABt(float (&d)[kSize], const uint32_t (&a)[kSlices][4], ChannelR
   UNROLL
   for (int slice = 0; slice < kSlices; ++slice) {
     const int chunk = b.index() * kSlices * kSliceChannels / kChunkChannels + 2 * slice + lane / 8 % 2;
-    const uint32_t b_start = b.address + BTile::offset(lane / 16 * 8 + lane % 8, chunk);
+    const uint32_t b_start = ptx::shared_address(&b.tile) + BTile::offset(lane / 16 * 8 + lane % 8, chunk);
     UNROLL
     for (int column = 0; column < 2 * kSize; column += 16) {
       uint32_t b_slice[4];
@@ -212,16 +213,15 @@ DEVICE void mma_ABt(float (&d)[kSize], const uint32_t (&a)[kSlices][4], ChannelR
 // D += A B, for one band
 template <Dtype kDtype, int kSize, int kSlices, class BTile, int kWarps>
 DEVICE void mma_AB(float (&d)[kSize], const uint32_t (&a)[kSlices][4], ChannelRange<BTile, kWarps> b) {
-  const int lane = ptx::lane();
   UNROLL
   for (int i = 0; i < kSize / 8; ++i) {
-    const int chunk = b.index() * 2 * kSize / kChunkChannels + 2 * i + lane / 16;
-    const uint32_t b_start = b.address + BTile::offset(lane % 16, chunk);
+    const int chunk = b.index() * 2 * kSize / kChunkChannels + 2 * i + ptx::lane() / 16;
+    const uint32_t b_start = ptx::shared_address(&b.tile) + BTile::offset(ptx::lane() % 16, chunk);
     UNROLL
-    for (int slice = 0; slice < kSlices; ++slice) {
+    for (int row = 0; row < kSlices * kSliceChannels; row += kSliceChannels) {
       uint32_t b_slice[4];
-      ptx::load_matrices_transposed(b_slice, b_start + slice * kSliceChannels * kSlabRowBytes);
-      mma_16x16<kDtype>(d + 8 * i, a[slice], b_slice);
+      ptx::load_matrices_transposed(b_slice, b_start + row * kSlabRowBytes);
+      mma_16x16<kDtype>(d + 8 * i, a[row / kSliceChannels], b_slice);
     }
   }
 }

@@ -162,7 +162,7 @@ DEVICE void attend(const Params& params, Storage<Config>& storage, const BlockWo
   NO_UNROLL
   for (int step = begin; step < end; ++step) {
     uint32_t present;
-    const typename Quarter<Config>::Channels keys{ptx::shared_address(&stream.take(step, present))};
+    const typename Quarter<Config>::Channels keys{stream.take(step, present)};
     if (!has_queries) continue;
     is_bad |= lacks_keys(present, stream.required_keys() - step * kKeys);
 

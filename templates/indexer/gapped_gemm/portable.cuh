@@ -61,9 +61,10 @@ class Incoming {
 
 // As warp::mma_ABt, but it adds the tiles' addresses after the swizzle, which saves the last free register.
 DEVICE void mma_ABt(float (&d)[kBands][kWarpColumns / 2], const Storage& storage, int row, int column) {
+  const int lane = ptx::lane();
   const uint32_t a_tile = ptx::shared_address(&storage.a), b_tile = ptx::shared_address(&storage.b);
-  const uint32_t a_start = warp::Operand<WideTile>{0, row}.down_first();
-  const uint32_t b_start = warp::Operand<WideTile>{0, column}.across_first();
+  const uint32_t a_start = WideTile::offset(row + lane % 16, lane / 16);
+  const uint32_t b_start = WideTile::offset(column + lane / 16 * 8 + lane % 8, lane / 8 % 2);
   UNROLL
   for (int chunk = 0; chunk < kBlock / kChunkChannels; chunk += 2) {
     uint32_t a[kBands][4], b[4];
