@@ -5,6 +5,7 @@
 #pragma once
 
 #include "device/ptx/mma.cuh"
+#include "device/ptx/shared.cuh"
 #include "device/ptx/warp.cuh"
 #include "device/ptx/wgmma.cuh"
 #include "device/swizzled_tile.h"
@@ -163,6 +164,64 @@ DEVICE void mma_AB(float (&d)[kBands][kSize], const uint32_t (&a)[kBands][kSlice
       UNROLL
       for (int band = 0; band < kBands; ++band)
         mma_16x16<kDtype>(d[band] + 4 * chunk, a[band][slice], b_slice);
+    }
+  }
+}
+
+// D += A Bᵀ, for just 8 rows of B
+template <Dtype kDtype, int kBands, int kSlices, class BTile>
+DEVICE void mma_ABt(float (&d)[kBands][4], const uint32_t (&a)[kBands][kSlices][4], Operand<BTile> b) {
+  const uint32_t b_start = BTile::offset(b.first_row + ptx::lane() % 8, ptx::lane() / 8);
+  UNROLL
+  for (int slice = 0; slice < kSlices; slice += 2) {
+    uint32_t two_slices[4];
+    ptx::load_matrices(two_slices, b.address + BTile::advance(b_start, 0, 2 * slice));
+    UNROLL
+    for (int i = 0; i < 2 * kBands; ++i) {
+      const int band = i % kBands, which = i / kBands;
+      ptx::mma<kDtype>(d[band], a[band][slice + which], two_slices[2 * which], two_slices[2 * which + 1]);
+    }
+  }
+}
+
+// This warp's part of a tile whose channels are divided between each kWarps neighbouring warps. The product's
+// other operands say how many channels that is.
+template <class Tile, int kWarps>
+struct ChannelRange {
+  const Tile& tile;
+
+  DEVICE static int index() { return threadIdx.x / 32 % kWarps; }
+};
+
+// D += A Bᵀ, for one band
+template <Dtype kDtype, int kSize, int kSlices, class BTile, int kWarps>
+DEVICE void mma_ABt(float (&d)[kSize], const uint32_t (&a)[kSlices][4], ChannelRange<BTile, kWarps> b) {
+  const int lane = ptx::lane();
+  UNROLL
+  for (int slice = 0; slice < kSlices; ++slice) {
+    const int chunk = b.index() * kSlices * kSliceChannels / kChunkChannels + 2 * slice + lane / 8 % 2;
+    const uint32_t b_start = ptx::shared_address(&b.tile) + BTile::offset(lane / 16 * 8 + lane % 8, chunk);
+    UNROLL
+    for (int column = 0; column < 2 * kSize; column += 16) {
+      uint32_t b_slice[4];
+      ptx::load_matrices(b_slice, b_start + column * kSlabRowBytes);
+      mma_16x16<kDtype>(d + column / 2, a[slice], b_slice);
+    }
+  }
+}
+
+// D += A B, for one band
+template <Dtype kDtype, int kSize, int kSlices, class BTile, int kWarps>
+DEVICE void mma_AB(float (&d)[kSize], const uint32_t (&a)[kSlices][4], ChannelRange<BTile, kWarps> b) {
+  UNROLL
+  for (int i = 0; i < kSize / 8; ++i) {
+    const int chunk = b.index() * 2 * kSize / kChunkChannels + 2 * i + ptx::lane() / 16;
+    const uint32_t b_start = ptx::shared_address(&b.tile) + BTile::offset(ptx::lane() % 16, chunk);
+    UNROLL
+    for (int row = 0; row < kSlices * kSliceChannels; row += kSliceChannels) {
+      uint32_t b_slice[4];
+      ptx::load_matrices_transposed(b_slice, b_start + row * kSlabRowBytes);
+      mma_16x16<kDtype>(d + 8 * i, a[row / kSliceChannels], b_slice);
     }
   }
 }
