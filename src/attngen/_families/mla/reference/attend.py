@@ -14,7 +14,8 @@ from attngen._core.checks import (
 )
 from attngen._core.declared import checked
 from attngen._core.ragged_rows import ragged_rows
-from attngen._families.attention.reference.attend import Result, paged_attention
+from attngen._families.attention.outputs import Result
+from attngen._families.attention.reference.attend import paged_attention
 from attngen._families.mla.reference.cache import slots_in_range
 from attngen._families.mla.reference.rows import check_cache, check_format, read_slots, slot_count
 from attngen_families.mla.mla import Mla, MlaSchedule

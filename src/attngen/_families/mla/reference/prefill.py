@@ -20,7 +20,8 @@ from attngen._core.checks import (
 from attngen._core.formats import FP8, quantize_fp8
 from attngen._core.overlap import require_apart
 from attngen._core.ragged_rows import ragged_rows
-from attngen._families.attention.reference.attend import Result, attention
+from attngen._families.attention.outputs import Result
+from attngen._families.attention.reference.attend import attention
 from attngen._families.mla.reference.cache import slots_in_range
 from attngen._families.mla.reference.prefix import Rounds, plan_rounds, prefix_lens
 from attngen._families.mla.reference.rows import check_cache, check_format, read_slots
