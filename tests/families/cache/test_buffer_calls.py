@@ -129,3 +129,8 @@ def test_one_compiled_graph():
     step(*eager)
     torch.compile(step, fullgraph=True, backend="aot_eager")(*compiled)
     assert all(map(torch.equal, eager, compiled))
+
+
+def test_a_compiled_graph_may_merge_no_fragments():
+    merge = torch.compile(lambda out: buffers.merge_logits([], out=out), fullgraph=True, backend="aot_eager")
+    assert not merge(zeros(2, 2, 2, 3)).any()

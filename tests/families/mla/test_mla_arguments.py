@@ -178,6 +178,12 @@ def test_the_kernels_of_a_plan_do_not_depend_on_how_many_teams_fit(explain):
     assert planned(1) == planned(70) != planned(81)
 
 
+def test_both_pools_may_be_packed(explain):
+    pools = {"cache": packed(4, 16, 1, 656), "extra_cache": packed(9, 1, 656), "extra_indices": ints(3, 2)}
+    [kernel] = explain(mla.sparse, **CALLS[mla.sparse] | pools)
+    assert "packed" in kernel
+
+
 def test_other_widths_are_refused_with_those_that_exist(explain):
     with pytest.raises(ValueError, match=r"512\+64.*got 448\+0"):
         explain(mla.sparse, zeros(3, 4, 448), zeros(9, 1, 448), ints(3, 8), scale=0.1, rope_dim=0)
