@@ -1,45 +1,52 @@
 """Turns the arguments of `DynamicDecodeOp.setup` into the settings of attngen's operations."""
 
+import math
+from collections.abc import Mapping
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from attngen._core.checks import expect
-from attngen._families.generation.reference.settings import LARGEST_FLOAT, SMALLEST_FLOAT
+from attngen._families.generation.reference.settings import dtype_of
+from attngen_families.generation.settings import (
+    BITS,
+    COUNT,
+    DECAY,
+    FACTOR,
+    FINITE,
+    NOT_NEGATIVE,
+    TOKEN,
+    Setting,
+)
 
 _MOST_TOP_K = 1024
 _TEMPERATURE_OFFSET = 1e-6
 
-_ANY = (-float("inf"), float("inf"), "a number")
-_FINITE = (-LARGEST_FLOAT, LARGEST_FLOAT, "finite")
-_POSITIVE = (SMALLEST_FLOAT, LARGEST_FLOAT, "finite and positive")
-_NOT_NEGATIVE = (0, LARGEST_FLOAT, "finite and at least 0")
-_FRACTION = (SMALLEST_FLOAT, 1, "above 0 and at most 1")
+_ANY_INT = Setting("int32", 0, -math.inf, math.inf, "a number")
 
-# Each argument's name in attngen, dtype, default and range.
-ARGUMENTS = {
-    "runtime_top_k": ("top_k", torch.int32, 0, _ANY),
-    "runtime_top_p": ("top_p", torch.float32, 0, _ANY),
-    "temperature": ("temperature", torch.float32, 1, _POSITIVE),
-    "repetition_penalty": ("repetition_penalty", torch.float32, 1, _POSITIVE),
-    "presence_penalty": ("presence_penalty", torch.float32, 0, _FINITE),
-    "frequency_penalty": ("frequency_penalty", torch.float32, 0, _FINITE),
-    "min_length": ("min_new_tokens", torch.int32, 1, _NOT_NEGATIVE),
-    "length_penalty": ("length_penalty", torch.float32, 0, _FINITE),
-    "early_stopping": ("early_stopping", torch.int32, 1, _ANY),
-    "beam_search_diversity_rate": ("diversity_rate", torch.float32, 0, _NOT_NEGATIVE),
-    "random_seed": ("seed", torch.int64, 0, _ANY),
-    "top_p_decay": ("top_p_decay", torch.float32, 1, _FRACTION),
-    "top_p_min": ("top_p_floor", torch.float32, 1e-6, _FRACTION),
-    "top_p_reset_ids": ("top_p_reset_token", torch.int32, -1, (-1, float("inf"), "a token id or -1")),
+# Each argument's name in attngen, and its form. `off` is its default.
+_ARGUMENTS = {
+    "runtime_top_k": ("top_k", _ANY_INT),
+    "runtime_top_p": ("top_p", _ANY_INT._replace(dtype="float32")),
+    "temperature": ("temperature", FACTOR),
+    "repetition_penalty": ("repetition_penalty", FACTOR),
+    "presence_penalty": ("presence_penalty", FINITE),
+    "frequency_penalty": ("frequency_penalty", FINITE),
+    "min_length": ("min_new_tokens", COUNT._replace(off=1)),
+    "length_penalty": ("length_penalty", FINITE),
+    "early_stopping": ("early_stopping", _ANY_INT._replace(off=1)),
+    "beam_search_diversity_rate": ("diversity_rate", NOT_NEGATIVE),
+    "random_seed": ("seed", BITS),
+    "top_p_decay": ("top_p_decay", DECAY),
+    "top_p_min": ("top_p_floor", DECAY._replace(off=1e-6)),
+    "top_p_reset_ids": ("top_p_reset_token", TOKEN._replace(needs="a token id or -1")),
 }
 
 
-def settings_of(batch: int, *given: Tensor | None) -> dict[str, Tensor]:
-    """A CPU tensor `[batch]` for each setting, from the arguments in their order."""
-    settings = {
-        ARGUMENTS[name][0]: _checked(name, values, batch)
-        for name, values in zip(ARGUMENTS, given, strict=True)
-    }
+def settings_of(batch: int, given: Mapping[str, Any]) -> dict[str, Tensor]:
+    """A CPU tensor `[batch]` for each setting."""
+    settings = {ours: _checked(name, form, given[name], batch) for name, (ours, form) in _ARGUMENTS.items()}
     top_k, top_p = settings["top_k"].clamp(0, _MOST_TOP_K), settings["top_p"].clamp(0, 1)
     top_p = torch.where((top_k > 0) & (top_p == 0), 1.0, top_p)
     decays = (top_k == 0) & (top_p > 0)
@@ -54,13 +61,12 @@ def settings_of(batch: int, *given: Tensor | None) -> dict[str, Tensor]:
     }
 
 
-def _checked(name: str, values: Tensor | None, batch: int) -> Tensor:
-    _, dtype, default, (low, high, needs) = ARGUMENTS[name]
+def _checked(name: str, form: Setting, values: Tensor | None, batch: int) -> Tensor:
     if values is None:
-        return torch.full((batch,), default, dtype=dtype, device="cpu")
-    expect(name, values, (dtype,), (1,), (batch,))
+        return torch.full((batch,), form.off, dtype=dtype_of(form), device="cpu")
+    expect(name, values, (dtype_of(form),), (1,), (batch,))
     values = values.detach().cpu()
     for value in values.tolist():
-        if not low <= value <= high:
-            raise ValueError(f"{name} must be {needs}, got {value}")
+        if not form.low <= value <= form.high:
+            raise ValueError(f"{name} must be {form.needs}, got {value}")
     return values.expand(batch).clone()

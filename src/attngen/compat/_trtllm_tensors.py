@@ -8,11 +8,10 @@ from torch import Tensor
 
 from attngen._core.checks import INDEX, checked_integer, expect, expect_device, expect_tensors
 from attngen._core.overlap import require_writable
-from attngen._families.generation.beam_operations import COLLECT_WORDS, TRACE_BEAMS
-from attngen._families.generation.reference.beam_arguments import FLOAT, BeamTrace, WordCollection
-from attngen._families.generation.reference.decoder_arguments import FLAGS
+from attngen._families.generation.operations import COLLECT_WORDS, TRACE_BEAMS
 from attngen._families.generation.reference.settings import LOGITS
 
+FLOAT = (torch.float32,)
 HYPOTHESES = {
     "beam_hyps_output_ids_cba": "hypothesis_tokens",
     "beam_hyps_seq_len_cba": "hypothesis_lengths",
@@ -39,7 +38,7 @@ _FORMS = {
     "beam_hyps_cum_log_probs_cba beam_hyps_normed_scores_cba": (FLOAT, "BH"),
     "beam_hyps_log_probs_cba": (FLOAT, "BHS"),
     "beam_hyps_min_normed_scores": (FLOAT, "B"),
-    "beam_hyps_is_done": (FLAGS, "B"),
+    "beam_hyps_is_done": ((torch.uint8, torch.bool), "B"),
 }
 _FORM_OF = {name: form for names, form in _FORMS.items() for name in names.split()}
 
@@ -91,8 +90,16 @@ class Tensors:
             return None
         self.require(f"{kind}_words_list_ptrs", f"{kind}_words_lens")
         out: Tensor = addresses.new_empty((self.batch, 2, width), dtype=torch.int32)
-        COLLECT_WORDS.run(WordCollection(addresses, self._tensors[f"{kind}_words_lens"], out, finished))
+        widths = self._tensors[f"{kind}_words_lens"]
+        COLLECT_WORDS.run({"addresses": addresses, "widths": widths, "out": out, "finished": finished})
         return out
+
+    def tree(self) -> dict[str, Any]:
+        return {
+            "tree_tokens": self.output_token_ids,
+            "tree_parents": self.parent_ids,
+            "tree_log_probs": self.tree_log_probs,
+        }
 
     def beam_state(self, length_penalty: Tensor, use_hypotheses: bool, finished: Tensor) -> dict[str, Any]:
         """What the beam operations share. The tokens and log-probabilities are traced into new tensors."""
@@ -101,13 +108,14 @@ class Tensors:
         log_probs = (
             None if self.tree_log_probs is None else tokens.new_empty(tokens.shape, dtype=torch.float32)
         )
-        tree = self.output_token_ids, self.parent_ids, self.sequence_lengths
-        TRACE_BEAMS.run(BeamTrace(*tree, tokens, self.tree_log_probs, log_probs, finished))
         state = {
             "finished": finished,
             "tokens": tokens,
             "log_probs": log_probs,
             "lengths": self.sequence_lengths,
+        }
+        TRACE_BEAMS.run(state | self.tree())
+        state |= {
             "cum_log_probs": self.cum_log_probs,
             "prompt_lengths": self.input_lengths[:, 0],
             "pad_tokens": self.end_id,

@@ -6,17 +6,16 @@ import torch
 from torch import Tensor
 
 from attngen._core.checks import INDEX, checked_integer, expect, expect_tensors
-from attngen._core.overlap import is_same_view
+from attngen._core.overlap import is_same_view, require_apart
 from attngen._core.several_launches import several_launches
-from attngen._families.generation.beam_operations import BEAM_STEP, gathered
-from attngen._families.generation.decoder_operations import DECODER_STEP, PROCESS_LOGITS
-from attngen._families.generation.reference.beam_arguments import DONE, FLOAT, MAX_BEAMS, BeamGather, BeamStep
-from attngen._families.generation.reference.decoder_arguments import Finished, ProcessArguments, StepArguments
+from attngen._families.generation.operations import BEAM_STEP, DECODER_STEP, PROCESS_LOGITS, gathered
+from attngen._families.generation.reference.beam_step import DONE
 from attngen._families.generation.reference.sample import NO_TOKEN
 from attngen._families.generation.reference.settings import LOGITS
-from attngen._families.generation.reference.written import expect_written_apart
 from attngen.compat._trtllm_settings import settings_of
-from attngen.compat._trtllm_tensors import Tensors
+from attngen.compat._trtllm_tensors import FLOAT, Tensors
+from attngen_families.generation.beam_search import MAX_BEAMS
+from attngen_families.generation.decoder import Finished
 
 __all__ = ["DynamicDecodeOp", "gather_tree"]
 
@@ -77,19 +76,7 @@ class DynamicDecodeOp:
         """
         batch = checked_integer("batch_size", batch_size, 1, self._max_batch)
         beams = checked_integer("beam_width", beam_width, 1, self._max_beams)
-        self._settings = settings_of(
-            batch,
-            *(
-                runtime_top_k,
-                runtime_top_p,
-                temperature,
-                repetition_penalty,
-                presence_penalty,
-                frequency_penalty,
-            ),
-            *(min_length, length_penalty, early_stopping, beam_search_diversity_rate),
-            *(random_seed, top_p_decay, top_p_min, top_p_reset_ids),
-        )
+        self._settings = settings_of(batch, locals())
         self._batch, self._beams = batch, beams
 
     def forward(
@@ -150,11 +137,10 @@ class DynamicDecodeOp:
         expect("logits", logits, (self._dtype,), (self._batch, self._beams, self._padded_vocab))
         tensors = Tensors(given, self._batch, self._beams)
         if output_log_probs is not None and output_log_probs_tiled is not None:
-            both = {
-                "output_log_probs": tensors.output_log_probs,
-                "output_log_probs_tiled": tensors.tree_log_probs,
-            }
-            expect_written_apart(both, ["output_log_probs"])
+            tensors.require_writable("output_log_probs")
+            require_apart(
+                "output_log_probs", tensors.output_log_probs, output_log_probs_tiled=tensors.tree_log_probs
+            )
         self._settings = {name: values.to(tensors.device) for name, values in self._settings.items()}
 
         choose = self._sample if self._beams == 1 else self._search
@@ -168,7 +154,7 @@ class DynamicDecodeOp:
             tensors.output_log_probs.copy_(tensors.tree_log_probs)
 
         can_tell = sequence_limit_length is not None and finished_output is not None
-        stopped = int(DONE | Finished.INVALID_LOGITS | Finished.BAD_VALUE)
+        stopped = DONE | Finished.INVALID_LOGITS | Finished.BAD_VALUE
         return torch.tensor([can_tell and bool((tensors.finished_output & stopped).all())], device="cpu")
 
     def _processing(self, tensors: Tensors, finished: Tensor, *others: str) -> dict[str, Any]:
@@ -198,19 +184,19 @@ class DynamicDecodeOp:
             finished = before.clone()  # so that a refused step leaves finished_output alone
         elif finished is None:
             finished = logits.new_zeros((self._batch, 1), dtype=torch.uint8)
-        arguments = StepArguments(
-            logits=logits,
-            out=tensors.newTokens[:, 0],
-            finished=finished[:, 0],
-            vocab_size=self._vocab,
-            tokens=tensors.output_token_ids[:, 0],
-            stop_words=tensors.words("stop", finished),
-            max_lengths=tensors.sequence_limit_length,
-            log_probs=None if tensors.tree_log_probs is None else tensors.tree_log_probs[:, 0],
-            cum_log_probs=None if tensors.cum_log_probs is None else tensors.cum_log_probs[:, 0],
-            drop_end_token=True,
+        arguments = {
+            "logits": logits,
+            "out": tensors.newTokens[:, 0],
+            "finished": finished[:, 0],
+            "vocab_size": self._vocab,
+            "tokens": tensors.output_token_ids[:, 0],
+            "stop_words": tensors.words("stop", finished),
+            "max_lengths": tensors.sequence_limit_length,
+            "log_probs": None if tensors.tree_log_probs is None else tensors.tree_log_probs[:, 0],
+            "cum_log_probs": None if tensors.cum_log_probs is None else tensors.cum_log_probs[:, 0],
+            "drop_end_token": True,
             **self._processing(tensors, finished, *names),
-        )
+        }
         DECODER_STEP.run(arguments)
         return tensors.output_token_ids, finished
 
@@ -225,35 +211,31 @@ class DynamicDecodeOp:
         state = tensors.beam_state(self._settings["length_penalty"], tensors.use_beam_hyps, finished)
         histories: Tensor = state["tokens"]
         processed = logits.new_empty((len(logits), self._vocab), dtype=torch.float32)
-        PROCESS_LOGITS.run(
-            ProcessArguments(
-                logits,
-                processed,
-                histories.flatten(0, 1),
-                rows_per_setting=self._beams,
-                finished=finished.flatten(),
-                **self._processing(tensors, finished),
-            )
-        )
-        arguments = BeamStep(
-            processed,
-            tensors.newTokens,
-            end_tokens=tensors.end_id[:, None],
-            stop_words=tensors.words("stop", finished),
-            max_lengths=tensors.sequence_limit_length,
-            diversity_rate=self._settings["diversity_rate"],
-            early_stopping=self._settings["early_stopping"],
-            cache_indirection=tensors.src_cache_indirection,
-            next_cache_indirection=tensors.tgt_cache_indirection,
-            kept_tokens=sink,
-            ring_size=window,
-            trtllm_rules=True,
-            worst_scores=tensors.beam_hyps_min_normed_scores if tensors.use_beam_hyps else None,
-            tree_tokens=tensors.output_token_ids,
-            tree_parents=tensors.parent_ids,
-            tree_log_probs=tensors.tree_log_probs,
+        processing = {
+            "logits": logits,
+            "out": processed,
+            "tokens": histories.flatten(0, 1),
+            "rows_per_setting": self._beams,
+            "finished": finished.flatten(),
+        }
+        PROCESS_LOGITS.run(processing | self._processing(tensors, finished))
+        arguments = {
+            "logits": processed,
+            "out": tensors.newTokens,
+            "end_tokens": tensors.end_id[:, None],
+            "stop_words": tensors.words("stop", finished),
+            "max_lengths": tensors.sequence_limit_length,
+            "diversity_rate": self._settings["diversity_rate"],
+            "early_stopping": self._settings["early_stopping"],
+            "cache_indirection": tensors.src_cache_indirection,
+            "next_cache_indirection": tensors.tgt_cache_indirection,
+            "kept_tokens": sink,
+            "ring_size": window,
+            "trtllm_rules": True,
+            "worst_scores": tensors.beam_hyps_min_normed_scores if tensors.use_beam_hyps else None,
+            **tensors.tree(),
             **state,
-        )
+        }
         BEAM_STEP.run(arguments)
         return histories, finished
 
@@ -310,13 +292,13 @@ def gather_tree(
     )
 
     @several_launches
-    def gather() -> BeamGather:
+    def gather() -> dict[str, Tensor]:
         state = tensors.beam_state(length_penalty.to(tensors.device).expand(batch), use_beam_hyps, marks)
         return gathered(state, with_log_probs=log_probs is not None)
 
     found = gather()
-    tensors.sequence_lengths.copy_(found.out_lengths)
-    tensors.cum_log_probs.copy_(found.out_cum_log_probs)
+    tensors.sequence_lengths.copy_(found["out_lengths"])
+    tensors.cum_log_probs.copy_(found["out_cum_log_probs"])
     if log_probs is not None:
-        tensors.output_log_probs.copy_(found.out_log_probs)
-    return found.out_tokens
+        tensors.output_log_probs.copy_(found["out_log_probs"])
+    return found["out_tokens"]

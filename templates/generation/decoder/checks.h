@@ -1,16 +1,15 @@
 #pragma once
 
-#include "attngen/decoder.h"
+#include "generated/arguments/decoder.h"
 #include "generation/decoder/problem.h"
-#include "host/tensor.h"
 
 namespace attngen::decoder {
 
-WordLists word_lists(const Tensor& words, int slots);
+WordLists word_lists(const Tensor& words);
 
-ProcessProblem check_process(const attngen_process_logits_params& params, const TensorReader& reader);
+ProcessProblem check_process(const declared::ProcessLogits& in);
 
 // Leaves out what lies in the workspace.
-StepProblem check_step(const attngen_decoder_step_params& params, const TensorReader& reader);
+StepProblem check_step(const declared::DecoderStep& in);
 
 }  // namespace attngen::decoder

@@ -1,8 +1,5 @@
-#include <cmath>
-
-#include "attngen/sample.h"
+#include "generated/arguments/sample.h"
 #include "generated/keys.h"
-#include "generation/sample/apart_reader.h"
 #include "generation/sample/checks.h"
 #include "host/driver.h"
 #include "host/entry.h"
@@ -10,33 +7,18 @@
 namespace attngen::sample {
 namespace {
 
-void check_numbers(const attngen_sample_params& p) {
-  require(std::isfinite(p.temperature) && p.temperature >= 0,
-          "temperature must be finite and at least 0, got ", p.temperature);
-  require(p.top_k >= 0, "top_k must be at least 0, got ", p.top_k);
-  require(0 <= p.top_p && p.top_p <= 1, "top_p must be from 0 to 1, got ", p.top_p);
-  require(0 <= p.min_p && p.min_p <= 1, "min_p must be from 0 to 1, got ", p.min_p);
-}
-
-Problem check(const attngen_sample_params& p, const TensorReader& plain) {
-  check_numbers(p);
-  ApartReader reader(plain);
-  const Tensor logits = reader.required("logits", p.logits);
+Problem check(const declared::Sample& in) {
   Problem problem{};
-  problem.logits = logits_of(logits, logits.require_ndim(2, "[rows, vocab]").size(1));
-  const int rows = problem.rows = logits.size(0);
-  const auto option = [&](const char* name, const attngen_tensor& view, auto fallback) {
-    return per_row(reader.optional(name, view), rows, "[rows]", fallback);
-  };
-  problem.out = per_row<int32_t>(reader.required("out", p.out, Access::write), rows, "[rows]");
-  problem.log_probs =
-      per_row<float>(reader.optional("log_probs", p.log_probs, Access::write), rows, "[rows]");
-  problem.temperature = option("temperature", p.row_temperature, p.temperature);
-  problem.top_k = option("top_k", p.row_top_k, p.top_k);
-  problem.top_p = option("top_p", p.row_top_p, p.top_p ? p.top_p : 1);
-  problem.min_p = option("min_p", p.row_min_p, p.min_p);
-  problem.seed = option("seed", p.row_seed, p.seed);
-  problem.offset = option("offset", p.row_offset, p.offset);
+  problem.logits = logits_of(in.logits, in.size.vocab);
+  problem.rows = in.size.rows;
+  problem.out = per_row<int32_t>(in.out);
+  problem.log_probs = per_row<float>(in.log_probs);
+  problem.temperature = per_row(in.row_temperature, in.temperature);
+  problem.top_k = per_row(in.row_top_k, in.top_k);
+  problem.top_p = per_row(in.row_top_p, in.top_p ? in.top_p : 1);
+  problem.min_p = per_row(in.row_min_p, in.min_p);
+  problem.seed = per_row(in.row_seed, in.seed);
+  problem.offset = per_row(in.row_offset, in.offset);
   return problem;
 }
 

@@ -8,8 +8,6 @@ namespace attngen::sample {
 
 Logits logits_of(const Tensor& tensor, int vocab) {
   constexpr int kMostTokens = 1 << 30;
-  tensor.require_dtype({ATTNGEN_FP32, ATTNGEN_FP16, ATTNGEN_BF16}).require_ndim(2, "[rows, vocab]");
-  tensor.require_rows(tensor.element_bytes());
   require(vocab > 0, tensor.name(), " must have a vocab of at least 1, got ", vocab);
   require(vocab <= kMostTokens, tensor.name(), " must have a vocab of at most 2^30, got ", vocab, kLimit);
   require(vocab <= tensor.size(1), tensor.name(), " must have at least ", vocab, " columns, got ",

@@ -1,8 +1,6 @@
 // What sampling and the decoder share on the host.
 #pragma once
 
-#include <type_traits>
-
 #include "generation/sample/problem.h"
 #include "host/call.h"
 #include "host/tensor.h"
@@ -20,16 +18,9 @@ void launch_both(const Kernel& kernel, const char* suffix, const Logits& logits,
                  const void* problem, const Call& call, const char* choice_suffix = "",
                  unsigned row_blocks = 1);
 
-// `axes` says what the count means, as in "[rows]".
 template <class T>
-PerRow<T> per_row(const Tensor& tensor, int count, const char* axes, T fallback = {}) {
-  if (!tensor) return {nullptr, 0, fallback};
-  const attngen_dtype dtype = std::is_same_v<T, float> ? ATTNGEN_FP32
-                              : sizeof(T) == 8         ? ATTNGEN_INT64
-                              : sizeof(T) == 4         ? ATTNGEN_INT32
-                                                       : ATTNGEN_UINT8;
-  tensor.require_dtype({dtype}).require_shape({count}, axes);
-  return {tensor.data<T>(), tensor.stride(0), fallback};
+PerRow<T> per_row(const Tensor& tensor, T fallback = {}) {
+  return {tensor.data<T>(), tensor ? tensor.stride(0) : 0, fallback};
 }
 
 }  // namespace attngen::sample

@@ -1,5 +1,6 @@
 """What the library and the CPU path refuse. The library answers through `explain`, which needs no GPU."""
 
+import inspect
 import math
 from functools import partial
 
@@ -7,8 +8,8 @@ import pytest
 import torch
 
 import attngen
-from attngen._families.generation.decoder_operations import DECODER_STEP
-from attngen._families.generation.reference.decoder_arguments import StepArguments
+from attngen._families.generation.operations import DECODER_STEP
+from attngen_families.generation.decoder import DecoderStep
 
 floats, ints = torch.zeros, partial(torch.zeros, dtype=torch.int32)
 
@@ -101,23 +102,32 @@ def test_a_step_names_the_bad_argument(call, decoder, name, value):
         call(decoder.step, **{"logits": floats(2, 10), name: value})
 
 
-@pytest.mark.parametrize(
-    "name",
-    [name for name in StepArguments._fields[1:-2] if name not in ("vocab_size", "allows_virtual_tokens")],
-)
+@pytest.mark.parametrize("name", [p.name for p in DecoderStep.checked_tensors() if p.name != "logits"])
 @pytest.mark.parametrize("spoil", [lambda x: x[:1], torch.Tensor.double], ids=["shape", "dtype"])
 def test_every_tensor_of_a_step_is_checked(call, name, spoil):
     tensors = attngen.Decoder(2, 10, 8, device="cpu", embedding_bias=True)._requests.tensors
     tensors |= {"out": ints(2), "slots": ints(2) - 1}
     tensors[name] = spoil(tensors[name])
-    with pytest.raises(ValueError, match="lengths|tokens" if name == "tokens" else name):
-        call(lambda: DECODER_STEP.run(StepArguments(floats(2, 10), vocab_size=10, **tensors)))
+    with pytest.raises(ValueError, match=r"\[slots\] = \[1\]|tokens" if name == "tokens" else name):
+        call(lambda: DECODER_STEP.run({"logits": floats(2, 10), "vocab_size": 10, **tensors}))
 
 
 @pytest.mark.parametrize("slots", [[0, 0], [0, 2], [-2, 0]])
 def test_slots_on_the_cpu_are_checked(decoder, slots):
     with pytest.raises(ValueError, match="slots"):
         decoder.step(floats(2, 10), torch.tensor(slots, dtype=torch.int32))
+
+
+@pytest.mark.parametrize("searches", [False, True])
+def test_an_option_that_is_left_out_has_the_default_of_the_signature(searches):
+    make = partial(attngen.BeamSearch, 1, 2) if searches else partial(attngen.Decoder, 1)
+    left_out, given = make(10, 8, device="cpu"), make(10, 8, device="cpu")
+    defaults = {name: p.default for name, p in inspect.signature(given.add).parameters.items()}
+    required = {"slot": 0, "prompt": [1]} | ({} if searches else {"seed": 1})
+    left_out.add(**required)
+    given.add(**defaults | required)
+    for state in ("_processing", "_stepping") if searches else ("_arguments",):
+        torch.testing.assert_close(getattr(left_out, state), getattr(given, state), rtol=0, atol=0)
 
 
 def test_an_empty_slot_has_no_result(decoder):

@@ -11,18 +11,16 @@ from torch import Tensor
 
 from attngen._core.checks import INDEX, checked_integer, expect, expect_device, expect_tensors
 from attngen._core.several_launches import several_launches
-from attngen._families.generation.beam_operations import BEAM_STEP, gathered
-from attngen._families.generation.decoder_operations import PROCESS_LOGITS
-from attngen._families.generation.reference.beam_arguments import MAX_BEAMS, BeamStep
-from attngen._families.generation.reference.decoder_arguments import NO_SLOT, Finished, ProcessArguments
-from attngen._families.generation.reference.settings import LARGEST_FLOAT, LOGITS
+from attngen._core.signatures import implemented_by
+from attngen._families.generation.operations import BEAM_STEP, PROCESS_LOGITS, gathered
+from attngen._families.generation.reference.settings import LOGITS
 from attngen._families.generation.reference.words import ends_with_word
 from attngen._families.generation.requests import Requests, Tokens, new_table
+from attngen_families.generation.beam_search import MAX_BEAMS
+from attngen_families.generation.decoder import NO_SLOT, Finished, ProcessLogits
+from attngen_families.generation.settings import FINITE, NOT_NEGATIVE, Setting
 
-_EARLY_STOPPING = (False, True, "never")  # numbered as in beam_search.h
-_PROCESSING = ProcessArguments._fields[
-    ProcessArguments._fields.index("embedding_bias") : ProcessArguments._fields.index("allows_virtual_tokens")
-]
+_EARLY_STOPPING = (False, True, "never")  # numbered as `BeamStep` takes them
 
 
 class Beams(NamedTuple):
@@ -92,10 +90,8 @@ class BeamSearch:
         self._renormalize = bool(renormalize)
         if kept_tokens and ring_size is None:
             raise ValueError("kept_tokens needs ring_size")
-        self._ring_size = 0 if ring_size is None else checked_integer("ring_size", ring_size, 1)
-        self._kept_tokens = (
-            checked_integer("kept_tokens", kept_tokens, 0, self._ring_size - 1) if kept_tokens else 0
-        )
+        ring_size = 0 if ring_size is None else checked_integer("ring_size", ring_size, 1)
+        kept_tokens = checked_integer("kept_tokens", kept_tokens, 0, ring_size - 1) if kept_tokens else 0
         self._requests = Requests(
             slots,
             vocab_size,
@@ -125,14 +121,60 @@ class BeamSearch:
             }
         self.tokens: Tensor = self._state["tokens"]
         self.lengths: Tensor = self._state["lengths"]
-        self.cache_indirection = table(torch.int32, beams, self._ring_size or max_length)
+        self.cache_indirection = table(torch.int32, beams, ring_size or max_length)
         self.finished = table(torch.uint8, beams, value=int(Finished.EMPTY))
         self._beam_prompt_lengths = table(torch.int32, beams)
         # Each beam as a slot of its own. The last row is for whatever names no slot.
         self._beam_slots = new_table(slots + 1, device, torch.int32, beams, value=NO_SLOT)
         self._beam_slots[:slots] = torch.arange(slots * beams, device=device).view(slots, beams)
-        self._diversity_rate, self._early_stopping = table(torch.float32), table(torch.int32)
 
+        # The arguments of the two operations that are the same in every step.
+        settings = self._requests.tensors
+        self._processing = {name: settings[name] for name in ProcessLogits.parameters() if name in settings}
+        self._stepping = self._state | {
+            **{name: settings[name] for name in ("end_tokens", "stop_words", "max_lengths")},
+            "finished": self.finished,
+            "diversity_rate": table(torch.float32),
+            "early_stopping": table(torch.int32),
+            "keep_scale": not self._renormalize,
+            "cache_indirection": self.cache_indirection,
+            "kept_tokens": kept_tokens,
+            "ring_size": ring_size,
+        }
+
+    def _add(
+        self,
+        slot: int,
+        prompt: Tokens,
+        *,
+        length_penalty: float = 1.0,
+        early_stopping: bool | Literal["never"] = False,
+        diversity_rate: float = 0.0,
+        **options: Any,
+    ) -> None:
+        length_penalty = _real("length_penalty", length_penalty, FINITE)
+        diversity_rate = _real("diversity_rate", diversity_rate, NOT_NEGATIVE)
+        if early_stopping not in _EARLY_STOPPING:
+            raise ValueError(f"early_stopping must be False, True or 'never', got {early_stopping!r}")
+        if options.get("temperature") == 0:
+            raise ValueError("temperature must be positive, got 0")
+        self._requests.add(slot, prompt, **options)
+        state = self._stepping
+        self.tokens[slot].copy_(self._requests.tokens[slot])
+        state["cum_log_probs"][slot, :1].zero_()
+        state["cum_log_probs"][slot, 1:].fill_(-math.inf)
+        for table, value in (
+            (self.lengths, len(prompt)),
+            (self._beam_prompt_lengths, len(prompt)),
+            (state["length_penalty"], length_penalty),
+            (state["diversity_rate"], diversity_rate),
+            (state["early_stopping"], _EARLY_STOPPING.index(early_stopping)),
+        ):
+            table[slot].fill_(value)
+        for table in (self.finished, self.cache_indirection, state["hypothesis_counts"], state["done"]):
+            table[slot].zero_()
+
+    @implemented_by(_add)
     def add(
         self,
         slot: int,
@@ -164,41 +206,6 @@ class BeamSearch:
             diversity_rate: Times a beam's number, is added to its candidates' log-probabilities to rank them.
             temperature: Must be positive.
         """
-        length_penalty = _real("length_penalty", length_penalty, -LARGEST_FLOAT, "finite")
-        diversity_rate = _real("diversity_rate", diversity_rate, 0, "finite and at least 0")
-        if early_stopping not in _EARLY_STOPPING:
-            raise ValueError(f"early_stopping must be False, True or 'never', got {early_stopping!r}")
-        if temperature == 0:
-            raise ValueError("temperature must be positive, got 0")
-        self._requests.add(
-            slot,
-            prompt,
-            max_new_tokens=max_new_tokens,
-            min_new_tokens=min_new_tokens,
-            end_tokens=end_tokens,
-            temperature=temperature,
-            repetition_penalty=repetition_penalty,
-            presence_penalty=presence_penalty,
-            frequency_penalty=frequency_penalty,
-            no_repeat_ngram_size=no_repeat_ngram_size,
-            bad_words=bad_words,
-            stop_words=stop_words,
-            embedding_bias=embedding_bias,
-        )
-        state = self._state
-        self.tokens[slot].copy_(self._requests.tokens[slot])
-        state["cum_log_probs"][slot, :1].zero_()
-        state["cum_log_probs"][slot, 1:].fill_(-math.inf)
-        for table, value in (
-            (self.lengths, len(prompt)),
-            (self._beam_prompt_lengths, len(prompt)),
-            (state["length_penalty"], length_penalty),
-            (self._diversity_rate, diversity_rate),
-            (self._early_stopping, _EARLY_STOPPING.index(early_stopping)),
-        ):
-            table[slot].fill_(value)
-        for table in (self.finished, self.cache_indirection, state["hypothesis_counts"], state["done"]):
-            table[slot].zero_()
 
     def remove(self, slot: int) -> None:
         """Empties a slot, whether or not its request has finished."""
@@ -238,26 +245,9 @@ class BeamSearch:
             expect_device(self.tokens.device, logits=logits, slots=slots)
         if out is None:
             out = logits.new_empty((rows, beams), dtype=torch.int32)
-        settings = self._requests.tensors
-        processing = self._processing(logits.detach().flatten(0, -2), slots)
-        arguments = BeamStep(
-            processing.out,
-            out,
-            self.finished,
-            slots=slots,
-            parents=parents,
-            end_tokens=settings["end_tokens"],
-            stop_words=settings["stop_words"],
-            max_lengths=settings["max_lengths"],
-            diversity_rate=self._diversity_rate,
-            early_stopping=self._early_stopping,
-            keep_scale=not self._renormalize,
-            cache_indirection=self.cache_indirection,
-            kept_tokens=self._kept_tokens,
-            ring_size=self._ring_size,
-            **self._state,
-        )
-        _process_and_step(processing, arguments)
+        processing = self._by_beam(logits.detach().flatten(0, -2), slots)
+        step = {"logits": processing["out"], "slots": slots, "out": out, "parents": parents, **self._stepping}
+        _process_and_step(processing, step)
         return out
 
     def all_finished(self) -> bool:
@@ -306,40 +296,35 @@ class BeamSearch:
         found = gathered(
             {name: table[slots] for name, table in (self._state | {"finished": self.finished}).items()}
         )
-        assert found.out_log_probs is not None
-        return Beams(
-            found.out_tokens, found.out_lengths, found.scores, found.out_cum_log_probs, found.out_log_probs
-        )
+        return Beams(**{name.removeprefix("out_"): tensor for name, tensor in found.items()})
 
-    def _processing(self, logits: Tensor, slots: Tensor | None) -> ProcessArguments:
-        """The penalties and bans, for each beam as if it were a request of its own."""
+    def _by_beam(self, logits: Tensor, slots: Tensor | None) -> dict[str, Any]:
+        """The arguments of the penalties and bans, for each beam as if it were a request of its own."""
         if not self._renormalize:
             logits = logits[:, : self._vocab_size].log_softmax(1, dtype=torch.float32)
         if slots is not None:
             slots = self._beam_slots.to(slots.device)[slots.clamp(NO_SLOT, len(self.tokens))].flatten()
-        out = logits.new_empty((len(logits), self._vocab_size), dtype=torch.float32)
-        histories = self.tokens.flatten(0, 1), self.lengths.flatten(), self._beam_prompt_lengths.flatten()
-        settings: dict[str, Any] = {name: self._requests.tensors.get(name) for name in _PROCESSING}
-        return ProcessArguments(
-            logits,
-            out,
-            *histories,
-            slots,
-            rows_per_setting=self._beams,
-            finished=self.finished.flatten(),
-            **settings,
-        )
+        return self._processing | {
+            "logits": logits,
+            "out": logits.new_empty((len(logits), self._vocab_size), dtype=torch.float32),
+            "tokens": self.tokens.flatten(0, 1),
+            "lengths": self.lengths.flatten(),
+            "prompt_lengths": self._beam_prompt_lengths.flatten(),
+            "slots": slots,
+            "rows_per_setting": self._beams,
+            "finished": self.finished.flatten(),
+        }
 
 
-def _real(name: str, value: object, low: float, needs: str) -> float:
+def _real(name: str, value: object, setting: Setting) -> float:
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{name} must be a float, got {type(value).__name__}")
-    if not low <= float(value) <= LARGEST_FLOAT:
-        raise ValueError(f"{name} must be {needs}, got {value}")
+    if not setting.low <= float(value) <= setting.high:
+        raise ValueError(f"{name} must be {setting.needs}, got {value}")
     return float(value)
 
 
 @several_launches
-def _process_and_step(processing: ProcessArguments, step: BeamStep) -> None:
-    PROCESS_LOGITS.run(processing)
+def _process_and_step(processing: dict[str, Any], step: dict[str, Any]) -> None:
+    PROCESS_LOGITS.run(processing, new=("out",))
     BEAM_STEP.run(step)

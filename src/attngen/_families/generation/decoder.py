@@ -1,15 +1,16 @@
 """Samples the next token of each request that is being generated."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from attngen._families.generation.decoder_operations import DECODER_STEP
-from attngen._families.generation.reference.decoder_arguments import Finished, StepArguments
+from attngen._core.signatures import implemented_by
+from attngen._families.generation.operations import DECODER_STEP
 from attngen._families.generation.reference.sample import expect_logits
 from attngen._families.generation.requests import Requests, Tokens
+from attngen_families.generation.decoder import Finished
 
 
 class Result(NamedTuple):
@@ -75,7 +76,17 @@ class Decoder:
         self.log_probs: Tensor = tensors["log_probs"]
         self.cum_log_probs: Tensor = tensors["cum_log_probs"]
         self.finished: Tensor = tensors["finished"]
+        self._arguments = tensors | {
+            "vocab_size": self._requests.vocab_size,
+            "pad_token": self._requests.pad_token,
+        }
 
+    def _add(self, slot: int, prompt: Tokens, *, seed: int | None = None, **options: Any) -> None:
+        if seed is None:
+            seed = int(torch.randint(2**63 - 1, (), device="cpu"))
+        self._requests.add(slot, prompt, seed=seed, **options)
+
+    @implemented_by(_add)
     def add(
         self,
         slot: int,
@@ -126,28 +137,6 @@ class Decoder:
             top_p_floor: The least that it decays to.
             top_p_reset_token: After this token, `top_p` starts over.
         """
-        self._requests.add(
-            slot,
-            prompt,
-            max_new_tokens=max_new_tokens,
-            end_tokens=end_tokens,
-            bad_words=bad_words,
-            stop_words=stop_words,
-            embedding_bias=embedding_bias,
-            min_new_tokens=min_new_tokens,
-            temperature=temperature,
-            top_k=top_k,
-            top_p=top_p,
-            min_p=min_p,
-            seed=int(torch.randint(2**63 - 1, (), device="cpu")) if seed is None else seed,
-            repetition_penalty=repetition_penalty,
-            presence_penalty=presence_penalty,
-            frequency_penalty=frequency_penalty,
-            no_repeat_ngram_size=no_repeat_ngram_size,
-            top_p_decay=top_p_decay,
-            top_p_floor=top_p_floor,
-            top_p_reset_token=top_p_reset_token,
-        )
 
     def remove(self, slot: int) -> None:
         """Empties a slot, whether or not its request has finished."""
@@ -175,15 +164,9 @@ class Decoder:
         expect_logits(logits)
         if out is None:
             out = logits.new_empty(logits.shape[0], dtype=torch.int32)
-        arguments = StepArguments(
-            logits=logits.detach(),
-            out=out,
-            slots=slots,
-            vocab_size=self._requests.vocab_size,
-            pad_token=self._requests.pad_token,
-            **self._requests.tensors,
+        DECODER_STEP.run(
+            {"logits": logits.detach(), "out": out, "slots": slots, **self._arguments}, workspace
         )
-        DECODER_STEP.run(arguments, workspace)
         return out
 
     def all_finished(self) -> bool:

@@ -8,17 +8,15 @@ import torch
 from torch import Tensor
 
 from attngen._core.checks import LARGEST_INT, checked_integer, expect, expect_tensors
-from attngen._families.generation.reference.decoder_arguments import Finished
-from attngen._families.generation.reference.settings import LOGITS, SETTINGS, checked_number
+from attngen._families.generation.reference.settings import LOGITS, SLOT_SETTINGS, checked_number, dtype_of
 from attngen._families.generation.reference.words import pack_words
+from attngen_families.generation.decoder import Finished
 
 Tokens = Sequence[int] | Tensor
 
-_SLOT_SETTINGS = {name: setting for name, setting in SETTINGS.items() if name != "offset"}
-
 
 class Requests:
-    """Takes the arguments of `Decoder`. `tensors` have a row for each slot, and `StepArguments`' names."""
+    """Takes the arguments of `Decoder`. `tensors` have a row for each slot, and `DecoderStep`'s names."""
 
     def __init__(
         self,
@@ -40,7 +38,7 @@ class Requests:
 
         table = partial(new_table, slots, device)
         self.tensors: dict[str, Any] = {
-            name: table(setting.dtype, value=setting.off) for name, setting in _SLOT_SETTINGS.items()
+            name: table(dtype_of(setting), value=setting.off) for name, setting in SLOT_SETTINGS.items()
         } | {
             "tokens": table(torch.int32, max_length, value=pad_token),
             "lengths": table(torch.int32),
@@ -63,16 +61,16 @@ class Requests:
         slot: int,
         prompt: Tokens,
         *,
-        max_new_tokens: int | None,
-        end_tokens: int | Tokens,
-        bad_words: Sequence[Tokens],
-        stop_words: Sequence[Tokens],
-        embedding_bias: Tensor | None,
+        max_new_tokens: int | None = None,
+        end_tokens: int | Tokens = (),
+        bad_words: Sequence[Tokens] = (),
+        stop_words: Sequence[Tokens] = (),
+        embedding_bias: Tensor | None = None,
         **settings: Any,
     ) -> None:
-        """Checks everything before it writes anything. Any of `SETTINGS` that is left out is off."""
+        """Checks everything before it writes anything. A setting that is left out is off."""
         slot, prompt = self.checked_slot(slot), self._prompt(prompt)
-        entries: dict[str, Any] = {name: setting.off for name, setting in _SLOT_SETTINGS.items()}
+        entries: dict[str, Any] = {name: setting.off for name, setting in SLOT_SETTINGS.items()}
         entries |= {name: checked_number(name, value) for name, value in settings.items()}
         if settings.get("top_p_reset_token") is not None:
             self._token_list("top_p_reset_token", [settings["top_p_reset_token"]])

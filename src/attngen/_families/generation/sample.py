@@ -1,50 +1,39 @@
 """Draws a token from each row of logits."""
 
-from typing import Any, Literal, NamedTuple, overload
+from typing import Any, Literal, overload
 
-import torch
 from torch import Tensor
 
-from attngen._core.old_operation import Operation
-from attngen._families.generation.reference import sample as twin
-from attngen._families.generation.reference.settings import (
-    SMALLEST_FLOAT,
-    Integers,
-    Reals,
-    fresh_seeds,
-    number_or_rows,
-)
-from attngen._families.generation.reference.written import expect_written_apart
+from attngen._core.operation import Operator
+from attngen._core.signatures import implemented_by
+from attngen._families.generation.reference.sample import arguments_of, draw
+from attngen._families.generation.reference.settings import Integers, Reals
+from attngen_families.generation.sample import Sample
 
-_OPTIONS = ("temperature", "top_k", "top_p", "min_p", "seed", "offset")
-_WRITES = ("out", "log_probs")
+_SAMPLE = Operator(Sample, on_cpu=draw)
 
 
-class _Arguments(NamedTuple):
-    """In the order of templates/binding/sample.cpp. A tensor takes the place of the number before it."""
-
-    logits: Tensor
-    out: Tensor
-    log_probs: Tensor | None
-    temperature: float
-    row_temperature: Tensor | None
-    top_k: int
-    row_top_k: Tensor | None
-    top_p: float
-    row_top_p: Tensor | None
-    min_p: float
-    row_min_p: Tensor | None
-    seed: int
-    row_seed: Tensor | None
-    offset: int
-    row_offset: Tensor | None
+def _sample(
+    logits: Tensor,
+    *,
+    temperature: Reals = 1.0,
+    return_log_probs: bool = False,
+    out: Tensor | None = None,
+    workspace: Tensor | None = None,
+    **options: Any,
+) -> Tensor | tuple[Tensor, Tensor]:
+    options["temperature"] = temperature
+    given = arguments_of(logits, out, return_log_probs, options)
+    _SAMPLE.run(given, workspace, None, ("out", "log_probs") if out is None else ("log_probs",))
+    return (given["out"], given["log_probs"]) if return_log_probs else given["out"]
 
 
 @overload
 def sample(logits: Tensor, *, return_log_probs: Literal[False] = False, **options: Any) -> Tensor: ...
 @overload
 def sample(logits: Tensor, *, return_log_probs: Literal[True], **options: Any) -> tuple[Tensor, Tensor]: ...
-def sample(  # type: ignore[misc]
+@implemented_by(_sample)  # type: ignore[misc]
+def sample(
     logits: Tensor,
     *,
     temperature: Reals = 1.0,
@@ -84,39 +73,3 @@ def sample(  # type: ignore[misc]
         ValueError: An argument is wrong. Nothing was written.
         NoKernelError: The library has no kernel for the call.
     """
-    twin.expect_logits(logits)
-    rows = logits.shape[0]
-    if out is None:
-        out = logits.new_empty(rows, dtype=torch.int32)
-    log_probs = logits.new_empty(rows, dtype=torch.float32) if return_log_probs else None
-    share, row_shares = number_or_rows("top_p", top_p, logits)
-    values = (
-        logits,
-        out,
-        log_probs,
-        *number_or_rows("temperature", temperature, logits),
-        *number_or_rows("top_k", top_k, logits),
-        max(share, SMALLEST_FLOAT),  # to the library, 0 means off
-        row_shares,
-        *number_or_rows("min_p", min_p, logits),
-        *number_or_rows("seed", fresh_seeds(logits) if seed is None else seed, logits),
-        *number_or_rows("offset", offset, logits),
-    )
-    _SAMPLE.run(values, workspace)
-    return out if log_probs is None else (out, log_probs)
-
-
-def _on_cpu(arguments: _Arguments) -> None:
-    expect_written_apart(
-        {name.removeprefix("row_"): value for name, value in arguments._asdict().items()}, _WRITES
-    )
-    options = {}
-    for name in _OPTIONS:
-        rows = getattr(arguments, f"row_{name}")
-        options[name] = getattr(arguments, name) if rows is None else rows
-    _, log_probs = twin.sample(arguments.logits, **options, return_log_probs=True, out=arguments.out)
-    if arguments.log_probs is not None:
-        arguments.log_probs.copy_(log_probs)
-
-
-_SAMPLE = Operation("sample", _Arguments, writes=_WRITES, on_cpu=_on_cpu)

@@ -12,9 +12,8 @@ from torch import zeros
 
 import attngen
 from attngen._core.verifying.twins import Arena
-from attngen._families.generation.beam_operations import BEAM_STEP
 from attngen._families.generation.cases.beam_search import BeamCase
-from attngen._families.generation.reference.beam_arguments import BeamStep
+from attngen._families.generation.operations import BEAM_STEP
 from attngen.compat.trtllm import DynamicDecodeOp
 
 
@@ -66,7 +65,7 @@ def test_a_refused_request_changes_nothing(options):
         ({"logits": zeros(4, 5).double()}, "logits has dtype"),
         ({"slots": integers(2)}, "slots must not repeat"),
         ({"slots": integers(2) + 2}, "slots must be in"),
-        ({"parents": integers(4)}, "parents has shape"),
+        ({"parents": integers(4)}, "parents must have shape"),
     ],
 )
 def test_refused_steps(arguments, message):
@@ -85,23 +84,29 @@ def test_explain_names_the_kernels(library_dir):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"tokens": integers(3, 65, 10)}, "tokens must have from 1 to 64 beams"),
         ({"logits": zeros(11, 300)}, r"logits must have shape \[rows \* beams, vocab\]"),
         ({"logits": zeros(12, 0)}, "logits must have from 1"),
         ({"lengths": integers(3, 4).long()}, "lengths must be int32"),
         ({"out": integers(1, 1).expand(3, 4)}, "out is written"),
-        ({"done": None}, "done must be a tensor"),
+        ({"done": None}, "hypothesis_tokens needs done"),
         ({"hypothesis_tokens": None}, "needs hypothesis_tokens"),
         ({"log_probs": None}, "hypothesis_log_probs needs log_probs"),
         ({"end_tokens": integers(3, 65)}, "end_tokens must have at most 64"),
         ({"cache_indirection": integers(3, 4, 9)}, "cache_indirection must have 10 cache slots"),
-        ({"ring_size": 4, "kept_tokens": 4}, "kept_tokens must be at least 0 and below"),
+        ({"ring_size": 4, "kept_tokens": 4}, "kept_tokens must be below ring_size"),
+        ({"ring_size": 4, "kept_tokens": -1}, "kept_tokens must be at least 0"),
     ],
 )
 def test_the_library_refuses(library_dir, changes, message):
-    arguments = BeamCase().arguments(Arena("cpu"))["steps"][0]._asdict() | changes
+    arguments = BeamCase().arguments(Arena("cpu"))["steps"][0] | changes
     with pytest.raises(ValueError, match=message):
-        attngen.explain(lambda **fields: BEAM_STEP.run(BeamStep(**fields)), sm=90, **arguments)
+        attngen.explain(lambda **fields: BEAM_STEP.run(fields), sm=90, **arguments)
+
+
+def test_the_library_refuses_too_many_beams(library_dir):
+    arguments = BeamCase((65, 300)).arguments(Arena("cpu"))["steps"][0]
+    with pytest.raises(ValueError, match="tokens must have from 1 to 64 beams"):
+        attngen.explain(lambda **fields: BEAM_STEP.run(fields), sm=90, **arguments)
 
 
 @pytest.mark.parametrize("slots", [None, integers(1)], ids=["all", "slots"])

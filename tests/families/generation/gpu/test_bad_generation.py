@@ -27,12 +27,16 @@ from tests.support.outcomes import (
 
 import attngen
 from attngen._core.verifying.twins import Arena
-from attngen._families.generation.beam_operations import BEAM_STEP, GATHER_BEAMS, TRACE_BEAMS
 from attngen._families.generation.cases.beam_search import BeamCase
-from attngen._families.generation.decoder_operations import DECODER_STEP, PROCESS_LOGITS
-from attngen._families.generation.reference.beam_arguments import BeamGather, BeamStep, BeamTrace
-from attngen._families.generation.reference.decoder_arguments import ProcessArguments, StepArguments
+from attngen._families.generation.operations import (
+    BEAM_STEP,
+    DECODER_STEP,
+    GATHER_BEAMS,
+    PROCESS_LOGITS,
+    TRACE_BEAMS,
+)
 from attngen._families.generation.reference.words import pack_words
+from attngen_families.generation.decoder import ProcessLogits
 
 VOCAB, LENGTH, WORD_WIDTH, BEAMS = 4200, 10, 5, 4
 EMPTY, BAD_VALUE = 8, 32
@@ -127,11 +131,11 @@ HISTORY = ["tokens", "lengths", "log_probs", "cum_log_probs", "current_top_p"]
 
 
 def step(**arguments):
-    DECODER_STEP.run(StepArguments(**arguments))
+    DECODER_STEP.run(arguments)
 
 
 def process(**arguments):
-    PROCESS_LOGITS.run(ProcessArguments(**arguments))
+    PROCESS_LOGITS.run(arguments)
 
 
 def step_arguments():
@@ -144,7 +148,7 @@ def step_arguments():
 
 
 def process_arguments():
-    given = {name: value for name, value in step_arguments().items() if name in ProcessArguments._fields}
+    given = {name: value for name, value in step_arguments().items() if name in ProcessLogits.parameters()}
     return given | {"out": torch.zeros(4, VOCAB)}
 
 
@@ -212,22 +216,22 @@ GATHERED = ["scores", *(f"out_{name}" for name in SEQUENCES)]
 
 
 def search(**arguments):
-    BEAM_STEP.run(BeamStep(**arguments))
+    BEAM_STEP.run(arguments)
 
 
 def gather(**arguments):
-    GATHER_BEAMS.run(BeamGather(**arguments))
+    GATHER_BEAMS.run(arguments)
 
 
 def trace(**arguments):
-    TRACE_BEAMS.run(BeamTrace(**arguments))
+    TRACE_BEAMS.run(arguments)
 
 
 def beam_arguments():
     """Of a search's first step and of its gather, with prompts of at most 4 tokens."""
     made = BeamCase((BEAMS, VOCAB), mapped=True).arguments(Arena("cpu"))
     words = pack_words(WORDS, WORD_WIDTH).repeat(3, 1, 1)
-    return made["steps"][0]._asdict() | {"stop_words": words}, made["gather"]._asdict()
+    return made["steps"][0] | {"stop_words": words}, made["gather"]
 
 
 @each_seed

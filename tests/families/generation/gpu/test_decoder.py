@@ -4,8 +4,7 @@ import pytest
 import torch
 
 import attngen
-from attngen._families.generation.decoder_operations import DECODER_STEP, PROCESS_LOGITS
-from attngen._families.generation.reference.decoder_arguments import ProcessArguments, StepArguments
+from attngen._families.generation.operations import DECODER_STEP, PROCESS_LOGITS
 
 FALLING = [4.0, 3.0, 2.0, 1.0, 0.0]
 
@@ -109,22 +108,22 @@ def test_a_step_on_the_callers_tensors_can_drop_the_end_token(device):
         return torch.tensor(values, dtype=torch.int32, device=device)
 
     by_step = torch.zeros(4, 3, device=device)
-    arguments = StepArguments(
-        logits=torch.tensor([[99.0, 0], [0, 99], [0, 99]], device=device),
-        out=ints([9] * 3),
-        finished=ints([0] * 3).byte(),
-        vocab_size=2,
-        tokens=ints([[7] * 4] * 3),
-        lengths=ints([1, 2, 4]),
-        end_tokens=ints([[1]]).expand(3, 1),
-        embedding_bias=torch.tensor([[-99.0, 0]], device=device).half().expand(3, 2),
-        top_k=ints([1]).expand(3),
-        log_probs=by_step.T,
-        drop_end_token=True,
-    )
+    arguments = {
+        "logits": torch.tensor([[99.0, 0], [0, 99], [0, 99]], device=device),
+        "out": ints([9] * 3),
+        "finished": ints([0] * 3).byte(),
+        "vocab_size": 2,
+        "tokens": ints([[7] * 4] * 3),
+        "lengths": ints([1, 2, 4]),
+        "end_tokens": ints([[1]]).expand(3, 1),
+        "embedding_bias": torch.tensor([[-99.0, 0]], device=device).half().expand(3, 2),
+        "top_k": ints([1]).expand(3),
+        "log_probs": by_step.T,
+        "drop_end_token": True,
+    }
     DECODER_STEP.run(arguments)
-    assert arguments.tokens.tolist() == [[7, 0, 7, 7], [7, 7, 1, 7], [7] * 4]
-    assert (arguments.lengths.tolist(), arguments.finished.tolist()) == ([2, 2, 4], [0, 1, 4])
+    assert arguments["tokens"].tolist() == [[7, 0, 7, 7], [7, 7, 1, 7], [7] * 4]
+    assert (arguments["lengths"].tolist(), arguments["finished"].tolist()) == ([2, 2, 4], [0, 1, 4])
     assert by_step[1].tolist() == pytest.approx([-math.log(2), 0, 0], 1e-5)
 
 
@@ -132,9 +131,8 @@ def test_beams_share_settings_but_not_histories(device):
     tokens = torch.tensor([[0], [1], [0], [1]], dtype=torch.int32, device=device)
     logits, penalties = torch.zeros(4, 2, device=device), torch.tensor([1.0, 2.0], device=device)
     out, lengths = torch.empty_like(logits), tokens.new_ones(4)
-    PROCESS_LOGITS.run(
-        ProcessArguments(logits, out, tokens, lengths, presence_penalty=penalties, rows_per_setting=2)
-    )
+    histories = {"tokens": tokens, "lengths": lengths, "rows_per_setting": 2}
+    PROCESS_LOGITS.run({"logits": logits, "out": out, "presence_penalty": penalties, **histories})
     assert out.tolist() == [[-1, 0], [0, -1], [-2, 0], [0, -2]]
 
 

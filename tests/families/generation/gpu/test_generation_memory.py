@@ -6,8 +6,7 @@ from tests.families.generation.beams.trtllm_session import Session
 
 import attngen
 from attngen import buffers
-from attngen._families.generation.decoder_operations import PROCESS_LOGITS
-from attngen._families.generation.reference.decoder_arguments import ProcessArguments
+from attngen._families.generation.operations import PROCESS_LOGITS
 
 OVERLAP = "is written, so it must not overlap"
 
@@ -79,13 +78,12 @@ def test_steps_refuse_to_write_what_they_read(device):
 
 def test_logits_may_be_processed_in_place_but_not_shifted(device):
     logits, tokens = torch.ones(2, 5, device=device), torch.ones(2, 1, dtype=torch.int32, device=device)
-    arguments = ProcessArguments(
-        logits, logits[:, :4], tokens, tokens[:, 0], presence_penalty=logits.new_ones(2)
-    )
+    arguments = {"logits": logits, "out": logits[:, :4], "tokens": tokens, "lengths": tokens[:, 0]}
+    arguments["presence_penalty"] = logits.new_ones(2)
     PROCESS_LOGITS.run(arguments)
     assert logits.tolist() == [[1, 0, 1, 1, 1]] * 2
     with pytest.raises(ValueError, match=OVERLAP):
-        PROCESS_LOGITS.run(arguments._replace(out=logits[:, 1:]))
+        PROCESS_LOGITS.run(arguments | {"out": logits[:, 1:]})
 
 
 @pytest.mark.parametrize("beams", [1, 2])

@@ -12,15 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from attngen._core.operation import Operator
 from attngen._core.verifying.twins import Arena, expect_close, expect_kernel, expect_same_bytes, mixtures
 from attngen._core.verifying.verdicts import Kernel
-from attngen._families.generation.beam_operations import BEAM_STEP, COLLECT_WORDS, GATHER_BEAMS, TRACE_BEAMS
-from attngen._families.generation.reference.beam_arguments import (
-    BeamGather,
-    BeamStep,
-    BeamTrace,
-    WordCollection,
-)
+from attngen._families.generation.operations import BEAM_STEP, COLLECT_WORDS, GATHER_BEAMS, TRACE_BEAMS
 from attngen._families.generation.reference.beam_gather import collect_words, gather_beams, trace_beams
 from attngen._families.generation.reference.beam_step import beam_step
 from attngen._families.generation.reference.words import pack_words
@@ -30,7 +25,13 @@ _SLOTS = 3
 _STEPS = 6
 _FAVOURITES = 3  # the first tokens are likely, so that they can end sequences
 _TOLERANCE = 1e-5
-_KERNELS = BEAM_STEP.run, GATHER_BEAMS.run, TRACE_BEAMS.run, COLLECT_WORDS.run
+
+
+def _run(operator: Operator, **given: Any) -> None:
+    operator.run(given)
+
+
+_KERNELS = tuple(partial(_run, each) for each in (BEAM_STEP, GATHER_BEAMS, TRACE_BEAMS, COLLECT_WORDS))
 _REFERENCES = beam_step, gather_beams, trace_beams, collect_words
 
 CHOICES: dict[str, tuple[Any, ...]] = {
@@ -70,7 +71,7 @@ class BeamCase:
         _search(_KERNELS, **found)
         _search(_REFERENCES, **expected)
         for name in ("out_tokens", "scores", "out_log_probs"):
-            pair = getattr(found["gather"], name), getattr(expected["gather"], name)
+            pair = found["gather"][name], expected["gather"][name]
             expect_close(self, name, *pair, atol=_TOLERANCE, rtol=_TOLERANCE)
 
     def arguments(self, arena: Arena) -> dict[str, Any]:
@@ -110,9 +111,8 @@ class BeamCase:
             }
         lists = arena.indices(pack_words([[1, 2], [2, 2, 1]], 5))
         addresses = arena.indices([lists.data_ptr(), 0, lists.data_ptr()], torch.int64)
-        words = WordCollection(
-            addresses, arena.indices([5] * _SLOTS), table("words", (_SLOTS, 2, 6), torch.int32)
-        )
+        words = {"addresses": addresses, "widths": arena.indices([5] * _SLOTS)}
+        words["out"] = table("words", (_SLOTS, 2, 6), torch.int32)
         slots = [2, -1, 0, 1] if self.mapped else range(_SLOTS)
         cache = (*each, 5 if self.ring else length)
         is_own = self.rules == "own"
@@ -122,7 +122,7 @@ class BeamCase:
             "finished": table("finished", each, torch.uint8, 0),
             "slots": arena.indices(slots) if self.mapped else None,
             "end_tokens": arena.indices([*range(self.end_tokens), -1]).expand(_SLOTS, -1),
-            "stop_words": words.out,
+            "stop_words": words["out"],
             "max_lengths": arena.indices(prompts + torch.tensor([4, _STEPS + 5, _STEPS + 1])),
             "diversity_rate": table("diversity_rate", (_SLOTS,), torch.float32, self.diversity_rate),
             "early_stopping": arena.indices([1, 0, 2]).roll(beams),
@@ -142,13 +142,12 @@ class BeamCase:
             "words": words,
             "lists": lists,
             "steps": [
-                BeamStep(self._logits(arena, len(slots) * beams), **state | options) for _ in range(_STEPS)
+                {"logits": self._logits(arena, len(slots) * beams), **state, **options} for _ in range(_STEPS)
             ],
-            "gather": BeamGather(table("scores", each, torch.float32), **sequences("out_"), **state),
-            "trace": BeamTrace(
-                *(options["tree_tokens"], options["tree_parents"], state["lengths"], traced["traced_tokens"]),
-                *(options["tree_log_probs"], traced["traced_log_probs"]),
-            ),
+            "gather": {"scores": table("scores", each, torch.float32), **sequences("out_"), **state},
+            "trace": {name: tensor for name, tensor in options.items() if name.startswith("tree_")}
+            | {name: traced[f"traced_{name}"] for name in ("tokens", "log_probs")}
+            | {"lengths": state["lengths"]},
         }
 
     def _logits(self, arena: Arena, rows: int) -> Tensor:
@@ -169,18 +168,18 @@ class BeamCase:
         return padded.to(self.dtype).to(arena.device)[:, 1:]
 
 
-def _search(functions: tuple[Any, ...], steps: list[BeamStep], **others: Any) -> None:
+def _search(functions: tuple[Any, ...], steps: list[dict[str, Any]], **others: Any) -> None:
     step, gather, trace, collect = functions
-    collect(others["words"])
+    collect(**others["words"])
     for arguments in steps:
-        step(arguments)
-    gather(others["gather"])
-    trace(others["trace"])
+        step(**arguments)
+    gather(**others["gather"])
+    trace(**others["trace"])
 
 
 def verify(kernel: Kernel, device: torch.device | str) -> None:
     first_step = BeamCase().arguments(Arena("cpu"))["steps"][0]
-    expect_kernel(kernel, lambda **given: BEAM_STEP.run(BeamStep(**given)), first_step._asdict())
+    expect_kernel(kernel, partial(_run, BEAM_STEP), first_step)
     for mixture in mixtures(CHOICES, _CASES):
         BeamCase(**mixture).check(device)
     for sizes in ((2, 40000), (4, 300), (5, 8193)):

@@ -13,8 +13,8 @@ from attngen._core.verifying.twins import expect_close, expect_kernel, mixtures
 from attngen._core.verifying.verdicts import Kernel, Mismatch
 from attngen._families.generation.cases.sample import FILTERS, LOG_PROB_TOLERANCE
 from attngen._families.generation.decoder import Decoder
-from attngen._families.generation.decoder_operations import PROCESS_LOGITS
-from attngen._families.generation.reference.decoder_arguments import ProcessArguments
+from attngen._families.generation.operations import PROCESS_LOGITS
+from attngen_families.generation.decoder import ProcessLogits
 
 _CASES = 6
 _SLOTS, _STEPS, _MAX_LENGTH = 8, 12, 320
@@ -96,12 +96,9 @@ class DecoderCase:
 
     def _process(self, decoder: Decoder, logits: Tensor, slots: Tensor | None = None) -> Tensor:
         out = Guarded((len(logits), self.vocab), torch.float32, logits.device, gaps=True)
-        state = {
-            name: tensor
-            for name, tensor in decoder._requests.tensors.items()
-            if name in ProcessArguments._fields
-        }
-        PROCESS_LOGITS.run(ProcessArguments(logits, out.tensor, slots=slots, **state))
+        tensors = decoder._requests.tensors
+        state = {name: tensors[name] for name in ProcessLogits.parameters() if name in tensors}
+        PROCESS_LOGITS.run({"logits": logits, "out": out.tensor, "slots": slots, **state})
         if not out.guards_hold():
             raise Mismatch(f"{self}\n  bytes around the processed logits were written")
         return out.tensor

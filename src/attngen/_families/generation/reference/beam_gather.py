@@ -2,27 +2,23 @@
 
 import ctypes
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from attngen._core.checks import expect_within
-from attngen._families.generation.reference.beam_arguments import (
-    BeamGather,
-    BeamTrace,
-    WordCollection,
-    check_gather,
-    is_bad,
-    is_running,
-)
+from attngen._core.declared import checked
+from attngen._families.generation.reference.beam_checks import check_gather, is_bad, is_running
 from attngen._families.generation.reference.beam_step import Request
 from attngen._families.generation.reference.sample import NO_TOKEN
+from attngen_families.generation.beam_search import CollectWords, GatherBeams, TraceBeams
 
 
-def gather_beams(arguments: BeamGather) -> None:
-    check_gather(arguments)
-    for slot in range(len(arguments.tokens)):
-        (_give_bad_result if is_bad(arguments.finished, slot) else _gather)(Request(arguments, slot))
+def gather_beams(**given: Any) -> None:
+    check_gather(call := checked(GatherBeams, given))
+    for slot in range(call.size.slots):
+        (_give_bad_result if is_bad(call.finished, slot) else _gather)(Request(call, slot))
 
 
 def _give_bad_result(request: Request) -> None:
@@ -56,7 +52,8 @@ def _gather(request: Request) -> None:
             request.out_log_probs[rank, : len(generated)] = generated
 
 
-def trace_beams(trace: BeamTrace) -> None:
+def trace_beams(**given: Any) -> None:
+    trace = checked(TraceBeams, given)
     paths = [_paths(trace, slot) for slot in range(len(trace.lengths))]
     for slot, path in enumerate(paths):
         length = path.shape[1]
@@ -65,7 +62,7 @@ def trace_beams(trace: BeamTrace) -> None:
             trace.log_probs[slot, :, :length] = trace.tree_log_probs[slot].gather(0, path)
 
 
-def _paths(trace: BeamTrace, slot: int) -> Tensor:
+def _paths(trace: TraceBeams, slot: int) -> Tensor:
     """Each beam's ancestor at each position."""
     _, width, max_length = trace.tokens.shape
     is_checked, lengths = is_running(trace.finished, slot), trace.lengths[slot]
@@ -81,10 +78,11 @@ def _paths(trace: BeamTrace, slot: int) -> Tensor:
     return paths
 
 
-def collect_words(lists: WordCollection) -> None:
+def collect_words(**given: Any) -> None:
     """The addresses are the host's."""
-    given = enumerate(zip(lists.addresses.tolist(), lists.widths.tolist(), strict=True))
-    used = {slot: each for slot, each in given if all(each) and is_running(lists.finished, slot)}
+    lists = checked(CollectWords, given)
+    by_slot = enumerate(zip(lists.addresses.tolist(), lists.widths.tolist(), strict=True))
+    used = {slot: each for slot, each in by_slot if all(each) and is_running(lists.finished, slot)}
     for slot, (address, _) in used.items():
         expect_within("widths of word lists", lists.widths[slot], 0, lists.out.shape[2] + 1)
         if address < 0 or address % 4:

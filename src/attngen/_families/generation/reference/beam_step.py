@@ -6,23 +6,21 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from attngen._core.declared import checked
 from attngen._core.page_map import ring_slots
-from attngen._families.generation.reference.beam_arguments import (
-    DONE,
-    BeamGather,
-    BeamStep,
-    check_step,
-    is_bad,
-)
-from attngen._families.generation.reference.decoder_arguments import NO_SLOT, Finished
+from attngen._families.generation.reference.beam_checks import check_step, is_bad
 from attngen._families.generation.reference.sample import NO_TOKEN
 from attngen._families.generation.reference.words import ends_with, unpack_words
+from attngen_families.generation.beam_search import BeamStep, GatherBeams
+from attngen_families.generation.decoder import NO_SLOT, Finished
+
+DONE = Finished.END_TOKEN | Finished.STOP_WORD | Finished.LENGTH
 
 
 class Request:
     """One slot of the arguments: `request.tokens` is `arguments.tokens[slot]`, or None if that is absent."""
 
-    def __init__(self, arguments: BeamStep | BeamGather, slot: int) -> None:
+    def __init__(self, arguments: BeamStep | GatherBeams, slot: int) -> None:
         self._arguments, self._slot = arguments, slot
 
     def __getattr__(self, name: str) -> Any:
@@ -47,8 +45,8 @@ class _Candidate(NamedTuple):
     finished: int
 
 
-def beam_step(step: BeamStep) -> None:
-    check_step(step)
+def beam_step(**given: Any) -> None:
+    check_step(step := checked(BeamStep, given))
     rows, width = step.out.shape
     for row, slot in enumerate(range(rows) if step.slots is None else step.slots.tolist()):
         if slot != NO_SLOT and is_bad(step.finished, slot):

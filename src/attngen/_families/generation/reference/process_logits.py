@@ -2,19 +2,17 @@
 
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from attngen._core.checks import expect
-from attngen._core.overlap import is_same_view
-from attngen._families.generation.reference.decoder_arguments import (
-    NO_SLOT,
-    PROCESS_WRITES,
-    Arguments,
-    ProcessArguments,
+from attngen._core.declared import checked
+from attngen._core.overlap import is_same_view, require_apart
+from attngen._families.generation.reference.decoder_checks import (
+    Call,
     check_request,
-    check_shapes,
+    check_sizes,
     check_slots,
     generated_count,
     running_slots,
@@ -22,51 +20,49 @@ from attngen._families.generation.reference.decoder_arguments import (
     slots_of,
 )
 from attngen._families.generation.reference.words import ends_with, unpack_words
-from attngen._families.generation.reference.written import expect_written_apart
+from attngen_families.generation.decoder import NO_SLOT, ProcessLogits
 
 
-def process_logits(arguments: ProcessArguments) -> None:
-    expect("out", arguments.out, (torch.float32,), (len(arguments.logits), "vocab"))
-    vocab = arguments.out.shape[1]
-    check_shapes(arguments, vocab, arguments.rows_per_setting)
-    tensors = arguments._asdict()
-    if is_same_view(arguments.out, arguments.logits[:, :vocab]):
-        del tensors["logits"]
-    expect_written_apart(tensors, PROCESS_WRITES)
-    check_slots(arguments.slots, len(arguments.tokens), distinct=False)
-    for slot in running_slots(arguments):
-        check_request(arguments, slot, slot // arguments.rows_per_setting, vocab)
-    for row, slot in enumerate(slots_of(arguments)):
+def process_logits(**given: Any) -> None:
+    call = checked(ProcessLogits, given)
+    vocab = call.size.vocab
+    check_sizes(call, vocab, call.rows_per_setting)
+    if not is_same_view(call.out, call.logits[:, :vocab]):
+        require_apart("out", call.out, logits=call.logits)
+    check_slots(call.slots, call.size.slots, distinct=False)
+    for slot in running_slots(call):
+        check_request(call, slot, slot // call.rows_per_setting, vocab)
+    for row, slot in enumerate(slots_of(call)):
         if slot != NO_SLOT:
-            request = slot // arguments.rows_per_setting
-            arguments.out[row] = processed(arguments, arguments.logits[row, :vocab], slot, request)
+            request = slot // call.rows_per_setting
+            call.out[row] = processed(call, call.logits[row, :vocab], slot, request)
 
 
-def processed(arguments: Arguments, logits: Tensor, slot: int, request: int) -> Tensor:
+def processed(call: Call, logits: Tensor, slot: int, request: int) -> Tensor:
     """One row, by the history of `slot` and the settings of `request`."""
-    history, vocab = arguments.tokens[slot, : arguments.lengths[slot].clamp_min(0)], len(logits)
+    history, vocab = call.tokens[slot, : call.lengths[slot].clamp_min(0)], len(logits)
     x = logits.float()
-    if arguments.embedding_bias is not None:
-        x = x + arguments.embedding_bias[request].float()
-    if (temperature := setting_of(arguments, "temperature", request)) > 0:
+    if call.embedding_bias is not None:
+        x = x + call.embedding_bias[request].float()
+    if (temperature := setting_of(call, "temperature", request)) > 0:
         x = x / temperature
 
     repetition, presence, frequency = (
-        setting_of(arguments, f"{kind}_penalty", request) for kind in ("repetition", "presence", "frequency")
+        setting_of(call, f"{kind}_penalty", request) for kind in ("repetition", "presence", "frequency")
     )
     counts = history[(history >= 0) & (history < vocab)].bincount(minlength=vocab)
     penalised = torch.where(x < 0, x * repetition, x / repetition) - (presence + frequency * counts)
     x = torch.where(counts > 0, penalised, x)
-    banned = _banned(arguments, history.tolist(), slot, request)
+    banned = _banned(call, history.tolist(), slot, request)
     x[[token for token in banned if 0 <= token < vocab]] = -math.inf
     return x
 
 
-def _banned(arguments: Arguments, history: list[int], slot: int, request: int) -> Iterator[int]:
-    too_short = generated_count(arguments, slot) < setting_of(arguments, "min_new_tokens", request)
-    if too_short and arguments.end_tokens is not None:
-        yield from arguments.end_tokens[request].tolist()
-    words = [] if arguments.bad_words is None else unpack_words(arguments.bad_words[request])
-    if (size := int(setting_of(arguments, "no_repeat_ngram_size", request))) > 0:
+def _banned(call: Call, history: list[int], slot: int, request: int) -> Iterator[int]:
+    too_short = generated_count(call, slot) < setting_of(call, "min_new_tokens", request)
+    if too_short and call.end_tokens is not None:
+        yield from call.end_tokens[request].tolist()
+    words = [] if call.bad_words is None else unpack_words(call.bad_words[request])
+    if (size := int(setting_of(call, "no_repeat_ngram_size", request))) > 0:
         words += [history[start : start + size] for start in range(len(history) - size + 1)]
     yield from (word[-1] for word in words if ends_with(history, word[:-1]))
