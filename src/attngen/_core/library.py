@@ -86,6 +86,13 @@ def numbers(values: list[int]) -> object:
     return tvm_ffi.Shape(tuple(values))
 
 
+def converted(tensor: Tensor) -> object:
+    """The same memory, in the form that reaches the binding quickest."""
+    import tvm_ffi
+
+    return tvm_ffi.from_dlpack(tensor)
+
+
 def describe(address: int, tensor: Tensor) -> object:
     """A tensor as a plan takes it, which needs no memory behind it."""
     import tvm_ffi

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from functools import lru_cache, partial
+from functools import cached_property, lru_cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -32,6 +32,25 @@ class _Form(NamedTuple):
     tensors: tuple[str, ...]
     written: tuple[tuple[str, str], ...]  # each with the argument that would be written in its place
     lists: frozenset[str]
+
+
+class State:
+    """Arguments that are the same in every call of an operation. Its tensors never move. It has no lists."""
+
+    def __init__(self, operation: type[Operation], arguments: Arguments) -> None:
+        self._operation, self.arguments = operation, arguments
+        self.written = Signature(operation).written_tensors(arguments)
+
+    @cached_property
+    def converted(self) -> Arguments:
+        """Converting tensors for the binding is most of the time of a call that has dozens."""
+        return {
+            name: library.converted(x) if isinstance(x, Tensor) else x for name, x in self.arguments.items()
+        }
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy converts its own tensors."""
+        return State, (self._operation, self.arguments)
 
 
 class Operator:
@@ -73,6 +92,18 @@ class Operator:
             if on_gpu and not CHECK_VALUES:
                 return self._run_on_gpu(given, workspace, number, new)
         self._route(given, workspace, number)
+
+    def run_with(self, state: State, given: Arguments, workspace: Tensor | None = None) -> None:
+        """`run`, with the state's arguments too. No tensor of either may require a gradient."""
+        first = given[self._first]
+        if is_dynamo_compiling() or CHECK_VALUES or type(first) is not Tensor or not first.is_cuda:
+            return self.run(given | state.arguments, workspace)
+        given = given | state.converted
+        call = _WithState(self, self._form(*given), given, workspace, state)
+        if (steps := held_steps()) is None:
+            call.run()
+        else:
+            steps.append(call)
 
     def _run_on_gpu(
         self, given: Arguments, workspace: Tensor | None, backend: int, new: Collection[str]
@@ -191,6 +222,30 @@ class _Held:
             self.operator._run_on_gpu(self.given, self.workspace, self.backend, self.new)
         else:
             self.operator._route(self.given, self.workspace, self.backend)
+
+
+@dataclass(slots=True)
+class _WithState:
+    """A call on a GPU, in which the state's tensors are converted."""
+
+    operator: Operator
+    form: _Form
+    given: Arguments
+    workspace: Tensor | None
+    state: State
+    on_gpu = True
+    tracks_gradients = False
+
+    def written(self) -> list[Tensor]:
+        return self.operator._signature.written_tensors(self.given | self.state.arguments)
+
+    def check(self) -> None:
+        self.form.function(self.form.numbers, *self.given.values(), self.workspace, 0)
+
+    def run(self) -> None:
+        self.operator._launch(self.form, self.given, self.workspace, 0, self.state.arguments)
+        if self.state.written:
+            _increment_version(self.state.written)
 
 
 def _flat(given: Arguments, lists: Collection[str]) -> list[Any]:
