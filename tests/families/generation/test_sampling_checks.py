@@ -126,8 +126,10 @@ def test_an_option_that_is_left_out_has_the_default_of_the_signature(searches):
     required = {"slot": 0, "prompt": [1]} | ({} if searches else {"seed": 1})
     left_out.add(**required)
     given.add(**defaults | required)
-    for state in ("_processing", "_stepping") if searches else ("_arguments",):
-        torch.testing.assert_close(getattr(left_out, state), getattr(given, state), rtol=0, atol=0)
+    for state in ("_processing", "_stepping") if searches else ("_state",):
+        torch.testing.assert_close(
+            *(getattr(each, state).arguments for each in (left_out, given)), rtol=0, atol=0
+        )
 
 
 def test_an_empty_slot_has_no_result(decoder):

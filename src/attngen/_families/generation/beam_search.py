@@ -9,14 +9,15 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from attngen._core.checks import INDEX, checked_integer, expect, expect_device, expect_tensors
+from attngen._core.checks import INDEX, checked_integer, expect, expect_device, require_tensor
+from attngen._core.operation import State
 from attngen._core.several_launches import several_launches
 from attngen._core.signatures import implemented_by
 from attngen._families.generation.operations import BEAM_STEP, PROCESS_LOGITS, gathered
 from attngen._families.generation.reference.settings import LOGITS
 from attngen._families.generation.reference.words import ends_with_word
 from attngen._families.generation.requests import Requests, Tokens, new_table
-from attngen_families.generation.beam_search import MAX_BEAMS
+from attngen_families.generation.beam_search import MAX_BEAMS, BeamStep
 from attngen_families.generation.decoder import NO_SLOT, Finished, ProcessLogits
 from attngen_families.generation.settings import FINITE, NOT_NEGATIVE, Setting
 
@@ -123,15 +124,18 @@ class BeamSearch:
         self.lengths: Tensor = self._state["lengths"]
         self.cache_indirection = table(torch.int32, beams, ring_size or max_length)
         self.finished = table(torch.uint8, beams, value=int(Finished.EMPTY))
-        self._beam_prompt_lengths = table(torch.int32, beams)
+        self._beam_prompt_lengths = new_table(slots * beams, device, torch.int32)
         # Each beam as a slot of its own. The last row is for whatever names no slot.
         self._beam_slots = new_table(slots + 1, device, torch.int32, beams, value=NO_SLOT)
         self._beam_slots[:slots] = torch.arange(slots * beams, device=device).view(slots, beams)
 
-        # The arguments of the two operations that are the same in every step.
         settings = self._requests.tensors
-        self._processing = {name: settings[name] for name in ProcessLogits.parameters() if name in settings}
-        self._stepping = self._state | {
+        processing = {name: settings[name] for name in ProcessLogits.parameters() if name in settings}
+        for name in ("tokens", "lengths", "finished"):  # each step gives the beams' own
+            del processing[name]
+        processing |= {"prompt_lengths": self._beam_prompt_lengths, "rows_per_setting": self._beams}
+        self._processing = State(ProcessLogits, processing)
+        stepping = {
             **{name: settings[name] for name in ("end_tokens", "stop_words", "max_lengths")},
             "finished": self.finished,
             "diversity_rate": table(torch.float32),
@@ -141,6 +145,7 @@ class BeamSearch:
             "kept_tokens": kept_tokens,
             "ring_size": ring_size,
         }
+        self._stepping = State(BeamStep, self._state | stepping)
 
     def _add(
         self,
@@ -159,13 +164,13 @@ class BeamSearch:
         if options.get("temperature") == 0:
             raise ValueError("temperature must be positive, got 0")
         self._requests.add(slot, prompt, **options)
-        state = self._stepping
+        state = self._stepping.arguments
         self.tokens[slot].copy_(self._requests.tokens[slot])
         state["cum_log_probs"][slot, :1].zero_()
         state["cum_log_probs"][slot, 1:].fill_(-math.inf)
         for table, value in (
             (self.lengths, len(prompt)),
-            (self._beam_prompt_lengths, len(prompt)),
+            (self._beam_prompt_lengths.view_as(self.lengths), len(prompt)),
             (state["length_penalty"], length_penalty),
             (state["diversity_rate"], diversity_rate),
             (state["early_stopping"], _EARLY_STOPPING.index(early_stopping)),
@@ -212,7 +217,8 @@ class BeamSearch:
         self._requests.remove(slot)
         self.finished[slot].fill_(int(Finished.EMPTY))
         self._state["done"][slot].fill_(1)
-        for table in (self.lengths, self._beam_prompt_lengths, self._state["hypothesis_counts"]):
+        prompt_lengths = self._beam_prompt_lengths.view_as(self.lengths)
+        for table in (self.lengths, prompt_lengths, self._state["hypothesis_counts"]):
             table[slot].zero_()
 
     def step(
@@ -235,19 +241,21 @@ class BeamSearch:
         Returns:
             int32 `[rows, beams]`: each beam's new token, or `pad_token`. A bad value gives -1.
         """
-        expect_tensors(logits=logits)
+        shape = require_tensor("logits", logits).shape
         expect("slots", slots, INDEX, ("rows",))
-        rows, beams = len(self.tokens if slots is None else slots), self._beams
-        expect("logits", logits, LOGITS, (rows, beams, "columns"), (rows * beams, "columns"))
-        if logits.shape[-1] < self._vocab_size:
-            raise ValueError(f"logits must have at least {self._vocab_size} columns, got {logits.shape[-1]}")
+        rows, beams = (self.tokens if slots is None else slots).shape[0], self._beams
+        # `expect` is too slow for every step, and so only words the refusal.
+        if logits.dtype not in LOGITS or shape[:-1] not in ((rows, beams), (rows * beams,)):
+            expect("logits", logits, LOGITS, (rows, beams, "columns"), (rows * beams, "columns"))
+        if shape[-1] < self._vocab_size:
+            raise ValueError(f"logits must have at least {self._vocab_size} columns, got {shape[-1]}")
         if not logits.is_meta:
             expect_device(self.tokens.device, logits=logits, slots=slots)
         if out is None:
             out = logits.new_empty((rows, beams), dtype=torch.int32)
-        processing = self._by_beam(logits.detach().flatten(0, -2), slots)
-        step = {"logits": processing["out"], "slots": slots, "out": out, "parents": parents, **self._stepping}
-        _process_and_step(processing, step)
+        if logits.requires_grad:
+            logits = logits.detach()
+        self._process_and_step(logits.flatten(0, -2), slots, out, parents)
         return out
 
     def all_finished(self) -> bool:
@@ -298,22 +306,30 @@ class BeamSearch:
         )
         return Beams(**{name.removeprefix("out_"): tensor for name, tensor in found.items()})
 
-    def _by_beam(self, logits: Tensor, slots: Tensor | None) -> dict[str, Any]:
-        """The arguments of the penalties and bans, for each beam as if it were a request of its own."""
+    @several_launches
+    def _process_and_step(
+        self, logits: Tensor, slots: Tensor | None, out: Tensor, parents: Tensor | None
+    ) -> None:
+        step = {"logits": self._processed(logits, slots), "slots": slots, "out": out, "parents": parents}
+        BEAM_STEP.run_with(self._stepping, step)
+
+    def _processed(self, logits: Tensor, slots: Tensor | None) -> Tensor:
+        """The penalties and bans, for each beam as if it were a request of its own."""
         if not self._renormalize:
             logits = logits[:, : self._vocab_size].log_softmax(1, dtype=torch.float32)
         if slots is not None:
             slots = self._beam_slots.to(slots.device)[slots.clamp(NO_SLOT, len(self.tokens))].flatten()
-        return self._processing | {
+        out = logits.new_empty((logits.shape[0], self._vocab_size), dtype=torch.float32)
+        given = {
             "logits": logits,
-            "out": logits.new_empty((len(logits), self._vocab_size), dtype=torch.float32),
+            "out": out,
             "tokens": self.tokens.flatten(0, 1),
             "lengths": self.lengths.flatten(),
-            "prompt_lengths": self._beam_prompt_lengths.flatten(),
             "slots": slots,
-            "rows_per_setting": self._beams,
             "finished": self.finished.flatten(),
         }
+        PROCESS_LOGITS.run_with(self._processing, given)
+        return out
 
 
 def _real(name: str, value: object, setting: Setting) -> float:
@@ -322,9 +338,3 @@ def _real(name: str, value: object, setting: Setting) -> float:
     if not setting.low <= float(value) <= setting.high:
         raise ValueError(f"{name} must be {setting.needs}, got {value}")
     return float(value)
-
-
-@several_launches
-def _process_and_step(processing: dict[str, Any], step: dict[str, Any]) -> None:
-    PROCESS_LOGITS.run(processing, new=("out",))
-    BEAM_STEP.run(step)

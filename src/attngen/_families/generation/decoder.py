@@ -6,11 +6,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from attngen._core.operation import State
 from attngen._core.signatures import implemented_by
 from attngen._families.generation.operations import DECODER_STEP
-from attngen._families.generation.reference.sample import expect_logits
+from attngen._families.generation.reference.sample import rows_of
 from attngen._families.generation.requests import Requests, Tokens
-from attngen_families.generation.decoder import Finished
+from attngen_families.generation.decoder import DecoderStep, Finished
 
 
 class Result(NamedTuple):
@@ -76,10 +77,8 @@ class Decoder:
         self.log_probs: Tensor = tensors["log_probs"]
         self.cum_log_probs: Tensor = tensors["cum_log_probs"]
         self.finished: Tensor = tensors["finished"]
-        self._arguments = tensors | {
-            "vocab_size": self._requests.vocab_size,
-            "pad_token": self._requests.pad_token,
-        }
+        numbers = {"vocab_size": self._requests.vocab_size, "pad_token": self._requests.pad_token}
+        self._state = State(DecoderStep, tensors | numbers)
 
     def _add(self, slot: int, prompt: Tokens, *, seed: int | None = None, **options: Any) -> None:
         if seed is None:
@@ -161,12 +160,10 @@ class Decoder:
         Returns:
             int32 `[rows]`: the new tokens, `pad_token` for rows that generated none, and -1 for a bad value.
         """
-        expect_logits(logits)
+        rows = rows_of(logits)
         if out is None:
-            out = logits.new_empty(logits.shape[0], dtype=torch.int32)
-        DECODER_STEP.run(
-            {"logits": logits.detach(), "out": out, "slots": slots, **self._arguments}, workspace
-        )
+            out = logits.new_empty(rows, dtype=torch.int32)
+        DECODER_STEP.run_with(self._state, {"logits": logits.detach(), "out": out, "slots": slots}, workspace)
         return out
 
     def all_finished(self) -> bool:

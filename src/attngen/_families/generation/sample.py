@@ -5,7 +5,6 @@ from typing import Any, Literal, overload
 from torch import Tensor
 
 from attngen._core.operation import Operator
-from attngen._core.signatures import implemented_by
 from attngen._families.generation.reference.sample import arguments_of, draw
 from attngen._families.generation.reference.settings import Integers, Reals
 from attngen_families.generation.sample import Sample
@@ -13,27 +12,11 @@ from attngen_families.generation.sample import Sample
 _SAMPLE = Operator(Sample, on_cpu=draw)
 
 
-def _sample(
-    logits: Tensor,
-    *,
-    temperature: Reals = 1.0,
-    return_log_probs: bool = False,
-    out: Tensor | None = None,
-    workspace: Tensor | None = None,
-    **options: Any,
-) -> Tensor | tuple[Tensor, Tensor]:
-    options["temperature"] = temperature
-    given = arguments_of(logits, out, return_log_probs, options)
-    _SAMPLE.run(given, workspace, None, ("out", "log_probs") if out is None else ("log_probs",))
-    return (given["out"], given["log_probs"]) if return_log_probs else given["out"]
-
-
 @overload
 def sample(logits: Tensor, *, return_log_probs: Literal[False] = False, **options: Any) -> Tensor: ...
 @overload
 def sample(logits: Tensor, *, return_log_probs: Literal[True], **options: Any) -> tuple[Tensor, Tensor]: ...
-@implemented_by(_sample)  # type: ignore[misc]
-def sample(
+def sample(  # type: ignore[misc]
     logits: Tensor,
     *,
     temperature: Reals = 1.0,
@@ -73,3 +56,15 @@ def sample(
         ValueError: An argument is wrong. Nothing was written.
         NoKernelError: The library has no kernel for the call.
     """
+    # Spelled out, since `implemented_by` would add a sixth to the host time of so short a call.
+    options = {
+        "temperature": temperature,
+        "top_k": top_k,
+        "top_p": top_p,
+        "min_p": min_p,
+        "seed": seed,
+        "offset": offset,
+    }
+    given = arguments_of(logits, out, return_log_probs, options)
+    _SAMPLE.run(given, workspace, None, ("out", "log_probs") if out is None else ("log_probs",))
+    return (given["out"], given["log_probs"]) if return_log_probs else given["out"]

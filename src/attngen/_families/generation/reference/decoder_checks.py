@@ -20,7 +20,7 @@ def check_sizes(call: Call, vocab: int, rows_per_setting: int = 1) -> None:
         raise ValueError(f"logits must have at least {max(vocab, 1)} columns, got {call.size.columns}")
     if call.slots is None and rows != slots:
         raise ValueError(f"without slots, logits must have a row for each of the {slots} slots, got {rows}")
-    if rows_per_setting < 1 or slots % rows_per_setting:
+    if slots % rows_per_setting:
         raise ValueError(f"rows_per_setting must divide the {slots} slots, got {rows_per_setting}")
     count = slots // rows_per_setting
     for name in _BY_REQUEST:

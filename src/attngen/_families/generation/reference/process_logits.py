@@ -25,16 +25,16 @@ from attngen_families.generation.decoder import NO_SLOT, ProcessLogits
 
 def process_logits(**given: Any) -> None:
     call = checked(ProcessLogits, given)
-    vocab = call.size.vocab
-    check_sizes(call, vocab, call.rows_per_setting)
+    vocab, rows_per_setting = call.size.vocab, call.rows_per_setting or 1
+    check_sizes(call, vocab, rows_per_setting)
     if not is_same_view(call.out, call.logits[:, :vocab]):
         require_apart("out", call.out, logits=call.logits)
     check_slots(call.slots, call.size.slots, distinct=False)
     for slot in running_slots(call):
-        check_request(call, slot, slot // call.rows_per_setting, vocab)
+        check_request(call, slot, slot // rows_per_setting, vocab)
     for row, slot in enumerate(slots_of(call)):
         if slot != NO_SLOT:
-            request = slot // call.rows_per_setting
+            request = slot // rows_per_setting
             call.out[row] = processed(call, call.logits[row, :vocab], slot, request)
 
 

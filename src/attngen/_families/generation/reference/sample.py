@@ -9,12 +9,18 @@ from torch import Tensor
 from attngen._core.checks import require_tensor
 from attngen._core.declared import checked
 from attngen._families.generation.reference.philox import gumbel
-from attngen._families.generation.reference.settings import Integers, Reals, number_or_rows, per_row
+from attngen._families.generation.reference.settings import (
+    Integers,
+    Reals,
+    checked_number,
+    per_row,
+    row_values,
+)
 from attngen_families.generation.sample import Sample
 from attngen_families.generation.settings import LARGEST_FLOAT, SMALLEST_FLOAT
 
 NO_TOKEN = -1
-_OPTIONS = [name.removeprefix("row_") for name in Sample.parameters() if name.startswith("row_")]
+_BY_ROW = {p.label: name for name, p in Sample.parameters().items() if name.startswith("row_")}
 
 
 def sample(
@@ -30,7 +36,7 @@ def sample(
     out: Tensor | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """`attngen.sample` in plain PyTorch, with the same random numbers."""
-    options = {name: value for name, value in locals().items() if name in _OPTIONS}
+    options = {name: value for name, value in locals().items() if name in _BY_ROW}
     given = arguments_of(logits, out, return_log_probs, options)
     draw(**given)
     return (given["out"], given["log_probs"]) if return_log_probs else given["out"]
@@ -45,7 +51,7 @@ def sampling_probabilities(
     min_p: Reals | None = None,
 ) -> Tensor:
     """The float64 probability that `sample` gives each token. A row that it would flag is all NaN."""
-    options = {name: value for name, value in locals().items() if name in _OPTIONS}
+    options = {name: value for name, value in locals().items() if name in _BY_ROW}
     log_probs, kept = _filter(checked(Sample, arguments_of(logits, None, False, options | {"seed": 0})))
     return log_probs.masked_fill(~kept, -math.inf).softmax(-1)
 
@@ -54,20 +60,27 @@ def arguments_of(
     logits: Tensor, out: Tensor | None, with_log_probs: bool, options: dict[str, Any]
 ) -> dict[str, Any]:
     """Those of `Sample`, with new tensors for the results that have none."""
-    expect_logits(logits)
-    rows = logits.shape[0]
+    rows = rows_of(logits)
     given: dict[str, Any] = {"logits": logits, "out": out}
     if out is None:
         given["out"] = logits.new_empty(rows, dtype=torch.int32)
     if with_log_probs:
         given["log_probs"] = logits.new_empty(rows, dtype=torch.float32)
     for name, value in options.items():
-        value = number_or_rows(name, value, logits)
-        given[f"row_{name}" if isinstance(value, Tensor) else name] = value
-    if options.get("seed") is None:  # from PyTorch's generator, which a CUDA graph also advances
+        if (kind := type(value)) is float or kind is int:  # the tests below are slow to fail
+            given[name] = checked_number(name, value)
+        elif value is None and name != "temperature":  # which the library cannot do without
+            continue
+        elif isinstance(value, Tensor):
+            given[_BY_ROW[name]] = value.reshape(1).expand(rows) if value.numel() == 1 else value
+        elif isinstance(value, (list, tuple, range)):
+            given[_BY_ROW[name]] = row_values(name, value, logits)
+        else:
+            given[name] = checked_number(name, value)
+    if options["seed"] is None:  # from PyTorch's generator, which a CUDA graph also advances
         given["row_seed"] = torch.randint(2**63 - 1, (rows,), device=logits.device)
-    if "top_p" in given:
-        given["top_p"] = max(given["top_p"], SMALLEST_FLOAT)  # to the library, 0 means off
+    if "top_p" in given and given["top_p"] < SMALLEST_FLOAT:
+        given["top_p"] = SMALLEST_FLOAT  # to the library, 0 means off
     return given
 
 
@@ -84,11 +97,11 @@ def draw(**given: Any) -> None:
         call.log_probs.copy_(torch.where(has_token, log_probs.gather(-1, chosen[:, None])[:, 0], math.nan))
 
 
-def expect_logits(logits: Tensor) -> None:
-    if require_tensor("logits", logits).ndim != 2 or logits.shape[1] == 0:
-        raise ValueError(
-            f"logits must have shape [rows, vocab] with a vocab of at least 1, got {[*logits.shape]}"
-        )
+def rows_of(logits: Tensor) -> int:
+    shape = require_tensor("logits", logits).shape
+    if len(shape) != 2 or shape[1] == 0:
+        raise ValueError(f"logits must have shape [rows, vocab] with a vocab of at least 1, got {[*shape]}")
+    return shape[0]
 
 
 def _filter(call: Sample) -> tuple[Tensor, Tensor]:

@@ -42,16 +42,19 @@ def checked_number(name: str, value: Any) -> float:
     dtype, off, low, high, needs = _SETTINGS[name]
     if value is None:
         return off
-    is_real = dtype == "float32"
-    if type(value) is bool or not issubclass(type(value), _REALS if is_real else _INTEGERS):
-        raise TypeError(f"{name} must be {'a float' if is_real else 'an int'}, got {type(value).__name__}")
-    number = float(value) if is_real else int(value)
+    number: float = value
+    kind = float if dtype == "float32" else int
+    if type(value) is not kind:
+        if type(value) is bool or not issubclass(type(value), _REALS if kind is float else _INTEGERS):
+            needed = "a float" if kind is float else "an int"
+            raise TypeError(f"{name} must be {needed}, got {type(value).__name__}")
+        number = kind(value)
     if not low <= number <= high:
         raise ValueError(f"{name} must be {needs}, got {value}")
-    if is_real:
+    if kind is float:
         return _LEAST_POSITIVE if 0 < number < _LEAST_POSITIVE else number  # 0 has a meaning of its own
     if dtype == "int32":
-        return min(number, LARGEST_INT)
+        return LARGEST_INT if number > LARGEST_INT else number
     return number - 2**64 if number >= 2**63 else number
 
 
@@ -62,16 +65,11 @@ def check_values(name: str, values: Tensor) -> None:
             checked_number(name, extreme.item())
 
 
-def number_or_rows(name: str, value: object, logits: Tensor) -> float | Tensor:
-    """A setting as one number for all rows, or else as a tensor with a value for each."""
-    if isinstance(value, Tensor):
-        return value.reshape(1).expand(logits.shape[0]) if value.numel() == 1 else value
-    if isinstance(value, (list, tuple, range)):
-        if len(value) != logits.shape[0]:
-            raise ValueError(f"{name} must have a value for each of {logits.shape[0]} rows, got {len(value)}")
-        values = torch.tensor([checked_number(name, item) for item in value], dtype=dtype_of(_SETTINGS[name]))
-        return values.to(logits.device, non_blocking=True)
-    return checked_number(name, value)
+def row_values(name: str, values: Sequence[Any], logits: Tensor) -> Tensor:
+    if len(values) != logits.shape[0]:
+        raise ValueError(f"{name} must have a value for each of {logits.shape[0]} rows, got {len(values)}")
+    checked = [checked_number(name, value) for value in values]
+    return torch.tensor(checked, dtype=dtype_of(_SETTINGS[name])).to(logits.device, non_blocking=True)
 
 
 def per_row(call: Sample, name: str) -> Tensor:
