@@ -1,15 +1,17 @@
 """Samples the next token of each request that is being generated."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from attngen._families.generation.decoder_operations import DECODER_STEP
-from attngen._families.generation.reference.decoder_arguments import Finished, StepArguments
-from attngen._families.generation.reference.sample import expect_logits
+from attngen._core.operation import State
+from attngen._core.signatures import implemented_by
+from attngen._families.generation.operations import DECODER_STEP
+from attngen._families.generation.reference.sample import rows_of
 from attngen._families.generation.requests import Requests, Tokens
+from attngen_families.generation.decoder import DecoderStep, Finished
 
 
 class Result(NamedTuple):
@@ -75,7 +77,15 @@ class Decoder:
         self.log_probs: Tensor = tensors["log_probs"]
         self.cum_log_probs: Tensor = tensors["cum_log_probs"]
         self.finished: Tensor = tensors["finished"]
+        numbers = {"vocab_size": self._requests.vocab_size, "pad_token": self._requests.pad_token}
+        self._state = State(DecoderStep, tensors | numbers)
 
+    def _add(self, slot: int, prompt: Tokens, *, seed: int | None = None, **options: Any) -> None:
+        if seed is None:
+            seed = int(torch.randint(2**63 - 1, (), device="cpu"))
+        self._requests.add(slot, prompt, seed=seed, **options)
+
+    @implemented_by(_add)
     def add(
         self,
         slot: int,
@@ -126,28 +136,6 @@ class Decoder:
             top_p_floor: The least that it decays to.
             top_p_reset_token: After this token, `top_p` starts over.
         """
-        self._requests.add(
-            slot,
-            prompt,
-            max_new_tokens=max_new_tokens,
-            end_tokens=end_tokens,
-            bad_words=bad_words,
-            stop_words=stop_words,
-            embedding_bias=embedding_bias,
-            min_new_tokens=min_new_tokens,
-            temperature=temperature,
-            top_k=top_k,
-            top_p=top_p,
-            min_p=min_p,
-            seed=int(torch.randint(2**63 - 1, (), device="cpu")) if seed is None else seed,
-            repetition_penalty=repetition_penalty,
-            presence_penalty=presence_penalty,
-            frequency_penalty=frequency_penalty,
-            no_repeat_ngram_size=no_repeat_ngram_size,
-            top_p_decay=top_p_decay,
-            top_p_floor=top_p_floor,
-            top_p_reset_token=top_p_reset_token,
-        )
 
     def remove(self, slot: int) -> None:
         """Empties a slot, whether or not its request has finished."""
@@ -172,18 +160,10 @@ class Decoder:
         Returns:
             int32 `[rows]`: the new tokens, `pad_token` for rows that generated none, and -1 for a bad value.
         """
-        expect_logits(logits)
+        rows = rows_of(logits)
         if out is None:
-            out = logits.new_empty(logits.shape[0], dtype=torch.int32)
-        arguments = StepArguments(
-            logits=logits.detach(),
-            out=out,
-            slots=slots,
-            vocab_size=self._requests.vocab_size,
-            pad_token=self._requests.pad_token,
-            **self._requests.tensors,
-        )
-        DECODER_STEP.run(arguments, workspace)
+            out = logits.new_empty(rows, dtype=torch.int32)
+        DECODER_STEP.run_with(self._state, {"logits": logits.detach(), "out": out, "slots": slots}, workspace)
         return out
 
     def all_finished(self) -> bool:
