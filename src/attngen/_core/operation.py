@@ -75,13 +75,10 @@ class Operator:
             if on_gpu and not CHECK_VALUES:
                 form = self._form(*given)
                 for name in form.differentiable if is_grad_enabled() else ():
-                    if (value := given[name]) is not None:
-                        try:
-                            if value.requires_grad:
-                                break
-                        except AttributeError:
-                            if not _are_untracked(value):
-                                break
+                    if (value := given[name]) is None:
+                        continue
+                    if value.requires_grad if type(value) is Tensor else _may_be_tracked(value):
+                        break
                 else:
                     return self._launch(form, given, workspace, number, new)
         self._route(given, workspace, number)
@@ -124,22 +121,21 @@ class Operator:
     def _launch(
         self, form: _Form, given: Arguments, workspace: Tensor | None, backend: int, new: Collection[str]
     ) -> None:
-        function, numbers, lists = form.function, form.numbers, form.lists
-        values = _flat(given, lists) if lists else given.values()
+        values = _flat(given, form.lists) if form.lists else given.values()
         try:
-            function(numbers, *values, workspace, backend)
+            form.function(form.numbers, *values, workspace, backend)
         except Reported as reported:
             bad_values.deliver(reported)
             with bad_values.mode(bad_values.Mode.DEFERS_BAD_VALUES):  # a handler took them
-                function(numbers, *values, workspace, backend)
+                form.function(form.numbers, *values, workspace, backend)
         written: list[Tensor] = []
         for name, unless in form.written:
-            if (
-                name not in new
-                and (value := given[name]) is not None
-                and not (unless and given[unless] is not None)
-            ):
-                written += value if name in lists else (value,)
+            if (value := given[name]) is None or name in new or (unless and given[unless] is not None):
+                continue
+            if name in form.lists:
+                written += value
+            else:
+                written.append(value)
         if written:  # so that a backward pass refuses a saved tensor that was written
             _increment_version(written)
 
@@ -193,9 +189,12 @@ def _flat(given: Arguments, lists: Collection[str]) -> list[Any]:
     return flat
 
 
-def _are_untracked(tensors: object) -> bool:
-    """False too for what is no list of tensors, which the slower route refuses."""
-    return type(tensors) is list and all(isinstance(x, Tensor) and not x.requires_grad for x in tensors)
+def _may_be_tracked(tensors: object) -> bool:
+    """True too for what is no tensor and no list of them, which the slower route refuses."""
+    for tensor in tensors if type(tensors) is list else (tensors,):
+        if getattr(tensor, "requires_grad", True):
+            return True
+    return False
 
 
 def _wait_and_check(device: torch.device) -> None:

@@ -21,9 +21,9 @@ def _rotate(
     result = require_tensor("x", x).new_empty(x.shape) if out is None else out
     cos, sin = unpack_rope(rope)
     given = {"x": x, "out": result, "rope_cos": cos, "rope_sin": sin, "positions": positions}
-    _ROTATE.run(
-        given | with_rope_unpacked(options) if options else given, new=("out",) if out is None else ()
-    )
+    if options:
+        given |= with_rope_unpacked(options)
+    _ROTATE.run(given, new=("out",) if out is None else ())
     return result
 
 

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from attngen._core.arguments import Arguments
 from attngen._core.operation import Operator
 from attngen._families.indexer.reference import cache as reference
 from attngen._families.indexer.reference import formats
@@ -84,12 +85,11 @@ def append(
         ValueError: An argument is wrong. Nothing was written.
         NoKernelError: The library has no kernel for the call.
     """
-    if page_table is None and kv_lens is None:
-        given = {"k": k, "cache": cache, "slot_mapping": slot_mapping}
-    else:
-        given = {"k": k, "cache": cache, "page_table": page_table, "kv_lens": kv_lens}
-        if slot_mapping is not None:
-            given["slot_mapping"] = slot_mapping
+    given: Arguments = {"k": k, "cache": cache}
+    if page_table is not None or kv_lens is not None:
+        given["page_table"], given["kv_lens"] = page_table, kv_lens
+    if slot_mapping is not None:
+        given["slot_mapping"] = slot_mapping
     if cu_seqlens_q is not None:
         given["cu_seqlens_q"] = cu_seqlens_q
     _APPEND.run(given)
@@ -116,5 +116,6 @@ def gather(
     """
     values, scales = reference.new_gathered(cache, tokens, format)
     given = {"cache": cache, "page_table": page_table, "cu_seqlens_k": cu_seqlens_k}
-    _GATHER.run({**given, "values": values, "scales": scales}, new=_PAIR)
+    given["values"], given["scales"] = values, scales
+    _GATHER.run(given, new=_PAIR)
     return values, scales

@@ -123,10 +123,11 @@ def load(
         "cache": cache,
         "page_table": page_table,
         "kv_lens": kv_lens,
-        "cache_scale": cache_scale,
         "start": start,
         "out": rows,
         "cu_seqlens": cu_seqlens,
     }
+    if cache_scale is not None:
+        given["cache_scale"] = cache_scale
     _LOAD.run(given, new=("cu_seqlens", "out") if out is None else ("cu_seqlens",))
     return rows, cu_seqlens
