@@ -1,7 +1,7 @@
 // Blackwell's tensor memory and its matrix product (SM100). A whole warp makes each call.
 //
-// Warp w reaches only the lanes from 32 * (w % 4) on. Loads and stores move 16 of them, in the layout of an
-// mma.sync accumulator. tests/blackwell has a software model of this file, with the same functions.
+// Warp w reaches only the 32 rows from 32 * (w % 4) on. Loads and stores move 16 of them, in the layout of an
+// mma.sync accumulator. The tests have a software model of this file, with the same functions.
 #pragma once
 
 #include "device/ptx/tcgen05_descriptors.h"
@@ -27,8 +27,8 @@ DEVICE void deallocate(uint32_t address, int columns) {
 DEVICE void fence_before_sync() { asm volatile("tcgen05.fence::before_thread_sync;" ::: "memory"); }
 DEVICE void fence_after_sync() { asm volatile("tcgen05.fence::after_thread_sync;" ::: "memory"); }
 
-DEVICE void await(Mbarrier& barrier, uint32_t parity) {
-  barrier.wait(parity);
+DEVICE void await(Mbarrier& barrier, uint32_t phase) {
+  barrier.wait(phase);
   __syncwarp();
   fence_after_sync();
 }
@@ -107,8 +107,7 @@ DEVICE void store(uint32_t address, const float (&values)[kSize]) {
   }
 }
 
-// 2 * kSize columns of a left operand. A lane has one column in four, and its words alternate between its
-// rows.
+// 2 * kSize columns of a left operand. A lane has one column in four; its words alternate between its rows.
 template <int kSize>
 DEVICE void store(uint32_t address, const uint32_t (&words)[kSize]) {
   UNROLL
