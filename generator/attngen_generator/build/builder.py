@@ -8,12 +8,10 @@ from pathlib import Path
 from attngen_families import release
 from attngen_families.errors import UserError
 from attngen_generator import files
-from attngen_generator.build import c_package, cmake, output, store
-from attngen_generator.build import cubins as _cubins
+from attngen_generator.build import c_package, cmake, cubins, output, store
 from attngen_generator.build.tools import Tools
 from attngen_generator.console import console, counted
-from attngen_generator.plan import manifest as _manifest
-from attngen_generator.plan.manifest import Json
+from attngen_generator.plan.manifest import Json, describe_family, describe_kernel, load_manifest, sha256
 from attngen_generator.plan.planner import Plan
 from attngen_generator.render.sources import Sources, digest, render
 
@@ -38,7 +36,7 @@ def build(plan: Plan, out: Path, tools: Tools, limits: Limits) -> None:
     output.refuse_foreign(out, for_c)  # before the wait, and again when publishing
     with output.locked(out) as work:
         with suppress(UserError):
-            if (published := _manifest.read(out))["id"] == manifest["id"]:
+            if (published := load_manifest(out))["id"] == manifest["id"]:
                 manifest = published
         built = None if "library" in manifest else _compile(manifest, sources, work, tools, limits.jobs)
         _check(manifest, limits)
@@ -57,10 +55,10 @@ def _describe(plan: Plan, sources: Sources, tools: Tools) -> Json:
         "generator": release.__version__,
         "nvcc": ".".join(map(str, tools.nvcc.release)),
         "sms": plan.sms,
-        "families": {name: _manifest.describe_family(f) for name, f in plan.every_family.items()},
+        "families": {name: describe_family(f) for name, f in plan.every_family.items()},
         "variants": {name: definition.stored for name, definition in plan.definitions.items()},
         "kernels": [
-            _manifest.describe_kernel(kernel, reached)
+            describe_kernel(kernel, reached)
             for part in plan.families
             for kernel, reached in part.reached.items()
         ],
@@ -72,11 +70,11 @@ def _describe(plan: Plan, sources: Sources, tools: Tools) -> Json:
 def _compile(manifest: Json, sources: Sources, work: Path, tools: Tools, jobs: int) -> Path:
     """Completes the manifest, and returns the folder with the binaries that it names."""
     folder = work / "cubins" / digest(tools.kernel_settings)
-    cubins = {kernel.name: folder / name for kernel, name in sources.cubins.items()}
+    made = {kernel.name: folder / name for kernel, name in sources.cubins.items()}
     files.mirror(sources.files, work / "sources")
-    at_hand = _cubins.keep_only(folder.parent, cubins.values())
+    at_hand = cubins.keep_only(folder.parent, made.values())
     with store.shelf(tools, work / "sources", sources.cubins.values()) as shelf:
-        missing = sum(cubin not in at_hand and not shelf.holds(cubin.name) for cubin in cubins.values())
+        missing = sum(cubin not in at_hand and not shelf.holds(cubin.name) for cubin in made.values())
         console.print(
             f"Compiling {counted(missing, 'kernel')} with CUDA {manifest['nvcc']}, {jobs} at a time."
         )
@@ -84,11 +82,11 @@ def _compile(manifest: Json, sources: Sources, work: Path, tools: Tools, jobs: i
         cmake.build(tools, work / "sources", work / "cmake", options, jobs, shelf.environment)
 
     for kernel, planned in zip(manifest["kernels"], sources.cubins, strict=True):
-        _cubins.check_fit(planned, cubins[kernel["name"]])
-        used = _cubins.resources(cubins[kernel["name"]])
+        cubins.check_fit(planned, made[kernel["name"]])
+        used = cubins.resources(made[kernel["name"]])
         kernel.update(
             registers=used.registers,
-            shared_bytes=_cubins.shared_bytes(planned, cubins[kernel["name"]]),
+            shared_bytes=cubins.shared_bytes(planned, made[kernel["name"]]),
             spill_bytes=used.spill_bytes,
             stack_bytes=used.stack_bytes,
             serialized_wgmma=used.serialized_wgmma,
@@ -96,7 +94,7 @@ def _compile(manifest: Json, sources: Sources, work: Path, tools: Tools, jobs: i
     for role, name in output.BINARY_NAMES.items():
         path = f"lib/{name}-{manifest['id']}.so"
         built = work / "cmake" / path
-        manifest[role] = {"path": path, "sha256": _manifest.sha256(built), "bytes": built.stat().st_size}
+        manifest[role] = {"path": path, "sha256": sha256(built), "bytes": built.stat().st_size}
     return work / "cmake"
 
 

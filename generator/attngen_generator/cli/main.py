@@ -12,7 +12,7 @@ from attngen_families import release
 from attngen_families.errors import UserError
 from attngen_generator import machine, paths
 from attngen_generator.build import builder, tools
-from attngen_generator.cli import report as _report
+from attngen_generator.cli import report
 from attngen_generator.cli.options import (
     BACKEND,
     FOLDER,
@@ -26,7 +26,8 @@ from attngen_generator.cli.options import (
 from attngen_generator.cli.tune import tune
 from attngen_generator.console import console
 from attngen_generator.deploy import admission, explain, verify, wheel
-from attngen_generator.plan import manifest, support
+from attngen_generator.plan import support
+from attngen_generator.plan.manifest import load_manifest
 from attngen_generator.spec import editor_schema
 
 __all__ = ["main"]
@@ -114,7 +115,7 @@ def _build_command(
 ) -> None:
     """Generate the sources and compile the library."""
     plan = choice.plan()
-    console.print(_report.summary(plan))
+    console.print(report.summary(plan))
     if generate_only:
         click.echo(builder.generate(plan, out))
     else:
@@ -131,7 +132,7 @@ def _build_command(
 def _plan_command(choice: Choice, as_json: bool) -> None:
     """Show what is covered, by which kernel, and what is dropped."""
     plan = choice.plan()
-    click.echo(json.dumps(_report.as_json(plan)) if as_json else _report.text(plan))
+    click.echo(json.dumps(report.as_json(plan)) if as_json else report.text(plan))
 
 
 @main.command("explain")
@@ -205,9 +206,9 @@ def _verify_command(
         out or paths.library_in_use(), kernel, timeout, functools.partial(click.echo, err=as_json)
     )
     jobs = jobs or min(verify.USUAL_JOBS, machine.job_count())
-    report = verification.run(verify.worker_command(f"cuda:{device}"), jobs)
-    click.echo(json.dumps(report.as_json()) if as_json else report.summary())
-    if not report.passed:
+    found = verification.run(verify.worker_command(f"cuda:{device}"), jobs)
+    click.echo(json.dumps(found.as_json()) if as_json else found.summary())
+    if not found.passed:
         raise SystemExit(1)
 
 
@@ -218,5 +219,5 @@ main.add_command(tune)
 def _path_command() -> None:
     """Print the folder of the library in use, for CMAKE_PREFIX_PATH."""
     folder = paths.library_in_use().absolute()
-    manifest.read(folder)
+    load_manifest(folder)
     click.echo(folder)

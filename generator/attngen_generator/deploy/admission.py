@@ -6,28 +6,26 @@ from pathlib import Path
 
 from attngen_families.errors import UserError
 from attngen_generator import machine
-from attngen_generator.build import output
-from attngen_generator.build import record as _record
+from attngen_generator.build import output, record
 from attngen_generator.console import console, counted
 from attngen_generator.deploy import verify
-from attngen_generator.plan import manifest as _manifest
-from attngen_generator.plan.manifest import Json
+from attngen_generator.plan.manifest import Json, load_manifest
 
 
 def admit_gated_kernels(out: Path) -> None:
     """The library is right whatever comes of this, so nothing here fails the build."""
     with output.locked(out):  # racing builds would spoil each other's timings
-        manifest = _manifest.read(out)
+        manifest = load_manifest(out)
         gated = [kernel for kernel in manifest["kernels"] if kernel["gated"]]
         if not gated:
             return
-        record = out / _record.name_in(manifest)
+        record_path = out / record.name_in(manifest)
         cards = [card for card in machine.visible_cards() if any(card.sm == k["sm"] for k in gated)]
-        if not cards and not _record.judged(record):
+        if not cards and not record.judged(record_path):
             sms = " or ".join(dict.fromkeys(f"SM{kernel['sm']}" for kernel in gated))
             _advise(out, gated, f"No {sms} card is visible.", device=0)
         for name, sm in dict.fromkeys((card.name, card.sm) for card in cards):
-            judged = _record.judged(record)
+            judged = record.judged(record_path)
             if pending := [k for k in gated if k["sm"] == sm and (k["name"], name) not in judged]:
                 _verify_on_one_of([card for card in cards if card.name == name], out, pending)
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from attngen_families.axes import HeadDim, Variant
 from attngen_families.family import BACKENDS
-from attngen_generator.plan import manifest
+from attngen_generator.plan.manifest import load_manifest
 
 
 class Answer(NamedTuple):
@@ -18,7 +18,7 @@ class Answer(NamedTuple):
 
 class Table:
     def __init__(self, folder: Path) -> None:
-        self.manifest = manifest.read(folder)
+        self.manifest = load_manifest(folder)
         path = folder.absolute() / self.manifest["library"]["path"]
         self._library = ctypes.CDLL(str(path))
         self._dispatch = self._library.attngen_private_dispatch

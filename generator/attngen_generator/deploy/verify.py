@@ -17,8 +17,7 @@ from attngen_families import cards
 from attngen_families.errors import UserError, quote
 from attngen_generator.build import record
 from attngen_generator.deploy.worker import Hung, Lost, Worker, started
-from attngen_generator.plan import manifest as _manifest
-from attngen_generator.plan.manifest import Json
+from attngen_generator.plan.manifest import Json, load_manifest
 
 JSON_VERSION = 1
 USUAL_JOBS = 4  # more would only queue for the card
@@ -112,7 +111,7 @@ class Verification:
         on_result: Callable[[Result], None],
         least_free_bytes: int = 0,
     ) -> None:
-        manifest = _manifest.read(library)
+        manifest = load_manifest(library)
         self._sms: list[int] = manifest["sms"]
         self._kernels = _matching(manifest["kernels"], patterns)
         self._record_path = library / record.name_in(manifest)

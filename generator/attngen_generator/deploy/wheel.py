@@ -14,8 +14,7 @@ from attngen_families.errors import UserError
 from attngen_generator.build import c_package, record
 from attngen_generator.console import console, counted
 from attngen_generator.files import not_ours, write_atomically
-from attngen_generator.plan import manifest as _manifest
-from attngen_generator.plan.manifest import Json
+from attngen_generator.plan.manifest import Json, load_manifest
 
 _PACKAGE = release.PREBUILT_PACKAGE
 _REQUIREMENTS = (f"attngen=={release.__version__}", "apache-tvm-ffi>=0.1.16,<0.2")
@@ -26,13 +25,13 @@ def pack(library: Path, destination: Path, max_megabytes: float) -> Path:
     """The same library always gives the same bytes."""
     from attngen_generator.deploy import platform_tag  # so that no other command needs pyelftools
 
-    manifest = _manifest.read(library)
-    binaries = [manifest[role]["path"] for role in _manifest.BINARIES]
+    manifest = load_manifest(library)
+    binaries = [manifest[role]["path"] for role in release.BINARIES]
     for_c = c_package.published(library)
     if c_package.FILES.keys() - for_c:
         console.print(f"Warning: {library} lacks the C header or CMake package. gen-kernels restores them.")
     records = [name for name in [record.name_in(manifest)] if (library / name).is_file()]
-    names = [_manifest.FILE_NAME, *binaries, *records, *for_c]
+    names = [release.MANIFEST, *binaries, *records, *for_c]
     files = {f"{_PACKAGE}/{name}": (library / name).read_bytes() for name in names}
     files[f"{_PACKAGE}/__init__.py"] = b'"""A prebuilt attngen library, which `import attngen` finds."""\n'
 

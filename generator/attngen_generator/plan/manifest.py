@@ -67,7 +67,7 @@ def _examples(family: Family, region: Region) -> Iterator[Variant]:
             return
 
 
-def read(folder: Path) -> Json:
+def load_manifest(folder: Path) -> Json:
     """The manifest of a library that has this interface, and whose files are as they were built."""
     if not (folder / FILE_NAME).is_file() and not release.is_prebuilt(folder):
         raise UserError(

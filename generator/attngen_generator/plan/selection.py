@@ -13,8 +13,8 @@ from attngen_families.family import Family
 from attngen_generator import files, machine
 from attngen_generator.plan.planner import Only, Plan, Selection, listed_sms, make_plan
 from attngen_generator.plan.retiling import tuned, with_tiles_of
-from attngen_generator.spec import entries as _spec
 from attngen_generator.spec import tuning_table
+from attngen_generator.spec.entries import Spec, load
 from attngen_generator.spec.models import spec_text, write_spec
 
 
@@ -47,8 +47,8 @@ def plan_for(
     tables: Sequence[Path] = (),
     tiles_of: str | None = None,
 ) -> Plan:
-    loaded = _spec.load(spec_name)
-    spec: _spec.Spec = loaded
+    loaded = load(spec_name)
+    spec: Spec = loaded
     tuning = {
         **loaded.tuning,
         **{name: row for path in tables for name, row in tuning_table.read(path).items()},

@@ -11,8 +11,7 @@ from attngen_families.family import Backend, Choices, Family, Loader, Tiles
 from attngen_families.regions import Box
 from attngen_generator import paths
 from attngen_generator.plan.kernel import Kernel
-from attngen_generator.spec import document
-from attngen_generator.spec import schema as _schema
+from attngen_generator.spec import document, schema
 from attngen_generator.spec.entries import read_condition
 from attngen_generator.spec.variants.axis import WEIGHT, weight
 
@@ -125,7 +124,7 @@ def _with_blocks_that_fit(tiles: Tiles, sm: Value) -> Tiles:
 def _read_rows(family: Family, backend: Backend) -> Iterator[_Row]:
     axes = {**family.axis, "loader": Axis("loader", tuple({loader.name: None for loader in backend.loaders}))}
     axes["variant"] = WEIGHT
-    schema = _schema.tile_table(axes.values(), backend.tile_fields)
-    for row in document.as_list(document.read(paths.SPECS / "tiles" / backend.tile_table, schema)["tiles"]):
+    shape = schema.tile_table(axes.values(), backend.tile_fields)
+    for row in document.as_list(document.read(paths.SPECS / "tiles" / backend.tile_table, shape)["tiles"]):
         fields = {name: int(row[name]) for name in backend.tile_fields}
         yield _Row(read_condition(row["when"], axes), fields, row.where)

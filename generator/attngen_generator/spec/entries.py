@@ -13,9 +13,8 @@ from attngen_families.errors import UserError, quote, suggest
 from attngen_families.family import Family, Rule
 from attngen_families.regions import Box
 from attngen_generator import paths
-from attngen_generator.spec import document as _document
-from attngen_generator.spec import schema, tuning_table
-from attngen_generator.spec.document import Fields, Located, as_list, blaming, fault
+from attngen_generator.spec import document, schema, tuning_table
+from attngen_generator.spec.document import Fields, Located, Text, as_list, blaming, fault
 from attngen_generator.spec.variants.axis import families_with
 from attngen_generator.spec.variants.definition import Definition, read_definition
 
@@ -76,7 +75,7 @@ def _find(name: str, folder: Path) -> Path:
 
 
 class _File(NamedTuple):
-    document: Any
+    content: Any
     bases: list["_File"]
 
 
@@ -92,20 +91,20 @@ class _Reader:
 
     def read(self, path: Path, extenders: tuple[Path, ...]) -> _File:
         self._files += 1
-        document = _document.read(path, self._schema)
-        bases = [self._read_base(name, (*extenders, path)) for name in as_list(document.get("extend", []))]
-        for name in as_list(document.get("tuning", [])):  # after the bases', which these rows replace
+        content = document.read(path, self._schema)
+        bases = [self._read_base(name, (*extenders, path)) for name in as_list(content.get("extend", []))]
+        for name in as_list(content.get("tuning", [])):  # after the bases', which these rows replace
             with blaming(name):
                 self.tuning |= self._read_table(path.parent / os.path.expanduser(name))  # noqa: PTH111
-        for name, fields in document.get("variants", {}).items():
+        for name, fields in content.get("variants", {}).items():
             definition = read_definition(name, fields)
             if self.definitions.setdefault(definition.name, definition) != definition:
                 raise fault(name, f"another spec defines {name} differently. Rename one of the two.")
             if len(self.definitions) > MAX_VARIANTS:
                 raise fault(name, f"a library has at most {MAX_VARIANTS} variants. Merge some by arguments.")
-        return _File(document, bases)
+        return _File(content, bases)
 
-    def _read_base(self, name: _document.Text, chain: tuple[Path, ...]) -> _File:
+    def _read_base(self, name: Text, chain: tuple[Path, ...]) -> _File:
         with blaming(name):
             base = _find(name, chain[-1].parent)
         if any(base.samefile(path) for path in chain):
@@ -122,10 +121,10 @@ def _resolve(file: _File, families: Mapping[str, Family]) -> Spec:
         for family, entries in _resolve(base, families).items():
             spec[family] = spec.get(family, []) + entries
     for name, family in families.items():
-        if name in file.document:
-            spec[family] = _read_section(file.document[name], family, spec.get(family, []))
+        if name in file.content:
+            spec[family] = _read_section(file.content[name], family, spec.get(family, []))
     if not spec:
-        raise fault(file.document, f"the spec asks for nothing. Add a section: {', '.join(families)}.")
+        raise fault(file.content, f"the spec asks for nothing. Add a section: {', '.join(families)}.")
     return spec
 
 
@@ -163,7 +162,7 @@ def _read_amendment(node: Any, family: Family) -> Entry:
     ]
     items = as_list(node.get("specialize", []))
     points = [read_condition(item, family.axis) for item in items if isinstance(item, Fields)]
-    axes = [name for item in items if isinstance(item, _document.Text) for name in _read_axes(item, family)]
+    axes = [name for item in items if isinstance(item, Text) for name in _read_axes(item, family)]
     return Entry({}, tuple(excludes), frozenset(axes), tuple(points))
 
 
@@ -176,7 +175,7 @@ def _amended(entry: Entry, amendment: Entry) -> Entry:
     )
 
 
-def _read_axes(text: _document.Text, family: Family) -> list[str]:
+def _read_axes(text: Text, family: Family) -> list[str]:
     names = [normalized(word) for word in text.split(",")]
     for name in names:
         if name not in family.axis:

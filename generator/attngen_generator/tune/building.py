@@ -13,9 +13,9 @@ from attngen_generator import files
 from attngen_generator.build import builder, output
 from attngen_generator.build.tools import Tools
 from attngen_generator.console import console, counted
-from attngen_generator.plan import manifest as _manifest
 from attngen_generator.plan import tiles
 from attngen_generator.plan.kernel import Kernel
+from attngen_generator.plan.manifest import load_manifest
 from attngen_generator.plan.planner import Plan
 from attngen_generator.plan.retiling import with_kernels
 from attngen_generator.tune import search, study
@@ -101,7 +101,7 @@ def _build_library(plan: Plan, out: Path, tools: Tools, jobs: int) -> str:
     """Returns its id. All are built in one place, so that they share their host code."""
     place = out / "work" / "library"
     builder.build(plan, place, tools, builder.Limits(jobs, max_megabytes=math.inf, strict=False))
-    manifest = _manifest.read(place)
+    manifest = load_manifest(place)
     copy = out / study.LIBRARIES / manifest["id"]
     (copy / "lib").mkdir(parents=True, exist_ok=True)
     for name in output.files_of_library(place):

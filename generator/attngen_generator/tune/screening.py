@@ -8,8 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from itertools import zip_longest
 from pathlib import Path
 
-from attngen_generator.build import cubins as _cubins
-from attngen_generator.build import store
+from attngen_generator.build import cubins, store
 from attngen_generator.build.tools import Tools
 from attngen_generator.console import console, counted, progress
 from attngen_generator.files import mirror
@@ -31,27 +30,27 @@ def screen(
     folder = work / "candidates" / digest(tools.kernel_settings)
     folder.mkdir(parents=True, exist_ok=True)
     files: dict[str, bytes] = {}
-    cubins: dict[Kernel, Path] = {}
+    made: dict[Kernel, Path] = {}
     for kernels in abreast(alternatives):
         sources = render(with_kernels(plan, kernels))
         files |= sources.files
         for kernel in kernels:
-            cubins[kernel] = folder / sources.cubins[kernel]
-            files[_source_of(cubins[kernel])] = sources.files[f"generated/kernels/{kernel.name}.cu"]
+            made[kernel] = folder / sources.cubins[kernel]
+            files[_source_of(made[kernel])] = sources.files[f"generated/kernels/{kernel.name}.cu"]
     mirror(files, work / "sources")
-    _cubins.keep_only(folder.parent, cubins.values())
+    cubins.keep_only(folder.parent, made.values())
 
-    console.print(f"Compiling {counted(len(cubins), 'candidate')}, {jobs} at a time.")
+    console.print(f"Compiling {counted(len(made), 'candidate')}, {jobs} at a time.")
     faults: dict[Kernel, str] = {}
     with (
-        store.shelf(tools, work / "sources", (cubin.name for cubin in cubins.values())) as shelf,
+        store.shelf(tools, work / "sources", (cubin.name for cubin in made.values())) as shelf,
         ThreadPoolExecutor(jobs) as pool,
         progress() as show,
     ):
-        found = pool.map(lambda k: _compile(k, cubins[k], work / "sources", tools, shelf), cubins)
-        for kernel, fault in zip(cubins, found, strict=True):
+        found = pool.map(lambda k: _compile(k, made[k], work / "sources", tools, shelf), made)
+        for kernel, fault in zip(made, found, strict=True):
             faults[kernel] = fault
-            show(len(faults), len(cubins), kernel.name)
+            show(len(faults), len(made), kernel.name)
     return faults
 
 
@@ -84,9 +83,9 @@ def _compile(kernel: Kernel, cubin: Path, sources: Path, tools: Tools, shelf: st
     if result.returncode:
         error = re.search(r".*\b(error|fatal)\b.*|$", result.stderr, re.IGNORECASE)
         return f"does not compile: {error[0].strip() if error else ''}"
-    if misfit := _cubins.misfit(kernel, cubin):
+    if misfit := cubins.misfit(kernel, cubin):
         return misfit
-    used = _cubins.resources(cubin)
+    used = cubins.resources(cubin)
     if used.spill_bytes:
         return f"spills {used.spill_bytes} bytes"
     return "has serialised wgmma" if used.serialized_wgmma else ""

@@ -12,9 +12,8 @@ import pytest
 import tvm_ffi
 from tests.support.generator_helpers import compiled_count, manifest_of
 
-from attngen_generator.build import cubins
-from attngen_generator.build import tools as _tools
-from attngen_generator.plan import manifest
+from attngen_generator.build import cubins, tools
+from attngen_generator.plan.manifest import load_manifest
 
 GENERAL = "toy_sm90_portable_bf16_width2"
 
@@ -29,7 +28,7 @@ def test_a_build_reports_its_counts_first_and_records_resources(toy):
     assert lines[1].startswith("Compiling 2 kernels")
     assert lines[2].startswith("[1/")
 
-    kernel = manifest.read(toy.out)["kernels"][1]
+    kernel = load_manifest(toy.out)["kernels"][1]
     assert (kernel["name"], kernel["shared_bytes"], kernel["spill_bytes"]) == (GENERAL, 128, 0)
     assert 0 < kernel["registers"] <= 64
 
@@ -98,7 +97,7 @@ def test_a_failed_build_shows_the_template_and_keeps_the_library(built):
     result = built.build()
     assert result.returncode == 1
     assert "toy/factor.h" in result.stderr and "Traceback" not in result.stderr
-    assert manifest.read(built.out) == before
+    assert load_manifest(built.out) == before
 
 
 def test_spills_warn_and_limits_refuse(built):
@@ -107,7 +106,7 @@ def test_spills_warn_and_limits_refuse(built):
     for limit, message in [("--strict", "--strict refuses"), ("--max-size=0.01", "--max-size is 0.01")]:
         result = built.build(limit)
         assert result.returncode == 1 and message in result.stderr
-        assert manifest.read(built.out) == before
+        assert load_manifest(built.out) == before
 
     result = built.build()
     assert result.returncode == 0 and "Warning: toy_sm90_portable_bf16_width200 spills" in result.stderr
@@ -144,7 +143,7 @@ def test_a_killed_build_leaves_the_old_library_and_no_lock(built, whole_tree):
     for child in children if whole_tree else ():
         with contextlib.suppress(psutil.NoSuchProcess):
             child.kill()
-    assert manifest.read(built.out) == before
+    assert load_manifest(built.out) == before
 
     assert compiled_count(built.build()) <= 3
     assert built.dispatch(bf16=False, width=4) == "toy_sm90_portable_fp16_width4"
@@ -167,20 +166,20 @@ def test_damage_anywhere_is_mended(built):
         "manifest.json",
         "work/cubins/*/toy*.cubin",
         "work/cubins/*/toy*.log",
-        "work/sources/host/table.h",
+        "work/sources/host/table/table.h",
         "work/cmake/**/api.cpp.o",
     ]:
         (path,) = built.out.glob(pattern)
         truncate(path)
         truncate(library)
         assert compiled_count(built.build()) == 0
-        assert manifest.read(built.out) == good
+        assert load_manifest(built.out) == good
 
 
 def test_libraries_load_from_copies_and_side_by_side(built, tmp_path):
     def load_a_copy(name):
         copy = shutil.copytree(built.out, tmp_path / name, ignore=shutil.ignore_patterns("work"))
-        return tvm_ffi.load_module(str(copy / manifest.read(copy)["binding"]["path"]))
+        return tvm_ffi.load_module(str(copy / load_manifest(copy)["binding"]["path"]))
 
     two = load_a_copy("two")
     built.build("--only", "family=toy")
@@ -206,10 +205,10 @@ def test_generated_sources_build_inside_another_cmake_project(toy):
         f"cmake_minimum_required(VERSION 3.25)\nproject(app CXX)\nadd_subdirectory({sources} attngen)\n"
         "add_executable(app main.cpp)\ntarget_link_libraries(app attngen)"
     )
-    tools = _tools.find(None, [90])
-    options = ["-GNinja", f"-DCMAKE_MAKE_PROGRAM={tools.ninja}", f"-DATTNGEN_NVCC={tools.nvcc.path}"]
-    subprocess.run([tools.cmake, "-S", app, "-B", app / "out", *options], check=True)
-    subprocess.run([tools.cmake, "--build", app / "out"], check=True)
+    found = tools.find(None, [90])
+    options = ["-GNinja", f"-DCMAKE_MAKE_PROGRAM={found.ninja}", f"-DATTNGEN_NVCC={found.nvcc.path}"]
+    subprocess.run([found.cmake, "-S", app, "-B", app / "out", *options], check=True)
+    subprocess.run([found.cmake, "--build", app / "out"], check=True)
     assert subprocess.run([app / "out/app"]).returncode == 2
     assert not toy.store.exists()
 

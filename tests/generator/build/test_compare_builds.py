@@ -38,6 +38,7 @@ def edit(path, old, new):
 def project(folder):
     toy = ToyProject(folder)
     toy.set_spec(SPEC)
+    (folder / "src/attngen").mkdir(parents=True)
     (folder / "src/attngen/__init__.py").write_text(API)
     (folder / "src/attngen/_mask.py").write_text("class Mask:\n    def rows(self, count=1): ...\n")
     return toy

@@ -11,7 +11,8 @@ from tests.support.generator_helpers import ToyProject, compiled_count, gen_kern
 import attngen
 from attngen_families import release
 from attngen_families.registry import families
-from attngen_generator.plan import manifest as _manifest
+from attngen_generator.deploy import dispatch
+from attngen_generator.plan.manifest import load_manifest
 
 TEMPLATES = {
     "binding/merge.cpp": b'p.out = in.tensor("out");  // the result\np.stacked = in.flag("stacked");\n',
@@ -57,9 +58,9 @@ def test_every_command_refuses_another_interface(tmp_path, monkeypatch, command,
 
 
 def test_explain_refuses_a_library_with_other_axes(library_dir, monkeypatch):
-    manifest = _manifest.read(library_dir)
+    manifest = load_manifest(library_dir)
     del manifest["families"]["prefill"]["axes"][families()["prefill"].listed_axes[-1].name]
-    monkeypatch.setattr(_manifest, "read", lambda _: manifest)
+    monkeypatch.setattr(dispatch, "load_manifest", lambda _: manifest)
     result = gen_kernels("explain", "--out", library_dir, "--sm", 90, "dtype=bf16", "head_dim=64")
     assert result.exit_code == 1 and "another interface version" in result.stderr
 

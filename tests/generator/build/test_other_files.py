@@ -10,7 +10,7 @@ from tests.support.generator_helpers import compiled_count, gen_kernels, manifes
 
 from attngen_families.errors import UserError
 from attngen_generator.build import record
-from attngen_generator.plan import manifest
+from attngen_generator.plan.manifest import load_manifest
 
 ANOTHER_SPEC = "toy: {matrix: {dtype: fp16}}"
 
@@ -107,7 +107,7 @@ def as_a_copy(out):
 def as_release_0_1_left_it(out):
     (out / "work/made-by-gen-kernels").write_text("")
     (out / "work/sources/.made-by-gen-kernels").unlink()
-    (out / "work/sources/host/table.h").write_text("// of that release")
+    (out / "work/sources/host/table/table.h").write_text("// of that release")
     kept = {key: value for key, value in manifest_of(out).items() if key not in ("interface", "checksum")}
     (out / "manifest.json").write_text(json.dumps(kept | {"version": 1, "generator": "0.1.0"}, indent=1))
 
@@ -138,7 +138,7 @@ def test_a_manifest_that_lacks_keys_is_damaged_and_a_rebuild_mends_it(built):
     for text in (json.dumps({k: v for k, v in good.items() if k not in lost}), ""):
         (built.out / "manifest.json").write_text(text)
         assert compiled_count(built.build()) == 0
-        assert manifest.read(built.out) == good
+        assert load_manifest(built.out) == good
 
 
 def test_a_wheel_replaces_only_a_wheel_of_ours(built):

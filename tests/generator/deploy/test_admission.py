@@ -8,7 +8,6 @@ import pytest
 from tests.support.generator_helpers import gen_kernels, write_library
 from tests.support.paths import SUPPORT
 
-from attngen_generator import machine as _machine
 from attngen_generator.build import builder, tools
 from attngen_generator.deploy import admission, verify
 from attngen_generator.machine import Card
@@ -22,7 +21,7 @@ class Machine:
         self.folder, self.out, self.cards, self.devices = folder, folder / "my library", [B200], []
         monkeypatch.setattr(tools, "find", lambda *_: None)
         monkeypatch.setattr(builder, "build", lambda *_: None)
-        monkeypatch.setattr(_machine, "visible_cards", lambda: self.cards)
+        monkeypatch.setattr("attngen_generator.machine.visible_cards", lambda: self.cards)
         monkeypatch.setattr(verify, "worker_command", self._worker_command)
 
     def _worker_command(self, device):

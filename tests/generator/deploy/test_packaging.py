@@ -53,6 +53,7 @@ def test_the_wheel_holds_the_data_and_nothing_with_a_generic_name(wheel):
     names = zipfile.ZipFile(wheel).namelist()
     assert {name.split("/")[0] for name in names if ".dist-info/" not in name} == {
         "attngen",
+        "attngen_families",
         "attngen_generator",
     }
     assert "attngen_generator/_data/build/CMakeLists.txt" in names
@@ -81,6 +82,6 @@ def test_an_installed_copy_builds_and_loads(source, wheel, repository, tmp_path)
 
 def test_the_generator_runs_without_torch_or_the_runtime():
     script = (
-        "import sys, attngen_generator.__main__; print({'torch', 'attngen', 'tvm_ffi'} & set(sys.modules))"
+        "import sys, attngen_generator.cli.main; print({'torch', 'attngen', 'tvm_ffi'} & set(sys.modules))"
     )
     assert run(sys.executable, "-c", script) == "set()\n"

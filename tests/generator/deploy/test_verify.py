@@ -9,8 +9,6 @@ import pytest
 from tests.support.generator_helpers import gen_kernels, write_library
 from tests.support.paths import SUPPORT
 
-from attngen_generator.deploy import verify as _verify
-
 STAND_IN = SUPPORT / "stand_in_worker.py"
 
 
@@ -22,7 +20,7 @@ def verify(tmp_path, monkeypatch):
         entries = [{"name": n, "sm": int(n.partition("@")[2] or 90), "gated": False} for n in kernels.split()]
         write_library(tmp_path, sms=sorted({entry["sm"] for entry in entries}), kernels=entries)
         command = [sys.executable, "-S", str(STAND_IN), str(card), str(tmp_path)]
-        monkeypatch.setattr(_verify, "worker_command", lambda _: command)
+        monkeypatch.setattr("attngen_generator.deploy.verify.worker_command", lambda _: command)
         return gen_kernels("verify", "--out", tmp_path, *options)
 
     yield run

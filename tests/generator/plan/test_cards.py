@@ -22,8 +22,8 @@ from attngen_families.errors import UserError
 from attngen_generator import paths
 from attngen_generator.build import tools
 from attngen_generator.deploy.dispatch import Table
-from attngen_generator.plan import tiles as _tiles
 from attngen_generator.plan.selection import plan_for
+from attngen_generator.plan.tiles import fields_of, tile_table
 from attngen_generator.spec import tuning_table
 from attngen_generator.tune import search
 
@@ -91,7 +91,7 @@ def test_a_table_s_blocks_are_cut_to_those_that_fit(tmp_path):
     only = ["family=decode", "dtype=bf16", "head_dim=128"]
     kernels = plan_for("default", ["80,86,90"], only, [], [tmp_path / "t.yaml"]).kernels
     for sm, blocks in {80: 2, 86: 1, 90: 3}.items():
-        assert _tiles.fields_of(named(kernels, DECODE.format(sm))) == fields | {"blocks_per_sm": blocks}
+        assert fields_of(named(kernels, DECODE.format(sm))) == fields | {"blocks_per_sm": blocks}
 
 
 def test_tuning_tries_the_blocks_that_the_sm_itself_holds():
@@ -108,8 +108,8 @@ def test_a_block_of_too_many_threads_is_refused(tmp_path, monkeypatch, request):
     (tmp_path / "tiles/decode_portable.yaml").write_text(f"version: 1\ntiles: {row}")
     (tmp_path / "spec.yaml").write_text("version: 1\ndecode: {matrix: {dtype: bf16, head_dim: 64}}")
     monkeypatch.setattr(paths, "SPECS", tmp_path)
-    _tiles.tile_table.cache_clear()
-    request.addfinalizer(_tiles.tile_table.cache_clear)
+    tile_table.cache_clear()
+    request.addfinalizer(tile_table.cache_clear)
     with pytest.raises(UserError, match=r"portable.yaml:2: these tiles take 1,056 threads"):
         plan_for(str(tmp_path / "spec.yaml"), ["90"], [], [])
 
@@ -158,7 +158,7 @@ class Kernel(ctypes.Structure):
 
 def toy_with(folder, shape, sms):
     toy = ToyProject(folder)
-    family = folder / "generator/attngen_generator/_families/toy.py"
+    family = folder / "families/attngen_families/toys/toy.py"
     family.write_text(family.read_text().replace("threads=1024", shape))
     toy.set_spec("toy: {matrix: {dtype: bf16}}")
     return toy, lambda: toy.build("--sm", sms)

@@ -16,8 +16,7 @@ from attngen_families.registry import families
 from attngen_generator import paths
 from attngen_generator.plan import selection, tiles
 from attngen_generator.plan.planner import Selection, make_plan
-from attngen_generator.spec import entries as _spec
-from attngen_generator.spec.entries import Entry
+from attngen_generator.spec.entries import Entry, load
 
 PREFILL = families()["prefill"]
 EXAMPLE = SUPPORT / "example.yaml"
@@ -161,7 +160,7 @@ def test_the_default_spec_lists_each_mask_and_bias_for_every_kernel_that_takes_i
 
 def test_planning_grows_no_faster_than_the_matrix():
     """Counts function calls, which unlike time are the same on a busy machine."""
-    spec = _spec.load("default")
+    spec = load("default")
 
     def work(sms):
         with cProfile.Profile() as profile:

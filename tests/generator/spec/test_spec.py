@@ -12,9 +12,7 @@ from tests.support.paths import SUPPORT
 from attngen_families.axes import HeadDim
 from attngen_families.errors import UserError
 from attngen_families.registry import families
-from attngen_generator.spec import document as _document
-from attngen_generator.spec import entries as _spec
-from attngen_generator.spec import schema, tuning_table
+from attngen_generator.spec import document, entries, schema, tuning_table
 
 PREFILL = families()["prefill"]
 EXAMPLE = (SUPPORT / "example.yaml").read_text()
@@ -26,7 +24,7 @@ def load(tmp_path_factory):
 
     def load(text):
         path.write_bytes(text if isinstance(text, bytes) else text.encode())
-        return _spec.load(path)
+        return entries.load(path)
 
     return load
 
@@ -149,7 +147,7 @@ CHAIN = "".join(f"- &a{i + 1} {'[' * 15}*a{i}{']' * 15}\n" for i in range(70))
 
 @pytest.mark.parametrize(
     "read",
-    [_spec.load, tuning_table.read, lambda path: _document.read(path, schema.tile_table([], ["rows"]))],
+    [entries.load, tuning_table.read, lambda path: document.read(path, schema.tile_table([], ["rows"]))],
     ids=["spec", "tuning table", "tile table"],
 )
 @pytest.mark.parametrize(
@@ -191,7 +189,7 @@ def test_extend_adds_entries_and_amends_inherited_ones(tmp_path):
         "  - matrix: {dtype: fp16, head_dim: 96}\n"
         "  - exclude: {when: {mask: window}, why: unused}\n"
     )
-    base, added = _spec.load(tmp_path / "top.yaml")[PREFILL]
+    base, added = entries.load(tmp_path / "top.yaml")[PREFILL]
     assert added.matrix["head_dim"] == {(96, 96)}
     assert base.specialized_axes == {"alibi", "softcapping"} and not added.specialized_axes
     assert [rule.why for rule in added.excludes] == [f"unused ({tmp_path}/top.yaml:5)"]
@@ -200,14 +198,14 @@ def test_extend_adds_entries_and_amends_inherited_ones(tmp_path):
 
 def test_a_spec_can_extend_the_shipped_one_whose_name_it_has(tmp_path):
     (tmp_path / "default.yaml").write_text("version: 1\nextend: default")
-    assert _spec.load(tmp_path / "default.yaml") == _spec.load("default")
+    assert entries.load(tmp_path / "default.yaml") == entries.load("default")
 
 
 def test_a_longer_cycle_is_named(tmp_path):
     for name, base in ["ab", "bc", "ca"]:
         (tmp_path / name).write_text(f"version: 1\nextend: {base}")
     with pytest.raises(UserError, match=r"c:2: .* a -> b -> c -> a"):
-        _spec.load(tmp_path / "a")
+        entries.load(tmp_path / "a")
 
 
 def test_specs_that_fan_out_are_refused(tmp_path):
@@ -215,7 +213,7 @@ def test_specs_that_fan_out_are_refused(tmp_path):
     for level in range(1, 40):
         (tmp_path / str(level)).write_text(f"version: 1\nextend: ['{level - 1}', '{level - 1}']")
     with pytest.raises(UserError, match="extends at most"):
-        _spec.load(tmp_path / "39")
+        entries.load(tmp_path / "39")
 
 
 def loads_or_names_a_line(load, text):

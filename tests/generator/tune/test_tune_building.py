@@ -11,8 +11,8 @@ from attngen_generator.spec import tuning_table
 from attngen_generator.tune import study
 
 FAMILY = """
-from attngen_generator._families._common import DTYPE
-from attngen_generator._family import Backend, Family
+from attngen_families.common import DTYPE
+from attngen_families.family import Backend, Family
 
 BACKEND = Backend(
     "portable",
@@ -22,7 +22,7 @@ BACKEND = Backend(
     tile_choices=lambda *_: {"depth": (1, 2, 3, 4, 100, 300)},
     derive=lambda tiles, _: {"threads": 1024, "blocks_per_sm": 1, "shared_bytes": 1024 * tiles["depth"]},
 )
-FAMILY = Family(name="dial", axes=(DTYPE,), backends=(BACKEND,))
+FAMILY = Family(name="dial", template="dial/kernel.cu.j2", axes=(DTYPE,), backends=(BACKEND,))
 """
 KERNEL = """
 constexpr int kDepth = {{ tiles.depth }};
@@ -42,7 +42,7 @@ BF16 = "dial_sm90_portable_bf16"
 def project(tmp_path_factory):
     project = ToyProject(tmp_path_factory.mktemp("tune"))
     for name, text in {
-        "generator/attngen_generator/_families/dial.py": FAMILY,
+        "families/attngen_families/toys/dial.py": FAMILY,
         "templates/dial/kernel.cu.j2": KERNEL,
         "specs/tiles/dial.yaml": "version: 1\ntiles: {when: {sm: 90}, depth: 1}",
     }.items():

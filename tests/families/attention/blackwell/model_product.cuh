@@ -3,8 +3,8 @@
 #pragma once
 
 #include "device/ptx/mma.cuh"
+#include "device/ptx/model_state.cuh"
 #include "device/ptx/shared.cuh"
-#include "ptx/model_state.cuh"
 
 namespace attngen::ptx::tcgen05::model {
 

@@ -4,8 +4,8 @@
 #undef NDEBUG
 #include <cassert>
 
+#include "device/ptx/model_layouts.h"
 #include "device/ptx/warp.cuh"
-#include "ptx/model_layouts.h"
 
 // One copy of each large function keeps the build quick.
 #define MODEL_FUNCTION __device__ __noinline__ inline

@@ -4,6 +4,7 @@ python tests/families/attention/blackwell/modelled_library.py OUT [BREAKAGE]
 """
 
 import os
+import runpy
 import shutil
 import sys
 import tempfile
@@ -59,7 +60,6 @@ def lay_model_over(templates):
 def main(out, breakage=None):
     from attngen_families.attention.prefill import FAMILY
     from attngen_generator import paths
-    from attngen_generator.cli.main import main as gen_kernels
 
     os.environ["CUDA_VISIBLE_DEVICES"] = ""  # or the build would go on to verify and time these kernels
     with tempfile.TemporaryDirectory() as folder:
@@ -84,7 +84,7 @@ def main(out, breakage=None):
         if breakage:
             path, old, new, _ = BREAKAGES[breakage]
             _replace(paths.TEMPLATES / path, old, new)
-        gen_kernels()
+        runpy.run_module("attngen_generator")  # only now, as its modules copy the path on import
 
 
 if __name__ == "__main__":

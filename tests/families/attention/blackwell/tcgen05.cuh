@@ -3,9 +3,9 @@
 // for.
 #pragma once
 
+#include "device/ptx/model_product.cuh"
 #include "device/ptx/tcgen05_descriptors.h"
 #include "device/ptx/tma.cuh"
-#include "ptx/model_product.cuh"
 
 namespace attngen::ptx::tcgen05 {
 

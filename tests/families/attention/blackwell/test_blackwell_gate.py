@@ -11,8 +11,8 @@ import pytest
 from tests.support.paths import SUPPORT
 
 from attngen_generator.build import record
-from attngen_generator.deploy import verify as _verify
 from attngen_generator.deploy import wheel
+from attngen_generator.deploy.verify import Verification
 
 STAND_IN = SUPPORT / "stand_in_worker.py"
 GATED = "prefill_sm100_blackwell_tma_d128_bf16_kv_same"
@@ -40,7 +40,7 @@ def record_of(library):
 
 def verify(library, *patterns):
     command = [sys.executable, "-S", str(STAND_IN), "100", str(library.parent)]
-    return _verify.Verification(library, patterns, 20, lambda _: None).run(command, 1)
+    return Verification(library, patterns, 20, lambda _: None).run(command, 1)
 
 
 def in_new_process(library, *arguments):
