@@ -5,7 +5,6 @@ import hashlib
 import json
 import os
 import re
-import runpy
 import shutil
 import subprocess
 import sys
@@ -24,7 +23,7 @@ _FRAME = [
     "templates/host/error.h",
     "templates/host/kernel.h",
     "templates/host/table/*",
-    "templates/include/*.h",
+    "templates/include/attngen/core.h",
     "build/*.*",
     "families/attngen_families/*.py",
     "generator/attngen_generator/**/*.py",
@@ -77,7 +76,8 @@ class ToyProject:
 
     def lend_interface(self, monkeypatch):
         """Lets this process open its libraries, whose binding is not the real one."""
-        own = runpy.run_path(self.root / "families/attngen_families/release.py")["interface"]()
+        command = [sys.executable, "-c", "from attngen_families.release import interface; print(interface())"]
+        own = subprocess.check_output(command, env=self.environment(), text=True).strip()
         monkeypatch.setattr(release, "interface", lambda: own)
         return self
 

@@ -97,7 +97,7 @@ def test_a_table_that_strays_from_the_same_plan_shows(old, new):
 
 
 def test_a_moved_field_and_another_value_show_in_the_c_interface(old, tmp_path):
-    header = shutil.copytree(old.out, tmp_path / "copy") / "include/attngen.h"
+    header = shutil.copytree(old.out, tmp_path / "copy") / "include/attngen/core.h"
     edit(header, "  void* data;\n", "  void* data;\n  int64_t extra;\n")
     edit(header, "ATTNGEN_FP32 = 3", "ATTNGEN_FP32 = 33")
     edit(header, "attngen_check(void)", "attngen_check(int)")

@@ -1,0 +1,1 @@
+#include "attngen/core.h"
