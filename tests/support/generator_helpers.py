@@ -26,7 +26,9 @@ _FRAME = [
     "templates/include/attngen/core.h",
     "build/*.*",
     "families/attngen_families/*.py",
+    "families/attngen_families/__pycache__/*.pyc",
     "generator/attngen_generator/**/*.py",
+    "generator/attngen_generator/**/*.pyc",
 ]
 
 
@@ -65,7 +67,7 @@ class ToyProject:
         for path in (path for pattern in _FRAME for path in ROOT.glob(pattern)):
             copy = root / path.relative_to(ROOT)
             copy.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy(path, copy)
+            shutil.copy2(path, copy)  # with its time, so that the bytecode stays valid
         shutil.copytree(TOY / "templates", root / "templates", dirs_exist_ok=True)
         shutil.copytree(TOY / "families", root / "families/attngen_families/toys", dirs_exist_ok=True)
         (root / "specs").mkdir()

@@ -43,6 +43,8 @@ def build(
     }
     configure: list[str | Path] = [tools.cmake, "-S", sources, "-B", folder, "-G", "Ninja"]
     configure += (f"-D{name}={value}" for name, value in definitions.items())
+    # ccache then sees the same paths in every output folder, and compiles the host code once for all.
+    environment = {"CCACHE_BASEDIR": str(folder.parent), **environment}
     log: list[str] = []
     with _sealed(folder, repr((tools.host_settings, sources, tools.cmake))):
         if not _run(configure, folder, environment, log.append):

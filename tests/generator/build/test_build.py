@@ -214,12 +214,13 @@ def test_generated_sources_build_inside_another_cmake_project(toy):
 
 
 @pytest.mark.skipif(not shutil.which("ccache"), reason="ccache is not installed")
-def test_ccache_serves_kernels_and_their_reports(toy):
+def test_ccache_serves_another_folder_host_code_kernels_and_their_reports(toy, monkeypatch):
+    monkeypatch.delenv("CCACHE_BASEDIR", raising=False)
     launchers = dict.fromkeys(["CMAKE_CUDA_COMPILER_LAUNCHER", "CMAKE_CXX_COMPILER_LAUNCHER"], "ccache")
     env = {**launchers, "CCACHE_DIR": str(toy.root / "ccache"), "CCACHE_STATSLOG": str(toy.root / "stats")}
     toy.build(env=env)
     first = manifest_of(toy.out)
-    shutil.rmtree(toy.out)
+    toy.out = toy.root / "a/deeper/folder"
     shutil.rmtree(toy.store)
     (toy.root / "stats").unlink()
     assert compiled_count(toy.build(env=env)) == 2
