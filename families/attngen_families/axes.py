@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cache
+from functools import cache, cached_property
 from typing import NamedTuple
 
 from attngen_families.cards import CARDS
@@ -63,12 +63,11 @@ class Axis:
         return value
 
     def in_order(self, values: Iterable[Value]) -> list[Value]:
-        return sorted(values, key=_positions(self).__getitem__)
+        return sorted(values, key=self._positions.__getitem__)
 
-
-@cache
-def _positions(axis: Axis) -> dict[Value, int]:
-    return {value: position for position, value in enumerate(axis.values)}
+    @cached_property
+    def _positions(self) -> dict[Value, int]:
+        return {value: position for position, value in enumerate(self.values)}
 
 
 def flag(
@@ -100,7 +99,7 @@ class _HeadDimAxis(Axis):
                 f"{quote(text)} is not a head size. Write one as 128, or as 192/128 for QK and V."
             )
         size = HeadDim(int(match[1]), int(match[2] or match[1]))
-        if size not in _positions(self):
+        if size not in self._positions:
             padded = HeadDim(*(next((s for s in _HEAD_SIZES if s >= n), _HEAD_SIZES[-1]) for n in size))
             raise UserError(
                 f"head_dim {size} is not served: sizes are multiples of {_HEAD_SIZES.step} up to "

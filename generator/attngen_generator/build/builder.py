@@ -7,11 +7,12 @@ from pathlib import Path
 
 from attngen_families import release
 from attngen_families.errors import UserError
+from attngen_families.release import Json
 from attngen_generator import files
 from attngen_generator.build import c_package, cmake, cubins, output, store
 from attngen_generator.build.tools import Tools
 from attngen_generator.console import console, counted
-from attngen_generator.plan.manifest import Json, describe_family, describe_kernel, load_manifest, sha256
+from attngen_generator.plan.manifest import describe_family, describe_kernel, load_manifest, sha256
 from attngen_generator.plan.planner import Plan
 from attngen_generator.render.sources import Sources, digest, render
 

@@ -15,10 +15,11 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from attngen_families.errors import UserError
+from attngen_families.release import MANIFEST, Json
 from attngen_generator import files
 from attngen_generator.build import record
 from attngen_generator.console import console
-from attngen_generator.plan.manifest import FILE_NAME, KEYS, Json
+from attngen_generator.plan.manifest import KEYS
 
 BINARY_NAMES = {"library": "libattngen", "binding": "libattngen_ffi"}
 
@@ -40,14 +41,12 @@ def locked(out: Path) -> Iterator[Path]:
     (out / _LEDGER).touch()
     lock = FileLock(work / "lock")
     try:
-        lock.acquire(blocking=False)
+        held = lock.acquire(blocking=False)
     except Timeout:
         console.print(f"Waiting for another build in {out}.")
-        lock.acquire()
-    try:
+        held = lock.acquire()
+    with held:
         yield work
-    finally:
-        lock.release()
 
 
 def refuse_unfit_path(out: Path) -> None:
@@ -73,7 +72,7 @@ def publish(out: Path, manifest: Json, for_c: Mapping[str, bytes], built: Path |
     """The binaries in `built` have new names, so replacing the manifest switches to both at once."""
     refuse_foreign(out, for_c)
     binaries = [manifest[role]["path"] for role in BINARY_NAMES]
-    ledger, ours = _ledger(out), {FILE_NAME, *binaries, *for_c}
+    ledger, ours = _ledger(out), {MANIFEST, *binaries, *for_c}
     ledger.add([*ours, *_binaries_named_by_manifest(out)])
     for name, data in for_c.items():
         if not files.holds(out / name, data):  # so that programs are not recompiled for nothing
@@ -82,7 +81,7 @@ def publish(out: Path, manifest: Json, for_c: Mapping[str, bytes], built: Path |
     if built:
         for name in binaries:
             files.write_atomically(out / name, (built / name).read_bytes(), mode=0o777)
-        files.write_atomically(out / FILE_NAME, json.dumps(manifest, indent=1).encode())
+        files.write_atomically(out / MANIFEST, json.dumps(manifest, indent=1).encode())
         for partial in out.glob(f"lib/{files.PARTIALS}"):
             partial.unlink(missing_ok=True)
     for name in filter(_BINARY.fullmatch, ledger.names() - ours):
@@ -93,7 +92,7 @@ def publish(out: Path, manifest: Json, for_c: Mapping[str, bytes], built: Path |
 def files_of_library(folder: Path) -> list[str]:
     """The binaries and the manifest, or nothing if gen-kernels built no library here."""
     binaries = _binaries_named_by_manifest(folder)
-    return [*binaries, FILE_NAME] if binaries else []
+    return [*binaries, MANIFEST] if binaries else []
 
 
 def is_binary(name: str) -> bool:
@@ -105,7 +104,7 @@ def _ledger(out: Path) -> files.Ledger:
 
 
 def _manifest_text(out: Path) -> str:
-    path = out / FILE_NAME
+    path = out / MANIFEST
     return path.read_text("utf-8", "replace") if path.is_file() else ""
 
 
@@ -120,8 +119,8 @@ def _binaries_named_by_manifest(out: Path) -> list[str]:
 
 
 def _refuse_foreign_manifest(out: Path) -> None:
-    if os.path.lexists(out / FILE_NAME) and not _is_our_manifest(out):
-        raise files.not_ours(out / FILE_NAME)
+    if os.path.lexists(out / MANIFEST) and not _is_our_manifest(out):
+        raise files.not_ours(out / MANIFEST)
 
 
 def _is_our_manifest(out: Path) -> bool:
@@ -133,5 +132,5 @@ def _is_our_manifest(out: Path) -> bool:
         content = None
     if content:
         return isinstance(content, dict) and len(content.keys() & KEYS) > len(KEYS) / 2
-    was_published = FILE_NAME in _ledger(out).names() or bool(_binaries_in(out))
+    was_published = MANIFEST in _ledger(out).names() or bool(_binaries_in(out))
     return was_published and (not text.strip() or (out / _LEDGER).exists() or text.startswith('{\n "id": "'))

@@ -12,8 +12,8 @@ from pathlib import Path
 from filelock import FileLock
 
 from attngen_families.errors import UserError
+from attngen_families.release import Json
 from attngen_generator import files
-from attngen_generator.plan.manifest import Json
 
 SUFFIX = ".verified"
 _FORMAT, _VERSION = "attngen verified", 1

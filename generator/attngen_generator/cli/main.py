@@ -28,7 +28,7 @@ from attngen_generator.console import console
 from attngen_generator.deploy import admission, explain, verify, wheel
 from attngen_generator.plan import support
 from attngen_generator.plan.manifest import load_manifest
-from attngen_generator.spec import editor_schema
+from attngen_generator.spec import schema
 
 __all__ = ["main"]
 
@@ -164,7 +164,7 @@ def _support_command(choice: Choice) -> None:
 @main.command("schema")
 def _schema_command() -> None:
     """Print the JSON Schema of specs, for editors."""
-    click.echo(json.dumps(editor_schema.schema(), indent=1))
+    click.echo(json.dumps(schema.for_editors(), indent=1))
 
 
 @main.command("wheel")

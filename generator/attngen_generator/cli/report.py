@@ -8,8 +8,9 @@ from attngen_families import regions
 from attngen_families.axes import spell, to_json
 from attngen_families.family import Family
 from attngen_families.regions import Region
+from attngen_families.release import Json
 from attngen_generator.console import counted
-from attngen_generator.plan.manifest import Json, describe_kernel
+from attngen_generator.plan.manifest import describe_kernel
 from attngen_generator.plan.planner import FamilyPlan, Plan
 
 JSON_VERSION = 1

@@ -18,9 +18,9 @@ from attngen_generator.cli.options import (
 from attngen_generator.console import console, counted
 from attngen_generator.deploy import verify
 from attngen_generator.spec import tuning_table
-from attngen_generator.tune import building, workers
+from attngen_generator.tune import building
 from attngen_generator.tune.outcome import Outcome
-from attngen_generator.tune.trials import Trials
+from attngen_generator.tune.trials import Trials, worker_command
 
 
 @click.command("tune")
@@ -66,7 +66,7 @@ def tune(
         )
     jobs = jobs or machine.job_count()
     # What could stop the second step is found before the first, which may take long.
-    command = [] if build_only else workers.command(f"cuda:{device}")
+    command = [] if build_only else worker_command(f"cuda:{device}")
     earlier = {} if build_only else _earlier_rows(table_path)
     if not time_only:
         plan = building.tunable_part(choice.plan())

@@ -5,11 +5,12 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from attngen_families.errors import UserError
+from attngen_families.release import Json
 from attngen_generator import machine
 from attngen_generator.build import output, record
 from attngen_generator.console import console, counted
 from attngen_generator.deploy import verify
-from attngen_generator.plan.manifest import Json, load_manifest
+from attngen_generator.plan.manifest import load_manifest
 
 
 def admit_gated_kernels(out: Path) -> None:

@@ -8,8 +8,9 @@ from attngen_families.axes import SM, Axis, HeadDim, Value, Variant, spell
 from attngen_families.errors import UserError, quote, suggest
 from attngen_families.family import Family
 from attngen_families.registry import families
+from attngen_families.release import Json
 from attngen_generator.deploy.dispatch import Answer, Table
-from attngen_generator.plan.manifest import Json, describe_family
+from attngen_generator.plan.manifest import describe_family
 from attngen_generator.plan.selection import default_sms, read_assignments
 from attngen_generator.spec.variants.axis import families_with
 

@@ -2,28 +2,26 @@
 
 import asyncio
 import os
-import sys
 import time
 from collections import Counter, deque
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from fnmatch import fnmatchcase
-from importlib.util import find_spec
 from pathlib import Path
 from textwrap import indent
 from typing import Literal
 
 from attngen_families import cards
 from attngen_families.errors import UserError, quote
+from attngen_families.release import Json
 from attngen_generator.build import record
-from attngen_generator.deploy.worker import Hung, Lost, Worker, started
-from attngen_generator.plan.manifest import Json, load_manifest
+from attngen_generator.deploy.worker import CannotStart, Worker, harness_command
+from attngen_generator.plan.manifest import load_manifest
 
 JSON_VERSION = 1
 USUAL_JOBS = 4  # more would only queue for the card
 USUAL_SECONDS = 60
 BYTES_PER_JOB = 9 << 30  # of the card's memory, at most
-_SECONDS_TO_START = 300  # importing torch from a slow disk takes minutes
 
 Status = Literal["passed", "failed", "hung", "crashed", "not run"]
 
@@ -55,6 +53,9 @@ class Result:
         if self.status == "not run":
             return f"not run  {self.name} ({self.detail})"
         return f"{self.status.upper():<9}{self.name}\n{indent(self.detail, ' ' * 9)}"
+
+
+_Task = Callable[[Worker, str], Awaitable[Result]]
 
 
 @dataclass
@@ -92,9 +93,8 @@ class Report:
 
 
 def worker_command(device: str) -> list[str]:
-    if not find_spec("torch"):
-        raise UserError("verify compares kernels with PyTorch, which is not installed. Install torch.")
-    return [sys.executable, "-m", "attngen._harness.verify_worker", device]
+    refusal = "verify compares kernels with PyTorch, which is not installed. Install torch."
+    return harness_command("verify_worker", device, refusal)
 
 
 class Verification:
@@ -123,11 +123,7 @@ class Verification:
 
     def run(self, command: Sequence[str], jobs: int) -> Report:
         report, start = self._report, time.monotonic()
-        asyncio.run(self._run_workers(command, min(jobs, len(self._pending))))
-        if not report.card:
-            raise UserError(self._failure_to_start)
-        for kernel in self._pending:  # as when a fault has taken the card off the bus
-            self._record(Result(kernel["name"], "crashed", detail=self._failure_to_start))
+        asyncio.run(self._run_pending(command, self._check, jobs))
         gated = [k for k in self._kernels if k["gated"] and report.results[k["name"]].status != "not run"]
         if gated and report.card["name"] != "CPU":
             self._admit(command, gated)
@@ -139,53 +135,39 @@ class Verification:
         """Times those that passed, with the card to themselves, and records every verdict."""
         results = self._report.results
         self._pending = deque(kernel for kernel in gated if results[kernel["name"]].status == "passed")
-        asyncio.run(self._keep_a_worker_busy(command, self._time))
-        for kernel in self._pending:
-            self._record(Result(kernel["name"], "crashed", detail=self._failure_to_start))
+        asyncio.run(self._run_pending(command, self._time, jobs=1))
         verdicts = {kernel["name"]: results[kernel["name"]].timings for kernel in gated}
         record.update(self._record_path, self._report.card["name"], verdicts)
 
-    async def _time(self, worker: Worker, name: str) -> bool:
-        try:
-            reply = await worker.ask(f"time {name}", self._seconds)
-        except Lost as loss:
-            self._record(Result(name, _status_of(loss), detail=f"While it was timed: {loss}"))
-            return False
-        self._record(replace(self._report.results[name], microseconds=reply["microseconds"]))
-        return True
-
-    async def _run_workers(self, command: Sequence[str], jobs: int) -> None:
-        await asyncio.gather(*(self._keep_a_worker_busy(command, self._check) for _ in range(jobs)))
-
-    async def _keep_a_worker_busy(
-        self, command: Sequence[str], task: Callable[[Worker, str], Awaitable[bool]]
-    ) -> None:
-        environment = os.environ | {"ATTNGEN_LIBRARY": str(self._report.library)}
-        while self._pending:
-            async with started(command, environment) as worker:
-                # A card that admits one process, or has memory for few, leaves the work to those it has.
-                if not await self._is_ready(worker):
-                    return
-                while self._pending and await task(worker, self._pending.popleft()["name"]):
-                    pass
-
-    async def _is_ready(self, worker: Worker) -> bool:
-        try:
-            card = await worker.reply(_SECONDS_TO_START)
-        except Lost as loss:
-            card = {"error": f"A worker could not start. {loss}"}
-        if "error" in card:
-            self._failure_to_start = card["error"]
-            return False
+    async def _run_pending(self, command: Sequence[str], task: _Task, jobs: int) -> None:
+        count = min(jobs, len(self._pending))
+        await asyncio.gather(*(self._keep_a_worker_busy(command, task) for _ in range(count)))
         if not self._report.card:
-            if (free := card.pop("free_bytes")) < self._least_free_bytes:
-                raise UserError(
-                    f"The card has {free / 2**30:.1f} GiB free, and the checks may take "
-                    f"{self._least_free_bytes / 2**30:g}."
-                )
-            self._set_aside_other_sms(card["sm"])  # first, so that its refusal stops every worker
-            self._report.card = card
-        return True
+            raise UserError(self._failure_to_start)
+        for kernel in self._pending:  # as when a fault has taken the card off the bus
+            self._record(Result(kernel["name"], "crashed", detail=self._failure_to_start))
+
+    async def _keep_a_worker_busy(self, command: Sequence[str], task: _Task) -> None:
+        environment = os.environ | {"ATTNGEN_LIBRARY": str(self._report.library)}
+        try:
+            async with Worker(command, self._seconds, environment) as worker:
+                while self._pending and await worker.start():
+                    if not self._report.card:
+                        self._accept(worker.card)
+                    if self._pending:  # others go on while it starts
+                        self._record(await task(worker, self._pending.popleft()["name"]))
+        except CannotStart as failure:
+            # A card that admits one process, or has memory for few, leaves the work to those it has.
+            self._failure_to_start = str(failure)
+
+    def _accept(self, card: Json) -> None:
+        if (free := card.pop("free_bytes")) < self._least_free_bytes:
+            raise UserError(
+                f"The card has {free / 2**30:.1f} GiB free, and the checks may take "
+                f"{self._least_free_bytes / 2**30:g}."
+            )
+        self._set_aside_other_sms(card["sm"])  # first, so that its refusal stops every worker
+        self._report.card = card
 
     def _set_aside_other_sms(self, card_sm: int) -> None:
         """A card gets the kernels of the highest minor version that it can run."""
@@ -202,26 +184,21 @@ class Verification:
             if kernel["sm"] != sm:
                 self._record(Result(kernel["name"], "not run", detail=f"for SM{kernel['sm']}"))
 
-    async def _check(self, worker: Worker, name: str) -> bool:
-        """Returns whether the worker can take another kernel."""
+    async def _check(self, worker: Worker, name: str) -> Result:
         start = time.monotonic()
-        status: Status
-        try:
-            reply = await worker.ask(name, self._seconds)
-            status = "passed" if reply["fault"] is None else "failed"
-            detail, usable = reply["fault"] or "", bool(reply["usable"])
-        except Lost as loss:
-            status, detail, usable = _status_of(loss), str(loss), False
-        self._record(Result(name, status, round(time.monotonic() - start, 2), detail))
-        return usable
+        reply = await worker.ask(name)
+        status: Status = reply.get("lost", "passed" if reply["fault"] is None else "failed")
+        return Result(name, status, round(time.monotonic() - start, 2), reply["fault"] or "")
+
+    async def _time(self, worker: Worker, name: str) -> Result:
+        reply = await worker.ask(f"time {name}")
+        if "lost" in reply:
+            return Result(name, reply["lost"], detail=f"While it was timed: {reply['fault']}")
+        return replace(self._report.results[name], microseconds=reply["microseconds"])
 
     def _record(self, result: Result) -> None:
         self._report.results[result.name] = result
         self._on_result(result)
-
-
-def _status_of(loss: Lost) -> Status:
-    return "hung" if isinstance(loss, Hung) else "crashed"
 
 
 def _matching(kernels: list[Json], patterns: Sequence[str]) -> list[Json]:

@@ -11,10 +11,11 @@ from pathlib import Path
 
 from attngen_families import release
 from attngen_families.errors import UserError
+from attngen_families.release import Json
 from attngen_generator.build import c_package, record
 from attngen_generator.console import console, counted
 from attngen_generator.files import not_ours, write_atomically
-from attngen_generator.plan.manifest import Json, load_manifest
+from attngen_generator.plan.manifest import load_manifest
 
 _PACKAGE = release.PREBUILT_PACKAGE
 _REQUIREMENTS = (f"attngen=={release.__version__}", "apache-tvm-ffi>=0.1.16,<0.2")

@@ -3,21 +3,17 @@
 import hashlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from attngen_families import regions, release
 from attngen_families.axes import HEAD_DIM, Value, Variant, to_json
 from attngen_families.errors import UserError
 from attngen_families.family import Family
 from attngen_families.regions import Region
+from attngen_families.release import Json
 from attngen_generator.plan.kernel import Kernel
 
-FILE_NAME = release.MANIFEST
-BINARIES = release.BINARIES
 # By which one is told from another program's file of that name.
-KEYS = frozenset(["id", "generator", "nvcc", "sms", "families", "variants", "kernels", *BINARIES])
-
-Json = dict[str, Any]
+KEYS = frozenset(["id", "generator", "nvcc", "sms", "families", "variants", "kernels", *release.BINARIES])
 
 
 def sha256(path: Path) -> str:
@@ -69,7 +65,7 @@ def _examples(family: Family, region: Region) -> Iterator[Variant]:
 
 def load_manifest(folder: Path) -> Json:
     """The manifest of a library that has this interface, and whose files are as they were built."""
-    if not (folder / FILE_NAME).is_file() and not release.is_prebuilt(folder):
+    if not (folder / release.MANIFEST).is_file() and not release.is_prebuilt(folder):
         raise UserError(
             f"There is no library in {folder}. Build one with gen-kernels, or name another folder."
         )

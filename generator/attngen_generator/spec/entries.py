@@ -85,7 +85,7 @@ class _Reader:
     def __init__(self) -> None:
         self.definitions: dict[str, Definition] = {}
         self.tuning: dict[str, tuning_table.Row] = {}
-        self._schema = schema.spec(families_with(["a name under 'variants'"]).values())
+        self._schema = schema.spec()
         self._files = 0
         self._read_table = cache(tuning_table.read)  # an alias can name one table thousands of times
 

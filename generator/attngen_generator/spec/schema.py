@@ -1,10 +1,12 @@
 """The shapes of specs and tile tables, as JSON Schema. Each description completes an error message."""
 
 from collections.abc import Iterable, Mapping
+from functools import partial
 from typing import Any
 
-from attngen_families.axes import HEAD_DIM, Axis, spell
+from attngen_families.axes import HEAD_DIM, HEAD_DIMS, Axis, spell
 from attngen_families.family import Family
+from attngen_generator.spec.variants.axis import VariantAxis, families_with
 
 Schema = Mapping[str, Any]
 
@@ -29,29 +31,48 @@ def _one_or_many(item: Schema, at_least: int = 1) -> Schema:
     return {"if": {"type": "array"}, "then": many, "else": item, "description": item["description"]}
 
 
-def _values(axis: Axis) -> Schema:
+def _as_text(axis: Axis) -> Schema:
     if axis is HEAD_DIM:
         sizes = {"qk": _text("the size of Q and K"), "v": _text("the size of V")}
         pair = _mapping("a head size such as 128 or {qk: 192, v: 128}", sizes, required=sizes)
-        return _one_or_many({**pair, "type": ["string", "object"], "minLength": 1})
-    return _one_or_many(_text(f"one or more of [{', '.join(map(spell, axis.values))}]"))
+        return {**pair, "type": ["string", "object"], "minLength": 1}
+    return _text(f"one or more of [{', '.join(map(spell, axis.values))}]")
 
 
-def _condition(description: str, axes: Iterable[Axis], required: Iterable[str] = ()) -> Schema:
-    return _mapping(description, {axis.name: _values(axis) for axis in axes}, required)
+def _as_typed(axis: Axis) -> Schema:
+    """An editor sees YAML's types, and offers the usual spelling of each value."""
+    if axis is HEAD_DIM:
+        sizes = sorted({size.qk for size in HEAD_DIMS})
+        any_size = f"({'|'.join(map(str, sizes))})"
+        pair = _mapping("the sizes of QK and V", {key: {"enum": sizes} for key in ("qk", "v")}, ["qk", "v"])
+        forms = [{"enum": sizes}, {"type": "string", "pattern": f"^{any_size}/{any_size}$"}, pair]
+        return {"anyOf": forms, "description": _as_text(axis)["description"]}
+    if isinstance(axis, VariantAxis):
+        return _as_text(axis)
+    return {"enum": list(axis.values), "description": _as_text(axis)["description"]}
 
 
-def _entry(family: Family) -> Schema:
-    axes = family.axis.values()
+def _condition(
+    description: str, axes: Iterable[Axis], required: Iterable[str] = (), *, for_editor: bool = False
+) -> Schema:
+    value = _as_typed if for_editor else _as_text
+    return _mapping(description, {axis.name: _one_or_many(value(axis)) for axis in axes}, required)
+
+
+def _entry(family: Family, for_editor: bool) -> Schema:
+    condition = partial(_condition, axes=family.axis.values(), for_editor=for_editor)
     unlisted = [axis.name for axis in family.axes if not axis.default]
-    matrix = {**_condition("a mapping from axes to their values", axes, unlisted), "minProperties": 0}
-    reasoned = {
-        "when": _condition("a mapping from axes to values", axes),
-        "why": _text("a few words of reason"),
-    }
+    matrix = {**condition("a mapping from axes to their values", required=unlisted), "minProperties": 0}
+    reasoned = {"when": condition("a mapping from axes to values"), "why": _text("a few words of reason")}
     exclude = _mapping("a mapping with 'when' and 'why'", reasoned, required=reasoned)
-    point = {**_condition("an axis, or a mapping from axes to values", axes), "type": ["string", "object"]}
-    parts = {"matrix": matrix, "exclude": _one_or_many(exclude, 0), "specialize": _one_or_many(point, 0)}
+    point = {**condition("an axis, or a mapping from axes to values"), "type": ["string", "object"]}
+    if for_editor:
+        point["anyOf"] = [{"enum": list(family.axis)}, {"type": "object"}]
+    parts = {
+        "matrix": {**matrix, "title": "Asks for every combination of these values."},
+        "exclude": {**_one_or_many(exclude, 0), "title": "Combinations to leave out, and why."},
+        "specialize": {**_one_or_many(point, 0), "title": "Axes or points to compile in."},
+    }
     return _mapping("a mapping with 'matrix', 'exclude' or 'specialize'", parts)
 
 
@@ -73,12 +94,19 @@ def _variants() -> Schema:
     return _named("a mapping from names to variants", variant)
 
 
-def spec(families: Iterable[Family]) -> Schema:
-    sections = {family.name: _one_or_many(_entry(family)) for family in families}
+def spec(*, for_editor: bool = False) -> Schema:
+    families = families_with(["a name under 'variants'"])
+    sections = {name: _one_or_many(_entry(family, for_editor)) for name, family in families.items()}
+    version = {"const": 1} if for_editor else _VERSION
     extend = _one_or_many(_text("a spec's path, or the name of a shipped one"))
     tuning = _one_or_many(_text("the path of a table from gen-kernels tune"))
-    properties = {"version": _VERSION, "extend": extend, "tuning": tuning, "variants": _variants()}
+    properties = {"version": version, "extend": extend, "tuning": tuning, "variants": _variants()}
     return _mapping("a mapping that starts with 'version: 1'", properties | sections, required=["version"])
+
+
+def for_editors() -> Schema:
+    heading = {"$schema": "http://json-schema.org/draft-07/schema#", "title": "attngen spec"}
+    return {**heading, **spec(for_editor=True)}
 
 
 def tuning_table() -> Schema:

@@ -6,9 +6,9 @@ from itertools import product
 from attngen_families.axes import HEAD_DIM, Axis, Value, to_json
 from attngen_families.family import Tiles
 from attngen_families.regions import Box, Region
+from attngen_families.release import Json
 from attngen_generator.plan import tiles
 from attngen_generator.plan.kernel import Kernel
-from attngen_generator.plan.manifest import Json
 
 _MOST_KINDS = 2
 

@@ -12,8 +12,8 @@ from pathlib import Path
 from attngen_families import release
 from attngen_families.errors import UserError
 from attngen_families.family import Tiles
+from attngen_families.release import Json
 from attngen_generator import files
-from attngen_generator.plan.manifest import Json
 
 VERSION = 1
 FILE_NAME = "study.json"

@@ -9,7 +9,7 @@ from tests.support.generator_helpers import gen_kernels, write_library
 from tests.support.paths import SUPPORT
 
 from attngen_generator.spec import tuning_table
-from attngen_generator.tune import study, workers
+from attngen_generator.tune import study
 from attngen_generator.tune.study import Candidate, Study, Subject
 
 STAND_IN = SUPPORT / "stand_in_tuner.py"
@@ -35,7 +35,7 @@ class Bench:
 
     def time(self, *options, card=90):
         command = [sys.executable, "-S", str(STAND_IN), str(card), str(self.folder)]
-        self._monkeypatch.setattr(workers, "command", lambda _: command)
+        self._monkeypatch.setattr("attngen_generator.cli.tune.worker_command", lambda _: command)
         return gen_kernels("tune", "--time-only", "--out", self.folder, "--table", self.table, *options)
 
     def keys(self):

@@ -13,7 +13,7 @@ from attngen_families.errors import UserError
 from attngen_generator.cli import report as _report
 from attngen_generator.plan.selection import plan_for
 from attngen_generator.render import sources
-from attngen_generator.spec import editor_schema
+from attngen_generator.spec import schema
 from attngen_generator.spec.variants.expression import parse
 
 SECTION = "decode: {matrix: {dtype: bf16, head_dim: 64, rows: 16, variant: %s}}\n"
@@ -137,7 +137,7 @@ def test_editors_accept_the_syntax():
     import jsonschema
     import yaml
 
-    jsonschema.validate(yaml.safe_load(SPEC.read_text()), editor_schema.schema())
+    jsonschema.validate(yaml.safe_load(SPEC.read_text()), schema.for_editors())
 
 
 def test_each_spec_in_the_manual_can_be_planned(plan):
