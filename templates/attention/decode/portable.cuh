@@ -6,12 +6,20 @@
 #include "attention/decode/key_lists.cuh"
 #include "attention/decode/segment_queue.cuh"
 #include "attention/parts/bad_values.cuh"
+#include "attention/parts/config.cuh"
 #include "attention/parts/gather.cuh"
 #include "attention/parts/unused_rows.cuh"
 #include "attention/parts/warp_rows.cuh"
 #include "device/ptx/cluster.cuh"
 
 namespace attngen::decode {
+
+template <class Spec>
+struct PortableConfig : attention::CommonConfig<Spec> {
+  static constexpr int kKeyStages = Spec::key_stages;     // of K and V, for each warp
+  static constexpr Option kKeyBlocks = Spec::key_blocks;  // a list names the blocks of keys to attend
+  static constexpr Option kSage = Option::off;            // only prefill takes Sage's scales
+};
 
 template <class Config>
 struct Storage {
@@ -38,7 +46,7 @@ struct Storage {
   Segment segments[2];  // the current one and the next
   SegmentQueue<Config> queue;
   int bad_page;  // that the current segment met, or 0
-  int passes;    // the segments that a block of one lane has taken
+  int passes;    // the segments that a block of one tile has taken
 };
 
 template <class Config>
@@ -53,8 +61,8 @@ class Block {
     if (threadIdx.x == 0 && !is_clustered()) params_.partials.opened[blockIdx.x].parts = 0;
     if (threadIdx.x == 0) take_usual_segment(storage_.segments[0]);
     __syncthreads();
-    for (int turn = 0; storage_.segments[turn].parts != 0; turn ^= 1) {
-      Segment &segment = storage_.segments[turn], &next = storage_.segments[turn ^ 1];
+    for (int current = 0; storage_.segments[current].parts != 0; current ^= 1) {
+      Segment &segment = storage_.segments[current], &next = storage_.segments[current ^ 1];
       if (ptx::uniform(segment.parts) != kNotYetTaken) {
         attend(segment, next);
         __syncthreads();
@@ -81,6 +89,7 @@ class Block {
  private:
   using Shared = Storage<Config>;
   using Rows = attention::WarpRows<Config, Config::kRows / 16, kStepKeys>;
+  using Skipper = attention::Skipper<Config::kRows / 16>;
   using KeyPlace = attention::KeyPlace;
   static constexpr int kWarps = Shared::kWarps, kStages = Config::kKeyStages;
   static constexpr int kQueryRows =
@@ -93,7 +102,7 @@ class Block {
 
   DEVICE static int warp() { return ptx::uniform(threadIdx.x / 32); }
 
-  DEVICE bool is_balanced() const { return params_.schedule.blocks_per_lane.value == 0; }
+  DEVICE bool is_balanced() const { return params_.schedule.blocks_per_tile.value == 0; }
   DEVICE bool is_clustered() const { return ptx::kHasClusters && params_.schedule.is_clustered; }
   DEVICE bool is_clustered(const Segment& segment) const { return is_clustered() && segment.parts > 1; }
   DEVICE bool is_longer_than_expected(int request) const {
@@ -122,9 +131,9 @@ class Block {
     segment = own_segment<Config>(params.problem, params.schedule, sequence, blockIdx.x, storage_.passes++);
   }
 
-  // The index is always 0, but it keeps rare work from being hoisted out of the loop.
+  // For rare work, which must not be hoisted out of the loop.
   DEVICE const Params& unhoisted_params(const Segment& segment) const {
-    return (&params_)[(segment.parts + 1) >> 31];
+    return (&params_)[varying_zero(segment.parts + 1)];
   }
 
   // Pages cannot be looked up before the lengths have come, but a small table can travel along with them.
@@ -179,6 +188,26 @@ class Block {
     if (threadIdx.x == 0) attention::report_page(problem, request, storage_.bad_page);
   }
 
+  // One warp's step, whose copies have landed in `stage`.
+  DEVICE void attend_step(const Tile& tile, int step, int stage, const KeyPlace& place, Rows& rows,
+                          Skipper& skipper) const {
+    keys(stage).finish(place, tile.kv_head);
+    if (!Config::kSkipsSoftmax) values(stage).finish(place, tile.kv_head);
+    __syncwarp();
+    // S = Q Kᵀ
+    rows.multiply_keys(storage_.q, space_.stages[stage].k);
+    rows.apply_rules([&] { return span(tile, step); }, tile.keys.needs_mask(step) || has_custom_mask());
+    if (!rows.is_negligible(skipper)) {
+      // P = softmax(S)
+      if (Config::kSkipsSoftmax) values(stage).start(place, tile.kv_head);
+      rows.take_softmax();
+      // O += P V
+      if (Config::kSkipsSoftmax) await_values(stage, place, tile.kv_head);
+      rows.multiply_values(space_.stages[stage].v);
+    }
+    __syncwarp();
+  }
+
   DEVICE void attend(Segment& segment, Segment& next_segment) {
     const Tile tile = segment.tile;
     const int first_step = segment.first_round * kWarps + warp();
@@ -210,7 +239,7 @@ class Block {
     if (is_balanced() && warp() == 0) storage_.queue.take(problem_, params_.schedule, next_segment);
     if (warp() == kWarps - 1) attention::check_query_scales<Config>(problem_, segment.tile);
     Rows rows(problem_, segment.tile, 0);
-    attention::Skipper<Config::kRows / 16> skipper(problem_.skipping.decode_factor, tile, 0);
+    Skipper skipper(problem_.skipping.decode_factor, tile, 0);
     ptx::wait_for_copies<kStages>();
     if (has_queries) queries.finish();
     __syncthreads();
@@ -219,20 +248,7 @@ class Block {
     NO_UNROLL
     for (int step = first_step; step < end_step; step += kWarps) {
       ptx::wait_for_copies<kStages - 1>();
-      if (!is_skipped(places[0])) {
-        keys(stage).finish(places[0], tile.kv_head);
-        if (!Config::kSkipsSoftmax) values(stage).finish(places[0], tile.kv_head);
-        __syncwarp();
-        rows.multiply_keys(storage_.q, space_.stages[stage].k);
-        rows.score([&] { return span(tile, step); }, tile.keys.needs_mask(step) || has_custom_mask());
-        if (!rows.is_negligible(skipper)) {
-          if (Config::kSkipsSoftmax) values(stage).start(places[0], tile.kv_head);
-          rows.weigh();
-          if (Config::kSkipsSoftmax) await_values(stage, places[0], tile.kv_head);
-          rows.multiply_values(space_.stages[stage].v);
-        }
-        __syncwarp();
-      }
+      if (!is_skipped(places[0])) attend_step(tile, step, stage, places[0], rows, skipper);
       UNROLL
       for (int i = 0; i < kStages; ++i) places[i] = places[i + 1];
       start(step + kStages * kWarps, stage, places[kStages - 1]);
@@ -245,14 +261,12 @@ class Block {
 
   // Skip-softmax reads a step's values only once it is known to need them. Other warps hide the wait.
   DEVICE void await_values(int stage, KeyPlace place, int kv_head) const {
-    ptx::commit_copies();
-    ptx::wait_for_copies<0>();
+    ptx::drain_copies();
     values(stage).finish(place, kv_head);
     __syncwarp();
   }
 
   DEVICE void publish(const Rows& rows, int live) {
-    namespace fragment = attention::fragment;
     const int lane = ptx::lane(), me = warp();
     UNROLL
     for (int band = 0; band < Config::kRows / 16; ++band) {
@@ -261,9 +275,9 @@ class Block {
         if (16 * band + 8 * half >= live) continue;
         const int row = 16 * band + fragment::row(lane, half);
         float factor;
-        const attention::RowTotal total = rows.softmax(band).total(
+        const RowTotal total = rows.softmax(band).total(
             half, rows.to_log2(), attention::wants_true_maximum<Config>(problem_), factor);
-        if (lane % 4 == 0) storage_.totals[me][row] = {total.top, total.sum};
+        if (lane % 4 == 0) storage_.totals[me][row] = {total.max, total.sum};
         UNROLL
         for (int slot = 0; slot < Config::kDimV / 4; slot += 2) {
           const float* pair = &rows.output(band)[fragment::element(half, slot)];
@@ -276,7 +290,7 @@ class Block {
 
   DEVICE void join_warps(const Segment& segment) {
     const int live = segment.tile.live_rows(Config::kRows), channel = threadIdx.x % kRowThreads * 8;
-    const bool opening = segment.opens_split_lane();
+    const bool opening = segment.opens_split_tile();
     if (opening && threadIdx.x == 0 && !is_clustered()) params_.partials.opened[blockIdx.x] = segment;
     NO_UNROLL
     for (int first = 0; first < live; first += kRowsAtOnce) {
@@ -284,7 +298,7 @@ class Block {
       Piece piece = Piece::gather<lesser(kWarps, 4)>(0, row < live ? kWarps : 0, 1, [&](int from) {
         return Piece::load(&storage_.totals[from][row].x, storage_.sums(from, row, channel));
       });
-      piece.total = piece.total.in(segment.tile);
+      piece.total = attention::spoiled_with(segment.tile, piece.total);
       if (is_clustered(segment)) {
         __syncwarp();
         piece.save(&storage_.totals[0][row].x, storage_.sums(0, row, channel), channel == 0);

@@ -1,8 +1,17 @@
-// The shared and tensor memory of the Blackwell prefill kernel, and who waits for whom.
+// The shared and tensor memory of the Blackwell prefill kernel, and its barriers. Each warp arrives once, and
+// the issuer as its products end.
+//
+//   Pipeline        Full when                                            Empty when
+//   scores          the issuer's S is done                               the softmax warps have loaded it
+//   weights         the softmax has stored P, the correction rescaled O  the issuer's P V is done
+//   notes_pipeline  the softmax warps have written their notes           the correction warps have used them
+//
+// The producer's are as in hopper/storage.cuh, with the issuer as the one reader. Softmax and correction
+// warps release Q too, as they start its tile, which says that they are done with the last one's slot.
 #pragma once
 
 #include "attention/prefill/hopper/storage.cuh"
-#include "device/ptx/tcgen05.cuh"
+#include "device/tcgen05_products.cuh"
 
 namespace attngen::prefill::blackwell {
 
@@ -13,49 +22,46 @@ constexpr int kSoftmaxWarps = 8, kCorrectionWarps = 4;
 // A pipeline whose buffers are in tensor memory, with the fences that this takes.
 class TensorPipeline : public ptx::Pipeline<2> {
  public:
-  DEVICE void await_full(uint32_t turn) { tcgen05::await(full(turn), parity(turn)); }
-  DEVICE void await_empty(uint32_t turn) { tcgen05::await(empty(turn), parity(turn) ^ 1); }
+  DEVICE void await_full(uint32_t use) { tcgen05::await(full(use), phase(use)); }
+  DEVICE void await_empty(uint32_t use) { tcgen05::await(empty(use), phase(use) ^ 1); }
 };
 
 // One arrival for all that the warp has done so far.
 DEVICE void arrive_as_warp(ptx::Mbarrier& barrier) {
   tcgen05::fence_before_sync();
-  __syncwarp();
-  if (ptx::lane() == 0) barrier.arrive();
+  barrier.arrive_as_warp();
 }
 
 // What the softmax tells the correction about a row: after each step a factor for the output, and after the
 // last one its total too.
 struct Note {
   float factor;
-  attention::RowTotal total;
+  RowTotal total;
 };
 
 template <class Config>
 struct Storage {
-  static_assert(Config::kRows == tcgen05::kLanes);
+  static_assert(Config::kRows == tcgen05::kRows);
   static constexpr int kColumns = 512, kWeightColumns = Config::kKeys / (Config::kIs8Bit ? 4 : 2);
   static_assert(2 * (Config::kKeys + kWeightColumns) + Config::kDimV <= kColumns);
 
   hopper::Storage<Config> loads;  // Q, K, V and the tiles come from Hopper's producer
 
-  TensorPipeline scores;  // from the issuer to the softmax
-  TensorPipeline
-      weights;  // full once they are stored and the output is corrected; empty once they are multiplied
+  TensorPipeline scores, weights;
   ptx::Pipeline<2> notes_pipeline;
   Note notes[2][Config::kRows];
   uint32_t tensor_memory;
 
   // Two steps' scores and weights are kept, so that the next scores are computed during the softmax.
-  DEVICE uint32_t scores_at(uint32_t turn, int row = 0) const { return at(row, turn % 2 * Config::kKeys); }
-  DEVICE uint32_t weights_at(uint32_t turn, int row = 0) const {
-    return at(row, 2 * Config::kKeys + turn % 2 * kWeightColumns);
+  DEVICE tcgen05::Place scores_at(uint32_t use, int row = 0) const {
+    return at(row, use % 2 * Config::kKeys);
   }
-  DEVICE uint32_t output_at(int row = 0) const { return at(row, 2 * (Config::kKeys + kWeightColumns)); }
+  DEVICE tcgen05::Place weights_at(uint32_t use, int row = 0) const {
+    return at(row, 2 * Config::kKeys + use % 2 * kWeightColumns);
+  }
+  DEVICE tcgen05::Place output_at(int row = 0) const { return at(row, 2 * (Config::kKeys + kWeightColumns)); }
 
   DEVICE void init() {
-    // Softmax and correction warps release Q as they start its tile, which says that they are done with the
-    // last.
     loads.init(1 + kSoftmaxWarps + kCorrectionWarps, 1);
     scores.init(1, kSoftmaxWarps);
     weights.init(kSoftmaxWarps + kCorrectionWarps, 1);
@@ -64,7 +70,7 @@ struct Storage {
   }
 
  private:
-  DEVICE uint32_t at(int row, int column) const { return tensor_memory + tcgen05::cell(row, column); }
+  DEVICE tcgen05::Place at(int row, int column) const { return {tensor_memory, row, column}; }
 };
 
 }  // namespace attngen::prefill::blackwell

@@ -1,0 +1,100 @@
+// The end of a row: its result, or its part of a split request's.
+#pragma once
+
+#include "mla/bad_values.cuh"
+
+namespace attngen::mla {
+
+// Adds the sink to the row's sum, and returns what O must be multiplied by:  cache_scale / sum.
+// Of the threads that share a row, one `writes_softmax`:  LSE = (max + log2 sum) ln 2.
+template <class Config>
+DEVICE float normalize(const Problem& problem, const Query& query, RowTotal keys, bool writes_softmax) {
+  RowTotal all = keys;
+  float factor = 1;
+  if (problem.sinks.data) {
+    const float sink = problem.sinks.at(0, query.head) * kLog2E;
+    all.max = fmaxf(keys.max, sink);
+    factor = rescale_factor(keys.max, all.max);
+    all.sum = keys.sum * factor + (sink == ATTNGEN_MINUS_INFINITY ? 0.f : rescale_factor(sink, all.max));
+  }
+  const RowTotal reported = problem.softmax_omits_sinks ? keys : all;
+  if (writes_softmax && problem.lse.data) {
+    *reinterpret_cast<float*>(query.in(problem.lse)) = (reported.max + ptx::log2(reported.sum)) * kLn2;
+  }
+  if (writes_softmax && problem.stats.data) {
+    float* stats = reinterpret_cast<float*>(query.in(problem.stats));
+    stats[0] = isnan(reported.sum) ? NAN : reported.max * kLn2;
+    stats[1] = reported.sum;
+  }
+  return keys.sum == 0 ? 0.f : factor * cache_scale<Config>(problem) * ptx::reciprocal(all.sum);
+}
+
+// Ends the softmax of this lane's two of the 16 rows from `first_row` on, and returns what their outputs
+// must be multiplied by. A `slot` of -1 means the final result. The whole warp calls this.
+template <class Config>
+DEVICE float2 end_rows(const Params& params, int request, int slot, int first_row, int lane,
+                       const OnlineSoftmax<Config::kDtype>& softmax, bool is_bad, bool writes_softmax) {
+  const Problem& problem = params.problem;
+  const auto end_row = [&](int half) {
+    float factor, unused;
+    RowTotal total = softmax.total(half, scores_to_log2<Config>(problem), problem.stats.data, factor);
+    if (is_bad) total.sum = NAN;
+    const float max_score = slot < 0 ? 0.f : softmax.total(half, 1.f, false, unused).max;
+    const int row = first_row + fragment::row(lane, half);
+    const Query query = problem.query(request, row);
+    if (!query.exists()) return 0.f;
+    if (slot < 0) return factor * normalize<Config>(problem, query, total, writes_softmax);
+    if (writes_softmax)
+      params.totals[params.partial_row(slot, row)] = {total.max, total.sum, factor, max_score};
+    return 1.f;
+  };
+  if (is_bad) report_bad_request(params, request, cache_scale<Config>(problem));
+  return {end_row(0), end_row(1)};
+}
+
+// Stores the first `channels` channels of this lane's two rows, as those from `first_channel` on.
+template <class Config, int kSize>
+DEVICE void store_rows(const Params& params, int request, int slot, int first_row, int lane,
+                       const float (&output)[kSize], float2 factors, int first_channel, int channels) {
+  const int quad_lane = lane % 4;
+  char* starts[2];
+  UNROLL
+  for (int half = 0; half < 2; ++half) {
+    const int row = first_row + fragment::row(lane, half);
+    const Query query = params.problem.query(request, row);
+    float* sums = params.sums + int64_t{params.partial_row(slot, row)} * Config::kLatentDim;
+    starts[half] = !query.exists() ? nullptr
+                   : slot < 0      ? query.in(params.problem.out)
+                                   : reinterpret_cast<char*>(sums);
+  }
+  if (slot >= 0) {
+    UNROLL
+    for (int i = 0; i < kSize; i += 2) {
+      float2* start = reinterpret_cast<float2*>(starts[i / 2 % 2]);
+      const int channel = i / 4 * 8;
+      if (start && channel < channels)
+        __stcg(start + (first_channel + channel) / 2 + quad_lane, {output[i], output[i + 1]});
+    }
+    return;
+  }
+  UNROLL
+  for (int chunk = 0; chunk < kSize / 4; chunk += 4) {
+    UNROLL
+    for (int half = 0; half < 2; ++half) {
+      const float factor = half ? factors.y : factors.x;
+      uint32_t words[4] = {};
+      UNROLL
+      for (int i = 0; i < 4 && chunk + i < kSize / 4; ++i) {
+        const float* pair = output + fragment::element(half, 2 * (chunk + i));
+        words[i] = pack_results<Config::kDtype>(pair[0] * factor, pair[1] * factor);
+      }
+      ptx::quad_transpose(words);
+      uint4* start = reinterpret_cast<uint4*>(starts[half]);
+      if (start && (8 * (chunk + 3) < channels || 8 * (chunk + quad_lane) < channels)) {
+        __stcs(start + first_channel / 8 + quad_lane + chunk, {words[0], words[1], words[2], words[3]});
+      }
+    }
+  }
+}
+
+}  // namespace attngen::mla
