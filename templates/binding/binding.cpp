@@ -168,12 +168,6 @@ attngen_tensor Arguments::flags(const char* name) {
   return view_of(name, tensor, ATTNGEN_UINT8);
 }
 
-const std::vector<attngen_tensor>& Arguments::tensors(const char* name) {
-  std::vector<attngen_tensor>& list = lists_.emplace_back(integer(name));
-  for (attngen_tensor& view : list) view = tensor(name);
-  return list;
-}
-
 TVMFFIShapeCell Arguments::numbers() {
   const TVMFFIAny& value = take("numbers");
   if (value.type_index != kTVMFFIShape) refuse_type("the first argument", "a shape", value);

@@ -15,7 +15,6 @@
 #include <list>
 #include <optional>
 #include <string>
-#include <string_view>
 #include <tuple>
 #include <vector>
 
@@ -36,19 +35,12 @@ inline thread_local Mode mode = Mode::whole;
 // Reads a call's arguments in order. None gives an absent tensor, or zero.
 class Arguments {
  public:
-  // The last `trailing` values are the export's own, not the operation's.
-  Arguments(const TVMFFIAny* values, int count, int trailing)
-      : next_(values), end_(values + count), trailing_(trailing) {}
-
-  bool has_more() const { return end_ - next_ > trailing_; }
+  Arguments(const TVMFFIAny* values, int count) : next_(values), end_(values + count) {}
 
   // uint8 is taken as `bytes`. A plan gets descriptions: address, dtype code, bits, lanes, shape, strides.
   attngen_tensor tensor(const char* name, attngen_dtype bytes = ATTNGEN_FP4_E2M1_X2);
-  attngen_tensor block_scales(const char* name) { return tensor(name, ATTNGEN_FP8_E4M3); }
   attngen_tensor flags(const char* name);  // bool or uint8
-  // A list arrives as its length and then its tensors. The views live as long as this object.
-  const std::vector<attngen_tensor>& tensors(const char* name);
-  const char* text(const char* name);  // valid during the call
+  const char* text(const char* name);      // valid during the call
   TVMFFIShapeCell numbers();
   void skip() { take("a value"); }
   bool flag(const char* name);
@@ -102,10 +94,8 @@ class Arguments {
   void read(const char* name, float& item) { item = real(name); }
 
   const TVMFFIAny *next_, *end_;
-  int trailing_;
   const char* first_tensor_ = nullptr;
   int device_ = 0;
-  std::list<std::vector<attngen_tensor>> lists_;
   std::tuple<std::list<std::vector<attngen_tensor>>, std::list<std::vector<int32_t>>,
              std::list<std::vector<float>>>
       items_;
@@ -206,9 +196,9 @@ struct Operation {
   static constexpr attngen::binding::Operation<attngen_##name##_params> name##_operation{                  \
       read, attngen_##name, attngen_##name##_plan};                                                        \
   extern "C" ATTNGEN_API int __tvm_ffi_##name(void*, const TVMFFIAny* values, int32_t count, TVMFFIAny*) { \
-    return name##_operation.run({values, count, 2});                                                       \
+    return name##_operation.run({values, count});                                                          \
   }                                                                                                        \
   extern "C" ATTNGEN_API int __tvm_ffi_##name##_plan(void*, const TVMFFIAny* values, int32_t count,        \
                                                      TVMFFIAny* result) {                                  \
-    return name##_operation.plan({values, count, 3}, result);                                              \
+    return name##_operation.plan({values, count}, result);                                                 \
   }

@@ -55,18 +55,12 @@ Problem checked(Problem (*check)(const Arguments&), const Params* given, bool ne
   return problem;
 }
 
-template <class Params, class Problem>
-Problem checked(Problem (*check)(const Params&, const TensorReader&), const Params* given,
-                bool needs_memory) {
-  return check(read("params", given), TensorReader(needs_memory));
-}
-
 }  // namespace entry
 
-template <class Params, class Problem, class... Given>
+template <class Params, class Arguments, class Problem>
 attngen_status run_entry(uint32_t operation, const Params* params, const attngen_call* given_call,
-                         Problem (*check)(const Given&...), void (*run)(const Problem&, const Call&)) noexcept
-    try {
+                         Problem (*check)(const Arguments&),
+                         void (*run)(const Problem&, const Call&)) noexcept try {
   const Problem problem = entry::checked(check, params, /*needs_memory=*/true);
   const attngen_call asked = entry::read_call(given_call);
   Call call = entry::call_of(asked);
@@ -79,9 +73,9 @@ attngen_status run_entry(uint32_t operation, const Params* params, const attngen
   return record_current_exception();
 }
 
-template <class Params, class Problem, class... Given>
+template <class Params, class Arguments, class Problem>
 attngen_status plan_entry(const Params* params, const attngen_call* given_call, attngen_plan* answer,
-                          Problem (*check)(const Given&...),
+                          Problem (*check)(const Arguments&),
                           Plan (*plan)(const Problem&, const Target&)) noexcept try {
   const Problem problem = entry::checked(check, params, /*needs_memory=*/false);
   gate::take_reason();  // of an earlier call

@@ -164,35 +164,6 @@ Rows Tensor::rows(bool ragged) const {
   return {data(), byte_stride(0), byte_stride(1), byte_stride(2)};
 }
 
-const int32_t* Tensor::indices(const Shape& shape, const char* axes) const {
-  if (!*this) return nullptr;
-  return require_dtype({ATTNGEN_INT32}).require_shape(shape, axes).require_rows(4).data<int32_t>();
-}
-
-IndexTable Tensor::index_table(const Shape& shape, const char* axes) const {
-  if (!*this) return {};
-  return {indices(shape, axes), stride(0)};
-}
-
-PerHead Tensor::per_head(int batch, int heads) const {
-  if (!*this) return {};
-  require_dtype({ATTNGEN_FP32});
-  const bool by_sequence = ndim() == 2 && size(0) == batch;
-  if (!(ndim() == 1 || by_sequence) || size(-1) != heads)
-    refuse(name_, " must have one value for each head: shape ", Shape{heads}, " or ", Shape{batch, heads},
-           ", got ", shape());
-  return {data<float>(), by_sequence ? stride(0) : 0, stride(-1)};
-}
-
-PerHead Tensor::scales(int batch, int heads) const {
-  return has_one_element() ? PerHead{one_float(), 0, 0} : per_head(batch, heads);
-}
-
-const float* Tensor::one_float() const {
-  if (!has_one_element()) refuse(name_, " must hold one value, got shape ", shape());
-  return require_dtype({ATTNGEN_FP32}).data<float>();
-}
-
 Dtype activation_dtype(const Tensor& tensor) {
   return tensor.require_dtype({ATTNGEN_FP16, ATTNGEN_BF16}).dtype() == ATTNGEN_FP16 ? Dtype::fp16
                                                                                     : Dtype::bf16;

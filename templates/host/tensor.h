@@ -78,13 +78,6 @@ class Tensor {
   PerHead by_head() const { return {data<float>(), ndim() == 2 ? stride(0) : 0, ndim() ? stride(-1) : 0}; }
   IndexTable table() const { return *this ? IndexTable{data<int32_t>(), stride(0)} : IndexTable{}; }
 
-  // These check the tensor, and give the view that kernels take.
-  const int32_t* indices(const Shape& shape, const char* axes) const;  // int32 with a last stride of 1
-  IndexTable index_table(const Shape& shape, const char* axes) const;  // likewise, with two axes
-  PerHead per_head(int batch, int heads) const;                        // [heads] or [batch, heads]
-  PerHead scales(int batch, int heads) const;                          // likewise, or one value
-  const float* one_float() const;
-
  private:
   friend class TensorReader;
   Tensor(const char* name, const attngen_tensor& view) : name_(name), view_(view) {}

@@ -129,7 +129,7 @@ Problem check(const declared::Mla& in) {
   problem.clears_out = in.clears_out;
   problem.clears_softmax = in.clears_softmax;
   problem.to_log2 = clamp(in.scale * kLog2E, FLT_MIN, FLT_MAX);
-  problem.sinks = in.sinks.per_head(0, in.size.heads);
+  problem.sinks = in.sinks.by_head();
   problem.softmax_omits_sinks = in.softmax_omits_sinks;
   return problem;
 }

@@ -9,7 +9,8 @@ import torch
 from tests.support.paths import ROOT
 
 import attngen
-from attngen_generator.render.interface import c_interface
+from attngen_families.registry import headers
+from attngen_generator.render.c_headers import path_of
 
 TREES = [
     ".ci",
@@ -34,7 +35,7 @@ PATHS = [
     for path in (ROOT / tree).glob("*" if tree == "build" else "**/*")
     if "__pycache__" not in path.parts
 ]
-PATHS += [f"/{name}" for name in (*TREES, *c_interface())]
+PATHS += [f"/{name}" for name in (*TREES, *(f"include/{path_of(module.__name__)}" for module in headers()))]
 
 
 def named_paths(text):

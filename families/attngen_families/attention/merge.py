@@ -31,5 +31,5 @@ class Merge(Operation, name="merge"):
     stacked: Annotated[bool, Flag("each tensor holds any number of parts, along a further first axis")] = (
         False
     )
-    out: Annotated[Tensor, Out((), REAL, "like a part", aligned=16)]
-    softmax_out: Annotated[Tensor, Out((), FLOATS, "like a part's")]
+    out: Annotated[Tensor, Out(doc="like a part, in any of their dtypes", aligned=16)]
+    softmax_out: Annotated[Tensor, Out(doc="like a part's")]

@@ -17,7 +17,7 @@ _E2M1_SIGN = 8
 
 def is_nvfp4(dtype: torch.dtype) -> bool:
     """Whether an element of `dtype` is a byte of two 4-bit channels."""
-    return dtype in (torch.uint8, getattr(torch, "float4_e2m1fn_x2", None))
+    return dtype in (torch.uint8, torch.float4_e2m1fn_x2)
 
 
 def is_quantized(dtype: torch.dtype) -> bool:

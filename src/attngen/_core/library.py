@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from attngen._core.errors import NoKernelError, Reported
+from attngen_families.family import BACKENDS
 from attngen_families.release import MANIFEST, PREBUILT_PACKAGE, is_prebuilt, read_manifest
 
 _REPLACE_THE_WHEEL = (
@@ -105,10 +106,9 @@ def backend_number(backend: str | None) -> int:
     """The attngen_backend of a name."""
     if backend is None:
         return 0
-    names = ("portable", "hopper", "blackwell")
-    if backend not in names:
+    if backend not in BACKENDS[1:]:
         raise ValueError(f"backend must be 'blackwell', 'hopper', 'portable' or None, got {backend!r}")
-    return 1 + names.index(backend)
+    return BACKENDS.index(backend)
 
 
 def _holds_library(path: Path) -> bool:

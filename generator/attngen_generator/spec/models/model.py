@@ -60,6 +60,11 @@ class Attention:
     latent: Latent | None  # head_dim is then that of its expanded keys and values
     sparse: bool
 
+    @property
+    def patterns(self) -> list[str]:
+        """The axes of the masks and biases that it uses."""
+        return [axis for axis in ("chunks", "key_ranges", "distance_bias") if getattr(self, axis)]
+
 
 class Model:
     def __init__(self, config: Config) -> None:

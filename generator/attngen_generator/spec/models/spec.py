@@ -18,7 +18,6 @@ from attngen_generator.spec.models.model import Attention, Model
 _HEADER = "# Derived by gen-kernels --model, which may write it anew. To add to it, extend it.\n"
 _NARROW_ROWS, _WIDE_ROWS = 16, 32
 _LARGEST_WIDE_HEAD = 128
-_MODEL_PATTERNS = ("chunks", "key_ranges", "distance_bias")
 
 _Entry = dict[str, Any]
 
@@ -91,7 +90,7 @@ def _latent_entries(model: Model, latent: Latent, sparse: bool) -> Iterator[tupl
 
 def _with_patterns(matrix: _Entry, attention: Attention) -> _Entry:
     """An entry of its own, so that plain calls keep their smaller kernels."""
-    needed = [flag for flag in _MODEL_PATTERNS if getattr(attention, flag)]
+    needed = attention.patterns
     if not needed:  # Transformers may bring any mask or bias, but never to a paged cache
         matrix = {axis: values for axis, values in matrix.items() if axis != "kv_dtype"}
         matrix["layout"] = ["separate_q_k_v"]

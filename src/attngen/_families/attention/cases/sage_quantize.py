@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from attngen._core.declared import checked
 from attngen._core.formats import FP8
 from attngen._core.page_map import as_bytes
 from attngen._core.verifying.twins import expect_kernel, mixtures
@@ -13,8 +14,10 @@ from attngen._core.verifying.verdicts import Kernel, Mismatch
 from attngen._families.attention.cases.calls import Call
 from attngen._families.attention.cases.case import Case
 from attngen._families.attention.reference import sage_quantize as twin
+from attngen._families.attention.reference.sage_quantize import new_arguments
 from attngen._families.attention.reference.sage_usage import usage
 from attngen._families.attention.sage_quantize import sage_quantize
+from attngen_families.attention.sage_quantize import SageQuantize
 
 _CASES = 24
 _MEAN_ROUNDING = 1e-4  # of a scale
@@ -66,7 +69,7 @@ class SageCase:
         call = self.call(device)
         *found, found_scales = sage_quantize(**self.arguments(call))
         *expected, expected_scales = twin.sage_quantize(**self.arguments(call))
-        queries, keys = usage(call.problem())
+        queries, keys = usage(checked(SageQuantize, new_arguments(**self.arguments(call))))
         for index, (name, tokens) in enumerate(zip("qkv", (queries, keys, keys), strict=True)):
             if as_bytes(found[index])[~tokens.used].any():
                 raise Mismatch(f"{self}\n  {name}: tokens that are not in use are not 0")
