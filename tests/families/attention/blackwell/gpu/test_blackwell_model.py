@@ -15,6 +15,8 @@ from pathlib import Path
 import pytest
 import torch
 
+from tests.support.paths import ROOT
+
 BUILDER = Path(__file__).parents[1] / "modelled_library.py"
 BREAKAGES = runpy.run_path(str(BUILDER))["BREAKAGES"]
 CHECK = """
@@ -45,7 +47,7 @@ def modelled(cuda):
 
     def library(breakage=None):
         built = os.environ.get("ATTNGEN_MODELLED_LIBRARIES")
-        out = Path(built or BUILDER.parents[2] / "build/out/modelled") / (breakage or "whole")
+        out = Path(built or ROOT / "build/out/modelled") / (breakage or "whole")
         if not built:
             subprocess.run([sys.executable, BUILDER, out, *filter(None, [breakage])], check=True)
         return out
