@@ -36,43 +36,41 @@ def product_call(
     out: Tensor | None,
 ) -> Arguments:
     """With the default of `out` filled in."""
-    if require_tensor("a", a).ndim != 2:
-        raise ValueError(f"a must have shape [m, k], got {list(a.shape)}")
-    if require_tensor("b", b).ndim != 2:
-        raise ValueError(f"b must have shape [n, k], got {list(b.shape)}")
-    n = b.shape[0]
-    left, gap, right = _checked_splits(head_splits, n)
+    for name, operand, axes in (("a", a, "[m, k]"), ("b", b, "[n, k]")):
+        if not isinstance(operand, Tensor) or operand.ndim != 2:
+            raise ValueError(
+                f"{name} must have shape {axes}, got {list(require_tensor(name, operand).shape)}"
+            )
+    given: Arguments = {"a": a, "a_scales": a_scales, "b": b, "b_scales": b_scales, "out": out}
+    gap_columns = 0
+    if head_splits is not None:
+        given["left"], given["gap"], given["right"] = left, gap, right = _checked_splits(
+            head_splits, b.shape[0]
+        )
+        gap_columns = b.shape[0] // (left + right) * gap
     if out is None:
-        allocate = a.new_zeros if gap else a.new_empty
-        out = allocate((a.shape[0], n + n // (left + right) * gap), dtype=torch.bfloat16)
-    return {
-        "a": a,
-        "a_scales": a_scales,
-        "b": b,
-        "b_scales": b_scales,
-        "out": out,
-        "left": left,
-        "gap": gap,
-        "right": right,
-    }
+        allocate = a.new_zeros if gap_columns else a.new_empty
+        given["out"] = allocate((a.shape[0], b.shape[0] + gap_columns), dtype=torch.bfloat16)
+    return given
 
 
 def multiply(**arguments: Any) -> Tensor:
     call = checked(GappedGemm, arguments)
     a, a_scales, b, b_scales, out = call.a, call.a_scales, call.b, call.b_scales, call.out
-    m, n, k, left, gap, right = call.size.m, call.size.n, call.size.k, call.left, call.gap, call.right
+    m, n, k, gap, right = call.size.m, call.size.n, call.size.k, call.gap, call.right
+    head = call.left + right or 1  # without heads, each column counts as one that has no gap
     if k == 0 or k % 16:
         raise ValueError(f"a must have a k that is a positive multiple of 16, got {k}")
     blocks = -(-k // BLOCK)
     expect("a_scales", a_scales, (a_scales.dtype,), (m, blocks))
     expect("b_scales", b_scales, (b_scales.dtype,), (-(-n // BLOCK), blocks), (n, blocks))
-    expect("out", out, (out.dtype,), (m, n + n // (left + right) * gap))
+    expect("out", out, (out.dtype,), (m, n + n // head * gap))
 
     if len(b_scales) != n:
         b_scales = b_scales.repeat_interleave(BLOCK, 0)[:n]
     columns = torch.arange(n, device=a.device)
     product = dequantized(a, a_scales) @ dequantized(b, b_scales).T
-    out[:, columns + gap * ((columns + right) // (left + right))] = product.to(out.dtype)
+    out[:, columns + gap * ((columns + right) // head)] = product.to(out.dtype)
     return out
 
 
@@ -80,10 +78,7 @@ def dequantized(values: Tensor, row_scales: Tensor) -> Tensor:
     return values.double() * row_scales.repeat_interleave(BLOCK, 1)[:, : values.shape[1]]
 
 
-def _checked_splits(head_splits: Sequence[int] | None, n: int) -> tuple[int, int, int]:
-    """Without heads, each column counts as one that has no gap."""
-    if head_splits is None:
-        return 1, 0, 0
+def _checked_splits(head_splits: Sequence[int], n: int) -> tuple[int, int, int]:
     if not isinstance(head_splits, Sequence) or not all(
         isinstance(x, int | torch.SymInt) and not isinstance(x, bool) for x in head_splits
     ):

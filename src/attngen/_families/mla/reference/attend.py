@@ -76,15 +76,17 @@ def sparse(
 
 def output_for(q: Tensor, rope_dim: int, out: Tensor | None) -> Tensor:
     """Makes `out`, or checks its last axis, off which the operation reads the widths."""
-    *rows, width = require_tensor("q", q).shape or (0,)
-    if type(rope_dim) is not int or not 0 <= rope_dim < width:
+    if not isinstance(q, Tensor) or type(rope_dim) is not int or rope_dim < 0:
+        require_tensor("q", q)
         require_count("rope_dim", rope_dim, 0)
-        if rope_dim >= width:
-            raise ValueError(f"q has shape {list(q.shape)}, but needs a width above rope_dim, {rope_dim}")
+    shape = [*q.shape]
+    if not shape or shape[-1] <= rope_dim:
+        raise ValueError(f"q has shape {shape}, but needs a width above rope_dim, {rope_dim}")
+    shape[-1] -= rope_dim
     if out is None:
-        return q.new_empty(*rows, width - rope_dim)
-    if not (shape := require_tensor("out", out).shape) or shape[-1] != width - rope_dim:
-        raise ValueError(f"out must have shape {[*rows, width - rope_dim]}, got {list(shape)}")
+        return q.new_empty(*shape)
+    if not isinstance(out, Tensor) or not (found := out.shape) or found[-1] != shape[-1]:
+        raise ValueError(f"out must have shape {shape}, got {list(require_tensor('out', out).shape)}")
     return out
 
 
