@@ -5,7 +5,6 @@ import hashlib
 import json
 import os
 import re
-import runpy
 import shutil
 import subprocess
 import sys
@@ -25,10 +24,12 @@ _FRAME = [
     "templates/host/error.h",
     "templates/host/kernel.h",
     "templates/host/table/*",
-    "templates/include/*.h",
+    "templates/include/attngen/core.h",
     "build/*.*",
     "families/attngen_families/*.py",
+    "families/attngen_families/__pycache__/*.pyc",
     "generator/attngen_generator/**/*.py",
+    "generator/attngen_generator/**/*.pyc",
 ]
 
 
@@ -67,7 +68,7 @@ class ToyProject:
         for path in (path for pattern in _FRAME for path in ROOT.glob(pattern)):
             copy = root / path.relative_to(ROOT)
             copy.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy(path, copy)
+            shutil.copy2(path, copy)  # with its time, so that the bytecode stays valid
         shutil.copytree(TOY / "templates", root / "templates", dirs_exist_ok=True)
         shutil.copytree(TOY / "families", root / "families/attngen_families/toys", dirs_exist_ok=True)
         (root / "specs").mkdir()
@@ -78,7 +79,8 @@ class ToyProject:
 
     def lend_interface(self, monkeypatch):
         """Lets this process open its libraries, whose binding is not the real one."""
-        own = runpy.run_path(self.root / "families/attngen_families/release.py")["interface"]()
+        command = [sys.executable, "-c", "from attngen_families.release import interface; print(interface())"]
+        own = subprocess.check_output(command, env=self.environment(), text=True).strip()
         monkeypatch.setattr(release, "interface", lambda: own)
         return self
 
