@@ -1,0 +1,202 @@
+"""Ordinary attention in one layer: over the paged cache, or for an encoder over the step's own keys."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm import envs
+from vllm.config import get_current_vllm_config
+from vllm.distributed.parallel_state import get_dcp_group
+from vllm.model_executor.layers.quantization.utils.quant_utils import kFp8StaticTensorSym
+from vllm.v1.attention.backend import AttentionImpl, AttentionType
+from vllm.v1.attention.ops.dcp import cp_lse_ag_out_rs, dcp_a2a_lse_reduce
+
+import attngen
+from attngen.integrations._serving.planning import blank
+from attngen.integrations.vllm.common import CACHES, FP8, SCALED_CACHES, stored_dtype
+from attngen.integrations.vllm.metadata import Metadata, span_window
+
+
+def has_no_cache(attn_type: str) -> bool:
+    return attn_type in (AttentionType.ENCODER, AttentionType.ENCODER_ONLY)
+
+
+class Impl(AttentionImpl):
+    can_return_lse_for_decode = True
+    supports_dcp = True
+
+    def __init__(
+        self,
+        num_heads: int,
+        head_size: int,
+        scale: float,
+        num_kv_heads: int | None = None,
+        alibi_slopes: list[float] | None = None,
+        sliding_window: int | None = None,
+        kv_cache_dtype: str = "auto",
+        logits_soft_cap: float | None = None,
+        attn_type: str = AttentionType.DECODER,
+        kv_sharing_target_layer_name: str | None = None,
+        sinks: Tensor | None = None,
+    ) -> None:
+        if kv_cache_dtype not in CACHES:  # a model may take the class without having it validated
+            raise ValueError(f"attngen has no cache format {kv_cache_dtype}")
+        self.num_heads, self.num_kv_heads = num_heads, num_kv_heads or num_heads
+        self.head_size, self.scale, self.kv_cache_dtype = head_size, float(scale), kv_cache_dtype
+        self.sinks, self._is_encoder = sinks, has_no_cache(attn_type)
+        self._reach = None if sliding_window is None else sliding_window - 1
+        config = get_current_vllm_config()
+        passes = config.compilation_config.pass_config
+        self._may_quantise = (
+            bool(passes.fuse_attn_quant) and not self._is_encoder and self.dcp_world_size == 1
+        )
+        self._combine = (
+            dcp_a2a_lse_reduce if config.parallel_config.dcp_comm_backend == "a2a" else cp_lse_ag_out_rs
+        )
+
+        # Only those in use, as each argument costs a call time.
+        self._options: dict[str, Any] = {"scale": self.scale}
+        if logits_soft_cap:
+            self._options["softcap"] = logits_soft_cap
+        if alibi_slopes is not None:
+            self._options["alibi_slopes"] = torch.tensor(alibi_slopes, dtype=torch.float32)
+        if sinks is not None:
+            self._options["sinks"] = torch.zeros_like(sinks, dtype=torch.float32)
+        if envs.VLLM_BATCH_INVARIANT:
+            self._options["batch_invariant"] = True
+
+        unshardable = {
+            "a sliding window": sliding_window is not None,
+            "ALiBi": alibi_slopes is not None,
+            "cross attention": attn_type == AttentionType.ENCODER_DECODER,
+            "shared KV layers": kv_sharing_target_layer_name is not None,
+            "image spans": config.model_config.is_mm_prefix_lm,
+        }
+        for feature, is_used in unshardable.items():
+            if is_used and self.dcp_world_size > 1 and not self._is_encoder:
+                raise ValueError(f"attngen cannot serve {feature} with decode context parallelism")
+
+    def process_weights_after_loading(self, act_dtype: torch.dtype) -> None:
+        if self.sinks is not None:  # in place, for graphs that outlive a reload
+            self._options["sinks"].copy_(self.sinks.detach())
+
+    def fused_output_quant_supported(self, quant_key: Any) -> bool:
+        return self._may_quantise and quant_key == kFp8StaticTensorSym
+
+    def do_kv_cache_update(
+        self, layer: Any, key: Tensor, value: Tensor, kv_cache: Tensor, slot_mapping: Tensor
+    ) -> None:
+        if self._is_encoder or not kv_cache.numel():
+            return
+        if (tokens := slot_mapping.shape[0]) != key.shape[0]:
+            key, value = key[:tokens], value[:tokens]
+        k_cache, v_cache, scales = self._caches(layer, kv_cache)
+        attngen.append_kv(key, value, k_cache, v_cache, slot_mapping=slot_mapping, **scales)
+
+    def forward(
+        self,
+        layer: Any,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        kv_cache: Tensor,
+        attn_metadata: Metadata | None,
+        output: Tensor,
+        output_scale: Tensor | None = None,
+        output_block_scale: Tensor | None = None,
+    ) -> Tensor:
+        if output_block_scale is not None or (output_scale is not None and not self._may_quantise):
+            raise ValueError(
+                f"attngen cannot quantise the output of {layer.layer_name}: turn fuse_attn_quant off"
+            )
+        if attn_metadata is None:  # the run that measures memory
+            return output.fill_(0)
+        out, tokens = output, attn_metadata.num_actual_tokens
+        if tokens != query.shape[0]:
+            query, out = query[:tokens], output[:tokens]
+        if self._is_encoder:
+            self._attend_new_keys(query, key[:tokens], value[:tokens], attn_metadata, False, out=out)
+        elif self.dcp_world_size > 1:
+            self._attend_across_ranks(
+                layer, query, key[:tokens], value[:tokens], kv_cache, attn_metadata, out
+            )
+        else:
+            self._attend_cache(layer, query, kv_cache, attn_metadata, out, output_scale)
+        return output
+
+    def rehearse(self, layer: Any, step: Metadata, block_size: int) -> None:
+        """Makes the layer's calls for a step on tensors without memory, to plan them."""
+        dtype, tokens, sizes = layer.dtype, step.num_actual_tokens, (self.head_size, layer.head_size_v)
+        q, out = (blank(tokens, self.num_heads, size, dtype=dtype) for size in sizes)
+        k, v = (blank(tokens, self.num_kv_heads, size, dtype=dtype) for size in sizes)
+        if self._is_encoder:
+            self._attend_new_keys(q, k, v, step, False, out=out)
+            return
+        stored = stored_dtype(self.kv_cache_dtype, dtype)
+        cache = blank(step.block_table.shape[1], self.num_kv_heads, block_size, sum(sizes), dtype=stored)
+        self.do_kv_cache_update(layer, k, v, cache, step.slot_mapping)
+        if self.dcp_world_size > 1:
+            every_rank = blank(tokens, self.dcp_world_size * self.num_heads, self.head_size, dtype=dtype)
+            self._attend_local_context(layer, every_rank, cache, step)
+            _, lse = self._attend_new_keys(q, k, v, step, step.causal, return_softmax="lse")
+            attngen.merge([out, out], [lse, lse])
+            return
+        self._attend_cache(layer, q, cache, step, out, None)
+        if self._may_quantise:
+            self._attend_cache(layer, q, cache, step, out.to(FP8), blank(1, dtype=torch.float32))
+
+    def _caches(self, layer: Any, kv_cache: Tensor) -> tuple[Tensor, Tensor, dict[str, Any]]:
+        """Views of vLLM's `[blocks, heads, tokens, K and V]`, whatever its strides, and their scales."""
+        scales = {}
+        if self.kv_cache_dtype in SCALED_CACHES:  # checkpoints set scales even where the cache has 16 bits
+            kv_cache, scales = kv_cache.view(FP8), {"k_scale": layer._k_scale, "v_scale": layer._v_scale}
+        k_cache, v_cache = kv_cache.transpose(1, 2).split_with_sizes((self.head_size, layer.head_size_v), -1)
+        return k_cache, v_cache, scales
+
+    def _options_for(self, step: Metadata, causal: bool) -> dict[str, Any]:
+        options = self._options | {
+            "causal": causal,
+            "cu_seqlens_q": step.query_start_loc,
+            "max_seqlen_q": step.max_query_len,
+        }
+        if self._reach is not None:
+            options["window"] = self._reach, 0 if causal else self._reach
+        return options
+
+    def _attend_cache(
+        self, layer: Any, q: Tensor, kv_cache: Tensor, step: Metadata, out: Tensor, out_scale: Tensor | None
+    ) -> None:
+        k_cache, v_cache, scales = self._caches(layer, kv_cache)
+        options = self._options_for(step, step.causal)
+        if step.spans and layer.use_mm_prefix:
+            options["key_ranges"] = step.spans[span_window(layer)]
+        if out_scale is not None:
+            options["out_scale"] = out_scale
+        attngen.paged_attention(
+            q, k_cache, v_cache, step.block_table, step.seq_lens, out=out, **options, **scales
+        )
+
+    def _attend_new_keys(
+        self, q: Tensor, k: Tensor, v: Tensor, step: Metadata, causal: bool, **more: Any
+    ) -> Any:
+        options = self._options_for(step, causal)
+        return attngen.attention(q, k, v, cu_seqlens_k=step.query_start_loc, **options, **more)
+
+    def _attend_local_context(self, layer: Any, q: Tensor, kv_cache: Tensor, step: Metadata) -> Any:
+        assert step.local_context_lens is not None
+        k_cache, v_cache, scales = self._caches(layer, kv_cache)
+        options = self._options_for(step, False) | scales
+        options.pop("sinks", None)  # they count once, with the new keys
+        return attngen.paged_attention(
+            q, k_cache, v_cache, step.block_table, step.local_context_lens, return_softmax="lse", **options
+        )
+
+    def _attend_across_ranks(
+        self, layer: Any, q: Tensor, k: Tensor, v: Tensor, kv_cache: Tensor, step: Metadata, out: Tensor
+    ) -> None:
+        """Each rank attends its share of the cache for all ranks' heads, and the new keys for its own."""
+        group = get_dcp_group()
+        shares = self._attend_local_context(layer, group.all_gather(q.contiguous(), dim=1), kv_cache, step)
+        context, context_lse = self._combine(*shares, group, return_lse=True)
+        _, lse = self._attend_new_keys(q, k, v, step, step.causal, out=out, return_softmax="lse")
+        attngen.merge([out, context], [lse, context_lse.contiguous()], out=out, softmax_out=lse)

@@ -1,0 +1,228 @@
+"""DeepSeek-V3.2's indexer, which chooses each token's slots for sparse MLA.
+
+vLLM has no registry for it, so the function that its models call is replaced.
+"""
+
+import functools
+import sys
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from vllm.config import get_current_vllm_config
+from vllm.forward_context import get_forward_context
+from vllm.platforms import current_platform
+from vllm.utils.deep_gemm import mqa_logits_use_mx_scales
+from vllm.utils.torch_utils import _resolve_layer_name, vllm_lib
+from vllm.v1.attention.backend import AttentionCGSupport, AttentionMetadataBuilder, CommonAttentionMetadata
+from vllm.v1.attention.backends.utils import split_decodes_and_prefills, split_prefill_chunks
+
+import attngen
+from attngen.integrations._serving.interface import fitting, require_parameters
+from attngen.integrations._serving.planning import blank, require_kernels
+from attngen.integrations.vllm.common import FP8, Step, extreme_steps, layers_of
+from attngen.integrations.vllm.latent_cache import LatentCacheBackend
+
+_FUSED_MODELS = "vllm.models.deepseek_v32.attention"
+_KNOWN_INDEXERS = (f"{_FUSED_MODELS}.DeepseekV32Indexer", "vllm.model_executor.models.deepseek_v2.Indexer")
+_PARAMETERS = """
+hidden_states k_cache_prefix kv_cache q_quant q_scale k weights quant_block_size scale_fmt topk_tokens
+head_dim max_model_len total_seq_lens topk_indices_buffer skip_k_cache_insert use_pcp
+pcp_shard_decode_requests dense_mha_metadata_layer_name use_fp4_cache dcp_rank dcp_world_size
+cp_kv_cache_interleave_size skip_topk_buffer_clear candidate_blocks candidate_block_size candidate_write
+topk_backend logits_dtype dcp_direct_topk_max_rows
+"""
+_LOGITS_BYTES = 256 << 20
+_GATHERED_KEYS = 1 << 18
+
+
+class Prompts(NamedTuple):
+    """Neighbouring requests whose keys are gathered together, and each query's range among those keys."""
+
+    tokens: slice
+    block_table: Tensor
+    key_offsets: Tensor
+    keys: int
+    longest: int
+    requests: Tensor
+    starts: Tensor
+    ends: Tensor
+
+
+@dataclass
+class IndexerMetadata:
+    """The decodes come first, and have equally many tokens."""
+
+    block_table: Tensor
+    seq_lens: Tensor
+    slot_mapping: Tensor
+    decodes: int
+    decode_tokens: int
+    prompts: list[Prompts]
+
+
+class IndexerBuilder(AttentionMetadataBuilder):
+    _cudagraph_support = AttentionCGSupport.UNIFORM_BATCH
+    supports_draft_decode_metadata_update = True
+
+    def __init__(self, kv_cache_spec: Any, layer_names: list[str], vllm_config: Any, device: torch.device):
+        super().__init__(kv_cache_spec, layer_names, vllm_config, device)
+        self._init_reorder_batch_threshold(1, supports_spec_as_decode=True)
+        for cache in layers_of(self):
+            for step in extreme_steps(vllm_config, kv_cache_spec.block_size):
+                require_kernels(f"layer {cache.prefix}", device, self._rehearse, cache.attngen_indexer, step)
+
+    def build(
+        self, common_prefix_len: int, common_attn_metadata: CommonAttentionMetadata, fast_build: bool = False
+    ) -> IndexerMetadata:
+        step = common_attn_metadata
+        decodes, _, decode_tokens, _ = split_decodes_and_prefills(
+            step, self.reorder_batch_threshold, require_uniform=True
+        )
+        prompts = []
+        if decodes < step.num_reqs:
+            room = _most_gathered_keys(self.vllm_config.model_config.max_model_len)
+            groups = split_prefill_chunks(step.seq_lens_cpu_upper_bound[decodes:], room, decodes)
+            prompts = [_prompts(step, first, stop) for first, stop in groups]
+        return IndexerMetadata(
+            step.block_table_tensor, step.seq_lens, step.slot_mapping, decodes, decode_tokens, prompts
+        )
+
+    def update_draft_decode_metadata(self, metadata: IndexerMetadata) -> None:
+        """For decodes nothing is derived from the lengths, which vLLM updates in place."""
+
+    def _rehearse(self, indexer: "Indexer", step: Step) -> None:
+        tokens, table, spec = step.tokens, step.block_table, self.kv_cache_spec
+        by_token, keys = blank(tokens), table.shape[1] * spec.block_size
+        prompts = Prompts(slice(tokens), table, step.query_start_loc, keys, keys, *[by_token] * 3)
+        indexer.choose(
+            IndexerMetadata(table, step.seq_lens, step.slot_mapping, 1, 1, [prompts]),
+            blank(table.shape[1], spec.block_size, spec.head_size, dtype=torch.uint8),
+            blank(tokens, indexer.heads, indexer.head_size, dtype=FP8),
+            blank(tokens, indexer.head_size, dtype=self.vllm_config.model_config.dtype),
+            blank(tokens, indexer.heads, dtype=torch.float32),
+            blank(tokens, indexer.top),
+        )
+
+
+def _most_gathered_keys(max_model_len: int) -> int:
+    return max(max_model_len, _GATHERED_KEYS)
+
+
+def _prompts(step: CommonAttentionMetadata, first: int, stop: int) -> Prompts:
+    begin, end = step.query_start_loc_cpu[[first, stop]].tolist()
+    bounds = step.seq_lens_cpu_upper_bound[first:stop]
+    query_ends = step.query_start_loc[first + 1 : stop + 1]
+    key_offsets = torch.nn.functional.pad(step.seq_lens[first:stop].cumsum(0, dtype=torch.int32), (1, 0))
+    tokens = torch.arange(begin, end, dtype=torch.int32, device=query_ends.device)
+    requests = torch.searchsorted(query_ends, tokens, right=True, out_int32=True)
+    ends = (key_offsets[1:] - query_ends)[requests] + tokens + 1
+    gathered = step.block_table_tensor[first:stop], key_offsets, int(bounds.sum()), int(bounds.max())
+    return Prompts(slice(begin, end), *gathered, requests, key_offsets[requests], ends)
+
+
+class Indexer(NamedTuple):
+    heads: int
+    head_size: int
+    top: int
+    logits_dtype: torch.dtype
+
+    def choose(
+        self,
+        step: IndexerMetadata,
+        kv_cache: Tensor,
+        q: Tensor,
+        k: Tensor | None,
+        weights: Tensor,
+        out: Tensor,
+    ) -> None:
+        """Caches the new keys `k`, unless the model has, and writes each token's slots to `out`."""
+        cache = kv_cache.unsqueeze(2)
+        if k is not None:
+            attngen.indexer.append(k[: len(step.slot_mapping)], cache, slot_mapping=step.slot_mapping)
+        shared: dict[str, Any] = {"k": self.top, "budget": _LOGITS_BYTES, "logits_dtype": self.logits_dtype}
+        if tokens := step.decode_tokens:
+            decodes = step.decodes
+            attngen.indexer.paged_select(
+                q[:tokens].unflatten(0, (decodes, -1)),
+                cache,
+                weights[:tokens],
+                step.block_table[:decodes],
+                step.seq_lens[:decodes],
+                slots=True,
+                out=out[:tokens],
+                **shared,
+            )
+        for prompts in step.prompts:
+            attngen.indexer.select(
+                q[prompts.tokens],
+                attngen.indexer.gather(cache, prompts.block_table, prompts.key_offsets, prompts.keys),
+                weights[prompts.tokens],
+                prompts.starts,
+                prompts.ends,
+                max_keys=prompts.longest,
+                page_table=prompts.block_table,
+                page_size=cache.shape[1],
+                sequences=prompts.requests,
+                out=out[prompts.tokens],
+                **shared,
+            )
+
+
+class IndexerBackend(LatentCacheBackend):
+    @staticmethod
+    def get_builder_cls() -> type[IndexerBuilder]:
+        return IndexerBuilder
+
+    @classmethod
+    def is_mla(cls) -> bool:
+        return False
+
+    @classmethod
+    def supports_device_cpu_query_lens_mismatch(cls) -> bool:
+        return False
+
+
+def take_over(indexer: Any) -> None:
+    """Has one of vLLM's indexer modules run on attngen."""
+    if (kind := f"{type(indexer).__module__}.{type(indexer).__name__}") not in _KNOWN_INDEXERS:
+        raise ValueError(f"attngen's back end serves the indexer of DeepSeek-V3.2 only, not {kind}")
+    if (asked := get_current_vllm_config().attention_config.resolve_indexer_kv_dtype("fp8")) != "fp8":
+        raise ValueError(f"attngen's back end cannot serve indexer_kv_dtype={asked}")
+    if kind.startswith(_FUSED_MODELS) and mqa_logits_use_mx_scales():
+        raise ValueError("attngen cannot read the MX scales that vLLM gives the indexer's keys on this card")
+    cache = indexer.k_cache
+    cache.get_attn_backend = lambda: IndexerBackend
+    sizes = indexer.n_head, indexer.head_dim, indexer.topk_tokens
+    cache.attngen_indexer = Indexer(*sizes, indexer.indexer_op.logits_dtype)
+    replacement = _replace_operator()
+    if kind.startswith(_FUSED_MODELS):  # which call the function, and not the operator
+        setattr(sys.modules[_FUSED_MODELS], replacement.__name__, replacement)
+
+
+@functools.cache
+def _replace_operator() -> Any:
+    with fitting("vllm", tested_with="0.36"):
+        from vllm.compilation.breakable_cudagraph import eager_break_during_capture
+        from vllm.model_executor.layers.sparse_attn_indexer import sparse_attn_indexer as original
+
+        require_parameters(original, _PARAMETERS)
+
+    def sparse_attn_indexer(*args: Any, **keywords: Any) -> Any:
+        given = dict(zip(_PARAMETERS.split(), args, strict=False)) | keywords
+        name, context = _resolve_layer_name(given["k_cache_prefix"]), get_forward_context()
+        if (indexer := getattr(context.no_compile_layers[name], "attngen_indexer", None)) is None:
+            return original(*args, **keywords)  # of a draft model on another back end
+        q, out = given["q_quant"], given["topk_indices_buffer"]
+        if isinstance(context.attn_metadata, dict):
+            k = None if given["skip_k_cache_insert"] else given["k"]
+            indexer.choose(context.attn_metadata[name], given["kv_cache"], q, k, given["weights"], out)
+        else:  # the run that measures memory, which must see what a step may take
+            keys = _most_gathered_keys(given["max_model_len"])
+            q.new_empty(_LOGITS_BYTES + keys * (indexer.head_size + 4))
+        return out
+
+    replacement = eager_break_during_capture(sparse_attn_indexer)
+    vllm_lib.impl("sparse_attn_indexer", replacement, current_platform.dispatch_key, allow_override=True)
+    return replacement

@@ -1,0 +1,80 @@
+"""What dense and sparse MLA share: the cache, and the questions that vLLM asks of both."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm.v1.attention.backend import AttentionBackend, MultipleOf
+
+import attngen
+from attngen.integrations._serving.planning import blank
+from attngen.integrations.vllm.common import CACHES, FP8, PACKED_CACHE, SCALED_CACHES, Step, stored_dtype
+from attngen_vllm import NAME
+
+
+class LatentCacheBackend(AttentionBackend):
+    """vLLM does not tell a row's two widths here, so the library is asked when the layers are planned."""
+
+    supported_kv_cache_dtypes = [*CACHES, PACKED_CACHE]
+
+    @staticmethod
+    def get_name() -> str:
+        return NAME
+
+    @classmethod
+    def is_mla(cls) -> bool:
+        return True
+
+    @staticmethod
+    def get_supported_kernel_block_sizes(kv_cache_spec: Any = None) -> list[MultipleOf]:
+        return [MultipleOf(16)]
+
+    @classmethod
+    def get_preferred_block_size(cls, default_block_size: int) -> int:
+        return 64  # a tile of the kernels
+
+
+class LatentCache:
+    """The part of a layer's implementation that reads and writes vLLM's `[blocks, tokens, row]`."""
+
+    kv_cache_dtype: str
+    kv_lora_rank: int
+    qk_rope_head_dim: int
+
+    def do_kv_cache_update(
+        self,
+        kv_c_normed: Tensor,
+        k_pe: Tensor,
+        kv_cache: Tensor,
+        slot_mapping: Tensor,
+        kv_cache_dtype: str,
+        k_scale: Tensor,
+        skip_scale: bool = False,
+    ) -> None:
+        if not kv_cache.numel():
+            return
+        slots = slot_mapping.flatten()
+        tokens, cache = slots.shape[0], self.cache_arguments(kv_cache, k_scale)
+        attngen.mla.append(kv_c_normed[:tokens], self.rotated(k_pe[:tokens]), slot_mapping=slots, **cache)
+
+    def cache_arguments(self, kv_cache: Tensor, scale: Tensor) -> dict[str, Any]:
+        if self.kv_cache_dtype in SCALED_CACHES:
+            return {"cache": kv_cache.view(FP8).unsqueeze(2), "cache_scale": scale}
+        return {"cache": kv_cache.unsqueeze(2)}
+
+    def rotated(self, k_pe: Tensor) -> Tensor | None:
+        return k_pe.flatten(1) if self.qk_rope_head_dim else None
+
+    def rehearse_append(self, layer: Any, step: Step, block_size: int) -> Tensor:
+        """Plans the write for a step. Returns a cache without memory, to plan the reads on."""
+        widths = self.kv_lora_rank, self.qk_rope_head_dim
+        latent, k_pe = (blank(step.tokens, width, dtype=layer.act_dtype) for width in widths)
+        row = layer.impl.get_fp8_ds_mla_row_bytes() if self.kv_cache_dtype == PACKED_CACHE else sum(widths)
+        stored = stored_dtype(self.kv_cache_dtype, layer.act_dtype)
+        cache = blank(step.block_table.shape[1], block_size, row, dtype=stored)
+        self.do_kv_cache_update(latent, k_pe, cache, step.slot_mapping, self.kv_cache_dtype, layer._k_scale)
+        return cache
+
+
+def joined(q: Tensor | tuple[Tensor, Tensor]) -> Tensor:
+    return torch.cat(q, dim=-1) if isinstance(q, tuple) else q

@@ -1,0 +1,109 @@
+"""What ordinary attention needs to know of a step. It is mostly vLLM's own tensors, which graphs follow."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from vllm.distributed.parallel_state import get_dcp_world_size_and_rank
+from vllm.utils.torch_utils import async_tensor_h2d
+from vllm.v1.attention.backend import AttentionCGSupport, AttentionMetadataBuilder, CommonAttentionMetadata
+from vllm.v1.attention.backends.utils import fill_mm_prefix_query_ranges, get_dcp_local_seq_lens
+
+from attngen.integrations._serving.bad_values import log_bad_values, poll_bad_values
+from attngen.integrations._serving.planning import blank, require_kernels
+from attngen.integrations.vllm.common import extreme_steps, layers_of, logger
+
+
+@dataclass
+class Metadata:
+    num_actual_tokens: int
+    max_query_len: int
+    query_start_loc: Tensor
+    seq_lens: Tensor
+    block_table: Tensor
+    slot_mapping: Tensor
+    causal: bool
+    spans: dict[int | None, Tensor] = field(default_factory=dict)  # key ranges, by their `span_window`
+    local_context_lens: Tensor | None = None  # with context parallelism, this rank's keys of earlier steps
+
+
+def span_window(layer: Any) -> int | None:
+    """How far back a token sees within its own image, in the layers that bound that (Gemma 4)."""
+    return layer.sliding_window if layer.mm_prefix_clamp_sliding_window else None
+
+
+class Builder(AttentionMetadataBuilder):
+    @classmethod
+    def get_cudagraph_support(cls, vllm_config: Any, kv_cache_spec: Any) -> AttentionCGSupport:
+        # Only steps with an image take the kernels for spans, so no one graph serves every prompt.
+        has_spans = vllm_config.model_config.is_mm_prefix_lm
+        return AttentionCGSupport.UNIFORM_BATCH if has_spans else AttentionCGSupport.ALWAYS
+
+    def __init__(self, kv_cache_spec: Any, layer_names: list[str], vllm_config: Any, device: torch.device):
+        super().__init__(kv_cache_spec, layer_names, vllm_config, device)
+        layers = layers_of(self)
+        self._span_windows = {span_window(layer) for layer in layers if layer.use_mm_prefix}
+        self._ranks, self._rank = get_dcp_world_size_and_rank(layers[0].impl.dcp_world_size > 1)
+        self._local_context_lens = torch.zeros(
+            vllm_config.scheduler_config.max_num_seqs, dtype=torch.int32, device=device
+        )
+        self.supports_draft_decode_metadata_update = self._ranks == 1
+        log_bad_values(logger)
+        for layer in layers:
+            self._plan(layer)
+
+    def build(
+        self, common_prefix_len: int, common_attn_metadata: CommonAttentionMetadata, fast_build: bool = False
+    ) -> Metadata:
+        poll_bad_values()
+        step = common_attn_metadata
+        if isinstance(step.causal, Tensor):
+            raise NotImplementedError("attngen cannot serve a `causal` that differs between requests")
+        metadata = Metadata(
+            step.num_actual_tokens,
+            step.max_query_len,
+            step.query_start_loc,
+            step.seq_lens,
+            step.block_table_tensor,
+            step.slot_mapping,
+            step.causal,
+        )
+        if step.mm_req_doc_ranges and step.causal:
+            metadata.spans = self._spans(step)
+        if self._ranks > 1:
+            interleave = self.vllm_config.parallel_config.cp_kv_cache_interleave_size
+            context_lens = step.seq_lens - step.query_start_loc.diff()
+            local = get_dcp_local_seq_lens(context_lens, self._ranks, self._rank, interleave)
+            metadata.local_context_lens = self._local_context_lens[: len(local)].copy_(local)
+        return metadata
+
+    def update_draft_decode_metadata(self, metadata: Metadata) -> None:
+        """Nothing is derived from the lengths, which vLLM updates in place."""
+
+    def _spans(self, step: CommonAttentionMetadata) -> dict[int | None, Tensor]:
+        ranges = np.full((step.num_actual_tokens, 2), -1, dtype=np.int32)
+        offsets, lengths = step.query_start_loc_cpu, step.seq_lens_cpu_upper_bound
+        if not (tokens := fill_mm_prefix_query_ranges(ranges, step.mm_req_doc_ranges, offsets, lengths)):
+            return {}
+        ranges[:, 1] += 1  # vLLM's ranges include their ends
+        positions = np.arange(tokens) + np.repeat((lengths - offsets[1:]).numpy(), offsets.diff().numpy())
+        spans = {}
+        for window in self._span_windows:
+            bounded = ranges.copy()
+            if window is not None:
+                bounded[:tokens, 0] = np.maximum(ranges[:tokens, 0], positions - window + 1)
+            spans[window] = async_tensor_h2d(bounded, self.device)
+        return spans
+
+    def _plan(self, layer: Any) -> None:
+        config, block_size = self.vllm_config, self.kv_cache_spec.block_size
+        causal = layer.attn_type == "decoder" and not config.attention_config.use_non_causal
+        for step in extreme_steps(config, block_size):
+            forms = [Metadata(*step, causal, local_context_lens=step.seq_lens)]
+            if config.model_config.is_mm_prefix_lm:
+                forms.append(Metadata(*step, causal, {span_window(layer): blank(step.tokens, 2)}))
+            for metadata in forms:
+                purpose = f"layer {layer.layer_name}"
+                require_kernels(purpose, self.device, layer.impl.rehearse, layer, metadata, block_size)

@@ -1,0 +1,142 @@
+"""Sparse MLA: every token, of a prompt too, attends the slots that the indexer has chosen for it."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm.forward_context import get_forward_context
+from vllm.v1.attention.backend import (
+    AttentionCGSupport,
+    AttentionMetadataBuilder,
+    CommonAttentionMetadata,
+    MLAAttentionImpl,
+)
+
+import attngen
+from attngen.integrations._serving.bad_values import log_bad_values, poll_bad_values
+from attngen.integrations._serving.planning import blank, require_kernels
+from attngen.integrations.vllm.common import Step, extreme_steps, layers_of, logger
+from attngen.integrations.vllm.indexer import IndexerMetadata, take_over
+from attngen.integrations.vllm.latent_cache import LatentCache, LatentCacheBackend, joined
+
+
+@dataclass
+class SparseMetadata:
+    """To vLLM's layer, which splits a step into decodes and prompts, all are decodes."""
+
+    num_actual_tokens: int
+    num_decode_tokens: int
+    num_decodes: int
+    block_table: Tensor
+    num_prefills: int = 0
+    prefill: None = None
+    decode: None = None
+    shardq: None = None
+
+
+class SparseBuilder(AttentionMetadataBuilder):
+    _cudagraph_support = AttentionCGSupport.UNIFORM_BATCH
+    supports_draft_decode_metadata_update = True
+
+    def __init__(self, kv_cache_spec: Any, layer_names: list[str], vllm_config: Any, device: torch.device):
+        super().__init__(kv_cache_spec, layer_names, vllm_config, device)
+        log_bad_values(logger)
+        block_size = kv_cache_spec.block_size
+        for layer in layers_of(self):
+            for step in extreme_steps(vllm_config, block_size):
+                require_kernels(
+                    f"layer {layer.layer_name}", device, layer.impl.rehearse, layer, step, block_size
+                )
+
+    def build(
+        self, common_prefix_len: int, common_attn_metadata: CommonAttentionMetadata, fast_build: bool = False
+    ) -> SparseMetadata:
+        poll_bad_values()
+        step = common_attn_metadata
+        if step.causal is not True:
+            raise NotImplementedError("attngen's sparse MLA is causal only")
+        tokens = step.num_actual_tokens
+        return SparseMetadata(tokens, tokens, step.num_reqs, step.block_table_tensor)
+
+    def update_draft_decode_metadata(self, metadata: SparseMetadata) -> None:
+        """Nothing depends on the lengths."""
+
+
+class SparseImpl(LatentCache, MLAAttentionImpl):
+    is_sparse = True
+    supports_dense_mha_prefill = False
+    supports_pcp = False
+
+    def __init__(
+        self,
+        *,
+        num_heads: int,
+        head_size: int,
+        scale: float,
+        kv_cache_dtype: str,
+        kv_lora_rank: int,
+        qk_rope_head_dim: int,
+        topk_indices_buffer: Tensor,
+        indexer: Any = None,
+        **layer: Any,
+    ) -> None:
+        if layer.get("sinks") is not None:
+            raise ValueError("attngen's back end cannot serve sinks in sparse MLA")
+        self.num_heads, self.head_size, self.scale = num_heads, head_size, float(scale)
+        self.kv_cache_dtype, self.kv_lora_rank = kv_cache_dtype, kv_lora_rank
+        self.qk_rope_head_dim, self.topk_indices_buffer = qk_rope_head_dim, topk_indices_buffer
+        self._shares_blocks = False
+        if indexer is not None:  # a layer without one takes the choice of an earlier layer
+            take_over(indexer)
+
+    def record_logical_topk_ready(self) -> None:
+        """The choice is made on the stream that reads it."""
+
+    def forward_mqa(
+        self,
+        q: Tensor | tuple[Tensor, Tensor],
+        kv_c_and_k_pe_cache: Tensor,
+        attn_metadata: SparseMetadata,
+        layer: Any,
+    ) -> tuple[Tensor, None]:
+        if not self._shares_blocks:
+            self._require_shared_blocks(attn_metadata)
+        q = joined(q)
+        return self._attend(layer, q, kv_c_and_k_pe_cache, self.topk_indices_buffer[: q.shape[0]]), None
+
+    def rehearse(self, layer: Any, step: Step, block_size: int) -> None:
+        """Makes the layer's calls for a step on tensors without memory, to plan them."""
+        q = blank(step.tokens, self.num_heads, self.head_size, dtype=layer.act_dtype)
+        slots = blank(step.tokens, self.topk_indices_buffer.shape[1])
+        self._attend(layer, q, self.rehearse_append(layer, step, block_size), slots)
+
+    def _attend(self, layer: Any, q: Tensor, kv_cache: Tensor, slots: Tensor) -> Any:
+        cache = self.cache_arguments(kv_cache, layer._k_scale)
+        return attngen.mla.sparse(q, indices=slots, scale=self.scale, rope_dim=self.qk_rope_head_dim, **cache)
+
+    def _require_shared_blocks(self, step: SparseMetadata) -> None:
+        """The indexer's slots are used as they are. The first step, which shows that, is of the warm-up."""
+        groups = get_forward_context().attn_metadata.values()
+        tables = {group.block_table.data_ptr() for group in groups if isinstance(group, IndexerMetadata)}
+        if tables != {step.block_table.data_ptr()}:
+            raise ValueError("attngen's sparse MLA needs its own indexer, with a cache in the same group")
+        self._shares_blocks = True
+
+
+class SparseBackend(LatentCacheBackend):
+    @staticmethod
+    def get_impl_cls() -> type[SparseImpl]:
+        return SparseImpl
+
+    @staticmethod
+    def get_builder_cls() -> type[SparseBuilder]:
+        return SparseBuilder
+
+    @classmethod
+    def is_sparse(cls) -> bool:
+        return True
+
+    @classmethod
+    def supports_device_cpu_query_lens_mismatch(cls) -> bool:
+        return False
