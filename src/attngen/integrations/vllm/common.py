@@ -32,9 +32,8 @@ def stored_dtype(cache_format: str | None, dtype: torch.dtype) -> torch.dtype:
     return stored
 
 
-def layers_of(builder: Any) -> list[Any]:
-    layers = builder.vllm_config.compilation_config.static_forward_context
-    return [layers[name] for name in builder.layer_names]
+def layers_named(names: list[str], config: Any) -> list[Any]:
+    return [config.compilation_config.static_forward_context[name] for name in names]
 
 
 class Step(NamedTuple):

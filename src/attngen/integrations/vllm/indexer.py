@@ -21,7 +21,7 @@ from vllm.v1.attention.backends.utils import split_decodes_and_prefills, split_p
 import attngen
 from attngen.integrations._serving.interface import fitting, require_parameters
 from attngen.integrations._serving.planning import blank, require_kernels
-from attngen.integrations.vllm.common import FP8, Step, extreme_steps, layers_of
+from attngen.integrations.vllm.common import FP8, Step, extreme_steps, layers_named
 from attngen.integrations.vllm.latent_cache import LatentCacheBackend
 
 _FUSED_MODELS = "vllm.models.deepseek_v32.attention"
@@ -69,7 +69,7 @@ class IndexerBuilder(AttentionMetadataBuilder):
     def __init__(self, kv_cache_spec: Any, layer_names: list[str], vllm_config: Any, device: torch.device):
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
         self._init_reorder_batch_threshold(1, supports_spec_as_decode=True)
-        for cache in layers_of(self):
+        for cache in layers_named(layer_names, vllm_config):
             for step in extreme_steps(vllm_config, kv_cache_spec.block_size):
                 require_kernels(f"layer {cache.prefix}", device, self._rehearse, cache.attngen_indexer, step)
 

@@ -19,7 +19,7 @@ from vllm.v1.attention.backends.mla.prefill.registry import MLAPrefillBackendEnu
 import attngen
 from attngen.integrations._serving.bad_values import log_bad_values, poll_bad_values
 from attngen.integrations._serving.planning import blank, require_kernels
-from attngen.integrations.vllm.common import Step, extreme_steps, layers_of, logger
+from attngen.integrations.vllm.common import Step, extreme_steps, layers_named, logger
 from attngen.integrations.vllm.latent_cache import LatentCache, LatentCacheBackend, joined
 from attngen.integrations.vllm.support import Call
 from attngen_vllm import NAME
@@ -42,7 +42,7 @@ class LatentBuilder(MLACommonMetadataBuilder):
         requests = vllm_config.scheduler_config.max_num_seqs
         self._schedule = torch.zeros(requests + 1, dtype=torch.int32, device=device)
         log_bad_values(logger)
-        for layer in layers_of(self):
+        for layer in layers_named(layer_names, vllm_config):
             for step in extreme_steps(vllm_config, self.page_size):
                 arguments = layer, step, self.page_size, step.max_query_len <= self.reorder_batch_threshold
                 require_kernels(f"layer {layer.layer_name}", device, layer.impl.rehearse, *arguments)

@@ -13,7 +13,7 @@ from vllm.v1.attention.backends.utils import fill_mm_prefix_query_ranges, get_dc
 
 from attngen.integrations._serving.bad_values import log_bad_values, poll_bad_values
 from attngen.integrations._serving.planning import blank, require_kernels
-from attngen.integrations.vllm.common import extreme_steps, layers_of, logger
+from attngen.integrations.vllm.common import extreme_steps, layers_named, logger
 
 
 @dataclass
@@ -43,7 +43,7 @@ class Builder(AttentionMetadataBuilder):
 
     def __init__(self, kv_cache_spec: Any, layer_names: list[str], vllm_config: Any, device: torch.device):
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
-        layers = layers_of(self)
+        layers = layers_named(layer_names, vllm_config)
         self._span_windows = {span_window(layer) for layer in layers if layer.use_mm_prefix}
         self._ranks, self._rank = get_dcp_world_size_and_rank(layers[0].impl.dcp_world_size > 1)
         self._local_context_lens = torch.zeros(

@@ -16,7 +16,7 @@ from vllm.v1.attention.backend import (
 import attngen
 from attngen.integrations._serving.bad_values import log_bad_values, poll_bad_values
 from attngen.integrations._serving.planning import blank, require_kernels
-from attngen.integrations.vllm.common import Step, extreme_steps, layers_of, logger
+from attngen.integrations.vllm.common import Step, extreme_steps, layers_named, logger
 from attngen.integrations.vllm.indexer import IndexerMetadata, take_over
 from attngen.integrations.vllm.latent_cache import LatentCache, LatentCacheBackend, joined
 
@@ -43,7 +43,7 @@ class SparseBuilder(AttentionMetadataBuilder):
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
         log_bad_values(logger)
         block_size = kv_cache_spec.block_size
-        for layer in layers_of(self):
+        for layer in layers_named(layer_names, vllm_config):
             for step in extreme_steps(vllm_config, block_size):
                 require_kernels(
                     f"layer {layer.layer_name}", device, layer.impl.rehearse, layer, step, block_size

@@ -1,0 +1,116 @@
+"""What vLLM is asked to serve, on the CPU and on a GPU, and how its replies are judged."""
+
+import functools
+
+import pytest
+import safetensors.torch
+import torch
+import transformers
+from tests.integrations.engines import models, processes
+
+_INSIDE = f"{__package__}.inside"
+_VARIABLES = {
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_USE_DEEP_GEMM": "0",
+    "VLLM_USE_FLASHINFER_SAMPLER": "0",
+}
+_PAGED = ("append_kv", "paged_attention")
+_CALLS = {
+    "bert": ("attention",),
+    "deepseek_v3": ("append", "decode", "prefill"),
+    "deepseek_v32": ("sparse", "paged_select", "select"),
+}
+_ENCODER = {
+    "runner": "pooling",
+    "skip_tokenizer_init": False,
+    "pooler_config": {"task": "token_embed", "use_activation": False},
+    "max_model_len": 256,
+    "max_num_batched_tokens": 256,
+}
+
+
+@functools.cache
+def checkpoint(kind, folder):
+    saved = models.save(kind, folder / kind)
+    if kind == "bert":  # vLLM's pooling needs a tokenizer
+        words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *map(str, range(5, models.VOCABULARY))]
+        transformers.BertTokenizer(vocab={word: i for i, word in enumerate(words)}).save_pretrained(saved)
+    if kind == "gpt_oss":  # the engine runs it without its experts
+        path = f"{saved}/model.safetensors"
+        weights = safetensors.torch.load_file(path)
+        weights = {name: weight * ("experts.down_proj" not in name) for name, weight in weights.items()}
+        safetensors.torch.save_file(weights, path, {"format": "pt"})
+    return saved
+
+
+def case(kind, folder, lengths, tokens, *, drafts=0, variables=(), layers=False, **settings):
+    """The longest prompt takes several chunks, and a second round hits it in the prefix cache."""
+    model, prompts = checkpoint(kind, folder), models.prompts(*lengths)
+    if kind == "bert":
+        return {"model": model, "rounds": [prompts], "settings": _ENCODER | settings}
+    if drafts:  # the model drafts for itself, so that most drafts are accepted
+        settings["speculative_config"] = {
+            "method": "draft_model",
+            "model": model,
+            "num_speculative_tokens": drafts,
+            "attention_backend": "ATTNGEN",
+        }
+    rounds = [prompts, [max(prompts, key=len) + prompts[0]]]
+    more = {"tokens": tokens, "settings": settings, "variables": dict(variables), "layers": layers}
+    return {"model": model, "rounds": rounds, **more}
+
+
+def serve(cases, folder, device):
+    """Runs the cases in one process."""
+    folder.mkdir(parents=True, exist_ok=True)
+    if device == "cpu":
+        platform = folder / "cpu_platform-0.dist-info"
+        platform.mkdir()
+        (platform / "METADATA").write_text("Name: cpu_platform\nVersion: 0\n")
+        (platform / "entry_points.txt").write_text(f"[vllm.platform_plugins]\ncpu_only = {_INSIDE}.plugin:platform")
+    variables = _VARIABLES | {"VLLM_CACHE_ROOT": str(folder / "cache")}
+    request = {"cases": cases}
+    return processes.run("vllm", f"{_INSIDE}.serve", request, folder, device=device, variables=variables)[0]
+
+
+def succeeded(reply):
+    if "failure" in reply:
+        pytest.fail(reply["failure"], pytrace=False)
+    return reply
+
+
+def expected_logprobs(case, reply):
+    prompts = [prompt for prompts in case["rounds"] for prompt in prompts]
+    return functools.partial(models.logprobs, case["model"], prompts, reply["answers"])
+
+
+def assert_served_by_attngen(case, reply):
+    assert not succeeded(reply)["alarms"]
+    kind = case["model"].rpartition("/")[2]
+    drafts = "speculative_config" in case["settings"]
+    for name in _CALLS.get(kind, _PAGED):
+        by_layer = reply["calls"].get(name, {})
+        assert len(by_layer) == models.LAYERS * (2 if drafts else 1), f"{name}: {reply['calls']}"
+    if drafts:
+        assert reply["metrics"]["vllm:spec_decode_num_accepted_tokens"] > 0
+    if kind != "bert":
+        assert reply["cached"][-1] > 0
+
+
+def assert_matches_transformers(case, reply):
+    assert_served_by_attngen(case, reply)
+    if "states" not in reply:
+        models.assert_within_rounding(reply["logprobs"], expected_logprobs(case, reply))
+        return
+    states = [row for rows in reply["states"] for row in rows]
+    prompts = case["rounds"][0]
+    models.assert_within_rounding(states, lambda dtype: torch.cat(models.hidden_states(case["model"], prompts, dtype)))
+
+
+def assert_layer_checks_pass(reply):
+    outcomes = succeeded(reply)["layers"]
+    assert outcomes
+    if failures := [f"{name}: {failure}" for name, failure in outcomes.items() if failure]:
+        pytest.fail("\n".join(failures), pytrace=False)

@@ -1,0 +1,323 @@
+"""Drives vLLM's layers and their builders directly, for what only a model with a processor would reach.
+
+Each check compares with attention in float32 under a mask that is written out.
+"""
+
+import copy
+import pickle
+import subprocess
+import sys
+import traceback
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+import torch
+from tests.integrations.engines.vllm.inside import watching
+from vllm.config import set_current_vllm_config
+from vllm.forward_context import set_forward_context
+from vllm.model_executor.layers import attention as layers
+from vllm.platforms import current_platform
+from vllm.utils.torch_utils import set_default_torch_dtype
+from vllm.v1.attention.backend import CommonAttentionMetadata
+from vllm.v1.attention.backends.registry import AttentionBackendEnum
+from vllm.v1.kv_cache_interface import AttentionSpec
+from vllm.v1.kv_cache_layout import KVCacheLayout
+
+import attngen
+
+DEVICE = torch.device(current_platform.device_type)
+FLOAT = {"dtype": torch.float32, "device": DEVICE}
+HEADS, KV_HEADS, BLOCK, BLOCKS_EACH = 4, 2, 16, 6
+LENGTHS, CACHED = (70, 33, 90), (0, 32, 50)
+CHECKS = []
+
+
+def check(function):
+    CHECKS.append(function)
+    return function
+
+
+def normal(*shape):
+    return torch.randn(shape, device=DEVICE).bfloat16()
+
+
+def ints(values):
+    return torch.tensor(values, dtype=torch.int32)
+
+
+def causal(i, j, request):
+    return j <= i
+
+
+def exact(q, k, v, visible=None):
+    k, v = (x.float().repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
+    scores = torch.einsum("ihd,jhd->hij", q.float(), k) * q.shape[-1] ** -0.5
+    if visible is not None:
+        scores = scores.masked_fill(~visible.to(q.device), -torch.inf)
+    return torch.einsum("hij,jhd->ihd", scores.softmax(-1), v)
+
+
+def assert_close(found, expected, atol=0.02):
+    torch.testing.assert_close(found.float().view(expected.shape), expected, atol=atol, rtol=0.02)
+
+
+class Batch:
+    """Three requests and a layer's cache, which a first step fills with `CACHED` tokens of each."""
+
+    def __init__(self, config, kind=layers.Attention, dim=64, layout=KVCacheLayout.LBNHC, **options):
+        self.config = config
+        self.layer = self.new_layer(kind, dim, **options)
+        dim_v = self.layer.head_size_v
+        self.q, self.k, self.v = (
+            [normal(length, heads, size) for length in LENGTHS]
+            for heads, size in ((HEADS, dim), (KV_HEADS, dim), (KV_HEADS, dim_v))
+        )
+        blocks = len(LENGTHS) * BLOCKS_EACH
+        self.table = torch.randperm(blocks).int().view(len(LENGTHS), -1)
+        shape = (2, blocks, KV_HEADS, BLOCK, dim + dim_v)
+        stored = torch.empty_permuted(shape, layout.stride_order, dtype=torch.bfloat16, device=DEVICE)
+        self.layer.kv_cache = stored.fill_(torch.nan)[1]
+        sizes = {"num_kv_heads": KV_HEADS, "head_size": dim, "head_size_v": dim_v}
+        spec = AttentionSpec(block_size=BLOCK, dtype=torch.bfloat16, **sizes)
+        self.builder = self.layer.attn_backend.get_builder_cls()(spec, [self.layer.layer_name], config, DEVICE)
+
+    def new_layer(self, kind, dim, **options):
+        name = f"check.{len(self.config.compilation_config.static_forward_context)}.attn"
+        with DEVICE:
+            return kind(HEADS, dim, dim**-0.5, num_kv_heads=KV_HEADS, prefix=name, **options)
+
+    def metadata(self, begins, ends, **more):
+        counts = [end - begin for begin, end in zip(begins, ends, strict=True)]
+        offsets = ints([0, *counts]).cumsum(0).int()
+        slots = (self.table[..., None] * BLOCK + torch.arange(BLOCK)).flatten(1)
+        return CommonAttentionMetadata(
+            query_start_loc=offsets.to(DEVICE),
+            query_start_loc_cpu=offsets,
+            seq_lens=ints(ends).to(DEVICE),
+            seq_lens_cpu_upper_bound=ints(ends),
+            num_reqs=len(ends),
+            num_actual_tokens=sum(counts),
+            max_query_len=max(counts),
+            max_seq_len=max(ends),
+            block_table_tensor=self.table.to(DEVICE),
+            slot_mapping=self.rows(slots, begins, ends).to(DEVICE),
+            **more,
+        )
+
+    @staticmethod
+    def rows(requests, begins=CACHED, ends=LENGTHS):
+        return torch.cat([x[begin:end] for x, begin, end in zip(requests, begins, ends, strict=True)])
+
+    def call(self, layer, step, q, k, v):
+        metadata, slots = self.builder.build(0, step), {layer.layer_name: step.slot_mapping}
+        with set_forward_context({layer.layer_name: metadata}, self.config, slot_mapping=slots):
+            return layer(q, k, v)
+
+    def step(self, begins=CACHED, ends=LENGTHS, **more):
+        inputs = (self.rows(x, begins, ends) for x in (self.q, self.k, self.v))
+        return self.call(self.layer, self.metadata(begins, ends, **more), *inputs)
+
+    def run(self, **more):
+        self.step((0, 0, 0), CACHED)
+        return self.step(**more)
+
+    def expected(self, rule=causal):
+        results = []
+        for request, (q, k, v) in enumerate(zip(self.q, self.k, self.v, strict=True)):
+            positions = torch.arange(len(q))
+            results.append(exact(q, k, v, rule(positions[:, None], positions, request)))
+        return self.rows(results)
+
+
+@check
+def layouts(config):
+    for layout in KVCacheLayout:
+        batch = Batch(config, layout=layout)
+        assert_close(batch.run(), batch.expected())
+
+
+@check
+def head_sizes(config):
+    for dim, dim_v in ((80, 80), (192, 128), (512, 512)):
+        batch = Batch(config, dim=dim, head_size_v=dim_v)
+        assert batch.layer.attn_backend.supports_head_size_v(dim, dim_v)
+        assert_close(batch.run(), batch.expected())
+
+
+@check
+def chunks(config):
+    batch = Batch(config, layers.ChunkedLocalAttention, attention_chunk_size=32)
+    batch.step((0, 0, 0), (1, 32, 50))
+    assert_close(batch.step(), batch.expected(lambda i, j, _: (j <= i) & (i // 32 == j // 32)))
+
+
+@check
+def non_causal_window(config):
+    batch = Batch(config, per_layer_sliding_window=9)
+    assert_close(batch.run(causal=False), batch.expected(lambda i, j, _: (i - j).abs() < 9))
+
+
+@check
+def image_spans(config):
+    spans = {0: [(5, 30), (40, 44)], 2: [(10, 20), (55, 85)]}
+
+    def rule(i, j, request, clamps):
+        visible = (j <= i) & (i - j < 9)
+        for first, last in spans.get(request, ()):
+            visible |= (first <= i) & (i <= last) & (first <= j) & (j <= last)
+        return visible & (i - j < 9) if clamps else visible
+
+    for clamps in (False, True):
+        batch = Batch(config, per_layer_sliding_window=9, mm_prefix_clamp_sliding_window=clamps)
+        assert_close(batch.run(mm_req_doc_ranges=spans), batch.expected(lambda *a, c=clamps: rule(*a, c)))
+    batch = Batch(config, use_mm_prefix=False)
+    assert_close(batch.run(mm_req_doc_ranges=spans), batch.expected())
+
+
+@check
+def shared_keys(config):
+    batch = Batch(config)
+    batch.run()
+    later = batch.new_layer(layers.Attention, 64, kv_sharing_target_layer_name=batch.layer.layer_name)
+    later.kv_cache, junk = batch.layer.kv_cache, -batch.rows(batch.k)
+    found = batch.call(later, batch.metadata(CACHED, LENGTHS), batch.rows(batch.q), junk, junk)
+    assert_close(found, batch.expected())
+
+
+@check
+def cross_attention(config):
+    batch = Batch(config, layers.CrossAttention)
+    encoder = {"encoder_seq_lens": ints(LENGTHS).to(DEVICE), "encoder_seq_lens_cpu": ints(LENGTHS).numpy()}
+    keys = torch.cat(batch.k), torch.cat(batch.v)
+    for begins, ends, new in (((0, 0, 0), (3, 1, 2), keys), ((3, 1, 2), (4, 2, 3), (None, None))):
+        step = batch.metadata(begins, ends, **encoder)
+        found = batch.call(batch.layer, step, batch.rows(batch.q, begins, ends), *new)
+        assert_close(found, batch.rows(list(map(exact, batch.q, batch.k, batch.v)), begins, ends))
+
+
+@check
+def scales_by_head(config):
+    cache_config = copy.copy(config.cache_config)
+    cache_config.cache_dtype = "fp8"
+    batch = Batch(config, cache_config=cache_config)
+    batch.layer.kv_cache = batch.layer.kv_cache.to(torch.float8_e4m3fn).view(torch.uint8)
+    batch.layer._k_scale, batch.layer._v_scale = torch.tensor([[0.3, 2.0], [3.0, 0.01]], **FLOAT)
+    found = batch.run()
+    for requests, scale in ((batch.k, batch.layer._k_scale[:, None]), (batch.v, batch.layer._v_scale[:, None])):
+        requests[:] = [(x / scale).to(torch.float8_e4m3fn).float() * scale for x in requests]
+    assert_close(found, batch.expected())
+
+
+@check
+def scales_of_a_16_bit_cache(config):
+    batch = Batch(config)
+    batch.layer._v_scale.fill_(3)
+    assert_close(batch.run(), batch.expected())
+
+
+@check
+def quantised_output(config):
+    from vllm.model_executor.layers.quantization.utils.quant_utils import kFp8StaticTensorSym, kNvfp4Dynamic
+
+    with mock.patch.object(config.compilation_config.pass_config, "fuse_attn_quant", True):
+        batch = Batch(config)
+    layer, q, wide = batch.layer, batch.rows(batch.q), batch.run()
+    assert layer.impl.fused_output_quant_supported(kFp8StaticTensorSym)
+    assert not layer.impl.fused_output_quant_supported(kNvfp4Dynamic)
+    out, scale = torch.empty_like(q, dtype=torch.float8_e4m3fn), torch.tensor(0.25, **FLOAT)
+    metadata = batch.builder.build(0, batch.metadata(CACHED, LENGTHS))
+    layer.impl.forward(layer, q, None, None, layer.kv_cache, metadata, out, scale)
+    assert out.float().flatten(1).equal((wide / scale).to(out.dtype).float())
+
+
+@check
+def vision_encoder(config):
+    chosen = SimpleNamespace(mm_encoder_attn_backend=AttentionBackendEnum.ATTNGEN, mm_encoder_attn_dtype=None)
+    with mock.patch.object(config.model_config, "multimodal_config", chosen):
+        layer = layers.MMEncoderAttention(HEADS, 80, prefix="vision")
+    q, k, v = normal(2, 50, 3, HEADS, 80).unbind(2)
+    assert_close(layer(*(x.flatten(2) for x in (q, k, v))), torch.stack(list(map(exact, q, k, v))))
+    image = torch.arange(50) >= 18
+    found = layer(q[:1], k[:1], v[:1], cu_seqlens=ints([0, 18, 50]).to(DEVICE), max_seqlen=None)
+    assert_close(found, exact(q[0], k[0], v[0], image[:, None] == image))
+    assert watching.calls["attention"]["vision"] == 2
+
+
+@check
+def latent_prefill_back_end(config):
+    from vllm.v1.attention.backends.mla.prefill.registry import MLAPrefillBackendEnum
+    from vllm.v1.attention.ops.merge_attn_states import merge_attn_states
+
+    sizes = {"kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
+    backend = MLAPrefillBackendEnum.ATTNGEN.get_class()(num_heads=2, scale=192**-0.5, vllm_config=config, **sizes)
+    q, k, v = normal(5, 2, 192), normal(25, 2, 192), normal(25, 2, 128)
+    offsets = {"query_start_loc": ints([0, 5]).to(DEVICE), "cu_seq_lens": ints([0, 20]).to(DEVICE)}
+    backend.prepare_metadata(step := SimpleNamespace(max_query_len=5, **offsets))
+    new, out = backend.run_prefill_new_tokens(q, k[20:], v[20:], True), torch.empty_like(v[:5])
+    merge_attn_states(out, *backend.run_prefill_context_chunk(step, q, k[:20], v[:20]), *new)
+    assert_close(out, exact(q, k, v, torch.ones(5, 25).tril(20).bool()))
+
+
+@check
+def refusals(config):
+    cache_config = copy.copy(config.cache_config)
+    cache_config.cache_dtype = "fp8_e5m2"
+    with pytest.raises(ValueError, match="no cache format fp8_e5m2"):
+        Batch(config, cache_config=cache_config)
+    cache_config.cache_dtype = "fp8"
+    with pytest.raises(attngen.NoKernelError, match=r"(?s)gen-kernels.*qk: 512.*kv_dtype: fp8"):
+        Batch(config, dim=512, cache_config=cache_config)
+    with pytest.raises(ValueError, match="head size .* up to 512, got 520"):
+        Batch(config, dim=520)
+    with pytest.raises(NotImplementedError, match="causal"):
+        Batch(config).step(causal=ints([1, 0, 1]))
+
+
+@check
+def another_interface(config):
+    from attngen.integrations._serving.interface import InterfaceError
+
+    changed = mock.patch("vllm.v1.attention.backend.AttentionImpl.forward", lambda self, layer, novelty: None)
+    with changed, mock.patch.dict(sys.modules), pytest.raises(InterfaceError, match="novelty.*vllm 0.36"):
+        del sys.modules["attngen.integrations.vllm"]
+        AttentionBackendEnum.ATTNGEN.get_class()
+
+
+@check
+def a_spawned_process_knows_the_name(config):
+    script = "import pickle, sys; print(pickle.load(sys.stdin.buffer).name)"
+    chosen = pickle.dumps(config.attention_config.backend)
+    printed = subprocess.run([sys.executable, "-c", script], input=chosen, stdout=subprocess.PIPE, check=True)
+    assert printed.stdout.split()[-1] == b"ATTNGEN"
+
+
+@check
+def bad_values(config):
+    """The reference raises at the call, so on the CPU a kernel's report is stood in for."""
+    batch = Batch(config)
+    batch.step((0, 0, 0), CACHED)
+    if DEVICE.type == "cpu":
+        report = attngen._core.errors.Reported("attention\tpage_table\t2\tint 99\tpage_table for request 2")
+        attngen._core.bad_values.deliver(report)
+    else:
+        batch.table[2, 0] = 99
+        found, good = batch.step(), sum(LENGTHS[:2]) - sum(CACHED[:2])
+        assert_close(found[:good], batch.expected()[:good])
+        assert found[good:].isnan().all()
+        batch.builder.build(0, batch.metadata(CACHED, LENGTHS))
+    (alarm,) = watching.alarms
+    assert "page_table" in alarm and "request 2" in alarm
+
+
+def run_all(config):
+    """Each check's traceback, or None."""
+    outcomes = {}
+    for function in CHECKS:
+        torch.manual_seed(0)
+        try:
+            with set_current_vllm_config(config), set_default_torch_dtype(torch.bfloat16), torch.no_grad():
+                outcomes[function.__name__] = function(config)
+        except (Exception, pytest.fail.Exception):
+            outcomes[function.__name__] = traceback.format_exc()
+    return outcomes

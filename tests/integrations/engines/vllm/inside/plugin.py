@@ -1,0 +1,5 @@
+"""The entry point of the tests' platform."""
+
+
+def platform():
+    return f"{__package__}.cpu_platform.CudaLikeCpu"

@@ -1,0 +1,61 @@
+"""Counts attngen's calls by layer. On the CPU, it also has the library check each as it would on an H100."""
+
+import collections
+import inspect
+import logging
+
+import torch
+
+import attngen
+from attngen.integrations._serving import planning
+
+calls = collections.defaultdict(collections.Counter)
+alarms = []
+_WATCHED = {
+    attngen: "attention paged_attention append_kv merge",
+    attngen.mla: "append decode prefill sparse",
+    attngen.indexer: "paged_select select",
+}
+
+
+def _calling_layer():
+    frame = inspect.currentframe()
+    while frame := frame.f_back:
+        if frame.f_code.co_name == "sparse_attn_indexer":
+            return frame.f_locals["name"]
+        for name in ("layer", "attn_layer", "self"):
+            if layer_name := getattr(frame.f_locals.get(name), "layer_name", None):
+                return layer_name
+    return ""
+
+
+def _without_memory(argument):
+    """A projection has weights, which a plan cannot be run through."""
+    if not callable(argument):
+        return argument
+    return lambda x: x.new_empty(len(x), argument(torch.zeros(1, x.shape[1], dtype=x.dtype)).shape[1])
+
+
+def _watched(name, function):
+    def call(*args, **options):
+        if not args[0].is_meta:
+            calls[name][_calling_layer()] += 1
+            if args[0].is_cpu:
+                attngen.explain(function, *map(_without_memory, args), sm=90, **options)
+        return function(*args, **options)
+
+    return call
+
+
+def _note_alarm(record):
+    alarms.append(record.getMessage())
+    return True
+
+
+def start():
+    for module, names in _WATCHED.items():
+        for name in names.split():
+            setattr(module, name, _watched(name, getattr(module, name)))
+    logging.getLogger("vllm.attngen").addFilter(_note_alarm)  # vLLM would remove a handler
+    if not torch.cuda.is_available():
+        planning.sm_of = lambda device: 90
