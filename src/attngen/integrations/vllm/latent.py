@@ -132,7 +132,7 @@ class LatentImpl(LatentCache, MLACommonImpl):
     def rehearse(self, layer: Any, step: Step, block_size: int, decodes: bool) -> None:
         """Makes the layer's calls for a step on tensors without memory, to plan them."""
         dtype = layer.act_dtype
-        cache = self.cache_arguments(self.rehearse_append(layer, step, block_size), layer._k_scale)
+        cache = self.cache_arguments(self.rehearse_append(layer, step, block_size), layer._k_scale.to("meta"))
         if decodes:
             q = blank(step.tokens, self.num_heads * self.dcp_world_size, self.head_size, dtype=dtype)
             derived = step.query_start_loc, step.max_query_len, attngen.mla.schedule(step.seq_lens)

@@ -1,6 +1,8 @@
 """What vLLM is asked to serve, on the CPU and on a GPU, and how its replies are judged."""
 
+import contextlib
 import functools
+import json
 
 import pytest
 import safetensors.torch
@@ -37,6 +39,10 @@ def checkpoint(kind, folder):
     if kind == "bert":  # vLLM's pooling needs a tokenizer
         words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *map(str, range(5, models.VOCABULARY))]
         transformers.BertTokenizer(vocab={word: i for i, word in enumerate(words)}).save_pretrained(saved)
+    if kind == "deepseek_v32":  # releases of Transformers disagree on its names, and the real model has none
+        config = json.loads((path := folder / kind / "config.json").read_text())
+        config.pop("layer_types", None)
+        path.write_text(json.dumps(config))
     if kind == "gpt_oss":  # the engine runs it without its experts
         path = f"{saved}/model.safetensors"
         weights = safetensors.torch.load_file(path)
@@ -50,13 +56,16 @@ def case(kind, folder, lengths, tokens, *, drafts=0, variables=(), layers=False,
     model, prompts = checkpoint(kind, folder), models.prompts(*lengths)
     if kind == "bert":
         return {"model": model, "rounds": [prompts], "settings": _ENCODER | settings}
-    if drafts:  # the model drafts for itself, so that most drafts are accepted
+    if drafts:
         settings["speculative_config"] = {
             "method": "draft_model",
-            "model": model,
-            "num_speculative_tokens": drafts,
+            "model": checkpoint("llama", folder),
             "attention_backend": "ATTNGEN",
+            "num_speculative_tokens": drafts,
         }
+    if drafts and kind != "llama":  # a stranger's drafts would never be accepted
+        forced = {"rejection_sample_method": "synthetic", "synthetic_acceptance_length": drafts}
+        settings["speculative_config"] |= forced
     rounds = [prompts, [max(prompts, key=len) + prompts[0]]]
     more = {"tokens": tokens, "settings": settings, "variables": dict(variables), "layers": layers}
     return {"model": model, "rounds": rounds, **more}
@@ -81,32 +90,53 @@ def succeeded(reply):
     return reply
 
 
-def expected_logprobs(case, reply):
+def _kind(case):
+    return case["model"].rpartition("/")[2]
+
+
+@contextlib.contextmanager
+def _rounded_to_fp8(names):
+    """Has Transformers round the results of its modules of these names."""
+
+    def round_result(module, inputs, result):
+        return result.to(torch.float8_e4m3fn).to(result.dtype) if module in chosen else None
+
+    def note(parent, name, module):
+        if name in names:
+            chosen.add(module)
+
+    chosen, hooks = set(), torch.nn.modules.module
+    with hooks.register_module_module_registration_hook(note), hooks.register_module_forward_hook(round_result):
+        yield
+
+
+def expected(case, reply, dtype):
+    """Transformers' result. In bfloat16, it rounds to FP8 what vLLM keeps in that."""
     prompts = [prompt for prompts in case["rounds"] for prompt in prompts]
-    return functools.partial(models.logprobs, case["model"], prompts, reply["answers"])
+    if _kind(case) == "bert":
+        return torch.cat(models.hidden_states(case["model"], prompts, dtype))
+    narrow = ["wq_b", "k_norm"] if _kind(case) == "deepseek_v32" else []
+    if "kv_cache_dtype" in case["settings"]:
+        narrow += ["k_proj", "v_proj", "kv_a_layernorm"]
+    with _rounded_to_fp8(narrow if dtype == torch.bfloat16 else ()):
+        return models.logprobs(case["model"], prompts, reply["answers"], dtype)
 
 
 def assert_served_by_attngen(case, reply):
     assert not succeeded(reply)["alarms"]
-    kind = case["model"].rpartition("/")[2]
-    drafts = "speculative_config" in case["settings"]
-    for name in _CALLS.get(kind, _PAGED):
-        by_layer = reply["calls"].get(name, {})
-        assert len(by_layer) == models.LAYERS * (2 if drafts else 1), f"{name}: {reply['calls']}"
-    if drafts:
+    calls = reply["calls"]
+    for name in _CALLS.get(_kind(case), _PAGED):
+        assert sum("draft" not in layer for layer in calls.get(name, ())) == models.LAYERS, f"{name}: {calls}"
+    if "speculative_config" in case["settings"]:
+        assert sum("draft" in layer for layer in calls["paged_attention"]) == models.LAYERS
         assert reply["metrics"]["vllm:spec_decode_num_accepted_tokens"] > 0
-    if kind != "bert":
+    if _kind(case) != "bert":
         assert reply["cached"][-1] > 0
 
 
 def assert_matches_transformers(case, reply):
     assert_served_by_attngen(case, reply)
-    if "states" not in reply:
-        models.assert_within_rounding(reply["logprobs"], expected_logprobs(case, reply))
-        return
-    states = [row for rows in reply["states"] for row in rows]
-    prompts = case["rounds"][0]
-    models.assert_within_rounding(states, lambda dtype: torch.cat(models.hidden_states(case["model"], prompts, dtype)))
+    models.assert_within_rounding(reply["rows"], functools.partial(expected, case, reply))
 
 
 def assert_layer_checks_pass(reply):

@@ -4,10 +4,20 @@ import contextlib
 
 import torch
 from vllm.model_executor.layers.sparse_attn_indexer import SparseAttnIndexer
+from vllm.model_executor.models import deepseek_v2
 from vllm.v1.worker.cpu_worker import CPUWorker
 
 torch.ops._C.init_cpu_memory_env = lambda nodes: None
 SparseAttnIndexer.forward_native = SparseAttnIndexer.forward_cuda
+
+
+def quantise_rows(x, *_, **__):
+    """vLLM's own is a Triton kernel with a program for each row, too slow to interpret."""
+    scales = (x.float().abs().amax(-1, keepdim=True) / 448).log2().ceil().exp2()
+    return (x / scales).to(torch.float8_e4m3fn), scales
+
+
+deepseek_v2.per_token_group_quant_fp8 = quantise_rows
 
 
 class Worker(CPUWorker):

@@ -1,9 +1,12 @@
 """Runs in vLLM's process: starts an engine for each case in turn, and replies with its answers."""
 
 import gc
+import os
 import sys
 import time
 import traceback
+from types import SimpleNamespace
+from unittest import mock
 
 import torch
 from tests.integrations.engines import processes
@@ -49,11 +52,13 @@ def do_without_experts():
     )
 
 
-def do_without_deep_gemm():
-    """vLLM's indexer asks for it before the back end is chosen. attngen's never calls it."""
+def do_without_deep_gemm_and_cute():
+    """vLLM's indexer asks for the first, which attngen never calls. Triton does the work of the second."""
     from vllm.model_executor.layers import sparse_attn_indexer
 
     sparse_attn_indexer.has_deep_gemm = lambda: True
+    absent = SimpleNamespace(fused_q_cutedsl=None, is_fused_q_cutedsl_supported=lambda *_, **__: False)
+    sys.modules["vllm.models.deepseek_v32.nvidia.ops.fused_q_cutedsl"] = absent
 
 
 def set_cache_scales(model):
@@ -70,13 +75,13 @@ def generate(llm, rounds, tokens, logprobs):
     options = SamplingParams(
         temperature=0, max_tokens=tokens, ignore_eos=True, detokenize=False, logprobs=-1 if logprobs else None
     )
-    reply = {"answers": [], "logprobs": [], "cached": []}
+    reply = {"answers": [], "rows": [], "cached": []}
     for prompts in rounds:
         for request in llm.generate([{"prompt_token_ids": p} for p in prompts], options, use_tqdm=False):
             (answer,) = request.outputs
             reply["answers"].append(list(answer.token_ids))
             reply["cached"].append(request.num_cached_tokens)
-            reply["logprobs"] += [[row[i].logprob for i in range(len(row))] for row in answer.logprobs or ()]
+            reply["rows"] += [[row[i].logprob for i in range(len(row))] for row in answer.logprobs or ()]
     reply["metrics"] = {metric.name: getattr(metric, "value", None) for metric in llm.get_metrics()}
     return reply
 
@@ -84,13 +89,10 @@ def generate(llm, rounds, tokens, logprobs):
 def encode(llm, prompts):
     requests = [{"prompt_token_ids": prompt} for prompt in prompts]
     results = llm.encode(requests, pooling_task="token_embed", use_tqdm=False)
-    return {"states": [result.outputs.data.float().tolist() for result in results]}
+    return {"rows": [row for result in results for row in result.outputs.data.float().tolist()]}
 
 
 def run_case(model, rounds, tokens=0, settings=(), variables=(), logprobs=True, layers=False):
-    import os
-    from unittest import mock
-
     from tests.integrations.engines.vllm.inside import layer_checks, watching
     from vllm import LLM, envs
     from vllm.distributed import cleanup_dist_env_and_memory
@@ -101,7 +103,7 @@ def run_case(model, rounds, tokens=0, settings=(), variables=(), logprobs=True, 
     if "gpt_oss" in model:
         do_without_experts()
     if "deepseek_v32" in model:
-        do_without_deep_gemm()
+        do_without_deep_gemm_and_cute()
     settings = SETTINGS | dict(settings)
     with mock.patch.dict(os.environ, variables):
         llm = LLM(model, **settings)

@@ -1,0 +1,52 @@
+"""vLLM on the CPU, with the reference in the kernels' place. One process serves every case."""
+
+import huggingface_hub
+import pytest
+import torch
+from tests.integrations.engines import processes
+from tests.integrations.engines.vllm import cases
+from tests.support import real_model
+
+pytestmark = [pytest.mark.engine, pytest.mark.xdist_group("vllm")]
+
+LENGTHS = (5, 1, 90, 33)
+CASES = {
+    "llama-drafts": ("llama", {"drafts": 2, "layers": True}),
+    "llama-fp8": ("llama", {"kv_cache_dtype": "fp8"}),
+    "gemma": ("gemma2", {"block_size": 32, "variables": {"VLLM_KV_CACHE_LAYOUT": "BLHNC"}}),
+    "gpt-oss": ("gpt_oss", {}),
+    "alibi-invariant": ("bloom", {"variables": {"VLLM_BATCH_INVARIANT": "1"}}),
+    "encoder": ("bert", {}),
+    "deepseek-v3-drafts": ("deepseek_v3", {"drafts": 2}),
+    "deepseek-v3.2": ("deepseek_v32", {}),
+}
+QUESTION = "What is the capital of France?"
+ANSWER_TOKENS = 7
+
+
+def trained_case():
+    tokenizer, _ = real_model.load()
+    chat = [{"role": "user", "content": QUESTION}]
+    prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False)
+    weights = huggingface_hub.try_to_load_from_cache(real_model.NAME, "model.safetensors")
+    folder = weights.rpartition("/")[0]
+    return {"model": folder, "rounds": [[prompt]], "tokens": ANSWER_TOKENS, "logprobs": False}
+
+
+@pytest.fixture(scope="module")
+def served(tmp_path_factory, library_dir):
+    processes.folders_of("vllm")
+    folder = tmp_path_factory.mktemp("vllm")
+    asked = {
+        name: cases.case(kind, folder, LENGTHS, 6 if "drafts" in options else 3, **options)
+        for name, (kind, options) in CASES.items()
+    }
+    with contextlib.suppress(pytest.skip.Exception):  # its own test then skips
+        asked["trained"] = trained_case()
+    # Batch invariance replaces some of torch's operators for good, so it comes last.
+    asked["alibi-invariant"] = asked.pop("alibi-invariant")
+    return asked, cases.serve(asked, folder / "run", "cpu")
+
+
+def test_every_case(served, subtests):
+    """One test, so that only one of pytest's workers starts the engine."""
