@@ -13,7 +13,7 @@ from vllm.v1.attention.ops.dcp import cp_lse_ag_out_rs, dcp_a2a_lse_reduce
 
 import attngen
 from attngen.integrations._serving.planning import blank
-from attngen.integrations.vllm.common import CACHES, FP8, SCALED_CACHES, stored_dtype
+from attngen.integrations.vllm.common import CACHES, FP8, INVARIANT, SCALED_CACHES, stored_dtype
 from attngen.integrations.vllm.metadata import Metadata, span_window
 
 
@@ -61,9 +61,9 @@ class Impl(AttentionImpl):
         if alibi_slopes is not None:
             self._options["alibi_slopes"] = torch.tensor(alibi_slopes, dtype=torch.float32)
         if sinks is not None:
-            self._options["sinks"] = torch.zeros_like(sinks, dtype=torch.float32)
+            self._options["sinks"] = torch.full_like(sinks, torch.nan, dtype=torch.float32)  # until loaded
         if envs.VLLM_BATCH_INVARIANT:
-            self._options["batch_invariant"] = True
+            self._options |= INVARIANT
 
         unshardable = {
             "a sliding window": sliding_window is not None,

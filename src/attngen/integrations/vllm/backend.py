@@ -88,6 +88,8 @@ class OrdinaryBackend(AttentionBackend):
         reasons: list[str] = super().validate_configuration(**asked)
         if asked["dtype"] not in DTYPES or asked["kv_cache_dtype"] not in (None, *CACHES):
             return reasons
+        if asked["use_batch_invariant"] and not cls.supports_batch_invariance():
+            return [*reasons, "attngen's batch invariance needs its kernels for Hopper"]
         call = Call(
             asked["dtype"],
             asked["head_size"],

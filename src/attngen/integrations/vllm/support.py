@@ -9,7 +9,7 @@ from torch import Tensor
 
 import attngen
 from attngen.integrations._serving.planning import blank, has_kernels, require_kernels
-from attngen.integrations.vllm.common import engine_device, stored_dtype
+from attngen.integrations.vllm.common import INVARIANT, engine_device, stored_dtype
 
 DTYPES = (torch.bfloat16, torch.float16)
 HEAD_SIZES = range(8, 513, 8)
@@ -39,7 +39,7 @@ class Call(NamedTuple):
             "window": (7, 0 if self.causal and self.paged else 7) if self.window else None,
             "sinks": by_head if self.sinks else None,
             "key_ranges": blank(tokens, 2) if self.spans else None,
-            "batch_invariant": self.batch_invariant,
+            **(INVARIANT if self.batch_invariant else {}),
         }
         sizes = self.head_size, self.head_size_v or self.head_size
         if not self.paged:

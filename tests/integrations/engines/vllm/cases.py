@@ -78,7 +78,9 @@ def serve(cases, folder, device):
         platform = folder / "cpu_platform-0.dist-info"
         platform.mkdir()
         (platform / "METADATA").write_text("Name: cpu_platform\nVersion: 0\n")
-        (platform / "entry_points.txt").write_text(f"[vllm.platform_plugins]\ncpu_only = {_INSIDE}.plugin:platform")
+        (platform / "entry_points.txt").write_text(
+            f"[vllm.platform_plugins]\ncpu_only = {_INSIDE}.plugin:platform"
+        )
     variables = _VARIABLES | {"VLLM_CACHE_ROOT": str(folder / "cache")}
     request = {"cases": cases}
     return processes.run("vllm", f"{_INSIDE}.serve", request, folder, device=device, variables=variables)[0]
@@ -106,7 +108,10 @@ def _rounded_to_fp8(names):
             chosen.add(module)
 
     chosen, hooks = set(), torch.nn.modules.module
-    with hooks.register_module_module_registration_hook(note), hooks.register_module_forward_hook(round_result):
+    with (
+        hooks.register_module_module_registration_hook(note),
+        hooks.register_module_forward_hook(round_result),
+    ):
         yield
 
 
@@ -137,6 +142,10 @@ def assert_served_by_attngen(case, reply):
 def assert_matches_transformers(case, reply):
     assert_served_by_attngen(case, reply)
     models.assert_within_rounding(reply["rows"], functools.partial(expected, case, reply))
+
+
+def error_of(case, reply):
+    return models.distance(succeeded(reply)["rows"], expected(case, reply, torch.float32))
 
 
 def assert_layer_checks_pass(reply):

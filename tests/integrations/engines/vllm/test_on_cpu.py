@@ -1,5 +1,7 @@
 """vLLM on the CPU, with the reference in the kernels' place. One process serves every case."""
 
+import contextlib
+
 import huggingface_hub
 import pytest
 import torch
@@ -7,7 +9,7 @@ from tests.integrations.engines import processes
 from tests.integrations.engines.vllm import cases
 from tests.support import real_model
 
-pytestmark = [pytest.mark.engine, pytest.mark.xdist_group("vllm")]
+pytestmark = pytest.mark.engine
 
 LENGTHS = (5, 1, 90, 33)
 CASES = {
@@ -48,5 +50,26 @@ def served(tmp_path_factory, library_dir):
     return asked, cases.serve(asked, folder / "run", "cpu")
 
 
-def test_every_case(served, subtests):
-    """One test, so that only one of pytest's workers starts the engine."""
+@pytest.mark.parametrize("name", CASES)
+def test_a_random_model_matches_transformers(served, name):
+    asked, replies = served
+    cases.assert_matches_transformers(asked[name], replies[name])
+
+
+def test_layers_that_need_other_inputs_than_tokens(served):
+    cases.assert_layer_checks_pass(served[1]["llama-drafts"])
+
+
+def test_a_trained_model_gives_transformers_tokens(served):
+    tokenizer, model = real_model.load()
+    model.set_attn_implementation("eager")
+    asked, replies = served
+    prompt, reply = torch.tensor(asked["trained"]["rounds"][0]), cases.succeeded(replies["trained"])
+    expected = model.generate(prompt, max_new_tokens=ANSWER_TOKENS, do_sample=False)[:, prompt.shape[1] :]
+    assert reply["answers"] == expected.tolist()
+    assert "Paris" in tokenizer.decode(expected[0])
+    assert len(reply["calls"]["paged_attention"]) == model.config.num_hidden_layers
+
+
+def test_loading_the_plug_in_imports_nothing_of_attngen(served):
+    assert not served[1]["imported_unasked"]

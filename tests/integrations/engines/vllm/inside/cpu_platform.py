@@ -13,7 +13,9 @@ class CudaLikeCpu(CpuPlatform):
     @classmethod
     def get_attn_backend_cls(cls, selected_backend, attn_selector_config, num_heads=None):
         backend = selected_backend.get_class()
-        if reasons := backend.validate_configuration(device_capability=None, **attn_selector_config._asdict()):
+        if reasons := backend.validate_configuration(
+            device_capability=None, **attn_selector_config._asdict()
+        ):
             raise ValueError(f"{selected_backend} is not valid: {reasons}")
         return ".".join(backend.full_cls_name())
 

@@ -38,6 +38,10 @@ def check(function):
     return function
 
 
+def on_gpu(function):
+    return check(function) if DEVICE.type == "cuda" else function
+
+
 def normal(*shape):
     return torch.randn(shape, device=DEVICE).bfloat16()
 
@@ -80,7 +84,9 @@ class Batch:
         self.layer.kv_cache = stored.fill_(torch.nan)[1]
         sizes = {"num_kv_heads": KV_HEADS, "head_size": dim, "head_size_v": dim_v}
         spec = AttentionSpec(block_size=BLOCK, dtype=torch.bfloat16, **sizes)
-        self.builder = self.layer.attn_backend.get_builder_cls()(spec, [self.layer.layer_name], config, DEVICE)
+        self.builder = self.layer.attn_backend.get_builder_cls()(
+            spec, [self.layer.layer_name], config, DEVICE
+        )
 
     def new_layer(self, kind, dim, **options):
         name = f"check.{len(self.config.compilation_config.static_forward_context)}.attn"
@@ -204,7 +210,10 @@ def scales_by_head(config):
     batch.layer.kv_cache = batch.layer.kv_cache.to(torch.float8_e4m3fn).view(torch.uint8)
     batch.layer._k_scale, batch.layer._v_scale = torch.tensor([[0.3, 2.0], [3.0, 0.01]], **FLOAT)
     found = batch.run()
-    for requests, scale in ((batch.k, batch.layer._k_scale[:, None]), (batch.v, batch.layer._v_scale[:, None])):
+    for requests, scale in (
+        (batch.k, batch.layer._k_scale[:, None]),
+        (batch.v, batch.layer._v_scale[:, None]),
+    ):
         requests[:] = [(x / scale).to(torch.float8_e4m3fn).float() * scale for x in requests]
     assert_close(found, batch.expected())
 
@@ -250,13 +259,73 @@ def latent_prefill_back_end(config):
     from vllm.v1.attention.ops.merge_attn_states import merge_attn_states
 
     sizes = {"kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
-    backend = MLAPrefillBackendEnum.ATTNGEN.get_class()(num_heads=2, scale=192**-0.5, vllm_config=config, **sizes)
+    backend = MLAPrefillBackendEnum.ATTNGEN.get_class()(
+        num_heads=2, scale=192**-0.5, vllm_config=config, **sizes
+    )
     q, k, v = normal(5, 2, 192), normal(25, 2, 192), normal(25, 2, 128)
     offsets = {"query_start_loc": ints([0, 5]).to(DEVICE), "cu_seq_lens": ints([0, 20]).to(DEVICE)}
     backend.prepare_metadata(step := SimpleNamespace(max_query_len=5, **offsets))
     new, out = backend.run_prefill_new_tokens(q, k[20:], v[20:], True), torch.empty_like(v[:5])
     merge_attn_states(out, *backend.run_prefill_context_chunk(step, q, k[:20], v[:20]), *new)
     assert_close(out, exact(q, k, v, torch.ones(5, 25).tril(20).bool()))
+
+
+@check
+def indexer_choices(config):
+    """A model's logits hardly show a wrong key among its many, so here each choice is checked."""
+    from vllm.model_executor.models.deepseek_v2 import DeepseekV32IndexerCache
+
+    from attngen.integrations.vllm import indexer
+
+    batch, heads, top, begins = Batch(config), 16, 20, (69, 10, 50)
+    cache = DeepseekV32IndexerCache(132, torch.uint8, "check.indexer", config.cache_config)
+    cache.attngen_indexer = chooser = indexer.Indexer(heads, 128, top, torch.float32)
+    spec = AttentionSpec(block_size=BLOCK, num_kv_heads=1, head_size=132, dtype=torch.uint8)
+    builder = indexer.IndexerBuilder(spec, [cache.prefix], config, DEVICE)
+    stored = torch.zeros(batch.table.numel(), BLOCK, 132, dtype=torch.uint8, device=DEVICE)
+    q = [normal(length, heads, 128).to(torch.float8_e4m3fn) for length in LENGTHS]
+    k, weights = ([normal(length, width).float().abs() for length in LENGTHS] for width in (128, heads))
+
+    def choose(begins, ends):
+        inputs = [batch.rows(x, begins, ends) for x in (q, k, weights)]
+        out = torch.empty(len(inputs[0]), top, dtype=torch.int32, device=DEVICE)
+        chooser.choose(builder.build(0, batch.metadata(begins, ends)), stored, *inputs, out)
+        return out.tolist()
+
+    with mock.patch.object(indexer, "_most_gathered_keys", lambda _: 100):  # two groups of prompts
+        choose((0, 0, 0), begins)
+    chosen = iter(choose(begins, LENGTHS))
+    for request, begin in enumerate(begins):
+        keys = attngen.reference.indexer.dequantize(attngen.indexer.quantize(k[request])).float()
+        scores = (weights[request][..., None] * (q[request].float() @ keys.T).relu()).sum(1)
+        slots = (batch.table[request, :, None] * BLOCK + torch.arange(BLOCK)).flatten().tolist()
+        for token in range(begin, LENGTHS[request]):
+            found = scores[token, : token + 1][[slots.index(slot) for slot in next(chosen) if slot >= 0]]
+            best = scores[token, : token + 1].topk(min(top, token + 1)).values
+            torch.testing.assert_close(found.sort(descending=True).values, best, rtol=2e-3, atol=0)
+
+
+@on_gpu
+def no_waiting(config):
+    batch = Batch(config)
+    batch.run()
+    step = batch.metadata(CACHED, LENGTHS, mm_req_doc_ranges={0: [(5, 30)]})
+    inputs = [batch.rows(x) for x in (batch.q, batch.k, batch.v)]
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        batch.call(batch.layer, step, *inputs)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+@on_gpu
+def invariance_to_chunks(config):
+    for window in (None, 9):
+        with mock.patch("vllm.envs.VLLM_BATCH_INVARIANT", True, create=True):
+            batch = Batch(config, per_layer_sliding_window=window)
+        whole = batch.step((0, 0, 0)).split(LENGTHS)
+        for begins in (CACHED, [length - 1 for length in LENGTHS]):
+            assert batch.step(begins).equal(batch.rows(whole, begins)), f"{window=}, {begins=}"
 
 
 @check
@@ -268,7 +337,7 @@ def refusals(config):
     cache_config.cache_dtype = "fp8"
     with pytest.raises(attngen.NoKernelError, match=r"(?s)gen-kernels.*qk: 512.*kv_dtype: fp8"):
         Batch(config, dim=512, cache_config=cache_config)
-    with pytest.raises(ValueError, match="head size .* up to 512, got 520"):
+    with pytest.raises(ValueError, match=r"head size .* up to 512, got 520"):
         Batch(config, dim=520)
     with pytest.raises(NotImplementedError, match="causal"):
         Batch(config).step(causal=ints([1, 0, 1]))
@@ -279,7 +348,7 @@ def another_interface(config):
     from attngen.integrations._serving.interface import InterfaceError
 
     changed = mock.patch("vllm.v1.attention.backend.AttentionImpl.forward", lambda self, layer, novelty: None)
-    with changed, mock.patch.dict(sys.modules), pytest.raises(InterfaceError, match="novelty.*vllm 0.36"):
+    with changed, mock.patch.dict(sys.modules), pytest.raises(InterfaceError, match=r"novelty.*vllm 0.36"):
         del sys.modules["attngen.integrations.vllm"]
         AttentionBackendEnum.ATTNGEN.get_class()
 

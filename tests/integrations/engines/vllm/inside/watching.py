@@ -1,4 +1,4 @@
-"""Counts attngen's calls by layer. On the CPU, it also has the library check each as it would on an H100."""
+"""Counts attngen's calls by layer. On the CPU, the library also checks each as it would on an H100."""
 
 import collections
 import inspect
@@ -11,6 +11,7 @@ from attngen.integrations._serving import planning
 
 calls = collections.defaultdict(collections.Counter)
 alarms = []
+replays = []
 _WATCHED = {
     attngen: "attention paged_attention append_kv merge",
     attngen.mla: "append decode prefill sparse",
@@ -57,5 +58,7 @@ def start():
         for name in names.split():
             setattr(module, name, _watched(name, getattr(module, name)))
     logging.getLogger("vllm.attngen").addFilter(_note_alarm)  # vLLM would remove a handler
+    replay = torch.cuda.CUDAGraph.replay
+    torch.cuda.CUDAGraph.replay = lambda graph: (replays.append(None), replay(graph))[1]
     if not torch.cuda.is_available():
         planning.sm_of = lambda device: 90

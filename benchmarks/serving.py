@@ -1,0 +1,122 @@
+"""Times whole requests in vLLM, on a model with random weights and one attention back end."""
+
+import argparse
+import json
+import random
+import statistics
+import tempfile
+import time
+from pathlib import Path
+from typing import Any, NamedTuple
+
+VOCABULARY = 32000
+LLAMA_8B = {
+    "architectures": ["LlamaForCausalLM"],
+    "model_type": "llama",
+    "dtype": "bfloat16",
+    "vocab_size": VOCABULARY,
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 65536,
+}
+ENGINE = {
+    "load_format": "dummy",
+    "skip_tokenizer_init": True,
+    "disable_log_stats": False,  # for each request's times
+    "max_num_seqs": 64,
+    "max_num_batched_tokens": 8192,
+    "compilation_config": {
+        "mode": 0,
+        "cudagraph_mode": "FULL_DECODE_ONLY",
+        "cudagraph_capture_sizes": [1, 2, 4, 8, 16, 32, 48, 64],
+    },
+    # Each load's first run warms up what it needs.
+    "kernel_config": dict.fromkeys(
+        ["enable_jit_warmup", "enable_cutedsl_warmup", "enable_flashinfer_autotune"], False
+    ),
+}
+LONGEST_WARM_UP = 16384
+
+
+class Load(NamedTuple):
+    """Requests that arrive together."""
+
+    requests: int
+    shared_tokens: int
+    own_tokens: int
+    generated_tokens: int
+
+
+LOADS = {
+    "chat": Load(64, 0, 2048, 128),
+    "long": Load(2, 0, 60000, 128),
+    "shared-prefix": Load(64, 16384, 128, 128),
+}
+
+
+def random_tokens(count: int) -> list[int]:
+    return random.choices(range(3, VOCABULARY), k=count)
+
+
+def run_once(engine: Any, prefix: list[int], load: Load) -> dict[str, float]:
+    from vllm import SamplingParams
+
+    prompts = [{"prompt_token_ids": prefix + random_tokens(load.own_tokens)} for _ in range(load.requests)]
+    options = SamplingParams(
+        temperature=0, max_tokens=load.generated_tokens, ignore_eos=True, detokenize=False
+    )
+    start = time.perf_counter()
+    answers = engine.generate(prompts, options, use_tqdm=False)
+    seconds = time.perf_counter() - start
+    times = [answer.metrics for answer in answers]
+    gaps = [(each.last_token_ts - each.first_token_ts) / (load.generated_tokens - 1) for each in times]
+    return {
+        "seconds": seconds,
+        "generated_tokens_per_second": load.requests * load.generated_tokens / seconds,
+        "ms_to_first_token": 1000 * statistics.median(each.first_token_latency for each in times),
+        "ms_between_tokens": 1000 * statistics.median(gaps),
+    }
+
+
+def measure(engine: Any, load: Load, runs: int) -> dict[str, float]:
+    """Each figure's median. Only the shared tokens are the same from run to run."""
+    prefix = random_tokens(load.shared_tokens)
+    run_once(
+        engine, prefix, load._replace(own_tokens=min(load.own_tokens, LONGEST_WARM_UP), generated_tokens=4)
+    )
+    results = [run_once(engine, prefix, load) for _ in range(runs)]
+    return {name: round(statistics.median(result[name] for result in results), 3) for name in results[0]}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.serving", description=__doc__)
+    add = parser.add_argument
+    add("backend", help="such as ATTNGEN or FLASH_ATTN")
+    add("--loads", nargs="+", choices=LOADS, default=list(LOADS), help="default: all")
+    add("--kv-cache-dtype", default="auto", help="as in vLLM, such as fp8")
+    add("--cache-gib", type=int, default=40, help="the size of the KV cache (default: 40)")
+    add("--runs", type=int, default=3, help="of each load, after one to warm up (default: 3)")
+    add("--json", type=Path, metavar="FILE", help="store the measurements")
+    arguments = parser.parse_args()
+    from vllm import LLM
+
+    random.seed(1)
+    settings = {"attention_backend": arguments.backend, "kv_cache_dtype": arguments.kv_cache_dtype}
+    # With the cache's size given, the share only says how much memory must be free.
+    memory = {"kv_cache_memory_bytes": arguments.cache_gib << 30, "gpu_memory_utilization": 0.2}
+    with tempfile.TemporaryDirectory() as model:
+        Path(model, "config.json").write_text(json.dumps(LLAMA_8B))
+        engine = LLM(model, **ENGINE, **settings, **memory)
+        results = []
+        for name in arguments.loads:
+            results.append({"load": name, **settings, **measure(engine, LOADS[name], arguments.runs)})
+            print(json.dumps(results[-1]), flush=True)
+    if arguments.json:
+        arguments.json.write_text(json.dumps(results, indent=1))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,81 @@
+"""vLLM on the kernels, with CUDA graphs. The chosen cases run side by side, each in a process of its own."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from tests.integrations.engines import processes
+from tests.integrations.engines.vllm import cases
+
+pytestmark = [pytest.mark.engine, pytest.mark.gpu]
+
+LENGTHS, TOKENS = (7, 1, 100, 700, 33), 12
+SIZES = {"cudagraph_capture_sizes": [1, 2, 4, 8, 24, 48]}  # five requests are padded
+
+
+def graphs(mode):
+    return {"compilation_config": {"mode": 0, "cudagraph_mode": mode, **SIZES}}
+
+
+FULL, DECODES, FP8 = graphs("FULL"), graphs("FULL_DECODE_ONLY"), {"kv_cache_dtype": "fp8"}
+GENERIC_MODEL = {"hf_overrides": {"architectures": ["DeepseekV3ForCausalLM"]}}
+CASES = {
+    "llama": ("llama", FULL | {"layers": True}),
+    "llama-compiled": ("llama", {"compilation_config": SIZES}),
+    "llama-drafts": ("llama", DECODES | {"drafts": 2}),
+    "llama-fp8": ("llama", FULL | FP8),
+    "gemma": ("gemma2", FULL | {"block_size": 32, "variables": {"VLLM_KV_CACHE_LAYOUT": "BLHNC"}}),
+    "gpt-oss": ("gpt_oss", FULL),
+    "alibi-invariant": ("bloom", FULL | {"variables": {"VLLM_BATCH_INVARIANT": "1"}}),
+    "encoder": ("bert", FULL),
+    "deepseek-v3-drafts": ("deepseek_v3", DECODES | {"drafts": 2}),
+    "deepseek-v3-fp8": ("deepseek_v3", DECODES | FP8),
+    "deepseek-v3.2": ("deepseek_v32", DECODES),
+    "deepseek-v3.2-generic-packed": (
+        "deepseek_v32",
+        DECODES | GENERIC_MODEL | {"kv_cache_dtype": "fp8_ds_mla"},
+    ),
+}
+# vLLM's own back ends. Those for MLA's prompts need kernels that may be absent, so there it is attngen's.
+OWN_FP8 = {
+    "llama-fp8": {"attention_backend": "TRITON_ATTN"},
+    "deepseek-v3-fp8": {
+        "attention_backend": "TRITON_MLA",
+        "attention_config": {"mla_prefill_backend": "ATTNGEN"},
+    },
+}
+
+
+@pytest.fixture(scope="module")
+def served(request, tmp_path_factory, library_dir):
+    """Gives a function from a case's name to the case and its reply."""
+    processes.folders_of("vllm")
+    folder = tmp_path_factory.mktemp("vllm")
+    ours = [item for item in request.session.items if item.module is request.module]
+    names = {item.callspec.params["name"] for item in ours}
+    asked = {name: cases.case(CASES[name][0], folder, LENGTHS, TOKENS, **CASES[name][1]) for name in names}
+    for name in names & OWN_FP8.keys():
+        settings = asked[name]["settings"] | OWN_FP8[name] | graphs("NONE")
+        asked[f"{name}-own"] = asked[name] | {"settings": settings}
+    with ThreadPoolExecutor(len(asked)) as pool:
+        runs = {
+            name: pool.submit(cases.serve, {name: asked[name]}, folder / f"run-{name}", "cuda")
+            for name in asked
+        }
+        yield lambda name: (asked[name], runs[name].result()[name])
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_random_model_matches_transformers(served, name):
+    case, reply = served(name)
+    cases.assert_matches_transformers(case, reply)
+    assert reply["replays"] or name == "encoder"
+
+
+@pytest.mark.parametrize("name", OWN_FP8)
+def test_an_fp8_cache_has_at_most_twice_the_error_of_vllm_s_own(served, name):
+    assert cases.error_of(*served(name)) <= 2 * cases.error_of(*served(f"{name}-own"))
+
+
+@pytest.mark.parametrize("name", ["llama"])
+def test_layers_that_need_other_inputs_than_tokens(served, name):
+    cases.assert_layer_checks_pass(served(name)[1])
