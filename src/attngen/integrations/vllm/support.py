@@ -30,13 +30,15 @@ class Call(NamedTuple):
     scales_by_head: bool = False
     batch_invariant: bool = False
 
-    def make(self, q: Tensor) -> None:
+    def make(self, q: Tensor, softcap: bool = False, alibi: bool = False) -> None:
         tokens, heads = q.shape[:2]
         offsets, by_head = blank(2), blank(heads, dtype=torch.float32)
         options: dict[str, Any] = {
             "causal": self.causal and self.paged,
             "cu_seqlens_q": offsets,
             "window": (7, 0 if self.causal and self.paged else 7) if self.window else None,
+            "softcap": 30.0 if softcap else None,
+            "alibi_slopes": by_head if alibi else None,
             "sinks": by_head if self.sinks else None,
             "key_ranges": blank(tokens, 2) if self.spans else None,
             **(INVARIANT if self.batch_invariant else {}),
@@ -55,8 +57,14 @@ class Call(NamedTuple):
     def prompt(self) -> Tensor:
         return blank(1024, 2, self.head_size, dtype=self.dtype)
 
+    def has_kernel(self) -> bool:
+        """vLLM does not say whether there is a softcap or ALiBi, and a library may have those compiled in."""
+        changes = ({}, {"softcap": True}, {"alibi": True})
+        return any(has_kernels(engine_device(), self.make, self.prompt(), **change) for change in changes)
+
     def require(self, purpose: str) -> None:
-        require_kernels(purpose, engine_device(), self.make, self.prompt())
+        if not self.has_kernel():
+            require_kernels(purpose, engine_device(), self.make, self.prompt())
 
 
 @functools.cache
@@ -64,4 +72,4 @@ def in_library(**given: Any) -> bool:
     """Whether any `Call` with these fields has a kernel. vLLM asks of one feature at a time."""
     forms = itertools.product(DTYPES, HEAD_SIZES, (True, False))
     calls = {Call(dtype, size, paged=paged)._replace(**given): None for dtype, size, paged in forms}
-    return any(has_kernels(engine_device(), call.make, call.prompt()) for call in calls)
+    return any(call.has_kernel() for call in calls)
