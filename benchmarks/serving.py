@@ -106,7 +106,7 @@ def main() -> None:
     random.seed(1)
     settings = {"attention_backend": arguments.backend, "kv_cache_dtype": arguments.kv_cache_dtype}
     # With the cache's size given, the share only says how much memory must be free.
-    memory = {"kv_cache_memory_bytes": arguments.cache_gib << 30, "gpu_memory_utilization": 0.2}
+    memory = {"kv_cache_memory_bytes": arguments.cache_gib << 30, "gpu_memory_utilization": 0.8}
     with tempfile.TemporaryDirectory() as model:
         Path(model, "config.json").write_text(json.dumps(LLAMA_8B))
         engine = LLM(model, **ENGINE, **settings, **memory)

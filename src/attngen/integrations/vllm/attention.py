@@ -63,6 +63,9 @@ class Impl(AttentionImpl):
         if sinks is not None:
             self._options["sinks"] = torch.full_like(sinks, torch.nan, dtype=torch.float32)  # until loaded
         if envs.VLLM_BATCH_INVARIANT:
+            if sliding_window is not None and not self._is_encoder:
+                # The kernel's steps begin at a tile's window, so they move with the cuts of a prompt.
+                raise ValueError("attngen cannot serve VLLM_BATCH_INVARIANT with a sliding window")
             self._options |= INVARIANT
 
         unshardable = {

@@ -17,6 +17,8 @@ _VARIABLES = {
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_USE_DEEP_GEMM": "0",
     "VLLM_USE_FLASHINFER_SAMPLER": "0",
+    "VLLM_WORKER_MULTIPROC_METHOD": "fork",
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
 }
 _PAGED = ("append_kv", "paged_attention")
 _CALLS = {
@@ -28,14 +30,14 @@ _ENCODER = {
     "runner": "pooling",
     "skip_tokenizer_init": False,
     "pooler_config": {"task": "token_embed", "use_activation": False},
-    "max_model_len": 256,
-    "max_num_batched_tokens": 256,
+    "max_model_len": 1024,
+    "max_num_batched_tokens": 1024,
 }
 
 
 @functools.cache
-def checkpoint(kind, folder):
-    saved = models.save(kind, folder / kind)
+def checkpoint(kind, folder, **changes):
+    saved = models.save(kind, folder / kind, **changes)
     if kind == "bert":  # vLLM's pooling needs a tokenizer
         words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *map(str, range(5, models.VOCABULARY))]
         transformers.BertTokenizer(vocab={word: i for i, word in enumerate(words)}).save_pretrained(saved)
@@ -53,7 +55,11 @@ def checkpoint(kind, folder):
 
 def case(kind, folder, lengths, tokens, *, drafts=0, variables=(), layers=False, **settings):
     """The longest prompt takes several chunks, and a second round hits it in the prefix cache."""
-    model, prompts = checkpoint(kind, folder), models.prompts(*lengths)
+    prompts = models.prompts(*lengths)
+    if "decode_context_parallel_size" in settings:  # for ranks that would otherwise hold the same head
+        model = checkpoint(kind, folder / "one-kv-head", num_key_value_heads=1)
+    else:
+        model = checkpoint(kind, folder)
     if kind == "bert":
         return {"model": model, "rounds": [prompts], "settings": _ENCODER | settings}
     if drafts:

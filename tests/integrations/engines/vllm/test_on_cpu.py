@@ -12,7 +12,13 @@ from tests.support import real_model
 pytestmark = pytest.mark.engine
 
 LENGTHS = (5, 1, 90, 33)
+TWO_RANKS = {
+    "tensor_parallel_size": 2,
+    "decode_context_parallel_size": 2,
+    "distributed_executor_backend": "mp",
+}
 CASES = {
+    "context-parallel": ("llama", TWO_RANKS),  # first, since it forks
     "llama-drafts": ("llama", {"drafts": 2, "layers": True}),
     "llama-fp8": ("llama", {"kv_cache_dtype": "fp8"}),
     "gemma": ("gemma2", {"block_size": 32, "variables": {"VLLM_KV_CACHE_LAYOUT": "BLHNC"}}),

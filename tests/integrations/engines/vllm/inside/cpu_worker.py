@@ -1,13 +1,21 @@
 """vLLM's worker for the CPU, without its compiled extension."""
 
 import contextlib
+import inspect
 
 import torch
+from triton.runtime.interpreter import InterpretedFunction
 from vllm.model_executor.layers.sparse_attn_indexer import SparseAttnIndexer
 from vllm.model_executor.models import deepseek_v2
 from vllm.v1.worker.cpu_worker import CPUWorker
 
 torch.ops._C.init_cpu_memory_env = lambda nodes: None
+# Context parallelism counts these, which only a compiled kernel lists.
+InterpretedFunction.constexprs = property(
+    lambda kernel: [
+        p for p in inspect.signature(kernel.fn).parameters.values() if p.annotation is not p.empty
+    ]
+)
 SparseAttnIndexer.forward_native = SparseAttnIndexer.forward_cuda
 
 

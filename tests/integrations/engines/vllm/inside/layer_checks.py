@@ -62,8 +62,8 @@ def exact(q, k, v, visible=None):
     return torch.einsum("hij,jhd->ihd", scores.softmax(-1), v)
 
 
-def assert_close(found, expected, atol=0.02):
-    torch.testing.assert_close(found.float().view(expected.shape), expected, atol=atol, rtol=0.02)
+def assert_close(found, expected, rtol=0.02):
+    torch.testing.assert_close(found.float().view(expected.shape), expected, atol=0.02, rtol=rtol)
 
 
 class Batch:
@@ -231,13 +231,14 @@ def quantised_output(config):
 
     with mock.patch.object(config.compilation_config.pass_config, "fuse_attn_quant", True):
         batch = Batch(config)
-    layer, q, wide = batch.layer, batch.rows(batch.q), batch.run()
+    batch.run()
+    layer, q = batch.layer, batch.rows(batch.q)
     assert layer.impl.fused_output_quant_supported(kFp8StaticTensorSym)
     assert not layer.impl.fused_output_quant_supported(kNvfp4Dynamic)
     out, scale = torch.empty_like(q, dtype=torch.float8_e4m3fn), torch.tensor(0.25, **FLOAT)
     metadata = batch.builder.build(0, batch.metadata(CACHED, LENGTHS))
     layer.impl.forward(layer, q, None, None, layer.kv_cache, metadata, out, scale)
-    assert out.float().flatten(1).equal((wide / scale).to(out.dtype).float())
+    assert_close(out.float() * scale, batch.expected(), rtol=2**-4 + 0.02)  # FP8 has four significant bits
 
 
 @check
@@ -320,12 +321,11 @@ def no_waiting(config):
 
 @on_gpu
 def invariance_to_chunks(config):
-    for window in (None, 9):
-        with mock.patch("vllm.envs.VLLM_BATCH_INVARIANT", True, create=True):
-            batch = Batch(config, per_layer_sliding_window=window)
-        whole = batch.step((0, 0, 0)).split(LENGTHS)
-        for begins in (CACHED, [length - 1 for length in LENGTHS]):
-            assert batch.step(begins).equal(batch.rows(whole, begins)), f"{window=}, {begins=}"
+    with mock.patch("vllm.envs.VLLM_BATCH_INVARIANT", True):
+        batch = Batch(config)
+    whole = batch.step((0, 0, 0)).split(LENGTHS)
+    for begins in (CACHED, [length - 1 for length in LENGTHS]):
+        assert batch.step(begins).equal(batch.rows(whole, begins)), f"{begins=}"
 
 
 @check
@@ -339,6 +339,11 @@ def refusals(config):
         Batch(config, dim=512, cache_config=cache_config)
     with pytest.raises(ValueError, match=r"head size .* up to 512, got 520"):
         Batch(config, dim=520)
+    with (
+        mock.patch("vllm.envs.VLLM_BATCH_INVARIANT", True),
+        pytest.raises(ValueError, match="sliding window"),
+    ):
+        Batch(config, per_layer_sliding_window=9)
     with pytest.raises(NotImplementedError, match="causal"):
         Batch(config).step(causal=ints([1, 0, 1]))
 

@@ -112,8 +112,7 @@ def run_case(model, rounds, tokens=0, settings=(), variables=(), logprobs=True, 
                 llm.apply_model(set_cache_scales)
             watching.replays.clear()
             reply = generate(llm, rounds, tokens, logprobs) if tokens else encode(llm, *rounds)
-            reply |= {"calls": {name: dict(by_layer) for name, by_layer in watching.calls.items()}}
-            reply |= {"alarms": list(watching.alarms), "replays": len(watching.replays)}
+            reply |= llm.collective_rpc(watching.seen)[0]
             if layers:
                 reply["layers"] = layer_checks.run_all(llm.llm_engine.vllm_config)
         finally:

@@ -13,7 +13,7 @@ calls = collections.defaultdict(collections.Counter)
 alarms = []
 replays = []
 _WATCHED = {
-    attngen: "attention paged_attention append_kv merge",
+    attngen: "attention paged_attention append_kv",
     attngen.mla: "append decode prefill sparse",
     attngen.indexer: "paged_select select",
 }
@@ -51,6 +51,11 @@ def _watched(name, function):
 def _note_alarm(record):
     alarms.append(record.getMessage())
     return True
+
+
+def seen(worker):
+    by_layer = {name: dict(counts) for name, counts in calls.items()}
+    return {"calls": by_layer, "alarms": list(alarms), "replays": len(replays)}
 
 
 def start():
