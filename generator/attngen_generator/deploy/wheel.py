@@ -18,7 +18,7 @@ from attngen_generator.files import not_ours, write_atomically
 from attngen_generator.plan.manifest import load_manifest
 
 _PACKAGE = release.PREBUILT_PACKAGE
-_REQUIREMENTS = (f"attngen=={release.__version__}", "apache-tvm-ffi>=0.1.16,<0.2")
+_REQUIREMENTS = (f"attngen=={release.__version__}", "apache-tvm-ffi>=0.1.11,<0.2")
 _GENERATOR = "gen-kernels"
 
 

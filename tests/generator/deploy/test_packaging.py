@@ -9,6 +9,7 @@ import venv
 import zipfile
 
 import pytest
+from tests.support.oldest_ffi import with_oldest_ffi
 from tests.support.paths import ROOT
 
 ONE_KERNEL = "--sm 90 --only family=prefill dtype=bf16 head_dim=64 kv_dtype=same layout=packed_qkv alibi=yes"
@@ -73,7 +74,9 @@ def test_an_installed_copy_builds_and_loads(source, wheel, repository, tmp_path)
     requirement = wheel if source == "wheel" else f"git+{repository.as_uri()}"
     offline = ["--no-deps", "--no-index", "--no-build-isolation", "--no-cache-dir", "--ignore-installed"]
     run(python, "-m", "pip", "install", *offline, requirement, **elsewhere)
-    run(tmp_path / "venv/bin/gen-kernels", *ONE_KERNEL.split(), **elsewhere)
+    # One copy builds against the oldest tvm-ffi, and both load under the newest.
+    building = with_oldest_ffi(elsewhere["env"]) if source == "git" else elsewhere["env"]
+    run(tmp_path / "venv/bin/gen-kernels", *ONE_KERNEL.split(), cwd=tmp_path, env=building)
 
     module, kernel = run(python, "-c", ASK_THE_LIBRARY, **elsewhere).split()
     assert module.startswith(str(packages))

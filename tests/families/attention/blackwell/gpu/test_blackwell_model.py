@@ -14,7 +14,6 @@ from pathlib import Path
 
 import pytest
 import torch
-
 from tests.support.paths import ROOT
 
 BUILDER = Path(__file__).parents[1] / "modelled_library.py"
