@@ -128,7 +128,7 @@ def _run(steps: list[Step]) -> None:
             _run_or_undo(steps)
     finally:
         _endings.reset(token)
-        torch._C._set_grad_enabled(tracks_gradients)
+        _track_gradients(tracks_gradients)
     for action in endings:
         after_the_last_launch(action)
 
@@ -175,8 +175,13 @@ def _restorable(tensors: Sequence[Tensor]) -> list[Tensor]:
 
 
 def _take(step: Step) -> None:
-    torch._C._set_grad_enabled(step.tracks_gradients)
+    _track_gradients(step.tracks_gradients)
     step.run()
+
+
+def _track_gradients(wanted: bool) -> None:
+    if wanted != is_grad_enabled():  # asking is several times as quick as setting
+        torch._C._set_grad_enabled(wanted)
 
 
 def _nothing() -> None:

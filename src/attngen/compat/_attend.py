@@ -1,18 +1,29 @@
 """The one attention call behind every drop-in."""
 
-from typing import Any
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
+from attngen._core.arguments import Arguments
 from attngen._core.formats import FP8
-from attngen._families.attention.api import attention
-from attngen._families.attention.paged import paged_attention
+from attngen._families.attention.operation import ATTENTION
+from attngen._families.attention.outputs import checked_output, new_softmax
 from attngen.compat._latent import attend_latent, check_latent
 from attngen.compat._lse import flash_lse
-from attngen.compat._options import Options, check_dtype
+from attngen.compat._options import Descales, Options, check_dtype
 from attngen.compat._sequences import Tokens, length_bound, per_sequence
-from attngen.compat._tensors import check_head_size, check_heads, dense_rows, indices, padded, table, unpadded
+from attngen.compat._tensors import (
+    check_head_size,
+    check_heads,
+    dense_rows,
+    indices,
+    needs_padding,
+    padded,
+    table,
+    unpadded,
+)
+from attngen.compat._visible import bidirectional_ranges, visible_keys
 
 Result = tuple[Tensor, Tensor | None]  # the output, and the LSE if it was asked for
 
@@ -70,8 +81,7 @@ def check_inputs(
             check_dtype(name, heads.dtype, options.version)
         check_head_size("k" + suffix, k, q.shape[-1])
     if options.out is not None:
-        check_heads("out", options.out, ragged_q)
-        check_head_size("out", options.out, v.shape[-1])
+        check_heads("out", options.out, ragged_q, v.shape[-1])
     if options.qv is not None:
         check_latent(q, k, v, options)
 
@@ -89,10 +99,12 @@ def _are_usual(q: Tensor, k: Tensor, v: Tensor, ragged_q: bool, ragged_k: bool) 
 def read_queries(
     q: Tensor, cu_seqlens_q: Tensor | None, max_seqlen_q: int | None, seqused_q: Tensor | None = None
 ) -> Tokens:
+    if cu_seqlens_q is None and seqused_q is None:
+        return Tokens(q)
     queries = Tokens(q, indices("cu_seqlens_q", cu_seqlens_q))
     if seqused_q is not None:  # max_seqlen_q may then bound only the tokens in use
         return Tokens(q, queries.offsets, indices("seqused_q", seqused_q, queries.batch))
-    return queries if cu_seqlens_q is None else Tokens(q, queries.offsets, None, length_bound(max_seqlen_q))
+    return Tokens(q, queries.offsets, None, length_bound(max_seqlen_q))
 
 
 def attend(
@@ -105,9 +117,11 @@ def attend(
     batch_invariant: bool = False,
 ) -> Result:
     """With `pages`, the keys and `v` are a paged cache."""
-    q, k = padded(dense_rows(queries.heads)), padded(keys.heads)
-    result = launch(q, k, padded(v), queries, keys, options, pages, kv_starts, batch_invariant)
-    return finish(result, queries, keys, options, v.shape[-1])
+    q, k, dim_v = dense_rows(queries.heads), keys.heads, v.shape[-1]
+    if is_padded := needs_padding(q.shape[-1], dim_v):
+        q, k, v = padded(q), padded(k), padded(v)
+    result = launch(q, k, v, queries, keys, options, pages, kv_starts, batch_invariant)
+    return finish(result, queries, keys, options, dim_v) if is_padded or options.return_lse else result
 
 
 def launch(
@@ -124,40 +138,100 @@ def launch(
     """Attends padded tensors. It reads none of them itself, so it may be one of several launches."""
     if options.qv is not None:
         return attend_latent(q, k, v, queries, keys, options, pages, kv_starts, batch_invariant)
-    scale = options.scale
-    if scale is None and q.shape[-1] != queries.heads.shape[-1]:
-        scale = queries.heads.shape[-1] ** -0.5
-    shared: dict[str, Any] = {"causal": options.causal}
-    for name, value in (
-        ("scale", scale),
-        ("window", options.window),
-        ("chunk_size", options.chunk_size),
-        ("softcap", options.softcap),
-        ("alibi_slopes", options.alibi_slopes),
-        ("sinks", options.sinks),
-        ("cu_seqlens_q", queries.offsets),
-        ("max_seqlen_q", queries.longest),
-        ("q_lens", queries.used),
-        ("kv_starts", kv_starts),
-        ("return_softmax", "lse" if options.return_lse else None),
-        ("batch_invariant", batch_invariant or None),
-        ("out", None if options.out is None else padded(options.out)),
-    ):
-        if value is not None:  # passing even None on costs time
-            shared[name] = value
-    if options.descales is not None and k.dtype == FP8 and k.numel():
-        shared.update(options.descales.of_fp8(q, k, queries.batch))
-        if pages is None and q.dtype != FP8:  # only a paged cache may be FP8 for 16-bit queries
-            pages = keys.own_pages()
-            if keys.offsets is not None:
-                k, v, shared["kv_starts"] = k.unsqueeze(0), v.unsqueeze(0), keys.offsets[:-1]
-    if pages is None:
-        if keys.offsets is not None or keys.used is not None:
-            shared.update(cu_seqlens_k=keys.offsets, kv_lens=keys.used)
-        result = attention(q, k, v, **shared)
-    else:
-        result = paged_attention(q, k, v, pages, per_sequence(keys.lengths(), queries), **shared)
-    return (result, None) if isinstance(result, Tensor) else result
+    if options.shard is not None:
+        return _launch_on_shard(q, k, v, queries, keys, options, pages, kv_starts, batch_invariant)
+    given = _declared_options(q, queries, keys, options)
+    if kv_starts is not None:
+        given["kv_starts"] = kv_starts
+    if batch_invariant:
+        given["batch_invariant"] = True
+    is_fp8 = k.dtype == FP8
+    if is_fp8 and options.descales is not None and k.numel():
+        given |= options.descales.of_fp8(q, k, queries.batch)
+    # Beside 16-bit queries, only a paged call may have FP8 keys or an FP8 result.
+    if pages is None and (is_fp8 or options.output_scale is not None) and q.dtype != FP8 and k.numel():
+        pages = keys.own_pages()
+        if keys.offsets is not None:
+            k, v, given["kv_starts"] = k.unsqueeze(0), v.unsqueeze(0), keys.offsets[:-1]
+    if pages is not None:
+        given["page_table"] = pages
+        given["kv_lens"] = per_sequence(keys.lengths(), queries) if keys.used is None else keys.used
+    elif keys.offsets is not None or keys.used is not None:
+        given["cu_seqlens_k"], given["kv_lens"] = keys.offsets, keys.used
+
+    owns_out, dtype = options.out is None, None if options.output_scale is None else FP8
+    out = None if options.out is None else padded(options.out)
+    if out is None or dtype is not None:
+        out = checked_output(q, "v", v, out, dtype)
+    lse = None
+    if options.return_lse:
+        lse = given["lse"] = new_softmax(out, "lse")[0]
+    if queries.offsets is not None:  # rows of no sequence must not keep old data
+        given["clears_unused_out"], given["clears_unused_softmax"] = owns_out, True
+    ATTENTION.run({"q": q, "k": k, "v": v, "out": out, **given}, new=("out", "lse") if owns_out else ("lse",))
+    return out, lse
+
+
+def _declared_options(q: Tensor, queries: Tokens, keys: Tokens, options: Options) -> Arguments:
+    """Under the operation's names. Passing even None on costs time."""
+    given: Arguments = {"causal": options.causal}
+    if options.scale is not None:
+        given["scale"] = options.scale
+    elif q is not queries.heads:  # it may be padded
+        given["scale"] = queries.heads.shape[-1] ** -0.5
+    if options.left is not None or options.right is not None:
+        given["window_left"], given["window_right"] = options.left, options.right
+    if options.chunk_size is not None:
+        given["chunk_size"] = options.chunk_size
+    if options.softcap is not None:
+        given["softcap"] = options.softcap
+    if options.alibi_slopes is not None:
+        given["alibi_slopes"] = options.alibi_slopes
+    if options.sinks is not None:
+        given["sinks"] = options.sinks
+    if options.output_scale is not None:
+        given["out_scale"] = options.output_scale
+    if queries.offsets is not None:
+        given["cu_seqlens_q"] = queries.offsets
+    if queries.longest is not None:
+        given["max_seqlen_q"] = queries.longest
+    if queries.used is not None:
+        given["q_lens"] = queries.used
+    # As in FlashAttention-4, it does nothing in a call that has no mask.
+    if options.dynamic_causal is not None and queries.batch and (options.causal or "window_left" in given):
+        given["causal"], given["key_ranges"] = True, bidirectional_ranges(queries, keys, options)
+    return given
+
+
+def _launch_on_shard(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    queries: Tokens,
+    keys: Tokens,
+    options: Options,
+    pages: Tensor | None,
+    kv_starts: Tensor | None,
+    batch_invariant: bool,
+) -> Result:
+    """A causal mask over every n-th key is no kernel's, so each token is a sequence of its own length."""
+    if pages is None or kv_starts is not None or queries.offsets is None or q.shape != queries.heads.shape:
+        raise NotImplementedError(
+            "cp_world_size needs a page table, ragged queries and a head size that is a multiple of 8, and "
+            "excludes cache_leftpad"
+        )
+    unmasked = replace(options, shard=None, causal=False, right=None)
+    if not queries.batch:
+        return launch(q, k, v, queries, keys, unmasked, pages, None, batch_invariant)
+    _, seen = visible_keys(queries, keys, options)
+    if options.descales is not None and k.dtype == FP8:
+        scales = options.descales.of_fp8(q, k, queries.batch)
+        by_token = {name: queries.spread(scale) for name, scale in scales.items()}
+        unmasked.descales = Descales(*(by_token.get(f"{name}_scale") for name in "qkv"))
+    tokens = Tokens(q, torch.arange(len(q) + 1, dtype=torch.int32, device=q.device), None, 1)
+    return launch(
+        q, k, v, tokens, Tokens(k, None, seen), unmasked, queries.spread(pages), None, batch_invariant
+    )
 
 
 def finish(result: Result, queries: Tokens, keys: Tokens, options: Options, dim_v: int) -> Result:

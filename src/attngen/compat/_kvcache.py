@@ -1,6 +1,7 @@
 """`flash_attn_with_kvcache`: appends new tokens to a cache, then attends over it."""
 
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any
 
 from torch import Tensor
 
@@ -12,10 +13,11 @@ from attngen._families.cache.rotate import rotate
 from attngen.compat._attend import Result, attend, check_inputs, finish, launch, read_queries
 from attngen.compat._options import Options
 from attngen.compat._sequences import Tokens, per_sequence
-from attngen.compat._tensors import check_head_size, check_heads, dense_rows, indices, padded, table, unpadded
+from attngen.compat._tensors import check_heads, dense_rows, indices, needs_padding, padded, table, unpadded
 
 
-class Cache(NamedTuple):
+@dataclass(slots=True)
+class Cache:
     k: Tensor
     v: Tensor
     seqlens: Tensor | int | None  # before the new tokens, and counting the padding on the left
@@ -24,7 +26,8 @@ class Cache(NamedTuple):
     page_table: Tensor | None
 
 
-class NewTokens(NamedTuple):
+@dataclass(slots=True)
+class NewTokens:
     k: Tensor | None
     v: Tensor | None
     cos: Tensor | None
@@ -32,6 +35,14 @@ class NewTokens(NamedTuple):
     interleaved: bool
     offsets: Tensor | None = None
     first_positions: Tensor | None = None
+
+
+@dataclass(slots=True)
+class _Slots:
+    pages: Tensor | None
+    starts: Tensor | None
+    before: Tensor  # where each sequence ends without its new tokens
+    ends: Tensor
 
 
 def attend_cache(
@@ -44,13 +55,13 @@ def attend_cache(
 ) -> Result:
     check_inputs(q, cache.k, cache.v, options, ragged_q=cu_seqlens_q is not None, suffix="_cache")
     queries = read_queries(q, cu_seqlens_q, max_seqlen_q)
-    pages = _page_table(cache, queries.batch)
-    starts = indices("cache_leftpad", cache.leftpad, queries.batch)
+    batch = queries.batch
+    pages, starts = _page_table(cache, batch), indices("cache_leftpad", cache.leftpad, batch)
     capacity = cache.k.shape[1] * (1 if pages is None else pages.shape[1])
-    before = _sequence_ends(cache.seqlens, capacity, queries)
+    before = _sequence_ends(cache.seqlens, capacity, queries, batch)
     k, v = cache.k, cache.v
-    if pages is None and k.shape[0] > queries.batch:
-        k, v = k[: queries.batch], v[: queries.batch]
+    if pages is None and k.shape[0] > batch:
+        k, v = k[:batch], v[:batch]
     if new.k is None and new.v is None:
         if new.cos is not None or new.sin is not None:
             raise ValueError("rotary_cos and rotary_sin need new k and v, got none")
@@ -59,39 +70,60 @@ def attend_cache(
 
     if q.dtype == FP8:
         new = _widened(new)
-    added = _read_new_keys(new, cache, queries.batch)
+    added = _read_new_keys(new, cache, batch)
     counts = added.lengths()
     if isinstance(cache.seqlens, int) and isinstance(counts, int):
         if cache.seqlens + counts > capacity:
             raise ValueError(
                 f"cache_seqlens and the new keys must fit {capacity} slots, got {cache.seqlens} + {counts}"
             )
+        ends = before + counts
     else:
-        before = before.clamp_max(LENGTH_LIMIT)  # or junk could wrap around, and pass for padding
-    ends = before + counts
+        ends = before.clamp_max(LENGTH_LIMIT).add_(counts)  # or junk could wrap around, and pass for padding
     keys = Tokens(k, None, _lengths(ends, starts), capacity)
-    result = _append_and_attend(queries, keys, v, added, new, pages, starts, before, ends, options)
-    return finish(result, queries, keys, options, v.shape[-1])
+    dim_v = v.shape[-1]
+    is_padded = needs_padding(q.shape[-1], dim_v)
+    step = _append_and_attend_padded if is_padded else _append_and_attend
+    result = step(
+        dense_rows(q), k, v, queries, keys, added, new, _Slots(pages, starts, before, ends), options
+    )
+    return finish(result, queries, keys, options, dim_v) if is_padded or options.return_lse else result
 
 
 @several_launches
 def _append_and_attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
     queries: Tokens,
     keys: Tokens,
-    values: Tensor,
     added: Tokens,
     new: NewTokens,
-    pages: Tensor | None,
-    starts: Tensor | None,
-    before: Tensor,
-    ends: Tensor,
+    slots: _Slots,
     options: Options,
 ) -> Result:
-    k, v = padded(keys.heads), padded(values)
-    q = _append(queries, added, new, k, v, pages, before, ends, options)
-    result = launch(q, k, v, queries, keys, options, pages, starts, options.unsplit)
-    if k is not keys.heads or v is not values:
-        later(lambda: (unpadded(k, keys.heads.shape[-1], keys.heads), unpadded(v, values.shape[-1], values)))
+    q = _append(q, k, v, queries, added, new, slots, options)
+    return launch(q, k, v, queries, keys, options, slots.pages, slots.starts, options.unsplit)
+
+
+@several_launches
+def _append_and_attend_padded(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    queries: Tokens,
+    keys: Tokens,
+    added: Tokens,
+    new: NewTokens,
+    slots: _Slots,
+    options: Options,
+) -> Result:
+    """Works on padded copies, and writes the caches back."""
+    assert new.v is not None
+    added, new = replace(added, heads=padded(added.heads)), replace(new, v=padded(new.v))
+    wide_k, wide_v = padded(k), padded(v)
+    result = _append_and_attend(padded(q), wide_k, wide_v, queries, keys, added, new, slots, options)
+    later(lambda: (unpadded(wide_k, k.shape[-1], k), unpadded(wide_v, v.shape[-1], v)))
     return result
 
 
@@ -121,12 +153,12 @@ def _page_table(cache: Cache, batch: int) -> Tensor | None:
     return pages.index_select(0, inside).masked_fill_((inside != rows).unsqueeze(1), -1)
 
 
-def _sequence_ends(seqlens: Tensor | int | None, capacity: int, queries: Tokens) -> Tensor:
+def _sequence_ends(seqlens: Tensor | int | None, capacity: int, queries: Tokens, batch: int) -> Tensor:
     if isinstance(seqlens, int):
         if not 0 <= seqlens <= capacity:
             raise ValueError(f"cache_seqlens must be from 0 to the cache's {capacity} slots, got {seqlens}")
         return per_sequence(seqlens, queries)
-    ends = indices("cache_seqlens", seqlens, queries.batch)
+    ends = indices("cache_seqlens", seqlens, batch)
     return per_sequence(capacity, queries) if ends is None else ends
 
 
@@ -139,7 +171,7 @@ def _widened(new: NewTokens) -> NewTokens:
     for name, heads in (("k", new.k), ("v", new.v)):
         if isinstance(heads, Tensor) and heads.dtype != FP8:
             raise ValueError(f"{name} must be float8_e4m3fn like q, got {heads.dtype}")
-    return NewTokens(*map(_widen, new))
+    return replace(new, k=_widen(new.k), v=_widen(new.v), cos=_widen(new.cos), sin=_widen(new.sin))
 
 
 def _read_new_keys(new: NewTokens, cache: Cache, batch: int) -> Tokens:
@@ -147,50 +179,47 @@ def _read_new_keys(new: NewTokens, cache: Cache, batch: int) -> Tokens:
         raise ValueError("k and v need each other, got only one")
     if cache.seqlens is None:
         raise ValueError("k and v need cache_seqlens, got none")
-    for name, heads, cached in (("k", new.k, cache.k), ("v", new.v, cache.v)):
-        check_heads(name, heads, ragged=new.offsets is not None)
-        check_head_size(name, heads, cached.shape[-1])
+    check_heads("k", new.k, new.offsets is not None, cache.k.shape[-1])
+    check_heads("v", new.v, new.offsets is not None, cache.v.shape[-1])
     if (new.cos is None) != (new.sin is None):
         raise ValueError("rotary_cos and rotary_sin need each other, got only one")
     if new.cos is not None and 2 * require_tensor("rotary_cos", new.cos).shape[-1] > new.k.shape[-1]:
         raise ValueError(
             f"rotary_cos must have at most {new.k.shape[-1] // 2} columns, got {new.cos.shape[-1]}"
         )
-    keys = Tokens(padded(dense_rows(new.k)), indices("cu_seqlens_k_new", new.offsets, batch + 1))
+    keys = Tokens(dense_rows(new.k), indices("cu_seqlens_k_new", new.offsets, batch + 1))
     if keys.batch != batch:
         raise ValueError(f"k must have q's {batch} sequences, got {keys.batch}")
     return keys
 
 
 def _append(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
     queries: Tokens,
     keys: Tokens,
     new: NewTokens,
-    k_cache: Tensor,
-    v_cache: Tensor,
-    pages: Tensor | None,
-    before: Tensor,
-    ends: Tensor,
+    slots: _Slots,
     options: Options,
 ) -> Tensor:
-    """Fills the slots from `before` up to `ends`. Returns the padded queries, with any rotation."""
+    """Fills the slots from `before` up to `ends`. Returns the queries, with any rotation."""
     assert new.v is not None
-    if pages is None:
-        pages = Tokens(k_cache).own_pages()
-    arguments = keys.heads, padded(dense_rows(new.v)), k_cache, v_cache, pages, ends
+    pages = Tokens(k_cache).own_pages() if slots.pages is None else slots.pages
+    arguments = keys.heads, dense_rows(new.v), k_cache, v_cache, pages, slots.ends
     shared: dict[str, Any] = {} if keys.offsets is None else {"cu_seqlens_q": keys.offsets}
-    is_fp8 = queries.heads.dtype == FP8
+    is_fp8 = q.dtype == FP8
     if options.descales is not None and not is_fp8:  # beside FP8 queries, new keys come divided already
-        shared |= options.descales.of_fp8(queries.heads, k_cache, keys.batch)
+        shared |= options.descales.of_fp8(q, k_cache, keys.batch)
     if new.cos is None or new.sin is None:
         append_kv(*arguments, **shared)
-        return padded(dense_rows(queries.heads))
+        return q
 
-    rope, q = (new.cos, new.sin), padded(dense_rows(_widen(queries.heads)))
+    rope, q = (new.cos, new.sin), _widen(q)
     given = indices("rotary_seqlens", new.first_positions, keys.batch)
-    first = before if given is None else given
+    first = slots.before if given is None else given
     # Without a mask, all of a sequence's queries take its first new position.
-    is_masked = options.causal or options.window is not None or options.chunk_size is not None
+    is_masked = options.causal or options.right is not None or options.is_local()
     advances = is_masked or (q.ndim == 4 and q.shape[1] == 1)
     is_fused = advances and queries.offsets is keys.offsets and q.shape[:-2] == keys.heads.shape[:-2]
     rotated = q.new_empty(q.shape)

@@ -4,12 +4,14 @@ import torch
 from torch import Tensor
 
 from attngen import mla
+from attngen._core.arguments import Arguments
 from attngen._core.checks import require_tensor
 from attngen._core.several_launches import several_launches
 from attngen._families.mla.operation import run_each_kv_head
 from attngen.compat._options import Options
 from attngen.compat._sequences import Tokens, per_sequence
-from attngen.compat._tensors import dense_rows
+from attngen.compat._tensors import dense_rows, indices
+from attngen.compat._visible import listed_slots, visible_keys
 
 _CHEAP_TABLE = 1 << 22  # entries
 
@@ -27,44 +29,91 @@ def attend_latent(
     batch_invariant: bool,
 ) -> tuple[Tensor, Tensor | None]:
     """Takes and gives what `launch` does."""
-    if queries.used is not None:
-        raise NotImplementedError("attngen has no kernel for qv with seqused_q")
     qv = dense_rows(require_tensor("qv", options.qv))
-    k, v, pages = _paged(keys, v, pages, kv_starts)
-    kv_lens = per_sequence(keys.lengths(), queries)
     allocate = qv.new_empty if queries.offsets is None else qv.new_zeros  # no kernel writes rows of padding
     out = allocate(qv.shape) if options.out is None else options.out
     lse = allocate(q.shape[:-1], dtype=torch.float32) if options.return_lse else None
     scale = (q.shape[-1] + qv.shape[-1]) ** -0.5 if options.scale is None else options.scale
-    longest = None if queries.offsets is None else queries.longest or max(len(q), 1)
-
-    arguments = {
-        "q": qv,
-        "q_rope": q,
-        "cache": v,
-        "cache_rope": k,
-        "out": out,
-        "lse": lse,
-        "scale": scale,
-        "sinks": options.sinks,
-        "page_table": pages,
-        "kv_lens": kv_lens,
-        "causal": options.causal or options.right == 0,
-        "cu_seqlens_q": queries.offsets,
-        "max_seqlen_q": longest,
-        # A schedule for empty sequences splits none, and serves any lengths.
-        "schedule": mla.schedule(torch.zeros_like(kv_lens)) if batch_invariant else None,
-    }
-    run_each_kv_head(arguments)
+    call = {"q": qv, "q_rope": q, "out": out, "lse": lse, "scale": scale, "sinks": options.sinks}
+    if not queries.batch:
+        return out, lse
+    if options.lists is not None:
+        counts = indices("gather_kv_valid_length", options.lists.counts, len(q))
+        call |= {
+            "cache": v,
+            "cache_rope": k,
+            "indices": listed_slots(queries, keys, options),
+            "counts": counts,
+        }
+    else:
+        call |= _dense_arguments(q, v, queries, keys, options, pages, kv_starts)
+        if batch_invariant:
+            call["schedule"] = unsplit_schedule(call["kv_lens"])
+    if call.get("cu_seqlens_q") is not None and queries.offsets is None:
+        call |= {name: _as_ragged(name, call[name]) for name in ("q", "q_rope", "out", "lse")}
+    if not q.shape[-1]:
+        del call["q_rope"], call["cache_rope"]
+    run_each_kv_head(call)
     return out, lse
+
+
+def unsplit_schedule(kv_lens: Tensor) -> Tensor:
+    """A schedule for empty sequences splits none, and serves any lengths."""
+    return mla.schedule(torch.zeros_like(kv_lens))
+
+
+def without_keys(options: Options, v: Tensor) -> tuple[Tensor, Tensor]:
+    """The q and k of `only_qv`, which have no channels."""
+    return require_tensor("qv", options.qv)[..., :0], require_tensor("v", v)[..., :0]
+
+
+def _dense_arguments(
+    q: Tensor,
+    v: Tensor,
+    queries: Tokens,
+    keys: Tokens,
+    options: Options,
+    pages: Tensor | None,
+    kv_starts: Tensor | None,
+) -> Arguments:
+    k, v, pages = _paged(keys, v, pages, kv_starts)
+    if queries.used is None and options.shard is None and not options.is_local():
+        return {
+            "cache": v,
+            "cache_rope": k,
+            "page_table": pages,
+            "kv_lens": per_sequence(keys.lengths(), queries),
+            "causal": options.causal or options.right == 0,
+            "cu_seqlens_q": queries.offsets,
+            "max_seqlen_q": None if queries.offsets is None else queries.longest or max(len(q), 1),
+        }
+    # The kernels have no such mask, so each token is a sequence of just the keys that it sees.
+    first, seen = (edge.flatten() for edge in visible_keys(queries, keys, options))
+    pages = queries.spread(pages).flatten(0, -2)
+    if options.left is not None or options.chunk_size is not None:
+        k, v, pages = _by_slot(k, v, pages, first, _most_keys(options, pages.shape[1] * k.shape[1]))
+    offsets = torch.arange(len(seen) + 1, dtype=torch.int32, device=q.device)
+    call = {"cache": v, "cache_rope": k, "page_table": pages, "kv_lens": seen}
+    return call | {"cu_seqlens_q": offsets, "max_seqlen_q": 1}
+
+
+def _as_ragged(name: str, batch: Tensor | None) -> Tensor | None:
+    if name == "out" and batch is not None and not batch.is_contiguous():  # or a copy would be written
+        raise ValueError("out must be contiguous for qv with window_size, attention_chunk or seqused_q")
+    return None if batch is None else batch.flatten(0, 1)
+
+
+def _most_keys(options: Options, capacity: int) -> int:
+    right = 0 if options.causal else options.right
+    window = capacity if options.left is None or right is None else options.left + 1 + right
+    return min(capacity, window, options.chunk_size or capacity)
 
 
 def check_latent(q: Tensor, k: Tensor, v: Tensor, options: Options) -> None:
     qv = require_tensor("qv", options.qv)
-    has_window = options.left is not None or (options.right and not options.causal)
     lacking = {
-        "window_size": options.window if has_window else None,
-        "attention_chunk": options.chunk_size,
+        "dynamic_causal": options.dynamic_causal,
+        "output_scale": options.output_scale,
         "softcap": options.softcap,
         "alibi_slopes": options.alibi_slopes,
         "FP8": q.dtype if q.element_size() == 1 else None,
@@ -105,10 +154,16 @@ def _paged(
     pages = keys.own_pages() if pages is None else pages
     if kv_starts is None and k.shape[1]:
         return k, v, pages
-    offsets = torch.arange(k.shape[1], dtype=torch.int32, device=k.device)
-    slots = (pages.clamp(-1, k.shape[0])[..., None] * k.shape[1] + offsets).flatten(1)
-    if kv_starts is not None:
-        tokens = torch.arange(slots.shape[1], device=k.device) + kv_starts[:, None]
-        inside = tokens.clamp(0, slots.shape[1] - 1)
-        slots = slots.gather(1, inside).masked_fill_(inside != tokens, -1)
-    return k.flatten(0, 1)[:, None], v.flatten(0, 1)[:, None], slots
+    starts = pages.new_zeros(len(pages)) if kv_starts is None else kv_starts
+    return _by_slot(k, v, pages, starts, pages.shape[1] * k.shape[1])
+
+
+def _by_slot(
+    k: Tensor, v: Tensor, pages: Tensor, starts: Tensor, width: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The caches as pages of one token, and a table of `width` of those from each row's start on."""
+    size = max(k.shape[1], 1)
+    tokens = starts[:, None] + torch.arange(width, device=k.device)
+    inside = tokens.clamp(0, pages.shape[1] * size - 1)
+    slots = pages.clamp(-1, k.shape[0]).gather(1, inside // size) * size + (inside % size).int()
+    return k.flatten(0, 1)[:, None], v.flatten(0, 1)[:, None], slots.masked_fill_(inside != tokens, -1)

@@ -9,10 +9,12 @@ from attngen.compat._sequences import Tokens, per_sequence
 
 
 def flash_lse(lse: Tensor, queries: Tokens, keys: Tokens, options: Options) -> Tensor:
-    """Turns attngen's `[..., tokens, heads]` into a contiguous `[..., heads, tokens]`."""
+    """Turns attngen's `[..., tokens, heads]` into a contiguous `[..., heads, tokens]`, as a rule."""
+    if options.version == 4 and options.qv is not None:
+        return lse
     if options.version == 2 and options.alibi_slopes is not None and _is_plain_causal(keys, options):
         lse = lse + _alibi_shift(options.alibi_slopes, queries, keys)
-    if options.version == 2 or keys.heads.numel() == 0:
+    if options.version == 2 or (options.version == 3 and keys.heads.shape[:-1].numel() == 0):
         lse = lse.masked_fill(lse.isneginf(), math.inf)
     return lse.transpose(-1, -2).contiguous()
 

@@ -1,6 +1,6 @@
 """The sequences of a call. Lengths stay on the device, so that nothing waits for it."""
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -9,7 +9,8 @@ from torch.nn.functional import pad
 from attngen._core.checks import LENGTH_LIMIT
 
 
-class Tokens(NamedTuple):
+@dataclass(slots=True)
+class Tokens:
     """`[batch, tokens, heads, dim]`, or `[tokens, heads, dim]` with offsets."""
 
     heads: Tensor
@@ -49,11 +50,14 @@ class Tokens(NamedTuple):
         A ragged sequence that reaches into another's rows gets -1, for a kernel to report.
         """
         if self.offsets is not None:
-            return -self._trespasses(self.offsets).int().unsqueeze(1)
+            return -self.trespasses().int().unsqueeze(1)
         return torch.arange(self.batch, dtype=torch.int32, device=self.heads.device).unsqueeze(1)
 
-    def _trespasses(self, offsets: Tensor) -> Tensor:
-        begins, ends = offsets[:-1], offsets[1:]
+    def trespasses(self) -> Tensor:
+        """Marks the sequences that leave their own rows."""
+        if self.offsets is None:
+            return per_sequence(self.lengths(), self) > self.heads.shape[1]
+        begins, ends = self.offsets[:-1], self.offsets[1:]
         is_outside = (begins < pad(begins[:-1].clamp(min=0), (1, 0))) | (ends > self.heads.shape[0])
         return is_outside if self.used is None else is_outside | (self.used > ends.long() - begins)
 

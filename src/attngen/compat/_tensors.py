@@ -9,15 +9,22 @@ from attngen._core.checks import refuse_shape, require_tensor, stacked_shape
 _HEAD_SIZE_MULTIPLE = 8
 
 
-def check_heads(name: str, heads: Tensor, ragged: bool) -> None:
-    if require_tensor(name, heads).ndim != (3 if ragged else 4):
+def check_heads(name: str, heads: Tensor, ragged: bool, size: int | None = None) -> None:
+    shape = require_tensor(name, heads).shape
+    if len(shape) != (3 if ragged else 4):
         refuse_shape(name, heads, ragged, "heads, dim")
+    if size is not None and shape[-1] != size:
+        check_head_size(name, heads, size)
 
 
 def check_head_size(name: str, heads: Tensor, size: int) -> None:
     """Padding would hide a small difference from the library's own check."""
     if heads.shape[-1] != size:
         raise ValueError(f"{name} must have a head size of {size}, got {heads.shape[-1]}")
+
+
+def needs_padding(dim: int, dim_v: int) -> bool:
+    return dim % _HEAD_SIZE_MULTIPLE != 0 or dim_v % _HEAD_SIZE_MULTIPLE != 0
 
 
 def padded(heads: Tensor) -> Tensor:
@@ -41,7 +48,7 @@ def indices(name: str, tensor: Tensor | None, count: int | None = None) -> Tenso
     """Checks `[count]` indices before any arithmetic, which would broadcast and promote wrong ones."""
     if tensor is None:
         return None
-    if require_tensor(name, tensor).dtype != torch.int32:
+    if require_tensor(name, tensor).dtype is not torch.int32:
         raise ValueError(f"{name} must be int32, got {tensor.dtype}")
     if tensor.ndim != 1 or (count is not None and tensor.shape[0] != count):
         wanted = "batch + 1" if count is None else count

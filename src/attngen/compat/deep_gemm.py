@@ -24,7 +24,7 @@ __all__ = [
 ]
 
 _PADDING = 256  # columns
-
+_ROW_ALIGNMENT = 1024  # bytes
 
 _Logits = Callable[..., Tensor]
 
@@ -56,14 +56,19 @@ def fp8_fp4_mqa_logits(
     clean_logits: bool = True,
     max_seqlen_k: int = 0,
     logits_dtype: torch.dtype = torch.float32,
+    *,
+    schedule_meta: Tensor | None = None,
 ) -> Tensor:
-    """`attngen.indexer.logits`. A positive `max_seqlen_k` compresses the result, and must hold each range."""
+    """`attngen.indexer.logits`. A positive `max_seqlen_k` compresses the result, and must hold each range.
+
+    `schedule_meta` is a speed hint, and is not needed.
+    """
     (values, _), (keys, _) = unpack_pair("q", q), unpack_pair("kv", kv)
     rows, key_count = values.shape[:1].numel(), keys.shape[:1].numel()
     if max_seqlen_k:
-        out = _padded(values, rows, "max_seqlen_k", max_seqlen_k, _round_up(max_seqlen_k), logits_dtype)
+        out = _padded(values, rows, "max_seqlen_k", max_seqlen_k, logits_dtype)
     else:
-        out = _padded(values, rows, "kv", key_count, _round_up(key_count + _PADDING, 8), logits_dtype)
+        out = _padded(values, rows, "kv", key_count, logits_dtype, spare=_PADDING)
     ranges, width = (cu_seq_len_k_start, cu_seq_len_k_end), max_seqlen_k or None
     return score(
         packed_call(q, kv, weights, *ranges, clean_logits, width, out=out, whole_ranges=bool(width)),
@@ -111,8 +116,7 @@ def fp8_fp4_paged_mqa_logits(
 ) -> Tensor:
     """`attngen.indexer.paged_logits`. `max_context_len` must hold each length."""
     values, _ = unpack_pair("q", q)
-    rows, stride = values.shape[:2].numel(), _round_up(max_context_len)
-    out = _padded(values, rows, "max_context_len", max_context_len, stride, logits_dtype)
+    out = _padded(values, values.shape[:2].numel(), "max_context_len", max_context_len, logits_dtype)
     lengths, schedule = _per_query(context_lens), require_tensor("schedule_meta", schedule_meta)
     call = paged_call(q, kv_cache, weights, block_table, lengths, clean_logits, out=out, whole_ranges=True)
     return score(call | {"indices": indices, "schedule": schedule}, out_is_new=True)
@@ -144,14 +148,12 @@ def _per_query(context_lens: Tensor) -> Tensor:
     return context_lens
 
 
-def _round_up(columns: int, multiple: int = _PADDING) -> int:
-    return (columns + multiple - 1) // multiple * multiple
-
-
-def _padded(like: Tensor, rows: int, name: str, columns: int, stride: int, dtype: torch.dtype) -> Tensor:
+def _padded(like: Tensor, rows: int, name: str, columns: int, dtype: torch.dtype, spare: int = 0) -> Tensor:
     """Logits with DeepGEMM's row stride, on which its callers' own top-k kernels rely."""
     if columns < 0:
         raise ValueError(f"{name} must be at least 0, got {columns}")
     if dtype not in (torch.float32, torch.bfloat16):
         raise ValueError(f"logits_dtype must be float32 or bfloat16, got {dtype}")
+    multiple = _ROW_ALIGNMENT // dtype.itemsize
+    stride = (columns + spare + multiple - 1) // multiple * multiple
     return like.new_empty(rows, stride, dtype=dtype)[:, :columns]

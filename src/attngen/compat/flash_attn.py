@@ -10,7 +10,7 @@ from torch import Tensor
 
 from attngen.compat._attend import Result, attend_batch, attend_varlen
 from attngen.compat._kvcache import Cache, NewTokens, attend_cache
-from attngen.compat._options import Options, read_options
+from attngen.compat._options import NO_WINDOW, Options, read_options
 from attngen.compat._tensors import unstack
 
 __all__ = [
@@ -31,7 +31,7 @@ def flash_attn_func(
     dropout_p: float = 0.0,
     softmax_scale: float | None = None,
     causal: bool = False,
-    window_size: Any = (-1, -1),
+    window_size: Any = NO_WINDOW,
     softcap: float = 0.0,
     alibi_slopes: Tensor | None = None,
     deterministic: bool = False,
@@ -54,7 +54,7 @@ def flash_attn_qkvpacked_func(
     dropout_p: float = 0.0,
     softmax_scale: float | None = None,
     causal: bool = False,
-    window_size: Any = (-1, -1),
+    window_size: Any = NO_WINDOW,
     softcap: float = 0.0,
     alibi_slopes: Tensor | None = None,
     deterministic: bool = False,
@@ -75,7 +75,7 @@ def flash_attn_kvpacked_func(
     dropout_p: float = 0.0,
     softmax_scale: float | None = None,
     causal: bool = False,
-    window_size: Any = (-1, -1),
+    window_size: Any = NO_WINDOW,
     softcap: float = 0.0,
     alibi_slopes: Tensor | None = None,
     deterministic: bool = False,
@@ -101,7 +101,7 @@ def flash_attn_varlen_func(
     dropout_p: float = 0.0,
     softmax_scale: float | None = None,
     causal: bool = False,
-    window_size: Any = (-1, -1),
+    window_size: Any = NO_WINDOW,
     softcap: float = 0.0,
     alibi_slopes: Tensor | None = None,
     deterministic: bool = False,
@@ -132,7 +132,7 @@ def flash_attn_varlen_qkvpacked_func(
     dropout_p: float = 0.0,
     softmax_scale: float | None = None,
     causal: bool = False,
-    window_size: Any = (-1, -1),
+    window_size: Any = NO_WINDOW,
     softcap: float = 0.0,
     alibi_slopes: Tensor | None = None,
     deterministic: bool = False,
@@ -158,7 +158,7 @@ def flash_attn_varlen_kvpacked_func(
     dropout_p: float = 0.0,
     softmax_scale: float | None = None,
     causal: bool = False,
-    window_size: Any = (-1, -1),
+    window_size: Any = NO_WINDOW,
     softcap: float = 0.0,
     alibi_slopes: Tensor | None = None,
     deterministic: bool = False,
@@ -188,7 +188,7 @@ def flash_attn_with_kvcache(
     block_table: Tensor | None = None,
     softmax_scale: float | None = None,
     causal: bool = False,
-    window_size: Any = (-1, -1),
+    window_size: Any = NO_WINDOW,
     softcap: float = 0.0,
     rotary_interleaved: bool = True,
     alibi_slopes: Tensor | None = None,
@@ -212,9 +212,9 @@ def flash_attn_with_kvcache(
         window_size,
         softcap,
         return_softmax_lse,
+        extras,
         alibi_slopes=alibi_slopes,
         num_splits=num_splits,
-        **extras,
     )
     cache = Cache(k_cache, v_cache, cache_seqlens, cache_batch_idx, cache_leftpad, block_table)
     new = NewTokens(k, v, rotary_cos, rotary_sin, rotary_interleaved)
@@ -239,9 +239,9 @@ def _read_options(
         window_size,
         softcap,
         return_lse,
+        extras,
         dropout_p=dropout_p,
         alibi_slopes=alibi_slopes,
-        **extras,
     )
 
 

@@ -14,7 +14,8 @@ from attngen._core.checks import require_tensor
 from attngen._families.attention.merge import merge
 from attngen.compat._attend import attend_batch, attend_varlen
 from attngen.compat._kvcache import Cache, NewTokens, attend_cache
-from attngen.compat._options import check_dtype, read_options
+from attngen.compat._latent import without_keys
+from attngen.compat._options import NO_WINDOW, check_dtype, either, read_options
 from attngen.compat._tensors import check_head_size, dense_rows, padded, unpadded, unstack
 
 __all__ = [
@@ -37,7 +38,7 @@ def flash_attn_func(
     q_descale: Tensor | None = None,
     k_descale: Tensor | None = None,
     v_descale: Tensor | None = None,
-    window_size: Any = (-1, -1),
+    window_size: Any = NO_WINDOW,
     attention_chunk: int = 0,
     softcap: float = 0.0,
     num_splits: int = 1,
@@ -59,13 +60,13 @@ def flash_attn_func(
         window_size,
         softcap,
         return_attn_probs,
+        extras,
         q_descale=q_descale,
         k_descale=k_descale,
         v_descale=v_descale,
         attention_chunk=attention_chunk,
         qv=qv,
         num_splits=num_splits,
-        **extras,
     )
     out, lse = attend_batch(q, k, v, options)
     return out if lse is None else (out, lse)
@@ -78,7 +79,7 @@ def flash_attn_qkvpacked_func(
     q_descale: Tensor | None = None,
     k_descale: Tensor | None = None,
     v_descale: Tensor | None = None,
-    window_size: Any = (-1, -1),
+    window_size: Any = NO_WINDOW,
     attention_chunk: int = 0,
     softcap: float = 0.0,
     deterministic: bool = False,
@@ -100,11 +101,11 @@ def flash_attn_qkvpacked_func(
         window_size,
         softcap,
         return_attn_probs,
+        extras,
         q_descale=q_descale,
         k_descale=k_descale,
         v_descale=v_descale,
         attention_chunk=attention_chunk,
-        **extras,
     )
     out, lse = attend_batch(q, k, v, options)
     return out if lse is None else (out, lse)
@@ -126,7 +127,7 @@ def flash_attn_varlen_func(
     q_descale: Tensor | None = None,
     k_descale: Tensor | None = None,
     v_descale: Tensor | None = None,
-    window_size: Any = (-1, -1),
+    window_size: Any = NO_WINDOW,
     attention_chunk: int = 0,
     softcap: float = 0.0,
     num_splits: int = 1,
@@ -136,12 +137,14 @@ def flash_attn_varlen_func(
     return_attn_probs: bool = False,
     *,
     block_table: Tensor | None = None,
+    page_table: Tensor | None = None,
+    only_qv: bool = False,
     **extras: Any,
 ) -> Any:
     """`flash_attn_func` on ragged `[tokens, heads, dim]` tensors. A side without offsets is batched.
 
-    `seqused_q` and `seqused_k` count each sequence's tokens in use. With `block_table`, `k` and `v`
-    are `[pages, page_size, kv_heads, dim]`.
+    `seqused_q` and `seqused_k` count each sequence's tokens in use. With `block_table` or `page_table`,
+    `k` and `v` are `[pages, page_size, kv_heads, dim]`. With `only_qv`, `q` and `k` are not read.
     """
     options = read_options(
         3,
@@ -150,14 +153,18 @@ def flash_attn_varlen_func(
         window_size,
         softcap,
         return_attn_probs,
+        extras,
         q_descale=q_descale,
         k_descale=k_descale,
         v_descale=v_descale,
         attention_chunk=attention_chunk,
         qv=qv,
         num_splits=num_splits,
-        **extras,
     )
+    if only_qv:
+        q, k = without_keys(options, v)
+    if page_table is not None:
+        block_table = either("block_table", block_table, "page_table", page_table)
     bounds = cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k
     out, lse = attend_varlen(q, k, v, *bounds, options, seqused_q, seqused_k, block_table)
     return out if lse is None else (out, lse)
@@ -185,7 +192,7 @@ def flash_attn_with_kvcache(
     v_descale: Tensor | None = None,
     softmax_scale: float | None = None,
     causal: bool = False,
-    window_size: Any = (-1, -1),
+    window_size: Any = NO_WINDOW,
     attention_chunk: int = 0,
     softcap: float = 0.0,
     rotary_interleaved: bool = True,
@@ -194,12 +201,14 @@ def flash_attn_with_kvcache(
     pack_gqa: bool | None = None,
     sm_margin: int = 0,
     return_softmax_lse: bool = False,
+    *,
+    only_qv: bool = False,
     **extras: Any,
 ) -> Any:
     """Version 2's function of this name, for ragged queries and new tokens too.
 
     `cu_seqlens_k_new` delimits `k` and `v`, and means nothing without them. `rotary_seqlens` replaces
-    `cache_seqlens` in the rotation.
+    `cache_seqlens` in the rotation. With `only_qv`, `q` and `k_cache` are not read.
 
     Returns:
         The output. With `return_softmax_lse`, `(out, lse)` and two empty tensors, for the accumulators.
@@ -211,14 +220,18 @@ def flash_attn_with_kvcache(
         window_size,
         softcap,
         return_softmax_lse,
+        extras,
         q_descale=q_descale,
         k_descale=k_descale,
         v_descale=v_descale,
         attention_chunk=attention_chunk,
         qv=qv,
         num_splits=num_splits,
-        **extras,
     )
+    if only_qv:
+        if k is not None or v is not None:
+            raise NotImplementedError("only_qv excludes new k and v. Write them with attngen.mla.append")
+        q, k_cache = without_keys(options, v_cache)
     cache = Cache(k_cache, v_cache, cache_seqlens, cache_batch_idx, cache_leftpad, page_table)
     new = NewTokens(k, v, rotary_cos, rotary_sin, rotary_interleaved, cu_seqlens_k_new, rotary_seqlens)
     out, lse = attend_cache(q, cache, new, options, cu_seqlens_q, max_seqlen_q)
@@ -256,10 +269,10 @@ def get_scheduler_metadata(
     batch_size: int,
     max_seqlen_q: int,
     max_seqlen_k: int,
-    num_heads_q: int,
-    num_heads_kv: int,
-    headdim: int,
-    cache_seqlens: Tensor,
+    num_heads_q: int | None = None,
+    num_heads_kv: int | None = None,
+    headdim: int | None = None,
+    cache_seqlens: Tensor | None = None,
     qkv_dtype: torch.dtype = torch.bfloat16,
     headdim_v: int | None = None,
     cu_seqlens_q: Tensor | None = None,
@@ -268,14 +281,20 @@ def get_scheduler_metadata(
     page_size: int | None = None,
     max_seqlen_k_new: int = 0,
     causal: bool = False,
-    window_size: Any = (-1, -1),
+    window_size: Any = NO_WINDOW,
     attention_chunk: int = 0,
     has_softcap: bool = False,
     num_splits: int = 0,
     pack_gqa: bool | None = None,
     sm_margin: int = 0,
+    *,
+    num_heads: int | None = None,
+    num_heads_k: int | None = None,
 ) -> Tensor:
-    """One int32 zero, to pass as `scheduler_metadata`: attngen's kernels share out their work themselves."""
+    """One int32 zero, to pass as `scheduler_metadata`: attngen's kernels share out their work themselves.
+
+    `num_heads` and `num_heads_k` are SGLang's names for the two head counts.
+    """
     check_dtype("qkv_dtype", qkv_dtype, 3)
     return require_tensor("cache_seqlens", cache_seqlens).new_zeros(1, dtype=torch.int32)
 

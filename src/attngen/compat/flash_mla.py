@@ -17,21 +17,49 @@ from attngen._core.checks import require_tensor
 from attngen._core.formats import FP8
 from attngen._families.mla.operation import MLA, run_each_kv_head
 from attngen._families.mla.reference.rows import PACKED, PACKED_BYTES
+from attngen.compat._latent import unsplit_schedule
 from attngen.compat._tensors import indices as checked_indices
 
-__all__ = ["FlashMLASchedMeta", "flash_mla_sparse_fwd", "flash_mla_with_kvcache", "get_mla_metadata"]
+__all__ = [
+    "FlashMLASchedMeta",
+    "flash_mla_sparse_fwd",
+    "flash_mla_with_kvcache",
+    "flash_mla_with_kvcache_fp8",
+    "get_mla_decoding_metadata",
+    "get_mla_metadata",
+    "get_mla_metadata_dense_fp8",
+]
+
+_PART_WIDTH = 8  # of a row of FlashMLA's tile_scheduler_metadata
 
 
 @dataclass
 class FlashMLASchedMeta:
-    """Holds a step's schedule, which the first dense call makes for the layers after it."""
+    """Holds a step's schedule, which the first dense call makes for the layers after it.
+
+    With `num_splits`, that is the schedule, and the other tensor is not read.
+    """
 
     tile_scheduler_metadata: Tensor | None = None
+    num_splits: Tensor | None = None
 
 
 def get_mla_metadata(*args: Any, **kwargs: Any) -> tuple[FlashMLASchedMeta, None]:
     """An empty schedule, and None for `num_splits`. The arguments of older releases are not needed."""
     return FlashMLASchedMeta(), None
+
+
+def get_mla_decoding_metadata(cache_seqlens: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+    """The schedule as two tensors, which may be copied into a graph's buffers. It needs the lengths alone.
+
+    Returns:
+        `tile_scheduler_metadata`, one row of zeros, and `num_splits`, int32 `[batch + 1]`.
+    """
+    schedule = mla.schedule(cache_seqlens)
+    return schedule.new_zeros(1, _PART_WIDTH), schedule
+
+
+get_mla_metadata_dense_fp8 = get_mla_decoding_metadata
 
 
 def flash_mla_with_kvcache(
@@ -51,11 +79,20 @@ def flash_mla_with_kvcache(
     extra_indices_in_kvcache: Tensor | None = None,
     topk_length: Tensor | None = None,
     extra_topk_length: Tensor | None = None,
+    out: Tensor | None = None,
+    enable_batch_invariant: bool = False,
+    *,
+    descale_q: Tensor | None = None,
+    descale_k: Tensor | None = None,
+    kv_format: str | None = None,
+    use_legacy: bool | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Attends from `[batch, tokens, heads, width]` over a cache `[pages, page_size, kv_heads, width]`.
 
     With `indices`, `[batch, tokens, topk]`, each token attends the slots that it lists, and `topk_length`
-    counts those of each sequence. `is_fp8_kvcache` says that a row of the cache is the 656 packed bytes.
+    counts those of each sequence. `is_fp8_kvcache` says that a row of the cache is the 656 packed bytes,
+    or else `width` FP8 values, which `descale_k` multiplies. An FP8 `q` has `descale_q`, and gives bfloat16.
+    `use_legacy` picks among FlashMLA's kernels, and has no effect.
 
     Returns:
         The output `[batch, tokens, heads, head_dim_v]`, and the float32 LSE `[batch, heads, tokens]`.
@@ -65,12 +102,18 @@ def flash_mla_with_kvcache(
         raise TypeError(f"tile_scheduler_metadata must come from get_mla_metadata, got {kind}")
     if num_splits is not None:
         raise ValueError("num_splits must be None, as get_mla_metadata gives it")
+    if kv_format not in (None, "V32"):
+        raise NotImplementedError(f"attngen has no kernel for a kv_format of {kv_format!r}, only for 'V32'")
     batch, tokens, heads, width = _shape("q", q, "batch", "tokens", "heads", "width")
-    out = _new_output(q, "head_dim_v", head_dim_v)
+    if q.dtype == FP8:  # the kernels widen the cache instead
+        q = (q.bfloat16() if descale_q is None else q.float() * _one_value("descale_q", descale_q)).bfloat16()
+    out = _output(q, "head_dim_v", head_dim_v, out)
     lse = q.new_empty(batch, heads, tokens, dtype=torch.float32)
-    cache = _cache("k_cache", k_cache, is_fp8_kvcache)
+    cache = _cache("k_cache", k_cache, is_fp8_kvcache, width)
     scale = width**-0.5 if softmax_scale is None else softmax_scale
     call = _arguments(q, cache, out, scale, attn_sink, lse=lse.transpose(1, 2))
+    if descale_k is not None and cache.dtype == FP8:
+        call["cache_scale"] = _one_value("descale_k", descale_k)
 
     if indices is None:
         sparse_only = {
@@ -86,7 +129,7 @@ def flash_mla_with_kvcache(
             raise ValueError("a call without indices needs block_table and cache_seqlens")
         if cache.shape[2] == 0 or heads % cache.shape[2]:
             raise ValueError(f"k_cache's heads must divide q's {heads}, got {cache.shape[2]}")
-        schedule = _schedule(tile_scheduler_metadata, cache_seqlens, batch)
+        schedule = _schedule(tile_scheduler_metadata, cache_seqlens, batch, enable_batch_invariant)
         run_each_kv_head(
             call
             | {"page_table": block_table, "kv_lens": cache_seqlens, "causal": causal, "schedule": schedule}
@@ -94,8 +137,10 @@ def flash_mla_with_kvcache(
     else:
         if causal:
             raise ValueError("causal excludes indices, which alone say what a token sees")
+        if enable_batch_invariant:
+            raise NotImplementedError("attngen has no kernel for enable_batch_invariant with indices")
         if extra_k_cache is not None:
-            extra_k_cache = _cache("extra_k_cache", extra_k_cache, is_fp8_kvcache)
+            extra_k_cache = _cache("extra_k_cache", extra_k_cache, is_fp8_kvcache, width)
         lists = {
             "indices": indices,
             "counts": _by_token("topk_length", topk_length, q),
@@ -107,6 +152,25 @@ def flash_mla_with_kvcache(
     return out, _mark_empty(lse)
 
 
+def flash_mla_with_kvcache_fp8(
+    q: Tensor,
+    k_cache: Tensor,
+    block_table: Tensor,
+    cache_seqlens: Tensor,
+    head_dim_v: int,
+    tile_scheduler_metadata: Tensor,
+    num_splits: Tensor,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    descale_q: Tensor | None = None,
+    descale_k: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """vLLM's dense call over FP8 rows, with the tensors of `get_mla_metadata_dense_fp8`."""
+    metadata = FlashMLASchedMeta(tile_scheduler_metadata, require_tensor("num_splits", num_splits))
+    call = q, k_cache, block_table, cache_seqlens, head_dim_v, metadata, None, softmax_scale, causal
+    return flash_mla_with_kvcache(*call, is_fp8_kvcache=True, descale_q=descale_q, descale_k=descale_k)
+
+
 def flash_mla_sparse_fwd(
     q: Tensor,
     kv: Tensor,
@@ -115,22 +179,31 @@ def flash_mla_sparse_fwd(
     d_v: int = 512,
     attn_sink: Tensor | None = None,
     topk_length: Tensor | None = None,
+    out: Tensor | None = None,
+    *,
+    return_log2_lse: bool | None = None,
+    use_legacy: bool | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Attends from `[tokens, heads, width]` over the rows of `kv`, `[rows, 1, width]`, that each token lists.
 
     `indices` is `[tokens, 1, topk]`, and `topk_length` counts those of each token.
+    `use_legacy` has no effect.
 
     Returns:
         The output `[tokens, heads, d_v]`, and the largest score and the LSE, float32 `[tokens, heads]` each.
+        With `return_log2_lse`, both are divided by ln 2.
     """
     tokens, heads, _ = _shape("q", q, "tokens", "heads", "width")
     _shape("kv", kv, "rows", "1", "width")
     _shape("indices", indices, "tokens", "1", "topk")
-    out, stats = _new_output(q, "d_v", d_v), q.new_empty(tokens, heads, 2, dtype=torch.float32)
+    out, stats = _output(q, "d_v", d_v, out), q.new_empty(tokens, heads, 2, dtype=torch.float32)
     counts = checked_indices("topk_length", topk_length, tokens)
     MLA.run(_arguments(q, kv, out, sm_scale, attn_sink, stats=stats, indices=indices[:, 0], counts=counts))
     largest, total = stats.unbind(-1)
-    return out, largest.contiguous(), _mark_empty(total.log().add_(largest))
+    lse = _mark_empty(total.log().add_(largest))
+    if return_log2_lse:
+        return out, largest / math.log(2), lse.div_(math.log(2))
+    return out, largest.contiguous(), lse
 
 
 def _arguments(
@@ -148,30 +221,44 @@ def _shape(name: str, tensor: Tensor, *axes: str) -> torch.Size:
     return shape
 
 
-def _new_output(q: Tensor, name: str, dim_v: int) -> Tensor:
+def _output(q: Tensor, name: str, dim_v: int, out: Tensor | None) -> Tensor:
     if not isinstance(dim_v, int) or not 0 < dim_v <= q.shape[-1]:
         raise ValueError(f"{name} must be from 1 to q's width, {q.shape[-1]}, got {dim_v!r}")
-    return q.new_empty(*q.shape[:-1], dim_v)
+    if out is None:
+        return q.new_empty(*q.shape[:-1], dim_v)
+    if require_tensor("out", out).shape != (*q.shape[:-1], dim_v):
+        raise ValueError(f"out must have shape {[*q.shape[:-1], dim_v]}, got {list(out.shape)}")
+    return out
 
 
-def _cache(name: str, cache: Tensor, is_packed: bool) -> Tensor:
-    """Packed rows may come as bytes of any dtype."""
+def _one_value(name: str, scale: Tensor) -> Tensor:
+    if require_tensor(name, scale).dtype != torch.float32 or scale.numel() != 1:
+        raise ValueError(f"{name} must be one float32, got {scale.dtype} {list(scale.shape)}")
+    return scale.reshape(1)
+
+
+def _cache(name: str, cache: Tensor, is_fp8: bool, width: int) -> Tensor:
+    """Rows of FP8, packed or not, may come as bytes of any dtype."""
     row = _shape(name, cache, "pages", "page_size", "kv_heads", "width")[-1]
     has_bytes = cache.dtype in (PACKED, FP8, torch.int8)
-    if not is_packed:
+    if not is_fp8:
         if has_bytes:
             raise ValueError(f"{name} has dtype {cache.dtype}, which needs is_fp8_kvcache")
         return cache
-    if not has_bytes or row != PACKED_BYTES:
+    if not has_bytes or row not in (PACKED_BYTES, width):
         raise ValueError(
-            f"with is_fp8_kvcache, {name} must have rows of 656 bytes, got {row} of {cache.dtype}"
+            f"with is_fp8_kvcache, {name} must have rows of 656 or {width} bytes, got {row} of {cache.dtype}"
         )
-    return cache.view(PACKED)
+    return cache.view(FP8 if row == width else PACKED)
 
 
-def _schedule(metadata: FlashMLASchedMeta, cache_seqlens: Tensor, batch: int) -> Tensor:
+def _schedule(metadata: FlashMLASchedMeta, cache_seqlens: Tensor, batch: int, unsplit: bool) -> Tensor:
     """Other lengths than the first call's cost time, but give the right result."""
     checked_indices("cache_seqlens", cache_seqlens, batch)
+    if unsplit:
+        return unsplit_schedule(cache_seqlens)
+    if (given := checked_indices("num_splits", metadata.num_splits, batch + 1)) is not None:
+        return given
     kept = metadata.tile_scheduler_metadata
     if kept is None:
         kept = mla.schedule(cache_seqlens)

@@ -139,9 +139,9 @@ def test_no_queries_and_no_keys():
 def test_the_drop_in_pads_rows_as_deepgemm_does():
     arguments = worked_example()
     plain = deep_gemm.fp8_mqa_logits(*arguments)
-    assert torch.equal(plain, indexer.logits(*arguments)) and plain.stride() == (264, 1)
+    assert torch.equal(plain, indexer.logits(*arguments)) and plain.stride() == (512, 1)
     compressed = deep_gemm.fp8_fp4_mqa_logits((arguments[0], None), *arguments[1:], False, 3, torch.bfloat16)
-    assert (compressed.shape, compressed.stride(), compressed.dtype) == ((3, 3), (256, 1), torch.bfloat16)
+    assert (compressed.shape, compressed.stride(), compressed.dtype) == ((3, 3), (512, 1), torch.bfloat16)
     assert compressed[1, :2].tolist() == [1.5, 8]
 
 

@@ -61,7 +61,7 @@ def every_attention_function():
 def test_features_without_kernels_are_refused_by_every_function(case):
     call = case.build("cpu")
     given = call.keywords
-    for name, value in {"dropout_p": 0.1, "cp_world_size": 2}.items():
+    for name, value in {"dropout_p": 0.1, "mask_mod": print}.items():
         call.keywords = given | {name: value}
         with pytest.raises(NotImplementedError, match=name):
             call.run()
@@ -115,7 +115,7 @@ def zeros(*shape):
         ({"softmax_scale": -1.0}, "scale"),
         ({"alibi_slopes": torch.ones(5)}, "alibi_slopes"),
         ({"window_size": (1, 2, 3)}, "window_size must be a pair"),
-        ({"fa_version": 4}, "must be 2 or 3"),
+        ({"fa_version": 5}, "must be 2, 3 or 4"),
         ({"sinks": zeros(6), "s_aux": zeros(6)}, "one option"),
     ],
 )

@@ -1,6 +1,7 @@
 """Results on the CPU path. gpu/test_flash_dropins.py runs the same cases on the kernels."""
 
 import math
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ from tests.integrations.compat.flash_cases import EVERY_PATH, MODULES, SAMPLED, 
 from tests.integrations.compat.flash_combine import SHAPES, check_combine
 
 import attngen
+from attngen._families.attention.operation import ATTENTION
 from attngen.compat import _attend, _kvcache
 from attngen.compat import flash_attn as fa2
 from attngen.compat import flash_attn_interface as fa3
@@ -41,13 +43,13 @@ def kernels_planned(monkeypatch, library_dir):
 
         return plan_and_run
 
-    for module, names in (
-        (_attend, "attention paged_attention"),
-        (_kvcache, "append_kv rotate"),
-        (fa3, "merge"),
-    ):
+    def planned_attention(given, new):
+        planned(lambda **arguments: ATTENTION.run(arguments, new=new))(**given)
+
+    for module, names in ((_kvcache, "append_kv rotate"), (fa3, "merge")):
         for name in names.split():
             monkeypatch.setattr(module, name, planned(getattr(module, name)))
+    monkeypatch.setattr(_attend, "ATTENTION", SimpleNamespace(run=planned_attention))
     return kernels
 
 
@@ -179,20 +181,25 @@ def test_the_call_that_sglang_makes():
     call.check(call.run())
 
 
+@pytest.fixture
+def asked(monkeypatch):
+    """The arguments of each attention call, which does not run."""
+    calls = []
+    monkeypatch.setattr(_attend, "ATTENTION", SimpleNamespace(run=lambda given, new: calls.append(given)))
+    return calls
+
+
 @pytest.mark.parametrize("num_splits", [0, 1, 3])
-def test_one_split_over_a_cache_asks_for_batch_invariance(monkeypatch, num_splits):
-    asked = []
-    monkeypatch.setattr(_attend, "attention", lambda q, k, v, **options: asked.append(options) or q)
+def test_one_split_over_a_cache_asks_for_batch_invariance(asked, num_splits):
     q = randn(1, 4, 2, 16)
     fa3.flash_attn_with_kvcache(q, q, q, num_splits=num_splits)
-    assert asked[0]["batch_invariant"] == (num_splits == 1)
+    assert asked[0].get("batch_invariant", False) == (num_splits == 1)
 
 
-def test_a_cache_is_not_copied(monkeypatch):
-    seen, call = [], CacheCase(version=2, batch_idx=True).build("cpu")
-    monkeypatch.setattr(_attend, "paged_attention", lambda q, k, *_, **options: seen.append(k) or q)
+def test_a_cache_is_not_copied(asked):
+    call = CacheCase(version=2, batch_idx=True).build("cpu")
     call.run()
-    assert seen[0].data_ptr() == call.keywords["k_cache"].data_ptr()
+    assert asked[0]["k"].data_ptr() == call.keywords["k_cache"].data_ptr()
 
 
 def test_inputs_that_require_grad_run_and_refuse_a_backward_pass():

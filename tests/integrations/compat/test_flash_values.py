@@ -100,5 +100,5 @@ def test_one_split_with_qv_takes_the_schedule_of_empty_sequences(monkeypatch, nu
     monkeypatch.setattr(_latent, "run_each_kv_head", seen.append)
     tensors = randn(2, 1, 4, 64), randn(2, 900, 1, 64), randn(2, 900, 1, 256)
     flash_attn_with_kvcache(*tensors, qv=randn(2, 1, 4, 256), num_splits=num_splits)
-    schedule = seen[0]["schedule"]
+    schedule = seen[0].get("schedule")
     assert torch.equal(schedule, mla.schedule(ints([0, 0]))) if num_splits else schedule is None

@@ -13,8 +13,8 @@ from attngen.compat.flash_attn_interface import flash_attn_func, flash_attn_varl
 PARAMETERS = {
     flash_mla.flash_mla_with_kvcache: "q k_cache block_table cache_seqlens head_dim_v "
     "tile_scheduler_metadata num_splits softmax_scale causal is_fp8_kvcache indices attn_sink extra_k_cache "
-    "extra_indices_in_kvcache topk_length extra_topk_length",
-    flash_mla.flash_mla_sparse_fwd: "q kv indices sm_scale d_v attn_sink topk_length",
+    "extra_indices_in_kvcache topk_length extra_topk_length out enable_batch_invariant",
+    flash_mla.flash_mla_sparse_fwd: "q kv indices sm_scale d_v attn_sink topk_length out",
 }
 
 
@@ -31,7 +31,8 @@ def test_a_call_matches_the_oracle(case):
 
 @pytest.mark.parametrize("function", PARAMETERS, ids=lambda function: function.__name__)
 def test_the_parameters_are_flash_mlas(function):
-    assert list(inspect.signature(function).parameters) == PARAMETERS[function].split()
+    parameters = inspect.signature(function).parameters.values()
+    assert [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD] == PARAMETERS[function].split()
 
 
 @pytest.mark.parametrize(
@@ -61,11 +62,7 @@ def test_a_bad_argument_is_named(named, change):
         flash_mla.flash_mla_with_kvcache(**call | change)
 
 
-@pytest.mark.parametrize(
-    "option",
-    [{"window_size": (4, 0)}, {"window_size": (-1, 2)}, {"softcap": 5.0}, {"attention_chunk": 4}],
-    ids=str,
-)
+@pytest.mark.parametrize("option", [{"softcap": 5.0}, {"dynamic_causal": ints([1])}], ids=str)
 def test_qv_refuses_what_mla_lacks(option):
     q, v = zeros(1, 8, 1, 64), zeros(1, 8, 1, 512)
     with pytest.raises(NotImplementedError, match=f"qv with {next(iter(option))}"):
