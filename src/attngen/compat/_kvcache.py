@@ -222,7 +222,7 @@ def _append(
     is_masked = options.causal or options.right is not None or options.is_local()
     advances = is_masked or (q.ndim == 4 and q.shape[1] == 1)
     is_fused = advances and queries.offsets is keys.offsets and q.shape[:-2] == keys.heads.shape[:-2]
-    rotated = q.new_empty(q.shape)
+    rotated: Tensor = q.new_empty(q.shape)
     if not is_fused:
         positions = queries.positions(first, advances)
         positions = positions.clamp(min=0) if given is None else positions  # a negative length is padding

@@ -6,7 +6,7 @@ from torch import Tensor
 from attngen import mla
 from attngen._core.arguments import Arguments
 from attngen._core.checks import require_tensor
-from attngen._core.several_launches import several_launches
+from attngen._core.several_launches import later, several_launches
 from attngen._families.mla.operation import run_each_kv_head
 from attngen.compat._options import Options
 from attngen.compat._sequences import Tokens, per_sequence
@@ -34,7 +34,7 @@ def attend_latent(
     out = allocate(qv.shape) if options.out is None else options.out
     lse = allocate(q.shape[:-1], dtype=torch.float32) if options.return_lse else None
     scale = (q.shape[-1] + qv.shape[-1]) ** -0.5 if options.scale is None else options.scale
-    call = {"q": qv, "q_rope": q, "out": out, "lse": lse, "scale": scale, "sinks": options.sinks}
+    call: Arguments = {"q": qv, "q_rope": q, "out": out, "lse": lse, "scale": scale, "sinks": options.sinks}
     if not queries.batch:
         return out, lse
     if options.lists is not None:
@@ -166,4 +166,12 @@ def _by_slot(
     tokens = starts[:, None] + torch.arange(width, device=k.device)
     inside = tokens.clamp(0, pages.shape[1] * size - 1)
     slots = pages.clamp(-1, k.shape[0]).gather(1, inside // size) * size + (inside % size).int()
-    return k.flatten(0, 1)[:, None], v.flatten(0, 1)[:, None], slots.masked_fill_(inside != tokens, -1)
+    return _pages_of_one(k), _pages_of_one(v), slots.masked_fill_(inside != tokens, -1)
+
+
+def _pages_of_one(cache: Tensor) -> Tensor:
+    pages, size = cache.shape[:2]
+    if pages > 1 and size > 1 and cache.stride(0) != size * cache.stride(1):
+        spread, cache = cache, cache.new_empty(cache.shape)
+        later(lambda: cache.copy_(spread))  # once any new keys are in it
+    return cache.flatten(0, 1)[:, None]

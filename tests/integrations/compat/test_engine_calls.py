@@ -33,6 +33,14 @@ def test_a_call_compiles_to_one_graph(name):
     CASES[name].build("cpu", compiled).check()
 
 
+def test_a_window_sees_new_keys_in_a_cache_with_gaps_between_its_pages():
+    q, k, v, qv = (torch.randn(2, 1, 1, dim).bfloat16() for dim in (64, 64, 512, 512))
+    caches = (torch.zeros(2, 9, 1, dim, dtype=torch.bfloat16)[:, :8] for dim in (64, 512))
+    assert torch.equal(
+        fa3.flash_attn_with_kvcache(q, *caches, k, v, qv, cache_seqlens=3, window_size=(0, 0)), v
+    )
+
+
 def test_sglang_s_names_in_scheduler_metadata():
     sizes = {"batch_size": 1, "max_seqlen_q": 1, "max_seqlen_k": 9, "headdim": 64, "page_size": 1}
     lengths = torch.ones(1, dtype=torch.int32)
