@@ -186,6 +186,23 @@ def test_a_mask_that_changes_in_place_is_read_again(mode):
         assert_follows(visible.tril_(), visible)
 
 
+@pytest.mark.parametrize("visible", [torch.tensor(True), torch.tensor(0.0)], ids=["bool", "float"])
+def test_indices_hide_the_keys_that_the_mask_still_shows(visible):
+    q, k, v = tensors(1, 2, 4)
+    indices, mask = torch.tensor([[[3, -1, 0], [1, 1, 4]]]), visible.expand(1, 1, 2, 4)
+    found, _ = _layer.attend(LAYER, q, k, v, mask, indices=indices)
+    expected, _ = _layer.attend(LAYER, q, k, v, torch.tensor([[[[1, 0, 0, 1], [0, 1, 0, 0]]]]).bool())
+    torch.testing.assert_close(found, expected)
+
+
+@pytest.mark.parametrize("queries", [0, slice(None, 2), slice(None, None, 2), slice(3, None)], ids=str)
+def test_a_mask_is_cut_to_its_last_queries_alone(queries):
+    mask = _masks.make(batch_size=1, q_length=3, kv_length=3)
+    assert mask[:, :, -2:, :].shape == (1, 1, 2, 3)
+    with pytest.raises(ValueError, match="works on its attention mask"):
+        mask[:, :, queries, :]
+
+
 def test_options_decide_when_there_is_no_mask():
     full = torch.ones(1, 1, 6, 6, dtype=torch.bool)
     assert_follows(None, full, dim=11)

@@ -124,6 +124,60 @@ def test_cross_attention_is_not_split_with_the_decoder_s_sequences():
     assert_close(found, torch.cat([eager(part, **given)[0] for part in ids.split(3, 1)], 1))
 
 
+@functools.cache
+def sharing_pair():
+    eager = small_models.gemma4()
+    return eager, on_attngen(eager)
+
+
+@pytest.mark.parametrize("form", ["plain", "left", "right", "gaps", "packed", "packed in a cache", "offsets"])
+@pytest.mark.parametrize("kept", [0, 1, 18])
+def test_layers_that_share_keys_take_the_last_queries(form, kept):
+    (eager, ours), given = (
+        sharing_pair(),
+        inputs("packed" if form in ("packed in a cache", "offsets") else form, 37),
+    )
+    expected = small_models.eager_logits(eager, given)[:, -kept:]
+    if form == "packed in a cache":
+        given["use_cache"] = True
+    elif form == "offsets":
+        offsets = torch.tensor([0, 37, 40, 74, 98, 111])
+        given |= {"cu_seq_lens_q": offsets, "cu_seq_lens_k": offsets, "use_cache": True}
+    seen = given.get("attention_mask", given["input_ids"]).cumsum(1)[:, -kept:] > 0
+    assert_close(ours(**given, logits_to_keep=kept).logits[seen], expected[seen])
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+def test_generation_with_shared_keys(cache):
+    assert_same_generation(*sharing_pair(), inputs("left", 13), cache_implementation=cache)
+
+
+@pytest.mark.parametrize("kind", ["deepseek_v32", "glm_moe_dsa", "deepseek_v4"])
+@pytest.mark.parametrize("form", ["plain", "left"])
+def test_models_that_select_their_keys(kind, form):
+    eager, given = small_models.sparse(kind), inputs(form, 21)
+    ours = on_attngen(eager)
+    assert_close(*(after_left_padding(model(**given).logits, given) for model in (ours, eager)))
+    assert_same_generation(eager, ours, given)
+
+
+@pytest.mark.parametrize("kind", ["gemma2", "gpt_oss", "mistral"])
+def test_continuous_batching(kind):
+    eager = small_models.decoder(kind, sliding_window=8)
+    ours, prompts = on_attngen(eager), [inputs("plain", n)["input_ids"][0] for n in (21, 3, 12)]
+    expected = [eager.generate(ids[None], max_new_tokens=6)[0, len(ids) :].tolist() for ids in prompts]
+    with mock.patch.object(_layouts, "attention", wraps=_layouts.attention) as attention:
+        assert small_models.batch_tokens(ours, [ids.tolist() for ids in prompts], 6) == expected
+    assert attention.call_count >= 6 * eager.config.num_hidden_layers
+
+
+def test_continuous_batching_still_chooses_for_other_implementations():
+    eager, _ = pair("llama")
+    assert small_models.batch_tokens(eager, [[5, 6]], 2) == [
+        eager.generate(torch.tensor([[5, 6]]), max_new_tokens=2)[0, 2:].tolist()
+    ]
+
+
 def test_a_decoder_made_bidirectional():
     eager = small_models.decoder("gemma2", is_causal=False)
     given = inputs("right", 9)

@@ -49,6 +49,45 @@ def gemma3():
     return build(transformers.AutoModelForImageTextToText, config)
 
 
+def gemma4():
+    """Its last two layers attend the keys of the first two."""
+    layers = {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2}
+    sizes = {
+        "global_head_dim": 64,
+        "vocab_size_per_layer_input": VOCABULARY,
+        "hidden_size_per_layer_input": 8,
+    }
+    return decoder("gemma4_text", num_kv_shared_layers=2, sliding_window=WINDOW, **layers, **sizes)
+
+
+def sparse(kind="deepseek_v32"):
+    """Each query attends the few keys that an indexer picks."""
+    if kind == "deepseek_v4":  # which appends compressed keys to its mask
+        layers = {
+            "layer_types": ["compressed_sparse_attention", "sliding_attention"],
+            "sliding_window": WINDOW,
+        }
+        experts = {"n_routed_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+        ranks = {"q_lora_rank": 32, "o_lora_rank": 16, "o_groups": 2, "num_key_value_heads": 1}
+        return decoder(kind, index_topk=2, index_head_dim=32, index_n_heads=16, **layers, **experts, **ranks)
+    latent = {"kv_lora_rank": 32, "q_lora_rank": 32, "qk_nope_head_dim": 48, "qk_rope_head_dim": 16}
+    indexer = {"index_topk": 6, "index_head_dim": 32, "index_n_heads": 16}
+    dense = {"mlp_layer_types": ["dense"] * 2, "first_k_dense_replace": 2}
+    return decoder(kind, num_key_value_heads=4, head_dim=16, v_head_dim=32, **latent, **indexer, **dense)
+
+
+def batch_tokens(model, prompts, steps, **options):
+    """By continuous batching, with so little room that prompts are cut and batches are mixed."""
+    generation = transformers.GenerationConfig(max_new_tokens=steps, do_sample=False, eos_token_id=-1)
+    batching = transformers.ContinuousBatchingConfig(
+        block_size=4, num_blocks=256, max_batch_tokens=16, **options
+    )
+    results = model.generate_batch(prompts, generation, continuous_batching_config=batching).values()
+    assert [result.error for result in results] == [None] * len(prompts)
+    by_prompt = {tuple(result.prompt_ids): result.generated_tokens for result in results}
+    return [by_prompt[tuple(prompt)] for prompt in prompts]
+
+
 def t5():
     sizes = {"d_model": 64, "d_kv": 64, "d_ff": 64, "num_layers": 2, "num_heads": 4}
     tokens = {"vocab_size": VOCABULARY, "decoder_start_token_id": 0, "eos_token_id": None}

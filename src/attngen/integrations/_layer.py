@@ -8,7 +8,7 @@ from torch.nn.functional import pad
 from transformers.utils.output_capturing import _active_collector
 
 from attngen._core.checks import LARGEST_INT
-from attngen.integrations import _layouts, _masks, _packing
+from attngen.integrations import _batching, _layouts, _masks, _packing
 from attngen.integrations._layouts import Batched, Layout, Ragged, Reach
 from attngen.integrations._masks import Pattern
 
@@ -18,7 +18,13 @@ _CHANNEL_MULTIPLE = 8  # 16 bytes
 _IRRELEVANT = frozenset(
     (
         *("use_cache", "cache_position", "position_embeddings", "token_type_ids", "mm_token_type_ids"),
-        *("output_hidden_states", "output_router_logits", "return_dict", "logits_to_keep"),
+        *(
+            "output_hidden_states",
+            "output_router_logits",
+            "return_shared_kv_states",
+            "return_dict",
+            "logits_to_keep",
+        ),
         *("labels", "shift_labels", "num_items_in_batch"),
         *("max_length_q", "max_length_k", "seq_idx", "deterministic"),
         *("interpolate_pos_encoding", "image_sizes", "encoder_hidden_states", "encoder_attention_mask"),
@@ -49,6 +55,7 @@ def attend(
     attngen_position_ids: Tensor | None = None,
     cu_seq_lens_q: Tensor | None = None,
     cu_seq_lens_k: Tensor | None = None,
+    indices: Tensor | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
     """Takes [batch, heads, tokens, dim], and returns [batch, tokens, heads, dim] and no weights."""
@@ -58,6 +65,13 @@ def attend(
     asked_for = _active_collector.get() or ()  # type: ignore[no-untyped-call]
     if any(name.endswith("attentions") for name in asked_for):
         others["output_attentions"] = True
+    layout: Layout | None = None
+    if "write_index" in others:
+        if indices is not None or position_bias is not None:
+            raise ValueError(
+                "attngen has no continuous batching for models with `indices` or a position_bias"
+            )
+        key, value, layout = _batching.read_step(module, key, value, cu_seq_lens_q, cu_seq_lens_k, others)
     _refuse_others(others)
     batch, dtype = max(query.shape[0], key.shape[0]), _working_dtype(query)
     q, k, v = (_token_major(x, batch, dtype) for x in (query, key, value))
@@ -66,9 +80,13 @@ def attend(
     for name, tensor in (("attention_mask", attention_mask), ("position_bias", position_bias)):
         if isinstance(tensor, Tensor):
             _check_broadcasts(name, tensor, (batch, q.shape[2], *shape[2:]))
+    if indices is not None:
+        attention_mask = _masks.with_selection(attention_mask, indices, shape)
 
     # As in eager attention, a mask has the last word on causality and windows.
-    if attention_mask is None:
+    if layout is not None:
+        bias = None
+    elif attention_mask is None:
         if position_bias is not None and cu_seq_lens_q is not None:
             raise ValueError("position_bias with cu_seq_lens_q needs an attention_mask")
         is_causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
@@ -82,12 +100,17 @@ def attend(
             addend = _readable(attention_mask, q, k) if pattern.is_bias else None
         bias = pattern.once("bias", position_bias, lambda: _readable(position_bias, q, k))
         bias = addend if bias is None else bias if addend is None else bias.float() + addend
+        if pattern.shape != shape:
+            raise ValueError(
+                f"attention_mask was made for {list(pattern.shape)}, and the layer has {list(shape)}"
+            )
+        pattern = pattern.whole or pattern  # only all of the queries show where sequences begin
         # Beside a mask that is not causal, a layer's own positions may be a patch's, or cross attention's.
         if pattern.reach.right != 0:
-            position_ids = attngen_position_ids if shape[2] == shape[3] else None
+            position_ids = attngen_position_ids if pattern.shape[2] == shape[3] else None
         elif position_ids is None:
             position_ids = attngen_position_ids
-        pattern = _with_sequences(shape, pattern, position_ids, cu_seq_lens_q, cu_seq_lens_k)
+        pattern = _with_sequences(pattern, position_ids, cu_seq_lens_q, cu_seq_lens_k).last(shape[2])
         layout = pattern.layout if bias is None else pattern.unshifted()
 
     sinks = sinks if s_aux is None else s_aux
@@ -167,18 +190,10 @@ def _unmasked_layout(
 
 
 def _with_sequences(
-    shape: tuple[int, ...],
-    pattern: Pattern,
-    positions: Tensor | None,
-    q_offsets: Tensor | None,
-    k_offsets: Tensor | None,
+    pattern: Pattern, positions: Tensor | None, q_offsets: Tensor | None, k_offsets: Tensor | None
 ) -> Pattern:
     """Keeps packed sequences apart."""
-    batch, _, queries, _ = shape
-    if pattern.shape != shape:
-        raise ValueError(
-            f"attention_mask was made for {list(pattern.shape)}, and the layer has {list(shape)}"
-        )
+    batch, _, queries, _ = pattern.shape
     if q_offsets is not None:
         return pattern.once("split", q_offsets, lambda: _split_at_offsets(pattern, q_offsets, k_offsets))
     # Transformers puts packed sequences into the mask only if there is no cache, and by default there is one.

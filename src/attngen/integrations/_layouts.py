@@ -15,6 +15,8 @@ from attngen._core.checks import LARGEST_INT
 from attngen._families.attention.mask import in_bits
 from attngen.integrations._spans import Spans
 
+_MIXED = 2  # a block of a mask whose bits must be read
+
 
 class Reach(NamedTuple):
     """How far a query sees to each side of its own position. None is all the way."""
@@ -125,6 +127,18 @@ def split(layout: Layout, spans: Spans, reach: Reach, starts: Tensor) -> tuple[L
     apart = packed(spans, spans.dense())
     assert apart.mask is not None
     return apart._replace(mask=_both(apart.mask, layout.mask)), spans
+
+
+def last(layout: Layout, spans: Spans, queries: int) -> tuple[Batched, Spans]:
+    """For the last queries of each row alone. Masks count from the last query, so most stay as they are."""
+    spans = spans.last(queries)
+    if isinstance(layout, Ragged):
+        return packed(spans, spans.dense()), spans
+    if (mask := layout.mask) is None or _bits(mask.bits).shape[2] == 1:
+        return layout, spans
+    blocks = mask.blocks[:, :, : -(-queries // mask.block_size[0])]
+    bits = _bits(mask.bits)[:, :, -queries:].contiguous()
+    return layout._replace(mask=mask._replace(blocks=blocks.new_full(blocks.shape, _MIXED), bits=bits)), spans
 
 
 def unshifted(layout: Layout, spans: Spans) -> Batched:

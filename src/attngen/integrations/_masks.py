@@ -31,6 +31,7 @@ class Pattern:
     ) -> None:
         self.shape, self.reach, self.spans, self.layout, self.padded = shape, reach, spans, layout, padded
         self.is_bias = False  # it stands for a tensor that must be added to the scores as well
+        self.whole: Pattern | None = None  # that of which it has the last queries
         self.known: dict[str, tuple[object, Any]] = {}
 
     def once(self, topic: str, source: object, work_out: Callable[[], _Result]) -> _Result:
@@ -45,6 +46,18 @@ class Pattern:
         layout, spans = _layouts.split(self.layout, self.spans, self.reach, starts.to(self.spans.own.device))
         return Pattern(self.shape, self.reach, spans, layout, self.padded)
 
+    def last(self, queries: int) -> "Pattern":
+        if queries >= self.shape[2]:
+            return self
+
+        def cut() -> Pattern:
+            layout, spans = _layouts.last(self.layout, self.spans, queries)
+            part = Pattern((*self.shape[:2], queries, self.shape[3]), self.reach, spans, layout, self.padded)
+            part.whole = self.whole or self
+            return part
+
+        return self.once(f"last {queries}", None, cut)
+
     def unshifted(self) -> Batched:
         return self.once("unshifted", None, lambda: _layouts.unshifted(self.layout, self.spans))
 
@@ -54,7 +67,13 @@ class Pattern:
     def __getattr__(self, name: str) -> NoReturn:
         raise AttributeError(f"{_NOT_A_TENSOR} It asked for `{name}`.")
 
-    def __getitem__(self, index: object) -> NoReturn:
+    def __getitem__(self, index: Any) -> "Pattern":
+        """Layers that share earlier ones' keys need only the last queries, and cut the mask down to those."""
+        if isinstance(index, tuple) and len(index) == 4 and all(isinstance(part, slice) for part in index):
+            kept = [range(size)[part] for size, part in zip(self.shape, index, strict=True)]
+            batch, heads, queries, keys = map(range, self.shape)
+            if (count := len(kept[2])) and kept == [batch, heads, queries[-count:], keys]:
+                return self.last(count)
         raise ValueError(_NOT_A_TENSOR)
 
     @classmethod
@@ -75,10 +94,14 @@ def make(
     use_vmap: bool = False,
     device: torch.device | str = "cpu",
     **hints: Any,
-) -> Pattern:
+) -> Pattern | Tensor:
     """The mask function. `attention_mask` marks real tokens, and `mask_function` has all else."""
     if isinstance(attention_mask, Pattern):  # `generate` made it ahead, for a static cache
         return attention_mask
+    if getattr(hints.get("config"), "index_topk", None):  # models with an indexer compute with their mask
+        place: tuple[Any, ...] = batch_size, q_length, kv_length, q_offset, kv_offset
+        options: dict[str, Any] = hints | {"use_vmap": use_vmap, "device": device}
+        return masking_utils.eager_mask(*place, mask_function, attention_mask, **options)
     shape, padded = (batch_size, 1, q_length, kv_length), attention_mask is not None
     own = torch.arange(q_length, device=device) + (q_offset - kv_offset)
     is_causal = mask_function is masking_utils.causal_mask_function
@@ -119,6 +142,20 @@ def make(
         reach = Reach(None if local_size is None else local_size - 1, 0)
     spans = _spans.of_dense(parts(), own, kv_length)
     return Pattern(shape, reach, spans, _layouts.fit(spans, reach) or _layouts.packed(spans, parts()), padded)
+
+
+def with_selection(mask: Pattern | Tensor | None, indices: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """Hides the keys that `indices` does not list. Some releases have done so already, and some have not."""
+    batch, _, queries, keys = shape
+    if indices.shape[:-1] != (batch, queries) or not isinstance(mask, Tensor):
+        raise ValueError(
+            f"`indices` must have shape [{batch}, {queries}, n] and come with a 4D attention_mask, got "
+            f"{list(indices.shape)} and {type(mask).__name__}"
+        )
+    columns = indices.long().masked_fill((indices < 0) | (indices >= keys), keys)  # a spare one
+    unlisted = indices.new_ones(batch, queries, keys + 1, dtype=torch.bool).scatter_(2, columns, False)
+    hidden = unlisted[:, None, :, :keys]
+    return torch.where(hidden, -torch.inf, mask) if mask.is_floating_point() else mask & ~hidden
 
 
 # For each mask tensor in use: what was made of it, and the layers that have had it since.

@@ -37,6 +37,10 @@ class Spans(NamedTuple):
         first, stop = self.first.maximum(begin), self.stop.minimum(end)
         return _spans(first, stop, (stop - first).clamp(min=0), self.own, self.keys)
 
+    def last(self, queries: int) -> "Spans":
+        first, stop, total, own = (x[:, -queries:] for x in (self.first, self.stop, self.total, self.own))
+        return Spans(first, stop, total, own, self.keys)
+
     def dense(self) -> Iterator[Tensor]:
         """The mask without its gaps, in the form that `of_dense` takes."""
         numbers = torch.arange(self.keys, device=self.own.device)

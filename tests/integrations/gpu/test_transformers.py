@@ -51,8 +51,32 @@ def test_a_forward_pass_with_grad_enabled(device, small_models, models, kind, fo
     assert_as_accurate(*(logits[compared] for logits in results))
 
 
+@pytest.mark.parametrize("graphs", [False, True])
+def test_continuous_batching(device, small_models, models, graphs):
+    """Rounding may tip a choice, so a token may miss the best by the error allowed in both logits."""
+    ours, eager, exact = models("gemma2")
+    prompts = [small_models.inputs("plain", length)["input_ids"][0].tolist() for length in (40, 3, 12)]
+    results = small_models.batch_tokens(ours, prompts, 8, use_cuda_graph=graphs)
+    for prompt, tokens in zip(prompts, results, strict=True):
+        ids = torch.tensor([prompt + tokens], device=device)
+        plain, logits = (model(ids[:, :-1]).logits[0, -8:].float() for model in (eager, exact))
+        shortfall = logits.amax(1) - logits.gather(1, ids[0, -8:, None])[:, 0]
+        assert len(tokens) == 8 and shortfall.max() <= 4 * (plain - logits).abs().max()
+
+
+def test_a_model_that_selects_its_keys(device, small_models):
+    """With one layer, whose selection does not depend on attention's rounding."""
+    eager = small_models.sparse().to(device, torch.bfloat16)
+    del eager.model.layers[1:]
+    given = small_models.inputs("plain", 150, device)
+    expected = eager(**given).logits.float()
+    error = (small_models.on_attngen(eager)(**given).logits - expected).norm() / expected.norm()
+    assert error < 4 * torch.finfo(torch.bfloat16).eps
+
+
 @pytest.mark.parametrize(
-    ("kind", "cache"), [*itertools.product([*KINDS, "t5"], ["dynamic", "static"]), ("llama4", "dynamic")]
+    ("kind", "cache"),
+    [*itertools.product([*KINDS, "t5"], ["dynamic", "static"]), ("llama4", "dynamic"), ("gemma4", "dynamic")],
 )
 @pytest.mark.parametrize("form", ["left", "right"])
 def test_generation(device, small_models, models, kind, cache, form):
