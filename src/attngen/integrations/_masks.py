@@ -99,9 +99,16 @@ def make(
     if isinstance(attention_mask, Pattern):  # `generate` made it ahead, for a static cache
         return attention_mask
     if getattr(hints.get("config"), "index_topk", None):  # models with an indexer compute with their mask
-        place: tuple[Any, ...] = batch_size, q_length, kv_length, q_offset, kv_offset
-        options: dict[str, Any] = hints | {"use_vmap": use_vmap, "device": device}
-        return masking_utils.eager_mask(*place, mask_function, attention_mask, **options)
+        sizes: dict[str, Any] = {"batch_size": batch_size, "q_length": q_length, "kv_length": kv_length}
+        place: dict[str, Any] = {"q_offset": q_offset, "kv_offset": kv_offset, "device": device}
+        return masking_utils.eager_mask(
+            mask_function=mask_function,
+            attention_mask=attention_mask,
+            use_vmap=use_vmap,
+            **sizes,
+            **place,
+            **hints,
+        )
     shape, padded = (batch_size, 1, q_length, kv_length), attention_mask is not None
     own = torch.arange(q_length, device=device) + (q_offset - kv_offset)
     is_causal = mask_function is masking_utils.causal_mask_function
