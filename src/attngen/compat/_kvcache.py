@@ -5,10 +5,11 @@ from typing import Any
 
 from torch import Tensor
 
+from attngen._core.arguments import Arguments
 from attngen._core.checks import LENGTH_LIMIT, require_tensor
 from attngen._core.formats import FP8, quantize_fp8
 from attngen._core.several_launches import later, several_launches
-from attngen._families.cache.append_kv import append_kv
+from attngen._families.cache.append_kv import APPEND_KV
 from attngen._families.cache.rotate import rotate
 from attngen.compat._attend import Result, attend, check_inputs, finish, launch, read_queries
 from attngen.compat._options import Options
@@ -57,10 +58,11 @@ def attend_cache(
     queries = read_queries(q, cu_seqlens_q, max_seqlen_q)
     batch = queries.batch
     pages, starts = _page_table(cache, batch), indices("cache_leftpad", cache.leftpad, batch)
-    capacity = cache.k.shape[1] * (1 if pages is None else pages.shape[1])
-    before = _sequence_ends(cache.seqlens, capacity, queries, batch)
     k, v = cache.k, cache.v
-    if pages is None and k.shape[0] > batch:
+    rows, slots, _, dim = k.shape
+    capacity = slots * (1 if pages is None else pages.shape[1])
+    before = _sequence_ends(cache.seqlens, capacity, queries, batch)
+    if pages is None and rows > batch:
         k, v = k[:batch], v[:batch]
     if new.k is None and new.v is None:
         if new.cos is not None or new.sin is not None:
@@ -70,7 +72,8 @@ def attend_cache(
 
     if q.dtype == FP8:
         new = _widened(new)
-    added = _read_new_keys(new, cache, batch)
+    dim_v = v.shape[-1]
+    added = _read_new_keys(new, cache, batch, dim, dim_v)
     counts = added.lengths()
     if isinstance(cache.seqlens, int) and isinstance(counts, int):
         if cache.seqlens + counts > capacity:
@@ -81,8 +84,7 @@ def attend_cache(
     else:
         ends = before.clamp_max(LENGTH_LIMIT).add_(counts)  # or junk could wrap around, and pass for padding
     keys = Tokens(k, None, _lengths(ends, starts), capacity)
-    dim_v = v.shape[-1]
-    is_padded = needs_padding(q.shape[-1], dim_v)
+    is_padded = needs_padding(dim, dim_v)
     step = _append_and_attend_padded if is_padded else _append_and_attend
     result = step(
         dense_rows(q), k, v, queries, keys, added, new, _Slots(pages, starts, before, ends), options
@@ -174,19 +176,17 @@ def _widened(new: NewTokens) -> NewTokens:
     return replace(new, k=_widen(new.k), v=_widen(new.v), cos=_widen(new.cos), sin=_widen(new.sin))
 
 
-def _read_new_keys(new: NewTokens, cache: Cache, batch: int) -> Tokens:
+def _read_new_keys(new: NewTokens, cache: Cache, batch: int, dim: int, dim_v: int) -> Tokens:
     if new.k is None or new.v is None:
         raise ValueError("k and v need each other, got only one")
     if cache.seqlens is None:
         raise ValueError("k and v need cache_seqlens, got none")
-    check_heads("k", new.k, new.offsets is not None, cache.k.shape[-1])
-    check_heads("v", new.v, new.offsets is not None, cache.v.shape[-1])
+    check_heads("k", new.k, new.offsets is not None, dim)
+    check_heads("v", new.v, new.offsets is not None, dim_v)
     if (new.cos is None) != (new.sin is None):
         raise ValueError("rotary_cos and rotary_sin need each other, got only one")
-    if new.cos is not None and 2 * require_tensor("rotary_cos", new.cos).shape[-1] > new.k.shape[-1]:
-        raise ValueError(
-            f"rotary_cos must have at most {new.k.shape[-1] // 2} columns, got {new.cos.shape[-1]}"
-        )
+    if new.cos is not None and 2 * require_tensor("rotary_cos", new.cos).shape[-1] > dim:
+        raise ValueError(f"rotary_cos must have at most {dim // 2} columns, got {new.cos.shape[-1]}")
     keys = Tokens(dense_rows(new.k), indices("cu_seqlens_k_new", new.offsets, batch + 1))
     if keys.batch != batch:
         raise ValueError(f"k must have q's {batch} sequences, got {keys.batch}")
@@ -206,13 +206,15 @@ def _append(
     """Fills the slots from `before` up to `ends`. Returns the queries, with any rotation."""
     assert new.v is not None
     pages = Tokens(k_cache).own_pages() if slots.pages is None else slots.pages
-    arguments = keys.heads, dense_rows(new.v), k_cache, v_cache, pages, slots.ends
-    shared: dict[str, Any] = {} if keys.offsets is None else {"cu_seqlens_q": keys.offsets}
+    call: Arguments = {"k": keys.heads, "v": dense_rows(new.v), "k_cache": k_cache, "v_cache": v_cache}
+    call["page_table"], call["kv_lens"] = pages, slots.ends
+    if keys.offsets is not None:
+        call["cu_seqlens_q"] = keys.offsets
     is_fp8 = q.dtype == FP8
     if options.descales is not None and not is_fp8:  # beside FP8 queries, new keys come divided already
-        shared |= options.descales.of_fp8(q, k_cache, keys.batch)
+        call |= options.descales.of_fp8(q, k_cache, keys.batch)
     if new.cos is None or new.sin is None:
-        append_kv(*arguments, **shared)
+        APPEND_KV.run(call)
         return q
 
     rope, q = (new.cos, new.sin), _widen(q)
@@ -223,19 +225,16 @@ def _append(
     advances = is_masked or (q.ndim == 4 and q.shape[1] == 1)
     is_fused = advances and queries.offsets is keys.offsets and q.shape[:-2] == keys.heads.shape[:-2]
     rotated: Tensor = q.new_empty(q.shape)
-    if not is_fused:
+    if is_fused:
+        call["q"], call["q_out"] = q, rotated
+    else:
         positions = queries.positions(first, advances)
         positions = positions.clamp(min=0) if given is None else positions  # a negative length is padding
         rotate(q, rope, positions, rope_interleaved=new.interleaved, out=rotated)
-    append_kv(
-        *arguments,
-        **shared,
-        q=q if is_fused else None,
-        q_out=rotated if is_fused else None,
-        rope=rope,
-        rope_interleaved=new.interleaved,
-        positions=None if given is None else keys.positions(given),
-    )
+    call |= {"rope_cos": new.cos, "rope_sin": new.sin, "rope_interleaved": new.interleaved}
+    if given is not None:
+        call["positions"] = keys.positions(given)
+    APPEND_KV.run(call)
     if not is_fp8:
         return rotated
     narrow = rotated.new_empty(rotated.shape, dtype=FP8)

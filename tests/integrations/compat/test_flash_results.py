@@ -9,7 +9,6 @@ from tests.integrations.compat.flash_cases import EVERY_PATH, MODULES, SAMPLED, 
 from tests.integrations.compat.flash_combine import SHAPES, check_combine
 
 import attngen
-from attngen._families.attention.operation import ATTENTION
 from attngen.compat import _attend, _kvcache
 from attngen.compat import flash_attn as fa2
 from attngen.compat import flash_attn_interface as fa3
@@ -43,13 +42,14 @@ def kernels_planned(monkeypatch, library_dir):
 
         return plan_and_run
 
-    def planned_attention(given, new):
-        planned(lambda **arguments: ATTENTION.run(arguments, new=new))(**given)
+    def planned_operator(operator):
+        run = planned(lambda **given: operator.run(given))
+        return SimpleNamespace(run=lambda given, new=(): run(**given))
 
-    for module, names in ((_kvcache, "append_kv rotate"), (fa3, "merge")):
-        for name in names.split():
-            monkeypatch.setattr(module, name, planned(getattr(module, name)))
-    monkeypatch.setattr(_attend, "ATTENTION", SimpleNamespace(run=planned_attention))
+    for module, name in ((_attend, "ATTENTION"), (_kvcache, "APPEND_KV")):
+        monkeypatch.setattr(module, name, planned_operator(getattr(module, name)))
+    for module, name in ((_kvcache, "rotate"), (fa3, "merge")):
+        monkeypatch.setattr(module, name, planned(getattr(module, name)))
     return kernels
 
 

@@ -11,7 +11,7 @@ from attngen._families.cache.reference import append_kv as reference
 from attngen._families.cache.reference.rotation import with_rope_unpacked
 from attngen_families.cache.append_kv import AppendKv
 
-_APPEND_KV = Operator(AppendKv, on_cpu=reference.write)
+APPEND_KV = Operator(AppendKv, on_cpu=reference.write)
 
 
 def _append_kv(
@@ -32,7 +32,7 @@ def _append_kv(
         "kv_lens": kv_lens,
         **options,
     }
-    _APPEND_KV.run(with_rope_unpacked(given))
+    APPEND_KV.run(with_rope_unpacked(given))
     return given.get("q") if (q_out := given.get("q_out")) is None else q_out
 
 
