@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 import tvm_ffi.libinfo
-from tests.support.oldest_ffi import with_oldest_ffi
+from tests.core.oldest_ffi import with_oldest_ffi
 from tests.support.paths import SUPPORT
 
 HERE = Path(__file__).parent

@@ -9,7 +9,7 @@ import venv
 import zipfile
 
 import pytest
-from tests.support.oldest_ffi import with_oldest_ffi
+from tests.core.oldest_ffi import with_oldest_ffi
 from tests.support.paths import ROOT
 
 ONE_KERNEL = "--sm 90 --only family=prefill dtype=bf16 head_dim=64 kv_dtype=same layout=packed_qkv alibi=yes"

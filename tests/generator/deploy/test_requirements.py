@@ -4,13 +4,13 @@ import re
 
 import pytest
 from packaging.requirements import Requirement
-from tests.support import oldest_ffi
+from tests.core import oldest_ffi
 from tests.support.paths import ROOT
 
-# What the engines, or packages that they require, pin or bound from above among those that attngen uses.
+# What the engines pin among the packages that attngen uses.
 PINS = {
     "vllm 0.36.0": {"apache-tvm-ffi": "0.1.11", "torch": "2.14.0"},
-    "sglang 1.0.1": {"apache-tvm-ffi": "0.1.11", "torch": "2.15.0", "filelock": "3.20.0"},
+    "sglang 1.0.1": {"apache-tvm-ffi": "0.1.11", "torch": "2.15.0"},
 }
 
 
