@@ -1,0 +1,117 @@
+"""Takes part in SGLang's resolution of its arguments: opens the gates that list back ends, and refuses."""
+
+import logging
+from collections.abc import Callable
+from typing import Any
+
+from sglang.srt.arg_groups.model_override_base import attention_backends_of, model_config_of, resolved_view
+from sglang.srt.arg_groups.overrides import declare_resolution
+from sglang.srt.configs.model_config import is_deepseek_dsa
+from sglang.srt.model_executor.cuda_graph_config import Backend, Phase, with_phase
+from sglang.srt.server_args import ServerArgs
+
+from attngen.integrations._serving.interface import require_members
+from attngen_sglang import NAME
+
+logger = logging.getLogger(__name__)
+ResolutionStep = Callable[[ServerArgs], None]
+
+# SGLang admits only some of its own back ends to these, for their sinks, chunks, windows or head size.
+_GATED_MODELS = ("GptOss", "Llama4", "Gemma4", "Exaone")
+# These hand a mask of their own to SGLang's back ends, by a side door.
+_UNSERVED_MODELS = ("MossVL",)
+_WITH_DRAFT_MODEL = ("EAGLE", "EAGLE3", "NEXTN", "STANDALONE")
+
+_SERVED_VALUES = {
+    "kv_cache_dtype": ("auto", "bf16", "bfloat16", "fp8_e4m3"),
+    "page_size": (None, *(2**power for power in range(13))),
+    "speculative_algorithm": (None, "NGRAM", *_WITH_DRAFT_MODEL),
+    "dllm_algorithm": (None,),
+    "dcp_size": (1,),
+    "attn_cp_size": (1,),
+}
+_UNSERVED_SWITCHES = [
+    "enable_dsa_fp4_indexer",
+    "enable_fp4_indexer",
+    "enable_hisparse",
+    "enable_kv_cache_sharding",
+    "enable_mis",
+    "enable_multi_layer_eagle",
+    "enable_nvidia_megakernel",
+    "enable_prefill_cp",
+    "enable_return_indexer_topk",
+    "enable_two_batch_overlap",
+    "enable_unified_memory",
+]
+require_members(ServerArgs, " ".join([*_SERVED_VALUES, *_UNSERVED_SWITCHES]))
+
+
+def adjust_to_model(arguments: ServerArgs, step: ResolutionStep) -> None:
+    config = model_config_of(arguments).hf_config
+    if config.architectures[0].startswith(_GATED_MODELS):
+        _run_as_triton(arguments, step)
+    else:
+        step(arguments)
+
+    view = resolved_view(arguments)
+    if view.enable_deterministic_inference and view.chunked_prefill_size != -1:
+        # Where a prompt is cut depends on its batch, and a short chunk runs on other kernels.
+        logger.warning("attngen: chunked prefill is off for deterministic inference.")
+        declare_resolution(arguments, NAME, chunked_prefill_size=-1)
+    if is_deepseek_dsa(config) and (Phase.PREFILL, "backend") not in arguments._cuda_graph_config_locked:
+        graphs = with_phase(view.cuda_graph_config, Phase.PREFILL, backend=Backend.DISABLED)
+        declare_resolution(arguments, NAME, cuda_graph_config=graphs)
+
+
+def allow_paged_trees(arguments: ServerArgs, step: ResolutionStep) -> None:
+    if (resolved_view(arguments).speculative_algorithm or "").upper() in _WITH_DRAFT_MODEL:
+        _run_as_triton(arguments, step)
+    else:
+        step(arguments)
+
+
+def _run_as_triton(arguments: ServerArgs, step: ResolutionStep) -> None:
+    """Passes a check against a list that a plug-in cannot add to. Triton's back end is on all of them."""
+    fields = [f"{role}attention_backend" for role in ("", "prefill_", "decode_")]
+    ours = [field for field in fields if getattr(resolved_view(arguments), field) == NAME]
+    declare_resolution(arguments, NAME, **dict.fromkeys(ours, "triton"))
+    step(arguments)
+    declare_resolution(arguments, NAME, **dict.fromkeys(ours, NAME))
+
+
+def refuse_unserved(arguments: ServerArgs, step: ResolutionStep) -> None:
+    step(arguments)
+    view = resolved_view(arguments)
+    unserved = [_flag(name) for name in _UNSERVED_SWITCHES if getattr(view, name)]
+    for name, served in _SERVED_VALUES.items():
+        if (value := getattr(view, name)) not in served:
+            unserved.append(f"{_flag(name)} {value}")
+    if view.cuda_graph_config.prefill.backend == Backend.FULL:
+        unserved.append("--cuda-graph-backend-prefill full")
+    unserved += _unserved_for_model(model_config_of(arguments), view)
+    if unserved:
+        raise ValueError(f"The attention back end attngen does not serve {'; '.join(unserved)}.")
+
+
+def _unserved_for_model(model: Any, view: Any) -> list[str]:
+    architecture = model.hf_config.architectures[0]
+    found = {architecture: architecture.startswith(_UNSERVED_MODELS)}
+    if model.is_encoder_decoder:
+        found["--page-size above 1 with cross attention"] = (view.page_size or 1) > 1
+    if is_deepseek_dsa(model.hf_config):
+        has_drafts = view.speculative_algorithm is not None
+        with_indexer = {
+            "a second attention back end": set(attention_backends_of(view)) != {NAME}
+            or view.speculative_draft_attention_backend not in (None, NAME),
+            "--cuda-graph-backend-prefill": view.cuda_graph_config.prefill.backend != Backend.DISABLED,
+            "--enable-deterministic-inference": view.enable_deterministic_inference,
+            "--speculative-eagle-topk above 1": has_drafts and (view.speculative_eagle_topk or 1) > 1,
+            "index_share_for_mtp_iteration": has_drafts
+            and getattr(model.hf_text_config, "index_share_for_mtp_iteration", False),
+        }
+        found |= {f"{name} with sparse attention": is_set for name, is_set in with_indexer.items()}
+    return [name for name, is_set in found.items() if is_set]
+
+
+def _flag(field: str) -> str:
+    return "--" + field.replace("_", "-")

@@ -1,0 +1,150 @@
+"""DeepSeek's sparse attention: the indexer chooses slots, and absorbed MLA attends to them."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from sglang.srt.layers.attention.dsa.dsa_indexer import Indexer
+from sglang.srt.layers.radix_attention import RadixAttention
+from sglang.srt.model_executor.forward_batch_info import ForwardBatch
+from sglang.srt.model_executor.forward_context import get_attn_backend
+from sglang.srt.models.deepseek_common.attention_forward_methods.forward_methods import AttnForwardMethod
+from torch import Tensor
+
+from attngen import indexer, mla
+from attngen.integrations._serving.interface import require_parameters
+from attngen.integrations._serving.planning import blank
+from attngen.integrations.sglang import layers
+from attngen.integrations.sglang.latent import LatentAttention
+from attngen.integrations.sglang.steps import Step, offsets_of
+
+require_parameters(Indexer._get_q_k_bf16, "q_lora x positions enable_dual_stream forward_batch")
+require_parameters(Indexer._project_head_gates, "x")
+require_parameters(Indexer.forward_k_only, "x positions forward_batch layer_id")
+
+_PLAIN_INDEXER = {"__class__": Indexer, "linear_gate": None, "num_init_tokens": 0, "num_local_tokens": 0}
+_SCALE_BYTES = 4
+
+
+class SparseAttention(LatentAttention):
+    @staticmethod
+    def _choose_form(attn: object, forward_batch: ForwardBatch) -> AttnForwardMethod:
+        return AttnForwardMethod.MLA
+
+    def __init__(self, runner: Any, is_deterministic: bool) -> None:
+        super().__init__(runner, is_deterministic)
+        modules = runner.model.named_modules()
+        self._indexers = {name: module for name, module in modules if name.endswith(".indexer")}
+        for name, module in self._indexers.items():
+            layers.require_values(name, module, _PLAIN_INDEXER)
+            # SGLang's own methods call DeepGEMM, whichever back end is chosen.
+            module.forward = partial(self._index, module)
+            module.forward_k_only = partial(self._index_keys_only, module)
+
+    def plan(self, steps: Sequence[Step], drafts: int | None) -> None:
+        super().plan(steps, drafts)
+        for name, module in list(self._indexers.items())[:1]:
+            cache = self._index_cache_of(module)
+            for step in steps:
+                tokens = len(step.kv_lens) * step.max_seqlen_q
+                q = blank(tokens, module.n_heads, module.head_dim, dtype=self._runner.dtype)
+                self._require(name, indexer.append, q[:, 0], cache, slot_mapping=blank(tokens))
+                for form in (step, _with_packed_keys(step, tokens, tokens)):
+                    weights = blank(tokens, module.n_heads, dtype=torch.float32)
+                    self._require(name, _select, q, weights, cache, form, module.index_topk)
+
+    def _plan_absorbed(
+        self, name: str, layer: RadixAttention, q: Tensor, step: Step, drafts: int | None
+    ) -> None:
+        for module in list(self._indexers.values())[:1]:
+            call = mla.sparse, q, self._cache_of(layer), blank(len(q), module.index_topk)
+            self._require(name, *call, scale=layer.scaling, rope_dim=self._rope_dim)
+
+    def _plan_expanded(self, name: str, layer: RadixAttention, q: Tensor, step: Step) -> None:
+        """That form is never chosen."""
+
+    def prepare(self, step: Step, batch: ForwardBatch, trees: Tensor | None) -> Step:
+        if not batch.forward_mode.is_extend_without_speculative():
+            return step
+        queries = sum(batch.extend_seq_lens_cpu)
+        return _with_packed_keys(step, queries, queries + sum(batch.extend_prefix_lens_cpu))
+
+    def run(
+        self,
+        step: Step,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        layer: RadixAttention,
+        batch: ForwardBatch,
+        save_kv_cache: bool,
+        **others: Any,
+    ) -> Tensor | tuple[Tensor, Tensor]:
+        slots = others.pop("topk_indices")
+        layers.refuse_keywords(others)
+        cache = self._cache_of(layer)
+        if save_kv_cache:
+            self._append(k, cache, batch.out_cache_loc)
+        q, out = q.reshape(-1, layer.tp_q_head_num, layer.head_dim), layers.output_of(layer, batch)
+        return layers.flat_result(
+            mla.sparse(q, cache, slots, scale=layer.scaling, rope_dim=self._rope_dim, out=out)
+        )
+
+    def _index(
+        self,
+        module: Indexer,
+        *,
+        x: Tensor,
+        q_lora: Tensor,
+        positions: Tensor,
+        forward_batch: ForwardBatch,
+        layer_id: int,
+        return_indices: bool = True,
+    ) -> Tensor | None:
+        """Caches the keys, and gives the slots that each token attends."""
+        step = get_attn_backend().resolve(forward_batch.forward_mode).forward_metadata
+        if forward_batch.forward_mode.is_idle():
+            return torch.full((len(x), module.index_topk), -1, dtype=torch.int32, device=x.device)
+        q, k, weights = module._get_q_k_bf16(q_lora, x, positions, False, forward_batch)
+        cache = self._index_cache_of(module)
+        indexer.append(k, cache, slot_mapping=forward_batch.out_cache_loc)
+        if not return_indices:
+            return None
+        # The model also scales the weights by positive constants, which change no choice.
+        weights = module._project_head_gates(x) if weights is None else weights
+        rows = len(step.kv_lens) * step.max_seqlen_q if step.sequences is None else len(step.sequences)
+        slots = _select(q[:rows], weights[:rows].float(), cache, step, module.index_topk)
+        return slots if rows == len(q) else torch.nn.functional.pad(slots, (0, 0, 0, len(q) - rows), value=-1)
+
+    def _index_keys_only(
+        self, module: Indexer, *, x: Tensor, positions: Tensor, forward_batch: ForwardBatch, layer_id: int
+    ) -> None:
+        k = module._get_k_bf16(x, positions)
+        indexer.append(k, self._index_cache_of(module), slot_mapping=forward_batch.out_cache_loc)
+
+    def _index_cache_of(self, module: Indexer) -> Tensor:
+        pages: Tensor = self._runner.token_to_kv_pool.get_index_k_with_scale_buffer(module.layer_id)
+        return pages.view(len(pages), self._runner.page_size, 1, module.head_dim + _SCALE_BYTES)
+
+
+def _with_packed_keys(step: Step, queries: int, keys: int) -> Step:
+    """Prompts score their keys laid end to end. This gives each query its sequence, and its range of those."""
+    cu_seqlens_k = offsets_of(step.kv_lens)
+    sequences = torch.repeat_interleave(step.cu_seqlens_q.diff(), output_size=queries).int()
+    numbers = torch.arange(1, queries + 1, dtype=torch.int32, device=sequences.device)
+    ends = numbers + (cu_seqlens_k - step.cu_seqlens_q)[1:][sequences]
+    ranges = torch.stack([cu_seqlens_k[sequences], ends])
+    return step._replace(cu_seqlens_k=cu_seqlens_k, key_count=keys, sequences=sequences, key_ranges=ranges.T)
+
+
+def _select(q: Tensor, weights: Tensor, cache: Tensor, step: Step, count: int) -> Tensor:
+    if step.cu_seqlens_k is None or step.key_ranges is None:
+        queries = indexer.quantize(q.unflatten(0, (-1, step.max_seqlen_q)))
+        return indexer.paged_select(queries, cache, weights, step.page_table, step.kv_lens, count, slots=True)
+    keys = indexer.gather(cache, step.page_table, step.cu_seqlens_k, step.key_count)
+    starts, ends = step.key_ranges.unbind(1)
+    pages: dict[str, Any] = {"page_table": step.page_table, "page_size": cache.shape[1]}
+    return indexer.select(
+        indexer.quantize(q), keys, weights, starts, ends, count, sequences=step.sequences, **pages
+    )

@@ -1,0 +1,125 @@
+"""Turns SGLang's batch into the tensors that every layer of a step shares.
+
+It is all device work of fixed shapes, so a CUDA graph records it, and a replay costs the host nothing.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from sglang.kernels.ops.attention.trtllm_mha_page_table import build_trtllm_mha_page_table
+from sglang.srt.mem_cache.kv.alloc.id_space import IdSpaceKind
+from sglang.srt.model_executor.forward_batch_info import ForwardBatch
+from torch import Tensor
+
+from attngen.integrations._serving.interface import require_members, require_parameters
+from attngen.integrations._serving.planning import blank
+
+require_members(
+    ForwardBatch,
+    "_attn_output encoder_lens encoder_out_cache_loc extend_seq_lens extend_seq_lens_cpu forward_mode "
+    "out_cache_loc req_pool_indices seq_lens spec_info",
+)
+require_parameters(
+    build_trtllm_mha_page_table,
+    "req_to_token req_pool_indices cache_seqlens page_table page_size swa_page_table full_to_swa",
+)
+
+
+class Step(NamedTuple):
+    page_table: Tensor
+    kv_lens: Tensor
+    cu_seqlens_q: Tensor
+    max_seqlen_q: int
+    # Layers with a sliding window may have a smaller pool, with slots of its own.
+    window_page_table: Tensor | None = None
+    window_slots: Tensor | None = None
+    # An encoder's tokens lie before the decoder's, in the same row of the table.
+    encoder_lens: Tensor | None = None
+    # What a kind of attention adds for its layers.
+    tree: Tensor | None = None
+    key_ranges: Tensor | None = None
+    schedule: Tensor | None = None
+    cu_seqlens_k: Tensor | None = None
+    key_count: int = 0
+    sequences: Tensor | None = None
+
+
+def offsets_of(lengths: Tensor) -> Tensor:
+    return torch.nn.functional.pad(lengths.cumsum(0, dtype=torch.int32), (1, 0))
+
+
+class StepBuilder:
+    def __init__(self, runner: Any) -> None:
+        self._runner = runner
+        self._page_size: int = runner.page_size
+        self._slots: Tensor = runner.req_to_token_pool.req_to_token
+        self._width = -(-self._slots.shape[1] // self._page_size)
+        self._has_window_pool = runner.token_to_kv_pool.layer_router.routes_to(IdSpaceKind.SLIDING_WINDOW)
+
+    def build(self, batch: ForwardBatch) -> Step:
+        kv_lens = batch.seq_lens.int()
+        if batch.forward_mode.is_decode():
+            queries, offsets = 1, _even_offsets(kv_lens, 1)
+        elif batch.forward_mode.is_target_verify():
+            queries = batch.spec_info.draft_token_num
+            kv_lens, offsets = kv_lens + queries, _even_offsets(kv_lens, queries)
+        else:
+            queries, offsets = max([1, *batch.extend_seq_lens_cpu]), offsets_of(batch.extend_seq_lens)
+        encoder_lens = None if batch.encoder_lens is None else batch.encoder_lens.int()
+        row_lens = kv_lens if encoder_lens is None else kv_lens + encoder_lens
+        table, window_table = self._tables(batch.req_pool_indices, row_lens)
+        window_slots = self._in_window_pool(batch.out_cache_loc)
+        return Step(table, kv_lens, offsets, queries, window_table, window_slots, encoder_lens)
+
+    def build_drafts(self, batch: ForwardBatch, branches: int, depth: int) -> list[Step]:
+        """The steps of a draft model, in which each branch of a request's tree is a sequence."""
+        prefix_lens = batch.seq_lens.int().repeat_interleave(branches)
+        tables = self._tables(batch.req_pool_indices.repeat_interleave(branches), prefix_lens + depth)
+        slots = batch.out_cache_loc.view(-1, depth)
+        window_slots = self._in_window_pool(slots)
+        if branches > 1:
+            # SGLang has copied a prefix's last, partly filled page into each branch's first.
+            columns = (prefix_lens[:, None] + torch.arange(depth, device=slots.device)) // self._page_size
+            for table, own in zip(tables, (slots, window_slots), strict=True):
+                if table is not None and own is not None:
+                    table.scatter_(1, columns, (own // self._page_size).int())
+        offsets = _even_offsets(prefix_lens, 1)
+        return [
+            Step(
+                tables[0],
+                prefix_lens + (level + 1),
+                offsets,
+                1,
+                tables[1],
+                None if window_slots is None else window_slots[:, level].contiguous(),
+            )
+            for level in range(depth - 1)  # the last level is proposed, but never run
+        ]
+
+    def blank(self, batch_size: int, queries: int) -> Step:
+        """A step without memory, to plan with."""
+        has_encoder = self._runner.model_config.is_encoder_decoder
+        table, lengths = blank(batch_size, self._width), blank(batch_size)
+        return Step(
+            table, lengths, blank(batch_size + 1), queries, encoder_lens=lengths if has_encoder else None
+        )
+
+    def _tables(self, requests: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor | None]:
+        """Entries past a length are left unwritten."""
+        table = self._slots.new_empty(len(lengths), self._width)
+        window_table = mapping = None
+        if self._has_window_pool:
+            window_table = torch.empty_like(table)
+            mapping = self._runner.token_to_kv_pool.full_to_swa_index_mapping
+        build_trtllm_mha_page_table(
+            self._slots, requests, lengths, table, self._page_size, window_table, mapping
+        )
+        return table, window_table
+
+    def _in_window_pool(self, slots: Tensor) -> Tensor | None:
+        ids = self._runner.runner_ids
+        return ids.ids_in(IdSpaceKind.SLIDING_WINDOW, slots) if self._has_window_pool else None
+
+
+def _even_offsets(lengths: Tensor, queries: int) -> Tensor:
+    return torch.arange(0, len(lengths) * queries + 1, queries, dtype=torch.int32, device=lengths.device)
