@@ -8,6 +8,7 @@ from sglang.srt.layers.radix_attention import AttentionType, RadixAttention
 from sglang.srt.mem_cache.kv.alloc.id_space import IdSpaceKind
 from sglang.srt.mem_cache.layout.paged_view import paged_kv_view
 from sglang.srt.model_executor.forward_batch_info import ForwardBatch
+from sglang.srt.runtime_context import get_memory, get_schedule
 from torch import Tensor
 
 import attngen
@@ -49,6 +50,8 @@ class OrdinaryAttention:
         for name, layer, caller in layers.layers_of(runner.model):
             layers.require_values(name, layer, layers.PLAIN_LAYER)
             settings = self._settings_of(layer)
+            if not settings.causal and not runner.model_config.is_generation:
+                _require_whole_prompts(name)
             sinks = blank(layer.tp_q_head_num, dtype=torch.float32) if layers.has_sinks(caller) else None
             shapes = [(layer.tp_k_head_num, layer.head_dim), (layer.tp_v_head_num, layer.v_head_dim)]
             kind = repr((settings._replace(k_scale=None, v_scale=None), sinks, layer.tp_q_head_num, shapes))
@@ -181,6 +184,15 @@ class OrdinaryAttention:
             return None
         # Of a parameter this is a view, and so follows an update of the weights.
         return torch.as_tensor(scale, dtype=torch.float32, device=self._runner.device).detach().view(1)
+
+
+def _require_whole_prompts(name: str) -> None:
+    """For some encoders SGLang would reuse or compute a prefix, whose keys depend on what follows it."""
+    if not get_memory().disable_radix_cache or (get_schedule().chunked_prefill_size or -1) > 0:
+        raise ValueError(
+            f"{name} attends in both directions, so attngen needs "
+            "--disable-radix-cache and --chunked-prefill-size -1."
+        )
 
 
 def _append(k: Tensor, v: Tensor, caches: list[Tensor], slots: Tensor, settings: _Settings) -> None:

@@ -1,0 +1,53 @@
+"""What SGLang needs in order to run without its compiled packages, and on a CPU. None of it is attention."""
+
+import multiprocessing
+from unittest import mock
+
+import numpy as np
+import torch
+
+
+def do_without_compiled_packages():
+    from sglang.kernels.ops.kvcache import cache_move
+    from sglang.kernels.ops.speculative import cache_locs, eagle, spec_tree
+    from sglang.srt.configs.model_config import ModelConfig
+    from sglang.srt.layers.attention import merge_state
+    from sglang.srt.mem_cache import allocation
+    from sglang.srt.models import gpt_oss
+    from sglang.srt.multimodal.processors import whisper
+
+    # SGLang has these kernels in Triton too, for other platforms.
+    for module in (allocation, cache_locs, cache_move, eagle, spec_tree):
+        module._is_cpu, module._is_xpu = False, True
+    spec_tree._is_cuda = merge_state._is_cuda = False
+
+    # The checkpoint's experts give 0 too. SGLang's form of them in PyTorch cannot be captured in a graph.
+    gpt_oss.GptOssSparseMoeBlock.forward = lambda block, x, *args, **options: torch.zeros_like(x)
+    # DeepSeek drafts for itself with its whole model, and not with a further layer that has experts.
+    ModelConfig._config_draft_model = lambda config: None
+    whisper.load_audio = np.load
+    if torch.cuda.is_available():
+        from sglang.srt.model_executor.runner_backend_utils import weak_ref_tensor
+
+        weak_ref_tensor.weak_ref_tensor = torch.Tensor.detach  # a strong reference costs only memory
+
+
+def run_on_cpu():
+    import sglang.srt.entrypoints.engine
+    import sglang.srt.managers.tp_worker
+    import sglang.srt.models.registry  # noqa: F401
+    from sglang.srt.layers.rotary_embedding import factory
+    from sglang.srt.mem_cache import kv_cache_configurator
+    from sglang.srt.model_executor.model_runner import ModelRunner
+    from sglang.srt.platforms import current_platform
+
+    # Importing SGLang takes longer than all the rest, so every process inherits this one's modules.
+    multiprocessing.set_start_method("fork")
+    multiprocessing.set_start_method = lambda *args, **options: None
+
+    # It asks this for its defaults for sparse attention.
+    torch.cuda.get_device_capability = lambda device=None: (9, 0)
+    # The limits of its own kernels for the CPU: one kind of RoPE, no FP8, no invariant products.
+    factory.get_rope_cpu = lambda *args: factory.get_rope(*args[:-1])
+    kv_cache_configurator.current_platform = mock.Mock(wraps=current_platform, is_cpu=lambda: False)
+    ModelRunner.maybe_enable_batch_invariant_mode = lambda runner: None

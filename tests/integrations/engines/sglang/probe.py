@@ -1,0 +1,90 @@
+"""Notes attngen's calls inside SGLang's workers, as lines of `calls.txt`: "function [draft] MODE [graph]:layer"."""
+
+import contextvars
+import functools
+import os
+from pathlib import Path
+
+import torch
+from sglang.srt.layers.attention.base_attn_backend import AttentionBackend
+
+import attngen
+from attngen._core.planning import active_planner
+from attngen.integrations._serving import planning
+
+CALLS = Path("calls.txt")
+_caller = contextvars.ContextVar("caller", default="outside")
+
+
+def _note(line):
+    with CALLS.open("a") as file:
+        print(line, file=file)
+
+
+def _count_calls(module, name):
+    function = getattr(module, name)
+
+    @functools.wraps(function)
+    def counted(*args, **options):
+        if active_planner() is None:
+            _note(f"{name} {_caller.get()}")
+        return function(*args, **options)
+
+    setattr(module, name, counted)
+
+
+def _ends_at_the_new_slots(backend, batch):
+    """A faulty step of a draft model costs only speed, so no answer would show it."""
+    step, size = backend.forward_metadata, backend.token_to_kv_pool.page_size
+    last = (step.kv_lens - 1).long()
+    pages = step.page_table.gather(1, last[:, None] // size)[:, 0]
+    return (pages * size + last % size).equal(batch.out_cache_loc)
+
+
+def _warning_of_waits(method):
+    def watched(*args, **options):
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            return method(*args, **options)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+
+    return watched
+
+
+def _watch_layers():
+    forward = AttentionBackend.forward
+
+    def watched(backend, q, k, v, layer, batch, *args, **options):
+        if not type(backend).__module__.startswith("attngen"):
+            return forward(backend, q, k, v, layer, batch, *args, **options)
+        is_draft = backend.attention._runner.is_draft_worker
+        is_captured = q.is_cuda and torch.cuda.is_current_stream_capturing()
+        if is_draft and q.is_cpu and batch.forward_mode.is_decode():
+            assert _ends_at_the_new_slots(backend, batch)
+        if batch.forward_mode.is_extend() and os.environ.get("SPOILED_PROMPT_LENGTH") == str(len(q)):
+            backend.forward_metadata.page_table[0, 0].fill_(-7)
+        mode = "draft " * is_draft + batch.forward_mode.name + " graph" * is_captured
+        token = _caller.set(f"{mode}:{layer.layer_id}")
+        try:
+            return forward(backend, q, k, v, layer, batch, *args, **options)
+        finally:
+            _caller.reset(token)
+
+    AttentionBackend.forward = watched
+
+
+def install():
+    if torch.cuda.is_available():
+        AttentionBackend.forward = _warning_of_waits(AttentionBackend.forward)
+        AttentionBackend.init_forward_metadata = _warning_of_waits(AttentionBackend.init_forward_metadata)
+    else:
+        planning.sm_of = lambda device: 90  # so that start-up plans its calls in the library here too
+    _watch_layers()
+    for module, names in [
+        (attngen, ["attention", "paged_attention"]),
+        (attngen.mla, ["decode", "sparse"]),
+        (attngen.indexer, ["select", "paged_select"]),
+    ]:
+        for name in names:
+            _count_calls(module, name)

@@ -1,0 +1,107 @@
+"""Starts SGLang for each case of a request, and replies with its answers and with attngen's calls."""
+
+import collections
+import json
+import multiprocessing
+import os
+import sys
+from pathlib import Path
+
+import sglang
+import torch
+from sglang.srt.managers.io_struct import EmbeddingReqInput
+from sglang.srt.plugins import load_plugins
+from tests.integrations.engines import processes
+from tests.integrations.engines.sglang import adjustments
+
+load_plugins()
+IS_LOADED_UNASKED = "attngen" in sys.modules
+
+from tests.integrations.engines.sglang import probe  # noqa: E402
+
+# SGLang's workers are forked from this process or import this module anew, so these hold in them too.
+probe.install()
+adjustments.do_without_compiled_packages()
+
+
+def generate(engine, prompts, tokens, has_logprobs=True, pixels=None, **options):
+    if has_logprobs:
+        options |= {
+            "return_logprob": True,
+            "top_logprobs_num": engine.tokenizer_manager.model_config.vocab_size,
+        }
+    if pixels:
+        options["image_data"] = [
+            [
+                {
+                    "format": "processor_output",
+                    "input_ids": torch.tensor([ids]),
+                    "pixel_values": torch.tensor(values),
+                }
+            ]
+            for ids, values in zip(prompts, pixels, strict=True)
+        ]
+    sampling = {"temperature": 0, "max_new_tokens": tokens, "ignore_eos": True}
+    answers = []
+    for result in engine.generate(input_ids=prompts, sampling_params=sampling, **options):
+        facts = result["meta_info"]
+        rows = [sorted(row, key=lambda entry: entry[1]) for row in facts.get("output_top_logprobs", [])]
+        answers.append(
+            {
+                "tokens": result["output_ids"][-tokens:],
+                "logprobs": [[entry[0] for entry in row] for row in rows],
+                "cached": facts["cached_tokens"],
+                "verifications": facts.get("spec_verify_ct"),
+            }
+        )
+    return answers
+
+
+def embed(engine, prompts):
+    results = engine.tokenizer_manager.generate_request(EmbeddingReqInput(input_ids=prompts), None)
+    return [result["embedding"] for result in engine.loop.run_until_complete(anext(results))]
+
+
+def run_case(arguments, rounds, variables):
+    os.environ.update(variables)
+    probe.CALLS.touch()
+    engine = sglang.Engine(**arguments)
+    try:
+        ask = embed if arguments.get("is_embedding") else generate
+        answers = [answer for request in rounds for answer in ask(engine, **request)]
+    finally:
+        engine.shutdown()
+    return {"answers": answers, "calls": collections.Counter(probe.CALLS.read_text().splitlines())}
+
+
+def run_in_own_folder(folder, case):
+    os.chdir(folder)
+    with Path("log.txt").open("w") as log:
+        for stream in (sys.stdout, sys.stderr):
+            os.dup2(log.fileno(), stream.fileno())
+    Path("reply.json").write_text(json.dumps(run_case(**case)))
+
+
+def run_forked(name, case):
+    """A process holds one engine, and is killed by it if a worker fails. The reply then has only the log."""
+    folder = Path(name)
+    folder.mkdir()
+    process = multiprocessing.Process(target=run_in_own_folder, args=(folder, case))
+    process.start()
+    process.join()
+    reply = json.loads((folder / "reply.json").read_text()) if (folder / "reply.json").exists() else {}
+    return reply | {"log": (folder / "log.txt").read_text(errors="replace")}
+
+
+def serve(cases):
+    if torch.cuda.is_available():
+        ((name, case),) = cases.items()
+        replies = {name: run_case(**case)}
+    else:
+        adjustments.run_on_cpu()
+        replies = {name: run_forked(name, case) for name, case in cases.items()}
+    return {name: reply | {"is_loaded_unasked": IS_LOADED_UNASKED} for name, reply in replies.items()}
+
+
+if __name__ == "__main__":
+    processes.answer(serve)

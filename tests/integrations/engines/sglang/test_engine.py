@@ -1,0 +1,95 @@
+"""SGLang on the CPU. One process imports it, and starts it for every case of this file."""
+
+import contextlib
+from pathlib import Path
+
+import pytest
+import transformers
+from tests.integrations.engines import processes
+from tests.integrations.engines.sglang import cases
+from tests.support import real_model
+
+pytestmark = pytest.mark.engine
+
+LLAMA = cases.CASES["llama"]
+# Each with what its error must say.
+REFUSED = {
+    "e5m2": (LLAMA.but(kv_cache_dtype="fp8_e5m2"), "attngen does not serve --kv-cache-dtype fp8_e5m2"),
+    "page size": (LLAMA.but(page_size=48), "attngen does not serve --page-size 48"),
+    "invariant indexer": (
+        cases.CASES["deepseek_v32"].but(enable_deterministic_inference=True),
+        "attngen does not serve --enable-deterministic-inference with sparse attention",
+    ),
+    "cached encoder": (cases.CASES["bert"].but(disable_radix_cache=False), "needs --disable-radix-cache"),
+    "no kernel": (cases.Case("llama", [], {"kv_cache_dtype": "fp8_e4m3"}, {"head_dim": 512}), "gen-kernels"),
+}
+QUESTIONS = ["What is the capital of France?", "Count from one to ten."]
+TOKENS = 7
+
+
+def ask_trained_model(folder):
+    tokenizer, _ = real_model.load()
+    chats = [[{"role": "user", "content": question}] for question in QUESTIONS]
+    prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True)["input_ids"]
+    request = cases.request_for(LLAMA, folder, "cpu")
+    config = transformers.utils.cached_file(real_model.NAME, "config.json")
+    request["arguments"]["model_path"] = str(Path(config).parent)
+    return request | {"rounds": [{"prompts": prompts, "tokens": TOKENS, "has_logprobs": False}]}
+
+
+@pytest.fixture(scope="module")
+def replies(tmp_path_factory, library_dir):
+    processes.folders_of("sglang")
+    folder = tmp_path_factory.mktemp("sglang")
+    wanted = cases.CASES | {name: case for name, (case, _) in REFUSED.items()}
+    wanted |= {
+        "mixed": cases.MIXED,
+        "fp8": cases.FP8,
+        "own fp8": cases.FP8.but(attention_backend="torch_native"),
+    }
+    requests = {
+        name: cases.request_for(case, folder / "models" / name, "cpu") for name, case in wanted.items()
+    }
+    with contextlib.suppress(pytest.skip.Exception):  # which its own test does
+        requests["trained"] = ask_trained_model(folder / "models/trained")
+    return cases.run(requests, folder, "cpu")
+
+
+@pytest.mark.parametrize("name", cases.CASES)
+def test_answers_match_transformers(replies, name):
+    cases.check(cases.CASES[name], replies[name], "cpu")
+
+
+def test_prompts_and_decode_steps_share_a_batch(replies):
+    cases.check_mixed(replies["mixed"], "cpu")
+
+
+def test_an_fp8_cache_loses_at_most_twice_what_it_does_with_sglangs_own_back_end(replies):
+    cases.assert_served_by_attngen(cases.FP8, replies["fp8"], "cpu")
+    assert cases.error_of(cases.FP8, replies["fp8"]) <= 2 * cases.error_of(cases.FP8, replies["own fp8"])
+
+
+def test_a_trained_model_gives_transformers_tokens(replies):
+    tokenizer, model = real_model.load()
+    model.set_attn_implementation("eager")
+    texts = []
+    for question, answer in zip(QUESTIONS, cases.answers_of(replies["trained"]), strict=True):
+        chat = [{"role": "user", "content": question}]
+        given = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
+        expected = model.generate(**given, max_new_tokens=TOKENS, do_sample=False, eos_token_id=None)
+        assert answer["tokens"] == expected[0, -TOKENS:].tolist()
+        texts.append(tokenizer.decode(answer["tokens"]))
+    assert "Paris" in texts[0]
+    assert len(replies["trained"]["calls"]) == 2 * model.config.num_hidden_layers  # prompts, and decode steps
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_start_up_refuses_by_name(replies, name):
+    assert "answers" not in replies[name]
+    assert REFUSED[name][1] in replies[name]["log"]
+    assert "Prefill batch" not in replies[name]["log"]
+
+
+def test_the_entry_point_does_not_import_attngen(replies):
+    assert not replies["own fp8"]["is_loaded_unasked"]
+    assert not replies["own fp8"]["calls"]
