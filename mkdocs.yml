@@ -81,6 +81,7 @@ nav:
       - From other libraries:
           - FlashAttention: flash-attention.md
           - Transformers: transformers.md
+          - SGLang: sglang.md
           - TensorRT-LLM's attention: tensorrt-llm.md
           - TensorRT-LLM's decoding: trtllm-decoding.md
   - Build:

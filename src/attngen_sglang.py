@@ -35,6 +35,8 @@ def register() -> None:
 
     choices.add_draft_attention_backend_choices([NAME])
     choices.add_deterministic_attention_backend_choices([NAME])
+    # SGLang admits only these to deterministic MLA. The radix cache is turned off all the same.
+    choices.add_radix_supported_deterministic_attention_backend_choices([NAME])
     choices.add_chunked_prefix_cache_attention_backend(NAME)
     for step, wrapper in _WRAPPED_STEPS.items():
         register_resolution_hook(step)(partial(_wrap_if_chosen, wrapper))

@@ -20,6 +20,8 @@ ResolutionStep = Callable[[ServerArgs], None]
 _GATED_MODELS = ("GptOss", "Llama4", "Gemma4", "Exaone")
 # These hand a mask of their own to SGLang's back ends, by a side door.
 _UNSERVED_MODELS = ("MossVL",)
+# These gather a sharded prefix themselves, and merge the ranks' results.
+_SHARDED_MODELS = ("DeepseekV2", "DeepseekV3", "KimiK25")
 _WITH_DRAFT_MODEL = ("EAGLE", "EAGLE3", "NEXTN", "STANDALONE")
 
 _SERVED_VALUES = {
@@ -27,7 +29,7 @@ _SERVED_VALUES = {
     "page_size": (None, *(2**power for power in range(13))),
     "speculative_algorithm": (None, "NGRAM", *_WITH_DRAFT_MODEL),
     "dllm_algorithm": (None,),
-    "dcp_size": (1,),
+    "dcp_size": (1, 2, 4, 8, 16),
     "attn_cp_size": (1,),
 }
 _UNSERVED_SWITCHES = [
@@ -54,11 +56,12 @@ def adjust_to_model(arguments: ServerArgs, step: ResolutionStep) -> None:
         step(arguments)
 
     view = resolved_view(arguments)
-    if view.enable_deterministic_inference and view.chunked_prefill_size != -1:
-        # Where a prompt is cut depends on its batch, and a short chunk runs on other kernels.
-        logger.warning("attngen: chunked prefill is off for deterministic inference.")
-        declare_resolution(arguments, NAME, chunked_prefill_size=-1)
-    if is_deepseek_dsa(config) and (Phase.PREFILL, "backend") not in arguments._cuda_graph_config_locked:
+    if view.enable_deterministic_inference:
+        # Where a prompt is cut would depend on other requests, and a short rest runs on other kernels.
+        logger.warning("attngen: chunked prefill and the radix cache are off for deterministic inference.")
+        declare_resolution(arguments, NAME, chunked_prefill_size=-1, disable_radix_cache=True)
+    is_asked_for = (Phase.PREFILL, "backend") in arguments._cuda_graph_config_locked
+    if (is_deepseek_dsa(config) or view.dcp_size > 1) and not is_asked_for:
         graphs = with_phase(view.cuda_graph_config, Phase.PREFILL, backend=Backend.DISABLED)
         declare_resolution(arguments, NAME, cuda_graph_config=graphs)
 
@@ -98,18 +101,27 @@ def _unserved_for_model(model: Any, view: Any) -> list[str]:
     found = {architecture: architecture.startswith(_UNSERVED_MODELS)}
     if model.is_encoder_decoder:
         found["--page-size above 1 with cross attention"] = (view.page_size or 1) > 1
-    if is_deepseek_dsa(model.hf_config):
-        has_drafts = view.speculative_algorithm is not None
-        with_indexer = {
-            "a second attention back end": set(attention_backends_of(view)) != {NAME}
-            or view.speculative_draft_attention_backend not in (None, NAME),
-            "--cuda-graph-backend-prefill": view.cuda_graph_config.prefill.backend != Backend.DISABLED,
-            "--enable-deterministic-inference": view.enable_deterministic_inference,
+    is_sparse, has_drafts = is_deepseek_dsa(model.hf_config), view.speculative_algorithm is not None
+    backends = {*attention_backends_of(view), view.speculative_draft_attention_backend or NAME}
+    plain_runs_only = {
+        "a second attention back end": backends != {NAME},
+        "--cuda-graph-backend-prefill": view.cuda_graph_config.prefill.backend != Backend.DISABLED,
+        "--enable-deterministic-inference": view.enable_deterministic_inference,
+    }
+    if is_sparse:
+        shares_choices = getattr(model.hf_text_config, "index_share_for_mtp_iteration", False)
+        options = plain_runs_only | {
             "--speculative-eagle-topk above 1": has_drafts and (view.speculative_eagle_topk or 1) > 1,
-            "index_share_for_mtp_iteration": has_drafts
-            and getattr(model.hf_text_config, "index_share_for_mtp_iteration", False),
+            "index_share_for_mtp_iteration": has_drafts and shares_choices,
         }
-        found |= {f"{name} with sparse attention": is_set for name, is_set in with_indexer.items()}
+        found |= {f"{name} with sparse attention": is_set for name, is_set in options.items()}
+    if view.dcp_size > 1:
+        options = plain_runs_only | {
+            architecture: is_sparse or not architecture.startswith(_SHARDED_MODELS),
+            "--speculative-algorithm": has_drafts,
+            "--disable-chunked-prefix-cache": view.disable_chunked_prefix_cache,
+        }
+        found |= {f"{name} with --dcp-size": is_set for name, is_set in options.items()}
     return [name for name, is_set in found.items() if is_set]
 
 

@@ -11,7 +11,7 @@ from sglang.srt.layers.attention.base_attn_backend import AttentionBackend
 from sglang.srt.layers.attention.verify_mask import VerifyMask
 from sglang.srt.layers.radix_attention import RadixAttention
 from sglang.srt.model_executor.forward_batch_info import ForwardBatch
-from sglang.srt.runtime_context import get_exec, get_spec
+from sglang.srt.runtime_context import get_exec, get_parallel, get_spec
 from sglang.srt.speculative.eagle_utils import default_tree_mask_mode
 from torch import Tensor
 
@@ -20,6 +20,7 @@ from attngen.integrations._serving.interface import require_parameters
 from attngen.integrations.sglang import layers, masks
 from attngen.integrations.sglang.latent import LatentAttention
 from attngen.integrations.sglang.ordinary import OrdinaryAttention
+from attngen.integrations.sglang.sharded import ShardedLatentAttention
 from attngen.integrations.sglang.steps import Step, StepBuilder
 
 require_parameters(register_resolution_hook, "name")  # without it, nothing has checked the arguments
@@ -49,6 +50,8 @@ def _attention_for(runner: Any) -> OrdinaryAttention | LatentAttention:
     is_deterministic = get_exec().deterministic.enable_deterministic_inference
     if not runner.use_mla_backend:
         return OrdinaryAttention(runner, is_deterministic)
+    if get_parallel().attn_dcp_size > 1:
+        return ShardedLatentAttention(runner, is_deterministic)
     if not is_deepseek_dsa(runner.model_config.hf_config):
         return LatentAttention(runner, is_deterministic)
     from attngen.integrations.sglang.sparse import SparseAttention  # SGLang's indexer is slow to import
@@ -76,7 +79,7 @@ class AttngenBackend(AttentionBackend):
         self._tree_size: int | None = None
         drafts = get_spec().speculative_num_draft_tokens
         if drafts and not runner.is_draft_worker:
-            has_trees = runner.spec_algorithm.is_ngram() or get_spec().speculative_eagle_topk > 1
+            has_trees = runner.spec_algorithm.is_ngram() or (get_spec().speculative_eagle_topk or 1) > 1
             self._tree_size = drafts if has_trees else None
             requests = len(runner.req_to_token_pool.req_to_token)
             buffer = torch.zeros(requests * drafts * drafts, dtype=torch.bool, device=runner.device)

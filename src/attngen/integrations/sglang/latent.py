@@ -1,7 +1,7 @@
 """Multi-head latent attention.
 
-A DeepSeek layer calls in one of two forms: absorbed, over the cache's rows, or with keys and values that it has
-expanded from them itself, for a prompt or a chunk of its prefix.
+A DeepSeek layer calls in one of two forms: absorbed, over the cache's rows, or with keys and values that it
+has expanded from them itself, for a prompt or a chunk of its prefix.
 """
 
 from collections.abc import Sequence
@@ -127,17 +127,26 @@ class LatentAttention:
     def _attend(
         self, q: Tensor, cache: Tensor, step: Step, scale: float, out: Tensor | None = None
     ) -> Tensor:
-        shared: dict[str, Any] = {"scale": scale, "rope_dim": self._rope_dim}
-        batch: dict[str, Any] = {"cu_seqlens_q": step.cu_seqlens_q, "max_seqlen_q": step.max_seqlen_q}
-        paged = q, cache, step.page_table, step.kv_lens
         if step.tree is None:
-            result = mla.decode(*paged, causal=True, schedule=step.schedule, out=out, **batch, **shared)
-            assert isinstance(result, Tensor)
+            result: Tensor = self._decode(q, cache, step, scale, causal=True, out=out)
             return result
-        shared["return_softmax"] = "lse"
-        prefix = mla.decode(*paged, causal=False, schedule=step.schedule, **batch, **shared)
-        path = mla.sparse(q, cache, step.tree, **shared)
+        prefix = self._decode(q, cache, step, scale, causal=False, return_softmax="lse")
+        path = mla.sparse(q, cache, step.tree, scale=scale, rope_dim=self._rope_dim, return_softmax="lse")
         return attngen.merge([prefix[0], path[0]], [prefix[1], path[1]], out=out)[0]
+
+    def _decode(self, q: Tensor, cache: Tensor, step: Step, scale: float, **options: Any) -> Any:
+        return mla.decode(
+            q,
+            cache,
+            step.page_table,
+            step.kv_lens,
+            cu_seqlens_q=step.cu_seqlens_q,
+            max_seqlen_q=step.max_seqlen_q,
+            schedule=step.schedule,
+            scale=scale,
+            rope_dim=self._rope_dim,
+            **options,
+        )
 
     def _attend_expanded(
         self,

@@ -17,7 +17,7 @@ from attngen.integrations._serving.interface import require_parameters
 from attngen.integrations._serving.planning import blank
 from attngen.integrations.sglang import layers
 from attngen.integrations.sglang.latent import LatentAttention
-from attngen.integrations.sglang.steps import Step, offsets_of
+from attngen.integrations.sglang.steps import PackedKeys, Step, offsets_of
 
 require_parameters(Indexer._get_q_k_bf16, "q_lora x positions enable_dual_stream forward_batch")
 require_parameters(Indexer._project_head_gates, "x")
@@ -50,7 +50,7 @@ class SparseAttention(LatentAttention):
                 tokens = len(step.kv_lens) * step.max_seqlen_q
                 q = blank(tokens, module.n_heads, module.head_dim, dtype=self._runner.dtype)
                 self._require(name, indexer.append, q[:, 0], cache, slot_mapping=blank(tokens))
-                for form in (step, _with_packed_keys(step, tokens, tokens)):
+                for form in (step, _with_packed_keys(step, tokens, [step.max_seqlen_q] * len(step.kv_lens))):
                     weights = blank(tokens, module.n_heads, dtype=torch.float32)
                     self._require(name, _select, q, weights, cache, form, module.index_topk)
 
@@ -67,8 +67,8 @@ class SparseAttention(LatentAttention):
     def prepare(self, step: Step, batch: ForwardBatch, trees: Tensor | None) -> Step:
         if not batch.forward_mode.is_extend_without_speculative():
             return step
-        queries = sum(batch.extend_seq_lens_cpu)
-        return _with_packed_keys(step, queries, queries + sum(batch.extend_prefix_lens_cpu))
+        pairs = zip(batch.extend_prefix_lens_cpu, batch.extend_seq_lens_cpu, strict=True)
+        return _with_packed_keys(step, sum(batch.extend_seq_lens_cpu), [old + new for old, new in pairs])
 
     def run(
         self,
@@ -113,7 +113,8 @@ class SparseAttention(LatentAttention):
             return None
         # The model also scales the weights by positive constants, which change no choice.
         weights = module._project_head_gates(x) if weights is None else weights
-        rows = len(step.kv_lens) * step.max_seqlen_q if step.sequences is None else len(step.sequences)
+        keys = step.packed_keys  # rows beyond the step's are padding
+        rows = len(step.kv_lens) * step.max_seqlen_q if keys is None else len(keys.ends)
         slots = _select(q[:rows], weights[:rows].float(), cache, step, module.index_topk)
         return slots if rows == len(q) else torch.nn.functional.pad(slots, (0, 0, 0, len(q) - rows), value=-1)
 
@@ -128,23 +129,28 @@ class SparseAttention(LatentAttention):
         return pages.view(len(pages), self._runner.page_size, 1, module.head_dim + _SCALE_BYTES)
 
 
-def _with_packed_keys(step: Step, queries: int, keys: int) -> Step:
-    """Prompts score their keys laid end to end. This gives each query its sequence, and its range of those."""
-    cu_seqlens_k = offsets_of(step.kv_lens)
+def _with_packed_keys(step: Step, queries: int, lengths: list[int]) -> Step:
+    offsets = offsets_of(step.kv_lens)
     sequences = torch.repeat_interleave(step.cu_seqlens_q.diff(), output_size=queries).int()
     numbers = torch.arange(1, queries + 1, dtype=torch.int32, device=sequences.device)
-    ends = numbers + (cu_seqlens_k - step.cu_seqlens_q)[1:][sequences]
-    ranges = torch.stack([cu_seqlens_k[sequences], ends])
-    return step._replace(cu_seqlens_k=cu_seqlens_k, key_count=keys, sequences=sequences, key_ranges=ranges.T)
+    ends = numbers + (offsets - step.cu_seqlens_q)[1:][sequences]
+    keys = PackedKeys(offsets, sum(lengths), max(lengths), sequences, offsets[sequences], ends)
+    return step._replace(packed_keys=keys)
 
 
 def _select(q: Tensor, weights: Tensor, cache: Tensor, step: Step, count: int) -> Tensor:
-    if step.cu_seqlens_k is None or step.key_ranges is None:
+    if (keys := step.packed_keys) is None:
         queries = indexer.quantize(q.unflatten(0, (-1, step.max_seqlen_q)))
         return indexer.paged_select(queries, cache, weights, step.page_table, step.kv_lens, count, slots=True)
-    keys = indexer.gather(cache, step.page_table, step.cu_seqlens_k, step.key_count)
-    starts, ends = step.key_ranges.unbind(1)
-    pages: dict[str, Any] = {"page_table": step.page_table, "page_size": cache.shape[1]}
     return indexer.select(
-        indexer.quantize(q), keys, weights, starts, ends, count, sequences=step.sequences, **pages
+        indexer.quantize(q),
+        indexer.gather(cache, step.page_table, keys.offsets, keys.total),
+        weights,
+        keys.starts,
+        keys.ends,
+        count,
+        max_keys=keys.longest,
+        sequences=keys.sequences,
+        page_table=step.page_table,
+        page_size=cache.shape[1],
     )

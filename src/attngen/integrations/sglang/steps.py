@@ -9,6 +9,7 @@ import torch
 from sglang.kernels.ops.attention.trtllm_mha_page_table import build_trtllm_mha_page_table
 from sglang.srt.mem_cache.kv.alloc.id_space import IdSpaceKind
 from sglang.srt.model_executor.forward_batch_info import ForwardBatch
+from sglang.srt.runtime_context import get_parallel
 from torch import Tensor
 
 from attngen.integrations._serving.interface import require_members, require_parameters
@@ -23,6 +24,17 @@ require_parameters(
     build_trtllm_mha_page_table,
     "req_to_token req_pool_indices cache_seqlens page_table page_size swa_page_table full_to_swa",
 )
+
+
+class PackedKeys(NamedTuple):
+    """The indexer's keys for a batch of prompts, laid end to end, and each query's range of them."""
+
+    offsets: Tensor
+    total: int
+    longest: int
+    sequences: Tensor
+    starts: Tensor
+    ends: Tensor
 
 
 class Step(NamedTuple):
@@ -40,8 +52,8 @@ class Step(NamedTuple):
     key_ranges: Tensor | None = None
     schedule: Tensor | None = None
     cu_seqlens_k: Tensor | None = None
-    key_count: int = 0
-    sequences: Tensor | None = None
+    packed_keys: PackedKeys | None = None
+    own_slots: Tensor | None = None
 
 
 def offsets_of(lengths: Tensor) -> Tensor:
@@ -51,7 +63,8 @@ def offsets_of(lengths: Tensor) -> Tensor:
 class StepBuilder:
     def __init__(self, runner: Any) -> None:
         self._runner = runner
-        self._page_size: int = runner.page_size
+        # Under context parallelism SGLang numbers slots and pages across all ranks.
+        self._page_size: int = runner.page_size * get_parallel().attn_dcp_size
         self._slots: Tensor = runner.req_to_token_pool.req_to_token
         self._width = -(-self._slots.shape[1] // self._page_size)
         self._has_window_pool = runner.token_to_kv_pool.layer_router.routes_to(IdSpaceKind.SLIDING_WINDOW)

@@ -9,7 +9,7 @@ import torch
 
 def do_without_compiled_packages():
     from sglang.kernels.ops.kvcache import cache_move
-    from sglang.kernels.ops.speculative import cache_locs, eagle, spec_tree
+    from sglang.kernels.ops.speculative import cache_locs, eagle, reconstruct_tree, spec_tree
     from sglang.srt.configs.model_config import ModelConfig
     from sglang.srt.layers.attention import merge_state
     from sglang.srt.mem_cache import allocation
@@ -17,7 +17,7 @@ def do_without_compiled_packages():
     from sglang.srt.multimodal.processors import whisper
 
     # SGLang has these kernels in Triton too, for other platforms.
-    for module in (allocation, cache_locs, cache_move, eagle, spec_tree):
+    for module in (allocation, cache_locs, cache_move, eagle, reconstruct_tree, spec_tree):
         module._is_cpu, module._is_xpu = False, True
     spec_tree._is_cuda = merge_state._is_cuda = False
 
@@ -27,8 +27,10 @@ def do_without_compiled_packages():
     ModelConfig._config_draft_model = lambda config: None
     whisper.load_audio = np.load
     if torch.cuda.is_available():
+        from sglang.srt.layers.attention.dsa import dsa_indexer
         from sglang.srt.model_executor.runner_backend_utils import weak_ref_tensor
 
+        dsa_indexer.resolve_num_sms = lambda: 132  # which it asks DeepGEMM, for DeepGEMM's own use
         weak_ref_tensor.weak_ref_tensor = torch.Tensor.detach  # a strong reference costs only memory
 
 
@@ -36,9 +38,11 @@ def run_on_cpu():
     import sglang.srt.entrypoints.engine
     import sglang.srt.managers.tp_worker
     import sglang.srt.models.registry  # noqa: F401
+    from sglang.srt.distributed import parallel_state
     from sglang.srt.layers.rotary_embedding import factory
     from sglang.srt.mem_cache import kv_cache_configurator
     from sglang.srt.model_executor.model_runner import ModelRunner
+    from sglang.srt.models.deepseek_common.attention_forward_methods import forward_mha
     from sglang.srt.platforms import current_platform
 
     # Importing SGLang takes longer than all the rest, so every process inherits this one's modules.
@@ -51,3 +55,8 @@ def run_on_cpu():
     factory.get_rope_cpu = lambda *args: factory.get_rope(*args[:-1])
     kv_cache_configurator.current_platform = mock.Mock(wraps=current_platform, is_cpu=lambda: False)
     ModelRunner.maybe_enable_batch_invariant_mode = lambda runner: None
+    # Only its branches for CUDA, which are in Triton, write and read a cache that is sharded.
+    parallel_state.is_cuda = lambda: True
+    mixin = forward_mha.DeepseekMHAForwardMixin
+    for name in ("_set_mla_kv_buffer", "_get_mla_kv_buffer"):
+        setattr(mixin, name, mock.patch.object(forward_mha, "_is_cuda", True)(getattr(mixin, name)))

@@ -117,6 +117,12 @@ CASES = {
 CASES["deepseek_v32_chain"] = Case(
     "deepseek_v32", [f"sparse {mode}" for mode in _DRAFTING], _CHAIN | {"kv_cache_dtype": "fp8_e4m3"}
 )
+SHARDED = Case(
+    "deepseek_v3",
+    ["attention EXTEND", "decode DECODE"],
+    {"tp_size": 2, "dcp_size": 2, "page_size": 4},
+    variables={"SGLANG_CPU_OMP_THREADS_BIND": "0|1"},
+)
 FP8 = CASES["llama"].but(kv_cache_dtype="fp8_e4m3")
 MIXED = Case("llama", _paged("MIXED"), {"enable_mixed_chunk": True})
 

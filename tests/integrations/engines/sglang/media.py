@@ -1,4 +1,4 @@
-"""Small random models that see and hear: Gemma 3 for its vision encoder and images, Whisper for cross attention."""
+"""Small random models with media: Gemma 3 for a vision encoder and images, Whisper for cross attention."""
 
 import json
 

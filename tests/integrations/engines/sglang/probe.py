@@ -1,4 +1,4 @@
-"""Notes attngen's calls inside SGLang's workers, as lines of `calls.txt`: "function [draft] MODE [graph]:layer"."""
+"""Notes attngen's calls inside SGLang's workers, as lines of "function [draft] MODE [graph]:layer"."""
 
 import contextvars
 import functools
@@ -64,7 +64,8 @@ def _watch_layers():
             assert _ends_at_the_new_slots(backend, batch)
         if batch.forward_mode.is_extend() and os.environ.get("SPOILED_PROMPT_LENGTH") == str(len(q)):
             backend.forward_metadata.page_table[0, 0].fill_(-7)
-        mode = "draft " * is_draft + batch.forward_mode.name + " graph" * is_captured
+        name = "MIXED" if batch.eager_mixed_as_extend else batch.forward_mode.name
+        mode = "draft " * is_draft + name + " graph" * is_captured
         token = _caller.set(f"{mode}:{layer.layer_id}")
         try:
             return forward(backend, q, k, v, layer, batch, *args, **options)

@@ -44,6 +44,7 @@ def replies(tmp_path_factory, library_dir):
     wanted = cases.CASES | {name: case for name, (case, _) in REFUSED.items()}
     wanted |= {
         "mixed": cases.MIXED,
+        "sharded": cases.SHARDED,
         "fp8": cases.FP8,
         "own fp8": cases.FP8.but(attention_backend="torch_native"),
     }
@@ -58,6 +59,10 @@ def replies(tmp_path_factory, library_dir):
 @pytest.mark.parametrize("name", cases.CASES)
 def test_answers_match_transformers(replies, name):
     cases.check(cases.CASES[name], replies[name], "cpu")
+
+
+def test_two_ranks_merge_their_shares_of_the_keys_by_the_lse(replies):
+    cases.check(cases.SHARDED, replies["sharded"], "cpu")
 
 
 def test_prompts_and_decode_steps_share_a_batch(replies):
