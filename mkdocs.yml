@@ -82,6 +82,7 @@ nav:
           - FlashAttention: flash-attention.md
           - Transformers: transformers.md
           - vLLM: vllm.md
+          - SGLang: sglang.md
           - TensorRT-LLM's attention: tensorrt-llm.md
           - TensorRT-LLM's decoding: trtllm-decoding.md
   - Build:
