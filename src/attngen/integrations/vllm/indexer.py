@@ -145,7 +145,7 @@ class Indexer(NamedTuple):
         if tokens := step.decode_tokens:
             decodes = step.decodes
             attngen.indexer.paged_select(
-                q[:tokens].unflatten(0, (decodes, -1)),
+                q[:tokens].view(decodes, -1, self.heads, self.head_size),
                 cache,
                 weights[:tokens],
                 step.block_table[:decodes],

@@ -109,7 +109,7 @@ class LatentImpl(LatentCache, MLACommonImpl):
                 q, kv_c_normed, k_pe, kv_c_and_k_pe_cache, attn_metadata, k_scale, output, output_scale
             )
             return
-        prefix = {}
+        prefix: dict[str, Any] = {}
         if (context := prompts.chunked_context) is not None:
             prefix = self.cache_arguments(kv_c_and_k_pe_cache, k_scale) | {
                 "page_table": prompts.block_table,
@@ -153,7 +153,7 @@ class LatentImpl(LatentCache, MLACommonImpl):
             **cache,
         )
 
-    def _decode(self, q: Tensor, cache: dict[str, Any], decodes: Decodes) -> Any:
+    def _decode(self, q: Tensor, cache: dict[str, Any], decodes: Decodes) -> tuple[Tensor, Tensor | None]:
         result = attngen.mla.decode(
             q,
             page_table=decodes.block_table,
@@ -167,7 +167,7 @@ class LatentImpl(LatentCache, MLACommonImpl):
             return_softmax="lse" if self.need_to_return_lse_for_decode else None,
             **cache,
         )
-        return result if self.need_to_return_lse_for_decode else (result, None)
+        return (result, None) if isinstance(result, Tensor) else result
 
 
 class LatentPrefill(MLAPrefillBackend):

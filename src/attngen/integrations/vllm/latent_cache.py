@@ -29,10 +29,6 @@ class LatentCacheBackend(AttentionBackend):
     def get_supported_kernel_block_sizes(kv_cache_spec: Any = None) -> list[MultipleOf]:
         return [MultipleOf(16)]
 
-    @classmethod
-    def get_preferred_block_size(cls, default_block_size: int) -> int:
-        return 64  # a tile of the kernels
-
 
 class LatentCache:
     """The part of a layer's implementation that reads and writes vLLM's `[blocks, tokens, row]`."""

@@ -59,7 +59,7 @@ class Call(NamedTuple):
 
     def has_kernel(self) -> bool:
         """vLLM does not say whether there is a softcap or ALiBi, and a library may have those compiled in."""
-        changes = ({}, {"softcap": True}, {"alibi": True})
+        changes: tuple[dict[str, bool], ...] = ({}, {"softcap": True}, {"alibi": True})
         return any(has_kernels(engine_device(), self.make, self.prompt(), **change) for change in changes)
 
     def require(self, purpose: str) -> None:

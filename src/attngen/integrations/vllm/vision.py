@@ -37,7 +37,7 @@ def _attend(
     sequence_lengths: Tensor | None = None,
 ) -> Tensor:
     """Takes `[batch, tokens, heads, dim]`, or that with the last two axes joined."""
-    q, k, v = (x.unflatten(-1, (-1, layer.head_size)) if x.ndim == 3 else x for x in (query, key, value))
+    q, k, v = (x.view(*x.shape[:2], -1, layer.head_size) for x in (query, key, value))
     if cu_seqlens is not None:  # the images lie end to end
         q, k, v = (x.flatten(0, 1) for x in (q, k, v))
     out = attngen.attention(q, k, v, scale=layer.scale, cu_seqlens_q=cu_seqlens, cu_seqlens_k=cu_seqlens)

@@ -16,13 +16,16 @@ TWO_RANKS = {
     "tensor_parallel_size": 2,
     "decode_context_parallel_size": 2,
     "distributed_executor_backend": "mp",
+    "block_size": 16,
+    "max_num_batched_tokens": 24,
+    "lengths": (3, 34),  # vLLM joins the ranks' results in a kernel that is slow to interpret
 }
 CASES = {
     "context-parallel": ("llama", TWO_RANKS),  # first, since it forks
     "llama-drafts": ("llama", {"drafts": 2, "layers": True}),
     "llama-fp8": ("llama", {"kv_cache_dtype": "fp8"}),
     "gemma": ("gemma2", {"block_size": 32, "variables": {"VLLM_KV_CACHE_LAYOUT": "BLHNC"}}),
-    "gpt-oss": ("gpt_oss", {}),
+    "gpt-oss": ("gpt_oss", {"block_size": 16}),
     "alibi-invariant": ("bloom", {"variables": {"VLLM_BATCH_INVARIANT": "1"}}),
     "encoder": ("bert", {}),
     "deepseek-v3-drafts": ("deepseek_v3", {"drafts": 2}),
@@ -46,7 +49,9 @@ def served(tmp_path_factory, library_dir):
     processes.folders_of("vllm")
     folder = tmp_path_factory.mktemp("vllm")
     asked = {
-        name: cases.case(kind, folder, LENGTHS, 6 if "drafts" in options else 3, **options)
+        name: cases.case(
+            kind, folder, tokens=6 if "drafts" in options else 3, **{"lengths": LENGTHS} | options
+        )
         for name, (kind, options) in CASES.items()
     }
     with contextlib.suppress(pytest.skip.Exception):  # its own test then skips

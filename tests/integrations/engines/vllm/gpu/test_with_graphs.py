@@ -24,7 +24,7 @@ CASES = {
     "llama-drafts": ("llama", DECODES | {"drafts": 2}),
     "llama-fp8": ("llama", FULL | FP8),
     "gemma": ("gemma2", FULL | {"block_size": 32, "variables": {"VLLM_KV_CACHE_LAYOUT": "BLHNC"}}),
-    "gpt-oss": ("gpt_oss", FULL),
+    "gpt-oss": ("gpt_oss", FULL | {"block_size": 16}),
     "alibi-invariant": ("bloom", FULL | {"variables": {"VLLM_BATCH_INVARIANT": "1"}}),
     "encoder": ("bert", FULL),
     "deepseek-v3-drafts": ("deepseek_v3", DECODES | {"drafts": 2}),
