@@ -152,8 +152,13 @@ class Kernel(ctypes.Structure):
 
     _fields_ = (
         ("name", ctypes.c_char_p),
-        *((name, ctypes.c_int) for name in ("index", "backend", "sm", "threads", "bytes", "blocks_per_sm")),
+        *((name, ctypes.c_int) for name in ("index", "backend", "sm")),
+        ("tiles", ctypes.POINTER(ctypes.c_int)),
     )
+
+    @property
+    def blocks_per_sm(self):
+        return self.tiles[2]
 
 
 def toy_with(folder, shape, sms):
