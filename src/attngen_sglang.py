@@ -7,7 +7,7 @@ once that name is.
 from collections.abc import Callable
 from functools import partial
 from importlib import import_module
-from typing import Any, get_type_hints
+from typing import Any
 
 NAME = "attngen"
 TESTED_WITH = "1.0"
@@ -22,14 +22,13 @@ _WRAPPED_STEPS = {
 
 def register() -> None:
     from sglang.srt.layers.attention.attention_registry import register_attention_backend
-    from sglang.srt.server_args import add_attention_backend_choices
+    from sglang.srt.server_args import ServerArgs, add_attention_backend_choices
 
     # First, so that with another release the flag still leads to the error that names the mismatch.
     add_attention_backend_choices([NAME])
     register_attention_backend(NAME)(partial(_call, "backend", "create"))
 
     from sglang.srt.arg_groups import choices
-    from sglang.srt.arg_groups.fields.mm import Mm
     from sglang.srt.arg_groups.resolution_hooks import register_resolution_hook
     from sglang.srt.layers.attention.vision import QKV_BACKEND_IMPL
 
@@ -41,7 +40,7 @@ def register() -> None:
     for step, wrapper in _WRAPPED_STEPS.items():
         register_resolution_hook(step)(partial(_wrap_if_chosen, wrapper))
 
-    (flag,) = get_type_hints(Mm, include_extras=True)["mm_attention_backend"].__metadata__
+    (flag,) = ServerArgs.__annotations__["mm_attention_backend"].__metadata__
     flag.choices.append(NAME)
     QKV_BACKEND_IMPL[NAME] = partial(_call, "vision", "VisionAttention")
 

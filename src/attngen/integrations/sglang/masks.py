@@ -23,7 +23,7 @@ def tree_bits(trees: Tensor) -> Tensor:
     """bool `[batch, drafts, drafts]` as a `tree_mask` of ragged queries."""
     rows = torch.nn.functional.pad(trees.flatten(0, 1).int(), (0, -trees.shape[-1] % 32))
     shifts = torch.arange(32, dtype=torch.int32, device=trees.device)
-    return (rows.unflatten(1, (-1, 32)) << shifts).sum(-1, dtype=torch.int32)
+    return (rows.view(len(rows), -1, 32) << shifts).sum(-1, dtype=torch.int32)
 
 
 def image_ranges(inputs: Sequence[Any], prefix_lens: Sequence[int], q_lens: Sequence[int]) -> Tensor | None:

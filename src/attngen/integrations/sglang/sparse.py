@@ -140,7 +140,7 @@ def _with_packed_keys(step: Step, queries: int, lengths: list[int]) -> Step:
 
 def _select(q: Tensor, weights: Tensor, cache: Tensor, step: Step, count: int) -> Tensor:
     if (keys := step.packed_keys) is None:
-        queries = indexer.quantize(q.unflatten(0, (-1, step.max_seqlen_q)))
+        queries = indexer.quantize(torch.unflatten(q, 0, (-1, step.max_seqlen_q)))
         return indexer.paged_select(queries, cache, weights, step.page_table, step.kv_lens, count, slots=True)
     return indexer.select(
         indexer.quantize(q),

@@ -1,5 +1,6 @@
 """Attention in vision encoders: `--mm-attention-backend attngen`."""
 
+import logging
 from typing import Any
 
 import torch
@@ -7,6 +8,7 @@ from sglang.srt.layers.attention.vision import resolve_seqlens
 from torch import Tensor, nn
 
 import attngen
+from attngen.integrations._serving.bad_values import log_bad_values
 from attngen.integrations._serving.interface import require_parameters
 from attngen.integrations._serving.planning import blank, require_kernels
 
@@ -17,6 +19,7 @@ class VisionAttention(nn.Module):
     def __init__(self, head_dim: int, num_heads: int, num_kv_heads: int, **hints: object) -> None:
         """SGLang builds a model with its dtype and device as torch's defaults."""
         super().__init__()
+        log_bad_values(logging.getLogger(__name__))
         for tokens in (1, 1024):
             q, k = (
                 blank(1, tokens, n, head_dim, dtype=torch.get_default_dtype())
@@ -57,7 +60,7 @@ class VisionAttention(nn.Module):
                     attngen.attention(q, k, v, cu_seqlens_q=offsets, cu_seqlens_k=offsets, **options)
                 )
             options["q_lens"] = options["kv_lens"] = offsets.diff()
-        q, k, v = (x.unflatten(0, (bsz, seq_len)) for x in (q, k, v))
+        q, k, v = (torch.unflatten(x, 0, (bsz, seq_len)) for x in (q, k, v))
         return _output(attngen.attention(q, k, v, **options)).flatten(0, 1)
 
 

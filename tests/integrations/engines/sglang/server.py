@@ -1,5 +1,6 @@
 """Starts SGLang for each case of a request, and replies with its answers and with attngen's calls."""
 
+import argparse
 import collections
 import json
 import multiprocessing
@@ -11,6 +12,7 @@ import sglang
 import torch
 from sglang.srt.managers.io_struct import EmbeddingReqInput
 from sglang.srt.plugins import load_plugins
+from sglang.srt.server_args import ServerArgs
 from tests.integrations.engines import processes
 from tests.integrations.engines.sglang import adjustments
 
@@ -93,6 +95,12 @@ def run_forked(name, case):
     return reply | {"log": (folder / "log.txt").read_text(errors="replace")}
 
 
+def flags_that_take_attngen():
+    parser = argparse.ArgumentParser()
+    ServerArgs.add_cli_args(parser)
+    return [action.option_strings[0] for action in parser._actions if "attngen" in (action.choices or ())]
+
+
 def serve(cases):
     if torch.cuda.is_available():
         ((name, case),) = cases.items()
@@ -100,7 +108,8 @@ def serve(cases):
     else:
         adjustments.run_on_cpu()
         replies = {name: run_forked(name, case) for name, case in cases.items()}
-    return {name: reply | {"is_loaded_unasked": IS_LOADED_UNASKED} for name, reply in replies.items()}
+    about = {"is_loaded_unasked": IS_LOADED_UNASKED, "flags": flags_that_take_attngen()}
+    return {name: reply | about for name, reply in replies.items()}
 
 
 if __name__ == "__main__":

@@ -95,6 +95,11 @@ def test_start_up_refuses_by_name(replies, name):
     assert "Prefill batch" not in replies[name]["log"]
 
 
+def test_the_command_line_takes_the_name(replies):
+    roles = ("", "prefill-", "decode-", "mm-")
+    assert {f"--{role}attention-backend" for role in roles} <= set(replies["llama"]["flags"])
+
+
 def test_the_entry_point_does_not_import_attngen(replies):
     assert not replies["own fp8"]["is_loaded_unasked"]
     assert not replies["own fp8"]["calls"]

@@ -12,9 +12,16 @@ pytestmark = [pytest.mark.engine, pytest.mark.timeout(processes.SECONDS + 60)]
 # SGLang's defaults: the scheduler runs ahead of the GPU, and prompts replay graphs that break at attention.
 OVERLAP = {"disable_overlap_schedule": False}
 PREFILL_GRAPHS = {"disable_prefill_cuda_graph": False, "cuda_graph_bs_prefill": [16, 64]}
+NGRAM = {
+    "speculative_algorithm": "NGRAM",
+    "speculative_num_draft_tokens": 6,
+    "speculative_ngram_max_bfs_breadth": 2,
+}
 CASES = cases.CASES | {
     "gemma2_defaults": cases.CASES["gemma2"].but(**OVERLAP, **PREFILL_GRAPHS),
     "tree_overlap": cases.CASES["tree"].but(**OVERLAP),
+    # Only on a GPU do these drafts come with a mask that spans the prefix too.
+    "ngram": cases.Case("gemma2", ["paged_attention TARGET_VERIFY"], NGRAM),
 }
 
 
