@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import json
+import re
 
 import pytest
 import safetensors.torch
@@ -32,6 +33,7 @@ _ARGUMENTS = {
     "sampling_backend": "pytorch",
     "host": "127.0.0.1",
     "log_level": "info",
+    "decode_log_interval": 1,
 }
 _ON_DEVICE = {
     "cpu": {"device": "cpu", "mem_fraction_static": 0.9},
@@ -216,6 +218,8 @@ def assert_served_by_attngen(case, reply, device):
         counts = [count for line, count in reply["calls"].items() if line.startswith(start)]
         layers = models.LAYERS * (2 if case.kind == "whisper" else 1)
         assert len(counts) == layers and len(set(counts)) == 1, (call, reply["calls"])
+    if device == "cuda" and case.kind != "bert":  # a replay makes no call for the probe to note
+        assert re.search("Decode batch.*cuda graph: True", reply["log"])
 
 
 def check(case, reply, device):

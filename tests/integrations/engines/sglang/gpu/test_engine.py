@@ -55,4 +55,5 @@ def test_a_bad_page_is_logged_by_name_and_later_requests_are_served(cuda, tmp_pa
     request["rounds"].insert(0, {"prompts": models.prompts(5, seed=2), "tokens": 2, "has_logprobs": False})
     reply = run(request, tmp_path)
     assert "attngen: page_table must name pages of the cache, got -7" in reply["log"], reply["log"][-4000:]
-    cases.check(case, reply | {"answers": reply["answers"][1:], "log": ""}, "cuda")
+    later = reply["log"].rpartition("results are not valid")[2]
+    cases.check(case, reply | {"answers": reply["answers"][1:], "log": later}, "cuda")
