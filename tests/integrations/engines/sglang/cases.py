@@ -54,6 +54,7 @@ _CONFIGS = {
     # SGLang reads these, which published checkpoints have.
     "gemma2": {"hidden_act": "gelu_pytorch_tanh"},
     "bert": {"position_embedding_type": "absolute"},
+    "gpt_oss": {"swiglu_limit": 7.0},
     "deepseek_v3": {"moe_layer_freq": 1},
     "deepseek_v32": {"moe_layer_freq": 1, "index_apply_hadamard": False},  # that rotation is a CUDA kernel
 }
