@@ -18,7 +18,7 @@ ResolutionStep = Callable[[ServerArgs], None]
 
 # SGLang admits only some of its own back ends to these, for their sinks, chunks, windows or head size.
 _GATED_MODELS = ("GptOss", "Llama4", "Gemma4", "Exaone")
-# These hand a mask of their own to SGLang's back ends, by a side door.
+# These leave a mask of their own in the batch, for some of SGLang's back ends.
 _UNSERVED_MODELS = ("MossVL",)
 # These gather a sharded prefix themselves, and merge the ranks' results.
 _SHARDED_MODELS = ("DeepseekV2", "DeepseekV3", "KimiK25")

@@ -4,6 +4,7 @@ import logging
 from typing import Any
 
 import torch
+from sglang.srt.environ import envs
 from sglang.srt.layers.attention.vision import resolve_seqlens
 from torch import Tensor, nn
 
@@ -19,6 +20,8 @@ class VisionAttention(nn.Module):
     def __init__(self, head_dim: int, num_heads: int, num_kv_heads: int, **hints: object) -> None:
         """SGLang builds a model with its dtype and device as torch's defaults."""
         super().__init__()
+        if envs.SGLANG_VIT_ENABLE_CUDA_GRAPH.get():
+            raise ValueError("The attention back end attngen does not serve SGLANG_VIT_ENABLE_CUDA_GRAPH.")
         log_bad_values(logging.getLogger(__name__))
         for tokens in (1, 1024):
             q, k = (
