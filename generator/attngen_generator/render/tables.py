@@ -18,7 +18,8 @@ bytes.
 
 
 def operations_page() -> str:
-    return "\n".join([_OPENING, *(line for operation in operations() for line in _section(operation))])
+    sections = "\n".join(line for operation in operations() for line in _section(operation))
+    return f"{_OPENING}\n" + sections.replace("][", "]&#91;")  # which Markdown would take for a link
 
 
 def _section(operation: type[Operation]) -> Iterator[str]:

@@ -17,7 +17,8 @@ thread_local bool tries_unverified = false;
 thread_local const Kernel* refused_kernel = nullptr;
 thread_local const char* refused_card = nullptr;
 
-// The format is described in _record.py. A record of another version or library holds nothing.
+// The format is described in the generator's build/record.py. A record of another version or library holds
+// nothing.
 std::vector<Pass> read_record() {
   Dl_info library;
   if (!dladdr(reinterpret_cast<void*>(&read_record), &library)) return {};

@@ -27,9 +27,11 @@ def do_without_compiled_packages():
     ModelConfig._config_draft_model = lambda config: None
     whisper.load_audio = np.load
     if torch.cuda.is_available():
+        from sglang.srt.layers.attention import triton_backend
         from sglang.srt.layers.attention.dsa import dsa_indexer
         from sglang.srt.model_executor.runner_backend_utils import weak_ref_tensor
 
+        triton_backend.is_arch_support_pdl = lambda: True  # which it asks sgl_kernel
         dsa_indexer.resolve_num_sms = lambda: 132  # which it asks DeepGEMM, for DeepGEMM's own use
         weak_ref_tensor.weak_ref_tensor = torch.Tensor.detach  # a strong reference costs only memory
 

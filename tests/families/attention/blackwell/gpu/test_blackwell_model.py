@@ -82,9 +82,12 @@ def test_verify_opens_the_gate_for_its_type_of_card_alone(modelled, tmp_path):
     (result,) = json.loads(verified.stdout)["kernels"]
     assert result["status"] == "passed", result["detail"]
     assert result["microseconds"]["blackwell"] > result["microseconds"]["portable"] > 0  # the model is slow
-    assert run(library, "-c", CALL).stdout.split() == [kernel]
+    assert not result["admitted"] and run(library, "-c", CALL).stdout.startswith("prefill_sm90_portable_")
 
     (record,) = library.glob("lib/*.verified")
+    record.write_text(record.read_text().replace(f"slower {kernel}", kernel))  # as if it had been faster
+    assert run(library, "-c", CALL).stdout.split() == [kernel]
+
     record.write_text(record.read_text().replace(card, "Another card"))
     said = run(library, "-c", CALL).stdout
     assert said.startswith("prefill_sm90_portable_") and f"on a card of the type {card}." in said
