@@ -56,6 +56,8 @@ def test_the_wheel_holds_the_data_and_nothing_with_a_generic_name(wheel):
         "attngen",
         "attngen_families",
         "attngen_generator",
+        "attngen_sglang.py",
+        "attngen_vllm.py",
     }
     assert "attngen_generator/_data/build/CMakeLists.txt" in names
     assert not [name for name in names if name.endswith((".so", ".pyc"))]
