@@ -2,6 +2,7 @@
 
 #include "attention/decode/launch.h"
 #include "attention/prefill/launch.h"
+#include "attention/slices.h"
 
 namespace attngen::attention {
 namespace {
@@ -24,19 +25,14 @@ struct Launches {
   }
 };
 
-Problem slice_of(Problem problem, int first_channel) {
-  // Moves past channels of which 16 take `bytes`.
-  const auto skip = [&](Rows& rows, int bytes) { rows.data += rows.data ? first_channel / 16 * bytes : 0; };
-  skip(problem.v, problem.kv_dtype == KvDtype::same ? 32 : problem.kv_dtype == KvDtype::nvfp4 ? 8 : 16);
-  skip(problem.v_block_scales, 1);
-  const OutputFormat format = problem.output_format;
-  const int out_bytes = format == OutputFormat::same ? 32 : format == OutputFormat::nvfp4 ? 8 : 16;
-  skip(problem.out, out_bytes);
-  skip(problem.out_block_scales, 1);
-  problem.head_dim.v = lesser(problem.head_dim.v - first_channel, kSliceChannels);
-  if (Divisor& words = problem.unused_rows.out_words; words.value)
-    words = Divisor::of(problem.head_dim.v * out_bytes / (16 * 8));
-  return problem;
+template <class Launch>
+void run_slices(const Launch& launch, const Problem& problem, const Call& call) {
+  const int width = launch.kernel().tiles.dim_v;
+  for (int channel = 0; channel < problem.head_dim.v; channel += width) {
+    Problem slice = slice_of(problem, channel, width);
+    slice.alarm = call.alarm;
+    launch.run(slice, call);
+  }
 }
 
 bool has_no_queries(const Problem& problem) {
@@ -49,7 +45,7 @@ bool has_no_queries(const Problem& problem) {
 Plan plan(const Problem& problem, const Target& target) {
   Plan plan;
   if (has_no_queries(problem)) return plan;
-  const Launches launches(slice_of(problem, 0), target);
+  const Launches launches(slice_of(problem, 0, kSliceChannels), target);
   if (launches.prefill) plan.add(launches.prefill->kernel());
   if (launches.decode) plan.add(launches.decode->kernel());
   plan.workspace_bytes = launches.workspace_bytes();
@@ -58,15 +54,11 @@ Plan plan(const Problem& problem, const Target& target) {
 
 void run(const Problem& problem, const Call& call) {
   if (has_no_queries(problem)) return;
-  const Launches launches(slice_of(problem, 0), call.target);
+  const Launches launches(slice_of(problem, 0, kSliceChannels), call.target);
   if (call.needs_planned_workspace || call.workspace_bytes < launches.least_workspace_bytes())
     call.require_workspace(launches.workspace_bytes());
-  for (int channel = 0; channel < problem.head_dim.v; channel += kSliceChannels) {
-    Problem slice = slice_of(problem, channel);
-    slice.alarm = call.alarm;
-    if (launches.prefill) launches.prefill->run(slice, call);
-    if (launches.decode) launches.decode->run(slice, call);
-  }
+  if (launches.prefill) run_slices(*launches.prefill, problem, call);
+  if (launches.decode) run_slices(*launches.decode, problem, call);
 }
 
 }  // namespace attngen::attention
