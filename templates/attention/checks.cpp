@@ -62,6 +62,7 @@ void check_keys_and_values(const Arguments& in, Problem& p) {
   else
     k.require_dtype_of(in.q);
   p.dtype == Dtype::int8 ? v.require_dtype({ATTNGEN_FP8_E4M3}) : v.require_dtype_of(k);
+  p.cache_widening = k.dtype() == ATTNGEN_FP8_E5M2 ? E5m2::widening(p.dtype) : E4m3::widening(p.dtype);
   p.cu_seqlens_k = in.cu_seqlens_k.data<int32_t>();
   p.kv_starts = in.kv_starts.data<int32_t>();
   p.kv_lens = in.kv_lens.data<int32_t>();

@@ -4,6 +4,7 @@
 #include "attention/variant/arguments.h"
 #include "device/alarm.h"
 #include "device/arithmetic.h"
+#include "device/minifloat.h"
 #include "device/options.h"
 #include "device/ring.h"
 #include "device/views.h"
@@ -128,6 +129,7 @@ struct Problem {
   int64_t v_channel_stride, v_channel_batch_stride;
   bool fast_fp8;
   Skipping skipping;
+  Fp8Widening cache_widening;  // of an FP8 cache under 16-bit queries: e4m3's, or e5m2's
 
   UnusedRows unused_rows;
   VariantArguments variant;

@@ -50,6 +50,8 @@ int32_t dtype_of(DLDataType dtype, attngen_dtype bytes) {
       return bits == 8 ? bytes : kForeignDtype;
     case kDLFloat8_e4m3fn:
       return ATTNGEN_FP8_E4M3;
+    case kDLFloat8_e5m2:
+      return ATTNGEN_FP8_E5M2;
     case kDLFloat4_e2m1fn:
       return ATTNGEN_FP4_E2M1_X2;
     default:

@@ -65,6 +65,13 @@ struct alignas(16) Channels {
     return codes;
   }
 
+  DEVICE uint64_t to_e5m2() const {
+    uint64_t codes = 0;
+    UNROLL
+    for (int i = 0; i < kCount; i += 2) codes |= uint64_t{ptx::pack_e5m2(values[i], values[i + 1])} << 8 * i;
+    return codes;
+  }
+
   DEVICE uint64_t to_int8() const {
     uint64_t codes = 0;
     UNROLL

@@ -6,6 +6,7 @@
 #include <cstring>
 
 #include "device/arithmetic.h"
+#include "device/options.h"
 
 namespace attngen {
 
@@ -16,6 +17,12 @@ HOST_DEVICE To bit_cast(From from) {
   return to;
 }
 
+// A small float's bits, moved to the same places of a wider one, differ from its value by a power of two.
+// These constants do that to two sign-extended bytes. As operands, they let one kernel read either FP8.
+struct Fp8Widening {
+  uint32_t shifter, mask, factors;  // value = (bytes * shifter & mask) * factors
+};
+
 template <int kExponentBits, int kMantissaBits, int kLargestValue>
 struct Minifloat {
   static constexpr float kLargest = kLargestValue;
@@ -24,7 +31,7 @@ struct Minifloat {
   // The float32 exponent field of the smallest normal number.
   static constexpr uint32_t kLowestExponent = 129 - (1 << (kExponentBits - 1));
 
-  // Rounds to nearest even, and saturates. NaN becomes the largest code, which in e4m3 is NaN.
+  // Rounds to nearest even, and saturates. NaN becomes the largest code, which in FP8 is NaN.
   HOST_DEVICE static uint32_t encode(float x) {
     const float magnitude = fminf(fabsf(x), kLargest);
     const uint32_t exponent = greater(bit_cast<uint32_t>(magnitude) >> 23, kLowestExponent);
@@ -40,9 +47,18 @@ struct Minifloat {
     const uint32_t sign = code >> kSignShift << 31, rest = code & ((1u << kSignShift) - 1);
     return bit_cast<float>(sign | rest << kDroppedBits) * bit_cast<float>((126 + kLowestExponent) << 23);
   }
+
+  // For finite codes, to fp16 or bf16.
+  HOST_DEVICE static constexpr Fp8Widening widening(Dtype wide) {
+    constexpr uint32_t kBoth = 0x10001, kBias = (1 << (kExponentBits - 1)) - 1;
+    const uint32_t mantissa_bits = wide == Dtype::fp16 ? 10 : 7, bias = wide == Dtype::fp16 ? 15 : 127;
+    const uint32_t shifter = 1 << (mantissa_bits - kMantissaBits);
+    return {shifter, (0x8000 | 0x7f * shifter) * kBoth, ((2 * bias - kBias) << mantissa_bits) * kBoth};
+  }
 };
 
 using E4m3 = Minifloat<4, 3, 448>;
+using E5m2 = Minifloat<5, 2, 57344>;
 using E2m1 = Minifloat<2, 1, 6>;
 
 constexpr int kFp4BlockChannels = 16;  // NVFP4 channels that share one e4m3 scale

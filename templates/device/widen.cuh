@@ -11,17 +11,17 @@ class Widen {
  public:
   // Eight 8-bit channels.
   template <KvDtype kFormat>
-  DEVICE static uint4 bytes(uint32_t low, uint32_t high) {
-    const auto pair = [](uint32_t word, uint32_t selector) {
+  DEVICE static uint4 bytes(uint32_t low, uint32_t high, Fp8Widening fp8 = E4m3::widening(kDtype)) {
+    const auto pair = [&](uint32_t word, uint32_t selector) {
       const uint32_t extended = ptx::permute_bytes(word, 0, selector);
-      return kFormat == KvDtype::fp8 ? from_e4m3(extended) : from_int8(extended);
+      return kFormat == KvDtype::fp8 ? from_fp8(extended, fp8) : from_int8(extended);
     };
     return {pair(low, 0x9180), pair(low, 0xb3a2), pair(high, 0x9180), pair(high, 0xb3a2)};
   }
 
   // Eight e2m1 channels, times their e4m3 block scale.
   DEVICE static uint4 nibbles(uint32_t word, uint32_t block_scale) {
-    const uint32_t scale = from_e4m3(ptx::permute_bytes(block_scale, 0, 0x8080));
+    const uint32_t scale = from_fp8(ptx::permute_bytes(block_scale, 0, 0x8080), E4m3::widening(kDtype));
     const auto pair = [&](uint32_t selector) {
       return ptx::multiply_pairs<kDtype>(from_e2m1(ptx::permute_bytes(word, word >> 4, selector)), scale);
     };
@@ -37,11 +37,8 @@ class Widen {
     return both((kBias + exponent) << kMantissaBits);
   }
 
-  // A small float's bits, moved to the same places of a wider one, differ from its value by a power of two.
-  DEVICE static uint32_t from_e4m3(uint32_t sign_extended) {
-    constexpr int kShift = kMantissaBits - 3;
-    return ptx::multiply_pairs<kDtype>(sign_extended << kShift & both(0x8000 | 0x7f << kShift),
-                                       power_of_two(kBias - 7));
+  DEVICE static uint32_t from_fp8(uint32_t sign_extended, Fp8Widening fp8) {
+    return ptx::multiply_pairs<kDtype>(sign_extended * fp8.shifter & fp8.mask, fp8.factors);
   }
   DEVICE static uint32_t from_e2m1(uint32_t low_nibbles) {
     constexpr int kShift = kMantissaBits - 1;

@@ -19,7 +19,7 @@ struct DtypeFacts {
 constexpr DtypeFacts kDtypes[] = {{"absent", 1},  {"float16", 2},       {"bfloat16", 2},
                                   {"float32", 4}, {"int32", 4},         {"int64", 8},
                                   {"int8", 1},    {"float8_e4m3fn", 1}, {"float4_e2m1fn_x2 (uint8)", 1},
-                                  {"uint8", 1},   {"another dtype", 1}};
+                                  {"uint8", 1},   {"float8_e5m2", 1},   {"another dtype", 1}};
 
 const DtypeFacts& facts(int dtype) { return kDtypes[std::min<size_t>(dtype, std::size(kDtypes) - 1)]; }
 
@@ -170,8 +170,9 @@ Dtype activation_dtype(const Tensor& tensor) {
 }
 
 KvDtype cache_dtype(const Tensor& cache, const Tensor& activations) {
-  cache.require_dtype({activations.dtype(), ATTNGEN_FP8_E4M3, ATTNGEN_INT8, ATTNGEN_FP4_E2M1_X2});
-  if (cache.dtype() == ATTNGEN_FP8_E4M3) return KvDtype::fp8;
+  cache.require_dtype(
+      {activations.dtype(), ATTNGEN_FP8_E4M3, ATTNGEN_FP8_E5M2, ATTNGEN_INT8, ATTNGEN_FP4_E2M1_X2});
+  if (cache.dtype() == ATTNGEN_FP8_E4M3 || cache.dtype() == ATTNGEN_FP8_E5M2) return KvDtype::fp8;
   if (cache.dtype() == ATTNGEN_INT8) return KvDtype::int8;
   return cache.dtype() == ATTNGEN_FP4_E2M1_X2 ? KvDtype::nvfp4 : KvDtype::same;
 }

@@ -117,7 +117,7 @@ class TensorReader {
 // Refuses all but fp16 and bf16.
 Dtype activation_dtype(const Tensor& tensor);
 
-// Refuses all but the dtype of `activations`, FP8, INT8 and FP4.
+// Refuses all but the dtype of `activations`, either FP8, INT8 and FP4.
 KvDtype cache_dtype(const Tensor& cache, const Tensor& activations);
 
 // The size of the last axis, in which an FP4 element counts twice.

@@ -5,6 +5,7 @@ from typing import Annotated
 from attngen_families.dtypes import (
     ACTIVATIONS,
     CPU_FP64,
+    E5M2,
     FP4,
     FP8,
     FP8_BYTES,
@@ -35,7 +36,7 @@ from attngen_families.parameters import (
 from attngen_families.shapes import ONE_VALUE
 
 FLOATS = FP32 + CPU_FP64
-_STORED = ACTIVATIONS + FP8 + INT8 + FP4
+_STORED = ACTIVATIONS + FP8 + E5M2 + INT8 + FP4
 _BY_KV_HEAD = (ONE_VALUE, "kv_heads", "batch kv_heads")
 
 QUERY_AXES = {"cu_seqlens_q": "tokens", "": "batch tokens"}

@@ -8,6 +8,7 @@ from attngen_families.family import Rule
 
 _LAYOUTS = ("packed_qkv", "contiguous_q_kv", "q_paged_kv", "separate_q_k_v")
 _MASKS = ("full", "causal", "window")
+_E5M2 = ("e5m2", "fp8_e5m2", "float8_e5m2", "torch.float8_e5m2")  # FP8 caches' kernels read either format
 PAGED = ("q_paged_kv",)
 UNPAGED = tuple(layout for layout in _LAYOUTS if layout not in PAGED)
 PAGED_ONLY = ("tree_mask", "beams", "ring")
@@ -21,7 +22,7 @@ AXES = (
         aliases={**DTYPE.aliases, **{word: to for word, to in KV_DTYPE.aliases.items() if to in NARROW}},
     ),
     HEAD_DIM,
-    KV_DTYPE,
+    replace(KV_DTYPE, aliases={**KV_DTYPE.aliases, **dict.fromkeys(_E5M2, "fp8")}),
     Axis(
         "layout",
         _LAYOUTS,

@@ -5,7 +5,7 @@ from typing import Annotated
 from attngen_families.axes import Variant
 from attngen_families.cache import fields
 from attngen_families.common import ALL_SMS, DTYPE, number
-from attngen_families.dtypes import ACTIVATIONS, FP4, FP8, FP8_BYTES, FP32, INDEX, INT8, like
+from attngen_families.dtypes import ACTIVATIONS, E5M2, FP4, FP8, FP8_BYTES, FP32, INDEX, INT8, like
 from attngen_families.family import Backend, Family, Tiles
 from attngen_families.operation import Operation
 from attngen_families.parameters import Flag, In, Int, Out, Tensor, needs
@@ -47,7 +47,12 @@ class AppendKv(Operation, name="append_kv"):
     v: Annotated[Tensor, In("... kv_heads dim_v", like("k"), aligned=16)]
     k_cache: Annotated[
         Tensor,
-        Out("pages page_size kv_heads ~dim", like("k") + FP8 + INT8 + FP4, "dim / 2 for FP4", aligned=16),
+        Out(
+            "pages page_size kv_heads ~dim",
+            like("k") + FP8 + E5M2 + INT8 + FP4,
+            "dim / 2 for FP4",
+            aligned=16,
+        ),
     ]
     v_cache: Annotated[Tensor, Out("pages page_size kv_heads ~dim_v", like("k_cache"), aligned=16)]
     page_table: fields.OptionalPageTable = None

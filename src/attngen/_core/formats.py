@@ -7,9 +7,11 @@ import torch
 from torch import Tensor
 
 FP8 = torch.float8_e4m3fn
+E5M2 = torch.float8_e5m2  # only for caches
 NVFP4_BLOCK = 16  # channels that share a block scale
 
 _FP8_LARGEST = 448.0
+_E5M2_LARGEST = 57344.0
 _INT8_LARGEST = 127.0
 _E2M1_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 _E2M1_SIGN = 8
@@ -21,7 +23,7 @@ def is_nvfp4(dtype: torch.dtype) -> bool:
 
 
 def is_quantized(dtype: torch.dtype) -> bool:
-    return dtype in (FP8, torch.int8) or is_nvfp4(dtype)
+    return dtype in (FP8, E5M2, torch.int8) or is_nvfp4(dtype)
 
 
 def quantize_fp8(real: Tensor, scale: Tensor | None = None) -> Tensor:
@@ -49,6 +51,8 @@ def quantize(real: Tensor, dtype: torch.dtype, scale: Tensor | None = None) -> t
         return quantize_nvfp4(real, scale)
     if dtype == FP8:
         return quantize_fp8(real, scale), None
+    if dtype == E5M2:
+        return _unscaled(real, scale).clamp(-_E5M2_LARGEST, _E5M2_LARGEST).to(E5M2), None
     if dtype == torch.int8:
         return quantize_int8(real, scale), None
     if scale is None:

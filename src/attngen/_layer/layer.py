@@ -41,8 +41,8 @@ class AttentionLayer(Settings):
         v_dim: By default `head_dim`, less `rope_dim` for latent attention.
         index: Which layer of its pool this is. A pool of several layers needs it.
         dtype: Of the input.
-        kv_dtype: The cache's format: `dtype`, float8_e4m3fn, int8, or uint8 for NVFP4. For latent attention,
-            uint8 is the packed format.
+        kv_dtype: The cache's format: `dtype`, float8_e4m3fn, float8_e5m2, int8, or uint8 for NVFP4. Latent
+            attention takes `dtype`, float8_e4m3fn, or uint8 for the packed format.
         q_scale: Quantises the prompts' queries with this scale, and computes their attention in FP8.
         cross: The input holds queries alone, and the cache an encoder's keys and values.
         latent_dim: Makes this latent attention, whose cache's scale is `k_scale`.

@@ -89,7 +89,9 @@ class Settings:
         if self.dtype not in REAL:
             raise ValueError(f"dtype must be a floating-point type such as torch.bfloat16, got {self.dtype}")
         if self._cache_dtype != self.dtype and not is_quantized(self._cache_dtype):
-            raise ValueError(f"kv_dtype must be dtype, float8_e4m3fn, int8 or uint8, got {self.kv_dtype}")
+            raise ValueError(
+                f"kv_dtype must be dtype, float8_e4m3fn, float8_e5m2, int8 or uint8, got {self.kv_dtype}"
+            )
         if self.rope is None:
             refuse_fields("needs rope", self, "rope_interleaved", "mrope_sections", "mrope_interleaved")
         else:

@@ -115,13 +115,14 @@ class RowGather {
   }
 
   // Call once this thread's copies have landed. For NVFP4, lane i passes the address of row i's block scales.
-  DEVICE void finish(const char* lane_scales) const {
+  DEVICE void finish(const char* lane_scales, Fp8Widening fp8 = E4m3::widening(kDtype)) const {
     if constexpr (kFormat != KvDtype::same) {
       static_assert(kWarpRows % Wide::kRowsPerPass == 0 &&
                     Buffer::kChannels % (16 * Wide::kLanesPerRow) == 0);
       __syncwarp();
       UNROLL
-      for (int pass = 0; pass < Wide::kPasses; pass += kPassesAtOnce) widen(pass, misalignment(lane_scales));
+      for (int pass = 0; pass < Wide::kPasses; pass += kPassesAtOnce)
+        widen(pass, misalignment(lane_scales), fp8);
     }
   }
 
@@ -142,7 +143,7 @@ class RowGather {
     return reinterpret_cast<uintptr_t>(scales) & kMostScaleLead;
   }
 
-  DEVICE void widen(int first_pass, int lane_lead) const {
+  DEVICE void widen(int first_pass, int lane_lead, Fp8Widening fp8) const {
     uint4 narrow[kPassesAtOnce][Wide::kRounds];
     UNROLL
     for (int i = 0; i < kPassesAtOnce; ++i) {
@@ -160,9 +161,10 @@ class RowGather {
       UNROLL
       for (int round = 0; round < Wide::kRounds; ++round) {
         const int rows = (first_pass + i) * Wide::kRowsPerPass, chunks = 2 * round * Wide::kLanesPerRow;
-        ptx::store_shared(Buffer::advance(first, rows, chunks), widen_half(narrow[i][round], upper_first));
+        ptx::store_shared(Buffer::advance(first, rows, chunks),
+                          widen_half(narrow[i][round], upper_first, fp8));
         ptx::store_shared(Buffer::advance(first ^ 16, rows, chunks),
-                          widen_half(narrow[i][round], !upper_first));
+                          widen_half(narrow[i][round], !upper_first, fp8));
       }
     }
   }
@@ -182,11 +184,12 @@ class RowGather {
     }
   }
 
-  DEVICE static uint4 widen_half(uint4 piece, bool upper) {
+  DEVICE static uint4 widen_half(uint4 piece, bool upper, Fp8Widening fp8) {
     if constexpr (kFormat == KvDtype::nvfp4) {
       return Widen<kDtype>::nibbles(upper ? piece.y : piece.x, piece.z);
     } else {
-      return Widen<kDtype>::template bytes<kFormat>(upper ? piece.z : piece.x, upper ? piece.w : piece.y);
+      return Widen<kDtype>::template bytes<kFormat>(upper ? piece.z : piece.x, upper ? piece.w : piece.y,
+                                                    fp8);
     }
   }
 
@@ -211,7 +214,10 @@ class KvGather {
     rows_.start(row, channels());
     if constexpr (kFormat == KvDtype::nvfp4) rows_.start_scales(block_scales(place, kv_head), channels());
   }
-  DEVICE void finish(KeyPlace place, int kv_head) const { rows_.finish(block_scales(place, kv_head)); }
+  DEVICE void finish(KeyPlace place, int kv_head) const {
+    rows_.finish(block_scales(place, kv_head),
+                 Config::kIs8Bit ? E4m3::widening(Config::kDtype) : problem_.cache_widening);
+  }
 
  private:
   static constexpr KvDtype kFormat = kKeepsBytes           ? KvDtype::same

@@ -25,6 +25,7 @@ Transfer check_cached(const Tensor& source, const Tensor& cache, const Tensor& s
   transfer.block_scales = block_scales.rows();
   transfer.scale = scale.by_head();
   transfer.format = format;
+  transfer.is_e5m2 = cache.dtype() == ATTNGEN_FP8_E5M2;
   transfer.is_cached = true;
   return transfer;
 }

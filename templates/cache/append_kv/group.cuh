@@ -46,6 +46,7 @@ class Group {
       case KvDtype::same:
         return write(slot, [&](int pass) { return scaled(pass).template to_chunk<kDtype>(); });
       case KvDtype::fp8:
+        if (transfer().is_e5m2) return write(slot, [&](int pass) { return scaled(pass).to_e5m2(); });
         return write(slot, [&](int pass) { return scaled(pass).to_fp8(); });
       case KvDtype::int8:
         return write(slot, [&](int pass) { return scaled(pass).to_int8(); });

@@ -84,6 +84,7 @@ struct Transfer {
   Rows source, destination, block_scales;
   PerHead scale;
   KvDtype format;
+  bool is_e5m2;  // else FP8 is e4m3
   bool rotates, is_cached;
   int heads;
   Divisor chunks;      // of one head

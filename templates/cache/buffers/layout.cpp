@@ -38,7 +38,7 @@ Array::Array(const Tensor& tensor, int bytes)
       shape(tensor.shape()) {
   require(0 <= bytes && bytes <= kWindowBytes && (bytes & (bytes - 1)) == 0,
           "element_bytes must be 0, 1, 2, 4, 8 or 16, got ", bytes);
-  require(bytes || unsigned(tensor.dtype()) <= ATTNGEN_UINT8, "the dtype of ", tensor.name(),
+  require(bytes || unsigned(tensor.dtype()) <= ATTNGEN_FP8_E5M2, "the dtype of ", tensor.name(),
           " needs element_bytes");
   require(uintptr_t(data) % element_bytes == 0, tensor.name(), " must start at a multiple of its ",
           element_bytes, "-byte elements, got address ", tensor.data<void>());

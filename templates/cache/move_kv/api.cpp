@@ -85,8 +85,8 @@ void add_planes(const Tensor& cache, Heads moved, std::vector<Plane>& planes) {
 
 Tensor check_cache(const attngen_tensor& view, const TensorReader& reader) {
   const Tensor cache = reader.required("each of caches", view);
-  cache.require_dtype(
-      {ATTNGEN_FP16, ATTNGEN_BF16, ATTNGEN_FP32, ATTNGEN_INT8, ATTNGEN_FP8_E4M3, ATTNGEN_FP4_E2M1_X2});
+  cache.require_dtype({ATTNGEN_FP16, ATTNGEN_BF16, ATTNGEN_FP32, ATTNGEN_INT8, ATTNGEN_FP8_E4M3,
+                       ATTNGEN_FP8_E5M2, ATTNGEN_FP4_E2M1_X2});
   cache.require_ndim(std::max(cache.ndim(), 4), "[..., pages, page_size, heads, dim]");
   return cache.require_rows(1).require_writable();
 }

@@ -73,6 +73,17 @@ DEVICE uint32_t pack_e4m3(float4 x) {
   return codes;
 }
 
+// It saturates.
+DEVICE auto pack_e5m2(float low, float high) {
+#if __CUDA_ARCH__ >= 890
+  uint16_t codes;
+  asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(codes) : "f"(high), "f"(low));
+  return codes;
+#else
+  return E5m2::encode(low) | E5m2::encode(high) << 8;
+#endif
+}
+
 // SM89 and later. The sum of four e4m3 codes.
 DEVICE float sum_e4m3(uint32_t codes) {
   uint32_t first, second;

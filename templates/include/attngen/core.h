@@ -38,7 +38,8 @@ typedef enum attngen_dtype {
   ATTNGEN_INT8 = 6,
   ATTNGEN_FP8_E4M3 = 7,
   ATTNGEN_FP4_E2M1_X2 = 8, /* an element is one byte: two channels, the even one in the low nibble */
-  ATTNGEN_UINT8 = 9
+  ATTNGEN_UINT8 = 9,
+  ATTNGEN_FP8_E5M2 = 10 /* only for a paged cache under 16-bit queries */
 } attngen_dtype;
 
 typedef enum attngen_backend {

@@ -141,7 +141,7 @@ DENSE_REFUSALS = [
 ]
 
 PAGED_REFUSALS = [
-    ("k_cache must be bfloat16, float8_e4m3fn, int8 or float4", caches(128, torch.float16)),
+    ("k_cache must be bfloat16, float8_e4m3fn, float8_e5m2, int8 or float4", caches(128, torch.float16)),
     ("v_cache must be int8 like k_cache", {"k_cache": tensor(9, 16, 2, 128, dtype=torch.int8)}),
     ("k_cache must have a page size of at least 1", caches(128, torch.bfloat16, page=0)),
     ("a multiple of 16, up to 512, got 72", {"q": tensor(2, 1, 8, 72), **caches(72, FP8)}),

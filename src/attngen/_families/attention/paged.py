@@ -94,9 +94,9 @@ def paged_attention(
     """`attention` over a paged KV cache: prompts, chunks and generation steps, in one batch if need be.
 
     Args:
-        q: As in `attention`, but not int8. An FP8 q needs FP8 caches.
-        k_cache: `[pages, page_size, kv_heads, dim]`, in q's dtype, float8_e4m3fn or int8; or NVFP4, as uint8
-            or float4_e2m1fn_x2 with half as many elements in the last axis.
+        q: As in `attention`, but not int8. An FP8 q needs caches of its own dtype.
+        k_cache: `[pages, page_size, kv_heads, dim]`, in q's dtype, float8_e4m3fn, float8_e5m2 or int8; or
+            NVFP4, as uint8 or float4_e2m1fn_x2 with half as many elements in the last axis.
         v_cache: As `k_cache`, with a head size of its own.
         page_table: `[batch, pages]`. Entries of pages that are not in use may hold anything.
         kv_lens: `[batch]`. Each sequence's number of keys, its new tokens included.

@@ -73,8 +73,8 @@ def append_kv(
         k: float16 or bfloat16 `[batch, tokens, kv_heads, dim]`, or `[tokens, kv_heads, dim]` with
             `cu_seqlens_q` or `slot_mapping`. It is only read.
         v: As `k`, with a head size of its own.
-        k_cache: `[pages, page_size, kv_heads, dim]` in k's dtype, float8_e4m3fn or int8; or NVFP4, as uint8
-            or float4_e2m1fn_x2 with a last axis of dim / 2.
+        k_cache: `[pages, page_size, kv_heads, dim]` in k's dtype, float8_e4m3fn, float8_e5m2 or int8; or
+            NVFP4, as uint8 or float4_e2m1fn_x2 with a last axis of dim / 2.
         v_cache: As `k_cache`.
         page_table: int32 `[batch, pages]`.
         kv_lens: int32 `[batch]`. Each sequence's length, the new tokens included.

@@ -10,10 +10,12 @@ DTYPES = {
     "fp16": torch.float16,
     "bf16": torch.bfloat16,
     "fp8": torch.float8_e4m3fn,
+    "e5m2": torch.float8_e5m2,
     "int8": torch.int8,
     "nvfp4": torch.uint8,
 }
-CHANNEL_STEPS = {"same": 8, "fp8": 16, "int8": 16, "nvfp4": 32}  # head sizes are multiples of these
+# Head sizes are multiples of these.
+CHANNEL_STEPS = {"same": 8, "fp8": 16, "e5m2": 16, "int8": 16, "nvfp4": 32}
 PAGED = "q_paged_kv"
 PACKED = "packed_qkv"
 

@@ -18,7 +18,7 @@ from attngen._families.attention.cases.variants import random_variant
 
 _QUERY_SPREAD = 1.5  # peaks the softmax enough that one wrong key shows
 _SPARE_BYTES = 16
-_TYPICAL_SCALES = {"same": 0.5, "fp8": 1 / 64, "int8": 1 / 32, "nvfp4": 1 / 8}
+_TYPICAL_SCALES = {"same": 0.5, "fp8": 1 / 64, "e5m2": 1 / 4096, "int8": 1 / 32, "nvfp4": 1 / 8}
 _TYPICAL_OUT_SCALE = 0.011
 _FAINT_RUN = 600  # keys, which hold a whole tile of any kernel
 _FAINT_SCORE = -20.0

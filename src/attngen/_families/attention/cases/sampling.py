@@ -92,7 +92,7 @@ class Sampler:
             repeat=self._repeat(shape),
             layout=variant["layout"],
             dtype=variant["dtype"],
-            kv_dtype=variant["kv_dtype"],
+            kv_dtype=self._cache_format(variant["kv_dtype"]),
             heads=ratio * kv_heads,
             kv_heads=kv_heads,
             dim=variant["head_dim"]["qk"],
@@ -111,6 +111,9 @@ class Sampler:
         )
         case = with_precision(case, variant, self._decks)
         return with_patterns(case, variant, self._tiles["keys"], self._decks)
+
+    def _cache_format(self, kv_dtype: str) -> str:
+        return self._deal("FP8 format", ("fp8", "e5m2")) if kv_dtype == "fp8" else kv_dtype
 
     def _key_tile(self) -> int:
         """A decode kernel's keys have two edges: a warp's step, and a round of all its warps."""

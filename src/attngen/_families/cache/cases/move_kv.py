@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from attngen import reference
-from attngen._core.formats import FP8
+from attngen._core.formats import E5M2, FP8
 from attngen._core.verifying.twins import Arena, expect_kernel, expect_same_bytes, mixtures
 from attngen._core.verifying.verdicts import Kernel
 from attngen._families.cache.compact_kv import compact_kv
@@ -25,6 +25,7 @@ _CACHE_CHOICES: dict[str, tuple[Any, ...]] = {
         ((torch.bfloat16, 128),),
         ((torch.bfloat16, 512),),
         ((torch.int8, 48),),
+        ((E5M2, 64),),
         ((torch.uint8, 64), (FP8, 8)),
         ((torch.uint8, 48), (FP8, 6)),
     ),
