@@ -1,5 +1,5 @@
 # What most deployments need, for the SMs given by --sm or those of the visible GPUs. full.yaml adds the masks,
-# biases and size 512 on quantised caches, and has FP8 and skip-softmax with everything.
+# biases and size 512 on INT8 and NVFP4 caches, and has FP8 and skip-softmax with everything.
 version: 1
 
 prefill:
@@ -36,6 +36,11 @@ prefill:
       distance_bias: [false, true]
     specialize:
       - {sm: 90, kv_dtype: same, head_dim: 128, alibi: false, softcapping: false, custom_mask: true}
+  # What the engines ask of an FP8 cache: chunks (Llama 4), image spans (Gemma 3) and size 512 (Gemma 4).
+  - matrix: &fp8_cache_patterns
+      <<: *patterns
+      head_dim: [128, 256, 512]
+      kv_dtype: fp8
   - matrix: &fp8
       <<: *everyday
       dtype: fp8
@@ -46,7 +51,7 @@ prefill:
   - matrix: &fp8_patterns
       <<: *patterns
       dtype: fp8
-      head_dim: 128
+      head_dim: [128, 256]
   - matrix:
       dtype: [fp8, int8]
       head_dim: [64, 128]
@@ -72,6 +77,7 @@ decode:
   - matrix:
       <<: *patterns
       key_blocks: [false, true]
+  - matrix: {<<: *fp8_cache_patterns, rows: 16}
   - matrix: *fp8
   - matrix: *fp8_patterns
   - matrix: *skipping
