@@ -1,4 +1,4 @@
-"""Rotating, quantising and caching new tokens."""
+"""Normalising, rotating, quantising and caching new tokens."""
 
 from typing import Annotated
 
@@ -8,7 +8,7 @@ from attngen_families.common import ALL_SMS, DTYPE, number
 from attngen_families.dtypes import ACTIVATIONS, E5M2, FP4, FP8, FP8_BYTES, FP32, INDEX, INT8, like
 from attngen_families.family import Backend, Family, Tiles
 from attngen_families.operation import Operation
-from attngen_families.parameters import Flag, In, Int, Out, Tensor, needs
+from attngen_families.parameters import POSITIVE, Flag, In, Int, Out, Real, Tensor, needs
 from attngen_families.shapes import ONE_VALUE
 
 
@@ -17,7 +17,7 @@ def _resources(_: Tiles, fixed: Variant) -> Tiles:
     return {"threads": 128, "shared_bytes": 0, "blocks_per_sm": 6 if number(fixed, "sm") < 100 else 5}
 
 
-# Cache formats and RoPE's options are chosen at run time.
+# Cache formats, norms and RoPE's options are chosen at run time.
 FAMILY = Family(
     name="append_kv",
     template="cache/append_kv/kernel.cu.j2",
@@ -30,6 +30,10 @@ _Scale = Annotated[
 ]
 _BlockScales = Annotated[
     Tensor | None, Out("pages page_size kv_heads ~dim/16", FP8_BYTES, "for an FP4 cache", aligned=2)
+]
+_NormWeight = Annotated[
+    Tensor | None,
+    In("dim", FP32 + like("k"), "multiplies each normalised head, in its own dtype", aligned=16),
 ]
 _Sections = Annotated[list[int] | None, Int("how many frequencies take each row of positions", length=3)]
 _SectionsInterleaved = Annotated[bool, Flag("the rows take turns, rather than a run each")]
@@ -79,6 +83,13 @@ class AppendKv(Operation, name="append_kv"):
     ] = None
     mrope_sections: _Sections = None
     mrope_interleaved: _SectionsInterleaved = False
+    norm_eps: Annotated[
+        float | None,
+        Real("gives each head of q and k an RMS norm before RoPE", least=POSITIVE, zero_is_default=True),
+    ] = None
+    q_norm_weight: _NormWeight = None
+    k_norm_weight: _NormWeight = None
+    norm_v: Annotated[bool, Flag("v gets the norm too, with no weight")] = False
 
     groups = fields.NEW_TOKENS
     checked_first = ("k", "cu_seqlens_q")
@@ -88,7 +99,10 @@ class AppendKv(Operation, name="append_kv"):
         *needs("kv_starts ring_size", "page_table", what="a page table"),
         *fields.RING_RULES,
         *needs("q_out", "q"),
-        *fields.rope_rules("q mrope_sections mrope_interleaved"),
+        *needs("q", "rope_cos", "norm_eps", what="rope or norm_eps"),
+        *fields.rope_rules("mrope_sections mrope_interleaved"),
+        *needs("q_norm_weight k_norm_weight norm_v", "norm_eps"),
+        *needs("q_norm_weight", "q"),
         *_SECTION_RULES,
     )
 

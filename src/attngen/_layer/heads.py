@@ -12,14 +12,14 @@ from attngen._families.attention.outputs import Result
 from attngen._families.attention.paged import paged_attention
 from attngen._families.cache.append_kv import append_kv
 from attngen._layer.batch import Batch, Phase
-from attngen._layer.settings import Settings
+from attngen._layer.settings import NORM_OPTIONS, Settings
 from attngen._layer.stages import SPARSE_OPTIONS, AttendOptions, Prepared, to_fp8
 from attngen._layer.workspace import Buffer, Workspace
 
 
 def buffers(layer: Settings, batch: Batch) -> dict[str, Buffer]:
     needed = {}
-    if layer.rope is not None:
+    if layer._changes_queries:
         needed["q"] = Buffer((batch.tokens, layer.heads, layer.head_dim), layer.dtype)
     if layer.q_scale is not None and batch.prompts:
         needed["q_fp8"] = Buffer((batch.prompt_tokens, layer.heads, layer.head_dim), FP8)
@@ -56,13 +56,13 @@ def preprocess(
         _append_encoder(layer, encoder_kv, batch, stored)
     else:
         k, v = (torch.unflatten(part, -1, (layer._kv_heads, -1)) for part in new)
-        rotated = q if layer.rope is None else space["q"]
+        changed = space["q"] if layer._changes_queries else q
         for phase in batch._phases:
-            rotation = {} if layer.rope is None else _rotation(layer, phase, q, rotated)
+            changes = _norm_and_rotation(layer, phase, q, changed) if layer._changes_queries else {}
             ring = {"kept_tokens": layer.kept_tokens, "ring_size": layer.ring_size}
             placement = phase.placement | (ring if layer.ring_size and batch.slot_mapping is None else {})
-            _append(layer, phase.of(k), phase.of(v), stored, placement | rotation)
-        q = rotated
+            _append(layer, phase.of(k), phase.of(v), stored, placement | changes)
+        q = changed
     queries = {phase.is_prompt: phase.of(q) for phase in batch._phases}
     if layer.q_scale is not None and batch.prompts:
         queries[True] = to_fp8(queries[True], layer.q_scale, space["q_fp8"])
@@ -137,12 +137,15 @@ def _keys_and_values(layer: Settings, caches: list[Tensor]) -> list[Tensor]:
     return [part[..., : part.shape[-1] * dim // max(dims)] for part, dim in zip(parts, dims, strict=True)]
 
 
-def _rotation(layer: Settings, phase: Phase, q: Tensor, rotated: Tensor) -> dict[str, Any]:
+def _norm_and_rotation(layer: Settings, phase: Phase, q: Tensor, changed: Tensor) -> dict[str, Any]:
+    keywords: dict[str, Any] = {"q": phase.of(q), "q_out": phase.of(changed)}
+    if layer.norm_eps is not None:
+        keywords |= {name: getattr(layer, name) for name in NORM_OPTIONS}
+    if layer.rope is None:
+        return keywords
     # Text tokens have one position for all three sections, which is plain RoPE.
     is_multimodal = phase.positions is not None and phase.positions.ndim > len(phase.shape)
-    return {
-        "q": phase.of(q),
-        "q_out": phase.of(rotated),
+    return keywords | {
         "rope": layer.rope,
         "rope_interleaved": layer.rope_interleaved,
         "positions": phase.positions,

@@ -117,7 +117,7 @@ class AttentionLayer(Settings):
         encoder_kv: Tensor | None = None,
         workspace: Tensor | None = None,
     ) -> Prepared:
-        """Rotates the queries and keys, and quantises and caches the keys and values.
+        """Applies any norm and RoPE, and quantises and caches the keys and values.
 
         Args:
             qkv: `[batch.tokens, sum(qkv_widths)]`. It is only read.
@@ -132,7 +132,7 @@ class AttentionLayer(Settings):
         require_type("batch", batch, Batch)
         is_padded = batch._may_pad_prompts or batch.q_lens is not None
         prepared = self._preprocess(qkv, batch, pool, encoder_kv, workspace, zeroed=is_padded)
-        if tracked := _tracked(qkv, encoder_kv):
+        if tracked := _tracked(qkv, encoder_kv, self.q_norm_weight, self.k_norm_weight):
             first, second = (q if q is None else _forward_only_copy(q, tracked) for q in prepared[:2])
             prepared = prepared._replace(prompt_q=first, generation_q=second)
         return prepared

@@ -17,8 +17,10 @@ from attngen._families.mla.reference.rows import PACKED_BYTES, PACKED_LATENT, PA
 _NEED_POSITIONS = ("window", "chunk_size", "alibi_slopes", "kept_tokens", "ring_size")
 _BY_POSITION = (*_NEED_POSITIONS, "distance_bias")
 NEED_ALL_KEYS = (*_BY_POSITION, "variant")
+NORM_OPTIONS = ("norm_eps", "q_norm_weight", "k_norm_weight", "norm_v")
 _NOT_FOR_LATENT = (
     *NEED_ALL_KEYS,
+    *NORM_OPTIONS,
     *("cross", "softcap", "mrope_sections", "mrope_interleaved", "v_scale"),
     *("skip_softmax", "out_dtype", "out_scale", "batch_invariant"),
 )
@@ -49,6 +51,11 @@ class Settings:
     v_scale: Tensor | None = None
     out_dtype: torch.dtype | None = None
     out_scale: Tensor | None = None
+
+    norm_eps: float | None = None
+    q_norm_weight: Tensor | None = None
+    k_norm_weight: Tensor | None = None
+    norm_v: bool = False
 
     rope: tuple[Tensor, Tensor] | None = None
     rope_interleaved: bool = False
@@ -122,7 +129,11 @@ class Settings:
     @property
     def _weights(self) -> tuple[Tensor | None, ...]:
         """What a model may have learned."""
-        return self.up_projection, self.sinks, self.distance_bias
+        return self.up_projection, self.sinks, self.distance_bias, self.q_norm_weight, self.k_norm_weight
+
+    @property
+    def _changes_queries(self) -> bool:
+        return self.rope is not None or self.norm_eps is not None
 
     @property
     def _kv_heads(self) -> int:
@@ -168,7 +179,11 @@ class Settings:
         if self.heads % self._kv_heads:
             raise ValueError(f"kv_heads must divide heads, {self.heads}, got {self.kv_heads}")
         if self.cross:
-            refuse_fields("excludes cross", self, "rope", *_BY_POSITION)
+            refuse_fields("excludes cross", self, "rope", *NORM_OPTIONS, *_BY_POSITION)
+        if self.norm_eps is None:
+            refuse_fields("needs norm_eps", self, *NORM_OPTIONS)
+        for name in ("q_norm_weight", "k_norm_weight"):
+            expect(name, getattr(self, name), (torch.float32, self.dtype), (self.head_dim,))
         if self.q_scale is not None and self._cache_dtype != FP8:
             raise ValueError(f"q_scale needs a kv_dtype of {FP8}, got {self._cache_dtype}")
         if self._has_block_scales and (self.head_dim % NVFP4_BLOCK or self._v_dim % NVFP4_BLOCK):

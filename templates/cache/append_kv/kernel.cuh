@@ -1,7 +1,9 @@
-// Rotates Q and K, quantises K and V, and writes the cache. Warps never wait for one another.
+// Normalises heads, rotates Q and K, quantises K and V, and writes the cache. Warps never wait for one
+// another.
 #pragma once
 
 #include "cache/append_kv/group.cuh"
+#include "cache/append_kv/norm.cuh"
 #include "cache/append_kv/rotation.cuh"
 #include "cache/append_kv/token.cuh"
 
@@ -40,7 +42,7 @@ DEVICE void rotate_and_store(const Transfer& transfer, const Rope& rope, const T
   }
 }
 
-template <Dtype kDtype, int kSpans>
+template <Dtype kDtype, int kSpans, bool kTakesNorms = false>
 DEVICE void transfer_groups(const Problem& problem) {
   const int warp = blockIdx.x * kWarps + threadIdx.x / kWarpLanes;
   const int row = problem.warps_per_token.quotient(warp);
@@ -70,6 +72,7 @@ DEVICE void transfer_groups(const Problem& problem) {
     const Transfer& transfer = spans[0].transfer();
     const Slot destination = transfer.is_cached ? slot : Slot{outer, inner};
     if (!destination.exists()) return;
+    if (kTakesNorms && transfer.norm.eps != 0) Normalization<kDtype, kSpans>::apply(transfer.norm, spans);
     rotate_and_store(transfer, problem.rope, token, kept, spans, destination);
     if (++index == end_group) return;
     load(index);
@@ -78,8 +81,8 @@ DEVICE void transfer_groups(const Problem& problem) {
 
 template <Dtype kDtype>
 DEVICE void run(const Problem& problem) {
-  if (problem.spans == 1) return transfer_groups<kDtype, 1>(problem);
-  transfer_groups<kDtype, kWideSpans>(problem);
+  if (problem.spans == 1) return transfer_groups<kDtype, 1, true>(problem);
+  transfer_groups<kDtype, kWideSpans, true>(problem);
 }
 
 }  // namespace attngen::append_kv

@@ -79,6 +79,14 @@ struct Rope {
   }
 };
 
+// The RMS norm of each head.
+struct Norm {
+  const void* weights;  // [dim], or null
+  float eps;            // 0: no norm
+  float inverse_dim;
+  bool has_float32_weights;  // else they are in the inputs' dtype
+};
+
 // The way of one of Q, K and V through the kernel.
 struct Transfer {
   Rows source, destination, block_scales;
@@ -90,6 +98,7 @@ struct Transfer {
   Divisor chunks;      // of one head
   int heads_per_pass;  // as many as fit across its spans
   int first_group;     // among those of one token
+  Norm norm;
 };
 
 enum { kQueries, kKeys, kValues };

@@ -1,4 +1,4 @@
-"""Rotates, quantises and caches new tokens."""
+"""Normalises, rotates, quantises and caches new tokens."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -62,8 +62,12 @@ def append_kv(
     positions: Tensor | None = None,
     mrope_sections: Sequence[int] | None = None,
     mrope_interleaved: bool = False,
+    norm_eps: float | None = None,
+    q_norm_weight: Tensor | None = None,
+    k_norm_weight: Tensor | None = None,
+    norm_v: bool = False,
 ) -> Tensor | None:
-    """Writes new keys and values into a paged cache, in its format, and rotates q and the keys on the way.
+    """Writes new keys and values into a paged cache, in its format, with any norm and RoPE on the way.
 
     Of a sequence's Lq new tokens, token i becomes number `kv_lens` - Lq + i, so the same lengths and options
     serve the `paged_attention` that follows. A token whose number is negative is skipped. A token with a bad
@@ -90,9 +94,9 @@ def append_kv(
         v_scale: Likewise.
         k_block_scales: For NVFP4, float8_e4m3fn or uint8 `[pages, page_size, kv_heads, dim / 16]`, to fill.
         v_block_scales: Likewise.
-        q: Queries to rotate, shaped as `k` with heads of their own. They change in place, unless there is a
-            `q_out`.
-        q_out: Where to write the rotated queries. Rows of padding are left unwritten.
+        q: Queries to normalise or rotate, shaped as `k` with heads of their own. They change in place, unless
+            there is a `q_out`.
+        q_out: Where to write the new queries. Rows of padding are left unwritten.
         rope: Tables `(cos, sin)` in float32 or k's dtype, each `[positions, rotary_dim / 2]`, such as those
             of `attngen.rope`. The first rotary_dim channels rotate.
         rope_interleaved: Pairs neighbouring channels (GPT-J), rather than the two halves (NeoX).
@@ -100,9 +104,14 @@ def append_kv(
             three such along a first axis: time, height and width.
         mrope_sections: How many frequencies take each of the three positions.
         mrope_interleaved: The three take turns (Qwen3-VL), rather than a run of frequencies each (Qwen2-VL).
+        norm_eps: Before RoPE, each head x of `q` and `k` becomes x / sqrt(mean(x²) + norm_eps).
+        q_norm_weight: `[dim]`, float32 or in k's dtype. It multiplies each normalised head of `q`, in its own
+            dtype. For Gemma 3's form, pass `weight.float() + 1`.
+        k_norm_weight: Likewise.
+        norm_v: `v` gets the norm too, with no weight (Gemma 4).
 
     Returns:
-        The rotated queries, or None without `q`.
+        The new queries, or None without `q`.
 
     Raises:
         ValueError: An argument is wrong. Nothing was written.

@@ -36,6 +36,8 @@ CHOICES: dict[str, tuple[Any, ...]] = {
     "tables": ("float32", "float32", "narrow", "paired"),
     "positions": (None, None, "int32", "int64", "mrope", "mrope_interleaved"),
     "queries": (None, "in_place", "out"),
+    "norm": (None, None, None, "plain", "narrow", "float32"),
+    "norm_v": (False, True),
 }
 
 
@@ -56,6 +58,8 @@ class AppendCase:
     tables: str = "float32"
     positions: str | None = None
     queries: str | None = "in_place"
+    norm: str | None = None  # "plain", or the dtype of its weights
+    norm_v: bool = False  # if there is a norm
 
     def check(self, device: torch.device | str) -> None:
         expect_same_bytes(self, self.arguments, append_kv, reference.append_kv, device)
@@ -68,8 +72,10 @@ class AppendCase:
         arguments |= self._caches(arena) | self._scales(arena) | self._sequences(arena) | self._slots(arena)
         if self.rotary_share:
             arguments |= self._rotation(arena)
-            if self.queries:
-                arguments["q"] = q[..., :dim]
+        if self.norm:
+            arguments |= self._norm(arena)
+        if self.queries and (self.rotary_share or self.norm):
+            arguments["q"] = q[..., :dim]
             if self.queries == "out":
                 arguments["q_out"] = arena.noise("q_out", arguments["q"].shape, self.dtype)
         return arguments
@@ -152,6 +158,15 @@ class AppendCase:
             arguments |= {"kept_tokens": _KEPT, "ring_size": _RING}
         return arguments
 
+    def _norm(self, arena: Arena) -> dict[str, Any]:
+        arguments: dict[str, Any] = {"norm_eps": 1e-6, "norm_v": self.norm_v}
+        if self.norm != "plain":
+            dtype = torch.float32 if self.norm == "float32" else self.dtype
+            for name in "qk" if self.queries else "k":
+                weight = torch.randn(self._dims[0], generator=arena.generator)
+                arguments[f"{name}_norm_weight"] = weight.to(arena.device, dtype)
+        return arguments
+
     def _rotation(self, arena: Arena) -> dict[str, Any]:
         frequencies = max(int(self._dims[0] * self.rotary_share / 2), 1)
         tables = torch.stack(
@@ -187,5 +202,9 @@ def verify(kernel: Kernel, device: torch.device | str) -> None:
     ]
     # Rotated pairs that lie in both halves of a wide head, in whole chunks and across them.
     cases += [AppendCase(dtype, heads=(5, 3), dims=(512, 512), rotary_share=share) for share in (1, 0.77)]
+    # Norms of heads that span two loads, of narrow ones that straddle them, and with no rotation.
+    normed: dict[str, Any] = {"heads": (9, 3), "norm": "narrow", "norm_v": True}
+    cases += [AppendCase(dtype, dims=dims, **normed) for dims in _WIDE_DIMS]
+    cases += [AppendCase(dtype, dims=(80, 80), rotary_share=0, **normed)]
     for case in cases:
         case.check(device)

@@ -1,4 +1,4 @@
-"""Rotates, quantises and caches new tokens."""
+"""Normalises, rotates, quantises and caches new tokens."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -10,6 +10,7 @@ from attngen._core.checks import require_positive
 from attngen._core.declared import checked
 from attngen._core.formats import NVFP4_BLOCK, is_nvfp4, quantize
 from attngen._core.page_map import as_bytes
+from attngen._families.cache.reference.norm import rms_norm
 from attngen._families.cache.reference.placement import Placement, place
 from attngen._families.cache.reference.rotation import Rotation, with_rope_unpacked
 from attngen_families.cache.append_kv import AppendKv
@@ -40,6 +41,10 @@ def append_kv(
     positions: Tensor | None = None,
     mrope_sections: Sequence[int] | None = None,
     mrope_interleaved: bool = False,
+    norm_eps: float | None = None,
+    q_norm_weight: Tensor | None = None,
+    k_norm_weight: Tensor | None = None,
+    norm_v: bool = False,
 ) -> Tensor | None:
     """`attngen.append_kv` in plain PyTorch."""
     write(**with_rope_unpacked(dict(locals())))
@@ -63,14 +68,16 @@ def write(**arguments: Any) -> None:
         return
 
     tokens = torch.unravel_index(placement.rows, call.k.shape[:-2])
-    new_keys = call.k[tokens]
+    new_keys = rms_norm(call.k[tokens], call.norm_eps, call.k_norm_weight)
+    queries = None if call.q is None else rms_norm(call.q[tokens], call.norm_eps, call.q_norm_weight)
     if rotation is not None:
         positions = rotation.positions_of(placement.rows, placement.numbers, placement.skipped)
         new_keys = rotation.apply(new_keys, positions)
-        if call.q is not None:
-            (call.q if call.q_out is None else call.q_out)[tokens] = rotation.apply(call.q[tokens], positions)
+        queries = None if queries is None else rotation.apply(queries, positions)
+    if queries is not None:
+        (call.q if call.q_out is None else call.q_out)[tokens] = queries
     keys.store(new_keys, placement)
-    values.store(call.v[tokens], placement)
+    values.store(rms_norm(call.v[tokens], call.norm_eps if call.norm_v else None), placement)
 
 
 class _Side(NamedTuple):
