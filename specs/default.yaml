@@ -82,6 +82,8 @@ decode:
   - matrix: *fp8_patterns
   - matrix: *skipping
 
+agenda: {matrix: {}}
+shared_prefixes: {matrix: {}}
 append_kv: {matrix: {dtype: [fp16, bf16]}}
 merge: {matrix: {}}
 move_kv: {matrix: {}}

@@ -75,6 +75,8 @@ decode:
       kv_dtype: same
       skip_softmax: true
 
+agenda: {matrix: {}}
+shared_prefixes: {matrix: {}}
 append_kv: {matrix: {dtype: [fp16, bf16]}}
 merge: {matrix: {}}
 move_kv: {matrix: {}}

@@ -10,6 +10,7 @@ from attngen._families.attention.merge import merge
 from attngen._families.attention.paged import paged_attention
 from attngen._families.attention.sage_quantize import sage_quantize
 from attngen._families.attention.sage_scales import SageScales
+from attngen._families.attention.shared_prefixes import find_shared_prefixes
 from attngen._families.attention.t5 import t5_bias
 from attngen._families.attention.variant import BoundVariant, Variant
 from attngen._families.cache.append_kv import append_kv
@@ -43,6 +44,7 @@ __all__ = [
     "compact_kv",
     "distributed",
     "explain",
+    "find_shared_prefixes",
     "indexer",
     "merge",
     "mla",

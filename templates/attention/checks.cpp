@@ -96,6 +96,7 @@ void check_layout(const Arguments& in, Problem& p) {
   if (!in.page_table) return;
   require(p.kv_tokens > 0, "k_cache must have a page size of at least 1, got 0");
   p.page_table = in.page_table.table();
+  p.shared_prefixes = in.shared_prefixes.table();
   p.page_size = Divisor::of(p.kv_tokens);
   p.kv_capacity = length_of("a row of page_table", in.page_table.size64(1) * p.kv_tokens);
   p.kv_room = p.kv_outer ? p.kv_capacity : 0;

@@ -134,6 +134,7 @@ struct Problem {
   UnusedRows unused_rows;
   VariantArguments variant;
   Alarm alarm;
+  IndexTable shared_prefixes;  // see shared/groups.h
 };
 
 }  // namespace attngen::attention

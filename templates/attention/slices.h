@@ -2,6 +2,7 @@
 #pragma once
 
 #include "attention/problem.h"
+#include "host/call.h"
 
 namespace attngen::attention {
 
@@ -19,6 +20,19 @@ inline Problem slice_of(Problem problem, int first_channel, int width) {
   if (Divisor& words = problem.unused_rows.out_words; words.value)
     words = Divisor::of(problem.head_dim.v * out_bytes / (16 * 8));
   return problem;
+}
+
+inline Problem for_launch(const Problem& problem, int first_channel, int width, const Call& call) {
+  Problem slice = slice_of(problem, first_channel, width);
+  slice.alarm = call.alarm;
+  return slice;
+}
+
+template <class Launch, class... More>
+void run_slices(const Launch& launch, const Problem& problem, const Call& call, const More&... more) {
+  const int width = launch.kernel().tiles.dim_v;
+  for (int channel = 0; channel < problem.head_dim.v; channel += width)
+    launch.run(for_launch(problem, channel, width, call), call, more...);
 }
 
 }  // namespace attngen::attention

@@ -60,6 +60,13 @@ _SkipFactor = Annotated[
     ),
 ]
 
+# With these, two requests would not attend the same pages in the same way.
+_UNLIKE_IN_A_GROUP = (
+    *("kv_starts", "alibi_slopes", "batch_invariant", "cache_indirection", "kept_tokens", "ring_size"),
+    *("chunk_size", "key_ranges", "mask_blocks", "bias", "distance_bias", "key_blocks", "query_key_blocks"),
+    *("variant_name", "skip_prefill_factor", "skip_decode_factor"),
+)
+
 
 def _matrices(last_axes: str, dtypes: Dtypes, doc: str, label: str = "") -> In:
     return In(f"batch|1 heads|1 {last_axes}", dtypes, doc, aligned=ELEMENT, label=label)
@@ -242,6 +249,10 @@ class Attention(Operation, name="attention"):
     ] = False
     clears_unused_softmax: Annotated[bool, Flag("likewise in lse or stats")] = False
 
+    shared_prefixes: Annotated[
+        Tensor | None, indices("batch 2", "from attngen_find_shared_prefixes; it changes only the speed")
+    ] = None
+
     packed_kv_heads: Annotated[int, Int(only_in="binding", label="kv_heads")] = 0  # 0: an axis of 3
 
     adapter = "attention/packed.h"
@@ -256,6 +267,8 @@ class Attention(Operation, name="attention"):
             "k_block_scales v_block_scales tree_mask cache_indirection", "page_table", what="a page_table"
         ),
         *needs("kept_tokens ring_size key_blocks query_key_blocks", "page_table", what="a page_table"),
+        *needs("shared_prefixes", "page_table", what="a page_table"),
+        *excludes("shared_prefixes", *_UNLIKE_IN_A_GROUP),
         *needs("tree_mask", "causal", what="causal attention"),
         *needs("kept_tokens ring_size", "window_left", what="a window with a left side"),
         *excludes("ring_size", "kv_starts"),

@@ -68,6 +68,7 @@ def _blackwell_resources(tiles: Tiles, fixed: Variant) -> Tiles:
         "shared_bytes": _buffer_bytes(tiles, fixed, on_hopper=False) + 7168,
         "blocks_per_sm": 1,
         "uses_tma": fixed["loader"] == "tma",
+        "splits_keys": False,
     }
 
 
@@ -77,6 +78,7 @@ def _portable_resources(tiles: Tiles, fixed: Variant) -> Tiles:
         "threads": 128,
         "shared_bytes": tiles["rows"] * qk + tiles["keys"] * (qk + v) + 1280,
         "blocks_per_sm": 2,
+        "splits_keys": not fixed["skip_softmax"],
     }
 
 

@@ -8,6 +8,7 @@ from attngen._families.attention.reference.attend import (
 )
 from attngen._families.attention.reference.merge import merge
 from attngen._families.attention.reference.sage_quantize import sage_quantize
+from attngen._families.attention.reference.shared_prefixes import find_shared_prefixes
 from attngen._families.cache.reference.append_kv import append_kv
 from attngen._families.cache.reference.compact_kv import compact_kv
 from attngen._families.cache.reference.move_kv import move_kv
@@ -21,6 +22,7 @@ __all__ = [
     "attention_qkv",
     "buffers",
     "compact_kv",
+    "find_shared_prefixes",
     "indexer",
     "merge",
     "mla",

@@ -9,6 +9,19 @@ namespace attngen::decode {
 
 using attention::Piece;
 
+// For a piece that holds all of the keys that this kernel attends. The whole warp calls this.
+template <class Config>
+DEVICE void deliver(const Params& params, const Piece& piece, const Tile& tile, int row, int channel) {
+  const shared::Member member =
+      params.schedule.members ? params.schedule.members[tile.sequence.index] : shared::Member{};
+  if (member.keys == 0) return piece.write_output<Config>(params.problem, tile, row, channel);
+  const attention::Query query = tile.query(row);
+  const int token = member.first_token + query.token;
+  if (row < tile.live_rows(Config::kRows))
+    piece.save(params.own_results.total(token, query.head),
+               params.own_results.sums(token, query.head) + channel, channel == 0);
+}
+
 // `combiners` blocks share the rows of the tile that one decode block opened. A crew of threads holds one
 // row, and crews that have no row of their own share the parts of those that have.
 template <class Config>
@@ -18,6 +31,7 @@ DEVICE void combine(const Params& params) {
   const int opener = blockIdx.x / params.combiners, combiner = blockIdx.x % params.combiners;
   const int crew = threadIdx.x / kCrewThreads, channel = threadIdx.x % kCrewThreads * 8;
 
+  ptx::let_next_kernel_start();
   ptx::wait_for_previous_kernel();
   const Partials& partials = params.partials;
   const Segment opened = partials.opened[opener];
@@ -47,7 +61,7 @@ DEVICE void combine(const Params& params) {
         return Piece::load(&theirs[0].x, &theirs[1].x);
       });
     }
-    piece.write_output<Config>(params.problem, opened.tile, row, channel);
+    deliver<Config>(params, piece, opened.tile, row, channel);
   }
 }
 

@@ -16,6 +16,7 @@ namespace {
 constexpr int kNarrowRows = 16, kWideRows = 32;
 constexpr int kMostRows = 256;
 constexpr int kLargestTeam = 8;
+constexpr int kLargestTeamInCompany = 4;  // in multiprocessors
 
 int group_of(const Problem& problem) { return problem.heads / problem.kv_heads; }
 
@@ -96,11 +97,12 @@ std::optional<Launch> Launch::plan(const Problem& problem, const Target& target)
   if (tokens < problem.max_seqlen_q && !may_mix(problem)) return std::nullopt;
   const Kernel* kernel = choose_kernel(problem, target, tokens);
   if (!kernel) return std::nullopt;
-  return Launch(problem, target, *kernel, tokens);
+  return Launch(problem, target, *kernel, tokens, /*has_company=*/false);
 }
 
-Launch::Launch(const Problem& problem, const Target& target, const Kernel& kernel, int decoded_tokens)
-    : kernel_(&kernel) {
+Launch::Launch(const Problem& problem, const Target& target, const Kernel& kernel, int decoded_tokens,
+               bool has_company)
+    : kernel_(&kernel), usual_tokens_(decoded_tokens) {
   const Tiles& tiles = tiles_of(kernel);
   Schedule& schedule = params_.schedule;
   schedule.group = Divisor::of(group_of(problem));
@@ -122,8 +124,10 @@ Launch::Launch(const Problem& problem, const Target& target, const Kernel& kerne
   const int resident_blocks = target.multiprocessors * tiles.blocks_per_sm;
   int64_t blocks = lesser<int64_t>(tile_count * (most_rounds + kTileOverhead), resident_blocks);
   const TileBlocks own =
-      tile_blocks(problem, tile_count, most_rounds, resident_blocks,
-                  driver::largest_cluster(kernel, {0, tiles.threads, tiles.shared_bytes}, target));
+      has_company
+          ? TileBlocks{}
+          : tile_blocks(problem, tile_count, most_rounds, resident_blocks,
+                        driver::largest_cluster(kernel, {0, tiles.threads, tiles.shared_bytes}, target));
   if (own.count) {
     blocks = tile_count * own.count;
     require(blocks <= std::numeric_limits<int>::max() / kWideRows, "batch_invariant: a batch of ",
@@ -133,10 +137,11 @@ Launch::Launch(const Problem& problem, const Target& target, const Kernel& kerne
     schedule.is_clustered = own.is_cluster;
   }
   int team = own.count ? 1 : std::gcd(problem.kv_heads, kLargestTeam);
-  while (team > blocks) team /= 2;
+  // The card is divided by whole teams.
+  while (team > blocks || (has_company && team > kLargestTeamInCompany * tiles.blocks_per_sm)) team /= 2;
   schedule.team = Divisor::of(team);
   schedule.blocks = int(blocks - blocks % schedule.team.value);
-  schedule.team_count = Divisor::of(schedule.team.quotient(schedule.blocks));
+  schedule.team_count = schedule.team.quotient(schedule.blocks);
 
   // A longer request could not be cut as it would be alone, so under batch_invariant it is a bad one.
   const bool has_longer_requests = !problem.batch_invariant && schedule.decoded_tokens > decoded_tokens;
@@ -165,8 +170,11 @@ size_t Launch::workspace_bytes() const {
   return opened_bytes() + partial_rows() * (params_.partials.channels + 2) * sizeof(float);
 }
 
-void Launch::run(const Problem& slice, const Call& call) const {
+void Launch::run(const Problem& slice, const Call& call, const Company& company) const {
   Params params = params_;
+  params.schedule.allotted_teams = company.teams;
+  params.schedule.members = company.members;
+  params.own_results = company.own_results;
   params.problem = slice;
   params.problem.unused_rows.is_swept &= takes_every_request_;
   if (slice.batch_invariant && takes_every_request_)
@@ -177,7 +185,8 @@ void Launch::run(const Problem& slice, const Call& call) const {
   partials.totals = partials.sums + partial_rows() * partials.channels;
 
   const unsigned blocks = params.schedule.blocks;
-  driver::Launch launch{blocks, kernel_->tiles.threads, kernel_->tiles.shared_bytes};
+  driver::Launch launch{blocks, kernel_->tiles.threads, kernel_->tiles.shared_bytes, "",
+                        /*overlaps_previous=*/true};
   if (params.schedule.is_clustered) launch.cluster_blocks = params.schedule.blocks_per_tile.value;
   driver::launch(*kernel_, launch, &params, call);
   if (!may_split()) return;

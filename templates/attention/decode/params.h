@@ -23,9 +23,10 @@ struct Partials {
 struct Params {
   Schedule schedule;
   Partials partials;
-  int combiners;         // blocks of the combine kernel for each block of the decode kernel
-  int page_table_lines;  // of 128 bytes, to prefetch
-  Problem problem;       // last, since its own end is seldom read and every line of constants is a miss
+  int combiners;                   // blocks of the combine kernel for each block of the decode kernel
+  int page_table_lines;            // of 128 bytes, to prefetch
+  shared::OwnResults own_results;  // for the members of groups, in place of their output
+  Problem problem;  // last, since its own end is seldom read and every line of constants is a miss
 };
 
 }  // namespace attngen::decode

@@ -303,7 +303,7 @@ class Block {
         __syncwarp();
         piece.save(&storage_.totals[0][row].x, storage_.sums(0, row, channel), channel == 0);
       } else if (segment.parts == 1) {
-        piece.write_output<Config>(problem_, segment.tile, row, channel);
+        deliver<Config>(params_, piece, segment.tile, row, channel);
       } else if (row < live) {
         const Partials& partials = params_.partials;
         const int64_t index = partials.row_index(blockIdx.x, opening, row);
@@ -342,8 +342,12 @@ class Block {
 template <class Config>
 DEVICE void run(const Params& params) {
   static_assert(sizeof(Storage<Config>) == Config::kSharedBytes);
+  // Beside a prefill kernel it does not wait. But later kernels wait only for this one, so it must end last.
+  const bool is_beside_prefill = params.schedule.allotted_teams;
+  if (!is_beside_prefill) ptx::wait_for_previous_kernel();
   ptx::let_next_kernel_start();
   Block<Config>(params, ptx::shared_storage<Storage<Config>>()).run();
+  if (is_beside_prefill && blockIdx.x == gridDim.x - 1) ptx::wait_for_previous_kernel();
 }
 
 }  // namespace attngen::decode

@@ -12,6 +12,7 @@
 #pragma once
 
 #include "attention/parts/tile.h"
+#include "attention/shared/members.h"
 
 namespace attngen::decode {
 
@@ -31,11 +32,14 @@ struct Schedule {
   int decoded_tokens;   // longer requests are left to the prefill kernel
   int expected_tokens;  // what the blocks of a request were counted for
   int blocks;
-  Divisor team_count;
+  int team_count;
   Divisor team;               // it divides both `blocks` and the number of KV heads
   Divisor blocks_per_tile;    // 0 if tiles are laid end to end
   Divisor tiles_per_request;  // of a request of `expected_tokens`
   bool is_clustered;          // the blocks of a tile make a cluster
+  // Only where tiles are laid end to end:
+  const int* allotted_teams;      // if set, it stands for `team_count`, and the other teams have no work
+  const shared::Member* members;  // if set, their shared keys are left out
 };
 
 struct Request {
@@ -83,14 +87,20 @@ HOST_DEVICE Request request_of(const Problem& problem, const Schedule& schedule,
 
 template <class Config>
 HOST_DEVICE Request request_at(const Problem& problem, const Schedule& schedule, int index) {
-  return request_of<Config>(problem, schedule, attention::sequence_at(problem, index));
+  const int shared_keys = schedule.members ? schedule.members[index].keys : 0;
+  Request request = request_of<Config>(problem, schedule, attention::sequence_at(problem, index));
+  if (shared_keys) {
+    request.keys = request.keys.cut(shared_keys / kStepKeys, request.keys.steps, kStepKeys);
+    request.rounds = schedule.warps.ceiling(request.keys.steps);
+  }
+  return request;
 }
 
 // The length of each team's stretch. Tiles that may all cost the same stay whole if that leaves few blocks
 // idle.
-HOST_DEVICE int quota_of(int64_t total, Divisor teams, int tile_cost) {
-  if (total >= 1 << 30) return int(ceil_div<int64_t>(total, teams.value));
-  const int even = teams.ceiling(int(total)), whole = round_up(even, tile_cost);
+HOST_DEVICE int quota_of(int64_t total, int teams, int tile_cost) {
+  if (total >= 1 << 30) return int(ceil_div<int64_t>(total, teams));
+  const int even = ceil_div<uint32_t>(total, teams), whole = round_up(even, tile_cost);
   return whole - even <= even / 24 && int(total) % tile_cost == 0 ? whole : even;
 }
 

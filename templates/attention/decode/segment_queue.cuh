@@ -12,6 +12,11 @@ class SegmentQueue {
  public:
   // The whole block calls this; the queue is ready after its next barrier.
   DEVICE void start(const Problem& problem, const Schedule& schedule) {
+    const int teams = schedule.allotted_teams ? *schedule.allotted_teams : schedule.team_count;
+    if (schedule.team.quotient(blockIdx.x) >= teams) {
+      offset_ = quota_ = 0;
+      return;
+    }
     const int share = ceil_div(problem.batch, 32 * kWarps);
     const int first = threadIdx.x * share, end = lesser(first + share, problem.batch);
     int64_t mine = 0;
@@ -32,7 +37,7 @@ class SegmentQueue {
       total += warp_costs_[warp];
     }
 
-    const int quota = quota_of(total, schedule.team_count, first_tile_cost_);
+    const int quota = quota_of(total, teams, first_tile_cost_);
     int64_t offset = int64_t(schedule.team.quotient(blockIdx.x)) * quota - before;
     if (offset < 0 || offset >= mine) return;
     NO_UNROLL

@@ -7,25 +7,29 @@
 
 namespace attngen::prefill {
 
+using attention::Piece;
+
+DEVICE Piece joined_parts(const SplitTile& split, int row, int channel) {
+  const bool exists = row < split.tile.live_rows(split.rows) && channel < split.channels;
+  const int part_floats = part_result_floats(split.rows, split.channels);
+  const float *sums = split.results + row * split.channels + channel,
+              *totals = split.results + split.rows * split.channels + 2 * row;
+  return Piece::gather<4>(0, exists ? split.parts : 0, 1, [&](int part) {
+    return Piece::load(totals + part * part_floats, sums + part * part_floats);
+  });
+}
+
 template <class Config>
 DEVICE void combine(const CombineParams& params) {
   constexpr int kRowThreads = Config::kDimV / 8, kTileThreads = Config::kRows * kRowThreads;
   static_assert(kTileThreads % kCombineThreads == 0);
-  const int thread = blockIdx.x * kCombineThreads + threadIdx.x, index = thread / kTileThreads;
+  const int thread = blockIdx.x * kCombineThreads + threadIdx.x;
   const int row = thread % kTileThreads / kRowThreads, channel = thread % kRowThreads * 8;
-  const Parts& parts = params.parts;
-  const auto* results = reinterpret_cast<const PartResult<Config::kRows, Config::kDimV>*>(parts.results) +
-                        index * parts.most.value;
 
   ptx::wait_for_previous_kernel();
-  const int count = parts.counts[index];
-  if (count <= 1) return;
-  const Tile tile = parts.tiles[index];
-  using attention::Piece;
-  const Piece piece = Piece::gather<4>(0, row < tile.live_rows(Config::kRows) ? count : 0, 1, [&](int part) {
-    return Piece::load(results[part].totals[row], &results[part].sums[row][channel]);
-  });
-  piece.write_output<Config>(params.problem, tile, row, channel);
+  const SplitTile split = params.splits[thread / kTileThreads];
+  if (split.parts == 0) return;
+  joined_parts(split, row, channel).write_output<Config>(params.problem, split.tile, row, channel);
 }
 
 }  // namespace attngen::prefill

@@ -11,7 +11,8 @@ struct PortableConfig : attention::CommonConfig<Spec> {
   // 8-bit Q and K may have scales by token, and V by channel.
   static constexpr Option kSage = is_8_bit(Spec::dtype) ? Spec::sage : Option::off;
   static constexpr bool kDrawsAhead = false;  // the next tile is found while this one is attended
-  static constexpr bool kSplitsKeys = false;  // a tile may be cut into parts, and there is a combine kernel
+  // A tile may be cut into parts, and there is a combine kernel.
+  static constexpr bool kSplitsKeys = Spec::splits_keys;
 };
 
 // For a kernel with a producer warpgroup.
@@ -31,7 +32,6 @@ using BlackwellConfig = ProducerConfig<Spec>;
 
 template <class Spec>
 struct HopperConfig : ProducerConfig<Spec> {
-  static constexpr bool kSplitsKeys = Spec::splits_keys;
   static constexpr bool kTransposesValues = is_8_bit(Spec::dtype);
   static constexpr int kProductChannels = Spec::part_channels;  // of an 8-bit V, in one product
 };

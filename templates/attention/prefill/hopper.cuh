@@ -38,7 +38,6 @@ DEVICE void run(const Params& params) {
   static_assert(sizeof(Storage<Config>) <= Config::kSharedBytes);
   static_assert(Config::kThreads == (Storage<Config>::kConsumers + 1) * kWarpgroupThreads);
   auto& storage = ptx::shared_storage<Storage<Config>>();
-  ptx::let_next_kernel_start();
   if (threadIdx.x == 0) {
     storage.init(4 * storage.kConsumers, 4 * storage.kConsumers);
   } else if (threadIdx.x == 32) {

@@ -5,7 +5,6 @@
 
 #include "attention/dispatch_key.h"
 #include "attention/prefill/tensor_maps.h"
-#include "generated/keys.h"
 #include "host/driver.h"
 
 namespace attngen::prefill {
@@ -23,12 +22,6 @@ int cached_keys(const Problem& problem) {
   const int key_bytes = 2 * two_byte_units(problem, problem.head_dim.qk + problem.head_dim.v);
   const int most = kMostBytes / key_bytes;
   return keys_of_all_heads(problem) <= most || key_bytes > kWidestUsualKey ? most : most / 2;
-}
-
-Key key_of(const Problem& problem) {
-  Key key = attention::dispatch_key<Key>(problem);
-  key.sage = attention::has_sage_scales(problem);
-  return key;
 }
 
 // Combining knows nothing of Sage's scales.
@@ -74,13 +67,19 @@ StepRange step_range(const Problem& problem, int tile_tokens, int width) {
 
 }  // namespace
 
+Key key_of(const Problem& problem) {
+  Key key = attention::dispatch_key<Key>(problem);
+  key.sage = attention::has_sage_scales(problem);
+  return key;
+}
+
 bool can_split_keys(const Problem& problem, const Target& target) {
   const Kernel* kernel = find_kernel(key_of(problem), target);
   return kernel && may_split(problem, tiles_of(*kernel));
 }
 
-Launch::Launch(const Problem& problem, const Target& target, int decoded_tokens)
-    : kernel_(require_kernel(key_of(problem), target)) {
+Launch::Launch(const Problem& problem, const Kernel& kernel, const Target& target, int decoded_tokens)
+    : kernel_(kernel) {
   const Tiles& tiles = tiles_of(kernel_);
   const int group = problem.heads / problem.kv_heads, packed = packed_heads_for(problem, kernel_);
   schedule_.packed_heads = Divisor::of(packed);
@@ -97,54 +96,75 @@ Launch::Launch(const Problem& problem, const Target& target, int decoded_tokens)
                                                     : tiles_of_all_tokens * problem.batch);
 
   const int blocks = target.multiprocessors * tiles.blocks_per_sm;
-  if (may_split(problem, tiles))
-    parts_ =
-        best_part_count(most_tiles_, step_range(problem, schedule_.tile_tokens.value, tiles.keys), blocks);
+  if (may_split(problem, tiles)) {
+    const StepRange steps = step_range(problem, schedule_.tile_tokens.value, tiles.keys);
+    parts_ = best_part_count(most_tiles_, steps, blocks);
+    most_parts_ = clamp(steps.longest / kFewestPartSteps, 1, kMostParts);
+  }
+  most_blocks_ = lesser<int64_t>(most_tiles_ * most_parts_, blocks);
   if (problem.dtype == Dtype::fp16 && kernel_.backend != Backend::blackwell &&
       problem.kv_capacity > kSpanSteps * tiles.keys)
-    carried_bytes_ = lesser<int64_t>(most_tiles_ * parts_, blocks) * (tiles.rows / 16) *
-                     carried_floats(tiles.dim_v) * sizeof(float);
+    carried_floats_ = tiles.rows / 16 * carried_floats(tiles.dim_v);
+  carried_bytes_ = lesser<int64_t>(most_tiles_ * parts_, blocks) * carried_floats_ * sizeof(float);
   if (parts_ == 1) return;
-  layout_.tiles = round_up<size_t>((1 + most_tiles_) * sizeof(uint32_t), 16);
-  layout_.results = round_up<size_t>(layout_.tiles + most_tiles_ * sizeof(Tile), 128);
-  layout_.end = layout_.results + most_tiles_ * parts_ * part_result_bytes(tiles.rows, tiles.dim_v);
+  layout_.splits = 16;
+  layout_.results = round_up<size_t>(layout_.splits + most_tiles_ * sizeof(SplitTile), 128);
+  layout_.end =
+      layout_.results + most_tiles_ * parts_ * part_result_floats(tiles.rows, tiles.dim_v) * sizeof(float);
+}
+
+void Launch::launch(const Schedule& schedule, const Problem& problem, const Call& call) const {
+  const Tiles& tiles = tiles_of(kernel_);
+  const driver::Launch shape{unsigned(schedule.blocks.value), tiles.threads, tiles.shared_bytes, "",
+                             /*overlaps_previous=*/schedule.agenda != nullptr};
+  const auto launch = [&](const auto& params) {
+    // A ragged call may turn out not to have some tiles, which the combine kernel must know.
+    const bool clears_splits = schedule.parts.splits && problem.cu_seqlens_q;
+    if (!schedule.agenda)
+      driver::zero_words(static_cast<char*>(call.workspace) + carried_bytes_,
+                         clears_splits ? layout_.results / sizeof(uint32_t) : !!schedule.tickets, call);
+    driver::launch(kernel_, shape, &params, call);
+  };
+  if (kernel_.backend != Backend::portable) {
+    launch(hopper_params(problem, schedule, kernel_));
+  } else {
+    launch(portable::Params{problem, schedule});
+  }
 }
 
 void Launch::run(const Problem& slice, const Call& call) const {
   const Tiles& tiles = tiles_of(kernel_);
   const int parts = call.workspace_bytes >= workspace_bytes() ? parts_ : 1;
   const int64_t tickets = most_tiles_ * parts;
-  const int64_t blocks = lesser<int64_t>(tickets, call.target.multiprocessors * tiles.blocks_per_sm);
+  const int64_t blocks = lesser<int64_t>(tickets, most_blocks_);
   char* const workspace = static_cast<char*>(call.workspace) + carried_bytes_;
-  uint32_t* const counters = reinterpret_cast<uint32_t*>(workspace);
 
   Schedule schedule = schedule_;
   if (blocks < tickets && (parts > 1 || !is_evenly_dealt(slice, schedule, tickets, blocks)))
-    schedule.tickets = counters;
+    schedule.tickets = reinterpret_cast<uint32_t*>(workspace);
   if (carried_bytes_) schedule.carried = static_cast<float*>(call.workspace);
   schedule.blocks = Divisor::of(int(blocks));
   schedule.ticket_count = lesser<int64_t>(tickets, std::numeric_limits<int>::max() / 2);
-  schedule.parts.most = Divisor::of(parts);
-  if (parts > 1) {
-    schedule.parts.counts = counters + 1;
-    schedule.parts.tiles = reinterpret_cast<Tile*>(workspace + layout_.tiles);
-    schedule.parts.results = reinterpret_cast<float*>(workspace + layout_.results);
-  }
-  const auto launch = [&](const auto& params) {
-    driver::zero_words(counters, parts > 1 && slice.cu_seqlens_q ? 1 + most_tiles_ : !!schedule.tickets,
-                       call);
-    driver::launch(kernel_, {unsigned(blocks), tiles.threads, tiles.shared_bytes}, &params, call);
-  };
-  if (kernel_.backend != Backend::portable) {
-    launch(hopper_params(slice, schedule, kernel_));
-  } else {
-    launch(portable::Params{slice, schedule});
-  }
+  if (parts > 1)
+    schedule.parts = {Divisor::of(parts), reinterpret_cast<SplitTile*>(workspace + layout_.splits),
+                      reinterpret_cast<float*>(workspace + layout_.results), false};
+  launch(schedule, slice, call);
   if (parts == 1) return;
-  const CombineParams combined{schedule.parts, slice};
+  const CombineParams combined{schedule.parts.splits, slice};
   const unsigned combining = most_tiles_ * tiles.rows * (tiles.dim_v / 8) / kCombineThreads;
   driver::launch(kernel_, {combining, kCombineThreads, 0, "_combine", /*overlaps_previous=*/true}, &combined,
                  call);
+}
+
+void Launch::follow(Agenda* agenda, bool keeps_parts, float* carried, const Problem& problem,
+                    const Call& call) const {
+  Schedule schedule = schedule_;
+  schedule.agenda = agenda;
+  schedule.tickets = &agenda->next_ticket;
+  schedule.blocks = Divisor::of(most_blocks_);
+  schedule.parts.are_kept = keeps_parts;
+  if (carried_floats_) schedule.carried = carried;
+  launch(schedule, problem, call);
 }
 
 }  // namespace attngen::prefill

@@ -7,7 +7,7 @@
 namespace attngen::prefill {
 
 struct CombineParams {
-  Parts parts;
+  const SplitTile* splits;
   Problem problem;
 };
 

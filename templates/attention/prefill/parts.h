@@ -7,14 +7,29 @@
 namespace attngen::prefill {
 
 constexpr int kCombineThreads = 256;
+constexpr int kMostParts = 32;
 constexpr int kFewestPartSteps = 4;  // a shorter part saves less than combining costs
 
-// In the workspace, and indexed by tile.
+// What the combine kernel must know of a tile. It lies in the workspace.
+struct SplitTile {
+  attention::Tile tile;
+  int parts;             // 0 if there is nothing to combine
+  const float* results;  // a PartResult for each part
+  int rows, channels;    // of a PartResult
+};
+
 struct Parts {
-  Divisor most;      // for each tile; 1 if the call is not split
-  uint32_t* counts;  // 0 for a tile that a ragged call turns out not to have
-  attention::Tile* tiles;
-  float* results;  // a PartResult for each possible part
+  Divisor most;       // for each tile
+  SplitTile* splits;  // for each tile; null unless the host has split the call
+  float* results;     // a PartResult for each possible part
+  bool are_kept;      // even a tile's only part is left to the combine kernel
+};
+
+// What a ticket stands for.
+struct Cut {
+  int tile;  // in order
+  int part = 0, most_parts = 1;
+  int split = -1, result = 0;  // indices in the workspace; -1 for a tile that is surely whole
 };
 
 // Weighted values, not yet normalised, and then each row's RowTotal.
@@ -24,7 +39,7 @@ struct PartResult {
   float totals[kRows][2];
 };
 
-constexpr size_t part_result_bytes(int rows, int channels) { return sizeof(float) * rows * (channels + 2); }
+HOST_DEVICE constexpr int part_result_floats(int rows, int channels) { return rows * (channels + 2); }
 
 // The host knows only a bound on the length, so the count is settled on the device.
 HOST_DEVICE int parts_of(const attention::KeyWalk& walk, int most) {
@@ -45,7 +60,7 @@ struct StepRange {
 
 // The count of parts with which `blocks` blocks should be done first. Times are in steps.
 inline int best_part_count(int64_t tiles, StepRange steps, int blocks) {
-  constexpr int kMostParts = 32, kMostWaves = 4;  // the waves bound the workspace
+  constexpr int kMostWaves = 4;  // which bounds the workspace
   constexpr float kPartCost = 4, kCombineCost = 3, kLeastGain = 1.1f;
   const auto time = [&](int parts) {
     const float waves = float(tiles * parts) / blocks, whole_waves = ceil_div<int64_t>(tiles * parts, blocks);

@@ -4,6 +4,7 @@
 
 #include "attention/parts/gather.cuh"
 #include "attention/parts/warp_rows.cuh"
+#include "attention/prefill/combine.cuh"
 #include "attention/prefill/inspection.cuh"
 #include "attention/prefill/params.h"
 #include "attention/prefill/row_writer.cuh"
@@ -21,7 +22,7 @@ struct Buffers {
 };
 
 template <class Config>
-struct Agenda {
+struct Desk {
   Work<Config> work, next;  // in fixed places, since no register is free to say which is which
   TileQueue<Config> queue;
 };
@@ -107,7 +108,8 @@ DEVICE void attend(const Params& params, Work<Config>& work, Buffers<Config>& bu
   for (int band = 0; band < kWarpRows / 16; ++band) {
     UNROLL
     for (int half = 0; half < 2; ++half) {
-      RowWriter<Config>(problem, tile, warp * kWarpRows + 16 * band, half, rows.softmax(band), rows.to_log2())
+      RowWriter<Config>(problem, tile, warp * kWarpRows + 16 * band, half, rows.softmax(band), rows.to_log2(),
+                        work.part())
           .write(rows.output(band), ShuffleTranspose{});
     }
   }
@@ -116,9 +118,9 @@ DEVICE void attend(const Params& params, Work<Config>& work, Buffers<Config>& bu
 template <class Config>
 DEVICE void run(const Params& params) {
   static_assert(Config::kThreads == 32 * kWarps);
-  static_assert(sizeof(Buffers<Config>) + sizeof(Agenda<Config>) <= Config::kSharedBytes);
+  static_assert(sizeof(Buffers<Config>) + sizeof(Desk<Config>) <= Config::kSharedBytes);
   auto& buffers = ptx::shared_storage<Buffers<Config>>();
-  auto& [work, next, queue] = *reinterpret_cast<Agenda<Config>*>(&buffers + 1);
+  auto& [work, next, queue] = *reinterpret_cast<Desk<Config>*>(&buffers + 1);
   if (threadIdx.x == 0) queue.init(), work.tile.keys.steps = 0;
   if (threadIdx.x / 32 == 1) inspect_batch<Config>(params.problem);
   __syncwarp();

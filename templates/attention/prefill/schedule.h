@@ -1,7 +1,7 @@
 // How a prefill call is cut into tiles, and the order in which persistent blocks take them.
 #pragma once
 
-#include "attention/prefill/parts.h"
+#include "attention/prefill/agenda.h"
 #include "attention/prefill/spans.h"
 
 namespace attngen::prefill {
@@ -22,6 +22,7 @@ struct Schedule {
   bool has_plain_output;  // and nothing else, and Params has its map
   Parts parts;
   float* carried;  // null unless the keys are summed in spans
+  Agenda* agenda;  // if set, it has the tickets and the parts
 
   HOST_DEVICE int tile_rows() const { return tile_tokens.value * packed_heads.value; }
   HOST_DEVICE int tiles_for(int tokens) const {
@@ -34,7 +35,6 @@ HOST_DEVICE int dealt_after(int ticket, Divisor blocks) {
   return ticket + 2 * (blocks.value - blocks.remainder(ticket)) - 1;
 }
 
-// A strip is the tiles of one pack of heads in one sequence.
 struct TilePlace {
   int strip, tile;
 };
@@ -53,19 +53,20 @@ HOST_DEVICE TilePlace place_in_order(int index, int strips, int tiles, int secti
   return {first_strip + index % width, tiles - 1 - index / width};
 }
 
-// The tile with this index among those of `sequences` sequences from `first_sequence` on, whose strips have
-// `tiles` each. Its scales are yet to be read.
+// The tile with this index among those of the strips. Its scales are yet to be read.
 template <class Config>
-HOST_DEVICE Tile tile_in_order(const Problem& problem, const Schedule& schedule, int first_sequence,
-                               int sequences, int tiles, int index, int keys_per_step) {
-  const int kv_heads = clamp(schedule.cached_keys / attention::rough_key_count(problem, first_sequence), 1,
-                             sequences * problem.kv_heads);
-  const TilePlace place = place_in_order(index, sequences * schedule.packs.value, tiles,
-                                         kv_heads * schedule.packs_per_kv_head.value);
-  const int pack = schedule.packs.remainder(place.strip), token = place.tile * schedule.tile_tokens.value;
+HOST_DEVICE Tile tile_in_order(const Problem& problem, const Schedule& schedule, Strips strips, int index,
+                               int keys_per_step) {
+  const int keys = attention::rough_key_count(problem, schedule.packs.quotient(strips.first));
+  const int kv_heads =
+      clamp(schedule.cached_keys / keys, 1, schedule.packs_per_kv_head.quotient(strips.count));
+  const TilePlace place =
+      place_in_order(index, strips.count, strips.tiles, kv_heads * schedule.packs_per_kv_head.value);
+  const int strip = strips.first + place.strip;
+  const int pack = schedule.packs.remainder(strip), token = place.tile * schedule.tile_tokens.value;
 
   Tile tile{};
-  const int sequence = first_sequence + schedule.packs.quotient(place.strip);
+  const int sequence = schedule.packs.quotient(strip);
   if (!attention::find_usual_sequence(problem, sequence, tile.sequence))
     tile.sequence = attention::sequence_at(problem, sequence);
   tile.kv_head = schedule.packs_per_kv_head.quotient(pack);

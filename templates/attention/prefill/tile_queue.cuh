@@ -1,7 +1,10 @@
 #pragma once
 
+#include <climits>
+
 #include "attention/prefill/page_check.cuh"
 #include "attention/prefill/work.cuh"
+#include "device/ptx/dependent_launch.cuh"
 
 namespace attngen::prefill {
 
@@ -11,7 +14,7 @@ class TileQueue {
  public:
   // One thread calls this, ahead of a barrier.
   DEVICE void init() {
-    sequence_ = first_tile_ = 0;
+    cursor_ = first_tile_ = 0;
     checked_ = {~0u >> 1, false};
     ticket_ = -1;
   }
@@ -20,16 +23,15 @@ class TileQueue {
     NO_UNROLL
     for (;;) {
       const int ticket = draw(schedule);
-      if (ticket >= schedule.ticket_count) return end(work);
+      if (ticket >= ticket_count(schedule)) return end(work);
       __syncwarp();
       if (ptx::lane() == 0) ticket_ = ticket;
-      if (!find(problem, schedule, Config::kSplitsKeys ? schedule.parts.most.quotient(ticket) : ticket, work))
-        return end(work);
-      if (!Config::kSplitsKeys || narrow_to_part(schedule.parts, ticket_, work)) break;
+      if (!find(problem, schedule, ticket, work)) return end(work);
+      if (!Config::kSplitsKeys || narrow_to_part(schedule, work)) break;
     }
     if (Config::kDrawsAhead && ptx::lane() == 0) {
       work.find_plain_output(problem, schedule);
-      work.has_many_successors = ticket_ + kLateWaves * schedule.blocks.value < schedule.ticket_count;
+      work.has_many_successors = ticket_ + kLateWaves * schedule.blocks.value < ticket_count(schedule);
     }
     if (work.is_sparse(problem)) work.steps.fill(problem, work.tile, schedule.tile_rows(), Config::kKeys);
     __syncwarp();
@@ -39,10 +41,20 @@ class TileQueue {
   // In the last waves a block draws its next tile as late as it can, so that all end together.
   static constexpr int kLateWaves = 3;
 
+  DEVICE static int ticket_count(const Schedule& schedule) {
+    return schedule.agenda ? schedule.agenda->tickets : schedule.ticket_count;
+  }
+
   DEVICE int draw(const Schedule& schedule) const {
-    if (ptx::uniform(ticket_) < 0) return blockIdx.x;
+    if (ptx::uniform(ticket_) < 0) {
+      // In this order, so that the next kernel may read the agenda without waiting for this one.
+      ptx::wait_for_previous_kernel();
+      ptx::let_next_kernel_start();
+      return !schedule.agenda || blockIdx.x < schedule.agenda->blocks ? blockIdx.x : INT_MAX;
+    }
     if (!schedule.tickets) return dealt_after(ticket_, schedule.blocks);
-    return gridDim.x + ptx::uniform(ptx::lane() == 0 ? atomicAdd(schedule.tickets, 1) : 0);
+    const int first = schedule.agenda ? 0 : gridDim.x;
+    return first + ptx::uniform(ptx::lane() == 0 ? atomicAdd(schedule.tickets, 1) : 0);
   }
 
   DEVICE static void end(Work<Config>& work) {
@@ -50,46 +62,74 @@ class TileQueue {
     __syncwarp();
   }
 
+  DEVICE const Job& job(const Schedule& schedule) const { return schedule.agenda->job(cursor_); }
+
+  DEVICE Cut cut_of(const Schedule& schedule, int ticket) const {
+    if (schedule.agenda) return job(schedule).cut_of(ticket);
+    if (!Config::kSplitsKeys || !schedule.parts.splits) return {ticket};
+    const Divisor most = schedule.parts.most;
+    return {most.quotient(ticket), most.remainder(ticket), most.value, most.quotient(ticket), ticket};
+  }
+
   // False if the tile is too short to have the ticket's part.
-  DEVICE static bool narrow_to_part(const Parts& parts, int ticket, Work<Config>& work) {
-    const int index = parts.most.quotient(ticket), part = ticket - index * parts.most.value;
-    const int count = parts_of(work.tile.keys, parts.most.value);
+  DEVICE bool narrow_to_part(const Schedule& schedule, Work<Config>& work) const {
+    if (ptx::lane() == 0) work.result = nullptr;
+    if (!schedule.agenda && !schedule.parts.splits) return true;
+    const Cut cut = cut_of(schedule, ticket_);
+    if (cut.split < 0) return true;
+    const int parts = parts_of(work.tile.keys, cut.most_parts);
+    if (cut.part >= parts) return false;
+    const bool is_combined = parts > 1 || schedule.parts.are_kept;
+    float* const result = (schedule.agenda ? schedule.agenda->results : schedule.parts.results) +
+                          int64_t{cut.result} * part_result_floats(Config::kRows, Config::kDimV);
     __syncwarp();
-    if (part >= count) return false;
-    if (ptx::lane() == 0) {
-      work.result =
-          count > 1 ? reinterpret_cast<typename Work<Config>::Result*>(parts.results) + ticket : nullptr;
-      if (count > 1) work.tile.keys = part_of(work.tile.keys, part, count, Config::kKeys);
+    if (ptx::lane() == 0 && is_combined) {
+      work.result = reinterpret_cast<typename Work<Config>::Result*>(result);
+      work.tile.keys = part_of(work.tile.keys, cut.part, parts, Config::kKeys);
     }
     __syncwarp();
-    if (parts.counts && part == 0) {
+    if (cut.part == 0) {
+      SplitTile& split = (schedule.agenda ? schedule.agenda->splits : schedule.parts.splits)[cut.split];
       static_assert(sizeof(Tile) <= 32 * sizeof(int));
       const int word = lesser<int>(ptx::lane(), sizeof(Tile) / sizeof(int) - 1);
-      reinterpret_cast<int*>(parts.tiles + index)[word] = reinterpret_cast<const int*>(&work.tile)[word];
-      parts.counts[index] = count;
+      reinterpret_cast<int*>(&split.tile)[word] = reinterpret_cast<const int*>(&work.tile)[word];
+      split.parts = is_combined ? parts : 0;
+      split.results = result;
+      split.rows = Config::kRows, split.channels = Config::kDimV;
     }
     return true;
   }
 
-  // False if a ragged call has no tile with this index.
-  DEVICE bool find(const Problem& problem, const Schedule& schedule, int index, Work<Config>& work) {
-    int sequence = 0, sequences = problem.batch, tiles = schedule.tiles_for(problem.q_tokens);
-    if (problem.cu_seqlens_q) {
-      tiles = advance(problem, schedule, index);
+  // False if a ragged call has no tile for the ticket.
+  DEVICE bool find(const Problem& problem, const Schedule& schedule, int ticket, Work<Config>& work) {
+    if (schedule.agenda) advance_to_job(*schedule.agenda, ticket);
+    int index = cut_of(schedule, ticket).tile;
+    Strips strips{0, problem.batch * schedule.packs.value, schedule.tiles_for(problem.q_tokens)};
+    if (schedule.agenda) {
+      strips = job(schedule).strips;
+    } else if (problem.cu_seqlens_q) {
+      const int tiles = advance_to_sequence(problem, schedule, index);
       if (tiles == 0) return false;
-      sequence = sequence_;
-      sequences = 1;
+      strips = {cursor_ * schedule.packs.value, schedule.packs.value, tiles};
       index -= first_tile_;
     }
-    if (ptx::lane() == 0)
-      work.tile = tile_in_order<Config>(problem, schedule, sequence, sequences, tiles, index, Config::kKeys);
+    if (ptx::lane() == 0) work.tile = tile_in_order<Config>(problem, schedule, strips, index, Config::kKeys);
     __syncwarp();
     if (ptx::lane() == 0)
       work.bad_page = 0, work.tile.template read_scales<Config>(problem);  // apart, to spare registers
     check(problem, schedule, work.tile);
     if (enabled(Config::kKeyRanges, problem.key_ranges.data))
       take_in_key_ranges(problem, schedule, work.tile);
+    if (Config::kPaged == Option::off && schedule.agenda) read_staged_keys(job(schedule).staged, work.tile);
     return true;
+  }
+
+  DEVICE static void read_staged_keys(const StagedKeys& staged, Tile& tile) {
+    if (ptx::lane() == 0) {
+      tile.sequence.kv_first = staged.origin(tile.kv_head);
+      if (staged.has_bad_page) tile.spoil();
+    }
+    __syncwarp();
   }
 
   DEVICE void check(const Problem& problem, const Schedule& schedule, Tile& tile) {
@@ -117,10 +157,16 @@ class TileQueue {
     __syncwarp();
   }
 
+  DEVICE void advance_to_job(Agenda& agenda, int ticket) {
+    const int found = job_holding(agenda, cursor_, [=](const Job& job) { return ticket < job.end_ticket; });
+    if (ptx::lane() == 0) cursor_ = found;
+    __syncwarp();
+  }
+
   // Moves on to the ragged sequence that owns the tile, 32 at a time. A block's indices only ever rise.
   // Gives the tiles in a strip of that sequence, or 0 if there is none.
-  DEVICE int advance(const Problem& problem, const Schedule& schedule, int index) {
-    int sequence = sequence_ + ptx::lane(), passed = first_tile_;
+  DEVICE int advance_to_sequence(const Problem& problem, const Schedule& schedule, int index) {
+    int sequence = cursor_ + ptx::lane(), passed = first_tile_;
     NO_UNROLL
     for (; sequence - ptx::lane() < problem.batch; sequence += 32) {
       const int rows = sequence < problem.batch ? attention::query_rows(problem, sequence) : 0;
@@ -129,7 +175,7 @@ class TileQueue {
       const bool owner = end - tiles <= index && index < end;
       if (const int found = __reduce_max_sync(ptx::kAllLanes, owner ? strip_tiles : 0)) {
         __syncwarp();
-        if (owner) sequence_ = sequence, first_tile_ = end - tiles;
+        if (owner) cursor_ = sequence, first_tile_ = end - tiles;
         __syncwarp();
         return found;
       }
@@ -138,7 +184,8 @@ class TileQueue {
     return 0;
   }
 
-  int sequence_, first_tile_;
+  int cursor_;      // the latest tile's job, or else its ragged sequence
+  int first_tile_;  // of that sequence
   struct {
     uint32_t sequence : 31;
     uint32_t has_bad_page : 1;

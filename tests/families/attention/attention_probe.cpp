@@ -104,7 +104,7 @@ int best_part_count(int tiles, int shortest, int longest, int blocks) {
 int dealt_after(int ticket, int blocks) { return prefill::dealt_after(ticket, Divisor::of(blocks)); }
 
 int decode_quota(int64_t total, int teams, int tile_cost) {
-  return decode::quota_of(total, Divisor::of(teams), tile_cost);
+  return decode::quota_of(total, teams, tile_cost);
 }
 
 // Writes (sequence, KV head, head, token) for each row of each tile, and returns the number of tiles.
@@ -117,8 +117,8 @@ int prefill_rows(int batch, int tokens, int kv_heads, int packs, int packed, int
                                    cached_keys,         0};
   const int tiles = batch * schedule.packs.value * schedule.tiles_for(tokens);
   for (int index = 0; index < tiles; ++index) {
-    const Tile tile =
-        prefill::tile_in_order<AnyConfig>(problem, schedule, 0, batch, schedule.tiles_for(tokens), index, 64);
+    const Tile tile = prefill::tile_in_order<AnyConfig>(
+        problem, schedule, {0, batch * schedule.packs.value, schedule.tiles_for(tokens)}, index, 64);
     for (int row = 0; row < packed * tile_tokens; ++row) {
       const Query query = tile.query(row);
       out = std::copy_n(std::begin({tile.sequence.index, tile.kv_head, query.head, query.token}), 4, out);

@@ -67,6 +67,7 @@ def _entries(model: Model, attention: Attention) -> Iterator[tuple[str, _Entry]]
         yield "decode", {"matrix": matrix}
         yield "decode", {"matrix": _with_patterns(matrix, attention)}
         yield "append_kv", {"matrix": {"dtype": model.dtypes}}
+        yield from ((family, {"matrix": {}}) for family in ("agenda", "shared_prefixes"))
     if latent:
         yield from _latent_entries(model, latent, attention.sparse)
 

@@ -82,6 +82,7 @@ def paged_attention(
     key_blocks: Tensor | None = None,
     query_key_blocks: Tensor | None = None,
     key_block_size: int | None = None,
+    shared_prefixes: Tensor | None = None,
     fast_fp8: bool = False,
     skip_softmax: Factors | None = None,
     skip_counts: Tensor | None = None,
@@ -115,6 +116,7 @@ def paged_attention(
             is read. Entries that are negative, or past the length, are skipped.
         query_key_blocks: In its place, `[..., kv_heads | 1, n]`: a list for each query token.
         key_block_size: The keys in a block of those lists: a multiple of 16.
+        shared_prefixes: From `find_shared_prefixes`. It changes the speed, and results only by rounding.
 
     The other options, the result and the errors are those of `attention`.
     """

@@ -57,6 +57,9 @@ class Case:
     cache_scales: str | None = None  # "one", or by "head" or by "sequence" and head
     tree_words: int = 0
     beams: int = 0
+    shared_keys: tuple[
+        int, ...
+    ] = ()  # as `lengths`: sequences with one number have those first keys in common
     kept_tokens: int = 0
     ring_slack: int | None = None  # makes the cache a ring, with this many slots more than it needs
 

@@ -89,7 +89,11 @@ def _paged(
         options["cache_indirection"] = sources.view(-1, case.beams, width * page_size)
         rows = rows - rows % case.beams + sources[rows, slots]
 
-    # Beams share slots.
+    shared = torch.tensor(case.shared_keys or (0,) * len(case.lengths)).repeat(case.repeat)
+    owners = (shared[:, None] == shared).int().argmax(1) if case.shared_keys else torch.arange(case.batch)
+    rows = torch.where(slots < shared[rows], owners[rows], rows)
+
+    # Beams and groups share slots.
     places, place_of_key = torch.unique(rows * width * page_size + slots, return_inverse=True)
     if heads is not None:
         heads = torch.zeros(len(places), heads.shape[1]).index_add(0, place_of_key, heads.float()) > 0
@@ -97,7 +101,11 @@ def _paged(
     pages = 1 + torch.randperm(len(entries), generator=random)  # page 0 stays unused
     table = torch.full((case.batch * width,), case.unused_page)
     table[entries] = pages
-    options["page_table"] = table.view(case.batch, width)
+    table = table.view(case.batch, width)
+    is_shared = torch.arange(width) < shared[:, None] // page_size
+    options["page_table"] = torch.where(is_shared, table[owners], table)
+    if case.shared_keys:
+        options["shared_prefixes"] = torch.stack([owners, shared], 1)
     return Placement(
         (len(entries) + 1, page_size), (pages[entry_of_place], places % page_size), options, heads
     )

@@ -122,6 +122,7 @@ def paged_attention(
     key_blocks: Tensor | None = None,
     query_key_blocks: Tensor | None = None,
     key_block_size: int | None = None,
+    shared_prefixes: Tensor | None = None,
     fast_fp8: bool = False,
     skip_softmax: Factors | None = None,
     skip_counts: Tensor | None = None,

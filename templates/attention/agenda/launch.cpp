@@ -1,0 +1,229 @@
+#include "attention/agenda/launch.h"
+
+#include "attention/agenda/rates.h"
+#include "attention/dispatch_key.h"
+#include "host/driver.h"
+
+namespace attngen::agenda {
+namespace {
+
+constexpr size_t kMostWorkspaceBytes = 256'000'000;
+constexpr int kMostResultWaves = 4;
+
+Target for_any_backend(Target target) {
+  target.backend = Backend::any;
+  return target;
+}
+
+int staged_bytes(const Problem& problem, int channels) {
+  return is_8_bit(problem.dtype) ? channels : 2 * channels;
+}
+
+float staging_row_ns(const Problem& problem) {
+  return (stored_bytes(problem) + staged_bytes(problem, problem.head_dim.qk + problem.head_dim.v)) /
+         kCopyBytesPerNs;
+}
+
+// The most keys of one request that its queries can see.
+int most_keys_in_use(const Problem& problem) {
+  return lesser<int64_t>(problem.kv_capacity, int64_t{problem.window_left} + problem.max_seqlen_q);
+}
+
+// Keys are staged as one run that holds no unused page, for a kernel that knows nothing of caches.
+bool can_be_staged(const Problem& problem) {
+  constexpr int kMostKvHeads = 128;  // so that rows are counted in an int
+  const bool has_gaps =
+      problem.mask.blocks.data || problem.ring.kept || problem.ring.cycle.value ||
+      (problem.key_ranges.data && (problem.window_left < attention::kUnbounded || problem.chunk.value));
+  return !has_gaps && !problem.cache_indirection.data && !problem.tree_mask.data &&
+         problem.kv_heads <= kMostKvHeads;
+}
+
+// The same requests with the same limits, whose keys the agenda finds among the rows of one long head.
+Problem over_staged_keys(Problem problem) {
+  problem.layout = Layout::separate_q_k_v;
+  problem.kv_dtype = KvDtype::same;
+  problem.page_table = {};
+  problem.k_block_scales = problem.v_block_scales = {};
+  problem.kv_outer = 1;
+  problem.unused_rows.is_swept = false;
+  return problem;
+}
+
+Worker worker_of(const Problem& problem, const prefill::Launch& launch) {
+  const prefill::Tiles& tiles = prefill::tiles_of(launch.kernel());
+  const prefill::Schedule& schedule = launch.schedule();
+  return {schedule.tile_tokens, Divisor::of(tiles.keys), schedule.packs_per_kv_head.value,
+          launch.most_blocks(), launch.most_parts(),     prefill_step_ns(problem, tiles)};
+}
+
+}  // namespace
+
+bool Launch::is_possible(const Problem& problem, const prefill::Launch& direct, const Target& target) {
+  constexpr int64_t kMostTickets = 1 << 30;  // even if bad offsets give each request all tokens
+  return problem.page_table.data && !problem.batch_invariant && 0 < problem.batch &&
+         problem.batch <= kMostRequests && direct.kernel().backend != Backend::blackwell &&
+         problem.head_dim.v <= direct.kernel().tiles.dim_v &&
+         direct.most_tiles() * (problem.cu_seqlens_q ? problem.batch : 1) < kMostTickets &&
+         find_kernel({}, for_any_backend(target));
+}
+
+std::optional<prefill::Launch> Launch::staged_prefill(const Problem& problem, const prefill::Launch& direct,
+                                                      const Target& target) {
+  // Two more launches must be worth it, and a prompt's keys are seen by only half its queries on average.
+  constexpr float kLeastGainOverCopying = 1.5f;
+  constexpr int kFewestKeys = 1024, kFewestRows = 256;
+  const int seeing_tokens = lesser(lesser(problem.max_seqlen_q, problem.window_left),
+                                   problem.chunk.value ? problem.chunk.value : attention::kUnbounded);
+  const float seeing_rows = float(seeing_tokens) * (problem.heads / problem.kv_heads);
+  if (seeing_rows < kFewestRows || most_keys_in_use(problem) < kFewestKeys ||
+      direct.kernel().backend != Backend::hopper || !can_be_staged(problem))
+    return std::nullopt;
+
+  const Problem unpaged = over_staged_keys(problem);
+  const Kernel* kernel = prefill::find_kernel(prefill::key_of(unpaged), target);
+  if (!kernel || kernel->backend != Backend::hopper || kernel->tiles.dim_v < problem.head_dim.v)
+    return std::nullopt;
+  const auto pair_ns = [&](const Kernel& kernel) {
+    const prefill::Tiles& tiles = prefill::tiles_of(kernel);
+    return prefill_step_ns(problem, tiles) / (tiles.rows * tiles.keys);
+  };
+  if (seeing_rows * (pair_ns(direct.kernel()) - pair_ns(*kernel)) <
+      kLeastGainOverCopying * staging_row_ns(problem))
+    return std::nullopt;
+  return prefill::Launch(unpaged, *kernel, target, direct.schedule().decoded_tokens);
+}
+
+Launch::Launch(const Problem& problem, const prefill::Launch& direct,
+               const std::optional<prefill::Launch>& staged, const Target& target,
+               attention::WorkspaceLayout& layout, int kept_tiles)
+    : kernel_(require_kernel({}, for_any_backend(target))),
+      direct_(direct),
+      staged_(staged),
+      keeps_parts_(kept_tiles > 0),
+      agenda_bytes_(round_up<size_t>(sizeof(Agenda) + problem.batch * sizeof(prefill::Job), 128)) {
+  layout.reserve(agendas_, agenda_bytes_ * (staged ? 1 + kMostStagedPasses : 1));
+  layout.reserve(split_count_);
+  layout.reserve(teams_);
+  layout.reserve(carried_, greater(direct.most_carried_floats(), staged ? staged->most_carried_floats() : 0));
+  reserve_results(layout, kept_tiles);
+  if (staged) reserve_staging(problem, target, layout);
+}
+
+void Launch::reserve_results(attention::WorkspaceLayout& layout, int kept_tiles) {
+  const auto make_room_for = [&](const prefill::Launch& launch) {
+    if (launch.most_parts() == 1 && !keeps_parts_) return;
+    const prefill::Tiles& tiles = prefill::tiles_of(launch.kernel());
+    result_rows_ = greater(result_rows_, tiles.rows),
+    result_channels_ = greater(result_channels_, tiles.dim_v);
+    const int waves = staged_ ? kMostResultWaves : kMostWaves;
+    if (launch.most_parts() > 1) most_results_ = greater(most_results_, waves * launch.most_blocks());
+  };
+  make_room_for(direct_);
+  if (staged_) make_room_for(*staged_);
+  all_results_ = most_results_ + kept_tiles;
+  layout.reserve(splits_, all_results_);
+  layout.reserve(results_,
+                 size_t(all_results_) * prefill::part_result_floats(result_rows_, result_channels_));
+}
+
+// An empty pass costs two launches, so only widening is worth more than one. There are then as many as the
+// longest possible request needs.
+void Launch::reserve_staging(const Problem& problem, const Target& target,
+                             attention::WorkspaceLayout& layout) {
+  constexpr size_t kSlackBytes = 256;
+  constexpr float kDirectPassNs = 4000;
+  const int k_bytes = staged_bytes(problem, problem.head_dim.qk),
+            v_bytes = staged_bytes(problem, problem.head_dim.v);
+  const int64_t request_rows = int64_t{most_keys_in_use(problem)} * problem.kv_heads;
+  const int prompts = problem.cu_seqlens_q
+                          ? lesser(problem.batch, problem.q_tokens / (direct_.schedule().decoded_tokens + 1))
+                          : problem.batch;
+  const size_t room = kMostWorkspaceBytes - lesser(layout.bytes() + kSlackBytes, kMostWorkspaceBytes);
+  staging_.rows = clamp<int64_t>(room / (k_bytes + v_bytes), 1, request_rows * prompts);
+  const int64_t sure_rows = request_rows * (problem.cu_seqlens_q ? 1 : problem.batch);
+  staging_.passes = problem.kv_dtype == KvDtype::same
+                        ? 1
+                        : lesser<int64_t>(ceil_div<int64_t>(sure_rows, staging_.rows), kMostStagedPasses);
+  staging_.row_ns = staging_row_ns(problem);
+  staging_.pass_ns = kDirectPassNs * target.multiprocessors;
+  layout.reserve(staged_k_, size_t(staging_.rows) * k_bytes);
+  layout.reserve(staged_v_, size_t(staging_.rows) * v_bytes);
+}
+
+Rival Launch::rival_of(const decode::Launch& rival, const Problem& problem, const shared::Member* members,
+                       const Call& call) const {
+  const decode::Tiles& tiles = decode::tiles_of(rival.kernel());
+  const decode::Schedule& schedule = rival.schedule();
+  return {teams_.in(call),
+          Lengths::of(problem),
+          members,
+          schedule.decoded_tokens,
+          schedule.group.value,
+          schedule.tile_rows,
+          schedule.team,
+          Divisor::of(tiles.blocks_per_sm),
+          schedule.team_count,
+          call.target.multiprocessors,
+          problem.kv_heads * decode_key_ns(tiles),
+          problem.kv_heads * decode_tile_ns(tiles),
+          problem.kv_heads * stored_bytes(problem) / kMemoryBytesPerNs};
+}
+
+const int* Launch::start(const Problem& problem, const decode::Launch* rival, const Problem& rivals_problem,
+                         const shared::Member* members, const Call& call) const {
+  PlannerParams params{};
+  for (int pass = 0; pass <= staging_.passes; ++pass)
+    params.agendas[pass] = reinterpret_cast<Agenda*>(agendas_.in(call) + pass * agenda_bytes_);
+  params.workers[0] = worker_of(problem, direct_);
+  if (staged_) params.workers[1] = worker_of(problem, *staged_);
+  params.staging = staging_;
+  params.decoded_tokens = direct_.schedule().decoded_tokens;
+  params.keeps_parts = keeps_parts_;
+  params.split_count = split_count_.in(call);
+  params.splits = splits_.in(call);
+  params.results = results_.in(call);
+  params.most_results = most_results_;
+  params.result_floats = prefill::part_result_floats(result_rows_, result_channels_);
+  params.lengths = Lengths::of(problem);
+  params.kv_heads = problem.kv_heads;
+  if (rival) params.rival = rival_of(*rival, rivals_problem, members, call);
+  params.problem = problem;
+  driver::launch(kernel_,
+                 {1, greater(round_up(problem.batch, 32), kThreads), 0, "", /*overlaps_previous=*/true},
+                 &params, call);
+
+  direct_.follow(params.agendas[0], keeps_parts_, carried_.in(call), problem, call);
+  if (staged_) run_staged_passes(problem, params, call);
+  return params.rival.teams;
+}
+
+void Launch::run_staged_passes(const Problem& problem, const PlannerParams& planned, const Call& call) const {
+  const int k_bytes = staged_bytes(problem, problem.head_dim.qk),
+            v_bytes = staged_bytes(problem, problem.head_dim.v);
+  Problem unpaged = over_staged_keys(problem);
+  unpaged.k = {staged_k_.in(call), 0, k_bytes, 0};
+  unpaged.v = {staged_v_.in(call), 0, v_bytes, 0};
+  unpaged.kv_tokens = staging_.rows;
+  StageParams params{nullptr, unpaged.k, unpaged.v, Divisor::of(k_bytes / 16), Divisor::of(v_bytes / 16),
+                     problem};
+  const unsigned blocks = call.target.multiprocessors * kernel_.tiles.blocks_per_sm;
+  for (int pass = 1; pass <= staging_.passes; ++pass) {
+    params.agenda = planned.agendas[pass];
+    driver::launch(kernel_, {blocks, kThreads, 0, "_stage", /*overlaps_previous=*/true}, &params, call);
+    staged_->follow(params.agenda, /*keeps_parts=*/false, carried_.in(call), unpaged, call);
+  }
+}
+
+void Launch::combine(const Problem& problem, const shared::Joining& joining, const Call& call) const {
+  if (all_results_ == 0) return;
+  const int row_threads = result_channels_ / 8,
+            blocks_per_tile = ceil_div(result_rows_ * row_threads, kThreads);
+  const CombineParams params{split_count_.in(call),        splits_.in(call), Divisor::of(row_threads),
+                             Divisor::of(blocks_per_tile), joining,          problem};
+  const unsigned blocks =
+      lesser(all_results_ * blocks_per_tile, call.target.multiprocessors * kernel_.tiles.blocks_per_sm);
+  driver::launch(kernel_, {blocks, kThreads, 0, "_combine", /*overlaps_previous=*/true}, &params, call);
+}
+
+}  // namespace attngen::agenda

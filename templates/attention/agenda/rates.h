@@ -1,0 +1,48 @@
+// What work takes on one of an H100's multiprocessors, in nanoseconds. Only their ratios matter.
+#pragma once
+
+#include "attention/problem.h"
+#include "generated/keys.h"
+
+namespace attngen::agenda {
+
+constexpr float kMemoryBytesPerNs = 3000;  // of the whole card
+constexpr float kCopyBytesPerNs = 20;      // read and written, of one multiprocessor among all
+
+// Of a key and its value, as they are stored.
+inline float stored_bytes(const attention::Problem& problem) {
+  const float channel_bytes = problem.kv_dtype == KvDtype::nvfp4                             ? 9 / 16.f
+                              : problem.kv_dtype != KvDtype::same || is_8_bit(problem.dtype) ? 1
+                                                                                             : 2;
+  return channel_bytes * (problem.head_dim.qk + problem.head_dim.v);
+}
+
+// Against a 16-bit kernel that gathers its keys.
+inline float relative_time(const attention::Problem& problem, const prefill::Tiles& tiles) {
+  const bool is_wide = tiles.dim_v > 128;
+  if (is_8_bit(problem.dtype)) return tiles.uses_tma ? .72f : is_wide ? 1.15f : .95f;
+  if (tiles.uses_tma) return is_wide ? .97f : .9f;
+  return problem.kv_dtype == KvDtype::same   ? 1
+         : problem.kv_dtype == KvDtype::fp8  ? 1.5f
+         : problem.kv_dtype == KvDtype::int8 ? 1.75f
+                                             : 2.3f;
+}
+
+inline float prefill_step_ns(const attention::Problem& problem, const prefill::Tiles& tiles) {
+  constexpr float kScoreNs = .042f, kChannelNs = .00023f;
+  return tiles.rows * tiles.keys * (kScoreNs + kChannelNs * (tiles.dim_qk + tiles.dim_v)) *
+         relative_time(problem, tiles);
+}
+
+// Where memory does not hold it back.
+inline float decode_key_ns(const decode::Tiles& tiles) {
+  constexpr float kChannelNs = .044f;
+  return kChannelNs * (tiles.dim_qk + tiles.dim_v);
+}
+
+inline float decode_tile_ns(const decode::Tiles& tiles) {
+  constexpr float kBlockNs = 2500;
+  return kBlockNs / tiles.blocks_per_sm;
+}
+
+}  // namespace attngen::agenda

@@ -1,0 +1,125 @@
+"""Calls that are planned on the device: mixed steps, keys that are split there, and staged keys."""
+
+import random
+
+import pytest
+import torch
+from tests.support.bad_values import assert_reported, reports_of
+
+from attngen._families.attention.cases.calls import Call
+from attngen._families.attention.cases.case import Case
+from attngen._families.attention.cases.comparison import compare, verify
+
+MIXED = Case(
+    ((1, 3000), (150, 9000), (3, 700), (70, 70), (0, 9), (1, 1), (80, 0)), layout="q_paged_kv", ragged_q=True
+)
+LONG = MIXED.but(lengths=((1, 500), (700, 2100), (40, 300), (2, 1500), (300, 300)), heads=32, kv_heads=2)
+
+PLANNED = {
+    "mixed": MIXED,
+    "prompts alone": MIXED.but(lengths=((100, 100), (900, 1300), (33, 2000))),
+    "steps alone, under a larger bound": MIXED.but(lengths=((1, 3000), (2, 50)), repeat=40, bounded=False),
+    "much decoding": MIXED.but(lengths=((1, 2000),) * 100 + ((50, 400),), heads=16, kv_heads=8),
+    "a wave and a little": MIXED.but(lengths=((570, 6000),), heads=32, kv_heads=8),
+    "the most requests": MIXED.but(lengths=((1, 70), (9, 200), (20, 20), (2, 0)), repeat=256),
+    "portable": MIXED.but(backend="portable", dtype="fp16"),
+    "lse and sinks": MIXED.but(return_softmax="lse", sinks=True, padded=True),
+    "stats and a window": MIXED.but(return_softmax="stats", window=(2000, 0), alibi="head"),
+    "quantised": MIXED.but(kv_dtype="int8", out_dtype="nvfp4", cache_scales="sequence"),
+    "fp8": MIXED.but(dtype="fp8", return_softmax="lse", page_size=1),
+    "size 96": MIXED.but(dim=96, heads=14),
+    "size 256": MIXED.but(dim=256, dtype="fp16"),
+    "a mask": MIXED.but(mask="bits", mask_block=(16, 512)),
+}
+
+STAGED = {
+    "16 bits": LONG,
+    "size 64": LONG.but(dim=64, dtype="fp16", sinks=True, return_softmax="lse"),
+    "fp8": LONG.but(kv_dtype="fp8", cache_scales="head", page_size=1, return_softmax="lse"),
+    "e5m2": LONG.but(kv_dtype="e5m2", cache_scales="one", dtype="fp16", cache_layout="halves"),
+    "int8": LONG.but(kv_dtype="int8", cache_scales="sequence", padded=True, dim=80, strided=True),
+    "nvfp4": LONG.but(kv_dtype="nvfp4", cache_scales="one", page_size=48, cache_layout="head_major"),
+    "fp8 queries": LONG.but(dtype="fp8", q_scales="head", cache_scales="head"),
+    "fp8 queries of size 256": LONG.but(dtype="fp8", dim=256),
+    "a window": LONG.but(kv_dtype="fp8", window=(500, 0), softcap=20.0),
+    "chunks": LONG.but(kv_dtype="fp8", chunk_size=512),
+    "image spans": LONG.but(kv_dtype="fp8", key_ranges="spans"),
+    "not causal, nor ragged": LONG.but(
+        lengths=((300, 1100), (300, 40), (300, 0)), kv_dtype="fp8", causal=False, ragged_q=False
+    ),
+    "split keys": LONG.but(lengths=((100, 20000),), kv_dtype="nvfp4"),
+    "a short chunk that is not worth it": LONG.but(
+        lengths=((700, 700), (9, 60000)), heads=32, kv_heads=8, kv_dtype="fp8"
+    ),
+}
+
+
+def assert_right_and_repeatable(call):
+    first = verify(call)[0].clone()
+    assert torch.equal(call.run()[0].view(torch.uint8), first.view(torch.uint8))
+
+
+@pytest.fixture
+def hopper(cuda):
+    if torch.cuda.get_device_capability(cuda) != (9, 0):
+        pytest.skip("only the hopper back end stages keys")
+    return cuda
+
+
+@pytest.mark.parametrize("name", PLANNED)
+def test_a_planned_call(cuda, name):
+    call = Call(PLANNED[name], cuda)
+    assert call.explain()[0].startswith("agenda")
+    assert_right_and_repeatable(call)
+
+
+@pytest.mark.parametrize("name", STAGED)
+def test_staged_keys(hopper, name):
+    call = Call(STAGED[name], hopper)
+    assert any("_tma_" in kernel for kernel in call.explain())
+    assert_right_and_repeatable(call)
+
+
+def test_more_keys_than_the_workspace_holds_take_several_passes(hopper):
+    case = LONG.but(lengths=((90, 40000), (1, 900), (90, 30000)), heads=128, kv_heads=16, kv_dtype="fp8")
+    call = Call(case, hopper)
+    assert 250_000_000 < call.workspace_size() <= 256_000_000
+    staged, whole = (call.run(**changes)[0].clone() for changes in ({}, {"batch_invariant": True}))
+    assert (staged - whole).float().norm() < 0.005 * whole.float().norm()
+
+
+@pytest.mark.parametrize("share", [0.95, 0.1])
+def test_less_workspace_gives_the_same_attention(hopper, share):
+    call = Call(STAGED["fp8"], hopper)
+    workspace = torch.empty(int(call.workspace_size() * share), dtype=torch.uint8, device=hopper)
+    compare(call, *call.run(workspace=workspace))
+
+
+@pytest.mark.parametrize("page", [-1, 2**30])
+@pytest.mark.parametrize("column", [0, 60, 131])
+def test_a_bad_page_among_staged_keys_spoils_its_request_alone(hopper, column, page):
+    call = Call(LONG.but(kv_dtype="fp8"), hopper)
+    clean = call.run()[0].clone()
+    call.options["page_table"][1, column] = page
+    (out, _), reports = reports_of(call.run)
+    assert_reported(reports, "page_table", 1, page)
+    assert out[1:701].isnan().all()
+    assert torch.equal(out[:1], clean[:1]) and torch.equal(out[701:], clean[701:])
+
+
+@pytest.mark.parametrize("kv_dtype", ["same", "fp8"])
+def test_one_graph_serves_any_mix(cuda, kv_dtype):
+    call = Call(MIXED.but(lengths=((400, 4000),) * 6, heads=16, kv_dtype=kv_dtype, filler=0.0), cuda)
+    call.run()
+    graph, rng = torch.cuda.CUDAGraph(), random.Random(0)
+    with torch.cuda.graph(graph):
+        for _ in range(2):  # so that one call's last kernel meets the next one's first
+            out, _ = call.run()
+    for _ in range(8):
+        queries = [rng.choice([0, 1, 1, 3, 40, 400]) for _ in range(6)]
+        call.options["cu_seqlens_q"].copy_(torch.tensor([0, *queries]).cumsum(0))
+        call.options["kv_lens"].copy_(
+            torch.tensor([rng.randint(n, rng.choice([400, 4000])) for n in queries])
+        )
+        graph.replay()
+        compare(call, out)
