@@ -1,5 +1,5 @@
-# What most deployments need, for the SMs given by --sm or those of the visible GPUs. full.yaml adds the masks,
-# biases and size 512 on INT8 and NVFP4 caches, and has FP8 and skip-softmax with everything.
+# What most deployments need, for the SMs given by --sm or those of the visible GPUs. full.yaml adds the other masks,
+# biases and sizes on quantised caches, and has FP8 and skip-softmax with everything.
 version: 1
 
 prefill:
@@ -37,10 +37,14 @@ prefill:
     specialize:
       - {sm: 90, kv_dtype: same, head_dim: 128, alibi: false, softcapping: false, custom_mask: true}
   # What the engines ask of an FP8 cache: chunks (Llama 4), image spans (Gemma 3) and size 512 (Gemma 4).
-  - matrix: &fp8_cache_patterns
-      <<: *patterns
+  - matrix: &fp8_cache_ranges
+      dtype: [fp16, bf16]
       head_dim: [128, 256, 512]
       kv_dtype: fp8
+      tree_mask: [false, true]
+      chunks: [false, true]
+      key_ranges: [false, true]
+    specialize: [custom_mask, bias, distance_bias]
   - matrix: &fp8
       <<: *everyday
       dtype: fp8
@@ -51,7 +55,13 @@ prefill:
   - matrix: &fp8_patterns
       <<: *patterns
       dtype: fp8
-      head_dim: [128, 256]
+      head_dim: 128
+  - matrix: &fp8_ranges
+      <<: *fp8_cache_ranges
+      dtype: fp8
+      head_dim: 256
+      kv_dtype: same
+    specialize: [custom_mask, bias, distance_bias]
   - matrix:
       dtype: [fp8, int8]
       head_dim: [64, 128]
@@ -77,9 +87,12 @@ decode:
   - matrix:
       <<: *patterns
       key_blocks: [false, true]
-  - matrix: {<<: *fp8_cache_patterns, rows: 16}
+  - matrix: {<<: *fp8_cache_ranges, rows: 16}
+    specialize: [custom_mask, bias, distance_bias, key_blocks]
   - matrix: *fp8
   - matrix: *fp8_patterns
+  - matrix: *fp8_ranges
+    specialize: [custom_mask, bias, distance_bias, key_blocks]
   - matrix: *skipping
 
 append_kv: {matrix: {dtype: [fp16, bf16]}}
