@@ -86,10 +86,7 @@ struct alignas(16) Channels {
     const uint32_t block_scale = E4m3::encode(largest_magnitude(2) * (1 / E2m1::kLargest));
     if (block_scale == 0) return {};
     const float to_code = ptx::rounded_reciprocal(E4m3::decode(block_scale));
-    uint32_t codes = 0;
-    UNROLL
-    for (int i = 0; i < kCount; ++i) codes |= E2m1::encode(values[i] * to_code) << 4 * i;
-    return {codes, uint8_t(block_scale)};
+    return {pack_e2m1(times(to_code).values), uint8_t(block_scale)};
   }
 };
 

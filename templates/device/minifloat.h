@@ -61,6 +61,22 @@ using E4m3 = Minifloat<4, 3, 448>;
 using E5m2 = Minifloat<5, 2, 57344>;
 using E2m1 = Minifloat<2, 1, 6>;
 
+// E2m1::encode of eight values, the first in the lowest nibble, in fewer instructions. The code of a
+// magnitude m is min(2 m, m + 2, m / 2 + 4, 7), rounded.
+HOST_DEVICE uint32_t pack_e2m1(const float (&values)[8]) {
+  constexpr float kWhole = 0x1p23f;  // adding it rounds to a whole number, which the low bits then hold
+  uint32_t magnitudes = 0, signs = 0;
+  UNROLL
+  for (int i = 7; i >= 0; --i) {
+    const float m = fabsf(values[i]);
+    const float code =
+        fminf(fminf(fmaf(m, 2, kWhole), m + (kWhole + 2)), fminf(fmaf(m, .5f, kWhole + 4), kWhole + 7));
+    magnitudes = magnitudes * 16 + (bit_cast<uint32_t>(code) - bit_cast<uint32_t>(kWhole));
+    signs = signs << 4 | bit_cast<uint32_t>(values[i]) >> 28;
+  }
+  return magnitudes | (signs & 0x88888888);
+}
+
 constexpr int kFp4BlockChannels = 16;  // NVFP4 channels that share one e4m3 scale
 
 }  // namespace attngen
