@@ -92,7 +92,8 @@ void launch(const Problem& checked, const Call& call) {
   Problem problem = checked;
   problem.alarm = call.alarm;
   const unsigned blocks = deal_groups(problem, call.target.multiprocessors);
-  driver::launch(*chosen.kernels[0], {blocks, kThreads, 0}, &problem, call);
+  const char* entry_suffix = problem.transfers[kKeys].norm.eps != 0 ? "_norm" : "";
+  driver::launch(*chosen.kernels[0], {blocks, kThreads, 0, entry_suffix}, &problem, call);
 }
 
 }  // namespace

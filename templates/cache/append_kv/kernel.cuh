@@ -79,10 +79,10 @@ DEVICE void transfer_groups(const Problem& problem) {
   }
 }
 
-template <Dtype kDtype>
+template <Dtype kDtype, bool kTakesNorms>
 DEVICE void run(const Problem& problem) {
-  if (problem.spans == 1) return transfer_groups<kDtype, 1, true>(problem);
-  transfer_groups<kDtype, kWideSpans, true>(problem);
+  if (problem.spans == 1) return transfer_groups<kDtype, 1, kTakesNorms>(problem);
+  transfer_groups<kDtype, kWideSpans, kTakesNorms>(problem);
 }
 
 }  // namespace attngen::append_kv
