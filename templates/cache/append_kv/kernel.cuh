@@ -6,6 +6,7 @@
 #include "cache/append_kv/norm.cuh"
 #include "cache/append_kv/rotation.cuh"
 #include "cache/append_kv/token.cuh"
+#include "device/ptx/dependent_launch.cuh"
 
 namespace attngen::append_kv {
 
@@ -81,6 +82,7 @@ DEVICE void transfer_groups(const Problem& problem) {
 
 template <Dtype kDtype, bool kTakesNorms>
 DEVICE void run(const Problem& problem) {
+  ptx::let_next_kernel_start();  // which must wait before it writes anything, or reads what this one writes
   if (problem.spans == 1) return transfer_groups<kDtype, 1, kTakesNorms>(problem);
   transfer_groups<kDtype, kWideSpans, kTakesNorms>(problem);
 }
