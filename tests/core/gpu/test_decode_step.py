@@ -35,7 +35,7 @@ def test_the_example_runs(device, capsys):
     assert "Lengths [34, 9, 18]" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("kv_dtype", ["same", "fp8", "int8", "nvfp4"])
+@pytest.mark.parametrize("kv_dtype", ["same", "fp8", "e5m2", "int8", "nvfp4"])
 def test_one_graph_appends_and_attends_as_lengths_change(device, kv_dtype):
     case = AppendCase(kv_dtype=kv_dtype, lengths=(20, 20, 20), scales="head")
     live, twin = case.arguments(Arena(device)), case.arguments(Arena("cpu"))

@@ -49,6 +49,15 @@ int quotient(int n, int divisor) { return Divisor::of(divisor).quotient(n); }
 
 uint32_t encode(int bits, float x) { return bits == 8 ? E4m3::encode(x) : E2m1::encode(x); }
 
+uint32_t encode_e5m2(float x) { return E5m2::encode(x); }
+
+uint32_t pack_eight_e2m1(const float (&values)[8]) { return pack_e2m1(values); }
+
+void fp8_widening(bool is_e5m2, bool to_fp16, Fp8Widening* widening) {
+  const Dtype wide = to_fp16 ? Dtype::fp16 : Dtype::bf16;
+  *widening = is_e5m2 ? E5m2::widening(wide) : E4m3::widening(wide);
+}
+
 float decode_minifloat(int bits, uint32_t code) {
   return bits == 8 ? E4m3::decode(code) : E2m1::decode(code);
 }

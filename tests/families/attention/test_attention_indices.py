@@ -47,6 +47,38 @@ def test_e4m3_rounds_as_pytorch_does_and_saturates(probe):
     assert [probe.decode_minifloat(8, code) for code in codes] == expected.float().tolist()
 
 
+def test_e5m2_rounds_as_pytorch_does_saturates_and_keeps_nan(probe):
+    values = torch.arange(2**16, dtype=torch.int32).to(torch.int16).view(torch.bfloat16).float()
+    codes = torch.tensor([probe.encode_e5m2(ctypes.c_float(x)) for x in values.tolist()], dtype=torch.uint8)
+    expected = values.clamp(-57344, 57344).to(torch.float8_e5m2).float()
+    torch.testing.assert_close(
+        codes.view(torch.float8_e5m2).float(), expected, rtol=0, atol=0, equal_nan=True
+    )
+
+
+@pytest.mark.parametrize("wide", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("narrow", [torch.float8_e4m3fn, torch.float8_e5m2], ids=str)
+def test_every_pair_of_finite_fp8_codes_is_widened_exactly(probe, narrow, wide):
+    constants = (ctypes.c_uint32 * 3)()
+    probe.fp8_widening(narrow == torch.float8_e5m2, wide == torch.float16, constants)
+    shifter, mask, factors = constants
+    codes = torch.arange(2**16).to(torch.int16).view(torch.int8)
+    moved = codes.short().view(torch.int32).long() * shifter & mask
+    found = moved.int().view(wide) * torch.full_like(moved, factors).int().view(wide)
+    expected = codes.view(narrow).to(wide)
+    assert torch.equal(found[expected.isfinite()], expected[expected.isfinite()])
+
+
+def test_eight_e2m1_codes_at_once_are_those_of_each_alone(probe):
+    values = torch.arange(2**16, dtype=torch.int32).to(torch.int16).view(torch.bfloat16).float()
+    near = torch.arange(-32, 32) / 4
+    values = torch.cat([values, near.nextafter(near + 1), near.nextafter(near - 1)])
+    order = torch.randperm(len(values), generator=torch.Generator().manual_seed(0))
+    for eight in values[order].view(-1, 8).tolist():
+        expected = sum(probe.encode(4, ctypes.c_float(x)) << 4 * i for i, x in enumerate(eight))
+        assert probe.pack_eight_e2m1((ctypes.c_float * 8)(*eight)) % 2**32 == expected
+
+
 def test_e2m1_ties_go_to_the_even_code(probe):
     ties = [0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5, 100, -5.01]
     codes = [probe.encode(4, ctypes.c_float(x)) for x in ties]

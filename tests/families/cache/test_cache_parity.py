@@ -43,6 +43,7 @@ MROPE = ROPE | {"positions": ints(*[range(6)] * 3), "mrope_sections": (4, 2, 2),
 SCALES = {"k_scale": torch.ones(2, 2), "v_scale": torch.ones(1)}
 PAGED = {"page_table": TABLE, "kv_lens": ints(5, 3), "q_lens": ints(3, 2)}
 BLOCKS = {name: normal(4, 4, 2, 2, dtype=FP8) for name in ("k_block_scales", "v_block_scales")}
+NORM = {"norm_eps": 1e-6, "q_norm_weight": normal(32), "k_norm_weight": torch.ones(32), "norm_v": True}
 MOVED = {"caches": normal(2, 4, 4, 2, 8), "page_table": TABLE}
 DRAFTS = MOVED | {"prefix_lens": ints(1, 2), "accepted": ints([1, 2], [0, -1])}
 RING, STARTS = {"kept_tokens": 1, "ring_size": 6}, {"kv_starts": ints(1, 0)}
@@ -69,6 +70,7 @@ CALLS = {
         | caches(32, torch.bfloat16)
         | ROPE
         | {"slot_mapping": torch.arange(6), "positions": torch.arange(6)},
+        tokens(2, 3) | caches(32, torch.float8_e5m2) | PAGED | NORM,
     ],
     "rotate": [{"x": normal(6, 2, 32), "out": normal(6, 2, 32)} | MROPE],
     "move_kv": [DRAFTS | STARTS, DRAFTS | RING],

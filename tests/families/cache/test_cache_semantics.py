@@ -84,6 +84,7 @@ def test_tokens_rotate_by_their_number_whatever_their_slot_and_padding_stays():
         (torch.bfloat16, [2.5, -3.5, 1000, 18.5]),
         (torch.int8, [2, -4, 127, 18]),
         (torch.float8_e4m3fn, [2.5, -3.5, 448, 18]),
+        (torch.float8_e5m2, [2.5, -3.5, 1024, 20]),
     ],
 )
 def test_the_cache_stores_the_value_over_its_own_scale(dtype, stored):

@@ -41,12 +41,16 @@ def _serves(make, changes, device):
 
 
 _SCALES = {"k_scale": torch.tensor([0.03]), "v_scale": torch.tensor([0.05])}
+_WEIGHT = torch.linspace(0.5, 2, 64)
 _HEADS = {
     "plain": {},
     "no rope": {"rope": None},
     "interleaved": {"rope_interleaved": True, "scale": 0.2},
     "narrow values": {"v_dim": 32},
     "fp8": {"kv_dtype": FP8, **_SCALES},
+    "e5m2": {"kv_dtype": torch.float8_e5m2, **_SCALES},
+    "norm": {"norm_eps": 0.5, "q_norm_weight": _WEIGHT, "k_norm_weight": _WEIGHT.flip(0), "norm_v": True},
+    "norm without rope": {"norm_eps": 0.5, "q_norm_weight": _WEIGHT.bfloat16(), "rope": None},
     "int8": {"kv_dtype": torch.int8, **_SCALES},
     "nvfp4": {"kv_dtype": torch.uint8, **_SCALES},
     "nvfp4 narrow values": {"kv_dtype": torch.uint8, "v_dim": 32},

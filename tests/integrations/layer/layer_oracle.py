@@ -5,6 +5,7 @@ import torch
 import attngen
 from attngen import reference
 from attngen._core.formats import dequantize, quantize
+from attngen._families.cache.reference.norm import rms_norm
 from attngen._families.mla.reference.rows import decode_rows, encode_rows
 
 PAGE_SIZE, PAGES_EACH, POSITIONS = 16, 12, 256
@@ -94,6 +95,8 @@ def _heads(layer, qkv, positions, dtype):
         real = dequantize(stored, scale, block_scales, torch.float64)
         return real.to(dtype).repeat_interleave(layer.heads // layer.kv_heads, 1)
 
+    q, k = rms_norm(q, layer.norm_eps, layer.q_norm_weight), rms_norm(k, layer.norm_eps, layer.k_norm_weight)
+    v = rms_norm(v, layer.norm_eps) if layer.norm_v else v
     q, k = _rotated(layer, q, positions), _rotated(layer, k, positions)
     return q.to(dtype), cached(k, layer.k_scale), cached(v, layer.v_scale)
 

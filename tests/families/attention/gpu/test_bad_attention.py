@@ -79,8 +79,8 @@ def padded(lengths):
     return call | {"cu_seqlens_k": None, "kv_lens": ints(keys), "kv_starts": ints([5] * len(keys))}
 
 
-def stored_in_fp8(call, *names):
-    return call | {name: call[name].to(FP8) for name in names}
+def stored_in_fp8(call, *names, dtype=FP8):
+    return call | {name: call[name].to(dtype) for name in names}
 
 
 def attend(call, device, backend):
@@ -119,7 +119,8 @@ def page_that_a_window_leaves_behind(rng, lengths, victim):
 
 def page_of_an_fp8_cache(rng, lengths, victim):
     names = rng.choice([(), ("q",)])
-    yield (call := stored_in_fp8(paged(lengths), "k_cache", "v_cache", *names))
+    dtype = FP8 if names else rng.choice([FP8, torch.float8_e5m2])
+    yield (call := stored_in_fp8(paged(lengths), "k_cache", "v_cache", *names, dtype=dtype))
     call["page_table"][victim, 0] = value = outside(rng, 0, len(call["k_cache"]))
     yield "page_table", victim, value
 

@@ -87,7 +87,7 @@ def test_every_mask_under_few_and_many_splits(device, mask, keys):
     verify(Call(Case(((6, keys),), layout=PAGED, sinks=True, return_softmax="stats", **mask), device))
 
 
-@pytest.mark.parametrize("kv_dtype", ["same", "fp8", "int8", "nvfp4"])
+@pytest.mark.parametrize("kv_dtype", ["same", "fp8", "e5m2", "int8", "nvfp4"])
 def test_cache_scales_take_effect(device, backend, queries, kv_dtype):
     case = Case(((queries, 64),), layout=PAGED, kv_dtype=kv_dtype, causal=False, return_softmax="lse")
     call = Call(case.but(backend=backend), device)

@@ -50,7 +50,7 @@ def test_mixed_batches_in_any_order(device, mixing_backend, order, bounded):
     verify(Call(case.but(backend=mixing_backend), device))
 
 
-@pytest.mark.parametrize("kv_dtype", ["same", "fp8", "int8", "nvfp4"])
+@pytest.mark.parametrize("kv_dtype", ["same", "fp8", "e5m2", "int8", "nvfp4"])
 @pytest.mark.parametrize("batch_invariant", [False, True])
 def test_mixed_batches_with_every_option(device, mixing_backend, kv_dtype, batch_invariant):
     scores = {
@@ -63,6 +63,21 @@ def test_mixed_batches_with_every_option(device, mixing_backend, kv_dtype, batch
     cache = {"kv_dtype": kv_dtype, "cache_scales": "sequence", "cache_layout": "halves"}
     case = Case(REQUESTS, layout=PAGED, ragged_q=True, batch_invariant=batch_invariant, **scores, **cache)
     verify(Call(case.but(backend=mixing_backend), device))
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"kv_dtype": "fp8", "chunk_size": 200},
+        {"kv_dtype": "e5m2", "dim": 256, "key_ranges": "spans", "window": (300, 0)},
+        {"kv_dtype": "fp8", "dim": 512, "key_ranges": "spans"},
+        {"dtype": "fp8", "dim": 192, "chunk_size": 200},
+    ],
+    ids=["llama4", "gemma3", "gemma4", "fp8_queries"],
+)
+def test_fp8_with_chunks_image_spans_and_wide_heads(device, backend, queries, changes):
+    case = Case(((queries, 700), (queries, 333)), layout=PAGED, cache_scales="head", **changes)
+    verify(Call(case.but(backend=backend), device))
 
 
 def test_a_mixed_batch_runs_on_both_families(cuda, built_kernels):

@@ -21,11 +21,12 @@ PAGED = "q_paged_kv"
         {"layout": PAGED, "page_size": 2},
         {"layout": PAGED, "page_size": 256, "padded": True},
         {"layout": PAGED, "kv_dtype": "fp8"},
+        {"layout": PAGED, "kv_dtype": "e5m2", "dtype": "fp16"},
         {"layout": PAGED, "kv_dtype": "nvfp4"},
         {"padded": True},
         {"padded": True, "ragged_q": True, "ragged_kv": True, "dim": 72, "strided": True},
     ],
-    ids=["pages", "small_pages", "padded_pages", "fp8", "nvfp4", "padded", "ragged"],
+    ids=["pages", "small_pages", "padded_pages", "fp8", "e5m2", "nvfp4", "padded", "ragged"],
 )
 def test_filler_changes_no_bit(device, backend, queries, storage, window):
     lengths = tuple((queries, keys) for keys in (1, 17, 45, 777))

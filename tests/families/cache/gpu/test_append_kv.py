@@ -19,7 +19,7 @@ def check_changed(case, change, device):
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
-@pytest.mark.parametrize("cache_dtype", [FP8, torch.int8, torch.uint8], ids=str)
+@pytest.mark.parametrize("cache_dtype", [FP8, torch.float8_e5m2, torch.int8, torch.uint8], ids=str)
 def test_every_16_bit_value_is_quantised_as_by_the_reference(device, dtype, cache_dtype):
     values = torch.arange(-(2**15), 2**15).to(torch.int16).view(dtype)
     values = values.masked_fill(values.isnan(), 0).view(16, 32, 128).transpose(0, 1).reshape(1, 256, 2, 128)
@@ -44,17 +44,34 @@ def test_every_16_bit_value_is_quantised_as_by_the_reference(device, dtype, cach
             assert right is None or torch.equal(got.cpu().view(torch.uint8), right.view(torch.uint8))
 
 
-def test_a_nan_shows_in_an_fp8_value_and_in_an_nvfp4_block_scale(device):
+@pytest.mark.parametrize("fp8_dtype", [FP8, torch.float8_e5m2], ids=str)
+def test_a_nan_shows_in_an_fp8_value_and_in_an_nvfp4_block_scale(device, fp8_dtype):
     k = torch.ones(1, 1, 32, dtype=torch.bfloat16, device=device)
     k[..., 9] = torch.nan
     slots = torch.zeros(1, dtype=torch.int32, device=device)
-    fp8 = torch.zeros(2, 1, 1, 1, 32, device=device).to(FP8)
+    fp8 = torch.zeros(2, 1, 1, 1, 32, device=device).to(fp8_dtype)
     attngen.append_kv(k, k, *fp8, slot_mapping=slots)
     assert torch.equal(fp8[0, 0].float().isnan(), k.isnan())
     fp4 = torch.zeros(2, 1, 1, 1, 16, dtype=torch.uint8, device=device)
     blocks = torch.zeros(2, 1, 1, 1, 2, device=device).to(FP8)
     attngen.append_kv(k, k, *fp4, slot_mapping=slots, k_block_scales=blocks[0], v_block_scales=blocks[1])
     assert blocks[0].float().isnan().flatten().tolist() == [True, False]
+
+
+@pytest.mark.parametrize("dims", [(8, 8), (80, 80), (128, 128), (256, 256), (512, 512), (72, 400)], ids=str)
+@pytest.mark.parametrize("norm", ["plain", "narrow", "float32"])
+def test_norms_give_the_bits_of_the_reference(device, norm, dims):
+    AppendCase(heads=(9, 3), dims=dims, norm=norm, norm_v=True).check(device)
+
+
+def test_a_nan_spoils_the_norm_of_its_own_head_alone(device):
+    q = torch.ones(1, 9, 80, dtype=torch.float16, device=device)
+    q[0, 4, 79] = torch.nan
+    k, caches = torch.ones_like(q[:, :1]), q.new_zeros(2, 1, 1, 1, 80)
+    attngen.append_kv(k, k, *caches, slot_mapping=torch.arange(1, device=device), q=q, norm_eps=3.0)
+    assert q[0, 4].isnan().all()
+    assert q[0, :4].eq(0.5).all()
+    assert q[0, 5:].eq(0.5).all()
 
 
 def test_channels_past_the_rotary_ones_keep_their_bits(device):

@@ -80,10 +80,12 @@ def append_call(rng, by_slots=False):
         name: torch.randn(BATCH, ROWS, count, dim).bfloat16()
         for name, count in (("q", heads), ("k", 2), ("v", 2))
     }
-    dtype = rng.choice([torch.bfloat16, FP8])
+    dtype = rng.choice([torch.bfloat16, FP8, torch.float8_e5m2])
     call |= {name: torch.randn(PAGES, PAGE, 2, dim).to(dtype) for name in CACHES}
     call |= {name: torch.rand(BATCH, 2) + 0.5 for name in ("k_scale", "v_scale")}
     call |= {"rope": attngen.rope.plain(dim // 2, TABLE_LENGTH), "q_lens": ints([ROWS] * BATCH)}
+    if rng.random() < 0.5:
+        call |= {"norm_eps": 1e-6, "q_norm_weight": torch.randn(dim), "norm_v": True}
     if by_slots:
         slots = torch.arange(BATCH)[:, None] * ROOM + 2 * PAGE + torch.arange(ROWS)
         return call | {"slot_mapping": slots, "positions": torch.randint(TABLE_LENGTH, (BATCH, ROWS))}
