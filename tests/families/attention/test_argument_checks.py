@@ -13,7 +13,7 @@ import attngen
 
 pytestmark = pytest.mark.usefixtures("library_dir")
 
-FP8, FP4 = torch.float8_e4m3fn, torch.uint8
+FP8, E5M2, FP4 = torch.float8_e4m3fn, torch.float8_e5m2, torch.uint8
 
 
 def tensor(*shape, dtype=torch.bfloat16):
@@ -143,6 +143,11 @@ DENSE_REFUSALS = [
 PAGED_REFUSALS = [
     ("k_cache must be bfloat16, float8_e4m3fn, float8_e5m2, int8 or float4", caches(128, torch.float16)),
     ("v_cache must be int8 like k_cache", {"k_cache": tensor(9, 16, 2, 128, dtype=torch.int8)}),
+    (
+        "v_cache must be float8_e5m2 like k_cache",
+        caches(128, FP8) | {"k_cache": caches(128, E5M2)["k_cache"]},
+    ),
+    ("k_cache must be float8_e4m3fn like q", {"q": tensor(*Q, dtype=FP8), **caches(128, E5M2)}),
     ("k_cache must have a page size of at least 1", caches(128, torch.bfloat16, page=0)),
     ("a multiple of 16, up to 512, got 72", {"q": tensor(2, 1, 8, 72), **caches(72, FP8)}),
     ("a multiple of 32, up to 512, got 48", {"q": tensor(2, 1, 8, 48), **caches(24, FP4)}),
@@ -295,6 +300,20 @@ def test_lists_of_blocks_run_on_decode_kernels_at_any_number_of_queries(sm, list
 )
 def test_a_mask_or_bias_never_gets_a_kernel_that_leaves_it_out(sm, option):
     assert dense(sm, **option) != dense(sm)
+
+
+@pytest.mark.parametrize("tokens", [1, 100])
+def test_both_fp8_formats_of_a_cache_get_the_same_kernels(sm, tokens):
+    q = tensor(2, tokens, 8, 128)
+    assert paged(sm, q=q, **caches(128, E5M2)) == paged(sm, q=q, **caches(128, FP8))
+
+
+@pytest.mark.parametrize("tokens", [1, 8, 100])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, FP8], ids=str)
+def test_the_default_build_has_chunks_and_key_ranges_over_fp8_caches_of_every_size(sm, dtype, tokens):
+    for dim in (64, 128, 192, 256) + (() if dtype == FP8 else (512,)):
+        call = {"q": tensor(2, tokens, 8, dim, dtype=dtype), **caches(dim, FP8)}
+        assert paged(sm, **call, chunk_size=64, key_ranges=ints(2, tokens, 2))
 
 
 def test_an_empty_batch_needs_no_kernel(sm):

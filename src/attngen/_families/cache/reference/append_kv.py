@@ -74,7 +74,7 @@ def write(**arguments: Any) -> None:
         positions = rotation.positions_of(placement.rows, placement.numbers, placement.skipped)
         new_keys = rotation.apply(new_keys, positions)
         queries = None if queries is None else rotation.apply(queries, positions)
-    if queries is not None:
+    if call.q is not None and queries is not None:
         (call.q if call.q_out is None else call.q_out)[tokens] = queries
     keys.store(new_keys, placement)
     values.store(rms_norm(call.v[tokens], call.norm_eps if call.norm_v else None), placement)
