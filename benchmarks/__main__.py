@@ -33,15 +33,8 @@ def parse_arguments() -> argparse.Namespace:
     return arguments
 
 
-def require_gpu() -> None:
-    import torch
-
-    if not torch.cuda.is_available():
-        sys.exit("Measuring needs a CUDA GPU. Without one, --load reports earlier measurements.")
-
-
 def run_profiled(rows: list[str], peers: str) -> None:
-    from benchmarks.measure import profile
+    from benchmarks.measure import profile, require_gpu
 
     require_gpu()
     for name in rows:
@@ -51,7 +44,7 @@ def run_profiled(rows: list[str], peers: str) -> None:
 def measured(rows: list[str], peers: str, path: Path | None) -> Iterator[Score]:
     import torch
 
-    from benchmarks.measure import measure
+    from benchmarks.measure import measure, require_gpu
 
     require_gpu()
     card, results = torch.cuda.get_device_name(), []

@@ -34,6 +34,28 @@ def lengths(batch: int, longest: int, ragged: bool) -> list[int]:
     return [max(16, longest // rank) for rank in ranks]
 
 
+def shuffled_pages(kv_lens: Sequence[int], page_size: int) -> tuple[Tensor, int]:
+    """A page table, and how many pages it names."""
+    counts = [math.ceil(length / page_size) for length in kv_lens]
+    in_use = torch.arange(max(counts), device=DEVICE) < indices(counts)[:, None]
+    pages = torch.randperm(sum(counts), dtype=torch.int32, device=DEVICE)
+    return torch.zeros_like(in_use, dtype=torch.int32).masked_scatter(in_use, pages), len(pages)
+
+
+class Reservoir:
+    """Normal values that workloads share, one after another, so that none has to make its own."""
+
+    def __init__(self) -> None:
+        self._values: dict[torch.dtype, Tensor] = {}
+
+    def view(self, *shape: int, dtype: torch.dtype) -> Tensor:
+        count = math.prod(shape)
+        if dtype not in self._values or len(self._values[dtype]) < count:
+            self._values.pop(dtype, None)  # first, to make room
+            self._values[dtype] = normal(count).to(dtype)
+        return self._values[dtype][:count].view(shape)
+
+
 @dataclass(frozen=True)
 class Cache:
     """K and V stacked in one pool of shuffled pages."""
@@ -45,11 +67,8 @@ class Cache:
 
     @classmethod
     def random(cls, kv_lens: Sequence[int], kv_heads: int, dim: int, page_size: int = PAGE_SIZE) -> "Cache":
-        counts = indices([math.ceil(length / page_size) for length in kv_lens])
-        in_use = torch.arange(int(counts.max()), device=DEVICE) < counts[:, None]
-        pages = torch.randperm(int(counts.sum()), dtype=torch.int32, device=DEVICE)
-        table = torch.zeros_like(in_use, dtype=torch.int32).masked_scatter(in_use, pages)
-        return cls(normal(len(pages), 2, page_size, kv_heads, dim), table, indices(kv_lens), {})
+        table, pages = shuffled_pages(kv_lens, page_size)
+        return cls(normal(pages, 2, page_size, kv_heads, dim), table, indices(kv_lens), {})
 
     def stored_as(self, name: str) -> "Cache":
         scale = torch.full((1,), 1 / 32, device=DEVICE) if name == "int8" else None

@@ -25,6 +25,13 @@ def measure(row: Row, wanted_peers: str) -> dict[str, Any]:
     return result
 
 
+def require_gpu() -> None:
+    if not torch.cuda.is_available():
+        sys.exit(
+            "Measuring needs a CUDA GPU. Without one, `python -m benchmarks --load` reports earlier runs."
+        )
+
+
 def profile(row: Row, wanted_peers: str) -> None:
     """Runs each candidate once with the profiler on, in an NVTX range such as "P1 attngen"."""
     for name, make in _candidates(row, wanted_peers)[1].items():

@@ -20,6 +20,8 @@ HEADER = (
 TITLES = {
     "fa2": "FlashAttention-2",
     "fa3": "FlashAttention-3",
+    "fa3_cascade": "FlashAttention-3 in two passes",
+    "vllm_fa3": "vLLM's FlashAttention-3",
     "cudnn": "cuDNN",
     "deep_gemm": "DeepGEMM",
     "flash_mla": "FlashMLA",
@@ -92,7 +94,6 @@ class Score:
 
     def line(self) -> str:
         """A line of the table. Difference is the largest relative distance from another's result."""
-        differences = self.result["difference"].values()
         cells = (
             self.row.name,
             self.row.about,
@@ -102,10 +103,15 @@ class Score:
             self.verdict,
             self.progress,
             ", ".join(f"{name} {time:.1f}" for name, time in self.others.items()),
-            f"{max(differences, key=lambda x: math.inf if math.isnan(x) else x):.4f}" if differences else "",
+            largest_difference(self.result),
             f"{self.result['scratch_bytes'] / 1e6:.1f}" if "scratch_bytes" in self.result else "",
         )
         return f"| {' | '.join(cells)} |"
+
+
+def largest_difference(result: dict[str, Any]) -> str:
+    differences = result["difference"].values()
+    return f"{max(differences, key=lambda x: math.inf if math.isnan(x) else x):.4f}" if differences else ""
 
 
 def chart(scores: list[Score]) -> "Figure":

@@ -1,5 +1,6 @@
 """Measures the device time, host time and memory of calls."""
 
+import functools
 import statistics
 import time
 from collections.abc import Callable, Mapping
@@ -9,7 +10,8 @@ import torch
 
 _TURNS = 5
 _REPLAYS = 5  # counted in each turn, after one that is not
-_REST_SECONDS = 0.05  # before a turn, so that no call inherits the power limit that another ran into
+# After a turn the card rests for some times as long, so that no call inherits another's power limit.
+_REST_RATIO, _LONGEST_REST_SECONDS = 4, 0.05
 _L2_FLUSH_BYTES = 128 << 20
 _HOST_BURSTS = 25
 _HOST_CALLS = 100  # in a burst: too few to fill the launch queue, which would make the host wait
@@ -21,19 +23,24 @@ def capture(call: Call) -> torch.cuda.CUDAGraph:
     call()  # kernels load at first use
     torch.cuda.synchronize()
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        call()
+    with torch.cuda.stream(_capturing_stream()):  # torch.cuda.graph would also free all cached memory
+        graph.capture_begin()
+        try:
+            call()
+        finally:
+            graph.capture_end()
     return graph
 
 
 def replay_microseconds(graphs: Mapping[str, torch.cuda.CUDAGraph]) -> dict[str, float]:
     """Median times. The graphs take turns, so that drift touches all alike, and each replay finds L2 cold."""
-    flush = torch.zeros(_L2_FLUSH_BYTES // 4, device="cuda")
+    flush = _larger_than_l2()
     samples: dict[str, list[float]] = {name: [] for name in graphs}
     for _ in range(_TURNS):
         for name, graph in graphs.items():
-            time.sleep(_REST_SECONDS)
+            start = time.perf_counter()
             samples[name] += _turn(graph, flush)
+            time.sleep(min(_REST_RATIO * (time.perf_counter() - start), _LONGEST_REST_SECONDS))
     return {name: statistics.median(times) for name, times in samples.items()}
 
 
@@ -63,6 +70,16 @@ def scratch_bytes(call: Call) -> int:
     torch.cuda.synchronize()
     del result
     return scratch
+
+
+@functools.cache
+def _capturing_stream() -> torch.cuda.Stream:
+    return torch.cuda.Stream()  # type: ignore[no-untyped-call]
+
+
+@functools.cache
+def _larger_than_l2() -> torch.Tensor:
+    return torch.zeros(_L2_FLUSH_BYTES // 4, device="cuda")
 
 
 def _turn(graph: torch.cuda.CUDAGraph, flush: torch.Tensor) -> list[float]:

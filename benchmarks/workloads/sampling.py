@@ -1,4 +1,4 @@
-"""The workload of sampling.yaml."""
+"""The workloads of sampling.yaml."""
 
 from functools import partial
 
@@ -6,8 +6,11 @@ import torch
 from torch import Tensor
 
 import attngen
+from benchmarks import inputs
 from benchmarks.timing import Call
 from benchmarks.workloads import Workload
+
+_MAX_LENGTH = 2048  # of a beam: every timed step adds a token
 
 
 def sample(rows: int, *, top_p: float, top_k: int | None = None, vocab: int = 128256) -> Workload:
@@ -21,6 +24,21 @@ def sample(rows: int, *, top_p: float, top_k: int | None = None, vocab: int = 12
         bytes=logits.nbytes,
         same_results=False,  # each has random numbers of its own
     )
+
+
+def beam_step(requests: int, beams: int, *, vocab: int = 128256, tokens: int = 512) -> Workload:
+    search = attngen.BeamSearch(requests, beams, vocab, _MAX_LENGTH, device=inputs.DEVICE)
+    for slot in range(requests):
+        search.add(slot, [0])
+    logits = 2 * inputs.normal(requests, beams, vocab)
+    for _ in range(tokens):
+        search.step(logits)
+    sums = torch.zeros(requests, beams, 1, device=inputs.DEVICE)
+
+    def pytorch() -> Tensor:
+        return (logits.log_softmax(2, dtype=torch.float32) + sums).flatten(1).topk(2 * beams).indices
+
+    return Workload({"attngen": partial(search.step, logits), "pytorch": pytorch}, same_results=False)
 
 
 def _by_sorting(logits: Tensor, top_k: int | None, top_p: float) -> Tensor:
