@@ -24,4 +24,4 @@ rows:
 
   GG1: {about: "Gapped product, m = 128, n = 32K, k = 512", workload: gapped_gemm, with: {<<: *i4, m: 128}}
   GG2: {about: "Gapped product, m = 4K, n = 8K, k = 512", workload: gapped_gemm, with: {<<: *i4, n: 8192}}
-  GG3: {about: "Gapped product, m = 4K, n = 8K, k = 4K", workload: gapped_gemm, with: {<<: *i4, n: 8192, k: 4096}}
+  GG3: {about: "Gapped product, m = 4K, n = 8K, k = 4K", workload: gapped_gemm, with: {<<: *i4, n: 8192, k: 4096}, floor: 0.95}

@@ -78,18 +78,29 @@ TensorMap matrix_map(const void* base, int rows, int columns, int64_t row_bytes,
 
 void launch_hopper(const Problem& problem, const Kernel& kernel, const Call& call) {
   const Operand &a = problem.a, &b = problem.b;
+  const int blocks = call.target.multiprocessors;
+  namespace paired = hopper::paired;
+  driver::Launch launch{0, paired::kThreads, kernel.tiles.shared_bytes, "_paired"};
+  const bool is_paired = paired::is_faster(problem, blocks) &&
+                         driver::largest_cluster(kernel, launch, call.target) >= paired::kBlocks;
   hopper::Params params{};
   params.problem = problem;
-  params.a = matrix_map(a.values, a.rows, problem.depth, a.row_bytes, 1, hopper::kTileRows);
+  params.a =
+      matrix_map(a.values, a.rows, problem.depth, a.row_bytes, 1, is_paired ? kBlock : hopper::kTileRows);
   params.b = matrix_map(b.values, b.rows, problem.depth, b.row_bytes, 1, kBlock);
   params.stores_by_tma = !problem.is_float32 && is_aligned(problem, 8) &&
                          problem.heads.splits_at_multiples_of(hopper::kStoreColumns);
   if (params.stores_by_tma)
     params.out =
         matrix_map(problem.out, a.rows, problem.out_columns, problem.out_row_bytes, 2, hopper::kStoreRows);
-  params.walks = hopper::Walks::of(a.rows, b.rows, call.target.multiprocessors);
-  driver::Launch launch{unsigned(std::min(params.walks.count(), call.target.multiprocessors)),
-                        hopper::kThreads, kernel.tiles.shared_bytes};
+  if (is_paired) {
+    params.squares = paired::Squares::of(a.rows, b.rows);
+    launch.blocks = std::min(params.squares.count(), blocks / paired::kBlocks) * paired::kBlocks;
+    launch.cluster_blocks = paired::kBlocks;
+  } else {
+    params.walks = hopper::Walks::of(a.rows, b.rows, blocks);
+    launch = {unsigned(std::min(params.walks.count(), blocks)), hopper::kThreads, kernel.tiles.shared_bytes};
+  }
   launch.overlaps_previous = true;
   driver::launch(kernel, launch, &params, call);
 }

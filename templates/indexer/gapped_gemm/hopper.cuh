@@ -2,21 +2,14 @@
 // three drift apart, so one's scaling and stores hide behind the others' wgmma.
 #pragma once
 
-#include "device/products.cuh"
 #include "device/ptx/dependent_launch.cuh"
-#include "device/ptx/tma_store.cuh"
-#include "device/swizzled_tile.h"
-#include "indexer/gapped_gemm/accumulator.cuh"
-#include "indexer/gapped_gemm/hopper_params.h"
+#include "indexer/gapped_gemm/hopper_tiles.cuh"
 
 namespace attngen::gapped_gemm::hopper {
 
-constexpr int kStagesOfA = 4, kStagesOfB = 5;  // each holds one k-block of a tile
+constexpr int kStagesOfA = kHeldBlocks, kStagesOfB = 5;  // each holds one k-block of a tile
 constexpr int kConsumerWarps = kConsumers * 4;
 constexpr int kProducerRegisters = 32, kConsumerRegisters = 160;  // of the 4 * 128 that the block starts with
-
-using Staging = SwizzledTile<kStoreRows, kBlock>;  // a band of D on its way out
-using Fp8Rows = warpgroup::Operand<SwizzledTile<kBlock, kBlock / 2>>;
 
 struct Storage {
   alignas(1024) unsigned char a[kStagesOfA][kTileRows * kBlock];
@@ -88,30 +81,6 @@ DEVICE void produce(const Params& params, Storage& storage) {
   ptx::wait_for_copies<0>();
 }
 
-// Each warp stores its own rows, so warps never wait for one another.
-DEVICE void store(const Params& params, const Accumulator<kBlock>& sum, Staging& staging, int row,
-                  int column) {
-  const int lane = ptx::lane();
-  const uint32_t base = ptx::shared_address(&staging), from = Staging::offset(lane % 16, lane / 16);
-  if (lane == 0) ptx::wait_for_store_sources();
-  __syncwarp();
-  UNROLL
-  for (int i = 0; i < sum.kSize; i += 8) {
-    ptx::store_matrices(base + Staging::advance(from, 0, i / 4),
-                        {sum.bf16_pair(i), sum.bf16_pair(i + 2), sum.bf16_pair(i + 4), sum.bf16_pair(i + 6)});
-  }
-  ptx::fence_async_proxy();
-  __syncwarp();
-  if (lane != 0) return;
-  UNROLL
-  for (int slab = 0; slab < Staging::kSlabs; ++slab) {
-    // Columns past the product's last are placed past the output's, and dropped.
-    ptx::tma_store(params.out, {params.problem.heads.place(column + slab * kStoreColumns), row},
-                   base + slab * Staging::kSlabBytes, ptx::Eviction::normal);
-  }
-  ptx::commit_stores();
-}
-
 DEVICE void consume(const Params& params, Storage& storage, int warp) {
   const Problem& problem = params.problem;
   uint32_t first_a_use = 0, b_use = 0;
@@ -148,11 +117,7 @@ DEVICE void consume(const Params& params, Storage& storage, int warp) {
     NO_UNROLL
     for (int k_block = 1; k_block < problem.blocks; ++k_block) step(k_block);
     if (tile.frees_a) first_a_use += problem.blocks;
-    if (params.stores_by_tma) {
-      store(params, sum, storage.staging[warp], row, tile.column);
-    } else {
-      sum.write(problem, row, tile.column);
-    }
+    store(params, sum, storage.staging[warp], row, tile.column);
   });
   ptx::wait_for_store_sources();
 }

@@ -1,4 +1,4 @@
-// What the Hopper kernel is launched with.
+// What the Hopper kernels are launched with.
 #pragma once
 
 #include "device/tensor_map.h"
@@ -8,6 +8,7 @@ namespace attngen::gapped_gemm::hopper {
 
 constexpr int kConsumers = 3, kConsumerRows = 64, kTileRows = kConsumers * kConsumerRows;
 constexpr int kThreads = (kConsumers + 1) * 128;
+constexpr int kHeldBlocks = 4;                      // the k-blocks of A that a block has room for
 constexpr int kStoreRows = 16, kStoreColumns = 64;  // of one TMA store
 
 // A walk takes every `stride`-th tile of one strip of rows, so a block can keep those rows of A. Blocks that
@@ -32,10 +33,49 @@ struct Walks {
   HOST_DEVICE constexpr int first_tile(int walk) const { return walk % stride; }
 };
 
+namespace paired {
+
+constexpr int kBlocks = 2, kConsumers = 2, kThreads = (kConsumers + 1) * 128;
+constexpr int kSide = kBlocks * kBlock;  // of a pair's square of D
+
+// The squares are counted down the columns of a few strips, so those that run together share A and B in L2.
+struct Squares {
+  static constexpr int kStrips = 8;
+
+  struct Corner {
+    int row, column;
+  };
+
+  int down, across;
+
+  static constexpr Squares of(int rows, int columns) {
+    return {ceil_div(rows, kSide), ceil_div(columns, kSide)};
+  }
+
+  HOST_DEVICE constexpr int count() const { return down * across; }
+  HOST_DEVICE constexpr Corner at(int index) const {
+    const int first_strip = index / (kStrips * across) * kStrips, rest = index - first_strip * across;
+    const int strips = lesser(kStrips, down - first_strip);
+    return {(first_strip + rest % strips) * kSide, rest / strips * kSide};
+  }
+};
+
+// Where A cannot stay in shared memory, lone blocks wait for L2 once they fill the card. Pairs have no room
+// for a scale for each column.
+constexpr bool is_faster(const Problem& problem, int blocks) {
+  if (problem.blocks <= kHeldBlocks || problem.has_column_scales || blocks < kBlocks) return false;
+  const int rows = problem.a.rows, columns = problem.b.rows;
+  const int lone_waves = ceil_div(ceil_div(rows, kTileRows) * ceil_div(columns, kBlock), blocks);
+  return lone_waves > 1 && ceil_div(Squares::of(rows, columns).count(), blocks / kBlocks) <= lone_waves;
+}
+
+}  // namespace paired
+
 struct Params {
   TensorMap a, b, out;
   Problem problem;
-  Walks walks;
+  Walks walks;  // of lone blocks
+  paired::Squares squares;
   bool stores_by_tma;
 };
 

@@ -35,3 +35,14 @@ extern "C" int walk(int rows, int columns, int blocks, int* visits) {
   }
   return ceil_div(walks.tiles_across, walks.stride);
 }
+
+// Counts the visits to each square, and returns whether pairs of blocks take the product.
+extern "C" int squares(int rows, int columns, int depth, int blocks, int* visits) {
+  using namespace gapped_gemm::hopper::paired;
+  const Squares squares = Squares::of(rows, columns);
+  for (int index = 0; index < squares.count(); ++index)
+    ++visits[squares.at(index).row / kSide * squares.across + squares.at(index).column / kSide];
+  gapped_gemm::Problem problem{};
+  problem.a.rows = rows, problem.b.rows = columns, problem.blocks = ceil_div(depth, gapped_gemm::kBlock);
+  return is_faster(problem, blocks);
+}

@@ -69,3 +69,20 @@ def test_the_walks_visit_each_tile_once(probe, rows, columns, blocks):
 
 def test_the_walks_share_out_the_work(probe):
     assert probe.walk(4096, 32768, 132, (ctypes.c_int * (22 * 256))()) == math.ceil(22 * 256 / 132)
+
+
+@pytest.mark.parametrize(
+    ("rows", "columns", "depth", "blocks", "is_paired"),
+    [
+        (4096, 8192, 4096, 132, True),
+        (2100, 2496, 528, 132, True),
+        (30_000, 256, 896, 132, True),
+        (4096, 8192, 512, 132, False),
+        (128, 8192, 4096, 132, False),
+        (700, 700, 4096, 1, False),
+    ],
+)
+def test_pairs_take_large_deep_products_and_each_square_once(probe, rows, columns, depth, blocks, is_paired):
+    visits = (ctypes.c_int * (math.ceil(rows / 256) * math.ceil(columns / 256)))()
+    assert probe.squares(rows, columns, depth, blocks, visits) == is_paired
+    assert set(visits) == {1}

@@ -13,8 +13,14 @@ SPLITS = (128, 64, 128)
 
 @pytest.mark.parametrize(
     "sizes",
-    [{"m": 4096, "heads": 32}, {"m": 30_000, "heads": 1, "k": 384}, {"m": 30_000, "heads": 1, "k": 896}],
-    ids=["long walks", "many walks", "many walks that stream a"],
+    [
+        {"m": 4096, "heads": 32},
+        {"m": 30_000, "heads": 1, "k": 384},
+        {"m": 30_000, "heads": 1, "k": 896, "column_scales": True},
+        {"m": 30_000, "heads": 1, "k": 896},
+        {"m": 2100, "heads": 41, "k": 1168, "splits": (64, 8, 128)},
+    ],
+    ids=["long walks", "many walks", "many walks that stream a", "pairs", "pairs past both edges"],
 )
 def test_large_products_are_exact_on_small_integers(cuda, backend, sizes):
     GemmCase(**sizes, small_integers=True).check(cuda, backend)

@@ -14,7 +14,7 @@ from attngen._core.verifying.verdicts import Kernel, Mismatch
 from attngen._families.indexer.gapped_gemm import gapped_gemm
 from attngen._families.indexer.reference import gapped_gemm as reference
 
-_CASES = 48
+_CASES, _DEEP_CASES = 48, 8
 # A share of the sum of the terms' magnitudes. FP8 wgmma keeps about 14 bits within a block of 128 channels.
 _SUM_ERROR = {"hopper": 2**-11, "portable": 2**-19}
 
@@ -36,6 +36,14 @@ CHOICES: dict[str, tuple[Any, ...]] = {
     "column_scales": (False, False, True),
     "transposed_scales": (False, True),
     "small_integers": (False, True),
+}
+# These fill the card, and so reach Hopper's pairs of blocks.
+_DEEP_CHOICES: dict[str, tuple[Any, ...]] = {
+    "m": (2100, 2441),
+    "k": (528, 1152),
+    "splits": ((128, 64, 128), (64, 8, 128), (131, 3, 70)),
+    "heads": (13, 17),
+    "column_scales": (False,),
 }
 
 
@@ -99,4 +107,6 @@ class GemmCase:
 def verify(kernel: Kernel, device: torch.device | str) -> None:
     expect_kernel(kernel, gapped_gemm, GemmCase().operands("cpu") | {"backend": kernel["backend"]})
     for mixture in mixtures(CHOICES, _CASES):
+        GemmCase(**mixture).check(device, kernel["backend"])
+    for mixture in mixtures(CHOICES | _DEEP_CHOICES, _DEEP_CASES):
         GemmCase(**mixture).check(device, kernel["backend"])

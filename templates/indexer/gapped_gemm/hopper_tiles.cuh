@@ -1,0 +1,41 @@
+// What the Hopper kernels keep in shared memory, and how a band of D leaves through it.
+#pragma once
+
+#include "device/products.cuh"
+#include "device/ptx/tma_store.cuh"
+#include "device/swizzled_tile.h"
+#include "indexer/gapped_gemm/accumulator.cuh"
+#include "indexer/gapped_gemm/hopper_params.h"
+
+namespace attngen::gapped_gemm::hopper {
+
+using Staging = SwizzledTile<kStoreRows, kBlock>;  // a band of D on its way out
+using Fp8Tile = SwizzledTile<kBlock, kBlock / 2>;  // a tile counts 16-bit channels
+using Fp8Rows = warpgroup::Operand<Fp8Tile>;
+
+// Each warp stores its own rows, so warps never wait for one another.
+DEVICE void store(const Params& params, const Accumulator<kBlock>& sum, Staging& staging, int row,
+                  int column) {
+  if (!params.stores_by_tma) return sum.write(params.problem, row, column);
+  const int lane = ptx::lane();
+  const uint32_t base = ptx::shared_address(&staging), from = Staging::offset(lane % 16, lane / 16);
+  if (lane == 0) ptx::wait_for_store_sources();
+  __syncwarp();
+  UNROLL
+  for (int i = 0; i < sum.kSize; i += 8) {
+    ptx::store_matrices(base + Staging::advance(from, 0, i / 4),
+                        {sum.bf16_pair(i), sum.bf16_pair(i + 2), sum.bf16_pair(i + 4), sum.bf16_pair(i + 6)});
+  }
+  ptx::fence_async_proxy();
+  __syncwarp();
+  if (lane != 0) return;
+  UNROLL
+  for (int slab = 0; slab < Staging::kSlabs; ++slab) {
+    // Columns past the product's last are placed past the output's, and dropped.
+    ptx::tma_store(params.out, {params.problem.heads.place(column + slab * kStoreColumns), row},
+                   base + slab * Staging::kSlabBytes, ptx::Eviction::normal);
+  }
+  ptx::commit_stores();
+}
+
+}  // namespace attngen::gapped_gemm::hopper
