@@ -27,6 +27,7 @@ rows:
     about: Paged logits, 1 request of 1 query over 32K keys
     workload: paged
     with: {batch: 1, next_n: 1, keys: 32768}
+    floor: 0.95
   I2-fp4:
     about: Paged FP4 logits, 64 requests of 2 queries over 32K keys
     workload: paged

@@ -38,6 +38,16 @@ void describe_keys(Params& params) {
       {problem.k.scales.data, 2, {page_size, pages}, {page_stride}, {box_keys, 1}, kScaleBytes, 0});
 }
 
+// The kernel for small calls takes one panel of queries a sequence, and steps that lie within a page.
+int blocks_each_if_small(const Params& params, const Kernel& kernel, int blocks) {
+  const Problem& problem = params.problem;
+  const Sequences& queries = problem.queries;
+  const bool is_served = kernel.backend == Backend::hopper && problem.format == IndexFormat::fp8 &&
+                         problem.is_paged() && params.box_keys == kStepKeys && !queries.indices &&
+                         queries.next_n.value <= problem.panel_rows();
+  return is_served ? small::blocks_each(queries.next_n.quotient(queries.rows), problem.key_count, blocks) : 0;
+}
+
 Plan plan_logits(const CheckedLogits& checked, const Target& target) {
   return single_launch(require_kernel(Key{checked.problem.format}, target), has_queries(checked.problem));
 }
@@ -46,9 +56,15 @@ void launch_logits(const CheckedLogits& checked, const Call& call) {
   const Problem& problem = checked.problem;
   const Kernel& kernel = require_kernel(Key{problem.format}, call.target);
   if (!has_queries(problem)) return;
-  Params params{{}, {}, problem, std::gcd(problem.page_map.page_size.value, kStepKeys)};
+  Params params{{}, {}, problem, std::gcd(problem.page_map.page_size.value, kStepKeys), {}};
   params.problem.alarm = call.alarm;
-  if (tiles_of(kernel).uses_tma && problem.key_count > 0 && !problem.is_cache_empty) describe_keys(params);
+  const bool has_keys = problem.key_count > 0 && !problem.is_cache_empty;
+  if (tiles_of(kernel).uses_tma && has_keys) describe_keys(params);
+  if (const int each = has_keys ? blocks_each_if_small(params, kernel, checked.blocks) : 0) {
+    params.blocks_each = Divisor::of(each);
+    const unsigned blocks = each * problem.queries.next_n.quotient(problem.queries.rows);
+    return driver::launch(kernel, {blocks, small::kThreads, small::kSharedBytes, "_small"}, &params, call);
+  }
   const unsigned blocks = problem.is_paged() ? checked.blocks : blocks_for_packed_keys(problem, call.target);
   driver::launch(kernel, {blocks, kernel.tiles.threads, kernel.tiles.shared_bytes}, &params, call);
 }

@@ -31,6 +31,20 @@ class Audit {
     }
   }
 
+  // The row's keys come from the pages of `loaded_row`. Only some threads may find a bad page.
+  HOST_DEVICE bool has_bad_paging(int row, int loaded_row) const {
+    const Sequences& queries = problem_.queries;
+    const int sequence = queries.next_n.quotient(row), length = longest_length(sequence);
+    if (length > problem_.page_map.capacity) {
+      if (thread_ == 0) report(Demand::kv_lens, sequence, length);
+      return true;
+    }
+    if (is_cut_short(sequence, length)) return true;
+    const int keys = lesser(length, problem_.key_count);
+    return keys > 0 && has_bad_page(sequence, queries.next_n.quotient(loaded_row),
+                                    problem_.page_map.page_size.quotient(keys - 1) + 1);
+  }
+
  private:
   static constexpr int kLoadsInFlight = 8;
 
@@ -43,20 +57,6 @@ class Audit {
     if (!problem_.needs_whole_ranges || keys <= problem_.columns) return false;
     if (thread_ == 0) report(Demand::index_max_keys, request, keys);
     return true;
-  }
-
-  // The row's keys come from the pages of `loaded_row`.
-  HOST_DEVICE bool has_bad_paging(int row, int loaded_row) const {
-    const Sequences& queries = problem_.queries;
-    const int sequence = queries.next_n.quotient(row), length = longest_length(sequence);
-    if (length > problem_.page_map.capacity) {
-      if (thread_ == 0) report(Demand::kv_lens, sequence, length);
-      return true;
-    }
-    if (is_cut_short(sequence, length)) return true;
-    const int keys = lesser(length, problem_.key_count);
-    return keys > 0 && has_bad_page(sequence, queries.next_n.quotient(loaded_row),
-                                    problem_.page_map.page_size.quotient(keys - 1) + 1);
   }
 
   HOST_DEVICE int longest_length(int sequence) const {

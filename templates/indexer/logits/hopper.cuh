@@ -8,8 +8,7 @@
 #include "device/products.cuh"
 #include "device/ptx/tma.cuh"
 #include "indexer/logits/audit.h"
-#include "indexer/logits/operands.cuh"
-#include "indexer/logits/output.cuh"
+#include "indexer/logits/hopper_scores.cuh"
 
 namespace attngen::indexer::hopper {
 
@@ -153,17 +152,11 @@ class Consumer {
 
  private:
   static constexpr bool kIsFp4 = Storage<Config>::kIsFp4;
-  static constexpr int kLaneColumns = kPanelColumns / 4;
-  using Scores = float[2 * kLaneColumns];
 
   // From this consumer's first to the end of the segment.
   struct Steps {
     int count, first_key, panels;
   };
-
-  // This key of a step and the one 8 further are the lane's rows of the product.
-  DEVICE static int upper_key() { return threadIdx.x % kPanelThreads / 32 * 16 + ptx::lane() / 4; }
-  DEVICE static int own_key() { return upper_key() + ptx::lane() % 2 * 8; }  // the one that it stores
 
   DEVICE void load_panel(const Segment& segment, int index) {
     const Panel<ColumnOrder::by_lane> panel(problem_, segment, index);
@@ -241,31 +234,7 @@ class Consumer {
     }
     warpgroup::mma_wait(scores);
     release();
-
-    // logit = |key's scale| * sum over heads of  weight * ReLU(S)
-    float sums[4] = {};  // two for each key, so that no add waits for the one before
-    UNROLL
-    for (int i = 0; i < 2 * kLaneColumns; ++i)
-      sums[i % 4] = add_head(sums[i % 4], weights_[i / 4 * 2 + i % 2], scores[i]);
-    const float upper = sums[0] + sums[1], lower = sums[2] + sums[3];
-    float own = ptx::lane() % 2 ? lower : upper;
-    const float other = ptx::lane() % 2 ? upper : lower;
-    if constexpr (kPanelRows == 2) {  // two lanes share a query
-      own += __shfl_xor_sync(ptx::kAllLanes, other, 1);
-    } else {
-      row_.store<Logit>(key ^ 8, fabsf(other_scale) * other);
-    }
-    row_.store<Logit>(key, fabsf(own_scale) * own);
-  }
-
-  // Negates the scores of the keys whose scales are negative, since only a magnitude can follow the ReLU.
-  DEVICE static void apply_signs(Scores& scores, float own_scale) {
-    const auto sign_of_lane = [&](int lane) {
-      return __shfl_sync(ptx::kAllLanes, own_scale, lane) < 0 ? -1.f : 1.f;
-    };
-    const float upper = sign_of_lane(ptx::lane() & ~1), lower = sign_of_lane(ptx::lane() | 1);
-    UNROLL
-    for (int i = 0; i < 2 * kLaneColumns; ++i) scores[i] *= i % 4 < 2 ? upper : lower;
+    store_logits<kPanelRows, Logit>(row_, key, sum_heads(scores, weights_), own_scale, other_scale);
   }
 
   DEVICE void start_product(Scores& scores, int stage, bool takes_turns) const {

@@ -113,16 +113,18 @@ class Panel {
 
   // The caller waits for the copies.
   DEVICE void copy(Fp8Queries& tile) const {
-    constexpr int kChunks = kMaxChannels / 16;
-    const int chunk = thread() % kChunks;
+    static_assert(kOrder == ColumnOrder::by_lane);  // in which a thread's columns are heads of one query
+    constexpr int kChunks = kMaxChannels / 16, kColumnsAtOnce = kPanelThreads / kChunks, kHeadsApart = 4;
+    const int chunk = thread() % kChunks, place = thread() / kChunks;
+    const Column first = column_in_product(place);
+    const int heads = first.exists && 16 * chunk < problem_.dim ? problem_.heads - first.head : 0;
+    const char* source = of<char>(problem_.q.values, first) + 16 * chunk;
+    const uint32_t destination = ptx::shared_address(tile.bytes) + tile.offset(place, chunk);
     UNROLL
-    for (int pass = 0; pass < kChunks; ++pass) {
-      const int index = pass * (kPanelThreads / kChunks) + thread() / kChunks;
-      const Column column = column_in_product(index);
-      const bool wanted = column.exists && 16 * chunk < problem_.dim;
-      ptx::copy_async(ptx::shared_address(tile.bytes) + tile.offset(index, chunk),
-                      wanted ? of<char>(problem_.q.values, column) + 16 * chunk : problem_.q.values.data,
-                      wanted);
+    for (int pass = 0; pass < kChunks; ++pass, source += kHeadsApart * problem_.q.values.head_stride) {
+      const bool wanted = pass * kHeadsApart < heads;
+      ptx::copy_async(destination + tile.offset(pass * kColumnsAtOnce, 0),
+                      wanted ? source : problem_.q.values.data, wanted);
     }
     ptx::commit_copies();
   }

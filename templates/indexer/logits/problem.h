@@ -123,8 +123,23 @@ struct Problem {
 struct Params {
   TensorMap keys, scales;  // the hopper back end's, by (page, offset)
   Problem problem;
-  int box_keys;  // of one copy, which lies within a page
+  int box_keys;         // of one copy, which lies within a page
+  Divisor blocks_each;  // for a sequence, in a small call
 };
+
+// A paged call is small if shared memory holds all the keys that it may have, with the blocks shared equally
+// among its sequences.
+namespace small {
+
+constexpr int kThreads = 4 * kPanelColumns, kSteps = 24;  // of a block
+constexpr int kSharedBytes = 216 * 1024;
+
+// The blocks for each sequence, or 0 if the call is not small.
+constexpr int blocks_each(int sequences, int keys, int blocks) {
+  return ceil_div(keys, kStepKeys) <= blocks / sequences * kSteps ? blocks / sequences : 0;
+}
+
+}  // namespace small
 
 struct ScheduleProblem {
   Sequences queries;

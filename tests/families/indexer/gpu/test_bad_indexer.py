@@ -128,6 +128,27 @@ def test_paged_logits(run, run_good, rng, format, backend, name):
     assert_only_spoiled(found, run_good(indexer.paged_logits, arguments), request)
 
 
+@pytest.mark.parametrize("name", ["page_table", "kv_lens"])
+def test_small_paged_logits(run, run_good, rng, name):
+    """Pages of 64 and two queries a request reach Hopper's kernel for small calls."""
+    arguments, request = paged_logits(rng, "fp8", None, next_n=2), rng.randrange(BATCH)
+    table = torch.randperm(BATCH * CAPACITY // 64).int().view(BATCH, -1)
+    cache = indexer.new_cache(table.numel(), 64, DIM)
+    indexer.append(torch.randn(BATCH, CAPACITY, DIM), cache, table, ints([CAPACITY] * BATCH))
+    table[torch.arange(table.shape[1]) * 64 >= arguments["kv_lens"][:, None]] = outside(rng, 0, len(cache))
+    arguments |= {"cache": cache, "page_table": table}
+    if name == "kv_lens":
+        index, value = request, above(rng, CAPACITY + 1)
+    else:
+        index, value = (
+            (request, rng.randrange(arguments["kv_lens"][request]) // 64),
+            outside(rng, 0, len(cache)),
+        )
+    found, reports = run(indexer.paged_logits, changed(arguments, name, index, value))
+    assert_reported(reports, name, request, value)
+    assert_only_spoiled(found, run_good(indexer.paged_logits, arguments), request)
+
+
 @KERNELS
 def test_junk_that_is_not_in_use_and_any_schedule(run_good, rng, format, backend):
     arguments = changed(paged_logits(rng, format, backend), "kv_lens", 1, 0)

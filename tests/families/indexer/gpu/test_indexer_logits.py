@@ -59,6 +59,19 @@ def test_a_logits_bits_depend_on_nothing_but_its_query_and_key(cuda, format):
     assert torch.equal(alone, first[-1:])
 
 
+@pytest.mark.parametrize(("next_n", "heads"), [(1, 64), (2, 64), (4, 20)])
+def test_a_small_call_has_the_bits_of_a_large_one(cuda, next_n, heads):
+    """One block cannot hold 48 steps of keys. Two just can, which makes the call small."""
+    arguments = *paged_inputs(cuda, 1, next_n, 48 * 64, heads=heads), ints([48 * 64 - 5], cuda)
+    large, *small = (
+        indexer.paged_logits(
+            *arguments, schedule=indexer.schedule(arguments[-1], next_n=next_n, blocks=blocks)
+        )
+        for blocks in (1, 2, 5, 132)
+    )
+    assert all(torch.equal(logits, large) for logits in small)
+
+
 @FORMATS
 def test_a_captured_step_follows_new_lengths(cuda, format):
     q, cache, weights, table = paged_inputs(cuda, 3, 2, 1024, format)

@@ -48,6 +48,14 @@ PAGED_CHOICES = _SHARED_CHOICES | {
     "blocks": (None, None, 1, 3, 300),
     "is_stale": (False, False, True),
 }
+# These reach Hopper's kernel for small calls.
+SMALL_CHOICES = PAGED_CHOICES | {
+    "batch": (1, 1, 2, 23),
+    "next_n": (1, 2),
+    "page_size": (64, 128, 192),
+    "lengths": ("causal", "random"),
+    "blocks": (None, 300),
+}
 
 
 @dataclass(frozen=True)
@@ -206,4 +214,6 @@ def verify(kernel: Kernel, device: torch.device | str) -> None:
     for mixture in mixtures(PACKED_CHOICES, _CASES):
         PackedCase(**own, **mixture).check(device)
     for mixture in mixtures(PAGED_CHOICES, 2 * _CASES):
+        PagedCase(**own, **mixture).check(device)
+    for mixture in mixtures(SMALL_CHOICES, _CASES // 2):
         PagedCase(**own, **mixture).check(device)
