@@ -46,7 +46,7 @@ def step(
             others["fa3"] = partial(peers.fa3_paged, q, stored, window_size=sides, **ragged)
         paging = {"block_table": table, "seqused_k": stored.kv_lens, "max_seqlen_k": max(kv_lens)}
         others["vllm_fa3"] = partial(
-            peers.vllm_fa3, q, *pool, causal=True, window_size=list(sides), **ragged, **paging
+            peers.vllm_fa3, q, pool[0], pool[1], causal=True, window_size=list(sides), **ragged, **paging
         )
 
     reach = max(kv_lens) if window_left is None else window_left + 1
