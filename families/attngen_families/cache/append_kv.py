@@ -5,10 +5,10 @@ from typing import Annotated
 from attngen_families.axes import Variant
 from attngen_families.cache import fields
 from attngen_families.common import ALL_SMS, DTYPE, number
-from attngen_families.dtypes import ACTIVATIONS, FP4, FP8, FP8_BYTES, FP32, INDEX, INT8, like
+from attngen_families.dtypes import ACTIVATIONS, FP4, FP8, FP8_BYTES, FP32, INDEX, INT8, INT32, like
 from attngen_families.family import Backend, Family, Tiles
 from attngen_families.operation import Operation
-from attngen_families.parameters import Flag, In, Int, Out, Tensor, needs
+from attngen_families.parameters import ELEMENT, Flag, In, Int, Out, Tensor, excludes, needs
 from attngen_families.shapes import ONE_VALUE
 
 
@@ -30,6 +30,16 @@ _Scale = Annotated[
 ]
 _BlockScales = Annotated[
     Tensor | None, Out("pages page_size kv_heads ~dim/16", FP8_BYTES, "for an FP4 cache", aligned=2)
+]
+_LengthsAfter = Annotated[
+    Tensor | None,
+    Out(
+        "batch",
+        INT32,
+        "gets kv_lens plus the new tokens, which kv_lens then leaves out; without a page_table, sequence i "
+        "has page i",
+        aligned=ELEMENT,
+    ),
 ]
 _Sections = Annotated[list[int] | None, Int("how many frequencies take each row of positions", length=3)]
 _SectionsInterleaved = Annotated[bool, Flag("the rows take turns, rather than a run each")]
@@ -74,12 +84,15 @@ class AppendKv(Operation, name="append_kv"):
     ] = None
     mrope_sections: _Sections = None
     mrope_interleaved: _SectionsInterleaved = False
+    kv_lens_out: _LengthsAfter = None
 
     groups = fields.NEW_TOKENS
     checked_first = ("k", "cu_seqlens_q")
     writes_caches = True
     rules = (
-        *fields.placing_rules("k"),
+        *fields.placing_rules("k", "kv_lens_out"),
+        *needs("kv_lens_out", "kv_lens"),
+        *excludes("kv_lens_out", "cu_seqlens_q", "q_lens"),
         *needs("kv_starts ring_size", "page_table", what="a page table"),
         *fields.RING_RULES,
         *needs("q_out", "q"),

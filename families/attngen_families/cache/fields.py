@@ -24,10 +24,12 @@ CuSeqlensQ = Annotated[Tensor | None, indices("batch+1", "offsets of ragged toke
 QLens = Annotated[Tensor | None, indices("batch", "how many leading tokens are real")]
 
 
-def placing_rules(tokens: str) -> tuple[Rule, ...]:
+def placing_rules(tokens: str, *other_ways: str) -> tuple[Rule, ...]:
     return (
         *excludes("page_table kv_lens", "slot_mapping"),
-        *needs(tokens, "page_table", "slot_mapping", what="page_table and kv_lens, or slot_mapping"),
+        *needs(
+            tokens, "page_table", "slot_mapping", *other_ways, what="page_table and kv_lens, or slot_mapping"
+        ),
         *needs("page_table", "kv_lens"),
     )
 

@@ -46,11 +46,23 @@ Rope check_mrope(const Arguments& in, const Tokens& tokens) {
   return rope;
 }
 
+// The first token of each sequence writes its length.
+void check_lengths_out(const declared::AppendKv& in, Problem& problem) {
+  require(in.size.tokens > 0 && in.size.kv_heads > 0, "kv_lens_out needs a token and a head in k, got shape ",
+          in.k.shape());
+  problem.kv_lens_out = in.kv_lens_out.data<int32_t>();
+  if (in.page_table) return;
+  require(in.size.pages >= in.size.batch, "without a page_table, k_cache must have a page for each of ",
+          in.size.batch, " sequences, got ", in.size.pages);
+  problem.page_map.capacity = problem.page_map.page_size.value;
+}
+
 Problem check_append(const declared::AppendKv& in) {
   const Tokens tokens{in.k, /*is_ragged=*/in.k.ndim() == 3};
   Problem problem = check_placed(in, tokens, in.k_cache);
   problem.page_map =
       check_page_map(in.k_cache, in.page_table, in.kv_starts.data<int32_t>(), in.kept_tokens, in.ring_size);
+  if (in.kv_lens_out) check_lengths_out(in, problem);
   problem.transfers[kKeys] = check_cached(in.k, in.k_cache, in.k_scale, in.k_block_scales);
   problem.transfers[kValues] = check_cached(in.v, in.v_cache, in.v_scale, in.v_block_scales);
   if (in.rope_cos) {

@@ -59,6 +59,8 @@ DEVICE void transfer_groups(const Problem& problem) {
   load(first_group);
   const Token token = find_token(problem, outer, inner);
   if (!token.is_real) return;
+  if (problem.kv_lens_out && inner + first_group + ptx::lane() == 0)
+    problem.kv_lens_out[outer] = token.length;
   const Slot slot = find_slot(problem, token);
   if (token.is_bad || slot.is_bad()) return fill_queries_with_nan(problem, token, first_group, end_group);
   // Q and K come first, and have one head size. Registers hold the angles of only one span.

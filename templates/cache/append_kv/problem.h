@@ -104,6 +104,7 @@ struct Problem {
   Divisor tokens;  // the size of the token axis: of one sequence, or of all if ragged
   int batch;
   const int32_t *cu_seqlens, *q_lens, *kv_lens;
+  int32_t* kv_lens_out;  // if given, kv_lens leaves out the new tokens, and there may be no page table
 
   PageMap page_map;
   TokenIndices slot_mapping;  // takes the place of the page table and kv_lens

@@ -45,8 +45,8 @@ struct TokenValues {
   }
 };
 
-DEVICE bool has_good_lengths(const Problem& problem, const Sequence& sequence) {
-  const int index = sequence.index, kv_len = sequence.kv_len;
+DEVICE bool has_good_lengths(const Problem& problem, const Sequence& sequence, int kv_len) {
+  const int index = sequence.index;
   if (problem.kv_lens && kv_len <= 0) return true;
   if (sequence.q_len > sequence.rows.count) {
     problem.alarm.raise(Demand::q_lens, index, sequence.q_len);
@@ -80,10 +80,11 @@ DEVICE Token token_of(const Problem& problem, const Sequence& sequence, const To
   const int count = problem.q_lens ? clamp(sequence.q_len, 0, sequence.rows.count) : sequence.rows.count;
   Token token{outer, inner, sequence.index, 0 <= index && index < count};
   if (!token.is_real) return token;
-  token.length = sequence.kv_len;
+  // The sum saturates, or junk could wrap around and pass for padding.
+  token.length = problem.kv_lens_out ? lesser(sequence.kv_len, INT32_MAX - count) + count : sequence.kv_len;
   token.position = problem.kv_lens ? int64_t{token.length} - count + index : values.slot;
   token.is_skipped = problem.kv_lens ? token.position < 0 : values.slot == kSkippedSlot;
-  token.is_bad = sequence.rows.is_bad || !has_good_lengths(problem, sequence) ||
+  token.is_bad = sequence.rows.is_bad || !has_good_lengths(problem, sequence, token.length) ||
                  (!token.is_skipped && !has_good_positions(problem, token, values.position));
   return token;
 }
@@ -96,6 +97,7 @@ DEVICE Slot find_slot(const Problem& problem, const Token& token) {
     return map.of_cache_slot(token.position, token.request(problem), problem.alarm);
   // When one call wraps around the ring, only the last token of each slot is written, so that none races.
   if (!problem.kv_lens || map.is_displaced(token.position, token.length)) return {};
+  if (!map.table.data) return {token.sequence, int(token.position)};
   return map.of_token(token.sequence, token.position, problem.alarm);
 }
 

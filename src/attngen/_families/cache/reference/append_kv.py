@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from attngen._core.checks import require_positive
+from attngen._core.checks import LARGEST_INT, require_positive
 from attngen._core.declared import checked
 from attngen._core.formats import NVFP4_BLOCK, is_nvfp4, quantize
 from attngen._core.page_map import as_bytes
@@ -55,10 +55,14 @@ def write(**arguments: Any) -> None:
     rotation = None
     if call.rope_cos is not None:
         rotation = Rotation.of(call, call.k, call.mrope_sections, call.mrope_interleaved)
+    if call.kv_lens_out is not None:
+        _count_new_tokens(call)
     paging = {"kv_starts": call.kv_starts, "kept_tokens": call.kept_tokens, "ring_size": call.ring_size}
     placement = place(call, call.k_cache, call.q_lens, **paging)
     for side in (keys, values):
         require_positive(f"{side.name}_scale", side.scales_of(placement.sequences[~placement.skipped]))
+    if call.kv_lens_out is not None:
+        call.kv_lens_out.copy_(call.kv_lens)
     if not len(placement.rows):
         return
 
@@ -71,6 +75,21 @@ def write(**arguments: Any) -> None:
             (call.q if call.q_out is None else call.q_out)[tokens] = rotation.apply(call.q[tokens], positions)
     keys.store(new_keys, placement)
     values.store(call.v[tokens], placement)
+
+
+def _count_new_tokens(call: AppendKv) -> None:
+    """Turns a call with `kv_lens_out` into the usual kind."""
+    assert call.kv_lens is not None
+    batch, tokens = call.size.batch, call.size.tokens
+    if not tokens or not call.size.kv_heads:
+        raise ValueError(f"kv_lens_out needs a token and a head in k, got shape {list(call.k.shape)}")
+    call.kv_lens = call.kv_lens.clamp(max=LARGEST_INT - tokens) + tokens
+    if call.page_table is None:
+        if (pages := call.size.pages) < batch:
+            raise ValueError(
+                f"without a page_table, k_cache must have a page for each of {batch} sequences, got {pages}"
+            )
+        call.page_table = torch.arange(batch, dtype=torch.int32, device=call.k.device).unsqueeze(1)
 
 
 class _Side(NamedTuple):
