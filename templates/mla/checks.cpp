@@ -126,6 +126,8 @@ Problem check(const declared::Mla& in) {
   problem.out = in.out.rows(flat);
   problem.lse = in.lse.rows(flat);
   problem.stats = in.stats.rows(flat);
+  problem.max_scores = in.max_scores.rows(flat);
+  problem.flips_empty_lse = in.flips_empty_lse;
   problem.clears_out = in.clears_out;
   problem.clears_softmax = in.clears_softmax;
   problem.to_log2 = clamp(in.scale * kLog2E, FLT_MIN, FLT_MAX);

@@ -18,12 +18,15 @@ DEVICE float normalize(const Problem& problem, const Query& query, RowTotal keys
     all.sum = keys.sum * factor + (sink == ATTNGEN_MINUS_INFINITY ? 0.f : rescale_factor(sink, all.max));
   }
   const RowTotal reported = problem.softmax_omits_sinks ? keys : all;
+  const float max_score = isnan(reported.sum) ? NAN : reported.max * kLn2;
   if (writes_softmax && problem.lse.data) {
-    *reinterpret_cast<float*>(query.in(problem.lse)) = (reported.max + ptx::log2(reported.sum)) * kLn2;
+    const float lse = (reported.max + ptx::log2(reported.sum)) * kLn2;
+    *reinterpret_cast<float*>(query.in(problem.lse)) = problem.flips_empty_lse && isinf(lse) ? INFINITY : lse;
+    if (problem.max_scores.data) *reinterpret_cast<float*>(query.in(problem.max_scores)) = max_score;
   }
   if (writes_softmax && problem.stats.data) {
     float* stats = reinterpret_cast<float*>(query.in(problem.stats));
-    stats[0] = isnan(reported.sum) ? NAN : reported.max * kLn2;
+    stats[0] = max_score;
     stats[1] = reported.sum;
   }
   return keys.sum == 0 ? 0.f : factor * cache_scale<Config>(problem) * ptx::reciprocal(all.sum);
@@ -35,9 +38,10 @@ template <class Config>
 DEVICE float2 end_rows(const Params& params, int request, int slot, int first_row, int lane,
                        const OnlineSoftmax<Config::kDtype>& softmax, bool is_bad, bool writes_softmax) {
   const Problem& problem = params.problem;
+  const bool reports_maximum = problem.stats.data || problem.max_scores.data;
   const auto end_row = [&](int half) {
     float factor, unused;
-    RowTotal total = softmax.total(half, scores_to_log2<Config>(problem), problem.stats.data, factor);
+    RowTotal total = softmax.total(half, scores_to_log2<Config>(problem), reports_maximum, factor);
     if (is_bad) total.sum = NAN;
     const float max_score = slot < 0 ? 0.f : softmax.total(half, 1.f, false, unused).max;
     const int row = first_row + fragment::row(lane, half);

@@ -47,7 +47,7 @@ struct KeyCounts {
 // A request is the queries that share keys: a sequence's in a dense call, and one token's in a sparse call.
 // Its rows count through the heads, then the tokens.
 struct Problem {
-  Rows q[2], out, lse, stats;
+  Rows q[2], out, lse, stats, max_scores;
   Pool pools[2];
   int requests;
   Divisor heads, tokens;  // tokens: along q's second axis, or the most of a ragged sequence
@@ -62,7 +62,7 @@ struct Problem {
   float to_log2;  // turns scores into base-2 logits
   const float* cache_scale;
   PerHead sinks;
-  bool softmax_omits_sinks;
+  bool softmax_omits_sinks, flips_empty_lse;
 
   Dtype dtype;
   KvDtype kv_dtype;

@@ -125,11 +125,14 @@ class Mla(Operation, name="mla"):
 
     clears_out: Annotated[bool, Flag("rows of no request get zeros")] = False
     clears_softmax: Annotated[bool, Flag("they get the lse or stats of a query that sees no key")] = False
+    max_scores: Annotated[Tensor | None, Out("... heads", FP32, "the row maximum, as in stats")] = None
+    flips_empty_lse: Annotated[bool, Flag("an lse of -inf is written as +inf")] = False
 
     groups = {"...": {"cu_seqlens_q": "tokens", "indices": "batch? tokens", "": "batch tokens"}}
     checked_first = ("q", "cu_seqlens_q")
     rules = (
         *excludes("lse", "stats"),
+        *needs("max_scores flips_empty_lse", "lse"),
         *excludes("page_table kv_lens schedule cu_seqlens_q", "indices"),
         *excludes("causal", "indices", why="list only the keys that a query may see"),
         *needs("q", "page_table", "indices", what="page_table and kv_lens, or else indices"),

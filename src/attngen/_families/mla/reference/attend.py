@@ -100,7 +100,10 @@ def attend(return_softmax: str | None = None, **arguments: Any) -> Tensor:
     if arguments.get("indices") is None:
         expect_tensors(page_table=arguments.get("page_table"), kv_lens=arguments.get("kv_lens"))
     call = checked(Mla, arguments)
-    out, mode = call.out, return_softmax or ("lse" if call.stats is None else "stats")
+    out, mode = (
+        call.out,
+        return_softmax or ("lse" if call.stats is None and call.max_scores is None else "stats"),
+    )
     (q, k, v), options = as_paged_attention(call)
     options["scale"] = min(max(call.scale, 1e-30), 1e30)  # attention's range; q takes what lies beyond it
     q = q.to(k.dtype) * (call.scale / options["scale"])
@@ -113,11 +116,15 @@ def attend(return_softmax: str | None = None, **arguments: Any) -> Tensor:
     else:
         for first, count in zip(*ragged_rows("cu_seqlens_q", call.cu_seqlens_q, len(q)), strict=True):
             out[first : first + count] = values[first : first + count]
+    lse = softmax if mode == "lse" else softmax[..., 0] + softmax[..., 1].log()
     if call.softmax_omits_sinks and call.sinks is not None:
-        lse = softmax if mode == "lse" else softmax[..., 0] + softmax[..., 1].log()
         out.mul_((lse - call.sinks).sigmoid().masked_fill(lse == -torch.inf, 1)[..., None])
-    if (target := call.lse if call.stats is None else call.stats) is not None:
-        target.copy_(softmax)
+    if call.lse is not None:
+        call.lse.copy_(lse.masked_fill(lse.isneginf(), torch.inf) if call.flips_empty_lse else lse)
+    if call.stats is not None:
+        call.stats.copy_(softmax)
+    if call.max_scores is not None:
+        call.max_scores.copy_(softmax[..., 0])
     return softmax
 
 
