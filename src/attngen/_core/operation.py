@@ -15,7 +15,13 @@ from attngen._core import bad_values, gradients, library, planning, tracing
 from attngen._core.arguments import Arguments, Signature
 from attngen._core.declared import require_one_device
 from attngen._core.errors import Reported
-from attngen._core.several_launches import after_the_last_launch, held_steps
+from attngen._core.several_launches import (
+    CHECKS_ONLY,
+    DEFERS_BAD_VALUES,
+    after_the_last_launch,
+    held_steps,
+    several_launches,
+)
 from attngen_families.operation import Operation
 
 # Read once: a look into the environment would cost every call a microsecond.
@@ -33,6 +39,13 @@ class _Form:
     differentiable: tuple[str, ...]
     written: tuple[tuple[str, str], ...]  # each with the argument that would be written in its place
     lists: frozenset[str]
+
+    def is_tracked(self, given: Arguments) -> bool:
+        for name in self.differentiable:
+            value = given[name]
+            if value.requires_grad if type(value) is Tensor else value is not None and _may_be_tracked(value):
+                return True
+        return False
 
 
 class State:
@@ -93,12 +106,7 @@ class Operator:
             # The common call, an eager one on a GPU with no gradient to track, takes as few steps as it can.
             if on_gpu and not CHECK_VALUES:
                 form = self._form(*given)
-                for name in form.differentiable if is_grad_enabled() else ():
-                    if (value := given[name]) is None:
-                        continue
-                    if value.requires_grad if type(value) is Tensor else _may_be_tracked(value):
-                        break
-                else:
+                if not (is_grad_enabled() and form.is_tracked(given)):
                     return self._launch(form, given, workspace, number, new)
         self._route(given, workspace, number)
 
@@ -113,6 +121,28 @@ class Operator:
             call.run()
         else:
             steps.append(call)
+
+    def run_after(
+        self, earlier: "Operator", earlier_given: Arguments, given: Arguments, new: Collection[str] = ()
+    ) -> None:
+        """`earlier.run` and then `run`, as `several_launches` would have them, in less time. No lists."""
+        first = given[self._first]
+        if is_dynamo_compiling() or CHECK_VALUES or type(first) is not Tensor or not first.is_cuda:
+            return _run_both(earlier, earlier_given, self, given, new)
+        earlier_form, form = earlier._form(*earlier_given), self._form(*given)
+        is_tracked = is_grad_enabled() and (earlier_form.is_tracked(earlier_given) or form.is_tracked(given))
+        if is_tracked or held_steps() is not None:
+            return _run_both(earlier, earlier_given, self, given, new)
+        set_mode = library.function("set_mode")
+        outer = set_mode(CHECKS_ONLY)
+        try:
+            form.function(form.numbers, *given.values(), None, 0)
+            set_mode(outer)
+            earlier._launch(earlier_form, earlier_given, None, 0, new)
+            set_mode(outer or DEFERS_BAD_VALUES)
+            self._launch(form, given, None, 0, new)
+        finally:
+            set_mode(outer)
 
     def _route(self, given: Arguments, workspace: Tensor | None, backend: int) -> None:
         tensors = [tensor for _, tensor in self._signature.given_tensors(given)]
@@ -234,6 +264,14 @@ class _WithState:
         self.operator._launch(self.form, self.given, self.workspace, 0, self.state.arguments)
         if self.state.written:
             _increment_version(self.state.written)
+
+
+@several_launches
+def _run_both(
+    earlier: Operator, earlier_given: Arguments, operator: Operator, given: Arguments, new: Collection[str]
+) -> None:
+    earlier.run(earlier_given, new=new)
+    operator.run(given, new=new)
 
 
 def _flat(given: Arguments, lists: Collection[str]) -> list[Any]:

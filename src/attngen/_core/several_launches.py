@@ -23,7 +23,7 @@ from attngen._core.bad_values import Mode
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
 _Action = Callable[[], object]
-_WHOLE, _DEFERS_BAD_VALUES, _CHECKS_ONLY = map(int, Mode)
+WHOLE, DEFERS_BAD_VALUES, CHECKS_ONLY = map(int, Mode)
 
 
 class Step(Protocol):
@@ -135,7 +135,7 @@ def _run(steps: list[Step]) -> None:
 
 def _check_and_launch(steps: list[Step]) -> None:
     set_mode = library.function("set_mode")
-    outer = set_mode(_CHECKS_ONLY)
+    outer = set_mode(CHECKS_ONLY)
     try:
         # A leading operation checks itself, and raises any report, as it would alone.
         leader = None if type(steps[0]) is _Later else steps.pop(0)
@@ -144,9 +144,9 @@ def _check_and_launch(steps: list[Step]) -> None:
         if leader is not None:
             set_mode(outer)
             _take(leader)
-        elif outer == _WHOLE:
+        elif outer == WHOLE:
             bad_values.check(wait=False)
-        set_mode(outer or _DEFERS_BAD_VALUES)
+        set_mode(outer or DEFERS_BAD_VALUES)
         for step in steps:
             _take(step)
     finally:
