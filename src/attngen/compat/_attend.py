@@ -9,11 +9,14 @@ from attngen._core.arguments import Arguments
 from attngen._core.formats import FP8
 from attngen._families.attention.operation import ATTENTION
 from attngen._families.attention.outputs import checked_output, new_softmax
+from attngen.compat._direct import attend_directly, direct_sequences
 from attngen.compat._latent import attend_latent, check_latent
 from attngen.compat._lse import flash_lse
-from attngen.compat._options import Descales, Options, check_dtype
+from attngen.compat._options import FP8_KEYS, Descales, Options, check_dtype
 from attngen.compat._sequences import Tokens, length_bound, per_sequence
 from attngen.compat._tensors import (
+    SIXTEEN_BITS,
+    Result,
     check_head_size,
     check_heads,
     dense_rows,
@@ -25,12 +28,10 @@ from attngen.compat._tensors import (
 )
 from attngen.compat._visible import bidirectional_ranges, visible_keys
 
-Result = tuple[Tensor, Tensor | None]  # the output, and the LSE if it was asked for
-
-_16_BIT = (torch.bfloat16, torch.float16)
-
 
 def attend_batch(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Result:
+    if result := attend_directly(q, k, v, options, {}):
+        return result
     check_inputs(q, k, v, options)
     return attend(Tokens(q), Tokens(dense_rows(k)), dense_rows(v), options)
 
@@ -48,6 +49,12 @@ def attend_varlen(
     seqused_k: Tensor | None = None,
     block_table: Tensor | None = None,
 ) -> Result:
+    if seqused_q is None and (block_table is None or cu_seqlens_k is None):
+        given = direct_sequences(cu_seqlens_q, max_seqlen_q, seqused_k, block_table, options)
+        if cu_seqlens_k is not None:
+            given["cu_seqlens_k"] = cu_seqlens_k
+        if result := attend_directly(q, k, v, options, given):
+            return result
     pages = table("block_table", block_table)
     check_inputs(q, k, v, options, cu_seqlens_q is not None, cu_seqlens_k is not None and pages is None)
     queries = read_queries(q, cu_seqlens_q, max_seqlen_q, seqused_q)
@@ -90,7 +97,7 @@ def _are_usual(q: Tensor, k: Tensor, v: Tensor, ragged_q: bool, ragged_k: bool) 
     """16-bit tensors of the right ranks and one head size. That is seen far sooner than what is wrong."""
     return (
         type(q) is type(k) is type(v) is Tensor
-        and q.dtype == k.dtype == v.dtype in _16_BIT
+        and q.dtype == k.dtype == v.dtype in SIXTEEN_BITS
         and q.ndim + ragged_q == k.ndim + ragged_k == v.ndim + ragged_k == 4
         and k.shape[-1] == q.shape[-1]
     )
@@ -145,7 +152,7 @@ def launch(
         given["kv_starts"] = kv_starts
     if batch_invariant:
         given["batch_invariant"] = True
-    is_fp8 = k.dtype == FP8
+    is_fp8 = k.dtype in FP8_KEYS
     if is_fp8 and options.descales is not None and k.numel():
         given |= options.descales.of_fp8(q, k, queries.batch)
     # Beside 16-bit queries, only a paged call may have FP8 keys or an FP8 result.
@@ -173,22 +180,11 @@ def launch(
 
 
 def _declared_options(q: Tensor, queries: Tokens, keys: Tokens, options: Options) -> Arguments:
-    """Under the operation's names. Passing even None on costs time."""
-    given: Arguments = {"causal": options.causal}
-    if options.scale is not None:
-        given["scale"] = options.scale
-    elif q is not queries.heads:  # it may be padded
+    """Under the operation's names."""
+    given: Arguments = {}
+    options.declare(given)
+    if options.scale is None and q is not queries.heads:  # it may be padded
         given["scale"] = queries.heads.shape[-1] ** -0.5
-    if options.left is not None or options.right is not None:
-        given["window_left"], given["window_right"] = options.left, options.right
-    if options.chunk_size is not None:
-        given["chunk_size"] = options.chunk_size
-    if options.softcap is not None:
-        given["softcap"] = options.softcap
-    if options.alibi_slopes is not None:
-        given["alibi_slopes"] = options.alibi_slopes
-    if options.sinks is not None:
-        given["sinks"] = options.sinks
     if options.output_scale is not None:
         given["out_scale"] = options.output_scale
     if queries.offsets is not None:
@@ -215,22 +211,24 @@ def _launch_on_shard(
     batch_invariant: bool,
 ) -> Result:
     """A causal mask over every n-th key is no kernel's, so each token is a sequence of its own length."""
-    if pages is None or kv_starts is not None or queries.offsets is None or q.shape != queries.heads.shape:
-        raise NotImplementedError(
-            "cp_world_size needs a page table, ragged queries and a head size that is a multiple of 8, and "
-            "excludes cache_leftpad"
-        )
+    if queries.offsets is None or q.shape != queries.heads.shape:
+        raise NotImplementedError("cp_world_size needs ragged queries, and head sizes in multiples of 8")
     unmasked = replace(options, shard=None, causal=False, right=None)
-    if not queries.batch:
-        return launch(q, k, v, queries, keys, unmasked, pages, None, batch_invariant)
+    if not queries.batch or not k.numel():
+        return launch(q, k, v, queries, keys, unmasked, pages, kv_starts, batch_invariant)
+    if pages is None:
+        pages = keys.own_pages()
+        if keys.offsets is not None:
+            k, v, kv_starts = k.unsqueeze(0), v.unsqueeze(0), keys.offsets[:-1]
     _, seen = visible_keys(queries, keys, options)
-    if options.descales is not None and k.dtype == FP8:
+    if options.descales is not None and k.dtype in FP8_KEYS:
         scales = options.descales.of_fp8(q, k, queries.batch)
         by_token = {name: queries.spread(scale) for name, scale in scales.items()}
         unmasked.descales = Descales(*(by_token.get(f"{name}_scale") for name in "qkv"))
     tokens = Tokens(q, torch.arange(len(q) + 1, dtype=torch.int32, device=q.device), None, 1)
+    starts = None if kv_starts is None else queries.spread(kv_starts)
     return launch(
-        q, k, v, tokens, Tokens(k, None, seen), unmasked, queries.spread(pages), None, batch_invariant
+        q, k, v, tokens, Tokens(k, None, seen), unmasked, queries.spread(pages), starts, batch_invariant
     )
 
 

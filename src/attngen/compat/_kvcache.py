@@ -3,7 +3,9 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from attngen._core.arguments import Arguments
 from attngen._core.checks import LENGTH_LIMIT, require_tensor
@@ -11,10 +13,20 @@ from attngen._core.formats import FP8, quantize_fp8
 from attngen._core.several_launches import later, several_launches
 from attngen._families.cache.append_kv import APPEND_KV
 from attngen._families.cache.rotate import rotate
-from attngen.compat._attend import Result, attend, check_inputs, finish, launch, read_queries
+from attngen.compat._attend import attend, check_inputs, finish, launch, read_queries
+from attngen.compat._direct import attend_directly, direct_sequences
 from attngen.compat._options import Options
 from attngen.compat._sequences import Tokens, per_sequence
-from attngen.compat._tensors import check_heads, dense_rows, indices, needs_padding, padded, table, unpadded
+from attngen.compat._tensors import (
+    Result,
+    check_heads,
+    dense_rows,
+    indices,
+    needs_padding,
+    padded,
+    table,
+    unpadded,
+)
 
 
 @dataclass(slots=True)
@@ -54,6 +66,8 @@ def attend_cache(
     cu_seqlens_q: Tensor | None = None,
     max_seqlen_q: int | None = None,
 ) -> Result:
+    if result := _attend_directly(q, cache, new, options, cu_seqlens_q, max_seqlen_q):
+        return result
     check_inputs(q, cache.k, cache.v, options, ragged_q=cu_seqlens_q is not None, suffix="_cache")
     queries = read_queries(q, cu_seqlens_q, max_seqlen_q)
     batch = queries.batch
@@ -90,6 +104,50 @@ def attend_cache(
         dense_rows(q), k, v, queries, keys, added, new, _Slots(pages, starts, before, ends), options
     )
     return finish(result, queries, keys, options, dim_v) if is_padded or options.return_lse else result
+
+
+def _attend_directly(
+    q: Tensor,
+    cache: Cache,
+    new: NewTokens,
+    options: Options,
+    cu_seqlens_q: Tensor | None,
+    max_seqlen_q: int | None,
+) -> Result | None:
+    k, v, lengths, pages = cache.k, cache.v, cache.seqlens, cache.page_table
+    if type(lengths) is not Tensor or cache.batch_idx is not None or cache.leftpad is not None:
+        return None
+    if pages is None and (type(k) is not Tensor or k.shape[:1] != lengths.shape):  # it has rows to spare
+        return None
+    given = direct_sequences(cu_seqlens_q, max_seqlen_q, lengths, pages, options)
+    if options.unsplit:
+        given["batch_invariant"] = True
+    if new.k is new.v is new.cos is new.sin is None:
+        return attend_directly(q, k, v, options, given)
+    if not cu_seqlens_q is new.offsets is new.first_positions is None or is_compiling():
+        return None
+
+    ends = given["kv_lens"] = torch.empty_like(lengths)
+    append = {"k": new.k, "v": new.v, "k_cache": k, "v_cache": v, "kv_lens": lengths, "kv_lens_out": ends}
+    if pages is not None:
+        append["page_table"] = pages
+    if new.cos is not None or new.sin is not None:
+        if not type(q) is type(new.k) is Tensor or not _rotates_with_the_keys(q, new.k, options):
+            return None
+        append["rope_cos"], append["rope_sin"], append["rope_interleaved"] = new.cos, new.sin, new.interleaved
+        append["q"] = q
+        q = append["q_out"] = torch.empty_like(q)
+    return attend_directly(q, k, v, options, given, append)
+
+
+def _advances(q: Tensor, options: Options) -> bool:
+    """Without a mask, all of a sequence's queries take its first new position."""
+    is_masked = options.causal or options.right is not None or options.is_local()
+    return is_masked or (q.ndim == 4 and q.shape[1] == 1)
+
+
+def _rotates_with_the_keys(q: Tensor, new_k: Tensor, options: Options) -> bool:
+    return _advances(q, options) and q.shape[:-2] == new_k.shape[:-2]
 
 
 @several_launches
@@ -220,15 +278,11 @@ def _append(
     rope, q = (new.cos, new.sin), _widen(q)
     given = indices("rotary_seqlens", new.first_positions, keys.batch)
     first = slots.before if given is None else given
-    # Without a mask, all of a sequence's queries take its first new position.
-    is_masked = options.causal or options.right is not None or options.is_local()
-    advances = is_masked or (q.ndim == 4 and q.shape[1] == 1)
-    is_fused = advances and queries.offsets is keys.offsets and q.shape[:-2] == keys.heads.shape[:-2]
     rotated: Tensor = q.new_empty(q.shape)
-    if is_fused:
+    if queries.offsets is keys.offsets and _rotates_with_the_keys(q, keys.heads, options):
         call["q"], call["q_out"] = q, rotated
     else:
-        positions = queries.positions(first, advances)
+        positions = queries.positions(first, _advances(q, options))
         positions = positions.clamp(min=0) if given is None else positions  # a negative length is padding
         rotate(q, rope, positions, rope_interleaved=new.interleaved, out=rotated)
     call |= {"rope_cos": new.cos, "rope_sin": new.sin, "rope_interleaved": new.interleaved}

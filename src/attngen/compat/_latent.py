@@ -1,5 +1,7 @@
 """FlashAttention-3's `qv`, which adds qv @ v.T to the scores. That is MLA, with v as latent and k as k_pe."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
@@ -14,6 +16,7 @@ from attngen.compat._tensors import dense_rows, indices
 from attngen.compat._visible import listed_slots, visible_keys
 
 _CHEAP_TABLE = 1 << 22  # entries
+_ROPE_DIM, _LATENT_DIMS = 64, (256, 448, 512)
 
 
 @several_launches
@@ -30,11 +33,21 @@ def attend_latent(
 ) -> tuple[Tensor, Tensor | None]:
     """Takes and gives what `launch` does."""
     qv = dense_rows(require_tensor("qv", options.qv))
+    dim, dim_v = q.shape[-1], qv.shape[-1]
+    scale = (dim + dim_v) ** -0.5 if options.scale is None else options.scale
+    if (sizes := _kernel_sizes(dim, dim_v)) != (dim, dim_v):
+        q, k, qv, v = _wider(q, sizes[0]), _wider(k, sizes[0]), _wider(qv, sizes[1]), _wider(v, sizes[1])
+        inner = replace(options, qv=qv, scale=scale, out=None)
+        wide, lse = attend_latent(q, k, v, queries, keys, inner, pages, kv_starts, batch_invariant)
+        out = wide.new_empty(*wide.shape[:-1], dim_v) if options.out is None else options.out
+        later(lambda: out.copy_(wide[..., :dim_v]))
+        return out, lse
     allocate = qv.new_empty if queries.offsets is None else qv.new_zeros  # no kernel writes rows of padding
     out = allocate(qv.shape) if options.out is None else options.out
     lse = allocate(q.shape[:-1], dtype=torch.float32) if options.return_lse else None
-    scale = (q.shape[-1] + qv.shape[-1]) ** -0.5 if options.scale is None else options.scale
     call: Arguments = {"q": qv, "q_rope": q, "out": out, "lse": lse, "scale": scale, "sinks": options.sinks}
+    if options.softcap is not None:
+        call["softcap"] = options.softcap
     if not queries.batch:
         return out, lse
     if options.lists is not None:
@@ -46,7 +59,7 @@ def attend_latent(
             "counts": counts,
         }
     else:
-        call |= _dense_arguments(q, v, queries, keys, options, pages, kv_starts)
+        call |= _dense_arguments(q, k, v, queries, keys, options, pages, kv_starts)
         if batch_invariant:
             call["schedule"] = unsplit_schedule(call["kv_lens"])
     if call.get("cu_seqlens_q") is not None and queries.offsets is None:
@@ -55,6 +68,25 @@ def attend_latent(
         del call["q_rope"], call["cache_rope"]
     run_each_kv_head(call)
     return out, lse
+
+
+def _kernel_sizes(dim: int, dim_v: int) -> tuple[int, int]:
+    """The least head sizes of a kernel that hold these. Larger ones are left for the library to refuse."""
+    if not dim:
+        return 0, max(dim_v, _LATENT_DIMS[-1])
+    for size in _LATENT_DIMS:
+        if dim_v <= size:
+            return max(dim, _ROPE_DIM), size
+    return dim, dim_v
+
+
+def _wider(heads: Tensor, size: int) -> Tensor:
+    """With zeros up to `size`, which change no score."""
+    if heads.shape[-1] == size:
+        return heads
+    wide = heads.new_zeros(*heads.shape[:-1], size)
+    later(lambda: wide[..., : heads.shape[-1]].copy_(heads))  # once it is rotated, or has its new keys
+    return wide
 
 
 def unsplit_schedule(kv_lens: Tensor) -> Tensor:
@@ -69,6 +101,7 @@ def without_keys(options: Options, v: Tensor) -> tuple[Tensor, Tensor]:
 
 def _dense_arguments(
     q: Tensor,
+    k: Tensor,
     v: Tensor,
     queries: Tokens,
     keys: Tokens,
@@ -76,7 +109,7 @@ def _dense_arguments(
     pages: Tensor | None,
     kv_starts: Tensor | None,
 ) -> Arguments:
-    k, v, pages = _paged(keys, v, pages, kv_starts)
+    k, v, pages = _paged(keys, k, v, pages, kv_starts)
     if queries.used is None and options.shard is None and not options.is_local():
         return {
             "cache": v,
@@ -114,7 +147,6 @@ def check_latent(q: Tensor, k: Tensor, v: Tensor, options: Options) -> None:
     lacking = {
         "dynamic_causal": options.dynamic_causal,
         "output_scale": options.output_scale,
-        "softcap": options.softcap,
         "alibi_slopes": options.alibi_slopes,
         "FP8": q.dtype if q.element_size() == 1 else None,
     }
@@ -125,6 +157,8 @@ def check_latent(q: Tensor, k: Tensor, v: Tensor, options: Options) -> None:
         raise ValueError(
             f"qv must be {q.dtype} {[*q.shape[:-1], v.shape[-1]]}, got {qv.dtype} {list(qv.shape)}"
         )
+    if options.out is not None and options.out.shape != qv.shape:
+        raise ValueError(f"out must have qv's shape, {list(qv.shape)}, got {list(options.out.shape)}")
     if k.dtype != q.dtype or v.dtype != q.dtype:
         raise ValueError(f"with qv, k and v must have q's dtype, {q.dtype}, got {k.dtype} and {v.dtype}")
     if q.shape[-1] % 8 or v.shape[-1] % 8:  # which padding would hide
@@ -138,13 +172,12 @@ def check_latent(q: Tensor, k: Tensor, v: Tensor, options: Options) -> None:
 
 
 def _paged(
-    keys: Tokens, v: Tensor, pages: Tensor | None, kv_starts: Tensor | None
+    keys: Tokens, k: Tensor, v: Tensor, pages: Tensor | None, kv_starts: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor]:
     """k, v and a page table. Keys that may start inside a page are seen as pages of one token.
 
     A key that is outside its sequence's room gets a negative page, which is reported if it is in use.
     """
-    k = keys.heads
     if keys.offsets is not None:
         # `longest` only keeps the table of a large batch small. A sequence that exceeds it then is reported.
         cheap = min(k.shape[0], _CHEAP_TABLE // max(keys.batch, 1))

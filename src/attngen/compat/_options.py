@@ -6,10 +6,12 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from torch import Tensor
 
+from attngen._core.arguments import Arguments
 from attngen._core.checks import require_tensor
 from attngen._core.formats import FP8
 
 NO_WINDOW = (-1, -1)
+FP8_KEYS = (FP8, torch.float8_e5m2)
 
 _USE_A_VARIANT = "Declare it as an expression in the spec, and pass that to attngen.attention as `variant`"
 _USE_A_MASK = "Pass an attngen.Mask to attngen.attention"
@@ -33,7 +35,7 @@ class Descales(NamedTuple):
         """As keywords of the operations. Those of 16-bit tensors are ignored, as in FlashAttention."""
         scales = {}
         for name, heads, given in zip("qkv", (q, k, k), self, strict=True):
-            if heads.dtype != FP8 or given is None:
+            if given is None or heads.dtype not in FP8_KEYS:
                 continue
             shape = batch, k.shape[-2]
             if require_tensor(f"{name}_descale", given).dtype != torch.float32 or given.shape != shape:
@@ -83,6 +85,23 @@ class Options:
         """Whether a window or chunks hide keys that a plain causal or full mask would not."""
         return self.left is not None or self.chunk_size is not None or bool(self.right and not self.causal)
 
+    def declare(self, given: Arguments) -> None:
+        """Adds those that the attention operation takes as they are. Passing even None on costs time."""
+        if self.causal:
+            given["causal"] = True
+        if self.scale is not None:
+            given["scale"] = self.scale
+        if self.left is not None or self.right is not None:
+            given["window_left"], given["window_right"] = self.left, self.right
+        if self.chunk_size is not None:
+            given["chunk_size"] = self.chunk_size
+        if self.softcap is not None:
+            given["softcap"] = self.softcap
+        if self.alibi_slopes is not None:
+            given["alibi_slopes"] = self.alibi_slopes
+        if self.sinks is not None:
+            given["sinks"] = self.sinks
+
 
 def read_options(
     version: int,
@@ -115,7 +134,7 @@ def read_options(
         None if attention_chunk is None or attention_chunk <= 0 else int(attention_chunk),
         None if softcap is None or softcap <= 0 else softcap,
         alibi_slopes,
-        _descales(q_descale, k_descale, v_descale),
+        None if q_descale is k_descale is v_descale is None else Descales(q_descale, k_descale, v_descale),
         qv,
         num_splits == 1,
         bool(return_lse),
@@ -173,8 +192,8 @@ def _add_extras(
         options.unsplit = num_splits == 1
     if return_softmax_lse:
         options.return_lse = True
-    if options.descales is None:
-        options.descales = _descales(q_descale, k_descale, v_descale)
+    if options.descales is None and not q_descale is k_descale is v_descale is None:
+        options.descales = Descales(q_descale, k_descale, v_descale)
     if qv is not None or q_v is not None:
         options.qv = either("qv", options.qv if qv is None else qv, "q_v", q_v)
     options.out, options.output_scale, options.dynamic_causal = out, output_scale, dynamic_causal
@@ -186,10 +205,6 @@ def _add_extras(
         if options.qv is None or options.shard is not None:
             raise NotImplementedError("gather_kv_indices needs q_v, and excludes cp_world_size")
         options.lists = Lists(gather_kv_indices, gather_kv_valid_length)
-
-
-def _descales(q: Tensor | None, k: Tensor | None, v: Tensor | None) -> Descales | None:
-    return None if q is None and k is None and v is None else Descales(q, k, v)
 
 
 def _shard(options: Options, ranks: int, rank: int | None, total_lengths: Tensor | None) -> Shard | None:
@@ -226,9 +241,9 @@ def _refuse_keyword(name: str) -> NoReturn:
 
 
 def check_dtype(name: str, dtype: torch.dtype, version: int) -> None:
-    if dtype == torch.float8_e5m2:
-        raise NotImplementedError(f"{name} must be float8_e4m3fn if it is FP8, got {dtype}")
-    if dtype == torch.int8 or (dtype == torch.float8_e4m3fn and version == 2):
+    if dtype == torch.float8_e5m2 and name == "q":
+        raise NotImplementedError(f"q must be float8_e4m3fn if it is FP8, got {dtype}")
+    if dtype == torch.int8 or (dtype in FP8_KEYS and version == 2):
         allowed = "as FlashAttention-2 takes no FP8" if version == 2 else "or float8_e4m3fn"
         raise NotImplementedError(f"{name} must be float16 or bfloat16, {allowed}, got {dtype}")
 

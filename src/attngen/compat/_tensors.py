@@ -6,6 +6,10 @@ from torch import Tensor
 
 from attngen._core.checks import refuse_shape, require_tensor, stacked_shape
 
+Result = tuple[Tensor, Tensor | None]  # the output, and the LSE if it was asked for
+
+SIXTEEN_BITS = (torch.bfloat16, torch.float16)
+
 _HEAD_SIZE_MULTIPLE = 8
 
 

@@ -6,14 +6,14 @@ As there, a sink scales the output down but is left out of the LSE, and a row th
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
 from attngen import mla
 from attngen._core.arguments import Arguments
-from attngen._core.checks import require_tensor
+from attngen._core.checks import refuse_given, require_tensor
 from attngen._core.formats import FP8
 from attngen._families.mla.operation import MLA, run_each_kv_head
 from attngen._families.mla.reference.rows import PACKED, PACKED_BYTES
@@ -31,6 +31,8 @@ __all__ = [
 ]
 
 _PART_WIDTH = 8  # of a row of FlashMLA's tile_scheduler_metadata
+_FIGURES = ("lse", "max_scores")
+_RESULTS = ("out", *_FIGURES)
 
 
 @dataclass
@@ -104,52 +106,52 @@ def flash_mla_with_kvcache(
         raise ValueError("num_splits must be None, as get_mla_metadata gives it")
     if kv_format not in (None, "V32"):
         raise NotImplementedError(f"attngen has no kernel for a kv_format of {kv_format!r}, only for 'V32'")
-    batch, tokens, heads, width = _shape("q", q, "batch", "tokens", "heads", "width")
+    batch, tokens, heads, width = shape = _shape("q", q, 4, "batch, tokens, heads, width")
     if q.dtype == FP8:  # the kernels widen the cache instead
         q = (q.bfloat16() if descale_q is None else q.float() * _one_value("descale_q", descale_q)).bfloat16()
-    out = _output(q, "head_dim_v", head_dim_v, out)
+    new = _RESULTS if out is None else _FIGURES
+    out = _output(q, shape, "head_dim_v", head_dim_v, out)
     lse = q.new_empty(batch, heads, tokens, dtype=torch.float32)
     cache = _cache("k_cache", k_cache, is_fp8_kvcache, width)
     scale = width**-0.5 if softmax_scale is None else softmax_scale
-    call = _arguments(q, cache, out, scale, attn_sink, lse=lse.transpose(1, 2))
+    call = _arguments(q, cache, out, scale, attn_sink, lse.mT)
     if descale_k is not None and cache.dtype == FP8:
         call["cache_scale"] = _one_value("descale_k", descale_k)
 
     if indices is None:
-        sparse_only = {
-            "extra_k_cache": extra_k_cache,
-            "extra_indices_in_kvcache": extra_indices_in_kvcache,
-            "topk_length": topk_length,
-            "extra_topk_length": extra_topk_length,
-        }
-        for name, value in sparse_only.items():
-            if value is not None:
-                raise ValueError(f"{name} needs indices")
+        if not extra_k_cache is extra_indices_in_kvcache is topk_length is extra_topk_length is None:
+            refuse_given(
+                "needs indices",
+                extra_k_cache=extra_k_cache,
+                extra_indices_in_kvcache=extra_indices_in_kvcache,
+                topk_length=topk_length,
+                extra_topk_length=extra_topk_length,
+            )
         if block_table is None or cache_seqlens is None:
             raise ValueError("a call without indices needs block_table and cache_seqlens")
-        if cache.shape[2] == 0 or heads % cache.shape[2]:
-            raise ValueError(f"k_cache's heads must divide q's {heads}, got {cache.shape[2]}")
-        schedule = _schedule(tile_scheduler_metadata, cache_seqlens, batch, enable_batch_invariant)
-        run_each_kv_head(
-            call
-            | {"page_table": block_table, "kv_lens": cache_seqlens, "causal": causal, "schedule": schedule}
-        )
+        if (kv_heads := cache.shape[2]) == 0 or heads % kv_heads:
+            raise ValueError(f"k_cache's heads must divide q's {heads}, got {kv_heads}")
+        call["page_table"], call["kv_lens"], call["causal"] = block_table, cache_seqlens, causal
+        call["schedule"] = _schedule(tile_scheduler_metadata, cache_seqlens, batch, enable_batch_invariant)
+        if kv_heads > 1:
+            run_each_kv_head(call)
+            return out, lse
     else:
         if causal:
             raise ValueError("causal excludes indices, which alone say what a token sees")
         if enable_batch_invariant:
             raise NotImplementedError("attngen has no kernel for enable_batch_invariant with indices")
+        call["indices"] = indices
+        if topk_length is not None:
+            call["counts"] = _by_token("topk_length", topk_length, q)
         if extra_k_cache is not None:
-            extra_k_cache = _cache("extra_k_cache", extra_k_cache, is_fp8_kvcache, width)
-        lists = {
-            "indices": indices,
-            "counts": _by_token("topk_length", topk_length, q),
-            "extra_cache": extra_k_cache,
-            "extra_indices": extra_indices_in_kvcache,
-            "extra_counts": _by_token("extra_topk_length", extra_topk_length, q),
-        }
-        MLA.run(call | lists)
-    return out, _mark_empty(lse)
+            call["extra_cache"] = _cache("extra_k_cache", extra_k_cache, is_fp8_kvcache, width)
+        if extra_indices_in_kvcache is not None:
+            call["extra_indices"] = extra_indices_in_kvcache
+        if extra_topk_length is not None:
+            call["extra_counts"] = _by_token("extra_topk_length", extra_topk_length, q)
+    MLA.run(call, None, None, new)
+    return out, lse
 
 
 def flash_mla_with_kvcache_fp8(
@@ -193,41 +195,49 @@ def flash_mla_sparse_fwd(
         The output `[tokens, heads, d_v]`, and the largest score and the LSE, float32 `[tokens, heads]` each.
         With `return_log2_lse`, both are divided by ln 2.
     """
-    tokens, heads, _ = _shape("q", q, "tokens", "heads", "width")
-    _shape("kv", kv, "rows", "1", "width")
-    _shape("indices", indices, "tokens", "1", "topk")
-    out, stats = _output(q, "d_v", d_v, out), q.new_empty(tokens, heads, 2, dtype=torch.float32)
-    counts = checked_indices("topk_length", topk_length, tokens)
-    MLA.run(_arguments(q, kv, out, sm_scale, attn_sink, stats=stats, indices=indices[:, 0], counts=counts))
-    largest, total = stats.unbind(-1)
-    lse = _mark_empty(total.log().add_(largest))
+    tokens, heads, _ = shape = _shape("q", q, 3, "tokens, heads, width")
+    for name, tensor, axes in ("kv", kv, "rows, 1, width"), ("indices", indices, "tokens, 1, topk"):
+        if _shape(name, tensor, 3, axes)[1] != 1:
+            _refuse_shape(name, tensor, axes)
+    new = _RESULTS if out is None else _FIGURES
+    out, lse = _output(q, shape, "d_v", d_v, out), q.new_empty(tokens, heads, dtype=torch.float32)
+    call, largest = _arguments(q, kv, out, sm_scale, attn_sink, lse), torch.empty_like(lse)
+    call["indices"], call["max_scores"] = indices.squeeze(1), largest
+    if topk_length is not None:
+        call["counts"] = checked_indices("topk_length", topk_length, tokens)
+    MLA.run(call, None, None, new)
     if return_log2_lse:
-        return out, largest / math.log(2), lse.div_(math.log(2))
-    return out, largest.contiguous(), lse
+        return out, largest.div_(math.log(2)), lse.div_(math.log(2))
+    return out, largest, lse
 
 
 def _arguments(
-    q: Tensor, cache: Tensor, out: Tensor, scale: float, sinks: Tensor | None, **others: Any
+    q: Tensor, cache: Tensor, out: Tensor, scale: float, sinks: Tensor | None, lse: Tensor
 ) -> Arguments:
-    return dict(q=q, cache=cache, out=out, scale=scale, sinks=sinks, softmax_omits_sinks=True, **others)
+    call = {"q": q, "cache": cache, "out": out, "lse": lse, "scale": scale, "flips_empty_lse": True}
+    if sinks is not None:
+        call["sinks"], call["softmax_omits_sinks"] = sinks, True
+    return call
 
 
-def _shape(name: str, tensor: Tensor, *axes: str) -> torch.Size:
-    shape = require_tensor(name, tensor).shape
-    if len(shape) != len(axes) or any(
-        axis == "1" and size != 1 for axis, size in zip(axes, shape, strict=True)
-    ):
-        raise ValueError(f"{name} must have shape [{', '.join(axes)}], got {list(shape)}")
+def _shape(name: str, tensor: Tensor, rank: int, axes: str) -> torch.Size:
+    if len(shape := require_tensor(name, tensor).shape) != rank:
+        _refuse_shape(name, tensor, axes)
     return shape
 
 
-def _output(q: Tensor, name: str, dim_v: int, out: Tensor | None) -> Tensor:
-    if not isinstance(dim_v, int) or not 0 < dim_v <= q.shape[-1]:
-        raise ValueError(f"{name} must be from 1 to q's width, {q.shape[-1]}, got {dim_v!r}")
+def _refuse_shape(name: str, tensor: Tensor, axes: str) -> NoReturn:
+    raise ValueError(f"{name} must have shape [{axes}], got {list(tensor.shape)}")
+
+
+def _output(q: Tensor, q_shape: torch.Size, name: str, dim_v: int, out: Tensor | None) -> Tensor:
+    *rows, width = q_shape
+    if not isinstance(dim_v, int) or not 0 < dim_v <= width:
+        raise ValueError(f"{name} must be from 1 to q's width, {width}, got {dim_v!r}")
     if out is None:
-        return q.new_empty(*q.shape[:-1], dim_v)
-    if require_tensor("out", out).shape != (*q.shape[:-1], dim_v):
-        raise ValueError(f"out must have shape {[*q.shape[:-1], dim_v]}, got {list(out.shape)}")
+        return q.new_empty(*rows, dim_v)
+    if require_tensor("out", out).shape != (*rows, dim_v):
+        raise ValueError(f"out must have shape {[*rows, dim_v]}, got {list(out.shape)}")
     return out
 
 
@@ -239,7 +249,7 @@ def _one_value(name: str, scale: Tensor) -> Tensor:
 
 def _cache(name: str, cache: Tensor, is_fp8: bool, width: int) -> Tensor:
     """Rows of FP8, packed or not, may come as bytes of any dtype."""
-    row = _shape(name, cache, "pages", "page_size", "kv_heads", "width")[-1]
+    row = _shape(name, cache, 4, "pages, page_size, kv_heads, width")[-1]
     has_bytes = cache.dtype in (PACKED, FP8, torch.int8)
     if not is_fp8:
         if has_bytes:
@@ -249,7 +259,8 @@ def _cache(name: str, cache: Tensor, is_fp8: bool, width: int) -> Tensor:
         raise ValueError(
             f"with is_fp8_kvcache, {name} must have rows of 656 or {width} bytes, got {row} of {cache.dtype}"
         )
-    return cache.view(FP8 if row == width else PACKED)
+    dtype = FP8 if row == width else PACKED
+    return cache if cache.dtype == dtype else cache.view(dtype)
 
 
 def _schedule(metadata: FlashMLASchedMeta, cache_seqlens: Tensor, batch: int, unsplit: bool) -> Tensor:
@@ -263,15 +274,12 @@ def _schedule(metadata: FlashMLASchedMeta, cache_seqlens: Tensor, batch: int, un
     if kept is None:
         kept = mla.schedule(cache_seqlens)
         metadata.tile_scheduler_metadata = None if kept.is_meta else kept
-    elif len(kept) != batch + 1:
+    elif kept.shape[0] != batch + 1:
         raise ValueError(f"tile_scheduler_metadata was made for a batch of {len(kept) - 1}, got {batch}")
     return kept
 
 
-def _by_token(name: str, counts: Tensor | None, q: Tensor) -> Tensor | None:
-    counts = checked_indices(name, counts, len(q))
-    return None if counts is None else counts[:, None].expand(q.shape[:2])
-
-
-def _mark_empty(lse: Tensor) -> Tensor:
-    return lse.nan_to_num_(math.nan, math.inf, math.inf)
+def _by_token(name: str, counts: Tensor, q: Tensor) -> Tensor:
+    batch, tokens, _, _ = q.shape
+    checked_indices(name, counts, batch)
+    return counts.unsqueeze(1).expand(batch, tokens)
