@@ -1,3 +1,5 @@
+#include <climits>
+
 #include "generated/keys.h"
 #include "host/driver.h"
 #include "host/entry.h"
@@ -53,6 +55,7 @@ class Launches {
  public:
   Launches(const Problem& problem, const Target& target) : kernel_(kernel_for(problem, target)) {
     params_.problem = problem;
+    params_.plain_keys = problem.has_softcap() ? INT_MAX : kStepKeys;
     params_.tiles = ceil_div(problem.most_rows(), tiles_of(kernel_).rows);
     params_.schedule = schedule_for(problem, params_.tiles, target);
     if (!problem.sparse && !problem.schedule && !keeps_requests_whole(problem, params_.tiles))

@@ -7,6 +7,7 @@ namespace {
 
 constexpr int kMostKeys = 1 << 30, kMostListed = 1 << 22, kMostRows = 1 << 24;
 constexpr float kLog2E = float(M_LOG2E);
+constexpr float kMostSoftcap = 0x1p60f;  // beyond it and its reciprocal, float32 shows no difference
 
 Rows shifted(Rows rows, int bytes) {
   rows.data += bytes;
@@ -114,6 +115,12 @@ void check_sparse(const declared::Mla& in, Problem& problem) {
   check_lists(in.extra_indices, in.extra_counts, flat, problem.pools[1]);
 }
 
+void read_scales(const declared::Mla& in, Problem& problem) {
+  const float softcap = clamp(in.softcap, 1 / kMostSoftcap, kMostSoftcap);
+  problem.to_log2 = clamp((in.softcap ? softcap : in.scale) * kLog2E, FLT_MIN, FLT_MAX);
+  problem.to_tanh = in.softcap ? clamp(in.scale / softcap, FLT_MIN, FLT_MAX) : 0;
+}
+
 }  // namespace
 
 Problem check(const declared::Mla& in) {
@@ -128,7 +135,7 @@ Problem check(const declared::Mla& in) {
   problem.stats = in.stats.rows(flat);
   problem.clears_out = in.clears_out;
   problem.clears_softmax = in.clears_softmax;
-  problem.to_log2 = clamp(in.scale * kLog2E, FLT_MIN, FLT_MAX);
+  read_scales(in, problem);
   problem.sinks = in.sinks.by_head();
   problem.softmax_omits_sinks = in.softmax_omits_sinks;
   return problem;

@@ -32,6 +32,7 @@ struct Params {
   float* sums;        // [slot, rows, latent_dim]: outputs of split requests, not yet normalised
   PartTotal* totals;  // [slot, rows]
   Alarm alarm;
+  int plain_keys;  // that all rows must see from a step's start on, for it to need neither cap nor mask
 
   // Only several teams split requests, so all these rows together are at most two tiles for each block.
   HOST_DEVICE int partial_row(int slot, int row) const { return slot * problem.most_rows() + row; }

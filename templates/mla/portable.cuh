@@ -174,7 +174,8 @@ DEVICE void attend(const Params& params, Storage<Config>& storage, const BlockWo
     ptx::named_barrier_sync(1 + band, 32 * kBandWarps);
     sum_partials(scores, storage.partial_scores + band * kBandWarps);
 
-    // S = -inf for the keys that a row does not see
+    // S = tanh(S scale / softcap), and -inf for the keys that a row does not see
+    cap_scores<Config>(problem, scores);
     UNROLL
     for (int half = 0; half < 2; ++half)
       mask_keys(scores, ptx::lane(), half, present, visible_keys[half] - step * kKeys);

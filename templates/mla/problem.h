@@ -59,7 +59,8 @@ struct Problem {
   const int32_t *kv_lens, *schedule;
   bool causal, sparse;
 
-  float to_log2;  // turns scores into base-2 logits
+  float to_log2;  // turns scores, after any softcap, into base-2 logits
+  float to_tanh;  // scale / softcap, or 0 without a softcap
   const float* cache_scale;
   PerHead sinks;
   bool softmax_omits_sinks;
@@ -68,6 +69,7 @@ struct Problem {
   KvDtype kv_dtype;
   int latent_dim, rope_dim;
 
+  HOST_DEVICE bool has_softcap() const { return to_tanh != 0; }
   HOST_DEVICE int most_rows() const { return sparse ? heads.value : heads.value * tokens.value; }
 
   HOST_DEVICE bool attends(const RaggedRows& rows) const {

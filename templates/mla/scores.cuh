@@ -1,4 +1,4 @@
-// What both back ends do to scores before the softmax: scale them, and mask them.
+// What both back ends do to scores before the softmax: scale, cap and mask them.
 #pragma once
 
 #include "device/softmax.cuh"
@@ -11,10 +11,25 @@ DEVICE float cache_scale(const Problem& problem) {
   return Config::kKvDtype == KvDtype::fp8 && problem.cache_scale ? __ldg(problem.cache_scale) : 1.f;
 }
 
+// A factor for scores of real keys, as one for scores of stored keys.
+template <class Config>
+DEVICE float for_stored_keys(const Problem& problem, float factor) {
+  if (Config::kKvDtype != KvDtype::fp8) return factor;
+  return fminf(fmaxf(factor * cache_scale<Config>(problem), FLT_MIN), FLT_MAX);
+}
+
 template <class Config>
 DEVICE float scores_to_log2(const Problem& problem) {
-  if (Config::kKvDtype != KvDtype::fp8) return problem.to_log2;
-  return fminf(fmaxf(problem.to_log2 * cache_scale<Config>(problem), FLT_MIN), FLT_MAX);
+  return problem.has_softcap() ? problem.to_log2 : for_stored_keys<Config>(problem, problem.to_log2);
+}
+
+// S = tanh(S scale / softcap). The factor softcap is in `to_log2`.
+template <class Config, int kSize>
+DEVICE void cap_scores(const Problem& problem, float (&scores)[kSize]) {
+  if (!problem.has_softcap()) return;
+  const float to_tanh = for_stored_keys<Config>(problem, problem.to_tanh);
+  UNROLL
+  for (float& score : scores) score = ptx::tanh(score * to_tanh);
 }
 
 // A bit for each of 32 keys that comes before number `end`.

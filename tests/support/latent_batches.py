@@ -15,10 +15,12 @@ def ints(values, device="cpu"):
     return torch.tensor(values, dtype=torch.int32, device=device)
 
 
-def attend(q, k, v, scale, causal=False, sinks=None):
+def attend(q, k, v, scale, causal=False, sinks=None, softcap=None):
     """The output and LSE of one sequence, `[tokens, heads, dim]` each. One head of k and v serves all."""
     k, v = (x.expand(-1, q.shape[1], -1) for x in (k, v))
     scores = (torch.einsum("qhd,khd->hqk", q, k) * scale).double()
+    if softcap:
+        scores = softcap * (scores / softcap).tanh()
     if causal:
         scores += scores.new_full(scores.shape[1:], -math.inf).triu(len(k) - len(q) + 1)
     lse = scores.logsumexp(-1)
@@ -150,7 +152,8 @@ class Prompts:
             latent, k_pe = rows.split([batch.latent_dim, batch.rope_dim], -1)
             own, v = (latent @ self.weight.to(dtype).T).unflatten(1, (self.heads, -1)).chunk(2, -1)
             k = torch.cat([own, k_pe[:, None].expand(-1, self.heads, -1)], -1)
-            results.append(attend(q.to(dtype), k, v, self.options["scale"], causal=True))
+            scale, softcap = self.options["scale"], self.options.get("softcap")
+            results.append(attend(q.to(dtype), k, v, scale, causal=True, softcap=softcap))
         return [torch.cat(parts) for parts in zip(*results, strict=True)]
 
     def check(self, out, lse=None):

@@ -125,6 +125,9 @@ class Mla(Operation, name="mla"):
 
     clears_out: Annotated[bool, Flag("rows of no request get zeros")] = False
     clears_softmax: Annotated[bool, Flag("they get the lse or stats of a query that sees no key")] = False
+    softcap: Annotated[
+        float | None, Real("a scaled score s becomes softcap * tanh(s / softcap)", least=0)
+    ] = None
 
     groups = {"...": {"cu_seqlens_q": "tokens", "indices": "batch? tokens", "": "batch tokens"}}
     checked_first = ("q", "cu_seqlens_q")

@@ -99,8 +99,8 @@ class SoftmaxWarpgroup {
     if (!kPublishesEarly) publish(use_ - 1);
     warpgroup::mma_wait(scores);
 
-    // S = -inf for the keys that a row does not see
-    mask(scores, bounds.visible, bounds.required, is_bad);
+    // S = tanh(S scale / softcap), and -inf for the keys that a row does not see
+    cap_and_mask(scores, bounds.visible, bounds.required, is_bad);
 
     // P = 2^(to_log2 * S - max). The output warpgroups get P, and the factors 2^(old max - new max).
     float factors[] = {1, 1, 1, 1};
@@ -129,9 +129,11 @@ class SoftmaxWarpgroup {
     sync();
   }
 
-  DEVICE void mask(Scores& scores, int first_visible, int required, bool& is_bad) const {
+  // They share a branch, so that a plain step passes both at once.
+  DEVICE void cap_and_mask(Scores& scores, int first_visible, int required, bool& is_bad) const {
     const uint2 present = ptx::load_shared_pair(ptx::shared_address(storage_.present[stage()]));
-    if (first_visible >= kStepKeys && (present.x & present.y) == ~0u) return;
+    if (first_visible >= params_.plain_keys && (present.x & present.y) == ~0u) return;
+    cap_scores<Config>(params_.problem, scores);
     is_bad |= lacks_keys(present.x, required) | lacks_keys(present.y, required - 32);
     const Divisor& heads = params_.problem.heads;
     const int first_head = heads.remainder(storage_.work.first_row);

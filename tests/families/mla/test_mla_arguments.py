@@ -102,6 +102,8 @@ EVERYWHERE = [
         {"scale": 0.0},
         {"scale": 1e39},
         {"scale": 1e-50},
+        {"softcap": -1.0},
+        {"softcap": float("nan")},
         {"sinks": floats(5)},
         {"out": zeros(3, 4, 576)},
         {"out": zeros(7, 4, 512)},

@@ -19,7 +19,7 @@ def ints(*values):
 
 SCALED = {"cache": ones(4, 16, 1, 576, dtype=FP8), "cache_scale": torch.ones(1)}
 PAGED = SCALED | {"page_table": ints([0, 1], [2, 3]), "kv_lens": ints(5, 7)}
-ATTENDING = {"scale": 0.1, "rope_dim": 64, "sinks": torch.ones(2), "return_softmax": "lse"}
+ATTENDING = {"scale": 0.1, "softcap": 2.0, "rope_dim": 64, "sinks": torch.ones(2), "return_softmax": "lse"}
 DENSE = PAGED | ATTENDING | {"causal": True, "schedule": ints(0, 5, 10)}
 RAGGED = {"cu_seqlens_q": ints(0, 1, 3)}
 LISTS = {"indices": ints([0, 1], [2, 3], [4, -1]), "counts": ints(1, 2, 0)}
@@ -34,6 +34,7 @@ PROMPTS = {
     "q": ones(3, 2, 192),
     "up_projection": ones(512, 512),
     "scale": 0.1,
+    "softcap": 2.0,
     "gapped": False,
     "max_seqlen_q": 2,
 }

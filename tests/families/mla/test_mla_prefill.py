@@ -105,6 +105,7 @@ def test_fp8_input_gives_bfloat16(prompts):
         ("up_projection", {"up_projection": lambda latent: latent[:1]}),
         ("return_softmax", {"return_softmax": True}),
         ("scale", {"scale": -1.0}),
+        ("softcap", {"softcap": -1.0}),
     ],
 )
 def test_a_bad_argument_is_named_and_nothing_is_written(prompts, named, change):

@@ -25,6 +25,7 @@ def decode(
     causal: bool,
     rope_dim: int = 64,
     cache_scale: Tensor | None = None,
+    softcap: float | None = None,
     sinks: Tensor | None = None,
     schedule: Tensor | None = None,
     cu_seqlens_q: Tensor | None = None,
@@ -47,6 +48,7 @@ def decode(
         causal: Hides from query i of Lq the keys after number kv_lens - Lq + i.
         rope_dim: How many last channels of a row are k_pe, and so no part of the value.
         cache_scale: One float32, for an FP8 cache. The real rows are the stored ones times this.
+        softcap: Turns a scaled score s into softcap * tanh(s / softcap).
         sinks: float32 `[heads]`. A logit that joins each row's softmax, with no value.
         schedule: The result of `schedule(kv_lens)`. Without it, the call makes its own.
         cu_seqlens_q: `[batch + 1]` offsets of ragged queries. Rows outside them are 0, unless `out` is given.
@@ -77,7 +79,7 @@ def decode(
     if cu_seqlens_q is not None or max_seqlen_q is not None:
         given["cu_seqlens_q"], given["max_seqlen_q"] = cu_seqlens_q, max_seqlen_q
         given["clears_out"], given["clears_softmax"] = out is None, True
-    return _attend(given, rope_dim, cache_scale, sinks, return_softmax, out, workspace, backend)
+    return _attend(given, rope_dim, cache_scale, softcap, sinks, return_softmax, out, workspace, backend)
 
 
 def schedule(kv_lens: Tensor, *, out: Tensor | None = None) -> Tensor:
@@ -107,6 +109,7 @@ def sparse(
     counts: Tensor | None = None,
     rope_dim: int = 64,
     cache_scale: Tensor | None = None,
+    softcap: float | None = None,
     sinks: Tensor | None = None,
     extra_cache: Tensor | None = None,
     extra_indices: Tensor | None = None,
@@ -128,6 +131,7 @@ def sparse(
             A count of 0 or less is padding.
         rope_dim: As in `decode`.
         cache_scale: As in `decode`, for both pools.
+        softcap: As in `decode`.
         sinks: As in `decode`.
         extra_cache: A second pool in the format of `cache`, such as one of compressed tokens. Its rows join
             the same softmax.
@@ -150,13 +154,14 @@ def sparse(
         given["counts"] = counts
     if extra_cache is not None or extra_indices is not None or extra_counts is not None:
         given |= {"extra_cache": extra_cache, "extra_indices": extra_indices, "extra_counts": extra_counts}
-    return _attend(given, rope_dim, cache_scale, sinks, return_softmax, out, workspace, backend)
+    return _attend(given, rope_dim, cache_scale, softcap, sinks, return_softmax, out, workspace, backend)
 
 
 def _attend(
     given: Arguments,
     rope_dim: int,
     cache_scale: Tensor | None,
+    softcap: float | None,
     sinks: Tensor | None,
     softmax: Softmax | None,
     out: Tensor | None,
@@ -166,6 +171,8 @@ def _attend(
     given["out"] = result = output_for(given["q"], rope_dim, out)
     if cache_scale is not None:
         given["cache_scale"] = cache_scale
+    if softcap is not None:
+        given["softcap"] = softcap
     if sinks is not None:
         given["sinks"] = sinks
     if softmax:

@@ -26,6 +26,7 @@ def prefill(
     up_projection: UpProjection,
     *,
     scale: float,
+    softcap: float | None = None,
     gapped: bool = False,
     cu_seqlens_q: Tensor | None = None,
     max_seqlen_q: int | None = None,
@@ -55,6 +56,7 @@ def prefill(
         up_projection: The weight `[heads * (dim - rope_dim + dim_v), latent_dim]`, with each head's key
             before its value; or a function that applies it to latents `[n, latent_dim]`.
         scale: The model's softmax scale.
+        softcap: Turns a scaled score s into softcap * tanh(s / softcap).
         gapped: The projection leaves `rope_dim` channels between each head's key and value. k_pe is written
             there, which saves a copy of the keys.
         cu_seqlens_q: `[batch + 1]` offsets of ragged tokens. Rows outside them are 0, unless `out` is given.
@@ -84,8 +86,8 @@ def prefill(
     """
     # fmt: off
     problem = PrefillProblem(
-        q, latent, k_pe, up_projection, scale, gapped, cu_seqlens_q, max_seqlen_q, cache, page_table, kv_lens,
-        budget, max_prefix_tokens, cache_scale, q_scale, k_scale, v_scale, return_softmax, out,
+        q, latent, k_pe, up_projection, scale, softcap, gapped, cu_seqlens_q, max_seqlen_q, cache, page_table,
+        kv_lens, budget, max_prefix_tokens, cache_scale, q_scale, k_scale, v_scale, return_softmax, out,
     )
     # fmt: on
     problem.check()

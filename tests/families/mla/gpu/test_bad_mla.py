@@ -93,6 +93,7 @@ def attending(rng, batch, backend, *tokens):
         "q": q,
         "out": torch.zeros_like(q[..., :512]),
         "scale": SCALE,
+        "softcap": rng.choice([None, 2.5]),
         "return_softmax": softmax,
         "backend": backend,
     }
@@ -133,7 +134,7 @@ def test_decode_makes_a_schedule_for_any_lengths(cuda, backend, rng, batch):
     (out, lse), _, reports = run(cuda, mla.decode, changed(call, "kv_lens", 3, 2**31 - 1))
     assert_reported(reports, "kv_lens", 3, 2**31 - 1)
     assert out[3].isnan().all()
-    batch.check_decode((out[:3].cpu(), lse[:3].cpu()), call["q"][:3], SCALE)
+    batch.check_decode((out[:3].cpu(), lse[:3].cpu()), call["q"][:3], SCALE, softcap=call["softcap"])
 
 
 def test_decode_is_right_whatever_its_schedule_holds(cuda, backend, rng, batch):
@@ -143,7 +144,7 @@ def test_decode_is_right_whatever_its_schedule_holds(cuda, backend, rng, batch):
     ascending = ints(list(accumulate([rng.randrange(4, 200_000) for _ in range(4)], initial=0)))
     for schedule in (one_entry, anything, ascending, ints([0] * 5)):
         found, _ = run_quietly(cuda, mla.decode, call | {"schedule": schedule})
-        batch.check_decode([x.cpu() for x in found], call["q"], SCALE)
+        batch.check_decode([x.cpu() for x in found], call["q"], SCALE, softcap=call["softcap"])
 
 
 def test_decode_ignores_junk_that_is_not_in_use(device, backend, rng, batch):
@@ -174,7 +175,9 @@ def test_decode_with_a_request_longer_than_its_bound(cuda, backend, rng, batch):
     assert out[3:6].isnan().all() and lse[3:6].isnan().all()
     others, keys = [1, 2, 6, 7, 8], [batch.rows(batch.slots(request)) for request in (0, 2, 3)]
     queries = call["q"][others].split([2, 1, 2])
-    batch.check((out[others].cpu(), lse[others].cpu()), queries, keys, SCALE, causal=True)
+    batch.check(
+        (out[others].cpu(), lse[others].cpu()), queries, keys, SCALE, causal=True, softcap=call["softcap"]
+    )
 
 
 @pytest.mark.parametrize("argument", ["counts", "extra_counts"])

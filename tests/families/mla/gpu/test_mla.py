@@ -55,6 +55,24 @@ def test_indices_past_the_count_are_not_followed(device, tokens):
     batch.check(found, q[:, None], keys, SCALE)
 
 
+@FORMATS
+def test_a_softcap_comes_after_the_scales_and_spares_masks_and_sinks(device, backend, cache_dtype):
+    batch = Batch((1, 0, 700, 64), device, cache_dtype=cache_dtype)
+    q, options = batch.normal(4, 2, 16, 576), {"softcap": 1.5, "sinks": torch.linspace(-2, 6, 16).to(device)}
+    batch.check_decode(decode(q, batch, backend=backend, **options), q, SCALE, causal=True, **options)
+    slots = batch.slots(2).int()
+    indices = torch.cat([slots, slots.new_full((9,), -1)]).expand(2, -1)
+    found = sparse(q[2], batch, indices, backend=backend, **options)
+    batch.check(found, q[2:3], [batch.rows(slots)], SCALE, **options)
+
+
+@pytest.mark.parametrize("softcap", [0.0, 1e30])
+def test_a_softcap_of_zero_or_beyond_all_scores_caps_nothing(device, backend, softcap):
+    batch = Batch((130,), device)
+    q = batch.normal(1, 1, 16, 576)
+    batch.check_decode(decode(q, batch, softcap=softcap, backend=backend), q, SCALE, causal=True)
+
+
 def test_the_lse_is_natural_and_a_sink_counts_once_across_splits(device):
     batch = Batch((1024,), device)
     q, indices = batch.normal(1, 1, 16, 576) * 0, batch.slots(0).int()[None, None]

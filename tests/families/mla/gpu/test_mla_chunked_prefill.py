@@ -30,6 +30,13 @@ def test_batched_queries_and_no_bound(device, backend, dtype):
     prompts.check(prompts.run(budget=256, max_prefix_tokens=None, backend=backend))
 
 
+def test_a_softcap_holds_for_the_prefix_and_the_new_tokens(device):
+    prompts = Prompts(Batch((300, 90), device), (70, 130))
+    prompts.options["softcap"] = 1.5
+    for prefill in (mla.prefill, reference.prefill):
+        prompts.check(*prompts.run(prefill, budget=256, return_softmax="lse"))
+
+
 def test_fp8_chunks_are_as_accurate_as_one_pass(device):
     prompts = Prompts(Batch(PREFIXES, device, cache_dtype=FP8), LENGTHS)
     fp8, exact = prompts.in_fp8(), prompts.expected(torch.float64)[0]

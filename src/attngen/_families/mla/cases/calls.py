@@ -56,6 +56,7 @@ class LatentCase:
     backend: str | None = None
     heads: int = 16
     page_size: int = 64
+    softcap: float | None = None
     sinks: bool = False
     softmax: str | None = "lse"
     q_apart: bool = False  # its latent and rope channels are two tensors
@@ -87,6 +88,7 @@ class LatentCase:
         given: dict[str, Any] = {name: result.tensor for name, result in guarded.items()} | self._keys(make)
         given["q"] = make.normal(*rows, width + 8).to(self.dtype)[..., :width]
         given["scale"] = self.sharpness / math.sqrt(width)
+        given["softcap"] = self.softcap
         if self.kv_dtype == "fp8":
             given["cache_scale"] = torch.tensor([_CACHE_SCALE], device=device)
         if self.sinks:

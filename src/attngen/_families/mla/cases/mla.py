@@ -23,6 +23,7 @@ _SHARED: dict[str, tuple[Any, ...]] = {
     "q_apart": (False, False, True),
     "cache_apart": (False, False, False, True),
     "sharpness": (1, 1, 6),
+    "softcap": (None, 2.5, None, 30.0, None),
 }
 DENSE_CHOICES = _SHARED | {
     "kv_lens": (

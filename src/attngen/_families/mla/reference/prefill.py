@@ -37,6 +37,7 @@ def prefill(
     up_projection: UpProjection,
     *,
     scale: float,
+    softcap: float | None = None,
     gapped: bool = False,
     cu_seqlens_q: Tensor | None = None,
     max_seqlen_q: int | None = None,
@@ -73,6 +74,7 @@ class PrefillProblem(NamedTuple):
     k_pe: Tensor | None
     up_projection: UpProjection
     scale: float
+    softcap: float | None
     gapped: bool
     cu_seqlens_q: Tensor | None
     max_seqlen_q: int | None
@@ -98,7 +100,8 @@ class PrefillProblem(NamedTuple):
 
     @property
     def attention_options(self) -> dict[str, Any]:
-        options = {"scale": self.scale, "cu_seqlens_q": self.cu_seqlens_q, "max_seqlen_q": self.max_seqlen_q}
+        options: dict[str, Any] = {"scale": self.scale, "softcap": self.softcap}
+        options |= {"cu_seqlens_q": self.cu_seqlens_q, "max_seqlen_q": self.max_seqlen_q}
         if self.q.dtype != FP8:
             return options
         return options | {"q_scale": self.q_scale, "k_scale": self.k_scale, "v_scale": self.v_scale}
