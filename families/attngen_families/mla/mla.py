@@ -125,6 +125,9 @@ class Mla(Operation, name="mla"):
 
     clears_out: Annotated[bool, Flag("rows of no request get zeros")] = False
     clears_softmax: Annotated[bool, Flag("they get the lse or stats of a query that sees no key")] = False
+    softcap: Annotated[
+        float | None, Real("a scaled score s becomes softcap * tanh(s / softcap)", least=0)
+    ] = None
     max_scores: Annotated[Tensor | None, Out("... heads", FP32, "the row maximum, as in stats")] = None
     flips_empty_lse: Annotated[bool, Flag("an lse of -inf is written as +inf")] = False
 
