@@ -7,7 +7,6 @@ from typing import Any
 from torch import SymBool, Tensor
 
 from attngen._core.checks import require_tensor
-from attngen_families.dtypes import FLAGS, INDEX, UINT8
 from attngen_families.operation import Operation
 from attngen_families.parameters import Flag, In, Int, Out, Real, Text
 
@@ -26,7 +25,6 @@ class Signature:
         self.numbers = {p.name: number for number, p in enumerate(parameters)}
         self.labels = {p.name: p.label for p in parameters}
         self.tensors = {p.name: p.required for p in parameters if isinstance(p.kind, In)}
-        self.differentiable = {p.name for p in parameters if isinstance(p.kind, In) and _may_be_real(p.kind)}
         self.first = next(name for name, required in self.tensors.items() if required)  # decides the device
         self.unless = {p.name: p.kind.unless for p in parameters if isinstance(p.kind, Out) and p.is_written}
         self.lists = frozenset(p.name for p in parameters if p.is_list)
@@ -82,7 +80,3 @@ class Signature:
         if isinstance(value, bool):
             raise TypeError(f"{self.labels[name]} must be a number, got bool")
         return value
-
-
-def _may_be_real(kind: In) -> bool:
-    return not kind.dtypes or not set(kind.dtypes) <= {*INDEX, *UINT8, *FLAGS}

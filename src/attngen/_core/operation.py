@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, is_grad_enabled
-from torch._C import _increment_version
+from torch._C import _any_requires_grad, _increment_version  # type: ignore[attr-defined]
 from torch.compiler import is_compiling, is_dynamo_compiling
 
 from attngen._core import bad_values, gradients, library, planning, tracing
@@ -36,16 +36,8 @@ class _Form:
 
     function: Callable[..., object]
     numbers: object
-    differentiable: tuple[str, ...]
     written: tuple[tuple[str, str], ...]  # each with the argument that would be written in its place
     lists: frozenset[str]
-
-    def is_tracked(self, given: Arguments) -> bool:
-        for name in self.differentiable:
-            value = given[name]
-            if value.requires_grad if type(value) is Tensor else value is not None and _may_be_tracked(value):
-                return True
-        return False
 
 
 class State:
@@ -106,7 +98,8 @@ class Operator:
             # The common call, an eager one on a GPU with no gradient to track, takes as few steps as it can.
             if on_gpu and not CHECK_VALUES:
                 form = self._form(*given)
-                if not (is_grad_enabled() and form.is_tracked(given)):
+                values = _flat(given, form.lists) if form.lists else given.values()
+                if not (is_grad_enabled() and _any_requires_grad(*values)):
                     return self._launch(form, given, workspace, number, new)
         self._route(given, workspace, number)
 
@@ -129,10 +122,10 @@ class Operator:
         first = given[self._first]
         if is_dynamo_compiling() or CHECK_VALUES or type(first) is not Tensor or not first.is_cuda:
             return _run_both(earlier, earlier_given, self, given, new)
-        earlier_form, form = earlier._form(*earlier_given), self._form(*given)
-        is_tracked = is_grad_enabled() and (earlier_form.is_tracked(earlier_given) or form.is_tracked(given))
+        is_tracked = is_grad_enabled() and _any_requires_grad(*earlier_given.values(), *given.values())
         if is_tracked or held_steps() is not None:
             return _run_both(earlier, earlier_given, self, given, new)
+        earlier_form, form = earlier._form(*earlier_given), self._form(*given)
         set_mode = library.function("set_mode")
         outer = set_mode(CHECKS_ONLY)
         try:
@@ -205,7 +198,6 @@ class Operator:
         return _Form(
             library.function(signature.function),
             library.numbers([signature.numbers[name] for name in names]),
-            differentiable=tuple(name for name in names if name in signature.differentiable),
             written=tuple(
                 (name, unless if unless in names else "")
                 for name, unless in signature.unless.items()
@@ -280,14 +272,6 @@ def _flat(given: Arguments, lists: Collection[str]) -> list[Any]:
     for name, value in given.items():
         flat += [len(value), *value] if name in lists else [value]
     return flat
-
-
-def _may_be_tracked(tensors: object) -> bool:
-    """True too for what is no tensor and no list of them, which the slower route refuses."""
-    for tensor in tensors if type(tensors) is list else (tensors,):
-        if getattr(tensor, "requires_grad", True):
-            return True
-    return False
 
 
 def _wait_and_check(device: torch.device) -> None:
