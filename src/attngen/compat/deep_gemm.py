@@ -11,7 +11,7 @@ from attngen import indexer
 from attngen._core.checks import require_tensor
 from attngen._families.indexer.logits import score
 from attngen._families.indexer.reference.formats import expect_page_size, unpack_pair
-from attngen._families.indexer.reference.logits import packed_call, paged_call
+from attngen._families.indexer.reference.logits import Queries, packed_call, paged_call
 from attngen.compat._skip_head_mid import fp8_gemm_nt_skip_head_mid
 
 __all__ = [
@@ -63,17 +63,8 @@ def fp8_fp4_mqa_logits(
 
     `schedule_meta` is a speed hint, and is not needed.
     """
-    (values, _), (keys, _) = unpack_pair("q", q), unpack_pair("kv", kv)
-    rows, key_count = values.shape[:1].numel(), keys.shape[:1].numel()
-    if max_seqlen_k:
-        out = _padded(values, rows, "max_seqlen_k", max_seqlen_k, logits_dtype)
-    else:
-        out = _padded(values, rows, "kv", key_count, logits_dtype, spare=_PADDING)
-    ranges, width = (cu_seq_len_k_start, cu_seq_len_k_end), max_seqlen_k or None
-    return score(
-        packed_call(q, kv, weights, *ranges, clean_logits, width, out=out, whole_ranges=bool(width)),
-        out_is_new=True,
-    )
+    ranges = cu_seq_len_k_start, cu_seq_len_k_end
+    return _packed_logits(q, kv, weights, ranges, clean_logits, max_seqlen_k, logits_dtype)
 
 
 @_or_without_clean_logits(5, "max_seqlen_k")
@@ -87,10 +78,8 @@ def fp8_mqa_logits(
     max_seqlen_k: int = 0,
 ) -> Tensor:
     """`fp8_fp4_mqa_logits` for FP8 queries and float32 logits."""
-    queries, ranges = (require_tensor("q", q), None), (cu_seq_len_k_start, cu_seq_len_k_end)
-    return fp8_fp4_mqa_logits(
-        queries, kv, weights, *ranges, clean_logits=clean_logits, max_seqlen_k=max_seqlen_k
-    )
+    queries, ranges = require_tensor("q", q), (cu_seq_len_k_start, cu_seq_len_k_end)
+    return _packed_logits(queries, kv, weights, ranges, clean_logits, max_seqlen_k, torch.float32)
 
 
 def get_paged_mqa_logits_metadata(
@@ -142,6 +131,28 @@ def fp8_paged_mqa_logits(
     )
 
 
+def _packed_logits(
+    q: Queries,
+    kv: tuple[Tensor, Tensor],
+    weights: Tensor,
+    ranges: tuple[Tensor, Tensor],
+    clean_logits: bool,
+    max_seqlen_k: int,
+    logits_dtype: torch.dtype,
+) -> Tensor:
+    (values, _), (keys, _) = unpack_pair("q", q), unpack_pair("kv", kv)
+    rows, key_count = values.shape[:1].numel(), keys.shape[:1].numel()
+    if max_seqlen_k:
+        out = _padded(values, rows, "max_seqlen_k", max_seqlen_k, logits_dtype)
+    else:
+        out = _padded(values, rows, "kv", key_count, logits_dtype, spare=_PADDING)
+    width = max_seqlen_k or None
+    return score(
+        packed_call(q, kv, weights, *ranges, clean_logits, width, out=out, whole_ranges=bool(width)),
+        out_is_new=True,
+    )
+
+
 def _per_query(context_lens: Tensor) -> Tensor:
     if require_tensor("context_lens", context_lens).ndim != 2:
         raise ValueError(f"context_lens must have shape [batch, next_n], got {list(context_lens.shape)}")
@@ -156,4 +167,5 @@ def _padded(like: Tensor, rows: int, name: str, columns: int, dtype: torch.dtype
         raise ValueError(f"logits_dtype must be float32 or bfloat16, got {dtype}")
     multiple = _ROW_ALIGNMENT // dtype.itemsize
     stride = (columns + spare + multiple - 1) // multiple * multiple
-    return like.new_empty(rows, stride, dtype=dtype)[:, :columns]
+    whole = like.new_empty(rows, stride, dtype=dtype)
+    return whole if stride == columns else whole.narrow(1, 0, columns)
