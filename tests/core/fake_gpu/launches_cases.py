@@ -6,12 +6,15 @@ from dataclasses import replace
 
 import pytest
 import torch
+from tests.integrations.compat import host_time
 from tests.support.fake_gpu import clean_driver, driver, events, ints, zeros  # noqa: F401
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import attngen
 from attngen._core import operation
 from attngen._core.several_launches import later, several_launches
 from attngen._layer import batch
+from attngen.compat import flash_attn_interface, flash_mla
 from attngen.compat.flash_attn import flash_attn_with_kvcache
 
 LAYER = attngen.AttentionLayer(heads=8, kv_heads=2, head_dim=128, rope=attngen.rope.plain(128, 64))
@@ -60,6 +63,26 @@ def test_what_attention_refuses_launches_no_append(name):
         CALLS[name](scale=-1.0)
     assert events("launch") == []
     assert launches(CALLS[name])[0][0].startswith(("append_kv", "mla_cache"))
+
+
+class Operators(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.that_compute = []
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        if not operator.is_view and "empty" not in operator.name():
+            self.that_compute.append(operator.name())
+        return operator(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize("name", [name for name in host_time.CALLS if "logits" not in name])
+def test_a_drop_in_s_usual_call_launches_no_kernel_of_torch(name):
+    module = flash_mla if "MLA" in name else flash_attn_interface
+    call = host_time.CALLS[name][-1](module, host_time.Tensors("cpu", 132))
+    with Operators() as operators:
+        assert launches(call)
+    assert operators.that_compute == []
 
 
 def test_copy_pages_has_a_kernel_look_at_both_lists():

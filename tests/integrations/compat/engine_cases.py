@@ -28,6 +28,8 @@ class Case:
     widths: tuple = (64, 64)  # of keys and values; the values of a latent cache are the start of its keys
     queries: tuple = QUERIES
     is_fp8: bool = False
+    cache_dtype: torch.dtype | None = None  # under 16-bit queries
+    softcap: float = 0.0
 
     def build(self, device, run=lambda function, *args, **options: function(*args, **options)):
         self.device, self.run, (dim, dim_v) = device, run, self.widths
@@ -40,6 +42,8 @@ class Case:
 
         self.q, self.k = normal(sum(self.queries), HEADS, dim), normal(pages, PAGE, 1, dim)
         self.v = self.k[..., :dim_v] if self.is_latent else normal(pages, PAGE, 1, dim_v)
+        if self.cache_dtype:
+            self.k, self.v = self.k.to(self.cache_dtype), self.v.to(self.cache_dtype)
         self.table = torch.randperm(pages, generator=generator).int().view(self.batch, -1).to(device)
         self.offsets, self.lengths = self.ints([0, *itertools.accumulate(self.queries)]), self.ints(KEYS)
         # Powers of two, so that the oracle's inputs are exact.
@@ -58,14 +62,18 @@ class Case:
         return cache.flatten(0, 1)[torch.cat([self.slots(sequence) for sequence in range(self.batch)])]
 
     def expected(self, dtype):
-        q_descale, kv_descale = (self.q_descale, self.kv_descale) if self.is_fp8 else (1, 1)
+        q_descale = self.q_descale if self.is_fp8 else 1
+        kv_descale = self.kv_descale if self.is_fp8 or self.cache_dtype else 1
         k, v = (self.rows(x.to(dtype) * kv_descale)[:, 0].split(KEYS) for x in (self.k, self.v))
         outs, lses = [], []
         for sequence, q in enumerate((self.q.to(dtype) * q_descale).split(self.queries)):
             keys = torch.arange(KEYS[sequence], device=self.device)
             own = torch.arange(KEYS[sequence] - len(q), KEYS[sequence], device=self.device)
             seen = self.sees(sequence, own[:, None, None], keys)
-            scores = (q @ k[sequence].T * SCALE).masked_fill(~seen, -math.inf)
+            scores = q @ k[sequence].T * SCALE
+            if self.softcap:
+                scores = self.softcap * torch.tanh(scores / self.softcap)
+            scores = scores.masked_fill(~seen, -math.inf)
             outs.append(scores.softmax(-1).nan_to_num() @ v[sequence])
             lses.append(scores.logsumexp(-1))
         return torch.cat(outs).double(), torch.cat(lses).double()
@@ -104,7 +112,7 @@ def vllm(case, **changes):
         "softmax_scale": SCALE,
         "causal": True,
         "window_size": [-1, -1],
-        "softcap": 0,
+        "softcap": case.softcap,
         "dropout_p": 0.0,
         "deterministic": False,
         "return_attn_probs": False,
@@ -134,9 +142,9 @@ def vllm_fp8_result(case):
     return out, lse
 
 
-def vllm_shard(case):
+def vllm_shard(case, **changes):
     """Rank 1 of 3. Its whole sequences have 3 n keys, of which it holds n."""
-    return vllm(case, cp_world_size=3, cp_rank=1, cp_tot_seqused_k=case.lengths * 3)
+    return vllm(case, cp_world_size=3, cp_rank=1, cp_tot_seqused_k=case.lengths * 3, **changes)
 
 
 def on_shard(sequence, own, key):
@@ -307,7 +315,12 @@ CASES = {
         lambda case: vllm_dynamic(case, causal=False, window_size=[7, 7]), second_and_last_are_causal(7, 7)
     ),
     "vllm, a shard": Case(vllm_shard, on_shard),
+    "vllm, a shard of ragged keys": Case(lambda case: vllm_shard(case, **ragged_keys(case)), on_shard),
+    "vllm, an e4m3 cache": Case(vllm, cache_dtype=FP8),
+    "vllm, an e5m2 cache": Case(vllm, cache_dtype=torch.float8_e5m2),
     "vllm, q_v": Case(vllm, **LATENT),
+    "vllm, q_v with softcap": Case(vllm, softcap=1.5, **LATENT),
+    "vllm, q_v beside 32 channels": Case(vllm, widths=(544, 512)),
     "vllm, q_v on a shard": Case(vllm_shard, on_shard, **LATENT),
     "vllm, q_v of listed rows": Case(vllm_gathered, listed, **LATENT),
     "qv, a window over ragged keys": Case(

@@ -64,18 +64,25 @@ def dense_mla(module, made):
 
 def sparse_mla(module, made):
     indices = made.ints(*range(256)).view(2, 1, 128)
-    return partial(module.flash_mla_sparse_fwd, made.normal(2, 64, 576), made.normal(256, 1, 576), indices, 0.1)
+    return partial(
+        module.flash_mla_sparse_fwd, made.normal(2, 64, 576), made.normal(256, 1, 576), indices, 0.1
+    )
 
 
 def logits(module, made):
     q, k = (made.normal(*rows, 128, dtype=torch.float8_e4m3fn) for rows in ((128, 64), (1024,)))
     scales, weights = (made.normal(*shape, dtype=torch.float32).abs() for shape in ((1024,), (128, 64)))
-    return partial(module.fp8_mqa_logits, q, (k, scales), weights, made.ints(0).repeat(128), made.ints(1024).repeat(128))
+    return partial(
+        module.fp8_mqa_logits, q, (k, scales), weights, made.ints(0).repeat(128), made.ints(1024).repeat(128)
+    )
 
 
 def paged_logits(module, made):
     q, weights = made.normal(2, 1, 64, 128, dtype=torch.float8_e4m3fn), made.normal(2, 64).float()
-    cache, lengths = torch.zeros(4, 64, 1, 132, dtype=torch.uint8, device=made.device), made.lengths.view(2, 1)
+    cache, lengths = (
+        torch.zeros(4, 64, 1, 132, dtype=torch.uint8, device=made.device),
+        made.lengths.view(2, 1),
+    )
     schedule = module.get_paged_mqa_logits_metadata(lengths, 64, made.multiprocessors)
     return partial(module.fp8_paged_mqa_logits, q, cache, weights, lengths, made.table, schedule, 128, False)
 

@@ -209,6 +209,7 @@ QV = [
     Qv("with_kvcache"),
     Qv("with_kvcache", paged=True),
     Qv("with_kvcache", appends=True),
+    Qv("with_kvcache", appends=True, dim_v=320),
 ]
 
 

@@ -1,5 +1,7 @@
 """The engines' calls on the CPU path. gpu/test_engine_dropins.py runs the same on the kernels."""
 
+from functools import partial
+
 import pytest
 import torch
 from tests.integrations.compat.engine_cases import CASES, sglang_cache, vllm, vllm_mla
@@ -39,6 +41,35 @@ def test_a_window_sees_new_keys_in_a_cache_with_gaps_between_its_pages():
     assert torch.equal(
         fa3.flash_attn_with_kvcache(q, *caches, k, v, qv, cache_seqlens=3, window_size=(0, 0)), v
     )
+
+
+@pytest.mark.parametrize(
+    ("total", "rank", "seen"),
+    [
+        (7, 0, [2, 2, 2, 3]),
+        (7, 1, [1, 2, 2, 2]),
+        (7, 2, [1, 1, 2, 2]),
+        (4, 0, [1, 1, 1, 2]),
+        (4, 2, [0, 0, 1, 1]),
+    ],
+)
+@pytest.mark.parametrize("paged", [False, True])
+def test_a_rank_of_three_sees_its_keys_up_to_each_query(total, rank, seen, paged):
+    """As in vLLM's kernel, query i of 4 stands at total - 4 + i, and key j at 3 j + rank."""
+    held = len(range(rank, total, 3))
+    q, k = torch.zeros(2, 4, 1, 8, dtype=torch.bfloat16)
+    ints = partial(torch.tensor, dtype=torch.int32)
+    keys = (
+        {"seqused_k": ints([held]), "block_table": ints([[0]])}
+        if paged
+        else {"cu_seqlens_k": ints([0, held])}
+    )
+    k = k[None] if paged else k
+    shard = {"cp_world_size": 3, "cp_rank": rank, "cp_tot_seqused_k": ints([total])}
+    _, lse = fa3.flash_attn_varlen_func(
+        q, k, k, cu_seqlens_q=ints([0, 4]), causal=True, return_softmax_lse=True, **keys, **shard
+    )
+    assert lse[0].exp().round().tolist() == seen
 
 
 def test_sglang_s_names_in_scheduler_metadata():

@@ -79,8 +79,8 @@ def test_features_without_kernels_are_refused_by_every_function(case):
 def test_scheduler_metadata_refuses_what_the_call_would():
     arguments = 1, 1, 16, 2, 2, 64, torch.ones(1, dtype=torch.int32)
     assert fa3.get_scheduler_metadata(*arguments, attention_chunk=8).tolist() == [0]
-    with pytest.raises(NotImplementedError, match="FP8"):
-        fa3.get_scheduler_metadata(*arguments, torch.float8_e5m2)
+    with pytest.raises(NotImplementedError, match="qkv_dtype"):
+        fa3.get_scheduler_metadata(*arguments, torch.int8)
 
 
 def ints(*shape):

@@ -9,7 +9,8 @@ from tests.integrations.compat.flash_cases import EVERY_PATH, MODULES, SAMPLED, 
 from tests.integrations.compat.flash_combine import SHAPES, check_combine
 
 import attngen
-from attngen.compat import _attend, _kvcache
+from attngen._families.cache.append_kv import APPEND_KV
+from attngen.compat import _attend, _direct, _kvcache
 from attngen.compat import flash_attn as fa2
 from attngen.compat import flash_attn_interface as fa3
 
@@ -44,9 +45,13 @@ def kernels_planned(monkeypatch, library_dir):
 
     def planned_operator(operator):
         run = planned(lambda **given: operator.run(given))
-        return SimpleNamespace(run=lambda given, new=(): run(**given))
+        run_after = planned(lambda earlier, given: operator.run_after(APPEND_KV, dict(earlier), dict(given)))
+        return SimpleNamespace(
+            run=lambda given, *_, **__: run(**given),
+            run_after=lambda _, earlier, given, new: run_after([*earlier.items()], [*given.items()]),
+        )
 
-    for module, name in ((_attend, "ATTENTION"), (_kvcache, "APPEND_KV")):
+    for module, name in ((_attend, "ATTENTION"), (_direct, "ATTENTION"), (_kvcache, "APPEND_KV")):
         monkeypatch.setattr(module, name, planned_operator(getattr(module, name)))
     for module, name in ((_kvcache, "rotate"), (fa3, "merge")):
         monkeypatch.setattr(module, name, planned(getattr(module, name)))

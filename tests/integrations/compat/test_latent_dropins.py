@@ -62,7 +62,7 @@ def test_a_bad_argument_is_named(named, change):
         flash_mla.flash_mla_with_kvcache(**call | change)
 
 
-@pytest.mark.parametrize("option", [{"softcap": 5.0}, {"dynamic_causal": ints([1])}], ids=str)
+@pytest.mark.parametrize("option", [{"alibi_slopes": torch.ones(1)}, {"dynamic_causal": ints([1])}], ids=str)
 def test_qv_refuses_what_mla_lacks(option):
     q, v = zeros(1, 8, 1, 64), zeros(1, 8, 1, 512)
     with pytest.raises(NotImplementedError, match=f"qv with {next(iter(option))}"):

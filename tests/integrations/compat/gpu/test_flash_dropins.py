@@ -82,6 +82,25 @@ def test_new_keys_for_an_fp8_cache_are_divided_by_their_descales(device):
     assert torch.equal(caches[0, :, :1].float(), 4 * k.float()) and torch.equal(out, v)
 
 
+@pytest.mark.parametrize("paged", [False, True])
+@pytest.mark.parametrize("rotates", [False, True])
+def test_the_short_way_agrees_with_the_long_way(device, paged, rotates):
+    """A `cache_batch_idx` takes the long way, on which torch adds the new keys to the lengths."""
+    torch.manual_seed(0)
+    q, k, v = torch.randn(3, 5, 3, 40, 128, device=device).bfloat16()
+    caches = torch.randn(2, 5, 64, 40, 128, device=device).bfloat16()
+    rows = torch.arange(5, dtype=torch.int32, device=device)
+    options = {"cache_seqlens": rows.new_tensor([0, 61, -7, 17, -1]), "causal": True}
+    options |= {"page_table": rows.flip(0)[:, None] if paged else None, "return_softmax_lse": True}
+    if rotates:
+        options["rotary_cos"], options["rotary_sin"] = torch.rand(2, 64, 32, device=device)
+    others = caches.clone()
+    short = flash_attn_with_kvcache(q, *caches, k, v, **options)
+    long = flash_attn_with_kvcache(q, *others, k, v, cache_batch_idx=rows, **options)
+    assert torch.equal(caches, others)
+    torch.testing.assert_close(short, long)
+
+
 @pytest.mark.parametrize("name", EVERY_PATH)
 def test_a_graph_captures_the_call(cuda, name):
     """Capture fails on any wait for the device."""
