@@ -47,6 +47,10 @@ Rope check_mrope(const Arguments& in, const Tokens& tokens) {
   return rope;
 }
 
+Norm norm_of(const Tensor& source, float eps, const Tensor& weights) {
+  return {weights.data<void>(), eps, 1.f / source.size(-1), weights.dtype() == ATTNGEN_FP32};
+}
+
 // The first token of each sequence writes its length.
 void check_lengths_out(const declared::AppendKv& in, Problem& problem) {
   require(in.size.tokens > 0 && in.size.kv_heads > 0, "kv_lens_out needs a token and a head in k, got shape ",
@@ -70,7 +74,13 @@ Problem check_append(const declared::AppendKv& in) {
     problem.rope = check_mrope(in, tokens);
     problem.transfers[kKeys].rotates = true;
   }
-  if (in.q) problem.transfers[kQueries] = check_rotated(in.q, in.q_out);
+  if (in.q) {
+    problem.transfers[kQueries] = check_rotated(in.q, in.q_out);
+    problem.transfers[kQueries].rotates = bool(in.rope_cos);
+    problem.transfers[kQueries].norm = norm_of(in.q, in.norm_eps, in.q_norm_weight);
+  }
+  problem.transfers[kKeys].norm = norm_of(in.k, in.norm_eps, in.k_norm_weight);
+  if (in.norm_v) problem.transfers[kValues].norm = {nullptr, in.norm_eps, 1.f / in.v.size(-1), false};
   return with_groups(problem);
 }
 
