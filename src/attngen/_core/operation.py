@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, is_grad_enabled
-from torch._C import _any_requires_grad, _increment_version  # type: ignore[attr-defined]
+from torch._C import _any_requires_grad, _increment_version
 from torch.compiler import is_compiling, is_dynamo_compiling
 
 from attngen._core import bad_values, gradients, library, planning, tracing

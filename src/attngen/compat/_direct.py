@@ -58,7 +58,8 @@ def attend_directly(
         is_compiling()  # a graph is refused only when it runs
         or not type(q) is type(k) is type(v) is Tensor
         or not (q.is_cuda or q.is_cpu)
-        or not (options.qv is options.shard is options.dynamic_causal is options.output_scale is None)
+        or not options.qv is options.dynamic_causal is options.output_scale is None
+        or options.shard is not None
         or (options.return_lse and (options.version == 2 or q.ndim < 3 or not k.numel()))
     ):
         return None

@@ -128,7 +128,8 @@ def _attend_directly(
         return None
 
     ends = given["kv_lens"] = torch.empty_like(lengths)
-    append = {"k": new.k, "v": new.v, "k_cache": k, "v_cache": v, "kv_lens": lengths, "kv_lens_out": ends}
+    append: Arguments = {"k": new.k, "v": new.v, "k_cache": k, "v_cache": v}
+    append["kv_lens"], append["kv_lens_out"] = lengths, ends
     if pages is not None:
         append["page_table"] = pages
     if new.cos is not None or new.sin is not None:

@@ -66,7 +66,7 @@ def write(**arguments: Any) -> None:
     placement = place(call, call.k_cache, call.q_lens, **paging)
     for side in (keys, values):
         require_positive(f"{side.name}_scale", side.scales_of(placement.sequences[~placement.skipped]))
-    if call.kv_lens_out is not None:
+    if call.kv_lens_out is not None and call.kv_lens is not None:
         call.kv_lens_out.copy_(call.kv_lens)
     if not len(placement.rows):
         return
