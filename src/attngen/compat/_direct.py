@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from attngen._core.arguments import Arguments
-from attngen._core.errors import BadValueError
+from attngen._core.errors import Reported
 from attngen._families.attention.operation import ATTENTION
 from attngen._families.attention.outputs import checked_output
 from attngen._families.cache.append_kv import APPEND_KV
@@ -81,9 +81,9 @@ def attend_directly(
             ATTENTION.run(given, None, None, new)
         else:
             ATTENTION.run_after(APPEND_KV, append, given, new)
-    except BadValueError:
-        raise
-    except (TypeError, ValueError):
+    except (TypeError, ValueError) as error:
+        if isinstance(error.__context__, Reported):  # a kernel's report, or what its handler made of it
+            raise
         return None
     return out, lse
 

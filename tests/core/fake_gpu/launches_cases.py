@@ -114,6 +114,17 @@ def test_an_earlier_report_comes_before_the_first_launch(name):
         attngen.on_bad_value(None)
 
 
+def test_a_drop_in_lets_a_handler_s_own_error_through():
+    CALLS["kvcache"]()
+    report()
+    attngen.on_bad_value(lambda error: int("no number"))
+    try:
+        with pytest.raises(ValueError, match="no number"):
+            CALLS["kvcache"]()
+    finally:
+        attngen.on_bad_value(None)
+
+
 def test_an_earlier_report_comes_before_leading_work_of_torch():
     done = []
     attngen.attention(Q, K, V)

@@ -85,6 +85,22 @@ def test_flash_attn_with_kvcache(cuda, has_qv, name, seed):
     assert {report.request for report in reports} == {request}
 
 
+@pytest.mark.parametrize("length", [SLOTS, 2**31 - 1])
+@pytest.mark.parametrize("paged", [False, True])
+def test_flash_attn_with_kvcache_where_the_kernel_counts_the_new_keys(cuda, paged, length):
+    cache = (PAGES, PAGE_SIZE, 1, 64) if paged else (3, SLOTS, 1, 64)
+    given = {"q": randn(3, 1, 4, 64), "k": randn(3, 1, 1, 64), "v": randn(3, 1, 1, 64)}
+    given |= {"k_cache": randn(*cache), "v_cache": randn(*cache), "cache_seqlens": ints(LENGTHS, "cpu")}
+    given["page_table"] = table() if paged else None
+
+    def run(x):
+        out = flash_attn_with_kvcache(**x)
+        return out, x["k_cache"].reshape(PAGES, -1), x["v_cache"].reshape(PAGES, -1)
+
+    reports = assert_contained(run, given, lambda x: x["cache_seqlens"].__setitem__(1, length), 1, cuda)
+    assert {(report.argument, report.request) for report in reports} == {("kv_lens", 1)}
+
+
 @pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.parametrize("name", ["sources", "targets"])
 def test_copy_pages(cuda, name, seed):
