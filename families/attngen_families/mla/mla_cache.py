@@ -8,7 +8,7 @@ from typing import Annotated
 
 from attngen_families.cache import fields
 from attngen_families.common import DTYPE, portable
-from attngen_families.dtypes import ACTIVATIONS, FP8, FP32, INDEX, INT32, UINT8, like
+from attngen_families.dtypes import ACTIVATIONS, CPU_FP64, FP8, FP32, INDEX, INT32, UINT8, like
 from attngen_families.family import Family
 from attngen_families.operation import Operation
 from attngen_families.parameters import ELEMENT, In, Int, Out, Tensor, indices, needs
@@ -77,8 +77,21 @@ class MlaLoad(Operation, name="mla_load"):
         Tensor, Out("count width", ACTIVATIONS, "rows past the last sequence's end become 0", aligned=16)
     ]
     cu_seqlens: Annotated[Tensor, Out("batch+1", INT32, "the sequences' offsets in out", aligned=ELEMENT)]
+    cu_seqlens_q: Annotated[
+        Tensor | None, indices("batch+1", "the offsets of queries that will attend out")
+    ] = None
+    narrowed_q: Annotated[
+        Tensor | None,
+        Out(
+            "batch+1",
+            INT32,
+            "the same, with none for the sequences before and after those in out",
+            aligned=ELEMENT,
+        ),
+    ] = None
 
     checked_first = ("out", "kv_lens")
+    rules = (*needs("cu_seqlens_q", "narrowed_q"), *needs("narrowed_q", "cu_seqlens_q"))
 
 
 class MlaPrefix(Operation, name="mla_prefix"):
@@ -101,3 +114,34 @@ class MlaPrefix(Operation, name="mla_prefix"):
     prefix_lens: Annotated[Tensor, Out("batch", INT32, aligned=ELEMENT, may_overlap=("latent",))]
 
     groups = {"...": {"cu_seqlens_q": "tokens", "": "batch tokens"}}
+
+
+class MlaAccumulate(Operation, name="mla_accumulate"):
+    """Ends a round of a prefill over cached prefixes: joins `part`, the attention over the tokens that
+    attngen_mla_load gave, into the rows of the sequences that have such tokens.
+
+    `running` and `stats` start as the attention over the new tokens, and end as the whole result. Between two
+    rounds of its own prefix, a row is in `wide` instead, if that is given.
+    """
+
+    part: Annotated[Tensor, In("tokens heads dim", ACTIVATIONS, "other rows may hold anything", aligned=16)]
+    part_stats: Annotated[Tensor, In("tokens heads 2", FP32 + CPU_FP64, aligned=8)]
+    latent: Annotated[Tensor, In((), ACTIVATIONS, "the loaded rows, whose dtype picks the kernel; not read")]
+    prefix_lens: Annotated[Tensor, indices("batch")]
+    cu_seqlens_q: Annotated[Tensor, indices("batch+1")]
+    start: Annotated[int, Int("the round's first token", least=0)] = 0
+    count: Annotated[int, Int("its number of tokens", least=0)]
+    running: Annotated[Tensor, Out("tokens heads dim", like("part"), "also read", aligned=16)]
+    stats: Annotated[Tensor, Out("tokens heads 2", like("part_stats"), "also read", aligned=8)]
+    wide: Annotated[Tensor | None, Out("tokens heads dim", like("part_stats"), "also read", aligned=16)] = (
+        None
+    )
+    out: Annotated[
+        Tensor | None,
+        Out(
+            ("tokens heads dim", "batch ~length heads dim"),
+            like("part"),
+            "for the last round: gets every row, in place of running",
+            aligned=16,
+        ),
+    ] = None

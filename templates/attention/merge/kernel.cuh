@@ -1,52 +1,9 @@
 // Joins partial attention results. Each lane of a row works out the row's weights for itself.
 #pragma once
 
-#include <cfloat>
-
-#include "attention/merge/problem.h"
-#include "device/channels.cuh"
+#include "attention/merge/part.cuh"
 
 namespace attngen::merge {
-
-// Eight channels of a row's output, normalised, with its softmax. An LSE is a maximum whose sum is 1.
-// The sum is 0 if the part saw no key, and NaN if it is spoilt.
-struct Part {
-  float max = -INFINITY, sum = 0;
-  Channels out{};
-
-  DEVICE bool is_empty() const { return sum == 0; }
-
-  // An empty part's output may hold anything, NaN included.
-  DEVICE Part joined(const Part& other) const {
-    Part joint{fmaxf(max, other.max)};
-    const float own_sum = sum_under(joint.max), other_sum = other.sum_under(joint.max);
-    joint.sum = own_sum + other_sum <= FLT_MAX ? own_sum + other_sum : NAN;
-    const float own_share = own_sum / joint.sum, other_share = other_sum / joint.sum;
-    UNROLL
-    for (int i = 0; i < Channels::kCount; ++i) {
-      joint.out.values[i] = own_share * out.values[i] + other_share * other.out.values[i];
-    }
-    return other.is_empty() ? *this : joint;
-  }
-
-  // Two infinite maxima count as equal.
-  DEVICE float sum_under(float higher) const { return sum * expf(max == higher ? 0.f : max - higher); }
-};
-
-DEVICE Channels load(Format format, const char* row, int chunk) {
-  if (format == Format::fp32) return reinterpret_cast<const Channels*>(row)[chunk];
-  const Chunk stored = reinterpret_cast<const Chunk*>(row)[chunk];
-  return format == Format::fp16 ? Channels::from<Dtype::fp16>(stored) : Channels::from<Dtype::bf16>(stored);
-}
-
-DEVICE void store(Format format, char* row, int chunk, const Channels& channels) {
-  if (format == Format::fp32) {
-    reinterpret_cast<Channels*>(row)[chunk] = channels;
-  } else {
-    reinterpret_cast<Chunk*>(row)[chunk] =
-        format == Format::fp16 ? channels.to_chunk<Dtype::fp16>() : channels.to_chunk<Dtype::bf16>();
-  }
-}
 
 struct Row {
   int outer, token, head;
@@ -60,9 +17,7 @@ DEVICE Part softmax_of(const Problem& problem, const Result& stack, Row row, int
   char* softmax = row.in(stack.softmax) + index * stack.softmax_part_stride;
   const float max = number_at(softmax), sum = problem.has_stats ? number_at(softmax + stack.sum_offset) : 1.f;
   // Other libraries mark a row without keys by an LSE of +inf.
-  const bool saw_no_key = max == -INFINITY || (max == INFINITY && !problem.has_stats);
-  const bool is_spoilt = isnan(max) || !(0 <= sum && sum <= FLT_MAX);
-  return {max, is_spoilt ? NAN : saw_no_key ? 0.f : sum};
+  return Part::of(max, max == INFINITY && !problem.has_stats ? 0.f : sum);
 }
 
 // A chunk of a batch's keys leaves most rows of a running result as they are.

@@ -1,4 +1,4 @@
-// Checks and launches mla_append, mla_load and mla_prefix.
+// Checks and launches mla_append, mla_load, mla_prefix and mla_accumulate.
 #include "cache/append_kv/checks.h"
 #include "generated/arguments/mla_cache.h"
 #include "generated/keys.h"
@@ -9,6 +9,8 @@
 
 namespace attngen::mla_cache {
 namespace {
+
+constexpr int kMostAccumulatedRows = 1 << 30;
 
 int check_width(const Tensor& rows, int most) {
   const int width = rows.size(-1);
@@ -63,10 +65,11 @@ LoadProblem check_load(const declared::MlaLoad& in) {
   problem.count = in.size.count;
   problem.chunks = width / Chunk::kChannels;
   problem.out = {in.out.data(), 0, in.out.byte_stride(0), 0};
-  problem.kv_lens = in.kv_lens.data<int32_t>();
-  problem.batch = in.size.batch;
   problem.page_map = check_page_map(in.cache, in.page_table);
+  problem.kv_lens = {in.kv_lens.data<int32_t>(), int(in.size.batch), problem.page_map.capacity};
   problem.cu_seqlens = in.cu_seqlens.data<int32_t>();
+  problem.cu_seqlens_q = in.cu_seqlens_q.data<int32_t>();
+  problem.narrowed_q = in.narrowed_q.data<int32_t>();
   return problem;
 }
 
@@ -86,6 +89,38 @@ PrefixProblem check_prefix(const declared::MlaPrefix& in) {
   problem.keys = in.k.rows(bool(in.cu_seqlens_q));
   problem.heads = in.k.empty() ? 0 : in.size.heads;
   problem.key_bytes = in.k.element_bytes();
+  return problem;
+}
+
+AccumulateProblem check_accumulate(const declared::MlaAccumulate& in) {
+  const int dim = in.size.dim;
+  require(dim > 0 && dim % Chunk::kChannels == 0,
+          "part must have a head size that is a positive multiple of ", Chunk::kChannels, ", got ", dim,
+          kLimit);
+  require(in.size.tokens * in.size.heads <= kMostAccumulatedRows, "part must have at most ",
+          kMostAccumulatedRows, " rows, got shape ", in.part.shape(), kLimit);
+  AccumulateProblem problem{};
+  problem.dtype = activation_dtype(in.latent);
+  problem.prefix_lens = {in.prefix_lens.data<int32_t>(), int(in.size.batch), INT32_MAX};
+  problem.cu_seqlens_q = in.cu_seqlens_q.data<int32_t>();
+  problem.start = in.start;
+  problem.count = in.count;
+  problem.tokens = in.part.empty() ? 0 : in.size.tokens;
+  problem.heads = in.size.heads;
+  problem.chunks = dim / Chunk::kChannels;
+  while ((1 << problem.lane_bits) < lesser(problem.chunks, kWarpLanes)) ++problem.lane_bits;
+  problem.blocks_per_token = Divisor::of(greater(ceil_div(problem.heads, problem.block_heads()), 1));
+  problem.format = activation_dtype(in.part) == Dtype::fp16 ? merge::Format::fp16 : merge::Format::bf16;
+  problem.part = in.part.rows(/*ragged=*/true);
+  problem.part_stats = in.part_stats.rows(true);
+  problem.running = in.running.rows(true);
+  problem.stats = in.stats.rows(true);
+  problem.wide = in.wide.rows(true);
+  const bool is_batched = in.out && in.out.ndim() == 4;
+  require(!is_batched || in.size.batch * in.out.size(1) == in.size.tokens, "out must have part's ",
+          in.size.tokens, " tokens, got shape ", in.out.shape());
+  problem.out = in.out.rows(!is_batched);
+  problem.out_tokens = Divisor::of(greater(is_batched ? in.out.size(1) : problem.tokens, 1));
   return problem;
 }
 
@@ -117,8 +152,10 @@ Plan plan_load(const LoadProblem& problem, const Target& target) {
 void launch_load(const LoadProblem& checked, const Call& call) {
   LoadProblem problem = checked;
   problem.alarm = call.alarm;
-  const unsigned blocks = problem.count / kWarps + 1;  // the warp after the last row writes cu_seqlens
-  driver::launch(kernel_for(problem.dtype, call.target), {blocks, kThreads, 0, "_load"}, &problem, call);
+  // The two warps after the last row write the offsets.
+  const unsigned blocks = ceil_div<int64_t>(problem.count + int64_t{2}, kWarps);
+  driver::launch(kernel_for(problem.dtype, call.target),
+                 {blocks, kThreads, 0, "_load", /*overlaps_previous=*/true}, &problem, call);
 }
 
 Plan plan_prefix(const PrefixProblem& problem, const Target& target) {
@@ -131,9 +168,22 @@ void launch_prefix(const PrefixProblem& checked, const Call& call) {
   driver::launch(kernel_for(problem.dtype, call.target), {1, kWarpLanes, 0, "_prefix"}, &problem, call);
 }
 
+Plan plan_accumulate(const AccumulateProblem& problem, const Target& target) {
+  return single_launch(kernel_for(problem.dtype, target), problem.tokens > 0);
+}
+
+void launch_accumulate(const AccumulateProblem& problem, const Call& call) {
+  const Kernel& kernel = kernel_for(problem.dtype, call.target);
+  if (problem.tokens == 0) return;
+  const unsigned blocks = problem.tokens * problem.blocks_per_token.value;
+  driver::launch(kernel, {blocks, kThreads, 0, "_accumulate", /*overlaps_previous=*/true}, &problem, call);
+}
+
 }  // namespace
 }  // namespace attngen::mla_cache
 
 ATTNGEN_ENTRIES(mla_append, mla_cache::check_append, mla_cache::plan_append, mla_cache::launch_append)
 ATTNGEN_ENTRIES(mla_load, mla_cache::check_load, mla_cache::plan_load, mla_cache::launch_load)
 ATTNGEN_ENTRIES(mla_prefix, mla_cache::check_prefix, mla_cache::plan_prefix, mla_cache::launch_prefix)
+ATTNGEN_ENTRIES(mla_accumulate, mla_cache::check_accumulate, mla_cache::plan_accumulate,
+                mla_cache::launch_accumulate)

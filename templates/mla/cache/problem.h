@@ -2,6 +2,7 @@
 // of its lanes a few 8-channel chunks.
 #pragma once
 
+#include "attention/merge/problem.h"
 #include "cache/append_kv/problem.h"
 #include "mla/problem.h"
 
@@ -39,14 +40,21 @@ struct AppendProblem {
   Cache cache;
 };
 
+struct Lengths {
+  const int32_t* values;
+  int batch;
+  int most;  // a greater length counts as this
+};
+
 struct LoadProblem {
   Dtype dtype;
   Cache cache;
   PageMap page_map;
-  const int32_t* kv_lens;
-  int batch, start, count, chunks;
+  Lengths kv_lens;
+  int start, count, chunks;
   Rows out;
-  int32_t* cu_seqlens;
+  const int32_t* cu_seqlens_q;
+  int32_t *cu_seqlens, *narrowed_q;
   Alarm alarm;
 };
 
@@ -59,6 +67,24 @@ struct PrefixProblem {
   Rows keys;
   int heads, key_bytes;
   Alarm alarm;
+};
+
+struct AccumulateProblem {
+  static constexpr int kPasses = 4;  // of a block; they share its search for the token's sequence
+
+  Dtype dtype;
+  Lengths prefix_lens;
+  const int32_t* cu_seqlens_q;
+  int start, count;
+  int tokens, heads, chunks;
+  int lane_bits;  // log2 of the lanes that share a row, which all belong to one warp
+  Divisor blocks_per_token;
+  merge::Format format;  // of part, running and out
+  Rows part, part_stats, running, stats, wide, out;
+  Divisor out_tokens;  // for each outer index of `out`, which alone may be batched
+
+  HOST_DEVICE int pass_heads() const { return kThreads >> lane_bits; }
+  HOST_DEVICE int block_heads() const { return kPasses * pass_heads(); }
 };
 
 }  // namespace attngen::mla_cache

@@ -78,6 +78,26 @@ def test_a_gapped_projection_gives_the_same_bits(prompts):
     assert torch.equal(prompts.run(budget=6, up_projection=gapped, gapped=True), prompts.run(budget=6))
 
 
+def test_a_round_leaves_out_the_queries_of_sequences_that_it_has_no_keys_for(prompts, monkeypatch):
+    seen = []
+
+    def attention(q, k, v, cu_seqlens_q, **options):
+        seen.append(cu_seqlens_q.diff().tolist())
+        return attngen.attention(q, k, v, cu_seqlens_q=cu_seqlens_q, **options)
+
+    monkeypatch.setattr("attngen._families.mla.prefill.attention", attention)
+    prompts.check(prompts.run(budget=8, max_prefix_tokens=32))
+    assert seen[1:] == [[3, 0, 0], [3, 5, 2], [0, 0, 2], [0, 0, 0]]
+
+
+@pytest.mark.parametrize("spare_tokens", [0, 1])
+def test_batched_queries_fill_an_out_of_any_strides(spare_tokens):
+    prompts = Prompts(Batch((9, 14), **SMALL), (3, 3), own_dim=16, ragged=False)
+    out = torch.zeros(2, 3 + spare_tokens, 4, 16, dtype=torch.bfloat16)[:, :3]
+    assert prompts.run(budget=8, out=out) is out
+    assert torch.equal(out, prompts.run(budget=8))
+
+
 def test_fp8_input_gives_bfloat16(prompts):
     chunked, whole = (prompts.run(f, budget=6, **prompts.in_fp8()) for f in (mla.prefill, reference.prefill))
     assert chunked.dtype == whole.dtype == torch.bfloat16
@@ -124,7 +144,7 @@ def test_a_weight_that_requires_grad_runs_and_refuses_backward(prompts):
 
 def test_explain_lists_every_round(prompts, library_dir):
     kernels = prompts.run(lambda **given: attngen.explain(mla.prefill, sm=90, **given), budget=12)
-    assert [sum(name.startswith(family) for name in kernels) for family in ("mla_cache", "merge")] == [3, 2]
+    assert [sum(name.startswith(family) for name in kernels) for family in ("mla_cache", "prefill")] == [5, 3]
 
 
 def test_merge_takes_a_wide_running_result_and_a_narrow_part():

@@ -12,7 +12,7 @@ from attngen._families.mla.reference import cache as reference
 from attngen_families.mla.mla_cache import MlaAppend, MlaLoad
 
 _APPEND = Operator(MlaAppend, on_cpu=reference.write)
-_LOAD = Operator(MlaLoad, on_cpu=reference.read)
+LOAD = Operator(MlaLoad, on_cpu=reference.read)
 
 
 def _append(
@@ -129,5 +129,5 @@ def load(
     }
     if cache_scale is not None:
         given["cache_scale"] = cache_scale
-    _LOAD.run(given, new=("cu_seqlens", "out") if out is None else ("cu_seqlens",))
+    LOAD.run(given, new=("cu_seqlens", "out") if out is None else ("cu_seqlens",))
     return rows, cu_seqlens

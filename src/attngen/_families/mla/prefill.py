@@ -5,16 +5,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from attngen._core.arguments import Arguments
 from attngen._core.checks import REAL, expect
 from attngen._core.formats import FP8
 from attngen._core.several_launches import reports_deferred
 from attngen._families.attention.api import attention
-from attngen._families.attention.merge import merge
 from attngen._families.attention.options import Backend, Softmax
 from attngen._families.attention.outputs import Result
 from attngen._families.cache.append_kv import append_kv
-from attngen._families.mla.cache import load
-from attngen._families.mla.prefix import measure_prefixes
+from attngen._families.mla.cache import LOAD
+from attngen._families.mla.prefix import ACCUMULATE, measure_prefixes
 from attngen._families.mla.reference.prefill import PrefillProblem, UpProjection
 from attngen._families.mla.reference.prefix import Rounds
 
@@ -98,69 +98,81 @@ def prefill(
 def _prefill(problem: PrefillProblem, return_softmax: Softmax | None, backend: Backend | None) -> Result:
     q, latent, k_pe, out = problem.q, problem.latent, problem.k_pe, problem.out
     cu_seqlens_q, kv_lens = problem.cu_seqlens_q, problem.kv_lens
-    k, v = _keys_and_values(problem, latent, k_pe)
+    rounds = problem.rounds()
+    slots = _numbers(max(latent.shape[:-1].numel(), 0 if rounds is None else rounds.tokens), q)
+    k, v = _keys_and_values(problem, latent, k_pe, slots)
     options: dict[str, Any] = problem.attention_options | {"backend": backend}
     own: dict[str, Any] = options | {"causal": True, "cu_seqlens_k": cu_seqlens_q}
-    if (rounds := problem.rounds()) is not None:
+    if rounds is not None:
         assert kv_lens is not None
         prefix_lens = measure_prefixes(kv_lens, cu_seqlens_q, latent, k, rounds)
-    if rounds is None or not rounds.starts:
+    if rounds is None or not rounds.starts or not q.numel():
         return attention(q, k, v, return_softmax=return_softmax, out=out, **own)
 
     # Only the last launch writes `out`, so whichever refuses the call, nothing has been written.
     expect("out", out, REAL if q.dtype == FP8 else (q.dtype,), (*q.shape[:-1], v.shape[-1]))
-    out_dtype = None if out is None else out.dtype
-    new, stats = attention(q, k, v, return_softmax="stats", out_dtype=out_dtype, **own)
+    result, stats = attention(
+        q, k, v, return_softmax="stats", out_dtype=None if out is None else out.dtype, **own
+    )
     del k, v
-    out = new if out is None else out
-    _add_prefixes(problem, rounds, prefix_lens, new, stats, out, options | {"out_dtype": out_dtype})
+    if cu_seqlens_q is None:
+        options |= {"cu_seqlens_q": _numbers(len(q) + 1, q, step=q.shape[1]), "max_seqlen_q": q.shape[1]}
+    _add_prefixes(problem, rounds, prefix_lens, slots, result, stats, out, options)
+    result = result if out is None else out
     if return_softmax is None:
-        return out
-    return out, stats if return_softmax == "stats" else stats[..., 0] + stats[..., 1].log()
+        return result
+    return result, stats if return_softmax == "stats" else stats[..., 0] + stats[..., 1].log()
 
 
 def _add_prefixes(
     problem: PrefillProblem,
     rounds: Rounds,
     prefix_lens: Tensor,
-    new: Tensor,
+    slots: Tensor,
+    running: Tensor,
     stats: Tensor,
-    out: Tensor,
+    out: Tensor | None,
     options: dict[str, Any],
 ) -> None:
-    """Merges `new` and every chunk into `out` and `stats`. A chunk may have no key for a sequence."""
-    cache, page_table, starts = problem.cache, problem.page_table, rounds.starts
-    assert cache is not None and page_table is not None
-    latent_dim = problem.latent.shape[-1]
+    """Joins every round into `stats` and `running`, or at last into `out`.
+
+    A round has keys for few of the sequences, and spends nothing on the others' queries.
+    """
+    q, running, latent_dim = problem.q.flatten(0, -3), running.flatten(0, -3), problem.latent.shape[-1]
     rows = problem.latent.new_empty(rounds.tokens, latent_dim + problem.rope_dim)
-    chunk = rows[:, :latent_dim], rows[:, latent_dim:] if problem.rope_dim else None
-    # Between rounds the result is float32, so that its error does not grow with their number.
-    wide = torch.empty_like(new, dtype=stats.dtype) if len(starts) > 1 else new
-    for start in starts:
-        _, offsets = load(
-            cache,
-            page_table,
-            prefix_lens,
-            start=start,
-            count=rounds.tokens,
-            cache_scale=problem.cache_scale,
-            out=rows,
-        )
-        part, part_stats = attention(
-            problem.q,
-            *_keys_and_values(problem, *chunk),
-            cu_seqlens_k=offsets,
-            return_softmax="stats",
-            **options,
-        )
-        earlier, later = new if start == starts[0] else wide, out if start == starts[-1] else wide
-        merge([earlier, part], [stats, part_stats], out=later, softmax_out=stats)
-        del part
+    cu_seqlens_k, narrowed_q = (prefix_lens.new_empty(len(prefix_lens) + 1) for _ in range(2))
+    ragged: dict[str, Any] = options | {"cu_seqlens_q": narrowed_q, "cu_seqlens_k": cu_seqlens_k}
+    loading: Arguments = {
+        "cache": problem.cache,
+        "page_table": problem.page_table,
+        "cache_scale": problem.cache_scale,
+    }
+    loading |= {"kv_lens": prefix_lens, "cu_seqlens_q": options["cu_seqlens_q"]}
+    loading |= {"out": rows, "cu_seqlens": cu_seqlens_k, "narrowed_q": narrowed_q}
+    joining: Arguments = {"latent": rows, "prefix_lens": prefix_lens, "cu_seqlens_q": options["cu_seqlens_q"]}
+    joining |= {"count": rounds.tokens, "running": running, "stats": stats.flatten(0, -3)}
+    if len(rounds.starts) > 1:  # in float32, so that the error does not grow with their number
+        joining["wide"] = torch.empty_like(running, dtype=stats.dtype)
+    for start in rounds.starts:
+        LOAD.run(loading | {"start": start})
+        k_pe = rows[:, latent_dim:] if problem.rope_dim else None
+        k, v = _keys_and_values(problem, rows[:, :latent_dim], k_pe, slots)
+        part, part_stats = attention(q, k, v, return_softmax="stats", out=torch.empty_like(running), **ragged)
+        if out is not None and start == rounds.starts[-1]:
+            joining["out"] = out
+        ACCUMULATE.run({"part": part, "part_stats": part_stats, "start": start} | joining)
+        del k, v, part
 
 
-def _keys_and_values(problem: PrefillProblem, latent: Tensor, k_pe: Tensor | None) -> tuple[Tensor, Tensor]:
+def _numbers(count: int, like: Tensor, step: int = 1) -> Tensor:
+    return torch.arange(0, count * step, step, dtype=torch.int32, device=like.device)
+
+
+def _keys_and_values(
+    problem: PrefillProblem, latent: Tensor, k_pe: Tensor | None, slots: Tensor
+) -> tuple[Tensor, Tensor]:
     k, v = _flat_keys_and_values(
-        problem, latent.flatten(0, -2), None if k_pe is None else k_pe.flatten(0, -2)
+        problem, latent.flatten(0, -2), None if k_pe is None else k_pe.flatten(0, -2), slots
     )
     if latent.ndim == 3:
         k, v = (x.view(*latent.shape[:2], *x.shape[1:]) for x in (k, v))
@@ -168,7 +180,7 @@ def _keys_and_values(problem: PrefillProblem, latent: Tensor, k_pe: Tensor | Non
 
 
 def _flat_keys_and_values(
-    problem: PrefillProblem, latent: Tensor, k_pe: Tensor | None
+    problem: PrefillProblem, latent: Tensor, k_pe: Tensor | None, slots: Tensor
 ) -> tuple[Tensor, Tensor]:
     """In q's dtype. What the projection left in the right place and format stays there."""
     q, (projected_k, projected_v), copies = problem.q, problem.projected(latent), []
@@ -182,7 +194,7 @@ def _flat_keys_and_values(
         v = q.new_empty(v.shape)
         copies.append(_Copy(projected_v, v, problem.v_scale))
     if copies:
-        _copy(copies)
+        _copy(copies, slots[: len(latent)])
     return k, v
 
 
@@ -197,12 +209,11 @@ class _Copy(NamedTuple):
         return [_Copy(self.source[..., side], self.target[..., side], self.scale) for side in sides]
 
 
-def _copy(copies: list[_Copy]) -> None:
+def _copy(copies: list[_Copy], slots: Tensor) -> None:
     """Appends to caches of one token a page, two at a time. Unlike torch's strided copies, that runs at the
     speed of memory, and it scales and rounds to FP8 on the way."""
     if len(copies) % 2:
         copies = copies[:-1] + copies[-1].halves()
-    slots = torch.arange(len(copies[0].source), dtype=torch.int32, device=copies[0].source.device)
     for a, b in zip(copies[::2], copies[1::2], strict=True):
         caches = a.target[:, None], b.target[:, None]
         append_kv(a.source, b.source, *caches, slot_mapping=slots, k_scale=a.scale, v_scale=b.scale)

@@ -1,12 +1,12 @@
-"""The library's operation that finds, and checks, the lengths of a prefill's cached prefixes."""
+"""The library's operations that measure a prefill's cached prefixes, and join their rounds."""
 
 from typing import Any
 
 from torch import Tensor
 
 from attngen._core.operation import Operator
-from attngen._families.mla.reference.prefix import Rounds, prefix_lens
-from attngen_families.mla.mla_cache import MlaPrefix
+from attngen._families.mla.reference.prefix import Rounds, accumulate, prefix_lens
+from attngen_families.mla.mla_cache import MlaAccumulate, MlaPrefix
 
 
 def measure_prefixes(
@@ -27,3 +27,4 @@ def _on_cpu(**arguments: Any) -> None:
 
 
 _PREFIX = Operator(MlaPrefix, on_cpu=_on_cpu)
+ACCUMULATE = Operator(MlaAccumulate, on_cpu=accumulate)

@@ -11,7 +11,10 @@ from attngen._core.verifying.twins import Arena, expect_kernel, expect_same_byte
 from attngen._core.verifying.verdicts import Kernel
 from attngen._families.attention.cases.case import DTYPES
 from attngen._families.cache.cases.append_kv import AppendCase
+from attngen._families.mla.cache import LOAD
+from attngen._families.mla.cases.accumulate import accumulate_cases
 from attngen._families.mla.cases.calls import CACHE_DTYPES
+from attngen._families.mla.reference.cache import read
 from attngen._families.mla.reference.rows import PACKED_BYTES, PACKED_LATENT, PACKED_ROPE, encode_rows
 from attngen.reference import mla as reference
 
@@ -39,6 +42,7 @@ LOAD_CHOICES = _FORMATS | {
     "kv_lens": ((1,), (70, 0, 19, 1), (0, 0), (3, 0, 8) * 23, (5,) * 32),
     "start": (0, 0, 7, 75, 150),
     "count": (1, 4, 33, 300),
+    "narrows": (True, False, True),
 }
 
 
@@ -102,16 +106,16 @@ class LoadCase(_Format):
     kv_lens: tuple[int, ...] = (70, 0, 19, 1)
     start: int = 0
     count: int = 100
+    narrows: bool = False  # the offsets of queries
 
     def check(self, device: torch.device | str) -> None:
-        def with_offsets(load: Any) -> Any:
-            return lambda cu_seqlens, **arguments: cu_seqlens.copy_(load(**arguments)[1])
-
         def arguments(arena: Arena) -> dict[str, Any]:
-            offsets = arena.noise("cu_seqlens", (len(self.kv_lens) + 1,), torch.int32)
-            return self.arguments(arena) | {"cu_seqlens": offsets}
+            names = ["cu_seqlens", *["cu_seqlens_q", "narrowed_q"] * self.narrows]
+            given = self.arguments(arena)
+            del given["count"]
+            return given | {name: arena.noise(name, (len(self.kv_lens) + 1,), torch.int32) for name in names}
 
-        expect_same_bytes(self, arguments, with_offsets(mla.load), with_offsets(reference.load), device)
+        expect_same_bytes(self, arguments, lambda **given: LOAD.run(given), read, device)
 
     def arguments(self, arena: Arena) -> dict[str, Any]:
         batch, table_width, width = (
@@ -145,3 +149,5 @@ def verify(kernel: Kernel, device: torch.device | str) -> None:
     cases += [LoadCase(dtype, **mixture) for mixture in mixtures(LOAD_CHOICES, _LOAD_CASES)]
     for case in cases:
         case.check(device)
+    for rounds in accumulate_cases(dtype):
+        rounds.check(device)

@@ -98,6 +98,9 @@ def read(**arguments: Any) -> None:
     out[: len(slots)] = read_slots(cache, slots, call.cache_scale, out.dtype)
     out[len(slots) :] = 0
     call.cu_seqlens.copy_(offsets)
+    if call.cu_seqlens_q is not None and call.narrowed_q is not None:
+        met, sequences = offsets.diff().nonzero()[:, 0], torch.arange(len(offsets), device=offsets.device)
+        call.narrowed_q[:] = call.cu_seqlens_q[sequences.clamp(met[0], met[-1] + 1)] if len(met) else 0
 
 
 def new_results(

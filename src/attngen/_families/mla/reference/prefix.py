@@ -1,12 +1,15 @@
-"""The cached prefixes of a prefill: how long they are, and in which rounds they are taken."""
+"""The cached prefixes of a prefill: how long they are, and the rounds in which they are taken."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from attngen._core.checks import LARGEST_INT, expect_within
+from attngen._core.declared import checked
 from attngen._core.ragged_rows import ragged_rows
+from attngen._families.attention.reference.merge import merge
+from attngen_families.mla.mla_cache import MlaAccumulate
 
 
 class Rounds(NamedTuple):
@@ -44,3 +47,22 @@ def prefix_lens(
     if (total := int(lengths.sum())) > covered:
         raise ValueError(f"max_prefix_tokens is {bound}, but the prefixes' lengths add up to {total}")
     return lengths.int()
+
+
+def accumulate(**arguments: Any) -> None:
+    call = checked(MlaAccumulate, arguments)
+    wide, out = call.wide, call.running if call.out is None else call.running.clone()
+    if call.out is not None and call.out.numel() != out.numel():
+        raise ValueError(f"out must have part's {len(out)} tokens, got shape {list(call.out.shape)}")
+    firsts, counts = ragged_rows("cu_seqlens_q", call.cu_seqlens_q, len(out))
+    lengths = call.prefix_lens.clamp(min=0)
+    ends = lengths.cumsum(0) - call.start  # in the round
+    for first, count, begin, end in torch.stack([firsts, counts, ends - lengths, ends], 1).tolist():
+        if max(begin, 0) < min(end, call.count):
+            rows = slice(first, first + count)
+            source = wide if wide is not None and begin < 0 else call.running
+            target = wide if wide is not None and end > call.count else out
+            stats = [call.stats[rows], call.part_stats[rows]]
+            merge([source[rows], call.part[rows]], stats, out=target[rows], softmax_out=stats[0])
+    if call.out is not None:
+        call.out.copy_(out.view_as(call.out))
