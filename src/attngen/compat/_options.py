@@ -38,7 +38,9 @@ class Descales(NamedTuple):
             if given is None or heads.dtype not in FP8_KEYS:
                 continue
             shape = batch, k.shape[-2]
-            if require_tensor(f"{name}_descale", given).dtype != torch.float32 or given.shape != shape:
+            if not require_tensor(f"{name}_descale", given).ndim:
+                given = given.expand(shape)
+            if given.dtype != torch.float32 or given.shape != shape:
                 raise ValueError(
                     f"{name}_descale must be float32 {list(shape)}, got {given.dtype} {list(given.shape)}"
                 )

@@ -317,6 +317,7 @@ CASES = {
     "vllm, a shard": Case(vllm_shard, on_shard),
     "vllm, a shard of ragged keys": Case(lambda case: vllm_shard(case, **ragged_keys(case)), on_shard),
     "vllm, an e4m3 cache": Case(vllm, cache_dtype=FP8),
+    "vllm, a descale with no axis": Case(lambda case: vllm(case, k_descale=case.kv_descale), cache_dtype=FP8),
     "vllm, an e5m2 cache": Case(vllm, cache_dtype=torch.float8_e5m2),
     "vllm, q_v": Case(vllm, **LATENT),
     "vllm, q_v with softcap": Case(vllm, softcap=1.5, **LATENT),
