@@ -47,7 +47,7 @@ struct KeyCounts {
 // A request is the queries that share keys: a sequence's in a dense call, and one token's in a sparse call.
 // Its rows count through the heads, then the tokens.
 struct Problem {
-  Rows q[2], out, lse, stats;
+  Rows q[2], out, lse, stats, max_scores;
   Pool pools[2];
   int requests;
   Divisor heads, tokens;  // tokens: along q's second axis, or the most of a ragged sequence
@@ -59,15 +59,17 @@ struct Problem {
   const int32_t *kv_lens, *schedule;
   bool causal, sparse;
 
-  float to_log2;  // turns scores into base-2 logits
+  float to_log2;  // turns scores, after any softcap, into base-2 logits
+  float to_tanh;  // scale / softcap, or 0 without a softcap
   const float* cache_scale;
   PerHead sinks;
-  bool softmax_omits_sinks;
+  bool softmax_omits_sinks, flips_empty_lse;
 
   Dtype dtype;
   KvDtype kv_dtype;
   int latent_dim, rope_dim;
 
+  HOST_DEVICE bool has_softcap() const { return to_tanh != 0; }
   HOST_DEVICE int most_rows() const { return sparse ? heads.value : heads.value * tokens.value; }
 
   HOST_DEVICE bool attends(const RaggedRows& rows) const {

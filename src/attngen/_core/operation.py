@@ -8,14 +8,20 @@ from typing import Any
 
 import torch
 from torch import Tensor, is_grad_enabled
-from torch._C import _increment_version
+from torch._C import _any_requires_grad, _increment_version
 from torch.compiler import is_compiling, is_dynamo_compiling
 
 from attngen._core import bad_values, gradients, library, planning, tracing
 from attngen._core.arguments import Arguments, Signature
 from attngen._core.declared import require_one_device
 from attngen._core.errors import Reported
-from attngen._core.several_launches import after_the_last_launch, held_steps
+from attngen._core.several_launches import (
+    CHECKS_ONLY,
+    DEFERS_BAD_VALUES,
+    after_the_last_launch,
+    held_steps,
+    several_launches,
+)
 from attngen_families.operation import Operation
 
 # Read once: a look into the environment would cost every call a microsecond.
@@ -30,7 +36,6 @@ class _Form:
 
     function: Callable[..., object]
     numbers: object
-    differentiable: tuple[str, ...]
     written: tuple[tuple[str, str], ...]  # each with the argument that would be written in its place
     lists: frozenset[str]
 
@@ -93,12 +98,8 @@ class Operator:
             # The common call, an eager one on a GPU with no gradient to track, takes as few steps as it can.
             if on_gpu and not CHECK_VALUES:
                 form = self._form(*given)
-                for name in form.differentiable if is_grad_enabled() else ():
-                    if (value := given[name]) is None:
-                        continue
-                    if value.requires_grad if type(value) is Tensor else _may_be_tracked(value):
-                        break
-                else:
+                values = _flat(given, form.lists) if form.lists else given.values()
+                if not (is_grad_enabled() and _any_requires_grad(*values)):
                     return self._launch(form, given, workspace, number, new)
         self._route(given, workspace, number)
 
@@ -113,6 +114,28 @@ class Operator:
             call.run()
         else:
             steps.append(call)
+
+    def run_after(
+        self, earlier: "Operator", earlier_given: Arguments, given: Arguments, new: Collection[str] = ()
+    ) -> None:
+        """`earlier.run` and then `run`, as `several_launches` would have them, in less time. No lists."""
+        first = given[self._first]
+        if is_dynamo_compiling() or CHECK_VALUES or type(first) is not Tensor or not first.is_cuda:
+            return _run_both(earlier, earlier_given, self, given, new)
+        is_tracked = is_grad_enabled() and _any_requires_grad(*earlier_given.values(), *given.values())
+        if is_tracked or held_steps() is not None:
+            return _run_both(earlier, earlier_given, self, given, new)
+        earlier_form, form = earlier._form(*earlier_given), self._form(*given)
+        set_mode = library.function("set_mode")
+        outer = set_mode(CHECKS_ONLY)
+        try:
+            form.function(form.numbers, *given.values(), None, 0)
+            set_mode(outer)
+            earlier._launch(earlier_form, earlier_given, None, 0, new)
+            set_mode(outer or DEFERS_BAD_VALUES)
+            self._launch(form, given, None, 0, new)
+        finally:
+            set_mode(outer)
 
     def _route(self, given: Arguments, workspace: Tensor | None, backend: int) -> None:
         tensors = [tensor for _, tensor in self._signature.given_tensors(given)]
@@ -175,7 +198,6 @@ class Operator:
         return _Form(
             library.function(signature.function),
             library.numbers([signature.numbers[name] for name in names]),
-            differentiable=tuple(name for name in names if name in signature.differentiable),
             written=tuple(
                 (name, unless if unless in names else "")
                 for name, unless in signature.unless.items()
@@ -236,20 +258,20 @@ class _WithState:
             _increment_version(self.state.written)
 
 
+@several_launches
+def _run_both(
+    earlier: Operator, earlier_given: Arguments, operator: Operator, given: Arguments, new: Collection[str]
+) -> None:
+    earlier.run(earlier_given, new=new)
+    operator.run(given, new=new)
+
+
 def _flat(given: Arguments, lists: Collection[str]) -> list[Any]:
     """The binding takes a list as its length and then its items."""
     flat = []
     for name, value in given.items():
         flat += [len(value), *value] if name in lists else [value]
     return flat
-
-
-def _may_be_tracked(tensors: object) -> bool:
-    """True too for what is no tensor and no list of them, which the slower route refuses."""
-    for tensor in tensors if type(tensors) is list else (tensors,):
-        if getattr(tensor, "requires_grad", True):
-            return True
-    return False
 
 
 def _wait_and_check(device: torch.device) -> None:
