@@ -26,6 +26,8 @@ ENGINE = {
     "load_format": "dummy",
     "skip_tokenizer_init": True,
     "disable_log_stats": False,  # for each request's times
+    "enable_prefix_caching": True,
+    "max_model_len": 65536,
     "max_num_seqs": 64,
     "max_num_batched_tokens": 8192,
     "compilation_config": {
@@ -81,14 +83,15 @@ def run_once(engine: Any, prefix: list[int], load: Load) -> dict[str, float]:
     }
 
 
-def measure(engine: Any, load: Load, runs: int) -> dict[str, float]:
-    """Each figure's median. Only the shared tokens are the same from run to run."""
+def measure(engine: Any, load: Load, repeats: int) -> dict[str, Any]:
+    """Each figure's median. Own tokens are new in each run, so only shared ones hit the prefix cache."""
     prefix = random_tokens(load.shared_tokens)
     run_once(
         engine, prefix, load._replace(own_tokens=min(load.own_tokens, LONGEST_WARM_UP), generated_tokens=4)
     )
-    results = [run_once(engine, prefix, load) for _ in range(runs)]
-    return {name: round(statistics.median(result[name] for result in results), 3) for name in results[0]}
+    results = [run_once(engine, prefix, load) for _ in range(repeats)]
+    medians = {name: round(statistics.median(result[name] for result in results), 3) for name in results[0]}
+    return medians | {"seconds_of_each": [round(result["seconds"], 3) for result in results]}
 
 
 def main() -> None:
@@ -98,9 +101,11 @@ def main() -> None:
     add("--loads", nargs="+", choices=LOADS, default=list(LOADS), help="default: all")
     add("--kv-cache-dtype", default="auto", help="as in vLLM, such as fp8")
     add("--cache-gib", type=int, default=40, help="the size of the KV cache (default: 40)")
-    add("--runs", type=int, default=3, help="of each load, after one to warm up (default: 3)")
+    add("--repeats", type=int, default=3, help="of each load, after a run to warm up (default: 3)")
     add("--json", type=Path, metavar="FILE", help="store the measurements")
     arguments = parser.parse_args()
+    if arguments.repeats < 1:
+        parser.error("--repeats must be at least 1")
     from vllm import LLM
 
     random.seed(1)
@@ -112,7 +117,7 @@ def main() -> None:
         engine = LLM(model, **ENGINE, **settings, **memory)
         results = []
         for name in arguments.loads:
-            results.append({"load": name, **settings, **measure(engine, LOADS[name], arguments.runs)})
+            results.append({"load": name, **settings, **measure(engine, LOADS[name], arguments.repeats)})
             print(json.dumps(results[-1]), flush=True)
     if arguments.json:
         arguments.json.write_text(json.dumps(results, indent=1))

@@ -96,7 +96,13 @@ def append(
 
 
 def gather(
-    cache: Tensor, page_table: Tensor, cu_seqlens_k: Tensor, tokens: int, *, format: Format = "fp8"
+    cache: Tensor,
+    page_table: Tensor,
+    cu_seqlens_k: Tensor,
+    tokens: int,
+    *,
+    format: Format = "fp8",
+    out: Pair | None = None,
 ) -> Pair:
     """Packs each sequence's cached keys, so that `logits` can score them for a long run of queries.
 
@@ -106,6 +112,7 @@ def gather(
         cu_seqlens_k: int32 `[batch + 1]`. Where each sequence's first keys go, and so how many are wanted.
         tokens: The number of rows. Those outside the offsets become zero.
         format: The cache's.
+        out: Where to write the result.
 
     Returns:
         `(values, scales)` of `[tokens, dim]`, as `quantize` gives them.
@@ -114,8 +121,8 @@ def gather(
         ValueError: An argument is wrong.
         NoKernelError: The library has no kernel for the call.
     """
-    values, scales = reference.new_gathered(cache, tokens, format)
+    values, scales = reference.gathered_for(cache, tokens, format, out)
     given = {"cache": cache, "page_table": page_table, "cu_seqlens_k": cu_seqlens_k}
     given["values"], given["scales"] = values, scales
-    _GATHER.run(given, new=_PAIR)
+    _GATHER.run(given, new=_PAIR if out is None else ())
     return values, scales

@@ -1,5 +1,6 @@
 """From queries to their best keys, some rows at a time, so that the logits never outgrow a budget."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple, TypeVar
 
@@ -10,14 +11,17 @@ from torch.compiler import is_compiling
 from attngen._core.checks import INDEX, expect, expect_tensors, require_tensor
 from attngen._core.several_launches import several_launches
 from attngen._families.indexer.logits import Backend, score
+from attngen._families.indexer.logits import schedule as make_schedule
 from attngen._families.indexer.reference.checks import expect_flags, expect_own_memory, expect_size
 from attngen._families.indexer.reference.formats import Pair, unpack_pair
 from attngen._families.indexer.reference.logits import Queries, packed_call, paged_call
+from attngen._families.indexer.reference.schedule import usual_blocks
 from attngen._families.indexer.reference.topk import expect_shared_out, result_for, sequence_of_rows
 from attngen._families.indexer.topk import TOPK
 
 _DEFAULT_BUDGET = 256 << 20
 _ROW_ALIGNMENT = 64  # elements
+_TENSOR_ALIGNMENT = 256  # bytes
 
 _MaybeTensor = TypeVar("_MaybeTensor", Tensor, Tensor | None)
 
@@ -40,6 +44,7 @@ def select(
     sequences: Tensor | None = None,
     out: Tensor | None = None,
     counts_out: Tensor | None = None,
+    workspace: Tensor | None = None,
     backend: Backend | None = None,
 ) -> Tensor:
     """Gives `topk` of `logits`, without ever holding more than `budget` bytes of them.
@@ -52,6 +57,8 @@ def select(
         max_keys: The longest range, which narrows the rows where the keys are of many sequences. A longer
             range is a bad value.
         logits_dtype: float32, or bfloat16, which halves the rows but rounds the scores before the choice.
+        workspace: uint8 `[bytes]` for all that the call would allocate but its result. A few integers a row
+            come first, and the logits take what is left, up to `budget`.
 
     Returns:
         int32 `[queries, k]`: the chosen keys from first to last, and then -1.
@@ -65,7 +72,21 @@ def select(
     expect_tensors(weights=weights, starts=starts, ends=ends)
     expect("ends", ends, INDEX, (rows,))
     out = result_for(queries, rows, k, out)
-    scratch = _scratch(queries, rows, 1, columns if max_keys is None else max_keys, logits_dtype, budget)
+    room = _Room(
+        workspace,
+        q=q,
+        keys=keys,
+        weights=weights,
+        starts=starts,
+        ends=ends,
+        page_table=page_table,
+        sequences=sequences,
+        out=out,
+        counts_out=counts_out,
+    )
+    clipped_ends = None if max_keys is None else room.take(torch.int32, rows)
+    longest = columns if max_keys is None else max_keys
+    scratch = _scratch(queries, rows, 1, longest, logits_dtype, budget, room)
     if len(scratch) < rows:
         _expect_rows(rows, q=q, weights=weights, starts=starts, sequences=sequences, counts_out=counts_out)
         expect("page_table", page_table, INDEX, ("batch", "pages"))
@@ -75,7 +96,7 @@ def select(
         if page_table is not None and sequences is None:
             sequences = sequence_of_rows(rows, page_table)
     if max_keys is not None:  # a compressed row does not show where the keys end
-        ends = ends.clamp(max=columns)
+        ends = torch.clamp(ends, max=columns, out=clipped_ends)
 
     for part in _parts(rows, len(scratch)):
         scores, ranges = part.leading(scratch), (part.of(starts), part.of(ends))
@@ -118,6 +139,7 @@ def paged_select(
     schedule: Tensor | None = None,
     out: Tensor | None = None,
     counts_out: Tensor | None = None,
+    workspace: Tensor | None = None,
     backend: Backend | None = None,
 ) -> Tensor:
     """Gives `topk` of `paged_logits`, without ever holding more than `budget` bytes of them.
@@ -148,9 +170,24 @@ def paged_select(
         weights = weights.view(batch, next_n, weights.shape[1])
     out = result_for(queries, batch * next_n, k, out)
     capacity = page_table.shape[1] * page_size
-    scratch = _scratch(
-        queries, batch, next_n, capacity if max_keys is None else max_keys, logits_dtype, budget
+    room = _Room(
+        workspace,
+        q=q,
+        cache=cache,
+        weights=weights,
+        page_table=page_table,
+        kv_lens=kv_lens,
+        indices=indices,
+        schedule=schedule,
+        out=out,
+        counts_out=counts_out,
     )
+    own_schedule = None
+    if workspace is not None and schedule is None:
+        own_schedule = room.take(torch.int32, usual_blocks(kv_lens) + 1, 2)
+    ends = _key_counts(kv_lens, next_n, room)
+    longest = capacity if max_keys is None else max_keys
+    scratch = _scratch(queries, batch, next_n, longest, logits_dtype, budget, room)
     if len(scratch) < batch * next_n:
         if schedule is not None:
             raise ValueError(
@@ -160,13 +197,16 @@ def paged_select(
         _expect_rows(batch * next_n, counts_out=counts_out)
         paging = {"cache": cache, "page_table": page_table, "kv_lens": kv_lens, "indices": indices}
         _expect_results_apart(out, counts_out, q=q, weights=weights, **paging)
-    ends = _key_counts(kv_lens, next_n)
 
     for part in _parts(batch, len(scratch) // max(next_n, 1)):
         rows = _Part(part.first * next_n, part.size * next_n, part.is_whole)
         scores, table = rows.leading(scratch), part.of(page_table)
         inputs = part.of_queries(q), cache, part.of(weights), table, part.of(kv_lens)
         call = paged_call(*inputs, False, out=scores, whole_ranges=True, first_request=part.first)
+        if own_schedule is not None:
+            schedule = make_schedule(
+                part.of(kv_lens), next_n=next_n, indices=part.of(indices), out=own_schedule
+            )
         score(call | {"indices": part.of(indices), "schedule": schedule}, backend)
         choice = {
             "scores": scores[:, :capacity],
@@ -188,11 +228,38 @@ def _values_of(name: str, argument: Queries, axes: int) -> Tensor:
     return values
 
 
-def _key_counts(kv_lens: Tensor, next_n: int) -> Tensor:
+class _Room:
+    """What is left of the caller's workspace. Without one it gives None, so that torch allocates."""
+
+    def __init__(self, workspace: Tensor | None, **arguments: Queries | None) -> None:
+        self.left = workspace
+        if workspace is None:
+            return
+        expect("workspace", workspace, (torch.uint8,), ("bytes",))
+        if not workspace.is_contiguous() or workspace.storage_offset() % 16:
+            raise ValueError("workspace must be contiguous, and start at a multiple of 16 bytes")
+        _expect_apart("workspace", workspace, arguments)
+
+    def take(self, dtype: torch.dtype, *shape: int) -> Tensor | None:
+        if self.left is None:
+            return None
+        size = math.prod(shape) * dtype.itemsize
+        if size > len(self.left):
+            raise ValueError(f"workspace is at least {size - len(self.left)} bytes too short for this call")
+        taken = self.left[:size].view(dtype).view(shape)
+        self.left = self.left[_ceil_div(size, _TENSOR_ALIGNMENT) * _TENSOR_ALIGNMENT :]
+        return taken
+
+
+def _key_counts(kv_lens: Tensor, next_n: int, room: _Room) -> Tensor:
     """For each row of logits."""
     if kv_lens.ndim == 1 and next_n != 1:
-        shortenings = torch.arange(1 - next_n, 1, dtype=torch.int32, device=kv_lens.device)
-        kv_lens = kv_lens.clamp(min=0)[:, None] + shortenings  # a padding request's length could wrap around
+        shortenings = torch.arange(
+            1 - next_n, 1, dtype=torch.int32, device=kv_lens.device, out=room.take(torch.int32, next_n)
+        )
+        # A padding request's length could wrap around.
+        lengths = torch.clamp(kv_lens, min=0, out=room.take(torch.int32, len(kv_lens)))
+        kv_lens = torch.add(lengths[:, None], shortenings, out=room.take(torch.int32, len(kv_lens), next_n))
     return kv_lens.flatten()
 
 
@@ -210,17 +277,20 @@ def _expect_rows(rows: int, **arguments: Queries | None) -> None:
 
 def _expect_results_apart(out: Tensor, counts_out: Tensor | None, **inputs: Queries | None) -> None:
     """One part's results must not overwrite what another reads or writes, which no launch can see."""
+    _expect_apart("out", out, {"counts_out": counts_out, **inputs})
+    _expect_apart("counts_out", counts_out, inputs)
+
+
+def _expect_apart(name: str, written: Tensor | None, others: dict[str, Queries | None]) -> None:
     if is_compiling():
         return
-    expect_own_memory("out", out, counts_out=counts_out)
-    for name, argument in inputs.items():
+    for other, argument in others.items():
         for tensor in _tensors_of(argument):
-            expect_own_memory("out", out, **{name: tensor})
-            expect_own_memory("counts_out", counts_out, **{name: tensor})
+            expect_own_memory(name, written, **{other: tensor})
 
 
 def _scratch(
-    like: Tensor, groups: int, group_rows: int, columns: int, dtype: torch.dtype, budget: int
+    like: Tensor, groups: int, group_rows: int, columns: int, dtype: torch.dtype, budget: int, room: _Room
 ) -> Tensor:
     """Room for the logits of as many groups of rows as make the fewest parts, all of about one size."""
     if dtype not in (torch.float32, torch.bfloat16):
@@ -230,11 +300,15 @@ def _scratch(
         raise ValueError(f"budget must be an integer of at least 0, got {budget!r}")
     pitch = _ceil_div(columns, _ROW_ALIGNMENT) * _ROW_ALIGNMENT
     group_bytes = group_rows * pitch * dtype.itemsize
+    if room.left is not None:
+        budget = min(budget, max(len(room.left), group_bytes))
     if groups * group_bytes > budget:
         if group_bytes > budget:
             raise ValueError(f"budget must be at least {group_bytes} bytes for this call, got {budget}")
         groups = _ceil_div(groups, _ceil_div(groups, budget // group_bytes))
-    return like.new_empty((groups * group_rows, pitch), dtype=dtype)[:, :columns]
+    shape = groups * group_rows, pitch
+    taken = room.take(dtype, *shape)
+    return (like.new_empty(shape, dtype=dtype) if taken is None else taken)[:, :columns]
 
 
 class _Part(NamedTuple):

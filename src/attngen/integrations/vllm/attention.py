@@ -1,5 +1,6 @@
 """Ordinary attention in one layer: over the paged cache, or for an encoder over the step's own keys."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,6 +16,9 @@ import attngen
 from attngen.integrations._serving.planning import blank
 from attngen.integrations.vllm.common import CACHES, FP8, INVARIANT, SCALED_CACHES, stored_dtype
 from attngen.integrations.vllm.metadata import Metadata, span_window
+from attngen.integrations.vllm.steps import Limits, Step, plan
+from attngen.integrations.vllm.windows import TokenWindows
+from attngen.integrations.vllm.workspace import Workspace
 
 
 def has_no_cache(attn_type: str) -> bool:
@@ -45,7 +49,8 @@ class Impl(AttentionImpl):
         self.head_size, self.scale, self.kv_cache_dtype = head_size, float(scale), kv_cache_dtype
         self.sinks, self._is_encoder = sinks, has_no_cache(attn_type)
         self._reach = None if sliding_window is None else sliding_window - 1
-        config = get_current_vllm_config()
+        self._config = config = get_current_vllm_config()
+        self._workspace = Workspace()
         passes = config.compilation_config.pass_config
         self._may_quantise = (
             bool(passes.fuse_attn_quant) and not self._is_encoder and self.dcp_world_size == 1
@@ -62,11 +67,13 @@ class Impl(AttentionImpl):
             self._options["alibi_slopes"] = torch.tensor(alibi_slopes, dtype=torch.float32)
         if sinks is not None:
             self._options["sinks"] = torch.full_like(sinks, torch.nan, dtype=torch.float32)  # until loaded
+        self.invariant_window = 0  # or the window that each token attends as a sequence of its own
         if envs.VLLM_BATCH_INVARIANT:
-            if sliding_window is not None and not self._is_encoder:
-                # The kernel's steps begin at a tile's window, so they move with the cuts of a prompt.
-                raise ValueError("attngen cannot serve VLLM_BATCH_INVARIANT with a sliding window")
             self._options |= INVARIANT
+            if sliding_window is not None and not self._is_encoder:
+                self.invariant_window = sliding_window
+        if self.invariant_window and config.model_config.is_mm_prefix_lm:
+            raise ValueError("attngen cannot serve VLLM_BATCH_INVARIANT with image spans in a sliding window")
 
         unshardable = {
             "a sliding window": sliding_window is not None,
@@ -74,6 +81,7 @@ class Impl(AttentionImpl):
             "cross attention": attn_type == AttentionType.ENCODER_DECODER,
             "shared KV layers": kv_sharing_target_layer_name is not None,
             "image spans": config.model_config.is_mm_prefix_lm,
+            "VLLM_BATCH_INVARIANT": envs.VLLM_BATCH_INVARIANT,
         }
         for feature, is_used in unshardable.items():
             if is_used and self.dcp_world_size > 1 and not self._is_encoder:
@@ -113,6 +121,8 @@ class Impl(AttentionImpl):
                 f"attngen cannot quantise the output of {layer.layer_name}: turn fuse_attn_quant off"
             )
         if attn_metadata is None:  # the run that measures memory
+            if not self._workspace.size:
+                self.prepare(layer, Limits.of(self._config, self._config.cache_config.block_size))
             return output.fill_(0)
         out, tokens = output, attn_metadata.num_actual_tokens
         if tokens != query.shape[0]:
@@ -127,32 +137,48 @@ class Impl(AttentionImpl):
             self._attend_cache(layer, query, kv_cache, attn_metadata, out, output_scale)
         return output
 
-    def rehearse(self, layer: Any, step: Metadata, block_size: int) -> None:
-        """Makes the layer's calls for a step on tensors without memory, to plan them."""
-        dtype, tokens, sizes = layer.dtype, step.num_actual_tokens, (self.head_size, layer.head_size_v)
+    def prepare(self, layer: Any, limits: Limits) -> None:
+        """Plans the layer's calls, and reserves their scratch memory."""
+        causal = layer.attn_type == AttentionType.DECODER and not self._config.attention_config.use_non_causal
+        spans = self._config.model_config.is_mm_prefix_lm and layer.use_mm_prefix
+        shapes = self.num_heads, self.num_kv_heads, self.head_size, layer.head_size_v, self.dcp_world_size
+        masks = self._is_encoder, causal, spans, self._reach, *self._options
+        form = *shapes, *masks, layer.dtype, self.kv_cache_dtype, self._may_quantise
+        rehearse = partial(self._rehearse, layer, limits, causal, spans)
+        self._workspace.reserve(plan(f"layer {layer.layer_name}", form, limits, rehearse))
+
+    def _rehearse(self, layer: Any, limits: Limits, causal: bool, spans: bool, batch: Step) -> None:
+        """Makes the layer's calls for a step on tensors without memory."""
+        step = Metadata(*batch, causal, local_context_lens=batch.seq_lens)
+        dtype, tokens, sizes = layer.dtype, batch.tokens, (self.head_size, layer.head_size_v)
         q, out = (blank(tokens, self.num_heads, size, dtype=dtype) for size in sizes)
         k, v = (blank(tokens, self.num_kv_heads, size, dtype=dtype) for size in sizes)
         if self._is_encoder:
             self._attend_new_keys(q, k, v, step, False, out=out)
             return
         stored = stored_dtype(self.kv_cache_dtype, dtype)
-        cache = blank(step.block_table.shape[1], self.num_kv_heads, block_size, sum(sizes), dtype=stored)
+        cache = blank(limits.blocks, self.num_kv_heads, limits.block_size, sum(sizes), dtype=stored)
         self.do_kv_cache_update(layer, k, v, cache, step.slot_mapping)
         if self.dcp_world_size > 1:
             every_rank = blank(tokens, self.dcp_world_size * self.num_heads, self.head_size, dtype=dtype)
             self._attend_local_context(layer, every_rank, cache, step)
-            _, lse = self._attend_new_keys(q, k, v, step, step.causal, return_softmax="lse")
+            _, lse = self._attend_new_keys(q, k, v, step, causal, return_softmax="lse")
             attngen.merge([out, out], [lse, lse])
             return
-        self._attend_cache(layer, q, cache, step, out, None)
-        if self._may_quantise:
-            self._attend_cache(layer, q, cache, step, out.to(FP8), blank(1, dtype=torch.float32))
+        if self.invariant_window and causal:
+            step.token_windows = TokenWindows.empty(self.invariant_window, limits, q.device).first(tokens)
+        for ranges in [{}, {span_window(layer): blank(tokens, 2)}] if spans else [{}]:
+            step.spans = ranges
+            self._attend_cache(layer, q, cache, step, out, None)
+            if self._may_quantise:
+                self._attend_cache(layer, q, cache, step, out.to(FP8), blank(1, dtype=torch.float32))
 
     def _caches(self, layer: Any, kv_cache: Tensor) -> tuple[Tensor, Tensor, dict[str, Any]]:
         """Views of vLLM's `[blocks, heads, tokens, K and V]`, whatever its strides, and their scales."""
         scales = {}
         if self.kv_cache_dtype in SCALED_CACHES:  # checkpoints set scales even where the cache has 16 bits
-            kv_cache, scales = kv_cache.view(FP8), {"k_scale": layer._k_scale, "v_scale": layer._v_scale}
+            kv_cache = kv_cache.view(SCALED_CACHES[self.kv_cache_dtype])
+            scales = {"k_scale": layer._k_scale, "v_scale": layer._v_scale}
         k_cache, v_cache = kv_cache.transpose(1, 2).split_with_sizes((self.head_size, layer.head_size_v), -1)
         return k_cache, v_cache, scales
 
@@ -175,23 +201,30 @@ class Impl(AttentionImpl):
             options["key_ranges"] = step.spans[span_window(layer)]
         if out_scale is not None:
             options["out_scale"] = out_scale
-        attngen.paged_attention(
-            q, k_cache, v_cache, step.block_table, step.seq_lens, out=out, **options, **scales
+        pages = step.block_table, step.seq_lens
+        if self.invariant_window and step.token_windows is not None:
+            del options["cu_seqlens_q"], options["max_seqlen_q"]
+            q, out, pages = q[:, None], out[:, None], step.token_windows
+        self._workspace.run(
+            attngen.paged_attention, q, k_cache, v_cache, *pages, out=out, **options, **scales
         )
 
     def _attend_new_keys(
         self, q: Tensor, k: Tensor, v: Tensor, step: Metadata, causal: bool, **more: Any
     ) -> Any:
         options = self._options_for(step, causal)
-        return attngen.attention(q, k, v, cu_seqlens_k=step.query_start_loc, **options, **more)
+        return self._workspace.run(
+            attngen.attention, q, k, v, cu_seqlens_k=step.query_start_loc, **options, **more
+        )
 
     def _attend_local_context(self, layer: Any, q: Tensor, kv_cache: Tensor, step: Metadata) -> Any:
         assert step.local_context_lens is not None
         k_cache, v_cache, scales = self._caches(layer, kv_cache)
         options = self._options_for(step, False) | scales
         options.pop("sinks", None)  # they count once, with the new keys
-        return attngen.paged_attention(
-            q, k_cache, v_cache, step.block_table, step.local_context_lens, return_softmax="lse", **options
+        pages = step.block_table, step.local_context_lens
+        return self._workspace.run(
+            attngen.paged_attention, q, k_cache, v_cache, *pages, return_softmax="lse", **options
         )
 
     def _attend_across_ranks(

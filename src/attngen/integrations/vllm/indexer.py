@@ -20,9 +20,11 @@ from vllm.v1.attention.backends.utils import split_decodes_and_prefills, split_p
 
 import attngen
 from attngen.integrations._serving.interface import fitting, require_parameters
-from attngen.integrations._serving.planning import blank, require_kernels
-from attngen.integrations.vllm.common import FP8, Step, extreme_steps, layers_named
+from attngen.integrations._serving.planning import blank
+from attngen.integrations.vllm.common import FP8, layers_named
 from attngen.integrations.vllm.latent_cache import LatentCacheBackend
+from attngen.integrations.vllm.steps import Limits, Step, plan
+from attngen.integrations.vllm.workspace import Layout, borrow, reserve
 
 _FUSED_MODELS = "vllm.models.deepseek_v32.attention"
 _KNOWN_INDEXERS = (f"{_FUSED_MODELS}.DeepseekV32Indexer", "vllm.model_executor.models.deepseek_v2.Indexer")
@@ -33,7 +35,7 @@ pcp_shard_decode_requests dense_mha_metadata_layer_name use_fp4_cache dcp_rank d
 cp_kv_cache_interleave_size skip_topk_buffer_clear candidate_blocks candidate_block_size candidate_write
 topk_backend logits_dtype dcp_direct_topk_max_rows
 """
-_LOGITS_BYTES = 256 << 20
+_WORKSPACE_BYTES = 257 << 20  # the usual budget of logits, and a few integers for each token
 _GATHERED_KEYS = 1 << 18
 
 
@@ -69,9 +71,12 @@ class IndexerBuilder(AttentionMetadataBuilder):
     def __init__(self, kv_cache_spec: Any, layer_names: list[str], vllm_config: Any, device: torch.device):
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
         self._init_reorder_batch_threshold(1, supports_spec_as_decode=True)
+        limits = Limits.of(vllm_config, kv_cache_spec.block_size)
         for cache in layers_named(layer_names, vllm_config):
-            for step in extreme_steps(vllm_config, kv_cache_spec.block_size):
-                require_kernels(f"layer {cache.prefix}", device, self._rehearse, cache.attngen_indexer, step)
+            indexer = cache.attngen_indexer
+            form = indexer, kv_cache_spec.head_size, vllm_config.model_config.dtype
+            plan(f"layer {cache.prefix}", form, limits, functools.partial(self._rehearse, indexer))
+            indexer.reserve(limits.keys)
 
     def build(
         self, common_prefix_len: int, common_attn_metadata: CommonAttentionMetadata, fast_build: bool = False
@@ -128,6 +133,13 @@ class Indexer(NamedTuple):
     top: int
     logits_dtype: torch.dtype
 
+    def reserve(self, max_model_len: int) -> None:
+        reserve(*self._layouts(_most_gathered_keys(max_model_len)))
+
+    def _layouts(self, keys: int) -> list[Layout]:
+        """Of the workspace, and of the gathered keys and their scales."""
+        return [((_WORKSPACE_BYTES,), torch.uint8), ((keys, self.head_size), FP8), ((keys,), torch.float32)]
+
     def choose(
         self,
         step: IndexerMetadata,
@@ -141,7 +153,9 @@ class Indexer(NamedTuple):
         cache = kv_cache.unsqueeze(2)
         if k is not None:
             attngen.indexer.append(k[: len(step.slot_mapping)], cache, slot_mapping=step.slot_mapping)
-        shared: dict[str, Any] = {"k": self.top, "budget": _LOGITS_BYTES, "logits_dtype": self.logits_dtype}
+        most_keys = max((prompts.keys for prompts in step.prompts), default=0)
+        workspace, values, scales = borrow(q, *self._layouts(most_keys))
+        shared: dict[str, Any] = {"k": self.top, "workspace": workspace, "logits_dtype": self.logits_dtype}
         if tokens := step.decode_tokens:
             decodes = step.decodes
             attngen.indexer.paged_select(
@@ -155,9 +169,11 @@ class Indexer(NamedTuple):
                 **shared,
             )
         for prompts in step.prompts:
+            keys = values[: prompts.keys], scales[: prompts.keys]
+            attngen.indexer.gather(cache, prompts.block_table, prompts.key_offsets, prompts.keys, out=keys)
             attngen.indexer.select(
                 q[prompts.tokens],
-                attngen.indexer.gather(cache, prompts.block_table, prompts.key_offsets, prompts.keys),
+                keys,
                 weights[prompts.tokens],
                 prompts.starts,
                 prompts.ends,
@@ -218,9 +234,8 @@ def _replace_operator() -> Any:
         if isinstance(context.attn_metadata, dict):
             k = None if given["skip_k_cache_insert"] else given["k"]
             indexer.choose(context.attn_metadata[name], given["kv_cache"], q, k, given["weights"], out)
-        else:  # the run that measures memory, which must see what a step may take
-            keys = _most_gathered_keys(given["max_model_len"])
-            q.new_empty(_LOGITS_BYTES + keys * (indexer.head_size + 4))
+        else:  # the run that measures memory
+            indexer.reserve(given["max_model_len"])
         return out
 
     replacement = eager_break_during_capture(sparse_attn_indexer)

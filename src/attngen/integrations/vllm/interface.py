@@ -8,6 +8,7 @@ from vllm.v1.attention.backend import (
     AttentionMetadataBuilder,
     CommonAttentionMetadata,
 )
+from vllm.v1.worker.workspace import WorkspaceManager
 
 from attngen.integrations._serving.interface import require_members, require_parameters
 
@@ -30,6 +31,8 @@ def check() -> None:
         "num_actual_tokens max_query_len query_start_loc query_start_loc_cpu seq_lens "
         "seq_lens_cpu_upper_bound block_table_tensor slot_mapping causal mm_req_doc_ranges",
     )
+    require_members(WorkspaceManager, "get_simultaneous reserve_ubatch_workspaces")
+    require_members(MLACommonImpl, "reserve_workspace")
     require_parameters(MLACommonImpl.forward_mqa, "q kv_c_and_k_pe_cache attn_metadata layer")
     require_parameters(
         MLACommonImpl.forward_mha,

@@ -1,10 +1,12 @@
 """Dense MLA: absorbed queries for decodes and drafts, and projected keys for prompts."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from vllm import envs
 from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.attention.mla_attention import (
     MLACommonDecodeMetadata,
@@ -18,10 +20,12 @@ from vllm.v1.attention.backends.mla.prefill.registry import MLAPrefillBackendEnu
 
 import attngen
 from attngen.integrations._serving.bad_values import log_bad_values, poll_bad_values
-from attngen.integrations._serving.planning import blank, require_kernels
-from attngen.integrations.vllm.common import Step, extreme_steps, layers_named, logger
-from attngen.integrations.vllm.latent_cache import LatentCache, LatentCacheBackend, joined
+from attngen.integrations._serving.planning import blank
+from attngen.integrations.vllm.common import layers_named, logger
+from attngen.integrations.vllm.latent_cache import LatentCache, LatentCacheBackend
+from attngen.integrations.vllm.steps import Limits, Step, plan
 from attngen.integrations.vllm.support import Call
+from attngen.integrations.vllm.workspace import Workspace
 from attngen_vllm import NAME
 
 
@@ -39,13 +43,15 @@ class LatentBuilder(MLACommonMetadataBuilder):
     def __init__(self, kv_cache_spec: Any, layer_names: list[str], vllm_config: Any, device: torch.device):
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
         self.supports_draft_decode_metadata_update = self.dcp_world_size == 1
-        requests = vllm_config.scheduler_config.max_num_seqs
-        self._schedule = torch.zeros(requests + 1, dtype=torch.int32, device=device)
+        limits = Limits.of(vllm_config, self.page_size)
+        self._schedule = torch.zeros(limits.requests + 1, dtype=torch.int32, device=device)
+        self._no_keys = None
+        if envs.VLLM_BATCH_INVARIANT:  # projected keys round otherwise, so prompts are absorbed too
+            self.reorder_batch_threshold = limits.tokens
+            self._no_keys = self._schedule.new_zeros(limits.requests)
         log_bad_values(logger)
         for layer in layers_named(layer_names, vllm_config):
-            for step in extreme_steps(vllm_config, self.page_size):
-                arguments = layer, step, self.page_size, step.max_query_len <= self.reorder_batch_threshold
-                require_kernels(f"layer {layer.layer_name}", device, layer.impl.rehearse, *arguments)
+            layer.impl.prepare(limits, self.reorder_batch_threshold)
 
     def build(
         self, common_prefix_len: int, common_attn_metadata: CommonAttentionMetadata, fast_build: bool = False
@@ -65,12 +71,17 @@ class LatentBuilder(MLACommonMetadataBuilder):
         dcp_tot_seq_lens_device: Tensor | None,
         **_: Any,
     ) -> Decodes:
-        schedule = attngen.mla.schedule(seq_lens_device, out=self._schedule[: len(seq_lens_device) + 1])
+        schedule = self._scheduled(seq_lens_device)
         inherited = block_table_tensor, seq_lens_device, dcp_tot_seq_lens_device
         return Decodes(*inherited, query_start_loc_device, max_query_len, schedule)
 
     def update_draft_decode_metadata(self, metadata: Any) -> None:
-        attngen.mla.schedule(metadata.decode.seq_lens, out=metadata.decode.schedule)
+        self._scheduled(metadata.decode.seq_lens)
+
+    def _scheduled(self, seq_lens: Tensor) -> Tensor:
+        if self._no_keys is not None:  # a schedule for empty requests splits none, and serves any lengths
+            seq_lens = self._no_keys[: len(seq_lens)].zero_()
+        return attngen.mla.schedule(seq_lens, out=self._schedule[: len(seq_lens) + 1])
 
 
 class LatentImpl(LatentCache, MLACommonImpl):
@@ -81,15 +92,37 @@ class LatentImpl(LatentCache, MLACommonImpl):
     def __init__(self, **layer: Any) -> None:
         super().__init__(**layer)
         self.supports_quant_query_input = False
-        choices = get_current_vllm_config().attention_config
+        self._config, self._dtype, self._workspace = (
+            get_current_vllm_config(),
+            torch.get_default_dtype(),
+            Workspace(),
+        )
+        if envs.VLLM_BATCH_INVARIANT and self._config.parallel_config.decode_context_parallel_size > 1:
+            raise ValueError("attngen cannot serve VLLM_BATCH_INVARIANT with decode context parallelism")
+        choices = self._config.attention_config
         choices.mla_prefill_backend = choices.mla_prefill_backend or MLAPrefillBackendEnum[NAME]
+
+    def reserve_workspace(self) -> None:
+        if not self._workspace.size:
+            limits = Limits.of(self._config, self._config.cache_config.block_size)
+            self.prepare(limits, limits.tokens if envs.VLLM_BATCH_INVARIANT else limits.decode_len)
+
+    def prepare(self, limits: Limits, longest_absorbed: int) -> None:
+        """Plans the layer's calls, and reserves their scratch memory."""
+        heads = self.num_heads * self.dcp_world_size
+        widths = self.kv_lora_rank, self.qk_rope_head_dim, self.qk_nope_head_dim, self.v_head_dim
+        form = "dense", self.num_heads, heads, *widths, self._dtype, self.kv_cache_dtype, longest_absorbed
+        size = plan("MLA", form, limits, partial(self._rehearse, limits, longest_absorbed))
+        tokens = min(limits.requests * longest_absorbed, limits.tokens)
+        self._workspace.reserve(size, *self.absorbed_layouts(tokens, heads))
 
     def forward_mqa(
         self, q: Tensor | tuple[Tensor, Tensor], kv_c_and_k_pe_cache: Tensor, attn_metadata: Any, layer: Any
     ) -> tuple[Tensor, Tensor | None]:
-        return self._decode(
-            joined(q), self.cache_arguments(kv_c_and_k_pe_cache, layer._k_scale), attn_metadata.decode
-        )
+        q, out = self.joined_with_out(q)
+        cache = self.cache_arguments(kv_c_and_k_pe_cache, layer._k_scale)
+        # The rows that pad a graph's batch are not written, and go on to the experts' router.
+        return self._decode(q, cache, attn_metadata.decode, out.zero_())
 
     def forward_mha(
         self,
@@ -129,14 +162,13 @@ class LatentImpl(LatentCache, MLACommonImpl):
             **prefix,
         )
 
-    def rehearse(self, layer: Any, step: Step, block_size: int, decodes: bool) -> None:
-        """Makes the layer's calls for a step on tensors without memory, to plan them."""
-        dtype = layer.act_dtype
-        cache = self.cache_arguments(self.rehearse_append(layer, step, block_size), layer._k_scale.to("meta"))
-        if decodes:
+    def _rehearse(self, limits: Limits, longest_absorbed: int, step: Step) -> None:
+        """Makes the layer's calls for a step on tensors without memory."""
+        dtype, cache = self._dtype, self.rehearse_append(limits, step)
+        if step.max_query_len <= longest_absorbed:
             q = blank(step.tokens, self.num_heads * self.dcp_world_size, self.head_size, dtype=dtype)
             derived = step.query_start_loc, step.max_query_len, attngen.mla.schedule(step.seq_lens)
-            self._decode(q, cache, Decodes(step.block_table, step.seq_lens, None, *derived))
+            self._decode(q, cache, Decodes(step.block_table, step.seq_lens, None, *derived), None)
             return
         projected = self.num_heads * (self.qk_nope_head_dim + self.v_head_dim)
         attngen.mla.prefill(
@@ -148,13 +180,16 @@ class LatentImpl(LatentCache, MLACommonImpl):
             cu_seqlens_q=step.query_start_loc,
             page_table=step.block_table,
             kv_lens=step.seq_lens,
-            budget=block_size,
-            max_prefix_tokens=2 * block_size,
+            budget=limits.block_size,
+            max_prefix_tokens=2 * limits.block_size,
             **cache,
         )
 
-    def _decode(self, q: Tensor, cache: dict[str, Any], decodes: Decodes) -> tuple[Tensor, Tensor | None]:
-        result = attngen.mla.decode(
+    def _decode(
+        self, q: Tensor, cache: dict[str, Any], decodes: Decodes, out: Tensor | None
+    ) -> tuple[Tensor, Tensor | None]:
+        result = self._workspace.run(
+            attngen.mla.decode,
             q,
             page_table=decodes.block_table,
             kv_lens=decodes.seq_lens,
@@ -165,6 +200,7 @@ class LatentImpl(LatentCache, MLACommonImpl):
             cu_seqlens_q=decodes.query_start_loc,
             max_seqlen_q=decodes.max_query_len,
             return_softmax="lse" if self.need_to_return_lse_for_decode else None,
+            out=out,
             **cache,
         )
         return (result, None) if isinstance(result, Tensor) else result
@@ -236,6 +272,10 @@ class LatentBackend(LatentCacheBackend):
     @staticmethod
     def get_builder_cls() -> type[LatentBuilder]:
         return LatentBuilder
+
+    @classmethod
+    def supports_batch_invariance(cls) -> bool:
+        return True  # with the kernels that any decode takes
 
     @classmethod
     def supports_device_cpu_query_lens_mismatch(cls) -> bool:

@@ -1,5 +1,6 @@
 """What dense and sparse MLA share: the cache, and the questions that vLLM asks of both."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,14 +9,16 @@ from vllm.v1.attention.backend import AttentionBackend, MultipleOf
 
 import attngen
 from attngen.integrations._serving.planning import blank
-from attngen.integrations.vllm.common import CACHES, FP8, PACKED_CACHE, SCALED_CACHES, Step, stored_dtype
+from attngen.integrations.vllm.common import CACHES, FP8, PACKED_CACHE, SCALED_CACHES, stored_dtype
+from attngen.integrations.vllm.steps import Limits, Step
+from attngen.integrations.vllm.workspace import Layout, Workspace
 from attngen_vllm import NAME
 
 
 class LatentCacheBackend(AttentionBackend):
     """vLLM does not tell a row's two widths here, so the library is asked when the layers are planned."""
 
-    supported_kv_cache_dtypes = [*CACHES, PACKED_CACHE]
+    supported_kv_cache_dtypes = [*(name for name in CACHES if name != "fp8_e5m2"), PACKED_CACHE]
 
     @staticmethod
     def get_name() -> str:
@@ -36,6 +39,9 @@ class LatentCache:
     kv_cache_dtype: str
     kv_lora_rank: int
     qk_rope_head_dim: int
+    get_fp8_ds_mla_row_bytes: Callable[[], int]
+    _dtype: torch.dtype
+    _workspace: Workspace
 
     def do_kv_cache_update(
         self,
@@ -61,16 +67,26 @@ class LatentCache:
     def rotated(self, k_pe: Tensor) -> Tensor | None:
         return k_pe.flatten(1) if self.qk_rope_head_dim else None
 
-    def rehearse_append(self, layer: Any, step: Step, block_size: int) -> Tensor:
-        """Plans the write for a step. Returns a cache without memory, to plan the reads on."""
+    def absorbed_layouts(self, tokens: int, heads: int) -> tuple[Layout, Layout]:
+        """Of the queries and the results."""
+        widths = self.kv_lora_rank + self.qk_rope_head_dim, self.kv_lora_rank
+        q, out = (((tokens, heads, width), self._dtype) for width in widths)
+        return q, out
+
+    def joined_with_out(self, q: Tensor | tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
+        """The whole queries, and room for their results. vLLM projects those before another layer runs."""
+        first = q[0] if isinstance(q, tuple) else q
+        whole, out = self._workspace.tensors(first, *self.absorbed_layouts(*first.shape[:2]))
+        return torch.cat(q, dim=-1, out=whole) if isinstance(q, tuple) else q, out
+
+    def rehearse_append(self, limits: Limits, step: Step) -> dict[str, Any]:
+        """Plans the write for a step. Returns the arguments of a cache without memory, to plan the reads."""
         widths = self.kv_lora_rank, self.qk_rope_head_dim
-        latent, k_pe = (blank(step.tokens, width, dtype=layer.act_dtype) for width in widths)
-        row = layer.impl.get_fp8_ds_mla_row_bytes() if self.kv_cache_dtype == PACKED_CACHE else sum(widths)
-        stored = stored_dtype(self.kv_cache_dtype, layer.act_dtype)
-        cache = blank(step.block_table.shape[1], block_size, row, dtype=stored)
-        self.do_kv_cache_update(latent, k_pe, cache, step.slot_mapping, self.kv_cache_dtype, layer._k_scale)
-        return cache
-
-
-def joined(q: Tensor | tuple[Tensor, Tensor]) -> Tensor:
-    return torch.cat(q, dim=-1) if isinstance(q, tuple) else q
+        latent, k_pe = (blank(step.tokens, width, dtype=self._dtype) for width in widths)
+        row = self.get_fp8_ds_mla_row_bytes() if self.kv_cache_dtype == PACKED_CACHE else sum(widths)
+        cache = blank(
+            limits.blocks, limits.block_size, row, dtype=stored_dtype(self.kv_cache_dtype, self._dtype)
+        )
+        scale = blank(dtype=torch.float32)
+        self.do_kv_cache_update(latent, k_pe, cache, step.slot_mapping, self.kv_cache_dtype, scale)
+        return self.cache_arguments(cache, scale)

@@ -12,8 +12,9 @@ from vllm.v1.attention.backend import AttentionCGSupport, AttentionMetadataBuild
 from vllm.v1.attention.backends.utils import fill_mm_prefix_query_ranges, get_dcp_local_seq_lens
 
 from attngen.integrations._serving.bad_values import log_bad_values, poll_bad_values
-from attngen.integrations._serving.planning import blank, require_kernels
-from attngen.integrations.vllm.common import extreme_steps, layers_named, logger
+from attngen.integrations.vllm.common import layers_named, logger
+from attngen.integrations.vllm.steps import Limits
+from attngen.integrations.vllm.windows import TokenWindows
 
 
 @dataclass
@@ -27,6 +28,7 @@ class Metadata:
     causal: bool
     spans: dict[int | None, Tensor] = field(default_factory=dict)  # key ranges, by their `span_window`
     local_context_lens: Tensor | None = None  # with context parallelism, this rank's keys of earlier steps
+    token_windows: TokenWindows | None = None
 
 
 def span_window(layer: Any) -> int | None:
@@ -44,15 +46,19 @@ class Builder(AttentionMetadataBuilder):
     def __init__(self, kv_cache_spec: Any, layer_names: list[str], vllm_config: Any, device: torch.device):
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
         layers = layers_named(layer_names, vllm_config)
-        self._span_windows = {span_window(layer) for layer in layers if layer.use_mm_prefix}
+        limits = Limits.of(vllm_config, kv_cache_spec.block_size)
+        self._key_ranges = {
+            window: torch.empty(limits.tokens, 2, dtype=torch.int32, device=device)
+            for window in {span_window(layer) for layer in layers if layer.use_mm_prefix}
+        }
+        self._window = max(layer.impl.invariant_window for layer in layers)
+        self._token_windows = TokenWindows.empty(self._window, limits, device) if self._window else None
         self._ranks, self._rank = get_dcp_world_size_and_rank(layers[0].impl.dcp_world_size > 1)
-        self._local_context_lens = torch.zeros(
-            vllm_config.scheduler_config.max_num_seqs, dtype=torch.int32, device=device
-        )
-        self.supports_draft_decode_metadata_update = self._ranks == 1
+        self._local_context_lens = torch.zeros(limits.requests, dtype=torch.int32, device=device)
+        self.supports_draft_decode_metadata_update = self._ranks == 1 and not self._window
         log_bad_values(logger)
         for layer in layers:
-            self._plan(layer)
+            layer.impl.prepare(layer, limits)
 
     def build(
         self, common_prefix_len: int, common_attn_metadata: CommonAttentionMetadata, fast_build: bool = False
@@ -72,6 +78,9 @@ class Builder(AttentionMetadataBuilder):
         )
         if step.mm_req_doc_ranges and step.causal:
             metadata.spans = self._spans(step)
+        if self._token_windows is not None and step.causal:
+            block_size = self.kv_cache_spec.block_size
+            metadata.token_windows = self._token_windows.filled(step, self._window, block_size)
         if self._ranks > 1:
             interleave = self.vllm_config.parallel_config.cp_kv_cache_interleave_size
             context_lens = step.seq_lens - step.query_start_loc.diff()
@@ -90,20 +99,9 @@ class Builder(AttentionMetadataBuilder):
         ranges[:, 1] += 1  # vLLM's ranges include their ends
         positions = np.arange(tokens) + np.repeat((lengths - offsets[1:]).numpy(), offsets.diff().numpy())
         spans = {}
-        for window in self._span_windows:
+        for window, held in self._key_ranges.items():
             bounded = ranges.copy()
             if window is not None:
                 bounded[:tokens, 0] = np.maximum(ranges[:tokens, 0], positions - window + 1)
-            spans[window] = async_tensor_h2d(bounded, self.device)
+            spans[window] = async_tensor_h2d(bounded, out=held[: len(bounded)])
         return spans
-
-    def _plan(self, layer: Any) -> None:
-        config, block_size = self.vllm_config, self.kv_cache_spec.block_size
-        causal = layer.attn_type == "decoder" and not config.attention_config.use_non_causal
-        for step in extreme_steps(config, block_size):
-            forms = [Metadata(*step, causal, local_context_lens=step.seq_lens)]
-            if config.model_config.is_mm_prefix_lm:
-                forms.append(Metadata(*step, causal, {span_window(layer): blank(step.tokens, 2)}))
-            for metadata in forms:
-                purpose = f"layer {layer.layer_name}"
-                require_kernels(purpose, self.device, layer.impl.rehearse, layer, metadata, block_size)

@@ -1,6 +1,7 @@
 """Sparse MLA: every token, of a prompt too, attends the slots that the indexer has chosen for it."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,10 +16,12 @@ from vllm.v1.attention.backend import (
 
 import attngen
 from attngen.integrations._serving.bad_values import log_bad_values, poll_bad_values
-from attngen.integrations._serving.planning import blank, require_kernels
-from attngen.integrations.vllm.common import Step, extreme_steps, layers_named, logger
+from attngen.integrations._serving.planning import blank
+from attngen.integrations.vllm.common import layers_named, logger
 from attngen.integrations.vllm.indexer import IndexerMetadata, take_over
-from attngen.integrations.vllm.latent_cache import LatentCache, LatentCacheBackend, joined
+from attngen.integrations.vllm.latent_cache import LatentCache, LatentCacheBackend
+from attngen.integrations.vllm.steps import Limits, Step, plan
+from attngen.integrations.vllm.workspace import Workspace
 
 
 @dataclass
@@ -42,12 +45,8 @@ class SparseBuilder(AttentionMetadataBuilder):
     def __init__(self, kv_cache_spec: Any, layer_names: list[str], vllm_config: Any, device: torch.device):
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
         log_bad_values(logger)
-        block_size = kv_cache_spec.block_size
         for layer in layers_named(layer_names, vllm_config):
-            for step in extreme_steps(vllm_config, block_size):
-                require_kernels(
-                    f"layer {layer.layer_name}", device, layer.impl.rehearse, layer, step, block_size
-                )
+            layer.impl.prepare(Limits.of(vllm_config, kv_cache_spec.block_size))
 
     def build(
         self, common_prefix_len: int, common_attn_metadata: CommonAttentionMetadata, fast_build: bool = False
@@ -86,7 +85,8 @@ class SparseImpl(LatentCache, MLAAttentionImpl):
         self.num_heads, self.head_size, self.scale = num_heads, head_size, float(scale)
         self.kv_cache_dtype, self.kv_lora_rank = kv_cache_dtype, kv_lora_rank
         self.qk_rope_head_dim, self.topk_indices_buffer = qk_rope_head_dim, topk_indices_buffer
-        self._shares_blocks = False
+        self._shares_blocks, self._dtype, self._workspace = False, torch.get_default_dtype(), Workspace()
+        self._reserve(0)  # here, as some models do not call their attention while vLLM measures memory
         if indexer is not None:  # a layer without one takes the choice of an earlier layer
             take_over(indexer)
 
@@ -102,18 +102,28 @@ class SparseImpl(LatentCache, MLAAttentionImpl):
     ) -> tuple[Tensor, None]:
         if not self._shares_blocks:
             self._require_shared_blocks(attn_metadata)
-        q = joined(q)
-        return self._attend(layer, q, kv_c_and_k_pe_cache, self.topk_indices_buffer[: q.shape[0]]), None
+        q, out = self.joined_with_out(q)
+        cache = self.cache_arguments(kv_c_and_k_pe_cache, layer._k_scale)
+        return self._attend(q, cache, self.topk_indices_buffer[: len(q)], out), None
 
-    def rehearse(self, layer: Any, step: Step, block_size: int) -> None:
-        """Makes the layer's calls for a step on tensors without memory, to plan them."""
-        q = blank(step.tokens, self.num_heads, self.head_size, dtype=layer.act_dtype)
+    def prepare(self, limits: Limits) -> None:
+        """Plans the layer's calls, and reserves their scratch memory."""
+        sizes = self.num_heads, self.kv_lora_rank, self.qk_rope_head_dim, self.topk_indices_buffer.shape[1]
+        form = "sparse", *sizes, self._dtype, self.kv_cache_dtype
+        self._reserve(plan("sparse MLA", form, limits, partial(self._rehearse, limits)))
+
+    def _reserve(self, size: int) -> None:
+        self._workspace.reserve(size, *self.absorbed_layouts(len(self.topk_indices_buffer), self.num_heads))
+
+    def _rehearse(self, limits: Limits, step: Step) -> None:
+        """Makes the layer's calls for a step on tensors without memory."""
+        q = blank(step.tokens, self.num_heads, self.head_size, dtype=self._dtype)
         slots = blank(step.tokens, self.topk_indices_buffer.shape[1])
-        self._attend(layer, q, self.rehearse_append(layer, step, block_size), slots)
+        self._attend(q, self.rehearse_append(limits, step), slots, None)
 
-    def _attend(self, layer: Any, q: Tensor, kv_cache: Tensor, slots: Tensor) -> Any:
-        cache = self.cache_arguments(kv_cache, layer._k_scale)
-        return attngen.mla.sparse(q, indices=slots, scale=self.scale, rope_dim=self.qk_rope_head_dim, **cache)
+    def _attend(self, q: Tensor, cache: dict[str, Any], slots: Tensor, out: Tensor | None) -> Any:
+        options = {"scale": self.scale, "rope_dim": self.qk_rope_head_dim, "out": out}
+        return self._workspace.run(attngen.mla.sparse, q, indices=slots, **options, **cache)
 
     def _require_shared_blocks(self, step: SparseMetadata) -> None:
         """The indexer's slots are used as they are. The first step, which shows that, is of the warm-up."""

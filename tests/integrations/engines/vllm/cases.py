@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import json
+from pathlib import Path
 
 import pytest
 import safetensors.torch
@@ -24,6 +25,7 @@ _PAGED = ("append_kv", "paged_attention")
 _CALLS = {
     "bert": ("attention",),
     "deepseek_v3": ("append", "decode", "prefill"),
+    "kimi_k2": ("append", "decode", "prefill"),
     "deepseek_v32": ("sparse", "paged_select", "select"),
 }
 _ENCODER = {
@@ -35,16 +37,44 @@ _ENCODER = {
 }
 
 
+def _config_of(model):
+    return json.loads(Path(model, "config.json").read_text())
+
+
+def _kimi(folder):
+    """DeepSeek-V3 with Kimi K2's heads, under its model type. Transformers reads the folder `reference`."""
+    saved = models.save("deepseek_v3", folder / "reference", num_attention_heads=64, num_key_value_heads=64)
+    (folder / "config.json").write_text(json.dumps(_config_of(saved) | {"model_type": "kimi_k2"}))
+    (folder / "model.safetensors").symlink_to(f"{saved}/model.safetensors")
+    return str(folder)
+
+
+def _eagle(folder):
+    """A layer of Llama, whose input is a projection of the next token and of the target's hidden state."""
+    path = Path(models.save("llama", folder, num_hidden_layers=1), "model.safetensors")
+    weights = {
+        name.removeprefix("model."): weight
+        for name, weight in safetensors.torch.load_file(path).items()
+        if name.startswith("model.layers") and "input_layernorm" not in name
+    }
+    width = _config_of(folder)["hidden_size"]
+    weights["fc.weight"] = torch.randn(width, 2 * width).bfloat16() * width**-0.5
+    safetensors.torch.save_file(weights, path, {"format": "pt"})
+    return str(folder)
+
+
 @functools.cache
 def checkpoint(kind, folder, **changes):
+    if make := {"kimi_k2": _kimi, "eagle": _eagle}.get(kind):
+        return make(folder / kind)
     saved = models.save(kind, folder / kind, **changes)
     if kind == "bert":  # vLLM's pooling needs a tokenizer
         words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *map(str, range(5, models.VOCABULARY))]
         transformers.BertTokenizer(vocab={word: i for i, word in enumerate(words)}).save_pretrained(saved)
     if kind == "deepseek_v32":  # releases of Transformers disagree on its names, and the real model has none
-        config = json.loads((path := folder / kind / "config.json").read_text())
+        config = _config_of(saved)
         config.pop("layer_types", None)
-        path.write_text(json.dumps(config))
+        Path(saved, "config.json").write_text(json.dumps(config))
     if kind == "gpt_oss":  # the engine runs it without its experts
         path = f"{saved}/model.safetensors"
         weights = safetensors.torch.load_file(path)
@@ -53,7 +83,7 @@ def checkpoint(kind, folder, **changes):
     return saved
 
 
-def case(kind, folder, lengths, tokens, *, drafts=0, variables=(), layers=False, **settings):
+def case(kind, folder, lengths, tokens, *, drafts=0, eagle=False, variables=(), layers=None, **settings):
     """The longest prompt takes several chunks, and a second round hits it in the prefix cache."""
     prompts = models.prompts(*lengths)
     if "decode_context_parallel_size" in settings:  # for ranks that would otherwise hold the same head
@@ -64,12 +94,12 @@ def case(kind, folder, lengths, tokens, *, drafts=0, variables=(), layers=False,
         return {"model": model, "rounds": [prompts], "settings": _ENCODER | settings}
     if drafts:
         settings["speculative_config"] = {
-            "method": "draft_model",
-            "model": checkpoint("llama", folder),
+            "method": "eagle" if eagle else "draft_model",
+            "model": checkpoint("eagle" if eagle else "llama", folder),
             "attention_backend": "ATTNGEN",
             "num_speculative_tokens": drafts,
         }
-    if drafts and kind != "llama":  # a stranger's drafts would never be accepted
+    if drafts and (eagle or kind != "llama"):  # a stranger's drafts would never be accepted
         forced = {"rejection_sample_method": "synthetic", "synthetic_acceptance_length": drafts}
         settings["speculative_config"] |= forced
     rounds = [prompts, [max(prompts, key=len) + prompts[0]]]
@@ -103,11 +133,11 @@ def _kind(case):
 
 
 @contextlib.contextmanager
-def _rounded_to_fp8(names):
+def _rounded_to(narrow_dtype, names):
     """Has Transformers round the results of its modules of these names."""
 
     def round_result(module, inputs, result):
-        return result.to(torch.float8_e4m3fn).to(result.dtype) if module in chosen else None
+        return result.to(narrow_dtype).to(result.dtype) if module in chosen else None
 
     def note(parent, name, module):
         if name in names:
@@ -129,20 +159,47 @@ def expected(case, reply, dtype):
     narrow = ["wq_b", "k_norm"] if _kind(case) == "deepseek_v32" else []
     if "kv_cache_dtype" in case["settings"]:
         narrow += ["k_proj", "v_proj", "kv_a_layernorm"]
-    with _rounded_to_fp8(narrow if dtype == torch.bfloat16 else ()):
-        return models.logprobs(case["model"], prompts, reply["answers"], dtype)
+    is_e5m2 = case["settings"].get("kv_cache_dtype") == "fp8_e5m2"
+    model = case["model"] + "/reference" * (_kind(case) == "kimi_k2")
+    with _rounded_to(
+        torch.float8_e5m2 if is_e5m2 else torch.float8_e4m3fn, narrow if dtype == torch.bfloat16 else ()
+    ):
+        return models.logprobs(model, prompts, reply["answers"], dtype)
+
+
+def _expected_calls(case):
+    """For each function, the number of the model's own layers that call it."""
+    config = _config_of(case["model"])
+    layers = dict.fromkeys(_CALLS.get(_kind(case), _PAGED), config["num_hidden_layers"])
+    if shared := config.get("num_kv_shared_layers"):
+        layers["append_kv"] -= shared
+    if "prefill" in layers and "VLLM_BATCH_INVARIANT" in case["variables"]:
+        layers["prefill"] = 0
+    return layers
+
+
+def _is_draft(case, layer):
+    """EAGLE's layer is numbered on from the model's."""
+    return "draft" in layer or f"layers.{_config_of(case['model'])['num_hidden_layers']}." in layer
 
 
 def assert_served_by_attngen(case, reply):
     assert not succeeded(reply)["alarms"]
     calls = reply["calls"]
-    for name in _CALLS.get(_kind(case), _PAGED):
-        assert sum("draft" not in layer for layer in calls.get(name, ())) == models.LAYERS, f"{name}: {calls}"
-    if "speculative_config" in case["settings"]:
-        assert sum("draft" in layer for layer in calls["paged_attention"]) == models.LAYERS
+    for name, layers in _expected_calls(case).items():
+        counts = [count for layer, count in calls.get(name, {}).items() if not _is_draft(case, layer)]
+        assert len(counts) == layers and len(set(counts)) <= 1, f"{name}: {calls}"
+    if drafter := case["settings"].get("speculative_config"):
+        layers = _config_of(drafter["model"])["num_hidden_layers"]
+        assert sum(_is_draft(case, layer) for layer in calls["paged_attention"]) == layers
         assert reply["metrics"]["vllm:spec_decode_num_accepted_tokens"] > 0
     if _kind(case) != "bert":
         assert reply["cached"][-1] > 0
+
+
+def assert_nothing_was_allocated(reply):
+    allocations = succeeded(reply)["allocations"]
+    assert allocations and not any(allocations.values()), allocations
 
 
 def assert_matches_transformers(case, reply):

@@ -22,14 +22,14 @@ TWO_RANKS = {
 }
 CASES = {
     "context-parallel": ("llama", TWO_RANKS),  # first, since it forks
-    "llama-drafts": ("llama", {"drafts": 2, "layers": True}),
+    "llama-drafts": ("llama", {"drafts": 2, "layers": "ordinary"}),
     "llama-fp8": ("llama", {"kv_cache_dtype": "fp8"}),
     "gemma": ("gemma2", {"block_size": 32, "variables": {"VLLM_KV_CACHE_LAYOUT": "BLHNC"}}),
     "gpt-oss": ("gpt_oss", {"block_size": 16}),
-    "alibi-invariant": ("bloom", {"variables": {"VLLM_BATCH_INVARIANT": "1"}}),
     "encoder": ("bert", {}),
     "deepseek-v3-drafts": ("deepseek_v3", {"drafts": 2}),
     "deepseek-v3.2": ("deepseek_v32", {}),
+    "alibi-invariant": ("bloom", {"variables": {"VLLM_BATCH_INVARIANT": "1"}}),
 }
 QUESTION = "What is the capital of France?"
 ANSWER_TOKENS = 7
@@ -65,6 +65,11 @@ def served(tmp_path_factory, library_dir):
 def test_a_random_model_matches_transformers(served, name):
     asked, replies = served
     cases.assert_matches_transformers(asked[name], replies[name])
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_every_call_is_given_a_workspace(served, name):
+    cases.assert_nothing_was_allocated(served[1][name])
 
 
 def test_layers_that_need_other_inputs_than_tokens(served):

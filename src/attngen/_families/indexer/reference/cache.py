@@ -62,10 +62,16 @@ def append(
 
 
 def gather(
-    cache: Tensor, page_table: Tensor, cu_seqlens_k: Tensor, tokens: int, *, format: Format = "fp8"
+    cache: Tensor,
+    page_table: Tensor,
+    cu_seqlens_k: Tensor,
+    tokens: int,
+    *,
+    format: Format = "fp8",
+    out: Pair | None = None,
 ) -> Pair:
-    values, scales = new_gathered(cache, tokens, format)
-    gather_into(**locals())
+    values, scales = gathered_for(cache, tokens, format, out)
+    gather_into(cache=cache, page_table=page_table, cu_seqlens_k=cu_seqlens_k, values=values, scales=scales)
     return values, scales
 
 
@@ -84,9 +90,14 @@ def gather_into(**arguments: Any) -> None:
         as_bytes(packed).zero_()[firsts[sequences] + numbers] = as_bytes(found)
 
 
-def new_gathered(cache: Tensor, tokens: int, format: Format) -> Pair:
+def gathered_for(cache: Tensor, tokens: int, format: Format, out: Pair | None) -> Pair:
     if require_tensor("cache", cache).ndim != 4 or cache.shape[3] <= formats.SCALE_BYTES:
         raise ValueError(f"cache must have shape [pages, page_size, 1, bytes + 4], got {list(cache.shape)}")
     expect_size("tokens", tokens)
     dim = (cache.shape[3] - formats.SCALE_BYTES) * formats.channels_per_byte(format)
-    return formats.new_pair(cache, (tokens,), dim, format)
+    if out is None:
+        return formats.new_pair(cache, (tokens,), dim, format)
+    values, scales = formats.unpack_pair("out", out)
+    if scales is None or values.shape[:1] != (tokens,) or formats.format_of(values) != format:
+        raise ValueError(f"out must be the {format} values and the scales of {tokens} tokens")
+    return values, scales

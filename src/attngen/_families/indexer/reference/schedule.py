@@ -64,17 +64,15 @@ def schedule_call(
     if blocks is not None and (type(blocks) is not int or not 0 < blocks <= _MOST_BLOCKS):
         raise ValueError(f"blocks must be an integer from 1 to {_MOST_BLOCKS}, got {blocks!r}")
     if out is None:
-        if blocks is None:
-            blocks = (
-                torch.cuda.get_device_properties(kv_lens.device).multi_processor_count
-                if kv_lens.is_cuda
-                else 1
-            )
-        out = kv_lens.new_empty((blocks + 1, 2), dtype=torch.int32)
+        out = kv_lens.new_empty(((blocks or usual_blocks(kv_lens)) + 1, 2), dtype=torch.int32)
     elif blocks is not None:
         expect("out", out, INDEX, (blocks + 1, 2))
     next_n = kv_lens.shape[1] if next_n is None else next_n
     return {"kv_lens": kv_lens, "indices": indices, "out": out, "next_n": next_n}
+
+
+def usual_blocks(like: Tensor) -> int:
+    return torch.cuda.get_device_properties(like.device).multi_processor_count if like.is_cuda else 1
 
 
 def expect_blocks(name: str, boundaries: Tensor | None) -> None:

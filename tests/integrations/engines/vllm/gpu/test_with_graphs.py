@@ -17,18 +17,23 @@ def graphs(mode):
 
 
 FULL, DECODES, FP8 = graphs("FULL"), graphs("FULL_DECODE_ONLY"), {"kv_cache_dtype": "fp8"}
+INVARIANT = {"variables": {"VLLM_BATCH_INVARIANT": "1"}}
 GENERIC_MODEL = {"hf_overrides": {"architectures": ["DeepseekV3ForCausalLM"]}}
 CASES = {
-    "llama": ("llama", FULL | {"layers": True}),
+    "llama": ("llama", FULL | {"layers": "ordinary"}),
     "llama-compiled": ("llama", {"compilation_config": SIZES}),
     "llama-drafts": ("llama", DECODES | {"drafts": 2}),
+    "llama-eagle": ("llama", DECODES | {"drafts": 2, "eagle": True}),
     "llama-fp8": ("llama", FULL | FP8),
     "gemma": ("gemma2", FULL | {"block_size": 32, "variables": {"VLLM_KV_CACHE_LAYOUT": "BLHNC"}}),
+    "gemma-4": ("gemma4_text", FULL),
     "gpt-oss": ("gpt_oss", FULL | {"block_size": 16}),
-    "alibi-invariant": ("bloom", FULL | {"variables": {"VLLM_BATCH_INVARIANT": "1"}}),
-    "encoder": ("bert", FULL),
+    "alibi-invariant": ("bloom", FULL | INVARIANT),
+    # vLLM gives an encoder no full graph, only those of the compiled mode.
+    "encoder": ("bert", {"compilation_config": {"cudagraph_capture_sizes": [1024]}}),
     "deepseek-v3-drafts": ("deepseek_v3", DECODES | {"drafts": 2}),
-    "deepseek-v3-fp8": ("deepseek_v3", DECODES | FP8),
+    "deepseek-v3-invariant": ("deepseek_v3", DECODES | INVARIANT | {"layers": "latent"}),
+    "kimi-fp8": ("kimi_k2", DECODES | FP8),
     "deepseek-v3.2": ("deepseek_v32", DECODES),
     "deepseek-v3.2-generic-packed": (
         "deepseek_v32",
@@ -38,7 +43,7 @@ CASES = {
 # vLLM's own back ends. Those for MLA's prompts need kernels that may be absent, so there it is attngen's.
 OWN_FP8 = {
     "llama-fp8": {"attention_backend": "TRITON_ATTN"},
-    "deepseek-v3-fp8": {
+    "kimi-fp8": {
         "attention_backend": "TRITON_MLA",
         "attention_config": {"mla_prefill_backend": "ATTNGEN"},
     },
@@ -68,7 +73,12 @@ def served(request, tmp_path_factory, library_dir):
 def test_a_random_model_matches_transformers(served, name):
     case, reply = served(name)
     cases.assert_matches_transformers(case, reply)
-    assert reply["replays"] or name == "encoder"
+    assert reply["replays"]
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_step_allocates_nothing_in_attngen_s_layers(served, name):
+    cases.assert_nothing_was_allocated(served(name)[1])
 
 
 @pytest.mark.parametrize("name", OWN_FP8)
@@ -76,6 +86,6 @@ def test_an_fp8_cache_has_at_most_twice_the_error_of_vllm_s_own(served, name):
     assert cases.error_of(*served(name)) <= 2 * cases.error_of(*served(f"{name}-own"))
 
 
-@pytest.mark.parametrize("name", ["llama"])
+@pytest.mark.parametrize("name", ["llama", "deepseek-v3-invariant"])
 def test_layers_that_need_other_inputs_than_tokens(served, name):
     cases.assert_layer_checks_pass(served(name)[1])

@@ -8,6 +8,7 @@ from triton.runtime.interpreter import InterpretedFunction
 from vllm.model_executor.layers.sparse_attn_indexer import SparseAttnIndexer
 from vllm.model_executor.models import deepseek_v2
 from vllm.v1.worker.cpu_worker import CPUWorker
+from vllm.v1.worker.workspace import init_workspace_manager
 
 torch.ops._C.init_cpu_memory_env = lambda nodes: None
 # Context parallelism counts these, which only a compiled kernel lists.
@@ -29,5 +30,9 @@ deepseek_v2.per_token_group_quant_fp8 = quantise_rows
 
 
 class Worker(CPUWorker):
+    def init_device(self):
+        init_workspace_manager(torch.device("cpu"))  # as the worker for CUDA does
+        super().init_device()
+
     def _maybe_get_memory_pool_context(self, *args, **keywords):
         return contextlib.nullcontext()

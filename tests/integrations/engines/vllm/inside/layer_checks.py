@@ -23,6 +23,7 @@ from vllm.v1.attention.backend import CommonAttentionMetadata
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 from vllm.v1.kv_cache_interface import AttentionSpec
 from vllm.v1.kv_cache_layout import KVCacheLayout
+from vllm.v1.worker.workspace import unlock_workspace
 
 import attngen
 
@@ -30,6 +31,7 @@ DEVICE = torch.device(current_platform.device_type)
 FLOAT = {"dtype": torch.float32, "device": DEVICE}
 HEADS, KV_HEADS, BLOCK, BLOCKS_EACH = 4, 2, 16, 6
 LENGTHS, CACHED = (70, 33, 90), (0, 32, 50)
+LAST = [length - 1 for length in LENGTHS]
 CHECKS = []
 
 
@@ -202,20 +204,28 @@ def cross_attention(config):
         assert_close(found, batch.rows(list(map(exact, batch.q, batch.k, batch.v)), begins, ends))
 
 
-@check
-def scales_by_head(config):
+def with_cache_format(config, name):
     cache_config = copy.copy(config.cache_config)
-    cache_config.cache_dtype = "fp8"
-    batch = Batch(config, cache_config=cache_config)
-    batch.layer.kv_cache = batch.layer.kv_cache.to(torch.float8_e4m3fn).view(torch.uint8)
+    cache_config.cache_dtype = name
+    return {"cache_config": cache_config}
+
+
+def assert_fp8_cache_is_exact(config, name, dtype, dim=64):
+    batch = Batch(config, dim=dim, **with_cache_format(config, name))
+    batch.layer.kv_cache = batch.layer.kv_cache.to(dtype).view(torch.uint8)
     batch.layer._k_scale, batch.layer._v_scale = torch.tensor([[0.3, 2.0], [3.0, 0.01]], **FLOAT)
     found = batch.run()
     for requests, scale in (
         (batch.k, batch.layer._k_scale[:, None]),
         (batch.v, batch.layer._v_scale[:, None]),
     ):
-        requests[:] = [(x / scale).to(torch.float8_e4m3fn).float() * scale for x in requests]
+        requests[:] = [(x / scale).to(dtype).float() * scale for x in requests]
     assert_close(found, batch.expected())
+
+
+@check
+def scales_by_head(config):
+    assert_fp8_cache_is_exact(config, "fp8", torch.float8_e4m3fn)
 
 
 @check
@@ -319,29 +329,56 @@ def no_waiting(config):
         torch.cuda.set_sync_debug_mode("default")
 
 
-@on_gpu
+@check
 def invariance_to_chunks(config):
-    with mock.patch("vllm.envs.VLLM_BATCH_INVARIANT", True):
-        batch = Batch(config)
-    whole = batch.step((0, 0, 0)).split(LENGTHS)
-    for begins in (CACHED, [length - 1 for length in LENGTHS]):
-        assert batch.step(begins).equal(batch.rows(whole, begins)), f"{begins=}"
+    for window in (None, 9, 33):
+        with mock.patch("vllm.envs.VLLM_BATCH_INVARIANT", True):
+            batch = Batch(config, per_layer_sliding_window=window)
+        whole = batch.step((0, 0, 0)).split(LENGTHS)
+        assert_close(
+            batch.rows(whole), batch.expected(lambda i, j, _, w=window or 99: (j <= i) & (i - j < w))
+        )
+        for begins in (CACHED, LAST):
+            assert batch.step(begins).equal(batch.rows(whole, begins)), f"{window=}, {begins=}"
+
+
+def latent_invariance_to_chunks(config):
+    """On the first layer of a running MLA model."""
+    layer = next(iter(config.compilation_config.static_forward_context.values()))
+    spec = AttentionSpec(block_size=BLOCK, num_kv_heads=1, head_size=layer.head_size, dtype=torch.bfloat16)
+    builder = layer.attn_backend.get_builder_cls()(spec, [layer.layer_name], config, DEVICE)
+    batch = Batch(config)
+    cache = normal(batch.table.numel(), BLOCK, layer.head_size)
+    q = [normal(length, layer.num_heads, layer.head_size) for length in LENGTHS]
+
+    def attend(begins):
+        metadata = builder.build(0, batch.metadata(begins, LENGTHS))
+        return layer.impl.forward_mqa(batch.rows(q, begins), cache, metadata, layer)[0].clone()
+
+    whole = attend((0, 0, 0)).split(LENGTHS)
+    for begins in (CACHED, LAST):
+        assert attend(begins).equal(batch.rows(whole, begins)), f"{begins=}"
+
+
+@on_gpu
+def a_batch_that_outgrows_the_workspace_is_served(config):
+    batch = Batch(config)
+    batch.layer.impl._workspace.size = 1
+    assert_close(batch.run(), batch.expected())
 
 
 @check
 def refusals(config):
-    cache_config = copy.copy(config.cache_config)
-    cache_config.cache_dtype = "fp8_e5m2"
-    with pytest.raises(ValueError, match="no cache format fp8_e5m2"):
-        Batch(config, cache_config=cache_config)
-    cache_config.cache_dtype = "fp8"
+    with pytest.raises(ValueError, match="no cache format nvfp4"):
+        Batch(config, **with_cache_format(config, "nvfp4"))
     with pytest.raises(attngen.NoKernelError, match=r"(?s)gen-kernels.*qk: 512.*kv_dtype: fp8"):
-        Batch(config, dim=512, cache_config=cache_config)
+        Batch(config, dim=512, **with_cache_format(config, "fp8"))
     with pytest.raises(ValueError, match=r"head size .* up to 512, got 520"):
         Batch(config, dim=520)
     with (
         mock.patch("vllm.envs.VLLM_BATCH_INVARIANT", True),
-        pytest.raises(ValueError, match="sliding window"),
+        mock.patch.object(config.model_config, "is_mm_prefix_lm", True),
+        pytest.raises(ValueError, match="image spans in a sliding window"),
     ):
         Batch(config, per_layer_sliding_window=9)
     with pytest.raises(NotImplementedError, match="causal"):
@@ -384,10 +421,12 @@ def bad_values(config):
     assert "page_table" in alarm and "request 2" in alarm
 
 
-def run_all(config):
-    """Each check's traceback, or None."""
+def run_all(config, kind):
+    """Each check's traceback, or None. The engine is of no use afterwards."""
+    unlock_workspace()
+    config.scheduler_config.max_num_batched_tokens = 256
     outcomes = {}
-    for function in CHECKS:
+    for function in CHECKS if kind == "ordinary" else [latent_invariance_to_chunks]:
         torch.manual_seed(0)
         try:
             with set_current_vllm_config(config), set_default_torch_dtype(torch.bfloat16), torch.no_grad():

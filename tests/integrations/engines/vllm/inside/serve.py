@@ -92,7 +92,7 @@ def encode(llm, prompts):
     return {"rows": [row for result in results for row in result.outputs.data.float().tolist()]}
 
 
-def run_case(model, rounds, tokens=0, settings=(), variables=(), logprobs=True, layers=False):
+def run_case(model, rounds, tokens=0, settings=(), variables=(), logprobs=True, layers=None):
     from tests.integrations.engines.vllm.inside import layer_checks, watching
     from vllm import LLM, envs
     from vllm.distributed import cleanup_dist_env_and_memory
@@ -108,13 +108,13 @@ def run_case(model, rounds, tokens=0, settings=(), variables=(), logprobs=True, 
     with mock.patch.dict(os.environ, variables):
         llm = LLM(model, **settings)
         try:
-            if settings.get("kv_cache_dtype") == "fp8":
+            if settings.get("kv_cache_dtype") in ("fp8", "fp8_e5m2"):
                 llm.apply_model(set_cache_scales)
-            watching.replays.clear()
+            llm.collective_rpc(watching.start_up_is_over)
             reply = generate(llm, rounds, tokens, logprobs) if tokens else encode(llm, *rounds)
             reply |= llm.collective_rpc(watching.seen)[0]
             if layers:
-                reply["layers"] = layer_checks.run_all(llm.llm_engine.vllm_config)
+                reply["layers"] = layer_checks.run_all(llm.llm_engine.vllm_config, layers)
         finally:
             llm.llm_engine.engine_core.shutdown()
             del llm

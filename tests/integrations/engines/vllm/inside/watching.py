@@ -1,6 +1,10 @@
-"""Counts attngen's calls by layer. On the CPU, the library also checks each as it would on an H100."""
+"""Counts attngen's calls by layer, and their allocations.
+
+On the CPU, the library also checks each call as it would on an H100.
+"""
 
 import collections
+import functools
 import inspect
 import logging
 
@@ -8,14 +12,25 @@ import torch
 
 import attngen
 from attngen.integrations._serving import planning
+from attngen.integrations.vllm import attention, indexer, latent, latent_cache, sparse
 
 calls = collections.defaultdict(collections.Counter)
 alarms = []
 replays = []
+allocations = collections.Counter()
 _WATCHED = {
     attngen: "attention paged_attention append_kv",
     attngen.mla: "append decode prefill sparse",
     attngen.indexer: "paged_select select",
+}
+_WITHOUT_SCRATCH = ("append_kv", "append", "prefill")
+# All that vLLM calls in a layer, but for MLA's prompts, whose keys the model's own projection allocates.
+_ALLOCATING_NOTHING = {
+    attention.Impl: "do_kv_cache_update forward",
+    latent_cache.LatentCache: "do_kv_cache_update",
+    latent.LatentImpl: "forward_mqa",
+    sparse.SparseImpl: "forward_mqa",
+    indexer.Indexer: "choose",
 }
 
 
@@ -43,7 +58,23 @@ def _watched(name, function):
             calls[name][_calling_layer()] += 1
             if args[0].is_cpu:
                 attngen.explain(function, *map(_without_memory, args), sm=90, **options)
+                allocations[name] += name not in _WITHOUT_SCRATCH and "workspace" not in options
         return function(*args, **options)
+
+    return call
+
+
+def _allocations_so_far():
+    return torch.cuda.memory_stats().get("allocation.all.allocated", 0)  # which is empty without a GPU
+
+
+def _counting_allocations(method):
+    @functools.wraps(method)
+    def call(*args, **options):
+        before = _allocations_so_far()
+        result = method(*args, **options)
+        allocations[method.__qualname__] += _allocations_so_far() - before
+        return result
 
     return call
 
@@ -53,15 +84,28 @@ def _note_alarm(record):
     return True
 
 
+def start_up_is_over(worker):
+    replays.clear()
+    allocations.clear()
+
+
 def seen(worker):
     by_layer = {name: dict(counts) for name, counts in calls.items()}
-    return {"calls": by_layer, "alarms": list(alarms), "replays": len(replays)}
+    return {
+        "calls": by_layer,
+        "alarms": list(alarms),
+        "replays": len(replays),
+        "allocations": dict(allocations),
+    }
 
 
 def start():
     for module, names in _WATCHED.items():
         for name in names.split():
             setattr(module, name, _watched(name, getattr(module, name)))
+    for owner, names in _ALLOCATING_NOTHING.items():
+        for name in names.split():
+            setattr(owner, name, _counting_allocations(getattr(owner, name)))
     logging.getLogger("vllm.attngen").addFilter(_note_alarm)  # vLLM would remove a handler
     replay = torch.cuda.CUDAGraph.replay
     torch.cuda.CUDAGraph.replay = lambda graph: (replays.append(None), replay(graph))[1]
