@@ -51,21 +51,23 @@ class Limits(NamedTuple):
 
     def steps(self) -> list[Step]:
         """Batches of middling size may take other kernels, and more scratch memory, than the extremes."""
-        lengths = {*range(1, self.decode_len + 1), *_doublings(self.tokens)}
-        return [self.step(requests, length) for requests in _doublings(self.requests) for length in lengths]
+        lengths = {*range(1, self.decode_len + 1), *_ladder(self.tokens)}
+        return [self.step(requests, length) for requests in _ladder(self.requests) for length in lengths]
 
 
-def _doublings(most: int) -> set[int]:
-    return {most, *(1 << power for power in range(most.bit_length()))}
+def _ladder(most: int) -> set[int]:
+    """1, 2, 3, 4, 6, 8, 12 and so on."""
+    return {min(first << power, most) for first in (1, 3) for power in range(most.bit_length() + 1)}
 
 
 def plan(purpose: str, form: Hashable, limits: Limits, rehearse: Callable[[Step], object]) -> int:
-    """Requires the kernels of all that `rehearse` calls, and gives the most workspace that a call wants.
+    """Requires the kernels of all that `rehearse` calls, and gives the bytes of workspace to hold for it.
 
     Args:
         form: All that tells this layer's calls from another's. Layers of one form are planned once.
     """
     if (key := (form, limits)) not in _planned:
         device = engine_device()
-        _planned[key] = max(require_kernels(purpose, device, rehearse, step) for step in limits.steps())
+        most = max(require_kernels(purpose, device, rehearse, step) for step in limits.steps())
+        _planned[key] = most + most // 8  # for the batches between those that are planned
     return _planned[key]

@@ -26,10 +26,10 @@ CASES = {
     "llama-fp8": ("llama", {"kv_cache_dtype": "fp8"}),
     "gemma": ("gemma2", {"block_size": 32, "variables": {"VLLM_KV_CACHE_LAYOUT": "BLHNC"}}),
     "gpt-oss": ("gpt_oss", {"block_size": 16}),
+    "alibi-invariant": ("bloom", {"variables": {"VLLM_BATCH_INVARIANT": "1"}}),
     "encoder": ("bert", {}),
     "deepseek-v3-drafts": ("deepseek_v3", {"drafts": 2}),
     "deepseek-v3.2": ("deepseek_v32", {}),
-    "alibi-invariant": ("bloom", {"variables": {"VLLM_BATCH_INVARIANT": "1"}}),
 }
 QUESTION = "What is the capital of France?"
 ANSWER_TOKENS = 7
@@ -56,8 +56,6 @@ def served(tmp_path_factory, library_dir):
     }
     with contextlib.suppress(pytest.skip.Exception):  # its own test then skips
         asked["trained"] = trained_case()
-    # Batch invariance replaces some of torch's operators for good, so it comes last.
-    asked["alibi-invariant"] = asked.pop("alibi-invariant")
     return asked, cases.serve(asked, folder / "run", "cpu")
 
 

@@ -23,10 +23,10 @@ CASES = {
     "llama": ("llama", FULL | {"layers": "ordinary"}),
     "llama-compiled": ("llama", {"compilation_config": SIZES}),
     "llama-drafts": ("llama", DECODES | {"drafts": 2}),
-    "llama-eagle": ("llama", DECODES | {"drafts": 2, "eagle": True}),
+    "llama-eagle-e5m2": ("llama", DECODES | {"drafts": 2, "eagle": True, "kv_cache_dtype": "fp8_e5m2"}),
     "llama-fp8": ("llama", FULL | FP8),
     "gemma": ("gemma2", FULL | {"block_size": 32, "variables": {"VLLM_KV_CACHE_LAYOUT": "BLHNC"}}),
-    "gemma-4": ("gemma4_text", FULL),
+    "gemma-4": ("gemma4_text", FULL | {"block_size": 16}),
     "gpt-oss": ("gpt_oss", FULL | {"block_size": 16}),
     "alibi-invariant": ("bloom", FULL | INVARIANT),
     # vLLM gives an encoder no full graph, only those of the compiled mode.

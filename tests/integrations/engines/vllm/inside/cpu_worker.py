@@ -5,6 +5,7 @@ import inspect
 
 import torch
 from triton.runtime.interpreter import InterpretedFunction
+from vllm.model_executor.determinism import batch_invariant
 from vllm.model_executor.layers.sparse_attn_indexer import SparseAttnIndexer
 from vllm.model_executor.models import deepseek_v2
 from vllm.v1.worker.cpu_worker import CPUWorker
@@ -18,6 +19,8 @@ InterpretedFunction.constexprs = property(
     ]
 )
 SparseAttnIndexer.forward_native = SparseAttnIndexer.forward_cuda
+# It would put Triton kernels in the place of torch's, whose products in bfloat16 the interpreter gets wrong.
+batch_invariant.enable_batch_invariant_mode = lambda: None
 
 
 def quantise_rows(x, *_, **__):

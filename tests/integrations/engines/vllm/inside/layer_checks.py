@@ -5,6 +5,7 @@ Each check compares with attention in float32 under a mask that is written out.
 
 import copy
 import pickle
+import random
 import subprocess
 import sys
 import traceback
@@ -26,12 +27,15 @@ from vllm.v1.kv_cache_layout import KVCacheLayout
 from vllm.v1.worker.workspace import unlock_workspace
 
 import attngen
+from attngen.integrations._serving import planning
+from attngen.integrations.vllm import steps
 
 DEVICE = torch.device(current_platform.device_type)
 FLOAT = {"dtype": torch.float32, "device": DEVICE}
 HEADS, KV_HEADS, BLOCK, BLOCKS_EACH = 4, 2, 16, 6
 LENGTHS, CACHED = (70, 33, 90), (0, 32, 50)
 LAST = [length - 1 for length in LENGTHS]
+UNBUILT_SM = 120
 CHECKS = []
 
 
@@ -229,6 +233,16 @@ def scales_by_head(config):
 
 
 @check
+def an_e5m2_cache(config):
+    assert_fp8_cache_is_exact(config, "fp8_e5m2", torch.float8_e5m2)
+
+
+@check
+def an_fp8_cache_with_heads_of_512(config):
+    assert_fp8_cache_is_exact(config, "fp8", torch.float8_e4m3fn, dim=512)
+
+
+@check
 def scales_of_a_16_bit_cache(config):
     batch = Batch(config)
     batch.layer._v_scale.fill_(3)
@@ -360,6 +374,25 @@ def latent_invariance_to_chunks(config):
         assert attend(begins).equal(batch.rows(whole, begins)), f"{begins=}"
 
 
+@check
+def the_workspace_suits_any_batch_of_a_large_engine(config):
+    """With less than it wants, a call is slower."""
+    limits, draw = steps.Limits(256, 8192, 1, 65536, BLOCK), random.Random(0)
+
+    def attend(step):
+        q = planning.blank(step.tokens, 32, 128, dtype=torch.bfloat16)
+        cache = planning.blank(limits.blocks, BLOCK, 8, 128, dtype=torch.bfloat16)
+        ragged = {"cu_seqlens_q": step.query_start_loc, "max_seqlen_q": step.max_query_len}
+        attngen.paged_attention(q, cache, cache, step.block_table, step.seq_lens, causal=True, **ragged)
+
+    held = steps.plan("", attend, limits, attend)
+    for _ in range(300):
+        requests, length = (int(most ** draw.random()) for most in (limits.requests, limits.tokens))
+        tokens = min(draw.randint(length + requests - 1, length * requests), limits.tokens)
+        step = limits.step(requests, length)._replace(tokens=tokens)
+        assert planning.require_kernels("", DEVICE, attend, step) <= held, f"{requests=} {length=} {tokens=}"
+
+
 @on_gpu
 def a_batch_that_outgrows_the_workspace_is_served(config):
     batch = Batch(config)
@@ -371,8 +404,11 @@ def a_batch_that_outgrows_the_workspace_is_served(config):
 def refusals(config):
     with pytest.raises(ValueError, match="no cache format nvfp4"):
         Batch(config, **with_cache_format(config, "nvfp4"))
-    with pytest.raises(attngen.NoKernelError, match=r"(?s)gen-kernels.*qk: 512.*kv_dtype: fp8"):
-        Batch(config, dim=512, **with_cache_format(config, "fp8"))
+    with (
+        mock.patch.object(planning, "sm_of", lambda device: UNBUILT_SM),
+        pytest.raises(attngen.NoKernelError, match=rf"(?s)gen-kernels.*{UNBUILT_SM}"),
+    ):
+        Batch(config, dim=72)
     with pytest.raises(ValueError, match=r"head size .* up to 512, got 520"):
         Batch(config, dim=520)
     with (
