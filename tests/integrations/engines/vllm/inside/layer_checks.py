@@ -223,7 +223,7 @@ def assert_fp8_cache_is_exact(config, name, dtype, dim=64):
         (batch.k, batch.layer._k_scale[:, None]),
         (batch.v, batch.layer._v_scale[:, None]),
     ):
-        requests[:] = [(x / scale).to(dtype).float() * scale for x in requests]
+        requests[:] = [(x * scale.reciprocal()).to(dtype).float() * scale for x in requests]
     assert_close(found, batch.expected())
 
 
