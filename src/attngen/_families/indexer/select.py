@@ -236,7 +236,7 @@ class _Room:
         if workspace is None:
             return
         expect("workspace", workspace, (torch.uint8,), ("bytes",))
-        if not workspace.is_contiguous() or workspace.storage_offset() % 16:
+        if not workspace.is_contiguous() or (not is_compiling() and workspace.storage_offset() % 16):
             raise ValueError("workspace must be contiguous, and start at a multiple of 16 bytes")
         _expect_apart("workspace", workspace, arguments)
 

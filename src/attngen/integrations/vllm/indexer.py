@@ -75,7 +75,13 @@ class IndexerBuilder(AttentionMetadataBuilder):
         for cache in layers_named(layer_names, vllm_config):
             indexer = cache.attngen_indexer
             form = indexer, kv_cache_spec.head_size, vllm_config.model_config.dtype
-            plan(f"layer {cache.prefix}", form, limits, functools.partial(self._rehearse, indexer))
+            plan(
+                f"layer {cache.prefix}",
+                form,
+                limits,
+                functools.partial(self._rehearse, indexer),
+                Limits.extremes,
+            )
             indexer.reserve(limits.keys)
 
     def build(

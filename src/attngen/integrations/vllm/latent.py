@@ -92,11 +92,8 @@ class LatentImpl(LatentCache, MLACommonImpl):
     def __init__(self, **layer: Any) -> None:
         super().__init__(**layer)
         self.supports_quant_query_input = False
-        self._config, self._dtype, self._workspace = (
-            get_current_vllm_config(),
-            torch.get_default_dtype(),
-            Workspace(),
-        )
+        self._config, self._dtype = get_current_vllm_config(), torch.get_default_dtype()
+        self._workspace = Workspace()
         if envs.VLLM_BATCH_INVARIANT and self._config.parallel_config.decode_context_parallel_size > 1:
             raise ValueError("attngen cannot serve VLLM_BATCH_INVARIANT with decode context parallelism")
         choices = self._config.attention_config
@@ -111,8 +108,17 @@ class LatentImpl(LatentCache, MLACommonImpl):
         """Plans the layer's calls, and reserves their scratch memory."""
         heads = self.num_heads * self.dcp_world_size
         widths = self.kv_lora_rank, self.qk_rope_head_dim, self.qk_nope_head_dim, self.v_head_dim
-        form = "dense", self.num_heads, heads, *widths, self._dtype, self.kv_cache_dtype, longest_absorbed
-        size = plan("MLA", form, limits, partial(self._rehearse, limits, longest_absorbed))
+        form = self.num_heads, heads, *widths, self._dtype, self.kv_cache_dtype
+        decodes = partial(self._rehearse_decodes, limits, longest_absorbed)
+        size = plan("MLA's decodes", ("decodes", longest_absorbed, form), limits, decodes)
+        if longest_absorbed < limits.tokens:
+            plan(
+                "MLA's prompts",
+                ("prompts", form),
+                limits,
+                partial(self._rehearse_prompts, limits),
+                Limits.extremes,
+            )
         tokens = min(limits.requests * longest_absorbed, limits.tokens)
         self._workspace.reserve(size, *self.absorbed_layouts(tokens, heads))
 
@@ -162,14 +168,15 @@ class LatentImpl(LatentCache, MLACommonImpl):
             **prefix,
         )
 
-    def _rehearse(self, limits: Limits, longest_absorbed: int, step: Step) -> None:
-        """Makes the layer's calls for a step on tensors without memory."""
-        dtype, cache = self._dtype, self.rehearse_append(limits, step)
-        if step.max_query_len <= longest_absorbed:
-            q = blank(step.tokens, self.num_heads * self.dcp_world_size, self.head_size, dtype=dtype)
+    def _rehearse_decodes(self, limits: Limits, longest: int, step: Step) -> None:
+        cache = self.rehearse_append(limits, step)
+        if step.max_query_len <= longest:
+            q = blank(step.tokens, self.num_heads * self.dcp_world_size, self.head_size, dtype=self._dtype)
             derived = step.query_start_loc, step.max_query_len, attngen.mla.schedule(step.seq_lens)
             self._decode(q, cache, Decodes(step.block_table, step.seq_lens, None, *derived), None)
-            return
+
+    def _rehearse_prompts(self, limits: Limits, step: Step) -> None:
+        dtype, cache = self._dtype, self.rehearse_append(limits, step)
         projected = self.num_heads * (self.qk_nope_head_dim + self.v_head_dim)
         attngen.mla.prefill(
             blank(step.tokens, self.num_heads, self.qk_head_dim, dtype=dtype),

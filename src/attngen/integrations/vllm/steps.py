@@ -49,6 +49,11 @@ class Limits(NamedTuple):
         indices = blank(requests + 1), blank(requests), blank(requests, columns)
         return Step(tokens, length, *indices, blank(tokens, dtype=torch.int64))
 
+    def extremes(self) -> list[Step]:
+        """The smallest and largest batches of decodes, drafts and prompts."""
+        lengths = {1, self.decode_len, self.tokens}
+        return [self.step(requests, length) for requests in {1, self.requests} for length in lengths]
+
     def steps(self) -> list[Step]:
         """Batches of middling size may take other kernels, and more scratch memory, than the extremes."""
         lengths = {*range(1, self.decode_len + 1), *_ladder(self.tokens)}
@@ -60,7 +65,13 @@ def _ladder(most: int) -> set[int]:
     return {min(first << power, most) for first in (1, 3) for power in range(most.bit_length() + 1)}
 
 
-def plan(purpose: str, form: Hashable, limits: Limits, rehearse: Callable[[Step], object]) -> int:
+def plan(
+    purpose: str,
+    form: Hashable,
+    limits: Limits,
+    rehearse: Callable[[Step], object],
+    steps: Callable[[Limits], list[Step]] = Limits.steps,
+) -> int:
     """Requires the kernels of all that `rehearse` calls, and gives the bytes of workspace to hold for it.
 
     Args:
@@ -68,6 +79,6 @@ def plan(purpose: str, form: Hashable, limits: Limits, rehearse: Callable[[Step]
     """
     if (key := (form, limits)) not in _planned:
         device = engine_device()
-        most = max(require_kernels(purpose, device, rehearse, step) for step in limits.steps())
+        most = max(require_kernels(purpose, device, rehearse, step) for step in steps(limits))
         _planned[key] = most + most // 8  # for the batches between those that are planned
     return _planned[key]

@@ -41,6 +41,11 @@ def _config_of(model):
     return json.loads(Path(model, "config.json").read_text())
 
 
+def _layers_of(model):
+    config = _config_of(model)
+    return config.get("num_hidden_layers") or config["n_layer"]  # BLOOM's name
+
+
 def _kimi(folder):
     """DeepSeek-V3 with Kimi K2's heads, under its model type. Transformers reads the folder `reference`."""
     saved = models.save("deepseek_v3", folder / "reference", num_attention_heads=64, num_key_value_heads=64)
@@ -169,9 +174,8 @@ def expected(case, reply, dtype):
 
 def _expected_calls(case):
     """For each function, the number of the model's own layers that call it."""
-    config = _config_of(case["model"])
-    layers = dict.fromkeys(_CALLS.get(_kind(case), _PAGED), config["num_hidden_layers"])
-    if shared := config.get("num_kv_shared_layers"):
+    layers = dict.fromkeys(_CALLS.get(_kind(case), _PAGED), _layers_of(case["model"]))
+    if shared := _config_of(case["model"]).get("num_kv_shared_layers"):
         layers["append_kv"] -= shared
     if "prefill" in layers and "VLLM_BATCH_INVARIANT" in case["variables"]:
         layers["prefill"] = 0
@@ -180,7 +184,7 @@ def _expected_calls(case):
 
 def _is_draft(case, layer):
     """EAGLE's layer is numbered on from the model's."""
-    return "draft" in layer or f"layers.{_config_of(case['model'])['num_hidden_layers']}." in layer
+    return "draft" in layer or f"layers.{_layers_of(case['model'])}." in layer
 
 
 def assert_served_by_attngen(case, reply):
@@ -190,7 +194,7 @@ def assert_served_by_attngen(case, reply):
         counts = [count for layer, count in calls.get(name, {}).items() if not _is_draft(case, layer)]
         assert len(counts) == layers and len(set(counts)) <= 1, f"{name}: {calls}"
     if drafter := case["settings"].get("speculative_config"):
-        layers = _config_of(drafter["model"])["num_hidden_layers"]
+        layers = _layers_of(drafter["model"])
         assert sum(_is_draft(case, layer) for layer in calls["paged_attention"]) == layers
         assert reply["metrics"]["vllm:spec_decode_num_accepted_tokens"] > 0
     if _kind(case) != "bert":

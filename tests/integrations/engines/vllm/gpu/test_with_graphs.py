@@ -34,7 +34,7 @@ CASES = {
     "deepseek-v3-drafts": ("deepseek_v3", DECODES | {"drafts": 2}),
     "deepseek-v3-invariant": ("deepseek_v3", DECODES | INVARIANT | {"layers": "latent"}),
     "kimi-fp8": ("kimi_k2", DECODES | FP8),
-    "deepseek-v3.2": ("deepseek_v32", DECODES),
+    "deepseek-v3.2-drafts": ("deepseek_v32", DECODES | {"drafts": 2}),
     "deepseek-v3.2-generic-packed": (
         "deepseek_v32",
         DECODES | GENERIC_MODEL | {"kv_cache_dtype": "fp8_ds_mla"},

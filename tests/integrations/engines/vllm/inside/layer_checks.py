@@ -465,7 +465,11 @@ def run_all(config, kind):
     for function in CHECKS if kind == "ordinary" else [latent_invariance_to_chunks]:
         torch.manual_seed(0)
         try:
-            with set_current_vllm_config(config), set_default_torch_dtype(torch.bfloat16), torch.no_grad():
+            with (
+                set_current_vllm_config(config),
+                set_default_torch_dtype(torch.bfloat16),
+                torch.inference_mode(),
+            ):
                 outcomes[function.__name__] = function(config)
         except (Exception, pytest.fail.Exception):
             outcomes[function.__name__] = traceback.format_exc()
