@@ -6,7 +6,7 @@ from typing import Any
 
 from sglang.srt.arg_groups.model_override_base import attention_backends_of, model_config_of, resolved_view
 from sglang.srt.arg_groups.overrides import declare_resolution
-from sglang.srt.configs.model_config import is_deepseek_dsa
+from sglang.srt.configs.model_config import AttentionArch, is_deepseek_dsa
 from sglang.srt.model_executor.cuda_graph_config import Backend, Phase, with_phase
 from sglang.srt.server_args import ServerArgs
 
@@ -25,7 +25,7 @@ _SHARDED_MODELS = ("DeepseekV2", "DeepseekV3", "KimiK25")
 _WITH_DRAFT_MODEL = ("EAGLE", "EAGLE3", "NEXTN", "STANDALONE")
 
 _SERVED_VALUES = {
-    "kv_cache_dtype": ("auto", "bf16", "bfloat16", "fp8_e4m3"),
+    "kv_cache_dtype": ("auto", "bf16", "bfloat16", "fp8_e4m3", "fp8_e5m2"),
     "page_size": (None, *(2**power for power in range(13))),
     "speculative_algorithm": (None, "NGRAM", *_WITH_DRAFT_MODEL),
     "dllm_algorithm": (None,),
@@ -99,6 +99,8 @@ def refuse_unserved(arguments: ServerArgs, step: ResolutionStep) -> None:
 def _unserved_for_model(model: Any, view: Any) -> list[str]:
     architecture = model.hf_config.architectures[0]
     found = {architecture: architecture.startswith(_UNSERVED_MODELS)}
+    if model.attention_arch == AttentionArch.MLA:
+        found["--kv-cache-dtype fp8_e5m2 with MLA"] = view.kv_cache_dtype == "fp8_e5m2"
     if model.is_encoder_decoder:
         found["--page-size above 1 with cross attention"] = (view.page_size or 1) > 1
     is_sparse, has_drafts = is_deepseek_dsa(model.hf_config), view.speculative_algorithm is not None

@@ -18,6 +18,7 @@ from torch import Tensor
 from attngen.integrations._serving.bad_values import log_bad_values, poll_bad_values
 from attngen.integrations._serving.interface import require_parameters
 from attngen.integrations.sglang import layers, masks
+from attngen.integrations.sglang.kind import AttentionKind, LayerCall, Result
 from attngen.integrations.sglang.latent import LatentAttention
 from attngen.integrations.sglang.ordinary import OrdinaryAttention
 from attngen.integrations.sglang.sharded import ShardedLatentAttention
@@ -46,7 +47,7 @@ def create(runner: Any) -> "AttngenBackend":
     return backend
 
 
-def _attention_for(runner: Any) -> OrdinaryAttention | LatentAttention:
+def _attention_for(runner: Any) -> AttentionKind:
     is_deterministic = get_exec().deterministic.enable_deterministic_inference
     if not runner.use_mla_backend:
         return OrdinaryAttention(runner, is_deterministic)
@@ -73,8 +74,8 @@ class AttngenBackend(AttentionBackend):
         self.runner_ids = runner.runner_ids
         self.forward_metadata: Step | None = None
 
-        self.steps = StepBuilder(runner)
         self.attention = _attention_for(runner)
+        self.steps = StepBuilder(runner, self.attention.buffers)
         self._verify_mask: VerifyMask | None = None
         self._tree_size: int | None = None
         drafts = get_spec().speculative_num_draft_tokens
@@ -87,8 +88,10 @@ class AttngenBackend(AttentionBackend):
 
     def plan(self) -> None:
         queries = {*_PLANNED_QUERIES, get_spec().speculative_num_draft_tokens or 1}
-        steps = [self.steps.blank(size, count) for size in _PLANNED_BATCH_SIZES for count in queries]
+        sizes = {min(size, len(self.req_to_token_pool.req_to_token)) for size in _PLANNED_BATCH_SIZES}
+        steps = [self.steps.blank(size, count) for size in sizes for count in queries]
         self.attention.plan(steps, self._tree_size)
+        self.attention.workspace.allocate()
 
     @property
     def verify_mask(self) -> VerifyMask | None:
@@ -104,7 +107,7 @@ class AttngenBackend(AttentionBackend):
             return
         # N-gram drafts come with a mask of their own.
         if default_tree_mask_mode() == TreeMaskMode.FULL_MASK:
-            trees.copy_(masks.trees_of_full_mask(given, forward_batch.seq_lens, trees.shape[1]))
+            masks.copy_trees(given, forward_batch.seq_lens, trees, self.attention.buffers)
         else:
             trees.view(-1)[: len(given)] = given[: trees.numel()]
 
@@ -121,7 +124,7 @@ class AttngenBackend(AttentionBackend):
         return trees[: batch.batch_size]
 
     def init_cuda_graph_state(self, max_bs: int, max_num_tokens: int) -> None:
-        """A step's tensors are made inside its graph, and live in that graph's memory."""
+        """Graphs share the buffers of eager steps, which grow as SGLang warms up for each capture."""
 
     def update_verify_buffers_to_fill_after_draft(self, spec_info: object, cuda_graph_bs: int | None) -> None:
         """The trees are read inside the graph, by when the drafts are done."""
@@ -138,10 +141,12 @@ class AttngenBackend(AttentionBackend):
         forward_batch: ForwardBatch,
         save_kv_cache: bool = True,
         **options: Any,
-    ) -> Tensor | tuple[Tensor, Tensor]:
+    ) -> Result:
         assert self.forward_metadata is not None
-        return self.attention.run(
-            self.forward_metadata, q, k, v, layer, forward_batch, save_kv_cache, **options
-        )
+        if "q_rope" not in options:  # with it, q has only a part of each head
+            q = q.reshape(-1, layer.tp_q_head_num, layer.head_dim)
+        call = LayerCall(q, k, v, layer, forward_batch, save_kv_cache, options)
+        result = self.attention.run(self.forward_metadata, call)
+        return result if isinstance(result, tuple) else result.flatten(1)
 
     forward_decode = forward_extend

@@ -8,6 +8,7 @@ from sglang.srt.layers.attention.base_attn_backend import AttentionBackend
 from sglang.srt.layers.attention.trtllm_mla_backend import TRTLLMMLABackend
 from sglang.srt.model_executor.forward_batch_info import ForwardBatch
 from sglang.srt.speculative.draft_utils import DraftBackendFactory
+from sglang.srt.speculative.spec_utils import resolve_draft_decode_window
 
 from attngen.integrations._serving.interface import require_parameters
 from attngen.integrations.sglang.backend import AttngenBackend
@@ -27,6 +28,10 @@ class DraftStepsBackend(AttentionBackend):
 
     def __init__(self, runner: Any, branches: int, depth: int) -> None:
         super().__init__()
+        if any(resolve_draft_decode_window(runner)):  # Llama's EAGLE3 puts it in its layers instead
+            raise ValueError(
+                "The attention back end attngen does not serve --speculative-draft-window-size here."
+            )
         self.runner_ids = runner.runner_ids
         self._branches, self._depth = branches, depth
         self._shared = AttngenBackend(runner)

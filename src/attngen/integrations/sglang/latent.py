@@ -19,9 +19,10 @@ from torch import Tensor
 import attngen
 from attngen import mla
 from attngen.integrations._serving.interface import require_members
-from attngen.integrations._serving.planning import blank, require_kernels
+from attngen.integrations._serving.planning import blank
 from attngen.integrations.sglang import layers
-from attngen.integrations.sglang.steps import Step, offsets_of
+from attngen.integrations.sglang.kind import AttentionKind, LayerCall, Result
+from attngen.integrations.sglang.steps import Step
 from attngen_sglang import NAME
 
 require_members(
@@ -30,19 +31,17 @@ require_members(
 )
 
 
-class LatentAttention:
+class LatentAttention(AttentionKind):
     # FlashAttention 3's rule for when to expand suits these kernels too.
     _choose_form = staticmethod(handle_attention_fa3)
 
     def __init__(self, runner: Any, is_deterministic: bool) -> None:
-        self._runner = runner
-        self._is_deterministic = is_deterministic
+        super().__init__(runner, is_deterministic)
         self._latent_dim: int = runner.model_config.kv_lora_rank
         self._rope_dim: int = runner.model_config.qk_rope_head_dim
         AttentionBackendRegistry.register(NAME, self._choose_form)
 
     def plan(self, steps: Sequence[Step], drafts: int | None) -> None:
-        """`drafts` is the size of the trees to verify, if there are any."""
         runner, planned = self._runner, set()
         for name, layer, caller in layers.layers_of(runner.model):
             layers.require_values(name, layer, layers.PLAIN_LATENT_LAYER)
@@ -54,7 +53,7 @@ class LatentAttention:
             for step in steps:
                 q = blank(len(step.kv_lens) * step.max_seqlen_q, *shape[:2], dtype=runner.dtype)
                 if self._is_absorbed(layer):
-                    self._require(name, self._append, q[:, :1], self._cache_of(layer), blank(len(q)))
+                    self.workspace.plan(name, self._append, q[:, :1], self._cache_of(layer), blank(len(q)))
                     self._plan_absorbed(name, layer, q, step, drafts)
                 else:
                     self._plan_expanded(name, layer, q, step)
@@ -62,53 +61,45 @@ class LatentAttention:
     def _plan_absorbed(
         self, name: str, layer: RadixAttention, q: Tensor, step: Step, drafts: int | None
     ) -> None:
-        self._require(name, mla.schedule, step.kv_lens)
-        self._require(name, self._attend, q, self._cache_of(layer), step, layer.scaling)
+        self.workspace.plan(name, mla.schedule, step.kv_lens)
+        self.workspace.plan(name, self._attend, q, self._cache_of(layer), step, layer.scaling)
         if step.max_seqlen_q == drafts:
             step = step._replace(tree=blank(len(q), drafts))
-            self._require(name, self._attend, q, self._cache_of(layer), step, layer.scaling)
+            self.workspace.plan(name, self._attend, q, self._cache_of(layer), step, layer.scaling)
 
     def _plan_expanded(self, name: str, layer: RadixAttention, q: Tensor, step: Step) -> None:
         v = blank(*q.shape[:2], layer.v_head_dim, dtype=q.dtype)
         for causal in (False, True):
             offsets = {"cu_seqlens_q": step.cu_seqlens_q, "cu_seqlens_k": step.cu_seqlens_q}
             options = {"max_seqlen_q": step.max_seqlen_q, "causal": causal, "return_softmax": "lse"}
-            self._require(name, attngen.attention, q, q, v, **offsets, **options)
-
-    def _require(self, name: str, /, *call: Any, **options: Any) -> None:
-        require_kernels(name, torch.device(self._runner.device), *call, **options)
+            self.workspace.plan(name, attngen.attention, q, q, v, **offsets, **options)
 
     def prepare(self, step: Step, batch: ForwardBatch, trees: Tensor | None) -> Step:
         if trees is not None:
             # The prefix is read once for all drafts, and then each draft's own path by its slots.
-            slots = batch.out_cache_loc.view(len(trees), 1, -1).int()
-            tree = torch.where(trees, slots, -1).flatten(0, 1)
-            step = step._replace(kv_lens=step.kv_lens - step.max_seqlen_q, tree=tree)
+            slots = self.buffers.copy("paths", batch.out_cache_loc.view(len(trees), 1, -1).expand_as(trees))
+            paths = slots.add_(1).mul_(trees).sub_(1)  # -1 for a draft that is not on the path
+            step = step._replace(kv_lens=step.kv_lens.sub_(step.max_seqlen_q), tree=paths.flatten(0, 1))
         elif batch.forward_mode.is_extend_without_speculative():
-            step = step._replace(cu_seqlens_k=offsets_of(step.kv_lens))
-        # A schedule for lengths of 0 splits no request.
-        lengths = torch.zeros_like(step.kv_lens) if self._is_deterministic else step.kv_lens
-        return step._replace(schedule=mla.schedule(lengths))
+            step = step._replace(cu_seqlens_k=self.buffers.offsets("keys", step.kv_lens))
+        lengths = step.kv_lens
+        if self._is_deterministic:  # a schedule for lengths of 0 splits no request
+            lengths = self.buffers.take("no lengths", len(lengths)).zero_()
+        # A draft model's steps are all prepared before the first runs, and each has lengths of its own.
+        schedule = self.buffers.take(("schedule", step.draft_level), len(lengths) + 1)
+        return step._replace(schedule=mla.schedule(lengths, out=schedule))
 
-    def run(
-        self,
-        step: Step,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        layer: RadixAttention,
-        batch: ForwardBatch,
-        save_kv_cache: bool,
-        **others: Any,
-    ) -> Tensor | tuple[Tensor, Tensor]:
-        layers.refuse_keywords(others)
-        q, out = q.reshape(-1, layer.tp_q_head_num, layer.head_dim), layers.output_of(layer, batch)
-        if not self._is_absorbed(layer):
-            return self._attend_expanded(q, k, v, step, batch, layer.scaling, out)
-        cache = self._cache_of(layer)
-        if save_kv_cache:
-            self._append(k, cache, batch.out_cache_loc)
-        return self._attend(q, cache, step, layer.scaling, out).flatten(1)
+    def run(self, step: Step, call: LayerCall) -> Result:
+        call.take()
+        if not self._is_absorbed(call.layer):
+            return self._attend_expanded(step, call)
+        cache = self._cache_with(call, call.batch.out_cache_loc)
+        outs = {"out": call.out}
+        if step.tree is not None:
+            shape = *call.q.shape[:2], self._latent_dim
+            outs["path_out"] = self.buffers.take("path", *shape, dtype=call.q.dtype)
+        result: Tensor = self.workspace.run(self._attend, call.q, cache, step, call.layer.scaling, **outs)
+        return result
 
     def _is_absorbed(self, layer: RadixAttention) -> bool:
         return bool(layer.tp_k_head_num == 1 and layer.head_dim == self._latent_dim + self._rope_dim)
@@ -119,20 +110,34 @@ class LatentAttention:
             rows = rows.view(torch.uint8)
         return rows.view(-1, self._runner.page_size, *rows.shape[1:])
 
+    def _cache_with(self, call: LayerCall, slots: Tensor) -> Tensor:
+        """The layer's cache, once the call's rows are in it."""
+        cache = self._cache_of(call.layer)
+        if call.saves:
+            self._append(call.k, cache, slots)
+        return cache
+
     def _append(self, k: Tensor, cache: Tensor, slots: Tensor) -> None:
         """Without a scale, as SGLang itself writes the rows of a prompt."""
         latent, k_pe = k[:, 0, : self._latent_dim], k[:, 0, self._latent_dim :]
         mla.append(latent, k_pe if self._rope_dim else None, cache, slot_mapping=slots)
 
     def _attend(
-        self, q: Tensor, cache: Tensor, step: Step, scale: float, out: Tensor | None = None
-    ) -> Tensor:
+        self,
+        q: Tensor,
+        cache: Tensor,
+        step: Step,
+        scale: float,
+        out: Tensor | None = None,
+        path_out: Tensor | None = None,
+        **options: Any,
+    ) -> Any:
         if step.tree is None:
-            result: Tensor = self._decode(q, cache, step, scale, causal=True, out=out)
-            return result
-        prefix = self._decode(q, cache, step, scale, causal=False, return_softmax="lse")
-        path = mla.sparse(q, cache, step.tree, scale=scale, rope_dim=self._rope_dim, return_softmax="lse")
-        return attngen.merge([prefix[0], path[0]], [prefix[1], path[1]], out=out)[0]
+            return self._decode(q, cache, step, scale, causal=True, out=out, **options)
+        options["return_softmax"] = "lse"
+        out, lse = self._decode(q, cache, step, scale, causal=False, out=out, **options)
+        path = mla.sparse(q, cache, step.tree, scale=scale, rope_dim=self._rope_dim, out=path_out, **options)
+        return attngen.merge([out, path[0]], [lse, path[1]], out=out, softmax_out=lse)[0]
 
     def _decode(self, q: Tensor, cache: Tensor, step: Step, scale: float, **options: Any) -> Any:
         return mla.decode(
@@ -148,29 +153,23 @@ class LatentAttention:
             **options,
         )
 
-    def _attend_expanded(
-        self,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        step: Step,
-        batch: ForwardBatch,
-        scale: float,
-        out: Tensor | None,
-    ) -> Tensor | tuple[Tensor, Tensor]:
+    def _attend_expanded(self, step: Step, call: LayerCall) -> Result:
+        batch = call.batch
         if batch.attn_attend_prefix_cache:
             cu_seqlens_k = batch.prefix_chunk_cu_seq_lens[batch.prefix_chunk_idx]
         else:
             cu_seqlens_k = step.cu_seqlens_k if batch.mha_one_shot else step.cu_seqlens_q
-        return attngen.attention(
-            q,
-            k,
-            v,
+        result: Result = self.workspace.run(
+            attngen.attention,
+            call.q,
+            call.k,
+            call.v,
             cu_seqlens_q=step.cu_seqlens_q,
             cu_seqlens_k=cu_seqlens_k,
             max_seqlen_q=step.max_seqlen_q,
             causal=not batch.attn_attend_prefix_cache,
-            scale=scale,
+            scale=call.layer.scaling,
             return_softmax="lse" if batch.mha_return_lse else None,
-            out=out,
+            out=call.out,
         )
+        return result

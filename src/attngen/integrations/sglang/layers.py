@@ -1,10 +1,9 @@
 """What SGLang's attention layers may ask for."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 from sglang.srt.layers.radix_attention import AttentionType, RadixAttention
-from torch import Tensor, nn
+from torch import nn
 
 from attngen.integrations._serving.interface import require_parameters
 
@@ -44,21 +43,5 @@ def require_values(name: str, module: object, served: Mapping[str, object]) -> N
             raise ValueError(f"The attention back end attngen does not serve {attribute}={found} in {name}.")
 
 
-def refuse_keywords(keywords: Mapping[str, object]) -> None:
-    """A model shows its keywords only by calling, which it first does when SGLang warms up."""
-    if given := [name for name, value in keywords.items() if value is not None and value is not False]:
-        raise ValueError(f"The attention back end attngen does not serve the layer's {', '.join(given)}.")
-
-
 def has_sinks(caller: nn.Module) -> bool:
     return any("sink" in name for name, _ in caller.named_parameters(recurse=False))
-
-
-def output_of(layer: RadixAttention, batch: Any) -> Tensor | None:
-    """Where SGLang wants the result, if it has a place for it."""
-    out: Tensor | None = batch._attn_output
-    return None if out is None else out.view(-1, layer.tp_q_head_num, layer.v_head_dim)
-
-
-def flat_result(result: Tensor | tuple[Tensor, Tensor]) -> Tensor | tuple[Tensor, Tensor]:
-    return (result[0].flatten(1), result[1]) if isinstance(result, tuple) else result.flatten(1)

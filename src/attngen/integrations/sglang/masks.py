@@ -6,24 +6,32 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from attngen.integrations.sglang.memory import Buffers
 
-def trees_of_full_mask(mask: Tensor, prefix_lens: Tensor, drafts: int) -> Tensor:
+
+def copy_trees(mask: Tensor, prefix_lens: Tensor, trees: Tensor, buffers: Buffers) -> None:
     """Cuts `[batch, drafts, drafts]` out of a flat mask, whose rows each span a prefix and its drafts.
 
     Requests that pad the batch lie past the mask's end, and get junk.
     """
-    row_lens = (prefix_lens + drafts)[:, None, None]
-    first_rows = (row_lens.cumsum(0) - row_lens) * drafts
-    numbers = torch.arange(drafts, device=mask.device)
-    places = first_rows + (numbers[:, None] + 1) * row_lens - drafts + numbers
-    return mask[places.clamp_(max=len(mask) - 1)]
+    drafts = trees.shape[1]
+    row_lens = buffers.copy("mask row", prefix_lens).add_(drafts)
+    numbers = buffers.numbers("drafts", drafts)
+    earlier_lens = buffers.offsets("mask rows", row_lens)[:-1, None, None]
+    places = buffers.copy("places", earlier_lens.expand_as(trees), torch.int64)
+    places.mul_(drafts).addcmul_(numbers[:, None], row_lens[:, None, None])
+    places.add_(row_lens.sub_(drafts)[:, None, None]).add_(numbers)
+    torch.take(mask, places.clamp_(max=len(mask) - 1), out=trees)
 
 
-def tree_bits(trees: Tensor) -> Tensor:
+def tree_bits(trees: Tensor, buffers: Buffers) -> Tensor:
     """bool `[batch, drafts, drafts]` as a `tree_mask` of ragged queries."""
-    rows = torch.nn.functional.pad(trees.flatten(0, 1).int(), (0, -trees.shape[-1] % 32))
-    shifts = torch.arange(32, dtype=torch.int32, device=trees.device)
-    return (rows.view(len(rows), -1, 32) << shifts).sum(-1, dtype=torch.int32)
+    rows = trees.flatten(0, 1)
+    words = -(-rows.shape[1] // 32)
+    bits = buffers.take("tree bits", len(rows), words, 32).zero_()
+    bits.flatten(1)[:, : rows.shape[1]] = rows
+    bits <<= buffers.numbers("shifts", 32)
+    return torch.sum(bits, -1, dtype=torch.int32, out=buffers.take("tree", len(rows), words))
 
 
 def image_ranges(inputs: Sequence[Any], prefix_lens: Sequence[int], q_lens: Sequence[int]) -> Tensor | None:

@@ -12,8 +12,9 @@ from sglang.srt.runtime_context import get_memory, get_schedule
 from torch import Tensor
 
 import attngen
-from attngen.integrations._serving.planning import blank, require_kernels
+from attngen.integrations._serving.planning import blank
 from attngen.integrations.sglang import layers, masks
+from attngen.integrations.sglang.kind import AttentionKind, LayerCall, Result
 from attngen.integrations.sglang.steps import Step
 
 
@@ -25,6 +26,7 @@ class _Settings(NamedTuple):
     window: tuple[int, int] | None
     softcap: float | None
     chunk_size: int | None
+    slopes: Tensor | None
     k_scale: Tensor | None
     v_scale: Tensor | None
     is_cross: bool
@@ -32,11 +34,16 @@ class _Settings(NamedTuple):
     sees_whole_images: bool
 
 
-class OrdinaryAttention:
+class OrdinaryAttention(AttentionKind):
     def __init__(self, runner: Any, is_deterministic: bool) -> None:
-        self._runner = runner
-        self._is_deterministic = is_deterministic
+        super().__init__(runner, is_deterministic)
         self._settings: dict[RadixAttention, _Settings] = {}
+        # Baichuan keeps its slopes beside the layer, and passes them on only on Ascend's cards.
+        self._slopes = {
+            layer: slopes.float()
+            for _, layer, caller in layers.layers_of(runner.model)
+            if isinstance(slopes := getattr(caller, "alibi_slopes", None), Tensor)
+        }
 
         # Gemma 3 shows an image's tokens to one another in every layer, and Gemma 4 in those with a window.
         config = runner.model_config
@@ -45,7 +52,6 @@ class OrdinaryAttention:
         self._has_images = config.is_multimodal and (self._has_images_everywhere or in_windows)
 
     def plan(self, steps: Sequence[Step], drafts: int | None) -> None:
-        """`drafts` is the size of the trees to verify, if there are any."""
         runner, planned = self._runner, set()
         for name, layer, caller in layers.layers_of(runner.model):
             layers.require_values(name, layer, layers.PLAIN_LAYER)
@@ -61,7 +67,7 @@ class OrdinaryAttention:
 
             caches = [blank(2, runner.page_size, *shape, dtype=runner.kv_cache_dtype) for shape in shapes]
             k, v = (blank(1, *shape, dtype=runner.dtype) for shape in shapes)
-            require_kernels(name, torch.device(runner.device), _append, k, v, caches, blank(1), settings)
+            self.workspace.plan(name, _append, k, v, caches, blank(1), settings)
             for step in steps:
                 tokens = len(step.kv_lens) * step.max_seqlen_q
                 q = blank(tokens, layer.tp_q_head_num, layer.head_dim, dtype=runner.dtype)
@@ -70,35 +76,23 @@ class OrdinaryAttention:
                 else:
                     forms = [step]
                 for form in [*forms, step._replace(key_ranges=blank(tokens, 2))]:
-                    call = self._attend, q, caches, form, settings, sinks
-                    require_kernels(name, torch.device(runner.device), *call)
+                    self.workspace.plan(name, self._attend, q, caches, form, settings, sinks)
 
     def prepare(self, step: Step, batch: ForwardBatch, trees: Tensor | None) -> Step:
         if trees is not None:
-            return step._replace(tree=masks.tree_bits(trees))
+            return step._replace(tree=masks.tree_bits(trees, self.buffers))
         if self._has_images and batch.forward_mode.is_extend_without_speculative() and batch.mm_inputs:
             ranges = masks.image_ranges(
                 batch.mm_inputs, batch.extend_prefix_lens_cpu, batch.extend_seq_lens_cpu
             )
             if ranges is not None:
-                return step._replace(key_ranges=ranges.to(step.kv_lens.device, non_blocking=True))
+                ranges = ranges.pin_memory() if step.kv_lens.is_cuda else ranges  # or the copy may wait
+                return step._replace(key_ranges=self.buffers.copy("key_ranges", ranges))
         return step
 
-    def run(
-        self,
-        step: Step,
-        q: Tensor,
-        k: Tensor | None,
-        v: Tensor | None,
-        layer: RadixAttention,
-        batch: ForwardBatch,
-        save_kv_cache: bool,
-        *,
-        sinks: Tensor | None = None,
-        return_lse: bool = False,
-        **others: object,
-    ) -> Tensor | tuple[Tensor, Tensor]:
-        layers.refuse_keywords(others)
+    def run(self, step: Step, call: LayerCall) -> Result:
+        sinks, return_lse = call.take("sinks", "return_lse")
+        k, v, layer, batch = call.k, call.v, call.layer, call.batch
         settings = self._settings_of(layer)
         keys, values = self._runner.token_to_kv_pool.layer_router.read(layer.layer_id).kv()
         caches = [
@@ -109,15 +103,17 @@ class OrdinaryAttention:
         if settings.is_in_window_pool:
             assert step.window_page_table is not None and step.window_slots is not None
             step, slots = step._replace(page_table=step.window_page_table), step.window_slots
-        if save_kv_cache and k is not None and v is not None:
+        if call.saves and k is not None and v is not None:
             if len(slots) != len(k):  # either may have been padded since the step was built
                 k, v, slots = k[: len(slots)], v[: len(slots)], slots[: len(k)]
             _append(k, v, caches, slots, settings)
 
-        q = q.reshape(-1, layer.tp_q_head_num, layer.head_dim)
-        sinks = None if sinks is None else sinks.float()
-        out = layers.output_of(layer, batch)
-        return layers.flat_result(self._attend(q, caches, step, settings, sinks, out, return_lse))
+        if sinks is not None and sinks.dtype != torch.float32:
+            sinks = self.buffers.copy("sinks", sinks, torch.float32)
+        result: Result = self.workspace.run(
+            self._attend, call.q, caches, step, settings, sinks, call.out, return_lse
+        )
+        return (result[0].flatten(1), result[1]) if isinstance(result, tuple) else result
 
     def _attend(
         self,
@@ -128,7 +124,8 @@ class OrdinaryAttention:
         sinks: Tensor | None,
         out: Tensor | None = None,
         return_lse: bool = False,
-    ) -> Tensor | tuple[Tensor, Tensor]:
+        workspace: Tensor | None = None,
+    ) -> Result:
         kv_lens = step.encoder_lens if settings.is_cross else step.kv_lens
         assert kv_lens is not None
         return attngen.paged_attention(
@@ -145,6 +142,7 @@ class OrdinaryAttention:
             window=settings.window,
             softcap=settings.softcap,
             chunk_size=settings.chunk_size,
+            alibi_slopes=settings.slopes,
             sinks=sinks,
             tree_mask=step.tree if settings.causal else None,
             key_ranges=step.key_ranges if settings.sees_whole_images else None,
@@ -153,6 +151,7 @@ class OrdinaryAttention:
             batch_invariant=self._is_deterministic,
             return_softmax="lse" if return_lse else None,
             out=out,
+            workspace=workspace,
         )
 
     def _settings_of(self, layer: RadixAttention) -> _Settings:
@@ -171,6 +170,7 @@ class OrdinaryAttention:
             window=(reach, reach) if has_window else None,
             softcap=layer.logit_cap or None,
             chunk_size=config.attention_chunk_size if layer.use_irope else None,
+            slopes=self._slopes.get(layer),
             k_scale=self._cache_scale(layer.k_scale),
             v_scale=self._cache_scale(layer.v_scale),
             is_cross=layer.is_cross_attention,
@@ -180,7 +180,7 @@ class OrdinaryAttention:
 
     def _cache_scale(self, scale: Tensor | float | None) -> Tensor | None:
         """A checkpoint may have scales whatever the cache's dtype, but they apply only to FP8."""
-        if scale is None or self._runner.kv_cache_dtype != torch.float8_e4m3fn:
+        if scale is None or self._runner.kv_cache_dtype.itemsize > 1:
             return None
         # Of a parameter this is a view, and so follows an update of the weights.
         return torch.as_tensor(scale, dtype=torch.float32, device=self._runner.device).detach().view(1)

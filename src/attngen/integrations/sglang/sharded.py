@@ -9,14 +9,13 @@ from typing import Any
 
 import torch
 from sglang.srt.layers.dcp.layout import get_dcp_lens, is_mla_dcp_lse_base_on_e, localize_dcp_indices
-from sglang.srt.layers.radix_attention import RadixAttention
 from sglang.srt.model_executor.forward_batch_info import ForwardBatch
 from sglang.srt.models.deepseek_common.attention_forward_methods.forward_methods import AttnForwardMethod
 from sglang.srt.models.deepseek_common.utils import FORWARD_ABSORB_CORE_ATTENTION_BACKENDS
 from sglang.srt.runtime_context import get_parallel
 from torch import Tensor
 
-from attngen.integrations.sglang import layers
+from attngen.integrations.sglang.kind import LayerCall, Result
 from attngen.integrations.sglang.latent import LatentAttention
 from attngen.integrations.sglang.steps import Step
 from attngen_sglang import NAME
@@ -40,23 +39,17 @@ class ShardedLatentAttention(LatentAttention):
             step = step._replace(kv_lens=get_dcp_lens(step.kv_lens, *place), own_slots=own_slots)
         return super().prepare(step, batch, trees)
 
-    def run(
-        self,
-        step: Step,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        layer: RadixAttention,
-        batch: ForwardBatch,
-        save_kv_cache: bool,
-        **others: Any,
-    ) -> Tensor | tuple[Tensor, Tensor]:
+    def run(self, step: Step, call: LayerCall) -> Result:
         if step.own_slots is None:
-            return super().run(step, q, k, v, layer, batch, save_kv_cache, **others)
-        q, k = torch.cat([q, others.pop("q_rope")], -1), torch.cat([k, others.pop("k_rope")], -1)
-        layers.refuse_keywords(others)
-        cache = self._cache_of(layer)
-        if save_kv_cache:
-            self._append(k, cache, step.own_slots)
-        out, lse = self._decode(q, cache, step, layer.scaling, causal=False, return_softmax="lse")
-        return out.flatten(1), lse if is_mla_dcp_lse_base_on_e(NAME) else lse * math.log2(math.e)
+            return super().run(step, call)
+        q_rope, k_rope = call.take("q_rope", "k_rope")
+        q, k = self._joined("q", call.q, q_rope), self._joined("k", call.k, k_rope)
+        cache = self._cache_with(call._replace(k=k), step.own_slots)
+        out, lse = self.workspace.run(
+            self._decode, q, cache, step, call.layer.scaling, causal=False, return_softmax="lse"
+        )
+        return out.flatten(1), lse if is_mla_dcp_lse_base_on_e(NAME) else lse.mul_(math.log2(math.e))
+
+    def _joined(self, name: str, latent: Tensor, rotated: Tensor) -> Tensor:
+        shape = *latent.shape[:-1], self._latent_dim + self._rope_dim
+        return torch.cat([latent, rotated], -1, out=self.buffers.take(name, *shape, dtype=latent.dtype))

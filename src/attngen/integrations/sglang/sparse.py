@@ -16,8 +16,9 @@ from attngen import indexer, mla
 from attngen.integrations._serving.interface import require_parameters
 from attngen.integrations._serving.planning import blank
 from attngen.integrations.sglang import layers
+from attngen.integrations.sglang.kind import LayerCall, Result
 from attngen.integrations.sglang.latent import LatentAttention
-from attngen.integrations.sglang.steps import PackedKeys, Step, offsets_of
+from attngen.integrations.sglang.steps import PackedKeys, Step
 
 require_parameters(Indexer._get_q_k_bf16, "q_lora x positions enable_dual_stream forward_batch")
 require_parameters(Indexer._project_head_gates, "x")
@@ -49,17 +50,17 @@ class SparseAttention(LatentAttention):
             for step in steps:
                 tokens = len(step.kv_lens) * step.max_seqlen_q
                 q = blank(tokens, module.n_heads, module.head_dim, dtype=self._runner.dtype)
-                self._require(name, indexer.append, q[:, 0], cache, slot_mapping=blank(tokens))
+                self.workspace.plan(name, indexer.append, q[:, 0], cache, slot_mapping=blank(tokens))
                 for form in (step, _with_packed_keys(step, tokens, [step.max_seqlen_q] * len(step.kv_lens))):
                     weights = blank(tokens, module.n_heads, dtype=torch.float32)
-                    self._require(name, _select, q, weights, cache, form, module.index_topk)
+                    self.workspace.plan(name, _select, q, weights, cache, form, module.index_topk)
 
     def _plan_absorbed(
         self, name: str, layer: RadixAttention, q: Tensor, step: Step, drafts: int | None
     ) -> None:
         for module in list(self._indexers.values())[:1]:
             call = mla.sparse, q, self._cache_of(layer), blank(len(q), module.index_topk)
-            self._require(name, *call, scale=layer.scaling, rope_dim=self._rope_dim)
+            self.workspace.plan(name, *call, scale=layer.scaling, rope_dim=self._rope_dim)
 
     def _plan_expanded(self, name: str, layer: RadixAttention, q: Tensor, step: Step) -> None:
         """That form is never chosen."""
@@ -70,26 +71,13 @@ class SparseAttention(LatentAttention):
         pairs = zip(batch.extend_prefix_lens_cpu, batch.extend_seq_lens_cpu, strict=True)
         return _with_packed_keys(step, sum(batch.extend_seq_lens_cpu), [old + new for old, new in pairs])
 
-    def run(
-        self,
-        step: Step,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        layer: RadixAttention,
-        batch: ForwardBatch,
-        save_kv_cache: bool,
-        **others: Any,
-    ) -> Tensor | tuple[Tensor, Tensor]:
-        slots = others.pop("topk_indices")
-        layers.refuse_keywords(others)
-        cache = self._cache_of(layer)
-        if save_kv_cache:
-            self._append(k, cache, batch.out_cache_loc)
-        q, out = q.reshape(-1, layer.tp_q_head_num, layer.head_dim), layers.output_of(layer, batch)
-        return layers.flat_result(
-            mla.sparse(q, cache, slots, scale=layer.scaling, rope_dim=self._rope_dim, out=out)
+    def run(self, step: Step, call: LayerCall) -> Result:
+        (slots,) = call.take("topk_indices")
+        cache = self._cache_with(call, call.batch.out_cache_loc)
+        result: Tensor = self.workspace.run(
+            mla.sparse, call.q, cache, slots, scale=call.layer.scaling, rope_dim=self._rope_dim, out=call.out
         )
+        return result
 
     def _index(
         self,
@@ -130,7 +118,7 @@ class SparseAttention(LatentAttention):
 
 
 def _with_packed_keys(step: Step, queries: int, lengths: list[int]) -> Step:
-    offsets = offsets_of(step.kv_lens)
+    offsets = torch.nn.functional.pad(step.kv_lens.cumsum(0, dtype=torch.int32), (1, 0))
     sequences = torch.repeat_interleave(step.cu_seqlens_q.diff(), output_size=queries).int()
     numbers = torch.arange(1, queries + 1, dtype=torch.int32, device=sequences.device)
     ends = numbers + (offsets - step.cu_seqlens_q)[1:][sequences]

@@ -1,8 +1,10 @@
 """Turns SGLang's batch into the tensors that every layer of a step shares.
 
-It is all device work of fixed shapes, so a CUDA graph records it, and a replay costs the host nothing.
+It is all device work of fixed shapes in held memory, so a CUDA graph records it, and a replay costs the host
+nothing.
 """
 
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +16,7 @@ from torch import Tensor
 
 from attngen.integrations._serving.interface import require_members, require_parameters
 from attngen.integrations._serving.planning import blank
+from attngen.integrations.sglang.memory import Buffers
 
 require_members(
     ForwardBatch,
@@ -47,6 +50,7 @@ class Step(NamedTuple):
     window_slots: Tensor | None = None
     # An encoder's tokens lie before the decoder's, in the same row of the table.
     encoder_lens: Tensor | None = None
+    draft_level: int = 0
     # What a kind of attention adds for its layers.
     tree: Tensor | None = None
     key_ranges: Tensor | None = None
@@ -56,13 +60,10 @@ class Step(NamedTuple):
     own_slots: Tensor | None = None
 
 
-def offsets_of(lengths: Tensor) -> Tensor:
-    return torch.nn.functional.pad(lengths.cumsum(0, dtype=torch.int32), (1, 0))
-
-
 class StepBuilder:
-    def __init__(self, runner: Any) -> None:
+    def __init__(self, runner: Any, buffers: Buffers) -> None:
         self._runner = runner
+        self._buffers = buffers
         # Under context parallelism SGLang numbers slots and pages across all ranks.
         self._page_size: int = runner.page_size * get_parallel().attn_dcp_size
         self._slots: Tensor = runner.req_to_token_pool.req_to_token
@@ -70,41 +71,51 @@ class StepBuilder:
         self._has_window_pool = runner.token_to_kv_pool.layer_router.routes_to(IdSpaceKind.SLIDING_WINDOW)
 
     def build(self, batch: ForwardBatch) -> Step:
-        kv_lens = batch.seq_lens.int()
-        if batch.forward_mode.is_decode():
-            queries, offsets = 1, _even_offsets(kv_lens, 1)
-        elif batch.forward_mode.is_target_verify():
+        buffers, mode = self._buffers, batch.forward_mode
+        kv_lens = row_lens = buffers.copy("kv_lens", batch.seq_lens)
+        if mode.is_decode():
+            queries, offsets = 1, buffers.numbers("queries", len(kv_lens) + 1)
+        elif mode.is_target_verify():
             queries = batch.spec_info.draft_token_num
-            kv_lens, offsets = kv_lens + queries, _even_offsets(kv_lens, queries)
+            offsets = buffers.numbers("queries", len(kv_lens) + 1, queries)
+            kv_lens += queries
         else:
-            queries, offsets = max([1, *batch.extend_seq_lens_cpu]), offsets_of(batch.extend_seq_lens)
-        encoder_lens = None if batch.encoder_lens is None else batch.encoder_lens.int()
-        row_lens = kv_lens if encoder_lens is None else kv_lens + encoder_lens
+            queries = max([1, *batch.extend_seq_lens_cpu])
+            offsets = buffers.offsets("queries", batch.extend_seq_lens)
+        encoder_lens = None
+        if batch.encoder_lens is not None:
+            encoder_lens = buffers.copy("encoder_lens", batch.encoder_lens)
+            row_lens = buffers.copy("row_lens", kv_lens).add_(encoder_lens)
         table, window_table = self._tables(batch.req_pool_indices, row_lens)
-        window_slots = self._in_window_pool(batch.out_cache_loc)
+        window_slots = self._in_window_pool("window slots", batch.out_cache_loc)
         return Step(table, kv_lens, offsets, queries, window_table, window_slots, encoder_lens)
 
     def build_drafts(self, batch: ForwardBatch, branches: int, depth: int) -> list[Step]:
         """The steps of a draft model, in which each branch of a request's tree is a sequence."""
-        prefix_lens = batch.seq_lens.int().repeat_interleave(branches)
-        tables = self._tables(batch.req_pool_indices.repeat_interleave(branches), prefix_lens + depth)
+        buffers = self._buffers
+        requests, prefix_lens = (
+            buffers.copy(name, values[:, None].expand(-1, branches)).flatten()
+            for name, values in [("requests", batch.req_pool_indices), ("prefix_lens", batch.seq_lens)]
+        )
+        table, window_table = self._tables(requests, buffers.copy("row_lens", prefix_lens).add_(depth))
         slots = batch.out_cache_loc.view(-1, depth)
-        window_slots = self._in_window_pool(slots)
         if branches > 1:
             # SGLang has copied a prefix's last, partly filled page into each branch's first.
-            columns = (prefix_lens[:, None] + torch.arange(depth, device=slots.device)) // self._page_size
-            for table, own in zip(tables, (slots, window_slots), strict=True):
-                if table is not None and own is not None:
-                    table.scatter_(1, columns, (own // self._page_size).int())
-        offsets = _even_offsets(prefix_lens, 1)
+            columns = buffers.copy("columns", prefix_lens[:, None].expand_as(slots), torch.int64)
+            columns.add_(buffers.numbers("levels", depth)).floor_divide_(self._page_size)
+            for pages, own in [(table, slots), (window_table, self._in_window_pool("window slots", slots))]:
+                if pages is not None and own is not None:
+                    pages.scatter_(1, columns, buffers.copy("own pages", own).floor_divide_(self._page_size))
+        offsets = buffers.numbers("queries", len(requests) + 1)
         return [
             Step(
-                tables[0],
-                prefix_lens + (level + 1),
+                table,
+                buffers.copy(("kv_lens", level), prefix_lens).add_(level + 1),
                 offsets,
                 1,
-                tables[1],
-                None if window_slots is None else window_slots[:, level].contiguous(),
+                window_table,
+                self._in_window_pool(("window slots", level), slots[:, level]),
+                draft_level=level,
             )
             for level in range(depth - 1)  # the last level is proposed, but never run
         ]
@@ -119,20 +130,19 @@ class StepBuilder:
 
     def _tables(self, requests: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor | None]:
         """Entries past a length are left unwritten."""
-        table = self._slots.new_empty(len(lengths), self._width)
+        table = self._buffers.take("table", len(lengths), self._width)
         window_table = mapping = None
         if self._has_window_pool:
-            window_table = torch.empty_like(table)
+            window_table = self._buffers.take("window table", *table.shape)
             mapping = self._runner.token_to_kv_pool.full_to_swa_index_mapping
         build_trtllm_mha_page_table(
             self._slots, requests, lengths, table, self._page_size, window_table, mapping
         )
         return table, window_table
 
-    def _in_window_pool(self, slots: Tensor) -> Tensor | None:
-        ids = self._runner.runner_ids
-        return ids.ids_in(IdSpaceKind.SLIDING_WINDOW, slots) if self._has_window_pool else None
-
-
-def _even_offsets(lengths: Tensor, queries: int) -> Tensor:
-    return torch.arange(0, len(lengths) * queries + 1, queries, dtype=torch.int32, device=lengths.device)
+    def _in_window_pool(self, name: Hashable, slots: Tensor) -> Tensor | None:
+        if not self._has_window_pool:
+            return None
+        mapping = self._runner.token_to_kv_pool.full_to_swa_index_mapping
+        out = self._buffers.take(name, *slots.shape, dtype=mapping.dtype)
+        return torch.take(mapping, slots.long(), out=out)

@@ -31,19 +31,22 @@ def do_without_compiled_packages():
         from sglang.srt.layers.attention.dsa import dsa_indexer
         from sglang.srt.model_executor.runner_backend_utils import weak_ref_tensor
 
-        triton_backend.is_arch_support_pdl = lambda: True  # which it asks sgl_kernel
+        triton_backend.is_arch_support_pdl = lambda: False  # which it asks sgl_kernel
         dsa_indexer.resolve_num_sms = lambda: 132  # which it asks DeepGEMM, for DeepGEMM's own use
         weak_ref_tensor.weak_ref_tensor = torch.Tensor.detach  # a strong reference costs only memory
 
 
 def run_on_cpu():
+    with mock.patch("sglang.srt.utils.is_cpu", lambda: False):  # or it wants compiled norms
+        import sglang.srt.models.gemma4_causal
     import sglang.srt.entrypoints.engine
     import sglang.srt.managers.tp_worker
     import sglang.srt.models.registry  # noqa: F401
     from sglang.srt.distributed import parallel_state
     from sglang.srt.layers.rotary_embedding import factory
-    from sglang.srt.mem_cache import kv_cache_configurator
+    from sglang.srt.mem_cache import kv_cache_configurator, kv_cache_dtype
     from sglang.srt.model_executor.model_runner import ModelRunner
+    from sglang.srt.models import baichuan
     from sglang.srt.models.deepseek_common.attention_forward_methods import forward_mha
     from sglang.srt.platforms import current_platform
 
@@ -55,8 +58,12 @@ def run_on_cpu():
     torch.cuda.get_device_capability = lambda device=None: (9, 0)
     # The limits of its own kernels for the CPU: one kind of RoPE, no FP8, no invariant products.
     factory.get_rope_cpu = lambda *args: factory.get_rope(*args[:-1])
-    kv_cache_configurator.current_platform = mock.Mock(wraps=current_platform, is_cpu=lambda: False)
+    for module in (kv_cache_configurator, kv_cache_dtype):
+        module.current_platform = mock.Mock(wraps=current_platform, is_cpu=lambda: False)
     ModelRunner.maybe_enable_batch_invariant_mode = lambda runner: None
+    # It puts its slopes on a GPU whatever the device.
+    on_cpu = mock.patch("torch.tensor", lambda values, dtype, device: values.to(dtype))
+    baichuan.BaiChuanAttention.__init__ = on_cpu(baichuan.BaiChuanAttention.__init__)
     # Only its branches for CUDA, which are in Triton, write and read a cache that is sharded.
     parallel_state.is_cuda = lambda: True
     mixin = forward_mha.DeepseekMHAForwardMixin

@@ -4,12 +4,13 @@ import dataclasses
 import functools
 import json
 import re
+from pathlib import Path
 
 import pytest
 import safetensors.torch
 import torch
 from tests.integrations.engines import models, processes
-from tests.integrations.engines.sglang import media
+from tests.integrations.engines.sglang import derived, media
 
 _VARIABLES = {
     "SGLANG_HOST_IP": "127.0.0.1",
@@ -55,6 +56,15 @@ _CONFIGS = {
     "gemma2": {"hidden_act": "gelu_pytorch_tanh"},
     "bert": {"position_embedding_type": "absolute"},
     "gpt_oss": {"swiglu_limit": 7.0},
+    "gemma4_text": {  # its last layer shares the keys of the one before
+        "num_hidden_layers": 3,
+        "layer_types": ["sliding_attention", "full_attention", "full_attention"],
+        "num_kv_shared_layers": 1,
+        "sliding_window": models.WINDOW,
+        "head_dim": 256,
+        "global_head_dim": 512,
+        "hidden_size_per_layer_input": 0,
+    },
     "deepseek_v3": {"moe_layer_freq": 1},
     "deepseek_v32": {"moe_layer_freq": 1, "index_apply_hadamard": False},  # that rotation is a CUDA kernel
 }
@@ -71,10 +81,14 @@ class Case:
     arguments: dict = dataclasses.field(default_factory=dict)
     config: dict = dataclasses.field(default_factory=dict)
     variables: dict = dataclasses.field(default_factory=dict)
+    served_as: str | None = None  # one of `derived.MODELS`
 
     @property
     def has_drafts(self):
         return "speculative_num_steps" in self.arguments
+
+    def has_graphs(self, device):
+        return device == "cuda" and not self.arguments.get("disable_decode_cuda_graph")
 
     def but(self, **arguments):
         return dataclasses.replace(self, arguments=self.arguments | arguments)
@@ -101,7 +115,7 @@ CASES = {
     ),
     "gemma3": Case("gemma3", _PLAIN, _MEDIA | {"mm_attention_backend": "attngen"}),
     "whisper": Case("whisper", _PLAIN, _MEDIA | {"context_length": None}),
-    "deterministic": Case("llama", _PLAIN, {"enable_deterministic_inference": True}),
+    "deterministic": Case("gemma2", _PLAIN, {"enable_deterministic_inference": True}),
     "chain": Case("llama", _paged("EXTEND", *_DRAFTING), _CHAIN),
     "tree": Case("gpt_oss", _paged("EXTEND", *_DRAFTING), _TREE | {"page_size": 4}),
     "deepseek_v3": Case(
@@ -120,6 +134,31 @@ CASES = {
 CASES["deepseek_v32_chain"] = Case(
     "deepseek_v32", [f"sparse {mode}" for mode in _DRAFTING], _CHAIN | {"kv_cache_dtype": "fp8_e4m3"}
 )
+CASES["baichuan"] = Case(
+    "llama",
+    _PLAIN,
+    config={"num_key_value_heads": 4, "head_dim": 64, "rope_parameters": _NO_ROTATION},
+    served_as="baichuan",
+)
+# These run only on a GPU, where each has cores of its own.
+_YARN = {"rope_type": "yarn", "rope_theta": 5e4, "factor": 4.0, "original_max_position_embeddings": 512}
+FURTHER_CASES = {
+    "gemma4": Case("gemma4_text", _PLAIN),
+    "kimi": dataclasses.replace(
+        CASES["deepseek_v3"].but(enable_multimodal=False),
+        config={
+            "num_attention_heads": 64,
+            "num_key_value_heads": 64,
+            "rope_parameters": _YARN | {"mscale": 1.0, "mscale_all_dim": 1.0},
+        },
+        served_as="kimi",
+    ),
+    "deepseek_v3_deterministic": Case(
+        "deepseek_v3", ["decode EXTEND", "decode DECODE"], {"enable_deterministic_inference": True}
+    ),
+    "eagle": CASES["chain"].but(**_TREE, speculative_algorithm="EAGLE", page_size=4),
+    "eagle3": CASES["chain"].but(**_TREE, speculative_algorithm="EAGLE3"),
+}
 SHARDED = Case(
     "deepseek_v3",
     ["attention EXTEND", "decode DECODE"],
@@ -127,6 +166,7 @@ SHARDED = Case(
     variables={"SGLANG_CPU_OMP_THREADS_BIND": "0|1"},
 )
 FP8 = CASES["llama"].but(kv_cache_dtype="fp8_e4m3")
+E5M2 = CASES["llama"].but(kv_cache_dtype="fp8_e5m2")
 MIXED = Case("llama", _paged("MIXED"), {"enable_mixed_chunk": True})
 
 
@@ -153,15 +193,17 @@ def _save_cache_scales(path):
 
 def request_for(case, folder, device):
     model = _save(case, folder)
-    arguments = {"model_path": model} | _ARGUMENTS | _ON_DEVICE[device] | case.arguments
-    if case.has_drafts:  # the model drafts for itself, so that many drafts are accepted
-        arguments |= {"speculative_algorithm": "STANDALONE", "speculative_draft_model_path": model}
+    served = derived.MODELS[case.served_as](model) if case.served_as else model
+    arguments = {"model_path": served} | _ARGUMENTS | _ON_DEVICE[device] | case.arguments
+    if case.has_drafts:
+        algorithm = arguments.setdefault("speculative_algorithm", "STANDALONE")
+        arguments["speculative_draft_model_path"] = derived.DRAFTS[algorithm](model)
     rounds = [{"prompts": PROMPTS[:-1]}, {"prompts": PROMPTS[-1:]}]
     if case.kind in media.KINDS:
         rounds = [media.KINDS[case.kind].request(folder)]
     if arguments.get("enable_deterministic_inference"):
         rounds.append({"prompts": PROMPTS[1:2]})
-    if case == FP8:
+    if case.kind == "llama" and arguments.get("kv_cache_dtype") == "fp8_e4m3":
         arguments["quantization_param_path"] = _save_cache_scales(folder / "scales.json")
     if case.kind != "bert":
         tokens = 20 if device == "cuda" or case == MIXED else 9 if case.has_drafts else 4
@@ -203,7 +245,10 @@ def _found_and_expected(case, reply):
     found, tokens = [row for answer in answers for row in answer["logprobs"]], [a["tokens"] for a in answers]
     if case.kind in media.KINDS:
         return found, functools.partial(media.KINDS[case.kind].logprobs, model, tokens)
-    return found, functools.partial(models.logprobs, model, PROMPTS, tokens)
+    if case.served_as:
+        model = Path(model).parent
+    logprobs = derived.logprobs_with_alibi if case.served_as == "baichuan" else models.logprobs
+    return found, functools.partial(logprobs, model, PROMPTS, tokens)
 
 
 def error_of(case, reply):
@@ -214,12 +259,12 @@ def error_of(case, reply):
 def assert_served_by_attngen(case, reply, device):
     answers_of(reply)
     for call in case.calls:
-        is_captured = device == "cuda" and not call.endswith((" EXTEND", "MIXED"))
+        is_captured = case.has_graphs(device) and not call.endswith((" EXTEND", "MIXED"))
         start = f"{call} graph:" if is_captured else f"{call}:"
         counts = [count for line, count in reply["calls"].items() if line.startswith(start)]
-        layers = models.LAYERS * (2 if case.kind == "whisper" else 1)
+        layers = {"whisper": 2 * models.LAYERS, "gemma4_text": 3}.get(case.kind, models.LAYERS)
         assert len(counts) == layers and len(set(counts)) == 1, (call, reply["calls"])
-    if device == "cuda" and case.kind != "bert":  # a replay makes no call for the probe to note
+    if case.has_graphs(device) and case.kind != "bert":  # a replay makes no call for the probe to note
         assert re.search("Decode batch.*cuda graph: True", reply["log"])
 
 

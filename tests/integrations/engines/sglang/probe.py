@@ -13,11 +13,12 @@ from attngen._core.planning import active_planner
 from attngen.integrations._serving import planning
 
 CALLS = Path("calls.txt")
+ALLOCATIONS = Path("allocations.txt")
 _caller = contextvars.ContextVar("caller", default="outside")
 
 
-def _note(line):
-    with CALLS.open("a") as file:
+def _note(line, path=CALLS):
+    with path.open("a") as file:
         print(line, file=file)
 
 
@@ -52,6 +53,40 @@ def _warning_of_waits(method):
     return watched
 
 
+def _allocations():
+    return torch.cuda.memory_stats_as_nested_dict()["allocation"]["all"]["allocated"]
+
+
+def _counting_allocations(method):
+    """Notes how many tensors it takes from torch's allocator, beyond those that it returns."""
+
+    def counted(*args, **options):
+        before = _allocations()
+        result = method(*args, **options)
+        count = _allocations() - before
+        if result is not None:
+            batch = args[5]
+            count -= (batch._attn_output is None) + isinstance(result, tuple)
+        _note(f"{method.__name__}: {count}", ALLOCATIONS)
+        return result
+
+    return counted
+
+
+def _watch_steps():
+    from attngen.integrations.sglang.backend import AttngenBackend
+    from attngen.integrations.sglang.drafts import DraftStepsBackend
+
+    for owner, name in [
+        (AttngenBackend, "forward_extend"),
+        (AttngenBackend, "forward_decode"),
+        (AttngenBackend, "init_forward_metadata_out_graph"),
+        (AttngenBackend, "init_forward_metadata_in_graph"),
+        (DraftStepsBackend, "init_forward_metadata_in_graph"),
+    ]:
+        setattr(owner, name, _warning_of_waits(_counting_allocations(getattr(owner, name))))
+
+
 def _watch_layers():
     forward = AttentionBackend.forward
 
@@ -66,7 +101,7 @@ def _watch_layers():
             backend.forward_metadata.page_table[0, 0].fill_(-7)
         name = "MIXED" if batch.eager_mixed_as_extend else batch.forward_mode.name
         mode = "draft " * is_draft + name + " graph" * is_captured
-        token = _caller.set(f"{mode}:{layer.layer_id}")
+        token = _caller.set(f"{mode}:{layer.graph_layer_id}")
         try:
             return forward(backend, q, k, v, layer, batch, *args, **options)
         finally:
@@ -77,8 +112,7 @@ def _watch_layers():
 
 def install():
     if torch.cuda.is_available():
-        AttentionBackend.forward = _warning_of_waits(AttentionBackend.forward)
-        AttentionBackend.init_forward_metadata = _warning_of_waits(AttentionBackend.init_forward_metadata)
+        _watch_steps()
     else:
         planning.sm_of = lambda device: 90  # so that start-up plans its calls in the library here too
     _watch_layers()

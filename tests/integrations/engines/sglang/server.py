@@ -70,10 +70,15 @@ def run_case(arguments, rounds, variables):
     engine = sglang.Engine(**arguments)
     try:
         ask = embed if arguments.get("is_embedding") else generate
-        answers = [answer for request in rounds for answer in ask(engine, **request)]
+        answers = ask(engine, **rounds[0])
+        probe.ALLOCATIONS.write_text("")  # the back end's buffers now exist
+        answers += [answer for request in rounds[1:] for answer in ask(engine, **request)]
     finally:
         engine.shutdown()
-    return {"answers": answers, "calls": collections.Counter(probe.CALLS.read_text().splitlines())}
+    calls, allocations = (
+        collections.Counter(path.read_text().splitlines()) for path in (probe.CALLS, probe.ALLOCATIONS)
+    )
+    return {"answers": answers, "calls": calls, "allocations": allocations}
 
 
 def run_in_own_folder(folder, case):

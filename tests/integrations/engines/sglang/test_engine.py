@@ -14,14 +14,17 @@ pytestmark = pytest.mark.engine
 LLAMA = cases.CASES["llama"]
 # Each with what its error must say.
 REFUSED = {
-    "e5m2": (LLAMA.but(kv_cache_dtype="fp8_e5m2"), "attngen does not serve --kv-cache-dtype fp8_e5m2"),
+    "e5m2 rows": (
+        cases.CASES["deepseek_v3"].but(kv_cache_dtype="fp8_e5m2"),
+        "attngen does not serve --kv-cache-dtype fp8_e5m2 with MLA",
+    ),
     "page size": (LLAMA.but(page_size=48), "attngen does not serve --page-size 48"),
     "invariant indexer": (
         cases.CASES["deepseek_v32"].but(enable_deterministic_inference=True),
         "attngen does not serve --enable-deterministic-inference with sparse attention",
     ),
     "cached encoder": (cases.CASES["bert"].but(disable_radix_cache=False), "needs --disable-radix-cache"),
-    "no kernel": (cases.Case("llama", [], {"kv_cache_dtype": "fp8_e4m3"}, {"head_dim": 512}), "gen-kernels"),
+    "no kernel": (cases.Case("deepseek_v3", [], config={"kv_lora_rank": 128}), "gen-kernels"),
 }
 QUESTIONS = ["What is the capital of France?", "Count from one to ten."]
 TOKENS = 7

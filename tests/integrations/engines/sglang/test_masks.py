@@ -5,6 +5,9 @@ from types import SimpleNamespace
 import torch
 
 from attngen.integrations.sglang import masks
+from attngen.integrations.sglang.memory import Buffers
+
+CPU = torch.device("cpu")
 
 
 def random_trees(batch, drafts):
@@ -15,12 +18,14 @@ def test_trees_are_cut_out_of_a_full_mask_whatever_pads_the_batch():
     trees, prefix_lens = random_trees(3, 5), [7, 0, 20]
     rows = [torch.cat([torch.ones(5, n).bool(), tree], 1) for n, tree in zip(prefix_lens, trees, strict=True)]
     flat = torch.cat([block.flatten() for block in rows])
-    assert masks.trees_of_full_mask(flat, torch.tensor([*prefix_lens, 1, 1]), 5)[:3].equal(trees)
+    found = torch.empty(5, 5, 5, dtype=torch.bool)
+    masks.copy_trees(flat, torch.tensor([*prefix_lens, 1, 1]), found, Buffers(CPU))
+    assert found[:3].equal(trees)
 
 
 def test_a_tree_of_more_than_32_drafts_takes_two_words():
     trees = random_trees(2, 40)
-    words, drafts = masks.tree_bits(trees), torch.arange(40)
+    words, drafts = masks.tree_bits(trees, Buffers(CPU)), torch.arange(40)
     assert words.shape == (80, 2) and words.dtype == torch.int32
     assert (words[:, drafts // 32] >> drafts % 32 & 1).bool().equal(trees.flatten(0, 1))
 

@@ -17,11 +17,18 @@ NGRAM = {
     "speculative_num_draft_tokens": 6,
     "speculative_ngram_max_bfs_breadth": 2,
 }
-CASES = cases.CASES | {
-    "gemma2_defaults": cases.CASES["gemma2"].but(**OVERLAP, **PREFILL_GRAPHS),
-    "tree_overlap": cases.CASES["tree"].but(**OVERLAP),
+NO_GRAPHS = {"disable_decode_cuda_graph": True}
+CASES = cases.CASES | cases.FURTHER_CASES
+CASES |= {
+    "tree": CASES["tree"].but(**OVERLAP),
     # Only on a GPU do these drafts come with a mask that spans the prefix too.
     "ngram": cases.Case("gemma2", ["paged_attention TARGET_VERIFY"], NGRAM),
+}
+# A graph's replay allocates nothing in any case, so these have steps outside graphs.
+EAGER_CASES = {
+    "gemma2": CASES["gemma2"].but(**OVERLAP, **PREFILL_GRAPHS),
+    "tree": cases.CASES["tree"].but(**NO_GRAPHS),
+    "kimi": CASES.pop("kimi").but(**NO_GRAPHS),
 }
 
 
@@ -35,17 +42,26 @@ def test_answers_match_transformers(cuda, tmp_path, name):
     cases.check(CASES[name], run(request, tmp_path), "cuda")
 
 
+@pytest.mark.parametrize("name", EAGER_CASES)
+def test_a_step_allocates_only_the_results_for_which_sglang_has_no_place(cuda, tmp_path, name):
+    reply = run(cases.request_for(EAGER_CASES[name], tmp_path / "model", "cuda"), tmp_path)
+    cases.check(EAGER_CASES[name], reply, "cuda")
+    methods = "forward_extend", "init_forward_metadata_in_graph", "init_forward_metadata_out_graph"
+    assert set(reply["allocations"]) == {f"{method}: 0" for method in methods}
+
+
 def test_prompts_and_decode_steps_share_a_batch(cuda, tmp_path):
     cases.check_mixed(run(cases.request_for(cases.MIXED, tmp_path / "model", "cuda"), tmp_path), "cuda")
 
 
-def test_an_fp8_cache_loses_at_most_twice_what_it_does_with_sglangs_own_back_end(cuda, tmp_path):
-    pair = {"ours": cases.FP8, "own": cases.FP8.but(attention_backend="triton")}
+@pytest.mark.parametrize("fp8", [cases.FP8, cases.E5M2], ids=["e4m3", "e5m2"])
+def test_an_fp8_cache_loses_at_most_twice_what_it_does_with_sglangs_own_back_end(cuda, tmp_path, fp8):
+    pair = {"ours": fp8, "own": fp8.but(attention_backend="triton")}
     requests = [cases.request_for(case, tmp_path / name / "model", "cuda") for name, case in pair.items()]
     with concurrent.futures.ThreadPoolExecutor() as pool:
         ours, own = pool.map(run, requests, [tmp_path / name for name in pair])
-    cases.assert_served_by_attngen(cases.FP8, ours, "cuda")
-    assert cases.error_of(cases.FP8, ours) <= 2 * cases.error_of(cases.FP8, own)
+    cases.assert_served_by_attngen(fp8, ours, "cuda")
+    assert cases.error_of(fp8, ours) <= 2 * cases.error_of(fp8, own)
     cases.assert_quiet(ours)
 
 
