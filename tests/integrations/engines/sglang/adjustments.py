@@ -29,9 +29,11 @@ def do_without_compiled_packages():
     if torch.cuda.is_available():
         from sglang.srt.layers.attention import triton_backend
         from sglang.srt.layers.attention.dsa import dsa_indexer
+        from sglang.srt.mem_cache import memory_pool
         from sglang.srt.model_executor.runner_backend_utils import weak_ref_tensor
 
         triton_backend.is_arch_support_pdl = lambda: False  # which it asks sgl_kernel
+        memory_pool.can_use_store_cache = lambda *sizes: False  # which it would compile with nvcc
         dsa_indexer.resolve_num_sms = lambda: 132  # which it asks DeepGEMM, for DeepGEMM's own use
         weak_ref_tensor.weak_ref_tensor = torch.Tensor.detach  # a strong reference costs only memory
 
@@ -62,7 +64,9 @@ def run_on_cpu():
         module.current_platform = mock.Mock(wraps=current_platform, is_cpu=lambda: False)
     ModelRunner.maybe_enable_batch_invariant_mode = lambda runner: None
     # It puts its slopes on a GPU whatever the device.
-    on_cpu = mock.patch("torch.tensor", lambda values, dtype, device: values.to(dtype))
+    on_cpu = mock.patch(
+        "torch.tensor", lambda values, dtype, device=None: torch.as_tensor(values, dtype=dtype)
+    )
     baichuan.BaiChuanAttention.__init__ = on_cpu(baichuan.BaiChuanAttention.__init__)
     # Only its branches for CUDA, which are in Triton, write and read a cache that is sharded.
     parallel_state.is_cuda = lambda: True

@@ -68,6 +68,10 @@ _CONFIGS = {
     "deepseek_v3": {"moe_layer_freq": 1},
     "deepseek_v32": {"moe_layer_freq": 1, "index_apply_hadamard": False},  # that rotation is a CUDA kernel
 }
+_SCALED_WEIGHTS = {
+    "gpt_oss": ("experts.down_proj", 0),  # SGLang runs it without its experts
+    "gemma4_text": ("q_norm", 0.1),  # it has no softmax scale, so each query would see just one key
+}
 
 # The third is cut into chunks. The fourth comes later, and finds its start in the cache.
 PROMPTS = models.prompts(1, 37, 150)
@@ -145,7 +149,7 @@ _YARN = {"rope_type": "yarn", "rope_theta": 5e4, "factor": 4.0, "original_max_po
 FURTHER_CASES = {
     "gemma4": Case("gemma4_text", _PLAIN),
     "kimi": dataclasses.replace(
-        CASES["deepseek_v3"].but(enable_multimodal=False),
+        CASES["deepseek_v3"].but(enable_multimodal=False, mm_attention_backend="attngen"),
         config={
             "num_attention_heads": 64,
             "num_key_value_heads": 64,
@@ -178,9 +182,10 @@ def _save(case, folder):
         config = json.loads((folder / "config.json").read_text())
         del config["layer_types"]
         (folder / "config.json").write_text(json.dumps(config))
-    if case.kind == "gpt_oss":  # SGLang runs it without its experts
+    if case.kind in _SCALED_WEIGHTS:
+        part, factor = _SCALED_WEIGHTS[case.kind]
         weights = safetensors.torch.load_file(folder / "model.safetensors")
-        weights = {name: values * ("experts.down_proj" not in name) for name, values in weights.items()}
+        weights = {name: values * (factor if part in name else 1) for name, values in weights.items()}
         safetensors.torch.save_file(weights, folder / "model.safetensors", {"format": "pt"})
     return model
 

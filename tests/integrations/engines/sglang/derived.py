@@ -79,7 +79,7 @@ def eagle(llama):
 
 def eagle3(llama):
     config, weights = _read(llama)
-    width, states = config["hidden_size"], list(range(models.LAYERS))
+    width, states = config["hidden_size"], list(range(-1, models.LAYERS - 1))  # each layer's input
     for name in _projections(0):
         weights[name] = torch.nn.functional.pad(weights[name], (0, width))
     weights["fc.weight"] = torch.zeros(width, len(states) * width)
