@@ -35,6 +35,16 @@ KINDS = {
     | {"sliding_window": WINDOW, "attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 40},
     # Every token takes every expert, so that rounding cannot change its route.
     "gpt_oss": _GROUPED | {"sliding_window": WINDOW, "num_local_experts": 2, "num_experts_per_tok": 2},
+    # The full layers have heads of 512, and the last two layers take the keys of the first two.
+    "gemma4_text": _GROUPED
+    | {
+        "num_hidden_layers": 4,
+        "layer_types": ["sliding_attention", "full_attention"] * 2,
+        "num_kv_shared_layers": 2,
+        "sliding_window": WINDOW,
+        "vocab_size_per_layer_input": VOCABULARY,
+        "hidden_size_per_layer_input": 16,
+    },
     "bert": {},
     "deepseek_v3": _LATENT,
     "deepseek_v32": _LATENT | {"index_topk": SELECTED_KEYS},
@@ -50,6 +60,8 @@ def save(kind, folder, **changes):
     for name, parameter in model.named_parameters():
         if name.endswith("sinks"):
             parameter.data.normal_(2, 1)
+        if kind == "gemma4_text" and name.endswith("q_norm.weight"):  # its scores have no other scale
+            parameter.data.fill_(0.1)
     model.bfloat16().save_pretrained(folder)
     return str(folder)
 

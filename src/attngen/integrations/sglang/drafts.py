@@ -30,7 +30,8 @@ class DraftStepsBackend(AttentionBackend):
         super().__init__()
         if any(resolve_draft_decode_window(runner)):  # Llama's EAGLE3 puts it in its layers instead
             raise ValueError(
-                "The attention back end attngen does not serve --speculative-draft-window-size here."
+                "The attention back end attngen does not serve --speculative-draft-window-size "
+                f"with {type(runner.model).__name__}."
             )
         self.runner_ids = runner.runner_ids
         self._branches, self._depth = branches, depth

@@ -34,6 +34,9 @@ class Buffers:
     def copy(self, name: Hashable, source: Tensor, dtype: torch.dtype = torch.int32) -> Tensor:
         return self.take(name, *source.shape, dtype=dtype).copy_(source, non_blocking=True)
 
+    def converted(self, name: Hashable, source: Tensor, dtype: torch.dtype) -> Tensor:
+        return source if source.dtype == dtype else self.copy(name, source, dtype)
+
     def numbers(self, name: Hashable, count: int, step: int = 1) -> Tensor:
         return torch.arange(0, count * step, step, out=self.take(name, count))
 

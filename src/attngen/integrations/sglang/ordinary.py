@@ -108,8 +108,7 @@ class OrdinaryAttention(AttentionKind):
                 k, v, slots = k[: len(slots)], v[: len(slots)], slots[: len(k)]
             _append(k, v, caches, slots, settings)
 
-        if sinks is not None and sinks.dtype != torch.float32:
-            sinks = self.buffers.copy("sinks", sinks, torch.float32)
+        sinks = None if sinks is None else self.buffers.converted("sinks", sinks, torch.float32)
         result: Result = self.workspace.run(
             self._attend, call.q, caches, step, settings, sinks, call.out, return_lse
         )

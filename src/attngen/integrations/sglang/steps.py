@@ -145,4 +145,4 @@ class StepBuilder:
             return None
         mapping = self._runner.token_to_kv_pool.full_to_swa_index_mapping
         out = self._buffers.take(name, *slots.shape, dtype=mapping.dtype)
-        return torch.take(mapping, slots.long(), out=out)
+        return torch.take(mapping, self._buffers.converted("slots", slots, torch.int64), out=out)

@@ -56,21 +56,9 @@ _CONFIGS = {
     "gemma2": {"hidden_act": "gelu_pytorch_tanh"},
     "bert": {"position_embedding_type": "absolute"},
     "gpt_oss": {"swiglu_limit": 7.0},
-    "gemma4_text": {  # its last layer shares the keys of the one before
-        "num_hidden_layers": 3,
-        "layer_types": ["sliding_attention", "full_attention", "full_attention"],
-        "num_kv_shared_layers": 1,
-        "sliding_window": models.WINDOW,
-        "head_dim": 256,
-        "global_head_dim": 512,
-        "hidden_size_per_layer_input": 0,
-    },
+    "gemma4_text": {"head_dim": 256, "hidden_size_per_layer_input": 0},
     "deepseek_v3": {"moe_layer_freq": 1},
     "deepseek_v32": {"moe_layer_freq": 1, "index_apply_hadamard": False},  # that rotation is a CUDA kernel
-}
-_SCALED_WEIGHTS = {
-    "gpt_oss": ("experts.down_proj", 0),  # SGLang runs it without its experts
-    "gemma4_text": ("q_norm", 0.1),  # it has no softmax scale, so each query would see just one key
 }
 
 # The third is cut into chunks. The fourth comes later, and finds its start in the cache.
@@ -182,10 +170,9 @@ def _save(case, folder):
         config = json.loads((folder / "config.json").read_text())
         del config["layer_types"]
         (folder / "config.json").write_text(json.dumps(config))
-    if case.kind in _SCALED_WEIGHTS:
-        part, factor = _SCALED_WEIGHTS[case.kind]
+    if case.kind == "gpt_oss":  # SGLang runs it without its experts
         weights = safetensors.torch.load_file(folder / "model.safetensors")
-        weights = {name: values * (factor if part in name else 1) for name, values in weights.items()}
+        weights = {name: values * ("experts.down_proj" not in name) for name, values in weights.items()}
         safetensors.torch.save_file(weights, folder / "model.safetensors", {"format": "pt"})
     return model
 
@@ -267,7 +254,7 @@ def assert_served_by_attngen(case, reply, device):
         is_captured = case.has_graphs(device) and not call.endswith((" EXTEND", "MIXED"))
         start = f"{call} graph:" if is_captured else f"{call}:"
         counts = [count for line, count in reply["calls"].items() if line.startswith(start)]
-        layers = {"whisper": 2 * models.LAYERS, "gemma4_text": 3}.get(case.kind, models.LAYERS)
+        layers = models.LAYERS * (2 if case.kind in ("whisper", "gemma4_text") else 1)
         assert len(counts) == layers and len(set(counts)) == 1, (call, reply["calls"])
     if case.has_graphs(device) and case.kind != "bert":  # a replay makes no call for the probe to note
         assert re.search("Decode batch.*cuda graph: True", reply["log"])

@@ -114,7 +114,8 @@ def install():
     if torch.cuda.is_available():
         _watch_steps()
     else:
-        planning.sm_of = lambda device: 90  # so that start-up plans its calls in the library here too
+        # So that start-up plans its calls in the library here too.
+        planning.sm_of = lambda device: int(os.environ.get("PLANNED_SM", "90"))
     _watch_layers()
     for module, names in [
         (attngen, ["attention", "paged_attention"]),

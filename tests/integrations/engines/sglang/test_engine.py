@@ -24,7 +24,7 @@ REFUSED = {
         "attngen does not serve --enable-deterministic-inference with sparse attention",
     ),
     "cached encoder": (cases.CASES["bert"].but(disable_radix_cache=False), "needs --disable-radix-cache"),
-    "no kernel": (cases.Case("deepseek_v3", [], config={"kv_lora_rank": 128}), "gen-kernels"),
+    "no kernel": (cases.Case("llama", [], variables={"PLANNED_SM": "80"}), "gen-kernels"),
 }
 QUESTIONS = ["What is the capital of France?", "Count from one to ten."]
 TOKENS = 7
