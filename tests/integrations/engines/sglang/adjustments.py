@@ -39,14 +39,12 @@ def do_without_compiled_packages():
 
 
 def run_on_cpu():
-    with mock.patch("sglang.srt.utils.is_cpu", lambda: False):  # or it wants compiled norms
-        import sglang.srt.models.gemma4_causal
     import sglang.srt.entrypoints.engine
     import sglang.srt.managers.tp_worker
     import sglang.srt.models.registry  # noqa: F401
     from sglang.srt.distributed import parallel_state
     from sglang.srt.layers.rotary_embedding import factory
-    from sglang.srt.mem_cache import kv_cache_configurator, kv_cache_dtype
+    from sglang.srt.mem_cache import kv_cache_configurator
     from sglang.srt.model_executor.model_runner import ModelRunner
     from sglang.srt.models import baichuan
     from sglang.srt.models.deepseek_common.attention_forward_methods import forward_mha
@@ -60,8 +58,7 @@ def run_on_cpu():
     torch.cuda.get_device_capability = lambda device=None: (9, 0)
     # The limits of its own kernels for the CPU: one kind of RoPE, no FP8, no invariant products.
     factory.get_rope_cpu = lambda *args: factory.get_rope(*args[:-1])
-    for module in (kv_cache_configurator, kv_cache_dtype):
-        module.current_platform = mock.Mock(wraps=current_platform, is_cpu=lambda: False)
+    kv_cache_configurator.current_platform = mock.Mock(wraps=current_platform, is_cpu=lambda: False)
     ModelRunner.maybe_enable_batch_invariant_mode = lambda runner: None
     # It puts its slopes on a GPU whatever the device.
     on_cpu = mock.patch(

@@ -22,8 +22,8 @@ IS_LOADED_UNASKED = "attngen" in sys.modules
 from tests.integrations.engines.sglang import probe  # noqa: E402
 
 # SGLang's workers are forked from this process or import this module anew, so these hold in them too.
-probe.install()
 adjustments.do_without_compiled_packages()
+probe.install()
 
 
 def generate(engine, prompts, tokens, has_logprobs=True, pixels=None, **options):

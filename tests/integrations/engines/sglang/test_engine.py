@@ -18,6 +18,10 @@ REFUSED = {
         cases.CASES["deepseek_v3"].but(kv_cache_dtype="fp8_e5m2"),
         "attngen does not serve --kv-cache-dtype fp8_e5m2 with MLA",
     ),
+    "draft window": (
+        cases.FURTHER_CASES["eagle"].but(speculative_draft_window_size=16),
+        "attngen does not serve --speculative-draft-window-size",
+    ),
     "page size": (LLAMA.but(page_size=48), "attngen does not serve --page-size 48"),
     "invariant indexer": (
         cases.CASES["deepseek_v32"].but(enable_deterministic_inference=True),

@@ -24,9 +24,9 @@ CASES |= {
     # Only on a GPU do these drafts come with a mask that spans the prefix too.
     "ngram": cases.Case("gemma2", ["paged_attention TARGET_VERIFY"], NGRAM),
 }
-# A graph's replay allocates nothing in any case, so these have steps outside graphs.
+# A replay cannot allocate, so these attend outside graphs: the first for prompts, the others always.
 EAGER_CASES = {
-    "gemma2": CASES["gemma2"].but(**OVERLAP, **PREFILL_GRAPHS),
+    "gemma2": CASES.pop("gemma2").but(**OVERLAP, **PREFILL_GRAPHS),
     "tree": cases.CASES["tree"].but(**NO_GRAPHS),
     "kimi": CASES.pop("kimi").but(**NO_GRAPHS),
 }
