@@ -89,6 +89,8 @@ class AttngenBackend(AttentionBackend):
     def plan(self) -> None:
         queries = {*_PLANNED_QUERIES, get_spec().speculative_num_draft_tokens or 1}
         sizes = {min(size, len(self.req_to_token_pool.req_to_token)) for size in _PLANNED_BATCH_SIZES}
+        if get_exec().deterministic.enable_deterministic_inference:
+            sizes = {1}  # all batches run the same kernels, and a workspace for the largest could be huge
         steps = [self.steps.blank(size, count) for size in sizes for count in queries]
         self.attention.plan(steps, self._tree_size)
         self.attention.workspace.allocate()

@@ -90,7 +90,7 @@ class LatentAttention(AttentionKind):
         return step._replace(schedule=mla.schedule(lengths, out=schedule))
 
     def run(self, step: Step, call: LayerCall) -> Result:
-        call.take()
+        call.take()  # it serves no keyword
         if not self._is_absorbed(call.layer):
             return self._attend_expanded(step, call)
         cache = self._cache_with(call, call.batch.out_cache_loc)

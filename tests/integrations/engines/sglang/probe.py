@@ -27,9 +27,10 @@ def _count_calls(module, name):
 
     @functools.wraps(function)
     def counted(*args, **options):
+        result = function(*args, **options)  # one that finds its workspace too small is made again
         if active_planner() is None:
             _note(f"{name} {_caller.get()}")
-        return function(*args, **options)
+        return result
 
     setattr(module, name, counted)
 
