@@ -45,4 +45,9 @@ tiles:
   - {when: {head_dim: [64, 128], custom_mask: false}, rows: 128, keys: 96, query_stages: 1, key_stages: 3}
   - {when: {head_dim: [64, 128]}, rows: 128, keys: 64, query_stages: 1, key_stages: 3}
   - {when: {head_dim: 256}, rows: 128, keys: 48, query_stages: 1, key_stages: 3}
-  - {when: {head_dim: 512/256}, rows: 128, keys: 32, query_stages: 1, key_stages: 2}
+  # Size 512 takes a pair of blocks. Size 512/256 is launched for each half of V, and computes the scores twice.
+  - {when: {head_dim: 512/256, kv_dtype: [fp8, int8, nvfp4]}, rows: 128, keys: 32, query_stages: 1, key_stages: 2}
+  - {when: {head_dim: 512/256, variant: heavy}, rows: 128, keys: 32, query_stages: 1, key_stages: 2}
+  - {when: {head_dim: 512, loader: tma}, rows: 128, keys: 64, query_stages: 1, key_stages: 2}
+  - {when: {<<: *lean, head_dim: 512}, rows: 128, keys: 64, query_stages: 1, key_stages: 2}
+  - {when: {head_dim: 512}, rows: 128, keys: 48, query_stages: 1, key_stages: 2}

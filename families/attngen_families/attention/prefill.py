@@ -25,8 +25,17 @@ def _buffer_bytes(tiles: Tiles, fixed: Variant, *, on_hopper: bool) -> int:
     return queries_and_keys + landed + stages * (tiles["dim_v"] + 8) * slab_bytes(keys // 2)
 
 
+def _is_paired(tiles: Tiles) -> bool:
+    """Whether two blocks share each tile, as one has no registers for so wide an output."""
+    return tiles["dim_v"] > 256
+
+
 def _hopper_resources(tiles: Tiles, fixed: Variant) -> Tiles:
-    needed = _buffer_bytes(tiles, fixed, on_hopper=True) + 3072
+    is_paired = _is_paired(tiles)
+    if is_paired:  # a block has half the channels
+        tiles = {**tiles, "dim_qk": tiles["dim_qk"] // 2, "dim_v": tiles["dim_v"] // 2}
+    partners_scores = 4 * tiles["rows"] * tiles["keys"] if is_paired else 0
+    needed = _buffer_bytes(tiles, fixed, on_hopper=True) + partners_scores + 3072
     # Each consumer warp stages its whole output if there is room, or else 32 channels of eight rows.
     warps, is_narrow = tiles["rows"] // 16, fixed["dtype"] in NARROW
     sizes = (512,) if is_narrow else (16 * slab_bytes(tiles["dim_v"]), 512)
@@ -39,6 +48,7 @@ def _hopper_resources(tiles: Tiles, fixed: Variant) -> Tiles:
         # An FP8 product with V lies in the registers of the scores, so a wide V is multiplied in parts.
         "part_channels": min(tiles["dim_v"], tiles["keys"], 128),
         "uses_tma": fixed["loader"] == "tma",
+        "is_paired": is_paired,
         # Skip-softmax judges a step by all before it. A third consumer or a wide 8-bit V leaves no registers.
         "splits_keys": not (
             fixed["skip_softmax"] or tiles["rows"] > 128 or (is_narrow and tiles["dim_v"] > 128)
@@ -52,6 +62,8 @@ def _hopper_choices(tiles: Tiles, fixed: Variant) -> Choices:
         keys = (64, 128, 256) if is_narrow else tuple(range(32, 257, 16))
     else:  # a lane finds each key, and 8-bit values are transposed 64 at a time
         keys = (64, 128) if is_narrow else tuple(range(32, 129, 16))
+    if _is_paired(tiles):
+        return {"rows": (128,), "keys": (32, 48, 64), "query_stages": (1,), "key_stages": (2, 3, 4)}
     return {
         # With a narrow V the consumers take turns, which needs two of them.
         "rows": (64, 128, 192) if tiles["dim_v"] > 128 else (128, 192),
@@ -83,7 +95,7 @@ def _portable_resources(tiles: Tiles, fixed: Variant) -> Tiles:
 FAMILY = Family(
     name="prefill",
     template="attention/prefill/kernel.cu.j2",
-    tile_struct={"rows": "int", "keys": "int", "uses_tma": "bool", "splits_keys": "bool"},
+    tile_struct={"rows": "int", "keys": "int", "uses_tma": "bool", "splits_keys": "bool", "is_paired": "bool"},
     takes_variants=True,
     axes=_AXES,
     rules=(

@@ -12,6 +12,10 @@ struct PortableConfig : attention::CommonConfig<Spec> {
   static constexpr Option kSage = is_8_bit(Spec::dtype) ? Spec::sage : Option::off;
   static constexpr bool kDrawsAhead = false;  // the next tile is found while this one is attended
   static constexpr bool kSplitsKeys = false;  // a tile may be cut into parts, and there is a combine kernel
+  static constexpr int kTileBlocks = 1;       // that share a tile's channels; see hopper/pair.cuh
+
+  // This block's first, of Q, K, V and the output alike.
+  DEVICE static constexpr int first_channel() { return 0; }
 };
 
 // For a kernel with a producer warpgroup.
@@ -34,6 +38,12 @@ struct HopperConfig : ProducerConfig<Spec> {
   static constexpr bool kSplitsKeys = Spec::splits_keys;
   static constexpr bool kTransposesValues = is_8_bit(Spec::dtype);
   static constexpr int kProductChannels = Spec::part_channels;  // of an 8-bit V, in one product
+
+  static constexpr int kTileBlocks = Spec::is_paired ? 2 : 1;
+  static constexpr int kDimQk = Spec::dim_qk / kTileBlocks, kDimV = Spec::dim_v / kTileBlocks;  // of a block
+  static_assert(kTileBlocks == 1 || kDimQk == kDimV);
+
+  DEVICE static int first_channel() { return blockIdx.x % kTileBlocks * kDimV; }
 };
 
 }  // namespace attngen::prefill

@@ -51,7 +51,8 @@ DEVICE void run(const Params& params) {
   }
   clear_spare_queries(storage, params.schedule.tile_rows());
   if constexpr (Config::kIs8Bit) write_rows_of_ones(storage);
-  __syncthreads();
+  constexpr bool kIsPaired = Storage<Config>::kIsPaired;
+  kIsPaired ? ptx::cluster_sync() : __syncthreads();
 
   using Split = RegisterSplit<Config>;
   const int warpgroup = ptx::uniform(threadIdx.x / kWarpgroupThreads);
@@ -63,6 +64,7 @@ DEVICE void run(const Params& params) {
     if (ptx::uniform(threadIdx.x / 32) == 4) inspect_batch<Config>(params.problem);
     Consumer(params, storage, warpgroup - 1).run();
   }
+  if constexpr (kIsPaired) ptx::cluster_sync();  // the other block may still arrive at this one's barriers
 }
 
 }  // namespace attngen::prefill::hopper

@@ -31,6 +31,13 @@ Key key_of(const Problem& problem) {
   return key;
 }
 
+int tile_blocks(const Tiles& tiles) { return tiles.is_paired ? 2 : 1; }
+
+// A pair of blocks counts as one.
+int resident_blocks(const Tiles& tiles, const Target& target) {
+  return target.multiprocessors * tiles.blocks_per_sm / tile_blocks(tiles);
+}
+
 // Combining knows nothing of Sage's scales.
 bool may_split(const Problem& problem, const Tiles& tiles) {
   return tiles.splits_keys && !problem.batch_invariant && !attention::has_sage_scales(problem);
@@ -96,14 +103,14 @@ Launch::Launch(const Problem& problem, const Target& target, int decoded_tokens)
       schedule_.packs.value * (problem.cu_seqlens_q ? tiles_of_all_tokens + greater(problem.batch - 1, 0)
                                                     : tiles_of_all_tokens * problem.batch);
 
-  const int blocks = target.multiprocessors * tiles.blocks_per_sm;
+  const int blocks = resident_blocks(tiles, target);
   if (may_split(problem, tiles))
     parts_ =
         best_part_count(most_tiles_, step_range(problem, schedule_.tile_tokens.value, tiles.keys), blocks);
   if (problem.dtype == Dtype::fp16 && kernel_.backend != Backend::blackwell &&
       problem.kv_capacity > kSpanSteps * tiles.keys)
-    carried_bytes_ = lesser<int64_t>(most_tiles_ * parts_, blocks) * (tiles.rows / 16) *
-                     carried_floats(tiles.dim_v) * sizeof(float);
+    carried_bytes_ = lesser<int64_t>(most_tiles_ * parts_, blocks) * (tiles.rows / 16) * tile_blocks(tiles) *
+                     carried_floats(tiles.dim_v / tile_blocks(tiles)) * sizeof(float);
   if (parts_ == 1) return;
   layout_.tiles = round_up<size_t>((1 + most_tiles_) * sizeof(uint32_t), 16);
   layout_.results = round_up<size_t>(layout_.tiles + most_tiles_ * sizeof(Tile), 128);
@@ -114,7 +121,7 @@ void Launch::run(const Problem& slice, const Call& call) const {
   const Tiles& tiles = tiles_of(kernel_);
   const int parts = call.workspace_bytes >= workspace_bytes() ? parts_ : 1;
   const int64_t tickets = most_tiles_ * parts;
-  const int64_t blocks = lesser<int64_t>(tickets, call.target.multiprocessors * tiles.blocks_per_sm);
+  const int64_t blocks = lesser<int64_t>(tickets, resident_blocks(tiles, call.target));
   char* const workspace = static_cast<char*>(call.workspace) + carried_bytes_;
   uint32_t* const counters = reinterpret_cast<uint32_t*>(workspace);
 
@@ -133,7 +140,9 @@ void Launch::run(const Problem& slice, const Call& call) const {
   const auto launch = [&](const auto& params) {
     driver::zero_words(counters, parts > 1 && slice.cu_seqlens_q ? 1 + most_tiles_ : !!schedule.tickets,
                        call);
-    driver::launch(kernel_, {unsigned(blocks), tiles.threads, tiles.shared_bytes}, &params, call);
+    driver::Launch grid{unsigned(blocks * tile_blocks(tiles)), tiles.threads, tiles.shared_bytes};
+    grid.cluster_blocks = tile_blocks(tiles);
+    driver::launch(kernel_, grid, &params, call);
   };
   if (kernel_.backend != Backend::portable) {
     launch(hopper_params(slice, schedule, kernel_));

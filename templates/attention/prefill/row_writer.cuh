@@ -40,7 +40,7 @@ class StagedTranspose {
 template <class Config>
 class RowWriter {
  public:
-  using Result = PartResult<Config::kRows, Config::kDimV>;
+  using Result = PartResult<Config::kRows, Config::kTileBlocks * Config::kDimV>;
 
   // If `*part` is set, the row goes there as it is, to be combined later.
   template <class Softmax>
@@ -70,7 +70,7 @@ class RowWriter {
   template <int kSize>
   DEVICE void write_part(const float (&output)[kSize]) const {
     if (!row_.exists()) return;
-    float* sums = (*part_)->sums[row_in_tile_] + fragment::column(ptx::lane(), 0);
+    float* sums = (*part_)->sums[row_in_tile_] + Config::first_channel() + fragment::column(ptx::lane(), 0);
     UNROLL
     for (int slot = 0; slot < kSize / 2; slot += 2) {
       const float* pair = &output[fragment::element(half_, slot)];
@@ -104,7 +104,7 @@ class RowWriter {
       UNROLL
       for (uint4& channels : mine) channels = row_.saw_keys() ? channels : uint4{};
     }
-    const int first_channel = ptx::lane() % 4 * 8;
+    const int first_channel = Config::first_channel() + ptx::lane() % 4 * 8;
     if (!row_.is_quantized()) {
       UNROLL
       for (int group = 0; group < kGroups; ++group) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "attention/prefill/hopper/pair.cuh"
 #include "attention/prefill/page_check.cuh"
 #include "attention/prefill/work.cuh"
 
@@ -7,10 +8,11 @@ namespace attngen::prefill {
 
 // Hands a block its tiles. It lives in shared memory, and one whole warp works it.
 template <class Config>
-class TileQueue {
+class TileQueue : hopper::TicketCounter<Config::kTileBlocks> {
  public:
   // One thread calls this, ahead of a barrier.
   DEVICE void init() {
+    hopper::TicketCounter<Config::kTileBlocks>::init();
     sequence_ = first_tile_ = 0;
     checked_ = {~0u >> 1, false};
     ticket_ = -1;
@@ -39,10 +41,10 @@ class TileQueue {
   // In the last waves a block draws its next tile as late as it can, so that all end together.
   static constexpr int kLateWaves = 3;
 
-  DEVICE int draw(const Schedule& schedule) const {
-    if (ptx::uniform(ticket_) < 0) return blockIdx.x;
+  DEVICE int draw(const Schedule& schedule) {
+    if (ptx::uniform(ticket_) < 0) return blockIdx.x / Config::kTileBlocks;
     if (!schedule.tickets) return dealt_after(ticket_, schedule.blocks);
-    return gridDim.x + ptx::uniform(ptx::lane() == 0 ? atomicAdd(schedule.tickets, 1) : 0);
+    return gridDim.x / Config::kTileBlocks + this->count_up(schedule.tickets);
   }
 
   DEVICE static void end(Work<Config>& work) {

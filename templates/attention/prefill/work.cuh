@@ -70,7 +70,7 @@ struct PlainOutput {
 // takes the first keys ahead of the others, as they often hold the row maximum.
 template <class Config>
 struct Work {
-  using Result = PartResult<Config::kRows, Config::kDimV>;
+  using Result = PartResult<Config::kRows, Config::kTileBlocks * Config::kDimV>;
 
   PlainOutput plain;
   bool has_many_successors;  // so that drawing the next tile early cannot unbalance the blocks

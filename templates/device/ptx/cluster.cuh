@@ -53,6 +53,19 @@ DEVICE uint4 read_in_block(const uint4& own, uint32_t rank) {
   return x;
 }
 
+// Both addresses are from address_in_block. The 16 bytes count towards what that barrier expects.
+DEVICE void store_in_block(uint32_t address, uint4 x, uint32_t barrier) {
+  asm volatile(
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%1, %2, %3, %4}, [%5];" ::"r"(
+          address),
+      "r"(x.x), "r"(x.y), "r"(x.z), "r"(x.w), "r"(barrier)
+      : "memory");
+}
+
+DEVICE void arrive_in_block(uint32_t barrier) {
+  asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
+
 // The halves of cluster_sync. This one publishes no writes, and so needs no fence.
 DEVICE void cluster_arrive_relaxed() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
 DEVICE void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }

@@ -56,7 +56,7 @@ class Consumer : public Warpgroup<Config> {
   // must be rescaled before that.
   DEVICE bool attend_step(Walk& walk, Scores& scores, bool owes_rescale) {
     // S = Q Kᵀ
-    const bool has_alibi = walk.rules.can_start_from_alibi();
+    const bool has_alibi = !Shared::kIsPaired && walk.rules.can_start_from_alibi();
     if (has_alibi) walk.rules.fill_with_alibi(scores, walk.span());
     Shared::wait_for(storage_.k_pipeline, ++kv_use_);
     await_turn();

@@ -78,8 +78,8 @@ class TmaLoader {
     UNROLL
     for (int slab = 0; slab < Buffer::kSlabs; ++slab) {
       ptx::tma_load(start + slab * Buffer::kSlabBytes, keys.map,
-                    {slab * kSlabChannels, box.row, box.inner, outer, box.rewind}, pipeline.full(use),
-                    ptx::Eviction::last);
+                    {Config::first_channel() + slab * kSlabChannels, box.row, box.inner, outer, box.rewind},
+                    pipeline.full(use), ptx::Eviction::last);
     }
   }
 
@@ -130,8 +130,8 @@ class GatherLoader {
 
   template <attention::Side kSide, class Buffer>
   DEVICE auto gather(Buffer& buffer) const {
-    return attention::KvGather<Config, kSide, Buffer, kWarpRows, Config::kIs8Bit>(problem_, buffer,
-                                                                                  first_row());
+    return attention::KvGather<Config, kSide, Buffer, kWarpRows, Config::kIs8Bit>(
+        problem_, buffer, first_row(), Config::first_channel());
   }
 
   template <attention::Side kSide, class Buffer, class Pipeline>

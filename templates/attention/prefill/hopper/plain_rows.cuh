@@ -35,7 +35,9 @@ DEVICE bool write_plain_rows(const TensorMap& out, const Work<Config>& work, int
   if (ptx::lane() == 0) {
     UNROLL
     for (int slab = 0; slab < Staging::kSlabs; ++slab) {
-      ptx::tma_store(out, {slab * kSlabChannels, query.head, plain.first_token + query.token, plain.outer},
+      ptx::tma_store(out,
+                     {Config::first_channel() + slab * kSlabChannels, query.head,
+                      plain.first_token + query.token, plain.outer},
                      start + slab * Staging::kSlabBytes);
     }
     ptx::commit_stores();

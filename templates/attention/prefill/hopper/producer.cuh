@@ -101,7 +101,7 @@ class Producer {
     const int outer = params_.problem.cu_seqlens_q ? 0 : tile.sequence.index;
     UNROLL
     for (int slab = 0; slab < QBuffer::kSlabs; ++slab) {
-      const int at[] = {slab * kSlabChannels, tile.first_head, token, outer};
+      const int at[] = {Config::first_channel() + slab * kSlabChannels, tile.first_head, token, outer};
       action(slab, at);
     }
   }

@@ -12,6 +12,12 @@
 //   kTileWanted      the TMA warp, near the end of a tile         the scheduling warp
 //   kFirstTurn + i   the consumer before i, as its turn ends      consumer i
 //   kFirstVote + i   consumer i, on whether to skip a step        consumer i
+//
+// In a pair of blocks, each consumer warp has an Exchange for its scores, and the queue one for tickets:
+//
+//   landed           its warp, and the bytes from the other block its warp, before it reads them
+//   taken            the other block's warp, having read          its warp, before it sends again
+//   the cluster's    every thread, at the start and at the end    every thread
 #pragma once
 
 #include "attention/prefill/hopper/key_map.h"
@@ -42,6 +48,7 @@ struct Nothing {};
 
 template <class Config>
 struct Storage : std::conditional_t<Config::kTransposesValues, LandedValues<Config>, Nothing> {
+  static constexpr bool kIsPaired = Config::kTileBlocks == 2;
   static constexpr int kConsumers = Config::kRows / kWarpgroupRows;
   using QBuffer = BufferOf<Config, Config::kRows, Config::kDimQk>;
   using KBuffer = BufferOf<Config, Config::kKeys, Config::kDimQk>;
@@ -53,7 +60,7 @@ struct Storage : std::conditional_t<Config::kTransposesValues, LandedValues<Conf
   // A tile's first product with K then runs beside the last product with V of the tile before. Skipping and
   // biases leave no registers for that, and with three consumers nor do ALiBi and softcapping.
   static constexpr bool kChainsTiles =
-      Config::kQueryStages > 1 && !Config::kIs8Bit && !Config::kSkipsSoftmax &&
+      Config::kQueryStages > 1 && !Config::kIs8Bit && !Config::kSkipsSoftmax && !kIsPaired &&
       Config::kBias == Option::off &&
       (kConsumers < 3 || (Config::kAlibi == Option::off && Config::kSoftcapping == Option::off));
 
@@ -79,6 +86,7 @@ struct Storage : std::conditional_t<Config::kTransposesValues, LandedValues<Conf
   Work<Config> slots[kTileSlots];
   ptx::Mbarrier described[kTileSlots];
   TileQueue<Config> queue;
+  std::conditional_t<kIsPaired, Exchange<Config::kKeys / 8>, Nothing> exchanges[4 * kConsumers];
 
   DEVICE Work<Config>& work(uint32_t use) { return slots[use % kTileSlots]; }
   DEVICE uint32_t q_address(uint32_t use) const { return ptx::shared_address(&q[q_pipeline.stage(use)]); }
@@ -104,6 +112,9 @@ struct Storage : std::conditional_t<Config::kTransposesValues, LandedValues<Conf
       landed_end = ~0u;
     }
     queue.init();
+    if constexpr (kIsPaired) {
+      for (auto& exchange : exchanges) exchange.init();
+    }
     for (ptx::Mbarrier& barrier : described) barrier.init(1);
     ptx::fence_barrier_init();
   }

@@ -47,12 +47,16 @@ class Warpgroup {
     return warpgroup::Operand<typename Shared::KBuffer>(storage_.k_address(kv_use_));
   }
 
-  // As mma_wait, and then gives the operands back to the producer.
+  // As mma_wait, and then gives the operands back to the producer. In a pair, the scores then cover all
+  // channels.
   template <int kPending, class Products>
   DEVICE void await_scores(Products& scores, bool is_last_step) {
+    auto& exchange = storage_.exchanges[threadIdx.x / 32 - 4];
+    if constexpr (Shared::kIsPaired) exchange.prepare(kv_use_);
     warpgroup::mma_wait<kPending>(scores);
     release(storage_.k_pipeline, kv_use_);
     if (is_last_step) release(storage_.q_pipeline, q_use_);
+    if constexpr (Shared::kIsPaired) add_partners_scores(scores, exchange, kv_use_);
   }
 
   template <class Rules>
@@ -74,9 +78,11 @@ class Warpgroup {
     if (ptx::lane() == 0) pipeline.release(use);
   }
 
-  // With wider heads the tensor cores are never short of work, and taking turns only adds waiting.
+  // With wider heads the tensor cores are never short of work, and taking turns only adds waiting. But
+  // in a pair, one consumer must multiply while the other swaps its scores.
   // The 8-bit consumer has no turn in a step that it skips.
-  static constexpr bool kTakesTurns = Config::kDimV <= 128 && !(Config::kSkipsSoftmax && Config::kIs8Bit);
+  static constexpr bool kTakesTurns =
+      (Config::kDimV <= 128 || Shared::kIsPaired) && !(Config::kSkipsSoftmax && Config::kIs8Bit);
 
   DEVICE void await_turn() const {
     if (kTakesTurns) ptx::named_barrier_sync(kFirstTurn + index_, 2 * kWarpgroupThreads);
