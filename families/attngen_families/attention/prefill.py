@@ -11,6 +11,7 @@ _EVERYDAY = {"dtype": (*WIDE, "fp8"), "kv_dtype": ("same",)} | {
     axis.name: (False,) for axis in _AXES if axis.rare
 }
 _UNPAGED_ONLY = {"layout": UNPAGED, "kv_dtype": ["same"]} | dict.fromkeys(PAGED_ONLY, (False,))
+_WIDEST_RUN = 64  # the largest head size whose pages are copied a run of keys at a time
 
 
 def _buffer_bytes(tiles: Tiles, fixed: Variant, *, on_hopper: bool) -> int:
@@ -30,11 +31,24 @@ def _is_paired(tiles: Tiles) -> bool:
     return tiles["dim_v"] > 256
 
 
+def _loader_tiles(tiles: Tiles, fixed: Variant) -> Tiles:
+    if fixed["loader"] == "tma":
+        return {"uses_tma": True, "copies_runs": False, "loading_warps": 1}
+    is_plain = fixed["dtype"] in WIDE and fixed["kv_dtype"] == "same"
+    lies_in_order = fixed.get("beams") is False and fixed.get("ring") is False
+    can_copy_runs = is_plain and lies_in_order and tiles["dim_qk"] <= _WIDEST_RUN
+    # Beside three consumers no warp has the registers to load and to schedule, so one is left for that.
+    warps = {96: 3, 128: 2}.get(tiles["keys"], 4) if can_copy_runs and tiles["rows"] > 128 else 4
+    copies_runs = can_copy_runs and tiles["keys"] % (32 * warps) == 0
+    return {"uses_tma": False, "copies_runs": copies_runs, "loading_warps": warps}
+
+
 def _hopper_resources(tiles: Tiles, fixed: Variant) -> Tiles:
     is_paired = _is_paired(tiles)
     if is_paired:  # a block has half the channels
         tiles = {**tiles, "dim_qk": tiles["dim_qk"] // 2, "dim_v": tiles["dim_v"] // 2}
     partners_scores = 4 * tiles["rows"] * tiles["keys"] if is_paired else 0
+    loader = _loader_tiles(tiles, fixed)
     needed = _buffer_bytes(tiles, fixed, on_hopper=True) + partners_scores + 3072
     # Each consumer warp stages its whole output if there is room, or else 32 channels of eight rows.
     warps, is_narrow = tiles["rows"] // 16, fixed["dtype"] in NARROW
@@ -47,11 +61,13 @@ def _hopper_resources(tiles: Tiles, fixed: Variant) -> Tiles:
         "blocks_per_sm": 1,
         # An FP8 product with V lies in the registers of the scores, so a wide V is multiplied in parts.
         "part_channels": min(tiles["dim_v"], tiles["keys"], 128),
-        "uses_tma": fixed["loader"] == "tma",
+        **loader,
         "is_paired": is_paired,
         # Skip-softmax judges a step by all before it. A third consumer or a wide 8-bit V leaves no registers.
         "splits_keys": not (
-            fixed["skip_softmax"] or tiles["rows"] > 128 or (is_narrow and tiles["dim_v"] > 128)
+            fixed["skip_softmax"]
+            or (tiles["rows"] > 128 and not loader["copies_runs"])
+            or (is_narrow and tiles["dim_v"] > 128)
         ),
     }
 
@@ -95,7 +111,13 @@ def _portable_resources(tiles: Tiles, fixed: Variant) -> Tiles:
 FAMILY = Family(
     name="prefill",
     template="attention/prefill/kernel.cu.j2",
-    tile_struct={"rows": "int", "keys": "int", "uses_tma": "bool", "splits_keys": "bool", "is_paired": "bool"},
+    tile_struct={
+        "rows": "int",
+        "keys": "int",
+        "uses_tma": "bool",
+        "splits_keys": "bool",
+        "is_paired": "bool",
+    },
     takes_variants=True,
     axes=_AXES,
     rules=(

@@ -24,10 +24,13 @@ struct ProducerConfig : PortableConfig<Spec> {
   static constexpr bool kDrawsAhead = true;
   static constexpr Dtype kInputDtype = Spec::dtype;  // 8-bit inputs are multiplied as they are
   static constexpr bool kUsesTma = Spec::uses_tma;   // for K and V, which are otherwise gathered
+  static constexpr int kLoadingWarps =
+      kUsesTma ? 1 : 4;  // if they leave a warp over, that one finds the tiles
   static constexpr int kQueryStages = Spec::query_stages;
   static constexpr int kKeyStages = Spec::key_stages;        // of K, and of V
   static constexpr int kStagingBytes = Spec::staging_bytes;  // for the output of each consumer warp
   static constexpr bool kTransposesValues = false;           // the producer turns V into Vᵀ
+  static constexpr bool kCopiesRuns = false;                 // of keys that share a page
 };
 
 template <class Spec>
@@ -38,6 +41,8 @@ struct HopperConfig : ProducerConfig<Spec> {
   static constexpr bool kSplitsKeys = Spec::splits_keys;
   static constexpr bool kTransposesValues = is_8_bit(Spec::dtype);
   static constexpr int kProductChannels = Spec::part_channels;  // of an 8-bit V, in one product
+  static constexpr int kLoadingWarps = Spec::loading_warps;
+  static constexpr bool kCopiesRuns = Spec::copies_runs;
 
   static constexpr int kTileBlocks = Spec::is_paired ? 2 : 1;
   static constexpr int kDimQk = Spec::dim_qk / kTileBlocks, kDimV = Spec::dim_v / kTileBlocks;  // of a block

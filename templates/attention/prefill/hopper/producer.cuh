@@ -12,22 +12,24 @@ class Producer {
   DEVICE Producer(const Params& params, Storage<Config>& storage)
       : params_(params), storage_(storage), loader_(params, storage) {}
 
-  // With TMA a warp of its own schedules, as none has the registers for both.
   DEVICE void run() {
     const int warp = ptx::uniform(threadIdx.x / 32);
-    if (warp < Loader::kWarps) {
-      load_tiles(/*schedules=*/!Config::kUsesTma && warp == 0);
-    } else if (Config::kUsesTma && warp == Loader::kWarps) {
+    if (warp < kWarps) {
+      load_tiles(/*schedules=*/!kSchedulesApart && warp == 0);
+    } else if (kSchedulesApart && warp == kWarps) {
       schedule_tiles();
     } else if constexpr (Config::kUsesTma && Config::kTransposesValues) {
-      transpose_values(storage_, warp - Loader::kWarps - 1);
+      transpose_values(storage_, warp - kWarps - 1);
     }
   }
 
  private:
   using QBuffer = typename Storage<Config>::QBuffer;
   using Loader = LoaderOf<Config>;
-  static constexpr int kThreads = 32 * (Loader::kWarps + Config::kUsesTma);
+  static constexpr int kWarps = Config::kLoadingWarps;
+  // A warp of its own finds the next tile while this one is loaded, and neither needs the registers for both.
+  static constexpr bool kSchedulesApart = kWarps < 4;
+  static constexpr int kThreads = 32 * (kWarps + kSchedulesApart);
 
   static constexpr int kSlots = Storage<Config>::kTileSlots;
   // A single Q buffer is free only after the last tile's last product, so it cannot be loaded ahead.
@@ -39,7 +41,7 @@ class Producer {
 
   // A short tile leaves no time to wait, and reading a custom mask takes long.
   DEVICE bool draws_at_once(const Work<Config>& work) const {
-    return Config::kUsesTma &&
+    return kSchedulesApart &&
            ptx::uniform(work.is_sparse(params_.problem) ||
                         (work.has_many_successors && work.tile.keys.steps <= 2 * kDrawSteps));
   }
@@ -62,7 +64,7 @@ class Producer {
   }
 
   DEVICE void want_tile(uint32_t use) {
-    if constexpr (Config::kUsesTma) {
+    if constexpr (kSchedulesApart) {
       ptx::named_barrier_arrive(kTileWanted, kThreads);
     } else {
       take_tile(use);
@@ -87,7 +89,7 @@ class Producer {
         if (owes_queries) publish(use), owes_queries = false;
         values = keys;
         if (keys.exists()) keys.index = work.step_after(params_.problem, keys.index);
-        if (Config::kUsesTma && !has_drawn && keys.index < kDrawSteps) want_tile(use + 1), has_drawn = true;
+        if (kSchedulesApart && !has_drawn && keys.index < kDrawSteps) want_tile(use + 1), has_drawn = true;
       } while ((Storage<Config>::kChainsTiles ? keys : values).exists());
       if (is_end) return loader_.end();
       if (!Config::kUsesTma && work.bad_page)

@@ -3,15 +3,15 @@
 //
 //   Pipeline         Guards    Full when                                       Empty when
 //   q_pipeline       q, slots  its bytes have come, or the work has ended      each reader's last S is done
-//   k_pipeline       k         its bytes or all 128 gathering threads arrive   each reader's S is done
+//   k_pipeline       k         its bytes or all the gathering threads arrive   each reader's S is done
 //   v_pipeline       v         as K, or the transposing threads arrive         each reader's P V is done
 //   landed_pipeline  landed    its bytes have come                             the transposing threads arrive
 //
 //   Barrier          Who arrives                                  Who waits
 //   described        a lane of the warp that has written a slot   the loaders
-//   kTileWanted      the TMA warp, near the end of a tile         the scheduling warp
-//   kFirstTurn + i   the consumer before i, as its turn ends      consumer i
-//   kFirstVote + i   consumer i, on whether to skip a step        consumer i
+//   kTileWanted      the loaders, near the end of a tile          the scheduling warp, if it is not one of
+//   them kFirstTurn + i   the consumer before i, as its turn ends      consumer i kFirstVote + i   consumer
+//   i, on whether to skip a step        consumer i
 //
 // In a pair of blocks, each consumer warp has an Exchange for its scores, and the queue one for tickets:
 //
@@ -102,7 +102,7 @@ struct Storage : std::conditional_t<Config::kTransposesValues, LandedValues<Conf
   }
 
   DEVICE void init(int query_readers, int key_readers) {
-    const int loaders = Config::kUsesTma ? 1 : kWarpgroupThreads;
+    const int loaders = Config::kUsesTma ? 1 : 32 * Config::kLoadingWarps;
     q_pipeline.init(1, query_readers);
     k_pipeline.init(loaders, key_readers);
     constexpr bool kTransposesApart = Config::kTransposesValues && Config::kUsesTma;
