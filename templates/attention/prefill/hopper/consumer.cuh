@@ -32,6 +32,8 @@ class Consumer : public Warpgroup<Config> {
   using Scores = float[Config::kKeys / 2];
   static constexpr Dtype kDtype = Config::kDtype;
   static constexpr bool kChains = Shared::kChainsTiles;
+  static constexpr bool kPassesTurnEarly = true;  // in a pair: before the product with V, not after it
+  static_assert(!(Shared::kIsPaired && Config::kSkipsSoftmax));
 
   // A warp's way through one tile.
   struct Walk {
@@ -56,7 +58,7 @@ class Consumer : public Warpgroup<Config> {
   // must be rescaled before that.
   DEVICE bool attend_step(Walk& walk, Scores& scores, bool owes_rescale) {
     // S = Q Kᵀ
-    const bool has_alibi = !Shared::kIsPaired && walk.rules.can_start_from_alibi();
+    const bool has_alibi = walk.rules.can_start_from_alibi();
     if (has_alibi) walk.rules.fill_with_alibi(scores, walk.span());
     Shared::wait_for(storage_.k_pipeline, ++kv_use_);
     await_turn();
@@ -80,6 +82,30 @@ class Consumer : public Warpgroup<Config> {
       pass_turn();
       owes_rescale = take_softmax<0>(walk, scores);
     }
+    pack_weights<kDtype>(weights_, scores);
+    return owes_rescale;
+  }
+
+  // The same in a pair of blocks, where the product with V runs while the scores travel.
+  DEVICE bool attend_paired_step(Walk& walk, Scores& scores, bool owes_rescale) {
+    // S = Q Kᵀ, over this block's channels
+    Shared::wait_for(storage_.k_pipeline, ++kv_use_);
+    await_turn();
+    warpgroup::mma_ABt<kDtype>(scores, queries(), keys());
+    if (kPassesTurnEarly) pass_turn();
+    if (owes_rescale) softmax_.rescale(output_);
+    const auto mask = walk.next_mask(problem_);
+    this->template await_scores<0>(scores, walk.step < 0);
+
+    // O += P V, of the step before
+    warpgroup::mma_AB<kDtype>(output_, weights_, previous_values(), accumulates_);
+    if (!kPassesTurnEarly) pass_turn();
+
+    // P = softmax(S + the other block's S)
+    add_partners_scores(scores, this->exchange(), kv_use_);
+    walk.rules.apply(scores, mask);
+    owes_rescale = softmax_.update(scores, walk.rules.to_log2());
+    await_output();
     pack_weights<kDtype>(weights_, scores);
     return owes_rescale;
   }
@@ -139,7 +165,11 @@ class Consumer : public Warpgroup<Config> {
     NO_UNROLL
     while (walk.step >= 0) {
       const int step = walk.step;
-      owes_rescale = attend_step(walk, scores, owes_rescale);
+      if constexpr (Shared::kIsPaired) {
+        owes_rescale = attend_paired_step(walk, scores, owes_rescale);
+      } else {
+        owes_rescale = attend_step(walk, scores, owes_rescale);
+      }
       float* const carried = this->params_.schedule.carried;
       if (ends_span<Config>(step, walk.step) && carried && (has_carried || walk.step >= 0)) {
         if (owes_rescale) softmax_.rescale(output_);
@@ -162,6 +192,7 @@ class Consumer : public Warpgroup<Config> {
   DEVICE bool take_softmax(Walk& walk, Scores& scores, bool has_alibi = false) {
     const auto mask = walk.next_mask(problem_);
     this->template await_scores<kPending>(scores, walk.step < 0);
+    if constexpr (Shared::kIsPaired) add_partners_scores(scores, this->exchange(), kv_use_);
     walk.rules.apply(scores, mask, has_alibi);
     if constexpr (Config::kSkipsSoftmax) {
       float row_max[2];

@@ -8,7 +8,7 @@
 namespace attngen::prefill::hopper {
 
 // Where a warp swaps kVectors values a lane with the same warp of the other block. Both whole warps call
-// `prepare` and then `swap`, with uses that count from 0.
+// `prepare`, `send` for each index, and `receive`, with uses that count from 0.
 template <int kVectors>
 class Exchange {
  public:
@@ -22,17 +22,17 @@ class Exchange {
     if (ptx::lane() == 0) landed_.arrive_expecting(sizeof(inbox_));
   }
 
-  // `own(i)` gives a vector to send, and `take(i, vector)` gets the other warp's.
-  template <class Own, class Take>
-  DEVICE void swap(uint32_t use, Own own, Take take) {
-    const uint32_t here = ptx::shared_address(&inbox_[0][ptx::lane()]);
-    const uint32_t there = in_partner(here), landed_there = in_partner(landed_.address());
-    UNROLL
-    for (int i = 0; i < kVectors; ++i)
-      ptx::store_in_block(there + i * sizeof(inbox_[0]), own(i), landed_there);
+  DEVICE void send(int index, uint4 vector) const {
+    ptx::store_in_block(in_partner(place(0)) + index * sizeof(inbox_[0]), vector,
+                        in_partner(landed_.address()));
+  }
+
+  // `take(index, vector)` gets each of the other warp's.
+  template <class Take>
+  DEVICE void receive(uint32_t use, Take take) {
     landed_.wait(use % 2);
     UNROLL
-    for (int i = 0; i < kVectors; ++i) take(i, ptx::load_shared(here + i * sizeof(inbox_[0])));
+    for (int i = 0; i < kVectors; ++i) take(i, ptx::load_shared(place(i)));
     __syncwarp();
     if (ptx::lane() == 0) ptx::arrive_in_block(in_partner(taken_.address()));
   }
@@ -41,22 +41,27 @@ class Exchange {
   DEVICE static uint32_t in_partner(uint32_t address) {
     return ptx::address_in_block(address, ptx::block_rank() ^ 1);
   }
+  DEVICE uint32_t place(int index) const { return ptx::shared_address(&inbox_[index][ptx::lane()]); }
 
   uint4 inbox_[kVectors][32];
   ptx::Mbarrier landed_, taken_;
 };
 
 template <int kSize>
-DEVICE void add_partners_scores(float (&scores)[kSize], Exchange<kSize / 4>& exchange, uint32_t use) {
+DEVICE void send_scores(const float (&scores)[kSize], Exchange<kSize / 4>& exchange) {
   const auto bits = [&](int i) { return __float_as_uint(scores[i]); };
-  exchange.swap(
-      use, [&](int i) { return uint4{bits(4 * i), bits(4 * i + 1), bits(4 * i + 2), bits(4 * i + 3)}; },
-      [&](int i, uint4 other) {
-        scores[4 * i] += __uint_as_float(other.x);
-        scores[4 * i + 1] += __uint_as_float(other.y);
-        scores[4 * i + 2] += __uint_as_float(other.z);
-        scores[4 * i + 3] += __uint_as_float(other.w);
-      });
+  UNROLL
+  for (int i = 0; i < kSize; i += 4) exchange.send(i / 4, {bits(i), bits(i + 1), bits(i + 2), bits(i + 3)});
+}
+
+template <int kSize>
+DEVICE void add_partners_scores(float (&scores)[kSize], Exchange<kSize / 4>& exchange, uint32_t use) {
+  exchange.receive(use, [&](int i, uint4 other) {
+    scores[4 * i] += __uint_as_float(other.x);
+    scores[4 * i + 1] += __uint_as_float(other.y);
+    scores[4 * i + 2] += __uint_as_float(other.z);
+    scores[4 * i + 3] += __uint_as_float(other.w);
+  });
 }
 
 // Draws one ticket for all the blocks of a tile. One whole warp of each calls `count_up`.
@@ -80,7 +85,8 @@ class TicketCounter<2> {
     const uint32_t use = uses_;
     uint32_t count = ptx::block_rank() == 0 ? TicketCounter<1>::count_up(counter) : 0;
     exchange_.prepare(use);
-    exchange_.swap(use, [&](int) { return uint4{count}; }, [&](int, uint4 other) { count += other.x; });
+    exchange_.send(0, {count});
+    exchange_.receive(use, [&](int, uint4 other) { count += other.x; });
     if (ptx::lane() == 0) uses_ = use + 1;
     __syncwarp();
     return ptx::uniform(count);

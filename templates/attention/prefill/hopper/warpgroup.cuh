@@ -47,17 +47,16 @@ class Warpgroup {
     return warpgroup::Operand<typename Shared::KBuffer>(storage_.k_address(kv_use_));
   }
 
-  // As mma_wait, and then gives the operands back to the producer. In a pair, the scores then cover all
-  // channels.
+  // As mma_wait, and then gives the operands back to the producer. In a pair, it also sends the scores.
   template <int kPending, class Products>
   DEVICE void await_scores(Products& scores, bool is_last_step) {
-    auto& exchange = storage_.exchanges[threadIdx.x / 32 - 4];
-    if constexpr (Shared::kIsPaired) exchange.prepare(kv_use_);
+    if constexpr (Shared::kIsPaired) exchange().prepare(kv_use_);
     warpgroup::mma_wait<kPending>(scores);
     release(storage_.k_pipeline, kv_use_);
     if (is_last_step) release(storage_.q_pipeline, q_use_);
-    if constexpr (Shared::kIsPaired) add_partners_scores(scores, exchange, kv_use_);
+    if constexpr (Shared::kIsPaired) send_scores(scores, exchange());
   }
+  DEVICE auto& exchange() const { return storage_.exchanges[threadIdx.x / 32 - 4]; }
 
   template <class Rules>
   DEVICE bool is_negligible(attention::Skipper<1>& skipper, const float (&row_max)[2],
