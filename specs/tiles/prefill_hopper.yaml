@@ -33,7 +33,13 @@ tiles:
   - {when: {<<: *lean, head_dim: 256}, rows: 128, keys: 80, query_stages: 1, key_stages: 2}
   # A third consumer hides the softmax at size 64, but leaves too few registers for masks or biases.
   - {when: {<<: *lean, head_dim: 64, loader: tma, distance_bias: false}, rows: 192, keys: 128, query_stages: 2, key_stages: 2}
-  - {when: {<<: *lean, head_dim: 64, loader: gather, distance_bias: false}, rows: 192, keys: 128, query_stages: 2, key_stages: 4}
+  - when: {<<: *lean, head_dim: 64, loader: gather, distance_bias: false, alibi: false, softcapping: false,
+           beams: false, ring: false, chunks: false, key_ranges: false, variant: none}
+    rows: 192
+    keys: 128
+    query_stages: 2
+    key_stages: 4
+  - {when: {<<: *lean, head_dim: 64, loader: gather, distance_bias: false}, rows: 128, keys: 128, query_stages: 2, key_stages: 3}
   - {when: {head_dim: [64, 128], kv_dtype: same}, rows: 128, keys: 128, query_stages: 2, key_stages: 2}
   # With masks and biases at run time it would spill, so those calls take size 128.
   - {when: {head_dim: 96, dtype: *wide, kv_dtype: same, custom_mask: false}, rows: 128, keys: 128, query_stages: 2, key_stages: 2}
