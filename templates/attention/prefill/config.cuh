@@ -22,10 +22,9 @@ struct PortableConfig : attention::CommonConfig<Spec> {
 template <class Spec>
 struct ProducerConfig : PortableConfig<Spec> {
   static constexpr bool kDrawsAhead = true;
-  static constexpr Dtype kInputDtype = Spec::dtype;  // 8-bit inputs are multiplied as they are
-  static constexpr bool kUsesTma = Spec::uses_tma;   // for K and V, which are otherwise gathered
-  static constexpr int kLoadingWarps =
-      kUsesTma ? 1 : 4;  // if they leave a warp over, that one finds the tiles
+  static constexpr Dtype kInputDtype = Spec::dtype;       // 8-bit inputs are multiplied as they are
+  static constexpr bool kUsesTma = Spec::uses_tma;        // for K and V, which are otherwise gathered
+  static constexpr int kLoadingWarps = kUsesTma ? 1 : 4;  // a warp that is left over schedules
   static constexpr int kQueryStages = Spec::query_stages;
   static constexpr int kKeyStages = Spec::key_stages;        // of K, and of V
   static constexpr int kStagingBytes = Spec::staging_bytes;  // for the output of each consumer warp

@@ -80,8 +80,9 @@ def test_a_size_runs_on_the_smallest_that_holds_it(names):
     ]
     assert names("head_dim: [64/512, 264/8, 512], layout: separate") == [
         "tma_d256_kv_same",
-        "tma_d512v256_kv_same",
+        "tma_d512_kv_same",
     ]
+    assert names("head_dim: 512, kv_dtype: fp8") == ["gather_d512v256_kv_fp8"]
     assert names("head_dim: 96, kv_dtype: fp8") == ["gather_d128_kv_fp8"]
 
 

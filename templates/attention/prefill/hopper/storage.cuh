@@ -9,15 +9,16 @@
 //
 //   Barrier          Who arrives                                  Who waits
 //   described        a lane of the warp that has written a slot   the loaders
-//   kTileWanted      the loaders, near the end of a tile          the scheduling warp, if it is not one of
-//   them kFirstTurn + i   the consumer before i, as its turn ends      consumer i kFirstVote + i   consumer
-//   i, on whether to skip a step        consumer i
+//   kTileWanted      the loading warps, near the end of a tile    the scheduling warp, unless it loads too
+//   kFirstTurn + i   the consumer before i, as its turn ends      consumer i
+//   kFirstVote + i   consumer i, on whether to skip a step        consumer i
 //
-// In a pair of blocks, each consumer warp has an Exchange for its scores, and the queue one for tickets:
+// In a pair of blocks, each consumer warp has an Exchange for its scores, and the queue has one for tickets.
 //
-//   landed           its warp, and the bytes from the other block its warp, before it reads them
-//   taken            the other block's warp, having read          its warp, before it sends again
-//   the cluster's    every thread, at the start and at the end    every thread
+//   Barrier          Who arrives                                  Who waits
+//   landed           its own warp, and the other block's bytes    its own warp, before it reads them
+//   taken            the other block's warp, once it has read     its own warp, before it sends again
+//   the cluster's    all threads, at the start and at the end     all threads
 #pragma once
 
 #include "attention/prefill/hopper/key_map.h"
