@@ -35,7 +35,7 @@ int tile_blocks(const Tiles& tiles) { return tiles.is_paired ? 2 : 1; }
 
 // A pair of blocks counts as one.
 int resident_blocks(const Tiles& tiles, const Target& target) {
-  return target.multiprocessors * tiles.blocks_per_sm / tile_blocks(tiles);
+  return greater(target.multiprocessors * tiles.blocks_per_sm / tile_blocks(tiles), 1);
 }
 
 // Combining knows nothing of Sage's scales.
