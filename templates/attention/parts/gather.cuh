@@ -200,12 +200,11 @@ enum class Side { keys, values };
 template <class Config, Side kSide, class Buffer, int kWarpRows, bool kKeepsBytes = false>
 class KvGather {
  public:
-  DEVICE KvGather(const Problem& problem, Buffer& buffer, int first_row, int first_channel = 0)
-      : problem_(problem), rows_(buffer, first_row), first_channel_(first_channel) {}
+  DEVICE KvGather(const Problem& problem, Buffer& buffer, int first_row)
+      : problem_(problem), rows_(buffer, first_row) {}
 
   DEVICE const char* row(KeyPlace place, int kv_head) const {
-    const char* start = place.in(kSide == Side::keys ? problem_.k : problem_.v, kv_head);
-    return start && first_channel_ ? start + 2 * first_channel_ : start;
+    return place.in(kSide == Side::keys ? problem_.k : problem_.v, kv_head);
   }
   DEVICE void start(KeyPlace place, int kv_head) const { start(place, kv_head, row(place, kv_head)); }
   DEVICE void start(KeyPlace place, int kv_head, const char* row) const {
@@ -220,8 +219,7 @@ class KvGather {
                                                            : Config::kValueFormat;
 
   DEVICE int channels() const {
-    return (kSide == Side::keys ? problem_.head_dim.qk : problem_.head_dim.v) / (kKeepsBytes ? 2 : 1) -
-           first_channel_;
+    return (kSide == Side::keys ? problem_.head_dim.qk : problem_.head_dim.v) / (kKeepsBytes ? 2 : 1);
   }
   DEVICE const char* block_scales(KeyPlace place, int kv_head) const {
     return place.in(kSide == Side::keys ? problem_.k_block_scales : problem_.v_block_scales, kv_head);
@@ -229,7 +227,6 @@ class KvGather {
 
   const Problem& problem_;
   RowGather<Buffer, kWarpRows, Config::kDtype, kFormat> rows_;
-  int first_channel_;  // 0 unless the cache has 16 bits
 };
 
 // A RowGather of Q.

@@ -126,8 +126,8 @@ class GatherLoader {
 
   template <attention::Side kSide, class Buffer>
   DEVICE auto gather(Buffer& buffer) const {
-    return attention::KvGather<Config, kSide, Buffer, kWarpRows, Config::kIs8Bit>(
-        problem_, buffer, first_row(), Config::first_channel());
+    return attention::KvGather<Config, kSide, Buffer, kWarpRows, Config::kIs8Bit>(problem_, buffer,
+                                                                                  first_row());
   }
 
   template <attention::Side kSide, class Buffer, class Pipeline>
@@ -135,7 +135,14 @@ class GatherLoader {
     const auto rows = gather<kSide>(buffers[pipeline.stage(use)]);
     const char* row = rows.row(place, step.tile().kv_head);  // now, since all after the wait delays the copy
     pipeline.wait_empty(use);
-    rows.start(place, step.tile().kv_head, row);
+    if constexpr (Storage<Config>::kIsPaired) {
+      static_assert(!kQuantized);
+      const int channels = kSide == attention::Side::keys ? problem_.head_dim.qk : problem_.head_dim.v;
+      attention::RowGather<Buffer, kWarpRows, Config::kDtype>(buffers[pipeline.stage(use)], first_row())
+          .start(row ? row + 2 * Config::first_channel() : nullptr, channels - Config::first_channel());
+    } else {
+      rows.start(place, step.tile().kv_head, row);
+    }
     if constexpr (!kQuantized) pipeline.full(use).arrive_after_copies();
   }
 
