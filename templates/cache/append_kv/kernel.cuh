@@ -1,9 +1,12 @@
-// Rotates Q and K, quantises K and V, and writes the cache. Warps never wait for one another.
+// Normalises heads, rotates Q and K, quantises K and V, and writes the cache. Warps never wait for one
+// another.
 #pragma once
 
 #include "cache/append_kv/group.cuh"
+#include "cache/append_kv/norm.cuh"
 #include "cache/append_kv/rotation.cuh"
 #include "cache/append_kv/token.cuh"
+#include "device/ptx/dependent_launch.cuh"
 
 namespace attngen::append_kv {
 
@@ -40,7 +43,7 @@ DEVICE void rotate_and_store(const Transfer& transfer, const Rope& rope, const T
   }
 }
 
-template <Dtype kDtype, int kSpans>
+template <Dtype kDtype, int kSpans, bool kTakesNorms = false>
 DEVICE void transfer_groups(const Problem& problem) {
   const int warp = blockIdx.x * kWarps + threadIdx.x / kWarpLanes;
   const int row = problem.warps_per_token.quotient(warp);
@@ -70,16 +73,18 @@ DEVICE void transfer_groups(const Problem& problem) {
     const Transfer& transfer = spans[0].transfer();
     const Slot destination = transfer.is_cached ? slot : Slot{outer, inner};
     if (!destination.exists()) return;
+    if (kTakesNorms && transfer.norm.eps != 0) Normalization<kDtype, kSpans>::apply(transfer.norm, spans);
     rotate_and_store(transfer, problem.rope, token, kept, spans, destination);
     if (++index == end_group) return;
     load(index);
   }
 }
 
-template <Dtype kDtype>
+template <Dtype kDtype, bool kTakesNorms>
 DEVICE void run(const Problem& problem) {
-  if (problem.spans == 1) return transfer_groups<kDtype, 1>(problem);
-  transfer_groups<kDtype, kWideSpans>(problem);
+  ptx::let_next_kernel_start();  // which must wait before it writes anything, or reads what this one writes
+  if (problem.spans == 1) return transfer_groups<kDtype, 1, kTakesNorms>(problem);
+  transfer_groups<kDtype, kWideSpans, kTakesNorms>(problem);
 }
 
 }  // namespace attngen::append_kv
