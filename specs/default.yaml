@@ -36,6 +36,7 @@ prefill:
       distance_bias: [false, true]
     specialize:
       - {sm: 90, kv_dtype: same, head_dim: 128, alibi: false, softcapping: false, custom_mask: true}
+      - {sm: 90, kv_dtype: same, head_dim: 512, alibi: false, softcapping: false}
   # What the engines ask of an FP8 cache: chunks (Llama 4), image spans (Gemma 3) and size 512 (Gemma 4).
   - matrix: &fp8_cache_ranges
       dtype: [fp16, bf16]

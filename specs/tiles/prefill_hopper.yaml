@@ -31,8 +31,14 @@ tiles:
     key_stages: 2
   - {when: {<<: *lean, head_dim: 192}, rows: 128, keys: 96, query_stages: 1, key_stages: 2}
   - {when: {<<: *lean, head_dim: 256}, rows: 128, keys: 80, query_stages: 1, key_stages: 2}
-  # A third consumer hides the softmax at size 64, but leaves too few registers for gathering, masks or biases.
+  # A third consumer hides the softmax at size 64, but leaves too few registers for masks or biases.
   - {when: {<<: *lean, head_dim: 64, loader: tma, distance_bias: false}, rows: 192, keys: 128, query_stages: 2, key_stages: 2}
+  - when: {<<: *lean, head_dim: 64, loader: gather, distance_bias: false, alibi: false, softcapping: false,
+           beams: false, ring: false, chunks: false, key_ranges: false, variant: none}
+    rows: 192
+    keys: 128
+    query_stages: 2
+    key_stages: 4
   - {when: {<<: *lean, head_dim: 64, loader: gather, distance_bias: false}, rows: 128, keys: 128, query_stages: 2, key_stages: 3}
   - {when: {head_dim: [64, 128], kv_dtype: same}, rows: 128, keys: 128, query_stages: 2, key_stages: 2}
   # With masks and biases at run time it would spill, so those calls take size 128.
@@ -45,4 +51,9 @@ tiles:
   - {when: {head_dim: [64, 128], custom_mask: false}, rows: 128, keys: 96, query_stages: 1, key_stages: 3}
   - {when: {head_dim: [64, 128]}, rows: 128, keys: 64, query_stages: 1, key_stages: 3}
   - {when: {head_dim: 256}, rows: 128, keys: 48, query_stages: 1, key_stages: 3}
-  - {when: {head_dim: 512/256}, rows: 128, keys: 32, query_stages: 1, key_stages: 2}
+  # Size 512 takes a pair of blocks. Size 512/256 is launched for each half of V, and computes the scores twice.
+  - {when: {head_dim: 512/256, kv_dtype: [fp8, int8, nvfp4]}, rows: 128, keys: 32, query_stages: 1, key_stages: 2}
+  - {when: {head_dim: 512/256, variant: heavy}, rows: 128, keys: 32, query_stages: 1, key_stages: 2}
+  - {when: {head_dim: 512, loader: tma}, rows: 128, keys: 64, query_stages: 1, key_stages: 2}
+  - {when: {<<: *lean, head_dim: 512}, rows: 128, keys: 64, query_stages: 1, key_stages: 2}
+  - {when: {head_dim: 512}, rows: 128, keys: 48, query_stages: 1, key_stages: 2}

@@ -54,7 +54,8 @@ Worker worker_of(const Problem& problem, const prefill::Launch& launch) {
   const prefill::Tiles& tiles = prefill::tiles_of(launch.kernel());
   const prefill::Schedule& schedule = launch.schedule();
   return {schedule.tile_tokens, Divisor::of(tiles.keys), schedule.packs_per_kv_head.value,
-          launch.most_blocks(), launch.most_parts(),     prefill_step_ns(problem, tiles)};
+          launch.most_blocks(), launch.most_parts(),     prefill_step_ns(problem, tiles),
+          tiles.is_paired};
 }
 
 }  // namespace

@@ -20,6 +20,7 @@ struct Worker {
   int packs_per_kv_head;
   int blocks, most_parts;
   float step_ns;
+  bool is_paired;  // a "block" takes two multiprocessors
 };
 
 // The decode kernel, if it is to run beside the last pass.

@@ -227,7 +227,7 @@ class Planner {
     const int teams = clamp(division * room / kDivisions, 1, rival.most_teams);
     const int left =
         rival.multiprocessors - rival.blocks_per_multiprocessor.ceiling(teams * rival.team.value);
-    return {lesser(left, worker.blocks), waves, teams, true};
+    return {lesser(left >> worker.is_paired, worker.blocks), waves, teams, true};
   }
 
   // Infinite for what cannot be done.

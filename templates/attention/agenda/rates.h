@@ -1,8 +1,7 @@
 // What work takes on one of an H100's multiprocessors, in nanoseconds. Only their ratios matter.
 #pragma once
 
-#include "attention/problem.h"
-#include "generated/keys.h"
+#include "attention/prefill/launch.h"
 
 namespace attngen::agenda {
 
@@ -30,8 +29,8 @@ inline float relative_time(const attention::Problem& problem, const prefill::Til
 
 inline float prefill_step_ns(const attention::Problem& problem, const prefill::Tiles& tiles) {
   constexpr float kScoreNs = .042f, kChannelNs = .00023f;
-  return tiles.rows * tiles.keys * (kScoreNs + kChannelNs * (tiles.dim_qk + tiles.dim_v)) *
-         relative_time(problem, tiles);
+  const int channels = (tiles.dim_qk + tiles.dim_v) / prefill::tile_blocks(tiles);
+  return tiles.rows * tiles.keys * (kScoreNs + kChannelNs * channels) * relative_time(problem, tiles);
 }
 
 // Where memory does not hold it back.

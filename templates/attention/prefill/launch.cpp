@@ -24,6 +24,11 @@ int cached_keys(const Problem& problem) {
   return keys_of_all_heads(problem) <= most || key_bytes > kWidestUsualKey ? most : most / 2;
 }
 
+// A pair of blocks counts as one.
+int resident_blocks(const Tiles& tiles, const Target& target) {
+  return greater(target.multiprocessors * tiles.blocks_per_sm / tile_blocks(tiles), 1);
+}
+
 // Combining knows nothing of Sage's scales.
 bool may_split(const Problem& problem, const Tiles& tiles) {
   return tiles.splits_keys && !problem.batch_invariant && !attention::has_sage_scales(problem);
@@ -95,7 +100,7 @@ Launch::Launch(const Problem& problem, const Kernel& kernel, const Target& targe
       schedule_.packs.value * (problem.cu_seqlens_q ? tiles_of_all_tokens + greater(problem.batch - 1, 0)
                                                     : tiles_of_all_tokens * problem.batch);
 
-  const int blocks = target.multiprocessors * tiles.blocks_per_sm;
+  const int blocks = resident_blocks(tiles, target);
   if (may_split(problem, tiles)) {
     const StepRange steps = step_range(problem, schedule_.tile_tokens.value, tiles.keys);
     parts_ = best_part_count(most_tiles_, steps, blocks);
@@ -104,7 +109,7 @@ Launch::Launch(const Problem& problem, const Kernel& kernel, const Target& targe
   most_blocks_ = lesser<int64_t>(most_tiles_ * most_parts_, blocks);
   if (problem.dtype == Dtype::fp16 && kernel_.backend != Backend::blackwell &&
       problem.kv_capacity > kSpanSteps * tiles.keys)
-    carried_floats_ = tiles.rows / 16 * carried_floats(tiles.dim_v);
+    carried_floats_ = tiles.rows / 16 * tile_blocks(tiles) * carried_floats(tiles.dim_v / tile_blocks(tiles));
   carried_bytes_ = lesser<int64_t>(most_tiles_ * parts_, blocks) * carried_floats_ * sizeof(float);
   if (parts_ == 1) return;
   layout_.splits = 16;
@@ -115,8 +120,12 @@ Launch::Launch(const Problem& problem, const Kernel& kernel, const Target& targe
 
 void Launch::launch(const Schedule& schedule, const Problem& problem, const Call& call) const {
   const Tiles& tiles = tiles_of(kernel_);
-  const driver::Launch shape{unsigned(schedule.blocks.value), tiles.threads, tiles.shared_bytes, "",
-                             /*overlaps_previous=*/schedule.agenda != nullptr};
+  const driver::Launch shape{unsigned(schedule.blocks.value * tile_blocks(tiles)),
+                             tiles.threads,
+                             tiles.shared_bytes,
+                             "",
+                             /*overlaps_previous=*/schedule.agenda != nullptr,
+                             unsigned(tile_blocks(tiles))};
   const auto launch = [&](const auto& params) {
     // A ragged call may turn out not to have some tiles, which the combine kernel must know.
     const bool clears_splits = schedule.parts.splits && problem.cu_seqlens_q;

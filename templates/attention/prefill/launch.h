@@ -6,6 +6,8 @@
 
 namespace attngen::prefill {
 
+inline int tile_blocks(const Tiles& tiles) { return tiles.is_paired ? 2 : 1; }
+
 Key key_of(const Problem& problem);
 bool can_split_keys(const Problem& problem, const Target& target);
 

@@ -2,6 +2,7 @@
 
 #include <climits>
 
+#include "attention/prefill/hopper/pair.cuh"
 #include "attention/prefill/page_check.cuh"
 #include "attention/prefill/work.cuh"
 #include "device/ptx/dependent_launch.cuh"
@@ -10,10 +11,11 @@ namespace attngen::prefill {
 
 // Hands a block its tiles. It lives in shared memory, and one whole warp works it.
 template <class Config>
-class TileQueue {
+class TileQueue : hopper::TicketCounter<Config::kTileBlocks> {
  public:
   // One thread calls this, ahead of a barrier.
   DEVICE void init() {
+    hopper::TicketCounter<Config::kTileBlocks>::init();
     cursor_ = first_tile_ = 0;
     checked_ = {~0u >> 1, false};
     ticket_ = -1;
@@ -40,21 +42,22 @@ class TileQueue {
  private:
   // In the last waves a block draws its next tile as late as it can, so that all end together.
   static constexpr int kLateWaves = 3;
+  static constexpr int kChannels = Config::kTileBlocks * Config::kDimV;  // of a whole tile
 
   DEVICE static int ticket_count(const Schedule& schedule) {
     return schedule.agenda ? schedule.agenda->tickets : schedule.ticket_count;
   }
 
-  DEVICE int draw(const Schedule& schedule) const {
+  DEVICE int draw(const Schedule& schedule) {
     if (ptx::uniform(ticket_) < 0) {
       // In this order, so that the next kernel may read the agenda without waiting for this one.
       ptx::wait_for_previous_kernel();
       ptx::let_next_kernel_start();
-      return !schedule.agenda || blockIdx.x < schedule.agenda->blocks ? blockIdx.x : INT_MAX;
+      const int block = blockIdx.x / Config::kTileBlocks;
+      return !schedule.agenda || block < schedule.agenda->blocks ? block : INT_MAX;
     }
     if (!schedule.tickets) return dealt_after(ticket_, schedule.blocks);
-    const int first = schedule.agenda ? 0 : gridDim.x;
-    return first + ptx::uniform(ptx::lane() == 0 ? atomicAdd(schedule.tickets, 1) : 0);
+    return (schedule.agenda ? 0 : gridDim.x / Config::kTileBlocks) + this->count_up(schedule.tickets);
   }
 
   DEVICE static void end(Work<Config>& work) {
@@ -81,7 +84,7 @@ class TileQueue {
     if (cut.part >= parts) return false;
     const bool is_combined = parts > 1 || schedule.parts.are_kept;
     float* const result = (schedule.agenda ? schedule.agenda->results : schedule.parts.results) +
-                          int64_t{cut.result} * part_result_floats(Config::kRows, Config::kDimV);
+                          int64_t{cut.result} * part_result_floats(Config::kRows, kChannels);
     __syncwarp();
     if (ptx::lane() == 0 && is_combined) {
       work.result = reinterpret_cast<typename Work<Config>::Result*>(result);
@@ -95,7 +98,7 @@ class TileQueue {
       reinterpret_cast<int*>(&split.tile)[word] = reinterpret_cast<const int*>(&work.tile)[word];
       split.parts = is_combined ? parts : 0;
       split.results = result;
-      split.rows = Config::kRows, split.channels = Config::kDimV;
+      split.rows = Config::kRows, split.channels = kChannels;
     }
     return true;
   }

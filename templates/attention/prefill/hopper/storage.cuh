@@ -3,15 +3,22 @@
 //
 //   Pipeline         Guards    Full when                                       Empty when
 //   q_pipeline       q, slots  its bytes have come, or the work has ended      each reader's last S is done
-//   k_pipeline       k         its bytes or all 128 gathering threads arrive   each reader's S is done
+//   k_pipeline       k         its bytes or all the gathering threads arrive   each reader's S is done
 //   v_pipeline       v         as K, or the transposing threads arrive         each reader's P V is done
 //   landed_pipeline  landed    its bytes have come                             the transposing threads arrive
 //
 //   Barrier          Who arrives                                  Who waits
 //   described        a lane of the warp that has written a slot   the loaders
-//   kTileWanted      the TMA warp, near the end of a tile         the scheduling warp
+//   kTileWanted      the loading warps, near the end of a tile    the scheduling warp, unless it loads too
 //   kFirstTurn + i   the consumer before i, as its turn ends      consumer i
 //   kFirstVote + i   consumer i, on whether to skip a step        consumer i
+//
+// In a pair of blocks, each consumer warp has an Exchange for its scores, and the queue has one for tickets.
+//
+//   Barrier          Who arrives                                  Who waits
+//   landed           its own warp, and the other block's bytes    its own warp, before it reads them
+//   taken            the other block's warp, once it has read     its own warp, before it sends again
+//   the cluster's    all threads, at the start and at the end     all threads
 #pragma once
 
 #include "attention/prefill/hopper/key_map.h"
@@ -42,6 +49,7 @@ struct Nothing {};
 
 template <class Config>
 struct Storage : std::conditional_t<Config::kTransposesValues, LandedValues<Config>, Nothing> {
+  static constexpr bool kIsPaired = Config::kTileBlocks == 2;
   static constexpr int kConsumers = Config::kRows / kWarpgroupRows;
   using QBuffer = BufferOf<Config, Config::kRows, Config::kDimQk>;
   using KBuffer = BufferOf<Config, Config::kKeys, Config::kDimQk>;
@@ -53,7 +61,7 @@ struct Storage : std::conditional_t<Config::kTransposesValues, LandedValues<Conf
   // A tile's first product with K then runs beside the last product with V of the tile before. Skipping and
   // biases leave no registers for that, and with three consumers nor do ALiBi and softcapping.
   static constexpr bool kChainsTiles =
-      Config::kQueryStages > 1 && !Config::kIs8Bit && !Config::kSkipsSoftmax &&
+      Config::kQueryStages > 1 && !Config::kIs8Bit && !Config::kSkipsSoftmax && !kIsPaired &&
       Config::kBias == Option::off &&
       (kConsumers < 3 || (Config::kAlibi == Option::off && Config::kSoftcapping == Option::off));
 
@@ -79,6 +87,7 @@ struct Storage : std::conditional_t<Config::kTransposesValues, LandedValues<Conf
   Work<Config> slots[kTileSlots];
   ptx::Mbarrier described[kTileSlots];
   TileQueue<Config> queue;
+  std::conditional_t<kIsPaired, Exchange<Config::kKeys / 8>, Nothing> exchanges[4 * kConsumers];
 
   DEVICE Work<Config>& work(uint32_t use) { return slots[use % kTileSlots]; }
   DEVICE uint32_t q_address(uint32_t use) const { return ptx::shared_address(&q[q_pipeline.stage(use)]); }
@@ -94,7 +103,7 @@ struct Storage : std::conditional_t<Config::kTransposesValues, LandedValues<Conf
   }
 
   DEVICE void init(int query_readers, int key_readers) {
-    const int loaders = Config::kUsesTma ? 1 : kWarpgroupThreads;
+    const int loaders = Config::kUsesTma ? 1 : 32 * Config::kLoadingWarps;
     q_pipeline.init(1, query_readers);
     k_pipeline.init(loaders, key_readers);
     constexpr bool kTransposesApart = Config::kTransposesValues && Config::kUsesTma;
@@ -104,6 +113,9 @@ struct Storage : std::conditional_t<Config::kTransposesValues, LandedValues<Conf
       landed_end = ~0u;
     }
     queue.init();
+    if constexpr (kIsPaired) {
+      for (auto& exchange : exchanges) exchange.init();
+    }
     for (ptx::Mbarrier& barrier : described) barrier.init(1);
     ptx::fence_barrier_init();
   }

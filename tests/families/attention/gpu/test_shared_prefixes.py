@@ -47,7 +47,7 @@ CASES = {
 def test_a_shared_prefix_changes_only_the_rounding(cuda, name):
     call = Call(CASES[name], cuda)
     assert call.explain()[0].startswith("shared_prefixes")
-    out, lse = verify(call)
+    out, _ = verify(call)
     first = out.clone().view(torch.uint8)
     assert torch.equal(call.run()[0].view(torch.uint8), first)
     assert not torch.equal(call.run(shared_prefixes=None)[0].view(torch.uint8), first)
