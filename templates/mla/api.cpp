@@ -4,6 +4,7 @@
 #include "host/driver.h"
 #include "host/entry.h"
 #include "mla/checks.h"
+#include "mla/shared/packing.h"
 
 namespace attngen::mla {
 namespace {
@@ -50,15 +51,25 @@ Schedule schedule_for(const Problem& problem, int tiles, const Target& target) {
   return schedule;
 }
 
+// Packs pay where the rows of at least two requests fit a tile.
+Packs packs_of(const Problem& problem, int tile_rows) {
+  const bool pays = problem.claims.data && 2 <= problem.requests &&
+                    problem.requests <= shared::kMostRequests && 2 * problem.most_rows() <= tile_rows;
+  return pays ? Packs::of(problem.requests, problem.most_rows(), tile_rows) : Packs{};
+}
+
 // The launches of one call, and how they share the workspace.
 class Launches {
  public:
   Launches(const Problem& problem, const Target& target) : kernel_(kernel_for(problem, target)) {
     params_.problem = problem;
+    params_.problem.packs = packs_of(problem, tiles_of(kernel_).rows);
     params_.plain_keys = problem.has_softcap() ? INT_MAX : kStepKeys;
     params_.tiles = ceil_div(problem.most_rows(), tiles_of(kernel_).rows);
     params_.schedule = schedule_for(problem, params_.tiles, target);
-    if (!problem.sparse && !problem.schedule && !keeps_requests_whole(problem, params_.tiles))
+    if (has_packs()) params_.schedule.deals = false;
+    if (has_packs() ||
+        (!problem.sparse && !problem.schedule && !keeps_requests_whole(problem, params_.tiles)))
       scheduler_ = &schedule_kernel(target);
     if (!may_split()) return;
     const Combiner combiner = has_many_parts() ? kManyParts : kFewParts;
@@ -84,7 +95,8 @@ class Launches {
     if (scheduler_) {
       auto* starts = reinterpret_cast<int32_t*>(params_.totals + partial_rows());
       params_.schedule.starts = starts;
-      run_schedule({problem.kv_lens, starts, problem.requests}, call);
+      has_packs() ? run_packing(starts, call)
+                  : run_schedule({problem.kv_lens, starts, problem.requests}, call);
     }
     const unsigned blocks = params_.schedule.teams * params_.tiles;
     const Tiles& tiles = tiles_of(kernel_);
@@ -101,17 +113,45 @@ class Launches {
 
  private:
   bool may_split() const { return !params_.schedule.deals; }
+  bool has_packs() const { return params_.problem.packs.size; }
   bool has_many_parts() const {
-    return params_.schedule.teams / params_.schedule.requests > kFewParts.parts_at_once;
+    return params_.schedule.teams * greater(params_.problem.packs.size, 1) / params_.schedule.requests >
+           kFewParts.parts_at_once;
   }
-  int split_candidates() const { return lesser(params_.schedule.requests, params_.schedule.teams); }
+  int split_candidates() const {
+    return has_packs() ? params_.schedule.requests
+                       : lesser(params_.schedule.requests, params_.schedule.teams);
+  }
   size_t partial_rows() const {
-    return may_split() ? params_.partial_row(slot_of(params_.schedule.teams, false), 0) : 0;
+    const int teams = params_.schedule.teams;
+    const int slots = has_packs() ? continuing_slot(params_.problem, teams) : slot_of(teams, false);
+    return may_split() ? params_.partial_row(slots, 0) : 0;
   }
   size_t workspace_bytes() const {
-    const size_t starts = scheduler_ ? size_t(params_.problem.requests) + 1 : 0;
+    const size_t tables = (scheduler_ ? start_count() : 0) + (has_packs() ? packing_words() : 0);
     return partial_rows() * (params_.problem.latent_dim * sizeof(float) + sizeof(PartTotal)) +
-           starts * sizeof(int32_t);
+           tables * sizeof(int32_t);
+  }
+  size_t start_count() const { return size_t(params_.problem.requests) + params_.problem.packs.most + 1; }
+
+  // The tables of `run_packing` after the starts.
+  size_t packing_words() const {
+    const Packs& packs = params_.problem.packs;
+    return 1 + packs.most * packs.size + params_.problem.requests * (1 + sizeof(Share) / sizeof(int32_t));
+  }
+
+  void run_packing(int32_t* starts, const Call& call) {
+    const int requests = params_.problem.requests;
+    Packs& packs = params_.problem.packs;
+    packs.count = starts + start_count();
+    packs.members = packs.count + 1;
+    int32_t* const leaders = packs.members + packs.most * packs.size;
+    packs.shares = reinterpret_cast<Share*>(leaders + requests);
+    const PackingParams packing{params_.problem, leaders, starts};
+    driver::launch(*scheduler_, {unsigned(requests), scheduler_->tiles.threads, 0, "_test_claims"}, &packing,
+                   call);
+    driver::launch(*scheduler_, {1, round_up(requests, 32), 0, "_make_packs", /*overlaps_previous=*/true},
+                   &packing, call);
   }
 
   void describe_cache() {

@@ -85,6 +85,7 @@ void check_dense(const declared::Mla& in, Problem& problem) {
   problem.page_table = in.page_table.table();
   problem.kv_lens = in.kv_lens.data<int32_t>();
   problem.schedule = in.schedule.data<int32_t>();
+  problem.claims = in.shared_prefixes.table();
   problem.pools[0].room = int(lesser<int64_t>(in.size.pages * in.cache.size(1), kMostKeys));
   problem.causal = in.causal;
 }

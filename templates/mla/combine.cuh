@@ -1,4 +1,4 @@
-// Joins the parts of the requests that several teams shared, in a fixed order:
+// Joins the parts of the requests that several teams or a pack shared, in a fixed order:
 //   weight_i = 2^(max_i - max),   sum = sum of weight_i sum_i,   O = sum of weight_i factor_i O_i
 #pragma once
 
@@ -7,25 +7,26 @@
 
 namespace attngen::mla {
 
-// Four channels of one row. The whole warp calls this, and each lane finds one part's weight for all.
+// Four channels of one row. The whole warp calls this, and each lane finds one part's place and weight for
+// all.
 template <class Config, int kPartsAtOnce>
-DEVICE void combine_row(const Params& params, const SplitTeams& teams, const Query& query, int row,
+DEVICE void combine_row(const Params& params, const PartSlots& slots, const Query& query, int row,
                         int channel) {
   const bool has_channel = channel < Config::kLatentDim;
-  const auto index_of = [&](int team) { return params.partial_row(slot_of(team, team == teams.first), row); };
   RowTotal total{ATTNGEN_MINUS_INFINITY, 0};
   float max_score = ATTNGEN_MINUS_INFINITY;  // kept only while the maximum is infinite
   float4 output{};
   NO_UNROLL
-  for (int first = teams.first; first <= teams.last; first += kPartsAtOnce) {
-    const int team = first + ptx::lane() % kPartsAtOnce;
+  for (int first = 0; first < slots.count(); first += kPartsAtOnce) {
+    const int own = first + ptx::lane() % kPartsAtOnce, own_index = params.partial_row(slots[own], row);
     PartTotal part{ATTNGEN_MINUS_INFINITY, 0, 0, ATTNGEN_MINUS_INFINITY};
-    if (team <= teams.last) part = params.totals[index_of(team)];
+    if (own < slots.count()) part = params.totals[own_index];
     float4 outputs[kPartsAtOnce] = {};
     UNROLL
     for (int i = 0; i < kPartsAtOnce; ++i) {
-      const float* start = params.sums + index_of(first + i) * Config::kLatentDim + channel;
-      if (first + i <= teams.last && has_channel) outputs[i] = *reinterpret_cast<const float4*>(start);
+      const float* start =
+          params.sums + __shfl_sync(ptx::kAllLanes, own_index, i) * Config::kLatentDim + channel;
+      if (first + i < slots.count() && has_channel) outputs[i] = *reinterpret_cast<const float4*>(start);
     }
     const auto larger = [](float a, float b) { return fmaxf(a, b); };
     const float max = fmaxf(total.max, ptx::reduce_lanes<kPartsAtOnce>(part.max, larger));
@@ -53,37 +54,43 @@ DEVICE void combine_row(const Params& params, const SplitTeams& teams, const Que
       pack_results<Config::kDtype>(output.z * factor, output.w * factor)};
 }
 
-// A request, and the teams whose parts of it the block joins. There may be none.
+// A request, and the parts of it that the block joins. There may be none.
 struct Split {
   int request;
-  SplitTeams teams;
+  PartSlots slots;
 };
 
-// There are `combiners` blocks for each request or, if the teams are fewer, for the end of each stretch.
+// There are `combiners` blocks for each request or, if the teams are fewer and there are no packs, for the
+// end of each stretch.
 DEVICE Split find_split(const Params& params) {
   const Schedule& schedule = params.schedule;
+  const int candidate = blockIdx.x / params.combiners;
+  if (params.problem.packs.size) {
+    if (!params.problem.has_row(candidate, 0)) return {};
+    return {candidate, PartSlots::with_packs(params.problem, with_packs(params), candidate)};
+  }
   if (!is_stream_k(schedule)) return {};
-  const int candidate = blockIdx.x / params.combiners, stretch = schedule.stretch();
+  const int stretch = schedule.stretch();
   const bool by_team = schedule.teams < schedule.requests;
   const int request = by_team ? requests_before(schedule, (candidate + 1) * stretch) : candidate;
   if (request >= schedule.requests || !params.problem.has_row(request, 0)) return {};
   const SplitTeams teams = schedule.split_teams(request, stretch);
-  return by_team && teams.first != candidate ? Split{} : Split{request, teams};
+  return by_team && teams.first != candidate ? Split{} : Split{request, PartSlots::of_split(teams)};
 }
 
 template <class Config, int kPartsAtOnce>
 DEVICE void combine(const Params& params) {
   constexpr int kRowThreads = kCombineThreads / kCombineRows;
-  const auto [request, teams] = find_split(params);
+  const auto [request, slots] = find_split(params);
   const int channel = threadIdx.x % kRowThreads * 4;
 
   ptx::wait_for_previous_kernel();
-  if (!teams.are_several()) return;
+  if (slots.count() < 2) return;
   NO_UNROLL
   for (int row = blockIdx.x % params.combiners * kCombineRows + threadIdx.x / kRowThreads;
        row < params.problem.most_rows(); row += params.combiners * kCombineRows) {
     const Query query = params.problem.query(request, row);
-    if (query.exists()) combine_row<Config, kPartsAtOnce>(params, teams, query, row, channel);
+    if (query.exists()) combine_row<Config, kPartsAtOnce>(params, slots, query, row, channel);
   }
 }
 

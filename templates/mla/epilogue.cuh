@@ -32,7 +32,7 @@ DEVICE float normalize(const Problem& problem, const Query& query, RowTotal keys
 // Ends the softmax of this lane's two of the 16 rows from `first_row` on, and returns what their outputs
 // must be multiplied by. A `slot` of -1 means the final result. The whole warp calls this.
 template <class Config>
-DEVICE float2 end_rows(const Params& params, int request, int slot, int first_row, int lane,
+DEVICE float2 end_rows(const Params& params, int unit, int slot, int first_row, int lane,
                        const OnlineSoftmax<Config::kDtype>& softmax, bool is_bad, bool writes_softmax) {
   const Problem& problem = params.problem;
   const auto end_row = [&](int half) {
@@ -41,27 +41,27 @@ DEVICE float2 end_rows(const Params& params, int request, int slot, int first_ro
     if (is_bad) total.sum = NAN;
     const float max_score = slot < 0 ? 0.f : softmax.total(half, 1.f, false, unused).max;
     const int row = first_row + fragment::row(lane, half);
-    const Query query = problem.query(request, row);
+    const Query query = problem.unit_query(unit, row);
     if (!query.exists()) return 0.f;
     if (slot < 0) return factor * normalize<Config>(problem, query, total, writes_softmax);
     if (writes_softmax)
       params.totals[params.partial_row(slot, row)] = {total.max, total.sum, factor, max_score};
     return 1.f;
   };
-  if (is_bad) report_bad_request(params, request, cache_scale<Config>(problem));
+  if (is_bad) report_bad_request(params, problem.owner(unit), cache_scale<Config>(problem));
   return {end_row(0), end_row(1)};
 }
 
 // Stores the first `channels` channels of this lane's two rows, as those from `first_channel` on.
 template <class Config, int kSize>
-DEVICE void store_rows(const Params& params, int request, int slot, int first_row, int lane,
+DEVICE void store_rows(const Params& params, int unit, int slot, int first_row, int lane,
                        const float (&output)[kSize], float2 factors, int first_channel, int channels) {
   const int quad_lane = lane % 4;
   char* starts[2];
   UNROLL
   for (int half = 0; half < 2; ++half) {
     const int row = first_row + fragment::row(lane, half);
-    const Query query = params.problem.query(request, row);
+    const Query query = params.problem.unit_query(unit, row);
     float* sums = params.sums + int64_t{params.partial_row(slot, row)} * Config::kLatentDim;
     starts[half] = !query.exists() ? nullptr
                    : slot < 0      ? query.in(params.problem.out)

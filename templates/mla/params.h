@@ -34,7 +34,7 @@ struct Params {
   Alarm alarm;
   int plain_keys;  // that all rows must see from a step's start on, for it to need neither cap nor mask
 
-  // Only several teams split requests, so all these rows together are at most two tiles for each block.
+  // All these rows together are at most two tiles for each block and, with packs, one for each request.
   HOST_DEVICE int partial_row(int slot, int row) const { return slot * problem.most_rows() + row; }
 };
 

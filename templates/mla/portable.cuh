@@ -138,15 +138,15 @@ DEVICE void sum_partials(Scores& scores, const PartialScores* partials) {
 }
 
 template <class Config>
-DEVICE void attend(const Params& params, Storage<Config>& storage, const BlockWork& work, int request) {
+DEVICE void attend(const Params& params, Storage<Config>& storage, const BlockWork& work, int unit) {
   const Problem& problem = params.problem;
-  const Segment segment = work.segment(problem, params.schedule, request);
+  const Segment segment = work.segment(problem, params.schedule, unit);
   const int begin = segment.begin * (kStepKeys / kKeys);
   const int end = lesser(segment.end * (kStepKeys / kKeys), ceil_div(segment.keys.end(), kKeys));
-  KeyStream<Config> stream(params, storage, request, segment.keys, begin, end);
+  KeyStream<Config> stream(params, storage, segment.request, segment.keys, begin, end);
 
   const int warp = threadIdx.x / 32, band = warp / kBandWarps, first_row = work.first_row + 16 * band;
-  const bool has_queries = problem.query(request, first_row).exists();
+  const bool has_queries = problem.is_pack(unit) || problem.query(unit, first_row).exists();
   const float to_log2 = scores_to_log2<Config>(problem);
   bool is_bad = starts_bad<Config>(problem, segment.keys);
   Quarter<Config> quarter;
@@ -154,7 +154,7 @@ DEVICE void attend(const Params& params, Storage<Config>& storage, const BlockWo
   int visible_keys[2];
   UNROLL
   for (int half = 0; half < 2; ++half) {
-    const Query query = problem.query(request, first_row + fragment::row(ptx::lane(), half));
+    const Query query = problem.unit_query(unit, first_row + fragment::row(ptx::lane(), half));
     quarter.load_query(problem, query, half);
     visible_keys[half] = problem.visible_keys(query, segment.keys);
   }
@@ -188,10 +188,10 @@ DEVICE void attend(const Params& params, Storage<Config>& storage, const BlockWo
   }
 
   const bool writes_softmax = quarter.index() == 0 && ptx::lane() % 4 == 0;
-  const float2 factors = end_rows<Config>(params, request, segment.slot, first_row, ptx::lane(), softmax,
-                                          is_bad, writes_softmax);
+  const float2 factors =
+      end_rows<Config>(params, unit, segment.slot, first_row, ptx::lane(), softmax, is_bad, writes_softmax);
   constexpr int kChannels = Quarter<Config>::kValueChannels;
-  store_rows<Config>(params, request, segment.slot, first_row, ptx::lane(), quarter.output, factors,
+  store_rows<Config>(params, unit, segment.slot, first_row, ptx::lane(), quarter.output, factors,
                      quarter.index() * kChannels, kChannels);
 }
 
@@ -204,9 +204,9 @@ DEVICE void run(const Params& params) {
   const BlockWork& work = storage.work;
   fill_skipped_rows<Config>(params, kWarps);
   NO_UNROLL
-  for (int request = work.seek(params.problem, work.first_request); request < work.end_request;
-       request = work.seek(params.problem, request + work.request_step)) {
-    attend(params, storage, work, request);
+  for (int unit = work.seek(params.problem, work.first_unit); unit < work.end_unit;
+       unit = work.seek(params.problem, unit + work.unit_step)) {
+    attend(params, storage, work, unit);
   }
 }
 

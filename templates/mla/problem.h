@@ -5,6 +5,7 @@
 #include "device/options.h"
 #include "device/ragged.h"
 #include "device/views.h"
+#include "mla/shared/packs.h"
 
 namespace attngen::mla {
 
@@ -45,7 +46,8 @@ struct KeyCounts {
 };
 
 // A request is the queries that share keys: a sequence's in a dense call, and one token's in a sparse call.
-// Its rows count through the heads, then the tokens.
+// Its rows count through the heads, then the tokens. A `unit` is a request or, from number `requests` on, a
+// pack.
 struct Problem {
   Rows q[2], out, lse, stats;
   Pool pools[2];
@@ -58,6 +60,8 @@ struct Problem {
   IndexTable page_table;
   const int32_t *kv_lens, *schedule;
   bool causal, sparse;
+  IndexTable claims;  // shared_prefixes
+  Packs packs;
 
   float to_log2;  // turns scores, after any softcap, into base-2 logits
   float to_tanh;  // scale / softcap, or 0 without a softcap
@@ -72,14 +76,19 @@ struct Problem {
   HOST_DEVICE bool has_softcap() const { return to_tanh != 0; }
   HOST_DEVICE int most_rows() const { return sparse ? heads.value : heads.value * tokens.value; }
 
+  HOST_DEVICE bool is_pack(int unit) const { return unit >= requests; }
+
+  // The request whose keys a unit attends.
+  HOST_DEVICE int owner(int unit) const { return is_pack(unit) ? member(unit, 0) : unit; }
+
   HOST_DEVICE bool attends(const RaggedRows& rows) const {
     return !rows.is_bad && rows.count <= tokens.value;
   }
 
   // The main loops pass over a ragged request that is bad, as over one without queries.
-  HOST_DEVICE bool has_row(int request, int row) const {
-    if (!cu_seqlens_q) return true;
-    const RaggedRows rows = RaggedRows::of(cu_seqlens_q, request, requests, ragged_tokens);
+  HOST_DEVICE bool has_row(int unit, int row) const {
+    if (!cu_seqlens_q || is_pack(unit)) return true;
+    const RaggedRows rows = RaggedRows::of(cu_seqlens_q, unit, requests, ragged_tokens);
     return attends(rows) && heads.quotient(row) < rows.count;
   }
 
@@ -90,6 +99,17 @@ struct Problem {
     if (!cu_seqlens_q) return {request, token, head, tokens.value - 1 - token};
     const int first = cu_seqlens_q[request];
     return {0, first + token, head, cu_seqlens_q[request + 1] - first - 1 - token};
+  }
+
+  // A pack's rows count through those of a request, then its members.
+  HOST_DEVICE Query unit_query(int unit, int row) const {
+    if (is_pack(unit)) {
+      const int index = packs.member_rows.quotient(row);
+      unit = index < packs.size ? member(unit, index) : -1;
+      if (unit < 0) return {0, 0, 0, -1};
+      row -= index * packs.member_rows.value;
+    }
+    return query(unit, row);
   }
 
   // These may be anything.
@@ -119,6 +139,9 @@ struct Problem {
   }
 
  private:
+  HOST_DEVICE int member(int unit, int index) const {
+    return packs.members[(unit - requests) * packs.size + index];
+  }
   HOST_DEVICE const int32_t* of_request(const Rows& rows, int request) const {
     return reinterpret_cast<const int32_t*>(rows.at(tokens.quotient(request), tokens.remainder(request), 0));
   }

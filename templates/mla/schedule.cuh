@@ -51,14 +51,22 @@ DEVICE int requests_before(const Schedule& schedule, int at) {
   return count;
 }
 
+// Packs follow the requests on the line, and only the device knows how many there are.
+DEVICE Schedule with_packs(const Params& params) {
+  Schedule schedule = params.schedule;
+  if (params.problem.packs.size) schedule.requests += *params.problem.packs.count;
+  return schedule;
+}
+
 // The whole block calls this.
 DEVICE BlockWork find_work(const Params& params, int rows) {
   ptx::wait_for_previous_kernel();
   ptx::let_next_kernel_start();
   const int team = blockIdx.x / params.tiles, first_row = blockIdx.x % params.tiles * rows;
-  if (!is_stream_k(params.schedule)) return BlockWork::dealt(params.schedule, team, first_row, rows);
-  return BlockWork::of_line(params.schedule, team, first_row, rows,
-                            [&](int at) { return requests_before(params.schedule, at); });
+  const Schedule schedule = with_packs(params);
+  if (!is_stream_k(schedule)) return BlockWork::dealt(schedule, team, first_row, rows);
+  return BlockWork::of_line(schedule, team, first_row, rows,
+                            [&](int at) { return requests_before(schedule, at); });
 }
 
 }  // namespace attngen::mla

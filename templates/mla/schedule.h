@@ -21,7 +21,7 @@ HOST_DEVICE constexpr int cost_of(int keys) {
 struct SplitTeams {
   int first_step_at, first, last;
 
-  HOST_DEVICE bool are_several() const { return first < last; }
+  HOST_DEVICE int count() const { return last - first + 1; }
 };
 
 struct Schedule {
@@ -58,8 +58,9 @@ struct Schedule {
   }
 };
 
-// One block's part of one request.
+// One block's part of one unit.
 struct Segment {
+  int request;  // whose keys they are
   KeyCounts keys;
   int begin, end;  // steps; at least one, even if it has no key
   int slot;        // for the partial result, or -1 if this is the whole request
@@ -68,10 +69,52 @@ struct Segment {
 // A team holds parts of at most two split requests: one that it continues, and one that it opens.
 HOST_DEVICE constexpr int slot_of(int team, bool opens) { return 2 * team + opens; }
 
-// One block's tile of rows, and its requests.
+// With packs, a whole unit may be a part too. So each has a slot for the part that opens it, and each team
+// one for the part that it continues. A pack takes as many neighbouring slots as it may have members.
+HOST_DEVICE int opening_slot(const Problem& problem, int unit) {
+  return problem.is_pack(unit) ? problem.requests + (unit - problem.requests) * problem.packs.size : unit;
+}
+HOST_DEVICE int continuing_slot(const Problem& problem, int team) {
+  return problem.requests + (problem.packs.most + team) * problem.packs.size;
+}
+
+// The slots of a request's parts in one unit.
+struct UnitSlots {
+  int count, opening, continuing, stride;
+
+  HOST_DEVICE int operator[](int part) const { return part ? continuing + part * stride : opening; }
+};
+
+// All the parts of a request: its own, and then its pack's.
+struct PartSlots {
+  UnitSlots own, packed;
+
+  HOST_DEVICE static PartSlots of_split(const SplitTeams& teams) {
+    return {{teams.count(), slot_of(teams.first, true), slot_of(teams.first, false), slot_of(1, false)}, {}};
+  }
+
+  HOST_DEVICE static PartSlots with_packs(const Problem& problem, const Schedule& schedule, int request) {
+    const int stretch = schedule.stretch(), size = problem.packs.size;
+    const auto slots = [&](int unit, int index) {
+      const SplitTeams teams = schedule.split_teams(unit, stretch);
+      return UnitSlots{teams.count(), opening_slot(problem, unit) + index,
+                       continuing_slot(problem, teams.first) + index, size};
+    };
+    const Share share = problem.packs.shares[request];
+    return {slots(request, 0),
+            share.steps ? slots(problem.requests + share.member / size, share.member % size) : UnitSlots{}};
+  }
+
+  HOST_DEVICE int count() const { return own.count + packed.count; }
+  HOST_DEVICE int operator[](int part) const {
+    return part < own.count ? own[part] : packed[part - own.count];
+  }
+};
+
+// One block's tile of rows, and its units.
 struct BlockWork {
   int team, first_row, rows;
-  int first_request, end_request, request_step;
+  int first_unit, end_unit, unit_step;
   int stretch;  // 0 if the requests are dealt
 
   HOST_DEVICE static BlockWork dealt(const Schedule& schedule, int team, int first_row, int rows) {
@@ -88,24 +131,35 @@ struct BlockWork {
     return {team, first_row, rows, first, crossing + opens, 1, stretch};
   }
 
-  // The first request from this one on that has queries in the block's tile.
-  HOST_DEVICE int seek(const Problem& problem, int request) const {
+  // The first unit from this one on that has queries in the block's tile.
+  HOST_DEVICE int seek(const Problem& problem, int unit) const {
     NO_UNROLL
-    while (request < end_request && !problem.has_row(request, first_row)) request += request_step;
-    return request;
+    while (unit < end_unit && !problem.has_row(unit, first_row)) unit += unit_step;
+    return unit;
   }
 
   // The last part runs to the request's true end, so a schedule for other lengths loses no key.
-  HOST_DEVICE Segment segment(const Problem& problem, const Schedule& schedule, int request) const {
+  HOST_DEVICE Segment segment(const Problem& problem, const Schedule& schedule, int unit) const {
+    const int request = problem.owner(unit);
     const KeyCounts keys = problem.key_counts(request);
     const int visible = problem.visible_keys(problem.query(request, first_row + rows - 1), keys);
-    Segment segment{keys, 0, ceil_div(visible, kStepKeys), -1};
+    Segment segment{request, keys, 0, ceil_div(visible, kStepKeys), -1};
+    const int packed_steps = problem.packs.size ? problem.packs.shares[request].steps : 0;
+    if (problem.is_pack(unit)) {
+      segment.end = packed_steps;
+    } else {
+      segment.begin = packed_steps;
+    }
     if (stretch > 0) {
-      const int at = schedule.first_step_at(request), from = team * stretch - at, to = from + stretch;
-      const bool opens = from <= 0, closes = schedule.start(request + 1) - at <= to;
-      if (!opens) segment.begin = lesser(from, kMostCountedKeys / kStepKeys);
-      if (!closes) segment.end = lesser(segment.end, to);
-      if (!opens || !closes) segment.slot = slot_of(team, opens);
+      const int at = schedule.first_step_at(unit), from = team * stretch - at, to = from + stretch;
+      const bool opens = from <= 0, closes = schedule.start(unit + 1) - at <= to;
+      if (!closes) segment.end = lesser(segment.end, segment.begin + to);
+      if (!opens) segment.begin += lesser(from, kMostCountedKeys / kStepKeys);
+      if (!opens || !closes || packed_steps) {
+        segment.slot = !problem.packs.size ? slot_of(team, opens)
+                       : opens             ? opening_slot(problem, unit)
+                                           : continuing_slot(problem, team);
+      }
     }
     segment.end = greater(segment.end, segment.begin + 1);
     return segment;

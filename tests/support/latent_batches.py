@@ -76,6 +76,13 @@ class Batch:
     def paged(self):
         return self.cache, self.page_table, self.kv_lens
 
+    def share_prefixes(self, groups, prefixes):
+        """Gives each sequence the first pages of its group's first. Returns their `shared_prefixes`."""
+        for sequence, group in enumerate(groups):
+            pages = prefixes[group] // self.page_size if group >= 0 else 0
+            self.page_table[sequence, :pages] = self.page_table[groups.index(group), :pages]
+        return ints([(group, prefixes[group] if group >= 0 else 0) for group in groups], self.device)
+
     def normal(self, *shape):
         return torch.randn(shape, device=self.device).to(self.dtype)
 

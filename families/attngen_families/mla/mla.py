@@ -128,12 +128,15 @@ class Mla(Operation, name="mla"):
     softcap: Annotated[
         float | None, Real("a scaled score s becomes softcap * tanh(s / softcap)", least=0)
     ] = None
+    shared_prefixes: Annotated[
+        Tensor | None, int32s("batch 2", "from attngen_find_shared_prefixes; a wrong one only costs time")
+    ] = None
 
     groups = {"...": {"cu_seqlens_q": "tokens", "indices": "batch? tokens", "": "batch tokens"}}
     checked_first = ("q", "cu_seqlens_q")
     rules = (
         *excludes("lse", "stats"),
-        *excludes("page_table kv_lens schedule cu_seqlens_q", "indices"),
+        *excludes("page_table kv_lens schedule shared_prefixes cu_seqlens_q", "indices"),
         *excludes("causal", "indices", why="list only the keys that a query may see"),
         *needs("q", "page_table", "indices", what="page_table and kv_lens, or else indices"),
         *needs("page_table", "kv_lens"),

@@ -16,7 +16,7 @@ class Loader {
       : params_(params),
         storage_(storage),
         warp_(warp),
-        request_(ptx::uniform(storage.work.first_request - storage.work.request_step)) {}
+        unit_(ptx::uniform(storage.work.first_unit - storage.work.unit_step)) {}
 
   // How many uses have been started.
   DEVICE uint32_t uses() const { return use_; }
@@ -72,16 +72,17 @@ class Loader {
   DEVICE void start_queries() {
     const Problem& problem = params_.problem;
     const BlockWork& work = storage_.work;
-    request_ = ptx::uniform(work.seek(problem, request_ + work.request_step));
-    if (request_ >= ptx::uniform(work.end_request)) return;
-    const Segment segment = work.segment(problem, params_.schedule, request_);
+    unit_ = ptx::uniform(work.seek(problem, unit_ + work.unit_step));
+    if (unit_ >= ptx::uniform(work.end_unit)) return;
+    const Segment segment = work.segment(problem, params_.schedule, unit_);
     const KeyCounts counts{ptx::uniform(segment.keys.first), ptx::uniform(segment.keys.extra)};
-    keys_ = KeyCursor::at(problem, request_, counts, ptx::uniform(segment.begin) * kStepKeys);
+    keys_ = KeyCursor::at(problem, ptx::uniform(segment.request), counts,
+                          ptx::uniform(segment.begin) * kStepKeys);
     steps_left_ = ptx::uniform(segment.end - segment.begin);
     const int ahead = 32 * (32 * warp_ + Thread(use_).lane);  // a list's entries fill a line for each 32
     if (keys_.has(ahead)) ptx::prefetch_to_l2(keys_.entry(problem, ahead));
 
-    const Query query = problem.query(request_, work.first_row + gather().row());
+    const Query query = problem.unit_query(unit_, work.first_row + gather().row());
     start_rows<KvDtype::same>(query.exists() ? query.in(problem.q[gather().part()]) : nullptr);
     ++use_;
   }
@@ -95,7 +96,7 @@ class Loader {
     } else {
       start_rows<Config::kKvDtype>(keys_.address(problem, gather().row(), looked_up, gather().part()));
     }
-    keys_.advance(problem, request_, kStepKeys);
+    keys_.advance(problem, unit_, kStepKeys);
     --steps_left_;
     ++use_;
   }
@@ -106,7 +107,8 @@ class Loader {
     const bool latent = warp_ < Shared::kLatentSlabs, rope = Config::kRopeDim && warp_ == kLoadingWarps - 1;
     const int offset = params_.problem.pools[0].page_size.remainder(keys_.position);
     const uint32_t start = ptx::shared_address(&stage(use_));
-    const ptx::Eviction eviction = params_.tiles > 1 ? ptx::Eviction::normal : ptx::Eviction::first;
+    const bool is_read_again = params_.tiles > 1 || params_.problem.is_pack(unit_);
+    const ptx::Eviction eviction = is_read_again ? ptx::Eviction::normal : ptx::Eviction::first;
     ptx::Mbarrier& full = storage_.pipeline.full(use_);
     storage_.pipeline.wait_empty(use_);
     if (!ptx::elect_one()) return;
@@ -124,7 +126,7 @@ class Loader {
   Shared& storage_;
   int warp_;
   uint32_t use_ = 0;
-  int request_, steps_left_ = 0;
+  int unit_, steps_left_ = 0;
   KeyCursor keys_{};
   bool has_keys_ = false, has_widened_ = false;  // of the use that was started last, and the one before
 };

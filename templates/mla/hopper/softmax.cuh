@@ -16,10 +16,10 @@ class SoftmaxWarpgroup {
   DEVICE void run() {
     const BlockWork& work = storage_.work;
     NO_UNROLL
-    for (int request = work.first_request;; request += work.request_step) {
-      request = ptx::uniform(work.seek(params_.problem, request));
-      if (request >= ptx::uniform(work.end_request)) return;
-      attend(request);
+    for (int unit = work.first_unit;; unit += work.unit_step) {
+      unit = ptx::uniform(work.seek(params_.problem, unit));
+      if (unit >= ptx::uniform(work.end_unit)) return;
+      attend(unit);
     }
   }
 
@@ -62,13 +62,13 @@ class SoftmaxWarpgroup {
   DEVICE uint32_t stage_address() const { return ptx::shared_address(&storage_.stages[stage()]); }
   DEVICE void publish(uint32_t use) { storage_.weights_ready[Shared::stage(use)].arrive_as_warp(); }
 
-  DEVICE void attend(int request) {
+  DEVICE void attend(int unit) {
     const Problem& problem = params_.problem;
     const BlockWork& work = storage_.work;
-    const Segment segment = work.segment(problem, params_.schedule, request);
+    const Segment segment = work.segment(problem, params_.schedule, unit);
     const int slot = ptx::uniform(segment.slot);
     const int visible =
-        ptx::uniform(problem.visible_keys(problem.query(request, work.first_row), segment.keys));
+        ptx::uniform(problem.visible_keys(problem.query(segment.request, work.first_row), segment.keys));
     const int end = ptx::uniform(segment.end);
     const int required = ptx::uniform(problem.required_keys(segment.keys));
     int index = ptx::uniform(segment.begin);
@@ -84,7 +84,7 @@ class SoftmaxWarpgroup {
       step(queries, softmax, to_log2,
            {came_by_tma, visible - index * kStepKeys, required - index * kStepKeys}, is_bad);
     } while (++index < end);
-    finish(softmax, request, slot, is_bad);
+    finish(softmax, unit, slot, is_bad);
   }
 
   DEVICE void step(const Queries& queries, Softmax& softmax, float to_log2, StepKeys bounds, bool& is_bad) {
@@ -159,13 +159,12 @@ class SoftmaxWarpgroup {
   }
 
   // The factors of the epilogue go where the next use's would, which is one of queries.
-  DEVICE void finish(const Softmax& softmax, int request, int slot, bool is_bad) {
-    const float2 factors =
-        end_rows<Config>(params_, request, slot, storage_.work.first_row + thread().first_row, thread().lane,
-                         softmax, is_bad, thread().lane % 4 == 0);
+  DEVICE void finish(const Softmax& softmax, int unit, int slot, bool is_bad) {
+    const float2 factors = end_rows<Config>(params_, unit, slot, storage_.work.first_row + thread().first_row,
+                                            thread().lane, softmax, is_bad, thread().lane % 4 == 0);
     storage_.pipeline.wait_empty(use_ + 1);
     storage_.factors[Shared::stage(use_ + 1)][thread().quad] = factors;
-    if (thread().index == 0) storage_.contents[stage()] = {request, slot};
+    if (thread().index == 0) storage_.contents[stage()] = {unit, slot};
     publish(use_++);
   }
 

@@ -26,7 +26,7 @@ struct Thread {
 struct Contents {
   static constexpr int kQueries = -2, kStep = -1;
 
-  int ends;  // one of those, or the request whose segment ends with this step
+  int ends;  // one of those, or the unit whose segment ends with this step
   int slot;  // of that segment
 };
 

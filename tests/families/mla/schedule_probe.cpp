@@ -15,6 +15,7 @@ extern "C" int list_segments(const int32_t* kv_lens, const int32_t* starts, int 
                              int32_t (*rows)[7]) {
   Problem problem{};
   problem.heads = problem.tokens = Divisor::of(1);
+  problem.requests = requests;
   problem.kv_lens = kv_lens;
   problem.pools[0].room = 1 << 30;
   const Schedule schedule{starts, 0, requests, teams, /*deals=*/false};
@@ -27,7 +28,7 @@ extern "C" int list_segments(const int32_t* kv_lens, const int32_t* starts, int 
   for (int team = 0; team < teams; ++team) {
     const BlockWork work = is_valid ? BlockWork::of_line(schedule, team, 0, 64, requests_before)
                                     : BlockWork::dealt(schedule, team, 0, 64);
-    for (int request = work.first_request; request < work.end_request; request += work.request_step) {
+    for (int request = work.first_unit; request < work.end_unit; request += work.unit_step) {
       const Segment segment = work.segment(problem, schedule, request);
       const SplitTeams split_teams = is_valid ? schedule.split_teams(request, work.stretch) : SplitTeams{};
       const int row[] = {team,         request,           segment.begin,   segment.end,

@@ -112,6 +112,8 @@ EVERYWHERE = [
     *faults(
         [mla.decode],
         {"schedule": ints(2)},
+        {"shared_prefixes": ints(3, 2)},
+        {"shared_prefixes": ints(2, 2).long()},
         {"max_seqlen_q": None, "cu_seqlens_q": ints(3), "q": zeros(6, 4, 576)},
     ),
     *faults(
@@ -171,6 +173,12 @@ def test_a_right_call_is_planned(explain, operation):
 def test_a_given_schedule_saves_its_launch(explain):
     without, given = (explain(mla.decode, **CALLS[mla.decode], schedule=x) for x in (None, ints(3)))
     assert [name for name in without if not name.startswith("mla_schedule")] == given != without
+
+
+@pytest.mark.parametrize(("heads", "packs"), [(4, True), (11, False)])
+def test_shared_prefixes_cost_nothing_unless_two_requests_fit_a_tile(explain, heads, packs):
+    call = CALLS[mla.decode] | {"q": zeros(2, 3, heads, 576), "schedule": ints(3)}
+    assert (explain(mla.decode, **call, shared_prefixes=ints(2, 2)) != explain(mla.decode, **call)) == packs
 
 
 def test_the_kernels_of_a_plan_do_not_depend_on_how_many_teams_fit(explain):

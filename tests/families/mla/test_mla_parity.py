@@ -20,7 +20,11 @@ def ints(*values):
 SCALED = {"cache": ones(4, 16, 1, 576, dtype=FP8), "cache_scale": torch.ones(1)}
 PAGED = SCALED | {"page_table": ints([0, 1], [2, 3]), "kv_lens": ints(5, 7)}
 ATTENDING = {"scale": 0.1, "softcap": 2.0, "rope_dim": 64, "sinks": torch.ones(2), "return_softmax": "lse"}
-DENSE = PAGED | ATTENDING | {"causal": True, "schedule": ints(0, 5, 10)}
+DENSE = (
+    PAGED
+    | ATTENDING
+    | {"causal": True, "schedule": ints(0, 5, 10), "shared_prefixes": ints([-1, 0], [-1, 0])}
+)
 RAGGED = {"cu_seqlens_q": ints(0, 1, 3)}
 LISTS = {"indices": ints([0, 1], [2, 3], [4, -1]), "counts": ints(1, 2, 0)}
 ROTATION = {

@@ -28,6 +28,7 @@ def decode(
     softcap: float | None = None,
     sinks: Tensor | None = None,
     schedule: Tensor | None = None,
+    shared_prefixes: Tensor | None = None,
     cu_seqlens_q: Tensor | None = None,
     max_seqlen_q: int | None = None,
     return_softmax: Softmax | None = None,
@@ -51,6 +52,8 @@ def decode(
         softcap: Turns a scaled score s into softcap * tanh(s / softcap).
         sinks: float32 `[heads]`. A logit that joins each row's softmax, with no value.
         schedule: The result of `schedule(kv_lens)`. Without it, the call makes its own.
+        shared_prefixes: The result of `find_shared_prefixes`. Requests with few heads and tokens then read
+            their common prefix together. One that is stale, or holds anything else, only costs time.
         cu_seqlens_q: `[batch + 1]` offsets of ragged queries. Rows outside them are 0, unless `out` is given.
         max_seqlen_q: With `cu_seqlens_q`, an upper bound on its lengths. A longer request gets NaN, and is
             reported.
@@ -76,6 +79,8 @@ def decode(
     }
     if schedule is not None:
         given["schedule"] = schedule
+    if shared_prefixes is not None:
+        given["shared_prefixes"] = shared_prefixes
     if cu_seqlens_q is not None or max_seqlen_q is not None:
         given["cu_seqlens_q"], given["max_seqlen_q"] = cu_seqlens_q, max_seqlen_q
         given["clears_out"], given["clears_softmax"] = out is None, True

@@ -147,6 +147,47 @@ def test_decode_is_right_whatever_its_schedule_holds(cuda, backend, rng, batch):
         batch.check_decode([x.cpu() for x in found], call["q"], SCALE, softcap=call["softcap"])
 
 
+def sharing(rng, seed, backend):
+    """Five requests share 320 keys."""
+    batch = Batch((330, 400, 321, 700, 350), cache_dtype=FORMATS[seed % 3], page_size=64 if seed < 3 else 16)
+    claims, q = batch.share_prefixes([0] * 5, [320]), batch.normal(5, 1, 16, 576)
+    changes = {
+        "q": q,
+        "out": torch.zeros_like(q[..., :512]),
+        "return_softmax": "lse",
+        "shared_prefixes": claims,
+    }
+    return batch, decoding(rng, batch, backend, 5, 1) | changes
+
+
+def test_decode_is_right_whatever_its_shared_prefixes_hold(cuda, backend, rng, seed):
+    batch, call = sharing(rng, seed, backend)
+    one_entry = changed(call, "shared_prefixes", (rng.randrange(5), rng.randrange(2)), outside(rng, 0, 5))
+    anything = ints([[rng.randrange(-(2**31), 2**31) for _ in range(2)] for _ in range(5)])
+    too_long = [ints([[rng.randrange(5), keys]] * 5) for keys in (321, 384, above(rng, 700))]
+    for claims in (one_entry["shared_prefixes"], anything, *too_long):
+        found, _ = run_quietly(cuda, mla.decode, call | {"shared_prefixes": claims})
+        batch.check_decode([x.cpu() for x in found], call["q"], SCALE, softcap=call["softcap"])
+
+
+@pytest.mark.parametrize("fault", ["shared page", "own page", "length"])
+def test_a_bad_member_of_a_group_spoils_no_other(cuda, backend, rng, seed, fault):
+    (batch, call), request = sharing(rng, seed, backend), rng.randrange(5)
+    argument, place, value = {
+        "shared page": ("page_table", (request, rng.randrange(5)), outside(rng, 0, len(batch.cache))),
+        "own page": ("page_table", (request, 320 // batch.page_size), outside(rng, 0, len(batch.cache))),
+        "length": ("kv_lens", request, above(rng, capacity(batch) + 1)),
+    }[fault]
+    (out, lse), _, reports = run(cuda, mla.decode, changed(call, argument, place, value))
+    assert_reported(reports, argument, request, value)
+    assert out[request].isnan().all() and lse[request].isnan().all()
+    others = [other for other in range(5) if other != request]
+    keys = [batch.rows(batch.slots(other)) for other in others]
+    batch.check(
+        (out[others].cpu(), lse[others].cpu()), call["q"][others], keys, SCALE, softcap=call["softcap"]
+    )
+
+
 def test_decode_ignores_junk_that_is_not_in_use(device, backend, rng, batch):
     call = changed(ragged_decoding(rng, batch, backend), "cu_seqlens_q", 3, 6)  # request 2 has no query
     good, _ = run_quietly(device, mla.decode, changed(call, "kv_lens", 0, 0))

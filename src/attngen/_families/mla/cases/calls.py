@@ -130,6 +130,8 @@ class DenseCase(LatentCase):
     causal: bool = True
     ragged: bool = False
     schedule: str | None = None  # "fresh", or "stale": made for other lengths
+    prefixes: tuple[int, ...] = ()  # the requests take turns to start with each, if they are long enough
+    claims_too_much: bool = False  # every third request claims a prefix that ends in another page
 
     @property
     def _offsets(self) -> list[int]:
@@ -144,19 +146,34 @@ class DenseCase(LatentCase):
         batch, size, kv_lens = len(self.kv_lens), self.page_size, make.indices(self.kv_lens)
         width = max(self.kv_lens) // size + 2
         table, tokens = make.order(batch * width).view(batch, width), torch.arange(width * size).to(kv_lens)
+        claims = make.indices(self._share_pages(table)) if self.prefixes else None
         in_use = tokens < kv_lens[:, None]
-        slots = (table[:, tokens // size] * size + tokens % size)[in_use]
+        slots = torch.unique((table[:, tokens // size] * size + tokens % size)[in_use])
         keys = {
             "cache": self._cache(make, batch * width, size, slots),
             "page_table": table.masked_fill(~in_use[:, ::size], -(1 << 30)),
             "kv_lens": kv_lens,
             "causal": self.causal,
+            "shared_prefixes": claims,
         }
         if self.ragged:
             keys |= {"cu_seqlens_q": make.indices(self._offsets), "max_seqlen_q": self.tokens}
         if self.schedule:
             keys["schedule"] = mla.schedule(kv_lens if self.schedule == "fresh" else kv_lens.flip(0) // 2)
         return keys
+
+    def _share_pages(self, table: Tensor) -> list[tuple[int, int]]:
+        """Gives the members of each group the same first pages, and returns their claims."""
+        own, claims = table.clone(), []
+        for request, length in enumerate(self.kv_lens):
+            group = request % len(self.prefixes)
+            pages = self.prefixes[group] // self.page_size
+            is_member = length >= pages * self.page_size
+            if is_member:
+                common = pages - (self.claims_too_much and request % 3 == 2)
+                table[request, :common] = own[group, :common]
+            claims.append((group, pages * self.page_size) if is_member else (-1, 0))
+        return claims
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from attngen._families.mla.cases.calls import DenseCase, LatentCase, SparseCase
 from attngen._families.mla.operation import MLA
 
 _CASES = 14  # of each kind
+_PREFIX_CASES = 8
 
 _SHARED: dict[str, tuple[Any, ...]] = {
     "heads": (16, 128, 1, 64, 20, 8, 72),
@@ -39,6 +40,13 @@ DENSE_CHOICES = _SHARED | {
     "ragged": (False, False, True),
     "schedule": (None, "fresh", "stale"),
 }
+PREFIX_CHOICES = DENSE_CHOICES | {
+    "heads": (16, 8, 1, 5),
+    "kv_lens": ((700, 400, 0, 641, 385, 640, 900, 1300, 384, 660, 2000), (650, 701, 70) * 15),
+    "tokens": (1, 2, 1, 3),
+    "prefixes": ((640,), (384, 640), (300, 640, 640)),
+    "claims_too_much": (False, False, True),
+}
 SPARSE_CHOICES = _SHARED | {
     "tokens": ((1,), (3, 2), (65,), (150,), (7,)),
     "topk": (128, 1, 37, 64, 200, 2048),
@@ -57,6 +65,7 @@ def cases_for(kernel: Kernel) -> list[LatentCase]:
     cases: list[LatentCase] = [DenseCase(**fixed), SparseCase(**fixed)]
     cases += [DenseCase(**fixed, **mixture) for mixture in mixtures(DENSE_CHOICES, _CASES)]
     cases += [SparseCase(**fixed, **mixture) for mixture in mixtures(SPARSE_CHOICES, _CASES)]
+    cases += [DenseCase(**fixed, **mixture) for mixture in mixtures(PREFIX_CHOICES, _PREFIX_CASES)]
     return [replace(case, seed=seed) for seed, case in enumerate(cases)]
 
 

@@ -37,6 +37,7 @@ def decode(
     softcap: float | None = None,
     sinks: Tensor | None = None,
     schedule: Tensor | None = None,
+    shared_prefixes: Tensor | None = None,
     cu_seqlens_q: Tensor | None = None,
     max_seqlen_q: int | None = None,
     return_softmax: str | None = None,
