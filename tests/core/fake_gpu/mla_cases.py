@@ -1,0 +1,24 @@
+"""The launches of MLA's longer calls, on the fake driver."""
+
+import pytest
+from tests.support.fake_gpu import clean_driver, events, ints, zeros  # noqa: F401
+
+from attngen import mla
+
+PAGED = {"cache": zeros(4, 64, 1, 576), "page_table": ints([[0, 1], [2, 3]]), "kv_lens": ints([90, 70])}
+
+
+def last_words():
+    return [name.rpartition("_")[2] for name, *_ in events("launch")]
+
+
+def test_shared_prefixes_are_packed_in_place_of_a_schedule():
+    mla.decode(zeros(2, 1, 16, 576), **PAGED, scale=0.1, causal=True, shared_prefixes=ints([[0, 256]] * 2))
+    assert last_words() == ["claims", "packs", "rope64", "many"]
+
+
+@pytest.mark.parametrize("out", [None, zeros(2, 41, 2, 128)[:, :40]])
+def test_each_round_of_a_prefill_loads_and_accumulates(out):
+    tokens = zeros(2, 40, 2, 192), zeros(2, 40, 512), zeros(2, 40, 64)
+    mla.prefill(*tokens, zeros(512, 512), **PAGED, scale=0.1, budget=128, out=out)
+    assert [word for word in last_words() if word in ("load", "accumulate")] == ["load", "accumulate"] * 2
