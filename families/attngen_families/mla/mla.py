@@ -130,13 +130,16 @@ class Mla(Operation, name="mla"):
     ] = None
     max_scores: Annotated[Tensor | None, Out("... heads", FP32, "the row maximum, as in stats")] = None
     flips_empty_lse: Annotated[bool, Flag("an lse of -inf is written as +inf")] = False
+    shared_prefixes: Annotated[
+        Tensor | None, int32s("batch 2", "from attngen_find_shared_prefixes; a wrong one only costs time")
+    ] = None
 
     groups = {"...": {"cu_seqlens_q": "tokens", "indices": "batch? tokens", "": "batch tokens"}}
     checked_first = ("q", "cu_seqlens_q")
     rules = (
         *excludes("lse", "stats"),
         *needs("max_scores flips_empty_lse", "lse"),
-        *excludes("page_table kv_lens schedule cu_seqlens_q", "indices"),
+        *excludes("page_table kv_lens schedule shared_prefixes cu_seqlens_q", "indices"),
         *excludes("causal", "indices", why="list only the keys that a query may see"),
         *needs("q", "page_table", "indices", what="page_table and kv_lens, or else indices"),
         *needs("page_table", "kv_lens"),
