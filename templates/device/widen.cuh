@@ -28,6 +28,32 @@ class Widen {
     return {pair(0x0400), pair(0x0501), pair(0x0602), pair(0x0703)};
   }
 
+  // Byte `index` of each half of a word.
+  template <KvDtype kFormat>
+  DEVICE static uint32_t byte_of_halves(uint32_t word, int index, Fp8Widening fp8) {
+    if constexpr (kFormat == KvDtype::int8) return from_int8(word >> 8 * index);
+    return from_fp8(ptx::permute_bytes(word, 0, index ? 0xb391 : 0xa280), fp8);
+  }
+
+  // Nibble `index` of each half of a word, times its half of `nibble_scales`, over kNibbleFactor. The scales
+  // make up for as much of the exponents' different biases as they can hold, which saves a multiplication.
+  static constexpr float kNibbleFactor = 128;
+  DEVICE static uint32_t nibble_of_halves(uint32_t word, int index, uint32_t scales) {
+    constexpr int kShift = kMantissaBits - 1;
+    const int low = index % 2 * 4;
+    const uint32_t byte = word >> index / 2 * 8, nibbles = byte & both(15 << low);
+    const uint32_t to_magnitude = 1 << (kShift - low), to_sign = 1 << (12 - low);
+    // One product makes two copies of a nibble, but in fp16 they would overlap.
+    const uint32_t moved = kDtype == Dtype::bf16
+                               ? nibbles * (to_magnitude + to_sign) & both(0x8000 | 7 << kShift)
+                               : nibbles * to_magnitude + (byte & both(8 << low)) * (to_sign - to_magnitude);
+    return ptx::multiply_pairs<kDtype>(moved, scales);
+  }
+  // Of two sign-extended e4m3 bytes. Any byte gives a finite scale.
+  DEVICE static uint32_t nibble_scales(uint32_t bytes) {
+    return ptx::multiply_pairs<kDtype>(from_fp8(bytes, E4m3::widening(kDtype)), power_of_two(kBias - 8));
+  }
+
  private:
   static constexpr int kMantissaBits = kDtype == Dtype::fp16 ? 10 : 7,
                        kBias = kDtype == Dtype::fp16 ? 15 : 127;

@@ -12,18 +12,29 @@ _WIDENS_AND_SKIPS = (
 _CHOICES = {"warps": (1, 2, 4, 8), "key_stages": (2, 3, 4, 6), "blocks_per_sm": (1, 2, 3, 4)}
 
 
+def _round_up(size: int, step: int) -> int:
+    return -(-size // step) * step
+
+
+def _step_bytes(dim: int, fixed: Variant) -> int:
+    """Shared memory for one step's K or V, which is kept as the cache stores it."""
+    if fixed["kv_dtype"] == "nvfp4":
+        block_scales = _round_up(dim // 16, 4) + 4
+        return _round_up(_STEP_KEYS * (max(dim // 2, 32) + block_scales), 128)
+    is_narrow = fixed["kv_dtype"] != "same" or fixed["dtype"] in NARROW
+    return _STEP_KEYS * (dim if is_narrow else slab_bytes(dim))
+
+
 def _resources(tiles: Tiles, fixed: Variant) -> Tiles:
-    rows, warps = number(fixed, "rows"), tiles["warps"]
-    qk, v = slab_bytes(tiles["dim_qk"]), slab_bytes(tiles["dim_v"])
-    keys_and_values = warps * tiles["key_stages"] * _STEP_KEYS * (qk + v)
-    bookkeeping = (
-        -(-(512 + 8 * rows * warps) // 1024) * 1024
-    )  # a total for each row and warp, and the schedule
+    rows, warps, qk, v = number(fixed, "rows"), tiles["warps"], tiles["dim_qk"], tiles["dim_v"]
+    stages = tiles["key_stages"] * (_step_bytes(qk, fixed) + _step_bytes(v, fixed))
+    warp_spaces = _round_up(warps * max(stages, 4 * rows * v), 1024)  # float32 sums take the stages' place
+    bookkeeping = _round_up(512 + 8 * rows * warps, 1024)  # a total for each row and warp, and the schedule
     return {
         "rows": rows,
         "keys": _STEP_KEYS,
         "threads": 32 * warps,
-        "shared_bytes": rows * qk + keys_and_values + bookkeeping,
+        "shared_bytes": rows * slab_bytes(qk) + warp_spaces + bookkeeping,
     }
 
 

@@ -5,6 +5,7 @@
 #include "attention/decode/combine.cuh"
 #include "attention/decode/key_lists.cuh"
 #include "attention/decode/segment_queue.cuh"
+#include "attention/decode/step_rows.cuh"
 #include "attention/parts/bad_values.cuh"
 #include "attention/parts/config.cuh"
 #include "attention/parts/gather.cuh"
@@ -24,12 +25,12 @@ struct PortableConfig : attention::CommonConfig<Spec> {
 template <class Config>
 struct Storage {
   static constexpr int kWarps = Config::kThreads / 32;
-  using KBuffer = SwizzledTile<kStepKeys, Config::kDimQk>;
-  using VBuffer = SwizzledTile<kStepKeys, Config::kDimV>;
+  using Keys = StepRows<Config, attention::Side::keys>;
+  using Values = StepRows<Config, attention::Side::values>;
 
   struct Stage {
-    KBuffer k;
-    VBuffer v;
+    typename Keys::Buffer k;
+    typename Values::Buffer v;
   };
   union WarpSpace {
     Stage stages[Config::kKeyStages];
@@ -91,6 +92,8 @@ class Block {
   using Rows = attention::WarpRows<Config, Config::kRows / 16, kStepKeys>;
   using Skipper = attention::Skipper<Config::kRows / 16>;
   using KeyPlace = attention::KeyPlace;
+  using Keys = typename Shared::Keys;
+  using Values = typename Shared::Values;
   static constexpr int kWarps = Shared::kWarps, kStages = Config::kKeyStages;
   static constexpr int kQueryRows =
       greater(Config::kRows / kWarps, Config::kIs8Bit ? 8 : 1);  // that a warp copies
@@ -143,13 +146,11 @@ class Block {
     if (line < params_.page_table_lines) ptx::prefetch_to_l2(problem_.page_table.data + line * kLineEntries);
   }
 
-  DEVICE auto keys(int stage) const {
-    return attention::KvGather<Config, attention::Side::keys, typename Shared::KBuffer, kStepKeys>(
-        problem_, space_.stages[stage].k, 0);
+  DEVICE Keys keys(const Tile& tile, int stage) const {
+    return {problem_, space_.stages[stage].k, tile.kv_head};
   }
-  DEVICE auto values(int stage) const {
-    return attention::KvGather<Config, attention::Side::values, typename Shared::VBuffer, kStepKeys>(
-        problem_, space_.stages[stage].v, 0);
+  DEVICE Values values(const Tile& tile, int stage) const {
+    return {problem_, space_.stages[stage].v, tile.kv_head};
   }
 
   DEVICE bool has_key_list() const { return enabled(Config::kKeyBlocks, problem_.key_blocks.lists.data); }
@@ -191,19 +192,19 @@ class Block {
   // One warp's step, whose copies have landed in `stage`.
   DEVICE void attend_step(const Tile& tile, int step, int stage, const KeyPlace& place, Rows& rows,
                           Skipper& skipper) const {
-    keys(stage).finish(place, tile.kv_head);
-    if (!Config::kSkipsSoftmax) values(stage).finish(place, tile.kv_head);
     __syncwarp();
     // S = Q Kᵀ
-    rows.multiply_keys(storage_.q, space_.stages[stage].k);
+    const warp::Operand<decltype(Shared::q)> queries{ptx::shared_address(&storage_.q)};
+    rows.multiply_keys_by([&](auto& scores) { keys(tile, stage).add_scores(scores, queries, place); });
     rows.apply_rules([&] { return span(tile, step); }, tile.keys.needs_mask(step) || has_custom_mask());
     if (!rows.is_negligible(skipper)) {
       // P = softmax(S)
-      if (Config::kSkipsSoftmax) values(stage).start(place, tile.kv_head);
+      if (Config::kSkipsSoftmax) values(tile, stage).start(place);
       rows.take_softmax();
       // O += P V
-      if (Config::kSkipsSoftmax) await_values(stage, place, tile.kv_head);
-      rows.multiply_values(space_.stages[stage].v);
+      if (Config::kSkipsSoftmax) await_values();
+      rows.multiply_values_by(
+          [&](auto& output, auto& weights) { values(tile, stage).add_values(output, weights, place); });
     }
     __syncwarp();
   }
@@ -218,8 +219,8 @@ class Block {
     const auto start = [&](int step, int stage, KeyPlace& place) {
       if (step < end_step && !is_skipped(place)) {
         place.check<Config>(problem_, segment.tile, storage_.bad_page);
-        keys(stage).start(place, tile.kv_head);
-        if (!Config::kSkipsSoftmax) values(stage).start(place, tile.kv_head);
+        keys(tile, stage).start(place);
+        if (!Config::kSkipsSoftmax) values(tile, stage).start(place);
       }
       ptx::commit_copies();
     };
@@ -241,7 +242,10 @@ class Block {
     Rows rows(problem_, segment.tile, 0);
     Skipper skipper(problem_.skipping.decode_factor, tile, 0);
     ptx::wait_for_copies<kStages>();
-    if (has_queries) queries.finish();
+    if (has_queries) {
+      queries.finish();
+      match_channel_order<Config::kKeyFormat, kQueryRows>(storage_.q, warp() * kQueryRows);
+    }
     __syncthreads();
 
     int stage = 0;
@@ -260,14 +264,15 @@ class Block {
   }
 
   // Skip-softmax reads a step's values only once it is known to need them. Other warps hide the wait.
-  DEVICE void await_values(int stage, KeyPlace place, int kv_head) const {
+  DEVICE static void await_values() {
     ptx::drain_copies();
-    values(stage).finish(place, kv_head);
     __syncwarp();
   }
 
   DEVICE void publish(const Rows& rows, int live) {
-    const int lane = ptx::lane(), me = warp();
+    using Order = typename Values::Order;
+    constexpr int kNext = Order::kPerUnit == 1 ? 1 : 2;  // slots, to the next channel
+    const int lane = ptx::lane(), me = warp(), first_channel = Order::channel(fragment::column(lane, 0));
     UNROLL
     for (int band = 0; band < Config::kRows / 16; ++band) {
       UNROLL
@@ -278,11 +283,13 @@ class Block {
         const RowTotal total = rows.softmax(band).total(
             half, rows.to_log2(), attention::wants_true_maximum<Config>(problem_), factor);
         if (lane % 4 == 0) storage_.totals[me][row] = {total.max, total.sum};
+        factor *= Values::kFactor;
+        const auto sum = [&](int slot) { return rows.output(band)[fragment::element(half, slot)] * factor; };
         UNROLL
-        for (int slot = 0; slot < Config::kDimV / 4; slot += 2) {
-          const float* pair = &rows.output(band)[fragment::element(half, slot)];
-          *reinterpret_cast<float2*>(storage_.sums(me, row, fragment::column(lane, slot))) = {
-              pair[0] * factor, pair[1] * factor};
+        for (int slot = 0; slot < Config::kDimV / 4; ++slot) {
+          if (slot / kNext % 2) continue;
+          const int channel = first_channel + Order::channel(fragment::column(0, slot));
+          *reinterpret_cast<float2*>(storage_.sums(me, row, channel)) = {sum(slot), sum(slot + kNext)};
         }
       }
     }

@@ -16,17 +16,24 @@ class WarpRows {
       : first_row_(first_row),
         rules_{{problem, tile, first_row}, {problem, tile, first_row + 16 * (kBands - 1)}} {}
 
-  // S = Q Kᵀ
-  template <class QBuffer, class KBuffer>
-  DEVICE void multiply_keys(const QBuffer& queries, const KBuffer& keys) {
+  // S = Q Kᵀ, for a caller with a product of its own, which adds to the scores of all bands.
+  template <class Product>
+  DEVICE void multiply_keys_by(Product product) {
     UNROLL
     for (auto& band : scores_) {
       UNROLL
       for (float& score : band) score = 0;
     }
-    warp::mma_ABt<Config::kDtype, kBands>([this](int band) { return scores_[band]; },
-                                          warp::Operand<QBuffer>{ptx::shared_address(&queries), first_row_},
-                                          warp::Operand<KBuffer>{ptx::shared_address(&keys)});
+    product(scores_);
+  }
+
+  template <class QBuffer, class KBuffer>
+  DEVICE void multiply_keys(const QBuffer& queries, const KBuffer& keys) {
+    multiply_keys_by([&](auto& scores) {
+      warp::mma_ABt<Config::kDtype, kBands>([&](int band) { return scores[band]; },
+                                            warp::Operand<QBuffer>{ptx::shared_address(&queries), first_row_},
+                                            warp::Operand<KBuffer>{ptx::shared_address(&keys)});
+    });
   }
 
   template <class SpanOfStep>
@@ -59,6 +66,11 @@ class WarpRows {
   }
 
   // O += P V
+  template <class Product>
+  DEVICE void multiply_values_by(Product product) {
+    product(output_, weights_);
+  }
+
   template <class VBuffer>
   DEVICE void multiply_values(const VBuffer& values) {
     warp::mma_AB<Config::kDtype>(output_, weights_, warp::Operand<VBuffer>{ptx::shared_address(&values)});

@@ -30,6 +30,12 @@ DEVICE uint2 load_shared_pair(uint32_t address) {
   return x;
 }
 
+DEVICE uint32_t load_shared_word(uint32_t address) {
+  uint32_t x;
+  asm volatile("ld.shared.b32 %0, [%1];" : "=r"(x) : "r"(address) : "memory");
+  return x;
+}
+
 DEVICE uint32_t load_shared_byte(uint32_t address) {
   uint32_t x;
   asm volatile("ld.shared.u8 %0, [%1];" : "=r"(x) : "r"(address) : "memory");

@@ -29,6 +29,8 @@ prefill:
 decode:
   - matrix: {<<: *options, head_dim: [64, 128, 256]}
   - matrix: {<<: *options, head_dim: 64, kv_dtype: nvfp4, rows: 32}
+  - matrix: {<<: *options, head_dim: 256, kv_dtype: fp8}
+  - matrix: {<<: *patterns, head_dim: 64, kv_dtype: nvfp4, rows: 16}
   - matrix: {<<: *patterns, head_dim: 512, key_blocks: [false, true]}
 
 mla:
