@@ -25,4 +25,6 @@ tiles:
   - {when: {head_dim: 64}, warps: 4, key_stages: 4, blocks_per_sm: 2}
   - {when: {head_dim: 128}, warps: 4, key_stages: 2, blocks_per_sm: 2}
   - {when: {head_dim: 256}, warps: 2, key_stages: 2, blocks_per_sm: 3}
-  - {when: {head_dim: 512/256}, warps: 1, key_stages: 2, blocks_per_sm: 3}
+  # Four warps divide the channels of each step.
+  - {when: {head_dim: 512, kv_dtype: [fp8, int8, nvfp4]}, warps: 4, key_stages: 4, blocks_per_sm: 2}
+  - {when: {head_dim: 512}, warps: 4, key_stages: 2, blocks_per_sm: 2}

@@ -3,7 +3,7 @@
 from attngen_families.attention.axes import AXES, NARROW, RULES, UNPAGED, slab_bytes
 from attngen_families.axes import HEAD_DIMS, Axis, Variant, bulky_flag
 from attngen_families.common import ALL_SMS, KV_DTYPE, number
-from attngen_families.family import Backend, Family, Rule, Tiles
+from attngen_families.family import Backend, Choices, Family, Rule, Tiles
 
 _STEP_KEYS = 16
 _WIDENS_AND_SKIPS = (
@@ -25,16 +25,27 @@ def _step_bytes(dim: int, fixed: Variant) -> int:
     return _STEP_KEYS * (dim if is_narrow else slab_bytes(dim))
 
 
+def _squad_warps(tiles: Tiles) -> int:
+    """The warps that divide a step's channels."""
+    return 4 if tiles["dim_v"] > 256 else 1
+
+
+def _choices(tiles: Tiles, _: Variant) -> Choices:
+    return {**_CHOICES, "warps": tuple(warps for warps in _CHOICES["warps"] if warps >= _squad_warps(tiles))}
+
+
 def _resources(tiles: Tiles, fixed: Variant) -> Tiles:
-    rows, warps, qk, v = number(fixed, "rows"), tiles["warps"], tiles["dim_qk"], tiles["dim_v"]
+    rows, warps, squad = number(fixed, "rows"), tiles["warps"], _squad_warps(tiles)
+    qk, v = tiles["dim_qk"] // squad, tiles["dim_v"] // squad
     stages = tiles["key_stages"] * (_step_bytes(qk, fixed) + _step_bytes(v, fixed))
     warp_spaces = _round_up(warps * max(stages, 4 * rows * v), 1024)  # float32 sums take the stages' place
+    score_shares = 2 * warps * 4 * rows * _STEP_KEYS if squad > 1 else 0
     bookkeeping = _round_up(512 + 8 * rows * warps, 1024)  # a total for each row and warp, and the schedule
     return {
         "rows": rows,
         "keys": _STEP_KEYS,
         "threads": 32 * warps,
-        "shared_bytes": rows * slab_bytes(qk) + warp_spaces + bookkeeping,
+        "shared_bytes": rows * slab_bytes(tiles["dim_qk"]) + warp_spaces + score_shares + bookkeeping,
     }
 
 
@@ -69,7 +80,7 @@ FAMILY = Family(
             sms=ALL_SMS,
             tile_table="decode_portable.yaml",
             tile_fields=("warps", "key_stages", "blocks_per_sm"),
-            tile_choices=lambda *_: _CHOICES,
+            tile_choices=_choices,
             derive=_resources,
         ),
     ),

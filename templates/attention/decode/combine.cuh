@@ -24,7 +24,7 @@ DEVICE void combine(const Params& params) {
   if (opened.parts == 0) return;
   const int rows = opened.tile.live_rows(Config::kRows);
   // At least a warp's worth, so that whole warps write the output.
-  int rows_at_once = 32 / kCrewThreads;
+  int rows_at_once = ceil_div(32, kCrewThreads);
   while (rows_at_once < kCrews && rows_at_once * params.combiners < rows) rows_at_once *= 2;
   const int row_bits = __ffs(rows_at_once) - 1, sharer = crew >> row_bits, sharers = kCrews >> row_bits;
 

@@ -1,5 +1,8 @@
 // Decode on mma.sync and cp.async. All warps of a block hold the same query rows, and each streams its own
 // steps of keys through its own buffers, with no barrier between them until a segment ends.
+//
+// An output of more than 256 channels is too much for a warp's registers. Then a squad of warps takes each
+// step together. They divide the channels of Q, K and V, and add up their shares of the scores.
 #pragma once
 
 #include "attention/decode/combine.cuh"
@@ -11,6 +14,7 @@
 #include "attention/parts/gather.cuh"
 #include "attention/parts/unused_rows.cuh"
 #include "attention/parts/warp_rows.cuh"
+#include "device/ptx/barriers.cuh"
 #include "device/ptx/cluster.cuh"
 
 namespace attngen::decode {
@@ -20,11 +24,14 @@ struct PortableConfig : attention::CommonConfig<Spec> {
   static constexpr int kKeyStages = Spec::key_stages;     // of K and V, for each warp
   static constexpr Option kKeyBlocks = Spec::key_blocks;  // a list names the blocks of keys to attend
   static constexpr Option kSage = Option::off;            // only prefill takes Sage's scales
+  static constexpr int kSquadWarps = Spec::dim_v > 256 ? 4 : 1;
 };
 
 template <class Config>
 struct Storage {
-  static constexpr int kWarps = Config::kThreads / 32;
+  static constexpr int kWarps = Config::kThreads / 32, kSquadWarps = Config::kSquadWarps;
+  static constexpr int kWarpChannels = Config::kDimV / kSquadWarps;
+  static_assert(kWarps % kSquadWarps == 0, "a head size of 512 needs 4 or 8 warps");
   using Keys = StepRows<Config, attention::Side::keys>;
   using Values = StepRows<Config, attention::Side::values>;
 
@@ -34,15 +41,24 @@ struct Storage {
   };
   union WarpSpace {
     Stage stages[Config::kKeyStages];
-    float sums[Config::kRows][Config::kDimV];            // once the warp's last step is done
+    float sums[Config::kRows][kWarpChannels];            // once the warp's last step is done
     uint32_t listed[sizeof(stages) / sizeof(uint32_t)];  // before its first
   };
 
+  DEVICE static int holder(int squad, int channel) {
+    return kSquadWarps == 1 ? squad : squad * kSquadWarps + channel / kWarpChannels;
+  }
+  DEVICE static int within_warp(int channel) { return kSquadWarps == 1 ? channel : channel % kWarpChannels; }
+  // Every warp of a squad has a copy.
+  DEVICE float* total(int squad, int row, int channel) { return &totals[holder(squad, channel)][row].x; }
   // Moves the groups of eight channels about, so that the rows of a fragment lie in different banks.
-  DEVICE float* sums(int warp, int row, int channel) { return &warps[warp].sums[row][channel ^ row % 4 * 8]; }
+  DEVICE float* sums(int squad, int row, int channel) {
+    return &warps[holder(squad, channel)].sums[row][within_warp(channel) ^ row % 4 * 8];
+  }
 
   WarpSpace warps[kWarps];
   SwizzledTile<Config::kRows, Config::kDimQk> q;
+  float4 score_shares[kSquadWarps == 1 ? 1 : 2 * kWarps * 64];  // of two steps, in turn
   float2 totals[kWarps][Config::kRows];
   Segment segments[2];  // the current one and the next
   SegmentQueue<Config> queue;
@@ -89,12 +105,13 @@ class Block {
 
  private:
   using Shared = Storage<Config>;
-  using Rows = attention::WarpRows<Config, Config::kRows / 16, kStepKeys>;
+  using Rows = attention::WarpRows<Config, Config::kRows / 16, kStepKeys, Shared::kWarpChannels>;
   using Skipper = attention::Skipper<Config::kRows / 16>;
   using KeyPlace = attention::KeyPlace;
   using Keys = typename Shared::Keys;
   using Values = typename Shared::Values;
   static constexpr int kWarps = Shared::kWarps, kStages = Config::kKeyStages;
+  static constexpr int kSquadWarps = Config::kSquadWarps, kSquads = kWarps / kSquadWarps;
   static constexpr int kQueryRows =
       greater(Config::kRows / kWarps, Config::kIs8Bit ? 8 : 1);  // that a warp copies
   static constexpr int kRowThreads = Config::kDimV / 8, kRowsAtOnce = Config::kThreads / kRowThreads;
@@ -104,6 +121,7 @@ class Block {
   using Queries = attention::QueryGather<Config, decltype(Shared::q), kQueryRows>;
 
   DEVICE static int warp() { return ptx::uniform(threadIdx.x / 32); }
+  DEVICE static int squad() { return kSquads == 1 ? 0 : unsigned(warp()) / kSquadWarps; }
 
   DEVICE bool is_balanced() const { return params_.schedule.blocks_per_tile.value == 0; }
   DEVICE bool is_clustered() const { return ptx::kHasClusters && params_.schedule.is_clustered; }
@@ -147,10 +165,10 @@ class Block {
   }
 
   DEVICE Keys keys(const Tile& tile, int stage) const {
-    return {problem_, space_.stages[stage].k, tile.kv_head};
+    return {problem_, space_.stages[stage].k, tile.kv_head, member_};
   }
   DEVICE Values values(const Tile& tile, int stage) const {
-    return {problem_, space_.stages[stage].v, tile.kv_head};
+    return {problem_, space_.stages[stage].v, tile.kv_head, member_};
   }
 
   DEVICE bool has_key_list() const { return enabled(Config::kKeyBlocks, problem_.key_blocks.lists.data); }
@@ -189,13 +207,39 @@ class Block {
     if (threadIdx.x == 0) attention::report_page(problem, request, storage_.bad_page);
   }
 
+  // All add in the same order, and so agree on every bit. A warp cannot get two steps ahead of another.
+  DEVICE void add_up_shares(float (&scores)[8]) {
+    static_assert(Config::kRows == 16 && Config::kDimQk % (kSquadWarps * kSlabChannels) == 0);
+    const int first_warp = squad() * kSquadWarps;
+    float4* shares = &storage_.score_shares[(share_buffer_ * kWarps + first_warp) * 64 + ptx::lane()];
+    share_buffer_ ^= 1;
+    UNROLL
+    for (int i = 0; i < 8; i += 4)
+      shares[member_ * 64 + 8 * i] = {scores[i], scores[i + 1], scores[i + 2], scores[i + 3]};
+    ptx::named_barrier_sync(1 + squad(), 32 * kSquadWarps);
+    UNROLL
+    for (int i = 0; i < 8; i += 4) {
+      float4 sum = shares[8 * i];
+      UNROLL
+      for (int other = 1; other < kSquadWarps; ++other) {
+        const float4 share = shares[other * 64 + 8 * i];
+        sum = {sum.x + share.x, sum.y + share.y, sum.z + share.z, sum.w + share.w};
+      }
+      scores[i] = sum.x, scores[i + 1] = sum.y, scores[i + 2] = sum.z, scores[i + 3] = sum.w;
+    }
+  }
+
   // One warp's step, whose copies have landed in `stage`.
   DEVICE void attend_step(const Tile& tile, int step, int stage, const KeyPlace& place, Rows& rows,
-                          Skipper& skipper) const {
+                          Skipper& skipper) {
     __syncwarp();
     // S = Q Kᵀ
-    const warp::Operand<decltype(Shared::q)> queries{ptx::shared_address(&storage_.q)};
-    rows.multiply_keys_by([&](auto& scores) { keys(tile, stage).add_scores(scores, queries, place); });
+    using QShare = SwizzledTile<Config::kRows, Config::kDimQk / kSquadWarps>;
+    const warp::Operand<QShare> queries{ptx::shared_address(&storage_.q) + member_ * QShare::kBytes};
+    rows.multiply_keys_by([&](auto& scores) {
+      keys(tile, stage).add_scores(scores, queries, place);
+      if constexpr (kSquadWarps > 1) add_up_shares(scores[0]);
+    });
     rows.apply_rules([&] { return span(tile, step); }, tile.keys.needs_mask(step) || has_custom_mask());
     if (!rows.is_negligible(skipper)) {
       // P = softmax(S)
@@ -211,7 +255,7 @@ class Block {
 
   DEVICE void attend(Segment& segment, Segment& next_segment) {
     const Tile tile = segment.tile;
-    const int first_step = segment.first_round * kWarps + warp();
+    const int first_step = segment.first_round * kWarps + squad();
     const int end_step = lesser(segment.end_round * kWarps, tile.keys.steps);
     const auto locate = [&](int step) {
       return step < end_step ? locate_step(tile, step, segment.tile) : skipped();
@@ -228,7 +272,7 @@ class Block {
     // places[i] is that of the step i ahead: page ids are fetched a step before they are needed.
     KeyPlace places[kStages + 1];
     UNROLL
-    for (int i = 0; i <= kStages; ++i) places[i] = locate(first_step + i * kWarps);
+    for (int i = 0; i <= kStages; ++i) places[i] = locate(first_step + i * kSquads);
     if (has_key_list() && segment.first_round == 0 && warp() == kWarps - 1)
       check_key_list(problem_, segment.tile, space_.listed);
     const Queries queries(storage_.q, warp() * kQueryRows);
@@ -236,7 +280,7 @@ class Block {
     if (has_queries) queries.start(problem_, tile);
     ptx::commit_copies();
     UNROLL
-    for (int i = 0; i < kStages; ++i) start(first_step + i * kWarps, i, places[i]);
+    for (int i = 0; i < kStages; ++i) start(first_step + i * kSquads, i, places[i]);
     if (is_balanced() && warp() == 0) storage_.queue.take(problem_, params_.schedule, next_segment);
     if (warp() == kWarps - 1) attention::check_query_scales<Config>(problem_, segment.tile);
     Rows rows(problem_, segment.tile, 0);
@@ -250,16 +294,16 @@ class Block {
 
     int stage = 0;
     NO_UNROLL
-    for (int step = first_step; step < end_step; step += kWarps) {
+    for (int step = first_step; step < end_step; step += kSquads) {
       ptx::wait_for_copies<kStages - 1>();
       if (!is_skipped(places[0])) attend_step(tile, step, stage, places[0], rows, skipper);
       UNROLL
       for (int i = 0; i < kStages; ++i) places[i] = places[i + 1];
-      start(step + kStages * kWarps, stage, places[kStages - 1]);
-      places[kStages] = locate(step + (kStages + 1) * kWarps);
+      start(step + kStages * kSquads, stage, places[kStages - 1]);
+      places[kStages] = locate(step + (kStages + 1) * kSquads);
       stage = stage + 1 == kStages ? 0 : stage + 1;
     }
-    if (Config::kSkipsSoftmax && ptx::lane() == 0) skipper.report(problem_.skipping);
+    if (Config::kSkipsSoftmax && ptx::lane() == 0 && member_ == 0) skipper.report(problem_.skipping);
     publish(rows, tile.live_rows(Config::kRows));
   }
 
@@ -272,7 +316,8 @@ class Block {
   DEVICE void publish(const Rows& rows, int live) {
     using Order = typename Values::Order;
     constexpr int kNext = Order::kPerUnit == 1 ? 1 : 2;  // slots, to the next channel
-    const int lane = ptx::lane(), me = warp(), first_channel = Order::channel(fragment::column(lane, 0));
+    const int lane = ptx::lane(), me = squad();
+    const int first_channel = member_ * Shared::kWarpChannels + Order::channel(fragment::column(lane, 0));
     UNROLL
     for (int band = 0; band < Config::kRows / 16; ++band) {
       UNROLL
@@ -282,11 +327,11 @@ class Block {
         float factor;
         const RowTotal total = rows.softmax(band).total(
             half, rows.to_log2(), attention::wants_true_maximum<Config>(problem_), factor);
-        if (lane % 4 == 0) storage_.totals[me][row] = {total.max, total.sum};
+        if (lane % 4 == 0) storage_.totals[me * kSquadWarps + member_][row] = {total.max, total.sum};
         factor *= Values::kFactor;
         const auto sum = [&](int slot) { return rows.output(band)[fragment::element(half, slot)] * factor; };
         UNROLL
-        for (int slot = 0; slot < Config::kDimV / 4; ++slot) {
+        for (int slot = 0; slot < Shared::kWarpChannels / 4; ++slot) {
           if (slot / kNext % 2) continue;
           const int channel = first_channel + Order::channel(fragment::column(0, slot));
           *reinterpret_cast<float2*>(storage_.sums(me, row, channel)) = {sum(slot), sum(slot + kNext)};
@@ -302,13 +347,14 @@ class Block {
     NO_UNROLL
     for (int first = 0; first < live; first += kRowsAtOnce) {
       const int row = first + threadIdx.x / kRowThreads;
-      Piece piece = Piece::gather<lesser(kWarps, 4)>(0, row < live ? kWarps : 0, 1, [&](int from) {
-        return Piece::load(&storage_.totals[from][row].x, storage_.sums(from, row, channel));
+      Piece piece = Piece::gather<lesser(kSquads, 4)>(0, row < live ? kSquads : 0, 1, [&](int from) {
+        return Piece::load(storage_.total(from, row, channel), storage_.sums(from, row, channel));
       });
       piece.total = attention::spoiled_with(segment.tile, piece.total);
       if (is_clustered(segment)) {
         __syncwarp();
-        piece.save(&storage_.totals[0][row].x, storage_.sums(0, row, channel), channel == 0);
+        piece.save(storage_.total(0, row, channel), storage_.sums(0, row, channel),
+                   Shared::within_warp(channel) == 0);
       } else if (segment.parts == 1) {
         piece.write_output<Config>(problem_, segment.tile, row, channel);
       } else if (row < live) {
@@ -320,18 +366,18 @@ class Block {
     }
   }
 
-  // Each block's part lies in the space of its first warp. The cluster's warps share out the rows.
+  // Each block's part lies in the space of its first squad. The cluster's warps share out the rows.
   DEVICE void join_cluster(const Segment& segment) {
     if constexpr (ptx::kHasClusters) {
-      constexpr int kWarpRows = 32 / kRowThreads;
+      constexpr int kWarpRows = ceil_div(32, kRowThreads), kRowWarps = ceil_div(kRowThreads, 32);
       const int live = segment.tile.live_rows(Config::kRows), channel = threadIdx.x % kRowThreads * 8;
       ptx::cluster_sync();
       NO_UNROLL
-      for (int first = (warp() * segment.parts + ptx::block_rank()) * kWarpRows; first < live;
+      for (int first = (warp() / kRowWarps * segment.parts + ptx::block_rank()) * kWarpRows; first < live;
            first += segment.parts * kRowsAtOnce) {
         const int row = first + ptx::lane() / kRowThreads;
         Piece::gather<kClusterLoads>(0, row < live ? segment.parts : 0, 1, [&](int rank) {
-          return Piece::load(ptx::in_block(&storage_.totals[0][row].x, rank),
+          return Piece::load(ptx::in_block(storage_.total(0, row, channel), rank),
                              ptx::in_block(storage_.sums(0, row, channel), rank));
         }).template write_output<Config>(problem_, segment.tile, row, channel);
       }
@@ -344,6 +390,8 @@ class Block {
   const Problem& problem_;
   Shared& storage_;
   typename Shared::WarpSpace& space_ = storage_.warps[warp()];
+  const int member_ = unsigned(warp()) % kSquadWarps;  // of its squad
+  int share_buffer_ = 0;
 };
 
 template <class Config>

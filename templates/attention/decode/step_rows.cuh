@@ -7,13 +7,13 @@
 
 namespace attngen::decode {
 
-// Lanes i and i + 16 pass the place of row i.
+// Lanes i and i + 16 pass the place of row i. Each `member` of a squad has its own share of the channels.
 template <class Config, attention::Side kSide>
 class StepRows {
   static constexpr bool kIsKeys = kSide == attention::Side::keys;
   static constexpr KvDtype kFormat = kIsKeys ? Config::kKeyFormat : Config::kValueFormat;
   static constexpr bool kIsNarrow = kFormat != KvDtype::same;
-  static constexpr int kChannels = kIsKeys ? Config::kDimQk : Config::kDimV;
+  static constexpr int kChannels = (kIsKeys ? Config::kDimQk : Config::kDimV) / Config::kSquadWarps;
   using Narrow = NarrowOperand<Config::kDtype, kFormat, kChannels>;
   using KeyPlace = attention::KeyPlace;
 
@@ -23,11 +23,12 @@ class StepRows {
       std::conditional_t<kIsNarrow, NarrowRows<kFormat, kChannels>, SwizzledTile<kStepKeys, kChannels>>;
   static constexpr float kFactor = Narrow::kFactor;  // what `add_values` leaves for its caller to multiply by
 
-  DEVICE StepRows(const Problem& problem, Buffer& buffer, int kv_head)
-      : problem_(problem), buffer_(buffer), kv_head_(kv_head) {}
+  DEVICE StepRows(const Problem& problem, Buffer& buffer, int kv_head, int member)
+      : problem_(problem), buffer_(buffer), kv_head_(kv_head), first_channel_(member * kChannels) {}
 
   DEVICE void start(KeyPlace place) const {
-    const char* row = address_in(kIsKeys ? problem_.k : problem_.v, place);
+    const char* row =
+        address_in(kIsKeys ? problem_.k : problem_.v, place) + 2 * first_channel_ / Order::kPerUnit;
     if constexpr (kIsNarrow) {
       copy(reinterpret_cast<typename Buffer::Codes&>(buffer_), place.token < 0 ? nullptr : row);
       if constexpr (Buffer::kHasScales) copy_scales(place);
@@ -65,7 +66,10 @@ class StepRows {
 
  private:
   DEVICE uint32_t address() const { return ptx::shared_address(&buffer_); }
-  DEVICE int channels() const { return kIsKeys ? problem_.head_dim.qk : problem_.head_dim.v; }
+  DEVICE int channels() const {
+    const int all = kIsKeys ? problem_.head_dim.qk : problem_.head_dim.v;
+    return Config::kSquadWarps == 1 ? all : clamp(all - first_channel_, 0, kChannels);
+  }
 
   // Of no use for a key that is not to be read. Unsigned indices take half the instructions.
   DEVICE const char* address_in(const Rows& rows, KeyPlace place) const {
@@ -73,7 +77,8 @@ class StepRows {
            uint32_t(place.token) * uint64_t(rows.token_stride);
   }
   DEVICE const char* block_scales(KeyPlace place) const {
-    return address_in(kIsKeys ? problem_.k_block_scales : problem_.v_block_scales, place);
+    return address_in(kIsKeys ? problem_.k_block_scales : problem_.v_block_scales, place) +
+           first_channel_ / kFp4BlockChannels;
   }
   DEVICE static int lead_of(const char* scales) { return reinterpret_cast<uintptr_t>(scales) & 2; }
 
@@ -85,7 +90,8 @@ class StepRows {
   // Where none is copied the codes are 0, and any byte widens to a finite scale.
   DEVICE void copy_scales(KeyPlace place) const {
     const char* scales = block_scales(place);
-    const int lead = lead_of(scales), bytes = place.token < 0 ? 0 : lead + channels() / kFp4BlockChannels;
+    const int lead = lead_of(scales),
+              bytes = place.token < 0 || channels() == 0 ? 0 : lead + channels() / kFp4BlockChannels;
     const uint32_t row = address() + Buffer::scales_offset(ptx::lane() % kStepKeys);
     UNROLL
     for (int word = 0; word < Buffer::kScaleWords; word += 2) {
@@ -101,7 +107,7 @@ class StepRows {
 
   const Problem& problem_;
   Buffer& buffer_;
-  int kv_head_;
+  int kv_head_, first_channel_;
 };
 
 }  // namespace attngen::decode

@@ -9,7 +9,8 @@
 namespace attngen::attention {
 
 // The warp has kBands bands of 16 rows (one or two), which share each read of K and V from shared memory.
-template <class Config, int kBands, int kKeys>
+// It sums kChannels of the output.
+template <class Config, int kBands, int kKeys, int kChannels = Config::kDimV>
 class WarpRows {
  public:
   DEVICE WarpRows(const Problem& problem, const Tile& tile, int first_row)
@@ -95,7 +96,7 @@ class WarpRows {
   OnlineSoftmax<Config::kDtype> softmax_[kBands];
   float scores_[kBands][kKeys / 2];
   uint32_t weights_[kBands][kKeys / 16][4];
-  float output_[kBands][Config::kDimV / 2] = {};
+  float output_[kBands][kChannels / 2] = {};
 };
 
 }  // namespace attngen::attention

@@ -31,7 +31,7 @@ decode:
   - matrix: {<<: *options, head_dim: 64, kv_dtype: nvfp4, rows: 32}
   - matrix: {<<: *options, head_dim: 256, kv_dtype: fp8}
   - matrix: {<<: *patterns, head_dim: 64, kv_dtype: nvfp4, rows: 16}
-  - matrix: {<<: *patterns, head_dim: 512, key_blocks: [false, true]}
+  - matrix: {<<: *patterns, head_dim: 512, kv_dtype: [same, nvfp4], key_blocks: [false, true]}
 
 mla:
   - matrix: {dtype: bf16, kv_dtype: [same, fp8, packed]}
