@@ -1,14 +1,14 @@
-"""Rotating, quantising and caching new tokens."""
+"""Normalising, rotating, quantising and caching new tokens."""
 
 from typing import Annotated
 
 from attngen_families.axes import Variant
 from attngen_families.cache import fields
 from attngen_families.common import ALL_SMS, DTYPE, number
-from attngen_families.dtypes import ACTIVATIONS, E5M2, FP4, FP8, FP8_BYTES, FP32, INDEX, INT8, like
+from attngen_families.dtypes import ACTIVATIONS, E5M2, FP4, FP8, FP8_BYTES, FP32, INDEX, INT8, INT32, like
 from attngen_families.family import Backend, Family, Tiles
 from attngen_families.operation import Operation
-from attngen_families.parameters import Flag, In, Int, Out, Tensor, needs
+from attngen_families.parameters import ELEMENT, POSITIVE, Flag, In, Int, Out, Real, Tensor, excludes, needs
 from attngen_families.shapes import ONE_VALUE
 
 
@@ -17,7 +17,7 @@ def _resources(_: Tiles, fixed: Variant) -> Tiles:
     return {"threads": 128, "shared_bytes": 0, "blocks_per_sm": 6 if number(fixed, "sm") < 100 else 5}
 
 
-# Cache formats and RoPE's options are chosen at run time.
+# Cache formats, norms and RoPE's options are chosen at run time.
 FAMILY = Family(
     name="append_kv",
     template="cache/append_kv/kernel.cu.j2",
@@ -30,6 +30,20 @@ _Scale = Annotated[
 ]
 _BlockScales = Annotated[
     Tensor | None, Out("pages page_size kv_heads ~dim/16", FP8_BYTES, "for an FP4 cache", aligned=2)
+]
+_NormWeight = Annotated[
+    Tensor | None,
+    In("dim", FP32 + like("k"), "multiplies each normalised head, in its own dtype", aligned=16),
+]
+_LengthsAfter = Annotated[
+    Tensor | None,
+    Out(
+        "batch",
+        INT32,
+        "gets kv_lens plus the new tokens, which kv_lens then leaves out; without a page_table, sequence i "
+        "has page i",
+        aligned=ELEMENT,
+    ),
 ]
 _Sections = Annotated[list[int] | None, Int("how many frequencies take each row of positions", length=3)]
 _SectionsInterleaved = Annotated[bool, Flag("the rows take turns, rather than a run each")]
@@ -79,16 +93,29 @@ class AppendKv(Operation, name="append_kv"):
     ] = None
     mrope_sections: _Sections = None
     mrope_interleaved: _SectionsInterleaved = False
+    norm_eps: Annotated[
+        float | None,
+        Real("gives each head of q and k an RMS norm before RoPE", least=POSITIVE, zero_is_default=True),
+    ] = None
+    q_norm_weight: _NormWeight = None
+    k_norm_weight: _NormWeight = None
+    norm_v: Annotated[bool, Flag("v gets the norm too, with no weight")] = False
+    kv_lens_out: _LengthsAfter = None
 
     groups = fields.NEW_TOKENS
     checked_first = ("k", "cu_seqlens_q")
     writes_caches = True
     rules = (
-        *fields.placing_rules("k"),
+        *fields.placing_rules("k", "kv_lens_out"),
+        *needs("kv_lens_out", "kv_lens"),
+        *excludes("kv_lens_out", "cu_seqlens_q", "q_lens"),
         *needs("kv_starts ring_size", "page_table", what="a page table"),
         *fields.RING_RULES,
         *needs("q_out", "q"),
-        *fields.rope_rules("q mrope_sections mrope_interleaved"),
+        *needs("q", "rope_cos", "norm_eps", what="rope or norm_eps"),
+        *fields.rope_rules("mrope_sections mrope_interleaved"),
+        *needs("q_norm_weight k_norm_weight norm_v", "norm_eps"),
+        *needs("q_norm_weight", "q"),
         *_SECTION_RULES,
     )
 

@@ -47,18 +47,40 @@ Rope check_mrope(const Arguments& in, const Tokens& tokens) {
   return rope;
 }
 
+Norm norm_of(const Tensor& source, float eps, const Tensor& weights) {
+  return {weights.data<void>(), eps, 1.f / source.size(-1), weights.dtype() == ATTNGEN_FP32};
+}
+
+// The first token of each sequence writes its length.
+void check_lengths_out(const declared::AppendKv& in, Problem& problem) {
+  require(in.size.tokens > 0 && in.size.kv_heads > 0, "kv_lens_out needs a token and a head in k, got shape ",
+          in.k.shape());
+  problem.kv_lens_out = in.kv_lens_out.data<int32_t>();
+  if (in.page_table) return;
+  require(in.size.pages >= in.size.batch, "without a page_table, k_cache must have a page for each of ",
+          in.size.batch, " sequences, got ", in.size.pages);
+  problem.page_map.capacity = problem.page_map.page_size.value;
+}
+
 Problem check_append(const declared::AppendKv& in) {
   const Tokens tokens{in.k, /*is_ragged=*/in.k.ndim() == 3};
   Problem problem = check_placed(in, tokens, in.k_cache);
   problem.page_map =
       check_page_map(in.k_cache, in.page_table, in.kv_starts.data<int32_t>(), in.kept_tokens, in.ring_size);
+  if (in.kv_lens_out) check_lengths_out(in, problem);
   problem.transfers[kKeys] = check_cached(in.k, in.k_cache, in.k_scale, in.k_block_scales);
   problem.transfers[kValues] = check_cached(in.v, in.v_cache, in.v_scale, in.v_block_scales);
   if (in.rope_cos) {
     problem.rope = check_mrope(in, tokens);
     problem.transfers[kKeys].rotates = true;
   }
-  if (in.q) problem.transfers[kQueries] = check_rotated(in.q, in.q_out);
+  if (in.q) {
+    problem.transfers[kQueries] = check_rotated(in.q, in.q_out);
+    problem.transfers[kQueries].rotates = bool(in.rope_cos);
+    problem.transfers[kQueries].norm = norm_of(in.q, in.norm_eps, in.q_norm_weight);
+  }
+  problem.transfers[kKeys].norm = norm_of(in.k, in.norm_eps, in.k_norm_weight);
+  if (in.norm_v) problem.transfers[kValues].norm = {nullptr, in.norm_eps, 1.f / in.v.size(-1), false};
   return with_groups(problem);
 }
 
@@ -82,7 +104,8 @@ void launch(const Problem& checked, const Call& call) {
   Problem problem = checked;
   problem.alarm = call.alarm;
   const unsigned blocks = deal_groups(problem, call.target.multiprocessors);
-  driver::launch(*chosen.kernels[0], {blocks, kThreads, 0}, &problem, call);
+  const char* entry_suffix = problem.transfers[kKeys].norm.eps != 0 ? "_norm" : "";
+  driver::launch(*chosen.kernels[0], {blocks, kThreads, 0, entry_suffix}, &problem, call);
 }
 
 }  // namespace

@@ -29,9 +29,11 @@ def do_without_compiled_packages():
     if torch.cuda.is_available():
         from sglang.srt.layers.attention import triton_backend
         from sglang.srt.layers.attention.dsa import dsa_indexer
+        from sglang.srt.mem_cache import memory_pool
         from sglang.srt.model_executor.runner_backend_utils import weak_ref_tensor
 
-        triton_backend.is_arch_support_pdl = lambda: True  # which it asks sgl_kernel
+        triton_backend.is_arch_support_pdl = lambda: False  # which it asks sgl_kernel
+        memory_pool.can_use_store_cache = lambda *sizes: False  # which it would compile with nvcc
         dsa_indexer.resolve_num_sms = lambda: 132  # which it asks DeepGEMM, for DeepGEMM's own use
         weak_ref_tensor.weak_ref_tensor = torch.Tensor.detach  # a strong reference costs only memory
 
@@ -44,6 +46,7 @@ def run_on_cpu():
     from sglang.srt.layers.rotary_embedding import factory
     from sglang.srt.mem_cache import kv_cache_configurator
     from sglang.srt.model_executor.model_runner import ModelRunner
+    from sglang.srt.models import baichuan
     from sglang.srt.models.deepseek_common.attention_forward_methods import forward_mha
     from sglang.srt.platforms import current_platform
 
@@ -57,6 +60,11 @@ def run_on_cpu():
     factory.get_rope_cpu = lambda *args: factory.get_rope(*args[:-1])
     kv_cache_configurator.current_platform = mock.Mock(wraps=current_platform, is_cpu=lambda: False)
     ModelRunner.maybe_enable_batch_invariant_mode = lambda runner: None
+    # It puts its slopes on a GPU whatever the device.
+    on_cpu = mock.patch(
+        "torch.tensor", lambda values, dtype, device=None: torch.as_tensor(values, dtype=dtype)
+    )
+    baichuan.BaiChuanAttention.__init__ = on_cpu(baichuan.BaiChuanAttention.__init__)
     # Only its branches for CUDA, which are in Triton, write and read a cache that is sharded.
     parallel_state.is_cuda = lambda: True
     mixin = forward_mha.DeepseekMHAForwardMixin

@@ -1,4 +1,4 @@
-"""Rotates, quantises and caches new tokens."""
+"""Normalises, rotates, quantises and caches new tokens."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from attngen._core.checks import require_positive
+from attngen._core.checks import LARGEST_INT, require_positive
 from attngen._core.declared import checked
 from attngen._core.formats import NVFP4_BLOCK, is_nvfp4, quantize
 from attngen._core.page_map import as_bytes
+from attngen._families.cache.reference.norm import rms_norm
 from attngen._families.cache.reference.placement import Placement, place
 from attngen._families.cache.reference.rotation import Rotation, with_rope_unpacked
 from attngen_families.cache.append_kv import AppendKv
@@ -40,6 +41,10 @@ def append_kv(
     positions: Tensor | None = None,
     mrope_sections: Sequence[int] | None = None,
     mrope_interleaved: bool = False,
+    norm_eps: float | None = None,
+    q_norm_weight: Tensor | None = None,
+    k_norm_weight: Tensor | None = None,
+    norm_v: bool = False,
 ) -> Tensor | None:
     """`attngen.append_kv` in plain PyTorch."""
     write(**with_rope_unpacked(dict(locals())))
@@ -55,22 +60,43 @@ def write(**arguments: Any) -> None:
     rotation = None
     if call.rope_cos is not None:
         rotation = Rotation.of(call, call.k, call.mrope_sections, call.mrope_interleaved)
+    if call.kv_lens_out is not None:
+        _count_new_tokens(call)
     paging = {"kv_starts": call.kv_starts, "kept_tokens": call.kept_tokens, "ring_size": call.ring_size}
     placement = place(call, call.k_cache, call.q_lens, **paging)
     for side in (keys, values):
         require_positive(f"{side.name}_scale", side.scales_of(placement.sequences[~placement.skipped]))
+    if call.kv_lens_out is not None and call.kv_lens is not None:
+        call.kv_lens_out.copy_(call.kv_lens)
     if not len(placement.rows):
         return
 
     tokens = torch.unravel_index(placement.rows, call.k.shape[:-2])
-    new_keys = call.k[tokens]
+    new_keys = rms_norm(call.k[tokens], call.norm_eps, call.k_norm_weight)
+    queries = None if call.q is None else rms_norm(call.q[tokens], call.norm_eps, call.q_norm_weight)
     if rotation is not None:
         positions = rotation.positions_of(placement.rows, placement.numbers, placement.skipped)
         new_keys = rotation.apply(new_keys, positions)
-        if call.q is not None:
-            (call.q if call.q_out is None else call.q_out)[tokens] = rotation.apply(call.q[tokens], positions)
+        queries = None if queries is None else rotation.apply(queries, positions)
+    if call.q is not None and queries is not None:
+        (call.q if call.q_out is None else call.q_out)[tokens] = queries
     keys.store(new_keys, placement)
-    values.store(call.v[tokens], placement)
+    values.store(rms_norm(call.v[tokens], call.norm_eps if call.norm_v else None), placement)
+
+
+def _count_new_tokens(call: AppendKv) -> None:
+    """Turns a call with `kv_lens_out` into the usual kind."""
+    assert call.kv_lens is not None
+    batch, tokens = call.size.batch, call.size.tokens
+    if not tokens or not call.size.kv_heads:
+        raise ValueError(f"kv_lens_out needs a token and a head in k, got shape {list(call.k.shape)}")
+    call.kv_lens = call.kv_lens.clamp(max=LARGEST_INT - tokens) + tokens
+    if call.page_table is None:
+        if (pages := call.size.pages) < batch:
+            raise ValueError(
+                f"without a page_table, k_cache must have a page for each of {batch} sequences, got {pages}"
+            )
+        call.page_table = torch.arange(batch, dtype=torch.int32, device=call.k.device).unsqueeze(1)
 
 
 class _Side(NamedTuple):
