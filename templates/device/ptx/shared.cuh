@@ -30,6 +30,12 @@ DEVICE uint2 load_shared_pair(uint32_t address) {
   return x;
 }
 
+DEVICE uint32_t load_shared_word(uint32_t address) {
+  uint32_t x;
+  asm volatile("ld.shared.b32 %0, [%1];" : "=r"(x) : "r"(address) : "memory");
+  return x;
+}
+
 DEVICE uint32_t load_shared_byte(uint32_t address) {
   uint32_t x;
   asm volatile("ld.shared.u8 %0, [%1];" : "=r"(x) : "r"(address) : "memory");
@@ -42,11 +48,19 @@ DEVICE void store_shared(uint32_t address, uint4 x) {
                : "memory");
 }
 
-// 16 bytes. Unless `wanted`, writes zeros and reads nothing.
+// 16 bytes. Unless `wanted`, writes zeros and reads nothing. With kWholeLine, L2 fetches all 128 bytes around
+// them.
+template <bool kWholeLine = true>
 DEVICE void copy_async(uint32_t destination, const void* source, bool wanted) {
-  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(destination), "l"(source),
-               "r"(wanted ? 16 : 0)
-               : "memory");
+  if constexpr (kWholeLine) {
+    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(destination), "l"(source),
+                 "r"(wanted ? 16 : 0)
+                 : "memory");
+  } else {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(destination), "l"(source),
+                 "r"(wanted ? 16 : 0)
+                 : "memory");
+  }
 }
 
 // Reads `bytes` of the four, and writes zeros for the rest.
