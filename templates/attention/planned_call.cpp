@@ -61,7 +61,14 @@ void PlannedCall::run(const Problem& problem, const Call& call) const {
     company.teams = prefixes_->start(whole, prompts_ ? nullptr : rival, call);
   }
   if (prompts_) company.teams = prompts_->start(whole, rival, whole, company.members, call);
-  if (decode_) run_slices(*decode_, problem, call, company);
+  if (rival && prompts_) {
+    const decode::Params params = rival->params_for(whole, company, call);
+    rival->attend(params, call);
+    prompts_->relieve_the_rival(whole, call);
+    rival->combine(params, call);
+  } else if (decode_) {
+    run_slices(*decode_, problem, call, company);
+  }
   if (prompts_) prompts_->combine(whole, {}, call);
   if (prefixes_) prefixes_->combine(whole, call);
 }

@@ -83,6 +83,10 @@ class Cutting {
     return greater(int(lesser(load.cost() * parts_per_step_, float(most))), 1);
   }
 
+  HOST_DEVICE float longest_ticket(const Loads& loads) const {
+    return roughly_divide(loads.sorted[0].longest, whole_waves_ ? 1 : parts(loads.sorted[0]));
+  }
+
   // The steps until the last block is done. Short tiles fill the gaps; long ones go in waves.
   HOST_DEVICE float steps(const Loads& loads) const {
     constexpr float kPartCost = 2, kCombineCost = 2, kCombineCostOfAWave = 2;
@@ -130,9 +134,11 @@ struct DecodeTime {
   }
 };
 
-// Either forecast may be off, so a division that leaves both kernels some slack wins.
-HOST_DEVICE float side_by_side(float prefill_ns, float decode_ns) {
-  return soft_maximum(prefill_ns, decode_ns, .06f);
+// Once decode has ended, the tickets that are not yet drawn spread from prefill's `share` of the card over
+// all of it. Either forecast may be off, so a division that leaves both kernels some slack wins.
+HOST_DEVICE float side_by_side(float prefill_ns, float ticket_ns, float share, float decode_ns) {
+  const float undrawn_ns = greater(prefill_ns - decode_ns - ticket_ns, 0.f);
+  return soft_maximum(prefill_ns - undrawn_ns * (1 - share), decode_ns, .08f);
 }
 
 HOST_DEVICE float one_after_the_other(float prefill_ns, float decode_ns) {

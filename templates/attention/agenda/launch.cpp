@@ -50,6 +50,17 @@ Problem over_staged_keys(Problem problem) {
   return problem;
 }
 
+// Of the whole card, if a request of max_seqlen_q had all the keys that it can.
+float longest_request_ns(const Problem& problem, float pair_ns, const Target& target) {
+  const int keys = lesser(problem.kv_capacity, problem.window_left);
+  return pair_ns * keys * problem.max_seqlen_q * problem.heads / target.multiprocessors;
+}
+
+float pair_ns(const Problem& problem, const Kernel& kernel) {
+  const prefill::Tiles& tiles = prefill::tiles_of(kernel);
+  return prefill_step_ns(problem, tiles) * prefill::tile_blocks(tiles) / (tiles.rows * tiles.keys);
+}
+
 Worker worker_of(const Problem& problem, const prefill::Launch& launch) {
   const prefill::Tiles& tiles = prefill::tiles_of(launch.kernel());
   const prefill::Schedule& schedule = launch.schedule();
@@ -71,8 +82,8 @@ bool Launch::is_possible(const Problem& problem, const prefill::Launch& direct, 
 
 std::optional<prefill::Launch> Launch::staged_prefill(const Problem& problem, const prefill::Launch& direct,
                                                       const Target& target) {
-  // Two more launches must be worth it, and a prompt's keys are seen by only half its queries on average.
-  constexpr float kLeastGainOverCopying = 1.5f;
+  // A prompt's keys are seen by only half its queries on average, and two more launches must be worth it.
+  constexpr float kLeastGainOverCopying = 1.5f, kLeastGainNs = 25'000;
   constexpr int kFewestKeys = 1024, kFewestRows = 256;
   const int seeing_tokens = lesser(lesser(problem.max_seqlen_q, problem.window_left),
                                    problem.chunk.value ? problem.chunk.value : attention::kUnbounded);
@@ -85,12 +96,10 @@ std::optional<prefill::Launch> Launch::staged_prefill(const Problem& problem, co
   const Kernel* kernel = prefill::find_kernel(prefill::key_of(unpaged), target);
   if (!kernel || kernel->backend != Backend::hopper || kernel->tiles.dim_v < problem.head_dim.v)
     return std::nullopt;
-  const auto pair_ns = [&](const Kernel& kernel) {
-    const prefill::Tiles& tiles = prefill::tiles_of(kernel);
-    return prefill_step_ns(problem, tiles) / (tiles.rows * tiles.keys);
-  };
-  if (seeing_rows * (pair_ns(direct.kernel()) - pair_ns(*kernel)) <
-      kLeastGainOverCopying * staging_row_ns(problem))
+  const float gain_ns = pair_ns(problem, direct.kernel()) - pair_ns(problem, *kernel);
+  const int like_requests = problem.cu_seqlens_q ? problem.q_tokens / problem.max_seqlen_q : problem.batch;
+  if (seeing_rows * gain_ns < kLeastGainOverCopying * staging_row_ns(problem) ||
+      like_requests * longest_request_ns(problem, gain_ns, target) < kLeastGainNs)
     return std::nullopt;
   return prefill::Launch(unpaged, *kernel, target, direct.schedule().decoded_tokens);
 }
@@ -106,7 +115,15 @@ Launch::Launch(const Problem& problem, const prefill::Launch& direct,
   layout.reserve(agendas_, agenda_bytes_ * (staged ? 1 + kMostStagedPasses : 1));
   layout.reserve(split_count_);
   layout.reserve(teams_);
-  layout.reserve(carried_, greater(direct.most_carried_floats(), staged ? staged->most_carried_floats() : 0));
+  const size_t carried = greater(direct.most_carried_floats(), staged ? staged->most_carried_floats() : 0);
+  layout.reserve(carried_, carried);
+  constexpr float kShortestRelievedNs = 20'000;
+  const float all_requests = float(problem.q_tokens) / problem.max_seqlen_q;
+  relieves_the_rival_ =
+      !keeps_parts_ && direct.schedule().decoded_tokens && can_share_the_card() &&
+      all_requests * longest_request_ns(problem, pair_ns(problem, direct.kernel()), target) >
+          kShortestRelievedNs;
+  layout.reserve(late_carried_, relieves_the_rival_ ? carried : 0);
   reserve_results(layout, kept_tiles);
   if (staged) reserve_staging(problem, target, layout);
 }
@@ -133,7 +150,7 @@ void Launch::reserve_results(attention::WorkspaceLayout& layout, int kept_tiles)
 void Launch::reserve_staging(const Problem& problem, const Target& target,
                              attention::WorkspaceLayout& layout) {
   constexpr size_t kSlackBytes = 256;
-  constexpr float kDirectPassNs = 4000;
+  constexpr float kDirectPassNs = 15'000;
   const int k_bytes = staged_bytes(problem, problem.head_dim.qk),
             v_bytes = staged_bytes(problem, problem.head_dim.v);
   const int64_t request_rows = int64_t{most_keys_in_use(problem)} * problem.kv_heads;
@@ -166,16 +183,16 @@ Rival Launch::rival_of(const decode::Launch& rival, const Problem& problem, cons
           Divisor::of(tiles.blocks_per_sm),
           schedule.team_count,
           call.target.multiprocessors,
-          problem.kv_heads * decode_key_ns(tiles),
+          problem.kv_heads * decode_key_ns(problem, tiles),
           problem.kv_heads * decode_tile_ns(tiles),
-          problem.kv_heads * stored_bytes(problem) / kMemoryBytesPerNs};
+          problem.kv_heads * stored_bytes(problem) / kMemoryBytesPerNs,
+          relieves_the_rival_};
 }
 
 const int* Launch::start(const Problem& problem, const decode::Launch* rival, const Problem& rivals_problem,
                          const shared::Member* members, const Call& call) const {
   PlannerParams params{};
-  for (int pass = 0; pass <= staging_.passes; ++pass)
-    params.agendas[pass] = reinterpret_cast<Agenda*>(agendas_.in(call) + pass * agenda_bytes_);
+  for (int pass = 0; pass <= staging_.passes; ++pass) params.agendas[pass] = agenda_of(pass, call);
   params.workers[0] = worker_of(problem, direct_);
   if (staged_) params.workers[1] = worker_of(problem, *staged_);
   params.staging = staging_;
@@ -194,26 +211,40 @@ const int* Launch::start(const Problem& problem, const decode::Launch* rival, co
                  {1, greater(round_up(problem.batch, 32), kThreads), 0, "", /*overlaps_previous=*/true},
                  &params, call);
 
-  direct_.follow(params.agendas[0], keeps_parts_, carried_.in(call), problem, call);
-  if (staged_) run_staged_passes(problem, params, call);
+  direct_.follow({agenda_of(0, call), carried_.in(call), keeps_parts_, /*is_late=*/false}, problem, call);
+  if (staged_) run_staged_passes(problem, call);
   return params.rival.teams;
 }
 
-void Launch::run_staged_passes(const Problem& problem, const PlannerParams& planned, const Call& call) const {
-  const int k_bytes = staged_bytes(problem, problem.head_dim.qk),
-            v_bytes = staged_bytes(problem, problem.head_dim.v);
+Agenda* Launch::agenda_of(int pass, const Call& call) const {
+  return reinterpret_cast<Agenda*>(agendas_.in(call) + pass * agenda_bytes_);
+}
+
+Problem Launch::staged_problem(const Problem& problem, const Call& call) const {
   Problem unpaged = over_staged_keys(problem);
-  unpaged.k = {staged_k_.in(call), 0, k_bytes, 0};
-  unpaged.v = {staged_v_.in(call), 0, v_bytes, 0};
+  unpaged.k = {staged_k_.in(call), 0, staged_bytes(problem, problem.head_dim.qk), 0};
+  unpaged.v = {staged_v_.in(call), 0, staged_bytes(problem, problem.head_dim.v), 0};
   unpaged.kv_tokens = staging_.rows;
-  StageParams params{nullptr, unpaged.k, unpaged.v, Divisor::of(k_bytes / 16), Divisor::of(v_bytes / 16),
-                     problem};
+  return unpaged;
+}
+
+void Launch::run_staged_passes(const Problem& problem, const Call& call) const {
+  const Problem unpaged = staged_problem(problem, call);
+  const auto chunks = [](const Rows& rows) { return Divisor::of(rows.token_stride / 16); };
+  StageParams params{nullptr, unpaged.k, unpaged.v, chunks(unpaged.k), chunks(unpaged.v), problem};
   const unsigned blocks = call.target.multiprocessors * kernel_.tiles.blocks_per_sm;
   for (int pass = 1; pass <= staging_.passes; ++pass) {
-    params.agenda = planned.agendas[pass];
+    params.agenda = agenda_of(pass, call);
     driver::launch(kernel_, {blocks, kThreads, 0, "_stage", /*overlaps_previous=*/true}, &params, call);
-    staged_->follow(params.agenda, /*keeps_parts=*/false, carried_.in(call), unpaged, call);
+    staged_->follow({params.agenda, carried_.in(call), keeps_parts_, /*is_late=*/false}, unpaged, call);
   }
+}
+
+void Launch::relieve_the_rival(const Problem& problem, const Call& call) const {
+  if (!relieves_the_rival_) return;
+  const prefill::Following late{agenda_of(staging_.passes, call), late_carried_.in(call), keeps_parts_,
+                                /*is_late=*/true};
+  staged_ ? staged_->follow(late, staged_problem(problem, call), call) : direct_.follow(late, problem, call);
 }
 
 void Launch::combine(const Problem& problem, const shared::Joining& joining, const Call& call) const {

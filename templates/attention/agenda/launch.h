@@ -11,9 +11,10 @@ namespace attngen::agenda {
 
 // A prefill over a paged cache that is planned on the device. Its launches are
 //
-//   planner, prefill, [stage, prefill over the staged keys]..., (the rival), combine
+//   planner, prefill, [stage, prefill over the staged keys]..., (the rival, the last prefill again), combine
 //
-// Each starts while the one before it runs, and waits for that to end. Only the rival does not wait.
+// Each starts while the one before it runs, and waits for that to end. Only those in round brackets
+// wait as late as they can.
 class Launch {
  public:
   // Whether the library has the kernels for that, and the planner room for the batch.
@@ -35,6 +36,8 @@ class Launch {
   // `rival`, unless null, must be launched next. Gives where it will find its share of the card.
   const int* start(const Problem& problem, const decode::Launch* rival, const Problem& rivals_problem,
                    const shared::Member* members, const Call& call) const;
+  // Launches the last prefill again, to take over the rival's multiprocessors if that ends first.
+  void relieve_the_rival(const Problem& problem, const Call& call) const;
   void combine(const Problem& problem, const shared::Joining& joining, const Call& call) const;
 
  private:
@@ -42,13 +45,15 @@ class Launch {
   void reserve_staging(const Problem& problem, const Target& target, attention::WorkspaceLayout& layout);
   Rival rival_of(const decode::Launch& rival, const Problem& problem, const shared::Member* members,
                  const Call& call) const;
-  void run_staged_passes(const Problem& problem, const PlannerParams& planned, const Call& call) const;
+  Agenda* agenda_of(int pass, const Call& call) const;
+  Problem staged_problem(const Problem& problem, const Call& call) const;
+  void run_staged_passes(const Problem& problem, const Call& call) const;
 
   const Kernel& kernel_;
   prefill::Launch direct_;
   std::optional<prefill::Launch> staged_;
   Staging staging_{};
-  bool keeps_parts_;
+  bool keeps_parts_, relieves_the_rival_;
   int most_results_ = 0, all_results_ = 0;  // of split tiles, and with the kept ones
   int result_rows_ = 0, result_channels_ = 0;
   size_t agenda_bytes_;
@@ -57,7 +62,7 @@ class Launch {
   attention::Reserved<int> split_count_;
   attention::Reserved<int> teams_;
   attention::Reserved<prefill::SplitTile> splits_;
-  attention::Reserved<float> results_, carried_;
+  attention::Reserved<float> results_, carried_, late_carried_;
 };
 
 }  // namespace attngen::agenda

@@ -34,6 +34,7 @@ struct Rival {
   // For all heads of a request:
   float key_ns, tile_ns;  // of one multiprocessor
   float memory_key_ns;
+  bool is_relieved;  // prefill takes over its multiprocessors when it ends
 };
 
 struct Staging {

@@ -36,20 +36,22 @@ class Planner {
     WarpLoad of_warps[kMostRequests / 32];
     int64_t work;
     int prompt_count;
-    uint32_t best;
+    uint32_t loss_ns, best;
   };
 
   DEVICE Planner(const PlannerParams& params, Storage& storage) : params_(params), storage_(storage) {}
 
   DEVICE void run() {
-    if (threadIdx.x == 0) storage_.prompt_count = 0;
+    if (threadIdx.x == 0) storage_.prompt_count = storage_.loss_ns = 0;
     __syncthreads();
     ptx::wait_for_previous_kernel();
     ptx::let_next_kernel_start();
+    if (params_.keeps_parts && params_.lengths.cu_seqlens_q[params_.lengths.batch] == 0)
+      return plan_nothing();
     read_request();
     __syncthreads();
     if (params_.rival.teams) add_up_decoding();
-    if (params_.staging.passes) place_staged_keys();
+    if (params_.staging.passes) choose_staged_requests(), place_staged_keys();
     NO_UNROLL
     for (int pass = params_.staging.passes; pass >= 0; --pass) plan_pass(pass);
     if (threadIdx.x == 0) *params_.split_count = splits_;
@@ -64,6 +66,13 @@ class Planner {
     int teams;  // of the rival
     bool is_beside_rival;
   };
+
+  // The short way for the many steps in which no prefix is shared.
+  DEVICE void plan_nothing() const {
+    *params_.agendas[0] = {};
+    *params_.split_count = 0;
+    if (params_.rival.teams) *params_.rival.teams = params_.rival.most_teams;
+  }
 
   DEVICE void read_request() {
     const Rival& rival = params_.rival;
@@ -117,23 +126,43 @@ class Planner {
     return {strip_tiles * worker.packs_per_kv_head * kv_heads, greater(first, last), lesser(first, last)};
   }
 
-  // The heads that are worth staging are laid end to end, and each goes to the pass in which it starts.
-  DEVICE void place_staged_keys() {
+  // Of one multiprocessor, for all heads. A pass over the cache itself has no decoding beside it.
+  DEVICE float gain_by_staging() const {
+    constexpr float kLostOverlap = .3f;
+    float gain_ns = -keys_ * params_.staging.row_ns;
+    NO_UNROLL
+    for (int is_staged = 0; is_staged < 2; ++is_staged) {
+      const Worker& worker = params_.workers[is_staged];
+      const float time = worker.step_ns * load_for(worker, 1).work();
+      gain_ns += is_staged ? -time
+                           : time + lesser(kLostOverlap * time,
+                                           roughly_divide(decoding_.on_one_multiprocessor, params_.kv_heads));
+    }
+    return gain_ns * params_.kv_heads;
+  }
+
+  // Requests that lose by it are staged too, if together they lose less than a pass of their own would cost.
+  DEVICE void choose_staged_requests() {
     const Staging& staging = params_.staging;
+    int loss_ns = 0;
     if (is_prompt()) {
       // These must be exact: a page that is not in use may not be read.
       const attention::Sequence sequence = attention::sequence_at(params_.problem, threadIdx.x);
       const int first_seen =
           attention::reach_of<attention::AnyConfig>(params_.problem, sequence.prefix()).first;
       first_key_ = clamp(first_seen, 0, sequence.kv_len), keys_ = sequence.kv_len - first_key_;
-      float gain_ns =
-          roughly_divide(staging.pass_ns, storage_.prompt_count * params_.kv_heads) - keys_ * staging.row_ns;
-      NO_UNROLL
-      for (int is_staged = 0; is_staged < 2; ++is_staged) {
-        const Worker& worker = params_.workers[is_staged];
-        gain_ns += (is_staged ? -worker.step_ns : worker.step_ns) * load_for(worker, 1).work();
-      }
-      is_staged_ = gain_ns >= 0 && keys_ <= staging.rows;
+      loss_ns = clamp(-gain_by_staging(), 0.f, staging.pass_ns);
+      atomicAdd(&storage_.loss_ns, loss_ns);
+    }
+    __syncthreads();
+    is_staged_ =
+        is_prompt() && keys_ <= staging.rows && (loss_ns == 0 || storage_.loss_ns + 1 < staging.pass_ns);
+  }
+
+  // The staged heads are laid end to end, and each goes to the pass in which it starts.
+  DEVICE void place_staged_keys() {
+    const Staging& staging = params_.staging;
+    if (is_prompt()) {
       storage_.prompts[arrival_].request = threadIdx.x;
       storage_.prompts[arrival_].keys = is_staged_ ? keys_ : 0;
     }
@@ -237,15 +266,15 @@ class Planner {
     if (choice.waves &&
         (worker.most_parts == 1 || choice.waves * choice.blocks > params_.most_results - results_))
       return INFINITY;
-    const float prefill_ns =
-        Cutting(loads, choice.blocks, choice.waves, worker.most_parts, params_.keeps_parts).steps(loads) *
-        worker.step_ns;
+    const Cutting cutting(loads, choice.blocks, choice.waves, worker.most_parts, params_.keeps_parts);
+    const float prefill_ns = cutting.steps(loads) * worker.step_ns;
     if (!has_rival) return prefill_ns;
     const Rival& rival = params_.rival;
     const float decode_ns =
         decoding_.on(roughly_divide(choice.teams * rival.team.value, rival.blocks_per_multiprocessor.value));
-    return choice.is_beside_rival ? side_by_side(prefill_ns, decode_ns)
-                                  : one_after_the_other(prefill_ns, decode_ns);
+    if (!choice.is_beside_rival) return one_after_the_other(prefill_ns, decode_ns);
+    const float share = rival.is_relieved ? roughly_divide(choice.blocks, worker.blocks) : 1;
+    return side_by_side(prefill_ns, cutting.longest_ticket(loads) * worker.step_ns, share, decode_ns);
   }
 
   // A time's lowest bits make way for the candidate's number, so of two that tie the plainer wins.

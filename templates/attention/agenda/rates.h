@@ -34,9 +34,9 @@ inline float prefill_step_ns(const attention::Problem& problem, const prefill::T
 }
 
 // Where memory does not hold it back.
-inline float decode_key_ns(const decode::Tiles& tiles) {
-  constexpr float kChannelNs = .044f;
-  return kChannelNs * (tiles.dim_qk + tiles.dim_v);
+inline float decode_key_ns(const attention::Problem&, const decode::Tiles& tiles) {
+  constexpr float kBandNs = 3, kChannelNs = .03f;
+  return kBandNs * (tiles.rows / 16) + kChannelNs * (tiles.dim_qk + tiles.dim_v);
 }
 
 inline float decode_tile_ns(const decode::Tiles& tiles) {

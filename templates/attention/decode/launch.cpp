@@ -20,19 +20,34 @@ constexpr int kLargestTeamInCompany = 4;  // in multiprocessors
 
 int group_of(const Problem& problem) { return problem.heads / problem.kv_heads; }
 
+// The most rows that should share a read of the keys. Heads above 128 have no wide tiles.
+int most_tile_rows(const Problem& problem, const Target& target) {
+  const bool has_wide_tiles = greater(problem.head_dim.qk, problem.head_dim.v) <= 128;
+  const bool is_longer = int64_t{problem.max_seqlen_q} * group_of(problem) > kNarrowRows;
+  return !has_wide_tiles && is_longer && prefill::can_split_keys(problem, target) ? kNarrowRows : kWideRows;
+}
+
+// Beside its longest request, a batch may have too few tokens for the others to need wide tiles.
+bool has_only_narrow_steps(const Problem& problem) {
+  const int others = problem.q_tokens - (problem.max_seqlen_q < problem.q_tokens ? problem.max_seqlen_q : 0);
+  return problem.cu_seqlens_q && !problem.batch_invariant &&
+         int64_t{problem.max_seqlen_q} * group_of(problem) > kWideRows &&
+         others < int64_t{problem.batch - 1} * (kNarrowRows / group_of(problem) + 1);
+}
+
 // Each tile of a request's rows reads its keys anew, so requests of several tiles are better left to the
 // prefill kernel. It needs many of them to fill the chip, or else long keys that it can split.
 int most_decoded_tokens(const Problem& problem, const Target& target) {
   constexpr int64_t kMostRereadKeys = 1 << 17;
   if (problem.key_blocks.lists.data) return problem.max_seqlen_q;  // which only this kernel can follow
+  const int tile_rows = most_tile_rows(problem, target);
   const int64_t rows = int64_t(problem.max_seqlen_q) * group_of(problem);
-  const int64_t tile_count = ceil_div<int64_t>(rows, kWideRows) * problem.kv_heads * problem.batch;
+  const int64_t tile_count = ceil_div<int64_t>(rows, tile_rows) * problem.kv_heads * problem.batch;
   const bool few =
       !problem.batch_invariant && rows <= kMostRows && tile_count <= largest_card(target.sm).multiprocessors;
-  const bool long_keys = rows > kWideRows && tile_count * problem.kv_capacity > kMostRereadKeys;
-  return few && !(long_keys && prefill::can_split_keys(problem, target))
-             ? problem.max_seqlen_q
-             : greater(kWideRows / group_of(problem), 1);
+  const bool long_keys = rows > tile_rows && tile_count * problem.kv_capacity > kMostRereadKeys;
+  if (few && !(long_keys && prefill::can_split_keys(problem, target))) return problem.max_seqlen_q;
+  return greater((has_only_narrow_steps(problem) ? kNarrowRows : tile_rows) / group_of(problem), 1);
 }
 
 // Servers mix prompts and generation in paged calls. Other ragged calls are spared the two further launches.
@@ -87,6 +102,13 @@ int prefetched_lines(const Problem& problem) {
       (problem.batch - 1) * problem.page_table.row_stride + problem.page_size.quotient(problem.kv_capacity);
   const int64_t lines = ceil_div<int64_t>(entries, 32);
   return lines <= kMostLines ? lines : 0;
+}
+
+// A dependent launch places blocks as room comes free, and would crowd the first multiprocessors to have
+// some. Asking for this much shared memory leaves no room for a further block.
+int uncrowded_shared_bytes(const Tiles& tiles) {
+  constexpr int kHopperBytes = 228 << 10;
+  return greater(tiles.shared_bytes, kHopperBytes / (tiles.blocks_per_sm + 1));
 }
 
 }  // namespace
@@ -170,7 +192,7 @@ size_t Launch::workspace_bytes() const {
   return opened_bytes() + partial_rows() * (params_.partials.channels + 2) * sizeof(float);
 }
 
-void Launch::run(const Problem& slice, const Call& call, const Company& company) const {
+Params Launch::params_for(const Problem& slice, const Company& company, const Call& call) const {
   Params params = params_;
   params.schedule.allotted_teams = company.teams;
   params.schedule.members = company.members;
@@ -183,16 +205,31 @@ void Launch::run(const Problem& slice, const Call& call, const Company& company)
   partials.opened = static_cast<Segment*>(call.workspace);
   partials.sums = reinterpret_cast<float*>(static_cast<char*>(call.workspace) + opened_bytes());
   partials.totals = partials.sums + partial_rows() * partials.channels;
+  return params;
+}
 
-  const unsigned blocks = params.schedule.blocks;
-  driver::Launch launch{blocks, kernel_->tiles.threads, kernel_->tiles.shared_bytes, "",
-                        /*overlaps_previous=*/true};
+void Launch::attend(const Params& params, const Call& call) const {
+  const Tiles& tiles = tiles_of(*kernel_);
+  driver::Launch launch{unsigned(params.schedule.blocks), tiles.threads, tiles.shared_bytes};
   if (params.schedule.is_clustered) launch.cluster_blocks = params.schedule.blocks_per_tile.value;
+  if (call.target.sm == 90 && params.schedule.blocks_per_tile.value == 0) {
+    launch.overlaps_previous = true;
+    launch.shared_bytes = uncrowded_shared_bytes(tiles);
+  }
   driver::launch(*kernel_, launch, &params, call);
+}
+
+void Launch::combine(const Params& params, const Call& call) const {
   if (!may_split()) return;
-  const unsigned combining = blocks * params.combiners;
-  driver::launch(*kernel_, {combining, kCombineThreads, 0, "_combine", /*overlaps_previous=*/true}, &params,
+  const unsigned blocks = params.schedule.blocks * params.combiners;
+  driver::launch(*kernel_, {blocks, kCombineThreads, 0, "_combine", /*overlaps_previous=*/true}, &params,
                  call);
+}
+
+void Launch::run(const Problem& slice, const Call& call, const Company& company) const {
+  const Params params = params_for(slice, company, call);
+  attend(params, call);
+  combine(params, call);
 }
 
 }  // namespace attngen::decode

@@ -31,6 +31,10 @@ class Launch {
   size_t workspace_bytes() const;
   // `slice` is the planned problem, or one that differs only in its channels of V.
   void run(const Problem& slice, const Call& call, const Company& company) const;
+  // The same in its steps, for a launch that must come between the two kernels.
+  Params params_for(const Problem& slice, const Company& company, const Call& call) const;
+  void attend(const Params& params, const Call& call) const;
+  void combine(const Params& params, const Call& call) const;
 
  private:
   Launch(const Problem& problem, const Target& target, const Kernel& kernel, int decoded_tokens,

@@ -60,7 +60,7 @@ DEVICE void run(const Params& params) {
     Producer<Config>(params, storage).run();
   } else {
     if constexpr (Split::kIsNeeded) ptx::grow_registers<Split::kConsumer>();
-    if (ptx::uniform(threadIdx.x / 32) == 4) inspect_batch<Config>(params.problem);
+    if (ptx::uniform(threadIdx.x / 32) == 4) inspect_batch<Config>(params.problem, params.schedule);
     Consumer(params, storage, warpgroup - 1).run();
   }
   if constexpr (kIsPaired) ptx::cluster_sync();  // the other block may still arrive at this one's barriers

@@ -2,12 +2,14 @@
 
 #include "attention/parts/bad_values.cuh"
 #include "attention/parts/unused_rows.cuh"
+#include "attention/prefill/schedule.h"
 
 namespace attngen::prefill {
 
 // A warp of every block calls this while another finds the block's first tile.
 template <class Config>
-DEVICE void inspect_batch(const attention::Problem& problem) {
+DEVICE void inspect_batch(const attention::Problem& problem, const Schedule& schedule) {
+  if (schedule.is_late) return;
   NO_UNROLL
   for (int request = blockIdx.x; request < problem.batch; request += gridDim.x)
     attention::report_lengths_and_scales(problem, request);

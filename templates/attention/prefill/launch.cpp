@@ -165,14 +165,14 @@ void Launch::run(const Problem& slice, const Call& call) const {
                  call);
 }
 
-void Launch::follow(Agenda* agenda, bool keeps_parts, float* carried, const Problem& problem,
-                    const Call& call) const {
+void Launch::follow(const Following& following, const Problem& problem, const Call& call) const {
   Schedule schedule = schedule_;
-  schedule.agenda = agenda;
-  schedule.tickets = &agenda->next_ticket;
+  schedule.agenda = following.agenda;
+  schedule.tickets = &following.agenda->next_ticket;
+  schedule.is_late = following.is_late;
   schedule.blocks = Divisor::of(most_blocks_);
-  schedule.parts.are_kept = keeps_parts;
-  if (carried_floats_) schedule.carried = carried;
+  schedule.parts.are_kept = following.keeps_parts;
+  if (carried_floats_) schedule.carried = following.carried;
   launch(schedule, problem, call);
 }
 

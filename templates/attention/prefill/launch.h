@@ -11,6 +11,13 @@ inline int tile_blocks(const Tiles& tiles) { return tiles.is_paired ? 2 : 1; }
 Key key_of(const Problem& problem);
 bool can_split_keys(const Problem& problem, const Target& target);
 
+// See Schedule.
+struct Following {
+  Agenda* agenda;
+  float* carried;
+  bool keeps_parts, is_late;
+};
+
 // The prefill kernel's share of a call: all requests with more than `decoded_tokens` queries.
 class Launch {
  public:
@@ -30,8 +37,7 @@ class Launch {
   int most_blocks() const { return most_blocks_; }
   size_t most_carried_floats() const { return most_blocks_ * carried_floats_; }
   // Takes its tiles from an agenda that an earlier kernel writes, and uses no workspace of its own.
-  void follow(Agenda* agenda, bool keeps_parts, float* carried, const Problem& problem,
-              const Call& call) const;
+  void follow(const Following& following, const Problem& problem, const Call& call) const;
 
  private:
   // Offsets in the workspace, after any carried sums. The counter of tickets comes first.

@@ -6,21 +6,38 @@
 
 namespace attngen::prefill {
 
+// A block waits for this before its first tile of a request, so many loads are in flight at once.
+template <class Config>
+DEVICE uint32_t largest_page(const attention::Problem& problem, const attention::Sequence& sequence,
+                             attention::KeySpan keys) {
+  constexpr int kLoadsAtOnce = Config::kRows > 128 ? 4 : 8;  // three consumers leave few registers
+  const int32_t* row = problem.page_table.data + sequence.index * problem.page_table.row_stride;
+  const int last = problem.page_size.quotient(sequence.kv_first + keys.end - 1);
+  uint32_t largest = 0;
+  NO_UNROLL
+  for (int column = problem.page_size.quotient(sequence.kv_first + keys.first) + ptx::lane(); column <= last;
+       column += 32 * kLoadsAtOnce) {
+    UNROLL
+    for (int i = 0; i < kLoadsAtOnce; ++i)
+      largest = greater<uint32_t>(largest, row[lesser(column + 32 * i, last)]);
+  }
+  return largest;
+}
+
 // One whole warp calls this.
 template <class Config>
 DEVICE bool has_bad_page(const attention::Problem& problem, const attention::Sequence& sequence,
                          attention::KeySpan keys) {
-  const bool by_key = enabled(Config::kBeams, problem.cache_indirection.data) ||
-                      enabled(Config::kRing, problem.ring.cycle.value);
-  const int stride = by_key ? 1 : problem.page_size.value;
-  const int probes = keys.first >= keys.end ? 0
-                     : by_key               ? keys.end - keys.first
-                                            : problem.page_size.ceiling(keys.end - keys.first) + 1;
+  if (keys.first >= keys.end) return false;
   bool is_bad = false;
-  NO_UNROLL
-  for (int probe = ptx::lane(); probe < probes; probe += 32) {
-    const int column = lesser(probe * stride, keys.end - 1 - keys.first);
-    is_bad |= attention::locate_key<Config>(problem, sequence, keys, column).template is_bad<Config>(problem);
+  if (enabled(Config::kBeams, problem.cache_indirection.data) ||
+      enabled(Config::kRing, problem.ring.cycle.value)) {
+    NO_UNROLL
+    for (int column = ptx::lane(); column < keys.end - keys.first; column += 32)
+      is_bad |=
+          attention::locate_key<Config>(problem, sequence, keys, column).template is_bad<Config>(problem);
+  } else {
+    is_bad = largest_page<Config>(problem, sequence, keys) >= problem.page_limit;
   }
   return __any_sync(ptx::kAllLanes, is_bad);
 }

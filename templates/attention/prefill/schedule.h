@@ -23,6 +23,7 @@ struct Schedule {
   Parts parts;
   float* carried;  // null unless the keys are summed in spans
   Agenda* agenda;  // if set, it has the tickets and the parts
+  bool is_late;    // the agenda's second launch, whose blocks take the places that the decode kernel's leave
 
   HOST_DEVICE int tile_rows() const { return tile_tokens.value * packed_heads.value; }
   HOST_DEVICE int tiles_for(int tokens) const {

@@ -25,7 +25,11 @@ class TileQueue : hopper::TicketCounter<Config::kTileBlocks> {
     NO_UNROLL
     for (;;) {
       const int ticket = draw(schedule);
-      if (ticket >= ticket_count(schedule)) return end(work);
+      if (ticket >= ticket_count(schedule)) {
+        // Later kernels wait only for this one, so it must not end before the decode kernel.
+        if (schedule.is_late && blockIdx.x == 0) ptx::wait_for_previous_kernel();
+        return end(work);
+      }
       __syncwarp();
       if (ptx::lane() == 0) ticket_ = ticket;
       if (!find(problem, schedule, ticket, work)) return end(work);
@@ -51,10 +55,10 @@ class TileQueue : hopper::TicketCounter<Config::kTileBlocks> {
   DEVICE int draw(const Schedule& schedule) {
     if (ptx::uniform(ticket_) < 0) {
       // In this order, so that the next kernel may read the agenda without waiting for this one.
-      ptx::wait_for_previous_kernel();
+      if (!schedule.is_late) ptx::wait_for_previous_kernel();
       ptx::let_next_kernel_start();
       const int block = blockIdx.x / Config::kTileBlocks;
-      return !schedule.agenda || block < schedule.agenda->blocks ? block : INT_MAX;
+      if (!schedule.is_late) return !schedule.agenda || block < schedule.agenda->blocks ? block : INT_MAX;
     }
     if (!schedule.tickets) return dealt_after(ticket_, schedule.blocks);
     return (schedule.agenda ? 0 : gridDim.x / Config::kTileBlocks) + this->count_up(schedule.tickets);

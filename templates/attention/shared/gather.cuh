@@ -63,18 +63,17 @@ class Gatherer {
            sequence.kv_len - 1 <= problem_.window_left;
   }
 
-  // False if no request can share.
+  // False if nothing is claimed.
   DEVICE bool form_groups() {
     const int request = threadIdx.x;
-    attention::Sequence sequence{};
-    Claim claim{-1};
-    if (request < problem_.batch)
-      sequence = attention::sequence_at(problem_, request),
-      claim = Claim::of(problem_.shared_prefixes, request);
+    const Claim claim = request < problem_.batch ? Claim::of(problem_.shared_prefixes, request) : Claim{-1};
+    if (!__syncthreads_or(claim.is_made(problem_.batch))) return false;
+    const attention::Sequence sequence =
+        attention::sequence_at(problem_, lesser(request, problem_.batch - 1));
     const bool is_able = claim.is_made(problem_.batch) && can_share(sequence, claim.keys);
     if (is_able) atomicMin(&storage_.leader_of_claim[claim.group], request);
     storage_.keys[request] = claim.keys;
-    if (!__syncthreads_or(is_able)) return false;
+    __syncthreads();
 
     int leader = is_able ? storage_.leader_of_claim[claim.group] : -1;
     if (is_able && storage_.keys[leader] != claim.keys) leader = -1;

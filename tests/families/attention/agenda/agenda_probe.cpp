@@ -44,15 +44,19 @@ agenda::PlannerParams planner_params(const Setting& setting, const Problem& prob
   agenda::PlannerParams params{};
   params.workers[0] = params.workers[1] = worker;
   params.workers[0].step_ns *= setting.passes ? 1.6f : 1;
-  params.staging = {setting.passes, setting.staged_rows, 39, 4000.f * count};
+  params.staging = {setting.passes, setting.staged_rows, 39, 15000.f * count};
   params.decoded_tokens = decoded;
   params.keeps_parts = setting.keeps_parts;
   params.most_results = 4 * count, params.result_floats = 1;
   params.lengths = agenda::Lengths::of(problem);
   params.kv_heads = heads;
-  params.rival = {teams,          params.lengths, nullptr, decoded, setting.group, Divisor::of(kDecodedRows),
-                  Divisor::of(1), Divisor::of(1), count,   count,   11.f * heads,  2500.f * heads,
-                  .17f * heads};
+  params.rival = {teams,          params.lengths,
+                  nullptr,        decoded,
+                  setting.group,  Divisor::of(kDecodedRows),
+                  Divisor::of(1), Divisor::of(1),
+                  count,          count,
+                  11.f * heads,   2500.f * heads,
+                  .17f * heads,   true};
   params.problem = problem;
   return params;
 }

@@ -110,8 +110,9 @@ def test_staged_heads_lie_apart_within_the_workspace(probe, seed):
 
 
 def test_only_keys_that_many_rows_see_are_staged(probe):
-    plan = planned(probe, [(2000, 16000), (20, 40000), (20, 100)], Setting(passes=1, staged_rows=500_000))
-    assert {(ticket.request, ticket.pass_) for ticket in plan.tickets} == {(0, 1), (1, 0), (2, 1)}
+    for keys, pass_ in ((40000, 0), (1000, 1)):  # a pass of its own would cost more than copying a few
+        plan = planned(probe, [(2000, 16000), (20, keys)], Setting(passes=1, staged_rows=500_000))
+        assert {(ticket.request, ticket.pass_) for ticket in plan.tickets} == {(0, 1), (1, pass_)}
 
 
 def test_a_request_that_outgrows_the_workspace_takes_several_passes(probe):

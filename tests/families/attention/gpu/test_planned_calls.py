@@ -13,7 +13,9 @@ from attngen._families.attention.cases.comparison import compare, verify
 MIXED = Case(
     ((1, 3000), (150, 9000), (3, 700), (70, 70), (0, 9), (1, 1), (80, 0)), layout="q_paged_kv", ragged_q=True
 )
-LONG = MIXED.but(lengths=((1, 500), (700, 2100), (40, 300), (2, 1500), (300, 300)), heads=32, kv_heads=2)
+LONG = MIXED.but(
+    lengths=((1, 500), (700, 2100), (40, 300), (2, 1500), (300, 300)), heads=32, spare_pages=2000
+)
 
 PLANNED = {
     "mixed": MIXED,
@@ -35,14 +37,14 @@ PLANNED = {
 STAGED = {
     "16 bits": LONG,
     "size 64": LONG.but(dim=64, dtype="fp16", sinks=True, return_softmax="lse"),
-    "fp8": LONG.but(kv_dtype="fp8", cache_scales="head", page_size=1, return_softmax="lse"),
+    "fp8": LONG.but(kv_dtype="fp8", cache_scales="head", page_size=1, spare_pages=9000, return_softmax="lse"),
     "e5m2": LONG.but(kv_dtype="e5m2", cache_scales="one", dtype="fp16", cache_layout="halves"),
     "int8": LONG.but(kv_dtype="int8", cache_scales="sequence", padded=True, dim=80, strided=True),
     "nvfp4": LONG.but(kv_dtype="nvfp4", cache_scales="one", page_size=48, cache_layout="head_major"),
     "fp8 queries": LONG.but(dtype="fp8", q_scales="head", cache_scales="head"),
     "fp8 queries of size 256": LONG.but(dtype="fp8", dim=256),
-    "a window": LONG.but(kv_dtype="fp8", window=(500, 0), softcap=20.0),
-    "chunks": LONG.but(kv_dtype="fp8", chunk_size=512),
+    "a window": LONG.but(kv_dtype="fp8", window=(1500, 0), heads=64, softcap=20.0),
+    "chunks": LONG.but(kv_dtype="fp8", chunk_size=1024, heads=128),
     "image spans": LONG.but(kv_dtype="fp8", key_ranges="spans"),
     "not causal, nor ragged": LONG.but(
         lengths=((300, 1100), (300, 40), (300, 0)), kv_dtype="fp8", causal=False, ragged_q=False
@@ -81,14 +83,14 @@ def test_staged_keys(hopper, name):
 
 
 def test_more_keys_than_the_workspace_holds_take_several_passes(hopper):
-    case = LONG.but(lengths=((90, 40000), (1, 900), (90, 30000)), heads=128, kv_heads=16, kv_dtype="fp8")
+    case = LONG.but(lengths=((160, 40000), (1, 900), (160, 30000)), heads=128, kv_heads=16, kv_dtype="fp8")
     call = Call(case, hopper)
     assert 250_000_000 < call.workspace_size() <= 256_000_000
     staged, whole = (call.run(**changes)[0].clone() for changes in ({}, {"batch_invariant": True}))
     assert (staged - whole).float().norm() < 0.005 * whole.float().norm()
 
 
-@pytest.mark.parametrize("share", [0.95, 0.1])
+@pytest.mark.parametrize("share", [0.95, 0.2])
 def test_less_workspace_gives_the_same_attention(hopper, share):
     call = Call(STAGED["fp8"], hopper)
     workspace = torch.empty(int(call.workspace_size() * share), dtype=torch.uint8, device=hopper)
@@ -109,7 +111,9 @@ def test_a_bad_page_among_staged_keys_spoils_its_request_alone(hopper, column, p
 
 @pytest.mark.parametrize("kv_dtype", ["same", "fp8"])
 def test_one_graph_serves_any_mix(cuda, kv_dtype):
-    call = Call(MIXED.but(lengths=((400, 4000),) * 6, heads=16, kv_dtype=kv_dtype, filler=0.0), cuda)
+    call = Call(
+        MIXED.but(lengths=((400, 4000),) * 6, heads=16, kv_dtype=kv_dtype, filler=0.0, spare_pages=3000), cuda
+    )
     call.run()
     graph, rng = torch.cuda.CUDAGraph(), random.Random(0)
     with torch.cuda.graph(graph):

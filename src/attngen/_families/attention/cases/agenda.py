@@ -19,7 +19,9 @@ _MIXED = Case(
     ragged_q=True,
     return_softmax="lse",
 )
-_STAGED = _MIXED.but(lengths=((1, 90), (300, 1300), (20, 400)), kv_heads=1, cache_scales="head")
+_STAGED = _MIXED.but(
+    lengths=((1, 90), (256, 400), (20, 300)), heads=32, kv_heads=1, spare_pages=4000, cache_scales="head"
+)
 _SHARED = _MIXED.but(lengths=((1, 8300), (2, 8200), (1, 50)), repeat=5, shared_keys=(8192, 8192, 0))
 
 

@@ -44,6 +44,7 @@ class Case:
     strided: bool = False  # unused channels follow every head
     bounded: bool = True  # ragged queries come with max_seqlen_q
     page_size: int = 16
+    spare_pages: int = 0  # further columns of the page table, as a server has for its longest request
     cache_layout: str = "token_major"
     filler: float = math.nan  # what unused memory holds
     unused_page: int = -1  # what unused entries of the page table hold

@@ -83,7 +83,7 @@ def _paged(
     if case.ring_size:
         capacity = case.ring_size
         slots = torch.where(slots < kept, slots, kept + (slots - kept) % (capacity - kept))
-    width = max(1, -(-capacity // page_size) + case.padded)
+    width = max(1, -(-capacity // page_size) + case.padded) + case.spare_pages
     if case.beams:
         sources = torch.randint(case.beams, (case.batch, width * page_size), generator=random)
         options["cache_indirection"] = sources.view(-1, case.beams, width * page_size)
