@@ -34,7 +34,7 @@ def test_an_implementation_takes_what_its_signature_lists(function):
     passed_on = public.keys() - own.keys()
     assert not [name for name in passed_on if public[name].default not in (None, False)]
     composite = {"mask", "window", "sage", "variant", "skip_softmax", "rope", "return_softmax", "out_dtype"}
-    plain = passed_on - composite - {"workspace", "backend"}
+    plain = passed_on - composite - {"softmax_out", "workspace", "backend"}
     assert any(plain <= operation.parameters().keys() for operation in operations())
 
 

@@ -75,6 +75,7 @@ def attention(
     return_softmax: Softmax | None = None,
     batch_invariant: bool = False,
     out: Tensor | None = None,
+    softmax_out: Tensor | None = None,
     workspace: Tensor | None = None,
     backend: Backend | None = None,
 ) -> Result:
@@ -128,6 +129,7 @@ def attention(
             and the sum, `[..., heads, 2]`.
         batch_invariant: Makes a sequence's bits independent of the rest of the batch, at a cost in speed.
         out: Where to write the result.
+        softmax_out: With `return_softmax`, where to write that. Rows outside `cu_seqlens_q` are written too.
         workspace: Contiguous scratch memory of at least `workspace_size` bytes. By default torch's allocator
             lends it.
         backend: Forces "blackwell", "hopper" or "portable" kernels.
@@ -172,6 +174,7 @@ class Options(TypedDict, total=False):
     skip_counts: Tensor | None
     return_softmax: Softmax | None
     batch_invariant: bool
+    softmax_out: Tensor | None
     workspace: Tensor | None
     backend: Backend | None
 

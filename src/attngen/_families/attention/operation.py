@@ -5,9 +5,10 @@ from typing import Any
 from torch import Tensor
 
 from attngen._core.arguments import Arguments
+from attngen._core.checks import require_tensor
 from attngen._core.operation import Operator
 from attngen._families.attention.options import add_options
-from attngen._families.attention.outputs import Result, new_softmax
+from attngen._families.attention.outputs import Result, checked_softmax_out, new_softmax
 from attngen._families.attention.reference.attend import run
 from attngen._families.attention.reference.checks import check_like_the_library
 from attngen._families.attention.reference.problem import Problem
@@ -21,13 +22,18 @@ def attend(arguments: Arguments, owns_out: bool, options: dict[str, Any]) -> Res
     """`arguments` has the tensors, `out` among them, and `options` the rest. Both are used up."""
     out = arguments["out"]
     softmax = workspace = backend = None
+    new: tuple[str, ...] = _RESULTS if owns_out else _SOFTMAX
     if options:
         workspace, backend = options.pop("workspace", None), options.pop("backend", None)
-        if mode := options.pop("return_softmax", None):
+        mode = options.pop("return_softmax", None)
+        if "softmax_out" in options and (softmax := options.pop("softmax_out")) is not None:
+            arguments[mode] = checked_softmax_out(softmax, require_tensor("out", out).shape[:-1], mode)
+            new = ("out",) if owns_out else ()
+        elif mode:
             softmax = arguments[mode] = new_softmax(out, mode)[0]
         if "cu_seqlens_q" in add_options(arguments, options):  # rows of no sequence must not keep old data
             arguments["clears_unused_out"], arguments["clears_unused_softmax"] = owns_out, True
-    ATTENTION.run(arguments, workspace, backend, _RESULTS if owns_out else _SOFTMAX)
+    ATTENTION.run(arguments, workspace, backend, new)
     return out if softmax is None else (out, softmax)
 
 

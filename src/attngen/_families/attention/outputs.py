@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from attngen._core.checks import require_tensor
+from attngen._core.checks import expect, require_tensor
 from attngen._core.formats import FP8
 
 Result = Tensor | tuple[Tensor, Tensor]
@@ -57,3 +57,11 @@ def new_softmax(out: Tensor, mode: str) -> tuple[Tensor, Tensor | None, Tensor |
         stats = out.new_empty(*rows, 2, dtype=torch.float32)
         return stats, None, stats
     raise ValueError(f"return_softmax must be 'lse', 'stats' or None, got {mode!r}")
+
+
+def checked_softmax_out(softmax_out: Tensor, rows: tuple[int, ...], mode: str | None) -> Tensor:
+    """`rows` is `[..., heads]`."""
+    if mode not in ("lse", "stats"):
+        raise ValueError(f"softmax_out needs a return_softmax of 'lse' or 'stats', got {mode!r}")
+    expect("softmax_out", softmax_out, (torch.float32,), (*rows, 2) if mode == "stats" else (*rows,))
+    return softmax_out

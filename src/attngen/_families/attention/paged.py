@@ -89,6 +89,7 @@ def paged_attention(
     return_softmax: Softmax | None = None,
     batch_invariant: bool = False,
     out: Tensor | None = None,
+    softmax_out: Tensor | None = None,
     workspace: Tensor | None = None,
     backend: Backend | None = None,
 ) -> Result:

@@ -8,7 +8,7 @@ from torch import Tensor
 from attngen._core.arguments import Arguments
 from attngen._core.checks import require_tensor
 from attngen._families.attention.options import Backend, Softmax
-from attngen._families.attention.outputs import Result, new_softmax
+from attngen._families.attention.outputs import Result, checked_softmax_out, new_softmax
 from attngen._families.mla.operation import MLA, SCHEDULE
 from attngen._families.mla.reference.attend import output_for, schedule_for
 
@@ -33,6 +33,7 @@ def decode(
     max_seqlen_q: int | None = None,
     return_softmax: Softmax | None = None,
     out: Tensor | None = None,
+    softmax_out: Tensor | None = None,
     workspace: Tensor | None = None,
     backend: Backend | None = None,
 ) -> Result:
@@ -59,6 +60,7 @@ def decode(
             reported.
         return_softmax: "lse" or "stats", as in `attention`.
         out: Where to write the result.
+        softmax_out: As in `attention`.
         workspace: As in `attention`.
         backend: Forces "hopper" or "portable" kernels.
 
@@ -84,7 +86,9 @@ def decode(
     if cu_seqlens_q is not None or max_seqlen_q is not None:
         given["cu_seqlens_q"], given["max_seqlen_q"] = cu_seqlens_q, max_seqlen_q
         given["clears_out"], given["clears_softmax"] = out is None, True
-    return _attend(given, rope_dim, cache_scale, softcap, sinks, return_softmax, out, workspace, backend)
+    return _attend(
+        given, rope_dim, cache_scale, softcap, sinks, return_softmax, out, softmax_out, workspace, backend
+    )
 
 
 def schedule(kv_lens: Tensor, *, out: Tensor | None = None) -> Tensor:
@@ -121,6 +125,7 @@ def sparse(
     extra_counts: Tensor | None = None,
     return_softmax: Softmax | None = None,
     out: Tensor | None = None,
+    softmax_out: Tensor | None = None,
     workspace: Tensor | None = None,
     backend: Backend | None = None,
 ) -> Result:
@@ -144,6 +149,7 @@ def sparse(
         extra_counts: As `counts`, for the second pool.
         return_softmax: "lse" or "stats", as in `attention`.
         out: Where to write the result.
+        softmax_out: As in `attention`.
         workspace: As in `attention`.
         backend: Forces "hopper" or "portable" kernels.
 
@@ -159,7 +165,9 @@ def sparse(
         given["counts"] = counts
     if extra_cache is not None or extra_indices is not None or extra_counts is not None:
         given |= {"extra_cache": extra_cache, "extra_indices": extra_indices, "extra_counts": extra_counts}
-    return _attend(given, rope_dim, cache_scale, softcap, sinks, return_softmax, out, workspace, backend)
+    return _attend(
+        given, rope_dim, cache_scale, softcap, sinks, return_softmax, out, softmax_out, workspace, backend
+    )
 
 
 def _attend(
@@ -170,6 +178,7 @@ def _attend(
     sinks: Tensor | None,
     softmax: Softmax | None,
     out: Tensor | None,
+    softmax_out: Tensor | None,
     workspace: Tensor | None,
     backend: Backend | None,
 ) -> Result:
@@ -180,6 +189,10 @@ def _attend(
         given["softcap"] = softcap
     if sinks is not None:
         given["sinks"] = sinks
+    if softmax_out is not None:
+        given[softmax or ""] = checked_softmax_out(softmax_out, result.shape[:-1], softmax)
+        MLA.run(given, workspace, backend, ("out",) if out is None else ())
+        return result, softmax_out
     if softmax:
         given[softmax] = new_softmax(result, softmax)[0]
     MLA.run(given, workspace, backend, _ALL_RESULTS if out is None else _SOFTMAX_RESULTS)

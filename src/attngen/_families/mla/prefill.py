@@ -41,6 +41,7 @@ def prefill(
     v_scale: Tensor | None = None,
     return_softmax: Softmax | None = None,
     out: Tensor | None = None,
+    softmax_out: Tensor | None = None,
     backend: Backend | None = None,
 ) -> Result:
     """Attends causally over new tokens and, with `cache`, over each sequence's cached prefix.
@@ -74,6 +75,7 @@ def prefill(
         v_scale: Likewise.
         return_softmax: "lse" or "stats", as in `attention`.
         out: Where to write the result.
+        softmax_out: As in `attention`.
         backend: Forces "hopper" or "portable" attention kernels.
 
     Returns:
@@ -88,6 +90,7 @@ def prefill(
     problem = PrefillProblem(
         q, latent, k_pe, up_projection, scale, softcap, gapped, cu_seqlens_q, max_seqlen_q, cache, page_table,
         kv_lens, budget, max_prefix_tokens, cache_scale, q_scale, k_scale, v_scale, return_softmax, out,
+        softmax_out,
     )
     # fmt: on
     problem.check()
@@ -97,7 +100,7 @@ def prefill(
 
 def _prefill(problem: PrefillProblem, return_softmax: Softmax | None, backend: Backend | None) -> Result:
     q, latent, k_pe, out = problem.q, problem.latent, problem.k_pe, problem.out
-    cu_seqlens_q, kv_lens = problem.cu_seqlens_q, problem.kv_lens
+    cu_seqlens_q, kv_lens, softmax_out = problem.cu_seqlens_q, problem.kv_lens, problem.softmax_out
     rounds = problem.rounds()
     slots = _numbers(max(latent.shape[:-1].numel(), 0 if rounds is None else rounds.tokens), q)
     k, v = _keys_and_values(problem, latent, k_pe, slots)
@@ -107,7 +110,7 @@ def _prefill(problem: PrefillProblem, return_softmax: Softmax | None, backend: B
         assert kv_lens is not None
         prefix_lens = measure_prefixes(kv_lens, cu_seqlens_q, latent, k, rounds)
     if rounds is None or not rounds.starts or not q.numel():
-        return attention(q, k, v, return_softmax=return_softmax, out=out, **own)
+        return attention(q, k, v, return_softmax=return_softmax, out=out, softmax_out=softmax_out, **own)
 
     # Only the last launch writes `out`, so whichever refuses the call, nothing has been written.
     expect("out", out, REAL if q.dtype == FP8 else (q.dtype,), (*q.shape[:-1], v.shape[-1]))
@@ -121,7 +124,8 @@ def _prefill(problem: PrefillProblem, return_softmax: Softmax | None, backend: B
     result = result if out is None else out
     if return_softmax is None:
         return result
-    return result, stats if return_softmax == "stats" else stats[..., 0] + stats[..., 1].log()
+    softmax = stats if return_softmax == "stats" else stats[..., 0] + stats[..., 1].log()
+    return result, softmax if softmax_out is None else softmax_out.copy_(softmax)
 
 
 def _add_prefixes(

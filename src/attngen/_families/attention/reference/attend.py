@@ -8,7 +8,7 @@ from torch import Tensor
 from attngen._core.formats import quantize
 from attngen._families.attention.mask import Mask
 from attngen._families.attention.options import Factors, Window
-from attngen._families.attention.outputs import Result
+from attngen._families.attention.outputs import Result, checked_softmax_out
 from attngen._families.attention.reference.checks import check
 from attngen._families.attention.reference.evaluate import evaluate
 from attngen._families.attention.reference.problem import Problem
@@ -55,6 +55,7 @@ def attention(
     return_softmax: str | None = None,
     batch_invariant: bool = False,
     out: Tensor | None = None,
+    softmax_out: Tensor | None = None,
 ) -> Result:
     """`attngen.attention` in plain PyTorch."""
     return run(Problem(**locals()))
@@ -129,6 +130,7 @@ def paged_attention(
     return_softmax: str | None = None,
     batch_invariant: bool = False,
     out: Tensor | None = None,
+    softmax_out: Tensor | None = None,
 ) -> Result:
     """`attngen.paged_attention` in plain PyTorch."""
     arguments = dict(locals())
@@ -149,7 +151,9 @@ def run(problem: Problem) -> Result:
     check(problem)
     check_variant(problem)
     check_scales(problem)
-    q = problem.q
+    q, softmax_out = problem.q, problem.softmax_out
+    if softmax_out is not None:
+        checked_softmax_out(softmax_out, q.shape[:-1], problem.return_softmax)
     result = evaluate(problem, torch.promote_types(problem.wide_dtype, torch.float32))
     stored, block_scales = quantize(
         result.out.to(problem.wide_dtype), problem.result_dtype, problem.out_scale
@@ -165,7 +169,8 @@ def run(problem: Problem) -> Result:
         fill_owned_rows(problem, problem.out_block_scales, block_scales)
     if not problem.return_softmax:
         return out
-    return out, torch.unflatten(result.softmax(problem.return_softmax), 0, q.shape[:-2])
+    softmax = torch.unflatten(result.softmax(problem.return_softmax), 0, q.shape[:-2])
+    return out, softmax if softmax_out is None else softmax_out.copy_(softmax)
 
 
 def fill_owned_rows(problem: Problem, target: Tensor, rows: Tensor) -> Tensor:

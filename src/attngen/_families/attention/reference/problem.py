@@ -23,10 +23,11 @@ class Problem(Attention):
         *,
         out_dtype: torch.dtype | None = None,
         return_softmax: str | None = None,
+        softmax_out: Tensor | None = None,
         **options: Any,
     ) -> None:
         super().__init__(**add_options({"q": q, "k": k, "v": v}, options))
-        self.out_dtype, self.return_softmax = out_dtype, return_softmax
+        self.out_dtype, self.return_softmax, self.softmax_out = out_dtype, return_softmax, softmax_out
         for name in ("q_scale", "k_scale", "v_scale", "out_scale"):
             if isinstance(scale := getattr(self, name), Tensor) and scale.numel() == 1:
                 setattr(self, name, scale.reshape(()))

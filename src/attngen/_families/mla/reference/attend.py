@@ -14,7 +14,7 @@ from attngen._core.checks import (
 )
 from attngen._core.declared import checked
 from attngen._core.ragged_rows import ragged_rows
-from attngen._families.attention.outputs import Result
+from attngen._families.attention.outputs import Result, checked_softmax_out
 from attngen._families.attention.reference.attend import paged_attention
 from attngen._families.mla.reference.cache import slots_in_range
 from attngen._families.mla.reference.rows import check_cache, check_format, read_slots, slot_count
@@ -42,6 +42,7 @@ def decode(
     max_seqlen_q: int | None = None,
     return_softmax: str | None = None,
     out: Tensor | None = None,
+    softmax_out: Tensor | None = None,
 ) -> Result:
     """`attngen.mla.decode` in plain PyTorch."""
     return _with_results(**locals())
@@ -71,6 +72,7 @@ def sparse(
     extra_counts: Tensor | None = None,
     return_softmax: str | None = None,
     out: Tensor | None = None,
+    softmax_out: Tensor | None = None,
 ) -> Result:
     """`attngen.mla.sparse` in plain PyTorch."""
     expect_tensors(indices=indices)
@@ -164,9 +166,14 @@ def as_paged_attention(call: Mla) -> tuple[tuple[Tensor, Tensor, Tensor], dict[s
     return (q, rows[:, None, None], rows[:, None, None, :latent_dim]), options
 
 
-def _with_results(rope_dim: int, return_softmax: str | None, out: Tensor | None, **options: Any) -> Result:
+def _with_results(
+    rope_dim: int, return_softmax: str | None, out: Tensor | None, softmax_out: Tensor | None, **options: Any
+) -> Result:
     result = output_for(options["q"], rope_dim, out)
+    if softmax_out is not None:
+        checked_softmax_out(softmax_out, result.shape[:-1], return_softmax)
     softmax = attend(return_softmax, out=result, clears_out=out is None, **options)
+    softmax = softmax if softmax_out is None else softmax_out.copy_(softmax)
     return (result, softmax) if return_softmax else result
 
 

@@ -20,7 +20,7 @@ from attngen._core.checks import (
 from attngen._core.formats import FP8, quantize_fp8
 from attngen._core.overlap import require_apart
 from attngen._core.ragged_rows import ragged_rows
-from attngen._families.attention.outputs import Result
+from attngen._families.attention.outputs import Result, checked_softmax_out
 from attngen._families.attention.reference.attend import attention
 from attngen._families.mla.reference.cache import slots_in_range
 from attngen._families.mla.reference.prefix import Rounds, plan_rounds, prefix_lens
@@ -52,6 +52,7 @@ def prefill(
     v_scale: Tensor | None = None,
     return_softmax: str | None = None,
     out: Tensor | None = None,
+    softmax_out: Tensor | None = None,
 ) -> Result:
     """`attngen.mla.prefill` in plain PyTorch, in one pass whatever the budget."""
     problem = PrefillProblem(**locals())
@@ -63,9 +64,8 @@ def prefill(
     if q.dtype == FP8:
         k, v = (quantize_fp8(x, s if s is None else s[..., None]) for x, s in ((k, k_scale), (v, v_scale)))
     options = problem.attention_options
-    return attention(
-        q, k, v, causal=True, cu_seqlens_k=cu_seqlens_k, return_softmax=return_softmax, out=out, **options
-    )
+    options |= {"return_softmax": return_softmax, "softmax_out": softmax_out}
+    return attention(q, k, v, causal=True, cu_seqlens_k=cu_seqlens_k, out=out, **options)
 
 
 class PrefillProblem(NamedTuple):
@@ -89,6 +89,7 @@ class PrefillProblem(NamedTuple):
     v_scale: Tensor | None
     return_softmax: str | None
     out: Tensor | None
+    softmax_out: Tensor | None
 
     @property
     def batch(self) -> int:
@@ -128,13 +129,16 @@ class PrefillProblem(NamedTuple):
         check_scale(self.scale)
         if self.return_softmax not in (None, "lse", "stats"):
             raise ValueError(f"return_softmax must be 'lse', 'stats' or None, got {self.return_softmax!r}")
+        if self.softmax_out is not None:
+            checked_softmax_out(self.softmax_out, q.shape[:-1], self.return_softmax)
         for name in ("k_scale", "v_scale"):
             expect(name, getattr(self, name), (torch.float32,), (), (1,), (q.shape[-2],))
         if q.dtype != FP8:
             self._refuse_given("needs FP8 queries", "q_scale", "k_scale", "v_scale")
         require_type("gapped", self.gapped, int)
         self._check_prefix()
-        self._check_overlaps()
+        self._check_overlaps("out", self.out)
+        self._check_overlaps("softmax_out", self.softmax_out)
 
     def projected(self, latent: Tensor) -> tuple[Tensor, Tensor]:
         """The keys, which lack k_pe or have a gap for it, and the values: `[tokens, heads, dim]` each."""
@@ -178,14 +182,14 @@ class PrefillProblem(NamedTuple):
             parts += [prefix, rows[first : first + count]]
         return torch.cat(parts), F.pad((lengths + counts).cumsum(0), (1, 0)).int()
 
-    def _check_overlaps(self) -> None:
-        if type(self.out) is not Tensor or torch.compiler.is_compiling():
+    def _check_overlaps(self, written: str, result: Tensor | None) -> None:
+        if type(result) is not Tensor or torch.compiler.is_compiling():
             return
         # The search takes microseconds, and tensors of other storages need none.
-        storage = self.out.untyped_storage()
-        given = {name: x for name, x in self._asdict().items() if name != "out" and type(x) is Tensor}
+        storage = result.untyped_storage()
+        given = {name: x for name, x in self._asdict().items() if name != written and type(x) is Tensor}
         require_apart(
-            "out", self.out, **{name: x for name, x in given.items() if x.untyped_storage() is storage}
+            written, result, **{name: x for name, x in given.items() if x.untyped_storage() is storage}
         )
 
     def _check_prefix(self) -> None:
