@@ -14,7 +14,7 @@ from torch.compiler import is_compiling, is_dynamo_compiling
 from attngen._core import bad_values, gradients, library, planning, tracing
 from attngen._core.arguments import Arguments, Signature
 from attngen._core.declared import require_one_device
-from attngen._core.errors import Reported
+from attngen._core.errors import NoKernelError, Reported
 from attngen._core.several_launches import (
     CHECKS_ONLY,
     DEFERS_BAD_VALUES,
@@ -136,6 +136,15 @@ class Operator:
             self._launch(form, given, None, 0, new)
         finally:
             set_mode(outer)
+
+    def has_kernels(self, given: Arguments, sm: int, device: int) -> bool:
+        """Plans a call on tensors without memory. Unlike `explain`, it also does so under torch.compile."""
+        form = self._form(*given)
+        try:
+            planning.plan(self._signature.function, [form.numbers, *_flat(given, form.lists)], 0, sm, device)
+        except NoKernelError:
+            return False
+        return True
 
     def _route(self, given: Arguments, workspace: Tensor | None, backend: int) -> None:
         tensors = [tensor for _, tensor in self._signature.given_tensors(given)]

@@ -11,6 +11,8 @@ from torch import Tensor
 from attngen._core.checks import ANY_INDEX, INDEX, expect, refuse_fields, require_count, require_tensor
 from attngen._core.operation import is_capturing
 from attngen._families.attention.mask import Mask
+from attngen._families.attention.shared_prefixes import find_shared_prefixes
+from attngen._layer import sharing
 
 
 class Phase(NamedTuple):
@@ -64,6 +66,7 @@ class Batch:
         key_ranges: `[prompt_tokens, 2]`. One more range of keys that each token of a prompt sees.
         mask: A `Mask` for the prompts.
         schedule: For latent attention, `mla.schedule` of the generating sequences' lengths.
+        distinct_pages: No two sequences share a page, so the layers need not look for shared prefixes.
     """
 
     page_table: Tensor
@@ -82,8 +85,12 @@ class Batch:
     key_ranges: Tensor | None = None
     mask: Mask | None = None
     schedule: Tensor | None = None
+    distinct_pages: bool = False
     _phases: tuple[Phase, ...] = field(init=False, repr=False)
     _host_lengths: HostLengths | None = field(init=False, repr=False, default=None)
+    # The last phase's shared prefixes, for eager and for compiled layers. Eager steps reuse the tensor, which
+    # a CUDA graph may read. Compiled ones make their own: torch captures no graph that writes its input.
+    _groups: list[Tensor | None] = field(init=False, repr=False)
 
     def __post_init__(self) -> None:
         self._check()
@@ -93,6 +100,7 @@ class Batch:
         if self.generating:
             phases.append(self._generation_phase())
         object.__setattr__(self, "_phases", tuple(phases))
+        object.__setattr__(self, "_groups", [None, None])
 
     @classmethod
     def from_lengths(
@@ -143,6 +151,28 @@ class Batch:
             return False
         known = self._known_lengths()
         return known is None or known.prompt_tokens != self.prompt_tokens
+
+    @property
+    def _may_share_prefixes(self) -> bool:
+        if self.distinct_pages or self.cache_indirection is not None:
+            return False
+        return sharing.may_pay(self.generating, self.generating)
+
+    @property
+    def _shared_prefixes(self) -> Tensor | None:
+        """Those of an earlier step would only cost time."""
+        return self._groups[torch.compiler.is_compiling()]
+
+    def _find_shared_prefixes(self, page_size: int) -> None:
+        phase, is_compiling = self._phases[-1], torch.compiler.is_compiling()
+        if not sharing.has_kernel(phase.kv_lens.device):
+            return
+        out = None if is_compiling else self._groups[False]
+        if out is None and not is_compiling:
+            with torch.inference_mode(False):  # or it could be written only in that mode
+                out = phase.kv_lens.new_empty(len(phase.kv_lens), 2)
+        found = find_shared_prefixes(phase.page_table, phase.kv_lens, page_size=page_size, out=out)
+        self._groups[is_compiling] = found
 
     def _known_lengths(self) -> HostLengths | None:
         """None in a graph too, whose replays may have other lengths."""

@@ -196,6 +196,7 @@ def _shard(layer: AttentionLayer, batch: Batch, page_size: int, rank: int, ranks
         slot_mapping=slots,
         key_ranges=torch.nn.functional.pad(visible[:rows, None], (1, 0)) if prompts else None,
         schedule=mla.schedule(kv_lens) if is_latent and not layer.sparse and batch.tokens else None,
+        distinct_pages=batch.distinct_pages,
     )
 
 

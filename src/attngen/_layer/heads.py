@@ -92,6 +92,9 @@ def attend(
     for name in ("skip_counts", "return_softmax"):
         if options.get(name) is not None:
             keywords[name] = options.get(name)
+    groups = batch._shared_prefixes if phase is batch._phases[-1] else None
+    if groups is not None and bias is None and options.get("key_blocks") is None:
+        keywords["shared_prefixes"] = groups if layer._may_share_prefixes else None
     if prepared.k_block_scales is not None:
         keywords |= {"k_block_scales": prepared.k_block_scales, "v_block_scales": prepared.v_block_scales}
     return paged_attention(

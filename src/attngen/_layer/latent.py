@@ -134,8 +134,11 @@ def attend(
         lists = {name: x if x is None or name == "extra_cache" else phase.of(x) for name, x in lists.items()}
         result = mla.sparse(q, prepared.k_cache, **lists, **shared)
     else:
-        own = {"max_seqlen_q": batch.prompt_tokens} if phase.is_prompt else {"schedule": batch.schedule}
-        shared |= own | phase.reading
+        if phase.is_prompt:
+            shared["max_seqlen_q"] = batch.prompt_tokens
+        else:
+            shared |= {"schedule": batch.schedule, "shared_prefixes": batch._shared_prefixes}
+        shared |= phase.reading
         result = mla.decode(q, prepared.k_cache, phase.page_table, phase.kv_lens, causal=True, **shared)
     if layer.up_projection is not None:
         values = _projections(layer)[:, layer.head_dim - layer._rope_dim :]

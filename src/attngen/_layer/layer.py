@@ -244,6 +244,9 @@ class AttentionLayer(Settings):
         caches = self._caches(pool)
         self._check_positions(batch, pool)
         space = Workspace(self._stages.buffers(self, batch), memory, qkv.device, zeroed)
+        # The pool's first layer does this for all, in every step, so that a graph of the step does too.
+        if batch._may_share_prefixes and not self.index and (pool.layers > 1 or self._may_share_prefixes):
+            batch._find_shared_prefixes(pool.data.shape[-2])
         with torch.no_grad():
             prepared: Prepared = self._stages.preprocess(self, qkv, batch, caches, space, encoder_kv)
         return prepared
@@ -313,4 +316,6 @@ def _without_memory(planner: planning.Planner, holder: _Holder) -> _Holder:
     twin = replace(holder, **{name: planner.without_memory(value) for name, value in given.items()})
     if isinstance(holder, KVPool) and isinstance(twin, KVPool):
         twin._is_compacted[:] = holder._is_compacted
+    if isinstance(twin, Batch) and twin._may_share_prefixes:  # as the pool's first layer will find them
+        twin._groups[False] = twin.kv_lens.new_empty(len(twin._phases[-1].kv_lens), 2)
     return twin

@@ -24,6 +24,7 @@ _NOT_FOR_LATENT = (
     *("cross", "softcap", "mrope_sections", "mrope_interleaved", "v_scale"),
     *("skip_softmax", "out_dtype", "out_scale", "batch_invariant"),
 )
+_NOT_FOR_SHARING = (*NEED_ALL_KEYS, "skip_softmax")
 _PASSED_ON = (
     *NEED_ALL_KEYS,
     "scale",
@@ -134,6 +135,11 @@ class Settings:
     @property
     def _changes_queries(self) -> bool:
         return self.rope is not None or self.norm_eps is not None
+
+    @property
+    def _may_share_prefixes(self) -> bool:
+        is_plain = all(getattr(self, name) is None for name in _NOT_FOR_SHARING)
+        return is_plain and not self.batch_invariant and not self.sparse
 
     @property
     def _kv_heads(self) -> int:

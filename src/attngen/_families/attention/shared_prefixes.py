@@ -1,5 +1,6 @@
 """Finds the requests of a batch whose first pages are the same."""
 
+import torch
 from torch import Tensor
 
 from attngen._core.operation import Operator
@@ -35,3 +36,11 @@ def find_shared_prefixes(
     result = reference.result_for(kv_lens, out)
     _FIND.run({"page_table": page_table, "kv_lens": kv_lens, "out": result, "page_size": page_size})
     return result
+
+
+def is_built(sm: int, device: int) -> bool:
+    """Whether the library has the kernel for that SM or, if it is 0, for that GPU."""
+    table, lengths, out = (torch.empty(s, dtype=torch.int32, device="meta") for s in [(1, 1), (1,), (1, 2)])
+    return _FIND.has_kernels(
+        {"page_table": table, "kv_lens": lengths, "out": out, "page_size": 1}, sm, device
+    )

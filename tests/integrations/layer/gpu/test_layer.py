@@ -6,6 +6,7 @@ import pytest
 import torch
 from tests.integrations.layer.layer_cases import CASES
 from tests.integrations.layer.layer_oracle import Sequences, assert_right, heads_layer, latent_layer
+from tests.integrations.layer.sharing_cases import Group, noted_calls
 
 import attngen
 
@@ -69,3 +70,26 @@ def test_a_graph_of_a_batch_from_lengths_follows_a_growing_prefix(cuda):
     batch.kv_lens.copy_(following.kv_lens)
     graph.replay()
     assert_right(out, sequences.expected)
+
+
+@pytest.mark.parametrize("make", [heads_layer, latent_layer])
+def test_a_graph_finds_the_shared_prefixes_of_each_replay(cuda, make):
+    group = Group(make, cuda, count=48, prefix=1024)  # enough for the library to share them
+    batch = group.batch()
+    lengths = batch.kv_lens.clone()
+    batch.kv_lens.zero_()
+    group.step(batch)
+    with noted_calls() as calls, torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        outs = group.step(batch)
+    assert calls == ["find", "shared", "shared"]
+    batch.kv_lens.copy_(lengths)
+    graph.replay()
+    assert (batch._shared_prefixes[:, 1] == 1024).all()
+    group.assert_right(outs)
+
+
+def test_a_compiled_step_shares_prefixes(cuda):
+    group = Group(heads_layer, cuda, count=48, prefix=1024)
+    batch = group.batch()
+    group.assert_right(torch.compile(group.step, fullgraph=True, backend="aot_eager")(batch))
+    assert (batch._groups[True][:, 1] == 1024).all()

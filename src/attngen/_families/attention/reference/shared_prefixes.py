@@ -7,8 +7,8 @@ from attngen._core.checks import require_tensor
 from attngen._core.declared import checked
 from attngen_families.attention.shared_prefixes import FindSharedPrefixes
 
-_MOST_REQUESTS = 1024
-_FEWEST_KEYS = 256
+MOST_REQUESTS = 1024
+FEWEST_KEYS = 256
 
 
 def find_shared_prefixes(
@@ -19,7 +19,7 @@ def find_shared_prefixes(
     arguments = {"page_table": page_table, "kv_lens": kv_lens, "out": out, "page_size": page_size}
     checked(FindSharedPrefixes, arguments)
     out[:, 0], out[:, 1] = -1, 0
-    if len(out) > _MOST_REQUESTS or not len(out):
+    if len(out) > MOST_REQUESTS or not len(out):
         return out
     common = _common_keys(page_table, kv_lens, min(page_size, 1 << 31))
     for request in common.any(1).nonzero().flatten().tolist():
@@ -41,10 +41,10 @@ def _common_keys(page_table: Tensor, kv_lens: Tensor, page_size: int) -> Tensor:
     rows = zip(page_table, is_full, strict=True)
     pages = torch.stack([((page_table == row) & is_full & full).cumprod(1).sum(1) for row, full in rows])
     keys = pages.fill_diagonal_(0) * page_size
-    return keys.masked_fill(keys < _FEWEST_KEYS, 0)
+    return keys.masked_fill(keys < FEWEST_KEYS, 0)
 
 
 def _best_length(common: Tensor) -> int:
     """The one that spares each member the most keys, and of two such the longer."""
-    lengths = common.unique().tolist()
+    lengths = set(common.tolist())
     return int(max(lengths, key=lambda keys: (keys - keys // (1 + int((common >= keys).sum())), keys)))
