@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, field
+from functools import cached_property
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -13,6 +14,8 @@ from attngen._core.operation import is_capturing
 from attngen._families.attention.mask import Mask
 from attngen._families.attention.shared_prefixes import find_shared_prefixes
 from attngen._layer import sharing
+
+_OF_ONE_PHASE = ("q_lens", "cache_indirection", "key_ranges", "mask")
 
 
 class Phase(NamedTuple):
@@ -42,6 +45,7 @@ class HostLengths(NamedTuple):
     version: int
     prefix_tokens: int
     prompt_tokens: int
+    all_offsets: Tensor | None = None  # of a mixed step without padding, for all its sequences
 
 
 @dataclass(frozen=True, eq=False)
@@ -113,9 +117,14 @@ class Batch:
                 require_count(f"each of {name}", length, 0)
         if len(prompt_lens) > len(kv_lens):
             raise ValueError(f"prompt_lens has {len(prompt_lens)} entries, but kv_lens only {len(kv_lens)}")
+        require_count("generation_tokens", drafts := options.get("generation_tokens", 1))
+        generating = kv_lens[len(prompt_lens) :]
+        is_mixed = bool(prompt_lens and generating) and min(generating) >= drafts
+        counts = [*prompt_lens, *[drafts] * len(generating)] if is_mixed else prompt_lens
         with torch.inference_mode(False):  # in which a tensor has no version
-            values = torch.tensor([*kv_lens, 0, *accumulate(prompt_lens)], dtype=torch.int32, device=device)
-            lengths_of_keys, offsets = values[: len(kv_lens)], values[len(kv_lens) :]
+            values = torch.tensor([*kv_lens, 0, *accumulate(counts)], dtype=torch.int32, device=device)
+            lengths_of_keys, all_offsets = values[: len(kv_lens)], values[len(kv_lens) :]
+            offsets = all_offsets[: len(prompt_lens) + 1] if is_mixed else all_offsets
         if not prompt_lens:
             return cls(page_table, lengths_of_keys, **options)
         total, longest = sum(prompt_lens), max(*prompt_lens, 1)
@@ -123,7 +132,8 @@ class Batch:
         batch = cls(page_table, lengths_of_keys, **options)
         if batch.cu_seqlens_q is offsets and not torch.compiler.is_compiling():
             cached = sum(max(length - new, 0) for length, new in zip(kv_lens, prompt_lens, strict=False))
-            object.__setattr__(batch, "_host_lengths", HostLengths(values, values._version, cached, total))
+            known = HostLengths(values, values._version, cached, total, all_offsets if is_mixed else None)
+            object.__setattr__(batch, "_host_lengths", known)
         return batch
 
     @property
@@ -157,6 +167,31 @@ class Batch:
         if self.distinct_pages or self.cache_indirection is not None:
             return False
         return sharing.may_pay(self.generating, self.generating)
+
+    def _joined(self) -> "Batch | None":
+        """A mixed step as one phase, if the host knows its offsets and no field is for one phase alone."""
+        if torch.compiler.is_compiling() or (seen := self._host_lengths) is None or seen.all_offsets is None:
+            return None
+        return None if self._may_pad_prompts else self._as_prompts
+
+    @cached_property
+    def _as_prompts(self) -> "Batch | None":
+        has_own_fields = self.tree_mask is not None and len(self.tree_mask) != self.tokens
+        if has_own_fields or any(getattr(self, name) is not None for name in _OF_ONE_PHASE):
+            return None
+        assert self._host_lengths is not None
+        return _Joined(
+            self.page_table,
+            self.kv_lens,
+            cu_seqlens_q=self._host_lengths.all_offsets,
+            prompt_tokens=self.tokens,
+            max_seqlen_q=max(self.max_seqlen_q or self.prompt_tokens, self.generation_tokens),
+            positions=self.positions,
+            slot_mapping=self.slot_mapping,
+            tree_mask=self.tree_mask,
+            distinct_pages=self.distinct_pages,
+            decodes=self.generating,
+        )
 
     @property
     def _shared_prefixes(self) -> Tensor | None:
@@ -253,3 +288,18 @@ class Batch:
         return Phase(
             is_prompt, sequences, rows, is_alone, shape, page_table, kv_lens, positions, placement, reading
         )
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class _Joined(Batch):
+    """A mixed step whose sequences all count as prompts, so that one call runs both kinds side by side."""
+
+    decodes: int
+
+    @property
+    def _may_pad_prompts(self) -> bool:
+        return False
+
+    @property
+    def _may_share_prefixes(self) -> bool:
+        return not self.distinct_pages and sharing.may_pay(self.decodes, self.prompts)

@@ -93,18 +93,25 @@ class AttentionLayer(Settings):
         **options: "Unpack[AttendOptions]",
     ) -> Result:
         """Runs `preprocess`, `attend` and `postprocess`, whose arguments it takes."""
-        layer = self
+        layer, joined, size_apart = self, self._joined(batch, options), 0
         if planner := None if torch.compiler.is_compiling() else planning.active_planner():
+            if joined is not None:  # the same workspace must serve the stages, and a graph
+                given = {"keep": keep, "out": out, **options}
+                size_apart = planning.workspace_size(
+                    self, qkv, replace(batch), pool, sm=planner.sm or None, **given
+                )
+                joined = _without_memory(planner, joined)
             layer, batch, pool = (_without_memory(planner, x) for x in (self, batch, pool))  # type: ignore[type-var,assignment]
         layer._check_attend(batch, out, options)
         layer._check_keep(batch, keep)
-        prepared = layer._preprocess(qkv, batch, pool, encoder_kv, workspace)
-        result = layer._attend(prepared, batch, out, workspace, options, qkv, encoder_kv)
+        prepared = layer._preprocess(qkv, joined or batch, pool, encoder_kv, workspace)
+        result = layer._attend(prepared, joined or batch, out, workspace, options, qkv, encoder_kv)
         if keep is not None:
             layer.postprocess(batch, pool, keep)
         if planner:
             scratch = max((plan.workspace_bytes for plan in planner.plans), default=0)
-            planner.plans.append(planning.Plan(lay_out(self._stages.buffers(self, batch), scratch).size, []))
+            size = lay_out(self._stages.buffers(self, batch), scratch).size
+            planner.plans.append(planning.Plan(max(size, size_apart), []))
         return result
 
     @several_launches
@@ -185,6 +192,14 @@ class AttentionLayer(Settings):
     @property
     def _stages(self) -> ModuleType:
         return heads if self.latent_dim is None else latent
+
+    def _joined(self, batch: Batch, options: AttendOptions) -> Batch | None:
+        """The batch as one phase, if this call treats prompts and generation alike and could gain by it."""
+        if self.latent_dim or not isinstance(batch, Batch) or (joined := batch._joined()) is None:
+            return None
+        of_one_phase = self.q_scale, options.get("key_blocks"), options.get("key_block_size")
+        is_alike = all(x is None for x in of_one_phase) and not self.cross
+        return joined if is_alike and not self.batch_invariant else None
 
     def _caches(self, pool: KVPool) -> list[Tensor]:
         require_type("pool", pool, KVPool)

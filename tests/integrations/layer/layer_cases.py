@@ -16,6 +16,7 @@ from tests.integrations.layer.layer_oracle import (
     latent_layer,
     poisoned,
 )
+from tests.integrations.layer.sharing_cases import noted_calls
 
 import attngen
 from attngen import mla
@@ -189,7 +190,8 @@ def the_stages_run_apart_in_a_workspace_of_the_stated_size(make, device):
     sequences = Sequences(layer := make(device), device)
     sequences.step({0: 150, 1: 20})
     qkv, batch = sequences.extend({2: 40, 1: 7}, [0])
-    whole = layer(qkv, batch, sequences.pool, return_softmax="stats")
+    phases_apart = batch if layer.latent_dim else replace(batch)
+    whole = layer(qkv, phases_apart, sequences.pool, return_softmax="stats")
     if device.type == "cuda":
         size, slices = layer.workspace_layout(qkv, batch, sequences.pool, return_softmax="stats")
     else:  # which needs no library, and no scratch
@@ -201,6 +203,8 @@ def the_stages_run_apart_in_a_workspace_of_the_stated_size(make, device):
     assert all(map(torch.equal, apart, whole)) and (memory[size:] == 0xFF).all()
     assert apart[1].shape == (48, 6, 2)
     assert_right(apart[0], sequences.expected)
+    assert_right(layer(qkv, batch, sequences.pool, workspace=memory[:size]), sequences.expected)
+    assert (memory[size:] == 0xFF).all()
 
 
 @for_both_kinds
@@ -226,6 +230,29 @@ def one_graph_follows_lengths_and_padding(make, device):
         replay()
         assert_right(out[:count], sequences.expected)
         assert not out[count:].any()
+
+
+@case
+def a_mixed_step_is_one_call_unless_its_phases_differ(device):
+    sequences = Sequences(layer := heads_layer(device), device)
+    sequences.step({0: 30, 1: 12})
+    qkv, batch = sequences.extend({2: 70}, [0, 1], 2)
+
+    def calls_of(batch, layer=layer):
+        with noted_calls() as calls:
+            out, lse = layer(qkv, batch, sequences.pool, return_softmax="lse")
+        assert_right(out, sequences.expected)
+        assert lse.shape == (74, 6)
+        return len(calls)
+
+    assert calls_of(batch) == 1 and batch._joined().max_seqlen_q == 70
+    assert calls_of(batch, replace(layer, batch_invariant=True)) == 2
+    with_q_lens = {"generation_tokens": 2, "q_lens": ints([2, 2], device)}
+    assert calls_of(attngen.Batch.from_lengths(batch.page_table, [70, 32, 14], [70], **with_q_lens)) == 2
+    batch.kv_lens.add_(0)
+    assert calls_of(batch) == 2
+    padded = attngen.Batch.from_lengths(batch.page_table, [70, 32, 0], [70], generation_tokens=2)
+    assert not layer(qkv, padded, sequences.pool)[-2:].any()
 
 
 @case

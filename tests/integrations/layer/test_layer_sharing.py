@@ -52,6 +52,14 @@ def test_they_are_left_out_where_they_cannot_pay(settings, fields, options):
     assert calls[-2:] == ["plain", "plain"]
 
 
+def test_a_mixed_step_shares_among_its_generating_sequences():
+    group = Group(heads_layer, CPU, count=sharing.FEWEST_DECODES + 1)
+    with noted_calls() as calls:
+        group.assert_right(group.step(group.batch(1)))
+        group.step(group.batch(1, 1))
+    assert calls == ["find", "shared", "shared", "plain", "plain"]
+
+
 def test_a_first_layer_with_a_window_finds_them_for_the_others():
     group = Group(heads_layer, CPU)
     group.layers[0] = replace(group.layers[0], window=(9, 0))

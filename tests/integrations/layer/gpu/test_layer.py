@@ -51,11 +51,7 @@ def test_explain_names_a_step_s_kernels_and_writes_nothing(cuda):
     sequences = Sequences(layer := heads_layer(cuda), cuda)
     keep = torch.zeros(1, 1, 1, dtype=torch.int32, device=cuda)
     kernels = attngen.explain(layer, *sequences.extend({0: 190}, [1]), sequences.pool, keep=keep)
-    assert [name.split("_sm")[0] for name in (*kernels[:2], kernels[-1])] == [
-        "append_kv",
-        "append_kv",
-        "move_kv",
-    ]
+    assert [name.split("_sm")[0] for name in (kernels[0], kernels[-1])] == ["append_kv", "move_kv"]
     assert sequences.pool.data.isnan().all()
 
 
