@@ -104,3 +104,8 @@ def assert_within_rounding(found, expected):
     assert error <= 2 * rounding, (
         f"the error is {error:.4f}; that of Transformers in bfloat16 is {rounding:.4f}"
     )
+
+
+def with_one_prefix(prefix, count):
+    """Prompts that each add three tokens of their own."""
+    return [prefix + own for own in prompts(*[3] * count, seed=3)]

@@ -1,6 +1,7 @@
 """The back end as SGLang sees it."""
 
 import logging
+from itertools import product
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from torch import Tensor
 
 from attngen.integrations._serving.bad_values import log_bad_values, poll_bad_values
 from attngen.integrations._serving.interface import require_parameters
+from attngen.integrations._serving.sharing import MOST_REQUESTS
 from attngen.integrations.sglang import layers, masks
 from attngen.integrations.sglang.kind import AttentionKind, LayerCall, Result
 from attngen.integrations.sglang.latent import LatentAttention
@@ -87,11 +89,14 @@ class AttngenBackend(AttentionBackend):
             self._verify_mask = VerifyMask(buffer, TreeMaskMode.QLEN_ONLY, requests, is_read=has_trees)
 
     def plan(self) -> None:
-        queries = {*_PLANNED_QUERIES, get_spec().speculative_num_draft_tokens or 1}
-        sizes = {min(size, len(self.req_to_token_pool.req_to_token)) for size in _PLANNED_BATCH_SIZES}
+        drafts = get_spec().speculative_num_draft_tokens or 1
+        requests = len(self.req_to_token_pool.req_to_token)
+        shapes = set(product(_PLANNED_BATCH_SIZES, (*_PLANNED_QUERIES, drafts)))
+        shapes |= {(MOST_REQUESTS, 1), (MOST_REQUESTS, drafts)}  # the largest steps that share prefixes
         if get_exec().deterministic.enable_deterministic_inference:
-            sizes = {1}  # all batches run the same kernels, and a workspace for the largest could be huge
-        steps = [self.steps.blank(size, count) for size in sizes for count in queries]
+            requests = 1  # all batches run the same kernels, and a workspace for the largest could be huge
+        shapes = {(min(size, requests), count) for size, count in shapes}
+        steps = [self.steps.blank(*shape) for shape in sorted(shapes)]
         self.attention.plan(steps, self._tree_size)
         self.attention.workspace.allocate()
 

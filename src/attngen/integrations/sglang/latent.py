@@ -62,10 +62,9 @@ class LatentAttention(AttentionKind):
         self, name: str, layer: RadixAttention, q: Tensor, step: Step, drafts: int | None
     ) -> None:
         self.workspace.plan(name, mla.schedule, step.kv_lens)
-        self.workspace.plan(name, self._attend, q, self._cache_of(layer), step, layer.scaling)
-        if step.max_seqlen_q == drafts:
-            step = step._replace(tree=blank(len(q), drafts))
-            self.workspace.plan(name, self._attend, q, self._cache_of(layer), step, layer.scaling)
+        forms = [step, step._replace(tree=blank(len(q), drafts))] if step.max_seqlen_q == drafts else [step]
+        for form in [*forms, *map(self._with_shared_prefixes, forms)]:
+            self.workspace.plan(name, self._attend, q, self._cache_of(layer), form, layer.scaling)
 
     def _plan_expanded(self, name: str, layer: RadixAttention, q: Tensor, step: Step) -> None:
         v = blank(*q.shape[:2], layer.v_head_dim, dtype=q.dtype)
@@ -87,7 +86,7 @@ class LatentAttention(AttentionKind):
             lengths = self.buffers.take("no lengths", len(lengths)).zero_()
         # A draft model's steps are all prepared before the first runs, and each has lengths of its own.
         schedule = self.buffers.take(("schedule", step.draft_level), len(lengths) + 1)
-        return step._replace(schedule=mla.schedule(lengths, out=schedule))
+        return self._with_shared_prefixes(step._replace(schedule=mla.schedule(lengths, out=schedule)))
 
     def run(self, step: Step, call: LayerCall) -> Result:
         call.take()  # it serves no keyword
@@ -148,6 +147,7 @@ class LatentAttention(AttentionKind):
             cu_seqlens_q=step.cu_seqlens_q,
             max_seqlen_q=step.max_seqlen_q,
             schedule=step.schedule,
+            shared_prefixes=step.shared_prefixes,
             scale=scale,
             rope_dim=self._rope_dim,
             **options,

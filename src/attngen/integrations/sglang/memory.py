@@ -11,6 +11,7 @@ from torch import Tensor
 from attngen.integrations._serving.planning import require_kernels
 
 _LEAST_ELEMENTS = 1 << 16
+_MEBIBYTE = 1 << 20
 
 
 class Buffers:
@@ -58,7 +59,8 @@ class Workspace:
 
     def plan(self, purpose: str, operation: Callable[..., object], /, *args: Any, **options: Any) -> None:
         size = require_kernels(purpose, self._device, operation, *args, **options)
-        self._planned = max(self._planned, size)
+        # Plans that stage keys all come near one limit. A few more bytes must not take a second workspace.
+        self._planned = max(self._planned, -(-size // _MEBIBYTE) * _MEBIBYTE)
 
     def allocate(self) -> bool:
         """Makes room for the plans so far, and tells whether that took more memory."""

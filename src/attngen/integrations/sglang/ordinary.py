@@ -33,6 +33,11 @@ class _Settings(NamedTuple):
     is_in_window_pool: bool
     sees_whole_images: bool
 
+    @property
+    def may_share_prefixes(self) -> bool:
+        is_plain = self.window is None and self.chunk_size is None and self.slopes is None
+        return is_plain and not self.is_in_window_pool
+
 
 class OrdinaryAttention(AttentionKind):
     def __init__(self, runner: Any, is_deterministic: bool) -> None:
@@ -50,6 +55,8 @@ class OrdinaryAttention(AttentionKind):
         self._has_images_everywhere = config.hf_config.architectures[0] == "Gemma3ForConditionalGeneration"
         in_windows = getattr(config.hf_text_config, "use_bidirectional_attention", None) == "vision"
         self._has_images = config.is_multimodal and (self._has_images_everywhere or in_windows)
+        settings = [self._settings_of(layer) for _, layer, _ in layers.layers_of(runner.model)]
+        self._shares_prefixes &= not config.is_encoder_decoder and any(x.may_share_prefixes for x in settings)
 
     def plan(self, steps: Sequence[Step], drafts: int | None) -> None:
         runner, planned = self._runner, set()
@@ -75,12 +82,13 @@ class OrdinaryAttention(AttentionKind):
                     forms = [step, step._replace(tree=blank(tokens, -(-drafts // 32)))]
                 else:
                     forms = [step]
+                forms += [self._with_shared_prefixes(form) for form in forms]
                 for form in [*forms, step._replace(key_ranges=blank(tokens, 2))]:
                     self.workspace.plan(name, self._attend, q, caches, form, settings, sinks)
 
     def prepare(self, step: Step, batch: ForwardBatch, trees: Tensor | None) -> Step:
         if trees is not None:
-            return step._replace(tree=masks.tree_bits(trees, self.buffers))
+            step = step._replace(tree=masks.tree_bits(trees, self.buffers))
         if self._has_images and batch.forward_mode.is_extend_without_speculative() and batch.mm_inputs:
             ranges = masks.image_ranges(
                 batch.mm_inputs, batch.extend_prefix_lens_cpu, batch.extend_seq_lens_cpu
@@ -88,7 +96,7 @@ class OrdinaryAttention(AttentionKind):
             if ranges is not None:
                 ranges = ranges.pin_memory() if step.kv_lens.is_cuda else ranges  # or the copy may wait
                 return step._replace(key_ranges=self.buffers.copy("key_ranges", ranges))
-        return step
+        return self._with_shared_prefixes(step)
 
     def run(self, step: Step, call: LayerCall) -> Result:
         sinks, return_lse = call.take("sinks", "return_lse")
@@ -145,6 +153,7 @@ class OrdinaryAttention(AttentionKind):
             sinks=sinks,
             tree_mask=step.tree if settings.causal else None,
             key_ranges=step.key_ranges if settings.sees_whole_images else None,
+            shared_prefixes=step.shared_prefixes if settings.may_share_prefixes else None,
             k_scale=settings.k_scale,
             v_scale=settings.v_scale,
             batch_invariant=self._is_deterministic,

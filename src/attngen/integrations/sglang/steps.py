@@ -11,7 +11,7 @@ import torch
 from sglang.kernels.ops.attention.trtllm_mha_page_table import build_trtllm_mha_page_table
 from sglang.srt.mem_cache.kv.alloc.id_space import IdSpaceKind
 from sglang.srt.model_executor.forward_batch_info import ForwardBatch
-from sglang.srt.runtime_context import get_parallel
+from sglang.srt.runtime_context import get_parallel, get_spec
 from torch import Tensor
 
 from attngen.integrations._serving.interface import require_members, require_parameters
@@ -51,7 +51,9 @@ class Step(NamedTuple):
     # An encoder's tokens lie before the decoder's, in the same row of the table.
     encoder_lens: Tensor | None = None
     draft_level: int = 0
+    prompts: int = 0  # the requests with more tokens than a decode or its drafts have
     # What a kind of attention adds for its layers.
+    shared_prefixes: Tensor | None = None
     tree: Tensor | None = None
     key_ranges: Tensor | None = None
     schedule: Tensor | None = None
@@ -69,10 +71,12 @@ class StepBuilder:
         self._slots: Tensor = runner.req_to_token_pool.req_to_token
         self._width = -(-self._slots.shape[1] // self._page_size)
         self._has_window_pool = runner.token_to_kv_pool.layer_router.routes_to(IdSpaceKind.SLIDING_WINDOW)
+        self._decode_len: int = get_spec().speculative_num_draft_tokens or 1
 
     def build(self, batch: ForwardBatch) -> Step:
         buffers, mode = self._buffers, batch.forward_mode
         kv_lens = row_lens = buffers.copy("kv_lens", batch.seq_lens)
+        prompts = 0
         if mode.is_decode():
             queries, offsets = 1, buffers.numbers("queries", len(kv_lens) + 1)
         elif mode.is_target_verify():
@@ -81,6 +85,7 @@ class StepBuilder:
             kv_lens += queries
         else:
             queries = max([1, *batch.extend_seq_lens_cpu])
+            prompts = sum(length > self._decode_len for length in batch.extend_seq_lens_cpu)
             offsets = buffers.offsets("queries", batch.extend_seq_lens)
         encoder_lens = None
         if batch.encoder_lens is not None:
@@ -88,7 +93,9 @@ class StepBuilder:
             row_lens = buffers.copy("row_lens", kv_lens).add_(encoder_lens)
         table, window_table = self._tables(batch.req_pool_indices, row_lens)
         window_slots = self._in_window_pool("window slots", batch.out_cache_loc)
-        return Step(table, kv_lens, offsets, queries, window_table, window_slots, encoder_lens)
+        return Step(
+            table, kv_lens, offsets, queries, window_table, window_slots, encoder_lens, prompts=prompts
+        )
 
     def build_drafts(self, batch: ForwardBatch, branches: int, depth: int) -> list[Step]:
         """The steps of a draft model, in which each branch of a request's tree is a sequence."""

@@ -1,6 +1,7 @@
 """Ordinary attention in one layer: over the paged cache, or for an encoder over the step's own keys."""
 
 from functools import partial
+from itertools import product
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ import attngen
 from attngen.integrations._serving.planning import blank
 from attngen.integrations.vllm.common import CACHES, FP8, INVARIANT, SCALED_CACHES, stored_dtype
 from attngen.integrations.vllm.metadata import Metadata, span_window
+from attngen.integrations.vllm.sharing import may_share_prefixes, planned_prefixes
 from attngen.integrations.vllm.steps import Limits, Step, plan
 from attngen.integrations.vllm.windows import TokenWindows
 from attngen.integrations.vllm.workspace import Workspace
@@ -74,6 +76,8 @@ class Impl(AttentionImpl):
                 self.invariant_window = sliding_window
         if self.invariant_window and config.model_config.is_mm_prefix_lm:
             raise ValueError("attngen cannot serve VLLM_BATCH_INVARIANT with image spans in a sliding window")
+        is_plain = attn_type == AttentionType.DECODER and sliding_window is None and alibi_slopes is None
+        self.shares_prefixes = is_plain and may_share_prefixes(config)
 
         unshardable = {
             "a sliding window": sliding_window is not None,
@@ -142,7 +146,7 @@ class Impl(AttentionImpl):
         causal = layer.attn_type == AttentionType.DECODER and not self._config.attention_config.use_non_causal
         spans = self._config.model_config.is_mm_prefix_lm and layer.use_mm_prefix
         shapes = self.num_heads, self.num_kv_heads, self.head_size, layer.head_size_v, self.dcp_world_size
-        masks = self._is_encoder, causal, spans, self._reach, *self._options
+        masks = self._is_encoder, causal, spans, self._reach, self.shares_prefixes, *self._options
         form = *shapes, *masks, layer.dtype, self.kv_cache_dtype, self._may_quantise
         rehearse = partial(self._rehearse, layer, limits, causal, spans)
         self._workspace.reserve(plan(f"layer {layer.layer_name}", form, limits, rehearse))
@@ -159,16 +163,18 @@ class Impl(AttentionImpl):
         stored = stored_dtype(self.kv_cache_dtype, dtype)
         cache = blank(limits.blocks, self.num_kv_heads, limits.block_size, sum(sizes), dtype=stored)
         self.do_kv_cache_update(layer, k, v, cache, step.slot_mapping)
+        all_groups = planned_prefixes(batch, self.shares_prefixes)
         if self.dcp_world_size > 1:
             every_rank = blank(tokens, self.dcp_world_size * self.num_heads, self.head_size, dtype=dtype)
-            self._attend_local_context(layer, every_rank, cache, step)
+            for step.shared_prefixes in all_groups:
+                self._attend_local_context(layer, every_rank, cache, step)
             _, lse = self._attend_new_keys(q, k, v, step, causal, return_softmax="lse")
             attngen.merge([out, out], [lse, lse])
             return
         if self.invariant_window and causal:
             step.token_windows = TokenWindows.empty(self.invariant_window, limits, q.device).first(tokens)
-        for ranges in [{}, {span_window(layer): blank(tokens, 2)}] if spans else [{}]:
-            step.spans = ranges
+        all_spans = [{}, {span_window(layer): blank(tokens, 2)}] if spans else [{}]
+        for step.spans, step.shared_prefixes in product(all_spans, all_groups):
             self._attend_cache(layer, q, cache, step, out, None)
             if self._may_quantise:
                 self._attend_cache(layer, q, cache, step, out.to(FP8), blank(1, dtype=torch.float32))
@@ -199,6 +205,8 @@ class Impl(AttentionImpl):
         options = self._options_for(step, step.causal)
         if step.spans and layer.use_mm_prefix:
             options["key_ranges"] = step.spans[span_window(layer)]
+        elif self.shares_prefixes and step.shared_prefixes is not None:
+            options["shared_prefixes"] = step.shared_prefixes
         if out_scale is not None:
             options["out_scale"] = out_scale
         pages = step.block_table, step.seq_lens
@@ -222,6 +230,8 @@ class Impl(AttentionImpl):
         k_cache, v_cache, scales = self._caches(layer, kv_cache)
         options = self._options_for(step, False) | scales
         options.pop("sinks", None)  # they count once, with the new keys
+        if self.shares_prefixes and step.shared_prefixes is not None:
+            options["shared_prefixes"] = step.shared_prefixes
         pages = step.block_table, step.local_context_lens
         return self._workspace.run(
             attngen.paged_attention, q, k_cache, v_cache, *pages, return_softmax="lse", **options

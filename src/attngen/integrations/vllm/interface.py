@@ -25,10 +25,11 @@ def check() -> None:
     )
     require_parameters(AttentionMetadataBuilder.__init__, "kv_cache_spec layer_names vllm_config device")
     require_parameters(AttentionMetadataBuilder.build, "common_prefix_len common_attn_metadata fast_build")
+    require_parameters(AttentionMetadataBuilder.build_for_cudagraph_capture, "common_attn_metadata")
     require_members(AttentionBackend, "forward_includes_kv_cache_update full_cls_name validate_configuration")
     require_members(
         CommonAttentionMetadata,
-        "num_actual_tokens max_query_len query_start_loc query_start_loc_cpu seq_lens "
+        "num_actual_tokens max_query_len max_seq_len query_start_loc query_start_loc_cpu seq_lens "
         "seq_lens_cpu_upper_bound block_table_tensor slot_mapping causal mm_req_doc_ranges",
     )
     require_members(WorkspaceManager, "get_simultaneous reserve_ubatch_workspaces")

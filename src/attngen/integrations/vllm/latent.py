@@ -23,6 +23,7 @@ from attngen.integrations._serving.bad_values import log_bad_values, poll_bad_va
 from attngen.integrations._serving.planning import blank
 from attngen.integrations.vllm.common import layers_named, logger
 from attngen.integrations.vllm.latent_cache import LatentCache, LatentCacheBackend
+from attngen.integrations.vllm.sharing import PrefixFinder, may_share_prefixes, planned_prefixes
 from attngen.integrations.vllm.steps import Limits, Step, plan
 from attngen.integrations.vllm.support import Call
 from attngen.integrations.vllm.workspace import Workspace
@@ -34,6 +35,7 @@ class Decodes(MLACommonDecodeMetadata):
     query_start_loc: Tensor
     max_query_len: int
     schedule: Tensor
+    shared_prefixes: Tensor | None
 
 
 class LatentBuilder(MLACommonMetadataBuilder):
@@ -49,6 +51,7 @@ class LatentBuilder(MLACommonMetadataBuilder):
         if envs.VLLM_BATCH_INVARIANT:  # projected keys round otherwise, so prompts are absorbed too
             self.reorder_batch_threshold = limits.tokens
             self._no_keys = self._schedule.new_zeros(limits.requests)
+        self._finder = PrefixFinder(self.page_size, device) if may_share_prefixes(vllm_config) else None
         log_bad_values(logger)
         for layer in layers_named(layer_names, vllm_config):
             layer.impl.prepare(limits, self.reorder_batch_threshold)
@@ -66,17 +69,22 @@ class LatentBuilder(MLACommonMetadataBuilder):
         *,
         block_table_tensor: Tensor,
         seq_lens_device: Tensor,
+        max_seq_len: int,
         query_start_loc_device: Tensor,
         max_query_len: int,
         dcp_tot_seq_lens_device: Tensor | None,
         **_: Any,
     ) -> Decodes:
-        schedule = self._scheduled(seq_lens_device)
-        inherited = block_table_tensor, seq_lens_device, dcp_tot_seq_lens_device
-        return Decodes(*inherited, query_start_loc_device, max_query_len, schedule)
+        pages, groups = (block_table_tensor, seq_lens_device), None
+        if self._finder is not None:
+            groups = self._finder.find_if_it_may_pay(*pages, len(seq_lens_device), max_seq_len)
+        derived = query_start_loc_device, max_query_len, self._scheduled(seq_lens_device), groups
+        return Decodes(*pages, dcp_tot_seq_lens_device, *derived)
 
     def update_draft_decode_metadata(self, metadata: Any) -> None:
         self._scheduled(metadata.decode.seq_lens)
+        if self._finder is not None and metadata.decode.shared_prefixes is not None:
+            self._finder.find(metadata.decode.block_table, metadata.decode.seq_lens)
 
     def _scheduled(self, seq_lens: Tensor) -> Tensor:
         if self._no_keys is not None:  # a schedule for empty requests splits none, and serves any lengths
@@ -109,8 +117,9 @@ class LatentImpl(LatentCache, MLACommonImpl):
         heads = self.num_heads * self.dcp_world_size
         widths = self.kv_lora_rank, self.qk_rope_head_dim, self.qk_nope_head_dim, self.v_head_dim
         form = self.num_heads, heads, *widths, self._dtype, self.kv_cache_dtype
-        decodes = partial(self._rehearse_decodes, limits, longest_absorbed)
-        size = plan("MLA's decodes", ("decodes", longest_absorbed, form), limits, decodes)
+        is_shared = may_share_prefixes(self._config)
+        decodes = partial(self._rehearse_decodes, limits, longest_absorbed, is_shared)
+        size = plan("MLA's decodes", ("decodes", longest_absorbed, is_shared, form), limits, decodes)
         if longest_absorbed < limits.tokens:
             plan(
                 "MLA's prompts",
@@ -168,12 +177,13 @@ class LatentImpl(LatentCache, MLACommonImpl):
             **prefix,
         )
 
-    def _rehearse_decodes(self, limits: Limits, longest: int, step: Step) -> None:
+    def _rehearse_decodes(self, limits: Limits, longest: int, is_shared: bool, step: Step) -> None:
         cache = self.rehearse_append(limits, step)
         if step.max_query_len <= longest:
             q = blank(step.tokens, self.num_heads * self.dcp_world_size, self.head_size, dtype=self._dtype)
             derived = step.query_start_loc, step.max_query_len, attngen.mla.schedule(step.seq_lens)
-            self._decode(q, cache, Decodes(step.block_table, step.seq_lens, None, *derived), None)
+            for groups in planned_prefixes(step, is_shared):
+                self._decode(q, cache, Decodes(step.block_table, step.seq_lens, None, *derived, groups), None)
 
     def _rehearse_prompts(self, limits: Limits, step: Step) -> None:
         dtype, cache = self._dtype, self.rehearse_append(limits, step)
@@ -204,6 +214,7 @@ class LatentImpl(LatentCache, MLACommonImpl):
             causal=True,
             rope_dim=self.qk_rope_head_dim,
             schedule=decodes.schedule,
+            shared_prefixes=decodes.shared_prefixes,
             cu_seqlens_q=decodes.query_start_loc,
             max_seqlen_q=decodes.max_query_len,
             return_softmax="lse" if self.need_to_return_lse_for_decode else None,

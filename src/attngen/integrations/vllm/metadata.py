@@ -13,6 +13,7 @@ from vllm.v1.attention.backends.utils import fill_mm_prefix_query_ranges, get_dc
 
 from attngen.integrations._serving.bad_values import log_bad_values, poll_bad_values
 from attngen.integrations.vllm.common import layers_named, logger
+from attngen.integrations.vllm.sharing import PrefixFinder
 from attngen.integrations.vllm.steps import Limits
 from attngen.integrations.vllm.windows import TokenWindows
 
@@ -29,6 +30,12 @@ class Metadata:
     spans: dict[int | None, Tensor] = field(default_factory=dict)  # key ranges, by their `span_window`
     local_context_lens: Tensor | None = None  # with context parallelism, this rank's keys of earlier steps
     token_windows: TokenWindows | None = None
+    shared_prefixes: Tensor | None = None
+
+    @property
+    def cached_lens(self) -> Tensor:
+        """Of the keys that are read from this rank's cache."""
+        return self.seq_lens if self.local_context_lens is None else self.local_context_lens
 
 
 def span_window(layer: Any) -> int | None:
@@ -56,6 +63,9 @@ class Builder(AttentionMetadataBuilder):
         self._ranks, self._rank = get_dcp_world_size_and_rank(layers[0].impl.dcp_world_size > 1)
         self._local_context_lens = torch.zeros(limits.requests, dtype=torch.int32, device=device)
         self.supports_draft_decode_metadata_update = self._ranks == 1 and not self._window
+        self._decode_len = limits.decode_len
+        is_shared = any(layer.impl.shares_prefixes for layer in layers)
+        self._finder = PrefixFinder(kv_cache_spec.block_size, device) if is_shared else None
         log_bad_values(logger)
         for layer in layers:
             layer.impl.prepare(layer, limits)
@@ -86,10 +96,27 @@ class Builder(AttentionMetadataBuilder):
             context_lens = step.seq_lens - step.query_start_loc.diff()
             local = get_dcp_local_seq_lens(context_lens, self._ranks, self._rank, interleave)
             metadata.local_context_lens = self._local_context_lens[: len(local)].copy_(local)
+        if self._finder is not None and not metadata.spans:
+            decodes = int((np.diff(step.query_start_loc_cpu.numpy()) <= self._decode_len).sum())
+            self._find_prefixes(metadata, decodes, step.max_seq_len)
+        return metadata
+
+    def build_for_cudagraph_capture(self, common_attn_metadata: CommonAttentionMetadata) -> Metadata:
+        """A graph for mixed steps is captured with prompts alone."""
+        metadata = self.build(0, step := common_attn_metadata)
+        if metadata.shared_prefixes is None:
+            self._find_prefixes(metadata, len(metadata.seq_lens), step.max_seq_len)
         return metadata
 
     def update_draft_decode_metadata(self, metadata: Metadata) -> None:
-        """Nothing is derived from the lengths, which vLLM updates in place."""
+        """vLLM updates the lengths in place, and may replay this for a new batch in place of `build`."""
+        if self._finder is not None and metadata.shared_prefixes is not None:
+            self._finder.find(metadata.block_table, metadata.seq_lens)
+
+    def _find_prefixes(self, metadata: Metadata, decodes: int, longest: int) -> None:
+        if self._finder is not None:
+            pages = metadata.block_table, metadata.cached_lens
+            metadata.shared_prefixes = self._finder.find_if_it_may_pay(*pages, decodes, longest)
 
     def _spans(self, step: CommonAttentionMetadata) -> dict[int | None, Tensor]:
         ranges = np.full((step.num_actual_tokens, 2), -1, dtype=np.int32)

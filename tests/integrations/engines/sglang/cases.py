@@ -65,6 +65,13 @@ _CONFIGS = {
 PROMPTS = models.prompts(1, 37, 150)
 PROMPTS.append(PROMPTS[-1][:140] + PROMPTS[1][:9])
 
+# The first leaves the prefix in the cache. On a GPU they are enough for the library to share it.
+SHARERS = {
+    "cpu": models.with_one_prefix(*models.prompts(260, seed=4), 1 + 8),
+    "cuda": models.with_one_prefix(*models.prompts(1100, seed=4), 1 + 32),
+}
+_ROOM_FOR_SHARERS = {"context_length": 2048, "max_total_tokens": 8192, "max_running_requests": 32}
+
 
 @dataclasses.dataclass
 class Case:
@@ -74,6 +81,7 @@ class Case:
     config: dict = dataclasses.field(default_factory=dict)
     variables: dict = dataclasses.field(default_factory=dict)
     served_as: str | None = None  # one of `derived.MODELS`
+    sharing_layers: int | None = None  # asks for a round of requests with one long prefix
 
     @property
     def has_drafts(self):
@@ -99,7 +107,7 @@ _MEDIA = _WHOLE_PROMPTS | {"skip_tokenizer_init": False, "enable_multimodal": Tr
 
 CASES = {
     "llama": Case("llama", _PLAIN),
-    "gemma2": Case("gemma2", _PLAIN, {"page_size": 16}),
+    "gemma2": Case("gemma2", _PLAIN, {"page_size": 16}, sharing_layers=1),
     "gpt_oss": Case("gpt_oss", _PLAIN, {"page_size": 4}),
     "llama4": Case("llama4_text", _PLAIN, config={"head_dim": 512}),
     "bert": Case(
@@ -108,7 +116,7 @@ CASES = {
     "gemma3": Case("gemma3", _PLAIN, _MEDIA | {"mm_attention_backend": "attngen"}),
     "whisper": Case("whisper", _PLAIN, _MEDIA | {"context_length": None}),
     "deterministic": Case("gemma2", _PLAIN, {"enable_deterministic_inference": True}),
-    "chain": Case("llama", _paged("EXTEND", *_DRAFTING), _CHAIN),
+    "chain": Case("llama", _paged("EXTEND", *_DRAFTING), _CHAIN, sharing_layers=2),
     "tree": Case("gpt_oss", _paged("EXTEND", *_DRAFTING), _TREE | {"page_size": 4}),
     "deepseek_v3": Case(
         "deepseek_v3",
@@ -116,6 +124,7 @@ CASES = {
         {"page_size": 16},
         # Prefixes from this length on are expanded, in chunks of that many tokens.
         variables={"SGLANG_CHUNKED_PREFIX_CACHE_THRESHOLD": "100", "SGLANG_MAX_KV_CHUNK_CAPACITY": "96"},
+        sharing_layers=2,
     ),
     "deepseek_v3_tree": Case(
         "deepseek_v3", [*(f"decode {mode}" for mode in _DRAFTING), "sparse TARGET_VERIFY"], _TREE
@@ -134,6 +143,7 @@ CASES["baichuan"] = Case(
 )
 # These run only on a GPU, where each has cores of its own.
 _YARN = {"rope_type": "yarn", "rope_theta": 5e4, "factor": 4.0, "original_max_position_embeddings": 512}
+_DRAFTED = dataclasses.replace(CASES["chain"], sharing_layers=None)
 FURTHER_CASES = {
     "gemma4": Case("gemma4_text", _PLAIN),
     "kimi": dataclasses.replace(
@@ -144,12 +154,13 @@ FURTHER_CASES = {
             "rope_parameters": _YARN | {"mscale": 1.0, "mscale_all_dim": 1.0},
         },
         served_as="kimi",
+        sharing_layers=None,
     ),
     "deepseek_v3_deterministic": Case(
         "deepseek_v3", ["decode EXTEND", "decode DECODE"], {"enable_deterministic_inference": True}
     ),
-    "eagle": CASES["chain"].but(**_TREE, speculative_algorithm="EAGLE", page_size=4),
-    "eagle3": CASES["chain"].but(**_TREE, speculative_algorithm="EAGLE3"),
+    "eagle": _DRAFTED.but(**_TREE, speculative_algorithm="EAGLE", page_size=4),
+    "eagle3": _DRAFTED.but(**_TREE, speculative_algorithm="EAGLE3"),
 }
 SHARDED = Case(
     "deepseek_v3",
@@ -195,6 +206,9 @@ def request_for(case, folder, device):
         rounds = [media.KINDS[case.kind].request(folder)]
     if arguments.get("enable_deterministic_inference"):
         rounds.append({"prompts": PROMPTS[1:2]})
+    if case.sharing_layers is not None:
+        rounds += [{"prompts": SHARERS[device][:1]}, {"prompts": SHARERS[device][1:]}]
+        arguments |= _ROOM_FOR_SHARERS | ({"cuda_graph_bs_decode": [1, 4, 32]} if device == "cuda" else {})
     if case.kind == "llama" and arguments.get("kv_cache_dtype") == "fp8_e4m3":
         arguments["quantization_param_path"] = _save_cache_scales(folder / "scales.json")
     if case.kind != "bert":
@@ -269,6 +283,7 @@ def check(case, reply, device):
         assert answers[-1]["logprobs"] == answers[1]["logprobs"]  # alone, and in a batch
     elif case.kind not in ("bert", *media.KINDS):
         assert answers[-1]["cached"] >= 64
+    _check_sharing(case, reply, device)
     if case.has_drafts:  # some were accepted, so later rows of a verification have been checked too
         assert sum(a["verifications"] for a in answers) < sum(len(a["tokens"]) - 1 for a in answers)
     if case.kind == "gemma3":
@@ -276,6 +291,21 @@ def check(case, reply, device):
     if case.kind == "deepseek_v32":
         assert {"select outside", "paged_select outside"} <= reply["calls"].keys()
     assert_quiet(reply)
+
+
+def _check_sharing(case, reply, device):
+    """Steps of at least eight requests have it, in the layers without a window."""
+    if case.sharing_layers is None:
+        may_have_eight = device == "cuda" or case.has_drafts  # with padding, or a tree's branches
+        assert may_have_eight or not any("shared " in line for line in reply["calls"])
+        return
+    for mode in _DRAFTING if case.has_drafts else ["DECODE"]:
+        start = f"shared {mode} graph:" if case.has_graphs(device) else f"shared {mode}:"
+        layers = [line for line in reply["calls"] if line.startswith(start)]
+        assert len(layers) == case.sharing_layers, (start, reply["calls"])
+    prompts, answers = SHARERS[device][1::7], reply["answers"][1 - len(SHARERS[device]) :: 7]
+    found, tokens = [row for a in answers for row in a["logprobs"]], [a["tokens"] for a in answers]
+    models.assert_within_rounding(found, functools.partial(models.logprobs, reply["model"], prompts, tokens))
 
 
 def assert_quiet(reply):

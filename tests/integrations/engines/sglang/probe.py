@@ -30,6 +30,9 @@ def _count_calls(module, name):
         result = function(*args, **options)  # one that finds its workspace too small is made again
         if active_planner() is None:
             _note(f"{name} {_caller.get()}")
+            if (groups := options.get("shared_prefixes")) is not None:
+                is_found = groups.is_cuda or (groups[:, 0] >= 0).all()  # a look at a GPU's would wait
+                _note(f"{'shared' if is_found else 'unshared'} {_caller.get()}")
         return result
 
     setattr(module, name, counted)

@@ -5,7 +5,7 @@ import torch
 
 from attngen.integrations.sglang import memory
 
-CPU = torch.device("cpu")
+CPU, MIB = torch.device("cpu"), 1 << 20
 
 
 def test_a_buffer_is_reused_and_an_outgrown_one_stays_for_the_graphs_that_have_it():
@@ -31,10 +31,12 @@ def needing(size, workspace=None):
 def test_the_workspace_grows_for_a_call_that_no_plan_foresaw_and_for_no_other_error(monkeypatch):
     monkeypatch.setattr(memory, "require_kernels", lambda purpose, device, operation, size: size)
     workspace = memory.Workspace(CPU)
-    for size in (100, 1000, 10):
+    for size in (100, 2 * MIB - 9, 10):
         workspace.plan("a layer", needing, size)
     workspace.allocate()
-    assert len(workspace.run(needing, 5)) == 1000
-    assert workspace.run(needing, 4000) is workspace.run(needing, 5)
+    assert len(workspace.run(needing, 5)) == 2 * MIB
+    workspace.plan("a draft model", needing, 2 * MIB - 1)
+    assert not workspace.allocate()
+    assert workspace.run(needing, 4 * MIB) is workspace.run(needing, 5)
     with pytest.raises(ValueError, match="refused"):
         workspace.run(needing, -1)

@@ -88,8 +88,13 @@ def checkpoint(kind, folder, **changes):
     return saved
 
 
-def case(kind, folder, lengths, tokens, *, drafts=0, eagle=False, variables=(), layers=None, **settings):
-    """The longest prompt takes several chunks, and a second round hits it in the prefix cache."""
+def case(
+    kind, folder, lengths, tokens, *, drafts=0, eagle=False, variables=(), layers=None, sharers=0, **settings
+):
+    """The longest prompt takes several chunks, and a second round hits it in the prefix cache.
+
+    A third round has `sharers` requests that all start with it.
+    """
     prompts = models.prompts(*lengths)
     if "decode_context_parallel_size" in settings:  # for ranks that would otherwise hold the same head
         model = checkpoint(kind, folder / "one-kv-head", num_key_value_heads=1)
@@ -108,6 +113,9 @@ def case(kind, folder, lengths, tokens, *, drafts=0, eagle=False, variables=(), 
         forced = {"rejection_sample_method": "synthetic", "synthetic_acceptance_length": drafts}
         settings["speculative_config"] |= forced
     rounds = [prompts, [max(prompts, key=len) + prompts[0]]]
+    if sharers:
+        rounds.append(models.with_one_prefix(max(prompts, key=len), sharers))
+        settings["max_num_seqs"] = sharers
     more = {"tokens": tokens, "settings": settings, "variables": dict(variables), "layers": layers}
     return {"model": model, "rounds": rounds, **more}
 
@@ -199,6 +207,20 @@ def assert_served_by_attngen(case, reply):
         assert reply["metrics"]["vllm:spec_decode_num_accepted_tokens"] > 0
     if _kind(case) != "bert":
         assert reply["cached"][-1] > 0
+    _assert_shares_prefixes_where_it_may(case, reply)
+
+
+def _assert_shares_prefixes_where_it_may(case, reply):
+    """In all layers without a window, once at least eight requests have one prefix."""
+    sharing = {layer for layer in reply["calls"].get("shared_prefixes", ()) if not _is_draft(case, layer)}
+    if len(case["rounds"]) < 3:  # a graph may be for eight requests all the same
+        assert not reply["most_grouped"]
+        assert not sharing or "VLLM_BATCH_INVARIANT" not in case["variables"]
+        return
+    kinds = _config_of(case["model"]).get("layer_types") or ["full_attention"] * _layers_of(case["model"])
+    assert len(sharing) == kinds.count("full_attention"), reply["calls"]
+    assert reply["most_grouped"] >= 0.75 * len(case["rounds"][-1])  # the first may end before the last begins
+    assert reply["captured_sharing"] or not reply["replays"]
 
 
 def assert_nothing_was_allocated(reply):

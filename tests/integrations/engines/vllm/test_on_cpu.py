@@ -20,15 +20,16 @@ TWO_RANKS = {
     "max_num_batched_tokens": 24,
     "lengths": (3, 34),  # vLLM joins the ranks' results in a kernel that is slow to interpret
 }
+SHARING = {"sharers": 8, "lengths": (5, 1, 260, 33), "max_model_len": 512}
 CASES = {
     "context-parallel": ("llama", TWO_RANKS),  # first, since it forks
     "llama-drafts": ("llama", {"drafts": 2, "layers": "ordinary"}),
     "llama-fp8": ("llama", {"kv_cache_dtype": "fp8"}),
     "gemma": ("gemma2", {"block_size": 32, "variables": {"VLLM_KV_CACHE_LAYOUT": "BLHNC"}}),
-    "gpt-oss": ("gpt_oss", {"block_size": 16}),
+    "gpt-oss": ("gpt_oss", SHARING | {"block_size": 16}),
     "alibi-invariant": ("bloom", {"variables": {"VLLM_BATCH_INVARIANT": "1"}}),
     "encoder": ("bert", {}),
-    "deepseek-v3-drafts": ("deepseek_v3", {"drafts": 2}),
+    "deepseek-v3-drafts": ("deepseek_v3", SHARING | {"drafts": 2}),
     "deepseek-v3.2": ("deepseek_v32", {}),
 }
 QUESTION = "What is the capital of France?"

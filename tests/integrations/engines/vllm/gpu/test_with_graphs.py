@@ -9,7 +9,7 @@ from tests.integrations.engines.vllm import cases
 pytestmark = [pytest.mark.engine, pytest.mark.gpu]
 
 LENGTHS, TOKENS = (7, 1, 100, 700, 33), 12
-SIZES = {"cudagraph_capture_sizes": [1, 2, 4, 8, 24, 48]}  # five requests are padded
+SIZES = {"cudagraph_capture_sizes": [1, 2, 4, 8, 24, 32, 48, 96]}  # five requests are padded
 
 
 def graphs(mode):
@@ -18,11 +18,12 @@ def graphs(mode):
 
 FULL, DECODES, FP8 = graphs("FULL"), graphs("FULL_DECODE_ONLY"), {"kv_cache_dtype": "fp8"}
 INVARIANT = {"variables": {"VLLM_BATCH_INVARIANT": "1"}}
+SHARING = {"sharers": 32}  # with the longest prompt as their prefix, enough for the library to share it
 GENERIC_MODEL = {"hf_overrides": {"architectures": ["DeepseekV3ForCausalLM"]}}
 CASES = {
-    "llama": ("llama", FULL | {"layers": "ordinary"}),
-    "llama-compiled": ("llama", {"compilation_config": SIZES}),
-    "llama-drafts": ("llama", DECODES | {"drafts": 2}),
+    "llama": ("llama", FULL | SHARING | {"layers": "ordinary"}),
+    "llama-compiled": ("llama", SHARING | {"compilation_config": SIZES}),
+    "llama-drafts": ("llama", DECODES | SHARING | {"drafts": 2}),
     "llama-eagle-e5m2": ("llama", DECODES | {"drafts": 2, "eagle": True, "kv_cache_dtype": "fp8_e5m2"}),
     "llama-fp8": ("llama", FULL | FP8),
     "gemma": ("gemma2", FULL | {"block_size": 32, "variables": {"VLLM_KV_CACHE_LAYOUT": "BLHNC"}}),

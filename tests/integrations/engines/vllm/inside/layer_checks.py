@@ -28,7 +28,7 @@ from vllm.v1.worker.workspace import unlock_workspace
 
 import attngen
 from attngen.integrations._serving import planning
-from attngen.integrations.vllm import steps
+from attngen.integrations.vllm import sharing, steps
 
 DEVICE = torch.device(current_platform.device_type)
 FLOAT = {"dtype": torch.float32, "device": DEVICE}
@@ -356,6 +356,43 @@ def invariance_to_chunks(config):
             assert batch.step(begins).equal(batch.rows(whole, begins)), f"{window=}, {begins=}"
 
 
+@check
+def steps_that_get_shared_prefixes(config):
+    def is_shared(batch, decodes=8, prompts=1, keys=300, for_capture=False, **more):
+        counts = [1] * decodes + [20] * prompts
+        offsets, lengths = ints([0, *counts]).cumsum(0).int(), ints([keys] * len(counts))
+        table = torch.arange(19, dtype=torch.int32, device=DEVICE).repeat(len(counts), 1)
+        step = batch.metadata(CACHED, LENGTHS, **more).replace(
+            query_start_loc=offsets.to(DEVICE),
+            query_start_loc_cpu=offsets,
+            seq_lens=lengths.to(DEVICE),
+            seq_lens_cpu_upper_bound=lengths,
+            num_actual_tokens=sum(counts),
+            max_seq_len=keys,
+            block_table_tensor=table,
+        )
+        built = (
+            batch.builder.build_for_cudagraph_capture(step) if for_capture else batch.builder.build(0, step)
+        )
+        return built.shared_prefixes is not None and bool((built.shared_prefixes[:, 1] == 288).all())
+
+    batch = Batch(config)
+    assert is_shared(batch) and is_shared(batch, decodes=0, prompts=8, for_capture=True)
+    assert not is_shared(batch, decodes=7) and not is_shared(batch, decodes=7, prompts=0, for_capture=True)
+    assert not is_shared(batch, mm_req_doc_ranges={8: [(285, 290)]})
+    watching.grouped.clear()
+    assert not is_shared(batch, keys=256) and not watching.grouped
+    assert not is_shared(Batch(config, per_layer_sliding_window=9))
+    assert not is_shared(Batch(config, alibi_slopes=[0.1] * HEADS))
+    for change in (
+        mock.patch("vllm.envs.VLLM_BATCH_INVARIANT", True),
+        mock.patch.object(config.cache_config, "enable_prefix_caching", False),
+        mock.patch.object(attngen, "find_shared_prefixes", mock.Mock(side_effect=attngen.NoKernelError)),
+    ):
+        with change:
+            assert not is_shared(Batch(config))
+
+
 def latent_invariance_to_chunks(config):
     """On the first layer of a running MLA model."""
     layer = next(iter(config.compilation_config.static_forward_context.values()))
@@ -383,7 +420,9 @@ def the_workspace_suits_any_batch_of_a_large_engine(config):
         q = planning.blank(step.tokens, 32, 128, dtype=torch.bfloat16)
         cache = planning.blank(limits.blocks, BLOCK, 8, 128, dtype=torch.bfloat16)
         ragged = {"cu_seqlens_q": step.query_start_loc, "max_seqlen_q": step.max_query_len}
-        attngen.paged_attention(q, cache, cache, step.block_table, step.seq_lens, causal=True, **ragged)
+        for groups in sharing.planned_prefixes(step, True):
+            pages = step.block_table, step.seq_lens
+            attngen.paged_attention(q, cache, cache, *pages, causal=True, shared_prefixes=groups, **ragged)
 
     held = steps.plan("", attend, limits, attend)
     for _ in range(300):

@@ -99,6 +99,7 @@ def run_case(model, rounds, tokens=0, settings=(), variables=(), logprobs=True, 
 
     watching.calls.clear()
     watching.alarms.clear()
+    watching.captured_sharing.clear()
     envs.disable_envs_cache()
     if "gpt_oss" in model:
         do_without_experts()

@@ -17,6 +17,8 @@ from attngen.integrations.vllm import attention, indexer, latent, latent_cache, 
 calls = collections.defaultdict(collections.Counter)
 alarms = []
 replays = []
+grouped = []  # how many requests each step's groups have
+captured_sharing = []
 allocations = collections.Counter()
 _WATCHED = {
     attngen: "attention paged_attention append_kv",
@@ -56,10 +58,27 @@ def _watched(name, function):
     def call(*args, **options):
         if not args[0].is_meta:
             calls[name][_calling_layer()] += 1
+            if options.get("shared_prefixes") is not None:
+                calls["shared_prefixes"][_calling_layer()] += 1
+                captured_sharing.append(_is_capturing(args[0]))
             if args[0].is_cpu:
                 attngen.explain(function, *map(_without_memory, args), sm=90, **options)
                 allocations[name] += name not in _WITHOUT_SCRATCH and "workspace" not in options
         return function(*args, **options)
+
+    return call
+
+
+def _is_capturing(tensor):
+    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
+def _counting_groups(find):
+    def call(*args, **options):
+        groups = find(*args, **options)
+        if not groups.is_meta and not _is_capturing(groups):
+            grouped.append(int((groups[:, 0] >= 0).sum()))
+        return groups
 
     return call
 
@@ -86,6 +105,7 @@ def _note_alarm(record):
 
 def start_up_is_over(worker):
     replays.clear()
+    grouped.clear()
     allocations.clear()
 
 
@@ -95,6 +115,8 @@ def seen(worker):
         "calls": by_layer,
         "alarms": list(alarms),
         "replays": len(replays),
+        "most_grouped": max(grouped, default=0),
+        "captured_sharing": any(captured_sharing),
         "allocations": dict(allocations),
     }
 
@@ -103,6 +125,7 @@ def start():
     for module, names in _WATCHED.items():
         for name in names.split():
             setattr(module, name, _watched(name, getattr(module, name)))
+    attngen.find_shared_prefixes = _counting_groups(attngen.find_shared_prefixes)
     for owner, names in _ALLOCATING_NOTHING.items():
         for name in names.split():
             setattr(owner, name, _counting_allocations(getattr(owner, name)))
