@@ -5,6 +5,7 @@ has expanded from them itself, for a prompt or a chunk of its prefix.
 """
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -93,11 +94,7 @@ class LatentAttention(AttentionKind):
         if not self._is_absorbed(call.layer):
             return self._attend_expanded(step, call)
         cache = self._cache_with(call, call.batch.out_cache_loc)
-        outs = {"out": call.out}
-        if step.tree is not None:
-            shape = *call.q.shape[:2], self._latent_dim
-            outs["path_out"] = self.buffers.take("path", *shape, dtype=call.q.dtype)
-        result: Tensor = self.workspace.run(self._attend, call.q, cache, step, call.layer.scaling, **outs)
+        result: Tensor = self.workspace.run(self._attend, call.q, cache, step, call.layer.scaling, call.out)
         return result
 
     def _is_absorbed(self, layer: RadixAttention) -> bool:
@@ -128,15 +125,25 @@ class LatentAttention(AttentionKind):
         step: Step,
         scale: float,
         out: Tensor | None = None,
-        path_out: Tensor | None = None,
         **options: Any,
     ) -> Any:
         if step.tree is None:
             return self._decode(q, cache, step, scale, causal=True, out=out, **options)
         options["return_softmax"] = "lse"
-        out, lse = self._decode(q, cache, step, scale, causal=False, out=out, **options)
-        path = mla.sparse(q, cache, step.tree, scale=scale, rope_dim=self._rope_dim, out=path_out, **options)
-        return attngen.merge([out, path[0]], [lse, path[1]], out=out, softmax_out=lse)[0]
+        (path, path_lse), lse = self._held_results("path", q), self._held_lse("prefix", q)
+        out, _ = self._decode(q, cache, step, scale, causal=False, out=out, softmax_out=lse, **options)
+        options |= {"out": path, "softmax_out": path_lse}
+        mla.sparse(q, cache, step.tree, scale=scale, rope_dim=self._rope_dim, **options)
+        return attngen.merge([out, path], [lse, path_lse], out=out, softmax_out=lse)[0]
+
+    def _held_results(self, name: str, q: Tensor) -> tuple[Tensor, Tensor]:
+        """Room for the output and the LSE of absorbed queries."""
+        take = blank if q.is_meta else partial(self.buffers.take, name)
+        return take(*q.shape[:2], self._latent_dim, dtype=q.dtype), self._held_lse(name, q)
+
+    def _held_lse(self, name: str, q: Tensor) -> Tensor:
+        take = blank if q.is_meta else partial(self.buffers.take, (name, "lse"))
+        return take(*q.shape[:2], dtype=torch.float32)
 
     def _decode(self, q: Tensor, cache: Tensor, step: Step, scale: float, **options: Any) -> Any:
         return mla.decode(
@@ -159,6 +166,8 @@ class LatentAttention(AttentionKind):
             cu_seqlens_k = batch.prefix_chunk_cu_seq_lens[batch.prefix_chunk_idx]
         else:
             cu_seqlens_k = step.cu_seqlens_k if batch.mha_one_shot else step.cu_seqlens_q
+        # SGLang keeps the new keys' LSE while it attends the first chunk, and merges each into a new tensor.
+        part = "chunk" if batch.attn_attend_prefix_cache else "new keys"
         result: Result = self.workspace.run(
             attngen.attention,
             call.q,
@@ -171,5 +180,6 @@ class LatentAttention(AttentionKind):
             scale=call.layer.scaling,
             return_softmax="lse" if batch.mha_return_lse else None,
             out=call.out,
+            softmax_out=self._held_lse(part, call.q) if batch.mha_return_lse else None,
         )
         return result

@@ -45,9 +45,9 @@ class ShardedLatentAttention(LatentAttention):
         q_rope, k_rope = call.take("q_rope", "k_rope")
         q, k = self._joined("q", call.q, q_rope), self._joined("k", call.k, k_rope)
         cache = self._cache_with(call._replace(k=k), step.own_slots)
-        out, lse = self.workspace.run(
-            self._decode, q, cache, step, call.layer.scaling, causal=False, return_softmax="lse"
-        )
+        out, lse = self._held_results("share", q)
+        results = {"return_softmax": "lse", "out": out, "softmax_out": lse}
+        self.workspace.run(self._decode, q, cache, step, call.layer.scaling, causal=False, **results)
         return out.flatten(1), lse if is_mla_dcp_lse_base_on_e(NAME) else lse.mul_(math.log2(math.e))
 
     def _joined(self, name: str, latent: Tensor, rotated: Tensor) -> Tensor:

@@ -20,7 +20,7 @@ from attngen.integrations.vllm.metadata import Metadata, span_window
 from attngen.integrations.vllm.sharing import may_share_prefixes, planned_prefixes
 from attngen.integrations.vllm.steps import Limits, Step, plan
 from attngen.integrations.vllm.windows import TokenWindows
-from attngen.integrations.vllm.workspace import Workspace
+from attngen.integrations.vllm.workspace import Layout, Workspace
 
 
 def has_no_cache(attn_type: str) -> bool:
@@ -149,7 +149,9 @@ class Impl(AttentionImpl):
         masks = self._is_encoder, causal, spans, self._reach, self.shares_prefixes, *self._options
         form = *shapes, *masks, layer.dtype, self.kv_cache_dtype, self._may_quantise
         rehearse = partial(self._rehearse, layer, limits, causal, spans)
-        self._workspace.reserve(plan(f"layer {layer.layer_name}", form, limits, rehearse))
+        size = plan(f"layer {layer.layer_name}", form, limits, rehearse)
+        is_sharded = self.dcp_world_size > 1 and not self._is_encoder
+        self._workspace.reserve(size, *self._partial_layouts(layer, limits.tokens) if is_sharded else ())
 
     def _rehearse(self, layer: Any, limits: Limits, causal: bool, spans: bool, batch: Step) -> None:
         """Makes the layer's calls for a step on tensors without memory."""
@@ -178,6 +180,12 @@ class Impl(AttentionImpl):
             self._attend_cache(layer, q, cache, step, out, None)
             if self._may_quantise:
                 self._attend_cache(layer, q, cache, step, out.to(FP8), blank(1, dtype=torch.float32))
+
+    def _partial_layouts(self, layer: Any, tokens: int) -> list[Layout]:
+        """Of this rank's result and LSE for all ranks' heads, and of the new keys' LSE for its own."""
+        rows = tokens, self.dcp_world_size * self.num_heads
+        lses = [(shape, torch.float32) for shape in (rows, (tokens, self.num_heads))]
+        return [((*rows, layer.head_size_v), layer.dtype), *lses]
 
     def _caches(self, layer: Any, kv_cache: Tensor) -> tuple[Tensor, Tensor, dict[str, Any]]:
         """Views of vLLM's `[blocks, heads, tokens, K and V]`, whatever its strides, and their scales."""
@@ -232,6 +240,8 @@ class Impl(AttentionImpl):
         options.pop("sinks", None)  # they count once, with the new keys
         if self.shares_prefixes and step.shared_prefixes is not None:
             options["shared_prefixes"] = step.shared_prefixes
+        out, lse, _ = self._workspace.tensors(q, *self._partial_layouts(layer, len(q)))
+        options |= {"out": out, "softmax_out": lse}
         pages = step.block_table, step.local_context_lens
         return self._workspace.run(
             attngen.paged_attention, q, k_cache, v_cache, *pages, return_softmax="lse", **options
@@ -244,5 +254,6 @@ class Impl(AttentionImpl):
         group = get_dcp_group()
         shares = self._attend_local_context(layer, group.all_gather(q.contiguous(), dim=1), kv_cache, step)
         context, context_lse = self._combine(*shares, group, return_lse=True)
-        _, lse = self._attend_new_keys(q, k, v, step, step.causal, out=out, return_softmax="lse")
+        *_, lse = self._workspace.tensors(q, *self._partial_layouts(layer, len(q)))
+        self._attend_new_keys(q, k, v, step, step.causal, out=out, return_softmax="lse", softmax_out=lse)
         attngen.merge([out, context], [lse, context_lse.contiguous()], out=out, softmax_out=lse)

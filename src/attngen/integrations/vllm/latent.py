@@ -134,10 +134,10 @@ class LatentImpl(LatentCache, MLACommonImpl):
     def forward_mqa(
         self, q: Tensor | tuple[Tensor, Tensor], kv_c_and_k_pe_cache: Tensor, attn_metadata: Any, layer: Any
     ) -> tuple[Tensor, Tensor | None]:
-        q, out = self.joined_with_out(q)
+        q, out, lse = self.joined_with_out(q)
         cache = self.cache_arguments(kv_c_and_k_pe_cache, layer._k_scale)
         # The rows that pad a graph's batch are not written, and go on to the experts' router.
-        return self._decode(q, cache, attn_metadata.decode, out.zero_())
+        return self._decode(q, cache, attn_metadata.decode, out.zero_(), lse)
 
     def forward_mha(
         self,
@@ -183,7 +183,7 @@ class LatentImpl(LatentCache, MLACommonImpl):
             q = blank(step.tokens, self.num_heads * self.dcp_world_size, self.head_size, dtype=self._dtype)
             derived = step.query_start_loc, step.max_query_len, attngen.mla.schedule(step.seq_lens)
             for groups in planned_prefixes(step, is_shared):
-                self._decode(q, cache, Decodes(step.block_table, step.seq_lens, None, *derived, groups), None)
+                self._decode(q, cache, Decodes(step.block_table, step.seq_lens, None, *derived, groups))
 
     def _rehearse_prompts(self, limits: Limits, step: Step) -> None:
         dtype, cache = self._dtype, self.rehearse_append(limits, step)
@@ -203,7 +203,12 @@ class LatentImpl(LatentCache, MLACommonImpl):
         )
 
     def _decode(
-        self, q: Tensor, cache: dict[str, Any], decodes: Decodes, out: Tensor | None
+        self,
+        q: Tensor,
+        cache: dict[str, Any],
+        decodes: Decodes,
+        out: Tensor | None = None,
+        lse: Tensor | None = None,
     ) -> tuple[Tensor, Tensor | None]:
         result = self._workspace.run(
             attngen.mla.decode,
@@ -219,6 +224,7 @@ class LatentImpl(LatentCache, MLACommonImpl):
             max_seqlen_q=decodes.max_query_len,
             return_softmax="lse" if self.need_to_return_lse_for_decode else None,
             out=out,
+            softmax_out=lse if self.need_to_return_lse_for_decode else None,
             **cache,
         )
         return (result, None) if isinstance(result, Tensor) else result
@@ -249,13 +255,15 @@ class LatentPrefill(MLAPrefillBackend):
         output_scale: Tensor | None = None,  # only given to a back end that supports_quant_output
     ) -> Tensor | tuple[Tensor, Tensor]:
         prompts = self._prefill_metadata
-        result = self._attend(q, k, v, prompts, prompts.query_start_loc, True, out)
-        return result if return_softmax_lse else result[0]
+        lse = _new_lse(q) if return_softmax_lse else None
+        out = self._attend(q, k, v, prompts, prompts.query_start_loc, True, out, lse)
+        return out if lse is None else (out, lse)
 
     def run_prefill_context_chunk(
         self, chunk: Any, q: Tensor, k: Tensor, v: Tensor, out: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
-        return self._attend(q, k, v, chunk, chunk.cu_seq_lens, False, out)
+        lse = _new_lse(q)
+        return self._attend(q, k, v, chunk, chunk.cu_seq_lens, False, out, lse), lse
 
     def _attend(
         self,
@@ -266,8 +274,9 @@ class LatentPrefill(MLAPrefillBackend):
         key_offsets: Tensor,
         causal: bool,
         out: Tensor | None,
-    ) -> tuple[Tensor, Tensor]:
-        out, lse = attngen.attention(
+        lse: Tensor | None,
+    ) -> Tensor:
+        result = attngen.attention(
             q,
             k,
             v,
@@ -276,10 +285,15 @@ class LatentPrefill(MLAPrefillBackend):
             cu_seqlens_q=queries.query_start_loc,
             cu_seqlens_k=key_offsets,
             max_seqlen_q=queries.max_query_len,
-            return_softmax="lse",
+            return_softmax=None if lse is None else "lse",
             out=out,
+            softmax_out=None if lse is None else lse.T,
         )
-        return out, lse.T.contiguous()
+        return result if isinstance(result, Tensor) else result[0]
+
+
+def _new_lse(q: Tensor) -> Tensor:
+    return q.new_empty(q.shape[1], len(q), dtype=torch.float32)
 
 
 class LatentBackend(LatentCacheBackend):

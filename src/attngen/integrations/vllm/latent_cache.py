@@ -67,17 +67,19 @@ class LatentCache:
     def rotated(self, k_pe: Tensor) -> Tensor | None:
         return k_pe.flatten(1) if self.qk_rope_head_dim else None
 
-    def absorbed_layouts(self, tokens: int, heads: int) -> tuple[Layout, Layout]:
-        """Of the queries and the results."""
+    def absorbed_layouts(self, tokens: int, heads: int) -> list[Layout]:
+        """Of the queries, the results and their LSE."""
         widths = self.kv_lora_rank + self.qk_rope_head_dim, self.kv_lora_rank
-        q, out = (((tokens, heads, width), self._dtype) for width in widths)
-        return q, out
+        return [
+            *(((tokens, heads, width), self._dtype) for width in widths),
+            ((tokens, heads), torch.float32),
+        ]
 
-    def joined_with_out(self, q: Tensor | tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
-        """The whole queries, and room for their results. vLLM projects those before another layer runs."""
+    def joined_with_out(self, q: Tensor | tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor, Tensor]:
+        """The whole queries, and room for their results and LSE, which vLLM uses before the next layer."""
         first = q[0] if isinstance(q, tuple) else q
-        whole, out = self._workspace.tensors(first, *self.absorbed_layouts(*first.shape[:2]))
-        return torch.cat(q, dim=-1, out=whole) if isinstance(q, tuple) else q, out
+        whole, out, lse = self._workspace.tensors(first, *self.absorbed_layouts(*first.shape[:2]))
+        return torch.cat(q, dim=-1, out=whole) if isinstance(q, tuple) else q, out, lse
 
     def rehearse_append(self, limits: Limits, step: Step) -> dict[str, Any]:
         """Plans the write for a step. Returns the arguments of a cache without memory, to plan the reads."""

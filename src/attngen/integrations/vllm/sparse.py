@@ -102,7 +102,7 @@ class SparseImpl(LatentCache, MLAAttentionImpl):
     ) -> tuple[Tensor, None]:
         if not self._shares_blocks:
             self._require_shared_blocks(attn_metadata)
-        q, out = self.joined_with_out(q)
+        q, out, _ = self.joined_with_out(q)
         cache = self.cache_arguments(kv_c_and_k_pe_cache, layer._k_scale)
         return self._attend(q, cache, self.topk_indices_buffer[: len(q)], out), None
 

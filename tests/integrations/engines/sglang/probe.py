@@ -62,7 +62,7 @@ def _allocations():
 
 
 def _counting_allocations(method):
-    """Notes how many tensors it takes from torch's allocator, beyond those that it returns."""
+    """Notes how many tensors it takes from torch's allocator, beyond an output that it returns."""
 
     def counted(*args, **options):
         before = _allocations()
@@ -70,7 +70,7 @@ def _counting_allocations(method):
         count = _allocations() - before
         if result is not None:
             batch = args[5]
-            count -= (batch._attn_output is None) + isinstance(result, tuple)
+            count -= batch._attn_output is None
         _note(f"{method.__name__}: {count}", ALLOCATIONS)
         return result
 

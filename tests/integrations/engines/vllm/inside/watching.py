@@ -64,6 +64,9 @@ def _watched(name, function):
             if args[0].is_cpu:
                 attngen.explain(function, *map(_without_memory, args), sm=90, **options)
                 allocations[name] += name not in _WITHOUT_SCRATCH and "workspace" not in options
+                allocations[name] += (
+                    bool(options.get("return_softmax")) and options.get("softmax_out") is None
+                )
         return function(*args, **options)
 
     return call
