@@ -34,7 +34,7 @@ def register() -> None:
 
     choices.add_draft_attention_backend_choices([NAME])
     choices.add_deterministic_attention_backend_choices([NAME])
-    # SGLang admits only these to deterministic MLA. The radix cache is turned off all the same.
+    # Where the radix cache cannot be deterministic, `adjust_to_model` turns it off.
     choices.add_radix_supported_deterministic_attention_backend_choices([NAME])
     choices.add_chunked_prefix_cache_attention_backend(NAME)
     for step, wrapper in _WRAPPED_STEPS.items():

@@ -8,6 +8,7 @@ from sglang.srt.arg_groups.model_override_base import attention_backends_of, mod
 from sglang.srt.arg_groups.overrides import declare_resolution
 from sglang.srt.configs.model_config import AttentionArch, is_deepseek_dsa
 from sglang.srt.model_executor.cuda_graph_config import Backend, Phase, with_phase
+from sglang.srt.runtime_context import get_platform
 from sglang.srt.server_args import ServerArgs
 
 from attngen.integrations._serving.interface import require_members
@@ -56,14 +57,23 @@ def adjust_to_model(arguments: ServerArgs, step: ResolutionStep) -> None:
         step(arguments)
 
     view = resolved_view(arguments)
-    if view.enable_deterministic_inference:
-        # Where a prompt is cut would depend on other requests, and a short rest runs on other kernels.
+    is_deterministic = view.enable_deterministic_inference or view.rl_on_policy_target is not None
+    if is_deterministic and not _is_invariant_to_cuts(model_config_of(arguments), view):
         logger.warning("attngen: chunked prefill and the radix cache are off for deterministic inference.")
         declare_resolution(arguments, NAME, chunked_prefill_size=-1, disable_radix_cache=True)
     is_asked_for = (Phase.PREFILL, "backend") in arguments._cuda_graph_config_locked
     if (is_deepseek_dsa(config) or view.dcp_size > 1) and not is_asked_for:
         graphs = with_phase(view.cuda_graph_config, Phase.PREFILL, backend=Backend.DISABLED)
         declare_resolution(arguments, NAME, cuda_graph_config=graphs)
+
+
+def _is_invariant_to_cuts(model: Any, view: Any) -> bool:
+    """Whether a token's bits can be made independent of where its prompt is cut."""
+    if model.attention_arch == AttentionArch.MLA:
+        return True  # prompts are absorbed, as decodes are
+    # The kernel's steps over the keys begin where a tile's first window or chunk does.
+    is_local = model.sliding_window_size is not None or model.attention_chunk_size is not None
+    return model.is_generation and not is_local and (view.device != "cuda" or get_platform().is_sm90)
 
 
 def allow_paged_trees(arguments: ServerArgs, step: ResolutionStep) -> None:

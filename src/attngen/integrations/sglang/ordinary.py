@@ -12,6 +12,7 @@ from sglang.srt.runtime_context import get_memory, get_schedule
 from torch import Tensor
 
 import attngen
+from attngen.integrations._serving.invariance import INVARIANT
 from attngen.integrations._serving.planning import blank
 from attngen.integrations.sglang import layers, masks
 from attngen.integrations.sglang.kind import AttentionKind, LayerCall, Result
@@ -43,6 +44,9 @@ class OrdinaryAttention(AttentionKind):
     def __init__(self, runner: Any, is_deterministic: bool) -> None:
         super().__init__(runner, is_deterministic)
         self._settings: dict[RadixAttention, _Settings] = {}
+        self._invariance: dict[str, Any] = {}
+        if is_deterministic:
+            self._invariance = INVARIANT if _cuts_prompts() else {"batch_invariant": True}
         # Baichuan keeps its slopes beside the layer, and passes them on only on Ascend's cards.
         self._slopes = {
             layer: slopes.float()
@@ -64,7 +68,10 @@ class OrdinaryAttention(AttentionKind):
             layers.require_values(name, layer, layers.PLAIN_LAYER)
             settings = self._settings_of(layer)
             if not settings.causal and not runner.model_config.is_generation:
-                _require_whole_prompts(name)
+                # SGLang would reuse or compute a prefix, whose keys depend on what follows it.
+                _require_whole_prompts(f"{name} attends in both directions")
+            if self._is_deterministic and (settings.window or settings.chunk_size):
+                _require_whole_prompts(f"{name} has a window or chunks under deterministic inference")
             sinks = blank(layer.tp_q_head_num, dtype=torch.float32) if layers.has_sinks(caller) else None
             shapes = [(layer.tp_k_head_num, layer.head_dim), (layer.tp_v_head_num, layer.v_head_dim)]
             kind = repr((settings._replace(k_scale=None, v_scale=None), sinks, layer.tp_q_head_num, shapes))
@@ -156,10 +163,10 @@ class OrdinaryAttention(AttentionKind):
             shared_prefixes=step.shared_prefixes if settings.may_share_prefixes else None,
             k_scale=settings.k_scale,
             v_scale=settings.v_scale,
-            batch_invariant=self._is_deterministic,
             return_softmax="lse" if return_lse else None,
             out=out,
             workspace=workspace,
+            **self._invariance,
         )
 
     def _settings_of(self, layer: RadixAttention) -> _Settings:
@@ -194,13 +201,13 @@ class OrdinaryAttention(AttentionKind):
         return torch.as_tensor(scale, dtype=torch.float32, device=self._runner.device).detach().view(1)
 
 
-def _require_whole_prompts(name: str) -> None:
-    """For some encoders SGLang would reuse or compute a prefix, whose keys depend on what follows it."""
-    if not get_memory().disable_radix_cache or (get_schedule().chunked_prefill_size or -1) > 0:
-        raise ValueError(
-            f"{name} attends in both directions, so attngen needs "
-            "--disable-radix-cache and --chunked-prefill-size -1."
-        )
+def _cuts_prompts() -> bool:
+    return not get_memory().disable_radix_cache or (get_schedule().chunked_prefill_size or -1) > 0
+
+
+def _require_whole_prompts(reason: str) -> None:
+    if _cuts_prompts():
+        raise ValueError(f"{reason}, so attngen needs --disable-radix-cache and --chunked-prefill-size -1.")
 
 
 def _append(k: Tensor, v: Tensor, caches: list[Tensor], slots: Tensor, settings: _Settings) -> None:

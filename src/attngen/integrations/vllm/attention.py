@@ -14,8 +14,9 @@ from vllm.v1.attention.backend import AttentionImpl, AttentionType
 from vllm.v1.attention.ops.dcp import cp_lse_ag_out_rs, dcp_a2a_lse_reduce
 
 import attngen
+from attngen.integrations._serving.invariance import INVARIANT
 from attngen.integrations._serving.planning import blank
-from attngen.integrations.vllm.common import CACHES, FP8, INVARIANT, SCALED_CACHES, stored_dtype
+from attngen.integrations.vllm.common import CACHES, FP8, SCALED_CACHES, stored_dtype
 from attngen.integrations.vllm.metadata import Metadata, span_window
 from attngen.integrations.vllm.sharing import may_share_prefixes, planned_prefixes
 from attngen.integrations.vllm.steps import Limits, Step, plan

@@ -10,9 +10,6 @@ FP8 = torch.float8_e4m3fn
 SCALED_CACHES = {"fp8": FP8, "fp8_e4m3": FP8, "fp8_e5m2": torch.float8_e5m2}
 PACKED_CACHE = "fp8_ds_mla"
 CACHES = ["auto", "float16", "bfloat16", *SCALED_CACHES]
-# How vLLM cuts a prompt depends on its load, so a token's bits must not depend on which kernel it gets. With
-# this back end, the prefill kernel answers every call.
-INVARIANT = {"batch_invariant": True, "backend": "hopper"}
 
 # vLLM prints only the loggers below its own.
 logger = init_logger("vllm.attngen")

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 import attngen
+from attngen.integrations._serving.invariance import INVARIANT
 from attngen.integrations._serving.planning import blank, has_kernels, require_kernels
-from attngen.integrations.vllm.common import INVARIANT, engine_device, stored_dtype
+from attngen.integrations.vllm.common import engine_device, stored_dtype
 
 DTYPES = (torch.bfloat16, torch.float16)
 HEAD_SIZES = range(8, 513, 8)

@@ -116,6 +116,7 @@ CASES = {
     "gemma3": Case("gemma3", _PLAIN, _MEDIA | {"mm_attention_backend": "attngen"}),
     "whisper": Case("whisper", _PLAIN, _MEDIA | {"context_length": None}),
     "deterministic": Case("gemma2", _PLAIN, {"enable_deterministic_inference": True}),
+    "deterministic_with_cuts": Case("llama", _PLAIN, {"enable_deterministic_inference": True}),
     "chain": Case("llama", _paged("EXTEND", *_DRAFTING), _CHAIN, sharing_layers=2),
     "tree": Case("gpt_oss", _paged("EXTEND", *_DRAFTING), _TREE | {"page_size": 4}),
     "deepseek_v3": Case(
@@ -205,7 +206,7 @@ def request_for(case, folder, device):
     if case.kind in media.KINDS:
         rounds = [media.KINDS[case.kind].request(folder)]
     if arguments.get("enable_deterministic_inference"):
-        rounds.append({"prompts": PROMPTS[1:2]})
+        rounds += [{"prompts": PROMPTS[2:3]}, {"prompts": PROMPTS[1:2]}]
     if case.sharing_layers is not None:
         rounds += [{"prompts": SHARERS[device][:1]}, {"prompts": SHARERS[device][1:]}]
         arguments |= _ROOM_FOR_SHARERS | ({"cuda_graph_bs_decode": [1, 4, 32]} if device == "cuda" else {})
@@ -281,6 +282,9 @@ def check(case, reply, device):
     answers = reply["answers"]
     if case.arguments.get("enable_deterministic_inference"):
         assert answers[-1]["logprobs"] == answers[1]["logprobs"]  # alone, and in a batch
+        assert answers[-2]["logprobs"] == answers[2]["logprobs"]  # mostly from the cache, and in chunks
+        assert bool(answers[-2]["cached"]) == (case.kind != "gemma2")  # which has windows
+        assert ("hopper paged_attention" in reply["calls"]) == (case.kind == "llama")
     elif case.kind not in ("bert", *media.KINDS):
         assert answers[-1]["cached"] >= 64
     _check_sharing(case, reply, device)

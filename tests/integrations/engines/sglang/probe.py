@@ -7,9 +7,11 @@ from pathlib import Path
 
 import torch
 from sglang.srt.layers.attention.base_attn_backend import AttentionBackend
+from sglang.srt.runtime_context import get_exec
 
 import attngen
 from attngen._core.planning import active_planner
+from attngen._families.attention.reference import attend
 from attngen.integrations._serving import planning
 
 CALLS = Path("calls.txt")
@@ -30,6 +32,8 @@ def _count_calls(module, name):
         result = function(*args, **options)  # one that finds its workspace too small is made again
         if active_planner() is None:
             _note(f"{name} {_caller.get()}")
+            if options.get("backend"):
+                _note(f"{options['backend']} {name}")
             if (groups := options.get("shared_prefixes")) is not None:
                 is_found = groups.is_cuda or (groups[:, 0] >= 0).all()  # a look at a GPU's would wait
                 _note(f"{'shared' if is_found else 'unshared'} {_caller.get()}")
@@ -114,12 +118,25 @@ def _watch_layers():
     AttentionBackend.forward = watched
 
 
+def _evaluate_in_float64_if_deterministic():
+    """In float32 the reference, unlike the kernels, now and then rounds a token otherwise after a cut."""
+    evaluate = attend.evaluate
+
+    def chosen(problem, dtype):
+        return evaluate(
+            problem, torch.float64 if get_exec().deterministic.enable_deterministic_inference else dtype
+        )
+
+    attend.evaluate = chosen
+
+
 def install():
     if torch.cuda.is_available():
         _watch_steps()
     else:
         # So that start-up plans its calls in the library here too.
         planning.sm_of = lambda device: int(os.environ.get("PLANNED_SM", "90"))
+        _evaluate_in_float64_if_deterministic()
     _watch_layers()
     for module, names in [
         (attngen, ["attention", "paged_attention"]),
