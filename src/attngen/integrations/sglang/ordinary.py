@@ -12,6 +12,7 @@ from sglang.srt.runtime_context import get_memory, get_schedule
 from torch import Tensor
 
 import attngen
+from attngen.integrations._serving.invariance import INVARIANT
 from attngen.integrations._serving.planning import blank
 from attngen.integrations.sglang import layers, masks
 from attngen.integrations.sglang.kind import AttentionKind, LayerCall, Result
@@ -33,11 +34,19 @@ class _Settings(NamedTuple):
     is_in_window_pool: bool
     sees_whole_images: bool
 
+    @property
+    def may_share_prefixes(self) -> bool:
+        is_plain = self.window is None and self.chunk_size is None and self.slopes is None
+        return is_plain and not self.is_in_window_pool
+
 
 class OrdinaryAttention(AttentionKind):
     def __init__(self, runner: Any, is_deterministic: bool) -> None:
         super().__init__(runner, is_deterministic)
         self._settings: dict[RadixAttention, _Settings] = {}
+        self._invariance: dict[str, Any] = {}
+        if is_deterministic:
+            self._invariance = INVARIANT if _cuts_prompts() else {"batch_invariant": True}
         # Baichuan keeps its slopes beside the layer, and passes them on only on Ascend's cards.
         self._slopes = {
             layer: slopes.float()
@@ -50,6 +59,8 @@ class OrdinaryAttention(AttentionKind):
         self._has_images_everywhere = config.hf_config.architectures[0] == "Gemma3ForConditionalGeneration"
         in_windows = getattr(config.hf_text_config, "use_bidirectional_attention", None) == "vision"
         self._has_images = config.is_multimodal and (self._has_images_everywhere or in_windows)
+        settings = [self._settings_of(layer) for _, layer, _ in layers.layers_of(runner.model)]
+        self._shares_prefixes &= not config.is_encoder_decoder and any(x.may_share_prefixes for x in settings)
 
     def plan(self, steps: Sequence[Step], drafts: int | None) -> None:
         runner, planned = self._runner, set()
@@ -57,7 +68,10 @@ class OrdinaryAttention(AttentionKind):
             layers.require_values(name, layer, layers.PLAIN_LAYER)
             settings = self._settings_of(layer)
             if not settings.causal and not runner.model_config.is_generation:
-                _require_whole_prompts(name)
+                # SGLang would reuse or compute a prefix, whose keys depend on what follows it.
+                _require_whole_prompts(f"{name} attends in both directions")
+            if self._is_deterministic and (settings.window or settings.chunk_size):
+                _require_whole_prompts(f"{name} has a window or chunks under deterministic inference")
             sinks = blank(layer.tp_q_head_num, dtype=torch.float32) if layers.has_sinks(caller) else None
             shapes = [(layer.tp_k_head_num, layer.head_dim), (layer.tp_v_head_num, layer.v_head_dim)]
             kind = repr((settings._replace(k_scale=None, v_scale=None), sinks, layer.tp_q_head_num, shapes))
@@ -75,12 +89,13 @@ class OrdinaryAttention(AttentionKind):
                     forms = [step, step._replace(tree=blank(tokens, -(-drafts // 32)))]
                 else:
                     forms = [step]
+                forms += [self._with_shared_prefixes(form) for form in forms]
                 for form in [*forms, step._replace(key_ranges=blank(tokens, 2))]:
                     self.workspace.plan(name, self._attend, q, caches, form, settings, sinks)
 
     def prepare(self, step: Step, batch: ForwardBatch, trees: Tensor | None) -> Step:
         if trees is not None:
-            return step._replace(tree=masks.tree_bits(trees, self.buffers))
+            step = step._replace(tree=masks.tree_bits(trees, self.buffers))
         if self._has_images and batch.forward_mode.is_extend_without_speculative() and batch.mm_inputs:
             ranges = masks.image_ranges(
                 batch.mm_inputs, batch.extend_prefix_lens_cpu, batch.extend_seq_lens_cpu
@@ -88,7 +103,7 @@ class OrdinaryAttention(AttentionKind):
             if ranges is not None:
                 ranges = ranges.pin_memory() if step.kv_lens.is_cuda else ranges  # or the copy may wait
                 return step._replace(key_ranges=self.buffers.copy("key_ranges", ranges))
-        return step
+        return self._with_shared_prefixes(step)
 
     def run(self, step: Step, call: LayerCall) -> Result:
         sinks, return_lse = call.take("sinks", "return_lse")
@@ -145,12 +160,13 @@ class OrdinaryAttention(AttentionKind):
             sinks=sinks,
             tree_mask=step.tree if settings.causal else None,
             key_ranges=step.key_ranges if settings.sees_whole_images else None,
+            shared_prefixes=step.shared_prefixes if settings.may_share_prefixes else None,
             k_scale=settings.k_scale,
             v_scale=settings.v_scale,
-            batch_invariant=self._is_deterministic,
             return_softmax="lse" if return_lse else None,
             out=out,
             workspace=workspace,
+            **self._invariance,
         )
 
     def _settings_of(self, layer: RadixAttention) -> _Settings:
@@ -185,13 +201,13 @@ class OrdinaryAttention(AttentionKind):
         return torch.as_tensor(scale, dtype=torch.float32, device=self._runner.device).detach().view(1)
 
 
-def _require_whole_prompts(name: str) -> None:
-    """For some encoders SGLang would reuse or compute a prefix, whose keys depend on what follows it."""
-    if not get_memory().disable_radix_cache or (get_schedule().chunked_prefill_size or -1) > 0:
-        raise ValueError(
-            f"{name} attends in both directions, so attngen needs "
-            "--disable-radix-cache and --chunked-prefill-size -1."
-        )
+def _cuts_prompts() -> bool:
+    return not get_memory().disable_radix_cache or (get_schedule().chunked_prefill_size or -1) > 0
+
+
+def _require_whole_prompts(reason: str) -> None:
+    if _cuts_prompts():
+        raise ValueError(f"{reason}, so attngen needs --disable-radix-cache and --chunked-prefill-size -1.")
 
 
 def _append(k: Tensor, v: Tensor, caches: list[Tensor], slots: Tensor, settings: _Settings) -> None:
