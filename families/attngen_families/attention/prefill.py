@@ -102,11 +102,13 @@ def _blackwell_resources(tiles: Tiles, fixed: Variant) -> Tiles:
 
 def _portable_resources(tiles: Tiles, fixed: Variant) -> Tiles:
     qk, v = slab_bytes(tiles["dim_qk"]), slab_bytes(tiles["dim_v"])
+    # Carrying fp16's sums takes the last registers of the largest tile.
+    is_full = fixed["dtype"] == "fp16" and tiles["rows"] * tiles["dim_v"] >= 128 * 128 and tiles["keys"] > 32
     return {
         "threads": 128,
         "shared_bytes": tiles["rows"] * qk + tiles["keys"] * (qk + v) + 1280,
         "blocks_per_sm": 2,
-        "splits_keys": not fixed["skip_softmax"],
+        "splits_keys": not (fixed["skip_softmax"] or is_full),
     }
 
 
