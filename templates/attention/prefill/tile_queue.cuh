@@ -99,8 +99,9 @@ class TileQueue : hopper::TicketCounter<Config::kTileBlocks> {
       SplitTile& split = (schedule.agenda ? schedule.agenda->splits : schedule.parts.splits)[cut.split];
       static_assert(sizeof(Tile) <= 32 * sizeof(int));
       const int word = lesser<int>(ptx::lane(), sizeof(Tile) / sizeof(int) - 1);
-      reinterpret_cast<int*>(&split.tile)[word] =
-          reinterpret_cast<const int*>(&work.tile)[word + varying_zero(parts)];
+      // Beside three consumers, no register is free to hold the source's address in advance.
+      const int unhoisted = Config::kRows > 128 ? varying_zero(parts) : 0;
+      reinterpret_cast<int*>(&split.tile)[word] = reinterpret_cast<const int*>(&work.tile)[word + unhoisted];
       split.parts = is_combined ? parts : 0;
       split.results = result;
       split.rows = Config::kRows, split.channels = kChannels;
