@@ -28,6 +28,7 @@ void check_ffi(int code) {
   const TVMFFIByteArray key = TVMFFIGetTypeInfo(value.type_index)->type_key;
   std::string type(key.data, key.size);
   if (value.type_index == kTVMFFITensor || value.type_index == kTVMFFIShape) type = "a tensor";
+  if (value.type_index == kTVMFFIDLTensorPtr) type = "a tensor";
   if (value.type_index == kTVMFFIOpaquePyObject) type = "another kind of object";
   if (value.type_index == kTVMFFIArray) type = "a sequence";
   if (value.type_index == kTVMFFISmallStr || value.type_index == kTVMFFIStr) type = "str";
@@ -123,8 +124,10 @@ void Arguments::finish() const {
 }
 
 const DLTensor& Arguments::on_device(const char* name, const TVMFFIAny& value) {
-  if (value.type_index != kTVMFFITensor) refuse_type(name, "a tensor", value);
-  const DLTensor& tensor = *TVMFFITensorGetDLTensorPtr(value.v_obj);
+  const bool is_borrowed = value.type_index == kTVMFFIDLTensorPtr;
+  if (!is_borrowed && value.type_index != kTVMFFITensor) refuse_type(name, "a tensor", value);
+  const DLTensor& tensor =
+      is_borrowed ? *static_cast<DLTensor*>(value.v_ptr) : *TVMFFITensorGetDLTensorPtr(value.v_obj);
   const auto [type, device] = tensor.device;
   if (type != kDLCUDA || (first_tensor_ && device != device_)) {
     const std::string needed =
@@ -266,11 +269,11 @@ Scratch* Scratch::kept_for(const attngen_call& call) {
   return call.stream ? nullptr : &kept;
 }
 
-bool Scratch::lend_kept(attngen_call& call) {
+bool Scratch::lend_kept(size_t least_bytes, attngen_call& call) {
   const Scratch* kept = kept_for(call);
   if (!kept || !kept->tensor_) return false;
   const DLTensor& tensor = *TVMFFITensorGetDLTensorPtr(kept->tensor_);
-  if (tensor.device.device_id != call.device) return false;
+  if (tensor.device.device_id != call.device || size_t(tensor.shape[0]) < least_bytes) return false;
   call.workspace = address_of(tensor);
   call.workspace_bytes = tensor.shape[0];
   return true;
@@ -278,7 +281,7 @@ bool Scratch::lend_kept(attngen_call& call) {
 
 void Scratch::lend(size_t bytes, attngen_call& call) {
   if (bytes == 0) return;
-  constexpr size_t kMostKeptBytes = 8 << 20;
+  constexpr size_t kMostKeptBytes = 16 << 20;  // MLA's decode takes over 8 MiB for 16 heads
   Scratch& owner = kept_for(call) && bytes <= kMostKeptBytes ? *kept_for(call) : *this;
   owner.release();
   int64_t size = bytes;

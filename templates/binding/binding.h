@@ -123,8 +123,8 @@ class Scratch {
   Scratch(const Scratch&) = delete;
   ~Scratch() { release(); }
   void lend(size_t bytes, attngen_call& call);
-  // Offers what this thread kept from an earlier call, if it suits the stream.
-  static bool lend_kept(attngen_call& call);
+  // Offers what this thread kept from an earlier call, if it suits the stream and is large enough.
+  static bool lend_kept(size_t least_bytes, attngen_call& call);
 
  private:
   static Scratch* kept_for(const attngen_call& call);
@@ -144,19 +144,23 @@ struct Operation {
   attngen_status (*run_entry)(const Params*, const attngen_call*);
   attngen_status (*plan_entry)(const Params*, const attngen_call*, attngen_plan*);
   static inline std::atomic<bool> has_needed_workspace = false;
+  static inline std::atomic<size_t> last_planned_bytes = 0;
 
   int run(Arguments arguments) const noexcept try {
     const Params params = params_of(arguments);
     attngen_call call = arguments.run_call();
     Scratch scratch;
     if (!call.workspace) {
-      // A refusal launches nothing, so trying is quicker than asking for the size first.
+      // A refusal launches nothing, so trying is quicker than asking for the size first. But a refusal is
+      // slow, so what would not have served the last planned call is not tried.
       call.needs_planned_workspace = 1;
-      if (!has_needed_workspace || Scratch::lend_kept(call)) {
+      if (!has_needed_workspace || Scratch::lend_kept(last_planned_bytes, call)) {
         const attngen_status status = run_entry(&params, &call);
         if (status != ATTNGEN_BAD_ARGUMENT) return arguments.check(status), 0;
       }
-      scratch.lend(plan_of(params, call, arguments).workspace_bytes, call);
+      const size_t bytes = plan_of(params, call, arguments).workspace_bytes;
+      scratch.lend(bytes, call);
+      last_planned_bytes.store(bytes, std::memory_order_relaxed);
       if (call.workspace) has_needed_workspace = true;
     }
     arguments.check(run_entry(&params, &call));

@@ -51,12 +51,19 @@ CUresult log(const std::string& line) {
   return CUDA_SUCCESS;
 }
 
-int export_as_cuda(void* object, DLManagedTensorVersioned** out) {
-  if (torch_api.managed_tensor_from_py_object_no_sync(object, out)) return -1;
-  const auto placed = device_by_address.find((*out)->dl_tensor.data);
+int relabel(DLTensor& tensor) {
+  const auto placed = device_by_address.find(tensor.data);
   const int device = placed == device_by_address.end() ? 0 : placed->second;
-  if (device >= 0) (*out)->dl_tensor.device = {kDLCUDA, device};
+  if (device >= 0) tensor.device = {kDLCUDA, device};
   return 0;
+}
+
+int export_as_cuda(void* object, DLManagedTensorVersioned** out) {
+  return torch_api.managed_tensor_from_py_object_no_sync(object, out) ? -1 : relabel((*out)->dl_tensor);
+}
+
+int lend_as_cuda(void* object, DLTensor* out) {
+  return torch_api.dltensor_from_py_object_no_sync(object, out) ? -1 : relabel(*out);
 }
 
 int allocate_on_cpu(DLTensor* prototype, DLManagedTensorVersioned** out, void* context,
@@ -67,8 +74,10 @@ int allocate_on_cpu(DLTensor* prototype, DLManagedTensorVersioned** out, void* c
   return torch_api.managed_tensor_allocator(&on_cpu, out, context, set_error);
 }
 
+bool uses_default_stream = false;
+
 int stream_of(DLDeviceType, int32_t device, void** stream) {
-  *stream = reinterpret_cast<void*>(intptr_t{100} + device);
+  *stream = uses_default_stream ? nullptr : reinterpret_cast<void*>(intptr_t{100} + device);
   return 0;
 }
 
@@ -79,12 +88,14 @@ extern "C" {
 DLPackExchangeAPI* fake_wrap_exchange(const DLPackExchangeAPI* api) {
   wrapped_api = torch_api = *api;
   wrapped_api.managed_tensor_from_py_object_no_sync = export_as_cuda;
+  wrapped_api.dltensor_from_py_object_no_sync = lend_as_cuda;
   wrapped_api.managed_tensor_allocator = allocate_on_cpu;
   wrapped_api.current_work_stream = stream_of;
   return &wrapped_api;
 }
 
 void fake_place(void* address, int device) { device_by_address[address] = device; }
+void fake_use_default_stream(bool wanted) { uses_default_stream = wanted; }
 void fake_forget_places() { device_by_address.clear(); }
 void* fake_latest_mailbox() { return mailbox; }
 

@@ -25,6 +25,7 @@ torch.Tensor.get_device = lambda tensor: 0
 @pytest.fixture(autouse=True)
 def clean_driver():
     driver.fake_forget_places()
+    driver.fake_use_default_stream(False)
     driver.fake_take_log()
 
 

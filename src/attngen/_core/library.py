@@ -1,11 +1,12 @@
 """Finds, verifies and loads the built library, at the first call that needs it. Nothing is compiled here."""
 
+import ctypes
 import functools
 import importlib.util
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -23,6 +24,11 @@ _caches: list[Callable[[], object]] = []
 class PrebuiltNoKernelError(NoKernelError):
     def __str__(self) -> str:
         return f"{_REPLACE_THE_WHEEL}\n{super().__str__()}"
+
+
+class Binding(NamedTuple):
+    module: Any  # tvm-ffi's
+    symbols: ctypes.PyDLL
 
 
 def folder() -> Path:
@@ -47,16 +53,16 @@ def folder() -> Path:
 
 
 @functools.cache
-def load() -> Any:
+def load() -> Binding:
     import tvm_ffi  # here, because it is slow to import and the CPU path has no use for it
 
     library = folder()
     miss = PrebuiltNoKernelError if is_prebuilt(library) else NoKernelError
     tvm_ffi.register_error("attngen.NoKernelError", miss)
     tvm_ffi.register_error("attngen.Reported", Reported)
-    binding = library / read_manifest(library)["binding"]["path"]
+    binding = str(library / read_manifest(library)["binding"]["path"])
     try:
-        return tvm_ffi.load_module(str(binding))
+        return Binding(tvm_ffi.load_module(binding), ctypes.PyDLL(binding))
     except RuntimeError as error:
         note = f" {_REPLACE_THE_WHEEL}" if is_prebuilt(library) else ""
         raise RuntimeError(
@@ -66,7 +72,7 @@ def load() -> Any:
 
 @functools.cache
 def function(name: str) -> Callable[..., Any]:
-    found: Callable[..., Any] = getattr(load(), name)
+    found: Callable[..., Any] = getattr(load().module, name)
     return found
 
 

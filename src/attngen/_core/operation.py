@@ -11,7 +11,7 @@ from torch import Tensor, is_grad_enabled
 from torch._C import _any_requires_grad, _increment_version
 from torch.compiler import is_compiling, is_dynamo_compiling
 
-from attngen._core import bad_values, gradients, library, planning, tracing
+from attngen._core import bad_values, eager, gradients, library, planning, tracing
 from attngen._core.arguments import Arguments, Signature
 from attngen._core.declared import require_one_device
 from attngen._core.errors import NoKernelError, Reported
@@ -71,6 +71,11 @@ class Operator:
         self._form = lru_cache(_REMEMBERED_FORMS)(self._new_form)
         tracing.register(self._signature, self._execute)
         library.forget_on_reload(self._form.cache_clear)
+        library.forget_on_reload(lambda: vars(self).pop("_launch_eagerly", None))
+
+    @cached_property
+    def _launch_eagerly(self) -> eager.Launcher:
+        return eager.launcher(self._signature)
 
     def run(
         self,
@@ -82,25 +87,34 @@ class Operator:
         """Runs it wherever its tensors are.
 
         Args:
-            given: Arguments by their declared names. Each costs time, even as None, and the others none.
+            given: Arguments by their declared names, or as the views that `eager` lists. Each costs time,
+                even as None, and the others none.
             workspace: Scratch memory. By default torch's allocator lends it.
             backend: Forces the kernels of one back end.
             new: Results that were just allocated, and so are in no autograd graph.
         """
         number = 0 if backend is None else library.backend_number(backend)
-        if not is_dynamo_compiling():
-            if type(first := given[self._first]) is list:
-                first = first[0]
-            on_gpu = type(first) is Tensor and first.is_cuda
-            if (steps := held_steps()) is not None and not planning.active_planner():
-                steps.append(_Held(self, given, workspace, backend, new, on_gpu, is_grad_enabled()))
-                return
-            # The common call, an eager one on a GPU with no gradient to track, takes as few steps as it can.
-            if on_gpu and not CHECK_VALUES:
-                form = self._form(*given)
-                values = _flat(given, form.lists) if form.lists else given.values()
-                if not (is_grad_enabled() and _any_requires_grad(*values)):
-                    return self._launch(form, given, workspace, number, new)
+        if is_dynamo_compiling():
+            return self._route(eager.with_views_taken(given), workspace, number)
+        if type(first := given[self._first]) is list:
+            first = first[0]
+        on_gpu, steps = type(first) is Tensor and first.is_cuda, held_steps()
+        if on_gpu and steps is None and not CHECK_VALUES:
+            try:
+                if self._launch_eagerly(given, workspace, number, new):
+                    return
+            except Reported as reported:
+                bad_values.deliver(reported)
+                with bad_values.mode(bad_values.Mode.DEFERS_BAD_VALUES):  # a handler took them
+                    return self.run(given, workspace, backend, new)
+        given = eager.with_views_taken(given)
+        if steps is not None and not planning.active_planner():
+            return steps.append(_Held(self, given, workspace, backend, new, on_gpu, is_grad_enabled()))
+        if on_gpu and not CHECK_VALUES:
+            form = self._form(*given)
+            values = _flat(given, form.lists) if form.lists else given.values()
+            if not (is_grad_enabled() and _any_requires_grad(*values)):
+                return self._launch(form, given, workspace, number, new)
         self._route(given, workspace, number)
 
     def run_with(self, state: State, given: Arguments, workspace: Tensor | None = None) -> None:

@@ -14,6 +14,7 @@ from torch import Tensor
 from attngen import mla
 from attngen._core.arguments import Arguments
 from attngen._core.checks import refuse_given, require_tensor
+from attngen._core.eager import with_views_taken
 from attngen._core.formats import FP8
 from attngen._families.mla.operation import MLA, run_each_kv_head
 from attngen._families.mla.reference.rows import PACKED, PACKED_BYTES
@@ -114,7 +115,8 @@ def flash_mla_with_kvcache(
     lse = q.new_empty(batch, heads, tokens, dtype=torch.float32)
     cache = _cache("k_cache", k_cache, is_fp8_kvcache, width)
     scale = width**-0.5 if softmax_scale is None else softmax_scale
-    call = _arguments(q, cache, out, scale, attn_sink, lse.mT)
+    call = _arguments(q, cache, out, scale, attn_sink)
+    call["lse.mT"] = lse
     if descale_k is not None and cache.dtype == FP8:
         call["cache_scale"] = _one_value("descale_k", descale_k)
 
@@ -134,7 +136,7 @@ def flash_mla_with_kvcache(
         call["page_table"], call["kv_lens"], call["causal"] = block_table, cache_seqlens, causal
         call["schedule"] = _schedule(tile_scheduler_metadata, cache_seqlens, batch, enable_batch_invariant)
         if kv_heads > 1:
-            run_each_kv_head(call)
+            run_each_kv_head(with_views_taken(call))
             return out, lse
     else:
         if causal:
@@ -196,13 +198,12 @@ def flash_mla_sparse_fwd(
         With `return_log2_lse`, both are divided by ln 2.
     """
     tokens, heads, _ = shape = _shape("q", q, 3, "tokens, heads, width")
-    for name, tensor, axes in ("kv", kv, "rows, 1, width"), ("indices", indices, "tokens, 1, topk"):
-        if _shape(name, tensor, 3, axes)[1] != 1:
-            _refuse_shape(name, tensor, axes)
+    _require_one_head("kv", kv, "rows, 1, width")
+    _require_one_head("indices", indices, "tokens, 1, topk")
     new = _RESULTS if out is None else _FIGURES
     out, lse = _output(q, shape, "d_v", d_v, out), q.new_empty(tokens, heads, dtype=torch.float32)
-    call, largest = _arguments(q, kv, out, sm_scale, attn_sink, lse), torch.empty_like(lse)
-    call["indices"], call["max_scores"] = indices.squeeze(1), largest
+    call, largest = _arguments(q, kv, out, sm_scale, attn_sink), torch.empty_like(lse)
+    call["indices.squeeze(-2)"], call["lse"], call["max_scores"] = indices, lse, largest
     if topk_length is not None:
         call["counts"] = checked_indices("topk_length", topk_length, tokens)
     MLA.run(call, None, None, new)
@@ -211,23 +212,26 @@ def flash_mla_sparse_fwd(
     return out, largest, lse
 
 
-def _arguments(
-    q: Tensor, cache: Tensor, out: Tensor, scale: float, sinks: Tensor | None, lse: Tensor
-) -> Arguments:
-    call = {"q": q, "cache": cache, "out": out, "lse": lse, "scale": scale, "flips_empty_lse": True}
+def _arguments(q: Tensor, cache: Tensor, out: Tensor, scale: float, sinks: Tensor | None) -> Arguments:
+    call = {"q": q, "cache": cache, "out": out, "scale": scale, "flips_empty_lse": True}
     if sinks is not None:
         call["sinks"], call["softmax_omits_sinks"] = sinks, True
     return call
 
 
 def _shape(name: str, tensor: Tensor, rank: int, axes: str) -> torch.Size:
-    if len(shape := require_tensor(name, tensor).shape) != rank:
+    if not isinstance(tensor, Tensor) or len(shape := tensor.shape) != rank:
         _refuse_shape(name, tensor, axes)
     return shape
 
 
+def _require_one_head(name: str, tensor: Tensor, axes: str) -> None:
+    if not isinstance(tensor, Tensor) or len(shape := tensor.shape) != 3 or shape[1] != 1:
+        _refuse_shape(name, tensor, axes)
+
+
 def _refuse_shape(name: str, tensor: Tensor, axes: str) -> NoReturn:
-    raise ValueError(f"{name} must have shape [{axes}], got {list(tensor.shape)}")
+    raise ValueError(f"{name} must have shape [{axes}], got {list(require_tensor(name, tensor).shape)}")
 
 
 def _output(q: Tensor, q_shape: torch.Size, name: str, dim_v: int, out: Tensor | None) -> Tensor:
