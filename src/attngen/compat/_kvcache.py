@@ -279,7 +279,7 @@ def _append(
     rope, q = (new.cos, new.sin), _widen(q)
     given = indices("rotary_seqlens", new.first_positions, keys.batch)
     first = slots.before if given is None else given
-    rotated: Tensor = q.new_empty(q.shape)
+    rotated: Tensor = q.new_empty(size=q.shape)
     if queries.offsets is keys.offsets and _rotates_with_the_keys(q, keys.heads, options):
         call["q"], call["q_out"] = q, rotated
     else:

@@ -51,7 +51,7 @@ def new_softmax(out: Tensor, mode: str) -> tuple[Tensor, Tensor | None, Tensor |
     """The tensor to return, and the same as the `lse` or the `stats` argument."""
     rows = require_tensor("out", out).shape[:-1]
     if mode == "lse":
-        lse = out.new_empty(rows, dtype=torch.float32)
+        lse = out.new_empty(size=rows, dtype=torch.float32)  # torch is slow to parse a positional tuple
         return lse, lse, None
     if mode == "stats":
         stats = out.new_empty(*rows, 2, dtype=torch.float32)

@@ -34,7 +34,7 @@ def format_of(values: Tensor) -> Format:
 def new_pair(like: Tensor, rows: tuple[int, ...], dim: int, format: Format) -> Pair:
     values, scales = (torch.uint8, torch.int32) if format == "fp4" else (FP8, torch.float32)
     width = dim // channels_per_byte(format)
-    return like.new_empty((*rows, width), dtype=values), like.new_empty(rows, dtype=scales)
+    return like.new_empty(*rows, width, dtype=values), like.new_empty(size=rows, dtype=scales)
 
 
 def unpack_pair(name: str, pair: Tensor | tuple[Tensor, Tensor | None]) -> tuple[Tensor, Tensor | None]:
