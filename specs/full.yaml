@@ -31,6 +31,7 @@ prefill:
       - {kv_dtype: same, alibi: false, softcapping: false, head_dim: [64, 128], custom_mask: true}
       - {kv_dtype: same, alibi: false, softcapping: false, head_dim: [64, 128], bias: true}
       - {dtype: [fp16, bf16], kv_dtype: same, alibi: false, softcapping: false, head_dim: 64, distance_bias: true}
+      - {sm: 90, kv_dtype: same, alibi: false, softcapping: false, head_dim: 512}
   # Calls with no mask or bias get kernels without that code.
   - matrix: &plain
       <<: *everything
@@ -43,6 +44,17 @@ prefill:
       - {kv_dtype: same, alibi: false, softcapping: false}
       - {kv_dtype: same, alibi: true, softcapping: false, head_dim: 128}
       - {dtype: [fp16, bf16], kv_dtype: same, alibi: false, softcapping: true, head_dim: 256}
+  # The engines' chunks and image spans in FP8, without the code for other masks and biases.
+  - matrix: &fp8_cache_ranges
+      dtype: [fp16, bf16]
+      head_dim: [128, 256, 512]
+      kv_dtype: fp8
+      tree_mask: [false, true]
+      chunks: [false, true]
+      key_ranges: [false, true]
+    specialize: [custom_mask, bias, distance_bias]
+  - matrix: &fp8_ranges {<<: *fp8_cache_ranges, dtype: fp8, head_dim: 256, kv_dtype: same}
+    specialize: [custom_mask, bias, distance_bias]
   - matrix:
       <<: *everything
       dtype: [fp8, int8]
@@ -65,6 +77,10 @@ decode:
   - matrix: *plain
     specialize:
       - {kv_dtype: [same, fp8], alibi: false, softcapping: false, head_dim: 128}
+  - matrix: {<<: *fp8_cache_ranges, rows: 16}
+    specialize: [custom_mask, bias, distance_bias, key_blocks]
+  - matrix: *fp8_ranges
+    specialize: [custom_mask, bias, distance_bias, key_blocks]
   - matrix:
       <<: *skipping
       key_blocks: [false, true]

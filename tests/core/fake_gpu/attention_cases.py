@@ -104,7 +104,7 @@ def test_mixed_devices_are_refused(argument, device, name):
 
 
 def test_the_callers_workspace_must_suffice():
-    operation, arguments = CALLS["mixed"]
+    operation, arguments = CALLS["decode"]
     size = attngen.workspace_size(operation, **arguments)
     memory = zeros(2 * size + 1, dtype=torch.uint8)
     for workspace, message in [

@@ -8,8 +8,9 @@ from tests.support.fake_gpu import clean_driver, driver, events, zeros  # noqa: 
 
 import attngen
 
-# The manual's limits by head size: for any call, and for one that does without splitting its keys.
-MOST_BYTES = {64: (36_000_000, 9_000_000), 128: (36_000_000, 9_000_000), 256: (70_000_000, 14_000_000)}
+# The manual's limits by head size: for a call that stages no keys, and for one that splits none either.
+MOST_BYTES = {64: (40_000_000, 9_000_000), 128: (40_000_000, 9_000_000), 256: (70_000_000, 14_000_000)}
+MOST_STAGING_BYTES = 256_000_000
 PAGE = 16
 
 
@@ -35,12 +36,12 @@ def planned_bytes(arguments):
 
 
 def launches(arguments, workspace_bytes=None):
-    """Each launch as its family, or as "combine"."""
+    """Each launch as its family, or as its entry point."""
     driver.fake_take_log()
     workspace = None if workspace_bytes is None else torch.empty(workspace_bytes, dtype=torch.uint8)
     attngen.paged_attention(**arguments, workspace=workspace)
-    names = (name for name, *_ in events("launch"))
-    return ["combine" if name.endswith("_combine") else name.partition("_")[0] for name in names]
+    words = (name.split("_") for name, *_ in events("launch"))
+    return [last if last in ("combine", "stage", "gather") else first for first, *_, last in words]
 
 
 def spread(most):
@@ -55,7 +56,8 @@ def spread(most):
     [
         (1, 128, 65536, ["prefill", "combine"]),
         (1, 128, 128, ["prefill"]),
-        (4, 4096, 4096, ["prefill"]),
+        (4, 1024, 1024, ["prefill"]),
+        (2, 2048, 16384, ["agenda", "prefill", "stage", "prefill", "combine"]),
         (1, 1, 128, ["decode"]),
         (1, 1, 1024, ["decode"]),
         (1, 1, 32768, ["decode", "combine"]),
@@ -73,6 +75,28 @@ def test_keys_stay_whole_with_less_workspace_or_for_batch_invariance():
     assert launches(arguments | {"batch_invariant": True}) == ["prefill"]
 
 
+def test_a_mixed_step_gives_up_staging_and_then_the_agenda_for_lack_of_workspace():
+    arguments = call(8, 2048, 16384, ragged=True)
+    around = ["decode", "prefill", "combine", "combine"]
+    assert launches(arguments) == ["agenda", "prefill", "stage", "prefill", *around]
+    assert launches(arguments, planned_bytes(arguments) - 1) == ["agenda", "prefill", *around]
+    assert launches(arguments, MOST_BYTES[128][1]) == ["prefill", "decode", "combine"]
+
+
+def test_prefixes_are_shared_only_where_enough_could_be_saved():
+    for keys, expected in [(128, []), (8192, ["gather", "agenda", "prefill"])]:
+        arguments = call(64, 1, keys) | {"shared_prefixes": zeros(64, 2, dtype=torch.int32)}
+        found = launches(arguments)
+        assert found[: found.index("decode")] == expected
+
+
+def test_shared_prefixes_are_refused_beside_what_makes_requests_unlike():
+    arguments = call(64, 1, 8192) | {"shared_prefixes": zeros(64, 2, dtype=torch.int32)}
+    for name, value in {"batch_invariant": True, "chunk_size": 64, "kv_starts": arguments["kv_lens"]}.items():
+        with pytest.raises(ValueError, match=f"shared_prefixes and {name} exclude each other"):
+            launches(arguments | {name: value})
+
+
 @settings(max_examples=400)
 @given(
     st.tuples(spread(512), spread(4096), spread(1 << 17)).filter(
@@ -86,7 +110,8 @@ def test_keys_stay_whole_with_less_workspace_or_for_batch_invariance():
 def test_any_call_launches_within_the_workspace_that_the_manual_states(sizes, kv_heads, ratio, dim, ragged):
     arguments, (most, most_unsplit) = call(*sizes, kv_heads, ratio, dim, ragged), MOST_BYTES[dim]
     planned = planned_bytes(arguments)
-    assert planned <= most
     with_plan, with_less = launches(arguments, planned), launches(arguments, most_unsplit)
+    assert planned <= (MOST_STAGING_BYTES if "stage" in with_plan else most)
     assert with_plan == launches(arguments)
-    assert set(with_less) - {"combine"} == set(with_plan) - {"combine"} != set()
+    assert ("agenda" in launches(arguments, most)) == ("agenda" in with_plan) or "stage" in with_plan
+    assert set(with_less) & {"prefill", "decode"} == set(with_plan) & {"prefill", "decode"} != set()

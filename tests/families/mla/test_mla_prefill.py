@@ -144,7 +144,8 @@ def test_a_weight_that_requires_grad_runs_and_refuses_backward(prompts):
 
 def test_explain_lists_every_round(prompts, library_dir):
     kernels = prompts.run(lambda **given: attngen.explain(mla.prefill, sm=90, **given), budget=12)
-    assert [sum(name.startswith(family) for name in kernels) for family in ("mla_cache", "prefill")] == [5, 3]
+    kinds = "mla_cache", ("prefill", "decode")
+    assert [sum(name.startswith(kind) for name in kernels) for kind in kinds] == [5, 3]
 
 
 def test_merge_takes_a_wide_running_result_and_a_narrow_part():

@@ -35,7 +35,7 @@ def test_a_full_disk_is_named_with_the_file(plan):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_folder_is_read_in_any_usual_encoding(encoding, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(LLAMA, indent=1), encoding=encoding, newline="\r\n")
-    assert len(kernels(gen_kernels("plan", "--sm", "90", "--json", "--model", tmp_path))) == 6
+    assert len(kernels(gen_kernels("plan", "--sm", "90", "--json", "--model", tmp_path))) == 8
 
 
 @pytest.mark.parametrize(

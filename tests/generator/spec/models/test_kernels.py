@@ -8,14 +8,16 @@ from tests.generator.spec.models.configs import LLAMA, V3, families_of, kernels,
 from attngen_generator.spec.models.latent import WIDTHS
 
 
-def test_a_model_takes_six_kernels_and_models_share_them(plan):
+def test_a_model_takes_eight_kernels_and_models_share_them(plan):
     assert kernels(plan(LLAMA, {**LLAMA, "sliding_window": 9}, {**LLAMA, "head_dim": 48})) == [
+        "agenda_sm90_portable",
         "append_kv_sm90_portable_bf16",
         "decode_sm90_portable_d64_bf16_kv_same_rows16",
         "decode_sm90_portable_d64_bf16_kv_same_rows16_patterns",
         "prefill_sm90_hopper_tma_d64_bf16_kv_same_no_alibi_no_softcapping",
         "prefill_sm90_hopper_tma_d64_bf16_kv_same_patterns",
         "prefill_sm90_hopper_gather_d64_bf16_kv_same_no_alibi_no_softcapping_lean",
+        "shared_prefixes_sm90_portable",
     ]
 
 
@@ -53,14 +55,15 @@ def test_large_groups_and_quantised_caches_are_read(plan):
 def test_with_adds_and_only_narrows(plan):
     options = ["--with", "dtype=fp16", "beams=true", "family=merge", "--only", "dtype=fp16"]
     names = kernels(plan(LLAMA, options=options))
-    assert len(names) == 8 and "merge_sm90_portable" in names and "bf16" not in " ".join(names)
+    assert len(names) == 10 and "merge_sm90_portable" in names and "bf16" not in " ".join(names)
 
 
 def with_prefix(prefix, names):
     return [name.removeprefix(prefix) for name in names if name.startswith(prefix)]
 
 
-DENSE_LATENT = {"prefill", "decode", "append_kv", "merge", "mla", "mla_schedule", "mla_cache"}
+DECODER = {"prefill", "decode", "agenda", "shared_prefixes", "append_kv"}
+DENSE_LATENT = DECODER | {"merge", "mla", "mla_schedule", "mla_cache"}
 SPARSE_LATENT = DENSE_LATENT | {"indexer", "index_cache", "topk"}
 
 

@@ -83,8 +83,8 @@ def test_the_manual_lists_every_architecture():
 @pytest.mark.parametrize(
     ("name", "expected", "count"),
     [
-        ("HuggingFaceTB/SmolLM2-135M-Instruct", {"64"}, 6),
-        ("openai-community/gpt2", {"64"}, 12),
+        ("HuggingFaceTB/SmolLM2-135M-Instruct", {"64"}, 8),
+        ("openai-community/gpt2", {"64"}, 14),
         ("google-bert/bert-base-uncased", {"64 encoder"}, 6),
         ("sentence-transformers/all-MiniLM-L6-v2", {"32 encoder"}, 6),
     ],
@@ -213,4 +213,4 @@ def test_an_unknown_architecture_gets_what_its_fields_imply(plan):
 
 def test_an_odd_head_size_is_padded(plan):
     result = plan({**LLAMA, "hidden_size": 3200})
-    assert "size 100 must be padded to 104" in result.stderr and len(kernels(result)) == 6
+    assert "size 100 must be padded to 104" in result.stderr and len(kernels(result)) == 8
