@@ -2,6 +2,7 @@
 
 #include "attention/agenda/rates.h"
 #include "attention/dispatch_key.h"
+#include "host/device.h"
 #include "host/driver.h"
 
 namespace attngen::agenda {
@@ -50,10 +51,10 @@ Problem over_staged_keys(Problem problem) {
   return problem;
 }
 
-// Of the whole card, if a request of max_seqlen_q had all the keys that it can.
+// On the SM's largest card, if a request of max_seqlen_q had all the keys that it can.
 float longest_request_ns(const Problem& problem, float pair_ns, const Target& target) {
   const int keys = lesser(problem.kv_capacity, problem.window_left);
-  return pair_ns * keys * problem.max_seqlen_q * problem.heads / target.multiprocessors;
+  return pair_ns * keys * problem.max_seqlen_q * problem.heads / largest_card(target.sm).multiprocessors;
 }
 
 float pair_ns(const Problem& problem, const Kernel& kernel) {

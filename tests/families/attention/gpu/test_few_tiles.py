@@ -31,6 +31,8 @@ SPLIT = {
     "size 72": CHUNK.but(dim=72),
     "size 192/128": UNPAGED.but(dim=192, dim_v=128),
     "size 512": CHUNK.but(dim=512),
+    "portable": CHUNK.but(backend="portable", return_softmax="lse"),
+    "portable, in fp8": UNPAGED.but(backend="portable", dtype="fp8"),
     "ratio 7": CHUNK.but(lengths=((40, 9000),), heads=14),
 }
 
@@ -38,7 +40,7 @@ SPLIT = {
 @pytest.fixture
 def hopper(built_kernels, cuda):
     if all(kernel["backend"] != "hopper" for kernel in built_kernels):
-        pytest.skip("only the hopper back end splits keys")
+        pytest.skip("most cases are for the hopper back end")
     return cuda
 
 

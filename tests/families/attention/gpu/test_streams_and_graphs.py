@@ -163,20 +163,26 @@ def test_an_eager_call_costs_the_host_at_most_20_microseconds(cuda, queries, lay
 
 
 @pytest.mark.parametrize(
-    ("lengths", "repeat"),
-    [(((4096, 4096),), 1), (((1, 32768),), 1), (((1, 512),), 256), (((1, 2048),) * 7 + ((512, 512),), 8)],
-    ids=["prefill", "long_decode", "wide_decode", "mixed"],
+    ("lengths", "repeat", "layout", "megabytes"),
+    [
+        (((4096, 4096),), 1, "separate_q_k_v", 8),
+        (((1, 32768),), 1, PAGED, 8),
+        (((1, 512),), 256, PAGED, 8),
+        (((1, 2048),) * 7 + ((512, 512),), 8, PAGED, 38),  # the planner may split keys
+        (((4096, 4096),), 1, PAGED, 38 + 16),  # and stage them
+    ],
+    ids=["prefill", "long_decode", "wide_decode", "mixed", "paged_prefill"],
 )
-def test_a_call_takes_only_a_few_megabytes_beyond_its_output(cuda, lengths, repeat):
-    call = Call(Case(lengths, repeat, layout=PAGED, ragged_q=True, heads=32, kv_heads=8), cuda)
+def test_a_call_takes_only_what_the_manual_states_beyond_its_output(cuda, lengths, repeat, layout, megabytes):
+    call = Call(Case(lengths, repeat, layout=layout, ragged_q=True, heads=32, kv_heads=8), cuda)
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     with torch.cuda.stream(torch.cuda.Stream()):  # where no workspace is kept from an earlier call
         torch.cuda.synchronize()
         call.run()
-    assert torch.cuda.max_memory_allocated() - before <= 8 << 20
+    assert torch.cuda.max_memory_allocated() - before <= megabytes << 20
     assert torch.cuda.memory_allocated() <= before
     for _ in range(3):  # the default stream keeps one workspace
         torch.cuda.synchronize()
         call.run()
-    assert torch.cuda.max_memory_allocated() - before <= 8 << 20
+    assert torch.cuda.max_memory_allocated() - before <= megabytes << 20

@@ -125,7 +125,7 @@ def test_each_head_size_of_the_indexer_is_served(dim, plan):
 
 def test_other_latent_widths_are_expanded_and_other_indexers_refused(plan):
     result = plan(saved("minicpm3"))
-    assert families_of(kernels(result)) == {"prefill", "decode", "append_kv"}
+    assert families_of(kernels(result)) == DECODER
     assert "256 + 32 channels has no kernels" in result.stderr
     result = plan({**V3, "index_topk": 64, "index_n_heads": 96})
     assert result.exit_code == 1 and "an indexer with 96 heads" in result.stderr

@@ -22,7 +22,9 @@ _MIXED = Case(
 _STAGED = _MIXED.but(
     lengths=((1, 90), (256, 400), (20, 300)), heads=32, kv_heads=1, spare_pages=4000, cache_scales="head"
 )
-_SHARED = _MIXED.but(lengths=((1, 8300), (2, 8200), (1, 50)), repeat=5, shared_keys=(8192, 8192, 0))
+_SHARED = _MIXED.but(
+    lengths=((1, 8300), (2, 8200), (1, 50)), repeat=5, kv_heads=8, shared_keys=(8192, 8192, 0)
+)
 
 
 def verify(kernel: Kernel, device: torch.device | str) -> None:
