@@ -9,7 +9,12 @@ from tests.support.fake_gpu import clean_driver, driver, events, zeros  # noqa: 
 import attngen
 
 # The manual's limits by head size: for a call that stages no keys, and for one that splits none either.
-MOST_BYTES = {64: (40_000_000, 9_000_000), 128: (40_000_000, 9_000_000), 256: (70_000_000, 14_000_000)}
+MOST_BYTES = {
+    64: (40_000_000, 9_000_000),
+    128: (40_000_000, 9_000_000),
+    256: (70_000_000, 14_000_000),
+    512: (70_000_000, 18_000_000),
+}
 MOST_STAGING_BYTES = 256_000_000
 PAGE = 16
 
