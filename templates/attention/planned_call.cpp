@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "attention/agenda/staging.h"
 #include "attention/slices.h"
 
 namespace attngen::attention {
@@ -28,7 +29,7 @@ PlannedCall::PlannedCall(const Problem& problem, const std::optional<prefill::La
       prefixes_.emplace(*prefixes);
   }
   if (prefill) {
-    const auto staged = may_stage ? agenda::Launch::staged_prefill(problem, *prefill, target) : std::nullopt;
+    const auto staged = may_stage ? agenda::staged_prefill(problem, *prefill, target) : std::nullopt;
     if (staged || prefixes_ || has_much_to_plan(problem, *prefill))
       prompts_.emplace(problem, *prefill, staged, target, layout_);
   }

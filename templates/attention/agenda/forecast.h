@@ -14,6 +14,10 @@ HOST_DEVICE float roughly_divide(float a, float b) {
 #endif
 }
 
+struct Request {
+  int rows, keys;
+};
+
 // A batch's lengths, as far as a forecast needs them. Only the rows are exact.
 struct Lengths {
   const int32_t *cu_seqlens_q, *kv_lens;
@@ -30,13 +34,14 @@ struct Lengths {
             lesser(problem.window_left, chunk),
             lesser(problem.window_right, chunk)};
   }
-  HOST_DEVICE int rows(int request) const {
-    return attention::rows_of(cu_seqlens_q, request, batch, q_tokens).count;
+  HOST_DEVICE Request request(int index) const {
+    return {attention::rows_of(cu_seqlens_q, index, batch, q_tokens).count,
+            clamp(kv_lens[index], 0, kv_room)};
   }
-  HOST_DEVICE int keys(int request) const { return clamp(kv_lens[request], 0, kv_room); }
-  // By `tokens` queries from `position` on.
-  HOST_DEVICE int keys_seen(int keys, int position, int tokens) const {
-    return greater(lesser(position + tokens + right, keys) - greater(position - left, 0), 1);
+  // By `tokens` queries from `first` on.
+  HOST_DEVICE int keys_seen(Request request, int first, int tokens) const {
+    const int position = request.keys - request.rows + first;
+    return greater(lesser(position + tokens + right, request.keys) - greater(position - left, 0), 1);
   }
 };
 
@@ -129,6 +134,7 @@ struct DecodeTime {
   float on_one_multiprocessor;
   float of_memory;  // for the bytes that both kernels read
 
+  HOST_DEVICE bool exists() const { return on_one_multiprocessor > 0; }
   HOST_DEVICE float on(float multiprocessors) const {
     return soft_maximum(roughly_divide(on_one_multiprocessor, multiprocessors), of_memory, .19f);
   }

@@ -1,8 +1,7 @@
 #include "attention/agenda/launch.h"
 
 #include "attention/agenda/rates.h"
-#include "attention/dispatch_key.h"
-#include "host/device.h"
+#include "attention/agenda/staging.h"
 #include "host/driver.h"
 
 namespace attngen::agenda {
@@ -14,52 +13,6 @@ constexpr int kMostResultWaves = 4;
 Target for_any_backend(Target target) {
   target.backend = Backend::any;
   return target;
-}
-
-int staged_bytes(const Problem& problem, int channels) {
-  return is_8_bit(problem.dtype) ? channels : 2 * channels;
-}
-
-float staging_row_ns(const Problem& problem) {
-  return (stored_bytes(problem) + staged_bytes(problem, problem.head_dim.qk + problem.head_dim.v)) /
-         kCopyBytesPerNs;
-}
-
-// The most keys of one request that its queries can see.
-int most_keys_in_use(const Problem& problem) {
-  return lesser<int64_t>(problem.kv_capacity, int64_t{problem.window_left} + problem.max_seqlen_q);
-}
-
-// Keys are staged as one run that holds no unused page, for a kernel that knows nothing of caches.
-bool can_be_staged(const Problem& problem) {
-  constexpr int kMostKvHeads = 128;  // so that rows are counted in an int
-  const bool has_gaps =
-      problem.mask.blocks.data || problem.ring.kept || problem.ring.cycle.value ||
-      (problem.key_ranges.data && (problem.window_left < attention::kUnbounded || problem.chunk.value));
-  return !has_gaps && !problem.cache_indirection.data && !problem.tree_mask.data &&
-         problem.kv_heads <= kMostKvHeads;
-}
-
-// The same requests with the same limits, whose keys the agenda finds among the rows of one long head.
-Problem over_staged_keys(Problem problem) {
-  problem.layout = Layout::separate_q_k_v;
-  problem.kv_dtype = KvDtype::same;
-  problem.page_table = {};
-  problem.k_block_scales = problem.v_block_scales = {};
-  problem.kv_outer = 1;
-  problem.unused_rows.is_swept = false;
-  return problem;
-}
-
-// On the SM's largest card, if a request of max_seqlen_q had all the keys that it can.
-float longest_request_ns(const Problem& problem, float pair_ns, const Target& target) {
-  const int keys = lesser(problem.kv_capacity, problem.window_left);
-  return pair_ns * keys * problem.max_seqlen_q * problem.heads / largest_card(target.sm).multiprocessors;
-}
-
-float pair_ns(const Problem& problem, const Kernel& kernel) {
-  const prefill::Tiles& tiles = prefill::tiles_of(kernel);
-  return prefill_step_ns(problem, tiles) * prefill::tile_blocks(tiles) / (tiles.rows * tiles.keys);
 }
 
 Worker worker_of(const Problem& problem, const prefill::Launch& launch) {
@@ -79,30 +32,6 @@ bool Launch::is_possible(const Problem& problem, const prefill::Launch& direct, 
          problem.head_dim.v <= direct.kernel().tiles.dim_v &&
          direct.most_tiles() * (problem.cu_seqlens_q ? problem.batch : 1) < kMostTickets &&
          find_kernel({}, for_any_backend(target));
-}
-
-std::optional<prefill::Launch> Launch::staged_prefill(const Problem& problem, const prefill::Launch& direct,
-                                                      const Target& target) {
-  // A prompt's keys are seen by only half its queries on average, and two more launches must be worth it.
-  constexpr float kLeastGainOverCopying = 1.5f, kLeastGainNs = 25'000;
-  constexpr int kFewestKeys = 1024, kFewestRows = 256;
-  const int seeing_tokens = lesser(lesser(problem.max_seqlen_q, problem.window_left),
-                                   problem.chunk.value ? problem.chunk.value : attention::kUnbounded);
-  const float seeing_rows = float(seeing_tokens) * (problem.heads / problem.kv_heads);
-  if (seeing_rows < kFewestRows || most_keys_in_use(problem) < kFewestKeys ||
-      direct.kernel().backend != Backend::hopper || !can_be_staged(problem))
-    return std::nullopt;
-
-  const Problem unpaged = over_staged_keys(problem);
-  const Kernel* kernel = prefill::find_kernel(prefill::key_of(unpaged), target);
-  if (!kernel || kernel->backend != Backend::hopper || kernel->tiles.dim_v < problem.head_dim.v)
-    return std::nullopt;
-  const float gain_ns = pair_ns(problem, direct.kernel()) - pair_ns(problem, *kernel);
-  const int like_requests = problem.cu_seqlens_q ? problem.q_tokens / problem.max_seqlen_q : problem.batch;
-  if (seeing_rows * gain_ns < kLeastGainOverCopying * staging_row_ns(problem) ||
-      like_requests * longest_request_ns(problem, gain_ns, target) < kLeastGainNs)
-    return std::nullopt;
-  return prefill::Launch(unpaged, *kernel, target, direct.schedule().decoded_tokens);
 }
 
 Launch::Launch(const Problem& problem, const prefill::Launch& direct,

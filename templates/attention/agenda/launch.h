@@ -19,9 +19,6 @@ class Launch {
  public:
   // Whether the library has the kernels for that, and the planner room for the batch.
   static bool is_possible(const Problem& problem, const prefill::Launch& direct, const Target& target);
-  // The prefill over staged keys, if it exists and some request may be long enough to gain by it.
-  static std::optional<prefill::Launch> staged_prefill(const Problem& problem, const prefill::Launch& direct,
-                                                       const Target& target);
 
   // `kept_tiles`, unless 0, bounds the tiles of a prefill that leaves all its results to `combine`.
   Launch(const Problem& problem, const prefill::Launch& direct, const std::optional<prefill::Launch>& staged,

@@ -21,6 +21,13 @@ struct Worker {
   int blocks, most_parts;
   float step_ns;
   bool is_paired;  // a "block" takes two multiprocessors
+
+  HOST_DEVICE Load load_of(Request request, int kv_heads, const Lengths& lengths) const {
+    const int strip_tiles = tile_tokens.ceiling(request.rows), tokens = tile_tokens.value;
+    const int first = step_keys.ceiling(lengths.keys_seen(request, 0, tokens));
+    const int last = step_keys.ceiling(lengths.keys_seen(request, (strip_tiles - 1) * tokens, tokens));
+    return {strip_tiles * packs_per_kv_head * kv_heads, greater(first, last), lesser(first, last)};
+  }
 };
 
 // The decode kernel, if it is to run beside the last pass.

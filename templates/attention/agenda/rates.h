@@ -2,6 +2,7 @@
 #pragma once
 
 #include "attention/prefill/launch.h"
+#include "host/device.h"
 
 namespace attngen::agenda {
 
@@ -31,6 +32,18 @@ inline float prefill_step_ns(const attention::Problem& problem, const prefill::T
   constexpr float kScoreNs = .042f, kChannelNs = .00023f;
   const int channels = (tiles.dim_qk + tiles.dim_v) / prefill::tile_blocks(tiles);
   return tiles.rows * tiles.keys * (kScoreNs + kChannelNs * channels) * relative_time(problem, tiles);
+}
+
+// For one query row and one key.
+inline float pair_ns(const attention::Problem& problem, const Kernel& kernel) {
+  const prefill::Tiles& tiles = prefill::tiles_of(kernel);
+  return prefill_step_ns(problem, tiles) * prefill::tile_blocks(tiles) / (tiles.rows * tiles.keys);
+}
+
+// On the SM's largest card, if a request of max_seqlen_q had all the keys that it can.
+inline float longest_request_ns(const attention::Problem& problem, float pair_ns, const Target& target) {
+  const int keys = lesser(problem.kv_capacity, problem.window_left);
+  return pair_ns * keys * problem.max_seqlen_q * problem.heads / largest_card(target.sm).multiprocessors;
 }
 
 // Where memory does not hold it back.
