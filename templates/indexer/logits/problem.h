@@ -131,8 +131,8 @@ struct Params {
 // among its sequences.
 namespace small {
 
-constexpr int kThreads = 4 * kPanelColumns, kSteps = 24;  // of a block
-constexpr int kSharedBytes = 216 * 1024;
+constexpr int kThreads = 4 * kPanelColumns, kSteps = 12;  // of a block; with more, the pipeline is quicker
+constexpr int kSharedBytes = 117 * 1024;
 
 // The blocks for each sequence, or 0 if the call is not small.
 constexpr int blocks_each(int sequences, int keys, int blocks) {

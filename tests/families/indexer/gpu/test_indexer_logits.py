@@ -61,8 +61,8 @@ def test_a_logits_bits_depend_on_nothing_but_its_query_and_key(cuda, format):
 
 @pytest.mark.parametrize(("next_n", "heads"), [(1, 64), (2, 64), (4, 20)])
 def test_a_small_call_has_the_bits_of_a_large_one(cuda, next_n, heads):
-    """One block cannot hold 48 steps of keys. Two just can, which makes the call small."""
-    arguments = *paged_inputs(cuda, 1, next_n, 48 * 64, heads=heads), ints([48 * 64 - 5], cuda)
+    """One block cannot hold 24 steps of keys. Two just can, which makes the call small."""
+    arguments = *paged_inputs(cuda, 1, next_n, 24 * 64, heads=heads), ints([24 * 64 - 5], cuda)
     large, *small = (
         indexer.paged_logits(
             *arguments, schedule=indexer.schedule(arguments[-1], next_n=next_n, blocks=blocks)
