@@ -26,13 +26,22 @@ void run_schedule(const ScheduleParams& params, const Call& call) {
   driver::launch(kernel, {1, kernel.tiles.threads, 0}, &params, call);
 }
 
+// Packs pay where the rows of at least two requests fit a tile.
+bool packs_pay(const Problem& problem, const Kernel& kernel) {
+  return problem.claims.data && 2 <= problem.requests && problem.requests <= shared::kMostRequests &&
+         2 * problem.most_rows() <= tiles_of(kernel).rows;
+}
+
 const Kernel& kernel_for(const Problem& problem, const Target& target) {
   Key key{};
   key.dtype = problem.dtype;
   key.kv_dtype = problem.kv_dtype;
   key.latent_dim = problem.latent_dim;
   key.rope_dim = problem.rope_dim;
-  return require_kernel(key, target);
+  key.shared_prefixes = true;
+  const Kernel* packing = problem.claims.data ? find_kernel(key, target) : nullptr;
+  key.shared_prefixes = false;
+  return packing && packs_pay(problem, *packing) ? *packing : require_kernel(key, target);
 }
 
 // The same on every card, since it decides which kernels a call needs.
@@ -51,19 +60,13 @@ Schedule schedule_for(const Problem& problem, int tiles, const Target& target) {
   return schedule;
 }
 
-// Packs pay where the rows of at least two requests fit a tile.
-Packs packs_of(const Problem& problem, int tile_rows) {
-  const bool pays = problem.claims.data && 2 <= problem.requests &&
-                    problem.requests <= shared::kMostRequests && 2 * problem.most_rows() <= tile_rows;
-  return pays ? Packs::of(problem.requests, problem.most_rows(), tile_rows) : Packs{};
-}
-
 // The launches of one call, and how they share the workspace.
 class Launches {
  public:
   Launches(const Problem& problem, const Target& target) : kernel_(kernel_for(problem, target)) {
     params_.problem = problem;
-    params_.problem.packs = packs_of(problem, tiles_of(kernel_).rows);
+    if (tiles_of(kernel_).knows_packs)
+      params_.problem.packs = Packs::of(problem.requests, problem.most_rows(), tiles_of(kernel_).rows);
     params_.plain_keys = problem.has_softcap() ? INT_MAX : kStepKeys;
     params_.tiles = ceil_div(problem.most_rows(), tiles_of(kernel_).rows);
     params_.schedule = schedule_for(problem, params_.tiles, target);
@@ -113,7 +116,7 @@ class Launches {
 
  private:
   bool may_split() const { return !params_.schedule.deals; }
-  bool has_packs() const { return params_.problem.packs.size; }
+  bool has_packs() const { return params_.problem.has_packs(); }
   bool has_many_parts() const {
     return params_.schedule.teams * greater(params_.problem.packs.size, 1) / params_.schedule.requests >
            kFewParts.parts_at_once;

@@ -24,8 +24,9 @@ DEVICE void combine_row(const Params& params, const PartSlots& slots, const Quer
     float4 outputs[kPartsAtOnce] = {};
     UNROLL
     for (int i = 0; i < kPartsAtOnce; ++i) {
-      const float* start =
-          params.sums + __shfl_sync(ptx::kAllLanes, own_index, i) * Config::kLatentDim + channel;
+      const int index =
+          kKnowsPacks ? __shfl_sync(ptx::kAllLanes, own_index, i) : params.partial_row(slots[first + i], row);
+      const float* start = params.sums + index * Config::kLatentDim + channel;
       if (first + i < slots.count() && has_channel) outputs[i] = *reinterpret_cast<const float4*>(start);
     }
     const auto larger = [](float a, float b) { return fmaxf(a, b); };
@@ -65,7 +66,7 @@ struct Split {
 DEVICE Split find_split(const Params& params) {
   const Schedule& schedule = params.schedule;
   const int candidate = blockIdx.x / params.combiners;
-  if (params.problem.packs.size) {
+  if (params.problem.has_packs()) {
     if (!params.problem.has_row(candidate, 0)) return {};
     return {candidate, PartSlots::with_packs(params.problem, with_packs(params), candidate)};
   }

@@ -76,7 +76,8 @@ struct Problem {
   HOST_DEVICE bool has_softcap() const { return to_tanh != 0; }
   HOST_DEVICE int most_rows() const { return sparse ? heads.value : heads.value * tokens.value; }
 
-  HOST_DEVICE bool is_pack(int unit) const { return unit >= requests; }
+  HOST_DEVICE bool is_pack(int unit) const { return kKnowsPacks && unit >= requests; }
+  HOST_DEVICE bool has_packs() const { return kKnowsPacks && packs.size; }
 
   // The request whose keys a unit attends.
   HOST_DEVICE int owner(int unit) const { return is_pack(unit) ? member(unit, 0) : unit; }

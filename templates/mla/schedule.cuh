@@ -54,7 +54,7 @@ DEVICE int requests_before(const Schedule& schedule, int at) {
 // Packs follow the requests on the line, and only the device knows how many there are.
 DEVICE Schedule with_packs(const Params& params) {
   Schedule schedule = params.schedule;
-  if (params.problem.packs.size) schedule.requests += *params.problem.packs.count;
+  if (params.problem.has_packs()) schedule.requests += *params.problem.packs.count;
   return schedule;
 }
 

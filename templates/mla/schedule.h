@@ -107,7 +107,7 @@ struct PartSlots {
 
   HOST_DEVICE int count() const { return own.count + packed.count; }
   HOST_DEVICE int operator[](int part) const {
-    return part < own.count ? own[part] : packed[part - own.count];
+    return !kKnowsPacks || part < own.count ? own[part] : packed[part - own.count];
   }
 };
 
@@ -144,7 +144,7 @@ struct BlockWork {
     const KeyCounts keys = problem.key_counts(request);
     const int visible = problem.visible_keys(problem.query(request, first_row + rows - 1), keys);
     Segment segment{request, keys, 0, ceil_div(visible, kStepKeys), -1};
-    const int packed_steps = problem.packs.size ? problem.packs.shares[request].steps : 0;
+    const int packed_steps = problem.has_packs() ? problem.packs.shares[request].steps : 0;
     if (problem.is_pack(unit)) {
       segment.end = packed_steps;
     } else {
@@ -156,9 +156,9 @@ struct BlockWork {
       if (!closes) segment.end = lesser(segment.end, segment.begin + to);
       if (!opens) segment.begin += lesser(from, kMostCountedKeys / kStepKeys);
       if (!opens || !closes || packed_steps) {
-        segment.slot = !problem.packs.size ? slot_of(team, opens)
-                       : opens             ? opening_slot(problem, unit)
-                                           : continuing_slot(problem, team);
+        segment.slot = !problem.has_packs() ? slot_of(team, opens)
+                       : opens              ? opening_slot(problem, unit)
+                                            : continuing_slot(problem, team);
       }
     }
     segment.end = greater(segment.end, segment.begin + 1);

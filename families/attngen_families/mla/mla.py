@@ -7,7 +7,7 @@ A row is `latent_dim` channels, which are both key and value, and then `rope_dim
 from dataclasses import replace
 from typing import Annotated
 
-from attngen_families.axes import Axis, Variant
+from attngen_families.axes import Axis, Variant, flag
 from attngen_families.cards import shared_limit
 from attngen_families.common import ALL_SMS, DTYPE, KV_DTYPE, number
 from attngen_families.dtypes import ACTIVATIONS, CPU_FP64, FP8, FP32, INT32, UINT8, like
@@ -32,6 +32,7 @@ def _hopper_resources(_: Tiles, fixed: Variant) -> Tiles:
         "shared_bytes": stages * stage + 5 * 2048 + 1024,  # the queries that no register holds, and notes
         "blocks_per_sm": 1,
         "uses_tma": fixed["kv_dtype"] == "same",
+        "knows_packs": bool(fixed["shared_prefixes"]),
     }
 
 
@@ -47,18 +48,20 @@ def _portable_resources(_: Tiles, fixed: Variant) -> Tiles:
         "threads": 256,
         "shared_bytes": stages * stage + rest,
         "blocks_per_sm": 1,
+        "knows_packs": bool(fixed["shared_prefixes"]),
     }
 
 
 FAMILY = Family(
     name="mla",
     template="mla/kernel.cu.j2",
-    tile_struct={"rows": "int", "uses_tma": "bool"},
+    tile_struct={"rows": "int", "uses_tma": "bool", "knows_packs": "bool"},
     axes=(
         DTYPE,
         replace(KV_DTYPE, values=("same", "fp8", "packed"), aliases=_CACHE_ALIASES),
         Axis("latent_dim", (256, 448, 512), default=(512,), compiled=True, label="latent{value}"),
         Axis("rope_dim", (0, 64), default=(64,), compiled=True, label="rope{value}"),
+        flag("shared_prefixes", rare=True, compiled=True),
     ),
     rules=(
         Rule(

@@ -6,7 +6,14 @@
 
 #include "device/arithmetic.h"
 
+// The code for packs makes a short call a tenth slower, so a kernel has it only if its spec asks.
+#ifndef ATTNGEN_MLA_PACKS
+#define ATTNGEN_MLA_PACKS true
+#endif
+
 namespace attngen::mla {
+
+constexpr bool kKnowsPacks = ATTNGEN_MLA_PACKS;
 
 struct Share {
   int steps;   // that the request leaves to its pack; 0 if it has none

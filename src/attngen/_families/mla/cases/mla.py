@@ -14,7 +14,6 @@ from attngen._families.mla.cases.calls import DenseCase, LatentCase, SparseCase
 from attngen._families.mla.operation import MLA
 
 _CASES = 14  # of each kind
-_PREFIX_CASES = 8
 
 _SHARED: dict[str, tuple[Any, ...]] = {
     "heads": (16, 128, 1, 64, 20, 8, 72),
@@ -62,10 +61,14 @@ def cases_for(kernel: Kernel) -> list[LatentCase]:
     example = kernel["examples"][0]
     fixed = {name: example[name] for name in ("kv_dtype", "latent_dim", "rope_dim")}
     fixed |= {"dtype": DTYPES[example["dtype"]], "backend": kernel["backend"]}
-    cases: list[LatentCase] = [DenseCase(**fixed), SparseCase(**fixed)]
-    cases += [DenseCase(**fixed, **mixture) for mixture in mixtures(DENSE_CHOICES, _CASES)]
-    cases += [SparseCase(**fixed, **mixture) for mixture in mixtures(SPARSE_CHOICES, _CASES)]
-    cases += [DenseCase(**fixed, **mixture) for mixture in mixtures(PREFIX_CHOICES, _PREFIX_CASES)]
+    cases: list[LatentCase]
+    if example["shared_prefixes"]:
+        cases = [DenseCase(**fixed, heads=heads, kv_lens=(700, 650), prefixes=(640,)) for heads in (16, 8)]
+        cases += [DenseCase(**fixed, **mixture) for mixture in mixtures(PREFIX_CHOICES, _CASES)]
+    else:
+        cases = [DenseCase(**fixed), SparseCase(**fixed)]
+        cases += [DenseCase(**fixed, **mixture) for mixture in mixtures(DENSE_CHOICES, _CASES)]
+        cases += [SparseCase(**fixed, **mixture) for mixture in mixtures(SPARSE_CHOICES, _CASES)]
     return [replace(case, seed=seed) for seed, case in enumerate(cases)]
 
 
