@@ -196,18 +196,18 @@ class Batch:
     @property
     def _shared_prefixes(self) -> Tensor | None:
         """Those of an earlier step would only cost time."""
-        return self._groups[torch.compiler.is_compiling()]
+        return self._groups[1 if torch.compiler.is_compiling() else 0]
 
     def _find_shared_prefixes(self, page_size: int) -> None:
         phase, is_compiling = self._phases[-1], torch.compiler.is_compiling()
         if not sharing.has_kernel(phase.kv_lens.device):
             return
-        out = None if is_compiling else self._groups[False]
+        out = None if is_compiling else self._groups[0]
         if out is None and not is_compiling:
             with torch.inference_mode(False):  # or it could be written only in that mode
                 out = phase.kv_lens.new_empty(len(phase.kv_lens), 2)
         found = find_shared_prefixes(phase.page_table, phase.kv_lens, page_size=page_size, out=out)
-        self._groups[is_compiling] = found
+        self._groups[1 if is_compiling else 0] = found
 
     def _known_lengths(self) -> HostLengths | None:
         """None in a graph too, whose replays may have other lengths."""

@@ -332,5 +332,5 @@ def _without_memory(planner: planning.Planner, holder: _Holder) -> _Holder:
     if isinstance(holder, KVPool) and isinstance(twin, KVPool):
         twin._is_compacted[:] = holder._is_compacted
     if isinstance(twin, Batch) and twin._may_share_prefixes:  # as the pool's first layer will find them
-        twin._groups[False] = twin.kv_lens.new_empty(len(twin._phases[-1].kv_lens), 2)
+        twin._groups[0] = twin.kv_lens.new_empty(len(twin._phases[-1].kv_lens), 2)
     return twin

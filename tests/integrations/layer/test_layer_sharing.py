@@ -86,7 +86,7 @@ def test_compiled_layers_find_them_in_every_step(make, is_whole):
     group.assert_right(step(batch))
     batch.kv_lens[3] = 0
     step(batch)
-    assert batch._groups[True][2:4, 1].tolist() == [256, 0]
+    assert batch._groups[1][2:4, 1].tolist() == [256, 0]
     code = "".join(graph.code for graph in counter.graphs)
     assert counter.frame_count == (1 if is_whole else 2)
     assert code.count("'find_shared_prefixes'") == 1 and code.count(" shared_prefixes") == 2

@@ -88,4 +88,4 @@ def test_a_compiled_step_shares_prefixes(cuda):
     group = Group(heads_layer, cuda, count=48, prefix=1024)
     batch = group.batch()
     group.assert_right(torch.compile(group.step, fullgraph=True, backend="aot_eager")(batch))
-    assert (batch._groups[True][:, 1] == 1024).all()
+    assert (batch._groups[1][:, 1] == 1024).all()
