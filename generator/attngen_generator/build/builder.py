@@ -86,7 +86,7 @@ def _compile(manifest: Json, sources: Sources, work: Path, tools: Tools, jobs: i
         cubins.check_fit(planned, made[kernel["name"]])
         used = cubins.resources(made[kernel["name"]])
         kernel.update(
-            registers=used.registers,
+            registers=cubins.main_entry(planned, made[kernel["name"]]).registers,
             shared_bytes=cubins.shared_bytes(planned, made[kernel["name"]]),
             spill_bytes=used.spill_bytes,
             stack_bytes=used.stack_bytes,

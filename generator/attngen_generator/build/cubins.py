@@ -46,7 +46,7 @@ def resources(cubin: Path) -> Resources:
 
 def shared_bytes(kernel: Kernel, cubin: Path) -> int:
     """The most that a block of any entry point takes. The tiles give the dynamic part of the main one."""
-    main = _main_entry(kernel, cubin).static_shared_bytes + kernel.tiles["shared_bytes"]
+    main = main_entry(kernel, cubin).static_shared_bytes + kernel.tiles["shared_bytes"]
     return max(main, resources(cubin).static_shared_bytes)
 
 
@@ -59,7 +59,7 @@ def misfit(kernel: Kernel, cubin: Path) -> str:
     """Why a card has no room for as many blocks as the kernel counts on, if so."""
     if ignored := re.search(r"threads per SM for entry (\w+) is out of range", _log_of(cubin)):
         return f"has launch bounds for more threads than SM {kernel.sm} holds, in {ignored[1]}"
-    main = _main_entry(kernel, cubin)
+    main = main_entry(kernel, cubin)
     shared = main.static_shared_bytes + kernel.tiles["shared_bytes"]
     for sm, tiles in kernel.tiles_by_card.items():
         room = cards.resident_blocks(sm, tiles["threads"], shared, max(main.registers, 1))
@@ -72,7 +72,7 @@ def misfit(kernel: Kernel, cubin: Path) -> str:
     return ""
 
 
-def _main_entry(kernel: Kernel, cubin: Path) -> Resources:
+def main_entry(kernel: Kernel, cubin: Path) -> Resources:
     _, _, from_main = _log_of(cubin).partition(f"{_ENTRY_HEADING} '{kernel.name}'")
     return parse_report(from_main.partition(_ENTRY_HEADING)[0])
 

@@ -38,6 +38,9 @@ for q in (empty(2, 512, 64, 64), empty(2, 1, 64, 64)):
     mask = attngen.Mask(empty(2, 1, 32, 32, dtype=torch.uint8), (16, 16))
     print(*attngen.explain(attngen.attention, q, kv, kv, mask=mask, **options))
 print(*attngen.explain(attngen.append_kv, kv, kv, *pages, sm=sm))
+ragged = {"cu_seqlens_q": empty(3, dtype=torch.int32), **options}
+print(attngen.explain(attngen.paged_attention, empty(600, 64, 64), *pages, **ragged)[0])
+print(*attngen.explain(attngen.find_shared_prefixes, *pages[2:], page_size=16, sm=sm))
 assert "attngen_generator" not in sys.modules
 """
 
@@ -105,7 +108,11 @@ def server(wheel, tmp_path_factory):
 
 def test_the_installed_wheel_serves_the_model_with_every_kernel_and_no_compiler(server, library):
     used = server.serve().stdout.split()
-    assert [name.split("_sm")[0] for name in used] == ["prefill"] * 3 + ["decode"] * 3 + ["append_kv"]
+    assert [name.split("_sm")[0] for name in used] == ["prefill"] * 3 + ["decode"] * 3 + [
+        "append_kv",
+        "agenda",
+        "shared_prefixes",
+    ]
     assert set(used) == {kernel["name"] for kernel in manifest_of(library)["kernels"]}
 
 
