@@ -36,7 +36,7 @@ tiles:
   - when: {<<: *lean, head_dim: 64, loader: gather, distance_bias: false, alibi: false, softcapping: false,
            beams: false, ring: false, chunks: false, key_ranges: false, variant: none}
     rows: 192
-    keys: 128
+    keys: 96
     query_stages: 2
     key_stages: 4
   - {when: {<<: *lean, head_dim: 64, loader: gather, distance_bias: false}, rows: 128, keys: 128, query_stages: 2, key_stages: 3}

@@ -46,15 +46,18 @@ inline float longest_request_ns(const attention::Problem& problem, float pair_ns
   return pair_ns * keys * problem.max_seqlen_q * problem.heads / largest_card(target.sm).multiprocessors;
 }
 
-// Where memory does not hold it back.
-inline float decode_key_ns(const attention::Problem&, const decode::Tiles& tiles) {
-  constexpr float kBandNs = 3, kChannelNs = .03f;
-  return kBandNs * (tiles.rows / 16) + kChannelNs * (tiles.dim_qk + tiles.dim_v);
+// Measured on a few multiprocessors, where memory does not hold it back, with a sixth added for when it is
+// busy.
+inline float decode_key_ns(const attention::Problem& problem, const decode::Tiles& tiles) {
+  constexpr float kLeastNs = 8.5f, kChannelNs = .036f, kSecondBandNs = 4;
+  const float narrow = greater(kLeastNs, kChannelNs * (tiles.dim_qk + tiles.dim_v));
+  const bool is_slow = problem.kv_dtype == KvDtype::nvfp4 || tiles.dim_v > 256;
+  return (narrow + (tiles.rows > 16 ? kSecondBandNs : 0)) * (is_slow ? 1.35f : 1);
 }
 
 inline float decode_tile_ns(const decode::Tiles& tiles) {
-  constexpr float kBlockNs = 2500;
-  return kBlockNs / tiles.blocks_per_sm;
+  constexpr float kBandNs = 2800;  // of a block
+  return kBandNs * (tiles.rows / 16) / tiles.blocks_per_sm;
 }
 
 }  // namespace attngen::agenda

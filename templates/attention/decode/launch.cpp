@@ -15,7 +15,7 @@ namespace {
 
 constexpr int kNarrowRows = 16, kWideRows = 32;
 constexpr int kMostRows = 256;
-constexpr int kLargestTeam = 8;
+constexpr int kLargestTeam = 32;
 constexpr int kLargestTeamInCompany = 4;  // in multiprocessors
 
 int group_of(const Problem& problem) { return problem.heads / problem.kv_heads; }

@@ -84,11 +84,7 @@ class StepRows {
 
   template <class Tile>
   DEVICE void copy(Tile& tile, const char* row) const {
-    // The rest of a line is a neighbouring head's. A short row fetches it for the team, but a long row's
-    // neighbour may be too far behind to find it in L2, and would fetch it again.
-    constexpr bool kWholeLines = Tile::kChannels <= kSlabChannels;
-    attention::RowGather<Tile, kStepKeys, Config::kDtype>(tile, 0).template start<kWholeLines>(
-        row, channels() / Order::kPerUnit);
+    attention::RowGather<Tile, kStepKeys, Config::kDtype>(tile, 0).start(row, channels() / Order::kPerUnit);
   }
 
   // Where none is copied the codes are 0, and any byte widens to a finite scale.

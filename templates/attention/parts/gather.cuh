@@ -86,7 +86,6 @@ class RowGather {
 
   // Lane i passes the address of row i. Neighbouring bytes must land side by side, or L2 is asked for each
   // twice.
-  template <bool kWholeLines = true>
   DEVICE void start(const char* lane_row, int channels) const {
     using Grid = LaneGrid<kWarpRows, Buffer::kChannels / kCopyChannels>;
     const uint32_t first = place(Grid::row(0), Grid::piece(0));
@@ -96,10 +95,9 @@ class RowGather {
       UNROLL
       for (int round = 0; round < Grid::kRounds; ++round) {
         if (!Grid::has_work(pass, round)) continue;
-        ptx::copy_async<kWholeLines>(
-            Buffer::advance(first, pass * Grid::kRowsPerPass, round * Grid::kLanesPerRow),
-            row + Grid::piece(0) * 16 + round * Grid::kLanesPerRow * 16,
-            row && Grid::piece(round) * kCopyChannels < channels);
+        ptx::copy_async(Buffer::advance(first, pass * Grid::kRowsPerPass, round * Grid::kLanesPerRow),
+                        row + Grid::piece(0) * 16 + round * Grid::kLanesPerRow * 16,
+                        row && Grid::piece(round) * kCopyChannels < channels);
       }
     }
   }

@@ -48,19 +48,11 @@ DEVICE void store_shared(uint32_t address, uint4 x) {
                : "memory");
 }
 
-// 16 bytes. Unless `wanted`, writes zeros and reads nothing. With kWholeLine, L2 fetches all 128 bytes around
-// them.
-template <bool kWholeLine = true>
+// 16 bytes. Unless `wanted`, writes zeros and reads nothing.
 DEVICE void copy_async(uint32_t destination, const void* source, bool wanted) {
-  if constexpr (kWholeLine) {
-    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(destination), "l"(source),
-                 "r"(wanted ? 16 : 0)
-                 : "memory");
-  } else {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(destination), "l"(source),
-                 "r"(wanted ? 16 : 0)
-                 : "memory");
-  }
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(destination), "l"(source),
+               "r"(wanted ? 16 : 0)
+               : "memory");
 }
 
 // Reads `bytes` of the four, and writes zeros for the rest.

@@ -61,12 +61,13 @@ struct Squares {
 };
 
 // Where A cannot stay in shared memory, lone blocks wait for L2 once they fill the card. Pairs have no room
-// for a scale for each column.
+// for a scale for each column, and need two tiles of rows.
 constexpr bool is_faster(const Problem& problem, int blocks) {
   if (problem.blocks <= kHeldBlocks || problem.has_column_scales || blocks < kBlocks) return false;
   const int rows = problem.a.rows, columns = problem.b.rows;
   const int lone_waves = ceil_div(ceil_div(rows, kTileRows) * ceil_div(columns, kBlock), blocks);
-  return lone_waves > 1 && ceil_div(Squares::of(rows, columns).count(), blocks / kBlocks) <= lone_waves;
+  return rows > kTileRows && lone_waves > 1 &&
+         ceil_div(Squares::of(rows, columns).count(), blocks / kBlocks) <= lone_waves;
 }
 
 }  // namespace paired

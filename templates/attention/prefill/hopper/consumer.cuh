@@ -32,7 +32,6 @@ class Consumer : public Warpgroup<Config> {
   using Scores = float[Config::kKeys / 2];
   static constexpr Dtype kDtype = Config::kDtype;
   static constexpr bool kChains = Shared::kChainsTiles;
-  static constexpr bool kPassesTurnEarly = true;  // in a pair: before the product with V, not after it
   static_assert(!(Shared::kIsPaired && Config::kSkipsSoftmax));
 
   // A warp's way through one tile.
@@ -92,14 +91,13 @@ class Consumer : public Warpgroup<Config> {
     Shared::wait_for(storage_.k_pipeline, ++kv_use_);
     await_turn();
     warpgroup::mma_ABt<kDtype>(scores, queries(), keys());
-    if (kPassesTurnEarly) pass_turn();
     if (owes_rescale) softmax_.rescale(output_);
     const auto mask = walk.next_mask(problem_);
     this->template await_scores<0>(scores, walk.step < 0);
 
     // O += P V, of the step before
     warpgroup::mma_AB<kDtype>(output_, weights_, previous_values(), accumulates_);
-    if (!kPassesTurnEarly) pass_turn();
+    pass_turn();
 
     // P = softmax(S + the other block's S)
     add_partners_scores(scores, this->exchange(), kv_use_);
