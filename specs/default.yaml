@@ -113,6 +113,10 @@ index_cache: {matrix: {}}
 topk: {matrix: {}}
 gapped_gemm: {matrix: {}}
 
+linear:
+  matrix: {dtype: [fp16, bf16], mixer: [gdn, kda, mamba2], key_dim: [128, 256]}
+linear_step: {matrix: {}}
+
 sample: {matrix: {}}
 decoder: {matrix: {}}
 beam_search: {matrix: {}}

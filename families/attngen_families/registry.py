@@ -13,7 +13,7 @@ from attngen_families.operation import CEnum, Operation, Struct
 
 Declaration = type[Struct] | type[CEnum]
 
-FOLDERS = ("attention", "cache", "mla", "indexer", "generation")  # each may use those before it
+FOLDERS = ("attention", "cache", "mla", "indexer", "linear", "generation")  # each may use those before it
 
 
 def _modules() -> list[ModuleType]:

@@ -1,6 +1,6 @@
 """Attention for inference, on a CUDA library that `gen-kernels` builds ahead of time."""
 
-from attngen import buffers, distributed, indexer, mla, reference, rope
+from attngen import buffers, distributed, indexer, linear, mla, reference, rope
 from attngen._core.bad_values import check, on_bad_value
 from attngen._core.errors import BadValueError, NoKernelError
 from attngen._core.planning import explain, workspace_size
@@ -46,6 +46,7 @@ __all__ = [
     "explain",
     "find_shared_prefixes",
     "indexer",
+    "linear",
     "merge",
     "mla",
     "move_kv",

@@ -11,6 +11,7 @@ enum class KvDtype { same, fp8, int8, nvfp4, packed };  // packed: the 656-byte 
 enum class Layout { packed_qkv, contiguous_q_kv, q_paged_kv, separate_q_k_v };
 enum class Mask { full, causal, window };
 enum class IndexFormat { fp8, fp4 };
+enum class Mixer { gdn, kda, mamba2 };
 
 struct HeadDim {
   int qk, v;

@@ -14,7 +14,8 @@ struct RaggedRows {
 
   // A request that ends where it starts, or earlier, is padding, whatever its offsets are. An offset past the
   // tensor is held against the request that it ends, whose rows then stop where the next offset says.
-  HOST_DEVICE static RaggedRows of(const int32_t* offsets, int request, int requests, int total) {
+  template <class Offsets>
+  HOST_DEVICE static RaggedRows of(Offsets offsets, int request, int requests, int total) {
     int earlier = greater(request - 1, 0);
     const int begin = offsets[request];
     if (offsets[request + 1] > begin) {
@@ -30,8 +31,8 @@ struct RaggedRows {
   }
 
  private:
-  HOST_DEVICE static RaggedRows after(int taken, const int32_t* offsets, int request, int requests,
-                                      int total) {
+  template <class Offsets>
+  HOST_DEVICE static RaggedRows after(int taken, Offsets offsets, int request, int requests, int total) {
     const int begin = offsets[request], end = offsets[request + 1],
               next = offsets[lesser(request + 2, requests)];
     const int first = clamp(greater(begin, taken > total ? 0 : taken), 0, total);

@@ -13,7 +13,7 @@ from attngen._families.cache.reference.append_kv import append_kv
 from attngen._families.cache.reference.compact_kv import compact_kv
 from attngen._families.cache.reference.move_kv import move_kv
 from attngen._families.generation.reference.sample import sample, sampling_probabilities
-from attngen.reference import buffers, indexer, mla, rope
+from attngen.reference import buffers, indexer, linear, mla, rope
 
 __all__ = [
     "append_kv",
@@ -24,6 +24,7 @@ __all__ = [
     "compact_kv",
     "find_shared_prefixes",
     "indexer",
+    "linear",
     "merge",
     "mla",
     "move_kv",

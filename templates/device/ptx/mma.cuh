@@ -29,6 +29,12 @@ DEVICE void store_matrices(uint32_t address, const uint32_t (&x)[4]) {
                : "memory");
 }
 
+// Of an 8x8 matrix of 16-bit elements, which the warp holds as an accumulator's half.
+DEVICE uint32_t transpose_matrix(uint32_t x) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(x));
+  return x;
+}
+
 // d[0..3] (16x8) += a (16x16) * b (16x8).
 template <Dtype kDtype>
 DEVICE void mma(float* d, const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {

@@ -1,0 +1,1 @@
+"""Linear attention, and the convolution and norm around it."""
