@@ -111,6 +111,8 @@ gapped_gemm: {matrix: {}}
 linear:
   matrix: {dtype: [fp16, bf16], mixer: [gdn, kda, mamba2], key_dim: [128, 256]}
 linear_step: {matrix: {}}
+causal_conv: {matrix: {}}
+gated_norm: {matrix: {}}
 
 sample: {matrix: {}}
 decoder: {matrix: {}}
