@@ -1,6 +1,7 @@
 """Fixtures for the tests that run kernels, which lie in folders named gpu. Without a GPU they are skipped.
 
 ATTNGEN_TEST_DEVICE=cpu runs them on the CPU path instead, which checks the tests themselves.
+ATTNGEN_TEST_DEVICE=emulator runs the kernels themselves on the CPU.
 ATTNGEN_TEST_PARTIAL=1 skips tests that need a kernel the library lacks; otherwise they fail.
 """
 
@@ -22,9 +23,14 @@ from attngen._families.attention.cases.coverage import FAMILIES
 from attngen_families.cards import best_sm
 from attngen_families.registry import families
 
-DEVICE = torch.device(os.environ.get("ATTNGEN_TEST_DEVICE", "cuda"))
+IS_EMULATED = os.environ.get("ATTNGEN_TEST_DEVICE") == "emulator"
+if IS_EMULATED:
+    from tests.support.emulator import device as emulator
+
+DEVICE = emulator.DEVICE if IS_EMULATED else torch.device(os.environ.get("ATTNGEN_TEST_DEVICE", "cuda"))
+RUNS_KERNELS = IS_EMULATED or DEVICE.type == "cuda"
 HAVE_DEVICE = DEVICE.type == "cpu" or torch.cuda.is_available()
-SECONDS_UNTIL_HUNG = 90
+SECONDS_UNTIL_HUNG = 600 if IS_EMULATED else 90
 SANITIZED_CASES = 8
 
 if "PYTEST_XDIST_WORKER" in os.environ:
@@ -32,6 +38,8 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 
 
 def device_sm():
+    if IS_EMULATED:
+        return emulator.settings["sm"]
     major, minor = torch.cuda.get_device_capability(DEVICE) if DEVICE.type == "cuda" else (9, 0)
     return 10 * major + minor
 
@@ -124,8 +132,9 @@ def leave_if_unusable():
 def device(pytestconfig):
     if not HAVE_DEVICE:
         pytest.skip("needs a GPU")
-    if DEVICE.type == "cuda":
+    if RUNS_KERNELS:
         pytestconfig.library_under_test()
+    if DEVICE.type == "cuda":
         leave_if_unusable()
     torch.manual_seed(0)
     yield DEVICE
@@ -178,7 +187,7 @@ def queries(request):
 @pytest.fixture(params=["hopper", "portable"])
 def backend(request, device):
     """Each back end of this card. Hopper's prefill kernels answer every call; portable includes decode."""
-    if device.type == "cuda" and all(
+    if RUNS_KERNELS and all(
         kernel["backend"] != request.param for kernel in attention_kernels(request.config)
     ):
         pytest.skip(f"the library has no {request.param} kernel for this card")

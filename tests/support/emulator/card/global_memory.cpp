@@ -1,0 +1,82 @@
+#include <cstring>
+#include <mutex>
+
+#include "../kernel/machine.h"
+#include "memory.h"
+#include "settings.h"
+
+namespace emulator {
+namespace {
+
+struct Range {
+  const void* owner;
+  uintptr_t start;
+  size_t bytes;
+  Tenure tenure;
+
+  bool holds(uintptr_t address, size_t count) const {
+    return address - start < bytes && address - start + count <= bytes;
+  }
+};
+
+std::vector<Range>& ranges = *new std::vector<Range>;  // tensors are still freed while the process exits
+std::mutex ranges_mutex;
+Range latest_hit;
+bool has_launched;
+
+template <class Predicate>
+void forget_ranges(Predicate is_over) {
+  size_t kept = 0;
+  for (const Range& range : ranges)
+    if (!is_over(range)) ranges[kept++] = range;
+  ranges.resize(kept);
+}
+
+bool is_allowed(uintptr_t address, size_t bytes) {
+  constexpr size_t kMostParamBytes = 4096;
+  if (latest_hit.holds(address, bytes) || address - uintptr_t(launch.params) < kMostParamBytes ||
+      address - launch.module->base < launch.module->image_bytes)
+    return true;
+  const std::lock_guard lock(ranges_mutex);
+  for (size_t i = ranges.size(); i--;)
+    if (ranges[i].holds(address, bytes)) return latest_hit = ranges[i], true;
+  return false;
+}
+
+}  // namespace
+
+void allow_global(const void* owner, uintptr_t start, size_t bytes, Tenure tenure) {
+  const std::lock_guard lock(ranges_mutex);
+  if (tenure == Tenure::borrowed && has_launched) {  // so the next call has begun
+    forget_ranges([](const Range& range) { return range.tenure == Tenure::borrowed; });
+    has_launched = false;
+  }
+  ranges.push_back({owner, start, bytes, tenure});
+}
+
+void forbid_global(const void* owner) {
+  const std::lock_guard lock(ranges_mutex);
+  forget_ranges([&](const Range& range) { return range.owner == owner; });
+}
+
+void note_launch_end() { has_launched = true, latest_hit = {}; }
+
+unsigned char* global_bytes(uintptr_t address, size_t bytes, uint32_t alignment) {
+  if (address & (alignment - 1))
+    fail("address %#lx is misaligned for an access that needs %u", address, alignment);
+  if (settings.bounds && bytes && !is_allowed(address, bytes))
+    fail("%zu bytes at %#lx lie outside every tensor of the call", bytes, address);
+  return reinterpret_cast<unsigned char*>(address);
+}
+
+Words load_global(uint64_t address, int bytes) {
+  Words value{};
+  std::memcpy(&value, global_bytes(address, bytes, bytes), bytes);
+  return value;
+}
+
+void store_global(uint64_t address, int bytes, Words value) {
+  std::memcpy(global_bytes(address, bytes, bytes), &value, bytes);
+}
+
+}  // namespace emulator

@@ -1,0 +1,46 @@
+"""Importing this makes the emulator this process's GPU. CPU tensors then pass for CUDA ones."""
+
+import ctypes
+import importlib
+import json
+import os
+
+import torch
+from tests.support.emulator.build import build_driver, build_kernel
+
+from attngen._core import library
+
+# In the order of card/settings.h.
+DEFAULTS = {"sm": 90, "multiprocessors": 4, "seed": 0, "early": 0, "races": 1, "bounds": 1}
+
+os.environ["FAKE_DRIVER"] = str(build_driver())
+driver = importlib.import_module("tests.support.fake_gpu").driver
+ctypes.CDLL(os.environ["FAKE_DRIVER"], ctypes.RTLD_GLOBAL)  # kernels call into it
+
+DEVICE = torch.device("cpu")
+settings = dict(DEFAULTS)
+
+
+def configure(**changes):
+    """Changes settings for later launches. `sm` counts only before the first."""
+    if unknown := changes.keys() - DEFAULTS.keys():
+        raise ValueError(f"The emulator has no setting {min(unknown)}, only {', '.join(DEFAULTS)}")
+    settings.update({name: int(value) for name, value in changes.items()})
+    driver.emulator_configure((ctypes.c_int * len(settings))(*settings.values()))
+
+
+@ctypes.CFUNCTYPE(None, ctypes.c_char_p)
+def provide_entry_point(entry):
+    try:
+        folder = library.folder()
+        kernels = json.loads((folder / "manifest.json").read_text())["kernels"]
+        kernels = [kernel for kernel in kernels if entry.decode().startswith(kernel["name"])]
+        kernel, sources = max(kernels, key=lambda kernel: len(kernel["name"])), folder / "work/sources"
+        source = sources / f"generated/kernels/{kernel['name']}.cu"
+        driver.emulator_load(bytes(build_kernel(source, kernel["sm"], [sources, sources / "include"])))
+    except Exception as error:  # it cannot pass through the library, which raises it as the driver's
+        driver.emulator_refuse(str(error).encode())
+
+
+driver.emulator_set_provider(provide_entry_point)
+configure(**dict(pair.split("=") for pair in os.environ.get("ATTNGEN_EMULATOR", "").split(",") if pair))
