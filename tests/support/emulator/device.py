@@ -7,6 +7,7 @@ import os
 
 import torch
 from tests.support.emulator.build import build_driver, build_kernel
+from tests.support.emulator.harmless_races import harmless_races
 
 from attngen._core import library
 
@@ -38,6 +39,8 @@ def provide_entry_point(entry):
         kernel, sources = max(kernels, key=lambda kernel: len(kernel["name"])), folder / "work/sources"
         source = sources / f"generated/kernels/{kernel['name']}.cu"
         driver.emulator_load(bytes(build_kernel(source, kernel["sm"], [sources, sources / "include"])))
+        for line in harmless_races(sources):
+            driver.emulator_excuse_races(line.encode())
     except Exception as error:  # it cannot pass through the library, which raises it as the driver's
         driver.emulator_refuse(str(error).encode())
 

@@ -12,6 +12,7 @@ VECTOR = r"(\.v(?P<count>[24]))?\.[bufs](?P<bits>32)"
 SCALAR = r"\.[bu](?P<bits>8|16)(?P<count>)"
 GLOBAL = r"(\.(volatile|relaxed|acquire|release|gpu|sys))*\.global(\.(nc|ca|cg|cs|wb))?" + HINTS
 COMPLETES = r"\.mbarrier::complete_tx::bytes"
+FORMATS = r"(?P<format>b?f16|e\dm\d|s8)\.(?P=format)"
 BYTES = "{bits} / 8 * max({count} + 0, 1)"
 
 INSTRUCTIONS = {
@@ -79,7 +80,7 @@ INSTRUCTIONS = {
     r"mma\.sync\.aligned\.m16n8k16\.row\.col\.f32\.(?P<format>b?f16)\.(?P=format)\.f32": (
         "spread(mma(Format::{format}, words({1}), words({2}), words({3})), {0})"
     ),
-    r"wgmma\.mma_async\.sync\.aligned\.m64n(?P<columns>\d+)k\d+\.[fs]32\.(?P<format>b?f16|e\dm\d|s8)\.(?P=format)": (
+    rf"wgmma\.mma_async\.sync\.aligned\.m64n(?P<columns>\d+)k\d+\.[fs]32\.{FORMATS}": (
         "wgmma(Format::{format}, {columns}, &{0[0]}, WgmmaA({1}), {2}, {3}, words({after_four}))"
     ),
     r"wgmma\.fence\.sync\.aligned": "wgmma_fence()",

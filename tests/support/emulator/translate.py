@@ -1,6 +1,7 @@
 """Turns a preprocessed CUDA source into C++ for the host. Every line keeps its number."""
 
 import re
+from itertools import pairwise
 
 from tests.support.emulator.instructions import Operand, to_cpp
 
@@ -64,7 +65,7 @@ def find_outside_brackets(text, wanted):
 
 def split(text, separator):
     cuts = [-1, *find_outside_brackets(text, separator), len(text)]
-    return [text[start + 1 : end].strip() for start, end in zip(cuts, cuts[1:], strict=False)]
+    return [text[start + 1 : end].strip() for start, end in pairwise(cuts)]
 
 
 def inline_ptx(statement):

@@ -19,7 +19,7 @@ namespace emulator {
 namespace {
 
 void (*provide_entry_point)(const char* name);
-thread_local const Module* provided;
+thread_local Module* provided;
 thread_local std::string refusal;
 std::map<const void*, Launch> entry_points;
 std::mutex card_mutex;
@@ -69,6 +69,10 @@ void emulator_refuse(const char* reason) { refusal = reason; }
 void emulator_load(const char* path) {
   provided = new Module(path);
   if (!provided->handle) provided = nullptr, refusal = dlerror();
+}
+
+void emulator_excuse_races(const char* line) {
+  if (provided) provided->harmless_races.push_back(line);
 }
 
 DLPackExchangeAPI* fake_wrap_exchange(const DLPackExchangeAPI* api) {

@@ -39,17 +39,24 @@ Site Module::site() const {
   return 0;
 }
 
-std::string Module::describe(Site site) const {
+const std::string& Module::describe(Site site) const {
+  std::string& lines = descriptions_[site];
+  if (!lines.empty()) return lines;
   char line[1024];
   std::snprintf(line, sizeof line, "addr2line -i -s -e '%s' %x", path.c_str(), site);
-  std::string lines;
   if (FILE* output = site ? popen(line, "r") : nullptr) {
     while (std::fgets(line, sizeof line, output))
       if (!std::strstr(line, "builtins.h"))
         lines += (lines.empty() ? "" : " < ") + std::string(line, std::strcspn(line, " \n"));
     pclose(output);
   }
-  return lines.empty() ? "an unknown line" : lines;
+  return lines.empty() ? lines = "an unknown line" : lines;
+}
+
+bool Module::may_race(Site site) const {
+  for (const std::string& line : harmless_races)
+    if ((' ' + describe(site) + ' ').find(' ' + line + ' ') != std::string::npos) return true;
+  return false;
 }
 
 }  // namespace emulator

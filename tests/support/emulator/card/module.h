@@ -2,7 +2,9 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <string>
+#include <vector>
 
 namespace emulator {
 
@@ -19,7 +21,13 @@ struct Module {
   // Where the running thread called the emulator.
   Site site() const;
   // The source lines, from the innermost function outwards.
-  std::string describe(Site site) const;
+  const std::string& describe(Site site) const;
+  bool may_race(Site site) const;
+
+  std::vector<std::string> harmless_races;  // as "file:line"
+
+ private:
+  mutable std::map<Site, std::string> descriptions_;
 };
 
 }  // namespace emulator

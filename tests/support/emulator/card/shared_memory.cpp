@@ -33,9 +33,10 @@ uint32_t dynamic_start;
 
 bool writes(Use use) { return use != Use::read && use != Use::tma_store && use != Use::wgmma; }
 
-[[noreturn]] void fail_after(const Access& earlier, Use use, uint32_t address, const char* problem) {
+void report(const Access& earlier, const Access& now, uint32_t address, const char* problem) {
+  if (launch.module->may_race(earlier.site) || launch.module->may_race(now.site)) return;
   const bool is_dynamic = address >= dynamic_start;
-  fail("%s of byte %u of %s shared memory %s %s by warp %d at %s", kUseNames[int(use)],
+  fail("%s of byte %u of %s shared memory %s %s by warp %d at %s", kUseNames[int(now.use)],
        address - (is_dynamic ? dynamic_start : kStaticStart), is_dynamic ? "dynamic" : "static", problem,
        kUseNames[int(earlier.use)], earlier.agent % kMostWarps,
        launch.module->describe(earlier.site).c_str());
@@ -49,17 +50,17 @@ void check_order(const History& history, const Access& now, uint32_t address) {
   const auto require_before = [&](const Access& earlier) {
     if (earlier.bytes & now.bytes && !is_before(earlier, now.agent) &&
         !(earlier.use == Use::atomic && now.use == Use::atomic))
-      fail_after(earlier, now.use, address, "races with");
+      report(earlier, now, address, "races with");
   };
   if (history.pending_writes || (history.pending_reads && writes(now.use)))
-    fail_after(history.pending, now.use, address, "does not wait for");
+    report(history.pending, now, address, "does not wait for");
   const Access& write = history.write;
   require_before(write);
   if (writes(now.use)) {
     require_before(history.reads[0]), require_before(history.reads[1]);
   } else if (now.use != Use::read && write.use != Use::tma_load &&
              write.time > known_to[now.agent].fenced[write.agent]) {
-    fail_after(write, now.use, address, "lacks a fence_async_proxy after");
+    report(write, now, address, "lacks a fence_async_proxy after");
   }
 }
 

@@ -1,0 +1,13 @@
+"""Accesses to shared memory that race on purpose, each as its header and a part of its line."""
+
+HARMLESS = [
+    # Ahead of a block's first tile the product is a dummy, whose result is dropped.
+    ("attention/prefill/hopper/consumer.cuh", "previous_values(/*exist=*/"),
+]
+
+
+def harmless_races(sources):
+    for header, text in HARMLESS:
+        path = sources / header
+        lines = path.read_text().splitlines() if path.exists() else []
+        yield from (f"{path.name}:{number}" for number, line in enumerate(lines, 1) if text in line)
