@@ -4,6 +4,7 @@ import ctypes
 import importlib
 import json
 import os
+from types import SimpleNamespace
 
 import torch
 from tests.support.emulator.build import build_driver, build_kernel
@@ -17,6 +18,15 @@ DEFAULTS = {"sm": 90, "multiprocessors": 4, "seed": 0, "early": 0, "races": 1, "
 os.environ["FAKE_DRIVER"] = str(build_driver())
 driver = importlib.import_module("tests.support.fake_gpu").driver
 ctypes.CDLL(os.environ["FAKE_DRIVER"], ctypes.RTLD_GLOBAL)  # kernels call into it
+
+# What attngen asks of torch.cuda about a CUDA tensor. A launch is over when it returns.
+torch.cuda.device.__init__ = lambda self, device: vars(self).update(idx=-1, prev_idx=-1)
+torch.cuda.is_current_stream_capturing = lambda: False
+torch.cuda.synchronize = lambda device=None: None
+torch.cuda.current_stream = lambda device=None: SimpleNamespace(synchronize=torch.cuda.synchronize)
+torch.cuda.get_device_properties = lambda device=None: SimpleNamespace(
+    multi_processor_count=settings["multiprocessors"]
+)
 
 DEVICE = torch.device("cpu")
 settings = dict(DEFAULTS)
