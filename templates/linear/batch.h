@@ -34,7 +34,8 @@ struct Batch {
     return !reads || (has_initial_state && !has_initial_state[request * has_initial_stride]);
   }
   HOST_DEVICE RaggedRows rows_of(int request) const {
-    return offsets.data ? RaggedRows::of(offsets, request, requests, tokens) : RaggedRows{0, tokens};
+    return offsets.data ? RaggedRows::of(offsets, request, requests, tokens)
+                        : RaggedRows{0, tokens, false, 0};
   }
   // If so, `state` holds nothing of the caller's, and a bad request's slot gets NaN.
   HOST_DEVICE bool state_is_result() const {

@@ -52,7 +52,7 @@ Batch batch_of(const Arguments& in) {
   batch.checkpoints = in.checkpoint_slots ? int(in.size.checkpoints) : 0;
   batch.write_pool = in.state ? in.state.size(0) : 0;
   batch.read_pool = in.initial_state ? in.initial_state.size(0) : batch.write_pool;
-  batch.pad_slot = in.has_pad_slot ? in.pad_slot : kNoSlot;
+  batch.pad_slot = in.batch.has_pad_slot ? in.pad_slot : kNoSlot;
   batch.reads = (in.state || in.initial_state) && !in.starts_from_zeros;
   batch.writes = bool(in.state);
   batch.reads_second_pool = bool(in.initial_state);
