@@ -15,7 +15,7 @@ FAMILY = Family(
     name="gated_norm",
     template="linear/norm/kernel.cu.j2",
     axes=(),
-    backends=(portable(threads=512, blocks_per_sm=2),),
+    backends=(portable(threads=1024),),
 )
 
 _ROWS = ("rows channels", "tokens heads channels", "batch tokens heads channels")
