@@ -19,6 +19,15 @@ struct Bundles : Reals {
     const bool is_aligned = run % kBundle == 0 && starts % (kBundle * bytes) == 0;
     return {tensor, tensor.strides[axis], is_aligned && tensor.strides[axis] == bytes};
   }
+
+  HOST_DEVICE bool is_absent_or_packed() const { return !data || is_packed; }
+  HOST_DEVICE bool is_absent_or_packed_as(Real real) const { return !data || (is_packed && dtype == real); }
+
+  // In a kernel's copy of the view, this makes constants of what was checked, and the other cases fold away.
+  HOST_DEVICE void assume_packed_as(Real real, int axis) {
+    dtype = real, is_packed = true;
+    step = strides[axis] = bytes_of(real);
+  }
 };
 
 }  // namespace attngen::linear

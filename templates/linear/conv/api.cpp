@@ -43,6 +43,13 @@ bool has_work(const Problem& problem) {
   return problem.channels && (problem.batch.requests || (problem.batch.clears_out && problem.batch.tokens));
 }
 
+bool is_usual(const Problem& problem) {
+  const auto is_bf16 = [](const Bundles& tensor) { return tensor.is_absent_or_packed_as(Real::bf16); };
+  return problem.width == kMostWidth && !problem.batch.parents.data && problem.weight.is_packed &&
+         problem.bias.is_absent_or_packed() && is_bf16(problem.x) && is_bf16(problem.out) &&
+         is_bf16(problem.source) && is_bf16(problem.state);
+}
+
 Problem check(const declared::CausalConv& in) {
   Problem problem{};
   problem.channels = int(in.size.channels);
@@ -59,6 +66,7 @@ Problem check(const declared::CausalConv& in) {
   problem.bias = Bundles::of(reals_of(in.bias), 0, problem.channels);
   problem.keeps_drafts = in.keeps_drafts || (in.accepted && !in.draft_slots);
   problem.skips_activation = in.skips_activation;
+  problem.is_usual = is_usual(problem);
 
   problem.tiles = Divisor::of(greater(problem.channels - 1, 0) / kTileChannels + 1);
   require(greater(problem.channels, problem.batch.tokens) <= kLargest &&

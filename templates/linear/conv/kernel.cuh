@@ -35,27 +35,10 @@ DEVICE void clear_unused_rows(const Problem& problem, int block) {
   });
 }
 
-DEVICE void run(const Problem& problem) {
-  const int block = blockIdx.x;
-  if (block >= problem.convolving_blocks)
-    return clear_unused_rows(problem, block - problem.convolving_blocks);
-  const int item = problem.tiles.quotient(block), segment = problem.segment.value;
-  const int channel = (block - item * problem.tiles.value) * kTileChannels + threadIdx.x * kBundle;
-
-  // A body's segment is the first of its request to start at or after `anchor`. Ragged anchors lie a segment
-  // apart, so each segment but a head has exactly one, which is a row of its own request.
-  const bool is_head = item >= problem.bodies;
-  int index = item - problem.bodies, anchor = 0;
-  if (!is_head && problem.batch.offsets.data) {
-    anchor = (item + 1) * segment;
-    index = owner_of(problem.batch, anchor);
-  } else if (!is_head) {
-    index = problem.bodies_of_each.quotient(item);
-    anchor = (item - index * problem.bodies_of_each.value + 1) * segment;
-  }
-  if (index < 0 || channel >= problem.channels) return;
-
-  const unsigned present = leading_elements(problem.channels - channel);
+// The first segment of a request to start at or after the row `anchor`, or its head if that is 0.
+DEVICE void convolve(const Problem& problem, int index, int anchor, int channel, unsigned present) {
+  const bool is_head = anchor == 0;
+  const int segment = problem.segment.value;
   const FetchedFilter fetched(problem, channel, present);
   const Strand strand(problem, index, channel, present);
   const Request& request = strand.request();
@@ -78,6 +61,43 @@ DEVICE void run(const Problem& problem) {
     strand.convolve_singly(filter, initial, begin, end);
   }
   strand.fill(greater(begin, end), last_row);
+}
+
+// A decode step is mostly tests of formats, unless these are constants.
+DEVICE Problem assumed_usual(Problem problem) {
+  problem.width = kMostWidth;
+  problem.batch.parents.data = nullptr;
+  problem.weight.is_packed = problem.bias.is_packed = true;
+  problem.x.assume_packed_as(Real::bf16, 2);
+  problem.out.assume_packed_as(Real::bf16, 2);
+  problem.source.is_packed = problem.state.is_packed = true;
+  problem.source.dtype = problem.state.dtype = Real::bf16;
+  return problem;
+}
+
+DEVICE void run(const Problem& problem) {
+  const int block = blockIdx.x;
+  if (block >= problem.convolving_blocks)
+    return clear_unused_rows(problem, block - problem.convolving_blocks);
+  const int item = problem.tiles.quotient(block), segment = problem.segment.value;
+  const int channel = (block - item * problem.tiles.value) * kTileChannels + threadIdx.x * kBundle;
+
+  // Ragged anchors lie a segment apart, so each segment but a head has one, which is a row of its own
+  // request.
+  const bool is_head = item >= problem.bodies;
+  int index = item - problem.bodies, anchor = 0;
+  if (!is_head && problem.batch.offsets.data) {
+    anchor = (item + 1) * segment;
+    index = owner_of(problem.batch, anchor);
+  } else if (!is_head) {
+    index = problem.bodies_of_each.quotient(item);
+    anchor = (item - index * problem.bodies_of_each.value + 1) * segment;
+  }
+  if (index < 0 || channel >= problem.channels) return;
+
+  if (problem.is_usual)
+    return convolve(assumed_usual(problem), index, anchor, channel, leading_elements(kBundle));
+  convolve(problem, index, anchor, channel, leading_elements(problem.channels - channel));
 }
 
 }  // namespace attngen::linear::conv

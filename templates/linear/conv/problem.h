@@ -31,6 +31,7 @@ struct Problem {
   int channels, width;
   int columns;  // of state
   bool keeps_drafts, skips_activation;
+  bool is_usual;  // the most width, all packed, bf16 inputs and states, and no tree
 
   // The grid has the bodies, then the heads, then any blocks that clear the rows of no request.
   Divisor segment;         // its tokens

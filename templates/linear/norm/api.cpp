@@ -55,6 +55,8 @@ Problem check(const declared::GatedNorm& in) {
   problem.inverse_size = 1.f / float(group_size);
   problem.gates_first = in.gates_first;
   problem.uses_sigmoid = in.uses_sigmoid;
+  problem.is_uniform = problem.x.is_packed && problem.out.is_packed && problem.weight.is_absent_or_packed() &&
+                       problem.gate.is_absent_or_packed_as(problem.x.dtype);
   return problem;
 }
 

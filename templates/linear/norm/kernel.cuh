@@ -36,7 +36,7 @@ DEVICE float sum_of_squares(const Bundle& bundle, float sum) {
   return sum;
 }
 
-DEVICE void run(const Problem& problem) {
+DEVICE void normalise(const Problem& problem) {
   const int team = problem.team.quotient(threadIdx.x), member = threadIdx.x - team * problem.team.value;
   const int group = blockIdx.x * problem.teams_of_block + team;
   const int row = problem.groups_of_row.quotient(group), plane = problem.inner_rows.quotient(row);
@@ -71,8 +71,8 @@ DEVICE void run(const Problem& problem) {
       multiply(gated[held], activated(gates[held].converted(problem.gate), problem.uses_sigmoid));
     if (problem.gates_first) sum = sum_of_squares(gated[held], sum);
   }
-  const float mean = team_sum(sum, problem.team.value) * problem.inverse_size;
-  const Bundle factors = Bundle::all(ptx::reciprocal(ptx::square_root(mean + problem.eps)));
+  const float square = fmaf(team_sum(sum, problem.team.value), problem.inverse_size, problem.eps);
+  const Bundle factors = Bundle::all(ptx::reciprocal(ptx::square_root(square)));
 
   char* out = problem.out.address(outer, middle, inner, channel);
   UNROLL
@@ -85,6 +85,23 @@ DEVICE void run(const Problem& problem) {
       multiply(gated[held], load_bundle(problem.weight, problem.weight.address(channel + place), present));
     gated[held].store(problem.out, out + place * problem.out.step, present);
   }
+}
+
+DEVICE Problem assumed_uniform(Problem problem, Real dtype) {
+  problem.x.assume_packed_as(dtype, 3);
+  problem.gate.assume_packed_as(dtype, 3);
+  problem.out.assume_packed_as(dtype, 3);
+  problem.weight.is_packed = true;
+  return problem;
+}
+
+// Tests of formats would take more time than memory does, so the usual ones have code of their own.
+DEVICE void run(const Problem& problem) {
+  if (problem.is_uniform && problem.x.dtype == Real::bf16)
+    return normalise(assumed_uniform(problem, Real::bf16));
+  if (problem.is_uniform && problem.x.dtype == Real::fp16)
+    return normalise(assumed_uniform(problem, Real::fp16));
+  normalise(problem);
 }
 
 }  // namespace attngen::linear::norm

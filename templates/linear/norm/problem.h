@@ -17,6 +17,7 @@ struct Problem {
   int teams_of_block, groups, group_size;
   float eps, inverse_size;
   bool gates_first, uses_sigmoid;
+  bool is_uniform;  // all are packed, and gate has the dtype of x
 };
 
 }  // namespace attngen::linear::norm
