@@ -27,7 +27,7 @@ KERNEL_FLAGS = [
     *("-O1", "-g1", "-w", "-fpermissive", "-fwrapv", "-fno-math-errno", "-ffp-contract=off"),
     *("-fvisibility=hidden", "-fno-gnu-unique", "-fno-exceptions", "-ftrivial-auto-var-init=pattern"),
     # For the calls that they insert, which card/instrumentation.cpp answers. No sanitizer is linked.
-    *("-fsanitize=thread,alignment", "--param=tsan-instrument-func-entry-exit=0"),
+    *("-fsanitize=thread,alignment,integer-divide-by-zero", "--param=tsan-instrument-func-entry-exit=0"),
 ]
 
 

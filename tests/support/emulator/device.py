@@ -10,14 +10,18 @@ import torch
 from tests.support.emulator.build import build_driver, build_kernel
 from tests.support.emulator.harmless_races import harmless_races
 
-from attngen._core import library
+from attngen._core import library, planning
 
 # In the order of card/settings.h.
-DEFAULTS = {"sm": 90, "multiprocessors": 4, "seed": 0, "early": 0, "races": 1, "bounds": 1}
+DEFAULTS = {"sm": 90, "multiprocessors": 4, "seed": 0, "early": 0, "races": 1, "bounds": 1, "waits": 0}
 
 os.environ["FAKE_DRIVER"] = str(build_driver())
 driver = importlib.import_module("tests.support.fake_gpu").driver
 ctypes.CDLL(os.environ["FAKE_DRIVER"], ctypes.RTLD_GLOBAL)  # kernels call into it
+
+# Under `explain`, tensors that still have memory are meant to be on the CPU.
+is_in_memory = torch.Tensor.is_cuda.__get__
+torch.Tensor.is_cuda = property(lambda tensor: is_in_memory(tensor) and not planning.active_planner())
 
 # What attngen asks of torch.cuda about a CUDA tensor. A launch is over when it returns.
 torch.cuda.device.__init__ = lambda self, device: vars(self).update(idx=-1, prev_idx=-1)
@@ -40,6 +44,10 @@ def configure(**changes):
     driver.emulator_configure((ctypes.c_int * len(settings))(*settings.values()))
 
 
+def load(source, sm, includes):
+    driver.emulator_load(bytes(build_kernel(source, sm, includes)))
+
+
 @ctypes.CFUNCTYPE(None, ctypes.c_char_p)
 def provide_entry_point(entry):
     try:
@@ -47,8 +55,7 @@ def provide_entry_point(entry):
         kernels = json.loads((folder / "manifest.json").read_text())["kernels"]
         kernels = [kernel for kernel in kernels if entry.decode().startswith(kernel["name"])]
         kernel, sources = max(kernels, key=lambda kernel: len(kernel["name"])), folder / "work/sources"
-        source = sources / f"generated/kernels/{kernel['name']}.cu"
-        driver.emulator_load(bytes(build_kernel(source, kernel["sm"], [sources, sources / "include"])))
+        load(sources / f"generated/kernels/{kernel['name']}.cu", kernel["sm"], [sources, sources / "include"])
         for line in harmless_races(sources):
             driver.emulator_excuse_races(line.encode())
     except Exception as error:  # it cannot pass through the library, which raises it as the driver's

@@ -3,6 +3,8 @@
 HARMLESS = [
     # Ahead of a block's first tile the product is a dummy, whose result is dropped.
     ("attention/prefill/hopper/consumer.cuh", "previous_values(/*exist=*/"),
+    # Only lane 0 uses what it reads, and that lane releases the tile.
+    ("attention/prefill/hopper/plain_rows.cuh", "work.tile.query(first_row)"),
 ]
 
 

@@ -17,7 +17,8 @@ BYTES = "{bits} / 8 * max({count} + 0, 1)"
 
 INSTRUCTIONS = {
     # Hints, and orders that hold anyway when one thread runs at a time
-    r"(prefetch|cp\.async\.bulk\.prefetch|griddepcontrol|fence\.mbarrier_init|fence\.acq_rel|membar)\..*": "",
+    r"(prefetch|cp\.async\.bulk\.prefetch|fence\.mbarrier_init|fence\.acq_rel|membar)\..*": "",
+    r"griddepcontrol\.launch_dependents": "",
     # Registers
     r"bra": "goto {0}",
     r"mov\.[bu]\d+ \{.*": "split({1}, {0})",
@@ -57,6 +58,7 @@ INSTRUCTIONS = {
     rf"mbarrier\.arrive\.expect_tx\.{SHARED}\.b64": "mbarrier_arrive({1}, {2})",
     rf"mbarrier\.try_wait\.parity\.{SHARED}\.b64": "{0} = mbarrier_wait({1}, {2})",
     rf"fence\.proxy\.async(\.{SHARED})?": "fence_async_proxy()",
+    r"griddepcontrol\.wait": "wait_for_previous_kernel()",
     # Asynchronous copies
     rf"cp\.async\.c[ag]\.{SHARED}\.global(\.L2::\d+B)?": "copy_async({all})",
     r"cp\.async\.commit_group": "commit_copies()",

@@ -52,6 +52,31 @@ size_t allow_until_deleted(DLManagedTensorVersioned*& tensor) {
   return allow_tensor(wrapper, wrapper->dl_tensor, Tenure::owned);
 }
 
+// In the module that was loaded last. Its `threads` are the most that it takes.
+Launch find_entry_point(const std::string& name) {
+  Launch entry{};
+  const auto* bounds = static_cast<const long*>(dlsym(provided->handle, (name + "_bounds").c_str()));
+  if (!bounds) return entry;
+  entry.module = provided;
+  entry.entry_point = reinterpret_cast<void (*)(const void*)>(dlsym(provided->handle, name.c_str()));
+  entry.threads = bounds[0];
+  entry.registers = std::min(65536 / (bounds[0] * std::max(bounds[1], 1l)) / 8 * 8, 256l);
+  return entry;
+}
+
+CUresult run(const Launch& entry, unsigned blocks, unsigned threads, unsigned shared_bytes,
+             const void* params) {
+  const unsigned shared_kilobytes = settings.sm == 90 ? 227 : settings.sm == 80 ? 163 : 99;
+  if (threads > entry.threads) return refuse("the block has more threads than its __launch_bounds__");
+  if (shared_bytes > 1024 * shared_kilobytes) return refuse("the card has less shared memory");
+  launch = entry;
+  launch.blocks = blocks, launch.threads = threads, launch.shared_bytes = shared_bytes,
+  launch.params = params;
+  const std::string failure = run_grid();
+  note_launch_end();
+  return failure.empty() ? CUDA_SUCCESS : refuse(failure);
+}
+
 }  // namespace
 
 extern "C" {
@@ -73,6 +98,14 @@ void emulator_load(const char* path) {
 
 void emulator_excuse_races(const char* line) {
   if (provided) provided->harmless_races.push_back(line);
+}
+
+// For a kernel that is in no library. Returns what went wrong, or null.
+const char* emulator_run_block(const char* name, unsigned threads, unsigned shared_bytes,
+                               const void* params) {
+  Launch entry = find_entry_point(name);
+  entry.overlaps_previous = true;
+  return run(entry, 1, threads, shared_bytes, params) ? refusal.c_str() : nullptr;
 }
 
 DLPackExchangeAPI* fake_wrap_exchange(const DLPackExchangeAPI* api) {
@@ -115,32 +148,24 @@ CUresult cuLibraryGetKernel(CUkernel* kernel, CUlibrary library, const char* nam
   provided = nullptr;
   provide_entry_point(name);
   if (!provided) return CUDA_ERROR_LAUNCH_FAILED;
-  const auto* bounds =
-      static_cast<const long*>(dlsym(provided->handle, (std::string(name) + "_bounds").c_str()));
-  if (!bounds) return refuse("the kernel has no such entry point");
+  const Launch entry = find_entry_point(name);
+  if (!entry.entry_point) return refuse("the kernel has no such entry point");
   IN_FAKE_DRIVER(cuLibraryGetKernel)(kernel, library, name);
   const std::lock_guard lock(card_mutex);
-  Launch& entry = entry_points[*kernel];
-  entry.module = provided;
-  entry.entry_point = reinterpret_cast<void (*)(const void*)>(dlsym(provided->handle, name));
-  entry.threads = bounds[0];
-  entry.registers = std::min(65536 / (bounds[0] * std::max(bounds[1], 1l)) / 8 * 8, 256l);
-  return CUDA_SUCCESS;
+  return entry_points[*kernel] = entry, CUDA_SUCCESS;
 }
 
 CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, void** arguments, void** extra) {
   if (const CUresult result = IN_FAKE_DRIVER(cuLaunchKernelEx)(config, function, arguments, extra))
     return result;
   const std::lock_guard lock(card_mutex);
-  launch = entry_points.at(function);
-  if (config->blockDimX > launch.threads)
-    return refuse("the block has more threads than its __launch_bounds__");
-  launch.params = arguments[0];
-  launch.blocks = config->gridDimX, launch.threads = config->blockDimX,
-  launch.shared_bytes = config->sharedMemBytes;
-  const std::string failure = run_grid();
-  note_launch_end();
-  return failure.empty() ? CUDA_SUCCESS : refuse(failure);
+  Launch entry = entry_points.at(function);
+  for (unsigned i = 0; i < config->numAttrs; ++i) {
+    if (config->attrs[i].id == CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION)
+      return refuse("clusters are not emulated");
+    entry.overlaps_previous |= config->attrs[i].id == CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+  }
+  return run(entry, config->gridDimX, config->blockDimX, config->sharedMemBytes, arguments[0]);
 }
 
 CUresult cuTensorMapEncodeTiled(CUtensorMap* encoded, CUtensorMapDataType type, cuuint32_t rank, void* base,

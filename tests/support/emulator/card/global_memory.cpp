@@ -32,11 +32,14 @@ void forget_ranges(Predicate is_over) {
   ranges.resize(kept);
 }
 
-bool is_allowed(uintptr_t address, size_t bytes) {
+bool is_constant(uintptr_t address) {
   constexpr size_t kMostParamBytes = 4096;
-  if (latest_hit.holds(address, bytes) || address - uintptr_t(launch.params) < kMostParamBytes ||
-      address - launch.module->base < launch.module->image_bytes)
-    return true;
+  return address - uintptr_t(launch.params) < kMostParamBytes ||
+         address - launch.module->base < launch.module->image_bytes;
+}
+
+bool is_allowed(uintptr_t address, size_t bytes) {
+  if (latest_hit.holds(address, bytes)) return true;
   const std::lock_guard lock(ranges_mutex);
   for (size_t i = ranges.size(); i--;)
     if (ranges[i].holds(address, bytes)) return latest_hit = ranges[i], true;
@@ -64,10 +67,16 @@ void note_launch_end() { has_launched = true, latest_hit = {}; }
 unsigned char* global_bytes(uintptr_t address, size_t bytes, uint32_t alignment) {
   if (address & (alignment - 1))
     fail("address %#lx is misaligned for an access that needs %u", address, alignment);
-  if (settings.bounds && bytes && !is_allowed(address, bytes))
-    fail("%zu bytes at %#lx lie outside every tensor of the call", bytes, address);
+  if (bytes && !is_constant(address)) {
+    if (settings.bounds && !is_allowed(address, bytes))
+      fail("%zu bytes at %#lx lie outside every tensor of the call", bytes, address);
+    if (settings.waits && launch.overlaps_previous && !known_to[own_warp()].previous_kernel_is_done)
+      fail("global memory is touched before wait_for_previous_kernel, in a launch that overlaps it");
+  }
   return reinterpret_cast<unsigned char*>(address);
 }
+
+void wait_for_previous_kernel() { known_to[own_warp()].previous_kernel_is_done = true; }
 
 Words load_global(uint64_t address, int bytes) {
   Words value{};

@@ -41,5 +41,7 @@ void __ubsan_handle_type_mismatch_v1(const TypeMismatch* mismatch, void* pointer
   fail("address %p is misaligned for an access that needs %d", pointer, 1 << mismatch->log_alignment);
 }
 
+void __ubsan_handle_divrem_overflow() { fail("an integer is divided by zero"); }
+
 }  // extern "C"
 }  // namespace emulator

@@ -15,8 +15,10 @@ inline int copies_of(int warp) { return kMostWarps + warp; }
 struct Knowledge {
   uint32_t done[kAgents] = {};
   uint32_t fenced[kAgents] = {};  // and to be visible to wgmma and TMA
+  bool previous_kernel_is_done = false;
 
   void learn(const Knowledge& other) {
+    previous_kernel_is_done |= other.previous_kernel_is_done;
     for (int agent = 0; agent < kAgents; ++agent) {
       done[agent] = done[agent] < other.done[agent] ? other.done[agent] : done[agent];
       fenced[agent] = fenced[agent] < other.fenced[agent] ? other.fenced[agent] : fenced[agent];

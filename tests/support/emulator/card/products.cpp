@@ -134,6 +134,9 @@ void reset_products() {
 
 void check_products_at_exit() {
   for (int warp = 0; warp < warp_count(); ++warp) {
+    if (!running[warp].reads.empty())
+      fail("warp %d exits before its wait for a wgmma at %s", warp,
+           launch.module->describe(running[warp].reads.back().site).c_str());
     const int next = warp / kWarpgroupWarps * kWarpgroupWarps + (warp + 1) % kWarpgroupWarps;
     if (running[warp].issued != running[next].issued)
       fail("warp %d issued %zu wgmma, but warp %d of its warpgroup %zu", warp, running[warp].issued, next,

@@ -8,6 +8,7 @@ struct Settings {
   int early;   // copies land as they are issued, rather than as late as they may
   int races;   // report accesses to shared memory that no barrier orders
   int bounds;  // report accesses to global memory outside the call's tensors
+  int waits;   // report those before wait_for_previous_kernel, which many kernels make on purpose
 };
 
 inline Settings settings;

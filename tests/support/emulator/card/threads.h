@@ -18,6 +18,7 @@ struct Launch {
   const void* params;
   unsigned blocks, threads, shared_bytes;
   int registers;  // of each thread, at the start
+  bool overlaps_previous;
 };
 
 inline Launch launch;

@@ -152,6 +152,10 @@ EMULATOR_INLINE unsigned __funnelshift_lc(unsigned low, unsigned high, unsigned 
 
 // Arithmetic
 
+// glibc's keep a signalling NaN.
+#define fminf emulator::min_of_numbers
+#define fmaxf emulator::max_of_numbers
+
 template <class A, class B>
 EMULATOR_INLINE std::common_type_t<A, B> min(A a, B b) {
   return b < a || a != a ? b : a;

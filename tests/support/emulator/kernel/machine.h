@@ -50,6 +50,7 @@ void mbarrier_init(uint32_t barrier, int arrivals);
 void mbarrier_arrive(uint32_t barrier, int expected_bytes = 0);
 bool mbarrier_wait(uint32_t barrier, uint32_t parity);
 void fence_async_proxy();
+void wait_for_previous_kernel();
 void set_registers(bool grows, int count);
 
 // Asynchronous copies

@@ -72,6 +72,11 @@ EMULATOR_INLINE float min_or_nan(float a, float b) {
   return a != a || b != b ? kCanonicalNan : b < a ? b : a;
 }
 
+EMULATOR_INLINE float max_of_numbers(float a, float b) {
+  return a != a || a < b || (a == b && __builtin_signbit(a)) ? b : a;
+}
+EMULATOR_INLINE float min_of_numbers(float a, float b) { return -max_of_numbers(-a, -b); }
+
 // mov between a register and its halves.
 template <class Whole, class Half>
 EMULATOR_INLINE void split(Whole whole, Half& low, Half& high) {
