@@ -30,7 +30,9 @@ class GatedNorm(Operation, name="gated_norm"):
     out: Annotated[Tensor, Out(_ROWS, like("x"), may_be=("x", "gate"))]
 
     eps: Annotated[float, Real(least=0)]
-    group_size: Annotated[int | None, Int("how many channels share a mean; by default all", least=1)] = None
+    group_size: Annotated[
+        int | None, Int("how many channels share a mean; by default all", least=1, tells_none=True)
+    ] = None
     gates_first: Annotated[bool, Flag("the gate comes before the norm")] = False
     uses_sigmoid: Annotated[bool, Flag("in place of silu", label="activation='sigmoid'")] = False
 

@@ -76,7 +76,7 @@ Problem check(const declared::CausalConv& in) {
 }
 
 Plan plan(const Problem& problem, const Target& target) {
-  return single_launch(require_kernel(Key{}, target), has_work(problem));
+  return single_launch(require_kernel(causal_conv::Key{}, target), has_work(problem));
 }
 
 int segment_for(const Problem& problem, const Target& target) {
@@ -90,7 +90,7 @@ int segment_for(const Problem& problem, const Target& target) {
 }
 
 void launch(const Problem& checked, const Call& call) {
-  const Kernel& kernel = require_kernel(Key{}, call.target);
+  const Kernel& kernel = require_kernel(causal_conv::Key{}, call.target);
   if (!has_work(checked)) return;
   Problem problem = checked;
   const Batch& batch = problem.batch;

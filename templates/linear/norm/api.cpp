@@ -61,11 +61,11 @@ Problem check(const declared::GatedNorm& in) {
 }
 
 Plan plan(const Problem& problem, const Target& target) {
-  return single_launch(require_kernel(Key{}, target), problem.groups > 0);
+  return single_launch(require_kernel(gated_norm::Key{}, target), problem.groups > 0);
 }
 
 void launch(const Problem& problem, const Call& call) {
-  const Kernel& kernel = require_kernel(Key{}, call.target);
+  const Kernel& kernel = require_kernel(gated_norm::Key{}, call.target);
   if (!problem.groups) return;
   const unsigned blocks = ceil_div(problem.groups, problem.teams_of_block);
   driver::launch(kernel, {blocks, problem.teams_of_block * problem.team.value, 0}, &problem, call);
