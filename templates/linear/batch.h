@@ -30,6 +30,9 @@ struct Batch {
     const int64_t slot = table.at(request, column);
     return is_padding(slot) ? kNoSlot : int(slot);
   }
+  HOST_DEVICE int parent_of(int request, int token) const {
+    return parents.data && token ? int(parents.at(request, token)) : token - 1;
+  }
   HOST_DEVICE bool starts_from_zeros(int request) const {
     return !reads || (has_initial_state && !has_initial_state[request * has_initial_stride]);
   }
@@ -94,8 +97,8 @@ struct Request {
     NO_UNROLL
     for (int token = 0; token < length; ++token) {
       checked(batch, batch.draft_slots.at(index, token), batch.write_pool, alarm, Demand::linear_draft_slots);
-      const int64_t parent = batch.parents.data ? batch.parents.at(index, token) : token - 1;
-      if (parent == token - 1 || parent == -1) continue;
+      const int64_t parent = batch.parents.data && token ? batch.parents.at(index, token) : token - 1;
+      if (parent == token - 1) continue;
       if (parent < 0 || parent >= token || batch.is_padding(batch.draft_slots.at(index, int(parent))))
         refuse(alarm, Demand::linear_parents, parent);
     }
@@ -115,6 +118,24 @@ struct Request {
     } else {
       read_slot = write_slot;
     }
+  }
+};
+
+// One that is in use, of a request that is not bad. After the last comes one that no token reaches.
+struct Checkpoint {
+  int column, offset, slot;
+
+  HOST_DEVICE static Checkpoint first_after(const Batch& batch, int request, int tokens, int column = 0) {
+    NO_UNROLL
+    for (; column < batch.checkpoints; ++column) {
+      const int slot = batch.slot_in(batch.checkpoint_slots, request, column);
+      const int offset = int(batch.checkpoint_offsets.at(request, column));
+      if (slot != kNoSlot && offset > tokens) return {column, offset, slot};
+    }
+    return {column, INT32_MAX, kNoSlot};
+  }
+  HOST_DEVICE Checkpoint next(const Batch& batch, int request) const {
+    return first_after(batch, request, offset, column + 1);
   }
 };
 

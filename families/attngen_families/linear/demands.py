@@ -8,7 +8,7 @@ DEMANDS = {
     "linear_draft_slots": "draft_slots must name slots of state, or be padding",
     "linear_drafts": "draft_slots must have a column for each of the request's tokens",
     "linear_accepted": "accepted must count tokens of the request's last step",
-    "linear_parents": "parents must name earlier tokens whose states are stored, or be -1",
+    "linear_parents": "parents must name earlier tokens whose states are stored",
     "linear_checkpoint_offsets": "checkpoint_offsets must ascend, from 1 to the request's length",
     "linear_checkpoint_slots": "checkpoint_slots must name slots of state, or be padding",
     "linear_replay_tokens": "replay must have room for the request's tokens",

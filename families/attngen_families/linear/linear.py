@@ -34,9 +34,9 @@ def _stage_bytes(fixed: Variant) -> int:
     """Of one chunk, as in templates/linear/chunks/stage.cuh."""
     keys, square, vector = 64 * number(fixed, "key_dim") * 2, 64 * 64 * 2, 64 * 4
     return {
-        "gdn": 2 * keys + 3 * square + 6 * vector,
-        "kda": 3 * keys + 3 * square + 14 * vector,
-        "mamba2": 2 * keys + 2 * square + 6 * vector,
+        "gdn": 2 * keys + 3 * square + 8 * vector,
+        "kda": 3 * keys + 3 * square + 13 * vector,
+        "mamba2": 2 * keys + 2 * square + 8 * vector,
     }[str(fixed["mixer"])]
 
 

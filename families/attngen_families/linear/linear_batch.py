@@ -34,7 +34,7 @@ class LinearBatch(Struct, name="linear_batch", sized=True):
         Tensor | None, In("batch", INDEX, "how many tokens of the request's last step it goes on from")
     ] = None
     parents: Annotated[
-        Tensor | None, In("batch drafts", INDEX, "the token that each follows, or -1 for the initial state")
+        Tensor | None, In("batch drafts", INDEX, "the earlier token that each but the first follows")
     ] = None
 
     checkpoint_slots: Annotated[

@@ -1,0 +1,102 @@
+// Products within a band of 16 tokens whose channels each have their own decay.
+//
+// Tensor cores need exp(G_i - G_j) as a factor of i times one of j, and an unbounded gate overflows unless
+// both are at most 1. So the band is halved again and again. Where a cut parts j from i, j takes the decays
+// from it up to the cut, and i those from the cut on. Each level is one product, of which only those pairs
+// are kept.
+#pragma once
+
+#include "linear/chunks/stage.cuh"
+
+namespace attngen::linear::chunks {
+
+// Four channels of a lane's row. A quad's make a slice, in an order that all operands share.
+using Four = uint32_t[2];
+
+template <Dtype kDtype>
+class BandProducts {
+ public:
+  // The products of decays around a token, within the part of the band that the levels have joined so far.
+  struct Decays {
+    float through, after;  // from the part's start through the token, and from there to its end
+  };
+
+  // One slice, for the lane's two rows. `decays` start as each token's own and 1, and end as over the band.
+  DEVICE void add(const Four (&q)[2], const Four (&k)[2], Decays (&decays)[2][4]) {
+    float totals[2][4];
+    UNROLL
+    for (int half = 0; half < 2; ++half) {
+      multiply(within_[0][half], q[half], k[half], k[half]);
+      UNROLL
+      for (int i = 0; i < 4; ++i) totals[half][i] = decays[half][i].through;
+      UNROLL
+      for (int level = 1; level < kLevels; ++level) {
+        const int lanes_apart = 2 << level;
+        const bool is_later = ptx::lane() & lanes_apart;
+        Four own_q, own_k;
+        scale(own_q, q[half], decays[half], is_later);
+        scale(own_k, k[half], decays[half], is_later);
+        multiply(within_[level][half], own_q, own_k, own_k);
+        UNROLL
+        for (int i = 0; i < 4; ++i) {
+          const float others = __shfl_xor_sync(ptx::kAllLanes, totals[half][i], lanes_apart);
+          if (is_later) decays[half][i].through *= others;
+          if (!is_later) decays[half][i].after *= others;
+          totals[half][i] *= others;
+        }
+      }
+    }
+    Four later_q, later_k, earlier_k;
+    scale(later_q, q[1], decays[1], true);
+    scale(later_k, k[1], decays[1], true);
+    scale(earlier_k, k[0], decays[0], false);
+    multiply(across_, later_q, later_k, earlier_k);
+    UNROLL
+    for (int i = 0; i < 4; ++i) decays[1][i].through *= totals[0][i], decays[0][i].after *= totals[1][i];
+  }
+
+  // <q, k> and <k, k>, with zeros above the diagonal.
+  DEVICE void gather(Block& of_queries, Block& of_keys) const {
+    UNROLL
+    for (int slot = 0; slot < 2; ++slot) {
+      const int row = fragment::row(ptx::lane(), 0), column = fragment::column(ptx::lane(), slot);
+      const auto fill = [&](Block& block, int element) {
+        UNROLL
+        for (int half = 0; half < 2; ++half) {
+          float value = 0;
+          UNROLL
+          for (int level = 0; level < kLevels; ++level) {
+            if (column <= row && (row ^ column) >= (1 << level) / 2) value = within_[level][half][element];
+          }
+          block[6 * half + slot] = value;
+        }
+        block[2 + slot] = across_[element], block[4 + slot] = 0;
+      };
+      fill(of_keys, slot);
+      fill(of_queries, 2 + slot);
+    }
+  }
+
+ private:
+  static constexpr int kLevels = 4;  // within eight tokens: the diagonal, and parts of 1, 2 and 4
+
+  DEVICE static void scale(Four& scaled, const Four& x, const Decays (&decays)[4], bool is_later) {
+    UNROLL
+    for (int i = 0; i < 2; ++i) {
+      const Decays &low = decays[2 * i], &high = decays[2 * i + 1];
+      const uint32_t factors =
+          ptx::pack<kDtype>(is_later ? low.through : low.after, is_later ? high.through : high.after);
+      scaled[i] = ptx::multiply_pairs<kDtype>(x[i], factors);
+    }
+  }
+
+  // Eight keys and eight queries share one instruction's rows.
+  DEVICE static void multiply(float (&sums)[4], const Four& q, const Four& k, const Four& columns) {
+    const uint32_t rows[4] = {k[0], q[0], k[1], q[1]};
+    ptx::mma<kDtype>(sums, rows, columns[0], columns[1]);
+  }
+
+  float within_[kLevels][2][4] = {}, across_[4] = {};
+};
+
+}  // namespace attngen::linear::chunks

@@ -1,0 +1,230 @@
+// Prepares a chunk of Kimi Delta Attention. Each channel has its own decay, so the tiles take the decays:
+// first those within a band, and then those of the bands between. No factor is above 1.
+#pragma once
+
+#include "linear/chunks/band_decays.cuh"
+#include "linear/chunks/inverse.cuh"
+#include "linear/chunks/norms.cuh"
+
+namespace attngen::linear::chunks {
+
+template <class Config>
+class ChannelGatePreparer {
+ public:
+  // Touches no stage.
+  DEVICE ChannelGatePreparer(const Problem& problem, const Span& span)
+      : problem_(problem), head_(problem.gates, span.head) {
+    const int thread = warpgroup_thread();
+    beta_ = thread < span.count ? head_.of_token(span.request, span.row + thread).beta : 0;
+    bias_ = thread < problem.key_dim ? head_.bias(thread) : 0;
+  }
+
+  // While the tiles load. A lane's raw gates wait where it will write K, and the rest of float32 ones in P
+  // and T.
+  DEVICE void begin(const Stage<Config>& stage, const Span& span) const {
+    const Reals& gate = problem_.gates.gate;
+    UNROLL
+    for (int i = 0; i < 2 * kRounds; ++i) {
+      const int row = band_row(i % 2), chunk = chunk_of(i / 2);
+      const bool exists = row < span.count && chunk * kChunkChannels < problem_.key_dim;
+      const char* raw =
+          exists ? gate.address(span.request, span.row + row, span.head, chunk * kChunkChannels) : gate.data;
+      ptx::copy_async(stage.address(stage.kUpdatingK) + Panel::offset(row, chunk), raw, exists);
+      if (gate.dtype == Real::fp32)
+        ptx::copy_async(stage.address(stage.kP) + Panel::offset(row, chunk), raw + sizeof(Chunk), exists);
+    }
+    stage.factors.decays[warpgroup_thread()] = bias_;
+    if (warpgroup_thread() < kChunkTokens) stage.factors.beta[warpgroup_thread()] = beta_;
+    stage.sync();
+  }
+
+  DEVICE void finish(const Stage<Config>& stage, const Span& span) const {
+    find_norms(problem_, stage);
+    ptx::drain_copies();
+    __syncwarp();
+    BandProducts<kDtype> products;
+    NO_UNROLL
+    for (int round = 0; round < kRounds; ++round) decay_within_band(stage, span, chunk_of(round), products);
+    Block p, l;
+    products.gather(p, l);
+    stage.sync();
+
+    apply_factors(stage.factors, p, band(), false);
+    store_block<kDtype>(stage, stage.kP, band(), p);
+    apply_factors(stage.factors, l, band(), true);
+    invert_own_block(stage, l);
+    NO_UNROLL
+    for (int has_keys = 0; has_keys < 2; ++has_keys) meet_earlier_bands(stage, has_keys);
+    stage.sync();
+
+    decay_to_the_end(stage);
+    finish_inverse(stage);
+  }
+
+ private:
+  static constexpr Dtype kDtype = Config::kDtype;
+  static constexpr int kRounds = 4;  // in each, a lane has eight channels of its two rows
+
+  // Two neighbouring rows then use different banks.
+  DEVICE static int chunk_of(int round) { return round / 2 * 8 + ptx::lane() % 4 * 2 + round % 2; }
+
+  DEVICE static Channels eight_of(const float* vector, int chunk) {
+    return reinterpret_cast<const Channels*>(vector)[chunk];
+  }
+  DEVICE static Chunk scaled(const Chunk& x, const Channels& by) {
+    Chunk product;
+    UNROLL
+    for (int i = 0; i < Chunk::kWords; ++i)
+      product.words[i] = scaled_pair<kDtype>(x.words[i], by.values[2 * i], by.values[2 * i + 1]);
+    return product;
+  }
+  DEVICE static void multiply(Channels& x, const Channels& by) {
+    UNROLL
+    for (int i = 0; i < Channels::kCount; ++i) x.values[i] *= by.values[i];
+  }
+
+  DEVICE Channels log_decays(const Stage<Config>& stage, int row, int chunk, int count) const {
+    Channels gates;
+    if (problem_.gates.gate.dtype == Real::fp32) {
+      const float4 low = stage.template at<float4>(stage.kUpdatingK, row, chunk);
+      const float4 high = stage.template at<float4>(stage.kP, row, chunk);
+      gates = {{low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w}};
+    } else {
+      gates = Channels::from<kDtype>(Chunk(stage.at(stage.kUpdatingK, row, chunk)));
+    }
+    const Channels biases = eight_of(stage.factors.decays, chunk);
+    UNROLL
+    for (int i = 0; i < Channels::kCount; ++i) gates.values[i] += biases.values[i];
+    head_.to_log_decays(gates.values);
+    return row < count ? gates : Channels{};
+  }
+
+  // Sums each of eight channels over the band's rows. The lanes of row i get channel i.
+  DEVICE static float band_sum(const Channels (&rows)[2]) {
+    float sums[Channels::kCount];
+    UNROLL
+    for (int i = 0; i < Channels::kCount; ++i) sums[i] = rows[0].values[i] + rows[1].values[i];
+    UNROLL
+    for (int kept = Channels::kCount / 2; kept; kept /= 2) {
+      const bool keeps_upper = ptx::lane() & 4 * kept;
+      UNROLL
+      for (int i = 0; i < kept; ++i) {
+        const float received =
+            __shfl_xor_sync(ptx::kAllLanes, keeps_upper ? sums[i] : sums[i + kept], 4 * kept);
+        sums[i] = (keeps_upper ? sums[i + kept] : sums[i]) + received;
+      }
+    }
+    return sums[0];
+  }
+
+  // Q and K take the decays from the band's start, and the updating K those to its end.
+  DEVICE void decay_within_band(const Stage<Config>& stage, const Span& span, int chunk,
+                                BandProducts<kDtype>& products) const {
+    const Channels logs[2] = {log_decays(stage, band_row(0), chunk, span.count),
+                              log_decays(stage, band_row(1), chunk, span.count)};
+    stage.factors.band_decays[band()][chunk * kChunkChannels + ptx::lane() / 4] = decay_of(band_sum(logs));
+    UNROLL
+    for (int slice = 0; slice < 2; ++slice) {
+      const auto four_at = [&](int tile, int half) -> uint2& {
+        return (&stage.template at<uint2>(tile, band_row(half), chunk))[slice];
+      };
+      Four q[2], k[2];
+      typename BandProducts<kDtype>::Decays decays[2][4];
+      UNROLL
+      for (int half = 0; half < 2; ++half) {
+        const uint2 queries = four_at(stage.kQ, half), keys = four_at(stage.kK, half);
+        q[half][0] = queries.x, q[half][1] = queries.y, k[half][0] = keys.x, k[half][1] = keys.y;
+        UNROLL
+        for (int i = 0; i < 4; ++i) decays[half][i] = {ptx::exp2(logs[half].values[4 * slice + i]), 1};
+      }
+      products.add(q, k, decays);
+      UNROLL
+      for (int half = 0; half < 2; ++half) {
+        const auto& by = decays[half];
+        const auto from_the_start = [&](const Four& x) {
+          return uint2{scaled_pair<kDtype>(x[0], by[0].through, by[1].through),
+                       scaled_pair<kDtype>(x[1], by[2].through, by[3].through)};
+        };
+        four_at(stage.kQ, half) = from_the_start(q[half]);
+        four_at(stage.kK, half) = from_the_start(k[half]);
+        four_at(stage.kUpdatingK, half) = {scaled_pair<kDtype>(k[half][0], by[0].after, by[1].after),
+                                           scaled_pair<kDtype>(k[half][1], by[2].after, by[3].after)};
+      }
+    }
+  }
+
+  DEVICE static void apply_factors(const Factors& factors, Block& block, int column_block, bool has_keys) {
+    UNROLL
+    for (int i = 0; i < 4; ++i) {
+      const int row = band_row(i % 2);
+      const float of_row = has_keys ? factors.beta[row] * factors.of_key[row] : factors.of_query[row];
+      const float2 of_columns = column_pair(factors.of_key, 2 * column_block + i / 2);
+      block[2 * i] *= of_row * of_columns.x, block[2 * i + 1] *= of_row * of_columns.y;
+    }
+  }
+
+  // The band's other blocks of P, or of L. Its rows take the decay of each band that they pass, and so end
+  // with those from the chunk's start.
+  DEVICE static void meet_earlier_bands(const Stage<Config>& stage, bool has_keys) {
+    const int tile = has_keys ? stage.kK : stage.kQ;
+    Block blocks[kBands - 1] = {};  // the nearest first
+    NO_UNROLL
+    for (int round = 0; round < kRounds && band() > 0; ++round) {
+      const int chunk = chunk_of(round);
+      const Chunk own[2] = {stage.at(tile, band_row(0), chunk), stage.at(tile, band_row(1), chunk)};
+      Chunk rows[2] = {own[0], own[1]};
+      Channels passed{{1, 1, 1, 1, 1, 1, 1, 1}};
+      UNROLL
+      for (int i = 0; i < kBands - 1; ++i) {
+        if (i >= band()) continue;
+        UNROLL
+        for (int half = 0; half < 2; ++half) {
+          const Chunk keys = stage.at(stage.kUpdatingK, band_row(half) - (i + 1) * kBandRows, chunk);
+          UNROLL
+          for (int word = 0; word < Chunk::kWords; word += 2) {
+            const uint32_t a[4] = {rows[0].words[word], rows[1].words[word], rows[0].words[word + 1],
+                                   rows[1].words[word + 1]};
+            ptx::mma<kDtype>(blocks[i] + 4 * half, a, keys.words[word], keys.words[word + 1]);
+          }
+        }
+        multiply(passed, eight_of(stage.factors.band_decays[band() - 1 - i], chunk));
+        rows[0] = scaled(own[0], passed), rows[1] = scaled(own[1], passed);
+      }
+      stage.at(tile, band_row(0), chunk) = rows[0], stage.at(tile, band_row(1), chunk) = rows[1];
+    }
+    UNROLL
+    for (int i = 0; i < kBands - 1; ++i) {  // those that wrap around are P's zeros
+      const int column_block = (band() + kBands - 1 - i) % kBands;
+      if (i < band()) apply_factors(stage.factors, blocks[i], column_block, has_keys);
+      if (!has_keys) store_block<kDtype>(stage, stage.kP, column_block, blocks[i]);
+      if (has_keys && i < band()) store_block<Dtype::fp16>(stage, stage.kT, column_block, blocks[i]);
+    }
+  }
+
+  DEVICE static void decay_to_the_end(const Stage<Config>& stage) {
+    const auto& band_decays = stage.factors.band_decays;
+    const int channel = warpgroup_thread();
+    stage.factors.decays[channel] =
+        band_decays[0][channel] * band_decays[1][channel] * band_decays[2][channel] * band_decays[3][channel];
+    NO_UNROLL
+    for (int round = 0; round < kRounds && band() < kBands - 1; ++round) {
+      const int chunk = chunk_of(round);
+      Channels later = eight_of(band_decays[kBands - 1], chunk);
+      UNROLL
+      for (int other = 1; other < kBands - 1; ++other) {
+        if (other > band()) multiply(later, eight_of(band_decays[other], chunk));
+      }
+      UNROLL
+      for (int half = 0; half < 2; ++half) {
+        Chunk& keys = stage.at(stage.kUpdatingK, band_row(half), chunk);
+        keys = scaled(Chunk(keys), later);
+      }
+    }
+  }
+
+  const Problem& problem_;
+  HeadGates head_;
+  float beta_, bias_;
+};
+
+}  // namespace attngen::linear::chunks

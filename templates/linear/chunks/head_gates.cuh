@@ -1,0 +1,106 @@
+// Prepares a chunk of Gated DeltaNet or Mamba-2. All channels share a decay, so it leaves the products.
+#pragma once
+
+#include "linear/chunks/inverse.cuh"
+#include "linear/chunks/norms.cuh"
+
+namespace attngen::linear::chunks {
+
+template <class Config, class Products>
+class HeadGatePreparer {
+ public:
+  // Touches no stage. The first warp has two tokens in each lane; those past the chunk's end change nothing.
+  DEVICE HeadGatePreparer(const Problem& problem, const Span& span) : problem_(problem) {
+    const HeadGates head(problem.gates, span.head);
+    UNROLL
+    for (int i = 0; i < 2; ++i) {
+      const int token = 2 * ptx::lane() + i;
+      gates_[i] =
+          band() == 0 && token < span.count ? head.of_token(span.request, span.row + token) : TokenGates{};
+    }
+  }
+
+  // While the tiles load.
+  DEVICE void begin(const Stage<Config>& stage, const Span&) const {
+    if (band() != 0) return;
+    const float pair = gates_[0].log_decay + gates_[1].log_decay;
+    const float earlier = __shfl_up_sync(ptx::kAllLanes, ptx::inclusive_sum(pair), 1);
+    float sum = ptx::lane() ? earlier : 0;
+    UNROLL
+    for (int i = 0; i < 2; ++i) {
+      const int token = 2 * ptx::lane() + i;
+      stage.factors.log_decays[token] = sum += gates_[i].log_decay;
+      stage.factors.beta[token] = gates_[i].beta;
+      if (!Config::kSubtracts)
+        stage.factors.of_key[token] = gates_[i].beta, stage.factors.of_query[token] = 1;
+    }
+  }
+
+  DEVICE void finish(const Stage<Config>& stage, const Span&) const {
+    if constexpr (Config::kSubtracts) find_norms(problem_, stage);
+    Products::publish_tiles();
+    stage.sync();
+
+    // Q Kᵀ and K Kᵀ
+    float p[kChunkTokens / 2], l[kChunkTokens / 2];
+    Products::tokens_by_keys(p, stage, stage.kQ);
+    if constexpr (Config::kSubtracts) Products::tokens_by_keys(l, stage, stage.kK);
+    find_token_factors(stage.factors);
+    Products::wait(p);
+    if constexpr (Config::kSubtracts) Products::wait(l);
+    apply_factors(stage.factors, p, l);
+    UNROLL
+    for (int block = 0; block < kBands; ++block)
+      store_block<Config::kDtype>(stage, stage.kP, block, p + 8 * block);
+    if constexpr (Config::kSubtracts) invert(stage, l);
+  }
+
+ private:
+  DEVICE static void find_token_factors(HeadGateFactors& factors) {
+    const int token = warpgroup_thread();
+    if (token >= kChunkTokens) return;
+    const float own = factors.log_decays[token], last = factors.log_decays[kChunkTokens - 1];
+    factors.of_recall[token] = factors.of_key[token] * ptx::exp2(own);
+    factors.of_answer[token] = factors.of_query[token] * ptx::exp2(own);
+    factors.of_update[token] = factors.of_key[token] * ptx::exp2(last - own);
+    if (token == 0) factors.decay = decay_of(last);
+  }
+
+  // Above the diagonal the exponential may overflow, so a selection drops it.
+  DEVICE static void apply_factors(const HeadGateFactors& factors, float* p, float* l) {
+    UNROLL
+    for (int half = 0; half < 2; ++half) {
+      const int row = band_row(half);
+      const float own = factors.log_decays[row];
+      const float of_p = factors.of_query[row], of_l = factors.beta[row] * factors.of_key[row];
+      UNROLL
+      for (int slot = 0; slot < kChunkTokens / 4; ++slot) {
+        const float2 sums = column_pair(factors.log_decays, slot / 2),
+                     keys = column_pair(factors.of_key, slot / 2);
+        const float factor = (slot % 2 ? keys.y : keys.x) * ptx::exp2(own - (slot % 2 ? sums.y : sums.x));
+        const float seen = fragment::column(ptx::lane(), slot) <= row ? factor : 0;
+        p[fragment::element(half, slot)] *= seen * of_p;
+        if constexpr (Config::kSubtracts) l[fragment::element(half, slot)] *= seen * of_l;
+      }
+    }
+  }
+
+  DEVICE static void invert(const Stage<Config>& stage, const float* l) {
+    Block own;
+    UNROLL
+    for (int i = 0; i < 8; ++i)
+      own[i] = band() == 0 ? l[i] : band() == 1 ? l[8 + i] : band() == 2 ? l[16 + i] : l[24 + i];
+    invert_own_block(stage, own);
+    UNROLL
+    for (int block = 0; block < kBands - 1; ++block) {
+      if (block < band()) store_block<Dtype::fp16>(stage, stage.kT, block, l + 8 * block);
+    }
+    stage.sync();
+    finish_inverse(stage);
+  }
+
+  const Problem& problem_;
+  TokenGates gates_[2];
+};
+
+}  // namespace attngen::linear::chunks

@@ -1,0 +1,99 @@
+// The chunked form on mma.sync. One warpgroup loads a chunk, prepares it and steps the state; where shared
+// memory allows, a second block fills its waits.
+#pragma once
+
+#include "linear/chunks/preparer.cuh"
+#include "linear/chunks/state.cuh"
+
+namespace attngen::linear::chunks::portable {
+
+template <class Config>
+constexpr int kThreads = kWarpgroupThreads;
+
+template <class Config>
+using Storage = Stages<Config>;
+
+template <class Config>
+struct Products {
+  template <int kSize, int kSlices>
+  DEVICE static void ABt(float (&d)[kSize], const PackedBlock (&a)[kSlices], uint32_t b, bool accumulate) {
+    const uint32_t start = warp::Operand<Panel>{b}.across_first();
+    multiply(d, a, accumulate, [&](PackedBlock& operand, int slice, int block) {
+      ptx::load_matrices(operand, Panel::advance(start, block * kBandRows, 2 * slice));
+    });
+  }
+  template <int kSize>
+  DEVICE static void AB(float (&d)[kSize], const PackedBlock (&a)[kBands], uint32_t b, bool accumulate) {
+    const uint32_t start = warp::Operand<Panel>{b}.down_first();
+    multiply(d, a, accumulate, [&](PackedBlock& operand, int slice, int block) {
+      ptx::load_matrices_transposed(operand, Panel::advance(start, slice * kSliceChannels, 2 * block));
+    });
+  }
+  DEVICE static void tokens_by_keys(float (&d)[kChunkTokens / 2], const Stage<Config>& stage, int tile) {
+    using Operand = warp::Operand<typename Stage<Config>::Keys>;
+    UNROLL
+    for (float& value : d) value = 0;
+    warp::mma_ABt<Config::kDtype, 1>([&](int) { return d; }, Operand{stage.address(tile), band() * kBandRows},
+                                     Operand{stage.address(stage.kK)});
+  }
+  template <int kPending = 0, class D>
+  DEVICE static void wait(D&) {}
+  DEVICE static void publish_tiles() {}
+
+ private:
+  template <int kSize, int kSlices, class Load>
+  DEVICE static void multiply(float (&d)[kSize], const PackedBlock (&a)[kSlices], bool accumulate,
+                              Load load) {
+    UNROLL
+    for (float& value : d) value = accumulate ? value : 0;
+    UNROLL
+    for (int slice = 0; slice < kSlices; ++slice) {
+      UNROLL
+      for (int block = 0; block < kSize / 8; ++block) {
+        PackedBlock operand;
+        load(operand, slice, block);
+        warp::mma_16x16<Config::kDtype>(d + 8 * block, a[slice], operand);
+      }
+    }
+  }
+};
+
+// With zeros past the chunk's tokens and the tensor's channels.
+template <int kChannels>
+DEVICE void start_copy(uint32_t tile, const Rows& rows, const Span& span, int head, int first, int channels) {
+  constexpr int kRowChunks = kChannels / kChunkChannels;
+  const int chunk = threadIdx.x % kRowChunks, channel = first + chunk * kChunkChannels;
+  NO_UNROLL
+  for (int row = threadIdx.x / kRowChunks; row < kChunkTokens; row += kWarpgroupThreads / kRowChunks) {
+    const bool exists = row < span.count && channel < channels;
+    const char* source = exists ? rows.at(span.request, span.row + row, head) + 2 * channel : rows.data;
+    ptx::copy_async(tile + Square::offset(row, chunk), source, exists);
+  }
+}
+
+template <class Config>
+DEVICE void run(const Params& params) {
+  const Problem& problem = params.problem;
+  const Stage<Config> stage = ptx::shared_storage<Storage<Config>>()[0];
+  for_each_work(params, [&](const Work& work) {
+    State<Config, Products<Config>> state(params, work);
+    const int key_head = problem.group.quotient(work.head);
+    for_each_chunk(params, work, [&](const Span& span) {
+      stage.sync();
+      start_copy<Config::kKeyDim>(stage.address(stage.kQ), problem.q, span, key_head, 0, problem.key_dim);
+      start_copy<Config::kKeyDim>(stage.address(stage.kK), problem.k, span, key_head, 0, problem.key_dim);
+      start_copy<kBlockRows>(stage.address(stage.kV), problem.v, span, span.head, span.first_channel,
+                             problem.value_dim);
+      const Preparer<Config, Products<Config>> preparer(problem, span);
+      preparer.begin(stage, span);
+      ptx::drain_copies();
+      stage.sync();
+      preparer.finish(stage, span);
+      stage.sync();
+      state.advance(stage, span);
+      state.store_if_due(span);
+    });
+  });
+}
+
+}  // namespace attngen::linear::chunks::portable

@@ -1,0 +1,122 @@
+// One chunk in shared memory: its tokens, and all that follows from them without the state.
+//
+// With G the sums of the log decays from the chunk's start, and <y, k> = sum of y_i k_j exp(G_i - G_j):
+//   P = <q, k> for j <= i        L = beta_i <k, k> for j < i        T = (I + L)^-1 diag(beta)
+// The norms of q and k, and a decay that all channels share, stay apart as a factor for each token.
+#pragma once
+
+#include "device/fragment.h"
+#include "device/products.cuh"
+#include "device/ptx/barriers.cuh"
+#include "linear/chunks/work.cuh"
+#include "linear/gates.cuh"
+
+namespace attngen::linear::chunks {
+
+constexpr int kBandRows = 16, kBands = kChunkTokens / kBandRows;  // a warp has one band
+constexpr int kPanelChannels = 128;                               // of keys, in one product
+
+using Square = SwizzledTile<kChunkTokens, kChunkTokens>;
+using Panel = SwizzledTile<kChunkTokens, kPanelChannels>;
+
+template <class Spec>
+struct Config {
+  static constexpr Dtype kDtype = Spec::dtype;
+  static constexpr int kKeyDim = Spec::key_dim;
+  static constexpr int kStages = Spec::key_stages;
+  static constexpr bool kSubtracts = Spec::mixer != Mixer::mamba2;  // the delta rule
+  static constexpr bool kHasChannelGates = Spec::mixer == Mixer::kda;
+  static constexpr int kPanels = kKeyDim / kPanelChannels;
+  static_assert(kPanels == 1 || !kSubtracts);
+};
+
+struct alignas(16) Factors {
+  float beta[kChunkTokens];
+  float of_key[kChunkTokens];    // 1 / |k|; in Mamba-2, beta
+  float of_query[kChunkTokens];  // scale / |q|
+};
+
+struct HeadGateFactors : Factors {
+  float log_decays[kChunkTokens];  // G
+  float of_recall[kChunkTokens];   // of S k:  of_key exp(G)
+  float of_answer[kChunkTokens];   // of S q:  of_query exp(G)
+  float of_update[kChunkTokens];   // of u kᵀ: of_key exp(G_last - G)
+  float decay;                     // exp(G_last)
+};
+
+// The tiles take the decays here.
+struct ChannelGateFactors : Factors {
+  float band_decays[kBands][kPanelChannels];
+  float decays[kPanelChannels];  // exp(G_last); while the gates are read, their biases
+};
+
+template <class Config>
+struct Stage {
+  using Keys = SwizzledTile<kChunkTokens, Config::kKeyDim>;
+  using Factors = std::conditional_t<Config::kHasChannelGates, ChannelGateFactors, HeadGateFactors>;
+
+  // Where the tiles start.
+  static constexpr int kQ = 0, kK = Keys::kBytes, kV = 2 * Keys::kBytes;
+  static constexpr int kP = kV + Square::kBytes, kT = kP + Square::kBytes;  // T is held transposed
+  static constexpr int kUpdatingK = Config::kHasChannelGates ? kT + Square::kBytes : kK;  // K exp(G_last - G)
+  static constexpr int kBytes =
+      kT + Config::kSubtracts * Square::kBytes + Config::kHasChannelGates * Keys::kBytes;
+
+  unsigned char* tiles;
+  Factors& factors;
+  int barrier;  // of the warpgroup that prepares it
+
+  DEVICE uint32_t address(int tile) const { return ptx::shared_address(tiles) + tile; }
+  template <class T = Chunk>
+  DEVICE T& at(int tile, int row, int chunk) const {
+    return *reinterpret_cast<T*>(tiles + tile + Square::offset(row, chunk));
+  }
+  DEVICE void sync() const { ptx::named_barrier_sync(barrier, kWarpgroupThreads); }
+};
+
+// It starts shared memory, which is aligned as the tiles need.
+template <class Config>
+struct Stages {
+  unsigned char tiles[Config::kStages][Stage<Config>::kBytes];
+  typename Stage<Config>::Factors factors[Config::kStages];
+
+  DEVICE Stage<Config> operator[](int index) { return {tiles[index], factors[index], 1 + index}; }
+};
+
+DEVICE int warpgroup_thread() { return threadIdx.x % kWarpgroupThreads; }
+DEVICE int band() { return threadIdx.x / kWarpLanes % kBands; }
+DEVICE int band_row(int half) { return band() * kBandRows + fragment::row(ptx::lane(), half); }
+
+// 16 x 16 elements of an accumulator are four pairs. Pair i lies in half i % 2, and in the eight columns i
+// / 2.
+using Block = float[8];
+using PackedBlock = uint32_t[4];
+
+// Those of the lane's two columns in a group of eight.
+DEVICE float2 column_pair(const float* vector, int eight) {
+  return *reinterpret_cast<const float2*>(vector + fragment::column(ptx::lane(), 2 * eight));
+}
+
+template <Dtype kDtype>
+DEVICE void pack_block(PackedBlock& packed, const float* block) {
+  UNROLL
+  for (int i = 0; i < 4; ++i) packed[i] = ptx::pack<kDtype>(block[2 * i], block[2 * i + 1]);
+}
+
+// Into the warp's band of a square.
+template <Dtype kDtype, class Config>
+DEVICE void store_block(const Stage<Config>& stage, int tile, int column_block, const float* block) {
+  UNROLL
+  for (int i = 0; i < 4; ++i) {
+    Chunk& chunk = stage.at(tile, band_row(i % 2), 2 * column_block + i / 2);
+    chunk.words[ptx::lane() % 4] = ptx::pack<kDtype>(block[2 * i], block[2 * i + 1]);
+  }
+}
+
+template <Dtype kDtype>
+DEVICE uint32_t scaled_pair(uint32_t pair, float low, float high) {
+  const float2 x = ptx::unpack<kDtype>(pair);
+  return ptx::pack<kDtype>(x.x * low, x.y * high);
+}
+
+}  // namespace attngen::linear::chunks

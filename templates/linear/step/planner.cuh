@@ -1,0 +1,72 @@
+// One block lists the pieces of the long requests, by a counting sort on classes of length. The order within
+// a class may differ from run to run, and decides only which block takes a piece.
+#pragma once
+
+#include "device/minifloat.h"
+#include "device/ptx/warp.cuh"
+#include "linear/step/params.h"
+
+namespace attngen::linear::step {
+
+// Four for each power of two, the longest first.
+DEVICE int class_of(int chunks) {
+  return kThreads - 1 - int((bit_cast<uint32_t>(float(chunks)) - bit_cast<uint32_t>(1.f)) >> 21);
+}
+
+DEVICE void plan_pieces(const Params& params) {
+  enum Pass { kSumming, kCounting, kListing };
+  __shared__ int places[kThreads], split_count;
+  __shared__ unsigned long long all_chunks;
+  const Batch& batch = params.problem.batch;
+  const Pieces& pieces = params.pieces;
+  places[threadIdx.x] = 0;
+  if (threadIdx.x == 0) all_chunks = split_count = 0;
+
+  NO_UNROLL
+  for (int pass = pieces.slots ? kSumming : kCounting; pass <= kListing; ++pass) {
+    __syncthreads();
+    if (pass == kListing) {
+      int before = 0;
+      for (unsigned i = 0; i < threadIdx.x; ++i) before += places[i];
+      if (threadIdx.x == kThreads - 1) pieces.counts->all = before + places[threadIdx.x];
+      __syncthreads();
+      places[threadIdx.x] = before;
+      __syncthreads();
+    }
+    NO_UNROLL
+    for (int index = threadIdx.x; index < batch.requests; index += kThreads) {
+      const Request request(batch, index, params.alarm);
+      if (request.is_bad || request.length <= params.longest) continue;
+      const int chunks = (request.length - 1) / kChunkTokens + 1;
+      if (pass == kSumming) {
+        atomicAdd(&all_chunks, chunks);
+        continue;
+      }
+      const int each = ceil_div(chunks, pieces.slots ? pieces_for(chunks, all_chunks, pieces.slots) : 1);
+      const int count = ceil_div(chunks, each), place = atomicAdd(&places[class_of(each)], count);
+      if (pass == kCounting) continue;
+
+      const int first_summary = count > 1 ? atomicAdd(&split_count, count) : kNotSplit;
+      NO_UNROLL
+      for (int i = 0; i < count; ++i) {
+        const bool is_last = i == count - 1;
+        const int begin = i * each * kChunkTokens,
+                  end = is_last ? request.length : begin + each * kChunkTokens;
+        const Piece piece{index,
+                          request.first,
+                          begin,
+                          end,
+                          request.read_slot,
+                          is_last ? request.write_slot : kNoSlot,
+                          first_summary + i,
+                          is_last};
+        pieces.all[place + i] = piece;
+        if (count > 1) pieces.split[piece.summary] = piece;
+      }
+    }
+  }
+  __syncthreads();
+  if (threadIdx.x == 0) pieces.counts->split = split_count;
+}
+
+}  // namespace attngen::linear::step

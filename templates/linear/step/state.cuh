@@ -1,0 +1,136 @@
+// A block's rows of a state, in registers. The lanes that share a row take four channels each, in turn.
+#pragma once
+
+#include "linear/step/tokens.cuh"
+
+namespace attngen::linear::step {
+
+class State {
+ public:
+  // What a token gives one row. The first kLaneRows lanes of those that share rows each get one.
+  struct Result {
+    int row;  // of the state, or -1
+    float v, u, out;
+  };
+
+  DEVICE State(const Problem& problem, Place place)
+      : problem_(problem), place_(place), lanes_(lanes_per_row(problem.key_dim)) {}
+
+  DEVICE void fill(float value) {
+    for_each([&](float4& x, int, int) { x = {value, value, value, value}; });
+  }
+
+  DEVICE void load(const Reals& pool, int slot) {
+    fill(0);
+    if (slot == kNoSlot) return;
+    if (pool.dtype == Real::fp32) {
+      for_each_in<float4>(pool, slot, [&](float4& x, const float4& stored) { x = stored; });
+    } else {
+      for_each_in<uint2>(pool, slot, [&](float4& x, const uint2 stored) {
+        const float2 low = unpack(pool.dtype, stored.x), high = unpack(pool.dtype, stored.y);
+        x = {low.x, low.y, high.x, high.y};
+      });
+    }
+  }
+
+  DEVICE void store(int slot) {
+    const Reals& pool = problem_.state;
+    if (slot == kNoSlot) return;
+    if (pool.dtype == Real::fp32) {
+      for_each_in<float4>(pool, slot, [&](const float4& x, float4& stored) { stored = x; });
+    } else {
+      for_each_in<uint2>(pool, slot, [&](const float4& x, uint2& stored) {
+        stored = {pack(pool.dtype, x.x, x.y), pack(pool.dtype, x.z, x.w)};
+      });
+    }
+  }
+
+  // One pass serves both products, since S' q = S q + (k . q) u for the decayed S.
+  DEVICE Result advance(const Token& token) {
+    // S = S diag(decay);  S k;  S q
+    float s_k[kLaneRows] = {}, s_q[kLaneRows] = {}, u[kLaneRows];
+    decay(token);
+    for_each([&](float4& x, int i, int j) {
+      s_k[i] = plus_dot(s_k[i], x, four_of(token.k, j));
+      s_q[i] = plus_dot(s_q[i], x, four_of(token.q, j));
+    });
+    // u = beta (v - S k)
+    Result result{-1};
+    UNROLL
+    for (int i = 0; i < kLaneRows; ++i) {
+      const float v = token.v[row(i)], recalled = row_sum(s_k[i]);
+      u[i] = token.beta * (problem_.mixer == Mixer::mamba2 ? v : v - recalled);
+      const float out = row_sum(s_q[i]) + token.k_dot_q * u[i];
+      if (row_lane() == i && has_row(i)) result = {place_.first_row + row(i), v, u[i], out};
+    }
+    add_outer(u, token);
+    return result;
+  }
+
+  DEVICE void replay(const Token& logged) {
+    float u[kLaneRows];
+    UNROLL
+    for (int i = 0; i < kLaneRows; ++i) u[i] = logged.v[row(i)];
+    decay(logged);
+    add_outer(u, logged);
+  }
+
+ private:
+  static constexpr int kFours = kLaneChannels / 4;
+
+  DEVICE int row_lane() const { return threadIdx.x & (lanes_ - 1); }
+  DEVICE int row(int i) const { return (lanes_ == 8 ? threadIdx.x / 8 : threadIdx.x / 16) * kLaneRows + i; }
+  DEVICE bool has_row(int i) const { return place_.first_row + row(i) < problem_.value_dim; }
+  DEVICE int four(int j) const { return row_lane() + j * lanes_; }
+  DEVICE float4 four_of(const Channels* channels, int j) const {
+    return reinterpret_cast<const float4*>(channels)[four(j)];
+  }
+
+  DEVICE static float plus_dot(float sum, float4 a, float4 b) {
+    return fmaf(a.w, b.w, fmaf(a.z, b.z, fmaf(a.y, b.y, fmaf(a.x, b.x, sum))));
+  }
+  DEVICE float row_sum(float x) const {
+    x = ptx::reduce_lanes<8>(x, [](float a, float b) { return a + b; });
+    return lanes_ == 8 ? x : x + __shfl_xor_sync(ptx::kAllLanes, x, 8);
+  }
+
+  DEVICE void decay(const Token& token) {
+    for_each([&](float4& x, int, int j) {
+      const float4 by = four_of(token.decay, j);
+      x = {x.x * by.x, x.y * by.y, x.z * by.z, x.w * by.w};
+    });
+  }
+  // S += u kᵀ
+  DEVICE void add_outer(const float (&u)[kLaneRows], const Token& token) {
+    for_each([&](float4& x, int i, int j) {
+      const float4 k = four_of(token.k, j);
+      x = {fmaf(u[i], k.x, x.x), fmaf(u[i], k.y, x.y), fmaf(u[i], k.z, x.z), fmaf(u[i], k.w, x.w)};
+    });
+  }
+
+  template <class Visit>
+  DEVICE void for_each(Visit visit) {
+    UNROLL
+    for (int j = 0; j < kFours; ++j) {
+      UNROLL
+      for (int i = 0; i < kLaneRows; ++i) visit(values_[i][j], i, j);
+    }
+  }
+  // value_dim is a multiple of kLaneRows, so a lane has all its rows or none.
+  template <class Four, class Visit>
+  DEVICE void for_each_in(const Reals& pool, int slot, Visit visit) {
+    if (!has_row(0)) return;
+    char* const first = pool.address(slot, place_.head, place_.first_row + row(0));
+    for_each([&](float4& x, int i, int j) {
+      if (4 * four(j) < problem_.key_dim)
+        visit(x, reinterpret_cast<Four*>(first + i * pool.strides[2])[four(j)]);
+    });
+  }
+
+  const Problem& problem_;
+  Place place_;
+  int lanes_;
+  float4 values_[kLaneRows][kFours];
+};
+
+}  // namespace attngen::linear::step
