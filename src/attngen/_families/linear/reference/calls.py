@@ -22,7 +22,7 @@ def delta_rule_call(
     options: dict[str, Any],
 ) -> Arguments:
     given = {"q": q, "k": k, "v": v, "gate": gate, "beta": beta, "a_log": a_log, "dt_bias": dt_bias}
-    return _with_shared_options(given | options, require_tensor("v", v))
+    return as_declared(given | options, require_tensor("v", v))
 
 
 def mamba2_call(
@@ -36,14 +36,14 @@ def mamba2_call(
     options: dict[str, Any],
 ) -> Arguments:
     given: Arguments = {"x": x, "dt": dt, "a": a, "b": b, "c": c, "d": d, "dt_bias": dt_bias} | options
+    return as_declared(given, require_tensor("x", x))
+
+
+def as_declared(given: Arguments, values: Tensor) -> Arguments:
     if (limit := given.pop("dt_limit", None)) is not None:
-        if not isinstance(limit, Sequence) or len(limit) != 2:
+        if not isinstance(limit, Sequence) or len(limit) != 2 or None in limit:
             raise TypeError(f"dt_limit must be two numbers, got {limit!r}")
         given |= {"clamps_dt": True, "dt_least": limit[0], "dt_most": limit[1]}
-    return _with_shared_options(given, require_tensor("x", x))
-
-
-def _with_shared_options(given: Arguments, values: Tensor) -> Arguments:
     if (replay := given.pop("replay", None)) is not None:
         if not isinstance(replay, tuple) or len(replay) != 2:
             raise TypeError(f"replay must be an attngen.linear.Replay, got {type(replay).__name__}")

@@ -45,6 +45,15 @@ def mamba2(
 
 def run_delta_rule(**arguments: Any) -> Tensor:
     check_declared(call := DeltaRule(**arguments))
+    return attend(call, delta_rule_tokens(call), subtracts=True)
+
+
+def run_mamba2(**arguments: Any) -> Tensor:
+    check_declared(call := Mamba2(**arguments))
+    return attend(call, mamba2_tokens(call), subtracts=False)
+
+
+def delta_rule_tokens(call: DeltaRule) -> Tokens:
     if call.scale == 0:
         raise ValueError("scale must be positive and finite, got 0")
     if call.lower_bound is not None and not -math.inf < call.lower_bound < 0:
@@ -68,11 +77,11 @@ def run_delta_rule(**arguments: Any) -> Tensor:
     if not call.activated_beta:
         beta = beta.sigmoid() * (2 if call.doubles_beta else 1)
     q = q * (call.scale or max(call.size.key_dim, 1) ** -0.5)
-    return attend(call, Tokens(q, k, call.v.double(), g.exp(), beta), subtracts=True)
+    v = call.v.double()
+    return Tokens(_for_each_head(call, q), _for_each_head(call, k), v, g, beta, torch.zeros_like(v))
 
 
-def run_mamba2(**arguments: Any) -> Tensor:
-    check_declared(call := Mamba2(**arguments))
+def mamba2_tokens(call: Mamba2) -> Tokens:
     step = call.dt.double() + (0 if call.dt_bias is None else call.dt_bias)
     if not call.skips_softplus:
         step = softplus(step)
@@ -82,6 +91,13 @@ def run_mamba2(**arguments: Any) -> Tensor:
             raise ValueError(f"dt_limit must ascend, got ({least}, {most})")
         step = step.clamp(least, most)
     x = call.x.double()
-    tokens = Tokens(call.c.double(), call.b.double(), x, torch.exp(call.a * step)[..., None], step)
-    skip = None if call.d is None else x * (call.d if call.d.ndim == 2 else call.d[:, None])
-    return attend(call, tokens, subtracts=False, added=skip)
+    c, b = (_for_each_head(call, y.double()) for y in (call.c, call.b))
+    skip = torch.zeros_like(x) if call.d is None else x * (call.d if call.d.ndim == 2 else call.d[:, None])
+    return Tokens(c, b, x, (call.a * step)[..., None], step, skip)
+
+
+def _for_each_head(call: DeltaRule | Mamba2, keys: Tensor) -> Tensor:
+    heads, key_heads = call.size.heads, call.size.key_heads
+    if not key_heads or heads % key_heads:
+        raise ValueError(f"the {heads} heads of the values must be a multiple of the {key_heads} of the keys")
+    return keys.repeat_interleave(heads // key_heads, -2)

@@ -15,34 +15,32 @@ class Tokens(NamedTuple):
     q: Tensor
     k: Tensor
     v: Tensor
-    decay: Tensor  # exp(g), for each key channel or for all
+    g: Tensor  # for each key channel or for all
     beta: Tensor
+    skip: Tensor  # is added to the result
+
+    def of(self, request: Request) -> "Tokens":
+        return Tokens(*(x[request.rows][: request.length] for x in self))
 
 
-def attend(call: Any, tokens: Tokens, *, subtracts: bool, added: Tensor | None = None) -> Tensor:
+def attend(call: Any, tokens: Tokens, *, subtracts: bool) -> Tensor:
     """Writes the results of a checked call. `subtracts` picks the delta rule."""
-    heads, key_heads = call.size.heads, call.size.key_heads
-    if not key_heads or heads % key_heads:
-        raise ValueError(f"the {heads} heads of the values must be a multiple of the {key_heads} of the keys")
     replay.require_log_width(call)
-    q, k = (x.repeat_interleave(heads // key_heads, -2) for x in (tokens.q, tokens.k))
-    tokens = tokens._replace(q=q, k=k)
     requests = requests_of(call)
     logs = [replay.Log(call, request) if call.replay_log is not None else None for request in requests]
-    states = [_initial_state(call, request, tokens.v) for request in requests]
+    states = [initial_state_of(call, request) for request in requests]
     out: Tensor = call.out
     clear_unused_rows(call, requests)
     for request, log, state in zip(requests, logs, states, strict=True):
-        own = Tokens(*(x[request.rows] for x in tokens))
+        own = tokens.of(request)
         result = _attend_request(call, request, own, state, log, subtracts)
-        out[request.rows][: request.length] = result + (
-            0 if added is None else added[request.rows][: len(result)]
-        )
+        out[request.rows][: request.length] = result + own.skip
     return out
 
 
-def _initial_state(call: Any, request: Request, like: Tensor) -> Tensor:
-    state = like.new_zeros(call.size.heads, call.size.value_dim, call.size.key_dim)
+def initial_state_of(call: Any, request: Request) -> Tensor:
+    shape = (call.size.heads, call.size.value_dim, call.size.key_dim)
+    state: Tensor = call.out.new_zeros(shape, dtype=torch.float64)
     return state if request.read_slot is None else state.copy_(source_of(call)[request.read_slot])
 
 
@@ -55,17 +53,24 @@ def _attend_request(
     state = log.replayed(initial) if log else initial
     for slot in slots_after.get(0, ()):
         call.state[slot] = state
-    result = torch.empty_like(tokens.v[: request.length])
+    result = torch.empty_like(tokens.v)
+    columns = (
+        tokens.q[..., None],
+        tokens.k[:, :, None],
+        tokens.v,
+        tokens.g.exp()[:, :, None],
+        tokens.beta[..., None],
+    )
     for token, parent in enumerate(request.parents):
         if parent != token - 1:
             state = initial if parent < 0 else call.state[slots_after[parent + 1][0]].double()
-        q, k, v, decay, beta = (x[token] for x in tokens)
-        state = state * decay[:, None]
-        u = beta[:, None] * (v - (state @ k[..., None])[..., 0] if subtracts else v)
-        state = state.addcmul(u[..., None], k[:, None])
-        result[token] = (state @ q[..., None])[..., 0]
+        q, k, v, decay, beta = (x[token] for x in columns)
+        state = state * decay
+        u = beta * (v - (state @ k.mT)[..., 0] if subtracts else v)
+        state.addcmul_(u[..., None], k)
+        result[token] = (state @ q)[..., 0]
         for slot in slots_after.get(token + 1, ()):
             call.state[slot] = state
         if log:
-            log.add(k, decay.expand_as(k), u)
+            log.add(k[:, 0], decay.expand_as(k)[:, 0], u)
     return result
