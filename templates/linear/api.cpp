@@ -61,7 +61,7 @@ class Launches {
                    call);
     if (!chunks_) return;
 
-    chunks::Params params{{}, {}, {}, problem_, stepping.pieces, stepping.heads};
+    chunks::Params params{{}, {}, {}, problem_, stepping.pieces, stepping.heads, {}, false};
     if (tiles_of(*chunks_).uses_tma) {
       const int key_heads = problem_.heads / problem_.group.value;
       params.q = tensor_map(problem_.q, key_heads, problem_.key_dim);
@@ -105,8 +105,10 @@ class Launches {
 
   step::Params step_params(const Call& call) const {
     const Batch& batch = problem_.batch;
-    step::Params params{problem_, chunks_ ? pieces_in(static_cast<char*>(call.workspace)) : Pieces{},
-                        call.alarm};
+    step::Params params{};
+    params.problem = problem_;
+    if (chunks_) params.pieces = pieces_in(static_cast<char*>(call.workspace));
+    params.alarm = call.alarm;
     params.longest = longest_stepped(problem_);
     params.planners = chunks_ ? 1 : 0;
     params.clearers = batch.clears_out ? lesser(batch.tokens / kRowsPerClearer + 1, kMostClearers) : 0;

@@ -102,7 +102,7 @@ Problem check_settle_replay(const declared::SettleReplay& in) {
   batch.accepted = indices_of(in.accepted);
   batch.requests = int(in.size.batch);
   batch.read_pool = batch.write_pool = int(in.size.pool);
-  batch.pad_slot = in.has_pad_slot ? in.pad_slot : kNoSlot;
+  batch.pad_slot = in.params.has_pad_slot ? in.pad_slot : kNoSlot;
   batch.reads = batch.writes = true;
   if (!in.slots) require_own_slots(in.state, batch.requests, "slots");
   return within_limits(problem);
