@@ -114,7 +114,7 @@ def _expect_within(
         wrong = is_wrong.nonzero()
         at, places = tuple(wrong[0].tolist()), chosen.nonzero()[wrong[:, 0].unique()].squeeze(1).tolist()
         raise Mismatch(
-            f"{case}\n  {name}: {len(wrong)} of {found.numel()} are wrong, {int(found.isnan().sum())} NaN, in "
-            f"heads {wrong[:, 1].unique().tolist()} of {len(places)} rows or slots: {places[:12]}. The first, at "
-            f"{list(at[1:])} of its row or slot, is {found[at]:.6g}, not {exact[at]:.6g} within {allowed[at]:.2g}"
+            f"{case}\n  {name}: {len(wrong)} of {found.numel()} are wrong, {int(found.isnan().sum())} NaN, "
+            f"in heads {wrong[:, 1].unique().tolist()} of {len(places)} rows or slots: {places[:12]}. "
+            f"At {list(at[1:])} of the first is {found[at]:.6g}, not {exact[at]:.6g} within {allowed[at]:.2g}"
         )

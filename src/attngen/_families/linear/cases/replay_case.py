@@ -16,7 +16,7 @@ from attngen._families.linear.replay import Replay
 
 @dataclass(frozen=True, repr=False)
 class ReplayCase(MixerCase):
-    """`lengths` are those of each step. The logs start full of NaN, and are settled halfway and at the end."""
+    """`lengths` are those of each step. The logs start as NaN, and are settled halfway and at the end."""
 
     lengths: tuple[int, ...] = (4, 1, 3)
     capacity: int = 6
