@@ -9,8 +9,9 @@ import attngen
 from attngen._families.attention.api import Options
 from attngen_families.registry import operations
 
-MODULES = (attngen, attngen.buffers, attngen.indexer, attngen.mla, attngen.rope, attngen.reference)
-MODULES += tuple(getattr(attngen.reference, name) for name in ("buffers", "indexer", "mla", "rope"))
+MODULES = (attngen, attngen.buffers, attngen.indexer, attngen.linear, attngen.mla, attngen.rope)
+MODULES += (attngen.reference,)
+MODULES += tuple(getattr(attngen.reference, name) for name in ("buffers", "indexer", "linear", "mla", "rope"))
 FUNCTIONS = {
     f"{module.__name__}.{name}": getattr(module, name)
     for module in MODULES
@@ -34,6 +35,7 @@ def test_an_implementation_takes_what_its_signature_lists(function):
     passed_on = public.keys() - own.keys()
     assert not [name for name in passed_on if public[name].default not in (None, False)]
     composite = {"mask", "window", "sage", "variant", "skip_softmax", "rope", "return_softmax", "out_dtype"}
+    composite |= {"replay", "dt_limit"}
     plain = passed_on - composite - {"softmax_out", "workspace", "backend"}
     assert any(plain <= operation.parameters().keys() for operation in operations())
 

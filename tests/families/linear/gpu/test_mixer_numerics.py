@@ -42,7 +42,7 @@ def test_lengths_around_the_edges_of_chunks(device, backend, mixer):
         ("gdn", (30, 30), (96, 192)),
         ("kda", (96, 96), (128, 128)),
         ("mamba2", (8, 256), (128, 64)),
-("mamba2", (8, 32), (256, 80)),
+        ("mamba2", (8, 32), (256, 80)),
         ("mamba2", (1, 48), (128, 64)),
     ],
     ids=str,

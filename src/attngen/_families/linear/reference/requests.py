@@ -29,6 +29,12 @@ def with_batch_options(given: Arguments, out: Tensor | None) -> Arguments:
     """From the public names to the declared ones. `given` has the result, and `out` is the caller's."""
     if isinstance(given.get("has_initial_state"), bool):
         given["starts_from_zeros"] = not given.pop("has_initial_state")
+        if (
+            not given["starts_from_zeros"]
+            and given.get("state") is None
+            and given.get("initial_state") is None
+        ):
+            raise ValueError("has_initial_state needs state or initial_state")
     if out is None and given.get("cu_seqlens") is not None:
         given["clears_out"] = True
     return given
