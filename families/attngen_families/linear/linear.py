@@ -41,10 +41,10 @@ def _stage_bytes(fixed: Variant) -> int:
 
 
 def _hopper_resources(_: Tiles, fixed: Variant) -> Tiles:
-    stages = 3 if fixed["key_dim"] == 128 else 2  # each has a warpgroup, and one more holds the state
+    stages = 3 if fixed["key_dim"] == 128 else 2
     return {
         "key_stages": stages,
-        "threads": (stages + 1) * _WARPGROUP,
+        "threads": 3 * _WARPGROUP,
         "shared_bytes": stages * _stage_bytes(fixed) + 512,
         "blocks_per_sm": 1,
         "uses_tma": True,
@@ -87,7 +87,7 @@ FAMILY = Family(
 _STATE = "heads value_dim key_dim"
 _State = Annotated[Tensor | None, Out(f"pool {_STATE}", REAL, "updated in place", aligned=16)]
 _InitialState = Annotated[Tensor | None, In(f"initial_pool {_STATE}", REAL, aligned=16)]
-_Batch = Annotated[LinearBatch, Nested()]
+_Batch = Annotated[LinearBatch | None, Nested()]
 _LOG = Out(
     "pool heads capacity ~2*key_dim+value_dim",
     FP32 + CPU_FP64,
@@ -127,7 +127,7 @@ class DeltaRule(Operation, name="delta_rule"):
 
     state: _State = None
     initial_state: _InitialState = None
-    batch: _Batch
+    batch: _Batch = None
     replay_log: Annotated[Tensor | None, _LOG] = None
     replay_counts: Annotated[Tensor | None, _COUNTS] = None
     batch_invariant: _BatchInvariant = False
@@ -168,7 +168,7 @@ class Mamba2(Operation, name="mamba2"):
 
     state: _State = None
     initial_state: _InitialState = None
-    batch: _Batch
+    batch: _Batch = None
     replay_log: Annotated[Tensor | None, _LOG] = None
     replay_counts: Annotated[Tensor | None, _COUNTS] = None
     batch_invariant: _BatchInvariant = False

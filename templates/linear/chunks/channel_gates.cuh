@@ -12,9 +12,9 @@ template <class Config>
 class ChannelGatePreparer {
  public:
   // Touches no stage.
-  DEVICE ChannelGatePreparer(const Problem& problem, const Span& span)
+  DEVICE ChannelGatePreparer(const Problem& problem, const Span& span, Seat seat)
       : problem_(problem), head_(problem.gates, span.head) {
-    const int thread = warpgroup_thread();
+    const int thread = seat.thread;
     beta_ = thread < span.count ? head_.of_token(span.request, span.row + thread).beta : 0;
     bias_ = thread < problem.key_dim ? head_.bias(thread) : 0;
   }
@@ -25,7 +25,7 @@ class ChannelGatePreparer {
     const Reals& gate = problem_.gates.gate;
     UNROLL
     for (int i = 0; i < 2 * kRounds; ++i) {
-      const int row = band_row(i % 2), chunk = chunk_of(i / 2);
+      const int row = stage.row(i % 2), chunk = chunk_of(stage, i / 2);
       const bool exists = row < span.count && chunk * kChunkChannels < problem_.key_dim;
       const char* raw =
           exists ? gate.address(span.request, span.row + row, span.head, chunk * kChunkChannels) : gate.data;
@@ -33,8 +33,8 @@ class ChannelGatePreparer {
       if (gate.dtype == Real::fp32)
         ptx::copy_async(stage.address(stage.kP) + Panel::offset(row, chunk), raw + sizeof(Chunk), exists);
     }
-    stage.factors.decays[warpgroup_thread()] = bias_;
-    if (warpgroup_thread() < kChunkTokens) stage.factors.beta[warpgroup_thread()] = beta_;
+    stage.factors.decays[stage.thread] = bias_;
+    if (stage.thread < kChunkTokens) stage.factors.beta[stage.thread] = beta_;
     stage.sync();
   }
 
@@ -44,14 +44,15 @@ class ChannelGatePreparer {
     __syncwarp();
     BandProducts<kDtype> products;
     NO_UNROLL
-    for (int round = 0; round < kRounds; ++round) decay_within_band(stage, span, chunk_of(round), products);
+    for (int round = 0; round < kRounds; ++round)
+      decay_within_band(stage, span, chunk_of(stage, round), products);
     Block p, l;
     products.gather(p, l);
     stage.sync();
 
-    apply_factors(stage.factors, p, band(), false);
-    store_block<kDtype>(stage, stage.kP, band(), p);
-    apply_factors(stage.factors, l, band(), true);
+    apply_factors(stage, p, stage.band(), false);
+    store_block<kDtype>(stage, stage.kP, stage.band(), p);
+    apply_factors(stage, l, stage.band(), true);
     invert_own_block(stage, l);
     NO_UNROLL
     for (int has_keys = 0; has_keys < 2; ++has_keys) meet_earlier_bands(stage, has_keys);
@@ -66,7 +67,7 @@ class ChannelGatePreparer {
   static constexpr int kRounds = 4;  // in each, a lane has eight channels of its two rows
 
   // Two neighbouring rows then use different banks.
-  DEVICE static int chunk_of(int round) { return round / 2 * 8 + ptx::lane() % 4 * 2 + round % 2; }
+  DEVICE static int chunk_of(Seat seat, int round) { return round / 2 * 8 + seat.lane() % 4 * 2 + round % 2; }
 
   DEVICE static Channels eight_of(const float* vector, int chunk) {
     return reinterpret_cast<const Channels*>(vector)[chunk];
@@ -120,13 +121,14 @@ class ChannelGatePreparer {
   // Q and K take the decays from the band's start, and the updating K those to its end.
   DEVICE void decay_within_band(const Stage<Config>& stage, const Span& span, int chunk,
                                 BandProducts<kDtype>& products) const {
-    const Channels logs[2] = {log_decays(stage, band_row(0), chunk, span.count),
-                              log_decays(stage, band_row(1), chunk, span.count)};
-    stage.factors.band_decays[band()][chunk * kChunkChannels + ptx::lane() / 4] = decay_of(band_sum(logs));
+    const Channels logs[2] = {log_decays(stage, stage.row(0), chunk, span.count),
+                              log_decays(stage, stage.row(1), chunk, span.count)};
+    stage.factors.band_decays[stage.band()][chunk * kChunkChannels + stage.lane() / 4] =
+        decay_of(band_sum(logs));
     UNROLL
     for (int slice = 0; slice < 2; ++slice) {
       const auto four_at = [&](int tile, int half) -> uint2& {
-        return (&stage.template at<uint2>(tile, band_row(half), chunk))[slice];
+        return (&stage.template at<uint2>(tile, stage.row(half), chunk))[slice];
       };
       Four q[2], k[2];
       typename BandProducts<kDtype>::Decays decays[2][4];
@@ -153,12 +155,14 @@ class ChannelGatePreparer {
     }
   }
 
-  DEVICE static void apply_factors(const Factors& factors, Block& block, int column_block, bool has_keys) {
+  DEVICE static void apply_factors(const Stage<Config>& stage, Block& block, int column_block,
+                                   bool has_keys) {
+    const Factors& factors = stage.factors;
     UNROLL
     for (int i = 0; i < 4; ++i) {
-      const int row = band_row(i % 2);
+      const int row = stage.row(i % 2);
       const float of_row = has_keys ? factors.beta[row] * factors.of_key[row] : factors.of_query[row];
-      const float2 of_columns = column_pair(factors.of_key, 2 * column_block + i / 2);
+      const float2 of_columns = stage.pair_of(factors.of_key, 2 * column_block + i / 2);
       block[2 * i] *= of_row * of_columns.x, block[2 * i + 1] *= of_row * of_columns.y;
     }
   }
@@ -169,17 +173,17 @@ class ChannelGatePreparer {
     const int tile = has_keys ? stage.kK : stage.kQ;
     Block blocks[kBands - 1] = {};  // the nearest first
     NO_UNROLL
-    for (int round = 0; round < kRounds && band() > 0; ++round) {
-      const int chunk = chunk_of(round);
-      const Chunk own[2] = {stage.at(tile, band_row(0), chunk), stage.at(tile, band_row(1), chunk)};
+    for (int round = 0; round < kRounds && stage.band() > 0; ++round) {
+      const int chunk = chunk_of(stage, round);
+      const Chunk own[2] = {stage.at(tile, stage.row(0), chunk), stage.at(tile, stage.row(1), chunk)};
       Chunk rows[2] = {own[0], own[1]};
       Channels passed{{1, 1, 1, 1, 1, 1, 1, 1}};
       UNROLL
       for (int i = 0; i < kBands - 1; ++i) {
-        if (i >= band()) continue;
+        if (i >= stage.band()) continue;
         UNROLL
         for (int half = 0; half < 2; ++half) {
-          const Chunk keys = stage.at(stage.kUpdatingK, band_row(half) - (i + 1) * kBandRows, chunk);
+          const Chunk keys = stage.at(stage.kUpdatingK, stage.row(half) - (i + 1) * kBandRows, chunk);
           UNROLL
           for (int word = 0; word < Chunk::kWords; word += 2) {
             const uint32_t a[4] = {rows[0].words[word], rows[1].words[word], rows[0].words[word + 1],
@@ -187,36 +191,36 @@ class ChannelGatePreparer {
             ptx::mma<kDtype>(blocks[i] + 4 * half, a, keys.words[word], keys.words[word + 1]);
           }
         }
-        multiply(passed, eight_of(stage.factors.band_decays[band() - 1 - i], chunk));
+        multiply(passed, eight_of(stage.factors.band_decays[stage.band() - 1 - i], chunk));
         rows[0] = scaled(own[0], passed), rows[1] = scaled(own[1], passed);
       }
-      stage.at(tile, band_row(0), chunk) = rows[0], stage.at(tile, band_row(1), chunk) = rows[1];
+      stage.at(tile, stage.row(0), chunk) = rows[0], stage.at(tile, stage.row(1), chunk) = rows[1];
     }
     UNROLL
     for (int i = 0; i < kBands - 1; ++i) {  // those that wrap around are P's zeros
-      const int column_block = (band() + kBands - 1 - i) % kBands;
-      if (i < band()) apply_factors(stage.factors, blocks[i], column_block, has_keys);
+      const int column_block = (stage.band() + kBands - 1 - i) % kBands;
+      if (i < stage.band()) apply_factors(stage, blocks[i], column_block, has_keys);
       if (!has_keys) store_block<kDtype>(stage, stage.kP, column_block, blocks[i]);
-      if (has_keys && i < band()) store_block<Dtype::fp16>(stage, stage.kT, column_block, blocks[i]);
+      if (has_keys && i < stage.band()) store_block<Dtype::fp16>(stage, stage.kT, column_block, blocks[i]);
     }
   }
 
   DEVICE static void decay_to_the_end(const Stage<Config>& stage) {
     const auto& band_decays = stage.factors.band_decays;
-    const int channel = warpgroup_thread();
+    const int channel = stage.thread;
     stage.factors.decays[channel] =
         band_decays[0][channel] * band_decays[1][channel] * band_decays[2][channel] * band_decays[3][channel];
     NO_UNROLL
-    for (int round = 0; round < kRounds && band() < kBands - 1; ++round) {
-      const int chunk = chunk_of(round);
+    for (int round = 0; round < kRounds && stage.band() < kBands - 1; ++round) {
+      const int chunk = chunk_of(stage, round);
       Channels later = eight_of(band_decays[kBands - 1], chunk);
       UNROLL
       for (int other = 1; other < kBands - 1; ++other) {
-        if (other > band()) multiply(later, eight_of(band_decays[other], chunk));
+        if (other > stage.band()) multiply(later, eight_of(band_decays[other], chunk));
       }
       UNROLL
       for (int half = 0; half < 2; ++half) {
-        Chunk& keys = stage.at(stage.kUpdatingK, band_row(half), chunk);
+        Chunk& keys = stage.at(stage.kUpdatingK, stage.row(half), chunk);
         keys = scaled(Chunk(keys), later);
       }
     }

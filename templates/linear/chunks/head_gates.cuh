@@ -10,25 +10,25 @@ template <class Config, class Products>
 class HeadGatePreparer {
  public:
   // Touches no stage. The first warp has two tokens in each lane; those past the chunk's end change nothing.
-  DEVICE HeadGatePreparer(const Problem& problem, const Span& span) : problem_(problem) {
+  DEVICE HeadGatePreparer(const Problem& problem, const Span& span, Seat seat) : problem_(problem) {
     const HeadGates head(problem.gates, span.head);
     UNROLL
     for (int i = 0; i < 2; ++i) {
-      const int token = 2 * ptx::lane() + i;
-      gates_[i] =
-          band() == 0 && token < span.count ? head.of_token(span.request, span.row + token) : TokenGates{};
+      const int token = 2 * seat.lane() + i;
+      gates_[i] = seat.band() == 0 && token < span.count ? head.of_token(span.request, span.row + token)
+                                                         : TokenGates{};
     }
   }
 
   // While the tiles load.
   DEVICE void begin(const Stage<Config>& stage, const Span&) const {
-    if (band() != 0) return;
+    if (stage.band() != 0) return;
     const float pair = gates_[0].log_decay + gates_[1].log_decay;
     const float earlier = __shfl_up_sync(ptx::kAllLanes, ptx::inclusive_sum(pair), 1);
-    float sum = ptx::lane() ? earlier : 0;
+    float sum = stage.lane() ? earlier : 0;
     UNROLL
     for (int i = 0; i < 2; ++i) {
-      const int token = 2 * ptx::lane() + i;
+      const int token = 2 * stage.lane() + i;
       stage.factors.log_decays[token] = sum += gates_[i].log_decay;
       stage.factors.beta[token] = gates_[i].beta;
       if (!Config::kSubtracts)
@@ -45,19 +45,21 @@ class HeadGatePreparer {
     float p[kChunkTokens / 2], l[kChunkTokens / 2];
     Products::tokens_by_keys(p, stage, stage.kQ);
     if constexpr (Config::kSubtracts) Products::tokens_by_keys(l, stage, stage.kK);
-    find_token_factors(stage.factors);
+    find_token_factors(stage);
     Products::wait(p);
     if constexpr (Config::kSubtracts) Products::wait(l);
-    apply_factors(stage.factors, p, l);
     UNROLL
-    for (int block = 0; block < kBands; ++block)
+    for (int block = 0; block < kBands; ++block) {
+      apply_factors(stage, block, p + 8 * block, l + 8 * block);
       store_block<Config::kDtype>(stage, stage.kP, block, p + 8 * block);
+    }
     if constexpr (Config::kSubtracts) invert(stage, l);
   }
 
  private:
-  DEVICE static void find_token_factors(HeadGateFactors& factors) {
-    const int token = warpgroup_thread();
+  DEVICE static void find_token_factors(const Stage<Config>& stage) {
+    HeadGateFactors& factors = stage.factors;
+    const int token = stage.thread;
     if (token >= kChunkTokens) return;
     const float own = factors.log_decays[token], last = factors.log_decays[kChunkTokens - 1];
     factors.of_recall[token] = factors.of_key[token] * ptx::exp2(own);
@@ -67,21 +69,18 @@ class HeadGatePreparer {
   }
 
   // Above the diagonal the exponential may overflow, so a selection drops it.
-  DEVICE static void apply_factors(const HeadGateFactors& factors, float* p, float* l) {
+  DEVICE static void apply_factors(const Stage<Config>& stage, int block, float* p, float* l) {
+    const HeadGateFactors& factors = stage.factors;
     UNROLL
-    for (int half = 0; half < 2; ++half) {
-      const int row = band_row(half);
-      const float own = factors.log_decays[row];
-      const float of_p = factors.of_query[row], of_l = factors.beta[row] * factors.of_key[row];
-      UNROLL
-      for (int slot = 0; slot < kChunkTokens / 4; ++slot) {
-        const float2 sums = column_pair(factors.log_decays, slot / 2),
-                     keys = column_pair(factors.of_key, slot / 2);
-        const float factor = (slot % 2 ? keys.y : keys.x) * ptx::exp2(own - (slot % 2 ? sums.y : sums.x));
-        const float seen = fragment::column(ptx::lane(), slot) <= row ? factor : 0;
-        p[fragment::element(half, slot)] *= seen * of_p;
-        if constexpr (Config::kSubtracts) l[fragment::element(half, slot)] *= seen * of_l;
-      }
+    for (int i = 0; i < 8; ++i) {
+      const int row = stage.row(i / 2 % 2), eight = 2 * block + i / 4;
+      const float2 sums = stage.pair_of(factors.log_decays, eight),
+                   keys = stage.pair_of(factors.of_key, eight);
+      const float factor =
+          (i % 2 ? keys.y : keys.x) * ptx::exp2(factors.log_decays[row] - (i % 2 ? sums.y : sums.x));
+      const float seen = fragment::column(stage.lane(), 2 * eight + i % 2) <= row ? factor : 0;
+      p[i] *= seen * factors.of_query[row];
+      if constexpr (Config::kSubtracts) l[i] *= seen * (factors.beta[row] * factors.of_key[row]);
     }
   }
 
@@ -89,11 +88,14 @@ class HeadGatePreparer {
     Block own;
     UNROLL
     for (int i = 0; i < 8; ++i)
-      own[i] = band() == 0 ? l[i] : band() == 1 ? l[8 + i] : band() == 2 ? l[16 + i] : l[24 + i];
+      own[i] = stage.band() == 0   ? l[i]
+               : stage.band() == 1 ? l[8 + i]
+               : stage.band() == 2 ? l[16 + i]
+                                   : l[24 + i];
     invert_own_block(stage, own);
     UNROLL
     for (int block = 0; block < kBands - 1; ++block) {
-      if (block < band()) store_block<Dtype::fp16>(stage, stage.kT, block, l + 8 * block);
+      if (block < stage.band()) store_block<Dtype::fp16>(stage, stage.kT, block, l + 8 * block);
     }
     stage.sync();
     finish_inverse(stage);

@@ -14,8 +14,8 @@ DEVICE void invert_own_block(const Stage<Config>& stage, const Block& block) {
   struct alignas(16) Row {
     float values[kBandRows + 4];  // the rest keeps rows off one another's banks
   };
-  Row* const rows = &stage.template at<Row>(stage.kT, band() * kBandRows, 0);
-  const int lane = ptx::lane();
+  Row* const rows = &stage.template at<Row>(stage.kT, stage.band() * kBandRows, 0);
+  const int lane = stage.lane();
   UNROLL
   for (int i = 0; i < 4; ++i) {
     float* const pair = rows[fragment::row(lane, i % 2)].values + fragment::column(lane, i / 2 * 2);
@@ -38,7 +38,7 @@ DEVICE void invert_own_block(const Stage<Config>& stage, const Block& block) {
   UNROLL
   for (int i = 0; i < Channels::kCount; ++i)
     half.values[i] = has_second_half ? t[Channels::kCount + i] : t[i];
-  stage.at(stage.kT, band() * kBandRows + lane % kBandRows, 2 * band() + has_second_half) =
+  stage.at(stage.kT, stage.band() * kBandRows + lane % kBandRows, 2 * stage.band() + has_second_half) =
       half.to_chunk<Dtype::fp16>();
 }
 
@@ -46,7 +46,7 @@ DEVICE void invert_own_block(const Stage<Config>& stage, const Block& block) {
 //   Tᵀ[b, a] = -(sum over b <= m < a of Tᵀ[b, m] L[a, m]ᵀ) Tᵀ[a, a]
 template <class Config>
 DEVICE void finish_inverse(const Stage<Config>& stage) {
-  const int lane = ptx::lane(), own = band();
+  const int lane = stage.lane(), own = stage.band();
   const auto down_first = [&](int block) {
     return stage.address(stage.kT) + Square::offset(block * kBandRows + lane % 16, 2 * block + lane / 16);
   };
@@ -72,7 +72,7 @@ DEVICE void finish_inverse(const Stage<Config>& stage) {
   }
   stage.sync();
 
-  const float beta[2] = {stage.factors.beta[band_row(0)], stage.factors.beta[band_row(1)]};
+  const float beta[2] = {stage.factors.beta[stage.row(0)], stage.factors.beta[stage.row(1)]};
   UNROLL
   for (int distance = 0; distance < kBands; ++distance) {  // those that wrap around are zeros
     Block block;

@@ -11,7 +11,8 @@ template <class Config>
 DEVICE void level_keys(const Stage<Config>& stage) {
   constexpr int kChunks = Config::kKeyDim / kChunkChannels / 2;  // of each of a row's two lanes
   constexpr uint32_t kExponent = 0x7c00, kUnit = 0x0400, kOne = 0x3c00;
-  const int row = band() * kBandRows + ptx::lane() % kBandRows, first = ptx::lane() / kBandRows * kChunks;
+  const int row = stage.band() * kBandRows + stage.lane() % kBandRows,
+            first = stage.lane() / kBandRows * kChunks;
   uint32_t largest = kUnit;
   NO_UNROLL
   for (int i = first; i < first + kChunks; ++i) {
@@ -36,7 +37,7 @@ DEVICE void level_keys(const Stage<Config>& stage) {
 // The sums of squares of the lane's two rows, from the diagonal of X Xᵀ. One lane of a quad has them.
 template <class Config>
 DEVICE float2 sums_of_squares(const Stage<Config>& stage, int tile) {
-  const uint32_t start = warp::Operand<Panel>{stage.address(tile), band() * kBandRows}.down_first();
+  const uint32_t start = warp::Operand<Panel>{stage.address(tile), stage.band() * kBandRows}.down_first();
   float upper[4] = {}, lower[4] = {};
   UNROLL
   for (int chunk = 0; chunk < kPanelChannels / kChunkChannels; chunk += 2) {
@@ -45,7 +46,7 @@ DEVICE float2 sums_of_squares(const Stage<Config>& stage, int tile) {
     ptx::mma<Config::kDtype>(upper, x, x[0], x[2]);
     ptx::mma<Config::kDtype>(lower, x, x[1], x[3]);
   }
-  return ptx::lane() / 4 % 2 ? float2{upper[1], lower[3]} : float2{upper[0], lower[2]};
+  return stage.lane() / 4 % 2 ? float2{upper[1], lower[3]} : float2{upper[0], lower[2]};
 }
 
 template <class Config>
@@ -57,10 +58,11 @@ DEVICE void find_norms(const Problem& problem, const Stage<Config>& stage) {
     q = sums_of_squares(stage, stage.kQ);
     k = sums_of_squares(stage, stage.kK);
   }
-  if (ptx::lane() % 4 != ptx::lane() / 8) return;
+  if (stage.lane() % 4 != stage.lane() / 8) return;
   UNROLL
   for (int half = 0; half < 2; ++half) {
-    float &of_query = stage.factors.of_query[band_row(half)], &of_key = stage.factors.of_key[band_row(half)];
+    float &of_query = stage.factors.of_query[stage.row(half)],
+          &of_key = stage.factors.of_key[stage.row(half)];
     if (problem.normalises) {
       of_query = problem.scale * rsqrtf((half ? q.y : q.x) + kNormEpsilon);
       of_key = rsqrtf((half ? k.y : k.x) + kNormEpsilon * (kLevels ? of_key * of_key : 1));

@@ -7,7 +7,6 @@
 
 namespace attngen::linear::chunks::portable {
 
-template <class Config>
 constexpr int kThreads = kWarpgroupThreads;
 
 template <class Config>
@@ -31,9 +30,9 @@ struct Products {
   }
   DEVICE static void tokens_by_keys(float (&d)[kChunkTokens / 2], const Stage<Config>& stage, int tile) {
     using Operand = warp::Operand<typename Stage<Config>::Keys>;
-    UNROLL
-    for (float& value : d) value = 0;
-    warp::mma_ABt<Config::kDtype, 1>([&](int) { return d; }, Operand{stage.address(tile), band() * kBandRows},
+    clear(d);
+    warp::mma_ABt<Config::kDtype, 1>([&](int) { return d; },
+                                     Operand{stage.address(tile), stage.band() * kBandRows},
                                      Operand{stage.address(stage.kK)});
   }
   template <int kPending = 0, class D>
@@ -44,8 +43,7 @@ struct Products {
   template <int kSize, int kSlices, class Load>
   DEVICE static void multiply(float (&d)[kSize], const PackedBlock (&a)[kSlices], bool accumulate,
                               Load load) {
-    UNROLL
-    for (float& value : d) value = accumulate ? value : 0;
+    if (!accumulate) clear(d);
     UNROLL
     for (int slice = 0; slice < kSlices; ++slice) {
       UNROLL
@@ -74,23 +72,24 @@ DEVICE void start_copy(uint32_t tile, const Rows& rows, const Span& span, int he
 template <class Config>
 DEVICE void run(const Params& params) {
   const Problem& problem = params.problem;
-  const Stage<Config> stage = ptx::shared_storage<Storage<Config>>()[0];
   for_each_work(params, [&](const Work& work) {
     State<Config, Products<Config>> state(params, work);
     const int key_head = problem.group.quotient(work.head);
     for_each_chunk(params, work, [&](const Span& span) {
+      const Stage<Config> stage = ptx::shared_storage<Storage<Config>>().at(0, Seat(span.count));
       stage.sync();
       start_copy<Config::kKeyDim>(stage.address(stage.kQ), problem.q, span, key_head, 0, problem.key_dim);
       start_copy<Config::kKeyDim>(stage.address(stage.kK), problem.k, span, key_head, 0, problem.key_dim);
       start_copy<kBlockRows>(stage.address(stage.kV), problem.v, span, span.head, span.first_channel,
                              problem.value_dim);
-      const Preparer<Config, Products<Config>> preparer(problem, span);
+      if (threadIdx.x == 0) stage.factors.span = span;
+      const Preparer<Config, Products<Config>> preparer(problem, span, stage);
       preparer.begin(stage, span);
       ptx::drain_copies();
       stage.sync();
       preparer.finish(stage, span);
       stage.sync();
-      state.advance(stage, span);
+      state.advance(stage);
       state.store_if_due(span);
     });
   });

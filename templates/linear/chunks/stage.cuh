@@ -31,7 +31,8 @@ struct Config {
 };
 
 struct alignas(16) Factors {
-  float beta[kChunkTokens];
+  Span span;  // so that the state needs no registers to follow the chunks
+  alignas(16) float beta[kChunkTokens];
   float of_key[kChunkTokens];    // 1 / |k|; in Mamba-2, beta
   float of_query[kChunkTokens];  // scale / |q|
 };
@@ -50,8 +51,26 @@ struct ChannelGateFactors : Factors {
   float decays[kPanelChannels];  // exp(G_last); while the gates are read, their biases
 };
 
+// A thread's place in its warpgroup.
+struct Seat {
+  unsigned thread;
+
+  // Addresses that follow from a seat would be hoisted out of the loop over chunks, and spill, if they did
+  // not seem to depend on a count of that loop.
+  DEVICE explicit Seat(int count = 0) : thread((threadIdx.x + varying_zero(count)) % kWarpgroupThreads) {}
+
+  DEVICE int lane() const { return thread % kWarpLanes; }
+  DEVICE int band() const { return thread / kWarpLanes; }
+  DEVICE int row(int half) const { return band() * kBandRows + fragment::row(lane(), half); }
+  // Of the lane's two columns in a group of eight.
+  DEVICE float2 pair_of(const float* vector, int eight) const {
+    return *reinterpret_cast<const float2*>(vector + fragment::column(lane(), 2 * eight));
+  }
+};
+
+// As one thread sees it.
 template <class Config>
-struct Stage {
+struct Stage : Seat {
   using Keys = SwizzledTile<kChunkTokens, Config::kKeyDim>;
   using Factors = std::conditional_t<Config::kHasChannelGates, ChannelGateFactors, HeadGateFactors>;
 
@@ -80,21 +99,18 @@ struct Stages {
   unsigned char tiles[Config::kStages][Stage<Config>::kBytes];
   typename Stage<Config>::Factors factors[Config::kStages];
 
-  DEVICE Stage<Config> operator[](int index) { return {tiles[index], factors[index], 1 + index}; }
+  DEVICE Stage<Config> at(int index, Seat seat) { return {seat, tiles[index], factors[index], 1 + index}; }
 };
-
-DEVICE int warpgroup_thread() { return threadIdx.x % kWarpgroupThreads; }
-DEVICE int band() { return threadIdx.x / kWarpLanes % kBands; }
-DEVICE int band_row(int half) { return band() * kBandRows + fragment::row(ptx::lane(), half); }
 
 // 16 x 16 elements of an accumulator are four pairs. Pair i lies in half i % 2, and in the eight columns i
 // / 2.
 using Block = float[8];
 using PackedBlock = uint32_t[4];
 
-// Those of the lane's two columns in a group of eight.
-DEVICE float2 column_pair(const float* vector, int eight) {
-  return *reinterpret_cast<const float2*>(vector + fragment::column(ptx::lane(), 2 * eight));
+template <int kSize>
+DEVICE void clear(float (&values)[kSize]) {
+  UNROLL
+  for (float& value : values) value = 0;
 }
 
 template <Dtype kDtype>
@@ -108,8 +124,8 @@ template <Dtype kDtype, class Config>
 DEVICE void store_block(const Stage<Config>& stage, int tile, int column_block, const float* block) {
   UNROLL
   for (int i = 0; i < 4; ++i) {
-    Chunk& chunk = stage.at(tile, band_row(i % 2), 2 * column_block + i / 2);
-    chunk.words[ptx::lane() % 4] = ptx::pack<kDtype>(block[2 * i], block[2 * i + 1]);
+    Chunk& chunk = stage.at(tile, stage.row(i % 2), 2 * column_block + i / 2);
+    chunk.words[stage.lane() % 4] = ptx::pack<kDtype>(block[2 * i], block[2 * i + 1]);
   }
 }
 

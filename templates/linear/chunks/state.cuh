@@ -11,7 +11,8 @@ class State {
  public:
   DEVICE State(const Params& params, const Work& work) : params_(params), work_(work) {
     const Problem& problem = params.problem;
-    const int first = map_row() + band_row(0) - fragment::column(ptx::lane(), 0);
+    const Seat seat(work.head);
+    const int first = map_row() + seat.row(0) - fragment::column(seat.lane(), 0);
     for_each_pair([&](float* pair, int half, int eight) {  // the identity, or zeros
       pair[0] = map_row() >= 0 && first + 8 * half == 8 * eight;
       pair[1] = map_row() >= 0 && first + 8 * half == 8 * eight + 1;
@@ -22,47 +23,49 @@ class State {
   }
 
   // One chunk. The stage is not needed afterwards.
-  DEVICE void advance(const Stage<Config>& stage, const Span& span) {
+  DEVICE void advance(const Stage<Config>& stage) {
     float out[kChunkTokens / 2], u[kChunkTokens / 2];
     PackedBlock packed_u[kBands], updates[kBands];
 
     // S Kᵀ and S Qᵀ
     UNROLL
     for (int panel = 0; panel < Config::kPanels; ++panel) {
-      if (panel > 0) Products::wait(out);
+      if (panel > 0) Products::wait(out);  // its operand's registers are needed again
       PackedBlock rounded[kPanelChannels / kSliceChannels];
       pack(rounded, panels_[panel]);
       if constexpr (Config::kSubtracts) Products::ABt(u, rounded, stage.address(stage.kK), false);
       Products::ABt(out, rounded, stage.address(stage.kQ) + panel * Panel::kBytes, panel > 0);
+      decay(panels_[panel], stage);
     }
 
     // Uᵀ = (Vᵀ - S Kᵀ) Tᵀ, or in Mamba-2 just Vᵀ
     load_values(packed_u, stage);
     if constexpr (Config::kSubtracts) {
       Products::template wait<1>(u);
-      subtract(packed_u, u, of_recall(stage));
+      subtract(stage, packed_u, u, of_recall(stage));
       Products::AB(u, packed_u, stage.address(stage.kT), false);
+    } else {
+      all_decays_ *= stage.factors.decay;
     }
     Products::template wait<Config::kSubtracts>(out);
-    scale_columns(out, of_answer(stage));
-    decay(stage);
+    scale_columns(stage, out, of_answer(stage));
     if constexpr (Config::kSubtracts) {
       Products::wait(u);
       pack(packed_u, u);
+      scale_columns(stage, u, of_update(stage));
+      pack(updates, u);
     } else {
-      add_skip(out, packed_u);
-      unpack(u, packed_u);
+      add_skip(stage, out, packed_u);
+      scale_columns(stage, updates, packed_u, of_update(stage));
     }
 
     // Oᵀ = S Qᵀ + Uᵀ Pᵀ;  S = S decay + Uᵀ K
-    scale_columns(u, of_update(stage));
-    pack(updates, u);
     Products::ABt(out, packed_u, stage.address(stage.kP), true);
     UNROLL
     for (int panel = 0; panel < Config::kPanels; ++panel)
       Products::AB(panels_[panel], updates, stage.address(stage.kUpdatingK) + panel * Panel::kBytes, true);
     Products::template wait<Config::kPanels>(out);
-    if (!params_.summarises) store_results(out, span);
+    if (!params_.summarises) store_results(stage, out);
     UNROLL
     for (auto& panel : panels_) Products::wait(panel);
   }
@@ -80,8 +83,7 @@ class State {
       if (slot != kNoSlot)
         store(!summarises ? params_.problem.state : map_row() < 0 ? pieces.ends : pieces.maps, slot);
     }
-    if (!Config::kSubtracts && summarises && last_slot != kNoSlot &&
-        work_.first_row + warpgroup_thread() == 0)
+    if (!Config::kSubtracts && summarises && last_slot != kNoSlot && work_.first_row + Seat().thread == 0)
       *reinterpret_cast<float*>(pieces.maps.address(last_slot, work_.head)) = all_decays_;
   }
 
@@ -115,58 +117,60 @@ class State {
     UNROLL
     for (int i = 0; i < kBlocks; ++i) pack_block<kDtype>(packed[i], values + 8 * i);
   }
-  DEVICE static void unpack(float* values, const PackedBlock (&packed)[kBands]) {
+
+  DEVICE static void scale_columns(Seat seat, PackedBlock (&scaled)[kBands],
+                                   const PackedBlock (&values)[kBands], const float* factors) {
     UNROLL
     for (int i = 0; i < 4 * kBands; ++i) {
-      const float2 pair = ptx::unpack<kDtype>(packed[i / 4][i % 4]);
-      values[2 * i] = pair.x, values[2 * i + 1] = pair.y;
+      const float2 by = seat.pair_of(factors, i / 2);
+      scaled[i / 4][i % 4] = scaled_pair<kDtype>(values[i / 4][i % 4], by.x, by.y);
     }
   }
-
   template <int kSize>
-  DEVICE static void scale_columns(float (&values)[kSize], const float* factors) {
+  DEVICE static void scale_columns(Seat seat, float (&values)[kSize], const float* factors) {
     UNROLL
     for (int i = 0; i < kSize / 2; ++i) {
-      const float2 by = column_pair(factors, i / 2);
+      const float2 by = seat.pair_of(factors, i / 2);
       values[2 * i] *= by.x, values[2 * i + 1] *= by.y;
     }
   }
 
   DEVICE static void load_values(PackedBlock (&values)[kBands], const Stage<Config>& stage) {
-    const int lane = ptx::lane();
+    const int lane = stage.lane();
     const uint32_t start =
-        stage.address(stage.kV) + Square::offset(lane / 16 * 8 + lane % 8, 2 * band() + lane / 8 % 2);
+        stage.address(stage.kV) + Square::offset(lane / 16 * 8 + lane % 8, 2 * stage.band() + lane / 8 % 2);
     UNROLL
     for (int i = 0; i < kBands; ++i)
       ptx::load_matrices_transposed(values[i], start + i * kBandRows * kSlabRowBytes);
   }
 
-  DEVICE static void subtract(PackedBlock (&values)[kBands], const float* recalled, const float* factors) {
+  DEVICE static void subtract(Seat seat, PackedBlock (&values)[kBands], const float* recalled,
+                              const float* factors) {
     UNROLL
     for (int i = 0; i < 4 * kBands; ++i) {
-      const float2 v = ptx::unpack<kDtype>(values[i / 4][i % 4]), by = column_pair(factors, i / 2);
+      const float2 v = ptx::unpack<kDtype>(values[i / 4][i % 4]), by = seat.pair_of(factors, i / 2);
       values[i / 4][i % 4] =
           ptx::pack<kDtype>(v.x - recalled[2 * i] * by.x, v.y - recalled[2 * i + 1] * by.y);
     }
   }
 
-  DEVICE void decay(const Stage<Config>& stage) {
+  DEVICE static void decay(float (&panel)[kPanelChannels / 2], const Stage<Config>& stage) {
     if constexpr (Config::kHasChannelGates) {
-      scale_columns(panels_[0], stage.factors.decays);
+      scale_columns(stage, panel, stage.factors.decays);
     } else {
       const float by = stage.factors.decay;
-      for_each_pair([&](float* pair, int, int) { pair[0] *= by, pair[1] *= by; });
-      all_decays_ *= by;
+      UNROLL
+      for (float& value : panel) value *= by;
     }
   }
 
-  DEVICE void add_skip(float* out, const PackedBlock (&values)[kBands]) const {
+  DEVICE void add_skip(const Stage<Config>& stage, float* out, const PackedBlock (&values)[kBands]) const {
     const Problem& problem = params_.problem;
     if (!problem.skip.data) return;
     UNROLL
     for (int half = 0; half < 2; ++half) {
       const float by = linear::load(problem.skip, work_.head,
-                                    lesser(work_.first_row + band_row(half), problem.value_dim - 1));
+                                    lesser(work_.first_row + stage.row(half), problem.value_dim - 1));
       UNROLL
       for (int i = half; i < 4 * kBands; i += 2) {
         const float2 v = ptx::unpack<kDtype>(values[i / 4][i % 4]);
@@ -176,10 +180,11 @@ class State {
   }
 
   // Two transposes give each lane eight channels of one token.
-  DEVICE void store_results(const float* out, const Span& span) const {
+  DEVICE void store_results(const Stage<Config>& stage, const float* out) const {
+    const Span span = stage.factors.span;
     const Problem& problem = params_.problem;
-    const int lane = ptx::lane(), token = lane / 2 % 2 * 8 + lane / 4;
-    const int channel = span.first_channel + band() * kBandRows + lane % 2 * kChunkChannels;
+    const int lane = stage.lane(), token = lane / 2 % 2 * 8 + lane / 4;
+    const int channel = span.first_channel + stage.band() * kBandRows + lane % 2 * kChunkChannels;
     char* const first = problem.out.at(span.request, span.row, span.head) + 2 * channel;
     UNROLL
     for (int i = 0; i < kBands; ++i) {
@@ -205,9 +210,10 @@ class State {
   template <class Pair, class Visit>
   DEVICE void for_each_pair_in(const Reals& pool, int slot, Visit visit) {
     const Problem& problem = params_.problem;
-    const int row = (map_row() < 0 ? work_.first_row : map_row()) + band_row(0);
+    const Seat seat(slot);
+    const int row = (map_row() < 0 ? work_.first_row : map_row()) + seat.row(0);
     const int rows = map_row() < 0 ? problem.value_dim : problem.key_dim;
-    char* const first = pool.address(slot, work_.head, row) + ptx::lane() % 4 * sizeof(Pair);
+    char* const first = pool.address(slot, work_.head, row) + seat.lane() % 4 * sizeof(Pair);
     for_each_pair([&](float* pair, int half, int eight) {
       if (row + 8 * half < rows && 8 * eight < problem.key_dim)
         visit(pair, reinterpret_cast<Pair*>(first + 8 * half * pool.strides[2])[4 * eight]);
