@@ -49,7 +49,9 @@ DEVICE void attend(const Problem& problem, const Request& request, Log log, Plac
   state.load(problem.source, request.read_slot);
   for_each_token(
       staged, log.accepted,
-      [&](Token& token, int t) { stage_logged_token(token, problem, logged(t), place.first_row); },
+      [&](Token& token, int t) {
+        stage_logged_token(token, problem, logged(t), place.unhoisted(t).first_row);
+      },
       [&](const Token& token, int) { state.replay(token); });
   if (log.is_spent || !request.length) state.store(request.write_slot);
 
@@ -57,7 +59,7 @@ DEVICE void attend(const Problem& problem, const Request& request, Log log, Plac
   for_each_token(
       staged, request.length,
       [&](Token& token, int t) {
-        stage_token(token, problem, place, request.first + t);
+        stage_token(token, problem, place.unhoisted(t), request.first + t);
         if (logs_keys) log_keys(token, problem.key_dim, logged(log.first_free() + t));
       },
       [&](const Token& token, int t) {

@@ -1,4 +1,4 @@
-// A block's rows of a state, in registers. The lanes that share a row take four channels each, in turn.
+// A block's rows of a state, in registers. Eight lanes share 128 channels of a row, four at a time.
 #pragma once
 
 #include "linear/step/tokens.cuh"
@@ -23,14 +23,15 @@ class State {
   DEVICE void load(const Reals& pool, int slot) {
     fill(0);
     if (slot == kNoSlot) return;
-    if (pool.dtype == Real::fp32) {
-      for_each_in<float4>(pool, slot, [&](float4& x, const float4& stored) { x = stored; });
-    } else {
-      for_each_in<uint2>(pool, slot, [&](float4& x, const uint2 stored) {
-        const float2 low = unpack(pool.dtype, stored.x), high = unpack(pool.dtype, stored.y);
-        x = {low.x, low.y, high.x, high.y};
-      });
-    }
+    if (pool.dtype == Real::fp32)
+      return for_each_in<float4>(pool, slot, [](float4& x, const float4& stored) { x = stored; });
+    // All loads start before the first is widened.
+    for_each_in<float2>(pool, slot, [](float4& x, const float2 bits) { x.x = bits.x, x.y = bits.y; });
+    for_each([&](float4& x, int, int) {
+      const float2 low = unpack(pool.dtype, bit_cast<uint32_t>(x.x)),
+                   high = unpack(pool.dtype, bit_cast<uint32_t>(x.y));
+      x = {low.x, low.y, high.x, high.y};
+    });
   }
 
   DEVICE void store(int slot) {
@@ -55,13 +56,15 @@ class State {
       s_q[i] = plus_dot(s_q[i], x, four_of(token.q, j));
     });
     // u = beta (v - S k)
-    Result result{-1};
+    Result result{has_rows() && row_lane() < kLaneRows ? place_.first_row + row(row_lane()) : -1, 0, 0, 0};
     UNROLL
     for (int i = 0; i < kLaneRows; ++i) {
       const float v = token.v[row(i)], recalled = row_sum(s_k[i]);
       u[i] = token.beta * (problem_.mixer == Mixer::mamba2 ? v : v - recalled);
       const float out = row_sum(s_q[i]) + token.k_dot_q * u[i];
-      if (row_lane() == i && has_row(i)) result = {place_.first_row + row(i), v, u[i], out};
+      // Sums, since selections would become an array in local memory.
+      const auto own = [&](float x) { return row_lane() == i ? x : 0; };
+      result.v += own(v), result.u += own(u[i]), result.out += own(out);
     }
     add_outer(u, token);
     return result;
@@ -80,8 +83,9 @@ class State {
 
   DEVICE int row_lane() const { return threadIdx.x & (lanes_ - 1); }
   DEVICE int row(int i) const { return (lanes_ == 8 ? threadIdx.x / 8 : threadIdx.x / 16) * kLaneRows + i; }
-  DEVICE bool has_row(int i) const { return place_.first_row + row(i) < problem_.value_dim; }
-  DEVICE int four(int j) const { return row_lane() + j * lanes_; }
+  // value_dim is a multiple of kLaneRows, so a lane has all its rows or none.
+  DEVICE bool has_rows() const { return place_.first_row + row(0) < problem_.value_dim; }
+  DEVICE int four(int j) const { return row_lane() / 8 * 8 * kFours + row_lane() % 8 + 8 * j; }
   DEVICE float4 four_of(const Channels* channels, int j) const {
     return reinterpret_cast<const float4*>(channels)[four(j)];
   }
@@ -116,15 +120,18 @@ class State {
       for (int i = 0; i < kLaneRows; ++i) visit(values_[i][j], i, j);
     }
   }
-  // value_dim is a multiple of kLaneRows, so a lane has all its rows or none.
   template <class Four, class Visit>
   DEVICE void for_each_in(const Reals& pool, int slot, Visit visit) {
-    if (!has_row(0)) return;
-    char* const first = pool.address(slot, place_.head, place_.first_row + row(0));
-    for_each([&](float4& x, int i, int j) {
-      if (4 * four(j) < problem_.key_dim)
-        visit(x, reinterpret_cast<Four*>(first + i * pool.strides[2])[four(j)]);
-    });
+    if (!has_rows()) return;
+    const Place place = place_.unhoisted(slot);
+    char* start = pool.address(slot, place.head, place.first_row + row(0)) + four(0) * sizeof(Four);
+    UNROLL
+    for (int i = 0; i < kLaneRows; ++i, start += pool.strides[2]) {
+      UNROLL
+      for (int j = 0; j < kFours; ++j) {
+        if (4 * four(j) < problem_.key_dim) visit(values_[i][j], reinterpret_cast<Four*>(start)[8 * j]);
+      }
+    }
   }
 
   const Problem& problem_;

@@ -16,6 +16,11 @@ static_assert(kMostKeyChannels == kWarpLanes * Channels::kCount);
 // The rows of one head that a block has at a time.
 struct Place {
   int request, head, first_row;
+
+  DEVICE Place unhoisted(int count) const {
+    const int zero = varying_zero(count);
+    return {request + zero, head + zero, first_row + zero};
+  }
 };
 
 DEVICE float dot(const Channels& a, const Channels& b) {
