@@ -111,6 +111,7 @@ nav:
       - Architecture: architecture.md
       - Attention kernels: kernels.md
       - MLA kernels: mla-kernels.md
+      - Linear attention kernels: linear-kernels.md
       - Selection and sampling kernels: selection-kernels.md
       - Glossary: glossary.md
       - Contributing: contributing.md
