@@ -37,7 +37,7 @@ class CausalConv(Operation, name="causal_conv"):
 
     state: Annotated[Tensor | None, Out("pool columns channels", REAL, "updated in place")] = None
     initial_state: Annotated[Tensor | None, In("initial_pool initial_columns channels", REAL)] = None
-    batch: Annotated[LinearBatch, Nested()]
+    batch: Annotated[LinearBatch, Nested("null leaves all of it off")]
 
     keeps_drafts: Annotated[bool, Flag("a slot gets all of its request's inputs")] = False
     skips_activation: Annotated[bool, Flag("there is no silu", label="activation=None")] = False

@@ -130,8 +130,7 @@ class Strand {
 
   // Negative before the request's first token.
   DEVICE int parent_of(int token) const {
-    const Indices& parents = problem_.batch.parents;
-    return parents.data && token > 0 ? int(parents.at(request_.index, token)) : token - 1;
+    return token < 0 ? -1 : problem_.batch.parent_of(request_.index, token);
   }
 
   DEVICE Window window_after(int token, Window window) const {

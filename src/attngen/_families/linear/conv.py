@@ -12,8 +12,10 @@ from attngen_families.linear.causal_conv import CausalConv
 _CAUSAL_CONV = Operator(CausalConv, on_cpu=reference.run)
 
 
-def _causal_conv(x: Tensor, weight: Tensor, bias: Tensor | None = None, **options: Any) -> Tensor:
-    given = reference.declared_arguments(x, weight, bias, options)
+def _causal_conv(
+    x: Tensor, weight: Tensor, bias: Tensor | None = None, *, activation: str | None = "silu", **options: Any
+) -> Tensor:
+    given = reference.declared_arguments(x, weight, bias, activation, options)
     _CAUSAL_CONV.run(given, new=("out",) if options.get("out") is None else ())
     result: Tensor = given["out"]
     return result

@@ -13,9 +13,15 @@ _GATED_NORM = Operator(GatedNorm, on_cpu=reference.run)
 
 
 def _gated_norm(
-    x: Tensor, gate: Tensor | None = None, weight: Tensor | None = None, **options: Any
+    x: Tensor,
+    gate: Tensor | None = None,
+    weight: Tensor | None = None,
+    *,
+    eps: float,
+    activation: str = "silu",
+    **options: Any,
 ) -> Tensor:
-    given = reference.declared_arguments(x, gate, weight, options)
+    given = reference.declared_arguments(x, gate, weight, eps, activation, options)
     _GATED_NORM.run(given, new=("out",) if options.get("out") is None else ())
     result: Tensor = given["out"]
     return result

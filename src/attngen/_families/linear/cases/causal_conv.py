@@ -84,8 +84,9 @@ class ConvCase:
                 arena, "weight", (channels, self.width), self.weight_dtype, self.weight_layout
             ),
             "activation": self.activation,
-            "pad_slot": self.pad_slot,
         }
+        if self.pad_slot is not None:
+            given["pad_slot"] = self.pad_slot
         if self.has_bias:
             given["bias"] = laid_out(arena, "bias", (channels,), self.weight_dtype, self.weight_layout)
         if self.out_layout:
@@ -158,6 +159,7 @@ def verify(kernel: Kernel, device: torch.device | str) -> None:
     for choices in (_USUAL_CHOICES, CHOICES):
         for mixture in mixtures(choices, _CASES):
             ConvCase(**mixture).check(device)
+    ConvCase("no state", lengths=(20, 20), ragged=False).check(device)  # with no option of the batch at all
     ConvCase(lengths=(*[1] * 140, 50, *[1] * 9), channels=8).check(device)
     is_gpu = torch.empty(0, device=device).is_cuda
     multiprocessors = torch.cuda.get_device_properties(device).multi_processor_count if is_gpu else 1

@@ -19,14 +19,18 @@ from attngen._families.linear.reference.requests import (
 from attngen_families.linear.causal_conv import WIDTHS, CausalConv
 
 
-def causal_conv(x: Tensor, weight: Tensor, bias: Tensor | None = None, **options: Any) -> Tensor:
+def causal_conv(
+    x: Tensor, weight: Tensor, bias: Tensor | None = None, *, activation: str | None = "silu", **options: Any
+) -> Tensor:
     """As `attngen.linear.causal_conv`. Tensors may also be float32 or float64."""
-    return run(**declared_arguments(x, weight, bias, options))
+    return run(**declared_arguments(x, weight, bias, activation, options))
 
 
-def declared_arguments(x: Tensor, weight: Tensor, bias: Tensor | None, options: dict[str, Any]) -> Arguments:
+def declared_arguments(
+    x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None, options: dict[str, Any]
+) -> Arguments:
     given: Arguments = {"x": x, "weight": weight, "bias": bias} | options
-    if (activation := given.pop("activation", "silu")) is None:
+    if activation is None:
         given["skips_activation"] = True
     elif activation != "silu":
         raise ValueError(f"activation must be 'silu' or None, got {activation!r}")

@@ -12,16 +12,29 @@ from attngen._core.declared import check_declared
 from attngen_families.linear.gated_norm import GatedNorm
 
 
-def gated_norm(x: Tensor, gate: Tensor | None = None, weight: Tensor | None = None, **options: Any) -> Tensor:
+def gated_norm(
+    x: Tensor,
+    gate: Tensor | None = None,
+    weight: Tensor | None = None,
+    *,
+    eps: float,
+    activation: str = "silu",
+    **options: Any,
+) -> Tensor:
     """As `attngen.linear.gated_norm`. Tensors may also be float64."""
-    return run(**declared_arguments(x, gate, weight, options))
+    return run(**declared_arguments(x, gate, weight, eps, activation, options))
 
 
 def declared_arguments(
-    x: Tensor, gate: Tensor | None, weight: Tensor | None, options: dict[str, Any]
+    x: Tensor,
+    gate: Tensor | None,
+    weight: Tensor | None,
+    eps: float,
+    activation: str,
+    options: dict[str, Any],
 ) -> Arguments:
-    given: Arguments = {"x": x, "gate": gate, "weight": weight} | options
-    if (activation := given.pop("activation", "silu")) == "sigmoid":
+    given: Arguments = {"x": x, "gate": gate, "weight": weight, "eps": eps} | options
+    if activation == "sigmoid":
         given["uses_sigmoid"] = True
     elif activation != "silu":
         raise ValueError(f"activation must be 'silu' or 'sigmoid', got {activation!r}")
