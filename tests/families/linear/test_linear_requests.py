@@ -34,7 +34,7 @@ def random_tables(rng):
             [0, *[rows[request % BATCH]] * 3, rows[request % BATCH] - 1]
         ),
         "accepted": lambda *_: rng.randint(1, COLUMNS),
-        "parents": lambda _, column: rng.randrange(-1, column),
+        "parents": lambda _, column: rng.randrange(column) if column else -1,
         "checkpoint_offsets": lambda _, column: column + 1,
     }
 

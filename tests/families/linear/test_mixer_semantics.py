@@ -166,9 +166,9 @@ def test_a_checkpoint_is_the_state_of_a_prefix(mixer):
 @each_mixer
 def test_each_draft_of_a_tree_follows_its_own_path(mixer):
     given, pool, slots = call_of(mixer, 6), pool_of(6), [3, 0, 5, 1, 2, 4]
-    drafts = {"draft_slots": ints([slots]), "parents": ints([[-1, 0, 0, -1, 1, 4]]), "accepted": ints([2])}
+    drafts = {"draft_slots": ints([slots]), "parents": ints([[99, 0, 0, 2, 1, 4]]), "accepted": ints([2])}
     out, state = run(given | drafts | {"state": pool}, "cpu")
-    for path in ([0], [0, 1], [0, 2], [3], [0, 1, 4], [0, 1, 4, 5]):
+    for path in ([0], [0, 1], [0, 2], [0, 2, 3], [0, 1, 4], [0, 1, 4, 5]):
         alone, last = run(tokens_at(given, ALL, path) | {"state": pool[:1]}, "cpu")
         assert_close((out[0, path[-1]], state[slots[path[-1]]]), (alone[0, -1], last[0]))
 

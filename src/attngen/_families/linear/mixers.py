@@ -116,7 +116,7 @@ def delta_rule(
         checkpoint_slots: `[batch, n]`: further slots, for states from within a request, or -1.
         checkpoint_offsets: `[batch, n]`: after how many of this call's tokens each is taken. They ascend.
         draft_slots: `[batch, n]`, in place of `slots`. Column t gets the state after token t.
-        parents: `[batch, n]`, for trees of drafts: the token that each follows, or -1 for none.
+        parents: `[batch, n]`, for trees of drafts: the earlier token that each but the first follows.
         replay: Logs the tokens in place of adding them to the state, so that drafts need no slots.
         accepted: `[batch]`: how many tokens of its last step a request goes on from. With `draft_slots` it
             starts from column `accepted - 1`. With `replay`, 0 says that the last step had no `replay`.

@@ -151,7 +151,7 @@ def test_bad_drafts(device, rng, case, fault):
     elif fault == "accepted":
         name, place, value = fault, request, outside(rng, 1, 7, bits_of(case))
     elif fault == "parents":
-        name, value = fault, outside(rng, -1, place[1], bits_of(case))
+        name, place, value = fault, (request, 2), outside(rng, 0, 2, bits_of(case))
     spoiled = changed(given, name, place, value)
     if fault == "unstored parent":
         given["parents"][request, :3] = ints([-1, 0, 0])

@@ -158,7 +158,7 @@ class MixerCase(MixerInputs):
     def _parents(self, slots: list[int], rng: random.Random) -> list[int]:
         if slots[0] == self.pad_slot:
             return list(range(-1, len(slots) - 1))
-        return [rng.randrange(-1, token) for token in range(len(slots))]
+        return [rng.randrange(token) if token else _JUNK for token in range(len(slots))]
 
     def _checkpoints(self, table: list[list[int]], rng: random.Random) -> dict[str, list[Any]]:
         if not self.checkpoints:

@@ -63,7 +63,7 @@ def _attend_request(
     )
     for token, parent in enumerate(request.parents):
         if parent != token - 1:
-            state = initial if parent < 0 else call.state[slots_after[parent + 1][0]].double()
+            state = call.state[slots_after[parent + 1][0]].double()
         q, k, v, decay, beta = (x[token] for x in columns)
         state = state * decay
         u = beta * (v - (state @ k.mT)[..., 0] if subtracts else v)

@@ -19,7 +19,7 @@ class Request:
     length: int  # how many of them are real
     read_slot: int | None  # None: it starts from zeros
     stores: list[tuple[int, int]]  # (after so many tokens, into this slot)
-    parents: list[int]  # of each token; -1 is the initial state
+    parents: list[int]  # of each token; the first has -1
 
     def refuse(self, demand: str, value: int) -> NoReturn:
         raise ValueError(f"{DEMANDS[f'linear_{demand}']}, but request {self.index} has {value}")
@@ -119,9 +119,9 @@ def _with_slots(call: Any, request: Request) -> Request:
 
     request.parents = list(range(-1, length - 1))
     if call.parents is not None:
-        request.parents = call.parents[index, :length].tolist()
+        request.parents[1:] = call.parents[index, 1:length].tolist()
         for token, parent in enumerate(request.parents):
-            if not -1 <= parent < token or (0 <= parent < token - 1 and stores[parent][1] is None):
+            if parent != token - 1 and (not 0 <= parent < token or stores[parent][1] is None):
                 request.refuse("parents", parent)
 
     if call.starts_from_zeros or (call.has_initial_state is not None and not call.has_initial_state[index]):
