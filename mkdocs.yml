@@ -73,6 +73,8 @@ nav:
           - The indexer: indexer.md
           - Selecting keys: selection.md
           - The gapped FP8 product: gemm.md
+      - Hybrid models:
+          - Linear attention: linear.md
       - Generation:
           - Sampling: sampling.md
           - Beam search: beam-search.md
@@ -98,6 +100,7 @@ nav:
           - attngen.rope: api/rope.md
           - attngen.mla: api/mla.md
           - attngen.indexer: api/indexer.md
+          - attngen.linear: api/linear.md
           - attngen.buffers: api/buffers.md
           - attngen.distributed: api/distributed.md
           - attngen.reference: api/reference.md

@@ -21,6 +21,13 @@ index_cache: {matrix: {sm: 86}}
 topk: {matrix: {sm: 90}}
 gapped_gemm: {matrix: {sm: [86, 90]}}
 
+linear:
+  - matrix: {sm: 86, dtype: fp16, mixer: gdn}
+  - matrix: {sm: 90, dtype: bf16, mixer: kda}
+linear_step: {matrix: {sm: 90}}
+causal_conv: {matrix: {sm: 86}}
+gated_norm: {matrix: {sm: 86}}
+
 sample: {matrix: {sm: 86}}
 decoder: {matrix: {sm: 90}}
 beam_search: {matrix: {sm: 86}}
