@@ -6,8 +6,10 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from attngen import indexer
+from attngen._core.formats import FP8
 from attngen._families.indexer.logits import Backend
 from attngen._families.indexer.reference.formats import Format
 from benchmarks import inputs
@@ -15,6 +17,7 @@ from benchmarks.timing import Call
 from benchmarks.workloads import Workload
 
 _DIM = 128
+_SPLITS = (128, 64, 128)
 
 
 def packed(
@@ -70,7 +73,58 @@ def quantize(tokens: int, *, heads: int = 64, format: Format = "fp8") -> Workloa
     return Workload({"attngen": ours}, bytes=x.nbytes + sum(part.nbytes for part in ours()))
 
 
-def _queries(format: Format, *shape: int) -> tuple[Any, torch.Tensor]:
+def topk(rows: int, columns: int, k: int = 2048, dtype: str = "float32", equal: bool = False) -> Workload:
+    """Each call also sums its indices, so that results in different orders can be compared."""
+    make: Callable[..., Tensor] = torch.ones if equal else torch.randn
+    scores = make(rows, columns, dtype=getattr(torch, dtype), device=inputs.DEVICE)
+
+    def flashinfer() -> Call:
+        top_k = importlib.import_module("flashinfer").top_k
+        return lambda: top_k(scores, k)[1].sum(-1)
+
+    return Workload(
+        {"attngen": lambda: indexer.topk(scores, k).sum(-1)},
+        {"torch": lambda: lambda: scores.topk(k, sorted=False).indices.sum(-1), "flashinfer": flashinfer},
+        bytes=scores.nbytes,
+        same_results=dtype == "float32" and not equal,  # the peers break ties as they like
+    )
+
+
+def select(queries: int, keys: int, k: int = 2048) -> Workload:
+    """Against the same two kernels with the whole logits between them."""
+    q, packed = indexer.quantize(inputs.normal(queries, 64, 128)), indexer.quantize(inputs.normal(keys, 128))
+    weights = inputs.normal(queries, 64).float()
+    starts, ends = inputs.indices([0] * queries), inputs.indices(range(keys - queries + 1, keys + 1))
+    problem = q, packed, weights, starts, ends
+    ours: dict[str, Call] = {
+        "attngen": partial(indexer.select, *problem, k),
+        "whole logits": lambda: indexer.topk(indexer.logits(*problem, clean=False), k, ends=ends),
+    }
+    return Workload(ours, flops=2 * int(ends.sum()) * 64 * 128)
+
+
+def gapped_gemm(m: int, n: int, k: int, backend: Backend | None = None) -> Workload:
+    a = inputs.normal(m, k).to(FP8), torch.rand(m, k // 128, device=inputs.DEVICE)
+    b = inputs.normal(n, k).to(FP8), torch.rand(n // 128, k // 128, device=inputs.DEVICE)
+    out = torch.zeros(m, n + n // 256 * 64, dtype=torch.bfloat16, device=inputs.DEVICE)
+
+    def deep_gemm() -> Call:
+        product, theirs = (
+            importlib.import_module("deep_gemm").fp8_gemm_nt_skip_head_mid,
+            torch.zeros_like(out),
+        )
+
+        def call() -> Tensor:
+            product(a, b, theirs, _SPLITS, (1, 128, 128), disable_ue8m0_cast=True)
+            return theirs
+
+        return call
+
+    ours = partial(indexer.gapped_gemm, *a, *b, head_splits=_SPLITS, out=out, backend=backend)
+    return Workload({"attngen": ours}, {"deep_gemm": deep_gemm}, flops=2 * m * n * k)
+
+
+def _queries(format: Format, *shape: int) -> tuple[Any, Tensor]:
     values, scales = indexer.quantize(inputs.normal(*shape, _DIM), format=format)
     weights = inputs.normal(*shape).float()
     if format == "fp4":
