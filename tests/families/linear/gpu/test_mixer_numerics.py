@@ -117,7 +117,7 @@ def test_raw_gates_far_out(device, backend, mixer, gate):
     case = MixerCase(mixer, torch.float16, (1, len(levels)), (64, 16), gate=gate, lengths=(140, 6))
     given = case.arguments()
     given["gate"].movedim(1, -1).copy_(levels)
-    given["beta"][::3], given["beta"][1::7] = 6e4, -math.inf
+    given["beta"][::3], given["beta"][3::7] = 6e4, -math.inf
     case.check_call(given, device, backend)
 
 

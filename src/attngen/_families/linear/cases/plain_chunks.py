@@ -1,6 +1,6 @@
 """The chunked form as plain PyTorch would run it in a 16-bit dtype, whose error is the kernels' yardstick.
 
-The operands of every product are rounded to that dtype. Sums, gates, the inverse and the state are float32.
+The operands of its products and of its inverse are rounded to that dtype. Sums, gates and states are float32.
 """
 
 from collections.abc import Iterable
@@ -53,7 +53,9 @@ def _chunk(
         scores, overlaps = (spans.mul_(k[:, None]) @ torch.stack([q, k], -1)).unbind(-1)
     if subtracts:
         identity = torch.eye(q.shape[1])
-        inverse = torch.linalg.solve_triangular(identity + beta * overlaps.tril(-1), identity, upper=False)
+        inverse = torch.linalg.solve_triangular(
+            identity + rounded(beta * overlaps.tril(-1)), identity, upper=False
+        )
         u = product(inverse * beta.mT, v - product(k * sums.exp(), state.mT))
     else:
         u = beta * v
