@@ -18,6 +18,7 @@ from tests.support.bad_values import (
     reports_of,
     same_bits,
 )
+from tests.support.gpu import RUNS_KERNELS
 from torch.utils._pytree import tree_map_only
 
 import attngen
@@ -54,7 +55,7 @@ def run(operation, call, device):
 
 
 def run_bad(operation, call, device, argument, request, value):
-    if device.type == "cpu":
+    if not RUNS_KERNELS:
         given = cloned(call)
         with pytest.raises(ValueError, match=argument):
             operation(**given)
