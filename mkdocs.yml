@@ -75,6 +75,7 @@ nav:
           - The gapped FP8 product: gemm.md
       - Hybrid models:
           - Linear attention: linear.md
+          - Its convolution and norm: linear-conv.md
       - Generation:
           - Sampling: sampling.md
           - Beam search: beam-search.md

@@ -10,8 +10,10 @@ from torch.nn.functional import normalize, softplus
 from attngen import linear
 from benchmarks import inputs
 from benchmarks.workloads import Workload
+from benchmarks.workloads.buffers import against_copy
 
 _KEY_DIM, _MAMBA_VALUE_DIM = 128, 64
+_CONV_WIDTH = 4
 _ACCEPTED = 2  # of each step's drafts
 
 
@@ -63,6 +65,33 @@ def replay(mixer: str, key_heads: int, heads: int, batch: int, tokens: int) -> W
     logs.counts[slots, :, 1] = tokens
     accepted = inputs.indices([_ACCEPTED] * batch)
     return _workload(given, batch + batch // phases, state=state, slots=slots, replay=logs, accepted=accepted)
+
+
+def conv(channels: int, prompt: int = 0, steps: int = 0, columns_last: bool = False) -> Workload:
+    lengths = [1] * steps + [prompt] * (prompt > 0)
+    x, state = _projected(sum(lengths), channels), inputs.normal(len(lengths), _CONV_WIDTH - 1, channels)
+    call = partial(
+        linear.causal_conv,
+        x,
+        inputs.normal(channels, _CONV_WIDTH),
+        cu_seqlens=inputs.offsets(lengths),
+        state=state.mT.contiguous().mT if columns_last else state,
+        slots=_scattered(len(lengths)),
+        out=inputs.normal(*x.shape),
+    )
+    return against_copy(call, 2 * (x.nbytes + state.nbytes))
+
+
+def norm(tokens: int, groups: int, group_size: int, gates_first: bool = False) -> Workload:
+    channels = groups * group_size
+    x, gate, weight = inputs.normal(tokens, channels), _projected(tokens, channels), inputs.normal(channels)
+    options = {"eps": 1e-6, "group_size": group_size, "gates_first": gates_first, "out": torch.empty_like(x)}
+    return against_copy(partial(linear.gated_norm, x, gate, weight, **options), 3 * x.nbytes)
+
+
+def _projected(tokens: int, channels: int) -> Tensor:
+    """A view of a projection that is half as wide again."""
+    return inputs.normal(tokens, channels * 3 // 2)[:, :channels]
 
 
 def _layer(mixer: str, key_heads: int, heads: int, *shape: int) -> dict[str, Tensor]:
