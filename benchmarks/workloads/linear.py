@@ -76,7 +76,7 @@ def conv(channels: int, prompt: int = 0, steps: int = 0, columns_last: bool = Fa
         inputs.normal(channels, _CONV_WIDTH),
         cu_seqlens=inputs.offsets(lengths),
         state=state.mT.contiguous().mT if columns_last else state,
-        slots=_scattered(len(lengths)),
+        slots=torch.randperm(len(lengths), dtype=torch.int32, device=inputs.DEVICE),
         out=inputs.normal(*x.shape),
     )
     return against_copy(call, 2 * (x.nbytes + state.nbytes))
@@ -85,7 +85,12 @@ def conv(channels: int, prompt: int = 0, steps: int = 0, columns_last: bool = Fa
 def norm(tokens: int, groups: int, group_size: int, gates_first: bool = False) -> Workload:
     channels = groups * group_size
     x, gate, weight = inputs.normal(tokens, channels), _projected(tokens, channels), inputs.normal(channels)
-    options = {"eps": 1e-6, "group_size": group_size, "gates_first": gates_first, "out": torch.empty_like(x)}
+    options: dict[str, Any] = {
+        "eps": 1e-6,
+        "group_size": group_size,
+        "gates_first": gates_first,
+        "out": torch.empty_like(x),
+    }
     return against_copy(partial(linear.gated_norm, x, gate, weight, **options), 3 * x.nbytes)
 
 

@@ -140,6 +140,14 @@ def test_drafts_that_outnumber_the_columns(device, valid_call):
     assert_contained(device, given, changed(given, "seq_lens", request, most), ("state", request, most))
 
 
+def test_accepted_may_name_the_last_columns_but_none_past_them(device, valid_call, rng):
+    given, request = valid_call("widened"), rng.randrange(4)
+    most = given["state"].shape[1] - given["weight"].shape[1] + 2
+    given["accepted"][request] = most
+    spoiled = changed(given, "accepted", request, most + 1)
+    assert_contained(device, given, spoiled, ("accepted", request, most + 1))
+
+
 def test_a_state_that_is_only_a_result_gets_nan(device, valid_call, rng):
     if not RUNS_KERNELS:
         pytest.skip("the CPU path refuses")

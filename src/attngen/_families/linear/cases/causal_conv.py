@@ -118,7 +118,7 @@ class ConvCase:
             offsets = [[1, n // 2 + 1, n] for n in lengths]
             given["read_slots"], given["checkpoint_slots"] = table[:, 1], table[:, 2:]
             given["checkpoint_offsets"] = self._indices(arena, offsets)
-            table[:, 3:].masked_fill_(arena.indices([[n < 3] for n in lengths], torch.bool), -1)
+            table[:, 3:].masked_fill_(arena.indices(lengths)[:, None] < 3, -1)
         return given
 
     def _drafts(self, arena: Arena, lengths: list[int]) -> dict[str, Any]:
