@@ -62,7 +62,7 @@ def cuda_include():
 
 def build_driver():
     """A libcuda.so.1 that leaves to the fake driver all that it does not define itself."""
-    fake, sources = SUPPORT / "fake_driver.cpp", sorted((HERE / "card").glob("*.cpp"))
+    fake, sources = SUPPORT / "fake_driver.cpp", sorted(HERE.rglob("*.cpp"))
 
     def compile_into(path, *arguments, source=None):
         includes = [cuda_include(), f"-I{tvm_ffi.libinfo.find_dlpack_include_path()}"]

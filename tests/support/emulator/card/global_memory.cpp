@@ -50,16 +50,19 @@ bool is_allowed(uintptr_t address, size_t bytes) {
 
 void allow_global(const void* owner, uintptr_t start, size_t bytes, Tenure tenure) {
   const std::lock_guard lock(ranges_mutex);
-  if (tenure == Tenure::borrowed && has_launched) {  // so the next call has begun
-    forget_ranges([](const Range& range) { return range.tenure == Tenure::borrowed; });
-    has_launched = false;
-  }
   ranges.push_back({owner, start, bytes, tenure});
 }
 
 void forbid_global(const void* owner) {
   const std::lock_guard lock(ranges_mutex);
   forget_ranges([&](const Range& range) { return range.owner == owner; });
+}
+
+// The first argument after a launch belongs to the next call.
+void note_argument() {
+  const std::lock_guard lock(ranges_mutex);
+  if (has_launched) forget_ranges([](const Range& range) { return range.tenure == Tenure::borrowed; });
+  has_launched = false;
 }
 
 void note_launch_end() { has_launched = true, latest_hit = {}; }

@@ -31,6 +31,7 @@ void end_access(Span span, Use use, int agent, Site site);
 enum class Tenure { borrowed, owned };
 void allow_global(const void* owner, uintptr_t start, size_t bytes, Tenure tenure);
 void forbid_global(const void* owner);
+void note_argument();
 void note_launch_end();
 unsigned char* global_bytes(uintptr_t address, size_t bytes, uint32_t alignment);
 

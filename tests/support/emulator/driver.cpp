@@ -7,9 +7,9 @@
 #include <map>
 #include <mutex>
 
-#include "copies.h"
-#include "memory.h"
-#include "settings.h"
+#include "card/copies.h"
+#include "card/memory.h"
+#include "card/settings.h"
 
 #define IN_FAKE_DRIVER(function) reinterpret_cast<decltype(&function)>(dlsym(RTLD_NEXT, #function))
 
@@ -112,10 +112,12 @@ DLPackExchangeAPI* fake_wrap_exchange(const DLPackExchangeAPI* api) {
   exchange = fake_exchange = *IN_FAKE_DRIVER(fake_wrap_exchange)(api);
   exchange.dltensor_from_py_object_no_sync = [](void* object, DLTensor* out) {
     if (fake_exchange.dltensor_from_py_object_no_sync(object, out)) return -1;
+    note_argument();
     return allow_tensor(nullptr, *out, Tenure::borrowed), 0;
   };
   exchange.managed_tensor_from_py_object_no_sync = [](void* object, DLManagedTensorVersioned** out) {
     if (fake_exchange.managed_tensor_from_py_object_no_sync(object, out)) return -1;
+    note_argument();
     return allow_until_deleted(*out), 0;
   };
   exchange.managed_tensor_allocator = [](DLTensor* prototype, DLManagedTensorVersioned** out, void* context,
