@@ -64,7 +64,6 @@ REFUSALS = [
     (GDN | {"slots": ints([0, 1])}, "slots needs state"),
     (GDN | {"has_initial_state": True}, "has_initial_state needs state"),
     (GDN | POOLED | {"has_initial_state": False, "read_slots": ints([0, 1])}, "has_initial_state=False"),
-    (GDN | POOLED | {"initial_state": POOL[:2]}, "overlap"),
     (GDN | POOLED | {"checkpoint_slots": ints([[0], [2]])}, "checkpoint_offsets"),
     (GDN | POOLED | {"accepted": ints([1, 1])}, "draft_slots or replay"),
     (GDN | POOLED | {"parents": ints([[-1], [-1]])}, "parents needs draft_slots"),
@@ -73,7 +72,6 @@ REFUSALS = [
     (GDN | REPLAY | CHECKPOINTS, "checkpoint_slots"),
     (GDN | REPLAY | {"replay": Replay.of(POOL[:4])}, "replay.log (must have|has) shape"),
     (GDN | REPLAY | {"replay": Replay.of(POOL.mT)}, "replay.log (must have|has) shape"),
-    (GDN | {"out": GDN["v"]}, "overlap"),
 ]
 each_refusal = pytest.mark.parametrize(("arguments", "message"), REFUSALS, ids=[text for _, text in REFUSALS])
 
@@ -99,6 +97,12 @@ def test_the_library_refuses(library_dir, arguments, message):
 def test_wrong_types(arguments):
     with pytest.raises(TypeError, match=r"dt_limit must be two numbers|replay must be"):
         mix(arguments)
+
+
+@pytest.mark.parametrize("arguments", [POOLED | {"initial_state": POOL[:2]}, {"out": GDN["v"]}])
+def test_what_is_written_may_overlap_nothing(arguments):
+    with pytest.raises(ValueError, match="overlap"):
+        mix(GDN | arguments)
 
 
 def test_a_log_needs_a_pool_and_room():
