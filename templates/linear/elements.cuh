@@ -14,10 +14,54 @@ DEVICE uint32_t pack(Real dtype, float low, float high) {
   return dtype == Real::fp16 ? ptx::pack<Dtype::fp16>(low, high) : ptx::pack<Dtype::bf16>(low, high);
 }
 
-DEVICE float load_one(Real dtype, const char* address) {
-  if (dtype == Real::fp32) return *reinterpret_cast<const float*>(address);
-  return unpack(dtype, *reinterpret_cast<const uint16_t*>(address)).x;
-}
+// One float on its way from memory. Neither fetching it nor a branch on its dtype waits for it, so the
+// latencies of several overlap.
+class Fetched {
+ public:
+  // Unless `wanted`, it is 0 and nothing is read.
+  DEVICE Fetched(Real dtype, const char* address, bool wanted) : dtype_(dtype) {
+    const auto* halves = reinterpret_cast<const uint16_t*>(address);
+    if (wanted) low_ = halves[0], high_ = halves[dtype == Real::fp32];
+  }
+  DEVICE Fetched(const Reals& tensor, bool wanted, int a, int b = 0, int c = 0)
+      : Fetched(tensor.dtype, tensor.address(a, b, c), wanted && tensor.data) {}
+  Fetched() = default;
+
+  DEVICE float value() const {
+    const float wide = bit_cast<float>(high_ << 16 | (dtype_ == Real::fp32 ? low_ : 0));
+    return dtype_ == Real::fp16 ? ptx::unpack<Dtype::fp16>(low_).x : wide;
+  }
+
+ private:
+  Real dtype_ = Real::fp32;
+  uint32_t low_ = 0, high_ = 0;
+};
+
+// Likewise, eight neighbours at a multiple of 16 bytes.
+class FetchedChannels {
+ public:
+  DEVICE FetchedChannels(Real dtype, const char* address, bool wanted) : dtype_(dtype) {
+    const auto* chunks = reinterpret_cast<const Chunk*>(address);
+    if (wanted) first_ = chunks[0];
+    if (wanted && dtype == Real::fp32) second_ = chunks[1];
+  }
+
+  DEVICE Channels values() const {
+    if (dtype_ == Real::fp16) return Channels::from<Dtype::fp16>(first_);
+    if (dtype_ == Real::bf16) return Channels::from<Dtype::bf16>(first_);
+    Channels channels;
+    UNROLL
+    for (int i = 0; i < Chunk::kWords; ++i) {
+      channels.values[i] = bit_cast<float>(first_.words[i]);
+      channels.values[Chunk::kWords + i] = bit_cast<float>(second_.words[i]);
+    }
+    return channels;
+  }
+
+ private:
+  Real dtype_;
+  Chunk first_{}, second_{};
+};
 
 DEVICE void store_one(Real dtype, char* address, float value) {
   if (dtype == Real::fp32) {
@@ -29,14 +73,7 @@ DEVICE void store_one(Real dtype, char* address, float value) {
 
 // 0 if the tensor is absent.
 DEVICE float load(const Reals& tensor, int a, int b = 0, int c = 0, int d = 0) {
-  return tensor.data ? load_one(tensor.dtype, tensor.address(a, b, c, d)) : 0;
-}
-
-// Eight neighbours at a multiple of 16 bytes.
-DEVICE Channels load_channels(Real dtype, const char* address) {
-  if (dtype == Real::fp32) return *reinterpret_cast<const Channels*>(address);
-  const Chunk chunk = *reinterpret_cast<const Chunk*>(address);
-  return dtype == Real::fp16 ? Channels::from<Dtype::fp16>(chunk) : Channels::from<Dtype::bf16>(chunk);
+  return Fetched(tensor.dtype, tensor.address(a, b, c, d), tensor.data).value();
 }
 
 }  // namespace attngen::linear

@@ -30,47 +30,52 @@ struct TokenGates {
   float log_decay, beta;
 };
 
-class HeadGates {
- public:
-  DEVICE HeadGates(const Gates& gates, int head) : gates_(gates), head_(head), rate_(load(gates.rate, head)) {
-    rate_ = gates.form == GateForm::mamba2 ? -rate_ : expf(rate_);
+// In place, of the delta rule's raw gates with their biases.
+template <int kCount>
+DEVICE void to_log_decays(float (&x)[kCount], const Gates& gates, float rate) {
+  const auto apply = [&](auto function) {
+    UNROLL
+    for (float& value : x) value = floored(function(value));
+  };
+  if (gates.form == GateForm::softplus) {
+    apply([&](float value) { return -kLog2E * rate * softplus(value); });
+  } else if (gates.form == GateForm::bounded) {
+    apply([&](float value) { return kLog2E * gates.lower_bound * sigmoid(rate * value); });
+  } else {
+    apply([&](float value) { return kLog2E * value; });
   }
+}
 
-  DEVICE float bias(int channel) const { return load(gates_.bias, head_, channel); }
+// A head's parameters and one token's gates, on their way from memory.
+class FetchedGates {
+ public:
+  DEVICE FetchedGates(const Gates& gates, int request, int row, int head, bool exists)
+      : gates_(gates),
+        rate_(gates.rate, true, head),
+        bias_(gates.bias, true, head),
+        gate_(gates.gate, exists, request, row, head),
+        beta_(gates.beta, exists, request, row, head) {}
 
-  // In place, of the delta rule's raw gates with their biases.
-  template <int kCount>
-  DEVICE void to_log_decays(float (&x)[kCount]) const {
-    const auto apply = [&](auto function) {
-      UNROLL
-      for (float& value : x) value = floored(function(value));
-    };
-    if (gates_.form == GateForm::softplus) {
-      apply([&](float value) { return -kLog2E * rate_ * softplus(value); });
-    } else if (gates_.form == GateForm::bounded) {
-      apply([&](float value) { return kLog2E * gates_.lower_bound * sigmoid(rate_ * value); });
-    } else {
-      apply([&](float value) { return kLog2E * value; });
-    }
+  DEVICE float rate() const { return gates_.form == GateForm::mamba2 ? -rate_.value() : expf(rate_.value()); }
+  DEVICE float beta() const {
+    return gates_.beta_factor ? gates_.beta_factor * sigmoid(beta_.value()) : beta_.value();
   }
 
   // Of a gate with channels, only `beta` counts.
-  DEVICE TokenGates of_token(int request, int row) const {
-    float x[1] = {load(gates_.gate, request, row, head_) + bias(0)};
-    const float beta = load(gates_.beta, request, row, head_);
+  DEVICE TokenGates activated() const {
+    float x[1] = {gate_.value() + bias_.value()};
     if (gates_.form == GateForm::mamba2) {
       float step = gates_.skips_softplus ? x[0] : softplus(x[0]);
       step = step < gates_.least_step ? gates_.least_step : step > gates_.most_step ? gates_.most_step : step;
-      return {floored(-kLog2E * rate_ * step), step};
+      return {floored(-kLog2E * rate() * step), step};
     }
-    to_log_decays(x);
-    return {x[0], gates_.beta_factor ? gates_.beta_factor * sigmoid(beta) : beta};
+    to_log_decays(x, gates_, rate());
+    return {x[0], beta()};
   }
 
  private:
   const Gates& gates_;
-  int head_;
-  float rate_;
+  Fetched rate_, bias_, gate_, beta_;
 };
 
 }  // namespace attngen::linear

@@ -44,7 +44,7 @@ def _hopper_resources(_: Tiles, fixed: Variant) -> Tiles:
     stages = 3 if fixed["key_dim"] == 128 else 2
     return {
         "key_stages": stages,
-        "threads": 3 * _WARPGROUP,
+        "threads": 4 * _WARPGROUP,
         "shared_bytes": stages * _stage_bytes(fixed) + 512,
         "blocks_per_sm": 1,
         "uses_tma": True,

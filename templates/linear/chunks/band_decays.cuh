@@ -26,12 +26,13 @@ class BandProducts {
     float totals[2][4];
     UNROLL
     for (int half = 0; half < 2; ++half) {
-      multiply(within_[0][half], q[half], k[half], k[half]);
+      const Four none = {};
+      multiply(diagonal_, half ? q[1] : none, half ? none : q[0], k[half]);
       UNROLL
       for (int i = 0; i < 4; ++i) totals[half][i] = decays[half][i].through;
       UNROLL
-      for (int level = 1; level < kLevels; ++level) {
-        const int lanes_apart = 2 << level;
+      for (int level = 0; level < kLevels; ++level) {
+        const int lanes_apart = 4 << level;
         const bool is_later = ptx::lane() & lanes_apart;
         Four own_q, own_k;
         scale(own_q, q[half], decays[half], is_later);
@@ -55,7 +56,7 @@ class BandProducts {
     for (int i = 0; i < 4; ++i) decays[1][i].through *= totals[0][i], decays[0][i].after *= totals[1][i];
   }
 
-  // <q, k> and <k, k>, with zeros above the diagonal.
+  // <q, k> up to the diagonal, and <k, k> below it. The rest are zeros.
   DEVICE void gather(Block& of_queries, Block& of_keys) const {
     UNROLL
     for (int slot = 0; slot < 2; ++slot) {
@@ -63,10 +64,10 @@ class BandProducts {
       const auto fill = [&](Block& block, int element) {
         UNROLL
         for (int half = 0; half < 2; ++half) {
-          float value = 0;
+          float value = column == row && element >= 2 ? diagonal_[2 * half + slot] : 0;
           UNROLL
           for (int level = 0; level < kLevels; ++level) {
-            if (column <= row && (row ^ column) >= (1 << level) / 2) value = within_[level][half][element];
+            if (column < row && (row ^ column) >= 1 << level) value = within_[level][half][element];
           }
           block[6 * half + slot] = value;
         }
@@ -78,7 +79,7 @@ class BandProducts {
   }
 
  private:
-  static constexpr int kLevels = 4;  // within eight tokens: the diagonal, and parts of 1, 2 and 4
+  static constexpr int kLevels = 3;  // within eight tokens: parts of 1, 2 and 4
 
   DEVICE static void scale(Four& scaled, const Four& x, const Decays (&decays)[4], bool is_later) {
     UNROLL
@@ -96,6 +97,7 @@ class BandProducts {
     ptx::mma<kDtype>(sums, rows, columns[0], columns[1]);
   }
 
+  float diagonal_[4] = {};  // of the queries alone
   float within_[kLevels][2][4] = {}, across_[4] = {};
 };
 

@@ -11,41 +11,13 @@ namespace attngen::linear::chunks {
 template <class Config>
 class ChannelGatePreparer {
  public:
-  // Touches no stage.
-  DEVICE ChannelGatePreparer(const Problem& problem, const Span& span, Seat seat)
-      : problem_(problem), head_(problem.gates, span.head) {
-    const int thread = seat.thread;
-    beta_ = thread < span.count ? head_.of_token(span.request, span.row + thread).beta : 0;
-    bias_ = thread < problem.key_dim ? head_.bias(thread) : 0;
-  }
-
-  // While the tiles load. A lane's raw gates wait where it will write K, and the rest of float32 ones in P
-  // and T.
-  DEVICE void begin(const Stage<Config>& stage, const Span& span) const {
-    const Reals& gate = problem_.gates.gate;
-    UNROLL
-    for (int i = 0; i < 2 * kRounds; ++i) {
-      const int row = stage.row(i % 2), chunk = chunk_of(stage, i / 2);
-      const bool exists = row < span.count && chunk * kChunkChannels < problem_.key_dim;
-      const char* raw =
-          exists ? gate.address(span.request, span.row + row, span.head, chunk * kChunkChannels) : gate.data;
-      ptx::copy_async(stage.address(stage.kUpdatingK) + Panel::offset(row, chunk), raw, exists);
-      if (gate.dtype == Real::fp32)
-        ptx::copy_async(stage.address(stage.kP) + Panel::offset(row, chunk), raw + sizeof(Chunk), exists);
-    }
-    stage.factors.decays[stage.thread] = bias_;
-    if (stage.thread < kChunkTokens) stage.factors.beta[stage.thread] = beta_;
-    stage.sync();
-  }
-
-  DEVICE void finish(const Stage<Config>& stage, const Span& span) const {
-    find_norms(problem_, stage);
-    ptx::drain_copies();
+  DEVICE static void prepare(const Problem& problem, const Stage<Config>& stage) {
+    find_norms(problem, stage);
     __syncwarp();
     BandProducts<kDtype> products;
     NO_UNROLL
     for (int round = 0; round < kRounds; ++round)
-      decay_within_band(stage, span, chunk_of(stage, round), products);
+      decay_within_band(problem.gates, stage, chunk_of(stage, round), products);
     Block p, l;
     products.gather(p, l);
     stage.sync();
@@ -84,9 +56,9 @@ class ChannelGatePreparer {
     for (int i = 0; i < Channels::kCount; ++i) x.values[i] *= by.values[i];
   }
 
-  DEVICE Channels log_decays(const Stage<Config>& stage, int row, int chunk, int count) const {
+  DEVICE static Channels log_decays(const Gates& raw, const Stage<Config>& stage, int row, int chunk) {
     Channels gates;
-    if (problem_.gates.gate.dtype == Real::fp32) {
+    if (raw.gate.dtype == Real::fp32) {
       const float4 low = stage.template at<float4>(stage.kUpdatingK, row, chunk);
       const float4 high = stage.template at<float4>(stage.kP, row, chunk);
       gates = {{low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w}};
@@ -96,8 +68,8 @@ class ChannelGatePreparer {
     const Channels biases = eight_of(stage.factors.decays, chunk);
     UNROLL
     for (int i = 0; i < Channels::kCount; ++i) gates.values[i] += biases.values[i];
-    head_.to_log_decays(gates.values);
-    return row < count ? gates : Channels{};
+    to_log_decays(gates.values, raw, stage.factors.rate);
+    return row < stage.factors.span.count ? gates : Channels{};
   }
 
   // Sums each of eight channels over the band's rows. The lanes of row i get channel i.
@@ -119,10 +91,10 @@ class ChannelGatePreparer {
   }
 
   // Q and K take the decays from the band's start, and the updating K those to its end.
-  DEVICE void decay_within_band(const Stage<Config>& stage, const Span& span, int chunk,
-                                BandProducts<kDtype>& products) const {
-    const Channels logs[2] = {log_decays(stage, stage.row(0), chunk, span.count),
-                              log_decays(stage, stage.row(1), chunk, span.count)};
+  DEVICE static void decay_within_band(const Gates& gates, const Stage<Config>& stage, int chunk,
+                                       BandProducts<kDtype>& products) {
+    const Channels logs[2] = {log_decays(gates, stage, stage.row(0), chunk),
+                              log_decays(gates, stage, stage.row(1), chunk)};
     stage.factors.band_decays[stage.band()][chunk * kChunkChannels + stage.lane() / 4] =
         decay_of(band_sum(logs));
     UNROLL
@@ -225,10 +197,6 @@ class ChannelGatePreparer {
       }
     }
   }
-
-  const Problem& problem_;
-  HeadGates head_;
-  float beta_, bias_;
 };
 
 }  // namespace attngen::linear::chunks

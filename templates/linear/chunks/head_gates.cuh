@@ -9,35 +9,8 @@ namespace attngen::linear::chunks {
 template <class Config, class Products>
 class HeadGatePreparer {
  public:
-  // Touches no stage. The first warp has two tokens in each lane; those past the chunk's end change nothing.
-  DEVICE HeadGatePreparer(const Problem& problem, const Span& span, Seat seat) : problem_(problem) {
-    const HeadGates head(problem.gates, span.head);
-    UNROLL
-    for (int i = 0; i < 2; ++i) {
-      const int token = 2 * seat.lane() + i;
-      gates_[i] = seat.band() == 0 && token < span.count ? head.of_token(span.request, span.row + token)
-                                                         : TokenGates{};
-    }
-  }
-
-  // While the tiles load.
-  DEVICE void begin(const Stage<Config>& stage, const Span&) const {
-    if (stage.band() != 0) return;
-    const float pair = gates_[0].log_decay + gates_[1].log_decay;
-    const float earlier = __shfl_up_sync(ptx::kAllLanes, ptx::inclusive_sum(pair), 1);
-    float sum = stage.lane() ? earlier : 0;
-    UNROLL
-    for (int i = 0; i < 2; ++i) {
-      const int token = 2 * stage.lane() + i;
-      stage.factors.log_decays[token] = sum += gates_[i].log_decay;
-      stage.factors.beta[token] = gates_[i].beta;
-      if (!Config::kSubtracts)
-        stage.factors.of_key[token] = gates_[i].beta, stage.factors.of_query[token] = 1;
-    }
-  }
-
-  DEVICE void finish(const Stage<Config>& stage, const Span&) const {
-    if constexpr (Config::kSubtracts) find_norms(problem_, stage);
+  DEVICE static void prepare(const Problem& problem, const Stage<Config>& stage) {
+    if constexpr (Config::kSubtracts) find_norms(problem, stage);
     Products::publish_tiles();
     stage.sync();
 
@@ -100,9 +73,6 @@ class HeadGatePreparer {
     stage.sync();
     finish_inverse(stage);
   }
-
-  const Problem& problem_;
-  TokenGates gates_[2];
 };
 
 }  // namespace attngen::linear::chunks

@@ -1,19 +1,24 @@
 // The chunked form on Hopper. Only the state's step must wait for the chunk before, so one warpgroup does
-// nothing else. Two others take turns to load a chunk into a stage and prepare it.
+// nothing else. One more loads the chunks into a ring of stages, and two take turns to prepare them.
 #pragma once
 
 #include "device/ptx/tma.cuh"
+#include "linear/chunks/load_gates.cuh"
 #include "linear/chunks/preparer.cuh"
 #include "linear/chunks/state.cuh"
 
 namespace attngen::linear::chunks::hopper {
 
-constexpr int kPreparers = 2, kThreads = (1 + kPreparers) * kWarpgroupThreads;
+constexpr int kPreparers = 2, kThreads = (kPreparers + 2) * kWarpgroupThreads;
+
+constexpr int kAhead = 2 * kChunkTokens;  // of the tokens that are brought into L2
 
 template <class Config>
 struct Storage {
   Stages<Config> stages;
-  ptx::Mbarrier landed[Config::kStages];    // the tiles' bytes
+  // The tiles' bytes, and each loading warp with its copies. Chunks may land out of order, so a barrier has
+  // one preparer, which sees all its phases.
+  ptx::Pipeline<kPreparers * Config::kStages> landed;
   ptx::Pipeline<Config::kStages> prepared;  // full and empty: one lane of each warp of a warpgroup
 };
 
@@ -48,7 +53,6 @@ struct Products {
 template <class Config>
 DEVICE void start_copies(const Params& params, const Stage<Config>& stage, const Span& span,
                          ptx::Mbarrier& landed) {
-  constexpr int kAhead = kPreparers * kChunkTokens;  // to this warpgroup's next chunk
   const int key_head = params.problem.group.quotient(span.head);
   const int outer = params.problem.batch.offsets.data ? 0 : span.request;
   const auto copy = [&](const TensorMap& map, int tile, int channel, int head) {
@@ -56,7 +60,6 @@ DEVICE void start_copies(const Params& params, const Stage<Config>& stage, const
     if (span.count + span.tokens_left > kAhead)
       ptx::tma_prefetch_to_l2(map, {channel, head, span.row + kAhead, outer});
   };
-  stage.factors.span = span;
   landed.arrive_expecting(stage.kP);
   UNROLL
   for (int slab = 0; slab < Config::kKeyDim / kSlabChannels; ++slab) {
@@ -79,27 +82,52 @@ DEVICE void clear_tail(const Stage<Config>& stage, int count) {
 }
 
 template <class Config>
-DEVICE void prepare(const Params& params, Storage<Config>& storage, int own) {
+DEVICE void load(const Params& params, Storage<Config>& storage) {
+  const Gates& gates = params.problem.gates;
   uint32_t use = 0;
   for_each_work(params, [&](const Work& work) {
     for_each_chunk(params, work, [&](const Span& span) {
-      if (use % kPreparers == own) {
-        const int index = storage.prepared.stage(use);
-        const Stage<Config> stage = storage.stages.at(index, Seat(span.count));
-        const Preparer<Config, Products<Config>> preparer(params.problem, span, stage);
-        storage.prepared.wait_empty(use);
-        if (stage.thread == kWarpgroupThreads - 1) start_copies(params, stage, span, storage.landed[index]);
-        __syncwarp();
-        preparer.begin(stage, span);
-        storage.landed[index].wait(storage.prepared.phase(use));
-        clear_tail(stage, span.count);
-        preparer.finish(stage, span);
-        ptx::fence_async_proxy();
-        storage.prepared.full(use).arrive_as_warp();
+      const Stage<Config> stage = storage.stages.at(storage.prepared.stage(use), Seat(use));
+      ptx::Mbarrier& landed = storage.landed.full(use);
+      const GateLoader<Config> loader(params.problem, span, stage);
+      const Reals& coming = stage.band() % 2 ? gates.beta : gates.gate;
+      const int token = kAhead + stage.band() / 2 * kWarpLanes + stage.lane();
+      if (coming.data && token < span.count + span.tokens_left)
+        ptx::prefetch_to_l2(coming.address(span.request, span.row + token, span.head));
+
+      storage.prepared.wait_empty(use++);
+      if (stage.band() == kBands - 1 && ptx::elect_one()) {
+        stage.factors.span = span;
+        start_copies(params, stage, span, landed);
       }
-      ++use;
+      __syncwarp();
+      loader.fill(stage, span);
+      if constexpr (Config::kHasChannelGates) landed.hold_for_copies();
+      landed.arrive_as_warp();
     });
   });
+  // A span without tokens ends a preparer.
+  for (const uint32_t end = use + kPreparers; use < end; ++use) {
+    const int index = storage.prepared.stage(use);
+    storage.prepared.wait_empty(use);
+    if (Seat().thread == 0) storage.stages.factors[index].span.count = 0, storage.landed.full(use).arrive();
+    storage.landed.full(use).arrive_as_warp();
+  }
+  ptx::drain_copies();
+}
+
+template <class Config>
+DEVICE void prepare(const Params& params, Storage<Config>& storage, int own) {
+  NO_UNROLL
+  for (uint32_t use = own;; use += kPreparers) {
+    const Stage<Config> stage = storage.stages.at(storage.prepared.stage(use), Seat(use));
+    storage.landed.wait_full(use);
+    if (!stage.factors.span.count) return;
+    clear_tail(stage, stage.factors.span.count);
+    Preparer<Config, Products<Config>>::prepare(params.problem, stage);
+    ptx::fence_async_proxy();
+    storage.prepared.full(use).arrive_as_warp();
+  }
 }
 
 template <class Config>
@@ -122,12 +150,12 @@ DEVICE void carry_state(const Params& params, Storage<Config>& storage) {
 
 template <class Config>
 DEVICE void run(const Params& params) {
-  constexpr int kStateRegisters = Config::kPanels == 1 ? 232 : 248;
-  constexpr int kPreparerRegisters = (3 * 168 - kStateRegisters) / kPreparers;  // the block starts with 168
+  constexpr int kLoaderRegisters = 56;
+  constexpr int kStateRegisters = Config::kPanels > 1 ? 248 : Config::kHasChannelGates ? 232 : 216;
+  constexpr int kPreparerRegisters = (4 * 128 - kLoaderRegisters - kStateRegisters) / kPreparers;
   auto& storage = ptx::shared_storage<Storage<Config>>();
   if (threadIdx.x == 0) {
-    UNROLL
-    for (ptx::Mbarrier& landed : storage.landed) landed.init(1);
+    storage.landed.init(1 + kBands, 1);
     storage.prepared.init(kBands, kBands);
     ptx::fence_barrier_init();
   }
@@ -137,6 +165,9 @@ DEVICE void run(const Params& params) {
   if (warpgroup < kPreparers) {
     ptx::shrink_registers<kPreparerRegisters>();
     prepare(params, storage, warpgroup);
+  } else if (warpgroup == kPreparers) {
+    ptx::shrink_registers<kLoaderRegisters>();
+    load(params, storage);
   } else {
     ptx::grow_registers<kStateRegisters>();
     carry_state(params, storage);

@@ -2,6 +2,7 @@
 // memory allows, a second block fills its waits.
 #pragma once
 
+#include "linear/chunks/load_gates.cuh"
 #include "linear/chunks/preparer.cuh"
 #include "linear/chunks/state.cuh"
 
@@ -83,11 +84,10 @@ DEVICE void run(const Params& params) {
       start_copy<kBlockRows>(stage.address(stage.kV), problem.v, span, span.head, span.first_channel,
                              problem.value_dim);
       if (threadIdx.x == 0) stage.factors.span = span;
-      const Preparer<Config, Products<Config>> preparer(problem, span, stage);
-      preparer.begin(stage, span);
+      GateLoader<Config>(problem, span, stage).fill(stage, span);
       ptx::drain_copies();
       stage.sync();
-      preparer.finish(stage, span);
+      Preparer<Config, Products<Config>>::prepare(problem, stage);
       stage.sync();
       state.advance(stage);
       state.store_if_due(span);

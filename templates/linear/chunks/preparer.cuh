@@ -1,5 +1,4 @@
-// What a warpgroup does to a stage before the state may use it. It is made before the stage is free, `begin`
-// follows the start of the tiles' copies, and `finish` their end.
+// What a warpgroup does to a loaded stage before the state may use it.
 #pragma once
 
 #include "linear/chunks/channel_gates.cuh"

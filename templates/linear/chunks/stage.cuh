@@ -16,6 +16,8 @@ namespace attngen::linear::chunks {
 constexpr int kBandRows = 16, kBands = kChunkTokens / kBandRows;  // a warp has one band
 constexpr int kPanelChannels = 128;                               // of keys, in one product
 
+constexpr int kLoaderBarrier = 1, kFirstStageBarrier = 2;
+
 using Square = SwizzledTile<kChunkTokens, kChunkTokens>;
 using Panel = SwizzledTile<kChunkTokens, kPanelChannels>;
 
@@ -49,6 +51,7 @@ struct HeadGateFactors : Factors {
 struct ChannelGateFactors : Factors {
   float band_decays[kBands][kPanelChannels];
   float decays[kPanelChannels];  // exp(G_last); while the gates are read, their biases
+  float rate;                    // the head's
 };
 
 // A thread's place in its warpgroup.
@@ -99,7 +102,9 @@ struct Stages {
   unsigned char tiles[Config::kStages][Stage<Config>::kBytes];
   typename Stage<Config>::Factors factors[Config::kStages];
 
-  DEVICE Stage<Config> at(int index, Seat seat) { return {seat, tiles[index], factors[index], 1 + index}; }
+  DEVICE Stage<Config> at(int index, Seat seat) {
+    return {seat, tiles[index], factors[index], kFirstStageBarrier + index};
+  }
 };
 
 // 16 x 16 elements of an accumulator are four pairs. Pair i lies in half i % 2, and in the eight columns i
