@@ -15,7 +15,6 @@ from tests.families.linear.mixer_calls import (
     run,
     run_exactly,
     tokens_at,
-    values_of,
 )
 from tests.support.bad_values import same_bits
 from tests.support.gpu import RUNS_KERNELS
@@ -224,10 +223,9 @@ def test_a_graph_follows_new_lengths_and_slots(cuda, backend, mixer):
         assert same_bits(out, mix(given | step, state=pool)) and same_bits(state, pool)
 
 
-def test_a_compiled_step_updates_its_pool_in_place(device):
+def test_a_compiled_step_updates_its_pool_in_place(cuda):
     torch.compiler.reset()
     given = MixerCase(lengths=(70, 1, 3), checkpoints=1, brings_out=False).arguments()
-    placed = on_device(given, device)
+    placed = {name: value.to(cuda, copy=True) for name, value in given.items()}
     out = torch.compile(attngen.linear.delta_rule, fullgraph=True, backend="aot_eager")(**placed)
-    assert out.shape == values_of(given).shape
-    assert all(map(same_bits, (out.cpu(), placed["state"].cpu()), run(given, device)))
+    assert all(map(same_bits, (out.cpu(), placed["state"].cpu()), run(given, cuda)))
