@@ -21,17 +21,7 @@ class ChannelGatePreparer {
     Block p, l;
     products.gather(p, l);
     stage.sync();
-
-    apply_factors(stage, p, stage.band(), false);
-    store_block<kDtype>(stage, stage.kP, stage.band(), p);
-    apply_factors(stage, l, stage.band(), true);
-    invert_own_block(stage, l);
-    NO_UNROLL
-    for (int has_keys = 0; has_keys < 2; ++has_keys) meet_earlier_bands(stage, has_keys);
-    stage.sync();
-
-    decay_to_the_end(stage);
-    finish_inverse(stage);
+    join_bands({Seat(stage.factors.span.count), stage.tiles, stage.factors, stage.barrier}, p, l);
   }
 
  private:
@@ -125,6 +115,20 @@ class ChannelGatePreparer {
                                            scaled_pair<kDtype>(k[half][1], by[2].after, by[3].after)};
       }
     }
+  }
+
+  // With the band's own blocks of P and L.
+  DEVICE static void join_bands(const Stage<Config>& stage, Block& p, Block& l) {
+    apply_factors(stage, p, stage.band(), false);
+    store_block<kDtype>(stage, stage.kP, stage.band(), p);
+    apply_factors(stage, l, stage.band(), true);
+    invert_own_block(stage, l);
+    NO_UNROLL
+    for (int has_keys = 0; has_keys < 2; ++has_keys) meet_earlier_bands(stage, has_keys);
+    stage.sync();
+
+    decay_to_the_end(stage);
+    finish_inverse(stage);
   }
 
   DEVICE static void apply_factors(const Stage<Config>& stage, Block& block, int column_block,
