@@ -8,10 +8,10 @@ from typing import Any
 
 from torch import Tensor
 
-from attngen.compat._attend import attend_batch, attend_varlen
-from attngen.compat._kvcache import Cache, NewTokens, attend_cache
-from attngen.compat._options import NO_WINDOW, Options, read_options
-from attngen.compat._tensors import Result, unstack
+from attngen.compat._flash.attend import attend_batch, attend_varlen
+from attngen.compat._flash.kvcache import Cache, NewTokens, attend_cache
+from attngen.compat._flash.options import NO_WINDOW, Options, read_options
+from attngen.compat._flash.tensors import Result, unstack
 
 __all__ = [
     "flash_attn_func",

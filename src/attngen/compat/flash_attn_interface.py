@@ -12,11 +12,11 @@ from torch import Tensor
 
 from attngen._core.checks import require_tensor
 from attngen._families.attention.merge import merge
-from attngen.compat._attend import attend_batch, attend_varlen
-from attngen.compat._kvcache import Cache, NewTokens, attend_cache
-from attngen.compat._latent import without_keys
-from attngen.compat._options import NO_WINDOW, check_dtype, either, read_options
-from attngen.compat._tensors import check_head_size, dense_rows, padded, unpadded, unstack
+from attngen.compat._flash.attend import attend_batch, attend_varlen
+from attngen.compat._flash.kvcache import Cache, NewTokens, attend_cache
+from attngen.compat._flash.latent import without_keys
+from attngen.compat._flash.options import NO_WINDOW, check_dtype, either, read_options
+from attngen.compat._flash.tensors import check_head_size, dense_rows, padded, unpadded, unstack
 
 __all__ = [
     "flash_attn_combine",

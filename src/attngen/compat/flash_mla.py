@@ -18,8 +18,8 @@ from attngen._core.eager import with_views_taken
 from attngen._core.formats import FP8
 from attngen._families.mla.operation import MLA, run_each_kv_head
 from attngen._families.mla.reference.rows import PACKED, PACKED_BYTES
-from attngen.compat._latent import unsplit_schedule
-from attngen.compat._tensors import indices as checked_indices
+from attngen.compat._flash.latent import unsplit_schedule
+from attngen.compat._flash.tensors import indices as checked_indices
 
 __all__ = [
     "FlashMLASchedMeta",

@@ -10,9 +10,9 @@ from tests.integrations.compat.flash_combine import SHAPES, check_combine
 
 import attngen
 from attngen._families.cache.append_kv import APPEND_KV
-from attngen.compat import _attend, _direct, _kvcache
 from attngen.compat import flash_attn as fa2
 from attngen.compat import flash_attn_interface as fa3
+from attngen.compat._flash import attend, direct, kvcache
 
 CASES = SAMPLED | EVERY_PATH
 
@@ -51,9 +51,9 @@ def kernels_planned(monkeypatch, library_dir):
             run_after=lambda _, earlier, given, new: run_after([*earlier.items()], [*given.items()]),
         )
 
-    for module, name in ((_attend, "ATTENTION"), (_direct, "ATTENTION"), (_kvcache, "APPEND_KV")):
+    for module, name in ((attend, "ATTENTION"), (direct, "ATTENTION"), (kvcache, "APPEND_KV")):
         monkeypatch.setattr(module, name, planned_operator(getattr(module, name)))
-    for module, name in ((_kvcache, "rotate"), (fa3, "merge")):
+    for module, name in ((kvcache, "rotate"), (fa3, "merge")):
         monkeypatch.setattr(module, name, planned(getattr(module, name)))
     return kernels
 
@@ -190,7 +190,7 @@ def test_the_call_that_sglang_makes():
 def asked(monkeypatch):
     """The arguments of each attention call, which does not run."""
     calls = []
-    monkeypatch.setattr(_attend, "ATTENTION", SimpleNamespace(run=lambda given, new: calls.append(given)))
+    monkeypatch.setattr(attend, "ATTENTION", SimpleNamespace(run=lambda given, new: calls.append(given)))
     return calls
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from attngen import mla
-from attngen.compat import _latent
+from attngen.compat._flash import latent
 from attngen.compat.flash_attn_interface import (
     flash_attn_func,
     flash_attn_varlen_func,
@@ -79,7 +79,7 @@ def test_qv_keeps_the_keys_past_a_max_seqlen_k_that_is_too_small(monkeypatch):
     assert torch.equal(ragged_qv(max_seqlen_k=4), expected)
     assert not expected[3].any()  # which no sequence has
 
-    monkeypatch.setattr(_latent, "_CHEAP_TABLE", 8)
+    monkeypatch.setattr(latent, "_CHEAP_TABLE", 8)
     assert torch.equal(ragged_qv(max_seqlen_k=21), expected)
     with pytest.raises(ValueError, match="kv_lens"):
         ragged_qv(max_seqlen_k=4)
@@ -97,7 +97,7 @@ def test_qv_reads_no_other_sequence_s_keys(changes):
 @pytest.mark.parametrize("num_splits", [0, 1])
 def test_one_split_with_qv_takes_the_schedule_of_empty_sequences(monkeypatch, num_splits):
     seen = []
-    monkeypatch.setattr(_latent, "run_each_kv_head", seen.append)
+    monkeypatch.setattr(latent, "run_each_kv_head", seen.append)
     tensors = randn(2, 1, 4, 64), randn(2, 900, 1, 64), randn(2, 900, 1, 256)
     flash_attn_with_kvcache(*tensors, qv=randn(2, 1, 4, 256), num_splits=num_splits)
     schedule = seen[0].get("schedule")

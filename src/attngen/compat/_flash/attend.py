@@ -9,12 +9,12 @@ from attngen._core.arguments import Arguments
 from attngen._core.formats import FP8
 from attngen._families.attention.operation import ATTENTION
 from attngen._families.attention.outputs import checked_output, new_softmax
-from attngen.compat._direct import attend_directly, direct_sequences
-from attngen.compat._latent import attend_latent, check_latent
-from attngen.compat._lse import flash_lse
-from attngen.compat._options import FP8_KEYS, Descales, Options, check_dtype
-from attngen.compat._sequences import Tokens, length_bound, per_sequence
-from attngen.compat._tensors import (
+from attngen.compat._flash.direct import attend_directly, direct_sequences
+from attngen.compat._flash.latent import attend_latent, check_latent
+from attngen.compat._flash.lse import flash_lse
+from attngen.compat._flash.options import FP8_KEYS, Descales, Options, check_dtype
+from attngen.compat._flash.sequences import Tokens, length_bound, per_sequence
+from attngen.compat._flash.tensors import (
     SIXTEEN_BITS,
     Result,
     check_head_size,
@@ -26,7 +26,7 @@ from attngen.compat._tensors import (
     table,
     unpadded,
 )
-from attngen.compat._visible import bidirectional_ranges, visible_keys
+from attngen.compat._flash.visible import bidirectional_ranges, visible_keys
 
 
 def attend_batch(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Result:

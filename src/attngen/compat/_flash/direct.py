@@ -13,9 +13,9 @@ from attngen._core.errors import Reported
 from attngen._families.attention.operation import ATTENTION
 from attngen._families.attention.outputs import checked_output
 from attngen._families.cache.append_kv import APPEND_KV
-from attngen.compat._options import FP8_KEYS, Options
-from attngen.compat._sequences import length_bound
-from attngen.compat._tensors import SIXTEEN_BITS, Result
+from attngen.compat._flash.options import FP8_KEYS, Options
+from attngen.compat._flash.sequences import length_bound
+from attngen.compat._flash.tensors import SIXTEEN_BITS, Result
 
 _ALWAYS_NEW = frozenset(("lse", "kv_lens_out", "q_out"))
 _ALL_NEW = _ALWAYS_NEW | {"out"}

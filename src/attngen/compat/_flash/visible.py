@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from attngen._core.checks import LENGTH_LIMIT, require_tensor
-from attngen.compat._options import Options
-from attngen.compat._sequences import Tokens, per_sequence
-from attngen.compat._tensors import indices
+from attngen.compat._flash.options import Options
+from attngen.compat._flash.sequences import Tokens, per_sequence
+from attngen.compat._flash.tensors import indices
 
 
 def visible_keys(queries: Tokens, keys: Tokens, options: Options) -> tuple[Tensor, Tensor]:

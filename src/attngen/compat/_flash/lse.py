@@ -4,8 +4,8 @@ import math
 
 from torch import Tensor
 
-from attngen.compat._options import Options
-from attngen.compat._sequences import Tokens, per_sequence
+from attngen.compat._flash.options import Options
+from attngen.compat._flash.sequences import Tokens, per_sequence
 
 
 def flash_lse(lse: Tensor, queries: Tokens, keys: Tokens, options: Options) -> Tensor:

@@ -10,10 +10,10 @@ from attngen._core.arguments import Arguments
 from attngen._core.checks import require_tensor
 from attngen._core.several_launches import later, several_launches
 from attngen._families.mla.operation import run_each_kv_head
-from attngen.compat._options import Options
-from attngen.compat._sequences import Tokens, per_sequence
-from attngen.compat._tensors import dense_rows, indices
-from attngen.compat._visible import listed_slots, visible_keys
+from attngen.compat._flash.options import Options
+from attngen.compat._flash.sequences import Tokens, per_sequence
+from attngen.compat._flash.tensors import dense_rows, indices
+from attngen.compat._flash.visible import listed_slots, visible_keys
 
 _CHEAP_TABLE = 1 << 22  # entries
 _ROPE_DIM, _LATENT_DIMS = 64, (256, 448, 512)

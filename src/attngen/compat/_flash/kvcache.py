@@ -13,11 +13,11 @@ from attngen._core.formats import FP8, quantize_fp8
 from attngen._core.several_launches import later, several_launches
 from attngen._families.cache.append_kv import APPEND_KV
 from attngen._families.cache.rotate import rotate
-from attngen.compat._attend import attend, check_inputs, finish, launch, read_queries
-from attngen.compat._direct import attend_directly, direct_sequences
-from attngen.compat._options import Options
-from attngen.compat._sequences import Tokens, per_sequence
-from attngen.compat._tensors import (
+from attngen.compat._flash.attend import attend, check_inputs, finish, launch, read_queries
+from attngen.compat._flash.direct import attend_directly, direct_sequences
+from attngen.compat._flash.options import Options
+from attngen.compat._flash.sequences import Tokens, per_sequence
+from attngen.compat._flash.tensors import (
     Result,
     check_heads,
     dense_rows,

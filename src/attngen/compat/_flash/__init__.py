@@ -1,0 +1,1 @@
+"""What the drop-ins for FlashAttention and FlashMLA share."""
