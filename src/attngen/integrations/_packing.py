@@ -21,7 +21,7 @@ def call_model(model: PreTrainedModel, *args: Any, **options: Any) -> Any:
     """Calls a model, and adds its `position_ids` to the keywords that it hands on to its attention."""
     options.pop(_KEYWORD, None)  # those of a model around this one
     if model.config._attn_implementation == "attngen" and model._supports_attention_backend:
-        given = _by_name(model, args) | options
+        given = by_name(model, args) | options
         positions = given.get("position_ids")
         # Cross attention cannot be told from an encoder's own, and must not be split.
         is_alone = all(given.get(name) is None for name in ("attention_mask", "encoder_hidden_states"))
@@ -30,7 +30,7 @@ def call_model(model: PreTrainedModel, *args: Any, **options: Any) -> Any:
     return super(PreTrainedModel, model).__call__(*args, **options)
 
 
-def _by_name(model: PreTrainedModel, args: tuple[Any, ...]) -> dict[str, Any]:
+def by_name(model: PreTrainedModel, args: tuple[Any, ...]) -> dict[str, Any]:
     if len(args) < 2:  # the tokens
         return {}
     names = list(inspect.signature(type(model).forward).parameters)[1:]

@@ -1,0 +1,1 @@
+"""Runs the linear layers of Transformers' hybrid models on attngen."""
