@@ -27,7 +27,21 @@ def _decoder(layers: int, width: int, heads: int, kv_heads: int | None = None, *
 
 
 _QWEN_WINDOW: dict[str, Any] = {"sliding_window": 4096, "use_sliding_window": False}
-_QWEN_HYBRID: dict[str, Any] = {"head_dim": 256, "full_attention_interval": 4}
+_QWEN_HYBRID: dict[str, Any] = {
+    "head_dim": 256,
+    "full_attention_interval": 4,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+}
+_KDA: dict[str, Any] = {"linear_head_dim": 128, "full_attention_interval": 4}
+_NEMOTRON: dict[str, Any] = {"hybrid_override_pattern": "ME*-", "ssm_state_size": 128, "mamba_head_dim": 64}
+_BAMBA: dict[str, Any] = {
+    "attn_layer_indices": [],
+    "mamba_d_state": 256,
+    "mamba_n_groups": 1,
+    "mamba_n_heads": 128,
+    "mamba_expand": 2,
+}
 _GEMMA: dict[str, Any] = {"head_dim": 256, "sliding_window": 4096}
 _T5: dict[str, Any] = {"head_dim": 64, "relative_attention_num_buckets": 32}
 _LATENT: dict[str, Any] = {
@@ -38,7 +52,7 @@ _LATENT: dict[str, Any] = {
 }
 _INDEXER: dict[str, Any] = {"index_topk": 2048, "index_n_heads": 64, "index_head_dim": 128}
 _GLM: dict[str, Any] = {**_LATENT, **_INDEXER, "v_head_dim": 256, "index_n_heads": 32}
-_GLM_NEXT: dict[str, Any] = {"qk_rope_head_dim": 0, "index_kpool": 16, "full_attention_interval": 4}
+_GLM_NEXT: dict[str, Any] = {"qk_rope_head_dim": 0, "index_kpool": 16, **_KDA}
 _BERT = Architecture(_sizes(12, 768, 12), encoder=True)
 
 ARCHITECTURES = {
@@ -73,6 +87,11 @@ ARCHITECTURES = {
     "deepseek_v32": _decoder(61, 7168, 128, 128, **_LATENT, **_INDEXER),
     "glm_moe_dsa": _decoder(78, 6144, 64, 64, **_GLM | {"qk_nope_head_dim": 192}),
     "glm5_next_text": _decoder(45, 4096, 64, 64, **_GLM | _GLM_NEXT | {"qk_nope_head_dim": 256}),
+    "kimi_linear": _decoder(27, 2304, 32, 32, **_LATENT, **_KDA),
+    "olmo_hybrid": _decoder(32, 3840, 30, full_attention_interval=4),
+    "nemotron_h": _decoder(4, 4096, 32, 8, head_dim=128, **_NEMOTRON),
+    "granitemoehybrid": _decoder(32, 4096, 32, **_BAMBA),
+    "bamba": _decoder(32, 4096, 32, 8, **_BAMBA),
     "gpt2": _decoder(12, 768, 12),
     "bloom": Architecture(_sizes(2, 64, 8), alibi=True),
     "mpt": Architecture(_sizes(24, 2048, 16), alibi=True),

@@ -9,7 +9,7 @@ MAX_LAYERS = 10_000
 
 FULL, SLIDING, CHUNKED = "full attention", "sliding attention", "chunked attention"
 SPARSE = "sparse attention"
-NO_MIXER, _LINEAR, _MAMBA = "feed-forward", "linear attention", "Mamba"
+NO_MIXER, LINEAR, MAMBA = "feed-forward", "linear attention", "Mamba"
 _COMPRESSED, _BLOCK_SPARSE = "attention over compressed keys", "sparse attention over blocks of keys"
 
 _LISTS = ("layer_types", "layers_block_type", "attention_layers")
@@ -20,8 +20,8 @@ _KINDS = {
     **dict.fromkeys(("minimax_m3_sparse", "qwen_sparse_attention"), _BLOCK_SPARSE),
     **dict.fromkeys(("compressed_sparse_attention", "heavily_compressed_attention"), _COMPRESSED),
     **dict.fromkeys(("mlp", "moe", "-", "e"), NO_MIXER),
-    **dict.fromkeys(("mamba", "mamba2", "m"), _MAMBA),
-    "linear_attention": _LINEAR,
+    **dict.fromkeys(("mamba", "mamba2", "m"), MAMBA),
+    "linear_attention": LINEAR,
     "chunked_attention": CHUNKED,
     "conv": "convolution",
     "recurrent": "recurrent",
@@ -34,7 +34,7 @@ _RECURRENT_FIELDS = (
 
 
 def layer_kinds(config: Config) -> list[str]:
-    """Any kind but FULL, SLIDING, CHUNKED, SPARSE and NO_MIXER is one that attngen cannot serve."""
+    """attngen can serve FULL, SLIDING, CHUNKED and SPARSE, and some mixers of LINEAR and MAMBA."""
     count = config.size("num_hidden_layers") or 1
     if count > MAX_LAYERS:
         raise config.fault("num_hidden_layers", f"at most {MAX_LAYERS:,}")
@@ -50,7 +50,7 @@ def hybrid_layers(config: Config, kinds: list[str]) -> list[int]:
     """Those with another mixer beside their attention. If a config does not say which, it may be any."""
     if listed := [i for i, word in enumerate(config.words(*_LISTS)) if word in ("hybrid", "hybrid_sliding")]:
         return listed
-    is_unplaced = config.has(*_RECURRENT_FIELDS) and not {_LINEAR, _MAMBA}.intersection(kinds)
+    is_unplaced = config.has(*_RECURRENT_FIELDS) and not {LINEAR, MAMBA}.intersection(kinds)
     return [i for i, kind in enumerate(kinds) if is_unplaced and kind != NO_MIXER]
 
 
@@ -61,7 +61,7 @@ def _stated_kinds(config: Config, layers: range) -> list[str]:
     if pattern := config.text("hybrid_override_pattern"):
         return list(map(_kind, pattern))
     if softmax_flags := config.numbers("attn_type_list"):
-        return [attention if flag else _LINEAR for flag in softmax_flags]
+        return [attention if flag else LINEAR for flag in softmax_flags]
     if window_flags := config.numbers("hybrid_layer_pattern"):
         return [SLIDING if flag else FULL for flag in window_flags]
     if ratios := config.numbers("compress_ratios"):  # any further ones are those of draft layers
@@ -72,13 +72,13 @@ def _stated_kinds(config: Config, layers: range) -> list[str]:
         return [_BLOCK_SPARSE if flag else attention for flag in flags]
     if cycle := list(map(_kind, config.words("block_types"))):
         return [SLIDING if (kind := cycle[i % len(cycle)]) == FULL else kind for i in layers]
-    if interval := config.size("full_attention_interval"):
-        return [_LINEAR if (i + 1) % interval else attention for i in layers]
     if from_one := config.section("linear_attn_config").numbers("kda_layers"):
-        return [_LINEAR if i + 1 in from_one else attention for i in layers]
+        return [LINEAR if i + 1 in from_one else attention for i in layers]
+    if interval := config.size("full_attention_interval", "layer_group_size"):
+        return [LINEAR if (i + 1) % interval else attention for i in layers]
     if period := config.size("attn_layer_period"):
-        return [attention if i % period == config.number("attn_layer_offset") else _MAMBA for i in layers]
-    for name, other in (("attn_layer_indices", _MAMBA), ("full_attn_idxs", _KINDS["conv"])):
+        return [attention if i % period == config.number("attn_layer_offset") else MAMBA for i in layers]
+    for name, other in (("attn_layer_indices", MAMBA), ("full_attn_idxs", _KINDS["conv"])):
         if name in config.fields:
             return [attention if i in config.numbers(name) else other for i in layers]
     if config.number("attention_chunk_size"):
@@ -87,7 +87,7 @@ def _stated_kinds(config: Config, layers: range) -> list[str]:
         uses_rope = config.numbers("no_rope_layers") or [(i + 1) % interval for i in layers]
         return [CHUNKED if flag else FULL for flag in uses_rope]
     if "mamba" in config.model_type or config.has("ssm_cfg"):
-        return [_MAMBA for _ in layers]
+        return [MAMBA for _ in layers]
     if re.search("rwkv|xlstm", config.model_type):
         return ["recurrent" for _ in layers]
     return [attention for _ in layers]

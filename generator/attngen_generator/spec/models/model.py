@@ -1,4 +1,4 @@
-"""The attention that a model does, and the layers of it that attngen cannot serve."""
+"""The attention and the linear mixers of a model, and the layers of it that attngen cannot serve."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -14,12 +14,15 @@ from attngen_generator.spec.models.latent import Latent, indexer_obstacle, laten
 from attngen_generator.spec.models.layer_kinds import (
     CHUNKED,
     FULL,
+    LINEAR,
+    MAMBA,
     NO_MIXER,
     SLIDING,
     SPARSE,
     hybrid_layers,
     layer_kinds,
 )
+from attngen_generator.spec.models.mixers import Mixer, mixer_of
 
 _TEXT_SECTIONS = ("text_config", "llm_config", "language_config", "thinker_config")
 _TOWER_SECTIONS = ("vision_config", "audio_config")
@@ -69,6 +72,7 @@ class Attention:
 class Model:
     def __init__(self, config: Config) -> None:
         self.attention: list[Attention] = []
+        self.mixers: list[Mixer] = []
         self.warnings: list[str] = []
         sections = list(_language_sections(config))
         self.dtypes = self._dtypes(sections)
@@ -83,7 +87,7 @@ class Model:
         for section in sections:
             for stack in _other_stacks(section, sections):
                 self.warnings.append(f"{stack.where}: this part of the model gets no kernel.")
-        if not self.attention:
+        if not self.attention and not self.mixers:
             raise UserError("\n".join([f"{config.where}: attngen can serve no layer.", *self.warnings]))
 
     def _dtypes(self, sections: list[Config]) -> list[str]:
@@ -124,8 +128,14 @@ class Model:
             int(key): overrides.section(key) for key in overrides.fields if key.isdecimal() and len(key) < 9
         }
         kinds = layer_kinds(config)
+        beside = hybrid_layers(config, kinds)
+        mixer = mixer_of(config) if beside or {LINEAR, MAMBA}.intersection(kinds) else None
+        mixing = set(beside) if mixer else set()
         for index, kind in enumerate(kinds):
             if kind == NO_MIXER:
+                continue
+            if mixer and (kind == LINEAR or (kind == MAMBA and mixer.name == "mamba2")):
+                mixing.add(index)
                 continue
             if kind not in (FULL, SLIDING, CHUNKED, SPARSE):
                 unserved[kind].append(index)
@@ -140,9 +150,16 @@ class Model:
                 if attention.sparse and layer.number("index_kpool", "index_pool_size") > 1:
                     pooling.append(index)
         parts = {
-            "the mixers beside the attention": hybrid_layers(config, kinds),
+            "the mixers beside the attention": [] if mixer else beside,
             "the pooling of index keys": pooling,
         }
+        if mixer and mixing:
+            if mixer.obstacle:
+                unserved[mixer.obstacle] = sorted(mixing)
+            else:
+                self.mixers.append(mixer)
+                if not mixer.has_conv_kernel:
+                    parts[f"the convolution of width {mixer.conv_width}"] = sorted(mixing)
         lacks = [f"{_layers(layers)} ({why})" for why, layers in unserved.items()]
         lacks += [f"{part} in {_layers(layers)}" for part, layers in parts.items() if layers]
         self.warnings += (f"{config.where}: attngen cannot serve {lack}." for lack in lacks)

@@ -29,9 +29,8 @@ def spec_text(paths: Sequence[Path], additions: Mapping[str, Sequence[str]]) -> 
         model = Model(config.read(path))
         for warning in model.warnings:
             console.print(f"Warning: {warning}")
-        for attention in model.attention:
-            for family, entry in _entries(model, attention):
-                _include(entry, sections.setdefault(family, []))
+        for family, entry in _entries(model):
+            _include(entry, sections.setdefault(family, []))
     _add(additions, sections)
     dumper = type("Dumper", (yaml.SafeDumper,), {"ignore_aliases": lambda *_: True})
     spec = {"version": 1, **sections}
@@ -45,7 +44,17 @@ def write_spec(text: str, path: Path) -> None:
         path.write_text(text, encoding="utf-8")
 
 
-def _entries(model: Model, attention: Attention) -> Iterator[tuple[str, _Entry]]:
+def _entries(model: Model) -> Iterator[tuple[str, _Entry]]:
+    for attention in model.attention:
+        yield from _attention_entries(model, attention)
+    for mixer in model.mixers:
+        axes = {"dtype": model.dtypes, "mixer": [mixer.name], "key_dim": [mixer.kernel_key_dim]}
+        yield "linear", {"matrix": axes}
+        others = ["linear_step", *["causal_conv"] * mixer.has_conv_kernel, "gated_norm"]
+        yield from ((family, {"matrix": {}}) for family in others)
+
+
+def _attention_entries(model: Model, attention: Attention) -> Iterator[tuple[str, _Entry]]:
     # Callers drop a mask that hides nothing: the causal one for one query, a window for few keys.
     masks = ["full", *["causal"] * attention.generates, *["window"] * (attention.window or attention.chunks)]
     scores = {"alibi": attention.alibi, "softcapping": attention.softcapping}

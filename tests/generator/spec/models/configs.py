@@ -7,6 +7,7 @@ import transformers
 from attngen_generator.spec.models.config import Config
 from attngen_generator.spec.models.model import Model
 
+LINEAR = {"linear", "linear_step", "causal_conv", "gated_norm"}
 V3 = {"model_type": "deepseek_v3", "torch_dtype": "bfloat16"}
 LLAMA = {"model_type": "llama", "hidden_size": 2048, "num_attention_heads": 32, "torch_dtype": "bfloat16"}
 COMPRESSING = {

@@ -3,7 +3,7 @@
 import re
 
 import pytest
-from tests.generator.spec.models.configs import LLAMA, V3, families_of, kernels, saved
+from tests.generator.spec.models.configs import LINEAR, LLAMA, V3, families_of, kernels, saved
 
 from attngen_generator.spec.models.latent import WIDTHS
 
@@ -99,14 +99,16 @@ def test_deepseek_gets_the_latent_families(fields, expected, formats, plan):
                 "layer_types": ["linear_attention", "deepseek_sparse_attention"],
             },
             0,
-            ["layer 0 (linear attention)", "the pooling of index keys in layer 1"],
+            ["the pooling of index keys in layer 1"],
         ),
     ],
 )
 def test_glm_gets_the_sparse_latent_families(fields, rope_dim, lacks, plan):
     result = plan({**fields, "num_hidden_layers": 2, "dtype": "bfloat16"})
     names = kernels(result)
-    assert families_of(names) == SPARSE_LATENT
+    assert families_of(names) == SPARSE_LATENT | (
+        LINEAR if "linear_attention" in fields["layer_types"] else set()
+    )
     assert f"mla_sm90_hopper_bf16_kv_same_latent512_rope{rope_dim}" in names
     assert re.findall(r"cannot serve (.*)\.", result.stderr) == lacks
 

@@ -69,7 +69,7 @@ def test_defaults_are_those_of_transformers(model_type):
         window = any(attention.window for attention in model.attention)
         return {attention for attention in model.attention if attention.window == window}
 
-    assert kinds(sparse) == kinds(full)
+    assert kinds(sparse) == kinds(full) and sparse.mixers == full.mixers
     assert [w.split(": ")[-1] for w in sparse.warnings] == [w.split(": ")[-1] for w in full.warnings]
     assert not any("knows" in warning for warning in full.warnings)
 
@@ -143,10 +143,9 @@ def test_older_and_sparse_forms(fields, expected):
 @pytest.mark.parametrize(
     ("fields", "named"),
     [
-        (saved("qwen3_next", num_hidden_layers=8), "layers 0-2, 4-6 (linear attention)"),
-        ({"model_type": "qwen3_next", "num_hidden_layers": 8}, "layers 0-2, 4-6 (linear attention)"),
+        (saved("minimax", num_hidden_layers=4), "layers 1, 3 (linear attention)"),
         (saved("jamba", num_hidden_layers=8), "layers 0-3, 5-7 (Mamba)"),
-        (saved("bamba", num_hidden_layers=4, attn_layer_indices=[1]), "layers 0, 2-3 (Mamba)"),
+        ({**LLAMA, "num_hidden_layers": 4, "attn_layer_indices": [1]}, "layers 0, 2-3 (Mamba)"),
         ({**LLAMA, "hybrid_override_pattern": "M-M*-"}, "layers 0, 2 (Mamba)"),
         ({**LLAMA, "attn_type_list": [0, 1]}, "layer 0 (linear attention)"),
         ({**LLAMA, "layer_types": ["full_attention", "novel"]}, "layer 1 (of the unknown type 'novel')"),
@@ -156,7 +155,7 @@ def test_older_and_sparse_forms(fields, expected):
             {**LLAMA, "layer_types": ["full_attention", "indexed_attention"]},
             "layer 1 (sparse attention over ordinary",
         ),
-        (saved("falcon_h1"), "the mixers beside the attention in layers 0-31"),
+        ({**LLAMA, "mamba_d_state": 16}, "the mixers beside the attention in layers 0-31"),
         ({**LLAMA, "layer_types": ["mamba", "hybrid"]}, "the mixers beside the attention in layer 1"),
         ({**LLAMA, "linear_attn_config": {}}, "the mixers beside the attention in layers 0-31"),
         ({**LLAMA, "layer_types": ["full_attention"] * 30}, "layers 30-31 (of no stated type)"),
@@ -199,7 +198,9 @@ def test_nested_parts_that_get_no_kernel_are_named():
     ]
 
 
-@pytest.mark.parametrize(("model_type", "why"), [("mamba2", "Mamba"), ("sew-d", "a position bias")])
+@pytest.mark.parametrize(
+    ("model_type", "why"), [("mamba", "cannot serve layers 0-31"), ("sew-d", "a position bias")]
+)
 def test_a_model_with_nothing_to_serve_is_refused(model_type, why, plan):
     result = plan(saved(model_type))
     assert result.exit_code == 1 and "can serve no layer" in result.stderr and why in result.stderr
