@@ -80,6 +80,7 @@ nav:
           - A generation loop: generation.md
       - From other libraries:
           - FlashAttention: flash-attention.md
+          - FLA and Mamba: linear-drop-ins.md
           - Transformers: transformers.md
           - vLLM: vllm.md
           - SGLang: sglang.md
