@@ -49,6 +49,14 @@ def gemma3():
     return build(transformers.AutoModelForImageTextToText, config)
 
 
+def glm5_next(**changes):
+    """It has no class without a vision tower, which is never run."""
+    vision = {"hidden_size": 16, "intermediate_size": 16, "depth": 1, "num_heads": 2}
+    vision |= {"out_hidden_size": 64, "projection_intermediate_size": 16}
+    config = transformers.Glm5NextConfig(text_config=_DECODER | changes, vision_config=vision)
+    return build(transformers.AutoModelForImageTextToText, config)
+
+
 def gemma4():
     """Its last two layers attend the keys of the first two."""
     layers = {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2}

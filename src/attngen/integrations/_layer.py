@@ -25,7 +25,7 @@ _IRRELEVANT = frozenset(
             "return_dict",
             "logits_to_keep",
         ),
-        *("labels", "shift_labels", "num_items_in_batch"),
+        *("input_ids", "labels", "shift_labels", "num_items_in_batch"),
         *("max_length_q", "max_length_k", "seq_idx", "deterministic"),
         *("interpolate_pos_encoding", "image_sizes", "encoder_hidden_states", "encoder_attention_mask"),
     )

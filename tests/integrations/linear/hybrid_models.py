@@ -2,6 +2,7 @@
 
 from collections import Counter
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -17,6 +18,13 @@ _GDN |= {"linear_key_head_dim": 32, "linear_value_head_dim": 48}
 _LATENT = {"kv_lora_rank": 32, "qk_nope_head_dim": 48, "qk_rope_head_dim": 16, "v_head_dim": 64}
 _KDA = _LAYERS | _LATENT | {"num_key_value_heads": 4, "mlp_layer_types": ["dense"] * 3, "head_dim": 16}
 _KDA |= {"linear_num_heads": 2, "linear_head_dim": 32}
+_INDEXER = {
+    "qk_rope_head_dim": 0,
+    "q_lora_rank": 32,
+    "index_topk": 32,
+    "index_head_dim": 32,
+    "index_n_heads": 4,
+}
 _MAMBA = {"mamba_n_heads": 4, "mamba_d_head": 32, "mamba_d_state": 32, "mamba_chunk_size": 16}
 
 CONFIGS = {
@@ -31,6 +39,9 @@ CONFIGS = {
         "n_groups": 2,
         "chunk_size": 16,
     },
+    "glm5_next": _KDA
+    | _INDEXER
+    | {"layer_types": ["linear_attention", "deepseek_sparse_attention", "linear_attention"]},
     "qwen3_next": _GDN | {"mlp_only_layers": [0, 1, 2]},
     "olmo_hybrid": _GDN | {"linear_num_key_heads": 4},
     "granitemoehybrid": _LAYERS | _MAMBA | {"num_local_experts": 0, "shared_intermediate_size": 64},
@@ -45,7 +56,9 @@ def build(kind):
     """In float32, with eager attention. States fade slowly, so that a wrong one shows."""
     if kind not in transformers.CONFIG_MAPPING:
         pytest.skip(f"Transformers {transformers.__version__} has no {kind}")
-    model = small_models.decoder(kind, **CONFIGS[kind])
+    model = (small_models.glm5_next if kind == "glm5_next" else partial(small_models.decoder, kind))(
+        **CONFIGS[kind]
+    )
     for name, parameter in model.named_parameters():
         if name.endswith("A_log"):
             parameter.data.uniform_(-4, -1)

@@ -96,4 +96,4 @@ def run(
         if final is not None:
             options["slots"] = sequences.slots()
         sequences = sequences.offsets
-    return call(cu_seqlens=sequences, **options).unflatten(0, (batch, tokens))
+    return torch.unflatten(call(cu_seqlens=sequences, **options), 0, (batch, tokens))
