@@ -21,6 +21,7 @@ from tests.integrations.linear.hybrid_models import (
 )
 from tests.support.small_models import after_left_padding, eager_logits, inputs, on_attngen
 
+import attngen.integrations.transformers
 from attngen.integrations._hybrid import functions, norms, switches
 
 assert_close = functools.partial(torch.testing.assert_close, atol=2e-4, rtol=2e-4)
@@ -98,6 +99,20 @@ def test_layers_that_need_gradients_keep_transformers_code(kind):
         assert not counts
         gradients.append(torch.autograd.grad(outputs[0].square().sum(), list(first.parameters())))
     assert_close(*gradients, atol=0, rtol=0)
+
+
+@torch.no_grad()
+def test_a_model_that_is_loaded_with_attngen_and_a_device_map():
+    """A device map wraps each module's `forward` as it is at that time. No other test uses this class."""
+    attngen.integrations.transformers.register()
+    sizes = {"hidden_size": 32, "num_heads": 4, "head_dim": 16, "state_size": 16, "n_groups": 2}
+    config = transformers.Mamba2Config(vocab_size=128, num_hidden_layers=2, **sizes)
+    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="attngen").eval()
+    for module in model.modules():
+        module.forward = module.forward
+    with counted_calls(model) as counts:
+        model(**inputs("plain", 5))
+    assert counts == calls_of(model, 1)
 
 
 def test_a_frozen_model_needs_no_no_grad():
