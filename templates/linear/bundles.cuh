@@ -43,7 +43,7 @@ struct alignas(16) Bundle {
 };
 
 // A bundle as it was loaded. Converting it waits for the load, so fetch several before converting any.
-struct Fetched {
+struct FetchedBundle {
   Chunk bits{};  // zeros, for what is absent
 
   DEVICE void fetch(const Bundles& tensor, const char* address, unsigned present) {
@@ -71,14 +71,9 @@ struct Fetched {
 };
 
 DEVICE Bundle load_bundle(const Bundles& tensor, const char* address, unsigned present) {
-  Fetched fetched;
+  FetchedBundle fetched;
   fetched.fetch(tensor, address, present);
   return fetched.converted(tensor);
-}
-
-DEVICE float logistic(float x) {
-  constexpr float kLog2E = 1.44269504f;
-  return ptx::reciprocal(1 + ptx::exp2(-kLog2E * x));
 }
 
 }  // namespace attngen::linear

@@ -1,10 +1,15 @@
-// Loads and stores of floats whose dtype is known only at run time.
+// Loads and stores of floats whose dtype is known only at run time, and the activation that all kernels
+// share.
 #pragma once
 
 #include "device/channels.cuh"
 #include "linear/elements.h"
 
 namespace attngen::linear {
+
+constexpr float kLog2E = 1.4426950408889634f, kLn2 = 0.6931471805599453f;
+
+DEVICE float sigmoid(float x) { return ptx::reciprocal(1 + ptx::exp2(-kLog2E * x)); }
 
 DEVICE float2 unpack(Real dtype, uint32_t pair) {
   return dtype == Real::fp16 ? ptx::unpack<Dtype::fp16>(pair) : ptx::unpack<Dtype::bf16>(pair);

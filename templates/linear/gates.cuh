@@ -6,10 +6,6 @@
 
 namespace attngen::linear {
 
-constexpr float kLog2E = 1.4426950408889634f, kLn2 = 0.6931471805599453f;
-
-DEVICE float sigmoid(float x) { return ptx::reciprocal(1 + ptx::exp2(-kLog2E * x)); }
-
 // Slow heads live where 1 + e loses e's digits, so a series takes over there.
 DEVICE float softplus(float x) {
   const float e = ptx::exp2(-kLog2E * fabsf(x));

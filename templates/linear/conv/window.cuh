@@ -17,7 +17,7 @@ struct Window {
   DEVICE void push(const Bundle& input) { *this = {{inputs[1], inputs[2], input}}; }
 
   DEVICE static Window load(const Pool& pool, const char* address, int width, unsigned present) {
-    Fetched fetched[kHistory];
+    FetchedBundle fetched[kHistory];
     UNROLL
     for (int i = 0; i < kHistory; ++i) {
       const int column = i - (kMostWidth - width);
@@ -73,14 +73,14 @@ struct Filter {
     }
     if (!problem.skips_activation) {
       UNROLL
-      for (float& value : result.values) value *= logistic(value);
+      for (float& value : result.values) value *= sigmoid(value);
     }
     return result;
   }
 };
 
 struct FetchedFilter {
-  Fetched taps[kBundle], bias;
+  FetchedBundle taps[kBundle], bias;
 
   DEVICE FetchedFilter(const Problem& problem, int channel, unsigned present) {
     const int unused = kMostWidth - problem.width;

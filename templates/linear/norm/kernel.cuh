@@ -26,7 +26,7 @@ DEVICE void multiply(Bundle& bundle, const Bundle& factors) {
 
 DEVICE Bundle activated(Bundle gates, bool uses_sigmoid) {
   UNROLL
-  for (float& gate : gates.values) gate = logistic(gate) * (uses_sigmoid ? 1 : gate);
+  for (float& gate : gates.values) gate = sigmoid(gate) * (uses_sigmoid ? 1 : gate);
   return gates;
 }
 
