@@ -112,9 +112,9 @@ def _expect_within(
     is_wrong = ~((found - exact).abs() <= allowed)
     if is_wrong.any():
         wrong = is_wrong.nonzero()
-        at, places = tuple(wrong[0].tolist()), chosen.nonzero()[wrong[:, 0].unique()].squeeze(1).tolist()
+        at, places = tuple(wrong[0].tolist()), chosen.nonzero()[torch.unique(wrong[:, 0])].squeeze(1).tolist()
         raise Mismatch(
             f"{case}\n  {name}: {len(wrong)} of {found.numel()} are wrong, {int(found.isnan().sum())} NaN, "
-            f"in heads {wrong[:, 1].unique().tolist()} of {len(places)} rows or slots: {places[:12]}. "
+            f"in heads {torch.unique(wrong[:, 1]).tolist()} of {len(places)} rows or slots: {places[:12]}. "
             f"At {list(at[1:])} of the first is {found[at]:.6g}, not {exact[at]:.6g} within {allowed[at]:.2g}"
         )

@@ -106,7 +106,7 @@ class MixerInputs:
         columns = [x.flatten(is_real.ndim) for x in narrow.values()]
         widths = [x.shape[-1] for x in columns]
         projection = among_nan(torch.cat(columns, -1), self.dtype, spare=8 + -sum(widths) % 8)
-        views = zip(narrow.items(), projection.split(widths, -1), strict=True)
+        views = zip(narrow.items(), torch.split(projection, widths, -1), strict=True)
         return apart | {name: view.view(x.shape) for (name, x), view in views}
 
 
