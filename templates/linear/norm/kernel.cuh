@@ -48,7 +48,7 @@ DEVICE void normalise(const Problem& problem) {
   const int apart = problem.team.value * kBundle;
   const int left = group < problem.groups ? problem.group_size - member * kBundle : 0;
 
-  Fetched inputs[kHeld], gates[kHeld];
+  FetchedBundle inputs[kHeld], gates[kHeld];
   const char* x = problem.x.address(outer, middle, inner, channel);
   const char* gate = problem.gate.address(outer, middle, inner, channel);
   UNROLL
