@@ -7,6 +7,15 @@ nothing of that is imported until the name is used.
 from typing import Any
 
 NAME = "ATTNGEN"
+# vLLM's classes, each with the module that has a subclass of the same name.
+LINEAR_LAYERS = {
+    "QwenGatedDeltaNetAttention": "qwen",
+    "OlmoHybridGatedDeltaNetAttention": "qwen",
+    "KimiGatedDeltaNetAttention": "kimi",
+    "KimiK3DeltaAttention": "kimi_k3",
+    "Glm5NextLinearAttention": "glm",
+    "MambaMixer2": "mamba",
+}
 _PACKAGE = "attngen.integrations.vllm"
 
 
@@ -25,6 +34,14 @@ def register() -> None:
         # A spawned process unpickles the configuration before it loads any plug-in.
         names[NAME].__reduce_ex__ = lambda _, names=names: (_registered_in, (names,))
     _offer_to_vision_encoders(AttentionBackendEnum[NAME])
+    _offer_to_linear_layers()
+
+
+def is_chosen(config: Any) -> bool:
+    from vllm.platforms import current_platform
+
+    heeds_choice = current_platform.is_cuda() or current_platform.is_out_of_tree()
+    return bool(heeds_choice and config and getattr(config.attention_config.backend, "name", None) == NAME)
 
 
 def _registered_in(names: Any) -> Any:
@@ -48,3 +65,22 @@ def _offer_to_vision_encoders(ours: Any) -> None:
         return ours
 
     platform.get_vit_attn_backend = classmethod(pick_ours_too)
+
+
+def _offer_to_linear_layers() -> None:
+    """Their registry takes classes, not names. So each is registered only as its first layer is made."""
+    from vllm.model_executor.custom_op import PluggableLayer
+
+    new = PluggableLayer.__new__
+
+    def new_after_registering(cls: Any, *args: Any, **keywords: Any) -> Any:
+        if cls.__name__ in LINEAR_LAYERS and cls.__module__.startswith("vllm."):
+            from vllm.config import get_current_vllm_config_or_none
+
+            if is_chosen(get_current_vllm_config_or_none()):
+                from attngen.integrations.vllm.linear import take_the_place_of
+
+                take_the_place_of(cls)
+        return new(cls, *args, **keywords)
+
+    PluggableLayer.__new__ = staticmethod(new_after_registering)

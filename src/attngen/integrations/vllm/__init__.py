@@ -2,7 +2,9 @@
 
 from attngen.integrations._serving.interface import fitting
 
-with fitting("vllm", tested_with="0.36"):
+TESTED_WITH = "0.36"
+
+with fitting("vllm", TESTED_WITH):
     from attngen.integrations.vllm import interface
 
     interface.check()

@@ -15,6 +15,7 @@ _INSIDE = f"{__package__}.inside"
 _VARIABLES = {
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
     "VLLM_HOST_IP": "127.0.0.1",
+    "VLLM_KIMI_K3_GEMM_AR": "0",  # which imports CUTLASS
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_USE_DEEP_GEMM": "0",
     "VLLM_USE_FLASHINFER_SAMPLER": "0",
@@ -35,6 +36,11 @@ _ENCODER = {
     "max_model_len": 1024,
     "max_num_batched_tokens": 1024,
 }
+SIZES = {"cudagraph_capture_sizes": [1, 2, 4, 8, 24, 32, 48, 96]}  # five requests are padded
+
+
+def graphs(mode):
+    return {"compilation_config": {"mode": 0, "cudagraph_mode": mode, **SIZES}}
 
 
 def _config_of(model):
@@ -88,6 +94,18 @@ def checkpoint(kind, folder, **changes):
     return saved
 
 
+def drafter(folder, drafts, eagle=False, *, is_stranger):
+    """A stranger's drafts would never be accepted, so vLLM is told to accept some at random."""
+    forced = {"rejection_sample_method": "synthetic", "synthetic_acceptance_length": drafts}
+    return {
+        "method": "eagle" if eagle else "draft_model",
+        "model": checkpoint("eagle" if eagle else "llama", folder),
+        "attention_backend": "ATTNGEN",
+        "num_speculative_tokens": drafts,
+        **(forced if is_stranger else {}),
+    }
+
+
 def case(
     kind, folder, lengths, tokens, *, drafts=0, eagle=False, variables=(), layers=None, sharers=0, **settings
 ):
@@ -103,15 +121,7 @@ def case(
     if kind == "bert":
         return {"model": model, "rounds": [prompts], "settings": _ENCODER | settings}
     if drafts:
-        settings["speculative_config"] = {
-            "method": "eagle" if eagle else "draft_model",
-            "model": checkpoint("eagle" if eagle else "llama", folder),
-            "attention_backend": "ATTNGEN",
-            "num_speculative_tokens": drafts,
-        }
-    if drafts and (eagle or kind != "llama"):  # a stranger's drafts would never be accepted
-        forced = {"rejection_sample_method": "synthetic", "synthetic_acceptance_length": drafts}
-        settings["speculative_config"] |= forced
+        settings["speculative_config"] = drafter(folder, drafts, eagle, is_stranger=eagle or kind != "llama")
     rounds = [prompts, [max(prompts, key=len) + prompts[0]]]
     if sharers:
         rounds.append(models.with_one_prefix(max(prompts, key=len), sharers))
@@ -120,7 +130,7 @@ def case(
     return {"model": model, "rounds": rounds, **more}
 
 
-def serve(cases, folder, device):
+def serve(cases, folder, device, niceness=0):
     """Runs the cases in one process."""
     folder.mkdir(parents=True, exist_ok=True)
     if device == "cpu":
@@ -131,7 +141,7 @@ def serve(cases, folder, device):
             f"[vllm.platform_plugins]\ncpu_only = {_INSIDE}.plugin:platform"
         )
     variables = _VARIABLES | {"VLLM_CACHE_ROOT": str(folder / "cache")}
-    request = {"cases": cases}
+    request = {"cases": cases, "niceness": niceness}
     return processes.run("vllm", f"{_INSIDE}.serve", request, folder, device=device, variables=variables)[0]
 
 

@@ -1,21 +1,12 @@
-"""vLLM on the kernels, with CUDA graphs. The chosen cases run side by side, each in a process of its own."""
-
-from concurrent.futures import ThreadPoolExecutor
+"""vLLM on the kernels, with CUDA graphs. `-k "not extra"` leaves each main kind of model and setting."""
 
 import pytest
-from tests.integrations.engines import processes
 from tests.integrations.engines.vllm import cases
+from tests.integrations.engines.vllm.cases import SIZES, graphs
 
 pytestmark = [pytest.mark.engine, pytest.mark.gpu]
 
 LENGTHS, TOKENS = (7, 1, 100, 700, 33), 12
-SIZES = {"cudagraph_capture_sizes": [1, 2, 4, 8, 24, 32, 48, 96]}  # five requests are padded
-
-
-def graphs(mode):
-    return {"compilation_config": {"mode": 0, "cudagraph_mode": mode, **SIZES}}
-
-
 FULL, DECODES, FP8 = graphs("FULL"), graphs("FULL_DECODE_ONLY"), {"kv_cache_dtype": "fp8"}
 INVARIANT = {"variables": {"VLLM_BATCH_INVARIANT": "1"}}
 SHARING = {"sharers": 32}  # with the longest prompt as their prefix, enough for the library to share it
@@ -24,19 +15,19 @@ CASES = {
     "llama": ("llama", FULL | SHARING | {"layers": "ordinary"}),
     "llama-compiled": ("llama", SHARING | {"compilation_config": SIZES}),
     "llama-drafts": ("llama", DECODES | SHARING | {"drafts": 2}),
-    "llama-eagle-e5m2": ("llama", DECODES | {"drafts": 2, "eagle": True, "kv_cache_dtype": "fp8_e5m2"}),
+    "extra-llama-eagle-e5m2": ("llama", DECODES | {"drafts": 2, "eagle": True, "kv_cache_dtype": "fp8_e5m2"}),
     "llama-fp8": ("llama", FULL | FP8),
     "gemma": ("gemma2", FULL | {"block_size": 32, "variables": {"VLLM_KV_CACHE_LAYOUT": "BLHNC"}}),
-    "gemma-4": ("gemma4_text", FULL | {"block_size": 16}),
+    "extra-gemma-4": ("gemma4_text", FULL | {"block_size": 16}),
     "gpt-oss": ("gpt_oss", FULL | {"block_size": 16}),
-    "alibi-invariant": ("bloom", FULL | INVARIANT),
+    "extra-alibi-invariant": ("bloom", FULL | INVARIANT),
     # vLLM gives an encoder no full graph, only those of the compiled mode.
     "encoder": ("bert", {"compilation_config": {"cudagraph_capture_sizes": [1024]}}),
     "deepseek-v3-drafts": ("deepseek_v3", DECODES | {"drafts": 2}),
-    "deepseek-v3-invariant": ("deepseek_v3", DECODES | INVARIANT | {"layers": "latent"}),
+    "extra-deepseek-v3-invariant": ("deepseek_v3", DECODES | INVARIANT | {"layers": "latent"}),
     "kimi-fp8": ("kimi_k2", DECODES | FP8),
     "deepseek-v3.2-drafts": ("deepseek_v32", DECODES | {"drafts": 2}),
-    "deepseek-v3.2-generic-packed": (
+    "extra-deepseek-v3.2-generic-packed": (
         "deepseek_v32",
         DECODES | GENERIC_MODEL | {"kv_cache_dtype": "fp8_ds_mla"},
     ),
@@ -51,23 +42,11 @@ OWN_FP8 = {
 }
 
 
-@pytest.fixture(scope="module")
-def served(request, tmp_path_factory, library_dir):
-    """Gives a function from a case's name to the case and its reply."""
-    processes.folders_of("vllm")
-    folder = tmp_path_factory.mktemp("vllm")
-    ours = [item for item in request.session.items if item.module is request.module]
-    names = {item.callspec.params["name"] for item in ours}
-    asked = {name: cases.case(CASES[name][0], folder, LENGTHS, TOKENS, **CASES[name][1]) for name in names}
-    for name in names & OWN_FP8.keys():
-        settings = asked[name]["settings"] | OWN_FP8[name] | graphs("NONE")
-        asked[f"{name}-own"] = asked[name] | {"settings": settings}
-    with ThreadPoolExecutor(len(asked)) as pool:
-        runs = {
-            name: pool.submit(cases.serve, {name: asked[name]}, folder / f"run-{name}", "cuda")
-            for name in asked
-        }
-        yield lambda name: (asked[name], runs[name].result()[name])
+def engines(name, folder):
+    asked = {name: (case := cases.case(CASES[name][0], folder, LENGTHS, TOKENS, **CASES[name][1]))}
+    if name in OWN_FP8:
+        asked[f"{name}-own"] = case | {"settings": case["settings"] | OWN_FP8[name] | graphs("NONE")}
+    return asked
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -87,6 +66,6 @@ def test_an_fp8_cache_has_at_most_twice_the_error_of_vllm_s_own(served, name):
     assert cases.error_of(*served(name)) <= 2 * cases.error_of(*served(f"{name}-own"))
 
 
-@pytest.mark.parametrize("name", ["llama", "deepseek-v3-invariant"])
+@pytest.mark.parametrize("name", ["llama", "extra-deepseek-v3-invariant"])
 def test_layers_that_need_other_inputs_than_tokens(served, name):
     cases.assert_layer_checks_pass(served(name)[1])

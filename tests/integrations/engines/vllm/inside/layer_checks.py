@@ -496,12 +496,12 @@ def bad_values(config):
     assert "page_table" in alarm and "request 2" in alarm
 
 
-def run_all(config, kind):
+def run_all(config, checks):
     """Each check's traceback, or None. The engine is of no use afterwards."""
     unlock_workspace()
     config.scheduler_config.max_num_batched_tokens = 256
     outcomes = {}
-    for function in CHECKS if kind == "ordinary" else [latent_invariance_to_chunks]:
+    for function in checks:
         torch.manual_seed(0)
         try:
             with (

@@ -93,7 +93,7 @@ def encode(llm, prompts):
 
 
 def run_case(model, rounds, tokens=0, settings=(), variables=(), logprobs=True, layers=None):
-    from tests.integrations.engines.vllm.inside import layer_checks, watching
+    from tests.integrations.engines.vllm.inside import layer_checks, linear_checks, watching
     from vllm import LLM, envs
     from vllm.distributed import cleanup_dist_env_and_memory
 
@@ -105,6 +105,8 @@ def run_case(model, rounds, tokens=0, settings=(), variables=(), logprobs=True, 
         do_without_experts()
     if "deepseek_v32" in model:
         do_without_deep_gemm_and_cute()
+    if "kimi_linear" in model and not ON_GPU:
+        import tests.integrations.engines.vllm.inside.cpu_kimi  # noqa: F401
     settings = SETTINGS | dict(settings)
     with mock.patch.dict(os.environ, variables):
         llm = LLM(model, **settings)
@@ -115,7 +117,12 @@ def run_case(model, rounds, tokens=0, settings=(), variables=(), logprobs=True, 
             reply = generate(llm, rounds, tokens, logprobs) if tokens else encode(llm, *rounds)
             reply |= llm.collective_rpc(watching.seen)[0]
             if layers:
-                reply["layers"] = layer_checks.run_all(llm.llm_engine.vllm_config, layers)
+                checks = {
+                    "ordinary": layer_checks.CHECKS,
+                    "latent": [layer_checks.latent_invariance_to_chunks],
+                    "linear": linear_checks.CHECKS,
+                }
+                reply["layers"] = layer_checks.run_all(llm.llm_engine.vllm_config, checks[layers])
         finally:
             llm.llm_engine.engine_core.shutdown()
             del llm
@@ -123,7 +130,8 @@ def run_case(model, rounds, tokens=0, settings=(), variables=(), logprobs=True, 
     return reply
 
 
-def serve(cases):
+def serve(cases, niceness):
+    os.nice(niceness)
     from vllm.platforms import current_platform
 
     if not current_platform.is_cuda():
@@ -135,6 +143,8 @@ def serve(cases):
     replies = {"imported_unasked": "attngen" in sys.modules}
     # A process of its own for each architecture would import vLLM again.
     vllm.model_executor.models.registry._run_in_subprocess = lambda function: function()
+    # To measure memory, vLLM would compile the kernels of every option of sampling: most of a start's time.
+    vllm.SamplingParams.for_sampler_warmup = staticmethod(lambda: vllm.SamplingParams(temperature=0))
 
     from tests.integrations.engines.vllm.inside import watching
 

@@ -7,25 +7,33 @@ import collections
 import functools
 import inspect
 import logging
+import sys
 
 import torch
+from triton.runtime import Autotuner, Heuristics, JITFunction
 
 import attngen
+import attngen.linear
 from attngen.integrations._serving import planning
 from attngen.integrations.vllm import attention, indexer, latent, latent_cache, sparse
+from attngen.integrations.vllm.linear import layer as linear_layer
+from attngen.integrations.vllm.linear import metadata as linear_metadata
 
 calls = collections.defaultdict(collections.Counter)
 alarms = []
+notes = []  # all that attngen logs
 replays = []
 grouped = []  # how many requests each step's groups have
 captured_sharing = []
+checkpoints = []  # how many requests of each step have one
 allocations = collections.Counter()
 _WATCHED = {
     attngen: "attention paged_attention append_kv",
     attngen.mla: "append decode prefill sparse",
     attngen.indexer: "paged_select select",
+    attngen.linear: "causal_conv delta_rule mamba2 gated_norm",
 }
-_WITHOUT_SCRATCH = ("append_kv", "append", "prefill")
+_WITHOUT_SCRATCH = ("append_kv", "append", "prefill", "causal_conv", "gated_norm")
 # All that vLLM calls in a layer, but for MLA's prompts, whose keys the model's own projection allocates.
 _ALLOCATING_NOTHING = {
     attention.Impl: "do_kv_cache_update forward",
@@ -33,6 +41,7 @@ _ALLOCATING_NOTHING = {
     latent.LatentImpl: "forward_mqa",
     sparse.SparseImpl: "forward_mqa",
     indexer.Indexer: "choose",
+    linear_layer.ServedLayer: "_serve",
 }
 
 
@@ -41,6 +50,8 @@ def _calling_layer():
     while frame := frame.f_back:
         if frame.f_code.co_name == "sparse_attn_indexer":
             return frame.f_locals["name"]
+        if isinstance(frame.f_locals.get("self"), linear_layer.ServedLayer):
+            return frame.f_locals["self"].prefix
         for name in ("layer", "attn_layer", "self"):
             if layer_name := getattr(frame.f_locals.get(name), "layer_name", None):
                 return layer_name
@@ -61,6 +72,8 @@ def _watched(name, function):
             if options.get("shared_prefixes") is not None:
                 calls["shared_prefixes"][_calling_layer()] += 1
                 captured_sharing.append(_is_capturing(args[0]))
+            if "draft_slots" in options:
+                calls["draft_slots"][_calling_layer()] += 1
             if args[0].is_cpu:
                 attngen.explain(function, *map(_without_memory, args), sm=90, **options)
                 allocations[name] += name not in _WITHOUT_SCRATCH and "workspace" not in options
@@ -86,6 +99,27 @@ def _counting_groups(find):
     return call
 
 
+def _counting_checkpoints(build):
+    def call(builder, common_prefix_len, common_attn_metadata, **more):
+        checkpoints.append(len(common_attn_metadata.mamba_prefill_checkpoints or ()))
+        return build(builder, common_prefix_len, common_attn_metadata, **more)
+
+    return call
+
+
+def _linear_triton_kernels():
+    """Those of vLLM's linear layers that have been compiled. The interpreter keeps no record."""
+    folders = ("vllm.model_executor.layers.mamba.", "vllm.third_party.flash_linear_attention.")
+    found = []
+    for module in [module for name, module in list(sys.modules.items()) if name.startswith(folders)]:
+        for name, kernel in vars(module).items():
+            while isinstance(kernel, Autotuner | Heuristics):
+                kernel = kernel.fn
+            if isinstance(kernel, JITFunction) and any(cache[0] for cache in kernel.device_caches.values()):
+                found.append(name)
+    return found
+
+
 def _allocations_so_far():
     return torch.cuda.memory_stats().get("allocation.all.allocated", 0)  # which is empty without a GPU
 
@@ -102,13 +136,16 @@ def _counting_allocations(method):
 
 
 def _note_alarm(record):
-    alarms.append(record.getMessage())
+    notes.append(record.getMessage())
+    if record.levelno >= logging.ERROR:
+        alarms.append(notes[-1])
     return True
 
 
 def start_up_is_over(worker):
     replays.clear()
     grouped.clear()
+    checkpoints.clear()
     allocations.clear()
 
 
@@ -120,6 +157,9 @@ def seen(worker):
         "replays": len(replays),
         "most_grouped": max(grouped, default=0),
         "captured_sharing": any(captured_sharing),
+        "checkpoints": sum(checkpoints),
+        "linear_triton_kernels": _linear_triton_kernels(),
+        "is_compiled": bool(worker.vllm_config.compilation_config.mode),
         "allocations": dict(allocations),
     }
 
@@ -129,6 +169,7 @@ def start():
         for name in names.split():
             setattr(module, name, _watched(name, getattr(module, name)))
     attngen.find_shared_prefixes = _counting_groups(attngen.find_shared_prefixes)
+    linear_metadata.Builder.build = _counting_checkpoints(linear_metadata.Builder.build)
     for owner, names in _ALLOCATING_NOTHING.items():
         for name in names.split():
             setattr(owner, name, _counting_allocations(getattr(owner, name)))
