@@ -4,6 +4,7 @@ import functools
 from pathlib import Path
 
 import safetensors.torch
+import torch
 from tests.integrations.engines import models
 from tests.integrations.engines.vllm import cases
 
@@ -51,6 +52,12 @@ KINDS = {
     },
 }
 _LINEAR_LAYERS = _TYPES.count("linear_attention")
+# Transformers saves these under names that only it reads.
+_RENAMED = {
+    "block_sparse_moe": "mlp",
+    "attention_layer_norm": "input_layernorm",
+    "feedforward_layer_norm": "post_attention_layernorm",
+}
 _MIXERS = {"nemotron_h": "mamba2"}
 
 
@@ -67,6 +74,11 @@ def checkpoint(kind, folder):
             weight.normal_(0, 0.5)
         elif name.endswith((".D", "attn.norm.weight", "o_norm.weight", "mixer.norm.weight")):
             weight.uniform_(0.5, 1.5)
+    for saved_name, name in _RENAMED.items():
+        weights = {old.replace(saved_name, name): weight for old, weight in weights.items()}
+    for name in [name for name in weights if "linear_attn.q_conv1d" in name]:  # Olmo's, cut in equal parts
+        parts = [weights.pop(name.replace("q_conv", f"{part}_conv")) for part in "qkv"]
+        weights[name.replace("q_conv", "conv")] = torch.cat(parts)
     safetensors.torch.save_file(weights, path, {"format": "pt"})
     return saved
 

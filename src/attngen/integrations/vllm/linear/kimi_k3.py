@@ -7,6 +7,7 @@ from vllm.models.kimi_k3.nvidia import kda
 
 from attngen.integrations._serving.interface import require_parameters
 from attngen.integrations.vllm.linear.kimi import PARAMETERS, KimiDeltaAttention
+from attngen.integrations.vllm.linear.layer import is_served
 
 require_parameters(kda.KimiK3DeltaAttention._forward, PARAMETERS)
 _warm_theirs = kimi_k3_triton_warmup._warm_recurrent_kda
@@ -18,7 +19,7 @@ class KimiK3DeltaAttention(KimiDeltaAttention, kda.KimiK3DeltaAttention):
 
 def _warm_unless_ours(layer: Any, *args: Any) -> None:
     """vLLM would compile its Triton kernel for drafts."""
-    if not isinstance(layer, KimiK3DeltaAttention):
+    if not is_served(layer):
         _warm_theirs(layer, *args)
 
 

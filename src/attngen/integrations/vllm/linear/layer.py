@@ -33,7 +33,7 @@ _OWN_KERNELS = (
 
 
 class ServedLayer:
-    """The first base of a layer whose last is vLLM's. One that attngen does not serve becomes that."""
+    """The first base of a layer whose last is vLLM's. One that attngen does not serve acts as that."""
 
     prefix: str
     activation: str
@@ -55,7 +55,7 @@ class ServedLayer:
             logger.info_once("attngen serves %s, in place of any kernel named above.", type(self).__name__)
             self._take_over(is_compiled=config.compilation_config.mode != CompilationMode.NONE)
             for kernel in set(_kernels_to_warm()) - warmed_before:
-                if type(kernel).__module__.startswith(_OWN_KERNELS):
+                if kernel.__module__.startswith(_OWN_KERNELS):
                     del _kernels_to_warm()[kernel]
 
     def get_attn_backend(self) -> type[LinearBackend]:
@@ -91,7 +91,11 @@ class ServedLayer:
         """Turns off what would lead past `_serve`. A compiler fuses the norm with its neighbours itself."""
 
     def _step_aside(self) -> None:
-        self.__class__ = type(self).__bases__[-1]
+        """Goes back to vLLM's version of each method and property."""
+        heirs, theirs = type(self).__mro__, type(self).__bases__[-1]
+        for name in {name for ours in heirs[: heirs.index(theirs)] for name in vars(ours)}:
+            if not name.startswith("__") and hasattr(inherited := getattr(theirs, name, None), "__get__"):
+                setattr(self, name, inherited.__get__(self))
 
     def _serve(self, x: Tensor, *gates: Tensor, out: Tensor) -> None:
         """From the projection's `[tokens, channels]` to `[tokens, heads, value_dim]`."""
@@ -165,6 +169,10 @@ class ServedLayer:
         for call in calls:
             self._make(call, pools, x, out, *self._blank_gates(step.tokens))
         self._rehearse_norm(out)
+
+
+def is_served(layer: Any) -> bool:
+    return isinstance(layer, ServedLayer) and layer.get_attn_backend() is LinearBackend
 
 
 def split_heads(convolved: Tensor, *shapes: tuple[int, int]) -> list[Tensor]:

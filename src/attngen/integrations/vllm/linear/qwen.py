@@ -9,7 +9,7 @@ from vllm.model_executor.warmup import qwen_triton_warmup
 from attngen import linear
 from attngen.integrations._serving.interface import require_parameters
 from attngen.integrations._serving.planning import blank
-from attngen.integrations.vllm.linear.layer import ServedLayer, split_heads
+from attngen.integrations.vllm.linear.layer import ServedLayer, is_served, split_heads
 
 require_parameters(
     qwen_gdn_linear_attn.QwenGatedDeltaNetAttention._forward_core, "mixed_qkv b a core_attn_out"
@@ -52,4 +52,4 @@ class OlmoHybridGatedDeltaNetAttention(GatedDeltaNet, olmo_gdn_linear_attn.OlmoH
 
 # vLLM compiles its Triton kernels for whatever has the attributes of its layer, and no setting stops that.
 _looks_like_theirs = qwen_triton_warmup._is_qwen_gdn_layer
-qwen_triton_warmup._is_qwen_gdn_layer = lambda x: _looks_like_theirs(x) and not isinstance(x, ServedLayer)
+qwen_triton_warmup._is_qwen_gdn_layer = lambda x: _looks_like_theirs(x) and not is_served(x)

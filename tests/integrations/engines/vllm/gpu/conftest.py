@@ -2,10 +2,13 @@
 
 import os
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 from tests.integrations.engines import processes
 from tests.integrations.engines.vllm import cases
+
+HERE = Path(__file__).parent
 
 
 @pytest.fixture(scope="session")
@@ -16,7 +19,7 @@ def served(request, tmp_path_factory, library_dir):
     """
     processes.folders_of("vllm")
     folder, asked, runs = tmp_path_factory.mktemp("vllm"), {}, {}
-    ours = [item for item in request.session.items if item.path.is_relative_to(os.path.dirname(__file__))]
+    ours = [item for item in request.session.items if item.path.is_relative_to(HERE)]
 
     def start(item):
         for name, case in item.module.engines(item.callspec.params["name"], folder).items():
@@ -40,7 +43,7 @@ def served(request, tmp_path_factory, library_dir):
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(items):
     """The extra cases start and are judged last, so that a run that is cut short has the others' results."""
-    places = [i for i, item in enumerate(items) if item.path.is_relative_to(os.path.dirname(__file__))]
+    places = [i for i, item in enumerate(items) if item.path.is_relative_to(HERE)]
     in_order = sorted(
         (items[i] for i in places), key=lambda item: ("extra" in item.name, "compiled" in item.name)
     )

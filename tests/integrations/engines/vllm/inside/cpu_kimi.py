@@ -2,6 +2,7 @@
 
 import torch
 from vllm.models.kimi_k3.nvidia import mla
+from vllm.v1.attention.ops.merge_attn_states import _merge_attn_states_torch
 
 
 def _store(latent, k_pe, cache, slots):
@@ -31,4 +32,5 @@ def _gather(src_cache, dst, block_table, cu_seq_lens, seq_starts, **_):
 mla.fused_mla_kv_concat = _keys
 mla.fused_mla_key_concat_kv_cache_insert = _keys_and_store
 mla.fused_mla_decode_q_concat_kv_cache_insert = _queries_and_store
+mla.merge_attn_states = _merge_attn_states_torch  # the Triton kernel is slow to interpret
 mla.ops.gather_and_maybe_dequant_cache = _gather

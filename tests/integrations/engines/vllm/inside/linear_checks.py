@@ -221,6 +221,11 @@ def glm(config):
     assert_is_bounded_delta_rule(config, Glm5NextLinearAttention, sizes, project)
 
 
+def is_vllm_s(layer):
+    names = ("conv_ssm_forward", "get_attn_backend", "get_cache_checkpoint_alignment")
+    return all(getattr(layer, name).__func__ is getattr(MambaMixer2, name) for name in names)
+
+
 @check
 def layers_that_keep_vllm_s_kernels(config):
     change, cache = mock.patch.object, config.cache_config
@@ -235,10 +240,10 @@ def layers_that_keep_vllm_s_kernels(config):
         ("512", contextlib.nullcontext(), {"state_size": 512}),
     ):
         with setting:
-            assert type(mamba(config, **options)) is MambaMixer2, logged
+            assert is_vllm_s(mamba(config, **options)), logged
         assert "keeps vLLM's kernels" in watching.notes[-1] and logged in watching.notes[-1]
     with change(config.attention_config, "backend", None):
-        assert type(mamba(config)) is MambaMixer2
+        assert is_vllm_s(mamba(config))
     with (
         change(config, "additional_config", {"attngen_linear": "no"}),
         pytest.raises(ValueError, match="true or"),

@@ -100,9 +100,9 @@ def _counting_groups(find):
 
 
 def _counting_checkpoints(build):
-    def call(builder, common_prefix_len, common_attn_metadata, **more):
+    def call(builder, common_prefix_len, common_attn_metadata, *args, **more):
         checkpoints.append(len(common_attn_metadata.mamba_prefill_checkpoints or ()))
-        return build(builder, common_prefix_len, common_attn_metadata, **more)
+        return build(builder, common_prefix_len, common_attn_metadata, *args, **more)
 
     return call
 
