@@ -73,6 +73,9 @@ nav:
           - The indexer: indexer.md
           - Selecting keys: selection.md
           - The gapped FP8 product: gemm.md
+      - Hybrid models:
+          - Linear attention: linear.md
+          - Its convolution and norm: linear-conv.md
       - Generation:
           - Sampling: sampling.md
           - Beam search: beam-search.md
@@ -98,6 +101,7 @@ nav:
           - attngen.rope: api/rope.md
           - attngen.mla: api/mla.md
           - attngen.indexer: api/indexer.md
+          - attngen.linear: api/linear.md
           - attngen.buffers: api/buffers.md
           - attngen.distributed: api/distributed.md
           - attngen.reference: api/reference.md
@@ -111,6 +115,7 @@ nav:
       - Architecture: architecture.md
       - Attention kernels: kernels.md
       - MLA kernels: mla-kernels.md
+      - Linear attention kernels: linear-kernels.md
       - Selection and sampling kernels: selection-kernels.md
       - Glossary: glossary.md
       - Contributing: contributing.md

@@ -27,7 +27,7 @@ KERNEL_FLAGS = [
     *("-O1", "-g1", "-w", "-fpermissive", "-fwrapv", "-fno-math-errno", "-ffp-contract=off"),
     *("-fvisibility=hidden", "-fno-gnu-unique", "-fno-exceptions", "-ftrivial-auto-var-init=pattern"),
     # For the calls that they insert, which card/instrumentation.cpp answers. No sanitizer is linked.
-    *("-fsanitize=thread,alignment", "--param=tsan-instrument-func-entry-exit=0"),
+    *("-fsanitize=thread,alignment,integer-divide-by-zero", "--param=tsan-instrument-func-entry-exit=0"),
 ]
 
 
@@ -62,7 +62,7 @@ def cuda_include():
 
 def build_driver():
     """A libcuda.so.1 that leaves to the fake driver all that it does not define itself."""
-    fake, sources = SUPPORT / "fake_driver.cpp", sorted((HERE / "card").glob("*.cpp"))
+    fake, sources = SUPPORT / "fake_driver.cpp", sorted(HERE.rglob("*.cpp"))
 
     def compile_into(path, *arguments, source=None):
         includes = [cuda_include(), f"-I{tvm_ffi.libinfo.find_dlpack_include_path()}"]
