@@ -13,7 +13,7 @@ import pytest
 from tests.support.paths import ROOT
 
 SITE = ROOT / "build/out/engines"
-SECONDS = 280
+SECONDS = int(os.environ.get("ATTNGEN_TEST_ENGINE_SECONDS", "280"))
 _LOCAL_ONLY = {
     "DO_NOT_TRACK": "1",
     "HF_HUB_OFFLINE": "1",

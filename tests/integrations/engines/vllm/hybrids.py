@@ -11,11 +11,9 @@ from tests.integrations.engines.vllm import cases
 _TYPES = ["linear_attention", "full_attention", "linear_attention"]
 # vLLM makes a block of keys as large as a layer's states. These heads keep that to about 100 tokens.
 _COMMON = {"num_hidden_layers": 3, "layer_types": _TYPES, "num_key_value_heads": 4, "head_dim": 128}
-_DELTA = _COMMON | {"linear_num_key_heads": 1, "linear_num_value_heads": 2, "mamba_ssm_dtype": "float32"}
 KINDS = {
-    "qwen3_5_text": _DELTA,
-    "qwen3_next": _DELTA
-    | {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "mlp_only_layers": [0, 1, 2]},
+    "qwen3_5_text": _COMMON
+    | {"linear_num_key_heads": 1, "linear_num_value_heads": 2, "mamba_ssm_dtype": "float32"},
     "olmo_hybrid": _COMMON
     | {
         "hidden_size": 512,

@@ -6,7 +6,7 @@ import huggingface_hub
 import pytest
 import torch
 from tests.integrations.engines import processes
-from tests.integrations.engines.vllm import cases
+from tests.integrations.engines.vllm import cases, hybrids
 from tests.support import real_model
 
 pytestmark = pytest.mark.engine
@@ -32,6 +32,14 @@ CASES = {
     "deepseek-v3-drafts": ("deepseek_v3", SHARING | {"drafts": 2}),
     "deepseek-v3.2": ("deepseek_v32", {}),
 }
+# Blocks have 128 tokens, and the long prompt's second chunk ends past one, where it leaves a checkpoint.
+BLOCKS = {"lengths": (5, 1, 270), "max_model_len": 384, "max_num_batched_tokens": 192}
+HYBRIDS = {
+    "qwen3.5-drafts": ("qwen3_5_text", BLOCKS | {"tokens": 6, "drafts": 2, "layers": "linear"}),
+    "kimi-linear": ("kimi_linear", BLOCKS | {"tokens": 2}),
+    "nemotron-h": ("nemotron_h", BLOCKS | {"tokens": 2}),
+    "olmo-hybrid": ("olmo_hybrid", {"lengths": (1, 70), "tokens": 2, "enable_prefix_caching": False}),
+}
 QUESTION = "What is the capital of France?"
 ANSWER_TOKENS = 7
 
@@ -55,6 +63,7 @@ def served(tmp_path_factory, library_dir):
         )
         for name, (kind, options) in CASES.items()
     }
+    asked |= {name: hybrids.case(kind, folder, **options) for name, (kind, options) in HYBRIDS.items()}
     with contextlib.suppress(pytest.skip.Exception):  # its own test then skips
         asked["trained"] = trained_case()
     return asked, cases.serve(asked, folder / "run", "cpu")
@@ -66,13 +75,23 @@ def test_a_random_model_matches_transformers(served, name):
     cases.assert_matches_transformers(asked[name], replies[name])
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", HYBRIDS)
+def test_a_hybrid_model_matches_transformers(served, name):
+    asked, replies = served
+    hybrids.assert_matches_transformers(asked[name], replies[name])
+
+
+@pytest.mark.parametrize("name", CASES | HYBRIDS)
 def test_every_call_is_given_a_workspace(served, name):
     cases.assert_nothing_was_allocated(served[1][name])
 
 
 def test_layers_that_need_other_inputs_than_tokens(served):
     cases.assert_layer_checks_pass(served[1]["llama-drafts"])
+
+
+def test_linear_layers_without_a_model(served):
+    cases.assert_layer_checks_pass(served[1]["qwen3.5-drafts"])
 
 
 def test_a_trained_model_gives_transformers_tokens(served):

@@ -10,10 +10,10 @@ CASES = {
     # vLLM's default for this model: full graphs for decodes, and broken ones around the layers for prompts.
     "qwen3.5-drafts": ("qwen3_5_text", {"drafts": 2, "layers": "linear", "compilation_config": cases.SIZES}),
     "kimi-linear-drafts": ("kimi_linear", cases.graphs("FULL_DECODE_ONLY") | {"drafts": 2}),
-    # With full graphs for prompts and their checkpoints too.
+    # With full graphs for prompts and their checkpoints too. Only the first step is too large for one.
     "nemotron-h-compiled": (
         "nemotron_h",
-        {"compilation_config": {"cudagraph_mode": "FULL", "cudagraph_capture_sizes": [1, 4, 8, 96, 256]}},
+        {"compilation_config": {"cudagraph_mode": "FULL", "cudagraph_capture_sizes": [1, 4, 8, 96, 224]}},
     ),
 }
 

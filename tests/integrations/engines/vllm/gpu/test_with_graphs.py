@@ -9,7 +9,8 @@ pytestmark = [pytest.mark.engine, pytest.mark.gpu]
 LENGTHS, TOKENS = (7, 1, 100, 700, 33), 12
 FULL, DECODES, FP8 = graphs("FULL"), graphs("FULL_DECODE_ONLY"), {"kv_cache_dtype": "fp8"}
 INVARIANT = {"variables": {"VLLM_BATCH_INVARIANT": "1"}}
-SHARING = {"sharers": 32}  # with the longest prompt as their prefix, enough for the library to share it
+# With the longest prompt as their prefix, enough for the library to share it, and room for all to start soon.
+SHARING = {"sharers": 32, "max_num_batched_tokens": 512}
 GENERIC_MODEL = {"hf_overrides": {"architectures": ["DeepseekV3ForCausalLM"]}}
 CASES = {
     "llama": ("llama", FULL | SHARING | {"layers": "ordinary"}),

@@ -8,6 +8,7 @@ from triton.runtime.interpreter import InterpretedFunction
 from vllm.model_executor.determinism import batch_invariant
 from vllm.model_executor.layers.sparse_attn_indexer import SparseAttnIndexer
 from vllm.model_executor.models import deepseek_v2
+from vllm.v1.worker import mamba_utils
 from vllm.v1.worker.cpu_worker import CPUWorker
 from vllm.v1.worker.workspace import init_workspace_manager
 
@@ -18,6 +19,7 @@ InterpretedFunction.constexprs = property(
         p for p in inspect.signature(kernel.fn).parameters.values() if p.annotation is not p.empty
     ]
 )
+mamba_utils._TEMPORAL_TILES = 1  # the interpreter pays for each program that copies a part of a state
 SparseAttnIndexer.forward_native = SparseAttnIndexer.forward_cuda
 # It would put Triton kernels in the place of torch's, whose products in bfloat16 the interpreter gets wrong.
 batch_invariant.enable_batch_invariant_mode = lambda: None

@@ -48,6 +48,10 @@ def on_gpu(function):
     return check(function) if DEVICE.type == "cuda" else function
 
 
+def on_cpu(function):
+    return check(function) if DEVICE.type == "cpu" else function
+
+
 def normal(*shape):
     return torch.randn(shape, device=DEVICE).bfloat16()
 
@@ -470,7 +474,7 @@ def another_interface(config):
         AttentionBackendEnum.ATTNGEN.get_class()
 
 
-@check
+@on_cpu
 def a_spawned_process_knows_the_name(config):
     script = "import pickle, sys; print(pickle.load(sys.stdin.buffer).name)"
     chosen = pickle.dumps(config.attention_config.backend)
