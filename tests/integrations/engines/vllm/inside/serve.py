@@ -156,9 +156,7 @@ def serve(cases, niceness):
         except Exception:
             replies[name] = {"failure": traceback.format_exc()}
         gc.collect()
-        print(
-            f"case {name} took {time.monotonic() - start:.1f} s cpu {time.process_time():.1f}", flush=True
-        )  # SCRATCH
+        print(f"case {name} took {time.monotonic() - start:.1f} s", flush=True)
     return replies
 
 
