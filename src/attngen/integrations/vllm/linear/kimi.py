@@ -5,6 +5,7 @@ from typing import Any
 from torch import Tensor
 from vllm.compilation.breakable_cudagraph import eager_break_during_capture
 from vllm.model_executor.layers.mamba.gdn import kimi_gdn_linear_attn
+from vllm.model_executor.layers.mamba.gdn.base import GatedDeltaNetAttention
 
 from attngen import linear
 from attngen.integrations._serving.interface import require_parameters
@@ -15,8 +16,8 @@ PARAMETERS = "mixed_qkv g1 g2 beta core_attn_out"
 require_parameters(kimi_gdn_linear_attn.KimiGatedDeltaNetAttention._forward, PARAMETERS)
 
 
-class KimiDeltaAttention(ServedLayer):
-    @eager_break_during_capture
+class KimiDeltaAttention(ServedLayer, GatedDeltaNetAttention):
+    @eager_break_during_capture  # type: ignore[untyped-decorator]
     def _forward(
         self, mixed_qkv: Tensor, g1: Tensor, g2: Tensor, beta: Tensor, core_attn_out: Tensor
     ) -> None:

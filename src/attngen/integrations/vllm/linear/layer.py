@@ -1,6 +1,5 @@
 """What the linear layers share: a convolution and then a mixer, over vLLM's two pools of states."""
 
-from collections.abc import Hashable
 from functools import partial
 from typing import Any
 
@@ -94,8 +93,8 @@ class ServedLayer:
         """Goes back to vLLM's version of each method and property."""
         heirs, theirs = type(self).__mro__, type(self).__bases__[-1]
         for name in {name for ours in heirs[: heirs.index(theirs)] for name in vars(ours)}:
-            if not name.startswith("__") and hasattr(inherited := getattr(theirs, name, None), "__get__"):
-                setattr(self, name, inherited.__get__(self))
+            if not name.startswith("__") and hasattr(getattr(theirs, name, None), "__get__"):
+                setattr(self, name, getattr(theirs, name).__get__(self))
 
     def _serve(self, x: Tensor, *gates: Tensor, out: Tensor) -> None:
         """From the projection's `[tokens, channels]` to `[tokens, heads, value_dim]`."""
@@ -143,7 +142,7 @@ class ServedLayer:
             get_mamba_num_speculative_blocks(config),
             config.cache_config.enable_prefix_caching,
         )
-        form: Hashable = type(self), self._dtype, shapes, dtypes, drafts, checkpoints, *self._invariance
+        form = type(self).__name__, self._dtype, shapes, dtypes, drafts, checkpoints, *self._invariance
         rehearse = partial(self._rehearse, pools, drafts, checkpoints)
         try:
             self._scratch_bytes = plan(f"layer {self.prefix}", form, self._limits, rehearse)
@@ -178,7 +177,7 @@ def is_served(layer: Any) -> bool:
 def split_heads(convolved: Tensor, *shapes: tuple[int, int]) -> list[Tensor]:
     """Views of consecutive columns, each as `[..., heads, size]`."""
     parts = convolved.split_with_sizes([heads * size for heads, size in shapes], -1)
-    return [part.unflatten(-1, shape) for part, shape in zip(parts, shapes, strict=True)]
+    return [torch.unflatten(part, -1, shape) for part, shape in zip(parts, shapes, strict=True)]
 
 
 def _kernels_to_warm() -> dict[Any, Any]:

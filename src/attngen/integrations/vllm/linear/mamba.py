@@ -19,7 +19,7 @@ class MambaMixer2(ServedLayer, mamba_mixer2.MambaMixer2):
         x, dt = projected_states[:, -self.tped_conv_size - self.tped_dt_size :].split_with_sizes(
             (self.tped_conv_size, self.tped_dt_size), -1
         )
-        self._serve(x, dt, out=output.unflatten(-1, (-1, self.head_dim)))
+        self._serve(x, dt, out=output.view(len(output), self.tped_dt_size, self.head_dim))
 
     def _blank_gates(self, tokens: int) -> tuple[Tensor, ...]:
         return (blank(tokens, self.tped_dt_size, dtype=self._dtype),)

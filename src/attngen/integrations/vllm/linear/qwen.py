@@ -4,6 +4,7 @@ from typing import Any
 
 from torch import Tensor
 from vllm.model_executor.layers.mamba.gdn import olmo_gdn_linear_attn, qwen_gdn_linear_attn
+from vllm.model_executor.layers.mamba.gdn.base import GatedDeltaNetAttention
 from vllm.model_executor.warmup import qwen_triton_warmup
 
 from attngen import linear
@@ -16,7 +17,7 @@ require_parameters(
 )
 
 
-class GatedDeltaNet(ServedLayer):
+class GatedDeltaNet(ServedLayer, GatedDeltaNetAttention):
     def _forward_core(self, mixed_qkv: Tensor, b: Tensor, a: Tensor, core_attn_out: Tensor) -> None:
         self._serve(mixed_qkv, a, b, out=core_attn_out)
 

@@ -7,9 +7,9 @@ pytestmark = [pytest.mark.engine, pytest.mark.gpu]
 
 LENGTHS, TOKENS = (7, 1, 100, 700, 33), 12
 CASES = {
+    "qwen3.5-drafts": ("qwen3_5_text", cases.graphs("FULL_DECODE_ONLY") | {"drafts": 2, "layers": "linear"}),
     # vLLM's default for this model: full graphs for decodes, and broken ones around the layers for prompts.
-    "qwen3.5-drafts": ("qwen3_5_text", {"drafts": 2, "layers": "linear", "compilation_config": cases.SIZES}),
-    "kimi-linear-drafts": ("kimi_linear", cases.graphs("FULL_DECODE_ONLY") | {"drafts": 2}),
+    "kimi-linear-drafts": ("kimi_linear", {"compilation_config": cases.SIZES, "drafts": 2}),
     # With full graphs for prompts and their checkpoints too. Only the first step is too large for one.
     "nemotron-h-compiled": (
         "nemotron_h",
