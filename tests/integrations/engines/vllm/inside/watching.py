@@ -76,7 +76,10 @@ def _watched(name, function):
                 calls["draft_slots"][_calling_layer()] += 1
             if args[0].is_cpu:
                 attngen.explain(function, *map(_without_memory, args), sm=90, **options)
-                allocations[name] += name not in _WITHOUT_SCRATCH and "workspace" not in options
+                # Kimi's MLA prompts come this way in place of `prefill`, and borrow from torch as that does.
+                caller = inspect.currentframe().f_back.f_locals.get("self")
+                takes_none = name in _WITHOUT_SCRATCH or isinstance(caller, latent.LatentPrefill)
+                allocations[name] += not takes_none and "workspace" not in options
                 allocations[name] += (
                     bool(options.get("return_softmax")) and options.get("softmax_out") is None
                 )
