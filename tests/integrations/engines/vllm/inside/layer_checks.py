@@ -48,6 +48,10 @@ def on_gpu(function):
     return check(function) if DEVICE.type == "cuda" else function
 
 
+def on_cpu(function):
+    return check(function) if DEVICE.type == "cpu" else function
+
+
 def normal(*shape):
     return torch.randn(shape, device=DEVICE).bfloat16()
 
@@ -470,7 +474,7 @@ def another_interface(config):
         AttentionBackendEnum.ATTNGEN.get_class()
 
 
-@check
+@on_cpu
 def a_spawned_process_knows_the_name(config):
     script = "import pickle, sys; print(pickle.load(sys.stdin.buffer).name)"
     chosen = pickle.dumps(config.attention_config.backend)
@@ -496,12 +500,12 @@ def bad_values(config):
     assert "page_table" in alarm and "request 2" in alarm
 
 
-def run_all(config, kind):
+def run_all(config, checks):
     """Each check's traceback, or None. The engine is of no use afterwards."""
     unlock_workspace()
     config.scheduler_config.max_num_batched_tokens = 256
     outcomes = {}
-    for function in CHECKS if kind == "ordinary" else [latent_invariance_to_chunks]:
+    for function in checks:
         torch.manual_seed(0)
         try:
             with (
