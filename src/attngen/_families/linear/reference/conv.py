@@ -87,7 +87,7 @@ def _convolve(call: Any, request: Request, state: Tensor) -> None:
         paths.append(windows[-1][1:])
 
     taps = torch.tensor(windows, dtype=torch.int64, device=inputs.device).view(-1, kept + 1)
-    result = sum(inputs[taps[:, tap]] * call.weight[:, tap].double() for tap in range(kept + 1))
+    result = (inputs[taps] * call.weight.T.double()).sum(1)
     if call.bias is not None:
         result = result + call.bias.double()
     call.out[request.rows][: request.length] = result if call.skips_activation else silu(result)

@@ -57,6 +57,6 @@ def run(**arguments: Any) -> Tensor:
     if call.gate is not None:
         factor = (torch.sigmoid if call.uses_sigmoid else silu)(call.gate.double())
     before, after = (factor, 1.0) if call.gates_first else (1.0, factor)
-    groups = (call.x.double() * before).unflatten(-1, (channels // group_size, group_size))
+    groups = torch.unflatten(call.x.double() * before, -1, (channels // group_size, group_size))
     result = (groups * (groups.square().mean(-1, keepdim=True) + call.eps).rsqrt()).flatten(-2) * after
     return call.out.copy_(result if call.weight is None else result * call.weight.double())
