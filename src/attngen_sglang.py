@@ -31,6 +31,7 @@ def register() -> None:
     from sglang.srt.arg_groups import choices
     from sglang.srt.arg_groups.resolution_hooks import register_resolution_hook
     from sglang.srt.layers.attention.vision import QKV_BACKEND_IMPL
+    from sglang.srt.plugins.hook_registry import HookRegistry
 
     choices.add_draft_attention_backend_choices([NAME])
     choices.add_deterministic_attention_backend_choices([NAME])
@@ -43,6 +44,15 @@ def register() -> None:
     (flag,) = ServerArgs.__annotations__["mm_attention_backend"].__metadata__
     flag.choices.append(NAME)
     QKV_BACKEND_IMPL[NAME] = partial(_call, "vision", "VisionAttention")
+    # Hooks on the model's runner would import it into every process, so they wait for the arguments.
+    HookRegistry.register("sglang.srt.runtime_context.publish", _after_publishing)
+
+
+def _after_publishing(context: object, *args: object, role: str, **options: object) -> None:
+    from sglang.srt.runtime_context import attention_backends
+
+    if role == "scheduler" and NAME in attention_backends():
+        _call("linear.hooks", "decide_after_loading")
 
 
 def _wrap_if_chosen(wrapper: str, arguments: Any, step: Callable[[Any], None]) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 
 from sglang.srt.arg_groups.model_override_base import attention_backends_of, model_config_of, resolved_view
 from sglang.srt.arg_groups.overrides import declare_resolution
+from sglang.srt.configs.hybrid_arch import mambaish_config
 from sglang.srt.configs.model_config import AttentionArch, is_deepseek_dsa
 from sglang.srt.model_executor.cuda_graph_config import Backend, Phase, with_phase
 from sglang.srt.runtime_context import get_platform
@@ -62,13 +63,16 @@ def adjust_to_model(arguments: ServerArgs, step: ResolutionStep) -> None:
         logger.warning("attngen: chunked prefill and the radix cache are off for deterministic inference.")
         declare_resolution(arguments, NAME, chunked_prefill_size=-1, disable_radix_cache=True)
     is_asked_for = (Phase.PREFILL, "backend") in arguments._cuda_graph_config_locked
-    if (is_deepseek_dsa(config) or view.dcp_size > 1) and not is_asked_for:
+    is_unbroken = config.architectures[0].startswith("FalconH1")  # graphs would hold its Mamba-2 layers
+    if (is_deepseek_dsa(config) or view.dcp_size > 1 or is_unbroken) and not is_asked_for:
         graphs = with_phase(view.cuda_graph_config, Phase.PREFILL, backend=Backend.DISABLED)
         declare_resolution(arguments, NAME, cuda_graph_config=graphs)
 
 
 def _is_invariant_to_cuts(model: Any, view: Any) -> bool:
     """Whether a token's bits can be made independent of where its prompt is cut."""
+    if mambaish_config(model):
+        return False  # a linear layer's chunks start where its call does
     if model.attention_arch == AttentionArch.MLA:
         return True  # prompts are absorbed, as decodes are
     # The kernel's steps over the keys begin where a tile's first window or chunk does.

@@ -107,7 +107,7 @@ class AttngenBackend(AttentionBackend):
 
     def init_forward_metadata_out_graph(self, forward_batch: ForwardBatch, in_capture: bool = False) -> None:
         poll_bad_values()
-        if (trees := self._trees(forward_batch)) is None:
+        if (trees := self.trees(forward_batch)) is None:
             return
         given = forward_batch.spec_info.custom_mask
         if given is None or given.data_ptr() == trees.data_ptr():
@@ -121,9 +121,10 @@ class AttngenBackend(AttentionBackend):
     def init_forward_metadata_in_graph(self, forward_batch: ForwardBatch) -> None:
         if not forward_batch.forward_mode.is_idle():
             step = self.steps.build(forward_batch)
-            self.forward_metadata = self.attention.prepare(step, forward_batch, self._trees(forward_batch))
+            self.forward_metadata = self.attention.prepare(step, forward_batch, self.trees(forward_batch))
 
-    def _trees(self, batch: ForwardBatch) -> Tensor | None:
+    def trees(self, batch: ForwardBatch) -> Tensor | None:
+        """`[requests, drafts, drafts]`: whether a draft sees another. None unless there are trees."""
         size = self._tree_size
         if size is None or self._verify_mask is None or not batch.forward_mode.is_target_verify():
             return None
