@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import json
+import os
 import re
 from pathlib import Path
 
@@ -11,7 +12,11 @@ import safetensors.torch
 import torch
 from tests.integrations.engines import models, processes
 from tests.integrations.engines.sglang import derived, media
+from tests.support.paths import ROOT
 
+_CACHE = (
+    ROOT / "build/out/sglang-cache"
+)  # all engines share it, as Triton takes longer to compile than they run
 _VARIABLES = {
     "SGLANG_HOST_IP": "127.0.0.1",
     "SGLANG_SKIP_SGL_KERNEL_VERSION_CHECK": "1",
@@ -100,8 +105,8 @@ def _paged(*modes):
 
 _PLAIN = _paged("EXTEND", "DECODE")
 _DRAFTING = "TARGET_VERIFY", "draft DECODE", "draft DRAFT_EXTEND_V2"
-_CHAIN = {"speculative_num_steps": 3, "speculative_eagle_topk": 1, "speculative_num_draft_tokens": 4}
-_TREE = {"speculative_num_steps": 3, "speculative_eagle_topk": 2, "speculative_num_draft_tokens": 8}
+CHAIN = {"speculative_num_steps": 3, "speculative_eagle_topk": 1, "speculative_num_draft_tokens": 4}
+TREE = {"speculative_num_steps": 3, "speculative_eagle_topk": 2, "speculative_num_draft_tokens": 8}
 _WHOLE_PROMPTS = {"chunked_prefill_size": -1}
 _MEDIA = _WHOLE_PROMPTS | {"skip_tokenizer_init": False, "enable_multimodal": True}
 
@@ -117,8 +122,8 @@ CASES = {
     "whisper": Case("whisper", _PLAIN, _MEDIA | {"context_length": None}),
     "deterministic": Case("gemma2", _PLAIN, {"enable_deterministic_inference": True}),
     "deterministic_with_cuts": Case("llama", _PLAIN, {"enable_deterministic_inference": True}),
-    "chain": Case("llama", _paged("EXTEND", *_DRAFTING), _CHAIN, sharing_layers=2),
-    "tree": Case("gpt_oss", _paged("EXTEND", *_DRAFTING), _TREE | {"page_size": 4}),
+    "chain": Case("llama", _paged("EXTEND", *_DRAFTING), CHAIN, sharing_layers=2),
+    "tree": Case("gpt_oss", _paged("EXTEND", *_DRAFTING), TREE | {"page_size": 4}),
     "deepseek_v3": Case(
         "deepseek_v3",
         ["attention EXTEND", "decode EXTEND", "decode DECODE"],
@@ -128,13 +133,13 @@ CASES = {
         sharing_layers=2,
     ),
     "deepseek_v3_tree": Case(
-        "deepseek_v3", [*(f"decode {mode}" for mode in _DRAFTING), "sparse TARGET_VERIFY"], _TREE
+        "deepseek_v3", [*(f"decode {mode}" for mode in _DRAFTING), "sparse TARGET_VERIFY"], TREE
     ),
     "deepseek_v32": Case("deepseek_v32", ["sparse EXTEND", "sparse DECODE"]),
 }
 # Its rows have FP8 with scales, as do the indexer's keys in either case.
 CASES["deepseek_v32_chain"] = Case(
-    "deepseek_v32", [f"sparse {mode}" for mode in _DRAFTING], _CHAIN | {"kv_cache_dtype": "fp8_e4m3"}
+    "deepseek_v32", [f"sparse {mode}" for mode in _DRAFTING], CHAIN | {"kv_cache_dtype": "fp8_e4m3"}
 )
 CASES["baichuan"] = Case(
     "llama",
@@ -142,6 +147,7 @@ CASES["baichuan"] = Case(
     config={"num_key_value_heads": 4, "head_dim": 64, "rope_parameters": _NO_ROTATION},
     served_as="baichuan",
 )
+MAIN_NAMES = "llama", "gemma2", "gpt_oss", "bert", "chain", "tree", "deepseek_v3", "deepseek_v32"
 # These run only on a GPU, where each has cores of its own.
 _YARN = {"rope_type": "yarn", "rope_theta": 5e4, "factor": 4.0, "original_max_position_embeddings": 512}
 _DRAFTED = dataclasses.replace(CASES["chain"], sharing_layers=None)
@@ -160,8 +166,8 @@ FURTHER_CASES = {
     "deepseek_v3_deterministic": Case(
         "deepseek_v3", ["decode EXTEND", "decode DECODE"], {"enable_deterministic_inference": True}
     ),
-    "eagle": _DRAFTED.but(**_TREE, speculative_algorithm="EAGLE", page_size=4),
-    "eagle3": _DRAFTED.but(**_TREE, speculative_algorithm="EAGLE3"),
+    "eagle": _DRAFTED.but(**TREE, speculative_algorithm="EAGLE", page_size=4),
+    "eagle3": _DRAFTED.but(**TREE, speculative_algorithm="EAGLE3"),
 }
 SHARDED = Case(
     "deepseek_v3",
@@ -195,10 +201,14 @@ def _save_cache_scales(path):
     return str(path)
 
 
+def arguments_on(device):
+    return _ARGUMENTS | _ON_DEVICE[device]
+
+
 def request_for(case, folder, device):
     model = _save(case, folder)
     served = derived.MODELS[case.served_as](model) if case.served_as else model
-    arguments = {"model_path": served} | _ARGUMENTS | _ON_DEVICE[device] | case.arguments
+    arguments = {"model_path": served} | arguments_on(device) | case.arguments
     if case.has_drafts:
         algorithm = arguments.setdefault("speculative_algorithm", "STANDALONE")
         arguments["speculative_draft_model_path"] = derived.DRAFTS[algorithm](model)
@@ -221,7 +231,7 @@ def request_for(case, folder, device):
 
 def run(requests, folder, device):
     """Each reply gains its model's folder."""
-    variables = _VARIABLES | {"SGLANG_CACHE_DIR": str(folder / "cache")}
+    variables = _VARIABLES | {"SGLANG_CACHE_DIR": os.environ.get("SGLANG_CACHE_DIR", str(_CACHE))}
     variables |= {"SGLANG_USE_CPU_ENGINE": "1"} if device == "cpu" else {}
     module = "tests.integrations.engines.sglang.server"
     replies, log = processes.run(
@@ -318,12 +328,15 @@ def assert_quiet(reply):
 
 
 def check_mixed(reply, device):
-    """With only tokens to go by, each must be Transformers' best, or within rounding of it."""
     assert_served_by_attngen(MIXED, reply, device)
-    tokens = [answer["tokens"] for answer in reply["answers"]]
+    assert_best_within_rounding(reply["model"], PROMPTS, [answer["tokens"] for answer in reply["answers"]])
+    assert_quiet(reply)
+
+
+def assert_best_within_rounding(model, prompts, tokens):
+    """With only tokens to go by, each must be Transformers' best, or within rounding of it."""
     exact, rounded = (
-        models.logprobs(reply["model"], PROMPTS, tokens, dtype) for dtype in (torch.float32, torch.bfloat16)
+        models.logprobs(model, prompts, tokens, dtype) for dtype in (torch.float32, torch.bfloat16)
     )
     shortfall = exact.amax(1) - exact.gather(1, torch.tensor(tokens).view(-1, 1))[:, 0]
     assert shortfall.max() <= 2 * (rounded - exact).abs().max()
-    assert_quiet(reply)

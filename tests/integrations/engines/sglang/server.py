@@ -2,6 +2,7 @@
 
 import argparse
 import collections
+import gc
 import json
 import multiprocessing
 import os
@@ -19,10 +20,11 @@ from tests.integrations.engines.sglang import adjustments
 load_plugins()
 IS_LOADED_UNASKED = "attngen" in sys.modules
 
-from tests.integrations.engines.sglang import probe  # noqa: E402
-
 # SGLang's workers are forked from this process or import this module anew, so these hold in them too.
 adjustments.do_without_compiled_packages()
+
+from tests.integrations.engines.sglang import probe  # noqa: E402
+
 probe.install()
 
 
@@ -45,11 +47,13 @@ def generate(engine, prompts, tokens, has_logprobs=True, pixels=None, **options)
         ]
     sampling = {"temperature": 0, "max_new_tokens": tokens, "ignore_eos": True}
     answers = []
-    for result in engine.generate(input_ids=prompts, sampling_params=sampling, **options):
+    results = engine.generate(input_ids=prompts, sampling_params=sampling, **options)
+    for prompt, result in zip(prompts, results, strict=True):
         facts = result["meta_info"]
         rows = [sorted(row, key=lambda entry: entry[1]) for row in facts.get("output_top_logprobs", [])]
         answers.append(
             {
+                "prompt": prompt,
                 "tokens": result["output_ids"][-tokens:],
                 "logprobs": [[entry[0] for entry in row] for row in rows],
                 "cached": facts["cached_tokens"],
@@ -67,18 +71,24 @@ def embed(engine, prompts):
 def run_case(arguments, rounds, variables):
     os.environ.update(variables)
     probe.CALLS.touch()
+    probe.TRITON_KERNELS.touch()
+    if arguments["skip_tokenizer_init"]:
+        adjustments.start_no_detokenizer()
     engine = sglang.Engine(**arguments)
     try:
         ask = embed if arguments.get("is_embedding") else generate
-        answers = ask(engine, **rounds[0])
+        answers = ask(engine, **rounds[0]) if rounds else []
         probe.ALLOCATIONS.write_text("")  # the back end's buffers now exist
-        answers += [answer for request in rounds[1:] for answer in ask(engine, **request)]
+        for request in rounds[1:]:
+            # A further turn of an earlier request.
+            turns = [answers[n]["prompt"] + answers[n]["tokens"] for n in request.pop("continues", [])]
+            answers += ask(engine, **request | {"prompts": request["prompts"] + turns})
     finally:
         engine.shutdown()
-    calls, allocations = (
-        collections.Counter(path.read_text().splitlines()) for path in (probe.CALLS, probe.ALLOCATIONS)
-    )
-    return {"answers": answers, "calls": calls, "allocations": allocations}
+    notes = (probe.CALLS, probe.ALLOCATIONS, probe.TRITON_KERNELS)
+    return {"answers": answers} | {
+        path.stem: collections.Counter(path.read_text().splitlines()) for path in notes
+    }
 
 
 def run_in_own_folder(folder, case):
@@ -112,6 +122,7 @@ def serve(cases):
         replies = {name: run_case(**case)}
     else:
         adjustments.run_on_cpu()
+        gc.freeze()  # or each engine's collections walk, and so copy, all that it inherits
         replies = {name: run_forked(name, case) for name, case in cases.items()}
     about = {"is_loaded_unasked": IS_LOADED_UNASKED, "flags": flags_that_take_attngen()}
     return {name: reply | about for name, reply in replies.items()}

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import transformers
 from tests.integrations.engines import processes
-from tests.integrations.engines.sglang import cases
+from tests.integrations.engines.sglang import cases, hybrids
 from tests.support import real_model
 
 pytestmark = pytest.mark.engine
@@ -29,6 +29,14 @@ REFUSED = {
     ),
     "cached encoder": (cases.CASES["bert"].but(disable_radix_cache=False), "needs --disable-radix-cache"),
     "no kernel": (cases.Case("llama", [], variables={"PLANNED_SM": "80"}), "gen-kernels"),
+}
+# Each with the reason that the log must give.
+DECLINED = {
+    "named": (
+        hybrids.GDN.but(linear_attn_decode_backend="triton"),
+        "--linear-attn-decode-backend names them",
+    ),
+    "wide convolution": (hybrids.Hybrid("nemotron_h", config={"conv_kernel": 5}), "attngen cannot serve"),
 }
 QUESTIONS = ["What is the capital of France?", "Count from one to ten."]
 TOKENS = 7
@@ -58,6 +66,12 @@ def replies(tmp_path_factory, library_dir):
     requests = {
         name: cases.request_for(case, folder / "models" / name, "cpu") for name, case in wanted.items()
     }
+    linear = (
+        hybrids.CASES | {"mixed linear": hybrids.MIXED} | {name: case for name, (case, _) in DECLINED.items()}
+    )
+    for name, case in linear.items():
+        requests[name] = hybrids.request_for(case, folder / "models" / name, "cpu")
+        requests[name] |= {"rounds": []} if name in DECLINED else {}
     with contextlib.suppress(pytest.skip.Exception):  # which its own test does
         requests["trained"] = ask_trained_model(folder / "models/trained")
     return cases.run(requests, folder, "cpu")
@@ -66,6 +80,22 @@ def replies(tmp_path_factory, library_dir):
 @pytest.mark.parametrize("name", cases.CASES)
 def test_answers_match_transformers(replies, name):
     cases.check(cases.CASES[name], replies[name], "cpu")
+
+
+@pytest.mark.parametrize("name", hybrids.CASES)
+def test_hybrid_models_match_transformers(replies, name):
+    hybrids.check(hybrids.CASES[name], replies[name], "cpu")
+
+
+def test_prompts_and_decode_steps_share_a_call_of_a_linear_layer(replies):
+    hybrids.check_mixed(replies["mixed linear"], "cpu")
+
+
+@pytest.mark.parametrize("name", DECLINED)
+def test_linear_layers_keep_sglangs_kernels_and_the_log_says_why(replies, name):
+    assert f"the linear layers keep SGLang's kernels, because {DECLINED[name][1]}" in replies[name]["log"]
+    (backend,) = (line for line in replies[name]["calls"] if line.startswith("linear layers in "))
+    assert backend.startswith("linear layers in sglang.")
 
 
 def test_two_ranks_merge_their_shares_of_the_keys_by_the_lse(replies):
