@@ -50,9 +50,7 @@ if(DEFINED ENV{ATTNGEN_PRIVATE_SHELF})
 endif()
 
 separate_arguments(flags UNIX_COMMAND "${FLAGS}")
-# nvcc includes <cmath> in every source. This guard keeps out libstdc++'s Bessel functions and the like, which
-# device code cannot call, and which take a quarter of the time spent on headers.
-list(PREPEND flags -D_GLIBCXX_BITS_SPECFUN_H)
+list(PREPEND flags -D__CUDA_RUNTIME_H__ -include prelude.cuh)  # the guard keeps out what that replaces
 if(LAUNCHER)
   list(PREPEND flags -c)  # ccache takes a command without it for a link, and passes it by
 endif()

@@ -46,10 +46,11 @@ def render(plan: Plan) -> Sources:
     files |= interface.sources(renderer.render)
     closure = _IncludeClosure(files)
 
+    recipe = files["compile_kernel.cmake"], files["prelude.cuh"]
     cubins = {}
     for kernel in plan.kernels:
         source = files[f"generated/kernels/{kernel.name}.cu"] = renderer.kernel(kernel)
-        made_from = digest(source, closure.digest(source), kernel.arch, files["compile_kernel.cmake"])
+        made_from = digest(source, closure.digest(source), kernel.arch, *recipe)
         cubins[kernel] = f"{kernel.name}-{made_from}.cubin"
 
     context = {"families": list(plan.every_family.values()), "backends": BACKENDS, "cubins": cubins}

@@ -1,0 +1,25 @@
+// Stands in for the cuda_runtime.h that nvcc puts ahead of every kernel. A cubin has no use for the runtime's
+// host functions, for textures or for libstdc++'s Bessel functions, and parsing them takes time.
+#define _GLIBCXX_BITS_SPECFUN_H
+
+// Other releases may divide their headers otherwise, so they get all of them.
+#if __CUDACC_VER_MAJOR__ == 13 && __CUDACC_VER_MINOR__ == 0
+#define __CUDA_INCLUDE_COMPILER_INTERNAL_HEADERS__
+#define __CUDA_RUNTIME_API_H__
+#define __CUDA_DEVICE_RUNTIME_API_H__
+#define __SURFACE_INDIRECT_FUNCTIONS_H__
+#define __TEXTURE_INDIRECT_FUNCTIONS_H__
+// clang-format off
+#include <crt/host_config.h>
+#include <builtin_types.h>
+#include <vector_functions.h>
+#include <crt/common_functions.h>
+#include <crt/device_functions.h>
+#include <device_launch_parameters.h>
+// clang-format on
+
+#include <utility>
+#else
+#undef __CUDA_RUNTIME_H__
+#include <cuda_runtime.h>
+#endif
