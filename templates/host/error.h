@@ -1,6 +1,7 @@
 // How the library fails: an exception inside, a status and a message at the C interface.
 #pragma once
 
+#include <initializer_list>
 #include <sstream>
 #include <stdexcept>
 #include <string>
@@ -18,17 +19,42 @@ class Error : public std::runtime_error {
   attngen_status status_;
 };
 
-template <class... Parts>
-std::string joined(const Parts&... parts) {
+// Refers to anything that a stream can print, so that all messages share the code that formats them.
+class Printable {
+ public:
+  Printable(const char* text)
+      : value_(text), print_([](std::ostream& out, const void* p) { out << static_cast<const char*>(p); }) {}
+  template <class T>
+  Printable(const T& value)
+      : value_(&value), print_([](std::ostream& out, const void* p) { out << *static_cast<const T*>(p); }) {}
+
+  void print(std::ostream& out) const { print_(out, value_); }
+
+ private:
+  const void* value_;
+  void (*print_)(std::ostream&, const void*);
+};
+
+[[gnu::noinline]] inline std::string printed(std::initializer_list<Printable> parts) {
   std::ostringstream text;
   text.imbue(std::locale::classic());
-  (text << ... << parts);
+  for (const Printable& part : parts) part.print(text);
   return text.str();
 }
 
 template <class... Parts>
+std::string joined(const Parts&... parts) {
+  return printed({parts...});
+}
+
+[[noreturn, gnu::cold, gnu::noinline]] inline void throw_error(attngen_status status,
+                                                               std::initializer_list<Printable> parts) {
+  throw Error(status, printed(parts));
+}
+
+template <class... Parts>
 [[noreturn, gnu::cold, gnu::noinline]] void fail(attngen_status status, const Parts&... parts) {
-  throw Error(status, joined(parts...));
+  throw_error(status, {parts...});
 }
 
 template <class... Parts>
