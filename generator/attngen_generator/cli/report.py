@@ -64,7 +64,7 @@ def _family_json(part: FamilyPlan) -> Json:
             describe_kernel(kernel, region)
             | {
                 "matrices": _region_json(part.family, region),
-                "wider": sorted(wider.name for wider in part.can_serve.successors(kernel)),
+                "wider": sorted(wider.name for wider in part.can_serve[kernel]),
             }
             for kernel, region in part.reached.items()
         ],

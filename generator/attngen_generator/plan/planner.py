@@ -1,11 +1,9 @@
 """From a spec to the kernels to compile, the variants that each one gets, and those that were dropped."""
 
-from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping, Set
 from dataclasses import dataclass, field
 from itertools import product
-
-import networkx as nx
 
 from attngen_families import regions
 from attngen_families.axes import SM, Value, Variant, spell
@@ -36,7 +34,7 @@ class FamilyPlan:
     covered: Region
     dropped: Mapping[str, Region]  # by reason
     reached: Mapping[Kernel, Region]  # in dispatch order; each back end covers its SMs on its own
-    can_serve: "nx.DiGraph[Kernel]"  # from a kernel to every other that can serve all it does
+    can_serve: Mapping[Kernel, Set[Kernel]]  # for each kernel, every other that can serve all it does
 
 
 @dataclass(frozen=True)
@@ -88,12 +86,12 @@ def _plan_family(family: Family, entries: list[Entry], selection: Selection) -> 
             check_kernel_count(sum(map(len, groups.values())))
 
     reached: dict[Kernel, Region] = {}
-    can_serve: nx.DiGraph[Kernel] = nx.DiGraph()
+    can_serve: dict[Kernel, Set[Kernel]] = {}
     for (sm, backend), kernels in groups.items():
         for compiled, variants in _by_compiled_values(family, regions.select(covered, {"sm": [sm]})):
             graph = _can_serve([kernel for kernel in kernels if compiled.items() <= kernel.fixed.items()])
             reached.update(_dispatch(graph, variants, backend))
-            can_serve.update(graph.subgraph(filter(reached.__contains__, graph)))
+            can_serve |= {k: wider & reached.keys() for k, wider in graph.items() if k in reached}
     return FamilyPlan(family, covered, dropped, reached, can_serve)
 
 
@@ -156,30 +154,34 @@ def _by_compiled_values(family: Family, region: Region) -> Iterator[tuple[Varian
             yield part, regions.select(region, regions.box_of(part))
 
 
-def _can_serve(kernels: list[Kernel]) -> "nx.DiGraph[Kernel]":
-    graph: nx.DiGraph[Kernel] = nx.DiGraph()
-    graph.add_nodes_from(kernels)
-    graph.add_edges_from(
-        (narrow, wide)
+def _can_serve(kernels: list[Kernel]) -> dict[Kernel, set[Kernel]]:
+    return {
+        narrow: {
+            wide
+            for wide in kernels
+            if narrow is not wide
+            and narrow.loader is wide.loader
+            and len(narrow.pinned) >= len(wide.pinned)
+            and regions.lies_within(narrow.serves, wide.serves)
+        }
         for narrow in kernels
-        for wide in kernels
-        if narrow is not wide
-        and narrow.loader is wide.loader
-        and len(narrow.pinned) >= len(wide.pinned)
-        and regions.lies_within(narrow.serves, wide.serves)
-    )
-    return graph
+    }
 
 
 def _dispatch(
-    graph: "nx.DiGraph[Kernel]", variants: Region, backend: Backend
+    graph: Mapping[Kernel, Set[Kernel]], variants: Region, backend: Backend
 ) -> Iterator[tuple[Kernel, Region]]:
     """Gives every variant to the first kernel that serves it, and skips the kernels that get none."""
 
     def preference(kernel: Kernel) -> tuple[object, ...]:
         return kernel.size or (), backend.loaders.index(kernel.loader), -len(kernel.pinned), kernel.name
 
-    for kernel in nx.lexicographical_topological_sort(graph, key=preference):
+    waiting = sorted(graph, key=preference)
+    narrower_waiting = Counter(wide for wider in graph.values() for wide in wider)
+    while waiting:
+        kernel = next(kernel for kernel in waiting if not narrower_waiting[kernel])
+        waiting.remove(kernel)
+        narrower_waiting.subtract(graph[kernel])
         if taken := regions.select(variants, kernel.serves):
             yield kernel, taken
             variants = regions.subtract(variants, kernel.serves)

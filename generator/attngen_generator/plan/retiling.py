@@ -3,8 +3,6 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
-import networkx as nx
-
 from attngen_families.axes import Value
 from attngen_families.errors import UserError
 from attngen_generator.console import console, counted
@@ -21,7 +19,8 @@ def with_kernels(plan: Plan, kernels: Iterable[Kernel]) -> Plan:
     def changed(part: FamilyPlan) -> FamilyPlan:
         new = {kernel: by_name.get(kernel.name, kernel) for kernel in part.reached}
         reached = {new[kernel]: region for kernel, region in part.reached.items()}
-        return replace(part, reached=reached, can_serve=nx.relabel_nodes(part.can_serve, new))
+        can_serve = {new[kernel]: {new[wide] for wide in wider} for kernel, wider in part.can_serve.items()}
+        return replace(part, reached=reached, can_serve=can_serve)
 
     return replace(plan, families=tuple(map(changed, plan.families)))
 

@@ -248,4 +248,6 @@ def test_random_specs_agree_with_planning_variant_by_variant(entries):
     first = {variant: next(k for k in kernels if meets(variant, k.serves)) for variant in wanted}
     assert first == {variant: kernel for kernel in kernels for variant in listed(part.reached[kernel])}
     assert set(first.values()) == set(kernels)
-    assert all(kernels.index(narrow) < kernels.index(wide) for narrow, wide in part.can_serve.edges)
+    assert all(
+        kernels.index(narrow) < kernels.index(wide) for narrow in kernels for wide in part.can_serve[narrow]
+    )
