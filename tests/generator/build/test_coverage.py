@@ -28,7 +28,9 @@ WHOLE_BOX_OF_FULL = 100
 # Parts of the default spec for what `library_dir` does not hold: SM and --only.
 SAMPLES = {
     "80": "dtype=fp16 head_dim=64,256 kv_dtype=same,int8",
-    "86": "dtype=bf16 head_dim=96,192/128 kv_dtype=same",
+    # The other families convert no FP8, and so have the same machine code as on SM89.
+    "86": "dtype=bf16 head_dim=96,192/128 kv_dtype=same "
+    "family=prefill,decode,agenda,append_kv,index_cache,mla_cache,sage_quantize",
     "89": "dtype=bf16 head_dim=128 kv_dtype=same,fp8",
     "90": "dtype=fp16 head_dim=128 kv_dtype=same,fp8",
     "120": "dtype=bf16 head_dim=128,256 kv_dtype=same,nvfp4",
