@@ -1,5 +1,6 @@
 """What all tests share. This file must import on a machine that can run a library but not build one."""
 
+import gc
 import os
 import subprocess
 import sys
@@ -16,6 +17,17 @@ os.environ.setdefault("ATTNGEN_CUBIN_STORE", str(ROOT / "build/out/cubins"))
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """What is imported and collected lives to the end, so the garbage collector need never search it."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _visible_sm():
