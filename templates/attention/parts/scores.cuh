@@ -87,11 +87,19 @@ class ScoreRules {
       UNROLL
       for (float& score : scores) score = ptx::tanh(score * to_tanh_);
     }
-    if (alibi() && !has_alibi) {
-      (mask.is_masked && band_.in_tree()) ? add_alibi_by_depth(scores, mask.span)
-                                          : add_alibi(scores, mask.span);
+    if constexpr (Config::kAlibi != Option::off) {
+      if (alibi() && !has_alibi) {
+        if constexpr (Config::kTreeMask == Option::off) {
+          add_alibi(scores, mask.span);
+        } else {
+          (mask.is_masked && band_.in_tree()) ? add_alibi_by_depth(scores, mask.span)
+                                              : add_alibi(scores, mask.span);
+        }
+      }
     }
-    if (in_nats()) add_biases(scores, mask.span);
+    if constexpr (Config::kBias != Option::off || Config::kDistanceBias != Option::off) {
+      if (in_nats()) add_biases(scores, mask.span);
+    }
     if constexpr (Variant::kExists)
       variant_.apply(problem_, band_.tile.sequence, scores, band_.key_of(mask.span, 0));
     apply_mask(scores, mask);

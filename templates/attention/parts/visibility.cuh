@@ -19,7 +19,9 @@ class Visibility {
     Bits slots = ~below(greater(reach.first, 0));
     if constexpr (Config::kRing != Option::off) slots |= below(kept());
     slots &= below(lesser(reach.end, span_.end));
-    if (band_.in_tree()) slots = (slots & below(band_.tile.sequence.prefix())) | drafts(reach.first);
+    if constexpr (Config::kTreeMask != Option::off) {
+      if (band_.in_tree()) slots = (slots & below(band_.tile.sequence.prefix())) | drafts(reach.first);
+    }
     if (enabled(Config::kKeyRanges, problem_.key_ranges.data) && span_.end > 0) {
       const KeySpan range = key_range(problem_, band_.tile.sequence, band_.query(half_).token);
       slots |= band_.between(span_, range.first, lesser(range.end, span_.end));

@@ -113,11 +113,13 @@ class RowWriter {
       return;
     }
     // Quantising takes many instructions, so the groups move through one copy of them.
-    NO_UNROLL
-    for (int group = 0; group < kGroups; ++group) {
-      row_.template store<true>(32 * group + first_channel, mine[0]);
-      UNROLL
-      for (int i = 1; i < kGroups; ++i) mine[i - 1] = mine[i];
+    if constexpr (Config::kQuantizedOutput != Option::off) {
+      NO_UNROLL
+      for (int group = 0; group < kGroups; ++group) {
+        row_.template store<true>(32 * group + first_channel, mine[0]);
+        UNROLL
+        for (int i = 1; i < kGroups; ++i) mine[i - 1] = mine[i];
+      }
     }
   }
 

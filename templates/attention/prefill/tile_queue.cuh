@@ -39,7 +39,9 @@ class TileQueue : hopper::TicketCounter<Config::kTileBlocks> {
       work.find_plain_output(problem, schedule);
       work.has_many_successors = ticket_ + kLateWaves * schedule.blocks.value < ticket_count(schedule);
     }
-    if (work.is_sparse(problem)) work.steps.fill(problem, work.tile, schedule.tile_rows(), Config::kKeys);
+    if constexpr (Config::kCustomMask != Option::off) {
+      if (work.is_sparse(problem)) work.steps.fill(problem, work.tile, schedule.tile_rows(), Config::kKeys);
+    }
     __syncwarp();
   }
 
@@ -127,8 +129,10 @@ class TileQueue : hopper::TicketCounter<Config::kTileBlocks> {
     if (ptx::lane() == 0)
       work.bad_page = 0, work.tile.template read_scales<Config>(problem);  // apart, to spare registers
     check(problem, schedule, work.tile);
-    if (enabled(Config::kKeyRanges, problem.key_ranges.data))
-      take_in_key_ranges(problem, schedule, work.tile);
+    if constexpr (Config::kKeyRanges != Option::off) {
+      if (enabled(Config::kKeyRanges, problem.key_ranges.data))
+        take_in_key_ranges(problem, schedule, work.tile);
+    }
     if (Config::kPaged == Option::off && schedule.agenda) read_staged_keys(job(schedule).staged, work.tile);
     return true;
   }
@@ -145,13 +149,15 @@ class TileQueue : hopper::TicketCounter<Config::kTileBlocks> {
     if (!Config::kIs8Bit && Config::kPaged == Option::off) return;
     __syncwarp();
     attention::check_query_scales<Config>(problem, tile);
-    if (enabled(Config::kPaged, problem.page_table.data) &&
-        tile.sequence.q_len > schedule.tile_tokens.value) {
-      if (checked_.sequence != tile.sequence.index) {
-        const bool is_bad = has_bad_unshared_page<Config>(problem, tile.sequence);
-        if (ptx::lane() == 0) checked_ = {uint32_t(tile.sequence.index), is_bad};
+    if constexpr (Config::kPaged != Option::off) {
+      if (enabled(Config::kPaged, problem.page_table.data) &&
+          tile.sequence.q_len > schedule.tile_tokens.value) {
+        if (checked_.sequence != tile.sequence.index) {
+          const bool is_bad = has_bad_unshared_page<Config>(problem, tile.sequence);
+          if (ptx::lane() == 0) checked_ = {uint32_t(tile.sequence.index), is_bad};
+        }
+        if (ptx::lane() == 0 && checked_.has_bad_page) tile.spoil();
       }
-      if (ptx::lane() == 0 && checked_.has_bad_page) tile.spoil();
     }
     __syncwarp();
   }

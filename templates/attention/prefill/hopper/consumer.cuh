@@ -169,12 +169,14 @@ class Consumer : public Warpgroup<Config> {
         owes_rescale = attend_step(walk, scores, owes_rescale);
       }
       float* const carried = this->params_.schedule.carried;
-      if (ends_span<Config>(step, walk.step) && carried && (has_carried || walk.step >= 0)) {
-        if (owes_rescale) softmax_.rescale(output_);
-        const uint32_t thread = threadIdx.x - kWarpgroupThreads + varying_zero(kv_use_);
-        softmax_.carry(output_, carried_place<Config>(carried, thread, 16), has_carried, walk.step >= 0,
-                       walk.rules.to_log2());
-        owes_rescale = false, has_carried = true;
+      if constexpr (kCarriesSums<Config>) {
+        if (ends_span<Config>(step, walk.step) && carried && (has_carried || walk.step >= 0)) {
+          if (owes_rescale) softmax_.rescale(output_);
+          const uint32_t thread = threadIdx.x - kWarpgroupThreads + varying_zero(kv_use_);
+          softmax_.carry(output_, carried_place<Config>(carried, thread, 16), has_carried, walk.step >= 0,
+                         walk.rules.to_log2());
+          owes_rescale = false, has_carried = true;
+        }
       }
     }
     if (walk.skipped) {
