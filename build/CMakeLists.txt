@@ -57,6 +57,20 @@ set(binding_sources ${host_sources})
 list(FILTER binding_sources INCLUDE REGEX "^binding/")
 list(FILTER host_sources EXCLUDE REGEX "^binding/|^generated/cubins")
 
+# Each of these folders is compiled as one unit, which instantiates what its files share just once. CMake's own
+# unity files hold absolute paths, which a compiler cache would take for other code in every output folder.
+foreach(folder IN ITEMS attention cache generation host indexer mla)
+  set(members ${host_sources})
+  list(FILTER members INCLUDE REGEX "^${folder}/")
+  if(members)
+    set(unit "${PROJECT_BINARY_DIR}/units/${folder}.cpp")
+    list(REMOVE_ITEM host_sources ${members})
+    list(PREPEND host_sources "${unit}")
+    list(JOIN members ">\n#include <" members)
+    file(CONFIGURE OUTPUT "${unit}" CONTENT "#include <${members}>\n")
+  endif()
+endforeach()
+
 # Apart from the library, so that the host code need not wait for the kernels.
 add_library(attngen_host OBJECT ${host_sources})
 attngen_set_up(attngen_host)

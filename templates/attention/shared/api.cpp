@@ -16,18 +16,18 @@ FindParams check(const declared::FindSharedPrefixes& in) {
           in.out.stride(0)};
 }
 
-const Kernel& kernel_for(Target target) {
+const Kernel& required_kernel(Target target) {
   target.backend = Backend::any;
   return shared_prefixes::require_kernel({}, target);
 }
 
 Plan plan(const FindParams& params, const Target& target) {
-  return single_launch(kernel_for(target), params.batch > 0);
+  return single_launch(required_kernel(target), params.batch > 0);
 }
 
 void run(const FindParams& params, const Call& call) {
   const int threads = params.batch <= kMostRequests ? round_up(params.batch, 32) : 32;
-  driver::launch(kernel_for(call.target), {unsigned(params.batch), threads, 0}, &params, call);
+  driver::launch(required_kernel(call.target), {unsigned(params.batch), threads, 0}, &params, call);
 }
 
 }  // namespace
