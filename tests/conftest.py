@@ -28,12 +28,20 @@ def pytest_collection():
     finally:
         gc.freeze()
         gc.enable()
+        if not _has_gpu():  # where garbage holds no card's memory, it can wait
+            gc.set_threshold(20_000)
+
+
+def _has_gpu():
+    import torch
+
+    return torch.cuda.is_available()
 
 
 def _visible_sm():
     import torch
 
-    return "".join(map(str, torch.cuda.get_device_capability())) if torch.cuda.is_available() else None
+    return "".join(map(str, torch.cuda.get_device_capability())) if _has_gpu() else None
 
 
 def pytest_collection_modifyitems(items):
