@@ -1,5 +1,6 @@
 """What all tests share. This file must import on a machine that can run a library but not build one."""
 
+import gc
 import os
 import subprocess
 import sys
@@ -18,10 +19,29 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """What is imported and collected lives to the end, so the garbage collector need never search it."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+        if not _has_gpu():  # where garbage holds no card's memory, it can wait
+            gc.set_threshold(20_000)
+
+
+def _has_gpu():
+    import torch
+
+    return torch.cuda.is_available()
+
+
 def _visible_sm():
     import torch
 
-    return "".join(map(str, torch.cuda.get_device_capability())) if torch.cuda.is_available() else None
+    return "".join(map(str, torch.cuda.get_device_capability())) if _has_gpu() else None
 
 
 def pytest_collection_modifyitems(items):
