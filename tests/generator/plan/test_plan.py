@@ -135,7 +135,8 @@ def test_the_default_spec_has_no_holes_in_the_full_cross():
     for part in default.families:
         assert set(part.dropped) <= {rule.why for rule in part.family.rules}
         assert {kernel.sm for kernel in part.reached} == set(default.sms)
-    assert len(plan("default", "90,100").kernels) <= 450
+    is_linear = [kernel.family.folder == "linear" for kernel in plan("default", "90,100").kernels]
+    assert is_linear.count(False) <= 450 and is_linear.count(True) <= 22
 
 
 def test_the_full_spec_has_the_whole_cross_and_every_kernel_of_the_default():

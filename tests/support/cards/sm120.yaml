@@ -35,6 +35,7 @@ decode:
 
 mla:
   - matrix: {dtype: bf16, kv_dtype: [same, fp8, packed]}
+  - matrix: {dtype: bf16, shared_prefixes: true}
   - matrix: {dtype: fp16, latent_dim: 448}
   - matrix: {dtype: fp16, rope_dim: 0}
 mla_schedule: {matrix: {}}
