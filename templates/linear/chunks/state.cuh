@@ -35,7 +35,6 @@ class State {
       pack(rounded, panels_[panel]);
       if constexpr (Config::kSubtracts) Products::ABt(u, rounded, stage.address(stage.kK), false);
       Products::ABt(out, rounded, stage.address(stage.kQ) + panel * Panel::kBytes, panel > 0);
-      decay(panels_[panel], stage);
     }
 
     // Uᵀ = (Vᵀ - S Kᵀ) Tᵀ, or in Mamba-2 just Vᵀ
@@ -49,6 +48,8 @@ class State {
     }
     Products::template wait<Config::kSubtracts>(out);
     scale_columns(stage, out, of_answer(stage));
+    UNROLL
+    for (auto& panel : panels_) decay(panel, stage);
     if constexpr (Config::kSubtracts) {
       Products::wait(u);
       pack(packed_u, u);

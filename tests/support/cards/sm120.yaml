@@ -36,8 +36,11 @@ decode:
 mla:
   - matrix: {dtype: bf16, kv_dtype: [same, fp8, packed]}
   - matrix: {dtype: bf16, shared_prefixes: true}
-  - matrix: {dtype: fp16, latent_dim: 448}
+  - matrix: {dtype: fp16, latent_dim: 448, shared_prefixes: [false, true]}
   - matrix: {dtype: fp16, rope_dim: 0}
+linear:
+  matrix: {dtype: bf16, mixer: [gdn, kda, mamba2], key_dim: [128, 256]}
+linear_step: {matrix: {}}
 mla_schedule: {matrix: {}}
 append_kv: {matrix: {dtype: bf16}}
 sample: {matrix: {}}

@@ -2,10 +2,10 @@
 
 from typing import NamedTuple
 
-from attngen_families.linear.causal_conv import WIDTHS
 from attngen_generator.spec.models.config import Config
 
 _SIZE_STEP, _USUAL_WIDTH = 8, 4
+_WIDTHS = range(2, 5)
 _TITLES = {"gdn": "Gated DeltaNet", "kda": "Kimi Delta Attention", "mamba2": "Mamba-2"}
 _KEY_DIMS = {"gdn": (128,), "kda": (128,), "mamba2": (128, 256)}  # each kernel takes smaller ones too
 
@@ -26,7 +26,7 @@ class Mixer(NamedTuple):
 
     @property
     def has_conv_kernel(self) -> bool:
-        return self.conv_width in WIDTHS
+        return self.conv_width in _WIDTHS
 
     @property
     def obstacle(self) -> str | None:
