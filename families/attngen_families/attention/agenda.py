@@ -7,5 +7,5 @@ FAMILY = Family(
     name="agenda",
     template="attention/agenda/kernel.cu.j2",
     axes=(),
-    backends=(portable(threads=256, blocks_per_sm=3),),
+    backends=(portable(threads=256),),
 )

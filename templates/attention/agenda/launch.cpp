@@ -162,7 +162,7 @@ void Launch::run_staged_passes(const Problem& problem, const Call& call) const {
   const Problem unpaged = staged_problem(problem, call);
   const auto chunks = [](const Rows& rows) { return Divisor::of(rows.token_stride / 16); };
   StageParams params{nullptr, unpaged.k, unpaged.v, chunks(unpaged.k), chunks(unpaged.v), problem};
-  const unsigned blocks = call.target.multiprocessors * kernel_.tiles.blocks_per_sm;
+  const unsigned blocks = call.target.multiprocessors * kBlocksPerSm;
   for (int pass = 1; pass <= staging_.passes; ++pass) {
     params.agenda = agenda_of(pass, call);
     driver::launch(kernel_, {blocks, kThreads, 0, "_stage", /*overlaps_previous=*/true}, &params, call);
@@ -183,8 +183,7 @@ void Launch::combine(const Problem& problem, const shared::Joining& joining, con
             blocks_per_tile = ceil_div(result_rows_ * row_threads, kThreads);
   const CombineParams params{split_count_.in(call),        splits_.in(call), Divisor::of(row_threads),
                              Divisor::of(blocks_per_tile), joining,          problem};
-  const unsigned blocks =
-      lesser(all_results_ * blocks_per_tile, call.target.multiprocessors * kernel_.tiles.blocks_per_sm);
+  const unsigned blocks = lesser(all_results_ * blocks_per_tile, call.target.multiprocessors * kBlocksPerSm);
   driver::launch(kernel_, {blocks, kThreads, 0, "_combine", /*overlaps_previous=*/true}, &params, call);
 }
 

@@ -12,7 +12,8 @@ using prefill::Agenda;
 
 constexpr int kMostRequests = 1024;  // the planner has a thread for each
 constexpr int kMostStagedPasses = 4;
-constexpr int kThreads = 256;  // of the other kernels, and the planner's least
+constexpr int kThreads = 256;    // of the other kernels, and the planner's least
+constexpr int kBlocksPerSm = 3;  // of the other kernels; the planner is one block
 
 // A prefill kernel as the planner sees it.
 struct Worker {

@@ -14,7 +14,7 @@ def last_words():
 
 def test_shared_prefixes_are_packed_in_place_of_a_schedule():
     mla.decode(zeros(2, 1, 16, 576), **PAGED, scale=0.1, causal=True, shared_prefixes=ints([[0, 256]] * 2))
-    assert last_words() == ["claims", "packs", "rope64", "many"]
+    assert last_words() == ["claims", "packs", "prefixes", "many"]
 
 
 @pytest.mark.parametrize("out", [None, zeros(2, 41, 2, 128)[:, :40]])
