@@ -32,6 +32,3 @@ sample: {matrix: {sm: 86}}
 decoder: {matrix: {sm: 90}}
 beam_search: {matrix: {sm: 86}}
 buffers: {matrix: {sm: 86}}
-
-causal_conv: {matrix: {sm: 86}}
-gated_norm: {matrix: {sm: 90}}
