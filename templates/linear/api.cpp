@@ -34,6 +34,12 @@ int longest_stepped(const Problem& problem) {
   return problem.is_batch_invariant ? 0 : step::kStagedTokens;
 }
 
+bool only_decodes(const Problem& problem) {
+  const Batch& batch = problem.batch;
+  return !batch.offsets.data && batch.tokens == 1 && !batch.checkpoints &&
+         longest_stepped(problem) == step::kStagedTokens && problem.key_dim <= step::kDecodeChannels;
+}
+
 // The launches of one call, and how they share the workspace.
 class Launches {
  public:
@@ -57,7 +63,8 @@ class Launches {
     call.require_workspace(workspace_bytes());
     const step::Params stepping = step_params(call);
     const unsigned serving = unsigned(problem_.batch.requests) * problem_.heads * stepping.row_blocks.value;
-    driver::launch(step_, {stepping.planners + stepping.clearers + serving, step::kThreads, 0}, &stepping,
+    const unsigned blocks = stepping.planners + stepping.clearers + serving;
+    driver::launch(step_, {blocks, step::kThreads, 0, only_decodes(problem_) ? "_decode" : ""}, &stepping,
                    call);
     if (!chunks_) return;
 
@@ -113,9 +120,10 @@ class Launches {
     params.planners = chunks_ ? 1 : 0;
     params.clearers = batch.clears_out ? lesser(batch.tokens / kRowsPerClearer + 1, kMostClearers) : 0;
     params.heads = Divisor::of(problem_.heads);
+    const int rows =
+        only_decodes(problem_) ? step::kWarps * step::kDecodeRows : step::rows_at_once(problem_.key_dim);
     // All rows share a log's keys, so one block must take them all.
-    params.row_blocks = Divisor::of(
-        problem_.replay.log.data ? 1 : ceil_div(problem_.value_dim, step::rows_at_once(problem_.key_dim)));
+    params.row_blocks = Divisor::of(problem_.replay.log.data ? 1 : ceil_div(problem_.value_dim, rows));
     return params;
   }
 

@@ -15,6 +15,11 @@ DEVICE float2 unpack(Real dtype, uint32_t pair) {
   return dtype == Real::fp16 ? ptx::unpack<Dtype::fp16>(pair) : ptx::unpack<Dtype::bf16>(pair);
 }
 
+DEVICE float4 unpack(Real dtype, uint32_t first_pair, uint32_t second_pair) {
+  const float2 low = unpack(dtype, first_pair), high = unpack(dtype, second_pair);
+  return {low.x, low.y, high.x, high.y};
+}
+
 DEVICE uint32_t pack(Real dtype, float low, float high) {
   return dtype == Real::fp16 ? ptx::pack<Dtype::fp16>(low, high) : ptx::pack<Dtype::bf16>(low, high);
 }
@@ -40,6 +45,27 @@ class Fetched {
  private:
   Real dtype_ = Real::fp32;
   uint32_t low_ = 0, high_ = 0;
+};
+
+// Likewise, four neighbours at a multiple of their size.
+class FetchedFour {
+ public:
+  DEVICE FetchedFour(Real dtype, const char* address, bool wanted) : dtype_(dtype) {
+    const auto* halves = reinterpret_cast<const uint2*>(address);
+    if (wanted) low_ = halves[0];
+    if (wanted && dtype == Real::fp32) high_ = halves[1];
+  }
+  FetchedFour() = default;
+
+  DEVICE float4 values() const {
+    if (dtype_ != Real::fp32) return unpack(dtype_, low_.x, low_.y);
+    return {bit_cast<float>(low_.x), bit_cast<float>(low_.y), bit_cast<float>(high_.x),
+            bit_cast<float>(high_.y)};
+  }
+
+ private:
+  Real dtype_ = Real::fp32;
+  uint2 low_{}, high_{};
 };
 
 // Likewise, eight neighbours at a multiple of 16 bytes.

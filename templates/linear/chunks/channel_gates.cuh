@@ -5,6 +5,7 @@
 #include "linear/chunks/band_decays.cuh"
 #include "linear/chunks/inverse.cuh"
 #include "linear/chunks/norms.cuh"
+#include "linear/lane_sums.cuh"
 
 namespace attngen::linear::chunks {
 
@@ -67,17 +68,7 @@ class ChannelGatePreparer {
     float sums[Channels::kCount];
     UNROLL
     for (int i = 0; i < Channels::kCount; ++i) sums[i] = rows[0].values[i] + rows[1].values[i];
-    UNROLL
-    for (int kept = Channels::kCount / 2; kept; kept /= 2) {
-      const bool keeps_upper = ptx::lane() & 4 * kept;
-      UNROLL
-      for (int i = 0; i < kept; ++i) {
-        const float received =
-            __shfl_xor_sync(ptx::kAllLanes, keeps_upper ? sums[i] : sums[i + kept], 4 * kept);
-        sums[i] = (keeps_upper ? sums[i + kept] : sums[i]) + received;
-      }
-    }
-    return sums[0];
+    return scattered_sum(sums);
   }
 
   // Q and K take the decays from the band's start, and the updating K those to its end.

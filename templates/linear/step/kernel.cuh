@@ -10,8 +10,6 @@
 
 namespace attngen::linear::step {
 
-constexpr int kWarps = kThreads / kWarpLanes;
-
 // The whole warp calls this. All ones are NaN in either dtype.
 DEVICE void fill_row(const Problem& problem, int request, int row, int head, uint32_t bits) {
   auto* chunks = reinterpret_cast<Chunk*>(problem.out.at(request, row, head));

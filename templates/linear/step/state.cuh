@@ -28,9 +28,7 @@ class State {
     // All loads start before the first is widened.
     for_each_in<float2>(pool, slot, [](float4& x, const float2 bits) { x.x = bits.x, x.y = bits.y; });
     for_each([&](float4& x, int, int) {
-      const float2 low = unpack(pool.dtype, bit_cast<uint32_t>(x.x)),
-                   high = unpack(pool.dtype, bit_cast<uint32_t>(x.y));
-      x = {low.x, low.y, high.x, high.y};
+      x = unpack(pool.dtype, bit_cast<uint32_t>(x.x), bit_cast<uint32_t>(x.y));
     });
   }
 
@@ -94,7 +92,7 @@ class State {
     return fmaf(a.w, b.w, fmaf(a.z, b.z, fmaf(a.y, b.y, fmaf(a.x, b.x, sum))));
   }
   DEVICE float row_sum(float x) const {
-    x = ptx::reduce_lanes<8>(x, [](float a, float b) { return a + b; });
+    x = sum_of_lanes<8>(x);
     return lanes_ == 8 ? x : x + __shfl_xor_sync(ptx::kAllLanes, x, 8);
   }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "linear/gates.cuh"
+#include "linear/lane_sums.cuh"
 #include "linear/step/params.h"
 
 namespace attngen::linear::step {
@@ -27,7 +28,7 @@ DEVICE float dot(const Channels& a, const Channels& b) {
   float sum = 0;
   UNROLL
   for (int i = 0; i < Channels::kCount; ++i) sum += a.values[i] * b.values[i];
-  return ptx::reduce_lanes<kWarpLanes>(sum, [](float x, float y) { return x + y; });
+  return sum_of_lanes(sum);
 }
 
 // Here and below, one warp has a token, and each lane eight of its channels.

@@ -114,6 +114,15 @@ def test_a_bad_length_slot_or_checkpoint(device, backend, rng, case, name):
     assert_contained(device, given, changed(given, name, place, value), name, request, value)
 
 
+@pytest.mark.parametrize("name", ["seq_lens", "slots", "read_slots"])
+def test_a_bad_value_among_decode_steps(device, rng, case, name):
+    case = replace(case, lengths=(1, 1, 1, 1), layout="batched", states="read_slots")
+    given, request = arguments(case) | {"seq_lens": case.indices([1] * 4)}, rng.randrange(4)
+    value = above(rng, 2, bits_of(case)) if name == "seq_lens" else bad_slot(rng, case, given)
+    spoiled = changed(given, name, request, value)
+    assert_contained(device, given, spoiled, name, request, value, rows=slice(request, request + 1))
+
+
 @pytest.mark.parametrize("place", [0, 2, 4], ids=["first", "middle", "last"])
 def test_a_bad_offset(device, backend, rng, case, place):
     """One in the middle also leaves the next request without rows."""
@@ -127,10 +136,11 @@ def test_a_bad_offset(device, backend, rng, case, place):
     assert_contained(device, given, spoiled, "cu_seqlens", request, value, lost=lost, rows=rows)
 
 
-def test_a_state_that_is_only_a_result_gets_nan(device, backend, rng, case):
+@pytest.mark.parametrize("shape", [{"layout": "padded"}, {"layout": "batched", "lengths": (1, 1, 0, 1)}])
+def test_a_state_that_is_only_a_result_gets_nan(device, backend, rng, case, shape):
     if not RUNS_KERNELS:
         pytest.skip("the CPU path refuses")
-    case = replace(case, layout="padded", states=rng.choice(["result", "second_pool"]))
+    case = replace(case, states=rng.choice(["result", "second_pool"]), **shape)
     given, request = arguments(case, backend), rng.randrange(4)
     given["state"].fill_(7)
     wanted = clean_outcome(device, mixer, given)["state"]

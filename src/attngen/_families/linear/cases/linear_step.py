@@ -11,7 +11,7 @@ from attngen._families.linear.cases.mixer_case import MixerCase
 from attngen._families.linear.cases.mixer_choices import CHOICES, STATES
 from attngen._families.linear.cases.replay_case import ReplayCase
 
-_STEPS, _DRAFTS, _REPLAYS = 36, 18, 12
+_STEPS, _DECODES, _DRAFTS, _REPLAYS = 36, 24, 18, 12
 _CHOICES: dict[str, tuple[Any, ...]] = CHOICES | {
     "mixer": ("gdn", "kda", "mamba2"),
     "dtype": (torch.bfloat16, torch.float16),
@@ -22,6 +22,13 @@ _STEP_CHOICES = _CHOICES | {
     "states": (*STATES[:2], *STATES),
     "lengths": ((1,), (1, 1, 1), (1, 1, 0, 1), (8,), (2, 1, 5), (0, 4, 3)),
     "layout": ("batched", "ragged"),
+}
+# Shapes that give each request one token have an entry point of their own.
+_DECODE_CHOICES = _STEP_CHOICES | {
+    "dims": tuple(dims for dims in _CHOICES["dims"] if dims[0] <= 128),
+    "lengths": ((1,), (1, 1, 1), (1, 0, 1)),
+    "layout": ("batched",),
+    "checkpoints": (0,),
 }
 _DRAFT_CHOICES = _CHOICES | {
     "states": ("drafts", "tree"),
@@ -40,6 +47,7 @@ def cases() -> list[MixerCase]:
     return [
         MixerCase(lengths=(1, 1), layout="batched"),
         *(MixerCase(**mixture) for mixture in mixtures(_STEP_CHOICES, _STEPS)),
+        *(MixerCase(**mixture) for mixture in mixtures(_DECODE_CHOICES, _DECODES)),
         *(MixerCase(**mixture) for mixture in mixtures(_DRAFT_CHOICES, _DRAFTS)),
         *(ReplayCase(**mixture) for mixture in mixtures(_REPLAY_CHOICES, _REPLAYS)),
         ReplayCase(lengths=(11, 2), dims=(24, 40), capacity=40, steps=16),
