@@ -24,8 +24,9 @@ DEVICE void combine_row(const Params& params, const PartSlots& slots, const Quer
     float4 outputs[kPartsAtOnce] = {};
     UNROLL
     for (int i = 0; i < kPartsAtOnce; ++i) {
-      const int index =
-          kKnowsPacks ? __shfl_sync(ptx::kAllLanes, own_index, i) : params.partial_row(slots[first + i], row);
+      constexpr bool kBorrowsIndex = kKnowsPacks || Config::kLatentDim == 256;  // or registers would spill
+      const int index = kBorrowsIndex ? __shfl_sync(ptx::kAllLanes, own_index, i)
+                                      : params.partial_row(slots[first + i], row);
       const float* start = params.sums + index * Config::kLatentDim + channel;
       if (first + i < slots.count() && has_channel) outputs[i] = *reinterpret_cast<const float4*>(start);
     }
