@@ -48,7 +48,8 @@ class Launches {
     if (problem.batch.tokens <= longest_stepped(problem) || !problem.batch.requests) return;
     chunks_ = &chunk_kernel(problem, target);
     const int most_chunks = (problem.batch.tokens - 1) / kChunkTokens + 1;
-    const int at_once = multiprocessors_ / (problem.heads * row_blocks());
+    const int at_once =
+        multiprocessors_ / (problem.heads * ceil_div(problem.value_dim, tiles_of(*chunks_).rows));
     const int64_t least_call = int64_t{most_chunks} * (is_ragged() ? 1 : problem.batch.requests);
     if (!problem.is_batch_invariant && pieces_for(most_chunks, least_call, at_once) > 1) slots_ = at_once;
   }
@@ -68,7 +69,7 @@ class Launches {
                    call);
     if (!chunks_) return;
 
-    chunks::Params params{{}, {}, {}, problem_, stepping.pieces, stepping.heads, {}, false};
+    chunks::Params params{{}, {}, {}, problem_, stepping.pieces, stepping.heads, {}, {}, false};
     if (tiles_of(*chunks_).uses_tma) {
       const int key_heads = problem_.heads / problem_.group.value;
       params.q = tensor_map(problem_.q, key_heads, problem_.key_dim);
@@ -86,7 +87,6 @@ class Launches {
  private:
   bool is_ragged() const { return problem_.batch.offsets.data; }
   bool subtracts() const { return problem_.mixer != Mixer::mamba2; }
-  int row_blocks() const { return ceil_div(problem_.value_dim, kBlockRows); }
   int most_pieces() const { return problem_.batch.requests + slots_; }
 
   size_t end_bytes() const { return sizeof(float) * problem_.value_dim * problem_.key_dim; }
@@ -140,10 +140,11 @@ class Launches {
 
   void run_chunks(chunks::Params& params, bool summarises, const Call& call) const {
     params.summarises = summarises;
-    params.row_blocks =
-        Divisor::of(row_blocks() + (summarises && subtracts() ? ceil_div(problem_.key_dim, kBlockRows) : 0));
+    const int map_rows = summarises && subtracts() ? problem_.key_dim : 0;
+    const int strips = ceil_div(problem_.value_dim, kStripRows) + ceil_div(map_rows, kStripRows);
+    params.strips = Divisor::of(strips), params.strip_pairs = Divisor::of(ceil_div(strips, 2));
     const Tiles& tiles = tiles_of(*chunks_);
-    const int most_work = most_pieces() * problem_.heads * params.row_blocks.value;
+    const int most_work = most_pieces() * problem_.heads * strips;
     const unsigned blocks = lesser(most_work, multiprocessors_ * tiles.blocks_per_sm);
     driver::launch(*chunks_, {blocks, tiles.threads, tiles.shared_bytes}, &params, call);
   }

@@ -30,22 +30,25 @@ from attngen_families.parameters import (
 _WARPGROUP = 128
 
 
-def _stage_bytes(fixed: Variant) -> int:
-    """Of one chunk, as in templates/linear/chunks/stage.cuh."""
+def _shared_bytes(fixed: Variant, stages: int, rows: int) -> int:
+    """As in templates/linear/chunks/stage.cuh, with room for barriers."""
     keys, square, vector = 64 * number(fixed, "key_dim") * 2, 64 * 64 * 2, 64 * 4
-    return {
-        "gdn": 2 * keys + 3 * square + 8 * vector,
-        "kda": 3 * keys + 3 * square + 13 * vector,
-        "mamba2": 2 * keys + 2 * square + 8 * vector,
+    stage = {
+        "gdn": 2 * keys + 2 * square + 8 * vector,
+        "kda": 3 * keys + 2 * square + 14 * vector,
+        "mamba2": 2 * keys + square + 8 * vector,
     }[str(fixed["mixer"])]
+    return stages * stage + rows // 64 * square + 512
 
 
 def _hopper_resources(_: Tiles, fixed: Variant) -> Tiles:
-    stages = 3 if fixed["key_dim"] == 128 else 2
+    stages = 2 if fixed["key_dim"] == 256 else 3 if fixed["mixer"] == "kda" else 4
+    rows = 64 if fixed["mixer"] == "mamba2" else 128
     return {
+        "rows": rows,
         "key_stages": stages,
         "threads": 4 * _WARPGROUP,
-        "shared_bytes": stages * _stage_bytes(fixed) + 512,
+        "shared_bytes": _shared_bytes(fixed, stages, rows),
         "blocks_per_sm": 1,
         "uses_tma": True,
     }
@@ -53,9 +56,10 @@ def _hopper_resources(_: Tiles, fixed: Variant) -> Tiles:
 
 def _portable_resources(_: Tiles, fixed: Variant) -> Tiles:
     return {
+        "rows": 64,
         "key_stages": 1,
         "threads": _WARPGROUP,
-        "shared_bytes": _stage_bytes(fixed) + 512,
+        "shared_bytes": _shared_bytes(fixed, stages=1, rows=64),
         "blocks_per_sm": 2,
         "uses_tma": False,
     }
@@ -64,7 +68,7 @@ def _portable_resources(_: Tiles, fixed: Variant) -> Tiles:
 FAMILY = Family(
     name="linear",
     template="linear/chunks/kernel.cu.j2",
-    tile_struct={"uses_tma": "bool"},
+    tile_struct={"rows": "int", "uses_tma": "bool"},
     axes=(
         DTYPE,
         Axis(

@@ -21,8 +21,8 @@ class ChannelGatePreparer {
       decay_within_band(problem.gates, stage, chunk_of(stage, round), products);
     Block p, l;
     products.gather(p, l);
-    stage.sync();
-    join_bands({Seat(stage.factors.span.count), stage.tiles, stage.factors, stage.barrier}, p, l);
+    __syncwarp();
+    join_bands(stage.unhoisted(stage.factors.span.count), p, l);
   }
 
  private:
@@ -36,10 +36,10 @@ class ChannelGatePreparer {
     return reinterpret_cast<const Channels*>(vector)[chunk];
   }
   DEVICE static Chunk scaled(const Chunk& x, const Channels& by) {
-    Chunk product;
+    Chunk product = by.to_chunk<kDtype>();
     UNROLL
     for (int i = 0; i < Chunk::kWords; ++i)
-      product.words[i] = scaled_pair<kDtype>(x.words[i], by.values[2 * i], by.values[2 * i + 1]);
+      product.words[i] = ptx::multiply_pairs<kDtype>(x.words[i], product.words[i]);
     return product;
   }
   DEVICE static void multiply(Channels& x, const Channels& by) {
@@ -114,6 +114,7 @@ class ChannelGatePreparer {
     store_block<kDtype>(stage, stage.kP, stage.band(), p);
     apply_factors(stage, l, stage.band(), true);
     invert_own_block(stage, l);
+    stage.sync();
     NO_UNROLL
     for (int has_keys = 0; has_keys < 2; ++has_keys) meet_earlier_bands(stage, has_keys);
     stage.sync();

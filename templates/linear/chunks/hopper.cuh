@@ -66,7 +66,12 @@ DEVICE void start_copies(const Params& params, const Stage<Config>& stage, const
     copy(params.k, stage.kK + slab * Square::kBytes, slab * kSlabChannels, key_head);
     copy(params.q, stage.kQ + slab * Square::kBytes, slab * kSlabChannels, key_head);
   }
-  copy(params.v, stage.kV, span.first_channel, span.head);
+  UNROLL
+  for (int strip = 0; strip < Config::kStrips; ++strip) {  // the state loads V for itself
+    const int channel = span.first_channel + strip * kStripRows;
+    if (channel < params.problem.value_dim)
+      ptx::tma_prefetch_to_l2(params.v, {channel, span.head, span.row, outer});
+  }
 }
 
 // The band's rows past the chunk's end are another request's, whose NaN would survive a factor of 0.
@@ -85,7 +90,7 @@ template <class Config>
 DEVICE void load(const Params& params, Storage<Config>& storage) {
   const Gates& gates = params.problem.gates;
   uint32_t use = 0;
-  for_each_work(params, [&](const Work& work) {
+  for_each_work<Config::kStrips>(params, [&](const Work& work) {
     for_each_chunk(params, work, [&](const Span& span) {
       const Stage<Config> stage = storage.stages.at(storage.prepared.stage(use), Seat(use));
       ptx::Mbarrier& landed = storage.landed.full(use);
@@ -133,12 +138,13 @@ DEVICE void prepare(const Params& params, Storage<Config>& storage, int own) {
 template <class Config>
 DEVICE void carry_state(const Params& params, Storage<Config>& storage) {
   uint32_t use = 0;
-  for_each_work(params, [&](const Work& work) {
-    State<Config, Products<Config>> state(params, work);
+  for_each_work<Config::kStrips>(params, [&](const Work& work) {
+    State<Config, Products<Config>> state(params, work, storage.stages);
     NO_UNROLL
     for (bool has_more = true; has_more; ++use) {
       const Stage<Config> stage = storage.stages.at(storage.prepared.stage(use), Seat(use));
       storage.prepared.wait_full(use);
+      state.start_loading_values(stage.factors.span, stage);
       state.advance(stage);
       const Span span = stage.factors.span;
       storage.prepared.empty(use).arrive_as_warp();
@@ -150,8 +156,8 @@ DEVICE void carry_state(const Params& params, Storage<Config>& storage) {
 
 template <class Config>
 DEVICE void run(const Params& params) {
-  constexpr int kLoaderRegisters = 56;
-  constexpr int kStateRegisters = Config::kPanels > 1 ? 248 : Config::kHasChannelGates ? 232 : 216;
+  constexpr int kLoaderRegisters = Config::kHasChannelGates ? 48 : 56;
+  constexpr int kStateRegisters = Config::kHasChannelGates ? 240 : 248;
   constexpr int kPreparerRegisters = (4 * 128 - kLoaderRegisters - kStateRegisters) / kPreparers;
   auto& storage = ptx::shared_storage<Storage<Config>>();
   if (threadIdx.x == 0) {

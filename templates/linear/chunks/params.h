@@ -9,7 +9,8 @@ struct Params {
   TensorMap q, k, v;  // [channel, head, token, outer], for Hopper
   Problem problem;
   Pieces pieces;
-  Divisor heads, row_blocks;  // summaries of the delta rule have blocks for M, after those for Z
+  Divisor heads;
+  Divisor strips, strip_pairs;  // of a head. Summaries of the delta rule have those of M after those of Z
   bool summarises;
 };
 

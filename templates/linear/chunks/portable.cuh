@@ -59,9 +59,9 @@ struct Products {
 
 // With zeros past the chunk's tokens and the tensor's channels.
 template <int kChannels>
-DEVICE void start_copy(uint32_t tile, const Rows& rows, const Span& span, int head, int first, int channels) {
+DEVICE void start_copy(uint32_t tile, const Rows& rows, const Span& span, int head, int channels) {
   constexpr int kRowChunks = kChannels / kChunkChannels;
-  const int chunk = threadIdx.x % kRowChunks, channel = first + chunk * kChunkChannels;
+  const int chunk = threadIdx.x % kRowChunks, channel = chunk * kChunkChannels;
   NO_UNROLL
   for (int row = threadIdx.x / kRowChunks; row < kChunkTokens; row += kWarpgroupThreads / kRowChunks) {
     const bool exists = row < span.count && channel < channels;
@@ -73,16 +73,16 @@ DEVICE void start_copy(uint32_t tile, const Rows& rows, const Span& span, int he
 template <class Config>
 DEVICE void run(const Params& params) {
   const Problem& problem = params.problem;
-  for_each_work(params, [&](const Work& work) {
-    State<Config, Products<Config>> state(params, work);
+  auto& storage = ptx::shared_storage<Storage<Config>>();
+  for_each_work<Config::kStrips>(params, [&](const Work& work) {
+    State<Config, Products<Config>> state(params, work, storage);
     const int key_head = problem.group.quotient(work.head);
     for_each_chunk(params, work, [&](const Span& span) {
-      const Stage<Config> stage = ptx::shared_storage<Storage<Config>>().at(0, Seat(span.count));
+      const Stage<Config> stage = storage.at(0, Seat(span.count));
       stage.sync();
-      start_copy<Config::kKeyDim>(stage.address(stage.kQ), problem.q, span, key_head, 0, problem.key_dim);
-      start_copy<Config::kKeyDim>(stage.address(stage.kK), problem.k, span, key_head, 0, problem.key_dim);
-      start_copy<kBlockRows>(stage.address(stage.kV), problem.v, span, span.head, span.first_channel,
-                             problem.value_dim);
+      start_copy<Config::kKeyDim>(stage.address(stage.kQ), problem.q, span, key_head, problem.key_dim);
+      start_copy<Config::kKeyDim>(stage.address(stage.kK), problem.k, span, key_head, problem.key_dim);
+      state.start_loading_values(span, stage);
       if (threadIdx.x == 0) stage.factors.span = span;
       GateLoader<Config>(problem, span, stage).fill(stage, span);
       ptx::drain_copies();

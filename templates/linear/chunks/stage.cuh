@@ -1,4 +1,4 @@
-// One chunk in shared memory: its tokens, and all that follows from them without the state.
+// One chunk in shared memory: its queries and keys, and all that follows from them without the state.
 //
 // With G the sums of the log decays from the chunk's start, and <y, k> = sum of y_i k_j exp(G_i - G_j):
 //   P = <q, k> for j <= i        L = beta_i <k, k> for j < i        T = (I + L)^-1 diag(beta)
@@ -26,6 +26,7 @@ struct Config {
   static constexpr Dtype kDtype = Spec::dtype;
   static constexpr int kKeyDim = Spec::key_dim;
   static constexpr int kStages = Spec::key_stages;
+  static constexpr int kStrips = Spec::rows / kStripRows;           // that a block may have at once
   static constexpr bool kSubtracts = Spec::mixer != Mixer::mamba2;  // the delta rule
   static constexpr bool kHasChannelGates = Spec::mixer == Mixer::kda;
   static constexpr int kPanels = kKeyDim / kPanelChannels;
@@ -78,8 +79,8 @@ struct Stage : Seat {
   using Factors = std::conditional_t<Config::kHasChannelGates, ChannelGateFactors, HeadGateFactors>;
 
   // Where the tiles start.
-  static constexpr int kQ = 0, kK = Keys::kBytes, kV = 2 * Keys::kBytes;
-  static constexpr int kP = kV + Square::kBytes, kT = kP + Square::kBytes;  // T is held transposed
+  static constexpr int kQ = 0, kK = Keys::kBytes;
+  static constexpr int kP = 2 * Keys::kBytes, kT = kP + Square::kBytes;  // T is held transposed
   static constexpr int kUpdatingK = Config::kHasChannelGates ? kT + Square::kBytes : kK;  // K exp(G_last - G)
   static constexpr int kBytes =
       kT + Config::kSubtracts * Square::kBytes + Config::kHasChannelGates * Keys::kBytes;
@@ -93,6 +94,10 @@ struct Stage : Seat {
   DEVICE T& at(int tile, int row, int chunk) const {
     return *reinterpret_cast<T*>(tiles + tile + Square::offset(row, chunk));
   }
+  // The same, but with addresses that are worked out anew, and not kept in registers.
+  DEVICE Stage unhoisted(int count) const {
+    return {Seat(count), tiles + varying_zero(count), factors, barrier};
+  }
   DEVICE void sync() const { ptx::named_barrier_sync(barrier, kWarpgroupThreads); }
 };
 
@@ -100,6 +105,7 @@ struct Stage : Seat {
 template <class Config>
 struct Stages {
   unsigned char tiles[Config::kStages][Stage<Config>::kBytes];
+  unsigned char values[Config::kStrips][Square::kBytes];  // of the chunk that the state is at
   typename Stage<Config>::Factors factors[Config::kStages];
 
   DEVICE Stage<Config> at(int index, Seat seat) {

@@ -1,247 +1,52 @@
-// A warpgroup's 64 rows of a state, which stay in accumulators from a piece's start to its end. Tokens run
-// along the columns of every other accumulator, so that each is the next product's operand in registers.
+// The strips of a state that one warpgroup carries through a piece.
 #pragma once
 
-#include "linear/chunks/stage.cuh"
+#include "linear/chunks/strip.cuh"
 
 namespace attngen::linear::chunks {
 
 template <class Config, class Products>
 class State {
  public:
-  DEVICE State(const Params& params, const Work& work) : params_(params), work_(work) {
-    const Problem& problem = params.problem;
-    const Seat seat(work.head);
-    const int first = map_row() + seat.row(0) - fragment::column(seat.lane(), 0);
-    for_each_pair([&](float* pair, int half, int eight) {  // the identity, or zeros
-      pair[0] = map_row() >= 0 && first + 8 * half == 8 * eight;
-      pair[1] = map_row() >= 0 && first + 8 * half == 8 * eight + 1;
-    });
-    const bool is_split = work.piece.summary != kNotSplit;
-    const int slot = is_split ? work.piece.summary : work.piece.read_slot;
-    if (!params.summarises && slot != kNoSlot) load(is_split ? params.pieces.ends : problem.source, slot);
+  DEVICE State(const Params& params, const Work& work, Stages<Config>& stages)
+      : problem_(params.problem),
+        work_(work),
+        stages_(stages),
+        first_(params, work, 0),
+        second_(params, work, 1) {}
+
+  DEVICE void start_loading_values(const Span& span, Seat seat) {
+    for_each_strip(
+        [&](auto& strip, int index) { values_of(strip, index, seat).start_loading(problem_, span); });
   }
 
   // One chunk. The stage is not needed afterwards.
   DEVICE void advance(const Stage<Config>& stage) {
-    float out[kChunkTokens / 2], u[kChunkTokens / 2];
-    PackedBlock packed_u[kBands], updates[kBands];
-
-    // S Kᵀ and S Qᵀ
-    UNROLL
-    for (int panel = 0; panel < Config::kPanels; ++panel) {
-      if (panel > 0) Products::wait(out);  // its operand's registers are needed again
-      PackedBlock rounded[kPanelChannels / kSliceChannels];
-      pack(rounded, panels_[panel]);
-      if constexpr (Config::kSubtracts) Products::ABt(u, rounded, stage.address(stage.kK), false);
-      Products::ABt(out, rounded, stage.address(stage.kQ) + panel * Panel::kBytes, panel > 0);
-    }
-
-    // Uᵀ = (Vᵀ - S Kᵀ) Tᵀ, or in Mamba-2 just Vᵀ
-    load_values(packed_u, stage);
-    if constexpr (Config::kSubtracts) {
-      Products::template wait<1>(u);
-      subtract(stage, packed_u, u, of_recall(stage));
-      Products::AB(u, packed_u, stage.address(stage.kT), false);
-    } else {
-      all_decays_ *= stage.factors.decay;
-    }
-    Products::template wait<Config::kSubtracts>(out);
-    scale_columns(stage, out, of_answer(stage));
-    UNROLL
-    for (auto& panel : panels_) decay(panel, stage);
-    if constexpr (Config::kSubtracts) {
-      Products::wait(u);
-      pack(packed_u, u);
-      scale_columns(stage, u, of_update(stage));
-      pack(updates, u);
-    } else {
-      add_skip(stage, out, packed_u);
-      scale_columns(stage, updates, packed_u, of_update(stage));
-    }
-
-    // Oᵀ = S Qᵀ + Uᵀ Pᵀ;  S = S decay + Uᵀ K
-    Products::ABt(out, packed_u, stage.address(stage.kP), true);
-    UNROLL
-    for (int panel = 0; panel < Config::kPanels; ++panel)
-      Products::AB(panels_[panel], updates, stage.address(stage.kUpdatingK) + panel * Panel::kBytes, true);
-    Products::template wait<Config::kPanels>(out);
-    if (!params_.summarises) store_results(stage, out);
-    UNROLL
-    for (auto& panel : panels_) Products::wait(panel);
-  }
-
-  // After each chunk.
-  DEVICE void store_if_due(const Span& span) {
-    const Pieces& pieces = params_.pieces;
-    const bool summarises = params_.summarises;
-    const int last_slot = span.tokens_left ? kNoSlot
-                          : summarises     ? work_.piece.summary
-                                           : work_.piece.write_slot;
-    NO_UNROLL
-    for (int i = 0; i < 2; ++i) {
-      const int slot = i ? last_slot : span.checkpoint_slot;
-      if (slot != kNoSlot)
-        store(!summarises ? params_.problem.state : map_row() < 0 ? pieces.ends : pieces.maps, slot);
-    }
-    if (!Config::kSubtracts && summarises && last_slot != kNoSlot && work_.first_row + Seat().thread == 0)
-      *reinterpret_cast<float*>(pieces.maps.address(last_slot, work_.head)) = all_decays_;
-  }
-
- private:
-  static constexpr Dtype kDtype = Config::kDtype;
-
-  // The block's first row of M. It is negative in all others.
-  DEVICE int map_row() const { return work_.first_row - round_up(params_.problem.value_dim, kBlockRows); }
-
-  DEVICE static const float* of_recall(const Stage<Config>& stage) {
-    if constexpr (Config::kHasChannelGates)
-      return stage.factors.of_key;
-    else
-      return stage.factors.of_recall;
-  }
-  DEVICE static const float* of_answer(const Stage<Config>& stage) {
-    if constexpr (Config::kHasChannelGates)
-      return stage.factors.of_query;
-    else
-      return stage.factors.of_answer;
-  }
-  DEVICE static const float* of_update(const Stage<Config>& stage) {
-    if constexpr (Config::kHasChannelGates)
-      return stage.factors.of_key;
-    else
-      return stage.factors.of_update;
-  }
-
-  template <int kBlocks>
-  DEVICE static void pack(PackedBlock (&packed)[kBlocks], const float* values) {
-    UNROLL
-    for (int i = 0; i < kBlocks; ++i) pack_block<kDtype>(packed[i], values + 8 * i);
-  }
-
-  DEVICE static void scale_columns(Seat seat, PackedBlock (&scaled)[kBands],
-                                   const PackedBlock (&values)[kBands], const float* factors) {
-    UNROLL
-    for (int i = 0; i < 4 * kBands; ++i) {
-      const float2 by = seat.pair_of(factors, i / 2);
-      scaled[i / 4][i % 4] = scaled_pair<kDtype>(values[i / 4][i % 4], by.x, by.y);
-    }
-  }
-  template <int kSize>
-  DEVICE static void scale_columns(Seat seat, float (&values)[kSize], const float* factors) {
-    UNROLL
-    for (int i = 0; i < kSize / 2; ++i) {
-      const float2 by = seat.pair_of(factors, i / 2);
-      values[2 * i] *= by.x, values[2 * i + 1] *= by.y;
-    }
-  }
-
-  DEVICE static void load_values(PackedBlock (&values)[kBands], const Stage<Config>& stage) {
-    const int lane = stage.lane();
-    const uint32_t start =
-        stage.address(stage.kV) + Square::offset(lane / 16 * 8 + lane % 8, 2 * stage.band() + lane / 8 % 2);
-    UNROLL
-    for (int i = 0; i < kBands; ++i)
-      ptx::load_matrices_transposed(values[i], start + i * kBandRows * kSlabRowBytes);
-  }
-
-  DEVICE static void subtract(Seat seat, PackedBlock (&values)[kBands], const float* recalled,
-                              const float* factors) {
-    UNROLL
-    for (int i = 0; i < 4 * kBands; ++i) {
-      const float2 v = ptx::unpack<kDtype>(values[i / 4][i % 4]), by = seat.pair_of(factors, i / 2);
-      values[i / 4][i % 4] =
-          ptx::pack<kDtype>(v.x - recalled[2 * i] * by.x, v.y - recalled[2 * i + 1] * by.y);
-    }
-  }
-
-  DEVICE static void decay(float (&panel)[kPanelChannels / 2], const Stage<Config>& stage) {
-    if constexpr (Config::kHasChannelGates) {
-      scale_columns(stage, panel, stage.factors.decays);
-    } else {
-      const float by = stage.factors.decay;
-      UNROLL
-      for (float& value : panel) value *= by;
-    }
-  }
-
-  DEVICE void add_skip(const Stage<Config>& stage, float* out, const PackedBlock (&values)[kBands]) const {
-    const Problem& problem = params_.problem;
-    if (!problem.skip.data) return;
-    UNROLL
-    for (int half = 0; half < 2; ++half) {
-      const float by = linear::load(problem.skip, work_.head,
-                                    lesser(work_.first_row + stage.row(half), problem.value_dim - 1));
-      UNROLL
-      for (int i = half; i < 4 * kBands; i += 2) {
-        const float2 v = ptx::unpack<kDtype>(values[i / 4][i % 4]);
-        out[2 * i] += by * v.x, out[2 * i + 1] += by * v.y;
-      }
-    }
-  }
-
-  // Two transposes give each lane eight channels of one token.
-  DEVICE void store_results(const Stage<Config>& stage, const float* out) const {
-    const Span span = stage.factors.span;
-    const Problem& problem = params_.problem;
-    const int lane = stage.lane(), token = lane / 2 % 2 * 8 + lane / 4;
-    const int channel = span.first_channel + stage.band() * kBandRows + lane % 2 * kChunkChannels;
-    char* const first = problem.out.at(span.request, span.row, span.head) + 2 * channel;
-    UNROLL
-    for (int i = 0; i < kBands; ++i) {
-      Chunk chunk;
-      pack_block<kDtype>(chunk.words, out + 8 * i);
-      UNROLL
-      for (uint32_t& word : chunk.words) word = ptx::transpose_matrix(word);
-      ptx::quad_transpose(chunk.words);
-      const int own = i * kBandRows + token;
-      if (own < span.count && channel < problem.value_dim)
-        *reinterpret_cast<Chunk*>(first + own * problem.out.token_stride) = chunk;
-    }
-  }
-
-  template <class Visit>
-  DEVICE void for_each_pair(Visit visit) {
-    constexpr int kPairs = kPanelChannels / 4;  // of a panel
-    UNROLL
-    for (int i = 0; i < Config::kPanels * kPairs; ++i)
-      visit(panels_[i / kPairs] + i % kPairs * 2, i % 2, i / 2);
-  }
-
-  template <class Pair, class Visit>
-  DEVICE void for_each_pair_in(const Reals& pool, int slot, Visit visit) {
-    const Problem& problem = params_.problem;
-    const Seat seat(slot);
-    const int row = (map_row() < 0 ? work_.first_row : map_row()) + seat.row(0);
-    const int rows = map_row() < 0 ? problem.value_dim : problem.key_dim;
-    char* const first = pool.address(slot, work_.head, row) + seat.lane() % 4 * sizeof(Pair);
-    for_each_pair([&](float* pair, int half, int eight) {
-      if (row + 8 * half < rows && 8 * eight < problem.key_dim)
-        visit(pair, reinterpret_cast<Pair*>(first + 8 * half * pool.strides[2])[4 * eight]);
+    for_each_strip([&](auto& strip, int index) {
+      const Stage<Config> own = index ? stage.unhoisted(work_.head) : stage;
+      strip.advance(own, values_of(strip, index, own));
     });
   }
 
-  DEVICE void load(const Reals& pool, int slot) {
-    const auto take = [](float* pair, float2 stored) { pair[0] = stored.x, pair[1] = stored.y; };
-    if (pool.dtype == Real::fp32) return for_each_pair_in<float2>(pool, slot, take);
-    for_each_pair_in<uint32_t>(
-        pool, slot, [&](float* pair, uint32_t stored) { take(pair, linear::unpack(pool.dtype, stored)); });
+  DEVICE void store_if_due(const Span& span) {
+    for_each_strip([&](auto& strip, int) { strip.store_if_due(span); });
   }
 
-  DEVICE void store(const Reals& pool, int slot) {
-    if (pool.dtype == Real::fp32) {
-      for_each_pair_in<float2>(pool, slot, [](float* pair, float2& stored) { stored = {pair[0], pair[1]}; });
-    } else {
-      for_each_pair_in<uint32_t>(pool, slot, [&](float* pair, uint32_t& stored) {
-        stored = linear::pack(pool.dtype, pair[0], pair[1]);
-      });
-    }
+ private:
+  template <class Visit>
+  DEVICE void for_each_strip(Visit visit) {
+    visit(first_, 0);
+    if (Config::kStrips > 1 && work_.strips > 1) visit(second_, 1);
   }
 
-  const Params& params_;
+  DEVICE ValueTile values_of(const Strip<Config, Products>& strip, int index, Seat seat) const {
+    return {stages_.values[index], seat, strip.first_row()};
+  }
+
+  const Problem& problem_;
   const Work& work_;
-  float panels_[Config::kPanels][kPanelChannels / 2];
-  float all_decays_ = 1;  // Mamba-2's M
+  Stages<Config>& stages_;
+  Strip<Config, Products> first_, second_;
 };
 
 }  // namespace attngen::linear::chunks

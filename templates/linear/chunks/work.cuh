@@ -5,10 +5,10 @@
 
 namespace attngen::linear::chunks {
 
-// kBlockRows rows of one head's state, through one piece.
+// One or two strips of one head's state, through one piece.
 struct Work {
   const Piece& piece;
-  int head, first_row;
+  int head, first_row, strips;
 };
 
 struct Span {
@@ -18,20 +18,25 @@ struct Span {
   int checkpoint_slot;
 };
 
-// Pieces come longest first, so blocks take them back and forth to end together.
-template <class Visit>
+// Pieces come longest first, so blocks take them back and forth to end together. Two strips share the
+// preparing of each chunk but take turns, so they are paired only if there are more of them than blocks.
+template <int kMostStrips, class Visit>
 DEVICE void for_each_work(const Params& params, Visit visit) {
   const Pieces& pieces = params.pieces;
-  const int count = params.summarises ? pieces.counts->split : pieces.counts->all;
-  const unsigned items = count * params.heads.value * params.row_blocks.value;
-  unsigned place = blockIdx.x;
   NO_UNROLL
-  for (unsigned first = 0; first + place < items; first += gridDim.x, place = gridDim.x - 1 - place) {
-    const int piece_head = params.row_blocks.quotient(first + place);
+  for (unsigned round = 0;; ++round) {  // all else is worked out anew, to spare registers
+    const unsigned item = round * gridDim.x + (round % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
+    const unsigned heads =
+        (params.summarises ? pieces.counts->split : pieces.counts->all) * params.heads.value;
+    const int each = kMostStrips > 1 && heads * params.strips.value > gridDim.x ? 2 : 1;
+    const Divisor shares = each > 1 ? params.strip_pairs : params.strips;
+    if (item >= heads * shares.value) return;
+    const int piece_head = shares.quotient(item);
     const Piece& piece = (params.summarises ? pieces.split : pieces.all)[params.heads.quotient(piece_head)];
     if (params.summarises && piece.is_last) continue;
-    visit(Work{piece, params.heads.remainder(piece_head),
-               params.row_blocks.remainder(first + place) * kBlockRows});
+    const int strip = shares.remainder(item) * each;
+    visit(Work{piece, params.heads.remainder(piece_head), strip * kStripRows,
+               lesser(each, params.strips.value - strip)});
   }
 }
 

@@ -1,0 +1,83 @@
+// A strip's tile of V, which then carries its results out. Each warp has 16 channels of the tile to itself,
+// so none waits for another. In registers they are transposed: tokens run along the columns.
+#pragma once
+
+#include "linear/chunks/stage.cuh"
+
+namespace attngen::linear::chunks {
+
+class ValueTile {
+ public:
+  DEVICE ValueTile(unsigned char* tile, Seat seat, int first_channel)
+      : tile_(tile), seat_(seat), channel_(first_channel + chunk() * kChunkChannels) {}
+
+  // With zeros past the chunk's tokens and the tensor's channels, and so in all rows of M.
+  DEVICE void start_loading(const Problem& problem, const Span& span) const {
+    for_each_row(problem, problem.v, span, [&](int offset, const char* source, bool exists) {
+      ptx::copy_async(ptx::shared_address(tile_) + offset, exists ? source : problem.v.data, exists);
+    });
+  }
+
+  // Of 16 tokens, once the copies have landed.
+  DEVICE void read(PackedBlock& values, int block) const {
+    ptx::load_matrices_transposed(values, matrices(block));
+  }
+
+  template <Dtype kDtype>
+  DEVICE void store_results(const Problem& problem, const Span& span, const float* results) const {
+    __syncwarp();
+    UNROLL
+    for (int block = 0; block < kBands; ++block) {
+      PackedBlock packed;
+      pack_block<kDtype>(packed, results + 8 * block);
+      write(packed, block);
+    }
+    __syncwarp();
+    for_each_row(problem, problem.out, span, [&](int offset, char* target, bool exists) {
+      const Chunk results = *reinterpret_cast<const Chunk*>(tile_ + offset);
+      if (exists) *reinterpret_cast<Chunk*>(target) = results;
+    });
+  }
+
+ private:
+  static constexpr int kBlockBytes = kBandRows * kSlabRowBytes;
+
+  DEVICE int chunk() const { return 2 * seat_.band() + seat_.lane() % 2; }
+
+  DEVICE uint32_t matrices(int block) const {
+    const int lane = seat_.lane();
+    const int offset = Square::offset(lane / 16 * 8 + lane % 8, 2 * seat_.band() + lane / 8 % 2);
+    return ptx::shared_address(tile_) + offset + block * kBlockBytes;
+  }
+
+  DEVICE void write(const PackedBlock& packed, int block) const {
+#if __CUDA_ARCH__ >= 900
+    ptx::store_matrices_transposed(matrices(block), packed);
+#else
+    UNROLL
+    for (int i = 0; i < 4; ++i) {
+      const int offset = Square::offset(fragment::row(seat_.lane(), i / 2), 2 * seat_.band() + i % 2);
+      reinterpret_cast<Chunk*>(tile_ + offset + block * kBlockBytes)->words[seat_.lane() % 4] =
+          ptx::transpose_matrix(packed[i]);
+    }
+#endif
+  }
+
+  // Two lanes share a token's sector, and eight have every other row, which keeps them off one another's
+  // banks.
+  template <class Visit>
+  DEVICE void for_each_row(const Problem& problem, const Rows& rows, const Span& span, Visit visit) const {
+    const int lane = seat_.lane(), first = lane / 16 * 8 + lane / 2 % 4 * 2 + lane / 8 % 2;
+    const int count = channel_ < problem.value_dim ? span.count : 0, offset = Square::offset(first, chunk());
+    char* address = rows.at(span.request, span.row + first, span.head) + 2 * channel_;
+    UNROLL
+    for (int block = 0; block < kBands; ++block, address += kBandRows * rows.token_stride)
+      visit(offset + block * kBlockBytes, address, first + block * kBandRows < count);
+  }
+
+  unsigned char* tile_;
+  Seat seat_;
+  int channel_;
+};
+
+}  // namespace attngen::linear::chunks
