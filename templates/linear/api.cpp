@@ -79,7 +79,7 @@ class Launches {
     if (slots_) {
       run_chunks(params, /*summarises=*/true, call);
       const unsigned chaining = slots_ * problem_.heads * (problem_.value_dim / step::kChainRows);
-      driver::launch(step_, {chaining, problem_.key_dim, 0, "_chain"}, &stepping, call);
+      driver::launch(step_, {chaining, problem_.key_dim * step::kChainParts, 0, "_chain"}, &stepping, call);
     }
     run_chunks(params, /*summarises=*/false, call);
   }

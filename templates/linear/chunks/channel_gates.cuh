@@ -17,159 +17,169 @@ class ChannelGatePreparer {
     __syncwarp();
     BandProducts<kDtype> products;
     NO_UNROLL
-    for (int round = 0; round < kRounds; ++round)
-      decay_within_band(problem.gates, stage, chunk_of(stage, round), products);
+    for (int slice = 0; slice < kSlices; ++slice)
+      decay_within_band(problem.gates, stage, quarter_of(stage, slice), products);
+    __syncwarp();
     Block p, l;
     products.gather(p, l);
-    __syncwarp();
     join_bands(stage.unhoisted(stage.factors.span.count), p, l);
   }
 
  private:
   static constexpr Dtype kDtype = Config::kDtype;
-  static constexpr int kRounds = 4;  // in each, a lane has eight channels of its two rows
+  static constexpr int kSlices = kPanelChannels / kSliceChannels;
 
-  // Two neighbouring rows then use different banks.
-  DEVICE static int chunk_of(Seat seat, int round) { return round / 2 * 8 + seat.lane() % 4 * 2 + round % 2; }
-
-  DEVICE static Channels eight_of(const float* vector, int chunk) {
-    return reinterpret_cast<const Channels*>(vector)[chunk];
+  // Which four channels a lane has in a slice. Four neighbouring rows then use different banks.
+  DEVICE static int quarter_of(Seat seat, int slice) {
+    return slice / 4 * 16 + slice % 4 * 2 + seat.lane() / 2 % 2 * 8 + seat.lane() % 2;
   }
-  DEVICE static Chunk scaled(const Chunk& x, const Channels& by) {
-    Chunk product = by.to_chunk<kDtype>();
+  DEVICE static uint2& four_at(const Stage<Config>& stage, int tile, int half, int quarter) {
+    return (&stage.template at<uint2>(tile, stage.row(half), quarter / 2))[quarter % 2];
+  }
+
+  // Four for each of the lane's two rows.
+  DEVICE static void find_log_decays(float (&logs)[8], const Gates& gates, const Stage<Config>& stage,
+                                     int quarter) {
+    const float4 bias = reinterpret_cast<const float4*>(stage.factors.decays)[quarter];
     UNROLL
-    for (int i = 0; i < Chunk::kWords; ++i)
-      product.words[i] = ptx::multiply_pairs<kDtype>(x.words[i], product.words[i]);
-    return product;
-  }
-  DEVICE static void multiply(Channels& x, const Channels& by) {
-    UNROLL
-    for (int i = 0; i < Channels::kCount; ++i) x.values[i] *= by.values[i];
-  }
-
-  DEVICE static Channels log_decays(const Gates& raw, const Stage<Config>& stage, int row, int chunk) {
-    Channels gates;
-    if (raw.gate.dtype == Real::fp32) {
-      const float4 low = stage.template at<float4>(stage.kUpdatingK, row, chunk);
-      const float4 high = stage.template at<float4>(stage.kP, row, chunk);
-      gates = {{low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w}};
-    } else {
-      gates = Channels::from<kDtype>(Chunk(stage.at(stage.kUpdatingK, row, chunk)));
+    for (int half = 0; half < 2; ++half) {
+      float4 raw;
+      if (gates.gate.dtype == Real::fp32) {
+        raw = stage.template at<float4>(quarter % 2 ? stage.kP : stage.kUpdatingK, stage.row(half),
+                                        quarter / 2);
+      } else {
+        const uint2 pairs = four_at(stage, stage.kUpdatingK, half, quarter);
+        raw = unpack(kDtype == Dtype::fp16 ? Real::fp16 : Real::bf16, pairs.x, pairs.y);
+      }
+      float* const own = logs + 4 * half;
+      own[0] = raw.x + bias.x, own[1] = raw.y + bias.y, own[2] = raw.z + bias.z, own[3] = raw.w + bias.w;
     }
-    const Channels biases = eight_of(stage.factors.decays, chunk);
+    to_log_decays(logs, gates, stage.factors.rate);
     UNROLL
-    for (int i = 0; i < Channels::kCount; ++i) gates.values[i] += biases.values[i];
-    to_log_decays(gates.values, raw, stage.factors.rate);
-    return row < stage.factors.span.count ? gates : Channels{};
+    for (int i = 0; i < 8; ++i) logs[i] = stage.row(i / 4) < stage.factors.span.count ? logs[i] : 0;
   }
 
-  // Sums each of eight channels over the band's rows. The lanes of row i get channel i.
-  DEVICE static float band_sum(const Channels (&rows)[2]) {
-    float sums[Channels::kCount];
-    UNROLL
-    for (int i = 0; i < Channels::kCount; ++i) sums[i] = rows[0].values[i] + rows[1].values[i];
-    return scattered_sum(sums);
+  DEVICE static void note_band_decays(const float (&logs)[8], const Stage<Config>& stage, int quarter) {
+    float sums[4] = {logs[0] + logs[4], logs[1] + logs[5], logs[2] + logs[6], logs[3] + logs[7]};
+    const float sum = scattered_sum(sums);
+    stage.factors.band_decays[stage.band()][4 * quarter + stage.lane() / 8] =
+        decay_of(sum + __shfl_xor_sync(ptx::kAllLanes, sum, 4));
   }
 
   // Q and K take the decays from the band's start, and the updating K those to its end.
-  DEVICE static void decay_within_band(const Gates& gates, const Stage<Config>& stage, int chunk,
+  DEVICE static void decay_within_band(const Gates& gates, const Stage<Config>& stage, int quarter,
                                        BandProducts<kDtype>& products) {
-    const Channels logs[2] = {log_decays(gates, stage, stage.row(0), chunk),
-                              log_decays(gates, stage, stage.row(1), chunk)};
-    stage.factors.band_decays[stage.band()][chunk * kChunkChannels + stage.lane() / 4] =
-        decay_of(band_sum(logs));
+    float logs[8];
+    find_log_decays(logs, gates, stage, quarter);
+    note_band_decays(logs, stage, quarter);
+    Four q[2], k[2];
+    typename BandProducts<kDtype>::Decays decays[2][4];
     UNROLL
-    for (int slice = 0; slice < 2; ++slice) {
-      const auto four_at = [&](int tile, int half) -> uint2& {
-        return (&stage.template at<uint2>(tile, stage.row(half), chunk))[slice];
+    for (int half = 0; half < 2; ++half) {
+      const uint2 queries = four_at(stage, stage.kQ, half, quarter),
+                  keys = four_at(stage, stage.kK, half, quarter);
+      q[half][0] = queries.x, q[half][1] = queries.y, k[half][0] = keys.x, k[half][1] = keys.y;
+      UNROLL
+      for (int i = 0; i < 4; ++i) decays[half][i] = {ptx::exp2(logs[4 * half + i]), 1};
+    }
+    products.add(q, k, decays);
+    UNROLL
+    for (int half = 0; half < 2; ++half) {
+      const auto& by = decays[half];
+      const auto from_the_start = [&](const Four& x) {
+        return uint2{scaled_pair<kDtype>(x[0], by[0].through, by[1].through),
+                     scaled_pair<kDtype>(x[1], by[2].through, by[3].through)};
       };
-      Four q[2], k[2];
-      typename BandProducts<kDtype>::Decays decays[2][4];
-      UNROLL
-      for (int half = 0; half < 2; ++half) {
-        const uint2 queries = four_at(stage.kQ, half), keys = four_at(stage.kK, half);
-        q[half][0] = queries.x, q[half][1] = queries.y, k[half][0] = keys.x, k[half][1] = keys.y;
-        UNROLL
-        for (int i = 0; i < 4; ++i) decays[half][i] = {ptx::exp2(logs[half].values[4 * slice + i]), 1};
-      }
-      products.add(q, k, decays);
-      UNROLL
-      for (int half = 0; half < 2; ++half) {
-        const auto& by = decays[half];
-        const auto from_the_start = [&](const Four& x) {
-          return uint2{scaled_pair<kDtype>(x[0], by[0].through, by[1].through),
-                       scaled_pair<kDtype>(x[1], by[2].through, by[3].through)};
-        };
-        four_at(stage.kQ, half) = from_the_start(q[half]);
-        four_at(stage.kK, half) = from_the_start(k[half]);
-        four_at(stage.kUpdatingK, half) = {scaled_pair<kDtype>(k[half][0], by[0].after, by[1].after),
-                                           scaled_pair<kDtype>(k[half][1], by[2].after, by[3].after)};
-      }
+      four_at(stage, stage.kQ, half, quarter) = from_the_start(q[half]);
+      four_at(stage, stage.kK, half, quarter) = from_the_start(k[half]);
+      four_at(stage, stage.kUpdatingK, half, quarter) = {
+          scaled_pair<kDtype>(k[half][0], by[0].after, by[1].after),
+          scaled_pair<kDtype>(k[half][1], by[2].after, by[3].after)};
     }
   }
 
   // With the band's own blocks of P and L.
   DEVICE static void join_bands(const Stage<Config>& stage, Block& p, Block& l) {
-    apply_factors(stage, p, stage.band(), false);
-    store_block<kDtype>(stage, stage.kP, stage.band(), p);
-    apply_factors(stage, l, stage.band(), true);
+    store_products(stage, stage.band(), p, l);
     invert_own_block(stage, l);
     stage.sync();
-    NO_UNROLL
-    for (int has_keys = 0; has_keys < 2; ++has_keys) meet_earlier_bands(stage, has_keys);
+    meet_earlier_bands(stage);
     stage.sync();
 
     decay_to_the_end(stage);
     finish_inverse(stage);
   }
 
-  DEVICE static void apply_factors(const Stage<Config>& stage, Block& block, int column_block,
-                                   bool has_keys) {
+  // Gives a block of each its factors, and stores P's.
+  DEVICE static void store_products(const Stage<Config>& stage, int column_block, Block& p, Block& l) {
     const Factors& factors = stage.factors;
     UNROLL
-    for (int i = 0; i < 4; ++i) {
-      const int row = stage.row(i % 2);
-      const float of_row = has_keys ? factors.beta[row] * factors.of_key[row] : factors.of_query[row];
-      const float2 of_columns = stage.pair_of(factors.of_key, 2 * column_block + i / 2);
-      block[2 * i] *= of_row * of_columns.x, block[2 * i + 1] *= of_row * of_columns.y;
+    for (int i = 0; i < 8; ++i) {
+      const int row = stage.row(i / 2 % 2);
+      const float2 of_columns = stage.pair_of(factors.of_key, 2 * column_block + i / 4);
+      const float of_column = i % 2 ? of_columns.y : of_columns.x;
+      p[i] *= factors.of_query[row] * of_column, l[i] *= factors.beta[row] * factors.of_key[row] * of_column;
     }
+    store_block<kDtype>(stage, stage.kP, column_block, p);
   }
 
-  // The band's other blocks of P, or of L. Its rows take the decay of each band that they pass, and so end
-  // with those from the chunk's start.
-  DEVICE static void meet_earlier_bands(const Stage<Config>& stage, bool has_keys) {
-    const int tile = has_keys ? stage.kK : stage.kQ;
-    Block blocks[kBands - 1] = {};  // the nearest first
+  // The decays of the channels that a lane has of a slice, as an operand of a product.
+  struct SliceDecays {
+    float2 pairs[2] = {{1, 1}, {1, 1}};
+
+    DEVICE void pass(const Stage<Config>& stage, int band, int slice) {
+      UNROLL
+      for (int i = 0; i < 2; ++i) {
+        const float2 more = stage.pair_of(stage.factors.band_decays[band], 2 * slice + i);
+        pairs[i] = {pairs[i].x * more.x, pairs[i].y * more.y};
+      }
+    }
+    DEVICE void apply(PackedBlock& decayed, const PackedBlock& rows) const {
+      UNROLL
+      for (int i = 0; i < 4; ++i)
+        decayed[i] = ptx::multiply_pairs<kDtype>(rows[i], ptx::pack<kDtype>(pairs[i / 2].x, pairs[i / 2].y));
+    }
+  };
+
+  DEVICE static void load_slice(PackedBlock& rows, const Stage<Config>& stage, int tile, int slice) {
+    const int lane = stage.lane();
+    ptx::load_matrices(rows, stage.address(tile) +
+                                 Panel::offset(stage.band() * kBandRows + lane % 16, 2 * slice + lane / 16));
+  }
+
+  // The band's other blocks of P and L. Its rows take the decay of each band that they pass, and so end with
+  // those from the chunk's start.
+  DEVICE static void meet_earlier_bands(const Stage<Config>& stage) {
+    const int band = stage.band(), lane = stage.lane();
+    Block p[kBands - 1] = {}, l[kBands - 1] = {};  // the nearest first
     NO_UNROLL
-    for (int round = 0; round < kRounds && stage.band() > 0; ++round) {
-      const int chunk = chunk_of(stage, round);
-      const Chunk own[2] = {stage.at(tile, stage.row(0), chunk), stage.at(tile, stage.row(1), chunk)};
-      Chunk rows[2] = {own[0], own[1]};
-      Channels passed{{1, 1, 1, 1, 1, 1, 1, 1}};
+    for (int slice = 0; slice < kSlices && band > 0; ++slice) {
+      PackedBlock own_q, own_k, q, k, keys;
+      load_slice(own_q, stage, stage.kQ, slice), load_slice(own_k, stage, stage.kK, slice);
+      const uint32_t own_keys =
+          stage.address(stage.kUpdatingK) +
+          Panel::offset(band * kBandRows + lane / 16 * 8 + lane % 8, 2 * slice + lane / 8 % 2);
+      SliceDecays passed;
       UNROLL
       for (int i = 0; i < kBands - 1; ++i) {
-        if (i >= stage.band()) continue;
-        UNROLL
-        for (int half = 0; half < 2; ++half) {
-          const Chunk keys = stage.at(stage.kUpdatingK, stage.row(half) - (i + 1) * kBandRows, chunk);
-          UNROLL
-          for (int word = 0; word < Chunk::kWords; word += 2) {
-            const uint32_t a[4] = {rows[0].words[word], rows[1].words[word], rows[0].words[word + 1],
-                                   rows[1].words[word + 1]};
-            ptx::mma<kDtype>(blocks[i] + 4 * half, a, keys.words[word], keys.words[word + 1]);
-          }
-        }
-        multiply(passed, eight_of(stage.factors.band_decays[stage.band() - 1 - i], chunk));
-        rows[0] = scaled(own[0], passed), rows[1] = scaled(own[1], passed);
+        if (i >= band) continue;
+        ptx::load_matrices(keys, own_keys - (i + 1) * kBandRows * kSlabRowBytes);
+        warp::mma_16x16<kDtype>(p[i], i ? q : own_q, keys);
+        warp::mma_16x16<kDtype>(l[i], i ? k : own_k, keys);
+        passed.pass(stage, band - 1 - i, slice);
+        passed.apply(q, own_q), passed.apply(k, own_k);
       }
-      stage.at(tile, stage.row(0), chunk) = rows[0], stage.at(tile, stage.row(1), chunk) = rows[1];
+      store_packed(stage, stage.kQ, slice, q), store_packed(stage, stage.kK, slice, k);
     }
     UNROLL
-    for (int i = 0; i < kBands - 1; ++i) {  // those that wrap around are P's zeros
-      const int column_block = (stage.band() + kBands - 1 - i) % kBands;
-      if (i < stage.band()) apply_factors(stage, blocks[i], column_block, has_keys);
-      if (!has_keys) store_block<kDtype>(stage, stage.kP, column_block, blocks[i]);
-      if (has_keys && i < stage.band()) store_block<Dtype::fp16>(stage, stage.kT, column_block, blocks[i]);
+    for (int i = 0; i < kBands - 1; ++i) {
+      const int column_block = (band + kBands - 1 - i) % kBands;
+      if (i < band) {
+        store_products(stage, column_block, p[i], l[i]);
+        store_block<Dtype::fp16>(stage, stage.kT, column_block, l[i]);
+      } else {
+        store_packed(stage, stage.kP, column_block, {});
+      }
     }
   }
 
@@ -178,19 +188,17 @@ class ChannelGatePreparer {
     const int channel = stage.thread;
     stage.factors.decays[channel] =
         band_decays[0][channel] * band_decays[1][channel] * band_decays[2][channel] * band_decays[3][channel];
-    NO_UNROLL
-    for (int round = 0; round < kRounds && stage.band() < kBands - 1; ++round) {
-      const int chunk = chunk_of(stage, round);
-      Channels later = eight_of(band_decays[kBands - 1], chunk);
+#pragma unroll 2
+    for (int slice = 0; slice < kSlices && stage.band() < kBands - 1; ++slice) {
+      PackedBlock keys;
+      load_slice(keys, stage, stage.kUpdatingK, slice);
+      SliceDecays later;
       UNROLL
-      for (int other = 1; other < kBands - 1; ++other) {
-        if (other > stage.band()) multiply(later, eight_of(band_decays[other], chunk));
+      for (int other = kBands - 1; other > 0; --other) {
+        if (other > stage.band()) later.pass(stage, other, slice);
       }
-      UNROLL
-      for (int half = 0; half < 2; ++half) {
-        Chunk& keys = stage.at(stage.kUpdatingK, stage.row(half), chunk);
-        keys = scaled(Chunk(keys), later);
-      }
+      later.apply(keys, keys);
+      store_packed(stage, stage.kUpdatingK, slice, keys);
     }
   }
 };

@@ -23,8 +23,12 @@ class HeadGatePreparer {
     if constexpr (Config::kSubtracts) Products::wait(l);
     UNROLL
     for (int block = 0; block < kBands; ++block) {
-      apply_factors(stage, block, p + 8 * block, l + 8 * block);
-      store_block<Config::kDtype>(stage, stage.kP, block, p + 8 * block);
+      if (block <= stage.band()) {
+        apply_factors(stage, block, p + 8 * block, l + 8 * block);
+        store_block<Config::kDtype>(stage, stage.kP, block, p + 8 * block);
+      } else {
+        store_packed(stage, stage.kP, block, {});
+      }
     }
     if constexpr (Config::kSubtracts) invert(stage, l);
   }

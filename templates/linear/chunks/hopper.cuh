@@ -156,8 +156,7 @@ DEVICE void carry_state(const Params& params, Storage<Config>& storage) {
 
 template <class Config>
 DEVICE void run(const Params& params) {
-  constexpr int kLoaderRegisters = Config::kHasChannelGates ? 48 : 56;
-  constexpr int kStateRegisters = Config::kHasChannelGates ? 240 : 248;
+  constexpr int kLoaderRegisters = 56, kStateRegisters = 248;
   constexpr int kPreparerRegisters = (4 * 128 - kLoaderRegisters - kStateRegisters) / kPreparers;
   auto& storage = ptx::shared_storage<Storage<Config>>();
   if (threadIdx.x == 0) {

@@ -96,7 +96,7 @@ struct Stage : Seat {
   }
   // The same, but with addresses that are worked out anew, and not kept in registers.
   DEVICE Stage unhoisted(int count) const {
-    return {Seat(count), tiles + varying_zero(count), factors, barrier};
+    return {Seat(count), tiles + varying_zero(count) * kBytes, factors, barrier};
   }
   DEVICE void sync() const { ptx::named_barrier_sync(barrier, kWarpgroupThreads); }
 };
@@ -131,13 +131,24 @@ DEVICE void pack_block(PackedBlock& packed, const float* block) {
 }
 
 // Into the warp's band of a square.
+template <class Config>
+DEVICE void store_packed(const Stage<Config>& stage, int tile, int column_block, const PackedBlock& packed) {
+#if __CUDA_ARCH__ >= 900
+  const int row = stage.band() * kBandRows + stage.lane() % kBandRows;
+  ptx::store_matrices(stage.address(tile) + Square::offset(row, 2 * column_block + stage.lane() / kBandRows),
+                      packed);
+#else
+  UNROLL
+  for (int i = 0; i < 4; ++i)
+    stage.at(tile, stage.row(i % 2), 2 * column_block + i / 2).words[stage.lane() % 4] = packed[i];
+#endif
+}
+
 template <Dtype kDtype, class Config>
 DEVICE void store_block(const Stage<Config>& stage, int tile, int column_block, const float* block) {
-  UNROLL
-  for (int i = 0; i < 4; ++i) {
-    Chunk& chunk = stage.at(tile, stage.row(i % 2), 2 * column_block + i / 2);
-    chunk.words[stage.lane() % 4] = ptx::pack<kDtype>(block[2 * i], block[2 * i + 1]);
-  }
+  PackedBlock packed;
+  pack_block<kDtype>(packed, block);
+  store_packed(stage, tile, column_block, packed);
 }
 
 template <Dtype kDtype>

@@ -9,23 +9,20 @@ template <class Config, class Products>
 class State {
  public:
   DEVICE State(const Params& params, const Work& work, Stages<Config>& stages)
-      : problem_(params.problem),
-        work_(work),
-        stages_(stages),
-        first_(params, work, 0),
-        second_(params, work, 1) {}
+      : params_(params), work_(work), stages_(stages), first_(params, work, 0), second_(params, work, 1) {}
 
   DEVICE void start_loading_values(const Span& span, Seat seat) {
     for_each_strip(
-        [&](auto& strip, int index) { values_of(strip, index, seat).start_loading(problem_, span); });
+        [&](auto& strip, int index) { values_of(strip, index, seat).start_loading(params_.problem, span); });
   }
 
   // One chunk. The stage is not needed afterwards.
   DEVICE void advance(const Stage<Config>& stage) {
-    for_each_strip([&](auto& strip, int index) {
-      const Stage<Config> own = index ? stage.unhoisted(work_.head) : stage;
-      strip.advance(own, values_of(strip, index, own));
-    });
+    if constexpr (Config::kStrips > 1) {  // elsewhere the time saved is not worth the code
+      if (params_.summarises)
+        return step(stage, [](auto& strip, const auto&... at) { strip.summarise(at...); });
+    }
+    step(stage, [](auto& strip, const auto&... at) { strip.advance(at...); });
   }
 
   DEVICE void store_if_due(const Span& span) {
@@ -39,11 +36,19 @@ class State {
     if (Config::kStrips > 1 && work_.strips > 1) visit(second_, 1);
   }
 
+  template <class Step>
+  DEVICE void step(const Stage<Config>& stage, Step take) {
+    for_each_strip([&](auto& strip, int index) {
+      const Stage<Config> own = index ? stage.unhoisted(work_.head) : stage;
+      take(strip, own, values_of(strip, index, own));
+    });
+  }
+
   DEVICE ValueTile values_of(const Strip<Config, Products>& strip, int index, Seat seat) const {
     return {stages_.values[index], seat, strip.first_row()};
   }
 
-  const Problem& problem_;
+  const Params& params_;
   const Work& work_;
   Stages<Config>& stages_;
   Strip<Config, Products> first_, second_;

@@ -28,59 +28,57 @@ class Strip {
 
   // One chunk, whose values are on their way.
   DEVICE void advance(const Stage<Config>& stage, const ValueTile& values) {
-    float out[kChunkTokens / 2], u[kChunkTokens / 2];
-    PackedBlock packed_u[kBands], updates[kBands];
-
-    // S Kᵀ and S Qᵀ
-    UNROLL
-    for (int first = 0; first < Config::kKeyDim; first += kRoundedChannels) {
-      if (first > 0) Products::wait(out);  // its operand's registers are needed again
-      PackedBlock rounded[kRoundedChannels / kSliceChannels];
-      pack(rounded, panels_[first / kPanelChannels] + first % kPanelChannels / 2);
-      const int slab = first / kSlabChannels * Square::kBytes;
-      if constexpr (Config::kSubtracts) Products::ABt(u, rounded, stage.address(stage.kK) + slab, first > 0);
-      Products::ABt(out, rounded, stage.address(stage.kQ) + slab, first > 0);
-    }
-
-    // Uᵀ = (Vᵀ - S Kᵀ) Tᵀ, or in Mamba-2 just Vᵀ
-    ptx::drain_copies();
-    __syncwarp();
-    if constexpr (Config::kSubtracts) Products::wait(out), Products::wait(u);
-    UNROLL
-    for (int block = 0; block < kBands; ++block) values.read(packed_u[block], block);
+    Tokens out;
+    PackedTokens u, updates;
     if constexpr (Config::kSubtracts) {
-      subtract(stage, packed_u, u, of_recall(stage));
-      Products::AB(u, packed_u, stage.address(stage.kT), false);
+      // Uᵀ = (Vᵀ - S Kᵀ) Tᵀ
+      Tokens recalled;
+      for_each_rounded(out, [&](const auto& rounded, int slab) {
+        Products::ABt(recalled, rounded, stage.address(stage.kK) + slab, slab > 0);
+        Products::ABt(out, rounded, stage.address(stage.kQ) + slab, slab > 0);
+      });
+      values.wait();
+      Products::wait(out);
+      start_solving(stage, values, recalled);
+      scale_columns<kChunkTokens / 2>(stage, out, of_answer(stage));
+      decay(stage);
+      finish_solving(stage, recalled, u, updates);
     } else {
+      // Uᵀ = Vᵀ
+      for_each_rounded(out, [&](const auto& rounded, int slab) {
+        Products::ABt(out, rounded, stage.address(stage.kQ) + slab, slab > 0);
+      });
+      values.wait();
+      values.read(u);
       all_decays_ *= stage.factors.decay;
-    }
-    if constexpr (!Config::kSubtracts) Products::wait(out);
-    scale_columns<kChunkTokens / 2>(stage, out, of_answer(stage));
-    UNROLL
-    for (auto& panel : panels_) decay(panel, stage);
-    if constexpr (Config::kSubtracts) {
-      Products::wait(u);
-      UNROLL
-      for (int block = 0; block < kBands; ++block) {
-        float* const own = u + 8 * block;
-        pack_block<kDtype>(packed_u[block], own);
-        scale_columns<8>(stage, own, of_update(stage) + block * kBandRows);
-        pack_block<kDtype>(updates[block], own);
-      }
-    } else {
-      add_skip(stage, out, packed_u);
-      scale_columns(stage, updates, packed_u, of_update(stage));
+      Products::wait(out);
+      scale_columns<kChunkTokens / 2>(stage, out, of_answer(stage));
+      decay(stage);
+      add_skip(stage, out, u);
+      scale_columns(stage, updates, u, of_update(stage));
     }
 
     // Oᵀ = S Qᵀ + Uᵀ Pᵀ;  S = S decay + Uᵀ K
-    Products::ABt(out, packed_u, stage.address(stage.kP), true);
-    UNROLL
-    for (int panel = 0; panel < Config::kPanels; ++panel)
-      Products::AB(panels_[panel], updates, stage.address(stage.kUpdatingK) + panel * Panel::kBytes, true);
+    Products::ABt(out, u, stage.address(stage.kP), true);
+    start_update(stage, updates);
     Products::template wait<Config::kPanels>(out);
     if (!params_.summarises) values.store_results<kDtype>(params_.problem, stage.factors.span, out);
-    UNROLL
-    for (auto& panel : panels_) Products::wait(panel);
+    finish_update();
+  }
+
+  // The same for the delta rule's summaries, which need no results.
+  DEVICE void summarise(const Stage<Config>& stage, const ValueTile& values) {
+    Tokens recalled;
+    PackedTokens u, updates;
+    for_each_rounded(recalled, [&](const auto& rounded, int slab) {
+      Products::ABt(recalled, rounded, stage.address(stage.kK) + slab, slab > 0);
+    });
+    values.wait();
+    start_solving(stage, values, recalled);
+    decay(stage);
+    finish_solving(stage, recalled, u, updates);
+    start_update(stage, updates);
+    finish_update();
   }
 
   // After each chunk.
@@ -104,6 +102,49 @@ class Strip {
   static constexpr Dtype kDtype = Config::kDtype;
   // Of S, that there are registers for at a time.
   static constexpr int kRoundedChannels = Config::kStrips > 1 ? kSlabChannels : kPanelChannels;
+
+  // Has `start(rounded, slab)` start products with each part of S in turn, which ends in `last`. `slab` is
+  // where the part's channels lie in a tile.
+  template <class Start>
+  DEVICE void for_each_rounded(Tokens& last, Start start) const {
+    UNROLL
+    for (int first = 0; first < Config::kKeyDim; first += kRoundedChannels) {
+      if (first > 0) Products::wait(last);  // its operand's registers are needed again
+      PackedBlock rounded[kRoundedChannels / kSliceChannels];
+      pack(rounded, panels_[first / kPanelChannels] + first % kPanelChannels / 2);
+      start(rounded, first / kSlabChannels * Square::kBytes);
+    }
+  }
+
+  // `sums` goes from S Kᵀ to Uᵀ.
+  DEVICE static void start_solving(const Stage<Config>& stage, const ValueTile& values, Tokens& sums) {
+    Products::wait(sums);
+    PackedTokens missed;
+    values.read(missed);
+    subtract(stage, missed, sums, of_recall(stage));
+    Products::AB(sums, missed, stage.address(stage.kT), false);
+  }
+  DEVICE static void finish_solving(const Stage<Config>& stage, Tokens& sums, PackedTokens& u,
+                                    PackedTokens& updates) {
+    Products::wait(sums);
+    UNROLL
+    for (int block = 0; block < kBands; ++block) {
+      float* const own = sums + 8 * block;
+      pack_block<kDtype>(u[block], own);
+      scale_columns<8>(stage, own, of_update(stage) + block * kBandRows);
+      pack_block<kDtype>(updates[block], own);
+    }
+  }
+
+  DEVICE void start_update(const Stage<Config>& stage, const PackedTokens& updates) {
+    UNROLL
+    for (int panel = 0; panel < Config::kPanels; ++panel)
+      Products::AB(panels_[panel], updates, stage.address(stage.kUpdatingK) + panel * Panel::kBytes, true);
+  }
+  DEVICE void finish_update() {
+    UNROLL
+    for (auto& panel : panels_) Products::wait(panel);
+  }
 
   // The strip's first row of M. It is negative in all others.
   DEVICE int map_row() const { return first_row() - round_up(params_.problem.value_dim, kStripRows); }
@@ -160,13 +201,12 @@ class Strip {
     }
   }
 
-  DEVICE static void decay(float (&panel)[kPanelChannels / 2], const Stage<Config>& stage) {
+  DEVICE void decay(const Stage<Config>& stage) {
     if constexpr (Config::kHasChannelGates) {
-      scale_columns<kPanelChannels / 2>(stage, panel, stage.factors.decays);
+      scale_columns<kPanelChannels / 2>(stage, panels_[0], stage.factors.decays);
     } else {
       const float by = stage.factors.decay;
-      UNROLL
-      for (float& value : panel) value *= by;
+      for_each_pair([&](float* pair, int, int) { pair[0] *= by, pair[1] *= by; });
     }
   }
 

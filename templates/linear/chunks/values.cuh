@@ -6,6 +6,10 @@
 
 namespace attngen::linear::chunks {
 
+// A lane's share of a strip's rows for all of a chunk's tokens: as an accumulator, and as an operand.
+using Tokens = float[kChunkTokens / 2];
+using PackedTokens = PackedBlock[kBands];
+
 class ValueTile {
  public:
   DEVICE ValueTile(unsigned char* tile, Seat seat, int first_channel)
@@ -18,9 +22,14 @@ class ValueTile {
     });
   }
 
-  // Of 16 tokens, once the copies have landed.
-  DEVICE void read(PackedBlock& values, int block) const {
-    ptx::load_matrices_transposed(values, matrices(block));
+  DEVICE void wait() const {
+    ptx::drain_copies();
+    __syncwarp();
+  }
+  DEVICE void read(PackedTokens& values) const {
+    UNROLL
+    for (int block = 0; block < kBands; ++block)
+      ptx::load_matrices_transposed(values[block], matrices(block));
   }
 
   template <Dtype kDtype>

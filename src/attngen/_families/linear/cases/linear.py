@@ -38,6 +38,10 @@ def cases_of(kernel: Kernel) -> list[MixerCase]:
     return [
         plain,
         *(replace(plain, **mixture) for mixture in mixed),
+        # More strips than a Hopper card has blocks, which makes a block take two at a time.
+        replace(
+            plain, lengths=(70, *(9,) * 25), heads=(1, 2), dims=(24, 136) if dims[0][0] == 128 else (136, 136)
+        ),
         replace(plain, lengths=(1100,), heads=(1, 1), dims=(dims[0][0], 72)),
         replace(plain, lengths=(5, 1217, 20), dims=dims[2], states="read_slots", checkpoints=3, packed=True),
     ]
