@@ -54,7 +54,6 @@ class Strip {
       Products::wait(out);
       scale_columns<kChunkTokens / 2>(stage, out, of_answer(stage));
       decay(stage);
-      add_skip(stage, out, u);
       scale_columns(stage, updates, u, of_update(stage));
     }
 
@@ -62,6 +61,7 @@ class Strip {
     Products::ABt(out, u, stage.address(stage.kP), true);
     start_update(stage, updates);
     Products::template wait<Config::kPanels>(out);
+    if constexpr (!Config::kSubtracts) add_skip(stage, out, values);
     if (!params_.summarises) values.store_results<kDtype>(params_.problem, stage.factors.span, out);
     finish_update();
   }
@@ -210,9 +210,11 @@ class Strip {
     }
   }
 
-  DEVICE void add_skip(const Stage<Config>& stage, float* out, const PackedBlock (&values)[kBands]) const {
+  DEVICE void add_skip(const Stage<Config>& stage, Tokens& out, const ValueTile& tile) const {
     const Problem& problem = params_.problem;
     if (!problem.skip.data) return;
+    PackedTokens values;
+    tile.read(values);
     UNROLL
     for (int half = 0; half < 2; ++half) {
       const float by = linear::load(problem.skip, work_.head,

@@ -27,7 +27,7 @@ DEVICE void add_mapped(float (&next)[kChainedRows], const float (&state)[kChaine
   Channels product{};
   UNROLL
   for (int j = 0; j < kMostChannels / kChainParts; ++j) {
-    if (j >= share) break;
+    if (j % 4 == 0 && j >= share) break;  // key_dim is a multiple of 8
     const Channels column = columns[part * share + j];
     UNROLL
     for (int i = 0; i < kChainRows; ++i) product.values[i] += column.values[i] * factors[j];
