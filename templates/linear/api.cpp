@@ -141,10 +141,10 @@ class Launches {
   void run_chunks(chunks::Params& params, bool summarises, const Call& call) const {
     params.summarises = summarises;
     const int map_rows = summarises && subtracts() ? problem_.key_dim : 0;
-    const int strips = ceil_div(problem_.value_dim, kStripRows) + ceil_div(map_rows, kStripRows);
-    params.strips = Divisor::of(strips), params.strip_pairs = Divisor::of(ceil_div(strips, 2));
+    const int sheets = ceil_div(problem_.value_dim, kSheetRows) + ceil_div(map_rows, kSheetRows);
+    params.sheets = Divisor::of(sheets), params.sheet_pairs = Divisor::of(ceil_div(sheets, 2));
     const Tiles& tiles = tiles_of(*chunks_);
-    const int most_work = most_pieces() * problem_.heads * strips;
+    const int most_work = most_pieces() * problem_.heads * sheets;
     const unsigned blocks = lesser(most_work, multiprocessors_ * tiles.blocks_per_sm);
     driver::launch(*chunks_, {blocks, tiles.threads, tiles.shared_bytes}, &params, call);
   }

@@ -11,7 +11,7 @@
 namespace attngen::linear {
 
 constexpr int kChunkTokens = 64;
-constexpr int kStripRows = 64;  // of a state. Its strips are independent of one another
+constexpr int kSheetRows = 64;  // of a state. Its sheets are independent of one another
 constexpr int kNotSplit = -1;
 
 // Fewer pieces do not repay their summaries, which are twice the work of the results.

@@ -67,8 +67,8 @@ DEVICE void start_copies(const Params& params, const Stage<Config>& stage, const
     copy(params.q, stage.kQ + slab * Square::kBytes, slab * kSlabChannels, key_head);
   }
   UNROLL
-  for (int strip = 0; strip < Config::kStrips; ++strip) {  // the state loads V for itself
-    const int channel = span.first_channel + strip * kStripRows;
+  for (int sheet = 0; sheet < Config::kSheets; ++sheet) {  // the state loads V for itself
+    const int channel = span.first_channel + sheet * kSheetRows;
     if (channel < params.problem.value_dim)
       ptx::tma_prefetch_to_l2(params.v, {channel, span.head, span.row, outer});
   }
@@ -90,7 +90,7 @@ template <class Config>
 DEVICE void load(const Params& params, Storage<Config>& storage) {
   const Gates& gates = params.problem.gates;
   uint32_t use = 0;
-  for_each_work<Config::kStrips>(params, [&](const Work& work) {
+  for_each_work<Config::kSheets>(params, [&](const Work& work) {
     for_each_chunk(params, work, [&](const Span& span) {
       const Stage<Config> stage = storage.stages.at(storage.prepared.stage(use), Seat(use));
       ptx::Mbarrier& landed = storage.landed.full(use);
@@ -138,7 +138,7 @@ DEVICE void prepare(const Params& params, Storage<Config>& storage, int own) {
 template <class Config>
 DEVICE void carry_state(const Params& params, Storage<Config>& storage) {
   uint32_t use = 0;
-  for_each_work<Config::kStrips>(params, [&](const Work& work) {
+  for_each_work<Config::kSheets>(params, [&](const Work& work) {
     State<Config, Products<Config>> state(params, work, storage.stages);
     NO_UNROLL
     for (bool has_more = true; has_more; ++use) {

@@ -10,7 +10,7 @@ struct Params {
   Problem problem;
   Pieces pieces;
   Divisor heads;
-  Divisor strips, strip_pairs;  // of a head. Summaries of the delta rule have those of M after those of Z
+  Divisor sheets, sheet_pairs;  // of a head. Summaries of the delta rule have those of M after those of Z
   bool summarises;
 };
 

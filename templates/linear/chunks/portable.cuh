@@ -74,7 +74,7 @@ template <class Config>
 DEVICE void run(const Params& params) {
   const Problem& problem = params.problem;
   auto& storage = ptx::shared_storage<Storage<Config>>();
-  for_each_work<Config::kStrips>(params, [&](const Work& work) {
+  for_each_work<Config::kSheets>(params, [&](const Work& work) {
     State<Config, Products<Config>> state(params, work, storage);
     const int key_head = problem.group.quotient(work.head);
     for_each_chunk(params, work, [&](const Span& span) {

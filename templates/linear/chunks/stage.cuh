@@ -26,7 +26,7 @@ struct Config {
   static constexpr Dtype kDtype = Spec::dtype;
   static constexpr int kKeyDim = Spec::key_dim;
   static constexpr int kStages = Spec::key_stages;
-  static constexpr int kStrips = Spec::rows / kStripRows;           // that a block may have at once
+  static constexpr int kSheets = Spec::rows / kSheetRows;           // that a block may have at once
   static constexpr bool kSubtracts = Spec::mixer != Mixer::mamba2;  // the delta rule
   static constexpr bool kHasChannelGates = Spec::mixer == Mixer::kda;
   static constexpr int kPanels = kKeyDim / kPanelChannels;
@@ -105,7 +105,7 @@ struct Stage : Seat {
 template <class Config>
 struct Stages {
   unsigned char tiles[Config::kStages][Stage<Config>::kBytes];
-  unsigned char values[Config::kStrips][Square::kBytes];  // of the chunk that the state is at
+  unsigned char values[Config::kSheets][Square::kBytes];  // of the chunk that the state is at
   typename Stage<Config>::Factors factors[Config::kStages];
 
   DEVICE Stage<Config> at(int index, Seat seat) {

@@ -1,4 +1,4 @@
-// A strip's tile of V, which then carries its results out. Each warp has 16 channels of the tile to itself,
+// A sheet's tile of V, which then carries its results out. Each warp has 16 channels of the tile to itself,
 // so none waits for another. In registers they are transposed: tokens run along the columns.
 #pragma once
 
@@ -6,7 +6,7 @@
 
 namespace attngen::linear::chunks {
 
-// A lane's share of a strip's rows for all of a chunk's tokens: as an accumulator, and as an operand.
+// A lane's share of a sheet's rows for all of a chunk's tokens: as an accumulator, and as an operand.
 using Tokens = float[kChunkTokens / 2];
 using PackedTokens = PackedBlock[kBands];
 

@@ -5,10 +5,10 @@
 
 namespace attngen::linear::chunks {
 
-// One or two strips of one head's state, through one piece.
+// One or two sheets of one head's state, through one piece.
 struct Work {
   const Piece& piece;
-  int head, first_row, strips;
+  int head, first_row, sheets;
 };
 
 struct Span {
@@ -18,9 +18,9 @@ struct Span {
   int checkpoint_slot;
 };
 
-// Pieces come longest first, so blocks take them back and forth to end together. Two strips share the
+// Pieces come longest first, so blocks take them back and forth to end together. Two sheets share the
 // preparing of each chunk but take turns, so they are paired only if there are more of them than blocks.
-template <int kMostStrips, class Visit>
+template <int kMostSheets, class Visit>
 DEVICE void for_each_work(const Params& params, Visit visit) {
   const Pieces& pieces = params.pieces;
   NO_UNROLL
@@ -28,15 +28,15 @@ DEVICE void for_each_work(const Params& params, Visit visit) {
     const unsigned item = round * gridDim.x + (round % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
     const unsigned heads =
         (params.summarises ? pieces.counts->split : pieces.counts->all) * params.heads.value;
-    const int each = kMostStrips > 1 && heads * params.strips.value > gridDim.x ? 2 : 1;
-    const Divisor shares = each > 1 ? params.strip_pairs : params.strips;
+    const int each = kMostSheets > 1 && heads * params.sheets.value > gridDim.x ? 2 : 1;
+    const Divisor shares = each > 1 ? params.sheet_pairs : params.sheets;
     if (item >= heads * shares.value) return;
     const int piece_head = shares.quotient(item);
     const Piece& piece = (params.summarises ? pieces.split : pieces.all)[params.heads.quotient(piece_head)];
     if (params.summarises && piece.is_last) continue;
-    const int strip = shares.remainder(item) * each;
-    visit(Work{piece, params.heads.remainder(piece_head), strip * kStripRows,
-               lesser(each, params.strips.value - strip)});
+    const int sheet = shares.remainder(item) * each;
+    visit(Work{piece, params.heads.remainder(piece_head), sheet * kSheetRows,
+               lesser(each, params.sheets.value - sheet)});
   }
 }
 

@@ -38,7 +38,7 @@ def cases_of(kernel: Kernel) -> list[MixerCase]:
     return [
         plain,
         *(replace(plain, **mixture) for mixture in mixed),
-        # More strips than a Hopper card has blocks, which makes a block take two at a time.
+        # More sheets than a Hopper card has blocks, which makes a block take two at a time.
         replace(
             plain, lengths=(70, *(9,) * 25), heads=(1, 2), dims=(24, 136) if dims[0][0] == 128 else (136, 136)
         ),

@@ -1,30 +1,20 @@
-// 64 rows of a state, which stay in a warpgroup's accumulators from a piece's start to its end. Tokens run
-// along the columns of every other accumulator, so that each is the next product's operand in registers.
+// Takes a sheet of a state through a chunk. Tokens run along the columns of every other accumulator, so that
+// each is the next product's operand in registers.
 #pragma once
 
+#include "linear/chunks/sheet_rows.cuh"
 #include "linear/chunks/values.cuh"
 
 namespace attngen::linear::chunks {
 
 template <class Config, class Products>
-class Strip {
- public:
-  DEVICE Strip(const Params& params, const Work& work, int index)
-      : params_(params), work_(work), index_(index) {
-    const Problem& problem = params.problem;
-    const Seat seat(work.head);
-    const int first = map_row() + seat.row(0) - fragment::column(seat.lane(), 0);
-    for_each_pair([&](float* pair, int half, int eight) {  // the identity, or zeros
-      pair[0] = map_row() >= 0 && first + 8 * half == 8 * eight;
-      pair[1] = map_row() >= 0 && first + 8 * half == 8 * eight + 1;
-    });
-    const bool is_split = work.piece.summary != kNotSplit;
-    const int slot = is_split ? work.piece.summary : work.piece.read_slot;
-    if (!params.summarises && slot != kNoSlot && index < work.strips)
-      load(is_split ? params.pieces.ends : problem.source, slot);
-  }
+class Sheet : public SheetRows<Config> {
+  using Rows = SheetRows<Config>;
+  using Rows::all_decays_, Rows::for_each_pair, Rows::panels_, Rows::params_, Rows::work_;
 
-  DEVICE int first_row() const { return work_.first_row + index_ * kStripRows; }
+ public:
+  using Rows::first_row;
+  using Rows::Rows;
 
   // One chunk, whose values are on their way.
   DEVICE void advance(const Stage<Config>& stage, const ValueTile& values) {
@@ -81,27 +71,10 @@ class Strip {
     finish_update();
   }
 
-  // After each chunk.
-  DEVICE void store_if_due(const Span& span) {
-    const Pieces& pieces = params_.pieces;
-    const bool summarises = params_.summarises;
-    const int last_slot = span.tokens_left ? kNoSlot
-                          : summarises     ? work_.piece.summary
-                                           : work_.piece.write_slot;
-    NO_UNROLL
-    for (int i = 0; i < 2; ++i) {
-      const int slot = i ? last_slot : span.checkpoint_slot;
-      if (slot != kNoSlot)
-        store(!summarises ? params_.problem.state : map_row() < 0 ? pieces.ends : pieces.maps, slot);
-    }
-    if (!Config::kSubtracts && summarises && last_slot != kNoSlot && first_row() + Seat().thread == 0)
-      *reinterpret_cast<float*>(pieces.maps.address(last_slot, work_.head)) = all_decays_;
-  }
-
  private:
   static constexpr Dtype kDtype = Config::kDtype;
   // Of S, that there are registers for at a time.
-  static constexpr int kRoundedChannels = Config::kStrips > 1 ? kSlabChannels : kPanelChannels;
+  static constexpr int kRoundedChannels = Config::kSheets > 1 ? kSlabChannels : kPanelChannels;
 
   // Has `start(rounded, slab)` start products with each part of S in turn, which ends in `last`. `slab` is
   // where the part's channels lie in a tile.
@@ -146,9 +119,6 @@ class Strip {
     for (auto& panel : panels_) Products::wait(panel);
   }
 
-  // The strip's first row of M. It is negative in all others.
-  DEVICE int map_row() const { return first_row() - round_up(params_.problem.value_dim, kStripRows); }
-
   DEVICE static const float* of_recall(const Stage<Config>& stage) {
     if constexpr (Config::kHasChannelGates)
       return stage.factors.of_key;
@@ -174,8 +144,8 @@ class Strip {
     for (int i = 0; i < kBlocks; ++i) pack_block<kDtype>(packed[i], values + 8 * i);
   }
 
-  DEVICE static void scale_columns(Seat seat, PackedBlock (&scaled)[kBands],
-                                   const PackedBlock (&values)[kBands], const float* factors) {
+  DEVICE static void scale_columns(Seat seat, PackedTokens& scaled, const PackedTokens& values,
+                                   const float* factors) {
     UNROLL
     for (int i = 0; i < 4 * kBands; ++i) {
       const float2 by = seat.pair_of(factors, i / 2);
@@ -191,8 +161,7 @@ class Strip {
     }
   }
 
-  DEVICE static void subtract(Seat seat, PackedBlock (&values)[kBands], const float* recalled,
-                              const float* factors) {
+  DEVICE static void subtract(Seat seat, PackedTokens& values, const float* recalled, const float* factors) {
     UNROLL
     for (int i = 0; i < 4 * kBands; ++i) {
       const float2 v = ptx::unpack<kDtype>(values[i / 4][i % 4]), by = seat.pair_of(factors, i / 2);
@@ -226,50 +195,6 @@ class Strip {
       }
     }
   }
-
-  template <class Visit>
-  DEVICE void for_each_pair(Visit visit) {
-    constexpr int kPairs = kPanelChannels / 4;  // of a panel
-    UNROLL
-    for (int i = 0; i < Config::kPanels * kPairs; ++i)
-      visit(panels_[i / kPairs] + i % kPairs * 2, i % 2, i / 2);
-  }
-
-  template <class Pair, class Visit>
-  DEVICE void for_each_pair_in(const Reals& pool, int slot, Visit visit) {
-    const Problem& problem = params_.problem;
-    const Seat seat(slot);
-    const int row = (map_row() < 0 ? first_row() : map_row()) + seat.row(0);
-    const int rows = map_row() < 0 ? problem.value_dim : problem.key_dim;
-    char* const first = pool.address(slot, work_.head, row) + seat.lane() % 4 * sizeof(Pair);
-    for_each_pair([&](float* pair, int half, int eight) {
-      if (row + 8 * half < rows && 8 * eight < problem.key_dim)
-        visit(pair, reinterpret_cast<Pair*>(first + 8 * half * pool.strides[2])[4 * eight]);
-    });
-  }
-
-  DEVICE void load(const Reals& pool, int slot) {
-    const auto take = [](float* pair, float2 stored) { pair[0] = stored.x, pair[1] = stored.y; };
-    if (pool.dtype == Real::fp32) return for_each_pair_in<float2>(pool, slot, take);
-    for_each_pair_in<uint32_t>(
-        pool, slot, [&](float* pair, uint32_t stored) { take(pair, linear::unpack(pool.dtype, stored)); });
-  }
-
-  DEVICE void store(const Reals& pool, int slot) {
-    if (pool.dtype == Real::fp32) {
-      for_each_pair_in<float2>(pool, slot, [](float* pair, float2& stored) { stored = {pair[0], pair[1]}; });
-    } else {
-      for_each_pair_in<uint32_t>(pool, slot, [&](float* pair, uint32_t& stored) {
-        stored = linear::pack(pool.dtype, pair[0], pair[1]);
-      });
-    }
-  }
-
-  const Params& params_;
-  const Work& work_;
-  int index_;  // among the work's strips
-  float panels_[Config::kPanels][kPanelChannels / 2];
-  float all_decays_ = 1;  // Mamba-2's M
 };
 
 }  // namespace attngen::linear::chunks
