@@ -69,8 +69,10 @@ Running running[kMostWarps];
 // Rows of A or columns of B, as a matrix descriptor lays them out.
 void read_operand(uint64_t descriptor, bool is_transposed, int first, int count, Slice* slices) {
   const auto field = [&](int shift) { return uint32_t(descriptor >> shift & 0x3fff) * 16; };
-  const uint32_t start = field(0), leading = field(16), stride = field(32), width = 256 >> (descriptor >> 62);
-  if (width == 256 || descriptor >> 49 & 7) unsupported("wgmma without a swizzle, or with a base offset");
+  const uint32_t start = field(0), leading = field(16), stride = field(32), swizzle = descriptor >> 62;
+  const uint32_t width = swizzle ? 256 >> swizzle : 16;
+  if ((!swizzle && is_transposed) || descriptor >> 49 & 7)
+    unsupported("wgmma with a base offset, or that transposes without a swizzle");
   Running& own = running[own_warp()];
   const Site site = launch.module->site();
   const auto chunk = [&](uint32_t offset) {
@@ -80,7 +82,8 @@ void read_operand(uint64_t descriptor, bool is_transposed, int first, int count,
   if (!is_transposed) {
     for (int row = first; row < first + count; ++row)
       for (int byte = 0; byte < kSliceBytes; byte += 16)
-        std::memcpy(&slices[row - first][byte], chunk(row / 8 * stride + row % 8 * width + byte), 16);
+        std::memcpy(&slices[row - first][byte],
+                    chunk(row / 8 * stride + row % 8 * width + byte / width * leading + byte % width), 16);
     return;
   }
   for (int k = 0; k < 16; ++k) {
