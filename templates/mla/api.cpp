@@ -46,7 +46,7 @@ const Kernel& kernel_for(const Problem& problem, const Target& target) {
 
 // The same on every card, since it decides which kernels a call needs.
 bool keeps_requests_whole(const Problem& problem, int tiles) {
-  return tiles > kMostSplitTiles || problem.requests == 0;
+  return problem.batch_invariant || tiles > kMostSplitTiles || problem.requests == 0;
 }
 
 // Sparse requests count as equals, so their schedule needs no memory.

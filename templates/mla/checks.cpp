@@ -108,6 +108,7 @@ void check_sparse(const declared::Mla& in, Problem& problem) {
   require(queries <= kMostKeys && in.size.heads <= kMostRows, "q must have at most ", kMostKeys,
           " tokens and ", kMostRows, " heads, got shape ", in.q.shape(), kLimit);
   problem.sparse = true;
+  problem.batch_invariant = in.batch_invariant;
   problem.requests = int(queries);
   problem.tokens = Divisor::of(greater<int>(in.size.tokens, 1));
   check_lists(in.indices, in.counts, flat, problem.pools[0]);

@@ -67,7 +67,7 @@ struct Problem {
   float to_tanh;  // scale / softcap, or 0 without a softcap
   const float* cache_scale;
   PerHead sinks;
-  bool softmax_omits_sinks, flips_empty_lse;
+  bool softmax_omits_sinks, flips_empty_lse, batch_invariant;
 
   Dtype dtype;
   KvDtype kv_dtype;

@@ -136,6 +136,7 @@ class Mla(Operation, name="mla"):
     shared_prefixes: Annotated[
         Tensor | None, int32s("batch 2", "from attngen_find_shared_prefixes; a wrong one only costs time")
     ] = None
+    batch_invariant: Annotated[bool, Flag("a query's bits do not depend on the rest of the batch")] = False
 
     groups = {"...": {"cu_seqlens_q": "tokens", "indices": "batch? tokens", "": "batch tokens"}}
     checked_first = ("q", "cu_seqlens_q")
@@ -147,7 +148,7 @@ class Mla(Operation, name="mla"):
         *needs("q", "page_table", "indices", what="page_table and kv_lens, or else indices"),
         *needs("page_table", "kv_lens"),
         *needs("max_seqlen_q", "cu_seqlens_q"),
-        *needs("counts extra_indices", "indices"),
+        *needs("counts extra_indices batch_invariant", "indices"),
         *needs("extra_cache extra_counts", "extra_indices"),
         *needs("extra_indices", "extra_cache"),
         *excludes("extra_cache", "cache_rope"),

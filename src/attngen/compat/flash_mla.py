@@ -142,7 +142,7 @@ def flash_mla_with_kvcache(
         if causal:
             raise ValueError("causal excludes indices, which alone say what a token sees")
         if enable_batch_invariant:
-            raise NotImplementedError("attngen has no kernel for enable_batch_invariant with indices")
+            call["batch_invariant"] = True
         call["indices"] = indices
         if topk_length is not None:
             call["counts"] = _by_token("topk_length", topk_length, q)

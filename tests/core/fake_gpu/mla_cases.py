@@ -4,6 +4,7 @@ import pytest
 from tests.support.fake_gpu import clean_driver, events, ints, zeros  # noqa: F401
 
 from attngen import mla
+from attngen.compat import flash_mla
 
 PAGED = {"cache": zeros(4, 64, 1, 576), "page_table": ints([[0, 1], [2, 3]]), "kv_lens": ints([90, 70])}
 
@@ -15,6 +16,13 @@ def last_words():
 def test_shared_prefixes_are_packed_in_place_of_a_schedule():
     mla.decode(zeros(2, 1, 16, 576), **PAGED, scale=0.1, causal=True, shared_prefixes=ints([[0, 256]] * 2))
     assert last_words() == ["claims", "packs", "prefixes", "many"]
+
+
+@pytest.mark.parametrize("is_invariant", [False, True])
+def test_an_invariant_sparse_call_has_no_parts_to_join(is_invariant):
+    call = zeros(1, 1, 16, 576), PAGED["cache"], None, None, 512, flash_mla.FlashMLASchedMeta()
+    flash_mla.flash_mla_with_kvcache(*call, indices=ints([[[0] * 2048]]), enable_batch_invariant=is_invariant)
+    assert last_words() == ["rope64"] + ["many"] * (not is_invariant)
 
 
 @pytest.mark.parametrize("out", [None, zeros(2, 41, 2, 128)[:, :40]])

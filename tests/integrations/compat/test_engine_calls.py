@@ -8,7 +8,6 @@ from tests.integrations.compat.engine_cases import CASES, sglang_cache, vllm, vl
 
 import attngen
 from attngen.compat import flash_attn_interface as fa3
-from attngen.compat import flash_mla
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -123,9 +122,6 @@ def test_flash_mla_refuses_other_formats_by_name():
         case.k = torch.zeros(24, 16, 1, row, dtype=torch.uint8)
         with pytest.raises(ValueError, match=f"k_cache .* got {row}"):
             vllm_mla(case, is_fp8_kvcache=True)
-    sparse = case.q[None], case.v, None, None, 448, flash_mla.FlashMLASchedMeta()
-    with pytest.raises(NotImplementedError, match="enable_batch_invariant"):
-        flash_mla.flash_mla_with_kvcache(*sparse, indices=case.table, enable_batch_invariant=True)
 
 
 @pytest.mark.parametrize(

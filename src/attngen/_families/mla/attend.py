@@ -123,6 +123,7 @@ def sparse(
     extra_cache: Tensor | None = None,
     extra_indices: Tensor | None = None,
     extra_counts: Tensor | None = None,
+    batch_invariant: bool = False,
     return_softmax: Softmax | None = None,
     out: Tensor | None = None,
     softmax_out: Tensor | None = None,
@@ -147,6 +148,8 @@ def sparse(
             the same softmax.
         extra_indices: As `indices`, for the second pool.
         extra_counts: As `counts`, for the second pool.
+        batch_invariant: Makes a token's bits independent of the rest of the batch. Its list is then never
+            split, which slows batches that are too small to fill the card.
         return_softmax: "lse" or "stats", as in `attention`.
         out: Where to write the result.
         softmax_out: As in `attention`.
@@ -165,6 +168,8 @@ def sparse(
         given["counts"] = counts
     if extra_cache is not None or extra_indices is not None or extra_counts is not None:
         given |= {"extra_cache": extra_cache, "extra_indices": extra_indices, "extra_counts": extra_counts}
+    if batch_invariant is not False:
+        given["batch_invariant"] = batch_invariant
     return _attend(
         given, rope_dim, cache_scale, softcap, sinks, return_softmax, out, softmax_out, workspace, backend
     )

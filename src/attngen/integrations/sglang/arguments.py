@@ -122,7 +122,6 @@ def _unserved_for_model(model: Any, view: Any) -> list[str]:
     plain_runs_only = {
         "a second attention back end": backends != {NAME},
         "--cuda-graph-backend-prefill": view.cuda_graph_config.prefill.backend != Backend.DISABLED,
-        "--enable-deterministic-inference": view.enable_deterministic_inference,
     }
     if is_sparse:
         shares_choices = getattr(model.hf_text_config, "index_share_for_mtp_iteration", False)
@@ -135,6 +134,7 @@ def _unserved_for_model(model: Any, view: Any) -> list[str]:
         options = plain_runs_only | {
             architecture: is_sparse or not architecture.startswith(_SHARDED_MODELS),
             "--speculative-algorithm": has_drafts,
+            "--enable-deterministic-inference": view.enable_deterministic_inference,
             "--disable-chunked-prefix-cache": view.disable_chunked_prefix_cache,
         }
         found |= {f"{name} with --dcp-size": is_set for name, is_set in options.items()}

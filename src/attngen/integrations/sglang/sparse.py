@@ -60,7 +60,7 @@ class SparseAttention(LatentAttention):
     ) -> None:
         for module in list(self._indexers.values())[:1]:
             call = mla.sparse, q, self._cache_of(layer), blank(len(q), module.index_topk)
-            self.workspace.plan(name, *call, scale=layer.scaling, rope_dim=self._rope_dim)
+            self.workspace.plan(name, *call, **self._options_of(layer))
 
     def _plan_expanded(self, name: str, layer: RadixAttention, q: Tensor, step: Step) -> None:
         """That form is never chosen."""
@@ -75,9 +75,12 @@ class SparseAttention(LatentAttention):
         (slots,) = call.take("topk_indices")
         cache = self._cache_with(call, call.batch.out_cache_loc)
         result: Tensor = self.workspace.run(
-            mla.sparse, call.q, cache, slots, scale=call.layer.scaling, rope_dim=self._rope_dim, out=call.out
+            mla.sparse, call.q, cache, slots, **self._options_of(call.layer), out=call.out
         )
         return result
+
+    def _options_of(self, layer: RadixAttention) -> dict[str, Any]:
+        return {"scale": layer.scaling, "rope_dim": self._rope_dim, "batch_invariant": self._is_deterministic}
 
     def _index(
         self,

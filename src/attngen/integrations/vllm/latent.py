@@ -306,9 +306,5 @@ class LatentBackend(LatentCacheBackend):
         return LatentBuilder
 
     @classmethod
-    def supports_batch_invariance(cls) -> bool:
-        return True  # with the kernels that any decode takes
-
-    @classmethod
     def supports_device_cpu_query_lens_mismatch(cls) -> bool:
         return False

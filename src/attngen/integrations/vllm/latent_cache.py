@@ -28,6 +28,10 @@ class LatentCacheBackend(AttentionBackend):
     def is_mla(cls) -> bool:
         return True
 
+    @classmethod
+    def supports_batch_invariance(cls) -> bool:
+        return True  # with the kernels that any decode takes
+
     @staticmethod
     def get_supported_kernel_block_sizes(kv_cache_spec: Any = None) -> list[MultipleOf]:
         return [MultipleOf(16)]

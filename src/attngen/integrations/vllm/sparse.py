@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from vllm import envs
 from vllm.forward_context import get_forward_context
 from vllm.v1.attention.backend import (
     AttentionCGSupport,
@@ -86,6 +87,7 @@ class SparseImpl(LatentCache, MLAAttentionImpl):
         self.kv_cache_dtype, self.kv_lora_rank = kv_cache_dtype, kv_lora_rank
         self.qk_rope_head_dim, self.topk_indices_buffer = qk_rope_head_dim, topk_indices_buffer
         self._shares_blocks, self._dtype, self._workspace = False, torch.get_default_dtype(), Workspace()
+        self._is_invariant = bool(envs.VLLM_BATCH_INVARIANT)
         self._reserve(0)  # here, as some models do not call their attention while vLLM measures memory
         if indexer is not None:  # a layer without one takes the choice of an earlier layer
             take_over(indexer)
@@ -109,7 +111,7 @@ class SparseImpl(LatentCache, MLAAttentionImpl):
     def prepare(self, limits: Limits) -> None:
         """Plans the layer's calls, and reserves their scratch memory."""
         sizes = self.num_heads, self.kv_lora_rank, self.qk_rope_head_dim, self.topk_indices_buffer.shape[1]
-        form = "sparse", *sizes, self._dtype, self.kv_cache_dtype
+        form = "sparse", *sizes, self._dtype, self.kv_cache_dtype, self._is_invariant
         self._reserve(plan("sparse MLA", form, limits, partial(self._rehearse, limits)))
 
     def _reserve(self, size: int) -> None:
@@ -123,6 +125,7 @@ class SparseImpl(LatentCache, MLAAttentionImpl):
 
     def _attend(self, q: Tensor, cache: dict[str, Any], slots: Tensor, out: Tensor | None) -> Any:
         options = {"scale": self.scale, "rope_dim": self.qk_rope_head_dim, "out": out}
+        options["batch_invariant"] = self._is_invariant
         return self._workspace.run(attngen.mla.sparse, q, indices=slots, **options, **cache)
 
     def _require_shared_blocks(self, step: SparseMetadata) -> None:

@@ -171,3 +171,17 @@ def test_the_cpu_path_refuses_a_later_parts_bad_value_before_it_writes():
 def test_explain_lists_the_launches_of_each_part(cuda):
     kernels = attngen.explain(indexer.select, *packed_problem(cuda), 40, budget=70_000)
     assert [name.split("_sm")[0] for name in kernels] == ["indexer", "topk"] * 2
+
+
+@pytest.mark.parametrize("batch", [1, 150])
+def test_a_query_has_the_same_logits_in_a_prompt_and_in_any_batch_of_steps(device, batch):
+    """Batch invariance rests on this: a last bit can change the choice."""
+    keys, cache = torch.randn(1, 700, DIM, device=device), indexer.new_cache(11, PAGE, DIM, device=device)
+    table, lengths = indices([range(11)], device), indices([700] * batch, device)
+    indexer.append(keys, cache, table, lengths[:1])
+    q, weights = torch.randn(batch, HEADS, DIM, device=device), torch.randn(batch, HEADS, device=device)
+    packed = indexer.logits(indexer.quantize(q), indexer.quantize(keys[0]), weights, 0 * lengths, lengths)
+    paged = indexer.paged_logits(
+        indexer.quantize(q[:, None]), cache, weights, table.repeat(batch, 1), lengths
+    )
+    assert torch.equal(paged[:, :700], packed)

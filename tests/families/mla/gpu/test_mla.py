@@ -1,4 +1,4 @@
-"""MLA as a server uses it. test_matrix.py checks each kernel on its own."""
+"""MLA as a server uses it. test_kernels.py checks each kernel on its own."""
 
 import math
 
@@ -126,6 +126,19 @@ def test_calls_on_two_streams_repeat_their_bits(cuda):
                 together.append(decode(q, batch))
     torch.cuda.synchronize(cuda)
     assert all(map(same_bits, together, alone * 10))
+
+
+@FORMATS
+@pytest.mark.parametrize("backend", [None, "portable"])
+def test_an_invariant_sparse_token_has_the_same_bits_in_any_batch(device, backend, cache_dtype):
+    batch = Batch((1023,), device, cache_dtype=cache_dtype)
+    q, keys = batch.normal(7, 16, 576), torch.randint(-200, 1023, (7, 700), dtype=torch.int32, device=device)
+    slots = (batch.page_table[0, keys // 64] * 64 + keys % 64).masked_fill(keys < 0, -1)
+    options = {"batch_invariant": True, "backend": backend}
+    together = sparse(q, batch, slots, **options)
+    assert together[0].isfinite().all()
+    for some in (slice(0, 1), slice(2, 5)):
+        assert same_bits(sparse(q[some], batch, slots[some], **options), [x[some] for x in together])
 
 
 def test_pages_beyond_4_gb(cuda):

@@ -141,6 +141,7 @@ CASES = {
 CASES["deepseek_v32_chain"] = Case(
     "deepseek_v32", [f"sparse {mode}" for mode in _DRAFTING], CHAIN | {"kv_cache_dtype": "fp8_e4m3"}
 )
+CASES["deepseek_v32_deterministic"] = CASES["deepseek_v32"].but(enable_deterministic_inference=True)
 CASES["baichuan"] = Case(
     "llama",
     _PLAIN,
@@ -294,6 +295,7 @@ def check(case, reply, device):
         assert answers[-1]["logprobs"] == answers[1]["logprobs"]  # alone, and in a batch
         assert answers[-2]["logprobs"] == answers[2]["logprobs"]  # mostly from the cache, and in chunks
         assert bool(answers[-2]["cached"]) == (case.kind != "gemma2")  # which has windows
+        assert ("invariant sparse" in reply["calls"]) == (case.kind == "deepseek_v32")
         assert ("hopper paged_attention" in reply["calls"]) == (case.kind == "llama")
     elif case.kind not in ("bert", *media.KINDS):
         assert answers[-1]["cached"] >= 64

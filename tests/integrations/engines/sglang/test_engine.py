@@ -23,10 +23,6 @@ REFUSED = {
         "attngen does not serve --speculative-draft-window-size",
     ),
     "page size": (LLAMA.but(page_size=48), "attngen does not serve --page-size 48"),
-    "invariant indexer": (
-        cases.CASES["deepseek_v32"].but(enable_deterministic_inference=True),
-        "attngen does not serve --enable-deterministic-inference with sparse attention",
-    ),
     "cached encoder": (cases.CASES["bert"].but(disable_radix_cache=False), "needs --disable-radix-cache"),
     "no kernel": (cases.Case("llama", [], variables={"PLANNED_SM": "80"}), "gen-kernels"),
 }

@@ -197,6 +197,8 @@ def _expected_calls(case):
         layers["append_kv"] -= shared
     if "prefill" in layers and "VLLM_BATCH_INVARIANT" in case["variables"]:
         layers["prefill"] = 0
+    if "sparse" in layers:
+        layers["invariant sparse"] = layers["sparse"] * ("VLLM_BATCH_INVARIANT" in case["variables"])
     return layers
 
 

@@ -30,7 +30,7 @@ CASES = {
     "alibi-invariant": ("bloom", {"variables": {"VLLM_BATCH_INVARIANT": "1"}}),
     "encoder": ("bert", {}),
     "deepseek-v3-drafts": ("deepseek_v3", SHARING | {"drafts": 2}),
-    "deepseek-v3.2": ("deepseek_v32", {}),
+    "deepseek-v3.2-invariant": ("deepseek_v32", {"variables": {"VLLM_BATCH_INVARIANT": "1"}}),
 }
 # Blocks have 128 tokens, and the long prompt's second chunk ends past one, where it leaves a checkpoint.
 BLOCKS = {"lengths": (5, 1, 270), "max_model_len": 384, "max_num_batched_tokens": 192}

@@ -70,6 +70,7 @@ def sparse(
     extra_cache: Tensor | None = None,
     extra_indices: Tensor | None = None,
     extra_counts: Tensor | None = None,
+    batch_invariant: bool = False,
     return_softmax: str | None = None,
     out: Tensor | None = None,
     softmax_out: Tensor | None = None,

@@ -28,6 +28,7 @@ CASES = {
     "extra-deepseek-v3-invariant": ("deepseek_v3", DECODES | INVARIANT | {"layers": "latent"}),
     "kimi-fp8": ("kimi_k2", DECODES | FP8),
     "deepseek-v3.2-drafts": ("deepseek_v32", DECODES | {"drafts": 2}),
+    "extra-deepseek-v3.2-invariant": ("deepseek_v32", DECODES | INVARIANT),
     "extra-deepseek-v3.2-generic-packed": (
         "deepseek_v32",
         DECODES | GENERIC_MODEL | {"kv_cache_dtype": "fp8_ds_mla"},

@@ -69,6 +69,8 @@ def _watched(name, function):
     def call(*args, **options):
         if not args[0].is_meta:
             calls[name][_calling_layer()] += 1
+            if options.get("batch_invariant"):
+                calls[f"invariant {name}"][_calling_layer()] += 1
             if options.get("shared_prefixes") is not None:
                 calls["shared_prefixes"][_calling_layer()] += 1
                 captured_sharing.append(_is_capturing(args[0]))
