@@ -65,8 +65,10 @@ class Launches {
     const step::Params stepping = step_params(call);
     const unsigned serving = unsigned(problem_.batch.requests) * problem_.heads * stepping.row_blocks.value;
     const unsigned blocks = stepping.planners + stepping.clearers + serving;
-    driver::launch(step_, {blocks, step::kThreads, 0, only_decodes(problem_) ? "_decode" : ""}, &stepping,
-                   call);
+    driver::launch(
+        step_,
+        {blocks, step::kThreads, 0, only_decodes(problem_) ? "_decode" : "", /*overlaps_previous=*/true},
+        &stepping, call);
     if (!chunks_) return;
 
     chunks::Params params{{}, {}, {}, problem_, stepping.pieces, stepping.heads, {}, {}, false};
@@ -79,7 +81,9 @@ class Launches {
     if (slots_) {
       run_chunks(params, /*summarises=*/true, call);
       const unsigned chaining = slots_ * problem_.heads * (problem_.value_dim / step::kChainRows);
-      driver::launch(step_, {chaining, problem_.key_dim * step::kChainParts, 0, "_chain"}, &stepping, call);
+      driver::launch(
+          step_, {chaining, problem_.key_dim * step::kChainParts, 0, "_chain", /*overlaps_previous=*/true},
+          &stepping, call);
     }
     run_chunks(params, /*summarises=*/false, call);
   }
@@ -146,7 +150,8 @@ class Launches {
     const Tiles& tiles = tiles_of(*chunks_);
     const int most_work = most_pieces() * problem_.heads * sheets;
     const unsigned blocks = lesser(most_work, multiprocessors_ * tiles.blocks_per_sm);
-    driver::launch(*chunks_, {blocks, tiles.threads, tiles.shared_bytes}, &params, call);
+    driver::launch(*chunks_, {blocks, tiles.threads, tiles.shared_bytes, "", /*overlaps_previous=*/true},
+                   &params, call);
   }
 
   const Problem& problem_;

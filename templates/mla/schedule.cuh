@@ -60,8 +60,7 @@ DEVICE Schedule with_packs(const Params& params) {
 
 // The whole block calls this.
 DEVICE BlockWork find_work(const Params& params, int rows) {
-  ptx::wait_for_previous_kernel();
-  ptx::let_next_kernel_start();
+  ptx::follow_previous_kernel();
   const int team = blockIdx.x / params.tiles, first_row = blockIdx.x % params.tiles * rows;
   const Schedule schedule = with_packs(params);
   if (!is_stream_k(schedule)) return BlockWork::dealt(schedule, team, first_row, rows);

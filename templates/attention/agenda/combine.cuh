@@ -37,8 +37,7 @@ DEVICE void combine(const CombineParams& params) {
   // The planner has long ended. A block with nothing to do need not wait, so long as one does.
   const int blocks = *params.split_count * params.blocks_per_tile.value;
   if (blockIdx.x > 0 && blockIdx.x >= blocks) return;
-  ptx::wait_for_previous_kernel();
-  ptx::let_next_kernel_start();
+  ptx::follow_previous_kernel();
   NO_UNROLL
   for (int block = blockIdx.x; block < blocks; block += gridDim.x) {
     prefill::SplitTile split = params.splits[params.blocks_per_tile.quotient(block)];

@@ -43,8 +43,7 @@ class Planner {
   DEVICE void run() {
     if (threadIdx.x == 0) storage_.prompt_count = storage_.of_placement.loss_ns = 0;
     __syncthreads();
-    ptx::wait_for_previous_kernel();
-    ptx::let_next_kernel_start();
+    ptx::follow_previous_kernel();
     if (params_.keeps_parts && params_.lengths.cu_seqlens_q[params_.lengths.batch] == 0)
       return plan_nothing();
     read_request();

@@ -87,8 +87,7 @@ DEVICE void stage(const StageParams& params) {
   static_assert(prefill::kStagedKeys == 32);
   const Problem& problem = params.problem;
   Agenda& agenda = *params.agenda;
-  ptx::wait_for_previous_kernel();
-  ptx::let_next_kernel_start();
+  ptx::follow_previous_kernel();
   const int batches = agenda.jobs ? agenda.job(agenda.jobs - 1).staged.end_batch : 0;
   const int warp = (blockIdx.x * kThreads + threadIdx.x) / 32;
   const bool takes_values = warp % 2;

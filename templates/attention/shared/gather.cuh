@@ -38,8 +38,7 @@ class Gatherer {
       storage_.tokens_ahead_in_group = storage_.tokens_up_to_request = 0;
     }
     __syncthreads();
-    ptx::wait_for_previous_kernel();
-    ptx::let_next_kernel_start();
+    ptx::follow_previous_kernel();
     if (form_groups()) take_groups();
 
     const int request = blockIdx.x;

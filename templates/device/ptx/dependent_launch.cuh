@@ -18,4 +18,10 @@ DEVICE void wait_for_previous_kernel() {
 #endif
 }
 
+// For a kernel that can do nothing early. Its own launch and the next one's still overlap with other work.
+DEVICE void follow_previous_kernel() {
+  wait_for_previous_kernel();
+  let_next_kernel_start();
+}
+
 }  // namespace attngen::ptx

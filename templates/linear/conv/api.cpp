@@ -103,7 +103,9 @@ void launch(const Problem& checked, const Call& call) {
     problem.clearing_blocks =
         lesser(ceil_div(batch.tokens, kThreads / kWarpLanes), call.target.multiprocessors);
   problem.alarm = call.alarm;
-  driver::launch(kernel, {unsigned(problem.convolving_blocks + problem.clearing_blocks), kThreads, 0},
+  driver::launch(kernel,
+                 {unsigned(problem.convolving_blocks + problem.clearing_blocks), kThreads, 0, "",
+                  /*overlaps_previous=*/true},
                  &problem, call);
 }
 

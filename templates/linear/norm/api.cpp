@@ -68,7 +68,9 @@ void launch(const Problem& problem, const Call& call) {
   const Kernel& kernel = require_kernel(gated_norm::Key{}, call.target);
   if (!problem.groups) return;
   const unsigned blocks = ceil_div(problem.groups, problem.teams_of_block);
-  driver::launch(kernel, {blocks, problem.teams_of_block * problem.team.value, 0}, &problem, call);
+  driver::launch(kernel,
+                 {blocks, problem.teams_of_block * problem.team.value, 0, "", /*overlaps_previous=*/true},
+                 &problem, call);
 }
 
 }  // namespace

@@ -44,8 +44,7 @@ DEVICE void accumulate(const AccumulateProblem& problem) {
   const int first_head = problem.blocks_per_token.remainder(blockIdx.x) * problem.block_heads();
   const int end_head = lesser(first_head + problem.block_heads(), problem.heads);
 
-  ptx::wait_for_previous_kernel();
-  ptx::let_next_kernel_start();
+  ptx::follow_previous_kernel();
   const Turn turn = turn_of(problem, token);
   if (!turn.now && !problem.out.data) return;
   const bool reads_wide = turn.earlier && problem.wide.data, writes_wide = turn.later && problem.wide.data;
