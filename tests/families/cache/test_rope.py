@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 import transformers
+from transformers.models.gemma4 import modeling_gemma4
 from transformers.models.gptj import modeling_gptj
 from transformers.models.llama import modeling_llama
 from transformers.models.qwen2_vl import modeling_qwen2_vl
@@ -54,6 +55,19 @@ def test_tables(kind, options, length):
     tables = getattr(rope, kind)(DIM, length, base=BASE, **options, **original)
     for found, theirs in zip(tables, expected, strict=True):
         assert_near(found, theirs[0, :, : DIM // 2], length)
+
+
+def test_gemma_4_s_global_layers_turn_a_share_of_the_pairs_of_a_whole_head():
+    x, positions = torch.randn(2, 9, 3, 512), torch.randint(100, (2, 9))
+    embedding = modeling_gemma4.Gemma4TextRotaryEmbedding(transformers.Gemma4TextConfig())
+    expected = modeling_gemma4.apply_rotary_pos_emb(
+        x, *embedding(x, positions, "full_attention"), unsqueeze_dim=2
+    )
+    found = rope.rotate(x, rope.proportional(512, 100, rotated_share=0.25, base=1e6), positions)
+    assert_near(found, expected, 100)
+    assert torch.equal(found[..., 64:256], x[..., 64:256])
+    with pytest.raises(ValueError, match="rotated_share"):
+        rope.proportional(512, 100, rotated_share=25)
 
 
 def test_far_positions_are_as_exact_as_near_ones():

@@ -24,6 +24,27 @@ def linear(dim: int, length: int, *, factor: float, base: float = 10_000.0, devi
     return _table(_frequencies(dim, base) / factor, length, device)
 
 
+def proportional(
+    dim: int,
+    length: int,
+    *,
+    rotated_share: float,
+    factor: float = 1.0,
+    base: float = 10_000.0,
+    device: Device = None,
+) -> Table:
+    """Gemma 4's global layers: all `dim` channels form pairs, and only the first share of the pairs turn.
+
+    A smaller `dim` would pair other channels, and at other frequencies.
+    """
+    _require_positive(factor=factor)
+    if not 0 <= rotated_share <= 1:
+        raise ValueError(f"rotated_share is {rotated_share}, but must be from 0 to 1")
+    frequencies = _frequencies(dim, base) / factor
+    frequencies[int(rotated_share * dim) // 2 :] = 0
+    return _table(frequencies, length, device)
+
+
 def dynamic(
     dim: int,
     length: int,
