@@ -7,7 +7,7 @@ from attngen_families.common import portable
 from attngen_families.dtypes import FP4, FP8, FP32, INT8, INT32, REAL, UINT8
 from attngen_families.family import Family
 from attngen_families.operation import Operation
-from attngen_families.parameters import In, Out, Tensor, indices
+from attngen_families.parameters import Flag, In, Out, Tensor, indices
 
 # One kernel does it all.
 FAMILY = Family(
@@ -17,6 +17,7 @@ FAMILY = Family(
 _ROWS = ("tokens", "tokens heads", "batch tokens heads")
 _CACHE = "pages page_size 1 ~bytes+4"
 _VALUES, _SCALES = FP8 + FP4 + INT8, FP32 + INT32
+_PowerOfTwo = Annotated[bool, Flag("rounds FP8 scales up to powers of two, as those of FP4 always are")]
 
 
 class IndexerQuantize(Operation, name="indexer_quantize"):
@@ -25,6 +26,7 @@ class IndexerQuantize(Operation, name="indexer_quantize"):
     x: Annotated[Tensor, In(tuple(f"{rows} dim" for rows in _ROWS), REAL, aligned=16)]
     values: Annotated[Tensor, Out(tuple(f"{rows} bytes" for rows in _ROWS), _VALUES, aligned=16)]
     scales: Annotated[Tensor, Out(_ROWS, _SCALES)]
+    power_of_two: _PowerOfTwo = False
 
 
 class IndexerAppend(Operation, name="indexer_append"):
@@ -36,6 +38,7 @@ class IndexerAppend(Operation, name="indexer_append"):
     kv_lens: fields.KvLens = None
     slot_mapping: fields.SlotMapping = None
     cu_seqlens_q: fields.CuSeqlensQ = None
+    power_of_two: _PowerOfTwo = False
 
     groups = fields.NEW_TOKENS
     checked_first = ("k", "cu_seqlens_q")

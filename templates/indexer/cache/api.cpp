@@ -59,6 +59,7 @@ Problem check_quantize(const declared::IndexerQuantize& in) {
   in.scales.require_ndim(in.x.ndim() - 1, "[...], the leading axes of x");
   Problem problem = over_rows_of(in.x, Task::quantize);
   check_source(in.x, problem);
+  problem.power_of_two = in.power_of_two;
   const int dim = check_packed(in.values, in.scales, problem);
   require(dim == problem.dim, "values must have a head size of ", problem.dim, " like x, got ", dim);
   return problem;
@@ -67,6 +68,7 @@ Problem check_quantize(const declared::IndexerQuantize& in) {
 Problem check_append(const declared::IndexerAppend& in) {
   Problem problem = over_rows_of(in.k, Task::append);
   check_source(in.k, problem);
+  problem.power_of_two = in.power_of_two;
   const bool is_fp4 = in.cache.size(3) == problem.dim / 2 + indexer::kScaleBytes;
   problem.format = is_fp4 ? IndexFormat::fp4 : IndexFormat::fp8;
   check_paging(in.cache, in.page_table, problem);

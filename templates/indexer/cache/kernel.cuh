@@ -44,9 +44,15 @@ struct Place {
   }
 };
 
+// Of the least power of two that is no smaller.
+DEVICE uint32_t exponent_for(float least_scale) {
+  return lesser((bit_cast<uint32_t>(least_scale) + 0x7fffff) >> 23, 254u);
+}
+
 // scale = max |x| / 448 over the row,   code = e4m3(x / scale)
-DEVICE Codes to_fp8(Channels x) {
-  const float scale = x.largest_magnitude(kRowLanes, kLeastMaximum) / E4m3::kLargest;
+DEVICE Codes to_fp8(Channels x, bool power_of_two) {
+  float scale = x.largest_magnitude(kRowLanes, kLeastMaximum) / E4m3::kLargest;
+  if (power_of_two && isfinite(scale)) scale = bit_cast<float>(exponent_for(scale) << 23);
   UNROLL
   for (float& value : x.values) value /= scale;
   return {x.to_fp8(), bit_cast<uint32_t>(scale)};
@@ -64,9 +70,7 @@ DEVICE uint32_t e2m1_code(float x) {
 // scale = max |x| / 6 over a group, rounded up to a power of two,   code = e2m1(x / scale)
 DEVICE Codes to_fp4(const Channels& x, int chunk, bool has_channels) {
   constexpr int kGroupLanes = indexer::kGroupChannels / Channels::kCount;
-  const uint32_t least_scale =
-      bit_cast<uint32_t>(x.largest_magnitude(kGroupLanes, kLeastMaximum) / E2m1::kLargest);
-  const uint32_t exponent = lesser((least_scale + 0x7fffff) >> 23, 254u);
+  const uint32_t exponent = exponent_for(x.largest_magnitude(kGroupLanes, kLeastMaximum) / E2m1::kLargest);
   const float reciprocal = bit_cast<float>((254 - exponent) << 23);
   Codes codes{0, has_channels ? exponent << chunk / kGroupLanes * 8 : 0};
   UNROLL
@@ -138,7 +142,7 @@ DEVICE void run(const Problem& problem) {
 
   const Codes codes = gathers ? (slot.is_bad() ? nan_codes() : cached.load(problem.format, chunk))
                       : problem.format == IndexFormat::fp4 ? to_fp4(x, chunk, has_channels)
-                                                           : to_fp8(x);
+                                                           : to_fp8(x, problem.power_of_two);
   (kHasCache && !gathers ? Place{cached} : Place{packed}).store(problem.format, chunk, codes);
   if (kHasCache && problem.cu_seqlens) check_offsets(problem);
 }

@@ -21,7 +21,8 @@ struct Problem {
 
   Rows x;  // what is quantised
   Dtype dtype;
-  bool is_float32;  // whatever `dtype` says
+  bool power_of_two;  // of FP8's scales
+  bool is_float32;    // whatever `dtype` says
 
   indexer::Quantized packed;  // indexed like x
   indexer::Quantized cache;

@@ -47,6 +47,12 @@ def test_without_cleaning_other_columns_are_not_written():
     assert out.tolist() == [[1, -20, 1.5, 7], [7, 7, 1.5, 8], [7] * 4]
 
 
+def test_fp8_scales_may_be_rounded_up_to_powers_of_two():
+    x = first_channels([448.0], [449.0], [0.0], [-3.0])
+    values, scales = indexer.quantize(x, power_of_two=True)
+    assert scales.tolist() == [1, 2, 2**-22, 2**-7] and values[:, 0].tolist() == [448, 224, 0, -384]
+
+
 def test_a_new_result_is_always_cleaned():
     assert torch.equal(indexer.logits(*worked_example(), clean=False), indexer.logits(*worked_example()))
 

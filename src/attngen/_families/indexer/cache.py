@@ -16,13 +16,14 @@ _GATHER = Operator(IndexerGather, on_cpu=reference.gather_into)
 _PAIR = ("values", "scales")
 
 
-def quantize(x: Tensor, *, format: Format = "fp8") -> Pair:
+def quantize(x: Tensor, *, format: Format = "fp8", power_of_two: bool = False) -> Pair:
     """Quantises each row of channels, of queries or keys, with a scale of its own.
 
     Args:
         x: float16, bfloat16 or float32 `[..., dim]`, with one to three leading axes. `dim` is 32, 64, 96
             or 128.
         format: "fp8" or "fp4".
+        power_of_two: Rounds each FP8 scale up to a power of two, as vLLM does.
 
     Returns:
         For FP8, float8_e4m3fn values `[..., dim]` and float32 scales `[...]`. For FP4, uint8 `[..., dim / 2]`
@@ -33,7 +34,10 @@ def quantize(x: Tensor, *, format: Format = "fp8") -> Pair:
         NoKernelError: The library has no kernel for the call.
     """
     values, scales = reference.new_quantized(x, format)
-    _QUANTIZE.run({"x": x, "values": values, "scales": scales}, new=_PAIR)
+    given: Arguments = {"x": x, "values": values, "scales": scales}
+    if power_of_two is not False:
+        given["power_of_two"] = power_of_two
+    _QUANTIZE.run(given, new=_PAIR)
     return values, scales
 
 
@@ -68,6 +72,7 @@ def append(
     *,
     slot_mapping: Tensor | None = None,
     cu_seqlens_q: Tensor | None = None,
+    power_of_two: bool = False,
 ) -> None:
     """Quantises new keys as `quantize` does, into the slots that `attngen.append_kv` would give them.
 
@@ -80,6 +85,7 @@ def append(
         slot_mapping: In place of those two, int32 or int64 page * page_size + offset for each token, or -1 to
             skip it.
         cu_seqlens_q: int32 `[batch + 1]` offsets of ragged tokens. Rows outside them are padding.
+        power_of_two: As in `quantize`.
 
     Raises:
         ValueError: An argument is wrong. Nothing was written.
@@ -92,6 +98,8 @@ def append(
         given["slot_mapping"] = slot_mapping
     if cu_seqlens_q is not None:
         given["cu_seqlens_q"] = cu_seqlens_q
+    if power_of_two is not False:
+        given["power_of_two"] = power_of_two
     _APPEND.run(given)
 
 

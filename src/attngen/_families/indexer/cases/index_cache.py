@@ -27,6 +27,7 @@ CHOICES: dict[str, tuple[Any, ...]] = {
     "tokens": (1, 2, 29),
     "is_ragged": (False, True),
     "slot_dtype": (None, None, torch.int32, torch.int64),
+    "power_of_two": (False, False, True),
 }
 
 
@@ -40,6 +41,7 @@ class CacheCase:
     tokens: int = 2
     is_ragged: bool = False
     slot_dtype: torch.dtype | None = None  # of a slot mapping
+    power_of_two: bool = False
 
     def check(self, device: torch.device | str) -> None:
         ours, theirs = (partial(self._run, module) for module in (indexer, reference))
@@ -54,7 +56,10 @@ class CacheCase:
         x[0, 0, 0] = 0
         x[0, 0, 1] = (torch.arange(self.dim) % 32 * 3 % 49 - 24) / 4  # every tie of FP4
         for rows in (x, x[0], x[:, 0, 1]):
-            keep(f"{rows.ndim} axes'", module.quantize(rows, format=self.format))
+            keep(
+                f"{rows.ndim} axes'",
+                module.quantize(rows, format=self.format, power_of_two=self.power_of_two),
+            )
 
         pages, slot_bytes = self.batch * _WIDTH + 2, self.dim // channels_per_byte(self.format) + 4
         cache = arena.noise("cache", (pages, 2, self.page_size, 1, slot_bytes), torch.uint8)[:, 1]
@@ -73,7 +78,7 @@ class CacheCase:
             slots = torch.randperm(pages * self.page_size, generator=arena.generator)[: k.shape[:-1].numel()]
             slots[2::3] = -1
             placement = {"slot_mapping": arena.indices(slots.view(k.shape[:-1]), self.slot_dtype)}
-        module.append(k, cache, **placement, **offsets)
+        module.append(k, cache, **placement, **offsets, power_of_two=self.power_of_two)
 
         cu_seqlens_k = list(itertools.accumulate([2, *lengths.tolist()]))
         rows_wanted = cu_seqlens_k[-1] + 3

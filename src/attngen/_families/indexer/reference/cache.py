@@ -16,9 +16,9 @@ from attngen._families.indexer.reference.formats import Format, Pair
 from attngen_families.indexer.index_cache import IndexerAppend, IndexerGather, IndexerQuantize
 
 
-def quantize(x: Tensor, *, format: Format = "fp8") -> Pair:
+def quantize(x: Tensor, *, format: Format = "fp8", power_of_two: bool = False) -> Pair:
     values, scales = new_quantized(x, format)
-    quantize_into(x, values, scales)
+    quantize_into(x, values, scales, power_of_two)
     return values, scales
 
 
@@ -27,9 +27,11 @@ def new_quantized(x: Tensor, format: Format) -> Pair:
     return formats.new_pair(x, tuple(rows), dim, format)
 
 
-def quantize_into(x: Tensor, values: Tensor, scales: Tensor) -> None:
+def quantize_into(x: Tensor, values: Tensor, scales: Tensor, power_of_two: bool = False) -> None:
     formats.expect_dim("x", checked(IndexerQuantize, locals()).size.dim)
-    for result, found in zip((values, scales), formats.encode(x, formats.format_of(values)), strict=True):
+    for result, found in zip(
+        (values, scales), formats.encode(x, formats.format_of(values), power_of_two), strict=True
+    ):
         result.copy_(found)
 
 
@@ -48,6 +50,7 @@ def append(
     *,
     slot_mapping: Tensor | None = None,
     cu_seqlens_q: Tensor | None = None,
+    power_of_two: bool = False,
 ) -> None:
     call = checked(IndexerAppend, locals())
     dim = call.size.dim
@@ -55,7 +58,9 @@ def append(
     format: Format = "fp4" if cache.shape[-1] == dim // 2 + formats.SCALE_BYTES else "fp8"
     formats.expect_cache(cache, dim // formats.channels_per_byte(format))
     placement = place(call, cache)
-    values, scales = formats.encode(k.detach().flatten(0, -2)[placement.rows[placement.written]], format)
+    values, scales = formats.encode(
+        k.detach().flatten(0, -2)[placement.rows[placement.written]], format, power_of_two
+    )
     cached_values, cached_scales = formats.page_views(cache)
     cached_values[placement.slots] = as_bytes(values)
     cached_scales[placement.slots] = scales.view(torch.uint8).view(-1, formats.SCALE_BYTES)

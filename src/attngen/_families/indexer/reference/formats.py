@@ -90,14 +90,15 @@ def read_slots(cache: Tensor, slots: tuple[Tensor, Tensor], format: Format) -> P
     return values.view(FP8), scales.flatten().view(torch.float32)
 
 
-def encode(x: Tensor, format: Format) -> Pair:
+def encode(x: Tensor, format: Format, power_of_two: bool = False) -> Pair:
     x = x.float()
     if format == "fp8":
         scales = _least_scale(x, 448)
+        if power_of_two:
+            scales = (_exponents_for(scales) << 23).int().view(torch.float32).where(scales.isfinite(), scales)
         return (x / scales).clamp(-448, 448).to(FP8), scales.squeeze(-1)
     groups = torch.unflatten(x, -1, (x.shape[-1] // _GROUP, _GROUP))
-    bits = _least_scale(groups, 6).abs().view(torch.int32).long()
-    exponents = ((bits + 0x7FFFFF) >> 23).clamp(max=254)  # rounds up to a power of two
+    exponents = _exponents_for(_least_scale(groups, 6))
     scaled = (groups * ((254 - exponents) << 23).int().view(torch.float32)).flatten(-2)
     # As DeepGEMM rounds: ties go towards zero, and zero has no sign.
     codes = (scaled < -_E2M1_MIDPOINTS[0]).to(torch.uint8) * 8
@@ -117,6 +118,11 @@ def decode(values: Tensor, scales: Tensor | None, dtype: torch.dtype) -> Tensor:
     shifts = torch.arange(codes.shape[-1], device=values.device) // _GROUP * 8
     exponents = scales.unsqueeze(-1) >> shifts & 0xFF
     return e2m1_values(codes, dtype) * (exponents << 23).int().view(torch.float32).to(dtype)
+
+
+def _exponents_for(least_scales: Tensor) -> Tensor:
+    """Of the least powers of two that are no smaller."""
+    return ((least_scales.abs().view(torch.int32).long() + 0x7FFFFF) >> 23).clamp(max=254)
 
 
 def _least_scale(x: Tensor, largest_code: int) -> Tensor:
