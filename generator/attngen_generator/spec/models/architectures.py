@@ -43,6 +43,7 @@ _BAMBA: dict[str, Any] = {
     "mamba_expand": 2,
 }
 _GEMMA: dict[str, Any] = {"head_dim": 256, "sliding_window": 4096}
+_GEMMA_4: dict[str, Any] = {"head_dim": 256, "global_head_dim": 512, "sliding_window_pattern": 6}
 _T5: dict[str, Any] = {"head_dim": 64, "relative_attention_num_buckets": 32}
 _LATENT: dict[str, Any] = {
     "kv_lora_rank": 512,
@@ -78,12 +79,14 @@ ARCHITECTURES = {
     "gemma2": _decoder(26, 2304, 8, 4, attn_logit_softcapping=50, **_GEMMA),
     "gemma3_text": Architecture(_sizes(26, 2304, 8, 4, **_GEMMA), image_spans=True),
     "gemma3n_text": _decoder(35, 2048, 8, 2, head_dim=256, sliding_window=512),
+    "gemma4_text": _decoder(30, 2304, 8, 4, **_GEMMA_4, sliding_window=512),
     "gpt_oss": _decoder(36, 2880, 64, 8, head_dim=64, sliding_window=128),
     "phi": _decoder(24, 2048, 32),
     "phi3": _decoder(32, 3072, 32),
     "phimoe": _decoder(32, 4096, 32, 8),
     "deepseek_v2": _decoder(32, 4096, 32, **_LATENT),
     "deepseek_v3": _decoder(61, 7168, 128, 128, **_LATENT),
+    "kimi_k2": _decoder(61, 7168, 128, 128, **_LATENT),
     "deepseek_v32": _decoder(61, 7168, 128, 128, **_LATENT, **_INDEXER),
     "glm_moe_dsa": _decoder(78, 6144, 64, 64, **_GLM | {"qk_nope_head_dim": 192}),
     "glm5_next_text": _decoder(45, 4096, 64, 64, **_GLM | _GLM_NEXT | {"qk_nope_head_dim": 256}),
@@ -92,6 +95,8 @@ ARCHITECTURES = {
     "nemotron_h": _decoder(4, 4096, 32, 8, head_dim=128, **_NEMOTRON),
     "granitemoehybrid": _decoder(32, 4096, 32, **_BAMBA),
     "bamba": _decoder(32, 4096, 32, 8, **_BAMBA),
+    "mimo_v2_flash": _decoder(48, 4096, 64, 4, head_dim=192, v_head_dim=128, sliding_window=128),
+    "step3p5": _decoder(45, 4096, 64, 8, head_dim=128),
     "gpt2": _decoder(12, 768, 12),
     "bloom": Architecture(_sizes(2, 64, 8), alibi=True),
     "mpt": Architecture(_sizes(24, 2048, 16), alibi=True),
@@ -116,7 +121,9 @@ WITH_SINKS = frozenset(
 TEXT_TYPES = {
     "gemma3": "gemma3_text",
     "gemma3n": "gemma3n_text",
+    "gemma4": "gemma4_text",
     "glm5_next": "glm5_next_text",
+    "kimi_k25": "kimi_k2",
     "llama4": "llama4_text",
     "llava": "llama",
     "llava_next": "llama",
@@ -128,4 +135,5 @@ TEXT_TYPES = {
     "qwen3_vl_moe": "qwen3_vl_moe_text",
     "qwen3_5": "qwen3_5_text",
     "qwen3_5_moe": "qwen3_5_moe_text",
+    "step3p7": "step3p5",
 }

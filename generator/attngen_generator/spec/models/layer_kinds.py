@@ -76,6 +76,9 @@ def _stated_kinds(config: Config, layers: range) -> list[str]:
         return [LINEAR if i + 1 in from_one else attention for i in layers]
     if interval := config.size("full_attention_interval", "layer_group_size"):
         return [LINEAR if (i + 1) % interval else attention for i in layers]
+    if config.has("global_head_dim") and attention == SLIDING:  # the other layers then need other kernels
+        every = config.size("sliding_window_pattern") or len(layers)
+        return [SLIDING if (i + 1) % every and i + 1 < len(layers) else FULL for i in layers]
     if period := config.size("attn_layer_period"):
         return [attention if i % period == config.number("attn_layer_offset") else MAMBA for i in layers]
     for name, other in (("attn_layer_indices", MAMBA), ("full_attn_idxs", _KINDS["conv"])):

@@ -32,6 +32,8 @@ _DEEPEST_SECTION = 16
 _HEAD_STEP, _LARGEST_HEAD = HEAD_DIMS[0].qk, HEAD_DIMS[-1].qk
 
 _PREFIXED_HEADS = ("decoder_attention_heads", "encoder_attention_heads", "vt_num_attention_heads")
+_HEADS_OF_KIND = {SLIDING: ("swa_num_attention_heads", "num_sliding_attention_heads")}
+_KV_HEADS_OF_KIND = {SLIDING: ("swa_num_key_value_heads",), FULL: ("num_global_key_value_heads",)}
 _SYNONYMS = {
     "num_hidden_layers": (
         "n_layer",
@@ -221,7 +223,7 @@ def _quantized_cache(config: Config) -> list[str]:
 
 
 def _attention(config: Config, architecture: Architecture, kind: str) -> Attention:
-    heads = config.size("num_attention_heads")
+    heads = config.size(*_HEADS_OF_KIND.get(kind, ()), "num_attention_heads")
     if heads is None:
         raise UserError(f"{config.where}: num_attention_heads is missing, so no head size follows from it.")
     alibi = config.flag("alibi")
@@ -231,7 +233,7 @@ def _attention(config: Config, architecture: Architecture, kind: str) -> Attenti
         generates = config.fields.get("use_bidirectional_attention") is not True
     return Attention(
         head_dim=_head_dim(config, heads, "swa_" if kind == SLIDING else "global_"),
-        group=-(-heads // _kv_heads(config, heads)),
+        group=-(-heads // _kv_heads(config, heads, kind)),
         generates=generates,
         window=kind == SLIDING,
         alibi=(architecture.alibi if alibi is None else alibi) or _position_scheme(config) == "alibi",
@@ -266,11 +268,11 @@ def _head_dim(config: Config, heads: int, prefix: str) -> HeadDim:
     return HeadDim(qk, config.size(f"{prefix}v_head_dim", "v_head_dim") or qk)
 
 
-def _kv_heads(config: Config, heads: int) -> int:
+def _kv_heads(config: Config, heads: int, kind: str) -> int:
     multi_query = config.flag("multi_query") and not config.flag("new_decoder_architecture")
     if multi_query or config.text("attn_type") == "multiquery_attention":
         return 1
-    return config.size("num_key_value_heads") or heads
+    return config.size(*_KV_HEADS_OF_KIND.get(kind, ()), "num_key_value_heads") or heads
 
 
 def _position_scheme(config: Config) -> str:

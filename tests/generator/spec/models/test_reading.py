@@ -61,6 +61,8 @@ def test_configs_as_transformers_saves_them(model_type, changes, expected):
 def test_defaults_are_those_of_transformers(model_type):
     nested = {"text_config": {}} if model_type in TEXT_TYPES else {}
     sparse = read({"model_type": model_type, **nested})
+    if model_type == "kimi_k2":  # Transformers knows it only as a part of Kimi K2.5
+        model_type, nested = "kimi_k25", {"text_config": {"model_type": model_type}}
     config = transformers.AutoConfig.for_model(model_type, **nested).get_text_config()
     full = read(config.to_dict())
 
@@ -72,6 +74,14 @@ def test_defaults_are_those_of_transformers(model_type):
     assert kinds(sparse) == kinds(full) and sparse.mixers == full.mixers
     assert [w.split(": ")[-1] for w in sparse.warnings] == [w.split(": ")[-1] for w in full.warnings]
     assert not any("knows" in warning for warning in full.warnings)
+
+
+def test_layers_with_and_without_a_window_have_their_own_heads():
+    kinds = {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"]}
+    gemma = {"model_type": "gemma4_text", "num_attention_heads": 32, "num_global_key_value_heads": 1}
+    mimo = {"model_type": "mimo_v2_flash", "swa_num_attention_heads": 96, "swa_num_key_value_heads": 8}
+    assert [attention.group for attention in read(gemma | kinds).attention] == [8, 32]
+    assert [attention.group for attention in read(mimo | kinds).attention] == [12, 16]
 
 
 def test_the_manual_lists_every_architecture():
