@@ -99,8 +99,8 @@ move_kv: {matrix: {}}
 sage_quantize: {matrix: {}}
 
 mla:
-  matrix: {dtype: [fp16, bf16], kv_dtype: [same, fp8, packed], latent_dim: [256, 448, 512], rope_dim: [0, 64],
-           shared_prefixes: [false, true]}
+  matrix: {dtype: [fp16, bf16], kv_dtype: [same, fp8, packed, packed_v4], latent_dim: [256, 448, 512],
+           rope_dim: [0, 64], shared_prefixes: [false, true]}
 mla_schedule: {matrix: {}}
 mla_cache: {matrix: {dtype: [fp16, bf16]}}
 indexer: {matrix: {format: [fp8, fp4]}}

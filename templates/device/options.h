@@ -7,7 +7,14 @@ namespace attngen {
 
 // The 8-bit types are attention's alone. With int8, V is FP8.
 enum class Dtype { fp16, bf16, fp8, int8 };
-enum class KvDtype { same, fp8, int8, nvfp4, packed };  // packed: the 656-byte rows of a latent cache
+enum class KvDtype {
+  same,
+  fp8,
+  int8,
+  nvfp4,
+  packed,
+  packed_v4
+};  // the last two: latent rows of 656, 584 bytes
 enum class Layout { packed_qkv, contiguous_q_kv, q_paged_kv, separate_q_k_v };
 enum class Mask { full, causal, window };
 enum class IndexFormat { fp8, fp4 };

@@ -36,14 +36,21 @@ void check_queries(const declared::Mla& in, Problem& problem) {
 // A flat cache has pages of one slot.
 Pool pool_of(const declared::Mla& in, const Tensor& cache, const Problem& problem) {
   require(cache.size(1) > 0, cache.name(), " must have a page size of at least 1, got 0");
-  const bool packed = problem.kv_dtype == KvDtype::packed;
-  const int row = packed ? kPackedBytes : problem.latent_dim + (in.cache_rope ? 0 : problem.rope_dim);
+  const bool packed = problem.kv_dtype == KvDtype::packed, is_v4 = problem.kv_dtype == KvDtype::packed_v4;
+  const int row = is_v4    ? V4Rows::kBytes
+                  : packed ? kPackedBytes
+                           : problem.latent_dim + (in.cache_rope ? 0 : problem.rope_dim);
   require(cache.size(-1) == row, cache.name(), " must have a last axis of ", row, ", got shape ",
           cache.shape());
   Pool pool{};
-  pool.parts[kLatent] = cache.rows();
-  pool.parts[kRope] =
-      shifted(cache.rows(), packed ? kPackedRopeOffset : problem.latent_dim * cache.element_bytes());
+  if (is_v4) {
+    const V4Rows rows = V4Rows::of(cache);
+    pool.parts[kLatent] = rows.values, pool.parts[kExponents] = rows.exponents;
+  } else {
+    pool.parts[kLatent] = cache.require_rows(16).rows();
+    pool.parts[kRope] =
+        shifted(cache.rows(), packed ? kPackedRopeOffset : problem.latent_dim * cache.element_bytes());
+  }
   pool.pages = cache.size(0);
   pool.page_size = Divisor::of(cache.size(1));
   return pool;
@@ -52,11 +59,12 @@ Pool pool_of(const declared::Mla& in, const Tensor& cache, const Problem& proble
 void check_cache(const declared::Mla& in, Problem& problem) {
   const Tensor& cache = in.cache;
   const bool packed = cache.dtype() == ATTNGEN_UINT8, fp8 = cache.dtype() == ATTNGEN_FP8_E4M3;
-  problem.kv_dtype = packed ? KvDtype::packed : fp8 ? KvDtype::fp8 : KvDtype::same;
+  const KvDtype packing = problem.rope_dim ? KvDtype::packed : KvDtype::packed_v4;
+  problem.kv_dtype = packed ? packing : fp8 ? KvDtype::fp8 : KvDtype::same;
   if (packed) {
     require(problem.dtype == Dtype::bf16, "a packed cache needs q in bfloat16, got float16", kLimit);
-    require(problem.latent_dim == kPackedLatent && problem.rope_dim == kPackedRope,
-            "a packed cache needs q of 512+64 channels, got ", problem.latent_dim, "+", problem.rope_dim);
+    require(problem.latent_dim == kPackedLatent, "a packed cache needs q of 512+64 or 512+0 channels, got ",
+            problem.latent_dim, "+", problem.rope_dim);
   }
   problem.cache_scale = in.cache_scale.only_with(fp8, "a float8_e4m3fn cache").data<float>();
   in.cache_rope.only_with(!packed, "a cache that is not packed");

@@ -37,7 +37,7 @@ class Gather {
     UNROLL
     for (int pass = 0; pass < kRows / 4; ++pass) {
       UNROLL
-      for (int part = 0; part < (Config::kRopeDim ? 2 : 1); ++part) {
+      for (int part = 0; part < (Config::kRopeDim || Config::kHasV4Rows ? 2 : 1); ++part) {
         sources.parts[pass][part] = ptx::pointer_of_lane(address, 16 * part + 4 * pass + lane_ / 8);
       }
     }
@@ -58,11 +58,20 @@ class Gather {
       for (int slab = 0; slab < kLatentSlabs; ++slab) {
         if (kFormat == KvDtype::same) {
           copy(slab, parts[kLatent] + slab * kSlabRowBytes);
+        } else if (slab == kFp8Slabs) {
+          copy(slab, parts[kLatent] + V4Rows::kFp8Channels);
         } else if (slab % 2 == 0 && has_fp8_chunk(slab)) {
           copy(slab, parts[kLatent] + slab * kSlabChannels);
         }
       }
-      if (kFormat == KvDtype::packed && chunk_ == 0) copy(kScalesSlab, parts[kLatent] + kPackedLatent);
+      if constexpr (kFormat == KvDtype::packed_v4) {
+        const uint32_t exponents = address_in(tile, pass, 0) + kScalesSlab * Tile::kSlabBytes;
+        if (chunk_ < 2)
+          ptx::copy_word_async(exponents + 4 * chunk_, parts[kExponents] + 4 * chunk_,
+                               parts[kLatent] ? 4 : 0);
+      } else if (kFormat == KvDtype::packed && chunk_ == 0) {
+        copy(kScalesSlab, parts[kLatent] + kPackedLatent);
+      }
       if constexpr (Config::kRopeDim > 0) {
         if (kFormat != KvDtype::fp8 || has_fp8_chunk(kLatentSlabs)) copy(kLatentSlabs, parts[kRope]);
       }
@@ -81,8 +90,7 @@ class Gather {
       const auto read = [&](int slab, uint32_t chunk) {
         return ptx::load_shared(address_in(tile, pass, chunk) + slab * Tile::kSlabBytes);
       };
-      const uint4 scale_bits = Config::kKvDtype == KvDtype::packed ? read(kScalesSlab, 0) : uint4{};
-      const uint32_t scales[] = {scale_bits.x, scale_bits.y, scale_bits.z, scale_bits.w};
+      const uint4 scale_bits = kHasScales ? read(kScalesSlab, 0) : uint4{};
       uint4 next = read(0, chunk_);
       UNROLL
       for (int line = 0; line < kLines; ++line) {
@@ -90,16 +98,25 @@ class Gather {
         if (line + 1 < kLines) next = read(slab_of(line + 1), chunk_);
         __syncwarp();  // the other lanes have read what this one overwrites
         if (has_fp8_chunk(slab_of(line)))
-          store_widened(tile, pass, slab_of(line), bytes, __uint_as_float(scales[line % 4]));
+          store_widened(tile, pass, slab_of(line), bytes, scale_of(scale_bits, line));
       }
     }
   }
 
  private:
   static constexpr int kLatentSlabs = Config::kLatentDim / kSlabChannels, kScalesSlab = 1;
+  static constexpr bool kHasScales = Config::kKvDtype == KvDtype::packed || Config::kHasV4Rows;
+  static constexpr int kFp8Slabs = kLatentSlabs - Config::kHasV4Rows;
 
   // Eight lanes have 16 FP8 channels each, but only four where those from `slab` on fill a single slab.
-  DEVICE bool has_fp8_chunk(int slab) const { return slab + 1 < kLatentSlabs || chunk_ < 4; }
+  DEVICE bool has_fp8_chunk(int slab) const { return slab + 1 < kFp8Slabs || chunk_ < 4; }
+
+  // Of this lane's channels in a line. In V4, each half of a line has its own exponent.
+  DEVICE float scale_of(uint4 bits, int line) const {
+    const uint32_t words[] = {bits.x, bits.y, bits.z, bits.w};
+    if constexpr (!Config::kHasV4Rows) return __uint_as_float(words[line % 4]);
+    return __uint_as_float((words[line / 2] >> (line % 2 * 16 + chunk_ / 4 * 8) & 0xff) << 23);
+  }
 
   DEVICE uint32_t address_in(Tile& tile, int pass, uint32_t chunk) const {
     return ptx::shared_address(&tile) + Tile::offset(first_row_ + 4 * pass + lane_ / 8, chunk);
@@ -118,12 +135,14 @@ class Gather {
 
   DEVICE static uint4 widened(uint32_t first, uint32_t second, float scale) {
     const uint4 pairs = Widen<Config::kDtype>::template bytes<KvDtype::fp8>(first, second);
-    if constexpr (Config::kKvDtype != KvDtype::packed) return pairs;
+    if constexpr (!kHasScales) return pairs;
     // The scale as the sum of two bf16 numbers, as one would put the same error on 128 channels.
     const uint32_t high = ptx::pack<Dtype::bf16>(scale, scale);
     const float rest = scale - ptx::unpack<Dtype::bf16>(high).x;
     const uint32_t low = ptx::pack<Dtype::bf16>(rest, rest);
     const auto scaled = [&](uint32_t pair) {
+      if constexpr (Config::kHasV4Rows)
+        return ptx::multiply_pairs<Dtype::bf16>(pair, high);  // a power of two
       return ptx::fma_pairs<Dtype::bf16>(pair, high, ptx::multiply_pairs<Dtype::bf16>(pair, low));
     };
     return {scaled(pairs.x), scaled(pairs.y), scaled(pairs.z), scaled(pairs.w)};

@@ -6,6 +6,7 @@
 #include "device/ragged.h"
 #include "device/views.h"
 #include "mla/shared/packs.h"
+#include "mla/v4_rows.h"
 
 namespace attngen::mla {
 
@@ -16,8 +17,8 @@ constexpr int kPackedLatent = 512, kPackedGroup = 128, kPackedRope = 64;
 constexpr int kPackedRopeOffset = kPackedLatent + kPackedLatent / kPackedGroup * 4;
 constexpr int kPackedBytes = kPackedRopeOffset + 2 * kPackedRope;
 
-// The two parts of a row, which may lie in different tensors.
-constexpr int kLatent = 0, kRope = 1;
+// The two parts of a row, which may lie in different tensors. V4's packed rows have no RoPE channels.
+constexpr int kLatent = 0, kRope = 1, kExponents = kRope;
 
 struct Pool {
   Rows parts[2];  // by page and offset

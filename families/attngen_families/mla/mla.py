@@ -12,12 +12,14 @@ from attngen_families.cards import shared_limit
 from attngen_families.common import ALL_SMS, DTYPE, KV_DTYPE, number
 from attngen_families.dtypes import ACTIVATIONS, CPU_FP64, FP8, FP32, INT32, UINT8, like
 from attngen_families.family import Backend, Family, Rule, Tiles
+from attngen_families.mla.mla_cache import ALIGNMENT
 from attngen_families.operation import Operation
 from attngen_families.parameters import ELEMENT, POSITIVE, Flag, In, Int, Out, Real, Tensor, excludes, needs
 from attngen_families.parameters import indices as int32s
 from attngen_families.shapes import ONE_VALUE
 
 _PACKED_RULE = "a packed cache has 512 FP8 channels and 64 of bf16"
+_V4_RULE = "DeepSeek-V4's packed cache has 512 + 0 channels, the last in bf16"
 _CACHE_ALIASES = {alias: value for alias, value in KV_DTYPE.aliases.items() if value in ("same", "fp8")}
 
 
@@ -58,7 +60,7 @@ FAMILY = Family(
     tile_struct={"rows": "int", "uses_tma": "bool", "knows_packs": "bool"},
     axes=(
         DTYPE,
-        replace(KV_DTYPE, values=("same", "fp8", "packed"), aliases=_CACHE_ALIASES),
+        replace(KV_DTYPE, values=("same", "fp8", "packed", "packed_v4"), aliases=_CACHE_ALIASES),
         Axis("latent_dim", (256, 448, 512), default=(512,), compiled=True, label="latent{value}"),
         Axis("rope_dim", (0, 64), default=(64,), compiled=True, label="rope{value}"),
         flag("shared_prefixes", rare=True, compiled=True),
@@ -70,6 +72,9 @@ FAMILY = Family(
         Rule(_PACKED_RULE, {"kv_dtype": ["packed"], "latent_dim": [256, 448]}),
         Rule(_PACKED_RULE, {"kv_dtype": ["packed"], "rope_dim": [0]}),
         Rule(_PACKED_RULE, {"kv_dtype": ["packed"], "dtype": ["fp16"]}),
+        Rule(_V4_RULE, {"kv_dtype": ["packed_v4"], "rope_dim": [64]}),
+        Rule(_V4_RULE, {"kv_dtype": ["packed_v4"], "dtype": ["fp16"]}),
+        Rule("DeepSeek-V4's attention is sparse", {"kv_dtype": ["packed_v4"], "shared_prefixes": [True]}),
     ),
     backends=(
         Backend("hopper", sms=(90,), arch_suffix="a", derive=_hopper_resources),
@@ -87,14 +92,15 @@ class Mla(Operation, name="mla"):
     that is outside the cache, such as -1, is skipped. Only here may a cache be flat, [slots, 1, row].
 
     A cache's row has `width` channels, or `latent_dim` with cache_rope. Or it is packed, as 656 uint8: 512
-    FP8, a float32 scale for each 128 of them, and 64 bf16.
+    FP8, a float32 scale for each 128 of them, and 64 bf16. Without RoPE channels that is 584 uint8, as in
+    attngen_mla_append.
 
     Ragged rows that belong to no request are left unwritten, unless clears_out or clears_softmax is set.
     """
 
     q: Annotated[Tensor, In("... heads width", ACTIVATIONS, "with q_rope, the latent alone", aligned=16)]
     q_rope: Annotated[Tensor | None, In("... heads ~rope_dim", like("q"), aligned=16)] = None
-    cache: Annotated[Tensor, In(_POOL, like("q") + FP8 + UINT8, aligned=16)]
+    cache: Annotated[Tensor, In(_POOL, like("q") + FP8 + UINT8, ALIGNMENT)]
     cache_rope: Annotated[
         Tensor | None, In((), like("cache"), "shaped as cache, with rows of rope_dim", aligned=16)
     ] = None
@@ -121,7 +127,7 @@ class Mla(Operation, name="mla"):
     indices: Annotated[Tensor | None, int32s("... ~n")] = None
     counts: Annotated[Tensor | None, In("...", INT32, "how many leading indices count")] = None
     extra_cache: Annotated[
-        Tensor | None, In(_POOL, like("cache"), "a second pool, which joins the same softmax", aligned=16)
+        Tensor | None, In(_POOL, like("cache"), "a second pool, which joins the same softmax")
     ] = None
     extra_indices: Annotated[Tensor | None, int32s("... ~n")] = None
     extra_counts: Annotated[Tensor | None, In("...", INT32)] = None

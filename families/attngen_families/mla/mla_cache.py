@@ -1,7 +1,8 @@
 """Writing and reading the latent cache of multi-head latent attention.
 
 A cache's rows are latent_dim + rope_dim wide, in the activations' dtype or FP8. Or they are packed into 656
-uint8: 512 FP8, a float32 scale for each 128 of them, and 64 bf16.
+uint8: 512 FP8, a float32 scale for each 128 of them, and 64 bf16. Rows of 512 channels are packed into 584,
+as in DeepSeek-V4: a page has each row's 448 FP8 and 64 bf16, and then each row's seven exponents and a pad.
 """
 
 from typing import Annotated
@@ -19,6 +20,7 @@ FAMILY = Family(
     name="mla_cache", template="mla/cache/kernel.cu.j2", axes=(DTYPE,), backends=(portable(threads=128),)
 )
 
+ALIGNMENT = "rows are aligned to 16 bytes, or with 584 bytes just the pages"
 _CACHE = "pages page_size 1 ~width"
 _CacheScale = Annotated[Tensor | None, In(ONE_VALUE, FP32, "for an FP8 cache; real = stored * scale")]
 
@@ -32,7 +34,7 @@ class MlaAppend(Operation, name="mla_append"):
     k_pe: Annotated[Tensor | None, In("... rope_dim", like("latent"), "absent if that is 0", aligned=16)] = (
         None
     )
-    cache: Annotated[Tensor, Out(_CACHE, like("latent") + FP8 + UINT8, aligned=16)]
+    cache: Annotated[Tensor, Out(_CACHE, like("latent") + FP8 + UINT8, ALIGNMENT)]
     page_table: fields.OptionalPageTable = None
     kv_lens: fields.KvLens = None
     slot_mapping: fields.SlotMapping = None
@@ -68,7 +70,7 @@ class MlaAppend(Operation, name="mla_append"):
 class MlaLoad(Operation, name="mla_load"):
     """Lays the sequences end to end, and dequantises their tokens from number `start` on."""
 
-    cache: Annotated[Tensor, In(_CACHE, like("out") + FP8 + UINT8, aligned=16)]
+    cache: Annotated[Tensor, In(_CACHE, like("out") + FP8 + UINT8, ALIGNMENT)]
     page_table: fields.PageTable
     kv_lens: Annotated[Tensor, indices("batch")]
     cache_scale: _CacheScale = None

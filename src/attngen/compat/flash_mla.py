@@ -17,7 +17,7 @@ from attngen._core.checks import refuse_given, require_tensor
 from attngen._core.eager import with_views_taken
 from attngen._core.formats import FP8
 from attngen._families.mla.operation import MLA, run_each_kv_head
-from attngen._families.mla.reference.rows import PACKED, PACKED_BYTES
+from attngen._families.mla.reference.rows import PACKED, packed_bytes
 from attngen.compat._flash.latent import unsplit_schedule
 from attngen.compat._flash.tensors import indices as checked_indices
 
@@ -93,9 +93,9 @@ def flash_mla_with_kvcache(
     """Attends from `[batch, tokens, heads, width]` over a cache `[pages, page_size, kv_heads, width]`.
 
     With `indices`, `[batch, tokens, topk]`, each token attends the slots that it lists, and `topk_length`
-    counts those of each sequence. `is_fp8_kvcache` says that a row of the cache is the 656 packed bytes,
-    or else `width` FP8 values, which `descale_k` multiplies. An FP8 `q` has `descale_q`, and gives bfloat16.
-    `use_legacy` picks among FlashMLA's kernels, and has no effect.
+    counts those of each sequence. `is_fp8_kvcache` says that a row of the cache is 656 packed bytes, or 584
+    for a width of 512; or else `width` FP8 values, which `descale_k` multiplies. An FP8 `q` has `descale_q`,
+    and gives bfloat16. `use_legacy` picks among FlashMLA's kernels, and has no effect.
 
     Returns:
         The output `[batch, tokens, heads, head_dim_v]`, and the float32 LSE `[batch, heads, tokens]`.
@@ -259,9 +259,10 @@ def _cache(name: str, cache: Tensor, is_fp8: bool, width: int) -> Tensor:
         if has_bytes:
             raise ValueError(f"{name} has dtype {cache.dtype}, which needs is_fp8_kvcache")
         return cache
-    if not has_bytes or row not in (PACKED_BYTES, width):
+    if not has_bytes or row not in (packed_bytes(width), width):
         raise ValueError(
-            f"with is_fp8_kvcache, {name} must have rows of 656 or {width} bytes, got {row} of {cache.dtype}"
+            f"with is_fp8_kvcache, {name} must have rows of {packed_bytes(width)} or {width} bytes, "
+            f"got {row} of {cache.dtype}"
         )
     dtype = FP8 if row == width else PACKED
     return cache if cache.dtype == dtype else cache.view(dtype)

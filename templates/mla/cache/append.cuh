@@ -52,10 +52,9 @@ DEVICE void append_row(const AppendProblem& problem, int index) {
   }
   const Row<kDtype> row(problem.cache, slot, scale);
   UNROLL
-  for (int span = 0, chunk = lane; span < kLatentSpans; ++span, chunk += kWarpLanes) {
-    if (chunk < problem.latent_chunks) row.store(chunk, latent[span]);
-  }
-  if (holds_k_pe) row.store(problem.latent_chunks + lane, k_pe);
+  for (int span = 0, chunk = lane; span < kLatentSpans; ++span, chunk += kWarpLanes)
+    row.store_latent(chunk, latent[span], chunk < problem.latent_chunks);
+  if (holds_k_pe) row.store_rest(problem.latent_chunks + lane, k_pe);
 }
 
 template <Dtype kDtype>

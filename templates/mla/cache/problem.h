@@ -14,7 +14,7 @@ constexpr int kLatentSpans = 2;  // loads of a warp that cover a latent; one cov
 constexpr int kMaxLatentDim = kLatentSpans * kWarpLanes * Chunk::kChannels;
 constexpr int kMaxRopeDim = kWarpLanes * Chunk::kChannels;
 
-enum class Format { same, fp8, packed };
+enum class Format { same, fp8, packed, v4 };
 
 struct Packed {
   static constexpr int kLatentDim = mla::kPackedLatent, kRopeDim = mla::kPackedRope;
@@ -25,7 +25,7 @@ struct Packed {
 };
 
 struct Cache {
-  Rows rows;
+  Rows rows, exponents;  // the second in V4 only
   Format format;
   const float* scale;  // FP8 only; may be null
 

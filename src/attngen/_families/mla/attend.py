@@ -43,7 +43,7 @@ def decode(
         q: float16 or bfloat16 `[batch, tokens, heads, width]`, or `[tokens, heads, width]` with
             `cu_seqlens_q`. Each head is its q_nope times the keys' up-projection, and then its rotated q_pe.
         cache: `[pages, page_size, 1, width]` in q's dtype or float8_e4m3fn; or packed, as uint8 with a last
-            axis of 656.
+            axis of 656, or of 584 for a width of 512.
         page_table: int32 `[batch, pages]`.
         kv_lens: int32 `[batch]`. Each sequence's length, the new tokens included.
         scale: The model's softmax scale. It follows from the head size before absorbing, not from `width`.

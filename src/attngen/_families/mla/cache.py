@@ -63,7 +63,7 @@ def append(
             `cu_seqlens_q` or `slot_mapping`.
         k_pe: `[..., rope_dim]`, or None if the model has none.
         cache: `[pages, page_size, 1, latent_dim + rope_dim]` in latent's dtype or float8_e4m3fn; or, for
-            512 + 64, packed as uint8 with a last axis of 656.
+            512 + 64, packed as uint8 with a last axis of 656; or for 512 + 0 and 448 + 64, of 584.
         page_table: int32 `[batch, pages]`.
         kv_lens: int32 `[batch]`. Each sequence's length, the new tokens included.
         slot_mapping: In place of those two, int32 or int64 page * page_size + offset for each token, or -1 to

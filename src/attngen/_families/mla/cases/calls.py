@@ -18,10 +18,10 @@ from attngen._families.attention.cases.comparison import Comparison
 from attngen._families.attention.reference.problem import Problem
 from attngen._families.mla.operation import MLA
 from attngen._families.mla.reference.attend import as_paged_attention
-from attngen._families.mla.reference.rows import PACKED, encode_rows
+from attngen._families.mla.reference.rows import PACKED, packed_bytes, write_rows
 from attngen_families.mla.mla import Mla
 
-CACHE_DTYPES = {"fp8": FP8, "packed": PACKED}
+CACHE_DTYPES = {"fp8": FP8, "packed": PACKED, "packed_v4": PACKED}
 
 _CACHE_SCALE = 0.3
 _STRAY_ROWS = 2  # before and after ragged queries
@@ -110,17 +110,17 @@ class LatentCase:
         return rows[..., : self.latent_dim], rows[..., self.latent_dim :].contiguous()
 
     def _cache(self, make: _Maker, pages: int, page_size: int, slots: Tensor) -> Tensor:
-        """Random rows at `slots`, in every second page of a larger tensor."""
-        real = make.normal(len(slots), 1, self.latent_dim + self.rope_dim)
-        if self.kv_dtype == "packed":  # so that a row's groups have different scales
-            real[..., :128] *= 2
-            real[..., 256:384] /= 4
-        scale = real.new_tensor(_CACHE_SCALE)
-        rows = encode_rows(real, CACHE_DTYPES.get(self.kv_dtype, self.dtype), scale)
-        stored = rows.view(torch.uint8)
-        memory = stored.new_full((2 * pages + 1, page_size, *stored.shape[1:]), MARKER)[1::2]
-        memory[slots // page_size, slots % page_size] = stored
-        return memory.view(rows.dtype)
+        """Random rows at `slots`, in pages with gaps between them."""
+        width, dtype = self.latent_dim + self.rope_dim, CACHE_DTYPES.get(self.kv_dtype, self.dtype)
+        real, row_bytes = make.normal(len(slots), width), width * dtype.itemsize
+        if dtype == PACKED:  # so that a row's groups have different scales
+            real *= real.new_tensor([2, 2, 1, 1 / 2, 1 / 4, 1 / 8, 1, 1, 1]).repeat_interleave(64)[:width]
+            row_bytes = packed_bytes(width)
+        page_bytes = page_size * row_bytes
+        memory = torch.full((pages, 2 * page_bytes + 16), MARKER, dtype=torch.uint8, device=make.device)
+        cache = memory[:, 16 : 16 + page_bytes].view(pages, page_size, 1, row_bytes).view(dtype)
+        write_rows(cache, (slots // page_size, slots % page_size), real, real.new_tensor(_CACHE_SCALE))
+        return cache
 
 
 @dataclass(frozen=True)
@@ -196,6 +196,7 @@ class SparseCase(LatentCase):
         return keys
 
     def _pool(self, make: _Maker, page_size: int, topk: int) -> dict[str, Any]:
+        is_flat = self.flat and self.kv_dtype != "packed_v4"
         page_size = 1 if self.flat else page_size
         pages = 2 * _POOL_ROWS // page_size + 1
         order, shape = make.order(pages * page_size), (*self._token_shape, topk)
@@ -210,4 +211,4 @@ class SparseCase(LatentCase):
             counts = make.below(topk + 1, *self._token_shape)
             counts.view(-1)[1::5], counts.view(-1)[2::5] = 0, topk
             indices = torch.where(torch.arange(topk).to(counts) < counts[..., None], indices, slots[-1])
-        return {"cache": cache[:, 0] if self.flat else cache, "indices": indices, "counts": counts}
+        return {"cache": cache[:, 0] if is_flat else cache, "indices": indices, "counts": counts}

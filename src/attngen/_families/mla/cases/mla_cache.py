@@ -14,14 +14,15 @@ from attngen._families.cache.cases.append_kv import AppendCase
 from attngen._families.mla.cache import LOAD
 from attngen._families.mla.cases.accumulate import accumulate_cases
 from attngen._families.mla.cases.calls import CACHE_DTYPES
+from attngen._families.mla.reference import v4_rows
 from attngen._families.mla.reference.cache import read
-from attngen._families.mla.reference.rows import PACKED_BYTES, PACKED_LATENT, PACKED_ROPE, encode_rows
+from attngen._families.mla.reference.rows import PACKED_LATENT, PACKED_ROPE, packed_bytes, write_rows
 from attngen.reference import mla as reference
 
 _APPEND_CASES, _LOAD_CASES = 40, 20
 
 _FORMATS: dict[str, tuple[Any, ...]] = {
-    "kv_dtype": ("same", "fp8", "packed"),
+    "kv_dtype": ("same", "fp8", "packed", "packed"),
     "widths": ((512, 64), (448, 64), (512, 0), (256, 64), (24, 8), (264, 248)),
     "page_size": (1, 3, 64),
     "scaled": (False, True),
@@ -50,18 +51,21 @@ LOAD_CHOICES = _FORMATS | {
 class _Format:
     dtype: torch.dtype = torch.bfloat16
     kv_dtype: str = "same"
-    widths: tuple[int, int] = (512, 64)  # unless the format is packed
+    widths: tuple[int, int] = (512, 64)  # unless the format is packed, and cannot have them
     scaled: bool = False  # if the format is FP8
 
     @property
     def _widths(self) -> tuple[int, int]:
-        return (PACKED_LATENT, PACKED_ROPE) if self.kv_dtype == "packed" else self.widths
+        is_unfit = self.kv_dtype == "packed" and self.widths not in ((512, 0), (448, 64))
+        return (PACKED_LATENT, PACKED_ROPE) if is_unfit else self.widths
 
     def _cache(self, arena: Arena, pages: int, page_size: int) -> dict[str, Tensor]:
-        width = PACKED_BYTES if self.kv_dtype == "packed" else sum(self._widths)
-        padded = arena.noise(
-            "cache", (pages, page_size, 1, width + 16), CACHE_DTYPES.get(self.kv_dtype, self.dtype)
-        )
+        width, dtype = sum(self._widths), CACHE_DTYPES.get(self.kv_dtype, self.dtype)
+        width = packed_bytes(width) if self.kv_dtype == "packed" else width
+        if width == v4_rows.BYTES:  # which allows gaps only between pages
+            padded = arena.noise("cache", (pages, 2 * page_size, 1, width), dtype)
+            return {"cache": padded[:, :page_size]}
+        padded = arena.noise("cache", (pages, page_size, 1, width + 16), dtype)
         is_scaled = self.scaled and self.kv_dtype == "fp8"
         scale = {"cache_scale": torch.tensor([0.3], device=arena.device)} if is_scaled else {}
         return {"cache": padded[..., :width]} | scale
@@ -127,7 +131,10 @@ class LoadCase(_Format):
         cache = arguments["cache"]
         real = torch.randn((*cache.shape[:-1], width), generator=arena.generator)
         real *= torch.randint(-8, 8, (width,), generator=arena.generator).exp2()
-        cache.copy_(encode_rows(real, cache.dtype))
+        place = torch.unravel_index(
+            torch.arange(cache.shape[:2].numel(), device=cache.device), cache.shape[:2]
+        )
+        write_rows(cache, place, real.flatten(0, 2).to(cache.device))
         return arguments | {
             "page_table": arena.page_table(batch, table_width, len(cache)),
             "kv_lens": arena.indices(self.kv_lens),

@@ -17,7 +17,7 @@ from attngen._core.ragged_rows import ragged_rows
 from attngen._families.attention.outputs import Result, checked_softmax_out
 from attngen._families.attention.reference.attend import paged_attention
 from attngen._families.mla.reference.cache import slots_in_range
-from attngen._families.mla.reference.rows import check_cache, check_format, read_slots, slot_count
+from attngen._families.mla.reference.rows import check_cache, check_format, read_slots, slot_count, width_of
 from attngen_families.mla.mla import Mla, MlaSchedule
 
 # As in templates/mla/schedule.h: a request costs its blocks of keys, and some more for its start and end.
@@ -201,7 +201,7 @@ def _sparse_keys(call: Mla, cache: Tensor, indices: Tensor) -> tuple[Tensor, Ten
     chosen = _chosen("counts", cache, indices, call.counts)
     rows, keys = _distinct_rows(call, cache, indices[chosen])
     if (extra_cache := call.extra_cache) is not None and (extra_indices := call.extra_indices) is not None:
-        check_cache("extra_cache", extra_cache, call.q.dtype, cache.shape[-1], flat=True)
+        check_cache("extra_cache", extra_cache, call.q.dtype, width_of(cache), flat=True)
         extra_chosen = _chosen("extra_counts", extra_cache, extra_indices, call.extra_counts)
         extra_rows, extra_keys = _distinct_rows(call, extra_cache, extra_indices[extra_chosen])
         table = [indices.masked_scatter(chosen, keys)]

@@ -7,16 +7,16 @@ from torch import Tensor
 
 from attngen._core.checks import REAL, expect, expect_within, require_count, require_positive, require_tensor
 from attngen._core.declared import checked
-from attngen._core.page_map import PageMap, as_bytes
+from attngen._core.page_map import PageMap
 from attngen._families.cache.reference.placement import place
 from attngen._families.cache.reference.rotation import Rotation, with_rope_unpacked
 from attngen._families.mla.reference.rows import (
     PACKED_LATENT,
     check_cache,
     check_format,
-    encode_rows,
     read_slots,
     width_of,
+    write_rows,
 )
 from attngen_families.mla.mla_cache import MlaAppend, MlaLoad
 
@@ -68,8 +68,8 @@ def write(**arguments: Any) -> None:
             )
         if call.k_pe_out is not None:
             call.k_pe_out[tokens] = keys[:, 0]
-    rows = torch.cat([latent[tokens][:, None], keys], -1)[placement.written]
-    as_bytes(cache)[placement.slots] = as_bytes(encode_rows(rows, cache.dtype, call.cache_scale))
+    rows = torch.cat([latent[tokens], keys[:, 0]], -1)[placement.written]
+    write_rows(cache, placement.slots, rows, call.cache_scale)
 
 
 def load(

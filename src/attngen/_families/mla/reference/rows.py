@@ -1,4 +1,4 @@
-"""The rows of a latent cache: a latent and then its k_pe, in 16 bits, in FP8, or packed into 656 bytes."""
+"""The rows of a latent cache: a latent and then its k_pe, in 16 bits, in FP8, or packed into bytes."""
 
 import torch
 from torch import Tensor
@@ -6,10 +6,12 @@ from torch import Tensor
 from attngen._core.checks import expect, require_positive
 from attngen._core.formats import FP8, dequantize, quantize_fp8
 from attngen._core.page_map import as_bytes
+from attngen._families.mla.reference import v4_rows
 
 PACKED = torch.uint8
 PACKED_LATENT, PACKED_ROPE, PACKED_BYTES = 512, 64, 656
 
+_PACKED_WIDTHS = (PACKED_LATENT, PACKED_ROPE), (512, 0), (448, 64)
 _GROUP = 128  # channels of a packed latent that share a scale
 _SCALES_END = PACKED_LATENT + 4 * PACKED_LATENT // _GROUP
 _SMALLEST_RANGE = 1e-4  # keeps a group of zeros from a scale of 0
@@ -17,21 +19,32 @@ _MANTISSA = (1 << 23) - 1
 
 
 def width_of(cache: Tensor) -> int:
+    if v4_rows.is_v4(cache):
+        return v4_rows.WIDTH
     return PACKED_LATENT + PACKED_ROPE if cache.dtype == PACKED else cache.shape[-1]
+
+
+def packed_bytes(width: int) -> int:
+    return v4_rows.BYTES if width == v4_rows.WIDTH else PACKED_BYTES
 
 
 def check_cache(name: str, cache: Tensor, dtype: torch.dtype, width: int, *, flat: bool = False) -> None:
     """`dtype` and `width` are those of the rows' real values. A `flat` cache may lack the page axis."""
     is_packed = isinstance(cache, Tensor) and cache.dtype == PACKED
-    row = (1, PACKED_BYTES if is_packed else width)
+    row = (1, packed_bytes(width) if is_packed else width)
     expect(name, cache, (dtype, FP8, PACKED), ("pages", "page_size", *row), *[("slots", *row)] * flat)
     if cache.ndim == 4 and cache.shape[1] == 0:
         raise ValueError(f"{name} has a page size of 0, but needs at least one token a page")
+    if v4_rows.is_v4(cache):
+        v4_rows.check_pages(name, cache)
 
 
 def check_format(cache: Tensor, cache_scale: Tensor | None, latent_dim: int, rope_dim: int) -> None:
-    if cache.dtype == PACKED and (latent_dim, rope_dim) != (PACKED_LATENT, PACKED_ROPE):
-        raise ValueError(f"cache is packed, and so needs widths of 512 + 64, got {latent_dim} + {rope_dim}")
+    if cache.dtype == PACKED and (latent_dim, rope_dim) not in _PACKED_WIDTHS:
+        raise ValueError(
+            "cache is packed, and so needs widths of 512 + 64, 512 + 0 or 448 + 64, "
+            f"got {latent_dim} + {rope_dim}"
+        )
     expect("cache_scale", cache_scale, (torch.float32,), (), (1,), (1, 1))
     if cache_scale is not None and cache.dtype != FP8:
         raise ValueError(f"cache_scale needs a cache of {FP8}, got {cache.dtype}")
@@ -69,7 +82,17 @@ def read_slots(cache: Tensor, slots: Tensor, scale: Tensor | None, dtype: torch.
     if len(slots):
         require_positive("cache_scale", scale)
     place = (slots,) if cache.ndim == 3 else (slots // cache.shape[1], slots % cache.shape[1])
+    if v4_rows.is_v4(cache):
+        return v4_rows.read(cache, place, dtype)
     return decode_rows(as_bytes(cache)[place][:, 0].view(cache.dtype), scale, dtype)
+
+
+def write_rows(cache: Tensor, place: tuple[Tensor, ...], real: Tensor, scale: Tensor | None = None) -> None:
+    """`place` has the pages and the offsets of the rows `real`, `[count, width]`."""
+    if v4_rows.is_v4(cache):
+        v4_rows.write(cache, place, real)
+    else:
+        as_bytes(cache)[place] = as_bytes(encode_rows(real[:, None], cache.dtype, scale))
 
 
 def _scalar(scale: Tensor | None) -> Tensor | None:
