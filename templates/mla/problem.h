@@ -5,8 +5,8 @@
 #include "device/options.h"
 #include "device/ragged.h"
 #include "device/views.h"
+#include "mla/cache/v4_rows.h"
 #include "mla/shared/packs.h"
-#include "mla/v4_rows.h"
 
 namespace attngen::mla {
 

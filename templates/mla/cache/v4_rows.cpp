@@ -1,4 +1,4 @@
-#include "mla/v4_rows.h"
+#include "mla/cache/v4_rows.h"
 
 #include "host/tensor.h"
 
