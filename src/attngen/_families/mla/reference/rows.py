@@ -7,6 +7,7 @@ from attngen._core.checks import expect, require_positive
 from attngen._core.formats import FP8, dequantize, quantize_fp8
 from attngen._core.page_map import as_bytes
 from attngen._families.mla.reference import v4_rows
+from attngen._families.mla.reference.groups import quantize_groups
 
 PACKED = torch.uint8
 PACKED_LATENT, PACKED_ROPE, PACKED_BYTES = 512, 64, 656
@@ -14,8 +15,6 @@ PACKED_LATENT, PACKED_ROPE, PACKED_BYTES = 512, 64, 656
 _PACKED_WIDTHS = (PACKED_LATENT, PACKED_ROPE), (512, 0), (448, 64)
 _GROUP = 128  # channels of a packed latent that share a scale
 _SCALES_END = PACKED_LATENT + 4 * PACKED_LATENT // _GROUP
-_SMALLEST_RANGE = 1e-4  # keeps a group of zeros from a scale of 0
-_MANTISSA = (1 << 23) - 1
 
 
 def width_of(cache: Tensor) -> int:
@@ -54,10 +53,7 @@ def encode_rows(real: Tensor, dtype: torch.dtype, scale: Tensor | None = None) -
     """What a cache of `dtype` stores for the rows [..., width]."""
     if dtype != PACKED:
         return quantize_fp8(real, _scalar(scale)) if dtype == FP8 else real.to(dtype)
-    groups = torch.unflatten(real[..., :PACKED_LATENT].float(), -1, (PACKED_LATENT // _GROUP, _GROUP))
-    largest = groups.abs().nan_to_num(0, torch.inf).amax(-1, keepdim=True).clamp(min=_SMALLEST_RANGE)
-    scales = _next_power_of_two(largest * (1 / torch.finfo(FP8).max))
-    parts = quantize_fp8(groups, scales).flatten(-2), scales[..., 0], real[..., PACKED_LATENT:].bfloat16()
+    parts = *quantize_groups(real[..., :PACKED_LATENT], _GROUP), real[..., PACKED_LATENT:].bfloat16()
     return torch.cat([part.contiguous().view(PACKED) for part in parts], -1)
 
 
@@ -97,8 +93,3 @@ def write_rows(cache: Tensor, place: tuple[Tensor, ...], real: Tensor, scale: Te
 
 def _scalar(scale: Tensor | None) -> Tensor | None:
     return None if scale is None else scale.reshape(())
-
-
-def _next_power_of_two(values: Tensor) -> Tensor:
-    """Such scales make dequantising exact, in 16 bits too."""
-    return ((values.view(torch.int32) + _MANTISSA) & ~_MANTISSA).view(torch.float32)

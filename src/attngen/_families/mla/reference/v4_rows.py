@@ -3,14 +3,13 @@
 import torch
 from torch import Tensor
 
-from attngen._core.formats import FP8, quantize_fp8
+from attngen._core.formats import FP8
+from attngen._families.mla.reference.groups import MANTISSA_BITS, quantize_groups
 
 WIDTH, BYTES = 512, 584
 
 _FP8_CHANNELS, _GROUP = 448, 64  # the channels of a group share an exponent
 _VALUE_BYTES = _FP8_CHANNELS + 2 * (WIDTH - _FP8_CHANNELS)
-_SMALLEST_RANGE = 1e-4
-_MANTISSA_BITS = 23
 
 
 def is_v4(cache: Tensor) -> bool:
@@ -28,11 +27,8 @@ def check_pages(name: str, cache: Tensor) -> None:
 def write(cache: Tensor, place: tuple[Tensor, ...], real: Tensor) -> None:
     """`place` has the pages and the offsets of the rows `real`, `[count, 512]`."""
     narrow, kept = real.bfloat16().tensor_split([_FP8_CHANNELS], -1)
-    groups = torch.unflatten(narrow.float(), -1, (_FP8_CHANNELS // _GROUP, _GROUP))
-    largest = groups.abs().nan_to_num(0, torch.inf).amax(-1).clamp(min=_SMALLEST_RANGE)
-    least_scales = (largest * (1 / torch.finfo(FP8).max)).view(torch.int32)
-    exponents = (least_scales + (1 << _MANTISSA_BITS) - 1) >> _MANTISSA_BITS
-    codes = quantize_fp8(groups, _scales_of(exponents)[..., None]).flatten(-2)
+    codes, scales = quantize_groups(narrow, _GROUP)
+    exponents = scales.view(torch.int32) >> MANTISSA_BITS
     values, trailers = _parts(cache)
     values[place] = torch.cat([part.contiguous().view(torch.uint8) for part in (codes, kept)], -1)
     trailers[place] = torch.nn.functional.pad(exponents.to(torch.uint8), (0, 1))
@@ -41,7 +37,8 @@ def write(cache: Tensor, place: tuple[Tensor, ...], real: Tensor) -> None:
 def read(cache: Tensor, place: tuple[Tensor, ...], dtype: torch.dtype) -> Tensor:
     values, trailers = (part[place] for part in _parts(cache))
     codes, kept = (part.contiguous() for part in values.tensor_split([_FP8_CHANNELS], -1))
-    narrow = codes.view(FP8).float() * _scales_of(trailers[:, :-1]).repeat_interleave(_GROUP, -1)
+    scales = (trailers[:, :-1].int() << MANTISSA_BITS).view(torch.float32)
+    narrow = codes.view(FP8).float() * scales.repeat_interleave(_GROUP, -1)
     return torch.cat([narrow.to(dtype), kept.view(torch.bfloat16).to(dtype)], -1)
 
 
@@ -50,7 +47,3 @@ def _parts(cache: Tensor) -> tuple[Tensor, Tensor]:
     pages, size = cache.shape[:2]
     values, trailers = cache.view(pages, size * BYTES).tensor_split([size * _VALUE_BYTES], 1)
     return values.view(pages, size, _VALUE_BYTES), trailers.view(pages, size, BYTES - _VALUE_BYTES)
-
-
-def _scales_of(exponents: Tensor) -> Tensor:
-    return (exponents.int() << _MANTISSA_BITS).view(torch.float32)
