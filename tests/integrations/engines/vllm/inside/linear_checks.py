@@ -11,7 +11,7 @@ from unittest import mock
 import pytest
 import torch
 from tests.integrations.engines.vllm.inside import watching
-from tests.integrations.engines.vllm.inside.layer_checks import DEVICE, UNBUILT_SM, assert_close, ints, normal
+from tests.integrations.engines.vllm.inside.layer_batch import DEVICE, UNBUILT_SM, assert_close, ints, normal
 from torch.nn.functional import conv1d, normalize, pad, silu
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.mamba import mamba_utils
