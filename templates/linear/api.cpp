@@ -80,10 +80,9 @@ class Launches {
     }
     if (slots_) {
       run_chunks(params, /*summarises=*/true, call);
-      const unsigned chaining = slots_ * problem_.heads * (problem_.value_dim / step::kChainRows);
-      driver::launch(
-          step_, {chaining, problem_.key_dim * step::kChainParts, 0, "_chain", /*overlaps_previous=*/true},
-          &stepping, call);
+      const unsigned chaining = problem_.heads * (problem_.value_dim / step::kChainRows);
+      driver::launch(step_, {chaining, step::kChainThreads, 0, "_chain", /*overlaps_previous=*/true},
+                     &stepping, call);
     }
     run_chunks(params, /*summarises=*/false, call);
   }

@@ -21,13 +21,14 @@ struct Piece {
   int request, first_row;
   int begin, end;  // among the request's tokens
   int read_slot, write_slot;
-  int summary;  // its slot in the summaries, or kNotSplit
-  int is_last;
+  int summary;     // its slot in the summaries, or kNotSplit
+  int successors;  // in its request
 };
 
 struct Pieces {
   struct Counts {
     int all, split;
+    unsigned tickets[2];  // drawn so far for the results, and for the summaries
   };
 
   Counts* counts;

@@ -12,7 +12,8 @@ namespace attngen::linear::chunks {
 template <class Config>
 class ChannelGatePreparer {
  public:
-  DEVICE static void prepare(const Problem& problem, const Stage<Config>& stage) {
+  DEVICE static void prepare(const Params& params, const Stage<Config>& stage) {
+    const Problem& problem = params.problem;
     find_norms(problem, stage);
     __syncwarp();
     BandProducts<kDtype> products;

@@ -9,28 +9,38 @@ namespace attngen::linear::chunks {
 template <class Config, class Products>
 class HeadGatePreparer {
  public:
-  DEVICE static void prepare(const Problem& problem, const Stage<Config>& stage) {
-    if constexpr (Config::kSubtracts) find_norms(problem, stage);
+  // There are registers for one product at a time.
+  DEVICE static void prepare(const Params& params, const Stage<Config>& stage) {
+    if constexpr (Config::kSubtracts) find_norms(params.problem, stage);
     Products::publish_tiles();
     stage.sync();
 
-    // Q Kᵀ and K Kᵀ
-    float p[kChunkTokens / 2], l[kChunkTokens / 2];
-    Products::tokens_by_keys(p, stage, stage.kQ);
-    if constexpr (Config::kSubtracts) Products::tokens_by_keys(l, stage, stage.kK);
-    find_token_factors(stage);
-    Products::wait(p);
-    if constexpr (Config::kSubtracts) Products::wait(l);
-    UNROLL
-    for (int block = 0; block < kBands; ++block) {
-      if (block <= stage.band()) {
-        apply_factors(stage, block, p + 8 * block, l + 8 * block);
-        store_block<Config::kDtype>(stage, stage.kP, block, p + 8 * block);
-      } else {
-        store_packed(stage, stage.kP, block, {});
-      }
+    Tokens p;
+    if constexpr (Config::kSubtracts) {
+      // L from K Kᵀ
+      Tokens l;
+      Products::tokens_by_keys(l, stage, stage.kK);
+      find_token_factors(stage);
+      Products::wait(l);
+      const HeadGateFactors& factors = stage.factors;
+      apply_factors</*kMasks=*/false>(stage, l,
+                                      [&](int row) { return factors.beta[row] * factors.of_key[row]; });
+      start_inverse(stage, l);
+      Products::tokens_by_keys(p, stage, stage.kQ);
+    } else {
+      Products::tokens_by_keys(p, stage, stage.kQ);
+      find_token_factors(stage);
     }
-    if constexpr (Config::kSubtracts) invert(stage, l);
+
+    // P from Q Kᵀ
+    Products::wait(p);
+    if (!Config::kSubtracts || Config::kSheets == 1 || !params.summarises) {
+      apply_factors</*kMasks=*/true>(stage, p, [&](int row) { return stage.factors.of_query[row]; });
+      UNROLL
+      for (int block = 0; block < kBands; ++block)
+        store_block<Config::kDtype>(stage, stage.kP, block, p + 8 * block);
+    }
+    if constexpr (Config::kSubtracts) stage.sync(), finish_inverse(stage);
   }
 
  private:
@@ -45,23 +55,25 @@ class HeadGatePreparer {
     if (token == 0) factors.decay = decay_of(last);
   }
 
-  // Above the diagonal the exponential may overflow, so a selection drops it.
-  DEVICE static void apply_factors(const Stage<Config>& stage, int block, float* p, float* l) {
+  // Above the diagonal the exponential may overflow, so a selection drops it. L is not read there.
+  template <bool kMasks, class OfRow>
+  DEVICE static void apply_factors(const Stage<Config>& stage, Tokens& products, OfRow of_row) {
     const HeadGateFactors& factors = stage.factors;
+    const float own[] = {of_row(stage.row(0)), of_row(stage.row(1))};
+    const float own_sums[] = {factors.log_decays[stage.row(0)], factors.log_decays[stage.row(1)]};
+    const int reach = stage.row(0) - fragment::column(stage.lane(), 0);
     UNROLL
-    for (int i = 0; i < 8; ++i) {
-      const int row = stage.row(i / 2 % 2), eight = 2 * block + i / 4;
+    for (int i = 0; i < kChunkTokens / 2; ++i) {
+      const int half = i / 2 % 2, eight = i / 4;
       const float2 sums = stage.pair_of(factors.log_decays, eight),
                    keys = stage.pair_of(factors.of_key, eight);
-      const float factor =
-          (i % 2 ? keys.y : keys.x) * ptx::exp2(factors.log_decays[row] - (i % 2 ? sums.y : sums.x));
-      const float seen = fragment::column(stage.lane(), 2 * eight + i % 2) <= row ? factor : 0;
-      p[i] *= seen * factors.of_query[row];
-      if constexpr (Config::kSubtracts) l[i] *= seen * (factors.beta[row] * factors.of_key[row]);
+      const float factor = (i % 2 ? keys.y : keys.x) * ptx::exp2(own_sums[half] - (i % 2 ? sums.y : sums.x));
+      const bool is_seen = !kMasks || 8 * (eight - half) + i % 2 <= reach;
+      products[i] = is_seen ? products[i] * (factor * own[half]) : 0;
     }
   }
 
-  DEVICE static void invert(const Stage<Config>& stage, const float* l) {
+  DEVICE static void start_inverse(const Stage<Config>& stage, const Tokens& l) {
     Block own;
     UNROLL
     for (int i = 0; i < 8; ++i)
@@ -69,13 +81,14 @@ class HeadGatePreparer {
                : stage.band() == 1 ? l[8 + i]
                : stage.band() == 2 ? l[16 + i]
                                    : l[24 + i];
+    PackedBlock earlier[kBands - 1];
+    UNROLL
+    for (int block = 0; block < kBands - 1; ++block) pack_block<Dtype::fp16>(earlier[block], l + 8 * block);
     invert_own_block(stage, own);
     UNROLL
     for (int block = 0; block < kBands - 1; ++block) {
-      if (block < stage.band()) store_block<Dtype::fp16>(stage, stage.kT, block, l + 8 * block);
+      if (block < stage.band()) store_packed(stage, stage.kT, block, earlier[block]);
     }
-    stage.sync();
-    finish_inverse(stage);
   }
 };
 

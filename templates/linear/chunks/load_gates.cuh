@@ -24,7 +24,7 @@ class HeadGateLoader {
     const float sum = ptx::inclusive_sum(gates.log_decay);
     if (token < kWarpLanes) stage.factors.log_decays[token] = sum;
     __syncwarp();
-    ptx::named_barrier_sync(kLoaderBarrier, kChunkTokens);
+    ptx::named_barrier_sync(kFirstLoaderBarrier + threadIdx.x / kWarpgroupThreads, kChunkTokens);
     if (token >= kWarpLanes) stage.factors.log_decays[token] = stage.factors.log_decays[kWarpLanes - 1] + sum;
   }
 
@@ -42,16 +42,19 @@ class ChannelGateLoader {
         bias_(problem.gates.bias, int(seat.thread) < problem.key_dim, span.head, seat.thread) {}
 
   DEVICE void fill(const Stage<Config>& stage, const Span& span) const {
-    constexpr int kRowChunks = kPanelChannels / kChunkChannels;
+    constexpr int kRowChunks = kPanelChannels / kChunkChannels, kRowsAtOnce = kWarpgroupThreads / kRowChunks;
     const Reals& gate = problem_.gates.gate;
     const int token = stage.thread, chunk = token % kRowChunks, channel = chunk * kChunkChannels;
-    NO_UNROLL
-    for (int row = token / kRowChunks; row < kChunkTokens; row += kWarpgroupThreads / kRowChunks) {
-      const bool exists = row < span.count && channel < problem_.key_dim;
-      const char* raw = exists ? gate.address(span.request, span.row + row, span.head, channel) : gate.data;
-      ptx::copy_async(stage.address(stage.kUpdatingK) + Panel::offset(row, chunk), raw, exists);
+    const int first = token / kRowChunks, count = channel < problem_.key_dim ? span.count - first : 0;
+    const uint32_t start = stage.address(stage.kUpdatingK) + Panel::offset(first, chunk);
+    const char* row = gate.address(span.request, span.row + first, span.head, channel);
+    UNROLL
+    for (int i = 0; i < kChunkTokens; i += kRowsAtOnce, row += kRowsAtOnce * gate.strides[1]) {
+      const uint32_t place = start + i * kSlabRowBytes;
+      const char* raw = i < count ? row : gate.data;
+      ptx::copy_async(place, raw, i < count);
       if (gate.dtype == Real::fp32)
-        ptx::copy_async(stage.address(stage.kP) + Panel::offset(row, chunk), raw + sizeof(Chunk), exists);
+        ptx::copy_async(place + stage.kP - stage.kUpdatingK, raw + sizeof(Chunk), i < count);
     }
     stage.factors.decays[stage.thread] = bias_.value();
     if (token < kChunkTokens) stage.factors.beta[token] = token < span.count ? gates_.beta() : 0;

@@ -71,28 +71,41 @@ DEVICE void start_copy(uint32_t tile, const Rows& rows, const Span& span, int he
 }
 
 template <class Config>
-DEVICE void run(const Params& params) {
+DEVICE void load_and_prepare(const Params& params, const Stage<Config>& stage) {
   const Problem& problem = params.problem;
+  const Span& span = stage.factors.span;
+  const int key_head = problem.group.quotient(span.head);
+  start_copy<Config::kKeyDim>(stage.address(stage.kQ), problem.q, span, key_head, problem.key_dim);
+  start_copy<Config::kKeyDim>(stage.address(stage.kK), problem.k, span, key_head, problem.key_dim);
+  GateLoader<Config>(problem, span, stage).fill(stage, span);
+  ptx::drain_copies();
+  stage.sync();
+  Preparer<Config, Products<Config>>::prepare(params, stage);
+  stage.sync();
+}
+
+template <class Config>
+DEVICE void run(const Params& params) {
   auto& storage = ptx::shared_storage<Storage<Config>>();
-  for_each_work<Config::kSheets>(params, [&](const Work& work) {
-    State<Config, Products<Config>> state(params, work, storage);
-    const int key_head = problem.group.quotient(work.head);
-    for_each_chunk(params, work, [&](const Span& span) {
+  Span& span = storage.factors[0].span;
+  const auto replace_span = [&](auto following) {
+    __syncthreads();
+    if (threadIdx.x == 0) span = following().next(params.problem.batch);
+    __syncthreads();
+  };
+  NO_UNROLL
+  for (;;) {
+    replace_span([&] { return draw_work<Config::kSheets>(params); });
+    if (!span.count) return;
+    State<Config, Products<Config>, Config::kSheets> state(params, storage, span, 0);
+    NO_UNROLL
+    for (;; replace_span([&] { return span; })) {
       const Stage<Config> stage = storage.at(0, Seat(span.count));
-      stage.sync();
-      start_copy<Config::kKeyDim>(stage.address(stage.kQ), problem.q, span, key_head, problem.key_dim);
-      start_copy<Config::kKeyDim>(stage.address(stage.kK), problem.k, span, key_head, problem.key_dim);
-      state.start_loading_values(span, stage);
-      if (threadIdx.x == 0) stage.factors.span = span;
-      GateLoader<Config>(problem, span, stage).fill(stage, span);
-      ptx::drain_copies();
-      stage.sync();
-      Preparer<Config, Products<Config>>::prepare(problem, stage);
-      stage.sync();
+      load_and_prepare(params, stage);
       state.advance(stage);
-      state.store_if_due(span);
-    });
-  });
+      if (!span.tokens_left) break;
+    }
+  }
 }
 
 }  // namespace attngen::linear::chunks::portable

@@ -10,14 +10,12 @@ namespace attngen::linear::chunks {
 template <class Config, class Products>
 class Sheet : public SheetRows<Config> {
   using Rows = SheetRows<Config>;
-  using Rows::all_decays_, Rows::for_each_pair, Rows::panels_, Rows::params_, Rows::work_;
+  using Rows::all_decays_, Rows::for_each_pair, Rows::panels_;
 
  public:
-  using Rows::first_row;
-  using Rows::Rows;
-
-  // One chunk, whose values are on their way.
-  DEVICE void advance(const Stage<Config>& stage, const ValueTile& values) {
+  // One chunk, whose values have come or are on their way. It sends for the next one's.
+  DEVICE void advance(const Params& params, const Stage<Config>& stage, const ValueTile& values,
+                      bool awaits_values) {
     Tokens out;
     PackedTokens u, updates;
     if constexpr (Config::kSubtracts) {
@@ -27,7 +25,7 @@ class Sheet : public SheetRows<Config> {
         Products::ABt(recalled, rounded, stage.address(stage.kK) + slab, slab > 0);
         Products::ABt(out, rounded, stage.address(stage.kQ) + slab, slab > 0);
       });
-      values.wait();
+      if (awaits_values) values.wait();
       Products::wait(out);
       start_solving(stage, values, recalled);
       scale_columns<kChunkTokens / 2>(stage, out, of_answer(stage));
@@ -38,7 +36,7 @@ class Sheet : public SheetRows<Config> {
       for_each_rounded(out, [&](const auto& rounded, int slab) {
         Products::ABt(out, rounded, stage.address(stage.kQ) + slab, slab > 0);
       });
-      values.wait();
+      if (awaits_values) values.wait();
       values.read(u);
       all_decays_ *= stage.factors.decay;
       Products::wait(out);
@@ -51,23 +49,26 @@ class Sheet : public SheetRows<Config> {
     Products::ABt(out, u, stage.address(stage.kP), true);
     start_update(stage, updates);
     Products::template wait<Config::kPanels>(out);
-    if constexpr (!Config::kSubtracts) add_skip(stage, out, values);
-    if (!params_.summarises) values.store_results<kDtype>(params_.problem, stage.factors.span, out);
+    if constexpr (!Config::kSubtracts) add_skip(params.problem, stage, out, values);
+    if (!params.summarises) values.store_results<kDtype>(params.problem, stage.factors.span, out);
+    values.start_loading_next(params.problem, stage.factors.span);
     finish_update();
   }
 
   // The same for the delta rule's summaries, which need no results.
-  DEVICE void summarise(const Stage<Config>& stage, const ValueTile& values) {
+  DEVICE void summarise(const Params& params, const Stage<Config>& stage, const ValueTile& values,
+                        bool awaits_values) {
     Tokens recalled;
     PackedTokens u, updates;
     for_each_rounded(recalled, [&](const auto& rounded, int slab) {
       Products::ABt(recalled, rounded, stage.address(stage.kK) + slab, slab > 0);
     });
-    values.wait();
+    if (awaits_values) values.wait();
     start_solving(stage, values, recalled);
     decay(stage);
     finish_solving(stage, recalled, u, updates);
     start_update(stage, updates);
+    values.start_loading_next(params.problem, stage.factors.span);
     finish_update();
   }
 
@@ -179,15 +180,16 @@ class Sheet : public SheetRows<Config> {
     }
   }
 
-  DEVICE void add_skip(const Stage<Config>& stage, Tokens& out, const ValueTile& tile) const {
-    const Problem& problem = params_.problem;
+  DEVICE void add_skip(const Problem& problem, const Stage<Config>& stage, Tokens& out,
+                       const ValueTile& tile) const {
+    const Span& span = stage.factors.span;
     if (!problem.skip.data) return;
     PackedTokens values;
     tile.read(values);
     UNROLL
     for (int half = 0; half < 2; ++half) {
-      const float by = linear::load(problem.skip, work_.head,
-                                    lesser(first_row() + stage.row(half), problem.value_dim - 1));
+      const float by = linear::load(
+          problem.skip, span.head, lesser(tile.first_channel(span) + stage.row(half), problem.value_dim - 1));
       UNROLL
       for (int i = half; i < 4 * kBands; i += 2) {
         const float2 v = ptx::unpack<kDtype>(values[i / 4][i % 4]);

@@ -16,7 +16,7 @@ namespace attngen::linear::chunks {
 constexpr int kBandRows = 16, kBands = kChunkTokens / kBandRows;  // a warp has one band
 constexpr int kPanelChannels = 128;                               // of keys, in one product
 
-constexpr int kLoaderBarrier = 1, kFirstStageBarrier = 2;
+constexpr int kFirstStageBarrier = 1, kFirstLoaderBarrier = 5, kFirstTurn = 8;
 
 using Square = SwizzledTile<kChunkTokens, kChunkTokens>;
 using Panel = SwizzledTile<kChunkTokens, kPanelChannels>;
@@ -33,9 +33,9 @@ struct Config {
   static_assert(kPanels == 1 || !kSubtracts);
 };
 
-struct alignas(16) Factors {
-  Span span;  // so that the state needs no registers to follow the chunks
-  alignas(16) float beta[kChunkTokens];
+struct Factors {
+  Span span;  // so that no warpgroup needs registers to follow the chunks
+  float beta[kChunkTokens];
   float of_key[kChunkTokens];    // 1 / |k|; in Mamba-2, beta
   float of_query[kChunkTokens];  // scale / |q|
 };
@@ -117,6 +117,10 @@ struct Stages {
 // / 2.
 using Block = float[8];
 using PackedBlock = uint32_t[4];
+
+// A lane's share of 64 rows with a column for each token: as an accumulator, and as an operand.
+using Tokens = float[kChunkTokens / 2];
+using PackedTokens = PackedBlock[kBands];
 
 template <int kSize>
 DEVICE void clear(float (&values)[kSize]) {

@@ -1,57 +1,59 @@
-// The sheets of a state that one warpgroup carries through a piece.
+// The sheets of a state that one warpgroup carries through a piece: kCarried, from the span's `first` on.
 #pragma once
 
 #include "linear/chunks/sheet.cuh"
 
 namespace attngen::linear::chunks {
 
-template <class Config, class Products>
+template <class Config, class Products, int kCarried>
 class State {
  public:
-  DEVICE State(const Params& params, const Work& work, Stages<Config>& stages)
-      : params_(params), work_(work), stages_(stages), first_(params, work, 0), second_(params, work, 1) {}
-
-  DEVICE void start_loading_values(const Span& span, Seat seat) {
-    for_each_sheet(
-        [&](auto& sheet, int index) { values_of(sheet, index, seat).start_loading(params_.problem, span); });
+  // With the piece's first span, which has the `first` sheet.
+  DEVICE State(const Params& params, Stages<Config>& stages, const Span& span, int first)
+      : params_(params), stages_(stages), first_(first), count_(ptx::uniform(span.sheets) - first) {
+    for_each_sheet([&](auto&, int index) {
+      values_of(index, Seat(span.count)).start_loading(params.problem, span, span.row, span.count);
+    });
+    UNROLL
+    for (int i = 0; i < kCarried; ++i) sheets_[i].start(params, span, first + i);
   }
 
   // One chunk. The stage is not needed afterwards.
   DEVICE void advance(const Stage<Config>& stage) {
-    if constexpr (Config::kSheets > 1) {  // elsewhere the time saved is not worth the code
-      if (params_.summarises)
-        return step(stage, [](auto& sheet, const auto&... at) { sheet.summarise(at...); });
+    if (Config::kSheets > 1 && params_.summarises) {  // elsewhere the time saved is not worth the code
+      if constexpr (Config::kSheets > 1)
+        step(stage, [](auto& sheet, const auto&... at) { sheet.summarise(at...); });
+    } else {
+      step(stage, [](auto& sheet, const auto&... at) { sheet.advance(at...); });
     }
-    step(stage, [](auto& sheet, const auto&... at) { sheet.advance(at...); });
-  }
-
-  DEVICE void store_if_due(const Span& span) {
-    for_each_sheet([&](auto& sheet, int) { sheet.store_if_due(span); });
+    const Span& span = stage.factors.span;
+    if (span.tokens_left && span.checkpoint_slot == kNoSlot) return;
+    for_each_sheet([&](auto& sheet, int index) { sheet.store(params_, span, index); });
   }
 
  private:
   template <class Visit>
   DEVICE void for_each_sheet(Visit visit) {
-    visit(first_, 0);
-    if (Config::kSheets > 1 && work_.sheets > 1) visit(second_, 1);
+    UNROLL
+    for (int i = 0; i < kCarried; ++i) {
+      if (i == 0 || i < count_) visit(sheets_[i], first_ + i);
+    }
   }
 
   template <class Step>
   DEVICE void step(const Stage<Config>& stage, Step take) {
     for_each_sheet([&](auto& sheet, int index) {
-      const Stage<Config> own = index ? stage.unhoisted(work_.head) : stage;
-      take(sheet, own, values_of(sheet, index, own));
+      const Stage<Config> own = index > first_ ? stage.unhoisted(count_) : stage;
+      take(sheet, params_, own, values_of(index, own), /*awaits_values=*/index == first_);
     });
   }
 
-  DEVICE ValueTile values_of(const Sheet<Config, Products>& sheet, int index, Seat seat) const {
-    return {stages_.values[index], seat, sheet.first_row()};
-  }
+  DEVICE ValueTile values_of(int index, Seat seat) const { return {stages_.values[index], seat, index}; }
 
   const Params& params_;
-  const Work& work_;
   Stages<Config>& stages_;
-  Sheet<Config, Products> first_, second_;
+  int first_, count_;
+  Sheet<Config, Products> sheets_[kCarried];
 };
 
 }  // namespace attngen::linear::chunks

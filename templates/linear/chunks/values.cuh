@@ -6,23 +6,27 @@
 
 namespace attngen::linear::chunks {
 
-// A lane's share of a sheet's rows for all of a chunk's tokens: as an accumulator, and as an operand.
-using Tokens = float[kChunkTokens / 2];
-using PackedTokens = PackedBlock[kBands];
-
 class ValueTile {
  public:
-  DEVICE ValueTile(unsigned char* tile, Seat seat, int first_channel)
-      : tile_(tile), seat_(seat), channel_(first_channel + chunk() * kChunkChannels) {}
+  DEVICE ValueTile(unsigned char* tile, Seat seat, int sheet) : tile_(tile), seat_(seat), sheet_(sheet) {}
 
-  // With zeros past the chunk's tokens and the tensor's channels, and so in all rows of M.
-  DEVICE void start_loading(const Problem& problem, const Span& span) const {
-    for_each_row(problem, problem.v, span, [&](int offset, const char* source, bool exists) {
+  DEVICE int first_channel(const Span& span) const { return span.first_row + sheet_ * kSheetRows; }
+
+  // With zeros past the tokens and the tensor's channels, and so in all rows of M.
+  DEVICE void start_loading(const Problem& problem, const Span& span, int row, int count) const {
+    for_each_row(problem, problem.v, span, row, count, [&](int offset, const char* source, bool exists) {
       ptx::copy_async(ptx::shared_address(tile_) + offset, exists ? source : problem.v.data, exists);
     });
   }
 
-  DEVICE void wait() const {
+  // Once the lane is done with the tile. After a piece's last chunk there is nothing to load.
+  DEVICE void start_loading_next(const Problem& problem, const Span& span) const {
+    __syncwarp();
+    if (span.tokens_left) start_loading(problem, span, span.row + span.count, span.next_count());
+  }
+
+  // For those of all sheets.
+  DEVICE static void wait() {
     ptx::drain_copies();
     __syncwarp();
   }
@@ -42,10 +46,11 @@ class ValueTile {
       write(packed, block);
     }
     __syncwarp();
-    for_each_row(problem, problem.out, span, [&](int offset, char* target, bool exists) {
-      const Chunk results = *reinterpret_cast<const Chunk*>(tile_ + offset);
-      if (exists) *reinterpret_cast<Chunk*>(target) = results;
-    });
+    for_each_row(problem, problem.out, span, span.row, span.count,
+                 [&](int offset, char* target, bool exists) {
+                   const Chunk results = *reinterpret_cast<const Chunk*>(tile_ + offset);
+                   if (exists) *reinterpret_cast<Chunk*>(target) = results;
+                 });
   }
 
  private:
@@ -75,10 +80,12 @@ class ValueTile {
   // Two lanes share a token's sector, and eight have every other row, which keeps them off one another's
   // banks.
   template <class Visit>
-  DEVICE void for_each_row(const Problem& problem, const Rows& rows, const Span& span, Visit visit) const {
+  DEVICE void for_each_row(const Problem& problem, const Rows& rows, const Span& span, int row, int tokens,
+                           Visit visit) const {
     const int lane = seat_.lane(), first = lane / 16 * 8 + lane / 2 % 4 * 2 + lane / 8 % 2;
-    const int count = channel_ < problem.value_dim ? span.count : 0, offset = Square::offset(first, chunk());
-    char* address = rows.at(span.request, span.row + first, span.head) + 2 * channel_;
+    const int channel = first_channel(span) + chunk() * kChunkChannels;
+    const int count = channel < problem.value_dim ? tokens : 0, offset = Square::offset(first, chunk());
+    char* address = rows.at(span.request, row + first, span.head) + 2 * channel;
     UNROLL
     for (int block = 0; block < kBands; ++block, address += kBandRows * rows.token_stride)
       visit(offset + block * kBlockBytes, address, first + block * kBandRows < count);
@@ -86,7 +93,7 @@ class ValueTile {
 
   unsigned char* tile_;
   Seat seat_;
-  int channel_;
+  int sheet_;  // among the span's
 };
 
 }  // namespace attngen::linear::chunks

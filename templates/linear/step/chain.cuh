@@ -1,80 +1,116 @@
-// Walks the summaries of a split request in float32, and leaves in the place of each piece's Z the state that
-// the piece starts from. A block has kChainRows rows, and kChainParts threads for each channel.
+// Walks the summaries of the split requests in float32, and leaves in the place of each piece's Z the state
+// that the piece starts from. A warp has a row of the state, and a lane four of its channels.
 #pragma once
 
+#include "device/ptx/warp.cuh"
 #include "linear/elements.cuh"
 #include "linear/step/params.h"
 
 namespace attngen::linear::step {
 
-constexpr int kChainedRows = kChainRows / kChainParts;  // of a thread
+constexpr int kChainChannels = 4 * kWarpLanes;  // all that the delta rule has
 
-// Adds S M to `next`. Each thread of a channel takes a part of M's rows, so that all of M is read at once.
-DEVICE void add_mapped(float (&next)[kChainedRows], const float (&state)[kChainedRows], const float* map,
-                       int key_dim) {
-  static_assert(kChainRows == Channels::kCount);
-  constexpr int kMostChannels = 128;  // of the delta rule
-  __shared__ Channels columns[kMostChannels], products[kChainParts][kMostChannels];
-  const int channel = threadIdx.x % key_dim, part = threadIdx.x / key_dim, share = key_dim / kChainParts;
-  float factors[kMostChannels / kChainParts];
-  UNROLL
-  for (int j = 0; j < kMostChannels / kChainParts; ++j)
-    factors[j] = j < share ? map[(part * share + j) * key_dim + channel] : 0;
-  UNROLL
-  for (int i = 0; i < kChainedRows; ++i) columns[channel].values[part * kChainedRows + i] = state[i];
-  __syncthreads();
+DEVICE float4 plus_scaled(float4 sum, float factor, float4 x) {
+  return {fmaf(factor, x.x, sum.x), fmaf(factor, x.y, sum.y), fmaf(factor, x.z, sum.z),
+          fmaf(factor, x.w, sum.w)};
+}
 
-  Channels product{};
-  UNROLL
-  for (int j = 0; j < kMostChannels / kChainParts; ++j) {
-    if (j % 4 == 0 && j >= share) break;  // key_dim is a multiple of 8
-    const Channels column = columns[part * share + j];
-    UNROLL
-    for (int i = 0; i < kChainRows; ++i) product.values[i] += column.values[i] * factors[j];
+// Multiplies the block's rows by one M after another. Each warp holds a band of M's rows, so that M is read
+// once.
+class Mapper {
+ public:
+  DEVICE Mapper(const Problem& problem, const Reals& maps, int head, int slot)
+      : maps_(maps),
+        row_stride_(problem.key_dim / 4),
+        rows_(4 * ptx::lane() < problem.key_dim ? problem.key_dim - warp() * kBand : 0),
+        next_(reinterpret_cast<const float4*>(maps.address(slot, head, warp() * kBand)) + ptx::lane()) {
+    fetch();
   }
-  products[part][channel] = product;
-  __syncthreads();
-  UNROLL
-  for (int other = 0; other < kChainParts; ++other) {
+
+  // Gives `sum` + S M, and sends for the next slot's M.
+  DEVICE float4 add_mapped(float4 sum, float4 state, bool has_next) {
+    __shared__ float4 states[kChainRows][kWarpLanes], products[kChainRows][kChainRows][kWarpLanes];
+    states[warp()][ptx::lane()] = state;
+    __syncthreads();
+#pragma unroll 2
+    for (int row = 0; row < kChainRows; ++row) {
+      float4 product{};
+      UNROLL
+      for (int i = 0; i < kBand; i += 4) {
+        const float4 four = states[row][(warp() * kBand + i) / 4];
+        const float factors[] = {four.x, four.y, four.z, four.w};
+        UNROLL
+        for (int j = 0; j < 4; ++j) product = plus_scaled(product, factors[j], band_[i + j]);
+      }
+      products[row][warp()][ptx::lane()] = product;
+    }
+    next_ += maps_.strides[0] / sizeof(float4);
+    if (has_next) fetch();
+    __syncthreads();
     UNROLL
-    for (int i = 0; i < kChainedRows; ++i)
-      next[i] += products[other][channel].values[part * kChainedRows + i];
+    for (int other = 0; other < kChainRows; ++other)
+      sum = plus_scaled(sum, 1, products[warp()][other][ptx::lane()]);
+    return sum;
   }
+
+ private:
+  static constexpr int kBand = kChainChannels / kChainRows;
+
+  DEVICE static int warp() { return threadIdx.x / kWarpLanes; }
+  DEVICE void fetch() {
+    UNROLL
+    for (int row = 0; row < kBand; ++row) {
+      if (row < rows_) band_[row] = next_[row * row_stride_];
+    }
+  }
+
+  const Reals& maps_;
+  int row_stride_, rows_;
+  const float4* next_;
+  float4 band_[kBand] = {};
+};
+
+// Of the request whose first piece has this slot.
+DEVICE void chain_request(const Params& params, int slot, int head, int row, int channel) {
+  const Problem& problem = params.problem;
+  const Pieces& pieces = params.pieces;
+  const int read_slot = pieces.split[slot].read_slot, last = slot + pieces.split[slot].successors;
+  const bool exists = channel < problem.key_dim;
+  const Reals& source = problem.source;
+  float4 state =
+      FetchedFour(source.dtype, source.address(read_slot, head, row, channel), exists && read_slot != kNoSlot)
+          .values();
+  const auto stored = [&]() -> float4& {
+    return *reinterpret_cast<float4*>(pieces.ends.address(slot, head, row, channel));
+  };
+  // S = S M + Z
+  const auto walk = [&](auto add_mapped) {
+    NO_UNROLL
+    for (; slot < last; ++slot) {
+      const float4 next = add_mapped(exists ? stored() : float4{});
+      if (exists) stored() = state;
+      state = next;
+    }
+  };
+  if (problem.mixer == Mixer::mamba2) {
+    walk([&](float4 z) {
+      return plus_scaled(z, *reinterpret_cast<float*>(pieces.maps.address(slot, head)), state);
+    });
+  } else {
+    Mapper mapper(problem, pieces.maps, head, slot);
+    walk([&](float4 z) { return mapper.add_mapped(z, state, slot + 1 < last); });
+  }
+  if (exists) stored() = state;
 }
 
 DEVICE void chain(const Params& params) {
-  const Problem& problem = params.problem;
-  const Pieces& pieces = params.pieces;
-  const int row_groups = problem.value_dim / kChainRows, channel = threadIdx.x % problem.key_dim;
-  const int row = blockIdx.x % row_groups * kChainRows + threadIdx.x / problem.key_dim * kChainedRows;
-  const int head = params.heads.remainder(blockIdx.x / row_groups);
-  int slot = params.heads.quotient(blockIdx.x / row_groups);
-  if (slot >= pieces.counts->split || pieces.split[slot].begin) return;
-  const int read_slot = pieces.split[slot].read_slot;
-
-  float state[kChainedRows] = {};
-  UNROLL
-  for (int i = 0; i < kChainedRows; ++i) {
-    if (read_slot != kNoSlot) state[i] = load(problem.source, read_slot, head, row + i, channel);
-  }
+  const int head = params.heads.remainder(blockIdx.x);
+  const int row = params.heads.quotient(blockIdx.x) * kChainRows + threadIdx.x / kWarpLanes;
   NO_UNROLL
-  for (;; ++slot) {
-    const bool is_last = pieces.split[slot].is_last;
-    float next[kChainedRows];
-    UNROLL
-    for (int i = 0; i < kChainedRows; ++i) {
-      float& stored = *reinterpret_cast<float*>(pieces.ends.address(slot, head, row + i, channel));
-      next[i] = is_last ? 0 : stored;
-      stored = state[i];
-    }
-    if (is_last) return;
-
-    // S = S M + Z
-    const auto* map = reinterpret_cast<const float*>(pieces.maps.address(slot, head));
-    const bool is_scalar = problem.mixer == Mixer::mamba2;
-    if (!is_scalar) add_mapped(next, state, map, problem.key_dim);
-    UNROLL
-    for (int i = 0; i < kChainedRows; ++i) state[i] = is_scalar ? next[i] + state[i] * *map : next[i];
+  for (int slot = 0; slot < params.pieces.counts->split; slot += params.pieces.split[slot].successors + 1) {
+    NO_UNROLL
+    for (int first = 0; first < params.problem.key_dim; first += kChainChannels)
+      chain_request(params, slot, head, row, first + 4 * ptx::lane());
   }
 }
 

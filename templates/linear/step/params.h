@@ -8,7 +8,7 @@ constexpr int kThreads = 128, kWarps = kThreads / 32;
 constexpr int kMostKeyChannels = 256;
 constexpr int kStagedTokens = 8;  // also the longest request that is not worth a chunk
 constexpr int kLaneRows = 4, kLaneChannels = 16;
-constexpr int kChainRows = 8, kChainParts = 2;
+constexpr int kChainRows = 8, kChainThreads = 32 * kChainRows;
 constexpr int kDecodeRows = 8, kDecodeChannels = 128;  // of a warp
 
 HOST_DEVICE constexpr int lanes_per_row(int key_dim) { return key_dim <= 8 * kLaneChannels ? 8 : 16; }

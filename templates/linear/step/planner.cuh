@@ -15,10 +15,11 @@ DEVICE int class_of(int chunks) {
 
 DEVICE void plan_pieces(const Params& params) {
   enum Pass { kSumming, kCounting, kListing };
-  __shared__ int places[kThreads], split_count;
+  __shared__ int places[kThreads], of_warps[kWarps], split_count;
   __shared__ unsigned long long all_chunks;
   const Batch& batch = params.problem.batch;
   const Pieces& pieces = params.pieces;
+  int piece_count = 0;
   places[threadIdx.x] = 0;
   if (threadIdx.x == 0) all_chunks = split_count = 0;
 
@@ -26,10 +27,15 @@ DEVICE void plan_pieces(const Params& params) {
   for (int pass = pieces.slots ? kSumming : kCounting; pass <= kListing; ++pass) {
     __syncthreads();
     if (pass == kListing) {
-      int before = 0;
-      for (unsigned i = 0; i < threadIdx.x; ++i) before += places[i];
-      if (threadIdx.x == kThreads - 1) pieces.counts->all = before + places[threadIdx.x];
+      const int own = places[threadIdx.x];
+      int before = ptx::inclusive_sum(own) - own;
+      if (ptx::lane() == kWarpLanes - 1) of_warps[threadIdx.x / kWarpLanes] = before + own;
       __syncthreads();
+      UNROLL
+      for (unsigned warp = 0; warp < kWarps; ++warp) {
+        if (warp < threadIdx.x / kWarpLanes) before += of_warps[warp];
+        piece_count += of_warps[warp];
+      }
       places[threadIdx.x] = before;
       __syncthreads();
     }
@@ -59,14 +65,14 @@ DEVICE void plan_pieces(const Params& params) {
                           request.read_slot,
                           is_last ? request.write_slot : kNoSlot,
                           first_summary + i,
-                          is_last};
+                          count - 1 - i};
         pieces.all[place + i] = piece;
         if (count > 1) pieces.split[piece.summary] = piece;
       }
     }
   }
   __syncthreads();
-  if (threadIdx.x == 0) pieces.counts->split = split_count;
+  if (threadIdx.x == 0) *pieces.counts = {piece_count, split_count};
 }
 
 }  // namespace attngen::linear::step
