@@ -8,10 +8,12 @@
 namespace attngen::attention {
 namespace {
 
-// With one request, or requests of one length, the host knows nearly as much, and saves a launch.
+// With one request, or requests of one length, the host knows nearly as much, and saves a launch. A V in
+// slices is neither split nor attended beside decode.
 bool has_much_to_plan(const Problem& problem, const prefill::Launch& prefill) {
   constexpr int kFewestParts = 8;
-  return problem.cu_seqlens_q && (problem.batch > 1 || prefill.most_parts() >= kFewestParts);
+  return problem.cu_seqlens_q && problem.head_dim.v <= prefill.kernel().tiles.dim_v &&
+         (problem.batch > 1 || prefill.most_parts() >= kFewestParts);
 }
 
 }  // namespace
@@ -33,8 +35,8 @@ PlannedCall::PlannedCall(const Problem& problem, const std::optional<prefill::La
     if (staged || prefixes_ || has_much_to_plan(problem, *prefill))
       prompts_.emplace(problem, *prefill, staged, target, layout_);
   }
-  shares_the_card_ = decode && !is_empty() && problem.head_dim.v <= decode->kernel().tiles.dim_v &&
-                     (prompts_ ? *prompts_ : prefixes_->agenda()).can_share_the_card();
+  shares_the_card_ = decode && prompts_ && problem.head_dim.v <= decode->kernel().tiles.dim_v &&
+                     prompts_->can_share_the_card();
 }
 
 Plan PlannedCall::plan() const {
@@ -59,14 +61,18 @@ void PlannedCall::run(const Problem& problem, const Call& call) const {
   if (prefixes_) {
     company.members = prefixes_->members(call);
     company.own_results = prefixes_->own_results(call);
-    company.teams = prefixes_->start(whole, prompts_ ? nullptr : rival, call);
+    prefixes_->plan_groups(whole, call);
   }
-  if (prompts_) company.teams = prompts_->start(whole, rival, whole, company.members, call);
-  if (rival && prompts_) {
-    const decode::Params params = rival->params_for(whole, company, call);
-    rival->attend(params, call);
-    prompts_->relieve_the_rival(whole, call);
-    rival->combine(params, call);
+  if (prompts_) {
+    company.teams = prompts_->plan(whole, rival, company.members, call);
+    prompts_->attend(whole, call);
+  }
+  if (rival || prefixes_) {
+    const decode::Params params = decode_->params_for(whole, company, call);
+    decode_->attend(params, call);
+    if (rival) prompts_->relieve_the_rival(whole, call);
+    if (prefixes_) prefixes_->attend(whole, call);
+    decode_->combine(params, call);
   } else if (decode_) {
     run_slices(*decode_, problem, call, company);
   }

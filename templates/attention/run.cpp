@@ -1,20 +1,45 @@
 #include "attention/run.h"
 
+#include "attention/agenda/rates.h"
 #include "attention/planned_call.h"
 #include "attention/slices.h"
 
 namespace attngen::attention {
 namespace {
 
+// Planning and a second kernel add about 10 µs to a mixed step. The prefill kernel takes all of one whose
+// bounds show that they could not win that back: it is brief, or its prompts are fresh and most of the work.
+bool is_left_to_prefill(const Problem& problem, const prefill::Launch& whole, const Target& target) {
+  constexpr float kBriefTileNs = 20'000, kBriefCallNs = 36'000;
+  if (!problem.page_table.data || !problem.cu_seqlens_q || problem.batch == 1 || problem.batch_invariant ||
+      problem.shared_prefixes.data || whole.kernel().backend != Backend::hopper)
+    return false;
+  const prefill::Tiles& tiles = prefill::tiles_of(whole.kernel());
+  const int keys = lesser(problem.kv_capacity, problem.window_left + whole.schedule().tile_tokens.value);
+  const float tile_ns = (ceil_div<int>(keys, tiles.keys) + 1) * agenda::prefill_step_ns(problem, tiles);
+  const float share_ns = tile_ns / largest_card(target.sm).multiprocessors;  // of the call, for each tile
+  if (tile_ns <= kBriefTileNs && share_ns * whole.most_tiles() <= kBriefCallNs) return true;
+
+  const bool is_fresh = problem.kv_capacity - problem.max_seqlen_q <= problem.max_seqlen_q / 8;
+  const bool gains_by_staging = problem.kv_dtype != KvDtype::same || is_8_bit(problem.dtype);
+  const float longest_prompt_ns =
+      agenda::longest_request_ns(problem, agenda::pair_ns(problem, whole.kernel()), target) / 2;
+  const float decoding_ns = share_ns * problem.batch * whole.schedule().packs.value;
+  return is_fresh && !gains_by_staging && 2 * greater(tile_ns, decoding_ns) <= longest_prompt_ns;
+}
+
 // The call as the host alone can plan it. The two kernels run one after the other, in the same workspace.
 struct Launches {
   std::optional<decode::Launch> decode;
   std::optional<prefill::Launch> prefill;
+  bool needs_no_plan = false;
 
   Launches(const Problem& problem, const Target& target) : decode(decode::Launch::plan(problem, target)) {
     if (decode && decode->takes_every_request()) return;
-    prefill.emplace(problem, prefill::require_kernel(prefill::key_of(problem), target), target,
-                    decode ? decode->schedule().decoded_tokens : 0);
+    const Kernel& kernel = prefill::require_kernel(prefill::key_of(problem), target);
+    needs_no_plan = is_left_to_prefill(problem, prefill.emplace(problem, kernel, target, 0), target);
+    if (needs_no_plan) decode.reset();
+    if (decode) prefill.emplace(problem, kernel, target, decode->schedule().decoded_tokens);
   }
 
   size_t workspace_bytes() const {
@@ -24,7 +49,7 @@ struct Launches {
     return greater(decode ? decode->workspace_bytes() : 0, prefill ? prefill->least_workspace_bytes() : 0);
   }
   bool may_be_planned(const Problem& problem) const {
-    return problem.page_table.data && (prefill || problem.shared_prefixes.data);
+    return problem.page_table.data && !needs_no_plan && (prefill || problem.shared_prefixes.data);
   }
 };
 

@@ -97,10 +97,13 @@ class Cutting {
     constexpr float kPartCost = 2, kCombineCost = 2, kCombineCostOfAWave = 2;
     const float per_block = roughly_divide(1, blocks_);
     float tickets = 0, results = 0, shortest = rest_, in_waves = 0;
+    // Of many jobs, some stand for those after them.
+    const int stride = ceil_div(loads.count, kMostSampledJobs);
     NO_UNROLL
-    for (int rank = 0; rank < loads.count; ++rank) {
+    for (int rank = 0; rank < loads.count; rank += stride) {
       const Load load = loads.sorted[rank];
-      const int tiles = load.tiles - whole_tiles(rank), count = parts(load);
+      const float tiles = float(load.tiles) * lesser(stride, loads.count - rank) - whole_tiles(rank);
+      const int count = parts(load);
       if (tiles == 0) continue;
       const float share = roughly_divide(1, count), cost = Load::kTileCost + (count > 1 ? kPartCost : 0);
       tickets += tiles * count;
@@ -116,6 +119,7 @@ class Cutting {
   }
 
  private:
+  static constexpr int kMostSampledJobs = 8;
   static constexpr float kRoundingUp = 1.0001f;  // so that an exact fit is not missed
 
   int blocks_, most_parts_, whole_waves_;

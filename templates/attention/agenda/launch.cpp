@@ -2,6 +2,7 @@
 
 #include "attention/agenda/rates.h"
 #include "attention/agenda/staging.h"
+#include "attention/slices.h"
 #include "host/driver.h"
 
 namespace attngen::agenda {
@@ -18,8 +19,14 @@ Target for_any_backend(Target target) {
 Worker worker_of(const Problem& problem, const prefill::Launch& launch) {
   const prefill::Tiles& tiles = prefill::tiles_of(launch.kernel());
   const prefill::Schedule& schedule = launch.schedule();
-  return {schedule.tile_tokens, Divisor::of(tiles.keys), schedule.packs_per_kv_head.value,
-          launch.most_blocks(), launch.most_parts(),     prefill_step_ns(problem, tiles),
+  // Parts are not combined in slices.
+  const int slices = ceil_div<int>(problem.head_dim.v, tiles.dim_v);
+  return {schedule.tile_tokens,
+          Divisor::of(tiles.keys),
+          schedule.packs_per_kv_head.value,
+          launch.most_blocks(),
+          slices > 1 ? 1 : launch.most_parts(),
+          slices * prefill_step_ns(problem, tiles),
           tiles.is_paired};
 }
 
@@ -29,7 +36,6 @@ bool Launch::is_possible(const Problem& problem, const prefill::Launch& direct, 
   constexpr int64_t kMostTickets = 1 << 30;  // even if bad offsets give each request all tokens
   return problem.page_table.data && !problem.batch_invariant && 0 < problem.batch &&
          problem.batch <= kMostRequests && direct.kernel().backend != Backend::blackwell &&
-         problem.head_dim.v <= direct.kernel().tiles.dim_v &&
          direct.most_tiles() * (problem.cu_seqlens_q ? problem.batch : 1) < kMostTickets &&
          find_kernel({}, for_any_backend(target));
 }
@@ -119,8 +125,8 @@ Rival Launch::rival_of(const decode::Launch& rival, const Problem& problem, cons
           relieves_the_rival_};
 }
 
-const int* Launch::start(const Problem& problem, const decode::Launch* rival, const Problem& rivals_problem,
-                         const shared::Member* members, const Call& call) const {
+const int* Launch::plan(const Problem& problem, const decode::Launch* rival, const shared::Member* members,
+                        const Call& call) const {
   PlannerParams params{};
   for (int pass = 0; pass <= staging_.passes; ++pass) params.agendas[pass] = agenda_of(pass, call);
   params.workers[0] = worker_of(problem, direct_);
@@ -135,15 +141,21 @@ const int* Launch::start(const Problem& problem, const decode::Launch* rival, co
   params.result_floats = prefill::part_result_floats(result_rows_, result_channels_);
   params.lengths = Lengths::of(problem);
   params.kv_heads = problem.kv_heads;
-  if (rival) params.rival = rival_of(*rival, rivals_problem, members, call);
+  if (rival) params.rival = rival_of(*rival, problem, members, call);
   params.problem = problem;
   driver::launch(kernel_,
                  {1, greater(round_up(problem.batch, 32), kThreads), 0, "", /*overlaps_previous=*/true},
                  &params, call);
-
-  direct_.follow({agenda_of(0, call), carried_.in(call), keeps_parts_, /*is_late=*/false}, problem, call);
-  if (staged_) run_staged_passes(problem, call);
   return params.rival.teams;
+}
+
+void Launch::attend(const Problem& problem, const Call& call) const {
+  const int width = direct_.kernel().tiles.dim_v;
+  for (int slice = 0; slice * width < problem.head_dim.v; ++slice) {
+    direct_.follow({agenda_of(0, call), carried_.in(call), keeps_parts_, /*is_late=*/keeps_parts_, slice},
+                   attention::slice_of(problem, slice * width, width), call);
+  }
+  if (staged_) run_staged_passes(problem, call);
 }
 
 Agenda* Launch::agenda_of(int pass, const Call& call) const {

@@ -30,9 +30,12 @@ class Launch {
   // Whether a decode kernel could take the multiprocessors that the last prefill leaves.
   bool can_share_the_card() const { return direct_.kernel().backend == Backend::hopper; }
 
-  // `rival`, unless null, must be launched next. Gives where it will find its share of the card.
-  const int* start(const Problem& problem, const decode::Launch* rival, const Problem& rivals_problem,
-                   const shared::Member* members, const Call& call) const;
+  // Gives where `rival`, unless null, will find its share of the card. It must be launched after `attend`.
+  const int* plan(const Problem& problem, const decode::Launch* rival, const shared::Member* members,
+                  const Call& call) const;
+  // If its results are kept, it must follow a kernel that has waited for the planner, and does not wait
+  // itself.
+  void attend(const Problem& problem, const Call& call) const;
   // Launches the last prefill again, to take over the rival's multiprocessors if that ends first.
   void relieve_the_rival(const Problem& problem, const Call& call) const;
   void combine(const Problem& problem, const shared::Joining& joining, const Call& call) const;

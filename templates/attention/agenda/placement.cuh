@@ -13,7 +13,7 @@ class Placement {
   };
   struct Storage {
     Claim claims[kMostRequests];
-    uint32_t loss_ns;  // starts at 0
+    uint32_t gain_ns, loss_ns;  // of all requests. They start at 0
   };
 
   // Nothing is staged until it is settled.
@@ -24,14 +24,15 @@ class Placement {
     int loss_ns = 0;
     if (arrival >= 0) {
       find_keys_in_use();
-      loss_ns = clamp(-gain_ns(request, decoding), 0.f, staging_.pass_ns);
-      atomicAdd(&storage.loss_ns, loss_ns);
+      const float gain = clamp(gain_ns(request, decoding), -staging_.pass_ns, staging_.pass_ns);
+      loss_ns = greater(-gain, 0.f);
+      atomicAdd(loss_ns ? &storage.loss_ns : &storage.gain_ns, uint32_t(fabsf(gain)));
     }
     __syncthreads();
-    // Requests that lose by it are staged too, if together they lose less than a pass of their own would
-    // cost.
-    is_staged_ =
-        arrival >= 0 && keys_ <= staging_.rows && (loss_ns == 0 || storage.loss_ns + 1 < staging_.pass_ns);
+    // All requests go one way, unless a pass for each kind would cost less than either kind then loses.
+    const bool is_divided = lesser(storage.gain_ns, storage.loss_ns) + 1 >= staging_.pass_ns;
+    is_staged_ = arrival >= 0 && keys_ <= staging_.rows &&
+                 (is_divided ? loss_ns == 0 : storage.gain_ns >= storage.loss_ns);
     if (arrival >= 0) storage.claims[arrival] = {int(threadIdx.x), is_staged_ ? keys_ : 0};
     __syncthreads();
     if (is_staged_) find_rows(storage.claims, prompts);

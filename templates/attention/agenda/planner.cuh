@@ -41,8 +41,11 @@ class Planner {
       : params_(params), storage_(storage), placement_(params) {}
 
   DEVICE void run() {
-    if (threadIdx.x == 0) storage_.prompt_count = storage_.of_placement.loss_ns = 0;
+    if (threadIdx.x == 0)
+      storage_.prompt_count = storage_.of_placement.gain_ns = storage_.of_placement.loss_ns = 0;
     __syncthreads();
+    // A prefill kernel reads its inputs at once. The one for kept parts is not launched next.
+    if (params_.keeps_parts) ptx::let_next_kernel_start();
     ptx::follow_previous_kernel();
     if (params_.keeps_parts && params_.lengths.cu_seqlens_q[params_.lengths.batch] == 0)
       return plan_nothing();
@@ -61,7 +64,6 @@ class Planner {
   DEVICE void plan_nothing() const {
     *params_.agendas[0] = {};
     *params_.split_count = 0;
-    if (params_.rival.teams) *params_.rival.teams = params_.rival.most_teams;
   }
 
   DEVICE void read_request() {
@@ -128,7 +130,8 @@ class Planner {
       total = write_jobs(*params_.agendas[pass], worker, cutting, jobs, rank, load, heads);
     }
     if (threadIdx.x == 0) {
-      *params_.agendas[pass] = {uint32_t(choice.blocks),
+      const uint32_t dealt = params_.keeps_parts ? 0 : choice.blocks;  // a late launch draws all its tickets
+      *params_.agendas[pass] = {{dealt, dealt},
                                 total.tickets,
                                 choice.blocks,
                                 jobs,
@@ -144,7 +147,7 @@ class Planner {
   DEVICE int sort(const Load& load) {
     int rank = 0;
     int64_t work = 0;
-    NO_UNROLL
+#pragma unroll 4
     for (int i = 0; i < (load.tiles ? storage_.prompt_count : 0); ++i) {
       const Prompt other = storage_.prompts[i];
       rank += other.load.longest > load.longest ||
@@ -182,7 +185,7 @@ class Planner {
     if (load.tiles) storage_.takings[rank] = mine;
     __syncthreads();
     Takings total{}, before{};
-    NO_UNROLL
+#pragma unroll 4
     for (int i = 0; i < jobs; ++i) {
       if (i == rank) before = total;
       const Takings other = storage_.takings[i];

@@ -37,7 +37,8 @@ inline float prefill_step_ns(const attention::Problem& problem, const prefill::T
 // For one query row and one key.
 inline float pair_ns(const attention::Problem& problem, const Kernel& kernel) {
   const prefill::Tiles& tiles = prefill::tiles_of(kernel);
-  return prefill_step_ns(problem, tiles) * prefill::tile_blocks(tiles) / (tiles.rows * tiles.keys);
+  const int blocks = ceil_div<int>(problem.head_dim.v, tiles.dim_v) * prefill::tile_blocks(tiles);
+  return prefill_step_ns(problem, tiles) * blocks / (tiles.rows * tiles.keys);
 }
 
 // On the SM's largest card, if a request of max_seqlen_q had all the keys that it can.

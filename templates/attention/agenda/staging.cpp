@@ -42,12 +42,15 @@ Problem over_staged_keys(Problem problem) {
 
 std::optional<prefill::Launch> staged_prefill(const Problem& problem, const prefill::Launch& direct,
                                               const Target& target) {
-  // A prompt's keys are seen by only half its queries on average, and two more launches must be worth it.
-  constexpr float kLeastGainOverCopying = 1.5f, kLeastGainNs = 25'000;
+  // The bounds are seldom reached, and two more launches must be worth it.
+  constexpr float kLeastGainOverCopying = 1.4f, kLeastGainNs = 25'000;
   constexpr int kFewestKeys = 1024, kFewestRows = 256;
   const int seeing_tokens = lesser(lesser(problem.max_seqlen_q, problem.window_left),
                                    problem.chunk.value ? problem.chunk.value : attention::kUnbounded);
-  const float seeing_rows = float(seeing_tokens) * (problem.heads / problem.kv_heads);
+  // Under a causal mask, a prompt's own keys are seen by half its queries on average.
+  const float own_share =
+      problem.window_right ? 0 : lesser(float(problem.max_seqlen_q) / problem.kv_capacity, 1.f);
+  const float seeing_rows = seeing_tokens * (1 - own_share / 2) * (problem.heads / problem.kv_heads);
   if (seeing_rows < kFewestRows || most_keys_in_use(problem) < kFewestKeys ||
       direct.kernel().backend != Backend::hopper || !can_be_staged(problem))
     return std::nullopt;

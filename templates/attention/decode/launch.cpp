@@ -51,8 +51,11 @@ int most_decoded_tokens(const Problem& problem, const Target& target) {
 }
 
 // Servers mix prompts and generation in paged calls. Other ragged calls are spared the two further launches.
-bool may_mix(const Problem& problem) {
-  return problem.cu_seqlens_q && (problem.batch_invariant || (problem.page_table.data && problem.batch > 1));
+// Nor do those whose tokens are too many for any request to be short.
+bool may_mix(const Problem& problem, int decoded_tokens) {
+  const int64_t shortest = problem.q_tokens - int64_t{problem.batch - 1} * problem.max_seqlen_q;
+  return problem.cu_seqlens_q && (problem.batch_invariant || (problem.page_table.data && problem.batch > 1 &&
+                                                              shortest <= decoded_tokens));
 }
 
 // The most rows that could share a tile.
@@ -116,7 +119,7 @@ int uncrowded_shared_bytes(const Tiles& tiles) {
 std::optional<Launch> Launch::plan(const Problem& problem, const Target& target) {
   if (problem.batch == 0 || attention::has_sage_scales(problem)) return std::nullopt;
   const int tokens = lesser(most_decoded_tokens(problem, target), problem.max_seqlen_q);
-  if (tokens < problem.max_seqlen_q && !may_mix(problem)) return std::nullopt;
+  if (tokens < problem.max_seqlen_q && !may_mix(problem, tokens)) return std::nullopt;
   const Kernel* kernel = choose_kernel(problem, target, tokens);
   if (!kernel) return std::nullopt;
   return Launch(problem, target, *kernel, tokens, /*has_company=*/false);

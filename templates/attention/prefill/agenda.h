@@ -46,7 +46,7 @@ struct Job {
 };
 
 struct Agenda {
-  uint32_t next_ticket;
+  uint32_t next_tickets[2];  // for each slice of V
   int tickets;
   int blocks;  // the others end at once, and leave their multiprocessors to the decode kernel
   int jobs;    // which follow in memory, longest tiles first

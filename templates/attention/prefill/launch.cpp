@@ -168,7 +168,7 @@ void Launch::run(const Problem& slice, const Call& call) const {
 void Launch::follow(const Following& following, const Problem& problem, const Call& call) const {
   Schedule schedule = schedule_;
   schedule.agenda = following.agenda;
-  schedule.tickets = &following.agenda->next_ticket;
+  schedule.tickets = &following.agenda->next_tickets[following.slice];
   schedule.is_late = following.is_late;
   schedule.blocks = Divisor::of(most_blocks_);
   schedule.parts.are_kept = following.keeps_parts;

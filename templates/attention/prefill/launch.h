@@ -16,6 +16,7 @@ struct Following {
   Agenda* agenda;
   float* carried;
   bool keeps_parts, is_late;
+  int slice = 0;  // of V
 };
 
 // The prefill kernel's share of a call: all requests with more than `decoded_tokens` queries.

@@ -31,6 +31,7 @@ class Gatherer {
       : params_(params), problem_(params.problem), storage_(storage) {}
 
   DEVICE void run() {
+    ptx::let_next_kernel_start();
     storage_.leader_of_claim[threadIdx.x] = INT_MAX;
     storage_.tokens[threadIdx.x] = storage_.members[threadIdx.x] = 0;
     if (threadIdx.x == 0) {
@@ -38,7 +39,7 @@ class Gatherer {
       storage_.tokens_ahead_in_group = storage_.tokens_up_to_request = 0;
     }
     __syncthreads();
-    ptx::follow_previous_kernel();
+    ptx::wait_for_previous_kernel();
     if (form_groups()) take_groups();
 
     const int request = blockIdx.x;

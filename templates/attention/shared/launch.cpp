@@ -57,7 +57,8 @@ std::optional<Launch> Launch::plan(const Problem& problem, const decode::Launch&
   prefill::Key key = prefill::key_of(groups);
   key.mask = attention::mask_of(problem);  // which a spec surely lists; every kernel has them all
   const Kernel* kernel = prefill::find_kernel(key, target);
-  if (!kernel || !prefill::tiles_of(*kernel).splits_keys) return std::nullopt;
+  if (!kernel || !prefill::tiles_of(*kernel).splits_keys || kernel->tiles.dim_v < problem.head_dim.v)
+    return std::nullopt;
   const prefill::Launch prefill(groups, *kernel, target, 0);
   if (!agenda::Launch::is_possible(groups, prefill, target)) return std::nullopt;
   return Launch(problem, groups, prefill, decode, target, layout);
@@ -86,7 +87,7 @@ Launch::Launch(const Problem& problem, const Problem& groups, const prefill::Lau
   layout.reserve(own_, size_t(most_tokens_) * heads_ * OwnResults::row_floats(channels_));
 }
 
-const int* Launch::start(const Problem& problem, const decode::Launch* rival, const Call& call) const {
+void Launch::plan_groups(const Problem& problem, const Call& call) const {
   const GatherParams params{members_.in(call),
                             origins_.in(call),
                             cu_seqlens_q_.in(call),
@@ -102,13 +103,20 @@ const int* Launch::start(const Problem& problem, const decode::Launch* rival, co
   const int threads = greater(round_up(problem.batch, 32), kernel_->tiles.threads);
   driver::launch(*kernel_, {unsigned(problem.batch), threads, 0, "_gather", /*overlaps_previous=*/true},
                  &params, call);
+  agenda_->plan(placed_groups(problem, call), nullptr, nullptr, call);
+}
 
+void Launch::attend(const Problem& problem, const Call& call) const {
+  agenda_->attend(placed_groups(problem, call), call);
+}
+
+Problem Launch::placed_groups(const Problem& problem, const Call& call) const {
   Problem groups = of_groups(problem, most_tokens_);
-  groups.q.data = params.q;
+  groups.q.data = q_.in(call);
   groups.out = groups.q;  // never written
-  groups.cu_seqlens_q = params.cu_seqlens_q;
-  groups.kv_lens = params.kv_lens;
-  return agenda_->start(groups, rival, problem, params.members, call);
+  groups.cu_seqlens_q = cu_seqlens_q_.in(call);
+  groups.kv_lens = kv_lens_.in(call);
+  return groups;
 }
 
 void Launch::combine(const Problem& problem, const Call& call) const {

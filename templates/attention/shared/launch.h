@@ -21,13 +21,16 @@ class Launch {
   const Member* members(const Call& call) const { return members_.in(call); }
   OwnResults own_results(const Call& call) const { return {own_.in(call), heads_, channels_}; }
 
-  // As agenda::Launch's.
-  const int* start(const Problem& problem, const decode::Launch* rival, const Call& call) const;
+  // In this order, with the decode kernel after the first. Most steps share nothing, and then it is little
+  // delayed.
+  void plan_groups(const Problem& problem, const Call& call) const;
+  void attend(const Problem& problem, const Call& call) const;
   void combine(const Problem& problem, const Call& call) const;
 
  private:
   Launch(const Problem& problem, const Problem& groups, const prefill::Launch& prefill,
          const decode::Launch& decode, const Target& target, attention::WorkspaceLayout& layout);
+  Problem placed_groups(const Problem& problem, const Call& call) const;
 
   const Kernel* kernel_;
   std::optional<agenda::Launch> agenda_;

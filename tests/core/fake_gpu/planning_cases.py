@@ -36,6 +36,12 @@ def call(batch, queries, keys, kv_heads=8, ratio=4, dim=128, ragged=False):
     return arguments
 
 
+def mixed(batch, queries, keys, **more):
+    """Its tokens would let any request be short."""
+    arguments = call(batch, queries, keys, ragged=True, **more)
+    return arguments | {"q": arguments["q"][: (batch - 1) * queries]}
+
+
 def planned_bytes(arguments):
     return attngen.workspace_size(attngen.paged_attention, **arguments)
 
@@ -81,7 +87,7 @@ def test_keys_stay_whole_with_less_workspace_or_for_batch_invariance():
 
 
 def test_a_mixed_step_gives_up_staging_and_then_the_agenda_for_lack_of_workspace():
-    arguments = call(8, 2048, 16384, ragged=True)
+    arguments = mixed(8, 2048, 16384)
     around = ["decode", "prefill", "combine", "combine"]
     assert launches(arguments) == ["agenda", "prefill", "stage", "prefill", *around]
     assert launches(arguments, planned_bytes(arguments) - 1) == ["agenda", "prefill", *around]
@@ -89,10 +95,32 @@ def test_a_mixed_step_gives_up_staging_and_then_the_agenda_for_lack_of_workspace
 
 
 def test_prefixes_are_shared_only_where_enough_could_be_saved():
-    for keys, expected in [(128, []), (8192, ["gather", "agenda", "prefill"])]:
+    shared = ["gather", "agenda", "decode", "prefill", "combine", "combine"]
+    for keys, expected in [(128, ["decode", "combine"]), (8192, shared)]:
         arguments = call(64, 1, keys) | {"shared_prefixes": zeros(64, 2, dtype=torch.int32)}
-        found = launches(arguments)
-        assert found[: found.index("decode")] == expected
+        assert launches(arguments) == expected
+
+
+def test_decode_is_not_launched_where_no_request_can_be_short():
+    assert launches(call(32, 16, 8192, ragged=True)) == ["agenda", "prefill", "combine"]
+    assert "decode" in launches(mixed(32, 16, 8192))
+
+
+def test_a_brief_mixed_step_takes_one_launch():
+    assert launches(mixed(3, 200, 600)) == ["prefill"]
+    assert launches(mixed(3, 200, 60000, kv_heads=1) | {"window": (511, 0)}) == ["prefill"]
+    assert "decode" in launches(mixed(3, 200, 600) | {"batch_invariant": True})
+
+
+def test_fresh_prompts_are_not_planned_unless_decoding_could_be_much_of_the_work():
+    assert launches(mixed(4, 2400, 2400)) == ["prefill"]
+    assert launches(mixed(60, 2400, 2400))[:3] == ["agenda", "prefill", "decode"]
+
+
+def test_an_fp8_cache_of_size_512_is_staged_after_a_pass_for_each_half_of_v():
+    arguments = mixed(3, 2048, 8192, kv_heads=2, dim=512)
+    arguments |= dict.fromkeys(("k_cache", "v_cache"), zeros(1, PAGE, 2, 512, dtype=torch.float8_e4m3fn))
+    assert launches(arguments)[:5] == ["agenda", "prefill", "prefill", "stage", "prefill"]
 
 
 def test_shared_prefixes_are_refused_beside_what_makes_requests_unlike():

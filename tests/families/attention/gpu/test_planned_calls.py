@@ -43,6 +43,10 @@ STAGED = {
     "nvfp4": LONG.but(kv_dtype="nvfp4", cache_scales="one", page_size=48, cache_layout="head_major"),
     "fp8 queries": LONG.but(dtype="fp8", q_scales="head", cache_scales="head"),
     "fp8 queries of size 256": LONG.but(dtype="fp8", dim=256),
+    "size 512": LONG.but(kv_dtype="fp8", cache_scales="head", dim=512, heads=8, return_softmax="lse"),
+    "size 512, with chunks that are not worth it": LONG.but(
+        lengths=((700, 700), (9, 30000), (1, 50)), heads=16, kv_dtype="fp8", dim=512
+    ),
     "a window": LONG.but(kv_dtype="fp8", window=(1500, 0), heads=64, softcap=20.0),
     "chunks": LONG.but(kv_dtype="fp8", chunk_size=1024, heads=128),
     "image spans": LONG.but(kv_dtype="fp8", key_ranges="spans"),
@@ -82,6 +86,13 @@ def test_staged_keys(hopper, name):
     assert_right_and_repeatable(call)
 
 
+@pytest.mark.parametrize("dim", [64, 128])
+def test_a_brief_mixed_step_is_left_to_prefill(hopper, dim):
+    call = Call(MIXED.but(lengths=((1, 300), (150, 500), (3, 70), (0, 9), (1, 1), (80, 0)), dim=dim), hopper)
+    assert [kernel.partition("_")[0] for kernel in call.explain()] == ["prefill"]
+    assert_right_and_repeatable(call)
+
+
 def test_more_keys_than_the_workspace_holds_take_several_passes(hopper):
     case = LONG.but(lengths=((160, 40000), (1, 900), (160, 30000)), heads=128, kv_heads=16, kv_dtype="fp8")
     call = Call(case, hopper)
@@ -112,7 +123,15 @@ def test_a_bad_page_among_staged_keys_spoils_its_request_alone(hopper, column, p
 @pytest.mark.parametrize("kv_dtype", ["same", "fp8"])
 def test_one_graph_serves_any_mix(cuda, kv_dtype):
     call = Call(
-        MIXED.but(lengths=((400, 4000),) * 6, heads=16, kv_dtype=kv_dtype, filler=0.0, spare_pages=3000), cuda
+        MIXED.but(
+            lengths=((400, 4000),) * 6,
+            heads=16,
+            kv_dtype=kv_dtype,
+            filler=0.0,
+            spare_pages=3000,
+            bounded=False,
+        ),
+        cuda,
     )
     call.run()
     graph, rng = torch.cuda.CUDAGraph(), random.Random(0)
