@@ -19,7 +19,8 @@ prefill:
       ring: [false, true]
       quantized_output: [false, true]
     specialize:
-      - {kv_dtype: same, alibi: false, softcapping: false}
+      - {sm: [80, 86, 87, 89, 90, 103, 120, 121], kv_dtype: same, alibi: false, softcapping: false}
+      - {sm: 100, head_dim: [64, 128, 256, 192/128], kv_dtype: same, alibi: false, softcapping: false}
       - {sm: 90, kv_dtype: same, head_dim: 128, alibi: true, softcapping: false}
       - {sm: 90, kv_dtype: same, head_dim: 256, alibi: false, softcapping: true}
   # Masks and biases, and size 512. These kernels also serve smaller sizes and the options above.
@@ -85,6 +86,7 @@ decode:
     specialize:
       - {sm: 90, head_dim: 128, kv_dtype: same, alibi: false, softcapping: false}
       - {sm: 90, head_dim: 128, kv_dtype: fp8, alibi: false, softcapping: false}
+      - {sm: 90, head_dim: 128, dtype: bf16, kv_dtype: nvfp4, rows: 16, alibi: false, softcapping: false}
   - matrix:
       <<: *patterns
       key_blocks: [false, true]
@@ -106,6 +108,7 @@ sage_quantize: {matrix: {}}
 mla:
   - matrix: {dtype: [fp16, bf16], kv_dtype: [same, fp8, packed], latent_dim: [256, 448, 512], rope_dim: [0, 64]}
   - matrix: {dtype: bf16, shared_prefixes: true}
+  - matrix: {dtype: bf16, kv_dtype: packed_v4, rope_dim: 0}
 mla_schedule: {matrix: {}}
 mla_cache: {matrix: {dtype: [fp16, bf16]}}
 indexer: {matrix: {format: [fp8, fp4]}}

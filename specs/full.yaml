@@ -77,6 +77,7 @@ decode:
   - matrix: *plain
     specialize:
       - {kv_dtype: [same, fp8], alibi: false, softcapping: false, head_dim: 128}
+      - {sm: 90, dtype: bf16, kv_dtype: nvfp4, rows: 16, alibi: false, softcapping: false, head_dim: 128}
   - matrix: {<<: *fp8_cache_ranges, rows: 16}
     specialize: [custom_mask, bias, distance_bias, key_blocks]
   - matrix: *fp8_ranges
