@@ -40,6 +40,7 @@ class Planner:
     sm: int
     device: int | None = None
     plans: list[Plan] = field(default_factory=list)
+    carved_bytes: int = 0  # of the workspace, for temporaries that lie before what the launches get
 
     def add(self, name: str, arguments: Sequence[object], backend: int) -> None:
         if not self.sm and self.device is None:
@@ -85,7 +86,7 @@ def explain(
     Returns:
         A list of kernel names as in the manifest. Its `notes` say why a preferred kernel is held back.
     """
-    return Explanation(_plans(operation, args, options, sm))
+    return Explanation(_planned(operation, args, options, sm).plans)
 
 
 def workspace_size(
@@ -96,14 +97,15 @@ def workspace_size(
     The arguments are those of `explain`. The size follows from shapes and options, never from values on the
     device. With `sm`, it is the size for the largest card of that SM.
     """
-    return max(plan.workspace_bytes for plan in _plans(operation, args, options, sm))
+    planner = _planned(operation, args, options, sm)
+    return planner.carved_bytes + max(plan.workspace_bytes for plan in planner.plans)
 
 
 def require_plan(operation: Callable[..., object], *args: Any, **options: Any) -> None:
     """Raises what `explain` would. That is slow, so calls that have passed are remembered by their form."""
     form = operation, *map(_form, args), *options, *map(_form, options.values())
     if form not in _passed:
-        _plans(operation, args, options, None)
+        _planned(operation, args, options, None)
         if len(_passed) >= _REMEMBERED_FORMS:
             _passed.clear()
         _passed.add(form)
@@ -123,9 +125,9 @@ def plan(name: str, arguments: Sequence[object], backend: int, sm: int, device: 
     return Plan(**json.loads(library.function(f"{name}_plan")(*described, sm, device, backend)))
 
 
-def _plans(
+def _planned(
     operation: Callable[..., object], args: Sequence[Any], options: dict[str, Any], sm: int | None
-) -> list[Plan]:
+) -> Planner:
     if not callable(operation):
         raise TypeError(f"operation must be a function such as attngen.attention, got {operation!r}")
     if sm is not None and (type(sm) is not int or sm <= 0):
@@ -140,7 +142,7 @@ def _plans(
         _planner.reset(token)
     if not planner.plans:
         raise TypeError(f"operation must be a function such as attngen.attention, got {operation!r}")
-    return planner.plans
+    return planner
 
 
 def _address(tensor: Tensor) -> int:

@@ -32,6 +32,29 @@ def test_any_budget_gives_the_unchunked_result(sequences, budget):
     torch.testing.assert_close(chunked, whole)
 
 
+@pytest.mark.parametrize("softmax", [None, "lse", "stats"])
+@pytest.mark.parametrize("has_out", [False, True])
+def test_a_workspace_changes_nothing_and_holds_no_result(prompts, softmax, has_out):
+    expected = prompts.run(mla.prefill, budget=8, return_softmax=softmax or "lse")
+    workspace = torch.full((1 << 16,), 0xFF, dtype=torch.uint8)
+    out = torch.empty_like(expected[0]) if has_out else None
+    found = prompts.run(mla.prefill, budget=8, return_softmax=softmax, out=out, workspace=workspace)
+    assert (workspace != 0xFF).any()
+    workspace.fill_(0xFF)
+    torch.testing.assert_close(found, expected if softmax else expected[0], rtol=0, atol=0)
+
+
+def test_a_short_workspace_leaves_out_unwritten(prompts):
+    out = torch.full_like(prompts.run(mla.prefill, budget=8), 7)
+    for size in range(0, 1 << 16, 256):
+        try:
+            prompts.run(mla.prefill, budget=8, out=out, workspace=torch.empty(size, dtype=torch.uint8))
+            break
+        except ValueError as error:
+            assert str(error).startswith("workspace must hold") and (out == 7).all()
+    assert size > 0 and (out != 7).any()
+
+
 @pytest.mark.parametrize("ragged", [False, True])
 @pytest.mark.parametrize("cache_dtype", [None, FP8, torch.uint8])
 def test_every_cache_format_matches_the_oracle(cache_dtype, ragged):

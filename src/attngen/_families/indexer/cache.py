@@ -16,7 +16,9 @@ _GATHER = Operator(IndexerGather, on_cpu=reference.gather_into)
 _PAIR = ("values", "scales")
 
 
-def quantize(x: Tensor, *, format: Format = "fp8", power_of_two: bool = False) -> Pair:
+def quantize(
+    x: Tensor, *, format: Format = "fp8", power_of_two: bool = False, out: Pair | None = None
+) -> Pair:
     """Quantises each row of channels, of queries or keys, with a scale of its own.
 
     Args:
@@ -24,6 +26,7 @@ def quantize(x: Tensor, *, format: Format = "fp8", power_of_two: bool = False) -
             or 128.
         format: "fp8" or "fp4".
         power_of_two: Rounds each FP8 scale up to a power of two, as vLLM does.
+        out: Where to write the result.
 
     Returns:
         For FP8, float8_e4m3fn values `[..., dim]` and float32 scales `[...]`. For FP4, uint8 `[..., dim / 2]`
@@ -33,11 +36,11 @@ def quantize(x: Tensor, *, format: Format = "fp8", power_of_two: bool = False) -
         ValueError: An argument is wrong.
         NoKernelError: The library has no kernel for the call.
     """
-    values, scales = reference.new_quantized(x, format)
+    values, scales = reference.quantized_for(x, format, out)
     given: Arguments = {"x": x, "values": values, "scales": scales}
     if power_of_two is not False:
         given["power_of_two"] = power_of_two
-    _QUANTIZE.run(given, new=_PAIR)
+    _QUANTIZE.run(given, new=_PAIR if out is None else ())
     return values, scales
 
 

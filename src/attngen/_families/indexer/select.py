@@ -1,18 +1,17 @@
 """From queries to their best keys, some rows at a time, so that the logits never outgrow a budget."""
 
-import math
 from collections.abc import Sequence
 from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
 
 from attngen._core.checks import INDEX, expect, expect_tensors, require_tensor
+from attngen._core.room import Room, require_apart_from_all
 from attngen._core.several_launches import several_launches
 from attngen._families.indexer.logits import Backend, score
 from attngen._families.indexer.logits import schedule as make_schedule
-from attngen._families.indexer.reference.checks import expect_flags, expect_own_memory, expect_size
+from attngen._families.indexer.reference.checks import expect_flags, expect_size
 from attngen._families.indexer.reference.formats import Pair, unpack_pair
 from attngen._families.indexer.reference.logits import Queries, packed_call, paged_call
 from attngen._families.indexer.reference.schedule import usual_blocks
@@ -21,7 +20,6 @@ from attngen._families.indexer.topk import TOPK
 
 _DEFAULT_BUDGET = 256 << 20
 _ROW_ALIGNMENT = 64  # elements
-_TENSOR_ALIGNMENT = 256  # bytes
 
 _MaybeTensor = TypeVar("_MaybeTensor", Tensor, Tensor | None)
 
@@ -72,7 +70,7 @@ def select(
     expect_tensors(weights=weights, starts=starts, ends=ends)
     expect("ends", ends, INDEX, (rows,))
     out = result_for(queries, rows, k, out)
-    room = _Room(
+    room = Room(
         workspace,
         q=q,
         keys=keys,
@@ -170,7 +168,7 @@ def paged_select(
         weights = weights.view(batch, next_n, weights.shape[1])
     out = result_for(queries, batch * next_n, k, out)
     capacity = page_table.shape[1] * page_size
-    room = _Room(
+    room = Room(
         workspace,
         q=q,
         cache=cache,
@@ -183,7 +181,7 @@ def paged_select(
         counts_out=counts_out,
     )
     own_schedule = None
-    if workspace is not None and schedule is None:
+    if room.is_counted and schedule is None:
         own_schedule = room.take(torch.int32, usual_blocks(kv_lens) + 1, 2)
     ends = _key_counts(kv_lens, next_n, room)
     longest = capacity if max_keys is None else max_keys
@@ -228,30 +226,7 @@ def _values_of(name: str, argument: Queries, axes: int) -> Tensor:
     return values
 
 
-class _Room:
-    """What is left of the caller's workspace. Without one it gives None, so that torch allocates."""
-
-    def __init__(self, workspace: Tensor | None, **arguments: Queries | None) -> None:
-        self.left = workspace
-        if workspace is None:
-            return
-        expect("workspace", workspace, (torch.uint8,), ("bytes",))
-        if not workspace.is_contiguous() or (not is_compiling() and workspace.storage_offset() % 16):
-            raise ValueError("workspace must be contiguous, and start at a multiple of 16 bytes")
-        _expect_apart("workspace", workspace, arguments)
-
-    def take(self, dtype: torch.dtype, *shape: int) -> Tensor | None:
-        if self.left is None:
-            return None
-        size = math.prod(shape) * dtype.itemsize
-        if size > len(self.left):
-            raise ValueError(f"workspace is at least {size - len(self.left)} bytes too short for this call")
-        taken = self.left[:size].view(dtype).view(shape)
-        self.left = self.left[_ceil_div(size, _TENSOR_ALIGNMENT) * _TENSOR_ALIGNMENT :]
-        return taken
-
-
-def _key_counts(kv_lens: Tensor, next_n: int, room: _Room) -> Tensor:
+def _key_counts(kv_lens: Tensor, next_n: int, room: Room) -> Tensor:
     """For each row of logits."""
     if kv_lens.ndim == 1 and next_n != 1:
         shortenings = torch.arange(
@@ -275,22 +250,14 @@ def _expect_rows(rows: int, **arguments: Queries | None) -> None:
                 raise ValueError(f"{name} must have a first axis of {rows}, got shape {list(tensor.shape)}")
 
 
-def _expect_results_apart(out: Tensor, counts_out: Tensor | None, **inputs: Queries | None) -> None:
+def _expect_results_apart(out: Tensor, counts_out: Tensor | None, **inputs: object) -> None:
     """One part's results must not overwrite what another reads or writes, which no launch can see."""
-    _expect_apart("out", out, {"counts_out": counts_out, **inputs})
-    _expect_apart("counts_out", counts_out, inputs)
-
-
-def _expect_apart(name: str, written: Tensor | None, others: dict[str, Queries | None]) -> None:
-    if is_compiling():
-        return
-    for other, argument in others.items():
-        for tensor in _tensors_of(argument):
-            expect_own_memory(name, written, **{other: tensor})
+    require_apart_from_all("out", out, {"counts_out": counts_out, **inputs})
+    require_apart_from_all("counts_out", counts_out, inputs)
 
 
 def _scratch(
-    like: Tensor, groups: int, group_rows: int, columns: int, dtype: torch.dtype, budget: int, room: _Room
+    like: Tensor, groups: int, group_rows: int, columns: int, dtype: torch.dtype, budget: int, room: Room
 ) -> Tensor:
     """Room for the logits of as many groups of rows as make the fewest parts, all of about one size."""
     if dtype not in (torch.float32, torch.bfloat16):
@@ -306,9 +273,7 @@ def _scratch(
         if group_bytes > budget:
             raise ValueError(f"budget must be at least {group_bytes} bytes for this call, got {budget}")
         groups = _ceil_div(groups, _ceil_div(groups, budget // group_bytes))
-    shape = groups * group_rows, pitch
-    taken = room.take(dtype, *shape)
-    return (like.new_empty(shape, dtype=dtype) if taken is None else taken)[:, :columns]
+    return room.new(like, groups * group_rows, pitch, dtype=dtype)[:, :columns]
 
 
 class _Part(NamedTuple):

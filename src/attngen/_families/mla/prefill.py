@@ -1,6 +1,6 @@
 """Prefill: ordinary attention over projected latents, with a cached prefix taken a chunk at a time."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -8,13 +8,14 @@ from torch import Tensor
 from attngen._core.arguments import Arguments
 from attngen._core.checks import REAL, expect
 from attngen._core.formats import FP8
+from attngen._core.room import Room
 from attngen._core.several_launches import reports_deferred
 from attngen._families.attention.api import attention
 from attngen._families.attention.options import Backend, Softmax
 from attngen._families.attention.outputs import Result
-from attngen._families.cache.append_kv import append_kv
 from attngen._families.mla.cache import LOAD
 from attngen._families.mla.prefix import ACCUMULATE, measure_prefixes
+from attngen._families.mla.projected_keys import keys_and_values
 from attngen._families.mla.reference.prefill import PrefillProblem, UpProjection
 from attngen._families.mla.reference.prefix import Rounds
 
@@ -42,6 +43,7 @@ def prefill(
     return_softmax: Softmax | None = None,
     out: Tensor | None = None,
     softmax_out: Tensor | None = None,
+    workspace: Tensor | None = None,
     backend: Backend | None = None,
 ) -> Result:
     """Attends causally over new tokens and, with `cache`, over each sequence's cached prefix.
@@ -76,6 +78,8 @@ def prefill(
         return_softmax: "lse" or "stats", as in `attention`.
         out: Where to write the result.
         softmax_out: As in `attention`.
+        workspace: uint8 `[bytes]` for all that the call would allocate but its results and the projection's.
+            `attngen.workspace_size` gives its size.
         backend: Forces "hopper" or "portable" attention kernels.
 
     Returns:
@@ -94,38 +98,70 @@ def prefill(
     )
     # fmt: on
     problem.check()
+    room = Room(None) if workspace is None else Room(workspace, **problem._asdict())
     with reports_deferred(q):
-        return _prefill(problem, return_softmax, backend)
+        return _prefill(problem, return_softmax, backend, room)
 
 
-def _prefill(problem: PrefillProblem, return_softmax: Softmax | None, backend: Backend | None) -> Result:
+def _prefill(
+    problem: PrefillProblem, return_softmax: Softmax | None, backend: Backend | None, room: Room
+) -> Result:
     q, latent, k_pe, out = problem.q, problem.latent, problem.k_pe, problem.out
     cu_seqlens_q, kv_lens, softmax_out = problem.cu_seqlens_q, problem.kv_lens, problem.softmax_out
     rounds = problem.rounds()
-    slots = _numbers(max(latent.shape[:-1].numel(), 0 if rounds is None else rounds.tokens), q)
-    k, v = _keys_and_values(problem, latent, k_pe, slots)
+    slots = _numbers(max(latent.shape[:-1].numel(), 0 if rounds is None else rounds.tokens), q, room)
+    projected = problem.projected(latent.flatten(0, -2))
+    shape = (*q.shape[:-1], projected[1].shape[-1])
+    held: dict[str, Any] = {}
+    has_prefixes = rounds is not None and len(rounds.starts) > 0 and q.numel() > 0
+    if (
+        has_prefixes
+    ):  # only the last launch writes `out`, so whichever refuses the call, nothing has been written
+        expect("out", out, REAL if q.dtype == FP8 else (q.dtype,), shape)
+        returns_stats = return_softmax == "stats" and softmax_out is None
+        held["out"] = None if out is None else room.take(out.dtype, *shape)
+        held["softmax_out"] = None if returns_stats else room.take(torch.float32, *shape[:-1], 2)
+    prefix_lens = None if kv_lens is None else room.new(kv_lens, len(kv_lens))
+
+    first_room = room.for_a_while()
+    k, v = keys_and_values(
+        problem, *projected, None if k_pe is None else k_pe.flatten(0, -2), slots, first_room
+    )
+    del projected
+    if latent.ndim == 3:
+        k, v = (x.view(*latent.shape[:2], *x.shape[1:]) for x in (k, v))
     options: dict[str, Any] = problem.attention_options | {"backend": backend}
-    own: dict[str, Any] = options | {"causal": True, "cu_seqlens_k": cu_seqlens_q}
+    own: dict[str, Any] = options | {
+        "causal": True,
+        "cu_seqlens_k": cu_seqlens_q,
+        "workspace": first_room.left,
+    }
     if rounds is not None:
-        assert kv_lens is not None
-        prefix_lens = measure_prefixes(kv_lens, cu_seqlens_q, latent, k, rounds)
-    if rounds is None or not rounds.starts or not q.numel():
+        assert kv_lens is not None and prefix_lens is not None
+        measure_prefixes(kv_lens, cu_seqlens_q, latent, k, rounds, prefix_lens)
+    if not has_prefixes:
         return attention(q, k, v, return_softmax=return_softmax, out=out, softmax_out=softmax_out, **own)
 
-    # Only the last launch writes `out`, so whichever refuses the call, nothing has been written.
-    expect("out", out, REAL if q.dtype == FP8 else (q.dtype,), (*q.shape[:-1], v.shape[-1]))
+    assert rounds is not None and prefix_lens is not None
     result, stats = attention(
-        q, k, v, return_softmax="stats", out_dtype=None if out is None else out.dtype, **own
+        q, k, v, return_softmax="stats", out_dtype=None if out is None else out.dtype, **held, **own
     )
     del k, v
     if cu_seqlens_q is None:
-        options |= {"cu_seqlens_q": _numbers(len(q) + 1, q, step=q.shape[1]), "max_seqlen_q": q.shape[1]}
-    _add_prefixes(problem, rounds, prefix_lens, slots, result, stats, out, options)
+        options |= {
+            "cu_seqlens_q": _numbers(len(q) + 1, q, room, step=q.shape[1]),
+            "max_seqlen_q": q.shape[1],
+        }
+    _add_prefixes(problem, rounds, prefix_lens, slots, result, stats, options, room)
     result = result if out is None else out
     if return_softmax is None:
         return result
-    softmax = stats if return_softmax == "stats" else stats[..., 0] + stats[..., 1].log()
-    return result, softmax if softmax_out is None else softmax_out.copy_(softmax)
+    softmax = stats if return_softmax == "stats" else stats[..., 1].log_().add_(stats[..., 0])
+    if softmax_out is not None:
+        return result, softmax_out.copy_(softmax)
+    return result, softmax if return_softmax == "stats" else softmax.clone(
+        memory_format=torch.contiguous_format
+    )
 
 
 def _add_prefixes(
@@ -135,16 +171,16 @@ def _add_prefixes(
     slots: Tensor,
     running: Tensor,
     stats: Tensor,
-    out: Tensor | None,
     options: dict[str, Any],
+    room: Room,
 ) -> None:
-    """Joins every round into `stats` and `running`, or at last into `out`.
+    """Joins every round into `stats` and `running`, or at last into the problem's `out`.
 
     A round has keys for few of the sequences, and spends nothing on the others' queries.
     """
     q, running, latent_dim = problem.q.flatten(0, -3), running.flatten(0, -3), problem.latent.shape[-1]
-    rows = problem.latent.new_empty(rounds.tokens, latent_dim + problem.rope_dim)
-    cu_seqlens_k, narrowed_q = (prefix_lens.new_empty(len(prefix_lens) + 1) for _ in range(2))
+    rows = room.new(problem.latent, rounds.tokens, latent_dim + problem.rope_dim)
+    cu_seqlens_k, narrowed_q = (room.new(prefix_lens, len(prefix_lens) + 1) for _ in range(2))
     ragged: dict[str, Any] = options | {"cu_seqlens_q": narrowed_q, "cu_seqlens_k": cu_seqlens_k}
     loading: Arguments = {
         "cache": problem.cache,
@@ -156,68 +192,24 @@ def _add_prefixes(
     joining: Arguments = {"latent": rows, "prefix_lens": prefix_lens, "cu_seqlens_q": options["cu_seqlens_q"]}
     joining |= {"count": rounds.tokens, "running": running, "stats": stats.flatten(0, -3)}
     if len(rounds.starts) > 1:  # in float32, so that the error does not grow with their number
-        joining["wide"] = torch.empty_like(running, dtype=stats.dtype)
+        joining["wide"] = room.new(running, *running.shape, dtype=stats.dtype)
     for start in rounds.starts:
         LOAD.run(loading | {"start": start})
-        k_pe = rows[:, latent_dim:] if problem.rope_dim else None
-        k, v = _keys_and_values(problem, rows[:, :latent_dim], k_pe, slots)
-        part, part_stats = attention(q, k, v, return_softmax="stats", out=torch.empty_like(running), **ragged)
-        if out is not None and start == rounds.starts[-1]:
-            joining["out"] = out
+        k_pe, own_room = rows[:, latent_dim:] if problem.rope_dim else None, room.for_a_while()
+        k, v = keys_and_values(problem, *problem.projected(rows[:, :latent_dim]), k_pe, slots, own_room)
+        part, part_stats = (
+            own_room.new(running, *running.shape),
+            own_room.take(torch.float32, *running.shape[:-1], 2),
+        )
+        results: dict[str, Any] = {"out": part, "softmax_out": part_stats, "workspace": own_room.left}
+        _, part_stats = attention(q, k, v, return_softmax="stats", **results, **ragged)
+        if problem.out is not None and start == rounds.starts[-1]:
+            joining["out"] = problem.out
         ACCUMULATE.run({"part": part, "part_stats": part_stats, "start": start} | joining)
-        del k, v, part
+        del k, v, part, results
 
 
-def _numbers(count: int, like: Tensor, step: int = 1) -> Tensor:
-    return torch.arange(0, count * step, step, dtype=torch.int32, device=like.device)
-
-
-def _keys_and_values(
-    problem: PrefillProblem, latent: Tensor, k_pe: Tensor | None, slots: Tensor
-) -> tuple[Tensor, Tensor]:
-    k, v = _flat_keys_and_values(
-        problem, latent.flatten(0, -2), None if k_pe is None else k_pe.flatten(0, -2), slots
+def _numbers(count: int, like: Tensor, room: Room, step: int = 1) -> Tensor:
+    return torch.arange(
+        0, count * step, step, dtype=torch.int32, device=like.device, out=room.take(torch.int32, count)
     )
-    if latent.ndim == 3:
-        k, v = (x.view(*latent.shape[:2], *x.shape[1:]) for x in (k, v))
-    return k, v
-
-
-def _flat_keys_and_values(
-    problem: PrefillProblem, latent: Tensor, k_pe: Tensor | None, slots: Tensor
-) -> tuple[Tensor, Tensor]:
-    """In q's dtype. What the projection left in the right place and format stays there."""
-    q, (projected_k, projected_v), copies = problem.q, problem.projected(latent), []
-    k, v, own_dim = projected_k, projected_v, q.shape[-1] - problem.rope_dim
-    if k.dtype != q.dtype or k.shape[-1] != q.shape[-1]:
-        k = q.new_empty(len(latent), *q.shape[-2:])
-        copies.append(_Copy(projected_k[..., :own_dim], k[..., :own_dim], problem.k_scale))
-    if k_pe is not None:
-        copies.append(_Copy(k_pe[:, None].expand(-1, q.shape[-2], -1), k[..., own_dim:], problem.k_scale))
-    if v.dtype != q.dtype:
-        v = q.new_empty(v.shape)
-        copies.append(_Copy(projected_v, v, problem.v_scale))
-    if copies:
-        _copy(copies, slots[: len(latent)])
-    return k, v
-
-
-class _Copy(NamedTuple):
-    source: Tensor
-    target: Tensor
-    scale: Tensor | None
-
-    def halves(self) -> list["_Copy"]:
-        middle = self.source.shape[-1] // 2
-        sides = slice(middle), slice(middle, None)
-        return [_Copy(self.source[..., side], self.target[..., side], self.scale) for side in sides]
-
-
-def _copy(copies: list[_Copy], slots: Tensor) -> None:
-    """Appends to caches of one token a page, two at a time. Unlike torch's strided copies, that runs at the
-    speed of memory, and it scales and rounds to FP8 on the way."""
-    if len(copies) % 2:
-        copies = copies[:-1] + copies[-1].halves()
-    for a, b in zip(copies[::2], copies[1::2], strict=True):
-        caches = a.target[:, None], b.target[:, None]
-        append_kv(a.source, b.source, *caches, slot_mapping=slots, k_scale=a.scale, v_scale=b.scale)

@@ -10,14 +10,12 @@ from attngen_families.mla.mla_cache import MlaAccumulate, MlaPrefix
 
 
 def measure_prefixes(
-    kv_lens: Tensor, cu_seqlens_q: Tensor | None, latent: Tensor, k: Tensor, rounds: Rounds
-) -> Tensor:
-    """A sequence whose prefix is bad gets none, and NaN in the first of its new keys, `k`."""
-    lengths = kv_lens.new_empty(kv_lens.shape)
+    kv_lens: Tensor, cu_seqlens_q: Tensor | None, latent: Tensor, k: Tensor, rounds: Rounds, lengths: Tensor
+) -> None:
+    """Fills `lengths`. A sequence whose prefix is bad gets none, and NaN in the first of its keys `k`."""
     tokens = {"kv_lens": kv_lens, "cu_seqlens_q": cu_seqlens_q, "latent": latent.detach(), "k": k.detach()}
     limits = {"capacity": rounds.capacity, "max_prefix_tokens": rounds.bound, "covered": rounds.covered}
-    _PREFIX.run({**tokens, **limits, "prefix_lens": lengths}, new=("prefix_lens",))
-    return lengths
+    _PREFIX.run({**tokens, **limits, "prefix_lens": lengths})
 
 
 def _on_cpu(**arguments: Any) -> None:

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from tests.support.latent_batches import FP8, Batch, Prompts, ints
 
+import attngen
 from attngen import mla
 from attngen.reference import mla as reference
 
@@ -45,6 +46,18 @@ def test_fp8_chunks_are_as_accurate_as_one_pass(device):
     # The reference rounds only q, k and v. The kernels round the weights to e4m3 too, by at most 2^-4.
     assert relative_error(chunked.double(), whole.double()) < 2**-5
     assert relative_error(chunked, exact) < 1.1 * relative_error(prompts.run(budget=5000, **fp8), exact)
+
+
+def test_with_the_planned_workspace_only_the_projection_allocates(cuda):
+    prompts = Prompts(Batch(PREFIXES, cuda), LENGTHS)
+    expected = prompts.run(budget=1100)
+    options = {"budget": 1100, "out": torch.empty_like(expected)}
+    size = prompts.run(partial(attngen.workspace_size, mla.prefill), **options)
+    workspace = torch.empty(size, dtype=torch.uint8, device=cuda)
+    before = torch.cuda.memory_stats()["allocation.all.allocated"]
+    found = prompts.run(workspace=workspace, **options)
+    assert torch.cuda.memory_stats()["allocation.all.allocated"] - before == 3  # new tokens, and two rounds
+    assert torch.equal(found, expected)
 
 
 def test_peak_memory_does_not_grow_with_the_prefix(cuda):

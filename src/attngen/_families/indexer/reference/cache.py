@@ -16,15 +16,28 @@ from attngen._families.indexer.reference.formats import Format, Pair
 from attngen_families.indexer.index_cache import IndexerAppend, IndexerGather, IndexerQuantize
 
 
-def quantize(x: Tensor, *, format: Format = "fp8", power_of_two: bool = False) -> Pair:
-    values, scales = new_quantized(x, format)
+def quantize(
+    x: Tensor, *, format: Format = "fp8", power_of_two: bool = False, out: Pair | None = None
+) -> Pair:
+    values, scales = quantized_for(x, format, out)
     quantize_into(x, values, scales, power_of_two)
     return values, scales
 
 
-def new_quantized(x: Tensor, format: Format) -> Pair:
+def quantized_for(x: Tensor, format: Format, out: Pair | None) -> Pair:
     *rows, dim = require_tensor("x", x).shape or (0,)
-    return formats.new_pair(x, tuple(rows), dim, format)
+    return _pair_for(x, tuple(rows), dim, format, out)
+
+
+def _pair_for(like: Tensor, rows: tuple[int, ...], dim: int, format: Format, out: Pair | None) -> Pair:
+    if out is None:
+        return formats.new_pair(like, rows, dim, format)
+    values, scales = formats.unpack_pair("out", out)
+    if scales is None or values.shape[:-1] != rows or formats.format_of(values) != format:
+        raise ValueError(
+            f"out must be the {format} values and the scales of {' x '.join(map(str, rows))} tokens"
+        )
+    return values, scales
 
 
 def quantize_into(x: Tensor, values: Tensor, scales: Tensor, power_of_two: bool = False) -> None:
@@ -100,9 +113,4 @@ def gathered_for(cache: Tensor, tokens: int, format: Format, out: Pair | None) -
         raise ValueError(f"cache must have shape [pages, page_size, 1, bytes + 4], got {list(cache.shape)}")
     expect_size("tokens", tokens)
     dim = (cache.shape[3] - formats.SCALE_BYTES) * formats.channels_per_byte(format)
-    if out is None:
-        return formats.new_pair(cache, (tokens,), dim, format)
-    values, scales = formats.unpack_pair("out", out)
-    if scales is None or values.shape[:1] != (tokens,) or formats.format_of(values) != format:
-        raise ValueError(f"out must be the {format} values and the scales of {tokens} tokens")
-    return values, scales
+    return _pair_for(cache, (tokens,), dim, format, out)
