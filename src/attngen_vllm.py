@@ -7,6 +7,7 @@ nothing of that is imported until the name is used.
 from typing import Any
 
 NAME = "ATTNGEN"
+TESTED_WITH = "0.36"
 # vLLM's classes, each with the module that has a subclass of the same name.
 LINEAR_LAYERS = {
     "QwenGatedDeltaNetAttention": "qwen",

@@ -31,6 +31,7 @@ _LATENT = {
 # By Transformers' model type.
 KINDS = {
     "llama": _GROUPED | {"head_dim": 128},
+    "qwen3": _GROUPED,
     "gemma2": _GROUPED
     | {"sliding_window": WINDOW, "attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 40},
     # Every token takes every expert, so that rounding cannot change its route.
@@ -60,6 +61,8 @@ def save(kind, folder, **changes):
     for name, parameter in model.named_parameters():
         if name.endswith("sinks"):
             parameter.data.normal_(2, 1)
+        if kind == "qwen3" and name.endswith(("q_norm.weight", "k_norm.weight")):
+            parameter.data.uniform_(0.5, 1.5)
         if kind == "gemma4_text" and name.endswith("q_norm.weight"):  # its scores have no other scale
             parameter.data.fill_(0.1)
     model.bfloat16().save_pretrained(folder)

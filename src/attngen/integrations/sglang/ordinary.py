@@ -13,8 +13,8 @@ from torch import Tensor
 
 import attngen
 from attngen.integrations._serving.invariance import INVARIANT
-from attngen.integrations._serving.planning import blank
-from attngen.integrations.sglang import layers, masks
+from attngen.integrations._serving.planning import blank, has_kernels
+from attngen.integrations.sglang import fusion, layers, masks
 from attngen.integrations.sglang.kind import AttentionKind, LayerCall, Result
 from attngen.integrations.sglang.steps import Step
 
@@ -74,13 +74,20 @@ class OrdinaryAttention(AttentionKind):
                 _require_whole_prompts(f"{name} has a window or chunks under deterministic inference")
             sinks = blank(layer.tp_q_head_num, dtype=torch.float32) if layers.has_sinks(caller) else None
             shapes = [(layer.tp_k_head_num, layer.head_dim), (layer.tp_v_head_num, layer.v_head_dim)]
+            caches = [blank(2, runner.page_size, *shape, dtype=runner.kv_cache_dtype) for shape in shapes]
+            k, v = (blank(1, *shape, dtype=runner.dtype) for shape in shapes)
+            if (preparation := fusion.preparation_of(caller, runner)) is not None:
+                q = blank(1, layer.tp_q_head_num, layer.head_dim, dtype=runner.dtype)
+                options = preparation.options(q, blank(1))
+                if has_kernels(
+                    torch.device(runner.device), _append, k, v, caches, blank(1), settings, **options
+                ):
+                    fusion.take_over(caller, preparation)
             kind = repr((settings._replace(k_scale=None, v_scale=None), sinks, layer.tp_q_head_num, shapes))
             if kind in planned:
                 continue
             planned.add(kind)
 
-            caches = [blank(2, runner.page_size, *shape, dtype=runner.kv_cache_dtype) for shape in shapes]
-            k, v = (blank(1, *shape, dtype=runner.dtype) for shape in shapes)
             self.workspace.plan(name, _append, k, v, caches, blank(1), settings)
             for step in steps:
                 tokens = len(step.kv_lens) * step.max_seqlen_q
@@ -106,7 +113,7 @@ class OrdinaryAttention(AttentionKind):
         return self._with_shared_prefixes(step)
 
     def run(self, step: Step, call: LayerCall) -> Result:
-        sinks, return_lse = call.take("sinks", "return_lse")
+        sinks, return_lse, positions = call.take("sinks", "return_lse", fusion.KEYWORD)
         k, v, layer, batch = call.k, call.v, call.layer, call.batch
         settings = self._settings_of(layer)
         keys, values = self._runner.token_to_kv_pool.layer_router.read(layer.layer_id).kv()
@@ -121,7 +128,12 @@ class OrdinaryAttention(AttentionKind):
         if call.saves and k is not None and v is not None:
             if len(slots) != len(k):  # either may have been padded since the step was built
                 k, v, slots = k[: len(slots)], v[: len(slots)], slots[: len(k)]
-            _append(k, v, caches, slots, settings)
+            options = (
+                {}
+                if positions is None
+                else fusion.PREPARATIONS[layer].options(call.q[: len(k)], positions[: len(k)])
+            )
+            _append(k, v, caches, slots, settings, **options)
 
         sinks = None if sinks is None else self.buffers.converted("sinks", sinks, torch.float32)
         result: Result = self.workspace.run(
@@ -210,7 +222,16 @@ def _require_whole_prompts(reason: str) -> None:
         raise ValueError(f"{reason}, so attngen needs --disable-radix-cache and --chunked-prefill-size -1.")
 
 
-def _append(k: Tensor, v: Tensor, caches: list[Tensor], slots: Tensor, settings: _Settings) -> None:
+def _append(
+    k: Tensor, v: Tensor, caches: list[Tensor], slots: Tensor, settings: _Settings, **options: Any
+) -> None:
     attngen.append_kv(
-        k, v, caches[0], caches[1], slot_mapping=slots, k_scale=settings.k_scale, v_scale=settings.v_scale
+        k,
+        v,
+        caches[0],
+        caches[1],
+        slot_mapping=slots,
+        k_scale=settings.k_scale,
+        v_scale=settings.v_scale,
+        **options,
     )

@@ -51,9 +51,14 @@ class SparseAttention(LatentAttention):
                 tokens = len(step.kv_lens) * step.max_seqlen_q
                 q = blank(tokens, module.n_heads, module.head_dim, dtype=self._runner.dtype)
                 self.workspace.plan(name, indexer.append, q[:, 0], cache, slot_mapping=blank(tokens))
-                for form in (step, _with_packed_keys(step, tokens, [step.max_seqlen_q] * len(step.kv_lens))):
+                for form in (
+                    step,
+                    self._with_packed_keys(step, tokens, [step.max_seqlen_q] * len(step.kv_lens)),
+                ):
                     weights = blank(tokens, module.n_heads, dtype=torch.float32)
-                    self.workspace.plan(name, _select, q, weights, cache, form, module.index_topk)
+                    self.workspace.plan(
+                        name, self._select, q, weights, cache, form, blank(tokens, module.index_topk)
+                    )
 
     def _plan_absorbed(
         self, name: str, layer: RadixAttention, q: Tensor, step: Step, drafts: int | None
@@ -69,7 +74,7 @@ class SparseAttention(LatentAttention):
         if not batch.forward_mode.is_extend_without_speculative():
             return step
         pairs = zip(batch.extend_prefix_lens_cpu, batch.extend_seq_lens_cpu, strict=True)
-        return _with_packed_keys(step, sum(batch.extend_seq_lens_cpu), [old + new for old, new in pairs])
+        return self._with_packed_keys(step, sum(batch.extend_seq_lens_cpu), [old + new for old, new in pairs])
 
     def run(self, step: Step, call: LayerCall) -> Result:
         (slots,) = call.take("topk_indices")
@@ -106,8 +111,12 @@ class SparseAttention(LatentAttention):
         weights = module._project_head_gates(x) if weights is None else weights
         keys = step.packed_keys  # rows beyond the step's are padding
         rows = len(step.kv_lens) * step.max_seqlen_q if keys is None else len(keys.ends)
-        slots = _select(q[:rows], weights[:rows].float(), cache, step, module.index_topk)
-        return slots if rows == len(q) else torch.nn.functional.pad(slots, (0, 0, 0, len(q) - rows), value=-1)
+        weights = self.buffers.converted("index weights", weights[:rows], torch.float32)
+        slots = self.buffers.take("chosen slots", len(q), module.index_topk)
+        self.workspace.run(self._select, q[:rows], weights, cache, step, slots[:rows])
+        if rows < len(q):
+            slots[rows:] = -1
+        return slots
 
     def _index_keys_only(
         self, module: Indexer, *, x: Tensor, positions: Tensor, forward_batch: ForwardBatch, layer_id: int
@@ -119,29 +128,53 @@ class SparseAttention(LatentAttention):
         pages: Tensor = self._runner.token_to_kv_pool.get_index_k_with_scale_buffer(module.layer_id)
         return pages.view(len(pages), self._runner.page_size, 1, module.head_dim + _SCALE_BYTES)
 
+    def _take(self, like: Tensor, name: str, *shape: int, dtype: torch.dtype = torch.int32) -> Tensor:
+        return blank(*shape, dtype=dtype) if like.is_meta else self.buffers.take(name, *shape, dtype=dtype)
 
-def _with_packed_keys(step: Step, queries: int, lengths: list[int]) -> Step:
-    offsets = torch.nn.functional.pad(step.kv_lens.cumsum(0, dtype=torch.int32), (1, 0))
-    sequences = torch.repeat_interleave(step.cu_seqlens_q.diff(), output_size=queries).int()
-    numbers = torch.arange(1, queries + 1, dtype=torch.int32, device=sequences.device)
-    ends = numbers + (offsets - step.cu_seqlens_q)[1:][sequences]
-    keys = PackedKeys(offsets, sum(lengths), max(lengths), sequences, offsets[sequences], ends)
-    return step._replace(packed_keys=keys)
+    def _with_packed_keys(self, step: Step, queries: int, lengths: list[int]) -> Step:
+        offsets = (
+            step.cu_seqlens_q if step.kv_lens.is_meta else self.buffers.offsets("index keys", step.kv_lens)
+        )
+        names = "index sequences", "index starts", "index ends"
+        sequences, starts, ends = (self._take(offsets, name, queries) for name in names)
+        if not offsets.is_meta:
+            numbers = self.buffers.numbers("index queries", queries)
+            torch.searchsorted(step.cu_seqlens_q[1:], numbers, right=True, out_int32=True, out=sequences)
+            torch.index_select(offsets, 0, sequences, out=starts)
+            shifts = torch.sub(
+                offsets, step.cu_seqlens_q, out=self.buffers.take("index shifts", len(offsets))
+            )
+            torch.index_select(shifts[1:], 0, sequences, out=ends).add_(numbers).add_(1)
+        return step._replace(
+            packed_keys=PackedKeys(offsets, sum(lengths), max(lengths), sequences, starts, ends)
+        )
 
+    def _select(
+        self, q: Tensor, weights: Tensor, cache: Tensor, step: Step, out: Tensor, **options: Any
+    ) -> None:
+        options |= {"k": out.shape[1], "out": out}
+        if (keys := step.packed_keys) is None:
+            q = torch.unflatten(q, 0, (-1, step.max_seqlen_q))
+        queries = indexer.quantize(q, out=self._held_pair(q, "index q", *q.shape))
+        if keys is None:
+            indexer.paged_select(
+                queries, cache, weights, step.page_table, step.kv_lens, slots=True, **options
+            )
+            return
+        held = self._held_pair(q, "index k", keys.total, q.shape[-1])
+        indexer.select(
+            queries,
+            indexer.gather(cache, step.page_table, keys.offsets, keys.total, out=held),
+            weights,
+            keys.starts,
+            keys.ends,
+            max_keys=keys.longest,
+            sequences=keys.sequences,
+            page_table=step.page_table,
+            page_size=cache.shape[1],
+            **options,
+        )
 
-def _select(q: Tensor, weights: Tensor, cache: Tensor, step: Step, count: int) -> Tensor:
-    if (keys := step.packed_keys) is None:
-        queries = indexer.quantize(torch.unflatten(q, 0, (-1, step.max_seqlen_q)))
-        return indexer.paged_select(queries, cache, weights, step.page_table, step.kv_lens, count, slots=True)
-    return indexer.select(
-        indexer.quantize(q),
-        indexer.gather(cache, step.page_table, keys.offsets, keys.total),
-        weights,
-        keys.starts,
-        keys.ends,
-        count,
-        max_keys=keys.longest,
-        sequences=keys.sequences,
-        page_table=step.page_table,
-        page_size=cache.shape[1],
-    )
+    def _held_pair(self, like: Tensor, name: str, *shape: int) -> tuple[Tensor, Tensor]:
+        values = self._take(like, name, *shape, dtype=torch.float8_e4m3fn)
+        return values, self._take(like, name, *shape[:-1], dtype=torch.float32)

@@ -1,8 +1,7 @@
 """The back end ATTNGEN of vLLM, which imports this package when that name is chosen."""
 
 from attngen.integrations._serving.interface import fitting
-
-TESTED_WITH = "0.36"
+from attngen_vllm import TESTED_WITH
 
 with fitting("vllm", TESTED_WITH):
     from attngen.integrations.vllm import interface

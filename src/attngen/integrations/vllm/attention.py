@@ -14,9 +14,11 @@ from vllm.v1.attention.backend import AttentionImpl, AttentionType
 from vllm.v1.attention.ops.dcp import cp_lse_ag_out_rs, dcp_a2a_lse_reduce
 
 import attngen
+from attngen.integrations._serving.fusion import Preparation
 from attngen.integrations._serving.invariance import INVARIANT
-from attngen.integrations._serving.planning import blank
-from attngen.integrations.vllm.common import CACHES, FP8, SCALED_CACHES, stored_dtype
+from attngen.integrations._serving.planning import blank, has_kernels
+from attngen.integrations.vllm import fusion
+from attngen.integrations.vllm.common import CACHES, FP8, SCALED_CACHES, engine_device, stored_dtype
 from attngen.integrations.vllm.metadata import Metadata, span_window
 from attngen.integrations.vllm.sharing import may_share_prefixes, planned_prefixes
 from attngen.integrations.vllm.steps import Limits, Step, plan
@@ -54,6 +56,9 @@ class Impl(AttentionImpl):
         self._reach = None if sliding_window is None else sliding_window - 1
         self._config = config = get_current_vllm_config()
         self._workspace = Workspace()
+        self.caller: Any = None  # the module whose layer this is
+        self._preparation: Preparation | None = None
+        fusion.note_callers()
         passes = config.compilation_config.pass_config
         self._may_quantise = (
             bool(passes.fuse_attn_quant) and not self._is_encoder and self.dcp_world_size == 1
@@ -95,6 +100,10 @@ class Impl(AttentionImpl):
     def process_weights_after_loading(self, act_dtype: torch.dtype) -> None:
         if self.sinks is not None:  # in place, for graphs that outlive a reload
             self._options["sinks"].copy_(self.sinks.detach())
+        if self._preparation is None and not self._is_encoder and self.dcp_world_size == 1:
+            self._preparation = fusion.preparation_of(self.caller, self._config)
+            if self._preparation is not None and self._can_prepare(self.caller.attn):
+                fusion.take_over(self.caller, self._config)
 
     def fused_output_quant_supported(self, quant_key: Any) -> bool:
         return self._may_quantise and quant_key == kFp8StaticTensorSym
@@ -108,6 +117,48 @@ class Impl(AttentionImpl):
             key, value = key[:tokens], value[:tokens]
         k_cache, v_cache, scales = self._caches(layer, kv_cache)
         attngen.append_kv(key, value, k_cache, v_cache, slot_mapping=slot_mapping, **scales)
+
+    def prepare_and_append(
+        self,
+        layer: Any,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        positions: Tensor,
+        q_out: Tensor,
+        kv_cache: Tensor,
+        slots: Tensor,
+    ) -> None:
+        """Takes the heads as they were projected."""
+        assert self._preparation is not None
+        if (tokens := slots.shape[0]) != q.shape[0]:
+            q, k, v, positions, q_out = (x[:tokens] for x in (q, k, v, positions, q_out))
+        k_cache, v_cache, scales = self._caches(layer, kv_cache)
+        options = self._preparation.options(q, positions)
+        attngen.append_kv(k, v, k_cache, v_cache, slot_mapping=slots, q_out=q_out, **options, **scales)
+
+    def _can_prepare(self, layer: Any) -> bool:
+        q, k = (
+            blank(1, heads, self.head_size, dtype=layer.dtype)
+            for heads in (self.num_heads, self.num_kv_heads)
+        )
+        stored = stored_dtype(self.kv_cache_dtype, layer.dtype)
+        cache, places = (
+            blank(1, self.num_kv_heads, 16, 2 * self.head_size, dtype=stored),
+            blank(1, dtype=torch.int64),
+        )
+        return has_kernels(
+            engine_device(),
+            self.prepare_and_append,
+            layer,
+            q,
+            k,
+            k,
+            places,
+            torch.empty_like(q),
+            cache,
+            places,
+        )
 
     def forward(
         self,

@@ -28,5 +28,13 @@ def stored_dtype(cache_format: str | None, dtype: torch.dtype) -> torch.dtype:
     return stored
 
 
+def is_wanted(config: Any, setting: str) -> bool:
+    """Of a part that `--additional-config` may turn off."""
+    settings = config.additional_config if isinstance(config.additional_config, dict) else {}
+    if not isinstance(value := settings.get(setting, True), bool):
+        raise ValueError(f"{setting} must be true or false, got {value!r}")
+    return value
+
+
 def layers_named(names: list[str], config: Any) -> list[Any]:
     return [config.compilation_config.static_forward_context[name] for name in names]

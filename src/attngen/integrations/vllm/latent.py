@@ -29,6 +29,8 @@ from attngen.integrations.vllm.support import Call
 from attngen.integrations.vllm.workspace import Workspace
 from attngen_vllm import NAME
 
+_ROUND_TOKENS = 8192  # of the prompts' prefixes, that are projected at once
+
 
 @dataclass
 class Decodes(MLACommonDecodeMetadata):
@@ -101,7 +103,7 @@ class LatentImpl(LatentCache, MLACommonImpl):
         super().__init__(**layer)
         self.supports_quant_query_input = False
         self._config, self._dtype = get_current_vllm_config(), torch.get_default_dtype()
-        self._workspace = Workspace()
+        self._workspace, self._prompt_workspace = Workspace(), Workspace()
         if envs.VLLM_BATCH_INVARIANT and self._config.parallel_config.decode_context_parallel_size > 1:
             raise ValueError("attngen cannot serve VLLM_BATCH_INVARIANT with decode context parallelism")
         choices = self._config.attention_config
@@ -121,12 +123,9 @@ class LatentImpl(LatentCache, MLACommonImpl):
         decodes = partial(self._rehearse_decodes, limits, longest_absorbed, is_shared)
         size = plan("MLA's decodes", ("decodes", longest_absorbed, is_shared, form), limits, decodes)
         if longest_absorbed < limits.tokens:
-            plan(
-                "MLA's prompts",
-                ("prompts", form),
-                limits,
-                partial(self._rehearse_prompts, limits),
-                Limits.extremes,
+            prompts = partial(self._rehearse_prompts, limits)
+            self._prompt_workspace.reserve(
+                plan("MLA's prompts", ("prompts", form), limits, prompts, Limits.extremes)
             )
         tokens = min(limits.requests * longest_absorbed, limits.tokens)
         self._workspace.reserve(size, *self.absorbed_layouts(tokens, heads))
@@ -162,10 +161,11 @@ class LatentImpl(LatentCache, MLACommonImpl):
             prefix = self.cache_arguments(kv_c_and_k_pe_cache, k_scale) | {
                 "page_table": prompts.block_table,
                 "kv_lens": attn_metadata.prefill_seq_lens,
-                "budget": len(context.workspace),  # for which vLLM has left room
+                "budget": min(len(context.workspace), _ROUND_TOKENS),  # vLLM has left room to project them
                 "max_prefix_tokens": sum(context.context_lens_list),
             }
-        attngen.mla.prefill(
+        self._prompt_workspace.run(
+            attngen.mla.prefill,
             q,
             kv_c_normed,
             self.rotated(k_pe),
@@ -197,8 +197,9 @@ class LatentImpl(LatentCache, MLACommonImpl):
             cu_seqlens_q=step.query_start_loc,
             page_table=step.block_table,
             kv_lens=step.seq_lens,
-            budget=limits.block_size,
-            max_prefix_tokens=2 * limits.block_size,
+            budget=_ROUND_TOKENS,
+            max_prefix_tokens=2 * _ROUND_TOKENS,
+            out=blank(step.tokens, self.num_heads, self.v_head_dim, dtype=dtype),
             **cache,
         )
 

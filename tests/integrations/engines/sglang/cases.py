@@ -112,6 +112,7 @@ _MEDIA = _WHOLE_PROMPTS | {"skip_tokenizer_init": False, "enable_multimodal": Tr
 
 CASES = {
     "llama": Case("llama", _PLAIN),
+    "qwen3": Case("qwen3", [*_PLAIN, "fused append_kv EXTEND", "fused append_kv DECODE"]),
     "gemma2": Case("gemma2", _PLAIN, {"page_size": 16}, sharing_layers=1),
     "gpt_oss": Case("gpt_oss", _PLAIN, {"page_size": 4}),
     "llama4": Case("llama4_text", _PLAIN, config={"head_dim": 512}),
@@ -148,7 +149,7 @@ CASES["baichuan"] = Case(
     config={"num_key_value_heads": 4, "head_dim": 64, "rope_parameters": _NO_ROTATION},
     served_as="baichuan",
 )
-MAIN_NAMES = "llama", "gemma2", "gpt_oss", "bert", "chain", "tree", "deepseek_v3", "deepseek_v32"
+MAIN_NAMES = "llama", "qwen3", "gemma2", "gpt_oss", "bert", "chain", "tree", "deepseek_v3", "deepseek_v32"
 # These run only on a GPU, where each has cores of its own.
 _YARN = {"rope_type": "yarn", "rope_theta": 5e4, "factor": 4.0, "original_max_position_embeddings": 512}
 _DRAFTED = dataclasses.replace(CASES["chain"], sharing_layers=None)
@@ -306,6 +307,7 @@ def check(case, reply, device):
         assert reply["calls"]["attention outside"] % models.LAYERS == 0  # the vision encoder's
     if case.kind == "deepseek_v32":
         assert {"select outside", "paged_select outside"} <= reply["calls"].keys()
+        assert not [line for line in reply["calls"] if line.startswith("allocating")]
     assert_quiet(reply)
 
 

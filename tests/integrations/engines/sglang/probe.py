@@ -52,6 +52,10 @@ def _count_calls(module, name):
             _note(f"{name} {_caller.get()}")
             if is_planned:
                 attngen.explain(function, *args, sm=90, **options)
+            if "norm_eps" in options:
+                _note(f"fused {name} {_caller.get()}")
+            if name.endswith("select") and (options.get("workspace") is None or options.get("out") is None):
+                _note(f"allocating {name}")
             if options.get("backend"):
                 _note(f"{options['backend']} {name}")
             if options.get("batch_invariant"):
@@ -188,7 +192,7 @@ def install():
     _note_triton_kernels()
     _note_linear_back_ends()
     for module, names in [
-        (attngen, ["attention", "paged_attention"]),
+        (attngen, ["attention", "paged_attention", "append_kv"]),
         (attngen.mla, ["decode", "sparse"]),
         (attngen.indexer, ["select", "paged_select"]),
         (attngen.linear, ["causal_conv", "delta_rule", "mamba2", "gated_norm"]),

@@ -195,6 +195,8 @@ def _expected_calls(case):
     layers = dict.fromkeys(_CALLS.get(_kind(case), _PAGED), _layers_of(case["model"]))
     if shared := _config_of(case["model"]).get("num_kv_shared_layers"):
         layers["append_kv"] -= shared
+    if "append_kv" in layers:
+        layers["fused append"] = layers["append_kv"] * (_kind(case) in ("qwen3", "gemma4_text"))
     if "prefill" in layers and "VLLM_BATCH_INVARIANT" in case["variables"]:
         layers["prefill"] = 0
     if "sparse" in layers:

@@ -26,6 +26,7 @@ CASES = {
     "llama-drafts": ("llama", {"drafts": 2, "layers": "ordinary"}),
     "llama-fp8": ("llama", {"kv_cache_dtype": "fp8"}),
     "gemma": ("gemma2", {"block_size": 32, "variables": {"VLLM_KV_CACHE_LAYOUT": "BLHNC"}}),
+    "qwen3": ("qwen3", {}),
     "gpt-oss": ("gpt_oss", SHARING | {"block_size": 16}),
     "alibi-invariant": ("bloom", {"variables": {"VLLM_BATCH_INVARIANT": "1"}}),
     "encoder": ("bert", {}),

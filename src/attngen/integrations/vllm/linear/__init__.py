@@ -5,9 +5,8 @@ import importlib
 from vllm.model_executor.custom_op import PluggableLayer, maybe_get_oot_by_class
 
 from attngen.integrations._serving.interface import fitting
-from attngen.integrations.vllm import TESTED_WITH
 from attngen.integrations.vllm.common import logger
-from attngen_vllm import LINEAR_LAYERS
+from attngen_vllm import LINEAR_LAYERS, TESTED_WITH
 
 
 def take_the_place_of(theirs: type) -> None:

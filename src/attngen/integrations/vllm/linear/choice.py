@@ -6,6 +6,8 @@ from typing import Any
 from vllm.config.cache import QUANTIZED_MAMBA_SSM_DTYPES
 from vllm.config.mamba import MambaBackendEnum
 
+from attngen.integrations.vllm.common import is_wanted
+
 SETTING = "attngen_linear"
 HOW_TO_DECLINE = f"""--additional-config '{{"{SETTING}": false}}' keeps vLLM's kernels for linear layers."""
 _OWN_KERNELS = (
@@ -20,11 +22,9 @@ _OWN_KERNELS = (
 
 def reason_to_decline(config: Any) -> str | None:
     settings = config.additional_config if isinstance(config.additional_config, dict) else {}
-    if not isinstance(is_wanted := settings.get(SETTING, True), bool):
-        raise ValueError(f"{SETTING} must be true or false, got {is_wanted!r}")
     cache, mamba = config.cache_config, config.mamba_config
     reasons = {
-        f"{SETTING} is false": not is_wanted,
+        f"{SETTING} is false": not is_wanted(config, SETTING),
         "attngen has no states of 8 bits": cache.mamba_ssm_cache_dtype in QUANTIZED_MAMBA_SSM_DTYPES,
         "--use-replayssm has a cache that only they read": cache.use_replayssm or cache.use_kda_recoverssm,
         "attngen does not round states stochastically": mamba.enable_stochastic_rounding,

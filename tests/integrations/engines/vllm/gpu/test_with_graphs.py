@@ -15,6 +15,7 @@ GENERIC_MODEL = {"hf_overrides": {"architectures": ["DeepseekV3ForCausalLM"]}}
 CASES = {
     "llama": ("llama", FULL | SHARING | {"layers": "ordinary"}),
     "llama-compiled": ("llama", SHARING | {"compilation_config": SIZES}),
+    "qwen3-compiled": ("qwen3", {"compilation_config": SIZES}),
     "llama-drafts": ("llama", DECODES | SHARING | {"drafts": 2}),
     "extra-llama-eagle-e5m2": ("llama", DECODES | {"drafts": 2, "eagle": True, "kv_cache_dtype": "fp8_e5m2"}),
     "llama-fp8": ("llama", FULL | FP8),

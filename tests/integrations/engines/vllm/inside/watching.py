@@ -33,10 +33,10 @@ _WATCHED = {
     attngen.indexer: "paged_select select",
     attngen.linear: "causal_conv delta_rule mamba2 gated_norm",
 }
-_WITHOUT_SCRATCH = ("append_kv", "append", "prefill", "causal_conv", "gated_norm")
+_WITHOUT_SCRATCH = ("append_kv", "append", "causal_conv", "gated_norm")
 # All that vLLM calls in a layer, but for MLA's prompts, whose keys the model's own projection allocates.
 _ALLOCATING_NOTHING = {
-    attention.Impl: "do_kv_cache_update forward",
+    attention.Impl: "do_kv_cache_update prepare_and_append forward",
     latent_cache.LatentCache: "do_kv_cache_update",
     latent.LatentImpl: "forward_mqa",
     sparse.SparseImpl: "forward_mqa",
@@ -74,11 +74,13 @@ def _watched(name, function):
             if options.get("shared_prefixes") is not None:
                 calls["shared_prefixes"][_calling_layer()] += 1
                 captured_sharing.append(_is_capturing(args[0]))
+            if "norm_eps" in options:
+                calls["fused append"][_calling_layer()] += 1
             if "draft_slots" in options:
                 calls["draft_slots"][_calling_layer()] += 1
             if args[0].is_cpu:
                 attngen.explain(function, *map(_without_memory, args), sm=90, **options)
-                # Kimi's MLA prompts come this way in place of `prefill`, and borrow from torch as that does.
+                # Kimi's MLA prompts come this way in place of `prefill`, and must return new tensors.
                 caller = inspect.currentframe().f_back.f_locals.get("self")
                 takes_none = name in _WITHOUT_SCRATCH or isinstance(caller, latent.LatentPrefill)
                 allocations[name] += not takes_none and "workspace" not in options
