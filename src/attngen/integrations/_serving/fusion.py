@@ -8,7 +8,10 @@ from collections.abc import Collection
 from importlib.metadata import version
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
+
+from attngen.integrations._serving.planning import blank
 
 
 def has_known_forward(module: nn.Module, known: Collection[str], engine: str, release: str) -> bool:
@@ -63,6 +66,10 @@ class Preparation(NamedTuple):
             "k_norm_weight": self.k_norm.weight.data,
             "norm_v": self.norms_v,
         }
+
+    def blank_angles(self, q: Tensor) -> list[Tensor]:
+        """What `options` takes after q, for a plan."""
+        return [blank(len(q), dtype=torch.int64)]
 
 
 def _only_changes_the_table(kind: type, plain: type) -> bool:

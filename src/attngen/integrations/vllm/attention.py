@@ -57,7 +57,7 @@ class Impl(AttentionImpl):
         self._config = config = get_current_vllm_config()
         self._workspace = Workspace()
         self.caller: Any = None  # the module whose layer this is
-        self._preparation: Preparation | None = None
+        self._preparation: Preparation | fusion.TokenRotation | None = None
         fusion.note_callers()
         passes = config.compilation_config.pass_config
         self._may_quantise = (
@@ -124,7 +124,7 @@ class Impl(AttentionImpl):
         q: Tensor,
         k: Tensor,
         v: Tensor,
-        positions: Tensor,
+        angles: list[Tensor],
         q_out: Tensor,
         kv_cache: Tensor,
         slots: Tensor,
@@ -132,9 +132,9 @@ class Impl(AttentionImpl):
         """Takes the heads as they were projected."""
         assert self._preparation is not None
         if (tokens := slots.shape[0]) != q.shape[0]:
-            q, k, v, positions, q_out = (x[:tokens] for x in (q, k, v, positions, q_out))
+            q, k, v, q_out, *angles = (x[:tokens] for x in (q, k, v, q_out, *angles))
         k_cache, v_cache, scales = self._caches(layer, kv_cache)
-        options = self._preparation.options(q, positions)
+        options = self._preparation.options(q, *angles)
         attngen.append_kv(k, v, k_cache, v_cache, slot_mapping=slots, q_out=q_out, **options, **scales)
 
     def _can_prepare(self, layer: Any) -> bool:
@@ -143,21 +143,11 @@ class Impl(AttentionImpl):
             for heads in (self.num_heads, self.num_kv_heads)
         )
         stored = stored_dtype(self.kv_cache_dtype, layer.dtype)
-        cache, places = (
-            blank(1, self.num_kv_heads, 16, 2 * self.head_size, dtype=stored),
-            blank(1, dtype=torch.int64),
-        )
+        cache = blank(1, self.num_kv_heads, 16, 2 * self.head_size, dtype=stored)
+        assert self._preparation is not None
+        call = q, k, k, self._preparation.blank_angles(q), torch.empty_like(q), cache
         return has_kernels(
-            engine_device(),
-            self.prepare_and_append,
-            layer,
-            q,
-            k,
-            k,
-            places,
-            torch.empty_like(q),
-            cache,
-            places,
+            engine_device(), self.prepare_and_append, layer, *call, blank(1, dtype=torch.int64)
         )
 
     def forward(

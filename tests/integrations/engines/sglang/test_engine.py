@@ -118,7 +118,11 @@ def test_a_trained_model_gives_transformers_tokens(replies):
         assert answer["tokens"] == expected[0, -TOKENS:].tolist()
         texts.append(tokenizer.decode(answer["tokens"]))
     assert "Paris" in texts[0]
-    assert len(replies["trained"]["calls"]) == 2 * model.config.num_hidden_layers  # prompts, and decode steps
+    kinds = [call.partition(":")[0] for call in replies["trained"]["calls"]]
+    expected = [
+        f"{name} {mode}" for name in ("append_kv", "paged_attention") for mode in ("EXTEND", "DECODE")
+    ]
+    assert sorted(kinds) == sorted(expected * model.config.num_hidden_layers)
 
 
 @pytest.mark.parametrize("name", REFUSED)

@@ -196,7 +196,9 @@ def _expected_calls(case):
     if shared := _config_of(case["model"]).get("num_kv_shared_layers"):
         layers["append_kv"] -= shared
     if "append_kv" in layers:
-        layers["fused append"] = layers["append_kv"] * (_kind(case) in ("qwen3", "gemma4_text"))
+        is_sharded = "decode_context_parallel_size" in case["settings"]
+        is_fused = _kind(case) in ("llama", "qwen3", "gemma4_text") and not is_sharded
+        layers["fused append"] = layers["append_kv"] * is_fused
     if "prefill" in layers and "VLLM_BATCH_INVARIANT" in case["variables"]:
         layers["prefill"] = 0
     if "sparse" in layers:

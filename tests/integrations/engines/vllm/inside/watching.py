@@ -74,7 +74,7 @@ def _watched(name, function):
             if options.get("shared_prefixes") is not None:
                 calls["shared_prefixes"][_calling_layer()] += 1
                 captured_sharing.append(_is_capturing(args[0]))
-            if "norm_eps" in options:
+            if name == "append_kv" and "rope" in options:
                 calls["fused append"][_calling_layer()] += 1
             if "draft_slots" in options:
                 calls["draft_slots"][_calling_layer()] += 1
