@@ -7,7 +7,11 @@ pytestmark = [pytest.mark.engine, pytest.mark.gpu]
 
 LENGTHS, TOKENS = (7, 1, 100, 700, 33), 12
 CASES = {
-    "qwen3.5-drafts": ("qwen3_5_text", cases.graphs("FULL_DECODE_ONLY") | {"drafts": 2, "layers": "linear"}),
+    # With this drafter, checkpoints fall on multiples of 256. The long prompt's last chunk crosses one.
+    "qwen3.5-drafts": (
+        "qwen3_5_text",
+        cases.graphs("FULL_DECODE_ONLY") | {"lengths": (7, 1, 100, 530, 33), "drafts": 2, "layers": "linear"},
+    ),
     # vLLM's default for this model: full graphs for decodes, and broken ones around the layers for prompts.
     "kimi-linear-drafts": ("kimi_linear", {"compilation_config": cases.SIZES, "drafts": 2}),
     # With full graphs for prompts and their checkpoints too. Only the first step is too large for one.
@@ -20,7 +24,7 @@ CASES = {
 
 def engines(name, folder):
     kind, options = CASES[name]
-    return {name: hybrids.case(kind, folder, LENGTHS, TOKENS, **options)}
+    return {name: hybrids.case(kind, folder, tokens=TOKENS, **{"lengths": LENGTHS} | options)}
 
 
 @pytest.mark.parametrize("name", CASES)

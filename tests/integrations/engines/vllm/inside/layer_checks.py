@@ -139,7 +139,10 @@ def assert_fp8_cache_is_exact(config, name, dtype, dim=64):
         (batch.k, batch.layer._k_scale[:, None]),
         (batch.v, batch.layer._v_scale[:, None]),
     ):
-        requests[:] = [(x * scale.reciprocal()).to(dtype).float() * scale for x in requests]
+        limit = torch.finfo(dtype).max  # the cache saturates, where torch's cast may give NaN
+        requests[:] = [
+            (x * scale.reciprocal()).clamp(-limit, limit).to(dtype).float() * scale for x in requests
+        ]
     assert_close(found, batch.expected())
 
 
