@@ -108,13 +108,14 @@ sage_quantize: {matrix: {}}
 mla:
   - matrix: {dtype: [fp16, bf16], kv_dtype: [same, fp8, packed], latent_dim: [256, 448, 512], rope_dim: [0, 64]}
   - matrix: {dtype: bf16, shared_prefixes: true}
-  - matrix: {dtype: bf16, kv_dtype: packed_v4, rope_dim: 0}
+  - matrix: {dtype: bf16, kv_dtype: [packed_v4, packed_v41], rope_dim: 0}
 mla_schedule: {matrix: {}}
 mla_cache: {matrix: {dtype: [fp16, bf16]}}
 indexer: {matrix: {format: [fp8, fp4]}}
 index_cache: {matrix: {}}
 topk: {matrix: {}}
 gapped_gemm: {matrix: {}}
+compress_kv: {matrix: {}}
 
 linear:
   matrix: {dtype: [fp16, bf16], mixer: [gdn, kda, mamba2], key_dim: [128, 256]}

@@ -100,14 +100,15 @@ move_kv: {matrix: {}}
 sage_quantize: {matrix: {}}
 
 mla:
-  matrix: {dtype: [fp16, bf16], kv_dtype: [same, fp8, packed, packed_v4], latent_dim: [256, 448, 512],
-           rope_dim: [0, 64], shared_prefixes: [false, true]}
+  matrix: {dtype: [fp16, bf16], kv_dtype: [same, fp8, packed, packed_v4, packed_v41],
+           latent_dim: [256, 448, 512], rope_dim: [0, 64], shared_prefixes: [false, true]}
 mla_schedule: {matrix: {}}
 mla_cache: {matrix: {dtype: [fp16, bf16]}}
 indexer: {matrix: {format: [fp8, fp4]}}
 index_cache: {matrix: {}}
 topk: {matrix: {}}
 gapped_gemm: {matrix: {}}
+compress_kv: {matrix: {}}
 
 linear:
   matrix: {dtype: [fp16, bf16], mixer: [gdn, kda, mamba2], key_dim: [128, 256]}

@@ -13,7 +13,8 @@ from attngen_families.operation import CEnum, Operation, Struct
 
 Declaration = type[Struct] | type[CEnum]
 
-FOLDERS = ("attention", "cache", "mla", "indexer", "linear", "generation")  # each may use those before it
+# Each may use those before it.
+FOLDERS = ("attention", "cache", "mla", "indexer", "pooling", "linear", "generation")
 
 
 def _modules() -> list[ModuleType]:

@@ -19,6 +19,7 @@ from attngen._families.cache.move_kv import move_kv
 from attngen._families.generation.beam_search import BeamSearch
 from attngen._families.generation.decoder import Decoder
 from attngen._families.generation.sample import sample
+from attngen._families.pooling.compress_kv import compress_kv
 from attngen._layer import AttentionLayer, Batch, KVPool
 from attngen_families.release import __version__
 
@@ -42,6 +43,7 @@ __all__ = [
     "buffers",
     "check",
     "compact_kv",
+    "compress_kv",
     "distributed",
     "explain",
     "find_shared_prefixes",

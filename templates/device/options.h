@@ -12,9 +12,10 @@ enum class KvDtype {
   fp8,
   int8,
   nvfp4,
-  packed,
-  packed_v4
-};  // the last two: latent rows of 656, 584 bytes
+  packed,     // latent rows of 656 bytes
+  packed_v4,  // of 584
+  packed_v41  // of 528 or 288
+};
 enum class Layout { packed_qkv, contiguous_q_kv, q_paged_kv, separate_q_k_v };
 enum class Mask { full, causal, window };
 enum class IndexFormat { fp8, fp4 };

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "device/alarm.h"
+#include "device/chunk.h"
 #include "device/ptx/warp.cuh"
 #include "device/ragged.h"
 

@@ -33,20 +33,33 @@ void check_queries(const declared::Mla& in, Problem& problem) {
   problem.q[kRope] = in.q_rope ? in.q_rope.rows(flat) : shifted(problem.q[kLatent], 2 * latent);
 }
 
+bool is_sparse(const declared::Mla& in) { return in.indices || in.ranges; }
+
+KvDtype kv_dtype_of(const Tensor& cache, const Problem& problem) {
+  if (cache.dtype() != ATTNGEN_UINT8) return cache.dtype() == ATTNGEN_FP8_E4M3 ? KvDtype::fp8 : KvDtype::same;
+  return problem.rope_dim        ? KvDtype::packed
+         : cache.size(-1) == 584 ? KvDtype::packed_v4
+                                 : KvDtype::packed_v41;
+}
+
 // A flat cache has pages of one slot.
 Pool pool_of(const declared::Mla& in, const Tensor& cache, const Problem& problem) {
   require(cache.size(1) > 0, cache.name(), " must have a page size of at least 1, got 0");
-  const bool packed = problem.kv_dtype == KvDtype::packed, is_v4 = problem.kv_dtype == KvDtype::packed_v4;
-  const int row = is_v4    ? V4Rows::kBytes
-                  : packed ? kPackedBytes
-                           : problem.latent_dim + (in.cache_rope ? 0 : problem.rope_dim);
-  require(cache.size(-1) == row, cache.name(), " must have a last axis of ", row, ", got shape ",
-          cache.shape());
+  const ScalesAfter after{bool(in.scales_after_row), bool(in.scales_after_page)};
   Pool pool{};
-  if (is_v4) {
-    const V4Rows rows = V4Rows::of(cache);
-    pool.parts[kLatent] = rows.values, pool.parts[kExponents] = rows.exponents;
+  if (problem.kv_dtype == KvDtype::packed_v4 || problem.kv_dtype == KvDtype::packed_v41) {
+    const V4Rows rows = V4Rows::of(cache, after);
+    require(kv_dtype_of(cache, problem) == problem.kv_dtype,
+            "rows of 584 bytes share a call with no others, got ", in.cache.size(-1), " and ",
+            cache.size(-1));
+    pool.parts[kLatent] = rows.values, pool.parts[kScales] = rows.scales;
+    pool.is_fp4 = rows.format == V4Format::fp4;
   } else {
+    const bool packed = problem.kv_dtype == KvDtype::packed;
+    const int row = packed ? kPackedBytes : problem.latent_dim + (in.cache_rope ? 0 : problem.rope_dim);
+    require(cache.size(-1) == row, cache.name(), " must have a last axis of ", row, ", got shape ",
+            cache.shape());
+    refuse_layout(after);
     pool.parts[kLatent] = cache.require_rows(16).rows();
     pool.parts[kRope] =
         shifted(cache.rows(), packed ? kPackedRopeOffset : problem.latent_dim * cache.element_bytes());
@@ -59,8 +72,7 @@ Pool pool_of(const declared::Mla& in, const Tensor& cache, const Problem& proble
 void check_cache(const declared::Mla& in, Problem& problem) {
   const Tensor& cache = in.cache;
   const bool packed = cache.dtype() == ATTNGEN_UINT8, fp8 = cache.dtype() == ATTNGEN_FP8_E4M3;
-  const KvDtype packing = problem.rope_dim ? KvDtype::packed : KvDtype::packed_v4;
-  problem.kv_dtype = packed ? packing : fp8 ? KvDtype::fp8 : KvDtype::same;
+  problem.kv_dtype = kv_dtype_of(cache, problem);
   if (packed) {
     require(problem.dtype == Dtype::bf16, "a packed cache needs q in bfloat16, got float16", kLimit);
     require(problem.latent_dim == kPackedLatent, "a packed cache needs q of 512+64 or 512+0 channels, got ",
@@ -98,16 +110,47 @@ void check_dense(const declared::Mla& in, Problem& problem) {
   problem.causal = in.causal;
 }
 
+Rows by_query(const Tensor& tensor, bool flat) {
+  return tensor ? Rows{tensor.data(), flat ? 0 : tensor.byte_stride(0), tensor.byte_stride(!flat), 0}
+                : Rows{};
+}
+
 void check_lists(const Tensor& indices, const Tensor& counts, bool flat, Pool& pool) {
-  const auto by_query = [&](const Tensor& tensor) {
-    return tensor ? Rows{tensor.data(), flat ? 0 : tensor.byte_stride(0), tensor.byte_stride(!flat), 0}
-                  : Rows{};
-  };
+  if (!indices) return;
   require(indices.size(-1) <= kMostListed, indices.name(), " must list at most ", kMostListed,
           " keys for a query, got ", indices.size(-1), kLimit);
   pool.room = indices.size(-1);
-  pool.indices = by_query(indices);
-  pool.counts = by_query(counts);
+  pool.indices = by_query(indices, flat);
+  pool.counts = by_query(counts, flat);
+}
+
+void check_ranges(const declared::Mla& in, const Tensor& ranges, const Tensor& table, int longest,
+                  Pool& pool) {
+  if (!ranges) return;
+  require(in.size.width == in.size.latent_dim && !in.q_rope, "ranges need a rope_dim of 0", kLimit);
+  require(longest <= kMostListed, "a range must have at most ", kMostListed, " keys, got a longest of ",
+          longest, kLimit);
+  require(in.sequences || table.size(0) == in.size.batch, table.name(), " must have a row for each of q's ",
+          in.size.batch, " sequences, unless `sequences` is given, got ", table.size(0));
+  pool.room = longest;
+  pool.ranges = by_query(ranges, has_flat_queries(in));
+  pool.range_table = table.table();
+  pool.range_sequences = table.size(0);
+  pool.range_capacity = int(lesser<int64_t>(int64_t{table.size(1)} * pool.page_size.value, kMostKeys));
+}
+
+InverseRope check_inverse_rope(const declared::Mla& in) {
+  const Tensor &cos = in.inverse_cos, &sin = in.inverse_sin;
+  require(!cos.empty() && cos.size(1) <= InverseRope::kMostFrequencies,
+          "inverse_rope's cos must have a position and from 1 to ", InverseRope::kMostFrequencies,
+          " frequencies, got shape ", cos.shape());
+  require(in.size.width == in.size.latent_dim && !in.q_rope, "inverse_rope needs a rope_dim of 0", kLimit);
+  return {by_query(cos, false),
+          by_query(sin, false),
+          cos.size(0),
+          cos.size(1),
+          by_query(in.positions, has_flat_queries(in)),
+          in.positions.dtype() == ATTNGEN_INT64};
 }
 
 void check_sparse(const declared::Mla& in, Problem& problem) {
@@ -120,9 +163,14 @@ void check_sparse(const declared::Mla& in, Problem& problem) {
   problem.requests = int(queries);
   problem.tokens = Divisor::of(greater<int>(in.size.tokens, 1));
   check_lists(in.indices, in.counts, flat, problem.pools[0]);
+  check_ranges(in, in.ranges, in.range_table, in.longest_range, problem.pools[0]);
+  problem.sequences = by_query(in.sequences, flat);
+  if (in.inverse_cos) problem.inverse_rope = check_inverse_rope(in);
   if (!in.extra_cache) return;
+  if (in.extra_ranges) in.extra_cache.require_ndim(4, "[pages, page_size, 1, row]");
   problem.pools[1] = pool_of(in, in.extra_cache, problem);
   check_lists(in.extra_indices, in.extra_counts, flat, problem.pools[1]);
+  check_ranges(in, in.extra_ranges, in.extra_range_table, in.extra_longest_range, problem.pools[1]);
 }
 
 void read_scales(const declared::Mla& in, Problem& problem) {
@@ -137,7 +185,7 @@ Problem check(const declared::Mla& in) {
   Problem problem{};
   check_queries(in, problem);
   check_cache(in, problem);
-  (in.indices ? check_sparse : check_dense)(in, problem);
+  (is_sparse(in) ? check_sparse : check_dense)(in, problem);
 
   const bool flat = has_flat_queries(in);
   problem.out = in.out.rows(flat);

@@ -51,6 +51,13 @@ DEVICE void combine_row(const Params& params, const PartSlots& slots, const Quer
   }
   const float factor = normalize<Config>(params.problem, query, total, channel == 0);
   if (!has_channel) return;
+  const int pair = InverseRope::kMostFrequencies - (Config::kLatentDim - channel) / 2;
+  if (params.problem.rotates_back() && pair >= 0) {
+    const InverseRope& rope = params.problem.inverse_rope;
+    const int64_t position = rope.position_of(query.outer, query.token);
+    rope.angle(position, pair).undo(output.x, output.y);
+    rope.angle(position, pair + 1).undo(output.z, output.w);
+  }
   *reinterpret_cast<uint2*>(query.in(params.problem.out) + 2 * channel) = {
       pack_results<Config::kDtype>(output.x * factor, output.y * factor),
       pack_results<Config::kDtype>(output.z * factor, output.w * factor)};

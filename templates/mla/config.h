@@ -11,7 +11,7 @@ struct Config {
   static constexpr KvDtype kKvDtype = Spec::kv_dtype;  // of the cache; FP8 is widened in shared memory
   static constexpr int kLatentDim = Spec::latent_dim;  // the first channels of Q and K, and all those of V
   static constexpr int kRopeDim = Spec::rope_dim;      // the other channels of Q and K; may be 0
-  static constexpr bool kHasV4Rows = kKvDtype == KvDtype::packed_v4;
+  static constexpr bool kHasV4Rows = kKvDtype == KvDtype::packed_v4 || kKvDtype == KvDtype::packed_v41;
   static constexpr int kKeyStages = Spec::key_stages;  // as many as shared memory holds
 };
 

@@ -81,6 +81,11 @@ DEVICE void store_rows(const Params& params, int unit, int slot, int first_row, 
     }
     return;
   }
+  // The rows of a sparse call share a position, so each lane finds one angle for all.
+  constexpr int kFirstRotated = kSize / 4 - 2 * InverseRope::kMostFrequencies / 8;
+  const bool rotates = params.problem.rotates_back() && first_channel + channels == Config::kLatentDim;
+  const Angle own_angle =
+      rotates ? params.problem.inverse_rope.angle(params.problem.position_of(unit), lane) : Angle{};
   UNROLL
   for (int chunk = 0; chunk < kSize / 4; chunk += 4) {
     UNROLL
@@ -90,7 +95,14 @@ DEVICE void store_rows(const Params& params, int unit, int slot, int first_row, 
       UNROLL
       for (int i = 0; i < 4 && chunk + i < kSize / 4; ++i) {
         const float* pair = output + fragment::element(half, 2 * (chunk + i));
-        words[i] = pack_results<Config::kDtype>(pair[0] * factor, pair[1] * factor);
+        float x = pair[0] * factor, y = pair[1] * factor;
+        if (chunk >= kFirstRotated && rotates) {
+          const int finder = 4 * (chunk + i - kFirstRotated) + quad_lane;
+          Angle{__shfl_sync(ptx::kAllLanes, own_angle.cos, finder),
+                __shfl_sync(ptx::kAllLanes, own_angle.sin, finder)}
+              .undo(x, y);
+        }
+        words[i] = pack_results<Config::kDtype>(x, y);
       }
       ptx::quad_transpose(words);
       uint4* start = reinterpret_cast<uint4*>(starts[half]);

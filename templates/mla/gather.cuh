@@ -12,7 +12,7 @@ namespace attngen::mla {
 // One warp's work on kRows rows. Eight lanes share a row, and each lane finds the address of one part of one
 // row for the others.
 //
-// A row's FP8 bytes land in the first of the two slabs that they will fill, and the lanes that copied them
+// Each 128 quantised bytes land in the first of the slabs that they will fill, and the lanes that copied them
 // widen them there. So they need neither a buffer nor a barrier of their own.
 template <class Config, class Tile, int kRows>
 class Gather {
@@ -44,9 +44,10 @@ class Gather {
     return sources;
   }
 
-  // A row without an address becomes zeros.
+  // A row without an address becomes zeros. Only packed_v41 heeds `is_fp4`.
   template <KvDtype kFormat>
-  DEVICE void start(Tile& tile, const Sources& sources) const {
+  DEVICE void start(Tile& tile, const Sources& sources, bool is_fp4) const {
+    is_fp4 &= kFormat == KvDtype::packed_v41;
     UNROLL
     for (int pass = 0; pass < kRows / 4; ++pass) {
       const auto& parts = sources.parts[pass];
@@ -59,16 +60,17 @@ class Gather {
         if (kFormat == KvDtype::same) {
           copy(slab, parts[kLatent] + slab * kSlabRowBytes);
         } else if (slab == kFp8Slabs) {
-          copy(slab, parts[kLatent] + V4Rows::kFp8Channels);
-        } else if (slab % 2 == 0 && has_fp8_chunk(slab)) {
-          copy(slab, parts[kLatent] + slab * kSlabChannels);
+          copy(slab, parts[kLatent] + V4Rows::kMixedFp8Channels);
+        } else if (slab % 2 == 0 && has_fp8_chunk(slab) && !(is_fp4 && slab % kFp4LineSlabs)) {
+          copy(slab, parts[kLatent] + (slab * kSlabChannels >> is_fp4));
         }
       }
       if constexpr (kFormat == KvDtype::packed_v4) {
         const uint32_t exponents = address_in(tile, pass, 0) + kScalesSlab * Tile::kSlabBytes;
         if (chunk_ < 2)
-          ptx::copy_word_async(exponents + 4 * chunk_, parts[kExponents] + 4 * chunk_,
-                               parts[kLatent] ? 4 : 0);
+          ptx::copy_word_async(exponents + 4 * chunk_, parts[kScales] + 4 * chunk_, parts[kLatent] ? 4 : 0);
+      } else if constexpr (kFormat == KvDtype::packed_v41) {
+        if (chunk_ <= is_fp4) copy(kScalesSlab, parts[kScales]);
       } else if (kFormat == KvDtype::packed && chunk_ == 0) {
         copy(kScalesSlab, parts[kLatent] + kPackedLatent);
       }
@@ -79,7 +81,10 @@ class Gather {
   }
 
   // The whole warp calls this, once its copies have landed.
-  DEVICE void widen(Tile& tile) const {
+  DEVICE void widen(Tile& tile, bool is_fp4) const {
+    if constexpr (Config::kKvDtype == KvDtype::packed_v41) {
+      if (is_fp4) return widen_fp4(tile);
+    }
     // A line is 128 bytes of a stored row, and becomes two slabs.
     constexpr int kLines =
         ceil_div(kLatentSlabs, 2) + (Config::kKvDtype == KvDtype::fp8 && Config::kRopeDim > 0);
@@ -106,15 +111,46 @@ class Gather {
  private:
   static constexpr int kLatentSlabs = Config::kLatentDim / kSlabChannels, kScalesSlab = 1;
   static constexpr bool kHasScales = Config::kKvDtype == KvDtype::packed || Config::kHasV4Rows;
-  static constexpr int kFp8Slabs = kLatentSlabs - Config::kHasV4Rows;
+  static constexpr int kFp8Slabs = kLatentSlabs - (Config::kKvDtype == KvDtype::packed_v4);
+  static constexpr int kFp4LineSlabs = 4;
+
+  // A lane widens the same chunk of each slab. The first line comes last, as it overwrites the scales.
+  DEVICE void widen_fp4(Tile& tile) const {
+    __syncwarp();
+    NO_UNROLL
+    for (int pass = 0; pass < kRows / 4; ++pass) {
+      UNROLL
+      for (int line = 1; line >= 0; --line) {
+        const auto in_slab = [&](int slab, uint32_t chunk) {
+          return address_in(tile, pass, chunk) + slab * Tile::kSlabBytes;
+        };
+        const uint4 scale_bits = ptx::load_shared(in_slab(kScalesSlab, line));
+        const uint32_t scales[] = {scale_bits.x, scale_bits.y, scale_bits.z, scale_bits.w};
+        uint32_t codes[kFp4LineSlabs];
+        UNROLL
+        for (int i = 0; i < kFp4LineSlabs; ++i)
+          codes[i] =
+              ptx::load_shared_word(in_slab(line * kFp4LineSlabs, 2 * i + chunk_ / 4) + chunk_ % 4 * 4);
+        __syncwarp();  // the other lanes have read what this one overwrites
+        UNROLL
+        for (int i = 0; i < kFp4LineSlabs; ++i) {
+          ptx::store_shared(in_slab(line * kFp4LineSlabs + i, chunk_),
+                            Widen<Config::kDtype>::nibbles(codes[i], scales[i] >> chunk_ / 2 * 8));
+        }
+      }
+    }
+  }
 
   // Eight lanes have 16 FP8 channels each, but only four where those from `slab` on fill a single slab.
   DEVICE bool has_fp8_chunk(int slab) const { return slab + 1 < kFp8Slabs || chunk_ < 4; }
 
-  // Of this lane's channels in a line. In V4, each half of a line has its own exponent.
+  // Of this lane's channels in a line. In V4 each half of a line has its own exponent, and in V4.1 each
+  // quarter.
   DEVICE float scale_of(uint4 bits, int line) const {
     const uint32_t words[] = {bits.x, bits.y, bits.z, bits.w};
     if constexpr (!Config::kHasV4Rows) return __uint_as_float(words[line % 4]);
+    if constexpr (Config::kKvDtype == KvDtype::packed_v41)
+      return __uint_as_float((words[line] >> chunk_ / 2 * 8 & 0xff) << 23);
     return __uint_as_float((words[line / 2] >> (line % 2 * 16 + chunk_ / 4 * 8) & 0xff) << 23);
   }
 

@@ -38,6 +38,7 @@ class KeyStream {
       : params_(params),
         storage_(storage),
         request_(request),
+        counts_(keys),
         keys_(KeyCursor::at(params.problem, request, keys, begin * kKeys)),
         next_(begin),
         end_(end) {
@@ -51,7 +52,8 @@ class KeyStream {
   DEVICE const auto& take(int step, uint32_t& present) {
     auto& stage = storage_.stages[step % Config::kKeyStages];
     ptx::wait_for_copies<kAhead - 1>();
-    if constexpr (Config::kKvDtype != KvDtype::same) gather_.widen(stage);
+    if constexpr (Config::kKvDtype != KvDtype::same)
+      gather_.widen(stage, fp4_stages_ >> step % Config::kKeyStages & 1);
     __syncthreads();
     const uint32_t bits = storage_.present[step % Config::kKeyStages][ptx::lane() / kWarpKeys];
     present = __ballot_sync(ptx::kAllLanes, bits >> ptx::lane() % kWarpKeys & 1);
@@ -59,7 +61,11 @@ class KeyStream {
     return stage;
   }
 
-  DEVICE int required_keys() const { return params_.problem.required_keys({keys_.count, 0}); }
+  // From the start of this step. Without ranges, only a call with one pool requires any.
+  DEVICE int required_keys(int step) const {
+    return params_.problem.required_keys(kHasV4Options ? counts_ : KeyCounts{keys_.count, 0})
+        .from(step * kKeys);
+  }
 
  private:
   static constexpr int kAhead = Config::kKeyStages - 1, kWarpKeys = kKeys / kWarps;
@@ -72,9 +78,11 @@ class KeyStream {
       const int stage = next_++ % Config::kKeyStages;
       const char* address = keys_.address(params_.problem, gather_.row(), looked_up_, gather_.part());
       storage_.present[stage][threadIdx.x / 32] = WarpGather::present(address);
+      const bool is_fp4 = Config::kKvDtype == KvDtype::packed_v41 && params_.problem.pools[keys_.pool].is_fp4;
+      fp4_stages_ = (fp4_stages_ & ~(1 << stage)) | is_fp4 << stage;
       keys_.advance(params_.problem, request_, kKeys);
       look_ahead();
-      gather_.template start<Config::kKvDtype>(storage_.stages[stage], gather_.sources(address));
+      gather_.template start<Config::kKvDtype>(storage_.stages[stage], gather_.sources(address), is_fp4);
     }
     ptx::commit_copies();
   }
@@ -83,8 +91,10 @@ class KeyStream {
   Storage<Config>& storage_;
   WarpGather gather_{threadIdx.x / 32, threadIdx.x % 32};
   int request_;
+  KeyCounts counts_;
   KeyCursor keys_;
   int next_, end_, looked_up_;
+  uint32_t fp4_stages_ = 0;  // a bit for each
 };
 
 // What a warp keeps in registers: a quarter of the channels of its band's O and Q.
@@ -164,7 +174,7 @@ DEVICE void attend(const Params& params, Storage<Config>& storage, const BlockWo
     uint32_t present;
     const typename Quarter<Config>::Channels keys{stream.take(step, present)};
     if (!has_queries) continue;
-    is_bad |= lacks_keys(present, stream.required_keys() - step * kKeys);
+    is_bad |= lacks_keys(present, stream.required_keys(step));
 
     // S = Q Kᵀ, over the warp's channels and then summed over the band's four warps
     PartialScores& own = storage.partial_scores[warp];

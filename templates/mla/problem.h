@@ -6,10 +6,17 @@
 #include "device/ragged.h"
 #include "device/views.h"
 #include "mla/cache/v4_rows.h"
+#include "mla/inverse_rope.h"
 #include "mla/shared/packs.h"
+
+// Only the kernels for 512 + 0 channels pay for ranges of keys and for the inverse rotation.
+#ifndef ATTNGEN_MLA_V4_OPTIONS
+#define ATTNGEN_MLA_V4_OPTIONS true
+#endif
 
 namespace attngen::mla {
 
+constexpr bool kHasV4Options = ATTNGEN_MLA_V4_OPTIONS;
 constexpr int kStepKeys = 64;
 
 // A packed row: FP8 latent channels, a float32 scale for each group of them, and bf16 RoPE channels.
@@ -18,15 +25,21 @@ constexpr int kPackedRopeOffset = kPackedLatent + kPackedLatent / kPackedGroup *
 constexpr int kPackedBytes = kPackedRopeOffset + 2 * kPackedRope;
 
 // The two parts of a row, which may lie in different tensors. V4's packed rows have no RoPE channels.
-constexpr int kLatent = 0, kRope = 1, kExponents = kRope;
+constexpr int kLatent = 0, kRope = 1, kScales = kRope;
 
 struct Pool {
   Rows parts[2];  // by page and offset
   Divisor page_size;
   int pages;
+  bool is_fp4;
   Rows indices, counts;  // of a sparse call, by a query's outer index and token
-  int room;              // for a request's keys: what a row of the page table spans, or one of indices lists
+  Rows ranges;           // in their place: the start and end of each query's keys among its sequence's
+  IndexTable range_table;
+  int range_sequences, range_capacity;  // that table's rows, and the slots that each spans
+  int room;  // for a request's keys: what a row of the page table spans, a list's length, or the longest
+             // range
 
+  HOST_DEVICE bool has_ranges() const { return kHasV4Options && ranges.data; }
   HOST_DEVICE bool has_page(int page) const { return uint32_t(page) < uint32_t(pages); }
 };
 
@@ -46,6 +59,20 @@ struct KeyCounts {
   HOST_DEVICE int end() const { return extra ? round_up(first, kStepKeys) + extra : first; }
 };
 
+// The keys that are absent only if their page is bad. A list may have holes anywhere.
+struct RequiredKeys {
+  int first_end, extra_begin, extra_end;
+
+  // How many of a step's, from this one on.
+  HOST_DEVICE int from(int key) const {
+    return (kHasV4Options && key >= extra_begin ? extra_end : first_end) - key;
+  }
+};
+
+struct KeyRange {
+  int sequence, start, count;
+};
+
 // A request is the queries that share keys: a sequence's in a dense call, and one token's in a sparse call.
 // Its rows count through the heads, then the tokens. A `unit` is a request or, from number `requests` on, a
 // pack.
@@ -61,6 +88,8 @@ struct Problem {
   IndexTable page_table;
   const int32_t *kv_lens, *schedule;
   bool causal, sparse;
+  Rows sequences;  // of the queries, for their ranges; if absent, the outer index
+  InverseRope inverse_rope;
   IndexTable claims;  // shared_prefixes
   Packs packs;
 
@@ -123,16 +152,54 @@ struct Problem {
   HOST_DEVICE KeyCounts key_counts(int request) const {
     const KeyCounts asked = asked_counts(request);
     if (asked.first > pools[0].room || asked.extra > pools[1].room) return {0, 0, true};
+    if (leaves_its_table(0, request) | leaves_its_table(1, request) | lacks_angles(request, asked))
+      return {0, 0, true};
     return {greater(asked.first, 0), greater(asked.extra, 0)};
   }
 
-  // So many leading keys are absent only if a page is bad. A list may have holes anywhere.
-  HOST_DEVICE int required_keys(KeyCounts counts) const { return sparse ? 0 : counts.first; }
+  // A start below 0 counts as 0.
+  HOST_DEVICE KeyRange range_in(const Pool& pool, int request) const {
+    const int32_t* bounds = of_request(pool.ranges, request);
+    const int start = greater(bounds[0], 0);
+    return {sequences.data ? *of_request(sequences, request) : tokens.quotient(request), start,
+            greater(bounds[1], start) - start};
+  }
 
-  // The pages (dense) or slots (sparse) of a request's keys.
-  HOST_DEVICE const int32_t* entries(int pool, int request) const {
-    return sparse ? of_request(pools[pool].indices, request)
-                  : page_table.data + request * page_table.row_stride;
+  HOST_DEVICE bool leaves_its_table(int index, int request) const {
+    const Pool& pool = pools[index];
+    if (!pool.has_ranges()) return false;
+    const KeyRange range = range_in(pool, request);
+    return range.count > 0 && (uint32_t(range.sequence) >= uint32_t(pool.range_sequences) ||
+                               range.start + range.count > pool.range_capacity);
+  }
+
+  HOST_DEVICE bool rotates_back() const { return kHasV4Options && inverse_rope.frequencies; }
+  HOST_DEVICE int64_t position_of(int request) const {
+    return inverse_rope.position_of(tokens.quotient(request), tokens.remainder(request));
+  }
+  HOST_DEVICE bool lacks_angles(int request, KeyCounts asked) const {
+    return rotates_back() && !inverse_rope.has(position_of(request)) && (asked.first > 0 || asked.extra > 0);
+  }
+
+  // Whether a request finds its keys in this pool through pages, and not through a list of slots.
+  HOST_DEVICE bool is_paged(int pool) const { return !sparse || pools[pool].has_ranges(); }
+
+  HOST_DEVICE RequiredKeys required_keys(KeyCounts counts) const {
+    return {is_paged(0) ? counts.first : 0, round_up(counts.first, kStepKeys),
+            pools[1].has_ranges() && counts.extra ? counts.end() : 0};
+  }
+
+  // The pages or slots of a request's keys.
+  HOST_DEVICE const int32_t* entries(int index, int request) const {
+    const Pool& pool = pools[index];
+    if (pool.has_ranges())
+      return pool.range_table.data + range_in(pool, request).sequence * pool.range_table.row_stride;
+    return sparse ? of_request(pool.indices, request) : page_table.data + request * page_table.row_stride;
+  }
+
+  // The place of a request's first key among those that its pages hold.
+  HOST_DEVICE int first_key(int pool, int request) const {
+    return pools[pool].has_ranges() ? range_in(pools[pool], request).start : 0;
   }
 
   // The query sees no key from this one on.
@@ -148,6 +215,7 @@ struct Problem {
     return reinterpret_cast<const int32_t*>(rows.at(tokens.quotient(request), tokens.remainder(request), 0));
   }
   HOST_DEVICE int count_in(const Pool& pool, int request) const {
+    if (pool.has_ranges()) return range_in(pool, request).count;
     return pool.counts.data ? *of_request(pool.counts, request) : pool.room;
   }
 };

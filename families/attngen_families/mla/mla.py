@@ -10,16 +10,17 @@ from typing import Annotated
 from attngen_families.axes import Axis, Variant, flag
 from attngen_families.cards import shared_limit
 from attngen_families.common import ALL_SMS, DTYPE, KV_DTYPE, number
-from attngen_families.dtypes import ACTIVATIONS, CPU_FP64, FP8, FP32, INT32, UINT8, like
+from attngen_families.dtypes import ACTIVATIONS, CPU_FP64, FP8, FP32, INDEX, INT32, UINT8, like
 from attngen_families.family import Backend, Family, Rule, Tiles
-from attngen_families.mla.mla_cache import ALIGNMENT
+from attngen_families.mla.mla_cache import ALIGNMENT, LAYOUT_RULES, ScalesAfterPage, ScalesAfterRow
 from attngen_families.operation import Operation
 from attngen_families.parameters import ELEMENT, POSITIVE, Flag, In, Int, Out, Real, Tensor, excludes, needs
 from attngen_families.parameters import indices as int32s
 from attngen_families.shapes import ONE_VALUE
 
 _PACKED_RULE = "a packed cache has 512 FP8 channels and 64 of bf16"
-_V4_RULE = "DeepSeek-V4's packed cache has 512 + 0 channels, the last in bf16"
+_V4_RULE = "DeepSeek-V4's packed caches have 512 + 0 channels, rounded to bf16"
+_V4 = ["packed_v4", "packed_v41"]
 _CACHE_ALIASES = {alias: value for alias, value in KV_DTYPE.aliases.items() if value in ("same", "fp8")}
 
 
@@ -60,7 +61,7 @@ FAMILY = Family(
     tile_struct={"rows": "int", "uses_tma": "bool", "knows_packs": "bool"},
     axes=(
         DTYPE,
-        replace(KV_DTYPE, values=("same", "fp8", "packed", "packed_v4"), aliases=_CACHE_ALIASES),
+        replace(KV_DTYPE, values=("same", "fp8", "packed", *_V4), aliases=_CACHE_ALIASES),
         Axis("latent_dim", (256, 448, 512), default=(512,), compiled=True, label="latent{value}"),
         Axis("rope_dim", (0, 64), default=(64,), compiled=True, label="rope{value}"),
         flag("shared_prefixes", rare=True, compiled=True),
@@ -72,9 +73,9 @@ FAMILY = Family(
         Rule(_PACKED_RULE, {"kv_dtype": ["packed"], "latent_dim": [256, 448]}),
         Rule(_PACKED_RULE, {"kv_dtype": ["packed"], "rope_dim": [0]}),
         Rule(_PACKED_RULE, {"kv_dtype": ["packed"], "dtype": ["fp16"]}),
-        Rule(_V4_RULE, {"kv_dtype": ["packed_v4"], "rope_dim": [64]}),
-        Rule(_V4_RULE, {"kv_dtype": ["packed_v4"], "dtype": ["fp16"]}),
-        Rule("DeepSeek-V4's attention is sparse", {"kv_dtype": ["packed_v4"], "shared_prefixes": [True]}),
+        Rule(_V4_RULE, {"kv_dtype": _V4, "rope_dim": [64]}),
+        Rule(_V4_RULE, {"kv_dtype": _V4, "dtype": ["fp16"]}),
+        Rule("DeepSeek-V4's attention is sparse", {"kv_dtype": _V4, "shared_prefixes": [True]}),
     ),
     backends=(
         Backend("hopper", sms=(90,), arch_suffix="a", derive=_hopper_resources),
@@ -89,11 +90,12 @@ class Mla(Operation, name="mla"):
     """A dense call has page_table and kv_lens, and attends all of a request's keys.
 
     In a sparse call, each query attends the slots that it lists in `indices`: page * page_size + offset. One
-    that is outside the cache, such as -1, is skipped. Only here may a cache be flat, [slots, 1, row].
+    that is outside the cache, such as -1, is skipped. Only here may a cache be flat, [slots, 1, row]. In
+    place of a list, a query may have a range of the rows that its sequence's pages hold.
 
     A cache's row has `width` channels, or `latent_dim` with cache_rope. Or it is packed, as 656 uint8: 512
-    FP8, a float32 scale for each 128 of them, and 64 bf16. Without RoPE channels that is 584 uint8, as in
-    attngen_mla_append.
+    FP8, a float32 scale for each 128 of them, and 64 bf16. Without RoPE channels that is 584, 528 or 288
+    uint8, as in attngen_mla_append. The last two may share a call.
 
     Ragged rows that belong to no request are left unwritten, unless clears_out or clears_softmax is set.
     """
@@ -144,19 +146,66 @@ class Mla(Operation, name="mla"):
     ] = None
     batch_invariant: Annotated[bool, Flag("a query's bits do not depend on the rest of the batch")] = False
 
-    groups = {"...": {"cu_seqlens_q": "tokens", "indices": "batch? tokens", "": "batch tokens"}}
+    ranges: Annotated[Tensor | None, int32s("... 2", "a start and an end", label="the ranges' bounds")] = None
+    range_table: Annotated[Tensor | None, int32s("~sequences ~pages", label="the ranges' page_table")] = None
+    extra_ranges: Annotated[Tensor | None, int32s("... 2", label="the extra ranges' bounds")] = None
+    extra_range_table: Annotated[
+        Tensor | None, int32s("~sequences ~pages", label="the extra ranges' page_table")
+    ] = None
+    longest_range: Annotated[int | None, Int("a longer one is a bad value", least=0, label="longest")] = None
+    extra_longest_range: Annotated[int | None, Int(least=0, label="the extra ranges' longest")] = None
+    sequences: Annotated[
+        Tensor | None, In("...", INT32, "each query's row of the range tables; by default its batch index")
+    ] = None
+    inverse_cos: Annotated[
+        Tensor | None,
+        In(
+            "positions frequencies",
+            FP32,
+            "turns out's last pairs of channels back",
+            label="inverse_rope's cos",
+        ),
+    ] = None
+    inverse_sin: Annotated[Tensor | None, In("positions frequencies", FP32, label="inverse_rope's sin")] = (
+        None
+    )
+    positions: Annotated[Tensor | None, In("...", INDEX, "the queries' rows of those tables")] = None
+    scales_after_row: ScalesAfterRow = False
+    scales_after_page: ScalesAfterPage = False
+
+    groups = {
+        "...": {
+            "cu_seqlens_q": "tokens",
+            "indices": "batch? tokens",
+            "ranges": "batch? tokens",
+            "": "batch tokens",
+        }
+    }
     checked_first = ("q", "cu_seqlens_q")
     rules = (
         *excludes("lse", "stats"),
         *needs("max_scores flips_empty_lse", "lse"),
-        *excludes("page_table kv_lens schedule shared_prefixes cu_seqlens_q", "indices"),
-        *excludes("causal", "indices", why="list only the keys that a query may see"),
-        *needs("q", "page_table", "indices", what="page_table and kv_lens, or else indices"),
+        *excludes("page_table kv_lens schedule shared_prefixes cu_seqlens_q", "indices", "ranges"),
+        *excludes("causal", "indices", "ranges", why="list only the keys that a query may see"),
+        *needs("q", "page_table", "indices", "ranges", what="page_table and kv_lens, or else indices"),
         *needs("page_table", "kv_lens"),
         *needs("max_seqlen_q", "cu_seqlens_q"),
-        *needs("counts extra_indices batch_invariant", "indices"),
-        *needs("extra_cache extra_counts", "extra_indices"),
-        *needs("extra_indices", "extra_cache"),
+        *needs("counts", "indices"),
+        *needs("extra_indices extra_ranges batch_invariant inverse_cos", "indices", "ranges", what="indices"),
+        *needs("extra_cache", "extra_indices", "extra_ranges", what="extra_indices"),
+        *needs("extra_counts", "extra_indices"),
+        *needs("extra_indices extra_ranges", "extra_cache"),
+        *excludes("ranges", "indices"),
+        *excludes("extra_ranges", "extra_indices"),
+        *needs("ranges", "range_table"),
+        *needs("range_table longest_range", "ranges"),
+        *needs("extra_ranges", "extra_range_table"),
+        *needs("extra_range_table extra_longest_range", "extra_ranges"),
+        *needs("sequences", "ranges", "extra_ranges", what="ranges"),
+        *needs("inverse_cos", "inverse_sin"),
+        *needs("inverse_cos", "positions"),
+        *needs("inverse_sin positions", "inverse_cos", what="inverse_rope"),
+        *LAYOUT_RULES,
         *excludes("extra_cache", "cache_rope"),
     )
 

@@ -1,8 +1,11 @@
 """Writing and reading the latent cache of multi-head latent attention.
 
 A cache's rows are latent_dim + rope_dim wide, in the activations' dtype or FP8. Or they are packed into 656
-uint8: 512 FP8, a float32 scale for each 128 of them, and 64 bf16. Rows of 512 channels are packed into 584,
-as in DeepSeek-V4: a page has each row's 448 FP8 and 64 bf16, and then each row's seven exponents and a pad.
+uint8: 512 FP8, a float32 scale for each 128 of them, and 64 bf16. Rows of 512 channels are packed as in
+DeepSeek-V4 and V4.1, with the scales after each row or after all the rows of a page:
+  584 bytes   448 FP8 and 64 bf16; an exponent for each 64 FP8, and a pad; always after the page
+  528 bytes   512 FP8; an exponent for each 32
+  288 bytes   512 FP4; an FP8 scale for each 16
 """
 
 from typing import Annotated
@@ -12,7 +15,7 @@ from attngen_families.common import DTYPE, portable
 from attngen_families.dtypes import ACTIVATIONS, CPU_FP64, FP8, FP32, INDEX, INT32, UINT8, like
 from attngen_families.family import Family
 from attngen_families.operation import Operation
-from attngen_families.parameters import ELEMENT, In, Int, Out, Tensor, indices, needs
+from attngen_families.parameters import ELEMENT, Flag, In, Int, Out, Tensor, excludes, indices, needs
 from attngen_families.shapes import ONE_VALUE
 
 # The cache's format and widths, and RoPE's options, are chosen at run time.
@@ -20,8 +23,11 @@ FAMILY = Family(
     name="mla_cache", template="mla/cache/kernel.cu.j2", axes=(DTYPE,), backends=(portable(threads=128),)
 )
 
-ALIGNMENT = "rows are aligned to 16 bytes, or with 584 bytes just the pages"
+ALIGNMENT = "rows are aligned to 16 bytes, or with scales after the page just the pages"
 _CACHE = "pages page_size 1 ~width"
+ScalesAfterRow = Annotated[bool, Flag("rows of 528 or 288 bytes need this or the next")]
+ScalesAfterPage = Annotated[bool, Flag()]
+LAYOUT_RULES = excludes("scales_after_row", "scales_after_page")
 _CacheScale = Annotated[Tensor | None, In(ONE_VALUE, FP32, "for an FP8 cache; real = stored * scale")]
 
 
@@ -55,6 +61,8 @@ class MlaAppend(Operation, name="mla_append"):
     rope_sin: Annotated[Tensor | None, fields.ROPE_SIN] = None
     rope_interleaved: fields.RopeInterleaved = False
     positions: Annotated[Tensor | None, In("...", INDEX, "by default they follow kv_lens")] = None
+    scales_after_row: ScalesAfterRow = False
+    scales_after_page: ScalesAfterPage = False
 
     groups = fields.NEW_TOKENS
     checked_first = ("latent", "cu_seqlens_q")
@@ -64,6 +72,7 @@ class MlaAppend(Operation, name="mla_append"):
         *needs("q_pe_out", "q_pe"),
         *needs("k_pe_out rope_cos", "k_pe"),
         *fields.rope_rules("q_pe k_pe_out"),
+        *LAYOUT_RULES,
     )
 
 
@@ -91,9 +100,11 @@ class MlaLoad(Operation, name="mla_load"):
             aligned=ELEMENT,
         ),
     ] = None
+    scales_after_row: ScalesAfterRow = False
+    scales_after_page: ScalesAfterPage = False
 
     checked_first = ("out", "kv_lens")
-    rules = (*needs("cu_seqlens_q", "narrowed_q"), *needs("narrowed_q", "cu_seqlens_q"))
+    rules = (*needs("cu_seqlens_q", "narrowed_q"), *needs("narrowed_q", "cu_seqlens_q"), *LAYOUT_RULES)
 
 
 class MlaPrefix(Operation, name="mla_prefix"):

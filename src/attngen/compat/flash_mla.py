@@ -17,7 +17,8 @@ from attngen._core.checks import refuse_given, require_tensor
 from attngen._core.eager import with_views_taken
 from attngen._core.formats import FP8
 from attngen._families.mla.operation import MLA, run_each_kv_head
-from attngen._families.mla.reference.rows import PACKED, packed_bytes
+from attngen._families.mla.reference.rows import PACKED, packed_sizes
+from attngen._families.mla.reference.v4_rows import ScalesAfter, with_layout_unpacked
 from attngen.compat._flash.latent import unsplit_schedule
 from attngen.compat._flash.tensors import indices as checked_indices
 
@@ -89,13 +90,16 @@ def flash_mla_with_kvcache(
     descale_k: Tensor | None = None,
     kv_format: str | None = None,
     use_legacy: bool | None = None,
+    scales_after: ScalesAfter | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Attends from `[batch, tokens, heads, width]` over a cache `[pages, page_size, kv_heads, width]`.
 
     With `indices`, `[batch, tokens, topk]`, each token attends the slots that it lists, and `topk_length`
-    counts those of each sequence. `is_fp8_kvcache` says that a row of the cache is 656 packed bytes, or 584
-    for a width of 512; or else `width` FP8 values, which `descale_k` multiplies. An FP8 `q` has `descale_q`,
-    and gives bfloat16. `use_legacy` picks among FlashMLA's kernels, and has no effect.
+    counts those of each sequence. `is_fp8_kvcache` says that a row of the cache is 656 packed bytes, or 584,
+    528 or 288 for a width of 512; or else `width` FP8 values, which `descale_k` multiplies. An FP8 `q` has
+    `descale_q`, and gives bfloat16. `use_legacy` picks among FlashMLA's kernels, and has no effect.
+    FlashMLA's releases lay rows of 528 and 288 bytes out in two ways, so those need `scales_after`, as in
+    `mla.append`.
 
     Returns:
         The output `[batch, tokens, heads, head_dim_v]`, and the float32 LSE `[batch, heads, tokens]`.
@@ -119,6 +123,8 @@ def flash_mla_with_kvcache(
     call["lse.mT"] = lse
     if descale_k is not None and cache.dtype == FP8:
         call["cache_scale"] = _one_value("descale_k", descale_k)
+    if scales_after is not None:
+        call |= with_layout_unpacked({"scales_after": scales_after})
 
     if indices is None:
         if not extra_k_cache is extra_indices_in_kvcache is topk_length is extra_topk_length is None:
@@ -259,9 +265,10 @@ def _cache(name: str, cache: Tensor, is_fp8: bool, width: int) -> Tensor:
         if has_bytes:
             raise ValueError(f"{name} has dtype {cache.dtype}, which needs is_fp8_kvcache")
         return cache
-    if not has_bytes or row not in (packed_bytes(width), width):
+    sizes = (*packed_sizes(width), width)
+    if not has_bytes or row not in sizes:
         raise ValueError(
-            f"with is_fp8_kvcache, {name} must have rows of {packed_bytes(width)} or {width} bytes, "
+            f"with is_fp8_kvcache, {name} must have rows of {' or '.join(map(str, sizes))} bytes, "
             f"got {row} of {cache.dtype}"
         )
     dtype = FP8 if row == width else PACKED

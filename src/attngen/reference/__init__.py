@@ -13,6 +13,7 @@ from attngen._families.cache.reference.append_kv import append_kv
 from attngen._families.cache.reference.compact_kv import compact_kv
 from attngen._families.cache.reference.move_kv import move_kv
 from attngen._families.generation.reference.sample import sample, sampling_probabilities
+from attngen._families.pooling.reference.compress_kv import compress_kv
 from attngen.reference import buffers, indexer, linear, mla, rope
 
 __all__ = [
@@ -22,6 +23,7 @@ __all__ = [
     "attention_qkv",
     "buffers",
     "compact_kv",
+    "compress_kv",
     "find_shared_prefixes",
     "indexer",
     "linear",

@@ -20,19 +20,20 @@ int check_width(const Tensor& rows, int most) {
   return width;
 }
 
-Cache check_cache(const Tensor& cache, const Tensor& scale, int width) {
+template <class Arguments>
+Cache check_cache(const Arguments& in, int width) {
+  const Tensor& cache = in.cache;
   const Format packed = width == mla::V4Rows::kChannels ? Format::v4 : Format::packed;
   const Format format = cache.dtype() == ATTNGEN_UINT8      ? packed
                         : cache.dtype() == ATTNGEN_FP8_E4M3 ? Format::fp8
                                                             : Format::same;
-  const int stored = format == Format::v4       ? mla::V4Rows::kBytes
-                     : format == Format::packed ? Packed::kBytes
-                                                : width;
+  const mla::ScalesAfter after{bool(in.scales_after_row), bool(in.scales_after_page)};
+  require(!in.cache_scale || format == Format::fp8, "cache_scale needs an FP8 cache");
+  if (format == Format::v4) return {{}, mla::V4Rows::of(cache, after), format, nullptr};
+  const int stored = format == Format::packed ? Packed::kBytes : width;
   require(cache.size(-1) == stored, "cache must have a width of ", stored, ", got ", cache.size(-1));
-  require(!scale || format == Format::fp8, "cache_scale needs an FP8 cache");
-  if (format != Format::v4) return {cache.require_rows(16).rows(), {}, format, scale.data<float>()};
-  const mla::V4Rows rows = mla::V4Rows::of(cache);
-  return {rows.values, rows.exponents, format, nullptr};
+  mla::refuse_layout(after);
+  return {cache.require_rows(16).rows(), {}, format, in.cache_scale.template data<float>()};
 }
 
 AppendProblem check_append(const declared::MlaAppend& in) {
@@ -45,11 +46,11 @@ AppendProblem check_append(const declared::MlaAppend& in) {
   problem.latent = tokens.rows_of(in.latent);
   problem.k_pe = tokens.rows_of(in.k_pe);
   problem.k_pe_out = tokens.rows_of(in.k_pe_out);
-  problem.cache = check_cache(in.cache, in.cache_scale, latent_dim + rope_dim);
+  problem.cache = check_cache(in, latent_dim + rope_dim);
   const bool fits =
       problem.cache.format == Format::packed
           ? latent_dim == Packed::kLatentDim && rope_dim == Packed::kRopeDim
-          : problem.cache.format != Format::v4 || !rope_dim || latent_dim == mla::V4Rows::kFp8Channels;
+          : problem.cache.format != Format::v4 || !rope_dim || latent_dim == mla::V4Rows::kMixedFp8Channels;
   require(fits, "cache is packed, and so needs widths of 512 + 64, 512 + 0 or 448 + 64, got ", latent_dim,
           " + ", rope_dim);
 
@@ -65,7 +66,7 @@ LoadProblem check_load(const declared::MlaLoad& in) {
   const int width = check_width(in.out, kMaxLatentDim + kMaxRopeDim);
   LoadProblem problem{};
   problem.dtype = activation_dtype(in.out);
-  problem.cache = check_cache(in.cache, in.cache_scale, width);
+  problem.cache = check_cache(in, width);
   require(problem.cache.format != Format::packed || width == Packed::kLatentDim + Packed::kRopeDim,
           "cache is packed, and so out must have a width of 512 + 64 or 512, got ", width);
   require(in.start < INT32_MAX, "start must be from 0 to 2^31 - 2, got ", in.start, kLimit);

@@ -54,7 +54,7 @@ DEVICE void append_row(const AppendProblem& problem, int index) {
   UNROLL
   for (int span = 0, chunk = lane; span < kLatentSpans; ++span, chunk += kWarpLanes)
     row.store_latent(chunk, latent[span], chunk < problem.latent_chunks);
-  if (holds_k_pe) row.store_rest(problem.latent_chunks + lane, k_pe);
+  if (problem.rope_chunks) row.store_rest(problem.latent_chunks + lane, k_pe, holds_k_pe);
 }
 
 template <Dtype kDtype>

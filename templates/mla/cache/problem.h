@@ -25,7 +25,8 @@ struct Packed {
 };
 
 struct Cache {
-  Rows rows, exponents;  // the second in V4 only
+  Rows rows;
+  mla::V4Rows v4_rows;  // in their place
   Format format;
   const float* scale;  // FP8 only; may be null
 

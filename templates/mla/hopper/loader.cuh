@@ -26,7 +26,7 @@ class Loader {
 
   // Starts the next use, if there is one. FP8 keys are widened by the next call.
   DEVICE void advance(int looked_up) {
-    const bool had_keys = has_keys_;
+    const bool had_keys = has_keys_, was_fp4 = is_fp4_;
     const uint32_t their_use = use_ - 1;
     has_keys_ = steps_left_ > 0;
     if (has_keys_) {
@@ -39,7 +39,7 @@ class Loader {
       has_widened_ = had_keys;
       if (!had_keys) return;
       ptx::wait_for_copies<1>();
-      gather().widen(stage(their_use));
+      gather().widen(stage(their_use), was_fp4);
     }
   }
 
@@ -62,7 +62,7 @@ class Loader {
     const uint32_t present = WarpGather::present(address);
     storage_.pipeline.wait_empty(use_);
     storage_.present[Shared::stage(use_)][warp_] = present;
-    gather().template start<kFormat>(stage(use_), sources);
+    gather().template start<kFormat>(stage(use_), sources, is_fp4_);
     if constexpr (kFormat == KvDtype::same) {
       storage_.pipeline.full(use_).hold_for_copies();
       storage_.pipeline.full(use_).arrive_as_warp();
@@ -94,6 +94,7 @@ class Loader {
       const int page = ptx::uniform(looked_up);
       start_tma(problem.pools[0].has_page(page) ? page : -1);
     } else {
+      if (Config::kKvDtype == KvDtype::packed_v41) is_fp4_ = problem.pools[keys_.pool].is_fp4;
       start_rows<Config::kKvDtype>(keys_.address(problem, gather().row(), looked_up, gather().part()));
     }
     keys_.advance(problem, unit_, kStepKeys);
@@ -129,6 +130,7 @@ class Loader {
   int unit_, steps_left_ = 0;
   KeyCursor keys_{};
   bool has_keys_ = false, has_widened_ = false;  // of the use that was started last, and the one before
+  bool is_fp4_ = false;                          // of the keys that were started last
 };
 
 }  // namespace attngen::mla::hopper

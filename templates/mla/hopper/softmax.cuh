@@ -70,7 +70,10 @@ class SoftmaxWarpgroup {
     const int visible =
         ptx::uniform(problem.visible_keys(problem.query(segment.request, work.first_row), segment.keys));
     const int end = ptx::uniform(segment.end);
-    const int required = ptx::uniform(problem.required_keys(segment.keys));
+    const RequiredKeys all = problem.required_keys(segment.keys);
+    const RequiredKeys required{ptx::uniform(all.first_end),
+                                kHasV4Options ? ptx::uniform(all.extra_begin) : 0,
+                                kHasV4Options ? ptx::uniform(all.extra_end) : 0};
     int index = ptx::uniform(segment.begin);
     bool is_bad = starts_bad<Config>(problem, segment.keys);
     const float to_log2 = scores_to_log2<Config>(problem);
@@ -82,7 +85,7 @@ class SoftmaxWarpgroup {
     do {
       const bool came_by_tma = params_.tiled && visible >= (index + 1) * kStepKeys;
       step(queries, softmax, to_log2,
-           {came_by_tma, visible - index * kStepKeys, required - index * kStepKeys}, is_bad);
+           {came_by_tma, visible - index * kStepKeys, required.from(index * kStepKeys)}, is_bad);
     } while (++index < end);
     finish(softmax, unit, slot, is_bad);
   }

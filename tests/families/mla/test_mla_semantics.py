@@ -9,7 +9,8 @@ from tests.support.latent_batches import FP8, Batch, Prompts, ints, real_rows
 import attngen
 from attngen import mla
 from attngen._core.verifying.verdicts import Mismatch
-from attngen._families.mla.cases.calls import DenseCase, SparseCase
+from attngen._families.mla.cases.calls import DenseCase
+from attngen._families.mla.cases.sparse_calls import SparseCase
 from attngen._families.mla.reference import attend
 from attngen.reference import mla as reference
 

@@ -6,11 +6,12 @@ These calls run in every layer of a step, so they spare the microsecond that `im
 from torch import Tensor
 
 from attngen._core.arguments import Arguments
-from attngen._core.checks import require_tensor
 from attngen._families.attention.options import Backend, Softmax
 from attngen._families.attention.outputs import Result, checked_softmax_out, new_softmax
 from attngen._families.mla.operation import MLA, SCHEDULE
-from attngen._families.mla.reference.attend import output_for, schedule_for
+from attngen._families.mla.ranges import Ranges, keys_of
+from attngen._families.mla.reference.attend import output_for, schedule_for, v4_arguments
+from attngen._families.mla.reference.v4_rows import ScalesAfter, with_layout_unpacked
 
 _ALL_RESULTS, _SOFTMAX_RESULTS = ("out", "lse", "stats"), ("lse", "stats")
 
@@ -31,6 +32,7 @@ def decode(
     shared_prefixes: Tensor | None = None,
     cu_seqlens_q: Tensor | None = None,
     max_seqlen_q: int | None = None,
+    scales_after: ScalesAfter | None = None,
     return_softmax: Softmax | None = None,
     out: Tensor | None = None,
     softmax_out: Tensor | None = None,
@@ -43,7 +45,7 @@ def decode(
         q: float16 or bfloat16 `[batch, tokens, heads, width]`, or `[tokens, heads, width]` with
             `cu_seqlens_q`. Each head is its q_nope times the keys' up-projection, and then its rotated q_pe.
         cache: `[pages, page_size, 1, width]` in q's dtype or float8_e4m3fn; or packed, as uint8 with a last
-            axis of 656, or of 584 for a width of 512.
+            axis of 656, or of 584, 528 or 288 for a width of 512.
         page_table: int32 `[batch, pages]`.
         kv_lens: int32 `[batch]`. Each sequence's length, the new tokens included.
         scale: The model's softmax scale. It follows from the head size before absorbing, not from `width`.
@@ -58,6 +60,7 @@ def decode(
         cu_seqlens_q: `[batch + 1]` offsets of ragged queries. Rows outside them are 0, unless `out` is given.
         max_seqlen_q: With `cu_seqlens_q`, an upper bound on its lengths. A longer request gets NaN, and is
             reported.
+        scales_after: As in `append`.
         return_softmax: "lse" or "stats", as in `attention`.
         out: Where to write the result.
         softmax_out: As in `attention`.
@@ -86,6 +89,8 @@ def decode(
     if cu_seqlens_q is not None or max_seqlen_q is not None:
         given["cu_seqlens_q"], given["max_seqlen_q"] = cu_seqlens_q, max_seqlen_q
         given["clears_out"], given["clears_softmax"] = out is None, True
+    if scales_after is not None:
+        given |= with_layout_unpacked({"scales_after": scales_after})
     return _attend(
         given, rope_dim, cache_scale, softcap, sinks, return_softmax, out, softmax_out, workspace, backend
     )
@@ -112,7 +117,7 @@ def schedule(kv_lens: Tensor, *, out: Tensor | None = None) -> Tensor:
 def sparse(
     q: Tensor,
     cache: Tensor,
-    indices: Tensor,
+    indices: Tensor | Ranges,
     *,
     scale: float,
     counts: Tensor | None = None,
@@ -121,8 +126,12 @@ def sparse(
     softcap: float | None = None,
     sinks: Tensor | None = None,
     extra_cache: Tensor | None = None,
-    extra_indices: Tensor | None = None,
+    extra_indices: Tensor | Ranges | None = None,
     extra_counts: Tensor | None = None,
+    sequences: Tensor | None = None,
+    inverse_rope: tuple[Tensor, Tensor] | None = None,
+    positions: Tensor | None = None,
+    scales_after: ScalesAfter | None = None,
     batch_invariant: bool = False,
     return_softmax: Softmax | None = None,
     out: Tensor | None = None,
@@ -136,7 +145,7 @@ def sparse(
         q: `[batch, tokens, heads, width]` or `[tokens, heads, width]`, absorbed as in `decode`.
         cache: As in `decode`, or flat: `[slots, 1, width]`.
         indices: int32 `[..., topk]`, each a slot: page * page_size + offset. One that is outside the cache,
-            such as -1, is skipped. One that is listed twice counts twice.
+            such as -1, is skipped. One that is listed twice counts twice. Or `Ranges`.
         scale: As in `decode`.
         counts: int32 `[...]`. How many leading indices of each token count; the others are not followed.
             A count of 0 or less is padding.
@@ -145,9 +154,14 @@ def sparse(
         softcap: As in `decode`.
         sinks: As in `decode`.
         extra_cache: A second pool in the format of `cache`, such as one of compressed tokens. Its rows join
-            the same softmax.
+            the same softmax. Rows of 528 and 288 bytes may share a call.
         extra_indices: As `indices`, for the second pool.
         extra_counts: As `counts`, for the second pool.
+        sequences: int32 `[...]`. Each token's row in the page tables of `Ranges`; by default its batch index.
+        inverse_rope: float32 tables `(cos, sin)` of up to 32 frequencies. The output's last channels are
+            turned back from `positions`, in neighbouring pairs. It needs a `rope_dim` of 0.
+        positions: int32 or int64 `[...]`, each token's row of those tables.
+        scales_after: As in `append`, for both pools.
         batch_invariant: Makes a token's bits independent of the rest of the batch. Its list is then never
             split, which slows batches that are too small to fill the card.
         return_softmax: "lse" or "stats", as in `attention`.
@@ -163,11 +177,14 @@ def sparse(
         ValueError: An argument is wrong. Nothing was launched.
         NoKernelError: The library has no kernel for the call.
     """
-    given = {"q": q, "cache": cache, "indices": require_tensor("indices", indices), "scale": scale}
+    given = {"q": q, "cache": cache, "scale": scale, **keys_of(indices)}
     if counts is not None:
         given["counts"] = counts
     if extra_cache is not None or extra_indices is not None or extra_counts is not None:
-        given |= {"extra_cache": extra_cache, "extra_indices": extra_indices, "extra_counts": extra_counts}
+        given |= {"extra_cache": extra_cache, "extra_counts": extra_counts}
+        given |= {} if extra_indices is None else keys_of(extra_indices, "extra_")
+    if not sequences is inverse_rope is positions is scales_after is None:
+        given |= v4_arguments(sequences, inverse_rope, positions, scales_after)
     if batch_invariant is not False:
         given["batch_invariant"] = batch_invariant
     return _attend(

@@ -9,6 +9,7 @@ from attngen._core.operation import Operator
 from attngen._core.signatures import implemented_by
 from attngen._families.cache.reference.rotation import with_rope_unpacked
 from attngen._families.mla.reference import cache as reference
+from attngen._families.mla.reference.v4_rows import ScalesAfter, with_layout_unpacked
 from attngen_families.mla.mla_cache import MlaAppend, MlaLoad
 
 _APPEND = Operator(MlaAppend, on_cpu=reference.write)
@@ -31,7 +32,7 @@ def _append(
         "kv_lens": kv_lens,
         **options,
     }
-    _APPEND.run(with_rope_unpacked(given))
+    _APPEND.run(with_layout_unpacked(with_rope_unpacked(given)))
     return given.get("q_pe") if (q_pe_out := given.get("q_pe_out")) is None else q_pe_out
 
 
@@ -53,6 +54,7 @@ def append(
     rope: tuple[Tensor, Tensor] | None = None,
     rope_interleaved: bool = False,
     positions: Tensor | None = None,
+    scales_after: ScalesAfter | None = None,
 ) -> Tensor | None:
     """Writes new tokens into a latent cache, in its format, and rotates k_pe and q_pe on the way.
 
@@ -63,7 +65,8 @@ def append(
             `cu_seqlens_q` or `slot_mapping`.
         k_pe: `[..., rope_dim]`, or None if the model has none.
         cache: `[pages, page_size, 1, latent_dim + rope_dim]` in latent's dtype or float8_e4m3fn; or, for
-            512 + 64, packed as uint8 with a last axis of 656; or for 512 + 0 and 448 + 64, of 584.
+            512 + 64, packed as uint8 with a last axis of 656; or for 512 + 0 and 448 + 64, of 584, 528
+            or 288.
         page_table: int32 `[batch, pages]`.
         kv_lens: int32 `[batch]`. Each sequence's length, the new tokens included.
         slot_mapping: In place of those two, int32 or int64 page * page_size + offset for each token, or -1 to
@@ -78,6 +81,7 @@ def append(
         rope: Tables `(cos, sin)`, as in `append_kv`.
         rope_interleaved: Pairs neighbouring channels, as DeepSeek's models do, rather than the two halves.
         positions: An int32 or int64 position for each token, in place of its number.
+        scales_after: Where rows of 528 or 288 bytes have their scales: after each "row", or after the "page".
 
     Returns:
         The rotated queries, or None without `q_pe`.
@@ -98,6 +102,7 @@ def load(
     dtype: torch.dtype | None = None,
     cache_scale: Tensor | None = None,
     out: Tensor | None = None,
+    scales_after: ScalesAfter | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Reads and dequantises a range of the batch's cached tokens, with the sequences laid end to end.
 
@@ -110,6 +115,7 @@ def load(
         dtype: float16 or bfloat16. By default that of `out` or of a 16-bit cache, or else bfloat16.
         cache_scale: As in `append`.
         out: Where to write the rows.
+        scales_after: As in `append`.
 
     Returns:
         The rows `[count, width]`, and the sequences' int32 offsets `[batch + 1]` among them.
@@ -129,5 +135,7 @@ def load(
     }
     if cache_scale is not None:
         given["cache_scale"] = cache_scale
+    if scales_after is not None:
+        given |= with_layout_unpacked({"scales_after": scales_after})
     LOAD.run(given, new=("cu_seqlens", "out") if out is None else ("cu_seqlens",))
     return rows, cu_seqlens

@@ -11,9 +11,9 @@ from attngen._core.checks import expect_within
 from attngen_families.operation import Operation
 
 
-def unpack_rope(rope: object) -> tuple[Tensor, Tensor]:
+def unpack_rope(rope: object, name: str = "rope") -> tuple[Tensor, Tensor]:
     if not isinstance(rope, (tuple, list)) or len(rope) != 2:
-        raise TypeError(f"rope must be a pair of tensors (cos, sin), not {type(rope).__name__}")
+        raise TypeError(f"{name} must be a pair of tensors (cos, sin), not {type(rope).__name__}")
     return rope[0], rope[1]
 
 

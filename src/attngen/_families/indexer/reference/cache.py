@@ -68,15 +68,10 @@ def append(
     call = checked(IndexerAppend, locals())
     dim = call.size.dim
     formats.expect_dim("k", dim)
-    format: Format = "fp4" if cache.shape[-1] == dim // 2 + formats.SCALE_BYTES else "fp8"
-    formats.expect_cache(cache, dim // formats.channels_per_byte(format))
+    formats.expect_cache(cache, dim // formats.channels_per_byte(formats.format_in(cache, dim)))
     placement = place(call, cache)
-    values, scales = formats.encode(
-        k.detach().flatten(0, -2)[placement.rows[placement.written]], format, power_of_two
-    )
-    cached_values, cached_scales = formats.page_views(cache)
-    cached_values[placement.slots] = as_bytes(values)
-    cached_scales[placement.slots] = scales.view(torch.uint8).view(-1, formats.SCALE_BYTES)
+    keys = k.detach().flatten(0, -2)[placement.rows[placement.written]]
+    formats.write_slots(cache, placement.slots, keys, power_of_two)
 
 
 def gather(

@@ -90,6 +90,17 @@ def read_slots(cache: Tensor, slots: tuple[Tensor, Tensor], format: Format) -> P
     return values.view(FP8), scales.flatten().view(torch.float32)
 
 
+def format_in(cache: Tensor, dim: int) -> Format:
+    return "fp4" if cache.shape[-1] == dim // 2 + SCALE_BYTES else "fp8"
+
+
+def write_slots(cache: Tensor, slots: tuple[Tensor, ...], keys: Tensor, power_of_two: bool) -> None:
+    values, scales = encode(keys, format_in(cache, keys.shape[-1]), power_of_two)
+    cached_values, cached_scales = page_views(cache)
+    cached_values[slots] = values.view(torch.uint8)
+    cached_scales[slots] = scales.view(torch.uint8).view(-1, SCALE_BYTES)
+
+
 def encode(x: Tensor, format: Format, power_of_two: bool = False) -> Pair:
     x = x.float()
     if format == "fp8":

@@ -17,19 +17,25 @@ from attngen._core.verifying.verdicts import Mismatch
 from attngen._families.attention.cases.comparison import Comparison
 from attngen._families.attention.reference.problem import Problem
 from attngen._families.mla.operation import MLA
-from attngen._families.mla.reference.attend import as_paged_attention
-from attngen._families.mla.reference.rows import PACKED, packed_bytes, write_rows
+from attngen._families.mla.reference.attend import as_paged_attention, is_sparse
+from attngen._families.mla.reference.rows import PACKED, PACKED_BYTES, write_rows
+from attngen._families.mla.reference.v4_rows import (
+    FP4_BYTES,
+    FP8_BYTES,
+    MIXED_BYTES,
+    ScalesAfter,
+    with_layout_unpacked,
+)
 from attngen_families.mla.mla import Mla
 
-CACHE_DTYPES = {"fp8": FP8, "packed": PACKED, "packed_v4": PACKED}
+CACHE_DTYPES = {"fp8": FP8, "packed": PACKED, "packed_v4": PACKED, "packed_v41": PACKED}
 
+_PACKED_BYTES = {"packed": PACKED_BYTES, "packed_v4": MIXED_BYTES, "packed_v41": FP8_BYTES}
 _CACHE_SCALE = 0.3
 _STRAY_ROWS = 2  # before and after ragged queries
-_POOL_ROWS = 700  # that sparse queries choose from
-_MOST_PAIRS = 1 << 15  # of a sparse query token and a key, which the reference takes its time over
 
 
-class _Maker:
+class Maker:
     def __init__(self, seed: int, device: torch.device) -> None:
         self.device = device
         self._generator = torch.Generator(device).manual_seed(seed)
@@ -62,6 +68,8 @@ class LatentCase:
     q_apart: bool = False  # its latent and rope channels are two tensors
     cache_apart: bool = False  # likewise, where the format allows
     sharpness: float = 1  # the spread of the scores
+    scales_after: ScalesAfter = "row"  # in packed_v41
+    has_fp4: tuple[bool, bool] = (False, True)  # likewise, for each pool
     seed: int = 0
 
     def check(self, device: torch.device | str) -> None:
@@ -70,7 +78,7 @@ class LatentCase:
         faults = [f"bytes around {name} were written" for name, x in guarded.items() if not x.guards_hold()]
         call = checked(Mla, arguments)
         out, softmax = call.out, call.lse if call.stats is None else call.stats
-        if call.indices is not None:
+        if is_sparse(call):
             last = out.ndim - 3
             out = out.flatten(0, last)[:, None]
             softmax = None if softmax is None else softmax.flatten(0, last)[:, None]
@@ -80,7 +88,7 @@ class LatentCase:
             raise Mismatch("\n  ".join([repr(self), *faults]))
 
     def arguments(self, device: torch.device) -> tuple[Arguments, dict[str, Guarded]]:
-        make, width = _Maker(self.seed, device), self.latent_dim + self.rope_dim
+        make, width = Maker(self.seed, device), self.latent_dim + self.rope_dim
         rows = (*self._token_shape, self.heads)
         guarded = {"out": Guarded((*rows, self.latent_dim), self.dtype, device, gaps=True)}
         if self.softmax:
@@ -97,29 +105,38 @@ class LatentCase:
             given["q"], given["q_rope"] = self._apart(given["q"])
         if self.cache_apart and self.rope_dim and self.kv_dtype != "packed" and "extra_cache" not in given:
             given["cache"], given["cache_rope"] = self._apart(given["cache"])
-        return given, guarded
+        return with_layout_unpacked(given | {"scales_after": self._layout}), guarded
+
+    @property
+    def _layout(self) -> ScalesAfter | None:
+        layouts: dict[str, ScalesAfter] = {"packed_v4": "page", "packed_v41": self.scales_after}
+        return layouts.get(self.kv_dtype)
 
     @property
     def _token_shape(self) -> tuple[int, ...]:
         raise NotImplementedError
 
-    def _keys(self, make: _Maker) -> dict[str, Any]:
+    def _keys(self, make: Maker) -> dict[str, Any]:
         raise NotImplementedError
 
     def _apart(self, rows: Tensor) -> tuple[Tensor, Tensor]:
         return rows[..., : self.latent_dim], rows[..., self.latent_dim :].contiguous()
 
-    def _cache(self, make: _Maker, pages: int, page_size: int, slots: Tensor) -> Tensor:
+    def _cache(self, make: Maker, pages: int, page_size: int, slots: Tensor, pool: int = 0) -> Tensor:
         """Random rows at `slots`, in pages with gaps between them."""
         width, dtype = self.latent_dim + self.rope_dim, CACHE_DTYPES.get(self.kv_dtype, self.dtype)
         real, row_bytes = make.normal(len(slots), width), width * dtype.itemsize
         if dtype == PACKED:  # so that a row's groups have different scales
             real *= real.new_tensor([2, 2, 1, 1 / 2, 1 / 4, 1 / 8, 1, 1, 1]).repeat_interleave(64)[:width]
-            row_bytes = packed_bytes(width)
+            real[:, 32:48] /= 4
+            is_fp4 = self.kv_dtype == "packed_v41" and self.has_fp4[pool]
+            row_bytes = FP4_BYTES if is_fp4 else _PACKED_BYTES[self.kv_dtype]
         page_bytes = page_size * row_bytes
         memory = torch.full((pages, 2 * page_bytes + 16), MARKER, dtype=torch.uint8, device=make.device)
         cache = memory[:, 16 : 16 + page_bytes].view(pages, page_size, 1, row_bytes).view(dtype)
-        write_rows(cache, (slots // page_size, slots % page_size), real, real.new_tensor(_CACHE_SCALE))
+        write_rows(
+            cache, (slots // page_size, slots % page_size), real, real.new_tensor(_CACHE_SCALE), self._layout
+        )
         return cache
 
 
@@ -142,7 +159,7 @@ class DenseCase(LatentCase):
     def _token_shape(self) -> tuple[int, ...]:
         return (self._offsets[-1] + _STRAY_ROWS,) if self.ragged else (len(self.kv_lens), self.tokens)
 
-    def _keys(self, make: _Maker) -> dict[str, Any]:
+    def _keys(self, make: Maker) -> dict[str, Any]:
         batch, size, kv_lens = len(self.kv_lens), self.page_size, make.indices(self.kv_lens)
         width = max(self.kv_lens) // size + 2
         table, tokens = make.order(batch * width).view(batch, width), torch.arange(width * size).to(kv_lens)
@@ -174,41 +191,3 @@ class DenseCase(LatentCase):
                 table[request, :common] = own[group, :common]
             claims.append((group, pages * self.page_size) if is_member else (-1, 0))
         return claims
-
-
-@dataclass(frozen=True)
-class SparseCase(LatentCase):
-    tokens: tuple[int, ...] = (3,)
-    topk: int = 128
-    holes: bool = False  # some indices are outside the cache
-    counts: bool = False  # the indices after a count name rows of NaN
-    extra_topk: int = 0
-    flat: bool = False
-
-    @property
-    def _token_shape(self) -> tuple[int, ...]:
-        return (*self.tokens[:-1], min(self.tokens[-1], _MOST_PAIRS // self.topk))
-
-    def _keys(self, make: _Maker) -> dict[str, Any]:
-        keys = self._pool(make, self.page_size, self.topk)
-        if self.extra_topk:
-            keys |= {f"extra_{name}": value for name, value in self._pool(make, 2, self.extra_topk).items()}
-        return keys
-
-    def _pool(self, make: _Maker, page_size: int, topk: int) -> dict[str, Any]:
-        is_flat = self.flat and self.kv_dtype != "packed_v4"
-        page_size = 1 if self.flat else page_size
-        pages = 2 * _POOL_ROWS // page_size + 1
-        order, shape = make.order(pages * page_size), (*self._token_shape, topk)
-        slots = order[order != 0]  # slot 0 is where a kernel is likeliest to look for a skipped index
-        cache = self._cache(make, pages, page_size, slots[:_POOL_ROWS])
-        indices, counts = slots[make.below(_POOL_ROWS, *shape)], None
-        if self.holes:
-            outside = make.indices([-1, -1, -1, -(1 << 31), len(order), (1 << 31) - 1])
-            indices = torch.where(make.below(3, *shape) == 0, outside[make.below(6, *shape)], indices)
-            indices.view(-1, topk)[1::4, : topk // 2 + 1] = -1
-        if self.counts:
-            counts = make.below(topk + 1, *self._token_shape)
-            counts.view(-1)[1::5], counts.view(-1)[2::5] = 0, topk
-            indices = torch.where(torch.arange(topk).to(counts) < counts[..., None], indices, slots[-1])
-        return {"cache": cache[:, 0] if is_flat else cache, "indices": indices, "counts": counts}

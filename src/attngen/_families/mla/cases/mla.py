@@ -10,7 +10,8 @@ from attngen._core.planning import explain
 from attngen._core.verifying.twins import mixtures
 from attngen._core.verifying.verdicts import Kernel, Mismatch, check_all
 from attngen._families.attention.cases.case import DTYPES
-from attngen._families.mla.cases.calls import DenseCase, LatentCase, SparseCase
+from attngen._families.mla.cases.calls import DenseCase, LatentCase
+from attngen._families.mla.cases.sparse_calls import SparseCase
 from attngen._families.mla.operation import MLA
 
 _CASES = 14  # of each kind
@@ -24,6 +25,8 @@ _SHARED: dict[str, tuple[Any, ...]] = {
     "cache_apart": (False, False, False, True),
     "sharpness": (1, 1, 6),
     "softcap": (None, 2.5, None, 30.0, None),
+    "scales_after": ("row", "page"),
+    "has_fp4": ((False, True), (False, False), (True, False)),
 }
 DENSE_CHOICES = _SHARED | {
     "kv_lens": (
@@ -53,6 +56,8 @@ SPARSE_CHOICES = _SHARED | {
     "counts": (False, True),
     "extra_topk": (0, 0, 50, 192),
     "flat": (False, False, True),
+    "ranged": ((False, False), (True, False), (True, True), (False, True)),
+    "frequencies": (0, 32, 5),
 }
 
 

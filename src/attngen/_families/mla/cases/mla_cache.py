@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from attngen import mla
 from attngen._core.verifying.twins import Arena, expect_kernel, expect_same_bytes, mixtures
@@ -16,16 +15,25 @@ from attngen._families.mla.cases.accumulate import accumulate_cases
 from attngen._families.mla.cases.calls import CACHE_DTYPES
 from attngen._families.mla.reference import v4_rows
 from attngen._families.mla.reference.cache import read
-from attngen._families.mla.reference.rows import PACKED_LATENT, PACKED_ROPE, packed_bytes, write_rows
+from attngen._families.mla.reference.rows import PACKED_BYTES, PACKED_LATENT, PACKED_ROPE, write_rows
+from attngen._families.mla.reference.v4_rows import ScalesAfter, with_layout_unpacked
 from attngen.reference import mla as reference
 
 _APPEND_CASES, _LOAD_CASES = 40, 20
+_V4_FORMATS: tuple[tuple[int, ScalesAfter], ...] = (
+    (584, "page"),
+    (528, "row"),
+    (528, "page"),
+    (288, "row"),
+    (288, "page"),
+)
 
 _FORMATS: dict[str, tuple[Any, ...]] = {
     "kv_dtype": ("same", "fp8", "packed", "packed"),
     "widths": ((512, 64), (448, 64), (512, 0), (256, 64), (24, 8), (264, 248)),
     "page_size": (1, 3, 64),
     "scaled": (False, True),
+    "v4_format": _V4_FORMATS,
 }
 APPEND_CHOICES = _FORMATS | {
     "lengths": ((1,), (5, 0, 19, 1), (0, 0, 2, 0), (1, 0, 2) * 12),
@@ -53,18 +61,21 @@ class _Format:
     kv_dtype: str = "same"
     widths: tuple[int, int] = (512, 64)  # unless the format is packed, and cannot have them
     scaled: bool = False  # if the format is FP8
+    v4_format: tuple[int, ScalesAfter] = (584, "page")  # if it is packed, with 512 channels
 
     @property
     def _widths(self) -> tuple[int, int]:
         is_unfit = self.kv_dtype == "packed" and self.widths not in ((512, 0), (448, 64))
         return (PACKED_LATENT, PACKED_ROPE) if is_unfit else self.widths
 
-    def _cache(self, arena: Arena, pages: int, page_size: int) -> dict[str, Tensor]:
+    def _cache(self, arena: Arena, pages: int, page_size: int) -> dict[str, Any]:
         width, dtype = sum(self._widths), CACHE_DTYPES.get(self.kv_dtype, self.dtype)
-        width = packed_bytes(width) if self.kv_dtype == "packed" else width
-        if width == v4_rows.BYTES:  # which allows gaps only between pages
-            padded = arena.noise("cache", (pages, 2 * page_size, 1, width), dtype)
-            return {"cache": padded[:, :page_size]}
+        if self.kv_dtype == "packed" and width == v4_rows.WIDTH:
+            size, scales_after = self.v4_format
+            gap = 16 * (scales_after == "row")  # else there may be gaps only between pages
+            padded = arena.noise("cache", (pages, 2 * page_size, 1, size + gap), dtype)
+            return {"cache": padded[:, :page_size, :, :size], "scales_after": scales_after}
+        width = PACKED_BYTES if self.kv_dtype == "packed" else width
         padded = arena.noise("cache", (pages, page_size, 1, width + 16), dtype)
         is_scaled = self.scaled and self.kv_dtype == "fp8"
         scale = {"cache_scale": torch.tensor([0.3], device=arena.device)} if is_scaled else {}
@@ -115,7 +126,7 @@ class LoadCase(_Format):
     def check(self, device: torch.device | str) -> None:
         def arguments(arena: Arena) -> dict[str, Any]:
             names = ["cu_seqlens", *["cu_seqlens_q", "narrowed_q"] * self.narrows]
-            given = self.arguments(arena)
+            given = with_layout_unpacked(self.arguments(arena))
             del given["count"]
             return given | {name: arena.noise(name, (len(self.kv_lens) + 1,), torch.int32) for name in names}
 
@@ -134,7 +145,7 @@ class LoadCase(_Format):
         place = torch.unravel_index(
             torch.arange(cache.shape[:2].numel(), device=cache.device), cache.shape[:2]
         )
-        write_rows(cache, place, real.flatten(0, 2).to(cache.device))
+        write_rows(cache, place, real.flatten(0, 2).to(cache.device), None, arguments.get("scales_after"))
         return arguments | {
             "page_table": arena.page_table(batch, table_width, len(cache)),
             "kv_lens": arena.indices(self.kv_lens),
@@ -153,6 +164,11 @@ def verify(kernel: Kernel, device: torch.device | str) -> None:
     cases += [LatentAppendCase(dtype, **mixture) for mixture in mixtures(APPEND_CHOICES, _APPEND_CASES)]
     # With many tokens, one warp takes several of a token's groups of heads.
     cases += [LatentAppendCase(dtype, "packed", lengths=(2200,), heads=(40, 1), interleaved=True)]
+    for v4 in _V4_FORMATS:
+        cases += [
+            LatentAppendCase(dtype, kv_dtype="packed", widths=(448, 64), v4_format=v4),
+            LoadCase(dtype, "packed", (512, 0), v4_format=v4),
+        ]
     cases += [LoadCase(dtype, **mixture) for mixture in mixtures(LOAD_CHOICES, _LOAD_CASES)]
     for case in cases:
         case.check(device)

@@ -16,8 +16,18 @@ from attngen._core.declared import checked
 from attngen._core.ragged_rows import ragged_rows
 from attngen._families.attention.outputs import Result, checked_softmax_out
 from attngen._families.attention.reference.attend import paged_attention
+from attngen._families.cache.reference.rotation import unpack_rope
+from attngen._families.mla.ranges import Ranges, keys_of
+from attngen._families.mla.reference import v4_options
 from attngen._families.mla.reference.cache import slots_in_range
 from attngen._families.mla.reference.rows import check_cache, check_format, read_slots, slot_count, width_of
+from attngen._families.mla.reference.v4_rows import (
+    MIXED_BYTES,
+    ScalesAfter,
+    is_v4,
+    layout_of,
+    with_layout_unpacked,
+)
 from attngen_families.mla.mla import Mla, MlaSchedule
 
 # As in templates/mla/schedule.h: a request costs its blocks of keys, and some more for its start and end.
@@ -40,12 +50,13 @@ def decode(
     shared_prefixes: Tensor | None = None,
     cu_seqlens_q: Tensor | None = None,
     max_seqlen_q: int | None = None,
+    scales_after: ScalesAfter | None = None,
     return_softmax: str | None = None,
     out: Tensor | None = None,
     softmax_out: Tensor | None = None,
 ) -> Result:
     """`attngen.mla.decode` in plain PyTorch."""
-    return _with_results(**locals())
+    return _with_results(**with_layout_unpacked(dict(locals())))
 
 
 def schedule(kv_lens: Tensor, *, out: Tensor | None = None) -> Tensor:
@@ -59,7 +70,7 @@ def schedule(kv_lens: Tensor, *, out: Tensor | None = None) -> Tensor:
 def sparse(
     q: Tensor,
     cache: Tensor,
-    indices: Tensor,
+    indices: Tensor | Ranges,
     *,
     scale: float,
     counts: Tensor | None = None,
@@ -68,16 +79,40 @@ def sparse(
     softcap: float | None = None,
     sinks: Tensor | None = None,
     extra_cache: Tensor | None = None,
-    extra_indices: Tensor | None = None,
+    extra_indices: Tensor | Ranges | None = None,
     extra_counts: Tensor | None = None,
+    sequences: Tensor | None = None,
+    inverse_rope: tuple[Tensor, Tensor] | None = None,
+    positions: Tensor | None = None,
+    scales_after: ScalesAfter | None = None,
     batch_invariant: bool = False,
     return_softmax: str | None = None,
     out: Tensor | None = None,
     softmax_out: Tensor | None = None,
 ) -> Result:
     """`attngen.mla.sparse` in plain PyTorch."""
-    expect_tensors(indices=indices)
-    return _with_results(**locals())
+    given = dict(locals())
+    given |= keys_of(given.pop("indices"))
+    del given["extra_indices"], given["inverse_rope"], given["scales_after"]
+    given |= {} if extra_indices is None else keys_of(extra_indices, "extra_")
+    return _with_results(**given | v4_arguments(sequences, inverse_rope, positions, scales_after))
+
+
+def v4_arguments(
+    sequences: Tensor | None,
+    inverse_rope: tuple[Tensor, Tensor] | None,
+    positions: Tensor | None,
+    scales_after: ScalesAfter | None,
+) -> dict[str, Any]:
+    """Those of `sparse`, as the operation declares them."""
+    given: dict[str, Any] = {"sequences": sequences, "positions": positions, "scales_after": scales_after}
+    if inverse_rope is not None:
+        given["inverse_cos"], given["inverse_sin"] = unpack_rope(inverse_rope, "inverse_rope")
+    return with_layout_unpacked(given)
+
+
+def is_sparse(call: Mla) -> bool:
+    return call.indices is not None or call.ranges is not None
 
 
 def output_for(q: Tensor, rope_dim: int, out: Tensor | None) -> Tensor:
@@ -103,7 +138,7 @@ def schedule_for(kv_lens: Tensor, out: Tensor | None) -> Tensor:
 
 def attend(return_softmax: str | None = None, **arguments: Any) -> Tensor:
     """Runs the operation. It also returns the softmax figures, in the precision that they have."""
-    if arguments.get("indices") is None:
+    if arguments.get("indices") is None and arguments.get("ranges") is None:
         expect_tensors(page_table=arguments.get("page_table"), kv_lens=arguments.get("kv_lens"))
     call = checked(Mla, arguments)
     out, mode = (
@@ -114,7 +149,9 @@ def attend(return_softmax: str | None = None, **arguments: Any) -> Tensor:
     options["scale"] = min(max(call.scale, 1e-30), 1e30)  # attention's range; q takes what lies beyond it
     q = q.to(k.dtype) * (call.scale / options["scale"])
     values, softmax = paged_attention(q, k, v, return_softmax=mode, **options)
-    if call.indices is not None:
+    if call.inverse_cos is not None:
+        values = v4_options.turned_back(call, values, options["kv_lens"] > 0)
+    if is_sparse(call):
         values, softmax = (x.view(*out.shape[:-2], *x.shape[2:]) for x in (values, softmax))
 
     if call.cu_seqlens_q is None or call.clears_out:
@@ -143,16 +180,16 @@ def as_paged_attention(call: Mla) -> tuple[tuple[Tensor, Tensor, Tensor], dict[s
     latent_dim, width = call.size.latent_dim, q.shape[-1]
     if call.size.heads == 0:
         raise ValueError(f"q must have at least one head, got shape {list(q.shape)}")
-    check_cache("cache", cache, q.dtype, width, flat=call.indices is not None)
+    check_cache("cache", cache, q.dtype, width, layout_of(call), flat=is_sparse(call))
     check_format(cache, call.cache_scale, latent_dim, width - latent_dim)
     if q.numel():
         require_positive("cache_scale", call.cache_scale)
 
-    if call.indices is None:
-        rows, keys, lengths = _dense_keys(call, cache)
-    else:
-        rows, keys, lengths = _sparse_keys(call, cache, call.indices)
+    if is_sparse(call):
+        rows, keys, lengths = _sparse_keys(call, cache)
         q = q.flatten(0, -3)[:, None]
+    else:
+        rows, keys, lengths = _dense_keys(call, cache)
     in_use = torch.arange(int(lengths.max()) if len(lengths) else 0, device=q.device) < lengths[:, None]
     options = {
         "page_table": keys.new_zeros(in_use.shape).masked_scatter(in_use, keys),
@@ -196,12 +233,23 @@ def _dense_keys(call: Mla, cache: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return *_distinct_rows(call, cache, slots), kv_lens
 
 
-def _sparse_keys(call: Mla, cache: Tensor, indices: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def _sparse_keys(call: Mla, cache: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """As `_dense_keys`."""
+    indices, extra_indices = call.indices, call.extra_indices
+    if call.ranges is not None:
+        indices = v4_options.listed(call, cache, call.ranges, call.range_table, call.longest_range)
+    assert indices is not None
     chosen = _chosen("counts", cache, indices, call.counts)
     rows, keys = _distinct_rows(call, cache, indices[chosen])
-    if (extra_cache := call.extra_cache) is not None and (extra_indices := call.extra_indices) is not None:
-        check_cache("extra_cache", extra_cache, call.q.dtype, width_of(cache), flat=True)
+    if (extra_cache := call.extra_cache) is not None:
+        check_cache("extra_cache", extra_cache, call.q.dtype, width_of(cache), layout_of(call), flat=True)
+        size, extra_size = cache.shape[-1], extra_cache.shape[-1]
+        if is_v4(cache) and (size == MIXED_BYTES) != (extra_size == MIXED_BYTES):
+            raise ValueError(f"rows of 584 bytes share a call with no others, got {size} and {extra_size}")
+        if call.extra_ranges is not None:
+            ranges = call.extra_ranges, call.extra_range_table, call.extra_longest_range
+            extra_indices = v4_options.listed(call, extra_cache, *ranges)
+        assert extra_indices is not None
         extra_chosen = _chosen("extra_counts", extra_cache, extra_indices, call.extra_counts)
         extra_rows, extra_keys = _distinct_rows(call, extra_cache, extra_indices[extra_chosen])
         table = [indices.masked_scatter(chosen, keys)]
@@ -224,4 +272,4 @@ def _distinct_rows(call: Mla, cache: Tensor, slots: Tensor) -> tuple[Tensor, Ten
     """The real rows at `slots` without repeats, and which of them each slot has."""
     distinct, keys = torch.unique(slots.long(), return_inverse=True)
     wide = torch.promote_types(call.q.dtype, torch.float32)
-    return read_slots(cache, distinct, call.cache_scale, wide), keys.int()
+    return read_slots(cache, distinct, call.cache_scale, wide, layout_of(call)), keys.int()

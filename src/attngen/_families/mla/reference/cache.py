@@ -18,6 +18,7 @@ from attngen._families.mla.reference.rows import (
     width_of,
     write_rows,
 )
+from attngen._families.mla.reference.v4_rows import ScalesAfter, layout_of, with_layout_unpacked
 from attngen_families.mla.mla_cache import MlaAppend, MlaLoad
 
 
@@ -38,9 +39,10 @@ def append(
     rope: tuple[Tensor, Tensor] | None = None,
     rope_interleaved: bool = False,
     positions: Tensor | None = None,
+    scales_after: ScalesAfter | None = None,
 ) -> Tensor | None:
     """`attngen.mla.append` in plain PyTorch."""
-    write(**with_rope_unpacked(dict(locals())))
+    write(**with_layout_unpacked(with_rope_unpacked(dict(locals()))))
     return q_pe if q_pe_out is None else q_pe_out
 
 
@@ -48,7 +50,7 @@ def write(**arguments: Any) -> None:
     call = checked(MlaAppend, arguments)
     latent, cache, q_pe = call.latent, call.cache, call.q_pe
     k_pe = (latent[..., :0] if call.k_pe is None else call.k_pe)[..., None, :]  # as one head
-    check_cache("cache", cache, latent.dtype, latent.shape[-1] + k_pe.shape[-1])
+    check_cache("cache", cache, latent.dtype, latent.shape[-1] + k_pe.shape[-1], layout_of(call))
     check_format(cache, call.cache_scale, latent.shape[-1], k_pe.shape[-1])
     rotation = None if call.rope_cos is None else Rotation.of(call, k_pe)
     placement = place(call, cache, call.q_lens)
@@ -69,7 +71,7 @@ def write(**arguments: Any) -> None:
         if call.k_pe_out is not None:
             call.k_pe_out[tokens] = keys[:, 0]
     rows = torch.cat([latent[tokens], keys[:, 0]], -1)[placement.written]
-    write_rows(cache, placement.slots, rows, call.cache_scale)
+    write_rows(cache, placement.slots, rows, call.cache_scale, layout_of(call))
 
 
 def load(
@@ -82,20 +84,21 @@ def load(
     dtype: torch.dtype | None = None,
     cache_scale: Tensor | None = None,
     out: Tensor | None = None,
+    scales_after: ScalesAfter | None = None,
 ) -> tuple[Tensor, Tensor]:
     """`attngen.mla.load` in plain PyTorch."""
     out, cu_seqlens = new_results(cache, kv_lens, start, count, dtype, out)
-    read(**locals())
+    read(**with_layout_unpacked(dict(locals())))
     return out, cu_seqlens
 
 
 def read(**arguments: Any) -> None:
     call = checked(MlaLoad, arguments)
     cache, out = call.cache, call.out
-    check_cache("cache", cache, out.dtype, call.size.width)
+    check_cache("cache", cache, out.dtype, call.size.width, layout_of(call))
     check_format(cache, call.cache_scale, PACKED_LATENT, call.size.width - PACKED_LATENT)
     slots, offsets = slots_in_range(cache, call.page_table, call.kv_lens, call.start, call.size.count)
-    out[: len(slots)] = read_slots(cache, slots, call.cache_scale, out.dtype)
+    out[: len(slots)] = read_slots(cache, slots, call.cache_scale, out.dtype, layout_of(call))
     out[len(slots) :] = 0
     call.cu_seqlens.copy_(offsets)
     if call.cu_seqlens_q is not None and call.narrowed_q is not None:

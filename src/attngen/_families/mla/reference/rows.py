@@ -8,6 +8,7 @@ from attngen._core.formats import FP8, dequantize, quantize_fp8
 from attngen._core.page_map import as_bytes
 from attngen._families.mla.reference import v4_rows
 from attngen._families.mla.reference.groups import quantize_groups
+from attngen._families.mla.reference.v4_rows import ScalesAfter
 
 PACKED = torch.uint8
 PACKED_LATENT, PACKED_ROPE, PACKED_BYTES = 512, 64, 656
@@ -23,19 +24,30 @@ def width_of(cache: Tensor) -> int:
     return PACKED_LATENT + PACKED_ROPE if cache.dtype == PACKED else cache.shape[-1]
 
 
-def packed_bytes(width: int) -> int:
-    return v4_rows.BYTES if width == v4_rows.WIDTH else PACKED_BYTES
+def packed_sizes(width: int) -> tuple[int, ...]:
+    is_v4 = width == v4_rows.WIDTH
+    return (v4_rows.MIXED_BYTES, v4_rows.FP8_BYTES, v4_rows.FP4_BYTES) if is_v4 else (PACKED_BYTES,)
 
 
-def check_cache(name: str, cache: Tensor, dtype: torch.dtype, width: int, *, flat: bool = False) -> None:
+def check_cache(
+    name: str,
+    cache: Tensor,
+    dtype: torch.dtype,
+    width: int,
+    scales_after: ScalesAfter | None = None,
+    *,
+    flat: bool = False,
+) -> None:
     """`dtype` and `width` are those of the rows' real values. A `flat` cache may lack the page axis."""
-    is_packed = isinstance(cache, Tensor) and cache.dtype == PACKED
-    row = (1, packed_bytes(width) if is_packed else width)
-    expect(name, cache, (dtype, FP8, PACKED), ("pages", "page_size", *row), *[("slots", *row)] * flat)
+    sizes = packed_sizes(width) if isinstance(cache, Tensor) and cache.dtype == PACKED else (width,)
+    slots = [("pages", "page_size"), *[("slots",)] * flat]
+    expect(name, cache, (dtype, FP8, PACKED), *((*axes, 1, size) for axes in slots for size in sizes))
     if cache.ndim == 4 and cache.shape[1] == 0:
         raise ValueError(f"{name} has a page size of 0, but needs at least one token a page")
     if v4_rows.is_v4(cache):
-        v4_rows.check_pages(name, cache)
+        v4_rows.check_layout(name, cache, scales_after)
+    else:
+        v4_rows.refuse_layout(scales_after)
 
 
 def check_format(cache: Tensor, cache_scale: Tensor | None, latent_dim: int, rope_dim: int) -> None:
@@ -73,20 +85,32 @@ def slot_count(cache: Tensor) -> int:
     return cache.shape[:-2].numel()
 
 
-def read_slots(cache: Tensor, slots: Tensor, scale: Tensor | None, dtype: torch.dtype) -> Tensor:
+def read_slots(
+    cache: Tensor,
+    slots: Tensor,
+    scale: Tensor | None,
+    dtype: torch.dtype,
+    scales_after: ScalesAfter | None = None,
+) -> Tensor:
     """The real rows [len(slots), width]. A slot is page * page_size + offset."""
     if len(slots):
         require_positive("cache_scale", scale)
     place = (slots,) if cache.ndim == 3 else (slots // cache.shape[1], slots % cache.shape[1])
     if v4_rows.is_v4(cache):
-        return v4_rows.read(cache, place, dtype)
+        return v4_rows.read(cache, place, dtype, scales_after)
     return decode_rows(as_bytes(cache)[place][:, 0].view(cache.dtype), scale, dtype)
 
 
-def write_rows(cache: Tensor, place: tuple[Tensor, ...], real: Tensor, scale: Tensor | None = None) -> None:
+def write_rows(
+    cache: Tensor,
+    place: tuple[Tensor, ...],
+    real: Tensor,
+    scale: Tensor | None = None,
+    scales_after: ScalesAfter | None = None,
+) -> None:
     """`place` has the pages and the offsets of the rows `real`, `[count, width]`."""
     if v4_rows.is_v4(cache):
-        v4_rows.write(cache, place, real)
+        v4_rows.write(cache, place, real, scales_after)
     else:
         as_bytes(cache)[place] = as_bytes(encode_rows(real[:, None], cache.dtype, scale))
 

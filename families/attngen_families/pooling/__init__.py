@@ -1,0 +1,1 @@
+"""Pooling groups of tokens into the rows of a compressed cache."""

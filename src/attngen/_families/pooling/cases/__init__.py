@@ -1,0 +1,1 @@
+"""The cases that check the pooling kernel."""

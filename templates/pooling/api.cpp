@@ -1,0 +1,146 @@
+// Checks and launches compress_kv.
+#include <climits>
+
+#include "device/chunk.h"
+#include "generated/arguments/compress_kv.h"
+#include "generated/keys.h"
+#include "host/checks/page_map.h"
+#include "host/driver.h"
+#include "host/entry.h"
+#include "indexer/format_checks.h"
+#include "pooling/problem.h"
+
+namespace attngen::pooling {
+namespace {
+
+constexpr int kMostRows = 1 << 26;
+constexpr int kFewestCrewEntries = 8, kMostKeepers = 16;
+
+Rows by_token(const Tensor& tensor) {
+  if (!tensor) return {};
+  return {tensor.data(), tensor.ndim() == 3 ? tensor.byte_stride(0) : 0, tensor.byte_stride(-2), 0};
+}
+
+void check_tokens(const declared::CompressKv& in, Problem& problem) {
+  const int width = in.size.width, unit = Chunk::kChannels << bool(in.overlap),
+            most = kMostDim << bool(in.overlap);
+  require(0 < width && width % (1 + bool(in.overlap)) == 0,
+          "values must have a width that is positive, and even with overlap, got ", width);
+  require(width <= most && width % unit == 0, "values must have a width that is a multiple of ", unit,
+          " up to ", most, ", got ", width, kLimit);
+  const int64_t rows = in.cu_seqlens_q ? in.size.tokens : in.size.batch * in.size.tokens;
+  require(rows <= kMostRows && in.size.batch <= kMostRows, "values must have at most ", kMostRows,
+          " tokens and sequences, got shape ", in.values.shape(), kLimit);
+  problem.element = in.values.dtype() == ATTNGEN_FP32   ? Element::fp32
+                    : in.values.dtype() == ATTNGEN_FP16 ? Element::fp16
+                                                        : Element::bf16;
+  problem.ratio = Divisor::of(in.ratio);
+  problem.overlap = in.overlap;
+  problem.width = width;
+  problem.dim = width >> problem.overlap;
+  problem.values = by_token(in.values);
+  problem.gates = by_token(in.gates);
+  problem.gate_bias = by_token(in.gate_bias.require_shape({in.ratio, width}, "[ratio, width]"));
+  problem.out = by_token(
+      in.out.require_shape(in.values.leading_shape(in.values.ndim() - 1).with({problem.dim}), "[..., dim]"));
+  problem.batch = in.size.batch;
+  problem.rows = int(rows);
+  problem.tokens = Divisor::of(greater<int>(in.size.tokens, 1));
+  problem.cu_seqlens = in.cu_seqlens_q.data<int32_t>();
+  problem.kv_lens = in.kv_lens.data<int32_t>();
+}
+
+void check_state(const declared::CompressKv& in, Problem& problem) {
+  if (problem.entries() == 1) return;
+  require(bool(in.state), "a row that pools several tokens needs state and state_page_table");
+  in.state.require_shape({Shape::kAny, Shape::kAny, 1, problem.width << bool(in.gates)},
+                         "[pages, page_size, 1, the width of values and gates]");
+  PageMap map = check_page_map(in.state, in.state_page_table);
+  const int64_t needed = int64_t{problem.entries()} - 1 + in.rewind;
+  require(map.capacity >= needed, "state_page_table must span ", needed,
+          " slots for this ratio, overlap and rewind, got ", map.capacity);
+  map.ring = {0, Divisor::of(map.capacity)};
+  problem.state = in.state.rows();
+  problem.state_map = map;
+  problem.rewind = in.rewind;
+  const int longest =
+      in.cu_seqlens_q ? problem.rows - problem.batch + 1 : problem.tokens.value;  // if none is empty
+  problem.keepers = clamp(int(lesser<int64_t>(longest, needed)), 1, kMostKeepers);
+}
+
+Rope check_rope(const declared::CompressKv& in, int dim) {
+  const Tensor &cos = in.rope_cos, &sin = in.rope_sin;
+  require(!cos.empty() && in.rope_start + 2 * int64_t{cos.size(1)} <= dim,
+          "rope must have a position, and frequencies that fit the row's ", dim,
+          " channels from rope_start, ", in.rope_start, ", on; got shape ", cos.shape());
+  const auto by_position = [](const Tensor& table) {
+    return Rows{table.data(), table.byte_stride(0), table.byte_stride(1), 0};
+  };
+  return {by_position(cos), by_position(sin), cos.size(0),
+          cos.size(1),      in.rope_start,    bool(in.rope_interleaved)};
+}
+
+Cache check_cache(const declared::CompressKv& in, int dim) {
+  const Tensor& tensor = in.cache;
+  const mla::ScalesAfter after{bool(in.scales_after_row), bool(in.scales_after_page)};
+  Cache cache{};
+  if (tensor.dtype() != ATTNGEN_UINT8) {
+    cache.format = tensor.dtype() == ATTNGEN_FP16 ? Format::fp16 : Format::bf16;
+    cache.rows = tensor.require_shape({Shape::kAny, Shape::kAny, 1, dim}, "[pages, page_size, 1, dim]")
+                     .require_rows(16)
+                     .rows();
+  } else if (dim == mla::V4Rows::kChannels) {
+    cache.format = Format::v4;
+    cache.v4_rows = mla::V4Rows::of(tensor, after);
+  } else {
+    const bool is_fp4 = tensor.size(3) == dim / 2 + indexer::kScaleBytes;
+    cache.format = Format::index;
+    cache.index_format = is_fp4 ? IndexFormat::fp4 : IndexFormat::fp8;
+    cache.index_rows = indexer::check_cache(tensor, {cache.index_format, indexer::check_dim(tensor, dim)});
+  }
+  if (cache.format != Format::v4) mla::refuse_layout(after);
+  require(!in.power_of_two || cache.format == Format::index, "power_of_two needs a cache of the indexer");
+  cache.power_of_two = in.power_of_two;
+  cache.page_map = check_page_map(tensor, in.page_table);
+  return cache;
+}
+
+Problem check(const declared::CompressKv& in) {
+  Problem problem{};
+  check_tokens(in, problem);
+  check_state(in, problem);
+  problem.cache = check_cache(in, problem.dim);
+  problem.norm_eps = in.norm_eps;
+  problem.norm_weight = in.norm_weight.require_shape({problem.dim}, "[dim]").data<float>();
+  if (in.rope_cos) problem.rope = check_rope(in, problem.dim);
+
+  problem.crew = Divisor::of(problem.dim / kQuadChannels);
+  problem.crews = lesser(ceil_div(problem.entries(), kFewestCrewEntries), kMostThreads / problem.crew.value);
+  problem.crew_entries = ceil_div(problem.entries(), problem.crews);
+  return problem;
+}
+
+Plan plan(const Problem& problem, const Target& target) {
+  return single_launch(compress_kv::require_kernel({}, target), problem.batch > 0);
+}
+
+void launch(const Problem& checked, const Call& call) {
+  const Kernel& kernel = compress_kv::require_kernel({}, call.target);
+  if (checked.batch == 0) return;
+  Problem problem = checked;
+  problem.alarm = call.alarm;
+  const unsigned blocks = problem.batch + problem.ratio.ceiling(problem.rows);
+  const int threads = round_up(problem.crews * problem.crew.value, kWarpLanes);
+  driver::launch(kernel, {blocks, threads, threads * (kernel.tiles.shared_bytes / kMostThreads)}, &problem,
+                 call);
+  if (!problem.keepers) return;
+  driver::launch(
+      kernel,
+      {unsigned(problem.batch * problem.keepers), kKeepingThreads, 0, "_keep", /*overlaps_previous=*/true},
+      &problem, call);
+}
+
+}  // namespace
+}  // namespace attngen::pooling
+
+ATTNGEN_ENTRIES(compress_kv, pooling::check, pooling::plan, pooling::launch)
