@@ -20,7 +20,8 @@ prefill:
       quantized_output: [false, true]
     specialize:
       - {sm: [80, 86, 87, 89, 90, 103, 120, 121], kv_dtype: same, alibi: false, softcapping: false}
-      - {sm: 100, head_dim: [64, 128, 256, 192/128], kv_dtype: same, alibi: false, softcapping: false}
+      - {sm: 100, head_dim: [64, 128], kv_dtype: same, alibi: false, softcapping: false}
+      - {sm: 100, head_dim: [256, 192/128], dtype: bf16, kv_dtype: same, alibi: false, softcapping: false}
       - {sm: 90, kv_dtype: same, head_dim: 128, alibi: true, softcapping: false}
       - {sm: 90, kv_dtype: same, head_dim: 256, alibi: false, softcapping: true}
   # Masks and biases, and size 512. These kernels also serve smaller sizes and the options above.

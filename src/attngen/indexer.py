@@ -2,12 +2,15 @@
 
 from attngen._families.indexer.cache import append, gather, new_cache, quantize
 from attngen._families.indexer.gapped_gemm import gapped_gemm
+from attngen._families.indexer.key_blocks import block_maxima, expand
 from attngen._families.indexer.logits import logits, paged_logits, schedule
 from attngen._families.indexer.select import paged_select, select
 from attngen._families.indexer.topk import topk
 
 __all__ = [
     "append",
+    "block_maxima",
+    "expand",
     "gapped_gemm",
     "gather",
     "logits",

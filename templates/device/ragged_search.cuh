@@ -40,6 +40,13 @@ DEVICE int owner_by_scan(const int32_t* offsets, int batch, int total, int row) 
   return best == kNone ? 0 : int(best & ~kBad);
 }
 
+// As owner_by_scan, but quick if the offsets ascend.
+DEVICE int owner_of(const int32_t* offsets, int batch, int total, int row) {
+  const int likely = likely_owner(offsets, batch, row);
+  const RaggedRows rows = RaggedRows::of(offsets, likely, batch, total);
+  return !rows.is_bad && holds(rows, row) ? likely : owner_by_scan(offsets, batch, total, row);
+}
+
 // A bad request may hold no row, so the warps of the `total` rows share all requests between them.
 DEVICE void report_bad_offsets(const int32_t* offsets, int batch, int total, int row, const Alarm& alarm,
                                Demand demand) {

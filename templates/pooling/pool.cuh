@@ -40,18 +40,15 @@ DEVICE void report_if_bad(const Problem& problem, int sequence) {
   }
 }
 
-DEVICE int owner_of(const Problem& problem, int row) {
-  if (!problem.cu_seqlens) return problem.tokens.quotient(row);
-  const int likely = likely_owner(problem.cu_seqlens, problem.batch, row);
-  const RaggedRows own = problem.rows_of(likely);
-  return !own.is_bad && holds(own, row) ? likely
-                                        : owner_by_scan(problem.cu_seqlens, problem.batch, problem.rows, row);
+DEVICE int sequence_of(const Problem& problem, int row) {
+  return problem.cu_seqlens ? owner_of(problem.cu_seqlens, problem.batch, problem.rows, row)
+                            : problem.tokens.quotient(row);
 }
 
 DEVICE Group find_group(const Problem& problem) {
   const bool takes_first = blockIdx.x < problem.batch;
   const int row = takes_first ? 0 : (blockIdx.x - problem.batch) * problem.ratio.value;
-  const Sequence sequence = problem.sequence(takes_first ? blockIdx.x : owner_of(problem, row));
+  const Sequence sequence = problem.sequence(takes_first ? blockIdx.x : sequence_of(problem, row));
   const int first = problem.ratio.quotient(greater(sequence.begin, 0)),
             end = problem.ratio.quotient(sequence.end);
   if (takes_first) return {sequence, first < end ? first : -1};

@@ -1,32 +1,14 @@
 // Checks and launches top-k.
-#include <algorithm>
-
 #include "generated/arguments/topk.h"
 #include "generated/keys.h"
 #include "host/driver.h"
 #include "host/entry.h"
-#include "indexer/topk/problem.h"
+#include "indexer/topk/pages.h"
 
 namespace attngen::topk {
 namespace {
 
 constexpr int kMostRows = INT32_MAX / kMostBlocks;
-
-Pages pages_of(const declared::TopK& in) {
-  if (!in.page_table) return {};
-  const int rows = in.size.rows, batch = in.size.batch;
-  require(in.sequences || rows == 0 || (batch > 0 && rows % batch == 0),
-          "page_table must have a number of rows that divides ", rows, ", or come with sequences, got ",
-          batch);
-  Pages pages{};
-  pages.table = in.page_table.table();
-  pages.sequences = in.sequences.data<int32_t>();
-  pages.batch = batch;
-  pages.width = in.size.pages;
-  pages.rows_per_sequence = Divisor::of(std::max(rows / std::max(batch, 1), 1));
-  pages.size = Divisor::of(in.page_size);
-  return pages;
-}
 
 Problem check(const declared::TopK& in) {
   const int rows = in.size.rows;

@@ -11,6 +11,7 @@ from torch import Tensor
 from attngen._core.verifying.memory import Guarded
 from attngen._core.verifying.twins import expect_kernel, mixtures
 from attngen._core.verifying.verdicts import Kernel, Mismatch
+from attngen._families.indexer.cases.key_blocks import key_block_cases
 from attngen._families.indexer.reference import topk as reference
 from attngen._families.indexer.topk import topk
 
@@ -116,3 +117,5 @@ def verify(kernel: Kernel, device: torch.device | str) -> None:
     expect_kernel(kernel, topk, TopkCase().arguments("cpu"))
     for mixture in mixtures(CHOICES, _CASES):
         TopkCase(**mixture).check(device)
+    for case in key_block_cases():
+        case.check(device)

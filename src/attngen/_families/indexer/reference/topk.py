@@ -57,7 +57,7 @@ def choose(**arguments: Any) -> Tensor:
 
     if page_table is not None and call.page_size:
         owners = sequence_of_rows(rows, page_table) if call.sequences is None else call.sequences
-        chosen[is_chosen] = _slots(
+        chosen[is_chosen] = slots_of(
             page_table, call.page_size, owners[is_chosen.nonzero()[:, 0]], chosen[is_chosen]
         )
     elif not call.relative:
@@ -97,7 +97,7 @@ def sequence_of_rows(rows: int, page_table: Tensor) -> Tensor:
     return torch.arange(rows, dtype=torch.int32, device=page_table.device) // each
 
 
-def _slots(page_table: Tensor, page_size: int, sequences: Tensor, tokens: Tensor) -> Tensor:
+def slots_of(page_table: Tensor, page_size: int, sequences: Tensor, tokens: Tensor) -> Tensor:
     expect_within("sequences", sequences, 0, page_table.shape[0])
     expect_within("the tokens to look up in page_table", tokens, 0, page_table.shape[1] * page_size)
     slots = page_table[sequences, tokens // page_size].long() * page_size + tokens % page_size

@@ -1,0 +1,28 @@
+// Checks the page table through which an operation turns its rows' tokens into slots.
+#pragma once
+
+#include <algorithm>
+
+#include "host/tensor.h"
+#include "indexer/topk/problem.h"
+
+namespace attngen::topk {
+
+template <class Arguments>
+Pages pages_of(const Arguments& in) {
+  if (!in.page_table) return {};
+  const int rows = in.size.rows, batch = in.size.batch;
+  require(in.sequences || rows == 0 || (batch > 0 && rows % batch == 0),
+          "page_table must have a number of rows that divides ", rows, ", or come with sequences, got ",
+          batch);
+  Pages pages{};
+  pages.table = in.page_table.table();
+  pages.sequences = in.sequences.template data<int32_t>();
+  pages.batch = batch;
+  pages.width = in.size.pages;
+  pages.rows_per_sequence = Divisor::of(std::max(rows / std::max(batch, 1), 1));
+  pages.size = Divisor::of(in.page_size);
+  return pages;
+}
+
+}  // namespace attngen::topk

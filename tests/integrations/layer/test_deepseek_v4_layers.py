@@ -1,0 +1,98 @@
+"""The example's layers against those of Transformers, in one pass and in steps."""
+
+import runpy
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+import torch
+from tests.support.paths import ROOT
+
+from attngen.reference import indexer
+
+example = SimpleNamespace(**runpy.run_path(str(ROOT / "examples/deepseek_v4_layer.py")))
+
+SIZES = example.Sizes(hidden=64, q_rank=32, heads=2, window=16, index_heads=16, topk=8, o_groups=2, o_rank=16)
+RATIOS, LENGTHS = (0, 4, 128), (258, 35)
+ONE_PASS = [[(length, 0) for length in LENGTHS]]
+# Steps end on both sides of the edges of the window and of each kind of group, and drafts cross them.
+IN_STEPS = [
+    [(3, 0), (15, 0)],
+    [(1, 0), (1, 3)],
+    [(122, 3), (1, 0)],
+    [(1, 3), (0, 0)],
+    [(1, 0), (14, 2)],
+    [(127, 2), (1, 0)],
+    [(3, 0), (3, 1)],
+]
+
+
+def in_fp8(x):
+    return indexer.dequantize(indexer.quantize(x.flatten(0, -2))).view_as(x)
+
+
+@pytest.fixture(scope="module")
+def seen():
+    """Each layer's weights, and its input and output for each sequence."""
+    transformers = pytest.importorskip("transformers")
+    torch.manual_seed(0)
+    config = transformers.DeepseekV4Config(
+        vocab_size=300,
+        hidden_size=SIZES.hidden,
+        q_lora_rank=SIZES.q_rank,
+        num_attention_heads=SIZES.heads,
+        sliding_window=SIZES.window,
+        index_n_heads=SIZES.index_heads,
+        index_topk=SIZES.topk,
+        o_groups=SIZES.o_groups,
+        o_lora_rank=SIZES.o_rank,
+        num_hidden_layers=len(RATIOS),
+        compress_ratios=list(RATIOS),
+        mlp_layer_types=["moe"] * len(RATIOS),
+        moe_intermediate_size=16,
+        n_routed_experts=2,
+        num_experts_per_tok=1,
+        attn_implementation="eager",
+    )
+    model, layers = transformers.DeepseekV4Model(config).eval().requires_grad_(False), {}
+    for ratio, layer in zip(RATIOS, model.layers, strict=True):
+        own = layer.self_attn.state_dict()
+        weights = example.random_weights(replace(SIZES, ratio=ratio), torch.float32, "cpu")
+        layer.self_attn.load_state_dict({name: weights[name] for name in own})
+        layers[ratio] = found = SimpleNamespace(weights=weights, inputs=[], outputs=[])
+        layer.self_attn.q_a_proj.register_forward_pre_hook(lambda _, x, to=found: to.inputs.append(x[0][0]))
+        layer.self_attn.o_b_proj.register_forward_hook(lambda *call, to=found: to.outputs.append(call[2][0]))
+        if ratio == 4:  # so that both choose by the same scores
+            scorer = layer.self_attn.compressor.indexer.scorer
+            scorer.register_forward_pre_hook(lambda _, x: (in_fp8(x[0]), in_fp8(x[1].bfloat16()), x[2]))
+    for length in LENGTHS:
+        model(torch.randperm(300)[None, :length], use_cache=False)
+    return layers
+
+
+def outputs(ratio, weights, inputs, plan, sizes=SIZES):
+    layer = example.Layer(replace(sizes, ratio=ratio), weights, len(LENGTHS), max(LENGTHS) + 3)
+    return torch.cat(example.run(layer, inputs, plan))
+
+
+@pytest.mark.parametrize("plan", [ONE_PASS, IN_STEPS], ids=["one pass", "in steps"])
+@pytest.mark.parametrize("ratio", RATIOS)
+def test_a_layer_matches_transformers(seen, ratio, plan):
+    layer = seen[ratio]
+    found = outputs(ratio, layer.weights, layer.inputs, plan)
+    torch.testing.assert_close(found, torch.cat(layer.outputs), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("ratio", RATIOS)
+def test_the_kernels_lose_at_most_twice_what_the_cpu_path_does_in_bfloat16(cuda, ratio):
+    torch.manual_seed(0)
+    sizes = replace(SIZES, ratio=ratio, topk=max(LENGTHS) // 4)  # no rounding can change the choice
+    weights = example.random_weights(sizes, torch.bfloat16, "cpu")
+    inputs = [torch.randn(length, SIZES.hidden).bfloat16() for length in LENGTHS]
+
+    def on(convert):
+        moved = {name: convert(weight) for name, weight in weights.items()}
+        return outputs(ratio, moved, list(map(convert, inputs)), IN_STEPS, sizes).float().cpu()
+
+    exact, plain, found = on(torch.Tensor.float), on(torch.Tensor.cpu), on(lambda x: x.to(cuda))
+    assert ((found - exact).norm(dim=1) <= 2 * (plain - exact).norm(dim=1).max()).all()
