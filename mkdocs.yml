@@ -72,6 +72,7 @@ nav:
           - MLA: mla.md
           - The indexer: indexer.md
           - Selecting keys: selection.md
+          - Pooled caches: pooling.md
           - The gapped FP8 product: gemm.md
       - Hybrid models:
           - Linear attention: linear.md

@@ -25,6 +25,7 @@ TITLES = {
     "cudnn": "cuDNN",
     "deep_gemm": "DeepGEMM",
     "flash_mla": "FlashMLA",
+    "vllm_flash_mla": "vLLM's FlashMLA",
     "flashinfer": "FlashInfer",
     "flex": "FlexAttention",
     "torch": "PyTorch",

@@ -1,19 +1,19 @@
 """DeepSeek-V4's three kinds of attention layer, with random weights, from hidden states to output.
 
-Each runs two sequences in one pass, and again as a server would: prompts in chunks, drafts of which some are
-rejected, and decode steps. The two must agree. On the CPU the layers are made smaller.
+Each runs two sequences in one pass, and again in steps. On the CPU the layers are made smaller.
 """
 
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from functools import partial
 
 import torch
+from serving_steps import MOST_DRAFTS, PAGE_SIZE, compare_with_one_pass, page_table
 from torch.nn.functional import linear, rms_norm
 
 import attngen
 from attngen import indexer, mla
 
-ROW, ROPE, INDEX_DIM, PAGE_SIZE, MOST_DRAFTS, EPS = 512, 64, 128, 64, 3, 1e-6
+ROW, ROPE, INDEX_DIM, EPS = 512, 64, 128, 1e-6
 
 
 @dataclass(frozen=True)
@@ -27,26 +27,6 @@ class Sizes:
     topk: int = 512
     o_groups: int = 8
     o_rank: int = 1024
-
-
-class Step(NamedTuple):
-    """What all layers share. It is made on the device, so a CUDA graph may hold it."""
-
-    cu_seqlens_q: torch.Tensor
-    kv_lens: torch.Tensor
-    sequences: torch.Tensor  # of each token
-    positions: torch.Tensor
-
-    @classmethod
-    def of(cls, cu_seqlens_q, kv_lens, tokens):
-        rows, ends = torch.arange(tokens, dtype=torch.int32, device=kv_lens.device), cu_seqlens_q[1:]
-        sequences = torch.searchsorted(ends, rows, right=True, out_int32=True)
-        return cls(cu_seqlens_q, kv_lens, sequences, (kv_lens - ends)[sequences] + rows)
-
-
-def page_table(batch, rows, device):
-    """A server would hand out pages as they are needed, and take back those behind the window."""
-    return torch.randperm(batch * -(-rows // PAGE_SIZE), device=device).int().view(batch, -1)
 
 
 class Compressor:
@@ -178,43 +158,11 @@ def random_weights(sizes, dtype, device):
     return wide | {f"{name}.weight": weight.to(dtype) for name, weight in narrow.items()}
 
 
-def run(layer, sequences, plan):
-    """Each step of `plan` gives every sequence's numbers of real new tokens, and of drafts to be rejected."""
-    done, outputs, device = [0] * len(sequences), [[] for _ in sequences], sequences[0].device
-    for step in plan:
-        parts = [
-            torch.cat([x[first : first + real], torch.randn_like(x[:rejected])])
-            for x, first, (real, rejected) in zip(sequences, done, step, strict=True)
-        ]
-        counts = torch.tensor([0, *map(len, parts)], device=device)
-        kv_lens = torch.tensor(done, device=device) + counts[1:]
-        x = torch.cat(parts)
-        found = layer(x, Step.of(counts.cumsum(0).int(), kv_lens.int(), len(x)))
-        for i, (part, (real, _)) in enumerate(zip(found.split(counts[1:].tolist()), step, strict=True)):
-            outputs[i].append(part[:real])
-            done[i] += real
-    return [torch.cat(parts) for parts in outputs]
-
-
 def main(sizes, prompt_lens, device):
     torch.manual_seed(0)
-    served = [
-        [(length // 3, 0) for length in prompt_lens],
-        [(length - length // 3, 0) for length in prompt_lens],
-    ]
-    served += [[(1, 3), (4, 0)], [(2, 2), (1, 3)], [(1, 0), (1, 0)], [(1, 0), (0, 0)]]
-    lengths = [sum(step[i][0] for step in served) for i in range(2)]
-    sequences = [torch.randn(length, sizes.hidden, dtype=torch.bfloat16, device=device) for length in lengths]
-    for ratio in (0, 4, 128):
-        own = replace(sizes, ratio=ratio)
-        weights = random_weights(own, torch.bfloat16, device)
-        at_once, in_steps = (
-            torch.cat(run(Layer(own, weights, 2, max(lengths) + MOST_DRAFTS), sequences, plan)).float()
-            for plan in ([[(length, 0) for length in lengths]], served)
-        )
-        difference = (in_steps - at_once).norm() / at_once.norm()
-        print(f"Ratio {ratio}: in steps, the output differs from one pass by {difference:.4f}")
-        assert difference < 2 * torch.finfo(torch.bfloat16).eps
+    for own in (replace(sizes, ratio=ratio) for ratio in (0, 4, 128)):
+        new_layer = partial(Layer, own, random_weights(own, torch.bfloat16, device))
+        compare_with_one_pass(f"Ratio {own.ratio}", new_layer, sizes.hidden, prompt_lens, device)
 
 
 if __name__ == "__main__":

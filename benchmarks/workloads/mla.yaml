@@ -38,3 +38,27 @@ rows:
     about: MLA append of 8K tokens with RoPE, 128 heads, packed cache
     workload: append
     with: {tokens: 8192, heads: 128}
+  M-v4-decode:
+    about: DeepSeek-V4 decode, 128 requests of 2 queries, 128 + 512 packed rows, 64 heads
+    workload: v4_decode
+    with: {batch: 128, tokens: 2, rows: 8192, heads: 64, topk: 512}
+    recorded: {vllm_flash_mla: 98.4}
+    floor: 1.00
+    target: 1.20
+  M-v4-decode-small:
+    about: DeepSeek-V4 decode, 8 requests of 2 queries, 128 + 1,024 packed rows, 128 heads
+    workload: v4_decode
+    with: {batch: 8, tokens: 2, rows: 8192, heads: 128, topk: 1024}
+    recorded: {vllm_flash_mla: 36.5}
+    floor: 1.00
+    target: 1.50
+  M-pool-4:
+    about: Pooling 8K tokens by 4 with overlap, into a packed cache
+    workload: pooling
+    with: {tokens: 8192, ratio: 4, overlap: true}
+    floor: 0.70
+  M-pool-128:
+    about: Pooling 8K tokens by 128, into a packed cache
+    workload: pooling
+    with: {tokens: 8192, ratio: 128, overlap: false}
+    floor: 0.70

@@ -3,7 +3,9 @@
 import copy
 import functools
 import runpy
+import sys
 import types
+from unittest import mock
 
 import torch
 from tests.support import small_models
@@ -12,7 +14,8 @@ from tests.support.paths import ROOT
 
 @functools.cache
 def example(name):
-    return types.SimpleNamespace(**runpy.run_path(str(ROOT / f"examples/{name}.py")))
+    with mock.patch.object(sys, "path", [str(ROOT / "examples"), *sys.path]):  # as for a script
+        return types.SimpleNamespace(**runpy.run_path(str(ROOT / f"examples/{name}.py")))
 
 
 @torch.no_grad()

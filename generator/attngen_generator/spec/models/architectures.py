@@ -54,6 +54,8 @@ _LATENT: dict[str, Any] = {
 _INDEXER: dict[str, Any] = {"index_topk": 2048, "index_n_heads": 64, "index_head_dim": 128}
 _GLM: dict[str, Any] = {**_LATENT, **_INDEXER, "v_head_dim": 256, "index_n_heads": 32}
 _GLM_NEXT: dict[str, Any] = {"qk_rope_head_dim": 0, "index_kpool": 16, **_KDA}
+_V4: dict[str, Any] = {"head_dim": 512, "sliding_window": 128, **_INDEXER, "index_topk": 512}
+_M3: dict[str, Any] = {"head_dim": 128, "index_block_size": 128, "index_head_dim": 128}
 _BERT = Architecture(_sizes(12, 768, 12), encoder=True)
 
 ARCHITECTURES = {
@@ -88,6 +90,9 @@ ARCHITECTURES = {
     "deepseek_v3": _decoder(61, 7168, 128, 128, **_LATENT),
     "kimi_k2": _decoder(61, 7168, 128, 128, **_LATENT),
     "deepseek_v32": _decoder(61, 7168, 128, 128, **_LATENT, **_INDEXER),
+    "deepseek_v4": _decoder(43, 4096, 64, 1, **_V4, compress_ratios=[128, 128, *[128, 4] * 20, 128]),
+    "deepseek_v41_text": Architecture(),  # Transformers has no defaults for it
+    "minimax_m3_vl_text": _decoder(60, 6144, 64, 4, **_M3),
     "glm_moe_dsa": _decoder(78, 6144, 64, 64, **_GLM | {"qk_nope_head_dim": 192}),
     "glm5_next_text": _decoder(45, 4096, 64, 64, **_GLM | _GLM_NEXT | {"qk_nope_head_dim": 256}),
     "kimi_linear": _decoder(27, 2304, 32, 32, **_LATENT, **_KDA),
@@ -119,6 +124,7 @@ WITH_SINKS = frozenset(
 
 # The language model of each multimodal one, for where it does not name its own type.
 TEXT_TYPES = {
+    "deepseek_v41": "deepseek_v41_text",
     "gemma3": "gemma3_text",
     "gemma3n": "gemma3n_text",
     "gemma4": "gemma4_text",
@@ -127,6 +133,8 @@ TEXT_TYPES = {
     "llama4": "llama4_text",
     "llava": "llama",
     "llava_next": "llama",
+    "minimax_m3": "minimax_m3_vl_text",
+    "minimax_m3_vl": "minimax_m3_vl_text",
     "mistral3": "mistral",
     "mllama": "mllama_text_model",
     "qwen2_vl": "qwen2_vl_text",

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from attngen_generator.spec.models.config import Config
 
 WIDTHS = ((512, 64), (448, 64), (256, 64), (512, 0))
-_MOST_INDEX_HEADS, _INDEX_DIMS = 64, (32, 64, 96, 128)
+_MOST_INDEX_HEADS, INDEX_DIMS = 64, (32, 64, 96, 128)
 
 
 class Latent(NamedTuple):
@@ -32,7 +32,7 @@ def indexer_obstacle(config: Config, latent: Latent | None) -> str | None:
         return "sparse attention over " + (
             f"a latent cache of {latent} channels" if latent else "ordinary heads"
         )
-    heads, dim = config.size("index_n_heads") or 1, config.size("index_head_dim") or _INDEX_DIMS[-1]
-    if heads > _MOST_INDEX_HEADS or dim not in _INDEX_DIMS:
+    heads, dim = config.size("index_n_heads") or 1, config.size("index_head_dim") or INDEX_DIMS[-1]
+    if heads > _MOST_INDEX_HEADS or dim not in INDEX_DIMS:
         return f"an indexer with {heads} heads of size {dim}"
     return None

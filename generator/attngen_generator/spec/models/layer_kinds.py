@@ -10,15 +10,15 @@ MAX_LAYERS = 10_000
 FULL, SLIDING, CHUNKED = "full attention", "sliding attention", "chunked attention"
 SPARSE = "sparse attention"
 NO_MIXER, LINEAR, MAMBA = "feed-forward", "linear attention", "Mamba"
-_COMPRESSED, _BLOCK_SPARSE = "attention over compressed keys", "sparse attention over blocks of keys"
+COMPRESSED, BLOCK_SPARSE = "attention over compressed keys", "sparse attention over blocks of keys"
 
 _LISTS = ("layer_types", "layers_block_type", "attention_layers")
 _KINDS = {
     **dict.fromkeys(("full_attention", "attention", "global", "hybrid", "*"), FULL),
     **dict.fromkeys(("sliding_attention", "sliding_window", "local", "hybrid_sliding"), SLIDING),
     **dict.fromkeys(("indexed_attention", "deepseek_sparse_attention"), SPARSE),
-    **dict.fromkeys(("minimax_m3_sparse", "qwen_sparse_attention"), _BLOCK_SPARSE),
-    **dict.fromkeys(("compressed_sparse_attention", "heavily_compressed_attention"), _COMPRESSED),
+    **dict.fromkeys(("minimax_m3_sparse", "qwen_sparse_attention"), BLOCK_SPARSE),
+    **dict.fromkeys(("compressed_sparse_attention", "heavily_compressed_attention"), COMPRESSED),
     **dict.fromkeys(("mlp", "moe", "-", "e"), NO_MIXER),
     **dict.fromkeys(("mamba", "mamba2", "m"), MAMBA),
     "linear_attention": LINEAR,
@@ -34,12 +34,14 @@ _RECURRENT_FIELDS = (
 
 
 def layer_kinds(config: Config) -> list[str]:
-    """attngen can serve FULL, SLIDING, CHUNKED and SPARSE, and some mixers of LINEAR and MAMBA."""
+    """attngen can serve FULL, SLIDING, CHUNKED and SPARSE, and some forms of the other named kinds."""
     count = config.size("num_hidden_layers") or 1
     if count > MAX_LAYERS:
         raise config.fault("num_hidden_layers", f"at most {MAX_LAYERS:,}")
     kinds = _stated_kinds(config, range(count))
-    if config.number(*_INDEXER_FIELDS) and not {SPARSE, _BLOCK_SPARSE, _COMPRESSED}.intersection(kinds):
+    if config.has("index_block_size"):
+        kinds = [BLOCK_SPARSE if kind == SPARSE else kind for kind in kinds]
+    if config.number(*_INDEXER_FIELDS) and not {SPARSE, BLOCK_SPARSE, COMPRESSED}.intersection(kinds):
         # No layer was said to be the indexer's, so it belongs to those that would see the most.
         widest = FULL if FULL in kinds else SLIDING
         kinds = [SPARSE if kind == widest else kind for kind in kinds]
@@ -65,11 +67,11 @@ def _stated_kinds(config: Config, layers: range) -> list[str]:
     if window_flags := config.numbers("hybrid_layer_pattern"):
         return [SLIDING if flag else FULL for flag in window_flags]
     if ratios := config.numbers("compress_ratios"):  # any further ones are those of draft layers
-        return [_COMPRESSED if ratio else attention for ratio in ratios[: len(layers)]]
+        return [COMPRESSED if ratio else attention for ratio in ratios[: len(layers)]]
     sparse = config.section("sparse_attention_config")
     if sparse.fields and sparse.flag("use_sparse_attention") is not False:
         flags = sparse.numbers("sparse_attention_freq") or [1] * len(layers)
-        return [_BLOCK_SPARSE if flag else attention for flag in flags]
+        return [BLOCK_SPARSE if flag else attention for flag in flags]
     if cycle := list(map(_kind, config.words("block_types"))):
         return [SLIDING if (kind := cycle[i % len(cycle)]) == FULL else kind for i in layers]
     if from_one := config.section("linear_attn_config").numbers("kda_layers"):

@@ -12,7 +12,9 @@ from attngen_generator.spec.models.architectures import ARCHITECTURES, TEXT_TYPE
 from attngen_generator.spec.models.config import Config
 from attngen_generator.spec.models.latent import Latent, indexer_obstacle, latent_of
 from attngen_generator.spec.models.layer_kinds import (
+    BLOCK_SPARSE,
     CHUNKED,
+    COMPRESSED,
     FULL,
     LINEAR,
     MAMBA,
@@ -23,6 +25,7 @@ from attngen_generator.spec.models.layer_kinds import (
     layer_kinds,
 )
 from attngen_generator.spec.models.mixers import Mixer, mixer_of
+from attngen_generator.spec.models.sparsity import Compression, compression_of, has_block_maxima
 
 _TEXT_SECTIONS = ("text_config", "llm_config", "language_config", "thinker_config")
 _TOWER_SECTIONS = ("vision_config", "audio_config")
@@ -64,6 +67,8 @@ class Attention:
     distance_bias: bool
     latent: Latent | None  # head_dim is then that of its expanded keys and values
     sparse: bool
+    pools_index_keys: bool
+    chooses_blocks: bool
 
     @property
     def patterns(self) -> list[str]:
@@ -75,6 +80,7 @@ class Model:
     def __init__(self, config: Config) -> None:
         self.attention: list[Attention] = []
         self.mixers: list[Mixer] = []
+        self.compression: Compression | None = None
         self.warnings: list[str] = []
         sections = list(_language_sections(config))
         self.dtypes = self._dtypes(sections)
@@ -89,7 +95,7 @@ class Model:
         for section in sections:
             for stack in _other_stacks(section, sections):
                 self.warnings.append(f"{stack.where}: this part of the model gets no kernel.")
-        if not self.attention and not self.mixers:
+        if not (self.attention or self.mixers or self.compression):
             raise UserError("\n".join([f"{config.where}: attngen can serve no layer.", *self.warnings]))
 
     def _dtypes(self, sections: list[Config]) -> list[str]:
@@ -124,7 +130,7 @@ class Model:
 
     def _read_stack(self, config: Config, architecture: Architecture) -> None:
         unserved: dict[str, list[int]] = defaultdict(list)
-        pooling: list[int] = []
+        compressing: list[int] = []
         overrides = config.section("per_layer_config")
         by_layer = {
             int(key): overrides.section(key) for key in overrides.fields if key.isdecimal() and len(key) < 9
@@ -139,7 +145,13 @@ class Model:
             if mixer and (kind == LINEAR or (kind == MAMBA and mixer.name == "mamba2")):
                 mixing.add(index)
                 continue
-            if kind not in (FULL, SLIDING, CHUNKED, SPARSE):
+            if kind == COMPRESSED and (compression := compression_of(config)):
+                self.compression = compression
+                compressing.append(index)
+                continue
+            if kind not in (FULL, SLIDING, CHUNKED, SPARSE) and not (
+                kind == BLOCK_SPARSE and has_block_maxima(config)
+            ):
                 unserved[kind].append(index)
                 continue
             layer = config.at_layer(index, (*_SYNONYMS, "v_head_dim"))
@@ -149,11 +161,14 @@ class Model:
                 unserved[obstacle].append(index)
             else:
                 self._add(attention, config.where)
-                if attention.sparse and layer.number("index_kpool", "index_pool_size") > 1:
-                    pooling.append(index)
+        first_candidates = (
+            config.number("candidate_source_layer_id")
+            if config.number("candidate_topk_blocks")
+            else len(kinds)
+        )
         parts = {
             "the mixers beside the attention": [] if mixer else beside,
-            "the pooling of index keys": pooling,
+            "the choice among candidate blocks": [i for i in compressing if i >= first_candidates],
         }
         if mixer and mixing:
             if mixer.obstacle:
@@ -244,6 +259,8 @@ def _attention(config: Config, architecture: Architecture, kind: str) -> Attenti
         distance_bias=config.has("relative_attention_num_buckets"),
         latent=latent_of(config) if generates and kind in (FULL, SPARSE) else None,
         sparse=kind == SPARSE,
+        pools_index_keys=kind == SPARSE and config.number("index_kpool", "index_pool_size") > 1,
+        chooses_blocks=kind == BLOCK_SPARSE,
     )
 
 

@@ -14,6 +14,7 @@ from attngen_generator.console import console
 from attngen_generator.spec.models import config
 from attngen_generator.spec.models.latent import Latent
 from attngen_generator.spec.models.model import Attention, Model
+from attngen_generator.spec.models.sparsity import Compression
 
 _HEADER = "# Derived by gen-kernels --model, which may write it anew. To add to it, extend it.\n"
 _NARROW_ROWS, _WIDE_ROWS = 16, 32
@@ -47,6 +48,8 @@ def write_spec(text: str, path: Path) -> None:
 def _entries(model: Model) -> Iterator[tuple[str, _Entry]]:
     for attention in model.attention:
         yield from _attention_entries(model, attention)
+    if model.compression:
+        yield from _compression_entries(model, model.compression)
     for mixer in model.mixers:
         axes = {"dtype": model.dtypes, "mixer": [mixer.name], "key_dim": [mixer.kernel_key_dim]}
         yield "linear", {"matrix": axes}
@@ -79,6 +82,24 @@ def _attention_entries(model: Model, attention: Attention) -> Iterator[tuple[str
         yield from ((family, {"matrix": {}}) for family in ("agenda", "shared_prefixes"))
     if latent:
         yield from _latent_entries(model, latent, attention.sparse)
+    if attention.chooses_blocks:
+        yield "decode", {"matrix": {**matrix, "key_blocks": [True]}}
+        yield "topk", {"matrix": {}}
+    if attention.chooses_blocks or attention.pools_index_keys:  # which writes the index keys
+        yield "compress_kv", {"matrix": {}}
+
+
+def _compression_entries(model: Model, compression: Compression) -> Iterator[tuple[str, _Entry]]:
+    formats = ["same", *compression.kv_dtypes]
+    yield (
+        "mla",
+        {"matrix": {"dtype": model.dtypes, "kv_dtype": formats, "latent_dim": [512], "rope_dim": [0]}},
+    )
+    yield from ((family, {"matrix": {"dtype": model.dtypes}}) for family in ("mla_cache", "append_kv"))
+    yield "compress_kv", {"matrix": {}}
+    if compression.has_indexer:
+        yield "indexer", {"matrix": {"format": ["fp8"]}}
+        yield from ((family, {"matrix": {}}) for family in ("index_cache", "topk"))
 
 
 def _latent_entries(model: Model, latent: Latent, sparse: bool) -> Iterator[tuple[str, _Entry]]:

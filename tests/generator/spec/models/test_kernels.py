@@ -3,7 +3,7 @@
 import re
 
 import pytest
-from tests.generator.spec.models.configs import LINEAR, LLAMA, V3, families_of, kernels, saved
+from tests.generator.spec.models.configs import COMPRESSING, LINEAR, LLAMA, V3, families_of, kernels, saved
 
 from attngen_generator.spec.models.latent import WIDTHS
 
@@ -89,9 +89,9 @@ def test_deepseek_gets_the_latent_families(fields, expected, formats, plan):
 
 
 @pytest.mark.parametrize(
-    ("fields", "rope_dim", "lacks"),
+    ("fields", "rope_dim", "more"),
     [
-        ({"model_type": "glm_moe_dsa", "layer_types": ["deepseek_sparse_attention"] * 2}, 64, []),
+        ({"model_type": "glm_moe_dsa", "layer_types": ["deepseek_sparse_attention"] * 2}, 64, set()),
         (
             {
                 "model_type": "glm5_next_text",
@@ -99,18 +99,62 @@ def test_deepseek_gets_the_latent_families(fields, expected, formats, plan):
                 "layer_types": ["linear_attention", "deepseek_sparse_attention"],
             },
             0,
-            ["the pooling of index keys in layer 1"],
+            LINEAR | {"compress_kv"},
         ),
     ],
 )
-def test_glm_gets_the_sparse_latent_families(fields, rope_dim, lacks, plan):
+def test_glm_gets_the_sparse_latent_families(fields, rope_dim, more, plan):
     result = plan({**fields, "num_hidden_layers": 2, "dtype": "bfloat16"})
     names = kernels(result)
-    assert families_of(names) == SPARSE_LATENT | (
-        LINEAR if "linear_attention" in fields["layer_types"] else set()
-    )
+    assert families_of(names) == SPARSE_LATENT | more and result.stderr == ""
     assert f"mla_sm90_hopper_bf16_kv_same_latent512_rope{rope_dim}" in names
-    assert re.findall(r"cannot serve (.*)\.", result.stderr) == lacks
+
+
+@pytest.mark.parametrize(
+    ("fields", "formats"),
+    [
+        (COMPRESSING, ["same", "packed_v4"]),
+        (
+            {
+                **COMPRESSING,
+                "model_type": "deepseek_v41",
+                "num_key_value_heads": 1,
+                "kv_source_layer_ids": [2],
+            },
+            ["same", "packed_v4", "packed_v41"],
+        ),
+    ],
+)
+def test_compressed_layers_get_pooling_and_sparse_mla(fields, formats, plan):
+    result = plan(fields)
+    names = kernels(result)
+    assert families_of(names) == DECODER | {
+        "mla",
+        "mla_cache",
+        "compress_kv",
+        "indexer",
+        "index_cache",
+        "topk",
+    }
+    assert with_prefix("mla_sm90_hopper_bf16_kv_", names) == [f"{name}_latent512_rope0" for name in formats]
+    assert result.stderr == ""
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {
+            "model_type": "minimax_m3",
+            "sparse_attention_config": {"sparse_attention_freq": [0, 1], "sparse_block_size": 128},
+        },
+        {"model_type": "minimax_m3_vl_text", "layer_types": ["full_attention", "indexed_attention"]},
+    ],
+)
+def test_block_sparse_layers_get_a_scorer_and_lists_of_blocks(fields, plan):
+    fields = {**fields, "num_hidden_layers": 2, "dtype": "bfloat16"}
+    result = plan(fields)
+    assert families_of(kernels(result)) == DECODER | {"topk", "compress_kv"} and result.stderr == ""
+    assert with_prefix("decode", kernels(plan(fields, options=["--only", "key_blocks=true"])))
 
 
 @pytest.mark.parametrize(("latent_dim", "rope_dim"), WIDTHS)

@@ -57,7 +57,10 @@ def test_configs_as_transformers_saves_them(model_type, changes, expected):
     assert needs(saved(model_type, **changes)) == expected
 
 
-@pytest.mark.parametrize("model_type", [*ARCHITECTURES, *TEXT_TYPES])
+NOT_IN_TRANSFORMERS = {"deepseek_v41", "deepseek_v41_text", "minimax_m3"}
+
+
+@pytest.mark.parametrize("model_type", sorted({*ARCHITECTURES, *TEXT_TYPES} - NOT_IN_TRANSFORMERS))
 def test_defaults_are_those_of_transformers(model_type):
     nested = {"text_config": {}} if model_type in TEXT_TYPES else {}
     sparse = read({"model_type": model_type, **nested})
@@ -72,6 +75,7 @@ def test_defaults_are_those_of_transformers(model_type):
         return {attention for attention in model.attention if attention.window == window}
 
     assert kinds(sparse) == kinds(full) and sparse.mixers == full.mixers
+    assert sparse.compression == full.compression
     assert [w.split(": ")[-1] for w in sparse.warnings] == [w.split(": ")[-1] for w in full.warnings]
     assert not any("knows" in warning for warning in full.warnings)
 
@@ -169,10 +173,10 @@ def test_older_and_sparse_forms(fields, expected):
         ({**LLAMA, "layer_types": ["mamba", "hybrid"]}, "the mixers beside the attention in layer 1"),
         ({**LLAMA, "linear_attn_config": {}}, "the mixers beside the attention in layers 0-31"),
         ({**LLAMA, "layer_types": ["full_attention"] * 30}, "layers 30-31 (of no stated type)"),
-        (COMPRESSING, "layers 2-3 (attention over compressed keys)"),
+        ({**COMPRESSING, "head_dim": 256}, "layers 2-3 (attention over compressed keys)"),
         (
-            saved("deepseek_v4", num_hidden_layers=3, compress_ratios=[0, 4, 128]),
-            "layers 1-2 (attention over compressed keys)",
+            {**COMPRESSING, "candidate_topk_blocks": 2048, "candidate_source_layer_id": 3},
+            "the choice among candidate blocks in layer 3",
         ),
         (
             {

@@ -1,18 +1,17 @@
-"""The example's layers against those of Transformers, in one pass and in steps."""
+"""The examples of DeepSeek-V4 and MiniMax-M3 against Transformers' layers, in one pass and in steps."""
 
-import runpy
 from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 import torch
-from tests.support.paths import ROOT
+from tests.integrations.layer.generation_cases import example
 
 from attngen.reference import indexer
 
-example = SimpleNamespace(**runpy.run_path(str(ROOT / "examples/deepseek_v4_layer.py")))
+v4, m3, serving = map(example, ("deepseek_v4_layer", "minimax_m3_layer", "serving_steps"))
 
-SIZES = example.Sizes(hidden=64, q_rank=32, heads=2, window=16, index_heads=16, topk=8, o_groups=2, o_rank=16)
+SIZES = v4.Sizes(hidden=64, q_rank=32, heads=2, window=16, index_heads=16, topk=8, o_groups=2, o_rank=16)
 RATIOS, LENGTHS = (0, 4, 128), (258, 35)
 ONE_PASS = [[(length, 0) for length in LENGTHS]]
 # Steps end on both sides of the edges of the window and of each kind of group, and drafts cross them.
@@ -57,7 +56,7 @@ def seen():
     model, layers = transformers.DeepseekV4Model(config).eval().requires_grad_(False), {}
     for ratio, layer in zip(RATIOS, model.layers, strict=True):
         own = layer.self_attn.state_dict()
-        weights = example.random_weights(replace(SIZES, ratio=ratio), torch.float32, "cpu")
+        weights = v4.random_weights(replace(SIZES, ratio=ratio), torch.float32, "cpu")
         layer.self_attn.load_state_dict({name: weights[name] for name in own})
         layers[ratio] = found = SimpleNamespace(weights=weights, inputs=[], outputs=[])
         layer.self_attn.q_a_proj.register_forward_pre_hook(lambda _, x, to=found: to.inputs.append(x[0][0]))
@@ -71,8 +70,8 @@ def seen():
 
 
 def outputs(ratio, weights, inputs, plan, sizes=SIZES):
-    layer = example.Layer(replace(sizes, ratio=ratio), weights, len(LENGTHS), max(LENGTHS) + 3)
-    return torch.cat(example.run(layer, inputs, plan))
+    layer = v4.Layer(replace(sizes, ratio=ratio), weights, len(LENGTHS), max(LENGTHS) + 3)
+    return torch.cat(serving.run(layer, inputs, plan))
 
 
 @pytest.mark.parametrize("plan", [ONE_PASS, IN_STEPS], ids=["one pass", "in steps"])
@@ -87,7 +86,7 @@ def test_a_layer_matches_transformers(seen, ratio, plan):
 def test_the_kernels_lose_at_most_twice_what_the_cpu_path_does_in_bfloat16(cuda, ratio):
     torch.manual_seed(0)
     sizes = replace(SIZES, ratio=ratio, topk=max(LENGTHS) // 4)  # no rounding can change the choice
-    weights = example.random_weights(sizes, torch.bfloat16, "cpu")
+    weights = v4.random_weights(sizes, torch.bfloat16, "cpu")
     inputs = [torch.randn(length, SIZES.hidden).bfloat16() for length in LENGTHS]
 
     def on(convert):
@@ -96,3 +95,45 @@ def test_the_kernels_lose_at_most_twice_what_the_cpu_path_does_in_bfloat16(cuda,
 
     exact, plain, found = on(torch.Tensor.float), on(torch.Tensor.cpu), on(lambda x: x.to(cuda))
     assert ((found - exact).norm(dim=1) <= 2 * (plain - exact).norm(dim=1).max()).all()
+
+
+M3 = m3.Sizes(hidden=64, heads=4, kv_heads=2, block_size=16, topk=3)
+
+
+@pytest.mark.parametrize("plan", [ONE_PASS, IN_STEPS], ids=["one pass", "in steps"])
+def test_a_layer_of_minimax_m3_matches_transformers(plan):
+    transformers = pytest.importorskip("transformers")
+    torch.manual_seed(0)
+    config = transformers.MiniMaxM3VLTextConfig(
+        vocab_size=300,
+        bos_token_id=None,
+        eos_token_id=None,
+        hidden_size=M3.hidden,
+        num_attention_heads=M3.heads,
+        num_key_value_heads=M3.kv_heads,
+        index_n_heads=M3.kv_heads,
+        index_block_size=M3.block_size,
+        index_topk_blocks=M3.topk,
+        num_hidden_layers=1,
+        layer_types=["indexed_attention"],
+        mlp_layer_types=["dense"],
+        dense_intermediate_size=16,
+        partial_rotary_factor=0.5,
+        attn_implementation="eager",
+    )
+    model = transformers.MiniMaxM3VLTextModel(config).eval().requires_grad_(False)
+    theirs, weights = model.layers[0].self_attn, m3.random_weights(M3, torch.float32, "cpu")
+    theirs.load_state_dict(weights)
+    inputs, expected = [], []
+    theirs.q_proj.register_forward_pre_hook(lambda _, x: inputs.append(x[0][0]))
+    theirs.o_proj.register_forward_hook(lambda *call: expected.append(call[2][0]))
+    for length in LENGTHS:
+        model(torch.randperm(300)[None, :length], use_cache=False)
+    found = serving.run(m3.Layer(M3, weights, len(LENGTHS), max(LENGTHS) + 3), inputs, plan)
+    torch.testing.assert_close(torch.cat(found), torch.cat(expected), atol=1e-4, rtol=1e-4)
+
+
+def test_the_examples_pass_their_own_checks(device, capsys):
+    v4.main(SIZES, [126, 20], device)
+    m3.main(M3, [126, 20], device)
+    assert capsys.readouterr().out.count("agree with one pass") == 4
