@@ -183,7 +183,7 @@ def sparse(
     if extra_cache is not None or extra_indices is not None or extra_counts is not None:
         given |= {"extra_cache": extra_cache, "extra_counts": extra_counts}
         given |= {} if extra_indices is None else keys_of(extra_indices, "extra_")
-    if not sequences is inverse_rope is positions is scales_after is None:
+    if not (sequences is None and inverse_rope is None and positions is None and scales_after is None):
         given |= v4_arguments(sequences, inverse_rope, positions, scales_after)
     if batch_invariant is not False:
         given["batch_invariant"] = batch_invariant

@@ -91,12 +91,9 @@ def find_maxima(**arguments: Any) -> Tensor:
 def _maxima(call: BlockMaxima, scores: Tensor, positions: Tensor) -> Tensor:
     size, keys = call.block_size, torch.arange(scores.shape[-1], device=scores.device)
     scores = scores.masked_fill((keys > positions) | scores.isnan(), -torch.inf)
-    maxima = (
-        F.pad(scores, (0, -len(keys) % size), value=-torch.inf)
-        .unflatten(-1, (-(-len(keys) // size), size))
-        .amax(-1)
-    )
-    blocks = torch.arange(maxima.shape[-1], device=scores.device)
+    blocks = torch.arange(-(-len(keys) // size), device=scores.device)
+    padded = F.pad(scores, (0, -len(keys) % size), value=-torch.inf)
+    maxima = torch.unflatten(padded, -1, (len(blocks), size)).amax(-1)
     behind = positions // size - blocks
     is_forced = (behind >= 0) & ((blocks < (call.first_blocks or 0)) | (behind < (call.last_blocks or 0)))
     return F.pad(

@@ -63,7 +63,7 @@ def write(cache: Tensor, place: tuple[Tensor, ...], real: Tensor, scales_after: 
     size, real = cache.shape[-1], real.bfloat16()
     values, scales = _parts(cache, scales_after)
     if size == FP4_BYTES:
-        groups = real.float().unflatten(-1, (WIDTH // _GROUPS[size], _GROUPS[size]))
+        groups = torch.unflatten(real.float(), -1, (WIDTH // _GROUPS[size], _GROUPS[size]))
         least = (groups.abs().amax(-1, keepdim=True) / groups.new_tensor(_LARGEST_FP4)).clamp(
             _SMALLEST_FP4_SCALE
         )
