@@ -13,10 +13,18 @@ _MAXIMA = Operator(BlockMaxima, on_cpu=reference.find_maxima)
 _EXPAND = Operator(ExpandGroups, on_cpu=reference.list_tokens)
 
 
-def _block_maxima(q: Tensor, cache: Tensor, page_table: Tensor, kv_lens: Tensor, **options: Any) -> Tensor:
-    given = reference.with_maxima(
-        {"q": q, "cache": cache, "page_table": page_table, "kv_lens": kv_lens, **options}
-    )
+def _block_maxima(
+    q: Tensor,
+    cache: Tensor,
+    page_table: Tensor,
+    kv_lens: Tensor,
+    *,
+    block_size: int,
+    max_keys: int | None = None,
+    **options: Any,
+) -> Tensor:
+    given = {"q": q, "cache": cache, "page_table": page_table, "kv_lens": kv_lens, **options}
+    given = reference.with_maxima(given | {"block_size": block_size, "max_keys": max_keys})
     _MAXIMA.run(given)
     out: Tensor = given["out"]
     return out
@@ -63,8 +71,8 @@ def block_maxima(
     """
 
 
-def _expand(groups: Tensor, lengths: Tensor, **options: Any) -> Tensor:
-    given = reference.with_places({"chosen": groups, "lengths": lengths, **options})
+def _expand(groups: Tensor, lengths: Tensor, *, ratio: int, **options: Any) -> Tensor:
+    given = reference.with_places({"chosen": groups, "lengths": lengths, "ratio": ratio, **options})
     _EXPAND.run(given)
     out: Tensor = given["out"]
     return out

@@ -22,6 +22,8 @@ def _append(
     cache: Tensor,
     page_table: Tensor | None = None,
     kv_lens: Tensor | None = None,
+    *,
+    scales_after: ScalesAfter | None = None,
     **options: Any,
 ) -> Tensor | None:
     given = {
@@ -30,6 +32,7 @@ def _append(
         "cache": cache,
         "page_table": page_table,
         "kv_lens": kv_lens,
+        "scales_after": scales_after,
         **options,
     }
     _APPEND.run(with_layout_unpacked(with_rope_unpacked(given)))

@@ -14,10 +14,18 @@ _COMPRESS = Operator(CompressKv, on_cpu=reference.compress)
 
 
 def _compress_kv(
-    values: Tensor, gates: Tensor | None, cache: Tensor, page_table: Tensor, kv_lens: Tensor, **options: Any
+    values: Tensor,
+    gates: Tensor | None,
+    cache: Tensor,
+    page_table: Tensor,
+    kv_lens: Tensor,
+    *,
+    ratio: int,
+    scales_after: ScalesAfter | None = None,
+    **options: Any,
 ) -> None:
     given = {"values": values, "gates": gates, "cache": cache, "page_table": page_table, "kv_lens": kv_lens}
-    _COMPRESS.run(reference.as_declared(given | options))
+    _COMPRESS.run(reference.as_declared(given | {"ratio": ratio, "scales_after": scales_after} | options))
 
 
 @implemented_by(_compress_kv)

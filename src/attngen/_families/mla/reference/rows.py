@@ -40,8 +40,8 @@ def check_cache(
 ) -> None:
     """`dtype` and `width` are those of the rows' real values. A `flat` cache may lack the page axis."""
     sizes = packed_sizes(width) if isinstance(cache, Tensor) and cache.dtype == PACKED else (width,)
-    slots: list[tuple[str, ...]] = [("pages", "page_size"), *[("slots",)] * flat]
-    expect(name, cache, (dtype, FP8, PACKED), *((*axes, 1, size) for axes in slots for size in sizes))
+    shapes: list[tuple[int | str, ...]] = [("pages", "page_size", 1, size) for size in sizes]
+    expect(name, cache, (dtype, FP8, PACKED), *shapes, *(("slots", 1, size) for size in sizes if flat))
     if cache.ndim == 4 and cache.shape[1] == 0:
         raise ValueError(f"{name} has a page size of 0, but needs at least one token a page")
     if v4_rows.is_v4(cache):
