@@ -24,7 +24,8 @@ DEVICE void combine_row(const Params& params, const PartSlots& slots, const Quer
     float4 outputs[kPartsAtOnce] = {};
     UNROLL
     for (int i = 0; i < kPartsAtOnce; ++i) {
-      constexpr bool kBorrowsIndex = kKnowsPacks || Config::kLatentDim == 256;  // or registers would spill
+      // Else registers would spill.
+      constexpr bool kBorrowsIndex = kKnowsPacks || kHasV4Options || Config::kLatentDim == 256;
       const int index = kBorrowsIndex ? __shfl_sync(ptx::kAllLanes, own_index, i)
                                       : params.partial_row(slots[first + i], row);
       const float* start = params.sums + index * Config::kLatentDim + channel;

@@ -26,7 +26,8 @@ struct Storage {
   // Named barrier 1 + band lies between a band's writes and reads; the next step's __syncthreads frees them.
   PartialScores partial_scores[kWarps];
   uint8_t present[Config::kKeyStages][kWarps];  // a bit for each of the keys that a warp loaded
-  BlockWork work;                               // for which there are no registers
+  int required[Config::kKeyStages];
+  BlockWork work;  // for which there are no registers
 };
 
 // Streams one segment's keys through the stages. Steps count from the request's first key.
@@ -38,7 +39,6 @@ class KeyStream {
       : params_(params),
         storage_(storage),
         request_(request),
-        counts_(keys),
         keys_(KeyCursor::at(params.problem, request, keys, begin * kKeys)),
         next_(begin),
         end_(end) {
@@ -61,11 +61,8 @@ class KeyStream {
     return stage;
   }
 
-  // From the start of this step. Without ranges, only a call with one pool requires any.
-  DEVICE int required_keys(int step) const {
-    return params_.problem.required_keys(kHasV4Options ? counts_ : KeyCounts{keys_.count, 0})
-        .from(step * kKeys);
-  }
+  // How many of the step's first keys are absent only if their page is bad.
+  DEVICE int required_keys(int step) const { return storage_.required[step % Config::kKeyStages]; }
 
  private:
   static constexpr int kAhead = Config::kKeyStages - 1, kWarpKeys = kKeys / kWarps;
@@ -78,6 +75,8 @@ class KeyStream {
       const int stage = next_++ % Config::kKeyStages;
       const char* address = keys_.address(params_.problem, gather_.row(), looked_up_, gather_.part());
       storage_.present[stage][threadIdx.x / 32] = WarpGather::present(address);
+      if (threadIdx.x == 0)
+        storage_.required[stage] = params_.problem.is_paged(keys_.pool) ? keys_.count - keys_.position : 0;
       const bool is_fp4 = Config::kKvDtype == KvDtype::packed_v41 && params_.problem.pools[keys_.pool].is_fp4;
       fp4_stages_ = (fp4_stages_ & ~(1 << stage)) | is_fp4 << stage;
       keys_.advance(params_.problem, request_, kKeys);
@@ -91,7 +90,6 @@ class KeyStream {
   Storage<Config>& storage_;
   WarpGather gather_{threadIdx.x / 32, threadIdx.x % 32};
   int request_;
-  KeyCounts counts_;
   KeyCursor keys_;
   int next_, end_, looked_up_;
   uint32_t fp4_stages_ = 0;  // a bit for each

@@ -11,7 +11,7 @@
 
 namespace attngen::pooling {
 
-constexpr int kMostDim = 512, kMostThreads = 1024, kKeepingThreads = 256;
+constexpr int kMostDim = 512, kMostThreads = 768, kKeepingThreads = 256;
 constexpr int kQuadChannels = 4;
 
 enum class Element { fp16, bf16, fp32 };

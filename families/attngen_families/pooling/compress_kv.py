@@ -15,7 +15,7 @@ FAMILY = Family(
     name="compress_kv",
     template="pooling/kernel.cu.j2",
     axes=(),
-    backends=(portable(threads=1024, shared_bytes=1024 * 48),),
+    backends=(portable(threads=768, shared_bytes=768 * 48),),
 )
 
 

@@ -39,7 +39,8 @@ for q in (empty(2, 512, 64, 64), empty(2, 1, 64, 64)):
     print(*attngen.explain(attngen.attention, q, kv, kv, mask=mask, **options))
 print(*attngen.explain(attngen.append_kv, kv, kv, *pages, sm=sm))
 ragged = {"cu_seqlens_q": empty(3, dtype=torch.int32), **options}
-print(attngen.explain(attngen.paged_attention, empty(600, 64, 64), *pages, **ragged)[0])
+long_pages = cache, cache, empty(2, 4096, dtype=torch.int32), pages[3]  # a brief step has no agenda
+print(attngen.explain(attngen.paged_attention, empty(8000, 64, 64), *long_pages, **ragged)[0])
 print(*attngen.explain(attngen.find_shared_prefixes, *pages[2:], page_size=16, sm=sm))
 assert "attngen_generator" not in sys.modules
 """
