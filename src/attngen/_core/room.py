@@ -1,6 +1,5 @@
 """Carves the temporaries of a call of several launches out of its caller's workspace."""
 
-import copy
 import math
 
 import torch
@@ -33,7 +32,9 @@ class Room:
 
     def for_a_while(self) -> "Room":
         """What is taken from the result is free again for whatever is taken from this one next."""
-        return copy.copy(self)
+        room = Room(None)  # torch 2.11 cannot trace copy.copy
+        room.left, room._taken = self.left, self._taken
+        return room
 
     def take(self, dtype: torch.dtype, *shape: int) -> Tensor | None:
         """None without a workspace, as suits an `out`."""
