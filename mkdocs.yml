@@ -84,6 +84,7 @@ nav:
           - A generation loop: generation.md
       - From other libraries:
           - FlashAttention: flash-attention.md
+          - PyTorch, Sage and Diffusers: pytorch.md
           - FLA and Mamba: linear-drop-ins.md
           - Transformers: transformers.md
           - vLLM: vllm.md

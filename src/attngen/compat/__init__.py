@@ -8,8 +8,11 @@ from attngen.compat import (
     flash_attn_interface,
     flash_mla,
     mamba_ssm,
+    sageattention,
+    sdpa,
     trtllm,
 )
+from attngen.compat.sdpa import scaled_dot_product_attention
 
 __all__ = [
     "causal_conv1d",
@@ -19,5 +22,8 @@ __all__ = [
     "flash_attn_interface",
     "flash_mla",
     "mamba_ssm",
+    "sageattention",
+    "scaled_dot_product_attention",
+    "sdpa",
     "trtllm",
 ]

@@ -1,5 +1,5 @@
 """attngen inside other libraries. None of them is imported until its `register` is called."""
 
-from attngen.integrations import transformers
+from attngen.integrations import diffusers, transformers
 
-__all__ = ["transformers"]
+__all__ = ["diffusers", "transformers"]

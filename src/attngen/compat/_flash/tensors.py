@@ -41,6 +41,14 @@ def dense_rows(tensor: Tensor) -> Tensor:
     return tensor if tensor.is_contiguous() or tensor.stride(-1) == 1 else tensor.contiguous()
 
 
+def aligned(heads: Tensor) -> Tensor:
+    """A copy, unless each row of these 16-bit heads has memory of its own at a multiple of 16 bytes."""
+    steps = [stride for size, stride in zip(heads.shape[:-1], heads.stride(), strict=False) if size > 1]
+    offset = 0 if torch.compiler.is_compiling() else heads.storage_offset()
+    is_fit = heads.stride(-1) == 1 and offset % 8 == 0 and all(step and step % 8 == 0 for step in steps)
+    return heads if is_fit else heads.clone(memory_format=torch.contiguous_format)
+
+
 def unpadded(result: Tensor, size: int, out: Tensor | None) -> Tensor:
     """Takes the first `size` channels of a result, into `out` if there is one."""
     if out is None:
