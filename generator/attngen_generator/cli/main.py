@@ -132,7 +132,10 @@ def _build_command(
 def _plan_command(choice: Choice, as_json: bool) -> None:
     """Show what is covered, by which kernel, and what is dropped."""
     plan = choice.plan()
-    click.echo(json.dumps(report.as_json(plan)) if as_json else report.text(plan))
+    if as_json:
+        click.echo(json.dumps(report.as_json(plan)))
+    else:
+        click.echo("\n".join([report.text(plan), *report.layers(plan, choice.models)]))
 
 
 @main.command("explain")

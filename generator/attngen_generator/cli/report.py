@@ -1,7 +1,8 @@
 """Shows a plan, to people and to programs."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby
+from pathlib import Path
 from textwrap import fill
 
 from attngen_families import regions
@@ -12,6 +13,7 @@ from attngen_families.release import Json
 from attngen_generator.console import counted
 from attngen_generator.plan.manifest import describe_kernel
 from attngen_generator.plan.planner import FamilyPlan, Plan
+from attngen_generator.spec.models import needs_by_layer
 
 JSON_VERSION = 1
 
@@ -25,6 +27,25 @@ def summary(plan: Plan) -> str:
 
 def text(plan: Plan) -> str:
     return "\n".join([summary(plan), *(line for part in plan.families for line in _family_lines(part))])
+
+
+def layers(plan: Plan, models: Sequence[Path]) -> Iterator[str]:
+    """Each kind of layer of these models, and the plan's kernels that serve it."""
+    parts = {part.family.name: part for part in plan.families}
+    for title, needs in (kind for model in models for kind in needs_by_layer(model)):
+        serving = (_serving(parts[family], matrix) for family, matrix in needs if family in parts)
+        yield "\n  ".join([f"\n{title}", *sorted({name for names in serving for name in names})])
+
+
+def _serving(part: FamilyPlan, matrix: Mapping[str, Sequence[object]]) -> Iterator[str]:
+    wanted = {
+        axis.name: {axis.parse(str(value)) for value in matrix.get(axis.name, ())} or set(axis.default)
+        for axis in part.family.axes
+        if axis.name in matrix or axis.default
+    }
+    for kernel, reached in part.reached.items():
+        if any(all(region[name] & values for name, values in wanted.items()) for region in reached):
+            yield kernel.name
 
 
 def _family_lines(part: FamilyPlan) -> Iterator[str]:

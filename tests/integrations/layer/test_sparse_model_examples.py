@@ -7,6 +7,7 @@ import pytest
 import torch
 from tests.integrations.layer.generation_cases import example
 
+import attngen
 from attngen.reference import indexer
 
 v4, m3, serving = map(example, ("deepseek_v4_layer", "minimax_m3_layer", "serving_steps"))
@@ -137,3 +138,23 @@ def test_the_examples_pass_their_own_checks(device, capsys):
     v4.main(SIZES, [126, 20], device)
     m3.main(M3, [126, 20], device)
     assert capsys.readouterr().out.count("agree with one pass") == 4
+
+
+@pytest.mark.parametrize("tokens", [2, 4096], ids=["decode", "prefill"])
+@pytest.mark.parametrize(
+    ("model", "sizes", "families"),
+    [
+        (v4, v4.Sizes(ratio=0), "mla mla_cache"),
+        (v4, v4.Sizes(ratio=128), "compress_kv mla mla_cache"),
+        (v4, v4.Sizes(ratio=4), "append_kv compress_kv index_cache indexer mla mla_cache topk"),
+        (m3, m3.Sizes(), "append_kv compress_kv decode topk"),
+    ],
+    ids=["sliding", "heavily compressed", "compressed sparse", "block sparse"],
+)
+def test_the_library_has_kernels_for_a_layer_of_real_size(library_dir, model, sizes, families, tokens):
+    layer = model.Layer(sizes, model.random_weights(sizes, torch.bfloat16, "meta"), 2, 65536)
+    step = serving.Step(
+        *(torch.empty(size, dtype=torch.int32, device="meta") for size in (3, 2, tokens, tokens))
+    )
+    x = torch.empty(tokens, sizes.hidden, dtype=torch.bfloat16, device="meta")
+    assert {name.split("_sm")[0] for name in attngen.explain(layer, x, step, sm=90)} == set(families.split())

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import groupby
+from typing import NamedTuple
 
 from attngen_families.axes import HEAD_DIMS, HeadDim
 from attngen_families.common import DTYPE
@@ -25,7 +26,12 @@ from attngen_generator.spec.models.layer_kinds import (
     layer_kinds,
 )
 from attngen_generator.spec.models.mixers import Mixer, mixer_of
-from attngen_generator.spec.models.sparsity import Compression, compression_of, has_block_maxima
+from attngen_generator.spec.models.sparsity import (
+    Compression,
+    compression_of,
+    has_block_maxima,
+    with_candidates,
+)
 
 _TEXT_SECTIONS = ("text_config", "llm_config", "language_config", "thinker_config")
 _TOWER_SECTIONS = ("vision_config", "audio_config")
@@ -76,11 +82,17 @@ class Attention:
         return [axis for axis in ("chunks", "key_ranges", "distance_bias") if getattr(self, axis)]
 
 
+class LayerKind(NamedTuple):
+    name: str
+    needs: Attention | Mixer | Compression
+
+
 class Model:
     def __init__(self, config: Config) -> None:
         self.attention: list[Attention] = []
         self.mixers: list[Mixer] = []
         self.compression: Compression | None = None
+        self.served: list[tuple[str, LayerKind]] = []  # each after the layers that are of it
         self.warnings: list[str] = []
         sections = list(_language_sections(config))
         self.dtypes = self._dtypes(sections)
@@ -130,7 +142,7 @@ class Model:
 
     def _read_stack(self, config: Config, architecture: Architecture) -> None:
         unserved: dict[str, list[int]] = defaultdict(list)
-        compressing: list[int] = []
+        served: dict[LayerKind, list[int]] = defaultdict(list)
         overrides = config.section("per_layer_config")
         by_layer = {
             int(key): overrides.section(key) for key in overrides.fields if key.isdecimal() and len(key) < 9
@@ -147,7 +159,7 @@ class Model:
                 continue
             if kind == COMPRESSED and (compression := compression_of(config)):
                 self.compression = compression
-                compressing.append(index)
+                served[LayerKind(kind, compression)].append(index)
                 continue
             if kind not in (FULL, SLIDING, CHUNKED, SPARSE) and not (
                 kind == BLOCK_SPARSE and has_block_maxima(config)
@@ -160,28 +172,25 @@ class Model:
             if obstacle := _obstacle(layer, attention):
                 unserved[obstacle].append(index)
             else:
-                self._add(attention, config.where)
-        first_candidates = (
-            config.number("candidate_source_layer_id")
-            if config.number("candidate_topk_blocks")
-            else len(kinds)
-        )
+                served[LayerKind(kind, self._add(attention, config.where))].append(index)
         parts = {
             "the mixers beside the attention": [] if mixer else beside,
-            "the choice among candidate blocks": [i for i in compressing if i >= first_candidates],
+            "the choice among candidate blocks": with_candidates(config, kinds) if self.compression else [],
         }
         if mixer and mixing:
             if mixer.obstacle:
                 unserved[mixer.obstacle] = sorted(mixing)
             else:
                 self.mixers.append(mixer)
+                served[LayerKind(f"the mixer {mixer.name}", mixer)] = sorted(mixing)
                 if not mixer.has_conv_kernel:
                     parts[f"the convolution of width {mixer.conv_width}"] = sorted(mixing)
+        self.served += ((f"{config.where}: {_layers(layers)}", kind) for kind, layers in served.items())
         lacks = [f"{_layers(layers)} ({why})" for why, layers in unserved.items()]
         lacks += [f"{part} in {_layers(layers)}" for part, layers in parts.items() if layers]
         self.warnings += (f"{config.where}: attngen cannot serve {lack}." for lack in lacks)
 
-    def _add(self, attention: Attention, where: str) -> None:
+    def _add(self, attention: Attention, where: str) -> Attention:
         size = attention.head_dim
         padded = replace(attention, head_dim=HeadDim(*(-(-n // _HEAD_STEP) * _HEAD_STEP for n in size)))
         if padded not in self.attention:
@@ -193,6 +202,7 @@ class Model:
                     f"{where}: a latent cache of {attention.latent} channels has no kernels, so its keys and "
                     "values must be expanded."
                 )
+        return padded
 
 
 def _language_sections(config: Config) -> Iterator[Config]:

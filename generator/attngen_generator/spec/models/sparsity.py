@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from attngen_generator.spec.models.config import Config
 from attngen_generator.spec.models.latent import INDEX_DIMS, Latent, indexer_obstacle
+from attngen_generator.spec.models.layer_kinds import COMPRESSED
 
 _COMPRESSED_ROW, _KEY_BLOCK_UNIT = 512, 16
 
@@ -22,6 +23,14 @@ def compression_of(config: Config) -> Compression | None:
         return None
     is_v41 = config.has("kv_source_layer_ids")  # whose cache the engines store in either format
     return Compression(("packed_v4", "packed_v41")[: 1 + is_v41], has_indexer)
+
+
+def with_candidates(config: Config, kinds: list[str]) -> list[int]:
+    """The layers whose indexer chooses only within the blocks that one of them nominates."""
+    first = (
+        config.number("candidate_source_layer_id") if config.number("candidate_topk_blocks") else len(kinds)
+    )
+    return [index for index, kind in enumerate(kinds) if kind == COMPRESSED and index >= first]
 
 
 def has_block_maxima(config: Config) -> bool:

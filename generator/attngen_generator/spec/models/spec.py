@@ -13,6 +13,7 @@ from attngen_generator import files
 from attngen_generator.console import console
 from attngen_generator.spec.models import config
 from attngen_generator.spec.models.latent import Latent
+from attngen_generator.spec.models.mixers import Mixer
 from attngen_generator.spec.models.model import Attention, Model
 from attngen_generator.spec.models.sparsity import Compression
 
@@ -45,16 +46,33 @@ def write_spec(text: str, path: Path) -> None:
         path.write_text(text, encoding="utf-8")
 
 
+def needs_by_layer(path: Path) -> Iterator[tuple[str, list[tuple[str, _Entry]]]]:
+    """Each kind of layer in words, with the families and matrices that it calls for."""
+    model = Model(config.read(path))
+    for layers, kind in model.served:
+        matrices = [(family, entry["matrix"]) for family, entry in _entries_for(model, kind.needs)]
+        yield f"{layers} ({kind.name})", matrices
+
+
 def _entries(model: Model) -> Iterator[tuple[str, _Entry]]:
-    for attention in model.attention:
-        yield from _attention_entries(model, attention)
-    if model.compression:
-        yield from _compression_entries(model, model.compression)
-    for mixer in model.mixers:
-        axes = {"dtype": model.dtypes, "mixer": [mixer.name], "key_dim": [mixer.kernel_key_dim]}
-        yield "linear", {"matrix": axes}
-        others = ["linear_step", *["causal_conv"] * mixer.has_conv_kernel, "gated_norm"]
-        yield from ((family, {"matrix": {}}) for family in others)
+    for needs in (*model.attention, model.compression, *model.mixers):
+        if needs is not None:
+            yield from _entries_for(model, needs)
+
+
+def _entries_for(model: Model, needs: Attention | Compression | Mixer) -> Iterator[tuple[str, _Entry]]:
+    if isinstance(needs, Attention):
+        return _attention_entries(model, needs)
+    return (
+        _compression_entries(model, needs) if isinstance(needs, Compression) else _mixer_entries(model, needs)
+    )
+
+
+def _mixer_entries(model: Model, mixer: Mixer) -> Iterator[tuple[str, _Entry]]:
+    axes = {"dtype": model.dtypes, "mixer": [mixer.name], "key_dim": [mixer.kernel_key_dim]}
+    yield "linear", {"matrix": axes}
+    others = ["linear_step", *["causal_conv"] * mixer.has_conv_kernel, "gated_norm"]
+    yield from ((family, {"matrix": {}}) for family in others)
 
 
 def _attention_entries(model: Model, attention: Attention) -> Iterator[tuple[str, _Entry]]:

@@ -1,9 +1,11 @@
 """gen-kernels --model: which kernels a model gets, and what --with adds."""
 
+import json
 import re
 
 import pytest
 from tests.generator.spec.models.configs import COMPRESSING, LINEAR, LLAMA, V3, families_of, kernels, saved
+from tests.support.generator_helpers import gen_kernels
 
 from attngen_generator.spec.models.latent import WIDTHS
 
@@ -192,3 +194,23 @@ def test_other_latent_widths_are_expanded_and_other_indexers_refused(plan):
 def test_with_reaches_the_families_that_know_the_value(config, addition, gaining, plan):
     before, after = set(kernels(plan(config))), set(kernels(plan(config, options=["--with", addition])))
     assert before < after and families_of(after - before) == gaining
+
+
+def test_the_plan_names_each_kind_of_layer_with_its_kernels(tmp_path):
+    kinds = ["full_attention", "linear_attention", "indexed_attention", "full_attention"]
+    fields = {
+        "model_type": "minimax_m3_vl_text",
+        "num_hidden_layers": 4,
+        "layer_types": kinds,
+        "dtype": "bfloat16",
+    }
+    (path := tmp_path / "config.json").write_text(
+        json.dumps(fields | {"linear_key_head_dim": 128, "linear_value_head_dim": 128})
+    )
+    _, *sections = gen_kernels("plan", "--sm", "90", "--model", path).stdout.split(f"{path}: ")
+    found = {title: families_of(" ".join(names).split()) for title, *names in map(str.splitlines, sections)}
+    assert found == {
+        "layers 0, 3 (full attention)": DECODER,
+        "layer 2 (sparse attention over blocks of keys)": DECODER | {"topk", "compress_kv"},
+        "layer 1 (the mixer gdn)": LINEAR,
+    }
