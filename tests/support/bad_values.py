@@ -65,6 +65,15 @@ def reports_of(call):
     return result, reports
 
 
+def guarded_call(device, function, arguments):
+    """The result, the arguments after the call, and its reports. No guard band may change."""
+    bands = Bands(device)
+    placed = bands.place(arguments)
+    result, reports = reports_of(lambda: function(**placed))
+    assert bands.hold()
+    return result, placed, reports
+
+
 def assert_reported(reports, argument, request, value):
     """`request` is None for a value that all share. No other request may be blamed."""
     found = [(report.argument, report.request, repr(report.value)) for report in reports]

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from tests.support.bad_values import SEEDS, Bands, assert_reported, outside, reports_of, same_bits
+from tests.support.bad_values import SEEDS, Bands, assert_reported, guarded_call, outside, same_bits
 
 each_seed = pytest.mark.parametrize("seed", SEEDS)
 
@@ -25,10 +25,7 @@ def tensors_in(arguments):
 
 def outcome(device, call, arguments):
     """The tensors after the call, with any that it returns by name, and what it reported."""
-    bands = Bands(device)
-    placed = bands.place(arguments)
-    returned, reports = reports_of(lambda: call(**placed))
-    assert bands.hold()
+    returned, placed, reports = guarded_call(device, call, arguments)
     return tensors_in(placed | (returned or {})), reports
 
 

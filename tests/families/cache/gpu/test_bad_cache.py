@@ -9,13 +9,12 @@ import pytest
 import torch
 from tests.support.bad_values import (
     SEEDS,
-    Bands,
     above,
     assert_reported,
     bad_scale,
     below,
+    guarded_call,
     outside,
-    reports_of,
     same_bits,
 )
 from tests.support.gpu import RUNS_KERNELS
@@ -47,10 +46,7 @@ def page_table():
 
 def run(operation, call, device):
     """The call's tensors afterwards and its result, on the CPU, and its reports."""
-    bands = Bands(device)
-    placed = bands.place(call)
-    result, reports = reports_of(lambda: operation(**placed))
-    assert bands.hold()
+    result, placed, reports = guarded_call(device, operation, call)
     return *tree_map_only(torch.Tensor, torch.Tensor.cpu, (placed, result)), reports
 
 

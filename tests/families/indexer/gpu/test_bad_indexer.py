@@ -5,16 +5,7 @@ import random
 
 import pytest
 import torch
-from tests.support.bad_values import (
-    SEEDS,
-    Bands,
-    above,
-    assert_reported,
-    below,
-    outside,
-    reports_of,
-    same_bits,
-)
+from tests.support.bad_values import SEEDS, above, assert_reported, below, guarded_call, outside, same_bits
 from torch.utils._pytree import tree_map_only
 
 from attngen import indexer
@@ -38,10 +29,7 @@ def run(cuda):
     """Gives the result, or the argument named by `written`, and the reports."""
 
     def on_gpu(operation, arguments, written=None):
-        bands = Bands(cuda)
-        placed = bands.place(arguments)
-        result, reports = reports_of(lambda: operation(**placed))
-        assert bands.hold()
+        result, placed, reports = guarded_call(cuda, operation, arguments)
         return tree_map_only(torch.Tensor, torch.Tensor.cpu, placed[written] if written else result), reports
 
     return on_gpu

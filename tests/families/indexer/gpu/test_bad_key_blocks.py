@@ -4,16 +4,7 @@ import random
 
 import pytest
 import torch
-from tests.support.bad_values import (
-    SEEDS,
-    Bands,
-    above,
-    assert_reported,
-    below,
-    outside,
-    reports_of,
-    same_bits,
-)
+from tests.support.bad_values import SEEDS, above, assert_reported, below, guarded_call, outside, same_bits
 from tests.support.latent_batches import ints
 
 from attngen import indexer
@@ -22,10 +13,7 @@ pytestmark = pytest.mark.parametrize("seed", SEEDS)
 
 
 def run(device, function, arguments):
-    bands = Bands(device)
-    placed = bands.place(arguments)
-    _, reports = reports_of(lambda: function(**placed))
-    assert bands.hold()
+    _, placed, reports = guarded_call(device, function, arguments)
     return placed["out"].cpu(), reports
 
 

@@ -8,11 +8,11 @@ import torch
 from tests.support.bad_values import (
     SANITIZED,
     SEEDS,
-    Bands,
     above,
     assert_reported,
     bad_scale,
     below,
+    guarded_call,
     outside,
     reports_of,
     same_bits,
@@ -42,17 +42,8 @@ def batch(rng, seed):
     return Batch(LENGTHS, cache_dtype=FORMATS[seed % 3], page_size=64 if seed < 3 else 16)
 
 
-def run(device, function, arguments):
-    """The result, the arguments after the call, and its reports. No guard band may change."""
-    bands = Bands(device)
-    placed = bands.place(arguments)
-    result, reports = reports_of(lambda: function(**placed))
-    assert bands.hold()
-    return result, placed, reports
-
-
 def run_quietly(device, function, arguments):
-    result, placed, reports = run(device, function, arguments)
+    result, placed, reports = guarded_call(device, function, arguments)
     assert not reports
     return result, placed
 
@@ -124,14 +115,14 @@ def test_decode_with_a_bad_page_or_length(cuda, backend, rng, batch, argument):
     call, request = decoding(rng, batch, backend, 4, 2), rng.randrange(4)
     place, value = bad_length_or_page(rng, batch, argument, request)
     good, _ = run_quietly(cuda, mla.decode, call)
-    found, _, reports = run(cuda, mla.decode, changed(call, argument, place, value))
+    found, _, reports = guarded_call(cuda, mla.decode, changed(call, argument, place, value))
     assert_reported(reports, argument, request, value)
     assert_only_nan_at(request, found, good)
 
 
 def test_decode_makes_a_schedule_for_any_lengths(cuda, backend, rng, batch):
     call = decoding(rng, batch, backend, 4, 1) | {"schedule": None, "return_softmax": "lse"}
-    (out, lse), _, reports = run(cuda, mla.decode, changed(call, "kv_lens", 3, 2**31 - 1))
+    (out, lse), _, reports = guarded_call(cuda, mla.decode, changed(call, "kv_lens", 3, 2**31 - 1))
     assert_reported(reports, "kv_lens", 3, 2**31 - 1)
     assert out[3].isnan().all()
     batch.check_decode((out[:3].cpu(), lse[:3].cpu()), call["q"][:3], SCALE, softcap=call["softcap"])
@@ -178,7 +169,7 @@ def test_a_bad_member_of_a_group_spoils_no_other(cuda, backend, rng, seed, fault
         "own page": ("page_table", (request, 320 // batch.page_size), outside(rng, 0, len(batch.cache))),
         "length": ("kv_lens", request, above(rng, capacity(batch) + 1)),
     }[fault]
-    (out, lse), _, reports = run(cuda, mla.decode, changed(call, argument, place, value))
+    (out, lse), _, reports = guarded_call(cuda, mla.decode, changed(call, argument, place, value))
     assert_reported(reports, argument, request, value)
     assert out[request].isnan().all() and lse[request].isnan().all()
     others = [other for other in range(5) if other != request]
@@ -204,14 +195,14 @@ def test_decode_ignores_junk_that_is_not_in_use(device, backend, rng, batch):
 def test_decode_with_an_offset_outside_q(cuda, backend, rng, batch, place, request_, rows):
     call, value = ragged_decoding(rng, batch, backend), above(rng, 11) if place else below(rng)
     good, _ = run_quietly(cuda, mla.decode, call)
-    found, _, reports = run(cuda, mla.decode, changed(call, "cu_seqlens_q", place, value))
+    found, _, reports = guarded_call(cuda, mla.decode, changed(call, "cu_seqlens_q", place, value))
     assert_reported(reports, "cu_seqlens_q", request_, value)
     assert_only_nan_at(rows, found, good)
 
 
 def test_decode_with_a_request_longer_than_its_bound(cuda, backend, rng, batch):
     call = ragged_decoding(rng, batch, backend) | {"max_seqlen_q": 2, "return_softmax": "lse"}
-    (out, lse), _, reports = run(cuda, mla.decode, call)
+    (out, lse), _, reports = guarded_call(cuda, mla.decode, call)
     assert_reported(reports, "max_seqlen_q", 1, 2)
     assert out[3:6].isnan().all() and lse[3:6].isnan().all()
     others, keys = [1, 2, 6, 7, 8], [batch.rows(batch.slots(request)) for request in (0, 2, 3)]
@@ -226,7 +217,7 @@ def test_sparse_with_a_count_past_its_list(cuda, backend, rng, seed, batch, argu
     tokens = (3, 150)[seed % 2]
     call, request, value = listing(rng, batch, backend, tokens), rng.randrange(tokens), above(rng, 131)
     good, _ = run_quietly(cuda, mla.sparse, call)
-    found, _, reports = run(cuda, mla.sparse, changed(call, argument, request, value))
+    found, _, reports = guarded_call(cuda, mla.sparse, changed(call, argument, request, value))
     assert_reported(reports, argument, request, value)
     assert_only_nan_at(request, found, good)
 
@@ -250,11 +241,11 @@ def test_a_bad_cache_scale(cuda, backend, rng):
         (mla.sparse, listing(rng, batch, backend, 3)),
         (mla.load, paged(batch) | {"count": 9}),
     ]:
-        found, _, reports = run(cuda, function, call)
+        found, _, reports = guarded_call(cuda, function, call)
         assert_reported(reports, "cache_scale", None, value)
         assert found[0].isnan().all()
     latent, k_pe = batch.new_tokens(4, 1)
-    _, placed, reports = run(cuda, mla.append, paged(batch) | {"latent": latent, "k_pe": k_pe})
+    _, placed, reports = guarded_call(cuda, mla.append, paged(batch) | {"latent": latent, "k_pe": k_pe})
     assert_reported(reports, "cache_scale", None, value)
     assert same_bits(placed["cache"].cpu(), batch.cache)
 
@@ -282,7 +273,7 @@ def test_load_with_a_bad_page_or_length(cuda, rng, batch, argument):
     request = rng.randrange(4)
     place, value = bad_length_or_page(rng, batch, argument, request)
     (good, _), _ = run_quietly(cuda, mla.load, call)
-    (found, offsets), _, reports = run(cuda, mla.load, changed(call, argument, place, value))
+    (found, offsets), _, reports = guarded_call(cuda, mla.load, changed(call, argument, place, value))
     assert_reported(reports, argument, request, value)
     *sequences, rest = found.tensor_split(offsets[1:].tolist())
     for sequence, (after, before) in enumerate(
@@ -319,7 +310,7 @@ def test_append_with_a_bad_value(cuda, rng, batch, argument):
         "q_lens": (request, above(rng, 2)),
     }[argument]
     _, good = run_quietly(cuda, mla.append, call)
-    _, found, reports = run(cuda, mla.append, changed(call, argument, place, value))
+    _, found, reports = guarded_call(cuda, mla.append, changed(call, argument, place, value))
     assert_reported(reports, argument, request, value)
     assert_only_nan_at(request, *([x["q_pe"], x["k_pe_out"]] for x in (found, good)))
     expected, before = (cache.view(torch.uint8).flatten(0, 1).cpu() for cache in (good["cache"], batch.cache))
@@ -341,7 +332,7 @@ def prefilling(batch, **changes):
 def assert_prefill_spoils(device, good_call, bad_call, requests):
     """Returns the reports. The others' prefixes may move to other rounds, which changes their rounding."""
     good, _ = run_quietly(device, mla.prefill, good_call)
-    found, _, reports = run(device, mla.prefill, bad_call)
+    found, _, reports = guarded_call(device, mla.prefill, bad_call)
     owners = torch.repeat_interleave(good_call["cu_seqlens_q"].diff().long())
     is_bad = torch.isin(owners, torch.tensor(requests)).to(device)
     for after, before in zip(found, good, strict=True):

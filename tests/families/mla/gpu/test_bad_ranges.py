@@ -4,7 +4,7 @@ import random
 
 import pytest
 import torch
-from tests.support.bad_values import SEEDS, Bands, above, assert_reported, outside, reports_of, same_bits
+from tests.support.bad_values import SEEDS, above, assert_reported, guarded_call, outside, same_bits
 from tests.support.latent_batches import ints
 
 import attngen
@@ -29,9 +29,7 @@ def valid_call():
     return call
 
 
-def run(device, backend, arguments):
-    bands = Bands(device)
-    call = bands.place(arguments)
+def attend(backend, **call):
     first, extra = (mla.Ranges(call[f"page_table {i}"], call[f"bounds {i}"], LONGEST) for i in range(2))
     options = {
         "scale": 0.05,
@@ -41,8 +39,11 @@ def run(device, backend, arguments):
         "backend": backend,
     }
     options |= {"sequences": call["sequences"], "inverse_rope": call["rope"], "positions": call["positions"]}
-    out, reports = reports_of(lambda: mla.sparse(call["q"], call["cache 0"], first, **options))
-    assert bands.hold()
+    return mla.sparse(call["q"], call["cache 0"], first, **options)
+
+
+def run(device, backend, arguments):
+    out, _, reports = guarded_call(device, attend, arguments | {"backend": backend})
     return out.cpu(), reports
 
 

@@ -4,7 +4,7 @@ import random
 
 import pytest
 import torch
-from tests.support.bad_values import SEEDS, Bands, above, assert_reported, outside, reports_of, same_bits
+from tests.support.bad_values import SEEDS, above, assert_reported, guarded_call, outside, same_bits
 from tests.support.latent_batches import ints
 
 import attngen
@@ -34,10 +34,7 @@ def valid_call():
 
 
 def run(device, arguments):
-    bands = Bands(device)
-    placed = bands.place(arguments)
-    _, reports = reports_of(lambda: attngen.compress_kv(**placed))
-    assert bands.hold()
+    _, placed, reports = guarded_call(device, attngen.compress_kv, arguments)
     return {name: placed[name].cpu() for name in ("cache", "state", "out")}, reports
 
 
