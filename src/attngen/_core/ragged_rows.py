@@ -2,6 +2,7 @@
 
 from itertools import pairwise
 
+import torch
 from torch import Tensor
 
 
@@ -10,6 +11,13 @@ def ragged_rows(name: str, offsets: Tensor, total: int) -> tuple[Tensor, Tensor]
     for complaint in bad_offsets(name, offsets, total).values():
         raise ValueError(complaint)
     return offsets[:-1].long().clamp(0, total), offsets.long().diff().clamp(min=0)
+
+
+def unrolled(counts: Tensor, firsts: Tensor | int = 0) -> tuple[Tensor, Tensor]:
+    """For the requests' items laid end to end: each one's request, and its number there, from `firsts` on."""
+    requests = torch.repeat_interleave(counts)
+    shifts = firsts + counts - counts.cumsum(0)
+    return requests, torch.arange(len(requests), device=counts.device) + shifts[requests]
 
 
 def bad_offsets(name: str, offsets: Tensor, total: int) -> dict[int, str]:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from attngen._core.ragged_rows import unrolled
 from attngen._families.attention.cases.case import Case
 
 _INT32_MAX = 2**31 - 1
@@ -19,8 +20,7 @@ class Tokens(NamedTuple):
 
     @staticmethod
     def of(lengths: Tensor) -> "Tokens":
-        sequences = torch.repeat_interleave(lengths)
-        return Tokens(sequences, torch.arange(len(sequences)) - (lengths.cumsum(0) - lengths)[sequences])
+        return Tokens(*unrolled(lengths))
 
 
 class KeyChoice:

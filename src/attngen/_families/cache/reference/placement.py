@@ -7,7 +7,7 @@ from torch import Tensor
 
 from attngen._core.checks import expect_within
 from attngen._core.page_map import PageMap, Slots
-from attngen._core.ragged_rows import ragged_rows
+from attngen._core.ragged_rows import ragged_rows, unrolled
 from attngen_families.operation import Operation
 
 
@@ -24,9 +24,8 @@ def place(call: Operation, cache: Tensor, q_lens: Tensor | None = None, **paging
     """Refuses the bad values among those in use. `paging` has the call's further options of `PageMap.of`."""
     page_map = None if call.page_table is None else PageMap.of(cache, call.page_table, **paging)
     starts, counts = _real_rows(call, q_lens, cache.device)
-    sequences = torch.repeat_interleave(counts)
-    from_end = counts.cumsum(0)[sequences] - torch.arange(len(sequences), device=sequences.device)
-    rows = (starts + counts)[sequences] - from_end
+    sequences, rows = unrolled(counts, starts)
+    from_end = (starts + counts)[sequences] - rows
     if page_map is None:
         pages, page_size = cache.shape[:2]
         mapped = call.slot_mapping.flatten()[rows].long()

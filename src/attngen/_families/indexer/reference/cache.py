@@ -8,7 +8,7 @@ from torch import Tensor
 from attngen._core.checks import require_tensor
 from attngen._core.declared import checked
 from attngen._core.page_map import PageMap, as_bytes
-from attngen._core.ragged_rows import ragged_rows
+from attngen._core.ragged_rows import ragged_rows, unrolled
 from attngen._families.cache.reference.placement import place
 from attngen._families.indexer.reference import formats
 from attngen._families.indexer.reference.checks import expect_size
@@ -94,8 +94,7 @@ def gather_into(**arguments: Any) -> None:
     formats.expect_dim("cache", call.size.bytes * formats.channels_per_byte(format))
     formats.expect_cache(cache, call.size.bytes)
     firsts, counts = ragged_rows("cu_seqlens_k", call.cu_seqlens_k, call.size.tokens)
-    sequences = torch.repeat_interleave(counts)
-    numbers = torch.arange(len(sequences), device=cache.device) - (counts.cumsum(0) - counts)[sequences]
+    sequences, numbers = unrolled(counts)
     slots = PageMap.of(cache, call.page_table).slots(sequences, numbers, "cu_seqlens_k")
     for packed, found in zip(
         (call.values, call.scales), formats.read_slots(cache, slots, format), strict=True

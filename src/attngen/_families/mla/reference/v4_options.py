@@ -5,6 +5,7 @@ from torch import Tensor
 
 from attngen._core.checks import expect_within
 from attngen._core.page_map import PageMap
+from attngen._core.ragged_rows import unrolled
 from attngen_families.mla.mla import Mla
 
 _MOST_FREQUENCIES = 32
@@ -30,7 +31,7 @@ def listed(call: Mla, cache: Tensor, bounds: Tensor, table: Tensor | None, longe
     expect_within("the ends of bounds", (starts + counts)[counts > 0], 0, page_map.capacity + 1)
 
     most = int(counts.max()) if len(counts) else 0
-    queries, keys = (torch.arange(most, device=bounds.device) < counts[:, None]).nonzero(as_tuple=True)
+    queries, keys = unrolled(counts)
     pages, offsets = page_map.slots(sequences[queries].long(), starts[queries] + keys, "bounds")
     slots = bounds.new_full((len(counts), most), -1)
     slots[queries, keys] = (pages * page_map.page_size + offsets).int()

@@ -8,7 +8,7 @@ from torch import Tensor
 from attngen._core.checks import expect, expect_within
 from attngen._core.declared import checked
 from attngen._core.page_map import PageMap, Slots
-from attngen._core.ragged_rows import ragged_rows
+from attngen._core.ragged_rows import ragged_rows, unrolled
 from attngen._families.cache.reference.rotation import with_rope_unpacked
 from attngen._families.indexer.reference import formats
 from attngen._families.mla.reference import v4_rows
@@ -139,9 +139,7 @@ def _new_tokens(call: CompressKv) -> tuple[Tensor, Tensor, Tensor]:
 
 def _between(begins: Tensor, ends: Tensor) -> tuple[Tensor, Tensor]:
     """The numbers of each sequence's range, laid end to end, and before them their sequences."""
-    counts = (ends - begins).clamp(min=0)
-    sequences = torch.repeat_interleave(counts)
-    return sequences, torch.arange(len(sequences), device=ends.device) + (ends - counts.cumsum(0))[sequences]
+    return unrolled((ends - begins).clamp(min=0), begins)
 
 
 def _joined(call: CompressKv, firsts: Tensor, begins: Tensor, ends: Tensor) -> Tensor:
