@@ -23,6 +23,10 @@ Rows leading_rows(const Tensor& tensor, int axes) {
   return {tensor.data(), stride(0), stride(1), stride(2)};
 }
 
+IndexFormat format_in(const Tensor& cache, int dim) {
+  return cache.size(3) == dim / 2 + kScaleBytes ? IndexFormat::fp4 : IndexFormat::fp8;
+}
+
 Quantized check_cache(const Tensor& cache, RowFormat row) {
   const int slot_bytes = row.bytes() + kScaleBytes;
   cache.require_shape({Shape::kAny, Shape::kAny, 1, slot_bytes}, "[pages, page_size, 1, bytes of a key + 4]");

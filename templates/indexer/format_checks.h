@@ -22,6 +22,9 @@ RowFormat check_quantized(const Tensor& values, const Tensor& scales);
 // The first `axes` axes, from one to three, as the first of (outer, token, head).
 Rows leading_rows(const Tensor& tensor, int axes);
 
+// Told by the size of a slot. One that fits neither format counts as FP8, for check_cache to refuse.
+IndexFormat format_in(const Tensor& cache, int dim);
+
 // The cache's rows by (page, offset).
 Quantized check_cache(const Tensor& cache, RowFormat row);
 

@@ -1,6 +1,4 @@
 // Checks and launches compress_kv.
-#include <climits>
-
 #include "device/chunk.h"
 #include "generated/arguments/compress_kv.h"
 #include "generated/keys.h"
@@ -93,9 +91,8 @@ Cache check_cache(const declared::CompressKv& in, int dim) {
     cache.format = Format::v4;
     cache.v4_rows = mla::V4Rows::of(tensor, after);
   } else {
-    const bool is_fp4 = tensor.size(3) == dim / 2 + indexer::kScaleBytes;
     cache.format = Format::index;
-    cache.index_format = is_fp4 ? IndexFormat::fp4 : IndexFormat::fp8;
+    cache.index_format = indexer::format_in(tensor, dim);
     cache.index_rows = indexer::check_cache(tensor, {cache.index_format, indexer::check_dim(tensor, dim)});
   }
   if (cache.format != Format::v4) mla::refuse_layout(after);

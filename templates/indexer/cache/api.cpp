@@ -69,8 +69,7 @@ Problem check_append(const declared::IndexerAppend& in) {
   Problem problem = over_rows_of(in.k, Task::append);
   check_source(in.k, problem);
   problem.power_of_two = in.power_of_two;
-  const bool is_fp4 = in.cache.size(3) == problem.dim / 2 + indexer::kScaleBytes;
-  problem.format = is_fp4 ? IndexFormat::fp4 : IndexFormat::fp8;
+  problem.format = indexer::format_in(in.cache, problem.dim);
   check_paging(in.cache, in.page_table, problem);
   problem.batch = in.cu_seqlens_q ? in.size.batch : in.k.size(0);
   problem.cu_seqlens = in.cu_seqlens_q.data<int32_t>();
