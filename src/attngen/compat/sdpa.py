@@ -104,13 +104,9 @@ def routed() -> Iterator[None]:
 def _unserved(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, dropout_p: float) -> str:
     if type(mask).__name__ == "CausalBias":  # importing it would bring in torch's compiler
         return "a CausalBias; attngen.attention's own causal mask is aligned bottom-right"
-    return (
-        "dropout"
-        if dropout_p
-        else "nested tensors"
-        if query.is_nested or key.is_nested or value.is_nested
-        else ""
-    )
+    if dropout_p:
+        return "dropout"
+    return "nested tensors" if query.is_nested or key.is_nested or value.is_nested else ""
 
 
 def _dtype_for(tensor: Tensor) -> torch.dtype:
