@@ -21,11 +21,17 @@ _SPLITS = (128, 64, 128)
 
 
 def packed(
-    queries: int, keys: int, *, heads: int = 64, format: Format = "fp8", backend: Backend | None = None
+    queries: int,
+    keys: int,
+    *,
+    heads: int = 64,
+    dim: int = _DIM,
+    format: Format = "fp8",
+    backend: Backend | None = None,
 ) -> Workload:
     """The causal queries are the last of one sequence."""
-    q, weights = _queries(format, queries, heads)
-    k = indexer.quantize(inputs.normal(keys, _DIM), format=format)
+    q, weights = _queries(format, queries, heads, dim=dim)
+    k = indexer.quantize(inputs.normal(keys, dim), format=format)
     ends = inputs.indices(range(keys - queries + 1, keys + 1))
     arguments = q, k, weights, torch.zeros_like(ends), ends
 
@@ -33,8 +39,8 @@ def packed(
         return partial(importlib.import_module("deep_gemm").fp8_mqa_logits, *arguments, clean_logits=True)
 
     ours = partial(indexer.logits, *arguments, backend=backend)
-    flops = 2 * int(ends.sum()) * heads * _DIM
-    return Workload({"attngen": ours}, _if_supported(deep_gemm, format == "fp8"), flops=flops)
+    flops = 2 * int(ends.sum()) * heads * dim
+    return Workload({"attngen": ours}, _if_supported(deep_gemm, format == "fp8" and dim == _DIM), flops=flops)
 
 
 def paged(
@@ -65,6 +71,44 @@ def paged(
     ours = partial(indexer.paged_logits, *arguments, clean=False, schedule=schedule, backend=backend)
     peers = _if_supported(deep_gemm, format == "fp8" and page_size == 64 and next_n <= 2)
     return Workload({"attngen": ours}, peers, bytes=cache.nbytes + 4 * batch * next_n * keys)
+
+
+def listed(batch: int, keys: int, heads: int, blocks: int, block_size: int) -> Workload:
+    """One query a sequence, against the logits of all its keys."""
+    whole = paged(batch, 1, keys, heads=heads).ours["attngen"]
+    assert isinstance(whole, partial)
+    chosen = indexer.topk(torch.rand(batch, keys // block_size, device=inputs.DEVICE), blocks)
+    ours = partial(indexer.paged_logits, *whole.args, blocks=chosen, block_size=block_size)
+    moved = batch * blocks * block_size * (_DIM + 4 + 4)
+    return Workload({"attngen": ours, "all keys": whole}, bytes=moved, same_results=False)
+
+
+def block_maxima(queries: int, keys: int, heads: int, block_size: int) -> Workload:
+    """Against the plain logits of the same products, in FP4, which is also multiplied in bfloat16."""
+    q, cache = inputs.normal(1, queries, heads, _DIM), inputs.normal(keys // block_size, block_size, 1, _DIM)
+    table = torch.randperm(len(cache), dtype=torch.int32, device=inputs.DEVICE)[None]
+    ours = partial(
+        indexer.block_maxima, q, cache, table, inputs.indices([keys]), block_size=block_size, last_blocks=1
+    )
+    ends = inputs.indices(range(keys - queries + 1, keys + 1))
+    folded, weights = _queries("fp4", queries * heads // 64, 64)
+    own_ends = ends[64 // heads - 1 :: 64 // heads].contiguous()
+    k = indexer.quantize(cache.view(keys, _DIM), format="fp4")
+    plain = partial(indexer.logits, folded, k, weights, torch.zeros_like(own_ends), own_ends)
+    return Workload(
+        {"attngen": ours, "logits": plain}, flops=2 * int(ends.sum()) * heads * _DIM, same_results=False
+    )
+
+
+def logit_maxima(queries: int, keys: int, block_size: int) -> Workload:
+    """The logits and then their blocks' maxima, against the logits alone."""
+    plain = packed(queries, keys)
+    logits, ends = plain.ours["attngen"], inputs.indices(range(keys - queries + 1, keys + 1))
+    ours: dict[str, Call] = {
+        "attngen": lambda: indexer.logit_maxima(logits(), block_size=block_size, ends=ends, last_blocks=1),
+        "logits": logits,
+    }
+    return Workload(ours, flops=plain.flops, same_results=False)
 
 
 def quantize(tokens: int, *, heads: int = 64, format: Format = "fp8") -> Workload:
@@ -124,8 +168,8 @@ def gapped_gemm(m: int, n: int, k: int, backend: Backend | None = None) -> Workl
     return Workload({"attngen": ours}, {"deep_gemm": deep_gemm}, flops=2 * m * n * k)
 
 
-def _queries(format: Format, *shape: int) -> tuple[Any, Tensor]:
-    values, scales = indexer.quantize(inputs.normal(*shape, _DIM), format=format)
+def _queries(format: Format, *shape: int, dim: int = _DIM) -> tuple[Any, Tensor]:
+    values, scales = indexer.quantize(inputs.normal(*shape, dim), format=format)
     weights = inputs.normal(*shape).float()
     if format == "fp4":
         return (values, scales), weights.flatten(0, -2)

@@ -23,6 +23,24 @@ rows:
     about: FP4 logits of 4K queries over 32K keys
     workload: packed
     with: {<<: *i1, format: fp4}
+  I1-256:
+    about: Logits of 4K queries over 32K keys, 16 heads of size 256
+    workload: packed
+    with: {<<: *i1, heads: 16, dim: 256}
+  I1-maxima:
+    about: Logits of 4K queries over 32K keys, and their maxima in blocks of 8
+    workload: logit_maxima
+    with: {<<: *i1, block_size: 8}
+    floor: 0.90
+  I1-block-maxima:
+    about: Maxima in blocks of 128 of 8K bf16 queries over 64K keys, 4 heads
+    workload: block_maxima
+    with: {queries: 8192, keys: 65536, heads: 4, block_size: 128}
+    floor: 0.90
+  I2-listed:
+    about: Paged logits, 64 requests over 2,048 listed blocks of 8 among 64K keys, 32 heads
+    workload: listed
+    with: {batch: 64, keys: 65536, heads: 32, blocks: 2048, block_size: 8}
   I2-one:
     about: Paged logits, 1 request of 1 query over 32K keys
     workload: paged

@@ -25,6 +25,12 @@ struct RaggedRows {
     return after(offsets[earlier], offsets, request, requests, total);
   }
 
+  // Without offsets, each request has `each` rows.
+  HOST_DEVICE static RaggedRows of_either(const int32_t* offsets, int request, int requests, int total,
+                                          int each) {
+    return offsets ? of(offsets, request, requests, total) : RaggedRows{request * each, each, false, 0};
+  }
+
   // Without a branch, but blind to an overlap that has empty requests between its two.
   HOST_DEVICE static RaggedRows at_a_glance(const int32_t* offsets, int request, int requests, int total) {
     return after(offsets[greater(request - 1, 0)], offsets, request, requests, total);

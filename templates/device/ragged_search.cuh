@@ -13,6 +13,8 @@ DEVICE bool holds(const RaggedRows& rows, int row) {
   return rows.first <= row && row - rows.first < rows.count;
 }
 
+DEVICE bool surely_holds(const RaggedRows& rows, int row) { return !rows.is_bad && holds(rows, row); }
+
 // If the offsets ascend, the last request that starts at or before `row`, or else the first. Each round
 // narrows the search 32-fold, because a short call's time is mostly that of its dependent loads.
 DEVICE int likely_owner(const int32_t* offsets, int batch, int row) {
@@ -43,8 +45,9 @@ DEVICE int owner_by_scan(const int32_t* offsets, int batch, int total, int row) 
 // As owner_by_scan, but quick if the offsets ascend.
 DEVICE int owner_of(const int32_t* offsets, int batch, int total, int row) {
   const int likely = likely_owner(offsets, batch, row);
-  const RaggedRows rows = RaggedRows::of(offsets, likely, batch, total);
-  return !rows.is_bad && holds(rows, row) ? likely : owner_by_scan(offsets, batch, total, row);
+  return surely_holds(RaggedRows::of(offsets, likely, batch, total), row)
+             ? likely
+             : owner_by_scan(offsets, batch, total, row);
 }
 
 // A bad request may hold no row, so the warps of the `total` rows share all requests between them.

@@ -6,8 +6,9 @@
 
 namespace attngen::indexer {
 
-constexpr int kMaxChannels = 128;
-constexpr int kGroupChannels = 32;  // that share an FP4 scale
+constexpr int kUsualChannels = 128;  // smaller heads are padded to this
+constexpr int kWideChannels = 256;   // FP8 only, as FP4 has room for four scales
+constexpr int kGroupChannels = 32;   // that share an FP4 scale
 constexpr int kScaleBytes = 4;
 constexpr int kPageUnit = 16;  // divides every page size
 

@@ -2,15 +2,15 @@
 
 namespace attngen::indexer {
 
-int check_dim(const Tensor& tensor, int64_t dim) {
-  require(0 < dim && dim <= kMaxChannels && dim % kGroupChannels == 0, tensor.name(),
-          " must have a head size of 32, 64, 96 or 128, got ", dim);
+int check_dim(const Tensor& tensor, int64_t dim, bool is_fp8) {
+  require((0 < dim && dim <= kUsualChannels && dim % kGroupChannels == 0) || (is_fp8 && dim == kWideChannels),
+          tensor.name(), " must have a head size of 32, 64, 96 or 128, or in FP8 256, got ", dim);
   return int(dim);
 }
 
 RowFormat check_quantized(const Tensor& values, const Tensor& scales) {
   const bool is_fp4 = values.dtype() != ATTNGEN_FP8_E4M3;
-  const int dim = check_dim(values, int64_t{values.size(-1)} * (is_fp4 ? 2 : 1));
+  const int dim = check_dim(values, int64_t{values.size(-1)} * (is_fp4 ? 2 : 1), !is_fp4);
   require(scales || !is_fp4, "an FP4 ", values.name(), " needs ", scales.name(), ", got none");
   scales.require_dtype({is_fp4 ? ATTNGEN_INT32 : ATTNGEN_FP32})
       .require_shape(values.leading_shape(values.ndim() - 1), "[...], one for each row");

@@ -14,7 +14,7 @@ struct RowFormat {
 };
 
 // Refuses a head size that no kernel takes.
-int check_dim(const Tensor& tensor, int64_t dim);
+int check_dim(const Tensor& tensor, int64_t dim, bool is_fp8);
 
 // `values` has at least one axis. `scales` may be absent.
 RowFormat check_quantized(const Tensor& values, const Tensor& scales);

@@ -93,7 +93,8 @@ Cache check_cache(const declared::CompressKv& in, int dim) {
   } else {
     cache.format = Format::index;
     cache.index_format = indexer::format_in(tensor, dim);
-    cache.index_rows = indexer::check_cache(tensor, {cache.index_format, indexer::check_dim(tensor, dim)});
+    indexer::check_dim(tensor, dim, cache.index_format == IndexFormat::fp8);
+    cache.index_rows = indexer::check_cache(tensor, {cache.index_format, dim});
   }
   if (cache.format != Format::v4) mla::refuse_layout(after);
   require(!in.power_of_two || cache.format == Format::index, "power_of_two needs a cache of the indexer");

@@ -55,7 +55,7 @@ DEVICE void write_row(const Cache& cache, Slot slot, const Channels* row, int ch
     const Channels x = exists ? Channels::from<Dtype::bf16>(row[lane].to_chunk<Dtype::bf16>()) : Channels{};
     const index_cache::Codes codes = cache.index_format == IndexFormat::fp4
                                          ? index_cache::to_fp4(x, lane, exists)
-                                         : index_cache::to_fp8(x, cache.power_of_two);
+                                         : index_cache::to_fp8(x, cache.power_of_two, /*fills_warp=*/true);
     if (exists)
       index_cache::Place::in(cache.index_rows, slot.page, slot.offset).store(cache.index_format, lane, codes);
     return;

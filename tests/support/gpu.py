@@ -141,6 +141,15 @@ def device(pytestconfig):
     attngen.check()  # no test may leave a report to the next
 
 
+@pytest.fixture(scope="module")
+def cpu_path():
+    """For tests of the CPU path. Under the emulator, their tensors would pass for CUDA ones."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("is_cuda", "is_cpu") if IS_EMULATED else ():
+            patch.delattr(torch.Tensor, name)
+        yield
+
+
 @pytest.fixture
 def built_kernels(device, pytestconfig):
     return attention_kernels(pytestconfig)

@@ -2,7 +2,8 @@
 
   logit(i, j) = sum over heads h of weights[i, h] * max(0, q[i, h] . k[j])
 
-`dim` is 32, 64, 96 or 128, and there are at most 64 heads. A row of channels is stored in one of two formats:
+`dim` is 32, 64, 96 or 128, or in FP8 256, and there are at most 64 heads. A row of channels is stored in one
+of two formats:
 
   FP8: ATTNGEN_FP8_E4M3 [..., dim], with a float32 scale [...].
   FP4: ATTNGEN_FP4_E2M1_X2 or ATTNGEN_INT8 [..., dim / 2], with int32 [...]. Byte g of that, e, scales
@@ -18,6 +19,7 @@ from attngen_families.axes import Axis, Variant
 from attngen_families.common import ALL_SMS
 from attngen_families.dtypes import BF16, CPU_FP64, FP4, FP8, FP32, INT8, INT32, UINT8
 from attngen_families.family import Backend, Family, Tiles
+from attngen_families.indexer.topk import LIST_RULES, BlockSize
 from attngen_families.operation import Operation
 from attngen_families.parameters import ELEMENT, Flag, In, Int, Out, Tensor, excludes, needs
 from attngen_families.parameters import indices as int32s
@@ -74,7 +76,12 @@ _RUNS = "with a next_n of 1: neighbours with equal values have the same pages"
 
 
 class IndexerLogits(Operation, name="indexer_logits"):
-    """A call has either packed keys, with k, or a cache. With a cache, `queries` is batch * next_n."""
+    """A call has either packed keys, with k, or a cache. With a cache, `queries` is batch * next_n.
+
+    With `blocks`, column j * block_size + i of a row scores key blocks[row, j] * block_size + i, counted from the
+    row's first. It is -inf if the block is negative or the key past the row's last. block_size is then a multiple
+    of 8, `dim` is at most 128, and a cache needs no schedule.
+    """
 
     q: Annotated[Tensor, In("... heads ~dim", _VALUES, aligned=16)]
     q_scales: Annotated[Tensor | None, In("... heads", _SCALES, "FP8 may do without")] = None
@@ -105,6 +112,8 @@ class IndexerLogits(Operation, name="indexer_logits"):
     first_request: Annotated[
         int, Int("is added to the request that a report names", least=0, most=2**31 - 1 - 2**24)
     ] = 0
+    blocks: Annotated[Tensor | None, int32s("~queries ~n", "the blocks of keys that each row scores")] = None
+    block_size: BlockSize = None
 
     groups = {"...": {"cache": "batch next_n", "": "queries"}}
     rules = (
@@ -116,6 +125,8 @@ class IndexerLogits(Operation, name="indexer_logits"):
         *needs("k", "ends"),
         *needs("cache", "page_table"),
         *needs("cache", "kv_lens"),
+        *LIST_RULES,
+        *excludes("compressed indices schedule whole_ranges", "blocks"),
     )
 
 

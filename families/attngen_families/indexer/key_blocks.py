@@ -6,9 +6,10 @@ Their kernels are part of the family topk.
 from typing import Annotated
 
 from attngen_families.cache import fields
-from attngen_families.dtypes import ACTIVATIONS, CPU_FP64, FP32, INT32, like
+from attngen_families.dtypes import ACTIVATIONS, CPU_FP64, FP32, INT32, REAL, like
+from attngen_families.indexer.topk import MOST_BLOCK_KEYS
 from attngen_families.operation import Operation
-from attngen_families.parameters import ELEMENT, In, Int, Out, Tensor, indices, needs
+from attngen_families.parameters import ELEMENT, Flag, In, Int, Out, Tensor, indices, needs
 
 MOST_RATIO = 4096
 
@@ -26,12 +27,29 @@ class BlockMaxima(Operation, name="block_maxima"):
     kv_lens: Annotated[Tensor, indices("batch", "the new tokens included")]
     cu_seqlens_q: fields.CuSeqlensQ = None
     out: Annotated[Tensor, Out("... heads blocks", FP32 + CPU_FP64, aligned=ELEMENT)]
-    block_size: Annotated[int, Int(least=1, most=1 << 20)]
+    block_size: Annotated[int, Int(least=1, most=MOST_BLOCK_KEYS)]
     first_blocks: Annotated[int | None, Int("so many are forced", least=0)] = None
     last_blocks: Annotated[int | None, Int("likewise, up to the token's own", least=0)] = None
 
     groups = {"...": {"cu_seqlens_q": "tokens", "": "batch tokens"}}
     checked_first = ("q", "cu_seqlens_q")
+
+
+class LogitMaxima(Operation, name="logit_maxima"):
+    """out[row, block] = the largest score of the block's keys, which are counted from the row's first
+
+    The ranges are those of attngen_topk. A block past the range is -inf, and one that is forced is +inf. A score
+    that is NaN is passed over. A row has as many blocks as its columns need.
+    """
+
+    scores: Annotated[Tensor, In("rows columns", REAL, aligned=ELEMENT)]
+    out: Annotated[Tensor, Out("rows blocks", FP32 + CPU_FP64, aligned=ELEMENT)]
+    starts: Annotated[Tensor | None, indices("rows", "each row's first key")] = None
+    ends: Annotated[Tensor | None, indices("rows", "one past its last key")] = None
+    compressed: Annotated[bool, Flag("column 0 holds key starts[i]")] = False
+    block_size: Annotated[int, Int(least=1, most=MOST_BLOCK_KEYS)]
+    first_blocks: Annotated[int | None, Int("so many are forced", least=0)] = None
+    last_blocks: Annotated[int | None, Int("likewise, at the end of the range", least=0)] = None
 
 
 class ExpandGroups(Operation, name="expand_groups"):

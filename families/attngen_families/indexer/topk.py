@@ -16,12 +16,22 @@ FAMILY = Family(
     backends=(portable(threads=1024, shared_bytes=65 * 1024),),
 )
 
+MOST_BLOCK_KEYS = 1 << 20
+BlockSize = Annotated[int | None, Int("the keys of a listed block", least=0, most=MOST_BLOCK_KEYS)]
+LIST_RULES = (
+    *needs("blocks", "block_size", what="a block_size of at least 1"),
+    *needs("block_size", "blocks"),
+)
+
 
 class TopK(Operation, name="topk"):
     """A row of `out` lists the chosen keys in ascending order, and then -1.
 
     Of equal scores the lower key wins. NaN and -inf are never chosen. A row that chooses a token without a
     slot is reported, and is all -1.
+
+    With `blocks`, column j * block_size + i holds key blocks[row, j] * block_size + i, and the order is that of
+    the columns. A chosen column of a negative block gives -1.
     """
 
     scores: Annotated[Tensor, In("rows columns", REAL, aligned=ELEMENT)]
@@ -41,9 +51,13 @@ class TopK(Operation, name="topk"):
     first_request: Annotated[
         int, Int("is added to the row that a report names", c_type="int64_t", least=0)
     ] = 0
+    blocks: Annotated[Tensor | None, indices("rows ~n", "as in attngen_indexer_logits")] = None
+    block_size: BlockSize = None
 
     rules = (
         *needs("sequences page_size", "page_table", what="a page table"),
         *excludes("relative", "page_table"),
         *needs("page_table", "page_size", what="a page_size of at least 1"),
+        *LIST_RULES,
+        *excludes("starts compressed relative", "blocks"),
     )

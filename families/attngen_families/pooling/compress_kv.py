@@ -30,7 +30,7 @@ class CompressKv(Operation, name="compress_kv"):
     Tokens of earlier calls come from `state`. That holds float32 values, and then any gates with their bias,
     in a ring over the slots that a row of state_page_table spans.
 
-    A cache holds rows in 16 bits; or, as uint8, 512 channels as in attngen_mla_append, or up to 128 as in
+    A cache holds rows in 16 bits; or, as uint8, 512 channels as in attngen_mla_append, or up to 256 as in
     attngen_indexer_append.
     """
 

@@ -1,4 +1,4 @@
-// Checks and launches block_maxima and expand_groups.
+// Checks and launches block_maxima, logit_maxima and expand_groups.
 #include "generated/arguments/key_blocks.h"
 #include "generated/keys.h"
 #include "host/checks/page_map.h"
@@ -6,12 +6,16 @@
 #include "host/entry.h"
 #include "indexer/blocks/problem.h"
 #include "indexer/format_checks.h"
-#include "indexer/topk/pages.h"
+#include "indexer/topk/checks.h"
 
 namespace attngen::key_blocks {
 namespace {
 
 constexpr int kMostCount = 1 << 30;  // of rows, keys, blocks or places
+
+int tiles_of(const MaximaProblem& problem, int tile_rows) {
+  return problem.batch + ceil_div(problem.all_tokens * problem.heads.value, tile_rows);
+}
 
 MaximaProblem check_maxima(const declared::BlockMaxima& in) {
   const bool is_ragged = bool(in.cu_seqlens_q);
@@ -21,7 +25,7 @@ MaximaProblem check_maxima(const declared::BlockMaxima& in) {
           "out must have at most ", kMostCount, " rows and blocks, got shape ", in.out.shape(), kLimit);
   MaximaProblem problem{};
   problem.dtype = activation_dtype(in.q);
-  problem.dim = indexer::check_dim(in.q, in.size.dim);
+  problem.dim = indexer::check_dim(in.q, in.size.dim, /*is_fp8=*/false);
   problem.q = in.q.rows(is_ragged);
   problem.cache = in.cache.rows();
   problem.out = in.out.rows(is_ragged);
@@ -38,8 +42,7 @@ MaximaProblem check_maxima(const declared::BlockMaxima& in) {
   problem.last_blocks = in.last_blocks;
   problem.most_keys =
       int(lesser<int64_t>(in.size.blocks * in.block_size, lesser(problem.page_map.capacity, kMostCount)));
-  problem.tiles =
-      in.q.empty() || !problem.batch ? 0 : problem.batch + ceil_div(int(tokens * in.size.heads), kTileRows);
+  problem.tiles = in.q.empty() || !problem.batch ? 0 : tiles_of(problem, kTileRows);
   return problem;
 }
 
@@ -58,6 +61,27 @@ void launch_maxima(const MaximaProblem& checked, const Call& call) {
       clamp(kWantedBlocksPerSm * call.target.multiprocessors / teams, 1, greater(problem.blocks, 1)));
   driver::launch(kernel, {unsigned(teams * problem.splits.value), kThreads, 0, "_block_maxima"}, &problem,
                  call);
+}
+
+LogitMaximaProblem check_logit_maxima(const declared::LogitMaxima& in) {
+  constexpr int kBlocksPerThread = 4;
+  const int64_t blocks = ceil_div<int64_t>(in.size.columns, in.block_size);
+  require(in.size.blocks == blocks, "out must have ", blocks, " blocks in a row, got ", in.size.blocks);
+  const int64_t parts = greater<int64_t>(ceil_div<int64_t>(blocks, kThreads * kBlocksPerThread), 1);
+  require(blocks <= kMostCount && parts * in.size.rows <= kMostCount,
+          "out must have fewer rows or blocks, got shape ", in.out.shape(), kLimit);
+  return {topk::scores_of(in), Divisor::of(in.block_size), int(blocks),      int(in.first_blocks),
+          int(in.last_blocks), in.out.data<float>(),       in.out.stride(0), Divisor::of(int(parts))};
+}
+
+Plan plan_logit_maxima(const LogitMaximaProblem& problem, const Target& target) {
+  return single_launch(topk::require_kernel({}, target), problem.scores.rows > 0);
+}
+
+void launch_logit_maxima(const LogitMaximaProblem& problem, const Call& call) {
+  const Kernel& kernel = topk::require_kernel({}, call.target);
+  driver::launch(kernel, {unsigned(problem.scores.rows * problem.parts.value), kThreads, 0, "_logit_maxima"},
+                 &problem, call);
 }
 
 ExpandProblem check_expand(const declared::ExpandGroups& in) {
@@ -94,4 +118,6 @@ void launch_expand(const ExpandProblem& checked, const Call& call) {
 }  // namespace attngen::key_blocks
 
 ATTNGEN_ENTRIES(block_maxima, key_blocks::check_maxima, key_blocks::plan_maxima, key_blocks::launch_maxima)
+ATTNGEN_ENTRIES(logit_maxima, key_blocks::check_logit_maxima, key_blocks::plan_logit_maxima,
+                key_blocks::launch_logit_maxima)
 ATTNGEN_ENTRIES(expand_groups, key_blocks::check_expand, key_blocks::plan_expand, key_blocks::launch_expand)

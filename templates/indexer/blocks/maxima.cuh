@@ -3,8 +3,7 @@
 #pragma once
 
 #include "device/ptx/mma.cuh"
-#include "device/ragged_search.cuh"
-#include "indexer/blocks/problem.h"
+#include "indexer/blocks/tile.cuh"
 
 namespace attngen::key_blocks {
 
@@ -13,39 +12,6 @@ constexpr int kLaneRows = kTileRows / 8;                              // a quad 
 constexpr int kStepKeys = 32;
 
 using Spans = uint4[kSpans];
-
-struct Tile {
-  int sequence, first_row, rows;    // it has none if the warp has no work
-  int first_token, first_position;  // of the sequence's new tokens
-  bool is_bad;
-
-  DEVICE int position_of(const MaximaProblem& problem, int row) const {
-    return first_position + (problem.heads.quotient(first_row + lesser(row, rows - 1)) - first_token);
-  }
-};
-
-// The whole warp calls this.
-DEVICE Tile find_tile(const MaximaProblem& problem, int index) {
-  const bool starts_sequence = index < problem.batch;
-  const int boundary = (index - problem.batch) * kTileRows;
-  int sequence = index;
-  if (!starts_sequence) {
-    const int token = problem.heads.quotient(boundary);
-    sequence = problem.cu_seqlens ? owner_of(problem.cu_seqlens, problem.batch, problem.all_tokens, token)
-                                  : problem.tokens.quotient(token);
-  }
-  const RaggedRows own = problem.tokens_of(sequence);
-  const int kv_len = greater(problem.kv_lens[sequence], 0);
-  const bool is_too_long = own.count > 0 && kv_len > problem.most_keys;
-  if (starts_sequence && own.is_bad) problem.alarm.raise(Demand::cu_seqlens_q, sequence, own.bad_offset);
-  if (starts_sequence && is_too_long) problem.alarm.raise(Demand::kv_lens, sequence, kv_len);
-
-  const int begin = own.first * problem.heads.value, end = begin + own.count * problem.heads.value;
-  const int first_row = starts_sequence ? begin : boundary;
-  const int rows =
-      starts_sequence || begin < boundary ? lesser(round_up(first_row + 1, kTileRows), end) - first_row : 0;
-  return {sequence, first_row, rows, own.first, kv_len - own.count, own.is_bad || is_too_long};
-}
 
 DEVICE void load_spans(Spans& spans, const char* row, int dim) {
   UNROLL
@@ -92,7 +58,7 @@ DEVICE bool score_step(const MaximaProblem& problem, const Tile& tile, const Spa
 
 template <Dtype kDtype>
 DEVICE void score_blocks(const MaximaProblem& problem, const Tile& tile, int split, int seen_blocks) {
-  const int quad = ptx::lane() / 4, last_position = tile.position_of(problem, kTileRows);
+  const int quad = ptx::lane() / 4, last_position = tile.last_position(problem);
   Spans queries[kLaneRows];
   int positions[kLaneRows];
   UNROLL
@@ -122,11 +88,7 @@ DEVICE void score_blocks(const MaximaProblem& problem, const Tile& tile, int spl
       if (ptx::lane() % 4 == i) maximum = largest;
     }
     const int row = quad + ptx::lane() % 4 * 8, position = tile.position_of(problem, row);
-    if (position >= begin) {
-      const bool is_forced =
-          block < problem.first_blocks || problem.block_size.quotient(position) - block < problem.last_blocks;
-      maximum = is_bad ? NAN : is_forced ? INFINITY : maximum;
-    }
+    maximum = score_of(problem, block, position, is_bad, maximum);
     if (row < tile.rows)
       reinterpret_cast<float*>(problem.row_of(problem.out, tile.first_row + row))[block] = maximum;
   }
@@ -137,16 +99,10 @@ DEVICE void find_maxima(const MaximaProblem& problem) {
   const int index = problem.splits.quotient(blockIdx.x) * kWarps + threadIdx.x / kWarpLanes;
   const int split = problem.splits.remainder(blockIdx.x);
   if (index >= problem.tiles) return;
-  const Tile tile = find_tile(problem, index);
+  const Tile tile = find_tile(problem, index, kTileRows);
   if (tile.rows <= 0) return;
-  const int seen_keys = tile.is_bad ? 0 : greater(tile.position_of(problem, kTileRows) + 1, 0);
-  const int seen_blocks = problem.block_size.ceiling(seen_keys);
-  NO_UNROLL
-  for (int row = split; row < tile.rows; row += problem.splits.value) {
-    float* const out = reinterpret_cast<float*>(problem.row_of(problem.out, tile.first_row + row));
-    for (int block = seen_blocks + ptx::lane(); block < problem.blocks; block += kWarpLanes)
-      out[block] = tile.is_bad ? NAN : -INFINITY;
-  }
+  const int seen_blocks = problem.block_size.ceiling(tile.seen_keys(problem));
+  fill_from(problem, tile, seen_blocks, split, problem.splits.value);
   if (split >= seen_blocks) return;
   if (problem.dtype == Dtype::fp16) {
     score_blocks<Dtype::fp16>(problem, tile, split, seen_blocks);

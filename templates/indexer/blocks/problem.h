@@ -1,4 +1,4 @@
-// Checked calls of block_maxima and expand_groups, as their kernels receive them.
+// Checked calls of block_maxima, logit_maxima and expand_groups, as their kernels receive them.
 #pragma once
 
 #include "device/options.h"
@@ -11,8 +11,9 @@ namespace attngen::key_blocks {
 constexpr int kWarps = 4, kThreads = kWarps * kWarpLanes;
 constexpr int kTileRows = 32, kMostDim = 128;
 
-// Rows count through the heads, and then through all sequences' tokens. A warp takes one sequence's rows up
-// to the next multiple of kTileRows, and every `splits`-th block of keys.
+// Rows count through the heads, and then through all sequences' tokens. A tile is one sequence's rows up
+// to the next multiple of kTileRows. A warp takes a tile and every `splits`-th block of keys; on Hopper, a
+// block of threads does so with steps.
 struct MaximaProblem {
   Dtype dtype;
   Rows q, cache, out;
@@ -29,13 +30,21 @@ struct MaximaProblem {
   Alarm alarm;
 
   HOST_DEVICE RaggedRows tokens_of(int sequence) const {
-    return cu_seqlens ? RaggedRows::of(cu_seqlens, sequence, batch, all_tokens)
-                      : RaggedRows{sequence * tokens.value, tokens.value, false, 0};
+    return RaggedRows::of_either(cu_seqlens, sequence, batch, all_tokens, tokens.value);
   }
   HOST_DEVICE char* row_of(const Rows& tensor, int row) const {
     const int token = heads.quotient(row);
     return tensor.at(tokens.quotient(token), tokens.remainder(token), heads.remainder(row));
   }
+};
+
+struct LogitMaximaProblem {
+  topk::Scores scores;
+  Divisor block_size;
+  int blocks, first_blocks, last_blocks;
+  float* out;
+  int64_t out_stride;
+  Divisor parts;  // of a row, each for one block of threads
 };
 
 struct ExpandProblem {

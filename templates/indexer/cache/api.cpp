@@ -34,8 +34,8 @@ Problem over_rows_of(const Tensor& tensor, Task task) {
   return problem;
 }
 
-void check_source(const Tensor& x, Problem& problem) {
-  problem.dim = indexer::check_dim(x, x.size(-1));
+void check_source(const Tensor& x, bool to_fp8, Problem& problem) {
+  problem.dim = indexer::check_dim(x, x.size(-1), to_fp8);
   problem.x = rows_of(x, x.ndim() - 1);
   problem.is_float32 = x.dtype() == ATTNGEN_FP32;
   problem.dtype = x.dtype() == ATTNGEN_FP16 ? Dtype::fp16 : Dtype::bf16;
@@ -58,7 +58,7 @@ Problem check_quantize(const declared::IndexerQuantize& in) {
   in.values.require_ndim(in.x.ndim(), "[..., bytes], with the leading axes of x");
   in.scales.require_ndim(in.x.ndim() - 1, "[...], the leading axes of x");
   Problem problem = over_rows_of(in.x, Task::quantize);
-  check_source(in.x, problem);
+  check_source(in.x, in.values.dtype() == ATTNGEN_FP8_E4M3, problem);
   problem.power_of_two = in.power_of_two;
   const int dim = check_packed(in.values, in.scales, problem);
   require(dim == problem.dim, "values must have a head size of ", problem.dim, " like x, got ", dim);
@@ -67,9 +67,9 @@ Problem check_quantize(const declared::IndexerQuantize& in) {
 
 Problem check_append(const declared::IndexerAppend& in) {
   Problem problem = over_rows_of(in.k, Task::append);
-  check_source(in.k, problem);
+  problem.format = indexer::format_in(in.cache, in.k.size(-1));
+  check_source(in.k, problem.format == IndexFormat::fp8, problem);
   problem.power_of_two = in.power_of_two;
-  problem.format = indexer::format_in(in.cache, problem.dim);
   check_paging(in.cache, in.page_table, problem);
   problem.batch = in.cu_seqlens_q ? in.size.batch : in.k.size(0);
   problem.cu_seqlens = in.cu_seqlens_q.data<int32_t>();
@@ -92,7 +92,7 @@ Problem check_gather(const declared::IndexerGather& in) {
 // Even without rows, there may be bad offsets to report.
 unsigned blocks_of(const Problem& problem) {
   const bool has_offsets = problem.cu_seqlens && problem.batch > 0;
-  return greater<int64_t>(ceil_div<int64_t>(problem.rows, kThreads / kRowLanes), has_offsets);
+  return greater<int64_t>(ceil_div<int64_t>(problem.rows, kThreads >> problem.lane_bits()), has_offsets);
 }
 
 Plan plan(const Problem& problem, const Target& target) {

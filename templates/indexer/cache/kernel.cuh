@@ -50,8 +50,10 @@ DEVICE uint32_t exponent_for(float least_scale) {
 }
 
 // scale = max |x| / 448 over the row,   code = e4m3(x / scale)
-DEVICE Codes to_fp8(Channels x, bool power_of_two) {
-  float scale = x.largest_magnitude(kRowLanes, kLeastMaximum) / E4m3::kLargest;
+DEVICE Codes to_fp8(Channels x, bool power_of_two, bool fills_warp) {
+  uint32_t largest = bit_cast<uint32_t>(x.largest_magnitude(kRowLanes, kLeastMaximum));
+  if (fills_warp) largest = __reduce_max_sync(ptx::kAllLanes, largest);
+  float scale = bit_cast<float>(largest) / E4m3::kLargest;
   if (power_of_two && isfinite(scale)) scale = bit_cast<float>(exponent_for(scale) << 23);
   UNROLL
   for (float& value : x.values) value /= scale;
@@ -101,19 +103,12 @@ DEVICE void check_offsets(const Problem& problem) {
 
 // The whole warp calls this, and searches for each of its rows, one by one. There is at least one sequence.
 DEVICE int sequence_of(const Problem& problem, int own_row) {
-  const auto surely_holds = [&](int sequence, int row) {
-    const RaggedRows rows = problem.rows_of(sequence);
-    return !rows.is_bad && rows.first <= row && row - rows.first < rows.count;
-  };
   int own = 0, found = 0;
   NO_UNROLL
-  for (int first_lane = 0; first_lane < kWarpLanes; first_lane += kRowLanes) {
+  for (int first_lane = 0; first_lane < kWarpLanes; first_lane += 1 << problem.lane_bits()) {
     const int row = ptx::broadcast(own_row, first_lane);
-    if (first_lane == 0 || !surely_holds(found, row)) {
-      found = likely_owner(problem.cu_seqlens, problem.batch, row);
-      if (!surely_holds(found, row))
-        found = owner_by_scan(problem.cu_seqlens, problem.batch, problem.rows, row);
-    }
+    if (first_lane == 0 || !surely_holds(problem.rows_of(found), row))
+      found = owner_of(problem.cu_seqlens, problem.batch, problem.rows, row);
     if (ptx::lane() >= first_lane) own = found;
   }
   return own;
@@ -123,8 +118,8 @@ DEVICE int sequence_of(const Problem& problem, int own_row) {
 template <bool kHasCache>
 DEVICE void run(const Problem& problem) {
   const bool gathers = kHasCache && problem.task == Task::gather;
-  const int64_t index = int64_t{blockIdx.x} * (kThreads / kRowLanes) + threadIdx.x / kRowLanes;
-  const int chunk = threadIdx.x % kRowLanes;
+  const int64_t index = (int64_t{blockIdx.x} * kThreads + threadIdx.x) >> problem.lane_bits();
+  const int chunk = threadIdx.x & ((1 << problem.lane_bits()) - 1);
   const bool has_channels = index < problem.rows && chunk * Channels::kCount < problem.dim;
   const int row = has_channels ? int(index) : 0, head = problem.heads.remainder(row);
   const int outer = problem.tokens.quotient(problem.heads.quotient(row));
@@ -141,8 +136,9 @@ DEVICE void run(const Problem& problem) {
   const Place packed = has_channels ? Place::in(problem.packed, outer, token, head) : Place{};
 
   const Codes codes = gathers ? (slot.is_bad() ? nan_codes() : cached.load(problem.format, chunk))
-                      : problem.format == IndexFormat::fp4 ? to_fp4(x, chunk, has_channels)
-                                                           : to_fp8(x, problem.power_of_two);
+                      : problem.format == IndexFormat::fp4
+                          ? to_fp4(x, chunk, has_channels)
+                          : to_fp8(x, problem.power_of_two, problem.is_wide());
   (kHasCache && !gathers ? Place{cached} : Place{packed}).store(problem.format, chunk, codes);
   if (kHasCache && problem.cu_seqlens) check_offsets(problem);
 }

@@ -1,4 +1,5 @@
-// One checked call of quantize, append or gather, as its kernel receives it. Sixteen lanes take a row.
+// One checked call of quantize, append or gather, as its kernel receives it. Half a warp takes a row, and a
+// whole one a wide row.
 #pragma once
 
 #include "device/chunk.h"
@@ -8,7 +9,7 @@
 namespace attngen::index_cache {
 
 constexpr int kThreads = 256;
-constexpr int kRowLanes = indexer::kMaxChannels / Chunk::kChannels;
+constexpr int kRowLanes = indexer::kUsualChannels / Chunk::kChannels;
 
 enum class Task { quantize, append, gather };
 
@@ -34,10 +35,12 @@ struct Problem {
   bool tokens_are_requests;  // for reports: nothing says which sequence a token belongs to
   Alarm alarm;
 
+  HOST_DEVICE bool is_wide() const { return dim == indexer::kWideChannels; }
+  HOST_DEVICE int lane_bits() const { return is_wide() ? 5 : 4; }  // log2 of a row's lanes
+
   // Counted through all sequences.
   HOST_DEVICE RaggedRows rows_of(int sequence) const {
-    return cu_seqlens ? RaggedRows::of(cu_seqlens, sequence, batch, rows)
-                      : RaggedRows{sequence * tokens.value, tokens.value, false, 0};
+    return RaggedRows::of_either(cu_seqlens, sequence, batch, rows, tokens.value);
   }
 
   // If any sequence holds the row, it is this one. Reports what is bad, but for its offsets.

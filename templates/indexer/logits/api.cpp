@@ -25,7 +25,7 @@ void describe_keys(Params& params) {
   const uint64_t pages = problem.is_paged() ? problem.page_map.pages : 1;
   const uint64_t page_size = problem.is_paged() ? problem.page_map.page_size.value : problem.key_count;
   const uint64_t page_stride = keys.outer_stride, row_bytes = bytes_of(problem.format, problem.dim);
-  const uint32_t box_keys = params.box_keys, box_bytes = bytes_of(problem.format, kMaxChannels);
+  const uint32_t box_keys = params.box_keys, box_bytes = bytes_of(problem.format, kUsualChannels);
   const int swizzle_bytes = problem.format == IndexFormat::fp8 ? 128 : 0;
   params.keys = driver::tensor_map({keys.data,
                                     3,
@@ -43,9 +43,22 @@ int blocks_each_if_small(const Params& params, const Kernel& kernel, int blocks)
   const Problem& problem = params.problem;
   const Sequences& queries = problem.queries;
   const bool is_served = kernel.backend == Backend::hopper && problem.format == IndexFormat::fp8 &&
-                         problem.is_paged() && params.box_keys == kStepKeys && !queries.indices &&
+                         problem.dim <= kUsualChannels && problem.is_paged() &&
+                         params.box_keys == kStepKeys && !queries.indices &&
                          queries.next_n.value <= problem.panel_rows();
   return is_served ? small::blocks_each(queries.next_n.quotient(queries.rows), problem.key_count, blocks) : 0;
+}
+
+// A row has several blocks only where the card would otherwise not be full for a few waves.
+void launch_listed(Params& params, const Kernel& kernel, const Call& call) {
+  constexpr int kWaves = 4;
+  const int rows = params.problem.queries.rows,
+            wanted = kWaves * listed::kBlocksPerSm * call.target.multiprocessors;
+  const int parts = greater(ceil_div(params.problem.columns, listed::kBlockColumns), 1);
+  params.blocks_each = Divisor::of(ceil_div(parts, ceil_div(parts, ceil_div(wanted, rows))));
+  driver::launch(
+      kernel, {unsigned(rows * params.blocks_each.value), listed::kThreads, listed::kSharedBytes, "_listed"},
+      &params, call);
 }
 
 Plan plan_logits(const CheckedLogits& checked, const Target& target) {
@@ -58,6 +71,7 @@ void launch_logits(const CheckedLogits& checked, const Call& call) {
   if (!has_queries(problem)) return;
   Params params{{}, {}, problem, std::gcd(problem.page_map.page_size.value, kStepKeys), {}};
   params.problem.alarm = call.alarm;
+  if (problem.has_lists()) return launch_listed(params, kernel, call);
   const bool has_keys = problem.key_count > 0 && !problem.is_cache_empty;
   if (tiles_of(kernel).uses_tma && has_keys) describe_keys(params);
   if (const int each = has_keys ? blocks_each_if_small(params, kernel, checked.blocks) : 0) {
@@ -66,7 +80,10 @@ void launch_logits(const CheckedLogits& checked, const Call& call) {
     return driver::launch(kernel, {blocks, small::kThreads, small::kSharedBytes, "_small"}, &params, call);
   }
   const unsigned blocks = problem.is_paged() ? checked.blocks : blocks_for_packed_keys(problem, call.target);
-  driver::launch(kernel, {blocks, kernel.tiles.threads, kernel.tiles.shared_bytes}, &params, call);
+  driver::launch(
+      kernel,
+      {blocks, kernel.tiles.threads, kernel.tiles.shared_bytes, problem.dim == kWideChannels ? "_wide" : ""},
+      &params, call);
 }
 
 // Every kernel of the family has the same second entry point.

@@ -73,17 +73,31 @@ void check_packed_keys(const declared::IndexerLogits& in, Problem& problem) {
   problem.starts = in.starts.data<int32_t>();
   problem.ends = in.ends.data<int32_t>();
   problem.compresses = in.compressed;
-  require(problem.compresses || problem.columns == problem.key_count,
+  require(problem.compresses || in.blocks || problem.columns == problem.key_count,
           "out must have a column for each of the ", problem.key_count, " keys, got ", problem.columns);
 }
 
 void check_paged_keys(const declared::IndexerLogits& in, Problem& problem) {
   problem.k = check_cache(in.cache, {problem.format, problem.dim});
   problem.page_map = check_page_map(in.cache, in.page_table);
-  problem.key_count = lesser(problem.page_map.capacity, problem.columns);
+  problem.key_count = lesser(problem.page_map.capacity, in.blocks ? kMaxKeys : problem.columns);
+  problem.has_cache = true;
   problem.is_cache_empty = in.cache.empty();
-  require(bool(in.schedule), "cache needs schedule");  // which the reference does without
+  require(in.schedule || in.blocks, "cache needs schedule");  // which the reference does without
   problem.schedule = in.schedule.data<Boundary>();
+}
+
+void check_lists(const declared::IndexerLogits& in, Problem& problem) {
+  require(in.block_size % listed::kOctetKeys == 0, "block_size must be a multiple of 8, got ", in.block_size);
+  require(problem.dim <= kUsualChannels, "blocks needs a head size of at most 128, got ", problem.dim);
+  in.blocks.require_shape({problem.queries.rows, Shape::kAny}, "[queries, n]");
+  const int64_t columns = int64_t{in.blocks.size(1)} * in.block_size;
+  require(columns == problem.columns, "out must have a column for each of the ", columns,
+          " listed keys, got ", problem.columns);
+  require(columns <= listed::kMostColumns, "blocks must list at most 2^28 keys in a row, got ", columns,
+          kLimit);
+  problem.blocks = in.blocks.table();
+  problem.block_size = Divisor::of(in.block_size);
 }
 
 }  // namespace
@@ -95,10 +109,11 @@ CheckedLogits check_logits(const declared::IndexerLogits& in) {
   check_queries(in, problem);
   check_out(in.out, problem);
   (in.cache ? check_paged_keys : check_packed_keys)(in, problem);
+  if (in.blocks) check_lists(in, problem);
   problem.cleans = in.clean;
   problem.needs_whole_ranges = in.whole_ranges;
   problem.first_request = in.first_request;
-  return {problem, in.cache ? check_blocks(in.schedule) : 0};
+  return {problem, in.schedule ? check_blocks(in.schedule) : 0};
 }
 
 ScheduleProblem check_schedule(const declared::IndexerSchedule& in) {

@@ -12,10 +12,12 @@
 
 namespace attngen::indexer::hopper {
 
-template <class Spec>
+template <class Spec, int kHeadChannels = kUsualChannels>
 struct Config {
   static constexpr IndexFormat kFormat = Spec::format;  // of Q and K
-  static constexpr int kKeyStages = Spec::key_stages;   // steps of keys in shared memory
+  static constexpr int kChannels = kHeadChannels;
+  // Steps of keys in shared memory. Wide queries leave room for fewer.
+  static constexpr int kKeyStages = kChannels == kUsualChannels ? Spec::key_stages : 5;
 };
 
 constexpr int kFillingWarps = 3, kConsumerWarps = kPanels * kPanelThreads / 32;
@@ -26,10 +28,11 @@ constexpr int kPanelBarriers = 1, kTurnBarriers = kPanelBarriers + kPanels;  // 
 template <class Config>
 struct Storage {
   static constexpr bool kIsFp4 = Config::kFormat == IndexFormat::fp4;
-  static constexpr int kKeyBytes = bytes_of(Config::kFormat, kMaxChannels);
-  static constexpr int kStepBytes = kStepKeys * kKeyBytes;
+  static constexpr int kKeyBytes = bytes_of(Config::kFormat, kUsualChannels);  // in each slab
+  static constexpr int kSlabs = Config::kChannels / kUsualChannels, kSlabBytes = kStepKeys * kKeyBytes;
+  static constexpr int kStepBytes = kSlabs * kSlabBytes;
 
-  using Queries = std::conditional_t<kIsFp4, WideQueries, Fp8Queries>;
+  using Queries = std::conditional_t<kIsFp4, WideQueries, Fp8Queries<Config::kChannels>>;
 
   Queries queries[kPanels];
   unsigned char keys[Config::kKeyStages][kStepBytes];  // swizzled if FP8
@@ -107,7 +110,11 @@ class Producer {
     const uint32_t scales = ptx::shared_address(&storage_.key_scales[stage][2 * place]);
     const auto eviction = problem_.is_paged() ? ptx::Eviction::first : ptx::Eviction::normal;
     if (!ptx::elect_one()) return;
-    ptx::tma_load(keys, params_.keys, {0, slot.offset, slot.page}, storage_.pipeline.full(use_), eviction);
+    UNROLL
+    for (int slab = 0; slab < storage_.kSlabs; ++slab)
+      ptx::tma_load(keys + slab * storage_.kSlabBytes, params_.keys,
+                    {slab * storage_.kKeyBytes, slot.offset, slot.page}, storage_.pipeline.full(use_),
+                    eviction);
     ptx::tma_load(scales, params_.scales, {slot.offset, slot.page}, storage_.pipeline.full(use_), eviction);
   }
 
@@ -263,7 +270,7 @@ class Consumer {
   const int own_scale_;  // where own_key's is among a step's
   const warpgroup::Operand<typename Storage<Config>::Queries> queries_{
       ptx::shared_address(storage_.queries[index_].bytes)};
-  const warpgroup::Operand<SwizzledTile<kStepKeys, kMaxChannels / 2>> keys_{
+  const warpgroup::Operand<SwizzledTile<kStepKeys, Config::kChannels / 2>> keys_{
       ptx::shared_address(storage_.keys)};
   uint32_t use_ = 0;
   float weights_[kLaneColumns];

@@ -17,10 +17,11 @@ using namespace indexer::small;
 constexpr int kWarpgroups = kThreads / kPanelThreads;
 constexpr int kPanelBarrier = 1;  // named
 
-using Keys = SwizzledTile<kStepKeys, kMaxChannels / 2>;
+using Queries = Fp8Queries<kUsualChannels>;
+using Keys = SwizzledTile<kStepKeys, kUsualChannels / 2>;
 
 struct Storage {
-  Fp8Queries queries;
+  Queries queries;
   Keys keys[kSteps];
   float key_scales[kSteps][kStepKeys];
   float weights[kPanelColumns];
@@ -121,7 +122,7 @@ class Block {
     storage_.landed[step].wait(0);
     warpgroup::mma_ABt<Dtype::fp8>(scores,
                                    warpgroup::Operand<Keys>(ptx::shared_address(&storage_.keys[step])),
-                                   warpgroup::Operand<Fp8Queries>(ptx::shared_address(&storage_.queries)));
+                                   warpgroup::Operand<Queries>(ptx::shared_address(&storage_.queries)));
     const float* scales = storage_.key_scales[step];
     const float own_scale = is_bad ? NAN : scales[own_key()],
                 other_scale = is_bad ? NAN : scales[own_key() ^ 8];

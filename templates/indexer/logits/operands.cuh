@@ -76,8 +76,9 @@ DEVICE void widen_keys(KeyFragments& slices, const Group<kFormat> (&keys)[2], in
 
 constexpr int kPanelThreads = kPanelColumns;
 
-using WideQueries = SwizzledTile<kPanelColumns, kMaxChannels>;     // bfloat16
-using Fp8Queries = SwizzledTile<kPanelColumns, kMaxChannels / 2>;  // a tile counts 16-bit channels
+using WideQueries = SwizzledTile<kPanelColumns, kUsualChannels>;  // bfloat16
+template <int kChannels>
+using Fp8Queries = SwizzledTile<kPanelColumns, kChannels / 2>;  // a tile counts 16-bit channels
 
 // Where a panel's columns, counted by query and then head, stand in the product. With `by_lane`, lane t of a
 // quad gets the results of columns 32 t to 32 t + 31, which are all of one query.
@@ -112,9 +113,10 @@ class Panel {
   }
 
   // The caller waits for the copies.
-  DEVICE void copy(Fp8Queries& tile) const {
+  template <class Tile>
+  DEVICE void copy(Tile& tile) const {
     static_assert(kOrder == ColumnOrder::by_lane);  // in which a thread's columns are heads of one query
-    constexpr int kChunks = kMaxChannels / 16, kColumnsAtOnce = kPanelThreads / kChunks, kHeadsApart = 4;
+    constexpr int kChunks = kUsualChannels / 16, kColumnsAtOnce = kPanelThreads / kChunks, kHeadsApart = 4;
     const int chunk = thread() % kChunks, place = thread() / kChunks;
     const Column first = column_in_product(place);
     const int heads = first.exists && 16 * chunk < problem_.dim ? problem_.heads - first.head : 0;
@@ -123,31 +125,38 @@ class Panel {
     UNROLL
     for (int pass = 0; pass < kChunks; ++pass, source += kHeadsApart * problem_.q.values.head_stride) {
       const bool wanted = pass * kHeadsApart < heads;
-      ptx::copy_async(destination + tile.offset(pass * kColumnsAtOnce, 0),
-                      wanted ? source : problem_.q.values.data, wanted);
+      UNROLL
+      for (int slab = 0; slab < Tile::kSlabs; ++slab)
+        ptx::copy_async(destination + tile.offset(pass * kColumnsAtOnce, slab * kChunks),
+                        wanted ? source + slab * kSlabRowBytes : problem_.q.values.data, wanted);
     }
     ptx::commit_copies();
   }
 
   // Negates the copied queries whose scales are negative.
-  DEVICE void apply_signs(Fp8Queries& tile) const {
+  template <class Tile>
+  DEVICE void apply_signs(Tile& tile) const {
     const Column column = column_in_product(thread());
     if (!column.exists || !(*of<float>(problem_.q.scales, column) < 0)) return;
-    uint32_t* words = reinterpret_cast<uint32_t*>(tile.bytes + thread() * kMaxChannels);
-    NO_UNROLL
-    for (int i = 0; i < kMaxChannels / 4; ++i) words[i] ^= kFp8Signs;
+    UNROLL
+    for (int slab = 0; slab < Tile::kSlabs; ++slab) {
+      auto* words =
+          reinterpret_cast<uint32_t*>(tile.bytes + slab * Tile::kSlabBytes + thread() * kSlabRowBytes);
+      NO_UNROLL
+      for (int i = 0; i < kSlabRowBytes / 4; ++i) words[i] ^= kFp8Signs;
+    }
   }
 
   template <IndexFormat kFormat>
-  DEVICE void widen(WideQueries& tile) const {
-    constexpr int kGroups = kMaxChannels / kGroupChannels, kColumnsAtOnce = kPanelThreads / kGroups;
+  DEVICE void widen(WideQueries& tile, int first_byte = 0) const {
+    constexpr int kGroups = kUsualChannels / kGroupChannels, kColumnsAtOnce = kPanelThreads / kGroups;
     const int group = thread() % kGroups, first_column = thread() / kGroups;
     Group<kFormat> stored[kGroups] = {};
     UNROLL
     for (int pass = 0; pass < kGroups; ++pass) {
       const Column column = column_in_product(first_column + pass * kColumnsAtOnce);
       if (!column.exists || group * kGroupChannels >= problem_.dim) continue;
-      stored[pass].load(of<char>(problem_.q.values, column), group);
+      stored[pass].load(of<char>(problem_.q.values, column) + first_byte, group);
       if (kFormat == IndexFormat::fp4 || problem_.q.scales.data)
         stored[pass].scales = *of<uint32_t>(problem_.q.scales, column);
     }

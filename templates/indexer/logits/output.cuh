@@ -33,6 +33,9 @@ struct OutputRow {
     const Logit stored = sizeof(Logit) == 4 ? Logit(logit) : Logit(ptx::pack<Dtype::bf16>(logit, 0));
     if (keys.start <= key && key < keys.end) *address = stored;
   }
+  DEVICE void store(const Problem& problem, int key, float logit) const {
+    problem.out_bytes == 4 ? store<float>(key, logit) : store<Bf16Bits>(key, logit);
+  }
 };
 
 // The whole warp calls this.
@@ -85,8 +88,7 @@ struct AuditingWarp {
     await_logits();
     const OutputRow out = OutputRow::of(problem, row);
     NO_UNROLL
-    for (int key = keys.start + lane(); key < keys.end; key += kLanes)
-      problem.out_bytes == 4 ? out.store<float>(key, NAN) : out.store<Bf16Bits>(key, NAN);
+    for (int key = keys.start + lane(); key < keys.end; key += kLanes) out.store(problem, key, NAN);
   }
 };
 

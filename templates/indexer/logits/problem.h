@@ -82,7 +82,10 @@ struct Problem {
   bool is_cache_empty;
   const int32_t *starts, *ends;
   PageMap page_map;
-  const Boundary* schedule;  // null with packed keys
+  const Boundary* schedule;  // null with packed keys or lists
+  bool has_cache;
+  IndexTable blocks;   // each row's list
+  Divisor block_size;  // 0 without lists
 
   char* out;
   int64_t out_stride;
@@ -93,7 +96,8 @@ struct Problem {
   int first_request;  // for reports
   Alarm alarm;
 
-  HOST_DEVICE bool is_paged() const { return schedule; }
+  HOST_DEVICE bool is_paged() const { return has_cache; }
+  HOST_DEVICE bool has_lists() const { return block_size.value; }
   HOST_DEVICE int panel_rows() const { return kPanelColumns >> head_bits; }
 
   // The keys that the row has logits for, whatever the device holds.
@@ -124,7 +128,7 @@ struct Params {
   TensorMap keys, scales;  // the hopper back end's, by (page, offset)
   Problem problem;
   int box_keys;         // of one copy, which lies within a page
-  Divisor blocks_each;  // for a sequence, in a small call
+  Divisor blocks_each;  // for a sequence in a small call, and for a row with lists
 };
 
 // A paged call is small if shared memory holds all the keys that it may have, with the blocks shared equally
@@ -140,6 +144,15 @@ constexpr int blocks_each(int sequences, int keys, int blocks) {
 }
 
 }  // namespace small
+
+namespace listed {
+
+constexpr int kThreads = kPanelColumns, kBlocksPerSm = 3, kSharedBytes = 33 * 1024;
+constexpr int kOctetKeys = 8;  // divides the size of a listed block
+constexpr int kRunColumns = 32 * kOctetKeys, kBlockColumns = kThreads * kOctetKeys;  // at a time
+constexpr int kMostColumns = 1 << 28;
+
+}  // namespace listed
 
 struct ScheduleProblem {
   Sequences queries;

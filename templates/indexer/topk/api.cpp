@@ -3,7 +3,7 @@
 #include "generated/keys.h"
 #include "host/driver.h"
 #include "host/entry.h"
-#include "indexer/topk/pages.h"
+#include "indexer/topk/checks.h"
 
 namespace attngen::topk {
 namespace {
@@ -16,20 +16,19 @@ Problem check(const declared::TopK& in) {
   require(in.first_request <= INT32_MAX - rows, "first_request must leave all rows under 2^31, got ",
           in.first_request);
   require(in.size.k > 0, "k must be at least 1, got 0");
-  const attngen_dtype dtype = in.scores.dtype();
   Problem problem{};
-  problem.format = dtype == ATTNGEN_FP32 ? Format::fp32 : dtype == ATTNGEN_BF16 ? Format::bf16 : Format::fp16;
-  problem.scores = in.scores.data();
-  problem.row_bytes = in.scores.byte_stride(0);
-  problem.rows = rows;
-  problem.columns = in.size.columns;
+  problem.scores = scores_of(in);
   problem.k = in.size.k;
   problem.out = in.out.data<int32_t>();
   problem.out_stride = in.out.stride(0);
   problem.counts = in.counts_out.data<int32_t>();
-  problem.starts = in.starts.data<int32_t>();
-  problem.ends = in.ends.data<int32_t>();
-  problem.compressed = in.compressed;
+  if (in.blocks) {
+    const int64_t keys = int64_t{in.blocks.size(1)} * in.block_size;
+    require(keys == in.size.columns, "scores must have a column for each of the ", keys, " listed keys, got ",
+            in.size.columns);
+    problem.blocks = in.blocks.table();
+    problem.block_size = Divisor::of(in.block_size);
+  }
   problem.relative = in.relative;
   problem.pages = pages_of(in);
   problem.first_request = int(in.first_request);
@@ -37,7 +36,7 @@ Problem check(const declared::TopK& in) {
 }
 
 Plan plan(const Problem& problem, const Target& target) {
-  return single_launch(require_kernel(Key{}, target), problem.rows > 0);
+  return single_launch(require_kernel(Key{}, target), problem.scores.rows > 0);
 }
 
 driver::Launch launch_of(int rows, Split split) {
@@ -49,9 +48,10 @@ driver::Launch launch_of(int rows, Split split) {
 }
 
 Split split_for(const Problem& problem, const Kernel& kernel, const Target& target) {
-  const Split best = Split::of(problem.columns, kMostBlocks);
+  const Split best = Split::of(problem.scores.columns, kMostBlocks);
   if (best.blocks.value == 1) return best;
-  return Split::of(problem.columns, driver::largest_cluster(kernel, launch_of(problem.rows, best), target));
+  return Split::of(problem.scores.columns,
+                   driver::largest_cluster(kernel, launch_of(problem.scores.rows, best), target));
 }
 
 void launch(const Problem& checked, const Call& call) {
@@ -59,7 +59,7 @@ void launch(const Problem& checked, const Call& call) {
   Problem problem = checked;
   problem.split = split_for(problem, kernel, call.target);
   problem.alarm = call.alarm;
-  driver::launch(kernel, launch_of(problem.rows, problem.split), &problem, call);
+  driver::launch(kernel, launch_of(problem.scores.rows, problem.split), &problem, call);
 }
 
 }  // namespace

@@ -42,9 +42,11 @@ class RowWriter {
   DEVICE void write(int first, int end, const uint16_t* tokens, int origin) {
     NO_UNROLL
     for (int i = threadIdx.x; i < end - first; i += blockDim.x) {
-      const int token = origin + tokens[i], result = result_of(token);
+      const int column = origin + tokens[i],
+                token = problem_.blocks.data ? problem_.listed_key(row_, column) : column;
+      const int result = token < 0 ? -1 : result_of(token);
       out()[first + i] = result;
-      if (result < 0) lost_token_ = token;
+      if (result < 0) lost_token_ = greater(lost_token_, token);
     }
   }
 
@@ -105,16 +107,16 @@ DEVICE void run(const Problem& problem) {
   __syncthreads();
   ptx::wait_for_previous_kernel();
 
-  const Range range = problem.range_of(row);
+  const Range range = problem.scores.range_of(row);
   const Team team =
       kStreams ? Team{1, 0} : Team{split.blocks_at_work(range.length), split.blocks.remainder(blockIdx.x)};
   if (team.member >= team.blocks) return;
   const int first = team.member * split.share.value;
-  Tile<kStreams> tile(problem.format, problem.score(row, range.first_column + first),
+  Tile<kStreams> tile(problem.scores.format, problem.scores.at(row, range.first_column + first),
                       lesser(range.length - first, split.share.value));
   const Threshold threshold = range.length <= problem.k
                                   ? Threshold::from(kLowestFiniteBits)
-                                  : storage.select.find(tile, team, problem.format, problem.k);
+                                  : storage.select.find(tile, team, problem.scores.format, problem.k);
 
   RowWriter writer(problem, row, range.first_key);
   Counts earlier;

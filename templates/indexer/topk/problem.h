@@ -74,13 +74,30 @@ struct Pages {
   }
 };
 
-struct Problem {
-  const char* scores;
+struct Scores {
+  const char* data;
   int64_t row_bytes;
   Format format;
-  int rows, columns, k;
+  int rows, columns;
   const int32_t *starts, *ends;  // each may be null
-  bool compressed, relative;
+  bool compressed;
+
+  HOST_DEVICE const char* at(int row, int column) const {
+    return data + row * row_bytes + int64_t{column} * (format == Format::fp32 ? 4 : 2);
+  }
+  HOST_DEVICE Range range_of(int row) const {
+    const int start = starts ? greater(starts[row], 0) : 0, column = compressed ? 0 : start;
+    const int end = ends ? greater(ends[row], start) : INT32_MAX;
+    return {start, column, clamp(columns - column, 0, end - start)};
+  }
+};
+
+struct Problem {
+  Scores scores;
+  int k;
+  bool relative;
+  IndexTable blocks;  // if there are any, the columns are the keys of each row's listed blocks
+  Divisor block_size;
   Pages pages;  // without a table, the results are keys
   int32_t *out, *counts;
   int64_t out_stride;
@@ -88,13 +105,11 @@ struct Problem {
   int first_request;  // for reports
   Alarm alarm;
 
-  HOST_DEVICE const char* score(int row, int column) const {
-    return scores + row * row_bytes + int64_t{column} * (format == Format::fp32 ? 4 : 2);
-  }
-  HOST_DEVICE Range range_of(int row) const {
-    const int start = starts ? greater(starts[row], 0) : 0, column = compressed ? 0 : start;
-    const int end = ends ? greater(ends[row], start) : INT32_MAX;
-    return {start, column, clamp(columns - column, 0, end - start)};
+  // -1 if the block is negative, or too far on for its keys to have numbers.
+  HOST_DEVICE int listed_key(int row, int column) const {
+    const int64_t key = int64_t{blocks.at(row, block_size.quotient(column))} * block_size.value +
+                        block_size.remainder(column);
+    return key < 0 || key > INT32_MAX ? -1 : int(key);
   }
 };
 

@@ -66,6 +66,7 @@ extern "C" void audit_paged(int batch, int next_n, char* lengths, bool is_causal
   problem.columns = columns, problem.key_count = lesser(columns, width * kPageSize);
   problem.is_cache_empty = pages == 0;
   problem.schedule = schedule;
+  problem.has_cache = true;
   audit(problem, batch * next_n, next_n, whole_ranges, blocks, {spoiled, columns});
 }
 

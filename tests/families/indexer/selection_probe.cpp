@@ -11,7 +11,7 @@ extern "C" void split(int columns, int length, int most_blocks, int* answer) {
 }
 
 extern "C" void range(int32_t start, int32_t end, int columns, bool compressed, int* answer) {
-  topk::Problem problem{};
+  topk::Scores problem{};
   problem.starts = &start, problem.ends = &end, problem.columns = columns, problem.compressed = compressed;
   const topk::Range range = problem.range_of(0);
   answer[0] = range.first_key, answer[1] = range.first_column, answer[2] = range.length;

@@ -42,6 +42,8 @@ LOGITS = {"clean": False, "out_dtype": torch.float32}
 CHOICE = {"k": 3, "out": zeros(2, 3, dtype=torch.int32), "counts_out": ints(0, 0)}
 SLOTS = {"page_table": PAGING["page_table"], "page_size": 16, "sequences": ints(1, 0), "relative": False}
 BUDGET = {"budget": 256, "logits_dtype": torch.float32}
+LISTS = {"blocks": ints([0, -1], [1, 0]), "block_size": 8}
+LISTED = LISTS | LOGITS | {"max_keys": None, "out": zeros(2, 16)}
 PRODUCT = {"a": fp8(2, 32), "a_scales": zeros(2, 1), "b": fp8(4, 32), "b_scales": zeros(4, 1)}
 
 CALLS = [
@@ -54,6 +56,14 @@ CALLS = [
         indexer.schedule,
         {"kv_lens": ints(9, 3), "next_n": 1, "indices": ints(0, 1), "blocks": 1, "out": ints([0, 0], [0, 0])},
     ),
+    (with_pairs(indexer.logits, "q", "k"), PACKED | LISTED | {"k": fp8(5, 32), "k_scales": zeros(5)}),
+    (with_pairs(indexer.paged_logits, "q"), PAGED | LISTED | {"indices": None, "schedule": None}),
+    (indexer.topk, CHOICE | SLOTS | LISTS | {"scores": zeros(2, 16)}),
+    (
+        indexer.logit_maxima,
+        RANGES | {"scores": zeros(2, 7), "block_size": 2, "last_blocks": 1, "out": zeros(2, 4)},
+    ),
+    (indexer.quantize, {"x": zeros(2, 256), "format": "fp8"}),
     (indexer.quantize, {"x": zeros(2, 3, 32), "format": "fp4"}),
     (indexer.append, PAGING | {"k": zeros(3, 32), "kv_lens": ints(20, 3), "cu_seqlens_q": ints(0, 1, 3)}),
     (indexer.append, {"k": zeros(2, 1, 32), "cache": PAGING["cache"], "slot_mapping": ints([5], [-1])}),

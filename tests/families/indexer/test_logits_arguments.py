@@ -82,7 +82,7 @@ REFUSED_EVERYWHERE = [
     ),
     *faults(
         indexer.quantize,
-        ("x", {"x": zeros(3, 256)}),
+        ("x", {"x": zeros(3, 160)}),
         ("x", {"x": zeros(64)}),
         ("x", {"x": ints(3, 64)}),
         ("format", {"format": "int8"}),

@@ -47,5 +47,6 @@ extern "C" void walk_paged(int rows, int keys, int next_n, char* lengths, const 
   problem.queries.lengths = {lengths, 4 * next_n, 4, 0};
   problem.queries.indices = indices;
   problem.schedule = schedule;
+  problem.has_cache = true;
   walk_all(problem, blocks, counts, steps);
 }

@@ -7,8 +7,10 @@ from tests.support.latent_batches import ints
 import attngen
 from attngen import indexer, mla
 from attngen._core.verifying.twins import Arena
-from attngen._families.indexer.cases.key_blocks import ExpandCase, MaximaCase
+from attngen._families.indexer.cases.key_blocks import ExpandCase, LogitMaximaCase, MaximaCase
 from attngen._families.pooling.cases.compress_kv import CompressCase
+
+pytestmark = pytest.mark.usefixtures("cpu_path")
 
 
 def compiled(function):
@@ -23,7 +25,12 @@ def test_compress_kv():
 
 
 @pytest.mark.parametrize(
-    ("function", "case"), [(indexer.block_maxima, MaximaCase()), (indexer.expand, ExpandCase())]
+    ("function", "case"),
+    [
+        (indexer.block_maxima, MaximaCase()),
+        (indexer.logit_maxima, LogitMaximaCase()),
+        (indexer.expand, ExpandCase()),
+    ],
 )
 def test_key_blocks(function, case):
     arguments = case.arguments(Arena("cpu")) | {"out": None}

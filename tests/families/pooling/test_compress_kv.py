@@ -12,6 +12,8 @@ from attngen import indexer, mla
 from attngen._core.verifying.twins import Arena
 from attngen._families.pooling.cases.compress_kv import CompressCase
 
+pytestmark = pytest.mark.usefixtures("cpu_path")
+
 DIM = 8
 
 
@@ -80,6 +82,7 @@ def test_a_row_is_normalised_and_rotated_to_its_first_token(interleaved):
         (512, 288, {"scales_after": "page"}),
         (128, 132, {"power_of_two": True}),
         (64, 36, {}),
+        (256, 260, {}),
     ],
 )
 def test_a_quantised_cache_gets_the_bytes_of_its_own_append(dim, size, options):

@@ -23,7 +23,7 @@ def quantize(
 
     Args:
         x: float16, bfloat16 or float32 `[..., dim]`, with one to three leading axes. `dim` is 32, 64, 96
-            or 128.
+            or 128, or for FP8 256.
         format: "fp8" or "fp4".
         power_of_two: Rounds each FP8 scale up to a power of two, as vLLM does.
         out: Where to write the result.
@@ -52,7 +52,7 @@ def new_cache(
     Args:
         pages: How many.
         page_size: A multiple of 16.
-        dim: 32, 64, 96 or 128.
+        dim: 32, 64, 96 or 128, or for FP8 256.
         format: "fp8" or "fp4".
         device: Where to put it.
 
@@ -62,7 +62,7 @@ def new_cache(
     if pages < 0:
         raise ValueError(f"pages must be at least 0, got {pages}")
     formats.expect_page_size("the cache", page_size)
-    formats.expect_dim("the cache", dim)
+    formats.expect_dim("the cache", dim, format)
     slot_bytes = dim // formats.channels_per_byte(format) + formats.SCALE_BYTES
     return torch.zeros((pages, page_size, 1, slot_bytes), dtype=torch.uint8, device=device)
 

@@ -7,9 +7,10 @@ from torch import Tensor
 from attngen._core.operation import Operator
 from attngen._core.signatures import implemented_by
 from attngen._families.indexer.reference import key_blocks as reference
-from attngen_families.indexer.key_blocks import BlockMaxima, ExpandGroups
+from attngen_families.indexer.key_blocks import BlockMaxima, ExpandGroups, LogitMaxima
 
 _MAXIMA = Operator(BlockMaxima, on_cpu=reference.find_maxima)
+_LOGIT_MAXIMA = Operator(LogitMaxima, on_cpu=reference.find_logit_maxima)
 _EXPAND = Operator(ExpandGroups, on_cpu=reference.list_tokens)
 
 
@@ -54,7 +55,7 @@ def block_maxima(
         cache: `[pages, page_size, 1, dim]` in q's dtype, which `compress_kv` or `mla.append` writes.
         page_table: int32 `[batch, pages]`.
         kv_lens: int32 `[batch]`. Each sequence's length, the new tokens included.
-        block_size: Keys in a block. Multiples of 32 are fastest.
+        block_size: Keys in a block. 32, 64 and 128 are fastest.
         cu_seqlens_q: int32 `[batch + 1]` offsets of ragged queries. Rows outside them are -inf, unless `out`
             is given.
         max_keys: An upper bound on `kv_lens`, which narrows the result. By default, what the table spans.
@@ -64,6 +65,46 @@ def block_maxima(
 
     Returns:
         float32 `[..., heads, blocks]`. A block of which the token sees no key is -inf.
+
+    Raises:
+        ValueError: An argument is wrong. Nothing was launched.
+        NoKernelError: The library has no kernel for the call.
+    """
+
+
+def _logit_maxima(scores: Tensor, *, block_size: int, **options: Any) -> Tensor:
+    given = reference.with_logit_maxima({"scores": scores, "block_size": block_size, **options})
+    _LOGIT_MAXIMA.run(given)
+    out: Tensor = given["out"]
+    return out
+
+
+@implemented_by(_logit_maxima)
+def logit_maxima(
+    scores: Tensor,
+    *,
+    block_size: int,
+    starts: Tensor | None = None,
+    ends: Tensor | None = None,
+    compressed: bool = False,
+    first_blocks: int = 0,
+    last_blocks: int = 0,
+    out: Tensor | None = None,
+) -> Tensor:
+    """Scores each block of keys by its largest logit, as DeepSeek-V4.1 does to nominate candidates.
+
+    Args:
+        scores: float32, bfloat16 or float16 `[rows, columns]`. NaN is passed over.
+        block_size: Keys in a block. A row's blocks are counted from its first key.
+        starts: As in `topk`.
+        ends: As in `topk`.
+        compressed: As in `topk`.
+        first_blocks: So many leading blocks score +inf, which forces `topk` to pick them.
+        last_blocks: Likewise, the last blocks of the row's range.
+        out: Where to write the result.
+
+    Returns:
+        float32 `[rows, ceil(columns / block_size)]`. A block past the row's range is -inf.
 
     Raises:
         ValueError: An argument is wrong. Nothing was launched.

@@ -27,6 +27,8 @@ def logits(
     *,
     clean: bool = True,
     max_keys: int | None = None,
+    blocks: Tensor | None = None,
+    block_size: int | None = None,
     out_dtype: torch.dtype | None = None,
     out: Tensor | None = None,
     backend: Backend | None = None,
@@ -44,20 +46,22 @@ def logits(
         clean: Write -inf outside each row's range. Otherwise a given `out` keeps what it has there.
         max_keys: Compresses the result to this many columns, the first of which is each row's own first key.
             Keys that do not fit are left out.
+        blocks: int32 `[queries, n]`. Each row scores only these blocks of keys, counted from its first key, and
+            in this order. Keys past its last, and those of a negative block, are always -inf.
+        block_size: The keys in such a block: a multiple of 8.
         out_dtype: float32, the default, or bfloat16.
         out: Where to write. Its rows may have any stride.
         backend: Insists on one back end.
 
     Returns:
-        `[queries, keys]`, or `[queries, max_keys]`.
+        `[queries, keys]`, `[queries, max_keys]` or `[queries, n * block_size]`.
 
     Raises:
         ValueError: An argument is wrong. Nothing was written.
         NoKernelError: The library has no kernel for the call.
     """
-    return score(
-        packed_call(q, k, weights, starts, ends, clean, max_keys, out_dtype, out), backend, out is None
-    )
+    call = packed_call(q, k, weights, starts, ends, clean, max_keys, out_dtype, out, blocks, block_size)
+    return score(call, backend, out is None)
 
 
 def paged_logits(
@@ -71,6 +75,8 @@ def paged_logits(
     max_keys: int | None = None,
     indices: Tensor | None = None,
     schedule: Tensor | None = None,
+    blocks: Tensor | None = None,
+    block_size: int | None = None,
     out_dtype: torch.dtype | None = None,
     out: Tensor | None = None,
     backend: Backend | None = None,
@@ -90,18 +96,22 @@ def paged_logits(
         indices: int32 `[batch]`, with a `next_n` of 1. Neighbouring rows with equal values are queries of one
             sequence. They must have the same pages, and share their loads of keys.
         schedule: From `schedule`. It affects only the speed. By default the call makes one.
+        blocks: int32 `[batch * next_n, n]`, as for `logits`.
+        block_size: Likewise.
         out_dtype: float32, the default, or bfloat16.
         out: Where to write. Its rows may have any stride.
         backend: Insists on one back end.
 
     Returns:
-        `[batch * next_n, max_keys]`.
+        `[batch * next_n, max_keys]`, or `[batch * next_n, n * block_size]`.
 
     Raises:
         ValueError: An argument is wrong. Nothing was written.
         NoKernelError: The library has no kernel for the call.
     """
-    call = paged_call(q, cache, weights, page_table, kv_lens, clean, max_keys, out_dtype, out)
+    call = paged_call(
+        q, cache, weights, page_table, kv_lens, clean, max_keys, out_dtype, out, blocks, block_size
+    )
     call["indices"], call["schedule"] = indices, schedule
     return score(call, backend, out is None)
 
@@ -139,7 +149,7 @@ def schedule(
 
 def score(call: Arguments, backend: Backend | None = None, out_is_new: bool = False) -> Tensor:
     """Makes a schedule for a paged call that has none. That launch writes nothing of the caller's."""
-    if "cache" in call and call.get("schedule") is None:
+    if "cache" in call and call.get("schedule") is None and call.get("blocks") is None:
         own = reference_schedule.schedule_call(call["kv_lens"], call["q"].shape[1], call.get("indices"))
         call["schedule"] = _schedule(own, backend, out_is_new=True)
     _LOGITS.run(call, None, backend, ("out",) if out_is_new else ())

@@ -1,4 +1,4 @@
-"""Bad values in the lengths, offsets and pages of block_maxima and expand."""
+"""Bad values in the lengths, offsets and pages of block_maxima, listed logits and expand."""
 
 import random
 
@@ -8,6 +8,7 @@ from tests.support.bad_values import SEEDS, above, assert_reported, below, guard
 from tests.support.latent_batches import ints
 
 from attngen import indexer
+from attngen.reference import indexer as reference
 
 pytestmark = pytest.mark.parametrize("seed", SEEDS)
 
@@ -18,7 +19,8 @@ def run(device, function, arguments):
 
 
 @pytest.mark.parametrize("name", ["page_table", "kv_lens", "cu_seqlens_q"])
-def test_block_maxima(device, name, seed):
+@pytest.mark.parametrize("block_size", [16, 32])
+def test_block_maxima(device, name, block_size, seed):
     torch.manual_seed(seed)
     rng, rows = random.Random(seed), slice(11, 30)  # of the last sequence
     call = {
@@ -27,8 +29,8 @@ def test_block_maxima(device, name, seed):
         "page_table": torch.randperm(12).int().view(3, 4),
         "kv_lens": ints([40, 64, 60]),
         "cu_seqlens_q": ints([0, 10, 11, 30]),
-        "block_size": 16,
-        "out": torch.zeros(30, 4, 4),
+        "block_size": block_size,
+        "out": torch.zeros(30, 4, 64 // block_size),
     }
     good, reports = run(device, indexer.block_maxima, call)
     assert not reports
@@ -39,8 +41,40 @@ def test_block_maxima(device, name, seed):
     found, reports = run(device, indexer.block_maxima, call)
 
     assert_reported(reports, name, 2, value)
-    good[rows, :, 1 if name == "page_table" else slice(None)] = torch.nan
+    good[rows, :, 16 // block_size if name == "page_table" else slice(None)] = torch.nan
     assert torch.equal(found.isnan(), good.isnan()) and same_bits(found.nan_to_num(), good.nan_to_num())
+
+
+@pytest.mark.parametrize("name", ["page_table", "kv_lens"])
+@pytest.mark.parametrize("dim", [64, 256], ids=["listed", "wide"])
+def test_paged_logits(device, name, dim, seed):
+    torch.manual_seed(seed)
+    rng, cache, table = (
+        random.Random(seed),
+        indexer.new_cache(12, 16, dim),
+        torch.randperm(12).int().view(3, 4),
+    )
+    reference.append(torch.randn(3, 64, dim), cache, table, ints([64] * 3))
+    call = {
+        "q": reference.quantize(torch.randn(3, 2, 16, dim)),
+        "cache": cache,
+        "weights": torch.randn(6, 16),
+    }
+    call |= {"page_table": table, "kv_lens": ints([40, 64, 60]), "out": torch.zeros(6, 64)}
+    if dim == 64:
+        blocks = [
+            [rng.choice([below(rng), above(rng, 8)]) if i % 4 else i // 4 for i in range(8)] for _ in range(6)
+        ]
+        call |= {"blocks": ints(blocks), "block_size": 8}
+    good, reports = run(device, indexer.paged_logits, call)
+    assert not reports and good.isfinite().any(1).all()
+    call[name][(2, 1) if name == "page_table" else 2] = value = (
+        outside(rng, 0, 12) if name == "page_table" else above(rng, 65)
+    )
+    found, reports = run(device, indexer.paged_logits, call)
+
+    assert_reported(reports, name, 2, value)
+    assert same_bits(found[:4], good[:4]) and found[4:][good[4:].isfinite()].isnan().all()
 
 
 @pytest.mark.parametrize("name", ["page_table", "sequences"])

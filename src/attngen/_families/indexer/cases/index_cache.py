@@ -12,7 +12,7 @@ from torch import Tensor
 from attngen import indexer
 from attngen._core.verifying.twins import Arena, expect_kernel, expect_same_bytes, mixtures
 from attngen._core.verifying.verdicts import Kernel
-from attngen._families.indexer.reference.formats import Format, channels_per_byte
+from attngen._families.indexer.reference.formats import WIDE_DIM, Format, channels_per_byte
 from attngen.reference import indexer as reference
 
 _CASES = 40
@@ -21,7 +21,7 @@ _WIDTH = 6  # of the page table
 CHOICES: dict[str, tuple[Any, ...]] = {
     "format": ("fp8", "fp4"),
     "dtype": (torch.float16, torch.bfloat16, torch.float32),
-    "dim": (32, 64, 96, 128),
+    "dim": (32, 64, 96, 128, 256),
     "page_size": (16, 32, 48, 64),
     "batch": (1, 3, 37),
     "tokens": (1, 2, 29),
@@ -91,4 +91,6 @@ class CacheCase:
 def verify(kernel: Kernel, device: torch.device | str) -> None:
     expect_kernel(kernel, indexer.quantize, {"x": torch.ones(3, 128)})
     for mixture in mixtures(CHOICES, _CASES):
+        if mixture["dim"] == WIDE_DIM:
+            mixture["format"] = "fp8"
         CacheCase(**mixture).check(device)

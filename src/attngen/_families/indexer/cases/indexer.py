@@ -15,7 +15,7 @@ from attngen._core.verifying.memory import MARKER, Guarded
 from attngen._core.verifying.twins import expect_kernel, mixtures
 from attngen._core.verifying.verdicts import Kernel, Mismatch
 from attngen._families.indexer.logits import Backend
-from attngen._families.indexer.reference.formats import Format, Pair, page_views
+from attngen._families.indexer.reference.formats import WIDE_DIM, Format, Pair, page_views
 from attngen.reference import indexer as reference
 
 # A logit's error, as a share of the sum over heads of |weight| * |q| * |k|. Hopper's FP8 product keeps 14
@@ -56,6 +56,12 @@ SMALL_CHOICES = PAGED_CHOICES | {
     "lengths": ("causal", "random"),
     "blocks": (None, 300),
 }
+_WIDE_CHOICES = {"dim": (WIDE_DIM,), "heads": (16, 64, 5, 33)}
+_LIST_CHOICES = {
+    "lists": ((40, 8), (1, 16), (300, 8), (7, 40)),
+    "max_keys": (None,),
+    "lengths": ("causal", "random"),
+}
 
 
 @dataclass(frozen=True)
@@ -70,6 +76,16 @@ class _Case:
     strided: bool = False
     scales_queries: bool = True
     has_negative_scales: bool = False
+    lists: tuple[int, int] | None = None  # each row's number of blocks, and their size
+
+    def listed(self, device: torch.device | str, rows: int, keys: int) -> dict[str, Any]:
+        """In any order, with repeats, holes, and blocks past the end."""
+        if not self.lists:
+            return {}
+        count, size = self.lists
+        blocks = torch.randint(-1, keys // size + 2, (rows, count), dtype=torch.int32, device=device)
+        blocks[1::3, 2::9], blocks[2::3, 3::9] = 2**31 - 1, -(2**31)
+        return {"blocks": self.spread(blocks, 1), "block_size": size, "max_keys": None}
 
     def rows(self, device: torch.device | str, *shape: int) -> Pair:
         """Quantised rows whose groups of channels differ in size."""
@@ -109,10 +125,10 @@ class _Case:
 
         q_norms = reference.dequantize(arguments["q"], dtype=torch.float64).norm(dim=-1).flatten(0, -2)
         size = (q_norms * arguments["weights"].abs()).sum(-1, keepdim=True) * key_norm
-        is_coarse = self.format == "fp8" and self.backend != "portable"
+        is_coarse = self.format == "fp8" and self.backend != "portable" and not self.lists
         bound = size * (_FP8_TENSOR_CORE_ERROR if is_coarse else _FLOAT32_ERROR)
         is_close = (found - expected).abs() <= bound + expected.abs() * torch.finfo(self.out_dtype).eps / 2
-        is_filler = found == -math.inf if self.clean else found.isnan()
+        is_filler = found == -math.inf if self.clean or self.lists else found.isnan()
         wrong = torch.where(expected == -math.inf, ~is_filler, ~is_close)
         if wrong.any():
             raise Mismatch(
@@ -135,12 +151,16 @@ class PackedCase(_Case):
         starts = (ends - 1) // 37 * 37 if self.ranges == "sequences" else torch.zeros_like(rows)
         if self.ranges == "random":
             starts, ends = torch.randint(-5, self.keys + 9, (2, self.queries), device=device)
-        return self.queries_and_weights(device, self.queries) | {
-            "k": self.rows(device, self.keys),
-            "starts": starts.int(),
-            "ends": ends.int(),
-            "max_keys": self.max_keys,
-        }
+        return (
+            self.queries_and_weights(device, self.queries)
+            | {
+                "k": self.rows(device, self.keys),
+                "starts": starts.int(),
+                "ends": ends.int(),
+                "max_keys": self.max_keys,
+            }
+            | self.listed(device, self.queries, self.keys)
+        )
 
     def check(self, device: torch.device | str) -> None:
         arguments = self.arguments(device)
@@ -175,7 +195,9 @@ class PagedCase(_Case):
         arguments = self.queries_and_weights(device, len(kv_lens), next_n)
         arguments |= {"cache": cache, "page_table": self.spread(page_table, 1), "kv_lens": kv_lens}
         arguments |= {"indices": indices, "max_keys": self.longest + 3 if self.strided else None}
-        if self.blocks or self.is_stale:
+        if self.lists:
+            arguments |= self.listed(device, len(kv_lens) * next_n, self.longest)
+        elif self.blocks or self.is_stale:
             options: dict[str, Any] = {"next_n": next_n, "indices": indices, "blocks": self.blocks}
             lengths = kv_lens.flip(0) // 2 if self.is_stale else kv_lens
             arguments["schedule"] = indexer.schedule(lengths, **options)
@@ -217,3 +239,8 @@ def verify(kernel: Kernel, device: torch.device | str) -> None:
         PagedCase(**own, **mixture).check(device)
     for mixture in mixtures(SMALL_CHOICES, _CASES // 2):
         PagedCase(**own, **mixture).check(device)
+    for rare in (_LIST_CHOICES, _WIDE_CHOICES)[: 1 + (own["format"] == "fp8")]:
+        for case, choices in ((PackedCase, PACKED_CHOICES), (PagedCase, PAGED_CHOICES)):
+            known = {name: values for name, values in rare.items() if hasattr(case, name)}
+            for mixture in mixtures(choices | known, _CASES // 2):
+                case(**own, **mixture).check(device)

@@ -1,4 +1,4 @@
-"""Checks block_maxima and expand. Queries and keys are small integers, so every sum is exact."""
+"""Checks block_maxima, logit_maxima and expand. Queries and keys are small integers, so every sum is exact."""
 
 from dataclasses import dataclass
 from itertools import accumulate
@@ -14,15 +14,23 @@ _MAXIMA_CHOICES: dict[str, tuple[Any, ...]] = {
     "dtype": (torch.bfloat16, torch.float16),
     "dim": (128, 32, 96, 64),
     "heads": (4, 1, 3, 40),
-    "block_size": (128, 16, 1, 50),
+    "block_size": (128, 16, 64, 1, 50, 32, 128),
     "page_size": (16, 1, 128),
     "requests": (
         ((1, 700),),
         ((37, 300), (0, 9), (1, 129), (9, 4), (2, 0), (16, 16)),
         ((2, 128), (2, 33)) * 20,
+        ((230, 900), (100, 100)),
     ),
     "ragged": (True, True, False),
     "forced": ((0, 0), (0, 1), (1, 2)),
+}
+_LOGIT_CHOICES: dict[str, tuple[Any, ...]] = {
+    "dtype": (torch.float32, torch.bfloat16, torch.float16),
+    "columns": (5000, 1, 67),
+    "block_size": (8, 1, 3, 128),
+    "ranges": ("both", "none", "ends", "compressed"),
+    "forced": ((0, 1), (0, 0), (2, 3)),
 }
 _EXPAND_CHOICES: dict[str, tuple[Any, ...]] = {
     "ratio": (16, 1, 3),
@@ -68,6 +76,37 @@ class MaximaCase:
 
 
 @dataclass(frozen=True)
+class LogitMaximaCase:
+    dtype: torch.dtype = torch.float32
+    columns: int = 67
+    block_size: int = 8
+    ranges: str = "both"
+    forced: tuple[int, int] = (0, 1)
+
+    def check(self, device: torch.device | str) -> None:
+        expect_same_bytes(self, self.arguments, indexer.logit_maxima, reference.logit_maxima, device)
+
+    def arguments(self, arena: Arena) -> dict[str, Any]:
+        columns, blocks = self.columns, -(-self.columns // self.block_size)
+        scores = torch.randn(6, columns + 8, generator=arena.generator).to(self.dtype)
+        scores[1, ::3], scores[2, :20], scores[:, columns:] = torch.nan, torch.nan, torch.inf
+        starts, ends = (
+            [0, 8, -4, 5, columns + 1, 16],
+            [2**31 - 1, columns, columns // 2, columns - 2, 2 * columns, 3],
+        )
+        return {
+            "scores": scores.to(arena.device)[:, :columns],
+            "starts": arena.indices(starts) if self.ranges in ("both", "compressed") else None,
+            "ends": None if self.ranges == "none" else arena.indices(ends),
+            "compressed": self.ranges == "compressed",
+            "block_size": self.block_size,
+            "first_blocks": self.forced[0],
+            "last_blocks": self.forced[1],
+            "out": arena.noise("out", (6, blocks + 3), torch.float32)[:, :-3],
+        }
+
+
+@dataclass(frozen=True)
 class ExpandCase:
     ratio: int = 4
     k: int = 3
@@ -91,6 +130,7 @@ class ExpandCase:
         )
 
 
-def key_block_cases() -> list[MaximaCase | ExpandCase]:
-    maxima = [MaximaCase(**mixture) for mixture in mixtures(_MAXIMA_CHOICES, 12)]
-    return [*maxima, *(ExpandCase(**mixture) for mixture in mixtures(_EXPAND_CHOICES, 6))]
+def key_block_cases() -> list[MaximaCase | LogitMaximaCase | ExpandCase]:
+    maxima = [MaximaCase(**mixture) for mixture in mixtures(_MAXIMA_CHOICES, 21)]
+    of_logits = [LogitMaximaCase(**mixture) for mixture in mixtures(_LOGIT_CHOICES, 12)]
+    return [*maxima, *of_logits, *(ExpandCase(**mixture) for mixture in mixtures(_EXPAND_CHOICES, 6))]

@@ -57,7 +57,7 @@ CHOICES: dict[str, tuple[Any, ...]] = {
     ),
     "k": (1, 7, 2048, 2048, 4999, 40000),
     "distribution": tuple(DISTRIBUTIONS),
-    "ranges": ("none", "ends", "starts", "both", "compressed"),
+    "ranges": ("none", "ends", "starts", "both", "compressed", "listed"),
     "names": ("keys", "relative", "slots", "slots_by_sequence"),
     "page_size": (1, 48, 64),
 }
@@ -83,7 +83,7 @@ class TopkCase:
             return torch.randint(end, shape, dtype=torch.int32, device=device)
 
         arguments = {"scores": scores, "k": self.k, "compressed": self.ranges == "compressed"}
-        if self.ranges not in ("none", "ends"):
+        if self.ranges not in ("none", "ends", "listed"):
             arguments["starts"] = integers(columns // 3 + 2, rows)
         if self.ranges not in ("none", "starts"):
             arguments["ends"] = integers(columns * 3 // 2 + 1, rows)
@@ -93,6 +93,12 @@ class TopkCase:
             arguments |= {"page_table": table, "page_size": self.page_size}
         if self.names == "slots_by_sequence":
             arguments["sequences"] = integers(3, rows)
+        if self.ranges == "listed":
+            size = math.gcd(columns, 24)
+            return arguments | {
+                "blocks": (integers(columns // size + 1, rows, columns // size + 1) - 1)[:, 1:],
+                "block_size": size,
+            }
         return arguments | {"relative": self.names == "relative"}
 
     def check(self, device: torch.device | str) -> None:
@@ -102,12 +108,13 @@ class TopkCase:
         counts = Guarded((rows,), torch.int32, torch.device(device))
         out.tensor.fill_(-2)  # the marker would pass for padding
         topk(**arguments, out=out.tensor, counts_out=counts.tensor)
-        expected = reference.topk(**arguments)
+        expected_counts = torch.empty_like(counts.tensor)
+        expected = reference.topk(**arguments, counts_out=expected_counts)
         if len(wrong := (out.tensor != expected).nonzero()):
             row, place = wrong[0].tolist()
             found, wanted = (x[row, place : place + 4].tolist() for x in (out.tensor, expected))
             raise Mismatch(f"{self}\n  {len(wrong)} differ. From [{row}, {place}] on: {found}, not {wanted}")
-        if not torch.equal(counts.tensor, (expected >= 0).sum(1, dtype=torch.int32)):
+        if not torch.equal(counts.tensor, expected_counts):
             raise Mismatch(f"{self}\n  counts_out is wrong: {counts.tensor.tolist()}")
         if not (out.guards_hold() and counts.guards_hold()):
             raise Mismatch(f"{self}\n  wrote outside its results")

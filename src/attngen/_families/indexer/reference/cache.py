@@ -41,7 +41,7 @@ def _pair_for(like: Tensor, rows: tuple[int, ...], dim: int, format: Format, out
 
 
 def quantize_into(x: Tensor, values: Tensor, scales: Tensor, power_of_two: bool = False) -> None:
-    formats.expect_dim("x", checked(IndexerQuantize, locals()).size.dim)
+    formats.expect_dim("x", checked(IndexerQuantize, locals()).size.dim, formats.format_of(values))
     for result, found in zip(
         (values, scales), formats.encode(x, formats.format_of(values), power_of_two), strict=True
     ):
@@ -67,7 +67,7 @@ def append(
 ) -> None:
     call = checked(IndexerAppend, locals())
     dim = call.size.dim
-    formats.expect_dim("k", dim)
+    formats.expect_dim("k", dim, formats.format_in(cache, dim))
     formats.expect_cache(cache, dim // formats.channels_per_byte(formats.format_in(cache, dim)))
     placement = place(call, cache)
     keys = k.detach().flatten(0, -2)[placement.rows[placement.written]]
@@ -91,7 +91,7 @@ def gather(
 def gather_into(**arguments: Any) -> None:
     call = checked(IndexerGather, arguments)
     cache, format = call.cache, formats.format_of(call.values)
-    formats.expect_dim("cache", call.size.bytes * formats.channels_per_byte(format))
+    formats.expect_dim("cache", call.size.bytes * formats.channels_per_byte(format), format)
     formats.expect_cache(cache, call.size.bytes)
     firsts, counts = ragged_rows("cu_seqlens_k", call.cu_seqlens_k, call.size.tokens)
     sequences, numbers = unrolled(counts)

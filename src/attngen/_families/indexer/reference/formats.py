@@ -12,7 +12,7 @@ from attngen._core.formats import FP8, e2m1_values, is_nvfp4
 Format = Literal["fp8", "fp4"]
 Pair = tuple[Tensor, Tensor]  # values, and a scale for each row
 
-DIMS = (32, 64, 96, 128)
+DIMS, WIDE_DIM = (32, 64, 96, 128), 256
 SCALE_BYTES = 4
 PAGE_UNIT = 16  # divides every page size
 
@@ -45,9 +45,9 @@ def unpack_pair(name: str, pair: Tensor | tuple[Tensor, Tensor | None]) -> tuple
     return pair[0], pair[1]
 
 
-def expect_dim(name: str, dim: int) -> None:
-    if dim not in DIMS:
-        raise ValueError(f"{name} must have a head size of 32, 64, 96 or 128, got {dim}")
+def expect_dim(name: str, dim: int, format: Format | None) -> None:
+    if dim not in DIMS and (dim, format) != (WIDE_DIM, "fp8"):
+        raise ValueError(f"{name} must have a head size of 32, 64, 96 or 128, or in FP8 256, got {dim}")
 
 
 def expect_pair(name: str, values: Tensor, scales: Tensor | None, *axes: str) -> int:
@@ -55,7 +55,7 @@ def expect_pair(name: str, values: Tensor, scales: Tensor | None, *axes: str) ->
     is_fp4 = is_nvfp4(values.dtype) or values.dtype == torch.int8
     expect(name, values, (values.dtype,) if is_fp4 else (FP8, torch.uint8, torch.int8), (*axes, "dim"))
     dim = values.shape[-1] * (2 if is_fp4 else 1)
-    expect_dim(name, dim)
+    expect_dim(name, dim, format_of(values))
     if is_fp4 and scales is None:
         raise ValueError(f"an FP4 {name} needs {name}_scales, got none")
     expect(f"{name}_scales", scales, (torch.int32 if is_fp4 else torch.float32,), values.shape[:-1])

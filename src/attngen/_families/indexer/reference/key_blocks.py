@@ -1,4 +1,4 @@
-"""`block_maxima` and `expand` in plain PyTorch."""
+"""`block_maxima`, `logit_maxima` and `expand` in plain PyTorch."""
 
 from typing import Any
 
@@ -12,8 +12,8 @@ from attngen._core.page_map import PageMap
 from attngen._core.ragged_rows import ragged_rows
 from attngen._families.indexer.reference.checks import expect_size
 from attngen._families.indexer.reference.formats import expect_dim
-from attngen._families.indexer.reference.topk import expect_shared_out, sequence_of_rows, slots_of
-from attngen_families.indexer.key_blocks import MOST_RATIO, BlockMaxima, ExpandGroups
+from attngen._families.indexer.reference.topk import expect_shared_out, ranges_in, sequence_of_rows, slots_of
+from attngen_families.indexer.key_blocks import MOST_RATIO, BlockMaxima, ExpandGroups, LogitMaxima
 
 _MOST_SCORES = 1 << 24  # at a time
 
@@ -54,7 +54,7 @@ def with_maxima(given: dict[str, Any]) -> dict[str, Any]:
 
 def find_maxima(**arguments: Any) -> Tensor:
     call = checked(BlockMaxima, arguments)
-    expect_dim("q", call.size.dim)
+    expect_dim("q", call.size.dim, None)
     q, out, tokens = call.q.detach(), call.out, call.size.tokens
     if not call.size.page_size:
         raise ValueError("cache must have a page size of at least 1, got 0")
@@ -91,14 +91,56 @@ def find_maxima(**arguments: Any) -> Tensor:
 def _maxima(call: BlockMaxima, scores: Tensor, positions: Tensor) -> Tensor:
     size, keys = call.block_size, torch.arange(scores.shape[-1], device=scores.device)
     scores = scores.masked_fill((keys > positions) | scores.isnan(), -torch.inf)
-    blocks = torch.arange(-(-len(keys) // size), device=scores.device)
+    blocks = -(-len(keys) // size)
     padded = F.pad(scores, (0, -len(keys) % size), value=-torch.inf)
-    maxima = torch.unflatten(padded, -1, (len(blocks), size)).amax(-1)
-    behind = positions // size - blocks
-    is_forced = (behind >= 0) & ((blocks < (call.first_blocks or 0)) | (behind < (call.last_blocks or 0)))
-    return F.pad(
-        maxima.masked_fill(is_forced, torch.inf), (0, call.size.blocks - len(blocks)), value=-torch.inf
+    maxima = _with_forced(call, torch.unflatten(padded, -1, (blocks, size)).amax(-1), positions // size)
+    return F.pad(maxima, (0, call.size.blocks - blocks), value=-torch.inf)
+
+
+def logit_maxima(
+    scores: Tensor,
+    *,
+    block_size: int,
+    starts: Tensor | None = None,
+    ends: Tensor | None = None,
+    compressed: bool = False,
+    first_blocks: int = 0,
+    last_blocks: int = 0,
+    out: Tensor | None = None,
+) -> Tensor:
+    """As `attngen.indexer.logit_maxima`."""
+    return find_logit_maxima(**with_logit_maxima(dict(locals())))
+
+
+def with_logit_maxima(given: dict[str, Any]) -> dict[str, Any]:
+    """Makes `out`, unless it is given."""
+    if given.get("out") is not None:
+        return given
+    if (scores := require_tensor("scores", given["scores"])).ndim != 2:
+        raise ValueError(f"scores must have shape [rows, columns], got {list(scores.shape)}")
+    require_count("block_size", given.get("block_size"))
+    dtype = torch.float64 if scores.dtype == torch.float64 else torch.float32
+    return given | {
+        "out": scores.new_empty(scores.shape[0], -(-scores.shape[1] // given["block_size"]), dtype=dtype)
+    }
+
+
+def find_logit_maxima(**arguments: Any) -> Tensor:
+    call = checked(LogitMaxima, arguments)
+    scores, size = call.scores.detach().to(call.out.dtype), call.block_size
+    if call.size.blocks != (count := -(-call.size.columns // size)):
+        raise ValueError(f"out must have {count} blocks in a row, got {call.size.blocks}")
+    _, tokens, is_in_range = ranges_in(scores, call.starts, call.ends, call.compressed)
+    maxima = torch.full_like(call.out, -torch.inf).scatter_reduce(
+        1, tokens.clamp(min=0) // size, scores.where(is_in_range & ~scores.isnan(), -torch.inf), "amax"
     )
+    return call.out.copy_(_with_forced(call, maxima, (is_in_range.sum(1, keepdim=True) - 1) // size))
+
+
+def _with_forced(call: BlockMaxima | LogitMaxima, maxima: Tensor, last: Tensor) -> Tensor:
+    blocks = torch.arange(maxima.shape[-1], device=maxima.device)
+    is_forced = (blocks < (call.first_blocks or 0)) | (last - blocks < (call.last_blocks or 0))
+    return maxima.masked_fill(is_forced & (blocks <= last), torch.inf)
 
 
 def expand(

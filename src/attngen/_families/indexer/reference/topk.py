@@ -26,6 +26,8 @@ def topk(
     ends: Tensor | None = None,
     compressed: bool = False,
     relative: bool = False,
+    blocks: Tensor | None = None,
+    block_size: int | None = None,
     page_table: Tensor | None = None,
     page_size: int | None = None,
     sequences: Tensor | None = None,
@@ -40,20 +42,20 @@ def topk(
 
 def choose(**arguments: Any) -> Tensor:
     call = checked(TopK, arguments)
-    scores, out, starts, ends, page_table = call.scores, call.out, call.starts, call.ends, call.page_table
+    scores, out, page_table = call.scores, call.out, call.page_table
     rows, columns, k = call.size.rows, call.size.columns, call.size.k
     expect_shared_out(rows, page_table, call.sequences)
 
-    first = (
-        out.new_zeros(rows, 1, dtype=torch.int64) if starts is None else starts.long().clamp(min=0)[:, None]
-    )
-    tokens = torch.arange(columns, device=scores.device) - (0 * first if call.compressed else first)
-    eligible = (tokens >= 0) & (scores > -math.inf)
-    eligible &= first + tokens < (LARGEST_INT if ends is None else ends[:, None])
+    first, tokens, is_in_range = ranges_in(scores, call.starts, call.ends, call.compressed)
+    eligible = is_in_range & (scores > -math.inf)
     best = scores.masked_fill(~eligible, -math.inf).argsort(dim=1, descending=True, stable=True)[:, :k]
     counts = eligible.sum(1).clamp(max=k)
     is_chosen = torch.arange(best.shape[1], device=scores.device) < counts[:, None]
     chosen = tokens.gather(1, best).masked_fill(~is_chosen, columns).sort().values
+    if call.blocks is not None and call.block_size:
+        expect_listed_keys("scores", scores, call.blocks, call.block_size)
+        chosen = listed_keys(call.blocks, call.block_size).gather(1, chosen.where(is_chosen, 0))
+        is_chosen &= (chosen >= 0) & (chosen <= LARGEST_INT)
 
     if page_table is not None and call.page_size:
         owners = sequence_of_rows(rows, page_table) if call.sequences is None else call.sequences
@@ -65,6 +67,31 @@ def choose(**arguments: Any) -> Tensor:
     if call.counts_out is not None:
         call.counts_out.copy_(counts)
     return out.copy_(F.pad(chosen.masked_fill(~is_chosen, -1), (0, k - chosen.shape[1]), value=-1))
+
+
+def ranges_in(
+    scores: Tensor, starts: Tensor | None, ends: Tensor | None, compressed: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Each row's first key; each column's key, counted from that; and whether it lies in the range."""
+    rows, columns = scores.shape
+    first = (
+        scores.new_zeros(rows, 1, dtype=torch.int64)
+        if starts is None
+        else starts.long().clamp(min=0)[:, None]
+    )
+    tokens = torch.arange(columns, device=scores.device) - (0 * first if compressed else first)
+    return first, tokens, (tokens >= 0) & (first + tokens < (LARGEST_INT if ends is None else ends[:, None]))
+
+
+def listed_keys(blocks: Tensor, block_size: int) -> Tensor:
+    return (blocks.long()[..., None] * block_size + torch.arange(block_size, device=blocks.device)).flatten(1)
+
+
+def expect_listed_keys(name: str, scores: Tensor, blocks: Tensor, block_size: int) -> None:
+    if (keys := blocks.shape[1] * block_size) != scores.shape[1]:
+        raise ValueError(
+            f"{name} must have a column for each of the {keys} listed keys, got {scores.shape[1]}"
+        )
 
 
 def result_for(source: Tensor, rows: int, k: int, out: Tensor | None) -> Tensor:

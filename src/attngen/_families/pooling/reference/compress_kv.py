@@ -112,7 +112,7 @@ def _check_shapes(call: CompressKv) -> None:
             )
     is_index = cache.dtype == PACKED and dim != v4_rows.WIDTH
     if is_index:
-        formats.expect_dim("cache", dim)
+        formats.expect_dim("cache", dim, formats.format_in(cache, dim))
         formats.expect_cache(cache, dim // formats.channels_per_byte(formats.format_in(cache, dim)))
         v4_rows.refuse_layout(layout_of(call))
     else:

@@ -1,4 +1,4 @@
-// Checks the page table through which an operation turns its rows' tokens into slots.
+// Checks that top-k shares with the operations before and after it.
 #pragma once
 
 #include <algorithm>
@@ -8,6 +8,22 @@
 
 namespace attngen::topk {
 
+template <class Arguments>
+Scores scores_of(const Arguments& in) {
+  const attngen_dtype dtype = in.scores.dtype();
+  return {in.scores.data(),
+          in.scores.byte_stride(0),
+          dtype == ATTNGEN_FP32   ? Format::fp32
+          : dtype == ATTNGEN_BF16 ? Format::bf16
+                                  : Format::fp16,
+          int(in.size.rows),
+          int(in.size.columns),
+          in.starts.template data<int32_t>(),
+          in.ends.template data<int32_t>(),
+          bool(in.compressed)};
+}
+
+// The table through which the rows' tokens become slots.
 template <class Arguments>
 Pages pages_of(const Arguments& in) {
   if (!in.page_table) return {};
