@@ -26,8 +26,7 @@ struct Storage {
   // Named barrier 1 + band lies between a band's writes and reads; the next step's __syncthreads frees them.
   PartialScores partial_scores[kWarps];
   uint8_t present[Config::kKeyStages][kWarps];  // a bit for each of the keys that a warp loaded
-  int required[Config::kKeyStages];
-  BlockWork work;  // for which there are no registers
+  BlockWork work;                               // for which there are no registers
 };
 
 // Streams one segment's keys through the stages. Steps count from the request's first key.
@@ -61,9 +60,6 @@ class KeyStream {
     return stage;
   }
 
-  // How many of the step's first keys are absent only if their page is bad.
-  DEVICE int required_keys(int step) const { return storage_.required[step % Config::kKeyStages]; }
-
  private:
   static constexpr int kAhead = Config::kKeyStages - 1, kWarpKeys = kKeys / kWarps;
   using WarpGather = Gather<Config, typename Storage<Config>::Stage, kWarpKeys>;
@@ -75,8 +71,6 @@ class KeyStream {
       const int stage = next_++ % Config::kKeyStages;
       const char* address = keys_.address(params_.problem, gather_.row(), looked_up_, gather_.part());
       storage_.present[stage][threadIdx.x / 32] = WarpGather::present(address);
-      if (threadIdx.x == 0)
-        storage_.required[stage] = params_.problem.is_paged(keys_.pool) ? keys_.count - keys_.position : 0;
       const bool is_fp4 = Config::kKvDtype == KvDtype::packed_v41 && params_.problem.pools[keys_.pool].is_fp4;
       fp4_stages_ = (fp4_stages_ & ~(1 << stage)) | is_fp4 << stage;
       keys_.advance(params_.problem, request_, kKeys);
@@ -156,6 +150,7 @@ DEVICE void attend(const Params& params, Storage<Config>& storage, const BlockWo
   const int warp = threadIdx.x / 32, band = warp / kBandWarps, first_row = work.first_row + 16 * band;
   const bool has_queries = problem.is_pack(unit) || problem.query(unit, first_row).exists();
   const float to_log2 = scores_to_log2<Config>(problem);
+  const RequiredKeys required = problem.required_keys(segment.keys);
   bool is_bad = starts_bad<Config>(problem, segment.keys);
   Quarter<Config> quarter;
   OnlineSoftmax<Config::kDtype> softmax;
@@ -172,7 +167,7 @@ DEVICE void attend(const Params& params, Storage<Config>& storage, const BlockWo
     uint32_t present;
     const typename Quarter<Config>::Channels keys{stream.take(step, present)};
     if (!has_queries) continue;
-    is_bad |= lacks_keys(present, stream.required_keys(step));
+    is_bad |= lacks_keys(present, required.from(step * kKeys));
 
     // S = Q Kᵀ, over the warp's channels and then summed over the band's four warps
     PartialScores& own = storage.partial_scores[warp];

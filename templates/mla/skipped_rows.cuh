@@ -35,21 +35,14 @@ DEVICE void fill_skipped_rows(const Params& params, int warps) {
   const uint32_t warp = ptx::uniform(threadIdx.x / 32);
   NO_UNROLL
   for (uint32_t token = blockIdx.x * warps + warp; token < uint32_t(total); token += gridDim.x * warps) {
-    const auto holds_token = [&](const RaggedRows& rows) {
-      return token - rows.first < uint32_t(rows.count);
-    };
     int request = 0;
     RaggedRows rows{};
     if (batch > 0) {
       report_bad_offsets(offsets, batch, total, token, params.alarm, Demand::cu_seqlens_q);
-      request = likely_owner(offsets, batch, token);
+      request = owner_of(offsets, batch, total, token);
       rows = RaggedRows::of(offsets, request, batch, total);
-      if (rows.is_bad || !holds_token(rows)) {
-        request = owner_by_scan(offsets, batch, total, token);
-        rows = RaggedRows::of(offsets, request, batch, total);
-      }
     }
-    const bool is_owned = holds_token(rows);
+    const bool is_owned = holds(rows, token);
     if (is_owned && problem.attends(rows)) continue;
     if (is_owned && !rows.is_bad && int(token) == rows.first && ptx::lane() == 0)
       params.alarm.raise(Demand::mla_max_seqlen_q, request, problem.tokens.value);
