@@ -12,7 +12,7 @@ namespace attngen::pooling {
 namespace {
 
 constexpr int kMostRows = 1 << 26;
-constexpr int kFewestCrewEntries = 8, kMostKeepers = 16;
+constexpr int kFewestCrewEntries = 8, kFewKeepers = 16, kMostKeepers = 256, kTokensOfAKeeper = 16;
 
 Rows by_token(const Tensor& tensor) {
   if (!tensor) return {};
@@ -63,7 +63,9 @@ void check_state(const declared::CompressKv& in, Problem& problem) {
   problem.rewind = in.rewind;
   const int longest =
       in.cu_seqlens_q ? problem.rows - problem.batch + 1 : problem.tokens.value;  // if none is empty
-  problem.keepers = clamp(int(lesser<int64_t>(longest, needed)), 1, kMostKeepers);
+  const int kept = int(lesser<int64_t>(longest, needed));
+  // A rewind of a whole prompt keeps every token, for a prefix cache.
+  problem.keepers = greater(clamp(kept, 1, kFewKeepers), lesser(kept / kTokensOfAKeeper, kMostKeepers));
 }
 
 Rope check_rope(const declared::CompressKv& in, int dim) {

@@ -28,7 +28,8 @@ class CompressKv(Operation, name="compress_kv"):
     is twice the row's `dim`: a row pools the first half of the group before, and the second half of its own.
 
     Tokens of earlier calls come from `state`. That holds float32 values, and then any gates with their bias,
-    in a ring over the slots that a row of state_page_table spans.
+    in a ring over the slots that a row of state_page_table spans. It may lie in the cache's memory, if the
+    pages in use are apart.
 
     A cache holds rows in 16 bits; or, as uint8, 512 channels as in attngen_mla_append, or up to 256 as in
     attngen_indexer_append.
@@ -39,12 +40,13 @@ class CompressKv(Operation, name="compress_kv"):
     gate_bias: Annotated[
         Tensor | None, In("~ratio width", FP32, "by a token's place in its group", aligned=16)
     ] = None
-    cache: Annotated[Tensor, Out("~pages ~page_size 1 ~row", ACTIVATIONS + UINT8)]
+    cache: Annotated[Tensor, Out("~pages ~page_size 1 ~row", ACTIVATIONS + UINT8, may_overlap=("state",))]
     page_table: Annotated[Tensor, indices("batch ~pages", "of the pooled rows")]
     kv_lens: Annotated[Tensor, indices("batch", "in tokens, the new ones included")]
     cu_seqlens_q: fields.CuSeqlensQ = None
     state: Annotated[
-        Tensor | None, Out("~pages ~page_size 1 ~row", FP32 + CPU_FP64, "also read", aligned=16)
+        Tensor | None,
+        Out("~pages ~page_size 1 ~row", FP32 + CPU_FP64, "also read", aligned=16, may_overlap=("cache",)),
     ] = None
     state_page_table: Annotated[Tensor | None, indices("batch ~pages")] = None
     out: Annotated[
