@@ -66,6 +66,7 @@ nav:
           - FP8, Sage and skip-softmax: fp8.md
           - Caches and RoPE: cache.md
           - A whole layer: layer.md
+          - Sparse layers: sparse-layers.md
           - Across GPUs: distributed.md
           - Errors and debugging: errors.md
       - DeepSeek:

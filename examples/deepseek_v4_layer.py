@@ -11,7 +11,6 @@ from serving_steps import MOST_DRAFTS, PAGE_SIZE, compare_with_one_pass, page_ta
 from torch.nn.functional import linear, rms_norm
 
 import attngen
-from attngen import indexer, mla
 
 ROW, ROPE, INDEX_DIM, EPS = 512, 64, 128, 1e-6
 
@@ -29,108 +28,64 @@ class Sizes:
     o_rank: int = 1024
 
 
-class Compressor:
-    """Pools tokens into the rows of a cache. Until its group is complete, a token waits in the state."""
-
-    def __init__(self, weights, prefix, cache, table, rope):
-        self.weights = {name.removeprefix(prefix): weight for name, weight in weights.items()}
-        self.cache, self.table = cache, table
-        (ratio, width), (dim,) = self.weights["position_bias"].shape, self.weights["kv_norm.weight"].shape
-        ring, batch = ratio * width // dim - 1 + MOST_DRAFTS, len(table)
-        self.options = {
-            "ratio": ratio,
-            "overlap": width > dim,
-            "gate_bias": self.weights["position_bias"],
-            "state": torch.empty(batch, ring, 1, 2 * width, device=cache.device),
-            "state_page_table": torch.arange(batch, dtype=torch.int32, device=cache.device)[:, None],
-            "rewind": MOST_DRAFTS,
-            "norm_eps": EPS,
-            "norm_weight": self.weights["kv_norm.weight"].float(),
-            "rope": rope,
-            "rope_interleaved": True,
-            "rope_start": dim - ROPE,
-        }
-
-    def __call__(self, x, step):
-        values, gates = (linear(x, self.weights[f"{name}_proj.weight"]) for name in ("kv", "gate"))
-        paging = self.cache, self.table, step.kv_lens
-        attngen.compress_kv(values, gates, *paging, cu_seqlens_q=step.cu_seqlens_q, **self.options)
-
-
 class Layer:
     """`weights` have Transformers' names. In bfloat16 the caches are packed, with 584 bytes a row."""
 
     def __init__(self, sizes, weights, batch, longest):
         self.sizes, self.weights = sizes, weights
         dtype, device = weights["kv_proj.weight"].dtype, weights["sinks"].device
-        self.rope = attngen.rope.plain(ROPE, longest, base=160_000 if sizes.ratio else 10_000, device=device)
-
-        def new_cache(table):
-            row, stored = (584, torch.uint8) if dtype == torch.bfloat16 else (ROW, dtype)
-            return torch.empty(table.numel(), PAGE_SIZE, 1, row, dtype=stored, device=device)
-
-        self.table = page_table(batch, longest, device)
-        self.cache = new_cache(self.table)
+        self.tables, room, parts = {"page_table": page_table(batch, longest, device)}, {}, {}
         if sizes.ratio:
-            table = page_table(batch, longest // sizes.ratio + 1, device)
-            self.compressor = Compressor(weights, "compressor.", new_cache(table), table, self.rope)
-        if sizes.ratio == 4:  # with the same page table, a slot means the same group in both caches
-            keys = indexer.new_cache(table.numel(), PAGE_SIZE, INDEX_DIM, device=device)
-            self.index_compressor = Compressor(weights, "compressor.indexer.", keys, table, self.rope)
-
-    def __call__(self, x, step):
-        sizes, weights = self.sizes, self.weights
-        low_q = self.normed(linear(x, weights["q_a_proj.weight"]), "q_a_norm.weight")
-        q = self.normed(linear(low_q, weights["q_b_proj.weight"]).view(len(x), sizes.heads, ROW))
-        kv = self.normed(linear(x, weights["kv_proj.weight"]), "kv_norm.weight")
-        rotation = {"rope": self.rope, "rope_interleaved": True, "q_pe": q[..., -ROPE:]}
-        paging = self.cache, self.table, step.kv_lens
-        mla.append(kv[:, :-ROPE], kv[:, -ROPE:], *paging, cu_seqlens_q=step.cu_seqlens_q, **rotation)
-
-        ends = step.positions + 1
-        heads = mla.sparse(
-            q,
-            self.cache,
-            mla.Ranges(self.table, torch.stack([ends - sizes.window, ends], -1), sizes.window),
-            scale=ROW**-0.5,
-            rope_dim=0,
+            own = self.compressor_weights("compressor.")
+            parts["compressor"] = attngen.Compressor(sizes.ratio, sizes.ratio == 4, rewind=MOST_DRAFTS, **own)
+            self.tables["compressed_page_table"] = table = page_table(
+                batch, longest // sizes.ratio + 1, device
+            )
+            self.tables["state_slots"] = torch.arange(batch, dtype=torch.int32, device=device)
+            room = {"compressed_pages": table.numel(), "sequences": batch}
+        if sizes.ratio == 4:
+            own = self.compressor_weights("compressor.indexer.")
+            parts["indexer"] = attngen.RowIndexer(sizes.index_heads, INDEX_DIM, sizes.topk, **own)
+        self.attention = attngen.AttentionLayer(
+            heads=sizes.heads,
+            head_dim=ROW,
+            shared_kv=True,
+            dtype=dtype,
+            kv_dtype=torch.uint8 if dtype == torch.bfloat16 else dtype,
+            norm_eps=EPS,
+            k_norm_weight=weights["kv_norm.weight"],
+            rope=attngen.rope.plain(ROPE, longest, base=160_000 if sizes.ratio else 10_000, device=device),
+            rope_interleaved=True,
+            window=(sizes.window - 1, 0),
             sinks=weights["sinks"],
-            sequences=step.sequences,
-            inverse_rope=self.rope,
-            positions=step.positions,
-            **self.compressed_rows(x, low_q, step),
+            **parts,
         )
+        self.pool = self.attention.new_pool(
+            self.tables["page_table"].numel(), PAGE_SIZE, device=device, **room
+        )
+
+    def compressor_weights(self, prefix):
+        norm_weight = self.weights[f"{prefix}kv_norm.weight"].float()
+        return {"gate_bias": self.weights[f"{prefix}position_bias"], "norm_weight": norm_weight}
+
+    def __call__(self, x, batch):
+        sizes, weights = self.sizes, self.weights
+        heads = self.attention(self.project(x), batch, self.pool)
         by_group = weights["o_a_proj.weight"].view(sizes.o_groups, sizes.o_rank, -1)
         low = torch.einsum("tgc,grc->tgr", heads.view(len(x), sizes.o_groups, -1), by_group)
         return linear(low.flatten(1), weights["o_b_proj.weight"])
 
-    def normed(self, x, weight=None):
-        return rms_norm(x, x.shape[-1:], self.weights.get(weight), EPS)
-
-    def compressed_rows(self, x, low_q, step):
-        """A token sees the groups that are complete: all of them, or the indexer's choice."""
-        if not self.sizes.ratio:
-            return {}
-        self.compressor(x, step)
-        table, complete = self.compressor.table, (step.positions + 1) // self.sizes.ratio
-        if self.sizes.ratio == 4:
-            chosen = self.select(x, low_q, step, complete)
-        else:
-            bounds = torch.stack([torch.zeros_like(complete), complete], -1)
-            chosen = mla.Ranges(table, bounds, table.shape[1] * PAGE_SIZE)
-        return {"extra_cache": self.compressor.cache, "extra_indices": chosen}
-
-    def select(self, x, low_q, step, complete):
-        """Each token is a sequence of its own here. For long prompts, `indexer.select` is faster."""
-        keys, heads = self.index_compressor, self.sizes.index_heads
-        keys(x, step)
-        q = linear(low_q, keys.weights["q_b_proj.weight"]).view(len(x), heads, INDEX_DIM)
-        q[..., -ROPE:] = attngen.rope.rotate(q[..., -ROPE:], self.rope, step.positions, rope_interleaved=True)
-        weights = linear(x, keys.weights["scorer.weights_proj.weight"]).float() * (heads * INDEX_DIM) ** -0.5
-        paging = keys.table[step.sequences], complete
-        return indexer.paged_select(
-            indexer.quantize(q[:, None]), keys.cache, weights, *paging, self.sizes.topk, slots=True
-        )
+    def project(self, x):
+        """The columns that `qkv_widths` lists. The index weights lack a constant, which changes no choice."""
+        weights, ratio, index = self.weights, self.sizes.ratio, "compressor.indexer."
+        low_q = linear(x, weights["q_a_proj.weight"])
+        low_q = rms_norm(low_q, low_q.shape[-1:], weights["q_a_norm.weight"], EPS)
+        inputs = {"q_b": low_q, "kv": x}
+        if ratio:
+            inputs |= {"compressor.kv": x, "compressor.gate": x}
+        if ratio == 4:
+            inputs |= {f"{index}kv": x, f"{index}gate": x, f"{index}q_b": low_q, f"{index}scorer.weights": x}
+        return torch.cat([linear(given, weights[f"{name}_proj.weight"]) for name, given in inputs.items()], 1)
 
 
 def random_weights(sizes, dtype, device):

@@ -8,10 +8,9 @@ from functools import partial
 
 import torch
 from serving_steps import PAGE_SIZE, compare_with_one_pass, page_table
-from torch.nn.functional import linear, rms_norm
+from torch.nn.functional import linear
 
 import attngen
-from attngen import indexer
 
 DIM, ROPE, EPS = 128, 64, 1e-6
 
@@ -29,38 +28,32 @@ class Layer:
     """`weights` have Transformers' names."""
 
     def __init__(self, sizes, weights, batch, longest):
-        self.sizes, self.weights, like = sizes, weights, weights["q_proj.weight"]
-        self.norms = {
-            name.removesuffix("_norm.weight"): 1 + x.float() for name, x in weights.items() if "norm" in name
-        }
-        self.rope = attngen.rope.plain(ROPE, longest, base=5e6, device=like.device)
-        self.table = page_table(batch, longest, like.device)
-        self.caches = like.new_empty(2, self.table.numel(), PAGE_SIZE, sizes.kv_heads, DIM)
-        self.index_cache = like.new_empty(self.table.numel(), PAGE_SIZE, 1, DIM)
+        self.o_proj = weights["o_proj.weight"]
+        projections = "q", "k", "v", "indexer.q", "indexer.k"
+        self.qkv_proj = torch.cat([weights[f"{name}_proj.weight"] for name in projections])
 
-    def __call__(self, x, step):
-        q, k, v = (self.heads(x, name) for name in "qkv")
-        paged, ragged = (*self.caches, self.table, step.kv_lens), {"cu_seqlens_q": step.cu_seqlens_q}
-        norms = {"norm_eps": EPS, "q_norm_weight": self.norms["q"], "k_norm_weight": self.norms["k"]}
-        attngen.append_kv(k, v, *paged, q=q, rope=self.rope, **norms, **ragged)
-        blocks = {"query_key_blocks": self.select(x, step), "key_block_size": self.sizes.block_size}
-        heads = attngen.paged_attention(q, *paged, causal=True, max_seqlen_q=len(x), **blocks, **ragged)
-        return linear(heads.flatten(1), self.weights["o_proj.weight"])
+        def norms(prefix):
+            return {
+                f"{name}_norm_weight": 1 + weights[f"{prefix}{name}_norm.weight"].float() for name in "qk"
+            }
 
-    def heads(self, x, name):
-        return linear(x, self.weights[f"{name}_proj.weight"]).view(len(x), -1, DIM)
-
-    def select(self, x, step):
-        """The best blocks for each token and KV head, the token's own among them."""
-        paged, ragged = (self.index_cache, self.table, step.kv_lens), {"cu_seqlens_q": step.cu_seqlens_q}
-        norm = {"norm_eps": EPS, "norm_weight": self.norms["indexer.k"]}
-        attngen.compress_kv(
-            self.heads(x, "indexer.k")[:, 0], None, *paged, ratio=1, rope=self.rope, **norm, **ragged
+        device = self.o_proj.device
+        self.attention = attngen.AttentionLayer(
+            heads=sizes.heads,
+            kv_heads=sizes.kv_heads,
+            head_dim=DIM,
+            dtype=self.o_proj.dtype,
+            norm_eps=EPS,
+            rope=attngen.rope.plain(ROPE, longest, base=5e6, device=device),
+            indexer=attngen.BlockIndexer(DIM, sizes.block_size, sizes.topk, **norms("indexer.")),
+            **norms(""),
         )
-        q = rms_norm(self.heads(x, "indexer.q").float(), [DIM], self.norms["indexer.q"], EPS).to(x.dtype)
-        q = attngen.rope.rotate(q, self.rope, step.positions)
-        scores = indexer.block_maxima(q, *paged, block_size=self.sizes.block_size, last_blocks=1, **ragged)
-        return indexer.topk(scores.flatten(0, 1), self.sizes.topk).view(len(x), self.sizes.kv_heads, -1)
+        self.tables = {"page_table": page_table(batch, longest, device)}
+        self.pool = self.attention.new_pool(self.tables["page_table"].numel(), PAGE_SIZE, device=device)
+
+    def __call__(self, x, batch):
+        heads = self.attention(linear(x, self.qkv_proj), batch, self.pool)
+        return linear(heads.flatten(1), self.o_proj)
 
 
 def random_weights(sizes, dtype, device):

@@ -1,25 +1,10 @@
 """Runs the layer examples as a server would: prompts in chunks, drafts that may be rejected, and decodes."""
 
-from typing import NamedTuple
-
 import torch
 
+import attngen
+
 PAGE_SIZE, MOST_DRAFTS = 64, 3
-
-
-class Step(NamedTuple):
-    """What all layers share. It is made on the device, so a CUDA graph may hold it."""
-
-    cu_seqlens_q: torch.Tensor
-    kv_lens: torch.Tensor
-    sequences: torch.Tensor  # of each token
-    positions: torch.Tensor
-
-    @classmethod
-    def of(cls, cu_seqlens_q, kv_lens, tokens):
-        rows, ends = torch.arange(tokens, dtype=torch.int32, device=kv_lens.device), cu_seqlens_q[1:]
-        sequences = torch.searchsorted(ends, rows, right=True, out_int32=True)
-        return cls(cu_seqlens_q, kv_lens, sequences, (kv_lens - ends)[sequences] + rows)
 
 
 def page_table(batch, rows, device):
@@ -27,19 +12,29 @@ def page_table(batch, rows, device):
     return torch.randperm(batch * -(-rows // PAGE_SIZE), device=device).int().view(batch, -1)
 
 
+def batch_of(tables, kv_lens, counts):
+    """The last sequences generate, as long as they have equally many new tokens, and few."""
+    prompts, each = len(counts), counts[-1]
+    while prompts and counts[prompts - 1] == each and 0 < each <= 1 + MOST_DRAFTS:
+        prompts -= 1
+    each = each if prompts < len(counts) else 1
+    return attngen.Batch.from_lengths(
+        kv_lens=kv_lens, prompt_lens=counts[:prompts], generation_tokens=each, **tables
+    )
+
+
 def run(layer, sequences, plan):
     """Each step of `plan` gives every sequence's numbers of real new tokens, and of drafts to be rejected."""
-    done, outputs, device = [0] * len(sequences), [[] for _ in sequences], sequences[0].device
+    done, outputs = [0] * len(sequences), [[] for _ in sequences]
     for step in plan:
         parts = [
             torch.cat([x[first : first + real], torch.randn_like(x[:rejected])])
             for x, first, (real, rejected) in zip(sequences, done, step, strict=True)
         ]
-        counts = torch.tensor([0, *map(len, parts)], device=device)
-        kv_lens = torch.tensor(done, device=device) + counts[1:]
-        x = torch.cat(parts)
-        found = layer(x, Step.of(counts.cumsum(0).int(), kv_lens.int(), len(x)))
-        for i, (part, (real, _)) in enumerate(zip(found.split(counts[1:].tolist()), step, strict=True)):
+        counts = [len(part) for part in parts]
+        kv_lens = [old + new for old, new in zip(done, counts, strict=True)]
+        found = layer(torch.cat(parts), batch_of(layer.tables, kv_lens, counts))
+        for i, (part, (real, _)) in enumerate(zip(found.split(counts), step, strict=True)):
             outputs[i].append(part[:real])
             done[i] += real
     return [torch.cat(parts) for parts in outputs]

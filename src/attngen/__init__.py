@@ -20,7 +20,7 @@ from attngen._families.generation.beam_search import BeamSearch
 from attngen._families.generation.decoder import Decoder
 from attngen._families.generation.sample import sample
 from attngen._families.pooling.compress_kv import compress_kv
-from attngen._layer import AttentionLayer, Batch, KVPool
+from attngen._layer import AttentionLayer, Batch, BlockIndexer, Compressor, KVPool, RowIndexer
 from attngen_families.release import __version__
 
 __all__ = [
@@ -28,11 +28,14 @@ __all__ = [
     "BadValueError",
     "Batch",
     "BeamSearch",
+    "BlockIndexer",
     "BoundVariant",
+    "Compressor",
     "Decoder",
     "KVPool",
     "Mask",
     "NoKernelError",
+    "RowIndexer",
     "SageScales",
     "Variant",
     "__version__",

@@ -14,8 +14,11 @@ from attngen._core.operation import is_capturing
 from attngen._families.attention.mask import Mask
 from attngen._families.attention.shared_prefixes import find_shared_prefixes
 from attngen._layer import sharing
+from attngen._layer.tokens import Tokens
 
 _OF_ONE_PHASE = ("q_lens", "cache_indirection", "key_ranges", "mask")
+# What a layer refuses if it takes each sequence's new tokens for its last, in order.
+IN_ORDER_ONLY = (*_OF_ONE_PHASE, "positions", "slot_mapping", "tree_mask")
 
 
 class Phase(NamedTuple):
@@ -36,6 +39,11 @@ class Phase(NamedTuple):
         """Its rows of a tensor that has one for each token of the batch."""
         rows = tokens if self.is_alone else tokens[self.rows]  # a view takes microseconds
         return rows if self.is_prompt else torch.unflatten(rows, 0, self.shape)
+
+    def tokens(self) -> Tokens:
+        if self.is_prompt:
+            return Tokens.ragged(self.reading["cu_seqlens_q"], self.kv_lens, self.shape[0])
+        return Tokens.batched(self.kv_lens, self.shape[1])
 
 
 class HostLengths(NamedTuple):
@@ -60,7 +68,8 @@ class Batch:
         cu_seqlens_q: `[prompts + 1]` offsets of the tokens of the prompts, or of their chunks.
         prompt_tokens: The rows that those take. Rows past the last offset are padding.
         max_seqlen_q: An upper bound on the prompts' new tokens, which guides the choice of kernels.
-        max_prefix_tokens: For latent attention, an upper bound on the sum of the prompts' cached tokens.
+        max_prefix_tokens: For latent attention or a `RowIndexer`, an upper bound on the sum of the prompts'
+            cached tokens.
         generation_tokens: The rows of each sequence that generates.
         q_lens: `[generating]`. How many of those are real.
         positions: `[tokens]`, or `[3, tokens]` for M-RoPE. RoPE positions in place of the tokens' numbers.
@@ -71,6 +80,8 @@ class Batch:
         mask: A `Mask` for the prompts.
         schedule: For latent attention, `mla.schedule` of the generating sequences' lengths.
         distinct_pages: No two sequences share a page, so the layers need not look for shared prefixes.
+        compressed_page_table: For a layer with a compressor, `[batch, pages]`: pages of `pool.compressed`.
+        state_slots: Likewise `[batch]`: each sequence's place in `pool.states`.
     """
 
     page_table: Tensor
@@ -90,6 +101,8 @@ class Batch:
     mask: Mask | None = None
     schedule: Tensor | None = None
     distinct_pages: bool = False
+    compressed_page_table: Tensor | None = None
+    state_slots: Tensor | None = None
     _phases: tuple[Phase, ...] = field(init=False, repr=False)
     _host_lengths: HostLengths | None = field(init=False, repr=False, default=None)
     # The last phase's shared prefixes, for eager and for compiled layers. Eager steps reuse the tensor, which
@@ -221,6 +234,8 @@ class Batch:
         expect("kv_lens", require_tensor("kv_lens", self.kv_lens), INDEX, ("batch",))
         batch = self.kv_lens.shape[0]
         expect("page_table", require_tensor("page_table", self.page_table), INDEX, (batch, "pages"))
+        expect("compressed_page_table", self.compressed_page_table, INDEX, (batch, "pages"))
+        expect("state_slots", self.state_slots, INDEX, (batch,))
         expect("cu_seqlens_q", self.cu_seqlens_q, INDEX, ("prompts + 1",))
         if not 0 <= self.prompts <= batch:
             raise ValueError(f"cu_seqlens_q must have 1 to {batch + 1} offsets, got {self.prompts + 1}")

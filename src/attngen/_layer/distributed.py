@@ -231,7 +231,7 @@ def _held(tokens: _Lengths, page_size: int, rank: int, ranks: int) -> _Lengths:
 
 def _check_layer(layer: AttentionLayer) -> None:
     """A rank knows its keys by their order alone, and not by their positions."""
-    refuse_fields(_UNSHARDED, layer, *NEED_ALL_KEYS, "cross", "out_dtype", "out_scale")
+    refuse_fields(_UNSHARDED, layer, *NEED_ALL_KEYS, "cross", "indexer", "out_dtype", "out_scale")
     if not layer.causal:
         raise ValueError(f"causal=False {_UNSHARDED}")
 

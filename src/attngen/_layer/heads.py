@@ -12,6 +12,7 @@ from attngen._families.attention.outputs import Result
 from attngen._families.attention.paged import paged_attention
 from attngen._families.cache.append_kv import append_kv
 from attngen._layer.batch import Batch, Phase
+from attngen._layer.block_choice import BlockIndexer
 from attngen._layer.settings import NORM_OPTIONS, Settings
 from attngen._layer.stages import SPARSE_OPTIONS, AttendOptions, Prepared, to_fp8
 from attngen._layer.workspace import Buffer, Workspace
@@ -50,7 +51,7 @@ def preprocess(
 ) -> Prepared:
     _check_append(layer, batch)
     stored = _keys_and_values(layer, caches)
-    q, *new = qkv.split_with_sizes(layer.qkv_widths, dim=-1)
+    q, *new = qkv.split_with_sizes(layer.qkv_widths, dim=-1)[:3]
     q = torch.unflatten(q, -1, (layer.heads, -1))
     if layer.cross:
         _append_encoder(layer, encoder_kv, batch, stored)
@@ -81,9 +82,14 @@ def attend(
     q = prepared.prompt_q if phase.is_prompt else prepared.generation_q
     assert q is not None and prepared.v_cache is not None
     keywords: dict[str, Any] = layer._attention_options | phase.reading
-    if not phase.is_prompt:
+    if isinstance(layer.indexer, BlockIndexer) and prepared.chosen is not None:
+        keywords |= {
+            "query_key_blocks": phase.of(prepared.chosen),
+            "key_block_size": layer.indexer.block_size,
+        }
+    elif not phase.is_prompt:
         keywords |= {"key_blocks": options.get("key_blocks"), "key_block_size": options.get("key_block_size")}
-    elif layer.q_scale is not None:
+    if phase.is_prompt and layer.q_scale is not None:
         keywords["q_scale"] = layer.q_scale
     if (block_scales := options.get("out_block_scales")) is not None:
         keywords["out_block_scales"] = phase.of(block_scales)

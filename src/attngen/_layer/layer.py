@@ -8,15 +8,21 @@ import torch
 from torch import Tensor
 
 from attngen._core import gradients, planning
-from attngen._core.checks import INDEX, expect, refuse_given, require_count, require_tensor, require_type
-from attngen._core.formats import FP8, NVFP4_BLOCK, is_nvfp4
+from attngen._core.checks import (
+    INDEX,
+    expect,
+    refuse_given,
+    require_tensor,
+    require_type,
+)
+from attngen._core.formats import is_nvfp4
 from attngen._core.page_map import as_bytes
 from attngen._core.several_launches import later, several_launches
 from attngen._families.attention.outputs import Result
 from attngen._families.cache.compact_kv import compact_kv
-from attngen._layer import heads, latent
+from attngen._layer import block_sparse, heads, latent, shared_kv, storage
 from attngen._layer.batch import Batch
-from attngen._layer.pool import KVPool, allocate_pages
+from attngen._layer.pool import KVPool
 from attngen._layer.settings import Settings
 from attngen._layer.stages import AttendOptions, Prepared
 from attngen._layer.workspace import Workspace, WorkspaceLayout, lay_out
@@ -51,6 +57,11 @@ class AttentionLayer(Settings):
             it, queries arrive absorbed and the outputs are latents.
         sparse: Each token attends to the cache slots in the call's `indices`.
         prefix_budget: How many cached tokens the prompts expand at once. By default 8192.
+        shared_kv: A token's one row is both its key and its value, as in DeepSeek-V4. The last channels
+            rotate, and the outputs are rotated back. It needs `norm_eps`, `rope` and `window`.
+        compressor: With `shared_kv`, adds compressed rows to each token's window.
+        indexer: Chooses what each token attends: a `RowIndexer` among those rows, or without `shared_kv` a
+            `BlockIndexer` among the blocks of keys.
 
     The other settings are options of `append_kv` and `paged_attention`.
     """
@@ -62,22 +73,17 @@ class AttentionLayer(Settings):
         *,
         layers: int = 1,
         secondary_pages: int = 0,
+        compressed_pages: int = 0,
+        sequences: int = 0,
         device: torch.device | str | int | None = None,
     ) -> KVPool:
-        """An empty pool for layers like this one, with `secondary_pages` more in the host's memory."""
-        for name, count in (("pages", pages), ("page_size", page_size), ("layers", layers)):
-            require_count(name, count)
-        require_count("secondary_pages", secondary_pages, 0)
-        caches, kv_heads, width = self._stored_row
-        place = torch.empty(0, device=device).device
+        """An empty pool for layers like this one, with `secondary_pages` more in the host's memory.
 
-        def allocate(width: int, dtype: torch.dtype) -> Tensor:
-            page = (layers, caches, kv_heads, page_size, width)
-            return allocate_pages(pages, secondary_pages, page, dtype, place)
-
-        block_scales = allocate(2 * width // NVFP4_BLOCK, FP8) if self._has_block_scales else None
-        data = allocate(width, self._cache_dtype)
-        return KVPool(data, block_scales=block_scales, secondary_pages=secondary_pages)
+        A compressor also needs `compressed_pages`, each of `page_size` rows, and states for `sequences`.
+        """
+        return storage.new_pool(
+            self, pages, page_size, layers, secondary_pages, compressed_pages, sequences, device
+        )
 
     @several_launches
     def __call__(
@@ -124,7 +130,7 @@ class AttentionLayer(Settings):
         encoder_kv: Tensor | None = None,
         workspace: Tensor | None = None,
     ) -> Prepared:
-        """Applies any norm and RoPE, and quantises and caches the keys and values.
+        """Applies any norm and RoPE, quantises and caches the keys and values, and runs any indexer.
 
         Args:
             qkv: `[batch.tokens, sum(qkv_widths)]`. It is only read.
@@ -178,7 +184,7 @@ class AttentionLayer(Settings):
         """Compacts the prompts' caches to the tokens in `keep`, `[prompts, kv_heads | 1, n]`."""
         require_type("batch", batch, Batch)
         self._check_keep(batch, require_tensor("keep", keep))
-        compact_kv(self._caches(pool), batch._phases[0].page_table, keep)
+        compact_kv(storage.caches(self, pool), batch._phases[0].page_table, keep)
         later(lambda: pool._is_compacted.__setitem__(self.index or 0, True))
 
     def workspace_layout(
@@ -191,26 +197,17 @@ class AttentionLayer(Settings):
 
     @property
     def _stages(self) -> ModuleType:
+        if self.shared_kv or self.indexer is not None:
+            return shared_kv if self.shared_kv else block_sparse
         return heads if self.latent_dim is None else latent
 
     def _joined(self, batch: Batch, options: AttendOptions) -> Batch | None:
         """The batch as one phase, if this call treats prompts and generation alike and could gain by it."""
-        if self.latent_dim or not isinstance(batch, Batch) or (joined := batch._joined()) is None:
+        if self._stages is not heads or not isinstance(batch, Batch) or (joined := batch._joined()) is None:
             return None
         of_one_phase = self.q_scale, options.get("key_blocks"), options.get("key_block_size")
         is_alike = all(x is None for x in of_one_phase) and not self.cross
         return joined if is_alike and not self.batch_invariant else None
-
-    def _caches(self, pool: KVPool) -> list[Tensor]:
-        require_type("pool", pool, KVPool)
-        caches, kv_heads, width = self._stored_row
-        shape = ("pages", "layers", caches, kv_heads, "page_size", width)
-        expect("pool.data", pool.data, (self._cache_dtype,), shape)
-        if self._has_block_scales != (pool.block_scales is not None):
-            raise ValueError("pool must have block_scales for an NVFP4 cache, and for no other")
-        if self.index is None and pool.layers != 1:
-            raise ValueError(f"index is needed, to tell which of the pool's {pool.layers} layers this is")
-        return pool.caches(self.index or 0)
 
     def _output(self, batch: Batch) -> tuple[tuple[int, ...], torch.dtype]:
         dtype = self.out_dtype or self.dtype
@@ -232,7 +229,8 @@ class AttentionLayer(Settings):
         if keep is not None:
             if not batch.prompts:
                 raise ValueError("keep needs prompts")
-            refuse_given("excludes keep", ring_size=self.ring_size)
+            refuse_given("excludes keep", ring_size=self.ring_size, shared_kv=self.shared_kv or None)
+            refuse_given("excludes keep", indexer=self.indexer)
             expect("keep", keep, INDEX, *((batch.prompts, count, "tokens") for count in (self._kv_heads, 1)))
 
     def _check_positions(self, batch: Batch, pool: KVPool) -> None:
@@ -256,7 +254,7 @@ class AttentionLayer(Settings):
         expect("qkv", require_tensor("qkv", qkv), (self.dtype,), (batch.tokens, sum(self.qkv_widths)))
         if not self.cross:
             refuse_given("needs cross", encoder_kv=encoder_kv)
-        caches = self._caches(pool)
+        caches = storage.caches(self, pool)
         self._check_positions(batch, pool)
         space = Workspace(self._stages.buffers(self, batch), memory, qkv.device, zeroed)
         # The pool's first layer does this for all, in every step, so that a graph of the step does too.
@@ -328,6 +326,8 @@ def _without_memory(planner: planning.Planner, holder: _Holder) -> _Holder:
     given = {field.name: getattr(holder, field.name) for field in fields(holder) if field.init}
     if isinstance(holder, Batch):
         given["max_prefix_tokens"] = holder._prefix_bound
+    if isinstance(holder, KVPool) and holder.compressed is not None:
+        given["compressed"] = _without_memory(planner, holder.compressed)
     twin = replace(holder, **{name: planner.without_memory(value) for name, value in given.items()})
     if isinstance(holder, KVPool) and isinstance(twin, KVPool):
         twin._is_compacted[:] = holder._is_compacted

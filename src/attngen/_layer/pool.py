@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from attngen import buffers
-from attngen._core.checks import ANY_INDEX, INDEX, expect, require_count, require_tensor
+from attngen._core.checks import ANY_INDEX, INDEX, REAL, expect, require_count, require_tensor, require_type
 from attngen._core.page_map import as_bytes
 from attngen._core.several_launches import later, several_launches
 from attngen._layer import host_pages
@@ -24,12 +24,18 @@ class KVPool:
             operations take. Latent attention has 1 in place of the 2.
         block_scales: For NVFP4, the same with a last axis of dim / 16.
         secondary_pages: How many of the last pages are the secondary pool.
+        index_keys: For an indexer, `[pages, layers, 1, 1, page_size, width]`: a key for each row of `data`.
+        compressed: For a compressor, the pool of its rows, and of any `RowIndexer`'s keys.
+        states: For a compressor, float32 `[sequences, layers, slots, width]`: its unfinished groups.
     """
 
     data: Tensor
     _: KW_ONLY
     block_scales: Tensor | None = None
     secondary_pages: int = 0
+    index_keys: Tensor | None = None
+    compressed: "KVPool | None" = None
+    states: Tensor | None = None
     # By layer: whether tokens were evicted, so that a token's number no longer tells its position.
     _is_compacted: list[bool] = field(init=False, repr=False)
 
@@ -40,6 +46,12 @@ class KVPool:
                 f"data must have shape [pages, layers, 2 or 1, kv_heads, page_size, dim], got {list(shape)}"
             )
         expect("block_scales", self.block_scales, (torch.float8_e4m3fn, torch.uint8), (*shape[:-1], "blocks"))
+        expect("index_keys", self.index_keys, (*REAL, torch.uint8), (*shape[:2], 1, 1, shape[4], "width"))
+        expect(
+            "states", self.states, (torch.float32, torch.float64), ("sequences", shape[1], "slots", "width")
+        )
+        if self.compressed is not None:
+            require_type("compressed", self.compressed, KVPool)
         require_count("secondary_pages", self.secondary_pages, 0)
         if self.secondary_pages > shape[0]:
             raise ValueError(f"secondary_pages is {self.secondary_pages}, but data has {shape[0]} pages")
@@ -58,7 +70,7 @@ class KVPool:
         return self.data.shape[4]
 
     def caches(self, layer: int | None = None) -> list[Tensor]:
-        """Views `[2 or 1, pages, page_size, kv_heads, dim]` of the data and any block scales of a layer.
+        """Views `[2 or 1, pages, page_size, kv_heads, dim]` of a layer's data, block scales and index keys.
 
         Without `layer`, they have a first axis of layers. `move_kv` and `compact_kv` take either list.
         """
@@ -114,7 +126,7 @@ class KVPool:
             tensor[targets] = tensor[sources]
 
     def _tensors(self) -> list[Tensor]:
-        return [self.data] if self.block_scales is None else [self.data, self.block_scales]
+        return [x for x in (self.data, self.block_scales, self.index_keys) if x is not None]
 
 
 def allocate_pages(

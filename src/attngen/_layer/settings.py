@@ -1,18 +1,20 @@
 """What a layer is configured with, and what follows from that alone."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from attngen._core.checks import REAL, expect, refuse_fields, require_count
+from attngen._core.checks import REAL, expect, refuse_fields, require_count, require_type
 from attngen._core.formats import FP8, NVFP4_BLOCK, is_nvfp4, is_quantized
-from attngen._families.attention.options import Backend, Window
+from attngen._families.attention.options import Backend, Window, window_sides
 from attngen._families.attention.variant import BoundVariant
 from attngen._families.cache.reference.rotation import unpack_rope
 from attngen._families.mla.reference.rows import PACKED_BYTES, PACKED_LATENT, PACKED_ROPE
+from attngen._layer.block_choice import BlockIndexer
+from attngen._layer.compression import Compressor, RowIndexer
 
 _NEED_POSITIONS = ("window", "chunk_size", "alibi_slopes", "kept_tokens", "ring_size")
 _BY_POSITION = (*_NEED_POSITIONS, "distance_bias")
@@ -22,9 +24,9 @@ _NOT_FOR_LATENT = (
     *NEED_ALL_KEYS,
     *NORM_OPTIONS,
     *("cross", "softcap", "mrope_sections", "mrope_interleaved", "v_scale"),
-    *("skip_softmax", "out_dtype", "out_scale", "batch_invariant"),
+    *("skip_softmax", "out_dtype", "out_scale", "batch_invariant", "compressor", "indexer"),
 )
-_NOT_FOR_SHARING = (*NEED_ALL_KEYS, "skip_softmax")
+_NOT_FOR_SHARING = (*NEED_ALL_KEYS, "skip_softmax", "indexer")
 _PASSED_ON = (
     *NEED_ALL_KEYS,
     "scale",
@@ -36,6 +38,23 @@ _PASSED_ON = (
     "skip_softmax",
     "backend",
 )
+_FOR_SHARED_KV = (
+    *("heads", "head_dim", "kv_heads", "index", "dtype", "kv_dtype", "norm_eps", "k_norm_weight"),
+    *(
+        "rope",
+        "rope_interleaved",
+        "causal",
+        "scale",
+        "window",
+        "softcap",
+        "sinks",
+        "batch_invariant",
+        "backend",
+    ),
+    *("shared_kv", "compressor", "indexer"),
+)
+_PACKED_SHARED_KV, _PACKED_SHARED_KV_BYTES = 512, 584
+_INDEX_SCALE_BYTES = 4
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -83,6 +102,10 @@ class Settings:
     sparse: bool = False
     prefix_budget: int | None = None
 
+    shared_kv: bool = False
+    compressor: Compressor | None = None
+    indexer: RowIndexer | BlockIndexer | None = None
+
     batch_invariant: bool = False
     backend: Backend | None = None
 
@@ -104,7 +127,9 @@ class Settings:
             refuse_fields("needs rope", self, "rope_interleaved", "mrope_sections", "mrope_interleaved")
         else:
             unpack_rope(self.rope)
-        if self.latent_dim is None:
+        if self.shared_kv:
+            self._check_shared_kv()
+        elif self.latent_dim is None:
             self._check_heads()
         else:
             self._check_latent(self.latent_dim)
@@ -116,11 +141,51 @@ class Settings:
 
     @property
     def qkv_widths(self) -> tuple[int, ...]:
-        """The columns of the fused input: of q, k and v; of q, the latent and k_pe; or of q alone."""
+        """The columns of the fused input: of q, k and v; of q, the latent and k_pe; or of q alone.
+
+        With `shared_kv` they are those of q and kv. A compressor adds its values and gates, and a
+        `RowIndexer` its own, its queries and its weights. A `BlockIndexer` adds its queries and its key.
+        """
         q = self.heads * self.head_dim
         if self.latent_dim is not None:
             return q, self.latent_dim, self._rope_dim
-        return (q,) if self.cross else (q, self._kv_heads * self.head_dim, self._kv_heads * self._v_dim)
+        indexer = self.indexer
+        if self.shared_kv:
+            pooled = [width // 2 for width in self._state_widths for _ in ("values", "gates")]
+            scoring = (
+                (indexer.heads * indexer.head_dim, indexer.heads) if isinstance(indexer, RowIndexer) else ()
+            )
+            return q, self.head_dim, *pooled, *scoring
+        index = () if indexer is None else (self._kv_heads * indexer.head_dim, indexer.head_dim)
+        return (
+            (q,) if self.cross else (q, self._kv_heads * self.head_dim, self._kv_heads * self._v_dim, *index)
+        )
+
+    @property
+    def _state_widths(self) -> list[int]:
+        """Of a token's values and gates together, for the compressed rows and for any index keys."""
+        if self.compressor is None:
+            return []
+        dims = [self.head_dim] if self.indexer is None else [self.head_dim, self.indexer.head_dim]
+        return [2 * (1 + self.compressor.overlap) * dim for dim in dims]
+
+    @property
+    def _state_slots(self) -> int:
+        assert self.compressor is not None
+        return (1 + self.compressor.overlap) * self.compressor.ratio + self.compressor.rewind
+
+    @property
+    def _index_row(self) -> tuple[int, torch.dtype]:
+        """An index key's elements in a pool, and their type."""
+        assert self.indexer is not None
+        dim = self.indexer.head_dim
+        return (dim + _INDEX_SCALE_BYTES, torch.uint8) if self.shared_kv else (dim, self.dtype)
+
+    @property
+    def _window_size(self) -> int:
+        """With the token's own key, or 0 for none."""
+        reach = None if self.window is None else window_sides(self.window)[0]
+        return 0 if reach is None else reach + 1
 
     @property
     def _attention_options(self) -> dict[str, Any]:
@@ -130,7 +195,8 @@ class Settings:
     @property
     def _weights(self) -> tuple[Tensor | None, ...]:
         """What a model may have learned."""
-        return self.up_projection, self.sinks, self.distance_bias, self.q_norm_weight, self.k_norm_weight
+        own = self.up_projection, self.sinks, self.distance_bias, self.q_norm_weight, self.k_norm_weight
+        return *own, *(x for x in self.compressor or () if isinstance(x, Tensor))
 
     @property
     def _changes_queries(self) -> bool:
@@ -143,7 +209,7 @@ class Settings:
 
     @property
     def _kv_heads(self) -> int:
-        return self.kv_heads or (1 if self.latent_dim else self.heads)
+        return self.kv_heads or (1 if self.latent_dim or self.shared_kv else self.heads)
 
     @property
     def _v_dim(self) -> int:
@@ -169,19 +235,25 @@ class Settings:
 
     @property
     def _has_block_scales(self) -> bool:
-        return self.latent_dim is None and is_nvfp4(self._cache_dtype)
+        return self.latent_dim is None and not self.shared_kv and is_nvfp4(self._cache_dtype)
 
     @property
     def _stored_row(self) -> tuple[int, int, int]:
         """A token's part of a pool: how many caches, their heads, and their elements a head."""
+        is_packed = self._cache_dtype == torch.uint8
+        if self.shared_kv:
+            return 1, 1, _PACKED_SHARED_KV_BYTES if is_packed else self.head_dim
         if self.latent_dim is not None:
-            is_packed = self._cache_dtype == torch.uint8
             return 1, 1, PACKED_BYTES if is_packed else self.latent_dim + self._rope_dim
         dim = max(self.head_dim, self._v_dim)
         return 2, self._kv_heads, dim // 2 if self._has_block_scales else dim
 
     def _check_heads(self) -> None:
         refuse_fields("needs latent_dim", self, "rope_dim", "up_projection", "sparse", "prefix_budget")
+        refuse_fields("needs shared_kv", self, "compressor")
+        if self.indexer is not None:
+            self._check_indexer(BlockIndexer, "block_size")
+            refuse_fields("excludes indexer", self, "cross", "mrope_sections", "kept_tokens", "ring_size")
         if self.heads % self._kv_heads:
             raise ValueError(f"kv_heads must divide heads, {self.heads}, got {self.kv_heads}")
         if self.cross:
@@ -194,6 +266,37 @@ class Settings:
             raise ValueError(f"q_scale needs a kv_dtype of {FP8}, got {self._cache_dtype}")
         if self._has_block_scales and (self.head_dim % NVFP4_BLOCK or self._v_dim % NVFP4_BLOCK):
             raise ValueError(f"head_dim and v_dim must be multiples of {NVFP4_BLOCK} for an NVFP4 cache")
+
+    def _check_shared_kv(self) -> None:
+        others = [field.name for field in fields(Settings) if field.name not in _FOR_SHARED_KV]
+        refuse_fields("excludes shared_kv", self, *others)
+        self._require_norm_and_rope("shared_kv")
+        if not self.rope_interleaved or not self._window_size or self._kv_heads != 1:
+            raise ValueError("shared_kv needs rope_interleaved, a window and one KV head")
+        is_packed = (self._cache_dtype, self.head_dim) == (torch.uint8, _PACKED_SHARED_KV)
+        if self._cache_dtype != self.dtype and not is_packed:
+            raise ValueError(
+                f"kv_dtype must be dtype with shared_kv, or uint8 for a head_dim of 512, got {self.kv_dtype}"
+            )
+        expect("k_norm_weight", self.k_norm_weight, (torch.float32, self.dtype), (self.head_dim,))
+        if self.compressor is None:
+            refuse_fields("needs a compressor with shared_kv", self, "indexer")
+            return
+        require_type("compressor", self.compressor, Compressor)
+        require_count("the compressor's ratio", self.compressor.ratio)
+        require_count("the compressor's rewind", self.compressor.rewind, 0)
+        if self.indexer is not None:
+            self._check_indexer(RowIndexer, "heads")
+
+    def _check_indexer(self, kind: type, own_count: str) -> None:
+        require_type("indexer", self.indexer, kind)
+        for name in ("head_dim", "topk", own_count):
+            require_count(f"the indexer's {name}", getattr(self.indexer, name))
+        self._require_norm_and_rope("indexer")
+
+    def _require_norm_and_rope(self, name: str) -> None:
+        if self.norm_eps is None or self.rope is None or not self.causal:
+            raise ValueError(f"{name} needs norm_eps, rope and causal")
 
     def _check_latent(self, latent_dim: int) -> None:
         refuse_fields("excludes latent_dim", self, *_NOT_FOR_LATENT)

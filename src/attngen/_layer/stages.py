@@ -23,6 +23,10 @@ class Prepared(NamedTuple):
     v_block_scales: Tensor | None = None
     latent: Tensor | None = None  # of the prompts' tokens, like k_pe, if their queries are not absorbed
     k_pe: Tensor | None = None
+    compressed_cache: Tensor | None = None
+    chosen: Tensor | None = (
+        None  # an indexer's slots, [tokens, topk], or its blocks, [tokens, kv_heads, topk]
+    )
 
 
 class AttendOptions(TypedDict, total=False):

@@ -18,7 +18,7 @@ ONE_PASS = [[(length, 0) for length in LENGTHS]]
 # Steps end on both sides of the edges of the window and of each kind of group, and drafts cross them.
 IN_STEPS = [
     [(3, 0), (15, 0)],
-    [(1, 0), (1, 3)],
+    [(1, 3), (1, 3)],
     [(122, 3), (1, 0)],
     [(1, 3), (0, 0)],
     [(1, 0), (14, 2)],
@@ -28,7 +28,7 @@ IN_STEPS = [
 
 
 def in_fp8(x):
-    return indexer.dequantize(indexer.quantize(x.flatten(0, -2))).view_as(x)
+    return indexer.dequantize(indexer.quantize(x.flatten(0, -2), power_of_two=True)).view_as(x)
 
 
 @pytest.fixture(scope="module")
@@ -144,17 +144,15 @@ def test_the_examples_pass_their_own_checks(device, capsys):
 @pytest.mark.parametrize(
     ("model", "sizes", "families"),
     [
-        (v4, v4.Sizes(ratio=0), "mla mla_cache"),
-        (v4, v4.Sizes(ratio=128), "compress_kv mla mla_cache"),
-        (v4, v4.Sizes(ratio=4), "append_kv compress_kv index_cache indexer mla mla_cache topk"),
-        (m3, m3.Sizes(), "append_kv compress_kv decode topk"),
+        (v4, v4.Sizes(ratio=0), "gated_norm mla mla_cache"),
+        (v4, v4.Sizes(ratio=128), "compress_kv gated_norm mla mla_cache"),
+        (v4, v4.Sizes(ratio=4), "append_kv compress_kv gated_norm index_cache indexer mla mla_cache topk"),
+        (m3, m3.Sizes(), "append_kv compress_kv decode gated_norm topk"),
     ],
     ids=["sliding", "heavily compressed", "compressed sparse", "block sparse"],
 )
 def test_the_library_has_kernels_for_a_layer_of_real_size(library_dir, model, sizes, families, tokens):
     layer = model.Layer(sizes, model.random_weights(sizes, torch.bfloat16, "meta"), 2, 65536)
-    step = serving.Step(
-        *(torch.empty(size, dtype=torch.int32, device="meta") for size in (3, 2, tokens, tokens))
-    )
+    batch = serving.batch_of(layer.tables, [60000] * 2, [tokens // 2] * 2)
     x = torch.empty(tokens, sizes.hidden, dtype=torch.bfloat16, device="meta")
-    assert {name.split("_sm")[0] for name in attngen.explain(layer, x, step, sm=90)} == set(families.split())
+    assert {name.split("_sm")[0] for name in attngen.explain(layer, x, batch, sm=90)} == set(families.split())
