@@ -13,14 +13,24 @@ from attngen._families.indexer.logits import score
 from attngen._families.indexer.reference.formats import expect_page_size, unpack_pair
 from attngen._families.indexer.reference.logits import Queries, packed_call, paged_call
 from attngen.compat._skip_head_mid import fp8_gemm_nt_skip_head_mid
+from attngen.compat._sparse_logits import (
+    fp8_fp4_paged_sparse_mqa_logits,
+    fp8_fp4_sparse_mqa_logits,
+    get_paged_sparse_mqa_logits_metadata,
+    get_sparse_mqa_logits_metadata,
+)
 
 __all__ = [
     "fp8_fp4_mqa_logits",
     "fp8_fp4_paged_mqa_logits",
+    "fp8_fp4_paged_sparse_mqa_logits",
+    "fp8_fp4_sparse_mqa_logits",
     "fp8_gemm_nt_skip_head_mid",
     "fp8_mqa_logits",
     "fp8_paged_mqa_logits",
     "get_paged_mqa_logits_metadata",
+    "get_paged_sparse_mqa_logits_metadata",
+    "get_sparse_mqa_logits_metadata",
 ]
 
 _PADDING = 256  # columns

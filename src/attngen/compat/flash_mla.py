@@ -33,6 +33,7 @@ __all__ = [
 ]
 
 _PART_WIDTH = 8  # of a row of FlashMLA's tile_scheduler_metadata
+_ROWS_OF_TWO_LAYOUTS = (528, 288)
 _FIGURES = ("lse", "max_scores")
 _RESULTS = ("out", *_FIGURES)
 
@@ -97,9 +98,8 @@ def flash_mla_with_kvcache(
     With `indices`, `[batch, tokens, topk]`, each token attends the slots that it lists, and `topk_length`
     counts those of each sequence. `is_fp8_kvcache` says that a row of the cache is 656 packed bytes, or 584,
     528 or 288 for a width of 512; or else `width` FP8 values, which `descale_k` multiplies. An FP8 `q` has
-    `descale_q`, and gives bfloat16. `use_legacy` picks among FlashMLA's kernels, and has no effect.
-    FlashMLA's releases lay rows of 528 and 288 bytes out in two ways, so those need `scales_after`, as in
-    `mla.append`.
+    `descale_q`, and gives bfloat16. FlashMLA's releases lay rows of 528 and 288 bytes out in two ways, so
+    those need `scales_after`, as in `mla.append`; or `use_legacy`, whose kernels have them after the page.
 
     Returns:
         The output `[batch, tokens, heads, head_dim_v]`, and the float32 LSE `[batch, heads, tokens]`.
@@ -123,6 +123,8 @@ def flash_mla_with_kvcache(
     call["lse.mT"] = lse
     if descale_k is not None and cache.dtype == FP8:
         call["cache_scale"] = _one_value("descale_k", descale_k)
+    if scales_after is None and use_legacy is not None and cache.shape[-1] in _ROWS_OF_TWO_LAYOUTS:
+        scales_after = "page" if use_legacy else "row"
     if scales_after is not None:
         call |= with_layout_unpacked({"scales_after": scales_after})
 
