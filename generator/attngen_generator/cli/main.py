@@ -135,7 +135,7 @@ def _plan_command(choice: Choice, as_json: bool) -> None:
     if as_json:
         click.echo(json.dumps(report.as_json(plan)))
     else:
-        click.echo("\n".join([report.text(plan), *report.layers(plan, choice.models)]))
+        click.echo("\n".join([report.text(plan), *report.layers(plan, choice.read_models)]))
 
 
 @main.command("explain")

@@ -12,6 +12,7 @@ from attngen_families.family import BACKENDS
 from attngen_generator.deploy import verify
 from attngen_generator.plan import selection
 from attngen_generator.plan.planner import Plan
+from attngen_generator.spec.models import Model, read_model
 
 Words = tuple[str, ...]
 Command = Callable[..., None]
@@ -104,8 +105,12 @@ class Choice:
     tuning: tuple[Path, ...]
     tiles_of: str | None
 
+    @functools.cached_property
+    def read_models(self) -> list[Model]:
+        return list(map(read_model, self.models))
+
     def plan(self) -> Plan:
-        with selection.chosen_spec(self.spec, self.models, self.additions, self.write_spec) as name:
+        with selection.chosen_spec(self.spec, self.read_models, self.additions, self.write_spec) as name:
             return selection.plan_for(name, self.sm, self.only, self.backend, self.tuning, self.tiles_of)
 
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby
-from pathlib import Path
 from textwrap import fill
 
 from attngen_families import regions
@@ -13,7 +12,7 @@ from attngen_families.release import Json
 from attngen_generator.console import counted
 from attngen_generator.plan.manifest import describe_kernel
 from attngen_generator.plan.planner import FamilyPlan, Plan
-from attngen_generator.spec.models import needs_by_layer
+from attngen_generator.spec.models import Model, needs_by_layer
 
 JSON_VERSION = 1
 
@@ -29,7 +28,7 @@ def text(plan: Plan) -> str:
     return "\n".join([summary(plan), *(line for part in plan.families for line in _family_lines(part))])
 
 
-def layers(plan: Plan, models: Sequence[Path]) -> Iterator[str]:
+def layers(plan: Plan, models: Sequence[Model]) -> Iterator[str]:
     """Each kind of layer of these models, and the plan's kernels that serve it."""
     parts = {part.family.name: part for part in plan.families}
     for title, needs in (kind for model in models for kind in needs_by_layer(model)):

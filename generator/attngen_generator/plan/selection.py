@@ -15,12 +15,12 @@ from attngen_generator.plan.planner import Only, Plan, Selection, listed_sms, ma
 from attngen_generator.plan.retiling import tuned, with_tiles_of
 from attngen_generator.spec import tuning_table
 from attngen_generator.spec.entries import Spec, load
-from attngen_generator.spec.models import spec_text, write_spec
+from attngen_generator.spec.models import Model, spec_text, write_spec
 
 
 @contextmanager
 def chosen_spec(
-    name: str | None, models: Sequence[Path], additions: Sequence[str], save_as: Path | None
+    name: str | None, models: Sequence[Model], additions: Sequence[str], save_as: Path | None
 ) -> Iterator[str]:
     """The spec that was named, or else a file with the one that the models call for."""
     if not models:

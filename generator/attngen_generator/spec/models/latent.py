@@ -6,6 +6,7 @@ from attngen_generator.spec.models.config import Config
 
 WIDTHS = ((512, 64), (448, 64), (256, 64), (512, 0))
 _MOST_INDEX_HEADS, INDEX_DIMS = 64, (32, 64, 96, 128)
+_WIDE_INDEX_DIM = 256  # not for block maxima or listed blocks
 
 
 class Latent(NamedTuple):
@@ -33,6 +34,6 @@ def indexer_obstacle(config: Config, latent: Latent | None) -> str | None:
             f"a latent cache of {latent} channels" if latent else "ordinary heads"
         )
     heads, dim = config.size("index_n_heads") or 1, config.size("index_head_dim") or INDEX_DIMS[-1]
-    if heads > _MOST_INDEX_HEADS or dim not in INDEX_DIMS:
+    if heads > _MOST_INDEX_HEADS or dim not in (*INDEX_DIMS, _WIDE_INDEX_DIM):
         return f"an indexer with {heads} heads of size {dim}"
     return None

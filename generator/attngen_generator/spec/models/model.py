@@ -15,7 +15,6 @@ from attngen_generator.spec.models.latent import Latent, indexer_obstacle, laten
 from attngen_generator.spec.models.layer_kinds import (
     BLOCK_SPARSE,
     CHUNKED,
-    COMPRESSED,
     FULL,
     LINEAR,
     MAMBA,
@@ -26,12 +25,7 @@ from attngen_generator.spec.models.layer_kinds import (
     layer_kinds,
 )
 from attngen_generator.spec.models.mixers import Mixer, mixer_of
-from attngen_generator.spec.models.sparsity import (
-    Compression,
-    compression_of,
-    has_block_maxima,
-    with_candidates,
-)
+from attngen_generator.spec.models.sparsity import Compression, compressions_of, has_block_maxima
 
 _TEXT_SECTIONS = ("text_config", "llm_config", "language_config", "thinker_config")
 _TOWER_SECTIONS = ("vision_config", "audio_config")
@@ -91,7 +85,7 @@ class Model:
     def __init__(self, config: Config) -> None:
         self.attention: list[Attention] = []
         self.mixers: list[Mixer] = []
-        self.compression: Compression | None = None
+        self.compressions: set[Compression] = set()
         self.served: list[tuple[str, LayerKind]] = []  # each after the layers that are of it
         self.warnings: list[str] = []
         sections = list(_language_sections(config))
@@ -107,7 +101,7 @@ class Model:
         for section in sections:
             for stack in _other_stacks(section, sections):
                 self.warnings.append(f"{stack.where}: this part of the model gets no kernel.")
-        if not (self.attention or self.mixers or self.compression):
+        if not (self.attention or self.mixers or self.compressions):
             raise UserError("\n".join([f"{config.where}: attngen can serve no layer.", *self.warnings]))
 
     def _dtypes(self, sections: list[Config]) -> list[str]:
@@ -150,6 +144,7 @@ class Model:
         kinds = layer_kinds(config)
         beside = hybrid_layers(config, kinds)
         mixer = mixer_of(config) if beside or {LINEAR, MAMBA}.intersection(kinds) else None
+        compressions = compressions_of(config, kinds)
         mixing = set(beside) if mixer else set()
         for index, kind in enumerate(kinds):
             if kind == NO_MIXER:
@@ -157,9 +152,11 @@ class Model:
             if mixer and (kind == LINEAR or (kind == MAMBA and mixer.name == "mamba2")):
                 mixing.add(index)
                 continue
-            if kind == COMPRESSED and (compression := compression_of(config)):
-                self.compression = compression
-                served[LayerKind(kind, compression)].append(index)
+            if compression := compressions.get(index):
+                self.compressions.add(compression)
+                served[LayerKind(kind + ", with an indexer" * compression.has_indexer, compression)].append(
+                    index
+                )
                 continue
             if kind not in (FULL, SLIDING, CHUNKED, SPARSE) and not (
                 kind == BLOCK_SPARSE and has_block_maxima(config)
@@ -173,10 +170,7 @@ class Model:
                 unserved[obstacle].append(index)
             else:
                 served[LayerKind(kind, self._add(attention, config.where))].append(index)
-        parts = {
-            "the mixers beside the attention": [] if mixer else beside,
-            "the choice among candidate blocks": with_candidates(config, kinds) if self.compression else [],
-        }
+        parts = {"the mixers beside the attention": [] if mixer else beside}
         if mixer and mixing:
             if mixer.obstacle:
                 unserved[mixer.obstacle] = sorted(mixing)

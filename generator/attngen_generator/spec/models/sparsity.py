@@ -4,33 +4,59 @@ from typing import NamedTuple
 
 from attngen_generator.spec.models.config import Config
 from attngen_generator.spec.models.latent import INDEX_DIMS, Latent, indexer_obstacle
-from attngen_generator.spec.models.layer_kinds import COMPRESSED
+from attngen_generator.spec.models.layer_kinds import COMPRESSED, SLIDING
 
-_COMPRESSED_ROW, _KEY_BLOCK_UNIT = 512, 16
+_COMPRESSED_ROW, _KEY_BLOCK_UNIT, _CANDIDATE_UNIT = 512, 16, 8
+_HEAVY_RATIO = 128  # from which a layer attends all its compressed rows
 
 
 class Compression(NamedTuple):
+    """A layer whose one row is key and value for all heads."""
+
     kv_dtypes: tuple[str, ...]  # the packed ones
+    pools: bool  # it compresses tokens into further rows
     has_indexer: bool
 
 
-def compression_of(config: Config) -> Compression | None:
-    """None unless one row of 512 channels is key and value for all heads."""
-    has_indexer = config.number("index_topk") > 0
-    if (config.size("head_dim"), config.size("num_key_value_heads")) != (_COMPRESSED_ROW, 1):
-        return None
-    if has_indexer and indexer_obstacle(config, Latent(_COMPRESSED_ROW, 0)):
-        return None
-    is_v41 = config.has("kv_source_layer_ids")  # whose cache the engines store in either format
-    return Compression(("packed_v4", "packed_v41")[: 1 + is_v41], has_indexer)
-
-
-def with_candidates(config: Config, kinds: list[str]) -> list[int]:
-    """The layers whose indexer chooses only within the blocks that one of them nominates."""
-    first = (
-        config.number("candidate_source_layer_id") if config.number("candidate_topk_blocks") else len(kinds)
+def compressions_of(config: Config, kinds: list[str]) -> dict[int, Compression]:
+    """By layer, for a model with compressed layers. Its sliding layers have the same rows."""
+    if COMPRESSED not in kinds or (config.size("head_dim"), config.size("num_key_value_heads")) != (
+        _COMPRESSED_ROW,
+        1,
+    ):
+        return {}
+    # In DeepSeek-V4.1 only listed layers compress or index. The engines store its cache in either format.
+    sources = config.numbers("kv_source_layer_ids") if config.has("kv_source_layer_ids") else None
+    formats, indexing = ("packed_v4", "packed_v41")[: 1 + (sources is not None)], _indexing_layers(config)
+    found = {
+        index: Compression(
+            formats, kind == COMPRESSED and (sources is None or index in sources), index in indexing
+        )
+        for index, kind in enumerate(kinds)
+        if kind in (COMPRESSED, SLIDING)
+    }
+    is_blocked = indexing and (
+        indexer_obstacle(config, Latent(_COMPRESSED_ROW, 0)) or _has_odd_candidates(config)
     )
-    return [index for index, kind in enumerate(kinds) if kind == COMPRESSED and index >= first]
+    return {index: layer for index, layer in found.items() if not (is_blocked and layer.has_indexer)}
+
+
+def _indexing_layers(config: Config) -> list[float]:
+    if not config.number("index_topk"):
+        return []
+    if config.has("index_source_layer_ids"):
+        return config.numbers("index_source_layer_ids")
+    if types := config.words("layer_types"):
+        return [index for index, word in enumerate(types) if word == "compressed_sparse_attention"]
+    return [
+        index for index, ratio in enumerate(config.numbers("compress_ratios")) if 0 < ratio < _HEAVY_RATIO
+    ]
+
+
+def _has_odd_candidates(config: Config) -> bool:
+    """Whether one indexer nominates blocks for the later ones, of sizes that the logits cannot list."""
+    size, dim = config.number("candidate_block_size"), config.number("index_head_dim")
+    return config.number("candidate_topk_blocks") > 0 and (size % _CANDIDATE_UNIT > 0 or dim > INDEX_DIMS[-1])
 
 
 def has_block_maxima(config: Config) -> bool:

@@ -24,13 +24,18 @@ _LARGEST_WIDE_HEAD = 128
 _Entry = dict[str, Any]
 
 
-def spec_text(paths: Sequence[Path], additions: Mapping[str, Sequence[str]]) -> str:
-    """`additions` are values, by axis, that the configs do not call for. Warnings are printed."""
+def read_model(path: Path) -> Model:
+    """Its warnings are printed."""
+    model = Model(config.read(path))
+    for warning in model.warnings:
+        console.print(f"Warning: {warning}")
+    return model
+
+
+def spec_text(models: Sequence[Model], additions: Mapping[str, Sequence[str]]) -> str:
+    """`additions` are values, by axis, that the configs do not call for."""
     sections: dict[str, list[_Entry]] = {}
-    for path in paths:
-        model = Model(config.read(path))
-        for warning in model.warnings:
-            console.print(f"Warning: {warning}")
+    for model in models:
         for family, entry in _entries(model):
             _include(entry, sections.setdefault(family, []))
     _add(additions, sections)
@@ -46,18 +51,21 @@ def write_spec(text: str, path: Path) -> None:
         path.write_text(text, encoding="utf-8")
 
 
-def needs_by_layer(path: Path) -> Iterator[tuple[str, list[tuple[str, _Entry]]]]:
+def needs_by_layer(model: Model) -> Iterator[tuple[str, list[tuple[str, _Entry]]]]:
     """Each kind of layer in words, with the families and matrices that it calls for."""
-    model = Model(config.read(path))
     for layers, kind in model.served:
         matrices = [(family, entry["matrix"]) for family, entry in _entries_for(model, kind.needs)]
         yield f"{layers} ({kind.name})", matrices
 
 
 def _entries(model: Model) -> Iterator[tuple[str, _Entry]]:
-    for needs in (*model.attention, model.compression, *model.mixers):
-        if needs is not None:
-            yield from _entries_for(model, needs)
+    kinds: list[Attention | Compression | Mixer] = [
+        *model.attention,
+        *sorted(model.compressions),
+        *model.mixers,
+    ]
+    for needs in kinds:
+        yield from _entries_for(model, needs)
 
 
 def _entries_for(model: Model, needs: Attention | Compression | Mixer) -> Iterator[tuple[str, _Entry]]:
@@ -102,7 +110,7 @@ def _attention_entries(model: Model, attention: Attention) -> Iterator[tuple[str
         yield from _latent_entries(model, latent, attention.sparse)
     if attention.chooses_blocks:
         yield "decode", {"matrix": {**matrix, "key_blocks": [True]}}
-        yield "topk", {"matrix": {}}
+        yield from ((family, {"matrix": {}}) for family in ("topk", "gated_norm"))
     if attention.chooses_blocks or attention.pools_index_keys:  # which writes the index keys
         yield "compress_kv", {"matrix": {}}
 
@@ -113,9 +121,10 @@ def _compression_entries(model: Model, compression: Compression) -> Iterator[tup
         "mla",
         {"matrix": {"dtype": model.dtypes, "kv_dtype": formats, "latent_dim": [512], "rope_dim": [0]}},
     )
-    yield from ((family, {"matrix": {"dtype": model.dtypes}}) for family in ("mla_cache", "append_kv"))
-    yield "compress_kv", {"matrix": {}}
+    yield "mla_cache", {"matrix": {"dtype": model.dtypes}}
+    yield from ((family, {"matrix": {}}) for family in ["gated_norm", *["compress_kv"] * compression.pools])
     if compression.has_indexer:
+        yield "append_kv", {"matrix": {"dtype": model.dtypes}}  # which rotates its queries
         yield "indexer", {"matrix": {"format": ["fp8"]}}
         yield from ((family, {"matrix": {}}) for family in ("index_cache", "topk"))
 

@@ -130,7 +130,9 @@ def test_glm_gets_the_sparse_latent_families(fields, rope_dim, more, plan):
 def test_compressed_layers_get_pooling_and_sparse_mla(fields, formats, plan):
     result = plan(fields)
     names = kernels(result)
-    assert families_of(names) == DECODER | {
+    assert families_of(names) == {
+        "append_kv",
+        "gated_norm",
         "mla",
         "mla_cache",
         "compress_kv",
@@ -155,7 +157,10 @@ def test_compressed_layers_get_pooling_and_sparse_mla(fields, formats, plan):
 def test_block_sparse_layers_get_a_scorer_and_lists_of_blocks(fields, plan):
     fields = {**fields, "num_hidden_layers": 2, "dtype": "bfloat16"}
     result = plan(fields)
-    assert families_of(kernels(result)) == DECODER | {"topk", "compress_kv"} and result.stderr == ""
+    assert (
+        families_of(kernels(result)) == DECODER | {"topk", "compress_kv", "gated_norm"}
+        and result.stderr == ""
+    )
     assert with_prefix("decode", kernels(plan(fields, options=["--only", "key_blocks=true"])))
 
 
@@ -165,7 +170,7 @@ def test_each_latent_width_has_its_kernel(latent_dim, rope_dim, plan):
     assert with_prefix("mla_sm90_hopper_", names) == [f"bf16_kv_same_latent{latent_dim}_rope{rope_dim}"]
 
 
-@pytest.mark.parametrize("dim", [32, 64, 96, 128])
+@pytest.mark.parametrize("dim", [32, 64, 96, 128, 256])
 def test_each_head_size_of_the_indexer_is_served(dim, plan):
     result = plan({**V3, "index_topk": 64, "index_head_dim": dim})
     assert families_of(kernels(result)) == SPARSE_LATENT and result.stderr == ""
@@ -211,6 +216,6 @@ def test_the_plan_names_each_kind_of_layer_with_its_kernels(tmp_path):
     found = {title: families_of(" ".join(names).split()) for title, *names in map(str.splitlines, sections)}
     assert found == {
         "layers 0, 3 (full attention)": DECODER,
-        "layer 2 (sparse attention over blocks of keys)": DECODER | {"topk", "compress_kv"},
+        "layer 2 (sparse attention over blocks of keys)": DECODER | {"topk", "compress_kv", "gated_norm"},
         "layer 1 (the mixer gdn)": LINEAR,
     }

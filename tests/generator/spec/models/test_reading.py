@@ -75,7 +75,7 @@ def test_defaults_are_those_of_transformers(model_type):
         return {attention for attention in model.attention if attention.window == window}
 
     assert kinds(sparse) == kinds(full) and sparse.mixers == full.mixers
-    assert sparse.compression == full.compression
+    assert sparse.compressions == full.compressions
     assert [w.split(": ")[-1] for w in sparse.warnings] == [w.split(": ")[-1] for w in full.warnings]
     assert not any("knows" in warning for warning in full.warnings)
 
@@ -125,7 +125,7 @@ def test_published_configs(name, expected, count, plan):
         ({**LLAMA, "sliding_window": [None, 4096]}, {"64 window"}),
         ({**LLAMA, "hc_sinkhorn_iters": 20, "shared_expert_sink": True}, {"64"}),
         ({**LLAMA, "attention_sinks": True}, {"64 sinks"}),
-        (COMPRESSING, {"512 window sinks"}),
+        ({**COMPRESSING, "head_dim": 256}, {"256 window sinks"}),
         (
             {
                 **LLAMA,
@@ -175,8 +175,8 @@ def test_older_and_sparse_forms(fields, expected):
         ({**LLAMA, "layer_types": ["full_attention"] * 30}, "layers 30-31 (of no stated type)"),
         ({**COMPRESSING, "head_dim": 256}, "layers 2-3 (attention over compressed keys)"),
         (
-            {**COMPRESSING, "candidate_topk_blocks": 2048, "candidate_source_layer_id": 3},
-            "the choice among candidate blocks in layer 3",
+            {**COMPRESSING, "candidate_topk_blocks": 2048, "candidate_block_size": 12},
+            "layer 2 (attention over compressed keys)",
         ),
         (
             {
