@@ -17,7 +17,11 @@ from attngen.integrations._serving.planning import blank
 def has_known_forward(module: nn.Module, known: Collection[str], engine: str, release: str) -> bool:
     forward = type(module).forward
     is_known = f"{forward.__module__}.{forward.__qualname__}" in known and "forward" not in vars(module)
-    return is_known and version(engine).startswith(f"{release}.")
+    return is_known and is_release(engine, release)
+
+
+def is_release(engine: str, release: str) -> bool:
+    return version(engine).startswith(f"{release}.")
 
 
 def split_projection(module: Any, hidden_states: Tensor) -> list[Tensor]:

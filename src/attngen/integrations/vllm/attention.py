@@ -103,7 +103,7 @@ class Impl(AttentionImpl):
         if self._preparation is None and not self._is_encoder and self.dcp_world_size == 1:
             self._preparation = fusion.preparation_of(self.caller, self._config)
             if self._preparation is not None and self._can_prepare(self.caller.attn):
-                fusion.take_over(self.caller, self._config)
+                fusion.take_over(self.caller, self._preparation, self._config)
 
     def fused_output_quant_supported(self, quant_key: Any) -> bool:
         return self._may_quantise and quant_key == kFp8StaticTensorSym

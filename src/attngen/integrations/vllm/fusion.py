@@ -1,7 +1,6 @@
 """Has the write to the cache rotate the heads of Llama, and normalise those of Qwen3 and Gemma 4 too."""
 
 import functools
-from importlib.metadata import version
 from types import MethodType
 from typing import Any, NamedTuple
 
@@ -17,7 +16,7 @@ from vllm.utils.torch_utils import (
     direct_register_custom_op,
 )
 
-from attngen.integrations._serving.fusion import Preparation, has_known_forward, split_projection
+from attngen.integrations._serving.fusion import Preparation, has_known_forward, is_release, split_projection
 from attngen.integrations._serving.planning import blank
 from attngen.integrations.vllm.common import engine_device, is_wanted
 from attngen_vllm import TESTED_WITH
@@ -69,8 +68,8 @@ def preparation_of(caller: Any, config: Any) -> Preparation | TokenRotation | No
     return None
 
 
-def take_over(caller: Any, config: Any) -> None:
-    if _is_llama_of_transformers(caller):
+def take_over(caller: Any, preparation: Preparation | TokenRotation, config: Any) -> None:
+    if isinstance(preparation, TokenRotation):
         caller.forward = MethodType(_transformers_forward, caller)  # over the one that vLLM has bound
     else:
         caller.__class__ = _fused(caller.__class__)
@@ -82,7 +81,7 @@ def take_over(caller: Any, config: Any) -> None:
 def _is_llama_of_transformers(caller: Any) -> bool:
     """vLLM runs Llama on Transformers' modules, whose three projections it joins where it can."""
     is_llama = f"{type(caller).__module__}.{type(caller).__name__}" == _LLAMA
-    return is_llama and hasattr(caller, "qkv_proj") and version("vllm").startswith(f"{TESTED_WITH}.")
+    return is_llama and hasattr(caller, "qkv_proj") and is_release("vllm", TESTED_WITH)
 
 
 @functools.cache
