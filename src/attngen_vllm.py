@@ -17,6 +17,11 @@ LINEAR_LAYERS = {
     "Glm5NextLinearAttention": "glm",
     "MambaMixer2": "mamba",
 }
+# The packages of vLLM's attention modules that choose their own back end, each with the module of a subclass.
+_OWN_ATTENTION = {
+    "vllm.models.deepseek_v4.nvidia.": ("DeepseekV4Attention", "deepseek_v4"),
+    "vllm.models.minimax_m3.nvidia.": ("MiniMaxM3SparseAttention", "minimax_m3"),
+}
 _PACKAGE = "attngen.integrations.vllm"
 
 
@@ -36,6 +41,7 @@ def register() -> None:
         names[NAME].__reduce_ex__ = lambda _, names=names: (_registered_in, (names,))
     _offer_to_vision_encoders(AttentionBackendEnum[NAME])
     _offer_to_linear_layers()
+    _offer_to_own_attention()
 
 
 def is_chosen(config: Any) -> bool:
@@ -85,3 +91,25 @@ def _offer_to_linear_layers() -> None:
         return new(cls, *args, **keywords)
 
     PluggableLayer.__new__ = staticmethod(new_after_registering)
+
+
+def _offer_to_own_attention() -> None:
+    """Those modules have no registry, so the subclass takes over as a layer is made."""
+    from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
+
+    def new(cls: Any, *args: Any, **keywords: Any) -> Any:
+        for package, (base, module) in _OWN_ATTENTION.items():
+            if cls.__module__.startswith(package) and any(kind.__name__ == base for kind in cls.__mro__):
+                from vllm.config import get_current_vllm_config_or_none
+
+                # DeepSeek-V4 is handed its configuration, which for a draft model names its own back end.
+                given = keywords.get("vllm_config", next(iter(args), None))
+                if is_chosen(
+                    given if hasattr(given, "attention_config") else get_current_vllm_config_or_none()
+                ):
+                    from attngen.integrations.vllm.models import new_layer
+
+                    return new_layer(module, cls, args, keywords)
+        return super(AttentionLayerBase, cls).__new__(cls)
+
+    AttentionLayerBase.__new__ = staticmethod(new)

@@ -1,6 +1,6 @@
-"""DeepSeek-V3.2's indexer, which chooses each token's slots for sparse MLA.
+"""DeepSeek's indexer, which chooses each token's slots for sparse MLA.
 
-vLLM has no registry for it, so the function that its models call is replaced.
+vLLM has no registry for V3.2's, so the function that its models call is replaced.
 """
 
 import functools
@@ -19,6 +19,7 @@ from vllm.v1.attention.backend import AttentionCGSupport, AttentionMetadataBuild
 from vllm.v1.attention.backends.utils import split_decodes_and_prefills, split_prefill_chunks
 
 import attngen
+from attngen._layer.tokens import Tokens
 from attngen.integrations._serving.interface import fitting, require_parameters
 from attngen.integrations._serving.planning import blank
 from attngen.integrations.vllm.common import FP8, layers_named
@@ -57,7 +58,7 @@ class IndexerMetadata:
     """The decodes come first, and have equally many tokens."""
 
     block_table: Tensor
-    seq_lens: Tensor
+    seq_lens: Tensor  # with compressed keys, those that each token of the decodes sees
     slot_mapping: Tensor
     decodes: int
     decode_tokens: int
@@ -66,7 +67,6 @@ class IndexerMetadata:
 
 class IndexerBuilder(AttentionMetadataBuilder):
     _cudagraph_support = AttentionCGSupport.UNIFORM_BATCH
-    supports_draft_decode_metadata_update = True
 
     def __init__(self, kv_cache_spec: Any, layer_names: list[str], vllm_config: Any, device: torch.device):
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
@@ -83,6 +83,9 @@ class IndexerBuilder(AttentionMetadataBuilder):
                 Limits.extremes,
             )
             indexer.reserve(limits.keys)
+        self._ratio: int = indexer.ratio
+        self._visible_keys = torch.empty(limits.tokens, dtype=torch.int32, device=device)
+        self.supports_draft_decode_metadata_update = self._ratio == 1
 
     def build(
         self, common_prefix_len: int, common_attn_metadata: CommonAttentionMetadata, fast_build: bool = False
@@ -91,13 +94,16 @@ class IndexerBuilder(AttentionMetadataBuilder):
         decodes, _, decode_tokens, _ = split_decodes_and_prefills(
             step, self.reorder_batch_threshold, require_uniform=True
         )
-        prompts = []
+        prompts, ratio, lengths = [], self._ratio, step.seq_lens
         if decodes < step.num_reqs:
-            room = _most_gathered_keys(self.vllm_config.model_config.max_model_len)
-            groups = split_prefill_chunks(step.seq_lens_cpu_upper_bound[decodes:], room, decodes)
-            prompts = [_prompts(step, first, stop) for first, stop in groups]
+            room = _most_gathered_keys(self.vllm_config.model_config.max_model_len // ratio)
+            groups = split_prefill_chunks(step.seq_lens_cpu_upper_bound[decodes:] // ratio, room, decodes)
+            prompts = [_prompts(step, first, stop, ratio) for first, stop in groups]
+        if decodes and ratio > 1:
+            seen = Tokens.batched(lengths[:decodes], decode_tokens // decodes).lengths
+            lengths = torch.floor_divide(seen, ratio, out=self._visible_keys[:decode_tokens].view_as(seen))
         return IndexerMetadata(
-            step.block_table_tensor, step.seq_lens, step.slot_mapping, decodes, decode_tokens, prompts
+            step.block_table_tensor, lengths, step.slot_mapping, decodes, decode_tokens, prompts
         )
 
     def update_draft_decode_metadata(self, metadata: IndexerMetadata) -> None:
@@ -105,11 +111,12 @@ class IndexerBuilder(AttentionMetadataBuilder):
 
     def _rehearse(self, indexer: "Indexer", step: Step) -> None:
         tokens, table, spec = step.tokens, step.block_table, self.kv_cache_spec
-        by_token, keys = blank(tokens), table.shape[1] * spec.block_size
+        page_size = spec.block_size // indexer.ratio
+        by_token, keys = blank(tokens), table.shape[1] * page_size
         prompts = Prompts(slice(tokens), table, step.query_start_loc, keys, keys, *[by_token] * 3)
         indexer.choose(
             IndexerMetadata(table, step.seq_lens, step.slot_mapping, 1, 1, [prompts]),
-            blank(table.shape[1], spec.block_size, spec.head_size, dtype=torch.uint8),
+            blank(table.shape[1], page_size, spec.head_size, dtype=torch.uint8),
             blank(tokens, indexer.heads, indexer.head_size, dtype=FP8),
             blank(tokens, indexer.head_size, dtype=self.vllm_config.model_config.dtype),
             blank(tokens, indexer.heads, dtype=torch.float32),
@@ -117,20 +124,21 @@ class IndexerBuilder(AttentionMetadataBuilder):
         )
 
 
-def _most_gathered_keys(max_model_len: int) -> int:
-    return max(max_model_len, _GATHERED_KEYS)
+def _most_gathered_keys(longest: int) -> int:
+    return max(longest, _GATHERED_KEYS)
 
 
-def _prompts(step: CommonAttentionMetadata, first: int, stop: int) -> Prompts:
+def _prompts(step: CommonAttentionMetadata, first: int, stop: int, ratio: int) -> Prompts:
     begin, end = step.query_start_loc_cpu[[first, stop]].tolist()
-    bounds = step.seq_lens_cpu_upper_bound[first:stop]
+    lengths, bounds = step.seq_lens[first:stop], step.seq_lens_cpu_upper_bound[first:stop] // ratio
     query_ends = step.query_start_loc[first + 1 : stop + 1]
-    key_offsets = torch.nn.functional.pad(step.seq_lens[first:stop].cumsum(0, dtype=torch.int32), (1, 0))
+    key_offsets = torch.nn.functional.pad((lengths // ratio).cumsum(0, dtype=torch.int32), (1, 0))
     tokens = torch.arange(begin, end, dtype=torch.int32, device=query_ends.device)
     requests = torch.searchsorted(query_ends, tokens, right=True, out_int32=True)
-    ends = (key_offsets[1:] - query_ends)[requests] + tokens + 1
-    gathered = step.block_table_tensor[first:stop], key_offsets, int(bounds.sum()), int(bounds.max())
-    return Prompts(slice(begin, end), *gathered, requests, key_offsets[requests], ends)
+    starts, seen = key_offsets[requests], (lengths - query_ends)[requests] + tokens + 1
+    keys, longest = max(int(bounds.sum()), 1), max(int(bounds.max()), 1)
+    gathered = step.block_table_tensor[first:stop], key_offsets, keys, longest
+    return Prompts(slice(begin, end), *gathered, requests, starts, starts + seen // ratio)
 
 
 class Indexer(NamedTuple):
@@ -138,9 +146,10 @@ class Indexer(NamedTuple):
     head_size: int
     top: int
     logits_dtype: torch.dtype
+    ratio: int = 1  # tokens for each key
 
     def reserve(self, max_model_len: int) -> None:
-        reserve(*self._layouts(_most_gathered_keys(max_model_len)))
+        reserve(*self._layouts(_most_gathered_keys(max_model_len // self.ratio)))
 
     def _layouts(self, keys: int) -> list[Layout]:
         """Of the workspace, and of the gathered keys and their scales."""

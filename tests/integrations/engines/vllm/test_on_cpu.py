@@ -6,7 +6,7 @@ import huggingface_hub
 import pytest
 import torch
 from tests.integrations.engines import processes
-from tests.integrations.engines.vllm import cases, hybrids
+from tests.integrations.engines.vllm import cases, hybrids, sparse_cases
 from tests.support import real_model
 
 pytestmark = pytest.mark.engine
@@ -41,6 +41,12 @@ HYBRIDS = {
     "nemotron-h": ("nemotron_h", BLOCKS | {"tokens": 2}),
     "olmo-hybrid": ("olmo_hybrid", {"lengths": (1, 70), "tokens": 2, "enable_prefix_caching": False}),
 }
+# Decodes cross the ends of a heavily compressed group and of a block, and chunks end within groups.
+LONG = {"lengths": (5, 1, 30, 47, 126, 510), "max_model_len": 640, "max_num_batched_tokens": 203}
+SPARSE = {
+    "deepseek-v4": ("deepseek_v4", LONG | {"tokens": 4, "layers": "windows"}),
+    "minimax-m3": ("minimax_m3", LONG | {"tokens": 5}),
+}
 QUESTION = "What is the capital of France?"
 ANSWER_TOKENS = 7
 
@@ -65,6 +71,7 @@ def served(tmp_path_factory, library_dir):
         for name, (kind, options) in CASES.items()
     }
     asked |= {name: hybrids.case(kind, folder, **options) for name, (kind, options) in HYBRIDS.items()}
+    asked |= {name: sparse_cases.case(kind, folder, **options) for name, (kind, options) in SPARSE.items()}
     with contextlib.suppress(pytest.skip.Exception):  # its own test then skips
         asked["trained"] = trained_case()
     return asked, cases.serve(asked, folder / "run", "cpu")
@@ -82,13 +89,23 @@ def test_a_hybrid_model_matches_transformers(served, name):
     hybrids.assert_matches_transformers(asked[name], replies[name])
 
 
-@pytest.mark.parametrize("name", CASES | HYBRIDS)
+@pytest.mark.parametrize("name", SPARSE)
+def test_a_sparse_model_matches_transformers(served, name):
+    asked, replies = served
+    sparse_cases.assert_matches_transformers(asked[name], replies[name])
+
+
+@pytest.mark.parametrize("name", CASES | HYBRIDS | SPARSE)
 def test_every_call_is_given_a_workspace(served, name):
     cases.assert_nothing_was_allocated(served[1][name])
 
 
 def test_layers_that_need_other_inputs_than_tokens(served):
     cases.assert_layer_checks_pass(served[1]["llama-drafts"])
+
+
+def test_a_window_for_drafts_that_see_one_another(served):
+    cases.assert_layer_checks_pass(served[1]["deepseek-v4"])
 
 
 def test_linear_layers_without_a_model(served):

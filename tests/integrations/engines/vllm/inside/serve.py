@@ -93,7 +93,7 @@ def encode(llm, prompts):
 
 
 def run_case(model, rounds, tokens=0, settings=(), variables=(), logprobs=True, layers=None):
-    from tests.integrations.engines.vllm.inside import layer_checks, linear_checks, watching
+    from tests.integrations.engines.vllm.inside import layer_checks, linear_checks, sparse_parts, watching
     from vllm import LLM, envs
     from vllm.distributed import cleanup_dist_env_and_memory
 
@@ -105,6 +105,10 @@ def run_case(model, rounds, tokens=0, settings=(), variables=(), logprobs=True, 
         do_without_experts()
     if "deepseek_v32" in model:
         do_without_deep_gemm_and_cute()
+    if model.endswith("deepseek_v4"):
+        sparse_parts.adjust_deepseek_v4()
+    if model.endswith("minimax_m3"):
+        sparse_parts.adjust_minimax_m3()
     if "kimi_linear" in model and not ON_GPU:
         import tests.integrations.engines.vllm.inside.cpu_kimi  # noqa: F401
     settings = SETTINGS | dict(settings)
@@ -121,6 +125,7 @@ def run_case(model, rounds, tokens=0, settings=(), variables=(), logprobs=True, 
                     "ordinary": layer_checks.CHECKS,
                     "latent": [layer_checks.latent_invariance_to_chunks],
                     "linear": linear_checks.CHECKS,
+                    "windows": [sparse_parts.drafts_that_see_one_another],
                 }
                 reply["layers"] = layer_checks.run_all(llm.llm_engine.vllm_config, checks[layers])
         finally:

@@ -30,10 +30,10 @@ allocations = collections.Counter()
 _WATCHED = {
     attngen: "attention paged_attention append_kv",
     attngen.mla: "append decode prefill sparse",
-    attngen.indexer: "paged_select select",
+    attngen.indexer: "paged_select select block_maxima",
     attngen.linear: "causal_conv delta_rule mamba2 gated_norm",
 }
-_WITHOUT_SCRATCH = ("append_kv", "append", "causal_conv", "gated_norm")
+_WITHOUT_SCRATCH = ("append_kv", "append", "causal_conv", "gated_norm", "block_maxima")
 # All that vLLM calls in a layer, but for MLA's prompts, whose keys the model's own projection allocates.
 _ALLOCATING_NOTHING = {
     attention.Impl: "do_kv_cache_update prepare_and_append forward",
@@ -50,8 +50,9 @@ def _calling_layer():
     while frame := frame.f_back:
         if frame.f_code.co_name == "sparse_attn_indexer":
             return frame.f_locals["name"]
-        if isinstance(frame.f_locals.get("self"), linear_layer.ServedLayer):
-            return frame.f_locals["self"].prefix
+        caller = frame.f_locals.get("self")
+        if isinstance(caller, linear_layer.ServedLayer) or hasattr(caller, "swa_cache_layer"):
+            return caller.prefix
         for name in ("layer", "attn_layer", "self"):
             if layer_name := getattr(frame.f_locals.get(name), "layer_name", None):
                 return layer_name
@@ -65,9 +66,13 @@ def _without_memory(argument):
     return lambda x: x.new_empty(len(x), argument(torch.zeros(1, x.shape[1], dtype=x.dtype)).shape[1])
 
 
+def _first_tensor(args):
+    return args[0][0] if isinstance(args[0], tuple) else args[0]
+
+
 def _watched(name, function):
     def call(*args, **options):
-        if not args[0].is_meta:
+        if not _first_tensor(args).is_meta:
             calls[name][_calling_layer()] += 1
             if options.get("batch_invariant"):
                 calls[f"invariant {name}"][_calling_layer()] += 1
@@ -78,7 +83,7 @@ def _watched(name, function):
                 calls["fused append"][_calling_layer()] += 1
             if "draft_slots" in options:
                 calls["draft_slots"][_calling_layer()] += 1
-            if args[0].is_cpu:
+            if _first_tensor(args).is_cpu:
                 attngen.explain(function, *map(_without_memory, args), sm=90, **options)
                 # Kimi's MLA prompts come this way in place of `prefill`, and must return new tensors.
                 caller = inspect.currentframe().f_back.f_locals.get("self")
