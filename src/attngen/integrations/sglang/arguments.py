@@ -7,7 +7,7 @@ from typing import Any
 from sglang.srt.arg_groups.model_override_base import attention_backends_of, model_config_of, resolved_view
 from sglang.srt.arg_groups.overrides import declare_resolution
 from sglang.srt.configs.hybrid_arch import mambaish_config
-from sglang.srt.configs.model_config import AttentionArch, is_deepseek_dsa
+from sglang.srt.configs.model_config import AttentionArch, is_deepseek_dsa, is_deepseek_v4, is_minimax_sparse
 from sglang.srt.model_executor.cuda_graph_config import Backend, Phase, with_phase
 from sglang.srt.runtime_context import get_platform
 from sglang.srt.server_args import ServerArgs
@@ -25,6 +25,7 @@ _UNSERVED_MODELS = ("MossVL",)
 # These gather a sharded prefix themselves, and merge the ranks' results.
 _SHARDED_MODELS = ("DeepseekV2", "DeepseekV3", "KimiK25")
 _WITH_DRAFT_MODEL = ("EAGLE", "EAGLE3", "NEXTN", "STANDALONE")
+_MINIMAX_PAGE_SIZE = 128  # a block of keys
 
 _SERVED_VALUES = {
     "kv_cache_dtype": ("auto", "bf16", "bfloat16", "fp8_e4m3", "fp8_e5m2"),
@@ -56,6 +57,10 @@ def adjust_to_model(arguments: ServerArgs, step: ResolutionStep) -> None:
         _run_as_triton(arguments, step)
     else:
         step(arguments)
+    if is_deepseek_v4(config) and arguments.attention_backend == NAME:  # SGLang has named its own
+        declare_resolution(arguments, NAME, attention_backend=NAME)
+    if is_minimax_sparse(config) and resolved_view(arguments).page_size is None:
+        declare_resolution(arguments, NAME, page_size=_MINIMAX_PAGE_SIZE)
 
     view = resolved_view(arguments)
     is_deterministic = view.enable_deterministic_inference or view.rl_on_policy_target is not None
@@ -64,9 +69,13 @@ def adjust_to_model(arguments: ServerArgs, step: ResolutionStep) -> None:
         declare_resolution(arguments, NAME, chunked_prefill_size=-1, disable_radix_cache=True)
     is_asked_for = (Phase.PREFILL, "backend") in arguments._cuda_graph_config_locked
     is_unbroken = config.architectures[0].startswith("FalconH1")  # graphs would hold its Mamba-2 layers
-    if (is_deepseek_dsa(config) or view.dcp_size > 1 or is_unbroken) and not is_asked_for:
+    if (_is_sparse(config) or view.dcp_size > 1 or is_unbroken) and not is_asked_for:
         graphs = with_phase(view.cuda_graph_config, Phase.PREFILL, backend=Backend.DISABLED)
         declare_resolution(arguments, NAME, cuda_graph_config=graphs)
+
+
+def _is_sparse(config: Any) -> bool:
+    return bool(is_deepseek_dsa(config) or is_deepseek_v4(config) or is_minimax_sparse(config))
 
 
 def _is_invariant_to_cuts(model: Any, view: Any) -> bool:
@@ -115,9 +124,15 @@ def _unserved_for_model(model: Any, view: Any) -> list[str]:
     found = {architecture: architecture.startswith(_UNSERVED_MODELS)}
     if model.attention_arch == AttentionArch.MLA:
         found["--kv-cache-dtype fp8_e5m2 with MLA"] = view.kv_cache_dtype == "fp8_e5m2"
+    if is_deepseek_v4(model.hf_config):
+        found["DeepSeek-V4.1"] = model.hf_config.model_type == "deepseek_v41"
+        found["DeepSeek-V4 with images"] = getattr(model.hf_config, "vision_n_layers", 0) > 0
+    if is_minimax_sparse(model.hf_config):
+        found["MiniMax-M3 in NVFP4"] = view.quantization == "minimax_m3_nvfp4"
+        found["--enable-deterministic-inference with MiniMax-M3"] = view.enable_deterministic_inference
     if model.is_encoder_decoder:
         found["--page-size above 1 with cross attention"] = (view.page_size or 1) > 1
-    is_sparse, has_drafts = is_deepseek_dsa(model.hf_config), view.speculative_algorithm is not None
+    is_sparse, has_drafts = _is_sparse(model.hf_config), view.speculative_algorithm is not None
     backends = {*attention_backends_of(view), view.speculative_draft_attention_backend or NAME}
     plain_runs_only = {
         "a second attention back end": backends != {NAME},

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from sglang.kernels.ops.speculative.spec_tree import TreeMaskMode
 from sglang.srt.arg_groups.resolution_hooks import register_resolution_hook
-from sglang.srt.configs.model_config import is_deepseek_dsa
+from sglang.srt.configs.model_config import is_deepseek_dsa, is_deepseek_v4, is_minimax_sparse
 from sglang.srt.layers.attention.base_attn_backend import AttentionBackend
 from sglang.srt.layers.attention.verify_mask import VerifyMask
 from sglang.srt.layers.radix_attention import RadixAttention
@@ -51,6 +51,14 @@ def create(runner: Any) -> "AttngenBackend":
 
 def _attention_for(runner: Any) -> AttentionKind:
     is_deterministic = get_exec().deterministic.enable_deterministic_inference
+    if is_deepseek_v4(runner.model_config.hf_config):
+        from attngen.integrations.sglang.models.deepseek_v4 import CompressedAttention
+
+        return CompressedAttention(runner, is_deterministic)
+    if is_minimax_sparse(runner.model_config.hf_config):
+        from attngen.integrations.sglang.models.minimax_m3 import BlockSparseAttention
+
+        return BlockSparseAttention(runner, is_deterministic)
     if not runner.use_mla_backend:
         return OrdinaryAttention(runner, is_deterministic)
     if get_parallel().attn_dcp_size > 1:
@@ -139,6 +147,11 @@ class AttngenBackend(AttentionBackend):
 
     def get_cuda_graph_seq_len_fill_value(self) -> int:
         return 1
+
+    def forward(self, *args: Any, **options: Any) -> Any:
+        result = super().forward(*args, **options)
+        # On a rank without requests too, a layer with an indexer of its own expects that one's result first.
+        return (None, result) if "idx_q" in options and isinstance(result, Tensor) else result
 
     def forward_extend(
         self,

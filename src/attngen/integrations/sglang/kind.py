@@ -1,4 +1,4 @@
-"""What the kinds of attention share: ordinary, latent, sharded and sparse."""
+"""What the kinds of attention share: ordinary, latent, sharded, sparse, and those of single models."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ from attngen.integrations._serving.sharing import can_find_prefixes, may_pay
 from attngen.integrations.sglang.memory import Buffers, workspace_for
 from attngen.integrations.sglang.steps import Step
 
-Result = Tensor | tuple[Tensor, Tensor]
+Result = Tensor | tuple[Tensor | None, Tensor]
 
 
 class LayerCall(NamedTuple):

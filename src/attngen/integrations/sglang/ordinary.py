@@ -97,7 +97,9 @@ class OrdinaryAttention(AttentionKind):
                 else:
                     forms = [step]
                 forms += [self._with_shared_prefixes(form) for form in forms]
-                for form in [*forms, step._replace(key_ranges=blank(tokens, 2))]:
+                for form in (
+                    [step] if step.key_blocks else [*forms, step._replace(key_ranges=blank(tokens, 2))]
+                ):
                     self.workspace.plan(name, self._attend, q, caches, form, settings, sinks)
 
     def prepare(self, step: Step, batch: ForwardBatch, trees: Tensor | None) -> Step:
@@ -136,7 +138,7 @@ class OrdinaryAttention(AttentionKind):
             _append(k, v, caches, slots, settings, **options)
 
         sinks = None if sinks is None else self.buffers.converted("sinks", sinks, torch.float32)
-        result: Result = self.workspace.run(
+        result: Tensor | tuple[Tensor, Tensor] = self.workspace.run(
             self._attend, call.q, caches, step, settings, sinks, call.out, return_lse
         )
         return (result[0].flatten(1), result[1]) if isinstance(result, tuple) else result
@@ -173,6 +175,8 @@ class OrdinaryAttention(AttentionKind):
             tree_mask=step.tree if settings.causal else None,
             key_ranges=step.key_ranges if settings.sees_whole_images else None,
             shared_prefixes=step.shared_prefixes if settings.may_share_prefixes else None,
+            query_key_blocks=step.key_blocks[0] if step.key_blocks else None,
+            key_block_size=step.key_blocks[1] if step.key_blocks else None,
             k_scale=settings.k_scale,
             v_scale=settings.v_scale,
             return_softmax="lse" if return_lse else None,

@@ -13,12 +13,13 @@ from sglang.srt.models.deepseek_common.attention_forward_methods.forward_methods
 from torch import Tensor
 
 from attngen import indexer, mla
+from attngen._layer.compression import PackedRows
 from attngen.integrations._serving.interface import require_parameters
 from attngen.integrations._serving.planning import blank
 from attngen.integrations.sglang import layers
 from attngen.integrations.sglang.kind import LayerCall, Result
 from attngen.integrations.sglang.latent import LatentAttention
-from attngen.integrations.sglang.steps import PackedKeys, Step
+from attngen.integrations.sglang.steps import Step
 
 require_parameters(Indexer._get_q_k_bf16, "q_lora x positions enable_dual_stream forward_batch")
 require_parameters(Indexer._project_head_gates, "x")
@@ -146,7 +147,7 @@ class SparseAttention(LatentAttention):
             )
             torch.index_select(shifts[1:], 0, sequences, out=ends).add_(numbers).add_(1)
         return step._replace(
-            packed_keys=PackedKeys(offsets, sum(lengths), max(lengths), sequences, starts, ends)
+            packed_keys=PackedRows(offsets, sum(lengths), max(lengths), sequences, starts, ends)
         )
 
     def _select(

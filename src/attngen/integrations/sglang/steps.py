@@ -4,16 +4,19 @@ It is all device work of fixed shapes in held memory, so a CUDA graph records it
 nothing.
 """
 
+import operator
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import torch
 from sglang.kernels.ops.attention.trtllm_mha_page_table import build_trtllm_mha_page_table
+from sglang.srt.configs.model_config import is_deepseek_v4
 from sglang.srt.mem_cache.kv.alloc.id_space import IdSpaceKind
 from sglang.srt.model_executor.forward_batch_info import ForwardBatch
 from sglang.srt.runtime_context import get_parallel, get_spec
 from torch import Tensor
 
+from attngen._layer.compression import PackedRows
 from attngen.integrations._serving.interface import require_members, require_parameters
 from attngen.integrations._serving.planning import blank
 from attngen.integrations.sglang.memory import Buffers
@@ -29,17 +32,6 @@ require_parameters(
 )
 
 
-class PackedKeys(NamedTuple):
-    """The indexer's keys for a batch of prompts, laid end to end, and each query's range of them."""
-
-    offsets: Tensor
-    total: int
-    longest: int
-    sequences: Tensor
-    starts: Tensor
-    ends: Tensor
-
-
 class Step(NamedTuple):
     page_table: Tensor
     kv_lens: Tensor
@@ -52,14 +44,17 @@ class Step(NamedTuple):
     encoder_lens: Tensor | None = None
     draft_level: int = 0
     prompts: int = 0  # the requests with more tokens than a decode or its drafts have
+    longest: int = 0  # of a batch of prompts, with their cached tokens
     # What a kind of attention adds for its layers.
     shared_prefixes: Tensor | None = None
     tree: Tensor | None = None
     key_ranges: Tensor | None = None
     schedule: Tensor | None = None
     cu_seqlens_k: Tensor | None = None
-    packed_keys: PackedKeys | None = None
+    packed_keys: PackedRows | None = None
     own_slots: Tensor | None = None
+    key_blocks: tuple[Tensor, int] | None = None  # each token's lists, and the blocks' size
+    of_model: Any = None
 
 
 class StepBuilder:
@@ -70,13 +65,15 @@ class StepBuilder:
         self._page_size: int = runner.page_size * get_parallel().attn_dcp_size
         self._slots: Tensor = runner.req_to_token_pool.req_to_token
         self._width = -(-self._slots.shape[1] // self._page_size)
-        self._has_window_pool = runner.token_to_kv_pool.layer_router.routes_to(IdSpaceKind.SLIDING_WINDOW)
+        self._has_window_pool = is_deepseek_v4(runner.model_config.hf_config) or (
+            runner.token_to_kv_pool.layer_router.routes_to(IdSpaceKind.SLIDING_WINDOW)
+        )
         self._decode_len: int = get_spec().speculative_num_draft_tokens or 1
 
     def build(self, batch: ForwardBatch) -> Step:
         buffers, mode = self._buffers, batch.forward_mode
         kv_lens = row_lens = buffers.copy("kv_lens", batch.seq_lens)
-        prompts = 0
+        prompts = longest = 0
         if mode.is_decode():
             queries, offsets = 1, buffers.numbers("queries", len(kv_lens) + 1)
         elif mode.is_target_verify():
@@ -87,6 +84,10 @@ class StepBuilder:
             queries = max([1, *batch.extend_seq_lens_cpu])
             prompts = sum(length > self._decode_len for length in batch.extend_seq_lens_cpu)
             offsets = buffers.offsets("queries", batch.extend_seq_lens)
+            if mode.is_extend_without_speculative() and batch.extend_prefix_lens_cpu is not None:
+                longest = max(
+                    map(operator.add, batch.extend_prefix_lens_cpu, batch.extend_seq_lens_cpu), default=0
+                )
         encoder_lens = None
         if batch.encoder_lens is not None:
             encoder_lens = buffers.copy("encoder_lens", batch.encoder_lens)
@@ -94,7 +95,15 @@ class StepBuilder:
         table, window_table = self._tables(batch.req_pool_indices, row_lens)
         window_slots = self._in_window_pool("window slots", batch.out_cache_loc)
         return Step(
-            table, kv_lens, offsets, queries, window_table, window_slots, encoder_lens, prompts=prompts
+            table,
+            kv_lens,
+            offsets,
+            queries,
+            window_table,
+            window_slots,
+            encoder_lens,
+            prompts=prompts,
+            longest=longest,
         )
 
     def build_drafts(self, batch: ForwardBatch, branches: int, depth: int) -> list[Step]:

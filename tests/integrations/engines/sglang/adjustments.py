@@ -28,10 +28,10 @@ def do_without_compiled_packages():
     # The checkpoint's experts give 0 too. SGLang's form of them in PyTorch cannot be captured in a graph.
     for experts in (gpt_oss.GptOssSparseMoeBlock, qwen2_moe.Qwen2MoeSparseMoeBlock):
         experts.forward = lambda block, x, *args, **options: torch.zeros_like(x)
-    # DeepSeek drafts for itself with its whole model, and not with a further layer that has experts.
+    # DeepSeek-V3 drafts for itself with its whole model, and not with a further layer that has experts.
     as_draft = ModelConfig._config_draft_model
     ModelConfig._config_draft_model = lambda config: (
-        "qwen" in config.hf_config.model_type and as_draft(config)
+        config.hf_config.model_type.startswith(("qwen", "deepseek_v4")) and as_draft(config)
     )
     whisper.load_audio = np.load
     # Around Qwen's attention layers, PyTorch's operators are quicker than compiling the fused ones.

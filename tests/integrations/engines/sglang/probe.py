@@ -194,7 +194,7 @@ def install():
     for module, names in [
         (attngen, ["attention", "paged_attention", "append_kv"]),
         (attngen.mla, ["decode", "sparse"]),
-        (attngen.indexer, ["select", "paged_select"]),
+        (attngen.indexer, ["select", "paged_select", "block_maxima"]),
         (attngen.linear, ["causal_conv", "delta_rule", "mamba2", "gated_norm"]),
         (attngen.buffers, ["copy_batch"]),
     ]:

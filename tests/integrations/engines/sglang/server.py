@@ -15,13 +15,14 @@ from sglang.srt.managers.io_struct import EmbeddingReqInput
 from sglang.srt.plugins import load_plugins
 from sglang.srt.server_args import ServerArgs
 from tests.integrations.engines import processes
-from tests.integrations.engines.sglang import adjustments
+from tests.integrations.engines.sglang import adjustments, sparse_parts
 
 load_plugins()
 IS_LOADED_UNASKED = "attngen" in sys.modules
 
 # SGLang's workers are forked from this process or import this module anew, so these hold in them too.
 adjustments.do_without_compiled_packages()
+sparse_parts.adjust()
 
 from tests.integrations.engines.sglang import probe  # noqa: E402
 
@@ -70,6 +71,7 @@ def embed(engine, prompts):
 
 def run_case(arguments, rounds, variables):
     os.environ.update(variables)
+    sparse_parts.adjust()
     probe.CALLS.touch()
     probe.TRITON_KERNELS.touch()
     if arguments["skip_tokenizer_init"]:

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import transformers
 from tests.integrations.engines import processes
-from tests.integrations.engines.sglang import cases, hybrids
+from tests.integrations.engines.sglang import cases, hybrids, sparse_cases
 from tests.support import real_model
 
 pytestmark = pytest.mark.engine
@@ -34,6 +34,7 @@ DECLINED = {
     ),
     "wide convolution": (hybrids.Hybrid("nemotron_h", config={"conv_kernel": 5}), "attngen cannot serve"),
 }
+SPARSE = "deepseek_v4", "minimax_m3"
 QUESTIONS = ["What is the capital of France?", "Count from one to ten."]
 TOKENS = 7
 
@@ -68,6 +69,8 @@ def replies(tmp_path_factory, library_dir):
     for name, case in linear.items():
         requests[name] = hybrids.request_for(case, folder / "models" / name, "cpu")
         requests[name] |= {"rounds": []} if name in DECLINED else {}
+    for name in SPARSE:
+        requests[name] = sparse_cases.request_for(sparse_cases.CASES[name], folder / "models" / name, "cpu")
     with contextlib.suppress(pytest.skip.Exception):  # which its own test does
         requests["trained"] = ask_trained_model(folder / "models/trained")
     return cases.run(requests, folder, "cpu")
@@ -81,6 +84,11 @@ def test_answers_match_transformers(replies, name):
 @pytest.mark.parametrize("name", hybrids.CASES)
 def test_hybrid_models_match_transformers(replies, name):
     hybrids.check(hybrids.CASES[name], replies[name], "cpu")
+
+
+@pytest.mark.parametrize("name", SPARSE)
+def test_sparse_models_match_transformers(replies, name):
+    sparse_cases.check(sparse_cases.CASES[name], replies[name], "cpu")
 
 
 def test_prompts_and_decode_steps_share_a_call_of_a_linear_layer(replies):

@@ -1,0 +1,1 @@
+"""Models for which SGLang has back ends of their own."""
