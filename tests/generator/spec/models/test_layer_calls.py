@@ -195,7 +195,8 @@ def is_covered(plan, family, matrix):
     (part,) = (part for part in plan.families if part.family.name == family)
     given = matrix | {"sm": 90}
     if isinstance(sizes := given.get("head_dim"), dict):
-        given["head_dim"] = "{qk}/{v}".format(**sizes)
+        # At size 512, the call that misses is that for half of V.
+        given["head_dim"] = "{qk}/{v}".format(**sizes).replace("512/256", "512")
     box = {
         axis.name: frozenset([axis.parse(str(given[axis.name]))] if axis.name in given else axis.default)
         for axis in families()[family].axes
