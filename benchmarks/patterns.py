@@ -14,6 +14,7 @@ Pattern = tuple[dict[str, Any], Tensor]
 _BLOCK = 128
 _CHUNK = 2048
 _DOCUMENT = 1000
+_PASSAGE = 64
 
 
 def quarter_of_blocks(heads: int, tokens: int) -> Pattern:
@@ -44,6 +45,22 @@ def dense_bias(heads: int, tokens: int) -> Pattern:
 def t5_bias(heads: int, tokens: int) -> Pattern:
     table = attngen.t5_bias(inputs.normal(32, heads), max_distance=128, bidirectional=True)
     return {"distance_bias": table}, _same_run(tokens, tokens)
+
+
+def block_merits(batch: int, queries: int, kv_heads: int, keys: int, block_size: int) -> Tensor:
+    """Scores [batch, queries, kv_heads, blocks] for a query's choice of blocks, shaped like an indexer's.
+
+    The first block, the query's own and the one before it always win. Of the others, some are liked by all
+    queries, some by a run of neighbours, and some by one query alone.
+    """
+    blocks = torch.arange(keys // block_size, device=inputs.DEVICE)
+    positions = torch.arange(keys - queries, keys, device=inputs.DEVICE)
+    merits = torch.zeros(batch, queries, kv_heads, len(blocks), device=inputs.DEVICE)
+    for run, weight in ((queries, 1.0), (_PASSAGE, 1.0), (1, 0.5)):
+        liking = torch.randn(batch, -(-queries // run), kv_heads, len(blocks), device=inputs.DEVICE)
+        merits += weight * liking.repeat_interleave(run, 1)[:, :queries]
+    behind = (positions[:, None] // block_size - blocks)[:, None]
+    return merits.masked_fill((blocks == 0) | (behind <= 1), torch.inf).masked_fill(behind < 0, -torch.inf)
 
 
 def _same_run(tokens: int, length: int) -> Tensor:

@@ -17,15 +17,14 @@ from benchmarks.timing import Call
 PYTORCH_BACKENDS = {"cudnn": SDPBackend.CUDNN_ATTENTION, "fa2": SDPBackend.FLASH_ATTENTION}
 
 
-def pytorch(name: str, q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Call:
+def pytorch(name: str, q: Tensor, k: Tensor, v: Tensor, causal: bool, bias: Tensor | None = None) -> Call:
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))
     grouped = q.shape[1] != k.shape[1]
 
     def call() -> Tensor:
         with sdpa_kernel(PYTORCH_BACKENDS[name]):
-            return F.scaled_dot_product_attention(q, k, v, is_causal=causal, enable_gqa=grouped).transpose(
-                1, 2
-            )
+            out = F.scaled_dot_product_attention(q, k, v, bias, is_causal=causal, enable_gqa=grouped)
+        return out.transpose(1, 2)
 
     return call
 

@@ -21,6 +21,8 @@ TITLES = {
     "fa2": "FlashAttention-2",
     "fa3": "FlashAttention-3",
     "fa3_cascade": "FlashAttention-3 in two passes",
+    "sageattention": "SageAttention 2",
+    "fastvideo": "FastVideo",
     "vllm_fa3": "vLLM's FlashAttention-3",
     "cudnn": "cuDNN",
     "deep_gemm": "DeepGEMM",

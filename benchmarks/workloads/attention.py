@@ -91,6 +91,55 @@ def patterned(pattern: str, **arguments: Any) -> Workload:
     return Workload(calls, flops=4 * batch * heads * dim * pairs, same_results=False)
 
 
+def unmasked(batch: int, tokens: int, *, heads: int, dim: int, keys: int | None = None) -> Workload:
+    q = inputs.normal(batch, tokens, heads, dim)
+    k, v = inputs.normal(2, batch, keys or tokens, heads, dim)
+    others = {
+        "fa3": partial(peers.fa3_prefill, q, k, v, {"causal": False}),
+        "cudnn": partial(peers.pytorch, "cudnn", q, k, v, causal=False),
+    }
+    call = partial(attngen.attention, q, k, v)
+    return Workload({"attngen": call}, dict(others), flops=4 * q.numel() * k.shape[1])
+
+
+def sage(**shape: Any) -> Workload:
+    """Quantising is part of the call."""
+    (q, k, v), flops = _inputs_and_flops(**shape)
+
+    def call() -> Any:
+        q_codes, k_codes, v_codes, scales = attngen.sage_quantize(q, k, v, smooth_k=True)
+        return attngen.attention(q_codes, k_codes, v_codes, sage=scales)
+
+    return Workload({"attngen": call}, flops=flops)
+
+
+def block_sparse(block: int, one_in: int, **shape: Any) -> Workload:
+    """Each head and row of blocks keeps its own random share."""
+    (q, k, v), flops = _inputs_and_flops(**shape)
+    count = q.shape[1] // block
+    kept = torch.rand(1, q.shape[2], count, count, device=q.device).argsort() < count // one_in
+    call = partial(attngen.attention, q, k, v, mask=attngen.Mask.from_blocks(kept, (block, block)))
+    return Workload({"attngen": call}, flops=flops // one_in)
+
+
+def biased(**shape: Any) -> Workload:
+    """The batch shares a bias for each head."""
+    (q, k, v), flops = _inputs_and_flops(**shape)
+    bias = inputs.normal(1, q.shape[2], q.shape[1], q.shape[1])
+    cudnn = partial(peers.pytorch, "cudnn", q, k, v, causal=False, bias=bias)
+    return Workload({"attngen": partial(attngen.attention, q, k, v, bias=bias)}, {"cudnn": cudnn}, flops)
+
+
+def bit_masked(**shape: Any) -> Workload:
+    """All heads share a mask of random bits. Hidden pairs count as work, as no kernel can skip them."""
+    (q, k, v), flops = _inputs_and_flops(**shape)
+    visible = torch.rand(1, 1, q.shape[1], q.shape[1], device=q.device) < 0.5
+    bias = torch.zeros_like(visible, dtype=q.dtype).masked_fill(~visible, -torch.inf)
+    cudnn = partial(peers.pytorch, "cudnn", q, k, v, causal=False, bias=bias)
+    call = partial(attngen.attention, q, k, v, mask=attngen.Mask.from_bool(visible))
+    return Workload({"attngen": call}, {"cudnn": cudnn}, flops)
+
+
 def paged(
     batch: int,
     keys: int,
@@ -114,7 +163,9 @@ def paged(
     return replace(workload, bytes=sum(lengths) * stored.bytes_per_token)
 
 
-def listed(block_size: int, blocks: int, *, by_query: bool = False, **arguments: Any) -> Workload:
+def listed(
+    block_size: int, blocks: int, *, by_query: bool = False, overlapping: bool = False, **arguments: Any
+) -> Workload:
     """Each KV head attends `blocks` random blocks of keys, against attending all."""
     plain = paged(**arguments).ours["attngen"]
     assert isinstance(plain, partial)
@@ -122,7 +173,11 @@ def listed(block_size: int, blocks: int, *, by_query: bool = False, **arguments:
     (batch, queries, heads, dim), kv_heads = q.shape, k_cache.shape[2]
     leading = (batch, queries) if by_query else (batch,)
     in_prefix = (arguments["keys"] - queries + 1) // block_size  # so that no listed key is masked
-    lists = torch.rand(*leading, kv_heads, in_prefix, device=q.device).topk(blocks).indices.int()
+    if overlapping:
+        merits = patterns.block_merits(batch, queries, kv_heads, arguments["keys"], block_size)
+    else:
+        merits = torch.rand(*leading, kv_heads, in_prefix, device=q.device)
+    lists = merits.topk(blocks).indices.int()
     options = {"query_key_blocks" if by_query else "key_blocks": lists, "key_block_size": block_size}
     workload = Workload({"attngen": partial(plain, **options), "plain": plain}, same_results=False)
     if queries > _MOST_DRAFTS:
@@ -203,6 +258,10 @@ def append(
 
     call = partial(attngen.append_kv, k, v, *stored.arguments(), **options)
     return Workload({"attngen": call, "copy": copy}, bytes=moved)
+
+
+def _inputs_and_flops(batch: int, tokens: int, heads: int, dim: int) -> tuple[Tensor, int]:
+    return inputs.normal(3, batch, tokens, heads, dim), 4 * batch * tokens * tokens * heads * dim
 
 
 def _causal_pairs(queries: int, keys: int) -> int:

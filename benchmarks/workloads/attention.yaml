@@ -206,6 +206,92 @@ rows:
     with: &g5 {<<: *p1, heads: 16, kv_heads: 16, dim: 64, causal: false, pattern: dense_bias}
   G6: {about: "T5's bias, 4 prompts of 4K, head size 64, 16/16 heads", workload: patterned, with: {<<: *g5, pattern: t5_bias}}
 
+  # Encoders, images and video. SageAttention and FastVideo's sparse kernel are only recorded, never run.
+  Y-size-96-prefill:
+    about: 4 prompts of 4K, head size 96, 32/32 heads
+    workload: prefill
+    with: {batch: 4, tokens: 4096, kv_heads: 32, dim: 96}
+    recorded: {fa3: 714.6}
+    floor: 1.00
+    target: 1.08
+  Y-vision-72:
+    about: 8 images of 4K tokens, 16 heads of size 72
+    workload: unmasked
+    with: &vision {batch: 8, tokens: 4096, heads: 16, dim: 72}
+    recorded: {fa3: 1447.4}
+    floor: 1.08
+    target: 1.20
+  Y-vision-80:
+    about: 8 images of 4K tokens, 16 heads of size 80
+    workload: unmasked
+    with: {<<: *vision, dim: 80}
+    recorded: {fa3: 1434.3}
+    floor: 1.10
+    target: 1.22
+  Y-encoder:
+    about: 256 ragged texts of up to 512, 12 heads of size 64
+    workload: prefill
+    with: {batch: 256, tokens: 512, ragged: true, heads: 12, kv_heads: 12, dim: 64, causal: false}
+    recorded: {fa3: 121.7}
+    floor: 1.28
+    target: 1.80
+  Y-encoder-32:
+    about: 128 texts of 256, 12 heads of size 32
+    workload: unmasked
+    with: {batch: 128, tokens: 256, heads: 12, dim: 32}
+    recorded: {cudnn: 78.5}
+    floor: 1.00
+    target: 1.25
+  Y-video:
+    about: A video of 32,760 tokens, 12 heads
+    workload: unmasked
+    with: &video {batch: 1, tokens: 32760, heads: 12, dim: 128}
+    recorded: {fa3: 8664.5}
+    floor: 1.00
+    target: 1.04
+  Y-video-cross:
+    about: A video of 32,760 tokens over 512 keys, 12 heads
+    workload: unmasked
+    with: {<<: *video, keys: 512}
+    recorded: {fa3: 180.8}
+    floor: 1.05
+    target: 1.15
+  Y-video-sage:
+    about: A video of 32,760 tokens, 12 heads, Sage with its quantising
+    workload: sage
+    with: *video
+    recorded: {sageattention: 8050.4}
+    floor: 1.00
+    target: 1.15
+  Y-sparse-128:
+    about: An eighth of the 128 x 128 blocks of 32K tokens, 12 heads
+    workload: block_sparse
+    with: &sparse {<<: *video, tokens: 32768, block: 128, one_in: 8}
+    recorded: {fastvideo: 1601.1}
+    floor: 1.30
+    target: 1.42
+  Y-sparse-64:
+    about: An eighth of the 64 x 64 blocks of 32K tokens, 12 heads
+    workload: block_sparse
+    with: {<<: *sparse, block: 64}
+    recorded: {fastvideo: 1591.9}
+    floor: 0.95
+    target: 1.10
+  Y-dense-bias:
+    about: Dense bias, 4 texts of 4K, 16 heads of size 64
+    workload: biased
+    with: {batch: 4, tokens: 4096, heads: 16, dim: 64}
+    recorded: {cudnn: 1078.5}
+    floor: 1.00
+    target: 1.30
+  Y-dense-mask:
+    about: Mask of random bits, 2 texts of 8K, 16 heads
+    workload: bit_masked
+    with: {batch: 2, tokens: 8192, heads: 16, dim: 128}
+    recorded: {cudnn: 3217.7}
+    floor: 1.50
+    target: 1.90
+
   # Lists of key blocks against attending every key.
   L1:
     about: 64 listed blocks of 64, decode of 16 requests of 32K keys
@@ -217,6 +303,14 @@ rows:
     about: 16 listed blocks of 64 a query, 2 chunks of 2K over 16K keys, 32/2 heads
     workload: listed
     with: {<<: *v4, kv_heads: 2, block_size: 64, blocks: 16, by_query: true}
+  L5:
+    about: 16 listed blocks of 128 a query, 2 chunks of 2K over 16K keys, 64/4 heads
+    workload: listed
+    with: &l5 {<<: *v4, heads: 64, kv_heads: 4, block_size: 128, blocks: 16, by_query: true}
+  L6:
+    about: 16 blocks of 128 a query, from lists that overlap, 2 chunks of 2K over 16K keys, 64/4 heads
+    workload: listed
+    with: {<<: *l5, overlapping: true}
 
   # Head size 512 against size 256 with twice the heads.
   W1:
