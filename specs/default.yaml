@@ -36,6 +36,7 @@ prefill:
       custom_mask: [false, true]
       bias: [false, true]
       distance_bias: [false, true]
+      token_sinks: [false, true]
     specialize:
       - {sm: 90, kv_dtype: same, head_dim: 128, alibi: false, softcapping: false, custom_mask: true}
       - {sm: 90, kv_dtype: same, head_dim: 512, alibi: false, softcapping: false}

@@ -24,6 +24,7 @@ prefill:
       custom_mask: [false, true]
       bias: [false, true]
       distance_bias: [false, true]
+      token_sinks: [false, true]
       fast_fp8: [false, true]
     specialize:
       - {kv_dtype: same, alibi: false, softcapping: false, head_dim: 128, chunks: true}
@@ -40,6 +41,7 @@ prefill:
       custom_mask: false
       bias: false
       distance_bias: false
+      token_sinks: false
     specialize:
       - {kv_dtype: same, alibi: false, softcapping: false}
       - {kv_dtype: same, alibi: true, softcapping: false, head_dim: 128}

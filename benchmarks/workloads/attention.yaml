@@ -311,6 +311,7 @@ rows:
     about: 16 blocks of 128 a query, from lists that overlap, 2 chunks of 2K over 16K keys, 64/4 heads
     workload: listed
     with: {<<: *l5, overlapping: true}
+  L7: {about: "512 listed blocks of 4, 2 chunks of 2K over 16K keys", workload: listed, with: {<<: *v4, block_size: 4, blocks: 512}}
 
   # Head size 512 against size 256 with twice the heads.
   W1:

@@ -139,7 +139,10 @@ void read_scores(const Arguments& in, Problem& p) {
                    : in.params.has_window_right ? lesser(in.window_right, kUnbounded)
                                                 : kUnbounded;
   p.alibi_slopes = in.alibi_slopes.by_head();
-  p.sinks = in.sinks.by_head();
+  if (in.sinks.ndim() > 1)
+    p.token_sinks = in.sinks.rows(p.cu_seqlens_q);
+  else
+    p.sinks = in.sinks.by_head();
   p.batch_invariant = in.batch_invariant;
 }
 
@@ -200,8 +203,8 @@ Problem check(const Arguments& in) {
   if (in.cache_indirection) check_beams(in.cache_indirection, p);
   check_ring(in.kept_tokens, in.ring_size, p);
   check_precision(in, p);
-  check_patterns(in, p);
   if (in.params.variant) p.variant = check_variant(in.params.variant, p, in.read);
+  check_patterns(in, p);
   check_known_lengths(p);
   return p;
 }

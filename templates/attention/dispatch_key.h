@@ -23,6 +23,12 @@ inline bool has_sage_scales(const Problem& problem) {
   return problem.q_token_scales.data || problem.k_token_scales.data || problem.v_channel_scales;
 }
 
+// Whether an option goes by the position of each key, other than by bounding the visible ones.
+inline bool has_rules_by_key(const Problem& problem) {
+  return problem.alibi_slopes.data || problem.tree_mask.data || problem.mask.blocks.data ||
+         problem.bias.data || problem.query_bias.data || problem.distance_bias.data || problem.variant.number;
+}
+
 // The call's value on each axis that the prefill and decode families share.
 template <class Key>
 Key dispatch_key(const Problem& problem) {
@@ -43,8 +49,9 @@ Key dispatch_key(const Problem& problem) {
   key.chunks = problem.chunk.value;
   key.key_ranges = problem.key_ranges.data;
   key.custom_mask = problem.mask.blocks.data;
-  key.bias = problem.bias.data;
+  key.bias = problem.bias.data || problem.query_bias.data;
   key.distance_bias = problem.distance_bias.data;
+  key.token_sinks = problem.token_sinks.data;
   key.fast_fp8 = problem.fast_fp8;
   key.skip_softmax =
       problem.skipping.prefill_factor || problem.skipping.decode_factor || problem.skipping.counts;

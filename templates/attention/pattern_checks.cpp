@@ -1,11 +1,12 @@
 #include <climits>
 
 #include "attention/checks.h"
+#include "attention/dispatch_key.h"
 
 namespace attngen::attention {
 namespace {
 
-constexpr int kStepKeys = 16;
+constexpr int kStepKeys = 16, kLeastBlockKeys = 4;
 
 // A size that no sequence reaches acts like any larger one.
 Divisor divisor_of(int size) { return Divisor::of(lesser(size, kUnbounded)); }
@@ -35,10 +36,20 @@ void read_custom_mask(const Arguments& in, Problem& p) {
   p.key_limit.lower_to(int64_t{32} * p.mask.bits.columns, Demand::mask_keys);
 }
 
-void check_bias(const Tensor& bias, const Tensor& q, Problem& p) {
+void check_bias_dtype(const Tensor& bias, const Tensor& q, Problem& p) {
   is_8_bit(p.dtype) ? bias.require_dtype({ATTNGEN_FP32}) : bias.require_dtype({q.dtype(), ATTNGEN_FP32});
-  p.bias = by_token(bias);
   p.bias_is_fp32 = bias.dtype() == ATTNGEN_FP32;
+}
+
+void check_query_bias(const Tensor& bias, const Tensor& q, Problem& p) {
+  check_bias_dtype(bias, q, p);
+  p.query_bias = bias.rows(p.cu_seqlens_q);
+  p.query_bias_extent = lesser(bias.size(-1), kUnbounded);
+}
+
+void check_bias(const Tensor& bias, const Tensor& q, Problem& p) {
+  check_bias_dtype(bias, q, p);
+  p.bias = by_token(bias);
   p.query_limit.lower_to(p.bias.rows, Demand::bias_queries);
   if (p.bias.columns != 1) p.key_limit.lower_to(p.bias.columns, Demand::bias_keys);
 }
@@ -48,17 +59,18 @@ DistanceBias checked_distances(const Tensor& table) {
   return {table.data<float>(), table.stride(0), table.size(1) / 2};
 }
 
-KeyBlocks checked_key_blocks(const Arguments& in) {
+KeyBlocks checked_key_blocks(const Arguments& in, const Problem& p) {
   const bool by_query = bool(in.query_key_blocks);
   const Tensor& lists = by_query ? in.query_key_blocks : in.key_blocks;
   const int size = in.key_block_size, length = in.size.blocks;
-  require(size > 0 && size % kStepKeys == 0, "key_block_size must be a positive multiple of ", kStepKeys,
-          ", got ", size);
+  require(size > 0 && size % kLeastBlockKeys == 0, "key_block_size must be a positive multiple of ",
+          kLeastBlockKeys, ", got ", size);
   require(int64_t{greater(length, 1)} * size < kUnbounded, lists.name(),
           " must list fewer than 2^29 keys, got ", length, " blocks of ", size, kLimit);
   const Rows rows = by_query ? lists.rows(bool(in.cu_seqlens_q))
                              : Rows{lists.data(), lists.byte_stride(0), 0, lists.byte_stride(1)};
-  return {rows, length, Divisor::of(size / kStepKeys), by_query};
+  const uint8_t step_blocks = kStepKeys % size == 0 && !has_rules_by_key(p) ? kStepKeys / size : 1;
+  return {rows, length, Divisor::of(ceil_div(size, kStepKeys)), by_query, step_blocks, Divisor::of(size)};
 }
 
 }  // namespace
@@ -68,8 +80,9 @@ void check_patterns(const Arguments& in, Problem& p) {
   if (in.key_ranges) p.key_ranges = token_rows(in.key_ranges, p);
   if (in.mask_blocks) read_custom_mask(in, p);
   if (in.bias) check_bias(in.bias, in.q, p);
+  if (in.query_distance_bias) check_query_bias(in.query_distance_bias, in.q, p);
   if (in.distance_bias) p.distance_bias = checked_distances(in.distance_bias);
-  if (in.key_blocks || in.query_key_blocks) p.key_blocks = checked_key_blocks(in);
+  if (in.key_blocks || in.query_key_blocks) p.key_blocks = checked_key_blocks(in, p);
 }
 
 }  // namespace attngen::attention

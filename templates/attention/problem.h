@@ -36,8 +36,10 @@ struct DistanceBias {
 struct KeyBlocks {
   Rows lists;  // by KV head; indexed as q is if `per_query`, else by sequence alone
   int length;
-  Divisor steps;  // a block's size over 16
+  Divisor steps;  // of 16 keys that a block takes in the decode kernel
   bool per_query;
+  uint8_t step_blocks;  // more than 1 where small blocks share such a step
+  Divisor size;
 };
 
 // A scale for each head and block of tokens. Blocks run along the tensor's token axis, across ragged
@@ -135,6 +137,10 @@ struct Problem {
   VariantArguments variant;
   Alarm alarm;
   IndexTable shared_prefixes;  // see shared/groups.h
+
+  Rows token_sinks;  // indexed as q is, in place of `sinks`
+  Rows query_bias;   // likewise, in place of `bias`; column d is for the key d before the query
+  int query_bias_extent;
 };
 
 }  // namespace attngen::attention

@@ -64,7 +64,7 @@ _SkipFactor = Annotated[
 _UNLIKE_IN_A_GROUP = (
     *("kv_starts", "alibi_slopes", "batch_invariant", "cache_indirection", "kept_tokens", "ring_size"),
     *("chunk_size", "key_ranges", "mask_blocks", "bias", "distance_bias", "key_blocks", "query_key_blocks"),
-    *("variant_name", "skip_prefill_factor", "skip_decode_factor"),
+    *("query_distance_bias", "variant_name", "skip_prefill_factor", "skip_decode_factor"),
 )
 
 
@@ -165,7 +165,7 @@ class Attention(Operation, name="attention"):
         Int("keeps keys up to p + window_right", least=0, tells_none=True, label="window's right side"),
     ] = None
     alibi_slopes: Annotated[Tensor | None, In(("heads", "batch heads"), FLOATS)] = None
-    sinks: Annotated[Tensor | None, In("heads", FLOATS)] = None
+    sinks: Annotated[Tensor | None, In(("heads", "... heads"), FLOATS)] = None
     batch_invariant: Annotated[bool, Flag()] = False
 
     k_scale: Annotated[Tensor | None, In(_BY_KV_HEAD, FLOATS, "with a page table or an 8-bit q")] = None
@@ -215,7 +215,7 @@ class Attention(Operation, name="attention"):
     query_key_blocks: Annotated[
         Tensor | None, indices("... kv_heads|1 blocks", "or a list for each query")
     ] = None
-    key_block_size: Annotated[int | None, Int("a multiple of 16", least=0)] = None
+    key_block_size: Annotated[int | None, Int("a multiple of 4", least=0)] = None
 
     own_variant: Annotated[Variant | None, Nested(prefix="variant_", by_hand=True, c_name="variant")] = None
 
@@ -253,6 +253,11 @@ class Attention(Operation, name="attention"):
         Tensor | None, indices("batch 2", "from attngen_find_shared_prefixes; it changes only the speed")
     ] = None
 
+    query_distance_bias: Annotated[
+        Tensor | None,
+        In("... heads ~extent", REAL, "as bias; adds column p - j, where there is one", aligned=ELEMENT),
+    ] = None
+
     packed_kv_heads: Annotated[int, Int(only_in="binding", label="kv_heads")] = 0  # 0: an axis of 3
 
     adapter = "attention/packed.h"
@@ -272,7 +277,8 @@ class Attention(Operation, name="attention"):
         *needs("tree_mask", "causal", what="causal attention"),
         *needs("kept_tokens ring_size", "window_left", what="a window with a left side"),
         *excludes("ring_size", "kv_starts"),
-        *excludes("key_ranges distance_bias variant_name", "tree_mask"),
+        *excludes("key_ranges distance_bias query_distance_bias variant_name", "tree_mask"),
+        *excludes("query_distance_bias", "bias"),
         *excludes("key_ranges key_blocks query_key_blocks", "ring_size", "kept_tokens"),
         *excludes("key_blocks query_key_blocks", "key_ranges"),
         *excludes("key_blocks", "query_key_blocks"),

@@ -53,6 +53,7 @@ AXES = (
     bulky_flag("custom_mask"),
     bulky_flag("bias"),
     bulky_flag("distance_bias"),
+    bulky_flag("token_sinks"),
     flag("fast_fp8"),
     flag("skip_softmax", rare=True, compiled=True),  # it changes the order of loads and steps
 )
@@ -104,6 +105,7 @@ RULES = (
         "distance_bias excludes tree_mask, which goes by depth",
         {"distance_bias": [True], "tree_mask": [True]},
     ),
+    Rule("token_sinks take the place of sinks", {"token_sinks": [True], "sinks": [True]}),
 )
 
 

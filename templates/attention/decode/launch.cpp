@@ -63,9 +63,10 @@ int rows_of(const Problem& problem, int tokens) {
   return (problem.key_blocks.per_query ? 1 : tokens) * group_of(problem);
 }
 
-const Kernel* choose_kernel(const Problem& problem, const Target& target, int tokens) {
+const Kernel* choose_kernel(const Problem& problem, Target target, int tokens) {
   Key key = attention::dispatch_key<Key>(problem);
   key.key_blocks = problem.key_blocks.lists.data;
+  if (key.key_blocks) target.backend = Backend::any;
   const bool wide = rows_of(problem, tokens) > kNarrowRows && !problem.batch_invariant;
   key.rows = wide ? kWideRows : kNarrowRows;
   if (const Kernel* kernel = find_kernel(key, target)) return kernel;

@@ -181,13 +181,14 @@ class Block {
   }
 
   DEVICE attention::KeySpan span(const Tile& tile, int step) const {
-    return has_key_list() ? listed_span(problem_.key_blocks, tile, step) : tile.keys.span(step, kStepKeys);
+    return has_key_list() ? listed_span(problem_.key_blocks, tile, step, ptx::lane() % kStepKeys)
+                          : tile.keys.span(step, kStepKeys);
   }
 
   DEVICE KeyPlace locate_step(const Tile& tile, int step, Tile& shared_tile) const {
     const attention::KeySpan keys = span(tile, step);
     const int column = ptx::lane() % kStepKeys;
-    if ((has_key_list() || has_custom_mask()) && keys.end == 0) return skipped();
+    if ((has_key_list() || has_custom_mask()) && __all_sync(ptx::kAllLanes, keys.end == 0)) return skipped();
     if (has_custom_mask()) {
       const attention::Query query = tile.query(ptx::lane() % Config::kRows);
       const attention::MaskSummary summary =
@@ -240,7 +241,11 @@ class Block {
       keys(tile, stage).add_scores(scores, queries, place);
       if constexpr (kSquadWarps > 1) add_up_shares(scores[0]);
     });
-    rows.apply_rules([&] { return span(tile, step); }, tile.keys.needs_mask(step) || has_custom_mask());
+    rows.apply_masks([&](const auto& rules) {
+      if (has_key_list() && problem_.key_blocks.step_blocks > 1) return mask_of_blocks<Config>(rules, step);
+      return rules.mask_of_step([&] { return span(tile, step); },
+                                tile.keys.needs_mask(step) || has_custom_mask());
+    });
     if (!rows.is_negligible(skipper)) {
       // P = softmax(S)
       if (Config::kSkipsSoftmax) values(tile, stage).start(place);

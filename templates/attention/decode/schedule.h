@@ -65,7 +65,9 @@ HOST_DEVICE int row_tiles_for(const Problem& problem, const Schedule& schedule, 
 }
 
 HOST_DEVICE int listed_steps(const attention::KeyBlocks& blocks) {
-  return greater(blocks.length * blocks.steps.value, 1);
+  return greater(blocks.step_blocks > 1 ? ceil_div(blocks.length * blocks.size.value, kStepKeys)
+                                        : blocks.length * blocks.steps.value,
+                 1);
 }
 
 template <class Config>
@@ -132,17 +134,6 @@ HOST_DEVICE void narrow_for_key_list(const Problem& problem, const Schedule& sch
 HOST_DEVICE const int32_t* key_list(const attention::KeyBlocks& blocks, const Tile& tile) {
   const int token = blocks.per_query ? tile.sequence.q_first + tile.sequence.q_rows - 1 : 0;
   return reinterpret_cast<const int32_t*>(blocks.lists.at(tile.sequence.index, token, tile.kv_head));
-}
-
-// The keys of a step along the tile's list; none if the entry is to be skipped.
-HOST_DEVICE attention::KeySpan listed_span(const attention::KeyBlocks& blocks, const Tile& tile, int step) {
-  if (blocks.length == 0) return {};
-  const int32_t* list = key_list(blocks, tile);
-  const int64_t first =
-      (int64_t{list[blocks.steps.quotient(step)]} * blocks.steps.value + blocks.steps.remainder(step)) *
-      kStepKeys;
-  if (first + kStepKeys <= tile.keys.begin || first >= tile.keys.end) return {};
-  return {int(first), tile.keys.end};
 }
 
 template <class Config>

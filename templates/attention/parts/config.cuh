@@ -34,7 +34,7 @@ struct CommonConfig {
   // What changes the scores:
   static constexpr Option kSoftcapping = Spec::softcapping;     // cap * tanh(S / cap)
   static constexpr Option kAlibi = Spec::alibi;                 // a slope for each head, times the distance
-  static constexpr Option kBias = Spec::bias;                   // a matrix
+  static constexpr Option kBias = Spec::bias;                   // a matrix, or a row by query and distance
   static constexpr Option kDistanceBias = Spec::distance_bias;  // a table by head and distance
 
   // What masks them, besides causality and the window, which every kernel has:
@@ -46,6 +46,7 @@ struct CommonConfig {
 
   // The softmax and the results:
   static constexpr Option kSinks = Spec::sinks;                   // a logit for each head joins the row's sum
+  static constexpr Option kTokenSinks = Spec::token_sinks;        // or one for each token and head
   static constexpr Option kFastFp8 = Spec::fast_fp8;              // e4m3 weights need no exponential
   static constexpr bool kSkipsSoftmax = Spec::skip_softmax;       // steps of negligible weight are left out
   static constexpr Option kReturnSoftmax = Spec::return_softmax;  // the LSE, or the maximum and sum

@@ -26,8 +26,12 @@ class OutputRow {
     if (!tile.is_real(query)) total = {ATTNGEN_MINUS_INFINITY, 0};
     saw_keys_ = total.sum != 0;
     float share = 1;
-    if (enabled(Config::kSinks, problem.sinks.data)) {
-      const float sink = problem.sinks.at(0, query.head) * kLog2E, max = fmaxf(total.max, sink);
+    const bool has_own_sink = enabled(Config::kTokenSinks, problem.token_sinks.data) && tile.is_real(query);
+    if (has_own_sink || enabled(Config::kSinks, problem.sinks.data)) {
+      const float logit = has_own_sink
+                              ? *reinterpret_cast<const float*>(tile.address(problem.token_sinks, query))
+                              : problem.sinks.at(0, query.head);
+      const float sink = logit * kLog2E, max = fmaxf(total.max, sink);
       share = rescale_factor(total.max, max);
       total = {max, total.sum * share + (sink == ATTNGEN_MINUS_INFINITY ? 0.f : rescale_factor(sink, max))};
     }

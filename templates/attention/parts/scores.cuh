@@ -2,6 +2,7 @@
 // mask.
 #pragma once
 
+#include "attention/parts/biases.cuh"
 #include "attention/parts/descaling.cuh"
 #include "attention/parts/visibility.cuh"
 #include "attention/variant/apply.cuh"
@@ -37,14 +38,10 @@ class ScoreRules {
     }
     if constexpr (Variant::kExists)
       variant_.start(problem, tile.sequence, band_.query(0), band_.query(1), in_nats() ? 1.f : unit());
-    if (!alibi()) return;
-    UNROLL
-    for (int half = 0; half < 2; ++half) {
-      slope_[half] =
-          problem.alibi_slopes.at(tile.sequence.index, band_.query(half).head) * ptx::reciprocal(unit());
-      position_[half] = band_.position(half);
-    }
+    if (kHoldsAlibi && alibi()) alibi_ = find_alibi();
   }
+
+  DEVICE const Band<Config, kKeys>& band() const { return band_; }
 
   DEVICE float to_log2(int half = 0) const {
     return unit_has_query_scale() ? to_log2_ * query_scale_[half] : to_log2_;
@@ -68,12 +65,13 @@ class ScoreRules {
            problem_.window_right == 0;
   }
   DEVICE void fill_with_alibi(Scores& scores, KeySpan span) const {
+    const Alibi rows = alibi_of_rows();
     UNROLL
     for (int half = 0; half < 2; ++half) {
-      const float first = float(band_.key_of(span, 0) - position_[half]) * slope_[half];
+      const float first = float(band_.key_of(span, 0) - rows.position[half]) * rows.slope[half];
       UNROLL
       for (int slot = 0; slot < kSlots; ++slot)
-        scores[fragment::element(half, slot)] = fmaf(fragment::column(0, slot), slope_[half], first);
+        scores[fragment::element(half, slot)] = fmaf(fragment::column(0, slot), rows.slope[half], first);
     }
   }
 
@@ -89,16 +87,17 @@ class ScoreRules {
     }
     if constexpr (Config::kAlibi != Option::off) {
       if (alibi() && !has_alibi) {
+        const Alibi rows = alibi_of_rows();
         if constexpr (Config::kTreeMask == Option::off) {
-          add_alibi(scores, mask.span);
+          add_alibi(scores, mask.span, rows);
         } else {
-          (mask.is_masked && band_.in_tree()) ? add_alibi_by_depth(scores, mask.span)
-                                              : add_alibi(scores, mask.span);
+          (mask.is_masked && band_.in_tree()) ? add_alibi_by_depth(scores, mask.span, rows)
+                                              : add_alibi(scores, mask.span, rows);
         }
       }
     }
     if constexpr (Config::kBias != Option::off || Config::kDistanceBias != Option::off) {
-      if (in_nats()) add_biases(scores, mask.span);
+      if (in_nats()) add_biases(scores, mask);
     }
     if constexpr (Variant::kExists)
       variant_.apply(problem_, band_.tile.sequence, scores, band_.key_of(mask.span, 0));
@@ -126,14 +125,34 @@ class ScoreRules {
  private:
   using Variant = VariantRules<Config>;
 
+  struct Alibi {
+    float slope[2];
+    int position[2];
+  };
+  // Biases take the registers that would hold it through a tile.
+  static constexpr bool kHoldsAlibi = Config::kBias == Option::off;
+
+  DEVICE Alibi find_alibi() const {
+    Alibi rows;
+    UNROLL
+    for (int half = 0; half < 2; ++half) {
+      rows.slope[half] = problem_.alibi_slopes.at(band_.tile.sequence.index, band_.query(half).head) *
+                         ptx::reciprocal(unit());
+      rows.position[half] = band_.position(half);
+    }
+    return rows;
+  }
+  DEVICE Alibi alibi_of_rows() const { return kHoldsAlibi ? alibi_ : find_alibi(); }
+
   DEVICE bool softcapping() const { return enabled(Config::kSoftcapping, problem_.softcap != 0); }
   DEVICE bool alibi() const { return enabled(Config::kAlibi, problem_.alibi_slopes.data); }
-  DEVICE bool dense_bias() const { return enabled(Config::kBias, problem_.bias.data); }
+  DEVICE bool dense_bias() const {
+    return enabled(Config::kBias, problem_.bias.data || problem_.query_bias.data);
+  }
   DEVICE bool distance_bias() const { return enabled(Config::kDistanceBias, problem_.distance_bias.data); }
 
   // A score after softcapping, in nats.
   DEVICE float unit() const { return softcapping() ? problem_.softcap : band_.tile.scale; }
-  // A bias may be as large as a float can be, so it is the scores that change their unit.
   DEVICE bool in_nats() const { return dense_bias() || distance_bias(); }
   DEVICE bool adds_to_scores() const { return alibi() || in_nats() || Variant::kExists; }
   DEVICE bool unit_has_query_scale() const { return kUnitByRow && !softcapping() && !adds_to_scores(); }
@@ -150,26 +169,26 @@ class ScoreRules {
     return mask;
   }
 
-  DEVICE void add_alibi(Scores& scores, KeySpan span) const {
+  DEVICE void add_alibi(Scores& scores, KeySpan span, const Alibi& rows) const {
     UNROLL
     for (int half = 0; half < 2; ++half) {
-      const float distance = position_[half] - band_.key_of(span, 0);
+      const float distance = rows.position[half] - band_.key_of(span, 0);
       UNROLL
       for (int slot = 0; slot < kSlots; ++slot) {
         float& score = scores[fragment::element(half, slot)];
-        score = fmaf(fabsf(distance - fragment::column(0, slot)), -slope_[half], score);
+        score = fmaf(fabsf(distance - fragment::column(0, slot)), -rows.slope[half], score);
       }
     }
   }
 
   // A key's position is the number of keys before it on the row's path.
-  DEVICE void add_alibi_by_depth(Scores& scores, KeySpan span) const {
+  DEVICE void add_alibi_by_depth(Scores& scores, KeySpan span, const Alibi& rows) const {
     UNROLL
     for (int half = 0; half < 2; ++half) {
       const Ancestors path = band_.ancestors(half);
       const int first = span.first - band_.tile.sequence.prefix(), token = band_.query(half).token;
-      int behind =
-          position_[half] - span.first + (first > 0 ? first - path.count_before(lesser(first, token)) : 0);
+      int behind = rows.position[half] - span.first +
+                   (first > 0 ? first - path.count_before(lesser(first, token)) : 0);
       UNROLL
       for (int column = 0; column < kKeys; column += 32) {
         const uint32_t on_path = path.thirty_two_from(first + column, problem_.tree_words);
@@ -179,70 +198,24 @@ class ScoreRules {
         for (int slot = column / 4; slot < lesser(column / 4 + 8, kSlots); ++slot) {
           const int between = __popc(aligned & ((1u << (fragment::column(3, slot) - column)) - 1));
           float& score = scores[fragment::element(half, slot)];
-          score = fmaf(float(between - behind), slope_[half], score);
+          score = fmaf(float(between - behind), rows.slope[half], score);
         }
         behind -= __popc(on_path);
       }
     }
   }
 
-  DEVICE void add_biases(Scores& scores, KeySpan span) const {
-    const float to_nats = unit();
-    UNROLL
-    for (float& score : scores) score *= to_nats;
-    if (span.end <= span.first) return;
-    UNROLL
-    for (int half = 0; half < 2; ++half) {
-      if (dense_bias()) add_dense_bias(scores, half, span);
-      if (distance_bias()) add_distance_bias(scores, half, span);
-    }
-  }
-
-  DEVICE void add_dense_bias(Scores& scores, int half, KeySpan span) const {
-    const Query query = band_.query(half);
-    const char* row = problem_.bias.row<char>(band_.tile.sequence.index, query.head, query.token);
-    const int first = band_.key_of(span, 0), columns = row ? problem_.bias.columns - first : 0;
-    const auto add = [&](const auto* values, auto to_float) {
-      if (row && problem_.bias.columns == 1) {
-        const float bias = to_float(__ldg(values - first));
-        UNROLL
-        for (int slot = 0; slot < kSlots; ++slot) scores[fragment::element(half, slot)] += bias;
-        return;
-      }
-      // Prefill's next step is the one before; a quad's four lanes spread over its share of this row.
-      const int ahead = span.first - kKeys + ptx::lane() % 4 * (kKeys / 4) - first;
-      if (span.first >= kKeys && ahead < columns && row) ptx::prefetch_to_l2(values + ahead);
-      UNROLL
-      for (int slot = 0; slot < kSlots; ++slot) {
-        const int column = fragment::column(0, slot);
-        if (column < columns) scores[fragment::element(half, slot)] += to_float(__ldg(values + column));
-      }
-    };
-    if (Config::kIs8Bit || problem_.bias_is_fp32) {
-      add(reinterpret_cast<const float*>(row) + first, [](float x) { return x; });
-    } else {
-      add(reinterpret_cast<const uint16_t*>(row) + first,
-          [](uint16_t x) { return ptx::unpack<Config::kDtype>(x).x; });
-    }
-  }
-
-  DEVICE void add_distance_bias(Scores& scores, int half, KeySpan span) const {
-    const DistanceBias& table = problem_.distance_bias;
-    const Query query = band_.query(half);
-    const float* middle = table.data + query.head * table.head_stride + table.reach;
-    const int first = band_.key_of(span, 0) - band_.tile.sequence.prefix() - query.token;
-    UNROLL
-    for (int slot = 0; slot < kSlots; ++slot) {
-      const int distance = clamp(first + fragment::column(0, slot), -table.reach, table.reach);
-      scores[fragment::element(half, slot)] += __ldg(middle + distance);
-    }
+  DEVICE void add_biases(Scores& scores, const StepMask& mask) const {
+    const Biases<Config, kKeys> biases(band_, mask.span);
+    if (dense_bias()) biases.add_rows(scores, unit());
+    if (distance_bias()) biases.add_table(scores, dense_bias() ? 1.f : unit());
   }
 
   const Problem& problem_;
   Band<Config, kKeys> band_;
   float to_log2_, to_tanh_;
-  float query_scale_[2], slope_[2];
-  int position_[2];
+  float query_scale_[2];
+  Alibi alibi_;
   Variant variant_;
 };
 

@@ -39,10 +39,14 @@ class WarpRows {
 
   template <class SpanOfStep>
   DEVICE void apply_rules(SpanOfStep span_of_step, bool needs_mask) {
+    apply_masks([&](const auto& rules) { return rules.mask_of_step(span_of_step, needs_mask); });
+  }
+
+  // The same, for a caller that makes each band's StepMask itself.
+  template <class MaskOf>
+  DEVICE void apply_masks(MaskOf mask_of) {
     UNROLL
-    for (int band = 0; band < kBands; ++band) {
-      rules_[band].apply(scores_[band], rules_[band].mask_of_step(span_of_step, needs_mask));
-    }
+    for (int band = 0; band < kBands; ++band) rules_[band].apply(scores_[band], mask_of(rules_[band]));
   }
 
   DEVICE bool is_negligible(Skipper<kBands>& skipper) const {

@@ -32,7 +32,7 @@ inline TensorMap row_map(const Problem& problem, const Rows& rows, int units, in
 
 // A warp's 16 rows must make a box.
 inline bool has_plain_output(const Problem& problem, int packed_heads) {
-  return !problem.lse.data && !problem.stats.data && !problem.sinks.data &&
+  return !problem.lse.data && !problem.stats.data && !problem.sinks.data && !problem.token_sinks.data &&
          problem.output_format == attention::OutputFormat::same &&
          (16 % packed_heads == 0 || packed_heads % 16 == 0);
 }

@@ -34,7 +34,7 @@ Problem of_groups(Problem problem, int most_tokens) {
   problem.cu_seqlens_q = &kRagged;
   problem.q_lens = nullptr;
   problem.window_left = problem.window_right = attention::kUnbounded;
-  problem.tree_mask = {};
+  problem.tree_mask = problem.token_sinks = {};
   problem.output_format = attention::OutputFormat::same;
   problem.unused_rows = {};
   return problem;

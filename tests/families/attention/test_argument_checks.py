@@ -56,6 +56,7 @@ NVFP4 = caches(64, FP4) | {
 MASK = attngen.Mask(octets(1, 1, 7, 7), (16, 16), ints(1, 1, 100, 4))
 RANGES = {"key_ranges": ints(2, 100, 2)}
 LISTS = {"key_blocks": ints(2, 2, 3), "key_block_size": 32}
+QUERY_BIAS = {"query_distance_bias": tensor(2, 100, 8, 9)}
 QUERY_LISTS = {"query_key_blocks": ints(2, 100, 1, 3), "key_block_size": 32}
 
 
@@ -114,7 +115,7 @@ DENSE_REFUSALS = [
         {"alibi_slopes": floats(3, 8)},
     ),
     ("alibi_slopes must be float32, got bfloat16", {"alibi_slopes": tensor(8)}),
-    ("sinks must have shape [heads] = [8], got [2, 8]", {"sinks": floats(2, 8)}),
+    ("[heads] = [8] or [batch, tokens, heads] = [2, 100, 8], got [2, 8]", {"sinks": floats(2, 8)}),
     ("return_softmax must be 'lse', 'stats' or None, got True", {"return_softmax": True}),
     ("backend must be 'blackwell', 'hopper', 'portable' or None, got 'ampere'", {"backend": "ampere"}),
     ("chunk_size must be at least 0, got -1", {"chunk_size": -1}),
@@ -193,14 +194,15 @@ PAGED_REFUSALS = [
         for option in (RANGES, LISTS, QUERY_LISTS)
         for name in ("ring_size", "kept_tokens")
     ),
+    ("query_distance_bias and bias exclude each other", QUERY_BIAS | {"bias": tensor(1, 1, 1, 1)}),
+    ("query_distance_bias must have shape", {"query_distance_bias": tensor(2, 100, 4, 9)}),
+    ("query_distance_bias must be", {"query_distance_bias": tensor(2, 100, 8, 9, dtype=torch.float16)}),
+    ("sinks must have shape", {"sinks": tensor(2, 99, 8, dtype=torch.float32)}),
     ("key_blocks and key_ranges exclude each other", LISTS | RANGES),
     ("key_blocks and query_key_blocks exclude each other", LISTS | QUERY_LISTS),
     ("key_block_size needs key_blocks or query_key_blocks", {"key_block_size": 16}),
     ("key_block_size must be at least 0, got -16", LISTS | {"key_block_size": -16}),
-    *(
-        ("key_block_size must be a positive multiple of 16", LISTS | {"key_block_size": n})
-        for n in (None, 24)
-    ),
+    *(("key_block_size must be a positive multiple of 4", LISTS | {"key_block_size": n}) for n in (None, 6)),
     ("key_blocks must list fewer than 2^29 keys, got 3 blocks", LISTS | {"key_block_size": 1 << 28}),
     ("[batch, kv_heads | 1, blocks] = [2, 2, any], got [2, 8, 3]", LISTS | {"key_blocks": ints(2, 8, 3)}),
     ("key_blocks must be int32, got int64", LISTS | {"key_blocks": tensor(2, 2, 3, dtype=torch.int64)}),

@@ -203,17 +203,41 @@ def test_indices_count_within_each_sequence_of_a_ragged_batch():
         torch.testing.assert_close(rows, wanted[0])
 
 
+@pytest.mark.parametrize("lengths", LENGTHS)
+@pytest.mark.parametrize("extent", [0, 7, 100])
+def test_a_bias_for_each_query_and_distance(lengths, extent):
+    q, k, v = inputs(*lengths)
+    tables = randn(*q.shape[:-1], extent)
+    wanted = expected(
+        q, k, v, bias=lambda b, h, i, p, j: tables[b, i, h, p - j] if 0 <= p - j < extent else 0
+    )
+    torch.testing.assert_close(attngen.attention(q, k, v, query_distance_bias=tables), wanted)
+
+
+def test_a_token_s_own_sink_takes_its_share_and_is_not_in_use_in_padding():
+    q, k, v = inputs(9, 20)
+    sinks = randn(*q.shape[:-1])
+    sinks[1, 6:] = math.nan
+    options = {"causal": True, "q_lens": ints([9, 6]), "kv_lens": ints([0, 20]), "return_softmax": "lse"}
+    plain, plain_lse = attngen.attention(q, k, v, **options)
+    out, lse = attngen.attention(q, k, v, sinks=sinks, **options)
+    sinks[1, 6:] = -math.inf
+    torch.testing.assert_close(out, plain * (plain_lse - sinks).sigmoid().nan_to_num()[..., None])
+    torch.testing.assert_close(lse, plain_lse.logaddexp(sinks.float()))
+
+
 @pytest.mark.parametrize("per_query", [False, True])
 @pytest.mark.parametrize("list_heads", [1, KV_HEADS])
-def test_only_listed_blocks_are_read(per_query, list_heads):
+@pytest.mark.parametrize("size", [4, 16])
+def test_only_listed_blocks_are_read(per_query, list_heads, size):
     q, k, v = inputs(3, 150)
     lists = (torch.rand(BATCH, 3 if per_query else 1, list_heads, 14).argsort()[..., :3] - 2).int()
     whole = lists.expand(BATCH, 3, KV_HEADS, 3)
     option = {"query_key_blocks": lists} if per_query else {"key_blocks": lists[:, 0]}
-    cache = paged(k, v, lambda b, h, j: j // 16 in whole[b, :, h])
-    out = attngen.paged_attention(q, *cache, causal=True, key_block_size=16, **option)
+    cache = paged(k, v, lambda b, h, j: j // size in whole[b, :, h])
+    out = attngen.paged_attention(q, *cache, causal=True, key_block_size=size, **option)
     torch.testing.assert_close(
-        out, expected(q, k, v, lambda b, h, i, p, j: j <= p and j // 16 in whole[b, i, h // 2])
+        out, expected(q, k, v, lambda b, h, i, p, j: j <= p and j // size in whole[b, i, h // 2])
     )
 
 
@@ -260,7 +284,7 @@ BLOCKS = torch.ones(1, 1, 1, 1, dtype=torch.uint8)
         ("key_blocks and key_ranges", LISTS | RANGES),
         ("key_blocks and ring_size", LISTS | {"ring_size": 16, "window": (4, 0)}),
         ("key_blocks and query_key_blocks", LISTS | {"query_key_blocks": ints([[[[0]]]] * BATCH)}),
-        ("key_block_size must be a positive multiple of 16, got 8", LISTS | {"key_block_size": 8}),
+        ("key_block_size must be a positive multiple of 4, got 6", LISTS | {"key_block_size": 6}),
         ("key_block_size needs", {"key_block_size": 16}),
         ("key_blocks lists block 1 twice", LISTS | {"key_blocks": ints([[[1, 0, 1]]] * BATCH)}),
     ],

@@ -101,12 +101,15 @@ def test_every_kernel_meets_each_head_ratio_and_empty_sequences(kernels):
 
 
 def test_a_kernel_meets_each_of_its_patterns_alone(kernels):
-    fields = ("chunk_size", "key_ranges", "mask", "bias", "distance_reach", "key_lists")
+    fields = ("chunk_size", "key_ranges", "mask", "bias", "distance_reach", "token_sinks", "key_lists")
     field_of = dict(zip(PATTERNS, fields, strict=True))
     patterned = [kernel for kernel in kernels if any(example["bias"] for example in kernel["examples"])]
     for kernel in patterned[:: max(1, len(patterned) // 2)]:
         cases = [call.case for call in pattern_calls(kernel, "cpu")]
-        given = {tuple(field for field in fields if getattr(case, field) is not None) for case in cases}
+        given = {
+            tuple(field for field in fields if getattr(case, field) is not getattr(CASE, field))
+            for case in cases
+        }
         served = {
             (field_of[name],) for example in kernel["examples"] for name in PATTERNS if example.get(name)
         }

@@ -55,6 +55,7 @@ def attention(
     mask: Mask | None = None,
     bias: Tensor | None = None,
     distance_bias: Tensor | None = None,
+    query_distance_bias: Tensor | None = None,
     variant: BoundVariant | None = None,
     cu_seqlens_q: Tensor | None = None,
     cu_seqlens_k: Tensor | None = None,
@@ -96,7 +97,7 @@ def attention(
         window: `(left, right)` keeps keys from p - left to p + right. A side of None is open.
         softcap: Turns a score s into softcap * tanh(s / softcap).
         alibi_slopes: float32 `[heads]` or `[batch, heads]`. Adds -slope * |p - j| to the score of key j.
-        sinks: float32 `[heads]`. A logit that joins each row's softmax, with no value.
+        sinks: float32 `[heads]` or `[..., heads]`. A logit that joins each row's softmax, with no value.
         chunk_size: Keeps the keys j of p's own chunk, where j // chunk_size == p // chunk_size.
         key_ranges: `[..., 2]`, a (begin, end) for each query token. It also sees those keys, whatever
             `causal`, `window` and `chunk_size` say.
@@ -104,6 +105,7 @@ def attention(
         bias: `[batch | 1, heads | 1, tokens | 1, keys | 1]` in float32, or in q's dtype if that has 16
             bits. Added to the scores.
         distance_bias: float32 `[heads, 2 * R + 1]`. Adds column R + clamp(j - p, -R, R). See `t5_bias`.
+        query_distance_bias: `[..., heads, E]`, in place of `bias`. Adds column p - j, where 0 <= p - j < E.
         variant: A `Variant` of the spec, called with its arguments. It acts on the biased scores.
         cu_seqlens_q: `[batch + 1]` offsets of ragged queries. Rows outside them are 0, but are left
             as they are in `out`.
@@ -158,6 +160,7 @@ class Options(TypedDict, total=False):
     mask: Mask | None
     bias: Tensor | None
     distance_bias: Tensor | None
+    query_distance_bias: Tensor | None
     variant: BoundVariant | None
     max_seqlen_q: int | None
     q_lens: Tensor | None

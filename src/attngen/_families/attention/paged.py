@@ -62,6 +62,7 @@ def paged_attention(
     mask: Mask | None = None,
     bias: Tensor | None = None,
     distance_bias: Tensor | None = None,
+    query_distance_bias: Tensor | None = None,
     variant: BoundVariant | None = None,
     cu_seqlens_q: Tensor | None = None,
     max_seqlen_q: int | None = None,
@@ -116,7 +117,7 @@ def paged_attention(
         key_blocks: `[batch, kv_heads | 1, n]`. The distinct blocks of keys to attend, in any order. No other
             is read. Entries that are negative, or past the length, are skipped.
         query_key_blocks: In its place, `[..., kv_heads | 1, n]`: a list for each query token.
-        key_block_size: The keys in a block of those lists: a multiple of 16.
+        key_block_size: The keys in a block of those lists: a multiple of 4.
         shared_prefixes: From `find_shared_prefixes`. It changes the speed, and results only by rounding.
 
     The other options, the result and the errors are those of `attention`.

@@ -14,7 +14,7 @@ class Consumer : public Warpgroup<Config> {
   using Warpgroup<Config>::Warpgroup;
 
   DEVICE void run() {
-    this->for_each_tile([&](const Work<Config>& work) {
+    this->for_each_tile([&](const Work<Config>& work) __attribute__((always_inline)) {
       attend(work);
       if (!kChains) finish(work);
     });

@@ -85,11 +85,27 @@ def test_a_distance_bias_counts_from_the_query_and_clamps(device, backend, queri
     assert_close(found, shares({KEYS - 2: 0.75, KEYS - 1: 0.25}), rtol=2**-7, atol=0)
 
 
-def test_each_kv_head_attends_its_own_blocks(device, queries):
-    lists = indices([[[3, -1, 0], [9, 2, -5]]], device)
-    found = weights(queries, device, causal=True, key_blocks=lists, key_block_size=32)
-    assert found[:4].equal(equal_shares(range(32), range(96, 128))[:4])
-    assert found[4:].equal(equal_shares(range(64, 96))[:4])
+def test_a_query_s_own_bias_counts_back_from_it_and_then_is_zero(device, backend, queries):
+    tables = torch.zeros(1, queries, 8, KEYS - 1, device=device)
+    tables[:, -1] = -math.inf
+    tables[:, -1, :, 2] = math.log(3)
+    found = weights(queries, device, causal=True, query_distance_bias=tables, backend=backend)
+    assert_close(found, shares({KEYS - 3: 0.75, 0: 0.25}), rtol=2**-7, atol=0)
+
+
+def test_each_token_has_its_own_sink(device, backend, queries):
+    sinks = torch.full((1, queries, 8), 50.0, device=device)
+    sinks[:, -1] = math.log(KEYS)
+    found = weights(queries, device, causal=True, sinks=sinks, backend=backend)
+    assert_close(found, equal_shares(range(KEYS)) / 2, rtol=2**-7, atol=0)
+
+
+@pytest.mark.parametrize("size", [4, 8, 32])
+def test_each_kv_head_attends_its_own_blocks(device, backend, queries, size):
+    lists = indices([[[3, -1, 0], [99, 2, -5]]], device)
+    found = weights(queries, device, causal=True, key_blocks=lists, key_block_size=size, backend=backend)
+    assert found[:4].equal(equal_shares(range(size), range(3 * size, 4 * size))[:4])
+    assert found[4:].equal(equal_shares(range(2 * size, 3 * size))[:4])
 
 
 @pytest.mark.parametrize("window", [None, (100, 0)], ids=["causal", "window"])

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from attngen._families.attention.reference.evaluate import grouped_product, pieces, softmax
+from attngen._families.attention.reference.evaluate import grouped_product, pieces, sinks_of, softmax
 from attngen._families.attention.reference.problem import Problem
 
 _E4M3_ROUNDING = 2**-4  # the largest relative error; its root mean square is 0.42 of this
@@ -30,7 +30,7 @@ def allowance(problem: Problem, rounds_weights: bool) -> Allowance:
         return result
     weight_error = _FAST_WEIGHTS if problem.fast_fp8 else _E4M3_ROUNDING
     for group, rows, scores, v in pieces(problem.without_skipping(), torch.float32):
-        weights, _, total = softmax(scores, problem.sinks)
+        weights, _, total = softmax(scores, sinks_of(problem, rows))
         size = grouped_product(weights, v).abs()
         if factor:
             least = _THRESHOLD_SLACK * min(factor / group.kv_len, 1) / total[..., None].clamp(min=1)

@@ -55,6 +55,7 @@ class Case:
     softcap: float | None = None
     alibi: str | None = None  # slopes by "head" or by "sequence" and head
     sinks: bool = False
+    token_sinks: bool = False
     cache_scales: str | None = None  # "one", or by "head" or by "sequence" and head
     tree_words: int = 0
     beams: int = 0
@@ -72,6 +73,8 @@ class Case:
     bits_axes: str = "bhq"
     bias: str | None = None  # its dtype: "same" or "fp32"
     bias_axes: str = "bhq"
+    aligned_bias: bool = False  # its rows start at multiples of 16 bytes
+    bias_extent: int | None = None  # makes it one by query and distance
     far_edges: bool = False  # the mask and the bias go on after the longest sequence has ended
     distance_reach: int | None = None
     key_lists: str | None = None  # one for each "sequence" or each "query"

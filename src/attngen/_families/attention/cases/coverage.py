@@ -23,23 +23,29 @@ _NO_PATTERNS = dict.fromkeys(PATTERNS, False)
 _NO_OTHER_OPTIONS = dict.fromkeys(
     ("alibi", "softcapping", "tree_mask", "beams", "ring", "quantized_output", "sage"), False
 )
-_FORMS = {"custom_mask": 3, "key_blocks": 2}  # of a pattern that has several, each with code of its own
+_FORMS = {
+    "custom_mask": 3,
+    "bias": 5,
+    "key_blocks": 4,
+}  # of a pattern that has several, each with code of its own
 _PAIRS = 4
 _WIDE_CASES = 3
 
 
 def verify(kernel: Kernel, device: torch.device | str) -> None:
-    def described(call: Call) -> tuple[str, Callable[[], None]]:
-        chosen = _chosen(call, kernel)
+    check_all(kernel["name"], (described(call, kernel) for call in calls_for(kernel, device)))
 
-        def check() -> None:
-            if kernel["name"] not in chosen:
-                raise Mismatch(f"{call.case}\n  is given to {', '.join(chosen)}")
-            verify_call(call)
 
-        return f"{call.case}\n  kernels: {', '.join(chosen)}", check
+def described(call: Call, kernel: Kernel) -> tuple[str, Callable[[], None]]:
+    """The check of a call that must reach the kernel, after the text that names it."""
+    chosen = _chosen(call, kernel)
 
-    check_all(kernel["name"], map(described, calls_for(kernel, device)))
+    def check() -> None:
+        if kernel["name"] not in chosen:
+            raise Mismatch(f"{call.case}\n  is given to {', '.join(chosen)}")
+        verify_call(call)
+
+    return f"{call.case}\n  kernels: {', '.join(chosen)}", check
 
 
 def calls_for(kernel: Kernel, device: torch.device | str) -> Iterator[Call]:

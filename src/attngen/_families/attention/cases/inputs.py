@@ -47,7 +47,7 @@ class Inputs:
         if case.sage:
             self.options["sage"] = sage_scales(case, queries, keys, self._random)
         self.options |= {name: value for name, value in self._score_options().items() if value is not None}
-        self.options |= Patterns(case, device).options()
+        self.options |= Patterns(case, queries, device).options()
 
     def _blank(self, dtype: torch.dtype, *shape: int) -> Tensor:
         spare = _SPARE_BYTES // dtype.itemsize if self._case.strided else 0

@@ -6,10 +6,20 @@ from typing import Any
 from attngen._core.verifying.decks import Decks
 from attngen._families.attention.cases.case import Case
 
-PATTERNS = ("chunks", "key_ranges", "custom_mask", "bias", "distance_bias", "key_blocks")
+PATTERNS = ("chunks", "key_ranges", "custom_mask", "bias", "distance_bias", "token_sinks", "key_blocks")
 
 _AXES = ("bhq", "bhq", "bq", "hq", "q", "bh", "b", "")
 _MASK_BLOCKS = ((1, 1), (128, 128), (16, 16), (7, 5), (64, 33), (3, 200), (1000, 48))
+_FINE_BLOCKS = ((64, 64), (128, 64), (64, 192))
+_BIASES: tuple[dict[str, Any], ...] = (
+    {"bias": "same", "aligned_bias": True},
+    {"bias": "same"},
+    {"bias": "fp32"},
+    {"bias": "same", "bias_extent": 150},
+    {"bias": "fp32", "bias_extent": 5},
+)
+_KEY_BLOCKS = (4, 8, 12, 16, 48, 128, 256)
+_MOST_DECODED_TOKENS = 127  # beyond which lists for each query may go to their own family
 _MOST_ENTRIES = 1 << 24
 _SMALL_BATCH = 8
 
@@ -25,17 +35,16 @@ def with_patterns(case: Case, variant: dict[str, Any], key_tile: int, decks: Dec
         options["mask_block"] = decks.deal("mask_block", _MASK_BLOCKS)
         options |= {name: _axes(case, decks, name) for name in ("mask_axes", "bits_axes")}
     if variant.get("bias"):
-        options |= {
-            "bias": decks.deal("bias", ("same", "fp32")),
-            "bias_axes": _axes(case, decks, "bias_axes"),
-        }
+        options |= decks.deal("bias", _BIASES) | {"bias_axes": _axes(case, decks, "bias_axes")}
+        if case.tree_words:
+            options["bias_extent"] = None
     if variant.get("custom_mask") or variant.get("bias"):
         options["far_edges"] = decks.deal("far_edges", (False, True))
     if variant.get("distance_bias"):
         options["distance_reach"] = decks.deal("distance_reach", (0, 3, 128, 5000))
     if variant.get("key_blocks"):
-        options |= _key_lists(case, variant["rows"], decks)
-    return case.but(**options)
+        options |= _key_lists(case, variant.get("rows"), decks)
+    return case.but(token_sinks=variant["token_sinks"], **options)
 
 
 def _axes(case: Case, decks: Decks, deck: str) -> str:
@@ -46,15 +55,18 @@ def _axes(case: Case, decks: Decks, deck: str) -> str:
     return axes
 
 
-def _key_lists(case: Case, tile_rows: int, decks: Decks) -> dict[str, Any]:
+def _key_lists(case: Case, decode_rows: int | None, decks: Decks) -> dict[str, Any]:
     options: dict[str, Any] = {
-        "key_lists": decks.deal("key_lists", ("sequence", "query")),
-        "key_block_size": decks.deal("key_block_size", (16, 32, 48, 256)),
+        "key_lists": decks.deal("key_lists", ("sequence", "query")) if decode_rows else "sequence",
+        "key_block_size": decks.deal("key_block_size", _KEY_BLOCKS),
         "lists_by_head": decks.deal("lists_by_head", (True, True, False)),
     }
-    by_query, is_wide = options["key_lists"] == "query", tile_rows > 16
-    if by_query and is_wide:  # a tile holds one token, so only a large group of heads makes it wide
+    if options["key_lists"] == "sequence":
+        return options
+    if decode_rows != 16:  # a tile holds one token, so only a large group of heads makes it wide
         options["heads"] = case.kv_heads * decks.deal("wide group", (17, 32, 40))
-    if (by_query or is_wide) and case.batch <= _SMALL_BATCH and decks.deal("many queries", (False, True)):
-        options["lengths"] = tuple((7 * queries, keys) for queries, keys in case.lengths)
+    if case.batch <= _SMALL_BATCH and decks.deal("many queries", (False, True)):
+        options["lengths"] = tuple(
+            (min(7 * queries, _MOST_DECODED_TOKENS), keys) for queries, keys in case.lengths
+        )
     return options

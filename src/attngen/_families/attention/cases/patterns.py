@@ -1,4 +1,4 @@
-"""Makes the custom masks and biases of a case."""
+"""Makes the custom masks, the biases and the sinks for each token of a case."""
 
 import math
 from typing import Any
@@ -8,23 +8,30 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from attngen._families.attention.cases.case import DTYPES, Case
+from attngen._families.attention.cases.placement import Placement
 from attngen._families.attention.mask import BY_BITS, HIDDEN, VISIBLE, WORD_BITS, Mask
 
 _REGION = 128  # tokens and keys that are all hidden, all visible or mixed, so that whole tiles are too
 _BIAS_SPREAD = 2.0
+_ALIGNED_COLUMNS = 8
 
 
 class Patterns:
-    def __init__(self, case: Case, device: torch.device) -> None:
-        self._case, self._device = case, device
+    def __init__(self, case: Case, queries: Placement, device: torch.device) -> None:
+        self._case, self._queries, self._device = case, queries, device
         self._random = torch.Generator(device).manual_seed(case.seed + 2)
 
     def options(self) -> dict[str, Any]:
         case, options = self._case, dict[str, Any]()
         if case.mask:
             options["mask"] = self._mask()
-        if case.bias:
+        if case.bias and case.bias_extent is not None:
+            tables = self._by_query(case.heads, case.bias_extent).to(self._bias_dtype)
+            options["query_distance_bias"] = _inset(tables, math.nan)
+        elif case.bias:
             options["bias"] = self._bias()
+        if case.token_sinks:
+            options["sinks"] = _inset(2 * self._by_query(case.heads), math.nan)
         if case.distance_reach is not None:
             options["distance_bias"] = _inset(
                 self._offsets(case.heads, 2 * case.distance_reach + 1), math.nan
@@ -69,9 +76,21 @@ class Patterns:
         if "b" in case.bias_axes:
             for sequence, (_, keys) in enumerate(case.lengths):
                 bias[sequence :: len(case.lengths), ..., keys:] = case.filler
-        return _inset(
-            bias.to(torch.float32 if case.bias == "fp32" or case.is_8_bit else DTYPES[case.dtype]), math.nan
-        )
+        bias, columns = bias.to(self._bias_dtype), bias.shape[-1]
+        if case.aligned_bias:
+            return pad(bias, (0, -columns % _ALIGNED_COLUMNS), value=math.nan)[..., :columns]
+        return _inset(bias, math.nan)
+
+    @property
+    def _bias_dtype(self) -> torch.dtype:
+        case = self._case
+        return torch.float32 if case.bias == "fp32" or case.is_8_bit else DTYPES[case.dtype]
+
+    def _by_query(self, *shape: int) -> Tensor:
+        """Rows of q that hold no query get the filler."""
+        values = torch.full((*self._queries.shape, *shape), self._case.filler, device=self._device)
+        values[self._queries.used] = self._offsets(len(self._queries.used[0]), *shape)
+        return values
 
     def _offsets(self, *shape: int) -> Tensor:
         values = _BIAS_SPREAD * torch.randn(shape, generator=self._random, device=self._device)

@@ -105,14 +105,15 @@ def _check_beams_and_ring(problem: Problem) -> None:
 
 
 def _check_patterns(problem: Problem) -> None:
-    if problem.bias is not None and problem.q.dtype not in _AT_LEAST_FLOAT32:
-        dtypes = _AT_LEAST_FLOAT32 if problem.has_8_bit_queries else (problem.q.dtype, torch.float32)
-        expect("bias", problem.bias, dtypes, problem.bias.shape)
+    for name in ("bias", "query_distance_bias"):
+        if (bias := getattr(problem, name)) is not None and problem.q.dtype not in _AT_LEAST_FLOAT32:
+            dtypes = _AT_LEAST_FLOAT32 if problem.has_8_bit_queries else (problem.q.dtype, torch.float32)
+            expect(name, bias, dtypes, bias.shape)
     if (table := problem.distance_bias) is not None and table.shape[1] % 2 == 0:
         raise ValueError(f"distance_bias must have an odd number of columns, got {table.shape[1]}")
     size = problem.key_block_size or 0
-    if (problem.key_blocks is not None or problem.query_key_blocks is not None) and (not size or size % 16):
-        raise ValueError(f"key_block_size must be a positive multiple of 16, got {size}")
+    if (problem.key_blocks is not None or problem.query_key_blocks is not None) and (not size or size % 4):
+        raise ValueError(f"key_block_size must be a positive multiple of 4, got {size}")
 
 
 def _check_8_bit_options(problem: Problem) -> None:

@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 
 from attngen._core.formats import dequantize
+from attngen._core.ragged_rows import unrolled
 from attngen._families.attention.mask import WORD_BITS
 from attngen._families.attention.reference import patterns, scales, skipping
 from attngen._families.attention.reference.key_blocks import keys_to_read, listed_blocks
 from attngen._families.attention.reference.problem import Problem
-from attngen._families.attention.reference.sequences import Group, groups, keys_in_use, locate
+from attngen._families.attention.reference.sequences import Group, groups, keys_in_use, locate, query_spans
 from attngen._families.attention.reference.variant import apply_variant
 
 _MOST_SCORES = 1 << 24  # held at once, unless one query alone has more
@@ -45,7 +46,7 @@ def evaluate(problem: Problem, dtype: torch.dtype) -> Evaluation:
     """Attends with every intermediate tensor held in `dtype`."""
     result = _without_keys(problem, problem.q.shape[:-2].numel(), dtype)
     for _, rows, scores, v in pieces(problem, dtype):
-        weights, maximum, total = softmax(scores, problem.sinks)
+        weights, maximum, total = softmax(scores, sinks_of(problem, rows))
         parts = grouped_product(weights.to(dtype), v), maximum, total
         for whole, part in zip(result, parts, strict=True):
             whole[rows] = part.transpose(1, 2)
@@ -86,8 +87,13 @@ def _wide(dtype: torch.dtype) -> torch.dtype:
 
 def _without_keys(problem: Problem, tokens: int, dtype: torch.dtype) -> Evaluation:
     maximum = problem.q.new_full((tokens, problem.heads), -math.inf, dtype=_wide(dtype))
-    if problem.sinks is not None:
+    if problem.sinks is not None and problem.sinks.ndim == 1:
         maximum[:] = problem.sinks
+    elif problem.sinks is not None:  # a padding token's own is not in use
+        spans = query_spans(problem)
+        sequences, indices = unrolled(spans.lengths)
+        rows = (spans.starts[sequences] + indices).to(maximum.device)
+        maximum[rows] = problem.sinks.flatten(0, -2)[rows].to(maximum.dtype)
     out = problem.q.new_zeros((tokens, problem.heads, problem.dim_v), dtype=dtype)
     return Evaluation(out, maximum, (maximum > -math.inf).to(maximum.dtype))
 
@@ -148,6 +154,9 @@ def _biased(
         biased = biased - scales.by_head(problem.alibi_slopes, group).to(wide) * ahead.abs()
     if problem.distance_bias is not None:
         biased = biased + patterns.by_distance(problem.distance_bias, ahead).to(wide)
+    if problem.query_distance_bias is not None:
+        rows = group.rows[:, queries]
+        biased = biased + patterns.by_query_and_distance(problem.query_distance_bias, rows, ahead).to(wide)
     if problem.bias is not None:
         biased = biased + patterns.of_bias(problem.bias, group, queries, keys).to(wide)
     return biased.to(scores.dtype)
@@ -188,12 +197,19 @@ def _positions(
     return prefix + own_depths, key_positions, in_prefix | on_path
 
 
+def sinks_of(problem: Problem, rows: Tensor) -> Tensor | None:
+    """They broadcast against [sequences, heads, queries]."""
+    if (sinks := problem.sinks) is None:
+        return None
+    return sinks[:, None] if sinks.ndim == 1 else sinks.flatten(0, -2)[rows].transpose(1, 2)
+
+
 def softmax(scores: Tensor, sinks: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
     """The weights, maximum and sum of each row. A sink is one more logit, whose value is zero."""
     wide = _wide(scores.dtype)
     sink = scores.new_full((*scores.shape[:-1], 1), -math.inf, dtype=wide)
     if sinks is not None:
-        sink[:] = sinks[:, None, None]
+        sink[:] = sinks[..., None]
     logits = torch.cat([scores.to(wide), sink], dim=-1)
     maximum = logits.amax(-1, keepdim=True)
     terms = (logits - maximum.masked_fill(maximum == -math.inf, 0)).exp()

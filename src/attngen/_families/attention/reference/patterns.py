@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from attngen._core.checks import LENGTH_LIMIT
 from attngen._families.attention.mask import BY_BITS, VISIBLE, WORD_BITS
@@ -33,6 +34,14 @@ def by_distance(table: Tensor, ahead: Tensor) -> Tensor:
     """`ahead` is [queries, keys]: how far each key lies after each query."""
     reach = table.shape[1] // 2
     return table[:, reach + ahead.clamp(-reach, reach)]
+
+
+def by_query_and_distance(tables: Tensor, rows: Tensor, ahead: Tensor) -> Tensor:
+    """`rows` is [sequences, queries], among all of q's tokens."""
+    extent = tables.shape[-1]
+    own = pad(tables.flatten(0, -3)[rows].transpose(1, 2), (0, 1))
+    columns = (-ahead).masked_fill((ahead > 0) | (ahead <= -extent), extent)
+    return own.gather(-1, columns.expand(*own.shape[:2], -1, -1))
 
 
 def of_bias(bias: Tensor, group: Group, queries: Tensor, keys: Tensor) -> Tensor:
