@@ -6,7 +6,7 @@ from attngen_generator.spec.models.config import Config
 from attngen_generator.spec.models.latent import INDEX_DIMS, Latent, indexer_obstacle
 from attngen_generator.spec.models.layer_kinds import COMPRESSED, SLIDING
 
-_COMPRESSED_ROW, _KEY_BLOCK_UNIT, _CANDIDATE_UNIT = 512, 16, 8
+_COMPRESSED_ROW, _KEY_BLOCK_UNIT, _CANDIDATE_UNIT = 512, 4, 8
 _HEAVY_RATIO = 128  # from which a layer attends all its compressed rows
 
 

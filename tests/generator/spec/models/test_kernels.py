@@ -149,7 +149,7 @@ def test_compressed_layers_get_pooling_and_sparse_mla(fields, formats, plan):
     [
         {
             "model_type": "minimax_m3",
-            "sparse_attention_config": {"sparse_attention_freq": [0, 1], "sparse_block_size": 128},
+            "sparse_attention_config": {"sparse_attention_freq": [0, 1], "sparse_block_size": 4},
         },
         {"model_type": "minimax_m3_vl_text", "layer_types": ["full_attention", "indexed_attention"]},
     ],
