@@ -115,7 +115,10 @@ DENSE_REFUSALS = [
         {"alibi_slopes": floats(3, 8)},
     ),
     ("alibi_slopes must be float32, got bfloat16", {"alibi_slopes": tensor(8)}),
-    ("[heads] = [8] or [batch, tokens, heads] = [2, 100, 8], got [2, 8]", {"sinks": floats(2, 8)}),
+    (
+        "sinks must have shape [heads] = [8] or shape [batch, tokens, heads] = [2, 100, 8]",
+        {"sinks": floats(2, 8)},
+    ),
     ("return_softmax must be 'lse', 'stats' or None, got True", {"return_softmax": True}),
     ("backend must be 'blackwell', 'hopper', 'portable' or None, got 'ampere'", {"backend": "ampere"}),
     ("chunk_size must be at least 0, got -1", {"chunk_size": -1}),
