@@ -92,6 +92,7 @@ nav:
           - SGLang: sglang.md
           - TensorRT-LLM's attention: tensorrt-llm.md
           - TensorRT-LLM's decoding: trtllm-decoding.md
+  - Train: training.md
   - Build:
       - Building: building.md
       - Specs: specs.md

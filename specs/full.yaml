@@ -4,7 +4,8 @@ version: 1
 prefill:
   - matrix: &everything
       dtype: [fp16, bf16, fp8, int8]
-      head_dim: [8, 16, 24, 32, 40, 48, 56, 64, 72, 80, 88, 96, 104, 112, 120, 128, 136, 144, 152, 160, 168, 176, 184,
+      head_dim: &every_size
+                [8, 16, 24, 32, 40, 48, 56, 64, 72, 80, 88, 96, 104, 112, 120, 128, 136, 144, 152, 160, 168, 176, 184,
                  192, 200, 208, 216, 224, 232, 240, 248, 256, 264, 272, 280, 288, 296, 304, 312, 320, 328, 336, 344,
                  352, 360, 368, 376, 384, 392, 400, 408, 416, 424, 432, 440, 448, 456, 464, 472, 480, 488, 496, 504,
                  512, {qk: 192, v: 128}]
@@ -69,6 +70,25 @@ prefill:
       skip_softmax: true
     specialize:
       - {kv_dtype: same, alibi: false, softcapping: false, head_dim: 128, skip_softmax: true}
+  - matrix:
+      <<: *everything
+      dropout: true
+
+backward:
+  - matrix: &gradients
+      dtype: [fp16, bf16]
+      head_dim: *every_size
+      alibi: [false, true]
+      softcapping: [false, true]
+      dropout: [false, true]
+    specialize: {alibi: false, softcapping: false}
+  - matrix:
+      <<: *gradients
+      key_ranges: [false, true]
+      custom_mask: [false, true]
+      bias: [false, true]
+      distance_bias: [false, true]
+bias_gradients: {matrix: {dtype: [fp16, bf16]}}
 
 decode:
   - matrix:

@@ -12,6 +12,7 @@ import attngen
 from benchmarks import inputs, patterns, peers
 from benchmarks.inputs import Cache
 from benchmarks.timing import Call
+from benchmarks.training import training_step as training_step
 from benchmarks.workloads import Workload
 
 _MOST_DRAFTS = 16  # calls with more queries a request are rated in FLOP/s, not in bytes/s

@@ -332,3 +332,32 @@ rows:
     workload: prefill
     with: {batch: 5, tokens: 128, kv_heads: 32, dim: 64}
     host_limit: 20
+  # Forward and backward together. FlashAttention-3 was in its default mode, whose gradients differ from run to run.
+  train-128:
+    about: 4 sequences of 4K, 32/8 heads
+    workload: training_step
+    with: {batch: 4, tokens: 4096, heads: 32, kv_heads: 8, dim: 128}
+    recorded: {fa3: 3439.6}
+    floor: 0.92
+    target: 1.08
+  train-128-full:
+    about: 2 sequences of 8K, no mask, 16/16 heads
+    workload: training_step
+    with: {batch: 2, tokens: 8192, heads: 16, kv_heads: 16, dim: 128, causal: false}
+    recorded: {fa3: 5690.7}
+    floor: 0.92
+    target: 1.03
+  train-64:
+    about: 4 sequences of 4K, head size 64, 32/32 heads
+    workload: training_step
+    with: {batch: 4, tokens: 4096, heads: 32, kv_heads: 32, dim: 64}
+    recorded: {fa3: 1944.9}
+    floor: 0.90
+    target: 1.05
+  train-256:
+    about: 2 sequences of 8K, head size 256, 16/8 heads
+    workload: training_step
+    with: {batch: 2, tokens: 8192, heads: 16, kv_heads: 8, dim: 256}
+    recorded: {fa3: 7347.7}
+    floor: 0.85
+    target: 1.05

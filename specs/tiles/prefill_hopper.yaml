@@ -8,6 +8,8 @@ tiles:
   - {when: {skip_softmax: true, head_dim: [64, 128]}, rows: 128, keys: 64, query_stages: 1, key_stages: 3}
   - {when: {skip_softmax: true, head_dim: 256, dtype: [fp16, bf16]}, rows: 64, keys: 48, query_stages: 1, key_stages: 3}
   - {when: {skip_softmax: true, head_dim: 512/256}, rows: 64, keys: 32, query_stages: 1, key_stages: 2}
+  # Dropout's hash leaves no registers for a third consumer.
+  - {when: {dropout: true, head_dim: 64}, rows: 128, keys: 128, query_stages: 2, key_stages: 2}
   # 8-bit kernels. Wide steps spread the fixed cost of each, but leave no registers for options.
   - when: &plain {dtype: &narrow [fp8, int8], head_dim: [64, 128], loader: tma, alibi: false, softcapping: false,
                   tree_mask: false, custom_mask: false, bias: false, distance_bias: false, variant: none}

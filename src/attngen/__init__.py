@@ -1,10 +1,11 @@
-"""Attention for inference, on a CUDA library that `gen-kernels` builds ahead of time."""
+"""Attention for inference and training, on a CUDA library that `gen-kernels` builds ahead of time."""
 
 from attngen import buffers, distributed, indexer, linear, mla, reference, rope
 from attngen._core.bad_values import check, on_bad_value
 from attngen._core.errors import BadValueError, NoKernelError
 from attngen._core.planning import explain, workspace_size
 from attngen._families.attention.api import attention, attention_kv, attention_qkv
+from attngen._families.attention.backward import Gradients, attention_backward
 from attngen._families.attention.mask import Mask
 from attngen._families.attention.merge import merge
 from attngen._families.attention.paged import paged_attention
@@ -32,6 +33,7 @@ __all__ = [
     "BoundVariant",
     "Compressor",
     "Decoder",
+    "Gradients",
     "KVPool",
     "Mask",
     "NoKernelError",
@@ -41,6 +43,7 @@ __all__ = [
     "__version__",
     "append_kv",
     "attention",
+    "attention_backward",
     "attention_kv",
     "attention_qkv",
     "buffers",

@@ -144,6 +144,10 @@ void read_scores(const Arguments& in, Problem& p) {
   else
     p.sinks = in.sinks.by_head();
   p.batch_invariant = in.batch_invariant;
+  if (!in.dropout) return;
+  require(!is_8_bit(p.dtype), "dropout needs a q of 16 bits, got ", dtype_name(in.q.dtype()));
+  p.dropout = in.dropout;
+  p.dropout_seed = in.dropout_seed.data<int64_t>();
 }
 
 void check_tree(const Tensor& mask, Problem& p) {

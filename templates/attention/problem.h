@@ -105,6 +105,7 @@ struct Problem {
   int window_left, window_right;  // in [0, kUnbounded]; causal is a window_right of 0
   PerHead alibi_slopes, sinks;
   bool batch_invariant;
+  float dropout;  // see parts/dropout.h
 
   PerHead k_scale, v_scale;  // by KV head
   Rows k_block_scales, v_block_scales, out_block_scales;
@@ -128,7 +129,11 @@ struct Problem {
   Divisor heads_per_q_scale;
   TokenScales q_token_scales, k_token_scales;
   const float* v_channel_scales;  // [kv_heads, dim_v], a row every `v_channel_stride`, for each sequence
-  int64_t v_channel_stride, v_channel_batch_stride;
+  int64_t v_channel_stride;
+  union {  // dropout is for 16-bit queries
+    int64_t v_channel_batch_stride;
+    const int64_t* dropout_seed;
+  };
   bool fast_fp8;
   Skipping skipping;
   Fp8Widening cache_widening;  // of an FP8 cache under 16-bit queries: e4m3's, or e5m2's

@@ -3,6 +3,7 @@
 #include "attention/agenda/rates.h"
 #include "attention/planned_call.h"
 #include "attention/slices.h"
+#include "attention/training.h"
 
 namespace attngen::attention {
 namespace {
@@ -36,7 +37,9 @@ struct Launches {
 
   Launches(const Problem& problem, const Target& target) : decode(decode::Launch::plan(problem, target)) {
     if (decode && decode->takes_every_request()) return;
-    const Kernel& kernel = prefill::require_kernel(prefill::key_of(problem), target);
+    const prefill::Key key = prefill::key_of(problem);
+    const Kernel& kernel =
+        key.dropout ? require_training_kernel("Dropout", key, target) : prefill::require_kernel(key, target);
     needs_no_plan = is_left_to_prefill(problem, prefill.emplace(problem, kernel, target, 0), target);
     if (needs_no_plan) decode.reset();
     if (decode) prefill.emplace(problem, kernel, target, decode->schedule().decoded_tokens);

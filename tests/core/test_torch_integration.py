@@ -103,11 +103,11 @@ def test_mixed_devices_are_refused():
 def test_backward_raises_rather_than_dropping_a_gradient(compiled, tracked, result):
     inputs = {name: randn(2, 5, 4, 32) for name in "qkv"} | {"sinks": torch.zeros(4)}
     inputs["bias"] = randn(1, 4, 5, 5) if tracked == "bias" else None
-    expected = attngen.attention(**inputs, return_softmax="lse")
+    expected = attngen.attention(**inputs, return_softmax="stats")
     inputs[tracked].requires_grad_()
     torch.compiler.reset()
     attend = torch.compile(attngen.attention, fullgraph=True, backend="aot_eager", disable=not compiled)
-    results = attend(**inputs, return_softmax="lse")
+    results = attend(**inputs, return_softmax="stats")
     assert_same(results, expected)
     with pytest.raises(RuntimeError, match=FORWARD_ONLY):
         results[result].sum().backward()

@@ -38,8 +38,6 @@ def test_a_forward_pass_with_grad_enabled(kind, form):
     (eager, ours), given = pair(kind), inputs(form, 21)
     found = after_left_padding(ours(**given).logits, given)
     assert_close(found, after_left_padding(small_models.eager_logits(eager, given), given))
-    with pytest.raises(RuntimeError, match="forward-only"):
-        found.sum().backward()
 
 
 @pytest.mark.parametrize("kind", DECODERS)
@@ -277,12 +275,10 @@ def test_masks_are_analysed_once_however_many_layers(form):
     assert sum(spy.call_count for spy in spies.values()) == 1
 
 
-def test_attention_weights_and_dropout_are_refused():
-    ours, given = on_attngen(small_models.decoder("llama", attention_dropout=0.1)), inputs("plain", 5)
+def test_attention_weights_are_refused():
+    ours, given = on_attngen(small_models.decoder("llama")), inputs("plain", 5)
     with pytest.raises(ValueError, match="`output_attentions`"):
         ours(**given, output_attentions=True)
-    with pytest.raises(ValueError, match="no dropout"):
-        ours.train()(**given)
 
 
 @pytest.mark.parametrize("kind", ["gpt2", "llama"])

@@ -49,7 +49,6 @@ KeyStarts = Annotated[Tensor | None, indices("batch", "each sequence's first key
 KeyLengths = Annotated[Tensor | None, indices("batch", "its number of keys, new tokens included")]
 
 _BlockScales = Annotated[Tensor | None, In("kv... kv_heads ~dim/16", FP8_BYTES, "of an FP4 cache", aligned=2)]
-_MaskBlock = Annotated[int | None, Int("the size of a block", least=0, label="mask.block_size")]
 _TokenBlock = Annotated[int | None, Int("along the tensor's token axis", least=0, label="sage.block_size")]
 _SkipFactor = Annotated[
     float | None,
@@ -74,6 +73,32 @@ def _matrices(last_axes: str, dtypes: Dtypes, doc: str, label: str = "") -> In:
 
 def _token_scales(label: str, doc: str) -> In:
     return In((), FLOATS, doc, aligned=ELEMENT, label=label)
+
+
+# The backward pass takes these too.
+Scale = Annotated[float | None, Real("or 0 for 1 / sqrt(dim)", least=1e-30, most=1e30, zero_is_default=True)]
+WindowLeft = Annotated[
+    int | None, Int("keeps keys from p - window_left", least=0, tells_none=True, label="window's left side")
+]
+WindowRight = Annotated[
+    int | None,
+    Int("keeps keys up to p + window_right", least=0, tells_none=True, label="window's right side"),
+]
+MaskBlocks = Annotated[
+    Tensor | None,
+    _matrices("~query_blocks ~key_blocks", UINT8, "0 hides, 1 shows, 2 leaves it to the bits", "mask.blocks"),
+]
+MaskBlockSize = Annotated[int | None, Int("the size of a block", least=0, label="mask.block_size")]
+MaskBits = Annotated[
+    Tensor | None, _matrices("~tokens|1 ~words", INT32, "bit j % 32 of word j / 32", "mask.bits")
+]
+MaskKeys = Annotated[
+    int | None,
+    Int("the keys that the mask was made for, if it has bits to spare", least=0, label="mask.keys"),
+]
+Bias = Annotated[Tensor | None, _matrices("~tokens|1 ~keys|1", REAL, "float32, or q's dtype")]
+DropoutRate = Annotated[float | None, Real("the chance that a weight is dropped", least=0, most=0.999)]
+DropoutSeed = Annotated[Tensor | None, In(ONE_VALUE, INT64, "decides which are", aligned=ELEMENT)]
 
 
 class Layout(CEnum):
@@ -151,19 +176,11 @@ class Attention(Operation, name="attention"):
     max_seqlen_q: Annotated[int | None, Int("a hint of the longest ragged query", least=0)] = None
     layout: Annotated[int, Int("an attngen_layout", least=0, most=2)] = 0
 
-    scale: Annotated[
-        float | None, Real("or 0 for 1 / sqrt(dim)", least=1e-30, most=1e30, zero_is_default=True)
-    ] = None
+    scale: Scale = None
     softcap: Annotated[float | None, Real(least=0)] = None
     causal: Annotated[bool, Flag()] = False
-    window_left: Annotated[
-        int | None,
-        Int("keeps keys from p - window_left", least=0, tells_none=True, label="window's left side"),
-    ] = None
-    window_right: Annotated[
-        int | None,
-        Int("keeps keys up to p + window_right", least=0, tells_none=True, label="window's right side"),
-    ] = None
+    window_left: WindowLeft = None
+    window_right: WindowRight = None
     alibi_slopes: Annotated[Tensor | None, In(("heads", "batch heads"), FLOATS)] = None
     sinks: Annotated[Tensor | None, In(("heads", "... heads"), FLOATS)] = None
     batch_invariant: Annotated[bool, Flag()] = False
@@ -189,18 +206,11 @@ class Attention(Operation, name="attention"):
     key_ranges: Annotated[
         Tensor | None, indices("... 2", "keys in [begin, end) are visible despite causal, window and chunks")
     ] = None
-    mask_blocks: Annotated[
-        Tensor | None,
-        _matrices(
-            "~query_blocks ~key_blocks", UINT8, "0 hides, 1 shows, 2 leaves it to the bits", "mask.blocks"
-        ),
-    ] = None
-    mask_block_tokens: _MaskBlock = None
-    mask_block_keys: _MaskBlock = None
-    mask_bits: Annotated[
-        Tensor | None, _matrices("~tokens|1 ~words", INT32, "bit j % 32 of word j / 32", "mask.bits")
-    ] = None
-    bias: Annotated[Tensor | None, _matrices("~tokens|1 ~keys|1", REAL, "float32, or q's dtype")] = None
+    mask_blocks: MaskBlocks = None
+    mask_block_tokens: MaskBlockSize = None
+    mask_block_keys: MaskBlockSize = None
+    mask_bits: MaskBits = None
+    bias: Bias = None
     distance_bias: Annotated[
         Tensor | None,
         In("heads ~2*reach+1", FLOATS, "adds column reach + clamp(j - p, -reach, reach)", aligned=ELEMENT),
@@ -240,10 +250,7 @@ class Attention(Operation, name="attention"):
         Tensor | None, Out("2", INT64, "the tiles met and the tiles skipped are added to it", aligned=ELEMENT)
     ] = None
 
-    mask_keys: Annotated[
-        int | None,
-        Int("the keys that the mask was made for, if it has bits to spare", least=0, label="mask.keys"),
-    ] = None
+    mask_keys: MaskKeys = None
     clears_unused_out: Annotated[
         bool, Flag("rows outside cu_seqlens_q get the result of a row with no key, and are otherwise left")
     ] = False
@@ -257,6 +264,9 @@ class Attention(Operation, name="attention"):
         Tensor | None,
         In("... heads ~extent", REAL, "as bias; adds column p - j, where there is one", aligned=ELEMENT),
     ] = None
+
+    dropout_seed: DropoutSeed = None
+    dropout: DropoutRate = None
 
     packed_kv_heads: Annotated[int, Int(only_in="binding", label="kv_heads")] = 0  # 0: an axis of 3
 
@@ -286,6 +296,8 @@ class Attention(Operation, name="attention"):
         *needs("mask_bits mask_block_tokens mask_block_keys mask_keys", "mask_blocks"),
         *needs("mask_blocks", "mask_block_tokens"),
         *needs("mask_blocks", "mask_block_keys"),
+        *needs("dropout", "dropout_seed"),
+        *excludes("dropout", "page_table", "variant_name", "skip_prefill_factor", "skip_decode_factor"),
         *needs("q_token_scales", "q_token_block"),
         *needs("k_token_scales", "k_token_block"),
         *needs("q_token_block", "q_token_scales"),

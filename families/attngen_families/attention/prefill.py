@@ -6,7 +6,7 @@ from attngen_families.cards import shared_limit
 from attngen_families.common import ALL_SMS
 from attngen_families.family import Backend, Choices, Family, Loader, Rule, Tiles
 
-_AXES = (*AXES, flag("sage", rare=True))
+_AXES = (*AXES, flag("sage", rare=True), flag("dropout", rare=True, compiled=True))
 _EVERYDAY = {"dtype": (*WIDE, "fp8"), "kv_dtype": ("same",)} | {
     axis.name: (False,) for axis in _AXES if axis.rare
 }
@@ -66,6 +66,7 @@ def _hopper_resources(tiles: Tiles, fixed: Variant) -> Tiles:
         # Skip-softmax judges a step by all before it. A third consumer or a wide 8-bit V leaves no registers.
         "splits_keys": not (
             fixed["skip_softmax"]
+            or fixed["dropout"]
             or (tiles["rows"] > 128 and not loader["copies_runs"])
             or (is_narrow and tiles["dim_v"] > 128)
         ),
@@ -108,7 +109,7 @@ def _portable_resources(tiles: Tiles, fixed: Variant) -> Tiles:
         "threads": 128,
         "shared_bytes": tiles["rows"] * qk + tiles["keys"] * (qk + v) + 1280,
         "blocks_per_sm": 2,
-        "splits_keys": not (fixed["skip_softmax"] or is_full),
+        "splits_keys": not (fixed["skip_softmax"] or fixed["dropout"] or is_full),
     }
 
 
@@ -128,6 +129,9 @@ FAMILY = Family(
         *RULES,
         Rule("sage needs an 8-bit dtype", {"dtype": WIDE, "sage": [True]}),
         Rule("sage needs an unpaged layout", {"layout": PAGED, "sage": [True]}),
+        Rule("dropout needs an unpaged layout", {"layout": PAGED, "dropout": [True]}),
+        Rule("dropout needs a 16-bit dtype", {"dtype": NARROW, "dropout": [True]}),
+        Rule("dropout excludes skip_softmax", {"skip_softmax": [True], "dropout": [True]}),
     ),
     backends=(
         Backend(

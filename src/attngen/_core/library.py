@@ -76,13 +76,19 @@ def function(name: str) -> Callable[..., Any]:
     return found
 
 
+@functools.cache
+def built_families() -> frozenset[str]:
+    """The keys of a spec that the library has kernels for."""
+    return frozenset(kernel["family"] for kernel in read_manifest(folder())["kernels"])
+
+
 def forget_on_reload(forget: Callable[[], object]) -> None:
     _caches.append(forget)
 
 
 def reload() -> None:
     """Makes the next call look for the library anew."""
-    for forget in (load.cache_clear, function.cache_clear, *_caches):
+    for forget in (load.cache_clear, function.cache_clear, built_families.cache_clear, *_caches):
         forget()
 
 

@@ -63,10 +63,16 @@ class Operator:
     """Runs an operation, which writes into tensors that it is given.
 
     `on_cpu` does the same with the reference. It gets the arguments that were given, by keyword.
+    A backward pass through the results raises. `forward_only` may tell it why, as in "with page_table".
     """
 
-    def __init__(self, operation: type[Operation], on_cpu: Callable[..., object]) -> None:
-        self._signature, self._on_cpu = Signature(operation), on_cpu
+    def __init__(
+        self,
+        operation: type[Operation],
+        on_cpu: Callable[..., object],
+        forward_only: Callable[[Arguments], str] = lambda _: gradients.ELSEWHERE,
+    ) -> None:
+        self._signature, self._on_cpu, self._forward_only = Signature(operation), on_cpu, forward_only
         self._first = self._signature.first
         self._form = lru_cache(_REMEMBERED_FORMS)(self._new_form)
         tracing.register(self._signature, self._execute)
@@ -160,6 +166,10 @@ class Operator:
             return False
         return True
 
+    def require_tensors(self, given: Arguments) -> None:
+        """Refuses anything else in the place of one."""
+        self._signature.given_tensors(given)
+
     def _route(self, given: Arguments, workspace: Tensor | None, backend: int) -> None:
         tensors = [tensor for _, tensor in self._signature.given_tensors(given)]
         if not is_compiling() and (planner := planning.active_planner()):
@@ -174,7 +184,7 @@ class Operator:
                 self._execute(given, workspace, backend)
         if is_grad_enabled() and (tracked := [tensor for tensor in tensors if tensor.requires_grad]):
             for written in self._signature.written_tensors(given):
-                gradients.forbid_backward(written, tracked)
+                gradients.forbid_backward(written, tracked, self._forward_only(given))
 
     def _execute(self, given: Arguments, workspace: Tensor | None, backend: int) -> None:
         first = self._first_tensor(given)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from attngen._core.verifying.verdicts import Mismatch
 from attngen._families.attention import workloads
+from attngen._families.attention.cases.backward.calls import BackwardCall
 from attngen._families.attention.cases.calls import Call
 from attngen._harness import libraries
 
@@ -27,8 +28,9 @@ class Contest:
 
     def __init__(self, name: str, incumbent: str, kinds: list[workloads.Kind], device: torch.device) -> None:
         self.name = name
-        cases = workloads.cases(libraries.use(incumbent, name), kinds)
-        calls = {label: Call(case, device) for label, case in cases}
+        kernel = libraries.use(incumbent, name)
+        make = BackwardCall if kernel["family"] == "backward" else Call
+        calls = {label: make(case, device) for label, case in workloads.cases(kernel, kinds)}
         self._calls = {label: call for label, call in calls.items() if name in call.explain()}
         if not self._calls:
             raise Mismatch("none of the workloads gets this kernel")

@@ -1,4 +1,4 @@
-"""The forward functions of FlashAttention-2's `flash_attn` package, on attngen's kernels.
+"""The functions of FlashAttention-2's `flash_attn` package, on attngen's kernels.
 
 The LSE is float32 `[batch, heads, tokens]`, or `[heads, tokens]` for ragged queries, and +inf for a row that
 sees no key. `extras` are the keywords that vLLM and SGLang add, which docs/flash-attention.md lists.
@@ -41,7 +41,7 @@ def flash_attn_func(
     """Attends over `[batch, tokens, heads, dim]` tensors.
 
     Returns:
-        The output. With `return_attn_probs`, `(out, lse, S_dmask)`; without dropout, the last is empty.
+        The output. With `return_attn_probs`, `(out, lse, S_dmask)`; the last is empty.
     """
     options = _read_options(
         dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, return_attn_probs, extras
@@ -232,6 +232,8 @@ def _read_options(
     extras: dict[str, Any],
 ) -> Options:
     """Those of every function without a cache, in their order there."""
+    if dropout_p and return_lse:
+        raise NotImplementedError("attngen never forms S_dmask, so dropout_p excludes return_attn_probs")
     return read_options(
         2,
         scale,

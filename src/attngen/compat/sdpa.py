@@ -10,12 +10,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import attngen
+from attngen._core import library
 from attngen._core.checks import require_tensor
+from attngen._families.attention.reference.backward import MOST_CHANNELS
 from attngen.compat._flash.tensors import SIXTEEN_BITS, aligned, dense_rows, padded
 
 __all__ = ["routed", "scaled_dot_product_attention"]
 
 _LARGEST_HEAD = 512
+_MOST_DROPOUT = 0.999
 
 
 def scaled_dot_product_attention(
@@ -36,12 +39,12 @@ def scaled_dot_product_attention(
 
     Raises:
         ValueError: An argument is wrong, or is float32 on a GPU.
-        NotImplementedError: The call has dropout, nested tensors or a `CausalBias`.
+        NotImplementedError: The call has nested tensors or a `CausalBias`.
     """
     for name, tensor in (("query", query), ("key", key), ("value", value)):
         if require_tensor(name, tensor).ndim < 2:
             raise ValueError(f"{name} must have shape [..., tokens, dim], got {list(tensor.shape)}")
-    if lacking := _unserved(query, key, value, attn_mask, dropout_p):
+    if lacking := _unserved(query, key, value, attn_mask):
         raise NotImplementedError(f"attngen's scaled_dot_product_attention does not serve {lacking}")
     (queries, dim), (keys, dim_v) = query.shape[-2:], value.shape[-2:]
     if key.shape[-2:] != (keys, dim):
@@ -64,7 +67,7 @@ def scaled_dot_product_attention(
     if scale <= 0:  # the kernels take only positive ones
         q, scale = (-q, -scale) if scale else (q * 0, 1.0)
     q, k, v = (aligned(padded(x.transpose(1, 2))) for x in (q, k, v))
-    out: Any = attngen.attention(q, k, v, scale=scale, **options)
+    out: Any = attngen.attention(q, k, v, scale=scale, dropout=dropout_p, **options)
     result: Tensor = out[..., :dim_v].transpose(1, 2).reshape(*leading, queries, dim_v)
     return result
 
@@ -73,8 +76,9 @@ def scaled_dot_product_attention(
 def routed() -> Iterator[None]:
     """Meanwhile, in all threads, `torch.nn.functional.scaled_dot_product_attention` runs on attngen.
 
-    A call stays with PyTorch if it needs gradients, is not in 16 bits, has heads above 512, or has something
-    that the drop-in does not serve.
+    A call stays with PyTorch if it is not in 16 bits, has heads above 512, or has something that the drop-in
+    does not serve. So does one with gradients or dropout, if it has heads above 256 or the library cannot
+    train.
     """
     theirs = F.scaled_dot_product_attention
 
@@ -89,8 +93,14 @@ def routed() -> Iterator[None]:
     ) -> Tensor:
         call = query, key, value, attn_mask, dropout_p
         is_tracked = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in call[:4])
-        is_ours = not (is_tracked or _unserved(*call)) and _dtype_for(query) in SIXTEEN_BITS
-        if is_ours and max(query.shape[-1], value.shape[-1]) <= _LARGEST_HEAD:
+        is_ours = not _unserved(*call[:4]) and _dtype_for(query) in SIXTEEN_BITS
+        largest = _LARGEST_HEAD
+        if is_ours and (is_tracked or dropout_p):
+            is_ours, largest = (
+                dropout_p <= _MOST_DROPOUT and (query.is_cpu or _library_trains()),
+                MOST_CHANNELS,
+            )
+        if is_ours and max(query.shape[-1], value.shape[-1]) <= largest:
             return scaled_dot_product_attention(*call, *more, **options)
         return theirs(*call, *more, **options)
 
@@ -101,11 +111,17 @@ def routed() -> Iterator[None]:
         F.scaled_dot_product_attention = theirs
 
 
-def _unserved(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, dropout_p: float) -> str:
+def _library_trains() -> bool:
+    return "backward" in library.built_families()
+
+
+# As torch.compiler.assume_constant_result does, which would import the compiler.
+vars(_library_trains)["_dynamo_marked_constant"] = True
+
+
+def _unserved(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> str:
     if type(mask).__name__ == "CausalBias":  # importing it would bring in torch's compiler
         return "a CausalBias; attngen.attention's own causal mask is aligned bottom-right"
-    if dropout_p:
-        return "dropout"
     return "nested tensors" if query.is_nested or key.is_nested or value.is_nested else ""
 
 

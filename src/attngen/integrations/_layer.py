@@ -59,8 +59,6 @@ def attend(
     **others: Any,
 ) -> tuple[Tensor, None]:
     """Takes [batch, heads, tokens, dim], and returns [batch, tokens, heads, dim] and no weights."""
-    if dropout and module.training:
-        raise ValueError(f"attngen has no dropout, got dropout={dropout}. Call model.eval(), or set it to 0.")
     # A model may be asked for the weights in its config, or keep that keyword from its layers.
     asked_for = _active_collector.get() or ()  # type: ignore[no-untyped-call]
     if any(name.endswith("attentions") for name in asked_for):
@@ -98,7 +96,10 @@ def attend(
         else:
             pattern = _masks.convert(attention_mask, shape, module)
             addend = _readable(attention_mask, q, k) if pattern.is_bias else None
-        bias = pattern.once("bias", position_bias, lambda: _readable(position_bias, q, k))
+        if position_bias is not None and position_bias.requires_grad:  # a kept copy may be in no graph
+            bias = _readable(position_bias, q, k)
+        else:
+            bias = pattern.once("bias", position_bias, lambda: _readable(position_bias, q, k))
         bias = addend if bias is None else bias if addend is None else bias.float() + addend
         if pattern.shape != shape:
             raise ValueError(
@@ -119,6 +120,7 @@ def attend(
         "softcap": softcap,
         "sinks": None if sinks is None else sinks.float(),
         "bias": bias,
+        "dropout": dropout if dropout and module.training else None,
     }
     out = layout.attend(q, k, v, options)
     return out if out.shape[3] == value.shape[3] else out[..., : value.shape[3]].contiguous(), None

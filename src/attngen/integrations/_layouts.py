@@ -68,17 +68,16 @@ class Ragged(NamedTuple):
         offsets = _on(
             q.device, cu_seqlens_q=_int32(self.cu_seqlens_q), cu_seqlens_k=_int32(self.cu_seqlens_k)
         )
-        out = q.new_zeros(*q.shape[:3], v.shape[3]).flatten(0, 1)  # rows past the last offset stay 0
-        attention(
+        out = attention(
             q.flatten(0, 1),
             k.flatten(0, 1),
             v.flatten(0, 1),
             max_seqlen_q=self.longest,
-            out=out,
             **self.reach.options(),
             **offsets,
             **options,
         )
+        assert isinstance(out, Tensor)
         return out.view(*q.shape[:3], -1)
 
 

@@ -118,7 +118,7 @@ int uncrowded_shared_bytes(const Tiles& tiles) {
 }  // namespace
 
 std::optional<Launch> Launch::plan(const Problem& problem, const Target& target) {
-  if (problem.batch == 0 || attention::has_sage_scales(problem)) return std::nullopt;
+  if (problem.batch == 0 || attention::has_sage_scales(problem) || problem.dropout) return std::nullopt;
   const int tokens = lesser(most_decoded_tokens(problem, target), problem.max_seqlen_q);
   if (tokens < problem.max_seqlen_q && !may_mix(problem, tokens)) return std::nullopt;
   const Kernel* kernel = choose_kernel(problem, target, tokens);

@@ -45,6 +45,7 @@ struct CommonConfig {
   static constexpr Option kTreeMask = std::is_same_v<Variant, NoVariant> ? Spec::tree_mask : Option::off;
 
   // The softmax and the results:
+  static constexpr bool kDropout = false;                         // which only prefill may have
   static constexpr Option kSinks = Spec::sinks;                   // a logit for each head joins the row's sum
   static constexpr Option kTokenSinks = Spec::token_sinks;        // or one for each token and head
   static constexpr Option kFastFp8 = Spec::fast_fp8;              // e4m3 weights need no exponential

@@ -4,6 +4,7 @@
 
 #include "attention/parts/biases.cuh"
 #include "attention/parts/descaling.cuh"
+#include "attention/parts/dropout.h"
 #include "attention/parts/visibility.cuh"
 #include "attention/variant/apply.cuh"
 #include "device/ptx/shared.cuh"
@@ -51,8 +52,9 @@ class ScoreRules {
   template <class SpanOfStep>
   DEVICE StepMask mask_of_step(SpanOfStep span_of_step, bool needs_mask) const {
     // Most steps of most kernels have no use for their span, and reading it would delay their softmax.
-    StepMask mask = needs_mask ? partial_mask(span_of_step())
-                               : StepMask{adds_to_scores() ? span_of_step() : KeySpan{}, false};
+    StepMask mask = needs_mask
+                        ? partial_mask(span_of_step())
+                        : StepMask{adds_to_scores() || Config::kDropout ? span_of_step() : KeySpan{}, false};
     if (mask.key_scales.exist(problem_)) mask.key_scales.load(problem_, band_.tile, span_of_step());
     return mask;
   }
@@ -102,6 +104,23 @@ class ScoreRules {
     if constexpr (Variant::kExists)
       variant_.apply(problem_, band_.tile.sequence, scores, band_.key_of(mask.span, 0));
     apply_mask(scores, mask);
+  }
+
+  // After the softmax, whose sum counts every weight. The tile's `v_scale` makes up for those that go.
+  DEVICE void drop(Scores& weights, const StepMask& mask) const {
+    if constexpr (Config::kDropout) {
+      UNROLL
+      for (int half = 0; half < 2; ++half) {
+        const Query query = band_.query(half);
+        const int unhoisted = varying_zero(__float_as_uint(weights[fragment::element(half, kSlots - 1)]));
+        const Dropout dropout(problem_, band_.tile.sequence.index, query.head, query.token,
+                              band_.key_of(mask.span, 0) + unhoisted);
+        UNROLL
+        for (int slot = 0; slot < kSlots; ++slot) {
+          if (!dropout.keeps(0, fragment::column(0, slot))) weights[fragment::element(half, slot)] = 0;
+        }
+      }
+    }
   }
 
   // Whether `apply` does no more than `apply_mask`.

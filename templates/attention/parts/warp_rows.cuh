@@ -39,6 +39,7 @@ class WarpRows {
 
   template <class SpanOfStep>
   DEVICE void apply_rules(SpanOfStep span_of_step, bool needs_mask) {
+    if constexpr (Config::kDropout) span_ = span_of_step();
     apply_masks([&](const auto& rules) { return rules.mask_of_step(span_of_step, needs_mask); });
   }
 
@@ -66,6 +67,7 @@ class WarpRows {
     UNROLL
     for (int band = 0; band < kBands; ++band) {
       if (softmax_[band].update(scores_[band], to_log2())) softmax_[band].rescale(output_[band]);
+      if constexpr (Config::kDropout) rules_[band].drop(scores_[band], {span_});
       pack_weights<Config::kDtype>(weights_[band], scores_[band]);
     }
   }
@@ -96,6 +98,7 @@ class WarpRows {
   static_assert(kBands == 1 || kBands == 2);
 
   int first_row_;
+  KeySpan span_;  // of the step, for dropout
   ScoreRules<Config, kKeys> rules_[2];
   OnlineSoftmax<Config::kDtype> softmax_[kBands];
   float scores_[kBands][kKeys / 2];

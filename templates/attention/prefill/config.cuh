@@ -10,6 +10,7 @@ struct PortableConfig : attention::CommonConfig<Spec> {
   static constexpr int kKeys = Spec::keys;  // of a step
   // 8-bit Q and K may have scales by token, and V by channel.
   static constexpr Option kSage = is_8_bit(Spec::dtype) ? Spec::sage : Option::off;
+  static constexpr bool kDropout = Spec::dropout;
   static constexpr bool kDrawsAhead = false;  // the next tile is found while this one is attended
   // A tile may be cut into parts, and there is a combine kernel.
   static constexpr bool kSplitsKeys = Spec::splits_keys;

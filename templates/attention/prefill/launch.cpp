@@ -75,6 +75,7 @@ StepRange step_range(const Problem& problem, int tile_tokens, int width) {
 Key key_of(const Problem& problem) {
   Key key = attention::dispatch_key<Key>(problem);
   key.sage = attention::has_sage_scales(problem);
+  key.dropout = problem.dropout != 0;
   return key;
 }
 

@@ -128,6 +128,8 @@ class TileQueue : hopper::TicketCounter<Config::kTileBlocks> {
     __syncwarp();
     if (ptx::lane() == 0)
       work.bad_page = 0, work.tile.template read_scales<Config>(problem);  // apart, to spare registers
+    if (Config::kDropout && ptx::lane() == 0)
+      work.tile.v_scale *= ptx::rounded_reciprocal(1 - problem.dropout);
     check(problem, schedule, work.tile);
     if constexpr (Config::kKeyRanges != Option::off) {
       if (enabled(Config::kKeyRanges, problem.key_ranges.data))

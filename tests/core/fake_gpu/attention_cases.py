@@ -120,9 +120,9 @@ def test_the_callers_workspace_must_suffice():
     assert events("allocate") == []
 
 
-def test_inputs_that_require_grad_run_and_backward_raises():
+def test_inputs_that_require_grad_run_and_backward_names_the_spec_that_trains():
     attngen.attention(Q, K, K)
     out = attngen.attention(Q, K, K.clone().requires_grad_())
     assert len(events("launch")) == 2
-    with pytest.raises(RuntimeError, match="forward-only"):
+    with pytest.raises(attngen.NoKernelError, match="--spec training"):
         out.sum().backward()

@@ -6,6 +6,8 @@ prefill:
   - matrix: {sm: 90, dtype: fp8, head_dim: 64, layout: separate_q_k_v}
   - matrix: {sm: 90, dtype: fp16, head_dim: 64, layout: q_paged_kv}
 decode: {matrix: {sm: 90, dtype: fp16, head_dim: 64, kv_dtype: fp8, rows: 16}}
+backward: {matrix: {sm: [86, 90], dtype: fp16, head_dim: 64}}
+bias_gradients: {matrix: {sm: 86, dtype: fp16}}
 agenda: {matrix: {sm: 90}}
 shared_prefixes: {matrix: {sm: 86}}
 append_kv: {matrix: {sm: 86, dtype: bf16}}

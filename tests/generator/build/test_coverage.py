@@ -36,6 +36,7 @@ SAMPLES = {
     "120": "dtype=bf16 head_dim=128,256 kv_dtype=same,nvfp4",
 }
 FULL_SAMPLE = "dtype=bf16 head_dim=128,320 kv_dtype=fp8,packed_v4 alibi=false softcapping=false rows=16"
+FULL_SAMPLE += " dropout=false"
 
 
 class Built(NamedTuple):

@@ -61,10 +61,9 @@ def every_attention_function():
 def test_features_without_kernels_are_refused_by_every_function(case):
     call = case.build("cpu")
     given = call.keywords
-    for name, value in {"dropout_p": 0.1, "mask_mod": print}.items():
-        call.keywords = given | {name: value}
-        with pytest.raises(NotImplementedError, match=name):
-            call.run()
+    call.keywords = given | {"mask_mod": print}
+    with pytest.raises(NotImplementedError, match="mask_mod"):
+        call.run()
     first = "q" if "q" in given else "qkv"
     call.keywords = given | {
         first: given[first].to(torch.float8_e4m3fn if case.version == 2 else torch.float8_e5m2)

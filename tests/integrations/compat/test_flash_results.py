@@ -207,10 +207,11 @@ def test_a_cache_is_not_copied(asked):
     assert asked[0]["k"].data_ptr() == call.keywords["k_cache"].data_ptr()
 
 
-def test_inputs_that_require_grad_run_and_refuse_a_backward_pass():
-    qkv = randn(1, 4, 3, 2, 59).requires_grad_()
-    out, _, _ = fa2.flash_attn_qkvpacked_func(qkv, return_attn_probs=True)
-    with pytest.raises(RuntimeError, match="forward-only"):
+def test_a_cache_has_no_backward_pass():
+    q = randn(1, 4, 2, 64).requires_grad_()
+    table = torch.zeros(1, 1, dtype=torch.int32)
+    out = fa2.flash_attn_with_kvcache(q, *randn(2, 1, 256, 2, 64), cache_seqlens=9, block_table=table)
+    with pytest.raises(RuntimeError, match="forward-only with page_table"):
         out.sum().backward()
 
 

@@ -107,7 +107,7 @@ def test_it_follows_autocast_and_compiles_whole():
 @pytest.mark.parametrize(
     ("changes", "error", "message"),
     [
-        ({"dropout_p": 0.1}, NotImplementedError, "dropout"),
+        ({"dropout_p": 1.0}, ValueError, "dropout"),
         ({"key": torch.ones(2, 2, 13, 16), "value": torch.ones(2, 2, 13, 16)}, ValueError, "enable_gqa"),
         ({"key": torch.ones(3, 4, 13, 16)}, ValueError, "must broadcast"),
         ({"key": torch.ones(2, 4, 13, 15)}, ValueError, "query's 16 channels"),
@@ -125,12 +125,12 @@ def test_routing_takes_what_attngen_serves_and_leaves_the_rest_to_pytorch():
     layer, x = torch.nn.MultiheadAttention(32, 2).bfloat16(), torch.randn(7, 2, 32).bfloat16()
     theirs, expected = F.scaled_dot_product_attention, layer(x, x, x, need_weights=False)[0]
     with sdpa.routed(), mock.patch.object(attngen, "attention", wraps=attngen.attention) as attention:
-        layer(x, x, x, need_weights=False)[0].sum().backward()
         F.scaled_dot_product_attention(x.float(), x.float(), x.float())
-        F.scaled_dot_product_attention(x, x, x, dropout_p=0.5)
+        F.scaled_dot_product_attention(x, x, x, dropout_p=1.0)
         assert not attention.called
         with torch.no_grad():
             found = layer(x, x, x, need_weights=False)[0]
-        assert attention.call_count == 1
+        layer(x, x, x, need_weights=False)[0].sum().backward()
+        assert attention.call_count == 2
     assert_within_rounding(found, expected.double())
     assert F.scaled_dot_product_attention is theirs

@@ -30,3 +30,5 @@ decode:
   - matrix: {<<: *options, head_dim: 128, kv_dtype: fp8, rows: 16}
   - matrix: {<<: *options, head_dim: 64, rows: 16}
   - matrix: {<<: *patterns, head_dim: 512, kv_dtype: [same, fp8], key_blocks: [false, true]}
+
+backward: {matrix: {dtype: bf16, head_dim: 256}}

@@ -73,6 +73,7 @@ INSTRUCTIONS = {
     ),
     rf"cp\.async\.bulk\.{SHARED}\.global{COMPLETES}{HINTS}": "bulk_load({0}, {1}, {2}, {3})",
     rf"cp\.async\.bulk\.global\.{SHARED}\.bulk_group{HINTS}": "bulk_store({0}, {1}, {2})",
+    rf"cp\.reduce\.async\.bulk\.global\.{SHARED}\.bulk_group\.add\.f32": "bulk_add({0}, {1}, {2})",
     r"cp\.async\.bulk\.commit_group": "commit_stores()",
     r"cp\.async\.bulk\.wait_group(\.read)?": "wait_for_stores({0})",
     # Matrices

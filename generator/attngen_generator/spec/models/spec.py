@@ -16,6 +16,7 @@ from attngen_generator.spec.models.latent import Latent
 from attngen_generator.spec.models.mixers import Mixer
 from attngen_generator.spec.models.model import Attention, Model
 from attngen_generator.spec.models.sparsity import Compression
+from attngen_generator.spec.models.training import training_entries
 
 _HEADER = "# Derived by gen-kernels --model, which may write it anew. To add to it, extend it.\n"
 _NARROW_ROWS, _WIDE_ROWS = 16, 32
@@ -172,8 +173,12 @@ def _include(entry: _Entry, entries: list[_Entry]) -> None:
 def _add(additions: Mapping[str, Sequence[str]], sections: dict[str, list[_Entry]]) -> None:
     optional = [name for name, family in families().items() if all(axis.default for axis in family.axes)]
     try:
-        for family in map(Axis("family", tuple(optional)).parse, additions.get("family", ())):
-            sections.setdefault(str(family), [{"matrix": {}}])
+        for family in map(Axis("family", (*optional, "backward")).parse, additions.get("family", ())):
+            if family != "backward":
+                sections.setdefault(str(family), [{"matrix": {}}])
+                continue
+            for name, entry in training_entries(sections.get("prefill", [])):
+                _include(entry, sections.setdefault(name, []))
         for name, texts in additions.items():
             if name != "family":
                 _add_values(name, texts, sections)

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Any, TypedDict
 
 import torch
 from torch import Tensor
+from torch._C import _is_any_autocast_enabled
 
 from attngen._core.checks import refuse_shape, require_tensor, stacked_shape
 from attngen._core.signatures import implemented_by, refuse_keyword
@@ -30,7 +31,8 @@ def _attention(
     out_dtype: torch.dtype | None = None,
     **options: Any,
 ) -> Result:
-    owns_out = out is None
+    if (owns_out := out is None) and _is_any_autocast_enabled():
+        q, k, v = _autocast(q, k, v)
     if out is None or out_dtype is not None:
         out = checked_output(q, "v", v, out, out_dtype)
     if hasattr(q, CODES_MARK):
@@ -57,6 +59,8 @@ def attention(
     distance_bias: Tensor | None = None,
     query_distance_bias: Tensor | None = None,
     variant: BoundVariant | None = None,
+    dropout: float | None = None,
+    dropout_seed: Tensor | None = None,
     cu_seqlens_q: Tensor | None = None,
     cu_seqlens_k: Tensor | None = None,
     max_seqlen_q: int | None = None,
@@ -86,6 +90,9 @@ def attention(
     capped, biased and masked, in that order. A row that sees no key gives 0. Views work if their last stride
     is 1 and their address and other strides are multiples of 16 bytes. Indices are int32, on q's device.
 
+    The result and the LSE have gradients, for q, k, v, `sinks`, `alibi_slopes` and the biases. On a GPU they
+    and dropout need a library of the spec `training`. Under autocast, float32 inputs become 16-bit ones.
+
     Args:
         q: `[batch, tokens, heads, dim]`, or `[tokens, heads, dim]` with `cu_seqlens_q`: float16, bfloat16,
             float8_e4m3fn or int8.
@@ -107,6 +114,8 @@ def attention(
         distance_bias: float32 `[heads, 2 * R + 1]`. Adds column R + clamp(j - p, -R, R). See `t5_bias`.
         query_distance_bias: `[..., heads, E]`, in place of `bias`. Adds column p - j, where 0 <= p - j < E.
         variant: A `Variant` of the spec, called with its arguments. It acts on the biased scores.
+        dropout: The chance that a weight is dropped, up to 0.999. The others are divided by 1 - dropout.
+        dropout_seed: One int64, which decides the weights to drop. By default torch's generator draws it.
         cu_seqlens_q: `[batch + 1]` offsets of ragged queries. Rows outside them are 0, but are left
             as they are in `out`.
         cu_seqlens_k: `[batch + 1]` offsets of ragged keys.
@@ -162,6 +171,8 @@ class Options(TypedDict, total=False):
     distance_bias: Tensor | None
     query_distance_bias: Tensor | None
     variant: BoundVariant | None
+    dropout: float | None
+    dropout_seed: Tensor | None
     max_seqlen_q: int | None
     q_lens: Tensor | None
     kv_starts: Tensor | None
@@ -216,7 +227,8 @@ def attention_qkv(
             refuse_shape("qkv", qkv, ragged, f"heads + 2 * {kv_heads}, dim")
         *leading, heads, dim = shape
         heads -= 2 * kv_heads
-    owns_out = out is None
+    if (owns_out := out is None) and _is_any_autocast_enabled():
+        (qkv,) = _autocast(qkv)
     if out is None:
         out = new_output(qkv, (*leading, heads), dim, out_dtype)
     elif out_dtype is not None:
@@ -247,11 +259,23 @@ def attention_kv(
         **options: The other options of `attention`.
     """
     stacked_shape("kv", kv, 2, cu_seqlens_k is not None)
-    owns_out = out is None
+    if (owns_out := out is None) and _is_any_autocast_enabled():
+        q, kv = _autocast(q, kv)
     if out is None or out_dtype is not None:
         out = checked_output(q, "kv", kv, out, out_dtype)
     arguments = {"q": q, "k": kv, "out": out, "layout": _CONTIGUOUS_Q_KV}
     return attend(arguments, owns_out, _with_offsets("attention_kv", options, cu_seqlens_q, cu_seqlens_k))
+
+
+def _autocast(*inputs: Tensor) -> tuple[Tensor, ...]:
+    """Those in float32 take the 16-bit dtype of the others, or else autocast's. The rest are left alone."""
+    if not all(isinstance(x, Tensor) for x in inputs):
+        return inputs  # The call is about to be refused.
+    device = "cuda" if inputs[0].is_meta else inputs[0].device.type
+    if not torch.is_autocast_enabled(device):
+        return inputs
+    dtype = [*[x.dtype for x in inputs if x.element_size() == 2], torch.get_autocast_dtype(device)][0]
+    return tuple(x.to(dtype) if x.dtype == torch.float32 else x for x in inputs)
 
 
 def _with_offsets(function: str, options: Any, of_q: Tensor | None, of_k: Tensor | None) -> Any:

@@ -1,6 +1,7 @@
 """Joins attention results over disjoint sets of keys."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -26,6 +27,8 @@ def merge(
     A part that saw no key (an infinite LSE, a maximum of -inf or a sum of 0) is left out, whatever its output
     holds. A NaN in a part's LSE or stats makes the row NaN. Give sinks to only one of the parts.
 
+    Both results have gradients, if the parts come with LSEs and neither `out` nor `softmax_out` is given.
+
     Args:
         outs: Each part's output: float16, bfloat16 or float32 `[batch, tokens, heads, dim]` or
             `[tokens, heads, dim]`. A sequence of tensors, or one tensor that stacks them on a first axis.
@@ -50,6 +53,22 @@ def merge(
         out_list, softmax_list = [stack_parts("outs", outs, REAL)], [stack_parts("softmaxes", softmaxes)]
     elif len(softmax_list) != len(out_list):
         raise ValueError(f"softmaxes must have {len(out_list)} parts like outs, got {len(softmax_list)}")
+    has_lse = softmax_list[0].ndim < out_list[0].ndim
+    is_tracked = torch.is_grad_enabled() and any(x.requires_grad for x in (*out_list, *softmax_list))
+    if is_tracked and has_lse and out is None and softmax_out is None:
+        results: tuple[Tensor, Tensor] = _Differentiable.apply(stacked, dtype, *out_list, *softmax_list)  # type: ignore[no-untyped-call]
+        return results
+    return _merge(out_list, softmax_list, stacked, dtype, out, softmax_out)
+
+
+def _merge(
+    out_list: list[Tensor],
+    softmax_list: list[Tensor],
+    stacked: bool,
+    dtype: torch.dtype,
+    out: Tensor | None = None,
+    softmax_out: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
     if out is None:
         out = _like_one_part(out_list[0], stacked, dtype)
     if softmax_out is None:
@@ -66,6 +85,33 @@ def merge(
     return out, softmax_out
 
 
+class _Differentiable(torch.autograd.Function):
+    """With each part's share w = exp(L_i - L): dO_i = w dO, and dL_i = w (dL + dO · (O_i - O))."""
+
+    @staticmethod
+    def forward(ctx: Any, stacked: bool, dtype: torch.dtype, *parts: Tensor) -> tuple[Tensor, Tensor]:
+        count = len(parts) // 2
+        out, lse = _merge([*parts[:count]], [*parts[count:]], stacked, dtype)
+        ctx.stacked = stacked
+        ctx.save_for_backward(lse, *parts)
+        return out, lse
+
+    @staticmethod
+    def backward(ctx: Any, grad_out: Tensor, grad_lse: Tensor) -> tuple[Tensor | None, ...]:
+        lse, *parts = ctx.saved_tensors
+        outs, lses = parts[: len(parts) // 2], parts[len(parts) // 2 :]
+        grad_out = grad_out.to(lse.dtype)
+        shares = [torch.where(x.isinf(), 0, (x - lse).exp()) for x in lses]
+        products = [
+            torch.where(x.isinf(), 0, (out * grad_out).sum(-1)) for out, x in zip(outs, lses, strict=True)
+        ]
+        terms = [share * product for share, product in zip(shares, products, strict=True)]
+        common = grad_lse - (terms[0] if ctx.stacked else torch.stack(terms)).sum(0)
+        of_outs = [(w[..., None] * grad_out).to(out.dtype) for w, out in zip(shares, outs, strict=True)]
+        of_lses = [torch.where(w == 0, 0, w * common + term) for w, term in zip(shares, terms, strict=True)]
+        return None, None, *of_outs, *of_lses
+
+
 def _like_one_part(tensor: Tensor, stacked: bool, dtype: torch.dtype) -> Tensor:
     return tensor.new_empty(tensor.shape[1:] if stacked else tensor.shape, dtype=dtype)
 
@@ -77,4 +123,4 @@ def _on_cpu(
     reference.merge(*parts, out=out, softmax_out=softmax_out)
 
 
-_MERGE = Operator(Merge, _on_cpu)
+_MERGE = Operator(Merge, _on_cpu, forward_only=lambda _: "in a merge with stats, out or softmax_out")

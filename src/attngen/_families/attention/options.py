@@ -3,10 +3,15 @@
 from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
+import torch
+from torch import Tensor
+
 from attngen._core.arguments import Arguments
+from attngen._core.checks import require_tensor
 from attngen._families.attention.mask import mask_arguments
 from attngen._families.attention.sage_scales import require_true_scores, sage_arguments
 from attngen._families.attention.variant import variant_arguments
+from attngen_families.attention.attention import Layout
 
 Window = tuple[int | None, int | None]
 Factors = float | tuple[float | None, float | None]
@@ -14,6 +19,7 @@ Softmax = Literal["lse", "stats"]
 Backend = Literal["blackwell", "hopper", "portable"]
 
 _NEVER_NONE = ("causal", "batch_invariant")
+_SEEDS = 1 << 62
 
 
 def add_options(arguments: Arguments, options: Mapping[str, Any]) -> Arguments:
@@ -27,7 +33,25 @@ def add_options(arguments: Arguments, options: Mapping[str, Any]) -> Arguments:
             arguments[name] = value
     if "sage" in options and (sage := options["sage"]) is not None:
         require_true_scores(sage, options.get("softcap"), options.get("sinks"), options.get("variant"))
+    if "dropout" in arguments and arguments["dropout"] and "dropout_seed" not in arguments:
+        arguments["dropout_seed"] = new_seed(require_tensor("q", arguments["q"]).device)
     return arguments
+
+
+def new_seed(device: torch.device) -> Tensor:
+    """It is drawn on the device, so a graph's replays differ, and checkpointing draws the same again."""
+    return torch.randint(_SEEDS, (1,), device=device)
+
+
+def unpacked(q: Any, k: Any, v: Any, layout: int, packed_kv_heads: int) -> tuple[Tensor, ...]:
+    """Views of Q, K and V. A packed tensor stands in the place of its first part."""
+    if layout == Layout.CONTIGUOUS_Q_KV:
+        return q, *k.unbind(-3)
+    if layout != Layout.PACKED_QKV:
+        return q, k, v
+    return tuple(
+        q.tensor_split([-2 * packed_kv_heads, -packed_kv_heads], -2) if packed_kv_heads else q.unbind(-3)
+    )
 
 
 def window_sides(window: Window) -> Window:

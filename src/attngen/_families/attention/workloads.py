@@ -9,6 +9,13 @@ from attngen._families.attention.cases.case import PACKED, PAGED, Case
 Kind = dict[str, list[Any]]  # values of each axis, any mix of which gets the kernel
 
 _BEAMS = 4
+# Backward kernels do not have these axes.
+_UNLESS_LISTED: Kind = {
+    "layout": ["separate_q_k_v"],
+    "mask": ["causal", "full"],
+    "kv_dtype": ["same"],
+    "beams": [False],
+}
 
 
 class _Shape(NamedTuple):
@@ -37,6 +44,11 @@ _SHAPES = {
         "long": _Shape(_prompts(9001), 1, 8, 1, 64),
         "chunk": _Shape(((1000, 6500),), 1, 7, 4, 16),
     },
+    "backward": {
+        "short": _Shape(_prompts(97, 311, 742, 1290), 3, 4, 8, 16, is_paged=False),
+        "medium": _Shape(_prompts(1900), 3, 1, 16, 64, ("full",), is_paged=False),
+        "long": _Shape(_prompts(6001), 1, 4, 4, 64, is_paged=False),
+    },
     "decode": {
         "few": _Shape(_steps(1500), 4, 16, 2, 16),
         "many": _Shape(_steps(130, 420, 777, 1490), 32, 4, 4, 16),
@@ -62,6 +74,7 @@ _OPTIONS: dict[str, dict[str, Any]] = {
     "distance_bias": {"distance_reach": 128},
     "token_sinks": {"token_sinks": True},
     "key_blocks": {"key_lists": "sequence", "key_block_size": 64},
+    "dropout": {"dropout": 0.1},
     "fast_fp8": {"fast_fp8": True},
     "sage": {"sage": "qkv"},
     "skip_softmax": {"skip_softmax": (0.5, 0.5)},
@@ -70,7 +83,7 @@ _OPTIONS: dict[str, dict[str, Any]] = {
 
 def cases(kernel: Kernel, kinds: list[Kind]) -> Iterator[tuple[str, Case]]:
     for index, (name, shape) in enumerate(_SHAPES[kernel["family"]].items()):
-        yield name, _case(shape, kinds[index % len(kinds)]).but(backend=kernel["backend"])
+        yield name, _case(shape, _UNLESS_LISTED | kinds[index % len(kinds)]).but(backend=kernel["backend"])
 
 
 def _case(shape: _Shape, kind: Kind) -> Case:

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from attngen._core.arguments import Arguments
 from attngen._core.formats import FP8
-from attngen._families.attention.operation import ATTENTION
+from attngen._families.attention.operation import ATTENTION, DIFFERENTIABLE, gets_gradients
+from attngen._families.attention.options import new_seed
 from attngen._families.attention.outputs import checked_output, new_softmax
 from attngen.compat._flash.direct import attend_directly, direct_sequences
 from attngen.compat._flash.latent import attend_latent, check_latent
@@ -175,7 +176,11 @@ def launch(
         lse = given["lse"] = new_softmax(out, "lse")[0]
     if queries.offsets is not None:  # rows of no sequence must not keep old data
         given["clears_unused_out"], given["clears_unused_softmax"] = owns_out, True
-    ATTENTION.run({"q": q, "k": k, "v": v, "out": out, **given}, new=("out", "lse") if owns_out else ("lse",))
+    given = {"q": q, "k": k, "v": v, "out": out, **given}
+    if torch.is_grad_enabled() and owns_out and gets_gradients(given):
+        out, lse = DIFFERENTIABLE(given, None, None)
+        return out, lse if options.return_lse else None
+    ATTENTION.run(given, new=("out", "lse") if owns_out else ("lse",))
     return out, lse
 
 
@@ -185,6 +190,8 @@ def _declared_options(q: Tensor, queries: Tokens, keys: Tokens, options: Options
     options.declare(given)
     if options.scale is None and q is not queries.heads:  # it may be padded
         given["scale"] = queries.heads.shape[-1] ** -0.5
+    if options.dropout:
+        given["dropout"], given["dropout_seed"] = options.dropout, new_seed(q.device)
     if options.output_scale is not None:
         given["out_scale"] = options.output_scale
     if queries.offsets is not None:

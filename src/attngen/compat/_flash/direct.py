@@ -2,10 +2,12 @@
 
 The library refuses what needs padding or a copy, and what is wrong, before it writes anything. The caller
 then takes the long way, which mends the tensors, or names the fault as FlashAttention's users know it.
+Training takes the long way too.
 """
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
+from torch._C import _any_requires_grad
 from torch.compiler import is_compiling
 
 from attngen._core.arguments import Arguments
@@ -60,6 +62,8 @@ def attend_directly(
         or not (q.is_cuda or q.is_cpu)
         or not options.qv is options.dynamic_causal is options.output_scale is None
         or options.shard is not None
+        or options.dropout
+        or (is_grad_enabled() and _any_requires_grad(q, k, v, options.sinks, options.alibi_slopes))
         or (options.return_lse and (options.version == 2 or q.ndim < 3 or not k.numel()))
     ):
         return None

@@ -148,6 +148,7 @@ def check_latent(q: Tensor, k: Tensor, v: Tensor, options: Options) -> None:
         "dynamic_causal": options.dynamic_causal,
         "output_scale": options.output_scale,
         "alibi_slopes": options.alibi_slopes,
+        "dropout_p": options.dropout or None,
         "FP8": q.dtype if q.element_size() == 1 else None,
     }
     for name, value in lacking.items():

@@ -22,7 +22,7 @@ _MISSING_FEATURES = {
     "block_sparse_tensors": _USE_A_MASK,
 }
 
-# These steer FlashAttention's scheduler or its backward pass.
+# These steer FlashAttention's scheduler, or ask for gradients that repeat, as attngen's always do.
 _HINTS = ("deterministic", "pack_gqa", "scheduler_metadata", "sm_margin")
 
 
@@ -75,6 +75,7 @@ class Options:
     qv: Tensor | None
     unsplit: bool  # num_splits=1, by which serving engines ask for batch invariance
     return_lse: bool
+    dropout: float | None
     # Only the engines' builds have these.
     out: Tensor | None = None
     sinks: Tensor | None = None
@@ -124,8 +125,6 @@ def read_options(
     num_splits: int = 0,
 ) -> Options:
     """Takes a function's own options, and in `extras` the keywords that its original lacks."""
-    if dropout_p:
-        _refuse_dropout()
     left, right = (None, None) if window_size is NO_WINDOW else _window_sides(window_size)
     options = Options(
         version,
@@ -140,6 +139,7 @@ def read_options(
         qv,
         num_splits == 1,
         bool(return_lse),
+        dropout_p,
     )
     if extras:
         _add_extras(options, **extras)
@@ -176,7 +176,7 @@ def _add_extras(
 ) -> None:
     """vLLM and SGLang call some options by different names, and give either version the other's."""
     if dropout_p:
-        _refuse_dropout()
+        options.dropout = dropout_p
     for name, value in others.items():
         if value is not None and name not in _HINTS:
             _refuse_keyword(name)
@@ -230,10 +230,6 @@ def _flag(causal: Any) -> bool:
             "causal must be a bool, got a tensor. Give a flag for each sequence as dynamic_causal"
         )
     return bool(causal)
-
-
-def _refuse_dropout() -> NoReturn:
-    raise NotImplementedError("attngen has no kernel for dropout_p, which must be 0")
 
 
 def _refuse_keyword(name: str) -> NoReturn:

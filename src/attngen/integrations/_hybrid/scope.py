@@ -36,7 +36,7 @@ def call_within(
 
 
 def is_served(*values: object) -> bool:
-    """Of a call with these arguments. attngen computes no gradients."""
+    """Of a call with these arguments. attngen's linear layers have no gradients."""
     if not current.is_active:
         return False
     return not (torch.is_grad_enabled() and any(isinstance(x, Tensor) and x.requires_grad for x in values))

@@ -103,6 +103,7 @@ class Consumer : public Warpgroup<Config> {
     add_partners_scores(scores, this->exchange(), kv_use_);
     walk.rules.apply(scores, mask);
     owes_rescale = softmax_.update(scores, walk.rules.to_log2());
+    walk.rules.drop(scores, mask);
     await_output();
     pack_weights<kDtype>(weights_, scores);
     return owes_rescale;
@@ -144,6 +145,7 @@ class Consumer : public Warpgroup<Config> {
       const auto mask = walk.next_mask(problem_);
       this->template await_scores<1>(scores, /*is_last_step=*/false);
       take_first_softmax(walk, scores, mask);
+      walk.rules.drop(scores, mask);
       await_output(/*has_values=*/q_use_ > 0);
       pack_weights<kDtype>(weights_, scores);
       if (q_use_ > 0) write(previous_work(), previous);
@@ -200,7 +202,9 @@ class Consumer : public Warpgroup<Config> {
       walk.skipped = this->is_negligible(walk.skipper, row_max, walk.rules);
       return !walk.skipped && softmax_.update(scores, walk.rules.to_log2(), row_max);
     } else {
-      return softmax_.update(scores, walk.rules.to_log2());
+      const bool owes_rescale = softmax_.update(scores, walk.rules.to_log2());
+      walk.rules.drop(scores, mask);
+      return owes_rescale;
     }
   }
 

@@ -15,6 +15,7 @@ struct Piece {
   Span span;
   unsigned char* global;
   uint32_t global_bytes;
+  bool is_added = false;  // a store of floats
 };
 
 // Pieces of one thread, in the order in which they were issued.
@@ -197,13 +198,25 @@ void bulk_store(uint64_t destination, uint32_t source, int bytes) {
   start_store({bulk_piece(source, destination, bytes)});
 }
 
+void bulk_add(uint64_t destination, uint32_t source, int bytes) {
+  Piece piece = bulk_piece(source, destination, bytes);
+  piece.is_added = true;
+  start_store({piece});
+}
+
 void commit_stores() { stores[thread_index].group_ends.push_back(stores[thread_index].entries.size()); }
 
 void wait_for_stores(int pending_groups) {
   Queue& queue = stores[thread_index];
   for (const size_t end = queue.end_of_all_but(pending_groups); queue.landed < end; ++queue.landed) {
     const auto& [piece, site] = queue.entries[queue.landed];
-    if (piece.global_bytes) std::memcpy(piece.global, shared_bytes(piece.span), piece.global_bytes);
+    if (piece.is_added) {
+      const auto* terms = reinterpret_cast<const float*>(shared_bytes(piece.span));
+      for (size_t i = 0; i < piece.global_bytes / sizeof(float); ++i)
+        reinterpret_cast<float*>(piece.global)[i] += terms[i];
+    } else if (piece.global_bytes) {
+      std::memcpy(piece.global, shared_bytes(piece.span), piece.global_bytes);
+    }
     end_access(piece.span, Use::tma_store, own_warp(), site);
   }
 }

@@ -62,6 +62,7 @@ void tma_load(uint32_t destination, uint64_t map, int rank, Coordinates at, uint
 void tma_store(uint64_t map, int rank, Coordinates at, uint32_t source);
 void bulk_load(uint32_t destination, uint64_t source, int bytes, uint32_t barrier);
 void bulk_store(uint64_t destination, uint32_t source, int bytes);
+void bulk_add(uint64_t destination, uint32_t source, int bytes);  // of floats
 void commit_stores();
 void wait_for_stores(int pending_groups);
 

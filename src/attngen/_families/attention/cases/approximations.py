@@ -29,7 +29,7 @@ def allowance(problem: Problem, rounds_weights: bool) -> Allowance:
     if not factor and not rounds_weights:
         return result
     weight_error = _FAST_WEIGHTS if problem.fast_fp8 else _E4M3_ROUNDING
-    for group, rows, scores, v in pieces(problem.without_skipping(), torch.float32):
+    for group, rows, scores, v, *_ in pieces(problem.without_skipping(), torch.float32):
         weights, _, total = softmax(scores, sinks_of(problem, rows))
         size = grouped_product(weights, v).abs()
         if factor:

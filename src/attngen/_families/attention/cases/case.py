@@ -56,6 +56,7 @@ class Case:
     alibi: str | None = None  # slopes by "head" or by "sequence" and head
     sinks: bool = False
     token_sinks: bool = False
+    dropout: float | None = None
     cache_scales: str | None = None  # "one", or by "head" or by "sequence" and head
     tree_words: int = 0
     beams: int = 0

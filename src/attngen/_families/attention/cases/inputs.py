@@ -131,6 +131,9 @@ class Inputs:
         if case.sinks:
             options["sinks"] = 10 * self._uniform("head", case.heads) - 3
             options["sinks"][1::4] = -math.inf
+        if case.dropout:
+            seed = torch.randint(-(2**63), 2**63 - 1, (1,), generator=self._host_random)
+            options |= {"dropout": case.dropout, "dropout_seed": seed.to(self._device)}
         if case.variant:
             options["variant"] = random_variant(case, self.q)
         if case.tree_words:

@@ -194,6 +194,8 @@ class Sampler:
             options["variant"] = variant["variant"]
         if variant["softcapping"]:
             options["softcap"] = self._deal("softcap", (2.5, 30.0))
+        if variant.get("dropout"):
+            options["dropout"] = self._deal("dropout", (0.1, 0.5))
         if variant["return_softmax"]:
             options["return_softmax"] = self._deal("return_softmax", ("lse", "stats"))
         return options

@@ -37,6 +37,8 @@ def attention(
     distance_bias: Tensor | None = None,
     query_distance_bias: Tensor | None = None,
     variant: BoundVariant | None = None,
+    dropout: float | None = None,
+    dropout_seed: Tensor | None = None,
     cu_seqlens_q: Tensor | None = None,
     cu_seqlens_k: Tensor | None = None,
     max_seqlen_q: int | None = None,

@@ -125,6 +125,8 @@ def _check_8_bit_options(problem: Problem) -> None:
                 raise ValueError(f"{label} needs an FP8 or INT8 q, but q is {problem.q.dtype}")
         if problem.fast_fp8:
             raise ValueError(f"fast_fp8 needs an FP8 or INT8 q, but q is {problem.q.dtype}")
+    elif problem.dropout:
+        raise ValueError(f"dropout needs a q of 16 bits, got {problem.q.dtype}")
     scales = (getattr(problem, name) for name in ("q_scale", "k_scale", "scale", *fine))
     if problem.q.dtype == torch.int8 and all(scale is None for scale in scales):
         raise ValueError("an int8 q needs sage, q_scale, k_scale or scale")

@@ -10,14 +10,13 @@ from torch import Tensor
 from attngen._core.formats import dequantize
 from attngen._core.ragged_rows import unrolled
 from attngen._families.attention.mask import WORD_BITS
-from attngen._families.attention.reference import patterns, scales, skipping
+from attngen._families.attention.reference import dropout, patterns, scales, skipping
 from attngen._families.attention.reference.key_blocks import keys_to_read, listed_blocks
 from attngen._families.attention.reference.problem import Problem
 from attngen._families.attention.reference.sequences import Group, groups, keys_in_use, locate, query_spans
 from attngen._families.attention.reference.variant import apply_variant
 
 _MOST_SCORES = 1 << 24  # held at once, unless one query alone has more
-_MOST_SOFTCAP = 2.0**60  # beyond which float32 shows no difference, until it overflows
 
 
 class Evaluation(NamedTuple):
@@ -40,13 +39,22 @@ class Piece(NamedTuple):
     rows: Tensor  # [sequences, queries], among all of q's tokens
     scores: Tensor  # [sequences, heads, queries, keys]; -inf where hidden
     v: Tensor  # [sequences, kv_heads, keys, dim_v]
+    q: Tensor  # [sequences, heads, queries, dim]
+    k: Tensor  # [sequences, kv_heads, keys, dim]
+    queries: Tensor  # their numbers within a sequence
+    keys: Tensor  # likewise
+    places: tuple[Tensor, ...]  # of the keys in k and v
 
 
 def evaluate(problem: Problem, dtype: torch.dtype) -> Evaluation:
     """Attends with every intermediate tensor held in `dtype`."""
     result = _without_keys(problem, problem.q.shape[:-2].numel(), dtype)
-    for _, rows, scores, v in pieces(problem, dtype):
+    for piece in pieces(problem, dtype):
+        group, rows, scores, v, *_ = piece
         weights, maximum, total = softmax(scores, sinks_of(problem, rows))
+        if problem.dropout:
+            kept = dropout.factors(problem, group.sequences, piece.queries, piece.keys)
+            weights = weights * kept.to(weights.dtype)
         parts = grouped_product(weights.to(dtype), v), maximum, total
         for whole, part in zip(result, parts, strict=True):
             whole[rows] = part.transpose(1, 2)
@@ -72,13 +80,13 @@ def pieces(problem: Problem, dtype: torch.dtype) -> Iterator[Piece]:
             q = dequantize(
                 queries[rows].transpose(1, 2), scales.of_queries(problem, group), None, _wide(dtype)
             )
-            scores = _scores(problem, q.to(dtype), k)
+            scores = capped_scores(problem, q.to(dtype), k)
             scores = _bias_and_mask(problem, group, scores, chunk, keys)
             if blocks is not None:
                 scores = scores.masked_fill(~blocks.visible(problem.heads, chunk, keys), -math.inf)
             if threshold:
                 scores = skipping.skip_tiles(scores, threshold, problem.skip_counts)
-            yield Piece(group, rows, scores, v)
+            yield Piece(group, rows, scores, v, q, k, chunk, keys, places)
 
 
 def _wide(dtype: torch.dtype) -> torch.dtype:
@@ -125,12 +133,9 @@ def grouped_product(by_head: Tensor, by_kv_head: Tensor) -> Tensor:
         return (stacked @ by_kv_head).view(count, heads, rows, columns)
 
 
-def _scores(problem: Problem, q: Tensor, k: Tensor) -> Tensor:
+def capped_scores(problem: Problem, q: Tensor, k: Tensor) -> Tensor:
     scores = grouped_product(q, k.mT) * (problem.scale or q.shape[-1] ** -0.5)
-    if not problem.softcap:
-        return scores
-    cap = min(max(problem.softcap, 1 / _MOST_SOFTCAP), _MOST_SOFTCAP)
-    return cap * torch.tanh(scores / cap)
+    return problem.cap * torch.tanh(scores / problem.cap) if problem.softcap else scores
 
 
 def _bias_and_mask(problem: Problem, group: Group, scores: Tensor, queries: Tensor, keys: Tensor) -> Tensor:

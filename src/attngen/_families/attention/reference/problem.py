@@ -11,6 +11,8 @@ from attngen._families.attention.options import add_options
 from attngen._families.attention.variant import BoundVariant
 from attngen_families.attention.attention import Attention
 
+_MOST_SOFTCAP = 2.0**60  # beyond which float32 shows no difference, until it overflows
+
 
 class Problem(Attention):
     """It takes the operation's arguments, or the options of the public functions. `out` may be None."""
@@ -68,6 +70,10 @@ class Problem(Attention):
         """An upper bound that needs no look at the lengths."""
         tokens = self.q.shape[-3]
         return min(self.max_seqlen_q or tokens, tokens) if self.cu_seqlens_q is not None else tokens
+
+    @property
+    def cap(self) -> float:
+        return min(max(self.softcap or 0, 1 / _MOST_SOFTCAP), _MOST_SOFTCAP)
 
     @property
     def chunk(self) -> int | None:

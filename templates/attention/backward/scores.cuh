@@ -1,0 +1,200 @@
+// Turns a step's two products, Q Kᵀ and dP = dO Vᵀ, into the weights and the gradient of the scores:
+//
+//   P = exp(S - LSE)    dS = P ⊙ (dP - δ)
+//
+// Where keys are held, all four are transposed.
+#pragma once
+
+#include "attention/backward/marks.cuh"
+#include "device/ptx/shared.cuh"
+#include "device/softmax.cuh"
+
+namespace attngen::backward {
+
+enum class Statistic { lse, delta };
+
+// Of streamed queries, in shared memory. `visit` gets each element of an accumulator with its query's.
+template <int kWidth>
+struct ColumnStatistics {
+  uint32_t address;
+
+  template <class Visit>
+  DEVICE void for_each(Statistic which, Visit visit) const {
+    UNROLL
+    for (int slot = 0; slot < kWidth / 4; slot += 4) {
+      const uint4 four =
+          ptx::load_shared(address + 4 * (int(which) * kWidth + 4 * slot) + ptx::lane() % 4 * 16);
+      const uint32_t words[] = {four.x, four.y, four.z, four.w};
+      UNROLL
+      for (int i = 0; i < 8; ++i) visit(2 * slot + i, __uint_as_float(words[i / 4 * 2 + i % 2]));
+    }
+  }
+};
+
+// Of held queries, in registers.
+template <int kWidth>
+class RowStatistics {
+ public:
+  DEVICE RowStatistics(const Params& params, const Item& item, int first_row, int slot_rows) {
+    UNROLL
+    for (int half = 0; half < 2; ++half) {
+      const int row = first_row + fragment::row(ptx::lane(), half);
+      const uint32_t token = item.first + row, rows = slot_rows;
+      const int64_t place = int64_t{item.first_slot + int(token / rows)} * params.problem.forward.heads;
+      const float* statistics =
+          params.schedule.statistics + (place + item.first_head) * 2 * rows + statistic_place(token % rows);
+      values_[int(Statistic::lse)][half] = row < item.count ? statistics[0] : -ATTNGEN_MINUS_INFINITY;
+      values_[int(Statistic::delta)][half] = row < item.count ? statistics[rows] : 0.f;
+    }
+  }
+
+  template <class Visit>
+  DEVICE void for_each(Statistic which, Visit visit) const {
+    UNROLL
+    for (int i = 0; i < kWidth / 2; ++i) visit(i, values_[int(which)][i / 2 % 2]);
+  }
+
+ private:
+  float values_[2][2];
+};
+
+template <class Config>
+class ScoreGradients {
+ public:
+  using Scores = float[Config::kWidth / 2];
+
+  DEVICE explicit ScoreGradients(const Patch<Config>& patch)
+      : patch_(patch), problem_(patch.problem), marks_(patch) {}
+
+  // `scores` become P, without what dropout drops, and `gradients` go from dP to dS. Those are not touched
+  // before `await_gradients()`.
+  template <class Statistics, class Await>
+  DEVICE void apply(Scores& scores, Scores& gradients, const Statistics& statistics,
+                    Await await_gradients) const {
+    const auto subtract_delta = [&] {
+      await_gradients();
+      if constexpr (Config::kDropout != Option::off) {
+        if (drops()) drop(gradients, ptx::rounded_reciprocal(1 - problem_.dropout));
+      }
+      statistics.for_each(Statistic::delta, [&](int i, float delta) { gradients[i] -= delta; });
+    };
+    // The cap's derivative has nowhere to wait but in the gradients.
+    constexpr bool kCapsGradients =
+        Config::kNeedsDs && Config::kGoesThroughCap && Config::kSoftcapping != Option::off;
+    if constexpr (kCapsGradients) subtract_delta();
+    float unit = problem_.scale;
+    if (enabled(Config::kSoftcapping, problem_.softcap != 0)) {
+      const float to_tanh = unit * ptx::reciprocal(problem_.softcap);
+      unit = problem_.softcap;
+      UNROLL
+      for (int i = 0; i < 2 * kSlots; ++i) {
+        scores[i] = ptx::tanh(scores[i] * to_tanh);
+        if constexpr (kCapsGradients) gradients[i] *= fmaf(-scores[i], scores[i], 1.f);
+      }
+    }
+    if constexpr (Config::kAlibi != Option::off || kHasBiases) add_biases(scores, unit);
+    const float to_log2 = unit * kLog2E;
+    statistics.for_each(Statistic::lse, [&](int i, float lse) {
+      const float exponent = fmaf(scores[i], to_log2, -lse);
+      // A row that a bias of -1e9 hides has an LSE too coarse to keep its weights below 1.
+      scores[i] = ptx::exp2(Config::kBias != Option::off && exponent > 0 ? 0.f : exponent);
+    });
+    // Here, the branch also keeps the compiler from waiting for the gradients before the exponentials.
+    if (patch_.step.is_masked) {
+      for_each([&](int half, int slot, int i) {
+        if (!(marks_.visible[half] >> slot & 1)) scores[i] = 0;
+      });
+    }
+    if constexpr (Config::kNeedsDs) {
+      if constexpr (!kCapsGradients) subtract_delta();
+      UNROLL
+      for (int i = 0; i < 2 * kSlots; ++i) gradients[i] *= scores[i];
+    }
+    if constexpr (Config::kSumsValues && Config::kDropout != Option::off) {
+      if (drops()) drop(scores, 1.f);
+    }
+  }
+
+ private:
+  static constexpr int kSlots = Patch<Config>::kSlots;
+  static constexpr bool kHasBiases = Config::kBias != Option::off || Config::kDistanceBias != Option::off;
+
+  template <class Visit>
+  DEVICE static void for_each(Visit visit) {
+    UNROLL
+    for (int half = 0; half < 2; ++half) {
+      UNROLL
+      for (int slot = 0; slot < kSlots; ++slot) visit(half, slot, fragment::element(half, slot));
+    }
+  }
+
+  DEVICE bool drops() const { return enabled(Config::kDropout, problem_.dropout != 0); }
+  DEVICE void drop(Scores& values, float factor) const {
+    for_each([&](int half, int slot, int i) {
+      values[i] = marks_.kept[half] >> slot & 1 ? values[i] * factor : 0.f;
+    });
+  }
+
+  // Where there are any, the scores' unit becomes 1.
+  DEVICE void add_biases(Scores& scores, float& unit) const {
+    const bool alibi = enabled(Config::kAlibi, problem_.alibi_slopes.data);
+    const bool dense = enabled(Config::kBias, problem_.bias.data);
+    const bool by_distance = enabled(Config::kDistanceBias, problem_.distance_bias.data);
+    if (!alibi && !dense && !by_distance) return;
+    const float slope = alibi ? problem_.alibi_slopes.at(patch_.item.sequence.index, patch_.step.head) : 0.f;
+    const float ahead[] = {float(patch_.ahead(0)), float(patch_.ahead(1))};
+    for_each([&](int half, int slot, int i) {
+      scores[i] = fmaf(fabsf(ahead[half] + Patch<Config>::further(slot)), -slope, scores[i] * unit);
+    });
+    unit = 1;
+    if constexpr (Config::kDistanceBias != Option::off) {
+      if (by_distance) add_distance_bias(scores);
+    }
+    if constexpr (Config::kBias != Option::off) {
+      if (dense && problem_.bias_is_fp32) add_dense_bias<float>(scores);
+      if (dense && !problem_.bias_is_fp32) add_dense_bias<uint16_t>(scores);
+    }
+  }
+
+  DEVICE void add_distance_bias(Scores& scores) const {
+    const attention::DistanceBias& table = problem_.distance_bias;
+    const float* middle = table.data + patch_.step.head * table.head_stride + table.reach;
+    const int ahead[] = {patch_.ahead(0), patch_.ahead(1)};
+    for_each([&](int half, int slot, int i) {
+      scores[i] +=
+          __ldg(middle + clamp(ahead[half] + Patch<Config>::further(slot), -table.reach, table.reach));
+    });
+  }
+
+  // What lies outside the rows in use is not read.
+  template <class T>
+  DEVICE void add_dense_bias(Scores& scores) const {
+    const Matrices& bias = problem_.bias;
+    const Item& item = patch_.item;
+    const int64_t key_stride = bias.columns == 1 ? 0 : sizeof(T);
+    const int64_t stride = Config::kHoldsKeys ? bias.row_stride : key_stride;
+    UNROLL
+    for (int half = 0; half < 2; ++half) {
+      const char* first = bias.data + item.sequence.index * bias.sequence_stride +
+                          patch_.step.head * bias.head_stride + patch_.token(half, 0) * bias.row_stride +
+                          patch_.key(half, 0) * key_stride;
+      const int columns = patch_.held(half) < item.first + item.count ? item.end - patch_.streamed(0) : 0;
+      UNROLL
+      for (int slot = 0; slot < kSlots; ++slot) {
+        const int column = fragment::column(0, slot);
+        const T value = column < columns ? __ldg(reinterpret_cast<const T*>(first + column * stride)) : T{};
+        if constexpr (sizeof(T) == 4) {
+          scores[fragment::element(half, slot)] += value;
+        } else {
+          scores[fragment::element(half, slot)] += ptx::unpack<Config::kDtype>(value).x;
+        }
+      }
+    }
+  }
+
+  Patch<Config> patch_;
+  const attention::Problem& problem_;
+  Marks<Config> marks_;
+};
+
+}  // namespace attngen::backward

@@ -1,0 +1,208 @@
+"""Runs under test_training.py, on a library of the spec `training`."""
+
+import copy
+import random
+import runpy
+
+import pytest
+import torch
+from tests.support.gpu import HAVE_DEVICE, card_kernels
+from tests.support.paths import ROOT
+
+import attngen
+import attngen.compat
+import attngen.integrations
+from attngen import reference
+from attngen._families.attention.cases.backward.calls import BackwardCall
+from attngen._families.attention.cases.backward.comparison import verify
+from attngen._families.attention.cases.case import Case
+from attngen._harness.kernels import verify_kernel
+
+BIASES = ["sinks", "alibi_slopes", "bias", "distance_bias"]
+
+
+def pytest_generate_tests(metafunc):
+    if "kernel" in metafunc.fixturenames:
+        kernels = card_kernels(metafunc.config) if HAVE_DEVICE else []
+        kernels = [
+            k for k in kernels if k["family"] in ("backward", "bias_gradients") or "dropout" in k["name"]
+        ]
+        metafunc.parametrize("kernel", kernels, ids=[kernel["name"] for kernel in kernels])
+
+
+def test_every_kernel(device, kernel):
+    verify_kernel(kernel, device)
+
+
+def leaves(device, batch, tokens, heads, kv_heads, dim, dtype=torch.bfloat16):
+    shapes = ((batch, tokens, count, dim) for count in (heads, kv_heads, kv_heads))
+    return [torch.randn(shape, dtype=dtype, device=device, requires_grad=True) for shape in shapes]
+
+
+def plain_attention(q, k, v):
+    k, v = (x.repeat_interleave(q.shape[2] // k.shape[2], 2).transpose(1, 2) for x in (k, v))
+    scores = q.transpose(1, 2) @ k.mT * q.shape[-1] ** -0.5
+    hidden = torch.ones(scores.shape[-2:], dtype=torch.bool, device=q.device).triu(1)
+    return (scores.masked_fill(hidden, -torch.inf).softmax(-1) @ v).transpose(1, 2)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("dim", [64, 128, 256])
+def test_autograd_is_within_twice_the_error_of_plain_pytorch(device, backend, dim, dtype):
+    inputs = leaves(device, 2, 1531, 6, 2, dim, dtype)
+    upstream = torch.randn_like(inputs[0])
+    wide = [x.detach().double().requires_grad_() for x in inputs]
+    exact = torch.autograd.grad(plain_attention(*wide), wide, upstream.double())
+    plain = torch.autograd.grad(plain_attention(*inputs), inputs, upstream)
+    found = torch.autograd.grad(attngen.attention(*inputs, causal=True, backend=backend), inputs, upstream)
+    for ours, theirs, expected in zip(found, plain, exact, strict=True):
+        assert (ours - expected).abs().max() <= 2 * (theirs - expected).abs().max()
+        assert (ours - expected).norm() <= 2 * (theirs - expected).norm()
+
+
+@pytest.mark.parametrize("dim", [64, 128, 256])
+def test_awkward_lengths_with_every_option(device, backend, dim):
+    lengths = (130, 259), (0, 5), (257, 129), (1, 1), (7, 0)
+    case = Case(lengths, heads=6, dim=dim - 8, ragged_q=True, ragged_kv=True, padded=True, backend=backend)
+    case = case.but(sinks=True, return_softmax="lse", softcap=5.0, alibi="head", dropout=0.2, strided=True)
+    verify(BackwardCall(case, device, BIASES))
+    patterns = case.but(mask="bits", key_ranges="spans", bias="fp32", bias_axes="hq", distance_reach=9)
+    verify(BackwardCall(patterns, device, BIASES))
+
+
+LOADS = {
+    "causal": Case(((2048, 2048),), 3, heads=16, kv_heads=4),
+    "full, size 64": Case(((1000, 4100),), 2, heads=8, kv_heads=8, dim=64, causal=False),
+    "one KV head": Case(((3000, 3000),), heads=8, kv_heads=1, window=(700, 0), sinks=True),
+    "ragged": Case(((900, 900), (130, 130), (2500, 2500)), 3, ragged_q=True, ragged_kv=True, dropout=0.1),
+    "biases": Case(((700, 700),), 4, dim=64, alibi="head", bias="fp32", bias_axes="hq", distance_reach=128),
+}
+
+
+@pytest.mark.parametrize("case", LOADS.values(), ids=LOADS)
+def test_reruns_under_load_give_the_same_bits(cuda, backend, case):
+    call = BackwardCall(case.but(backend=backend), cuda, BIASES)
+    expected = {name: x.clone() for name, x in verify(call).items()}
+    other, noise = torch.cuda.Stream(), torch.randn(2048, 2048, device=cuda)
+    for turn in range(12):
+        with torch.cuda.stream(other):  # which takes multiprocessors away, and gives them back at any time
+            for _ in range(turn % 4):
+                noise @ noise
+        call.run()
+        assert all(call.guarded[name].tensor.equal(x) for name, x in expected.items())
+
+
+def test_batch_invariant_gradients_do_not_depend_on_the_batch(device, backend):
+    inputs = leaves(device, 40, 700, 8, 2, 128)
+    found = []
+    for batch in (1, 40):
+        out = attngen.attention(
+            *(x[:batch] for x in inputs), causal=True, batch_invariant=True, backend=backend
+        )
+        found.append([x[0] for x in torch.autograd.grad(out, inputs, out)])
+    assert all(map(torch.equal, *found))
+
+
+@pytest.mark.parametrize("name", ["cu_seqlens_q", "cu_seqlens_k", "q_lens", "kv_starts", "kv_lens"])
+@pytest.mark.parametrize("bias", [None, "same"])
+def test_kernels_stay_within_their_tensors_whatever_the_lengths_hold(cuda, backend, name, bias):
+    case = Case(((150, 300), (70, 9), (200, 200)), 2, dim=64, ragged_q=True, ragged_kv=True, padded=True)
+    call, shuffler = (
+        BackwardCall(case.but(backend=backend, bias=bias, sinks=True), cuda, BIASES),
+        random.Random(name),
+    )
+    reports = 0
+    for _ in range(12):
+        values = call.options[name].clone()
+        for _ in range(shuffler.choice((1, 2, 6))):
+            values[shuffler.randrange(len(values))] = shuffler.choice((-(2**31), -1, 0, 5, 400, 2**31 - 1))
+        call.run_guarded(**{name: values})
+        try:
+            attngen.check()
+        except attngen.BadValueError:
+            reports += 1
+        assert all(x.guards_hold() for x in call.guarded.values())
+    assert reports
+    verify(call)
+
+
+def test_a_bad_request_gets_nan_and_leaves_the_others_alone(cuda, backend):
+    call = BackwardCall(Case(((200, 300),), 3, backend=backend), cuda)
+    expected = {name: x.clone() for name, x in verify(call).items()}
+    call.run(kv_lens=torch.tensor([300, 301, 300], dtype=torch.int32, device=cuda))
+    with pytest.raises(attngen.BadValueError, match="kv_lens"):
+        attngen.check()
+    for name, gradient in expected.items():
+        found = call.guarded[name].tensor
+        assert found[1].isnan().all() and found[::2].equal(gradient[::2])
+
+
+@pytest.mark.parametrize("shape", [(0, 5, 5), (2, 0, 5), (2, 5, 0)], ids=str)
+def test_empty_calls_have_gradients_of_zero(device, backend, shape):
+    batch, queries, keys = shape
+    q, (_, k, v) = leaves(device, batch, queries, 4, 2, 64)[0], leaves(device, batch, keys, 4, 2, 64)
+    sinks = torch.ones(4, device=device, requires_grad=True)
+    out = attngen.attention(q, k, v, sinks=sinks, backend=backend)
+    assert not any(x.any() for x in torch.autograd.grad(out.sum(), (q, k, v, sinks)))
+
+
+def test_a_graph_follows_new_offsets_and_drops_other_weights_at_each_replay(cuda):
+    qkv = torch.randn(600, 3, 4, 64, dtype=torch.bfloat16, device=cuda)
+    offsets = torch.tensor([0, 100, 600], dtype=torch.int32, device=cuda)
+
+    def step(dropout):
+        leaf = qkv.detach().requires_grad_()
+        out = attngen.attention_qkv(leaf, cu_seqlens=offsets, causal=True, dropout=dropout)
+        return torch.autograd.grad(out, leaf, out)[0]
+
+    step(None), step(0.1)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        plain, dropped = step(None), step(0.1)
+    offsets.copy_(torch.tensor([0, 333, 590]))
+    graph.replay()
+    first = dropped.clone()
+    graph.replay()
+    assert plain.equal(step(None)) and not plain[590:].any() and not dropped.equal(first)
+
+
+def test_a_compiled_ring_of_parts_has_the_gradients_of_one_pass(device):
+    def ring(q, k, v):
+        parts = [
+            attngen.attention(q, k[:, s], v[:, s], return_softmax="lse")
+            for s in (slice(300), slice(300, 700))
+        ]
+        return attngen.merge([out for out, _ in parts], [lse for _, lse in parts])[0]
+
+    inputs = leaves(device, 2, 700, 4, 2, 128)
+    upstream, wide = torch.randn_like(inputs[0]), [x.detach().double().requires_grad_() for x in inputs]
+    exact = torch.autograd.grad(reference.attention(*wide), wide, upstream.double())
+    torch.compiler.reset()
+    found = torch.autograd.grad(
+        torch.compile(ring, fullgraph=True, backend="aot_eager")(*inputs), inputs, upstream
+    )
+    assert all((x - y).norm() < 0.01 * y.norm() for x, y in zip(found, exact, strict=True))
+
+
+def test_routed_sdpa_trains_on_attngen(cuda):
+    q, k, v = (x.transpose(1, 2) for x in leaves(cuda, 2, 300, 4, 4, 64))
+    with attngen.compat.sdpa.routed():
+        out = torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True)
+    own = attngen.attention(*(x.transpose(1, 2) for x in (q, k, v)), causal=True)
+    assert all(map(torch.equal, *(torch.autograd.grad(x.sum(), (q, k, v)) for x in (out, own))))
+
+
+def test_the_example_s_losses_follow_eager_attention_s(cuda):
+    transformers = pytest.importorskip("transformers")
+    example = runpy.run_path(ROOT / "examples/fine_tune.py")
+    sizes = {"hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30, "vocab_size": 49152}
+    config = transformers.LlamaConfig(**sizes, num_attention_heads=9, num_key_value_heads=3)  # SmolLM2-135M's
+    with cuda:
+        eager = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+    attngen.integrations.transformers.register()
+    ours = copy.deepcopy(eager)
+    ours.set_attn_implementation("attngen")
+    shuffler = random.Random(0)
+    documents = [[shuffler.randrange(50) for _ in range(shuffler.randrange(9, 700))] for _ in range(30)]
+    rows = list(example["packed"](documents, 1024))[:6]
+    found, expected = (list(example["train"](model, rows)) for model in (ours, eager))
+    assert found == pytest.approx(expected, rel=0.005) and found[-1] < 0.8 * found[0]
