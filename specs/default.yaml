@@ -40,6 +40,16 @@ prefill:
     specialize:
       - {sm: 90, kv_dtype: same, head_dim: 128, alibi: false, softcapping: false, custom_mask: true}
       - {sm: 90, kv_dtype: same, head_dim: 512, alibi: false, softcapping: false}
+  - matrix:
+      dtype: bf16
+      head_dim: 128
+      layout: q_paged_kv
+      softcapping: [false, true]
+      return_softmax: [false, true]
+      quantized_output: [false, true]
+      chunks: [false, true]
+      token_sinks: [false, true]
+      key_blocks: true
   # What the engines ask of an FP8 cache: chunks (Llama 4), image spans (Gemma 3) and size 512 (Gemma 4).
   - matrix: &fp8_cache_ranges
       dtype: [fp16, bf16]
@@ -91,17 +101,20 @@ decode:
       - {sm: 90, head_dim: 128, dtype: bf16, kv_dtype: nvfp4, rows: 16, alibi: false, softcapping: false}
   - matrix:
       <<: *patterns
+      head_dim: [128, 256, 512]
       key_blocks: [false, true]
+  - matrix: {<<: *patterns, head_dim: 64, key_blocks: [false, true], rows: 16}
   - matrix: {<<: *fp8_cache_ranges, rows: 16}
     specialize: [custom_mask, bias, distance_bias, key_blocks]
   - matrix: *fp8
-  - matrix: *fp8_patterns
+  - matrix: {<<: *fp8_patterns, rows: 16}
   - matrix: *fp8_ranges
     specialize: [custom_mask, bias, distance_bias, key_blocks]
   - matrix: *skipping
 
 agenda: {matrix: {}}
 shared_prefixes: {matrix: {}}
+query_lists: {matrix: {dtype: bf16}}
 append_kv: {matrix: {dtype: [fp16, bf16]}}
 merge: {matrix: {}}
 move_kv: {matrix: {}}

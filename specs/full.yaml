@@ -47,6 +47,7 @@ prefill:
       - {kv_dtype: same, alibi: false, softcapping: false}
       - {kv_dtype: same, alibi: true, softcapping: false, head_dim: 128}
       - {dtype: [fp16, bf16], kv_dtype: same, alibi: false, softcapping: true, head_dim: 256}
+  - matrix: {<<: *everything, key_blocks: true}
   # The engines' chunks and image spans in FP8, without the code for other masks and biases.
   - matrix: &fp8_cache_ranges
       dtype: [fp16, bf16]
@@ -116,6 +117,7 @@ decode:
 
 agenda: {matrix: {}}
 shared_prefixes: {matrix: {}}
+query_lists: {matrix: {dtype: [fp16, bf16], kv_dtype: [same, fp8, int8, nvfp4]}}
 append_kv: {matrix: {dtype: [fp16, bf16]}}
 merge: {matrix: {}}
 move_kv: {matrix: {}}

@@ -52,6 +52,7 @@ Key dispatch_key(const Problem& problem) {
   key.bias = problem.bias.data || problem.query_bias.data;
   key.distance_bias = problem.distance_bias.data;
   key.token_sinks = problem.token_sinks.data;
+  key.key_blocks = problem.key_blocks.lists.data;
   key.fast_fp8 = problem.fast_fp8;
   key.skip_softmax =
       problem.skipping.prefill_factor || problem.skipping.decode_factor || problem.skipping.counts;

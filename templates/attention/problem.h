@@ -42,6 +42,19 @@ struct KeyBlocks {
   Divisor size;
 };
 
+// What a prefill kernel follows in their place, in the workspace. See parts/sorted_lists.h.
+struct SortedLists {
+  int32_t *rows, *reaches;
+  int heads;  // 1 if all KV heads share a list
+  int row_stride;
+
+  HOST_DEVICE int head_of(int kv_head) const { return lesser(kv_head, heads - 1); }
+  // In rising order. Before them stands the number of their keys, or -1 if a bad value is in use.
+  HOST_DEVICE int32_t* blocks(int sequence, int kv_head) const {
+    return rows + int64_t{sequence * heads + head_of(kv_head)} * row_stride + 1;
+  }
+};
+
 // A scale for each head and block of tokens. Blocks run along the tensor's token axis, across ragged
 // sequences.
 struct TokenScales {
@@ -146,6 +159,7 @@ struct Problem {
   Rows token_sinks;  // indexed as q is, in place of `sinks`
   Rows query_bias;   // likewise, in place of `bias`; column d is for the key d before the query
   int query_bias_extent;
+  SortedLists sorted_lists;
 };
 
 }  // namespace attngen::attention

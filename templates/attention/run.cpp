@@ -1,6 +1,7 @@
 #include "attention/run.h"
 
 #include "attention/agenda/rates.h"
+#include "attention/lists/launch.h"
 #include "attention/planned_call.h"
 #include "attention/slices.h"
 #include "attention/training.h"
@@ -34,6 +35,7 @@ struct Launches {
   std::optional<decode::Launch> decode;
   std::optional<prefill::Launch> prefill;
   bool needs_no_plan = false;
+  size_t sorted_bytes = 0;  // of the prefill kernel's key lists
 
   Launches(const Problem& problem, const Target& target) : decode(decode::Launch::plan(problem, target)) {
     if (decode && decode->takes_every_request()) return;
@@ -41,18 +43,22 @@ struct Launches {
     const Kernel& kernel =
         key.dropout ? require_training_kernel("Dropout", key, target) : prefill::require_kernel(key, target);
     needs_no_plan = is_left_to_prefill(problem, prefill.emplace(problem, kernel, target, 0), target);
+    sorted_bytes = lists::sorted_bytes(problem);
     if (needs_no_plan) decode.reset();
     if (decode) prefill.emplace(problem, kernel, target, decode->schedule().decoded_tokens);
   }
 
   size_t workspace_bytes() const {
-    return greater(decode ? decode->workspace_bytes() : 0, prefill ? prefill->workspace_bytes() : 0);
+    return greater(decode ? decode->workspace_bytes() : 0,
+                   prefill ? sorted_bytes + prefill->workspace_bytes() : 0);
   }
   size_t least_workspace_bytes() const {
-    return greater(decode ? decode->workspace_bytes() : 0, prefill ? prefill->least_workspace_bytes() : 0);
+    return greater(decode ? decode->workspace_bytes() : 0,
+                   prefill ? sorted_bytes + prefill->least_workspace_bytes() : 0);
   }
   bool may_be_planned(const Problem& problem) const {
-    return problem.page_table.data && !needs_no_plan && (prefill || problem.shared_prefixes.data);
+    return problem.page_table.data && !needs_no_plan && !sorted_bytes &&
+           (prefill || problem.shared_prefixes.data);
   }
 };
 
@@ -74,11 +80,22 @@ bool run_planned(const Problem& problem, const Launches& launches, const Call& c
   return false;
 }
 
+// With less workspace than its plan states, a call takes smaller passes, or is left to the decode kernel.
+bool run_inverted(const Problem& problem, const Call& call) {
+  const auto planned = lists::InvertedLaunch::plan(problem, call.target);
+  if (planned && call.needs_planned_workspace) call.require_workspace(planned->workspace_bytes());
+  const auto launch = planned ? planned->within(call.workspace_bytes, problem) : std::nullopt;
+  if (launch) launch->run(problem, call);
+  return launch.has_value();
+}
+
 }  // namespace
 
 Plan plan(const Problem& problem, const Target& target) {
   Plan plan;
   if (has_no_queries(problem)) return plan;
+  if (const auto inverted = lists::InvertedLaunch::plan(problem, target))
+    return single_launch(inverted->kernel(), /*has_work=*/true, inverted->workspace_bytes());
   const Launches launches(slice_of(problem, 0, kSliceChannels), target);
   if (launches.may_be_planned(problem)) {
     const PlannedCall planned(problem, launches.prefill, launches.decode, target, /*may_stage=*/true);
@@ -91,12 +108,15 @@ Plan plan(const Problem& problem, const Target& target) {
 }
 
 void run(const Problem& problem, const Call& call) {
-  if (has_no_queries(problem)) return;
+  if (has_no_queries(problem) || run_inverted(problem, call)) return;
   const Launches launches(slice_of(problem, 0, kSliceChannels), call.target);
   if (launches.may_be_planned(problem) && run_planned(problem, launches, call)) return;
   if (call.needs_planned_workspace || call.workspace_bytes < launches.least_workspace_bytes())
     call.require_workspace(launches.workspace_bytes());
-  if (launches.prefill) run_slices(*launches.prefill, problem, call);
+  if (launches.sorted_bytes)
+    lists::run_sorted(*launches.prefill, problem, call);
+  else if (launches.prefill)
+    run_slices(*launches.prefill, problem, call);
   if (launches.decode) run_slices(*launches.decode, problem, call, decode::Company{});
 }
 

@@ -106,6 +106,14 @@ RULES = (
         {"distance_bias": [True], "tree_mask": [True]},
     ),
     Rule("token_sinks take the place of sinks", {"token_sinks": [True], "sinks": [True]}),
+    Rule("key_blocks needs the layout q_paged_kv", {"layout": UNPAGED, "key_blocks": [True]}),
+    Rule(
+        "key_blocks excludes key_ranges, which could reach unlisted blocks",
+        {"key_blocks": [True], "key_ranges": [True]},
+    ),
+    Rule(
+        "key_blocks excludes ring, whose slots hold no fixed blocks", {"key_blocks": [True], "ring": [True]}
+    ),
 )
 
 

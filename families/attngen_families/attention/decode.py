@@ -1,6 +1,6 @@
 """Attention for a few queries of each sequence, with the keys split across the chip."""
 
-from attngen_families.attention.axes import AXES, NARROW, RULES, UNPAGED, slab_bytes
+from attngen_families.attention.axes import AXES, NARROW, RULES, slab_bytes
 from attngen_families.axes import HEAD_DIMS, Axis, Variant, bulky_flag
 from attngen_families.common import ALL_SMS, KV_DTYPE, number
 from attngen_families.family import Backend, Choices, Family, Rule, Tiles
@@ -58,15 +58,6 @@ FAMILY = Family(
     axes=(*AXES, bulky_flag("key_blocks"), Axis("rows", (16, 32), default=(16, 32), compiled=True)),
     rules=(
         *RULES,
-        Rule("key_blocks needs the layout q_paged_kv", {"layout": UNPAGED, "key_blocks": [True]}),
-        Rule(
-            "key_blocks excludes key_ranges, which could reach unlisted blocks",
-            {"key_blocks": [True], "key_ranges": [True]},
-        ),
-        Rule(
-            "key_blocks excludes ring, whose slots hold no fixed blocks",
-            {"key_blocks": [True], "ring": [True]},
-        ),
         Rule(
             "32 rows of a head size above 128 do not fit a warp's registers; tiles of 16 serve those calls",
             {"rows": [32], "head_dim": frozenset(dim for dim in HEAD_DIMS if max(dim.qk, dim.v) > 128)},

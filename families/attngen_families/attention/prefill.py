@@ -6,11 +6,23 @@ from attngen_families.cards import shared_limit
 from attngen_families.common import ALL_SMS
 from attngen_families.family import Backend, Choices, Family, Loader, Rule, Tiles
 
-_AXES = (*AXES, flag("sage", rare=True), flag("dropout", rare=True, compiled=True))
+_AXES = (
+    *AXES,
+    flag("sage", rare=True),
+    flag("dropout", rare=True, compiled=True),
+    flag("key_blocks", rare=True),
+)
 _EVERYDAY = {"dtype": (*WIDE, "fp8"), "kv_dtype": ("same",)} | {
     axis.name: (False,) for axis in _AXES if axis.rare
 }
-_UNPAGED_ONLY = {"layout": UNPAGED, "kv_dtype": ["same"]} | dict.fromkeys(PAGED_ONLY, (False,))
+_UNPAGED_ONLY = {"layout": UNPAGED, "kv_dtype": ["same"]} | dict.fromkeys(
+    (*PAGED_ONLY, "key_blocks"), (False,)
+)
+# Along a list, these kernels know a key only by its rank.
+_BY_KEY = ("alibi", "tree_mask", "beams", "custom_mask", "bias", "distance_bias", "skip_softmax")
+_UNLISTED = {"key_blocks": (False,)}
+_NEVER_LISTED = dict.fromkeys((*_BY_KEY, "ring", "key_ranges", "sage"), (False,))
+_LISTED = Loader("listed", {"layout": PAGED, "key_blocks": (True,), **_NEVER_LISTED})
 _WIDEST_RUN = 64  # the largest head size whose pages are copied a run of keys at a time
 
 
@@ -35,7 +47,7 @@ def _loader_tiles(tiles: Tiles, fixed: Variant) -> Tiles:
     if fixed["loader"] == "tma":
         return {"uses_tma": True, "copies_runs": False, "loading_warps": 1}
     is_plain = fixed["dtype"] in WIDE and fixed["kv_dtype"] == "same"
-    lies_in_order = fixed.get("beams") is False and fixed.get("ring") is False
+    lies_in_order = all(fixed.get(axis) is False for axis in ("beams", "ring", "key_blocks"))
     can_copy_runs = is_plain and lies_in_order and tiles["dim_qk"] <= _WIDEST_RUN
     # Beside three consumers no warp has the registers to load and to schedule, so one is left for that.
     warps = {96: 3, 128: 2}.get(tiles["keys"], 4) if can_copy_runs and tiles["rows"] > 128 else 4
@@ -132,6 +144,10 @@ FAMILY = Family(
         Rule("dropout needs an unpaged layout", {"layout": PAGED, "dropout": [True]}),
         Rule("dropout needs a 16-bit dtype", {"dtype": NARROW, "dropout": [True]}),
         Rule("dropout excludes skip_softmax", {"skip_softmax": [True], "dropout": [True]}),
+        *(
+            Rule(f"decode kernels serve key_blocks with {name}", {"key_blocks": [True], name: [True]})
+            for name in _BY_KEY
+        ),
     ),
     backends=(
         Backend(
@@ -145,7 +161,8 @@ FAMILY = Family(
             loaders=(
                 Loader("tma", {**_UNPAGED_ONLY, "dtype": WIDE, "quantized_output": [False], "sage": [False]}),
                 Loader("tma", {**_UNPAGED_ONLY, "dtype": NARROW}),
-                Loader("gather", {"layout": PAGED, "sage": [False]}),
+                Loader("gather", {"layout": PAGED, "sage": [False], **_UNLISTED}),
+                _LISTED,
             ),
         ),
         Backend(
@@ -168,6 +185,7 @@ FAMILY = Family(
             tile_fields=("rows", "keys"),
             tile_choices=lambda *_: {"rows": (64, 128), "keys": (16, 32, 48, 64, 96, 128)},
             derive=_portable_resources,
+            loaders=(Loader("", _UNLISTED), _LISTED),
         ),
     ),
 )

@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "attention/dispatch_key.h"
+#include "attention/lists/launch.h"
 #include "attention/prefill/launch.h"
 #include "generated/keys.h"
 #include "host/device.h"
@@ -39,7 +40,7 @@ bool has_only_narrow_steps(const Problem& problem) {
 // prefill kernel. It needs many of them to fill the chip, or else long keys that it can split.
 int most_decoded_tokens(const Problem& problem, const Target& target) {
   constexpr int64_t kMostRereadKeys = 1 << 17;
-  if (problem.key_blocks.lists.data) return problem.max_seqlen_q;  // which only this kernel can follow
+  if (lists::are_left_to_decode(problem, target)) return problem.max_seqlen_q;
   const int tile_rows = most_tile_rows(problem, target);
   const int64_t rows = int64_t(problem.max_seqlen_q) * group_of(problem);
   const int64_t tile_count = ceil_div<int64_t>(rows, tile_rows) * problem.kv_heads * problem.batch;
@@ -65,15 +66,15 @@ int rows_of(const Problem& problem, int tokens) {
 
 const Kernel* choose_kernel(const Problem& problem, Target target, int tokens) {
   Key key = attention::dispatch_key<Key>(problem);
-  key.key_blocks = problem.key_blocks.lists.data;
-  if (key.key_blocks) target.backend = Backend::any;
+  const bool is_needed = lists::are_left_to_decode(problem, target);
+  if (is_needed) target.backend = Backend::any;
   const bool wide = rows_of(problem, tokens) > kNarrowRows && !problem.batch_invariant;
   key.rows = wide ? kWideRows : kNarrowRows;
   if (const Kernel* kernel = find_kernel(key, target)) return kernel;
   key.rows = wide ? kNarrowRows : kWideRows;
   if (const Kernel* kernel = find_kernel(key, target)) return kernel;
   key.rows = kNarrowRows;
-  return key.key_blocks ? &require_kernel(key, target) : nullptr;
+  return is_needed ? &require_kernel(key, target) : nullptr;
 }
 
 // Most combining blocks find nothing to do, so there are more than one only where a tile is much work.

@@ -31,6 +31,8 @@ struct CommonConfig {
   static constexpr Option kBeams = Spec::beams;  // in the pages of other beams
   static constexpr Option kRing = Spec::ring;    // in a bounded cache, whose first tokens may be kept
 
+  static constexpr bool kFollowsSortedLists = false;  // in the listed blocks; see sorted_lists.h
+
   // What changes the scores:
   static constexpr Option kSoftcapping = Spec::softcapping;     // cap * tanh(S / cap)
   static constexpr Option kAlibi = Spec::alibi;                 // a slope for each head, times the distance

@@ -2,7 +2,7 @@
 // row, and the warp then shares the copying.
 #pragma once
 
-#include "attention/parts/tile.h"
+#include "attention/parts/sorted_lists.h"
 #include "device/minifloat.h"
 #include "device/ptx/shared.cuh"
 #include "device/ptx/warp.cuh"
@@ -59,6 +59,17 @@ DEVICE KeyPlace locate_key(const Problem& problem, const Sequence& sequence, Key
     owner += beam - owner % problem.beams;
   }
   return {problem.page_table.at(owner, problem.page_size.quotient(slot)), problem.page_size.remainder(slot)};
+}
+
+// The key in a column of a step of a prefill tile.
+template <class Config>
+DEVICE KeyPlace locate_column(const Problem& problem, const Tile& tile, KeySpan span, int column) {
+  if constexpr (Config::kFollowsSortedLists) {
+    if (span.first + column >= span.end) return {0, -1};
+    return locate_key<Config>(problem, tile.sequence,
+                              {listed_key(problem, tile, span.first + column), tile.sequence.kv_len}, 0);
+  }
+  return locate_key<Config>(problem, tile.sequence, span, column);
 }
 
 // How a warp covers kRows rows of kPieces pieces each: up to eight lanes share a row.

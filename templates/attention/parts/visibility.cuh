@@ -3,6 +3,7 @@
 
 #include "attention/parts/band.cuh"
 #include "attention/parts/custom_mask.h"
+#include "attention/parts/sorted_lists.h"
 
 namespace attngen::attention {
 
@@ -15,6 +16,7 @@ class Visibility {
       : band_(band), problem_(band.problem), half_(half), span_(span) {}
 
   DEVICE Bits slots() const {
+    if constexpr (Config::kFollowsSortedLists) return listed();
     const KeySpan reach = reach_of<Config>(problem_, band_.position(half_));
     Bits slots = ~below(greater(reach.first, 0));
     if constexpr (Config::kRing != Option::off) slots |= below(kept());
@@ -33,6 +35,13 @@ class Visibility {
  private:
   DEVICE int kept() const { return Config::kRing != Option::off ? problem_.ring.kept : 0; }
   DEVICE Bits below(int key) const { return band_.below(span_, key); }
+
+  DEVICE Bits listed() const {
+    if (span_.end == 0) return 0;
+    const KeySpan reach =
+        listed_reach(problem_, band_.tile.sequence, band_.query(half_).token, band_.tile.kv_head);
+    return band_.between(span_, reach.first, reach.end);
+  }
 
   // Trees are small: the loop is rolled to keep kernels small too.
   DEVICE Bits drafts(int earliest) const {

@@ -14,6 +14,7 @@ struct PortableConfig : attention::CommonConfig<Spec> {
   static constexpr bool kDrawsAhead = false;  // the next tile is found while this one is attended
   // A tile may be cut into parts, and there is a combine kernel.
   static constexpr bool kSplitsKeys = Spec::splits_keys;
+  static constexpr bool kFollowsSortedLists = Spec::key_blocks == Option::on;
   static constexpr int kTileBlocks = 1;  // that share a tile's channels; see hopper/pair.cuh
 
   // This block's first, of Q, K, V and the output alike.

@@ -66,6 +66,11 @@ StepRange step_range(const Problem& problem, int tile_tokens, int width) {
     return attention::walk_keys<attention::AnyConfig>(problem, longest, token, token + tile_tokens, width)
         .steps;
   };
+  if (const attention::KeyBlocks& blocks = problem.key_blocks; blocks.lists.data) {
+    const int listed =
+        greater(ceil_div(lesser(blocks.length * blocks.size.value, problem.kv_capacity), width), 1);
+    return {listed, listed};
+  }
   const int first = steps(0), last = steps((q_len - 1) / tile_tokens * tile_tokens);
   return {lesser(first, last), greater(first, last)};
 }

@@ -41,8 +41,8 @@ DEVICE void attend(const Params& params, Work<Config>& work, Buffers<Config>& bu
                                                                               warp * kWarpKeys);
   const auto locate = [&](int step) {
     const uint32_t thread = threadIdx.x + varying_zero(tile.keys.steps);
-    return attention::locate_key<Config>(problem, tile.sequence, tile.keys.span(step, Config::kKeys),
-                                         thread / 32 * kWarpKeys + thread % 32 % kWarpKeys);
+    return attention::locate_column<Config>(problem, tile, tile.keys.span(step, Config::kKeys),
+                                            thread / 32 * kWarpKeys + thread % 32 % kWarpKeys);
   };
   // Afterwards the gathered buffer is whole, and every warp is done with the other one.
   const auto land = [&](const auto& gather, attention::KeyPlace place) {

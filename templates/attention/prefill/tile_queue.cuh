@@ -130,6 +130,10 @@ class TileQueue : hopper::TicketCounter<Config::kTileBlocks> {
       work.bad_page = 0, work.tile.template read_scales<Config>(problem);  // apart, to spare registers
     if (Config::kDropout && ptx::lane() == 0)
       work.tile.v_scale *= ptx::rounded_reciprocal(1 - problem.dropout);
+    if constexpr (Config::kFollowsSortedLists) {
+      if (ptx::lane() == 0)
+        attention::walk_places(problem, work.tile, schedule.tile_tokens.value, Config::kKeys);
+    }
     check(problem, schedule, work.tile);
     if constexpr (Config::kKeyRanges != Option::off) {
       if (enabled(Config::kKeyRanges, problem.key_ranges.data))
@@ -151,7 +155,7 @@ class TileQueue : hopper::TicketCounter<Config::kTileBlocks> {
     if (!Config::kIs8Bit && Config::kPaged == Option::off) return;
     __syncwarp();
     attention::check_query_scales<Config>(problem, tile);
-    if constexpr (Config::kPaged != Option::off) {
+    if constexpr (Config::kPaged != Option::off && !Config::kFollowsSortedLists) {
       if (enabled(Config::kPaged, problem.page_table.data) &&
           tile.sequence.q_len > schedule.tile_tokens.value) {
         if (checked_.sequence != tile.sequence.index) {

@@ -287,9 +287,12 @@ def test_an_unusual_but_legal_call_gets_kernels(sm, call, changes):
     assert call(sm, **changes)
 
 
-@pytest.mark.parametrize("lists", [LISTS, QUERY_LISTS])
-def test_lists_of_blocks_run_on_decode_kernels_at_any_number_of_queries(sm, lists):
-    assert [kernel.split("_")[0] for kernel in paged(sm, **lists)] == ["decode"]
+@pytest.mark.parametrize(
+    ("lists", "family"),
+    [(LISTS, "prefill"), (LISTS | {"alibi_slopes": floats(8)}, "decode"), (QUERY_LISTS, "decode")],
+)
+def test_lists_that_prefill_cannot_follow_run_on_decode_kernels(sm, lists, family):
+    assert [kernel.split("_")[0] for kernel in paged(sm, **lists)] == [family]
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ backward: {matrix: {sm: [86, 90], dtype: fp16, head_dim: 64}}
 bias_gradients: {matrix: {sm: 86, dtype: fp16}}
 agenda: {matrix: {sm: 90}}
 shared_prefixes: {matrix: {sm: 86}}
+query_lists: {matrix: {sm: [86, 90], dtype: fp16}}
 append_kv: {matrix: {sm: 86, dtype: bf16}}
 merge: {matrix: {sm: 86}}
 move_kv: {matrix: {sm: 86}}

@@ -95,8 +95,13 @@ def test_features_do_not_multiply_kernels(names):
     flags = ", ".join(
         f"{axis.name}: [no, yes]" for axis in PREFILL.axes if axis.is_flag and not axis.compiled
     )
-    assert names(f"head_dim: 128, {flags}") == ["tma_d128_kv_same_patterns", "gather_d128_kv_same_patterns"]
-    assert names(f"head_dim: 128, {flags}", sm="80") == ["d128_kv_same_patterns"]
+    assert names(f"head_dim: 128, {flags}") == [
+        f"{loader}_d128_kv_same_patterns" for loader in ("tma", "gather", "listed")
+    ]
+    assert names(f"head_dim: 128, {flags}", sm="80") == [
+        "d128_kv_same_patterns",
+        "listed_d128_kv_same_patterns",
+    ]
 
 
 @pytest.mark.parametrize(

@@ -21,6 +21,7 @@ from attngen_generator.spec.models.training import training_entries
 _HEADER = "# Derived by gen-kernels --model, which may write it anew. To add to it, extend it.\n"
 _NARROW_ROWS, _WIDE_ROWS = 16, 32
 _LARGEST_WIDE_HEAD = 128
+_LARGEST_INVERTED_HEAD = 128
 
 _Entry = dict[str, Any]
 
@@ -111,6 +112,8 @@ def _attention_entries(model: Model, attention: Attention) -> Iterator[tuple[str
         yield from _latent_entries(model, latent, attention.sparse)
     if attention.chooses_blocks:
         yield "decode", {"matrix": {**matrix, "key_blocks": [True]}}
+        if max(attention.head_dim) <= _LARGEST_INVERTED_HEAD:
+            yield "query_lists", {"matrix": {"dtype": model.dtypes, "kv_dtype": model.kv_dtypes}}
         yield from ((family, {"matrix": {}}) for family in ("topk", "gated_norm"))
     if attention.chooses_blocks or attention.pools_index_keys:  # which writes the index keys
         yield "compress_kv", {"matrix": {}}

@@ -29,9 +29,14 @@ def families_with(names: Collection[str], definitions: Definitions | None = None
     axis = VariantAxis(
         "variant", (NO_VARIANT, *names), (NO_VARIANT,), compiled=True, definitions=definitions or {}
     )
-    rule = Rule(_NO_TREES, {"variant": tuple(names), "tree_mask": [True]})
+    trees = Rule(_NO_TREES, {"variant": tuple(names), "tree_mask": [True]})
+    lists = Rule(
+        "decode kernels serve key_blocks with a variant", {"variant": tuple(names), "key_blocks": [True]}
+    )
     return {
-        name: replace(family, axes=(*family.axes, axis), rules=(*family.rules, rule))
+        name: replace(
+            family, axes=(*family.axes, axis), rules=(*family.rules, trees, *[lists] * (name == "prefill"))
+        )
         if names and family.takes_variants
         else family
         for name, family in families().items()

@@ -18,7 +18,7 @@ struct Step {
   DEVICE const Tile& tile() const { return work->tile; }
   DEVICE attention::KeySpan span() const { return tile().keys.span(index, Config::kKeys); }
   DEVICE attention::KeyPlace locate(const Problem& problem, int column) const {
-    attention::KeyPlace place = attention::locate_key<Config>(problem, tile().sequence, span(), column);
+    attention::KeyPlace place = attention::locate_column<Config>(problem, tile(), span(), column);
     place.check<Config>(problem, work->tile, work->bad_page);
     return place;
   }

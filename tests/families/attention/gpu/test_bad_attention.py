@@ -212,7 +212,28 @@ def mask_entry(rng, lengths, victim):
     yield "mask.blocks", victim, value
 
 
+def with_lists(spoiler, name):
+    """The same call, with lists that hold every block."""
+
+    def spoil(rng, lengths, victim):
+        steps = spoiler(rng, lengths, victim)
+        call = next(steps)
+        rows = len(lengths) if name == "key_blocks" else len(call["q"])
+        blocks = max(keys for _, keys in lengths) // 128 + 1
+        call |= {name: torch.rand(rows, 1, blocks).argsort().int(), "key_block_size": 128}
+        yield call
+        yield from steps
+
+    spoil.__name__ = f"{spoiler.__name__}_with_{name}"
+    return spoil
+
+
 SPOILERS = [
+    *(
+        with_lists(spoiler, name)
+        for spoiler in (length_past_the_table, real_queries)
+        for name in ("key_blocks", "query_key_blocks")
+    ),
     page,
     page_that_a_window_leaves_behind,
     page_of_an_fp8_cache,

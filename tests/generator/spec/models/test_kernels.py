@@ -158,7 +158,7 @@ def test_block_sparse_layers_get_a_scorer_and_lists_of_blocks(fields, plan):
     fields = {**fields, "num_hidden_layers": 2, "dtype": "bfloat16"}
     result = plan(fields)
     assert (
-        families_of(kernels(result)) == DECODER | {"topk", "compress_kv", "gated_norm"}
+        families_of(kernels(result)) == DECODER | {"query_lists", "topk", "compress_kv", "gated_norm"}
         and result.stderr == ""
     )
     assert with_prefix("decode", kernels(plan(fields, options=["--only", "key_blocks=true"])))
@@ -216,6 +216,7 @@ def test_the_plan_names_each_kind_of_layer_with_its_kernels(tmp_path):
     found = {title: families_of(" ".join(names).split()) for title, *names in map(str.splitlines, sections)}
     assert found == {
         "layers 0, 3 (full attention)": DECODER,
-        "layer 2 (sparse attention over blocks of keys)": DECODER | {"topk", "compress_kv", "gated_norm"},
+        "layer 2 (sparse attention over blocks of keys)": DECODER
+        | {"query_lists", "topk", "compress_kv", "gated_norm"},
         "layer 1 (the mixer gdn)": LINEAR,
     }

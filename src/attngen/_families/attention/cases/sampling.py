@@ -9,7 +9,7 @@ from attngen._core.verifying.verdicts import Kernel
 from attngen._families.attention.cases.case import CACHE_LAYOUTS, CHANNEL_STEPS, PACKED, PAGED, Case
 from attngen._families.attention.cases.pattern_sampling import with_patterns
 from attngen._families.attention.cases.precision import with_precision
-from attngen_families.attention import decode, prefill
+from attngen_families.attention.axes import RULES
 
 Variant = dict[str, Any]
 Lengths = list[tuple[int, int]]
@@ -24,14 +24,7 @@ _RATIOS = (1, 3, 4, 7, 16, 32)
 _PAGE_SIZES = (1, 2, 3, 4, 8, 16, 48, 64, 256)
 _PAGED_ONLY = ("tree_mask", "beams", "ring", "key_blocks")
 # Pairs of flags that no call has both of.
-EXCLUSIVE = tuple(
-    dict.fromkeys(
-        tuple(rule.when)
-        for family in (prefill.FAMILY, decode.FAMILY)
-        for rule in family.rules
-        if list(rule.when.values()) == [[True], [True]]
-    )
-)
+EXCLUSIVE = tuple(tuple(rule.when) for rule in RULES if list(rule.when.values()) == [[True], [True]])
 _BEAMS = 3
 _MOST_DRAWS = 200
 _FLAG_SHARE = 0.4
