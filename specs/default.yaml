@@ -27,7 +27,7 @@ prefill:
   # Masks and biases, and size 512. These kernels also serve smaller sizes and the options above.
   - matrix: &patterns
       dtype: [fp16, bf16]
-      head_dim: [64, 128, 256, 512]
+      head_dim: [128, 256, 512]
       sinks: false
       tree_mask: [false, true]
       ring: [false, true]
@@ -40,6 +40,13 @@ prefill:
     specialize:
       - {sm: 90, kv_dtype: same, head_dim: 128, alibi: false, softcapping: false, custom_mask: true}
       - {sm: 90, kv_dtype: same, head_dim: 512, alibi: false, softcapping: false}
+  # Encoders, such as T5.
+  - matrix: {<<: *patterns, head_dim: 64, layout: &unpaged [packed_qkv, contiguous_q_kv, separate_q_k_v]}
+    specialize:
+      - {sm: 90, dtype: bf16, alibi: false, softcapping: false, distance_bias: true}
+  # Video models' blocks of 64.
+  - matrix: {dtype: bf16, head_dim: 128, layout: *unpaged, return_softmax: [false, true], custom_mask: true, fine_mask: true}
+    specialize: [alibi, softcapping, chunks, key_ranges, custom_mask, bias, distance_bias, token_sinks]
   - matrix:
       dtype: bf16
       head_dim: 128
@@ -101,7 +108,6 @@ decode:
       - {sm: 90, head_dim: 128, dtype: bf16, kv_dtype: nvfp4, rows: 16, alibi: false, softcapping: false}
   - matrix:
       <<: *patterns
-      head_dim: [128, 256, 512]
       key_blocks: [false, true]
   - matrix: {<<: *patterns, head_dim: 64, key_blocks: [false, true], rows: 16}
   - matrix: {<<: *fp8_cache_ranges, rows: 16}

@@ -48,6 +48,8 @@ prefill:
       - {kv_dtype: same, alibi: true, softcapping: false, head_dim: 128}
       - {dtype: [fp16, bf16], kv_dtype: same, alibi: false, softcapping: true, head_dim: 256}
   - matrix: {<<: *everything, key_blocks: true}
+  - matrix: {<<: *plain, custom_mask: true, fine_mask: true}
+    specialize: [alibi, softcapping, chunks, key_ranges, custom_mask, bias, distance_bias, token_sinks]
   # The engines' chunks and image spans in FP8, without the code for other masks and biases.
   - matrix: &fp8_cache_ranges
       dtype: [fp16, bf16]

@@ -2,6 +2,8 @@
 # The head sizes named here are the ones that are compiled.
 version: 1
 tiles:
+  # Two blocks share a multiprocessor, and each follows its own row of a mask.
+  - {when: {fine_mask: true, head_dim: [64, 128]}, rows: 64, keys: 64, query_stages: 1, key_stages: 2}
   # Skip-softmax leaves few registers for masks and biases.
   - {when: {skip_softmax: true, head_dim: [64, 128], kv_dtype: same, custom_mask: false, variant: none},
      rows: 128, keys: 128, query_stages: 2, key_stages: 2}
@@ -33,8 +35,18 @@ tiles:
     key_stages: 2
   - {when: {<<: *lean, head_dim: 192}, rows: 128, keys: 96, query_stages: 1, key_stages: 2}
   - {when: {<<: *lean, head_dim: 256}, rows: 128, keys: 80, query_stages: 1, key_stages: 2}
+  # Sizes that only the plainest unpaged kernels have.
+  - when: &plainest {<<: *lean, head_dim: 32, loader: tma, alibi: false, softcapping: false, chunks: false,
+                     key_ranges: false, distance_bias: false, token_sinks: false, dropout: false, variant: none}
+    rows: 128
+    keys: 128
+    query_stages: 2
+    key_stages: 4
+  - {when: {<<: *plainest, head_dim: 80, dtype: bf16}, rows: 192, keys: 112, query_stages: 1, key_stages: 2}
   # A third consumer hides the softmax at size 64, but leaves too few registers for masks or biases.
-  - {when: {<<: *lean, head_dim: 64, loader: tma, distance_bias: false}, rows: 192, keys: 128, query_stages: 2, key_stages: 2}
+  - {when: {<<: *lean, head_dim: 64, loader: tma, distance_bias: false, variant: [none, light]},
+     rows: 192, keys: 128, query_stages: 2, key_stages: 2}
+  - {when: {<<: *plainest, head_dim: 64, distance_bias: true}, rows: 192, keys: 96, query_stages: 1, key_stages: 4}
   - when: {<<: *lean, head_dim: 64, loader: gather, distance_bias: false, alibi: false, softcapping: false,
            beams: false, ring: false, chunks: false, key_ranges: false, variant: none}
     rows: 192

@@ -2,6 +2,7 @@
 # A kernel takes the first row whose `when` holds for all that it serves.
 version: 1
 tiles:
+  - {when: {fine_mask: true, head_dim: [64, 128]}, rows: 64, keys: 64}
   # With 100 KB or 164 KB of shared memory, smaller tiles let a second block multiply during the first's softmax.
   # At larger sizes that would take steps of 16 keys, so those keep one block.
   - {when: {sm: &small [86, 89, 120, 121], head_dim: 96, dtype: &wide [fp16, bf16], kv_dtype: same, skip_softmax: false},

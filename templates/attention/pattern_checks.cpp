@@ -50,6 +50,8 @@ void check_query_bias(const Tensor& bias, const Tensor& q, Problem& p) {
 void check_bias(const Tensor& bias, const Tensor& q, Problem& p) {
   check_bias_dtype(bias, q, p);
   p.bias = by_token(bias);
+  const int64_t strides = p.bias.sequence_stride | p.bias.head_stride | p.bias.row_stride;
+  p.bias_is_aligned = !p.bias_is_fp32 && (reinterpret_cast<uintptr_t>(p.bias.data) | strides) % 16 == 0;
   p.query_limit.lower_to(p.bias.rows, Demand::bias_queries);
   if (p.bias.columns != 1) p.key_limit.lower_to(p.bias.columns, Demand::bias_keys);
 }

@@ -134,6 +134,7 @@ struct Problem {
   CustomMask mask;
   Matrices bias;  // by query token and key; a single column stands for all
   bool bias_is_fp32;
+  bool bias_is_aligned;  // it has 16 bits, and its rows start at multiples of 16 bytes
   DistanceBias distance_bias;
   KeyBlocks key_blocks;
 

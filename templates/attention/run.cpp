@@ -41,7 +41,7 @@ struct Launches {
     if (decode && decode->takes_every_request()) return;
     const prefill::Key key = prefill::key_of(problem);
     const Kernel& kernel =
-        key.dropout ? require_training_kernel("Dropout", key, target) : prefill::require_kernel(key, target);
+        key.dropout ? require_training_kernel("Dropout", key, target) : prefill::kernel_for(problem, target);
     needs_no_plan = is_left_to_prefill(problem, prefill.emplace(problem, kernel, target, 0), target);
     sorted_bytes = lists::sorted_bytes(problem);
     if (needs_no_plan) decode.reset();

@@ -72,6 +72,23 @@ class OnlineSoftmax {
     return exponentiate(scores, to_log2, stale);
   }
 
+  // As `update` of the natural logits whose base-2 values are `products * to_log2 + bias`, which it never
+  // works out. It does nothing and returns false unless the max can stay as it is. All lanes agree.
+  template <int kSize>
+  DEVICE bool update_if_steady(float (&products)[kSize], float to_log2, float2 bias) {
+    bool stale = !goes_by_bits_;
+    float offset[2];
+    UNROLL
+    for (int half = 0; half < 2; ++half) {
+      offset[half] = offset_of(max_[half], kLog2E) - (half ? bias.y : bias.x);
+      stale |= !(is_moderate(offset[half]) && is_high(offset[half])) |
+               outgrew(largest_if_positive(products, half), offset[half], to_log2);
+    }
+    if (__any_sync(ptx::kAllLanes, stale)) return false;
+    take_weights(products, to_log2, offset);
+    return true;
+  }
+
   template <int kSize>
   DEVICE void rescale(float (&output)[kSize]) const {
     UNROLL
@@ -122,6 +139,9 @@ class OnlineSoftmax {
     return kLift ? fmaf(max, to_log2, -kLift) : max * to_log2;
   }
 
+  // Whether only a positive score could outgrow it.
+  DEVICE static bool is_high(float offset) { return offset > -kSlack - kLift; }
+
   DEVICE static bool outgrew(float true_max, float offset, float to_log2) {
     return fmaf(true_max, to_log2, -offset) > kSlack + kLift;
   }
@@ -133,12 +153,17 @@ class OnlineSoftmax {
     for (int half = 0; half < 2; ++half) stale |= outgrew(lane_max_[half], offset[half], to_log2);
     stale = __any_sync(ptx::kAllLanes, stale);
     if (stale) raise_max(scores, offset, to_log2);
+    take_weights(scores, to_log2, offset);
+    return stale;
+  }
+
+  template <int kSize>
+  DEVICE void take_weights(float (&scores)[kSize], float to_log2, const float (&offset)[2]) {
     UNROLL
     for (int i = 0; i < kSize; ++i) {
       scores[i] = ptx::exp2(fmaf(scores[i], to_log2, -offset[i / 2 % 2]));
       sum_[i / 2 % 2] += scores[i];
     }
-    return stale;
   }
 
   // Each row decides for itself, so that its bits do not depend on the other rows of the warp.
@@ -155,7 +180,7 @@ class OnlineSoftmax {
       sum_[half] *= factor_[half];
       max_[half] = max;
       const bool moderate = is_moderate(offset_of(max, to_log2));
-      high_enough &= moderate && offset_of(max, to_log2) > -kSlack - kLift;
+      high_enough &= moderate && is_high(offset_of(max, to_log2));
       offset[half] = moderate ? offset_of(max, to_log2) : -kLift;
       subtrahend[half] = moderate || max == ATTNGEN_MINUS_INFINITY ? 0.f : max;
     }

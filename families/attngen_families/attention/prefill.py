@@ -1,7 +1,9 @@
 """Attention for many queries of a sequence at once."""
 
+from collections.abc import Collection
+
 from attngen_families.attention.axes import AXES, NARROW, PAGED, PAGED_ONLY, RULES, UNPAGED, WIDE, slab_bytes
-from attngen_families.axes import Variant, flag
+from attngen_families.axes import HEAD_DIMS, Value, Variant, flag
 from attngen_families.cards import shared_limit
 from attngen_families.common import ALL_SMS
 from attngen_families.family import Backend, Choices, Family, Loader, Rule, Tiles
@@ -11,6 +13,7 @@ _AXES = (
     flag("sage", rare=True),
     flag("dropout", rare=True, compiled=True),
     flag("key_blocks", rare=True),
+    flag("fine_mask", rare=True, compiled=True),  # it has tiles of its own
 )
 _EVERYDAY = {"dtype": (*WIDE, "fp8"), "kv_dtype": ("same",)} | {
     axis.name: (False,) for axis in _AXES if axis.rare
@@ -20,6 +23,26 @@ _UNPAGED_ONLY = {"layout": UNPAGED, "kv_dtype": ["same"]} | dict.fromkeys(
 )
 # Along a list, these kernels know a key only by its rank.
 _BY_KEY = ("alibi", "tree_mask", "beams", "custom_mask", "bias", "distance_bias", "skip_softmax")
+_NOT_FINE: dict[str, Collection[Value]] = {
+    "sm": frozenset(ALL_SMS) - {90},
+    "layout": PAGED,
+    "dtype": NARROW,
+    "head_dim": frozenset(dim for dim in HEAD_DIMS if max(dim) > 128),
+    **dict.fromkeys(
+        (
+            "alibi",
+            "softcapping",
+            "chunks",
+            "key_ranges",
+            "bias",
+            "distance_bias",
+            "token_sinks",
+            "skip_softmax",
+            "dropout",
+        ),
+        (True,),
+    ),
+}
 _UNLISTED = {"key_blocks": (False,)}
 _NEVER_LISTED = dict.fromkeys((*_BY_KEY, "ring", "key_ranges", "sage"), (False,))
 _LISTED = Loader("listed", {"layout": PAGED, "key_blocks": (True,), **_NEVER_LISTED})
@@ -64,13 +87,14 @@ def _hopper_resources(tiles: Tiles, fixed: Variant) -> Tiles:
     needed = _buffer_bytes(tiles, fixed, on_hopper=True) + partners_scores + 3072
     # Each consumer warp stages its whole output if there is room, or else 32 channels of eight rows.
     warps, is_narrow = tiles["rows"] // 16, fixed["dtype"] in NARROW
-    sizes = (512,) if is_narrow else (16 * slab_bytes(tiles["dim_v"]), 512)
+    bias_keys = 0 if fixed.get("bias") is False else tiles["keys"]  # a step's bias is staged there too
+    sizes = (512,) if is_narrow else (16 * slab_bytes(max(tiles["dim_v"], bias_keys)), 512)
     staging = next((size for size in sizes if needed + warps * size <= shared_limit(90)), 0)
     return {
         "staging_bytes": staging,
         "threads": 128 * (tiles["rows"] // 64 + 1),  # a warpgroup for every 64 rows, and one that loads
         "shared_bytes": needed + warps * staging,
-        "blocks_per_sm": 1,
+        "blocks_per_sm": 2 if fixed["fine_mask"] and tiles["rows"] == 64 else 1,
         # An FP8 product with V lies in the registers of the scores, so a wide V is multiplied in parts.
         "part_channels": min(tiles["dim_v"], tiles["keys"], 128),
         **loader,
@@ -91,6 +115,8 @@ def _hopper_choices(tiles: Tiles, fixed: Variant) -> Choices:
         keys = (64, 128, 256) if is_narrow else tuple(range(32, 257, 16))
     else:  # a lane finds each key, and 8-bit values are transposed 64 at a time
         keys = (64, 128) if is_narrow else tuple(range(32, 129, 16))
+    if fixed["fine_mask"]:
+        return {"rows": (64,), "keys": (64,), "query_stages": (1, 2), "key_stages": (2, 3, 4)}
     if _is_paired(tiles):
         return {"rows": (128,), "keys": (32, 48, 64), "query_stages": (1,), "key_stages": (2, 3, 4)}
     return {
@@ -147,6 +173,14 @@ FAMILY = Family(
         *(
             Rule(f"decode kernels serve key_blocks with {name}", {"key_blocks": [True], name: [True]})
             for name in _BY_KEY
+        ),
+        Rule("fine_mask needs custom_mask", {"fine_mask": [True], "custom_mask": [False]}),
+        *(
+            Rule(
+                "fine_mask is for unpaged 16-bit heads of up to 128 on SM 90, with no other mask or rule for scores",
+                {"fine_mask": [True], axis: values},
+            )
+            for axis, values in _NOT_FINE.items()
         ),
     ),
     backends=(

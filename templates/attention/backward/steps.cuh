@@ -31,7 +31,7 @@ DEVICE bool is_shown(const attention::Problem& problem, const Item& item, Step& 
                         problem.mask.blocks.sequence_stride ? item.sequence.index : kEveryRequest,
                         int(summary.largest));
   }
-  step.is_masked |= summary.hides_some;
+  step.is_masked |= summary.hides_some();
   return summary.shows_some();
 }
 

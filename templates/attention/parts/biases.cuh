@@ -3,8 +3,10 @@
 #pragma once
 
 #include "attention/parts/band.cuh"
+#include "device/ptx/mma.cuh"
 #include "device/ptx/numbers.cuh"
 #include "device/ptx/shared.cuh"
+#include "device/swizzled_tile.h"
 
 namespace attngen::attention {
 
@@ -34,6 +36,26 @@ class Biases {
         is_fp32() ? add<float, -1>(scores, half, entries) : add<uint16_t, -1>(scores, half, entries);
       } else {
         is_fp32() ? add<float, 1>(scores, half, entries) : add<uint16_t, 1>(scores, half, entries);
+      }
+    }
+  }
+
+  // Of the step's 16-bit bias, which the warp has asked to be copied to a SwizzledTile at `address`.
+  DEVICE static void add_staged(Scores& scores, float to_nats, uint32_t address) {
+    using Staged = SwizzledTile<16, kKeys>;
+    ptx::drain_copies();
+    __syncwarp();
+    const uint32_t lane = ptx::lane() + varying_zero(address),
+                   first = address + Staged::offset(lane % 16, lane / 16);
+    UNROLL
+    for (int i = 0; i < 2 * kSlots; i += 8) {
+      uint32_t pairs[4];
+      ptx::load_matrices(pairs, Staged::advance(first, 0, i / 4));
+      UNROLL
+      for (int pair = 0; pair < 4; ++pair) {
+        const float2 bias = ptx::unpack<Config::kDtype>(pairs[pair]);
+        float* two = &scores[i + 2 * pair];
+        two[0] = fmaf(two[0], to_nats, bias.x), two[1] = fmaf(two[1], to_nats, bias.y);
       }
     }
   }

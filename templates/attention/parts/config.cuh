@@ -43,6 +43,7 @@ struct CommonConfig {
   static constexpr Option kChunks = Spec::chunks;           // a query sees only its own chunk
   static constexpr Option kKeyRanges = Spec::key_ranges;    // a query also sees a range of its own
   static constexpr Option kCustomMask = Spec::custom_mask;  // the caller's blocks and bits
+  static constexpr bool kJudgesVariantMask = false;         // for whole steps, before they are taken
   // A draft token sees only the drafts that are its ancestors.
   static constexpr Option kTreeMask = std::is_same_v<Variant, NoVariant> ? Spec::tree_mask : Option::off;
 

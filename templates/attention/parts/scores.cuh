@@ -26,6 +26,7 @@ class ScoreRules {
     bool is_masked;
     Bits visible[2];
     KeyScales<Config, kKeys> key_scales;
+    uint32_t staged_bias;  // its address in shared memory, or 0
   };
 
   // `first_row` is the first of the warp's 16 rows within the tile.
@@ -102,7 +103,8 @@ class ScoreRules {
       if (in_nats()) add_biases(scores, mask);
     }
     if constexpr (Variant::kExists)
-      variant_.apply(problem_, band_.tile.sequence, scores, band_.key_of(mask.span, 0));
+      variant_.apply(problem_, band_.tile.sequence, scores, band_.key_of(mask.span, 0),
+                     /*may_hide=*/!Config::kJudgesVariantMask || mask.is_masked);
     apply_mask(scores, mask);
   }
 
@@ -226,7 +228,13 @@ class ScoreRules {
 
   DEVICE void add_biases(Scores& scores, const StepMask& mask) const {
     const Biases<Config, kKeys> biases(band_, mask.span);
-    if (dense_bias()) biases.add_rows(scores, unit());
+    if constexpr (Config::kBias != Option::off) {
+      if (mask.staged_bias) {
+        biases.add_staged(scores, unit(), mask.staged_bias);
+      } else if (dense_bias()) {
+        biases.add_rows(scores, unit());
+      }
+    }
     if (distance_bias()) biases.add_table(scores, dense_bias() ? 1.f : unit());
   }
 

@@ -15,6 +15,8 @@ struct PortableConfig : attention::CommonConfig<Spec> {
   // A tile may be cut into parts, and there is a combine kernel.
   static constexpr bool kSplitsKeys = Spec::splits_keys;
   static constexpr bool kFollowsSortedLists = Spec::key_blocks == Option::on;
+  // Skip-softmax has an order of its own.
+  static constexpr bool kJudgesVariantMask = Spec::Variant::kHasMask && !Spec::skip_softmax;
   static constexpr int kTileBlocks = 1;  // that share a tile's channels; see hopper/pair.cuh
 
   // This block's first, of Q, K, V and the output alike.
@@ -36,7 +38,9 @@ struct ProducerConfig : PortableConfig<Spec> {
 };
 
 template <class Spec>
-using BlackwellConfig = ProducerConfig<Spec>;
+struct BlackwellConfig : ProducerConfig<Spec> {
+  static constexpr bool kJudgesVariantMask = false;
+};
 
 template <class Spec>
 struct HopperConfig : ProducerConfig<Spec> {

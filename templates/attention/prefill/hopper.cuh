@@ -11,10 +11,11 @@ namespace attngen::prefill::hopper {
 template <class Config>
 struct RegisterSplit {
   static constexpr int kConsumers = Storage<Config>::kConsumers;
-  static constexpr bool kIsNeeded = kConsumers > 1;
-  static constexpr int kPool = 512 / (kConsumers + 1) / 8 * 8 * (kConsumers + 1);
+  static constexpr bool kIsNeeded = kConsumers * Config::kBlocksPerSm > 1;
+  static constexpr int kPool = 512 / Config::kBlocksPerSm / (kConsumers + 1) / 8 * 8 * (kConsumers + 1);
   static constexpr bool kConverts = Config::kKeyFormat != KvDtype::same;
-  static constexpr int kProducer = kConsumers == 3 ? 32 : Config::kUsesTma ? 40 : kConverts ? 72 : 56;
+  static constexpr bool kHasLittleToDo = Config::kUsesTma && !Config::kJudgesVariantMask;
+  static constexpr int kProducer = kConsumers == 3 ? 32 : kHasLittleToDo ? 40 : kConverts ? 72 : 56;
   static constexpr int kConsumer = (kPool - kProducer) / kConsumers / 8 * 8;
 };
 

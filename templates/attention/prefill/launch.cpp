@@ -49,6 +49,8 @@ bool is_evenly_dealt(const Problem& problem, const Schedule& schedule, int64_t t
 int packed_heads_for(const Problem& problem, const Kernel& kernel) {
   const int rows = tiles_of(kernel).rows, group = problem.heads / problem.kv_heads,
             even = std::gcd(group, rows);
+  // A tile skips only what is hidden from all of its heads.
+  if (problem.mask.blocks.head_stride && problem.max_seqlen_q >= rows && !problem.batch_invariant) return 1;
   if (even == group || group > rows || problem.batch_invariant || kernel.backend == Backend::blackwell ||
       key_of(problem).skip_softmax)
     return even;
@@ -56,6 +58,17 @@ int packed_heads_for(const Problem& problem, const Kernel& kernel) {
     return int64_t{group / packed} * ceil_div(problem.max_seqlen_q, rows / packed);
   };
   return 10 * tiles(group) <= 9 * tiles(even) ? group : even;
+}
+
+// Whether the usual tiles would straddle the blocks of a mask, and tiles of half their size would not.
+bool has_fine_mask(const Problem& problem) {
+  constexpr int kFine = 64;
+  const attention::CustomMask& mask = problem.mask;
+  if (!mask.blocks.data || mask.bits.data) return false;
+  const int heads = mask.blocks.head_stride ? 1 : std::gcd(problem.heads / problem.kv_heads, kFine);
+  const int64_t rows = int64_t{mask.block_tokens.value} * heads;
+  const auto fits = [&](int side) { return rows % side == 0 && mask.block_keys.value % side == 0; };
+  return fits(kFine) && !fits(2 * kFine);
 }
 
 // Those of the first and the last tile of the longest possible request.
@@ -84,6 +97,13 @@ Key key_of(const Problem& problem) {
   return key;
 }
 
+const Kernel& kernel_for(const Problem& problem, const Target& target) {
+  Key key = key_of(problem);
+  key.fine_mask = has_fine_mask(problem);
+  const Kernel* fine = key.fine_mask ? find_kernel(key, target) : nullptr;
+  return fine ? *fine : require_kernel(key_of(problem), target);
+}
+
 bool can_split_keys(const Problem& problem, const Target& target) {
   const Kernel* kernel = find_kernel(key_of(problem), target);
   return kernel && may_split(problem, tiles_of(*kernel));
@@ -99,6 +119,7 @@ Launch::Launch(const Problem& problem, const Kernel& kernel, const Target& targe
   schedule_.packs = Divisor::of(problem.heads / packed);
   schedule_.cached_keys = cached_keys(problem);
   schedule_.decoded_tokens = decoded_tokens;
+  schedule_.goes_by_head = !problem.cu_seqlens_q && problem.bias.head_stride && !problem.bias.sequence_stride;
 
   // Each ragged sequence but one may add a partial tile.
   const int64_t tiles_of_all_tokens = ceil_div(problem.q_tokens, schedule_.tile_tokens.value);

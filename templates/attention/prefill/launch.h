@@ -9,6 +9,7 @@ namespace attngen::prefill {
 inline int tile_blocks(const Tiles& tiles) { return tiles.is_paired ? 2 : 1; }
 
 Key key_of(const Problem& problem);
+const Kernel& kernel_for(const Problem& problem, const Target& target);  // or throws
 bool can_split_keys(const Problem& problem, const Target& target);
 
 // See Schedule.

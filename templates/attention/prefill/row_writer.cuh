@@ -81,7 +81,7 @@ class RowWriter {
 
   template <int kSize, class Transpose>
   DEVICE void write_output(const float (&output)[kSize], Transpose transpose) const {
-    constexpr int kGroups = kSize / 16;  // of 32 channels
+    constexpr int kGroups = ceil_div(kSize, 16);  // of 32 channels
     const float* channel_scales = row_.channel_scales();
     uint4 mine[kGroups];
     UNROLL
@@ -89,7 +89,8 @@ class RowWriter {
       uint32_t pairs[4];
       UNROLL
       for (int i = 0; i < 4; ++i) {
-        const int at = fragment::element(half_, 8 * group + 2 * i);
+        // Channels past the accumulator's are never stored.
+        const int at = fragment::element(half_, lesser(8 * group + 2 * i, kSize / 2 - 2));
         float low = output[at] * factor_, high = output[at + 1] * factor_;
         const int channel = fragment::column(ptx::lane(), 8 * group + 2 * i);
         if (channel_scales && channel < row_.channels()) {

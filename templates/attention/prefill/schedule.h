@@ -20,6 +20,7 @@ struct Schedule {
   int ticket_count;       // one for each part of each tile; an upper bound if the call is ragged
   uint32_t* tickets;      // a counter that starts at 0; null if tickets are dealt back and forth
   bool has_plain_output;  // and nothing else, and Params has its map
+  bool goes_by_head;      // and only then by sequence, so that the batch shares each read of a head's bias
   Parts parts;
   float* carried;  // null unless the keys are summed in spans
   Agenda* agenda;  // if set, it has the tickets and the parts
@@ -63,7 +64,12 @@ HOST_DEVICE Tile tile_in_order(const Problem& problem, const Schedule& schedule,
       clamp(schedule.cached_keys / keys, 1, schedule.packs_per_kv_head.quotient(strips.count));
   const TilePlace place =
       place_in_order(index, strips.count, strips.tiles, kv_heads * schedule.packs_per_kv_head.value);
-  const int strip = strips.first + place.strip;
+  int strip = strips.first + place.strip;
+  if (Config::kBias != Option::off && schedule.goes_by_head && !schedule.agenda) {
+    const Divisor inner = schedule.packs_per_kv_head;
+    const uint32_t batch = problem.batch, outer = inner.quotient(strip);
+    strip = outer % batch * schedule.packs.value + outer / batch * inner.value + inner.remainder(strip);
+  }
   const int pack = schedule.packs.remainder(strip), token = place.tile * schedule.tile_tokens.value;
 
   Tile tile{};

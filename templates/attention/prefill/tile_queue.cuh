@@ -39,8 +39,8 @@ class TileQueue : hopper::TicketCounter<Config::kTileBlocks> {
       work.find_plain_output(problem, schedule);
       work.has_many_successors = ticket_ + kLateWaves * schedule.blocks.value < ticket_count(schedule);
     }
-    if constexpr (Config::kCustomMask != Option::off) {
-      if (work.is_sparse(problem)) work.steps.fill(problem, work.tile, schedule.tile_rows(), Config::kKeys);
+    if constexpr (Config::kCustomMask != Option::off || Config::kJudgesVariantMask) {
+      if (work.is_sparse(problem)) work.steps.template fill<Config>(problem, work.tile, schedule.tile_rows());
     }
     __syncwarp();
   }

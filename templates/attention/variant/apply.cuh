@@ -4,7 +4,7 @@
 #include <type_traits>
 
 #include "attention/parts/tile.h"
-#include "attention/variant/operations.cuh"
+#include "attention/variant/bounds.cuh"
 #include "device/fragment.h"
 
 namespace attngen::attention {
@@ -41,6 +41,7 @@ struct VariantPlace {
 };
 
 struct NoVariant {
+  static constexpr bool kHasMask = false;
   struct Row {};
 };
 
@@ -60,8 +61,8 @@ class VariantRules {
 
   // `first_key` is the key in the lane's first slot.
   template <int kSize>
-  DEVICE void apply(const Problem& problem, const Sequence& sequence, float (&scores)[kSize],
-                    int first_key) const {
+  DEVICE void apply(const Problem& problem, const Sequence& sequence, float (&scores)[kSize], int first_key,
+                    bool may_hide = true) const {
     const VariantPlace at{problem.variant, sequence, {}, unit_, 0.f};  // the rest is in `rows_`
     UNROLL
     for (int slot = 0; slot < kSize / 2; ++slot) {
@@ -74,7 +75,9 @@ class VariantRules {
         if (hidden_by_bias) score = -INFINITY;
       }
     }
-    if constexpr (Variant::kHasMask) apply_mask(at, scores, first_key);
+    if constexpr (Variant::kHasMask) {
+      if (may_hide) apply_mask(at, scores, first_key);
+    }
   }
 
  private:

@@ -13,7 +13,7 @@ from attngen_generator.spec.variants.definition import NO_VARIANT, Definition
 Definitions = Mapping[str, Definition]
 
 # How tile tables, which know no spec, tell variants apart.
-WEIGHT = Axis("variant", (NO_VARIANT, "light", "heavy"))
+WEIGHT = Axis("variant", (NO_VARIANT, "light", "masking", "heavy"))
 
 _MOST_LIGHT_TERMS, _MOST_LIGHT_ROW_VALUES = 24, 3
 _NO_TREES = "a variant cannot have a tree_mask, under which a key's position differs from query to query"
@@ -44,7 +44,7 @@ def families_with(names: Collection[str], definitions: Definitions | None = None
 
 
 def weight(family: Family, serves: Box) -> str:
-    """Heavy variants need more registers than the largest tiles leave."""
+    """Heavy variants need more registers than the largest tiles leave, and masking ones in the producer."""
     (name,) = serves.get("variant", [NO_VARIANT])
     definition = definitions_of(family).get(str(name))
     if definition is None:
@@ -54,7 +54,7 @@ def weight(family: Family, serves: Box) -> str:
         or sum(tree.size for tree in (definition.score, definition.mask) if tree) > _MOST_LIGHT_TERMS
         or len(emit(definition).row) > _MOST_LIGHT_ROW_VALUES
     )
-    return "heavy" if is_heavy else "light"
+    return "heavy" if is_heavy else "masking" if definition.mask else "light"
 
 
 def definitions_of(family: Family) -> Definitions:

@@ -36,13 +36,14 @@ class Code(NamedTuple):
     row: list[RowValue]  # worked out once for each query row
     score: str
     mask: str | None
+    mask_over: str | None  # a rectangle of queries and keys, as calls of bounds.cuh
 
 
 def emit(definition: Definition) -> Code:
     writer = _Writer(definition)
     score = writer.code(writer.in_units(_spare_conversions(definition.score))) if definition.score else "held"
     mask = writer.code(_spare_conversions(definition.mask)) if definition.mask else None
-    return Code(writer.row, score, mask)
+    return Code(writer.row, score, mask, writer.bounds(definition.mask) if definition.mask else None)
 
 
 class _Writer:
@@ -55,7 +56,10 @@ class _Writer:
         }
         self._by_row = _PLACES | {str(_PER_UNIT.value): "at.per_unit"}
         self._by_score = dict(_BY_SCORE)
+        self._bounds = {name: f"op::just({code})" for name, code in self._uniform.items()}
+        self._bounds |= _PLACES | {"k_pos": "at.k_pos()"}
         for index, array in enumerate(definition.arrays):
+            self._bounds[array.name] = f"at.of_{array.per}({index})"
             if array.per == "key":
                 self._by_score[array.name] = f"at.of_key<{array.type}>({index}, first_key + column)"
             else:
@@ -75,6 +79,16 @@ class _Writer:
             case "name":
                 return (self._uniform | self._by_row | self._by_score)[str(node.value)]
         return f"op::{node.operation}({', '.join(self.code(operand, hoists) for operand in node.operands)})"
+
+    def bounds(self, node: Node) -> str:
+        """Of an int or a truth. Nothing is said of floats, whose rounding the compiler may choose."""
+        if node.operation == "int":
+            return f"op::just({int(node.value)})"
+        if node.operation == "name":
+            return self._bounds[str(node.value)]
+        if any(operand.type == "float" for operand in node.operands):
+            return "op::undecided()"
+        return f"op::{node.operation}({', '.join(map(self.bounds, node.operands))})"
 
     def in_units(self, node: Node) -> Node:
         """`node / unit`, with the division moved to where it cancels, or is done once for a row."""

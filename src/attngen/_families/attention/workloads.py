@@ -72,6 +72,7 @@ _OPTIONS: dict[str, dict[str, Any]] = {
     "custom_mask": {"mask": "bits", "mask_block": (128, 128), "mask_axes": "q", "bits_axes": "q"},
     "bias": {"bias": "same", "bias_axes": "q", "aligned_bias": True},
     "distance_bias": {"distance_reach": 128},
+    "fine_mask": {"mask": "blocks", "mask_block": (64, 64)},
     "token_sinks": {"token_sinks": True},
     "key_blocks": {"key_lists": "sequence", "key_block_size": 64},
     "dropout": {"dropout": 0.1},

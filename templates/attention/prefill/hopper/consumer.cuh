@@ -3,6 +3,7 @@
 // step before a tile's first is the last of the tile before.
 #pragma once
 
+#include "attention/prefill/hopper/pattern_rows.cuh"
 #include "attention/prefill/hopper/plain_rows.cuh"
 #include "attention/prefill/hopper/warpgroup.cuh"
 
@@ -42,13 +43,21 @@ class Consumer : public Warpgroup<Config> {
     Rules rules;
     attention::Skipper<1> skipper;
     bool skipped = false;  // the step before
+    BiasRows<Config> bias_rows;
+    BitRows<Config> bit_rows;
+    FarSteps<Config> far_steps;
 
     DEVICE attention::KeySpan span() const { return work.tile.keys.span(step, Config::kKeys); }
     // Gives the step's mask, and moves past it.
     DEVICE typename Rules::StepMask next_mask(const Problem& problem) {
       const bool needs_mask = step < clear_begin || step >= clear_end || work.has_custom_mask(problem, step);
-      const auto mask = rules.mask_of_step([&] { return span(); }, needs_mask);
+      const bool has_bits = BitRows<Config>::kExist && bit_rows.are_loaded();
+      auto mask = rules.mask_of_step([&] { return span(); }, needs_mask && !has_bits);
+      if (has_bits)
+        mask.is_masked = true, mask.visible[0] = bit_rows.visible(0), mask.visible[1] = bit_rows.visible(1);
+      mask.staged_bias = bias_rows.address();
       step = work.step_after(problem, step);
+      if constexpr (BitRows<Config>::kExist) bit_rows.request(problem, work, rules.band().first_row, step);
       return mask;
     }
   };
@@ -120,7 +129,10 @@ class Consumer : public Warpgroup<Config> {
               ptx::uniform(tile.keys.clear_end),
               {problem_, tile, this->first_row()},
               {problem_.skipping.prefill_factor, tile, this->first_row()}};
+    if constexpr (Shared::kStagesBias) await_store(), request_bias(walk);
     finish_first_step(walk, scores);
+    if constexpr (FarSteps<Config>::kExist)
+      await_store(), walk.far_steps.find(problem_, tile, this->first_row(), &this->staging());
     attend_other_steps(walk, scores);
     this->report(walk.skipper);
     to_log2_ = walk.rules.to_log2();
@@ -192,10 +204,18 @@ class Consumer : public Warpgroup<Config> {
   // whether the output must be rescaled.
   template <int kPending>
   DEVICE bool take_softmax(Walk& walk, Scores& scores, bool has_alibi = false) {
+    const int step = walk.step;
     const auto mask = walk.next_mask(problem_);
     this->template await_scores<kPending>(scores, walk.step < 0);
     if constexpr (Shared::kIsPaired) add_partners_scores(scores, this->exchange(), kv_use_);
+    if constexpr (FarSteps<Config>::kExist && kPending > 0) {  // never a tile's first step
+      if (!mask.is_masked && walk.far_steps.include(step) &&
+          softmax_.update_if_steady(scores, walk.work.tile.scale * kLog2E,
+                                    walk.far_steps.bias(step, &this->staging())))
+        return false;
+    }
     walk.rules.apply(scores, mask, has_alibi);
+    if constexpr (Shared::kStagesBias) request_bias(walk);
     if constexpr (Config::kSkipsSoftmax) {
       float row_max[2];
       find_row_max(row_max, scores);
@@ -206,6 +226,11 @@ class Consumer : public Warpgroup<Config> {
       walk.rules.drop(scores, mask);
       return owes_rescale;
     }
+  }
+
+  DEVICE void request_bias(Walk& walk) const {
+    const int first_row = this->first_row() + varying_zero(kv_use_);
+    walk.bias_rows.request(problem_, walk.work.tile, first_row, walk.step, storage_.staging[first_row / 16]);
   }
 
   // A tile's first step holds its last keys, which often fill no more than half of it.

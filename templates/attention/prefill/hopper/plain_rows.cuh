@@ -34,7 +34,7 @@ DEVICE bool write_plain_rows(const TensorMap& out, const Work<Config>& work, int
   const attention::Query query = work.tile.query(first_row);
   if (ptx::lane() == 0) {
     UNROLL
-    for (int slab = 0; slab < Staging::kSlabs; ++slab) {
+    for (int slab = 0; slab < ceil_div(Config::kDimV, kSlabChannels); ++slab) {
       ptx::tma_store(out,
                      {Config::first_channel() + slab * kSlabChannels, query.head,
                       plain.first_token + query.token, plain.outer},

@@ -70,8 +70,12 @@ struct Storage : std::conditional_t<Config::kTransposesValues, LandedValues<Conf
   VBuffer v[Config::kKeyStages];
 
   // For each consumer warp: all of its output if there is room, or else what a transpose needs.
-  using StagedOutput = SwizzledTile<16, Config::kDimV>;
+  // Until then, that room serves pattern_rows.cuh.
+  using StagedOutput =
+      SwizzledTile<16, greater(Config::kDimV, Config::kBias == Option::off ? 0 : Config::kKeys)>;
   static constexpr bool kStoresByTma = Config::kStagingBytes == sizeof(StagedOutput);
+  static constexpr bool kStagesBias =
+      kStoresByTma && Config::kBias != Option::off && !kIsPaired && Config::kKeys % kSlabChannels == 0;
   using Staging = std::conditional_t<kStoresByTma, StagedOutput, StagedTranspose::Space>;
   std::conditional_t<Config::kStagingBytes == 0, Nothing, Staging> staging[4 * kConsumers];
 

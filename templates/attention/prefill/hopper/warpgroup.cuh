@@ -80,8 +80,8 @@ class Warpgroup {
   // With wider heads the tensor cores are never short of work, and taking turns only adds waiting. But
   // in a pair, one consumer must multiply while the other swaps its scores.
   // The 8-bit consumer has no turn in a step that it skips.
-  static constexpr bool kTakesTurns =
-      (Config::kDimV <= 128 || Shared::kIsPaired) && !(Config::kSkipsSoftmax && Config::kIs8Bit);
+  static constexpr bool kTakesTurns = Shared::kConsumers > 1 && (Config::kDimV <= 128 || Shared::kIsPaired) &&
+                                      !(Config::kSkipsSoftmax && Config::kIs8Bit);
 
   DEVICE void await_turn() const {
     if (kTakesTurns) ptx::named_barrier_sync(kFirstTurn + index_, 2 * kWarpgroupThreads);

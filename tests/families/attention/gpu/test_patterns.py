@@ -108,6 +108,22 @@ def test_each_kv_head_attends_its_own_blocks(device, backend, queries, size):
     assert found[4:].equal(equal_shares(range(2 * size, 3 * size))[:4])
 
 
+@pytest.mark.parametrize("dim", [64, 128])
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        {"bias": "same", "aligned_bias": True, "bias_axes": "hq"},
+        {"bias": "same", "aligned_bias": True, "bias_axes": "b", "window": (304, 100), "softcap": 9.0},
+        {"mask": "bits", "mask_block": (128, 128), "mask_axes": "q", "bits_axes": "bq"},
+        {"mask": "blocks", "mask_block": (64, 64)},
+        {"distance_reach": 100, "scale": 0.5},
+    ],
+    ids=["shared bias", "key bias", "bits", "fine blocks", "distances"],
+)
+def test_steps_that_take_a_pattern_s_short_way(device, dim, pattern):
+    verify(Call(Case(((700, 1300),) * 3, dim=dim, causal=False, return_softmax="lse", **pattern), device))
+
+
 @pytest.mark.parametrize("window", [None, (100, 0)], ids=["causal", "window"])
 def test_image_spans_attend_both_ways_in_a_causal_paged_prompt(device, backend, window):
     tokens, images = 900, ((10, 266), (300, 301), (500, 756))

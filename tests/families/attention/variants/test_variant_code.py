@@ -4,6 +4,7 @@ import ctypes
 import math
 import random
 import subprocess
+from itertools import chain
 from pathlib import Path
 
 import jinja2
@@ -103,6 +104,26 @@ def test_the_code_agrees_with_the_reference(probe, first_key):
             ~evaluate_tree(definition.mask.to_json(), names, torch.float32), -math.inf
         )
         torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4, msg=str(EXPRESSIONS[index]))
+
+
+def test_a_mask_s_bounds_hold_and_often_decide(probe):
+    source, verdicts = random.Random(2), []
+    names = {name: torch.tensor(x) for name, x in {"request": 1, "q_len": 5, "kv_len": 30, "n": -5}.items()}
+    for index, definition in enumerate(DEFINITIONS):
+        for _ in range(6):
+            ends = [sorted(source.choices(range(end), k=2)) for end in (5, 2, 30)]
+            tokens, heads, keys = torch.meshgrid(*(torch.arange(a, b + 1) for a, b in ends), indexing="ij")
+            names |= {
+                "q_pos": 25 + tokens,
+                "head": heads,
+                "k_pos": keys,
+                "by_key": (keys % 5 - 2) * (keys < 20),
+            }
+            shown = evaluate_tree(definition.mask.to_json(), names, torch.float32)
+            verdict = getattr(probe, f"judge{index}")((ctypes.c_int * 6)(*chain(*ends)))
+            assert {0: not shown.any(), 1: True, 3: shown.all()}[verdict], (EXPRESSIONS[index][1], ends)
+            verdicts.append(verdict)
+    assert min(verdicts.count(0), verdicts.count(3)) > len(verdicts) / 6
 
 
 def test_the_reference_agrees_with_python():

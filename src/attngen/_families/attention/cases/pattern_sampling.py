@@ -34,6 +34,8 @@ def with_patterns(case: Case, variant: dict[str, Any], key_tile: int, decks: Dec
         options["mask"] = decks.deal("mask", ("blocks", "bits", "bool"))
         options["mask_block"] = decks.deal("mask_block", _MASK_BLOCKS)
         options |= {name: _axes(case, decks, name) for name in ("mask_axes", "bits_axes")}
+    if variant.get("fine_mask"):
+        options |= {"mask": "blocks", "mask_block": decks.deal("fine_block", _FINE_BLOCKS)}
     if variant.get("bias"):
         options |= decks.deal("bias", _BIASES) | {"bias_axes": _axes(case, decks, "bias_axes")}
         if case.tree_words:

@@ -60,6 +60,22 @@ def test_a_request_longer_than_an_array_is_spoiled_alone(queries, cuda):
     torch.testing.assert_close(out[1], covered[1])
 
 
+@pytest.mark.parametrize("layout", ["separate_q_k_v", PAGED])
+def test_prefill_never_reads_the_steps_that_a_mask_hides(layout, cuda):
+    # Invariant, as each part of a split tile takes at least one step.
+    call = Call(Case(((512, 2048),), causal=False, layout=layout, batch_invariant=True), cuda)
+    documents = torch.arange(2048, dtype=torch.int32, device=cuda)[None] // 700
+    far = torch.full((8,), 2**20, dtype=torch.int32, device=cuda)
+    call.options["variant"] = attngen.Variant("documents")(
+        shared=0, stride=far // 2**19, phase=far[:1], q_document=documents[:, -512:], k_document=documents
+    )
+    out = call.run()[0].clone()
+    compare(call, out)
+    hidden = call.options["page_table"][0, : 1024 // 16] if layout == PAGED else (0, slice(1024))
+    call.v[hidden] = torch.nan
+    assert call.run()[0].equal(out)
+
+
 def test_a_compiled_call_gives_the_same_bits(queries, device):
     call, slopes = alibi_call(queries, device)
     alibi = attngen.Variant("alibi")
