@@ -1,6 +1,8 @@
 """What SGLang's DeepSeek-V4 and MiniMax-M3 need in order to run without compiled packages."""
 
 import os
+import sys
+from unittest import mock
 
 import torch
 from tests.integrations.engines import states
@@ -19,6 +21,7 @@ def _plain_layer(layer, positions, hidden_states, forward_batch, **unused):
 
 
 def adjust_deepseek_v4():
+    sys.modules["sglang.kernels.ops.layernorm.mhc_mega"] = mock.Mock()  # which imports DeepGEMM on a GPU
     from sglang.kernels.ops.layernorm import mhc
     from sglang.srt.models import deepseek_v2, deepseek_v4, deepseek_v4_nextn
 
