@@ -35,11 +35,11 @@ tiles:
     key_stages: 2
   - {when: {<<: *lean, head_dim: 192}, rows: 128, keys: 96, query_stages: 1, key_stages: 2}
   - {when: {<<: *lean, head_dim: 256}, rows: 128, keys: 80, query_stages: 1, key_stages: 2}
-  # Sizes that only the plainest unpaged kernels have.
+  # Sizes that only the plainest unpaged kernels have. At 32, much of a tile's time is its fixed cost.
   - when: &plainest {<<: *lean, head_dim: 32, loader: tma, alibi: false, softcapping: false, chunks: false,
                      key_ranges: false, distance_bias: false, token_sinks: false, dropout: false, variant: none}
-    rows: 128
-    keys: 128
+    rows: 256
+    keys: 64
     query_stages: 2
     key_stages: 4
   - {when: {<<: *plainest, head_dim: 80, dtype: bf16}, rows: 192, keys: 112, query_stages: 1, key_stages: 2}

@@ -119,9 +119,10 @@ def _hopper_choices(tiles: Tiles, fixed: Variant) -> Choices:
         return {"rows": (64,), "keys": (64,), "query_stages": (1, 2), "key_stages": (2, 3, 4)}
     if _is_paired(tiles):
         return {"rows": (128,), "keys": (32, 48, 64), "query_stages": (1,), "key_stages": (2, 3, 4)}
+    # With a narrow V the consumers take turns, which needs two of them. Only the narrowest has room for four.
+    rows = (64, 128, 192) if tiles["dim_v"] > 128 else (128, 192) if tiles["dim_v"] > 32 else (128, 192, 256)
     return {
-        # With a narrow V the consumers take turns, which needs two of them.
-        "rows": (64, 128, 192) if tiles["dim_v"] > 128 else (128, 192),
+        "rows": rows,
         "keys": keys,
         "query_stages": (1, 2),
         "key_stages": (2, 3, 4) if fixed["kv_dtype"] == "same" else (3, 4),  # widening takes a stage

@@ -106,8 +106,8 @@ class Biases {
   DEVICE bool is_fp32() const { return Config::kIs8Bit || problem_.bias_is_fp32; }
   DEVICE int64_t bytes_of(int entries) const { return int64_t{entries} * (is_fp32() ? 4 : 2); }
 
-  DEVICE static float read(const float* entry) { return __ldg(entry); }
-  DEVICE static float read(const uint16_t* entry) { return ptx::unpack<Config::kDtype>(__ldg(entry)).x; }
+  DEVICE static float widened(float entry) { return entry; }
+  DEVICE static float widened(uint16_t entry) { return ptx::unpack<Config::kDtype>(entry).x; }
 
   DEVICE Entries by_key(int half) const {
     const Query query = band_.query(half);
@@ -115,8 +115,8 @@ class Biases {
     if (!row) return {};
     if (problem_.bias.columns == 1) {
       return {nullptr, 0,
-              is_fp32() ? read(reinterpret_cast<const float*>(row))
-                        : read(reinterpret_cast<const uint16_t*>(row))};
+              is_fp32() ? widened(*reinterpret_cast<const float*>(row))
+                        : widened(*reinterpret_cast<const uint16_t*>(row))};
     }
     // Prefill's next step is the one before; a quad's four lanes spread over its share of this row.
     if (span_.first >= kKeys)
@@ -131,13 +131,21 @@ class Biases {
             band_.between(span_, position + 1 - problem_.query_bias_extent, position + 1)};
   }
 
+  // Within a batch only the loads are conditional, as there are too few predicates to keep one for each load
+  // in flight. That takes registers, which only the kernels with the widest 16-bit steps have.
   template <class Entry, int kDirection>
   DEVICE static void add(Scores& scores, int half, const Entries& entries) {
+    constexpr int kBatch = kKeys != 128 || Config::kIs8Bit ? 1 : Config::kDimV > 64 ? 16 : 32;
     UNROLL
-    for (int slot = 0; slot < kSlots; ++slot) {
-      const Entry* entry =
-          reinterpret_cast<const Entry*>(entries.first) + kDirection * fragment::column(0, slot);
-      if (entries.slots >> slot & 1) scores[fragment::element(half, slot)] += read(entry);
+    for (int first = 0; first < kSlots; first += kBatch) {
+      if (!(entries.slots >> first & ~0u >> (32 - kBatch))) continue;
+      UNROLL
+      for (int slot = first; slot < first + kBatch; ++slot) {
+        const Entry* entry =
+            reinterpret_cast<const Entry*>(entries.first) + kDirection * fragment::column(0, slot);
+        const bool exists = kBatch == 1 || entries.slots >> slot & 1;
+        scores[fragment::element(half, slot)] += widened(exists ? __ldg(entry) : Entry{0});
+      }
     }
   }
 

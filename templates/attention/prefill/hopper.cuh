@@ -15,7 +15,7 @@ struct RegisterSplit {
   static constexpr int kPool = 512 / Config::kBlocksPerSm / (kConsumers + 1) / 8 * 8 * (kConsumers + 1);
   static constexpr bool kConverts = Config::kKeyFormat != KvDtype::same;
   static constexpr bool kHasLittleToDo = Config::kUsesTma && !Config::kJudgesVariantMask;
-  static constexpr int kProducer = kConsumers == 3 ? 32 : kHasLittleToDo ? 40 : kConverts ? 72 : 56;
+  static constexpr int kProducer = kConsumers >= 3 ? 32 : kHasLittleToDo ? 40 : kConverts ? 72 : 56;
   static constexpr int kConsumer = (kPool - kProducer) / kConsumers / 8 * 8;
 };
 
