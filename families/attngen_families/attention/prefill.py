@@ -178,7 +178,7 @@ FAMILY = Family(
         Rule("fine_mask needs custom_mask", {"fine_mask": [True], "custom_mask": [False]}),
         *(
             Rule(
-                "fine_mask is for unpaged 16-bit heads of up to 128 on SM 90, with no other mask or rule for scores",
+                "fine_mask is for unpaged 16-bit heads of up to 128 on SM 90, with plain scores",
                 {"fine_mask": [True], axis: values},
             )
             for axis, values in _NOT_FINE.items()
