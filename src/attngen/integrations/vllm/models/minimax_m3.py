@@ -88,9 +88,8 @@ class Attention(MiniMaxM3SparseAttention):
         options: dict[str, Any] = {}
         if blocks is not None:
             options = {"query_key_blocks": blocks, "key_block_size": self._choice.block_size}
-        if self.kv_cache_dtype in SCALED_CACHES:
+        if self.kv_cache_dtype in SCALED_CACHES:  # vLLM's kernel has written it without the layer's scales
             kv_cache = kv_cache.view(SCALED_CACHES[self.kv_cache_dtype])
-            options |= {"k_scale": self._k_scale, "v_scale": self._v_scale}
         self._workspace.run(
             attngen.paged_attention,
             q.view(len(q), self.num_heads, self.head_dim),
