@@ -49,6 +49,15 @@ bool keeps_requests_whole(const Problem& problem, int tiles) {
   return problem.batch_invariant || tiles > kMostSplitTiles || problem.requests == 0;
 }
 
+// Where each request can have several teams to itself, none of them loads a second request's queries.
+Schedule with_equal_parts(const Schedule& line) {
+  const int steps = line.cost - kRequestCost, most_parts = line.teams / line.requests;
+  if (most_parts < 2 || steps == 0) return line;
+  const int each = greater(ceil_div(steps, most_parts), kShortestStretch), parts = ceil_div(steps, each);
+  if (each > line.stretch()) return line;
+  return {nullptr, parts * each, line.requests, parts * line.requests, /*deals=*/parts == 1, each};
+}
+
 // Sparse requests count as equals, so their schedule needs no memory.
 Schedule schedule_for(const Problem& problem, int tiles, const Target& target) {
   const int teams = greater(target.multiprocessors / tiles, 1);
@@ -57,7 +66,7 @@ Schedule schedule_for(const Problem& problem, int tiles, const Target& target) {
   if (!problem.sparse) return schedule;
   schedule.cost = cost_of(KeyCounts{problem.pools[0].room, problem.pools[1].room}.end());
   schedule.deals |= problem.requests >= kDealtRequests * teams || schedule.stretch() % schedule.cost == 0;
-  return schedule;
+  return schedule.deals ? schedule : with_equal_parts(schedule);
 }
 
 // The launches of one call, and how they share the workspace.

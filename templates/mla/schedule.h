@@ -28,7 +28,8 @@ struct Schedule {
   const int32_t* starts;  // [requests + 1]; null where every request has the same cost
   int cost;
   int requests, teams;
-  bool deals;  // in place of the line: whole requests go round the teams
+  bool deals;          // in place of the line: whole requests go round the teams
+  int part_steps = 0;  // if not 0, the line holds steps alone, and each request is cut into parts of so many
 
   HOST_DEVICE int start(int request) const { return starts ? starts[request] : request * cost; }
 
@@ -42,6 +43,7 @@ struct Schedule {
 
   // Equal requests stay whole where splitting them would gain less than it costs.
   HOST_DEVICE int stretch() const {
+    if (part_steps) return part_steps;
     const int total = start(requests), each = start(1);
     const int even = greater((total - 1) / teams + 1, kShortestStretch);
     const int64_t whole = int64_t{each} * ceil_div(requests, teams);
@@ -49,7 +51,7 @@ struct Schedule {
   }
 
   HOST_DEVICE int first_step_at(int request) const {
-    return lesser(start(request) + kRequestCost, start(request + 1) - 1);
+    return lesser(start(request) + (part_steps ? 0 : kRequestCost), start(request + 1) - 1);
   }
 
   HOST_DEVICE SplitTeams split_teams(int request, int stretch) const {
