@@ -1,5 +1,6 @@
 """Picks the highest scores of each row, exactly."""
 
+from dataclasses import replace
 from typing import Annotated
 
 from attngen_families.common import portable
@@ -8,12 +9,17 @@ from attngen_families.family import Family
 from attngen_families.operation import Operation
 from attngen_families.parameters import ELEMENT, Flag, In, Int, Out, Tensor, excludes, indices, needs
 
-# One kernel serves every dtype, length and count.
+_PORTABLE = portable(threads=1024, shared_bytes=65 * 1024)
+
+# One kernel serves every dtype, length and count. On SM 90 it also has block_maxima on wgmma.
 FAMILY = Family(
     name="topk",
     template="indexer/topk/kernel.cu.j2",
     axes=(),
-    backends=(portable(threads=1024, shared_bytes=65 * 1024),),
+    backends=(
+        replace(_PORTABLE, sms=(90,), arch_suffix="a"),
+        replace(_PORTABLE, sms=tuple(sm for sm in _PORTABLE.sms if sm != 90)),
+    ),
 )
 
 MOST_BLOCK_KEYS = 1 << 20

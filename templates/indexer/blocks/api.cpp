@@ -50,12 +50,35 @@ Plan plan_maxima(const MaximaProblem& problem, const Target& target) {
   return single_launch(topk::require_kernel({}, target), problem.tiles > 0);
 }
 
+// Takes the split that finishes soonest, if all tiles have the most keys.
+void launch_on_hopper(MaximaProblem problem, const Kernel& kernel, const Call& call) {
+  constexpr int kStartCost = 2, kMostSplits = 256;  // the first in steps
+  const int steps = ceil_div(problem.most_keys, hopper::kStepKeys);
+  problem.tiles = tiles_of(problem, hopper::kTileRows);
+  const auto duration = [&](int64_t splits) {
+    return ceil_div<int64_t>(problem.tiles * splits, call.target.multiprocessors) *
+           (ceil_div<int64_t>(steps, splits) + kStartCost);
+  };
+  int best = 1;
+  for (int splits = 2; splits <= lesser(lesser(steps, kMostSplits), kMostCount / problem.tiles); ++splits) {
+    if (duration(splits) < duration(best)) best = splits;
+  }
+  problem.splits = Divisor::of(best);
+  driver::launch(
+      kernel,
+      {unsigned(problem.tiles * best), hopper::kThreads, hopper::kSharedBytes, "_block_maxima_hopper"},
+      &problem, call);
+}
+
 void launch_maxima(const MaximaProblem& checked, const Call& call) {
   constexpr int kWantedBlocksPerSm = 24;  // several waves, since the tiles' lengths differ
   const Kernel& kernel = topk::require_kernel({}, call.target);
   if (checked.tiles == 0) return;
   MaximaProblem problem = checked;
   problem.alarm = call.alarm;
+  const int size = problem.block_size.value;
+  if (kernel.sm == 90 && size >= 32 && hopper::kStepKeys % size == 0)
+    return launch_on_hopper(problem, kernel, call);
   const int teams = ceil_div(problem.tiles, kWarps);
   problem.splits = Divisor::of(
       clamp(kWantedBlocksPerSm * call.target.multiprocessors / teams, 1, greater(problem.blocks, 1)));

@@ -11,6 +11,13 @@ namespace attngen::key_blocks {
 constexpr int kWarps = 4, kThreads = kWarps * kWarpLanes;
 constexpr int kTileRows = 32, kMostDim = 128;
 
+namespace hopper {
+
+constexpr int kConsumers = 3, kThreads = 128 * (kConsumers + 1), kSharedBytes = 129 * 1024;
+constexpr int kTileRows = 128 * kConsumers, kStepKeys = 128;
+
+}  // namespace hopper
+
 // Rows count through the heads, and then through all sequences' tokens. A tile is one sequence's rows up
 // to the next multiple of kTileRows. A warp takes a tile and every `splits`-th block of keys; on Hopper, a
 // block of threads does so with steps.
