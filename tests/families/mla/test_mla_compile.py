@@ -44,6 +44,6 @@ def test_one_graph_serves_every_batch_and_writes_in_place():
 @pytest.mark.parametrize("ragged", [False, True])
 def test_chunked_prefill_is_one_graph(ragged):
     torch.compiler.reset()
-    prompts = Prompts(Batch((9, 2), **SMALL), (3, 3), own_dim=16, ragged=ragged)
+    prompts = Prompts(Batch((9, 2), **SMALL), (3, 3), heads=8, own_dim=16, ragged=ragged)
     compiled = torch.compile(mla.prefill, fullgraph=True, backend="aot_eager")
     assert torch.equal(prompts.run(compiled, budget=4), prompts.run(budget=4))

@@ -32,6 +32,16 @@ def test_any_budget_gives_the_unchunked_result(sequences, budget):
     torch.testing.assert_close(chunked, whole)
 
 
+@pytest.mark.parametrize("budget", [3, 5, 12])
+def test_heads_in_groups_give_the_unchunked_result(budget):
+    torch.manual_seed(0)
+    prompts = Prompts(Batch((9, 0, 14), dtype=torch.float32, **SMALL), (3, 5, 2), heads=12, own_dim=8)
+    chunked, whole = (
+        prompts.run(f, budget=budget, return_softmax="stats") for f in (mla.prefill, reference.prefill)
+    )
+    torch.testing.assert_close(chunked, whole)
+
+
 @pytest.mark.parametrize("softmax", [None, "lse", "stats"])
 @pytest.mark.parametrize("has_out", [False, True])
 def test_a_workspace_changes_nothing_and_holds_no_result(prompts, softmax, has_out):

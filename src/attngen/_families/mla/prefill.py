@@ -14,6 +14,7 @@ from attngen._families.attention.api import attention
 from attngen._families.attention.options import Backend, Softmax
 from attngen._families.attention.outputs import Result
 from attngen._families.mla.cache import LOAD
+from attngen._families.mla.head_groups import for_heads, in_head_groups
 from attngen._families.mla.prefix import ACCUMULATE, measure_prefixes
 from attngen._families.mla.projected_keys import keys_and_values
 from attngen._families.mla.reference.prefill import PrefillProblem, UpProjection
@@ -67,7 +68,7 @@ def prefill(
         cache: As in `append`. The new tokens need not be in it yet.
         page_table: int32 `[batch, pages]`.
         kv_lens: int32 `[batch]`. Each sequence's length, the new tokens included.
-        budget: How many cached tokens are projected at once, for the whole batch. At least 1.
+        budget: How many cached tokens are projected at once, for the whole batch and all heads. At least 1.
         max_prefix_tokens: An upper bound on the sum of the prefixes' lengths, which sets the number of
             rounds. By default all that the page table spans, which wastes the rounds that find no token.
             A sequence whose prefix the rounds do not reach gets NaN, and is reported.
@@ -109,7 +110,8 @@ def _prefill(
     q, latent, k_pe, out = problem.q, problem.latent, problem.k_pe, problem.out
     cu_seqlens_q, kv_lens, softmax_out = problem.cu_seqlens_q, problem.kv_lens, problem.softmax_out
     rounds = problem.rounds()
-    slots = _numbers(max(latent.shape[:-1].numel(), 0 if rounds is None else rounds.tokens), q, room)
+    taken, head_groups = (None, 1) if rounds is None else in_head_groups(problem, rounds)
+    slots = _numbers(max(latent.shape[:-1].numel(), 0 if taken is None else taken.tokens), q, room)
     projected = problem.projected(latent.flatten(0, -2))
     shape = (*q.shape[:-1], projected[1].shape[-1])
     held: dict[str, Any] = {}
@@ -142,7 +144,7 @@ def _prefill(
     if not has_prefixes:
         return attention(q, k, v, return_softmax=return_softmax, out=out, softmax_out=softmax_out, **own)
 
-    assert rounds is not None and prefix_lens is not None
+    assert taken is not None and prefix_lens is not None
     result, stats = attention(
         q, k, v, return_softmax="stats", out_dtype=None if out is None else out.dtype, **held, **own
     )
@@ -152,7 +154,7 @@ def _prefill(
             "cu_seqlens_q": _numbers(len(q) + 1, q, room, step=q.shape[1]),
             "max_seqlen_q": q.shape[1],
         }
-    _add_prefixes(problem, rounds, prefix_lens, slots, result, stats, options, room)
+    _add_prefixes(problem, taken, head_groups, prefix_lens, slots, result, stats, options, room)
     result = result if out is None else out
     if return_softmax is None:
         return result
@@ -167,6 +169,7 @@ def _prefill(
 def _add_prefixes(
     problem: PrefillProblem,
     rounds: Rounds,
+    head_groups: int,
     prefix_lens: Tensor,
     slots: Tensor,
     running: Tensor,
@@ -188,25 +191,27 @@ def _add_prefixes(
         "cache_scale": problem.cache_scale,
     }
     loading |= {"kv_lens": prefix_lens, "cu_seqlens_q": options["cu_seqlens_q"]}
-    loading |= {"out": rows, "cu_seqlens": cu_seqlens_k, "narrowed_q": narrowed_q}
+    loading |= {"cu_seqlens": cu_seqlens_k, "narrowed_q": narrowed_q}
     joining: Arguments = {"latent": rows, "prefix_lens": prefix_lens, "cu_seqlens_q": options["cu_seqlens_q"]}
     joining |= {"count": rounds.tokens, "running": running, "stats": stats.flatten(0, -3)}
     if len(rounds.starts) > 1:  # in float32, so that the error does not grow with their number
         joining["wide"] = room.new(running, *running.shape, dtype=stats.dtype)
+    each = q.shape[1] // head_groups
+    part, part_stats = room.new(running, *running.shape), room.new(stats, *running.shape[:-1], 2)
     for start in rounds.starts:
-        LOAD.run(loading | {"start": start})
-        k_pe, own_room = rows[:, latent_dim:] if problem.rope_dim else None, room.for_a_while()
-        k, v = keys_and_values(problem, *problem.projected(rows[:, :latent_dim]), k_pe, slots, own_room)
-        part, part_stats = (
-            own_room.new(running, *running.shape),
-            own_room.take(torch.float32, *running.shape[:-1], 2),
-        )
-        results: dict[str, Any] = {"out": part, "softmax_out": part_stats, "workspace": own_room.left}
-        _, part_stats = attention(q, k, v, return_softmax="stats", **results, **ragged)
+        loaded = rows if head_groups == 1 else rows[: rounds.bound - start]
+        LOAD.run(loading | {"start": start, "out": loaded})
+        k_pe = loaded[:, latent_dim:] if problem.rope_dim else None
+        for first in range(0, q.shape[1], each):
+            heads, own_room = slice(first, first + each), room.for_a_while()
+            some = problem if head_groups == 1 else for_heads(problem, heads)
+            k, v = keys_and_values(some, *some.projected(loaded[:, :latent_dim]), k_pe, slots, own_room)
+            results: dict[str, Any] = {"out": part[:, heads], "softmax_out": part_stats[:, heads]}
+            attention(q[:, heads], k, v, return_softmax="stats", workspace=own_room.left, **results, **ragged)
+            del k, v
         if problem.out is not None and start == rounds.starts[-1]:
             joining["out"] = problem.out
         ACCUMULATE.run({"part": part, "part_stats": part_stats, "start": start} | joining)
-        del k, v, part, results
 
 
 def _numbers(count: int, like: Tensor, room: Room, step: int = 1) -> Tensor:

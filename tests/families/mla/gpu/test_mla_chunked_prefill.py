@@ -31,6 +31,11 @@ def test_batched_queries_and_no_bound(device, backend, dtype):
     prompts.check(prompts.run(budget=256, max_prefix_tokens=None, backend=backend))
 
 
+def test_heads_in_groups(device):
+    prompts = Prompts(Batch((300, 0, 90, 211), device), (70, 20, 130, 9), heads=8)
+    prompts.check(*prompts.run(budget=128, return_softmax="lse"))
+
+
 def test_a_softcap_holds_for_the_prefix_and_the_new_tokens(device):
     prompts = Prompts(Batch((300, 90), device), (70, 130))
     prompts.options["softcap"] = 1.5
