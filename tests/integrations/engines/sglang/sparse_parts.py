@@ -20,6 +20,20 @@ def _plain_layer(layer, positions, hidden_states, forward_batch, **unused):
     return x[:, None].repeat(1, hidden_states.shape[1], 1), None, None, None
 
 
+def _refuse_to_plan_with_memory():
+    """On a GPU, such a call would run instead."""
+    from attngen._core.operation import Operator
+    from attngen._core.planning import active_planner
+
+    run = Operator.run
+
+    def checked(operator, given, *args, **options):
+        assert not active_planner() or given[operator._first].is_meta, operator._first
+        run(operator, given, *args, **options)
+
+    Operator.run = checked
+
+
 def adjust_deepseek_v4():
     sys.modules["sglang.kernels.ops.layernorm.mhc_mega"] = mock.Mock()  # which imports DeepGEMM on a GPU
     from sglang.kernels.ops.layernorm import mhc
@@ -38,6 +52,7 @@ def adjust_deepseek_v4():
     if not torch.cuda.is_available():
         torch.cpu.empty_cache = lambda: None
         states.check_from_now_on()
+        _refuse_to_plan_with_memory()
 
 
 def adjust_minimax_m3():

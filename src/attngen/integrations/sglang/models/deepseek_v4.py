@@ -20,6 +20,7 @@ from attngen.integrations.sglang import layers
 from attngen.integrations.sglang.kind import AttentionKind, LayerCall, Result
 from attngen.integrations.sglang.models.deepseek_v4_pools import (
     OVERLAPPING_RATIO,
+    Caches,
     PageEnds,
     Pools,
     keep_page_ends,
@@ -83,7 +84,10 @@ class CompressedAttention(AttentionKind):
                     step, blank(requests), [each] * requests if is_prompt else None, requests * each
                 )
                 new = _blank_projections(module, requests * each, self._runner.dtype)
-                self.workspace.plan(f"layer {module.layer_id}", self._rehearse, module, new, step)
+                out = torch.empty_like(new.q)
+                # As arguments, the caches lose their memory. A call that began with a real one would run.
+                caches = self._pools.caches(module.layer_id, _compressors(module))
+                self.workspace.plan(f"layer {module.layer_id}", self._serve, module, new, caches, step, out)
 
     def prepare(self, step: Step, batch: ForwardBatch, trees: Tensor | None) -> Step:
         if not batch.forward_mode.is_extend_without_speculative():
@@ -104,8 +108,7 @@ class CompressedAttention(AttentionKind):
         if rows < len(out):  # the others are padding
             new = new._make(x if x is None else x[:rows] for x in new)
             out[rows:] = 0
-        self._append(module, new, step)
-        self._attend(module, new, step, out[:rows])
+        self._serve(module, new, self._pools.caches(module.layer_id, _compressors(module)), step, out[:rows])
         return out
 
     def _with_shared(self, step: Step, requests: Tensor, prompt_lens: list[int] | None, count: int) -> Step:
@@ -130,18 +133,18 @@ class CompressedAttention(AttentionKind):
         window = attngen.mla.Ranges(step.window_page_table, tokens.windows(self._window), self._window)
         return step._replace(of_model=_Shared(tokens.sequences, tokens.positions(), window, found, tables))
 
-    def _rehearse(self, module: MQALayer, new: _Projected, step: Step) -> None:
-        self._append(module, new, step)
-        self._attend(module, new, step, torch.empty_like(new.q))
+    def _serve(self, module: MQALayer, new: _Projected, caches: Caches, step: Step, out: Tensor) -> None:
+        self._append(module, new, caches, step)
+        self._attend(module, new, caches, step, out)
 
-    def _append(self, module: MQALayer, new: _Projected, step: Step) -> None:
+    def _append(self, module: MQALayer, new: _Projected, caches: Caches, step: Step) -> None:
         rope, plain, shared = _tables(module.freqs_cis, self._longest), module.qk_nope_head_dim, step.of_model
         attngen.linear.gated_norm(new.q, eps=module.eps, out=new.q)
         attngen.linear.gated_norm(new.kv, None, module.kv_norm.weight.data, eps=module.eps, out=new.kv)
         attngen.mla.append(
             new.kv[:, :plain],
             new.kv[:, plain:],
-            self._pools.window(module.layer_id),
+            caches.window,
             step.window_page_table,
             step.kv_lens,
             cu_seqlens_q=step.cu_seqlens_q,
@@ -149,15 +152,16 @@ class CompressedAttention(AttentionKind):
             rope=rope,
             rope_interleaved=True,
         )
-        for compressor, projected in zip(_compressors(module), (new.pooled, new.index_pooled), strict=False):
+        parts = _compressors(module), (new.pooled, new.index_pooled), caches.rows, caches.states
+        for compressor, projected, rows, state in zip(*parts, strict=False):
             assert projected is not None
-            bias, state = compressor.ape.data, self._pools.state(compressor)
+            bias = compressor.ape.data
             compress(
                 Compressor(
                     compressor.ratio, compressor.overlap, bias, compressor.norm.weight.data, self._drafts
                 ),
                 projected,
-                Paged(self._pools.rows(compressor), step.page_table),
+                Paged(rows, step.page_table),
                 Paged(state, shared.state_tables[compressor.ratio]),
                 step.kv_lens,
                 rope,
@@ -168,7 +172,7 @@ class CompressedAttention(AttentionKind):
             if compressor.overlap and shared.page_ends is not None:
                 keep_page_ends(shared.page_ends, projected, bias, state)
 
-    def _attend(self, module: MQALayer, new: _Projected, step: Step, out: Tensor) -> None:
+    def _attend(self, module: MQALayer, new: _Projected, caches: Caches, step: Step, out: Tensor) -> None:
         rope, shared, rows = _tables(module.freqs_cis, self._longest), step.of_model, {}
         run = _directly if new.q.is_meta else self.workspace.run
         if module.compressor is not None:
@@ -178,17 +182,17 @@ class CompressedAttention(AttentionKind):
                 q, scales = index_queries(new.index_q, rope, shared.positions)
                 leading = chosen.shape if isinstance(chosen, Tensor) else (len(q),)
                 queries = q.view(*leading, *q.shape[1:]), scales.view(*leading, -1)
-                keys = Paged(self._pools.rows(module.indexer.compressor), step.page_table)
+                keys = Paged(caches.rows[1], step.page_table)
                 # The model also scales the weights by positive constants, which change no choice.
                 chosen = run(
                     choose_rows, queries, new.index_weights.float(), keys, chosen, k=module.indexer.index_topk
                 )
-            rows = {"extra_cache": self._pools.rows(module.compressor), "extra_indices": chosen}
+            rows = {"extra_cache": caches.rows[0], "extra_indices": chosen}
         first_head = module.attn_tp_rank * module.n_local_heads
         run(
             attngen.mla.sparse,
             new.q,
-            self._pools.window(module.layer_id),
+            caches.window,
             shared.window,
             scale=module.softmax_scale,
             rope_dim=0,

@@ -32,6 +32,14 @@ class PageEnds(NamedTuple):
     places: Tensor  # in their group
 
 
+class Caches(NamedTuple):
+    """A layer's. The lists have an entry for each of its compressors."""
+
+    window: Tensor
+    rows: list[Tensor]
+    states: list[Tensor]
+
+
 class Pools:
     def __init__(self, runner: Any) -> None:
         self._pool = pool = runner.token_to_kv_pool
@@ -39,10 +47,11 @@ class Pools:
         layers.require_values("the cache", pool, _PLAIN_POOL | {"swa_page_size": self._page_size})
         layers.require_values("the window's cache", pool.swa_kv_pool, {"page_size": self._page_size})
 
-    def window(self, layer_id: int) -> Tensor:
-        return _as_pages(self._pool.get_swa_key_buffer_radix(layer_id), self._page_size, _ROW_BYTES)
+    def caches(self, layer_id: int, compressors: list[Any]) -> Caches:
+        window = _as_pages(self._pool.get_swa_key_buffer_radix(layer_id), self._page_size, _ROW_BYTES)
+        return Caches(window, [*map(self._rows, compressors)], [*map(self._state, compressors)])
 
-    def rows(self, compressor: Any) -> Tensor:
+    def _rows(self, compressor: Any) -> Tensor:
         """Its compressed rows or index keys. Their pages have the numbers of the tokens' own."""
         pool, page_size = self._pool, self._page_size // compressor.ratio
         if not compressor.is_in_indexer:
@@ -50,7 +59,7 @@ class Pools:
         keys = pool.get_index_k_with_scale_buffer(compressor.layer_id)
         return _as_pages(keys, page_size, compressor.head_dim + _INDEX_SCALE_BYTES)
 
-    def state(self, compressor: Any) -> Tensor:
+    def _state(self, compressor: Any) -> Tensor:
         """A page for each ring."""
         pool = self._pool
         find = (
