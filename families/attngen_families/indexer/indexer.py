@@ -78,9 +78,9 @@ _RUNS = "with a next_n of 1: neighbours with equal values have the same pages"
 class IndexerLogits(Operation, name="indexer_logits"):
     """A call has either packed keys, with k, or a cache. With a cache, `queries` is batch * next_n.
 
-    With `blocks`, column j * block_size + i of a row scores key blocks[row, j] * block_size + i, counted from the
-    row's first. It is -inf if the block is negative or the key past the row's last. block_size is then a multiple
-    of 8, `dim` is at most 128, and a cache needs no schedule.
+    With `blocks`, column j * block_size + i of a row scores key blocks[row, j] * block_size + i, counted from
+    the row's first. It is -inf if the block is negative or the key past the row's last. block_size is then a
+    multiple of 8, `dim` is at most 128, and a cache needs no schedule.
     """
 
     q: Annotated[Tensor, In("... heads ~dim", _VALUES, aligned=16)]

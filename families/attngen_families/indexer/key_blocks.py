@@ -38,8 +38,8 @@ class BlockMaxima(Operation, name="block_maxima"):
 class LogitMaxima(Operation, name="logit_maxima"):
     """out[row, block] = the largest score of the block's keys, which are counted from the row's first
 
-    The ranges are those of attngen_topk. A block past the range is -inf, and one that is forced is +inf. A score
-    that is NaN is passed over. A row has as many blocks as its columns need.
+    The ranges are those of attngen_topk. A block past the range is -inf, and one that is forced is +inf. A
+    score that is NaN is passed over. A row has as many blocks as its columns need.
     """
 
     scores: Annotated[Tensor, In("rows columns", REAL, aligned=ELEMENT)]

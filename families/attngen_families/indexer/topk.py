@@ -36,8 +36,8 @@ class TopK(Operation, name="topk"):
     Of equal scores the lower key wins. NaN and -inf are never chosen. A row that chooses a token without a
     slot is reported, and is all -1.
 
-    With `blocks`, column j * block_size + i holds key blocks[row, j] * block_size + i, and the order is that of
-    the columns. A chosen column of a negative block gives -1.
+    With `blocks`, column j * block_size + i holds key blocks[row, j] * block_size + i, and the order is that
+    of the columns. A chosen column of a negative block gives -1.
     """
 
     scores: Annotated[Tensor, In("rows columns", REAL, aligned=ELEMENT)]

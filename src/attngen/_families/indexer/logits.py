@@ -46,8 +46,8 @@ def logits(
         clean: Write -inf outside each row's range. Otherwise a given `out` keeps what it has there.
         max_keys: Compresses the result to this many columns, the first of which is each row's own first key.
             Keys that do not fit are left out.
-        blocks: int32 `[queries, n]`. Each row scores only these blocks of keys, counted from its first key, and
-            in this order. Keys past its last, and those of a negative block, are always -inf.
+        blocks: int32 `[queries, n]`. Each row scores only these blocks of keys, counted from its first key,
+            and in this order. Keys past its last, and those of a negative block, are always -inf.
         block_size: The keys in such a block: a multiple of 8.
         out_dtype: float32, the default, or bfloat16.
         out: Where to write. Its rows may have any stride.

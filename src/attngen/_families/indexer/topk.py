@@ -49,8 +49,8 @@ def topk(
         ends: int32 `[rows]`: one past each row's last key. The columns limit it too.
         compressed: Column 0 of a row holds its first key, as in logits made with `max_keys`.
         relative: Count the results from the row's first key.
-        blocks: int32 `[rows, n]`, for logits that were made with it. A chosen column is then reported as its key,
-            counted from the row's first, in the order of the columns. `ends` counts columns.
+        blocks: int32 `[rows, n]`, for logits that were made with it. A chosen column is then reported as its
+            key, counted from the row's first, in the order of the columns. `ends` counts columns.
         block_size: The keys in such a block.
         page_table: int32 `[batch, pages]`. The results are then cache slots, `page * page_size + offset`,
             taking a row's first key as token 0 of its sequence.

@@ -1,4 +1,4 @@
-"""Checks block_maxima, logit_maxima and expand. Queries and keys are small integers, so every sum is exact."""
+"""Checks block_maxima, logit_maxima and expand. Queries and keys are small integers, so sums are exact."""
 
 from dataclasses import dataclass
 from itertools import accumulate
