@@ -94,7 +94,7 @@ class Loader {
       const int page = ptx::uniform(looked_up);
       start_tma(problem.pools[0].has_page(page) ? page : -1);
     } else {
-      if (Config::kKvDtype == KvDtype::packed_v41) is_fp4_ = problem.pools[keys_.pool].is_fp4;
+      if (Config::kKvDtype == KvDtype::packed_v41) is_fp4_ = ptx::uniform(problem.pools[keys_.pool].is_fp4);
       start_rows<Config::kKvDtype>(keys_.address(problem, gather().row(), looked_up, gather().part()));
     }
     keys_.advance(problem, unit_, kStepKeys);
@@ -130,7 +130,7 @@ class Loader {
   int unit_, steps_left_ = 0;
   KeyCursor keys_{};
   bool has_keys_ = false, has_widened_ = false;  // of the use that was started last, and the one before
-  bool is_fp4_ = false;                          // of the keys that were started last
+  int is_fp4_ = false;  // of the keys that were started last; a bool would not stay in a uniform register
 };
 
 }  // namespace attngen::mla::hopper
