@@ -107,7 +107,7 @@ def test_attention_dropout_acts_in_training_mode_alone():
 
 
 def test_the_example_s_losses_follow_eager_attention_s_with_trained_weights():
-    example, (tokenizer, model) = runpy.run_path(ROOT / "examples/fine_tune.py"), real_model.load()
+    example, (tokenizer, model) = runpy.run_path(str(ROOT / "examples/fine_tune.py")), real_model.load()
     documents = [tokenizer(text).input_ids[:12] for text in topics["execmodel"].split("\n\n")[:9]]
     (row, *_), losses = example["packed"](documents, 32), []
     eager = copy.deepcopy(model).requires_grad_(False)

@@ -14,7 +14,7 @@ def _row_bytes(tiles: Tiles) -> int:
     return slab_bytes(tiles["dim_qk"]) + slab_bytes(tiles["dim_v"])
 
 
-def _sums_values_apart(tiles: Tiles) -> bool:
+def _has_wide_sums(tiles: Tiles) -> bool:
     return tiles["dim_qk"] + tiles["dim_v"] > _MOST_SUMMED_CHANNELS
 
 
@@ -24,20 +24,30 @@ def _is_fused(tiles: Tiles, fixed: Variant) -> bool:
 
 
 def _hopper_resources(tiles: Tiles, fixed: Variant) -> Tiles:
-    rows, stages, is_fused = tiles["rows"], tiles["stages"], _is_fused(tiles, fixed)
-    held = _HOPPER_HELD * _row_bytes(tiles)
-    streamed = stages * (rows if is_fused else max(rows, tiles["keys"])) * _row_bytes(tiles)
-    for_queries = rows * (2 * slab_bytes(_HOPPER_HELD) + 4 * tiles["dim_qk"]) if is_fused else 0
-    needed = held + streamed + for_queries + -(-(8 * stages * rows + 512) // 1024) * 1024
-    held_stages = 2 if needed + held <= shared_limit(90) else 1
+    rows, stages, row_bytes = tiles["rows"], tiles["stages"], _row_bytes(tiles)
+    is_fused, splits_roles = _is_fused(tiles, fixed), _has_wide_sums(tiles)
+    held_keys = _HOPPER_HELD // 2 if splits_roles else _HOPPER_HELD
+    # Between consumers and adders: dS and three halves of dQ, or P.
+    passed = rows * (
+        slab_bytes(held_keys) + 6 * tiles["dim_qk"] if is_fused else 4 * held_keys * splits_roles
+    )
+
+    def shared_bytes(held_stages: int) -> int:
+        over_keys = (held_stages * held_keys + stages * rows) * row_bytes + passed
+        over_queries = 0 if is_fused else (held_stages * _HOPPER_HELD + stages * tiles["keys"]) * row_bytes
+        return max(over_keys, over_queries) + -(-(8 * stages * rows + 512) // 1024) * 1024
+
+    held_stages = 2 if shared_bytes(2) <= shared_limit(90) else 1
     return {
         "threads": 384,
-        "shared_bytes": needed + (held_stages - 1) * held,
+        "shared_bytes": shared_bytes(held_stages),
         "blocks_per_sm": 1,
         "held": _HOPPER_HELD,
+        "held_keys": held_keys,
         "held_stages": held_stages,
         "is_fused": is_fused,
-        "sums_values_apart": _sums_values_apart(tiles),
+        "splits_roles": splits_roles,
+        "sums_values_apart": False,
     }
 
 
@@ -51,8 +61,10 @@ def _portable_resources(tiles: Tiles, fixed: Variant) -> Tiles:
         "threads": 2 * tiles["held"],
         "shared_bytes": (tiles["held"] + 2 * max(tiles["rows"], tiles["keys"])) * _row_bytes(tiles) + 2048,
         "blocks_per_sm": 128 // tiles["held"],
+        "held_keys": tiles["held"],
         "is_fused": False,
-        "sums_values_apart": _sums_values_apart(tiles),
+        "splits_roles": False,
+        "sums_values_apart": _has_wide_sums(tiles),
     }
 
 
@@ -61,6 +73,7 @@ FAMILY = Family(
     template="attention/backward/kernel.cu.j2",
     tile_struct={
         "held": "int",
+        "held_keys": "int",
         "rows": "int",
         "keys": "int",
         "is_fused": "bool",

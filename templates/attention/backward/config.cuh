@@ -15,14 +15,19 @@ struct PassConfig {
   static constexpr int kThreads = Spec::threads;
 
   static constexpr bool kHoldsKeys = kPass != Pass::queries;
-  static constexpr int kHeld = Spec::held;                             // the rows of a tile
-  static constexpr int kWidth = kHoldsKeys ? Spec::rows : Spec::keys;  // those of a step
+  static constexpr int kHeld = kHoldsKeys ? Spec::held_keys : Spec::held;  // the rows of a tile
+  static constexpr int kWidth = kHoldsKeys ? Spec::rows : Spec::keys;      // those of a step
 
   static constexpr bool kNeedsDs = kPass != Pass::values;  // to sum dK, or dQ
   static constexpr bool kSumsValues =
       kPass == Pass::values || (kPass == Pass::keys && !Spec::sums_values_apart);
   static constexpr bool kIsFused = Spec::is_fused;  // the pass over keys also adds up dQ
-  static constexpr bool kGoesThroughCap = true;     // dS is that of the scores before the softcap
+  // Both consumers have the same keys: one sums dV, and the other dK.
+  static constexpr bool kSplitsRoles = kHoldsKeys && Spec::splits_roles;
+  static constexpr bool kGoesThroughCap = true;  // dS is that of the scores before the softcap
+
+  // Its sums, S and dP leave no registers to round P before dP has arrived.
+  static constexpr bool kIsCrowded = kIsFused && kDimQk + kWidth > 192;
 
   // A consumer's part of a step's dQ is 64 channels of so many queries.
   static constexpr int kPartRows = kDimQk > kSlabChannels ? kWidth : kWidth / kSumParts;

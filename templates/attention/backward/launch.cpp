@@ -87,7 +87,8 @@ class Launches {
     // Everything that can be refused comes before the first launch.
     const bool on_hopper = kernel_.backend == Backend::hopper && has_work();
     const auto with_maps = [&](bool holds_keys, int width) {
-      return hopper::Params{params, maps_of(problem_, holds_keys, tiles_.held),
+      return hopper::Params{params,
+                            maps_of(problem_, holds_keys, holds_keys ? tiles_.held_keys : tiles_.held),
                             maps_of(problem_, !holds_keys, width)};
     };
     const hopper::Params over_keys =
@@ -122,7 +123,7 @@ class Launches {
   void count_tiles() {
     const attention::Problem& p = forward_;
     const int group = p.heads / p.kv_heads, blocks = multiprocessors_ * tiles_.blocks_per_sm;
-    const int64_t key_tiles = most_tiles(p.batch, p.kv_tokens, p.cu_seqlens_k, tiles_.held);
+    const int64_t key_tiles = most_tiles(p.batch, p.kv_tokens, p.cu_seqlens_k, tiles_.held_keys);
     const int64_t query_tiles = most_tiles(p.batch, p.q_tokens, p.cu_seqlens_q, tiles_.held);
     schedule_.slot_rows = tiles_.rows;
     slot_heads_ = checked_count(most_tiles(p.batch, p.q_tokens, p.cu_seqlens_q, tiles_.rows) * p.heads);
@@ -155,7 +156,7 @@ class Launches {
     const bool is_triangle = p.window_right == 0 && p.window_left == kUnbounded && !p.chunk.value &&
                              p.q_tokens == p.kv_tokens && !p.batch_invariant;
     const bool alternates = tiles_.is_fused && is_triangle &&
-                            int64_t{p.heads / lanes} * tiles_.held >= kLeastSpread * tiles_.rows;
+                            int64_t{p.heads / lanes} * tiles_.held_keys >= kLeastSpread * tiles_.rows;
     const int64_t section = alternates || !tiles_.is_fused
                                 ? 2 * blocks
                                 : clamp<int64_t>(kChains * tiles / greater(p.batch, 1), blocks, 4 * blocks);
@@ -176,7 +177,7 @@ class Launches {
     layout_.reserve(turns_, fused_slots * kSumParts);
     layout_.reserve(query_sums_, fused_slots * tiles_.rows * tiles_.dim_qk);
     layout_.reserve(partials_, schedule_.splits > 1
-                                   ? size_t(key_items_) * tiles_.held * (tiles_.dim_qk + tiles_.dim_v)
+                                   ? size_t(key_items_) * tiles_.held_keys * (tiles_.dim_qk + tiles_.dim_v)
                                    : 0);
     const size_t columns = (problem_.grad_distance_bias.data ? 2 * forward_.distance_bias.reach + 1 : 0) + 1;
     layout_.reserve(diagonals_, sums_diagonals() ? batch * forward_.heads * shares_ * columns : 0);

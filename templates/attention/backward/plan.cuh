@@ -84,7 +84,7 @@ DEVICE void plan(const Params& params) {
     used_rows += queries + keys;
     const int first_slot = slots.add(ceil_div(queries, Config::kWidth));
     const int first_key_tile = key_tiles.add(ceil_div(keys, Config::kHeld));
-    const int first_query_tile = query_tiles.add(ceil_div(queries, Config::kHeld));
+    const int first_query_tile = query_tiles.add(ceil_div(queries, Config::Spec::held));
     if (!exists) continue;
     schedule.requests[index] = {sequence, first_key, room.first, room.count};
     schedule.slots[index] = first_slot;

@@ -76,8 +76,8 @@ DEVICE void write_items(const attention::Problem& problem, const Schedule& sched
   if constexpr (!Config::kIsFused) {
     write_items(schedule, schedule.queries, problem.batch,
                 [&](const Request& request, int from_last, int head, Ticket) {
-                  const int tile = (request.sequence.q_len - 1) / Config::kHeld - from_last;
-                  Item item = query_tile(problem, request, tile, Config::kHeld);
+                  const int tile = (request.sequence.q_len - 1) / Config::Spec::held - from_last;
+                  Item item = query_tile(problem, request, tile, Config::Spec::held);
                   item.kv_head = head / group;
                   item.first_head = head, item.heads = 1;
                   item.steps = step_count(item, Config::Spec::keys);

@@ -71,17 +71,29 @@ class ScoreGradients {
   template <class Statistics, class Await>
   DEVICE void apply(Scores& scores, Scores& gradients, const Statistics& statistics,
                     Await await_gradients) const {
-    const auto subtract_delta = [&] {
+    weigh(scores, gradients, statistics, [&] {
       await_gradients();
-      if constexpr (Config::kDropout != Option::off) {
-        if (drops()) drop(gradients, ptx::rounded_reciprocal(1 - problem_.dropout));
-      }
-      statistics.for_each(Statistic::delta, [&](int i, float delta) { gradients[i] -= delta; });
-    };
+      subtract_delta(gradients, statistics);
+    });
+  }
+
+  // The two halves of that. This one turns dP into dP - δ,
+  template <class Statistics>
+  DEVICE void subtract_delta(Scores& gradients, const Statistics& statistics) const {
+    if constexpr (Config::kDropout != Option::off) {
+      if (drops()) drop(gradients, ptx::rounded_reciprocal(1 - problem_.dropout));
+    }
+    statistics.for_each(Statistic::delta, [&](int i, float delta) { gradients[i] -= delta; });
+  }
+
+  // and this one makes P, and multiplies what `fill_gradients()` leaves in `gradients` as dS needs.
+  template <class Statistics, class Fill>
+  DEVICE void weigh(Scores& scores, Scores& gradients, const Statistics& statistics,
+                    Fill fill_gradients) const {
     // The cap's derivative has nowhere to wait but in the gradients.
     constexpr bool kCapsGradients =
         Config::kNeedsDs && Config::kGoesThroughCap && Config::kSoftcapping != Option::off;
-    if constexpr (kCapsGradients) subtract_delta();
+    if constexpr (kCapsGradients) fill_gradients();
     float unit = problem_.scale;
     if (enabled(Config::kSoftcapping, problem_.softcap != 0)) {
       const float to_tanh = unit * ptx::reciprocal(problem_.softcap);
@@ -93,6 +105,7 @@ class ScoreGradients {
       }
     }
     if constexpr (Config::kAlibi != Option::off || kHasBiases) add_biases(scores, unit);
+    if constexpr (Config::kIsCrowded) mask(scores, ATTNGEN_MINUS_INFINITY);
     const float to_log2 = unit * kLog2E;
     statistics.for_each(Statistic::lse, [&](int i, float lse) {
       const float exponent = fmaf(scores[i], to_log2, -lse);
@@ -100,13 +113,9 @@ class ScoreGradients {
       scores[i] = ptx::exp2(Config::kBias != Option::off && exponent > 0 ? 0.f : exponent);
     });
     // Here, the branch also keeps the compiler from waiting for the gradients before the exponentials.
-    if (patch_.step.is_masked) {
-      for_each([&](int half, int slot, int i) {
-        if (!(marks_.visible[half] >> slot & 1)) scores[i] = 0;
-      });
-    }
+    if constexpr (!Config::kIsCrowded) mask(scores, 0);
     if constexpr (Config::kNeedsDs) {
-      if constexpr (!kCapsGradients) subtract_delta();
+      if constexpr (!kCapsGradients) fill_gradients();
       UNROLL
       for (int i = 0; i < 2 * kSlots; ++i) gradients[i] *= scores[i];
     }
@@ -126,6 +135,13 @@ class ScoreGradients {
       UNROLL
       for (int slot = 0; slot < kSlots; ++slot) visit(half, slot, fragment::element(half, slot));
     }
+  }
+
+  DEVICE void mask(Scores& values, float hidden) const {
+    if (!patch_.step.is_masked) return;
+    for_each([&](int half, int slot, int i) {
+      if (!(marks_.visible[half] >> slot & 1)) values[i] = hidden;
+    });
   }
 
   DEVICE bool drops() const { return enabled(Config::kDropout, problem_.dropout != 0); }

@@ -14,7 +14,7 @@ template <Dtype kOfKernel>
 struct ConfigOf {
   static constexpr Dtype kDtype = kOfKernel;
   static constexpr int kThreads = 2 * kTile, kWidth = kTile;
-  static constexpr bool kHoldsKeys = false, kNeedsDs = true, kSumsValues = false;
+  static constexpr bool kHoldsKeys = false, kNeedsDs = true, kSumsValues = false, kIsCrowded = false;
   static constexpr bool kGoesThroughCap = false;  // biases are added after it
   static constexpr Option kSoftcapping = Option::runtime, kAlibi = Option::runtime,
                           kDropout = Option::runtime, kBias = Option::runtime,

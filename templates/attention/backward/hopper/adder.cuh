@@ -19,18 +19,19 @@ DEVICE void add_part(const Params& params, Storage<Config>& storage, const Item&
   const uint32_t place = (slot * params.problem.forward.heads + step.head) * kSumParts + part;
   int32_t* turn = params.schedule.turns + place;
   float* sums = params.schedule.query_sums + uint64_t{place} * Config::kPartFloats;
-  const uint32_t staged = ptx::shared_address(storage.query_sums[part]);
+  const uint32_t staged = ptx::shared_address(storage.query_sums[storage.sum_pipeline.stage(job)]);
 
   const bool follows = step.first < item.shared_end;
   if (follows) {
     while (ptx::load_acquiring(turn) != item.turn) __nanosleep(16);
   }
-  storage.job_is_staged(job).wait(storage.job_phase(job));
+  storage.sum_pipeline.wait_full(job);
   follows ? ptx::bulk_add(sums, staged, kBytes) : ptx::bulk_store(sums, staged, kBytes);
   ptx::commit_stores();
   ptx::wait_for_store_sources();
-  storage.sums_empty[part].arrive();
+  storage.sum_pipeline.release(job);
   ptx::wait_for_stores();
+  // The wait is not enough: without the release, an H100 lets the next tile's sum overtake this one.
   ptx::store_releasing(turn, item.turn + 1);
 }
 

@@ -77,11 +77,9 @@ class Loader {
     for_each_slab<Config::kHoldsKeys, typename Held::Qk>(
         qk, item, item.first, item.count, item.first_head,
         [&](int, const int (&at)[5]) { ptx::tma_prefetch_to_l2(params_.held.qk.map, at); });
-    if constexpr (Config::kNeedsDs) {
-      for_each_slab<Config::kHoldsKeys, typename Held::V>(
-          v, item, item.first, item.count, item.first_head,
-          [&](int, const int (&at)[5]) { ptx::tma_prefetch_to_l2(params_.held.v.map, at); });
-    }
+    for_each_slab<Config::kHoldsKeys, typename Held::V>(
+        v, item, item.first, item.count, item.first_head,
+        [&](int, const int (&at)[5]) { ptx::tma_prefetch_to_l2(params_.held.v.map, at); });
   }
 
   DEVICE void load_held(const Item& item, uint32_t use) const {
@@ -89,13 +87,11 @@ class Loader {
     const auto& held = storage_.held[pipeline.stage(use)];
     pipeline.wait_empty(use);
     if (!ptx::elect_one()) return;
-    pipeline.full(use).arrive_expecting(Config::kNeedsDs ? sizeof held : sizeof held.qk);
+    pipeline.full(use).arrive_expecting(sizeof held);
     load<Config::kHoldsKeys>(held.qk, params_.held.qk, item, item.first, item.count, item.first_head,
                              pipeline.full(use));
-    if constexpr (Config::kNeedsDs) {
-      load<Config::kHoldsKeys>(held.v, params_.held.v, item, item.first, item.count, item.first_head,
-                               pipeline.full(use));
-    }
+    load<Config::kHoldsKeys>(held.v, params_.held.v, item, item.first, item.count, item.first_head,
+                             pipeline.full(use));
   }
 
   DEVICE void load_step(const Item& item, const Step& step) {

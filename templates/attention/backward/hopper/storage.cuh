@@ -4,11 +4,10 @@
 //   item_pipeline    items                       the loader         the consumers' and the adders' warps
 //   held_pipeline    held                        TMA                the consumers' warps
 //   stream_pipeline  streamed, statistics, steps the loader, TMA    the consumers' warps
-//   ds_written       ds; all warps have also     the consumers' warps
-//                    finished with the other one
-//   sums_full        a part of query_sums, for   its consumer's warps
-//                    one of the adders
-//   sums_empty       that part                                      the adder
+//   ds_written       ds                          the consumers' warps
+//   ds_read          ds                                             the consumers' warps
+//   sum_pipeline     query_sums                  one consumer's warps  an adder
+//   weight_pipeline  weights                     the first consumer the second
 //   kFirstTurn + i   the tensor cores, for consumer i; the other consumer arrives
 #pragma once
 
@@ -30,12 +29,20 @@ template <class Config>
 struct QueryStorage<Config, true> {
   using Ds = SwizzledTile<Config::kWidth, Config::kHeld>;  // by query and key
 
-  Ds ds[2];
-  float4 query_sums[kSumParts][Config::kPartRows / 8][kWarpgroupThreads];
+  Ds ds;
+  float4 query_sums[kAdders][Config::kPartRows / 8][kWarpgroupThreads];
+};
+
+template <class Config, bool = Config::kSplitsRoles>
+struct WeightStorage {};
+
+template <class Config>
+struct WeightStorage<Config, true> {
+  float4 weights[Config::kWidth / 8][kWarpgroupThreads];
 };
 
 template <class Config>
-struct Storage : QueryStorage<Config> {
+struct Storage : QueryStorage<Config>, WeightStorage<Config> {
   static constexpr int kStages = Config::Spec::stages, kHeldStages = Config::Spec::held_stages;
   using Held = TilePair<Config, Config::kHeld>;
   using Streamed = TilePair<Config, Config::kWidth>;
@@ -49,23 +56,23 @@ struct Storage : QueryStorage<Config> {
   ptx::Pipeline<2> item_pipeline;
   ptx::Pipeline<kHeldStages> held_pipeline;
   ptx::Pipeline<kStages> stream_pipeline;
-  ptx::Mbarrier ds_written, sums_full[kSumParts * kAdders], sums_empty[kSumParts];
+  ptx::Pipeline<1> weight_pipeline;
+  ptx::Mbarrier ds_written, ds_read;
+  // Its uses are jobs: one part of one step's dQ. The adders take them in turn, so each has a stage.
+  ptx::Pipeline<kAdders> sum_pipeline;
 
   DEVICE void init() {
     item_pipeline.init(1, kConsumerWarps + (Config::kIsFused ? kAdders : 0));
     held_pipeline.init(1, kConsumerWarps);
     stream_pipeline.init(1, kConsumerWarps);
     ds_written.init(kConsumerWarps);
-    for (ptx::Mbarrier& barrier : sums_full) barrier.init(kConsumerWarps / kConsumers);
-    for (ptx::Mbarrier& barrier : sums_empty) barrier.init(1);
+    weight_pipeline.init(kConsumerWarps / kConsumers, kConsumerWarps / kConsumers);
+    ds_read.init(kConsumerWarps);
+    sum_pipeline.init(kConsumerWarps / kConsumers, 1);
     ptx::fence_barrier_init();
   }
 
   DEVICE Item& item(uint32_t use) { return items[item_pipeline.stage(use)]; }
-
-  // A job is one part of one step's dQ. The block numbers them all, and the adders take them in turn.
-  DEVICE ptx::Mbarrier& job_is_staged(uint32_t job) { return sums_full[job % (kSumParts * kAdders)]; }
-  DEVICE static uint32_t job_phase(uint32_t job) { return job / (kSumParts * kAdders) % 2; }
 };
 
 }  // namespace attngen::backward::hopper

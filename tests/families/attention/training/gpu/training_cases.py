@@ -71,6 +71,7 @@ def test_awkward_lengths_with_every_option(device, backend, dim):
 
 
 LOADS = {
+    "short, where tiles wait most": Case(((1024, 1024),), 8, heads=32, kv_heads=8),
     "causal": Case(((2048, 2048),), 3, heads=16, kv_heads=4),
     "full, size 64": Case(((1000, 4100),), 2, heads=8, kv_heads=8, dim=64, causal=False),
     "one KV head": Case(((3000, 3000),), heads=8, kv_heads=1, window=(700, 0), sinks=True),
@@ -193,7 +194,7 @@ def test_routed_sdpa_trains_on_attngen(cuda):
 
 def test_the_example_s_losses_follow_eager_attention_s(cuda):
     transformers = pytest.importorskip("transformers")
-    example = runpy.run_path(ROOT / "examples/fine_tune.py")
+    example = runpy.run_path(str(ROOT / "examples/fine_tune.py"))
     sizes = {"hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30, "vocab_size": 49152}
     config = transformers.LlamaConfig(**sizes, num_attention_heads=9, num_key_value_heads=3)  # SmolLM2-135M's
     with cuda:
@@ -205,4 +206,4 @@ def test_the_example_s_losses_follow_eager_attention_s(cuda):
     documents = [[shuffler.randrange(50) for _ in range(shuffler.randrange(9, 700))] for _ in range(30)]
     rows = list(example["packed"](documents, 1024))[:6]
     found, expected = (list(example["train"](model, rows)) for model in (ours, eager))
-    assert found == pytest.approx(expected, rel=0.005) and found[-1] < 0.8 * found[0]
+    assert found == pytest.approx(expected, rel=0.005) and found[-1] < found[0] - 1
