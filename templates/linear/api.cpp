@@ -11,6 +11,7 @@ namespace attngen::linear {
 namespace {
 
 constexpr int kRowsPerClearer = 64, kMostClearers = 128;
+constexpr int kFewestRelayedTokens = 8 * kChunkTokens;  // that repay the copy of their state
 
 const Kernel& step_kernel(Target target) {
   target.backend = Backend::any;
@@ -27,17 +28,21 @@ const Kernel& chunk_kernel(const Problem& problem, const Target& target) {
   return require_kernel(key, target);
 }
 
+// With no more tokens than requests, a ragged batch has a long request only beside as many empty ones, which
+// is too rare to launch the chunked kernel for.
+bool only_decodes(const Problem& problem) {
+  const Batch& batch = problem.batch;
+  const bool has_single_tokens = batch.offsets.data ? batch.tokens <= batch.requests : batch.tokens == 1;
+  const bool is_stepped = batch.draft_slots.data || (has_single_tokens && !problem.is_batch_invariant);
+  return is_stepped && !batch.checkpoints && !problem.replay.log.data &&
+         problem.key_dim <= step::kDecodeChannels;
+}
+
 // The longest request that is taken a token at a time. The two kernels round differently, so under batch
 // invariance the last piece of a prompt is chunked however short it is.
 int longest_stepped(const Problem& problem) {
-  if (problem.batch.draft_slots.data || problem.replay.log.data) return INT_MAX;
+  if (problem.batch.draft_slots.data || problem.replay.log.data || only_decodes(problem)) return INT_MAX;
   return problem.is_batch_invariant ? 0 : step::kStagedTokens;
-}
-
-bool only_decodes(const Problem& problem) {
-  const Batch& batch = problem.batch;
-  return !batch.offsets.data && batch.tokens == 1 && !batch.checkpoints &&
-         longest_stepped(problem) == step::kStagedTokens && problem.key_dim <= step::kDecodeChannels;
 }
 
 // The launches of one call, and how they share the workspace.
@@ -48,10 +53,19 @@ class Launches {
     if (problem.batch.tokens <= longest_stepped(problem) || !problem.batch.requests) return;
     chunks_ = &chunk_kernel(problem, target);
     const int most_chunks = (problem.batch.tokens - 1) / kChunkTokens + 1;
-    const int at_once =
-        multiprocessors_ / (problem.heads * ceil_div(problem.value_dim, tiles_of(*chunks_).rows));
-    const int64_t least_call = int64_t{most_chunks} * (is_ragged() ? 1 : problem.batch.requests);
-    if (!problem.is_batch_invariant && pieces_for(most_chunks, least_call, at_once) > 1) slots_ = at_once;
+    if (problem.is_batch_invariant) return;
+    const int rows = tiles_of(*chunks_).rows;
+    const auto room_for = [&](int block_rows) {
+      return multiprocessors_ / (problem.heads * ceil_div(problem.value_dim, block_rows));
+    };
+    const int64_t batches = is_ragged() ? 1 : problem.batch.requests;
+    if (problem.mixer == Mixer::gdn && rows > kSheetRows && room_for(kSheetRows) == 2) {
+      // Beside much other work the card is full without a relay.
+      const int tokens = problem.batch.tokens, least = greater(tokens - tokens / 4, kFewestRelayedTokens);
+      if (batches == 1 && tokens >= least) least_relayed_ = least;
+    } else if (pieces_for(most_chunks, most_chunks * batches, room_for(rows)) > 1) {
+      slots_ = room_for(rows);
+    }
   }
 
   Plan plan() const {
@@ -65,18 +79,20 @@ class Launches {
     const step::Params stepping = step_params(call);
     const unsigned serving = unsigned(problem_.batch.requests) * problem_.heads * stepping.row_blocks.value;
     const unsigned blocks = stepping.planners + stepping.clearers + serving;
-    driver::launch(
-        step_,
-        {blocks, step::kThreads, 0, only_decodes(problem_) ? "_decode" : "", /*overlaps_previous=*/true},
-        &stepping, call);
+    const bool decodes = only_decodes(problem_);
+    const int threads = decodes ? step::kDecodeThreads : step::kThreads;
+    const bool is_single = !is_ragged() && !problem_.batch.draft_slots.data;
+    const char* const entry_point = !decodes ? "" : is_single ? "_decode" : "_decode_any";
+    driver::launch(step_, {blocks, threads, 0, entry_point, /*overlaps_previous=*/true}, &stepping, call);
     if (!chunks_) return;
 
-    chunks::Params params{{}, {}, {}, problem_, stepping.pieces, stepping.heads, {}, {}, false};
+    chunks::Params params{{}, {}, {}, {}, problem_, stepping.pieces, stepping.heads, {}, {}, false};
     if (tiles_of(*chunks_).uses_tma) {
       const int key_heads = problem_.heads / problem_.group.value;
       params.q = tensor_map(problem_.q, key_heads, problem_.key_dim);
       params.k = tensor_map(problem_.k, key_heads, problem_.key_dim);
       params.v = tensor_map(problem_.v, problem_.heads, problem_.value_dim);
+      params.out = tensor_map(problem_.out, problem_.heads, problem_.value_dim);
     }
     if (slots_) {
       run_chunks(params, /*summarises=*/true, call);
@@ -90,11 +106,13 @@ class Launches {
  private:
   bool is_ragged() const { return problem_.batch.offsets.data; }
   bool subtracts() const { return problem_.mixer != Mixer::mamba2; }
-  int most_pieces() const { return problem_.batch.requests + slots_; }
+  // Bad offsets can make any number of requests long enough for a relay.
+  int most_pieces() const { return problem_.batch.requests * (least_relayed_ ? 2 : 1) + slots_; }
 
   size_t end_bytes() const { return sizeof(float) * problem_.value_dim * problem_.key_dim; }
   size_t map_bytes() const { return sizeof(float) * (subtracts() ? problem_.key_dim * problem_.key_dim : 1); }
-  size_t summary_bytes() const { return size_t(slots_) * problem_.heads * (end_bytes() + map_bytes()); }
+  size_t all_end_bytes() const { return size_t(least_relayed_ ? 1 : slots_) * problem_.heads * end_bytes(); }
+  size_t summary_bytes() const { return all_end_bytes() + size_t(slots_) * problem_.heads * map_bytes(); }
   size_t workspace_bytes() const {
     return chunks_ ? summary_bytes() + sizeof(Pieces::Counts) + sizeof(Piece) * (most_pieces() + slots_) : 0;
   }
@@ -109,8 +127,9 @@ class Launches {
             all,
             all + most_pieces(),
             pool(workspace, end_bytes()),
-            pool(workspace + size_t(slots_) * problem_.heads * end_bytes(), map_bytes()),
-            slots_};
+            pool(workspace + all_end_bytes(), map_bytes()),
+            slots_,
+            least_relayed_};
   }
 
   step::Params step_params(const Call& call) const {
@@ -149,14 +168,17 @@ class Launches {
     const Tiles& tiles = tiles_of(*chunks_);
     const int most_work = most_pieces() * problem_.heads * sheets;
     const unsigned blocks = lesser(most_work, multiprocessors_ * tiles.blocks_per_sm);
-    driver::launch(*chunks_, {blocks, tiles.threads, tiles.shared_bytes, "", /*overlaps_previous=*/true},
-                   &params, call);
+    // The pieces of a relay run different code, and two neighbouring multiprocessors are a third slower if
+    // theirs differs. Only an empty card gives them neighbouring blocks.
+    const bool overlaps_previous = !least_relayed_;
+    driver::launch(*chunks_, {blocks, tiles.threads, tiles.shared_bytes, "", overlaps_previous}, &params,
+                   call);
   }
 
   const Problem& problem_;
   const Kernel& step_;
   const Kernel* chunks_ = nullptr;
-  int multiprocessors_, slots_ = 0;
+  int multiprocessors_, slots_ = 0, least_relayed_ = 0;
 };
 
 bool has_work(const Problem& problem) {

@@ -42,6 +42,32 @@ DEVICE void to_log_decays(float (&x)[kCount], const Gates& gates, float rate) {
   }
 }
 
+// What a head's tokens share.
+struct HeadGates {
+  float rate, bias;
+
+  // From `rate` and `bias` as they are stored.
+  DEVICE static HeadGates of(const Gates& gates, float rate, float bias) {
+    return {gates.form == GateForm::mamba2 ? -rate : expf(rate), bias};
+  }
+};
+
+DEVICE float activated_beta(const Gates& gates, float beta) {
+  return gates.beta_factor ? gates.beta_factor * sigmoid(beta) : beta;
+}
+
+// Not for a gate with channels.
+DEVICE TokenGates activated(const Gates& gates, HeadGates head, float gate, float beta) {
+  float x[1] = {gate + head.bias};
+  if (gates.form == GateForm::mamba2) {
+    float step = gates.skips_softplus ? x[0] : softplus(x[0]);
+    step = step < gates.least_step ? gates.least_step : step > gates.most_step ? gates.most_step : step;
+    return {floored(-kLog2E * head.rate * step), step};
+  }
+  to_log_decays(x, gates, head.rate);
+  return {x[0], activated_beta(gates, beta)};
+}
+
 // A head's parameters and one token's gates, on their way from memory.
 class FetchedGates {
  public:
@@ -52,24 +78,16 @@ class FetchedGates {
         gate_(gates.gate, exists, request, row, head),
         beta_(gates.beta, exists, request, row, head) {}
 
-  DEVICE float rate() const { return gates_.form == GateForm::mamba2 ? -rate_.value() : expf(rate_.value()); }
-  DEVICE float beta() const {
-    return gates_.beta_factor ? gates_.beta_factor * sigmoid(beta_.value()) : beta_.value();
-  }
-
+  DEVICE float rate() const { return head().rate; }
+  DEVICE float beta() const { return activated_beta(gates_, beta_.value()); }
   // Of a gate with channels, only `beta` counts.
   DEVICE TokenGates activated() const {
-    float x[1] = {gate_.value() + bias_.value()};
-    if (gates_.form == GateForm::mamba2) {
-      float step = gates_.skips_softplus ? x[0] : softplus(x[0]);
-      step = step < gates_.least_step ? gates_.least_step : step > gates_.most_step ? gates_.most_step : step;
-      return {floored(-kLog2E * rate() * step), step};
-    }
-    to_log_decays(x, gates_, rate());
-    return {x[0], beta()};
+    return linear::activated(gates_, head(), gate_.value(), beta_.value());
   }
 
  private:
+  DEVICE HeadGates head() const { return HeadGates::of(gates_, rate_.value(), bias_.value()); }
+
   const Gates& gates_;
   Fetched rate_, bias_, gate_, beta_;
 };

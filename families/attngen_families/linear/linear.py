@@ -38,16 +38,17 @@ def _shared_bytes(fixed: Variant, stages: int, rows: int) -> int:
         "kda": 3 * keys + 2 * square + 14 * vector,
         "mamba2": 2 * keys + square + 8 * vector,
     }[str(fixed["mixer"])]
-    return stages * stage + rows // 64 * square + 512
+    values = (1 if fixed["mixer"] == "kda" else stages) * rows // 64 * square
+    return stages * stage + values + 512
 
 
 def _hopper_resources(_: Tiles, fixed: Variant) -> Tiles:
-    stages = 2 if fixed["key_dim"] == 256 else 3 if fixed["mixer"] == "kda" else 4
+    stages = 2 if fixed["key_dim"] == 256 else 3
     rows = 64 if fixed["mixer"] == "mamba2" else 128
     return {
         "rows": rows,
         "key_stages": stages,
-        "threads": 4 * _WARPGROUP,
+        "threads": (2 if fixed["mixer"] == "mamba2" else 4) * _WARPGROUP,
         "shared_bytes": _shared_bytes(fixed, stages, rows),
         "blocks_per_sm": 1,
         "uses_tma": True,

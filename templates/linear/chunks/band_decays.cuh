@@ -7,22 +7,76 @@
 #pragma once
 
 #include "linear/chunks/stage.cuh"
+#include "linear/lane_sums.cuh"
 
 namespace attngen::linear::chunks {
 
 // Four channels of a lane's row. A quad's make a slice, in an order that all operands share.
 using Four = uint32_t[2];
 
+// Of the lane's two rows. Q and K take the decays from the band's start, and the updating K those to its end.
+struct BandSlice {
+  Four q[2], k[2], updating_k[2];
+};
+
 template <Dtype kDtype>
 class BandProducts {
  public:
+  DEVICE explicit BandProducts(int lane) : lane_(lane) {}
+
+  // One slice, with four log decays for each of the lane's rows. `note_total` gets their sum over the band,
+  // for the channel `lane / 8` of the four.
+  template <class Note>
+  DEVICE void add(BandSlice& slice, const float (&logs)[8], Note note_total) {
+    float sums[4] = {logs[0] + logs[4], logs[1] + logs[5], logs[2] + logs[6], logs[3] + logs[7]};
+    const float sum = scattered_sum(sums);
+    note_total(sum + __shfl_xor_sync(ptx::kAllLanes, sum, 4));
+    Decays decays[2][4];
+    UNROLL
+    for (int i = 0; i < 8; ++i) decays[i / 4][i % 4] = {ptx::exp2(logs[i]), 1};
+    add_levels(slice.q, slice.k, decays);
+    UNROLL
+    for (int i = 0; i < 4; ++i) {
+      const int half = i / 2, pair = i % 2;
+      const Decays &low = decays[half][2 * pair], &high = decays[half][2 * pair + 1];
+      slice.updating_k[half][pair] = scaled_pair<kDtype>(slice.k[half][pair], low.after, high.after);
+      slice.q[half][pair] = scaled_pair<kDtype>(slice.q[half][pair], low.through, high.through);
+      slice.k[half][pair] = scaled_pair<kDtype>(slice.k[half][pair], low.through, high.through);
+    }
+  }
+
+  // <q, k> up to the diagonal, and <k, k> below it. The rest are zeros.
+  DEVICE void gather(Block& of_queries, Block& of_keys) const {
+    UNROLL
+    for (int slot = 0; slot < 2; ++slot) {
+      const int row = fragment::row(lane_, 0), column = fragment::column(lane_, slot);
+      const auto fill = [&](Block& block, int element) {
+        UNROLL
+        for (int half = 0; half < 2; ++half) {
+          float value = column == row && element >= 2 ? diagonal_[2 * half + slot] : 0;
+          UNROLL
+          for (int level = 0; level < kLevels; ++level) {
+            if (column < row && (row ^ column) >= 1 << level) value = within_[level][half][element];
+          }
+          block[6 * half + slot] = value;
+        }
+        block[2 + slot] = across_[element], block[4 + slot] = 0;
+      };
+      fill(of_keys, slot);
+      fill(of_queries, 2 + slot);
+    }
+  }
+
+ private:
+  static constexpr int kLevels = 3;  // within eight tokens: parts of 1, 2 and 4
+
   // The products of decays around a token, within the part of the band that the levels have joined so far.
   struct Decays {
     float through, after;  // from the part's start through the token, and from there to its end
   };
 
-  // One slice, for the lane's two rows. `decays` start as each token's own and 1, and end as over the band.
-  DEVICE void add(const Four (&q)[2], const Four (&k)[2], Decays (&decays)[2][4]) {
+  // `decays` start as each token's own and 1, and end as over the band.
+  DEVICE void add_levels(const Four (&q)[2], const Four (&k)[2], Decays (&decays)[2][4]) {
     float totals[2][4];
     UNROLL
     for (int half = 0; half < 2; ++half) {
@@ -33,7 +87,7 @@ class BandProducts {
       UNROLL
       for (int level = 0; level < kLevels; ++level) {
         const int lanes_apart = 4 << level;
-        const bool is_later = ptx::lane() & lanes_apart;
+        const bool is_later = lane_ & lanes_apart;
         Four own_q, own_k;
         scale(own_q, q[half], decays[half], is_later);
         scale(own_k, k[half], decays[half], is_later);
@@ -56,31 +110,6 @@ class BandProducts {
     for (int i = 0; i < 4; ++i) decays[1][i].through *= totals[0][i], decays[0][i].after *= totals[1][i];
   }
 
-  // <q, k> up to the diagonal, and <k, k> below it. The rest are zeros.
-  DEVICE void gather(Block& of_queries, Block& of_keys) const {
-    UNROLL
-    for (int slot = 0; slot < 2; ++slot) {
-      const int row = fragment::row(ptx::lane(), 0), column = fragment::column(ptx::lane(), slot);
-      const auto fill = [&](Block& block, int element) {
-        UNROLL
-        for (int half = 0; half < 2; ++half) {
-          float value = column == row && element >= 2 ? diagonal_[2 * half + slot] : 0;
-          UNROLL
-          for (int level = 0; level < kLevels; ++level) {
-            if (column < row && (row ^ column) >= 1 << level) value = within_[level][half][element];
-          }
-          block[6 * half + slot] = value;
-        }
-        block[2 + slot] = across_[element], block[4 + slot] = 0;
-      };
-      fill(of_keys, slot);
-      fill(of_queries, 2 + slot);
-    }
-  }
-
- private:
-  static constexpr int kLevels = 3;  // within eight tokens: parts of 1, 2 and 4
-
   DEVICE static void scale(Four& scaled, const Four& x, const Decays (&decays)[4], bool is_later) {
     UNROLL
     for (int i = 0; i < 2; ++i) {
@@ -97,6 +126,7 @@ class BandProducts {
     ptx::mma<kDtype>(sums, rows, columns[0], columns[1]);
   }
 
+  int lane_;
   float diagonal_[4] = {};  // of the queries alone
   float within_[kLevels][2][4] = {}, across_[4] = {};
 };

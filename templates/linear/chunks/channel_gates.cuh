@@ -1,11 +1,10 @@
 // Prepares a chunk of Kimi Delta Attention. Each channel has its own decay, so the tiles take the decays:
-// first those within a band, and then those of the bands between. No factor is above 1.
+// first those within a band, and then those of the bands between.
 #pragma once
 
-#include "linear/chunks/band_decays.cuh"
+#include "linear/chunks/bounded_decays.cuh"
 #include "linear/chunks/inverse.cuh"
 #include "linear/chunks/norms.cuh"
-#include "linear/lane_sums.cuh"
 
 namespace attngen::linear::chunks {
 
@@ -14,15 +13,18 @@ class ChannelGatePreparer {
  public:
   DEVICE static void prepare(const Params& params, const Stage<Config>& stage) {
     const Problem& problem = params.problem;
-    find_norms(problem, stage);
-    __syncwarp();
-    BandProducts<kDtype> products;
-    NO_UNROLL
-    for (int slice = 0; slice < kSlices; ++slice)
-      decay_within_band(problem.gates, stage, quarter_of(stage, slice), products);
+    if (levels_keys<Config>(problem)) level_keys(stage);
+    if (problem.normalises) {
+      const float2 q = sums_of_squares(stage, stage.kQ), k = sums_of_squares(stage, stage.kK);
+      note_query_norms(stage, q, problem.scale), note_key_norms(stage, k);
+    }
     __syncwarp();
     Block p, l;
-    products.gather(p, l);
+    if (kDtype == Dtype::bf16 && BoundedBandProducts::serves(problem.gates)) {
+      decay_within_band<BoundedBandProducts>(problem.gates, stage, p, l);
+    } else {
+      decay_within_band<BandProducts<kDtype>>(problem.gates, stage, p, l);
+    }
     join_bands(stage.unhoisted(stage.factors.span.count), p, l);
   }
 
@@ -60,55 +62,47 @@ class ChannelGatePreparer {
     for (int i = 0; i < 8; ++i) logs[i] = stage.row(i / 4) < stage.factors.span.count ? logs[i] : 0;
   }
 
-  DEVICE static void note_band_decays(const float (&logs)[8], const Stage<Config>& stage, int quarter) {
-    float sums[4] = {logs[0] + logs[4], logs[1] + logs[5], logs[2] + logs[6], logs[3] + logs[7]};
-    const float sum = scattered_sum(sums);
-    stage.factors.band_decays[stage.band()][4 * quarter + stage.lane() / 8] =
-        decay_of(sum + __shfl_xor_sync(ptx::kAllLanes, sum, 4));
-  }
-
-  // Q and K take the decays from the band's start, and the updating K those to its end.
-  DEVICE static void decay_within_band(const Gates& gates, const Stage<Config>& stage, int quarter,
-                                       BandProducts<kDtype>& products) {
-    float logs[8];
-    find_log_decays(logs, gates, stage, quarter);
-    note_band_decays(logs, stage, quarter);
-    Four q[2], k[2];
-    typename BandProducts<kDtype>::Decays decays[2][4];
-    UNROLL
-    for (int half = 0; half < 2; ++half) {
-      const uint2 queries = four_at(stage, stage.kQ, half, quarter),
-                  keys = four_at(stage, stage.kK, half, quarter);
-      q[half][0] = queries.x, q[half][1] = queries.y, k[half][0] = keys.x, k[half][1] = keys.y;
+  // Gives the band's own blocks of P and L.
+  template <class Products>
+  DEVICE static void decay_within_band(const Gates& gates, const Stage<Config>& stage, Block& p, Block& l) {
+    Products products(stage.lane());
+    NO_UNROLL
+    for (int index = 0; index < kSlices; ++index) {
+      const int quarter = quarter_of(stage, index);
+      float logs[8];
+      find_log_decays(logs, gates, stage, quarter);
+      BandSlice slice;
       UNROLL
-      for (int i = 0; i < 4; ++i) decays[half][i] = {ptx::exp2(logs[4 * half + i]), 1};
+      for (int half = 0; half < 2; ++half) {
+        const uint2 q = four_at(stage, stage.kQ, half, quarter), k = four_at(stage, stage.kK, half, quarter);
+        slice.q[half][0] = q.x, slice.q[half][1] = q.y, slice.k[half][0] = k.x, slice.k[half][1] = k.y;
+      }
+      products.add(slice, logs, [&](float total) {
+        stage.factors.band_decays[stage.band()][4 * quarter + stage.lane() / 8] = decay_of(total);
+      });
+      UNROLL
+      for (int half = 0; half < 2; ++half) {
+        const auto store = [&](int tile, const Four& x) {
+          four_at(stage, tile, half, quarter) = {x[0], x[1]};
+        };
+        store(stage.kQ, slice.q[half]), store(stage.kK, slice.k[half]);
+        store(stage.kUpdatingK, slice.updating_k[half]);
+      }
     }
-    products.add(q, k, decays);
-    UNROLL
-    for (int half = 0; half < 2; ++half) {
-      const auto& by = decays[half];
-      const auto from_the_start = [&](const Four& x) {
-        return uint2{scaled_pair<kDtype>(x[0], by[0].through, by[1].through),
-                     scaled_pair<kDtype>(x[1], by[2].through, by[3].through)};
-      };
-      four_at(stage, stage.kQ, half, quarter) = from_the_start(q[half]);
-      four_at(stage, stage.kK, half, quarter) = from_the_start(k[half]);
-      four_at(stage, stage.kUpdatingK, half, quarter) = {
-          scaled_pair<kDtype>(k[half][0], by[0].after, by[1].after),
-          scaled_pair<kDtype>(k[half][1], by[2].after, by[3].after)};
-    }
+    __syncwarp();
+    products.gather(p, l);
   }
 
   // With the band's own blocks of P and L.
   DEVICE static void join_bands(const Stage<Config>& stage, Block& p, Block& l) {
     store_products(stage, stage.band(), p, l);
-    invert_own_block(stage, l);
+    invert_own_block(stage, stage.kT, l);
     stage.sync();
     meet_earlier_bands(stage);
     stage.sync();
 
     decay_to_the_end(stage);
-    finish_inverse(stage);
+    finish_inverse(stage, stage.kT);
   }
 
   // Gives a block of each its factors, and stores P's.

@@ -5,6 +5,11 @@
 
 namespace attngen::linear::chunks {
 
+template <class Config>
+DEVICE bool levels_keys(const Problem& problem) {
+  return Config::kSubtracts && Config::kDtype == Dtype::fp16 && problem.normalises;
+}
+
 // fp16 lacks the range for u / |k|, so each key is first brought near 1, by a power of two that `of_key`
 // gets.
 template <class Config>
@@ -34,42 +39,44 @@ DEVICE void level_keys(const Stage<Config>& stage) {
   __syncwarp();
 }
 
-// The sums of squares of the lane's two rows, from the diagonal of X Xᵀ. One lane of a quad has them.
+// Of a band's 16 x 16 block, the diagonal elements of the lane's two rows. One lane of a quad has them.
+DEVICE bool has_diagonal(Seat seat) { return seat.lane() % 4 == seat.lane() / 8; }
+DEVICE float2 diagonal_of(Seat seat, const Block& block) {
+  return seat.lane() / 4 % 2 ? float2{block[1], block[7]} : float2{block[0], block[6]};
+}
+
+// The sums of squares of the lane's two rows, from the diagonal of X Xᵀ.
 template <class Config>
 DEVICE float2 sums_of_squares(const Stage<Config>& stage, int tile) {
   const uint32_t start = warp::Operand<Panel>{stage.address(tile), stage.band() * kBandRows}.down_first();
-  float upper[4] = {}, lower[4] = {};
+  Block block = {};
   UNROLL
   for (int chunk = 0; chunk < kPanelChannels / kChunkChannels; chunk += 2) {
     uint32_t x[4];
     ptx::load_matrices(x, Panel::advance(start, 0, chunk));
-    ptx::mma<Config::kDtype>(upper, x, x[0], x[2]);
-    ptx::mma<Config::kDtype>(lower, x, x[1], x[3]);
+    ptx::mma<Config::kDtype>(block, x, x[0], x[2]);
+    ptx::mma<Config::kDtype>(block + 4, x, x[1], x[3]);
   }
-  return stage.lane() / 4 % 2 ? float2{upper[1], lower[3]} : float2{upper[0], lower[2]};
+  return diagonal_of(stage, block);
 }
 
 template <class Config>
-DEVICE void find_norms(const Problem& problem, const Stage<Config>& stage) {
-  constexpr bool kLevels = Config::kDtype == Dtype::fp16;
-  float2 q{}, k{};
-  if (problem.normalises) {
-    if constexpr (kLevels) level_keys(stage);
-    q = sums_of_squares(stage, stage.kQ);
-    k = sums_of_squares(stage, stage.kK);
-  }
-  if (stage.lane() % 4 != stage.lane() / 8) return;
+DEVICE void note_key_norms(const Stage<Config>& stage, float2 sums) {
+  if (!has_diagonal(stage)) return;
   UNROLL
   for (int half = 0; half < 2; ++half) {
-    float &of_query = stage.factors.of_query[stage.row(half)],
-          &of_key = stage.factors.of_key[stage.row(half)];
-    if (problem.normalises) {
-      of_query = problem.scale * rsqrtf((half ? q.y : q.x) + kNormEpsilon);
-      of_key = rsqrtf((half ? k.y : k.x) + kNormEpsilon * (kLevels ? of_key * of_key : 1));
-    } else {
-      of_query = problem.scale, of_key = 1;
-    }
+    float& of_key = stage.factors.of_key[stage.row(half)];
+    const float level = Config::kDtype == Dtype::fp16 ? of_key : 1;
+    of_key = rsqrtf((half ? sums.y : sums.x) + kNormEpsilon * (level * level));
   }
+}
+
+template <class Config>
+DEVICE void note_query_norms(const Stage<Config>& stage, float2 sums, float scale) {
+  if (!has_diagonal(stage)) return;
+  UNROLL
+  for (int half = 0; half < 2; ++half)
+    stage.factors.of_query[stage.row(half)] = scale * rsqrtf((half ? sums.y : sums.x) + kNormEpsilon);
 }
 
 }  // namespace attngen::linear::chunks

@@ -6,7 +6,7 @@
 namespace attngen::linear::chunks {
 
 struct Params {
-  TensorMap q, k, v;  // [channel, head, token, outer], for Hopper
+  TensorMap q, k, v, out;  // [channel, head, token, outer], for Hopper
   Problem problem;
   Pieces pieces;
   Divisor heads;

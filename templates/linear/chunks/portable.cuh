@@ -2,16 +2,12 @@
 // memory allows, a second block fills its waits.
 #pragma once
 
+#include "linear/chunks/channel_gates.cuh"
+#include "linear/chunks/head_gates.cuh"
 #include "linear/chunks/load_gates.cuh"
-#include "linear/chunks/preparer.cuh"
 #include "linear/chunks/state.cuh"
 
 namespace attngen::linear::chunks::portable {
-
-constexpr int kThreads = kWarpgroupThreads;
-
-template <class Config>
-using Storage = Stages<Config>;
 
 template <class Config>
 struct Products {
@@ -38,7 +34,6 @@ struct Products {
   }
   template <int kPending = 0, class D>
   DEVICE static void wait(D&) {}
-  DEVICE static void publish_tiles() {}
 
  private:
   template <int kSize, int kSlices, class Load>
@@ -77,35 +72,57 @@ DEVICE void load_and_prepare(const Params& params, const Stage<Config>& stage) {
   const int key_head = problem.group.quotient(span.head);
   start_copy<Config::kKeyDim>(stage.address(stage.kQ), problem.q, span, key_head, problem.key_dim);
   start_copy<Config::kKeyDim>(stage.address(stage.kK), problem.k, span, key_head, problem.key_dim);
-  GateLoader<Config>(problem, span, stage).fill(stage, span);
+  if constexpr (Config::kHasChannelGates) {
+    ChannelGateLoader<Config>(problem, span, stage).fill(stage, span);
+  } else {
+    HeadGateLoader<Config> loader(problem);
+    loader.fetch(span, /*is_first=*/true, stage);
+    loader.fill(stage, span, [] {});
+  }
   ptx::drain_copies();
   stage.sync();
-  Preparer<Config, Products<Config>>::prepare(params, stage);
+  if constexpr (Config::kHasChannelGates) {
+    ChannelGatePreparer<Config>::prepare(params, stage);
+  } else {
+    using Preparer = HeadGatePreparer<Config, Products<Config>>;
+    if (levels_keys<Config>(problem)) level_keys(stage), stage.sync();
+    if constexpr (Config::kSubtracts) {
+      Preparer::start_inverse(params, stage, stage.kT, [] {});
+      stage.sync();
+      finish_inverse(stage.unhoisted(span.row), stage.kT);
+    }
+    Preparer::score(params, stage.unhoisted(span.count), /*needs_p=*/true);
+  }
   stage.sync();
 }
 
 template <class Config>
-DEVICE void run(const Params& params) {
-  auto& storage = ptx::shared_storage<Storage<Config>>();
-  Span& span = storage.factors[0].span;
-  const auto replace_span = [&](auto following) {
-    __syncthreads();
-    if (threadIdx.x == 0) span = following().next(params.problem.batch);
-    __syncthreads();
-  };
-  NO_UNROLL
-  for (;;) {
-    replace_span([&] { return draw_work<Config::kSheets>(params); });
-    if (!span.count) return;
-    State<Config, Products<Config>, Config::kSheets> state(params, storage, span, 0);
+struct Kernel {
+  using Storage = Stages<Config>;
+  static constexpr int kThreads = kWarpgroupThreads;
+
+  DEVICE static void run(const Params& params) {
+    auto& stages = ptx::shared_storage<Storage>();
+    Span& span = stages.factors[0].span;
+    const auto replace_span = [&](auto following) {
+      __syncthreads();
+      if (threadIdx.x == 0) span = following().next(params.problem.batch);
+      __syncthreads();
+    };
     NO_UNROLL
-    for (;; replace_span([&] { return span; })) {
-      const Stage<Config> stage = storage.at(0, Seat(span.count));
-      load_and_prepare(params, stage);
-      state.advance(stage);
-      if (!span.tokens_left) break;
+    for (bool is_first = true;; is_first = false) {
+      replace_span([&] { return draw_work<Config::kSheets>(params, is_first); });
+      if (!span.count) return;
+      State<Config, Products<Config>, ValueTile, Config::kSheets> state(params,
+                                                                        stages.at(0, Seat(span.count)), 0);
+      const auto await = [&] {
+        const Stage<Config> stage = stages.at(0, Seat(span.count));
+        load_and_prepare(params, stage);
+        return stage;
+      };
+      state.run(await, [&] { replace_span([&] { return span; }); });
     }
   }
-}
+};
 
 }  // namespace attngen::linear::chunks::portable

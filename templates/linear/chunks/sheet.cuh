@@ -7,42 +7,44 @@
 
 namespace attngen::linear::chunks {
 
-template <class Config, class Products>
+template <class Config, class Products, class Values>
 class Sheet : public SheetRows<Config> {
   using Rows = SheetRows<Config>;
   using Rows::all_decays_, Rows::for_each_pair, Rows::panels_;
 
  public:
   // One chunk, whose values have come or are on their way. It sends for the next one's.
-  DEVICE void advance(const Params& params, const Stage<Config>& stage, const ValueTile& values,
+  DEVICE void advance(const Params& params, const Stage<Config>& stage, const Values& values,
                       bool awaits_values) {
     Tokens out;
     PackedTokens u, updates;
     if constexpr (Config::kSubtracts) {
       // Uᵀ = (Vᵀ - S Kᵀ) Tᵀ
       Tokens recalled;
-      for_each_rounded(out, [&](const auto& rounded, int slab) {
+      for_each_rounded<kRoundedChannels>(out, [&](const auto& rounded, int slab) {
         Products::ABt(recalled, rounded, stage.address(stage.kK) + slab, slab > 0);
         Products::ABt(out, rounded, stage.address(stage.kQ) + slab, slab > 0);
       });
-      if (awaits_values) values.wait();
-      Products::wait(out);
-      start_solving(stage, values, recalled);
+      if (awaits_values) values.make_ready(stage.factors.span);
+      Products::wait(out), Products::wait(recalled);
+      PackedTokens missed;
+      find_missed(missed, stage, values, recalled);
+      Products::AB(recalled, missed, stage.address(stage.kT), false);
       scale_columns<kChunkTokens / 2>(stage, out, of_answer(stage));
       decay(stage);
       finish_solving(stage, recalled, u, updates);
     } else {
       // Uᵀ = Vᵀ
-      for_each_rounded(out, [&](const auto& rounded, int slab) {
+      for_each_rounded<kRoundedChannels>(out, [&](const auto& rounded, int slab) {
         Products::ABt(out, rounded, stage.address(stage.kQ) + slab, slab > 0);
       });
-      if (awaits_values) values.wait();
+      if (awaits_values) values.make_ready(stage.factors.span);
       values.read(u);
       all_decays_ *= stage.factors.decay;
+      scale_columns(stage, updates, u, of_update(stage));
       Products::wait(out);
       scale_columns<kChunkTokens / 2>(stage, out, of_answer(stage));
       decay(stage);
-      scale_columns(stage, updates, u, of_update(stage));
     }
 
     // Oᵀ = S Qᵀ + Uᵀ Pᵀ;  S = S decay + Uᵀ K
@@ -50,21 +52,25 @@ class Sheet : public SheetRows<Config> {
     start_update(stage, updates);
     Products::template wait<Config::kPanels>(out);
     if constexpr (!Config::kSubtracts) add_skip(params.problem, stage, out, values);
-    if (!params.summarises) values.store_results<kDtype>(params.problem, stage.factors.span, out);
+    if (Config::kSheets > 1 || !params.summarises)
+      values.template store_results<kDtype>(params.problem, stage.factors.span, out);
     values.start_loading_next(params.problem, stage.factors.span);
     finish_update();
   }
 
-  // The same for the delta rule's summaries, which need no results.
-  DEVICE void summarise(const Params& params, const Stage<Config>& stage, const ValueTile& values,
+  // The same for a chunk of the delta rule that needs no results.
+  DEVICE void summarise(const Params& params, const Stage<Config>& stage, const Values& values,
                         bool awaits_values) {
     Tokens recalled;
     PackedTokens u, updates;
-    for_each_rounded(recalled, [&](const auto& rounded, int slab) {
+    for_each_rounded<kPanelChannels>(recalled, [&](const auto& rounded, int slab) {
       Products::ABt(recalled, rounded, stage.address(stage.kK) + slab, slab > 0);
     });
-    if (awaits_values) values.wait();
-    start_solving(stage, values, recalled);
+    if (awaits_values) values.make_ready(stage.factors.span);
+    Products::wait(recalled);
+    PackedTokens missed;
+    find_missed(missed, stage, values, recalled);
+    Products::AB(recalled, missed, stage.address(stage.kT), false);
     decay(stage);
     finish_solving(stage, recalled, u, updates);
     start_update(stage, updates);
@@ -74,29 +80,31 @@ class Sheet : public SheetRows<Config> {
 
  private:
   static constexpr Dtype kDtype = Config::kDtype;
-  // Of S, that there are registers for at a time.
+  // Of S, that there are registers for beside two products.
   static constexpr int kRoundedChannels = Config::kSheets > 1 ? kSlabChannels : kPanelChannels;
 
   // Has `start(rounded, slab)` start products with each part of S in turn, which ends in `last`. `slab` is
   // where the part's channels lie in a tile.
-  template <class Start>
-  DEVICE void for_each_rounded(Tokens& last, Start start) const {
+  template <int kChannels, class Start>
+  DEVICE void for_each_rounded(Tokens& last, Start start) {
     UNROLL
-    for (int first = 0; first < Config::kKeyDim; first += kRoundedChannels) {
-      if (first > 0) Products::wait(last);  // its operand's registers are needed again
-      PackedBlock rounded[kRoundedChannels / kSliceChannels];
+    for (int first = 0; first < Config::kKeyDim; first += kChannels) {
+      // Its operand's registers are needed again, so the rounding must not move ahead either.
+      if (first > 0) Products::wait(last), Products::wait(panels_[first / kPanelChannels]);
+      PackedBlock rounded[kChannels / kSliceChannels];
       pack(rounded, panels_[first / kPanelChannels] + first % kPanelChannels / 2);
       start(rounded, first / kSlabChannels * Square::kBytes);
     }
   }
 
-  // `sums` goes from S Kᵀ to Uᵀ.
-  DEVICE static void start_solving(const Stage<Config>& stage, const ValueTile& values, Tokens& sums) {
-    Products::wait(sums);
-    PackedTokens missed;
-    values.read(missed);
-    subtract(stage, missed, sums, of_recall(stage));
-    Products::AB(sums, missed, stage.address(stage.kT), false);
+  // Vᵀ - S Kᵀ
+  DEVICE static void find_missed(PackedTokens& missed, const Stage<Config>& stage, const Values& values,
+                                 const Tokens& recalled) {
+    UNROLL
+    for (int block = 0; block < kBands; ++block) {
+      values.read(missed[block], block);
+      subtract(stage, missed[block], recalled + 8 * block, of_recall(stage) + block * kBandRows);
+    }
   }
   DEVICE static void finish_solving(const Stage<Config>& stage, Tokens& sums, PackedTokens& u,
                                     PackedTokens& updates) {
@@ -162,12 +170,11 @@ class Sheet : public SheetRows<Config> {
     }
   }
 
-  DEVICE static void subtract(Seat seat, PackedTokens& values, const float* recalled, const float* factors) {
+  DEVICE static void subtract(Seat seat, PackedBlock& values, const float* recalled, const float* factors) {
     UNROLL
-    for (int i = 0; i < 4 * kBands; ++i) {
-      const float2 v = ptx::unpack<kDtype>(values[i / 4][i % 4]), by = seat.pair_of(factors, i / 2);
-      values[i / 4][i % 4] =
-          ptx::pack<kDtype>(v.x - recalled[2 * i] * by.x, v.y - recalled[2 * i + 1] * by.y);
+    for (int i = 0; i < 4; ++i) {
+      const float2 v = ptx::unpack<kDtype>(values[i]), by = seat.pair_of(factors, i / 2);
+      values[i] = ptx::pack<kDtype>(v.x - recalled[2 * i] * by.x, v.y - recalled[2 * i + 1] * by.y);
     }
   }
 
@@ -181,7 +188,7 @@ class Sheet : public SheetRows<Config> {
   }
 
   DEVICE void add_skip(const Problem& problem, const Stage<Config>& stage, Tokens& out,
-                       const ValueTile& tile) const {
+                       const Values& tile) const {
     const Span& span = stage.factors.span;
     if (!problem.skip.data) return;
     PackedTokens values;

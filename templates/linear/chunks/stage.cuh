@@ -16,7 +16,7 @@ namespace attngen::linear::chunks {
 constexpr int kBandRows = 16, kBands = kChunkTokens / kBandRows;  // a warp has one band
 constexpr int kPanelChannels = 128;                               // of keys, in one product
 
-constexpr int kFirstStageBarrier = 1, kFirstLoaderBarrier = 5, kFirstTurn = 8;
+constexpr int kFirstStageBarrier = 1, kGateBarrier = 5, kSpanBarrier = 6;
 
 using Square = SwizzledTile<kChunkTokens, kChunkTokens>;
 using Panel = SwizzledTile<kChunkTokens, kPanelChannels>;
@@ -32,6 +32,13 @@ struct Config {
   static constexpr int kPanels = kKeyDim / kPanelChannels;
   static_assert(kPanels == 1 || !kSubtracts);
 };
+
+// Where blocks may have two sheets, a chunk without results has code of its own. Elsewhere the time saved is
+// not worth it.
+template <class Config>
+DEVICE bool uses_queries(const Span& span) {
+  return Config::kSheets == 1 || span.answers();
+}
 
 struct Factors {
   Span span;  // so that no warpgroup needs registers to follow the chunks
@@ -86,6 +93,7 @@ struct Stage : Seat {
       kT + Config::kSubtracts * Square::kBytes + Config::kHasChannelGates * Keys::kBytes;
 
   unsigned char* tiles;
+  unsigned char* values;  // a square for each sheet
   Factors& factors;
   int barrier;  // of the warpgroup that prepares it
 
@@ -96,7 +104,7 @@ struct Stage : Seat {
   }
   // The same, but with addresses that are worked out anew, and not kept in registers.
   DEVICE Stage unhoisted(int count) const {
-    return {Seat(count), tiles + varying_zero(count) * kBytes, factors, barrier};
+    return {Seat(count), tiles + varying_zero(count) * kBytes, values, factors, barrier};
   }
   DEVICE void sync() const { ptx::named_barrier_sync(barrier, kWarpgroupThreads); }
 };
@@ -105,11 +113,13 @@ struct Stage : Seat {
 template <class Config>
 struct Stages {
   unsigned char tiles[Config::kStages][Stage<Config>::kBytes];
-  unsigned char values[Config::kSheets][Square::kBytes];  // of the chunk that the state is at
+  // KDA has room only for those of the chunk that the state is at.
+  unsigned char values[Config::kHasChannelGates ? 1 : Config::kStages][Config::kSheets * Square::kBytes];
   typename Stage<Config>::Factors factors[Config::kStages];
 
   DEVICE Stage<Config> at(int index, Seat seat) {
-    return {seat, tiles[index], factors[index], kFirstStageBarrier + index};
+    return {seat, tiles[index], values[Config::kHasChannelGates ? 0 : index], factors[index],
+            kFirstStageBarrier + index};
   }
 };
 
@@ -138,9 +148,9 @@ DEVICE void pack_block(PackedBlock& packed, const float* block) {
 template <class Config>
 DEVICE void store_packed(const Stage<Config>& stage, int tile, int column_block, const PackedBlock& packed) {
 #if __CUDA_ARCH__ >= 900
-  const int row = stage.band() * kBandRows + stage.lane() % kBandRows;
-  ptx::store_matrices(stage.address(tile) + Square::offset(row, 2 * column_block + stage.lane() / kBandRows),
-                      packed);
+  const uint32_t start =
+      Square::offset(stage.band() * kBandRows + stage.lane() % kBandRows, stage.lane() / kBandRows);
+  ptx::store_matrices(stage.address(tile) + Square::advance(start, 0, 2 * column_block), packed);
 #else
   UNROLL
   for (int i = 0; i < 4; ++i)

@@ -5,30 +5,51 @@
 
 namespace attngen::linear::chunks {
 
-template <class Config, class Products, int kCarried>
+template <class Config, class Products, class Values, int kCarried>
 class State {
  public:
-  // With the piece's first span, which has the `first` sheet.
-  DEVICE State(const Params& params, Stages<Config>& stages, const Span& span, int first)
-      : params_(params), stages_(stages), first_(first), count_(ptx::uniform(span.sheets) - first) {
-    for_each_sheet([&](auto&, int index) {
-      values_of(index, Seat(span.count)).start_loading(params.problem, span, span.row, span.count);
-    });
+  // With the piece's first chunk, whose span has the `first` sheet. Nothing else of it need be there yet.
+  DEVICE State(const Params& params, const Stage<Config>& stage, int first)
+      : params_(params),
+        first_(first),
+        count_(ptx::uniform(stage.factors.span.sheets) - first),
+        answers_(ptx::uniform(stage.factors.span.answers())) {
+    const Span& span = stage.factors.span;
+    for_each_sheet([&](auto&, int index) { Values(stage, index).start_loading(params.problem, span); });
     UNROLL
     for (int i = 0; i < kCarried; ++i) sheets_[i].start(params, span, first + i);
   }
 
-  // One chunk. The stage is not needed afterwards.
-  DEVICE void advance(const Stage<Config>& stage) {
-    if (Config::kSheets > 1 && params_.summarises) {  // elsewhere the time saved is not worth the code
-      if constexpr (Config::kSheets > 1)
-        step(stage, [](auto& sheet, const auto&... at) { sheet.summarise(at...); });
-    } else {
-      step(stage, [](auto& sheet, const auto&... at) { sheet.advance(at...); });
+  // To the piece's end. `await()` gives the next chunk's stage, which is not needed after `release()`.
+  template <class Await, class Release>
+  DEVICE void run(Await await, Release release) {
+    // All that is rare lies outside this loop, since every jump waits for its instructions.
+    const auto until_a_pause = [&](auto take) {
+      NO_UNROLL
+      for (;; release()) {
+        const Stage<Config> stage = await();
+        const Span& span = stage.factors.span;
+        const bool pauses =
+            ptx::uniform(!span.tokens_left | (span.checkpoint_slot != kNoSlot) | (span.end == span.answered));
+        step(stage, take);
+        if (pauses) return stage;
+      }
+    };
+    NO_UNROLL
+    for (bool has_more = true; has_more; release()) {
+      const Stage<Config> stage =
+          Config::kSheets == 1 || answers_
+              ? until_a_pause([](auto& sheet, const auto&... at) { sheet.advance(at...); })
+              : until_a_pause([](auto& sheet, const auto&... at) {
+                  if constexpr (Config::kSheets > 1) sheet.summarise(at...);
+                });
+      const Span& span = stage.factors.span;
+      has_more = ptx::uniform(span.tokens_left), answers_ = ptx::uniform(span.end >= span.answered);
+      for_each_sheet([&](auto& sheet, int index) {
+        Values(stage, index).finish_results(params_.problem, span);
+        sheet.store(params_, span, index);
+      });
     }
-    const Span& span = stage.factors.span;
-    if (span.tokens_left && span.checkpoint_slot == kNoSlot) return;
-    for_each_sheet([&](auto& sheet, int index) { sheet.store(params_, span, index); });
   }
 
  private:
@@ -43,17 +64,15 @@ class State {
   template <class Step>
   DEVICE void step(const Stage<Config>& stage, Step take) {
     for_each_sheet([&](auto& sheet, int index) {
-      const Stage<Config> own = index > first_ ? stage.unhoisted(count_) : stage;
-      take(sheet, params_, own, values_of(index, own), /*awaits_values=*/index == first_);
+      const Stage<Config> own = index > first_ ? stage.unhoisted(stage.factors.span.row) : stage;
+      take(sheet, params_, own, Values(own, index), /*awaits_values=*/index == first_);
     });
   }
 
-  DEVICE ValueTile values_of(int index, Seat seat) const { return {stages_.values[index], seat, index}; }
-
   const Params& params_;
-  Stages<Config>& stages_;
   int first_, count_;
-  Sheet<Config, Products> sheets_[kCarried];
+  bool answers_;  // the next chunk
+  Sheet<Config, Products, Values> sheets_[kCarried];
 };
 
 }  // namespace attngen::linear::chunks

@@ -8,15 +8,14 @@ namespace attngen::linear::chunks {
 
 class ValueTile {
  public:
-  DEVICE ValueTile(unsigned char* tile, Seat seat, int sheet) : tile_(tile), seat_(seat), sheet_(sheet) {}
+  template <class Config>
+  DEVICE ValueTile(const Stage<Config>& stage, int sheet)
+      : tile_(stage.values + sheet * Square::kBytes), seat_(stage), sheet_(sheet) {}
 
   DEVICE int first_channel(const Span& span) const { return span.first_row + sheet_ * kSheetRows; }
 
-  // With zeros past the tokens and the tensor's channels, and so in all rows of M.
-  DEVICE void start_loading(const Problem& problem, const Span& span, int row, int count) const {
-    for_each_row(problem, problem.v, span, row, count, [&](int offset, const char* source, bool exists) {
-      ptx::copy_async(ptx::shared_address(tile_) + offset, exists ? source : problem.v.data, exists);
-    });
+  DEVICE void start_loading(const Problem& problem, const Span& span) const {
+    start_loading(problem, span, span.row, span.count);
   }
 
   // Once the lane is done with the tile. After a piece's last chunk there is nothing to load.
@@ -25,19 +24,31 @@ class ValueTile {
     if (span.tokens_left) start_loading(problem, span, span.row + span.count, span.next_count());
   }
 
-  // For those of all sheets.
-  DEVICE static void wait() {
+  // Those of all the warpgroup's sheets may be read afterwards.
+  DEVICE void make_ready(const Span&) const {
     ptx::drain_copies();
     __syncwarp();
   }
+  DEVICE void read(PackedBlock& values, int block) const {
+    ptx::load_matrices_transposed(values, matrices(block));
+  }
   DEVICE void read(PackedTokens& values) const {
     UNROLL
-    for (int block = 0; block < kBands; ++block)
-      ptx::load_matrices_transposed(values[block], matrices(block));
+    for (int block = 0; block < kBands; ++block) read(values[block], block);
   }
 
   template <Dtype kDtype>
   DEVICE void store_results(const Problem& problem, const Span& span, const float* results) const {
+    write<kDtype>(results);
+    copy_out(problem, span);
+  }
+
+  // After any chunk that may be short.
+  DEVICE void finish_results(const Problem&, const Span&) const {}
+
+ protected:
+  template <Dtype kDtype>
+  DEVICE void write(const float* results) const {
     __syncwarp();
     UNROLL
     for (int block = 0; block < kBands; ++block) {
@@ -45,6 +56,16 @@ class ValueTile {
       pack_block<kDtype>(packed, results + 8 * block);
       write(packed, block);
     }
+  }
+
+  DEVICE void clear_from(int count) const {
+    NO_UNROLL
+    for (int token = count + seat_.lane() / 2; token < kChunkTokens; token += kWarpLanes / 2)
+      *reinterpret_cast<Chunk*>(tile_ + Square::offset(token, chunk())) = {};
+    __syncwarp();
+  }
+
+  DEVICE void copy_out(const Problem& problem, const Span& span) const {
     __syncwarp();
     for_each_row(problem, problem.out, span, span.row, span.count,
                  [&](int offset, char* target, bool exists) {
@@ -55,6 +76,13 @@ class ValueTile {
 
  private:
   static constexpr int kBlockBytes = kBandRows * kSlabRowBytes;
+
+  // With zeros past the tokens and the tensor's channels, and so in all rows of M.
+  DEVICE void start_loading(const Problem& problem, const Span& span, int row, int count) const {
+    for_each_row(problem, problem.v, span, row, count, [&](int offset, const char* source, bool exists) {
+      ptx::copy_async(ptx::shared_address(tile_) + offset, exists ? source : problem.v.data, exists);
+    });
+  }
 
   DEVICE int chunk() const { return 2 * seat_.band() + seat_.lane() % 2; }
 

@@ -6,6 +6,8 @@
 
 namespace attngen::linear::chunks {
 
+constexpr int kAhead = 2 * kChunkTokens;  // of the tokens that are brought into L2
+
 // One chunk of that. A span of no tokens ends the block.
 struct alignas(16) Span {
   int row, count;   // of its tokens
@@ -16,6 +18,10 @@ struct alignas(16) Span {
   int end;                // among the request's tokens
   Checkpoint coming;
   const Piece* piece;
+  int begin, answered;  // as in the piece. A summary answers none
+
+  DEVICE bool starts_piece() const { return end - count == begin; }
+  DEVICE bool answers() const { return end > answered; }
 
   // A checkpoint ends a chunk, so a request that resumes from it meets the same chunks.
   DEVICE int next_count() const { return lesser(lesser(tokens_left, coming.offset - end), kChunkTokens); }
@@ -31,20 +37,36 @@ struct alignas(16) Span {
   }
 };
 
-// Gives an empty span at the start of a piece, or of none. One thread calls this.
-//
-// Pieces come longest first. Two sheets share the preparing of each chunk, but slow one another, so they are
-// paired only if there are more of them than blocks.
+// The last coordinate of the span's tiles in a tensor map.
+DEVICE int outer_of(const Params& params, const Span& span) {
+  return params.problem.batch.offsets.data ? 0 : span.request;
+}
+
+DEVICE unsigned heads_of_all_pieces(const Params& params) {
+  const Pieces::Counts& counts = *params.pieces.counts;
+  return (params.summarises ? counts.split : counts.all) * params.heads.value;
+}
+
+// Two sheets share the preparing of each chunk, but slow one another, so they are paired only if there are
+// more of them than blocks.
 template <int kMostSheets>
-DEVICE Span draw_work(const Params& params) {
+DEVICE int sheets_per_block(const Params& params) {
+  return kMostSheets > 1 && heads_of_all_pieces(params) * params.sheets.value > gridDim.x ? 2 : 1;
+}
+
+// Gives an empty span at the start of a piece, or of none. Pieces come longest first, and a block's first
+// ticket is its number.
+template <int kMostSheets>
+DEVICE Span draw_work(const Params& params, bool is_first) {
   const Pieces& pieces = params.pieces;
   const bool summarises = params.summarises;
-  const unsigned heads = (summarises ? pieces.counts->split : pieces.counts->all) * params.heads.value;
-  const int each = kMostSheets > 1 && heads * params.sheets.value > gridDim.x ? 2 : 1;
+  const unsigned heads = heads_of_all_pieces(params);
+  const int each = sheets_per_block<kMostSheets>(params);
   const Divisor shares = each > 1 ? params.sheet_pairs : params.sheets;
   NO_UNROLL
-  for (;;) {
-    const unsigned ticket = atomicAdd(&pieces.counts->tickets[summarises], 1);
+  for (;; is_first = false) {
+    const unsigned ticket =
+        is_first ? blockIdx.x : gridDim.x + atomicAdd(&pieces.counts->tickets[summarises], 1);
     if (ticket >= heads * shares.value) return {};
     const int piece_head = shares.quotient(ticket), sheet = shares.remainder(ticket) * each;
     const Piece& piece = (summarises ? pieces.split : pieces.all)[params.heads.quotient(piece_head)];
@@ -59,14 +81,19 @@ DEVICE Span draw_work(const Params& params) {
         sheet * kSheetRows,
         lesser(each, params.sheets.value - sheet),
         piece.begin,
-        Checkpoint::first_after(params.problem.batch, piece.request, summarises ? piece.end : piece.begin),
-        &piece};
+        Checkpoint::first_after(params.problem.batch, piece.request, summarises ? piece.end : piece.answered),
+        &piece,
+        piece.begin,
+        summarises ? INT32_MAX : piece.answered};
   }
 }
 
+// One thread calls this. A block's first span follows none, so `span` is not read for it.
 template <int kMostSheets>
-DEVICE Span span_after(const Params& params, const Span& span) {
-  return (span.tokens_left ? span : draw_work<kMostSheets>(params)).next(params.problem.batch);
+DEVICE Span span_after(const Params& params, const Span& span, bool is_first) {
+  if (!is_first && !span.count) return {};
+  const bool draws = is_first || !span.tokens_left;
+  return (draws ? draw_work<kMostSheets>(params, is_first) : span).next(params.problem.batch);
 }
 
 }  // namespace attngen::linear::chunks

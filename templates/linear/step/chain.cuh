@@ -3,17 +3,12 @@
 #pragma once
 
 #include "device/ptx/warp.cuh"
-#include "linear/elements.cuh"
+#include "linear/step/lane_rows.cuh"
 #include "linear/step/params.h"
 
 namespace attngen::linear::step {
 
 constexpr int kChainChannels = 4 * kWarpLanes;  // all that the delta rule has
-
-DEVICE float4 plus_scaled(float4 sum, float factor, float4 x) {
-  return {fmaf(factor, x.x, sum.x), fmaf(factor, x.y, sum.y), fmaf(factor, x.z, sum.z),
-          fmaf(factor, x.w, sum.w)};
-}
 
 // Multiplies the block's rows by one M after another. Each warp holds a band of M's rows, so that M is read
 // once.
@@ -24,28 +19,32 @@ class Mapper {
         row_stride_(problem.key_dim / 4),
         rows_(4 * ptx::lane() < problem.key_dim ? problem.key_dim - warp() * kBand : 0),
         next_(reinterpret_cast<const float4*>(maps.address(slot, head, warp() * kBand)) + ptx::lane()) {
-    fetch();
+    UNROLL
+    for (int row = 0; row < kBand; ++row) fetch(row);
   }
 
-  // Gives `sum` + S M, and sends for the next slot's M.
+  // Gives `sum` + S M, and sends for each row of the next slot's M as soon as it has room.
   DEVICE float4 add_mapped(float4 sum, float4 state, bool has_next) {
     __shared__ float4 states[kChainRows][kWarpLanes], products[kChainRows][kChainRows][kWarpLanes];
     states[warp()][ptx::lane()] = state;
     __syncthreads();
-#pragma unroll 2
-    for (int row = 0; row < kChainRows; ++row) {
-      float4 product{};
+    next_ += maps_.strides[0] / int(sizeof(float4)) - kBand * row_stride_;
+    if (!has_next) rows_ = 0;
+    float4 own[kChainRows] = {};
+    UNROLL
+    for (int i = 0; i < kBand; i += 4) {
       UNROLL
-      for (int i = 0; i < kBand; i += 4) {
+      for (int row = 0; row < kChainRows; ++row) {
         const float4 four = states[row][(warp() * kBand + i) / 4];
         const float factors[] = {four.x, four.y, four.z, four.w};
         UNROLL
-        for (int j = 0; j < 4; ++j) product = plus_scaled(product, factors[j], band_[i + j]);
+        for (int j = 0; j < 4; ++j) own[row] = plus_scaled(own[row], factors[j], band_[i + j]);
       }
-      products[row][warp()][ptx::lane()] = product;
+      UNROLL
+      for (int j = 0; j < 4; ++j) fetch(i + j);
     }
-    next_ += maps_.strides[0] / sizeof(float4);
-    if (has_next) fetch();
+    UNROLL
+    for (int row = 0; row < kChainRows; ++row) products[row][warp()][ptx::lane()] = own[row];
     __syncthreads();
     UNROLL
     for (int other = 0; other < kChainRows; ++other)
@@ -57,11 +56,10 @@ class Mapper {
   static constexpr int kBand = kChainChannels / kChainRows;
 
   DEVICE static int warp() { return threadIdx.x / kWarpLanes; }
-  DEVICE void fetch() {
-    UNROLL
-    for (int row = 0; row < kBand; ++row) {
-      if (row < rows_) band_[row] = next_[row * row_stride_];
-    }
+  // One row after another.
+  DEVICE void fetch(int row) {
+    if (row < rows_) band_[row] = *next_;
+    next_ += row_stride_;
   }
 
   const Reals& maps_;

@@ -3,20 +3,12 @@
 // requests and unused rows, and plans the long requests for the chunked kernel.
 #pragma once
 
+#include "linear/step/filled_rows.cuh"
 #include "linear/step/log.cuh"
 #include "linear/step/planner.cuh"
 #include "linear/step/state.cuh"
-#include "linear/unused_rows.cuh"
 
 namespace attngen::linear::step {
-
-// The whole warp calls this. All ones are NaN in either dtype.
-DEVICE void fill_row(const Problem& problem, int request, int row, int head, uint32_t bits) {
-  auto* chunks = reinterpret_cast<Chunk*>(problem.out.at(request, row, head));
-  NO_UNROLL
-  for (int i = ptx::lane(); i < problem.value_dim / Chunk::kChannels; i += kWarpLanes)
-    chunks[i] = {{bits, bits, bits, bits}};
-}
 
 // Has each warp stage some of the tokens, and then all visit each in order.
 template <class Stage, class Visit>
@@ -93,21 +85,31 @@ DEVICE void serve(const Params& params, int block) {
   for (int64_t t = first_unserved + threadIdx.x / kWarpLanes; t < request.rows;
        t += params.row_blocks.value * kWarps)
     fill_row(problem, index, request.first + int(t), head, request.is_bad ? ~0u : 0);
-  const bool is_padding = !request.length && request.write_slot == kNoSlot;
-  if (request.is_bad ? !problem.batch.state_is_result() : is_padding || request.length > params.longest)
-    return;
 
   const int rows = rows_at_once(problem.key_dim);
-  NO_UNROLL
-  for (int row = row_block * rows; row < problem.value_dim; row += params.row_blocks.value * rows) {
-    if (request.is_bad) {
-      State state(problem, {index, head, row});
+  const auto for_each_place = [&](auto visit) {
+    NO_UNROLL
+    for (int row = row_block * rows; row < problem.value_dim; row += params.row_blocks.value * rows)
+      visit(Place{index, head, row}.unhoisted(row));
+  };
+  if (request.is_bad) {
+    if (!problem.batch.state_is_result()) return;
+    return for_each_place([&](Place place) {
+      State state(problem, place);
       state.fill(bit_cast<float>(~0u));
       state.store(index);
-    } else {
-      attend(problem, request, log, {index, head, row});
-    }
+    });
   }
+  if (params.pieces.relays(request.length)) {  // either piece may write the slot before the other has read it
+    return for_each_place([&](Place place) {
+      State state(problem, place);
+      state.load(problem.source, request.read_slot);
+      state.store(params.pieces.ends, 0);
+    });
+  }
+  const bool is_padding = !request.length && request.write_slot == kNoSlot;
+  if (is_padding || request.length > params.longest) return;
+  for_each_place([&](Place place) { attend(problem, request, log, place); });
   if (!problem.replay.log.data || request.write_slot == kNoSlot) return;
   __syncthreads();  // all have read the counts
   int* const counts = Log::counts_of(problem.replay, request.write_slot, head);
@@ -115,14 +117,10 @@ DEVICE void serve(const Params& params, int block) {
 }
 
 DEVICE void run(const Params& params) {
-  const Problem& problem = params.problem;
   const int block = int(blockIdx.x) - params.planners;
   if (block < 0) return plan_pieces(params);
-  if (block >= params.clearers) return serve(params, block - params.clearers);
-  for_rows_of_no_request(problem.batch, block, params.clearers, [&](int row) {
-    NO_UNROLL
-    for (int head = 0; head < problem.heads; ++head) fill_row(problem, 0, row, head, 0);
-  });
+  if (block < params.clearers) return clear_unused_rows(params, block);
+  serve(params, block - params.clearers);
 }
 
 }  // namespace attngen::linear::step

@@ -10,6 +10,7 @@ constexpr int kStagedTokens = 8;  // also the longest request that is not worth 
 constexpr int kLaneRows = 4, kLaneChannels = 16;
 constexpr int kChainRows = 8, kChainThreads = 32 * kChainRows;
 constexpr int kDecodeRows = 8, kDecodeChannels = 128;  // of a warp
+constexpr int kDecodeThreads = kThreads + 2 * 32;
 
 HOST_DEVICE constexpr int lanes_per_row(int key_dim) { return key_dim <= 8 * kLaneChannels ? 8 : 16; }
 HOST_DEVICE constexpr int rows_at_once(int key_dim) { return kThreads / lanes_per_row(key_dim) * kLaneRows; }

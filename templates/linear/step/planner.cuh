@@ -49,25 +49,28 @@ DEVICE void plan_pieces(const Params& params) {
         continue;
       }
       const int each = ceil_div(chunks, pieces.slots ? pieces_for(chunks, all_chunks, pieces.slots) : 1);
-      const int count = ceil_div(chunks, each), place = atomicAdd(&places[class_of(each)], count);
+      const bool is_relayed = pieces.relays(request.length);
+      const int count = is_relayed ? 2 : ceil_div(chunks, each),
+                place = atomicAdd(&places[class_of(each)], count);
       if (pass == kCounting) continue;
 
-      const int first_summary = count > 1 ? atomicAdd(&split_count, count) : kNotSplit;
+      const bool is_split = count > 1 && !is_relayed;
+      const int first_summary = is_split ? atomicAdd(&split_count, count) : kNotSplit;
+      const int tokens = (is_relayed ? handover_of(chunks) : each) * kChunkTokens;
       NO_UNROLL
       for (int i = 0; i < count; ++i) {
         const bool is_last = i == count - 1;
-        const int begin = i * each * kChunkTokens,
-                  end = is_last ? request.length : begin + each * kChunkTokens;
         const Piece piece{index,
                           request.first,
-                          begin,
-                          end,
+                          is_relayed ? 0 : i * tokens,
+                          i * tokens,
+                          is_last ? request.length : (i + 1) * tokens,
                           request.read_slot,
                           is_last ? request.write_slot : kNoSlot,
-                          first_summary + i,
+                          is_relayed ? 0 : first_summary + i,
                           count - 1 - i};
         pieces.all[place + i] = piece;
-        if (count > 1) pieces.split[piece.summary] = piece;
+        if (is_split) pieces.split[piece.summary] = piece;
       }
     }
   }

@@ -3,6 +3,7 @@
 
 #include "linear/gates.cuh"
 #include "linear/lane_sums.cuh"
+#include "linear/step/lane_rows.cuh"
 #include "linear/step/params.h"
 
 namespace attngen::linear::step {
@@ -13,16 +14,6 @@ struct Token {
   float beta, k_dot_q;
 };
 static_assert(kMostKeyChannels == kWarpLanes * Channels::kCount && rows_at_once(0) == 2 * kWarpLanes);
-
-// The rows of one head that a block has at a time.
-struct Place {
-  int request, head, first_row;
-
-  DEVICE Place unhoisted(int count) const {
-    const int zero = varying_zero(count);
-    return {request + zero, head + zero, first_row + zero};
-  }
-};
 
 DEVICE float dot(const Channels& a, const Channels& b) {
   float sum = 0;
@@ -78,8 +69,9 @@ DEVICE void stage_token(Token& token, const Problem& problem, Place place, int r
     for (float& value : decay.values) value = decay_of(value);
   }
   const TokenGates gates = raw_gates.activated();
+  const float shared_decay = decay_of(gates.log_decay);
   UNROLL
-  for (float& value : decay.values) value = has_channels && !has_gates ? decay_of(gates.log_decay) : value;
+  for (float& value : decay.values) value = has_channels && !has_gates ? shared_decay : value;
 
   values.stage(token);
   const Channels q = raw_q.values(), k = raw_k.values();

@@ -181,6 +181,14 @@ STEP = "linear_step_sm90_portable"
 
 
 @each_mixer
+def test_a_ragged_call_with_no_more_tokens_than_requests_needs_one_kernel(library_dir, mixer):
+    steps = {"cu_seqlens": ints(list(range(21)))}
+    assert explain(tokens(mixer, 20) | steps) == [STEP]
+    assert len(explain(tokens(mixer, 21) | steps)) == 2
+    assert len(explain(tokens(mixer, 20) | steps | {"batch_invariant": True})) == 2
+
+
+@each_mixer
 def test_shapes_that_prove_short_requests_need_one_kernel(library_dir, mixer):
     offsets = {"cu_seqlens": ints([0, 1, 2])}
     drafts = {"state": POOL, "draft_slots": ints([[0] * 12] * 2)}

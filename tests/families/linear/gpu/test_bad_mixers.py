@@ -115,8 +115,9 @@ def test_a_bad_length_slot_or_checkpoint(device, backend, rng, case, name):
 
 
 @pytest.mark.parametrize("name", ["seq_lens", "slots", "read_slots"])
-def test_a_bad_value_among_decode_steps(device, rng, case, name):
-    case = replace(case, lengths=(1, 1, 1, 1), layout="batched", states="read_slots")
+@pytest.mark.parametrize("layout", ["batched", "ragged"])
+def test_a_bad_value_among_decode_steps(device, rng, case, name, layout):
+    case = replace(case, lengths=(1, 1, 1, 1), layout=layout, states="read_slots")
     given, request = arguments(case) | {"seq_lens": case.indices([1] * 4)}, rng.randrange(4)
     value = above(rng, 2, bits_of(case)) if name == "seq_lens" else bad_slot(rng, case, given)
     spoiled = changed(given, name, request, value)
@@ -124,9 +125,10 @@ def test_a_bad_value_among_decode_steps(device, rng, case, name):
 
 
 @pytest.mark.parametrize("place", [0, 2, 4], ids=["first", "middle", "last"])
-def test_a_bad_offset(device, backend, rng, case, place):
+@pytest.mark.parametrize("decodes", [False, True], ids=["mixed", "decode"])
+def test_a_bad_offset(device, backend, rng, case, place, decodes):
     """One in the middle also leaves the next request without rows."""
-    given = arguments(case, backend)
+    given = arguments(replace(case, lengths=(1, 1, 1, 1)) if decodes else case, backend)
     total, request = len(given["out"]), max(place - 1, 0)
     value = below(rng) if place == 0 else above(rng, total + 1)
     lost = [1, 2] if place == 2 else [request]

@@ -121,6 +121,19 @@ def test_raw_gates_far_out(device, backend, mixer, gate):
     case.check_call(given, device, backend)
 
 
+@pytest.mark.parametrize("lower_bound", [-5.5, -5.6, -20])
+def test_bounded_gates_at_their_bound(device, backend, lower_bound):
+    """Down to -5.5, bf16 takes factors of up to 2 ** 64 within a band. Keys of any length must survive them."""
+    levels = torch.tensor([-math.inf, -9, 0, math.inf])
+    case = MixerCase("kda", heads=(1, len(levels) + 1), dims=(64, 16), gate="bounded", lengths=(140, 6))
+    given = case.arguments() | {"lower_bound": lower_bound}
+    given["gate"][:, :-1] = levels[:, None]
+    given["gate"][:, -1] = levels[torch.randint(len(levels), given["gate"][:, -1].shape)]
+    given["k"][::3] *= 1e15
+    given["k"][1::3] *= 1e-4
+    case.check_call(given, device, backend)
+
+
 @each_dtype
 def test_mamba_s_decays_from_none_to_underflow(device, backend, dtype):
     case = MixerCase("mamba2", dtype, (1, len(GATES) - 1), (64, 16), lengths=(140, 6))
@@ -165,6 +178,12 @@ def test_keys_of_any_length_are_normalised(device, backend, mixer):
         factors = torch.tensor(sizes)[torch.arange(len(given[name])) % len(sizes)]
         given[name].copy_((given[name] * factors[:, None, None]).clamp(-65504, 65504))
     case.check_call(given, device, backend)
+
+
+@each_mixer
+def test_a_long_request_among_empty_ones(device, mixer):
+    """Its shapes are those of a decode step."""
+    MixerCase(mixer, dims=(24, 40), lengths=(0, 70, *(0,) * 78)).check(device)
 
 
 @each_mixer

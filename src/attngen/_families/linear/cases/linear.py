@@ -35,6 +35,9 @@ def cases_of(kernel: Kernel) -> list[MixerCase]:
     dims = _DIMS[variant["mixer"], variant["key_dim"]]
     plain = MixerCase(variant["mixer"], DTYPES[variant["dtype"]], dims=dims[0])
     mixed = mixtures(_CHOICES | {"dims": dims}, _CASES, seed=zlib.crc32(kernel["name"].encode()))
+    # A Hopper card has room for two pieces of such a request, alone or beside short ones.
+    relayed = replace(plain, heads=(2, 30), dims=(24, 72), checkpoints=3)
+    relays = [replace(relayed, lengths=lengths) for lengths in ((600,), (1, 530, 20))]
     return [
         plain,
         *(replace(plain, **mixture) for mixture in mixed),
@@ -42,8 +45,10 @@ def cases_of(kernel: Kernel) -> list[MixerCase]:
         replace(
             plain, lengths=(70, *(9,) * 25), heads=(1, 2), dims=(24, 136) if dims[0][0] == 128 else (136, 136)
         ),
+        replace(plain, lengths=(1100,), heads=(1, 12), dims=(dims[3][0], 8)),  # and so in the summaries
         replace(plain, lengths=(1100,), heads=(1, 1), dims=(dims[0][0], 72)),
         replace(plain, lengths=(5, 1217, 20), dims=dims[2], states="read_slots", checkpoints=3, packed=True),
+        *(relays if variant["mixer"] == "gdn" else ()),
     ]
 
 

@@ -11,7 +11,7 @@ from attngen._families.linear.cases.mixer_case import MixerCase
 from attngen._families.linear.cases.mixer_choices import CHOICES, STATES
 from attngen._families.linear.cases.replay_case import ReplayCase
 
-_STEPS, _DECODES, _DRAFTS, _REPLAYS = 36, 24, 18, 12
+_STEPS, _DECODES, _RAGGED_DECODES, _DRAFTS, _REPLAYS = 36, 24, 12, 18, 12
 _CHOICES: dict[str, tuple[Any, ...]] = CHOICES | {
     "mixer": ("gdn", "kda", "mamba2"),
     "dtype": (torch.bfloat16, torch.float16),
@@ -23,12 +23,16 @@ _STEP_CHOICES = _CHOICES | {
     "lengths": ((1,), (1, 1, 1), (1, 1, 0, 1), (8,), (2, 1, 5), (0, 4, 3)),
     "layout": ("batched", "ragged"),
 }
-# Shapes that give each request one token have an entry point of their own.
+# Shapes with no more tokens than requests have an entry point of their own.
 _DECODE_CHOICES = _STEP_CHOICES | {
     "dims": tuple(dims for dims in _CHOICES["dims"] if dims[0] <= 128),
     "lengths": ((1,), (1, 1, 1), (1, 0, 1)),
     "layout": ("batched",),
     "checkpoints": (0,),
+}
+_RAGGED_DECODE_CHOICES = _DECODE_CHOICES | {
+    "lengths": ((1, 1, 1), (1, 0, 3, 0), (1, 0) * 9),  # the last has rows of no request too
+    "layout": ("ragged",),
 }
 _DRAFT_CHOICES = _CHOICES | {
     "states": ("drafts", "tree"),
@@ -48,6 +52,7 @@ def cases() -> list[MixerCase]:
         MixerCase(lengths=(1, 1), layout="batched"),
         *(MixerCase(**mixture) for mixture in mixtures(_STEP_CHOICES, _STEPS)),
         *(MixerCase(**mixture) for mixture in mixtures(_DECODE_CHOICES, _DECODES)),
+        *(MixerCase(**mixture) for mixture in mixtures(_RAGGED_DECODE_CHOICES, _RAGGED_DECODES)),
         *(MixerCase(**mixture) for mixture in mixtures(_DRAFT_CHOICES, _DRAFTS)),
         *(ReplayCase(**mixture) for mixture in mixtures(_REPLAY_CHOICES, _REPLAYS)),
         ReplayCase(lengths=(11, 2), dims=(24, 40), capacity=40, steps=16),
