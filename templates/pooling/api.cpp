@@ -12,7 +12,8 @@ namespace attngen::pooling {
 namespace {
 
 constexpr int kMostRows = 1 << 26;
-constexpr int kFewestCrewEntries = 8, kFewKeepers = 16, kMostKeepers = 256, kTokensOfAKeeper = 16;
+constexpr int kMostStepTokens = 2, kFewKeepers = 16, kMostKeepers = 256, kTokensOfAKeeper = 16;
+constexpr int kFewestSidedChannels = 32768;  // of a group; with fewer, one block is done as soon as two
 
 Rows by_token(const Tensor& tensor) {
   if (!tensor) return {};
@@ -63,9 +64,11 @@ void check_state(const declared::CompressKv& in, Problem& problem) {
   problem.rewind = in.rewind;
   const int longest =
       in.cu_seqlens_q ? problem.rows - problem.batch + 1 : problem.tokens.value;  // if none is empty
+  if (longest <= kMostStepTokens) return;
   const int kept = int(lesser<int64_t>(longest, needed));
   // A rewind of a whole prompt keeps every token, for a prefix cache.
-  problem.keepers = greater(clamp(kept, 1, kFewKeepers), lesser(kept / kTokensOfAKeeper, kMostKeepers));
+  problem.keepers =
+      Divisor::of(greater(clamp(kept, 1, kFewKeepers), lesser(kept / kTokensOfAKeeper, kMostKeepers)));
 }
 
 Rope check_rope(const declared::CompressKv& in, int dim) {
@@ -105,6 +108,24 @@ Cache check_cache(const declared::CompressKv& in, int dim) {
   return cache;
 }
 
+void cut_sides(Problem& problem, int sides) {
+  problem.side_channels = problem.dim / sides;
+  problem.crew = Divisor::of(problem.side_channels / kQuadChannels);
+}
+
+// It depends on the shape of a group alone, as the order of the sums does.
+void form_crews(Problem& problem) {
+  const int entries = problem.entries();
+  cut_sides(problem, entries * problem.dim >= kFewestSidedChannels ? kMostLongSides : 1);
+  const int most_crews = kMostThreads / problem.crew.value;
+  problem.crew_entries = round_up(ceil_div(entries, most_crews), kPieceEntries);
+  problem.crews = ceil_div(entries, problem.crew_entries);
+  problem.has_plain_pieces =
+      problem.gate_bias.data && problem.element != Element::fp32 && entries % kPieceEntries == 0 &&
+      uint64_t(problem.values.token_stride | problem.gates.token_stride | problem.gate_bias.token_stride) <=
+          INT32_MAX;
+}
+
 Problem check(const declared::CompressKv& in) {
   Problem problem{};
   check_tokens(in, problem);
@@ -113,10 +134,7 @@ Problem check(const declared::CompressKv& in) {
   problem.norm_eps = in.norm_eps;
   problem.norm_weight = in.norm_weight.require_shape({problem.dim}, "[dim]").data<float>();
   if (in.rope_cos) problem.rope = check_rope(in, problem.dim);
-
-  problem.crew = Divisor::of(problem.dim / kQuadChannels);
-  problem.crews = lesser(ceil_div(problem.entries(), kFewestCrewEntries), kMostThreads / problem.crew.value);
-  problem.crew_entries = ceil_div(problem.entries(), problem.crews);
+  form_crews(problem);
   return problem;
 }
 
@@ -129,15 +147,29 @@ void launch(const Problem& checked, const Call& call) {
   if (checked.batch == 0) return;
   Problem problem = checked;
   problem.alarm = call.alarm;
-  const unsigned blocks = problem.batch + problem.ratio.ceiling(problem.rows);
-  const int threads = round_up(problem.crews * problem.crew.value, kWarpLanes);
-  driver::launch(kernel, {blocks, threads, threads * (kernel.tiles.shared_bytes / kMostThreads)}, &problem,
-                 call);
-  if (!problem.keepers) return;
-  driver::launch(
-      kernel,
-      {unsigned(problem.batch * problem.keepers), kKeepingThreads, 0, "_keep", /*overlaps_previous=*/true},
-      &problem, call);
+  const int multiprocessors = call.target.multiprocessors;
+  const int groups = problem.batch + problem.ratio.ceiling(problem.rows);
+  // A block's time goes mostly to finding its group and finishing its row, so more and smaller ones are
+  // quicker.
+  if (problem.crews == 1 && problem.crew.value > kWarpLanes &&
+      groups > multiprocessors * (kMostThreads / problem.crew.value))
+    cut_sides(problem, 2);
+  const int means = problem.crews > 1 ? problem.crews * problem.dim : 0;
+  const int spare_bytes = (kMostThreads * kMostLongSides * kQuadChannels - means) * kMeanBytes;
+  driver::Launch launch{unsigned(groups), round_up(problem.crews * problem.crew.value, kWarpLanes),
+                        kernel.tiles.shared_bytes - spare_bytes};
+  if (problem.crews > 1 && problem.side_channels < problem.dim && 2 * groups <= multiprocessors &&
+      driver::largest_cluster(kernel, launch, call.target) >= 2) {
+    problem.cluster_bits = 1;
+    launch.cluster_blocks = 2;
+  }
+  launch.blocks = groups << problem.cluster_bits;
+  driver::launch(kernel, launch, &problem, call);
+  if (!problem.keepers.value) return;
+  driver::launch(kernel,
+                 {unsigned(problem.batch * problem.keepers.value), kKeepingThreads, 0, "_keep",
+                  /*overlaps_previous=*/true},
+                 &problem, call);
 }
 
 }  // namespace

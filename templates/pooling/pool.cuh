@@ -1,29 +1,52 @@
-// Pools the groups that a call completes. The first `batch` blocks each take a sequence's first group, which
-// may have started in an earlier call. Any other group has `ratio` new tokens, so the number of just one of
-// its rows is a multiple of `ratio`, and there is a block for each such row.
+// Pools the groups that a call completes. The first `batch` teams, of a block or a cluster, each take a
+// sequence's first groups, which may need tokens of earlier calls. Any other group has `ratio` new tokens, so
+// the number of just one of its rows is a multiple of `ratio`, and there is a team for each such row.
 #pragma once
 
+#include "device/ptx/cluster.cuh"
 #include "device/ptx/dependent_launch.cuh"
-#include "device/ptx/shared.cuh"
 #include "device/ragged_search.cuh"
+#include "pooling/entries.cuh"
 #include "pooling/finish.cuh"
 #include "pooling/state.cuh"
 
 namespace attngen::pooling {
 
-// The first crew needs no place for its means, so the row takes that.
-union Storage {
-  DEVICE Storage() {}
-
-  QuadMean means[kMostThreads];
-  float4 quads[kMostDim / kQuadChannels];
-  Channels chunks[kMostDim / Channels::kCount];
+struct Storage {
+  Row row;                   // in a cluster, only the first block's is used
+  ptx::Mbarrier other_side;  // the first block expects the bytes that the second sends into its row
+  // By crew. The launch leaves out those that it does not need.
+  QuadMean means[kMostThreads * kMostLongSides];
 };
+static_assert(sizeof(Mean) == kMeanBytes);
 
-struct Group {
+struct Groups {
   Sequence sequence;
-  int index;  // -1 if the block has none
+  int begin, end;
 };
+
+DEVICE int team_of(const Problem& problem) { return blockIdx.x >> problem.cluster_bits; }
+DEVICE bool is_cluster(const Problem& problem) { return ptx::kHasClusters && problem.cluster_bits; }
+DEVICE int member_of(const Problem& problem) { return is_cluster(problem) ? blockIdx.x % 2 : 0; }
+
+DEVICE Share share_of(const Problem& problem) {
+  const int crew = problem.crew.quotient(threadIdx.x), begin = crew * problem.crew_entries;
+  const int channel =
+      member_of(problem) * problem.side_channels + problem.crew.remainder(threadIdx.x) * kQuadChannels;
+  return {begin, lesser(begin + problem.crew_entries, problem.entries()), crew,
+          crew < problem.crews ? channel : problem.dim, problem.side_channels << problem.cluster_bits};
+}
+
+// Brings the first piece to L2 while the length is on its way, guessing that a group starts at the team's
+// row. Each 16 threads ask for one line of each of its values and gates.
+DEVICE void prefetch_first_piece(const Problem& problem, const Share& share, int team) {
+  const int entry = share.begin + threadIdx.x % kPieceEntries;
+  const int row = problem.first_position(greater(team - problem.batch, 0)) + entry;
+  if (!problem.has_plain_pieces || uint32_t(row) >= uint32_t(problem.rows) || share.channel >= problem.dim)
+    return;
+  const char* start = problem.row_of(threadIdx.x / kPieceEntries % 2 ? problem.gates : problem.values, row);
+  ptx::prefetch_to_l2(start + 2 * (share.channel + (entry >= problem.ratio.value) * problem.dim));
+}
 
 // The whole block calls this.
 DEVICE void report_if_bad(const Problem& problem, int sequence) {
@@ -45,17 +68,19 @@ DEVICE int sequence_of(const Problem& problem, int row) {
                             : problem.tokens.quotient(row);
 }
 
-DEVICE Group find_group(const Problem& problem) {
-  const bool takes_first = blockIdx.x < problem.batch;
-  const int row = takes_first ? 0 : (blockIdx.x - problem.batch) * problem.ratio.value;
-  const Sequence sequence = problem.sequence(takes_first ? blockIdx.x : sequence_of(problem, row));
+DEVICE Groups find_groups(const Problem& problem, int team) {
+  const bool takes_first = team < problem.batch;
+  const int row = takes_first ? 0 : (team - problem.batch) * problem.ratio.value;
+  const Sequence sequence = problem.sequence(takes_first ? team : sequence_of(problem, row));
   const int first = problem.ratio.quotient(greater(sequence.begin, 0)),
             end = problem.ratio.quotient(sequence.end);
-  if (takes_first) return {sequence, first < end ? first : -1};
+  const int first_without_state =
+      first + 1 + (problem.overlap && first * problem.ratio.value < sequence.begin);
+  if (takes_first) return {sequence, first, lesser(first_without_state, end)};
   const int token = row - sequence.first_row;
-  if (token < 0 || token >= sequence.end - sequence.begin) return {sequence, -1};
+  if (token < 0 || token >= sequence.end - sequence.begin) return {};
   const int group = problem.ratio.quotient(greater(sequence.begin + token, 0));
-  return {sequence, first < group && group < end ? group : -1};
+  return {sequence, greater(group, first_without_state), lesser(group + 1, end)};
 }
 
 // Whether the state has a page for each position from `begin` to the sequence's new tokens. The whole block
@@ -68,70 +93,90 @@ DEVICE bool has_state(const Problem& problem, const Sequence& sequence, int begi
   return !__syncthreads_or(lacks_page);
 }
 
-// Of this thread's channels, over its crew's entries.
-DEVICE QuadMean mean_of(const Problem& problem, const Group& group, int crew, int channel) {
-  const Sequence& sequence = group.sequence;
-  const int start = problem.first_position(group.index), own_start = group.index * problem.ratio.value;
-  const int begin = greater(start + lesser(crew * problem.crew_entries, problem.entries()), 0);
-  const int end = start + lesser((crew + 1) * problem.crew_entries, problem.entries());
-  const auto channel_at = [&](int position) {
-    return channel + (problem.overlap && position >= own_start) * problem.dim;
-  };
-  const bool has_gates = problem.gates.data, has_bias = problem.gate_bias.data;
-
-  QuadMean mean;
-  take_tokens<Element::fp32>(mean, begin, lesser(end, sequence.begin), has_gates, false, [&](int position) {
-    const Slot slot = problem.state_map.of_token(sequence.index, position);
-    const char* row = problem.state.at(slot.page, slot.offset, 0);
-    return Entry{row, row + problem.width * sizeof(float), nullptr, channel_at(position)};
-  });
-  const int outer = problem.tokens.quotient(sequence.first_row);
-  const int first_token = problem.tokens.remainder(sequence.first_row);
-  const char *values = problem.values.at(outer, 0, 0), *gates = problem.gates.at(outer, 0, 0);
-  const auto new_token = [&](int position) {
-    const int token = first_token + (position - sequence.begin);
-    return Entry{values + token * problem.values.token_stride, gates + token * problem.gates.token_stride,
-                 problem.gate_bias.at(0, problem.ratio.remainder(position), 0), channel_at(position)};
-  };
-  const int first_new = greater(begin, sequence.begin);
-  if (problem.element == Element::fp32) {
-    take_tokens<Element::fp32>(mean, first_new, end, has_gates, has_bias, new_token);
-  } else if (problem.element == Element::fp16) {
-    take_tokens<Element::fp16>(mean, first_new, end, has_gates, has_bias, new_token);
-  } else {
-    take_tokens<Element::bf16>(mean, first_new, end, has_gates, has_bias, new_token);
+// Of the block's own channels. The whole block calls this.
+DEVICE void join_crews(const Problem& problem, Storage& storage) {
+  const int channels = problem.dim >> problem.cluster_bits, first = member_of(problem) * channels;
+  NO_UNROLL
+  for (int channel = first + threadIdx.x; channel < first + channels; channel += blockDim.x) {
+    const QuadMean* quads = storage.means + channel / kQuadChannels;
+    Mean mean;
+#pragma unroll 4
+    for (int crew = 0; crew < problem.crews; ++crew)
+      mean.join(quads[crew * problem.dim / kQuadChannels].channels[channel % kQuadChannels]);
+    storage.row.channels[channel] = mean.result();
   }
-  return mean;
+}
+
+// Completes the first block's row. A barrier of the cluster would need a fence that waits for global memory.
+DEVICE void gather_sides(const Problem& problem, Storage& storage, int phase) {
+  if (member_of(problem) == 0) {
+    if (threadIdx.x == 0) storage.other_side.arrive_expecting(problem.side_channels * sizeof(float));
+    storage.other_side.wait(phase);
+  } else if (threadIdx.x < problem.crew.value) {
+    const uint32_t quad =
+        ptx::shared_address(storage.row.channels + problem.side_channels + threadIdx.x * kQuadChannels);
+    ptx::store_in_block(ptx::address_in_block(quad, 0), ptx::load_shared(quad),
+                        ptx::address_in_block(storage.other_side.address(), 0));
+  }
+}
+
+// The whole team calls this.
+DEVICE void pool_group(const Problem& problem, const Sequence& sequence, int group, Share share, int phase) {
+  auto& storage = ptx::shared_storage<Storage>();
+  const bool finishes =
+      member_of(problem) == 0 && threadIdx.x / kWarpLanes * kWarpLanes * Channels::kCount < problem.dim;
+  if (is_cluster(problem)) ptx::cluster_arrive_relaxed();  // this block's row may be written
+  const bool is_whole = has_state(problem, sequence, greater(problem.first_position(group), 0));
+  if (!is_whole) share.end = share.begin;  // the mean of no entry is NaN
+  const PageMap& map = problem.cache.page_map;
+  const int page = finishes ? map.table.at(sequence.index, map.page_size.quotient(group)) : 0;
+  if (member_of(problem) == 0) storage.row.fetch(problem, group);
+
+  Entries(problem, sequence, group).pool(share, [&](uint32_t channel, const QuadMean& mean) {
+    if (problem.crews == 1) {
+      *reinterpret_cast<float4*>(storage.row.channels + channel) = mean.result();
+    } else {
+      storage.means[(share.crew * problem.dim + channel) / kQuadChannels] = mean;
+    }
+  });
+  ptx::drain_copies();
+  __syncthreads();
+  if (problem.crews > 1) {
+    join_crews(problem, storage);
+    __syncthreads();
+  }
+  if (is_cluster(problem)) {
+    ptx::cluster_wait();
+    gather_sides(problem, storage, phase);
+  }
+  if (!finishes) return;
+  if (is_whole && !map.has_page(page)) problem.alarm.raise(Demand::page_table, sequence.index, page);
+  const int last_row = sequence.first_row + ((group + 1) * problem.ratio.value - 1 - sequence.begin);
+  finish(problem, is_whole ? map.in_page(page, map.page_size.remainder(group)) : Slot{}, storage.row,
+         problem.out.data ? problem.row_of(problem.out, last_row) : nullptr);
 }
 
 DEVICE void pool(const Problem& problem) {
-  Storage& storage = ptx::shared_storage<Storage>();
+  const int team = team_of(problem);
+  if (blockIdx.x == 0) ptx::prefetch_to_l2(problem.kv_lens);  // ahead of all rows
+  const Share share = share_of(problem);
+  prefetch_first_piece(problem, share, team);
   ptx::let_next_kernel_start();
-  if (blockIdx.x < problem.batch) report_if_bad(problem, blockIdx.x);
-  const Group group = find_group(problem);
-  if (group.index < 0) return;
-  const Sequence& sequence = group.sequence;
-  const bool is_whole = has_state(problem, sequence, greater(problem.first_position(group.index), 0));
-  const int last_row = sequence.first_row + ((group.index + 1) * problem.ratio.value - 1 - sequence.begin);
+  if (is_cluster(problem) && threadIdx.x == 0) {
+    ptx::shared_storage<Storage>().other_side.init(1);
+    ptx::fence_barrier_init();
+  }
+  if (team < problem.batch) report_if_bad(problem, team);
+  const Groups groups = find_groups(problem, team);
+  NO_UNROLL
+  for (int group = groups.begin; group < groups.end; ++group) {
+    if (group > groups.begin) __syncthreads();  // the row before has been read
+    pool_group(problem, groups.sequence, group, share, /*phase=*/(group - groups.begin) % 2);
+  }
 
-  const int crew = problem.crew.quotient(threadIdx.x), quad = problem.crew.remainder(threadIdx.x);
-  QuadMean mean;  // of no entry, it is NaN
-  if (is_whole && crew < problem.crews) mean = mean_of(problem, group, crew, quad * kQuadChannels);
-  if (problem.crews > 1) {
-    if (crew > 0) storage.means[threadIdx.x] = mean;
-    __syncthreads();
-  }
-  if (crew == 0) {
-    for (int other = 1; other < problem.crews; ++other)
-      mean.join(storage.means[other * problem.crew.value + quad]);
-    storage.quads[quad] = mean.result();
-  }
-  __syncthreads();
-  if (threadIdx.x >= kWarpLanes) return;
-  const Slot slot =
-      is_whole ? problem.cache.page_map.of_token(sequence.index, group.index, problem.alarm) : Slot{};
-  finish(problem, group.index, slot, storage.chunks,
-         problem.out.data ? problem.row_of(problem.out, last_row) : nullptr);
+  // The first block of a cluster alone knows that both have read the state.
+  if (team < problem.batch && member_of(problem) == 0 && problem.entries() > 1 && !problem.keepers.value)
+    keep(problem, groups.sequence, 0, 1);
 }
 
 }  // namespace attngen::pooling

@@ -2,7 +2,7 @@
 //
 // A block pools one group. Its entries are the group's tokens, after those of the group before if they
 // overlap. The threads lie along the channels, four each, and several such crews share the entries of a long
-// group.
+// group. The channels may be cut into sides, which a block takes in turn or the two of a cluster share.
 #pragma once
 
 #include "device/ragged.h"
@@ -11,8 +11,11 @@
 
 namespace attngen::pooling {
 
-constexpr int kMostDim = 512, kMostThreads = 768, kKeepingThreads = 256;
+constexpr int kMostDim = 512, kMostThreads = 512, kKeepingThreads = 128;
 constexpr int kQuadChannels = 4;
+constexpr int kBatchEntries = 4, kPieceEntries = 8;  // that share a maximum, and that a thread loads at once
+constexpr int kMostLongSides = 2;                    // of a group that has several crews
+constexpr int kMeanBytes = 12;                       // of shared memory, for each of its channels and crews
 
 enum class Element { fp16, bf16, fp32 };
 enum class Format { fp16, bf16, v4, index };
@@ -45,8 +48,11 @@ struct Problem {
   int width, dim;
   Divisor ratio;
   bool overlap;
+  int side_channels;
   Divisor crew;  // its threads
   int crews, crew_entries;
+  bool has_plain_pieces;  // all are whole and in 16 bits, with gates and bias; strides fit an int
+  int cluster_bits;       // log2 of the blocks that share a group
 
   int batch, rows;  // rows: tokens in all
   Divisor tokens;   // along the token axis: of one sequence, or of all if ragged
@@ -55,7 +61,7 @@ struct Problem {
   Rows state;
   PageMap state_map;
   int rewind;
-  int keepers;  // blocks for each sequence, which fill its state
+  Divisor keepers;  // blocks of a second launch for each sequence, which fill its state; 0 if there is none
 
   float norm_eps;
   const float* norm_weight;
@@ -69,9 +75,15 @@ struct Problem {
     return tensor.at(tokens.quotient(row), tokens.remainder(row), 0);
   }
 
+  // Its page may be bad.
+  HOST_DEVICE Slot state_slot(int sequence, int position) const {
+    const int slot = state_map.ring.cycle.remainder(position);
+    return {state_map.table.at(sequence, state_map.page_size.quotient(slot)),
+            state_map.page_size.remainder(slot)};
+  }
+
   HOST_DEVICE RaggedRows rows_of(int sequence) const {
-    return cu_seqlens ? RaggedRows::of(cu_seqlens, sequence, batch, rows)
-                      : RaggedRows{sequence * tokens.value, tokens.value, false, 0};
+    return RaggedRows::of_either(cu_seqlens, sequence, batch, rows, tokens.value);
   }
 
   // What a sequence with new tokens fails, if anything.

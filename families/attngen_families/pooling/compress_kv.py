@@ -10,12 +10,13 @@ from attngen_families.mla.mla_cache import LAYOUT_RULES, ScalesAfterPage, Scales
 from attngen_families.operation import Operation
 from attngen_families.parameters import ELEMENT, POSITIVE, Flag, In, Int, Out, Real, Tensor, indices, needs
 
-# A block has as many threads as its group can use, up to these. Each has three float4 of shared memory.
+# A block has as many threads as its group can use, up to these. Each leaves three floats for up to eight
+# channels in shared memory, beside the row, its norm's weights, its angles and a barrier.
 FAMILY = Family(
     name="compress_kv",
     template="pooling/kernel.cu.j2",
     axes=(),
-    backends=(portable(threads=768, shared_bytes=768 * 48),),
+    backends=(portable(threads=512, shared_bytes=512 * 8 * 12 + 3 * 2048 + 16),),
 )
 
 

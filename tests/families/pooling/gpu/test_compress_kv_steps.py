@@ -33,6 +33,23 @@ def test_a_row_has_the_same_bits_wherever_its_prompt_is_cut(device, ratio, overl
     assert same_bits(*caches) and caches[0].any()
 
 
+def test_a_long_prompt_has_the_bits_of_its_chunks(cuda):
+    """It fills the card, and so takes smaller blocks."""
+    values, gates = torch.randn(2, 1, 6000, 1024, device=cuda).bfloat16()
+    options = {"ratio": 4, "overlap": True, "gate_bias": torch.randn(4, 1024, device=cuda)}
+    caches = []
+    for ends in ([6000], [*range(301, 6000, 301), 6000]):
+        pools = empty_pools(4, True, cuda) | {
+            "cache": torch.zeros(1, 1500, 1, 584, dtype=torch.uint8, device=cuda)
+        }
+        pools["state_page_table"] = ints([[0] * 5]).to(cuda)  # SGLang repeats a ring's page
+        for begin, end in zip([0, *ends], ends, strict=False):
+            new = values[:, begin:end], gates[:, begin:end]
+            attngen.compress_kv(*new, kv_lens=ints([end]).to(cuda), **pools, **options)
+        caches.append(pools["cache"])
+    assert same_bits(*caches) and caches[0].any()
+
+
 def test_a_graph_follows_the_lengths(cuda):
     values, gates = torch.randn(2, 1, 9, 1024, device=cuda).bfloat16()
     whole, stepped = (empty_pools(4, True, cuda) | {"ratio": 4, "overlap": True} for _ in range(2))
