@@ -16,6 +16,25 @@ DEVICE float2 row_scales(const Operand& a, int first_row, int k_block) {
           __ldg(a.scale(lesser(row + 8, a.rows - 1), k_block))};
 }
 
+template <class Element, class Pair>
+DEVICE void write_elements(const Problem& problem, int row, int column, Pair pair) {
+  Element* out = reinterpret_cast<Element*>(problem.out + row * problem.out_row_bytes);
+  if (problem.writes_pairs) {
+    *reinterpret_cast<Pair*>(out + problem.heads.place(column)) = pair;
+  } else {
+    out[problem.heads.place(column)] = pair.x;
+    if (column + 1 < problem.b.rows) out[problem.heads.place(column + 1)] = pair.y;
+  }
+}
+
+// Two columns of a row of D, from an even one on, as far as they exist.
+DEVICE void write_pair(const Problem& problem, int row, int column, float2 values) {
+  if (column >= problem.b.rows) return;
+  if (problem.is_float32) return write_elements<float>(problem, row, column, values);
+  const uint32_t pair = ptx::pack<Dtype::bf16>(values.x, values.y);
+  write_elements<uint16_t>(problem, row, column, ushort2{uint16_t(pair), uint16_t(pair >> 16)});
+}
+
 // Laid out as fragment.h says.
 template <int kColumns>
 struct Accumulator {
@@ -45,30 +64,12 @@ struct Accumulator {
     UNROLL
     for (int i = 0; i < kSize; i += 2) {
       const int own_row = row + (i & 2) * 4, column = first_column + column_of(i);
-      if (own_row >= problem.a.rows || column >= problem.b.rows) continue;
-      char* out = problem.out + own_row * problem.out_row_bytes;
-      if (problem.is_float32) {
-        write_two<float>(problem, out, column, float2{values[i], values[i + 1]});
-      } else {
-        const uint32_t pair = bf16_pair(i);
-        write_two<uint16_t>(problem, out, column, ushort2{uint16_t(pair), uint16_t(pair >> 16)});
-      }
+      if (own_row < problem.a.rows) write_pair(problem, own_row, column, {values[i], values[i + 1]});
     }
   }
 
  private:
   DEVICE static int column_of(int i) { return i / 4 * 8 + ptx::lane() % 4 * 2 + i % 2; }
-
-  template <class Element, class Pair>
-  DEVICE static void write_two(const Problem& problem, char* row, int column, Pair pair) {
-    Element* out = reinterpret_cast<Element*>(row);
-    if (problem.writes_pairs) {
-      *reinterpret_cast<Pair*>(out + problem.heads.place(column)) = pair;
-    } else {
-      out[problem.heads.place(column)] = pair.x;
-      if (column + 1 < problem.b.rows) out[problem.heads.place(column + 1)] = pair.y;
-    }
-  }
 };
 
 }  // namespace attngen::gapped_gemm

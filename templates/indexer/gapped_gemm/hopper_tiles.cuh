@@ -13,13 +13,35 @@ using Staging = SwizzledTile<kStoreRows, kBlock>;  // a band of D on its way out
 using Fp8Tile = SwizzledTile<kBlock, kBlock / 2>;  // a tile counts 16-bit channels
 using Fp8Rows = warpgroup::Operand<Fp8Tile>;
 
-// Each warp stores its own rows, so warps never wait for one another.
-DEVICE void store(const Params& params, const Accumulator<kBlock>& sum, Staging& staging, int row,
-                  int column) {
-  if (!params.stores_by_tma) return sum.write(params.problem, row, column);
+// Serves any heads and alignment. The band passes through the staging tile as floats, a slab at a time, so
+// that a lane keeps its two columns.
+DEVICE void store_by_lanes(const Problem& problem, const Accumulator<kBlock>& sum, Staging& staging, int row,
+                           int column) {
+  auto& pairs = reinterpret_cast<float2(&)[kStoreRows][kStoreColumns / 2]>(staging);
+  static_assert(sizeof pairs == sizeof staging);
+  const int lane = ptx::lane(), rows = lesser(kStoreRows, problem.a.rows - row);
+  UNROLL
+  for (int slab = 0; slab < Staging::kSlabs; ++slab) {
+    const float* values = sum.values + slab * kStoreColumns / 2;
+    __syncwarp();
+    UNROLL
+    for (int i = 0; i < kStoreColumns / 2; i += 2)
+      pairs[lane / 4 + (i & 2) * 4][(i / 4 * 4) ^ lane] = {values[i], values[i + 1]};
+    __syncwarp();
+    NO_UNROLL
+    for (int i = 0; i < rows; ++i)
+      write_pair(problem, row + i, column + slab * kStoreColumns + 2 * lane, pairs[i][lane ^ i % 8 * 4]);
+  }
+}
+
+// Each warp stores its own rows, so warps never wait for one another. A staging tile that `is_free` is
+// known to have no store under way.
+DEVICE void store(const Params& params, const Accumulator<kBlock>& sum, Staging& staging, int row, int column,
+                  bool is_free = false) {
+  if (!params.stores_by_tma) return store_by_lanes(params.problem, sum, staging, row, column);
   const int lane = ptx::lane();
   const uint32_t base = ptx::shared_address(&staging), from = Staging::offset(lane % 16, lane / 16);
-  if (lane == 0) ptx::wait_for_store_sources();
+  if (lane == 0 && !is_free) ptx::wait_for_store_sources();
   __syncwarp();
   UNROLL
   for (int i = 0; i < sum.kSize; i += 8) {
