@@ -38,7 +38,8 @@ DEVICE float largest_of(const char* scores, int count, topk::Format format) {
 
 DEVICE void find_logit_maxima(const LogitMaximaProblem& problem) {
   const topk::Scores& scores = problem.scores;
-  const int row = problem.parts.quotient(blockIdx.x), size = problem.block_size.value;
+  // The last rows first, since they were written last and may still be in L2.
+  const int row = scores.rows - 1 - problem.parts.quotient(blockIdx.x), size = problem.block_size.value;
   const topk::Range range = scores.range_of(row);
   const int last = range.length ? problem.block_size.quotient(range.length - 1) : -1;
   NO_UNROLL
