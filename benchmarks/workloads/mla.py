@@ -17,6 +17,7 @@ from benchmarks.workloads.buffers import against_copy
 
 _LATENT, _WIDTH, _PAGE_SIZE = 512, 576, 64
 _V4_WINDOW = 128
+_FLASH_MLA_HEADS = 64  # the fewest that its sparse kernels take
 _SCALE = _WIDTH**-0.5
 _FLOPS_PER_PAIR = 2 * (_WIDTH + _LATENT)
 _COMPUTE_BOUND_ROWS = 128  # query tokens times heads, from which a row is rated in FLOP/s
@@ -87,7 +88,11 @@ def v4_decode(batch: int, tokens: int, rows: int, heads: int, topk: int) -> Work
             q, window, None, None, module="vllm_flashmla", is_fp8_kvcache=True, **theirs
         )
     }
-    return Workload(ours, peers, flops=4 * batch * tokens * heads * (_V4_WINDOW + topk) * _LATENT)
+    return Workload(
+        ours,
+        peers if heads >= _FLASH_MLA_HEADS else {},
+        flops=4 * batch * tokens * heads * (_V4_WINDOW + topk) * _LATENT,
+    )
 
 
 def pooling(tokens: int, ratio: int, overlap: bool) -> Workload:

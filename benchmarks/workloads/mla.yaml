@@ -52,6 +52,10 @@ rows:
     recorded: {vllm_flash_mla: 36.5}
     floor: 1.00
     target: 1.50
+  M-v4-decode-16:
+    about: DeepSeek-V4 decode, 128 requests of 2 queries, 128 + 512 packed rows, 16 heads
+    workload: v4_decode
+    with: {batch: 128, tokens: 2, rows: 8192, heads: 16, topk: 512}
   M-pool-4:
     about: Pooling 8K tokens by 4 with overlap, into a packed cache
     workload: pooling

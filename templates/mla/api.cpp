@@ -59,8 +59,8 @@ Schedule with_equal_parts(const Schedule& line) {
 }
 
 // Sparse requests count as equals, so their schedule needs no memory.
-Schedule schedule_for(const Problem& problem, int tiles, const Target& target) {
-  const int teams = greater(target.multiprocessors / tiles, 1);
+Schedule schedule_for(const Problem& problem, int tiles, int blocks) {
+  const int teams = greater(blocks / tiles, 1);
   Schedule schedule{problem.schedule, 0, problem.requests, teams,
                     /*deals=*/teams == 1 || keeps_requests_whole(problem, tiles)};
   if (!problem.sparse) return schedule;
@@ -78,7 +78,8 @@ class Launches {
       params_.problem.packs = Packs::of(problem.requests, problem.most_rows(), tiles_of(kernel_).rows);
     params_.plain_keys = problem.has_softcap() ? INT_MAX : kStepKeys;
     params_.tiles = ceil_div(problem.most_rows(), tiles_of(kernel_).rows);
-    params_.schedule = schedule_for(problem, params_.tiles, target);
+    params_.schedule = schedule_for(problem, params_.tiles,
+                                    target.multiprocessors * (is_narrow() ? narrow::kBlocksPerSm : 1));
     if (has_packs()) params_.schedule.deals = false;
     if (has_packs() ||
         (!problem.sparse && !problem.schedule && !keeps_requests_whole(problem, params_.tiles)))
@@ -112,9 +113,12 @@ class Launches {
     }
     const unsigned blocks = params_.schedule.teams * params_.tiles;
     const Tiles& tiles = tiles_of(kernel_);
-    driver::launch(kernel_,
-                   {blocks, tiles.threads, tiles.shared_bytes, "", /*overlaps_previous=*/!!scheduler_},
-                   &params_, call);
+    const driver::Launch wide{blocks, tiles.threads, tiles.shared_bytes, "",
+                              /*overlaps_previous=*/!!scheduler_};
+    driver::launch(
+        kernel_,
+        is_narrow() ? driver::Launch{blocks, narrow::kThreads, narrow::kSharedBytes, "_narrow"} : wide,
+        &params_, call);
     if (!may_split()) return;
     const unsigned combining = split_candidates() * params_.combiners;
     driver::launch(kernel_,
@@ -124,6 +128,10 @@ class Launches {
   }
 
  private:
+  bool is_narrow() const {
+    return tiles_of(kernel_).has_narrow && params_.problem.sparse &&
+           params_.problem.most_rows() <= narrow::kRows;
+  }
   bool may_split() const { return !params_.schedule.deals; }
   bool has_packs() const { return params_.problem.has_packs(); }
   bool has_many_parts() const {

@@ -9,6 +9,26 @@
 
 namespace attngen::mla {
 
+// The scales of the two halves of a pair. Each is the sum of two bf16 numbers, as one would put the same
+// error on a whole group of channels.
+template <bool kIsPowerOfTwo>
+struct PairScale {
+  uint32_t high, low;
+
+  DEVICE static PairScale of(float first, float second) {
+    const uint32_t high = ptx::pack<Dtype::bf16>(first, second);
+    const float2 rounded = ptx::unpack<Dtype::bf16>(high);
+    return {high, ptx::pack<Dtype::bf16>(first - rounded.x, second - rounded.y)};
+  }
+  DEVICE uint32_t times(uint32_t pair) const {
+    if constexpr (kIsPowerOfTwo) return ptx::multiply_pairs<Dtype::bf16>(pair, high);
+    return ptx::fma_pairs<Dtype::bf16>(pair, high, ptx::multiply_pairs<Dtype::bf16>(pair, low));
+  }
+  DEVICE uint4 times(uint4 pairs) const {
+    return {times(pairs.x), times(pairs.y), times(pairs.z), times(pairs.w)};
+  }
+};
+
 // One warp's work on kRows rows. Eight lanes share a row, and each lane finds the address of one part of one
 // row for the others.
 //
@@ -171,17 +191,7 @@ class Gather {
 
   DEVICE static uint4 widened(uint32_t first, uint32_t second, float scale) {
     const uint4 pairs = Widen<Config::kDtype>::template bytes<KvDtype::fp8>(first, second);
-    if constexpr (!kHasScales) return pairs;
-    // The scale as the sum of two bf16 numbers, as one would put the same error on 128 channels.
-    const uint32_t high = ptx::pack<Dtype::bf16>(scale, scale);
-    const float rest = scale - ptx::unpack<Dtype::bf16>(high).x;
-    const uint32_t low = ptx::pack<Dtype::bf16>(rest, rest);
-    const auto scaled = [&](uint32_t pair) {
-      if constexpr (Config::kHasV4Rows)
-        return ptx::multiply_pairs<Dtype::bf16>(pair, high);  // a power of two
-      return ptx::fma_pairs<Dtype::bf16>(pair, high, ptx::multiply_pairs<Dtype::bf16>(pair, low));
-    };
-    return {scaled(pairs.x), scaled(pairs.y), scaled(pairs.z), scaled(pairs.w)};
+    return kHasScales ? PairScale<Config::kHasV4Rows>::of(scale, scale).times(pairs) : pairs;
   }
 
   uint32_t first_row_, lane_, chunk_;

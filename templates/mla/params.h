@@ -16,6 +16,13 @@ struct Combiner {
 };
 constexpr Combiner kFewParts{4, 4}, kManyParts{16, 2};
 
+namespace narrow {
+
+constexpr int kRows = 16;  // of the tile for few heads
+constexpr int kThreads = 128, kBlocksPerSm = 2, kSharedBytes = 53 * 1024;
+
+}  // namespace narrow
+
 // The part's weights are 2^(logit - max) and add up to `sum`, once its output is multiplied by `factor`.
 // Where `max` overflows, the unscaled `max_score` tells parts apart.
 struct alignas(16) PartTotal {

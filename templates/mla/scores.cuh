@@ -35,12 +35,13 @@ DEVICE void cap_scores(const Problem& problem, float (&scores)[kSize]) {
 // A bit for each of 32 keys that comes before number `end`.
 DEVICE uint32_t keys_before(int end) { return __funnelshift_lc(~0u, 0, greater(end, 0)); }
 
-// For one row and 32 keys:  S[key] = -inf  unless the key is `present` and key < visible_keys.
-DEVICE void mask_keys(float* sixteen_scores, int lane, int half, uint32_t present, int visible_keys) {
+// For one row and up to 32 keys:  S[key] = -inf  unless the key is `present` and key < visible_keys.
+template <int kKeys = 32>
+DEVICE void mask_keys(float* scores, int lane, int half, uint32_t present, int visible_keys) {
   const uint32_t visible = (present & keys_before(visible_keys)) >> fragment::column(lane, 0);
   UNROLL
-  for (int slot = 0; slot < 8; ++slot) {
-    float& score = sixteen_scores[fragment::element(half, slot)];
+  for (int slot = 0; slot < kKeys / 4; ++slot) {
+    float& score = scores[fragment::element(half, slot)];
     if (!(visible >> fragment::column(0, slot) & 1)) score = ATTNGEN_MINUS_INFINITY;
   }
 }

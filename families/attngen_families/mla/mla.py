@@ -36,6 +36,7 @@ def _hopper_resources(_: Tiles, fixed: Variant) -> Tiles:
         "blocks_per_sm": 1,
         "uses_tma": fixed["kv_dtype"] == "same",
         "knows_packs": bool(fixed["shared_prefixes"]),
+        "has_narrow": fixed["kv_dtype"] in ("packed", *_V4) and not fixed["shared_prefixes"],
     }
 
 
@@ -52,13 +53,14 @@ def _portable_resources(_: Tiles, fixed: Variant) -> Tiles:
         "shared_bytes": stages * stage + rest,
         "blocks_per_sm": 1,
         "knows_packs": bool(fixed["shared_prefixes"]),
+        "has_narrow": False,
     }
 
 
 FAMILY = Family(
     name="mla",
     template="mla/kernel.cu.j2",
-    tile_struct={"rows": "int", "uses_tma": "bool", "knows_packs": "bool"},
+    tile_struct={"rows": "int", "uses_tma": "bool", "knows_packs": "bool", "has_narrow": "bool"},
     axes=(
         DTYPE,
         replace(KV_DTYPE, values=("same", "fp8", "packed", *_V4), aliases=_CACHE_ALIASES),

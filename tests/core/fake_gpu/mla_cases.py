@@ -1,6 +1,7 @@
 """The launches of MLA's longer calls, on the fake driver."""
 
 import pytest
+import torch
 from tests.support.fake_gpu import clean_driver, events, ints, zeros  # noqa: F401
 
 from attngen import mla
@@ -23,6 +24,14 @@ def test_an_invariant_sparse_call_has_no_parts_to_join(is_invariant):
     call = zeros(1, 1, 16, 576), PAGED["cache"], None, None, 512, flash_mla.FlashMLASchedMeta()
     flash_mla.flash_mla_with_kvcache(*call, indices=ints([[[0] * 2048]]), enable_batch_invariant=is_invariant)
     assert last_words() == ["rope64"] + ["many"] * (not is_invariant)
+
+
+@pytest.mark.parametrize(("heads", "is_narrow"), [(8, True), (16, True), (17, False)])
+def test_few_heads_over_a_packed_cache_get_the_narrow_tile(heads, is_narrow):
+    mla.sparse(
+        zeros(1, 1, heads, 576), zeros(4, 64, 1, 656, dtype=torch.uint8), ints([[[0] * 64]]), scale=0.1
+    )
+    assert (last_words()[0] == "narrow") == is_narrow
 
 
 @pytest.mark.parametrize("out", [None, zeros(2, 41, 2, 128)[:, :40]])

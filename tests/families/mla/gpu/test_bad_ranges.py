@@ -9,13 +9,14 @@ from tests.support.latent_batches import ints
 
 import attngen
 from attngen import mla
+from attngen.reference import mla as reference
 
 PAGE_SIZE, PAGES, LONGEST, POSITIONS = 16, 24, 150, 10
 VICTIM = 1  # the one token of sequence 1
 FAULTS = ["page_table", "longest", "bounds", "sequences", "positions"]
 
 
-def valid_call():
+def valid_call(is_packed):
     call = {
         "q": torch.randn(4, 8, 512).bfloat16(),
         "sequences": ints([0, 1, 0, -7]),  # the last token is padding
@@ -23,7 +24,10 @@ def valid_call():
         "rope": attngen.rope.plain(64, POSITIONS),
     }
     for pool in range(2):
-        call[f"cache {pool}"] = torch.randn(PAGES, PAGE_SIZE, 1, 512).bfloat16()
+        call[f"cache {pool}"] = rows = torch.randn(PAGES, PAGE_SIZE, 1, 512).bfloat16()
+        if is_packed:
+            call[f"cache {pool}"] = packed = torch.zeros(PAGES, PAGE_SIZE, 1, 584, dtype=torch.uint8)
+            reference.append(rows.view(-1, 512), None, packed, slot_mapping=torch.arange(PAGES * PAGE_SIZE))
         call[f"page_table {pool}"] = torch.randperm(PAGES).int().view(2, -1)
         call[f"bounds {pool}"] = ints([[-5, 70], [37, 181], [100, 101], [9, 9]])
     return call
@@ -49,9 +53,10 @@ def run(device, backend, arguments):
 
 @pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.parametrize("fault", FAULTS)
-def test_a_bad_value_is_reported_and_spoils_one_token(device, backend, fault, seed):
+@pytest.mark.parametrize("is_packed", [False, True], ids=["same", "packed"])
+def test_a_bad_value_is_reported_and_spoils_one_token(device, backend, is_packed, fault, seed):
     torch.manual_seed(seed)
-    rng, call, pool = random.Random(seed), valid_call(), seed % 2
+    rng, call, pool = random.Random(seed), valid_call(is_packed), seed % 2
     good, reports = run(device, backend, call)
     assert not reports and good.isfinite().all() and not good[-1].any()
     if fault == "page_table":
