@@ -11,8 +11,11 @@ PROMPTS = models.prompts(1, 37, 125, 764)
 # The first starts at a page that ended within a chunk. The second follows the tokens that were decoded.
 LATER = {"prompts": [PROMPTS[-1][:600] + PROMPTS[1][:9]], "continues": [3]}
 _ROOM = {"context_length": 1024, "max_total_tokens": 16384, "chunked_prefill_size": 512}
+# On a GPU, SGLang would give DeepSeek-V4's experts to FlashInfer, and tune that.
+_NO_FLASHINFER = {"moe_runner_backend": "triton", "disable_flashinfer_autotune": True}
 _OWN = {
-    V4: {"swa_full_tokens_ratio": 1.0, "kv_cache_dtype": "fp8_e4m3", "disable_shared_experts_fusion": True},
+    V4: {"swa_full_tokens_ratio": 1.0, "kv_cache_dtype": "fp8_e4m3", "disable_shared_experts_fusion": True}
+    | _NO_FLASHINFER,
     M3: {"disable_shared_experts_fusion": True},
 }
 _DRAFTING = "TARGET_VERIFY", "draft DECODE", "draft DRAFT_EXTEND_V2"
