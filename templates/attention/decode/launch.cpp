@@ -3,6 +3,7 @@
 #include <limits>
 #include <numeric>
 
+#include "attention/agenda/rates.h"
 #include "attention/dispatch_key.h"
 #include "attention/lists/launch.h"
 #include "attention/prefill/launch.h"
@@ -77,6 +78,23 @@ const Kernel* choose_kernel(const Problem& problem, Target target, int tokens) {
   return is_needed ? &require_kernel(key, target) : nullptr;
 }
 
+// Of a request with so many queries.
+int most_steps(const Problem& problem, int tokens) {
+  if (problem.key_blocks.lists.data) return listed_steps(problem.key_blocks);
+  // An invariant call cuts even the longest walk by its own length, so there this must be no estimate.
+  const bool keeps_to_window = !problem.batch_invariant && !problem.key_ranges.data;
+  const int keys =
+      lesser(problem.kv_capacity,
+             keeps_to_window ? problem.ring.kept + problem.window_left + tokens : attention::kUnbounded);
+  return ceil_div(keys, kStepKeys) + (problem.ring.kept > 0);  // kept tokens are a walk of their own
+}
+
+int saturating_blocks(const Problem& problem, const Tiles& tiles) {
+  constexpr float kBytesInFlight = 4e6;
+  const int steps = tiles.dim_v > 256 ? tiles.threads / 128 : tiles.threads / 32;
+  return kBytesInFlight / (steps * kStepKeys * agenda::stored_bytes(problem));
+}
+
 // Most combining blocks find nothing to do, so there are more than one only where a tile is much work.
 int combiners_for(int likely_parts, int rows) { return lesser(ceil_div(likely_parts * rows, 256), 8); }
 
@@ -88,11 +106,11 @@ struct TileBlocks {
 // Tiles get blocks of their own if all are short, or if they are of one request and so equally long.
 TileBlocks tile_blocks(const Problem& problem, int64_t tile_count, int most_rounds, int resident_blocks,
                        int largest_cluster) {
-  constexpr int kMostShortRounds = 4;
+  constexpr int kMostShortRounds = 4, kMostShortTiles = 1 << 16;
   if (problem.batch_invariant) return {lesser(ceil_div(most_rounds, kInvariantRounds), kInvariantParts)};
   const int room = int(resident_blocks / tile_count);
+  if (most_rounds <= kFewestPartRounds && tile_count <= kMostShortTiles) return {1};
   if (room == 0) return {};
-  if (most_rounds <= kFewestPartRounds) return {1};
   const int cluster = lesser(lesser(room, largest_cluster), ceil_div(most_rounds, 2));
   if (most_rounds <= cluster * kMostShortRounds) return {cluster, cluster > 1};
   const bool fills_chip = 10 * room * tile_count >= 9 * resident_blocks;
@@ -135,6 +153,7 @@ Launch::Launch(const Problem& problem, const Target& target, const Kernel& kerne
   schedule.group = Divisor::of(group_of(problem));
   schedule.tile_rows = Divisor::of(tiles.rows);
   schedule.warps = Divisor::of(tiles.threads / 32);
+  schedule.saturating_blocks = saturating_blocks(problem, tiles);
   // With no prefill kernel beside it, it also takes the requests that exceed max_seqlen_q.
   takes_every_request_ = decoded_tokens >= problem.max_seqlen_q;
   schedule.decoded_tokens = takes_every_request_ ? problem.q_tokens : decoded_tokens;
@@ -142,11 +161,7 @@ Launch::Launch(const Problem& problem, const Target& target, const Kernel& kerne
   const int64_t tiles_per_request =
       int64_t{row_tiles_for<attention::AnyConfig>(problem, schedule, decoded_tokens)} * problem.kv_heads;
 
-  // Kept tokens are a walk of their own, which may add a step.
-  const int most_steps = problem.key_blocks.lists.data
-                             ? listed_steps(problem.key_blocks)
-                             : ceil_div(problem.kv_capacity, kStepKeys) + (problem.ring.kept > 0);
-  const int most_rounds = schedule.warps.ceiling(greater(most_steps, 1));
+  const int most_rounds = schedule.warps.ceiling(greater(most_steps(problem, decoded_tokens), 1));
   const int64_t tile_count = tiles_per_request * problem.batch;
   const int resident_blocks = target.multiprocessors * tiles.blocks_per_sm;
   int64_t blocks = lesser<int64_t>(tile_count * (most_rounds + kTileOverhead), resident_blocks);

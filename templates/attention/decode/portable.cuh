@@ -76,7 +76,11 @@ class Block {
     prefetch_page_table();
     if (threadIdx.x == 0) storage_.bad_page = 0;
     if (threadIdx.x == 0 && !is_clustered()) params_.partials.opened[blockIdx.x].parts = 0;
-    if (threadIdx.x == 0) take_usual_segment(storage_.segments[0]);
+    if (is_balanced()) {
+      storage_.queue.start(problem_, params_.schedule, storage_.segments[0]);
+    } else if (threadIdx.x == 0) {
+      take_usual_segment(storage_.segments[0]);
+    }
     __syncthreads();
     for (int current = 0; storage_.segments[current].parts != 0; current ^= 1) {
       Segment &segment = storage_.segments[current], &next = storage_.segments[current ^ 1];
@@ -90,14 +94,7 @@ class Block {
         if (is_spoiled && warp() == 0) report(unhoisted_params(segment).problem, segment.tile.sequence.index);
         if (!is_balanced() && !is_longer_than_expected(segment.tile.sequence.index)) break;
       }
-      const Params& params = unhoisted_params(segment);
-      if (!is_balanced()) {
-        if (threadIdx.x == 0) take_own_segment(params, next);
-      } else if (ptx::uniform(segment.parts) == kNotYetTaken) {
-        storage_.queue.start(params.problem, params.schedule);
-        __syncthreads();
-        if (warp() == 0) storage_.queue.take(params.problem, params.schedule, next);
-      }
+      if (!is_balanced() && threadIdx.x == 0) take_own_segment(unhoisted_params(segment), next);
       __syncthreads();
     }
     if (problem_.cu_seqlens_q && warp() == kWarps - 1) attention::sweep_unused_rows<Config>(problem_);
@@ -131,17 +128,14 @@ class Block {
     return offsets && int64_t{offsets[request + 1]} - offsets[request] > params_.schedule.expected_tokens;
   }
 
-  // In a brief call, fetching instructions is much of the time. So all but its usual way of finding a segment
-  // lie at the end of the loop, out of the way.
+  // In a brief call, fetching instructions is much of the time, and those at a kernel's start come soonest.
+  // So the way for unusual requests lies at the end of the loop.
   DEVICE void take_usual_segment(Segment& segment) const {
-    bool is_usual = false;
-    if (!is_balanced()) {
-      attention::Sequence sequence;
-      is_usual =
-          attention::find_usual_sequence(problem_, request_of_block(params_.schedule, blockIdx.x), sequence);
-      if (!is_usual) sequence.q_rows = sequence.q_len = sequence.kv_len = 0;
-      segment = own_segment<Config>(problem_, params_.schedule, sequence, blockIdx.x, 0);
-    }
+    attention::Sequence sequence;
+    const bool is_usual =
+        attention::find_usual_sequence(problem_, request_of_block(params_.schedule, blockIdx.x), sequence);
+    if (!is_usual) sequence.q_rows = sequence.q_len = sequence.kv_len = 0;
+    segment = own_segment<Config>(problem_, params_.schedule, sequence, blockIdx.x, 0);
     storage_.passes = is_usual;
     if (!is_usual) segment.parts = kNotYetTaken;
   }
@@ -288,6 +282,7 @@ class Block {
     for (int i = 0; i < kStages; ++i) start(first_step + i * kSquads, i, places[i]);
     if (is_balanced() && warp() == 0) storage_.queue.take(problem_, params_.schedule, next_segment);
     if (warp() == kWarps - 1) attention::check_query_scales<Config>(problem_, segment.tile);
+    const int blocks = params_.schedule.working_teams() * params_.schedule.team.value;
     Rows rows(problem_, segment.tile, 0);
     Skipper skipper(problem_.skipping.decode_factor, tile, 0);
     ptx::wait_for_copies<kStages>();
@@ -304,12 +299,23 @@ class Block {
       if (!is_skipped(places[0])) attend_step(tile, step, stage, places[0], rows, skipper);
       UNROLL
       for (int i = 0; i < kStages; ++i) places[i] = places[i + 1];
+      hold_back(blocks);
       start(step + kStages * kSquads, stage, places[kStages - 1]);
       places[kStages] = locate(step + (kStages + 1) * kSquads);
       stage = stage + 1 == kStages ? 0 : stage + 1;
     }
     if (Config::kSkipsSoftmax && ptx::lane() == 0 && member_ == 0) skipper.report(problem_.skipping);
     publish(rows, tile.live_rows(Config::kRows));
+  }
+
+  // Reads beyond those that keep memory busy only queue up, unfairly. Neighbouring heads then drift apart,
+  // and a prefill kernel beside this one waits long for its own keys.
+  template <int kEnough = kStages - 1>
+  DEVICE void hold_back(int blocks) const {
+    if constexpr (kEnough > 0) {
+      if (kEnough * blocks >= params_.schedule.saturating_blocks) ptx::wait_for_copies<kEnough - 1>();
+      hold_back<kEnough - 1>(blocks);
+    }
   }
 
   // Skip-softmax reads a step's values only once it is known to need them. Other warps hide the wait.

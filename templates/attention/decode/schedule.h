@@ -37,9 +37,12 @@ struct Schedule {
   Divisor blocks_per_tile;    // 0 if tiles are laid end to end
   Divisor tiles_per_request;  // of a request of `expected_tokens`
   bool is_clustered;          // the blocks of a tile make a cluster
+  int saturating_blocks;      // that keep memory busy with one step in flight for each warp
   // Only where tiles are laid end to end:
   const int* allotted_teams;      // if set, it stands for `team_count`, and the other teams have no work
   const shared::Member* members;  // if set, their shared keys are left out
+
+  HOST_DEVICE int working_teams() const { return allotted_teams ? *allotted_teams : team_count; }
 };
 
 struct Request {

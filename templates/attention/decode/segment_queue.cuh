@@ -10,13 +10,11 @@ namespace attngen::decode {
 template <class Config>
 class SegmentQueue {
  public:
-  // The whole block calls this; the queue is ready after its next barrier.
-  DEVICE void start(const Problem& problem, const Schedule& schedule) {
-    const int teams = schedule.allotted_teams ? *schedule.allotted_teams : schedule.team_count;
-    if (schedule.team.quotient(blockIdx.x) >= teams) {
-      offset_ = quota_ = 0;
-      return;
-    }
+  // The whole block calls this; the queue and the first segment are ready after its next barrier.
+  DEVICE void start(const Problem& problem, const Schedule& schedule, Segment& segment) {
+    const int teams = schedule.working_teams();
+    if (threadIdx.x == 0) segment.parts = 0;
+    if (schedule.team.quotient(blockIdx.x) >= teams) return;
     const int share = ceil_div(problem.batch, 32 * kWarps);
     const int first = threadIdx.x * share, end = lesser(first + share, problem.batch);
     int64_t mine = 0;
@@ -29,7 +27,7 @@ class SegmentQueue {
 
     int64_t before = ptx::inclusive_sum(mine) - mine, total = 0;
     if (ptx::lane() == 31) warp_costs_[threadIdx.x / 32] = before + mine;
-    if (threadIdx.x == 0) offset_ = quota_ = 0, first_tile_cost_ = request.tile_cost();
+    if (threadIdx.x == 0) first_tile_cost_ = request.tile_cost();
     __syncthreads();
     UNROLL
     for (int warp = 0; warp < kWarps; ++warp) {
@@ -41,7 +39,7 @@ class SegmentQueue {
     int64_t offset = int64_t(schedule.team.quotient(blockIdx.x)) * quota - before;
     if (offset < 0 || offset >= mine) return;
     NO_UNROLL
-    for (int index = first; offset >= request.cost();) {
+    for (int index = first; __builtin_expect(offset >= request.cost(), false);) {
       offset -= request.cost();
       request = request_at<Config>(problem, schedule, ++index);
     }
@@ -49,26 +47,30 @@ class SegmentQueue {
     tile_ = int(offset / request.tile_cost());
     offset_ = int(offset - int64_t(tile_) * request.tile_cost());
     quota_ = quota;
+    if (reaches_keys()) pop(problem, schedule, segment);
   }
 
   // One whole warp calls this.
   DEVICE void take(const Problem& problem, const Schedule& schedule, Segment& segment) {
-    const bool more =
-        offset_ + quota_ > kTileOverhead && (tile_ < request_.tiles || advance(problem, schedule));
+    const bool more = reaches_keys() && (tile_ < request_.tiles || advance(problem, schedule));
     __syncwarp();
     if (ptx::lane() == 0) {
-      if (more) {
-        segment = balanced_segment<Config>(problem, schedule, request_, blockIdx.x, tile_++, offset_, quota_);
-        offset_ -= request_.tile_cost();
-      } else {
-        segment.parts = 0;
-      }
+      segment.parts = 0;
+      if (more) pop(problem, schedule, segment);
     }
     __syncwarp();
   }
 
  private:
   static constexpr int kWarps = Config::kThreads / 32;
+
+  // Of the next tile, if there is one.
+  DEVICE bool reaches_keys() const { return offset_ + quota_ > kTileOverhead; }
+
+  DEVICE void pop(const Problem& problem, const Schedule& schedule, Segment& segment) {
+    segment = balanced_segment<Config>(problem, schedule, request_, blockIdx.x, tile_++, offset_, quota_);
+    offset_ -= request_.tile_cost();
+  }
 
   // Moves on to the next request that is decoded, looking at 32 at a time.
   DEVICE bool advance(const Problem& problem, const Schedule& schedule) {
