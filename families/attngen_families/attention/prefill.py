@@ -68,7 +68,7 @@ def _is_paired(tiles: Tiles) -> bool:
 
 def _loader_tiles(tiles: Tiles, fixed: Variant) -> Tiles:
     if fixed["loader"] == "tma":
-        return {"uses_tma": True, "copies_runs": False, "loading_warps": 1}
+        return {"uses_tma": True, "copies_runs": False, "loading_warps": 3 if _is_paired(tiles) else 1}
     is_plain = fixed["dtype"] in WIDE and fixed["kv_dtype"] == "same"
     lies_in_order = all(fixed.get(axis) is False for axis in ("beams", "ring", "key_blocks"))
     can_copy_runs = is_plain and lies_in_order and tiles["dim_qk"] <= _WIDEST_RUN
@@ -79,11 +79,12 @@ def _loader_tiles(tiles: Tiles, fixed: Variant) -> Tiles:
 
 
 def _hopper_resources(tiles: Tiles, fixed: Variant) -> Tiles:
-    is_paired = _is_paired(tiles)
+    is_paired, loader = _is_paired(tiles), _loader_tiles(tiles, fixed)
     if is_paired:  # a block has half the channels
         tiles = {**tiles, "dim_qk": tiles["dim_qk"] // 2, "dim_v": tiles["dim_v"] // 2}
     partners_scores = 4 * tiles["rows"] * tiles["keys"] if is_paired else 0
-    loader = _loader_tiles(tiles, fixed)
+    if is_paired and loader["uses_tma"]:  # a fifth piece of K, and what one consumer hands the other
+        partners_scores = 3 * 128 * tiles["keys"] + 6144
     needed = _buffer_bytes(tiles, fixed, on_hopper=True) + partners_scores + 3072
     # Each consumer warp stages its whole output if there is room, or else 32 channels of eight rows.
     warps, is_narrow = tiles["rows"] // 16, fixed["dtype"] in NARROW
@@ -95,8 +96,6 @@ def _hopper_resources(tiles: Tiles, fixed: Variant) -> Tiles:
         "threads": 128 * (tiles["rows"] // 64 + 1),  # a warpgroup for every 64 rows, and one that loads
         "shared_bytes": needed + warps * staging,
         "blocks_per_sm": 2 if fixed["fine_mask"] and tiles["rows"] == 64 else 1,
-        # An FP8 product with V lies in the registers of the scores, so a wide V is multiplied in parts.
-        "part_channels": min(tiles["dim_v"], tiles["keys"], 128),
         **loader,
         "is_paired": is_paired,
         # Skip-softmax judges a step by all before it. A third consumer or a wide 8-bit V leaves no registers.
@@ -118,7 +117,8 @@ def _hopper_choices(tiles: Tiles, fixed: Variant) -> Choices:
     if fixed["fine_mask"]:
         return {"rows": (64,), "keys": (64,), "query_stages": (1, 2), "key_stages": (2, 3, 4)}
     if _is_paired(tiles):
-        return {"rows": (128,), "keys": (32, 48, 64), "query_stages": (1,), "key_stages": (2, 3, 4)}
+        stages = (2,) if fixed["loader"] == "tma" else (2, 3, 4)
+        return {"rows": (128,), "keys": (32, 48, 64), "query_stages": (1,), "key_stages": stages}
     # With a narrow V the consumers take turns, which needs two of them. Only the narrowest has room for four.
     rows = (64, 128, 192) if tiles["dim_v"] > 128 else (128, 192) if tiles["dim_v"] > 32 else (128, 192, 256)
     return {

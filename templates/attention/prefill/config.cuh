@@ -17,9 +17,12 @@ struct PortableConfig : attention::CommonConfig<Spec> {
   static constexpr bool kFollowsSortedLists = Spec::key_blocks == Option::on;
   // Skip-softmax has an order of its own.
   static constexpr bool kJudgesVariantMask = Spec::Variant::kHasMask && !Spec::skip_softmax;
-  static constexpr int kTileBlocks = 1;  // that share a tile's channels; see hopper/pair.cuh
+  // The blocks that share a tile: its rows in a relay (hopper/relay.cuh), or else its channels
+  // (hopper/pair.cuh).
+  static constexpr int kTileBlocks = 1;
+  static constexpr bool kRelays = false;
 
-  // This block's first, of Q, K, V and the output alike.
+  // Of the kDimV that this thread's warp sums.
   DEVICE static constexpr int first_channel() { return 0; }
 };
 
@@ -45,15 +48,17 @@ struct BlackwellConfig : ProducerConfig<Spec> {
 template <class Spec>
 struct HopperConfig : ProducerConfig<Spec> {
   static constexpr bool kTransposesValues = is_8_bit(Spec::dtype);
-  static constexpr int kProductChannels = Spec::part_channels;  // of an 8-bit V, in one product
   static constexpr int kLoadingWarps = Spec::loading_warps;
   static constexpr bool kCopiesRuns = Spec::copies_runs;
 
   static constexpr int kTileBlocks = Spec::is_paired ? 2 : 1;
-  static constexpr int kDimQk = Spec::dim_qk / kTileBlocks, kDimV = Spec::dim_v / kTileBlocks;  // of a block
-  static_assert(kTileBlocks == 1 || kDimQk == kDimV);
+  static constexpr bool kRelays = Spec::is_paired && Spec::uses_tma;
+  static constexpr int kDimQk = Spec::dim_qk / (kRelays ? 1 : kTileBlocks), kDimV = Spec::dim_v / kTileBlocks;
+  static_assert(kTileBlocks == 1 || Spec::dim_qk == Spec::dim_v);
 
-  DEVICE static int first_channel() { return blockIdx.x % kTileBlocks * kDimV; }
+  DEVICE static int first_channel() {
+    return (kRelays ? threadIdx.x / 128 - 1 : blockIdx.x % kTileBlocks) * kDimV;
+  }
 };
 
 }  // namespace attngen::prefill

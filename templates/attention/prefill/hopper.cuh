@@ -49,20 +49,21 @@ DEVICE void run(const Params& params) {
       ptx::prefetch_tensor_map(params.v.map);
     }
   }
-  clear_spare_queries(storage, params.schedule.tile_rows());
+  if constexpr (!Config::kRelays) clear_spare_queries(storage, params.schedule.tile_rows());
   if constexpr (Config::kIs8Bit) write_rows_of_ones(storage);
   constexpr bool kIsPaired = Storage<Config>::kIsPaired;
   kIsPaired ? ptx::cluster_sync() : __syncthreads();
 
   using Split = RegisterSplit<Config>;
   const int warpgroup = ptx::uniform(threadIdx.x / kWarpgroupThreads);
-  if (warpgroup == 0) {
-    if constexpr (Split::kIsNeeded) ptx::shrink_registers<Split::kProducer>();
-    Producer<Config>(params, storage).run();
-  } else {
+  // Written so, the producer's code comes first in the kernel, where it is fetched soonest.
+  if (warpgroup > 0) {
     if constexpr (Split::kIsNeeded) ptx::grow_registers<Split::kConsumer>();
     if (ptx::uniform(threadIdx.x / 32) == 4) inspect_batch<Config>(params.problem, params.schedule);
     Consumer(params, storage, warpgroup - 1).run();
+  } else {
+    if constexpr (Split::kIsNeeded) ptx::shrink_registers<Split::kProducer>();
+    Producer<Config>(params, storage).run();
   }
   if constexpr (kIsPaired) ptx::cluster_sync();  // the other block may still arrive at this one's barriers
 }

@@ -48,11 +48,11 @@ bool is_evenly_dealt(const Problem& problem, const Schedule& schedule, int64_t t
 // with the whole group in each.
 int packed_heads_for(const Problem& problem, const Kernel& kernel) {
   const int rows = tiles_of(kernel).rows, group = problem.heads / problem.kv_heads,
-            even = std::gcd(group, rows);
+            box_rows = query_box_rows(tiles_of(kernel)), even = std::gcd(group, box_rows);
   // A tile skips only what is hidden from all of its heads.
   if (problem.mask.blocks.head_stride && problem.max_seqlen_q >= rows && !problem.batch_invariant) return 1;
-  if (even == group || group > rows || problem.batch_invariant || kernel.backend == Backend::blackwell ||
-      key_of(problem).skip_softmax)
+  if (even == group || group > rows || box_rows < rows || problem.batch_invariant ||
+      kernel.backend == Backend::blackwell || key_of(problem).skip_softmax)
     return even;
   const auto tiles = [&](int packed) {
     return int64_t{group / packed} * ceil_div(problem.max_seqlen_q, rows / packed);

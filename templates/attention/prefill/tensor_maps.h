@@ -17,6 +17,11 @@ inline int two_byte_units(const Problem& problem, int channels) {
   return is_8_bit(problem.dtype) ? channels / 2 : channels;
 }
 
+// In a relay, each block loads its own half of a tile's queries.
+inline int query_box_rows(const Tiles& tiles) {
+  return tiles.is_paired && tiles.uses_tma ? tiles.rows / 2 : tiles.rows;
+}
+
 // For queries or the output, whose boxes are `box_rows` rows of a tile.
 inline TensorMap row_map(const Problem& problem, const Rows& rows, int units, int packed_heads,
                          int box_rows) {
@@ -59,13 +64,13 @@ inline hopper::KeyMap key_map(const Problem& problem, const char* name, Rows row
 inline hopper::Params hopper_params(const Problem& problem, const Schedule& schedule, const Kernel& kernel) {
   const Tiles& tiles = tiles_of(kernel);
   const int packed = schedule.packed_heads.value;
-  hopper::Params params{
-      row_map(problem, problem.q, two_byte_units(problem, problem.head_dim.qk), packed, tiles.rows),
-      {},
-      {},
-      {},
-      problem,
-      schedule};
+  hopper::Params params{row_map(problem, problem.q, two_byte_units(problem, problem.head_dim.qk), packed,
+                                query_box_rows(tiles)),
+                        {},
+                        {},
+                        {},
+                        problem,
+                        schedule};
   params.schedule.has_plain_output =
       kernel.backend == Backend::hopper && !is_8_bit(problem.dtype) && has_plain_output(problem, packed);
   if (params.schedule.has_plain_output)

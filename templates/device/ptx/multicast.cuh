@@ -16,6 +16,16 @@ DEVICE void tma_multicast(uint32_t destination, const TensorMap& map, const int 
       : "memory");
 }
 
+DEVICE void tma_multicast(uint32_t destination, const TensorMap& map, const int (&at)[5], Mbarrier& landed,
+                          uint16_t blocks, Eviction eviction) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+      ".L2::cache_hint [%0], [%1, {%5, %6, %7, %8, %9}], [%2], %3, %4;" ::"r"(destination),
+      "l"(&map), "r"(landed.address()), "h"(blocks), "l"(uint64_t(eviction)), "r"(at[0]), "r"(at[1]),
+      "r"(at[2]), "r"(at[3]), "r"(at[4])
+      : "memory");
+}
+
 // Arrives at the copy that the block of that rank has of this block's `own`.
 DEVICE void arrive_in_block(Mbarrier& own, uint32_t rank) {
   asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(address_in_block(own.address(), rank))

@@ -78,7 +78,9 @@ class Fp8Consumer : public Warpgroup<Config> {
   using Weights = typename Softmax::Weights;
   using Product = std::conditional_t<Config::kInputDtype == Dtype::int8, int, float>;
   using Output = float[Config::kDimV / 2];
-  static constexpr int kChannels = Config::kProductChannels;
+  static constexpr int kPartChannels = 64, kParts = Config::kDimV / kPartChannels;
+  // Beside a producer that gathers, a wide output leaves registers for only one product.
+  static constexpr int kPartsAtOnce = kParts == 1 || (kParts > 2 && !Config::kUsesTma) ? 1 : 2;
 
   DEVICE auto mode() const {
     if (enabled(Config::kFastFp8, problem_.fast_fp8)) return Softmax::Mode::fast;
@@ -87,21 +89,29 @@ class Fp8Consumer : public Warpgroup<Config> {
                                                                       : Softmax::Mode::plain;
   }
 
-  // From Vᵀ, kChannels at a time. Each product takes in eight more, which for the last are the ones.
+  // From Vᵀ, in parts: one is multiplied while the other is absorbed. The last takes in the rows of ones.
   DEVICE void add_values(Output& output, const Weights& weights, Softmax& softmax) {
-    float product[(kChannels + 8) / 2];
+    float plain[kPartChannels / 2], with_sums[(kPartChannels + 8) / 2];
     storage_.v_pipeline.wait_full(kv_use_);
     const warpgroup::Operand<typename Shared::VBuffer> v(storage_.v_address(kv_use_));
-    UNROLL
-    for (int channel = 0; channel < Config::kDimV; channel += kChannels) {
+    const auto start = [&](auto& product, int part) {
       // False, but if the assembler knew, it would give each product registers of its own and spill.
-      const bool accumulates = channel > 0 && varying_zero(kv_use_);
-      warpgroup::mma_ABt<Dtype::fp8>(product, weights, v.after(channel * kSlabRowBytes), accumulates);
-      warpgroup::mma_wait(product);
-      if (channel + kChannels == Config::kDimV) release(storage_.v_pipeline, kv_use_);
-      softmax.template absorb<kChannels / 2>(output + channel / 2, product);
-    }
-    softmax.absorb_sums(product + kChannels / 2);
+      const bool accumulates = part >= kPartsAtOnce && varying_zero(kv_use_);
+      warpgroup::mma_ABt<Dtype::fp8>(product, weights, v.after(part * kPartChannels * kSlabRowBytes),
+                                     accumulates);
+    };
+    const auto finish = [&](auto& product, int part) {
+      part + 1 < kParts ? warpgroup::mma_wait<kPartsAtOnce - 1>(product) : warpgroup::mma_wait(product);
+      if (part + 1 == kParts) release(storage_.v_pipeline, kv_use_);
+      softmax.template absorb<kPartChannels / 2>(output + part * kPartChannels / 2, product);
+      if (part + kPartsAtOnce < kParts) start(product, part + kPartsAtOnce);
+    };
+    if (kPartsAtOnce > 1) start(plain, 0);
+    start(with_sums, kPartsAtOnce - 1);
+    UNROLL
+    for (int part = 0; part < kParts; ++part)
+      (part + 1) % kPartsAtOnce ? finish(plain, part) : finish(with_sums, part);
+    softmax.absorb_sums(with_sums + kPartChannels / 2);
   }
 };
 

@@ -76,8 +76,8 @@ class TmaLoader {
     UNROLL
     for (int slab = 0; slab < Buffer::kSlabs; ++slab) {
       ptx::tma_load(start + slab * Buffer::kSlabBytes, keys.map,
-                    {Config::first_channel() + slab * kSlabChannels, box.row, box.inner, outer, box.rewind},
-                    pipeline.full(use), ptx::Eviction::last);
+                    {slab * kSlabChannels, box.row, box.inner, outer, box.rewind}, pipeline.full(use),
+                    ptx::Eviction::last);
     }
   }
 

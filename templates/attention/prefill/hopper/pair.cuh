@@ -1,6 +1,6 @@
-// At head size 512, a pair of blocks attends each tile. Each holds half the channels of Q, K, V and the
-// output, so no key is loaded twice and no product is repeated. They add up their halves of the scores, and
-// since a + b is b + a, both then take the same softmax.
+// At head size 512 over a paged cache, where no load can serve two blocks, a pair divides a tile's channels.
+// Each holds half of Q, K, V and the output, so no key is loaded twice and no product is repeated. They add
+// up their halves of the scores, and since a + b is b + a, both then take the same softmax.
 #pragma once
 
 #include "device/ptx/cluster.cuh"

@@ -2,7 +2,7 @@
 // blackwell back end uses it too.
 #pragma once
 
-#include "attention/prefill/hopper/loaders.cuh"
+#include "attention/prefill/hopper/relay_loader.cuh"
 
 namespace attngen::prefill::hopper {
 
@@ -25,7 +25,7 @@ class Producer {
 
  private:
   using QBuffer = typename Storage<Config>::QBuffer;
-  using Loader = LoaderOf<Config>;
+  using Loader = std::conditional_t<Config::kRelays, RelayLoader<Config>, LoaderOf<Config>>;
   static constexpr int kWarps = Config::kLoadingWarps;
   // A warp of its own finds the next tile while this one is loaded, and neither needs the registers for both.
   static constexpr bool kSchedulesApart = kWarps < 4;
@@ -99,11 +99,13 @@ class Producer {
 
   template <class Action>
   DEVICE void for_each_slab(const Tile& tile, Action action) const {
-    const int token = tile.sequence.q_first + tile.query(0).token;
+    const int first_row = Config::kRelays ? blockIdx.x % 2 * kWarpgroupRows : 0;
+    const int token = tile.sequence.q_first + tile.query(first_row).token;
+    const int channel = Config::kRelays ? 0 : Config::first_channel();
     const int outer = params_.problem.cu_seqlens_q ? 0 : tile.sequence.index;
     UNROLL
     for (int slab = 0; slab < QBuffer::kSlabs; ++slab) {
-      const int at[] = {Config::first_channel() + slab * kSlabChannels, tile.first_head, token, outer};
+      const int at[] = {channel + slab * kSlabChannels, tile.first_head, token, outer};
       action(slab, at);
     }
   }
@@ -123,7 +125,8 @@ class Producer {
       if (work.is_end()) {
         pipeline.full(use).arrive();
       } else {
-        pipeline.full(use).arrive_expecting(params_.schedule.tile_rows() * QBuffer::kSlabs * kSlabRowBytes);
+        const int rows = Config::kRelays ? kWarpgroupRows : params_.schedule.tile_rows();
+        pipeline.full(use).arrive_expecting(rows * QBuffer::kSlabs * kSlabRowBytes);
         const uint32_t start = storage_.q_address(use);
         for_each_slab(work.tile, [&](int slab, const int (&at)[4]) {
           ptx::tma_load(start + slab * QBuffer::kSlabBytes, params_.q, at, pipeline.full(use),

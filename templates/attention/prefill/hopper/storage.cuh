@@ -19,6 +19,11 @@
 //   landed           its own warp, and the other block's bytes    its own warp, before it reads them
 //   taken            the other block's warp, once it has read     its own warp, before it sends again
 //   the cluster's    all threads, at the start and at the end     all threads
+//
+// In a relay, both blocks fill each stage of K and V, and its readers are one consumer's warps in each.
+//
+//   Pipeline         Guards    Full when                                       Empty when
+//   baton.pipeline   baton     the first consumer's warps have written it      the second's have read it
 #pragma once
 
 #include "attention/prefill/hopper/key_map.h"
@@ -47,12 +52,30 @@ struct LandedValues {
 };
 struct Nothing {};
 
+// What a relay's first consumer hands the second for each step. A thread's goes to the same thread there.
+template <class Config>
+struct Baton {
+  struct State {
+    OnlineSoftmax<Config::kDtype> softmax;
+    float to_log2;
+    bool owes_rescale;
+  };
+
+  uint4 weights[Config::kKeys / 16][kWarpgroupThreads];
+  State states[kWarpgroupThreads];
+  ptx::Pipeline<1> pipeline;
+};
+
 template <class Config>
 struct Storage : std::conditional_t<Config::kTransposesValues, LandedValues<Config>, Nothing> {
   static constexpr bool kIsPaired = Config::kTileBlocks == 2;
   static constexpr int kConsumers = Config::kRows / kWarpgroupRows;
-  using QBuffer = BufferOf<Config, Config::kRows, Config::kDimQk>;
-  using KBuffer = BufferOf<Config, Config::kKeys, Config::kDimQk>;
+  static constexpr bool kSwapsScores = kIsPaired && !Config::kRelays;
+  // In a relay, a stage holds only some of a step's channels.
+  static constexpr int kKeyPieces = Config::kRelays ? 4 : 1;
+  static constexpr int kKeyStages = Config::kRelays ? kKeyPieces + 1 : Config::kKeyStages;
+  using QBuffer = BufferOf<Config, Config::kRelays ? kWarpgroupRows : Config::kRows, Config::kDimQk>;
+  using KBuffer = BufferOf<Config, Config::kKeys, Config::kDimQk / kKeyPieces>;
   // Transposed, V gains eight rows of ones, so that the product also sums the weights.
   using VBuffer =
       std::conditional_t<Config::kTransposesValues, BufferOf<Config, Config::kDimV + 8, Config::kKeys>,
@@ -66,7 +89,7 @@ struct Storage : std::conditional_t<Config::kTransposesValues, LandedValues<Conf
       (kConsumers < 3 || (Config::kAlibi == Option::off && Config::kSoftcapping == Option::off));
 
   QBuffer q[Config::kQueryStages];
-  KBuffer k[Config::kKeyStages];
+  KBuffer k[kKeyStages];
   VBuffer v[Config::kKeyStages];
 
   // For each consumer warp: all of its output if there is room, or else what a transpose needs.
@@ -80,7 +103,8 @@ struct Storage : std::conditional_t<Config::kTransposesValues, LandedValues<Conf
   std::conditional_t<Config::kStagingBytes == 0, Nothing, Staging> staging[4 * kConsumers];
 
   ptx::Pipeline<Config::kQueryStages> q_pipeline;
-  ptx::Pipeline<Config::kKeyStages> k_pipeline, v_pipeline;
+  ptx::Pipeline<kKeyStages> k_pipeline;
+  ptx::Pipeline<Config::kKeyStages> v_pipeline;
   ptx::Pipeline<kLandedStages> landed_pipeline;
   uint32_t landed_end;  // the use that brings no values, once it is known
 
@@ -91,7 +115,8 @@ struct Storage : std::conditional_t<Config::kTransposesValues, LandedValues<Conf
   Work<Config> slots[kTileSlots];
   ptx::Mbarrier described[kTileSlots];
   TileQueue<Config> queue;
-  std::conditional_t<kIsPaired, Exchange<Config::kKeys / 8>, Nothing> exchanges[4 * kConsumers];
+  std::conditional_t<kSwapsScores, Exchange<Config::kKeys / 8>, Nothing> exchanges[4 * kConsumers];
+  std::conditional_t<Config::kRelays, Baton<Config>, Nothing> baton;
 
   DEVICE Work<Config>& work(uint32_t use) { return slots[use % kTileSlots]; }
   DEVICE uint32_t q_address(uint32_t use) const { return ptx::shared_address(&q[q_pipeline.stage(use)]); }
@@ -117,9 +142,10 @@ struct Storage : std::conditional_t<Config::kTransposesValues, LandedValues<Conf
       landed_end = ~0u;
     }
     queue.init();
-    if constexpr (kIsPaired) {
+    if constexpr (kSwapsScores) {
       for (auto& exchange : exchanges) exchange.init();
     }
+    if constexpr (Config::kRelays) baton.pipeline.init(4, 4);
     for (ptx::Mbarrier& barrier : described) barrier.init(1);
     ptx::fence_barrier_init();
   }

@@ -27,7 +27,9 @@ class Warpgroup {
     }
   }
 
-  DEVICE int first_row() const { return index_ * kWarpgroupRows + threadIdx.x / 32 % 4 * 16; }
+  DEVICE int first_row() const {
+    return (Config::kRelays ? int(blockIdx.x % 2) : index_) * kWarpgroupRows + threadIdx.x / 32 % 4 * 16;
+  }
 
   DEVICE auto& staging() const { return storage_.staging[threadIdx.x / 32 - 4]; }
   DEVICE auto transpose() const {
@@ -50,11 +52,11 @@ class Warpgroup {
   // As mma_wait, and then gives the operands back to the producer. In a pair, it also sends the scores.
   template <int kPending, class Products>
   DEVICE void await_scores(Products& scores, bool is_last_step) {
-    if constexpr (Shared::kIsPaired) exchange().prepare(kv_use_);
+    if constexpr (Shared::kSwapsScores) exchange().prepare(kv_use_);
     warpgroup::mma_wait<kPending>(scores);
     release(storage_.k_pipeline, kv_use_);
     if (is_last_step) release(storage_.q_pipeline, q_use_);
-    if constexpr (Shared::kIsPaired) send_scores(scores, exchange());
+    if constexpr (Shared::kSwapsScores) send_scores(scores, exchange());
   }
   DEVICE auto& exchange() const { return storage_.exchanges[threadIdx.x / 32 - 4]; }
 
@@ -80,7 +82,8 @@ class Warpgroup {
   // With wider heads the tensor cores are never short of work, and taking turns only adds waiting. But
   // in a pair, one consumer must multiply while the other swaps its scores.
   // The 8-bit consumer has no turn in a step that it skips.
-  static constexpr bool kTakesTurns = Shared::kConsumers > 1 && (Config::kDimV <= 128 || Shared::kIsPaired) &&
+  static constexpr bool kTakesTurns = Shared::kConsumers > 1 &&
+                                      (Config::kDimV <= 128 || Shared::kSwapsScores) &&
                                       !(Config::kSkipsSoftmax && Config::kIs8Bit);
 
   DEVICE void await_turn() const {
