@@ -48,7 +48,11 @@ struct Choices {
         decoding.on(roughly_divide(choice.teams * rival.team.value, rival.blocks_per_multiprocessor.value));
     if (!choice.is_beside_rival) return one_after_the_other(prefill_ns, decode_ns);
     const float share = rival.is_relieved ? roughly_divide(choice.blocks, worker.blocks) : 1;
-    return side_by_side(prefill_ns, cutting.longest_ticket(loads) * worker.step_ns, share, decode_ns);
+    // The busier decode keeps memory, the longer prefill waits for its keys.
+    constexpr float kCrowding = .15f;
+    const float busy = roughly_divide(decoding.of_memory, decode_ns), slowing = 1 + kCrowding * busy * busy;
+    return side_by_side(slowing * prefill_ns, slowing * cutting.longest_ticket(loads) * worker.step_ns, share,
+                        decode_ns);
   }
 };
 

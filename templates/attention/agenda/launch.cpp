@@ -86,7 +86,7 @@ void Launch::reserve_results(attention::WorkspaceLayout& layout, int kept_tiles)
 void Launch::reserve_staging(const Problem& problem, const Target& target,
                              attention::WorkspaceLayout& layout) {
   constexpr size_t kSlackBytes = 256;
-  constexpr float kDirectPassNs = 15'000;
+  constexpr float kDirectPassNs = 40'000;
   const int k_bytes = staged_bytes(problem, problem.head_dim.qk),
             v_bytes = staged_bytes(problem, problem.head_dim.v);
   const int64_t request_rows = int64_t{most_keys_in_use(problem)} * problem.kv_heads;

@@ -106,15 +106,17 @@ struct TileBlocks {
 // Tiles get blocks of their own if all are short, or if they are of one request and so equally long.
 TileBlocks tile_blocks(const Problem& problem, int64_t tile_count, int most_rounds, int resident_blocks,
                        int largest_cluster) {
-  constexpr int kMostShortRounds = 4, kMostShortTiles = 1 << 16;
+  // A block takes this many rounds in about the time that balancing and combining would add.
+  constexpr int kMostShortRounds = 9, kMostWholeRounds = 18, kMostShortTiles = 1 << 16;
   if (problem.batch_invariant) return {lesser(ceil_div(most_rounds, kInvariantRounds), kInvariantParts)};
   const int room = int(resident_blocks / tile_count);
-  if (most_rounds <= kFewestPartRounds && tile_count <= kMostShortTiles) return {1};
+  const int most_whole_rounds = room > 1 ? kFewestPartRounds : kMostWholeRounds;
+  if (most_rounds <= most_whole_rounds && tile_count <= kMostShortTiles) return {1};
   if (room == 0) return {};
   const int cluster = lesser(lesser(room, largest_cluster), ceil_div(most_rounds, 2));
   if (most_rounds <= cluster * kMostShortRounds) return {cluster, cluster > 1};
   const bool fills_chip = 10 * room * tile_count >= 9 * resident_blocks;
-  return {problem.batch == 1 && fills_chip ? lesser(room, ceil_div(most_rounds, kMostShortRounds)) : 0};
+  return {problem.batch == 1 && fills_chip ? lesser(room, ceil_div(most_rounds, kFewestPartRounds + 1)) : 0};
 }
 
 // All of a small page table, or none of a large one.

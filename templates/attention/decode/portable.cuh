@@ -299,9 +299,10 @@ class Block {
       if (!is_skipped(places[0])) attend_step(tile, step, stage, places[0], rows, skipper);
       UNROLL
       for (int i = 0; i < kStages; ++i) places[i] = places[i + 1];
+      // Loads return in order, so after the copies this one would wait for them.
+      places[kStages] = locate(step + (kStages + 1) * kSquads);
       hold_back(blocks);
       start(step + kStages * kSquads, stage, places[kStages - 1]);
-      places[kStages] = locate(step + (kStages + 1) * kSquads);
       stage = stage + 1 == kStages ? 0 : stage + 1;
     }
     if (Config::kSkipsSoftmax && ptx::lane() == 0 && member_ == 0) skipper.report(problem_.skipping);
