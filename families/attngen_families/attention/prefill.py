@@ -46,7 +46,7 @@ _NOT_FINE: dict[str, Collection[Value]] = {
 _UNLISTED = {"key_blocks": (False,)}
 _NEVER_LISTED = dict.fromkeys((*_BY_KEY, "ring", "key_ranges", "sage"), (False,))
 _LISTED = Loader("listed", {"layout": PAGED, "key_blocks": (True,), **_NEVER_LISTED})
-_WIDEST_RUN = 64  # the largest head size whose pages are copied a run of keys at a time
+_WIDEST_RUN = 128  # the largest head size whose pages are copied a run of keys at a time
 
 
 def _buffer_bytes(tiles: Tiles, fixed: Variant, *, on_hopper: bool) -> int:
@@ -72,8 +72,8 @@ def _loader_tiles(tiles: Tiles, fixed: Variant) -> Tiles:
     is_plain = fixed["dtype"] in WIDE and fixed["kv_dtype"] == "same"
     lies_in_order = all(fixed.get(axis) is False for axis in ("beams", "ring", "key_blocks"))
     can_copy_runs = is_plain and lies_in_order and tiles["dim_qk"] <= _WIDEST_RUN
-    # Beside three consumers no warp has the registers to load and to schedule, so one is left for that.
-    warps = {96: 3, 128: 2}.get(tiles["keys"], 4) if can_copy_runs and tiles["rows"] > 128 else 4
+    # Runs take so few instructions that a warp can be left to find the next tile meanwhile.
+    warps = {96: 3, 128: 2}.get(tiles["keys"], 4) if can_copy_runs else 4
     copies_runs = can_copy_runs and tiles["keys"] % (32 * warps) == 0
     return {"uses_tma": False, "copies_runs": copies_runs, "loading_warps": warps}
 

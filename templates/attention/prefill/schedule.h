@@ -17,10 +17,11 @@ struct Schedule {
   int cached_keys;     // how many keys, with their values, should stay in L2 at once
   int decoded_tokens;  // ragged requests of up to this many tokens are left to the decode kernel
   Divisor blocks;
-  int ticket_count;       // one for each part of each tile; an upper bound if the call is ragged
-  uint32_t* tickets;      // a counter that starts at 0; null if tickets are dealt back and forth
-  bool has_plain_output;  // and nothing else, and Params has its map
-  bool goes_by_head;      // and only then by sequence, so that the batch shares each read of a head's bias
+  int ticket_count;        // one for each part of each tile; an upper bound if the call is ragged
+  uint32_t* tickets;       // a counter that starts at 0; null if tickets are dealt back and forth
+  bool has_plain_output;   // and nothing else, and Params has its map
+  bool goes_by_head;       // and only then by sequence, so that the batch shares each read of a head's bias
+  bool has_short_offsets;  // every row of K and of V lies within 2^32 chunks of 16 bytes
   Parts parts;
   float* carried;  // null unless the keys are summed in spans
   Agenda* agenda;  // if set, it has the tickets and the parts

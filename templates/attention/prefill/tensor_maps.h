@@ -42,6 +42,11 @@ inline bool has_plain_output(const Problem& problem, int packed_heads) {
          (16 % packed_heads == 0 || packed_heads % 16 == 0);
 }
 
+inline bool has_short_offsets(const Problem& problem, const Rows& rows) {
+  return (problem.kv_outer * rows.outer_stride + problem.kv_tokens * rows.token_stride) / 16 <=
+         std::numeric_limits<uint32_t>::max();
+}
+
 inline hopper::KeyMap key_map(const Problem& problem, const char* name, Rows rows, int channels, int box) {
   // With no keys every box is out of bounds, but the map still needs an address on the device.
   if (problem.kv_tokens == 0 || problem.kv_outer == 0) rows = {problem.q.data, 0, 0, 0};
@@ -75,6 +80,8 @@ inline hopper::Params hopper_params(const Problem& problem, const Schedule& sche
       kernel.backend == Backend::hopper && !is_8_bit(problem.dtype) && has_plain_output(problem, packed);
   if (params.schedule.has_plain_output)
     params.out = row_map(problem, problem.out, problem.head_dim.v, packed, 16);
+  params.schedule.has_short_offsets =
+      has_short_offsets(problem, problem.k) && has_short_offsets(problem, problem.v);
   if (tiles.uses_tma) {
     params.k = key_map(problem, "k", problem.k, problem.head_dim.qk, tiles.keys);
     const bool transposed = is_8_bit(problem.dtype) && kernel.backend == Backend::hopper;

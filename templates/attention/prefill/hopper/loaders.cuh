@@ -17,9 +17,15 @@ struct Step {
   DEVICE bool exists() const { return index >= 0; }
   DEVICE const Tile& tile() const { return work->tile; }
   DEVICE attention::KeySpan span() const { return tile().keys.span(index, Config::kKeys); }
-  DEVICE attention::KeyPlace locate(const Problem& problem, int column) const {
-    attention::KeyPlace place = attention::locate_column<Config>(problem, tile(), span(), column);
+  DEVICE attention::KeyPlace look_up(const Problem& problem, int column) const {
+    return attention::locate_column<Config>(problem, tile(), span(), column);
+  }
+  DEVICE void check(const Problem& problem, attention::KeyPlace& place) const {
     place.check<Config>(problem, work->tile, work->bad_page);
+  }
+  DEVICE attention::KeyPlace locate(const Problem& problem, int column) const {
+    attention::KeyPlace place = look_up(problem, column);
+    check(problem, place);
     return place;
   }
 };
@@ -160,102 +166,6 @@ class GatherLoader {
   Place key_place_;
 };
 
-// For paged caches of 16 bits and narrow heads, where gathering would take much of the softmax's time. Eight
-// lanes copy a run of keys. If every run lies in one page, that takes one look-up and no shuffles.
-template <class Config>
-class RunLoader {
- public:
-  DEVICE RunLoader(const Params& params, Storage<Config>& storage)
-      : problem_(params.problem), storage_(storage) {}
-
-  DEVICE void load_round(Step<Config> keys, Step<Config> values) {
-    using attention::Side;
-    const Places of_values = places_;
-    if (keys.exists()) {
-      places_ = locate(keys);
-      copy<Side::keys>(storage_.k, storage_.k_pipeline, use_, places_, keys);
-    }
-    if (values.exists()) copy<Side::values>(storage_.v, storage_.v_pipeline, use_ - 1, of_values, values);
-    use_ += keys.exists();
-  }
-
-  DEVICE void end() { ptx::drain_copies(); }  // those still in flight arrive on behalf of this thread
-
- private:
-  static constexpr int kWarpRows = Config::kKeys / Config::kLoadingWarps;
-  static constexpr int kRunKeys = kWarpRows / 4, kBatches = kWarpRows / 32;
-  static_assert(kWarpRows % 32 == 0 && Config::kKeyFormat == KvDtype::same);
-  static_assert(Config::kBeams == Option::off && Config::kRing == Option::off);
-
-  struct Places {
-    bool are_runs;
-    attention::KeyPlace of[kBatches];  // the start of this lane's run, or else its key in each batch of 32
-  };
-
-  DEVICE static int first_row() { return threadIdx.x / 32 * kWarpRows; }
-  DEVICE static int run_row() { return threadIdx.x / 8 * kRunKeys; }
-
-  DEVICE bool has_runs(Step<Config> step) const {
-    const attention::KeySpan span = step.span();
-    const uint32_t slot = step.tile().sequence.kv_first + span.first;
-    return ptx::uniform(span.end - span.first >= Config::kKeys &&
-                        (slot | problem_.page_size.value) % kRunKeys == 0);
-  }
-
-  DEVICE Places locate(Step<Config> step) const {
-    Places places{has_runs(step)};
-    places.of[0] = step.locate(problem_, places.are_runs ? run_row() : first_row() + ptx::lane());
-    if (places.are_runs) return places;
-    UNROLL
-    for (int batch = 1; batch < kBatches; ++batch)
-      places.of[batch] = step.locate(problem_, first_row() + 32 * batch + ptx::lane());
-    return places;
-  }
-
-  template <attention::Side kSide, class Buffer, class Pipeline>
-  DEVICE void copy(Buffer* buffers, Pipeline& pipeline, uint32_t use, const Places& places,
-                   Step<Config> step) {
-    constexpr bool kOfKeys = kSide == attention::Side::keys;
-    const auto& source = kOfKeys ? problem_.k : problem_.v;
-    const int channels = kOfKeys ? problem_.head_dim.qk : problem_.head_dim.v, kv_head = step.tile().kv_head;
-    Buffer& buffer = buffers[pipeline.stage(use)];
-    const char* row = places.of[0].in(source, kv_head);  // now, since all after the wait delays the copy
-    pipeline.wait_empty(use);
-    if (places.are_runs) {
-      copy_run(buffer, row, source.token_stride, channels);
-    } else {
-      UNROLL
-      for (int batch = 0; batch < kBatches; ++batch) {
-        attention::RowGather<Buffer, 32, Config::kDtype>(buffer, first_row() + 32 * batch)
-            .start(batch ? places.of[batch].in(source, kv_head) : row, channels);
-      }
-    }
-    pipeline.full(use).arrive_after_copies();
-  }
-
-  // A null run, and channels past the head size, become zeros.
-  template <class Buffer>
-  DEVICE static void copy_run(Buffer& buffer, const char* run, int64_t token_stride, int channels) {
-    const int chunk = threadIdx.x % 8;
-    const uint32_t first = ptx::shared_address(&buffer) + Buffer::offset(run_row(), chunk);
-    const char* from = run + 16 * chunk;
-    UNROLL
-    for (int key = 0; key < kRunKeys; ++key, from += token_stride) {
-      UNROLL
-      for (int slab = 0; slab < Buffer::kSlabs; ++slab) {
-        // A run starts at a multiple of eight rows, from where `advance` can go any distance.
-        ptx::copy_async(Buffer::advance(first, key, 8 * slab), from + slab * kSlabRowBytes,
-                        run && slab * kSlabChannels + chunk * kChunkChannels < channels);
-      }
-    }
-  }
-
-  const Problem& problem_;
-  Storage<Config>& storage_;
-  uint32_t use_ = 0;  // of the next keys
-  Places places_;
-};
-
 // For paged caches under 8-bit queries: a warp copies 32 keys as they are, and transposes their values. With
 // 64 keys a step, two warps take the keys and two the values.
 template <class Config>
@@ -313,11 +223,5 @@ class TransposingLoader {
   Storage<Config>& storage_;
   uint32_t use_ = 0;  // of the next keys
 };
-
-template <class Config>
-using LoaderOf = std::conditional_t<
-    Config::kUsesTma, TmaLoader<Config>,
-    std::conditional_t<Config::kTransposesValues, TransposingLoader<Config>,
-                       std::conditional_t<Config::kCopiesRuns, RunLoader<Config>, GatherLoader<Config>>>>;
 
 }  // namespace attngen::prefill::hopper

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "attention/prefill/hopper/relay_loader.cuh"
+#include "attention/prefill/hopper/run_loader.cuh"
 
 namespace attngen::prefill::hopper {
 
@@ -25,7 +26,11 @@ class Producer {
 
  private:
   using QBuffer = typename Storage<Config>::QBuffer;
-  using Loader = std::conditional_t<Config::kRelays, RelayLoader<Config>, LoaderOf<Config>>;
+  using PagedLoader =
+      std::conditional_t<Config::kTransposesValues, TransposingLoader<Config>,
+                         std::conditional_t<Config::kCopiesRuns, RunLoader<Config>, GatherLoader<Config>>>;
+  using Loader = std::conditional_t<Config::kRelays, RelayLoader<Config>,
+                                    std::conditional_t<Config::kUsesTma, TmaLoader<Config>, PagedLoader>>;
   static constexpr int kWarps = Config::kLoadingWarps;
   // A warp of its own finds the next tile while this one is loaded, and neither needs the registers for both.
   static constexpr bool kSchedulesApart = kWarps < 4;
