@@ -19,11 +19,13 @@ prefill:
       ring: [false, true]
       quantized_output: [false, true]
     specialize:
-      - {sm: [80, 86, 87, 89, 90, 103, 120, 121], kv_dtype: same, alibi: false, softcapping: false}
+      - {sm: [80, 86, 87, 89, 103, 120, 121], kv_dtype: same, alibi: false, softcapping: false}
+      - {sm: 90, dtype: bf16, kv_dtype: same, alibi: false, softcapping: false}
+      - {sm: 90, head_dim: [32, 64, 96, 128, 256], kv_dtype: same, alibi: false, softcapping: false}
       - {sm: 100, head_dim: [64, 128], kv_dtype: same, alibi: false, softcapping: false}
       - {sm: 100, head_dim: [256, 192/128], dtype: bf16, kv_dtype: same, alibi: false, softcapping: false}
       - {sm: 90, kv_dtype: same, head_dim: 128, alibi: true, softcapping: false}
-      - {sm: 90, kv_dtype: same, head_dim: 256, alibi: false, softcapping: true}
+      - {sm: 90, dtype: bf16, kv_dtype: same, head_dim: 256, alibi: false, softcapping: true}
   # Masks and biases, and size 512. These kernels also serve smaller sizes and the options above.
   - matrix: &patterns
       dtype: [fp16, bf16]
@@ -38,8 +40,8 @@ prefill:
       distance_bias: [false, true]
       token_sinks: [false, true]
     specialize:
-      - {sm: 90, kv_dtype: same, head_dim: 128, alibi: false, softcapping: false, custom_mask: true}
-      - {sm: 90, kv_dtype: same, head_dim: 512, alibi: false, softcapping: false}
+      - {sm: 90, dtype: bf16, kv_dtype: same, head_dim: 128, alibi: false, softcapping: false, custom_mask: true}
+      - {sm: 90, dtype: bf16, kv_dtype: same, head_dim: 512, alibi: false, softcapping: false}
   # Encoders, such as T5.
   - matrix: {<<: *patterns, head_dim: 64, layout: &unpaged [packed_qkv, contiguous_q_kv, separate_q_k_v]}
     specialize:
@@ -72,7 +74,7 @@ prefill:
       kv_dtype: same
       fast_fp8: [false, true]
     specialize:
-      - {sm: 90, head_dim: [128, 256], alibi: false, softcapping: false}
+      - {sm: 90, head_dim: [64, 128, 256], alibi: false, softcapping: false}
   - matrix: &fp8_patterns
       <<: *patterns
       dtype: fp8
@@ -105,6 +107,7 @@ decode:
     specialize:
       - {sm: 90, head_dim: 128, kv_dtype: same, alibi: false, softcapping: false}
       - {sm: 90, head_dim: 128, kv_dtype: fp8, alibi: false, softcapping: false}
+      - {sm: 90, head_dim: 64, dtype: bf16, kv_dtype: fp8, rows: 16, alibi: false, softcapping: false}
       - {sm: 90, head_dim: 128, dtype: bf16, kv_dtype: nvfp4, rows: 16, alibi: false, softcapping: false}
   - matrix:
       <<: *patterns
