@@ -45,15 +45,15 @@ struct TilePlace {
 // Strips are taken a section at a time, so that its K and V stay in L2. Within a section the last tiles go
 // first: under a causal mask they are the longest. The section that is not full comes first, so that the end
 // is even.
-HOST_DEVICE TilePlace place_in_order(int index, int strips, int tiles, int section) {
-  const int odd_strips = strips % section;
-  int first_strip = 0, width = odd_strips;
+HOST_DEVICE TilePlace place_in_order(uint32_t index, uint32_t strips, uint32_t tiles, uint32_t section) {
+  const uint32_t odd_strips = strips % section;
+  uint32_t first_strip = 0, width = odd_strips;
   if (index >= odd_strips * tiles) {
     width = section;
     first_strip = odd_strips + (index - odd_strips * tiles) / (section * tiles) * section;
   }
   index -= first_strip * tiles;
-  return {first_strip + index % width, tiles - 1 - index / width};
+  return {int(first_strip + index % width), int(tiles - 1 - index / width)};
 }
 
 // The tile with this index among those of the strips. Its scales are yet to be read.
@@ -62,7 +62,7 @@ HOST_DEVICE Tile tile_in_order(const Problem& problem, const Schedule& schedule,
                                int keys_per_step) {
   const int keys = attention::rough_key_count(problem, schedule.packs.quotient(strips.first));
   const int kv_heads =
-      clamp(schedule.cached_keys / keys, 1, schedule.packs_per_kv_head.quotient(strips.count));
+      clamp<int>(uint32_t(schedule.cached_keys) / keys, 1, schedule.packs_per_kv_head.quotient(strips.count));
   const TilePlace place =
       place_in_order(index, strips.count, strips.tiles, kv_heads * schedule.packs_per_kv_head.value);
   int strip = strips.first + place.strip;

@@ -18,7 +18,7 @@ class TileQueue : hopper::TicketCounter<Config::kTileBlocks> {
     hopper::TicketCounter<Config::kTileBlocks>::init();
     cursor_ = first_tile_ = 0;
     checked_ = {~0u >> 1, false};
-    ticket_ = -1;
+    ticket_ = ~(blockIdx.x / Config::kTileBlocks);
   }
 
   DEVICE void take_next(const Problem& problem, const Schedule& schedule, Work<Config>& work) {
@@ -59,7 +59,7 @@ class TileQueue : hopper::TicketCounter<Config::kTileBlocks> {
       // In this order, so that the next kernel may read the agenda without waiting for this one.
       if (!schedule.is_late) ptx::wait_for_previous_kernel();
       ptx::let_next_kernel_start();
-      const int block = blockIdx.x / Config::kTileBlocks;
+      const int block = ~ptx::uniform(ticket_);
       if (!schedule.is_late) return !schedule.agenda || block < schedule.agenda->blocks ? block : INT_MAX;
     }
     if (!schedule.tickets) return dealt_after(ticket_, schedule.blocks);
@@ -211,7 +211,7 @@ class TileQueue : hopper::TicketCounter<Config::kTileBlocks> {
     uint32_t sequence : 31;
     uint32_t has_bad_page : 1;
   } checked_;   // the latest; the portable kernel has only a word to spare
-  int ticket_;  // the producer has no register for it
+  int ticket_;  // the producer has no register for it; at first, the complement of the block's number
 };
 
 }  // namespace attngen::prefill
