@@ -7,5 +7,5 @@ FAMILY = Family(
     name="linear_step",
     template="linear/step/kernel.cu.j2",
     axes=(),
-    backends=(portable(threads=128, blocks_per_sm=3),),
+    backends=(portable(threads=128, blocks_per_sm=2),),
 )
