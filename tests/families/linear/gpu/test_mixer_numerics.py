@@ -123,7 +123,7 @@ def test_raw_gates_far_out(device, backend, mixer, gate):
 
 @pytest.mark.parametrize("lower_bound", [-5.5, -5.6, -20])
 def test_bounded_gates_at_their_bound(device, backend, lower_bound):
-    """Down to -5.5, bf16 takes factors of up to 2 ** 64 within a band. Keys of any length must survive them."""
+    """Down to -5.5, bf16 takes factors of up to 2 ** 64 within a band. Any key must survive them."""
     levels = torch.tensor([-math.inf, -9, 0, math.inf])
     case = MixerCase("kda", heads=(1, len(levels) + 1), dims=(64, 16), gate="bounded", lengths=(140, 6))
     given = case.arguments() | {"lower_bound": lower_bound}
