@@ -115,6 +115,9 @@ decode:
   - matrix: {<<: *patterns, head_dim: 64, key_blocks: [false, true], rows: 16}
   - matrix: {<<: *fp8_cache_ranges, rows: 16}
     specialize: [custom_mask, bias, distance_bias, key_blocks]
+  # MiniMax-M3 over an FP8 cache.
+  - matrix: {dtype: bf16, head_dim: 128, kv_dtype: fp8, layout: q_paged_kv, rows: 16, key_blocks: true}
+    specialize: [alibi, softcapping, chunks, custom_mask, bias, distance_bias, key_blocks]
   - matrix: *fp8
   - matrix: {<<: *fp8_patterns, rows: 16}
   - matrix: *fp8_ranges

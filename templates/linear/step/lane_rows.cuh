@@ -50,7 +50,8 @@ class LaneRows {
       return for_each_in<float4>(home, [](float4& x, const float4& stored) { x = stored; });
     // All loads start before the first is widened.
     for_each_in<float2>(home, [](float4& x, const float2 bits) { x.x = bits.x, x.y = bits.y; });
-    for_each([&](float4& x, int, int) { x = unpack(dtype, bit_cast<uint32_t>(x.x), bit_cast<uint32_t>(x.y)); });
+    for_each(
+        [&](float4& x, int, int) { x = unpack(dtype, bit_cast<uint32_t>(x.x), bit_cast<uint32_t>(x.y)); });
   }
 
   DEVICE void store(const Home& home) {
