@@ -93,6 +93,9 @@ def test_a_key_axis_of_one_is_broadcast(device, backend, queries, name):
 
     def attend(values):
         option = attngen.Mask.from_bool(values > 0) if name == "mask" else values
-        return attngen.attention(q, k, k, return_softmax="lse", backend=backend, **{name: option})
+        # A power of two scales exactly, so it does not matter where the kernel fuses that with the bias.
+        return attngen.attention(
+            q, k, k, scale=1 / 8, return_softmax="lse", backend=backend, **{name: option}
+        )
 
     torch.testing.assert_close(attend(column), attend(column.expand(-1, -1, -1, 200).contiguous()))
