@@ -16,7 +16,7 @@ _HEADLINES = {
     "Odd shapes of both": "Z",
     "FP8 prefill": "F[12]",
     "MLA": "M[1235]",
-    "The indexer's logits": "I[12]",
+    "The indexer's logits": "I[12](-short|-one|-fp4|-page32|-drafts|-256)?$",
 }
 
 
