@@ -117,7 +117,7 @@ decode:
     specialize: [custom_mask, bias, distance_bias, key_blocks]
   # MiniMax-M3 over an FP8 cache.
   - matrix: {dtype: bf16, head_dim: 128, kv_dtype: fp8, layout: q_paged_kv, rows: 16, key_blocks: true}
-    specialize: [alibi, softcapping, chunks, custom_mask, bias, distance_bias, key_blocks]
+    specialize: [alibi, softcapping, chunks, key_ranges, custom_mask, bias, distance_bias, key_blocks]
   - matrix: *fp8
   - matrix: {<<: *fp8_patterns, rows: 16}
   - matrix: *fp8_ranges

@@ -103,6 +103,9 @@ decode:
     specialize:
       - {kv_dtype: [same, fp8], alibi: false, softcapping: false, head_dim: 128}
       - {sm: 90, dtype: bf16, kv_dtype: nvfp4, rows: 16, alibi: false, softcapping: false, head_dim: 128}
+      - {sm: 90, dtype: bf16, kv_dtype: fp8, rows: 16, alibi: false, softcapping: false, head_dim: 64}
+  - matrix: {dtype: bf16, head_dim: 128, kv_dtype: fp8, layout: q_paged_kv, rows: 16, key_blocks: true}
+    specialize: [alibi, softcapping, chunks, key_ranges, custom_mask, bias, distance_bias, key_blocks]
   - matrix: {<<: *fp8_cache_ranges, rows: 16}
     specialize: [custom_mask, bias, distance_bias, key_blocks]
   - matrix: *fp8_ranges

@@ -55,7 +55,8 @@ def test_a_call_launches_and_allocates_what_its_plan_says(case):
     assert kernels == attngen.explain(operation, sm=90, **arguments)
     operation(**arguments)
     log = driver.fake_take_log() or b"\n"
-    assert {name.removesuffix("_combine") for name, *_ in events("launch", log)} == set(kernels)
+    launched = {name.removesuffix("_combine").removesuffix("_sort") for name, *_ in events("launch", log)}
+    assert launched == set(kernels)
     assert events("allocate", log) == ([[str(size)]] if size else [])
 
 

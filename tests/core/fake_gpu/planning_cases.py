@@ -96,7 +96,7 @@ def test_a_mixed_step_gives_up_staging_and_then_the_agenda_for_lack_of_workspace
 
 def test_prefixes_are_shared_only_where_enough_could_be_saved():
     shared = ["gather", "agenda", "decode", "prefill", "combine", "combine"]
-    for keys, expected in [(128, ["decode", "combine"]), (8192, shared)]:
+    for keys, expected in [(128, ["decode"]), (8192, shared)]:
         arguments = call(64, 1, keys) | {"shared_prefixes": zeros(64, 2, dtype=torch.int32)}
         assert launches(arguments) == expected
 

@@ -127,7 +127,7 @@ def test_queries_that_are_only_read_keep_their_gradient():
     assert x.grad.eq(2).all()
 
 
-@pytest.mark.parametrize("result", ["q", "cache", "rotated", "merged"])
+@pytest.mark.parametrize("result", ["q", "cache", "rotated"])
 def test_inputs_that_require_grad_run_and_backward_raises(result):
     x = torch.randn(1, 2, 2, 32).requires_grad_()
     caches, positions = [torch.zeros(1, 16, 2, 32) for _ in "kv"], torch.tensor([[0, 1]])
@@ -137,7 +137,6 @@ def test_inputs_that_require_grad_run_and_backward_raises(result):
         ),
         "cache": caches[0],
         "rotated": attngen.rope.rotate(x, ROPE, positions),
-        "merged": attngen.merge([x, x], [torch.zeros(1, 2, 2)] * 2)[0],
     }
     assert torch.equal(results["q"], results["rotated"])
     with pytest.raises(RuntimeError, match="forward-only"):

@@ -21,7 +21,7 @@ mla_schedule: {matrix: {sm: 86}}
 mla_cache: {matrix: {sm: 90, dtype: bf16}}
 indexer: {matrix: {sm: [86, 90], format: fp4}}
 index_cache: {matrix: {sm: 86}}
-topk: {matrix: {sm: 90}}
+topk: {matrix: {sm: [86, 90]}}
 compress_kv: {matrix: {sm: 86}}
 gapped_gemm: {matrix: {sm: [86, 90]}}
 

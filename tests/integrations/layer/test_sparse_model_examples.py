@@ -147,7 +147,7 @@ def test_the_examples_pass_their_own_checks(device, capsys):
         (v4, v4.Sizes(ratio=0), "gated_norm mla mla_cache"),
         (v4, v4.Sizes(ratio=128), "compress_kv gated_norm mla mla_cache"),
         (v4, v4.Sizes(ratio=4), "append_kv compress_kv gated_norm index_cache indexer mla mla_cache topk"),
-        (m3, m3.Sizes(), "append_kv compress_kv decode gated_norm topk"),
+        (m3, m3.Sizes(), "append_kv compress_kv {lists} gated_norm topk"),
     ],
     ids=["sliding", "heavily compressed", "compressed sparse", "block sparse"],
 )
@@ -155,4 +155,5 @@ def test_the_library_has_kernels_for_a_layer_of_real_size(library_dir, model, si
     layer = model.Layer(sizes, model.random_weights(sizes, torch.bfloat16, "meta"), 2, 65536)
     batch = serving.batch_of(layer.tables, [60000] * 2, [tokens // 2] * 2)
     x = torch.empty(tokens, sizes.hidden, dtype=torch.bfloat16, device="meta")
-    assert {name.split("_sm")[0] for name in attngen.explain(layer, x, batch, sm=90)} == set(families.split())
+    expected = families.format(lists="decode" if tokens == 2 else "query_lists").split()
+    assert {name.split("_sm")[0] for name in attngen.explain(layer, x, batch, sm=90)} == set(expected)

@@ -15,16 +15,17 @@ from sglang.srt.managers.io_struct import EmbeddingReqInput
 from sglang.srt.plugins import load_plugins
 from sglang.srt.server_args import ServerArgs
 from tests.integrations.engines import processes
-from tests.integrations.engines.sglang import adjustments, sparse_parts
+from tests.integrations.engines.sglang import adjustments
 
 load_plugins()
 IS_LOADED_UNASKED = "attngen" in sys.modules
 
 # SGLang's workers are forked from this process or import this module anew, so these hold in them too.
 adjustments.do_without_compiled_packages()
-sparse_parts.adjust()
 
-from tests.integrations.engines.sglang import probe  # noqa: E402
+from tests.integrations.engines.sglang import probe, sparse_parts  # noqa: E402
+
+sparse_parts.adjust()
 
 probe.install()
 
