@@ -99,19 +99,25 @@ class OnlineSoftmax {
   // lane's values lie 32 floats apart. `output` must have been rescaled.
   template <int kSize>
   DEVICE void carry(float (&output)[kSize], volatile float* saved, bool takes, bool leaves, float to_log2) {
-    float factors[2] = {};
-    const auto pass_on = [&](float& value, int index, int half) {
-      if (takes) value = fmaf(saved[32 * index], factors[half], value);
-      if (leaves) saved[32 * index] = value, value = 0;
-    };
-    UNROLL
-    for (int half = 0; half < 2; ++half) {
-      factors[half] = takes ? rescale_factor(saved[32 * half], max_[half], to_log2) : 0;
-      saved[32 * half] = max_[half];
-      pass_on(sum_[half], 2 + half, half);
+    if (takes) {
+      float factors[2];
+      UNROLL
+      for (int half = 0; half < 2; ++half) {
+        factors[half] = rescale_factor(saved[32 * half], max_[half], to_log2);
+        sum_[half] = fmaf(saved[32 * (2 + half)], factors[half], sum_[half]);
+      }
+      UNROLL
+      for (int i = 0; i < kSize; ++i) output[i] = fmaf(saved[32 * (4 + i)], factors[i / 2 % 2], output[i]);
     }
-    UNROLL
-    for (int i = 0; i < kSize; ++i) pass_on(output[i], 4 + i, i / 2 % 2);
+    if (leaves) {
+      UNROLL
+      for (int half = 0; half < 2; ++half) {
+        saved[32 * half] = max_[half];
+        saved[32 * (2 + half)] = sum_[half], sum_[half] = 0;
+      }
+      UNROLL
+      for (int i = 0; i < kSize; ++i) saved[32 * (4 + i)] = output[i], output[i] = 0;
+    }
   }
 
   // Of the weights as `update` gave them.
