@@ -1,5 +1,5 @@
 # Compiles SOURCE for ARCH into CUBIN, with ptxas's report in CUBIN.log and both checksums in CUBIN.sha256.
-# The cubin appears last and whole, so a killed build leaves nothing that looks finished.
+# RELEASE is that of NVCC. The cubin appears last and whole, so a killed build leaves nothing that looks finished.
 #
 # Under gen-kernels, the three files are taken from the store if they are there, and put there if not. A store
 # that is damaged, full, read-only or pruned meanwhile costs a compilation, and never the build.
@@ -51,6 +51,9 @@ endif()
 
 separate_arguments(flags UNIX_COMMAND "${FLAGS}")
 list(PREPEND flags -D__CUDA_RUNTIME_H__ -include prelude.cuh)  # the guard keeps out what that replaces
+if(RELEASE STREQUAL "13.0")
+  list(PREPEND flags -Xcicc=--discard_value_names=1)  # the same cubin, sooner. Other releases may lack the option
+endif()
 if(LAUNCHER)
   list(PREPEND flags -c)  # ccache takes a command without it for a link, and passes it by
 endif()

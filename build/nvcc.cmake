@@ -22,8 +22,10 @@ endfunction()
 # digest of the kernel's sources, and the folder's one of the compiler, so the commands depend on no file.
 function(attngen_add_cubins kernel_list folder_result cubins_result)
   set(folder "${ATTNGEN_CUBIN_DIR}")
+  execute_process(COMMAND "${ATTNGEN_NVCC}" --version OUTPUT_VARIABLE version)
+  string(REGEX MATCH "release ([0-9.]+)" match "${version}")
+  set(release "${CMAKE_MATCH_1}")
   if(NOT folder)
-    execute_process(COMMAND "${ATTNGEN_NVCC}" --version OUTPUT_VARIABLE version)
     string(MD5 compiler "${version} ${ATTNGEN_NVCC_FLAGS}")
     set(folder "${PROJECT_BINARY_DIR}/cubins/${compiler}")
   endif()
@@ -35,7 +37,7 @@ function(attngen_add_cubins kernel_list folder_result cubins_result)
     add_custom_command(OUTPUT "${folder}/${cubin}"
       COMMAND "${CMAKE_COMMAND}" "-DLAUNCHER=${CMAKE_CUDA_COMPILER_LAUNCHER}" "-DNVCC=${ATTNGEN_NVCC}"
         "-DFLAGS=${ATTNGEN_NVCC_FLAGS}" "-DSOURCE=generated/kernels/${name}.cu" "-DARCH=${arch}"
-        "-DCUBIN=${folder}/${cubin}" -P compile_kernel.cmake
+        "-DRELEASE=${release}" "-DCUBIN=${folder}/${cubin}" -P compile_kernel.cmake
       WORKING_DIRECTORY "${PROJECT_SOURCE_DIR}" COMMENT "${name}" VERBATIM)
     list(APPEND cubins "${folder}/${cubin}")
   endforeach()

@@ -62,6 +62,7 @@ def _compile(kernel: Kernel, cubin: Path, sources: Path, tools: Tools, shelf: st
     definitions = {
         "LAUNCHER": os.environ.get("CMAKE_CUDA_COMPILER_LAUNCHER", ""),
         "NVCC": tools.nvcc.path,
+        "RELEASE": ".".join(map(str, tools.nvcc.release)),
         "FLAGS": tools.nvcc_flags,
         "SOURCE": _source_of(cubin),
         "ARCH": kernel.arch,
