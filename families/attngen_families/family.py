@@ -36,6 +36,7 @@ class Backend:
     sms: tuple[int, ...]
     # From a row of the tile table (with dim_qk and dim_v), the compiled axes' values and the loader, to what
     # follows from them: at least threads, shared_bytes and blocks_per_sm, which is cut to those that fit.
+    # Without a table it also gives the tile fields, unless tuning has.
     derive: Callable[[Tiles, Variant], Tiles]
     tile_table: str = ""  # a file of specs/tiles, which a family with a head_dim needs
     tile_fields: tuple[str, ...] = ()
@@ -56,6 +57,7 @@ class Family:
     rules: tuple[Rule, ...] = ()
     # What its launcher reads of a kernel's tiles, beyond `Tiles` in host/kernel.h. Each has its C++ type.
     tile_struct: Mapping[str, str] = field(default_factory=dict)
+    needs: tuple[str, ...] = ()  # the families whose kernels its calls launch too, which tuning must build
     takes_variants: bool = False  # it gains the axis `variant` in a spec that defines some
 
     @property

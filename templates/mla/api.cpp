@@ -9,7 +9,6 @@
 namespace attngen::mla {
 namespace {
 
-constexpr int kDealtRequests = 8;    // for each team; with so many, none is worth splitting
 constexpr int kMostSplitTiles = 80;  // with more, no card has room for two teams
 
 const Kernel& schedule_kernel(Target target) {
@@ -59,13 +58,14 @@ Schedule with_equal_parts(const Schedule& line) {
 }
 
 // Sparse requests count as equals, so their schedule needs no memory.
-Schedule schedule_for(const Problem& problem, int tiles, int blocks) {
+Schedule schedule_for(const Problem& problem, const Kernel& kernel, int tiles, int blocks) {
   const int teams = greater(blocks / tiles, 1);
   Schedule schedule{problem.schedule, 0, problem.requests, teams,
                     /*deals=*/teams == 1 || keeps_requests_whole(problem, tiles)};
   if (!problem.sparse) return schedule;
   schedule.cost = cost_of(KeyCounts{problem.pools[0].room, problem.pools[1].room}.end());
-  schedule.deals |= problem.requests >= kDealtRequests * teams || schedule.stretch() % schedule.cost == 0;
+  schedule.deals |=
+      problem.requests >= tiles_of(kernel).dealt_requests * teams || schedule.stretch() % schedule.cost == 0;
   return schedule.deals ? schedule : with_equal_parts(schedule);
 }
 
@@ -78,7 +78,7 @@ class Launches {
       params_.problem.packs = Packs::of(problem.requests, problem.most_rows(), tiles_of(kernel_).rows);
     params_.plain_keys = problem.has_softcap() ? INT_MAX : kStepKeys;
     params_.tiles = ceil_div(problem.most_rows(), tiles_of(kernel_).rows);
-    params_.schedule = schedule_for(problem, params_.tiles,
+    params_.schedule = schedule_for(problem, kernel_, params_.tiles,
                                     target.multiprocessors * (is_narrow() ? narrow::kBlocksPerSm : 1));
     if (has_packs()) params_.schedule.deals = false;
     if (has_packs() ||

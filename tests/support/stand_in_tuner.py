@@ -21,7 +21,7 @@ def reply(**message):
 
 
 def times(library, earlier, turns):
-    timings = library.removesuffix(" noisy").split(";")
+    timings = library.partition(": ")[0].removesuffix(" noisy").split(";")
     speedups = timings[min(earlier, len(timings) - 1)].split(",")
     jitter = 1.3 if "noisy" in library else 1.001
     return {
@@ -34,22 +34,25 @@ if (folder / "no_card").exists():
     reply(error="torch sees no GPU")
     sys.exit()
 reply(name="Stand-in", sm=sm)
-timed, poisoned = Counter(), False
+timed, poisoned, is_prepared = Counter(), False, False
 for line in sys.stdin:
     request = json.loads(line)
     job, library = request["job"], Path(request["library"]).name
     with (folder / "requests").open("a") as log:
         print(job, request["kernel"], library, file=log)
-    if library == f"{job} hangs":
+    befalls = library.partition(": ")[2] or library  # as in "1.2: check fails"
+    if befalls == f"{job} hangs":
         time.sleep(600)
-    if library == f"{job} crashes":
+    if befalls == f"{job} crashes":
         os.kill(os.getpid(), signal.SIGKILL)
-    poisoned |= library == f"{job} poisons"
-    if poisoned or library == f"{job} fails":
+    poisoned |= befalls == f"{job} poisons"
+    if poisoned or befalls == f"{job} fails":
         reply(fault="illegal access" if poisoned else "out: 3 of 8 wrong", usable=not poisoned)
-    elif job == "check":
+    elif job != "time":
+        is_prepared |= job == "prepare"
         reply(fault=None, usable=True)
     else:
+        assert is_prepared
         reply(
             fault=None, usable=True, times=times(library, timed[request["kernel"], library], request["turns"])
         )

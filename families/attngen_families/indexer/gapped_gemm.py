@@ -8,14 +8,24 @@ from attngen_families.family import Backend, Family
 from attngen_families.operation import Operation
 from attngen_families.parameters import ELEMENT, In, Int, Out, Tensor
 
-_HOPPER_TILES = {"threads": 512, "shared_bytes": 227 * 1024, "blocks_per_sm": 1}
+# templates/indexer/gapped_gemm/hopper_tiles.cuh explains them. No mix of these outgrows shared memory.
+_USUAL = {"b_stages": 5, "pair_stages": 3, "scale_run": 8, "strips": 8}
+_CHOICES = {"b_stages": (3, 4, 5), "pair_stages": (2, 3), "scale_run": (4, 8, 16), "strips": (2, 4, 8, 16)}
+_HOPPER_LAUNCH = {"threads": 512, "shared_bytes": 227 * 1024, "blocks_per_sm": 1}
 
 FAMILY = Family(
     name="gapped_gemm",
     template="indexer/gapped_gemm/kernel.cu.j2",
     axes=(),
     backends=(
-        Backend("hopper", sms=(90,), arch_suffix="a", derive=lambda *_: _HOPPER_TILES),
+        Backend(
+            "hopper",
+            sms=(90,),
+            arch_suffix="a",
+            derive=lambda tuned, _: {**_USUAL, **tuned, **_HOPPER_LAUNCH},
+            tile_fields=tuple(_USUAL),
+            tile_choices=lambda *_: _CHOICES,
+        ),
         portable(threads=256, shared_bytes=64 * 1024),
     ),
 )

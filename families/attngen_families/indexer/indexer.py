@@ -18,7 +18,7 @@ from typing import Annotated
 from attngen_families.axes import Axis, Variant
 from attngen_families.common import ALL_SMS
 from attngen_families.dtypes import BF16, CPU_FP64, FP4, FP8, FP32, INT8, INT32, UINT8
-from attngen_families.family import Backend, Family, Tiles
+from attngen_families.family import Backend, Choices, Family, Tiles
 from attngen_families.indexer.topk import LIST_RULES, BlockSize
 from attngen_families.operation import Operation
 from attngen_families.parameters import ELEMENT, Flag, In, Int, Out, Tensor, excludes, needs
@@ -41,16 +41,27 @@ _PANELS, _PANEL_COLUMNS, _CHANNELS, _STEP_KEYS = 3, 128, 128, 64
 _BOOKKEEPING_BYTES = 2048  # weights and barriers
 
 
-def _hopper_resources(_: Tiles, fixed: Variant) -> Tiles:
+def _hopper_resources(tuned: Tiles, fixed: Variant) -> Tiles:
     is_fp4 = fixed["format"] == "fp4"
     queries = _PANELS * _PANEL_COLUMNS * _CHANNELS * (2 if is_fp4 else 1)  # FP4 is widened to bfloat16
-    key_bytes, key_stages = (_CHANNELS // 2 if is_fp4 else _CHANNELS) + 8, 16  # with room for a scale
+    key_stages, wide_stages = tuned.get("key_stages", 16), tuned.get("wide_stages", 5)
+    beside_keys = 8 * _STEP_KEYS + 16  # a stage's scales and barriers
+    usual = queries + key_stages * (_STEP_KEYS * _CHANNELS // (2 if is_fp4 else 1) + beside_keys)
+    wide = 0 if is_fp4 else 2 * queries + wide_stages * (_STEP_KEYS * 2 * _CHANNELS + beside_keys)
     return {
         "threads": 128 * (_PANELS + 1),
         "key_stages": key_stages,
-        "shared_bytes": queries + key_stages * _STEP_KEYS * key_bytes + _BOOKKEEPING_BYTES,
+        "wide_stages": wide_stages,
+        "shared_bytes": -(-max(usual, wide) // 1024) * 1024 + _BOOKKEEPING_BYTES,
         "blocks_per_sm": 1,
         "uses_tma": True,
+    }
+
+
+def _hopper_choices(_: Tiles, fixed: Variant) -> Choices:
+    return {
+        "key_stages": (4, 8, 12, 16, 20, 24),
+        "wide_stages": (4, 5, 7) if fixed["format"] == "fp8" else (5,),
     }
 
 
@@ -65,7 +76,14 @@ FAMILY = Family(
     tile_struct={"uses_tma": "bool"},
     axes=(FORMAT,),
     backends=(
-        Backend("hopper", sms=(90,), arch_suffix="a", derive=_hopper_resources),
+        Backend(
+            "hopper",
+            sms=(90,),
+            arch_suffix="a",
+            derive=_hopper_resources,
+            tile_fields=("key_stages", "wide_stages"),
+            tile_choices=_hopper_choices,
+        ),
         Backend("portable", sms=ALL_SMS, derive=_portable_resources),
     ),
 )

@@ -10,7 +10,7 @@ from typing import Annotated
 from attngen_families.axes import Axis, Variant
 from attngen_families.common import ALL_SMS, DTYPE, number
 from attngen_families.dtypes import ACTIVATIONS, CPU_FP64, FP32, INDEX, INT32, REAL, like
-from attngen_families.family import Backend, Family, Rule, Tiles
+from attngen_families.family import Backend, Choices, Family, Rule, Tiles
 from attngen_families.linear.linear_batch import BATCH_RULES, TOKENS, LinearBatch
 from attngen_families.operation import Operation
 from attngen_families.parameters import (
@@ -42,9 +42,9 @@ def _shared_bytes(fixed: Variant, stages: int, rows: int) -> int:
     return stages * stage + values + 512
 
 
-def _hopper_resources(_: Tiles, fixed: Variant) -> Tiles:
-    stages = 2 if fixed["key_dim"] == 256 else 3
-    rows = 64 if fixed["mixer"] == "mamba2" else 128
+def _hopper_resources(tuned: Tiles, fixed: Variant) -> Tiles:
+    stages = tuned.get("key_stages", 2 if fixed["key_dim"] == 256 else 3)
+    rows = tuned.get("rows", 64 if fixed["mixer"] == "mamba2" else 128)
     return {
         "rows": rows,
         "key_stages": stages,
@@ -55,13 +55,19 @@ def _hopper_resources(_: Tiles, fixed: Variant) -> Tiles:
     }
 
 
-def _portable_resources(_: Tiles, fixed: Variant) -> Tiles:
+def _hopper_choices(_: Tiles, fixed: Variant) -> Choices:
+    """Mamba-2 has one warpgroup to carry rows, and Gated DeltaNet's inverters would spill beside one."""
+    rows = {"gdn": (128,), "kda": (64, 128), "mamba2": (64,)}[str(fixed["mixer"])]
+    return {"rows": rows, "key_stages": (2, 3, 4)}
+
+
+def _portable_resources(tuned: Tiles, fixed: Variant) -> Tiles:
     return {
         "rows": 64,
         "key_stages": 1,
         "threads": _WARPGROUP,
         "shared_bytes": _shared_bytes(fixed, stages=1, rows=64),
-        "blocks_per_sm": 2,
+        "blocks_per_sm": tuned.get("blocks_per_sm", 2),
         "uses_tma": False,
     }
 
@@ -69,6 +75,7 @@ def _portable_resources(_: Tiles, fixed: Variant) -> Tiles:
 FAMILY = Family(
     name="linear",
     template="linear/chunks/kernel.cu.j2",
+    needs=("linear_step",),
     tile_struct={"rows": "int", "uses_tma": "bool"},
     axes=(
         DTYPE,
@@ -84,8 +91,21 @@ FAMILY = Family(
     ),
     rules=(Rule("only Mamba-2 has keys of over 128 channels", {"mixer": ["gdn", "kda"], "key_dim": [256]}),),
     backends=(
-        Backend("hopper", sms=(90,), arch_suffix="a", derive=_hopper_resources),
-        Backend("portable", sms=ALL_SMS, derive=_portable_resources),
+        Backend(
+            "hopper",
+            sms=(90,),
+            arch_suffix="a",
+            derive=_hopper_resources,
+            tile_fields=("rows", "key_stages"),
+            tile_choices=_hopper_choices,
+        ),
+        Backend(
+            "portable",
+            sms=ALL_SMS,
+            derive=_portable_resources,
+            tile_fields=("blocks_per_sm",),
+            tile_choices=lambda *_: {"blocks_per_sm": (1, 2, 3, 4)},
+        ),
     ),
 )
 

@@ -11,7 +11,7 @@ from attngen_families.axes import Axis, Variant, flag
 from attngen_families.cards import shared_limit
 from attngen_families.common import ALL_SMS, DTYPE, KV_DTYPE, number
 from attngen_families.dtypes import ACTIVATIONS, CPU_FP64, FP8, FP32, INDEX, INT32, UINT8, like
-from attngen_families.family import Backend, Family, Rule, Tiles
+from attngen_families.family import Backend, Choices, Family, Rule, Tiles
 from attngen_families.mla.mla_cache import ALIGNMENT, LAYOUT_RULES, ScalesAfterPage, ScalesAfterRow
 from attngen_families.operation import Operation
 from attngen_families.parameters import ELEMENT, POSITIVE, Flag, In, Int, Out, Real, Tensor, excludes, needs
@@ -22,15 +22,19 @@ _PACKED_RULE = "a packed cache has 512 FP8 channels and 64 of bf16"
 _V4_RULE = "DeepSeek-V4's packed caches have 512 + 0 channels, rounded to bf16"
 _V4 = ["packed_v4", "packed_v41"]
 _CACHE_ALIASES = {alias: value for alias, value in KV_DTYPE.aliases.items() if value in ("same", "fp8")}
+# With so many sparse queries for each team of blocks, none is worth splitting.
+_DEALT_REQUESTS, _DEALING_CHOICES = 8, {"dealt_requests": (2, 8, 32)}
+_FIELDS = ("key_stages", "dealt_requests")
 
 
-def _hopper_resources(_: Tiles, fixed: Variant) -> Tiles:
-    slab, stages = 64 * 128, 3
+def _hopper_resources(tuned: Tiles, fixed: Variant) -> Tiles:
+    slab, stages = 64 * 128, tuned.get("key_stages", 3)
     stage = (number(fixed, "latent_dim") // 64 + 1) * slab  # the last slab holds RoPE channels, then weights
     return {
         "rows": 64,
         "keys": 64,
         "key_stages": stages,
+        "dealt_requests": tuned.get("dealt_requests", _DEALT_REQUESTS),
         "threads": 384,
         "shared_bytes": stages * stage + 5 * 2048 + 1024,  # the queries that no register holds, and notes
         "blocks_per_sm": 1,
@@ -40,15 +44,21 @@ def _hopper_resources(_: Tiles, fixed: Variant) -> Tiles:
     }
 
 
-def _portable_resources(_: Tiles, fixed: Variant) -> Tiles:
+def _hopper_choices(_: Tiles, fixed: Variant) -> Choices:
+    """Quantised keys are copied, widened and multiplied in successive steps, which takes three stages."""
+    return {"key_stages": (2, 3, 4, 5) if fixed["kv_dtype"] == "same" else (3,), **_DEALING_CHOICES}
+
+
+def _portable_resources(tuned: Tiles, fixed: Variant) -> Tiles:
     rows, keys = 32, 32
     stage = keys * 2 * (number(fixed, "latent_dim") + number(fixed, "rope_dim"))
     rest = 4 * rows * keys * 4 + 1024  # four warps' shares of each score, and bookkeeping
-    stages = min((shared_limit(number(fixed, "sm")) - rest) // stage, 4)
+    stages = tuned.get("key_stages", min((shared_limit(number(fixed, "sm")) - rest) // stage, 4))
     return {
         "rows": rows,
         "keys": keys,
         "key_stages": stages,
+        "dealt_requests": tuned.get("dealt_requests", _DEALT_REQUESTS),
         "threads": 256,
         "shared_bytes": stages * stage + rest,
         "blocks_per_sm": 1,
@@ -60,7 +70,14 @@ def _portable_resources(_: Tiles, fixed: Variant) -> Tiles:
 FAMILY = Family(
     name="mla",
     template="mla/kernel.cu.j2",
-    tile_struct={"rows": "int", "uses_tma": "bool", "knows_packs": "bool", "has_narrow": "bool"},
+    needs=("mla_schedule",),
+    tile_struct={
+        "rows": "int",
+        "dealt_requests": "int",
+        "uses_tma": "bool",
+        "knows_packs": "bool",
+        "has_narrow": "bool",
+    },
     axes=(
         DTYPE,
         replace(KV_DTYPE, values=("same", "fp8", "packed", *_V4), aliases=_CACHE_ALIASES),
@@ -80,8 +97,21 @@ FAMILY = Family(
         Rule("DeepSeek-V4's attention is sparse", {"kv_dtype": _V4, "shared_prefixes": [True]}),
     ),
     backends=(
-        Backend("hopper", sms=(90,), arch_suffix="a", derive=_hopper_resources),
-        Backend("portable", sms=ALL_SMS, derive=_portable_resources),
+        Backend(
+            "hopper",
+            sms=(90,),
+            arch_suffix="a",
+            derive=_hopper_resources,
+            tile_fields=_FIELDS,
+            tile_choices=_hopper_choices,
+        ),
+        Backend(
+            "portable",
+            sms=ALL_SMS,
+            derive=_portable_resources,
+            tile_fields=_FIELDS,
+            tile_choices=lambda *_: {"key_stages": (2, 3, 4, 5), **_DEALING_CHOICES},
+        ),
     ),
 )
 

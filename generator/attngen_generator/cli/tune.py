@@ -10,17 +10,17 @@ from attngen_generator.build import tools
 from attngen_generator.cli.options import (
     FOLDER,
     Choice,
+    Words,
     device_option,
     nvcc_option,
     selection_options,
     timeout_option,
 )
 from attngen_generator.console import console, counted
-from attngen_generator.deploy import verify
 from attngen_generator.spec import tuning_table
-from attngen_generator.tune import building
+from attngen_generator.tune import building, trials
 from attngen_generator.tune.outcome import Outcome
-from attngen_generator.tune.trials import Trials, worker_command
+from attngen_generator.tune.trials import worker_command
 
 
 @click.command("tune")
@@ -38,10 +38,13 @@ from attngen_generator.tune.trials import Trials, worker_command
     default=lambda: paths.default_out().with_name("tuning"),
     help="The folder of the candidates. Default: ~/.cache/attngen/tuning.",
 )
+@click.option(
+    "-k", "--kernel", "patterns", multiple=True, metavar="PATTERN", help="Only these, such as '*_lean'."
+)
 @click.option("--candidates", type=click.IntRange(min=1), default=12, help="For each kernel. Default: 12.")
 @click.option("--build-only", is_flag=True, help="Build the candidates, and stop. Needs no GPU.")
-@click.option("--time-only", is_flag=True, help="Check and time the candidates in --out. Needs no compiler.")
-@click.option("-j", "--jobs", type=click.IntRange(min=1), help="Compilers, and up to 4 checks, at once.")
+@click.option("--time-only", is_flag=True, help="Time the candidates in --out. Needs no compiler.")
+@click.option("-j", "--jobs", type=click.IntRange(min=1), help="Compilers at once.")
 @nvcc_option
 @device_option
 @timeout_option
@@ -49,6 +52,7 @@ def tune(
     choice: Choice,
     table_path: Path,
     out: Path,
+    patterns: Words,
     candidates: int,
     build_only: bool,
     time_only: bool,
@@ -60,22 +64,25 @@ def tune(
     """Find faster tiles for this machine's GPU, and write them as a tuning table."""
     if build_only and time_only:
         raise UserError("Give --build-only or --time-only. With neither, both steps run.")
-    if time_only and any(vars(choice).values()):
+    if time_only and (patterns or any(vars(choice).values())):
         raise UserError(
             "--time-only takes the candidates in --out as they are. Choose kernels when building."
         )
-    jobs = jobs or machine.job_count()
     # What could stop the second step is found before the first, which may take long.
     command = [] if build_only else worker_command(f"cuda:{device}")
     earlier = {} if build_only else _earlier_rows(table_path)
     if not time_only:
-        plan = building.tunable_part(choice.plan())
-        building.build(plan, candidates, out, tools.find(nvcc, plan.sms), jobs)
+        plan, subjects = building.tunable_part(choice.plan(), patterns)
+        building.build(
+            plan, subjects, candidates, out, tools.find(nvcc, plan.sms), jobs or machine.job_count()
+        )
     if not build_only:
-        _time(Trials(out, command, timeout), min(jobs, verify.USUAL_JOBS), earlier, table_path)
+        _time(out, command, timeout, earlier, table_path)
 
 
-def _time(trials: Trials, jobs: int, rows: dict[str, tuning_table.Row], path: Path) -> None:
+def _time(
+    out: Path, command: list[str], seconds: float, rows: dict[str, tuning_table.Row], path: Path
+) -> None:
     outcomes: list[Outcome] = []
 
     def record(outcome: Outcome) -> None:
@@ -85,7 +92,7 @@ def _time(trials: Trials, jobs: int, rows: dict[str, tuning_table.Row], path: Pa
         tuning_table.write(rows, path)  # after each kernel, so that an interrupted run keeps its winners
         click.echo(outcome)
 
-    trials.run(jobs, record)
+    trials.run(out, command, seconds, record)
     winners = sum(outcome.winner is not None for outcome in outcomes)
     console.print(f"Found faster tiles for {winners} of {counted(len(outcomes), 'kernel')}.")
     if rows:

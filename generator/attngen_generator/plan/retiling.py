@@ -1,6 +1,6 @@
 """Gives the kernels of a plan other tiles. Their names and the calls that they get stay the same."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Set
 from dataclasses import replace
 
 from attngen_families.axes import Value
@@ -23,6 +23,16 @@ def with_kernels(plan: Plan, kernels: Iterable[Kernel]) -> Plan:
         return replace(part, reached=reached, can_serve=can_serve)
 
     return replace(plan, families=tuple(map(changed, plan.families)))
+
+
+def with_only(plan: Plan, kernels: Set[Kernel]) -> Plan:
+    """Each still gets the calls that it got."""
+
+    def narrowed(part: FamilyPlan) -> FamilyPlan:
+        reached = {kernel: region for kernel, region in part.reached.items() if kernel in kernels}
+        return replace(part, reached=reached, can_serve={k: part.can_serve[k] & kernels for k in reached})
+
+    return replace(plan, families=tuple(part for part in map(narrowed, plan.families) if part.reached))
 
 
 def with_tiles_of(plan: Plan, sm: Value) -> Plan:

@@ -1,14 +1,14 @@
 """The build step of tuning. Library n holds the nth candidate of every kernel."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from attngen_families.errors import UserError
+from attngen_families.errors import UserError, quote
 from attngen_generator import files
 from attngen_generator.build import builder, output
 from attngen_generator.build.tools import Tools
@@ -17,7 +17,7 @@ from attngen_generator.plan import tiles
 from attngen_generator.plan.kernel import Kernel
 from attngen_generator.plan.manifest import load_manifest
 from attngen_generator.plan.planner import Plan
-from attngen_generator.plan.retiling import with_kernels
+from attngen_generator.plan.retiling import with_kernels, with_only
 from attngen_generator.tune import search, study
 from attngen_generator.tune.screening import abreast, screen
 from attngen_generator.tune.study import Candidate, Study, Subject
@@ -25,20 +25,27 @@ from attngen_generator.tune.study import Candidate, Study, Subject
 _MARKER = "made-by-gen-kernels-tune"
 
 
-def tunable_part(plan: Plan) -> Plan:
-    plan = replace(plan, families=tuple(p for p in plan.families if any(map(tiles.choices_of, p.reached))))
-    if not plan.kernels:
+def tunable_part(plan: Plan, patterns: Sequence[str]) -> tuple[Plan, list[Kernel]]:
+    """The kernels to tune, after a plan of those and of the others that their calls launch."""
+    subjects = list(filter(tiles.choices_of, plan.kernels))
+    if not subjects:
         raise UserError(
             "None of these kernels has tiles to tune. Include a family such as prefill or decode."
         )
-    if len(plan.sms) > 1:
-        raise UserError(
-            f"Tuning is for one card at a time. Give --sm one of: {', '.join(map(str, plan.sms))}."
-        )
-    return plan
+    for pattern in patterns:
+        if not any(fnmatchcase(kernel.name, pattern) for kernel in subjects):
+            raise UserError(f"--kernel {quote(pattern)} matches no kernel that has tiles to tune.")
+    subjects = [k for k in subjects if any(fnmatchcase(k.name, pattern) for pattern in patterns or "*")]
+    if len(sms := sorted({kernel.sm for kernel in subjects})) > 1:
+        raise UserError(f"Tuning is for one card at a time. Give --sm one of: {', '.join(map(str, sms))}.")
+    needers = {need: kernel.family.name for kernel in subjects for need in kernel.family.needs}
+    needed = [kernel for kernel in plan.kernels if kernel.family.name in needers and kernel.sm in sms]
+    for name in needers.keys() - {kernel.family.name for kernel in needed}:
+        raise UserError(f"Calls of {needers[name]} also need the family {name}. Include it.")
+    return with_only(plan, {*subjects, *needed}), subjects
 
 
-def build(plan: Plan, count: int, out: Path, tools: Tools, jobs: int) -> None:
+def build(plan: Plan, subjects: Sequence[Kernel], count: int, out: Path, tools: Tools, jobs: int) -> None:
     output.refuse_unfit_path(out)
     if any(out.glob("*")) and not (out / _MARKER).exists():
         raise UserError(f"{out} was not made by gen-kernels tune. Give --out an empty folder.")
@@ -47,16 +54,18 @@ def build(plan: Plan, count: int, out: Path, tools: Tools, jobs: int) -> None:
     (out / _MARKER).touch()
     try:
         with FileLock(out / "lock", blocking=False):
-            _build_study(plan, count, out.resolve(), tools, jobs)
+            alternatives = {kernel: search.alternatives(kernel, count) for kernel in subjects}
+            _build_study(plan, alternatives, out.resolve(), tools, jobs)
     except Timeout:
         raise UserError(
             f"Another gen-kernels tune is building in {out}. Give --out another folder."
         ) from None
 
 
-def _build_study(plan: Plan, count: int, out: Path, tools: Tools, jobs: int) -> None:
+def _build_study(
+    plan: Plan, alternatives: Mapping[Kernel, list[Kernel]], out: Path, tools: Tools, jobs: int
+) -> None:
     incumbents = _build_library(plan, out, tools, jobs)  # first, as its faults are no candidate's
-    alternatives = {kernel: search.alternatives(kernel, count) for kernel in plan.kernels}
     faults = screen(plan, list(alternatives.values()), out / "work", tools, jobs)
     libraries: dict[Kernel, str] = {}
     for kernels in abreast([[k for k in others if not faults[k]] for others in alternatives.values()]):
@@ -75,7 +84,7 @@ def _build_study(plan: Plan, count: int, out: Path, tools: Tools, jobs: int) -> 
         )
         for part in plan.families
         for kernel, reached in part.reached.items()
-        if tiles.choices_of(kernel)
+        if kernel in alternatives
     ]
     built = Study(plan.sms[0], subjects)
     study.write(built, out)

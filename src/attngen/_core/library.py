@@ -54,9 +54,13 @@ def folder() -> Path:
 
 @functools.cache
 def load() -> Binding:
+    return _open(folder())
+
+
+@functools.cache
+def _open(library: Path) -> Binding:
     import tvm_ffi  # here, because it is slow to import and the CPU path has no use for it
 
-    library = folder()
     miss = PrebuiltNoKernelError if is_prebuilt(library) else NoKernelError
     tvm_ffi.register_error("attngen.NoKernelError", miss)
     tvm_ffi.register_error("attngen.Reported", Reported)
@@ -88,6 +92,12 @@ def forget_on_reload(forget: Callable[[], object]) -> None:
 
 def reload() -> None:
     """Makes the next call look for the library anew."""
+    _open.cache_clear()
+    switch()
+
+
+def switch() -> None:
+    """As `reload`, but a folder that has been opened before is taken to be unchanged."""
     for forget in (load.cache_clear, function.cache_clear, built_families.cache_clear, *_caches):
         forget()
 

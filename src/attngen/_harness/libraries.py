@@ -5,14 +5,14 @@ import json
 import os
 from pathlib import Path
 
-from attngen._core.library import reload
+from attngen._core.library import switch
 from attngen._core.verifying.verdicts import Kernel
 
 
 def use(library: str, name: str) -> Kernel:
-    """Sends attention calls to the library from now on, and returns its entry for this kernel."""
+    """Sends all calls to the library from now on, and returns its entry for this kernel."""
     os.environ["ATTNGEN_LIBRARY"] = library
-    reload()
+    switch()
     return _kernels(library)[name]
 
 

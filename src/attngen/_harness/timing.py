@@ -1,15 +1,17 @@
 """Times a candidate and the incumbent in turn, as replays of CUDA graphs over the same tensors."""
 
+import functools
+from importlib import import_module
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from attngen._core.verifying.verdicts import Mismatch
-from attngen._families.attention import workloads
-from attngen._families.attention.cases.backward.calls import BackwardCall
-from attngen._families.attention.cases.calls import Call
+from attngen._core.planning import explain
+from attngen._core.verifying.verdicts import Kernel, Mismatch
+from attngen._core.verifying.workloads import Kind, Workload
 from attngen._harness import libraries
+from attngen_families.registry import families
 
 _CACHE_MULTIPLE = 2  # of L2, read to leave none of a call's data there
 _MOST_DIFFERENCE = 0.1  # between two results, each of which may be 5% off in FP8
@@ -19,22 +21,31 @@ Times = dict[str, list[tuple[float, float]]]
 
 class _Captured(NamedTuple):
     graph: torch.cuda.CUDAGraph
-    workspace: Tensor
-    result: Tensor
+    results: list[Tensor]
+
+
+def workloads_for(kernel: Kernel, kinds: list[Kind], device: torch.device) -> dict[str, Workload]:
+    """Those of its family that the library in use gives to this kernel."""
+    module = import_module(f"attngen._families.{families()[kernel['family']].folder}.workloads")
+    sm = None if device.type == "cuda" else kernel["sm"]
+    return {
+        label: workload
+        for label, workload in module.workloads(kernel, kinds, device)
+        if kernel["name"] in explain(workload.call.func, *workload.call.args, sm=sm, **workload.call.keywords)
+    }
 
 
 class Contest:
     """One kernel's workloads, and the incumbent's graphs of them."""
 
-    def __init__(self, name: str, incumbent: str, kinds: list[workloads.Kind], device: torch.device) -> None:
+    def __init__(self, name: str, incumbent: str, kinds: list[Kind], device: torch.device) -> None:
         self.name = name
-        kernel = libraries.use(incumbent, name)
-        make = BackwardCall if kernel["family"] == "backward" else Call
-        calls = {label: make(case, device) for label, case in workloads.cases(kernel, kinds)}
-        self._calls = {label: call for label, call in calls.items() if name in call.explain()}
-        if not self._calls:
+        torch.manual_seed(0)
+        self._workloads = workloads_for(libraries.use(incumbent, name), kinds, device)
+        if not self._workloads:
             raise Mismatch("none of the workloads gets this kernel")
-        self._incumbents = {label: _capture(call) for label, call in self._calls.items()}
+        self._pool = torch.cuda.graph_pool_handle()  # no two graphs run at once, and none keeps a result
+        self._incumbents = {label: self._capture(workload) for label, workload in self._workloads.items()}
         cache_bytes = torch.cuda.get_device_properties(device).L2_cache_size
         self._flush = torch.zeros(_CACHE_MULTIPLE * cache_bytes // 4, device=device)
 
@@ -42,12 +53,25 @@ class Contest:
         """For each workload and turn, the microseconds of the incumbent and of the candidate."""
         libraries.use(library, self.name)
         times = {}
-        for label, call in self._calls.items():
-            old, new = self._incumbents[label], _capture(call)
-            if not (new.result - old.result).norm() <= _MOST_DIFFERENCE * old.result.norm():
-                raise Mismatch(f"differs from the incumbent on {call.case}")
+        for label, workload in self._workloads.items():
+            old, new = self._incumbents[label], self._capture(workload)
+            for right, found in zip(old.results, new.results, strict=True):
+                if not (found - right).norm() <= _MOST_DIFFERENCE * right.norm():
+                    raise Mismatch(f"differs from the incumbent on the workload '{label}'")
             times[label] = self._in_turn(old.graph, new.graph, turns)
         return times
+
+    def _capture(self, workload: Workload) -> _Captured:
+        results = workload.results()  # which also loads the kernel
+        graph = torch.cuda.CUDAGraph()
+        torch.cuda.synchronize()
+        with torch.cuda.stream(_capturing_stream()):  # torch.cuda.graph would also free all cached memory
+            graph.capture_begin(self._pool)
+            try:
+                workload.call()
+            finally:
+                graph.capture_end()
+        return _Captured(graph, results)
 
     def _in_turn(
         self, old: torch.cuda.CUDAGraph, new: torch.cuda.CUDAGraph, turns: int
@@ -68,11 +92,6 @@ class Contest:
         return start, end
 
 
-def _capture(call: Call) -> _Captured:
-    workspace = torch.empty(max(call.workspace_size(), 1), dtype=torch.uint8, device=call.device)
-    result = call.run(workspace=workspace)[0].to(torch.float32, copy=True)  # which also loads the kernel
-    operation, arguments, options = call.bind(workspace=workspace)
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        operation(*arguments, **options)
-    return _Captured(graph, workspace, result)
+@functools.cache
+def _capturing_stream() -> torch.cuda.Stream:
+    return torch.cuda.Stream()  # type: ignore[no-untyped-call]

@@ -1,7 +1,8 @@
 """A process of `gen-kernels tune`. It replies as that of `gen-kernels verify` does.
 
 Each line of its input is JSON, with a `job`, a `kernel` and the folder of a `library`. The job "check"
-verifies the kernel. "time" also takes `incumbent`, `calls` and `turns`, and its reply has the `times`.
+verifies the kernel. "prepare" runs the library's kernel on workloads like `calls`. "time" then sets that of
+another library against it for so many `turns`, and its reply has the `times`.
 """
 
 import json
@@ -23,14 +24,17 @@ class _Jobs:
         self._contest: Contest | None = None
 
     def do(self, request: dict[str, Any]) -> Reply | None:
-        name = request["kernel"]
+        name, library = request["kernel"], request["library"]
+        if request["job"] == "time":
+            assert self._contest and self._contest.name == name
+            return {"times": self._contest.against(library, request["turns"])}
         if request["job"] == "check":
-            verify_kernel(libraries.use(request["library"], name), self._device)
-            return None
-        if not self._contest or self._contest.name != name:
+            verify_kernel(libraries.use(library, name), self._device)
+        else:
             self._contest = None  # which frees its memory for the next
-            self._contest = Contest(name, request["incumbent"], request["calls"], self._device)
-        return {"times": self._contest.against(request["library"], request["turns"])}
+            torch.cuda.empty_cache()  # graphs' pools go back to the card only so
+            self._contest = Contest(name, library, request["calls"], self._device)
+        return None
 
 
 def serve(device: torch.device) -> None:

@@ -7,18 +7,19 @@
 
 namespace attngen::gapped_gemm::hopper {
 
-constexpr int kStagesOfA = kHeldBlocks, kStagesOfB = 5;  // each holds one k-block of a tile
+constexpr int kStagesOfA = kHeldBlocks;
 constexpr int kConsumerWarps = kConsumers * 4;
 constexpr int kProducerRegisters = 32, kConsumerRegisters = 160;  // of the 4 * 128 that the block starts with
 
+template <class Config>
 struct Storage {
   alignas(1024) unsigned char a[kStagesOfA][kTileRows * kBlock];
-  unsigned char b[kStagesOfB][kBlock * kBlock];
+  unsigned char b[Config::kStagesOfB][kBlock * kBlock];
   Staging staging[kConsumerWarps];
-  float b_scales[kStagesOfB][kBlock];
+  float b_scales[Config::kStagesOfB][kBlock];
   // Full: the copy's bytes, and for B each producer lane's scales. Empty: one lane of each consumer warp.
   ptx::Pipeline<kStagesOfA> a_pipeline;
-  ptx::Pipeline<kStagesOfB> b_pipeline;
+  ptx::Pipeline<Config::kStagesOfB> b_pipeline;
 };
 
 struct Tile {
@@ -51,7 +52,8 @@ DEVICE void fetch_scales(const Problem& problem, int column, int k_block, float 
   }
 }
 
-DEVICE void produce(const Params& params, Storage& storage) {
+template <class Config>
+DEVICE void produce(const Params& params, Storage<Config>& storage) {
   uint32_t a_use = 0, b_use = 0;
   for_each_tile(params, [&](Tile tile) {
     NO_UNROLL
@@ -81,7 +83,8 @@ DEVICE void produce(const Params& params, Storage& storage) {
   ptx::wait_for_copies<0>();
 }
 
-DEVICE void consume(const Params& params, Storage& storage, int warp) {
+template <class Config>
+DEVICE void consume(const Params& params, Storage<Config>& storage, int warp) {
   const Problem& problem = params.problem;
   uint32_t first_a_use = 0, b_use = 0;
   float product[kBlock / 2];
@@ -122,8 +125,9 @@ DEVICE void consume(const Params& params, Storage& storage, int warp) {
   ptx::wait_for_store_sources();
 }
 
+template <class Config>
 DEVICE void run(const Params& params) {
-  auto& storage = ptx::shared_storage<Storage>();
+  auto& storage = ptx::shared_storage<Storage<Config>>();
   if (threadIdx.x == 0) {
     ptx::prefetch_tensor_map(params.a);
     ptx::prefetch_tensor_map(params.b);

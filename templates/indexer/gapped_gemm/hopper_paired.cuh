@@ -12,9 +12,7 @@
 
 namespace attngen::gapped_gemm::hopper::paired {
 
-constexpr int kStages = 3;  // each holds one k-block
-constexpr int kRunBlocks = 8,
-              kRuns = 2;  // scales come for a run of k-blocks, as a row's are often neighbours
+constexpr int kRuns = 2;  // of scales, in shared memory
 constexpr int kConsumerWarps = kConsumers * 4;
 constexpr int kProducerRegisters = 40, kConsumerRegisters = 232;  // of the 3 * 168 that the block starts with
 
@@ -22,31 +20,33 @@ struct alignas(8) Scales {
   float a[kBlock], b[kBlocks], padding[2];  // which spreads a run over the banks
 };
 
+template <class Config>
 struct Storage {
-  alignas(1024) Fp8Tile a[kStages];
-  Fp8Tile b[kStages][kBlocks];
+  alignas(1024) Fp8Tile a[Config::kPairStages];
+  Fp8Tile b[Config::kPairStages][kBlocks];
   Staging staging[kConsumerWarps][kBlocks];
-  Scales scales[kRuns][kRunBlocks];
+  Scales scales[kRuns][Config::kRunBlocks];
   // Full: the bytes of both blocks' copies. Empty: each consumer warp of both blocks.
-  ptx::Pipeline<kStages> tiles;
+  ptx::Pipeline<Config::kPairStages> tiles;
   // Full: each lane of the producer. Empty: each consumer warp.
   ptx::Pipeline<kRuns> runs;
 };
 
 // Gives this block's first row and column of each of the pair's squares.
-template <class Visit>
+template <class Config, class Visit>
 DEVICE void for_each_square(const Params& params, Visit visit) {
   NO_UNROLL
   for (int index = blockIdx.x / kBlocks; index < params.squares.count(); index += gridDim.x / kBlocks) {
-    const Squares::Corner corner = params.squares.at(index);
+    const Squares::Corner corner = params.squares.at<Config::kStrips>(index);
     visit(corner.row + ptx::block_rank() * kBlock, corner.column);
   }
 }
 
-DEVICE void produce_tiles(const Params& params, Storage& storage) {
+template <class Config>
+DEVICE void produce_tiles(const Params& params, Storage<Config>& storage) {
   const int rank = ptx::block_rank();
   uint32_t use = 0;
-  for_each_square(params, [&](int row, int column) {
+  for_each_square<Config>(params, [&](int row, int column) {
     NO_UNROLL
     for (int k_block = 0; k_block < params.problem.blocks; ++k_block, ++use) {
       const int stage = storage.tiles.stage(use);
@@ -63,21 +63,22 @@ DEVICE void produce_tiles(const Params& params, Storage& storage) {
 }
 
 // Each lane keeps to one k-block of a run.
-DEVICE void produce_scales(const Params& params, Storage& storage) {
+template <class Config>
+DEVICE void produce_scales(const Params& params, Storage<Config>& storage) {
   const Problem& problem = params.problem;
   const auto fetch = [](float& scale, const float* source) {
     ptx::copy_word_async(ptx::shared_address(&scale), source, sizeof(float));
   };
-  const int place = ptx::lane() % kRunBlocks, first = ptx::lane() / kRunBlocks;
+  const int place = ptx::lane() % Config::kRunBlocks, first = ptx::lane() / Config::kRunBlocks;
   uint32_t run = 0;
-  for_each_square(params, [&](int row, int column) {
+  for_each_square<Config>(params, [&](int row, int column) {
     NO_UNROLL
-    for (int first_block = 0; first_block < problem.blocks; first_block += kRunBlocks, ++run) {
+    for (int first_block = 0; first_block < problem.blocks; first_block += Config::kRunBlocks, ++run) {
       const int k_block = lesser(first_block + place, problem.blocks - 1);
       Scales& scales = storage.scales[storage.runs.stage(run)][place];
       storage.runs.wait_empty(run);
 #pragma unroll 2
-      for (int i = first; i < kBlock; i += 32 / kRunBlocks)
+      for (int i = first; i < kBlock; i += 32 / Config::kRunBlocks)
         fetch(scales.a[i], problem.a.scale(lesser(row + i, problem.a.rows - 1), k_block));
       if (first < kBlocks)
         fetch(scales.b[first],
@@ -88,7 +89,8 @@ DEVICE void produce_scales(const Params& params, Storage& storage) {
   ptx::drain_copies();
 }
 
-DEVICE void consume(const Params& params, Storage& storage, int warp) {
+template <class Config>
+DEVICE void consume(const Params& params, Storage<Config>& storage, int warp) {
   const int blocks = params.problem.blocks, lane = ptx::lane(), band = warp * kBandRows;
   Accumulator<kBlock> sums[kBlocks];
   float product[kBlock / 2];
@@ -107,7 +109,7 @@ DEVICE void consume(const Params& params, Storage& storage, int warp) {
       storage.runs.wait_full(run);
       storage.tiles.wait_full(use);
     }
-    const Scales& scales = storage.scales[storage.runs.stage(run)][k_block % kRunBlocks];
+    const Scales& scales = storage.scales[storage.runs.stage(run)][k_block % Config::kRunBlocks];
     const float2 rows = {scales.a[band + lane / 4], scales.a[band + lane / 4 + 8]};
     const float halves[] = {scales.b[0], scales.b[1]};
     const Fp8Rows a(ptx::shared_address(&storage.a[stage]) + warp / 4 * kConsumerRows * kBlock);
@@ -119,7 +121,7 @@ DEVICE void consume(const Params& params, Storage& storage, int warp) {
         if (is_first && use > 0) store_half(1);
         if (is_first) sums[0] = sums[1] = {};
       } else {
-        if (is_last || (k_block + 1) % kRunBlocks == 0) {
+        if (is_last || (k_block + 1) % Config::kRunBlocks == 0) {
           storage.runs.empty(run++).arrive_as_warp();
           if (!is_last) storage.runs.wait_full(run);
         }
@@ -135,10 +137,10 @@ DEVICE void consume(const Params& params, Storage& storage, int warp) {
     ++use;
   };
 
-  for_each_square(params, [&](int row, int column) {
+  for_each_square<Config>(params, [&](int row, int column) {
     step(0, /*is_first=*/true, /*is_last=*/false);
     finished = {row, column};
-#pragma unroll kStages
+#pragma unroll Config::kPairStages
     for (int k_block = 1; k_block < blocks - 1; ++k_block) step(k_block, false, false);
     step(blocks - 1, false, true);
   });
@@ -146,8 +148,9 @@ DEVICE void consume(const Params& params, Storage& storage, int warp) {
   ptx::wait_for_store_sources();
 }
 
+template <class Config>
 DEVICE void run(const Params& params) {
-  auto& storage = ptx::shared_storage<Storage>();
+  auto& storage = ptx::shared_storage<Storage<Config>>();
   if (threadIdx.x == 0) {
     ptx::prefetch_tensor_map(params.a);
     ptx::prefetch_tensor_map(params.b);

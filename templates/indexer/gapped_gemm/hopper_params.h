@@ -40,8 +40,6 @@ constexpr int kSide = kBlocks * kBlock;  // of a pair's square of D
 
 // The squares are counted down the columns of a few strips, so those that run together share A and B in L2.
 struct Squares {
-  static constexpr int kStrips = 8;
-
   struct Corner {
     int row, column;
   };
@@ -53,6 +51,7 @@ struct Squares {
   }
 
   HOST_DEVICE constexpr int count() const { return down * across; }
+  template <int kStrips>
   HOST_DEVICE constexpr Corner at(int index) const {
     const int first_strip = index / (kStrips * across) * kStrips, rest = index - first_strip * across;
     const int strips = lesser(kStrips, down - first_strip);

@@ -9,6 +9,15 @@
 
 namespace attngen::gapped_gemm::hopper {
 
+template <class Spec>
+struct Config {
+  // A stage holds one k-block of a tile: of B in a lone block, and of both operands in a pair.
+  static constexpr int kStagesOfB = Spec::b_stages, kPairStages = Spec::pair_stages;
+  // A pair's scales come for a run of so many k-blocks, as a row's are often neighbours.
+  static constexpr int kRunBlocks = Spec::scale_run;
+  static constexpr int kStrips = Spec::strips;  // see Squares
+};
+
 using Staging = SwizzledTile<kStoreRows, kBlock>;  // a band of D on its way out
 using Fp8Tile = SwizzledTile<kBlock, kBlock / 2>;  // a tile counts 16-bit channels
 using Fp8Rows = warpgroup::Operand<Fp8Tile>;

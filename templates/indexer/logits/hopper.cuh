@@ -17,7 +17,7 @@ struct Config {
   static constexpr IndexFormat kFormat = Spec::format;  // of Q and K
   static constexpr int kChannels = kHeadChannels;
   // Steps of keys in shared memory. Wide queries leave room for fewer.
-  static constexpr int kKeyStages = kChannels == kUsualChannels ? Spec::key_stages : 5;
+  static constexpr int kKeyStages = kChannels == kUsualChannels ? Spec::key_stages : Spec::wide_stages;
 };
 
 constexpr int kFillingWarps = 3, kConsumerWarps = kPanels * kPanelThreads / 32;

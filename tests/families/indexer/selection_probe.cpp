@@ -41,7 +41,7 @@ extern "C" int squares(int rows, int columns, int depth, int blocks, int* visits
   using namespace gapped_gemm::hopper::paired;
   const Squares squares = Squares::of(rows, columns);
   for (int index = 0; index < squares.count(); ++index)
-    ++visits[squares.at(index).row / kSide * squares.across + squares.at(index).column / kSide];
+    ++visits[squares.at<8>(index).row / kSide * squares.across + squares.at<8>(index).column / kSide];
   gapped_gemm::Problem problem{};
   problem.a.rows = rows, problem.b.rows = columns, problem.blocks = ceil_div(depth, gapped_gemm::kBlock);
   return is_faster(problem, blocks);

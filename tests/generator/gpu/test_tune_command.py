@@ -33,7 +33,7 @@ def test_tune_replaces_poor_tiles(cuda, tmp_path):
 
     gen_kernels("tune", "--build-only", "--spec", spec, "--sm", sm, "--candidates", 2, "--out", out)
     shutil.rmtree(out / "work")
-    report = gen_kernels("tune", "--time-only", "--out", out, "--table", table, "-j", 1)
+    report = gen_kernels("tune", "--time-only", "--out", out, "--table", table)
     assert "dropped" not in report, report
     win = re.search(r"WINS .*} +([\d.]+)x", report)
     assert win and float(win[1]) > 1.3, report

@@ -134,8 +134,9 @@ def test_tiles_that_cannot_be_borrowed_are_refused(options, message):
 
 def test_an_h100_verifies_every_set_of_tiles():
     def tile_sets(kernels):
-        """Whether a kernel splits keys follows from its variant, and changes no size."""
-        return {(k.family.name, tuning_table.spelled({**k.tiles, "splits_keys": 0})) for k in kernels}
+        """Whether a kernel splits keys, and the bounds on linear_step's registers, change no size."""
+        alike = dict.fromkeys(("splits_keys", "draft_blocks", "ragged_blocks"), 0)
+        return {(k.family.name, tuning_table.spelled({**k.tiles, **alike})) for k in kernels}
 
     borrowed = [kernel for sm, spec in SPECS.items() for kernel in portable_kernels(90, spec, sm)]
     verified = tile_sets([*portable_kernels(90), *borrowed])

@@ -13,7 +13,7 @@ from attngen_generator.plan import tiles
 from attngen_generator.plan.selection import plan_for
 from attngen_generator.render import sources
 from attngen_generator.spec import tuning_table
-from attngen_generator.tune import search
+from attngen_generator.tune import building, search
 
 SPEC = """version: 1
 prefill: {matrix: {dtype: bf16, head_dim: 128, alibi: [false, true]}, specialize: {alibi: false}}
@@ -114,6 +114,36 @@ def test_every_attention_kernel_has_distinct_candidates_that_fit(sm):
         assert all(k.name == kernel.name and k.tiles["shared_bytes"] <= shared_limit(sm) for k in others)
 
 
+@pytest.mark.parametrize("backend", ["hopper", "portable"])
+def test_every_field_reaches_the_kernel_or_its_launcher_and_is_on_the_page(backend):
+    render = sources._Renderer(sources._templates()).kernel
+    kernels = plan_for("training", ["90"], ["dtype=bf16", "head_dim=128"], [backend]).kernels
+    varied = set()
+    for kernel in (k for k in kernels if k.family.folder != "attention" or not k.pinned):
+        own = tiles.fields_of(kernel)
+        for field, values in tiles.choices_of(kernel).items():
+            assert f"`{field}`" in PAGE
+            for value in set(values) - {own[field]}:
+                other = tiles.with_fields(kernel, {**own, field: value})
+                if other.tiles[field] == value:  # or else there is no room for so many blocks
+                    assert field in kernel.family.tile_struct or render(other) != render(kernel)
+                    varied.add(kernel.family.name)
+    everywhere = {"prefill", "decode", "backward", "mla", "linear", "linear_step"}
+    assert varied >= everywhere | ({"indexer", "gapped_gemm"} if backend == "hopper" else set())
+
+
+def test_patterns_choose_kernels_which_keep_their_calls_and_the_families_that_they_need():
+    whole = plan_for("default", ["90"], ["family=mla,mla_schedule,linear,linear_step,merge"], [])
+    part, subjects = building.tunable_part(whole, ["*_packed_v4_*", "linear*bf16_gdn*"])
+    assert sorted(kernel.family.name for kernel in subjects) == ["linear", "mla"]
+    assert {kernel.family.name for kernel in set(part.kernels) - set(subjects)} == {
+        "mla_schedule",
+        "linear_step",
+    }
+    reached = {kernel: region for family in whole.families for kernel, region in family.reached.items()}
+    assert all(family.reached.items() <= reached.items() for family in part.families)
+
+
 def test_a_tuned_kernel_meets_the_shipped_tiles_again(plan, tmp_path):
     tuning_table.write(decode_row(1), tmp_path / "t.yaml")
     shipped, neighbour = search.alternatives(named(plan("tuning: t.yaml"), DECODE), 2)
@@ -129,10 +159,15 @@ def test_a_general_kernel_is_timed_on_the_calls_that_are_left_to_it(plan):
 
 @pytest.mark.parametrize(
     ("options", "message"),
-    [("--sm 90 100", "one card at a time"), ("--sm 90 --only family=merge", "has tiles to tune")],
+    [
+        ("--sm 90 100", "one card at a time"),
+        ("--sm 90 --only family=merge", "has tiles to tune"),
+        ("--sm 90 -k decode* -k merge*", "'merge*' matches no kernel"),
+        ("--sm 90 -k mla*", "also need the family mla_schedule"),
+    ],
 )
 def test_a_selection_that_cannot_be_tuned_is_refused(tmp_path, options, message):
-    (tmp_path / "spec.yaml").write_text(SPEC)
+    (tmp_path / "spec.yaml").write_text(SPEC + "mla: {matrix: {dtype: bf16}}")
     result = gen_kernels("tune", "--build-only", "--spec", tmp_path / "spec.yaml", *options.split())
     assert result.exit_code == 1 and message in result.stderr
 

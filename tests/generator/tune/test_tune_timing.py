@@ -75,27 +75,28 @@ def test_the_runner_up_wins_if_the_best_was_lucky(bench):
     assert bench.keys() == {"a": 1}
 
 
-@pytest.mark.parametrize(("job", "jobs"), [("check", 1), ("check", 3), ("time", 1)])
-def test_no_fault_stops_the_others_or_is_blamed_on_them(bench, job, jobs):
-    faulty = [f"{job} {fault}" for fault in ("hangs", "crashes", "fails", "poisons")]
-    result = bench.build(subject(*faulty, "1.2")).time("--timeout", 1, "-j", jobs)
+@pytest.mark.parametrize("job", ["check", "time"])
+def test_no_fault_stops_the_others_or_is_blamed_on_them(bench, job):
+    faulty = [f"1.5: {job} {fault}" for fault in ("hangs", "crashes", "fails", "poisons")]
+    result = bench.build(subject(*faulty, "1.2")).time("--timeout", 1)
     assert result.exit_code == 0 and bench.keys() == {"a": 5}
     dropped = [line for line in result.stdout.splitlines() if "dropped" in line]
     reasons = ["hangs: No answer", "crashes: The process ended", "3 of 8 wrong", "illegal access"]
     assert all(reason in line for reason, line in zip(reasons, dropped, strict=True))
-    assert not [request for request in bench.requests() if request.startswith("time a check")]
 
 
-def test_all_checks_precede_timing_and_only_passes_are_remembered(bench):
-    bench.build(subject("1.0", "check fails"), subject("1.0", name="b")).time("-j", 2)
-    first = bench.requests()
-    assert [request.split()[0] for request in first] == ["check"] * 5 + ["time"] * 2
-    bench.time()
-    assert bench.requests()[len(first) :] == ["check a check fails", "time a 1.0", "time b 1.0"]
+def test_a_winner_is_checked_before_the_next_kernel_starts_and_a_loser_never(bench):
+    bench.build(subject("1.0", "1.2"), subject("0.9", name="b"), subject(name="c")).time()
+    first = ["prepare a incumbent", "time a 1.0", "time a 1.2", "time a 1.2", "check a 1.2"]
+    assert bench.requests() == [*first, "prepare b incumbent", "time b 0.9"]
 
 
-def test_a_wrong_incumbent_fails_the_run_and_spares_the_others(bench):
-    result = bench.build(subject("1.2", incumbent="check fails"), subject("1.2", name="b")).time()
+@pytest.mark.parametrize(
+    ("incumbent", "candidate"),
+    [("prepare crashes", "1.2"), ("check fails", "1.2: check fails"), ("check fails", "time fails")],
+)
+def test_a_wrong_incumbent_fails_the_run_and_spares_the_others(bench, incumbent, candidate):
+    result = bench.build(subject(candidate, incumbent=incumbent), subject("1.2", name="b")).time()
     assert result.exit_code == 1 and "NOT TUNED" in result.stdout
     assert bench.keys() == {"b": 1}
 
@@ -147,6 +148,7 @@ def test_what_prevents_timing_is_said(bench):
     bench.build(subject("1.2"))
     assert "this card is SM100" in refusal(card=100)
     assert "Choose kernels when building" in refusal("--only", "dtype=bf16")
+    assert "Choose kernels when building" in refusal("-k", "a")
     assert "--build-only or --time-only" in refusal("--build-only")
     assert "no folder" in refusal("--table", bench.folder / "absent/t.yaml")
     (bench.folder / "no_card").touch()

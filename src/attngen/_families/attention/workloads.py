@@ -1,12 +1,16 @@
 """The calls that a kernel is timed on: a spread of what its family serves, with the options it needs."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
-from attngen._core.verifying.verdicts import Kernel
-from attngen._families.attention.cases.case import PACKED, PAGED, Case
+import torch
 
-Kind = dict[str, list[Any]]  # values of each axis, any mix of which gets the kernel
+from attngen._core.verifying.verdicts import Kernel
+from attngen._core.verifying.workloads import Kind, Workload, Workloads
+from attngen._families.attention.cases.backward.calls import BackwardCall
+from attngen._families.attention.cases.calls import Call
+from attngen._families.attention.cases.case import PACKED, PAGED, Case
 
 _BEAMS = 4
 # Backward kernels do not have these axes.
@@ -80,6 +84,13 @@ _OPTIONS: dict[str, dict[str, Any]] = {
     "sage": {"sage": "qkv"},
     "skip_softmax": {"skip_softmax": (0.5, 0.5)},
 }
+
+
+def workloads(kernel: Kernel, kinds: list[Kind], device: torch.device) -> Workloads:
+    make = BackwardCall if kernel["family"] == "backward" else Call
+    for name, case in cases(kernel, kinds):
+        operation, arguments, options = make(case, device).bind()
+        yield name, Workload(partial(operation, *arguments, **options))
 
 
 def cases(kernel: Kernel, kinds: list[Kind]) -> Iterator[tuple[str, Case]]:
