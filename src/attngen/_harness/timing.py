@@ -14,6 +14,7 @@ from attngen._harness import libraries
 from attngen_families.registry import families
 
 _CACHE_MULTIPLE = 2  # of L2, read to leave none of a call's data there
+_CYCLES_TO_QUEUE = 80_000  # one replay
 _MOST_DIFFERENCE = 0.1  # between two results, each of which may be 5% off in FP8
 
 Times = dict[str, list[tuple[float, float]]]
@@ -77,6 +78,8 @@ class Contest:
         self, old: torch.cuda.CUDAGraph, new: torch.cuda.CUDAGraph, turns: int
     ) -> list[tuple[float, float]]:
         """A turn is old, new, new, old, so that neither gains from a drifting clock. The first warms up."""
+        # The card waits while the host queues the replays, or a brief one's time would hold its launch.
+        torch.cuda._sleep(4 * (turns + 1) * _CYCLES_TO_QUEUE)  # type: ignore[no-untyped-call]
         events = [[self._replay(graph) for graph in (old, new, new, old)] for _ in range(turns + 1)]
         torch.cuda.synchronize()
         spans = ([1e3 * start.elapsed_time(end) for start, end in turn] for turn in events[1:])

@@ -1,6 +1,7 @@
 """The workloads of gen-kernels tune get their kernel, and give the same results each time."""
 
 import pytest
+from tests.support.gpu import card_kernels
 
 from attngen._harness.timing import Contest
 
@@ -18,8 +19,8 @@ SUBJECTS = {
 
 
 @pytest.mark.parametrize(("name", "workloads"), SUBJECTS.items())
-def test_a_kernel_agrees_with_itself_on_every_workload(cuda, built_kernels, library_dir, name, workloads):
-    kernel = next((kernel for kernel in built_kernels if kernel["name"] == name), None)
+def test_a_kernel_agrees_with_itself_on_every_workload(cuda, pytestconfig, library_dir, name, workloads):
+    kernel = next((kernel for kernel in card_kernels(pytestconfig) if kernel["name"] == name), None)
     if not kernel:
         pytest.skip(f"the library lacks {name}")
     contest = Contest(name, str(library_dir), [kernel["serves"]], cuda)

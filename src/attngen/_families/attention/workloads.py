@@ -13,9 +13,10 @@ from attngen._families.attention.cases.calls import Call
 from attngen._families.attention.cases.case import PACKED, PAGED, Case
 
 _BEAMS = 4
+_SEPARATE = "separate_q_k_v"
 # Backward kernels do not have these axes.
 _UNLESS_LISTED: Kind = {
-    "layout": ["separate_q_k_v"],
+    "layout": [_SEPARATE],
     "mask": ["causal", "full"],
     "kv_dtype": ["same"],
     "beams": [False],
@@ -29,7 +30,7 @@ class _Shape(NamedTuple):
     kv_heads: int
     page_size: int
     masks: tuple[str, ...] = ("causal", "window", "full")  # in order of preference
-    is_paged: bool = True  # given the choice
+    is_paged: bool = True  # given the choice, or else with keys apart from its queries
 
 
 def _prompts(*lengths: int) -> tuple[tuple[int, int], ...]:
@@ -100,7 +101,8 @@ def cases(kernel: Kernel, kinds: list[Kind]) -> Iterator[tuple[str, Case]]:
 
 def _case(shape: _Shape, kind: Kind) -> Case:
     variant = {axis: values[0] for axis, values in kind.items()}
-    layout = PAGED if shape.is_paged and PAGED in kind["layout"] else variant["layout"]
+    apart = (layout for layout in (PAGED, _SEPARATE) if shape.is_paged and layout in kind["layout"])
+    layout = next(apart, variant["layout"])
     mask = next(mask for mask in shape.masks if mask in kind["mask"])
     lengths, repeat = shape.lengths, shape.repeat
     if variant.get("rows", 16) > 16:  # only several tokens of a request fill a wide tile
