@@ -20,8 +20,9 @@ def alternatives(kernel: Kernel, count: int) -> list[Kernel]:
         return []
 
     def distance(fields: Tiles) -> tuple[int, int]:
-        steps = [abs(bisect_left(v, fields[name]) - bisect_left(v, own[name])) for name, v in choices.items()]
-        return sum(steps), max(steps)
+        """Less of everything is seldom faster, so tiles that trade one thing for another come before."""
+        steps = [bisect_left(v, fields[name]) - bisect_left(v, own[name]) for name, v in choices.items()]
+        return sum(map(abs, steps)) + 2 * max(0, -sum(steps) - 1), abs(sum(steps))
 
     shipped = tiles.shipped_fields(kernel)
     grid = sorted(
