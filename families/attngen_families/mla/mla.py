@@ -30,13 +30,14 @@ _FIELDS = ("key_stages", "dealt_requests")
 def _hopper_resources(tuned: Tiles, fixed: Variant) -> Tiles:
     slab, stages = 64 * 128, tuned.get("key_stages", 3)
     stage = (number(fixed, "latent_dim") // 64 + 1) * slab  # the last slab holds RoPE channels, then weights
+    notes = 1024 * -(-stages // 3)
     return {
         "rows": 64,
         "keys": 64,
         "key_stages": stages,
         "dealt_requests": tuned.get("dealt_requests", _DEALT_REQUESTS),
         "threads": 384,
-        "shared_bytes": stages * stage + 5 * 2048 + 1024,  # the queries that no register holds, and notes
+        "shared_bytes": stages * stage + 5 * 2048 + notes,  # with the queries that no register holds
         "blocks_per_sm": 1,
         "uses_tma": fixed["kv_dtype"] == "same",
         "knows_packs": bool(fixed["shared_prefixes"]),
