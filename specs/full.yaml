@@ -92,6 +92,7 @@ backward:
       bias: [false, true]
       distance_bias: [false, true]
 bias_gradients: {matrix: {dtype: [fp16, bf16]}}
+merge_gradients: {matrix: {}}
 
 decode:
   - matrix:

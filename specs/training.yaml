@@ -21,6 +21,7 @@ backward:
       distance_bias: [false, true]
 
 bias_gradients: {matrix: {dtype: [fp16, bf16]}}
+merge_gradients: {matrix: {}}
 
 prefill:
   - matrix:

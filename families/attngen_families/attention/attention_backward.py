@@ -26,6 +26,7 @@ from attngen_families.dtypes import ACTIVATIONS, like
 from attngen_families.operation import Operation
 from attngen_families.parameters import ELEMENT, Flag, In, Int, Out, Real, Tensor, indices, needs
 
+_SINKS = ("heads", "... heads")
 _SLOPES = ("heads", "batch heads")
 
 
@@ -69,11 +70,13 @@ class AttentionBackward(Operation, name="attention_backward"):
     dropout: DropoutRate = None
     dropout_seed: DropoutSeed = None
 
-    sinks: Annotated[Tensor | None, In("heads", FLOATS)] = None
+    sinks: Annotated[Tensor | None, In(_SINKS, FLOATS)] = None
     alibi_slopes: Annotated[Tensor | None, In(_SLOPES, FLOATS)] = None
     bias: Bias = None
     distance_bias: Annotated[Tensor | None, In("heads distances", FLOATS, aligned=ELEMENT)] = None
-    grad_sinks: Annotated[Tensor | None, Out("heads", like("sinks"), aligned=ELEMENT)] = None
+    grad_sinks: Annotated[
+        Tensor | None, Out(_SINKS, like("sinks"), "shaped as they are", aligned=ELEMENT)
+    ] = None
     grad_alibi_slopes: Annotated[
         Tensor | None, Out(_SLOPES, like("alibi_slopes"), "shaped as they are", aligned=ELEMENT)
     ] = None

@@ -35,7 +35,7 @@ def _hopper_resources(tiles: Tiles, fixed: Variant) -> Tiles:
     def shared_bytes(held_stages: int) -> int:
         over_keys = (held_stages * held_keys + stages * rows) * row_bytes + passed
         over_queries = 0 if is_fused else (held_stages * _HOPPER_HELD + stages * tiles["keys"]) * row_bytes
-        return max(over_keys, over_queries) + -(-(8 * stages * rows + 512) // 1024) * 1024
+        return max(over_keys, over_queries) + -(-(12 * stages * rows + 512) // 1024) * 1024
 
     held_stages = 2 if shared_bytes(2) <= shared_limit(90) else 1
     return {

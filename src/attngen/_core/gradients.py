@@ -1,4 +1,4 @@
-"""Results that have no gradient stay in the autograd graph, so that a backward pass through them fails."""
+"""What backward passes share. Results without a gradient stay in the graph, so that such a pass fails."""
 
 from typing import Any, NoReturn
 
@@ -6,7 +6,17 @@ import torch
 from torch import Tensor
 
 ELSEWHERE = "outside attention and merge"
+_ROW_ELEMENTS = 8  # of 16 bits, to which the kernels need rows aligned
 _MESSAGE = "attngen is forward-only {}, and computes no gradients: detach its result, or use torch.no_grad()"
+
+
+def in_aligned_rows(gradient: Tensor) -> Tensor:
+    """Autograd may hand over any view, such as the one element that a sum's gradient is."""
+    if not torch.compiler.is_compiling():  # a traced backward pass cannot know its strides
+        *strides, last = gradient.stride()
+        if last == 1 and not any(step % _ROW_ELEMENTS for step in (*strides, gradient.storage_offset())):
+            return gradient
+    return gradient.clone(memory_format=torch.contiguous_format)
 
 
 def forbid_backward(result: Tensor, inputs: list[Tensor], where: str = ELSEWHERE) -> None:

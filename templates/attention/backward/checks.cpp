@@ -57,7 +57,12 @@ Problem check(const declared::AttentionBackward& in) {
   p.grad_q = in.grad_q.rows(ragged_q);
   p.grad_k = in.grad_k.rows(ragged_k);
   p.grad_v = in.grad_v.rows(ragged_k);
-  p.grad_sinks = in.grad_sinks.data<float>();
+  in.grad_sinks.require_shape(in.sinks.shape(), "as sinks is");
+  if (p.forward.token_sinks.data) {
+    p.grad_token_sinks = in.grad_sinks.rows(ragged_q);
+  } else {
+    p.grad_sinks = in.grad_sinks.data<float>();
+  }
   if (in.grad_alibi_slopes) in.grad_alibi_slopes.require_shape(in.alibi_slopes.shape(), "as alibi_slopes is");
   p.grad_slopes = table_of(in.grad_alibi_slopes);
   p.grad_distance_bias = table_of(in.grad_distance_bias);

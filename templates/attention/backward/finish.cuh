@@ -1,9 +1,13 @@
 // The last launch. Its blocks sum the sinks' gradients, then the parts of dK and dV, and then round dQ. All
-// of them give bad requests their NaN.
+// of them serve sinks for each token, and give bad requests their NaN.
+//
+// It starts where the blocks before it have run out of items, and by then most of dQ is whole. So a block
+// waits for that launch only if it needs what is not.
 #pragma once
 
 #include "attention/backward/prepare.cuh"
 #include "attention/backward/results.cuh"
+#include "device/ptx/bulk.cuh"
 
 namespace attngen::backward {
 
@@ -29,11 +33,39 @@ DEVICE void sum_sink(const Problem& problem, const Schedule& schedule, int head)
   if (threadIdx.x == 0) problem.grad_sinks[head] = sum;
 }
 
+// A sink for each token has one such term. The whole grid calls this.
+template <class Config>
+DEVICE void write_token_sinks(const Problem& problem) {
+  constexpr int kRowThreads = 8, kWarpRows = 32 / kRowThreads;
+  const attention::Problem& forward = problem.forward;
+  const int64_t rows = int64_t{forward.cu_seqlens_q ? 1 : forward.batch} * forward.q_tokens * forward.heads;
+  NO_UNROLL
+  for (int64_t first = thread_in_grid() / 32 * kWarpRows; first < rows;
+       first += threads_in_grid() / kRowThreads) {
+    const uint32_t row = first + ptx::lane() / kRowThreads, flat_token = row / forward.heads;
+    const int outer = flat_token / forward.q_tokens, token = flat_token % forward.q_tokens,
+              head = row % forward.heads;
+    const auto number = [&](const Rows& rows) { return float_at(rows, outer, token, head); };
+    const bool exists = row < rows, is_in_use = exists && number(forward.lse) != ATTNGEN_MINUS_INFINITY;
+    const float weight = is_in_use ? sink_weight(number(forward.token_sinks), number(forward.lse)) : 0.f;
+    const float product = ptx::reduce_lanes<kRowThreads>(
+        product_of_rows<Config, kRowThreads>(forward.out.at(outer, token, head),
+                                             problem.grad_out.at(outer, token, head),
+                                             weight != 0 ? forward.head_dim.v : 0),
+        [](float a, float b) { return a + b; });
+    if (!exists || ptx::lane() % kRowThreads != 0) continue;
+    const float grad_lse = weight != 0 && problem.grad_lse.data ? number(problem.grad_lse) : 0.f;
+    *reinterpret_cast<float*>(problem.grad_token_sinks.at(outer, token, head)) =
+        weight * (grad_lse - product);
+  }
+}
+
 template <class Config>
 DEVICE void sum_partials(const Problem& problem, const Schedule& schedule, int tile, int kv_head) {
   constexpr int kChannels = Config::kDimQk + Config::kDimV, kQuads = kChannels / 4;
   const attention::Problem& forward = problem.forward;
   if (tile >= schedule.keys.offsets[forward.batch]) return;
+  ptx::wait_for_previous_kernel();
   const int index = likely_owner(schedule.keys.offsets, forward.batch, tile);
   const Request request = schedule.requests[index];
   const int first = request.first_key + (tile - schedule.keys.offsets[index]) * Config::kHeld;
@@ -58,15 +90,31 @@ DEVICE void sum_partials(const Problem& problem, const Schedule& schedule, int t
   }
 }
 
+// Returns whether any tile of keys has added to them. The whole warp calls this.
+DEVICE bool await_sums(const int32_t* turns) {
+  const int32_t* turn = turns + ptx::lane() % kSumParts;
+  const bool are_whole = __all_sync(ptx::kAllLanes, ptx::load_acquiring(turn) == kNoMoreTurns);
+  __syncwarp();
+  if (are_whole) return true;
+  ptx::wait_for_previous_kernel();
+  return ptx::load_acquiring(turn) != 0;
+}
+
 // The sums are those of dQᵀ: a consumer's thread has left two channels of two queries, for every 8 queries.
 // Here a thread takes those of 8 lanes, which make 16 channels.
 template <class Config>
-DEVICE void round_queries(const Problem& problem, const Schedule& schedule, int slot, int head) {
+DEVICE void round_queries(const Problem& problem, const Schedule& schedule, uint32_t index) {
   constexpr int kGroups = Config::kPartRows / 8;
   const attention::Problem& forward = problem.forward;
+  if (index >= uint32_t(schedule.most_slots * forward.heads)) return;
+  // In the order of the sections, in which the sums become whole.
+  const int first_head = index / (schedule.most_slots * schedule.section_heads) * schedule.section_heads;
+  const uint32_t in_section = index - first_head * schedule.most_slots,
+                 heads = lesser(schedule.section_heads, forward.heads - first_head);
+  const int slot = in_section / heads, head = first_head + in_section % heads;
   if (slot >= schedule.slots[forward.batch]) return;
   const int64_t place = int64_t{slot} * forward.heads + head;
-  const bool was_visited = schedule.turns[place * kSumParts];
+  const bool was_visited = await_sums(schedule.turns + place * kSumParts);
   const int request = likely_owner(schedule.slots, forward.batch, slot);
   const Sequence sequence = schedule.requests[request].sequence;
   const int first = (slot - schedule.slots[request]) * Config::kWidth;
@@ -106,7 +154,7 @@ DEVICE void spoil_bad_requests(const Problem& problem, const Schedule& schedule)
 
 template <class Config>
 DEVICE void finish(const Params& params) {
-  ptx::follow_previous_kernel();
+  ptx::let_next_kernel_start();
   const auto& [problem, schedule] = params;
   const int heads = problem.forward.heads, kv_heads = problem.forward.kv_heads;
   const bool has_bad_requests = schedule.summary->has_bad_requests;
@@ -117,8 +165,11 @@ DEVICE void finish(const Params& params) {
   } else if (after_partials < 0) {
     sum_partials<Config>(problem, schedule, after_sinks / kv_heads, after_sinks % kv_heads);
   } else if constexpr (Config::kIsFused) {
-    round_queries<Config>(problem, schedule, after_partials / heads, after_partials % heads);
+    round_queries<Config>(problem, schedule, after_partials);
   }
+  if (problem.grad_token_sinks.data) write_token_sinks<Config>(problem);
+  // This launch must not end before the one that it follows.
+  if (has_bad_requests || blockIdx.x == gridDim.x - 1) ptx::wait_for_previous_kernel();
   if (has_bad_requests) spoil_bad_requests(problem, schedule);
 }
 

@@ -48,6 +48,10 @@ HOST_DEVICE Item key_tile(const attention::Problem& problem, const Request& requ
   item.clear_end = lowest.end < sequence.q_len ? lowest.end : sequence.q_len + width;
   item.turn = tile;
   if (tile > 0) item.shared_end = queries_of(problem, sequence, item.first - 1).end;
+  const bool is_last = item.first + held >= sequence.kv_len;
+  item.next_begin = is_last
+                        ? kUnbounded
+                        : greater(queries_of(problem, sequence, item.first + held).first, 0) / width * width;
   return item;
 }
 

@@ -108,6 +108,10 @@ class Launches {
 
     driver::launch(kernel_, {1, 32, 0, "_plan"}, &params, call);
     help("_prepare", slot_heads_);
+    driver::launch(kernel_,
+                   {2u * multiprocessors_, kSquareThreads, kRenormalizeSharedBytes, "_renormalize",
+                    /*overlaps_previous=*/true},
+                   &params, call);
     sweep("", over_keys, key_items_);
     if (tiles_.sums_values_apart) sweep("_values", over_keys, key_items_);
     if (!tiles_.is_fused) sweep("_queries", over_queries, query_items_);
@@ -126,7 +130,8 @@ class Launches {
     const int64_t key_tiles = most_tiles(p.batch, p.kv_tokens, p.cu_seqlens_k, tiles_.held_keys);
     const int64_t query_tiles = most_tiles(p.batch, p.q_tokens, p.cu_seqlens_q, tiles_.held);
     schedule_.slot_rows = tiles_.rows;
-    slot_heads_ = checked_count(most_tiles(p.batch, p.q_tokens, p.cu_seqlens_q, tiles_.rows) * p.heads);
+    schedule_.most_slots = checked_count(most_tiles(p.batch, p.q_tokens, p.cu_seqlens_q, tiles_.rows));
+    slot_heads_ = checked_count(int64_t{schedule_.most_slots} * p.heads);
     schedule_.most_key_tiles = checked_count(key_tiles);
 
     // The longest causal tile is twice the average, so two for each block are needed to keep all busy.
@@ -137,12 +142,14 @@ class Launches {
     key_items_ = checked_count(key_tiles * lanes);
     query_items_ = tiles_.is_fused ? 0 : checked_count(query_tiles * p.heads);
     schedule_.keys.order = order_of_keys(key_tiles, lanes, blocks);
+    schedule_.section_heads =
+        clamp<int64_t>(int64_t{schedule_.keys.order.section_lanes} * p.heads / lanes, 1, p.heads);
     schedule_.queries.order = order_of(p.batch, query_tiles, p.heads, group, 2 * blocks);
 
     const int64_t request_heads = greater<int64_t>(int64_t{p.batch} * p.heads, 1);
     shares_ = clamp<int64_t>(ceil_div<int64_t>(16 * multiprocessors_, request_heads), 1,
-                             greater(ceil_div(p.q_tokens, BiasParams::kTile), 1));
-    const auto tiles = [](int rows) { return int64_t{ceil_div(rows, BiasParams::kTile)}; };
+                             greater(ceil_div(p.q_tokens, kSquare), 1));
+    const auto tiles = [](int rows) { return int64_t{ceil_div(rows, kSquare)}; };
     bias_tiles_ = checked_count(tiles(problem_.bias_tokens) * tiles(problem_.bias_keys) *
                                 problem_.bias_sequences * problem_.bias_heads);
   }
@@ -172,7 +179,7 @@ class Launches {
     layout_.reserve(requests_, batch);
     layout_.reserve(offsets_, 3 * (batch + 1));
     layout_.reserve(items_, size_t(key_items_) + query_items_);
-    layout_.reserve(statistics_, slot_heads * 2 * tiles_.rows);
+    layout_.reserve(statistics_, slot_heads * kStatistics * tiles_.rows);
     layout_.reserve(sink_terms_, problem_.grad_sinks ? slot_heads * kHelperWarps : 0);
     layout_.reserve(turns_, fused_slots * kSumParts);
     layout_.reserve(query_sums_, fused_slots * tiles_.rows * tiles_.dim_qk);

@@ -97,7 +97,7 @@ DEVICE void plan(const Params& params) {
   if (ptx::lane() != 0) return;
   const int64_t rows = int64_t{problem.cu_seqlens_q ? 1 : problem.batch} * problem.q_tokens +
                        int64_t{problem.kv_outer} * problem.kv_tokens;
-  *schedule.summary = {{}, used_rows < rows, has_bad_requests};
+  *schedule.summary = {{}, used_rows < rows, has_bad_requests, /*has_coarse_rows=*/false};
   schedule.slots[problem.batch] = slots.total();
   schedule.keys.offsets[problem.batch] = key_tiles.total();
   schedule.queries.offsets[problem.batch] = query_tiles.total();

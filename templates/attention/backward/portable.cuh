@@ -17,7 +17,7 @@ template <class Config>
 struct Storage {
   TilePair<Config, Config::kHeld> held;
   TilePair<Config, Config::kWidth> streamed[2];
-  alignas(16) float statistics[2][2 * Config::kWidth];
+  alignas(16) float statistics[2][kStatistics * Config::kWidth];
   Item item;
 };
 
@@ -40,10 +40,11 @@ DEVICE void copy_step(const Params& params, Storage<Config>& storage, const Step
   const Item& item = storage.item;
   copy_pair<Config, !Config::kHoldsKeys>(params.problem, item, storage.streamed[stage], step.first,
                                          item.end - step.first, step.head);
-  if (Config::kHoldsKeys && threadIdx.x < 2 * kWidth / 4) {
+  if (Config::kHoldsKeys && threadIdx.x < kStatistics * kWidth / 4) {
     const int64_t place = int64_t{item.first_slot + step.first / kWidth} * params.problem.forward.heads;
     ptx::copy_async(ptx::shared_address(storage.statistics[stage] + 4 * threadIdx.x),
-                    params.schedule.statistics + (place + step.head) * 2 * kWidth + 4 * threadIdx.x, true);
+                    params.schedule.statistics + (place + step.head) * kStatistics * kWidth + 4 * threadIdx.x,
+                    true);
   }
 }
 
@@ -63,8 +64,7 @@ DEVICE void sweep(const Params& params, Storage<Config>& storage) {
   Steps<Config> steps(params.problem.forward, item);
   Step next = steps.next();
   copy_step(params, storage, next, 0);
-  const RowStatistics<kWidth> of_rows(params, item, Config::kHoldsKeys ? Config::kHeld : first_row,
-                                      Config::Spec::rows);
+  const RowStatistics<kWidth> of_rows(params, item, Config::kHoldsKeys ? Config::kHeld : first_row);
 
   float qk_sums[1][Config::kDimQk / 2] = {}, value_sums[1][Config::kDimV / 2] = {};
   NO_UNROLL

@@ -96,6 +96,13 @@ DEVICE float float_at(const Rows& rows, int outer, int token, int head) {
   return *reinterpret_cast<const float*>(rows.at(outer, token, head));
 }
 
+// Whether the rounding of a row's LSE would show in its weights. Under a bias, even -inf may be such a
+// rounding.
+DEVICE bool is_coarse(const attention::Problem& problem, float lse) {
+  if (lse == ATTNGEN_MINUS_INFINITY) return problem.bias.data || problem.distance_bias.data;
+  return 1024 <= fabsf(lse) && lse < -ATTNGEN_MINUS_INFINITY;
+}
+
 // This lane's share of Σ dO ⊙ O.
 template <class Config, int kRowThreads>
 DEVICE float product_of_rows(const char* out, const char* grad_out, int channels) {
@@ -148,11 +155,13 @@ DEVICE void write_statistics(const Problem& problem, const Schedule& schedule, i
   }
 
   const int64_t place = int64_t{slot} * forward.heads + head;
-  const bool is_empty = lse * kLog2E == ATTNGEN_MINUS_INFINITY;
+  const bool is_empty = lse == ATTNGEN_MINUS_INFINITY, is_redone = own_row < live && is_coarse(forward, lse);
+  if (is_redone) schedule.summary->has_coarse_rows = true;
   if (own_row < kRows) {
-    float* statistics = schedule.statistics + place * 2 * kRows + statistic_place(own_row);
+    float* statistics = schedule.statistics + place * kStatistics * kRows + statistic_place(own_row);
     statistics[0] = is_empty ? -ATTNGEN_MINUS_INFINITY : lse * kLog2E;
-    statistics[kRows] = is_empty ? 0.f : product - grad_lse;
+    statistics[kRows] = is_empty && !is_redone ? 0.f : product - grad_lse;
+    statistics[2 * kRows] = 0;
   }
   if (Config::kIsFused && threadIdx.x < kSumParts) schedule.turns[place * kSumParts + threadIdx.x] = 0;
   if (problem.grad_sinks) {

@@ -20,6 +20,7 @@ struct Problem {
   attention::Problem forward;  // whose `out` and `lse` are read
   Rows grad_out, grad_lse, grad_q, grad_k, grad_v;
   float* grad_sinks;
+  Rows grad_token_sinks;
   FloatTable grad_slopes;  // a row for each sequence, or one for all
   FloatTable grad_distance_bias;
   Rows grad_bias;                  // by sequence, query and head; its channels are the keys
@@ -49,7 +50,9 @@ struct alignas(16) Item {
   int first_slot;  // of the request
   int turn;        // the tile's number within the request
   int shared_end;  // streamed rows before this are also visited by the tile before
+  int next_begin;  // and those before this by no later one
   int partial;     // where its sums go, if a group's heads are split
+  int has_coarse_rows;
 };
 
 // Tickets go by sections: some lanes of a bunch of requests, longest tiles first. A lane is a head, or a
@@ -69,10 +72,19 @@ struct Tiling {
 struct Summary {
   int32_t tickets[3];  // by Pass
   bool has_unused_rows, has_bad_requests;
+  bool has_coarse_rows;  // see renormalize.cuh
 };
 
 constexpr int kHelperThreads = 256, kHelperWarps = kHelperThreads / 32;
 constexpr int kSumParts = 2;  // of a step's dQ: one for each consumer
+constexpr int kNoMoreTurns = -1;
+
+// Of a query, whose weights are 2^((S - maximum) log2(e) - lse). The maximum is 0 unless the row is coarse.
+enum class Statistic { lse, delta, maximum };
+constexpr int kStatistics = 3;
+
+// Kernels that serve any head size take squares of so many queries and keys.
+constexpr int kSquare = 64, kSquareThreads = 2 * kSquare, kRenormalizeSharedBytes = 16384;
 
 // A slot is one step's worth of a request's queries. Arrays go by slot and then by head.
 struct Schedule {
@@ -82,11 +94,12 @@ struct Schedule {
   int slot_rows, most_slots;
   Tiling keys, queries;
   int splits, most_key_tiles;
+  int section_heads;  // the query heads of a section of key tiles
 
-  float* statistics;  // [2][slot_rows]: the LSE in base 2 and δ, each in the order of `statistic_place`
+  float* statistics;  // [kStatistics][slot_rows], each in the order of `statistic_place`
   float* sink_terms;  // [kHelperWarps]
   float* query_sums;  // [kSumParts][...]: dQ as the accumulators hold it
-  int32_t* turns;     // [kSumParts]: the next tile of keys to add to it; 0 until the first has
+  int32_t* turns;     // [kSumParts]: the next tile of keys to add to it; 0 at first, and kNoMoreTurns at last
   float* partials;    // by key tile and lane: [held rows][channels of dK and then dV]
 };
 
@@ -117,8 +130,6 @@ struct Params : backward::Params {
 
 // The gradients of slopes and biases.
 struct BiasParams : Params {
-  static constexpr int kTile = 64;
-
   bool sums_diagonals;  // or else the dense bias
   int shares;           // the blocks that take a head of a request, when diagonals are summed
   float* diagonals;     // by request, head and share: the table's columns, and then the slope

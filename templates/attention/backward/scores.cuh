@@ -6,57 +6,9 @@
 #pragma once
 
 #include "attention/backward/marks.cuh"
-#include "device/ptx/shared.cuh"
-#include "device/softmax.cuh"
+#include "attention/backward/statistics.cuh"
 
 namespace attngen::backward {
-
-enum class Statistic { lse, delta };
-
-// Of streamed queries, in shared memory. `visit` gets each element of an accumulator with its query's.
-template <int kWidth>
-struct ColumnStatistics {
-  uint32_t address;
-
-  template <class Visit>
-  DEVICE void for_each(Statistic which, Visit visit) const {
-    UNROLL
-    for (int slot = 0; slot < kWidth / 4; slot += 4) {
-      const uint4 four =
-          ptx::load_shared(address + 4 * (int(which) * kWidth + 4 * slot) + ptx::lane() % 4 * 16);
-      const uint32_t words[] = {four.x, four.y, four.z, four.w};
-      UNROLL
-      for (int i = 0; i < 8; ++i) visit(2 * slot + i, __uint_as_float(words[i / 4 * 2 + i % 2]));
-    }
-  }
-};
-
-// Of held queries, in registers.
-template <int kWidth>
-class RowStatistics {
- public:
-  DEVICE RowStatistics(const Params& params, const Item& item, int first_row, int slot_rows) {
-    UNROLL
-    for (int half = 0; half < 2; ++half) {
-      const int row = first_row + fragment::row(ptx::lane(), half);
-      const uint32_t token = item.first + row, rows = slot_rows;
-      const int64_t place = int64_t{item.first_slot + int(token / rows)} * params.problem.forward.heads;
-      const float* statistics =
-          params.schedule.statistics + (place + item.first_head) * 2 * rows + statistic_place(token % rows);
-      values_[int(Statistic::lse)][half] = row < item.count ? statistics[0] : -ATTNGEN_MINUS_INFINITY;
-      values_[int(Statistic::delta)][half] = row < item.count ? statistics[rows] : 0.f;
-    }
-  }
-
-  template <class Visit>
-  DEVICE void for_each(Statistic which, Visit visit) const {
-    UNROLL
-    for (int i = 0; i < kWidth / 2; ++i) visit(i, values_[int(which)][i / 2 % 2]);
-  }
-
- private:
-  float values_[2][2];
-};
 
 template <class Config>
 class ScoreGradients {
@@ -64,7 +16,7 @@ class ScoreGradients {
   using Scores = float[Config::kWidth / 2];
 
   DEVICE explicit ScoreGradients(const Patch<Config>& patch)
-      : patch_(patch), problem_(patch.problem), marks_(patch) {}
+      : patch_(patch), problem_(patch.problem), marks_(patch), has_coarse_rows_(patch.item.has_coarse_rows) {}
 
   // `scores` become P, without what dropout drops, and `gradients` go from dP to dS. Those are not touched
   // before `await_gradients()`.
@@ -90,28 +42,17 @@ class ScoreGradients {
   template <class Statistics, class Fill>
   DEVICE void weigh(Scores& scores, Scores& gradients, const Statistics& statistics,
                     Fill fill_gradients) const {
-    // The cap's derivative has nowhere to wait but in the gradients.
-    constexpr bool kCapsGradients =
-        Config::kNeedsDs && Config::kGoesThroughCap && Config::kSoftcapping != Option::off;
     if constexpr (kCapsGradients) fill_gradients();
-    float unit = problem_.scale;
-    if (enabled(Config::kSoftcapping, problem_.softcap != 0)) {
-      const float to_tanh = unit * ptx::reciprocal(problem_.softcap);
-      unit = problem_.softcap;
-      UNROLL
-      for (int i = 0; i < 2 * kSlots; ++i) {
-        scores[i] = ptx::tanh(scores[i] * to_tanh);
-        if constexpr (kCapsGradients) gradients[i] *= fmaf(-scores[i], scores[i], 1.f);
-      }
-    }
-    if constexpr (Config::kAlibi != Option::off || kHasBiases) add_biases(scores, unit);
+    const float to_log2 = cap_and_bias(scores, gradients) * kLog2E;
     if constexpr (Config::kIsCrowded) mask(scores, ATTNGEN_MINUS_INFINITY);
-    const float to_log2 = unit * kLog2E;
-    statistics.for_each(Statistic::lse, [&](int i, float lse) {
-      const float exponent = fmaf(scores[i], to_log2, -lse);
-      // A row that a bias of -1e9 hides has an LSE too coarse to keep its weights below 1.
-      scores[i] = ptx::exp2(Config::kBias != Option::off && exponent > 0 ? 0.f : exponent);
-    });
+    if (has_coarse_rows_) {
+      // The maximum comes from other instructions, whose sums need not end in the same bit.
+      statistics.for_each(Statistic::maximum, [&](int i, float maximum) {
+        scores[i] = fminf(scores[i] - maximum, maximum != 0 ? 0.f : -ATTNGEN_MINUS_INFINITY);
+      });
+    }
+    statistics.for_each(Statistic::lse,
+                        [&](int i, float lse) { scores[i] = ptx::exp2(fmaf(scores[i], to_log2, -lse)); });
     // Here, the branch also keeps the compiler from waiting for the gradients before the exponentials.
     if constexpr (!Config::kIsCrowded) mask(scores, 0);
     if constexpr (Config::kNeedsDs) {
@@ -124,8 +65,19 @@ class ScoreGradients {
     }
   }
 
+  // For a kernel that needs only S, which is -inf where hidden. Returns the unit of S, in nats.
+  DEVICE float make_scores(Scores& products) const {
+    static_assert(!kCapsGradients);
+    const float unit = cap_and_bias(products, products);
+    mask(products, ATTNGEN_MINUS_INFINITY);
+    return unit;
+  }
+
  private:
   static constexpr int kSlots = Patch<Config>::kSlots;
+  // The cap's derivative has nowhere to wait but in the gradients.
+  static constexpr bool kCapsGradients =
+      Config::kNeedsDs && Config::kGoesThroughCap && Config::kSoftcapping != Option::off;
   static constexpr bool kHasBiases = Config::kBias != Option::off || Config::kDistanceBias != Option::off;
 
   template <class Visit>
@@ -135,6 +87,22 @@ class ScoreGradients {
       UNROLL
       for (int slot = 0; slot < kSlots; ++slot) visit(half, slot, fragment::element(half, slot));
     }
+  }
+
+  // Returns the scores' unit, in nats.
+  DEVICE float cap_and_bias(Scores& scores, Scores& gradients) const {
+    float unit = problem_.scale;
+    if (enabled(Config::kSoftcapping, problem_.softcap != 0)) {
+      const float to_tanh = unit * ptx::reciprocal(problem_.softcap);
+      unit = problem_.softcap;
+      UNROLL
+      for (int i = 0; i < 2 * kSlots; ++i) {
+        scores[i] = ptx::tanh(scores[i] * to_tanh);
+        if constexpr (kCapsGradients) gradients[i] *= fmaf(-scores[i], scores[i], 1.f);
+      }
+    }
+    if constexpr (Config::kAlibi != Option::off || kHasBiases) add_biases(scores, unit);
+    return unit;
   }
 
   DEVICE void mask(Scores& values, float hidden) const {
@@ -211,6 +179,7 @@ class ScoreGradients {
   Patch<Config> patch_;
   const attention::Problem& problem_;
   Marks<Config> marks_;
+  bool has_coarse_rows_;  // read while the products are still being computed
 };
 
 }  // namespace attngen::backward

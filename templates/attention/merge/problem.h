@@ -1,4 +1,4 @@
-// One checked merge call, as its kernel receives it.
+// Checked calls of merge and of its backward pass, as their kernels receive them.
 #pragma once
 
 #include <cstdint>
@@ -24,16 +24,26 @@ struct Result {
   int parts;
 };
 
-struct Problem {
+struct Parts {
   bool has_stats;
-  bool accumulates;  // there are two parts, and the first is also the merged result
-  int rows;          // (outer, token, head) triples
+  int rows;  // (outer, token, head) triples
   Divisor tokens, heads;
   int chunks;     // groups of 8 channels in a row
   int lane_bits;  // log2 of the lanes that share a row, which all belong to one warp
-  Result merged;
   int tensor_count;
   Result partial[kMaxTensors];
 };
+
+struct Problem : Parts {
+  bool accumulates;  // there are two parts, and the first is also the merged result
+  Result merged;
+};
+
+// Each further result holds the gradients of an output and its LSE.
+struct BackwardProblem : Parts {
+  Result of_merged;  // its `softmax` may be absent
+  Result of_partial[kMaxTensors];
+};
+static_assert(sizeof(BackwardProblem) <= 4096, "a kernel takes no more");
 
 }  // namespace attngen::merge

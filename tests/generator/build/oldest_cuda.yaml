@@ -8,6 +8,7 @@ prefill:
 decode: {matrix: {sm: 90, dtype: fp16, head_dim: 64, kv_dtype: fp8, rows: 16}}
 backward: {matrix: {sm: [86, 90], dtype: fp16, head_dim: 64}}
 bias_gradients: {matrix: {sm: 86, dtype: fp16}}
+merge_gradients: {matrix: {sm: 86}}
 agenda: {matrix: {sm: 90}}
 shared_prefixes: {matrix: {sm: 86}}
 query_lists: {matrix: {sm: [86, 90], dtype: fp16}}

@@ -14,6 +14,7 @@ def training_entries(prefill: list[_Entry]) -> Iterator[tuple[str, _Entry]]:
         kept = {part: _backward_axes(values) for part, values in entry.items()}
         yield "backward", kept
         yield "bias_gradients", {"matrix": {"dtype": kept["matrix"]["dtype"]}}
+    yield from ((family, {"matrix": {}}) for family in ("merge", "merge_gradients"))
 
 
 def _backward_axes(values: _Entry) -> _Entry:

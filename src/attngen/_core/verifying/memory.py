@@ -1,6 +1,6 @@
 """Tensors surrounded by memory that a kernel must neither read nor write."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -40,9 +40,24 @@ class Guarded:
         self._memory.fill_(MARKER)
 
     def guards_hold(self) -> bool:
+        return guards_hold([self])
+
+    def _is_intact(self) -> Tensor:
         memory = self._memory.clone()
         self._inside(memory).fill_(MARKER)
-        return bool((memory == MARKER).all())
+        return (memory == MARKER).all()
 
     def _inside(self, memory: Tensor) -> Tensor:
         return memory[_GUARD_BYTES:-_GUARD_BYTES].view(self._shape)[..., : self._row_bytes]
+
+
+def guards_hold(tensors: Iterable[Guarded]) -> bool:
+    """With one wait for them all, which is long on a card that other processes use."""
+    verdicts = [guarded._is_intact() for guarded in tensors]
+    return not verdicts or bool(torch.stack(verdicts).all())
+
+
+def guard_faults(tensors: Mapping[str, Guarded]) -> list[str]:
+    if guards_hold(tensors.values()):
+        return []
+    return [f"bytes around {name} were written" for name, x in tensors.items() if not x.guards_hold()]

@@ -32,8 +32,6 @@ def obstacle(arguments: Arguments) -> str:
             return "with stats" if name == "stats" else f"with {_SIGNATURE.labels[name]}"
     if q.element_size() == 2 and max(q.shape[-1], arguments["out"].shape[-1]) > MOST_CHANNELS:
         return f"above head size {MOST_CHANNELS}"
-    if (sinks := arguments.get("sinks")) is not None and sinks.ndim > 1:
-        return "with sinks for each token"
     return ""
 
 

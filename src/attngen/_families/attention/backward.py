@@ -8,6 +8,7 @@ from torch import Tensor
 
 from attngen._core.arguments import Arguments
 from attngen._core.checks import require_tensor
+from attngen._core.gradients import in_aligned_rows
 from attngen._core.operation import Operator
 from attngen._core.signatures import implemented_by
 from attngen._families.attention.mask import Mask
@@ -20,7 +21,6 @@ OPTIONS = frozenset(AttentionBackward.parameters())
 _BACKWARD = Operator(AttentionBackward, reference.run)
 _INPUTS, _OPTIONAL = reference.DIFFERENTIABLE[:3], reference.DIFFERENTIABLE[3:]
 _RESULTS = tuple(f"grad_{name}" for name in reference.DIFFERENTIABLE)
-_ROW_ELEMENTS = 8  # of 16 bits, to which the kernels need rows aligned
 
 
 class Gradients(NamedTuple):
@@ -44,21 +44,13 @@ def gradients_of(arguments: Arguments, wanted: Collection[str], backend: str | N
     for names in (_INPUTS, _RESULTS[:3]):
         q, k, v = map(call.get, names)
         call.update(zip(names, unpacked(q, k, v, *packing), strict=True))
-    call["grad_out"] = _in_aligned_rows(call["grad_out"])
+    call["grad_out"] = in_aligned_rows(call["grad_out"])
     _BACKWARD.run(call, backend=backend, new=_RESULTS)
     return gradients
 
 
 def _like(tensor: Tensor) -> Tensor:
     return torch.empty_like(tensor, memory_format=torch.contiguous_format)
-
-
-def _in_aligned_rows(gradient: Tensor) -> Tensor:
-    """Autograd may hand over any view, such as the one element that a sum's gradient is."""
-    *strides, last = gradient.stride()
-    if last == 1 and not any(step % _ROW_ELEMENTS for step in (*strides, gradient.storage_offset())):
-        return gradient
-    return gradient.clone(memory_format=torch.contiguous_format)
 
 
 def _attention_backward(

@@ -7,12 +7,14 @@ import torch
 from torch import Tensor
 
 from attngen._core.checks import REAL, tensor_list
+from attngen._core.gradients import in_aligned_rows
 from attngen._core.operation import Operator
 from attngen._families.attention.reference import merge as reference
 from attngen._families.attention.reference.merge import stack_parts
 from attngen_families.attention.merge import Merge
+from attngen_families.attention.merge_backward import MergeBackward
 
-_MOST_TENSORS = 16  # that the library takes apart
+MOST_TENSORS = 16  # that the library takes apart
 
 
 def merge(
@@ -47,7 +49,7 @@ def merge(
         NoKernelError: The library has no kernel for the call.
     """
     out_list, softmax_list = tensor_list("outs", outs), tensor_list("softmaxes", softmaxes)
-    stacked = isinstance(outs, Tensor) or isinstance(softmaxes, Tensor) or len(out_list) > _MOST_TENSORS
+    stacked = isinstance(outs, Tensor) or isinstance(softmaxes, Tensor) or len(out_list) > MOST_TENSORS
     dtype = out_list[0].dtype
     if stacked:
         out_list, softmax_list = [stack_parts("outs", outs, REAL)], [stack_parts("softmaxes", softmaxes)]
@@ -85,31 +87,35 @@ def _merge(
     return out, softmax_out
 
 
-class _Differentiable(torch.autograd.Function):
-    """With each part's share w = exp(L_i - L): dO_i = w dO, and dL_i = w (dL + dO · (O_i - O))."""
+def merge_backward(
+    outs: list[Tensor],
+    lses: list[Tensor],
+    grad_outs: list[Tensor],
+    grad_lses: list[Tensor],
+    grad_out: Tensor,
+    grad_lse: Tensor | None,
+    stacked: bool,
+) -> None:
+    """Writes `grad_outs` and `grad_lses`. If `stacked`, each tensor of a list holds several parts."""
+    lists = {"outs": outs, "lses": lses, "grad_outs": grad_outs, "grad_lses": grad_lses}
+    _MERGE_BACKWARD.run(lists | {"stacked": stacked, "grad_out": grad_out, "grad_lse": grad_lse})
 
+
+class _Differentiable(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, stacked: bool, dtype: torch.dtype, *parts: Tensor) -> tuple[Tensor, Tensor]:
         count = len(parts) // 2
-        out, lse = _merge([*parts[:count]], [*parts[count:]], stacked, dtype)
         ctx.stacked = stacked
-        ctx.save_for_backward(lse, *parts)
-        return out, lse
+        ctx.save_for_backward(*parts)
+        return _merge([*parts[:count]], [*parts[count:]], stacked, dtype)
 
     @staticmethod
     def backward(ctx: Any, grad_out: Tensor, grad_lse: Tensor) -> tuple[Tensor | None, ...]:
-        lse, *parts = ctx.saved_tensors
-        outs, lses = parts[: len(parts) // 2], parts[len(parts) // 2 :]
-        grad_out = grad_out.to(lse.dtype)
-        shares = [torch.where(x.isinf(), 0, (x - lse).exp()) for x in lses]
-        products = [
-            torch.where(x.isinf(), 0, (out * grad_out).sum(-1)) for out, x in zip(outs, lses, strict=True)
-        ]
-        terms = [share * product for share, product in zip(shares, products, strict=True)]
-        common = grad_lse - (terms[0] if ctx.stacked else torch.stack(terms)).sum(0)
-        of_outs = [(w[..., None] * grad_out).to(out.dtype) for w, out in zip(shares, outs, strict=True)]
-        of_lses = [torch.where(w == 0, 0, w * common + term) for w, term in zip(shares, terms, strict=True)]
-        return None, None, *of_outs, *of_lses
+        parts, count = ctx.saved_tensors, len(ctx.saved_tensors) // 2
+        outs, lses = [*parts[:count]], [*parts[count:]]
+        grad_outs, grad_lses = [x.new_empty(x.shape) for x in outs], [x.new_empty(x.shape) for x in lses]
+        merge_backward(outs, lses, grad_outs, grad_lses, in_aligned_rows(grad_out), grad_lse, ctx.stacked)
+        return None, None, *grad_outs, *grad_lses
 
 
 def _like_one_part(tensor: Tensor, stacked: bool, dtype: torch.dtype) -> Tensor:
@@ -124,3 +130,4 @@ def _on_cpu(
 
 
 _MERGE = Operator(Merge, _on_cpu, forward_only=lambda _: "in a merge with stats, out or softmax_out")
+_MERGE_BACKWARD = Operator(MergeBackward, reference.backward, forward_only=lambda _: "in a second derivative")

@@ -24,8 +24,9 @@ class DenseSums {
       index /= count;
       return size == 1 ? Span{0, all} : Span{own, own + 1};
     };
-    region.key_tiles = take(problem.bias_keys, ceil_div(problem.bias_keys, kTile), kUnbounded / kTile);
-    region.query_tiles = take(problem.bias_tokens, ceil_div(problem.bias_tokens, kTile), kUnbounded / kTile);
+    region.key_tiles = take(problem.bias_keys, ceil_div(problem.bias_keys, kSquare), kUnbounded / kSquare);
+    region.query_tiles =
+        take(problem.bias_tokens, ceil_div(problem.bias_tokens, kSquare), kUnbounded / kSquare);
     region.heads = take(problem.bias_heads, problem.bias_heads, problem.forward.heads);
     region.requests = take(problem.bias_sequences, problem.bias_sequences, problem.forward.batch);
   }
@@ -33,14 +34,14 @@ class DenseSums {
   template <Dtype kDtype>
   DEVICE void write(const Fragment& sums, Storage& storage) const {
     share(sums, storage);
-    const int first_token = region.query_tiles.first * kTile, first_key = region.key_tiles.first * kTile;
-    const int rows = lesser(problem_.bias_tokens - first_token, kTile);
-    const int columns = lesser(problem_.bias_keys - first_key, kTile);
-    const int summed_rows = problem_.bias_tokens == 1 ? kTile : 1;
-    const int summed_columns = problem_.bias_keys == 1 ? kTile : 1;
+    const int first_token = region.query_tiles.first * kSquare, first_key = region.key_tiles.first * kSquare;
+    const int rows = lesser(problem_.bias_tokens - first_token, kSquare);
+    const int columns = lesser(problem_.bias_keys - first_key, kSquare);
+    const int summed_rows = problem_.bias_tokens == 1 ? kSquare : 1;
+    const int summed_columns = problem_.bias_keys == 1 ? kSquare : 1;
     NO_UNROLL
-    for (int i = threadIdx.x; i < rows * kTile; i += blockDim.x) {
-      const int row = i / kTile, column = i % kTile;
+    for (int i = threadIdx.x; i < rows * kSquare; i += blockDim.x) {
+      const int row = i / kSquare, column = i % kSquare;
       if (column >= columns) continue;
       float sum = 0;
       NO_UNROLL
@@ -73,8 +74,8 @@ class DiagonalSums {
     const int head = blockIdx.x / params.shares % heads, request = blockIdx.x / params.shares / heads;
     region = {{request, request + 1},
               {head, head + 1},
-              {share, kUnbounded / kTile},
-              {0, kUnbounded / kTile},
+              {share, kUnbounded / kSquare},
+              {0, kUnbounded / kSquare},
               params.shares};
   }
 
@@ -84,9 +85,9 @@ class DiagonalSums {
 
   DEVICE void add(const Fragment& ds, Storage& storage, const Item& item, int first_key) {
     share(ds, storage);
-    const int diagonal = int(threadIdx.x) - kTile;
+    const int diagonal = int(threadIdx.x) - kSquare;
     float sum = 0;
-    for (int row = greater(-diagonal, 0); row < kTile - greater(diagonal, 0); ++row)
+    for (int row = greater(-diagonal, 0); row < kSquare - greater(diagonal, 0); ++row)
       sum += storage.ds[row][row + diagonal];
     const int ahead = first_key + diagonal - item.sequence.prefix() - item.first, reach = distances_ / 2;
     slope_ = fmaf(-fabsf(float(ahead)), sum, slope_);
@@ -122,15 +123,16 @@ DEVICE void for_each_tile(const BiasParams& params, const Region& region, Visit 
   NO_UNROLL
   for (int request = region.requests.first; request < region.requests.end; ++request) {
     const Sequence& sequence = params.schedule.requests[request].sequence;
-    const int tiles = sequence.kv_len ? lesser(region.query_tiles.end, ceil_div(sequence.q_len, kTile)) : 0;
+    const int tiles = sequence.kv_len ? lesser(region.query_tiles.end, ceil_div(sequence.q_len, kSquare)) : 0;
     NO_UNROLL
     for (int head = region.heads.first; head < region.heads.end; ++head) {
       NO_UNROLL
       for (int tile = region.query_tiles.first; tile < tiles; tile += region.query_stride) {
-        const Item item = item_of(params, request, head, tile);
-        const int end = lesser(region.key_tiles.end * kTile, item.end);
+        const Item item = square::item_of(params, request, head, tile);
+        const int end = lesser(region.key_tiles.end * kSquare, item.end);
         NO_UNROLL
-        for (int key = greater(region.key_tiles.first, item.begin / kTile) * kTile; key < end; key += kTile)
+        for (int key = greater(region.key_tiles.first, item.begin / kSquare) * kSquare; key < end;
+             key += kSquare)
           visit(item, key);
       }
     }
@@ -148,11 +150,11 @@ DEVICE void run(const BiasParams& params) {
   const Region region = sums_diagonals ? diagonals.region : DenseSums(params.problem).region;
   Fragment sums = {};
   for_each_tile(params, region, [&](const Item& item, int first_key) {
-    Fragment ds;
-    if (!compute_ds<Config>(ds, params, storage, item, first_key)) return;
-    if (sums_diagonals) return diagonals.add(ds, storage, item, first_key);
-    UNROLL
-    for (int i = 0; i < kTile / 2; ++i) sums[i] += ds[i];
+    with_ds<Config>(params, storage, item, first_key, [&](const Fragment& ds) {
+      if (sums_diagonals) return diagonals.add(ds, storage, item, first_key);
+      UNROLL
+      for (int i = 0; i < kSquare / 2; ++i) sums[i] += ds[i];
+    });
   });
   if (sums_diagonals) {
     diagonals.write(storage);

@@ -32,7 +32,7 @@ DEVICE void add_part(const Params& params, Storage<Config>& storage, const Item&
   storage.sum_pipeline.release(job);
   ptx::wait_for_stores();
   // The wait is not enough: without the release, an H100 lets the next tile's sum overtake this one.
-  ptx::store_releasing(turn, item.turn + 1);
+  ptx::store_releasing(turn, step.first < item.next_begin ? kNoMoreTurns : item.turn + 1);
 }
 
 // One thread of each adder calls this.

@@ -45,8 +45,7 @@ class Consumer {
 
   DEVICE void sweep(const Item& item) {
     Sums sums;
-    const RowStatistics<kWidth> of_rows(params_, item, Config::kHoldsKeys ? Config::kHeld : first_row(),
-                                        Config::Spec::rows);
+    const RowStatistics<kWidth> of_rows(params_, item, Config::kHoldsKeys ? Config::kHeld : first_row());
     storage_.held_pipeline.wait_full(item_use_);
     NO_UNROLL
     for (bool is_last = false; !is_last; ++step_use_) is_last = take_step(item, sums, of_rows);

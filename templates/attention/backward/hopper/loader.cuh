@@ -96,7 +96,7 @@ class Loader {
 
   DEVICE void load_step(const Item& item, const Step& step) {
     constexpr int kWidth = Config::kWidth,
-                  kStatisticBytes = Config::kHoldsKeys ? 2 * kWidth * sizeof(float) : 0;
+                  kStatisticBytes = Config::kHoldsKeys ? kStatistics * kWidth * sizeof(float) : 0;
     auto& pipeline = storage_.stream_pipeline;
     const uint32_t use = step_use_++, stage = pipeline.stage(use);
     const auto& streamed = storage_.streamed[stage];
@@ -111,8 +111,8 @@ class Loader {
     if constexpr (Config::kHoldsKeys) {
       const int place = (item.first_slot + uint32_t(step.first) / kWidth) * params_.problem.forward.heads;
       ptx::bulk_load(ptx::shared_address(storage_.statistics[stage]),
-                     params_.schedule.statistics + int64_t{place + step.head} * 2 * kWidth, kStatisticBytes,
-                     landed);
+                     params_.schedule.statistics + int64_t{place + step.head} * kStatistics * kWidth,
+                     kStatisticBytes, landed);
     }
   }
 

@@ -49,7 +49,7 @@ struct Storage : QueryStorage<Config>, WeightStorage<Config> {
 
   Held held[kHeldStages];
   Streamed streamed[kStages];
-  alignas(16) float statistics[kStages][2 * Config::Spec::rows];
+  alignas(16) float statistics[kStages][kStatistics * Config::Spec::rows];
   Item items[2];  // one without steps ends the block
   Step steps[kStages];
 

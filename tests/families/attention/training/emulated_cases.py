@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import attngen
-from attngen._families.attention.cases import bias_gradients, comparison
-from attngen._families.attention.cases.backward import sampling
+from attngen._families.attention.cases import comparison
+from attngen._families.attention.cases.backward import biases, merging, sampling
 from attngen._families.attention.cases.backward.calls import BackwardCall
 from attngen._families.attention.cases.backward.comparison import verify
 from attngen._families.attention.cases.calls import Call
@@ -22,6 +22,7 @@ CASES = {
     "a group's heads in one tile": RAGGED.but(**SCORES, window=(20, 0), batch_invariant=True),
     "a wave that ascends": EVEN.but(lengths=((257, 257),), repeat=3, heads=5, dim=8),
     "chunks": EVEN.but(causal=False, chunk_size=100),
+    "sinks for each token": RAGGED.but(token_sinks=True, return_softmax="lse"),
     "patterns": PATTERNS,
     "patterns, portable": PATTERNS.but(backend="portable", bias_axes="b"),
 }
@@ -32,8 +33,18 @@ def test_gradients(device, case):
     verify(BackwardCall(case, device, ["sinks", "alibi_slopes", "bias", "distance_bias"]))
 
 
+@pytest.mark.parametrize("name", ["tiles take turns at dQ", "patterns", "patterns, portable"])
+def test_coarse_rows(device, name):
+    case = CASES[name].but(lengths=((70, 90),), sinks=False, bias_axes="hq")
+    verify(BackwardCall(case, device, ["bias"], coarse=True))
+
+
+def test_the_gradients_of_a_merge(device):
+    merging.verify({"name": "merge_gradients_sm90_portable", "sm": 90}, device)
+
+
 def test_verify_has_cases_for_every_kernel(device, manifest):
-    makers = {"backward": sampling.calls_for, "bias_gradients": bias_gradients.calls_for}
+    makers = {"backward": sampling.calls_for, "bias_gradients": biases.calls_for}
     for kernel in manifest["kernels"]:
         if kernel["family"] in makers:
             assert sampling.reaches(next(makers[kernel["family"]](kernel, device)), kernel)

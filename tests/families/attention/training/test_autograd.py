@@ -5,10 +5,12 @@ from functools import partial
 
 import pytest
 import torch
+from tests.families.attention.training import large_scores
 from torch.utils.checkpoint import checkpoint
 
 import attngen
 from attngen import reference
+from attngen._families.attention.cases.backward import merging
 from attngen._families.attention.cases.backward.calls import BackwardCall
 from attngen._families.attention.cases.backward.comparison import verify
 from attngen._families.attention.cases.case import Case
@@ -47,7 +49,8 @@ OPTIONS = {
 @pytest.mark.parametrize("options", OPTIONS.values(), ids=OPTIONS)
 @pytest.mark.parametrize("bias", [(2, 4, 5, 7), (1, 4, 1, 7), (2, 1, 5, 1)], ids=str)
 def test_every_gradient_agrees_with_finite_differences(options, bias):
-    shapes = {"q": (2, 5, 4, 3), "k": (2, 7, 2, 3), "v": (2, 7, 2, 2), "sinks": (4,), "bias": bias}
+    shapes = {"q": (2, 5, 4, 3), "k": (2, 7, 2, 3), "v": (2, 7, 2, 2), "bias": bias}
+    shapes["sinks"] = (2, 5, 4) if bias[3] == 1 and "q_lens" not in options else (4,)
     shapes |= {"alibi_slopes": (2, 4) if bias[0] == 1 else (4,), "distance_bias": (4, 5)}
 
     def attend(*tensors):
@@ -91,6 +94,15 @@ def test_rows_that_see_no_key_get_zeros():
     assert not found[0][:, :3].any() and all(x.isfinite().all() for x in found)
 
 
+@pytest.mark.parametrize("value", large_scores.HIDING)
+def test_rows_that_a_finite_bias_hides(value):
+    large_scores.check_left_padding("cpu", value, torch.bfloat16, torch.float32, 16, 40)
+
+
+def test_scores_far_above_the_usual():
+    large_scores.check_tied_keys("cpu", 2.0**34, 16, 60)
+
+
 def in_parts(q, k, v, stacks=False):
     """Of three parts, the last has no keys."""
     pieces = zip(k.tensor_split([3, 9], 1), v.tensor_split([3, 9], 1), strict=True)
@@ -103,6 +115,11 @@ def test_merged_parts_have_the_gradients_of_one_pass(stacks):
     leaves = leaf(2, 4, 2, 8), leaf(2, 9, 1, 8), leaf(2, 9, 1, 8)
     expected = gradients(attngen.attention(*leaves, return_softmax="lse"), leaves)
     torch.testing.assert_close(gradients(in_parts(*leaves, stacks), leaves), expected)
+
+
+def test_the_gradients_of_a_merge_pass_the_check_of_its_kernel(monkeypatch):
+    monkeypatch.setattr(merging, "expect_kernel", lambda *_: None)
+    merging.verify({}, "cpu")
 
 
 def test_a_part_s_gradients_follow_from_the_merged_result():
@@ -192,6 +209,9 @@ def test_a_second_derivative_is_refused():
     q = leaf(1, 4, 2, 8)
     (first,) = torch.autograd.grad(attngen.attention(q, q, q).square().sum(), q, create_graph=True)
     with pytest.raises(RuntimeError, match="once_differentiable"):
+        first.sum().backward()
+    (first,) = torch.autograd.grad(attngen.merge([q], [q[..., 0]])[0].square().sum(), q, create_graph=True)
+    with pytest.raises(RuntimeError, match="forward-only in a second derivative"):
         first.sum().backward()
 
 

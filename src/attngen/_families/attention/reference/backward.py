@@ -8,7 +8,14 @@ from torch import Tensor
 from attngen._core.declared import checked
 from attngen._families.attention.reference import dropout
 from attngen._families.attention.reference.checks import check_like_the_library
-from attngen._families.attention.reference.evaluate import Piece, capped_scores, grouped_product, pieces
+from attngen._families.attention.reference.evaluate import (
+    Piece,
+    capped_scores,
+    grouped_product,
+    pieces,
+    sinks_of,
+    softmax,
+)
 from attngen._families.attention.reference.problem import Problem
 from attngen_families.attention.attention_backward import AttentionBackward
 
@@ -33,8 +40,10 @@ def run(**arguments: Any) -> None:
         delta[piece.rows] += (out[piece.rows] * grad_out[piece.rows]).sum(-1)
         _add_piece(problem, piece, sums, *(x[piece.rows].transpose(1, 2) for x in (grad_out, lse, delta)))
     if call.sinks is not None and "sinks" in sums:
-        shares = torch.where(call.sinks == lse, 1, (call.sinks - lse).exp())
-        sums["sinks"] = -torch.where(lse.isneginf() | (shares == 0), 0, shares * delta).sum(0)
+        sinks = call.sinks.reshape(-1, problem.heads)
+        shares = torch.where(sinks == lse, 1, (sinks - lse).exp())
+        terms = -torch.where(lse.isneginf() | (shares == 0), 0, shares * delta)
+        sums["sinks"] = terms.sum(0) if call.sinks.ndim == 1 else terms.view(call.sinks.shape)
     for name, result in results.items():
         result.copy_(sums[name])
 
@@ -46,10 +55,18 @@ def _check(call: AttentionBackward, problem: Problem) -> None:
                 f"{name} must have a head size of up to {MOST_CHANNELS} to have a gradient, got {x.shape[-1]}"
             )
     check_like_the_library(problem)
-    for name in ("alibi_slopes", "bias"):
+    for name in ("sinks", "alibi_slopes", "bias"):
         given, gradient = getattr(call, name), getattr(call, f"grad_{name}")
         if gradient is not None and gradient.shape != given.shape:
             raise ValueError(f"grad_{name} must have shape {list(given.shape)}, got {list(gradient.shape)}")
+
+
+def _weights(problem: Problem, piece: Piece, lse: Tensor) -> Tensor:
+    """A large LSE is too coarse for them, so it is used only if it counts other keys too, as a merged one."""
+    weights, maximum, total = softmax(piece.scores, sinks_of(problem, piece.rows))
+    log_share = maximum - lse + total.log()
+    is_whole = log_share.abs() <= lse.abs() * (8 * torch.finfo(lse.dtype).eps)
+    return weights * log_share.masked_fill(is_whole | lse.isinf(), 0).exp()[..., None]
 
 
 def _add_piece(
@@ -57,7 +74,7 @@ def _add_piece(
 ) -> None:
     """The last three are [sequences, heads, queries, ...]."""
     is_hidden = piece.scores.isneginf() | lse.isneginf()[..., None]
-    weights = (piece.scores - lse[..., None]).clamp(max=0).exp().masked_fill(is_hidden, 0)
+    weights = _weights(problem, piece, lse).masked_fill(is_hidden, 0)
     kept: Tensor | float = 1.0
     if problem.dropout:
         kept = dropout.factors(problem, piece.group.sequences, piece.queries, piece.keys).to(weights.dtype)

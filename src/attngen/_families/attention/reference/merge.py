@@ -2,12 +2,15 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from attngen._core.checks import REAL, expect, expect_device, tensor_list
+from attngen._core.declared import checked
 from attngen._core.overlap import is_same_view, overlap, require_apart, require_writable
+from attngen_families.attention.merge_backward import MergeBackward
 
 _SOFTMAX = (torch.float32, torch.float64)
 
@@ -41,6 +44,27 @@ def merge(
         merged.to(tensor_list("outs", outs)[0].dtype) if out is None else out.copy_(merged),
         merged_softmax if softmax_out is None else softmax_out.copy_(merged_softmax),
     )
+
+
+def backward(**arguments: Any) -> None:
+    """With each part's share w of the weights: dO_i = w dO, and dL_i = w (dL + dO · (O_i - O))."""
+    call = checked(MergeBackward, arguments)
+    outs, lses = (
+        torch.cat(x) if call.stacked else stack_parts(name, x, REAL)
+        for name, x in (("outs", call.outs), ("lses", call.lses))
+    )
+    _check(outs, lses, call.grad_out, call.grad_lse)
+    shares = lses.masked_fill(lses.isinf(), -math.inf).softmax(0).masked_fill(lses.isinf(), 0)
+    is_unused, grad_out = shares == 0, call.grad_out.to(lses.dtype)
+    products = (outs * grad_out).sum(-1).masked_fill(is_unused, 0)
+    rises = products - (shares * products).sum(0) + (0 if call.grad_lse is None else call.grad_lse)
+    for results, gradients in (
+        (call.grad_outs, (shares[..., None] * grad_out).masked_fill(is_unused[..., None], 0)),
+        (call.grad_lses, (shares * rises).masked_fill(is_unused, 0)),
+    ):
+        parts = torch.split(gradients, [len(x) for x in results]) if call.stacked else gradients.unbind()
+        for result, part in zip(results, parts, strict=True):
+            result.copy_(part)
 
 
 def stack_parts(name: str, parts: Tensor | Sequence[Tensor], mixable: tuple[torch.dtype, ...] = ()) -> Tensor:

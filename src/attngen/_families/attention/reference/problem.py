@@ -17,6 +17,8 @@ _MOST_SOFTCAP = 2.0**60  # beyond which float32 shows no difference, until it ov
 class Problem(Attention):
     """It takes the operation's arguments, or the options of the public functions. `out` may be None."""
 
+    checks_indices = True
+
     def __init__(
         self,
         q: Tensor,
@@ -38,6 +40,15 @@ class Problem(Attention):
         exact = copy(self)
         exact.skip_prefill_factor = exact.skip_decode_factor = exact.skip_counts = None
         return exact
+
+    def with_few_waits(self) -> "Problem":
+        """For a call that is known to be valid. Each wait for a GPU is long if other processes use it too."""
+        moved = copy(self)
+        moved.checks_indices = not self.q.is_cuda
+        for name in ("cu_seqlens_q", "cu_seqlens_k", "q_lens", "kv_starts", "kv_lens", "dropout_seed"):
+            if (values := getattr(self, name)) is not None:
+                setattr(moved, name, values.cpu())
+        return moved
 
     @property
     def skip_factors(self) -> tuple[float, float]:

@@ -1,5 +1,13 @@
 """Checks the kernels of the backward pass against float64 autograd."""
 
-from attngen._families.attention.cases.backward.sampling import verify
+import torch
 
-__all__ = ["verify"]
+from attngen._core.verifying.verdicts import Kernel
+from attngen._families.attention.cases.backward import biases, merging, sampling
+
+_CHECKS = {"backward": sampling.verify, "bias_gradients": biases.verify, "merge_gradients": merging.verify}
+FAMILIES = tuple(_CHECKS)
+
+
+def verify(kernel: Kernel, device: torch.device | str) -> None:
+    _CHECKS[kernel["family"]](kernel, device)

@@ -14,12 +14,23 @@ from attngen._families.attention.cases.placement import place_queries
 from attngen._families.attention.reference.evaluate import evaluate
 from attngen._families.attention.reference.problem import Problem
 
+_LARGE_CHANNEL = 192.0  # whose square float16 holds
+
 
 class BackwardCall(Call):
-    """`also` names further gradients. The LSE has a gradient if the case returns it."""
+    """`also` names further gradients. The LSE has a gradient if the case returns it.
 
-    def __init__(self, case: Case, device: torch.device | str, also: Collection[str] = ()) -> None:
+    If `coarse`, some rows have scores so large that their LSE cannot tell the sum of their weights.
+    """
+
+    def __init__(
+        self, case: Case, device: torch.device | str, also: Collection[str] = (), coarse: bool = False
+    ) -> None:
         super().__init__(case, device)
+        if coarse and case.bias:
+            self.options["bias"][:, :, 1::3] = torch.finfo(self.options["bias"].dtype).min
+        elif coarse:
+            self.q[..., 1::3, :, 0] = self.k[..., 0] = _LARGE_CHANNEL
         for name in ("out", "max_seqlen_q", "return_softmax"):
             self.options.pop(name, None)
         self.inputs: dict[str, Tensor] = {"q": self.q, "k": self.k, "v": self.v}
@@ -38,7 +49,7 @@ class BackwardCall(Call):
 
     def problem(self, **changes: Any) -> Problem:
         arguments: dict[str, Any] = {"q": self.q, "k": self.k, "v": self.v}
-        return Problem(**arguments | self.options | changes)
+        return Problem(**arguments | self.options | changes).with_few_waits()
 
     def bind(self, **changes: Any) -> tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]:
         into = attngen.Gradients(**{name: self.guarded[name].tensor for name in self.inputs})
@@ -53,6 +64,6 @@ class BackwardCall(Call):
     def _in_used_rows(self, values: Tensor) -> Tensor:
         """The others hold the filler."""
         rows = filled(values.shape, self.q.dtype, self.device, self.case.filler, 8 * self.case.strided)
-        used = place_queries(self.case).used
+        used = tuple(x.to(self.device, non_blocking=True) for x in place_queries(self.case).used)
         rows[used] = values[used].to(rows.dtype)
         return rows

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from attngen._core.verifying.memory import guard_faults
 from attngen._core.verifying.verdicts import Mismatch
 from attngen._families.attention.cases.backward.calls import BackwardCall
 from attngen._families.attention.reference.evaluate import evaluate
@@ -26,7 +27,7 @@ def verify(call: BackwardCall) -> Gradients:
     """Runs the call among guards and poison, and returns its gradients if they are right."""
     call.run_guarded()
     found = {name: call.guarded[name].tensor for name in call.inputs}
-    faults = [f"bytes around {name} were written" for name, x in call.guarded.items() if not x.guards_hold()]
+    faults = guard_faults(call.guarded)
     if faults := [*faults, *_faults(call, found)]:
         raise Mismatch("\n  ".join([f"{call.case!r}, with the gradients of {', '.join(found)}", *faults]))
     return found
@@ -52,7 +53,10 @@ class _Autograd:
         found = [torch.zeros_like(leaf) for leaf in leaves]
         if pairs:
             results, seeds = zip(*pairs, strict=True)
-            found = [*torch.autograd.grad(results, leaves, seeds, retain_graph=True, materialize_grads=True)]
+            with torch.autograd.set_multithreading_enabled(False):  # to stay in the caller's CUDA context
+                found = [
+                    *torch.autograd.grad(results, leaves, seeds, retain_graph=True, materialize_grads=True)
+                ]
         return {name: x.double() for name, x in zip(self._leaves, found, strict=True)}
 
 
@@ -74,7 +78,7 @@ def _faults(call: BackwardCall, found: Gradients) -> Iterator[str]:
             noise = _NOISE
         else:
             baseline, is_unused = errors.max(), torch.zeros_like(errors, dtype=torch.bool)
-            noise = _NOISE * max(1, len(out) ** 0.5)
+            noise = _NOISE * (1 if name == "sinks" and gradient.ndim > 1 else max(1, len(out) ** 0.5))
         bound = 2 * baseline + shifts[name].abs() + expected.abs() * (format_.eps / 2) + noise
         excess = ((gradient.double() - expected).abs() - bound.masked_fill(is_unused, 0)).nan_to_num(
             torch.inf

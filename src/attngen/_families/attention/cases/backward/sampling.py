@@ -57,7 +57,10 @@ class Sampler:
             seed=index,
             **self._band(),
         )
-        others = {"chunks": deal("chunks", (False, False, False, True)), "token_sinks": False}
+        others = {
+            "chunks": deal("chunks", (False, False, False, True)),
+            "token_sinks": deal("token_sinks", (False, False, False, True)),
+        }
         return with_patterns(case, variant | others, self._held, self._decks).but(bias_extent=None)
 
     def _lengths(self, shape: str) -> tuple[tuple[int, int], ...]:
@@ -90,7 +93,7 @@ def reaches(call: BackwardCall, kernel: Kernel) -> bool:
 
 
 def calls_for(kernel: Kernel, device: torch.device | str) -> Iterator[BackwardCall]:
-    """The manifest's examples, which hold every value of every axis, and then blends of the options."""
+    """The examples, which hold every value of every axis, then blends of the options, and coarse rows."""
     sampler = Sampler(kernel["name"], kernel["tiles"]["held"], kernel["tiles"]["rows"])
     examples = kernel["examples"]
     flags = [axis for axis, values in kernel["serves"].items() if values == [False, True]]
@@ -107,6 +110,13 @@ def calls_for(kernel: Kernel, device: torch.device | str) -> Iterator[BackwardCa
                 break
         else:
             raise Mismatch(f"{case}\n  is not given to {kernel['name']}")
+    plainest = sampler.case(examples[0], 1).but(
+        backend=kernel["backend"], sinks=False, token_sinks=False, scale=0.07
+    )
+    for case in (plainest.but(bias="fp32", bias_axes="hq"), plainest):
+        if reaches(call := BackwardCall(case, device, coarse=True), kernel):
+            yield call
+            break
 
 
 def check_calls(kernel: Kernel, calls: Iterable[BackwardCall]) -> None:

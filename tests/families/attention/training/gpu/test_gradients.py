@@ -1,42 +1,18 @@
-"""Runs under test_training.py, on a library of the spec `training`."""
+"""The kernels of the backward pass. ../../gpu/test_kernels.py verifies each of them."""
 
-import copy
 import random
-import runpy
 
 import pytest
 import torch
-from tests.support.gpu import HAVE_DEVICE, card_kernels
-from tests.support.paths import ROOT
+from tests.families.attention.training import large_scores
+from tests.families.attention.training.gpu.inputs import leaves
 
 import attngen
-import attngen.compat
-import attngen.integrations
-from attngen import reference
 from attngen._families.attention.cases.backward.calls import BackwardCall
 from attngen._families.attention.cases.backward.comparison import verify
 from attngen._families.attention.cases.case import Case
-from attngen._harness.kernels import verify_kernel
 
 BIASES = ["sinks", "alibi_slopes", "bias", "distance_bias"]
-
-
-def pytest_generate_tests(metafunc):
-    if "kernel" in metafunc.fixturenames:
-        kernels = card_kernels(metafunc.config) if HAVE_DEVICE else []
-        kernels = [
-            k for k in kernels if k["family"] in ("backward", "bias_gradients") or "dropout" in k["name"]
-        ]
-        metafunc.parametrize("kernel", kernels, ids=[kernel["name"] for kernel in kernels])
-
-
-def test_every_kernel(device, kernel):
-    verify_kernel(kernel, device)
-
-
-def leaves(device, batch, tokens, heads, kv_heads, dim, dtype=torch.bfloat16):
-    shapes = ((batch, tokens, count, dim) for count in (heads, kv_heads, kv_heads))
-    return [torch.randn(shape, dtype=dtype, device=device, requires_grad=True) for shape in shapes]
 
 
 def plain_attention(q, k, v):
@@ -68,6 +44,40 @@ def test_awkward_lengths_with_every_option(device, backend, dim):
     verify(BackwardCall(case, device, BIASES))
     patterns = case.but(mask="bits", key_ranges="spans", bias="fp32", bias_axes="hq", distance_reach=9)
     verify(BackwardCall(patterns, device, BIASES))
+
+
+@pytest.mark.parametrize("value", large_scores.HIDING)
+@pytest.mark.parametrize(
+    ("dtype", "bias_dtype", "dim"),
+    [
+        (torch.bfloat16, torch.bfloat16, 128),
+        (torch.bfloat16, torch.float32, 256),
+        (torch.float16, torch.float32, 64),
+    ],
+    ids=str,
+)
+def test_rows_that_a_finite_bias_hides(device, backend, value, dtype, bias_dtype, dim):
+    large_scores.check_left_padding(device, value, dtype, bias_dtype, dim, 333, backend=backend)
+
+
+@pytest.mark.parametrize("score", [2.0**16, 2.0**34])
+@pytest.mark.parametrize("dim", [64, 128, 256])
+def test_scores_far_above_the_usual(device, backend, dim, score):
+    large_scores.check_tied_keys(device, score, dim, 333, backend=backend)
+
+
+def test_sinks_for_each_token_through_autograd(device, backend):
+    inputs = [*leaves(device, 2, 200, 4, 2, 128), torch.randn(2, 200, 4, device=device, requires_grad=True)]
+    lengths = dict.fromkeys(["q_lens", "kv_lens"], torch.tensor([200, 77], dtype=torch.int32, device=device))
+    wide, upstream = [x.detach().double().requires_grad_() for x in inputs], torch.randn_like(inputs[0])
+    out = attngen.attention(*inputs[:3], sinks=inputs[3], causal=True, backend=backend, **lengths)
+    exact = attngen.reference.attention(*wide[:3], sinks=wide[3], causal=True, **lengths)
+    pairs = zip(
+        torch.autograd.grad(out, inputs, upstream),
+        torch.autograd.grad(exact, wide, upstream.double()),
+        strict=True,
+    )
+    assert all((x - y).norm() < 0.01 * y.norm() and not x[1, 77:].any() for x, y in pairs)
 
 
 LOADS = {
@@ -145,65 +155,3 @@ def test_empty_calls_have_gradients_of_zero(device, backend, shape):
     sinks = torch.ones(4, device=device, requires_grad=True)
     out = attngen.attention(q, k, v, sinks=sinks, backend=backend)
     assert not any(x.any() for x in torch.autograd.grad(out.sum(), (q, k, v, sinks)))
-
-
-def test_a_graph_follows_new_offsets_and_drops_other_weights_at_each_replay(cuda):
-    qkv = torch.randn(600, 3, 4, 64, dtype=torch.bfloat16, device=cuda)
-    offsets = torch.tensor([0, 100, 600], dtype=torch.int32, device=cuda)
-
-    def step(dropout):
-        leaf = qkv.detach().requires_grad_()
-        out = attngen.attention_qkv(leaf, cu_seqlens=offsets, causal=True, dropout=dropout)
-        return torch.autograd.grad(out, leaf, out)[0]
-
-    step(None), step(0.1)
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        plain, dropped = step(None), step(0.1)
-    offsets.copy_(torch.tensor([0, 333, 590]))
-    graph.replay()
-    first = dropped.clone()
-    graph.replay()
-    assert plain.equal(step(None)) and not plain[590:].any() and not dropped.equal(first)
-
-
-def test_a_compiled_ring_of_parts_has_the_gradients_of_one_pass(device):
-    def ring(q, k, v):
-        parts = [
-            attngen.attention(q, k[:, s], v[:, s], return_softmax="lse")
-            for s in (slice(300), slice(300, 700))
-        ]
-        return attngen.merge([out for out, _ in parts], [lse for _, lse in parts])[0]
-
-    inputs = leaves(device, 2, 700, 4, 2, 128)
-    upstream, wide = torch.randn_like(inputs[0]), [x.detach().double().requires_grad_() for x in inputs]
-    exact = torch.autograd.grad(reference.attention(*wide), wide, upstream.double())
-    torch.compiler.reset()
-    found = torch.autograd.grad(
-        torch.compile(ring, fullgraph=True, backend="aot_eager")(*inputs), inputs, upstream
-    )
-    assert all((x - y).norm() < 0.01 * y.norm() for x, y in zip(found, exact, strict=True))
-
-
-def test_routed_sdpa_trains_on_attngen(cuda):
-    q, k, v = (x.transpose(1, 2) for x in leaves(cuda, 2, 300, 4, 4, 64))
-    with attngen.compat.sdpa.routed():
-        out = torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True)
-    own = attngen.attention(*(x.transpose(1, 2) for x in (q, k, v)), causal=True)
-    assert all(map(torch.equal, *(torch.autograd.grad(x.sum(), (q, k, v)) for x in (out, own))))
-
-
-def test_the_example_s_losses_follow_eager_attention_s(cuda):
-    transformers = pytest.importorskip("transformers")
-    example = runpy.run_path(str(ROOT / "examples/fine_tune.py"))
-    sizes = {"hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30, "vocab_size": 49152}
-    config = transformers.LlamaConfig(**sizes, num_attention_heads=9, num_key_value_heads=3)  # SmolLM2-135M's
-    with cuda:
-        eager = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
-    attngen.integrations.transformers.register()
-    ours = copy.deepcopy(eager)
-    ours.set_attn_implementation("attngen")
-    shuffler = random.Random(0)
-    documents = [[shuffler.randrange(50) for _ in range(shuffler.randrange(9, 700))] for _ in range(30)]
-    rows = list(example["packed"](documents, 1024))[:6]
-    found, expected = (list(example["train"](model, rows)) for model in (ours, eager))
-    assert found == pytest.approx(expected, rel=0.005) and found[-1] < found[0] - 1
