@@ -8,7 +8,7 @@ Several documents share each row, with no padding. Their `position_ids` restart,
 import argparse
 from collections.abc import Iterable, Iterator
 from itertools import islice
-from pydoc_data.topics import topics
+from pydoc_data.topics import topics as python_manual
 
 import torch
 from torch import Tensor
@@ -37,7 +37,7 @@ def packed(documents: Iterable[list[int]], tokens: int) -> Iterator[dict[str, Te
 
 def train(model: PreTrainedModel, rows: Iterable[dict[str, Tensor]], rate: float = 1e-4) -> Iterator[float]:
     """Yields each step's loss. The weights stay in float32, and a GPU multiplies in bfloat16."""
-    optimizer = torch.optim.AdamW(model.parameters(), lr=rate)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=rate, fused=True)
     model.train()
     for row in rows:
         with torch.autocast("cuda", torch.bfloat16, enabled=model.device.type == "cuda"):
@@ -61,9 +61,7 @@ def main() -> None:
     )
     model.to("cuda" if torch.cuda.is_available() else "cpu")  # type: ignore[arg-type]
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
-    paragraphs = (
-        paragraph for page in topics.values() for paragraph in page.split("\n\n")
-    )  # Python's manual
+    paragraphs = (paragraph for page in python_manual.values() for paragraph in page.split("\n\n"))
     documents = (tokenizer(" ".join(paragraph.split())).input_ids for paragraph in paragraphs)
     for step, loss in enumerate(train(model, islice(packed(documents, options.tokens), options.steps))):
         print(f"Step {step}: loss {loss:.4f}")

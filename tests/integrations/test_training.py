@@ -110,9 +110,8 @@ def test_the_example_s_losses_follow_eager_attention_s_with_trained_weights():
     example, (tokenizer, model) = runpy.run_path(str(ROOT / "examples/fine_tune.py")), real_model.load()
     documents = [tokenizer(text).input_ids[:12] for text in topics["execmodel"].split("\n\n")[:9]]
     (row, *_), losses = example["packed"](documents, 32), []
-    eager = copy.deepcopy(model).requires_grad_(False)
+    eager = copy.deepcopy(model)
     eager.set_attn_implementation("eager")
-    eager.model.layers[-3:].requires_grad_()  # which is quicker than all thirty
     for each in (on_attngen(eager), eager):
         losses.append(list(example["train"](each, [row] * 3)))
     assert losses[0] == pytest.approx(losses[1], rel=1e-3) and losses[0][-1] < losses[0][0]
