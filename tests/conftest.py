@@ -1,6 +1,7 @@
 """What all tests share. This file must import on a machine that can run a library but not build one."""
 
 import gc
+import json
 import os
 import subprocess
 import sys
@@ -11,7 +12,7 @@ from hypothesis import settings
 
 from tests.support.paths import ROOT
 
-pytest_plugins = ["tests.support.gpu", "tests.support.manifest"]
+pytest_plugins = ["tests.support.gpu", "tests.support.scheduling"]
 
 os.environ.setdefault("ATTNGEN_CUBIN_STORE", str(ROOT / "build/out/cubins"))
 
@@ -56,17 +57,28 @@ def library_dir():
     return _library_under_test()
 
 
+@pytest.fixture(scope="session")
+def manifest(library_dir):
+    return json.loads((library_dir / "manifest.json").read_text())
+
+
+@pytest.fixture(scope="session")
+def sm(manifest):
+    """An SM that the library under test serves."""
+    return manifest["sms"][0]
+
+
 def pytest_configure(config):
     config.library_under_test = _library_under_test  # for tests that are generated from its manifest
 
 
 def _library_under_test():
-    """ATTNGEN_LIBRARY if set. Else the default spec: for the GPU with each back end, or for SM 90 and 100."""
+    """ATTNGEN_LIBRARY, or `training` for the GPU with each back end, or `default` for SM 90 and 100."""
     if "ATTNGEN_LIBRARY" not in os.environ:
         out = ROOT / "build/out/tests"
         sm = _visible_sm()
         backends = ["--backend", "hopper", "--backend", "portable"] if sm == "90" else []
         command = [sys.executable, "-m", "attngen_generator", "--sm", sm or "90,100", *backends, "--out", out]
-        subprocess.run(command, check=True)
+        subprocess.run([*command, "--spec", "training" if sm else "default"], check=True)
         os.environ["ATTNGEN_LIBRARY"] = str(out)
     return Path(os.environ["ATTNGEN_LIBRARY"])

@@ -7,7 +7,7 @@ import os
 import torch
 
 import attngen
-from attngen._core.verifying.memory import Guarded
+from attngen._core.verifying.memory import Guarded, guards_hold
 
 # Under compute-sanitizer each tensor has an allocation of exactly its size, and there are fewer seeds.
 SANITIZED = bool(os.environ.get("ATTNGEN_TEST_SANITIZED"))
@@ -30,10 +30,10 @@ class Bands:
         if SANITIZED or value.numel() == 0:
             return value.contiguous().to(self._device, copy=True)
         self._guarded.append(Guarded([value.numel()], value.dtype, self._device))
-        return self._guarded[-1].tensor.view(value.shape).copy_(value)
+        return self._guarded[-1].tensor.view(value.shape).copy_(value, non_blocking=True)
 
     def hold(self):
-        return all(guarded.guards_hold() for guarded in self._guarded)
+        return guards_hold(self._guarded)
 
 
 def above(rng, end, bits=32):

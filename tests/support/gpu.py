@@ -1,4 +1,4 @@
-"""Fixtures for the tests that run kernels, which lie in folders named gpu. Without a GPU they are skipped.
+"""Fixtures for the tests that run kernels, mostly in folders named gpu. Without a GPU they are skipped.
 
 ATTNGEN_TEST_DEVICE=cpu runs them on the CPU path instead, which checks the tests themselves.
 ATTNGEN_TEST_DEVICE=emulator runs the kernels themselves on the CPU.
@@ -73,15 +73,6 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("card_family", by_key.values(), ids=list(by_key))
 
 
-def spread_long_tests(items, workers):
-    """pytest-xdist gives each worker a run of the list. A long test should start one, not end the suite."""
-    long = [item for item in items if item.get_closest_marker("timeout") or "memcheck" in item.fixturenames]
-    short = [item for item in items if item not in long]
-    cuts = [len(short) * worker // workers for worker in range(workers + 1)]
-    runs = (long[worker::workers] + short[cuts[worker] : cuts[worker + 1]] for worker in range(workers))
-    items[:] = itertools.chain.from_iterable(runs)
-
-
 def sample_of(items):
     """A few cases of every test function."""
     functions = [list(cases) for _, cases in itertools.groupby(items, lambda item: item.function)]
@@ -96,10 +87,8 @@ def sample_of(items):
 def pytest_collection_modifyitems(items):
     if os.environ.get("ATTNGEN_TEST_SANITIZED"):
         items[:] = sample_of(items)
-    if HAVE_DEVICE and (workers := os.environ.get("PYTEST_XDIST_WORKER_COUNT")):
-        spread_long_tests(items, int(workers))
     for item in items:
-        if item.path.parent.name == "gpu" and "device" in item.fixturenames:
+        if "usable_device" in item.fixturenames:
             if DEVICE.type == "cuda":
                 item.add_marker(pytest.mark.gpu)
             if "memcheck" in item.fixturenames:
@@ -129,13 +118,18 @@ def leave_if_unusable():
 
 
 @pytest.fixture
-def device(pytestconfig):
+def usable_device(pytestconfig):
+    """Tells the tests that run kernels from those whose module has a `device` of its own."""
     if not HAVE_DEVICE:
         pytest.skip("needs a GPU")
     if RUNS_KERNELS:
         pytestconfig.library_under_test()
     if DEVICE.type == "cuda":
         leave_if_unusable()
+
+
+@pytest.fixture
+def device(usable_device):
     torch.manual_seed(0)
     yield DEVICE
     attngen.check()  # no test may leave a report to the next

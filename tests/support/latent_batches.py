@@ -12,7 +12,7 @@ FP8 = torch.float8_e4m3fn
 
 
 def ints(values, device="cpu"):
-    return torch.tensor(values, dtype=torch.int32, device=device)
+    return torch.tensor(values, dtype=torch.int32).to(device, non_blocking=True)
 
 
 def attend(q, k, v, scale, causal=False, sinks=None, softcap=None):
@@ -63,8 +63,10 @@ class Batch:
         batch, pages = len(self.lengths), (max(self.lengths) + self.spare) // self.page_size + 1
         self.width, self.cache_dtype = self.latent_dim + self.rope_dim, self.cache_dtype or self.dtype
         row_bytes = 656 if self.cache_dtype == torch.uint8 else self.width * self.cache_dtype.itemsize
-        memory = torch.full((batch * pages, self.page_size, 1, row_bytes), 255, dtype=torch.uint8)
-        self.cache = memory.to(self.device).view(self.cache_dtype)
+        memory = torch.full(
+            (batch * pages, self.page_size, 1, row_bytes), 255, dtype=torch.uint8, device=self.device
+        )
+        self.cache = memory.view(self.cache_dtype)
         self.cache_scale = torch.tensor([0.02], device=self.device) if self.cache_dtype == FP8 else None
         self.page_table = torch.randperm(batch * pages).view(batch, pages).int().to(self.device)
         self.kv_lens = ints(self.lengths, self.device)

@@ -8,6 +8,7 @@ import functools
 import sys
 from pydoc_data.topics import topics
 
+import huggingface_hub
 import pytest
 import torch
 import transformers
@@ -19,13 +20,28 @@ _TOKENS = 448
 
 
 @functools.cache
+def _is_reachable(name):
+    """It asks once, where Transformers would try each file again for most of a minute."""
+    try:
+        huggingface_hub.get_hf_file_metadata(huggingface_hub.hf_hub_url(name, "config.json"), timeout=10)
+    except Exception:  # of whichever HTTP library that release uses
+        return False
+    return True
+
+
+def pretrained(auto_class, name, **options):
+    """From the hub or its cache. Otherwise the test is skipped."""
+    try:
+        return auto_class.from_pretrained(name, local_files_only=not _is_reachable(name), **options)
+    except OSError as error:
+        pytest.skip(f"needs {name}, which could not be downloaded: {str(error).splitlines()[0]}")
+
+
+@functools.cache
 def load():
     """The tokenizer, and the model in float32."""
-    try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(NAME, padding_side="left")
-        return tokenizer, transformers.AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32)
-    except OSError as error:
-        pytest.skip(f"needs {NAME}, which could not be downloaded: {str(error).splitlines()[0]}")
+    model = pretrained(transformers.AutoModelForCausalLM, NAME, dtype=torch.float32)
+    return pretrained(transformers.AutoTokenizer, NAME, padding_side="left"), model
 
 
 @torch.no_grad()

@@ -1,6 +1,6 @@
 """What the attention of one encoder and one decoder layer of a trained T5 is given, and what it returns.
 
-`python tests/support/t5_layers.py FILE` saves that, for ATTNGEN_TEST_T5 on a machine with no network.
+`python -m tests.support.t5_layers FILE` saves that, for ATTNGEN_TEST_T5 on a machine with no network.
 """
 
 import functools
@@ -8,7 +8,6 @@ import os
 import sys
 from pydoc_data.topics import topics
 
-import pytest
 import torch
 
 import attngen
@@ -25,12 +24,10 @@ _PAGE = 16
 def load():
     """The tokenizer, and the model in float32 with eager attention."""
     import transformers
+    from tests.support.real_model import pretrained
 
-    try:
-        model = transformers.AutoModelForSeq2SeqLM.from_pretrained(NAME, attn_implementation="eager")
-        return transformers.AutoTokenizer.from_pretrained(NAME), model.float()
-    except OSError as error:
-        pytest.skip(f"needs {NAME}, which could not be downloaded: {str(error).splitlines()[0]}")
+    model = pretrained(transformers.AutoModelForSeq2SeqLM, NAME, attn_implementation="eager")
+    return pretrained(transformers.AutoTokenizer, NAME), model.float()
 
 
 @functools.cache

@@ -92,7 +92,7 @@ def e2m1_codes(values: Tensor) -> Tensor:
 
 
 def e2m1_values(codes: Tensor, dtype: torch.dtype) -> Tensor:
-    magnitudes = torch.tensor(_E2M1_MAGNITUDES, dtype=dtype, device=codes.device)
+    magnitudes = torch.tensor(_E2M1_MAGNITUDES, dtype=dtype).to(codes.device, non_blocking=True)
     return torch.cat([magnitudes, -magnitudes])[codes.int()]
 
 

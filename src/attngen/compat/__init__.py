@@ -1,4 +1,4 @@
-"""Modules that stand in for other libraries' forward passes, with their names and conventions."""
+"""Modules that stand in for other libraries' functions, with their names and conventions."""
 
 from attngen.compat import (
     causal_conv1d,

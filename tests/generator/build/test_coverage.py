@@ -67,7 +67,8 @@ def built(request):
     backends = {
         kernel["backend"] for kernel in kernels if (kernel["family"], kernel["sm"]) == ("prefill", 90)
     }
-    return Built(selection.plan_for("default", list(map(str, table.manifest["sms"])), [], backends), table)
+    spec = "training" if any(kernel["family"] == "backward" for kernel in kernels) else "default"
+    return Built(selection.plan_for(spec, list(map(str, table.manifest["sms"])), [], backends), table)
 
 
 def variants_to_try(box, most):

@@ -24,17 +24,20 @@ class Arena:
 
     def noise(self, name: str, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         size = math.prod(shape) * dtype.itemsize + 2 * _GUARD_BYTES
-        memory = torch.randint(256, (size,), dtype=torch.uint8, generator=self.generator)
-        self.memory[name] = memory.to(self.device)
+        words = torch.empty(-(-size // 8), dtype=torch.int64).random_(
+            -(2**63), None, generator=self.generator
+        )
+        self.memory[name] = words.view(torch.uint8)[:size].to(self.device, non_blocking=True)
         return self.memory[name][_GUARD_BYTES:-_GUARD_BYTES].view(dtype).view(shape)
 
     def normal(self, name: str, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         """Rows of very different sizes, so that narrow formats both saturate and underflow."""
         sizes = torch.randint(-12, 10, (*shape[:-1], 1), generator=self.generator).exp2()
-        return self.noise(name, shape, dtype).copy_(torch.randn(shape, generator=self.generator) * sizes)
+        tensor = self.noise(name, shape, dtype)
+        return tensor.copy_(torch.randn(shape, generator=self.generator) * sizes, non_blocking=True)
 
     def indices(self, values: Tensor | Sequence[int], dtype: torch.dtype = torch.int32) -> Tensor:
-        return torch.as_tensor(values, dtype=dtype).to(self.device)
+        return torch.as_tensor(values, dtype=dtype).to(self.device, non_blocking=True)
 
     def page_table(self, batch: int, width: int, pages: int) -> Tensor:
         """Distinct pages in any order, in every second row of a table."""

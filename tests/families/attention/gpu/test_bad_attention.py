@@ -1,6 +1,8 @@
 """Bad lengths, offsets, pages, beams, lists and scales in attention."""
 
+import functools
 import itertools
+import math
 import random
 
 import pytest
@@ -42,8 +44,16 @@ def offsets(lengths):
     return ints([0, *itertools.accumulate(lengths)])
 
 
+@functools.cache
+def noise():
+    return torch.randn(1 << 23, generator=torch.Generator().manual_seed(0)).bfloat16()
+
+
 def randn(*shape):
-    return torch.randn(*shape, dtype=torch.bfloat16)
+    """Drawing each tensor anew would be most of these tests' time."""
+    count = math.prod(shape)
+    first = int(torch.randint(len(noise()) - count, ()))
+    return noise()[first : first + count].view(shape).clone()
 
 
 def paged(lengths):

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from attngen._core.formats import FP8, NVFP4_BLOCK, dequantize, e2m1_codes, e2m1_values, quantize_fp8
-from attngen._core.verifying.memory import MARKER
+from attngen._core.verifying.memory import MARKER, guard_faults
 from attngen._core.verifying.verdicts import Mismatch
 from attngen._families.attention.cases.approximations import Allowance, allowance
 from attngen._families.attention.cases.calls import Call
@@ -40,9 +40,9 @@ def verify(call: Call) -> tuple[Tensor, Tensor | None]:
 
 def compare(call: Call, out: Tensor, softmax: Tensor | None = None) -> None:
     """Raises Mismatch unless these are right results of `call`, which wrote nowhere else."""
-    faults = [f"bytes around {name} were written" for name, x in call.guarded.items() if not x.guards_hold()]
+    faults = guard_faults(call.guarded)
     rounds_weights = call.case.is_8_bit and call.case.backend != "portable"
-    faults += Comparison(call.problem(), rounds_weights).faults(out, softmax)
+    faults += Comparison(call.problem().with_few_waits(), rounds_weights).faults(out, softmax)
     if faults:
         kernels = call.explain() if call.device.type == "cuda" else ["none, as this is the CPU path"]
         raise Mismatch("\n  ".join([repr(call.case), *faults, f"kernels: {', '.join(kernels)}"]))
@@ -52,7 +52,9 @@ class Comparison:
     def __init__(self, problem: Problem, rounds_weights: bool) -> None:
         self._problem, self._spans = problem, query_spans(problem)
         self._rows = owned_rows(self._spans)
-        self._sequence_of_row = torch.repeat_interleave(self._spans.room).to(problem.q.device)
+        self._sequence_of_row = torch.repeat_interleave(self._spans.room).to(
+            problem.q.device, non_blocking=True
+        )
         self._exact, self._plain = (
             Evaluation(*(x[self._rows].double() for x in evaluate(problem.without_skipping(), dtype)))
             for dtype in (torch.float64, torch.bfloat16 if rounds_weights else problem.wide_dtype)

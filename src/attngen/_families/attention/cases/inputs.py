@@ -36,7 +36,9 @@ class Inputs:
         choice = KeyChoice(case, queries.shape, queries.used, self._host_random)
         keys = place_keys(case, choice, self._host_random)
         indices = queries.options | keys.options | choice.options
-        self.options: dict[str, Any] = {name: x.int().contiguous().to(device) for name, x in indices.items()}
+        self.options: dict[str, Any] = {
+            name: self._uploaded(x.int().contiguous()) for name, x in indices.items()
+        }
         self.fused: Tensor | None = None
         self.q, self.k, self.v = self._allocate(queries, keys)
 
@@ -48,6 +50,10 @@ class Inputs:
             self.options["sage"] = sage_scales(case, queries, keys, self._random)
         self.options |= {name: value for name, value in self._score_options().items() if value is not None}
         self.options |= Patterns(case, queries, device).options()
+
+    def _uploaded(self, tensor: Tensor) -> Tensor:
+        """With no wait, which is long on a card that other processes use."""
+        return tensor.to(self._device, non_blocking=True)
 
     def _blank(self, dtype: torch.dtype, *shape: int) -> Tensor:
         spare = _SPARE_BYTES // dtype.itemsize if self._case.strided else 0
@@ -113,9 +119,9 @@ class Inputs:
             self.options[f"{name}_scale"] = typical * (0.5 + self._uniform(by, heads))
             values /= typical
         stored, block_scales = quantize(values, target.dtype)
-        _write(target, tokens, stored)
+        self._write(target, tokens, stored)
         if block_scales is not None:
-            _write(self.options[f"{name}_block_scales"], tokens, block_scales)
+            self._write(self.options[f"{name}_block_scales"], tokens, block_scales)
 
     def _score_options(self) -> dict[str, Any]:
         case = self._case
@@ -133,7 +139,7 @@ class Inputs:
             options["sinks"][1::4] = -math.inf
         if case.dropout:
             seed = torch.randint(-(2**63), 2**63 - 1, (1,), generator=self._host_random)
-            options |= {"dropout": case.dropout, "dropout_seed": seed.to(self._device)}
+            options |= {"dropout": case.dropout, "dropout_seed": self._uploaded(seed)}
         if case.variant:
             options["variant"] = random_variant(case, self.q)
         if case.tree_words:
@@ -150,11 +156,10 @@ class Inputs:
     def _tree_mask(self) -> Tensor:
         """Random bits, which take in every tree, and also rows without their own bit, which are causal."""
         shape = (*self.q.shape[:-2], self._case.tree_words)
-        return torch.randint(-(2**31), 2**31, shape, generator=self._host_random).int().to(self._device)
+        return self._uploaded(torch.randint(-(2**31), 2**31, shape, generator=self._host_random).int())
 
-
-def _write(target: Tensor, keys: Placement, values: Tensor) -> None:
-    target, values = as_bytes(target), as_bytes(values)
-    if keys.heads is not None:
-        values = torch.where(keys.heads[..., None].to(target.device), values, target[keys.used])
-    target[keys.used] = values
+    def _write(self, target: Tensor, tokens: Placement, values: Tensor) -> None:
+        target, values, used = as_bytes(target), as_bytes(values), tuple(map(self._uploaded, tokens.used))
+        if tokens.heads is not None:
+            values = torch.where(self._uploaded(tokens.heads[..., None]), values, target[used])
+        target[used] = values

@@ -21,7 +21,7 @@ def shown_by_mask(problem: Problem, group: Group, queries: Tensor, keys: Tensor)
         min(size, LENGTH_LIMIT) for size in (problem.mask_block_tokens, problem.mask_block_keys)
     )
     blocks = _pick(problem.mask_blocks, group, queries // block_tokens, keys // block_keys)
-    if (blocks > BY_BITS).any():
+    if problem.checks_indices and (blocks > BY_BITS).any():
         raise ValueError(f"mask.blocks holds {int(blocks.max())}, but needs 0, 1 or 2 in every entry in use")
     if problem.mask_bits is None:
         return blocks == VISIBLE

@@ -87,9 +87,10 @@ def groups(problem: Problem, most_values: int) -> Iterator[Group]:
         size = 1 if problem.batch_invariant or reach_left else max(1, most_values // values)
         for sequences in torch.split(torch.tensor(members, device="cpu"), size):
             rows = queries.starts[sequences, None] + torch.arange(q_len, device="cpu")
-            yield Group(
-                sequences.to(device), rows.to(device), keys.starts[sequences].to(device), q_len, kv_len
+            numbers, rows, starts = (
+                x.to(device, non_blocking=True) for x in (sequences, rows, keys.starts[sequences])
             )
+            yield Group(numbers, rows, starts, q_len, kv_len)
 
 
 def keys_in_use(problem: Problem, group: Group) -> Tensor:
@@ -122,15 +123,15 @@ def locate(problem: Problem, group: Group, keys: Tensor, wanted: Tensor | None =
         slots = ring_slots(slots, problem.kept_tokens or 0, problem.ring_size)
     if problem.cache_indirection is not None:
         _, beams, width = problem.cache_indirection.shape
-        _expect_below("the slots to read from cache_indirection", slots, width)
+        _expect_below(problem, "the slots to read from cache_indirection", slots, width)
         sources = problem.cache_indirection[sequences // beams, sequences % beams, slots].masked_fill(
             unread, 0
         )
-        _expect_below("the beams in cache_indirection", sources, beams)
+        _expect_below(problem, "the beams in cache_indirection", sources, beams)
         sequences = sequences // beams * beams + sources
     page_count, page_size = problem.k.shape[:2]
     pages = problem.page_table[sequences, slots // page_size].masked_fill(unread, 0)
-    _expect_below("the pages in page_table", pages, page_count)
+    _expect_below(problem, "the pages in page_table", pages, page_count)
     return pages.long(), slots % page_size
 
 
@@ -165,7 +166,6 @@ def _within(name: str, counts: Tensor, room: Tensor) -> Tensor:
     return counts
 
 
-def _expect_below(what: str, indices: Tensor, limit: int) -> None:
-    outside = (indices < 0) | (indices >= limit)
-    if outside.any():
+def _expect_below(problem: Problem, what: str, indices: Tensor, limit: int) -> None:
+    if problem.checks_indices and (outside := (indices < 0) | (indices >= limit)).any():
         raise ValueError(f"{what} include {int(indices[outside][0])}, but need to be in [0, {limit})")

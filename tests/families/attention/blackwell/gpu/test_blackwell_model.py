@@ -1,4 +1,4 @@
-"""The blackwell kernels on an H100, against the model of tensor memory in tests/blackwell.
+"""The blackwell kernels on an H100, against the model of tensor memory in the folder above.
 
 ATTNGEN_MODELLED_LIBRARIES may name a folder in which they are built already, each under its name here.
 """
@@ -10,6 +10,7 @@ import runpy
 import shutil
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -45,10 +46,12 @@ def modelled(cuda):
         pytest.skip("the model runs on SM90")
 
     def library(breakage=None):
-        built = os.environ.get("ATTNGEN_MODELLED_LIBRARIES")
-        out = Path(built or ROOT / "build/out/modelled") / (breakage or "whole")
-        if not built:
-            subprocess.run([sys.executable, BUILDER, out, *filter(None, [breakage])], check=True)
+        if built := os.environ.get("ATTNGEN_MODELLED_LIBRARIES"):
+            return Path(built, breakage or "whole")
+        out = (
+            ROOT / "build/out/modelled" / ("broken" if breakage else "whole")
+        )  # so that one kernel is rebuilt
+        subprocess.run([sys.executable, BUILDER, out, *filter(None, [breakage])], check=True)
         return out
 
     return library
@@ -66,17 +69,26 @@ def test_matrix_coverage(modelled, dtype):
     assert result.stdout.count("passed") >= 6
 
 
-@pytest.mark.parametrize("breakage", BREAKAGES)
-def test_the_model_stops_a_broken_kernel(modelled, breakage):
-    result = run(modelled(breakage), "-c", CHECK, "bf16")
-    assert result.returncode != 0
-    assert re.search(f"tensor memory model.*({BREAKAGES[breakage][-1]})", result.stdout + result.stderr), (
-        result.stderr[-2000:]
-    )
+def copy_of(library, folder):
+    return shutil.copytree(library, folder, ignore=shutil.ignore_patterns("work"))
+
+
+def test_the_model_stops_broken_kernels(modelled, tmp_path):
+    with ThreadPoolExecutor() as pool:
+        runs = {
+            name: pool.submit(run, copy_of(modelled(name), tmp_path / name), "-c", CHECK, "bf16")
+            for name in BREAKAGES
+        }
+    for name, (*_, complaint) in BREAKAGES.items():
+        result = runs[name].result()
+        assert result.returncode != 0, name
+        assert re.search(f"tensor memory model.*({complaint})", result.stdout + result.stderr), (
+            f"{name}: {result.stderr[-2000:]}"
+        )
 
 
 def test_verify_opens_the_gate_for_its_type_of_card_alone(modelled, tmp_path):
-    library = shutil.copytree(modelled(), tmp_path / "library", ignore=shutil.ignore_patterns("work"))
+    library = copy_of(modelled(), tmp_path / "library")
     kernel, card = "prefill_sm90_blackwell_tma_d64_bf16_kv_same", torch.cuda.get_device_name()
     verified = run(library, "-m", "attngen_generator", "verify", "--out", library, "-k", kernel, "--json")
     (result,) = json.loads(verified.stdout)["kernels"]
