@@ -66,7 +66,6 @@ nav:
           - FP8, Sage and skip-softmax: fp8.md
           - Caches and RoPE: cache.md
           - A whole layer: layer.md
-          - Sparse layers: sparse-layers.md
           - Across GPUs: distributed.md
           - Errors and debugging: errors.md
       - DeepSeek:
@@ -74,6 +73,7 @@ nav:
           - The indexer: indexer.md
           - Selecting keys: selection.md
           - Pooled caches: pooling.md
+          - Sparse layers: sparse-layers.md
           - The gapped FP8 product: gemm.md
       - Hybrid models:
           - Linear attention: linear.md
