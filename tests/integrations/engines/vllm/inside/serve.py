@@ -154,13 +154,16 @@ def serve(cases, niceness):
     from tests.integrations.engines.vllm.inside import watching
 
     watching.start()
+    collect = gc.collect
+    if not ON_GPU:  # vLLM asks nine times for each engine, which is a third of its time
+        gc.collect = lambda generation=2: 0
     for name, case in cases.items():
         start = time.monotonic()
         try:
             replies[name] = run_case(**case)
         except Exception:
             replies[name] = {"failure": traceback.format_exc()}
-        gc.collect()
+        collect()
         print(f"case {name} took {time.monotonic() - start:.1f} s", flush=True)
     return replies
 
