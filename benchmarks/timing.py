@@ -13,6 +13,7 @@ _REPLAYS = 5  # counted in each turn, after one that is not
 # After a turn the card rests for some times as long, so that no call inherits another's power limit.
 _REST_RATIO, _LONGEST_REST_SECONDS = 4, 0.05
 _L2_FLUSH_BYTES = 128 << 20
+_LEAD_FLUSHES = 8
 _HOST_BURSTS = 25
 _HOST_CALLS = 100  # in a burst: too few to fill the launch queue, which would make the host wait
 
@@ -85,6 +86,7 @@ def _larger_than_l2() -> torch.Tensor:
 def _turn(graph: torch.cuda.CUDAGraph, flush: torch.Tensor) -> list[float]:
     event: Any = torch.cuda.Event  # which has no type annotations
     starts, ends = ([event(enable_timing=True) for _ in range(_REPLAYS + 1)] for _ in range(2))
+    flush.expand(_LEAD_FLUSHES, -1).sum()  # so that a replay never waits for a slow host to launch it
     for start, end in zip(starts, ends, strict=True):
         flush.sum()  # a read, so that no dirty lines are left for the replay to write back
         start.record()
