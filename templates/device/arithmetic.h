@@ -7,6 +7,8 @@
 
 namespace attngen {
 
+constexpr float kLog2E = 1.4426950408889634f, kLn2 = 0.6931471805599453f;
+
 template <class T>
 HOST_DEVICE constexpr T lesser(T a, T b) {
   return a < b ? a : b;

@@ -10,7 +10,6 @@
 
 namespace attngen {
 
-constexpr float kLog2E = 1.4426950408889634f, kLn2 = 0.6931471805599453f;
 #define ATTNGEN_MINUS_INFINITY __uint_as_float(0xff800000u)
 
 // A row's weights so far are 2^(logit - max), and add up to `sum`. With no key, max is -inf and sum is 0.

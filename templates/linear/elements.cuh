@@ -7,8 +7,6 @@
 
 namespace attngen::linear {
 
-constexpr float kLog2E = 1.4426950408889634f, kLn2 = 0.6931471805599453f;
-
 DEVICE float sigmoid(float x) { return ptx::reciprocal(1 + ptx::exp2(-kLog2E * x)); }
 
 DEVICE float2 unpack(Real dtype, uint32_t pair) {

@@ -6,7 +6,6 @@ namespace attngen::mla {
 namespace {
 
 constexpr int kMostKeys = 1 << 30, kMostListed = 1 << 22, kMostRows = 1 << 24;
-constexpr float kLog2E = float(M_LOG2E);
 constexpr float kMostSoftcap = 0x1p60f;  // beyond it and its reciprocal, float32 shows no difference
 
 Rows shifted(Rows rows, int bytes) {

@@ -35,7 +35,7 @@ DEVICE float negate(float a) { return -a; }
 DEVICE float absolute(float a) { return fabsf(a); }
 DEVICE float minimum(float a, float b) { return fminf(a, b); }
 DEVICE float maximum(float a, float b) { return fmaxf(a, b); }
-DEVICE float exp(float a) { return ptx::exp2(a * 1.4426950408889634f); }
+DEVICE float exp(float a) { return ptx::exp2(a * kLog2E); }
 DEVICE float log(float a) { return ptx::log2(a) * 0.6931471805599453f; }
 DEVICE float tanh(float a) { return ptx::tanh(a); }
 

@@ -7,23 +7,20 @@
 namespace attngen::ptx {
 
 // Lands at the same address, and counts on the same barrier, in each block of the cluster whose bit is set.
-DEVICE void tma_multicast(uint32_t destination, const TensorMap& map, const int (&at)[2], Mbarrier& landed,
-                          uint16_t blocks) {
-  asm volatile(
-      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster "
-      "[%0], [%1, {%4, %5}], [%2], %3;" ::"r"(destination),
-      "l"(&map), "r"(landed.address()), "h"(blocks), "r"(at[0]), "r"(at[1])
-      : "memory");
-}
-
-DEVICE void tma_multicast(uint32_t destination, const TensorMap& map, const int (&at)[5], Mbarrier& landed,
-                          uint16_t blocks, Eviction eviction) {
-  asm volatile(
-      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
-      ".L2::cache_hint [%0], [%1, {%5, %6, %7, %8, %9}], [%2], %3, %4;" ::"r"(destination),
-      "l"(&map), "r"(landed.address()), "h"(blocks), "l"(uint64_t(eviction)), "r"(at[0]), "r"(at[1]),
-      "r"(at[2]), "r"(at[3]), "r"(at[4])
-      : "memory");
+template <int kRank>
+DEVICE void tma_multicast(uint32_t destination, const TensorMap& map, const int (&at)[kRank],
+                          Mbarrier& landed, uint16_t blocks, Eviction eviction = Eviction::normal) {
+  static_assert(kRank == 2 || kRank == 5);
+#define ATTNGEN_MULTICAST(rank, coordinates, ...)                                                         \
+  if constexpr (kRank == rank)                                                                            \
+  asm volatile("cp.async.bulk.tensor." #rank                                                              \
+               "d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster.L2::cache_hint " \
+               "[%0], [%1, " coordinates "], [%2], %3, %4;" ::"r"(destination),                           \
+               "l"(&map), "r"(landed.address()), "h"(blocks), "l"(uint64_t(eviction)), __VA_ARGS__        \
+               : "memory")
+  ATTNGEN_MULTICAST(2, "{%5, %6}", "r"(at[0]), "r"(at[1]));
+  ATTNGEN_MULTICAST(5, "{%5, %6, %7, %8, %9}", "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4]));
+#undef ATTNGEN_MULTICAST
 }
 
 // Arrives at the copy that the block of that rank has of this block's `own`.

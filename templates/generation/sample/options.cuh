@@ -13,8 +13,6 @@
 
 namespace attngen::sample {
 
-constexpr float kLog2E = 1.44269504089f, kLn2 = 0.69314718056f;
-
 struct Options {
   float scale;  // from logits to base-2 exponents
   int top_k;    // 0 is off

@@ -30,6 +30,24 @@ struct Step {
   }
 };
 
+// Fills a stage with a step's keys from `keys_before` on. Once it is free, one thread calls `copy` with
+// its address and the keys' coordinates.
+template <class Config, class Buffer, class Pipeline, class Copy>
+DEVICE void fill_by_tma(const Problem& problem, const KeyMap& keys, Buffer* buffers, Pipeline& pipeline,
+                        uint32_t use, Step<Config> step, int keys_before, Copy copy) {
+  const Tile& tile = step.tile();
+  const attention::KeySpan span = step.span();
+  const int first = keys_before ? lesser(span.first + keys_before, span.end) : span.first;
+  const KeyMap::Box box =
+      keys.box(tile.sequence.kv_first + first, lesser(span.end - first, Buffer::kRows), tile.kv_head);
+  const int outer = problem.kv_outer > 1 ? tile.sequence.index : 0;
+  const uint32_t start = ptx::shared_address(&buffers[pipeline.stage(use)]);
+  pipeline.wait_empty(use);
+  if (!ptx::elect_one()) return;
+  pipeline.full(use).arrive_expecting(Buffer::kBytes);
+  copy(start, box, outer);
+}
+
 // For keys that lie in a row: one thread asks for whole tiles.
 template <class Config>
 class TmaLoader {
@@ -69,22 +87,15 @@ class TmaLoader {
   template <class Buffer, class Pipeline>
   DEVICE void load(const KeyMap& keys, Buffer* buffers, Pipeline& pipeline, uint32_t use, Step<Config> step,
                    int keys_before = 0) {
-    const Tile& tile = step.tile();
-    const attention::KeySpan span = step.span();
-    const int first = keys_before ? lesser(span.first + keys_before, span.end) : span.first;
-    const KeyMap::Box box =
-        keys.box(tile.sequence.kv_first + first, lesser(span.end - first, Buffer::kRows), tile.kv_head);
-    const int outer = params_.problem.kv_outer > 1 ? tile.sequence.index : 0;
-    const uint32_t start = ptx::shared_address(&buffers[pipeline.stage(use)]);
-    pipeline.wait_empty(use);
-    if (!ptx::elect_one()) return;
-    pipeline.full(use).arrive_expecting(Buffer::kBytes);
-    UNROLL
-    for (int slab = 0; slab < Buffer::kSlabs; ++slab) {
-      ptx::tma_load(start + slab * Buffer::kSlabBytes, keys.map,
-                    {slab * kSlabChannels, box.row, box.inner, outer, box.rewind}, pipeline.full(use),
-                    ptx::Eviction::last);
-    }
+    const auto copy = [&](uint32_t start, KeyMap::Box box, int outer) {
+      UNROLL
+      for (int slab = 0; slab < Buffer::kSlabs; ++slab) {
+        ptx::tma_load(start + slab * Buffer::kSlabBytes, keys.map,
+                      {slab * kSlabChannels, box.row, box.inner, outer, box.rewind}, pipeline.full(use),
+                      ptx::Eviction::last);
+      }
+    };
+    fill_by_tma(params_.problem, keys, buffers, pipeline, use, step, keys_before, copy);
   }
 
   const Params& params_;

@@ -32,22 +32,17 @@ class RelayLoader {
   DEVICE void load(const KeyMap& keys, Buffer* buffers, Pipeline& pipeline, uint32_t use, int piece,
                    Step<Config> step) const {
     constexpr uint16_t kBothBlocks = 0b11;
-    const Tile& tile = step.tile();
-    const attention::KeySpan span = step.span();
-    const KeyMap::Box box = keys.box(tile.sequence.kv_first + span.first,
-                                     lesser(span.end - span.first, Config::kKeys), tile.kv_head);
-    const int outer = params_.problem.kv_outer > 1 ? tile.sequence.index : 0;
-    const uint32_t start = ptx::shared_address(&buffers[pipeline.stage(use)]);
-    pipeline.wait_empty(use);
-    if (!ptx::elect_one()) return;
-    pipeline.full(use).arrive_expecting(Buffer::kBytes);
-    UNROLL
-    for (int pair = 0; pair < Buffer::kSlabs / 2; ++pair) {
-      const int slab = 2 * pair + blockIdx.x % 2, channel = piece * Buffer::kChannels + slab * kSlabChannels;
-      ptx::tma_multicast(start + slab * Buffer::kSlabBytes, keys.map,
-                         {channel, box.row, box.inner, outer, box.rewind}, pipeline.full(use), kBothBlocks,
-                         ptx::Eviction::last);
-    }
+    const auto copy = [&](uint32_t start, KeyMap::Box box, int outer) {
+      UNROLL
+      for (int pair = 0; pair < Buffer::kSlabs / 2; ++pair) {
+        const int slab = 2 * pair + blockIdx.x % 2,
+                  channel = piece * Buffer::kChannels + slab * kSlabChannels;
+        ptx::tma_multicast(start + slab * Buffer::kSlabBytes, keys.map,
+                           {channel, box.row, box.inner, outer, box.rewind}, pipeline.full(use), kBothBlocks,
+                           ptx::Eviction::last);
+      }
+    };
+    fill_by_tma(params_.problem, keys, buffers, pipeline, use, step, /*keys_before=*/0, copy);
   }
 
   const Params& params_;
