@@ -45,6 +45,7 @@ def _resources(tiles: Tiles, fixed: Variant) -> Tiles:
         "rows": rows,
         "keys": _STEP_KEYS,
         "threads": 32 * warps,
+        "squad_warps": squad,
         "shared_bytes": rows * slab_bytes(tiles["dim_qk"]) + warp_spaces + score_shares + bookkeeping,
     }
 
@@ -52,7 +53,7 @@ def _resources(tiles: Tiles, fixed: Variant) -> Tiles:
 FAMILY = Family(
     name="decode",
     template="attention/decode/kernel.cu.j2",
-    tile_struct={"rows": "int"},
+    tile_struct={"rows": "int", "squad_warps": "int"},
     takes_variants=True,
     # `rows` counts the query rows of one tile: grouped heads times tokens.
     axes=(*AXES, bulky_flag("key_blocks"), Axis("rows", (16, 32), default=(16, 32), compiled=True)),

@@ -41,7 +41,6 @@ bool has_only_narrow_steps(const Problem& problem) {
 // prefill kernel. It needs many of them to fill the chip, or else long keys that it can split.
 int most_decoded_tokens(const Problem& problem, const Target& target) {
   constexpr int64_t kMostRereadKeys = 1 << 17;
-  if (lists::are_left_to_decode(problem, target)) return problem.max_seqlen_q;
   const int tile_rows = most_tile_rows(problem, target);
   const int64_t rows = int64_t(problem.max_seqlen_q) * group_of(problem);
   const int64_t tile_count = ceil_div<int64_t>(rows, tile_rows) * problem.kv_heads * problem.batch;
@@ -65,9 +64,9 @@ int rows_of(const Problem& problem, int tokens) {
   return (problem.key_blocks.per_query ? 1 : tokens) * group_of(problem);
 }
 
-const Kernel* choose_kernel(const Problem& problem, Target target, int tokens) {
+// If it `is_needed`, no prefill kernel could take its place.
+const Kernel* choose_kernel(const Problem& problem, Target target, int tokens, bool is_needed) {
   Key key = attention::dispatch_key<Key>(problem);
-  const bool is_needed = lists::are_left_to_decode(problem, target);
   if (is_needed) target.backend = Backend::any;
   const bool wide = rows_of(problem, tokens) > kNarrowRows && !problem.batch_invariant;
   key.rows = wide ? kWideRows : kNarrowRows;
@@ -91,8 +90,8 @@ int most_steps(const Problem& problem, int tokens) {
 
 int saturating_blocks(const Problem& problem, const Tiles& tiles) {
   constexpr float kBytesInFlight = 4e6;
-  const int steps = tiles.dim_v > 256 ? tiles.threads / 128 : tiles.threads / 32;
-  return kBytesInFlight / (steps * kStepKeys * agenda::stored_bytes(problem));
+  const int squads = tiles.threads / 32 / tiles.squad_warps;
+  return kBytesInFlight / (squads * kStepKeys * agenda::stored_bytes(problem));
 }
 
 // Most combining blocks find nothing to do, so there are more than one only where a tile is much work.
@@ -140,9 +139,11 @@ int uncrowded_shared_bytes(const Tiles& tiles) {
 
 std::optional<Launch> Launch::plan(const Problem& problem, const Target& target) {
   if (problem.batch == 0 || attention::has_sage_scales(problem) || problem.dropout) return std::nullopt;
-  const int tokens = lesser(most_decoded_tokens(problem, target), problem.max_seqlen_q);
+  const bool is_needed = lists::are_left_to_decode(problem, target);
+  const int tokens =
+      is_needed ? problem.max_seqlen_q : lesser(most_decoded_tokens(problem, target), problem.max_seqlen_q);
   if (tokens < problem.max_seqlen_q && !may_mix(problem, tokens)) return std::nullopt;
-  const Kernel* kernel = choose_kernel(problem, target, tokens);
+  const Kernel* kernel = choose_kernel(problem, target, tokens, is_needed);
   if (!kernel) return std::nullopt;
   return Launch(problem, target, *kernel, tokens, /*has_company=*/false);
 }

@@ -24,7 +24,7 @@ struct PortableConfig : attention::CommonConfig<Spec> {
   static constexpr int kKeyStages = Spec::key_stages;     // of K and V, for each warp
   static constexpr Option kKeyBlocks = Spec::key_blocks;  // a list names the blocks of keys to attend
   static constexpr Option kSage = Option::off;            // only prefill takes Sage's scales
-  static constexpr int kSquadWarps = Spec::dim_v > 256 ? 4 : 1;
+  static constexpr int kSquadWarps = Spec::squad_warps;
 };
 
 template <class Config>
