@@ -32,7 +32,9 @@ class Biases {
         score = fmaf(score, to_nats, entries.of_all);
       }
       if (!entries.slots) continue;
-      if (problem_.query_bias.data) {
+      if (has_whole_pairs()) {
+        add_pairs(scores, half, entries);
+      } else if (problem_.query_bias.data) {
         is_fp32() ? add<float, -1>(scores, half, entries) : add<uint16_t, -1>(scores, half, entries);
       } else {
         is_fp32() ? add<float, 1>(scores, half, entries) : add<uint16_t, 1>(scores, half, entries);
@@ -129,6 +131,19 @@ class Biases {
     const int position = band_.tile.sequence.prefix() + query.token;
     return {band_.tile.address(problem_.query_bias, query) + bytes_of(position - band_.key_of(span_, 0)),
             band_.between(span_, position + 1 - problem_.query_bias_extent, position + 1)};
+  }
+
+  DEVICE bool has_whole_pairs() const {
+    return !Config::kIs8Bit && problem_.bias_is_aligned && span_.first % 2 == 0 &&
+           span_.first + kKeys <= span_.end;
+  }
+  DEVICE static void add_pairs(Scores& scores, int half, const Entries& entries) {
+    UNROLL
+    for (int slot = 0; slot < kSlots; slot += 2) {
+      const float2 pair = ptx::unpack<Config::kDtype>(
+          __ldg(reinterpret_cast<const uint32_t*>(entries.first) + fragment::column(0, slot) / 2));
+      scores[fragment::element(half, slot)] += pair.x, scores[fragment::element(half, slot + 1)] += pair.y;
+    }
   }
 
   // Within a batch only the loads are conditional, as there are too few predicates to keep one for each load
