@@ -22,8 +22,8 @@ class Placement {
   // The whole block calls this. `arrival` is the request's place among the `prompts`, or -1.
   DEVICE void settle(Storage& storage, Request request, int arrival, int prompts, DecodeTime decoding) {
     int loss_ns = 0;
-    if (arrival >= 0) {
-      find_keys_in_use();
+    const bool may_be_staged = arrival >= 0 && find_keys_in_use();
+    if (may_be_staged) {
       const float gain = clamp(gain_ns(request, decoding), -staging_.pass_ns, staging_.pass_ns);
       loss_ns = greater(-gain, 0.f);
       atomicAdd(loss_ns ? &storage.loss_ns : &storage.gain_ns, uint32_t(fabsf(gain)));
@@ -31,7 +31,7 @@ class Placement {
     __syncthreads();
     // All requests go one way, unless a pass for each kind would cost less than either kind then loses.
     const bool is_divided = lesser(storage.gain_ns, storage.loss_ns) + 1 >= staging_.pass_ns;
-    is_staged_ = arrival >= 0 && keys_ <= staging_.rows &&
+    is_staged_ = may_be_staged && keys_ <= staging_.rows &&
                  (is_divided ? loss_ns == 0 : storage.gain_ns >= storage.loss_ns);
     if (arrival >= 0) storage.claims[arrival] = {int(threadIdx.x), is_staged_ ? keys_ : 0};
     __syncthreads();
@@ -47,13 +47,15 @@ class Placement {
   }
 
  private:
-  // These must be exact: a page that is not in use may not be read.
-  DEVICE void find_keys_in_use() {
+  // These must be exact: a page that is not in use may not be read. False for a tree of drafts, which the
+  // kernel over staged keys would take for a prompt.
+  DEVICE bool find_keys_in_use() {
     const attention::Sequence sequence = attention::sequence_at(params_.problem, threadIdx.x);
     const int first_seen =
         attention::reach_of<attention::AnyConfig>(params_.problem, sequence.prefix()).first;
     first_key_ = clamp(first_seen, 0, sequence.kv_len);
     keys_ = sequence.kv_len - first_key_;
+    return !attention::is_tree(params_.problem, sequence);
   }
 
   // Of one multiprocessor, for all heads. The pass over the cache itself has no decoding beside it.

@@ -31,7 +31,9 @@ inline float relative_time(const attention::Problem& problem, const prefill::Til
 inline float prefill_step_ns(const attention::Problem& problem, const prefill::Tiles& tiles) {
   constexpr float kScoreNs = .042f, kChannelNs = .00023f;
   const int channels = (tiles.dim_qk + tiles.dim_v) / prefill::tile_blocks(tiles);
-  return tiles.rows * tiles.keys * (kScoreNs + kChannelNs * channels) * relative_time(problem, tiles);
+  const float look_ups = problem.cache_indirection.data ? 1.5f : 1;
+  return tiles.rows * tiles.keys * (kScoreNs + kChannelNs * channels) * relative_time(problem, tiles) *
+         look_ups;
 }
 
 // For one query row and one key.

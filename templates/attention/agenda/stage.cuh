@@ -78,8 +78,8 @@ DEVICE void stage_rows(const Problem& problem, Arguments... arguments) {
                                : widen_rows<Dtype::fp16>(problem, arguments...);
 }
 
-struct PlainPages {
-  static constexpr Option kPaged = Option::on, kBeams = Option::off, kRing = Option::off;
+struct AnyPages {
+  static constexpr Option kPaged = Option::on, kBeams = Option::runtime, kRing = Option::runtime;
 };
 
 // A warp takes the keys or the values of a batch. Neighbouring warps take neighbouring heads.
@@ -108,9 +108,10 @@ DEVICE void stage(const StageParams& params) {
     // The planner found the request good, or it would have no keys.
     attention::Sequence sequence{job.request};
     sequence.kv_first = problem.kv_starts ? problem.kv_starts[job.request] : 0;
-    attention::KeyPlace place = attention::locate_key<PlainPages>(problem, sequence, span, ptx::lane());
-    if (place.is_bad<PlainPages>(problem)) {
-      problem.alarm.raise(Demand::page_table, job.request, place.outer);
+    attention::KeyPlace place = attention::locate_key<AnyPages>(problem, sequence, span, ptx::lane());
+    if (place.is_bad<AnyPages>(problem)) {
+      const bool is_reported = place.token < 0;  // as a bad beam
+      if (!is_reported) problem.alarm.raise(Demand::page_table, job.request, place.outer);
       job.staged.has_bad_page = true;
       place.token = -1;
     }

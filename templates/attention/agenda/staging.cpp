@@ -9,10 +9,9 @@ namespace {
 bool can_be_staged(const Problem& problem) {
   constexpr int kMostKvHeads = 128;  // so that rows are counted in an int
   const bool has_gaps =
-      problem.mask.blocks.data || problem.ring.kept || problem.ring.cycle.value ||
+      problem.mask.blocks.data || problem.ring.kept ||
       (problem.key_ranges.data && (problem.window_left < attention::kUnbounded || problem.chunk.value));
-  return !has_gaps && !problem.cache_indirection.data && !problem.tree_mask.data &&
-         problem.kv_heads <= kMostKvHeads;
+  return !has_gaps && problem.kv_heads <= kMostKvHeads;
 }
 
 }  // namespace
@@ -33,7 +32,9 @@ int most_keys_in_use(const Problem& problem) {
 Problem over_staged_keys(Problem problem) {
   problem.layout = Layout::separate_q_k_v;
   problem.kv_dtype = KvDtype::same;
-  problem.page_table = {};
+  problem.page_table = problem.cache_indirection = {};
+  problem.ring = {};
+  problem.tree_mask = {};  // trees are never staged
   problem.k_block_scales = problem.v_block_scales = {};
   problem.kv_outer = 1;
   problem.unused_rows.is_swept = false;

@@ -6,38 +6,52 @@
 
 namespace attngen::prefill {
 
-// A block waits for this before its first tile of a request, so many loads are in flight at once.
-template <class Config>
-DEVICE uint32_t largest_page(const attention::Problem& problem, const attention::Sequence& sequence,
-                             attention::KeySpan keys) {
-  constexpr int kLoadsAtOnce = Config::kRows > 128 ? 4 : 8;  // three consumers leave few registers
-  const int32_t* row = problem.page_table.data + sequence.index * problem.page_table.row_stride;
-  const int last = problem.page_size.quotient(sequence.kv_first + keys.end - 1);
+// A block waits for the check before its first tile of a request, so many loads are in flight at once.
+template <int kLoadsAtOnce, class PageAt>
+DEVICE uint32_t largest_page(int first, int last, PageAt page_at) {
   uint32_t largest = 0;
   NO_UNROLL
-  for (int column = problem.page_size.quotient(sequence.kv_first + keys.first) + ptx::lane(); column <= last;
-       column += 32 * kLoadsAtOnce) {
+  for (int index = first + ptx::lane(); index <= last; index += 32 * kLoadsAtOnce) {
     UNROLL
     for (int i = 0; i < kLoadsAtOnce; ++i)
-      largest = greater<uint32_t>(largest, row[lesser(column + 32 * i, last)]);
+      largest = greater<uint32_t>(largest, page_at(lesser(index + 32 * i, last)));
   }
   return largest;
+}
+
+// Of the slots from `first` to `last`. A bad beam counts as a bad page; the tile that meets it reports it.
+template <class Config>
+DEVICE uint32_t largest_page_of_slots(const attention::Problem& problem, int request, int first, int last) {
+  const Divisor page_size = problem.page_size;
+  if (enabled(Config::kBeams, problem.cache_indirection.data)) {
+    if (last >= problem.beam_slots) return ~0u;
+    const int first_beam = request - request % problem.beams;
+    return largest_page<2>(first, last, [&](int slot) {
+      const uint32_t beam = problem.cache_indirection.at(request, slot),
+                     is_good = beam < uint32_t(problem.beams);
+      return problem.page_table.at(first_beam + beam * is_good, page_size.quotient(slot)) | (is_good - 1);
+    });
+  }
+  constexpr int kLoadsAtOnce = Config::kRows > 128 ? 4 : 8;  // three consumers leave few registers
+  const int32_t* row = problem.page_table.data + request * problem.page_table.row_stride;
+  return largest_page<kLoadsAtOnce>(page_size.quotient(first), page_size.quotient(last),
+                                    [=](int column) { return row[column]; });
 }
 
 // One whole warp calls this.
 template <class Config>
 DEVICE bool has_bad_page(const attention::Problem& problem, const attention::Sequence& sequence,
                          attention::KeySpan keys) {
-  if (keys.first >= keys.end) return false;
+  const Ring ring = Config::kRing == Option::off ? Ring{} : problem.ring;
   bool is_bad = false;
-  if (enabled(Config::kBeams, problem.cache_indirection.data) ||
-      enabled(Config::kRing, problem.ring.cycle.value)) {
-    NO_UNROLL
-    for (int column = ptx::lane(); column < keys.end - keys.first; column += 32)
-      is_bad |=
-          attention::locate_key<Config>(problem, sequence, keys, column).template is_bad<Config>(problem);
-  } else {
-    is_bad = largest_page<Config>(problem, sequence, keys) >= problem.page_limit;
+  NO_UNROLL
+  while (keys.first < keys.end) {
+    const int slot = ring.slot(keys.first), run = ring.slots_in_a_row(slot, keys.end - keys.first);
+    const int first = sequence.kv_first + slot;
+    is_bad |=
+        largest_page_of_slots<Config>(problem, sequence.index, first, first + run - 1) >= problem.page_limit;
+    keys.first += run;
+    if (Config::kRing == Option::off) break;
   }
   return __any_sync(ptx::kAllLanes, is_bad);
 }

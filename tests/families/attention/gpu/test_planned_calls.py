@@ -50,6 +50,9 @@ STAGED = {
     "a window": LONG.but(kv_dtype="fp8", window=(1500, 0), heads=64, softcap=20.0),
     "chunks": LONG.but(kv_dtype="fp8", chunk_size=1024, heads=128),
     "image spans": LONG.but(kv_dtype="fp8", key_ranges="spans"),
+    "beams": LONG.but(repeat=3, beams=3, kv_dtype="int8"),
+    "a ring": LONG.but(kv_dtype="fp8", window=(1200, 0), ring_slack=5, heads=128),
+    "beside trees": LONG.but(lengths=(*LONG.lengths, (64, 3000)), kv_dtype="fp8", tree_words=2),
     "not causal, nor ragged": LONG.but(
         lengths=((300, 1100), (300, 40), (300, 0)), kv_dtype="fp8", causal=False, ragged_q=False
     ),
@@ -118,6 +121,21 @@ def test_a_bad_page_among_staged_keys_spoils_its_request_alone(hopper, column, p
     assert_reported(reports, "page_table", 1, page)
     assert out[1:701].isnan().all()
     assert torch.equal(out[:1], clean[:1]) and torch.equal(out[701:], clean[701:])
+
+
+# Only the first tiles read one key, and only the last tile the other.
+@pytest.mark.parametrize("key", [210, 2099])
+@pytest.mark.parametrize("out_dtype", ["same", "fp8"], ids=["staged", "direct"])
+@pytest.mark.parametrize("name", ["page_table", "cache_indirection"])
+def test_a_bad_value_in_a_ring_of_beams_spoils_all_of_its_request(hopper, name, out_dtype, key):
+    lengths = ((700, 2100), (300, 300))
+    case = STAGED["a ring"].but(lengths=lengths, beams=2 * (name != "page_table"), out_dtype=out_dtype)
+    call, slot = Call(case, hopper), key % case.ring_size
+    clean = call.run()[0].float()
+    call.options[name][(0, slot // 16) if name == "page_table" else (0, 0, slot)] = 2**30
+    (out, _), reports = reports_of(call.run)
+    assert_reported(reports, name, 0, 2**30)
+    assert out[:700].float().isnan().all() and torch.equal(out[700:].float(), clean[700:])
 
 
 @pytest.mark.parametrize("kv_dtype", ["same", "fp8"])
