@@ -23,30 +23,29 @@ _UNPAGED_ONLY = {"layout": UNPAGED, "kv_dtype": ["same"]} | dict.fromkeys(
 )
 # Along a list, these kernels know a key only by its rank.
 _BY_KEY = ("alibi", "tree_mask", "beams", "custom_mask", "bias", "distance_bias", "skip_softmax")
+_SCORE_OPTIONS = (
+    "alibi",
+    "softcapping",
+    "chunks",
+    "key_ranges",
+    "bias",
+    "distance_bias",
+    "token_sinks",
+    "skip_softmax",
+    "dropout",
+)
 _NOT_FINE: dict[str, Collection[Value]] = {
     "sm": frozenset(ALL_SMS) - {90},
     "layout": PAGED,
     "dtype": NARROW,
     "head_dim": frozenset(dim for dim in HEAD_DIMS if max(dim) > 128),
-    **dict.fromkeys(
-        (
-            "alibi",
-            "softcapping",
-            "chunks",
-            "key_ranges",
-            "bias",
-            "distance_bias",
-            "token_sinks",
-            "skip_softmax",
-            "dropout",
-        ),
-        (True,),
-    ),
+    **dict.fromkeys(_SCORE_OPTIONS, (True,)),
 }
 _UNLISTED = {"key_blocks": (False,)}
 _NEVER_LISTED = dict.fromkeys((*_BY_KEY, "ring", "key_ranges", "sage"), (False,))
 _LISTED = Loader("listed", {"layout": PAGED, "key_blocks": (True,), **_NEVER_LISTED})
 _WIDEST_RUN = 128  # the largest head size whose pages are copied a run of keys at a time
+_WIDEST_SHARED = 128  # and the largest whose short sequences share tiles
 
 
 def _buffer_bytes(tiles: Tiles, fixed: Variant, *, on_hopper: bool) -> int:
@@ -78,12 +77,24 @@ def _loader_tiles(tiles: Tiles, fixed: Variant) -> Tiles:
     return {"uses_tma": False, "copies_runs": copies_runs, "loading_warps": warps}
 
 
+def _can_share_tiles(tiles: Tiles, fixed: Variant) -> bool:
+    """Whether the kernel has an entry point for short sequences."""
+    is_plain = all(fixed.get(axis) is False for axis in (*_SCORE_OPTIONS, "custom_mask"))
+    return (
+        is_plain
+        and fixed.get("variant", "none") == "none"
+        and fixed["dtype"] in WIDE
+        and tiles["dim_qk"] <= _WIDEST_SHARED
+    )
+
+
 def _hopper_resources(tiles: Tiles, fixed: Variant) -> Tiles:
     is_paired, loader = _is_paired(tiles), _loader_tiles(tiles, fixed)
+    relays = is_paired and loader["uses_tma"]
     if is_paired:  # a block has half the channels
         tiles = {**tiles, "dim_qk": tiles["dim_qk"] // 2, "dim_v": tiles["dim_v"] // 2}
     partners_scores = 4 * tiles["rows"] * tiles["keys"] if is_paired else 0
-    if is_paired and loader["uses_tma"]:  # a fifth piece of K, and what one consumer hands the other
+    if relays:  # a fifth piece of K, and what one consumer hands the other
         partners_scores = 3 * 128 * tiles["keys"] + 6144
     needed = _buffer_bytes(tiles, fixed, on_hopper=True) + partners_scores + 3072
     # Each consumer warp stages its whole output if there is room, or else 32 channels of eight rows.
@@ -98,6 +109,8 @@ def _hopper_resources(tiles: Tiles, fixed: Variant) -> Tiles:
         "blocks_per_sm": 2 if fixed["fine_mask"] and tiles["rows"] == 64 else 1,
         **loader,
         "is_paired": is_paired,
+        "relays": relays,
+        "shares_tiles": loader["uses_tma"] and _can_share_tiles(tiles, fixed),
         # Skip-softmax judges a step by all before it. A third consumer or a wide 8-bit V leaves no registers.
         "splits_keys": not (
             fixed["skip_softmax"]
@@ -161,6 +174,8 @@ FAMILY = Family(
         "uses_tma": "bool",
         "splits_keys": "bool",
         "is_paired": "bool",
+        "relays": "bool",
+        "shares_tiles": "bool",
     },
     takes_variants=True,
     axes=_AXES,

@@ -55,7 +55,7 @@ DEVICE void run(const Params& params) {
     play(SoftmaxWarp<Config>(params.problem, storage, first_row + 16 * (warpgroup - 1)), storage.loads);
   } else if (warpgroup == 3) {
     ptx::grow_registers<kCorrectionRegisters>();
-    if (first_row == 0) inspect_batch<Config>(params.problem, params.schedule);
+    if (first_row == 0 && !params.schedule.is_late) inspect_batch<Config>(params.problem);
     play(CorrectionWarp<Config>(params.problem, storage, first_row), storage.loads);
   } else {
     ptx::shrink_registers<kIssuingRegisters>();

@@ -52,7 +52,7 @@ struct HopperConfig : ProducerConfig<Spec> {
   static constexpr bool kCopiesRuns = Spec::copies_runs;
 
   static constexpr int kTileBlocks = Spec::is_paired ? 2 : 1;
-  static constexpr bool kRelays = Spec::is_paired && Spec::uses_tma;
+  static constexpr bool kRelays = Spec::relays;
   static constexpr int kDimQk = Spec::dim_qk / (kRelays ? 1 : kTileBlocks), kDimV = Spec::dim_v / kTileBlocks;
   static_assert(kTileBlocks == 1 || Spec::dim_qk == Spec::dim_v);
 

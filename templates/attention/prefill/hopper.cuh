@@ -59,7 +59,8 @@ DEVICE void run(const Params& params) {
   // Written so, the producer's code comes first in the kernel, where it is fetched soonest.
   if (warpgroup > 0) {
     if constexpr (Split::kIsNeeded) ptx::grow_registers<Split::kConsumer>();
-    if (ptx::uniform(threadIdx.x / 32) == 4) inspect_batch<Config>(params.problem, params.schedule);
+    if (ptx::uniform(threadIdx.x / 32) == 4 && !params.schedule.is_late)
+      inspect_batch<Config>(params.problem);
     Consumer(params, storage, warpgroup - 1).run();
   } else {
     if constexpr (Split::kIsNeeded) ptx::shrink_registers<Split::kProducer>();

@@ -2,14 +2,12 @@
 
 #include "attention/parts/bad_values.cuh"
 #include "attention/parts/unused_rows.cuh"
-#include "attention/prefill/schedule.h"
 
 namespace attngen::prefill {
 
-// A warp of every block calls this while another finds the block's first tile.
+// In one of a call's launches, a warp of every block calls this while another finds the block's first tile.
 template <class Config>
-DEVICE void inspect_batch(const attention::Problem& problem, const Schedule& schedule) {
-  if (schedule.is_late) return;
+DEVICE void inspect_batch(const attention::Problem& problem) {
   NO_UNROLL
   for (int request = blockIdx.x; request < problem.batch; request += gridDim.x)
     attention::report_lengths_and_scales(problem, request);

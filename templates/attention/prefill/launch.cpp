@@ -47,6 +47,7 @@ bool is_evenly_dealt(const Problem& problem, const Schedule& schedule, int64_t t
 // Heads that divide the tile leave no row empty. But short requests of a ratio such as 7 take far fewer tiles
 // with the whole group in each.
 int packed_heads_for(const Problem& problem, const Kernel& kernel) {
+  constexpr int kDraftTokens = 4;
   const int rows = tiles_of(kernel).rows, group = problem.heads / problem.kv_heads,
             box_rows = query_box_rows(tiles_of(kernel)), even = std::gcd(group, box_rows);
   // A tile skips only what is hidden from all of its heads.
@@ -54,6 +55,10 @@ int packed_heads_for(const Problem& problem, const Kernel& kernel) {
   if (even == group || group > rows || box_rows < rows || problem.batch_invariant ||
       kernel.backend == Backend::blackwell || key_of(problem).skip_softmax)
     return even;
+  // Beside the longest, a step's chunks may be short and have long prefixes.
+  const bool has_other_chunks = problem.page_table.data && problem.cu_seqlens_q &&
+                                problem.q_tokens - problem.max_seqlen_q > kDraftTokens * (problem.batch - 1);
+  if (has_other_chunks && rows % group <= rows / 32) return group;
   const auto tiles = [&](int packed) {
     return int64_t{group / packed} * ceil_div(problem.max_seqlen_q, rows / packed);
   };
@@ -138,7 +143,10 @@ Launch::Launch(const Problem& problem, const Kernel& kernel, const Target& targe
       problem.kv_capacity > kSpanSteps * tiles.keys)
     carried_floats_ = tiles.rows / 16 * tile_blocks(tiles) * carried_floats(tiles.dim_v / tile_blocks(tiles));
   carried_bytes_ = lesser<int64_t>(most_tiles_ * parts_, blocks) * carried_floats_ * sizeof(float);
-  if (parts_ == 1) return;
+  if (parts_ == 1) {
+    if (tiles.shares_tiles) sharing_ = sharing::plan_for(problem, tiles.dim_qk, target.multiprocessors);
+    return;
+  }
   layout_.splits = 16;
   layout_.results = round_up<size_t>(layout_.splits + most_tiles_ * sizeof(SplitTile), 128);
   layout_.end =
@@ -169,6 +177,21 @@ void Launch::launch(const Schedule& schedule, const Problem& problem, const Call
 }
 
 void Launch::run(const Problem& slice, const Call& call) const {
+  if (!sharing_.takes_every_request) run_own_tiles(slice, call);
+  if (sharing_.most_tokens) run_shared_tiles(slice, call);
+}
+
+// Its blocks take the places that those of the longer requests leave.
+void Launch::run_shared_tiles(const Problem& problem, const Call& call) const {
+  const sharing::Params params{problem, sharing_};
+  const unsigned blocks = lesser(sharing_.tiles, sharing::kBlocksPerSm * call.target.multiprocessors);
+  driver::launch(kernel_,
+                 {blocks, 32 * sharing::kWarps, sharing::kSharedBytes, "_shared",
+                  /*overlaps_previous=*/!sharing_.takes_every_request},
+                 &params, call);
+}
+
+void Launch::run_own_tiles(const Problem& slice, const Call& call) const {
   const Tiles& tiles = tiles_of(kernel_);
   const int parts = call.workspace_bytes >= workspace_bytes() ? parts_ : 1;
   const int64_t tickets = most_tiles_ * parts;
@@ -176,6 +199,7 @@ void Launch::run(const Problem& slice, const Call& call) const {
   char* const workspace = static_cast<char*>(call.workspace) + carried_bytes_;
 
   Schedule schedule = schedule_;
+  schedule.decoded_tokens = greater(schedule.decoded_tokens, sharing_.most_tokens);
   if (blocks < tickets && (parts > 1 || !is_evenly_dealt(slice, schedule, tickets, blocks)))
     schedule.tickets = reinterpret_cast<uint32_t*>(workspace);
   if (carried_bytes_) schedule.carried = static_cast<float*>(call.workspace);

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "attention/prefill/schedule.h"
+#include "attention/prefill/sharing/plan.h"
 #include "generated/keys.h"
 #include "host/call.h"
 
@@ -47,10 +48,13 @@ class Launch {
     size_t splits, results, end;
   };
 
+  void run_own_tiles(const Problem& slice, const Call& call) const;
+  void run_shared_tiles(const Problem& problem, const Call& call) const;
   void launch(const Schedule& schedule, const Problem& problem, const Call& call) const;
 
   const Kernel& kernel_;
   Schedule schedule_{};
+  sharing::Plan sharing_{};
   int64_t most_tiles_;
   int parts_ = 1, most_parts_ = 1, most_blocks_;
   size_t carried_floats_ = 0;  // for each block

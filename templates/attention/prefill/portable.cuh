@@ -122,7 +122,7 @@ DEVICE void run(const Params& params) {
   auto& buffers = ptx::shared_storage<Buffers<Config>>();
   auto& [work, next, queue] = *reinterpret_cast<Desk<Config>*>(&buffers + 1);
   if (threadIdx.x == 0) queue.init(), work.tile.keys.steps = 0;
-  if (threadIdx.x / 32 == 1) inspect_batch<Config>(params.problem, params.schedule);
+  if (threadIdx.x / 32 == 1 && !params.schedule.is_late) inspect_batch<Config>(params.problem);
   __syncwarp();
   for (;;) {
     if (threadIdx.x < 32) {

@@ -15,7 +15,7 @@ struct Schedule {
   Divisor packs_per_kv_head;
   Divisor packs;       // of all heads
   int cached_keys;     // how many keys, with their values, should stay in L2 at once
-  int decoded_tokens;  // ragged requests of up to this many tokens are left to the decode kernel
+  int decoded_tokens;  // ragged requests of up to this many tokens are left to another kernel
   Divisor blocks;
   int ticket_count;        // one for each part of each tile; an upper bound if the call is ragged
   uint32_t* tickets;       // a counter that starts at 0; null if tickets are dealt back and forth

@@ -18,9 +18,7 @@ inline int two_byte_units(const Problem& problem, int channels) {
 }
 
 // In a relay, each block loads its own half of a tile's queries.
-inline int query_box_rows(const Tiles& tiles) {
-  return tiles.is_paired && tiles.uses_tma ? tiles.rows / 2 : tiles.rows;
-}
+inline int query_box_rows(const Tiles& tiles) { return tiles.relays ? tiles.rows / 2 : tiles.rows; }
 
 // For queries or the output, whose boxes are `box_rows` rows of a tile.
 inline TensorMap row_map(const Problem& problem, const Rows& rows, int units, int packed_heads,

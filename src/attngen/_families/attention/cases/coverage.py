@@ -49,7 +49,8 @@ def described(call: Call, kernel: Kernel) -> tuple[str, Callable[[], None]]:
 
 
 def calls_for(kernel: Kernel, device: torch.device | str) -> Iterator[Call]:
-    return chain(basic_calls(kernel, device), pattern_calls(kernel, device), wide_calls(kernel, device))
+    kinds = (basic_calls, pattern_calls, wide_calls, shared_tile_calls)
+    return chain.from_iterable(calls(kernel, device) for calls in kinds)
 
 
 def basic_calls(kernel: Kernel, device: torch.device | str) -> Iterator[Call]:
@@ -91,6 +92,15 @@ def wide_calls(kernel: Kernel, device: torch.device | str) -> Iterator[Call]:
             sampler, kernel, device, index, _plainest(kernel) | {"head_dim": {"qk": qk, "v": v}}
         ):
             yield call
+
+
+def shared_tile_calls(kernel: Kernel, device: torch.device | str) -> Iterator[Call]:
+    if kernel["tiles"].get("shares_tiles"):
+        sampler = Sampler(kernel, "shared tiles")
+        for has_long_ones in (False, True):
+            call = Call(sampler.short_texts(sampler.blend(), has_long_ones), device)
+            if _reaches(call, kernel):
+                yield call
 
 
 def _plainest(kernel: Kernel) -> Variant:

@@ -29,6 +29,8 @@ _BEAMS = 3
 _MOST_DRAWS = 200
 _FLAG_SHARE = 0.4
 
+_SHORT_TEXTS = (0, 1, 2, 15, 16, 17, 31, 32, 33, 48)
+
 _WIDEST_V = 256  # of one launch
 _WIDE_SIZES = ((512, 512), (264, 264), (512, 72), (328, 440), (200, 512), (72, 296), (256, 264))
 
@@ -104,6 +106,14 @@ class Sampler:
         )
         case = with_precision(case, variant, self._decks)
         return with_patterns(case, variant, self._tiles["keys"], self._decks)
+
+    def short_texts(self, variant: Variant, has_long_ones: bool) -> Case:
+        """So many sequences, and so short, that they share tiles."""
+        tokens = (*_SHORT_TEXTS, *((49, 97, 150) if has_long_ones else ()))
+        keys = tokens if variant["layout"] == PACKED else self._random.sample(tokens, len(tokens))
+        case = self.case(variant, _SHAPES.index("ragged"))
+        lengths = tuple(zip(tokens, keys, strict=True))
+        return case.but(lengths=lengths, repeat=4, heads=8, kv_heads=8, batch_invariant=False)
 
     def _cache_format(self, kv_dtype: str) -> str:
         return self._deal("FP8 format", ("fp8", "e5m2")) if kv_dtype == "fp8" else kv_dtype
