@@ -5,7 +5,9 @@
 #include "attention/parts/custom_mask.h"
 #include "attention/prefill/hopper/key_map.h"
 #include "attention/prefill/schedule.h"
+#include "attention/prefill/sharing/plan.h"
 #include "device/minifloat.h"
+#include "device/ring.h"
 #include "device/swizzled_tile.h"
 
 using namespace attngen;
@@ -134,6 +136,25 @@ int prefill_rows(int batch, int tokens, int kv_heads, int packs, int packed, int
     }
   }
   return tiles;
+}
+
+// Of ragged texts with 12 heads of 64. Writes (most tokens, sequences of a tile, tiles).
+void plan_sharing(int batch, int tokens, int longest, int group, int* out) {
+  Problem problem = causal_problem(batch, 12 / group, nullptr);
+  problem.heads = 12, problem.q_tokens = problem.kv_tokens = tokens, problem.max_seqlen_q = longest;
+  problem.cu_seqlens_q = problem.cu_seqlens_k = out;
+  const prefill::sharing::Plan plan = prefill::sharing::plan_for(problem, 64, 132);
+  std::copy_n(std::begin({plan.most_tokens, plan.sequences, plan.tiles}), 3, out);
+}
+
+// Writes the slot of each token, found a run at a time.
+void ring_runs(int kept, int cycle, int first, int end, int* out) {
+  const Ring ring{kept, cycle ? Divisor::of(cycle) : Divisor{}};
+  while (first < end) {
+    const int slot = ring.slot(first), run = ring.slots_in_a_row(slot, end - first);
+    for (int i = 0; i < run; ++i) *out++ = slot + i;
+    first += run;
+  }
 }
 
 // Writes (first round, end round, parts) of the segment that a block takes of one request's only tile.

@@ -242,3 +242,28 @@ def test_every_block_of_a_cluster_takes_part(probe, kv_len, blocks):
     rounds = [i for first, end, _ in segments for i in range(first, end)]
     assert rounds == list(range(max(-(-kv_len // ROUND_KEYS), 1)))
     assert all(parts == blocks for _, _, parts in segments)
+
+
+@pytest.mark.parametrize(
+    ("batch", "tokens", "longest", "group", "expected"),
+    [
+        pytest.param(256, 5000, 512, 1, (96, 4, 768), id="long ones are left to the usual tiles"),
+        pytest.param(255, 20000, 96, 1, (20000, 1, 3060), id="with none, it takes every request"),
+        pytest.param(255, 3000, 512, 4, (24, 2, 384), id="a group's heads count as rows"),
+        pytest.param(256, 20000, 512, 1, (0, 0, 0), id="too few are short"),
+        pytest.param(16, 300, 20, 1, (0, 0, 0), id="too few tiles"),
+        pytest.param(0, 300, 20, 1, (0, 0, 0), id="no request"),
+    ],
+)
+def test_which_batches_share_tiles(probe, batch, tokens, longest, group, expected):
+    plan = ints([0] * 3)
+    probe.plan_sharing(batch, tokens, longest, group, plan)
+    assert tuple(plan) == expected
+
+
+@given(st.integers(0, 5), st.integers(0, 9), st.integers(0, 40), st.integers(0, 30))
+def test_the_runs_of_a_ring_are_its_slots(probe, kept, cycle, first, count):
+    slots = ints([0] * count)
+    probe.ring_runs(kept, cycle, first, first + count, slots)
+    tokens = range(first, first + count)
+    assert list(slots) == [kept + (n - kept) % cycle if cycle and n >= kept else n for n in tokens]
