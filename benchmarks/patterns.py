@@ -13,7 +13,7 @@ Pattern = tuple[dict[str, Any], Tensor]
 
 _BLOCK = 128
 _CHUNK = 2048
-_DOCUMENT = 1000
+DOCUMENT = 1000
 _PASSAGE = 64
 
 
@@ -30,7 +30,7 @@ def chunks(heads: int, tokens: int) -> Pattern:
 
 
 def documents(heads: int, tokens: int) -> Pattern:
-    return _as_bits(_same_run(tokens, _DOCUMENT))
+    return _as_bits(_same_run(tokens, DOCUMENT))
 
 
 def random_bits(heads: int, tokens: int) -> Pattern:

@@ -75,6 +75,22 @@ def alibi_expression(**arguments: Any) -> Workload:
     return replace(workload, ours={"attngen": call, "built-in": built_in}, peers={"flex": flex})
 
 
+def documents_expression(**arguments: Any) -> Workload:
+    """Needs that library too. It is set against an expression that hides nothing."""
+    plain = prefill(**arguments).ours["attngen"]
+    assert isinstance(plain, partial)
+    batch, tokens = plain.args[0].shape[:2]
+    packed = attngen.Variant("packed")
+
+    def of_length(length: int) -> Call:
+        ids = inputs.indices([token // length for token in range(tokens)]).repeat(batch, 1)
+        return partial(plain, variant=packed(q_document=ids, k_document=ids))
+
+    return Workload(
+        {"attngen": of_length(patterns.DOCUMENT), "one document": of_length(tokens)}, same_results=False
+    )
+
+
 def portable(**arguments: Any) -> Workload:
     workload = prefill(backend="portable", **arguments)
     return replace(workload, peers={"fa2": workload.peers["fa2"]})

@@ -190,6 +190,7 @@ rows:
   # A variant of the spec's own against the built-in one.
   # It needs a library of tests/families/attention/variants/variants.yaml.
   U1: {about: "ALiBi as an expression, 4 prompts of 4K, 32/32 heads", workload: alibi_expression, with: {<<: *p1, kv_heads: 32}, floor: 0.91}
+  U2: {about: "Documents of 1,000 as an expression, 2 prompts of 8K, 16/16 heads", workload: documents_expression, with: *p3, floor: 3.0}
 
   # Masks and biases (see patterns.py) against the same call without.
   G1:

@@ -28,8 +28,12 @@ variants:
       and not 3 < (k_pos - q_pos) % 8 <= stride + 2 and (k_pos & 48 | 1) ^ request != (q_pos + phase) // stride
       or k_pos > kv_len - 2
 
+  packed:
+    arguments: {q_document: int per query from 0 to 2, k_document: int per key from 0 to 2}
+    mask: q_document == k_document
+
 prefill:
-  - matrix: {dtype: bf16, head_dim: 128, layout: separate_q_k_v, variant: alibi}
+  - matrix: {dtype: bf16, head_dim: 128, layout: separate_q_k_v, variant: [alibi, packed]}
     specialize: {alibi: false, softcapping: false}
   - matrix: {dtype: bf16, head_dim: 128, layout: separate_q_k_v, alibi: true}  # the built-in, to compare with
     specialize: {alibi: true, softcapping: false}
