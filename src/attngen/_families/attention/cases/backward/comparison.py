@@ -72,7 +72,8 @@ def _faults(call: BackwardCall, found: Gradients) -> Iterator[str]:
         expected, format_ = exact[name], torch.finfo(gradient.dtype)
         if not expected.numel():
             continue
-        errors = (plain[name] - expected).abs()
+        # The shift is rounded too, in dS and in the result. That shows where plain PyTorch is exact.
+        errors = (plain[name] - expected).abs() + shifts[name].abs() * (format_.eps / 2)
         if name in ("q", "k", "v"):
             baseline, is_unused = _by_sequence(call, name, errors)
             noise = _NOISE
