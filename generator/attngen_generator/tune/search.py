@@ -10,8 +10,6 @@ from attngen_families.release import Json
 from attngen_generator.plan import tiles
 from attngen_generator.plan.kernel import Kernel
 
-_MOST_KINDS = 2
-
 
 def alternatives(kernel: Kernel, count: int) -> list[Kernel]:
     """The kernel with other tiles that fit: the shipped ones if it has left them, and then the nearest."""
@@ -59,7 +57,7 @@ def typical_calls(kernel: Kernel, reached: Region) -> list[Json]:
         | ({"head_dim": [to_json(largest(box))]} if kernel.size else {})
         for box in reached
         if oddness(box) == least
-    ][:_MOST_KINDS]
+    ]
 
 
 def _usual_first(axis: Axis, box: Box) -> list[Value]:

@@ -27,3 +27,15 @@ def test_every_workload_gets_its_kernel(library_dir):
                     assert kernel.name in Call(small(case), "cpu").explain(sm), name
                     checked += 1
     assert checked
+
+
+def test_no_window_shortens_a_workload_s_keys_and_no_layout_cuts_them():
+    for part in plan_for(
+        "default", ["90"], ["family=prefill,decode", "dtype=bf16", "head_dim=128"], []
+    ).families:
+        for kernel, reached in part.reached.items():
+            entry = {"family": part.family.name, "backend": kernel.backend.name}
+            if kernel.name.endswith(("_no_softcapping", "_no_softcapping_lean")):
+                cases = dict(workloads.cases(entry, typical_calls(kernel, reached)))
+                assert not any(case.window for case in cases.values()), kernel.name
+                assert "chunk" not in cases or cases["chunk"].lengths == ((1000, 6500),)

@@ -96,14 +96,16 @@ def workloads(kernel: Kernel, kinds: list[Kind], device: torch.device) -> Worklo
 
 def cases(kernel: Kernel, kinds: list[Kind]) -> Iterator[tuple[str, Case]]:
     for index, (name, shape) in enumerate(_SHAPES[kernel["family"]].items()):
-        yield name, _case(shape, _UNLESS_LISTED | kinds[index % len(kinds)]).but(backend=kernel["backend"])
+        usable = [_UNLESS_LISTED | kind for kind in kinds]
+        mask = next(mask for mask in shape.masks if any(mask in kind["mask"] for kind in usable))
+        usable = [kind for kind in usable if mask in kind["mask"]]
+        yield name, _case(shape, usable[index % len(usable)], mask).but(backend=kernel["backend"])
 
 
-def _case(shape: _Shape, kind: Kind) -> Case:
+def _case(shape: _Shape, kind: Kind, mask: str) -> Case:
     variant = {axis: values[0] for axis, values in kind.items()}
     apart = (layout for layout in (PAGED, _SEPARATE) if shape.is_paged and layout in kind["layout"])
     layout = next(apart, variant["layout"])
-    mask = next(mask for mask in shape.masks if mask in kind["mask"])
     lengths, repeat = shape.lengths, shape.repeat
     if variant.get("rows", 16) > 16:  # only several tokens of a request fill a wide tile
         lengths = tuple((variant["rows"] // shape.group, keys) for _, keys in lengths)
