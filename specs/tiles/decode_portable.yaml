@@ -14,6 +14,9 @@ tiles:
   - {when: {head_dim: 128, rows: 32, sm: [90, 100, 103]}, warps: 8, key_stages: 2, blocks_per_sm: 1}
   # In 100 KB of shared memory, a second block hides more than deeper stages would.
   - {when: {head_dim: 128, sm: &small [86, 89, 120, 121]}, warps: 4, key_stages: 2, blocks_per_sm: 2}
+  # On an H100, a quantised cache of size 128 is 2 to 8% faster without a third stage.
+  - {when: {head_dim: 128, rows: 16, sm: 90, kv_dtype: [fp8, int8, nvfp4], custom_mask: false, variant: none},
+     warps: 4, key_stages: 2, blocks_per_sm: 3}
   # Quantised keys take more warps to hide their widening, and more stages to keep as many bytes in flight.
   - {when: {<<: *plain_64, kv_dtype: [fp8, int8, nvfp4]}, warps: 4, key_stages: 4, blocks_per_sm: 4}
   - {when: {<<: *plain_64, dtype: [fp8, int8]}, warps: 4, key_stages: 4, blocks_per_sm: 4}

@@ -42,7 +42,7 @@ tiles:
     keys: 64
     query_stages: 2
     key_stages: 4
-  - {when: {<<: *plainest, head_dim: 80, dtype: bf16}, rows: 192, keys: 112, query_stages: 1, key_stages: 2}
+  - {when: {<<: *plainest, head_dim: 80, dtype: bf16}, rows: 192, keys: 112, query_stages: 2, key_stages: 2}
   # A third consumer hides the softmax at size 64, but leaves too few registers for masks or biases.
   - {when: {<<: *lean, head_dim: 64, loader: tma, distance_bias: false, variant: [none, light]},
      rows: 192, keys: 128, query_stages: 2, key_stages: 2}

@@ -27,7 +27,7 @@ prefill:
 decode:
   - matrix: {<<: *options, head_dim: [64, 256], kv_dtype: same, rows: 16}
   - matrix: {<<: *options, head_dim: 128, kv_dtype: same, rows: 32}
-  - matrix: {<<: *options, head_dim: 128, kv_dtype: fp8, rows: 16}
+  - matrix: {<<: *options, head_dim: 128, kv_dtype: [fp8, nvfp4], rows: 16}
   - matrix: {<<: *options, head_dim: 64, rows: 16}
   - matrix: {<<: *patterns, head_dim: 512, kv_dtype: [same, fp8], key_blocks: [false, true]}
 
