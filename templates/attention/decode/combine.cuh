@@ -22,30 +22,32 @@ DEVICE void deliver(const Params& params, const Piece& piece, const Tile& tile, 
                params.own_results.sums(token, query.head) + channel, channel == 0);
 }
 
-// `combiners` blocks share the rows of the tile that one decode block opened. A crew of threads holds one
-// row, and crews that have no row of their own share the parts of those that have.
+// A block stands for one of the decode kernel's. Those that continued a tile share its rows, so the more
+// parts it has, the more blocks join them. A crew of threads holds one row, and crews that have no row of
+// their own share the parts of those that have.
 template <class Config>
 DEVICE void combine(const Params& params) {
   constexpr int kCrewThreads = Config::kDimV / 8, kCrews = kCombineThreads / kCrewThreads;
   __shared__ float4 exchange[kCombineThreads][3];
-  const int opener = blockIdx.x / params.combiners, combiner = blockIdx.x % params.combiners;
   const int crew = threadIdx.x / kCrewThreads, channel = threadIdx.x % kCrewThreads * 8;
 
   ptx::let_next_kernel_start();
   ptx::wait_for_previous_kernel();
   const Partials& partials = params.partials;
-  const Segment opened = partials.opened[opener];
-  if (opened.parts == 0) return;
-  const int rows = opened.tile.live_rows(Config::kRows);
+  const Segment segment = partials.continued[blockIdx.x];
+  if (segment.parts == 0) return;
+  const int combiners = segment.parts - 1, combiner = segment.part - 1;
+  const int opener = blockIdx.x - segment.part * params.schedule.team.value;
+  const int rows = segment.tile.live_rows(Config::kRows);
   // At least a warp's worth, so that whole warps write the output.
   int rows_at_once = ceil_div(32, kCrewThreads);
-  while (rows_at_once < kCrews && rows_at_once * params.combiners < rows) rows_at_once *= 2;
+  while (rows_at_once < kCrews && rows_at_once * combiners < rows) rows_at_once *= 2;
   const int row_bits = __ffs(rows_at_once) - 1, sharer = crew >> row_bits, sharers = kCrews >> row_bits;
 
   NO_UNROLL
-  for (int first = combiner * rows_at_once; first < rows; first += params.combiners * rows_at_once) {
+  for (int first = combiner * rows_at_once; first < rows; first += combiners * rows_at_once) {
     const int row = first + (crew & rows_at_once - 1);
-    Piece piece = Piece::gather<4>(sharer, row < rows ? opened.parts : 0, sharers, [&](int part) {
+    Piece piece = Piece::gather<4>(sharer, row < rows ? segment.parts : 0, sharers, [&](int part) {
       const int64_t index = partials.row_index(opener + part * params.schedule.team.value, part == 0, row);
       return Piece::load(partials.totals + 2 * index, partials.sums + index * Config::kDimV + channel);
     });
@@ -61,7 +63,7 @@ DEVICE void combine(const Params& params) {
         return Piece::load(&theirs[0].x, &theirs[1].x);
       });
     }
-    deliver<Config>(params, piece, opened.tile, row, channel);
+    deliver<Config>(params, piece, segment.tile, row, channel);
   }
 }
 

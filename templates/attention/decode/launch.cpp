@@ -94,19 +94,17 @@ int saturating_blocks(const Problem& problem, const Tiles& tiles) {
   return kBytesInFlight / (squads * kStepKeys * agenda::stored_bytes(problem));
 }
 
-// Most combining blocks find nothing to do, so there are more than one only where a tile is much work.
-int combiners_for(int likely_parts, int rows) { return lesser(ceil_div(likely_parts * rows, 256), 8); }
-
 struct TileBlocks {
   int count = 0;  // 0: the tiles are laid end to end
   bool is_cluster = false;
 };
 
-// Tiles get blocks of their own if all are short, or if they are of one request and so equally long.
+// Tiles get blocks of their own if all are short, or if the requests are so few that balancing gains little.
 TileBlocks tile_blocks(const Problem& problem, int64_t tile_count, int most_rounds, int resident_blocks,
                        int largest_cluster) {
   // A block takes this many rounds in about the time that balancing and combining would add.
   constexpr int kMostShortRounds = 9, kMostWholeRounds = 18, kMostShortTiles = 1 << 16;
+  constexpr int kMostUnevenRequests = 4;
   if (problem.batch_invariant) return {lesser(ceil_div(most_rounds, kInvariantRounds), kInvariantParts)};
   const int room = int(resident_blocks / tile_count);
   const int most_whole_rounds = room > 1 ? kFewestPartRounds : kMostWholeRounds;
@@ -115,7 +113,9 @@ TileBlocks tile_blocks(const Problem& problem, int64_t tile_count, int most_roun
   const int cluster = lesser(lesser(room, largest_cluster), ceil_div(most_rounds, 2));
   if (most_rounds <= cluster * kMostShortRounds) return {cluster, cluster > 1};
   const bool fills_chip = 10 * room * tile_count >= 9 * resident_blocks;
-  return {problem.batch == 1 && fills_chip ? lesser(room, ceil_div(most_rounds, kFewestPartRounds + 1)) : 0};
+  const bool is_even_enough =
+      problem.batch == 1 || (problem.batch <= kMostUnevenRequests && most_rounds <= room * kMostWholeRounds);
+  return {is_even_enough && fills_chip ? lesser(room, ceil_div(most_rounds, kFewestPartRounds + 1)) : 0};
 }
 
 // All of a small page table, or none of a large one.
@@ -194,14 +194,10 @@ Launch::Launch(const Problem& problem, const Target& target, const Kernel& kerne
       lesser(rows_of(problem, has_longer_requests ? problem.q_tokens : decoded_tokens), tiles.rows);
   params_.partials.channels = tiles.dim_v;
   params_.partials.opening_slots = own.count ? 0 : schedule.blocks;
-  params_.combiners =
-      problem.batch_invariant
-          ? 1
-          : combiners_for(int(blocks / tile_count) + 1, lesser(rows_of(problem, decoded_tokens), tiles.rows));
   params_.page_table_lines = prefetched_lines(problem);
 }
 
-size_t Launch::opened_bytes() const {
+size_t Launch::continued_bytes() const {
   return round_up<size_t>(params_.schedule.blocks * sizeof(Segment), 16);
 }
 
@@ -212,7 +208,7 @@ size_t Launch::partial_rows() const {
 }
 
 size_t Launch::workspace_bytes() const {
-  return opened_bytes() + partial_rows() * (params_.partials.channels + 2) * sizeof(float);
+  return continued_bytes() + partial_rows() * (params_.partials.channels + 2) * sizeof(float);
 }
 
 Params Launch::params_for(const Problem& slice, const Company& company, const Call& call) const {
@@ -225,8 +221,8 @@ Params Launch::params_for(const Problem& slice, const Company& company, const Ca
   if (slice.batch_invariant && takes_every_request_)
     params.problem.query_limit.lower_to(params.schedule.expected_tokens, Demand::invariant_queries);
   Partials& partials = params.partials;
-  partials.opened = static_cast<Segment*>(call.workspace);
-  partials.sums = reinterpret_cast<float*>(static_cast<char*>(call.workspace) + opened_bytes());
+  partials.continued = static_cast<Segment*>(call.workspace);
+  partials.sums = reinterpret_cast<float*>(static_cast<char*>(call.workspace) + continued_bytes());
   partials.totals = partials.sums + partial_rows() * partials.channels;
   return params;
 }
@@ -244,7 +240,7 @@ void Launch::attend(const Params& params, const Call& call) const {
 
 void Launch::combine(const Params& params, const Call& call) const {
   if (!may_split()) return;
-  const unsigned blocks = params.schedule.blocks * params.combiners;
+  const unsigned blocks = params.schedule.blocks;
   driver::launch(*kernel_, {blocks, kCombineThreads, 0, "_combine", /*overlaps_previous=*/true}, &params,
                  call);
 }

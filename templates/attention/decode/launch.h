@@ -43,7 +43,7 @@ class Launch {
   bool may_split() const {
     return params_.schedule.blocks_per_tile.value != 1 && !params_.schedule.is_clustered;
   }
-  size_t opened_bytes() const;
+  size_t continued_bytes() const;
   size_t partial_rows() const;
 
   const Kernel* kernel_;

@@ -9,9 +9,9 @@ constexpr int kCombineThreads = 256;
 
 // A block holds parts of at most two split tiles: one that it continues, and one that it opens.
 struct Partials {
-  Segment* opened;  // for each block, the split tile that it opens; else `parts` is 0
-  float* totals;    // [slot, rows, 2], as RowTotal
-  float* sums;      // [slot, rows, channels]: weighted values, not yet normalised
+  Segment* continued;  // for each block, its part of the tile that it continues; else `parts` is 0
+  float* totals;       // [slot, rows, 2], as RowTotal
+  float* sums;         // [slot, rows, channels]: weighted values, not yet normalised
   int rows, channels;
   int opening_slots;  // where the slots of opening parts start; 0 if no block has two
 
@@ -23,7 +23,6 @@ struct Partials {
 struct Params {
   Schedule schedule;
   Partials partials;
-  int combiners;                   // blocks of the combine kernel for each block of the decode kernel
   int page_table_lines;            // of 128 bytes, to prefetch
   shared::OwnResults own_results;  // for the members of groups, in place of their output
   Problem problem;  // last, since its own end is seldom read and every line of constants is a miss

@@ -75,7 +75,7 @@ class Block {
   DEVICE void run() {
     prefetch_page_table();
     if (threadIdx.x == 0) storage_.bad_page = 0;
-    if (threadIdx.x == 0 && !is_clustered()) params_.partials.opened[blockIdx.x].parts = 0;
+    if (threadIdx.x == 0 && !is_clustered()) params_.partials.continued[blockIdx.x].parts = 0;
     if (is_balanced()) {
       storage_.queue.start(problem_, params_.schedule, storage_.segments[0]);
     } else if (threadIdx.x == 0) {
@@ -354,8 +354,8 @@ class Block {
 
   DEVICE void join_warps(const Segment& segment) {
     const int live = segment.tile.live_rows(Config::kRows), channel = threadIdx.x % kRowThreads * 8;
-    const bool opening = segment.opens_split_tile();
-    if (opening && threadIdx.x == 0 && !is_clustered()) params_.partials.opened[blockIdx.x] = segment;
+    const bool opening = segment.part == 0;
+    if (!opening && threadIdx.x == 0 && !is_clustered()) params_.partials.continued[blockIdx.x] = segment;
     NO_UNROLL
     for (int first = 0; first < live; first += kRowsAtOnce) {
       const int row = first + threadIdx.x / kRowThreads;

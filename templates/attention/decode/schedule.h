@@ -114,8 +114,7 @@ struct Segment {
   Tile tile;
   int first_round, end_round;
   int parts;  // of the tile; 0 marks the end of a block's segments
-
-  HOST_DEVICE bool opens_split_tile() const { return parts > 1 && first_round == 0; }
+  int part;   // which of them this is
 };
 
 // A walk over a list of blocks takes the list's steps, and masks them all. Its ends only bound the keys.
@@ -166,7 +165,7 @@ HOST_DEVICE Segment balanced_segment(const Problem& problem, const Schedule& sch
   const int parts_before = ceil_div(greater(begin, 0), quota);
   const int parts_after = ceil_div(greater(request.rounds - end, 0), quota);
   return {tile_at<Config>(problem, schedule, request, block, index), greater(begin, 0),
-          lesser(end, request.rounds), parts_before + 1 + parts_after};
+          lesser(end, request.rounds), parts_before + 1 + parts_after, parts_before};
 }
 
 HOST_DEVICE int request_of_block(const Schedule& schedule, int block) {
@@ -192,7 +191,7 @@ HOST_DEVICE Segment own_segment(const Problem& problem, const Schedule& schedule
   }
   if (index >= request.tiles || part >= parts) return {};
   return {tile_at<Config>(problem, schedule, request, block, index), part * quota,
-          lesser((part + 1) * quota, request.rounds), parts};
+          lesser((part + 1) * quota, request.rounds), parts, part};
 }
 
 }  // namespace attngen::decode

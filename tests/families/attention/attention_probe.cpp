@@ -40,7 +40,7 @@ decode::Schedule decode_schedule() {
 }
 
 void write(const decode::Segment& segment, int* out) {
-  std::copy_n(std::begin({segment.first_round, segment.end_round, segment.parts}), 3, out);
+  std::copy_n(std::begin({segment.first_round, segment.end_round, segment.parts, segment.part}), 4, out);
 }
 
 }  // namespace
@@ -157,7 +157,7 @@ void ring_runs(int kept, int cycle, int first, int end, int* out) {
   }
 }
 
-// Writes (first round, end round, parts) of the segment that a block takes of one request's only tile.
+// Writes (first round, end round, parts, part) of the segment that a block takes of one request's only tile.
 void balanced_segment(int32_t kv_len, int offset, int quota, int* out) {
   const Problem problem = decode_problem(&kv_len);
   const decode::Schedule schedule = decode_schedule();

@@ -209,12 +209,13 @@ def test_equal_decode_tiles_stay_whole_if_that_costs_little(probe):
 
 def assert_whole_tile(segments, kv_len):
     rounds = max(-(-kv_len // ROUND_KEYS), 1)
-    assert [i for first, end, _ in segments for i in range(first, end)] == list(range(rounds))
-    assert all(first < end and parts == len(segments) for first, end, parts in segments)
+    assert [i for first, end, *_ in segments for i in range(first, end)] == list(range(rounds))
+    assert all(first < end for first, end, *_ in segments)
+    assert [segment[2:] for segment in segments] == [(len(segments), part) for part in range(len(segments))]
 
 
 def segment(function, *arguments):
-    out = ints([0] * 3)
+    out = ints([0] * 4)
     function(*arguments, out)
     return tuple(out)
 
@@ -233,15 +234,15 @@ def test_the_blocks_of_a_tile_make_it_up(probe, kv_len, blocks):
         segment(probe.own_segment, kv_len, block, blocks, is_invariant, False) for block in range(blocks)
     ]
     assert_whole_tile(segments[: segments[0][2]], kv_len)
-    assert not any(parts for _, _, parts in segments[segments[0][2] :])
+    assert not any(parts for _, _, parts, _ in segments[segments[0][2] :])
 
 
 @given(st.integers(0, 3000), st.integers(2, 8))
 def test_every_block_of_a_cluster_takes_part(probe, kv_len, blocks):
     segments = [segment(probe.own_segment, kv_len, block, blocks, False, True) for block in range(blocks)]
-    rounds = [i for first, end, _ in segments for i in range(first, end)]
+    rounds = [i for first, end, *_ in segments for i in range(first, end)]
     assert rounds == list(range(max(-(-kv_len // ROUND_KEYS), 1)))
-    assert all(parts == blocks for _, _, parts in segments)
+    assert all(parts == blocks for _, _, parts, _ in segments)
 
 
 @pytest.mark.parametrize(
