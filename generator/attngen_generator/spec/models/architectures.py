@@ -33,6 +33,13 @@ _QWEN_HYBRID: dict[str, Any] = {
     "linear_key_head_dim": 128,
     "linear_value_head_dim": 128,
 }
+_QWEN_4: dict[str, Any] = {
+    **_QWEN_HYBRID,
+    "indexer_n_heads": 16,
+    "indexer_head_dim": 256,
+    "indexer_budget": 2048,
+    "indexer_compress_ratio": 4,
+}
 _KDA: dict[str, Any] = {"linear_head_dim": 128, "full_attention_interval": 4}
 _NEMOTRON: dict[str, Any] = {"hybrid_override_pattern": "ME*-", "ssm_state_size": 128, "mamba_head_dim": 64}
 _BAMBA: dict[str, Any] = {
@@ -77,6 +84,8 @@ ARCHITECTURES = {
     "qwen3_next": _decoder(48, 2048, 16, 2, **_QWEN_HYBRID),
     "qwen3_5_text": _decoder(32, 4096, 16, 4, **_QWEN_HYBRID),
     "qwen3_5_moe_text": _decoder(40, 2048, 16, 2, **_QWEN_HYBRID),
+    "qwen4_text": _decoder(40, 2048, 16, 2, **_QWEN_4),
+    "qwen4_moe_text": _decoder(40, 2048, 16, 2, **_QWEN_4 | {"indexer_n_heads": 4}),
     "gemma": _decoder(28, 3072, 16, 16, head_dim=256),
     "gemma2": _decoder(26, 2304, 8, 4, attn_logit_softcapping=50, **_GEMMA),
     "gemma3_text": Architecture(_sizes(26, 2304, 8, 4, **_GEMMA), image_spans=True),
@@ -143,5 +152,7 @@ TEXT_TYPES = {
     "qwen3_vl_moe": "qwen3_vl_moe_text",
     "qwen3_5": "qwen3_5_text",
     "qwen3_5_moe": "qwen3_5_moe_text",
+    "qwen4": "qwen4_text",
+    "qwen4_moe": "qwen4_moe_text",
     "step3p7": "step3p5",
 }

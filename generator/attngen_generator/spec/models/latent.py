@@ -28,12 +28,16 @@ def latent_of(config: Config) -> Latent | None:
     return Latent(config.size("kv_lora_rank") or 0, rope_dim or 0)
 
 
+def has_logits(heads: int, dim: int) -> bool:
+    return heads <= _MOST_INDEX_HEADS and dim in (*INDEX_DIMS, _WIDE_INDEX_DIM)
+
+
 def indexer_obstacle(config: Config, latent: Latent | None) -> str | None:
     if latent is None or not latent.has_kernels:
         return "sparse attention over " + (
             f"a latent cache of {latent} channels" if latent else "ordinary heads"
         )
     heads, dim = config.size("index_n_heads") or 1, config.size("index_head_dim") or INDEX_DIMS[-1]
-    if heads > _MOST_INDEX_HEADS or dim not in (*INDEX_DIMS, _WIDE_INDEX_DIM):
+    if not has_logits(heads, dim):
         return f"an indexer with {heads} heads of size {dim}"
     return None

@@ -39,12 +39,12 @@ def layer_kinds(config: Config) -> list[str]:
     if count > MAX_LAYERS:
         raise config.fault("num_hidden_layers", f"at most {MAX_LAYERS:,}")
     kinds = _stated_kinds(config, range(count))
-    if config.has("index_block_size"):
-        kinds = [BLOCK_SPARSE if kind == SPARSE else kind for kind in kinds]
     if config.number(*_INDEXER_FIELDS) and not {SPARSE, BLOCK_SPARSE, COMPRESSED}.intersection(kinds):
         # No layer was said to be the indexer's, so it belongs to those that would see the most.
         widest = FULL if FULL in kinds else SLIDING
         kinds = [SPARSE if kind == widest else kind for kind in kinds]
+    if config.number("index_block_size", "indexer_compress_ratio"):
+        kinds = [BLOCK_SPARSE if kind == SPARSE else kind for kind in kinds]
     return kinds + ["of no stated type"] * (count - len(kinds))
 
 

@@ -25,7 +25,12 @@ from attngen_generator.spec.models.layer_kinds import (
     layer_kinds,
 )
 from attngen_generator.spec.models.mixers import Mixer, mixer_of
-from attngen_generator.spec.models.sparsity import Compression, compressions_of, has_block_maxima
+from attngen_generator.spec.models.sparsity import (
+    Compression,
+    can_choose_blocks,
+    compressions_of,
+    scores_pooled_keys,
+)
 
 _TEXT_SECTIONS = ("text_config", "llm_config", "language_config", "thinker_config")
 _TOWER_SECTIONS = ("vision_config", "audio_config")
@@ -159,7 +164,7 @@ class Model:
                 )
                 continue
             if kind not in (FULL, SLIDING, CHUNKED, SPARSE) and not (
-                kind == BLOCK_SPARSE and has_block_maxima(config)
+                kind == BLOCK_SPARSE and can_choose_blocks(config)
             ):
                 unserved[kind].append(index)
                 continue
@@ -263,7 +268,9 @@ def _attention(config: Config, architecture: Architecture, kind: str) -> Attenti
         distance_bias=config.has("relative_attention_num_buckets"),
         latent=latent_of(config) if generates and kind in (FULL, SPARSE) else None,
         sparse=kind == SPARSE,
-        pools_index_keys=kind == SPARSE and config.number("index_kpool", "index_pool_size") > 1,
+        pools_index_keys=scores_pooled_keys(config)
+        if kind == BLOCK_SPARSE
+        else kind == SPARSE and config.number("index_kpool", "index_pool_size") > 1,
         chooses_blocks=kind == BLOCK_SPARSE,
     )
 

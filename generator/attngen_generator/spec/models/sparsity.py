@@ -1,9 +1,9 @@
-"""Layers that attend pooled rows, as DeepSeek-V4's do, or chosen blocks of keys, as MiniMax-M3's do."""
+"""Layers that attend pooled rows, as in DeepSeek-V4, or chosen blocks of keys, as in MiniMax-M3."""
 
 from typing import NamedTuple
 
 from attngen_generator.spec.models.config import Config
-from attngen_generator.spec.models.latent import INDEX_DIMS, Latent, indexer_obstacle
+from attngen_generator.spec.models.latent import INDEX_DIMS, Latent, has_logits, indexer_obstacle
 from attngen_generator.spec.models.layer_kinds import COMPRESSED, SLIDING
 
 _COMPRESSED_ROW, _KEY_BLOCK_UNIT, _CANDIDATE_UNIT = 512, 4, 8
@@ -59,8 +59,18 @@ def _has_odd_candidates(config: Config) -> bool:
     return config.number("candidate_topk_blocks") > 0 and (size % _CANDIDATE_UNIT > 0 or dim > INDEX_DIMS[-1])
 
 
-def has_block_maxima(config: Config) -> bool:
-    """Whether `indexer.block_maxima` scores the blocks, and lists of key blocks can name them."""
+def scores_pooled_keys(config: Config) -> bool:
+    """Whether a block scores by its mean key, as in Qwen 4, rather than by its best one."""
+    return config.number("indexer_compress_ratio") > 0
+
+
+def can_choose_blocks(config: Config) -> bool:
+    """Whether a kernel scores the blocks, and lists of key blocks can name them."""
+    if scores_pooled_keys(config):
+        heads, width = config.size("indexer_n_heads") or 1, config.size("indexer_head_dim") or 0
+        has_one_key = config.size("indexer_kv_heads") in (None, 1)
+        is_listable = config.number("indexer_compress_ratio") % _KEY_BLOCK_UNIT == 0
+        return has_one_key and is_listable and has_logits(heads, width)
     fields = config.overridden(config.section("sparse_attention_config"))
     size, dim = (
         fields.size("sparse_block_size", "index_block_size"),

@@ -115,6 +115,8 @@ def _attention_entries(model: Model, attention: Attention) -> Iterator[tuple[str
         if max(attention.head_dim) <= _LARGEST_INVERTED_HEAD:
             yield "query_lists", {"matrix": {"dtype": model.dtypes, "kv_dtype": model.kv_dtypes}}
         yield from ((family, {"matrix": {}}) for family in ("topk", "gated_norm"))
+    if attention.chooses_blocks and attention.pools_index_keys:
+        yield from (("indexer", {"matrix": {"format": ["fp8"]}}), ("index_cache", {"matrix": {}}))
     if attention.chooses_blocks or attention.pools_index_keys:  # which writes the index keys
         yield "compress_kv", {"matrix": {}}
 

@@ -85,6 +85,21 @@ def among_candidates(sequences, each):
     )
 
 
+def among_groups(sequences, each):
+    """As in Qwen 4. The last place of a list is for the group that is not complete."""
+    q, pool, ints = blank(sequences, each, 16, 256), blank(8, 64, 2, 256), {"dtype": torch.int32}
+    paging, keys = (
+        (blank(sequences, KEYS // 64, **ints), blank(sequences, **ints)),
+        indexer.new_cache(8, 16, 256, device="meta"),
+    )
+    state = {"state": blank(8, 8, 1, 256, dtype=torch.float32), "state_page_table": paging[0][:, :1]}
+    attngen.compress_kv(q[:, :, 0], None, keys, *paging, ratio=4, norm_eps=1e-6, **state)
+    groups, weights = blank(sequences * each, 513, **ints), blank(sequences * each, 16, dtype=torch.float32)
+    indexer.paged_select(indexer.quantize(q), keys, weights, *paging, 512, out=groups[:, :-1])
+    lists = {"query_key_blocks": groups.view(sequences, each, 1, -1), "key_block_size": 4}
+    attngen.paged_attention(q, pool, pool, *paging, causal=True, **lists)
+
+
 def delta_rule(sequences, each):
     x, slots = blank(sequences, each, 32, 128), blank(sequences, dtype=torch.int32)
     by_head = blank(sequences, each, 32, dtype=torch.float32)
@@ -153,6 +168,7 @@ MODELS = {
         attention(**M3),
         attention(**M3, indexer=BlockIndexer(128, 128, 16)),
     ),
+    "qwen4_text": ({"layer_types": ["linear_attention", "full_attention"]}, delta_rule, among_groups),
     "deepseek_v3": ({}, latent(128, 128, 128)),
     "deepseek_v32": ({}, latent(128, 128, 128, sparse=True, kv_dtype=torch.uint8)),
     "glm_moe_dsa": ({}, latent(64, 192, 256, sparse=True)),
