@@ -101,11 +101,11 @@ def block_maxima(queries: int, keys: int, heads: int, block_size: int) -> Worklo
 
 
 def logit_maxima(queries: int, keys: int, block_size: int) -> Workload:
-    """The logits and then their blocks' maxima, against the logits alone."""
-    plain = packed(queries, keys)
-    logits, ends = plain.ours["attngen"], inputs.indices(range(keys - queries + 1, keys + 1))
+    """The logits with their blocks' maxima, against the logits alone."""
+    plain, maxima = packed(queries, keys), torch.empty(queries, keys // block_size, device=inputs.DEVICE)
+    logits = plain.ours["attngen"]
     ours: dict[str, Call] = {
-        "attngen": lambda: indexer.logit_maxima(logits(), block_size=block_size, ends=ends, last_blocks=1),
+        "attngen": partial(logits, maxima_out=maxima, block_size=block_size, last_blocks=1),
         "logits": logits,
     }
     return Workload(ours, flops=plain.flops, same_results=False)

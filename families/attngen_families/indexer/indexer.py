@@ -19,7 +19,7 @@ from attngen_families.axes import Axis, Variant
 from attngen_families.common import ALL_SMS
 from attngen_families.dtypes import BF16, CPU_FP64, FP4, FP8, FP32, INT8, INT32, UINT8
 from attngen_families.family import Backend, Choices, Family, Tiles
-from attngen_families.indexer.topk import LIST_RULES, BlockSize
+from attngen_families.indexer.topk import BlockSize
 from attngen_families.operation import Operation
 from attngen_families.parameters import ELEMENT, Flag, In, Int, Out, Tensor, excludes, needs
 from attngen_families.parameters import indices as int32s
@@ -132,6 +132,12 @@ class IndexerLogits(Operation, name="indexer_logits"):
     ] = 0
     blocks: Annotated[Tensor | None, int32s("~queries ~n", "the blocks of keys that each row scores")] = None
     block_size: BlockSize = None
+    maxima_out: Annotated[
+        Tensor | None,
+        Out("queries ~maxima", FP32 + CPU_FP64, "as attngen_logit_maxima would find in out", aligned=ELEMENT),
+    ] = None
+    first_blocks: Annotated[int | None, Int("so many maxima are forced", least=0)] = None
+    last_blocks: Annotated[int | None, Int("likewise, at the end of the range", least=0)] = None
 
     groups = {"...": {"cache": "batch next_n", "": "queries"}}
     rules = (
@@ -143,7 +149,10 @@ class IndexerLogits(Operation, name="indexer_logits"):
         *needs("k", "ends"),
         *needs("cache", "page_table"),
         *needs("cache", "kv_lens"),
-        *LIST_RULES,
+        *needs("blocks maxima_out", "block_size", what="a block_size of at least 1"),
+        *needs("block_size", "blocks", "maxima_out"),
+        *needs("first_blocks last_blocks", "maxima_out"),
+        *excludes("cache blocks whole_ranges", "maxima_out"),
         *excludes("compressed indices schedule whole_ranges", "blocks"),
     )
 

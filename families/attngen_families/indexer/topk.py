@@ -23,11 +23,7 @@ FAMILY = Family(
 )
 
 MOST_BLOCK_KEYS = 1 << 20
-BlockSize = Annotated[int | None, Int("the keys of a listed block", least=0, most=MOST_BLOCK_KEYS)]
-LIST_RULES = (
-    *needs("blocks", "block_size", what="a block_size of at least 1"),
-    *needs("block_size", "blocks"),
-)
+BlockSize = Annotated[int | None, Int("the keys of a block", least=0, most=MOST_BLOCK_KEYS)]
 
 
 class TopK(Operation, name="topk"):
@@ -59,11 +55,13 @@ class TopK(Operation, name="topk"):
     ] = 0
     blocks: Annotated[Tensor | None, indices("rows ~n", "as in attngen_indexer_logits")] = None
     block_size: BlockSize = None
+    nan_is_highest: Annotated[bool, Flag("NaN counts as +inf")] = False
 
     rules = (
         *needs("sequences page_size", "page_table", what="a page table"),
         *excludes("relative", "page_table"),
         *needs("page_table", "page_size", what="a page_size of at least 1"),
-        *LIST_RULES,
+        *needs("blocks", "block_size", what="a block_size of at least 1"),
+        *needs("block_size", "blocks"),
         *excludes("starts compressed relative", "blocks"),
     )

@@ -88,13 +88,12 @@ void launch_maxima(const MaximaProblem& checked, const Call& call) {
 
 LogitMaximaProblem check_logit_maxima(const declared::LogitMaxima& in) {
   constexpr int kBlocksPerThread = 4;
-  const int64_t blocks = ceil_div<int64_t>(in.size.columns, in.block_size);
-  require(in.size.blocks == blocks, "out must have ", blocks, " blocks in a row, got ", in.size.blocks);
+  const RowMaxima maxima = topk::maxima_of(in, in.out, in.size.columns);
+  const int64_t blocks = maxima.blocks;
   const int64_t parts = greater<int64_t>(ceil_div<int64_t>(blocks, kThreads * kBlocksPerThread), 1);
   require(blocks <= kMostCount && parts * in.size.rows <= kMostCount,
           "out must have fewer rows or blocks, got shape ", in.out.shape(), kLimit);
-  return {topk::scores_of(in), Divisor::of(in.block_size), int(blocks),      int(in.first_blocks),
-          int(in.last_blocks), in.out.data<float>(),       in.out.stride(0), Divisor::of(int(parts))};
+  return {topk::scores_of(in), maxima, Divisor::of(int(parts))};
 }
 
 Plan plan_logit_maxima(const LogitMaximaProblem& problem, const Target& target) {

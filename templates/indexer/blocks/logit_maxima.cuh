@@ -19,7 +19,7 @@ DEVICE float largest_in(const Chunk& chunk, topk::Format format) {
 }
 
 DEVICE float largest_of(const char* scores, int count, topk::Format format) {
-  const int size = format == topk::Format::fp32 ? 4 : 2, bytes = count * size;
+  const int size = topk::bytes_of(format), bytes = count * size;
   float largest = -INFINITY;
   if ((uintptr_t(scores) | bytes) % sizeof(Chunk) == 0) {
 #pragma unroll 2
@@ -36,24 +36,38 @@ DEVICE float largest_of(const char* scores, int count, topk::Format format) {
   return largest;
 }
 
+// Those of a row's range.
+struct RowScores {
+  const char* start;
+  int length;
+  topk::Format format;
+};
+
+// Of every `step`-th block from `first` up to `end`.
+DEVICE void store_maxima(const RowMaxima& maxima, int row, const RowScores& scores, int first, int end,
+                         int step) {
+  const int size = maxima.block_size.value, last = maxima.block_size.ceiling(scores.length) - 1;
+  NO_UNROLL
+  for (int block = first; block < end; block += step) {
+    float largest = -INFINITY;
+    if (block <= last) {
+      const bool is_forced = block < maxima.first_blocks || last - block < maxima.last_blocks;
+      largest = is_forced ? INFINITY
+                          : largest_of(scores.start + int64_t{block * size} * topk::bytes_of(scores.format),
+                                       lesser(size, scores.length - block * size), scores.format);
+    }
+    maxima.out[row * maxima.out_stride + block] = largest;
+  }
+}
+
 DEVICE void find_logit_maxima(const LogitMaximaProblem& problem) {
   const topk::Scores& scores = problem.scores;
   // The last rows first, since they were written last and may still be in L2.
-  const int row = scores.rows - 1 - problem.parts.quotient(blockIdx.x), size = problem.block_size.value;
+  const int row = scores.rows - 1 - problem.parts.quotient(blockIdx.x);
   const topk::Range range = scores.range_of(row);
-  const int last = range.length ? problem.block_size.quotient(range.length - 1) : -1;
-  NO_UNROLL
-  for (int block = problem.parts.remainder(blockIdx.x) * kThreads + threadIdx.x; block < problem.blocks;
-       block += problem.parts.value * kThreads) {
-    float largest = -INFINITY;
-    if (block <= last) {
-      const bool is_forced = block < problem.first_blocks || last - block < problem.last_blocks;
-      largest = is_forced ? INFINITY
-                          : largest_of(scores.at(row, range.first_column + block * size),
-                                       lesser(size, range.length - block * size), scores.format);
-    }
-    problem.out[row * problem.out_stride + block] = largest;
-  }
+  store_maxima(problem.maxima, row, {scores.at(row, range.first_column), range.length, scores.format},
+               problem.parts.remainder(blockIdx.x) * kThreads + threadIdx.x, problem.maxima.blocks,
+               problem.parts.value * kThreads);
 }
 
 }  // namespace attngen::key_blocks

@@ -4,6 +4,7 @@
 #include "device/options.h"
 #include "device/page_map.h"
 #include "device/ragged.h"
+#include "indexer/blocks/row_maxima.h"
 #include "indexer/topk/problem.h"
 
 namespace attngen::key_blocks {
@@ -47,10 +48,7 @@ struct MaximaProblem {
 
 struct LogitMaximaProblem {
   topk::Scores scores;
-  Divisor block_size;
-  int blocks, first_blocks, last_blocks;
-  float* out;
-  int64_t out_stride;
+  RowMaxima maxima;
   Divisor parts;  // of a row, each for one block of threads
 };
 

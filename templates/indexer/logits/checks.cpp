@@ -2,6 +2,7 @@
 
 #include "host/checks/page_map.h"
 #include "indexer/format_checks.h"
+#include "indexer/topk/checks.h"
 
 namespace attngen::indexer {
 namespace {
@@ -110,6 +111,7 @@ CheckedLogits check_logits(const declared::IndexerLogits& in) {
   check_out(in.out, problem);
   (in.cache ? check_paged_keys : check_packed_keys)(in, problem);
   if (in.blocks) check_lists(in, problem);
+  if (in.maxima_out) problem.maxima = topk::maxima_of(in, in.maxima_out, problem.columns);
   problem.cleans = in.clean;
   problem.needs_whole_ranges = in.whole_ranges;
   problem.first_request = in.first_request;

@@ -1,6 +1,6 @@
 // Logits on Hopper: persistent blocks of a producer warp, three consumer warpgroups, and three warps that
-// write -inf and look for bad values. FP8 goes through the tensor cores as it is. FP4, which they lack, is
-// widened to bfloat16 in registers.
+// write -inf, find maxima and look for bad values. FP8 goes through the tensor cores as it is. FP4, which
+// they lack, is widened to bfloat16 in registers.
 #pragma once
 
 #include <type_traits>
@@ -9,6 +9,7 @@
 #include "device/ptx/tma.cuh"
 #include "indexer/logits/audit.h"
 #include "indexer/logits/hopper_scores.cuh"
+#include "indexer/logits/maxima.cuh"
 
 namespace attngen::indexer::hopper {
 
@@ -24,6 +25,7 @@ constexpr int kFillingWarps = 3, kConsumerWarps = kPanels * kPanelThreads / 32;
 constexpr int kThreads = 32 * (1 + kFillingWarps + kConsumerWarps);
 constexpr int kProducerRegisters = 56, kConsumerRegisters = 152;  // of the 4 * 128 that the block starts with
 constexpr int kPanelBarriers = 1, kTurnBarriers = kPanelBarriers + kPanels;  // named barriers
+constexpr int kBatchSteps = 32;  // whose maxima are found together
 
 template <class Config>
 struct Storage {
@@ -44,14 +46,18 @@ struct Storage {
   //   pipeline.full        the producer, and the bytes             consumers       `keys`, `key_scales`
   //   pipeline.empty       every consumer warp, for every step     the producer    room for them
   //   logits_written       every consumer warp, after its last     filling warps   their time to write NaN
+  //   batches.full         the producer, seeing later releases     filling warps   a batch of logits
+  //   batches.empty        every filling warp, for every batch     the producer    that barrier
   //   kPanelBarriers + i   consumer i, around loading its panel    consumer i      `queries`, `weights`
   //   kTurnBarriers + i    consumer i - 1, having issued a step    consumer i      its turn
   ptx::Pipeline<Config::kKeyStages> pipeline;
   ptx::Mbarrier logits_written;
+  ptx::Pipeline<12> batches;  // so many that writing -inf first seldom holds the producer up
 
   DEVICE void init() {
     pipeline.init(1, kConsumerWarps);
     logits_written.init(kConsumerWarps);
+    batches.init(1, kFillingWarps);
     ptx::fence_barrier_init();
   }
 };
@@ -69,9 +75,17 @@ class Producer {
       prefetch_queries(segment);
       load_keys(segment);
     }
+    if (!problem_.has_maxima()) return;
+    storage_.logits_written.wait(0);
+    while (batches_ * kBatchSteps < use_) announce_batch();
   }
 
  private:
+  DEVICE void announce_batch() {
+    storage_.batches.wait_empty(batches_);
+    storage_.batches.full(batches_++).arrive_as_warp();
+  }
+
   // The consumers are a whole pipeline behind, and wait for their queries when they get here.
   DEVICE void prefetch_queries(const Segment& segment) const {
     NO_UNROLL
@@ -95,6 +109,9 @@ class Producer {
         own = key < segment.keys.end ? problem_.slot_of(segment.longest_row, key) : Slot{};
       }
       pipeline.wait_empty(use_);
+      // A consumer stores a step's logits before it releases the next step.
+      if (problem_.has_maxima() && use_ == (batches_ + 1) * kBatchSteps + Config::kKeyStages)
+        announce_batch();
       if (ptx::elect_one())
         pipeline.full(use_).arrive_expecting(storage_.kStepBytes + kStepKeys * kScaleBytes);
       NO_UNROLL
@@ -121,7 +138,7 @@ class Producer {
   const Params& params_;
   const Problem& problem_;
   Storage<Config>& storage_;
-  uint32_t use_ = 0;
+  uint32_t use_ = 0, batches_ = 0;
 };
 
 // A warpgroup that multiplies steps of keys by one panel, whose weights stay in its registers. While it sums
@@ -277,6 +294,27 @@ class Consumer {
   OutputRow row_;
 };
 
+// A filling warp follows the consumers, a batch of steps at a time.
+template <class Config>
+DEVICE void find_maxima(const Problem& problem, Storage<Config>& storage, int warp) {
+  clean_maxima(problem, warp * gridDim.x + blockIdx.x, kFillingWarps * gridDim.x);
+  Scheduler scheduler(problem, blockIdx.x, gridDim.x);
+  uint32_t use = 0;
+  for (Segment segment; scheduler.advance(segment);) {
+    NO_UNROLL
+    for (int key = segment.keys.start; key < segment.keys.end;) {
+      if (use % kBatchSteps == 0) {
+        storage.batches.wait_full(use / kBatchSteps);
+        storage.batches.empty(use / kBatchSteps).arrive_as_warp();
+      }
+      const int end = lesser<int>(key + (kBatchSteps - use % kBatchSteps) * kStepKeys, segment.keys.end);
+      store_maxima(problem, segment, {key, end}, warp, kFillingWarps);
+      use += ceil_div(end - key, kStepKeys);
+      key = end;
+    }
+  }
+}
+
 // Each would otherwise wait for the one before. It takes a warp.
 DEVICE void prefetch_arguments(const Params& params) {
   const Problem& problem = params.problem;
@@ -302,6 +340,7 @@ DEVICE void run(const Params& params) {
       Producer<Config>(params, storage).run();
     } else {
       clean(params.problem, (warp - 1) * gridDim.x + blockIdx.x, kFillingWarps * gridDim.x);
+      if (params.problem.has_maxima()) find_maxima(params.problem, storage, warp - 1);
       const AuditingWarp auditor{params.problem, [&] { storage.logits_written.wait(0); }};
       Audit(params.problem, auditor, warp - 1, kFillingWarps).run(blockIdx.x, gridDim.x);
     }

@@ -39,11 +39,11 @@ struct OutputRow {
 };
 
 // The whole warp calls this.
-DEVICE void fill_minus_infinity(const Problem& problem, char* row, Range columns) {
+DEVICE void fill_minus_infinity(char* row, int element_bytes, Range columns) {
   if (columns.empty()) return;
-  const uint32_t word = problem.out_bytes == 4 ? 0xff800000 : 0xff80ff80;
-  char* const start = row + int64_t{columns.start} * problem.out_bytes;
-  const int bytes = (columns.end - columns.start) * problem.out_bytes;
+  const uint32_t word = element_bytes == 4 ? 0xff800000 : 0xff80ff80;
+  char* const start = row + int64_t{columns.start} * element_bytes;
+  const int bytes = (columns.end - columns.start) * element_bytes;
   const int head = lesser(int(-uintptr_t(start) % 16), bytes), tail = head + (bytes - head) / 16 * 16;
   NO_UNROLL
   for (int at = head + 16 * ptx::lane(); at < tail; at += 16 * 32)
@@ -64,8 +64,8 @@ DEVICE void clean(const Problem& problem, int warp, int warps) {
     const int skipped = problem.compresses ? keys.start : 0;
     const int first = run * kRunColumns, end = lesser(first + kRunColumns, problem.columns);
     char* const out = problem.out + row * problem.out_stride;
-    fill_minus_infinity(problem, out, {first, lesser(keys.start - skipped, end)});
-    fill_minus_infinity(problem, out, {greater(keys.end - skipped, first), end});
+    fill_minus_infinity(out, problem.out_bytes, {first, lesser(keys.start - skipped, end)});
+    fill_minus_infinity(out, problem.out_bytes, {greater(keys.end - skipped, first), end});
     row += warps;
     run += row / rows;
     row %= rows;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "indexer/logits/audit.h"
+#include "indexer/logits/maxima.cuh"
 #include "indexer/logits/warp_scores.cuh"
 
 namespace attngen::indexer::portable {
@@ -61,6 +62,9 @@ DEVICE void score_tile(const Problem& problem, const Segment& segment, Storage<C
       if (key_of_lane() < kKeys) storage.rows[query].store(problem, first_key + key_of_lane(), logit);
     }
   }
+  if (!problem.has_maxima()) return;
+  __syncthreads();  // the logits are written
+  store_maxima(problem, segment, segment.keys, warp, kWarps);
 }
 
 template <class Config>
@@ -83,6 +87,7 @@ DEVICE void run(const Params& params) {
     }
   }
   clean(problem, warp * gridDim.x + blockIdx.x, kWarps * gridDim.x);
+  if (problem.has_maxima()) clean_maxima(problem, warp * gridDim.x + blockIdx.x, kWarps * gridDim.x);
   __syncthreads();  // the block's logits are written
   Audit(problem, AuditingWarp{problem, [] {}}, warp, kWarps).run(blockIdx.x, gridDim.x);
 }

@@ -8,6 +8,7 @@
 
 #include "device/alarm.h"
 #include "device/tensor_map.h"
+#include "indexer/blocks/row_maxima.h"
 #include "indexer/format.h"
 
 namespace attngen::indexer {
@@ -91,13 +92,15 @@ struct Problem {
   int64_t out_stride;
   int columns, out_bytes;  // of one logit
   bool cleans, compresses;
-  bool needs_whole_ranges;  // else what does not fit the columns is left out
+  bool needs_whole_ranges;       // else what does not fit the columns is left out
+  key_blocks::RowMaxima maxima;  // only of packed keys
 
   int first_request;  // for reports
   Alarm alarm;
 
   HOST_DEVICE bool is_paged() const { return has_cache; }
   HOST_DEVICE bool has_lists() const { return block_size.value; }
+  HOST_DEVICE bool has_maxima() const { return maxima.blocks; }
   HOST_DEVICE int panel_rows() const { return kPanelColumns >> head_bits; }
 
   // The keys that the row has logits for, whatever the device holds.

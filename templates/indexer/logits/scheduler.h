@@ -87,7 +87,10 @@ class Scheduler {
     const auto key_at = [&](int part) {
       return segment.keys.start + (part * each + part * rest / blocks_) * kStepKeys;
     };
-    segment.keys = {key_at(share.start), lesser(key_at(share.end), segment.keys.end)};
+    // With maxima, shares overlap so far that each block of keys lies within one.
+    const int overlap = problem_.has_maxima() ? round_up(problem_.maxima.block_size.value - 1, kStepKeys) : 0;
+    const int start = key_at(share.start), end = key_at(share.end);
+    segment.keys = {start, lesser(end + (start < end ? overlap : 0), segment.keys.end)};
     return true;
   }
 

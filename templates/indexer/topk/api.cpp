@@ -30,6 +30,7 @@ Problem check(const declared::TopK& in) {
     problem.block_size = Divisor::of(in.block_size);
   }
   problem.relative = in.relative;
+  problem.nan_is_highest = in.nan_is_highest;
   problem.pages = pages_of(in);
   problem.first_request = int(in.first_request);
   return problem;

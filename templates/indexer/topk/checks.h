@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "host/tensor.h"
+#include "indexer/blocks/row_maxima.h"
 #include "indexer/topk/problem.h"
 
 namespace attngen::topk {
@@ -21,6 +22,14 @@ Scores scores_of(const Arguments& in) {
           in.starts.template data<int32_t>(),
           in.ends.template data<int32_t>(),
           bool(in.compressed)};
+}
+
+template <class Arguments>
+key_blocks::RowMaxima maxima_of(const Arguments& in, const Tensor& out, int64_t columns) {
+  const int64_t blocks = ceil_div<int64_t>(columns, in.block_size);
+  require(out.size(1) == blocks, out.name(), " must have ", blocks, " blocks in a row, got ", out.size(1));
+  return {out.data<float>(), out.stride(0),        Divisor::of(in.block_size),
+          int(blocks),       int(in.first_blocks), int(in.last_blocks)};
 }
 
 // The table through which the rows' tokens become slots.

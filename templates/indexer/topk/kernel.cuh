@@ -113,7 +113,7 @@ DEVICE void run(const Problem& problem) {
   if (team.member >= team.blocks) return;
   const int first = team.member * split.share.value;
   Tile<kStreams> tile(problem.scores.format, problem.scores.at(row, range.first_column + first),
-                      lesser(range.length - first, split.share.value));
+                      lesser(range.length - first, split.share.value), problem.nan_is_highest);
   const Threshold threshold = range.length <= problem.k
                                   ? Threshold::from(kLowestFiniteBits)
                                   : storage.select.find(tile, team, problem.scores.format, problem.k);

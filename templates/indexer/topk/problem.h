@@ -18,6 +18,8 @@ constexpr int kHistogramBytes = 48 * 1024, kSpareBytes = 1024;  // of shared mem
 
 enum class Format { fp32, bf16, fp16 };
 
+HOST_DEVICE constexpr int bytes_of(Format format) { return format == Format::fp32 ? 4 : 2; }
+
 // The keys that one row chooses from.
 struct Range {
   int first_key, first_column, length;
@@ -83,7 +85,7 @@ struct Scores {
   bool compressed;
 
   HOST_DEVICE const char* at(int row, int column) const {
-    return data + row * row_bytes + int64_t{column} * (format == Format::fp32 ? 4 : 2);
+    return data + row * row_bytes + int64_t{column} * bytes_of(format);
   }
   HOST_DEVICE Range range_of(int row) const {
     const int start = starts ? greater(starts[row], 0) : 0, column = compressed ? 0 : start;
@@ -95,7 +97,7 @@ struct Scores {
 struct Problem {
   Scores scores;
   int k;
-  bool relative;
+  bool relative, nan_is_highest;
   IndexTable blocks;  // if there are any, the columns are the keys of each row's listed blocks
   Divisor block_size;
   Pages pages;  // without a table, the results are keys

@@ -25,8 +25,8 @@ DEVICE uint32_t transpose_bits(uint32_t bits) {
 template <bool kStreams>
 class Tile {
  public:
-  DEVICE Tile(Format format, const char* scores, int length)
-      : format_(format), source_(scores), length_(length) {
+  DEVICE Tile(Format format, const char* scores, int length, bool nan_is_highest)
+      : format_(format), source_(scores), length_(length), nan_is_highest_(nan_is_highest) {
     if (!kStreams && warp_start(0) < length_) load(warp_start(0) + ptx::lane());
   }
 
@@ -73,25 +73,30 @@ class Tile {
   DEVICE void load(int first) {
     const int left = length_ - first;
     if (format_ == Format::fp32) {
-      read(reinterpret_cast<const uint32_t*>(source_) + first, left);
+      read(reinterpret_cast<const uint32_t*>(source_) + first, left, 0xff800000);
     } else {
-      read(reinterpret_cast<const uint16_t*>(source_) + first, left);
+      read(reinterpret_cast<const uint16_t*>(source_) + first, left,
+           format_ == Format::bf16 ? 0xff80 : 0xfc00);
       if (format_ == Format::bf16) {
         widen<Dtype::bf16>();
       } else {
         widen<Dtype::fp16>();
       }
     }
-    // NaN, and so the places past the end, become -inf, and -0 becomes 0.
+    if (nan_is_highest_) {
+      UNROLL
+      for (uint32_t& score : scores_) score = __float_as_uint(fminf(__uint_as_float(score), INFINITY));
+    }
+    // NaN becomes -inf, and -0 becomes 0.
     UNROLL
     for (uint32_t& score : scores_) score = to_ordered(fmaxf(__uint_as_float(score), -INFINITY) + 0.f);
   }
 
   template <class Bits>
-  DEVICE void read(const Bits* scores, int left) {
-    constexpr uint32_t kNan = 0xffffffff;  // in every format
+  DEVICE void read(const Bits* scores, int left, uint32_t minus_infinity) {
     UNROLL
-    for (int i = 0; i < kLaneScores; ++i) scores_[i] = i * kWarpLanes < left ? scores[i * kWarpLanes] : kNan;
+    for (int i = 0; i < kLaneScores; ++i)
+      scores_[i] = i * kWarpLanes < left ? scores[i * kWarpLanes] : minus_infinity;
   }
 
   template <Dtype kDtype>
@@ -103,6 +108,7 @@ class Tile {
   Format format_;
   const char* source_;
   int length_;
+  bool nan_is_highest_;
   OrderedBits scores_[kLaneScores];
 };
 

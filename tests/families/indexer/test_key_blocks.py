@@ -1,5 +1,6 @@
 """block_maxima and expand on the CPU path."""
 
+import pytest
 import torch
 from hypothesis import given
 from tests.support.latent_batches import ints
@@ -51,3 +52,24 @@ def test_the_cpu_path_and_the_library_refuse_the_same_calls(library_dir, call):
         "to look up",
     ]
     assert_same_verdict(*call, value_errors=values)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"maxima_out": torch.empty(2, 3)}, "maxima_out needs a block_size"),
+        ({"maxima_out": torch.empty(2, 2), "block_size": 8}, "maxima_out must have 3 blocks in a row, got 2"),
+        ({"last_blocks": 1}, "last_blocks needs maxima_out"),
+    ],
+)
+def test_logits_refuse_maxima_that_do_not_fit(options, message):
+    q, keys = (indexer.quantize(torch.ones(*rows, 32)) for rows in ((2, 1), (20,)))
+    starts = torch.zeros(2, dtype=torch.int32)
+    with pytest.raises(ValueError, match=message):
+        indexer.logits(q, keys, torch.ones(2, 1), starts, starts + 20, **options)
+
+
+def test_nan_may_count_as_the_highest_score():
+    scores = torch.tensor([[1.0, torch.nan, 3, 2]])
+    assert indexer.topk(scores, 2).tolist() == [[2, 3]]
+    assert indexer.topk(scores, 2, nan_is_highest=True).tolist() == [[1, 2]]

@@ -29,6 +29,9 @@ def logits(
     max_keys: int | None = None,
     blocks: Tensor | None = None,
     block_size: int | None = None,
+    maxima_out: Tensor | None = None,
+    first_blocks: int = 0,
+    last_blocks: int = 0,
     out_dtype: torch.dtype | None = None,
     out: Tensor | None = None,
     backend: Backend | None = None,
@@ -48,7 +51,11 @@ def logits(
             Keys that do not fit are left out.
         blocks: int32 `[queries, n]`. Each row scores only these blocks of keys, counted from its first key,
             and in this order. Keys past its last, and those of a negative block, are always -inf.
-        block_size: The keys in such a block: a multiple of 8.
+        block_size: The keys in such a block, which is then a multiple of 8; or in one of `maxima_out`.
+        maxima_out: float32 `[queries, ceil(columns / block_size)]`. It gets the result's `logit_maxima`, in
+            far less time than a call of that. Not with `blocks`.
+        first_blocks: As in `logit_maxima`.
+        last_blocks: As in `logit_maxima`.
         out_dtype: float32, the default, or bfloat16.
         out: Where to write. Its rows may have any stride.
         backend: Insists on one back end.
@@ -61,6 +68,8 @@ def logits(
         NoKernelError: The library has no kernel for the call.
     """
     call = packed_call(q, k, weights, starts, ends, clean, max_keys, out_dtype, out, blocks, block_size)
+    if maxima_out is not None or first_blocks or last_blocks:
+        call |= {"maxima_out": maxima_out, "first_blocks": first_blocks, "last_blocks": last_blocks}
     return score(call, backend, out is None)
 
 

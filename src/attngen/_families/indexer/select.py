@@ -1,7 +1,6 @@
 """From queries to their best keys, some rows at a time, so that the logits never outgrow a budget."""
 
 from collections.abc import Sequence
-from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -11,17 +10,13 @@ from attngen._core.room import Room, require_apart_from_all
 from attngen._core.several_launches import several_launches
 from attngen._families.indexer.logits import Backend, score
 from attngen._families.indexer.logits import schedule as make_schedule
-from attngen._families.indexer.reference.checks import expect_flags, expect_size
+from attngen._families.indexer.parts import DEFAULT_BUDGET, Part, parts_of, scratch_for
+from attngen._families.indexer.reference.checks import expect_flags
 from attngen._families.indexer.reference.formats import Pair, unpack_pair
 from attngen._families.indexer.reference.logits import Queries, packed_call, paged_call
 from attngen._families.indexer.reference.schedule import usual_blocks
 from attngen._families.indexer.reference.topk import expect_shared_out, result_for, sequence_of_rows
 from attngen._families.indexer.topk import TOPK
-
-_DEFAULT_BUDGET = 256 << 20
-_ROW_ALIGNMENT = 64  # elements
-
-_MaybeTensor = TypeVar("_MaybeTensor", Tensor, Tensor | None)
 
 
 @several_launches
@@ -33,10 +28,11 @@ def select(
     ends: Tensor,
     k: int,
     *,
-    budget: int = _DEFAULT_BUDGET,
+    budget: int = DEFAULT_BUDGET,
     max_keys: int | None = None,
     logits_dtype: torch.dtype = torch.float32,
     relative: bool = False,
+    nan_is_highest: bool = False,
     page_table: Tensor | None = None,
     page_size: int | None = None,
     sequences: Tensor | None = None,
@@ -84,7 +80,7 @@ def select(
     )
     clipped_ends = None if max_keys is None else room.take(torch.int32, rows)
     longest = columns if max_keys is None else max_keys
-    scratch = _scratch(queries, rows, 1, longest, logits_dtype, budget, room)
+    scratch = scratch_for(queries, rows, 1, longest, logits_dtype, budget, room)
     if len(scratch) < rows:
         _expect_rows(rows, q=q, weights=weights, starts=starts, sequences=sequences, counts_out=counts_out)
         expect("page_table", page_table, INDEX, ("batch", "pages"))
@@ -96,7 +92,7 @@ def select(
     if max_keys is not None:  # a compressed row does not show where the keys end
         ends = torch.clamp(ends, max=columns, out=clipped_ends)
 
-    for part in _parts(rows, len(scratch)):
+    for part in parts_of(rows, len(scratch)):
         scores, ranges = part.leading(scratch), (part.of(starts), part.of(ends))
         inputs = part.of_queries(q), keys, part.of(weights), *ranges
         score(
@@ -114,6 +110,7 @@ def select(
             "page_size": page_size,
             "compressed": max_keys is not None,
             "relative": relative,
+            "nan_is_highest": nan_is_highest,
             "first_request": part.first,
         }
         TOPK.run(choice)
@@ -129,7 +126,7 @@ def paged_select(
     kv_lens: Tensor,
     k: int,
     *,
-    budget: int = _DEFAULT_BUDGET,
+    budget: int = DEFAULT_BUDGET,
     max_keys: int | None = None,
     logits_dtype: torch.dtype = torch.float32,
     slots: bool = False,
@@ -183,9 +180,9 @@ def paged_select(
     own_schedule = None
     if room.is_counted and schedule is None:
         own_schedule = room.take(torch.int32, usual_blocks(kv_lens) + 1, 2)
-    ends = _key_counts(kv_lens, next_n, room)
+    ends = key_counts(kv_lens, next_n, room)
     longest = capacity if max_keys is None else max_keys
-    scratch = _scratch(queries, batch, next_n, longest, logits_dtype, budget, room)
+    scratch = scratch_for(queries, batch, next_n, longest, logits_dtype, budget, room)
     if len(scratch) < batch * next_n:
         if schedule is not None:
             raise ValueError(
@@ -196,8 +193,8 @@ def paged_select(
         paging = {"cache": cache, "page_table": page_table, "kv_lens": kv_lens, "indices": indices}
         _expect_results_apart(out, counts_out, q=q, weights=weights, **paging)
 
-    for part in _parts(batch, len(scratch) // max(next_n, 1)):
-        rows = _Part(part.first * next_n, part.size * next_n, part.is_whole)
+    for part in parts_of(batch, len(scratch) // max(next_n, 1)):
+        rows = Part(part.first * next_n, part.size * next_n, part.is_whole)
         scores, table = rows.leading(scratch), part.of(page_table)
         inputs = part.of_queries(q), cache, part.of(weights), table, part.of(kv_lens)
         call = paged_call(*inputs, False, out=scores, whole_ranges=True, first_request=part.first)
@@ -226,7 +223,7 @@ def _values_of(name: str, argument: Queries, axes: int) -> Tensor:
     return values
 
 
-def _key_counts(kv_lens: Tensor, next_n: int, room: Room) -> Tensor:
+def key_counts(kv_lens: Tensor, next_n: int, room: Room) -> Tensor:
     """For each row of logits."""
     if kv_lens.ndim == 1 and next_n != 1:
         shortenings = torch.arange(
@@ -254,50 +251,3 @@ def _expect_results_apart(out: Tensor, counts_out: Tensor | None, **inputs: obje
     """One part's results must not overwrite what another reads or writes, which no launch can see."""
     require_apart_from_all("out", out, {"counts_out": counts_out, **inputs})
     require_apart_from_all("counts_out", counts_out, inputs)
-
-
-def _scratch(
-    like: Tensor, groups: int, group_rows: int, columns: int, dtype: torch.dtype, budget: int, room: Room
-) -> Tensor:
-    """Room for the logits of as many groups of rows as make the fewest parts, all of about one size."""
-    if dtype not in (torch.float32, torch.bfloat16):
-        raise ValueError(f"logits_dtype must be float32 or bfloat16, got {dtype}")
-    expect_size("max_keys", columns)
-    if not isinstance(budget, int | torch.SymInt) or budget < 0:
-        raise ValueError(f"budget must be an integer of at least 0, got {budget!r}")
-    pitch = _ceil_div(columns, _ROW_ALIGNMENT) * _ROW_ALIGNMENT
-    group_bytes = group_rows * pitch * dtype.itemsize
-    if room.left is not None:
-        budget = min(budget, max(len(room.left), group_bytes))
-    if groups * group_bytes > budget:
-        if group_bytes > budget:
-            raise ValueError(f"budget must be at least {group_bytes} bytes for this call, got {budget}")
-        groups = _ceil_div(groups, _ceil_div(groups, budget // group_bytes))
-    return room.new(like, groups * group_rows, pitch, dtype=dtype)[:, :columns]
-
-
-class _Part(NamedTuple):
-    """Neighbouring rows of a call. One with all makes no views, which cost more than its launches."""
-
-    first: int
-    size: int
-    is_whole: bool
-
-    def of(self, tensor: _MaybeTensor) -> _MaybeTensor:
-        return tensor if self.is_whole or tensor is None else tensor[self.first : self.first + self.size]
-
-    def of_queries(self, q: Queries) -> Queries:
-        return self.of(q) if isinstance(q, Tensor) else (self.of(q[0]), self.of(q[1]))
-
-    def leading(self, scratch: Tensor) -> Tensor:
-        return scratch if self.is_whole else scratch[: self.size]
-
-
-def _parts(count: int, size: int) -> list[_Part]:
-    if size in (0, count):  # without a loop, a traced graph serves every count that fits
-        return [_Part(0, count, True)]
-    return [_Part(first, min(size, count - first), False) for first in range(0, count, size)]
-
-
-def _ceil_div(a: int, b: int) -> int:
-    return (a + b - 1) // b

@@ -30,6 +30,7 @@ def topk(
     ends: Tensor | None = None,
     compressed: bool = False,
     relative: bool = False,
+    nan_is_highest: bool = False,
     blocks: Tensor | None = None,
     block_size: int | None = None,
     page_table: Tensor | None = None,
@@ -40,7 +41,7 @@ def topk(
 ) -> Tensor:
     """Finds the keys with the `k` highest scores of each row, exactly.
 
-    Of equal scores the lower key wins. NaN and -inf are never chosen. Nothing outside a range is read.
+    Of equal scores the lower key wins. NaN and -inf are not chosen. Nothing outside a range is read.
 
     Args:
         scores: float32, bfloat16 or float16 `[rows, columns]`, with any row stride. Column j holds key j.
@@ -49,6 +50,7 @@ def topk(
         ends: int32 `[rows]`: one past each row's last key. The columns limit it too.
         compressed: Column 0 of a row holds its first key, as in logits made with `max_keys`.
         relative: Count the results from the row's first key.
+        nan_is_highest: NaN counts as +inf. The keys of a bad page are then chosen, for attention to fail on.
         blocks: int32 `[rows, n]`, for logits that were made with it. A chosen column is then reported as its
             key, counted from the row's first, in the order of the columns. `ends` counts columns.
         block_size: The keys in such a block.

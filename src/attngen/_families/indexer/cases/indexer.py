@@ -4,6 +4,7 @@ import itertools
 import math
 import random
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -38,6 +39,7 @@ PACKED_CHOICES = _SHARED_CHOICES | {
     "keys": (1, 63, 64, 300, 1111, 4500),
     "ranges": ("causal", "sequences", "random"),
     "max_keys": (None, None, 77, 1200),
+    "maxima_of": (None, 8, 3, None, 200),
 }
 PAGED_CHOICES = _SHARED_CHOICES | {
     "batch": (1, 2, 5, 23),
@@ -60,6 +62,7 @@ _WIDE_CHOICES = {"dim": (WIDE_DIM,), "heads": (16, 64, 5, 33)}
 _LIST_CHOICES = {
     "lists": ((40, 8), (1, 16), (300, 8), (7, 40)),
     "max_keys": (None,),
+    "maxima_of": (None,),
     "lengths": ("causal", "random"),
 }
 
@@ -144,6 +147,7 @@ class PackedCase(_Case):
     keys: int = 300
     ranges: str = "causal"
     max_keys: int | None = None
+    maxima_of: int | None = None  # blocks of this size
 
     def arguments(self, device: torch.device | str) -> dict[str, Any]:
         rows = torch.arange(self.queries, device=device)
@@ -165,6 +169,23 @@ class PackedCase(_Case):
     def check(self, device: torch.device | str) -> None:
         arguments = self.arguments(device)
         self.compare("logits", arguments, _largest_norm(arguments["k"]))
+        if self.maxima_of:
+            self._check_maxima(arguments, self.maxima_of)
+
+    def _check_maxima(self, arguments: dict[str, Any], size: int) -> None:
+        """The logits must be those of the plain call, and their maxima exact."""
+        call = partial(indexer.logits, **arguments, out_dtype=self.out_dtype, backend=self.backend)
+        plain = call()
+        blocks: dict[str, Any] = {"block_size": size, "first_blocks": size % 2, "last_blocks": size % 3}
+        ranges = {"starts": arguments["starts"], "ends": arguments["ends"].clamp(max=self.keys)}
+        expected = reference.logit_maxima(plain, compressed=bool(self.max_keys), **ranges, **blocks)
+        out = Guarded(expected.shape, torch.float32, plain.device, gaps=self.strided)
+        if not torch.equal(call(maxima_out=out.tensor, **blocks), plain):
+            raise Mismatch(f"{self}\n  maxima_out changes the logits")
+        if not torch.equal(out.tensor, expected) or not out.guards_hold():
+            raise Mismatch(
+                f"{self}\n  the maxima are wrong at {(out.tensor != expected).nonzero()[:4].tolist()}"
+            )
 
 
 @dataclass(frozen=True)

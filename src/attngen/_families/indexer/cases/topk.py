@@ -99,7 +99,7 @@ class TopkCase:
                 "blocks": (integers(columns // size + 1, rows, columns // size + 1) - 1)[:, 1:],
                 "block_size": size,
             }
-        return arguments | {"relative": self.names == "relative"}
+        return arguments | {"relative": self.names == "relative", "nan_is_highest": self.names == "relative"}
 
     def check(self, device: torch.device | str) -> None:
         torch.manual_seed(0)

@@ -13,6 +13,7 @@ from attngen._core.ragged_rows import ragged_rows
 from attngen._families.indexer.reference.checks import expect_size
 from attngen._families.indexer.reference.formats import expect_dim
 from attngen._families.indexer.reference.topk import expect_shared_out, ranges_in, sequence_of_rows, slots_of
+from attngen_families.indexer.indexer import IndexerLogits
 from attngen_families.indexer.key_blocks import MOST_RATIO, BlockMaxima, ExpandGroups, LogitMaxima
 
 _MOST_SCORES = 1 << 24  # at a time
@@ -127,17 +128,29 @@ def with_logit_maxima(given: dict[str, Any]) -> dict[str, Any]:
 
 def find_logit_maxima(**arguments: Any) -> Tensor:
     call = checked(LogitMaxima, arguments)
-    scores, size = call.scores.detach().to(call.out.dtype), call.block_size
-    if call.size.blocks != (count := -(-call.size.columns // size)):
-        raise ValueError(f"out must have {count} blocks in a row, got {call.size.blocks}")
-    _, tokens, is_in_range = ranges_in(scores, call.starts, call.ends, call.compressed)
-    maxima = torch.full_like(call.out, -torch.inf).scatter_reduce(
+    expect_blocks_in_row("out", call.out, call.size.columns, call.block_size)
+    return maxima_in(call, call.scores, call.starts, call.ends, call.out)
+
+
+def expect_blocks_in_row(name: str, out: Tensor, columns: int, block_size: int | None) -> None:
+    assert block_size
+    if out.shape[1] != (count := -(-columns // block_size)):
+        raise ValueError(f"{name} must have {count} blocks in a row, got {out.shape[1]}")
+
+
+def maxima_in(
+    call: LogitMaxima | IndexerLogits, scores: Tensor, starts: Tensor | None, ends: Tensor | None, out: Tensor
+) -> Tensor:
+    scores, size = scores.detach().to(out.dtype), call.block_size
+    assert size
+    _, tokens, is_in_range = ranges_in(scores, starts, ends, call.compressed)
+    maxima = torch.full_like(out, -torch.inf).scatter_reduce(
         1, tokens.clamp(min=0) // size, scores.where(is_in_range & ~scores.isnan(), -torch.inf), "amax"
     )
-    return call.out.copy_(_with_forced(call, maxima, (is_in_range.sum(1, keepdim=True) - 1) // size))
+    return out.copy_(_with_forced(call, maxima, (is_in_range.sum(1, keepdim=True) - 1) // size))
 
 
-def _with_forced(call: BlockMaxima | LogitMaxima, maxima: Tensor, last: Tensor) -> Tensor:
+def _with_forced(call: BlockMaxima | LogitMaxima | IndexerLogits, maxima: Tensor, last: Tensor) -> Tensor:
     blocks = torch.arange(maxima.shape[-1], device=maxima.device)
     is_forced = (blocks < (call.first_blocks or 0)) | (last - blocks < (call.last_blocks or 0))
     return maxima.masked_fill(is_forced & (blocks <= last), torch.inf)

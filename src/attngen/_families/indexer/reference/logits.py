@@ -14,6 +14,7 @@ from attngen._core.page_map import PageMap
 from attngen._families.indexer.reference import formats
 from attngen._families.indexer.reference.checks import expect_flags, expect_size
 from attngen._families.indexer.reference.formats import Pair
+from attngen._families.indexer.reference.key_blocks import expect_blocks_in_row, maxima_in
 from attngen._families.indexer.reference.schedule import expect_blocks, loaded_rows, query_lengths
 from attngen._families.indexer.reference.topk import expect_listed_keys, listed_keys
 from attngen_families.indexer.indexer import IndexerLogits
@@ -36,6 +37,9 @@ def logits(
     max_keys: int | None = None,
     blocks: Tensor | None = None,
     block_size: int | None = None,
+    maxima_out: Tensor | None = None,
+    first_blocks: int = 0,
+    last_blocks: int = 0,
     out_dtype: torch.dtype | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
@@ -187,6 +191,8 @@ def _evaluate_packed(call: IndexerLogits, q: Tensor, weights: Tensor) -> None:
     starts, ends = _whole_ranges(call)
     ends = ends.minimum(starts + _most_keys(call))
     _write(call, slice(None), q, k, weights, starts, ends)
+    if call.maxima_out is not None:
+        maxima_in(call, call.out, starts, ends, call.maxima_out)
 
 
 def _evaluate_paged(call: IndexerLogits, q: Tensor, weights: Tensor) -> None:
@@ -236,6 +242,8 @@ def _check(call: IndexerLogits) -> None:
             raise ValueError(f"blocks needs a head size of at most 128, got {dim}")
         expect("blocks", call.blocks, (call.blocks.dtype,), (rows, "n"))
         expect_listed_keys("out", call.out, call.blocks, call.block_size)
+    if call.maxima_out is not None:
+        expect_blocks_in_row("maxima_out", call.maxima_out, call.size.columns, call.block_size)
     if call.cache is not None:
         formats.expect_cache(call.cache, call.q.shape[-1])
         expect_blocks("schedule", call.schedule)

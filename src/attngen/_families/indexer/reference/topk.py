@@ -26,6 +26,7 @@ def topk(
     ends: Tensor | None = None,
     compressed: bool = False,
     relative: bool = False,
+    nan_is_highest: bool = False,
     blocks: Tensor | None = None,
     block_size: int | None = None,
     page_table: Tensor | None = None,
@@ -47,6 +48,8 @@ def choose(**arguments: Any) -> Tensor:
     expect_shared_out(rows, page_table, call.sequences)
 
     first, tokens, is_in_range = ranges_in(scores, call.starts, call.ends, call.compressed)
+    if call.nan_is_highest:
+        scores = scores.masked_fill(scores.isnan(), math.inf)
     eligible = is_in_range & (scores > -math.inf)
     best = scores.masked_fill(~eligible, -math.inf).argsort(dim=1, descending=True, stable=True)[:, :k]
     counts = eligible.sum(1).clamp(max=k)
