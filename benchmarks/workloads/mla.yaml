@@ -56,6 +56,10 @@ rows:
     about: DeepSeek-V4 decode, 128 requests of 2 queries, 128 + 512 packed rows, 16 heads
     workload: v4_decode
     with: {batch: 128, tokens: 2, rows: 8192, heads: 16, topk: 512}
+  M-v4-decode-32:
+    about: DeepSeek-V4 decode, 128 requests of 2 queries, 128 + 512 packed rows, 32 heads
+    workload: v4_decode
+    with: {batch: 128, tokens: 2, rows: 8192, heads: 32, topk: 512}
   M-pool-4:
     about: Pooling 8K tokens by 4 with overlap, into a packed cache
     workload: pooling

@@ -69,25 +69,40 @@ Schedule schedule_for(const Problem& problem, const Kernel& kernel, int tiles, i
   return schedule.deals ? schedule : with_equal_parts(schedule);
 }
 
+// An entry point that attends.
+struct MainLoop {
+  const char* suffix;
+  int threads, shared_bytes, blocks_per_sm, warp_channels;
+};
+
+MainLoop main_loop_for(const Problem& problem, const Tiles& tiles) {
+  const int heads = tiles.has_narrow && problem.sparse ? problem.most_rows() : INT_MAX;
+  if (heads <= narrow::kRows)
+    return {"_narrow", narrow::kThreads, narrow::kSharedBytes, narrow::kBlocksPerSm, narrow::kWarpChannels};
+  if (heads <= transposed::kRows) {
+    return {"_transposed", transposed::kThreads, transposed::kSharedBytes, transposed::kBlocksPerSm,
+            transposed::kWarpChannels};
+  }
+  return {"", tiles.threads, tiles.shared_bytes, 1, tiles.warp_channels};
+}
+
 // The launches of one call, and how they share the workspace.
 class Launches {
  public:
-  Launches(const Problem& problem, const Target& target) : kernel_(kernel_for(problem, target)) {
+  Launches(const Problem& problem, const Target& target)
+      : kernel_(kernel_for(problem, target)), loop_(main_loop_for(problem, tiles_of(kernel_))) {
     params_.problem = problem;
     if (tiles_of(kernel_).knows_packs)
       params_.problem.packs = Packs::of(problem.requests, problem.most_rows(), tiles_of(kernel_).rows);
     params_.plain_keys = problem.has_softcap() ? INT_MAX : kStepKeys;
     params_.tiles = ceil_div(problem.most_rows(), tiles_of(kernel_).rows);
-    params_.schedule = schedule_for(problem, kernel_, params_.tiles,
-                                    target.multiprocessors * (is_narrow() ? narrow::kBlocksPerSm : 1));
+    params_.schedule =
+        schedule_for(problem, kernel_, params_.tiles, target.multiprocessors * loop_.blocks_per_sm);
     if (has_packs()) params_.schedule.deals = false;
     if (has_packs() ||
         (!problem.sparse && !problem.schedule && !keeps_requests_whole(problem, params_.tiles)))
       scheduler_ = &schedule_kernel(target);
-    if (!may_split()) return;
-    const Combiner combiner = has_many_parts() ? kManyParts : kFewParts;
-    params_.combiners = clamp(combiner.blocks_per_sm * target.multiprocessors / split_candidates(), 1,
-                              ceil_div(problem.most_rows(), kCombineRows));
+    if (may_split()) size_combining(target);
   }
 
   Plan plan() const {
@@ -102,41 +117,41 @@ class Launches {
     const Problem& problem = params_.problem;
     call.require_workspace(workspace_bytes());
     params_.alarm = call.alarm;
-    params_.sums = static_cast<float*>(call.workspace);
-    params_.totals = reinterpret_cast<PartTotal*>(params_.sums + partial_rows() * problem.latent_dim);
+    place_parts(call.workspace);
     describe_cache();
     if (scheduler_) {
-      auto* starts = reinterpret_cast<int32_t*>(params_.totals + partial_rows());
+      auto* starts = reinterpret_cast<int32_t*>(params_.parts.totals + partial_rows());
       params_.schedule.starts = starts;
       has_packs() ? run_packing(starts, call)
                   : run_schedule({problem.kv_lens, starts, problem.requests}, call);
     }
     const unsigned blocks = params_.schedule.teams * params_.tiles;
-    const Tiles& tiles = tiles_of(kernel_);
-    const driver::Launch wide{blocks, tiles.threads, tiles.shared_bytes, "",
-                              /*overlaps_previous=*/!!scheduler_};
     driver::launch(
         kernel_,
-        is_narrow() ? driver::Launch{blocks, narrow::kThreads, narrow::kSharedBytes, "_narrow"} : wide,
+        {blocks, loop_.threads, loop_.shared_bytes, loop_.suffix, /*overlaps_previous=*/!!scheduler_},
         &params_, call);
     if (!may_split()) return;
     const unsigned combining = split_candidates() * params_.combiners;
-    driver::launch(kernel_,
-                   {combining, kCombineThreads, 0, has_many_parts() ? "_combine_many" : "_combine_few",
-                    /*overlaps_previous=*/true},
-                   &params_, call);
+    driver::launch(
+        kernel_,
+        {combining, kCombineThreads, kCombineWarps * params_.parts_at_once * kSpanPartBytes, "_combine",
+         /*overlaps_previous=*/true},
+        &params_, call);
   }
 
  private:
-  bool is_narrow() const {
-    return tiles_of(kernel_).has_narrow && params_.problem.sparse &&
-           params_.problem.most_rows() <= narrow::kRows;
-  }
   bool may_split() const { return !params_.schedule.deals; }
   bool has_packs() const { return params_.problem.has_packs(); }
-  bool has_many_parts() const {
-    return params_.schedule.teams * greater(params_.problem.packs.size, 1) / params_.schedule.requests >
-           kFewParts.parts_at_once;
+  // Blocks that would only be idle beside the others are left out.
+  void size_combining(const Target& target) {
+    const Problem& problem = params_.problem;
+    const bool has_many = has_packs() || params_.schedule.teams / problem.requests > kFewParts;
+    const int spans = problem.most_rows() * ceil_div(problem.latent_dim, kSpanChannels);
+    const int room = (kCombineBlocksPerSm - has_many) * target.multiprocessors / split_candidates();
+    int blocks = ceil_div(spans, kCombineWarps);
+    while (2 * blocks <= lesser(room, spans)) blocks *= 2;
+    params_.combiners = clamp(room, 1, blocks);
+    params_.parts_at_once = has_many ? kManyParts : kFewParts;
   }
   int split_candidates() const {
     return has_packs() ? params_.schedule.requests
@@ -149,10 +164,17 @@ class Launches {
   }
   size_t workspace_bytes() const {
     const size_t tables = (scheduler_ ? start_count() : 0) + (has_packs() ? packing_words() : 0);
-    return partial_rows() * (params_.problem.latent_dim * sizeof(float) + sizeof(PartTotal)) +
-           tables * sizeof(int32_t);
+    return partial_rows() * Parts::row_bytes(params_.problem.latent_dim) + tables * sizeof(int32_t);
   }
   size_t start_count() const { return size_t(params_.problem.requests) + params_.problem.packs.most + 1; }
+
+  void place_parts(void* workspace) {
+    Parts& parts = params_.parts;
+    parts.outputs = static_cast<uint16_t*>(workspace);
+    parts.scales = reinterpret_cast<float*>(parts.outputs + partial_rows() * params_.problem.latent_dim);
+    parts.totals = reinterpret_cast<PartTotal*>(parts.scales + partial_rows() * Parts::kMostShares);
+    parts.share_channels = Divisor::of(loop_.warp_channels);
+  }
 
   // The tables of `run_packing` after the starts.
   size_t packing_words() const {
@@ -193,6 +215,7 @@ class Launches {
   }
 
   const Kernel& kernel_;
+  const MainLoop loop_;
   const Kernel* scheduler_ = nullptr;
   Params params_{};
 };

@@ -159,6 +159,9 @@ void check_sparse(const declared::Mla& in, Problem& problem) {
           " tokens and ", kMostRows, " heads, got shape ", in.q.shape(), kLimit);
   problem.sparse = true;
   problem.batch_invariant = in.batch_invariant;
+  problem.holes_are_nan = in.holes_are_nan;
+  require(!in.holes_are_nan || !in.extra_cache || in.size.width + (in.q_rope ? 1 : 0) == in.size.latent_dim,
+          "holes_are_nan with extra_cache needs a rope_dim of 0", kLimit);
   problem.requests = int(queries);
   problem.tokens = Divisor::of(greater<int>(in.size.tokens, 1));
   check_lists(in.indices, in.counts, flat, problem.pools[0]);

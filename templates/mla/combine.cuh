@@ -2,66 +2,142 @@
 //   weight_i = 2^(max_i - max),   sum = sum of weight_i sum_i,   O = sum of weight_i factor_i O_i
 #pragma once
 
+#include "device/channels.cuh"
+#include "device/ptx/shared.cuh"
 #include "mla/epilogue.cuh"
 #include "mla/schedule.cuh"
 
 namespace attngen::mla {
 
-// Four channels of one row. The whole warp calls this, and each lane finds one part's place and weight for
-// all.
-template <class Config, int kPartsAtOnce>
-DEVICE void combine_row(const Params& params, const PartSlots& slots, const Query& query, int row,
-                        int channel) {
-  const bool has_channel = channel < Config::kLatentDim;
-  RowTotal total{ATTNGEN_MINUS_INFINITY, 0};
-  float max_score = ATTNGEN_MINUS_INFINITY;  // kept only while the maximum is infinite
-  float4 output{};
-  NO_UNROLL
-  for (int first = 0; first < slots.count(); first += kPartsAtOnce) {
-    const int own = first + ptx::lane() % kPartsAtOnce, own_index = params.partial_row(slots[own], row);
-    PartTotal part{ATTNGEN_MINUS_INFINITY, 0, 0, ATTNGEN_MINUS_INFINITY};
-    if (own < slots.count()) part = params.totals[own_index];
-    float4 outputs[kPartsAtOnce] = {};
-    UNROLL
-    for (int i = 0; i < kPartsAtOnce; ++i) {
-      // Else registers would spill.
-      constexpr bool kBorrowsIndex = kKnowsPacks || kHasV4Options || Config::kLatentDim == 256;
-      const int index = kBorrowsIndex ? __shfl_sync(ptx::kAllLanes, own_index, i)
-                                      : params.partial_row(slots[first + i], row);
-      const float* start = params.sums + index * Config::kLatentDim + channel;
-      if (first + i < slots.count() && has_channel) outputs[i] = *reinterpret_cast<const float4*>(start);
-    }
+// For one block fewer on a multiprocessor.
+#if __CUDA_ARCH__ > 900
+constexpr bool kCombineNeedsRegisters = true;
+#else
+constexpr bool kCombineNeedsRegisters = kKnowsPacks;
+#endif
+
+static_assert(kCombineWarps <= kManyParts && kSpanChannels == kWarpLanes * Channels::kCount);
+
+// Parts come through a warp's inbox in shared memory, so that a short loop has many of them in flight.
+struct SpanPart {
+  Chunk outputs[kWarpLanes];
+  float scales[Parts::kMostShares];
+};
+// What a warp then leaves there for the first of its crew.
+struct JoinedSpan {
+  Channels outputs[kWarpLanes];
+  PartTotal total;
+};
+static_assert(sizeof(SpanPart) == kSpanPartBytes && sizeof(JoinedSpan) <= kFewParts * kSpanPartBytes);
+
+template <class Contents>
+DEVICE Contents* inbox_of(const Params& params, int warp) {
+  return reinterpret_cast<Contents*>(&ptx::shared_storage<SpanPart>() + warp * params.parts_at_once);
+}
+
+DEVICE PartTotal no_part() { return {ATTNGEN_MINUS_INFINITY, 0, 0, ATTNGEN_MINUS_INFINITY}; }
+
+// A lane's channels of the parts so far, which make a part themselves. The whole warp calls its functions.
+class JoinedParts {
+ public:
+  PartTotal total = no_part();  // its max_score is kept only while the maximum is infinite
+  Channels output{};
+
+  // Each lane has the total of the part `lane % kManyParts` that is to be added, and weighs it for all.
+  DEVICE void expect(const PartTotal& part) {
     const auto larger = [](float a, float b) { return fmaxf(a, b); };
-    const float max = fmaxf(total.max, ptx::reduce_lanes<kPartsAtOnce>(part.max, larger));
+    const float max = fmaxf(total.max, ptx::reduce_lanes<kManyParts>(part.max, larger));
     float rescale = rescale_factor(total.max, max), weight = rescale_factor(part.max, max);
     if (isinf(max)) {  // scores that differ at all are then too far apart for the lower to count
-      const float best = fmaxf(max_score, ptx::reduce_lanes<kPartsAtOnce>(part.max_score, larger));
-      rescale = max_score == best;
+      const float best = fmaxf(total.max_score, ptx::reduce_lanes<kManyParts>(part.max_score, larger));
+      rescale = total.max_score == best;
       weight = part.max_score == best;
-      max_score = best;
+      total.max_score = best;
     }
-    total = {max, total.sum * rescale + ptx::reduce_lanes<kPartsAtOnce>(
-                                            part.sum * weight, [](float a, float b) { return a + b; })};
-    output = {output.x * rescale, output.y * rescale, output.z * rescale, output.w * rescale};
+    const float sum =
+        ptx::reduce_lanes<kManyParts>(part.sum * weight, [](float a, float b) { return a + b; });
+    total = {max, total.sum * rescale + sum, 1, total.max_score};
+    output = output.times(rescale);
+    weight_ = weight * part.factor;
+  }
+
+  DEVICE void add(int part, const Channels& channels, float scale) {
+    const float weight = __shfl_sync(ptx::kAllLanes, weight_, part) * scale;
     UNROLL
-    for (int i = 0; i < kPartsAtOnce; ++i) {
-      const float w = __shfl_sync(ptx::kAllLanes, weight * part.factor, i);
-      const float4& o = outputs[i];
-      output = {output.x + o.x * w, output.y + o.y * w, output.z + o.z * w, output.w + o.w * w};
+    for (int i = 0; i < Channels::kCount; ++i) output.values[i] += channels.values[i] * weight;
+  }
+
+ private:
+  float weight_ = 0;
+};
+
+// Of the parts that fall to one member of a crew.
+template <class Config>
+DEVICE JoinedParts join_parts(const Params& params, const PartSlots& slots, int row, int channel, int member,
+                              int crew, SpanPart* inbox) {
+  const Parts& parts = params.parts;
+  const int share = parts.share_channels.quotient(channel), all = ptx::uniform(slots.count());
+  JoinedParts joined;
+  NO_UNROLL
+  for (int first = member * params.parts_at_once; first < all; first += crew * params.parts_at_once) {
+    const int count = lesser(all - first, params.parts_at_once), own = ptx::lane() % kManyParts;
+    const int own_row = params.partial_row(slots[first + own], row);
+    const PartTotal total = own < count ? parts.totals[own_row] : no_part();
+    const int scales = ptx::lane() / kManyParts * Parts::kMostShares / 2;
+    __syncwarp();  // the scales before have been read
+    if (own < count) {
+      ptx::copy_async(ptx::shared_address(inbox[own].scales + scales),
+                      parts.scales + own_row * Parts::kMostShares + scales, true);
+    }
+#pragma unroll 4
+    for (int i = 0; i < count; ++i) {
+      const char* output = part_output<Config>(parts, params.partial_row(slots[first + i], row));
+      ptx::copy_async(ptx::shared_address(inbox[i].outputs + ptx::lane()), output + 2 * channel, true);
+    }
+    joined.expect(total);
+    ptx::drain_copies();
+    __syncwarp();
+#pragma unroll 4
+    for (int i = 0; i < count; ++i) {
+      const auto& part = inbox[i];
+      joined.add(i, Channels::from<Dtype::fp16>(Chunk(part.outputs[ptx::lane()])), part.scales[share]);
     }
   }
-  const float factor = normalize<Config>(params.problem, query, total, channel == 0);
-  if (!has_channel) return;
-  const int pair = InverseRope::kMostFrequencies - (Config::kLatentDim - channel) / 2;
-  if (params.problem.rotates_back() && pair >= 0) {
-    const InverseRope& rope = params.problem.inverse_rope;
-    const int64_t position = rope.position_of(query.outer, query.token);
-    rope.angle(position, pair).undo(output.x, output.y);
-    rope.angle(position, pair + 1).undo(output.z, output.w);
+  return joined;
+}
+
+// Gives a crew's first warp what all of them have joined. The whole block calls this.
+DEVICE void join_crew(const Params& params, JoinedParts& joined, int warp, int member, int crew) {
+  const auto of_member = [&](int index) { return inbox_of<JoinedSpan>(params, warp - member + index); };
+  __syncwarp();
+  if (ptx::lane() == 0) of_member(member)->total = joined.total;
+  of_member(member)->outputs[ptx::lane()] = joined.output;
+  __syncthreads();
+  if (member == 0) {
+    const int own = ptx::lane() % kManyParts;
+    joined = {};
+    joined.expect(own < crew ? of_member(own)->total : no_part());
+#pragma unroll 2
+    for (int i = 0; i < crew; ++i) joined.add(i, of_member(i)->outputs[ptx::lane()], 1);
   }
-  *reinterpret_cast<uint2*>(query.in(params.problem.out) + 2 * channel) = {
-      pack_results<Config::kDtype>(output.x * factor, output.y * factor),
-      pack_results<Config::kDtype>(output.z * factor, output.w * factor)};
+  __syncthreads();
+}
+
+template <class Config>
+DEVICE void store_joined(const Problem& problem, const Query& query, int channel, const JoinedParts& joined) {
+  const float factor = normalize<Config>(problem, query, {joined.total.max, joined.total.sum}, channel == 0);
+  Channels output = joined.output.times(factor);
+  const int pair = InverseRope::kMostFrequencies - (Config::kLatentDim - channel) / 2;
+  if (problem.rotates_back() && pair >= 0) {
+    const int64_t position = problem.inverse_rope.position_of(query.outer, query.token);
+    UNROLL
+    for (int i = 0; i < Channels::kCount; i += 2)
+      problem.inverse_rope.angle(position, pair + i / 2).undo(output.values[i], output.values[i + 1]);
+  }
+  const auto word = [&](int i) {
+    return pack_results<Config::kDtype>(output.values[i], output.values[i + 1]);
+  };
+  *reinterpret_cast<uint4*>(query.in(problem.out) + 2 * channel) = {word(0), word(2), word(4), word(6)};
 }
 
 // A request, and the parts of it that the block joins. There may be none.
@@ -88,19 +164,40 @@ DEVICE Split find_split(const Params& params) {
   return by_team && teams.first != candidate ? Split{} : Split{request, PartSlots::of_split(teams)};
 }
 
-template <class Config, int kPartsAtOnce>
+// Where the parts are many and the spans few, a crew of neighbouring warps shares those of each span.
+DEVICE int crew_bits_for(const Params& params, int parts, int spans) {
+  constexpr int kFewestOfWarp = 8;
+  int bits = 0;
+  while (2 << bits <= kCombineWarps && kFewestOfWarp << bits < parts &&
+         2 * spans << bits <= params.combiners * kCombineWarps)
+    ++bits;
+  return bits;
+}
+
+template <class Config>
 DEVICE void combine(const Params& params) {
-  constexpr int kRowThreads = kCombineThreads / kCombineRows;
+  constexpr int kRowSpans = ceil_div(Config::kLatentDim, kSpanChannels);
   const auto [request, slots] = find_split(params);
-  const int channel = threadIdx.x % kRowThreads * 4;
+  const int spans = params.problem.most_rows() * kRowSpans, warp = ptx::uniform(threadIdx.x / kWarpLanes);
+  const int crew_bits = ptx::uniform(crew_bits_for(params, slots.count(), spans));
+  const int crew = 1 << crew_bits, crews = kCombineWarps >> crew_bits, member = warp & (crew - 1);
+  SpanPart* const inbox = inbox_of<SpanPart>(params, warp);
 
   ptx::wait_for_previous_kernel();
-  if (slots.count() < 2) return;
+  if (ptx::uniform(slots.count()) < 2) return;
   NO_UNROLL
-  for (int row = blockIdx.x % params.combiners * kCombineRows + threadIdx.x / kRowThreads;
-       row < params.problem.most_rows(); row += params.combiners * kCombineRows) {
-    const Query query = params.problem.query(request, row);
-    if (query.exists()) combine_row<Config, kPartsAtOnce>(params, slots, query, row, channel);
+  for (int first = blockIdx.x % params.combiners * crews; first < spans; first += params.combiners * crews) {
+    const int span = first + (warp >> crew_bits), row = span / kRowSpans;
+    const int channel = span % kRowSpans * kSpanChannels + Channels::kCount * ptx::lane();
+    const bool exists = ptx::uniform(span < spans && params.problem.has_row(request, row));
+    JoinedParts joined;
+    // Lanes past the row's end repeat its last channels.
+    if (exists)
+      joined = join_parts<Config>(params, slots, row, lesser(channel, Config::kLatentDim - Channels::kCount),
+                                  member, crew, inbox);
+    if (crew > 1) join_crew(params, joined, warp, member, crew);
+    if (exists && member == 0 && channel < Config::kLatentDim)
+      store_joined<Config>(params.problem, params.problem.query(request, row), channel, joined);
   }
 }
 

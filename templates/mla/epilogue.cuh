@@ -49,11 +49,70 @@ DEVICE float2 end_rows(const Params& params, int unit, int slot, int first_row, 
     if (!query.exists()) return 0.f;
     if (slot < 0) return factor * normalize<Config>(problem, query, total, writes_softmax);
     if (writes_softmax)
-      params.totals[params.partial_row(slot, row)] = {total.max, total.sum, factor, max_score};
+      params.parts.totals[params.partial_row(slot, row)] = {total.max, total.sum, factor, max_score};
     return 1.f;
   };
   if (is_bad) report_bad_request(params, problem.owner(unit), cache_scale<Config>(problem));
   return {end_row(0), end_row(1)};
+}
+
+DEVICE Angle angle_of_lane(Angle own, int source) {
+  return {__shfl_sync(ptx::kAllLanes, own.cos, source), __shfl_sync(ptx::kAllLanes, own.sin, source)};
+}
+
+template <class Config>
+DEVICE char* part_output(const Parts& parts, int partial_row) {
+  return reinterpret_cast<char*>(parts.outputs + partial_row * Config::kLatentDim);
+}
+
+// Where a row of a tile goes: to the result or, with a slot, to a part.
+struct RowTarget {
+  char* start;  // null if the row holds no query
+  int partial_row;
+};
+
+template <class Config>
+DEVICE RowTarget target_of(const Params& params, int unit, int slot, int row) {
+  const Query query = params.problem.unit_query(unit, row);
+  const int partial_row = params.partial_row(slot, row);
+  return {!query.exists() ? nullptr
+          : slot >= 0     ? part_output<Config>(params.parts, partial_row)
+                          : query.in(params.problem.out),
+          partial_row};
+}
+
+// The largest magnitude among the first `channels` of one of a quad's two rows. The whole warp calls this.
+template <int kSize>
+DEVICE float largest_in_row(const float (&output)[kSize], int half, int channels) {
+  float largest = 0;
+  UNROLL
+  for (int i = 0; i < kSize / 2; ++i) {
+    if (i / 2 * 8 < channels) largest = fmaxf(largest, fabsf(output[fragment::element(half, i)]));
+  }
+  return ptx::quad_max(largest);
+}
+
+// Returns the power of two that brings a share of a part's output, with magnitudes up to `largest`, high into
+// the range of float16. One of the threads that hold the share `keeps` its inverse.
+DEVICE float scale_part(const Parts& parts, const RowTarget& target, int share, float largest, bool keeps) {
+  constexpr int kBias = 127, kMantissaBits = 23, kTopExponent = 14;
+  const auto power_of_two = [](int exponent) { return __uint_as_float((kBias + exponent) << kMantissaBits); };
+  const int excess = clamp(int(__float_as_uint(largest) >> kMantissaBits), 16, 254) - kBias - kTopExponent;
+  if (keeps && target.start)
+    parts.scales[target.partial_row * Parts::kMostShares + share] = power_of_two(excess);
+  return power_of_two(-excess);
+}
+
+template <class Config>
+DEVICE uint32_t pack_output(float low, float high, bool is_part) {
+  return Config::kDtype != Dtype::fp16 && is_part ? ptx::pack<Dtype::fp16>(low, high)
+                                                  : pack_results<Config::kDtype>(low, high);
+}
+
+// Only a part is read again soon.
+DEVICE void store_output(void* target, const uint32_t (&words)[4], bool is_part) {
+  const uint4 chunk{words[0], words[1], words[2], words[3]};
+  is_part ? __stcg(static_cast<uint4*>(target), chunk) : __stcs(static_cast<uint4*>(target), chunk);
 }
 
 // Stores the first `channels` channels of this lane's two rows, as those from `first_channel` on.
@@ -61,29 +120,20 @@ template <class Config, int kSize>
 DEVICE void store_rows(const Params& params, int unit, int slot, int first_row, int lane,
                        const float (&output)[kSize], float2 factors, int first_channel, int channels) {
   const int quad_lane = lane % 4;
+  const bool is_part = slot >= 0;
   char* starts[2];
   UNROLL
   for (int half = 0; half < 2; ++half) {
-    const int row = first_row + fragment::row(lane, half);
-    const Query query = params.problem.unit_query(unit, row);
-    float* sums = params.sums + int64_t{params.partial_row(slot, row)} * Config::kLatentDim;
-    starts[half] = !query.exists() ? nullptr
-                   : slot < 0      ? query.in(params.problem.out)
-                                   : reinterpret_cast<char*>(sums);
-  }
-  if (slot >= 0) {
-    UNROLL
-    for (int i = 0; i < kSize; i += 2) {
-      float2* start = reinterpret_cast<float2*>(starts[i / 2 % 2]);
-      const int channel = i / 4 * 8;
-      if (start && channel < channels)
-        __stcg(start + (first_channel + channel) / 2 + quad_lane, {output[i], output[i + 1]});
-    }
-    return;
+    const RowTarget target = target_of<Config>(params, unit, slot, first_row + fragment::row(lane, half));
+    starts[half] = target.start;
+    if (!is_part) continue;
+    (half ? factors.y : factors.x) = scale_part(params.parts, target, first_channel / (2 * kSize),
+                                                largest_in_row(output, half, channels), quad_lane == 0);
   }
   // The rows of a sparse call share a position, so each lane finds one angle for all.
   constexpr int kFirstRotated = kSize / 4 - 2 * InverseRope::kMostFrequencies / 8;
-  const bool rotates = params.problem.rotates_back() && first_channel + channels == Config::kLatentDim;
+  const bool rotates =
+      !is_part && params.problem.rotates_back() && first_channel + channels == Config::kLatentDim;
   const Angle own_angle =
       rotates ? params.problem.inverse_rope.angle(params.problem.position_of(unit), lane) : Angle{};
   UNROLL
@@ -97,18 +147,14 @@ DEVICE void store_rows(const Params& params, int unit, int slot, int first_row, 
         const float* pair = output + fragment::element(half, 2 * (chunk + i));
         float x = pair[0] * factor, y = pair[1] * factor;
         if (chunk >= kFirstRotated && rotates) {
-          const int finder = 4 * (chunk + i - kFirstRotated) + quad_lane;
-          Angle{__shfl_sync(ptx::kAllLanes, own_angle.cos, finder),
-                __shfl_sync(ptx::kAllLanes, own_angle.sin, finder)}
-              .undo(x, y);
+          angle_of_lane(own_angle, 4 * (chunk + i - kFirstRotated) + quad_lane).undo(x, y);
         }
-        words[i] = pack_results<Config::kDtype>(x, y);
+        words[i] = pack_output<Config>(x, y, is_part);
       }
       ptx::quad_transpose(words);
       uint4* start = reinterpret_cast<uint4*>(starts[half]);
-      if (start && (8 * (chunk + 3) < channels || 8 * (chunk + quad_lane) < channels)) {
-        __stcs(start + first_channel / 8 + quad_lane + chunk, {words[0], words[1], words[2], words[3]});
-      }
+      if (start && (8 * (chunk + 3) < channels || 8 * (chunk + quad_lane) < channels))
+        store_output(start + first_channel / 8 + quad_lane + chunk, words, is_part);
     }
   }
 }

@@ -13,6 +13,17 @@ namespace attngen::mla::hopper {
 // Of the 3 * 168 that the block starts with. wgmma cannot have 128 accumulators in fewer than 160.
 constexpr int kSoftmaxRegisters = 184, kOutputRegisters = 160;
 
+// A small call waits for these in turn, once it knows its work. Each block takes a few lines of one request.
+DEVICE void prefetch_lengths_and_pages(const Problem& problem) {
+  constexpr int kLineEntries = 32;
+  if (problem.sparse || problem.requests == 0) return;
+  const int request = blockIdx.x % problem.requests;
+  const int entry = (blockIdx.x / problem.requests * 32 + ptx::lane()) * kLineEntries;
+  if (ptx::lane() == 0) ptx::prefetch_to_l2(problem.kv_lens + request);
+  if (entry < problem.pools[0].page_size.quotient(problem.pools[0].room))
+    ptx::prefetch_to_l2(problem.entries(0, request) + entry);
+}
+
 template <class Config>
 DEVICE void run(const Params& params) {
   auto& storage = ptx::shared_storage<Storage<Config>>();
@@ -21,6 +32,7 @@ DEVICE void run(const Params& params) {
     if (params.tiled && Config::kRopeDim) ptx::prefetch_tensor_map(params.maps[kRope]);
     storage.init();
   }
+  if (threadIdx.x / 32 == 2) prefetch_lengths_and_pages(params.problem);
   const BlockWork work = find_work(params, kRows);
   if (threadIdx.x == 0) storage.work = work;
   __syncthreads();

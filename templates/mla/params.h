@@ -7,26 +7,47 @@
 
 namespace attngen::mla {
 
-constexpr int kCombineThreads = 256, kCombineRows = 2;
+// Combining is all waiting for memory, so it fills the card with warps. Each takes a span of a row, and has
+// room in shared memory for some parts of it.
+constexpr int kCombineWarps = 8, kCombineThreads = 32 * kCombineWarps, kCombineBlocksPerSm = 4;
+constexpr int kSpanChannels = 256, kSpanPartBytes = 2 * kSpanChannels + 32;
+constexpr int kFewParts = 12, kManyParts = 16;  // many parts, or packs, leave room for one block fewer
 
-// Combining is all waiting for memory. A thread loads several parts at once, which leaves room for fewer
-// blocks.
-struct Combiner {
-  int parts_at_once, blocks_per_sm;
-};
-constexpr Combiner kFewParts{4, 4}, kManyParts{16, 2};
-
+// The entry points for few heads over a packed cache: the rows of their tile, and a warp's channels of the
+// output.
 namespace narrow {
 
-constexpr int kRows = 16;  // of the tile for few heads
+constexpr int kRows = 16, kWarpChannels = 128;
 constexpr int kThreads = 128, kBlocksPerSm = 2, kSharedBytes = 53 * 1024;
 
 }  // namespace narrow
+
+namespace transposed {
+
+constexpr int kRows = 32, kWarpChannels = 64;
+constexpr int kThreads = 512, kBlocksPerSm = 1, kSharedBytes = 218 * 1024;
+
+}  // namespace transposed
 
 // The part's weights are 2^(logit - max) and add up to `sum`, once its output is multiplied by `factor`.
 // Where `max` overflows, the unscaled `max_score` tells parts apart.
 struct alignas(16) PartTotal {
   float max, sum, factor, max_score;
+};
+
+// The results of split requests, by partial row. In a small batch, moving them takes as long as a good share
+// of the keys, so the outputs are float16, with a power of two for each warp's share of the channels.
+struct Parts {
+  static constexpr int kMostShares = 8;
+
+  uint16_t* outputs;  // [rows, latent_dim], not yet normalised
+  float* scales;      // [rows, kMostShares]
+  PartTotal* totals;  // [rows]
+  Divisor share_channels;
+
+  static constexpr size_t row_bytes(int latent_dim) {
+    return latent_dim * sizeof(*outputs) + kMostShares * sizeof(*scales) + sizeof(*totals);
+  }
 };
 
 struct Params {
@@ -36,8 +57,8 @@ struct Params {
   Schedule schedule;
   int tiles;          // of a request's rows
   int combiners;      // blocks of the combine kernel for each request that may be split
-  float* sums;        // [slot, rows, latent_dim]: outputs of split requests, not yet normalised
-  PartTotal* totals;  // [slot, rows]
+  int parts_at_once;  // for each of its warps
+  Parts parts;
   Alarm alarm;
   int plain_keys;  // that all rows must see from a step's start on, for it to need neither cap nor mask
 

@@ -59,7 +59,7 @@ struct KeyCounts {
   HOST_DEVICE int end() const { return extra ? round_up(first, kStepKeys) + extra : first; }
 };
 
-// The keys that are absent only if their page is bad. A list may have holes anywhere.
+// The keys whose absence makes a request bad. A list may usually have holes anywhere.
 struct RequiredKeys {
   int first_end, extra_begin, extra_end;
 
@@ -97,7 +97,7 @@ struct Problem {
   float to_tanh;  // scale / softcap, or 0 without a softcap
   const float* cache_scale;
   PerHead sinks;
-  bool softmax_omits_sinks, flips_empty_lse, batch_invariant;
+  bool softmax_omits_sinks, flips_empty_lse, batch_invariant, holes_are_nan;
 
   Dtype dtype;
   KvDtype kv_dtype;
@@ -185,8 +185,8 @@ struct Problem {
   HOST_DEVICE bool is_paged(int pool) const { return !sparse || pools[pool].has_ranges(); }
 
   HOST_DEVICE RequiredKeys required_keys(KeyCounts counts) const {
-    return {is_paged(0) ? counts.first : 0, round_up(counts.first, kStepKeys),
-            pools[1].has_ranges() && counts.extra ? counts.end() : 0};
+    return {is_paged(0) || holes_are_nan ? counts.first : 0, round_up(counts.first, kStepKeys),
+            (pools[1].has_ranges() || holes_are_nan) && counts.extra ? counts.end() : 0};
   }
 
   // The pages or slots of a request's keys.

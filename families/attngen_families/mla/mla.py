@@ -33,6 +33,7 @@ def _hopper_resources(tuned: Tiles, fixed: Variant) -> Tiles:
     notes = 1024 * -(-stages // 3)
     return {
         "rows": 64,
+        "warp_channels": (number(fixed, "latent_dim") + 64) // 128 * 64,  # of the output
         "keys": 64,
         "key_stages": stages,
         "dealt_requests": tuned.get("dealt_requests", _DEALT_REQUESTS),
@@ -57,6 +58,7 @@ def _portable_resources(tuned: Tiles, fixed: Variant) -> Tiles:
     stages = tuned.get("key_stages", min((shared_limit(number(fixed, "sm")) - rest) // stage, 4))
     return {
         "rows": rows,
+        "warp_channels": number(fixed, "latent_dim") // 4,
         "keys": keys,
         "key_stages": stages,
         "dealt_requests": tuned.get("dealt_requests", _DEALT_REQUESTS),
@@ -74,6 +76,7 @@ FAMILY = Family(
     needs=("mla_schedule",),
     tile_struct={
         "rows": "int",
+        "warp_channels": "int",
         "dealt_requests": "int",
         "uses_tma": "bool",
         "knows_packs": "bool",
@@ -205,6 +208,9 @@ class Mla(Operation, name="mla"):
     positions: Annotated[Tensor | None, In("...", INDEX, "the queries' rows of those tables")] = None
     scales_after_row: ScalesAfterRow = False
     scales_after_page: ScalesAfterPage = False
+    holes_are_nan: Annotated[
+        bool, Flag("an index within the counts that is outside the cache makes its query NaN, unreported")
+    ] = False
 
     groups = {
         "...": {
@@ -224,6 +230,7 @@ class Mla(Operation, name="mla"):
         *needs("page_table", "kv_lens"),
         *needs("max_seqlen_q", "cu_seqlens_q"),
         *needs("counts", "indices"),
+        *needs("holes_are_nan", "indices", "extra_indices", what="indices"),
         *needs("extra_indices extra_ranges batch_invariant inverse_cos", "indices", "ranges", what="indices"),
         *needs("extra_cache", "extra_indices", "extra_ranges", what="extra_indices"),
         *needs("extra_counts", "extra_indices"),

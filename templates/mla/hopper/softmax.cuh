@@ -69,7 +69,7 @@ class SoftmaxWarpgroup {
     const int slot = ptx::uniform(segment.slot);
     const int visible =
         ptx::uniform(problem.visible_keys(problem.query(segment.request, work.first_row), segment.keys));
-    const int end = ptx::uniform(segment.end);
+    int steps_left = ptx::uniform(segment.end - segment.begin);
     const RequiredKeys all = problem.required_keys(segment.keys);
     const RequiredKeys required{ptx::uniform(all.first_end),
                                 kHasV4Options ? ptx::uniform(all.extra_begin) : 0,
@@ -86,7 +86,8 @@ class SoftmaxWarpgroup {
       const bool came_by_tma = params_.tiled && visible >= (index + 1) * kStepKeys;
       step(queries, softmax, to_log2,
            {came_by_tma, visible - index * kStepKeys, required.from(index * kStepKeys)}, is_bad);
-    } while (++index < end);
+      ++index;
+    } while (--steps_left > 0);
     finish(softmax, unit, slot, is_bad);
   }
 

@@ -6,6 +6,7 @@
 
 #include "device/ptx/mma.cuh"
 #include "device/softmax.cuh"
+#include "mla/epilogue.cuh"
 #include "mla/narrow/operands.cuh"
 
 namespace attngen::mla::narrow {
@@ -13,7 +14,7 @@ namespace attngen::mla::narrow {
 template <class Config>
 class Band {
  public:
-  static constexpr int kSlabs = Config::kLatentDim / kSlabChannels / kWarps;
+  static constexpr int kSlabs = kWarpChannels / kSlabChannels;
   using Scores = float[kStageKeys / 2];
 
   DEVICE Band(const Problem& problem, int request) {
@@ -45,7 +46,7 @@ class Band {
       if (is_fp4) {
         read([&](auto row) { return Run::from_fp4<Config>(row, channel); });
       } else if (Layout::kIsV4 && slab == kSlabs - 1 && has_last_slab_) {
-        read([&](auto row) { return Run::from_bf16(row + 2 * channel - Layout::kFp8Channels); });
+        read([&](auto row) { return Run::from_bf16(bf16_channel<Config>(row, channel)); });
       } else {
         read([&](auto row) { return Run::from_fp8<Config>(row, channel); });
       }
@@ -84,35 +85,31 @@ class Band {
 
   DEVICE void store(const Params& params, const Segment& segment, float2 factors) {
     const Problem& problem = params.problem;
-    if (segment.slot < 0 && problem.rotates_back()) rotate_back(problem, segment.request);
+    const bool is_part = segment.slot >= 0;
+    if (!is_part && problem.rotates_back()) rotate_back(problem, segment.request);
     UNROLL
     for (int half = 0; half < 2; ++half) {
-      const int row = fragment::row(ptx::lane(), half);
-      const Query query = problem.query(segment.request, row);
-      if (!query.exists()) continue;
-      const float factor = half ? factors.y : factors.x;
+      const RowTarget target =
+          target_of<Config>(params, segment.request, segment.slot, fragment::row(ptx::lane(), half));
+      const float factor =
+          is_part ? scale_part(params.parts, target, threadIdx.x / 32,
+                               largest_in_row(output_, half, kWarpChannels), threadIdx.x % 4 == 0)
+          : half  ? factors.y
+                  : factors.x;
+      if (!target.start) continue;
       UNROLL
       for (int i = 0; i < kSlabs * kRunChannels; i += 8) {
-        const int channel = first_channel(i / kRunChannels) + i % kRunChannels;
-        const auto x = [&](int j) { return output_[fragment::element(half, i + j)]; };
-        if (segment.slot >= 0) {
-          auto* sums = reinterpret_cast<float4*>(
-              params.sums + int64_t{params.partial_row(segment.slot, row)} * Config::kLatentDim + channel);
-          __stcg(sums, {x(0), x(1), x(2), x(3)});
-          __stcg(sums + 1, {x(4), x(5), x(6), x(7)});
-        } else {
-          const auto pair = [&](int j) {
-            return pack_results<Dtype::bf16>(x(j) * factor, x(j + 1) * factor);
-          };
-          *reinterpret_cast<uint4*>(query.in(problem.out) + 2 * channel) = {pair(0), pair(2), pair(4),
-                                                                            pair(6)};
-        }
+        const auto x = [&](int j) { return output_[fragment::element(half, i + j)] * factor; };
+        const auto pair = [&](int j) { return pack_output<Config>(x(j), x(j + 1), is_part); };
+        store_output(target.start + 2 * (first_channel(i / kRunChannels) + i % kRunChannels),
+                     {pair(0), pair(2), pair(4), pair(6)}, is_part);
       }
     }
   }
 
  private:
   using Layout = RowLayout<Config>;
+  static_assert(kWarps * kWarpChannels == Config::kLatentDim);
   static_assert(Config::kDtype == Dtype::bf16 && Config::kRopeDim % (16 * kWarps) == 0 &&
                 Config::kRopeDim <= 16 * kWarps);
 
@@ -129,9 +126,7 @@ class Band {
     const Angle own = problem.inverse_rope.angle(problem.position_of(request), ptx::lane());
     UNROLL
     for (int i = 0; i < kRunPairs; ++i) {
-      const int finder = threadIdx.x % 4 * kRunPairs + i;
-      const Angle angle{__shfl_sync(ptx::kAllLanes, own.cos, finder),
-                        __shfl_sync(ptx::kAllLanes, own.sin, finder)};
+      const Angle angle = angle_of_lane(own, threadIdx.x % 4 * kRunPairs + i);
       float* pairs = output_ + 4 * ((kSlabs - 1) * kRunPairs + i);
       angle.undo(pairs[0], pairs[1]);
       angle.undo(pairs[2], pairs[3]);

@@ -132,6 +132,7 @@ def sparse(
     inverse_rope: tuple[Tensor, Tensor] | None = None,
     positions: Tensor | None = None,
     scales_after: ScalesAfter | None = None,
+    holes_are_nan: bool = False,
     batch_invariant: bool = False,
     return_softmax: Softmax | None = None,
     out: Tensor | None = None,
@@ -162,6 +163,8 @@ def sparse(
             turned back from `positions`, in neighbouring pairs. It needs a `rope_dim` of 0.
         positions: int32 or int64 `[...]`, each token's row of those tables.
         scales_after: As in `append`, for both pools.
+        holes_are_nan: A token is NaN if an index within its counts is outside the cache. That passes on the
+            -1 of a request that the indexer found bad, and is not reported again.
         batch_invariant: Makes a token's bits independent of the rest of the batch. Its list is then never
             split, which slows batches that are too small to fill the card.
         return_softmax: "lse" or "stats", as in `attention`.
@@ -185,6 +188,8 @@ def sparse(
         given |= {} if extra_indices is None else keys_of(extra_indices, "extra_")
     if not (sequences is None and inverse_rope is None and positions is None and scales_after is None):
         given |= v4_arguments(sequences, inverse_rope, positions, scales_after)
+    if holes_are_nan is not False:
+        given["holes_are_nan"] = holes_are_nan
     if batch_invariant is not False:
         given["batch_invariant"] = batch_invariant
     return _attend(

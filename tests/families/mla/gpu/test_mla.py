@@ -253,3 +253,22 @@ def test_a_million_small_fp16_weights_count(cuda, backend):
     out = mla.decode(q, rows, table, ints([1 << 20], cuda), **options)
     exact = 1 / (1 + math.exp(14) / (2**20 - 1))
     assert (out.double() / exact - 1).abs().max() < 0.004
+
+
+@pytest.mark.parametrize("heads", [8, 24, 40])
+@pytest.mark.parametrize("topk", [5, 700])
+def test_holes_may_give_nan(device, backend, heads, topk):
+    """Only the second and the fourth token have one within their counts."""
+    q, cache = (
+        torch.randn(4, heads, 512, device=device).bfloat16(),
+        torch.zeros(2, 64, 1, 584, device=device).byte(),
+    )
+    slots = torch.randint(128, (2, 4, topk), dtype=torch.int32, device=device)
+    slots[0, 1, 0], slots[1, 2, -1], slots[1, 3, -2] = 128, -1, -1
+    extra = {
+        "extra_cache": cache,
+        "extra_indices": slots[1],
+        "extra_counts": torch.full_like(slots[0, :, 0], topk - 1),
+    }
+    out = mla.sparse(q, cache, slots[0], scale=1.0, rope_dim=0, holes_are_nan=True, backend=backend, **extra)
+    assert out[1::2].isnan().all() and not out[::2].any()

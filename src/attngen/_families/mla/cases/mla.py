@@ -17,7 +17,7 @@ from attngen._families.mla.operation import MLA
 _CASES = 14  # of each kind
 
 _SHARED: dict[str, tuple[Any, ...]] = {
-    "heads": (16, 128, 1, 64, 20, 8, 72, 13),
+    "heads": (16, 128, 1, 64, 32, 8, 72, 21),
     "page_size": (64, 64, 16, 1, 128, 24),
     "sinks": (False, True),
     "softmax": ("lse", "stats", None),

@@ -85,6 +85,7 @@ def sparse(
     inverse_rope: tuple[Tensor, Tensor] | None = None,
     positions: Tensor | None = None,
     scales_after: ScalesAfter | None = None,
+    holes_are_nan: bool = False,
     batch_invariant: bool = False,
     return_softmax: str | None = None,
     out: Tensor | None = None,
@@ -153,6 +154,10 @@ def attend(return_softmax: str | None = None, **arguments: Any) -> Tensor:
         values = v4_options.turned_back(call, values, options["kv_lens"] > 0)
     if is_sparse(call):
         values, softmax = (x.view(*out.shape[:-2], *x.shape[2:]) for x in (values, softmax))
+    if call.holes_are_nan:
+        has_hole = _has_hole(call.cache, call.indices, call.counts)
+        has_hole = has_hole | _has_hole(call.extra_cache, call.extra_indices, call.extra_counts)
+        values[has_hole], softmax[has_hole] = torch.nan, torch.nan
 
     if call.cu_seqlens_q is None or call.clears_out:
         out.copy_(values)
@@ -266,6 +271,14 @@ def _chosen(counts_name: str, cache: Tensor, indices: Tensor, counts: Tensor | N
         expect_within(counts_name, counts.clamp(min=0), 0, indices.shape[-1] + 1)
         chosen &= torch.arange(indices.shape[-1], device=indices.device) < counts[..., None]
     return chosen
+
+
+def _has_hole(cache: Tensor | None, indices: Tensor | None, counts: Tensor | None) -> Tensor | bool:
+    if cache is None or indices is None:
+        return False
+    return _chosen("counts", cache, indices, counts).sum(-1) < (
+        indices.shape[-1] if counts is None else counts
+    )
 
 
 def _distinct_rows(call: Mla, cache: Tensor, slots: Tensor) -> tuple[Tensor, Tensor]:
