@@ -22,12 +22,14 @@ from attngen.compat._sparse_logits import (
 
 __all__ = [
     "fp8_fp4_mqa_logits",
+    "fp8_fp4_mqa_logits_legacy",
     "fp8_fp4_paged_mqa_logits",
     "fp8_fp4_paged_sparse_mqa_logits",
     "fp8_fp4_sparse_mqa_logits",
     "fp8_gemm_nt_skip_head_mid",
     "fp8_mqa_logits",
     "fp8_paged_mqa_logits",
+    "get_mqa_logits_metadata_legacy",
     "get_paged_mqa_logits_metadata",
     "get_paged_sparse_mqa_logits_metadata",
     "get_sparse_mqa_logits_metadata",
@@ -90,6 +92,29 @@ def fp8_mqa_logits(
     """`fp8_fp4_mqa_logits` for FP8 queries and float32 logits."""
     queries, ranges = require_tensor("q", q), (cu_seq_len_k_start, cu_seq_len_k_end)
     return _packed_logits(queries, kv, weights, ranges, clean_logits, max_seqlen_k, torch.float32)
+
+
+def get_mqa_logits_metadata_legacy(
+    cu_seq_len_k_start: Tensor, cu_seq_len_k_end: Tensor, num_kv_tokens: int, num_heads: int
+) -> Tensor:
+    """It is empty: packed keys are shared out by the kernel itself."""
+    return require_tensor("cu_seq_len_k_start", cu_seq_len_k_start).new_empty(0)
+
+
+def fp8_fp4_mqa_logits_legacy(
+    q: Queries,
+    kv: tuple[Tensor, Tensor],
+    weights: Tensor,
+    cu_seq_len_k_start: Tensor,
+    cu_seq_len_k_end: Tensor,
+    clean_logits: bool = True,
+    max_seqlen_k: int = 0,
+    logits_dtype: torch.dtype = torch.float32,
+    schedule_meta: Tensor | None = None,
+) -> Tensor:
+    """SGLang's name for `fp8_fp4_mqa_logits` with `clean_logits`. FP8 queries may come without a pair."""
+    ranges = cu_seq_len_k_start, cu_seq_len_k_end
+    return _packed_logits(q, kv, weights, ranges, clean_logits, max_seqlen_k, logits_dtype)
 
 
 def get_paged_mqa_logits_metadata(

@@ -241,3 +241,68 @@ def test_what_cannot_be_told_or_read_is_refused(device):
         )
     with pytest.raises(ValueError, match="metadata must have been made by this module"):
         deep_gemm.fp8_fp4_sparse_mqa_logits(keys.q, keys.k, keys.weights, ints([0] * 7, device), 4, 8)
+
+
+def test_sglangs_call_for_few_heads(device, library_dir):
+    (q, sinks), rows = padded_heads(device), normal(device, 300, 512)
+    listed, counts = lists(device, len(rows), 128, [128, 31, 1])
+    call = q, rows[:, None], listed, SCALE
+    out, _, _ = served(flash_mla.flash_mla_sparse_fwd_small_heads, *call, 32, sinks, counts)
+    assert out.shape == (TOKENS, 32, 512)
+    assert_attends(out, q, sinks, (rows, listed, counts))
+    with pytest.raises(ValueError, match="active_heads must be from 1 to q's 64 heads, got 65"):
+        flash_mla.flash_mla_sparse_fwd_small_heads(*call, 65)
+
+
+def test_sglangs_logits_in_bfloat16(device, library_dir):
+    keys, starts = Keys(device, "fp8"), ints([0, 50, 9], device)
+    (q, scales), ends = keys.q, (starts + keys.lengths).clamp(max=200)
+    metadata = deep_gemm.get_mqa_logits_metadata_legacy(starts, ends, 200, 32)
+    call = q, keys.k, (keys.weights * scales).bfloat16(), starts, ends, False, 0, torch.bfloat16, metadata
+    logits = served(deep_gemm.fp8_fp4_mqa_logits_legacy, *call)
+    assert logits.dtype == torch.bfloat16
+    for row, own in enumerate(map(slice, starts, ends)):
+        keys.assert_row(logits[row, own], row, own)
+
+
+@pytest.mark.parametrize("is_decode", [False, True])
+def test_sglangs_mega_attention(device, is_decode):
+    q, sinks, (cache, rows) = (
+        normal(device, TOKENS, 16, 512),
+        normal(device, 16).float(),
+        pool(device, 64, 528, "row"),
+    )
+    listed, counts = lists(device, len(rows), 64, [64, 9, 1])
+    angles, positions = 3 * normal(device, 50, 32).float(), ints([7, 0, 49], device)
+    call = {"token_positions": positions, "cos_sin_cache": torch.cat([angles.cos(), angles.sin()], 1)}
+    call |= {
+        "q": q.view(TOKENS, 16, 32, 16).transpose(1, 2).reshape(q.shape),
+        "n_wv_group": 2,
+        "rope_dim": 64,
+    }
+    call |= {"sm_scale": SCALE, "attn_sink": sinks, "topk_length": counts, "use_legacy": False}
+    mega = flash_mla.fused_norm_rope_attn_rope_cast
+    if is_decode:
+        codes, scales, _ = mega.decode(k_cache=cache, indices_in_kvcache=listed[:, 0], **call)
+    else:
+        codes, scales, _, _ = mega.prefill(kv=rows[:, None], indices=listed, **call)
+    assert (
+        codes.shape == (TOKENS, 2, 4096)
+        and scales.shape == (TOKENS, 2, 32)
+        and scales.stride() == (1, 128, 4)
+    )
+
+    def turned(x):
+        pairs = torch.view_as_complex(x[..., 448:].float().unflatten(-1, (32, 2)).contiguous())
+        turns = torch.polar(torch.ones_like(angles), angles)[positions, None]
+        return torch.cat([x[..., :448].float(), torch.view_as_real(pairs * turns).flatten(-2)], -1)
+
+    factors = (scales.contiguous().view(torch.uint8) - 127.0).exp2().view(TOKENS, 2, 16, 8, 1)
+    out = (codes.float().view(TOKENS, 2, 16, 8, 32) * factors).transpose(2, 3).reshape(q.shape)
+    assert codes.float().view(TOKENS, -1, 32).abs().amax(-1).min() >= 224
+    for token, count in enumerate(counts):
+        keys = rows[listed[token, 0, :count]].float()
+        weights = torch.cat([turned(q)[token] @ keys.T * SCALE, sinks[:, None]], 1).softmax(1)[:, :-1]
+        torch.testing.assert_close(turned(out)[token], weights @ keys, atol=0.1, rtol=0.07)
+    with pytest.raises(ValueError, match="round_sf must be True"):
+        mega.prefill(kv=rows[:, None], indices=listed, round_sf=False, **call)

@@ -1,8 +1,4 @@
-"""The MLA functions of FlashMLA's `flash_mla` module, on attngen's kernels.
-
-As there, a sink scales the output down but is left out of the LSE, and a row that sees no key has an LSE of
-+inf.
-"""
+"""FlashMLA's functions for decode and sparse prefill."""
 
 import math
 from dataclasses import dataclass
@@ -21,16 +17,6 @@ from attngen._families.mla.reference.rows import PACKED, packed_sizes
 from attngen._families.mla.reference.v4_rows import ScalesAfter, with_layout_unpacked
 from attngen.compat._flash.latent import unsplit_schedule
 from attngen.compat._flash.tensors import indices as checked_indices
-
-__all__ = [
-    "FlashMLASchedMeta",
-    "flash_mla_sparse_fwd",
-    "flash_mla_with_kvcache",
-    "flash_mla_with_kvcache_fp8",
-    "get_mla_decoding_metadata",
-    "get_mla_metadata",
-    "get_mla_metadata_dense_fp8",
-]
 
 _PART_WIDTH = 8  # of a row of FlashMLA's tile_scheduler_metadata
 _ROWS_OF_TWO_LAYOUTS = (528, 288)
@@ -218,6 +204,23 @@ def flash_mla_sparse_fwd(
     if return_log2_lse:
         return out, largest.div_(math.log(2)), lse.div_(math.log(2))
     return out, largest, lse
+
+
+def flash_mla_sparse_fwd_small_heads(
+    q: Tensor,
+    kv: Tensor,
+    indices: Tensor,
+    sm_scale: float,
+    active_heads: int,
+    attn_sink: Tensor | None = None,
+    topk_length: Tensor | None = None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """SGLang's `flash_mla_sparse_fwd` for the first `active_heads` alone, as the others are padding."""
+    heads = _shape("q", q, 3, "tokens, heads, width")[1]
+    if not isinstance(active_heads, int) or not 0 < active_heads <= heads:
+        raise ValueError(f"active_heads must be from 1 to q's {heads} heads, got {active_heads!r}")
+    sinks = None if attn_sink is None else require_tensor("attn_sink", attn_sink)[:active_heads]
+    return flash_mla_sparse_fwd(q[:, :active_heads], kv, indices, sm_scale, 512, sinks, topk_length)
 
 
 def _arguments(q: Tensor, cache: Tensor, out: Tensor, scale: float, sinks: Tensor | None) -> Arguments:
