@@ -20,6 +20,7 @@ LINEAR_LAYERS = {
 # The packages of vLLM's attention modules that choose their own back end, each with the module of a subclass.
 _OWN_ATTENTION = {
     "vllm.models.deepseek_v4.nvidia.": ("DeepseekV4Attention", "deepseek_v4"),
+    "vllm.models.deepseek_v41.nvidia.": ("DeepseekV4Attention", "deepseek_v41"),
     "vllm.models.minimax_m3.nvidia.": ("MiniMaxM3SparseAttention", "minimax_m3"),
 }
 _PACKAGE = "attngen.integrations.vllm"

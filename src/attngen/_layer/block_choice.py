@@ -71,4 +71,6 @@ def choose_blocks(
             out=scores[:count],
             **forced,
         )
-        indexer.topk(scores[:count].flatten(0, 1), settings.topk, out=out[part].view(-1, settings.topk))
+        chosen = out[part].view(-1, settings.topk)
+        # A bad page's blocks are chosen, so that attention finds it too.
+        indexer.topk(scores[:count].flatten(0, 1), settings.topk, nan_is_highest=True, out=chosen)

@@ -1,5 +1,6 @@
 """DeepSeek-V4's compressed rows: how they are made, and how a token chooses among them."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -7,6 +8,7 @@ from torch import Tensor
 
 from attngen import indexer
 from attngen._families.cache.rotate import rotate
+from attngen._families.indexer.reference.formats import Format, format_of
 from attngen._families.pooling.compress_kv import compress_kv
 from attngen._layer.tokens import Tokens
 
@@ -53,13 +55,18 @@ def compress(
     compressor: Compressor,
     projected: Tensor,
     rows: Paged,
-    state: Paged,
+    state: Paged | None,
     kv_lens: Tensor,
     rope: Tables,
     **options: Any,
 ) -> None:
-    """`projected` holds each token's values, and then its gates. A row's last channels rotate."""
-    values, gates = projected.chunk(2, -1)
+    """`projected` holds each token's values, and then its gates. A row's last channels rotate.
+
+    A ratio of 1 has no gates and no state.
+    """
+    values, gates = (projected, None) if state is None else projected.chunk(2, -1)
+    if state is not None:
+        options |= {"state": state.cache, "state_page_table": state.table, "rewind": compressor.rewind}
     compress_kv(
         values,
         gates,
@@ -69,9 +76,6 @@ def compress(
         overlap=compressor.overlap,
         gate_bias=compressor.gate_bias,
         norm_weight=compressor.norm_weight,
-        rewind=compressor.rewind,
-        state=state.cache,
-        state_page_table=state.table,
         rope=rope,
         rope_interleaved=True,
         rope_start=values.shape[-1] // (1 + compressor.overlap) - 2 * rope[0].shape[-1],
@@ -79,11 +83,17 @@ def compress(
     )
 
 
-def index_queries(q: Tensor, rope: Tables, positions: Tensor) -> tuple[Tensor, Tensor]:
-    """Rotates the last channels of `q` in place, and quantises it."""
-    turning = q[..., -2 * rope[0].shape[-1] :]
+def rotate_last(heads: Tensor, rope: Tables, positions: Tensor) -> None:
+    turning = heads[..., -2 * rope[0].shape[-1] :]
     rotate(turning, rope, positions, rope_interleaved=True, out=turning)
-    return indexer.quantize(q, power_of_two=True)
+
+
+def index_queries(
+    q: Tensor, rope: Tables, positions: Tensor, format: Format = "fp8"
+) -> tuple[Tensor, Tensor]:
+    """Rotates the last channels of `q` in place, and quantises it."""
+    rotate_last(q, rope, positions)
+    return indexer.quantize(q, format=format, power_of_two=True)
 
 
 class PackedRows(NamedTuple):
@@ -111,18 +121,28 @@ class PackedRows(NamedTuple):
 
 
 def choose_rows(
-    q: tuple[Tensor, Tensor], weights: Tensor, keys: Paged, visible: PackedRows | Tensor, **options: Any
+    q: tuple[Tensor, Tensor],
+    weights: Tensor,
+    keys: Paged,
+    visible: PackedRows | Tensor,
+    chooser: Any = indexer,
+    **options: Any,
 ) -> Tensor:
-    """The slots of each token's best rows. A tensor `visible` counts those of `[batch, tokens]` queries."""
+    """The slots of each token's best rows. A tensor `visible` counts those of `[batch, tokens]` queries.
+
+    A token that sees a bad page is left with a hole among them.
+    """
+    select: Callable[..., Tensor] = chooser.paged_select if isinstance(visible, Tensor) else chooser.select
     if isinstance(visible, Tensor):
-        return indexer.paged_select(q, keys.cache, weights, keys.table, visible, slots=True, **options)
-    return indexer.select(
+        return select(q, keys.cache, weights, keys.table, visible, slots=True, **options)
+    return select(
         q,
-        indexer.gather(*keys, visible.offsets, visible.total),
+        indexer.gather(*keys, visible.offsets, visible.total, format=format_of(q[0])),
         weights,
         visible.starts,
         visible.ends,
         max_keys=visible.longest,
+        nan_is_highest=True,
         page_table=keys.table,
         page_size=keys.cache.shape[1],
         sequences=visible.sequences,

@@ -77,8 +77,10 @@ def attend(
     q, tokens = prepared.prompt_q if phase.is_prompt else prepared.generation_q, phase.tokens()
     assert q is not None
     rows: mla.Ranges | Tensor | None = None
-    if prepared.chosen is not None:
+    picks = None
+    if layer.compressor is not None and prepared.chosen is not None:
         rows = phase.of(prepared.chosen)
+        picks = (tokens.lengths // layer.compressor.ratio).clamp(max=rows.shape[-1])
     elif layer.compressor is not None and prepared.compressed_cache is not None:
         cache, table = _paged(prepared.compressed_cache, batch, phase)
         rows = mla.Ranges(
@@ -94,6 +96,8 @@ def attend(
         sinks=layer.sinks,
         extra_cache=prepared.compressed_cache,
         extra_indices=rows,
+        extra_counts=picks,
+        holes_are_nan=picks is not None,
         sequences=tokens.sequences,
         inverse_rope=layer.rope,
         positions=tokens.positions(),

@@ -37,3 +37,13 @@ class Tokens(NamedTuple):
     def complete_groups(self, ratio: int) -> Tensor:
         """The bounds of the compressed rows that each token may see."""
         return pad((self.lengths // ratio)[..., None], (1, 0))
+
+    def row_slots(self, page_table: Tensor, page_tokens: int, ratio: int) -> Tensor:
+        """The slot of the compressed row that each ragged token completes, or -1."""
+        assert self.sequences is not None
+        positions, (sequences, width) = self.positions(), page_table.shape
+        pages = page_table[
+            self.sequences.clamp(max=sequences - 1), (positions // page_tokens).clamp(max=width - 1)
+        ]
+        slots = pages * (page_tokens // ratio) + positions % page_tokens // ratio
+        return slots.masked_fill((self.lengths == 0) | (self.lengths % ratio != 0), -1)

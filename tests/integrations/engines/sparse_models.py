@@ -120,6 +120,12 @@ _RENAMED = {
 }
 
 
+def fields_of(kind):
+    model_type, architecture = _TYPES[kind]
+    named = {"model_type": model_type, "architectures": [architecture], "dtype": "bfloat16"}
+    return _COMMON | _FIELDS[kind] | named
+
+
 def _reference(kind):
     """The same weights on every call, which bfloat16 holds exactly."""
     fields = json.loads(json.dumps(_COMMON | _FIELDS[kind]))
@@ -161,9 +167,7 @@ def save(kind, folder, **changes):
     folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
     safetensors.torch.save_file(weights, folder / "model.safetensors", {"format": "pt"})
-    model_type, architecture = _TYPES[kind]
-    named = {"model_type": model_type, "architectures": [architecture], "dtype": "bfloat16"}
-    (folder / "config.json").write_text(json.dumps(_COMMON | _FIELDS[kind] | named | changes))
+    (folder / "config.json").write_text(json.dumps(fields_of(kind) | changes))
     return str(folder)
 
 

@@ -60,13 +60,11 @@ def inputs(layer, tokens, device="cpu"):
     return torch.randn(tokens, sum(layer.qkv_widths), generator=generator).to(device, layer.dtype)
 
 
-def prompted(layer, device="cpu"):
-    """A pool in which sequences 0 and 1 have 50 and 39 tokens."""
-    pool, batch = (
-        pool_of(layer, device),
-        Batch.from_lengths(kv_lens=[50, 39], prompt_lens=[50, 39], **tables([0, 1], device)),
-    )
-    layer(inputs(layer, 89, device), batch, pool)
+def prompted(layer, device="cpu", first=50, second=39):
+    """A pool in which sequences 0 and 1 have so many tokens."""
+    pool, lengths = pool_of(layer, device), [first, second]
+    batch = Batch.from_lengths(kv_lens=lengths, prompt_lens=lengths, **tables([0, 1], device))
+    layer(inputs(layer, first + second, device), batch, pool)
     return pool
 
 

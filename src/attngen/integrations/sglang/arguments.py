@@ -12,6 +12,7 @@ from sglang.srt.model_executor.cuda_graph_config import Backend, Phase, with_pha
 from sglang.srt.runtime_context import get_platform
 from sglang.srt.server_args import ServerArgs
 
+from attngen.integrations._serving.candidates import leaves_enough_keys
 from attngen.integrations._serving.interface import require_members
 from attngen_sglang import NAME
 
@@ -36,7 +37,9 @@ _SERVED_VALUES = {
     "attn_cp_size": (1,),
 }
 _UNSERVED_SWITCHES = [
+    "enable_decoder_swa_bounded_replay",
     "enable_dsa_fp4_indexer",
+    "enable_encoder_swa_bounded_replay",
     "enable_fp4_indexer",
     "enable_hisparse",
     "enable_kv_cache_sharding",
@@ -59,6 +62,8 @@ def adjust_to_model(arguments: ServerArgs, step: ResolutionStep) -> None:
         step(arguments)
     if is_deepseek_v4(config) and arguments.attention_backend == NAME:  # SGLang has named its own
         declare_resolution(arguments, NAME, attention_backend=NAME)
+    if _is_v41(config) and arguments.enable_decoder_swa_bounded_replay is None:  # it would turn itself on
+        declare_resolution(arguments, NAME, enable_decoder_swa_bounded_replay=False)
     if is_minimax_sparse(config) and resolved_view(arguments).page_size is None:
         declare_resolution(arguments, NAME, page_size=_MINIMAX_PAGE_SIZE)
 
@@ -72,6 +77,10 @@ def adjust_to_model(arguments: ServerArgs, step: ResolutionStep) -> None:
     if (_is_sparse(config) or view.dcp_size > 1 or is_unbroken) and not is_asked_for:
         graphs = with_phase(view.cuda_graph_config, Phase.PREFILL, backend=Backend.DISABLED)
         declare_resolution(arguments, NAME, cuda_graph_config=graphs)
+
+
+def _is_v41(config: Any) -> bool:
+    return bool(config.model_type == "deepseek_v41")
 
 
 def _is_sparse(config: Any) -> bool:
@@ -125,8 +134,9 @@ def _unserved_for_model(model: Any, view: Any) -> list[str]:
     if model.attention_arch == AttentionArch.MLA:
         found["--kv-cache-dtype fp8_e5m2 with MLA"] = view.kv_cache_dtype == "fp8_e5m2"
     if is_deepseek_v4(model.hf_config):
-        found["DeepSeek-V4.1"] = model.hf_config.model_type == "deepseek_v41"
-        found["DeepSeek-V4 with images"] = getattr(model.hf_config, "vision_n_layers", 0) > 0
+        has_spans = getattr(model.hf_config, "vision_n_layers", 0) > 0 and not _is_v41(model.hf_config)
+        found["DeepSeek-V4 with images"] = has_spans
+        found["fewer candidates than picks"] = not leaves_enough_keys(model.hf_config)
     if is_minimax_sparse(model.hf_config):
         found["MiniMax-M3 in NVFP4"] = view.quantization == "minimax_m3_nvfp4"
         found["--enable-deterministic-inference with MiniMax-M3"] = view.enable_deterministic_inference

@@ -53,8 +53,10 @@ def _attention_for(runner: Any) -> AttentionKind:
     is_deterministic = get_exec().deterministic.enable_deterministic_inference
     if is_deepseek_v4(runner.model_config.hf_config):
         from attngen.integrations.sglang.models.deepseek_v4 import CompressedAttention
+        from attngen.integrations.sglang.models.deepseek_v41 import SharedRowsAttention
 
-        return CompressedAttention(runner, is_deterministic)
+        is_v41 = runner.model_config.hf_config.model_type == "deepseek_v41"
+        return (SharedRowsAttention if is_v41 else CompressedAttention)(runner, is_deterministic)
     if is_minimax_sparse(runner.model_config.hf_config):
         from attngen.integrations.sglang.models.minimax_m3 import BlockSparseAttention
 

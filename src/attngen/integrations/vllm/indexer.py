@@ -20,6 +20,7 @@ from vllm.v1.attention.backends.utils import split_decodes_and_prefills, split_p
 
 import attngen
 from attngen._layer.tokens import Tokens
+from attngen.integrations._serving.candidates import Candidates
 from attngen.integrations._serving.interface import fitting, require_parameters
 from attngen.integrations._serving.planning import blank
 from attngen.integrations.vllm.common import FP8, layers_named
@@ -163,6 +164,7 @@ class Indexer(NamedTuple):
         k: Tensor | None,
         weights: Tensor,
         out: Tensor,
+        candidates: Candidates | None = None,
     ) -> None:
         """Caches the new keys `k`, unless the model has, and writes each token's slots to `out`."""
         cache = kv_cache.unsqueeze(2)
@@ -170,10 +172,16 @@ class Indexer(NamedTuple):
             attngen.indexer.append(k[: len(step.slot_mapping)], cache, slot_mapping=step.slot_mapping)
         most_keys = max((prompts.keys for prompts in step.prompts), default=0)
         workspace, values, scales = borrow(q, *self._layouts(most_keys))
-        shared: dict[str, Any] = {"k": self.top, "workspace": workspace, "logits_dtype": self.logits_dtype}
+        shared: dict[str, Any] = {"k": self.top, "workspace": workspace}
+        if candidates is None:
+            shared["logits_dtype"] = self.logits_dtype
+
+        def chooser(tokens: slice) -> Any:
+            return attngen.indexer if candidates is None else candidates.of_tokens(tokens)
+
         if tokens := step.decode_tokens:
             decodes = step.decodes
-            attngen.indexer.paged_select(
+            chooser(slice(tokens)).paged_select(
                 q[:tokens].view(decodes, -1, self.heads, self.head_size),
                 cache,
                 weights[:tokens],
@@ -186,13 +194,14 @@ class Indexer(NamedTuple):
         for prompts in step.prompts:
             keys = values[: prompts.keys], scales[: prompts.keys]
             attngen.indexer.gather(cache, prompts.block_table, prompts.key_offsets, prompts.keys, out=keys)
-            attngen.indexer.select(
+            chooser(prompts.tokens).select(
                 q[prompts.tokens],
                 keys,
                 weights[prompts.tokens],
                 prompts.starts,
                 prompts.ends,
                 max_keys=prompts.longest,
+                nan_is_highest=True,
                 page_table=prompts.block_table,
                 page_size=cache.shape[1],
                 sequences=prompts.requests,

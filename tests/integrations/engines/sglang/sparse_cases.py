@@ -1,8 +1,9 @@
-"""DeepSeek-V4 and MiniMax-M3 in SGLang: what it is asked, and how its replies are judged."""
+"""DeepSeek-V4, V4.1 and MiniMax-M3 in SGLang: what it is asked, and how its replies are judged."""
 
 import re
 
-from tests.integrations.engines import models, sparse_models
+from tests.integrations.engines import deepseek_v41, models, sparse_models
+from tests.integrations.engines.deepseek_v41 import V41
 from tests.integrations.engines.sglang import cases
 from tests.integrations.engines.sparse_models import M3, V4
 
@@ -18,12 +19,14 @@ _OWN = {
     | _NO_FLASHINFER,
     M3: {"disable_shared_experts_fusion": True},
 }
+_OWN[V41] = _OWN[V4]
 _DRAFTING = "TARGET_VERIFY", "draft DECODE", "draft DRAFT_EXTEND_V2"
 CASES = {
     "deepseek_v4": cases.Case(V4, ["sparse EXTEND", "sparse DECODE"]),
     "deepseek_v4_chain": cases.Case(
         V4, [f"sparse {mode}" for mode in _DRAFTING], cases.CHAIN | {"speculative_algorithm": "EAGLE"}
     ),
+    "deepseek_v41": cases.Case(V41, ["sparse EXTEND", "sparse DECODE"]),
     "minimax_m3": cases.Case(M3, ["paged_attention EXTEND", "paged_attention DECODE"]),
     "minimax_m3_chain": cases.Case(
         M3,
@@ -34,10 +37,11 @@ CASES = {
 
 
 def request_for(case, folder, device):
-    # SGLang reads MiniMax-M3's language model with Mixtral's class, which keeps the publisher's fields.
-    model = sparse_models.save(
-        case.kind, folder / case.kind, **{"model_type": "mixtral"} if case.kind == M3 else {}
-    )
+    if case.kind == V41:
+        model = deepseek_v41.save(folder / V41)
+    else:  # SGLang reads MiniMax-M3's language model with Mixtral's class, which keeps the publisher's fields
+        changes = {"model_type": "mixtral"} if case.kind == M3 else {}
+        model = sparse_models.save(case.kind, folder / case.kind, **changes)
     arguments = {"model_path": model} | cases.arguments_on(device) | _ROOM | _OWN[case.kind] | case.arguments
     if case.has_drafts:
         arguments["speculative_draft_model_path"] = model
@@ -50,7 +54,10 @@ def request_for(case, folder, device):
 
 
 def check(case, reply, device):
-    answers, layers = cases.answers_of(reply), sparse_models.LAYERS[case.kind]
+    answers, layers = (
+        cases.answers_of(reply),
+        (sparse_models.LAYERS | {V41: len(deepseek_v41.RATIOS)})[case.kind],
+    )
     for call in case.calls:
         is_captured = case.has_graphs(device) and not call.endswith(" EXTEND")
         callers = [
@@ -59,7 +66,7 @@ def check(case, reply, device):
             if line.startswith(f"{call} graph:" if is_captured else f"{call}:")
         ]
         assert len(callers) == (1 if "draft" in call and case.kind == V4 else layers), (call, reply["calls"])
-    choosing = {"select", "paged_select"} if case.kind == V4 else {"block_maxima"}
+    choosing = {"block_maxima"} if case.kind == M3 else {"select", "paged_select"}
     assert choosing <= {line.split()[0] for line in reply["calls"]}
     assert not case.has_graphs(device) or re.search("Decode batch.*cuda graph: True", reply["log"])
     assert [answer["cached"] for answer in answers[-2:]] == [512, 768]
@@ -72,4 +79,7 @@ def check(case, reply, device):
     cases.assert_quiet(reply)
     prompts, tokens = ([answer[name] for answer in answers] for name in ("prompt", "tokens"))
     found = [row for answer in answers for row in answer["logprobs"]]
-    sparse_models.assert_matches_transformers(case.kind, prompts, tokens, found, in_fp8=case.kind == V4)
+    if case.kind == V41:
+        deepseek_v41.assert_matches_reference(prompts, tokens, found, "fp4")
+    else:
+        sparse_models.assert_matches_transformers(case.kind, prompts, tokens, found, in_fp8=case.kind == V4)

@@ -55,6 +55,20 @@ def adjust_deepseek_v4():
         _refuse_to_plan_with_memory()
 
 
+def _layers_side_by_side(model, input_ids, positions, forward_batch, *args, **unused):
+    x, given = model.embed_tokens(input_ids), {"positions": positions, "forward_batch": forward_batch}
+    results = [layer.self_attn(x=layer.input_layernorm(x), **given) for layer in model.layers]
+    total = torch.stack([x, *results]).sum(0)
+    return model.norm(total), total
+
+
+def adjust_deepseek_v41():
+    adjust_deepseek_v4()
+    from sglang.srt.models import deepseek_v4
+
+    deepseek_v4.DeepseekV4Model.forward = _layers_side_by_side
+
+
 def adjust_minimax_m3():
     from sglang.srt.models import minimax_m3
 
@@ -64,4 +78,4 @@ def adjust_minimax_m3():
 def adjust():
     """For the model that the case names in a variable, which SGLang's workers inherit."""
     if kind := os.environ.get("SPARSE_MODEL"):
-        {"deepseek_v4": adjust_deepseek_v4, "minimax_m3": adjust_minimax_m3}[kind]()
+        globals()[f"adjust_{kind}"]()

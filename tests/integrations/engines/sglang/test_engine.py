@@ -34,7 +34,7 @@ DECLINED = {
     ),
     "wide convolution": (hybrids.Hybrid("nemotron_h", config={"conv_kernel": 5}), "attngen cannot serve"),
 }
-SPARSE = "deepseek_v4", "minimax_m3"
+SPARSE = "deepseek_v4", "deepseek_v41", "minimax_m3"
 QUESTIONS = ["What is the capital of France?", "Count from one to ten."]
 TOKENS = 7
 

@@ -45,6 +45,7 @@ HYBRIDS = {
 LONG = {"lengths": (5, 1, 30, 47, 126, 510), "max_model_len": 640, "max_num_batched_tokens": 203}
 SPARSE = {
     "deepseek-v4": ("deepseek_v4", LONG | {"tokens": 4, "layers": "windows"}),
+    "deepseek-v4.1": ("deepseek_v41", LONG | {"tokens": 4}),
     "minimax-m3": ("minimax_m3", LONG | {"tokens": 5}),
 }
 QUESTION = "What is the capital of France?"

@@ -2,8 +2,12 @@
 
 import pytest
 import torch
+from tests.integrations.layer.test_candidates import (  # noqa: F401
+    test_later_indexers_choose_among_the_nominated_blocks,
+)
 from tests.integrations.layer.test_sparse_layers import (  # noqa: F401
     KINDS,
+    PAGES,
     inputs,
     ints,
     layer_of,
@@ -13,6 +17,7 @@ from tests.integrations.layer.test_sparse_layers import (  # noqa: F401
     test_padding_gives_zeros_and_changes_nothing,
     test_the_stages_in_a_workspace_give_the_result_of_the_call,
 )
+from tests.support.bad_values import reports_of
 
 from attngen import Batch
 
@@ -29,3 +34,18 @@ def test_a_graph_follows_new_lengths(cuda, kind):
         batch.kv_lens.copy_(ints([50 + step, 39 + step]))
         graph.replay()
         assert found.equal(layer(qkv, batch, twin))
+
+
+@pytest.mark.parametrize("page", [4 * PAGES, -1])
+@pytest.mark.parametrize("sequence", [0, 1], ids=["a prompt", "a step"])
+@pytest.mark.parametrize(("kind", "table"), [("indexed", "compressed_page_table"), ("blocks", "page_table")])
+def test_a_bad_page_that_only_the_indexer_would_read_gives_nan(device, kind, table, sequence, page):
+    layer, rows = layer_of(kind, device), [slice(21), slice(21, None)]
+    qkv, given = inputs(layer, 23, device), tables([0, 1], device)
+    lengths = {"kv_lens": [100, 90], "prompt_lens": [21], "generation_tokens": 2}
+    pools = [prompted(layer, device, 79, 88) for _ in range(2)]
+    good = layer(qkv, Batch.from_lengths(**lengths, **given), pools[0])
+    given[table][sequence, 0] = page
+    found, reported = reports_of(lambda: layer(qkv, Batch.from_lengths(**lengths, **given), pools[1]))
+    assert reported and found[rows[sequence]].isnan().all()
+    assert found[rows[1 - sequence]].equal(good[rows[1 - sequence]])

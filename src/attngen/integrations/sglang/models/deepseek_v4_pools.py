@@ -33,7 +33,7 @@ class PageEnds(NamedTuple):
 
 
 class Caches(NamedTuple):
-    """A layer's. The lists have an entry for each of its compressors."""
+    """A layer's. `rows` are the compressed rows, and then any index keys. Each compressor has a state."""
 
     window: Tensor
     rows: list[Tensor]
@@ -48,8 +48,26 @@ class Pools:
         layers.require_values("the window's cache", pool.swa_kv_pool, {"page_size": self._page_size})
 
     def caches(self, layer_id: int, compressors: list[Any]) -> Caches:
-        window = _as_pages(self._pool.get_swa_key_buffer_radix(layer_id), self._page_size, _ROW_BYTES)
-        return Caches(window, [*map(self._rows, compressors)], [*map(self._state, compressors)])
+        return Caches(
+            self._window(layer_id), [*map(self._rows, compressors)], [*map(self._state, compressors)]
+        )
+
+    def shared_caches(self, module: Any) -> Caches:
+        """Those of DeepSeek-V4.1. A few of its small pages of index keys make one of ours."""
+        pool, layer_id, caches = self._pool, module.layer_id, Caches(self._window(module.layer_id), [], [])
+        if ratio := module.compress_ratio:
+            page_size = self._page_size // ratio
+            caches.rows.append(_as_pages(pool.get_extra_key_buffer(layer_id), page_size, _ROW_BYTES))
+        if module.indexer is not None:
+            keys = pool.get_index_k_with_scale_buffer(layer_id).view(torch.uint8).view(-1)
+            page_bytes = page_size * (key_bytes := module.indexer.index_head_dim // 2 + _INDEX_SCALE_BYTES)
+            caches.rows.append(keys[: len(keys) // page_bytes * page_bytes].view(-1, page_size, 1, key_bytes))
+        if module.compressor is not None and ratio > 1:
+            caches.states.append(_as_rings(pool.get_attention_compress_states(layer_id)))
+        return caches
+
+    def _window(self, layer_id: int) -> Tensor:
+        return _as_pages(self._pool.get_swa_key_buffer_radix(layer_id), self._page_size, _ROW_BYTES)
 
     def _rows(self, compressor: Any) -> Tensor:
         """Its compressed rows or index keys. Their pages have the numbers of the tokens' own."""
@@ -60,17 +78,13 @@ class Pools:
         return _as_pages(keys, page_size, compressor.head_dim + _INDEX_SCALE_BYTES)
 
     def _state(self, compressor: Any) -> Tensor:
-        """A page for each ring."""
         pool = self._pool
         find = (
             pool.get_indexer_compress_states
             if compressor.is_in_indexer
             else pool.get_attention_compress_states
         )
-        states = find(compressor.layer_id)
-        tokens, ring = states.kv_score_buffer.kv_score, states.ring_size
-        rings: Tensor = tokens[: len(tokens) // ring * ring].view(-1, ring, 1, tokens.shape[1])
-        return rings
+        return _as_rings(find(compressor.layer_id))
 
     def rings_by_page(self, step: Step) -> Tensor:
         """A table of states whose span, taken as a ring itself, holds the positions that the step uses."""
@@ -110,6 +124,13 @@ def keep_page_ends(ends: PageEnds, projected: Tensor, gate_bias: Tensor, state: 
     kept = projected[ends.rows].float()
     kept[:, gate_bias.shape[1] :] += gate_bias[ends.places]
     state.flatten(0, 2).index_copy_(0, ends.slots, kept)
+
+
+def _as_rings(states: Any) -> Tensor:
+    """A page for each ring."""
+    tokens, ring = states.kv_score_buffer.kv_score, states.ring_size
+    rings: Tensor = tokens[: len(tokens) // ring * ring].view(-1, ring, 1, tokens.shape[1])
+    return rings
 
 
 def _as_pages(pages: Tensor, page_size: int, row_bytes: int) -> Tensor:

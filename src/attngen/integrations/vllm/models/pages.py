@@ -26,6 +26,9 @@ class Pages:
     sequences: Tensor | None = None
     bounds: Tensor | None = None
     longest: int = 0
+    # For compressed rows: how many each token chooses, and the slot of the one that it completes.
+    picks: Tensor | None = None
+    row_slots: Tensor | None = None
 
 
 class PagesBuilder(AttentionMetadataBuilder):

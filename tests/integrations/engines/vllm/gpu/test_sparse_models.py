@@ -1,6 +1,7 @@
 """DeepSeek-V4 and MiniMax-M3 in vLLM on the kernels, with CUDA graphs."""
 
 import pytest
+from tests.integrations.engines.deepseek_v41 import V41
 from tests.integrations.engines.sparse_models import M3, V4
 from tests.integrations.engines.vllm import cases, sparse_cases
 
@@ -11,6 +12,7 @@ LENGTHS, TOKENS = (7, 1, 122, 762, 33), 12
 DECODES, BOTH = cases.graphs("FULL_DECODE_ONLY"), cases.graphs("FULL_AND_PIECEWISE")
 CASES = {
     "deepseek-v4": (V4, BOTH | {"max_num_batched_tokens": 203}),
+    "deepseek-v4.1": (V41, BOTH | {"max_num_batched_tokens": 203}),
     "deepseek-v4-drafts": (V4, DECODES | {"drafts": 2}),
     "minimax-m3": (M3, BOTH),
     "minimax-m3-drafts-fp8": (M3, DECODES | {"drafts": 2, "kv_cache_dtype": "fp8"}),

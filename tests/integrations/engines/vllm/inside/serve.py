@@ -107,6 +107,8 @@ def run_case(model, rounds, tokens=0, settings=(), variables=(), logprobs=True, 
         do_without_deep_gemm_and_cute()
     if model.endswith("deepseek_v4"):
         sparse_parts.adjust_deepseek_v4()
+    if model.endswith("deepseek_v41"):
+        sparse_parts.adjust_deepseek_v41()
     if model.endswith("minimax_m3"):
         sparse_parts.adjust_minimax_m3()
     if "kimi_linear" in model and not ON_GPU:

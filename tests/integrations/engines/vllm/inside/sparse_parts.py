@@ -37,12 +37,47 @@ def _rotated_back(o, positions, table, *, n_groups, **sizes):
     return turned.view(len(o), n_groups, -1), None
 
 
-@functools.cache
-def adjust_deepseek_v4():
-    from vllm.models.deepseek_v4 import attention, compressor
-    from vllm.models.deepseek_v4.nvidia import flashmla, model, mtp
+def _do_without_cuda(attention, flashmla):
+    """These are CUDA's alone, or Triton kernels that are slow to interpret."""
+    from vllm.models.deepseek_v4 import compressor
     from vllm.models.deepseek_v4.nvidia.ops import o_proj
     from vllm.v1.worker.utils import KVBlockZeroer
+
+    states.check_from_now_on()
+    KVBlockZeroer.zero_block_ids = lambda zeroer, blocks: None  # attngen reads only what it has written
+    flashmla.compute_fp8_einsum_recipe = lambda *block_size: ((1, 128, 128), False)
+    compressor.DeepseekV4CompressorKVScoreLinear.forward = lambda self, x: x.float() @ self.weight.T.float()
+    attention.fused_q_kv_rmsnorm = lambda q, kv, *given: (
+        _normed(q, given[0], given[2]),
+        _normed(kv, *given[1:]),
+    )
+    attention.execute_in_parallel = lambda first, others, *_, **__: (first(), [f and f() for f in others])
+    o_proj.fused_inv_rope_fp8_quant = _rotated_back
+
+
+def _layers_side_by_side(model, input_ids, positions, intermediate_tensors, inputs_embeds=None, **unused):
+    x = model.embed_input_ids(input_ids) if inputs_embeds is None else inputs_embeds
+    results = [layer.attn(positions, layer.attn_norm(x), None) for layer in model.layers]
+    return model.norm(torch.stack([x, *results]).sum(0))
+
+
+@functools.cache
+def adjust_deepseek_v41():
+    from vllm.models.deepseek_v41 import attention
+    from vllm.models.deepseek_v41.nvidia import flashmla, model
+
+    model.DeepseekV4MoE, model.DeepseekV4Model.forward = NoExperts, _layers_side_by_side
+    model.supports_mhc_overlap = model.supports_ampere_mhc_overlap = model.use_ampere_mhc = lambda *_: False
+    model.mhc_boundary_weight = lambda *sizes: None
+    model.DeepseekV41LLMForCausalLM.set_moe_parameters = lambda self: None
+    if not ON_GPU:
+        _do_without_cuda(attention, flashmla)
+
+
+@functools.cache
+def adjust_deepseek_v4():
+    from vllm.models.deepseek_v4 import attention
+    from vllm.models.deepseek_v4.nvidia import flashmla, model, mtp
 
     model.DeepseekV4MoE, model.DeepseekV4DecoderLayer.forward = NoExperts, _plain_layer
     model.DeepseekV4ForCausalLM.set_moe_parameters = lambda self: None
@@ -51,17 +86,7 @@ def adjust_deepseek_v4():
         module.hc_head_fused_kernel_tilelang = lambda x, *weights: x[:, 0].contiguous()
     if ON_GPU:
         return
-    states.check_from_now_on()
-    # These are CUDA's alone, or Triton kernels that are slow to interpret.
-    KVBlockZeroer.zero_block_ids = lambda zeroer, blocks: None  # attngen reads only what it has written
-    flashmla.compute_fp8_einsum_recipe = lambda: ((1, 128, 128), False)
-    compressor.DeepseekV4CompressorKVScoreLinear.forward = lambda self, x: x.float() @ self.weight.T.float()
-    attention.fused_q_kv_rmsnorm = lambda q, kv, *given: (
-        _normed(q, given[0], given[2]),
-        _normed(kv, *given[1:]),
-    )
-    attention.execute_in_parallel = lambda first, others, *_, **__: (first(), [f and f() for f in others])
-    o_proj.fused_inv_rope_fp8_quant = _rotated_back
+    _do_without_cuda(attention, flashmla)
     mtp._FUSED_MTP_INPUT_RMSNORM_KERNEL = lambda x, positions, h, e_weight, h_weight, eps, streams: (
         _normed(x, e_weight, eps),
         _normed(h, h_weight, eps),
