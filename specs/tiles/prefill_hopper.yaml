@@ -4,7 +4,13 @@ version: 1
 tiles:
   # Two blocks share a multiprocessor, and each follows its own row of a mask.
   - {when: {fine_mask: true, head_dim: [64, 128]}, rows: 64, keys: 64, query_stages: 1, key_stages: 2}
-  # Skip-softmax leaves few registers for masks and biases.
+  # Skip-softmax has the tiles of the plain kernels, but leaves few registers for masks and biases.
+  - when: {skip_softmax: true, dtype: fp8, head_dim: 128, loader: tma, alibi: false, softcapping: false, sage: false,
+           tree_mask: false, custom_mask: false, bias: false, distance_bias: false, variant: none}
+    rows: 128
+    keys: 256
+    query_stages: 2
+    key_stages: 2
   - {when: {skip_softmax: true, head_dim: [64, 128], kv_dtype: same, custom_mask: false, variant: none},
      rows: 128, keys: 128, query_stages: 2, key_stages: 2}
   - {when: {skip_softmax: true, head_dim: [64, 128]}, rows: 128, keys: 64, query_stages: 1, key_stages: 3}

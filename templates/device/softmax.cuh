@@ -59,16 +59,74 @@ class OnlineSoftmax {
     return exponentiate(scores, to_log2, stale);
   }
 
-  // The same, for a caller that has the rows' maxima already.
+  // `update` in parts, for a caller that may drop the step. This one finds the largest of the lane's scores,
+  // and returns whether the lane needs `raise_max` before `take_weights`.
   template <int kSize>
-  DEVICE bool update(float (&scores)[kSize], float to_log2, const float (&row_max)[2]) {
+  DEVICE bool look_at(const float (&scores)[kSize], float to_log2, float (&largest)[2], float (&offset)[2]) {
+    if (goes_by_bits_) {
+      largest[0] = largest_if_positive(scores, 0), largest[1] = largest_if_positive(scores, 1);
+    } else {
+      largest[0] = largest_of_lane(scores, 0), largest[1] = largest_of_lane(scores, 1);
+    }
     bool stale = false;
     UNROLL
     for (int half = 0; half < 2; ++half) {
-      lane_max_[half] = fmaxf(lane_max_[half], row_max[half]);
-      stale |= !is_moderate(offset_of(max_[half], to_log2));
+      offset[half] = offset_of(max_[half], to_log2);
+      lane_max_[half] = fmaxf(lane_max_[half], largest[half]);
+      stale |= !is_moderate(offset[half]) | outgrew(largest[half], offset[half], to_log2);
     }
-    return exponentiate(scores, to_log2, stale);
+    return stale;
+  }
+
+  // The row's largest score so far. By bits, it may fall short of one that is negative.
+  DEVICE float largest(int half) const { return ptx::quad_max(lane_max_[half]); }
+
+  // Returns whether it did so far.
+  DEVICE bool stop_going_by_bits() {
+    const bool did = goes_by_bits_;
+    may_go_by_bits_ = goes_by_bits_ = false;
+    return did;
+  }
+
+  // The assembler starts `take_weights` with all the multiplications, which beside a running product delay
+  // the exponentials. Here each kGroup scores seem to need the sum of the last group but one, which spreads
+  // them.
+  template <int kSize>
+  DEVICE void take_weights_evenly(float (&scores)[kSize], float to_log2, const float (&offset)[2]) {
+    constexpr int kGroup = kSize % 16 ? 8 : 16;
+    float now[] = {offset[0], offset[1]};
+    UNROLL
+    for (int first = 0; first < kSize; first += kGroup) {
+      const auto after = [&](int half) { return first ? fmaf(sum_[half], 0.f, offset[half]) : offset[half]; };
+      const float next[] = {after(0), after(1)};
+      take_weights(reinterpret_cast<float (&)[kGroup]>(scores[first]), to_log2, now);
+      now[0] = next[0], now[1] = next[1];
+    }
+  }
+
+  // Each row decides for itself, so that its bits do not depend on the other rows of the warp.
+  template <int kSize>
+  DEVICE void raise_max(float (&scores)[kSize], float (&offset)[2], float to_log2) {
+    float subtrahend[2];
+    bool high_enough = true;
+    UNROLL
+    for (int half = 0; half < 2; ++half) {
+      const float true_max = ptx::quad_max(lane_max_[half]);
+      const float max =
+          !is_moderate(offset[half]) || outgrew(true_max, offset[half], to_log2) ? true_max : max_[half];
+      factor_[half] = rescale_factor(max_[half], max, to_log2);
+      sum_[half] *= factor_[half];
+      max_[half] = max;
+      const bool moderate = is_moderate(offset_of(max, to_log2));
+      high_enough &= moderate && is_high(offset_of(max, to_log2));
+      offset[half] = moderate ? offset_of(max, to_log2) : -kLift;
+      subtrahend[half] = moderate || max == ATTNGEN_MINUS_INFINITY ? 0.f : max;
+    }
+    goes_by_bits_ = may_go_by_bits_ && __all_sync(ptx::kAllLanes, high_enough);
+    if (__any_sync(ptx::kAllLanes, subtrahend[0] != 0 || subtrahend[1] != 0)) {
+      UNROLL
+      for (int i = 0; i < kSize; ++i) scores[i] -= subtrahend[i / 2 % 2];
+    }
   }
 
   // As `update` of the natural logits whose base-2 values are `products * to_log2 + bias`, which it never
@@ -168,31 +226,6 @@ class OnlineSoftmax {
     for (int i = 0; i < kSize; ++i) {
       scores[i] = ptx::exp2(fmaf(scores[i], to_log2, -offset[i / 2 % 2]));
       sum_[i / 2 % 2] += scores[i];
-    }
-  }
-
-  // Each row decides for itself, so that its bits do not depend on the other rows of the warp.
-  template <int kSize>
-  DEVICE void raise_max(float (&scores)[kSize], float (&offset)[2], float to_log2) {
-    float subtrahend[2];
-    bool high_enough = true;
-    UNROLL
-    for (int half = 0; half < 2; ++half) {
-      const float true_max = ptx::quad_max(lane_max_[half]);
-      const float max =
-          !is_moderate(offset[half]) || outgrew(true_max, offset[half], to_log2) ? true_max : max_[half];
-      factor_[half] = rescale_factor(max_[half], max, to_log2);
-      sum_[half] *= factor_[half];
-      max_[half] = max;
-      const bool moderate = is_moderate(offset_of(max, to_log2));
-      high_enough &= moderate && is_high(offset_of(max, to_log2));
-      offset[half] = moderate ? offset_of(max, to_log2) : -kLift;
-      subtrahend[half] = moderate || max == ATTNGEN_MINUS_INFINITY ? 0.f : max;
-    }
-    goes_by_bits_ = may_go_by_bits_ && __all_sync(ptx::kAllLanes, high_enough);
-    if (__any_sync(ptx::kAllLanes, subtrahend[0] != 0 || subtrahend[1] != 0)) {
-      UNROLL
-      for (int i = 0; i < kSize; ++i) scores[i] -= subtrahend[i / 2 % 2];
     }
   }
 

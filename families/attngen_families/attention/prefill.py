@@ -111,10 +111,12 @@ def _hopper_resources(tiles: Tiles, fixed: Variant) -> Tiles:
         "is_paired": is_paired,
         "relays": relays,
         "shares_tiles": loader["uses_tma"] and _can_share_tiles(tiles, fixed),
-        # Skip-softmax judges a step by all before it. A third consumer or a wide 8-bit V leaves no registers.
+        # Skip-softmax judges a step by all before it, and combining knows nothing of Sage's scales. A third
+        # consumer or a wide 8-bit V leaves no registers.
         "splits_keys": not (
             fixed["skip_softmax"]
             or fixed["dropout"]
+            or fixed.get("sage") is True
             or (tiles["rows"] > 128 and not loader["copies_runs"])
             or (is_narrow and tiles["dim_v"] > 128)
         ),

@@ -27,12 +27,27 @@ class KeyScales {
   DEVICE void load(const Problem& problem, const Tile& tile, KeySpan span) {
     by_32_ = (problem.k_token_scales.block.value | (tile.sequence.kv_first + span.first)) % 32 == 0;
     UNROLL
+    for (float& scale : scales_) scale = 0;
+    if (span.first >= span.end) return;
+    UNROLL
     for (int i = 0; i < kEach; ++i) {
-      const int key = span.first + 32 * i + (by_32_ ? 0 : ptx::lane());
-      scales_[i] = key < span.end ? problem.k_token_scales.at(tile.sequence.index, tile.kv_head,
-                                                              tile.sequence.kv_first + key)
-                                  : 0.f;
+      const int key = lesser(span.first + 32 * i + (by_32_ ? 0 : ptx::lane()), span.end - 1);
+      scales_[i] = problem.k_token_scales.at(tile.sequence.index, tile.kv_head, tile.sequence.kv_first + key);
     }
+  }
+
+  // Takes those of equal blocks of keys, which every lane knows.
+  template <int kBlocks>
+  DEVICE void hold(const float (&of_blocks)[kBlocks]) {
+    by_32_ = true;
+    UNROLL
+    for (int i = 0; i < kEach; ++i) scales_[i] = of_blocks[i * kBlocks / kEach];
+  }
+
+  template <int kBlocks>
+  DEVICE void give(float (&of_blocks)[kBlocks]) const {
+    UNROLL
+    for (int block = 0; block < kBlocks; ++block) of_blocks[block] = scales_[block * kEach / kBlocks];
   }
 
   DEVICE void apply(float (&scores)[kKeys / 2]) const {

@@ -45,6 +45,7 @@ class ScoreRules {
 
   DEVICE const Band<Config, kKeys>& band() const { return band_; }
 
+  DEVICE bool unit_has_query_scale() const { return kUnitByRow && !softcapping() && !adds_to_scores(); }
   DEVICE float to_log2(int half = 0) const {
     return unit_has_query_scale() ? to_log2_ * query_scale_[half] : to_log2_;
   }
@@ -176,7 +177,6 @@ class ScoreRules {
   DEVICE float unit() const { return softcapping() ? problem_.softcap : band_.tile.scale; }
   DEVICE bool in_nats() const { return dense_bias() || distance_bias(); }
   DEVICE bool adds_to_scores() const { return alibi() || in_nats() || Variant::kExists; }
-  DEVICE bool unit_has_query_scale() const { return kUnitByRow && !softcapping() && !adds_to_scores(); }
 
   DEVICE StepMask partial_mask(KeySpan span) const {
     StepMask mask{span, true};

@@ -5,12 +5,34 @@
 
 namespace attngen::attention {
 
+// Of a row's largest weight, which another must reach to be needed.
+DEVICE float log2_share(float factor, const Tile& tile) {
+  return fminf(ptx::log2(factor * ptx::reciprocal(float(tile.sequence.kv_len))), 0.f);
+}
+
+class StepCount {
+ public:
+  DEVICE bool count(bool skipped) {
+    ++steps_;
+    skipped_ += skipped;
+    return skipped;
+  }
+
+ protected:
+  DEVICE void add_to(const Skipping& skipping) const {
+    if (!skipping.counts) return;
+    atomicAdd(skipping.counts, steps_);
+    atomicAdd(skipping.counts + 1, skipped_);
+  }
+
+  unsigned steps_ = 0, skipped_ = 0;
+};
+
 // For kBands bands of 16 rows that skip together.
 template <int kBands>
-class Skipper {
+class Skipper : public StepCount {
  public:
-  DEVICE Skipper(float factor, const Tile& tile, int first_row)
-      : log2_share_(fminf(ptx::log2(factor * ptx::reciprocal(float(tile.sequence.kv_len))), 0.f)) {
+  DEVICE Skipper(float factor, const Tile& tile, int first_row) : log2_share_(log2_share(factor, tile)) {
     UNROLL
     for (int i = 0; i < 2 * kBands; ++i) {
       // No score comes near the maximum of a padding row, so what that holds has no say.
@@ -32,23 +54,14 @@ class Skipper {
     return needed;
   }
 
-  DEVICE bool count(bool skipped) {
-    ++steps_;
-    skipped_ += skipped;
-    return skipped;
-  }
-
   // The first thread of those that skip together calls this. Padding alone is not counted.
   DEVICE void report(const Skipping& skipping) const {
-    if (!skipping.counts || max_[0] == -ATTNGEN_MINUS_INFINITY) return;
-    atomicAdd(skipping.counts, steps_);
-    atomicAdd(skipping.counts + 1, skipped_);
+    if (max_[0] != -ATTNGEN_MINUS_INFINITY) add_to(skipping);
   }
 
  private:
   float log2_share_;
   float max_[2 * kBands];  // each row's maximum so far
-  unsigned steps_ = 0, skipped_ = 0;
 };
 
 }  // namespace attngen::attention

@@ -73,6 +73,16 @@ DEVICE uint32_t pack_e4m3(float4 x) {
   return codes;
 }
 
+// SM89 and later. Of two pairs, and it saturates.
+DEVICE uint32_t pack_e4m3_from_fp16(uint32_t first, uint32_t second) {
+  uint32_t codes;
+  asm("{.reg .b16 low, high; cvt.rn.satfinite.e4m3x2.f16x2 low, %1; cvt.rn.satfinite.e4m3x2.f16x2 high, %2; "
+      "mov.b32 %0, {low, high};}"
+      : "=r"(codes)
+      : "r"(first), "r"(second));
+  return codes;
+}
+
 // It saturates.
 DEVICE auto pack_e5m2(float low, float high) {
 #if __CUDA_ARCH__ >= 890

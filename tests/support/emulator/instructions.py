@@ -39,6 +39,7 @@ INSTRUCTIONS = {
     r"cvt\.rn\.(?P<to>b?f16)\.f32": "{0} = encode(Format::{to}, {1})",
     r"cvt\.f32\.(?P<source>b?f16)": "{0} = decode(Format::{source}, {1})",
     r"cvt\.rn\.f16x2\.(?P<source>e\dm\d)x2": "{0} = widen_pair(Format::{source}, {1})",
+    r"cvt\.rn\.satfinite\.(?P<to>e\dm\d)x2\.f16x2": "{0} = narrow_pair(Format::{to}, {1})",
     r"fma\.rn\.(?P<format>b?f16)x2": "{0} = fma_pairs(Format::{format}, {1}, {2}, {3})",
     r"(?P<function>\w+)\.approx\.ftz\.f32": "{0} = flushed(approximate_{function}(flushed({1})))",
     r"(?P<function>\w+)\.approx\.f32": "{0} = approximate_{function}({1})",

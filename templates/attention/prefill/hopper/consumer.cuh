@@ -5,6 +5,7 @@
 
 #include "attention/prefill/hopper/pattern_rows.cuh"
 #include "attention/prefill/hopper/plain_rows.cuh"
+#include "attention/prefill/hopper/warp_skipper.cuh"
 #include "attention/prefill/hopper/warpgroup.cuh"
 
 namespace attngen::prefill::hopper {
@@ -41,8 +42,7 @@ class Consumer : public Warpgroup<Config> {
     int step;  // the next to get its mask; negative after the last
     int clear_begin, clear_end;
     Rules rules;
-    attention::Skipper<1> skipper;
-    bool skipped = false;  // the step before
+    WarpSkipper skipper;
     BiasRows<Config> bias_rows;
     BitRows<Config> bit_rows;
     FarSteps<Config> far_steps;
@@ -81,17 +81,43 @@ class Consumer : public Warpgroup<Config> {
     // P = softmax(S), while that product runs
     owes_rescale = take_softmax<1>(walk, scores, has_alibi);
     await_output();
-    NO_UNROLL
-    while (walk.skipped && walk.step >= 0) {  // the next step takes its place, with no product to overlap
-      this->pass_over_values();
-      Shared::wait_for(storage_.k_pipeline, ++kv_use_);
-      await_turn();
-      warpgroup::mma_ABt<kDtype>(scores, queries(), keys());
-      pass_turn();
-      owes_rescale = take_softmax<0>(walk, scores);
-    }
     pack_weights<kDtype>(weights_, scores);
     return owes_rescale;
+  }
+
+  // The same with skip-softmax. The two ways meet only at the end: a product that may or may not be running
+  // would serialise all.
+  DEVICE bool attend_or_skip_step(Walk& walk, Scores& scores, bool owes_rescale) {
+    // S = Q Kᵀ
+    Shared::wait_for(storage_.k_pipeline, ++kv_use_);
+    this->await_turn_together();
+    warpgroup::mma_ABt<kDtype>(scores, queries(), keys());
+    const bool was_taken = walk.skipper.has_taken() | this->has_any_warp_taken(kv_use_ - 1);
+    const auto mask = walk.next_mask(problem_);
+    const auto values = previous_values();
+
+    const auto take_or_skip = [&](auto pending) {
+      constexpr int kPending = decltype(pending)::value;
+      pass_turn();
+      if (!kPending) release(storage_.v_pipeline, kv_use_ - 1);
+      this->template await_scores<kPending>(scores, walk.step < 0);
+      walk.rules.apply(scores, mask);
+      if constexpr (Shared::kStagesBias) request_bias(walk);
+      return walk.skipper.update(softmax_, scores, walk.rules.to_log2(), [&] {
+        const bool is_taken = walk.skipper.has_taken();
+        if (is_taken) this->say_taken();
+        if (kPending) await_output();
+        if (!is_taken) ptx::pin(scores);  // constant weights would serialise the products
+        pack_weights<kDtype>(weights_, scores);
+      });
+    };
+    if (!was_taken) return take_or_skip(std::integral_constant<int, 0>{});
+
+    // O += P V, of the step before
+    if (owes_rescale) softmax_.rescale(output_);
+    warpgroup::mma_AB<kDtype>(output_, weights_, values, accumulates_);
+    accumulates_ = true;
+    return take_or_skip(std::integral_constant<int, 1>{});
   }
 
   // The same in a pair of blocks, where the product with V runs while the scores travel.
@@ -131,10 +157,11 @@ class Consumer : public Warpgroup<Config> {
               {problem_.skipping.prefill_factor, tile, this->first_row()}};
     if constexpr (Shared::kStagesBias) await_store(), request_bias(walk);
     finish_first_step(walk, scores);
+    if constexpr (Config::kSkipsSoftmax) walk.skipper.start(softmax_, walk.rules.to_log2());
     if constexpr (FarSteps<Config>::kExist)
       await_store(), walk.far_steps.find(problem_, tile, this->first_row(), &this->staging());
     attend_other_steps(walk, scores);
-    this->report(walk.skipper);
+    if constexpr (Config::kSkipsSoftmax) walk.skipper.report(problem_.skipping);
     to_log2_ = walk.rules.to_log2();
     ++kv_use_;
   }
@@ -179,6 +206,8 @@ class Consumer : public Warpgroup<Config> {
       const int step = walk.step;
       if constexpr (Shared::kIsPaired) {
         owes_rescale = attend_paired_step(walk, scores, owes_rescale);
+      } else if constexpr (Config::kSkipsSoftmax) {
+        owes_rescale = attend_or_skip_step(walk, scores, owes_rescale);
       } else {
         owes_rescale = attend_step(walk, scores, owes_rescale);
       }
@@ -192,10 +221,6 @@ class Consumer : public Warpgroup<Config> {
           owes_rescale = false, has_carried = true;
         }
       }
-    }
-    if (walk.skipped) {
-      UNROLL
-      for (int i = 0; i < Config::kKeys / 4; ++i) weights_[i / 4][i % 4] = 0;
     }
     if (owes_rescale) softmax_.rescale(output_);
   }
@@ -216,16 +241,9 @@ class Consumer : public Warpgroup<Config> {
     }
     walk.rules.apply(scores, mask, has_alibi);
     if constexpr (Shared::kStagesBias) request_bias(walk);
-    if constexpr (Config::kSkipsSoftmax) {
-      float row_max[2];
-      find_row_max(row_max, scores);
-      walk.skipped = this->is_negligible(walk.skipper, row_max, walk.rules);
-      return !walk.skipped && softmax_.update(scores, walk.rules.to_log2(), row_max);
-    } else {
-      const bool owes_rescale = softmax_.update(scores, walk.rules.to_log2());
-      walk.rules.drop(scores, mask);
-      return owes_rescale;
-    }
+    const bool owes_rescale = softmax_.update(scores, walk.rules.to_log2());
+    walk.rules.drop(scores, mask);
+    return owes_rescale;
   }
 
   DEVICE void request_bias(Walk& walk) const {
@@ -236,7 +254,8 @@ class Consumer : public Warpgroup<Config> {
   // A tile's first step holds its last keys, which often fill no more than half of it.
   DEVICE void take_first_softmax(const Walk& walk, Scores& scores, const typename Rules::StepMask& mask) {
     constexpr int kHalf = Config::kKeys / 4;
-    if constexpr (Rules::kOnlyMasks && Shared::kConsumers < 3) {  // three have too few registers
+    // Three consumers have too few registers, and skip-softmax starts with the first keys.
+    if constexpr (Rules::kOnlyMasks && Shared::kConsumers < 3 && !Config::kSkipsSoftmax) {
       if (ptx::uniform(mask.is_masked && mask.span.end - mask.span.first <= Config::kKeys / 2)) {
         float lower[kHalf];
         UNROLL

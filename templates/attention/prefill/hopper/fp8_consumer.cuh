@@ -25,38 +25,62 @@ class Fp8Consumer : public Warpgroup<Config> {
     const int first_row = this->first_row();
     const int clear_begin = ptx::uniform(tile.keys.clear_begin),
               clear_end = ptx::uniform(tile.keys.clear_end);
-    const attention::ScoreRules<Config, Config::kKeys, /*kUnitByRow=*/true> rules(problem_, tile, first_row);
-    Softmax softmax(mode(), rules.to_log2(0), rules.to_log2(1));
+    const Rules rules(problem_, tile, first_row);
+    // Whatever a padding row holds, its steps are then usual, and so it has no say in how others are rounded.
+    const auto to_log2 = [&](int half) {
+      const bool is_real = tile.is_real(tile.query(first_row + fragment::row(ptx::lane(), half)));
+      return is_real || !kFoldsScales ? rules.to_log2(half) : 0.f;
+    };
+    Softmax softmax(mode(), to_log2(0), to_log2(1));
     attention::Skipper<1> skipper(problem_.skipping.prefill_factor, tile, first_row);
     Output output = {};
 
+    const auto q = queries();
     // The whole step is here: as a function of its own, it gets more instructions from the compiler.
     NO_UNROLL
     for (int step = work.first_step(problem_); step >= 0; ++kv_use_) {
       // S = Q Kᵀ
       Product products[Config::kKeys / 2];
       Shared::wait_for(storage_.k_pipeline, kv_use_);
-      warpgroup::mma_ABt<Config::kInputDtype>(products, queries(), keys());
+      warpgroup::mma_ABt<Config::kInputDtype>(products, q, keys());
       const bool needs_mask = step < clear_begin || step >= clear_end || work.has_custom_mask(problem_, step);
-      const auto mask = rules.mask_of_step([&] { return tile.keys.span(step, Config::kKeys); }, needs_mask);
+      BlockScales<Config::kKeys> scales = {};
+      if constexpr (kFoldsScales) scales = storage_.k_scales[storage_.k_pipeline.stage(kv_use_)];
+      const bool folds =
+          kFoldsScales && !needs_mask && rules.unit_has_query_scale() && ptx::uniform(scales.exist());
+      typename Rules::StepMask mask = {};
+      if (folds) {
+        mask.key_scales.hold(scales.of);
+      } else {
+        mask = rules.mask_of_step([&] { return tile.keys.span(step, Config::kKeys); }, needs_mask);
+      }
+      mask.key_scales.give(scales.of);  // so that the two share registers
       step = work.step_after(problem_, step);
       this->template await_scores<0>(products, step < 0);
-      typename Softmax::Scores scores;
-      UNROLL
-      for (int i = 0; i < Config::kKeys / 2; ++i) scores[i] = products[i];
-      rules.apply(scores, mask);
 
       // P = softmax(S)
-      float row_max[2];
-      find_row_max(row_max, scores);
-      if (Config::kSkipsSoftmax && this->is_negligible(skipper, row_max, rules)) {
-        this->pass_over_values();
-        continue;
-      }
-      softmax.start_step(row_max, scores, output);
       Weights weights;
-      this->await_turn();
-      softmax.exponentiate(weights, scores);
+      float row_max[2];
+      if (folds) scales.find_row_max(row_max, products);
+      if (__builtin_expect(folds && softmax.template is_usual<!kIsInt8>(row_max), kFoldsScales)) {
+        this->await_turn();
+        softmax.exponentiate(weights, products, row_max, scales.of);
+      } else {
+        typename Softmax::Scores scores;
+        UNROLL
+        for (int i = 0; i < Config::kKeys / 2; ++i) scores[i] = products[i];
+        rules.apply(scores, mask);
+        softmax.start_step(row_max, scores, output);
+        if (Config::kSkipsSoftmax && this->is_negligible(skipper, row_max, rules)) {
+          this->await_turn();
+          this->pass_turn();
+          this->pass_over_values(kv_use_);
+          continue;
+        }
+        this->await_turn();
+        kFoldsScales ? softmax.exponentiate_and_sum(weights, scores, row_max, {1.f})
+                     : softmax.exponentiate(weights, scores, row_max, {1.f});
+      }
       this->pass_turn();
 
       // O += P V
@@ -74,9 +98,16 @@ class Fp8Consumer : public Warpgroup<Config> {
   using Base = Warpgroup<Config>;
   using Shared = Storage<Config>;
   using Base::problem_, Base::storage_, Base::kv_use_, Base::queries, Base::keys, Base::release;
-  using Softmax = Fp8Softmax<Config::kKeys>;
+  // With a wider V the exponentials are not what takes the time, and beside a producer that gathers there are
+  // no instructions to spare.
+  static constexpr bool kSparesExponentials = Config::kDimV <= 128 && Config::kUsesTma;
+  using Softmax = Fp8Softmax<Config::kKeys, kSparesExponentials>;
   using Weights = typename Softmax::Weights;
-  using Product = std::conditional_t<Config::kInputDtype == Dtype::int8, int, float>;
+  using Rules = attention::ScoreRules<Config, Config::kKeys, /*kUnitByRow=*/true>;
+  static constexpr bool kIsInt8 = Config::kInputDtype == Dtype::int8;
+  // A step that needs nothing but its BlockScales is exponentiated straight from the products.
+  static constexpr bool kFoldsScales = Shared::kStagesScales;
+  using Product = std::conditional_t<kIsInt8, int, float>;
   using Output = float[Config::kDimV / 2];
   static constexpr int kPartChannels = 64, kParts = Config::kDimV / kPartChannels;
   // Beside a producer that gathers, a wide output leaves registers for only one product.

@@ -4,11 +4,12 @@
 // elsewhere. The step's product is scaled back when it is added to the output, in float32.
 #pragma once
 
+#include "attention/prefill/hopper/fp8_weights.cuh"
 #include "device/softmax.cuh"
 
 namespace attngen::prefill::hopper {
 
-template <int kKeys>
+template <int kKeys, bool kSparesExponentials>
 class Fp8Softmax {
  public:
   using Scores = float[kKeys / 2];
@@ -19,26 +20,62 @@ class Fp8Softmax {
   enum class Mode { plain, fast, lse, stats };
 
   DEVICE Fp8Softmax(Mode mode, float upper_to_log2, float lower_to_log2)
-      : mode_(mode), to_log2_{upper_to_log2, lower_to_log2} {}
+      : mode_(mode), is_plain_(ptx::uniform(mode == Mode::plain)), to_log2_{upper_to_log2, lower_to_log2} {}
 
+  // Finds the maxima of the step's rows, and lets the output follow them.
   template <int kSize>
-  DEVICE void start_step(const float (&step_max)[2], Scores& scores, float (&output)[kSize]) {
-    true_max_ = fmaxf(true_max_, of_my_half(step_max[0], step_max[1]));
+  DEVICE void start_step(float (&step_max)[2], Scores& scores, float (&output)[kSize]) {
+    UNROLL
+    for (int half = 0; half < 2; ++half) step_max[half] = ptx::quad_max(largest_if_positive(scores, half));
+    if (is_usual</*kNeedsPositive=*/true>(step_max)) return;
+    mend_negative_max(step_max, scores);
+    if (!is_usual<false>(step_max)) adjust(step_max, scores, output);
+  }
+
+  // Whether a step with these maxima can do without `start_step`. All lanes agree.
+  template <bool kNeedsPositive>
+  DEVICE bool is_usual(const float (&step_max)[2]) {
     bool unusual = false;
     UNROLL
     for (int half = 0; half < 2; ++half) {
       offset_[half] = step_max[half] * to_log2_[half];
-      unusual |= outgrows_max(step_max[half], half) || must_subtract_first(half);
+      unusual |= outgrows_max(step_max[half], half) | must_subtract_first(half) |
+                 (kNeedsPositive & (offset_[half] < 0));
     }
-    if (__any_sync(ptx::kAllLanes, unusual)) adjust(step_max, scores, output);
-    UNROLL
-    for (int half = 0; half < 2; ++half)
-      gain_[half] = rescale_factor(step_max[half], max_[half], to_log2_[half]);
+    return !__any_sync(ptx::kAllLanes, unusual);
   }
 
-  DEVICE void exponentiate(Weights& weights, const Scores& scores) {
-    if (mode_ == Mode::plain) return by_exp2<false>(weights, scores);
-    mode_ == Mode::fast ? read_off_codes(weights, scores) : by_exp2<true>(weights, scores);
+  // Each of the step's equal blocks of keys has a scale.
+  template <class Product, int kBlocks>
+  DEVICE void exponentiate(Weights& weights, const Product (&products)[kKeys / 2], const float (&step_max)[2],
+                           const float (&scales)[kBlocks]) {
+    // Which of each eight words of a row do without exponentials. Sage's steps have less time for it.
+    constexpr int kByParabola = !kSparesExponentials ? 0 : kBlocks > 1 ? 0b00010001 : 0b01001001;
+    if (is_plain_) {
+      pack(weights, products, step_max, scales, [](int word, float4 four, Exponent exponent) {
+        return kByParabola >> word / 2 % 8 & 1 ? codes_by_parabola(four, exponent)
+                                               : ptx::pack_e4m3(exact_weights(four, exponent));
+      });
+    } else if (mode_ == Mode::fast) {
+      pack(weights, products, step_max, scales,
+           [](int, float4 four, Exponent exponent) { return codes_read_off(four, exponent); });
+    } else {
+      exponentiate_and_sum(weights, products, step_max, scales);
+    }
+  }
+
+  // The way that an LSE needs, which is right in every mode.
+  template <class Product, int kBlocks>
+  DEVICE void exponentiate_and_sum(Weights& weights, const Product (&products)[kKeys / 2],
+                                   const float (&step_max)[2], const float (&scales)[kBlocks]) {
+    float sums[2] = {};
+    pack(weights, products, step_max, scales, [&](int word, float4 four, Exponent exponent) {
+      const float4 exact = exact_weights(four, exponent);
+      sums[word % 2] += (exact.x + exact.y) + (exact.z + exact.w);
+      return ptx::pack_e4m3(exact);
+    });
+    UNROLL
+    for (int half = 0; half < 2; ++half) exact_sum_[half] = fmaf(sums[half], gain_[half], exact_sum_[half]);
   }
 
   // Adds a product of the step's weights to its channels of the output.
@@ -65,9 +102,9 @@ class Fp8Softmax {
   }
 
  private:
-  static constexpr int kHeadroom = 8;  // a step's largest weight is 2^8, as e4m3 ends at 448
   // How far, in base 2, a step may exceed the max that the output is relative to.
   static constexpr float kSlack = 24;
+  static constexpr float kMostOffset = 4096;  // as in is_moderate, but a NaN is not beyond it
 
   // Even lanes keep what is the same across a quad for the upper row, and odd ones for the lower, to save
   // registers.
@@ -76,7 +113,7 @@ class Fp8Softmax {
 
   // Otherwise the step's maximum is taken off after scaling, at no cost but with a rounding.
   DEVICE bool must_subtract_first(int half) const {
-    return mode_ == Mode::stats || !is_moderate(offset_[half]);
+    return fabsf(offset_[half]) >= (mode_ == Mode::stats ? 0.f : kMostOffset);
   }
 
   DEVICE bool outgrows_max(float step_max, int half) const {
@@ -104,49 +141,27 @@ class Fp8Softmax {
     for (int i = 0; i < kKeys / 2; ++i) scores[i] -= subtrahend[i / 2 % 2];
   }
 
-  // Calls `word(half, a, b, c, d)` with the four scores whose weights share a register of the left operand.
-  template <class Word>
-  DEVICE static void pack(Weights& weights, const Scores& scores, Word word) {
+  // Calls `codes(word, products, exponent)` with the four products whose weights share a register of the left
+  // operand. Odd words are of the lower row.
+  template <class Product, int kBlocks, class Codes>
+  DEVICE void pack(Weights& weights, const Product (&products)[kKeys / 2], const float (&step_max)[2],
+                   const float (&scales)[kBlocks], Codes codes) {
     UNROLL
-    for (int i = 0; i < kKeys / 8; ++i) {
-      const float* first = &scores[i / 2 * 8 + i % 2 * 2];
-      weights[i / 4][i % 4] = word(i % 2, first[0], first[1], first[4], first[5]);
+    for (int word = 0; word < kKeys / 8; ++word) {
+      const int half = word % 2;
+      const Product* first = &products[word / 2 * 8 + half * 2];
+      weights[word / 4][word % 4] =
+          codes(word, float4{float(first[0]), float(first[1]), float(first[4]), float(first[5])},
+                Exponent{scales[word * kBlocks / (kKeys / 8)] * to_log2_[half], kHeadroom - offset_[half]});
     }
-  }
-
-  template <bool kSums>
-  DEVICE void by_exp2(Weights& weights, const Scores& scores) {
-    const float shift[] = {kHeadroom - offset_[0], kHeadroom - offset_[1]};
-    float sums[2] = {};
-    pack(weights, scores, [&](int half, float a, float b, float c, float d) {
-      const auto weight = [&](float score) { return ptx::exp2(fmaf(score, to_log2_[half], shift[half])); };
-      const float4 four = {weight(a), weight(b), weight(c), weight(d)};
-      if (kSums) sums[half] += (four.x + four.y) + (four.z + four.w);
-      return ptx::pack_e4m3(four);
-    });
-    if constexpr (kSums) {
-      UNROLL
-      for (int half = 0; half < 2; ++half) exact_sum_[half] = fmaf(sums[half], gain_[half], exact_sum_[half]);
-    }
-  }
-
-  // An e4m3 code is nearly 8 * (log2(value) + 7). Taking it to be just that needs no exponential, and is off
-  // by up to 3% more than rounding is.
-  DEVICE void read_off_codes(Weights& weights, const Scores& scores) const {
-    constexpr float kLargestCode = 8 * (kHeadroom + 7), kCentring = 0.46f, kUnitsPlace = 1 << 23;
-    const float slope[] = {to_log2_[0] * (8 / kLargestCode), to_log2_[1] * (8 / kLargestCode)};
-    const float shift[] = {1 - kCentring / kLargestCode - offset_[0] * (8 / kLargestCode),
-                           1 - kCentring / kLargestCode - offset_[1] * (8 / kLargestCode)};
-    pack(weights, scores, [&](int half, float a, float b, float c, float d) {
-      const auto code = [&](float score) {
-        return __float_as_uint(
-            fmaf(__saturatef(fmaf(score, slope[half], shift[half])), kLargestCode, kUnitsPlace));
-      };
-      return ptx::permute_bytes(code(b) * 256 + code(a), code(d) * 256 + code(c), 0x5410);
-    });
+    true_max_ = fmaxf(true_max_, of_my_half(step_max[0], step_max[1]));
+    UNROLL
+    for (int half = 0; half < 2; ++half)  // the bound also catches the NaN of a row that has seen no key yet
+      gain_[half] = ptx::exp2(fminf((step_max[half] - max_[half]) * to_log2_[half], kSlack));
   }
 
   Mode mode_;
+  bool is_plain_;  // apart, as a test of three modes compiles to a slow indirect jump
   float to_log2_[2];
   float max_[2] = {ATTNGEN_MINUS_INFINITY, ATTNGEN_MINUS_INFINITY};
   float true_max_ = ATTNGEN_MINUS_INFINITY, sum_ = 0;  // of this lane's half

@@ -55,8 +55,11 @@ class TmaLoader {
   DEVICE TmaLoader(const Params& params, Storage<Config>& storage) : params_(params), storage_(storage) {}
 
   DEVICE void load_round(Step<Config> keys, Step<Config> values) {
-    if (keys.exists()) load(params_.k, storage_.k, storage_.k_pipeline, use_, keys);
-    if (values.exists()) load_values(values);
+    // 8-bit values have further to go, and are needed before the next keys.
+    constexpr bool kValuesFirst = Config::kTransposesValues;
+    if (kValuesFirst && values.exists()) load_values(values);
+    if (keys.exists()) load_keys(keys);
+    if (!kValuesFirst && values.exists()) load_values(values);
     use_ += keys.exists();
   }
 
@@ -71,6 +74,16 @@ class TmaLoader {
   }
 
  private:
+  DEVICE void load_keys(Step<Config> step) {
+    if constexpr (Storage<Config>::kStagesScales) {
+      const auto scales = BlockScales<Config::kKeys>::find(params_.problem, step.tile(), step.span());
+      storage_.k_pipeline.wait_empty(use_);
+      if (ptx::lane() == 0) storage_.k_scales[storage_.k_pipeline.stage(use_)] = scales;
+      __syncwarp();
+    }
+    load(params_.k, storage_.k, storage_.k_pipeline, use_, step);
+  }
+
   DEVICE void load_values(Step<Config> step) {
     if constexpr (Config::kTransposesValues) {
       constexpr int kLandedKeys = Storage<Config>::kLandedKeys, kPieces = Config::kKeys / kLandedKeys;

@@ -11,7 +11,7 @@
 //   described        a lane of the warp that has written a slot   the loaders
 //   kTileWanted      the loading warps, near the end of a tile    the scheduling warp, unless it loads too
 //   kFirstTurn + i   the consumer before i, as its turn ends      consumer i
-//   kFirstVote + i   consumer i, on whether to skip a step        consumer i
+//   kFirstVote + i   consumer i, once it knows what to skip       consumer i
 //
 // In a pair of blocks, each consumer warp has an Exchange for its scores, and the queue has one for tickets.
 //
@@ -26,6 +26,7 @@
 //   baton.pipeline   baton     the first consumer's warps have written it      the second's have read it
 #pragma once
 
+#include "attention/prefill/hopper/block_scales.cuh"
 #include "attention/prefill/hopper/key_map.h"
 #include "attention/prefill/row_writer.cuh"
 #include "attention/prefill/tile_queue.cuh"
@@ -81,11 +82,13 @@ struct Storage : std::conditional_t<Config::kTransposesValues, LandedValues<Conf
       std::conditional_t<Config::kTransposesValues, BufferOf<Config, Config::kDimV + 8, Config::kKeys>,
                          BufferOf<Config, Config::kKeys, Config::kDimV>>;
   static constexpr int kTransposingWarps = 2;  // with TMA
-  // A tile's first product with K then runs beside the last product with V of the tile before. Skipping and
-  // biases leave no registers for that, and with three consumers nor do ALiBi and softcapping.
+  static constexpr bool kStagesScales = Config::kTransposesValues && Config::kUsesTma &&
+                                        !Config::kSkipsSoftmax &&
+                                        (Config::kSage == Option::on || Config::kInputDtype == Dtype::int8);
+  // A tile's first product with K then runs beside the last product with V of the tile before. Biases
+  // leave no registers for that, and with three consumers nor do ALiBi and softcapping.
   static constexpr bool kChainsTiles =
-      Config::kQueryStages > 1 && !Config::kIs8Bit && !Config::kSkipsSoftmax && !kIsPaired &&
-      Config::kBias == Option::off &&
+      Config::kQueryStages > 1 && !Config::kIs8Bit && !kIsPaired && Config::kBias == Option::off &&
       (kConsumers < 3 || (Config::kAlibi == Option::off && Config::kSoftcapping == Option::off));
 
   QBuffer q[Config::kQueryStages];
@@ -117,6 +120,9 @@ struct Storage : std::conditional_t<Config::kTransposesValues, LandedValues<Conf
   TileQueue<Config> queue;
   std::conditional_t<kSwapsScores, Exchange<Config::kKeys / 8>, Nothing> exchanges[4 * kConsumers];
   std::conditional_t<Config::kRelays, Baton<Config>, Nothing> baton;
+  std::conditional_t<kStagesScales, BlockScales<Config::kKeys>, Nothing> k_scales[kKeyStages];  // part of k
+  // The last even and odd step that each consumer warp has taken; see warp_skipper.cuh.
+  std::conditional_t<Config::kSkipsSoftmax, uint32_t[4 * kConsumers], Nothing> last_taken[2];
 
   DEVICE Work<Config>& work(uint32_t use) { return slots[use % kTileSlots]; }
   DEVICE uint32_t q_address(uint32_t use) const { return ptx::shared_address(&q[q_pipeline.stage(use)]); }
@@ -142,6 +148,9 @@ struct Storage : std::conditional_t<Config::kTransposesValues, LandedValues<Conf
       landed_end = ~0u;
     }
     queue.init();
+    if constexpr (Config::kSkipsSoftmax) {
+      for (int warp = 0; warp < 4 * kConsumers; ++warp) last_taken[0][warp] = last_taken[1][warp] = ~0u;
+    }
     if constexpr (kSwapsScores) {
       for (auto& exchange : exchanges) exchange.init();
     }

@@ -8,10 +8,11 @@ namespace attngen::prefill::hopper {
 
 constexpr int kTransposedKeys = 32;  // by one warp at a time
 
-// kAtOnce trades registers for speed.
-template <int kAtOnce, class Landed, class Transposed>
+// Transposes kGroups times 32 keys. kAtOnce trades registers for speed. So does kUnrolls, which halves the
+// instructions, any of which may delay a consumer's.
+template <int kAtOnce, int kGroups = 1, bool kUnrolls = false, class Landed, class Transposed>
 DEVICE void transpose_keys(const Landed& landed, int first_row, Transposed& transposed, int first_key) {
-  constexpr int kChunks = Landed::kChannels / kChunkChannels;
+  constexpr int kChunks = Landed::kChannels / kChunkChannels, kUnrolled = kUnrolls ? kChunks : 1;
   const int lane = ptx::lane(), matrix = lane / 8, row = lane % 8;
   // A lane reads two neighbouring channels. Half of the lanes store the odd one first, which avoids bank
   // conflicts.
@@ -19,19 +20,21 @@ DEVICE void transpose_keys(const Landed& landed, int first_row, Transposed& tran
   const uint32_t from = ptx::shared_address(&landed) + Landed::offset(first_row + lane, 0);
   const uint32_t to = ptx::shared_address(&transposed) +
                       Transposed::offset(2 * row + (row / 4 ^ matrix % 2), first_key / 16 + matrix / 2);
-  NO_UNROLL
-  for (int first = 0; first < kChunks; first += kAtOnce) {
+#pragma unroll kUnrolled
+  for (int first = 0; first < kChunks; first += kAtOnce / kGroups) {
     uint32_t pairs[kAtOnce][4];
     UNROLL
-    for (int i = 0; i < kAtOnce; ++i)
-      ptx::load_matrices_transposed(pairs[i], Landed::advance(from, 0, first + i));
+    for (int i = 0; i < kAtOnce; ++i) {
+      ptx::load_matrices_transposed(
+          pairs[i], Landed::advance(from, i % kGroups * kTransposedKeys, first + i / kGroups));
+    }
     UNROLL
     for (int i = 0; i < kAtOnce; ++i) {
       const auto pick = [&](int at, uint32_t bytes) {
         return ptx::permute_bytes(pairs[i][at], pairs[i][at + 1], bytes);
       };
       ptx::store_matrices(
-          Transposed::advance(to, 16 * (first + i), 0),
+          Transposed::advance(to, 16 * (first + i / kGroups), i % kGroups * kTransposedKeys / 16),
           {pick(0, first_pick), pick(0, second_pick), pick(2, first_pick), pick(2, second_pick)});
     }
   }
@@ -59,17 +62,16 @@ DEVICE void transpose_values(Storage<Config>& storage, int index) {
   constexpr int kLandedKeys = Storage<Config>::kLandedKeys, kPieces = Config::kKeys / kLandedKeys;
   static_assert(Config::kKeys % kLandedKeys == 0);
   auto& pieces = storage.landed_pipeline;
+  constexpr int kOwnKeys = kLandedKeys / Storage<Config>::kTransposingWarps;
+  const int first_row = index * kOwnKeys;
   for (uint32_t use = 0;; ++use) {
     const uint32_t step_use = use / kPieces, piece = use % kPieces;
     pieces.wait_full(use);
     if (storage.landed_end == use) return;
     if (piece == 0) storage.v_pipeline.wait_empty(step_use);
-    NO_UNROLL
-    for (int key = index * kTransposedKeys; key < kLandedKeys;
-         key += storage.kTransposingWarps * kTransposedKeys) {
-      transpose_keys<4>(storage.landed[pieces.stage(use)], key, storage.v[storage.v_pipeline.stage(step_use)],
-                        piece * kLandedKeys + key);
-    }
+    transpose_keys<2, kOwnKeys / kTransposedKeys, true>(storage.landed[pieces.stage(use)], first_row,
+                                                        storage.v[storage.v_pipeline.stage(step_use)],
+                                                        piece * kLandedKeys + first_row);
     pieces.release(use);
     if (piece + 1 != kPieces) continue;
     ptx::fence_async_proxy();

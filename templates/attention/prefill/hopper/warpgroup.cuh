@@ -64,14 +64,23 @@ class Warpgroup {
   DEVICE bool is_negligible(attention::Skipper<1>& skipper, const float (&row_max)[2],
                             const Rules& rules) const {
     const bool needed = skipper.needs(0, row_max, rules);
-    return skipper.count(!ptx::named_barrier_any(kFirstVote + index_, kWarpgroupThreads, needed));
+    // The warp's vote tells the compiler that all lanes agree, so the loop keeps its uniform registers.
+    return skipper.count(
+        !__any_sync(ptx::kAllLanes, ptx::named_barrier_any(kFirstVote + index_, kWarpgroupThreads, needed)));
   }
-  DEVICE void pass_over_values() const {
-    storage_.v_pipeline.wait_full(kv_use_);
-    release(storage_.v_pipeline, kv_use_);
+  DEVICE void pass_over_values(uint32_t use) const {
+    storage_.v_pipeline.wait_full(use);
+    release(storage_.v_pipeline, use);
   }
   DEVICE void report(const attention::Skipper<1>& skipper) const {
     if (Config::kSkipsSoftmax && threadIdx.x % kWarpgroupThreads == 0) skipper.report(problem_.skipping);
+  }
+  DEVICE void say_taken() const {
+    if (ptx::lane() == 0) storage_.last_taken[kv_use_ % 2][threadIdx.x / 32 - 4] = kv_use_;
+  }
+  // Of the step before, and after `await_turn_together`.
+  DEVICE bool has_any_warp_taken(uint32_t use) const {
+    return __any_sync(ptx::kAllLanes, storage_.last_taken[use % 2][4 * index_ + ptx::lane() % 4] == use);
   }
 
   template <class Pipeline>
@@ -81,13 +90,14 @@ class Warpgroup {
 
   // With wider heads the tensor cores are never short of work, and taking turns only adds waiting. But
   // in a pair, one consumer must multiply while the other swaps its scores.
-  // The 8-bit consumer has no turn in a step that it skips.
-  static constexpr bool kTakesTurns = Shared::kConsumers > 1 &&
-                                      (Config::kDimV <= 128 || Shared::kSwapsScores) &&
-                                      !(Config::kSkipsSoftmax && Config::kIs8Bit);
+  static constexpr bool kTakesTurns =
+      Shared::kConsumers > 1 && (Config::kDimV <= 128 || Shared::kSwapsScores);
 
   DEVICE void await_turn() const {
     if (kTakesTurns) ptx::named_barrier_sync(kFirstTurn + index_, 2 * kWarpgroupThreads);
+  }
+  DEVICE void await_turn_together() const {
+    kTakesTurns ? await_turn() : ptx::named_barrier_sync(kFirstVote + index_, kWarpgroupThreads);
   }
   DEVICE void pass_turn() const {
     const int next = index_ + 1 == Shared::kConsumers ? 0 : index_ + 1;

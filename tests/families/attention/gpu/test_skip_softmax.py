@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+import attngen
 from attngen._families.attention.cases.calls import Call
 from attngen._families.attention.cases.case import Case
 from attngen._families.attention.cases.comparison import compare, verify
@@ -60,3 +61,24 @@ def test_a_huge_factor_keeps_each_rows_largest_weight(device, case):
     call = Call(case.but(skip_softmax=(1e9, 1e9), return_softmax="stats"), device)
     out, _ = verify(call)
     assert out.isfinite().all()
+
+
+@pytest.mark.parametrize("backend", ["hopper"], indirect=True)
+def test_what_is_skipped_does_not_depend_on_the_sign_of_the_scores(device, backend):
+    """Kernels compare positive scores by their bits. A channel of its own moves all of them alike."""
+    q, k, v = (torch.randn(1, tokens, 1, 128, device=device).bfloat16() for tokens in (128, 1024, 1024))
+    q[..., :2], k[..., 1] = 1, 0
+    q[..., 2:] /= 8
+    k[0, :, 0, 1] = torch.tensor([0, -20, -20, 0, -20, 0, -20, -20]).repeat_interleave(128) * 8
+    found = []
+    for shift in (30, -0.5, -30):
+        k[..., 0] = 8 * shift
+        counts = torch.zeros(2, dtype=torch.int64, device=device)
+        options = {"scale": 1 / 8, "backend": backend}
+        out = attngen.attention(q, k, v, skip_softmax=1.0, skip_counts=counts, **options)
+        torch.testing.assert_close(
+            out, attngen.reference.attention(q, k, v, scale=1 / 8), atol=4e-3, rtol=2e-2
+        )
+        total, skipped = counts.tolist()
+        found.append(skipped / total)
+    assert found == [5 / 8] * 3

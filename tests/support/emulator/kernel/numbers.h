@@ -53,6 +53,10 @@ EMULATOR_INLINE uint32_t widen_pair(Format format, uint32_t codes) {
   return encode_pair(Format::f16, decode(format, codes >> 8 & 0xff), decode(format, codes & 0xff), false);
 }
 
+EMULATOR_INLINE uint32_t narrow_pair(Format format, uint32_t pair) {
+  return encode_pair(format, decode(Format::f16, pair >> 16), decode(Format::f16, pair & 0xffff), true);
+}
+
 EMULATOR_INLINE float flushed(float x) {
   return __builtin_fabsf(x) < 0x1p-126f ? __builtin_copysignf(0, x) : x;
 }
