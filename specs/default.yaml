@@ -85,15 +85,19 @@ prefill:
       head_dim: 256
       kv_dtype: same
     specialize: [custom_mask, bias, distance_bias]
-  - matrix:
+  - matrix: &sage
       dtype: [fp8, int8]
-      head_dim: [64, 128]
+      head_dim: 128
       layout: separate_q_k_v
       return_softmax: [false, true]
       fast_fp8: [false, true]
       sage: [false, true]
     specialize:
-      - {sm: 90, head_dim: 128, alibi: false, softcapping: false, sage: true}
+      - {sm: 90, alibi: false, softcapping: false, sage: true}
+  - matrix: {<<: *sage, dtype: fp8, head_dim: 64}
+  - matrix: {<<: *sage, dtype: int8, head_dim: 64, sage: true}
+    specialize:
+      - {sm: 90, alibi: false, softcapping: false, sage: true}
   - matrix: &skipping
       dtype: [fp16, bf16, fp8]
       head_dim: 128

@@ -68,6 +68,7 @@ prefill:
       skip_softmax: [false, true]
     specialize:
       - {head_dim: 128, alibi: false, softcapping: false, sage: true}
+      - {sm: 90, dtype: int8, head_dim: 64, alibi: false, softcapping: false, sage: true, skip_softmax: false}
   - matrix: &skipping
       <<: *everything
       skip_softmax: true
