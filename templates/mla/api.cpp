@@ -132,26 +132,28 @@ class Launches {
         &params_, call);
     if (!may_split()) return;
     const unsigned combining = split_candidates() * params_.combiners;
-    driver::launch(
-        kernel_,
-        {combining, kCombineThreads, kCombineWarps * params_.parts_at_once * kSpanPartBytes, "_combine",
-         /*overlaps_previous=*/true},
-        &params_, call);
+    driver::launch(kernel_,
+                   {combining, kCombineThreads,
+                    kCombineWarps * params_.parts_at_once * span_part_bytes(value_bytes()), "_combine",
+                    /*overlaps_previous=*/true},
+                   &params_, call);
   }
 
  private:
   bool may_split() const { return !params_.schedule.deals; }
   bool has_packs() const { return params_.problem.has_packs(); }
+  int value_bytes() const { return tiles_of(kernel_).knows_packs ? 4 : 2; }  // of a part
   // Blocks that would only be idle beside the others are left out.
   void size_combining(const Target& target) {
     const Problem& problem = params_.problem;
-    const bool has_many = has_packs() || params_.schedule.teams / problem.requests > kFewParts;
+    const bool has_many =
+        tiles_of(kernel_).knows_packs || params_.schedule.teams / problem.requests > kFewParts;
     const int spans = problem.most_rows() * ceil_div(problem.latent_dim, kSpanChannels);
     const int room = (kCombineBlocksPerSm - has_many) * target.multiprocessors / split_candidates();
     int blocks = ceil_div(spans, kCombineWarps);
     while (2 * blocks <= lesser(room, spans)) blocks *= 2;
     params_.combiners = clamp(room, 1, blocks);
-    params_.parts_at_once = has_many ? kManyParts : kFewParts;
+    params_.parts_at_once = (has_many ? kManyParts : kFewParts) * 2 / value_bytes();
   }
   int split_candidates() const {
     return has_packs() ? params_.schedule.requests
@@ -164,14 +166,16 @@ class Launches {
   }
   size_t workspace_bytes() const {
     const size_t tables = (scheduler_ ? start_count() : 0) + (has_packs() ? packing_words() : 0);
-    return partial_rows() * Parts::row_bytes(params_.problem.latent_dim) + tables * sizeof(int32_t);
+    return partial_rows() * Parts::row_bytes(params_.problem.latent_dim, value_bytes()) +
+           tables * sizeof(int32_t);
   }
   size_t start_count() const { return size_t(params_.problem.requests) + params_.problem.packs.most + 1; }
 
   void place_parts(void* workspace) {
     Parts& parts = params_.parts;
-    parts.outputs = static_cast<uint16_t*>(workspace);
-    parts.scales = reinterpret_cast<float*>(parts.outputs + partial_rows() * params_.problem.latent_dim);
+    parts.outputs = static_cast<char*>(workspace);
+    parts.scales =
+        reinterpret_cast<float*>(parts.outputs + partial_rows() * params_.problem.latent_dim * value_bytes());
     parts.totals = reinterpret_cast<PartTotal*>(parts.scales + partial_rows() * Parts::kMostShares);
     parts.share_channels = Divisor::of(loop_.warp_channels);
   }

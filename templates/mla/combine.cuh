@@ -20,15 +20,28 @@ static_assert(kCombineWarps <= kManyParts && kSpanChannels == kWarpLanes * Chann
 
 // Parts come through a warp's inbox in shared memory, so that a short loop has many of them in flight.
 struct SpanPart {
-  Chunk outputs[kWarpLanes];
+  static constexpr int kLaneChunks = kPartValueBytes / 2;
+
+  Chunk outputs[kLaneChunks][kWarpLanes];
   float scales[Parts::kMostShares];
+
+  DEVICE Channels of_lane() const {
+    const auto chunk = [&](int index) { return Chunk(outputs[index][ptx::lane()]); };
+    if constexpr (kLaneChunks == 1) return Channels::from<Dtype::fp16>(chunk(0));
+    Channels channels;
+    UNROLL
+    for (int i = 0; i < Channels::kCount; ++i)
+      channels.values[i] = __uint_as_float(chunk(i / 4).words[i % 4]);
+    return channels;
+  }
 };
 // What a warp then leaves there for the first of its crew.
 struct JoinedSpan {
   Channels outputs[kWarpLanes];
   PartTotal total;
 };
-static_assert(sizeof(SpanPart) == kSpanPartBytes && sizeof(JoinedSpan) <= kFewParts * kSpanPartBytes);
+static_assert(sizeof(SpanPart) == span_part_bytes(kPartValueBytes) &&
+              sizeof(JoinedSpan) <= 2 * sizeof(SpanPart));
 
 template <class Contents>
 DEVICE Contents* inbox_of(const Params& params, int warp) {
@@ -85,23 +98,24 @@ DEVICE JoinedParts join_parts(const Params& params, const PartSlots& slots, int 
     const PartTotal total = own < count ? parts.totals[own_row] : no_part();
     const int scales = ptx::lane() / kManyParts * Parts::kMostShares / 2;
     __syncwarp();  // the scales before have been read
-    if (own < count) {
+    if (own < count && !kKnowsPacks) {
       ptx::copy_async(ptx::shared_address(inbox[own].scales + scales),
                       parts.scales + own_row * Parts::kMostShares + scales, true);
     }
 #pragma unroll 4
     for (int i = 0; i < count; ++i) {
       const char* output = part_output<Config>(parts, params.partial_row(slots[first + i], row));
-      ptx::copy_async(ptx::shared_address(inbox[i].outputs + ptx::lane()), output + 2 * channel, true);
+      UNROLL
+      for (int chunk = 0; chunk < SpanPart::kLaneChunks; ++chunk)
+        ptx::copy_async(ptx::shared_address(inbox[i].outputs[chunk] + ptx::lane()),
+                        output + kPartValueBytes * channel + sizeof(Chunk) * chunk, true);
     }
     joined.expect(total);
     ptx::drain_copies();
     __syncwarp();
 #pragma unroll 4
-    for (int i = 0; i < count; ++i) {
-      const auto& part = inbox[i];
-      joined.add(i, Channels::from<Dtype::fp16>(Chunk(part.outputs[ptx::lane()])), part.scales[share]);
-    }
+    for (int i = 0; i < count; ++i)
+      joined.add(i, inbox[i].of_lane(), kKnowsPacks ? 1 : inbox[i].scales[share]);
   }
   return joined;
 }

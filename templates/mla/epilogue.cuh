@@ -60,9 +60,11 @@ DEVICE Angle angle_of_lane(Angle own, int source) {
   return {__shfl_sync(ptx::kAllLanes, own.cos, source), __shfl_sync(ptx::kAllLanes, own.sin, source)};
 }
 
+constexpr int kPartValueBytes = kKnowsPacks ? 4 : 2;
+
 template <class Config>
 DEVICE char* part_output(const Parts& parts, int partial_row) {
-  return reinterpret_cast<char*>(parts.outputs + partial_row * Config::kLatentDim);
+  return parts.outputs + int64_t{partial_row} * (Config::kLatentDim * kPartValueBytes);
 }
 
 // Where a row of a tile goes: to the result or, with a slot, to a part.
@@ -126,9 +128,18 @@ DEVICE void store_rows(const Params& params, int unit, int slot, int first_row, 
   for (int half = 0; half < 2; ++half) {
     const RowTarget target = target_of<Config>(params, unit, slot, first_row + fragment::row(lane, half));
     starts[half] = target.start;
-    if (!is_part) continue;
+    if (!is_part || kKnowsPacks) continue;
     (half ? factors.y : factors.x) = scale_part(params.parts, target, first_channel / (2 * kSize),
                                                 largest_in_row(output, half, channels), quad_lane == 0);
+  }
+  if (is_part && kKnowsPacks) {
+    UNROLL
+    for (int i = 0; i < kSize; i += 2) {
+      float2* const start = reinterpret_cast<float2*>(starts[i / 2 % 2]);
+      if (const int channel = i / 4 * 8; start && channel < channels)
+        __stcg(start + (first_channel + channel) / 2 + quad_lane, {output[i], output[i + 1]});
+    }
+    return;
   }
   // The rows of a sparse call share a position, so each lane finds one angle for all.
   constexpr int kFirstRotated = kSize / 4 - 2 * InverseRope::kMostFrequencies / 8;

@@ -10,8 +10,10 @@ namespace attngen::mla {
 // Combining is all waiting for memory, so it fills the card with warps. Each takes a span of a row, and has
 // room in shared memory for some parts of it.
 constexpr int kCombineWarps = 8, kCombineThreads = 32 * kCombineWarps, kCombineBlocksPerSm = 4;
-constexpr int kSpanChannels = 256, kSpanPartBytes = 2 * kSpanChannels + 32;
+constexpr int kSpanChannels = 256;
 constexpr int kFewParts = 12, kManyParts = 16;  // many parts, or packs, leave room for one block fewer
+
+HOST_DEVICE constexpr int span_part_bytes(int value_bytes) { return value_bytes * kSpanChannels + 32; }
 
 // The entry points for few heads over a packed cache: the rows of their tile, and a warp's channels of the
 // output.
@@ -37,16 +39,17 @@ struct alignas(16) PartTotal {
 
 // The results of split requests, by partial row. In a small batch, moving them takes as long as a good share
 // of the keys, so the outputs are float16, with a power of two for each warp's share of the channels.
+// A kernel for shared prefixes keeps float32.
 struct Parts {
   static constexpr int kMostShares = 8;
 
-  uint16_t* outputs;  // [rows, latent_dim], not yet normalised
+  char* outputs;      // [rows, latent_dim], not yet normalised
   float* scales;      // [rows, kMostShares]
   PartTotal* totals;  // [rows]
   Divisor share_channels;
 
-  static constexpr size_t row_bytes(int latent_dim) {
-    return latent_dim * sizeof(*outputs) + kMostShares * sizeof(*scales) + sizeof(*totals);
+  static constexpr size_t row_bytes(int latent_dim, int value_bytes) {
+    return latent_dim * value_bytes + kMostShares * sizeof(*scales) + sizeof(*totals);
   }
 };
 

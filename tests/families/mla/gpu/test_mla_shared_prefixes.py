@@ -56,9 +56,9 @@ def test_a_pack_reads_the_prefix_for_its_members(cuda, backend):
         assert (memory[size:] == 255).all()
         return memory
 
-    request_bytes = 16 * 512 * 2
+    request_bytes = 16 * 512 * 4
     first_pack = slice(len(LENGTHS) * request_bytes, (len(LENGTHS) + 2) * request_bytes)
-    assert workspace_after(claims)[first_pack].view(torch.float16).isfinite().all()
+    assert workspace_after(claims)[first_pack].view(torch.float32).isfinite().all()
     assert (workspace_after(claims * 0 - 1)[first_pack] == 255).all()
 
 
