@@ -14,7 +14,8 @@ struct AnyOutput {
   static constexpr Dtype kDtype = kWideDtype;
   static constexpr bool kIs8Bit = false;
   static constexpr Option kSage = Option::off, kSinks = Option::runtime, kReturnSoftmax = Option::runtime,
-                          kQuantizedOutput = Option::runtime, kTokenSinks = Option::runtime;
+                          kQuantizedOutput = Option::runtime, kTokenSinks = Option::runtime,
+                          kBias = Option::runtime;
 };
 
 // Adds what the decode kernel found in the request's own keys, and makes `tile` that of this row alone.

@@ -74,7 +74,8 @@ DEVICE void write_coarse_row(const Params& params, const Item& item, int row, fl
                          : forward.sinks.at_or(0, item.first_head, ATTNGEN_MINUS_INFINITY);
   const float found = ptx::log2(total.sum + ptx::exp2(fmaf(-total.max, unit, sink) * kLog2E));
   const float given = fmaf(-total.max, unit, lse) * kLog2E;
-  statistic(Statistic::lse) = fabsf(found - given) <= fabsf(lse) * 0x1p-20f ? found : given;
+  const bool has_overflowed = lse == -FLT_MAX;
+  statistic(Statistic::lse) = has_overflowed || fabsf(found - given) <= fabsf(lse) * 0x1p-20f ? found : given;
   statistic(Statistic::maximum) = total.max;
 }
 

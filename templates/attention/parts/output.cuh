@@ -1,6 +1,8 @@
 // Ends a query row: counts the sink, writes the softmax results, and stores the output in its format.
 #pragma once
 
+#include <cfloat>
+
 #include "attention/parts/tile.h"
 #include "device/channels.cuh"
 #include "device/softmax.cuh"
@@ -80,13 +82,16 @@ class OutputRow {
   }
 
   DEVICE void write_softmax(RowTotal total) const {
+    // A bias near the least float overflows in base 2. Its row must not pass for one that saw no key.
+    const bool overflows =
+        Config::kBias != Option::off && total.max == ATTNGEN_MINUS_INFINITY && total.sum > 0;
     if (problem_.lse.data) {
       *reinterpret_cast<float*>(tile_.address(problem_.lse, query_)) =
-          (total.max + ptx::log2(total.sum)) * kLn2;
+          overflows ? -FLT_MAX : (total.max + ptx::log2(total.sum)) * kLn2;
     }
     if (problem_.stats.data) {
       float* stats = reinterpret_cast<float*>(tile_.address(problem_.stats, query_));
-      stats[0] = isnan(total.sum) ? total.sum : total.max * kLn2;
+      stats[0] = isnan(total.sum) ? total.sum : overflows ? -FLT_MAX : total.max * kLn2;
       stats[1] = total.sum;
     }
   }

@@ -79,6 +79,17 @@ def test_the_lowest_finite_bias_hides_a_key(device, backend, queries, dtype):
     assert weights(queries, device, causal=False, bias=bias, backend=backend).equal(equal_shares(range(4)))
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_a_row_under_the_lowest_finite_bias_survives_a_merge(device, backend, queries, dtype):
+    q = torch.randn(1, queries, 8, 128, dtype=torch.bfloat16, device=device)
+    k, v = torch.randn(2, 1, 2100, 2, 128, dtype=torch.bfloat16, device=device)
+    bias = torch.full((1, 1, 1, 2100), torch.finfo(dtype).min, dtype=dtype, device=device)
+    seen = attngen.attention(q, k, v, bias=bias, return_softmax="lse", backend=backend)
+    assert (seen[1] < -3.3e38).all() and seen[1].isfinite().all()
+    merged, _ = attngen.merge([seen[0], torch.zeros_like(q)], [seen[1], torch.full_like(seen[1], -math.inf)])
+    assert merged.equal(seen[0])
+
+
 def test_a_distance_bias_counts_from_the_query_and_clamps(device, backend, queries):
     table = torch.tensor([-math.inf, math.log(3), 0, 9, 9], device=device).repeat(8, 1)
     found = weights(queries, device, causal=True, distance_bias=table, backend=backend)
