@@ -20,8 +20,8 @@ prefill:
       quantized_output: [false, true]
     specialize:
       - {sm: [80, 86, 87, 89, 103, 120, 121], kv_dtype: same, alibi: false, softcapping: false}
-      - {sm: 90, head_dim: [80, 96, 192/128], dtype: bf16, kv_dtype: same, alibi: false, softcapping: false}
-      - {sm: 90, head_dim: [32, 64, 128, 256], kv_dtype: same, alibi: false, softcapping: false}
+      - {sm: 90, dtype: bf16, kv_dtype: same, alibi: false, softcapping: false}
+      - {sm: 90, head_dim: [32, 64, 96, 128, 256], kv_dtype: same, alibi: false, softcapping: false}
       - {sm: 100, head_dim: [64, 128], kv_dtype: same, alibi: false, softcapping: false}
       - {sm: 100, head_dim: [256, 192/128], dtype: bf16, kv_dtype: same, alibi: false, softcapping: false}
       - {sm: 90, kv_dtype: same, head_dim: 128, alibi: true, softcapping: false}
@@ -110,7 +110,7 @@ decode:
   - matrix: *everyday
     specialize:
       - {sm: 90, head_dim: 128, kv_dtype: same, alibi: false, softcapping: false}
-      - {sm: 90, head_dim: 128, dtype: bf16, kv_dtype: fp8, alibi: false, softcapping: false}
+      - {sm: 90, head_dim: 128, kv_dtype: fp8, alibi: false, softcapping: false}
       - {sm: 90, head_dim: 64, dtype: bf16, kv_dtype: fp8, rows: 16, alibi: false, softcapping: false}
       - {sm: 90, head_dim: 128, dtype: bf16, kv_dtype: nvfp4, rows: 16, alibi: false, softcapping: false}
   - matrix:

@@ -27,6 +27,8 @@ tiles:
     key_stages: 2
   - {when: {dtype: *narrow, head_dim: [64, 128, 192/128]}, rows: 128, keys: 128, query_stages: 2, key_stages: 2}
   - {when: {<<: *plain, head_dim: 256, sage: false}, rows: 128, keys: 128, query_stages: 1, key_stages: 2}
+  - {when: {<<: *plain, head_dim: 256, loader: gather, dtype: fp8, beams: false, ring: false, chunks: false, key_ranges: false},
+     rows: 128, keys: 128, query_stages: 1, key_stages: 2}
   - {when: {dtype: *narrow, head_dim: 256, custom_mask: false}, rows: 128, keys: 64, query_stages: 1, key_stages: 2}
   - {when: {dtype: *narrow, head_dim: 256}, rows: 64, keys: 64, query_stages: 2, key_stages: 2}
   # A heavy variant needs the registers that more keys would take.
