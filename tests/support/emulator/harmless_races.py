@@ -5,6 +5,8 @@ HARMLESS = [
     ("attention/prefill/hopper/consumer.cuh", "previous_values(/*exist=*/"),
     # Only lane 0 uses what it reads, and that lane releases the tile.
     ("attention/prefill/hopper/plain_rows.cuh", "work.tile.query(first_row)"),
+    # Another warp may be spoiling the tile, but the output never goes by this copy.
+    ("attention/decode/portable.cuh", "const Tile tile = segment.tile"),
     # Neither the old value nor the new equals a use that brings values.
     ("attention/prefill/hopper/loaders.cuh", "storage_.landed_end = use"),
 ]
