@@ -27,12 +27,15 @@ struct SpanPart {
 
   DEVICE Channels of_lane() const {
     const auto chunk = [&](int index) { return Chunk(outputs[index][ptx::lane()]); };
-    if constexpr (kLaneChunks == 1) return Channels::from<Dtype::fp16>(chunk(0));
-    Channels channels;
-    UNROLL
-    for (int i = 0; i < Channels::kCount; ++i)
-      channels.values[i] = __uint_as_float(chunk(i / 4).words[i % 4]);
-    return channels;
+    if constexpr (kKnowsPacks) {
+      Channels channels;
+      UNROLL
+      for (int i = 0; i < Channels::kCount; ++i)
+        channels.values[i] = __uint_as_float(chunk(i / 4).words[i % 4]);
+      return channels;
+    } else {
+      return Channels::from<Dtype::fp16>(chunk(0));
+    }
   }
 };
 // What a warp then leaves there for the first of its crew.
