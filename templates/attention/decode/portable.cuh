@@ -273,7 +273,7 @@ class Block {
     UNROLL
     for (int i = 0; i <= kStages; ++i) places[i] = locate(first_step + i * kSquads);
     if (has_key_list() && segment.first_round == 0 && warp() == kWarps - 1)
-      check_key_list(problem_, segment.tile, space_.listed);
+      check_key_list(problem_, segment.tile, storage_.warps[kWarps - 1].listed);
     const Queries queries(storage_.q, warp() * kQueryRows);
     const bool has_queries = kQueryRows * kWarps == Config::kRows || warp() * kQueryRows < Config::kRows;
     if (has_queries) queries.start(problem_, tile);
