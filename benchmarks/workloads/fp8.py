@@ -62,6 +62,13 @@ def skipping_prefill(factor: float, batch: int, dim: int) -> Workload:
     return _with_and_without(layer, factor, dim)
 
 
+def skipping_nothing(**arguments: Any) -> Workload:
+    """Random keys all weigh about the same, so none is negligible."""
+    exact = attention.prefill(**arguments)
+    call = _own_call(exact)
+    return replace(exact, ours={"attngen": partial(call, skip_softmax=1.0), "exact": call}, peers={})
+
+
 def skipping_decode(factor: float, batch: int, dim: int) -> Workload:
     """Each sequence is a copy of the text, which ends one token before the next does."""
 

@@ -46,3 +46,8 @@ rows:
     about: Skip-softmax in decode, on real activations
     workload: skipping_decode
     with: {factor: 100, batch: 256, dim: 128}
+  SK3:
+    about: Skip-softmax that skips nothing, 1 prompt of 16K of random data
+    workload: skipping_nothing
+    with: *f1
+    floor: 0.98
