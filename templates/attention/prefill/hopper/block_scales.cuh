@@ -42,7 +42,8 @@ struct alignas(kKeys / 16) BlockScales {
     return found;
   }
 
-  // Each row's largest scaled product, over the whole quad. Of floats, it is exact only if it is not negative.
+  // Each row's largest scaled product, over the whole quad. Of floats, it is exact only if it is not
+  // negative.
   template <class Product>
   DEVICE void find_row_max(float (&row_max)[2], const Product (&products)[kKeys / 2]) const {
     UNROLL

@@ -15,6 +15,7 @@ def case(kind, folder, lengths, tokens, *, drafts=0, variables=(), layers=None, 
     prompts = models.prompts(*lengths)
     if kind == V41:
         settings["language_model_only"] = True
+        settings["attention_config"] = {"indexer_sparse_logits": True}  # as it is by default on a GPU
     if drafts:
         drafter = cases.drafter(folder, drafts, is_stranger=True)
         settings["speculative_config"] = drafter | ({"method": "mtp", "model": None} if kind == V4 else {})

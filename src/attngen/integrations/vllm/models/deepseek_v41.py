@@ -61,11 +61,12 @@ class Attention(CompressedLayer, DeepseekV4FlashMLAAttention):
     def __init__(self, vllm_config: Any, *args: Any, candidate_block_buffer: Any = None, **options: Any):
         model = vllm_config.model_config.hf_config
         unserved = {
-            "indexer_sparse_logits": vllm_config.attention_config.indexer_sparse_logits,
             "pipeline parallelism": vllm_config.parallel_config.pipeline_parallel_size > 1,
             "fewer candidates than picks": not leaves_enough_keys(model),
         }
         refuse("DeepSeek-V4.1", vllm_config, unserved_formats(vllm_config) | unserved)
+        # On by default on a GPU, it would ask for vLLM's own kernels. Ours score candidates alone anyway.
+        vllm_config.attention_config.indexer_sparse_logits = False
         # A replay would write rows that requests share, and the other states record vLLM's own builders.
         vllm_config.cache_config.swa_bounded_replay = False
         DeepseekV41LLMForCausalLM.get_model_state_cls = lambda _: DeepseekV41ModelState
