@@ -68,6 +68,7 @@ def adjust_deepseek_v41():
 
     model.DeepseekV4MoE, model.DeepseekV4Model.forward = NoExperts, _layers_side_by_side
     model.supports_mhc_overlap = model.supports_ampere_mhc_overlap = model.use_ampere_mhc = lambda *_: False
+    model.is_hopper = lambda: False  # its gathers between ranks would import CuTe
     model.mhc_boundary_weight = lambda *sizes: None
     model.DeepseekV41LLMForCausalLM.set_moe_parameters = lambda self: None
     if not ON_GPU:
