@@ -41,6 +41,8 @@ tiles:
     keys: 128
     query_stages: 1
     key_stages: 2
+  - {when: {<<: *lean, head_dim: 192, dtype: bf16, loader: tma, alibi: false, softcapping: false, variant: none},
+     rows: 128, keys: 80, query_stages: 1, key_stages: 2}
   - {when: {<<: *lean, head_dim: 192}, rows: 128, keys: 96, query_stages: 1, key_stages: 2}
   - {when: {<<: *lean, head_dim: 256}, rows: 128, keys: 80, query_stages: 1, key_stages: 2}
   # Sizes that only the plainest unpaged kernels have. At 32, much of a tile's time is its fixed cost.
