@@ -37,7 +37,7 @@ mla:
   - matrix: {dtype: bf16, kv_dtype: [same, fp8, packed]}
   - matrix: {dtype: bf16, shared_prefixes: true}
   - matrix: {dtype: fp16, latent_dim: 448, shared_prefixes: [false, true]}
-  - matrix: {dtype: fp16, rope_dim: 0}
+  - matrix: {dtype: fp16, rope_dim: 0, shared_prefixes: [false, true]}
 linear:
   matrix: {dtype: bf16, mixer: [gdn, kda, mamba2], key_dim: [128, 256]}
 linear_step: {matrix: {}}
