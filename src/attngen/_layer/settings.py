@@ -13,6 +13,7 @@ from attngen._families.attention.options import Backend, Window, window_sides
 from attngen._families.attention.variant import BoundVariant
 from attngen._families.cache.reference.rotation import unpack_rope
 from attngen._families.mla.reference.rows import PACKED_BYTES, PACKED_LATENT, PACKED_ROPE
+from attngen._families.mla.reference.v4_rows import MIXED_BYTES
 from attngen._layer.block_choice import BlockIndexer
 from attngen._layer.compression import Compressor, RowIndexer
 
@@ -53,7 +54,7 @@ _FOR_SHARED_KV = (
     ),
     *("shared_kv", "compressor", "indexer"),
 )
-_PACKED_SHARED_KV, _PACKED_SHARED_KV_BYTES = 512, 584
+_PACKED_SHARED_KV = 512
 _INDEX_SCALE_BYTES = 4
 
 
@@ -242,7 +243,7 @@ class Settings:
         """A token's part of a pool: how many caches, their heads, and their elements a head."""
         is_packed = self._cache_dtype == torch.uint8
         if self.shared_kv:
-            return 1, 1, _PACKED_SHARED_KV_BYTES if is_packed else self.head_dim
+            return 1, 1, MIXED_BYTES if is_packed else self.head_dim
         if self.latent_dim is not None:
             return 1, 1, PACKED_BYTES if is_packed else self.latent_dim + self._rope_dim
         dim = max(self.head_dim, self._v_dim)

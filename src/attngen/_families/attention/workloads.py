@@ -95,10 +95,10 @@ def workloads(kernel: Kernel, kinds: list[Kind], device: torch.device) -> Worklo
 
 
 def cases(kernel: Kernel, kinds: list[Kind]) -> Iterator[tuple[str, Case]]:
+    kinds = [_UNLESS_LISTED | kind for kind in kinds]
     for index, (name, shape) in enumerate(_SHAPES[kernel["family"]].items()):
-        usable = [_UNLESS_LISTED | kind for kind in kinds]
-        mask = next(mask for mask in shape.masks if any(mask in kind["mask"] for kind in usable))
-        usable = [kind for kind in usable if mask in kind["mask"]]
+        mask = next(mask for mask in shape.masks if any(mask in kind["mask"] for kind in kinds))
+        usable = [kind for kind in kinds if mask in kind["mask"]]
         yield name, _case(shape, usable[index % len(usable)], mask).but(backend=kernel["backend"])
 
 

@@ -6,19 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attngen._core.formats import FP8
 from attngen._core.verifying.verdicts import Kernel
 from attngen._core.verifying.workloads import Kind, Workload, Workloads, shuffled_pages
 from attngen._families.mla import attend
-from attngen._families.mla.reference import rows, v4_rows
+from attngen._families.mla.cases.calls import CACHE_DTYPES, PACKED_ROW_BYTES
+from attngen._families.mla.reference import rows
 
 _PAGE_SIZE = 64
 _DISTINCT_PAGES = 64  # the others repeat their values, which is quicker to make and no quicker to read
-_PACKED_BYTES = {
-    "packed": rows.PACKED_BYTES,
-    "packed_v4": v4_rows.MIXED_BYTES,
-    "packed_v41": v4_rows.FP8_BYTES,
-}
 
 # Requests' lengths, and the tokens and heads of each.
 _DENSE = {
@@ -81,8 +76,8 @@ class _Calls:
         return self._pages.repeat(-(-pages // _DISTINCT_PAGES), 1, 1, 1)
 
     def _distinct_pages(self) -> Tensor:
-        stored = {"same": self._dtype, "fp8": FP8}.get(self._format, rows.PACKED)
-        shape = _DISTINCT_PAGES, _PAGE_SIZE, 1, _PACKED_BYTES.get(self._format, self._width)
+        stored = CACHE_DTYPES.get(self._format, self._dtype)
+        shape = _DISTINCT_PAGES, _PAGE_SIZE, 1, PACKED_ROW_BYTES.get(self._format, self._width)
         pages = torch.empty(shape, dtype=stored, device=self._device)
         slots = torch.arange(_DISTINCT_PAGES * _PAGE_SIZE, device=self._device)
         place = slots // _PAGE_SIZE, slots % _PAGE_SIZE

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from attngen._core.verifying.memory import Guarded
+from attngen._core.verifying.memory import Guarded, guards_hold
 from attngen._core.verifying.twins import expect_close, mixtures
 from attngen._core.verifying.verdicts import Mismatch
 from attngen._families.attention.reference.merge import merge
@@ -73,7 +73,7 @@ class AccumulateCase:
                 given["out"] = guarded["out"].tensor
             ACCUMULATE.run({"part": part, "part_stats": part_stats, "start": start} | given)
 
-        if not all(memory.guards_hold() for memory in guarded.values()):
+        if not guards_hold(guarded.values()):
             raise Mismatch(f"{self}\n  bytes around a result were written")
         noise = _FLOAT32_STEPS * len(parts) * torch.finfo(torch.float32).eps
         found, rounding = given.get("out", given["running"]).double(), torch.finfo(self.dtype).eps / 2

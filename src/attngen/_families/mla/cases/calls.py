@@ -12,7 +12,7 @@ from attngen import mla
 from attngen._core.arguments import Arguments
 from attngen._core.declared import checked
 from attngen._core.formats import FP8
-from attngen._core.verifying.memory import MARKER, Guarded
+from attngen._core.verifying.memory import MARKER, Guarded, guard_faults
 from attngen._core.verifying.verdicts import Mismatch
 from attngen._families.attention.cases.comparison import Comparison
 from attngen._families.attention.reference.problem import Problem
@@ -29,8 +29,8 @@ from attngen._families.mla.reference.v4_rows import (
 from attngen_families.mla.mla import Mla
 
 CACHE_DTYPES = {"fp8": FP8, "packed": PACKED, "packed_v4": PACKED, "packed_v41": PACKED}
+PACKED_ROW_BYTES = {"packed": PACKED_BYTES, "packed_v4": MIXED_BYTES, "packed_v41": FP8_BYTES}
 
-_PACKED_BYTES = {"packed": PACKED_BYTES, "packed_v4": MIXED_BYTES, "packed_v41": FP8_BYTES}
 _CACHE_SCALE = 0.3
 _STRAY_ROWS = 2  # before and after ragged queries
 
@@ -75,7 +75,7 @@ class LatentCase:
     def check(self, device: torch.device | str) -> None:
         arguments, guarded = self.arguments(torch.device(device))
         MLA.run(arguments, backend=self.backend)
-        faults = [f"bytes around {name} were written" for name, x in guarded.items() if not x.guards_hold()]
+        faults = guard_faults(guarded)
         call = checked(Mla, arguments)
         out, softmax = call.out, call.lse if call.stats is None else call.stats
         if is_sparse(call):
@@ -130,7 +130,7 @@ class LatentCase:
             real *= real.new_tensor([2, 2, 1, 1 / 2, 1 / 4, 1 / 8, 1, 1, 1]).repeat_interleave(64)[:width]
             real[:, 32:48] /= 4
             is_fp4 = self.kv_dtype == "packed_v41" and self.has_fp4[pool]
-            row_bytes = FP4_BYTES if is_fp4 else _PACKED_BYTES[self.kv_dtype]
+            row_bytes = FP4_BYTES if is_fp4 else PACKED_ROW_BYTES[self.kv_dtype]
         page_bytes = page_size * row_bytes
         memory = torch.full((pages, 2 * page_bytes + 16), MARKER, dtype=torch.uint8, device=make.device)
         cache = memory[:, 16 : 16 + page_bytes].view(pages, page_size, 1, row_bytes).view(dtype)

@@ -11,11 +11,12 @@ from sglang.kernels.ops.attention.dsv4.kv_layout import KVLayout
 from sglang.srt.model_executor.forward_batch_info import ForwardBatch
 from torch import Tensor
 
+from attngen._families.mla.reference.v4_rows import MIXED_BYTES
 from attngen.integrations.sglang import layers
 from attngen.integrations.sglang.steps import Step
 
 OVERLAPPING_RATIO = 4
-_ROW_BYTES, _INDEX_SCALE_BYTES = 584, 4
+_INDEX_SCALE_BYTES = 4
 _PLAIN_POOL = {
     "kv_layout": KVLayout.V4,
     "uniform_fp8": False,
@@ -57,7 +58,7 @@ class Pools:
         pool, layer_id, caches = self._pool, module.layer_id, Caches(self._window(module.layer_id), [], [])
         if ratio := module.compress_ratio:
             page_size = self._page_size // ratio
-            caches.rows.append(_as_pages(pool.get_extra_key_buffer(layer_id), page_size, _ROW_BYTES))
+            caches.rows.append(_as_pages(pool.get_extra_key_buffer(layer_id), page_size, MIXED_BYTES))
         if module.indexer is not None:
             keys = pool.get_index_k_with_scale_buffer(layer_id).view(torch.uint8).view(-1)
             page_bytes = page_size * (key_bytes := module.indexer.index_head_dim // 2 + _INDEX_SCALE_BYTES)
@@ -67,13 +68,13 @@ class Pools:
         return caches
 
     def _window(self, layer_id: int) -> Tensor:
-        return _as_pages(self._pool.get_swa_key_buffer_radix(layer_id), self._page_size, _ROW_BYTES)
+        return _as_pages(self._pool.get_swa_key_buffer_radix(layer_id), self._page_size, MIXED_BYTES)
 
     def _rows(self, compressor: Any) -> Tensor:
         """Its compressed rows or index keys. Their pages have the numbers of the tokens' own."""
         pool, page_size = self._pool, self._page_size // compressor.ratio
         if not compressor.is_in_indexer:
-            return _as_pages(pool.get_extra_key_buffer(compressor.layer_id), page_size, _ROW_BYTES)
+            return _as_pages(pool.get_extra_key_buffer(compressor.layer_id), page_size, MIXED_BYTES)
         keys = pool.get_index_k_with_scale_buffer(compressor.layer_id)
         return _as_pages(keys, page_size, compressor.head_dim + _INDEX_SCALE_BYTES)
 

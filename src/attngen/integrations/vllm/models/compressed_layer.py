@@ -10,6 +10,7 @@ from vllm.compilation.breakable_cudagraph import eager_break_during_capture
 from vllm.forward_context import get_forward_context
 
 import attngen
+from attngen._families.mla.reference.v4_rows import MIXED_BYTES
 from attngen._layer.compression import index_queries
 from attngen.integrations._serving.candidates import Candidates
 from attngen.integrations._serving.planning import blank
@@ -19,7 +20,6 @@ from attngen.integrations.vllm.steps import Limits, Step, plan
 from attngen.integrations.vllm.workspace import Workspace
 
 _CACHE_FORMATS = ("auto", "bfloat16", "fp8", "fp8_e4m3", PACKED_CACHE)
-_PACKED_BYTES = 584
 
 
 class Projected(NamedTuple):
@@ -110,7 +110,7 @@ class CompressedLayer:
 
     @property
     def _row_bytes(self) -> int:
-        return _PACKED_BYTES
+        return MIXED_BYTES
 
     def _with_index_queries(self, new: Projected, low_q: Any, weights: Tensor | None) -> Projected:
         if (indexer := self.indexer) is None:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from attngen._core.verifying.memory import Guarded
+from attngen._core.verifying.memory import Guarded, guards_hold
 from attngen._core.verifying.twins import expect_close, expect_kernel, mixtures
 from attngen._core.verifying.verdicts import Kernel, Mismatch
 from attngen._families.attention.cases.merge import CHOICES, MergeCase
@@ -42,7 +42,7 @@ def _check(case: MergeCase, offset: float, with_lse: bool, device: torch.device)
     merge_backward(listed(outs), listed(lses), listed(of_outs), listed(of_lses), *upstream, stacked)
 
     label = f"{case}, LSEs near {offset}"
-    if not all(x.guards_hold() for x in guarded):
+    if not guards_hold(guarded):
         raise Mismatch(f"{label}\n  bytes around a gradient were written")
     format_ = torch.finfo(case.dtype)
     found = [x.tensor.double() for x in guarded]
