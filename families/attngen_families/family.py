@@ -28,6 +28,8 @@ class Loader:
 
     name: str
     serves: Condition = field(default_factory=dict)
+    # Flags that no call asks of it but by way of another loader's, which its kernels' names leave out.
+    unnamed: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, eq=False)

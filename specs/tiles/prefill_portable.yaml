@@ -16,6 +16,9 @@ tiles:
   - {when: {head_dim: 128, variant: heavy}, rows: 64, keys: 64}
   - {when: {head_dim: 128, dtype: [fp8, int8]}, rows: 64, keys: 64}
   - {when: {head_dim: 128, skip_softmax: true}, rows: 64, keys: 64}
+  # This one has the registers for 128 rows only without the patterns.
+  - {when: {<<: &fp8_cache {sm: [100, 103], head_dim: 128, dtype: fp16, kv_dtype: fp8}, chunks: false}, rows: 128, keys: 32}
+  - {when: *fp8_cache, rows: 64, keys: 64}
   # With 128 rows of size 128, more keys would spill.
   - {when: {sm: [100, 103], head_dim: 128, dtype: fp16, kv_dtype: same}, rows: 128, keys: 32}
   - when: {head_dim: 128, kv_dtype: same, alibi: false, tree_mask: false, quantized_output: false, chunks: false,

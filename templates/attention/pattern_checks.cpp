@@ -47,11 +47,20 @@ void check_query_bias(const Tensor& bias, const Tensor& q, Problem& p) {
   p.query_bias_extent = lesser(bias.size(-1), kUnbounded);
 }
 
+// Kernels count them in 32 bits.
+bool lies_in_chunks(const Tensor& bias) {
+  const Matrices view = matrices(bias);
+  const int64_t strides = view.sequence_stride | view.head_stride | view.row_stride;
+  const int64_t end =
+      view.offset(bias.size(0) - 1, bias.size(1) - 1, view.rows - 1) + int64_t{4} * view.columns;
+  return (reinterpret_cast<uintptr_t>(view.data) | strides) % 16 == 0 && strides >= 0 &&
+         end / 16 <= UINT32_MAX;
+}
+
 void check_bias(const Tensor& bias, const Tensor& q, Problem& p) {
   check_bias_dtype(bias, q, p);
   p.bias = by_token(bias);
-  const int64_t strides = p.bias.sequence_stride | p.bias.head_stride | p.bias.row_stride;
-  p.bias_is_aligned = !p.bias_is_fp32 && (reinterpret_cast<uintptr_t>(p.bias.data) | strides) % 16 == 0;
+  p.bias_is_aligned = p.bias.columns != 1 && p.bias_is_fp32 == is_8_bit(p.dtype) && lies_in_chunks(bias);
   p.query_limit.lower_to(p.bias.rows, Demand::bias_queries);
   if (p.bias.columns != 1) p.key_limit.lower_to(p.bias.columns, Demand::bias_keys);
 }

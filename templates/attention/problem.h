@@ -134,7 +134,9 @@ struct Problem {
   CustomMask mask;
   Matrices bias;  // by query token and key; a single column stands for all
   bool bias_is_fp32;
-  bool bias_is_aligned;  // it has 16 bits, and its rows start at multiples of 16 bytes
+  // It has a column for each key, of 16 bits unless the queries have 8, in rows that start at multiples of 16
+  // bytes.
+  bool bias_is_aligned;
   DistanceBias distance_bias;
   KeyBlocks key_blocks;
 
@@ -161,6 +163,9 @@ struct Problem {
   Rows query_bias;   // likewise, in place of `bias`; column d is for the key d before the query
   int query_bias_extent;
   SortedLists sorted_lists;
+
+  // The most keys before its own that the window and chunks leave to a query.
+  int reach_left() const { return lesser(window_left, chunk.value ? chunk.value : kUnbounded); }
 };
 
 }  // namespace attngen::attention

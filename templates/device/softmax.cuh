@@ -5,6 +5,8 @@
 // The caller multiplies its output by the same factor, and in the end divides it by the sum.
 #pragma once
 
+#include <cfloat>
+
 #include "device/ptx/numbers.cuh"
 #include "device/row_max.cuh"
 
@@ -40,7 +42,8 @@ class OnlineSoftmax {
   }
 
   // Turns scores into weights in place. Returns whether the output so far needs `rescale`; all lanes agree.
-  template <int kSize>
+  // With kExpectsEmptyRows, rows that have yet to see a key do not send each step the long way.
+  template <bool kExpectsEmptyRows = false, int kSize>
   DEVICE bool update(float (&scores)[kSize], float to_log2) {
     bool stale = false;
     if (goes_by_bits_) {  // only a positive score could outgrow the max
@@ -53,10 +56,20 @@ class OnlineSoftmax {
         for (int slot = 0; slot < kSize / 2; ++slot) {
           lane_max_[half] = fmaxf(lane_max_[half], scores[fragment::element(half, slot)]);
         }
-        stale |= !is_moderate(offset_of(max_[half], to_log2));
+        const bool is_empty = kExpectsEmptyRows && lane_max_[half] == ATTNGEN_MINUS_INFINITY;
+        stale |= !is_moderate(offset_of(max_[half], to_log2)) && !is_empty;
       }
     }
-    return exponentiate(scores, to_log2, stale);
+    float offset[] = {offset_of(max_[0], to_log2), offset_of(max_[1], to_log2)};
+    UNROLL
+    for (int half = 0; half < 2; ++half) {
+      stale |= outgrew(lane_max_[half], offset[half], to_log2);
+      if (kExpectsEmptyRows) offset[half] = fmaxf(offset[half], -FLT_MAX);
+    }
+    stale = __any_sync(ptx::kAllLanes, stale);
+    if (stale) raise_max(scores, offset, to_log2);
+    take_weights(scores, to_log2, offset);
+    return stale;
   }
 
   // `update` in parts, for a caller that may drop the step. This one finds the largest of the lane's scores,
@@ -207,17 +220,6 @@ class OnlineSoftmax {
 
   DEVICE static bool outgrew(float true_max, float offset, float to_log2) {
     return fmaf(true_max, to_log2, -offset) > kSlack + kLift;
-  }
-
-  template <int kSize>
-  DEVICE bool exponentiate(float (&scores)[kSize], float to_log2, bool stale) {
-    float offset[] = {offset_of(max_[0], to_log2), offset_of(max_[1], to_log2)};
-    UNROLL
-    for (int half = 0; half < 2; ++half) stale |= outgrew(lane_max_[half], offset[half], to_log2);
-    stale = __any_sync(ptx::kAllLanes, stale);
-    if (stale) raise_max(scores, offset, to_log2);
-    take_weights(scores, to_log2, offset);
-    return stale;
   }
 
   template <int kSize>

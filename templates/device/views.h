@@ -38,11 +38,13 @@ struct Matrices {
   int64_t sequence_stride, head_stride, row_stride;
   int rows, columns;  // rows: INT_MAX if broadcast
 
+  HOST_DEVICE int64_t offset(int sequence, int head, int index) const {
+    return sequence * sequence_stride + head * head_stride + index * row_stride;
+  }
   // Null past the last row.
   template <class T>
   HOST_DEVICE const T* row(int sequence, int head, int index) const {
-    const char* start = data + sequence * sequence_stride + head * head_stride + index * row_stride;
-    return index < rows ? reinterpret_cast<const T*>(start) : nullptr;
+    return index < rows ? reinterpret_cast<const T*>(data + offset(sequence, head, index)) : nullptr;
   }
 };
 

@@ -126,6 +126,8 @@ def usable_device(pytestconfig):
         pytestconfig.library_under_test()
     if DEVICE.type == "cuda":
         leave_if_unusable()
+        if torch.cuda.memory_reserved(DEVICE) > 2**31:  # other workers share the card
+            torch.cuda.empty_cache()
 
 
 @pytest.fixture

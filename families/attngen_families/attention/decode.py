@@ -2,6 +2,7 @@
 
 from attngen_families.attention.axes import AXES, NARROW, RULES, slab_bytes
 from attngen_families.axes import HEAD_DIMS, Axis, Variant, bulky_flag
+from attngen_families.cards import shared_limit
 from attngen_families.common import ALL_SMS, KV_DTYPE, number
 from attngen_families.family import Backend, Choices, Family, Rule, Tiles
 
@@ -34,6 +35,13 @@ def _choices(tiles: Tiles, _: Variant) -> Choices:
     return {**_CHOICES, "warps": tuple(warps for warps in _CHOICES["warps"] if warps >= _squad_warps(tiles))}
 
 
+def _needs_few_registers(tiles: Tiles, fixed: Variant) -> bool:
+    """Whether a third block would fit beside the two that the tiles ask for."""
+    is_plain = fixed.get("custom_mask") is False and fixed.get("variant", "none") == "none"
+    shape = (fixed["sm"], tiles["blocks_per_sm"], tiles["warps"], fixed["rows"])
+    return is_plain and shape == (90, 2, 4, 16) and tiles["dim_v"] <= 128
+
+
 def _resources(tiles: Tiles, fixed: Variant) -> Tiles:
     rows, warps, squad = number(fixed, "rows"), tiles["warps"], _squad_warps(tiles)
     qk, v = tiles["dim_qk"] // squad, tiles["dim_v"] // squad
@@ -41,19 +49,21 @@ def _resources(tiles: Tiles, fixed: Variant) -> Tiles:
     warp_spaces = _round_up(warps * max(stages, 4 * rows * v), 1024)  # float32 sums take the stages' place
     score_shares = 2 * warps * 4 * rows * _STEP_KEYS if squad > 1 else 0
     bookkeeping = _round_up(512 + 8 * rows * warps, 1024)  # a total for each row and warp, and the schedule
+    shared = rows * slab_bytes(tiles["dim_qk"]) + warp_spaces + score_shares + bookkeeping
     return {
         "rows": rows,
         "keys": _STEP_KEYS,
         "threads": 32 * warps,
         "squad_warps": squad,
-        "shared_bytes": rows * slab_bytes(tiles["dim_qk"]) + warp_spaces + score_shares + bookkeeping,
+        "shared_bytes": shared,
+        "has_spare_block": _needs_few_registers(tiles, fixed) and 3 * (shared + 1024) <= shared_limit(90),
     }
 
 
 FAMILY = Family(
     name="decode",
     template="attention/decode/kernel.cu.j2",
-    tile_struct={"rows": "int", "squad_warps": "int"},
+    tile_struct={"rows": "int", "squad_warps": "int", "has_spare_block": "bool"},
     takes_variants=True,
     # `rows` counts the query rows of one tile: grouped heads times tokens.
     axes=(*AXES, bulky_flag("key_blocks"), Axis("rows", (16, 32), default=(16, 32), compiled=True)),

@@ -88,6 +88,16 @@ def _can_share_tiles(tiles: Tiles, fixed: Variant) -> bool:
     )
 
 
+def _staging_tiles(tiles: Tiles, fixed: Variant, room: int) -> Tiles:
+    """A consumer warp's room holds a step's bias, and then its whole output or 32 channels of eight rows."""
+    is_narrow = fixed["dtype"] in NARROW
+    bias = 1024 * -(-tiles["keys"] // (16 if is_narrow else 32))
+    stages_bias = fixed.get("bias") is not False and bias <= room
+    outputs = (512,) if is_narrow else (16 * slab_bytes(tiles["dim_v"]), 512)
+    output = next((size for size in outputs if size <= room), 0)
+    return {"staging_bytes": max(output, bias * stages_bias), "stages_bias": stages_bias}
+
+
 def _hopper_resources(tiles: Tiles, fixed: Variant) -> Tiles:
     is_paired, loader = _is_paired(tiles), _loader_tiles(tiles, fixed)
     relays = is_paired and loader["uses_tma"]
@@ -97,15 +107,12 @@ def _hopper_resources(tiles: Tiles, fixed: Variant) -> Tiles:
     if relays:  # a fifth piece of K, and what one consumer hands the other
         partners_scores = 3 * 128 * tiles["keys"] + 6144
     needed = _buffer_bytes(tiles, fixed, on_hopper=True) + partners_scores + 3072
-    # Each consumer warp stages its whole output if there is room, or else 32 channels of eight rows.
     warps, is_narrow = tiles["rows"] // 16, fixed["dtype"] in NARROW
-    bias_keys = 0 if fixed.get("bias") is False else tiles["keys"]  # a step's bias is staged there too
-    sizes = (512,) if is_narrow else (16 * slab_bytes(max(tiles["dim_v"], bias_keys)), 512)
-    staging = next((size for size in sizes if needed + warps * size <= shared_limit(90)), 0)
+    staging = _staging_tiles(tiles, fixed, room=(shared_limit(90) - needed) // warps)
     return {
-        "staging_bytes": staging,
+        **staging,
         "threads": 128 * (tiles["rows"] // 64 + 1),  # a warpgroup for every 64 rows, and one that loads
-        "shared_bytes": needed + warps * staging,
+        "shared_bytes": needed + warps * staging["staging_bytes"],
         "blocks_per_sm": 2 if fixed["fine_mask"] and tiles["rows"] == 64 else 1,
         **loader,
         "is_paired": is_paired,
@@ -117,7 +124,7 @@ def _hopper_resources(tiles: Tiles, fixed: Variant) -> Tiles:
             fixed["skip_softmax"]
             or fixed["dropout"]
             or fixed.get("sage") is True
-            or (tiles["rows"] > 128 and not loader["copies_runs"])
+            or (tiles["rows"] > 128 and not loader["copies_runs"] and "softcapping" in fixed)
             or (is_narrow and tiles["dim_v"] > 128)
         ),
     }
@@ -211,7 +218,9 @@ FAMILY = Family(
             tile_choices=_hopper_choices,
             derive=_hopper_resources,
             loaders=(
-                Loader("tma", {**_UNPAGED_ONLY, "dtype": WIDE, "quantized_output": [False], "sage": [False]}),
+                Loader(
+                    "tma", {**_UNPAGED_ONLY, "dtype": WIDE, "sage": [False]}, unnamed=("quantized_output",)
+                ),
                 Loader("tma", {**_UNPAGED_ONLY, "dtype": NARROW}),
                 Loader("gather", {"layout": PAGED, "sage": [False], **_UNLISTED}),
                 _LISTED,

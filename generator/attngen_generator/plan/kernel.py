@@ -68,14 +68,15 @@ class Kernel:
             _label(axis, self.fixed[axis.name]) for axis in compiled if self.fixed[axis.name] or not axis.rare
         )
         # "lean" stands for all the rare flags that are off, where none is left to run time.
-        absent = [axis for axis in self.pinned if axis.rare and not self.fixed[axis.name]]
+        pinned = [axis for axis in self.pinned if axis.name not in self.loader.unnamed]
+        absent = [axis for axis in pinned if axis.rare and not self.fixed[axis.name]]
         all_fixed = all(axis.name in self.fixed for axis in self.family.axes if axis.rare)
         lean = all_fixed and not all(axis.bulky for axis in absent)
         # It goes without saying that the bulky flags are off, and "patterns" says that they are not.
         bulky = [axis for axis in self.family.axes if axis.bulky]
         patterns = any(axis.name not in self.fixed for axis in bulky)
         unsaid = absent if lean else [axis for axis in absent if axis.bulky and not patterns]
-        yield from (_label(axis, self.fixed[axis.name]) for axis in self.pinned if axis not in unsaid)
+        yield from (_label(axis, self.fixed[axis.name]) for axis in pinned if axis not in unsaid)
         yield "lean" if lean else "patterns" if patterns else ""
         if (variant := self.fixed.get("variant", NO_VARIANT)) != NO_VARIANT:
             yield f"variant_{variant}"  # last, so that no name can pass for other labels

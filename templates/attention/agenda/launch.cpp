@@ -99,6 +99,7 @@ void Launch::reserve_staging(const Problem& problem, const Target& target,
   staging_.passes = problem.kv_dtype == KvDtype::same
                         ? 1
                         : lesser<int64_t>(ceil_div<int64_t>(sure_rows, staging_.rows), kMostStagedPasses);
+  staging_.takes_all = !keeps_parts_ && can_stage_all(problem, staging_.rows);
   staging_.row_ns = staging_row_ns(problem);
   staging_.pass_ns = kDirectPassNs * target.multiprocessors;
   layout.reserve(staged_k_, size_t(staging_.rows) * k_bytes);
@@ -151,7 +152,7 @@ const int* Launch::plan(const Problem& problem, const decode::Launch* rival, con
 
 void Launch::attend(const Problem& problem, const Call& call) const {
   const int width = direct_.kernel().tiles.dim_v;
-  for (int slice = 0; slice * width < problem.head_dim.v; ++slice) {
+  for (int slice = 0; !staging_.takes_all && slice * width < problem.head_dim.v; ++slice) {
     direct_.follow({agenda_of(0, call), carried_.in(call), keeps_parts_, /*is_late=*/keeps_parts_, slice},
                    attention::slice_of(problem, slice * width, width), call);
   }

@@ -46,10 +46,11 @@ struct Rival {
 };
 
 struct Staging {
-  int passes;     // 0: nothing is staged
-  int rows;       // that each pass has room for
-  float row_ns;   // of one multiprocessor, to copy a key and its value
-  float pass_ns;  // likewise: what it is worth to leave the direct pass empty
+  int passes;      // 0: nothing is staged
+  int rows;        // that each pass has room for
+  float row_ns;    // of one multiprocessor, to copy a key and its value
+  float pass_ns;   // likewise: what it is worth to leave the direct pass empty
+  bool takes_all;  // so that there is no direct pass
 };
 
 struct PlannerParams {

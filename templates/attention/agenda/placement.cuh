@@ -23,6 +23,7 @@ class Placement {
   DEVICE void settle(Storage& storage, Request request, int arrival, int prompts, DecodeTime decoding) {
     int loss_ns = 0;
     const bool may_be_staged = arrival >= 0 && find_keys_in_use();
+    if (params_.problem.key_ranges.data) take_in_key_ranges(storage.claims, arrival, prompts);
     if (may_be_staged) {
       const float gain = clamp(gain_ns(request, decoding), -staging_.pass_ns, staging_.pass_ns);
       loss_ns = greater(-gain, 0.f);
@@ -32,7 +33,7 @@ class Placement {
     // All requests go one way, unless a pass for each kind would cost less than either kind then loses.
     const bool is_divided = lesser(storage.gain_ns, storage.loss_ns) + 1 >= staging_.pass_ns;
     is_staged_ = may_be_staged && keys_ <= staging_.rows &&
-                 (is_divided ? loss_ns == 0 : storage.gain_ns >= storage.loss_ns);
+                 (staging_.takes_all || (is_divided ? loss_ns == 0 : storage.gain_ns >= storage.loss_ns));
     if (arrival >= 0) storage.claims[arrival] = {int(threadIdx.x), is_staged_ ? keys_ : 0};
     __syncthreads();
     if (is_staged_) find_rows(storage.claims, prompts);
@@ -56,6 +57,24 @@ class Placement {
     first_key_ = clamp(first_seen, 0, sequence.kv_len);
     keys_ = sequence.kv_len - first_key_;
     return !attention::is_tree(params_.problem, sequence);
+  }
+
+  // A range left of the window puts all keys from its begin on in use. The whole block looks for those.
+  DEVICE void take_in_key_ranges(Claim* claims, int arrival, int prompts) {
+    if (arrival >= 0) claims[arrival] = {int(threadIdx.x), keys_};
+    if (!__syncthreads_or(first_key_ > 0)) return;
+    NO_UNROLL
+    for (int i = 0; i < prompts; ++i) {
+      const attention::Sequence sequence = attention::sequence_at(params_.problem, claims[i].request);
+      const attention::KeySpan hull =
+          attention::hull_of_key_ranges(params_.problem, sequence, threadIdx.x, sequence.q_len, blockDim.x);
+      const int first = __reduce_min_sync(~0u, uint32_t(hull.first));
+      if (threadIdx.x % 32 == 0) atomicMax(&claims[i].keys, sequence.kv_len - first);
+    }
+    __syncthreads();
+    if (arrival < 0) return;
+    first_key_ -= claims[arrival].keys - keys_;
+    keys_ = claims[arrival].keys;
   }
 
   // Of one multiprocessor, for all heads. The pass over the cache itself has no decoding beside it.

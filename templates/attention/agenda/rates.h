@@ -17,23 +17,24 @@ inline float stored_bytes(const attention::Problem& problem) {
   return channel_bytes * (problem.head_dim.qk + problem.head_dim.v);
 }
 
-// Against a 16-bit kernel that gathers its keys.
+// Against a 16-bit kernel that gathers its keys in steps of the usual length.
 inline float relative_time(const attention::Problem& problem, const prefill::Tiles& tiles) {
-  const bool is_wide = tiles.dim_v > 128;
-  if (is_8_bit(problem.dtype)) return tiles.uses_tma ? .72f : is_wide ? 1.15f : .95f;
-  if (tiles.uses_tma) return is_wide ? .97f : .9f;
-  return problem.kv_dtype == KvDtype::same   ? 1
-         : problem.kv_dtype == KvDtype::fp8  ? 1.5f
-         : problem.kv_dtype == KvDtype::int8 ? 1.75f
-                                             : 2.3f;
+  const bool is_wide = tiles.dim_v > 128, has_short_steps = tiles.keys <= 64;
+  if (tiles.uses_tma) return is_8_bit(problem.dtype) ? .72f : is_wide ? .94f : .9f;
+  const float look_ups = problem.cache_indirection.data ? 1.9f : 1;
+  if (is_8_bit(problem.dtype)) return look_ups * (is_wide ? 1.15f : .95f);
+  if (problem.kv_dtype == KvDtype::same)
+    return look_ups * (tiles.keys < 64 ? 1.4f : has_short_steps ? 1.25f : 1);
+  const float widening = problem.kv_dtype == KvDtype::fp8    ? 1.55f
+                         : problem.kv_dtype == KvDtype::int8 ? 1.75f
+                                                             : 2.3f;
+  return look_ups * widening * (has_short_steps ? 1.1f : 1);
 }
 
 inline float prefill_step_ns(const attention::Problem& problem, const prefill::Tiles& tiles) {
   constexpr float kScoreNs = .042f, kChannelNs = .00023f;
   const int channels = (tiles.dim_qk + tiles.dim_v) / prefill::tile_blocks(tiles);
-  const float look_ups = problem.cache_indirection.data ? 1.5f : 1;
-  return tiles.rows * tiles.keys * (kScoreNs + kChannelNs * channels) * relative_time(problem, tiles) *
-         look_ups;
+  return tiles.rows * tiles.keys * (kScoreNs + kChannelNs * channels) * relative_time(problem, tiles);
 }
 
 // For one query row and one key.

@@ -8,10 +8,16 @@ namespace {
 // Keys are staged as one run that holds no unused page, for a kernel that knows nothing of caches.
 bool can_be_staged(const Problem& problem) {
   constexpr int kMostKvHeads = 128;  // so that rows are counted in an int
-  const bool has_gaps =
-      problem.mask.blocks.data || problem.ring.kept ||
-      (problem.key_ranges.data && (problem.window_left < attention::kUnbounded || problem.chunk.value));
-  return !has_gaps && problem.kv_heads <= kMostKvHeads;
+  return !problem.ring.kept && problem.kv_heads <= kMostKvHeads;
+}
+
+// On average, in the longest possible request. A custom mask is taken to hide half.
+float rows_that_see_a_key(const Problem& problem) {
+  const float tokens = problem.max_seqlen_q, seen = lesser(problem.reach_left(), problem.kv_capacity);
+  // Under a causal mask the first queries see fewer.
+  const float short_of = problem.window_right ? 0 : clamp(seen + tokens - problem.kv_capacity, 0.f, seen);
+  const float pairs = (tokens * seen - short_of * short_of / 2) * (problem.mask.blocks.data ? .5f : 1);
+  return pairs * (problem.heads / problem.kv_heads) / clamp<float>(problem.kv_capacity, 1, seen + tokens);
 }
 
 }  // namespace
@@ -26,7 +32,16 @@ float staging_row_ns(const Problem& problem) {
 }
 
 int most_keys_in_use(const Problem& problem) {
+  if (problem.key_ranges.data) return problem.kv_capacity;
   return lesser<int64_t>(problem.kv_capacity, int64_t{problem.window_left} + problem.max_seqlen_q);
+}
+
+bool can_stage_all(const Problem& problem, int rows) {
+  const bool may_have_trees = problem.tree_mask.data && problem.q_tokens <= 32 * problem.tree_words;
+  const int64_t reach = problem.key_ranges.data ? attention::kUnbounded : problem.window_left;
+  const int64_t keys = clamp<int64_t>(reach + problem.q_tokens, 1, greater(problem.kv_room, 1));
+  return !problem.cu_seqlens_q && !problem.q_lens && !may_have_trees &&
+         keys * problem.kv_heads * problem.batch <= rows;
 }
 
 Problem over_staged_keys(Problem problem) {
@@ -44,14 +59,9 @@ Problem over_staged_keys(Problem problem) {
 std::optional<prefill::Launch> staged_prefill(const Problem& problem, const prefill::Launch& direct,
                                               const Target& target) {
   // The bounds are seldom reached, and two more launches must be worth it.
-  constexpr float kLeastGainOverCopying = 1.4f, kLeastGainNs = 25'000;
+  constexpr float kLeastGainOverCopying = 1.1f, kLeastGainNs = 16'000;
   constexpr int kFewestKeys = 1024, kFewestRows = 256;
-  const int seeing_tokens = lesser(lesser(problem.max_seqlen_q, problem.window_left),
-                                   problem.chunk.value ? problem.chunk.value : attention::kUnbounded);
-  // Under a causal mask, a prompt's own keys are seen by half its queries on average.
-  const float own_share =
-      problem.window_right ? 0 : lesser(float(problem.max_seqlen_q) / problem.kv_capacity, 1.f);
-  const float seeing_rows = seeing_tokens * (1 - own_share / 2) * (problem.heads / problem.kv_heads);
+  const float seeing_rows = rows_that_see_a_key(problem);
   if (seeing_rows < kFewestRows || most_keys_in_use(problem) < kFewestKeys ||
       direct.kernel().backend != Backend::hopper || !can_be_staged(problem))
     return std::nullopt;

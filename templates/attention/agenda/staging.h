@@ -20,5 +20,8 @@ int staged_bytes(const Problem& problem, int channels);
 float staging_row_ns(const Problem& problem);
 // The most keys of one request that its queries can see.
 int most_keys_in_use(const Problem& problem);
+// Whether the keys of all requests fit so many rows, whatever their lengths, and all are as much worth
+// staging.
+bool can_stage_all(const Problem& problem, int rows);
 
 }  // namespace attngen::agenda

@@ -32,7 +32,8 @@ DEVICE typename Rules::StepMask mask_of_blocks(const Rules& rules, int step) {
         listed_span(band.problem.key_blocks, band.tile, step, fragment::column(ptx::lane(), 2 * pair));
     UNROLL
     for (int half = 0; half < 2; ++half) {
-      const attention::KeySpan reach = attention::reach_of<Config>(band.problem, band.position(half));
+      const int position = band.tile.sequence.prefix() + band.query(half).token;  // there is no tree
+      const attention::KeySpan reach = attention::reach_of<Config>(band.problem, position);
       mask.visible[half] |= band.between(span, reach.first, lesser(reach.end, span.end)) & 3 << 2 * pair;
     }
   }

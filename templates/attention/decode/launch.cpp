@@ -84,7 +84,7 @@ int most_steps(const Problem& problem, int tokens) {
   const bool keeps_to_window = !problem.batch_invariant && !problem.key_ranges.data;
   const int keys =
       lesser(problem.kv_capacity,
-             keeps_to_window ? problem.ring.kept + problem.window_left + tokens : attention::kUnbounded);
+             keeps_to_window ? problem.ring.kept + problem.reach_left() + tokens : attention::kUnbounded);
   return ceil_div(keys, kStepKeys) + (problem.ring.kept > 0);  // kept tokens are a walk of their own
 }
 
@@ -116,6 +116,16 @@ TileBlocks tile_blocks(const Problem& problem, int64_t tile_count, int most_roun
   const bool is_even_enough =
       problem.batch == 1 || (problem.batch <= kMostUnevenRequests && most_rounds <= room * kMostWholeRounds);
   return {is_even_enough && fills_chip ? lesser(room, ceil_div(most_rounds, kFewestPartRounds + 1)) : 0};
+}
+
+// Clusters of three or more blocks reach only 120 of an H100's 132 multiprocessors, and a second wave would
+// double the time.
+int largest_cluster(const Kernel& kernel, int64_t tile_count, const Target& target) {
+  const Tiles& tiles = tiles_of(kernel);
+  const int room =
+      target.multiprocessors * (tiles.blocks_per_sm + tiles.has_spare_block) * 10 / 11 / tile_count;
+  return lesser(kernel.sm == 90 ? greater(room, 2) : attention::kUnbounded,
+                driver::largest_cluster(kernel, {0, tiles.threads, tiles.shared_bytes}, target));
 }
 
 // All of a small page table, or none of a large one.
@@ -168,11 +178,9 @@ Launch::Launch(const Problem& problem, const Target& target, const Kernel& kerne
   const int64_t tile_count = tiles_per_request * problem.batch;
   const int resident_blocks = target.multiprocessors * tiles.blocks_per_sm;
   int64_t blocks = lesser<int64_t>(tile_count * (most_rounds + kTileOverhead), resident_blocks);
-  const TileBlocks own =
-      has_company
-          ? TileBlocks{}
-          : tile_blocks(problem, tile_count, most_rounds, resident_blocks,
-                        driver::largest_cluster(kernel, {0, tiles.threads, tiles.shared_bytes}, target));
+  const TileBlocks own = has_company ? TileBlocks{}
+                                     : tile_blocks(problem, tile_count, most_rounds, resident_blocks,
+                                                   largest_cluster(kernel, tile_count, target));
   if (own.count) {
     blocks = tile_count * own.count;
     require(blocks <= std::numeric_limits<int>::max() / kWideRows, "batch_invariant: a batch of ",

@@ -5,10 +5,8 @@
 // step together. They divide the channels of Q, K and V, and add up their shares of the scores.
 #pragma once
 
-#include "attention/decode/combine.cuh"
-#include "attention/decode/key_lists.cuh"
-#include "attention/decode/segment_queue.cuh"
-#include "attention/decode/step_rows.cuh"
+#include "attention/decode/join.cuh"
+#include "attention/decode/step_queue.cuh"
 #include "attention/parts/bad_values.cuh"
 #include "attention/parts/config.cuh"
 #include "attention/parts/gather.cuh"
@@ -25,45 +23,9 @@ struct PortableConfig : attention::CommonConfig<Spec> {
   static constexpr Option kKeyBlocks = Spec::key_blocks;  // a list names the blocks of keys to attend
   static constexpr Option kSage = Option::off;            // only prefill takes Sage's scales
   static constexpr int kSquadWarps = Spec::squad_warps;
-};
-
-template <class Config>
-struct Storage {
-  static constexpr int kWarps = Config::kThreads / 32, kSquadWarps = Config::kSquadWarps;
-  static constexpr int kWarpChannels = Config::kDimV / kSquadWarps;
-  static_assert(kWarps % kSquadWarps == 0, "a head size of 512 needs 4 or 8 warps");
-  using Keys = StepRows<Config, attention::Side::keys>;
-  using Values = StepRows<Config, attention::Side::values>;
-
-  struct Stage {
-    typename Keys::Buffer k;
-    typename Values::Buffer v;
-  };
-  union WarpSpace {
-    Stage stages[Config::kKeyStages];
-    float sums[Config::kRows][kWarpChannels];            // once the warp's last step is done
-    uint32_t listed[sizeof(stages) / sizeof(uint32_t)];  // before its first
-  };
-
-  DEVICE static int holder(int squad, int channel) {
-    return kSquadWarps == 1 ? squad : squad * kSquadWarps + channel / kWarpChannels;
-  }
-  DEVICE static int within_warp(int channel) { return kSquadWarps == 1 ? channel : channel % kWarpChannels; }
-  // Every warp of a squad has a copy.
-  DEVICE float* total(int squad, int row, int channel) { return &totals[holder(squad, channel)][row].x; }
-  // Moves the groups of eight channels about, so that the rows of a fragment lie in different banks.
-  DEVICE float* sums(int squad, int row, int channel) {
-    return &warps[holder(squad, channel)].sums[row][within_warp(channel) ^ row % 4 * 8];
-  }
-
-  WarpSpace warps[kWarps];
-  SwizzledTile<Config::kRows, Config::kDimQk> q;
-  float4 score_shares[kSquadWarps == 1 ? 1 : 2 * kWarps * 64];  // of two steps, in turn
-  float2 totals[kWarps][Config::kRows];
-  Segment segments[2];  // the current one and the next
-  SegmentQueue<Config> queue;
-  int bad_page;  // that the current segment met, or 0
-  int passes;    // the segments that a block of one tile has taken
+  static constexpr bool kHasRoomForRows = true;
+  static constexpr bool kHasRareOptions = attention::CommonConfig<Spec>::kBeams != Option::off;
+  static constexpr int kMostBlocksPerSm = Spec::blocks_per_sm + Spec::has_spare_block;  // for clusters
 };
 
 template <class Config>
@@ -76,10 +38,11 @@ class Block {
     prefetch_page_table();
     if (threadIdx.x == 0) storage_.bad_page = 0;
     if (threadIdx.x == 0 && !is_clustered()) params_.partials.continued[blockIdx.x].parts = 0;
-    if (is_balanced()) {
+    if (is_balanced() && !kBalancesLate) {
       storage_.queue.start(problem_, params_.schedule, storage_.segments[0]);
     } else if (threadIdx.x == 0) {
-      take_usual_segment(storage_.segments[0]);
+      is_balanced() ? void(storage_.segments[0].parts = kNotYetTaken)
+                    : take_usual_segment(storage_.segments[0]);
     }
     __syncthreads();
     for (int current = 0; storage_.segments[current].parts != 0; current ^= 1) {
@@ -88,11 +51,13 @@ class Block {
         attend(segment, next);
         __syncthreads();
         const bool is_spoiled = segment.tile.is_spoiled();
-        join_warps(segment);
-        if (is_clustered(segment)) join_cluster(segment);
+        Join<Config>(params_, storage_, segment).run();
         if (!is_balanced() && !problem_.cu_seqlens_q && !is_spoiled) return;
         if (is_spoiled && warp() == 0) report(unhoisted_params(segment).problem, segment.tile.sequence.index);
         if (!is_balanced() && !is_longer_than_expected(segment.tile.sequence.index)) break;
+      } else if (kBalancesLate && is_balanced()) {
+        const Params& params = unhoisted_params(segment);
+        storage_.queue.start(params.problem, params.schedule, next);
       }
       if (!is_balanced() && threadIdx.x == 0) take_own_segment(unhoisted_params(segment), next);
       __syncthreads();
@@ -111,10 +76,13 @@ class Block {
   static constexpr int kSquadWarps = Config::kSquadWarps, kSquads = kWarps / kSquadWarps;
   static constexpr int kQueryRows =
       greater(Config::kRows / kWarps, Config::kIs8Bit ? 8 : 1);  // that a warp copies
-  static constexpr int kRowThreads = Config::kDimV / 8, kRowsAtOnce = Config::kThreads / kRowThreads;
-  static_assert(Config::kRows % kRowsAtOnce == 0);
-  static constexpr int kClusterLoads = 8;
-  static constexpr int kNotYetTaken = -1;  // in place of a segment's parts
+  static constexpr int kNotYetTaken = -1;                        // in place of a segment's parts
+  // A launch fetches the kernel's first 64 KB of code, and each further 768 bytes take 0.2 µs when they are
+  // first run. With the rare options not all fits, so the briefest calls get that room.
+  static constexpr bool kBalancesLate =
+      Config::kHasRareOptions &&
+      (Config::kRows > 16 || Config::kKeyFormat != KvDtype::same || Config::kBias != Option::off);
+  using Steps = StepQueue<Config, kSquads, kStages + 1>;
   using Queries = attention::QueryGather<Config, decltype(Shared::q), kQueryRows>;
 
   DEVICE static int warp() { return ptx::uniform(threadIdx.x / 32); }
@@ -122,7 +90,6 @@ class Block {
 
   DEVICE bool is_balanced() const { return params_.schedule.blocks_per_tile.value == 0; }
   DEVICE bool is_clustered() const { return ptx::kHasClusters && params_.schedule.is_clustered; }
-  DEVICE bool is_clustered(const Segment& segment) const { return is_clustered() && segment.parts > 1; }
   DEVICE bool is_longer_than_expected(int request) const {
     const int32_t* offsets = problem_.cu_seqlens_q;
     return offsets && int64_t{offsets[request + 1]} - offsets[request] > params_.schedule.expected_tokens;
@@ -166,32 +133,15 @@ class Block {
   }
 
   DEVICE bool has_key_list() const { return enabled(Config::kKeyBlocks, problem_.key_blocks.lists.data); }
-  DEVICE bool has_custom_mask() const { return enabled(Config::kCustomMask, problem_.mask.blocks.data); }
-
-  // The place that every lane has for a step with nothing to attend.
-  DEVICE static KeyPlace skipped() { return {0, -2}; }
-  DEVICE bool is_skipped(KeyPlace place) const {
-    return (has_key_list() || has_custom_mask()) && place.token == skipped().token;
-  }
 
   DEVICE attention::KeySpan span(const Tile& tile, int step) const {
     return has_key_list() ? listed_span(problem_.key_blocks, tile, step, ptx::lane() % kStepKeys)
                           : tile.keys.span(step, kStepKeys);
   }
 
-  DEVICE KeyPlace locate_step(const Tile& tile, int step, Tile& shared_tile) const {
+  DEVICE KeyPlace locate_step(const Tile& tile, int step) const {
     const attention::KeySpan keys = span(tile, step);
     const int column = ptx::lane() % kStepKeys;
-    if ((has_key_list() || has_custom_mask()) && __all_sync(ptx::kAllLanes, keys.end == 0)) return skipped();
-    if (has_custom_mask()) {
-      const attention::Query query = tile.query(ptx::lane() % Config::kRows);
-      const attention::MaskSummary summary =
-          tile.is_real(query) ? attention::summarize(problem_.mask, tile.sequence.index, query, query,
-                                                     keys.first, lesser(keys.first + kStepKeys, keys.end) - 1)
-                              : attention::MaskSummary{};
-      attention::check_mask_blocks(problem_, shared_tile, summary);
-      if (!__any_sync(ptx::kAllLanes, summary.shows_some())) return skipped();
-    }
     if (has_key_list() && keys.first + column < tile.keys.begin) return {0, -1};
     return attention::locate_key<Config>(problem_, tile.sequence, keys, column);
   }
@@ -225,8 +175,9 @@ class Block {
   }
 
   // One warp's step, whose copies have landed in `stage`.
-  DEVICE void attend_step(const Tile& tile, int step, int stage, const KeyPlace& place, Rows& rows,
+  DEVICE void attend_step(const Tile& tile, const Steps& steps, int stage, const KeyPlace& place, Rows& rows,
                           Skipper& skipper) {
+    const int step = steps[0];
     __syncwarp();
     // S = Q Kᵀ
     using QShare = SwizzledTile<Config::kRows, Config::kDimQk / kSquadWarps>;
@@ -238,7 +189,7 @@ class Block {
     rows.apply_masks([&](const auto& rules) {
       if (has_key_list() && problem_.key_blocks.step_blocks > 1) return mask_of_blocks<Config>(rules, step);
       return rules.mask_of_step([&] { return span(tile, step); },
-                                tile.keys.needs_mask(step) || has_custom_mask());
+                                tile.keys.needs_mask(step) || steps.is_masked(), steps.is_masked());
     });
     if (!rows.is_negligible(skipper)) {
       // P = softmax(S)
@@ -252,15 +203,30 @@ class Block {
     __syncwarp();
   }
 
+  // With the rare options that takes much code, so each half of the warp takes a step.
+  template <class Locate>
+  DEVICE static void locate_first_steps(KeyPlace (&places)[kStages + 1], const Steps& steps, Locate locate) {
+    constexpr int kAtOnce = Config::kHasRareOptions ? 2 : 1;
+    const auto is_paired = [](int i) { return kAtOnce > 1 && i < kStages; };
+    UNROLL
+    for (int i = 0; i <= kStages; i += kAtOnce)
+      places[i] = locate(is_paired(i) && ptx::lane() >= kStepKeys ? steps[i + 1] : steps[i]);
+    UNROLL
+    for (int i = 0; is_paired(i); i += 2) {
+      const auto of_lane = [both = places[i]](int lane) {
+        return KeyPlace{ptx::broadcast(both.outer, lane), ptx::broadcast(both.token, lane)};
+      };
+      places[i] = of_lane(ptx::lane() % kStepKeys), places[i + 1] = of_lane(ptx::lane() | kStepKeys);
+    }
+  }
+
   DEVICE void attend(Segment& segment, Segment& next_segment) {
     const Tile tile = segment.tile;
     const int first_step = segment.first_round * kWarps + squad();
     const int end_step = lesser(segment.end_round * kWarps, tile.keys.steps);
-    const auto locate = [&](int step) {
-      return step < end_step ? locate_step(tile, step, segment.tile) : skipped();
-    };
+    const auto locate = [&](int step) { return step < end_step ? locate_step(tile, step) : KeyPlace{}; };
     const auto start = [&](int step, int stage, KeyPlace& place) {
-      if (step < end_step && !is_skipped(place)) {
+      if (step < end_step) {
         place.check<Config>(problem_, segment.tile, storage_.bad_page);
         keys(tile, stage).start(place);
         if (!Config::kSkipsSoftmax) values(tile, stage).start(place);
@@ -268,10 +234,10 @@ class Block {
       ptx::commit_copies();
     };
 
-    // places[i] is that of the step i ahead: page ids are fetched a step before they are needed.
+    Steps steps(problem_, segment.tile, first_step, end_step);
+    // places[i] is that of steps[i]: page ids are fetched a step before they are needed.
     KeyPlace places[kStages + 1];
-    UNROLL
-    for (int i = 0; i <= kStages; ++i) places[i] = locate(first_step + i * kSquads);
+    locate_first_steps(places, steps, locate);
     if (has_key_list() && segment.first_round == 0 && warp() == kWarps - 1)
       check_key_list(problem_, segment.tile, storage_.warps[kWarps - 1].listed);
     const Queries queries(storage_.q, warp() * kQueryRows);
@@ -279,7 +245,7 @@ class Block {
     if (has_queries) queries.start(problem_, tile);
     ptx::commit_copies();
     UNROLL
-    for (int i = 0; i < kStages; ++i) start(first_step + i * kSquads, i, places[i]);
+    for (int i = 0; i < kStages; ++i) start(steps[i], i, places[i]);
     if (is_balanced() && warp() == 0) storage_.queue.take(problem_, params_.schedule, next_segment);
     if (warp() == kWarps - 1) attention::check_query_scales<Config>(problem_, segment.tile);
     const int blocks = params_.schedule.working_teams() * params_.schedule.team.value;
@@ -294,15 +260,16 @@ class Block {
 
     int stage = 0;
     NO_UNROLL
-    for (int step = first_step; step < end_step; step += kSquads) {
+    while (steps[0] < end_step) {
       ptx::wait_for_copies<kStages - 1>();
-      if (!is_skipped(places[0])) attend_step(tile, step, stage, places[0], rows, skipper);
+      attend_step(tile, steps, stage, places[0], rows, skipper);
+      steps.pop();
       UNROLL
       for (int i = 0; i < kStages; ++i) places[i] = places[i + 1];
       // Loads return in order, so after the copies this one would wait for them.
-      places[kStages] = locate(step + (kStages + 1) * kSquads);
+      places[kStages] = locate(steps[kStages]);
       hold_back(blocks);
-      start(step + kStages * kSquads, stage, places[kStages - 1]);
+      start(steps[kStages - 1], stage, places[kStages - 1]);
       stage = stage + 1 == kStages ? 0 : stage + 1;
     }
     if (Config::kSkipsSoftmax && ptx::lane() == 0 && member_ == 0) skipper.report(problem_.skipping);
@@ -349,52 +316,6 @@ class Block {
           *reinterpret_cast<float2*>(storage_.sums(me, row, channel)) = {sum(slot), sum(slot + kNext)};
         }
       }
-    }
-  }
-
-  DEVICE void join_warps(const Segment& segment) {
-    const int live = segment.tile.live_rows(Config::kRows), channel = threadIdx.x % kRowThreads * 8;
-    const bool opening = segment.part == 0;
-    if (!opening && threadIdx.x == 0 && !is_clustered()) params_.partials.continued[blockIdx.x] = segment;
-    NO_UNROLL
-    for (int first = 0; first < live; first += kRowsAtOnce) {
-      const int row = first + threadIdx.x / kRowThreads;
-      Piece piece = Piece::gather<lesser(kSquads, 4)>(0, row < live ? kSquads : 0, 1, [&](int from) {
-        return Piece::load(storage_.total(from, row, channel), storage_.sums(from, row, channel));
-      });
-      piece.total = attention::spoiled_with(segment.tile, piece.total);
-      if (is_clustered(segment)) {
-        __syncwarp();
-        piece.save(storage_.total(0, row, channel), storage_.sums(0, row, channel),
-                   Shared::within_warp(channel) == 0);
-      } else if (segment.parts == 1) {
-        deliver<Config>(params_, piece, segment.tile, row, channel);
-      } else if (row < live) {
-        const Partials& partials = params_.partials;
-        const int64_t index = partials.row_index(blockIdx.x, opening, row);
-        piece.save(partials.totals + 2 * index, partials.sums + index * Config::kDimV + channel,
-                   channel == 0);
-      }
-    }
-  }
-
-  // Each block's part lies in the space of its first squad. The cluster's warps share out the rows.
-  DEVICE void join_cluster(const Segment& segment) {
-    if constexpr (ptx::kHasClusters) {
-      constexpr int kWarpRows = ceil_div(32, kRowThreads), kRowWarps = ceil_div(kRowThreads, 32);
-      const int live = segment.tile.live_rows(Config::kRows), channel = threadIdx.x % kRowThreads * 8;
-      ptx::cluster_sync();
-      NO_UNROLL
-      for (int first = (warp() / kRowWarps * segment.parts + ptx::block_rank()) * kWarpRows; first < live;
-           first += segment.parts * kRowsAtOnce) {
-        const int row = first + ptx::lane() / kRowThreads;
-        Piece::gather<kClusterLoads>(0, row < live ? segment.parts : 0, 1, [&](int rank) {
-          return Piece::load(ptx::in_block(storage_.total(0, row, channel), rank),
-                             ptx::in_block(storage_.sums(0, row, channel), rank));
-        }).template write_output<Config>(problem_, segment.tile, row, channel);
-      }
-      ptx::cluster_arrive_relaxed();
-      ptx::cluster_wait();  // no block may leave while its memory is being read
     }
   }
 

@@ -38,6 +38,9 @@ struct CommonConfig {
   static constexpr Option kAlibi = Spec::alibi;                 // a slope for each head, times the distance
   static constexpr Option kBias = Spec::bias;                   // a matrix, or a row by query and distance
   static constexpr Option kDistanceBias = Spec::distance_bias;  // a table by head and distance
+  static constexpr bool kStagesBias = false;                    // see staged_bias.cuh
+  // Whether a kernel with biases has the registers to hold their RowFacts through a tile.
+  static constexpr bool kHasRoomForRows = false;
 
   // What masks them, besides causality and the window, which every kernel has:
   static constexpr Option kChunks = Spec::chunks;           // a query sees only its own chunk
@@ -46,6 +49,8 @@ struct CommonConfig {
   static constexpr bool kJudgesVariantMask = false;         // for whole steps, before they are taken
   // A draft token sees only the drafts that are its ancestors.
   static constexpr Option kTreeMask = std::is_same_v<Variant, NoVariant> ? Spec::tree_mask : Option::off;
+
+  static constexpr bool kExpectsEmptyRows = kBias != Option::off || kCustomMask != Option::off;
 
   // The softmax and the results:
   static constexpr bool kDropout = false;                         // which only prefill may have

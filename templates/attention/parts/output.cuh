@@ -52,31 +52,39 @@ class OutputRow {
     return is_bf16() ? ptx::pack<Dtype::bf16>(low, high) : ptx::pack<Dtype::fp16>(low, high);
   }
 
-  // Stores eight channels from `channel` on. The whole warp calls this, neighbouring lanes with neighbouring
-  // channels of one row.
-  template <bool kQuantized>
+  // Stores eight channels from `channel` on.
   DEVICE void store(int channel, uint4 pairs) const {
-    const bool wanted = exists_ && channel < problem_.head_dim.v;
-    if constexpr (kQuantized) {
-      store_quantized(channel, pairs, wanted);
-    } else if (wanted) {
-      *reinterpret_cast<uint4*>(out_ + 2 * channel) = pairs;
-    }
+    if (is_wanted(channel)) *reinterpret_cast<uint4*>(out_ + 2 * channel) = pairs;
   }
 
-  // The scales of V's channels for this row, or null.
-  DEVICE const float* channel_scales() const {
-    if (Config::kSage == Option::off || !problem_.v_channel_scales) return nullptr;
-    return problem_.v_channel_scales + tile_.sequence.index * problem_.v_channel_batch_stride +
-           tile_.kv_head * problem_.v_channel_stride;
+  DEVICE float to_stored() const {
+    return problem_.out_scale ? ptx::rounded_reciprocal(*problem_.out_scale) : 1.f;
   }
-  DEVICE int channels() const { return problem_.head_dim.v; }
+  DEVICE void store_fp8(int channel, uint4 pairs, float to_stored) const {
+    const uint64_t codes = channels_of(pairs).times(to_stored).to_fp8();
+    if (is_wanted(channel)) *reinterpret_cast<uint64_t*>(out_ + channel) = codes;
+  }
+  // The whole warp calls this, neighbouring lanes with neighbouring channels of one row.
+  DEVICE void store_nvfp4(int channel, uint4 pairs, float to_stored) const {
+    const Fp4Channels fp4 = channels_of(pairs).times(to_stored).to_nvfp4();
+    if (!is_wanted(channel)) return;
+    *reinterpret_cast<uint32_t*>(out_ + channel / 2) = fp4.codes;
+    if (channel % kFp4BlockChannels == 0) {
+      tile_.address(problem_.out_block_scales, query_)[channel / kFp4BlockChannels] = char(fp4.block_scale);
+    }
+  }
 
   DEVICE bool is_quantized() const {
     return enabled(Config::kQuantizedOutput, problem_.output_format != OutputFormat::same);
   }
+  DEVICE bool is_fp8() const { return problem_.output_format == OutputFormat::fp8; }
 
  private:
+  DEVICE Channels channels_of(uint4 pairs) const {
+    const Chunk chunk = {{pairs.x, pairs.y, pairs.z, pairs.w}};
+    return is_bf16() ? Channels::from<Dtype::bf16>(chunk) : Channels::from<Dtype::fp16>(chunk);
+  }
+  DEVICE bool is_wanted(int channel) const { return exists_ && channel < problem_.head_dim.v; }
   DEVICE bool is_bf16() const {
     return (Config::kIs8Bit ? problem_.wide_dtype : Config::kDtype) == Dtype::bf16;
   }
@@ -93,23 +101,6 @@ class OutputRow {
       float* stats = reinterpret_cast<float*>(tile_.address(problem_.stats, query_));
       stats[0] = isnan(total.sum) ? total.sum : overflows ? -FLT_MAX : total.max * kLn2;
       stats[1] = total.sum;
-    }
-  }
-
-  DEVICE void store_quantized(int channel, uint4 pairs, bool wanted) const {
-    const float to_stored = problem_.out_scale ? ptx::rounded_reciprocal(*problem_.out_scale) : 1.f;
-    const Chunk chunk = {{pairs.x, pairs.y, pairs.z, pairs.w}};
-    const Channels x = (is_bf16() ? Channels::from<Dtype::bf16>(chunk) : Channels::from<Dtype::fp16>(chunk))
-                           .times(to_stored);
-    if (problem_.output_format == OutputFormat::fp8) {
-      if (wanted) *reinterpret_cast<uint64_t*>(out_ + channel) = x.to_fp8();
-      return;
-    }
-    const Fp4Channels fp4 = x.to_nvfp4();
-    if (!wanted) return;
-    *reinterpret_cast<uint32_t*>(out_ + channel / 2) = fp4.codes;
-    if (channel % kFp4BlockChannels == 0) {
-      tile_.address(problem_.out_block_scales, query_)[channel / kFp4BlockChannels] = char(fp4.block_scale);
     }
   }
 

@@ -58,7 +58,7 @@ struct Piece {
     reinterpret_cast<float4*>(sums)[1] = high;
   }
 
-  // For a piece that holds all keys. The whole warp calls this, as for OutputRow::store.
+  // For a piece that holds all keys. The whole warp calls this, as for OutputRow::store_nvfp4.
   template <class Config>
   DEVICE void write_output(const Problem& problem, const Tile& tile, int row_in_tile, int channel) const {
     const OutputRow<Config> row(problem, tile, tile.query(row_in_tile), total, channel == 0);
@@ -66,7 +66,9 @@ struct Piece {
       return row.saw_keys() ? row.pack(a * row.normalizer(), b * row.normalizer()) : 0;
     };
     const uint4 pairs = {pack(low.x, low.y), pack(low.z, low.w), pack(high.x, high.y), pack(high.z, high.w)};
-    row.is_quantized() ? row.template store<true>(channel, pairs) : row.template store<false>(channel, pairs);
+    if (!row.is_quantized()) return row.store(channel, pairs);
+    const float to_stored = row.to_stored();
+    row.is_fp8() ? row.store_fp8(channel, pairs, to_stored) : row.store_nvfp4(channel, pairs, to_stored);
   }
 };
 

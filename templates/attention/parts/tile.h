@@ -11,7 +11,8 @@ namespace attngen::attention {
 struct AnyConfig {
   static constexpr Option kTreeMask = Option::runtime, kChunks = Option::runtime,
                           kKeyRanges = Option::runtime, kKeyBlocks = Option::runtime,
-                          kQuantizedOutput = Option::runtime, kBias = Option::runtime;
+                          kQuantizedOutput = Option::runtime, kBias = Option::runtime,
+                          kCustomMask = Option::runtime, kSage = Option::runtime;
 };
 
 // Requests that are too long for the mask's words are prompts, and plainly causal.

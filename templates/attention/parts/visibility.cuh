@@ -12,12 +12,12 @@ class Visibility {
  public:
   using Bits = fragment::SlotBits<kKeys>;
 
-  DEVICE Visibility(const Band<Config, kKeys>& band, int half, KeySpan span)
-      : band_(band), problem_(band.problem), half_(half), span_(span) {}
+  DEVICE Visibility(const Band<Config, kKeys>& band, int half, int position, KeySpan span)
+      : band_(band), problem_(band.problem), half_(half), position_(position), span_(span) {}
 
-  DEVICE Bits slots() const {
+  DEVICE Bits slots(bool reads_custom_mask) const {
     if constexpr (Config::kFollowsSortedLists) return listed();
-    const KeySpan reach = reach_of<Config>(problem_, band_.position(half_));
+    const KeySpan reach = reach_of<Config>(problem_, position_);
     Bits slots = ~below(greater(reach.first, 0));
     if constexpr (Config::kRing != Option::off) slots |= below(kept());
     slots &= below(lesser(reach.end, span_.end));
@@ -28,7 +28,8 @@ class Visibility {
       const KeySpan range = key_range(problem_, band_.tile.sequence, band_.query(half_).token);
       slots |= band_.between(span_, range.first, lesser(range.end, span_.end));
     }
-    if (enabled(Config::kCustomMask, problem_.mask.blocks.data) && slots) slots &= custom();
+    if (enabled(Config::kCustomMask, problem_.mask.blocks.data) && reads_custom_mask && slots)
+      slots &= custom();
     return slots;
   }
 
@@ -46,7 +47,7 @@ class Visibility {
   // Trees are small: the loop is rolled to keep kernels small too.
   DEVICE Bits drafts(int earliest) const {
     const int prefix = band_.tile.sequence.prefix();
-    if (enabled(Config::kChunks, problem_.chunk.value) && band_.position(half_) < 0) return 0;
+    if (enabled(Config::kChunks, problem_.chunk.value) && position_ < 0) return 0;
     const Ancestors path = band_.ancestors(half_);
     Bits slots = 0,
          rest = band_.between(span_, prefix, lesser(prefix + band_.query(half_).token + 1, span_.end));
@@ -83,7 +84,7 @@ class Visibility {
 
   const Band<Config, kKeys>& band_;
   const Problem& problem_;
-  int half_;
+  int half_, position_;
   KeySpan span_;
 };
 

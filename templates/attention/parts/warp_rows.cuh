@@ -66,7 +66,8 @@ class WarpRows {
   DEVICE void take_softmax() {
     UNROLL
     for (int band = 0; band < kBands; ++band) {
-      if (softmax_[band].update(scores_[band], to_log2())) softmax_[band].rescale(output_[band]);
+      if (softmax_[band].template update<Config::kExpectsEmptyRows>(scores_[band], to_log2()))
+        softmax_[band].rescale(output_[band]);
       if constexpr (Config::kDropout) rules_[band].drop(scores_[band], {span_});
       pack_weights<Config::kDtype>(weights_[band], scores_[band]);
     }
@@ -92,6 +93,7 @@ class WarpRows {
 
   DEVICE float to_log2() const { return rules_[0].to_log2(); }
   DEVICE const auto& softmax(int band) const { return softmax_[band]; }
+  DEVICE auto& output(int band) { return output_[band]; }
   DEVICE const auto& output(int band) const { return output_[band]; }
 
  private:

@@ -50,6 +50,7 @@ struct HopperConfig : ProducerConfig<Spec> {
   static constexpr bool kTransposesValues = is_8_bit(Spec::dtype);
   static constexpr int kLoadingWarps = Spec::loading_warps;
   static constexpr bool kCopiesRuns = Spec::copies_runs;
+  static constexpr bool kStagesBias = Spec::stages_bias, kHasRoomForRows = true;
 
   static constexpr int kTileBlocks = Spec::is_paired ? 2 : 1;
   static constexpr bool kRelays = Spec::relays;

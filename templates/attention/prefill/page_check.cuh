@@ -26,7 +26,7 @@ DEVICE uint32_t largest_page_of_slots(const attention::Problem& problem, int req
   if (enabled(Config::kBeams, problem.cache_indirection.data)) {
     if (last >= problem.beam_slots) return ~0u;
     const int first_beam = request - request % problem.beams;
-    return largest_page<2>(first, last, [&](int slot) {
+    return largest_page<4>(first, last, [&](int slot) {
       const uint32_t beam = problem.cache_indirection.at(request, slot),
                      is_good = beam < uint32_t(problem.beams);
       return problem.page_table.at(first_beam + beam * is_good, page_size.quotient(slot)) | (is_good - 1);

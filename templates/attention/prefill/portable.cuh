@@ -106,6 +106,7 @@ DEVICE void attend(const Params& params, Work<Config>& work, Buffers<Config>& bu
   if (Config::kSkipsSoftmax && ptx::lane() == 0) skipper.report(problem.skipping);
   UNROLL
   for (int band = 0; band < kWarpRows / 16; ++band) {
+    scale_channels<Config>(problem, tile, rows.output(band));
     UNROLL
     for (int half = 0; half < 2; ++half) {
       RowWriter<Config>(problem, tile, warp * kWarpRows + 16 * band, half, rows.softmax(band), rows.to_log2(),

@@ -36,6 +36,21 @@ class StagedTranspose {
   uint32_t space_;
 };
 
+// Multiplies by Sage's scales of V, if there are any. Channels past the head size are never stored.
+template <class Config, int kSize>
+DEVICE void scale_channels(const attention::Problem& problem, const attention::Tile& tile,
+                           float (&output)[kSize]) {
+  if (Config::kSage == Option::off || !problem.v_channel_scales) return;
+  const float* scales = problem.v_channel_scales + tile.sequence.index * problem.v_channel_batch_stride +
+                        tile.kv_head * problem.v_channel_stride + fragment::column(ptx::lane(), 0);
+  UNROLL
+  for (int slot = 0; slot < kSize / 2; ++slot) {
+    const int channel = fragment::column(0, slot);
+    const float scale = channel / 16 * 16 < problem.head_dim.v ? __ldg(scales + channel) : 0;
+    output[fragment::element(0, slot)] *= scale, output[fragment::element(1, slot)] *= scale;
+  }
+}
+
 // One of a lane's two rows. Constructing it needs only the softmax, so that can overlap the last product.
 template <class Config>
 class RowWriter {
@@ -82,7 +97,6 @@ class RowWriter {
   template <int kSize, class Transpose>
   DEVICE void write_output(const float (&output)[kSize], Transpose transpose) const {
     constexpr int kGroups = ceil_div(kSize, 16);  // of 32 channels
-    const float* channel_scales = row_.channel_scales();
     uint4 mine[kGroups];
     UNROLL
     for (int group = 0; group < kGroups; ++group) {
@@ -91,13 +105,7 @@ class RowWriter {
       for (int i = 0; i < 4; ++i) {
         // Channels past the accumulator's are never stored.
         const int at = fragment::element(half_, lesser(8 * group + 2 * i, kSize / 2 - 2));
-        float low = output[at] * factor_, high = output[at + 1] * factor_;
-        const int channel = fragment::column(ptx::lane(), 8 * group + 2 * i);
-        if (channel_scales && channel < row_.channels()) {
-          low *= __ldg(channel_scales + channel);
-          high *= __ldg(channel_scales + channel + 1);
-        }
-        pairs[i] = row_.pack(low, high);
+        pairs[i] = row_.pack(output[at] * factor_, output[at + 1] * factor_);
       }
       mine[group] = transpose(pairs);
     }
@@ -108,16 +116,21 @@ class RowWriter {
     const int first_channel = Config::first_channel() + ptx::lane() % 4 * 8;
     if (!row_.is_quantized()) {
       UNROLL
-      for (int group = 0; group < kGroups; ++group) {
-        row_.template store<false>(32 * group + first_channel, mine[group]);
-      }
+      for (int group = 0; group < kGroups; ++group) row_.store(32 * group + first_channel, mine[group]);
       return;
     }
-    // Quantising takes many instructions, so the groups move through one copy of them.
     if constexpr (Config::kQuantizedOutput != Option::off) {
+      const float to_stored = row_.to_stored();
+      if (row_.is_fp8()) {
+        UNROLL
+        for (int group = 0; group < kGroups; ++group)
+          row_.store_fp8(32 * group + first_channel, mine[group], to_stored);
+        return;
+      }
+      // NVFP4 takes many instructions, so the groups move through one copy of them.
       NO_UNROLL
       for (int group = 0; group < kGroups; ++group) {
-        row_.template store<true>(32 * group + first_channel, mine[0]);
+        row_.store_nvfp4(32 * group + first_channel, mine[0], to_stored);
         UNROLL
         for (int i = 1; i < kGroups; ++i) mine[i - 1] = mine[i];
       }

@@ -19,7 +19,8 @@ struct Schedule {
   Divisor blocks;
   int ticket_count;        // one for each part of each tile; an upper bound if the call is ragged
   uint32_t* tickets;       // a counter that starts at 0; null if tickets are dealt back and forth
-  bool has_plain_output;   // and nothing else, and Params has its map
+  bool has_plain_output;   // in the type of the queries, and Params has its map
+  bool has_softmax_ends;   // sinks, an LSE or stats
   bool goes_by_head;       // and only then by sequence, so that the batch shares each read of a head's bias
   bool has_short_offsets;  // every row of K and of V lies within 2^32 chunks of 16 bytes
   Parts parts;
@@ -56,6 +57,28 @@ HOST_DEVICE TilePlace place_in_order(uint32_t index, uint32_t strips, uint32_t t
   return {int(first_strip + index % width), int(tiles - 1 - index / width)};
 }
 
+// As walk_keys, but the steps keep in line with the blocks of a mask or of Sage's scales, or with the chunks
+// of a bias, as far as the keys that this takes in are in use.
+template <class Config>
+HOST_DEVICE attention::KeyWalk walk_in_line(const Problem& problem, const attention::Sequence& sequence,
+                                            int token_begin, int token_end, int width,
+                                            attention::KeySpan ranges = {attention::kUnbounded, 0}) {
+  constexpr int kChunkKeys = 8, kScaleKeys = 64;
+  const bool has_mask = enabled(Config::kCustomMask, problem.mask.blocks.data);
+  const bool has_bias = Config::kBias != Option::off && problem.bias_is_aligned;
+  if (has_mask || has_bias || (Config::kSage != Option::off && problem.k_token_scales.data)) {
+    const auto first_seen = [&](int token) {
+      return greater(attention::reach_of<Config>(problem, sequence.prefix() + token).first, 0);
+    };
+    const uint32_t first = lesser(first_seen(token_begin), ranges.first);
+    const int excess = has_mask   ? first % width
+                       : has_bias ? first % kChunkKeys
+                                  : (sequence.kv_first + first) % kScaleKeys;
+    ranges.first = lesser(ranges.first, greater(int(first) - excess, first_seen(0)));
+  }
+  return attention::walk_keys<Config>(problem, sequence, token_begin, token_end, width, ranges);
+}
+
 // The tile with this index among those of the strips. Its scales are yet to be read.
 template <class Config>
 HOST_DEVICE Tile tile_in_order(const Problem& problem, const Schedule& schedule, Strips strips, int index,
@@ -81,8 +104,8 @@ HOST_DEVICE Tile tile_in_order(const Problem& problem, const Schedule& schedule,
   tile.first_head = pack * schedule.packed_heads.value;
   tile.first_row = token * schedule.packed_heads.value;
   tile.packed_heads = schedule.packed_heads;
-  tile.keys = attention::walk_keys<Config>(problem, tile.sequence, token, token + schedule.tile_tokens.value,
-                                           keys_per_step);
+  tile.keys =
+      walk_in_line<Config>(problem, tile.sequence, token, token + schedule.tile_tokens.value, keys_per_step);
   tile.sequence.q_rows = lesser(tile.sequence.q_rows, token + schedule.tile_tokens.value);
   return tile;
 }

@@ -10,6 +10,8 @@ namespace attngen::prefill {
 // several steps.
 class StepSet {
  public:
+  enum class Kind { hidden, visible, mixed, by_bits };
+
   // One whole warp calls this.
   template <class Config>
   DEVICE void fill(const attention::Problem& problem, attention::Tile& tile, int rows) {
@@ -64,9 +66,14 @@ class StepSet {
     return -1;
   }
 
-  // Both are for a step that is not hidden.
   DEVICE bool is_masked(int step) const { return word_of(step).masked & bit_of(step); }
-  DEVICE bool is_by_bits(int step) const { return !(word_of(step).not_by_bits & bit_of(step)); }
+
+  DEVICE Kind kind_of(int step) const {
+    const bool not_by_bits = word_of(step).not_by_bits & bit_of(step);
+    return is_masked(step) ? (not_by_bits ? Kind::mixed : Kind::by_bits)
+           : not_by_bits   ? Kind::visible
+                           : Kind::hidden;
+  }
 
  private:
   static constexpr int kWords = 64;

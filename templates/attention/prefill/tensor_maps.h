@@ -35,8 +35,7 @@ inline TensorMap row_map(const Problem& problem, const Rows& rows, int units, in
 
 // A warp's 16 rows must make a box.
 inline bool has_plain_output(const Problem& problem, int packed_heads) {
-  return !problem.lse.data && !problem.stats.data && !problem.sinks.data && !problem.token_sinks.data &&
-         problem.output_format == attention::OutputFormat::same &&
+  return problem.output_format == attention::OutputFormat::same &&
          (16 % packed_heads == 0 || packed_heads % 16 == 0);
 }
 
@@ -76,6 +75,8 @@ inline hopper::Params hopper_params(const Problem& problem, const Schedule& sche
                         schedule};
   params.schedule.has_plain_output =
       kernel.backend == Backend::hopper && !is_8_bit(problem.dtype) && has_plain_output(problem, packed);
+  params.schedule.has_softmax_ends =
+      problem.lse.data || problem.stats.data || problem.sinks.data || problem.token_sinks.data;
   if (params.schedule.has_plain_output)
     params.out = row_map(problem, problem.out, problem.head_dim.v, packed, 16);
   params.schedule.has_short_offsets =

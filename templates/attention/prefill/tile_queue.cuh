@@ -27,7 +27,8 @@ class TileQueue : hopper::TicketCounter<Config::kTileBlocks> {
       const int ticket = draw(schedule);
       if (ticket >= ticket_count(schedule)) {
         // Later kernels wait only for this one, so it must not end before the decode kernel.
-        if (schedule.is_late && blockIdx.x == 0) ptx::wait_for_previous_kernel();
+        const int first_block = kUnhoistsEnd ? varying_zero(ticket) : 0;
+        if (schedule.is_late && blockIdx.x == first_block) ptx::wait_for_previous_kernel();
         return end(work);
       }
       __syncwarp();
@@ -48,6 +49,8 @@ class TileQueue : hopper::TicketCounter<Config::kTileBlocks> {
  private:
   // In the last waves a block draws its next tile as late as it can, so that all end together.
   static constexpr int kLateWaves = 3;
+  // Hoisted, that test spills in these kernels, and unhoisted it spills in others.
+  static constexpr bool kUnhoistsEnd = Config::kThreads > 128 && Config::kDimV <= 128;
   static constexpr int kChannels = Config::kTileBlocks * Config::kDimV;  // of a whole tile
 
   DEVICE static int ticket_count(const Schedule& schedule) {
@@ -101,8 +104,8 @@ class TileQueue : hopper::TicketCounter<Config::kTileBlocks> {
       SplitTile& split = (schedule.agenda ? schedule.agenda->splits : schedule.parts.splits)[cut.split];
       static_assert(sizeof(Tile) <= 32 * sizeof(int));
       const int word = lesser<int>(ptx::lane(), sizeof(Tile) / sizeof(int) - 1);
-      // Beside three consumers, no register is free to hold the source's address in advance.
-      const int unhoisted = Config::kRows > 128 ? varying_zero(parts) : 0;
+      // Beside three consumers or in a pair, no register is free to hold the source's address in advance.
+      const int unhoisted = Config::kRows > 128 || Config::kTileBlocks > 1 ? varying_zero(parts) : 0;
       reinterpret_cast<int*>(&split.tile)[word] = reinterpret_cast<const int*>(&work.tile)[word + unhoisted];
       split.parts = is_combined ? parts : 0;
       split.results = result;
@@ -174,7 +177,7 @@ class TileQueue : hopper::TicketCounter<Config::kTileBlocks> {
     const attention::KeySpan hull = {__reduce_min_sync(ptx::kAllLanes, mine.first),
                                      __reduce_max_sync(ptx::kAllLanes, mine.end)};
     if (ptx::lane() == 0)
-      tile.keys = attention::walk_keys<Config>(problem, tile.sequence, begin, end, Config::kKeys, hull);
+      tile.keys = walk_in_line<Config>(problem, tile.sequence, begin, end, Config::kKeys, hull);
     __syncwarp();
   }
 

@@ -6,7 +6,7 @@
 namespace attngen::prefill {
 
 struct PlainOutput {
-  int rows;                // 0 if the tile needs more than an output in the type of its queries
+  int rows;                // 0 unless the tile has an output in the type of its queries
   int first_token, outer;  // of the sequence
 };
 

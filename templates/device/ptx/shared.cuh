@@ -48,11 +48,16 @@ DEVICE void store_shared(uint32_t address, uint4 x) {
                : "memory");
 }
 
+// Reads `bytes` of the sixteen, and writes zeros for the rest.
+DEVICE void copy_part_async(uint32_t destination, const void* source, int bytes) {
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(destination), "l"(source),
+               "r"(bytes)
+               : "memory");
+}
+
 // 16 bytes. Unless `wanted`, writes zeros and reads nothing.
 DEVICE void copy_async(uint32_t destination, const void* source, bool wanted) {
-  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(destination), "l"(source),
-               "r"(wanted ? 16 : 0)
-               : "memory");
+  copy_part_async(destination, source, wanted ? 16 : 0);
 }
 
 // Reads `bytes` of the four, and writes zeros for the rest.

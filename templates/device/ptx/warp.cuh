@@ -16,6 +16,17 @@ DEVICE int broadcast(int value, int source) { return __shfl_sync(kAllLanes, valu
 // A value that all lanes already agree on, marked so that the compiler may keep it in a uniform register.
 DEVICE int uniform(int value) { return broadcast(value, 0); }
 
+// The compiler's front end then knows nothing of the value, and cannot rearrange what is made of it.
+DEVICE int opaque(int value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+template <class T>
+DEVICE T* opaque(T* pointer) {
+  asm volatile("" : "+l"(pointer));
+  return pointer;
+}
+
 template <class T>
 DEVICE T* pointer_of_lane(T* pointer, int source) {
   return reinterpret_cast<T*>(__shfl_sync(kAllLanes, reinterpret_cast<unsigned long long>(pointer), source));

@@ -68,7 +68,7 @@ def spread(most):
         (1, 128, 65536, ["prefill", "combine"]),
         (1, 128, 128, ["prefill"]),
         (4, 1024, 1024, ["prefill"]),
-        (2, 2048, 16384, ["agenda", "prefill", "stage", "prefill", "combine"]),
+        (2, 2048, 16384, ["agenda", "stage", "prefill", "combine"]),
         (1, 1, 128, ["decode"]),
         (1, 1, 1024, ["decode"]),
         (1, 1, 32768, ["decode", "combine"]),

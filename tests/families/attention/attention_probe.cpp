@@ -108,6 +108,17 @@ int walk(int q_len, int kv_len, int left, int right, int kept, int chunk, bool t
   return steps;
 }
 
+// Writes the first key, the end and the first clear key of a causal tile's walk, under a mask or a bias.
+void walk_in_line(int q_len, int kv_len, int left, bool has_mask, int begin, int end, int width, int* out) {
+  Problem problem{};
+  problem.window_left = left;
+  problem.mask.blocks.data = has_mask ? reinterpret_cast<char*>(out) : nullptr;
+  problem.bias_is_aligned = !has_mask;
+  const KeyWalk keys =
+      prefill::walk_in_line<AnyConfig>(problem, {0, 0, q_len, q_len, 0, kv_len}, begin, end, width);
+  std::copy_n(std::begin({keys.begin, keys.end, keys.span(keys.clear_begin, width).first}), 3, out);
+}
+
 int best_part_count(int tiles, int shortest, int longest, int blocks) {
   return prefill::best_part_count(tiles, {shortest, longest}, blocks);
 }

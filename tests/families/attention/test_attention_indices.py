@@ -148,6 +148,18 @@ def test_a_walk_reads_the_visible_keys_once_and_masks_where_rows_differ(
         assert needs_mask or (seen and all(set(range(first, first + width)) <= keys for keys in seen))
 
 
+@given(st.data(), st.integers(1, 400), st.integers(0, 300), sides, st.booleans())
+def test_a_walk_keeps_in_line_with_a_mask_or_a_bias_but_reads_no_unused_key(
+    probe, data, q_len, prefix, left, has_mask
+):
+    begin, width, out = data.draw(st.integers(0, q_len - 1)), 64, ints([0] * 3)
+    end = min(begin + 32, q_len)
+    probe.walk_in_line(q_len, prefix + q_len, left, has_mask, begin, end, width, out)
+    in_use, seen, seen_by_all = (max(prefix + token - left, 0) for token in (0, begin, end - 1))
+    assert out[:2] == [max(seen - seen % (width if has_mask else 8), in_use), prefix + end]
+    assert seen_by_all <= out[2] < seen_by_all + width
+
+
 def test_a_causal_walk_masks_only_its_last_step(probe):
     out = ints([0] * 30)
     steps = records(out, probe.walk(512, 512, UNBOUNDED, 0, 0, 0, False, 288, 320, 128, out, 1), 3)

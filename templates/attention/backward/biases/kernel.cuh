@@ -68,8 +68,7 @@ class DenseSums {
 // each tile, on which the distance is the same.
 class DiagonalSums {
  public:
-  DEVICE explicit DiagonalSums(const BiasParams& params)
-      : distances_(params.distances()), row_(params.diagonals + int64_t{blockIdx.x} * (distances_ + 1)) {
+  DEVICE explicit DiagonalSums(const BiasParams& params) : distances_(params.distances()), params_(params) {
     const int heads = params.problem.forward.heads, share = blockIdx.x % params.shares;
     const int head = blockIdx.x / params.shares % heads, request = blockIdx.x / params.shares / heads;
     region = {{request, request + 1},
@@ -80,7 +79,7 @@ class DiagonalSums {
   }
 
   DEVICE void clear() const {
-    for (int column = threadIdx.x; column < distances_; column += blockDim.x) row_[column] = 0;
+    for (int column = threadIdx.x; column < distances_; column += blockDim.x) own_row()[column] = 0;
   }
 
   DEVICE void add(const Fragment& ds, Storage& storage, const Item& item, int first_key) {
@@ -96,7 +95,7 @@ class DiagonalSums {
     } else if (ahead >= reach) {
       far_ahead_ += sum;
     } else {
-      row_[reach + ahead] += sum;
+      own_row(varying_zero(first_key))[reach + ahead] += sum;
     }
   }
 
@@ -105,15 +104,19 @@ class DiagonalSums {
     const float far_behind = sum_over_block(far_behind_, storage.of_warps);
     const float far_ahead = sum_over_block(far_ahead_, storage.of_warps);
     if (threadIdx.x != 0) return;
-    row_[distances_] = slope;
-    if (distances_) row_[0] += far_behind, row_[distances_ - 1] += far_ahead;
+    own_row()[distances_] = slope;
+    if (distances_) own_row()[0] += far_behind, own_row()[distances_ - 1] += far_ahead;
   }
 
   Region region;
 
  private:
+  DEVICE float* own_row(int unhoisted = 0) const {
+    return params_.diagonals + int64_t{blockIdx.x + unhoisted} * (distances_ + 1);
+  }
+
   int distances_;
-  float* row_;
+  const BiasParams& params_;
   float slope_ = 0, far_behind_ = 0, far_ahead_ = 0;
 };
 

@@ -6,6 +6,7 @@
 #pragma once
 
 #include "attention/prefill/hopper/fp8_softmax.cuh"
+#include "attention/prefill/hopper/walk.cuh"
 #include "attention/prefill/hopper/warpgroup.cuh"
 
 namespace attngen::prefill::hopper {
@@ -23,9 +24,9 @@ class Fp8Consumer : public Warpgroup<Config> {
   DEVICE void attend(const Work<Config>& work) {
     const Tile& tile = work.tile;
     const int first_row = this->first_row();
-    const int clear_begin = ptx::uniform(tile.keys.clear_begin),
-              clear_end = ptx::uniform(tile.keys.clear_end);
-    const Rules rules(problem_, tile, first_row);
+    Walk walk(problem_, work, first_row);
+    const auto& rules = walk.rules();
+    walk.request_bias(this->bias_room());
     // Whatever a padding row holds, its steps are then usual, and so it has no say in how others are rounded.
     const auto to_log2 = [&](int half) {
       const bool is_real = tile.is_real(tile.query(first_row + fragment::row(ptx::lane(), half)));
@@ -38,25 +39,24 @@ class Fp8Consumer : public Warpgroup<Config> {
     const auto q = queries();
     // The whole step is here: as a function of its own, it gets more instructions from the compiler.
     NO_UNROLL
-    for (int step = work.first_step(problem_); step >= 0; ++kv_use_) {
+    for (; !walk.is_over(); ++kv_use_) {
       // S = Q Kᵀ
       Product products[Config::kKeys / 2];
       Shared::wait_for(storage_.k_pipeline, kv_use_);
       warpgroup::mma_ABt<Config::kInputDtype>(products, q, keys());
-      const bool needs_mask = step < clear_begin || step >= clear_end || work.has_custom_mask(problem_, step);
       BlockScales<Config::kKeys> scales = {};
       if constexpr (kFoldsScales) scales = storage_.k_scales[storage_.k_pipeline.stage(kv_use_)];
       const bool folds =
-          kFoldsScales && !needs_mask && rules.unit_has_query_scale() && ptx::uniform(scales.exist());
-      typename Rules::StepMask mask = {};
+          kFoldsScales && !walk.needs_mask() && rules.unit_has_query_scale() && ptx::uniform(scales.exist());
+      typename Walk::StepMask mask = {};
       if (folds) {
         mask.key_scales.hold(scales.of);
       } else {
-        mask = rules.mask_of_step([&] { return tile.keys.span(step, Config::kKeys); }, needs_mask);
+        mask = walk.mask(this->bias_room());
       }
       mask.key_scales.give(scales.of);  // so that the two share registers
-      step = work.step_after(problem_, step);
-      this->template await_scores<0>(products, step < 0);
+      walk.advance();
+      this->template await_scores<0>(products, walk.is_over());
 
       // P = softmax(S)
       Weights weights;
@@ -70,6 +70,7 @@ class Fp8Consumer : public Warpgroup<Config> {
         UNROLL
         for (int i = 0; i < Config::kKeys / 2; ++i) scores[i] = products[i];
         rules.apply(scores, mask);
+        walk.request_bias(this->bias_room());
         softmax.start_step(row_max, scores, output);
         if (Config::kSkipsSoftmax && this->is_negligible(skipper, row_max, rules)) {
           this->await_turn();
@@ -88,6 +89,7 @@ class Fp8Consumer : public Warpgroup<Config> {
     }
 
     this->report(skipper);
+    scale_channels<Config>(problem_, tile, output);
     UNROLL
     for (int half = 0; half < 2; ++half) {
       RowWriter<Config>(problem_, tile, first_row, half, softmax, softmax.to_log2(half), work.part())
@@ -103,7 +105,7 @@ class Fp8Consumer : public Warpgroup<Config> {
   static constexpr bool kSparesExponentials = Config::kDimV <= 128 && Config::kUsesTma;
   using Softmax = Fp8Softmax<Config::kKeys, kSparesExponentials>;
   using Weights = typename Softmax::Weights;
-  using Rules = attention::ScoreRules<Config, Config::kKeys, /*kUnitByRow=*/true>;
+  using Walk = hopper::Walk<Config, /*kUnitByRow=*/true>;
   static constexpr bool kIsInt8 = Config::kInputDtype == Dtype::int8;
   // A step that needs nothing but its BlockScales is exponentiated straight from the products.
   static constexpr bool kFoldsScales = Shared::kStagesScales;

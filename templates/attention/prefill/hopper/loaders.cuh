@@ -168,8 +168,9 @@ class GatherLoader {
     if constexpr (Storage<Config>::kIsPaired) {
       static_assert(!kQuantized);
       const int channels = kSide == attention::Side::keys ? problem_.head_dim.qk : problem_.head_dim.v;
+      const int first_channel = Config::first_channel() + varying_zero(use);
       attention::RowGather<Buffer, kWarpRows, Config::kDtype>(buffers[pipeline.stage(use)], first_row())
-          .start(row ? row + 2 * Config::first_channel() : nullptr, channels - Config::first_channel());
+          .start(row ? row + 2 * first_channel : nullptr, channels - first_channel);
     } else {
       rows.start(place, step.tile().kv_head, row);
     }

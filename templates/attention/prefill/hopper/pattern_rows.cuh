@@ -1,74 +1,29 @@
-// What a consumer warp keeps at hand of a bias or a mask, so that no step waits for global memory. Each class
-// serves the steps that it can, leaves the others to ScoreRules, and serves none in a kernel without its
-// option.
+// What a consumer warp keeps at hand of a mask or a distance bias, so that no step waits for global memory.
+// Each class serves the steps that it can, and leaves the others to ScoreRules.
 #pragma once
 
-#include "attention/parts/gather.cuh"
 #include "attention/parts/scores.cuh"
 #include "attention/prefill/work.cuh"
 
 namespace attngen::prefill::hopper {
 
-// The row of the warp whose address this lane holds. Rows past the sequence stand in for its last one.
-DEVICE attention::Query query_of_lane(const Tile& tile, int first_row) {
-  const attention::Query query = tile.query(first_row + ptx::lane() % 16);
-  return {lesser(query.token, tile.sequence.q_len - 1), query.head};
-}
-
-// Copies the next step's 16-bit bias to shared memory, if its rows are aligned.
-template <class Config>
-class BiasRows {
- public:
-  template <class Staging>
-  DEVICE void request(const Problem& problem, const Tile& tile, int first_row, int step, Staging& staging) {
-    const Matrices& bias = problem.bias;
-    address_ = 0;
-    if (!problem.bias_is_aligned || step < 0) return;
-    const attention::KeySpan span = tile.keys.span(step, Config::kKeys);
-    if (ptx::uniform(span.end == 0 || span.first % kChunkChannels ||
-                     span.first + Config::kKeys > bias.columns))
-      return;
-    const attention::Query query = query_of_lane(tile, first_row);
-    const char* row = bias.row<char>(tile.sequence.index, query.head, query.token) + 2 * span.first;
-    using Buffer = SwizzledTile<16, Config::kKeys>;
-    static_assert(sizeof(Buffer) <= sizeof staging);
-    __syncwarp();
-    attention::RowGather<Buffer, 16, Config::kDtype>(reinterpret_cast<Buffer&>(staging), 0)
-        .start(row, Config::kKeys);
-    if (span.first >= Config::kKeys) ptx::prefetch_to_l2(row - (1 + ptx::lane() / 16) * Config::kKeys);
-    address_ = ptx::uniform(ptx::shared_address(&staging));
-  }
-
-  // Of the copy, or 0.
-  DEVICE uint32_t address() const { return address_; }
-
- private:
-  uint32_t address_ = 0;
-};
-
-// Loads the next step's words of a bit mask, if nothing else hides any of its keys. Two lanes share a row.
+// The words of a bit mask, loaded a step ahead. Two lanes share a row.
 template <class Config>
 class BitRows {
  public:
-  // Beside all other options, only a narrow output leaves the registers.
-  static constexpr bool kExist = enabled(Config::kCustomMask, Config::kDimV <= 64) && Config::kKeys % 64 == 0;
+  static constexpr bool kExist = Config::kCustomMask != Option::off && Config::kKeys % 64 == 0;
   using Bits = fragment::SlotBits<Config::kKeys>;
 
-  DEVICE void request(const Problem& problem, const Work<Config>& work, int first_row, int step) {
-    const Tile& tile = work.tile;
-    are_loaded_ = false;
-    if (!problem.mask.bits.data || step < 0 || !ptx::uniform(work.steps.is_by_bits(step))) return;
-    const int first_key = tile.keys.span(step, Config::kKeys).first;
-    if (ptx::uniform(tile.keys.needs_mask(step) || first_key % 32)) return;
-    const attention::Query query = query_of_lane(tile, first_row);
-    const uint32_t* words = problem.mask.bits.row<uint32_t>(tile.sequence.index, query.head, query.token);
+  // Rows past the sequence stand in for its last one, and likewise words past the mask.
+  DEVICE void request(const Problem& problem, const Tile& tile, int first_row, int first_key) {
+    const Matrices& bits = problem.mask.bits;
+    const attention::Query query = tile.query(first_row + ptx::lane() % 16);
+    const uint32_t* words =
+        bits.row<uint32_t>(tile.sequence.index, query.head, lesser(query.token, tile.sequence.q_len - 1));
     UNROLL
     for (int i = 0; i < kLaneWords; ++i)
-      words_[i] = __ldg(words + first_key / 32 + ptx::lane() / 16 * kLaneWords + i);
-    are_loaded_ = true;
+      words_[i] = __ldg(words + lesser(first_key / 32 + ptx::lane() / 16 * kLaneWords + i, bits.columns - 1));
   }
-
-  DEVICE bool are_loaded() const { return are_loaded_; }
 
   DEVICE Bits visible(int half) const {
     Bits slots = 0;
@@ -84,7 +39,6 @@ class BitRows {
  private:
   static constexpr int kLaneWords = greater(Config::kKeys / 64, 1);
 
-  bool are_loaded_ = false;
   uint32_t words_[kLaneWords];
 };
 

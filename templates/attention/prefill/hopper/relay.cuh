@@ -3,6 +3,7 @@
 // the second. Each sums half the output's channels.
 #pragma once
 
+#include "attention/prefill/hopper/walk.cuh"
 #include "attention/prefill/hopper/warpgroup.cuh"
 #include "device/ptx/multicast.cuh"
 
@@ -38,12 +39,9 @@ class Relay : public Warpgroup<Config> {
   static_assert(Config::kKeyStages == 2 && !Config::kSkipsSoftmax);
 
   DEVICE void lead(const Work<Config>& work) {
-    const Tile& tile = work.tile;
-    const int clear_begin = ptx::uniform(tile.keys.clear_begin),
-              clear_end = ptx::uniform(tile.keys.clear_end);
-    const attention::ScoreRules<Config, Config::kKeys> rules(problem_, tile, this->first_row());
+    Walk<Config> walk(problem_, work, this->first_row());
+    const auto& rules = walk.rules();
     state_ = {{/*by_bits=*/!attention::wants_true_maximum<Config>(problem_)}, rules.to_log2()};
-    int step = work.first_step(problem_);
 
     const auto attend_step = [&](auto is_later) {
       constexpr bool kFollowsAStep = decltype(is_later)::value;
@@ -51,26 +49,25 @@ class Relay : public Warpgroup<Config> {
       Scores scores;
       start_scores(scores);
       if constexpr (kFollowsAStep) start_previous_values();
-      const bool needs_mask = step < clear_begin || step >= clear_end || work.has_custom_mask(problem_, step);
-      const auto mask = rules.mask_of_step([&] { return tile.keys.span(step, Config::kKeys); }, needs_mask);
-      const int next = work.step_after(problem_, step);
+      const int step = walk.step();
+      const auto mask = walk.next_mask(this->bias_room());
       warpgroup::mma_wait<kFollowsAStep>(scores);
       release_in_both(storage_.k_pipeline, kPieces * kv_use_ + kPieces - 1);
-      if (next < 0) release(storage_.q_pipeline, q_use_);
+      if (walk.is_over()) release(storage_.q_pipeline, q_use_);
 
       // P = softmax(S)
       rules.apply(scores, mask);
-      state_.owes_rescale = state_.softmax.update(scores, state_.to_log2);
+      state_.owes_rescale = state_.softmax.template update<Config::kExpectsEmptyRows>(scores, state_.to_log2);
       rules.drop(scores, mask);
       if constexpr (kFollowsAStep) finish_values(kv_use_ - 1);
       pack_weights<kDtype>(weights_, scores);
       hand_over();
-      prepare_output(step, next);
-      step = next, ++kv_use_;
+      prepare_output(step, walk.step());
+      ++kv_use_;
     };
     attend_step(std::false_type{});
     NO_UNROLL
-    while (step >= 0) attend_step(std::true_type{});
+    while (!walk.is_over()) attend_step(std::true_type{});
     start_previous_values();
     finish_values(kv_use_ - 1);
   }

@@ -26,6 +26,7 @@
 //   baton.pipeline   baton     the first consumer's warps have written it      the second's have read it
 #pragma once
 
+#include "attention/parts/staged_bias.cuh"
 #include "attention/prefill/hopper/block_scales.cuh"
 #include "attention/prefill/hopper/key_map.h"
 #include "attention/prefill/row_writer.cuh"
@@ -96,13 +97,14 @@ struct Storage : std::conditional_t<Config::kTransposesValues, LandedValues<Conf
   VBuffer v[Config::kKeyStages];
 
   // For each consumer warp: all of its output if there is room, or else what a transpose needs.
-  // Until then, that room serves pattern_rows.cuh.
-  using StagedOutput =
-      SwizzledTile<16, greater(Config::kDimV, Config::kBias == Option::off ? 0 : Config::kKeys)>;
-  static constexpr bool kStoresByTma = Config::kStagingBytes == sizeof(StagedOutput);
-  static constexpr bool kStagesBias =
-      kStoresByTma && Config::kBias != Option::off && !kIsPaired && Config::kKeys % kSlabChannels == 0;
-  using Staging = std::conditional_t<kStoresByTma, StagedOutput, StagedTranspose::Space>;
+  // Until then, that room serves a staged bias or FarSteps.
+  using StagedOutput = SwizzledTile<16, Config::kDimV>;
+  static constexpr bool kStoresByTma = !Config::kIs8Bit && Config::kStagingBytes >= sizeof(StagedOutput);
+  static_assert(!Config::kStagesBias ||
+                Config::kStagingBytes >= attention::StagedBias<Config, Config::kKeys>::kBytes);
+  struct alignas(kStoresByTma ? alignof(StagedOutput) : 16) Staging {
+    unsigned char bytes[greater(Config::kStagingBytes, 1)];
+  };
   std::conditional_t<Config::kStagingBytes == 0, Nothing, Staging> staging[4 * kConsumers];
 
   ptx::Pipeline<Config::kQueryStages> q_pipeline;

@@ -28,10 +28,16 @@ class Warpgroup {
   }
 
   DEVICE int first_row() const {
+    if (Shared::kSwapsScores) return (threadIdx.x / 32 - 4) * 16;  // the same, with a register less to keep
     return (Config::kRelays ? int(blockIdx.x % 2) : index_) * kWarpgroupRows + threadIdx.x / 32 % 4 * 16;
   }
 
   DEVICE auto& staging() const { return storage_.staging[threadIdx.x / 32 - 4]; }
+  DEVICE uint32_t bias_room() const {
+    return Config::kStagesBias
+               ? ptx::shared_address(&storage_.staging[(threadIdx.x + varying_zero(kv_use_)) / 32 - 4])
+               : 0;
+  }
   DEVICE auto transpose() const {
     if constexpr (Config::kStagingBytes > 0) {
       return StagedTranspose(ptx::shared_address(&staging()));

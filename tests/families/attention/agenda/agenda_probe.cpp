@@ -16,7 +16,7 @@ constexpr int kRows = 128, kStepKeys = 128, kDecodedRows = 32;
 
 // As in test_planner.py.
 struct Setting {
-  int batch, kv_heads, group, window, multiprocessors, passes, staged_rows, keeps_parts;
+  int batch, kv_heads, group, window, multiprocessors, passes, staged_rows, keeps_parts, takes_all;
 };
 
 Problem causal_problem(int batch, const int32_t* cu_seqlens_q, const int32_t* kv_lens) {
@@ -44,7 +44,7 @@ agenda::PlannerParams planner_params(const Setting& setting, const Problem& prob
   agenda::PlannerParams params{};
   params.workers[0] = params.workers[1] = worker;
   params.workers[0].step_ns *= setting.passes ? 1.6f : 1;
-  params.staging = {setting.passes, setting.staged_rows, 39, 15000.f * count};
+  params.staging = {setting.passes, setting.staged_rows, 39, 15000.f * count, bool(setting.takes_all)};
   params.decoded_tokens = decoded;
   params.keeps_parts = setting.keeps_parts;
   params.most_results = 4 * count, params.result_floats = 1;
@@ -67,11 +67,12 @@ extern "C" {
 
 // Writes a row for each ticket that has work, as test_planner.py names them, and gives their number.
 // `summary` gets the rival's teams, the count of split tiles, and each pass's blocks.
-int plan(const Setting* setting, const int32_t* cu_seqlens_q, const int32_t* kv_lens, int* summary,
-         int* out) {
+int plan(const Setting* setting, const int32_t* cu_seqlens_q, const int32_t* kv_lens, char* key_ranges,
+         int* summary, int* out) {
   Problem problem = causal_problem(setting->batch, cu_seqlens_q, kv_lens);
   problem.kv_heads = setting->kv_heads;
   problem.window_left = setting->window;
+  problem.key_ranges = {key_ranges, 0, 2 * sizeof(int32_t), 0};
   agenda::PlannerParams params = planner_params(*setting, problem, &summary[0]);
   std::vector<std::vector<prefill::Job>> memory(1 + setting->passes,
                                                 std::vector<prefill::Job>(1 + setting->batch));

@@ -10,20 +10,20 @@ import torch
 
 Setting = namedtuple(
     "Setting",
-    "kv_heads group window multiprocessors passes staged_rows keeps_parts",
-    defaults=(8, 4, 1 << 29, 132, 0, 0, 0),
+    "kv_heads group window multiprocessors passes staged_rows keeps_parts takes_all",
+    defaults=(8, 4, 1 << 29, 132, 0, 0, 0, 0),
 )
 Ticket = namedtuple("Ticket", "pass_ request kv_head token first_key end_key split result origin")
 Plan = namedtuple("Plan", "teams splits blocks tickets")
 
 
-def planned(probe, requests, setting=Setting()):  # noqa: B008
+def planned(probe, requests, setting=Setting(), key_ranges=None):  # noqa: B008
     """A request is its queries and its keys."""
     queries, keys = zip(*requests, strict=True)
     numbers = ([len(requests), *setting], [0, *itertools.accumulate(queries)], keys, [0] * 7)
     *inputs, summary = (torch.tensor(values, dtype=torch.int32) for values in numbers)
     rows = torch.empty(50_000, len(Ticket._fields), dtype=torch.int32)
-    count = probe("plan", *inputs, summary, rows)
+    count = probe("plan", *inputs, key_ranges, summary, rows)
     teams, splits, *blocks = summary.tolist()
     return Plan(teams, splits, blocks[: 1 + setting.passes], [Ticket(*row) for row in rows[:count].tolist()])
 
@@ -113,6 +113,23 @@ def test_only_keys_that_many_rows_see_are_staged(probe):
     for keys, pass_ in ((40000, 0), (1000, 1)):  # a pass of its own would cost more than copying a few
         plan = planned(probe, [(2000, 16000), (20, keys)], Setting(passes=1, staged_rows=500_000))
         assert {(ticket.request, ticket.pass_) for ticket in plan.tickets} == {(0, 1), (1, pass_)}
+
+
+def test_without_a_direct_pass_every_request_is_staged(probe):
+    plan = planned(
+        probe, [(20, 40000), (20, 0), (20, 9)], Setting(passes=1, staged_rows=500_000, takes_all=1)
+    )
+    assert {(ticket.request, ticket.pass_) for ticket in plan.tickets} == {(0, 1), (1, 1), (2, 1)}
+
+
+@pytest.mark.parametrize("token", [0, 777, 1999])
+def test_keys_are_staged_from_the_earliest_range_or_window_on(probe, token):
+    ranges = torch.zeros(4000, 2, dtype=torch.int32)
+    ranges[token], ranges[2000 + token] = torch.tensor([[123, 130], [5000, 5001]])
+    setting = Setting(kv_heads=1, window=3000, passes=1, staged_rows=500_000, takes_all=1)
+    origins = {t.request: t.origin for t in planned(probe, [(2000, 9000)] * 2, setting, ranges).tickets}
+    first, second = sorted((origins[i] + begin, origins[i] + 9000) for i, begin in enumerate((123, 4000)))
+    assert first[0] == 0 and first[1] == second[0]
 
 
 def test_a_request_that_outgrows_the_workspace_takes_several_passes(probe):

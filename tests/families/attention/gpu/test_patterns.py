@@ -119,7 +119,7 @@ def test_each_kv_head_attends_its_own_blocks(device, backend, queries, size):
     assert found[4:].equal(equal_shares(range(2 * size, 3 * size))[:4])
 
 
-@pytest.mark.parametrize("dim", [64, 128])
+@pytest.mark.parametrize("dim", [64, 128, 256])
 @pytest.mark.parametrize(
     "pattern",
     [
@@ -128,11 +128,38 @@ def test_each_kv_head_attends_its_own_blocks(device, backend, queries, size):
         {"mask": "bits", "mask_block": (128, 128), "mask_axes": "q", "bits_axes": "bq"},
         {"mask": "blocks", "mask_block": (64, 64)},
         {"distance_reach": 100, "scale": 0.5},
+        {"bias": "same", "aligned_bias": True, "window": (301, 7), "distance_reach": 50, "alibi": "head"},
+        {"mask": "bits", "mask_block": (128, 128), "window": (301, 7), "key_ranges": "spans", "sinks": True},
     ],
-    ids=["shared bias", "key bias", "bits", "fine blocks", "distances"],
+    ids=["shared bias", "key bias", "bits", "fine blocks", "distances", "all biases", "bits in a window"],
 )
 def test_steps_that_take_a_pattern_s_short_way(device, dim, pattern):
     verify(Call(Case(((700, 1300),) * 3, dim=dim, causal=False, return_softmax="lse", **pattern), device))
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [{"dtype": "fp8", "bias": "fp32"}, {"dim": 256}, {"dim": 512}, {"dim": 64, "layout": "separate_q_k_v"}],
+    ids=str,
+)
+def test_an_aligned_bias_whose_last_step_ends_within_a_chunk(device, kind):
+    case = Case(((300, 1003), (300, 301)), layout=PAGED, ragged_kv="layout" in kind, window=(333, 0))
+    verify(Call(case.but(**{"bias": "same", **kind}, aligned_bias=True), device))
+
+
+@pytest.mark.parametrize("dim", [64, 128])
+@pytest.mark.parametrize("sink", [None, 0.0])
+def test_rows_that_see_their_first_key_late_or_never(device, dim, sink):
+    """Prefill starts with the last keys. Of three rows, one sees key 0, one key 900, and one none."""
+    q = torch.randn(1, 384, 2, dim, dtype=torch.bfloat16, device=device)
+    k, v = torch.randn(2, 1, 1000, 2, dim, dtype=torch.bfloat16, device=device)
+    bias = q.new_full((1, 1, 384, 1000), -math.inf)
+    bias[..., 0::3, 0] = bias[..., 1::3, 900] = 0
+    sinks = None if sink is None else torch.full((2,), sink, device=device)
+    out, lse = attngen.attention(q * 0, k, v, bias=bias, sinks=sinks, return_softmax="lse")
+    share, lses = (1, [0, 0, -math.inf]) if sink is None else (0.5, [math.log(2), math.log(2), 0])
+    assert out.equal(torch.stack([v[:, 0], v[:, 900], v[:, 0] * 0], 1).repeat(1, 128, 1, 1) * share)
+    assert_close(lse.cpu(), torch.tensor(lses).repeat(128)[None, :, None].expand(1, -1, 2))
 
 
 @pytest.mark.parametrize("window", [None, (100, 0)], ids=["causal", "window"])

@@ -50,6 +50,11 @@ STAGED = {
     "a window": LONG.but(kv_dtype="fp8", window=(1500, 0), heads=64, softcap=20.0),
     "chunks": LONG.but(kv_dtype="fp8", chunk_size=1024, heads=128),
     "image spans": LONG.but(kv_dtype="fp8", key_ranges="spans"),
+    "ranges left of a window": LONG.but(kv_dtype="fp8", window=(1000, 0), heads=128, key_ranges="scattered"),
+    "spans across chunks": LONG.but(kv_dtype="fp8", chunk_size=1024, heads=128, key_ranges="spans"),
+    "beams under a mask": LONG.but(repeat=2, beams=2, window=(1500, 0), mask="bits", mask_block=(16, 128)),
+    "an fp8 output": LONG.but(kv_dtype="fp8", out_dtype="fp8", return_softmax="lse"),
+    "an nvfp4 output": LONG.but(kv_dtype="int8", out_dtype="nvfp4", dim=64),
     "beams": LONG.but(repeat=3, beams=3, kv_dtype="int8"),
     "a ring": LONG.but(kv_dtype="fp8", window=(1200, 0), ring_slack=5, heads=128),
     "beside trees": LONG.but(lengths=(*LONG.lengths, (64, 3000)), kv_dtype="fp8", tree_words=2),
@@ -123,14 +128,26 @@ def test_a_bad_page_among_staged_keys_spoils_its_request_alone(hopper, column, p
     assert torch.equal(out[:1], clean[:1]) and torch.equal(out[701:], clean[701:])
 
 
+def test_a_bad_length_in_a_batch_that_is_staged_whole(hopper):
+    call = Call(STAGED["not causal, nor ragged"], hopper)
+    clean = call.run()[0].clone()
+    call.options["kv_lens"][1] = 2**30
+    (out, _), reports = reports_of(call.run)
+    assert_reported(reports, "kv_lens", 1, 2**30)
+    assert out[1].isnan().all() and torch.equal(out[::2], clean[::2])
+
+
 # Only the first tiles read one key, and only the last tile the other.
 @pytest.mark.parametrize("key", [210, 2099])
-@pytest.mark.parametrize("out_dtype", ["same", "fp8"], ids=["staged", "direct"])
+@pytest.mark.parametrize("is_staged", [True, False], ids=["staged", "direct"])
 @pytest.mark.parametrize("name", ["page_table", "cache_indirection"])
-def test_a_bad_value_in_a_ring_of_beams_spoils_all_of_its_request(hopper, name, out_dtype, key):
+def test_a_bad_value_in_a_ring_of_beams_spoils_all_of_its_request(hopper, name, is_staged, key):
     lengths = ((700, 2100), (300, 300))
-    case = STAGED["a ring"].but(lengths=lengths, beams=2 * (name != "page_table"), out_dtype=out_dtype)
+    case = STAGED["a ring"].but(
+        lengths=lengths, beams=2 * (name != "page_table"), batch_invariant=not is_staged
+    )
     call, slot = Call(case, hopper), key % case.ring_size
+    assert any("_tma_" in kernel for kernel in call.explain()) == is_staged
     clean = call.run()[0].float()
     call.options[name][(0, slot // 16) if name == "page_table" else (0, 0, slot)] = 2**30
     (out, _), reports = reports_of(call.run)
