@@ -1,6 +1,7 @@
 #include "attention/agenda/staging.h"
 
 #include "attention/agenda/rates.h"
+#include "attention/parts/tile.h"
 
 namespace attngen::agenda {
 namespace {
@@ -37,10 +38,10 @@ int most_keys_in_use(const Problem& problem) {
 }
 
 bool can_stage_all(const Problem& problem, int rows) {
-  const bool may_have_trees = problem.tree_mask.data && problem.q_tokens <= 32 * problem.tree_words;
+  const attention::Sequence any_request{0, 0, problem.q_tokens, problem.q_tokens};
   const int64_t reach = problem.key_ranges.data ? attention::kUnbounded : problem.window_left;
   const int64_t keys = clamp<int64_t>(reach + problem.q_tokens, 1, greater(problem.kv_room, 1));
-  return !problem.cu_seqlens_q && !problem.q_lens && !may_have_trees &&
+  return !problem.cu_seqlens_q && !problem.q_lens && !attention::is_tree(problem, any_request) &&
          keys * problem.kv_heads * problem.batch <= rows;
 }
 

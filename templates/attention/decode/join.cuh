@@ -10,6 +10,8 @@
 
 namespace attngen::decode {
 
+DEVICE bool is_clustered(const Params& params) { return ptx::kHasClusters && params.schedule.is_clustered; }
+
 template <class Config>
 class Join {
  public:
@@ -19,8 +21,9 @@ class Join {
   DEVICE void run() const {
     constexpr int kWarpRows = ceil_div(32, kRowThreads), kRowWarps = ceil_div(kRowThreads, 32);
     const int live = segment_.tile.live_rows(Config::kRows), channel = threadIdx.x % kRowThreads * 8;
-    const bool opening = segment_.part == 0, has_cluster = is_clustered() && segment_.parts > 1;
-    if (!opening && threadIdx.x == 0 && !is_clustered()) params_.partials.continued[blockIdx.x] = segment_;
+    const bool opening = segment_.part == 0, has_cluster = is_clustered(params_) && segment_.parts > 1;
+    if (!opening && threadIdx.x == 0 && !is_clustered(params_))
+      params_.partials.continued[blockIdx.x] = segment_;
     constexpr int kRoundsAtOnce = Config::kHasRareOptions ? 1 : 2;  // one copy of the code, or two quick ones
 #pragma unroll kRoundsAtOnce
     for (int of_blocks = 0; of_blocks < 2; ++of_blocks) {
@@ -61,8 +64,6 @@ class Join {
   static constexpr int kRowThreads = Config::kDimV / 8, kRowsAtOnce = Config::kThreads / kRowThreads;
   static_assert(Config::kRows % kRowsAtOnce == 0);
   static constexpr int kClusterLoads = 8;
-
-  DEVICE bool is_clustered() const { return ptx::kHasClusters && params_.schedule.is_clustered; }
 
   DEVICE static int cluster_rank_once_all_are_done() {
     if constexpr (ptx::kHasClusters) return ptx::cluster_sync(), ptx::block_rank();

@@ -37,7 +37,7 @@ class Block {
   DEVICE void run() {
     prefetch_page_table();
     if (threadIdx.x == 0) storage_.bad_page = 0;
-    if (threadIdx.x == 0 && !is_clustered()) params_.partials.continued[blockIdx.x].parts = 0;
+    if (threadIdx.x == 0 && !is_clustered(params_)) params_.partials.continued[blockIdx.x].parts = 0;
     if (is_balanced() && !kBalancesLate) {
       storage_.queue.start(problem_, params_.schedule, storage_.segments[0]);
     } else if (threadIdx.x == 0) {
@@ -89,7 +89,6 @@ class Block {
   DEVICE static int squad() { return kSquads == 1 ? 0 : unsigned(warp()) / kSquadWarps; }
 
   DEVICE bool is_balanced() const { return params_.schedule.blocks_per_tile.value == 0; }
-  DEVICE bool is_clustered() const { return ptx::kHasClusters && params_.schedule.is_clustered; }
   DEVICE bool is_longer_than_expected(int request) const {
     const int32_t* offsets = problem_.cu_seqlens_q;
     return offsets && int64_t{offsets[request + 1]} - offsets[request] > params_.schedule.expected_tokens;
@@ -132,17 +131,16 @@ class Block {
     return {problem_, space_.stages[stage].v, tile.kv_head, member_};
   }
 
-  DEVICE bool has_key_list() const { return enabled(Config::kKeyBlocks, problem_.key_blocks.lists.data); }
-
   DEVICE attention::KeySpan span(const Tile& tile, int step) const {
-    return has_key_list() ? listed_span(problem_.key_blocks, tile, step, ptx::lane() % kStepKeys)
-                          : tile.keys.span(step, kStepKeys);
+    return has_key_list<Config>(problem_)
+               ? listed_span(problem_.key_blocks, tile, step, ptx::lane() % kStepKeys)
+               : tile.keys.span(step, kStepKeys);
   }
 
   DEVICE KeyPlace locate_step(const Tile& tile, int step) const {
     const attention::KeySpan keys = span(tile, step);
     const int column = ptx::lane() % kStepKeys;
-    if (has_key_list() && keys.first + column < tile.keys.begin) return {0, -1};
+    if (has_key_list<Config>(problem_) && keys.first + column < tile.keys.begin) return {0, -1};
     return attention::locate_key<Config>(problem_, tile.sequence, keys, column);
   }
 
@@ -187,7 +185,8 @@ class Block {
       if constexpr (kSquadWarps > 1) add_up_shares(scores[0]);
     });
     rows.apply_masks([&](const auto& rules) {
-      if (has_key_list() && problem_.key_blocks.step_blocks > 1) return mask_of_blocks<Config>(rules, step);
+      if (has_key_list<Config>(problem_) && problem_.key_blocks.step_blocks > 1)
+        return mask_of_blocks<Config>(rules, step);
       return rules.mask_of_step([&] { return span(tile, step); },
                                 tile.keys.needs_mask(step) || steps.is_masked(), steps.is_masked());
     });
@@ -238,7 +237,7 @@ class Block {
     // places[i] is that of steps[i]: page ids are fetched a step before they are needed.
     KeyPlace places[kStages + 1];
     locate_first_steps(places, steps, locate);
-    if (has_key_list() && segment.first_round == 0 && warp() == kWarps - 1)
+    if (has_key_list<Config>(problem_) && segment.first_round == 0 && warp() == kWarps - 1)
       check_key_list(problem_, segment.tile, storage_.warps[kWarps - 1].listed);
     const Queries queries(storage_.q, warp() * kQueryRows);
     const bool has_queries = kQueryRows * kWarps == Config::kRows || warp() * kQueryRows < Config::kRows;

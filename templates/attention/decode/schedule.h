@@ -59,6 +59,11 @@ HOST_DEVICE bool is_decoded(const Schedule& schedule, int query_rows) {
   return 0 < query_rows && query_rows <= schedule.decoded_tokens;
 }
 
+template <class Config>
+HOST_DEVICE bool has_key_list(const Problem& problem) {
+  return enabled(Config::kKeyBlocks, problem.key_blocks.lists.data);
+}
+
 // Tokens with key lists of their own share no tile.
 template <class Config>
 HOST_DEVICE int row_tiles_for(const Problem& problem, const Schedule& schedule, int tokens) {
@@ -82,8 +87,7 @@ HOST_DEVICE Request request_of(const Problem& problem, const Schedule& schedule,
   const attention::KeySpan ranges = attention::hull_of_key_ranges(
       problem, request.sequence, 0, enabled(Config::kKeyRanges, problem.key_ranges.data) ? tokens : 0);
   request.keys = attention::walk_keys<Config>(problem, request.sequence, 0, tokens, kStepKeys, ranges);
-  if (enabled(Config::kKeyBlocks, problem.key_blocks.lists.data))
-    request.keys.steps = listed_steps(problem.key_blocks);
+  if (has_key_list<Config>(problem)) request.keys.steps = listed_steps(problem.key_blocks);
   request.row_tiles = row_tiles_for<Config>(problem, schedule, tokens);
   request.tiles = request.row_tiles * schedule.team.quotient(problem.kv_heads);
   request.rounds = schedule.warps.ceiling(request.keys.steps);
@@ -151,8 +155,7 @@ HOST_DEVICE Tile tile_at(const Problem& problem, const Schedule& schedule, const
   tile.packed_heads = schedule.group;
   tile.keys = request.keys;
   tile.read_scales<Config>(problem);
-  if (enabled(Config::kKeyBlocks, problem.key_blocks.lists.data))
-    narrow_for_key_list<Config>(problem, schedule, tile);
+  if (has_key_list<Config>(problem)) narrow_for_key_list<Config>(problem, schedule, tile);
   return tile;
 }
 

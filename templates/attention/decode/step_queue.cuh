@@ -28,7 +28,7 @@ class StepQueue {
       UNROLL
       for (int i = 1; i < kLength; ++i) steps_[i - 1] = steps_[i];
       steps_[kLength - 1] = next_;
-      if (has_key_list() || has_custom_mask()) return push_live_step();
+      if (has_key_list<Config>(problem_) || has_custom_mask()) return push_live_step();
     }
     next_ += kStride;
   }
@@ -36,7 +36,6 @@ class StepQueue {
  private:
   static constexpr bool kMaySkip = Config::kKeyBlocks != Option::off || Config::kCustomMask != Option::off;
 
-  DEVICE bool has_key_list() const { return enabled(Config::kKeyBlocks, problem_.key_blocks.lists.data); }
   DEVICE bool has_custom_mask() const { return enabled(Config::kCustomMask, problem_.mask.blocks.data); }
 
   DEVICE void push_live_step() {
@@ -63,7 +62,7 @@ class StepQueue {
 
   // Blocks share a step only where there is no mask.
   DEVICE attention::KeySpan any_keys_of(int step) const {
-    if (!has_key_list()) return tile_.keys.span(step, kStepKeys);
+    if (!has_key_list<Config>(problem_)) return tile_.keys.span(step, kStepKeys);
     const attention::KeyBlocks& blocks = problem_.key_blocks;
     attention::KeySpan keys = {};
     NO_UNROLL
